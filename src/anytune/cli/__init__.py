@@ -1,0 +1,19 @@
+"""The `anytune` command. Results go to stdout; progress and notices go to stderr."""
+
+import io
+import sys
+
+from anytune.cli.commands import app
+from anytune.errors import AnytuneError, InputError
+from anytune.notices import say
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A console or pipe with a narrow code page must not crash on a model's answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="anytune")
+    except AnytuneError as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,110 @@
+"""The commands. Each imports torch only once its arguments are known to be sound."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import anytune
+from anytune.cli.flags import recipe_flags
+from anytune.notices import count, printable
+from anytune.recipe.files import make_recipe, require
+from anytune.recipe.schema import Recipe
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_ENCODING_KEYS = ("system", "train_on", "max_length")
+_HARDWARE_KEYS = ("precision", "device", "kernels")
+_LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
+
+RunOrModel = Annotated[str, typer.Argument(help="A run folder, a PEFT adapter folder, or a model.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"anytune {anytune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _anytune(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fast LoRA and QLoRA fine-tuning of language models, on any hardware."""
+
+
+@app.command()
+@recipe_flags("out", "overwrite", *_HARDWARE_KEYS)
+def demo(overrides: dict[str, Any]) -> None:
+    """Teach a small model to talk like a pirate, and show its answers before and after."""
+    from anytune.cli.demo import run_demo
+
+    run_demo(overrides)
+
+
+@app.command()
+@recipe_flags(*Recipe.model_fields)
+def train(
+    overrides: dict[str, Any],
+    recipe: Annotated[Path | None, typer.Argument(help="A YAML recipe. Flags override it.")] = None,
+) -> None:
+    """Fine-tune a model, and save an adapter that PEFT loads."""
+    run = anytune.train(recipe, **overrides)
+    held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"
+    print(printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The adapter is in {run.path}"))
+
+
+@app.command()
+@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", *_ENCODING_KEYS)
+def data(
+    overrides: dict[str, Any],
+    files: Annotated[list[str], typer.Argument(help="JSON Lines files.", metavar="FILE...")],
+    show: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Show which tokens would be trained, and every row that would be cut or dropped."""
+    recipe = make_recipe(None, {**overrides, "data": files})
+    require(recipe, "model")
+    from anytune.cli.data_view import show_data
+
+    show_data(recipe, show, as_json)
+
+
+@app.command("eval")
+@recipe_flags("data", *_ENCODING_KEYS, *_LOADING_KEYS)
+def evaluate(
+    overrides: dict[str, Any],
+    run_or_model: RunOrModel,
+    generate: Annotated[bool, typer.Option("--generate", help="Also score greedy answers by exact match.")] = False,
+    max_new_tokens: MaxNewTokens = 256,
+    as_json: AsJson = False,
+) -> None:
+    """Measure loss and perplexity. A run brings its own base, quantisation and data settings."""
+    require(make_recipe(None, overrides), "data")
+    from anytune.training.inference import Trained
+    from anytune.training.inputs import quiet_transformers
+
+    with quiet_transformers():
+        result = Trained(run_or_model, overrides).evaluate(generate, max_new_tokens)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name:<14} {value:,}" if isinstance(value, int) else f"{name:<14} {value:.4f}")
+
+
+@app.command()
+@recipe_flags("system", *_LOADING_KEYS)
+def chat(
+    overrides: dict[str, Any],
+    run_or_model: RunOrModel,
+    prompt: Annotated[str | None, typer.Option(help="Answer this and exit.")] = None,
+    max_new_tokens: MaxNewTokens = 256,
+) -> None:
+    """Stream greedy answers. Without --prompt, talk until Ctrl-D or Ctrl-C."""
+    from anytune.cli.chat import run_chat
+
+    run_chat(run_or_model, overrides, prompt, max_new_tokens)

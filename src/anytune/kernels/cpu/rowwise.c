@@ -1,0 +1,155 @@
+// Kernels that work on one row at a time. Each reads its row from memory once. Tensors are contiguous
+// unless a stride is given.
+#include "element.h"
+
+// Waking the other threads costs more than this many elements of work.
+#define WORTH_THREADS 16384
+
+void rms_norm_forward(int64_t threads, const element *x, const element *weight, element *out, int64_t rows,
+                      int64_t width, float eps) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t at = row * width;
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (int64_t i = 0; i < width; i++) squares += widen(x[at + i]) * widen(x[at + i]);
+        float inverse_rms = 1 / sqrtf(squares / width + eps);
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++)
+            out[at + i] = narrow(widen(x[at + i]) * inverse_rms * widen(weight[i]));
+    }
+}
+
+void rms_norm_backward(int64_t threads, const element *x, const element *weight, const element *grad,
+                       const element *skip, element *out, int64_t rows, int64_t width, float eps) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t at = row * width;
+        float squares = 0, products = 0;
+#pragma omp simd reduction(+ : squares, products)
+        for (int64_t i = 0; i < width; i++) {
+            squares += widen(x[at + i]) * widen(x[at + i]);
+            products += widen(x[at + i]) * widen(grad[at + i]) * widen(weight[i]);
+        }
+        float inverse_rms = 1 / sqrtf(squares / width + eps);
+        float along_x = products / width * inverse_rms * inverse_rms;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) {
+            float result = (widen(grad[at + i]) * widen(weight[i]) - widen(x[at + i]) * along_x) * inverse_rms;
+            out[at + i] = narrow(skip ? result + widen(skip[at + i]) : result);
+        }
+    }
+}
+
+// `out` may be `x`. `direction` is 1, or -1 for the inverse rotation.
+void rope_rotate(int64_t threads, const element *x, int64_t x_stride, element *out, int64_t out_stride,
+                 const float *cosines, const float *sines, int64_t tokens, int64_t heads, int64_t half,
+                 float direction) {
+#pragma omp parallel for num_threads(threads) if (tokens * heads * half > WORTH_THREADS)
+    for (int64_t token = 0; token < tokens; token++)
+        for (int64_t head = 0; head < heads; head++) {
+            const element *from = x + token * x_stride + head * 2 * half;
+            element *to = out + token * out_stride + head * 2 * half;
+#pragma omp simd
+            for (int64_t i = 0; i < half; i++) {
+                float cosine = cosines[token * half + i], sine = direction * sines[token * half + i];
+                float first = widen(from[i]), second = widen(from[half + i]);
+                to[i] = narrow(first * cosine - second * sine);
+                to[half + i] = narrow(second * cosine + first * sine);
+            }
+        }
+}
+
+void swiglu_forward(int64_t threads, const element *gate_up, element *out, int64_t rows, int64_t width) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        const element *gates = gate_up + row * 2 * width, *ups = gates + width;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) {
+            float gate = widen(gates[i]);
+            out[row * width + i] = narrow(gate * sigmoid(gate) * widen(ups[i]));
+        }
+    }
+}
+
+void swiglu_backward(int64_t threads, const element *gate_up, const element *grad, element *out,
+                     int64_t rows, int64_t width) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t at = row * 2 * width;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) {
+            float gate = widen(gate_up[at + i]), open = sigmoid(gate);
+            float passed = widen(grad[row * width + i]) * open;
+            out[at + i] = narrow(passed * widen(gate_up[at + width + i]) * (1 + gate * (1 - open)));
+            out[at + width + i] = narrow(passed * gate);
+        }
+    }
+}
+
+static inline float transform(element raw, float scale, float cap) {
+    float logit = widen(raw) * scale;
+    return cap ? cap * (2 * sigmoid(2 * logit / cap) - 1) : logit;
+}
+
+// Inlined into both of its calls, so that the usual case is compiled without the soft cap.
+static inline __attribute__((always_inline)) float row_cross_entropy(element *logits, int64_t width,
+                                                                     int64_t target, float scale, float cap,
+                                                                     float grad_scale) {
+    float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < width; i++) {
+        float logit = transform(logits[i], scale, cap);
+        largest = logit > largest ? logit : largest;
+    }
+    // Short runs are summed in fp32 and their sums in fp64, so a large vocabulary loses no digits.
+    double total = 0;
+    for (int64_t start = 0; start < width; start += 512) {
+        int64_t end = start + 512 < width ? start + 512 : width;
+        float part = 0;
+#pragma omp simd reduction(+ : part)
+        for (int64_t i = start; i < end; i++) part += exp_negative(transform(logits[i], scale, cap) - largest);
+        total += part;
+    }
+    float chosen = transform(logits[target], scale, cap), inverse_total = 1 / total;
+    if (grad_scale) {
+        int32_t hot = target;
+#pragma omp simd
+        for (int32_t i = 0; i < (int32_t)width; i++) {
+            float logit = transform(logits[i], scale, cap);
+            float grad = exp_negative(logit - largest) * inverse_total - (i == hot ? 1.0f : 0.0f);
+            float slope = cap ? 1 - (logit / cap) * (logit / cap) : 1;
+            logits[i] = narrow(grad * slope * (scale * grad_scale));
+        }
+    }
+    return log(total) + (largest - chosen);
+}
+
+void cross_entropy(int64_t threads, element *logits, const int64_t *targets, float *losses, int64_t rows,
+                   int64_t width, float scale, float cap, float grad_scale) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (int64_t row = 0; row < rows; row++) {
+        element *start = logits + row * width;
+        losses[row] = cap ? row_cross_entropy(start, width, targets[row], scale, cap, grad_scale)
+                          : row_cross_entropy(start, width, targets[row], scale, 0, grad_scale);
+    }
+}
+
+void nf4_decode(int64_t threads, element *restrict out, const uint8_t *restrict packed, const float *codes,
+                const uint8_t *scales, const float *scale_codes, const float *group_scales, float offset,
+                int64_t size) {
+#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
+    for (int64_t block = 0; block < (size + 63) / 64; block++) {
+        // volatile keeps the product and the sum from fusing, so that they round as bitsandbytes' do.
+        volatile float centred = scale_codes[scales[block]] * group_scales[block / 256];
+        float scale = centred + offset;
+        element values[16];
+        for (int code = 0; code < 16; code++) values[code] = narrow(codes[code] * scale);
+        int64_t end = block * 64 + 64 < size ? block * 64 + 64 : size;
+        for (int64_t byte = block * 32; byte < end / 2; byte++) {
+            out[2 * byte] = values[packed[byte] >> 4];
+            out[2 * byte + 1] = values[packed[byte] & 15];
+        }
+        if (end % 2) out[end - 1] = values[packed[end / 2] >> 4];
+    }
+}

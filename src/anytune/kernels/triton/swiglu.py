@@ -1,0 +1,68 @@
+"""SwiGLU over joined gate and up projections, one program per tile of a row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anytune.kernels.triton.launch import launch, tile_for
+from anytune.kernels.triton.rows import load_row
+
+
+@triton.jit
+def _load_gate_and_up(
+    row_ptr: tl.tensor, columns: tl.tensor, stride: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return load_row(row_ptr, columns, stride, width), load_row(row_ptr, columns + width, stride, 2 * width)
+
+
+@triton.jit
+def swiglu_forward_kernel(
+    gate_up_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    out_ptr: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate, up = _load_gate_and_up(gate_up_ptr + row * row_stride, columns, stride, width)
+    tl.store(out_ptr + row * width + columns, gate * tl.sigmoid(gate) * up, mask=columns < width)
+
+
+@triton.jit
+def swiglu_backward_kernel(
+    gate_up_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_row_stride: tl.tensor,
+    grad_stride: tl.tensor,
+    out_ptr: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate, up = _load_gate_and_up(gate_up_ptr + row * row_stride, columns, stride, width)
+    grad = load_row(grad_ptr + row * grad_row_stride, columns, grad_stride, width)
+    sigmoid = tl.sigmoid(gate)
+    out_ptr += row * 2 * width
+    tl.store(out_ptr + columns, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=columns < width)
+    tl.store(out_ptr + width + columns, grad * gate * sigmoid, mask=columns < width)
+
+
+def swiglu_forward(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out, tile = gate_up.new_empty(rows, width), tile_for(width)
+    grid = (rows, triton.cdiv(width, tile))
+    launch(swiglu_forward_kernel, grid, tile, gate_up, *gate_up.stride(), out, width, TILE=tile)
+    return out
+
+
+def swiglu_backward(gate_up: Tensor, grad: Tensor) -> Tensor:
+    rows, width = grad.shape
+    out, tile = gate_up.new_empty(gate_up.shape), tile_for(width)
+    inputs = (gate_up, *gate_up.stride(), grad, *grad.stride())
+    launch(swiglu_backward_kernel, (rows, triton.cdiv(width, tile)), tile, *inputs, out, width, TILE=tile)
+    return out

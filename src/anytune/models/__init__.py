@@ -1,0 +1,1 @@
+"""Loading transformers models and putting them on the fast path."""

@@ -1,0 +1,41 @@
+"""Descriptions of the families whose decoder layers train through the fused halves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # Whether the model honours `config.sliding_window`. Llama ignores it.
+    windowed: bool = False
+
+    def window(self, config: Any) -> int | None:
+        return config.sliding_window if self.windowed else None
+
+
+# Keyed by the decoder's exact class: a subclass or a model's own code may compute something else.
+_FAMILIES = {
+    "transformers.models.llama.modeling_llama.LlamaModel": Family("Llama"),
+    "transformers.models.mistral.modeling_mistral.MistralModel": Family("Mistral", windowed=True),
+}
+
+
+def family_of(decoder: Any) -> Family | None:
+    return _FAMILIES.get(f"{type(decoder).__module__}.{type(decoder).__name__}")
+
+
+def why_not_fused(decoder: Any) -> str:
+    """Why this decoder cannot take flat batches through the fused attention half; "" if it can."""
+    config = decoder.config
+    if family_of(decoder) is None:
+        return f"there are fused halves for Llama and Mistral, and this is {config.model_type}"
+    if config.attention_dropout:
+        return "the fused attention half has no attention dropout"
+    if not getattr(config, "is_causal", True):
+        return "its attention is not causal"
+    return ""
+
+
+def mlp_fits(config: Any) -> bool:
+    return config.hidden_act in ("silu", "swish")

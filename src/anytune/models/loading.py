@@ -1,0 +1,153 @@
+"""Loads a model tensor by tensor, with our linear layers in place of its own.
+
+transformers knows each family's checkpoint names, so it drives the loading. A quantiser in its public
+registry hands us each linear weight as it is read, and only that weight's stored form is kept.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from anytune.errors import InputError
+from anytune.models.checkpoint import lazy_tensors, weight_files
+from anytune.models.linears import decoder_linears, features, find_linears, is_transposed
+from anytune.models.source import ModelSource
+from anytune.nn.linear import Linear, NF4Linear
+from anytune.notices import count, notify
+from anytune.ops.nf4 import nf4_quantize
+
+_METHOD = "anytune"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where and how the decoder's linear weights are kept. Everything else is in the compute dtype."""
+
+    device: torch.device
+    compute: torch.dtype
+    nf4: bool = False
+    # A 16-bit dtype for the weights that it holds exactly, when compute is fp32.
+    narrow: torch.dtype | None = None
+
+    def store(self, weight: Tensor, transposed: bool) -> Linear:
+        weight = weight.to(self.device)
+        if self.nf4:
+            return NF4Linear(nf4_quantize(weight.T if transposed else weight))
+        if self.narrow and torch.equal((narrowed := weight.to(self.narrow)).to(weight.dtype), weight):
+            return Linear(narrowed, transposed=transposed)
+        return Linear(weight.to(self.compute), transposed=transposed)
+
+
+@register_quantization_config(_METHOD)
+class _StorageConfig(QuantizationConfigMixin):
+    def __init__(self, storage: Storage) -> None:
+        self.quant_method, self.storage = _METHOD, storage
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+@register_quantizer(_METHOD)
+class _Storer(HfQuantizer, ConversionOps):
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+        # A tied weight must reach transformers whole, to be shared.
+        self.waiting = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
+        self.waiting = {name: module for name, module in self.waiting.items() if name not in tied}
+        self.stored: dict[nn.Module, Linear] = {}
+        self.misshapen: list[str] = []
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.waiting
+
+    def get_quantize_ops(self) -> "_Storer":
+        return self
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        results = {}
+        for name, value in input_dict.items():
+            weight = value[0] if isinstance(value, list) else value
+            if (module := self.waiting.get(name)) is not None:
+                if weight.shape == module.weight.shape:
+                    self.stored[module] = self.quantization_config.storage.store(weight, is_transposed(module))
+                else:
+                    self.misshapen.append(name)
+                # A stand-in of the right shape that takes no memory.
+                weight = weight.new_zeros(()).expand(features(module)[:: -1 if is_transposed(module) else 1])
+            results[name] = weight
+        return results
+
+
+def load_model(source: ModelSource, storage: Storage) -> Any:
+    """The frozen model, on its device and in evaluation mode."""
+    skeleton = source.skeleton()
+    # NF4 is made from the checkpoint's own values, so the base is the same whatever the device computes in.
+    read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.nf4 else storage.compute
+    # SDPA has no soft cap.
+    capped = getattr(source.text_config, "attn_logit_softcapping", None)
+    with lazy_tensors(weight_files(source)) as tensors:
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=tensors,
+            dtype=read_as,
+            quantization_config=_StorageConfig(storage),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **({"attn_implementation": "eager"} if capped else {}),
+        )
+    storer = model.hf_quantizer
+    _check_complete(source, report, storer.misshapen)
+    storer.remove_quantization_config(model)
+    model.requires_grad_(False)
+    _swap_in_linears(model, storer.stored)
+    _place_the_rest(model, read_as, storage, set(storer.stored.values()))
+    model.config.name_or_path = model.name_or_path = source.name
+    if file := source.file("generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(file.parent)
+    return model.eval()
+
+
+def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list[str]) -> None:
+    """transformers would fill a gap with random numbers and carry on."""
+    wrong = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"]), *misshapen])
+    if wrong:
+        raise InputError(
+            f"The weights of '{source.name}' do not fit its config: {count(len(wrong), 'tensor')} missing or of "
+            f"another shape, such as '{wrong[0]}'. Use a complete checkpoint of a causal language model."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        notify(f"the model has no use for {count(len(unused), 'tensor')} of its checkpoint, such as '{unused[0]}'.")
+
+
+def _swap_in_linears(model: Any, stored: dict[nn.Module, Linear]) -> None:
+    ours = dict(stored)
+    modules: dict[str, Any] = find_linears(model)
+    for name, module in modules.items():
+        if module not in ours:
+            ours[module] = Linear(module.weight, transposed=is_transposed(module))
+        ours[module].bias = module.bias
+        model.set_submodule(name, ours[module])
+
+
+def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, stored: set[Linear]) -> None:
+    done = {linear.weight for linear in stored}
+    keep_fp32 = set(model._keep_in_fp32_modules_strict or ())
+    if storage.compute == torch.float16:
+        keep_fp32 |= set(model._keep_in_fp32_modules or ())
+    for name, parameter in model.named_parameters():
+        if parameter not in done and parameter.dtype == read_as and not any(re.search(x, name) for x in keep_fp32):
+            parameter.data = parameter.data.to(storage.compute)
+    model.to(storage.device)

@@ -1,0 +1,91 @@
+"""Chooses the layers to adapt, and puts adapters on them."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError, did_you_mean
+from anytune.models.linears import decoder_linears, features, find_linears
+from anytune.nn.linear import Linear
+
+
+@dataclass(frozen=True)
+class LoraWeights:
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank]
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Lora:
+    """An adapter apart from any model: the matrices of each adapted module, by the module's name."""
+
+    modules: dict[str, LoraWeights] = field(default_factory=dict)
+    rslora: bool = False
+
+    def scale(self, weights: LoraWeights) -> float:
+        return weights.alpha / (math.sqrt(len(weights.a)) if self.rslora else len(weights.a))
+
+
+def matches(name: str, target: str) -> bool:
+    """PEFT's rule: a target is a module's whole name, or its last parts."""
+    return name == target or name.endswith(f".{target}")
+
+
+def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
+    """The full names of the modules to adapt. `model` may be a skeleton."""
+    in_decoder = decoder_linears(model)
+    head = model.get_output_embeddings()
+    offered = [name for name, module in find_linears(model).items() if name in in_decoder or module is head]
+    chosen: set[str] = set()
+    for target in [targets] if isinstance(targets, str) else targets:
+        found = list(in_decoder) if target == "all-linear" else [x for x in offered if matches(x, target)]
+        if not found:
+            known = sorted({name.rpartition(".")[2] for name in offered})
+            raise InputError(
+                f"Target '{target}' matches no linear layer of the model.{did_you_mean(target, known)} "
+                f"Its linear layers are: {', '.join(known)}."
+            )
+        chosen.update(found)
+    return [name for name in offered if name in chosen]
+
+
+def new_lora(model: Any, names: Sequence[str], rank: int, alpha: float, seed: int) -> Lora:
+    """PEFT's initialisation, drawn on the CPU from the seed and the module's name: the same on any device."""
+    lora = Lora()
+    for name in names:
+        out_features, in_features = features(model.get_submodule(name))
+        generator = torch.Generator().manual_seed(random.Random(f"{seed}:{name}").getrandbits(63))
+        bound = 1 / math.sqrt(in_features)
+        a = torch.empty(rank, in_features, dtype=torch.float32).uniform_(-bound, bound, generator=generator)
+        lora.modules[name] = LoraWeights(a, a.new_zeros(out_features, rank), alpha)
+    return lora
+
+
+def check_fit(model: Any, lora: Lora, origin: str) -> None:
+    """Refuse an adapter that was made for another model. `model` may be a skeleton."""
+    linears = find_linears(model)
+    advice = "Use the model that the adapter was trained on."
+    for name, weights in lora.modules.items():
+        if name not in linears:
+            raise InputError(f"Adapter '{origin}' adapts '{name}', which is no linear layer of this model. {advice}")
+        if (shape := (len(weights.b), weights.a.shape[1])) != features(linears[name]):
+            raise InputError(
+                f"Adapter '{origin}' expects '{name}' to be {shape}, but it is {features(linears[name])}. {advice}"
+            )
+
+
+def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
+    """Adapt the model. The result holds the model's own parameters, so it follows training."""
+    attached = Lora(rslora=lora.rslora)
+    for name, weights in lora.modules.items():
+        linear: Linear = model.get_submodule(name)
+        linear.adapt(weights.a, weights.b, lora.scale(weights), dropout)
+        assert linear.lora_A is not None and linear.lora_B is not None
+        attached.modules[name] = LoraWeights(linear.lora_A.weight, linear.lora_B.weight, weights.alpha)
+    return attached

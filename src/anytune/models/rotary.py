@@ -1,0 +1,34 @@
+"""RoPE angles for a flat batch, in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from anytune.nn.halves import FlatContext
+from anytune.ops.layout import Layout
+
+
+def rope_kinds(config: Any) -> set[str]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    # Some families keep one set of parameters for each kind of layer.
+    sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    return {entry["rope_type"] for entry in sets if "rope_type" in entry}
+
+
+def depends_on_length(config: Any) -> bool:
+    return bool(rope_kinds(config) & {"dynamic", "longrope"})
+
+
+def flat_context(rotary: Any, layout: Layout) -> FlatContext:
+    """Angles for each row as if it ran alone, which matters where they depend on the row's length."""
+    device = layout.positions.device
+    if depends_on_length(rotary.config):
+        compute = ROPE_INIT_FUNCTIONS[rotary.rope_type]
+        by_length = {length: compute(rotary.config, seq_len=length)[0] for length in set(layout.lengths)}
+        frequencies: Tensor = torch.cat([by_length[n].expand(n, -1) for n in layout.lengths]).to(device)
+    else:
+        frequencies = rotary.inv_freq
+    angles = layout.positions[:, None].float() * frequencies.float()
+    return FlatContext(layout, angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling)

@@ -1,0 +1,143 @@
+"""Finds a model on the Hub or in a folder, and reads everything about it but its weights."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from anytune.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    # A Hub id, or a folder's absolute path.
+    name: str
+    # The Hub commit that every file is read from; None for a folder.
+    commit: str | None
+    config: Any
+    trust_remote_code: bool
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def context_length(self) -> int | None:
+        length = getattr(self.text_config, "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    @property
+    def checkpoint_dtype(self) -> torch.dtype:
+        dtype = self.config.dtype or self.text_config.dtype
+        return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+    def file(self, filename: str) -> Path | None:
+        """One of the model's files, downloaded if need be; None if the model has no such file."""
+        if self.commit is None:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.commit))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
+            raise InputError(f"'{filename}' of model '{self.name}' did not download: {first_line(error)}.") from error
+
+    def tokenizer(self, folder: Path | None = None) -> Any:
+        """The model's tokenizer, or the one saved in `folder`."""
+        where, revision = (self.name, self.commit) if folder is None else (str(folder), None)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                where, revision=revision, trust_remote_code=self.trust_remote_code
+            )
+        except Exception as error:  # transformers and tokenizers raise many kinds for a damaged file.
+            raise InputError(f"The tokenizer of '{where}' cannot be read: {first_line(error)}.") from error
+        # transformers builds an empty tokenizer when the files are missing.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise InputError(f"'{where}' has no tokenizer files. Save the model's tokenizer beside it.")
+        return tokenizer
+
+    def skeleton(self) -> Any:
+        """The model with no weights, for checks that must come before loading."""
+        options = {"trust_remote_code": self.trust_remote_code}
+        code_revision = {"code_revision": self.commit} if self.trust_remote_code else {}
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **options, **code_revision)
+        except (ValueError, ImportError, KeyError) as error:
+            raise InputError(
+                f"Model '{self.name}' ({self.config.model_type}) cannot be built as a causal language model: "
+                f"{first_line(error)}."
+            ) from error
+
+
+def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"revision '{revision}' names a Hub commit, but model '{name}' is a folder. Leave it out.")
+        name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
+    elif folder.exists() or folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+        raise InputError(f"Model '{name}' is not a folder. Give a model's folder, or a Hub id such as 'owner/name'.")
+    else:
+        config_file = _hub_config(name, revision)
+        # The Hub's cache names each snapshot's folder by its commit.
+        commit = config_file.parent.name
+    source = ModelSource(name, commit, _read_config(name, commit, config_file, trust_remote_code), trust_remote_code)
+    for config in (source.config, source.text_config):
+        if quantization := getattr(config, "quantization_config", None):
+            raise InputError(
+                f"Model '{name}' is already quantised ({quantization.get('quant_method', 'unknown method')}), "
+                "which anytune cannot load. Use the unquantised model with --quantize nf4."
+            )
+    return source
+
+
+def _folder_config(folder: Path) -> Path:
+    if (folder / "config.json").is_file():
+        return folder / "config.json"
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(
+            f"'{folder}' holds an adapter, not a model. Pass it as --init-adapter, and its base as --model."
+        )
+    raise InputError(f"Model folder '{folder}' has no config.json. Give a folder written by save_pretrained.")
+
+
+def _hub_config(name: str, revision: str | None) -> Path:
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision))
+    except GatedRepoError as error:
+        raise InputError(
+            f"Model '{name}' is gated. Accept its terms at https://huggingface.co/{name}, then run 'hf auth login'."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise InputError(f"Model '{name}' has no revision '{revision}'. Give a branch, tag or commit of it.") from error
+    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
+        raise InputError(
+            f"Model '{name}' is not a folder, and the Hugging Face Hub did not give it: {first_line(error)}. "
+            "Check the name and the connection; a private model needs 'hf auth login'."
+        ) from error
+
+
+def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_code: bool) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each model's config validates its fields in its own way.
+        if not trust_remote_code and _has_own_code(config_file):
+            raise InputError(
+                f"Model '{name}' runs Python code of its own. Read that code, and pass --trust-remote-code to allow it."
+            ) from error
+        raise InputError(f"The config of model '{name}' cannot be read: {first_line(error)}.") from error
+
+
+def _has_own_code(config_file: Path) -> bool:
+    try:
+        return "auto_map" in json.loads(config_file.read_bytes())
+    except (ValueError, TypeError):
+        return False

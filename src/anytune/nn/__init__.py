@@ -1,0 +1,1 @@
+"""Modules and fused blocks built from the ops."""

@@ -1,0 +1,24 @@
+"""What the user should know and is not a result. It goes to stderr."""
+
+import re
+import sys
+
+# Control characters other than tab and line feed, and lone surrogates, which no encoding can print.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode("ascii"), text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def notify(message: str) -> None:
+    say(f"Note: {message}")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

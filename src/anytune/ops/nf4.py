@@ -1,0 +1,104 @@
+"""NF4 with double quantisation, in bitsandbytes' layout.
+
+The flattened weight is cut into blocks of 64 values. Each value is a 4-bit code, first value in the high
+nibble, times its block's scale. The scales, less their mean, are 8-bit codes in groups of 256.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anytune.ops.dispatch import Samples, with_kernel
+
+BLOCK = 64
+GROUP = 256
+# Values quantised at a time, which bounds the fp32 temporaries.
+_CHUNK = 1 << 20
+
+# The NormalFloat levels of QLoRA (Dettmers et al., 2023).
+_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+@functools.cache
+def code_tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The 16 levels of the values, and the 256 levels of the scales: seven decades, finer towards 1."""
+    scale_levels = [torch.tensor([0.0, 1.0], dtype=torch.float32, device="cpu")]
+    for decade in range(7):
+        edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu")
+        levels = (edges[:-1] + edges[1:]) / 2 * 10 ** (decade - 6)
+        scale_levels += [levels, -levels]
+    return torch.tensor(_LEVELS, dtype=torch.float32, device=device), torch.cat(scale_levels).sort()[0].to(device)
+
+
+@dataclass(frozen=True)
+class NF4Weight:
+    packed: Tensor  # uint8 [ceil(values / 2), 1]
+    scales: Tensor  # uint8 [blocks]
+    group_scales: Tensor  # fp32 [groups]
+    offset: float
+    shape: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, float]:
+        codes, scale_codes = code_tables(self.device)
+        return self.packed, codes, self.scales, scale_codes, self.group_scales, self.offset
+
+    def decode(self, dtype: torch.dtype, reference: bool = False) -> Tensor:
+        out = torch.empty(self.shape, dtype=dtype, device=self.device)
+        (nf4_decode.plain if reference else nf4_decode)(out, *self.kernel_arguments())
+        return out
+
+
+def _nearest_codes(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Each value's nearest level after dividing by its block's largest magnitude, and those magnitudes."""
+    blocks = F.pad(values.float(), (0, -len(values) % block)).view(-1, block)
+    largest = blocks.abs().amax(dim=1)
+    # The floor turns an all-zero block into zeros, not NaN.
+    scaled = blocks * largest.clamp(min=1e-37).reciprocal()[:, None]
+    codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True)
+    return codes.to(torch.uint8).flatten(), largest
+
+
+def nf4_quantize(weight: Tensor) -> NF4Weight:
+    """Quantise [out, in] on its own device."""
+    levels, scale_levels = code_tables(weight.device)
+    packed, block_scales = [], []
+    for chunk in weight.detach().flatten().split(_CHUNK):
+        codes, largest = _nearest_codes(chunk, levels, BLOCK)
+        packed.append((codes[0::2] * 16 + codes[1::2])[: (len(chunk) + 1) // 2])
+        block_scales.append(largest)
+    scales = torch.cat(block_scales)
+    offset = scales.mean()
+    scale_codes, group_scales = _nearest_codes(scales - offset, scale_levels, GROUP)
+    shape = (weight.shape[0], weight.shape[1])
+    return NF4Weight(torch.cat(packed)[:, None], scale_codes[: len(scales)], group_scales, offset.item(), shape)
+
+
+def _example(make: Samples) -> tuple[Any, ...]:
+    # More than one group, a short last block and an odd number of values.
+    return make.normal(131, 129), *nf4_quantize(make.normal(131, 129)).kernel_arguments()
+
+
+@with_kernel(_example)
+def nf4_decode(
+    out: Tensor, packed: Tensor, codes: Tensor, scales: Tensor, scale_codes: Tensor, group_scales: Tensor, offset: float
+) -> None:
+    """Fill contiguous `out` with code * scale, computed in fp32 and rounded once."""
+    block_scales = scale_codes[scales.int()] * group_scales.repeat_interleave(GROUP)[: len(scales)] + offset
+    # One look-up gives both values of a byte.
+    pairs = torch.stack([codes.repeat_interleave(16), codes.repeat(16)], dim=1)
+    whole_blocks = F.pad(packed.flatten().int(), (0, -packed.numel() % (BLOCK // 2)))
+    values = F.embedding(whole_blocks, pairs).view(-1, BLOCK).mul_(block_scales[:, None])
+    out.view(-1).copy_(values.view(-1)[: out.numel()])

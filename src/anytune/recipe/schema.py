@@ -1,0 +1,108 @@
+"""Every recipe key, once. Flags, their help and YAML all come from here."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+# Files by path, or rows handed over from Python.
+Data = tuple[str | Mapping[str, Any], ...]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _data(value: Any) -> Data:
+    entries = value if isinstance(value, (list, tuple)) else [value]
+    entries = tuple(map(_path_as_text, entries))
+    alike = any(all(isinstance(entry, kind) for entry in entries) for kind in (str, Mapping))
+    if not entries or not alike or isinstance(value, Mapping):
+        raise ValueError("should be a file, a list of files or a list of rows")
+    return entries
+
+
+def _targets(value: Any) -> str | tuple[str, ...]:
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, Sequence) or not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("should be 'all-linear' or a list of layer names")
+    names = tuple(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
+    if not names:
+        raise ValueError("should name at least one layer")
+    return "all-linear" if names == ("all-linear",) else names
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+DataField = Annotated[Data, PlainValidator(_data)]
+Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
+Real = Annotated[float, BeforeValidator(_not_a_boolean)]
+
+
+def _key(default: Any, group: str, description: str, **limits: Any) -> Any:
+    return Field(default, title=group, description=description, **limits)
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: PathText | None = _key(None, "Model", "A Hub id or a folder.")
+    revision: str | None = _key(None, "Model", "The Hub commit, branch or tag.")
+    quantize: Literal["none", "nf4"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA.")
+    trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")
+
+    data: DataField | None = _key(None, "Data", "A JSON Lines file. Repeat the flag for several.")
+    eval_data: DataField | None = _key(None, "Data", "A file of held-out rows.")
+    eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)
+    eval_every: Whole | None = _key(None, "Data", "Steps between evaluations; the last step has one.", ge=1)
+    system: str | None = _key(None, "Data", "The system prompt for rows without one.")
+    train_on: Literal["assistant", "last", "all"] = _key("assistant", "Data", "Which turns are targets.")
+    max_length: Whole | None = _key(
+        None, "Data", "Cut rows to this many tokens. Default: 2048, or the model's context if shorter.", ge=2
+    )
+
+    rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1)
+    alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0)
+    dropout: Real = _key(0.0, "Adapter", "Dropout on each adapter's input.", ge=0, lt=1)
+    targets: Annotated[str | tuple[str, ...], PlainValidator(_targets)] = _key(
+        "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head."
+    )
+    init_adapter: PathText | None = _key(
+        None, "Adapter", "A PEFT adapter folder to start from. Its rank, alpha and targets win."
+    )
+
+    batch_size: Whole = _key(16, "Optimisation", "Rows per update.", ge=1)
+    epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
+    max_steps: Whole | None = _key(None, "Optimisation", "The number of updates. It wins over epochs.", ge=1)
+    max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many.", ge=1)
+    seed: Whole = _key(0, "Optimisation", "Fixes the adapter's start, the rows' order and dropout.")
+    shuffle: bool = _key(True, "Optimisation", "Shuffle the rows in each epoch.")
+    lr: Real = _key(2e-4, "Optimisation", "The peak learning rate.", gt=0)
+    schedule: Literal["cosine", "linear", "constant"] = _key("cosine", "Optimisation", "The rate after warm-up.")
+    warmup_ratio: Real = _key(0.03, "Optimisation", "The share of steps spent warming up.", ge=0, le=1)
+    warmup_steps: Whole | None = _key(None, "Optimisation", "Warm-up steps. They win over the ratio.", ge=0)
+    optimizer: Literal["adamw"] = _key("adamw", "Optimisation", "AdamW with torch's betas and eps.")
+    weight_decay: Real = _key(0.0, "Optimisation", "AdamW's weight decay.", ge=0)
+    max_grad_norm: Real = _key(1.0, "Optimisation", "Clip gradients to this norm; 0 turns that off.", ge=0)
+
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = _key("auto", "Hardware", "The compute dtype.")
+    device: str = _key("auto", "Hardware", "auto, cpu, cuda, cuda:1, mps or xpu.")
+    kernels: Literal["auto", "reference"] = _key("auto", "Hardware", "'reference' turns every fast path off.")
+    tf32: bool = _key(False, "Hardware", "Round fp32 matmuls to tf32: faster, and lossy.")
+
+    out: PathText | None = _key(None, "Run folder", "Where the adapter and metrics go.")
+    overwrite: bool = _key(False, "Run folder", "Replace the run that is in that folder.")
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> "Recipe":
+        if self.eval_data is not None and self.eval_split is not None:
+            raise ValueError("eval_data and eval_split are both set. Keep one")
+        if self.eval_every is not None and self.eval_data is None and self.eval_split is None:
+            raise ValueError("eval_every is set, but there is nothing to evaluate on. Add eval_data or eval_split")
+        return self

@@ -1,0 +1,135 @@
+"""Adapters on disk, in PEFT's format."""
+
+import json
+import pickle
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError, first_line
+from anytune.models.linears import is_transposed
+from anytune.models.lora import Lora, LoraWeights, matches
+from anytune.runs import atomic
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_PREFIX = "base_model.model."
+# PEFT options that make an adapter more than W + scale * B A.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices"),
+    *("target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config"),
+)
+# Other initialisations, such as PiSSA and LoftQ, also rewrite the base's weights.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    lora: Lora
+    base_model: str | None
+    revision: str | None
+    # PEFT stores the base's weight beside an adapter on the head.
+    base_weights: dict[str, Tensor]
+
+    def check_base(self, model: Any, origin: str) -> None:
+        for name, stored in self.base_weights.items():
+            own = model.get_parameter(name)
+            if stored.shape != own.shape or not torch.allclose(stored.to(own), own, rtol=2**-7, atol=1e-6):
+                raise InputError(
+                    f"Adapter '{origin}' carries its own '{name}', which is not this model's. "
+                    "Use the model that the adapter was trained on."
+                )
+
+
+def usual_rank_and_alpha(lora: Lora) -> tuple[int, float]:
+    return Counter((len(weights.a), weights.alpha) for weights in lora.modules.values()).most_common(1)[0][0]
+
+
+def short_targets(model: Any, lora: Lora) -> list[str]:
+    """Names such as `q_proj` where they select just the adapted modules, and whole names elsewhere."""
+    others = [name for name, _ in model.named_modules() if name not in lora.modules]
+    lasts = {name.rpartition(".")[2] for name in lora.modules}
+    exact = {last for last in lasts if not any(matches(other, last) for other in others)}
+    return sorted(exact | {name for name in lora.modules if name.rpartition(".")[2] not in exact})
+
+
+def write_adapter(folder: Path, model: Any, lora: Lora, dropout: float, base: str, revision: str | None) -> None:
+    rank, alpha = usual_rank_and_alpha(lora)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": dropout,
+        "target_modules": short_targets(model, lora),
+        "rank_pattern": {name: len(x.a) for name, x in lora.modules.items() if len(x.a) != rank},
+        "alpha_pattern": {name: x.alpha for name, x in lora.modules.items() if x.alpha != alpha},
+        "use_rslora": lora.rslora,
+        "bias": "none",
+        "fan_in_fan_out": any(is_transposed(model.get_submodule(name)) for name in lora.modules),
+        "inference_mode": True,
+    }
+    tensors = {
+        f"{_PREFIX}{name}.lora_{letter}.weight": matrix.detach().to("cpu", copy=True)
+        for name, weights in lora.modules.items()
+        for letter, matrix in (("A", weights.a), ("B", weights.b))
+    }
+    # The config comes last: a folder that has one has a whole adapter.
+    atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    atomic.write_json(folder / CONFIG_FILE, config)
+
+
+def read_adapter(folder: Path) -> StoredAdapter:
+    if not (folder / CONFIG_FILE).is_file():
+        raise InputError(f"'{folder}' has no {CONFIG_FILE}. Give the folder of a finished run or a PEFT adapter.")
+    try:
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        _check_supported(folder, config)
+        return _assemble(folder, config, _read_tensors(folder))
+    except (
+        *(OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError),
+        *(re.error, pickle.UnpicklingError, safetensors.SafetensorError),
+    ) as error:
+        raise InputError(f"Adapter '{folder}' is damaged: {type(error).__name__}: {first_line(error)}.") from error
+
+
+def _check_supported(folder: Path, config: dict[str, Any]) -> None:
+    found = [key for key in _UNSUPPORTED if config.get(key)]
+    plain = {"peft_type": ("LORA",), "bias": ("none", None), "init_lora_weights": _PLAIN_INITS}
+    found += [f"{key}={config.get(key)}" for key, allowed in plain.items() if config.get(key) not in allowed]
+    if found:
+        raise InputError(f"Adapter '{folder}' uses {', '.join(found)}. anytune loads only plain LoRA adapters.")
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
+        return torch.load(folder / "adapter_model.bin", map_location="cpu", weights_only=True)
+    # Read whole, not mapped: Windows cannot replace a mapped file.
+    return safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+
+
+def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor]) -> StoredAdapter:
+    tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()}
+    lora = Lora(rslora=bool(config.get("use_rslora")))
+    for name in [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]:
+        a, b = tensors.pop(f"{name}.lora_A.weight"), tensors.pop(f"{name}.lora_B.weight")
+        if a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1] or not (a.isfinite().all() and b.isfinite().all()):
+            raise ValueError(f"the matrices of '{name}' are misshapen or not finite")
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name)]
+        lora.modules[name] = LoraWeights(a, b, float(alphas[0] if alphas else config["lora_alpha"]))
+    base_keys = [key for key in tensors if key.partition(".base_layer.")[0] in lora.modules]
+    base_weights = {key.replace(".base_layer.", "."): tensors.pop(key) for key in base_keys}
+    if tensors or not lora.modules:
+        held = f"'{next(iter(tensors))}'" if tensors else "no LoRA matrices"
+        raise InputError(f"Adapter '{folder}' holds {held}. anytune loads only LoRA on linear layers.")
+    return StoredAdapter(lora, config.get("base_model_name_or_path"), config.get("revision"), base_weights)

@@ -1,0 +1,1 @@
+"""The plan, the loop, evaluation and generation."""

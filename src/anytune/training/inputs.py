@@ -1,0 +1,81 @@
+"""Reads and checks everything that a job needs before any weights load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
+from anytune.data.encoder import Encoder, Example
+from anytune.errors import InputError
+from anytune.models.rotary import rope_kinds
+from anytune.models.source import ModelSource
+from anytune.notices import count, notify
+from anytune.recipe.schema import Data, Recipe
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Keep transformers' reports out of ours, which say the same things once."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(_without_bar) if bars else None
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.set_tqdm_hook(hook)
+
+
+def _without_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return factory(*args, **{**kwargs, "disable": True})
+
+
+def max_length_for(recipe: Recipe, source: ModelSource) -> int:
+    return recipe.max_length or min(_DEFAULT_MAX_LENGTH, source.context_length or _DEFAULT_MAX_LENGTH)
+
+
+def read_dataset(data: Data | None, recipe: Recipe, source: ModelSource, encoder: Encoder) -> Dataset:
+    assert data is not None
+    dataset = build_dataset(data, encoder, recipe.system, recipe.train_on, max_length_for(recipe, source))
+    # Dynamic RoPE is made to run past the context that the config names.
+    context = None if "dynamic" in rope_kinds(source.text_config) else source.context_length
+    vocabulary = getattr(source.text_config, "vocab_size", None)
+    for example in dataset.examples:
+        if context and len(example) > context:
+            raise InputError(
+                f"{example.origin}: {len(example):,} tokens, but the model's context is {context:,}. "
+                f"Pass --max-length {context}."
+            )
+        if vocabulary and (highest := max(example.input_ids)) >= vocabulary:
+            raise InputError(
+                f"{example.origin}: token {encoder.tokenizer.convert_ids_to_tokens(highest)!r} has id {highest}, "
+                f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
+            )
+    return dataset
+
+
+@dataclass(frozen=True)
+class Splits:
+    training: list[Example]
+    held_out: list[Example]
+    rows_cut: int
+    rows_dropped: int
+
+
+def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, in_full: bool = False) -> Splits:
+    """The training and held-out examples. What was cut or dropped is reported."""
+    datasets = [read_dataset(data, recipe, source, encoder) for data in (recipe.data, recipe.eval_data) if data]
+    training, held_out = datasets[0].examples, [x for dataset in datasets[1:] for x in dataset.examples]
+    if recipe.eval_split is not None:
+        training, held_out = hold_out(training, recipe.eval_split)
+    for dataset in datasets:
+        dataset.report(in_full)
+    if shared := count_shared(training, held_out):
+        notify(f"the training data also has {count(shared, 'held-out row')}, so the held-out loss will flatter.")
+    return Splits(training, held_out, len(datasets[0].cut), len(datasets[0].dropped))

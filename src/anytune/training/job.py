@@ -1,0 +1,197 @@
+"""A whole training job: check everything, load, plan, train, save."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anytune.data.dataset import fingerprint
+from anytune.data.encoder import Encoder
+from anytune.errors import TrainingError, first_line
+from anytune.hardware.device import Device, choose_device, own_random_state
+from anytune.hardware.memory import peak_bytes, reuse_freed_memory
+from anytune.hardware.precision import Precision, check_tf32, choose_precision, planned_arithmetic
+from anytune.models.loading import load_model
+from anytune.models.lora import Lora, attach, check_fit, new_lora, resolve_targets
+from anytune.models.network import prepare_network
+from anytune.models.source import ModelSource, find_model
+from anytune.notices import count, notify, say
+from anytune.recipe.files import require
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import StoredAdapter, read_adapter, short_targets, usual_rank_and_alpha, write_adapter
+from anytune.runs.folder import RunFolder, check_usable
+from anytune.runs.result import Run
+from anytune.training import plan as plans
+from anytune.training.inputs import Splits, max_length_for, quiet_transformers, read_splits
+from anytune.training.loop import held_out_loss, run_steps
+from anytune.training.memory import choose_storage, plan_memory
+from anytune.training.progress import StepProgress
+from anytune.training.schedule import Schedule
+from anytune.training.stepper import Stepper
+
+
+@dataclass(frozen=True)
+class Job:
+    """A recipe that has passed every check that needs no weights."""
+
+    recipe: Recipe
+    out: Path
+    device: Device
+    precision: Precision
+    source: ModelSource
+    skeleton: Any
+    tokenizer: Any
+    splits: Splits
+    start: Lora
+    stored: StoredAdapter | None
+
+
+def train(recipe: Recipe) -> Run:
+    with quiet_transformers():
+        job = check(recipe)
+        with planned_arithmetic(job.device, recipe.tf32), own_random_state(job.device), _explained_failures(job):
+            return _run(job)
+
+
+def check(recipe: Recipe) -> Job:
+    require(recipe, "model", "data", "out")
+    assert recipe.model is not None
+    out, device = check_usable(recipe), choose_device(recipe.device)
+    precision = choose_precision(device, recipe.precision)
+    if recipe.tf32:
+        check_tf32(device, precision)
+    source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+    skeleton, tokenizer = source.skeleton(), source.tokenizer()
+    resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
+    resolved["max_length"] = max_length_for(recipe, source)
+    if recipe.init_adapter is None:
+        stored = None
+        start = new_lora(skeleton, resolve_targets(skeleton, recipe.targets), recipe.rank, recipe.alpha, recipe.seed)
+    else:
+        folder = Path(recipe.init_adapter).expanduser()
+        stored = read_adapter(folder)
+        start = stored.lora
+        check_fit(skeleton, start, recipe.init_adapter)
+        rank, alpha = usual_rank_and_alpha(start)
+        own = {"rank": rank, "alpha": alpha, "targets": tuple(short_targets(skeleton, start))}
+        if overruled := [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]:
+            notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
+        resolved |= {**own, "init_adapter": str(folder.resolve())}
+    splits = read_splits(recipe, source, Encoder(tokenizer))
+    recipe = recipe.model_copy(update=resolved)
+    return Job(recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored)
+
+
+def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, plans.Plan]:
+    """Load the model, adapt it and decide how it will run."""
+    recipe = job.recipe
+    model = load_model(job.source, choose_storage(recipe, job.source, job.skeleton, job.device, job.precision))
+    reuse_freed_memory(job.device)
+    if job.stored is not None:
+        job.stored.check_base(model, str(recipe.init_adapter))
+    lora = attach(model, job.start, recipe.dropout)
+    network = prepare_network(model.eval(), reference=recipe.kernels == "reference")
+    if getattr(job.source.text_config, "output_router_logits", False):
+        notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
+    memory = plan_memory(network, job.device, max(map(len, job.splits.training)))
+    if memory.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    schedule = Schedule.of(recipe, len(job.splits.training))
+    commit = f" at {job.source.commit[:12]}" if job.source.commit else ""
+    plan = {
+        "model": plans.Decision(job.source.name + commit),
+        **plans.describe_compute(recipe, network, job.device, job.precision),
+        **plans.describe_adapter(model, lora),
+        **plans.describe_steps(recipe, job.splits, schedule, memory),
+    }
+    return Stepper(network, recipe, job.precision, memory.token_budget), lora, schedule, plan
+
+
+def _run(job: Job) -> Run:
+    stepper, lora, schedule, plan = prepare(job)
+    plans.print_plan(plan)
+    started = time.perf_counter()
+    first_eval_loss = held_out_loss(stepper, job.splits) if job.splits.held_out else None
+    if first_eval_loss is not None:
+        say(f"step 0/{schedule.steps}  held-out loss {first_eval_loss:.4f}")
+    folder = RunFolder(job.out, job.recipe, job.tokenizer, _details(job, plan))
+    history: list[dict[str, Any]] = []
+
+    def save(status: str) -> None:
+        if status != "failed":
+            write_adapter(job.out, stepper.network.model, lora, job.recipe.dropout, job.source.name, job.source.commit)
+        measured = {"seconds": time.perf_counter() - started, "peak_bytes": peak_bytes(job.device)}
+        folder.finish({"status": status, **_summarise(history), "first_eval_loss": first_eval_loss, **measured})
+
+    try:
+        with StepProgress(schedule.steps, job.device) as progress:
+            for metrics in run_steps(stepper, job.splits, schedule):
+                history.append(metrics)
+                folder.log_step(metrics)
+                progress.update(metrics)
+        _check_learned(job.start, lora)
+    except TrainingError:
+        save("failed")
+        raise
+    except (KeyboardInterrupt, torch.OutOfMemoryError):
+        # The weights are sound, and may have cost hours.
+        if steps := _summarise(history)["steps"]:
+            save("interrupted")
+            notify(f"the adapter after {count(steps, 'step')} was saved in '{job.out}'.")
+        raise
+    save("finished")
+    summary = _summarise(history)
+    return Run(job.out, summary["steps"], summary["loss"], summary["eval_loss"])
+
+
+def _details(job: Job, plan: plans.Plan) -> dict[str, Any]:
+    return {
+        "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
+        "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
+        "data": {
+            "fingerprint": fingerprint(job.splits.training),
+            "rows": len(job.splits.training),
+            "rows_held_out": len(job.splits.held_out),
+            "rows_cut": job.splits.rows_cut,
+            "rows_dropped": job.splits.rows_dropped,
+        },
+    }
+
+
+def _summarise(history: list[dict[str, Any]]) -> dict[str, Any]:
+    applied = [metrics for metrics in history if "skipped" not in metrics]
+    return {
+        "steps": len(applied),
+        "steps_skipped": len(history) - len(applied),
+        "loss": applied[-1]["loss"] if applied else None,
+        "eval_loss": history[-1].get("eval_loss") if history else None,
+        "tokens": sum(metrics["tokens"] for metrics in applied),
+    }
+
+
+def _check_learned(start: Lora, result: Lora) -> None:
+    pairs = [
+        (before, after.detach().cpu())
+        for name, weights in result.modules.items()
+        for before, after in ((start.modules[name].a, weights.a), (start.modules[name].b, weights.b))
+    ]
+    if not all(after.isfinite().all() for _, after in pairs):
+        raise TrainingError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.")
+    if all(torch.equal(before.float(), after) for before, after in pairs):
+        raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")
+
+
+@contextmanager
+def _explained_failures(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        advice = "a shorter --max-length" + " or --quantize nf4" * (job.recipe.quantize == "none")
+        raise TrainingError(f"{job.device} ran out of memory ({first_line(error)}). Try {advice}.") from error
+    except OSError as error:
+        raise TrainingError(f"The run in '{job.out}' stopped: {error}.") from error

@@ -1,0 +1,33 @@
+"""How many steps a run has, and the learning rate of each."""
+
+import math
+from dataclasses import dataclass
+
+from anytune.data.batching import steps_per_epoch
+from anytune.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kind: str
+    peak: float
+    steps: int
+    warmup: int
+    per_epoch: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, rows: int) -> "Schedule":
+        per_epoch = steps_per_epoch(rows, recipe.batch_size, recipe.max_steps_per_epoch)
+        steps = recipe.max_steps or recipe.epochs * per_epoch
+        # Rounding first keeps 0.07 * 100 from becoming 8 steps.
+        warmup = math.ceil(round(recipe.warmup_ratio * steps, 6))
+        return cls(
+            recipe.schedule, recipe.lr, steps, warmup if recipe.warmup_steps is None else recipe.warmup_steps, per_epoch
+        )
+
+    def lr(self, step: int) -> float:
+        """The rate of a step, counted from 1. No step has a rate of zero, so each one learns."""
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        done = (step - 1 - self.warmup) / (self.steps - self.warmup)
+        return self.peak * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.kind]

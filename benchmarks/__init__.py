@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the checkout: `python -m benchmarks.race --help`."""

@@ -1,5 +1,6 @@
 """Chooses between a kernel and its plain form, after trying the kernel on the device."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -65,20 +66,17 @@ class Op(Generic[P, R]):
 
     def __init__(self, plain: Callable[P, R], example: Callable[[Samples], tuple[Any, ...]]) -> None:
         self.plain, self.example, self.name = plain, example, plain.__name__
-        self.choices: dict[tuple[torch.device, torch.dtype], Choice] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
         return self.choice(first.device, first.dtype).function(*args, **kwargs)
 
+    @functools.cache  # noqa: B019 (an op lives as long as its module)
     def choice(self, device: torch.device, dtype: torch.dtype) -> Choice:
-        if (device, dtype) not in self.choices:
-            if reason := why_untrusted(lambda: self._trial(device, dtype)):
-                self.choices[device, dtype] = Choice(self.plain, "PyTorch", reason)
-            else:
-                kernels = kernels_for(device)
-                self.choices[device, dtype] = Choice(getattr(kernels, self.name), kernels.NAME)
-        return self.choices[device, dtype]
+        if reason := why_untrusted(lambda: self._trial(device, dtype)):
+            return Choice(self.plain, "PyTorch", reason)
+        kernels = kernels_for(device)
+        return Choice(getattr(kernels, self.name), kernels.NAME)
 
     @torch.no_grad()
     def _trial(self, device: torch.device, dtype: torch.dtype) -> bool:

@@ -1,0 +1,152 @@
+"""Each kernel against its plain form. Without a GPU, Triton's run under its interpreter."""
+
+import importlib
+
+import pytest
+import torch
+
+from anytune.kernels import KernelUnavailableError
+from anytune.kernels.cpu.build import library
+from anytune.ops.cross_entropy import cross_entropy_
+from anytune.ops.dispatch import Samples
+from anytune.ops.nf4 import nf4_decode, nf4_quantize
+from anytune.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from anytune.ops.rope import rope_rotate
+from anytune.ops.swiglu import swiglu_backward, swiglu_forward
+
+# The last is wider than a Triton tile.
+WIDTHS = [1, 7, 64, 577, 4099]
+# A 16-bit result may be one step from the fp32 reference: the interpreter cuts bf16 off where a GPU rounds.
+RELATIVE = {torch.float32: 2e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+BACKENDS = [("triton", dtype) for dtype in RELATIVE] + [("cpu", torch.float32), ("cpu", torch.bfloat16)]
+
+
+class Bench(Samples):
+    def __init__(self, package, dtype):
+        on_gpu = package == "triton" and torch.cuda.is_available()
+        super().__init__(torch.device("cuda:0" if on_gpu else "cpu"), dtype)
+        self.kernels = importlib.import_module(f"anytune.kernels.{package}")
+
+    def laid_out(self, layout, *shape):
+        if layout == "sliced":
+            return self.normal(*(size + 3 for size in shape))[tuple(slice(1, size + 1) for size in shape)]
+        if layout == "transposed":
+            return self.normal(*shape[::-1]).permute(*range(len(shape))[::-1])
+        return self.normal(*shape)
+
+    def close(self, actual, expected):
+        floor = 2e-6 * expected.abs().max().item() + 1e-7
+        torch.testing.assert_close(actual.float(), expected, rtol=RELATIVE[actual.dtype], atol=floor)
+
+    def check(self, op, *args):
+        before = [widened(value) for value in args]
+        result = getattr(self.kernels, op.name)(*args)
+        assert result.dtype == self.dtype
+        self.close(result, op.plain(*before))
+        assert all(torch.equal(x.float(), y) for x, y in zip(args, before, strict=True) if torch.is_tensor(x))
+
+
+def widened(value):
+    return value.to(torch.float32, copy=True) if torch.is_tensor(value) else value
+
+
+@pytest.fixture(params=BACKENDS, ids=lambda x: f"{x[0]}-{str(x[1])[6:]}")
+def bench(request):
+    package, dtype = request.param
+    if package == "triton":
+        pytest.importorskip("triton")
+    else:
+        try:
+            library(dtype)
+        except KernelUnavailableError as error:
+            pytest.skip(str(error))
+    return Bench(package, dtype)
+
+
+layouts = pytest.mark.parametrize("layout", ["dense", "sliced", "transposed"])
+
+
+@layouts
+@pytest.mark.parametrize("width", WIDTHS[1:])
+def test_rms_norm(bench, layout, width):
+    x, grad, skip = (bench.laid_out(layout, 3, width) for _ in range(3))
+    weight = bench.normal(2 * width)[::2]
+    bench.check(rms_norm_forward, x, weight, 1e-2)
+    bench.check(rms_norm_backward, x, weight, 1e-2, grad, None)
+    bench.check(rms_norm_backward, x, weight, 1e-2, grad, skip)
+
+
+def test_a_broadcast_gradient_is_read_by_its_strides(bench):
+    grad = bench.normal(1).expand(3, 50)
+    bench.check(rms_norm_backward, bench.normal(3, 50), bench.normal(50), 1e-5, grad, grad)
+    bench.check(swiglu_backward, bench.normal(3, 100), grad)
+
+
+@layouts
+@pytest.mark.parametrize("width", WIDTHS)
+def test_swiglu(bench, layout, width):
+    gate_up = bench.laid_out(layout, 3, 2 * width).mul_(4)
+    bench.check(swiglu_forward, gate_up)
+    bench.check(swiglu_backward, gate_up, bench.laid_out(layout, 3, width))
+
+
+@layouts
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 2), (3, 14), (12, 64), (37, 160)])
+def test_rope(bench, layout, inverse, heads, head_dim):
+    x, out = bench.laid_out(layout, 3, heads, head_dim), bench.laid_out(layout, 3, heads, head_dim)
+    cos, sin = bench.normal(3, head_dim // 2, 2, dtype=torch.float32).unbind(-1)
+    expected = widened(x)
+    rope_rotate.plain(widened(x), cos, sin, expected, inverse)
+    for target in (out, x):
+        bench.kernels.rope_rotate(x, cos, sin, target, inverse)
+        bench.close(target, expected)
+
+
+def test_rope_in_place_leaves_the_other_heads_alone(bench):
+    heads = bench.normal(3, 7, 10)
+    values = heads[:, 5:].clone()
+    bench.kernels.rope_rotate(heads[:, :5], *bench.normal(2, 3, 5, dtype=torch.float32), heads[:, :5], False)
+    assert torch.equal(heads[:, 5:], values)
+
+
+@layouts
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, 0.0), (0.5, 3.0)])
+@pytest.mark.parametrize("width", [2, 7, 577, 9001])
+def test_cross_entropy(bench, layout, width, scale, cap):
+    logits = bench.laid_out(layout, 3, width).mul_(3)
+    targets = torch.tensor([0, width - 1, width // 2], device=bench.device)
+    expected_grad = widened(logits)
+    expected = cross_entropy_.plain(expected_grad, targets, scale, cap, 8.0)
+
+    before = logits.clone()
+    torch.testing.assert_close(bench.kernels.cross_entropy_(logits, targets, scale, cap, 0.0), expected)
+    assert torch.equal(logits, before)
+    torch.testing.assert_close(bench.kernels.cross_entropy_(logits, targets, scale, cap, 8.0), expected)
+    bench.close(logits, expected_grad)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+def test_an_overflowed_logit_gives_a_loss_that_is_not_finite(bench, bad):
+    logits = bench.normal(2, 100)
+    logits[1, 50] = bad
+    losses = bench.kernels.cross_entropy_(logits, bench.integers(10, 2), 1.0, 0.0, 1.0)
+    assert losses.isfinite().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (7, 65), (64, 64), (131, 129)])
+def test_nf4_decode(bench, shape):
+    arguments = nf4_quantize(bench.normal(*shape)).kernel_arguments()
+    expected = torch.empty(shape, device=bench.device)
+    nf4_decode.plain(expected, *arguments)
+    room = torch.full((expected.numel() + 64,), 7.0, dtype=bench.dtype, device=bench.device)
+    bench.kernels.nf4_decode(room[:-64].view(shape), *arguments)
+    bench.close(room[:-64].view(shape), expected)
+    assert (room[-64:] == 7).all()
+
+
+def test_no_rows(bench):
+    assert bench.kernels.rms_norm_forward(bench.normal(0, 8), bench.normal(8), 1e-5).shape == (0, 8)
+    assert bench.kernels.swiglu_forward(bench.normal(0, 8)).shape == (0, 4)
+    assert bench.kernels.cross_entropy_(bench.normal(0, 8), bench.integers(8, 0), 1.0, 0.0, 1.0).shape == (0,)

@@ -1,0 +1,71 @@
+"""What transformers, PEFT and bitsandbytes would learn, running each row alone. It uses no code of ours."""
+
+import torch
+import torch.nn.functional as F
+from bitsandbytes import functional
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+
+def base_model(folder, dtype=torch.float32, nf4=False):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    if nf4:
+        for module in model.get_decoder().modules():
+            if isinstance(module, (torch.nn.Linear, Conv1D)):
+                weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+                weight.copy_(through_nf4(weight))
+    return model
+
+
+def bitsandbytes_nf4(weight):
+    """bitsandbytes' bytes and state, with the scales coded by its portable kernel.
+
+    Its C kernel for CPUs finds a scale's code in a coarse table, and now and then picks the neighbour.
+    """
+    packed, state = functional.quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")
+    offset, code = state.absmax.mean(), functional.create_dynamic_map()
+    portable = torch.library.get_kernel("bitsandbytes::quantize_blockwise", "CompositeExplicitAutograd")
+    scales, group_scales = portable.call_boxed(
+        torch.DispatchKeySet(torch.DispatchKey.CPU), state.absmax - offset, code, 256
+    )
+    nested = functional.QuantState(group_scales, code=code, blocksize=256, dtype=torch.float32)
+    return packed, functional.QuantState(scales, state.shape, state.code, 64, "nf4", state.dtype, offset, nested)
+
+
+def through_nf4(weight):
+    return functional.dequantize_4bit(*bitsandbytes_nf4(weight.float())).view(weight.shape)
+
+
+def save_adapter(model_folder, folder, target_modules="all-linear", r=4, lora_alpha=8, **options):
+    """A PEFT adapter whose B is not zero, so that A has a gradient from the first step."""
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=target_modules, r=r, lora_alpha=lora_alpha, **options)
+    torch.manual_seed(1)
+    model = get_peft_model(base_model(model_folder), config)
+    for name, parameter in model.named_parameters():
+        if ".lora_B." in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    model.save_pretrained(folder)
+    return folder
+
+
+def adapted_model(model_folder, adapter_folder, dtype=torch.float32, nf4=False):
+    return PeftModel.from_pretrained(base_model(model_folder, dtype, nf4), adapter_folder, is_trainable=True).eval()
+
+
+def trainable(model):
+    """By the names that the modules have without PEFT."""
+    named = model.named_parameters()
+    return {name.removeprefix("base_model.model.").replace(".default", ""): x for name, x in named if x.requires_grad}
+
+
+def mean_loss(model, examples):
+    total = 0
+    for example in examples:
+        # Dynamic RoPE remembers the longest row that it has seen; a short row makes it forget.
+        with torch.no_grad():
+            if "dynamic" in str(getattr(model.config, "rope_parameters", "")):
+                model(input_ids=torch.tensor([[0]]))
+        logits = model(input_ids=torch.tensor([example.input_ids])).logits[0]
+        total = total + F.cross_entropy(logits[:-1].float(), torch.tensor(example.labels[1:]), reduction="sum")
+    return total / sum(label != -100 for example in examples for label in example.labels[1:])

@@ -1,0 +1,65 @@
+"""Runs one job through anytune and through the oracle, side by side."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anytune.recipe.files import make_recipe
+from anytune.training import job
+from tests import oracle
+from tests.tiny import relative_error
+
+LOSS_TOLERANCE = 1e-5
+GRADIENT_TOLERANCE = 1e-4
+
+
+@dataclass
+class Prepared:
+    job: job.Job
+    stepper: object
+    plan: dict
+
+    @property
+    def steps(self):
+        rows, size = self.job.splits.training, self.job.recipe.batch_size
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def gradients(self):
+        return {name: parameter.grad for name, parameter in self.stepper.parameters.items()}
+
+
+def prepare(recipe, **keys):
+    checked = job.check(make_recipe(None, recipe | keys))
+    stepper, _, _, plan = job.prepare(checked)
+    # Small, so that most steps are cut into several micro-batches.
+    stepper.token_budget = 120
+    return Prepared(checked, stepper, plan)
+
+
+def calls_of(model, *endings):
+    """A list that gains a module's name whenever that module is called."""
+    calls = []
+    for name, module in model.named_modules():
+        if name.endswith(endings):
+            module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+    return calls
+
+
+def assert_learns_alike(ours, theirs):
+    """Each trains by itself through every step, and the losses and every gradient must agree."""
+    recipe, expected = ours.job.recipe, oracle.trainable(theirs)
+    optimizer = torch.optim.AdamW(expected.values(), lr=recipe.lr, weight_decay=recipe.weight_decay)
+    assert len(ours.steps) > 2 and len(ours.steps[-1]) < len(ours.steps[0])
+    for number, rows in enumerate(ours.steps, start=1):
+        result = ours.stepper.step(number, rows, recipe.lr)
+        optimizer.zero_grad()
+        loss = oracle.mean_loss(theirs, rows)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(expected.values(), recipe.max_grad_norm or float("inf"))
+        assert abs(result.loss - loss.item()) <= LOSS_TOLERANCE
+        assert abs(result.grad_norm / norm.item() - 1) <= GRADIENT_TOLERANCE
+        assert ours.gradients().keys() == expected.keys()
+        errors = {name: relative_error(grad, expected[name].grad) for name, grad in ours.gradients().items()}
+        assert all(error <= GRADIENT_TOLERANCE for error in errors.values()), errors
+        print(f"step {number}: loss off by {abs(result.loss - loss.item()):.1e}, gradients by {max(errors.values()):.1e}")
+        optimizer.step()

@@ -1,0 +1,99 @@
+"""Tiny random models, a tokenizer and rows, all made on the spot."""
+
+import json
+import random
+from typing import NamedTuple
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+WORDS = ("the", "ship", "sails", "north", "and", "gulls", "follow", "over", "cold", "grey", "water", "at", "dawn")
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+VOCABULARY = 331
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 256,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def tokenizer(template=CHATML, adds_bos=False):
+    """Byte-level BPE, so that it encodes any text. Its pad token is its end token."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([" ".join(WORDS), "user", "assistant", "system"], trainer)
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+def model(family="llama", **config):
+    """A value of ... leaves a size at the family's own default."""
+    sizes = {key: value for key, value in (_SIZES | config).items() if value is not ...}
+    torch.manual_seed(0)
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    with torch.no_grad():
+        # The usual start has zero biases, norms of one and flat attention, which would hide faults.
+        for parameter in built.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    return built
+
+
+def save_model(folder, family="llama", dtype=torch.float32, **config):
+    model(family, **config).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def chats(count, seed=0):
+    """Chats of very uneven lengths, with one or two answers each."""
+    draw = random.Random(seed)
+
+    def turn(role):
+        return {"role": role, "content": " ".join(draw.choices(WORDS, k=draw.choice([1, 2, 5, 9, 23])))}
+
+    return [{"messages": [turn(role) for role in ("user", "assistant") * draw.choice([1, 1, 2])]} for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()

@@ -25,7 +25,8 @@ def bitsandbytes_nf4(weight):
     """
     packed, state = functional.quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")
     offset, code = state.absmax.mean(), functional.create_dynamic_map()
-    portable = torch.library.get_kernel("bitsandbytes::quantize_blockwise", "CompositeExplicitAutograd")
+    # A back end that has no kernel of its own gets the portable one.
+    portable = torch.library.get_kernel("bitsandbytes::quantize_blockwise", "Lazy")
     scales, group_scales = portable.call_boxed(
         torch.DispatchKeySet(torch.DispatchKey.CPU), state.absmax - offset, code, 256
     )

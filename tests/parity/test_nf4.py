@@ -50,7 +50,8 @@ def test_its_cpu_kernel_differs_only_by_a_neighbouring_scale_code(shape):
         (state.state2.code[codes.long()] * group_scales - scales).abs() for codes in (ours.scales, state.absmax)
     )
     assert (our_error <= their_error).all()
-    assert (ours.scales != state.absmax).float().mean() < 0.01
+    # A group of one scale is all zero once centred, so any code decodes alike.
+    assert ((ours.scales != state.absmax) & (group_scales != 0)).float().mean() < 0.01
 
 
 def test_blocks_of_zeros_and_equal_scales_decode_exactly():

@@ -79,7 +79,7 @@ def _train(setting: TrlSetting, job: Job, end_step: EndStep) -> None:
         per_device_train_batch_size=setting.rows,
         gradient_accumulation_steps=recipe.batch_size // setting.rows,
         padding_free=setting.padding_free,
-        gradient_checkpointing=setting.checkpointing,
+        activation_checkpointing=setting.checkpointing,
         bf16=setting.autocast and setting.precision == "bf16",
         fp16=setting.autocast and setting.precision == "fp16",
         use_cpu=job.device.is_cpu,

@@ -56,10 +56,10 @@ def assert_learns_alike(ours, theirs):
         loss = oracle.mean_loss(theirs, rows)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(expected.values(), recipe.max_grad_norm or float("inf"))
-        assert abs(result.loss - loss.item()) <= LOSS_TOLERANCE
+        assert (loss_error := abs(result.loss - loss.item())) <= LOSS_TOLERANCE
         assert abs(result.grad_norm / norm.item() - 1) <= GRADIENT_TOLERANCE
         assert ours.gradients().keys() == expected.keys()
         errors = {name: relative_error(grad, expected[name].grad) for name, grad in ours.gradients().items()}
         assert all(error <= GRADIENT_TOLERANCE for error in errors.values()), errors
-        print(f"step {number}: loss off by {abs(result.loss - loss.item()):.1e}, gradients by {max(errors.values()):.1e}")
+        print(f"step {number}: loss off by {loss_error:.1e}, gradients by {max(errors.values()):.1e}")
         optimizer.step()

@@ -1,8 +1,11 @@
 """The fused halves against transformers + PEFT running each row alone."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from anytune.models import fused
 from tests import oracle
 from tests.parity.compare import assert_learns_alike, calls_of, prepare
 from tests.tiny import relative_error
@@ -104,9 +107,9 @@ def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, b
 def test_recomputed_layers(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("anytune.training.memory.free_bytes", lambda device: 0)
     ours = check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"))
-    calls = calls_of(ours.stepper.network.model, "layers.0")
-    ours.stepper.step(4, ours.steps[0][:1], 1e-3)
-    assert len(calls) == 2
+    with mock.patch.object(fused, "attention_half", wraps=fused.attention_half) as half:
+        ours.stepper.step(4, ours.steps[0][:1], 1e-3)
+    assert half.call_count == 2 * len(ours.stepper.network.model.get_decoder().layers)
 
 
 def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder, tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 from anytune.models import own_layers
 from anytune.models.families import mlp_fits, why_not_fused
 from anytune.models.fused import fuse
-from anytune.models.rotary import depends_on_length
+from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.linear import Linear
 from anytune.ops.dispatch import why_untrusted
 from anytune.ops.layout import FlatBatch
@@ -31,6 +31,8 @@ class Network:
 
     def summed_loss(self, batch: FlatBatch, loss_scale: float = 1.0) -> Tensor:
         """The fp32 sum over the batch's targets. `loss_scale` announces the factor that backward will bring."""
+        if self.packing != "flat":
+            forget_longer_rows(self.model, batch.layout.longest)
         if self.logit_transform is None:
             logits = own_layers.target_logits(self.model, batch)
             return F.cross_entropy(logits.float(), batch.targets, reduction="sum")

@@ -21,6 +21,14 @@ def depends_on_length(config: Any) -> bool:
     return bool(rope_kinds(config) & {"dynamic", "longrope"})
 
 
+def forget_longer_rows(model: Any, length: int) -> None:
+    """transformers' dynamic RoPE keeps the angles of the longest row so far, until a short row resets them."""
+    config = model.config.get_text_config(decoder=True)
+    if "dynamic" in rope_kinds(config) and length >= config.max_position_embeddings:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
+
+
 def flat_context(rotary: Any, layout: Layout) -> FlatContext:
     """Angles for each row as if it ran alone, which matters where they depend on the row's length."""
     device = layout.positions.device

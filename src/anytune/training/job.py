@@ -29,7 +29,7 @@ from anytune.runs.result import Run
 from anytune.training import plan as plans
 from anytune.training.inputs import Splits, max_length_for, quiet_transformers, read_splits
 from anytune.training.loop import held_out_loss, run_steps
-from anytune.training.memory import choose_storage, plan_memory
+from anytune.training.memory import choose_storage, plan_memory, recompute_layers
 from anytune.training.progress import StepProgress
 from anytune.training.schedule import Schedule
 from anytune.training.stepper import Stepper
@@ -100,7 +100,7 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, plans.Plan]:
         notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
     memory = plan_memory(network, job.device, max(map(len, job.splits.training)))
     if memory.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        recompute_layers(model)
     schedule = Schedule.of(recipe, len(job.splits.training))
     commit = f" at {job.source.commit[:12]}" if job.source.commit else ""
     plan = {

@@ -59,3 +59,11 @@ def plan_memory(network: Network, device: Device, longest_row: int) -> MemoryPla
         return MemoryPlan(fits, False, "what the free memory holds")
     shortage = f"the longest row, {longest_row:,} tokens, may not fit in the free memory"
     return MemoryPlan(min(longest_row, fastest), model.supports_gradient_checkpointing, shortage)
+
+
+def recompute_layers(model: Any) -> None:
+    # transformers is renaming this method.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    # Only re-entrant checkpointing needs a gradient at the frozen embedding, which transformers has just asked for.
+    model.disable_input_require_grads()

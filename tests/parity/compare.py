@@ -56,7 +56,8 @@ def assert_learns_alike(ours, theirs):
         loss = oracle.mean_loss(theirs, rows)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(expected.values(), recipe.max_grad_norm or float("inf"))
-        assert (loss_error := abs(result.loss - loss.item())) <= LOSS_TOLERANCE
+        loss_error = abs(result.loss - loss.item())
+        assert loss_error <= LOSS_TOLERANCE
         assert abs(result.grad_norm / norm.item() - 1) <= GRADIENT_TOLERANCE
         assert ours.gradients().keys() == expected.keys()
         errors = {name: relative_error(grad, expected[name].grad) for name, grad in ours.gradients().items()}

@@ -8,7 +8,7 @@ import torch
 from anytune.models import fused
 from tests import oracle
 from tests.parity.compare import assert_learns_alike, calls_of, prepare
-from tests.tiny import relative_error
+from tests.tiny import WORDS, relative_error
 
 THETA = {"rope_theta": 500.0}
 # Rows have 15 to 90 tokens, so they lie on both sides of each length below.
@@ -100,7 +100,9 @@ def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, b
     use_kernels(kernels)
     folder = model_folder(**MODELS["sliding window"])
     adapter = oracle.save_adapter(folder, tmp_path / "start")
-    ours = check_fused(recipe, folder, adapter, quantize=quantize)
+    # The interpreter takes a tenth of a second for each token.
+    rows = [{"text": " ".join(WORDS[:length])} for length in (12, 2, 9, 1, 4)]
+    ours = check_fused(recipe, folder, adapter, quantize=quantize, data=rows, batch_size=2)
     assert (ours.plan["kernels"].value, ours.plan["attention"].value) == (backend, "SDPA")
 
 

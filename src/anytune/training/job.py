@@ -52,7 +52,7 @@ class Job:
 
 
 def train(recipe: Recipe) -> Run:
-    with quiet_transformers():
+    with quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         job = check(recipe)
         with planned_arithmetic(job.device, recipe.tf32), own_random_state(job.device), _explained_failures(job):
             return _run(job)

@@ -1,0 +1,88 @@
+import shutil
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+
+from anytune import InputError
+from anytune.models import loading
+from anytune.models.loading import Storage, load_model
+from anytune.models.network import prepare_network
+from anytune.models.source import find_model
+from tests import oracle, tiny
+
+IDS = torch.arange(3, 23)[None]
+
+
+def load(folder, dtype=torch.float32, **storage):
+    return load_model(find_model(str(folder)), Storage(torch.device("cpu"), dtype, **storage))
+
+
+def assert_same_logits(model, expected):
+    torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_shards_and_pickled_weights(tmp_path):
+    model = tiny.model().eval()
+    model.save_pretrained(tmp_path / "shards", max_shard_size="50KB")
+    model.config.save_pretrained(tmp_path / "pickled")
+    torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
+    assert_same_logits(load(tmp_path / "shards"), model)
+    assert_same_logits(load(tmp_path / "pickled"), model)
+    sorted((tmp_path / "shards").glob("*.safetensors"))[1].unlink()
+    with pytest.raises(InputError, match="lacks its shard"):
+        load(tmp_path / "shards")
+
+
+def test_each_full_precision_weight_is_let_go_once_it_is_quantised(model_folder, monkeypatch):
+    quantize, seen, alive = loading.nf4_quantize, [], []
+
+    def watched(weight):
+        seen.append(weakref.ref(weight.untyped_storage()))
+        alive.append(sum(storage() is not None for storage in seen))
+        return quantize(weight)
+
+    monkeypatch.setattr(loading, "nf4_quantize", watched)
+    model = load(model_folder(), nf4=True)
+    assert alive == [1] * 14
+    assert_same_logits(model, oracle.base_model(model_folder(), nf4=True))
+
+
+def test_nf4_is_the_same_whatever_the_compute_dtype(model_folder):
+    wide, narrow = (load(model_folder(), dtype, nf4=True).state_dict() for dtype in (torch.float32, torch.bfloat16))
+    integers = [name for name, value in wide.items() if not value.is_floating_point()]
+    assert len(integers) == 3 * 14 and all(torch.equal(wide[name], narrow[name]) for name in integers)
+
+
+def test_a_tied_head_stays_tied(model_folder):
+    model = load(model_folder(tie_word_embeddings=True), torch.bfloat16, nf4=True)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def test_fusing_changes_one_instance_and_keeps_its_names_and_generation(model_folder):
+    model, untouched = load(model_folder()), oracle.base_model(model_folder())
+    classes = [type(module) for module in untouched.modules()]
+    assert prepare_network(model).packing == "flat"
+    assert classes == [type(module) for module in oracle.base_model(model_folder()).modules()]
+    assert model.state_dict().keys() == untouched.state_dict().keys()
+    assert torch.equal(model.generate(IDS, max_new_tokens=8), untouched.generate(IDS, max_new_tokens=8))
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+@pytest.mark.parametrize("fault", ["missing", "misshapen"])
+def test_a_gap_in_the_checkpoint_is_never_filled_with_random_numbers(model_folder, tmp_path, name, fault):
+    folder = shutil.copytree(model_folder(), tmp_path / "model")
+    tensors = safetensors.torch.load_file(model_folder() / "model.safetensors")
+    shortened = tensors.pop(name)[1:].clone()
+    tensors |= {name: shortened} if fault == "misshapen" else {}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(InputError, match=name):
+        load(folder, nf4=True)
+
+
+def test_a_cut_off_file_is_named(model_folder, tmp_path):
+    file = shutil.copytree(model_folder(), tmp_path / "model") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"model\.safetensors' cannot be read"):
+        load(file.parent)

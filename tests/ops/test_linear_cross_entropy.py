@@ -1,0 +1,46 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from anytune.ops.dispatch import Samples
+from anytune.ops.linear_cross_entropy import LogitTransform, chunk_rows, linear_cross_entropy
+from anytune.ops.lora_linear import Adapter, Projection, lora_linear_reference
+from tests.tiny import relative_error
+
+CPU = torch.device("cpu")
+POSITIONS, VOCABULARY = 3 * chunk_rows(CPU) + 5, 501
+
+
+def inputs():
+    make = Samples(CPU, torch.float32)
+    hidden, a, b = (make.normal(*shape).requires_grad_() for shape in ((POSITIONS, 12), (2, 12), (VOCABULARY, 2)))
+    head = Projection(make.normal(VOCABULARY, 12), make.normal(VOCABULARY), Adapter(a, b, 0.5))
+    return hidden, head, make.integers(VOCABULARY, POSITIONS)
+
+
+@pytest.mark.parametrize("loss_scale", [1.0, 128.0])
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0)], ids=["plain", "capped"])
+def test_several_chunks_give_the_loss_and_gradients_of_whole_logits(transform, loss_scale):
+    hidden, head, targets = inputs()
+    actual = linear_cross_entropy(hidden, head, targets, transform, loss_scale)
+    expected = F.cross_entropy(transform(lora_linear_reference(hidden, head)), targets, reduction="sum")
+    assert relative_error(actual, expected) < 1e-6
+    leaves = [hidden, head.adapter.a, head.adapter.b]
+    for ours, exact in zip(*(torch.autograd.grad(loss * -3, leaves) for loss in (actual, expected)), strict=True):
+        assert relative_error(ours, exact) < 1e-5
+
+
+def test_no_tensor_holds_more_than_a_chunk_of_logits():
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    arguments = inputs()
+    with Sizes():
+        linear_cross_entropy(*arguments, LogitTransform()).backward()
+    assert VOCABULARY * POSITIONS / 5 < max(sizes) <= VOCABULARY * chunk_rows(CPU)

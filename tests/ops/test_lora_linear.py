@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from anytune.ops.dispatch import Samples
+from anytune.ops.lora_linear import Adapter, Joined, Projection, lora_linear
+from tests.tiny import relative_error
+
+
+def projection(make, out, rank=3, dropout=0.0, bias=True):
+    a, b = make.normal(rank, 20).requires_grad_(), make.normal(out, rank).requires_grad_()
+    return Projection(make.normal(out, 20), make.normal(out) if bias else None, Adapter(a, b, 0.7, dropout))
+
+
+@pytest.fixture
+def make():
+    return Samples(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("dropout", [0.05, 0.5])
+def test_dropout_has_the_gradients_of_the_masks_that_forward_drew(make, dropout):
+    adapted = [projection(make, 7, dropout=dropout), projection(make, 5, rank=2, dropout=dropout, bias=False)]
+    plain = Projection(make.normal(4, 20))
+    x, grad = make.normal(300, 20).requires_grad_(), make.normal(300, 16)
+    joined = Joined([adapted[0], plain, adapted[1]], torch.float32)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        y, saved = joined.forward(x)
+        x_grad, adapter_grads = joined.backward(grad, x, saved, True)
+
+    masks = saved[0::2]
+    assert not torch.equal(*masks)
+    assert all(abs(1 - mask.float().mean() - dropout) < 0.02 for mask in masks)
+    first, last = (
+        torch.nn.functional.linear(x, p.weight, p.bias)
+        + (x * mask / (1 - dropout)) @ p.adapter.a.T @ p.adapter.b.T * 0.7
+        for p, mask in zip(adapted, masks, strict=True)
+    )
+    expected = torch.cat([first, x @ plain.weight.T, last], dim=1)
+    expected_grads = torch.autograd.grad(expected, [x, *joined.parameters()], grad)
+    for actual, exact in zip([y, x_grad, *adapter_grads], [expected, *expected_grads], strict=True):
+        assert relative_error(actual, exact) < 1e-5
+
+
+def test_leading_dimensions_and_a_strided_input(make):
+    layer, x = projection(make, 7), make.normal(3, 20, 2).transpose(1, 2)
+    expected = x @ (layer.weight + 0.7 * layer.adapter.b @ layer.adapter.a).T + layer.bias
+    assert relative_error(lora_linear(x, layer), expected) < 1e-6
+
+
+def test_weights_side_by_side_in_one_storage_are_joined_without_a_copy(make):
+    storage = make.normal(12, 20)
+    first, second = storage.split([7, 5])
+    assert Joined([Projection(first), Projection(second)], torch.float32).weight().data_ptr() == storage.data_ptr()
+    swapped = Joined([Projection(second), Projection(first)], torch.float32).weight()
+    assert torch.equal(swapped, torch.cat([second, first]))

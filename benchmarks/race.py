@@ -9,8 +9,8 @@ from importlib.metadata import version
 
 from anytune.errors import AnytuneError
 from anytune.hardware.precision import dtype_name
+from anytune.models.quiet import quiet_transformers
 from anytune.notices import say
-from anytune.training.inputs import quiet_transformers
 from anytune.training.job import Job
 from benchmarks.limit import matmul_rate, necessary_flops
 from benchmarks.runners import Runner, RunnerError, train_anytune

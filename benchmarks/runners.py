@@ -11,8 +11,8 @@ from typing import Any, Self
 from anytune.hardware.device import wait_for
 from anytune.hardware.memory import peak_bytes
 from anytune.hardware.precision import planned_arithmetic
+from anytune.models.quiet import quiet_transformers
 from anytune.training import job
-from anytune.training.inputs import quiet_transformers
 from anytune.training.loop import run_steps
 from benchmarks.workload import Workload
 

@@ -1,14 +1,58 @@
+import functools
 import os
 
 import pytest
 import torch
 
 # Triton and the Hub's client each read their variable once, on import.
-if not torch.cuda.is_available():
+if not (torch.cuda.is_available() or torch.xpu.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+from anytune import notices
+from anytune.hardware import child, trials
+from anytune.hardware.device import describe
+from anytune.hardware.selection import choose_device
+from anytune.kernels import KernelUnavailableError
+from anytune.ops import dispatch
+from anytune.ops.attend import choice
 from tests import tiny
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked any_device on this machine's GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        if choose_device().is_cpu:
+            raise pytest.UsageError("--gpu found no GPU that works; 'anytune doctor' says why")
+        items[:] = [item for item in items if item.get_closest_marker("any_device")]
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return choose_device("auto" if pytestconfig.getoption("--gpu") else "cpu").torch_device
+
+
+def forget_choices():
+    for cached in (dispatch._chosen, choice._chosen, describe, trials._identity):
+        cached.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _quick_trials(request, monkeypatch, tmp_path_factory):
+    """A child takes seconds to start and would not see a test's stand-ins, so trials run here unless marked."""
+    notices.notify_once.cache_clear()
+    if request.config.getoption("--gpu"):
+        yield
+        return
+    monkeypatch.setattr(trials, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
+    if not request.node.get_closest_marker("real_trials"):
+        monkeypatch.setattr(trials, "_try_apart", trials.attempt)
+    yield
+    child.dismiss_child()
+    forget_choices()
 
 
 @pytest.fixture(scope="session")
@@ -26,10 +70,10 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def recipe(model_folder, tmp_path):
-    """The keys of a short run on the CPU: eleven uneven chats, so the third step is short."""
+def recipe(model_folder, tmp_path, device):
+    """The keys of a short run: eleven uneven chats, so the third step is short."""
     data = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(11))
-    keys = {"model": model_folder(), "data": data, "out": tmp_path / "run", "device": "cpu", "precision": "fp32"}
+    keys = {"model": model_folder(), "data": data, "out": tmp_path / "run", "device": str(device), "precision": "fp32"}
     return keys | {"batch_size": 4, "rank": 4, "alpha": 8, "lr": 5e-3}
 
 
@@ -50,29 +94,18 @@ def command(capsys, monkeypatch):
 
 
 @pytest.fixture
-def use_kernels(monkeypatch):
-    """Gives the CPU Triton's kernels under the interpreter, or none, or any namespace of kernels."""
-    from anytune.kernels import KernelUnavailableError
-    from anytune.ops import attention, dispatch
+def use_kernels(monkeypatch, device):
+    """Gives the CPU "triton" kernels under the interpreter, or "none"."""
 
-    def forget_choices():
-        dispatch.Op.choice.cache_clear()
-        attention.choose_attention.cache_clear()
+    def absent(device, dtype):
+        raise KernelUnavailableError("no C compiler was found")
 
-    def use(kernels):
-        if kernels == "triton":
-            if "TRITON_INTERPRET" not in os.environ:
-                pytest.skip("Triton compiles for the GPU here")
-            kernels = pytest.importorskip("anytune.kernels.triton", exc_type=ImportError)
-
-        def kernels_for(device):
-            if kernels == "none":
-                raise KernelUnavailableError("no C compiler was found")
-            return kernels
-
-        for module in (attention, dispatch):
-            monkeypatch.setattr(module, "kernels_for", kernels_for)
+    def use(name):
+        if device.type != "cpu" or (name == "triton" and "TRITON_INTERPRET" not in os.environ):
+            pytest.skip("this stands in for the kernels of a machine without a GPU")
+        triton = name == "triton" and pytest.importorskip("anytune.kernels.triton", exc_type=ImportError)
+        monkeypatch.setattr(dispatch, "kernels_for", (lambda device, dtype: triton) if triton else absent)
+        monkeypatch.setattr(choice, "kernels_for", absent)
         forget_choices()
 
-    yield use
-    forget_choices()
+    return use

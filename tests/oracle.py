@@ -70,3 +70,13 @@ def mean_loss(model, examples):
         logits = model(input_ids=torch.tensor([example.input_ids])).logits[0]
         total = total + F.cross_entropy(logits[:-1].float(), torch.tensor(example.labels[1:]), reduction="sum")
     return total / sum(label != -100 for example in examples for label in example.labels[1:])
+
+
+def textbook_attention(q, k, v, lengths, scale, window=None, cap=None):
+    row = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    sees = (row[:, None] == row) & (distance >= 0) & (distance < (window or len(q)))
+    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
+    scores = torch.tanh(scores / cap) * cap if cap else scores
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees, -torch.inf).softmax(-1), v).to(q.dtype)

@@ -2,11 +2,15 @@
 
 import json
 import random
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from anytune.hardware.device import describe
 
 WORDS = ("the", "ship", "sails", "north", "and", "gulls", "follow", "over", "cold", "grey", "water", "at", "dawn")
 CHATML = (
@@ -96,4 +100,23 @@ def files_in(folder):
 
 
 def relative_error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def skip_unless_supported(device, dtype):
+    if dtype == torch.bfloat16 and device.type != "cpu" and not describe(device).native_bf16:
+        pytest.skip("this GPU has no bf16")
+
+
+@contextmanager
+def own_code_calls(model, *endings):
+    """A list that gains a module's name whenever it is called. A hook would itself turn the fast path off."""
+    names, calls = {module: name for name, module in model.named_modules() if name.endswith(endings)}, []
+
+    def note(module, _):
+        if module in names:
+            calls.append(names[module])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield calls

@@ -1,19 +1,46 @@
 """Fast LoRA and QLoRA fine-tuning of language models, on any hardware.
 
-The names in `__all__` are the public library. Everything in a submodule is private.
+The names in `__all__`, and in `anytune.ops`, are the public library. Every other submodule is private.
 """
 
+import importlib
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
 
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.runs.result import Run
 from anytune.version import __version__
 
-__all__ = ["AnytuneError", "InputError", "Run", "TrainingError", "__version__", "train"]
+__all__ = [
+    "AnytuneError",
+    "InputError",
+    "Run",
+    "TrainingError",
+    "__version__",
+    "add_lora",
+    "load",
+    "load_adapter",
+    "save_adapter",
+    "speed_up",
+    "train",
+]
+
+_Model = TypeVar("_Model")
+_Path = str | os.PathLike[str]
+_Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+# Importing torch takes seconds, which `import anytune` and a mistyped key should not wait for. So each function
+# imports what it needs.
 
 
-def train(recipe: str | os.PathLike[str] | None = None, **keys: Any) -> Run:
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("anytune.ops")
+    raise AttributeError(f"module 'anytune' has no attribute {name!r}")
+
+
+def train(recipe: _Path | None = None, **keys: Any) -> Run:
     """Fine-tune a model, as `anytune train` does.
 
     `recipe` is a YAML file, and `keys` are recipe keys that override it. `data` and `eval_data` may also be
@@ -22,7 +49,72 @@ def train(recipe: str | os.PathLike[str] | None = None, **keys: Any) -> Run:
     from anytune.recipe.files import make_recipe
 
     checked = make_recipe(recipe, keys)
-    # Importing torch takes seconds, which `import anytune` and a mistyped key should not wait for.
     from anytune.training import job
 
     return job.train(checked)
+
+
+def load(
+    model: _Path,
+    *,
+    revision: str | None = None,
+    quantize: Literal["none", "nf4"] | None = None,
+    precision: _Precision = "auto",
+    device: Any = "auto",
+    kernels: Literal["auto", "reference"] = "auto",
+    trust_remote_code: bool = False,
+) -> tuple[Any, Any]:
+    """A frozen transformers model on the fast path, in evaluation mode, and its tokenizer.
+
+    `model` is a Hub id or a folder. A run or an adapter folder gives its base with the adapter on it, quantised
+    as it was in training unless `quantize` says otherwise. The keywords are the recipe's.
+    """
+    from anytune.library import models
+
+    return models.load(os.fspath(model), revision, quantize, precision, str(device), kernels, trust_remote_code)
+
+
+def add_lora(
+    model: _Model,
+    rank: int = 16,
+    alpha: float = 32,
+    dropout: float = 0.0,
+    targets: str | Sequence[str] = "all-linear",
+    *,
+    init_adapter: _Path | None = None,
+    seed: int | None = None,
+) -> _Model:
+    """Freeze a transformers model, give it a trainable fp32 adapter and put it on the fast path, all in place.
+
+    Its `save_pretrained` then writes the adapter. Without `seed`, the start follows `torch.manual_seed`.
+    """
+    from anytune.library import adapters
+
+    adapters.add_lora(model, rank, alpha, dropout, targets, init_adapter, seed)
+    return model
+
+
+def save_adapter(model: Any, path: _Path) -> None:
+    """Write the model's adapter to a folder that `PeftModel.from_pretrained` loads."""
+    from anytune.library import adapters
+
+    adapters.save_adapter(model, path)
+
+
+def load_adapter(model: _Model, path: _Path) -> _Model:
+    """Put the adapter of a run or a PEFT folder on a model, trainable, in place of any that it has."""
+    from anytune.library import adapters
+
+    adapters.load_adapter(model, path)
+    return model
+
+
+def speed_up(model: _Model, precision: _Precision | None = None) -> _Model:
+    """Put a loaded transformers or PEFT model on the fast path, in place. No parameter or other instance changes.
+
+    It computes in `precision`; without one, in autocast's dtype when that is on, and otherwise in its weights'.
+    """
+    from anytune.models import speed_up as fast
+
+    fast.speed_up(fast.transformers_model(model), precision)
+    return model

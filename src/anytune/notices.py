@@ -1,5 +1,6 @@
 """What the user should know and is not a result. It goes to stderr."""
 
+import functools
 import re
 import sys
 
@@ -18,6 +19,12 @@ def say(message: str) -> None:
 
 def notify(message: str) -> None:
     say(f"Note: {message}")
+
+
+@functools.cache
+def notify_once(message: str) -> None:
+    """For a fact that would otherwise be told on every call."""
+    notify(message)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,18 +1,22 @@
 """Each kernel against its plain form. Without a GPU, Triton's run under its interpreter."""
 
 import importlib
+import os
 
 import pytest
 import torch
 
-from anytune.kernels import KernelUnavailableError
-from anytune.kernels.cpu.build import library
-from anytune.ops.cross_entropy import cross_entropy_
-from anytune.ops.dispatch import Samples
+from anytune.hardware.device import describe
+from anytune.hardware.samples import Samples
+from anytune.kernels import KernelUnavailableError, kernels_for
+from anytune.ops.gated import gated_backward, gated_forward
+from anytune.ops.losses import cross_entropy_
 from anytune.ops.nf4 import nf4_decode, nf4_quantize
-from anytune.ops.rms_norm import rms_norm_backward, rms_norm_forward
-from anytune.ops.rope import rope_rotate
-from anytune.ops.swiglu import swiglu_backward, swiglu_forward
+from anytune.ops.norms import rms_norm_backward, rms_norm_forward
+from anytune.ops.rotation import rope_rotate
+from tests import tiny
+
+pytestmark = pytest.mark.any_device
 
 # The last is wider than a Triton tile.
 WIDTHS = [1, 7, 64, 577, 4099]
@@ -22,9 +26,8 @@ BACKENDS = [("triton", dtype) for dtype in RELATIVE] + [("cpu", torch.float32), 
 
 
 class Bench(Samples):
-    def __init__(self, package, dtype):
-        on_gpu = package == "triton" and torch.cuda.is_available()
-        super().__init__(torch.device("cuda:0" if on_gpu else "cpu"), dtype)
+    def __init__(self, package, device, dtype):
+        super().__init__(device, dtype)
         self.kernels = importlib.import_module(f"anytune.kernels.{package}")
 
     def laid_out(self, layout, *shape):
@@ -51,16 +54,20 @@ def widened(value):
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda x: f"{x[0]}-{str(x[1])[6:]}")
-def bench(request):
+def bench(request, device):
     package, dtype = request.param
-    if package == "triton":
+    if package == "triton" and device.type == "cpu":
+        if "TRITON_INTERPRET" not in os.environ:
+            pytest.skip("Triton compiles for this machine's GPU; run with --gpu")
         pytest.importorskip("triton")
     else:
+        device = device if package == "triton" else torch.device("cpu")
+        tiny.skip_unless_supported(device, dtype)
         try:
-            library(dtype)
+            kernels_for(describe(device), dtype)
         except KernelUnavailableError as error:
             pytest.skip(str(error))
-    return Bench(package, dtype)
+    return Bench(package, device, dtype)
 
 
 layouts = pytest.mark.parametrize("layout", ["dense", "sliced", "transposed"])
@@ -79,15 +86,16 @@ def test_rms_norm(bench, layout, width):
 def test_a_broadcast_gradient_is_read_by_its_strides(bench):
     grad = bench.normal(1).expand(3, 50)
     bench.check(rms_norm_backward, bench.normal(3, 50), bench.normal(50), 1e-5, grad, grad)
-    bench.check(swiglu_backward, bench.normal(3, 100), grad)
+    bench.check(gated_backward, bench.normal(3, 100), grad, False)
 
 
 @layouts
 @pytest.mark.parametrize("width", WIDTHS)
-def test_swiglu(bench, layout, width):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_swiglu_and_geglu(bench, layout, width, gelu):
     gate_up = bench.laid_out(layout, 3, 2 * width).mul_(4)
-    bench.check(swiglu_forward, gate_up)
-    bench.check(swiglu_backward, gate_up, bench.laid_out(layout, 3, width))
+    bench.check(gated_forward, gate_up, gelu)
+    bench.check(gated_backward, gate_up, bench.laid_out(layout, 3, width), gelu)
 
 
 @layouts
@@ -148,5 +156,5 @@ def test_nf4_decode(bench, shape):
 
 def test_no_rows(bench):
     assert bench.kernels.rms_norm_forward(bench.normal(0, 8), bench.normal(8), 1e-5).shape == (0, 8)
-    assert bench.kernels.swiglu_forward(bench.normal(0, 8)).shape == (0, 4)
+    assert bench.kernels.gated_forward(bench.normal(0, 8), False).shape == (0, 4)
     assert bench.kernels.cross_entropy_(bench.normal(0, 8), bench.integers(8, 0), 1.0, 0.0, 1.0).shape == (0,)

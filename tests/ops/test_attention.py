@@ -1,66 +1,135 @@
-"""Each attention back end against the textbook formula in fp64."""
+"""Each attention back end against the textbook formula in fp64, and the choice among them."""
+
+import sys
+import types
 
 import pytest
 import torch
 
-from anytune.kernels import KernelUnavailableError
-from anytune.ops import attention as module
-from anytune.ops.attention import c_attention, sdpa_attention, varlen_attention
-from anytune.ops.dispatch import Samples
+from anytune.hardware.device import describe
+from anytune.hardware.samples import Samples
+from anytune.hardware.selection import named_device
+from anytune.ops.attend import choice, flex, plain
+from anytune.ops.attend.choice import Need, attend, choose_attention
+from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
+from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.layout import Layout
-from tests.tiny import relative_error
+from tests import stand_ins
+from tests.oracle import textbook_attention
+from tests.tiny import relative_error, skip_unless_supported
 
 CPU = torch.device("cpu")
-# Longer than the C kernel's tiles, a single token, and a tile's edge.
+# Longer than the kernels' tiles, a single token, and a tile's edge.
 LENGTHS = (203, 1, 33, 96)
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def textbook(q, k, v, lengths, scale, window):
-    row = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    sees = (row[:, None] == row) & (distance >= 0) & (distance < (window or len(q)))
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees, -torch.inf).softmax(-1), v)
-
-
-def check(attend, dtype, heads, kv_heads, head_dim, window, tolerance):
-    make, counts = Samples(CPU, dtype), [heads, kv_heads, kv_heads]
+def check(function, scoring, device=CPU, dtype=torch.float32, shape=(6, 2, 16)):
+    make, (heads, kv_heads, head_dim) = Samples(device, dtype), shape
+    counts = [heads, kv_heads, kv_heads]
     joined = make.normal(sum(LENGTHS), sum(counts), head_dim).requires_grad_()
-    wide, grad = joined.detach().double().requires_grad_(), make.normal(sum(LENGTHS), heads, head_dim)
-    try:
-        out = attend(*joined.split(counts, dim=1), Layout.of(LENGTHS, CPU), 0.3, window)
-    except KernelUnavailableError as error:
-        pytest.skip(str(error))
-    expected = textbook(*wide.split(counts, dim=1), LENGTHS, 0.3, window)
+    wide, grad = joined.detach().cpu().double().requires_grad_(), make.normal(sum(LENGTHS), heads, head_dim)
+    out = function(*joined.split(counts, dim=1), Layout.of(LENGTHS, device), scoring)
+    expected = textbook_attention(*wide.split(counts, dim=1), LENGTHS, scoring.scale, scoring.window, scoring.cap)
     out.backward(grad)
-    expected.backward(grad.double())
+    expected.backward(grad.cpu().double())
     assert out.dtype == dtype
-    assert relative_error(out, expected) < tolerance
-    for actual, exact in zip(joined.grad.split(counts, dim=1), wide.grad.split(counts, dim=1), strict=True):
-        assert relative_error(actual, exact) < tolerance
+    pairs = [(out, expected), *zip(joined.grad.split(counts, dim=1), wide.grad.split(counts, dim=1), strict=True)]
+    assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in pairs)
 
 
-@pytest.mark.parametrize("window", [None, 2, 40, 150])
-@pytest.mark.parametrize("shape", [(4, 4, 64), (6, 2, 22), (3, 1, 130)], ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-@pytest.mark.parametrize("attend", [c_attention, sdpa_attention])
-def test_output_and_gradients(attend, dtype, tolerance, shape, window, monkeypatch):
-    monkeypatch.setattr(module, "_WINDOW_TILE", 64)
-    check(attend, dtype, *shape, window, tolerance)
+@pytest.mark.any_device
+@pytest.mark.parametrize("window", [None, 2, 150])
+@pytest.mark.parametrize("shape", [(4, 4, 64), (6, 2, 22), (3, 1, 136)], ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
+def test_output_and_gradients(device, function, dtype, shape, window, monkeypatch):
+    skip_unless_supported(device, dtype)
+    monkeypatch.setattr(plain, "_TILE", 64)
+    check(function, Scoring(0.2, window), device, dtype, shape)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_soft_cap(device, dtype, window):
+    check(attend, Scoring(0.3, window, 1.5), device, dtype)
 
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_varlen_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, window):
-    """torch's own wrapper runs; only its GPU kernel is stood in for."""
-    from torch.nn.attention import varlen
+    stand_ins.flash_kernel(monkeypatch)
+    check(varlen_attention, Scoring(0.3, window), dtype=torch.float16)
 
-    def flash(q, k, v, cu_q, cu_k, max_q, max_k, is_causal, scale, window_size, *_):
-        assert cu_q.dtype == torch.int32 and torch.equal(cu_q, cu_k) and max_q == max_k == max(LENGTHS)
-        left, right = window_size
-        assert right == 0
-        return textbook(q, k, v, cu_q.diff().tolist(), scale, None if left < 0 else left + 1), None, None
 
-    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", flash)
-    assert varlen.varlen_attn
-    check(varlen_attention, torch.float32, 6, 2, 16, window, 1e-5)
+@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 40, 1.5)], ids=["plain", "window and cap"])
+def test_flash_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, scoring):
+    def flash_attn_varlen_func(
+        q, k, v, cu_q, cu_k, max_q, max_k, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0
+    ):
+        assert causal and window_size[1] <= 0 and max_q == max_k == max(LENGTHS)
+        return textbook_attention(q, k, v, cu_q.diff().tolist(), softmax_scale, window_size[0] + 1, softcap)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
+    check(flash_attn_attention, scoring)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 40, 1.5)], ids=["plain", "window and cap"])
+def test_flex_attention_forward(monkeypatch, scoring):
+    """It has no backward on a CPU."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(flex, "_compiled", flex._compiled.__wrapped__)
+    q, k, v = Samples(CPU, torch.float32).normal(sum(LENGTHS), 10, 16).split([6, 2, 2], dim=1)
+    expected = textbook_attention(q, k, v, LENGTHS, scoring.scale, scoring.window, scoring.cap)
+    assert relative_error(flex.flex_attention(q, k, v, Layout.of(LENGTHS, CPU), scoring), expected) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 1, 129, 300])
+@pytest.mark.parametrize("lengths", [(3,), (128, 128), (500, 1, 140, 255)], ids=str)
+def test_flex_attention_visits_just_the_blocks_that_torch_finds_in_its_mask(lengths, window):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    mask = flex.block_mask(Layout.of(lengths, CPU), window)
+    assert torch.equal(mask.to_dense(), create_block_mask(mask.mask_mod, 1, 1, *mask.shape[2:], CPU).to_dense())
+
+
+def test_the_last_resort_keeps_no_scores_for_backward():
+    kept = []
+    q = torch.randn(2000, 1, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        tiled_attention(q, q, q, Layout.of([2000], CPU), Scoring(1.0))
+    assert 0 < max(kept) <= q.numel()
+
+
+@pytest.mark.parametrize(
+    ("profile", "need", "backend", "reason"),
+    [
+        ("h100", Need(torch.bfloat16, 128), "varlen_attn", ""),
+        ("mi250x", Need(torch.bfloat16, 128, windowed=True), "varlen_attn", ""),
+        ("a100-80gb", Need(torch.bfloat16, 208), "varlen_attn", ""),
+        ("rtx4090", Need(torch.bfloat16, 208), "flex", "cannot train heads of 208"),
+        ("h100", Need(torch.bfloat16, 512), "flex", "cannot train heads of 512"),
+        ("h100", Need(torch.bfloat16, 128, capped=True), "flex", "no soft cap"),
+        ("h100", Need(torch.float32, 128), "SDPA", "only 16 bits"),
+        ("rtx4090-windows", Need(torch.bfloat16, 128), "flex", "torch for Windows is built without it"),
+        ("t4", Need(torch.float16, 128), "SDPA", "does not run on sm_75"),
+        ("t4", Need(torch.float16, 128, capped=True), "flex", "does not run on sm_75"),
+        ("rx6600", Need(torch.float16, 128), "flex", "does not run on gfx1032"),
+        ("apple-m2", Need(torch.bfloat16, 128), "tiled", "its memory is quadratic"),
+        ("cpu-avx2", Need(torch.float32, 64), "C", ""),
+        ("cpu-avx2", Need(torch.float32, 64, capped=True), "tiled", "no soft cap"),
+    ],
+)
+def test_the_choice(profile, need, backend, reason):
+    chosen = choose_attention(named_device(profile), need)
+    assert chosen.backend == backend and (reason in chosen.reason if reason else not chosen.reason)
+
+
+def test_a_back_end_that_lets_rows_see_each_other_is_passed_over(monkeypatch, capsys):
+    def leaky(q, k, v, layout, scoring):
+        return tiled_attention(q, k, v, Layout.of([layout.tokens], CPU), scoring)
+
+    monkeypatch.setitem(choice._BACKENDS, "C", (leaky, lambda device, need: ""))
+    assert choose_attention(describe(CPU), Need(torch.float32, 16)).backend == "SDPA"
+    assert "C attention is off: its results differ" in capsys.readouterr().err

@@ -36,15 +36,6 @@ def prepare(recipe, **keys):
     return Prepared(checked, stepper, plan)
 
 
-def calls_of(model, *endings):
-    """A list that gains a module's name whenever that module is called."""
-    calls = []
-    for name, module in model.named_modules():
-        if name.endswith(endings):
-            module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
-    return calls
-
-
 def assert_learns_alike(ours, theirs):
     """Each trains by itself through every step, and the losses and every gradient must agree."""
     recipe, expected = ours.job.recipe, oracle.trainable(theirs)

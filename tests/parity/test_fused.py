@@ -7,8 +7,10 @@ import torch
 
 from anytune.models import fused
 from tests import oracle
-from tests.parity.compare import assert_learns_alike, calls_of, prepare
-from tests.tiny import WORDS, relative_error
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.tiny import WORDS, own_code_calls, relative_error, skip_unless_supported
+
+pytestmark = pytest.mark.any_device
 
 THETA = {"rope_theta": 500.0}
 # Rows have 15 to 90 tokens, so they lie on both sides of each length below.
@@ -54,8 +56,8 @@ ADAPTERS = {
 
 def check_fused(recipe, folder, adapter, **keys):
     ours = prepare(recipe, model=folder, init_adapter=adapter, max_length=256, **keys)
-    own_calls = calls_of(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head")
-    assert_learns_alike(ours, oracle.adapted_model(folder, adapter, nf4=keys.get("quantize") == "nf4"))
+    with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head") as own_calls:
+        assert_learns_alike(ours, oracle.adapted_model(folder, adapter, nf4=keys.get("quantize") == "nf4"))
     assert own_calls == []
     assert [ours.plan[topic].value for topic in ("layers", "head")] == ["fused", "fused"]
     return ours
@@ -118,8 +120,8 @@ def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder,
     folder = model_folder(hidden_act="gelu")
     adapter = oracle.save_adapter(folder, tmp_path / "start")
     ours = prepare(recipe, model=folder, init_adapter=adapter)
-    own_calls = calls_of(ours.stepper.network.model, "self_attn", "mlp")
-    assert_learns_alike(ours, oracle.adapted_model(folder, adapter))
+    with own_code_calls(ours.stepper.network.model, "self_attn", "mlp") as own_calls:
+        assert_learns_alike(ours, oracle.adapted_model(folder, adapter))
     assert {name.rpartition(".")[2] for name in own_calls} == {"mlp"}
     assert "gelu" in ours.plan["layers"].reason
 
@@ -127,6 +129,7 @@ def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder,
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, precision, dtype, quantize):
+    skip_unless_supported(torch.device(recipe["device"]), dtype)
     folder, nf4 = model_folder(dtype=dtype), quantize == "nf4"
     adapter = oracle.save_adapter(folder, tmp_path / "start")
     ours = prepare(recipe, model=folder, init_adapter=adapter, precision=precision, quantize=quantize, max_grad_norm=0)
@@ -141,7 +144,7 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
 
     def errors(losses, grads):
         worst = max(relative_error(grads[name], exact_grads[name]) for name in exact_grads)
-        joined = (torch.cat([x[name].flatten() for name in exact_grads]) for x in (grads, exact_grads))
+        joined = (torch.cat([x[name].flatten().cpu() for name in exact_grads]) for x in (grads, exact_grads))
         return relative_error(torch.tensor(losses), torch.tensor(exact_losses)), relative_error(*joined), worst
 
     exact_losses, exact_grads = by_peft(torch.float32)

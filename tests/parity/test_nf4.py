@@ -33,8 +33,8 @@ def test_bytes_and_decoded_values_are_equal(shape, dtype):
     assert torch.equal(ours.group_scales.clamp(min=1e-38), state.state2.absmax)
     assert ours.offset == state.offset.item()
     decoded = functional.dequantize_4bit(packed, state).view(shape)
-    assert torch.equal(ours.decode(dtype), decoded)
-    assert torch.equal(ours.decode(dtype, reference=True), decoded)
+    assert torch.equal(ours.decode_into(torch.empty_like(decoded)), decoded)
+    assert torch.equal(ours.decode_into(torch.empty_like(decoded), reference=True), decoded)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -56,5 +56,5 @@ def test_its_cpu_kernel_differs_only_by_a_neighbouring_scale_code(shape):
 
 
 def test_blocks_of_zeros_and_equal_scales_decode_exactly():
-    assert torch.equal(nf4_quantize(torch.zeros(5, 64)).decode(torch.float32), torch.zeros(5, 64))
-    assert torch.equal(nf4_quantize(torch.ones(5, 64)).decode(torch.float32), torch.ones(5, 64))
+    assert torch.equal(nf4_quantize(torch.zeros(5, 64)).decode_into(torch.empty(5, 64)), torch.zeros(5, 64))
+    assert torch.equal(nf4_quantize(torch.ones(5, 64)).decode_into(torch.empty(5, 64)), torch.ones(5, 64))

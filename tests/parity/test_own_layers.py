@@ -3,7 +3,10 @@
 import pytest
 
 from tests import oracle
-from tests.parity.compare import assert_learns_alike, calls_of, prepare
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.tiny import own_code_calls
+
+pytestmark = pytest.mark.any_device
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 FAMILIES = {
@@ -44,6 +47,6 @@ def test_rows_run_alone_where_rope_depends_on_the_longest(recipe, model_folder, 
 def test_reference_kernels_run_the_models_own_code(recipe, tmp_path, quantize):
     adapter = oracle.save_adapter(recipe["model"], tmp_path / "start")
     ours = prepare(recipe, init_adapter=adapter, kernels="reference", quantize=quantize)
-    own_calls = calls_of(ours.stepper.network.model, "layers.0.mlp", "lm_head")
-    assert_learns_alike(ours, oracle.adapted_model(recipe["model"], adapter, nf4=quantize == "nf4"))
+    with own_code_calls(ours.stepper.network.model, "layers.0.mlp", "lm_head") as own_calls:
+        assert_learns_alike(ours, oracle.adapted_model(recipe["model"], adapter, nf4=quantize == "nf4"))
     assert len(own_calls) == 2 * len(ours.job.splits.training)

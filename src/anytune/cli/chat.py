@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from anytune.data.conversations import Conversation, Message, checked_text
+from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, printable
 from anytune.training.inference import Trained
-from anytune.training.inputs import quiet_transformers
 
 
 def run_chat(name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int) -> None:

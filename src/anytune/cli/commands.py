@@ -8,6 +8,7 @@ import typer
 
 import anytune
 from anytune.cli.flags import recipe_flags
+from anytune.errors import InputError
 from anytune.notices import count, printable
 from anytune.recipe.files import make_recipe, require
 from anytune.recipe.schema import Recipe
@@ -84,8 +85,8 @@ def evaluate(
 ) -> None:
     """Measure loss and perplexity. A run brings its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
+    from anytune.models.quiet import quiet_transformers
     from anytune.training.inference import Trained
-    from anytune.training.inputs import quiet_transformers
 
     with quiet_transformers():
         result = Trained(run_or_model, overrides).evaluate(generate, max_new_tokens)
@@ -108,3 +109,24 @@ def chat(
     from anytune.cli.chat import run_chat
 
     run_chat(run_or_model, overrides, prompt, max_new_tokens)
+
+
+@app.command()
+@recipe_flags("device", "precision")
+def doctor(
+    overrides: dict[str, Any],
+    profile: Annotated[
+        str | None, typer.Option("--as", metavar="DEVICE", help="A named device, such as t4 or mi300x, instead.")
+    ] = None,
+    compiles: Annotated[
+        bool, typer.Option("--compile", help="Compile every Triton kernel for it, and check each launch.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what this machine will use and why, after running every trial again."""
+    recipe = make_recipe(None, overrides)
+    if profile is not None and "device" in overrides:
+        raise InputError("--as and --device both name a device. Keep one.")
+    from anytune.cli.doctor import run_doctor
+
+    run_doctor(recipe, profile, compiles, as_json)

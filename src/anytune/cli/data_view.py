@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from anytune.data.encoder import IGNORED, Encoder, Example
+from anytune.models.quiet import quiet_transformers
 from anytune.models.source import find_model
 from anytune.notices import count, printable
 from anytune.recipe.schema import Recipe
-from anytune.training.inputs import quiet_transformers, read_splits
+from anytune.training.inputs import read_splits
 
 
 def show_data(recipe: Recipe, rows_shown: int, as_json: bool) -> None:

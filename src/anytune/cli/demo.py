@@ -8,11 +8,11 @@ from typing import Any
 
 import anytune
 from anytune.cli.chat import stream_answer
+from anytune.models.quiet import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.runs.folder import check_usable
 from anytune.training.inference import Trained
-from anytune.training.inputs import quiet_transformers
 
 # The sample is model-written, and has none of the questions below.
 _RECIPE = {

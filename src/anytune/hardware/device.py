@@ -1,31 +1,46 @@
-"""The device record: every fact that a choice of dtype, kernel or batch size depends on."""
+"""The device record: every fact that a choice of dtype, kernel or batch size depends on.
+
+Abilities come from the architecture, never from a proxy such as a CUDA version or NCCL. torch's own
+`is_bf16_supported` is no guide either: it says yes on every AMD card, and on those that only emulate bf16.
+"""
 
 import functools
-import platform
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from anytune.errors import InputError
+from anytune.hardware.report import Report, read_report
 
-Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel"]
+Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel", "other"]
 
 
 @dataclass(frozen=True)
 class Device:
     torch_device: torch.device
-    vendor: Vendor
+    # A named profile is not present, so nothing can be tried on it.
+    present: bool
     name: str
     architecture: str
+    system: str
+    memory_bytes: int
+    warp_size: int
+    max_threads: int
+    shared_bytes: int
+    vendor: Vendor
     native_bf16: bool
     tf32: bool = False
-    # Zero where Triton has no back end for the device.
-    warp_size: int = 0
-    max_threads: int = 1024
-    flash_attention: bool = False
+    # Triton's name for its back end and architecture.
+    triton_target: tuple[str, int | str] | None = None
+    # Whether flash attention's algorithm suits the device, and whether this torch was built with it.
+    flash_capable: bool = False
+    flash_in_torch: bool = False
+    # Head sizes whose flash backward does not fit in shared memory.
+    flash_gaps: range = range(0)
+    # Whether SDPA has a kernel for training that never builds all the scores.
+    fused_sdpa: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -35,85 +50,62 @@ class Device:
         return f"{self.torch_device} ({self.name}, {self.architecture})"
 
 
-def choose_device(request: str = "auto") -> Device:
-    """The record of the device that the user named, or of the best one present."""
-    counts = {
-        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
-        "xpu": torch.xpu.device_count() if torch.xpu.is_available() else 0,
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    if request == "auto":
-        request = next(kind for kind, count in counts.items() if count)
-    match = re.fullmatch(r"(cuda|xpu|mps|cpu)(?::(\d+))?", request)
-    if not match:
-        raise InputError(f"device '{request}' is not known. Use auto, cpu, cuda, cuda:N, mps, xpu or xpu:N.")
-    kind, index = match[1], int(match[2] or 0)
-    if index >= counts[kind]:
-        raise InputError(
-            f"device '{request}' is not available: torch {torch.__version__} sees {counts[kind]} {kind} "
-            "devices here. Use --device auto, or install a build of torch for this device."
-        )
-    return describe(torch.device(kind) if kind == "cpu" else torch.device(kind, index))
-
-
 @functools.cache
 def describe(device: torch.device) -> Device:
-    if device.type == "cuda":
-        # ROCm builds also answer to "cuda", with capabilities that only look like NVIDIA's.
-        return _amd(device) if torch.version.hip else _nvidia(device)
-    if device.type == "xpu":
-        properties = torch.xpu.get_device_properties(device)
-        matrix_units = bool(properties.has_subgroup_matrix_multiply_accumulate)
-        architecture = "matrix units" if matrix_units else "no matrix units"
-        return Device(device, "intel", properties.name, architecture, native_bf16=matrix_units)
-    if device.type == "mps":
-        has_bf16 = bool(torch.backends.mps.is_macos_or_newer(14, 0))
-        return Device(device, "apple", "Apple GPU", f"macOS {platform.mac_ver()[0]}", native_bf16=has_bf16)
-    return _cpu(device)
+    return record_of(read_report(device), device, present=True)
 
 
-def _nvidia(device: torch.device) -> Device:
-    properties = torch.cuda.get_device_properties(device)
-    # torch.cuda.is_bf16_supported() also says yes on cards that only emulate it.
-    ampere = properties.major >= 8
-    return Device(
-        device,
-        "nvidia",
-        properties.name,
-        f"sm_{properties.major}{properties.minor}",
-        native_bf16=ampere,
-        tf32=ampere,
-        warp_size=32,
-        flash_attention=ampere and torch.backends.cuda.is_flash_attention_available(),
-    )
+def record_of(report: Report, device: torch.device, present: bool) -> Device:
+    tables = {"cuda": _amd if "rocm" in report.features else _nvidia, "xpu": _intel, "mps": _apple, "cpu": _cpu}
+    abilities = tables[report.kind](report) if report.kind in tables else {"vendor": "other", "native_bf16": False}
+    limits = report.memory_bytes, report.warp_size, report.max_threads, report.shared_bytes
+    return Device(device, present, report.name, report.architecture, report.system, *limits, **abilities)
 
 
-def _amd(device: torch.device) -> Device:
-    properties = torch.cuda.get_device_properties(device)
-    architecture = properties.gcnArchName.split(":")[0]
-    # Matrix units for bf16 came with CDNA (gfx908) and RDNA 3 (gfx11).
-    native_bf16 = bool(re.fullmatch(r"gfx(908|90a|9[4-9]\w|1[1-9]\w\w)", architecture))
-    return Device(
-        device,
-        "amd",
-        properties.name,
-        architecture,
-        native_bf16=native_bf16,
-        tf32=architecture.startswith(("gfx94", "gfx95")),
-        warp_size=properties.warp_size,
-        flash_attention=native_bf16 and architecture != "gfx908",
-    )
+def _nvidia(report: Report) -> dict[str, Any]:
+    capability = int(report.architecture.removeprefix("sm_"))
+    ampere = capability >= 80
+    return {
+        "vendor": "nvidia",
+        "native_bf16": ampere,
+        "tf32": ampere,
+        "triton_target": ("cuda", capability) if capability >= 70 else None,
+        "flash_capable": ampere,
+        "flash_in_torch": ampere and "flash" in report.features,
+        "flash_gaps": range(193, 225) if report.shared_bytes < 128 << 10 else range(0),
+        "fused_sdpa": True,
+    }
 
 
-def _cpu(device: torch.device) -> Device:
-    capabilities = torch.cpu.get_capabilities()
+def _amd(report: Report) -> dict[str, Any]:
+    # Matrix units for bf16 came with CDNA (gfx908) and RDNA 3 (gfx11). On RDNA 2, bf16 can abort the process.
+    matrix_units = bool(re.fullmatch(r"gfx(908|90a|9[4-9]\w|1[1-9]\w\w)", report.architecture))
+    attention_kernels = matrix_units and report.architecture != "gfx908"
+    return {
+        "vendor": "amd",
+        "native_bf16": matrix_units,
+        "tf32": report.architecture.startswith(("gfx94", "gfx95")),
+        "triton_target": ("hip", report.architecture),
+        "flash_capable": attention_kernels,
+        "flash_in_torch": attention_kernels and "flash" in report.features,
+        "fused_sdpa": attention_kernels,
+    }
+
+
+def _intel(report: Report) -> dict[str, Any]:
+    matrix_units = "matrix units" in report.features
+    return {"vendor": "intel", "native_bf16": matrix_units, "triton_target": ("xpu", ""), "fused_sdpa": matrix_units}
+
+
+def _apple(report: Report) -> dict[str, Any]:
+    return {"vendor": "apple", "native_bf16": "bf16" in report.features}
+
+
+def _cpu(report: Report) -> dict[str, Any]:
     # oneDNN claims bf16 on plain AVX-512 too, and emulates it at a quarter of fp32's speed.
-    has_instructions = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
+    has_instructions = bool(report.features & {"avx512_bf16", "amx_bf16", "bf16", "sve_bf16"})
     # Without oneDNN, as on macOS, torch's bf16 matmul does not use those instructions.
-    native_bf16 = has_instructions and torch.backends.mkldnn.is_available()
-    name = str(capabilities.get("cpu_name") or platform.machine())
-    return Device(device, "cpu", name, torch.backends.cpu.get_cpu_capability(), native_bf16=native_bf16)
+    return {"vendor": "cpu", "native_bf16": has_instructions and "onednn" in report.features, "fused_sdpa": True}
 
 
 def wait_for(device: torch.device) -> None:

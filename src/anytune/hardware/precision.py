@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from anytune.errors import InputError
+from anytune.hardware import trials
 from anytune.hardware.device import Device
-from anytune.notices import notify
+from anytune.hardware.samples import Samples, agree
+from anytune.notices import notify_once
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -25,24 +27,56 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Precision:
     compute: torch.dtype
     reason: str
-
-    @property
-    def needs_loss_scale(self) -> bool:
-        return self.compute == torch.float16
+    # `auto` chose fp16, so a model that overflows it in forward may compute in fp32 instead.
+    may_widen: bool = False
 
 
 def choose_precision(device: Device, request: str = "auto") -> Precision:
     if request == "auto":
-        if device.native_bf16:
-            return Precision(torch.bfloat16, "this device has native bf16")
-        if device.is_cpu:
-            return Precision(torch.float32, "this CPU has no native bf16")
-        return Precision(torch.float16, f"{device.architecture} has no native bf16; the loss is scaled")
+        return _best_precision(device)
+    if request not in DTYPES:
+        raise InputError(f"precision is {request!r}, but should be 'auto', 'bf16', 'fp16' or 'fp32'.")
     if request == "bf16" and not device.native_bf16 and not device.is_cpu:
         raise InputError(f"precision 'bf16' cannot be used: {device} has no native bf16. Use auto, fp16 or fp32.")
+    if failure := why_arithmetic_fails(device, DTYPES[request]):
+        raise InputError(f"precision '{request}' cannot be used on {device}: {failure}. Use auto.")
     if device.is_cpu and (request == "fp16" or (request == "bf16" and not device.native_bf16)):
-        notify(f"this CPU emulates {request}. Results are right, but --precision auto is much faster.")
+        notify_once(f"this CPU emulates {request}. Results are right, but precision 'auto' is much faster.")
     return Precision(DTYPES[request], "as requested")
+
+
+def _best_precision(device: Device) -> Precision:
+    if not device.native_bf16:
+        reason = f"{'this CPU' if device.is_cpu else device.architecture} has no native bf16"
+    elif failure := why_arithmetic_fails(device, torch.bfloat16):
+        notify_once(reason := f"bf16 is off: {failure}")
+    else:
+        return Precision(torch.bfloat16, "this device has native bf16")
+    if device.is_cpu:
+        return Precision(torch.float32, reason)
+    if failure := why_arithmetic_fails(device, torch.float16):
+        notify_once(f"fp16 is off: {failure}")
+        return Precision(torch.float32, f"{reason}; fp16 is off: {failure}")
+    return Precision(torch.float16, f"{reason}; the loss is scaled", may_widen=True)
+
+
+def why_arithmetic_fails(device: Device, dtype: torch.dtype) -> str:
+    # fp32 on the CPU is what every trial is compared with.
+    if not device.present or (device.is_cpu and dtype == torch.float32):
+        return ""
+    return trials.verdict(f"{dtype_name(dtype)} arithmetic", _trains_a_layer, device.torch_device, dtype)
+
+
+def _trains_a_layer(device: torch.device, dtype: torch.dtype) -> bool:
+    make = Samples(torch.device("cpu"), dtype)
+    values = make.normal(48, 72), make.normal(40, 72) / 8, make.normal(48, 40)
+
+    def results(where: torch.device, precision: torch.dtype) -> tuple[torch.Tensor, ...]:
+        x, weight, grad = (value.to(where, precision, copy=True).requires_grad_() for value in values)
+        y = torch.nn.functional.silu(x @ weight.T)
+        return y, *torch.autograd.grad(y, (x, weight), grad)
+
+    return agree(results(device, dtype), results(torch.device("cpu"), torch.float32), dtype)
 
 
 def check_tf32(device: Device, precision: Precision) -> None:

@@ -5,21 +5,40 @@ from types import ModuleType
 
 import torch
 
-from anytune.hardware.device import describe
+from anytune.errors import first_line
+from anytune.hardware.device import Device
 
 
 class KernelUnavailableError(Exception):
     """This device or machine cannot run a kernel; the message says why."""
 
 
-def kernels_for(device: torch.device) -> ModuleType:
-    """The package of kernels for a device, imported on first use since Triton may be absent."""
-    record = describe(device)
-    if record.is_cpu:
+def backend_for(device: Device, dtype: torch.dtype) -> str:
+    """The name of the kernels that the device would use, judged from its record alone."""
+    if device.is_cpu:
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise KernelUnavailableError(f"there are no C kernels for {dtype}")
+        if device.system == "Windows":
+            raise KernelUnavailableError("there are no C kernels for Windows")
+        return "C"
+    if device.triton_target is None:
+        raise KernelUnavailableError(f"Triton has no back end for {device.name}")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise KernelUnavailableError(f"there are no Triton kernels for {dtype}")
+    return "Triton"
+
+
+def kernels_for(device: Device, dtype: torch.dtype) -> ModuleType:
+    """The package of kernels for a device, imported on first use since Triton or a compiler may be absent."""
+    if backend_for(device, dtype) == "C":
+        importlib.import_module("anytune.kernels.cpu.build").library(dtype)
         return importlib.import_module("anytune.kernels.cpu")
-    if not record.warp_size:
-        raise KernelUnavailableError(f"there are no kernels for {record.name}")
+    return triton_kernels(device)
+
+
+def triton_kernels(device: Device) -> ModuleType:
     try:
         return importlib.import_module("anytune.kernels.triton")
-    except ImportError as error:
-        raise KernelUnavailableError(f"Triton cannot be imported ({error})") from error
+    except Exception as error:  # A Triton that does not fit its torch or its driver raises more than ImportError.
+        extra = "; anytune's 'windows' extra installs it" if device.system == "Windows" else ""
+        raise KernelUnavailableError(f"Triton cannot be imported ({first_line(error)}){extra}") from error

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from anytune.nn.instances import class_name
+from anytune.ops.inventory import LayerShape
+
 
 @dataclass(frozen=True)
 class Family:
@@ -22,7 +25,7 @@ _FAMILIES = {
 
 
 def family_of(decoder: Any) -> Family | None:
-    return _FAMILIES.get(f"{type(decoder).__module__}.{type(decoder).__name__}")
+    return _FAMILIES.get(class_name(decoder))
 
 
 def why_not_fused(decoder: Any) -> str:
@@ -39,3 +42,9 @@ def why_not_fused(decoder: Any) -> str:
 
 def mlp_fits(config: Any) -> bool:
     return config.hidden_act in ("silu", "swish")
+
+
+def layer_shape(decoder: Any) -> LayerShape:
+    config, head_dim = decoder.config, decoder.layers[0].self_attn.head_dim
+    heads = config.num_attention_heads, config.num_key_value_heads
+    return LayerShape(config.hidden_size, config.intermediate_size, *heads, head_dim)

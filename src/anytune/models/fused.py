@@ -1,26 +1,34 @@
 """Puts one decoder instance on the fused halves.
 
-The instance's class becomes a subclass that adds a path for flat batches. Every other call, such as
-generation with a cache, still runs transformers' own code, and no other instance changes.
+It gains a path for flat batches. Every other call, such as generation with a cache, still runs transformers' code.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anytune.hardware.samples import Samples, agree
+from anytune.hardware.trials import attempt
 from anytune.models.families import family_of, mlp_fits
+from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import flat_context
-from anytune.nn.halves import AttentionShape, FlatContext, Norm, attention_half, mlp_half
+from anytune.nn.compute import autocast_to
+from anytune.nn.foreign import projection_of
+from anytune.nn.halves import FlatContext, Norm, attention_half, mlp_half
+from anytune.nn.instances import class_name, extend, has_foreign_forward, has_hooks, must_be_called, running_device
 from anytune.nn.linear import join_storage
-from anytune.ops.dispatch import Samples, agree, why_untrusted
+from anytune.notices import notify_once
+from anytune.ops.attend.choice import attend
+from anytune.ops.attend.plain import Scoring
+from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.layout import FlatBatch, Layout
-from anytune.ops.rms_norm import rms_norm
+from anytune.ops.norms import RmsNorm
+from anytune.ops.projection import Projection
+from anytune.ops.rotation import Rope
 
-
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight, module.variance_epsilon)
+# Their hooks on a layer shard it or move it, and do not read its activations.
+_SHARDERS = ("transformers.", "torch.", "deepspeed.", "accelerate.")
 
 
 def _qkv(layer: Any) -> list[Any]:
@@ -31,17 +39,61 @@ def _gate_up(layer: Any) -> list[Any]:
     return [layer.mlp.gate_proj, layer.mlp.up_proj]
 
 
-def _run_halves(layer: Any, x: Tensor, flat: FlatContext, window: int | None, keep: Tensor | None = None) -> Tensor:
+def _norm(module: Any, owner: Any) -> Norm | None:
+    """None if the module has to be called: it is offloaded, watched, or not the class that its family uses."""
+    is_own = type(module).__module__ == type(owner).__module__
+    if not is_own or must_be_called(module) or module.weight.is_meta:
+        return None
+    return Norm(module.weight, module.variance_epsilon)
+
+
+def _read(norm: Any, linears: list[Any], owner: Any) -> tuple[Norm, list[Projection]] | None:
+    projections = [projection for linear in linears if (projection := projection_of(linear)) is not None]
+    if (readable := _norm(norm, owner)) is not None and len(projections) == len(linears):
+        return readable, projections
+    notify_once(
+        "some layers call their own projections, which is slower: they are offloaded, have hooks, "
+        "or hold more than plain LoRA."
+    )
+    return None
+
+
+def _between_modules(x: Tensor, flat: FlatContext) -> torch.dtype | None:
+    """The dtype of activations between modules that are called one by one; None for fp32, with no autocast."""
+    return None if flat.dtype == torch.float32 or is_scaled(x.dtype, flat.dtype) else flat.dtype
+
+
+def _attention_half(layer: Any, x: Tensor, flat: FlatContext, window: int | None) -> Tensor:
     mixer = layer.self_attn
-    qkv = [linear.projection() for linear in _qkv(layer)]
-    shape = AttentionShape(mixer.head_dim, mixer.scaling, window)
-    x = attention_half(x, _norm(layer.input_layernorm), qkv, mixer.o_proj.projection(), shape, flat)
+    scoring = Scoring(mixer.scaling, window)
+    if parts := _read(layer.input_layernorm, [*_qkv(layer), mixer.o_proj], layer):
+        norm, (*qkv, out) = parts
+        return attention_half(x, norm, qkv, out, scoring, flat)
+    dtype = _between_modules(x, flat)
+    with autocast_to(x.device, dtype):
+        normed = layer.input_layernorm(x[None])
+        q, k, v = (linear(normed).to(dtype or x.dtype).view(len(x), -1, mixer.head_dim) for linear in _qkv(layer))
+    mixed = attend(Rope.apply(q, flat.cos, flat.sin), Rope.apply(k, flat.cos, flat.sin), v, flat.layout, scoring)
+    with autocast_to(x.device, dtype):
+        return x + mixer.o_proj(mixed.flatten(1)[None])[0].to(x.dtype)
+
+
+def _mlp_half(layer: Any, x: Tensor, flat: FlatContext) -> Tensor:
+    mlp, norm = layer.mlp, layer.post_attention_layernorm
+    is_own = type(mlp).__module__ == type(layer).__module__
+    fits = is_own and mlp_fits(layer.self_attn.config) and not must_be_called(mlp.act_fn)
+    if fits and (parts := _read(norm, [*_gate_up(layer), mlp.down_proj], layer)):
+        return mlp_half(x, parts[0], parts[1][:2], parts[1][2], flat.dtype)
+    with autocast_to(x.device, _between_modules(x, flat)):
+        return x + mlp(norm(x[None]))[0].to(x.dtype)
+
+
+def _run_halves(layer: Any, x: Tensor, flat: FlatContext, window: int | None, keep: Tensor | None = None) -> Tensor:
+    flat = flat.on(x.device)
+    rows = _attention_half(layer, x.flatten(0, -2), flat, window)
     if keep is not None:
-        x = x.index_select(0, keep)
-    if not mlp_fits(mixer.config):
-        return x + layer.mlp(layer.post_attention_layernorm(x))
-    gate_up = [linear.projection() for linear in _gate_up(layer)]
-    return mlp_half(x, _norm(layer.post_attention_layernorm), gate_up, layer.mlp.down_proj.projection())
+        return _mlp_half(layer, rows.index_select(0, keep), flat)
+    return _mlp_half(layer, rows, flat).view(x.shape)
 
 
 class _FlatLayer:
@@ -51,58 +103,84 @@ class _FlatLayer:
         return _run_halves(self, args[0], flat, **kwargs)
 
 
-class _FlatDecoder:
+class FlatDecoder:
     def forward(self: Any, *args: Any, flat_batch: FlatBatch | None = None, **kwargs: Any) -> Any:
         """With `flat_batch`, the final hidden states of the positions that have a target."""
         if flat_batch is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        flat = flat_context(self.rotary_emb, flat_batch.layout)
-        x = self.embed_tokens(flat_batch.input_ids)
+        return self.run_flat(self.embed_tokens(flat_batch.input_ids), flat_batch.layout, flat_batch.target_positions)
+
+    def run_flat(self: Any, x: Tensor, layout: Layout, keep: Tensor | None = None) -> Tensor:
+        """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`."""
+        dtype = matmul_dtype(self)
+        x, flat = x.to(self.compute.stream(x.dtype, dtype, fused=True)), flat_context(self.rotary_emb, layout, dtype)
+        layers = self.layers[: self.config.num_hidden_layers]
+        with autocast_to(x.device, None):
+            for layer in layers:
+                # Nothing reads the last MLP's output at a position without a target.
+                x = layer(x, flat=flat, window=self.attention_window, keep=keep if layer is layers[-1] else None)
+            if (norm := _norm(self.norm, self)) is None or norm.weight.device != x.device:
+                return self.norm(x)
+            return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps).view(x.shape)
+
+    def why_not_flat(self: Any, drops_padding: bool) -> str:
+        """Code that watches a layer, or a half, must see the shapes and calls that it expects."""
         for layer in self.layers:
-            # Nothing reads the last MLP's output at a position without a target.
-            keep = flat_batch.target_positions if layer is self.layers[-1] else None
-            x = layer(x, flat=flat, window=self.attention_window, keep=keep)
-        return rms_norm(x, self.norm.weight, self.norm.variance_epsilon)
+            if _FlatLayer not in type(layer).__mro__:
+                return f"a layer has been replaced by a {class_name(layer)}"
+            if type(layer.self_attn).__module__ != type(self).__module__:
+                return f"a layer's attention has been replaced by a {class_name(layer.self_attn)}"
+            if has_foreign_forward(layer) or must_be_called(layer.self_attn) or must_be_called(layer.mlp):
+                return "a layer, its attention or its MLP has a hook or a forward of someone else's"
+            if drops_padding and any(has_hooks(module, _SHARDERS) for module in layer.modules()):
+                return "a hook inside a layer would not see the padding"
+        return ""
 
 
-@functools.cache
-def _subclass(mixin: type, original: type) -> type:
-    return type(original.__name__, (mixin, original), {"__module__": __name__})
-
-
-def fuse(decoder: Any) -> str:
-    """Switch a described decoder to the fused halves if they pass their trial. Returns why not, or ""."""
-    family = family_of(decoder)
-    assert family is not None
-    window = family.window(decoder.config)
+def join_weights(decoder: Any) -> None:
+    """For a model that we loaded, and whose storage is therefore ours."""
     for layer in decoder.layers:
         join_storage(_qkv(layer))
         join_storage(_gate_up(layer))
-    if reason := why_untrusted(lambda: _matches_own_layer(decoder, window)):
-        return f"the fused halves are off: {reason}"
+
+
+def fuse(decoder: Any) -> str:
+    """Switch a described decoder to the fused halves if they pass their trial. Returns why not, or "".
+
+    The kernels have trials of their own. This one is of the instance, so its verdict is not kept.
+    """
+    family = family_of(decoder)
+    assert family is not None
+    window = family.window(decoder.config)
+    if failure := attempt(_matches_own_layer, decoder, window).failure:
+        return f"the fused halves are off: {failure}"
     for layer in decoder.layers:
-        layer.__class__ = _subclass(_FlatLayer, layer.__class__)
-    decoder.__class__ = _subclass(_FlatDecoder, decoder.__class__)
+        extend(layer, _FlatLayer)
+    extend(decoder, FlatDecoder)
     decoder.attention_window = window
     return ""
 
 
-@torch.enable_grad()
 def _matches_own_layer(decoder: Any, window: int | None) -> bool:
     """Run two rows through the first layer both ways, and compare the output and the input's gradient."""
-    layer, weight = decoder.layers[0], decoder.embed_tokens.weight
-    make, layout = Samples(weight.device, weight.dtype), Layout.of((11, 5), weight.device)
-    x, grad = make.normal(16, weight.shape[1]).requires_grad_(), make.normal(16, weight.shape[1])
+    layer, embedded, dtype = decoder.layers[0], decoder.embed_tokens.weight.dtype, matmul_dtype(decoder)
+    device, width = running_device(layer), decoder.config.hidden_size
+    make, layout = Samples(device, decoder.compute.stream(embedded, dtype, fused=False)), Layout.of((11, 5), device)
+    x, grad = make.normal(16, width).requires_grad_(), make.normal(16, width)
 
     def own(row: Tensor) -> Tensor:
         positions = torch.arange(len(row), device=row.device)
         distance = positions[:, None] - positions
         hidden = (distance < 0) | (distance >= (window or len(row)))
-        mask = row.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(row.dtype).min)
+        mask = row.new_zeros(1, 1, *hidden.shape).masked_fill_(hidden, torch.finfo(row.dtype).min)
+        # Flash attention takes no such mask, and is causal by itself.
+        is_flash = "flash" in decoder.config._attn_implementation
         angles = decoder.rotary_emb(row, positions[None])
-        return layer(row[None], attention_mask=mask[None, None], position_embeddings=angles)[0]
+        with decoder.compute.around_own_layers(embedded, dtype, device):
+            return layer(row[None], attention_mask=None if is_flash else mask, position_embeddings=angles)[0]
 
     expected = torch.cat([own(row) for row in x.split(list(layout.lengths))])
-    actual = _run_halves(layer, x, flat_context(decoder.rotary_emb, layout), window)
-    results = [(out, *torch.autograd.grad(out, x, grad)) for out in (actual, expected)]
-    return agree(results[0], results[1], weight.dtype)
+    with autocast_to(x.device, None):
+        actual = _run_halves(layer, x, flat_context(decoder.rotary_emb, layout, dtype), window)
+    results = [(out, *torch.autograd.grad(out, x, grad.to(out))) for out in (actual, expected)]
+    return agree(results[0], results[1], dtype)

@@ -1,4 +1,4 @@
-"""Finds the linear layers of a transformers model."""
+"""Finds the linear layers of a transformers model, and puts them on our ops."""
 
 from typing import Any
 
@@ -7,7 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from anytune.nn.linear import Linear
+from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
+from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, is_peft_lora
+from anytune.nn.instances import extend, running_device
+from anytune.nn.linear import AdaptableLinear, NF4Linear
 
 
 def find_linears(model: nn.Module) -> dict[str, nn.Module]:
@@ -15,9 +18,12 @@ def find_linears(model: nn.Module) -> dict[str, nn.Module]:
     verdicts: dict[type, bool] = {nn.Linear: True, Conv1D: True}
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, (nn.Linear, Conv1D)):
+        if isinstance(module, AdaptableLinear) or is_bitsandbytes_4bit(module):
+            found[name] = module
+        # Other weights belong to a quantiser or a sharder, and PEFT's own matrices are read through their layer.
+        elif isinstance(module, (nn.Linear, Conv1D)) and type(module.weight) is nn.Parameter and ".lora_" not in name:
             if type(module) not in verdicts:
-                verdicts[type(module)] = isinstance(module, Linear) or _acts_as_linear(module)
+                verdicts[type(module)] = _acts_as_linear(module)
             if verdicts[type(module)]:
                 found[name] = module
     return found
@@ -36,7 +42,7 @@ def _acts_as_linear(module: Any) -> bool:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    return module.transposed if isinstance(module, Linear) else isinstance(module, Conv1D)
+    return module.transposed if isinstance(module, AdaptableLinear) else isinstance(module, Conv1D)
 
 
 def features(module: Any) -> tuple[int, int]:
@@ -48,3 +54,58 @@ def decoder_linears(model: Any) -> dict[str, nn.Module]:
     """The linear layers of the text decoder, which leaves out the head and any vision tower."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     return {name: module for name, module in find_linears(model).items() if module in inside}
+
+
+def adopt(root: nn.Module, compute: Compute) -> None:
+    """Make the linear layers and layer norms under `root` follow `compute`. Their parameters stay as they are."""
+    module: Any
+    for module in find_linears(root).values():
+        transposed = is_transposed(module)
+        extend(module, FourBitLinear if is_bitsandbytes_4bit(module) else AdaptableLinear)
+        module.transposed, module.compute = transposed, compute
+    for module in root.modules():
+        if is_peft_lora(module):
+            extend(module, PeftLinear)
+            module.compute = compute
+        elif type(module) is nn.LayerNorm:
+            extend(module, AnyDtypeLayerNorm)
+
+
+def adopt_model(model: Any, compute: Compute) -> None:
+    """Adopt the text decoder and the head. The decoder keeps `compute`, where `compute_of` finds it."""
+    decoder, embedding = model.get_decoder(), model.get_input_embeddings()
+    for root in (decoder, model.get_output_embeddings()):
+        if root is not None:
+            adopt(root, compute)
+    extend(embedding, StreamEmbedding)
+    decoder.compute = embedding.compute = compute
+
+
+def compute_of(model: Any) -> Compute:
+    return model.get_decoder().compute
+
+
+def quantization_of(model: Any) -> str:
+    """The `quantize` key that gives this model's base."""
+    modules = list(model.modules())
+    four_bit = any(is_bitsandbytes_4bit(module) and module.weight.quant_type == "nf4" for module in modules)
+    return "nf4" if four_bit or any(isinstance(module, NF4Linear) for module in modules) else "none"
+
+
+def matmul_dtype(decoder: Any) -> torch.dtype:
+    """The compute dtype of this call. The layers' weights count, since an embedding is often kept wider."""
+    embedding = decoder.get_input_embeddings()
+    linear = next((module for module in decoder.modules() if isinstance(module, AdaptableLinear)), None)
+    stored = embedding.weight.dtype if linear is None else linear.stored_dtype()
+    return decoder.compute.dtype(stored, running_device(embedding))
+
+
+def bare_weights(model: Any) -> list[str]:
+    """The decoder's modules that hold matrices outside any linear layer or embedding, as experts and routers do."""
+    return [
+        name
+        for name, module in model.get_decoder().named_modules()
+        if not isinstance(module, (AdaptableLinear, nn.Embedding))
+        and ".lora_" not in name
+        and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    ]

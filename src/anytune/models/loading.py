@@ -17,8 +17,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anytune.errors import InputError
 from anytune.models.checkpoint import lazy_tensors, weight_files
-from anytune.models.linears import decoder_linears, features, find_linears, is_transposed
+from anytune.models.families import why_not_fused
+from anytune.models.fused import join_weights
+from anytune.models.linears import adopt_model, decoder_linears, features, find_linears, is_transposed
+from anytune.models.overflow import widen_if_probe_overflows
 from anytune.models.source import ModelSource
+from anytune.nn.compute import Compute
 from anytune.nn.linear import Linear, NF4Linear
 from anytune.notices import count, notify
 from anytune.ops.nf4 import nf4_quantize
@@ -43,6 +47,14 @@ class Storage:
         if self.narrow and torch.equal((narrowed := weight.to(self.narrow)).to(weight.dtype), weight):
             return Linear(narrowed, transposed=transposed)
         return Linear(weight.to(self.compute), transposed=transposed)
+
+
+def choose_storage(source: ModelSource, device: torch.device, compute: torch.dtype, nf4: bool) -> Storage:
+    """For training: widening a weight for each matmul costs little over a whole batch."""
+    # A model's own layers are not offered it, since some take their compute dtype from a weight.
+    widens = not why_not_fused(source.skeleton().get_decoder())
+    is_narrower = compute == torch.float32 and source.checkpoint_dtype != torch.float32
+    return Storage(device, compute, nf4, source.checkpoint_dtype if widens and is_narrower else None)
 
 
 @register_quantization_config(_METHOD)
@@ -90,8 +102,8 @@ class _Storer(HfQuantizer, ConversionOps):
         return results
 
 
-def load_model(source: ModelSource, storage: Storage) -> Any:
-    """The frozen model, on its device and in evaluation mode."""
+def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, reference: bool = False) -> Any:
+    """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
     skeleton = source.skeleton()
     # NF4 is made from the checkpoint's own values, so the base is the same whatever the device computes in.
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.nf4 else storage.compute
@@ -113,11 +125,16 @@ def load_model(source: ModelSource, storage: Storage) -> Any:
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
     _swap_in_linears(model, storer.stored)
+    adopt_model(model, Compute(storage.compute, may_widen, reference))
     _place_the_rest(model, read_as, storage, set(storer.stored.values()))
+    if not why_not_fused(model.get_decoder()):
+        join_weights(model.get_decoder())
     model.config.name_or_path = model.name_or_path = source.name
+    model.config._commit_hash = source.commit
     if file := source.file("generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
-    return model.eval()
+    widen_if_probe_overflows(model.eval())
+    return model
 
 
 def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list[str]) -> None:
@@ -133,13 +150,11 @@ def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list
 
 
 def _swap_in_linears(model: Any, stored: dict[nn.Module, Linear]) -> None:
-    ours = dict(stored)
     modules: dict[str, Any] = find_linears(model)
     for name, module in modules.items():
-        if module not in ours:
-            ours[module] = Linear(module.weight, transposed=is_transposed(module))
-        ours[module].bias = module.bias
-        model.set_submodule(name, ours[module])
+        if module in stored:
+            stored[module].bias = module.bias
+            model.set_submodule(name, stored[module])
 
 
 def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, stored: set[Linear]) -> None:

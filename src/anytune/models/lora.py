@@ -11,7 +11,8 @@ from torch import Tensor
 
 from anytune.errors import InputError, did_you_mean
 from anytune.models.linears import decoder_linears, features, find_linears
-from anytune.nn.linear import Linear
+from anytune.nn.instances import running_device
+from anytune.nn.linear import AdaptableLinear
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,23 @@ def check_fit(model: Any, lora: Lora, origin: str) -> None:
 
 
 def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
-    """Adapt the model. The result holds the model's own parameters, so it follows training."""
-    attached = Lora(rslora=lora.rslora)
+    """Adapt the model, in place of any adapter that it had. The result follows training."""
+    for name, linear in list(model.named_modules()):
+        if isinstance(linear, AdaptableLinear) and linear.is_adapted and name not in lora.modules:
+            linear.remove_adapter()
     for name, weights in lora.modules.items():
-        linear: Linear = model.get_submodule(name)
-        linear.adapt(weights.a, weights.b, lora.scale(weights), dropout)
-        assert linear.lora_A is not None and linear.lora_B is not None
-        attached.modules[name] = LoraWeights(linear.lora_A.weight, linear.lora_B.weight, weights.alpha)
-    return attached
+        linear = model.get_submodule(name)
+        linear.adapt(weights.a, weights.b, lora.scale(weights), dropout, running_device(linear))
+        linear.lora_alpha, linear.lora_rslora = weights.alpha, lora.rslora
+    return attached_lora(model)
+
+
+def attached_lora(model: Any) -> Lora:
+    """The adapter on a model, holding the model's own parameters."""
+    linears: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, AdaptableLinear) and module.is_adapted
+    }
+    modules = {name: LoraWeights(x.lora_A.weight, x.lora_B.weight, x.lora_alpha) for name, x in linears.items()}
+    return Lora(modules, rslora=any(linear.lora_rslora for linear in linears.values()))

@@ -3,11 +3,17 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.ops.dispatch import agree
+from anytune.hardware.device import describe
+from anytune.hardware.samples import agree
+from anytune.hardware.trials import attempt
+from anytune.models.linears import matmul_dtype
+from anytune.nn.instances import running_device
+from anytune.nn.linear import FastLinear
+from anytune.ops.head_loss import LogitTransform
 from anytune.ops.layout import FlatBatch, Layout
-from anytune.ops.linear_cross_entropy import LogitTransform
 
 
 def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:
@@ -22,7 +28,7 @@ def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:
 
 def target_logits(model: Any, batch: FlatBatch) -> Tensor:
     logits, places = _run_padded(model, batch)
-    return logits.flatten(0, 1).index_select(0, places)
+    return logits.flatten(0, 1).index_select(0, places.to(logits.device))
 
 
 def target_hidden_states(model: Any, batch: FlatBatch) -> Tensor:
@@ -36,15 +42,16 @@ def target_hidden_states(model: Any, batch: FlatBatch) -> Tensor:
     with model.get_output_embeddings().register_forward_pre_hook(take):
         _, places = _run_padded(model, batch)
     (hidden,) = taken
-    return hidden.flatten(0, 1).index_select(0, places)
+    return hidden.flatten(0, 1).index_select(0, places.to(hidden.device))
 
 
 def probe_batch(model: Any, *lengths: int) -> FlatBatch:
     """Rows of ordinary tokens, in which every position of the first row has a target."""
-    embedding = model.get_input_embeddings().weight
-    input_ids = (torch.arange(sum(lengths), device=embedding.device) * 7 + 11) % len(embedding)
-    positions = torch.arange(lengths[0], device=embedding.device)
-    return FlatBatch(input_ids, Layout.of(lengths, embedding.device), positions, input_ids[positions])
+    embedding = model.get_input_embeddings()
+    device = running_device(embedding)
+    input_ids = (torch.arange(sum(lengths), device=device) * 7 + 11) % len(embedding.weight)
+    positions = torch.arange(lengths[0], device=device)
+    return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])
 
 
 @torch.no_grad()
@@ -73,11 +80,45 @@ def head_is_separable(model: Any, transform: LogitTransform) -> bool:
 
     with head.register_forward_hook(amplify):
         ours, own = transform(head(target_hidden_states(model, batch))), target_logits(model, batch)
-    return agree([ours], [own], model.get_input_embeddings().weight.dtype)
+    return agree([ours], [own], matmul_dtype(model.get_decoder()))
 
 
 @torch.no_grad()
 def padding_isolates_rows(model: Any) -> bool:
     """Whether a row's logits stay the same when it is padded beside a longer row."""
     beside, alone = (target_logits(model, probe_batch(model, *lengths)) for lengths in ((5, 12), (5,)))
-    return agree([beside], [alone], model.get_input_embeddings().weight.dtype)
+    return agree([beside], [alone], matmul_dtype(model.get_decoder()))
+
+
+@torch.no_grad()
+def loss_is_next_token_cross_entropy(model: Any) -> bool:
+    input_ids = probe_batch(model, 6).input_ids[None]
+    output = model(input_ids=input_ids, labels=input_ids, use_cache=False)
+    expected = F.cross_entropy(output.logits[0, :-1].float(), input_ids[0, 1:].to(output.logits.device))
+    return agree([output.loss.float()], [expected], matmul_dtype(model.get_decoder()))
+
+
+def probe_head(model: Any) -> tuple[LogitTransform | None, str]:
+    """What the model does to its head's output; or None, and why the head cannot be fused with the loss."""
+    if not isinstance(model.get_output_embeddings(), FastLinear):
+        return None, "the model's head is not a linear layer"
+    found = []
+
+    def trial() -> bool:
+        found.append(read_logit_transform(model))
+        return head_is_separable(model, found[0])
+
+    failure = attempt(trial).failure
+    return (None, f"the fused head is off: {failure}") if failure else (found[0], "")
+
+
+def why_attention_is_quadratic(model: Any) -> str:
+    """Why the memory of the model's own attention grows with the square of a row's length; "" if it does not."""
+    device = describe(running_device(model.get_input_embeddings()))
+    if model.get_decoder().config._attn_implementation == "eager":
+        cause = "it is transformers' eager attention"
+    elif not device.fused_sdpa:
+        cause = f"torch has no fused SDPA for {device.architecture}"
+    else:
+        return ""
+    return f"its memory grows with the square of a row's length, since {cause}"

@@ -29,14 +29,16 @@ def forget_longer_rows(model: Any, length: int) -> None:
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
 
 
-def flat_context(rotary: Any, layout: Layout) -> FlatContext:
+def flat_context(rotary: Any, layout: Layout, dtype: torch.dtype) -> FlatContext:
     """Angles for each row as if it ran alone, which matters where they depend on the row's length."""
     device = layout.positions.device
     if depends_on_length(rotary.config):
         compute = ROPE_INIT_FUNCTIONS[rotary.rope_type]
-        by_length = {length: compute(rotary.config, seq_len=length)[0] for length in set(layout.lengths)}
-        frequencies: Tensor = torch.cat([by_length[n].expand(n, -1) for n in layout.lengths]).to(device)
+        reaches = (layout.positions[layout.bounds[1:].long() - 1] + 1).tolist()
+        by_reach = {reach: compute(rotary.config, seq_len=reach)[0] for reach in set(reaches)}
+        rows = zip(reaches, layout.lengths, strict=True)
+        frequencies: Tensor = torch.cat([by_reach[reach].expand(length, -1) for reach, length in rows])
     else:
         frequencies = rotary.inv_freq
-    angles = layout.positions[:, None].float() * frequencies.float()
-    return FlatContext(layout, angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling)
+    angles = layout.positions[:, None].float() * frequencies.to(device, torch.float32)
+    return FlatContext(layout, angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling, dtype)

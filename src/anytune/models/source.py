@@ -50,8 +50,9 @@ class ModelSource:
             raise InputError(f"'{filename}' of model '{self.name}' did not download: {first_line(error)}.") from error
 
     def tokenizer(self, folder: Path | None = None) -> Any:
-        """The model's tokenizer, or the one saved in `folder`."""
-        where, revision = (self.name, self.commit) if folder is None else (str(folder), None)
+        """The tokenizer saved in `folder` if there is one, and otherwise the model's."""
+        is_saved = folder is not None and (folder / "tokenizer_config.json").is_file()
+        where, revision = (str(folder), None) if is_saved else (self.name, self.commit)
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 where, revision=revision, trust_remote_code=self.trust_remote_code

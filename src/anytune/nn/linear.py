@@ -1,17 +1,38 @@
-"""Our linear layers: a frozen weight, dense or NF4, and an optional LoRA adapter."""
+"""Our linear layers: a weight, dense or NF4, and an optional LoRA adapter."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anytune.ops.lora_linear import Adapter, Projection, lora_linear, lora_linear_reference
+from anytune.nn.compute import Compute
+from anytune.nn.head import open_request
+from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.nf4 import NF4Weight
+from anytune.ops.projection import Adapter, Joined, PackedWeight, Projection, project, project_reference
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    # A parameter is kept as it is, so that a tied head stays tied.
-    parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
-    parameter.requires_grad = False
-    return parameter
+class FastLinear(nn.Module):
+    """A module that our ops can stand in for, as long as `projection` can say what it computes."""
+
+    compute = Compute()
+
+    def projection(self) -> Projection | None:
+        raise NotImplementedError
+
+    def stored_dtype(self) -> torch.dtype:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or (projection := self.projection()) is None:
+            return super().forward(input, *args, **kwargs)
+        if self.compute.reference:
+            return project_reference(input, projection)
+        joined = Joined([projection], self.compute.dtype(self.stored_dtype(), input.device))
+        request = open_request.get()
+        if request is not None and request.head is self and request.labels.shape == input.shape[:-1]:
+            return request.serve(input, joined)
+        return project(input, joined, input.dtype if is_scaled(input.dtype, joined.dtype) else joined.dtype)
 
 
 class LoraMatrix(nn.Module):
@@ -22,55 +43,72 @@ class LoraMatrix(nn.Module):
         self.weight = nn.Parameter(weight)
 
 
-class Linear(nn.Linear):
-    """Computes in its input's dtype, whatever the weight is stored in."""
+class AdaptableLinear(FastLinear):
+    """A base layer, which takes an adapter of ours. It also extends torch's Linear and GPT-2's Conv1D in place."""
 
-    lora_A: LoraMatrix | None
-    lora_B: LoraMatrix | None
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    lora_A: LoraMatrix
+    lora_B: LoraMatrix
+    # The weight is [in, out], as in Conv1D.
+    transposed = False
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> None:
-        """`transposed` says that the weight is [in, out], as in GPT-2's Conv1D."""
-        nn.Module.__init__(self)
-        self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
-        self.transposed = transposed
-        self.weight = _frozen(weight)
-        self.register_parameter("bias", None if bias is None else _frozen(bias))
-        self.lora_A = self.lora_B = None
-        self.lora_scale = self.lora_dropout = 0.0
-        self.use_reference = False
+    @property
+    def is_adapted(self) -> bool:
+        return "lora_A" in self._modules
 
-    def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
-        """Add trainable fp32 copies of A [rank, in] and B [out, rank]."""
-        self.lora_A, self.lora_B = (
-            LoraMatrix(matrix.to(self.weight.device, torch.float32, copy=True).contiguous()) for matrix in (a, b)
-        )
+    def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float, device: torch.device) -> None:
+        """Train fp32 copies of A [rank, in] and B [out, rank]."""
+        if self.is_adapted and self.lora_A.weight.shape == a.shape:
+            # An optimiser may already hold these parameters.
+            self.lora_A.weight.data.copy_(a)
+            self.lora_B.weight.data.copy_(b)
+        else:
+            self.lora_A, self.lora_B = (
+                LoraMatrix(matrix.detach().to(device, torch.float32, copy=True).contiguous()) for matrix in (a, b)
+            )
         self.lora_scale, self.lora_dropout = scale, dropout
 
-    def base_weight(self) -> Tensor | NF4Weight:
+    def remove_adapter(self) -> None:
+        del self.lora_A, self.lora_B
+
+    def stored_dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    def base_weight(self) -> Tensor | PackedWeight:
         return self.weight.T if self.transposed else self.weight
 
     def projection(self) -> Projection:
         adapter = None
-        if self.lora_A is not None and self.lora_B is not None:
+        if self.is_adapted:
             dropout = self.lora_dropout if self.training else 0.0
             adapter = Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout)
         return Projection(self.base_weight(), self.bias, adapter)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return (lora_linear_reference if self.use_reference else lora_linear)(input, self.projection())
+
+class Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]
+    def __init__(self, weight: Tensor, transposed: bool = False) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
+        self.transposed = transposed
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.register_parameter("bias", None)
 
 
 class NF4Linear(Linear):
     scales: Tensor
     group_scale_bits: Tensor
 
-    def __init__(self, weight: NF4Weight, bias: Tensor | None = None) -> None:
-        super().__init__(weight.packed, bias)
+    def __init__(self, weight: NF4Weight) -> None:
+        super().__init__(weight.packed)
         self.out_features, self.in_features = weight.shape
         self.offset = weight.offset
         self.register_buffer("scales", weight.scales)
         # Held as integers, which `model.to(dtype)` does not round.
         self.register_buffer("group_scale_bits", weight.group_scales.view(torch.int32))
+
+    def stored_dtype(self) -> torch.dtype:
+        return torch.float32
 
     def base_weight(self) -> NF4Weight:
         shape = (self.out_features, self.in_features)

@@ -1,6 +1,7 @@
-"""Chooses between a kernel and its plain form, after trying the kernel on the device."""
+"""Chooses between a kernel and its plain form, after the kernel's trial on the device."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -8,46 +9,17 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from anytune.errors import first_line
-from anytune.kernels import KernelUnavailableError, kernels_for
+from anytune.hardware import trials
+from anytune.hardware.device import Device, describe
+from anytune.hardware.samples import Samples, agree
+from anytune.kernels import KernelUnavailableError, backend_for, kernels_for
+from anytune.notices import notify_once
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Relative error allowed between two right implementations: a few roundings of the dtype.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-class Samples:
-    """Seeded random tensors for trials. They leave torch's global random state alone."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self._generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self.device, dtype or self.dtype)
-
-    def integers(self, limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=self._generator).to(self.device)
-
-
-def agree(actual: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype) -> bool:
-    """Whether each tensor is within rounding of its reference. NaN never agrees."""
-    return all(
-        a.shape == b.shape and (a.float() - b.float()).norm() <= _TOLERANCE[dtype] * b.float().norm()
-        for a, b in zip(actual, expected, strict=True)
-    )
-
-
-def why_untrusted(trial: Callable[[], bool]) -> str:
-    """Run a trial of a fast path. Returns the reason that it failed, or "" if it passed."""
-    try:
-        return "" if trial() else "its results differ from the reference's"
-    except KernelUnavailableError as error:
-        return str(error)
-    except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
-        return f"its trial raised {type(error).__name__}: {first_line(error)}"
+# From samples and the sizes of a row, the arguments of each form in which an op is called.
+Examples = Callable[..., Iterable[tuple[Any, ...]]]
 
 
 @dataclass(frozen=True)
@@ -61,32 +33,49 @@ class Choice:
 class Op(Generic[P, R]):
     """A plain function that hands its calls to the kernel of the same name, once that has passed its trial.
 
-    The first argument decides the device and dtype.
+    The first argument decides the device, the dtype and the sizes of a row, for which a kernel is compiled.
     """
 
-    def __init__(self, plain: Callable[P, R], example: Callable[[Samples], tuple[Any, ...]]) -> None:
-        self.plain, self.example, self.name = plain, example, plain.__name__
+    def __init__(self, plain: Callable[P, R], examples: Examples, sized: bool) -> None:
+        self.plain, self.examples, self.sized, self.name = plain, examples, sized, plain.__name__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return self.choice(first.device, first.dtype).function(*args, **kwargs)
+        sizes = tuple(first.shape[1:]) if self.sized else ()
+        return _chosen(self, first.device, first.dtype, sizes)(*args, **kwargs)
 
-    @functools.cache  # noqa: B019 (an op lives as long as its module)
-    def choice(self, device: torch.device, dtype: torch.dtype) -> Choice:
-        if reason := why_untrusted(lambda: self._trial(device, dtype)):
-            return Choice(self.plain, "PyTorch", reason)
-        kernels = kernels_for(device)
+    def choose(self, device: Device, dtype: torch.dtype, sizes: tuple[int, ...]) -> Choice:
+        try:
+            if not device.present:
+                return Choice(self.plain, backend_for(device, dtype))
+            kernels = kernels_for(device, dtype)
+        except KernelUnavailableError as error:
+            return Choice(self.plain, "PyTorch", str(error))
+        where = self.plain.__module__, self.name
+        if failure := trials.verdict(self.name, _matches_plain, device.torch_device, dtype, *where, sizes):
+            return Choice(self.plain, "PyTorch", f"the {kernels.NAME} kernel {self.name} is off: {failure}")
         return Choice(getattr(kernels, self.name), kernels.NAME)
 
-    @torch.no_grad()
-    def _trial(self, device: torch.device, dtype: torch.dtype) -> bool:
-        def effects(function: Callable[..., Any]) -> list[Tensor]:
-            args = self.example(Samples(device, dtype))
-            return [value for value in (function(*args), *args) if isinstance(value, Tensor)]
 
-        return agree(effects(getattr(kernels_for(device), self.name)), effects(self.plain), dtype)
+@functools.cache
+def _chosen(op: Op[..., Any], device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> Callable[..., Any]:
+    choice = op.choose(describe(device), dtype, sizes)
+    if choice.reason:
+        notify_once(f"{choice.reason}. Plain PyTorch runs instead.")
+    return choice.function
 
 
-def with_kernel(example: Callable[[Samples], tuple[Any, ...]]) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Make a plain function an `Op`. `example` builds the arguments for the trial."""
-    return lambda plain: Op(plain, example)
+@torch.no_grad()
+def _matches_plain(device: torch.device, dtype: torch.dtype, module: str, name: str, sizes: tuple[int, ...]) -> bool:
+    op = getattr(importlib.import_module(module), name)
+
+    def effects(function: Callable[..., Any]) -> list[Tensor]:
+        calls = op.examples(Samples(device, dtype), *sizes)
+        return [value for args in calls for value in (function(*args), *args) if isinstance(value, Tensor)]
+
+    return agree(effects(getattr(kernels_for(describe(device), dtype), name)), effects(op.plain), dtype)
+
+
+def with_kernel(examples: Examples, sized: bool = True) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Make a plain function an `Op`. Its examples serve its trial, and compiling it for other devices."""
+    return lambda plain: Op(plain, examples, sized)

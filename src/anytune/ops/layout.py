@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """Rows laid end to end. A token sees the earlier tokens of its own row."""
 
@@ -22,6 +22,13 @@ class Layout:
         bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
         positions = torch.cat([torch.arange(length) for length in lengths])
         return cls(tuple(lengths), bounds.to(device), positions.to(device))
+
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(self.lengths, self.bounds.to(device), self.positions.to(device))
+
+    @property
+    def tokens(self) -> int:
+        return len(self.positions)
 
     @property
     def longest(self) -> int:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.ops.dispatch import Samples, with_kernel
+from anytune.hardware.samples import Samples
+from anytune.ops.dispatch import with_kernel
 
 BLOCK = 64
 GROUP = 256
@@ -55,8 +56,7 @@ class NF4Weight:
         codes, scale_codes = code_tables(self.device)
         return self.packed, codes, self.scales, scale_codes, self.group_scales, self.offset
 
-    def decode(self, dtype: torch.dtype, reference: bool = False) -> Tensor:
-        out = torch.empty(self.shape, dtype=dtype, device=self.device)
+    def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
         (nf4_decode.plain if reference else nf4_decode)(out, *self.kernel_arguments())
         return out
 
@@ -86,12 +86,13 @@ def nf4_quantize(weight: Tensor) -> NF4Weight:
     return NF4Weight(torch.cat(packed)[:, None], scale_codes[: len(scales)], group_scales, offset.item(), shape)
 
 
-def _example(make: Samples) -> tuple[Any, ...]:
-    # More than one group, a short last block and an odd number of values.
-    return make.normal(131, 129), *nf4_quantize(make.normal(131, 129)).kernel_arguments()
+def _examples(make: Samples) -> list[tuple[Any, ...]]:
+    # More than one group: of whole blocks, and with a short last block and an odd number of values.
+    shapes = (192, 128), (131, 129)
+    return [(make.normal(*shape), *nf4_quantize(make.normal(*shape)).kernel_arguments()) for shape in shapes]
 
 
-@with_kernel(_example)
+@with_kernel(_examples, sized=False)
 def nf4_decode(
     out: Tensor, packed: Tensor, codes: Tensor, scales: Tensor, scale_codes: Tensor, group_scales: Tensor, offset: float
 ) -> None:

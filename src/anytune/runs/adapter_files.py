@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
-from anytune.models.linears import is_transposed
+from anytune.models.linears import is_transposed, quantization_of
 from anytune.models.lora import Lora, LoraWeights, matches
 from anytune.runs import atomic
 
@@ -21,6 +21,7 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
+_QUANTIZE_KEY = "anytune_quantize"
 # PEFT options that make an adapter more than W + scale * B A.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices"),
@@ -35,6 +36,9 @@ class StoredAdapter:
     lora: Lora
     base_model: str | None
     revision: str | None
+    # How the base was quantised in training, if anytune wrote the adapter.
+    quantize: str | None
+    dropout: float
     # PEFT stores the base's weight beside an adapter on the head.
     base_weights: dict[str, Tensor]
 
@@ -60,16 +64,16 @@ def short_targets(model: Any, lora: Lora) -> list[str]:
     return sorted(exact | {name for name in lora.modules if name.rpartition(".")[2] not in exact})
 
 
-def write_adapter(folder: Path, model: Any, lora: Lora, dropout: float, base: str, revision: str | None) -> None:
+def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
     rank, alpha = usual_rank_and_alpha(lora)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
+        "base_model_name_or_path": model.name_or_path or None,
+        "revision": getattr(model.config, "_commit_hash", None),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": dropout,
+        "lora_dropout": model.get_submodule(next(iter(lora.modules))).lora_dropout,
         "target_modules": short_targets(model, lora),
         "rank_pattern": {name: len(x.a) for name, x in lora.modules.items() if len(x.a) != rank},
         "alpha_pattern": {name: x.alpha for name, x in lora.modules.items() if x.alpha != alpha},
@@ -83,8 +87,10 @@ def write_adapter(folder: Path, model: Any, lora: Lora, dropout: float, base: st
         for name, weights in lora.modules.items()
         for letter, matrix in (("A", weights.a), ("B", weights.b))
     }
+    # Not in the config, where PEFT warns of fields that it does not know.
+    metadata = {_QUANTIZE_KEY: quantization_of(model)}
     # The config comes last: a folder that has one has a whole adapter.
-    atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata=metadata))
     atomic.write_json(folder / CONFIG_FILE, config)
 
 
@@ -94,7 +100,7 @@ def read_adapter(folder: Path) -> StoredAdapter:
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         _check_supported(folder, config)
-        return _assemble(folder, config, _read_tensors(folder))
+        return _assemble(folder, config, *_read_tensors(folder))
     except (
         *(OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError),
         *(re.error, pickle.UnpicklingError, safetensors.SafetensorError),
@@ -110,14 +116,16 @@ def _check_supported(folder: Path, config: dict[str, Any]) -> None:
         raise InputError(f"Adapter '{folder}' uses {', '.join(found)}. anytune loads only plain LoRA adapters.")
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], str | None]:
     if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
-        return torch.load(folder / "adapter_model.bin", map_location="cpu", weights_only=True)
-    # Read whole, not mapped: Windows cannot replace a mapped file.
-    return safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+        return torch.load(folder / "adapter_model.bin", map_location="cpu", weights_only=True), None
+    # Read, not mapped: Windows cannot replace a mapped file.
+    with safetensors.safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get(_QUANTIZE_KEY)
 
 
-def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor]) -> StoredAdapter:
+def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor], quantize: str | None) -> StoredAdapter:
     tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()}
     lora = Lora(rslora=bool(config.get("use_rslora")))
     for name in [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]:
@@ -132,4 +140,5 @@ def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor]) -
     if tensors or not lora.modules:
         held = f"'{next(iter(tensors))}'" if tensors else "no LoRA matrices"
         raise InputError(f"Adapter '{folder}' holds {held}. anytune loads only LoRA on linear layers.")
-    return StoredAdapter(lora, config.get("base_model_name_or_path"), config.get("revision"), base_weights)
+    base = config.get("base_model_name_or_path") or None, config.get("revision"), quantize
+    return StoredAdapter(lora, *base, float(config.get("lora_dropout") or 0), base_weights)

@@ -12,10 +12,9 @@ from anytune.errors import InputError
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import adapter_files, atomic
+from anytune.runs.record import FORMAT_VERSION, RECORD_FILE, read_record
 from anytune.version import __version__
 
-FORMAT_VERSION = 1
-RECORD_FILE = "run.json"
 RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
 # The adapter's config comes first, so that an interrupted clearing leaves no adapter that seems whole.
@@ -44,15 +43,6 @@ def check_usable(recipe: Recipe) -> Path:
     return path
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """The run.json of a folder; None if it has no readable one."""
-    try:
-        record = json.loads((path / RECORD_FILE).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
-
-
 class RunFolder:
     """Writes one run. Creating it clears the files of any run before it, and no others."""
 
@@ -79,8 +69,8 @@ class RunFolder:
         with (self.path / METRICS_FILE).open("a", encoding="utf-8", newline="\n") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
 
-    def finish(self, summary: Mapping[str, Any]) -> None:
-        atomic.write_json(self.path / RECORD_FILE, {**self._record, "summary": summary})
+    def finish(self, details: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
+        atomic.write_json(self.path / RECORD_FILE, {**self._record, **details, "summary": summary})
 
     def _with_rows_in_files(self, recipe: Recipe) -> tuple[Recipe, dict[str, bytes]]:
         """Rows given in Python are saved and paths made absolute, so that the recipe repeats the run anywhere."""

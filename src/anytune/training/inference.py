@@ -12,17 +12,18 @@ from anytune.data.conversations import Conversation, Message
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, TrainingError
-from anytune.hardware.device import choose_device
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
+from anytune.hardware.selection import choose_device
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import attach, check_fit
 from anytune.models.network import Network, prepare_network
+from anytune.models.overflow import may_widen, widen
 from anytune.models.source import find_model
 from anytune.notices import count, notify
 from anytune.recipe.files import make_recipe, read_yaml
-from anytune.runs.adapter_files import CONFIG_FILE, read_adapter
-from anytune.runs.folder import FORMAT_VERSION, RECIPE_FILE, read_record
+from anytune.runs.folder import RECIPE_FILE
+from anytune.runs.record import find_adapter, read_record
 from anytune.training.evaluation import mean_loss
 from anytune.training.inputs import read_dataset
 from anytune.training.memory import plan_memory
@@ -36,14 +37,12 @@ class Trained:
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
         self.name, folder = name, Path(name).expanduser()
-        record = read_record(folder)
-        if record and record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"Run '{name}' has format {record['format_version']}, from a newer anytune. Upgrade.")
-        self.adapter = read_adapter(folder) if record or (folder / CONFIG_FILE).is_file() else None
+        self.adapter = find_adapter(folder)
         values: dict[str, Any] = {"model": name}
         if self.adapter is not None:
             values = {"model": self.adapter.base_model, "revision": self.adapter.revision}
-            if record:
+            values["quantize"] = self.adapter.quantize or "none"
+            if read_record(folder):
                 values |= {key: value for key, value in read_yaml(folder / RECIPE_FILE).items() if key in _INHERITED}
         if "model" in overrides:
             if self.adapter is None:
@@ -57,19 +56,18 @@ class Trained:
         self.source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
         if self.adapter is not None:
             check_fit(self.source.skeleton(), self.adapter.lora, name)
-        has_tokenizer = self.adapter is not None and (folder / "tokenizer_config.json").is_file()
-        self.encoder = Encoder(self.source.tokenizer(folder if has_tokenizer else None))
+        self.encoder = Encoder(self.source.tokenizer(folder if self.adapter is not None else None))
         self._network: Network | None = None
 
     def network(self) -> Network:
         if self._network is None:
             reuse_freed_memory(self.device)
             storage = Storage(self.device.torch_device, self.precision.compute, self.recipe.quantize == "nf4")
-            model = load_model(self.source, storage)
+            model = load_model(self.source, storage, self.precision.may_widen, self.recipe.kernels == "reference")
             if self.adapter is not None:
                 self.adapter.check_base(model, self.name)
                 attach(model, self.adapter.lora)
-            self._network = prepare_network(model.eval(), reference=self.recipe.kernels == "reference")
+            self._network = prepare_network(model.eval())
         return self._network
 
     def evaluate(self, generate: bool, max_new_tokens: int) -> dict[str, float]:
@@ -109,6 +107,8 @@ class Trained:
             do_sample=False, eos_token_id=stops, pad_token_id=min(stops, default=0)
         )
         input_ids = torch.tensor([prompt], device=self.device.torch_device)
+        if may_widen(model) and not model(input_ids=input_ids, use_cache=False).logits.isfinite().all():
+            widen(model)
         output = model.generate(
             input_ids,
             attention_mask=torch.ones_like(input_ids),

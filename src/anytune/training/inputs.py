@@ -1,11 +1,6 @@
 """Reads and checks everything that a job needs before any weights load."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from transformers.utils import logging as transformers_logging
 
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder, Example
@@ -16,24 +11,6 @@ from anytune.notices import count, notify
 from anytune.recipe.schema import Data, Recipe
 
 _DEFAULT_MAX_LENGTH = 2048
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Keep transformers' reports out of ours, which say the same things once."""
-    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(_without_bar) if bars else None
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if bars:
-            transformers_logging.set_tqdm_hook(hook)
-
-
-def _without_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return factory(*args, **{**kwargs, "disable": True})
 
 
 def max_length_for(recipe: Recipe, source: ModelSource) -> int:

@@ -13,12 +13,14 @@ import torch
 from anytune.data.dataset import fingerprint
 from anytune.data.encoder import Encoder
 from anytune.errors import TrainingError, first_line
-from anytune.hardware.device import Device, choose_device, own_random_state
+from anytune.hardware.device import Device, own_random_state
 from anytune.hardware.memory import peak_bytes, reuse_freed_memory
 from anytune.hardware.precision import Precision, check_tf32, choose_precision, planned_arithmetic
-from anytune.models.loading import load_model
+from anytune.hardware.selection import choose_device
+from anytune.models.loading import choose_storage, load_model
 from anytune.models.lora import Lora, attach, check_fit, new_lora, resolve_targets
 from anytune.models.network import prepare_network
+from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource, find_model
 from anytune.notices import count, notify, say
 from anytune.recipe.files import require
@@ -27,9 +29,10 @@ from anytune.runs.adapter_files import StoredAdapter, read_adapter, short_target
 from anytune.runs.folder import RunFolder, check_usable
 from anytune.runs.result import Run
 from anytune.training import plan as plans
-from anytune.training.inputs import Splits, max_length_for, quiet_transformers, read_splits
+from anytune.training.decisions import Decision, Plan
+from anytune.training.inputs import Splits, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
-from anytune.training.memory import choose_storage, plan_memory, recompute_layers
+from anytune.training.memory import plan_memory, recompute_layers
 from anytune.training.progress import StepProgress
 from anytune.training.schedule import Schedule
 from anytune.training.stepper import Stepper
@@ -61,10 +64,7 @@ def train(recipe: Recipe) -> Run:
 def check(recipe: Recipe) -> Job:
     require(recipe, "model", "data", "out")
     assert recipe.model is not None
-    out, device = check_usable(recipe), choose_device(recipe.device)
-    precision = choose_precision(device, recipe.precision)
-    if recipe.tf32:
-        check_tf32(device, precision)
+    out = check_usable(recipe)
     source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
     skeleton, tokenizer = source.skeleton(), source.tokenizer()
     resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
@@ -83,19 +83,26 @@ def check(recipe: Recipe) -> Job:
             notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
         resolved |= {**own, "init_adapter": str(folder.resolve())}
     splits = read_splits(recipe, source, Encoder(tokenizer))
+    # Last, since the first trials on a device take seconds.
+    device = choose_device(recipe.device)
+    precision = choose_precision(device, recipe.precision)
+    if recipe.tf32:
+        check_tf32(device, precision)
     recipe = recipe.model_copy(update=resolved)
     return Job(recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored)
 
 
-def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, plans.Plan]:
+def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     """Load the model, adapt it and decide how it will run."""
     recipe = job.recipe
-    model = load_model(job.source, choose_storage(recipe, job.source, job.skeleton, job.device, job.precision))
+    storage = choose_storage(job.source, job.device.torch_device, job.precision.compute, recipe.quantize == "nf4")
+    model = load_model(job.source, storage, job.precision.may_widen, reference=recipe.kernels == "reference")
     reuse_freed_memory(job.device)
     if job.stored is not None:
         job.stored.check_base(model, str(recipe.init_adapter))
     lora = attach(model, job.start, recipe.dropout)
-    network = prepare_network(model.eval(), reference=recipe.kernels == "reference")
+    network = prepare_network(model.eval())
+    compute = plans.describe_compute(recipe, network, job.device, job.precision)
     if getattr(job.source.text_config, "output_router_logits", False):
         notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
     memory = plan_memory(network, job.device, max(map(len, job.splits.training)))
@@ -104,12 +111,12 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, plans.Plan]:
     schedule = Schedule.of(recipe, len(job.splits.training))
     commit = f" at {job.source.commit[:12]}" if job.source.commit else ""
     plan = {
-        "model": plans.Decision(job.source.name + commit),
-        **plans.describe_compute(recipe, network, job.device, job.precision),
+        "model": Decision(job.source.name + commit),
+        **compute,
         **plans.describe_adapter(model, lora),
         **plans.describe_steps(recipe, job.splits, schedule, memory),
     }
-    return Stepper(network, recipe, job.precision, memory.token_budget), lora, schedule, plan
+    return Stepper(network, recipe, memory.token_budget), lora, schedule, plan
 
 
 def _run(job: Job) -> Run:
@@ -124,9 +131,12 @@ def _run(job: Job) -> Run:
 
     def save(status: str) -> None:
         if status != "failed":
-            write_adapter(job.out, stepper.network.model, lora, job.recipe.dropout, job.source.name, job.source.commit)
+            write_adapter(job.out, stepper.network.model, lora)
         measured = {"seconds": time.perf_counter() - started, "peak_bytes": peak_bytes(job.device)}
-        folder.finish({"status": status, **_summarise(history), "first_eval_loss": first_eval_loss, **measured})
+        summary = {"status": status, **_summarise(history), "first_eval_loss": first_eval_loss, **measured}
+        # An overflow may have changed the precision on the way.
+        final = plan | {"precision": plans.describe_precision(job.recipe, stepper.network, job.precision)}
+        folder.finish(_details(job, final), summary)
 
     try:
         with StepProgress(schedule.steps, job.device) as progress:
@@ -149,7 +159,7 @@ def _run(job: Job) -> Run:
     return Run(job.out, summary["steps"], summary["loss"], summary["eval_loss"])
 
 
-def _details(job: Job, plan: plans.Plan) -> dict[str, Any]:
+def _details(job: Job, plan: Plan) -> dict[str, Any]:
     return {
         "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
         "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},

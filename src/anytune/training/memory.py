@@ -1,34 +1,19 @@
-"""How weights are stored, how many tokens run at once and what is recomputed. Only NF4 changes results."""
+"""How many tokens run at once, and what is recomputed. Neither changes results."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
 from anytune.hardware.memory import free_bytes
-from anytune.hardware.precision import Precision
-from anytune.models.families import why_not_fused
 from anytune.models.linears import decoder_linears, features
-from anytune.models.loading import Storage
 from anytune.models.network import Network
-from anytune.models.source import ModelSource
-from anytune.recipe.schema import Recipe
 
 # Beyond these, matmuls get no faster and memory only grows.
 _CPU_TOKENS = 1024
 _GPU_TOKENS = 16384
 # The share of free memory that activations may take; the rest covers temporaries and fragmentation.
 _USABLE = 0.7
-
-
-def choose_storage(recipe: Recipe, source: ModelSource, skeleton: Any, device: Device, precision: Precision) -> Storage:
-    # Widening a weight for each matmul costs little over a whole batch. A model's own layers are not offered
-    # it, since some take their compute dtype from a weight.
-    widens = recipe.kernels == "auto" and not why_not_fused(skeleton.get_decoder())
-    is_narrower = precision.compute == torch.float32 and source.checkpoint_dtype != torch.float32
-    narrow = source.checkpoint_dtype if widens and is_narrower else None
-    return Storage(device.torch_device, precision.compute, recipe.quantize == "nf4", narrow)
 
 
 @dataclass(frozen=True)
@@ -44,11 +29,12 @@ def plan_memory(network: Network, device: Device, longest_row: int) -> MemoryPla
     vocabulary = model.get_input_embeddings().weight
     # The fused halves keep about one value per output of a linear layer, and a model's own layers three times that.
     values = sum(features(linear)[0] for linear in decoder_linears(model).values())
-    per_token = values * vocabulary.element_size() * (1.25 if network.packing == "flat" else 3.5)
+    per_token = values * network.dtype.itemsize * (1.25 if network.packing == "flat" else 3.5)
     # Own logits exist in fp32 three times over: as they are, as log-probabilities and as gradients.
     head_per_token = 12 * len(vocabulary) if network.logit_transform is None else 0
     # Gradients and AdamW's two moments.
     optimizer = 3 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    dismiss_child()
     room = (free_bytes(device) - optimizer) * _USABLE
 
     fastest = _CPU_TOKENS if device.is_cpu else _GPU_TOKENS

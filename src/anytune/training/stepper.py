@@ -11,8 +11,8 @@ from torch import Tensor
 from anytune.data.batching import collate, micro_batches
 from anytune.data.encoder import Example
 from anytune.hardware.device import seed_dropout
-from anytune.hardware.precision import Precision
 from anytune.models.network import Network
+from anytune.models.overflow import widen
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 
@@ -30,14 +30,17 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, network: Network, recipe: Recipe, precision: Precision, token_budget: int) -> None:
+    def __init__(self, network: Network, recipe: Recipe, token_budget: int) -> None:
         self.network, self.recipe, self.token_budget = network, recipe, token_budget
         self.parameters = {name: x for name, x in network.model.named_parameters() if x.requires_grad}
         self.device = next(iter(self.parameters.values())).device
         self.optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=recipe.weight_decay, fused=True)
-        self.scales_loss = precision.needs_loss_scale
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.network.dtype == torch.float16
 
     def step(self, number: int, examples: Sequence[Example], lr: float) -> StepResult:
         """Apply one update, unless its loss or gradient is not finite."""
@@ -45,7 +48,13 @@ class Stepper:
         scale_before = self.loss_scale
         while True:
             loss_sum, norm = self._accumulate(number, examples)
-            if math.isfinite(norm) or not math.isfinite(loss_sum) or not self._lower_scale(number):
+            if math.isfinite(loss_sum):
+                if math.isfinite(norm) or not self._lower_scale(number):
+                    break
+            elif widen(self.network.model):
+                # The same activations now take twice the memory.
+                self.token_budget = max(self.token_budget // 2, 1)
+            else:
                 break
         if not (math.isfinite(loss_sum) and math.isfinite(norm)):
             # A smaller scale did not help, so later steps need not have it.

@@ -58,15 +58,15 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
         out.copy_(result)
 
 
-def swiglu_forward(gate_up: Tensor) -> Tensor:
+def gated_forward(gate_up: Tensor, gelu: bool) -> Tensor:
     out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    _call("swiglu_forward", out.dtype, gate_up.contiguous(), out, *out.shape)
+    _call("gated_forward", out.dtype, gate_up.contiguous(), out, *out.shape, gelu)
     return out
 
 
-def swiglu_backward(gate_up: Tensor, grad: Tensor) -> Tensor:
+def gated_backward(gate_up: Tensor, grad: Tensor, gelu: bool) -> Tensor:
     out = gate_up.new_empty(gate_up.shape)
-    _call("swiglu_backward", out.dtype, gate_up.contiguous(), _dense(grad, out.dtype), out, *grad.shape)
+    _call("gated_backward", out.dtype, gate_up.contiguous(), _dense(grad, out.dtype), out, *grad.shape, gelu)
     return out
 
 

@@ -31,8 +31,6 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
 @functools.cache
 def _load(dtype: torch.dtype) -> ctypes.CDLL | str:
     """The library, or why there is none: a failure is cached too, so the compiler is not asked again."""
-    if dtype not in _ELEMENT:
-        return f"there are no C kernels for {dtype}"
     flags = [*_FLAGS, *native_compiler_flags(), _ELEMENT[dtype]]
     # A home folder may be shared by machines with different CPUs.
     key = hashlib.sha256(repr((flags, sorted(torch.cpu.get_capabilities().items()))).encode())

@@ -60,28 +60,36 @@ void rope_rotate(int64_t threads, const element *x, int64_t x_stride, element *o
         }
 }
 
-void swiglu_forward(int64_t threads, const element *gate_up, element *out, int64_t rows, int64_t width) {
+// SiLU and tanh GELU are both x * sigmoid(x * (linear + cubic * x * x)).
+#define LINEAR(gelu) ((gelu) ? 1.59576912f : 1.0f)
+#define CUBIC(gelu) ((gelu) ? 0.0713548163f : 0.0f)
+
+void gated_forward(int64_t threads, const element *gate_up, element *out, int64_t rows, int64_t width,
+                   int64_t gelu) {
+    float linear = LINEAR(gelu), cubic = CUBIC(gelu);
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
         const element *gates = gate_up + row * 2 * width, *ups = gates + width;
 #pragma omp simd
         for (int64_t i = 0; i < width; i++) {
             float gate = widen(gates[i]);
-            out[row * width + i] = narrow(gate * sigmoid(gate) * widen(ups[i]));
+            out[row * width + i] = narrow(gate * sigmoid(gate * (linear + cubic * gate * gate)) * widen(ups[i]));
         }
     }
 }
 
-void swiglu_backward(int64_t threads, const element *gate_up, const element *grad, element *out,
-                     int64_t rows, int64_t width) {
+void gated_backward(int64_t threads, const element *gate_up, const element *grad, element *out, int64_t rows,
+                    int64_t width, int64_t gelu) {
+    float linear = LINEAR(gelu), cubic = CUBIC(gelu);
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
         int64_t at = row * 2 * width;
 #pragma omp simd
         for (int64_t i = 0; i < width; i++) {
-            float gate = widen(gate_up[at + i]), open = sigmoid(gate);
+            float gate = widen(gate_up[at + i]), bend = cubic * gate * gate, open = sigmoid(gate * (linear + bend));
             float passed = widen(grad[row * width + i]) * open;
-            out[at + i] = narrow(passed * widen(gate_up[at + width + i]) * (1 + gate * (1 - open)));
+            float slope = 1 + gate * (1 - open) * (linear + 3 * bend);
+            out[at + i] = narrow(passed * widen(gate_up[at + width + i]) * slope);
             out[at + width + i] = narrow(passed * gate);
         }
     }

@@ -62,7 +62,7 @@ def cross_entropy_kernel(
 
 def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, grad_scale: float) -> Tensor:
     rows, width = logits.shape
-    losses, tile = logits.new_empty(rows, dtype=torch.float32), tile_for(width)
+    losses, tile = logits.new_empty(rows, dtype=torch.float32), tile_for(logits, width)
     # Triton would compile an integer argument as an integer.
     factors = (float(scale), float(cap), float(grad_scale))
     inputs = (logits, *logits.stride(), targets.contiguous(), losses, width, *factors)

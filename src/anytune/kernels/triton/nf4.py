@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anytune.kernels.triton.launch import MAX_TILE, launch
+from anytune.kernels.triton.launch import launch, tile_for
 
 _BLOCK = 64
 _GROUP = 256
@@ -42,5 +42,7 @@ def nf4_decode(
 ) -> None:
     size = out.numel()
     inputs = (out, packed, codes, scales, scale_codes, group_scales, float(offset), size)
-    grid = (triton.cdiv(size, MAX_TILE),)
-    launch(nf4_decode_kernel, grid, MAX_TILE, *inputs, BLOCKS=MAX_TILE // _BLOCK, BLOCK=_BLOCK, GROUP=_GROUP)
+    tile = tile_for(out, _BLOCK * _GROUP)
+    launch(
+        nf4_decode_kernel, (triton.cdiv(size, tile),), tile, *inputs, BLOCKS=tile // _BLOCK, BLOCK=_BLOCK, GROUP=_GROUP
+    )

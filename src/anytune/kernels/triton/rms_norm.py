@@ -76,14 +76,14 @@ def rms_norm_backward_kernel(
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
-    out, tile = x.new_empty(x.shape), tile_for(width)
+    out, tile = x.new_empty(x.shape), tile_for(x, width)
     launch(rms_norm_forward_kernel, (rows,), tile, x, *x.stride(), weight.contiguous(), out, width, eps, TILE=tile)
     return out
 
 
 def rms_norm_backward(x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None) -> Tensor:
     rows, width = x.shape
-    out, tile = x.new_empty(x.shape), tile_for(width)
+    out, tile = x.new_empty(x.shape), tile_for(x, width)
     added = grad if skip is None else skip
     inputs = (x, *x.stride(), weight.contiguous(), grad, *grad.stride(), added, *added.stride())
     launch(rms_norm_backward_kernel, (rows,), tile, *inputs, out, width, eps, HAS_SKIP=skip is not None, TILE=tile)

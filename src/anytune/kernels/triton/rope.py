@@ -46,7 +46,7 @@ def rope_kernel(
 def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool) -> None:
     tokens, head_count, head_dim = x.shape
     pairs = triton.next_power_of_2(head_dim // 2)
-    heads = max(tile_for(head_count * 2 * pairs) // (2 * pairs), 1)
+    heads = max(tile_for(x, head_count * 2 * pairs) // (2 * pairs), 1)
     grid = (tokens, triton.cdiv(head_count, heads))
     inputs = (x, *x.stride(), out, *out.stride(), cos.contiguous(), sin.contiguous(), head_count, head_dim // 2)
     launch(rope_kernel, grid, heads * pairs, *inputs, INVERSE=inverse, HEADS=heads, PAIRS=pairs)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anytune.ops.dispatch import Samples
-from anytune.ops.linear_cross_entropy import LogitTransform, chunk_rows, linear_cross_entropy
-from anytune.ops.lora_linear import Adapter, Projection, lora_linear_reference
+from anytune.hardware.samples import Samples
+from anytune.ops.head_loss import LogitTransform, chunk_rows, head_loss
+from anytune.ops.projection import Adapter, Joined, Projection, project_reference
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
@@ -23,8 +23,8 @@ def inputs():
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0)], ids=["plain", "capped"])
 def test_several_chunks_give_the_loss_and_gradients_of_whole_logits(transform, loss_scale):
     hidden, head, targets = inputs()
-    actual = linear_cross_entropy(hidden, head, targets, transform, loss_scale)
-    expected = F.cross_entropy(transform(lora_linear_reference(hidden, head)), targets, reduction="sum")
+    actual = head_loss(hidden, Joined([head], torch.float32), targets, transform, loss_scale)
+    expected = F.cross_entropy(transform(project_reference(hidden, head)), targets, reduction="sum")
     assert relative_error(actual, expected) < 1e-6
     leaves = [hidden, head.adapter.a, head.adapter.b]
     for ours, exact in zip(*(torch.autograd.grad(loss * -3, leaves) for loss in (actual, expected)), strict=True):
@@ -40,7 +40,7 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits():
             sizes.append(result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    arguments = inputs()
+    hidden, head, targets = inputs()
     with Sizes():
-        linear_cross_entropy(*arguments, LogitTransform()).backward()
+        head_loss(hidden, Joined([head], torch.float32), targets, LogitTransform()).backward()
     assert VOCABULARY * POSITIONS / 5 < max(sizes) <= VOCABULARY * chunk_rows(CPU)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from anytune.ops.dispatch import Samples
-from anytune.ops.lora_linear import Adapter, Joined, Projection, lora_linear
+from anytune.hardware.samples import Samples
+from anytune.ops.projection import Adapter, Joined, Projection, project
 from tests.tiny import relative_error
 
 
@@ -36,7 +36,7 @@ def test_dropout_has_the_gradients_of_the_masks_that_forward_drew(make, dropout)
         for p, mask in zip(adapted, masks, strict=True)
     )
     expected = torch.cat([first, x @ plain.weight.T, last], dim=1)
-    expected_grads = torch.autograd.grad(expected, [x, *joined.parameters()], grad)
+    expected_grads = torch.autograd.grad(expected, [x, *joined.parameters], grad)
     for actual, exact in zip([y, x_grad, *adapter_grads], [expected, *expected_grads], strict=True):
         assert relative_error(actual, exact) < 1e-5
 
@@ -44,12 +44,13 @@ def test_dropout_has_the_gradients_of_the_masks_that_forward_drew(make, dropout)
 def test_leading_dimensions_and_a_strided_input(make):
     layer, x = projection(make, 7), make.normal(3, 20, 2).transpose(1, 2)
     expected = x @ (layer.weight + 0.7 * layer.adapter.b @ layer.adapter.a).T + layer.bias
-    assert relative_error(lora_linear(x, layer), expected) < 1e-6
+    assert relative_error(project(x, Joined([layer], x.dtype), x.dtype), expected) < 1e-6
 
 
-def test_weights_side_by_side_in_one_storage_are_joined_without_a_copy(make):
+def test_weights_in_the_compute_dtype_are_never_copied(make):
     storage = make.normal(12, 20)
     first, second = storage.split([7, 5])
-    assert Joined([Projection(first), Projection(second)], torch.float32).weight().data_ptr() == storage.data_ptr()
-    swapped = Joined([Projection(second), Projection(first)], torch.float32).weight()
-    assert torch.equal(swapped, torch.cat([second, first]))
+    (joined,) = Joined([Projection(first), Projection(second)], torch.float32).matrices()
+    assert joined.data_ptr() == storage.data_ptr() and torch.equal(joined, storage)
+    apart = Joined([Projection(second), Projection(first)], torch.float32).matrices()
+    assert [matrix.data_ptr() for matrix in apart] == [second.data_ptr(), first.data_ptr()]

@@ -1,0 +1,95 @@
+"""The doctor command."""
+
+import json
+from typing import Any
+
+import torch
+
+from anytune.errors import InputError, TrainingError
+from anytune.hardware import trials
+from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child
+from anytune.hardware.device import Device
+from anytune.hardware.precision import choose_precision, dtype_name
+from anytune.hardware.selection import choose_device, named_device
+from anytune.kernels import KernelUnavailableError, triton_kernels
+from anytune.notices import count, notify, printable, say
+from anytune.ops.attend.choice import Need, choose_attention
+from anytune.ops.inventory import kernel_uses
+from anytune.ops.rehearsal import MODELS, compile_kernels
+from anytune.recipe.schema import Recipe
+from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
+
+# Choices depend a little on the model, so the doctor assumes this one.
+_TYPICAL = "Llama 3 8B"
+_RECORD = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
+
+
+def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, as_json: bool) -> None:
+    if profile is None:
+        trials.forget_verdicts()
+    device = choose_device(recipe.device) if profile is None else named_device(profile)
+    precision = choose_precision(device, recipe.precision)
+    layer, vocabulary = MODELS[_TYPICAL]
+    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, nf4=True))
+    attention = choose_attention(device, Need(precision.compute, layer.head_dim))
+    plan = {
+        "device": describe_device(device, recipe.device),
+        "precision": Decision(dtype_name(precision.compute), precision.reason),
+        "attention": Decision(attention.backend, attention.reason or "the fastest for this device"),
+        "kernels": kernels,
+    }
+    tried = dict(trials.consulted) if device.present else {}
+    launches = _compile(device, precision.compute) if compiles else None
+    (_print_json if as_json else _print_text)(device, plan, tried, launches)
+    if failed := [launch for launch in launches or () if launch["failure"]]:
+        raise TrainingError(
+            f"{len(failed)} of the launches would fail on {device.name}. "
+            f"{failed[0]['kernel']}, for {failed[0]['model']}: {failed[0]['failure']}."
+        )
+
+
+def _compile(device: Device, dtype: torch.dtype) -> list[dict[str, Any]]:
+    # Intel's back end is a fork of Triton that takes its target from a driver.
+    if device.vendor not in ("nvidia", "amd") or device.triton_target is None:
+        notify(f"nothing is compiled for {device.name}: only NVIDIA's and AMD's Triton kernels can be built ahead.")
+        return []
+    launches = []
+    try:
+        triton_kernels(device)
+        for model in MODELS:
+            say(f"Compiling for {device.architecture} at the shapes of {model}")
+            launches += call_in_child(compile_kernels, device, dtype, model)
+    except KernelUnavailableError as error:
+        raise InputError(f"--compile cannot be used: {error}. Install it with 'pip install triton'.") from error
+    except (ChildDiedError, ChildUnavailableError) as error:
+        raise TrainingError(
+            f"Triton's compiler stopped while compiling for {device.architecture} ({error})."
+        ) from error
+    return launches
+
+
+def _print_json(device: Device, plan: Plan, tried: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+    result: dict[str, Any] = {topic: decision.value for topic, decision in plan.items()}
+    result |= {
+        "device": str(device.torch_device),
+        "reasons": {topic: decision.reason for topic, decision in plan.items()},
+        "hardware": {field: getattr(device, field) for field in _RECORD},
+        "trials": [{"trial": title, "failure": failure or None} for title, failure in tried.items()],
+    }
+    print(json.dumps(result if launches is None else result | {"launches": launches}))
+
+
+def _print_text(device: Device, plan: Plan, tried: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+    lines = [f"torch {torch.__version__}; {device.system}; {device.memory_bytes / 2**30:.0f} GiB", *lines_of(plan)]
+    if tried:
+        lines += ["Trials", *(f"  {title:<22} {failure or 'passed'}" for title, failure in tried.items())]
+    if launches:
+        lines.append(f"Launches, with at most {device.max_threads:,} threads and {device.shared_bytes:,} shared bytes")
+    for kernel in dict.fromkeys(launch["kernel"] for launch in launches or ()):
+        own = [launch for launch in launches or () if launch["kernel"] == kernel]
+        threads, shared = (max(launch[field] or 0 for launch in own) for field in ("threads", "shared_bytes"))
+        result = next((f"FAILS: {launch['failure']}" for launch in own if launch["failure"]), "fits")
+        lines.append(
+            f"  {kernel:<29} {count(len(own), 'form'):>8}, up to {threads:,} threads, {shared:,} bytes: {result}"
+        )
+    print(printable("\n".join(lines)))

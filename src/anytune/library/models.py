@@ -1,0 +1,49 @@
+"""`anytune.load`."""
+
+from pathlib import Path
+from typing import Any
+
+from anytune.errors import InputError
+from anytune.hardware.precision import choose_precision
+from anytune.hardware.selection import choose_device
+from anytune.library.adapters import SavesAdapter, put_adapter
+from anytune.models.loading import choose_storage, load_model
+from anytune.models.lora import check_fit
+from anytune.models.quiet import quiet_transformers
+from anytune.models.source import find_model
+from anytune.models.speed_up import speed_up
+from anytune.nn.instances import extend
+from anytune.runs.record import find_adapter
+
+
+def load(
+    name: str,
+    revision: str | None,
+    quantize: str | None,
+    precision: str,
+    device: str,
+    kernels: str,
+    trust_remote_code: bool,
+) -> tuple[Any, Any]:
+    if quantize not in (None, "none", "nf4"):
+        raise InputError(f"quantize is {quantize!r}, but should be 'none' or 'nf4'.")
+    if kernels not in ("auto", "reference"):
+        raise InputError(f"kernels is {kernels!r}, but should be 'auto' or 'reference'.")
+    record = choose_device(device)
+    chosen, folder, base = choose_precision(record, precision), Path(name).expanduser(), name
+    if (adapter := find_adapter(folder)) is not None:
+        if adapter.base_model is None:
+            raise InputError(f"Adapter '{name}' does not name its base. Load the base, then call load_adapter.")
+        base, revision, quantize = adapter.base_model, revision or adapter.revision, quantize or adapter.quantize
+    with quiet_transformers():
+        source = find_model(base, revision, trust_remote_code)
+        tokenizer = source.tokenizer(folder if adapter is not None else None)
+        if adapter is not None:
+            check_fit(source.skeleton(), adapter.lora, name)
+        storage = choose_storage(source, record.torch_device, chosen.compute, nf4=quantize == "nf4")
+        model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
+    speed_up(model, None)
+    extend(model, SavesAdapter)
+    if adapter is not None:
+        put_adapter(model, adapter, name)
+    return model, tokenizer

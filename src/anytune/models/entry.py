@@ -1,0 +1,164 @@
+"""How a model answers calls from a loop that is not ours, with transformers' arguments and outputs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from anytune.errors import InputError
+from anytune.models.fused import FlatDecoder
+from anytune.models.linears import adopt, compute_of, matmul_dtype
+from anytune.models.overflow import may_widen, widen
+from anytune.models.own_layers import why_attention_is_quadratic
+from anytune.models.unpadding import unpad
+from anytune.nn.head import LossRequest, requesting
+from anytune.nn.instances import by_name, must_be_called, parameter_names, running_device
+from anytune.nn.linear import FastLinear
+from anytune.notices import notify_once
+from anytune.ops.head_loss import LogitTransform
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+# Arguments that the flat path honours, or that mean nothing to a decoder.
+_UNDERSTOOD = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "return_dict", "cache_position"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+    *("num_items_in_batch", "shift_labels", "ignore_index"),
+}
+
+
+def _without_default_cache(module: Any, arguments: dict[str, Any]) -> None:
+    """transformers makes a KV cache unless it is told not to, which would send every call the slow way."""
+    asked = arguments.get("use_cache") is not None or any(arguments.get(name) is not None for name in _CACHES)
+    if not asked and "use_cache" in parameter_names(module):
+        arguments["use_cache"] = False
+
+
+class DecoderEntry:
+    """Trainers such as TRL's call the decoder directly, so dtypes and flattening are settled here."""
+
+    @torch.compiler.disable
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(self, args, kwargs)
+        if self.training and torch.is_grad_enabled():
+            _without_default_cache(self, arguments)
+        output = self._answer(arguments)
+        # A cache has taken in the overflow, so that call cannot be repeated.
+        repeatable = all(arguments.get(name) is None for name in _CACHES)
+        if may_widen(self) and repeatable and not output[0].isfinite().all() and widen(self):
+            return self._answer(arguments)
+        return output
+
+    def _answer(self: Any, arguments: dict[str, Any]) -> Any:
+        trains = torch.is_grad_enabled() and self.training
+        if isinstance(self, FlatDecoder):
+            result = _run_flat(self, arguments)
+            if not isinstance(result, str):
+                return result
+            if trains:
+                notify_once(f"a call runs the model's own layers, which are slower: {result}.")
+        embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
+        stream = self.compute.stream(embedding.weight.dtype, dtype, fused=False)
+        if trains:
+            _tell_limits_of_own_layers(self, stream)
+        if arguments.get("inputs_embeds") is not None:
+            arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
+        with self.compute.around_own_layers(embedding.weight.dtype, dtype, running_device(embedding)):
+            return super().forward(**arguments)  # type: ignore[misc]
+
+
+def _tell_limits_of_own_layers(decoder: Any, stream: torch.dtype) -> None:
+    if reason := why_attention_is_quadratic(decoder):
+        notify_once(f"the model's own attention runs, and {reason}.")
+    if stream == torch.float16:
+        notify_once("this model's own layers cannot scale their fp16 gradients. Use a GradScaler.")
+
+
+def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
+    """The decoder's output, or as text, why this call needs the model's own layers."""
+    defaults = ("use_cache", "output_attentions", "output_hidden_states")
+    given = {name: getattr(decoder.config, name, None) for name in defaults}
+    given |= {name: value for name, value in arguments.items() if value is not None}
+    if asked := [name for name, x in given.items() if x is not None and x is not False and name not in _UNDERSTOOD]:
+        return f"it asks for {asked[0]}"
+    input_ids, x = given.get("input_ids"), given.get("inputs_embeds")
+    tokens = x if input_ids is None else input_ids
+    if tokens is None or (x is not None and input_ids is not None) or tokens.ndim != (2 if x is None else 3):
+        return "its input is not one batch"
+    device = running_device(decoder.embed_tokens)
+    rows = unpad(given, tokens.shape[:2], device, windowed=decoder.attention_window is not None)
+    if isinstance(rows, str):
+        return rows
+    if reason := decoder.why_not_flat(drops_padding=rows.places is not None):
+        return reason
+
+    x = (decoder.embed_tokens(input_ids) if x is None else x).to(device)
+    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and not x.requires_grad:
+        # Re-entrant checkpointing gives no gradients to a layer whose input needs none.
+        x = x.detach().requires_grad_()
+    if rows.places is None:
+        hidden = decoder.run_flat(x, rows.layout)
+    else:
+        flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout)
+        hidden = flat.new_zeros(x.shape).flatten(0, 1).index_copy(0, rows.places.to(flat.device), flat).view(x.shape)
+    output = BaseModelOutputWithPast(last_hidden_state=hidden)
+    return output if given.get("return_dict", decoder.config.return_dict) else output.to_tuple()
+
+
+class LossEntry:
+    """In training mode, a call with labels gets its loss from the fused head, and no logits."""
+
+    # None where the loss must come from the model's own logits.
+    logit_transform: LogitTransform | None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments, head = by_name(self, args, kwargs), self.get_output_embeddings()
+        if not isinstance(head, FastLinear):
+            # Resizing the vocabulary makes a new head, and PEFT wraps the old one.
+            adopt(head, compute_of(self))
+        if (labels := arguments.get("labels")) is None:
+            return super().forward(**arguments)  # type: ignore[misc]
+        _without_default_cache(self, arguments)
+        ignored = arguments.get("ignore_index", -100)
+        arguments["labels"] = labels = _without_targets_of_padding(labels, arguments.get("attention_mask"), ignored)
+        if not self.training or self.logit_transform is None:
+            return super().forward(**arguments)  # type: ignore[misc]
+        if reason := _why_loss_needs_logits(self, arguments):
+            notify_once(f"the loss is computed from all the logits, since {reason}.")
+            return super().forward(**arguments)  # type: ignore[misc]
+
+        shifted = arguments.get("shift_labels")
+        shifted = F.pad(labels[..., 1:], (0, 1), value=ignored) if shifted is None else shifted
+        request = LossRequest(head, shifted, ignored, self.logit_transform)
+        with requesting(request):
+            output = super().forward(**arguments | {"labels": None, "return_dict": True})  # type: ignore[misc]
+        if request.total is None:
+            raise InputError(f"labels are {tuple(labels.shape)}, which is not the shape of the input.")
+        if (count := arguments.get("num_items_in_batch")) is None and not (count := request.targets):
+            notify_once("a batch has no target, so its loss is 0.")
+            count = 1
+        loss = request.total / (count.to(request.total.device) if isinstance(count, Tensor) else count)
+        output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
+        wants_dict = self.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+        return output if wants_dict else output.to_tuple()
+
+
+def _without_targets_of_padding(labels: Tensor, mask: Any, ignored: int) -> Tensor:
+    """A left-padded row's first token would be predicted from padding, whose output means nothing."""
+    if not isinstance(mask, Tensor) or mask.shape != labels.shape:
+        return labels
+    return labels.masked_fill(F.pad(mask[..., :-1] == 0, (1, 0)).to(labels.device), ignored)
+
+
+def _why_loss_needs_logits(model: Any, arguments: dict[str, Any]) -> str:
+    head, routed = model.get_output_embeddings(), arguments.get("output_router_logits")
+    if "_loss_function" in vars(model):
+        return "the model has a loss_function of its own"
+    if routed or (routed is None and getattr(model.config.get_text_config(), "output_router_logits", False)):
+        return "it includes an expert-balancing loss"
+    if isinstance(keep := arguments.get("logits_to_keep"), Tensor) or keep:
+        return "the call asks for logits_to_keep"
+    if not isinstance(head, FastLinear) or must_be_called(head) or head.projection() is None:
+        return "the head has a hook, or is more than a linear layer with plain LoRA"
+    return ""

@@ -1,0 +1,38 @@
+"""Some models' activations do not fit in fp16. Under `auto`, they go on in fp32 with their storage as it is."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from anytune.models.linears import compute_of
+from anytune.models.own_layers import probe_batch, target_logits
+from anytune.nn.linear import AdaptableLinear
+from anytune.notices import notify
+
+REASON = "the model overflows fp16 in forward"
+
+
+def may_widen(model: Any) -> bool:
+    compute = compute_of(model)
+    return compute.may_widen and compute.precision == torch.float16
+
+
+def widen(model: Any) -> bool:
+    """After an overflow in forward, switch to fp32 if that is allowed. Returns whether it did."""
+    if not may_widen(model):
+        return False
+    compute_of(model).precision = torch.float32
+    # Linear layers and embeddings widen as they go, and a model's own code does not.
+    for module in model.modules():
+        if not isinstance(module, (AdaptableLinear, nn.Embedding)):
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.float() if parameter.dtype == torch.float16 else parameter.data
+    notify(f"{REASON}, so it computes in fp32 from here on. Its weights stay as they are stored.")
+    return True
+
+
+@torch.no_grad()
+def widen_if_probe_overflows(model: Any) -> None:
+    if may_widen(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
+        widen(model)

@@ -1,0 +1,83 @@
+"""Puts a loaded transformers or PEFT model on the fast path, for a loop that is not ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from anytune.errors import InputError
+from anytune.hardware.device import describe
+from anytune.hardware.memory import reuse_freed_memory
+from anytune.hardware.precision import choose_precision
+from anytune.hardware.trials import attempt
+from anytune.models import own_layers
+from anytune.models.entry import DecoderEntry, LossEntry
+from anytune.models.families import why_not_fused
+from anytune.models.fused import fuse
+from anytune.models.linears import adopt_model, bare_weights, compute_of
+from anytune.nn.compute import Compute, autocast_to
+from anytune.nn.instances import extend, running_device
+from anytune.notices import notify
+from anytune.ops.head_loss import LogitTransform
+
+
+def transformers_model(model: Any) -> Any:
+    """The model itself, or the one inside a PEFT model."""
+    inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
+        raise InputError(
+            f"A {type(model).__name__} is not a decoder-only transformers model, or a PEFT model around one. "
+            "Pass the model before anything else wraps it."
+        )
+    return inner
+
+
+def speed_up(model: Any, precision: str | None) -> None:
+    """`model` is a transformers model. A second call only adopts new layers and sets a given precision."""
+    decoder, device = model.get_decoder(), describe(running_device(model.get_input_embeddings()))
+    compute = vars(decoder).get("compute") or Compute()
+    is_flash = "flash" in decoder.config._attn_implementation
+    if precision is not None:
+        chosen = choose_precision(device, precision)
+        if chosen.compute == torch.float32 and is_flash:
+            raise InputError(
+                f"precision 'fp32' cannot be used with {decoder.config._attn_implementation}, which takes only "
+                "16 bits. Load the model with attn_implementation='sdpa'."
+            )
+        compute.precision, compute.may_widen = chosen.compute, chosen.may_widen and not is_flash
+    adopt_model(model, compute)
+    compute.scales_gradients, compute.own_layers_take_fp32 = True, not is_flash and not bare_weights(model)
+    if isinstance(decoder, DecoderEntry):
+        return
+    reuse_freed_memory(device)
+    with _evaluating(model), autocast_to(device.torch_device, None):
+        if not compute.reference and (reason := why_not_fused(decoder) or fuse(decoder)):
+            notify(f"the model's own layers run, with anytune's linear layers: {reason}.")
+        extend(decoder, DecoderEntry)
+        if model.get_output_embeddings() is not None and model.can_generate():
+            model.logit_transform = _fusable_head(model)
+            extend(model, LossEntry)
+
+
+def _fusable_head(model: Any) -> LogitTransform | None:
+    if compute_of(model).reference:
+        return None
+    transform, reason = own_layers.probe_head(model)
+    if transform is not None and (failure := attempt(own_layers.loss_is_next_token_cross_entropy, model).failure):
+        transform, reason = None, f"the fused loss is off: {failure}"
+    if reason:
+        notify(f"the loss is computed from all the logits: {reason}.")
+    return transform
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,0 +1,48 @@
+"""Turns a batch as transformers takes it, padded or packed, into a flat one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.ops.layout import Layout
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    layout: Layout
+    # Where the tokens lie among the flattened positions; None if there is no padding.
+    places: Tensor | None
+
+
+def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, windowed: bool) -> Unpadded | str:
+    """The rows of a call with `shape` [batch, positions], or why they cannot be laid flat."""
+    mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
+        return "its attention mask is not [batch, positions]"
+    if position_ids is not None and position_ids.shape not in (shape, (1, shape[1])):
+        return "its position ids are not [batch, positions]"
+    is_token = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
+    if not is_token.any():
+        return "it has no tokens"
+    places = is_token.flatten().nonzero()[:, 0]
+    is_first = (is_token.cumsum(dim=1) == 1) & is_token
+    if windowed and (places.diff() != 1)[~is_first.flatten()[places[1:]]].any():
+        return "a sliding window would span padding inside a row"
+
+    if position_ids is None:
+        # Each row starts from zero, as if it ran alone.
+        positions = torch.arange(shape[1]) - is_first.int().argmax(dim=1, keepdim=True)
+    else:
+        positions = position_ids.cpu().expand(shape)
+    # transformers reads packed rows from these, and only when there is no mask.
+    if mask is None and (bounds := arguments.get("cu_seq_lens_q")) is not None:
+        is_first.view(-1)[bounds[bounds < shape.numel()].cpu().long()] = True
+    elif mask is None:
+        is_first[:, 1:] |= positions.diff(dim=1) != 1
+
+    starts = is_first.flatten()[places].nonzero()[:, 0]
+    bounds = torch.cat([starts, torch.tensor([len(places)])]).int()
+    layout = Layout(tuple(bounds.diff().tolist()), bounds, positions.flatten()[places]).to(device)
+    return Unpadded(layout, None if len(places) == shape.numel() else places.to(device))

@@ -1,0 +1,70 @@
+"""How one model computes. Its modules share one `Compute`, and tell the ops which dtype to use."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anytune.ops.fp16_scale import is_scaled
+
+
+@dataclass
+class Compute:
+    # None follows the caller: autocast's dtype if that is on, else the weights'.
+    precision: torch.dtype | None = None
+    # Whether fp32 may take over if fp16 overflows in forward.
+    may_widen: bool = False
+    # Plain PyTorch everywhere.
+    reference: bool = False
+    # For a loop that is not ours, fp16 ops scale their own gradients. That takes fp32 activations between them,
+    # which a model's own layers may not accept.
+    scales_gradients: bool = False
+    own_layers_take_fp32: bool = True
+
+    def dtype(self, stored: torch.dtype, device: torch.device) -> torch.dtype:
+        """What matmuls compute in, for weights that are stored as given."""
+        if self.precision is not None:
+            return self.precision
+        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored
+
+    def stream(self, embedded: torch.dtype, dtype: torch.dtype, fused: bool) -> torch.dtype:
+        """The dtype of the residual stream. As under autocast, an fp32 embedding keeps it in fp32."""
+        scales = self.scales_gradients and torch.is_grad_enabled() and (fused or self.own_layers_take_fp32)
+        return torch.float32 if embedded == torch.float32 or (scales and dtype == torch.float16) else dtype
+
+    def around_own_layers(
+        self, embedded: torch.dtype, dtype: torch.dtype, device: torch.device
+    ) -> AbstractContextManager[Any]:
+        """Autocast is on only where a model's own code meets tensors of two dtypes."""
+        if self.precision is None and torch.is_autocast_enabled(device.type):
+            return nullcontext()
+        stream = self.stream(embedded, dtype, fused=False)
+        all_fp32 = dtype == torch.float32 or (is_scaled(stream, dtype) and self.own_layers_take_fp32)
+        return autocast_to(device, None if all_fp32 or embedded == dtype else dtype)
+
+
+def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """None turns autocast off."""
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+class StreamEmbedding:
+    """Starts the residual stream in its planned dtype, whatever the embedding is stored in."""
+
+    compute: Compute
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        x: Tensor = super().forward(*args, **kwargs)  # type: ignore[misc]
+        return x.to(self.compute.stream(x.dtype, self.compute.dtype(x.dtype, x.device), fused=False))
+
+
+class AnyDtypeLayerNorm:
+    """torch's LayerNorm refuses an input that is wider than its weights."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        dtype = input.dtype if self.weight is None else torch.promote_types(input.dtype, self.weight.dtype)
+        weight, bias = (None if x is None else x.to(dtype) for x in (self.weight, self.bias))
+        return F.layer_norm(input.to(dtype), self.normalized_shape, weight, bias, self.eps).to(input.dtype)

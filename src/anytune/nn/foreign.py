@@ -1,0 +1,82 @@
+"""Reads PEFT's and bitsandbytes' layers as projections. Neither package is imported here."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.nn.instances import class_name, must_be_called
+from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.ops.projection import Adapter, Projection
+
+
+def is_peft_lora(module: nn.Module) -> bool:
+    return class_name(module) in ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
+
+
+def is_bitsandbytes_4bit(module: Any) -> bool:
+    if class_name(module) != "bitsandbytes.nn.modules.Linear4bit":
+        return False
+    # On some CPUs, a call in evaluation mode repacks the weight into a form that only its own kernel reads.
+    state = getattr(module.weight, "quant_state", None)
+    return state is not None and not getattr(state, "packing_format_for_cpu", False)
+
+
+@dataclass(frozen=True)
+class _FourBitWeight:
+    packed: Tensor
+    state: Any
+    shape: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
+        return out.copy_(sys.modules["bitsandbytes"].functional.dequantize_4bit(self.packed, self.state))
+
+
+class FourBitLinear(AdaptableLinear):
+    def stored_dtype(self: Any) -> torch.dtype:
+        return self.compute_dtype or self.weight.quant_state.dtype
+
+    def base_weight(self: Any) -> _FourBitWeight:
+        return _FourBitWeight(self.weight.data, self.weight.quant_state, (self.out_features, self.in_features))
+
+
+class PeftLinear(FastLinear):
+    def stored_dtype(self: Any) -> torch.dtype:
+        return self.base_layer.stored_dtype()
+
+    def projection(self) -> Projection | None:
+        return _peft_projection(self)
+
+
+def _peft_projection(layer: Any) -> Projection | None:
+    """None for whatever is more than one plain LoRA adapter, such as DoRA."""
+    if not isinstance(layer.base_layer, AdaptableLinear) or (base := projection_of(layer.base_layer)) is None:
+        return None
+    if base.adapter is not None or (layer.merged and layer.disable_adapters):
+        return None
+    active = [name for name in layer.active_adapters if name in layer.lora_A]
+    if layer.merged or layer.disable_adapters or not active:
+        return base
+    name = active[0]
+    a, b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    if len(active) > 1 or name in getattr(layer, "lora_variant", ()) or b.bias is not None or a.weight.is_meta:
+        return None
+    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    if type(dropout) not in (nn.Dropout, nn.Identity) or rate == 1 or any(map(must_be_called, (a, b, dropout))):
+        return None
+    return Projection(base.weight, base.bias, Adapter(a.weight, b.weight, layer.scaling[name], rate))
+
+
+def projection_of(module: nn.Module) -> Projection | None:
+    """What a module computes, read from outside it. None if it has to be called, as when its weight is offloaded."""
+    if must_be_called(module):
+        return None
+    if is_peft_lora(module):
+        return _peft_projection(module)
+    return module.projection() if isinstance(module, AdaptableLinear) and not module.weight.is_meta else None

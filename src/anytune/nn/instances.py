@@ -1,0 +1,90 @@
+"""Changes how one module behaves, and no other instance of its class."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+
+# Each of our subclasses, with the class and the mixins that it was made from.
+_ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
+
+
+@functools.cache
+def _subclass(original: Any, mixins: tuple[type, ...]) -> type[nn.Module]:
+    base = _subclass(original, mixins[:-1]) if len(mixins) > 1 else original
+
+    # Trainer and generate read the signature.
+    @functools.wraps(original.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return super(subclass, self).forward(*args, **kwargs)  # type: ignore[misc]
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original, mixins), self.__getstate__()
+
+    # transformers and PEFT look classes up by module and name.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"forward": forward, "__reduce_ex__": reduce}
+    subclass: type[nn.Module] = type(original.__name__, (mixins[-1], base), names | members)
+    _ORIGINS[subclass] = original, mixins
+    return subclass
+
+
+def _blank(original: type, mixins: tuple[type, ...]) -> nn.Module:
+    return object.__new__(_subclass(original, mixins))
+
+
+def extend(module: nn.Module, mixin: type) -> None:
+    """Put `mixin`'s methods in front of the module's own. It can still be copied and pickled."""
+    if isinstance(module, mixin):
+        return
+    before: Any = type(module)
+    original, mixins = _ORIGINS.get(before, (before, ()))
+    module.__class__ = _subclass(original, (*mixins, mixin))
+    # accelerate's hooks keep the method that was there when they were added.
+    for name in ("forward", "_old_forward"):
+        if getattr(vars(module).get(name), "__func__", None) is before.forward:
+            setattr(module, name, type(module).forward.__get__(module))
+
+
+def class_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+@functools.cache
+def _names_in(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)[1:]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    return _names_in(type(module).forward)
+
+
+def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to `forward`, all as keywords."""
+    return dict(zip(parameter_names(module), args, strict=False), **kwargs)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether someone has put a `forward` of their own on this instance. accelerate's only moves tensors."""
+    replaced = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    return replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward
+
+
+def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",)) -> bool:
+    """Whether a hook from outside the `ignoring` packages watches it. transformers' act only on calls that ask."""
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(not str(getattr(x, "__module__", "")).startswith(ignoring) for kind in kinds for x in kind.values())
+
+
+def must_be_called(module: nn.Module) -> bool:
+    """Whether reading the module's weights instead of calling it would pass by someone's code."""
+    return has_hooks(module) or has_foreign_forward(module)
+
+
+def running_device(module: Any) -> torch.device:
+    """Where a module computes, which for an offloaded one is not where its weights are."""
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return next(module.parameters()).device if device is None else torch.device(device)

@@ -1,0 +1,139 @@
+"""Picks the best attention back end that is right for a device, a dtype, a head size, a window and a soft cap."""
+
+import dataclasses
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from anytune.hardware import trials
+from anytune.hardware.device import Device, describe
+from anytune.hardware.samples import Samples, agree
+from anytune.kernels import KernelUnavailableError, backend_for, kernels_for
+from anytune.notices import notify_once
+from anytune.ops.attend.flash import c_attention, flash_attn_attention, varlen_attention
+from anytune.ops.attend.flex import flex_attention
+from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
+from anytune.ops.dispatch import Choice
+from anytune.ops.layout import Layout
+
+_NO_CAP = "it has no soft cap"
+
+
+@dataclass(frozen=True)
+class Need:
+    dtype: torch.dtype
+    head_dim: int
+    windowed: bool = False
+    capped: bool = False
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    """`q`, `k` and `v` are in the compute dtype, and only a back end that takes that dtype is chosen."""
+    function = _chosen(q.device, Need(q.dtype, q.shape[-1], scoring.window is not None, scoring.cap is not None))
+    if scoring.window is not None and scoring.window >= layout.longest:
+        scoring = dataclasses.replace(scoring, window=None)
+    return function(q, k, v, layout, scoring)
+
+
+def _why_no_kernels(device: Device, need: Need) -> str:
+    try:
+        (kernels_for if device.present else backend_for)(device, need.dtype)
+    except KernelUnavailableError as error:
+        return str(error)
+    return ""
+
+
+def _why_not_c(device: Device, need: Need) -> str:
+    return _NO_CAP if need.capped else _why_no_kernels(device, need)
+
+
+def _why_not_flash(device: Device, need: Need) -> str:
+    if not device.flash_capable:
+        return f"it does not run on {device.architecture}"
+    if need.dtype not in (torch.float16, torch.bfloat16):
+        return "it takes only 16 bits"
+    if need.head_dim % 8 or need.head_dim > 256 or need.head_dim in device.flash_gaps:
+        return f"it cannot train heads of {need.head_dim} here"
+    return ""
+
+
+def _why_not_varlen(device: Device, need: Need) -> str:
+    if device.flash_capable and not device.flash_in_torch:
+        return f"torch for {device.system} is built without it"
+    return _why_not_flash(device, need) or (_NO_CAP if need.capped else "")
+
+
+def _why_not_flash_attn(device: Device, need: Need) -> str:
+    installed = device.present and ("flash_attn" in sys.modules or importlib.util.find_spec("flash_attn"))
+    return _why_not_flash(device, need) or ("" if installed else "it is not installed")
+
+
+def _why_not_flex(device: Device, need: Need) -> str:
+    if need.head_dim < 16:
+        return "it needs heads of at least 16"
+    uses_matrix_units = device.native_bf16 and need.dtype != torch.float32
+    if device.fused_sdpa and not need.capped and not uses_matrix_units:
+        return "Triton would use no matrix units here"
+    return _why_no_kernels(device, need)
+
+
+def _why_not_sdpa(device: Device, need: Need) -> str:
+    if not device.fused_sdpa:
+        return f"on {device.architecture} its memory is quadratic"
+    return _NO_CAP if need.capped else ""
+
+
+# The best first, each with the test of whether it is worth a trial.
+_BACKENDS: dict[str, tuple[Callable[..., Tensor], Callable[[Device, Need], str]]] = {
+    "C": (c_attention, _why_not_c),
+    "varlen_attn": (varlen_attention, _why_not_varlen),
+    "flash-attn": (flash_attn_attention, _why_not_flash_attn),
+    "flex": (flex_attention, _why_not_flex),
+    "SDPA": (sdpa_attention, _why_not_sdpa),
+}
+
+
+def choose_attention(device: Device, need: Need) -> Choice:
+    declined: list[str] = []
+    for name in ("C", "SDPA") if device.is_cpu else ("varlen_attn", "flash-attn", "flex", "SDPA"):
+        function, why_not = _BACKENDS[name]
+        reason = why_not(device, need)
+        if not reason and device.present:
+            reason = trials.verdict(f"{name} attention", _matches_reference, device.torch_device, name, need)
+            if reason:
+                notify_once(f"{name} attention is off: {reason}.")
+        if not reason:
+            return Choice(function, name, "; ".join(declined))
+        declined.append(f"not {name}: {reason}")
+    return Choice(tiled_attention, "tiled", "; ".join(declined))
+
+
+@functools.cache
+def _chosen(device: torch.device, need: Need) -> Callable[..., Tensor]:
+    return choose_attention(describe(device), need).function
+
+
+def _matches_reference(device: torch.device, name: str, need: Need) -> bool:
+    """Compare output and gradients on uneven rows with grouped queries, in batches of two sizes."""
+    make = Samples(device, need.dtype)
+    # SDPA must manage without its math kernel, whose memory is quadratic.
+    fused_only = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    for lengths, window in (((137, 1, 9), None), ((5, 270), 20 if need.windowed else None)):
+        layout, scoring = Layout.of(lengths, device), Scoring(need.head_dim**-0.5, window, 2.0 if need.capped else None)
+        joined = make.normal(layout.tokens, 8, need.head_dim).requires_grad_()
+        grad, results = make.normal(layout.tokens, 4, need.head_dim), []
+        for function in (_BACKENDS[name][0], tiled_attention):
+            with sdpa_kernel(fused_only) if name == "SDPA" else nullcontext():
+                q, k, v = joined.split([4, 2, 2], dim=1)
+                out = function(q, k, v, layout, scoring)
+                results.append((out, *torch.autograd.grad(out, joined, grad)[0].split([4, 2, 2], dim=1)))
+        if not agree(results[0], results[1], need.dtype):
+            return False
+    return True

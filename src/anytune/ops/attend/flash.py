@@ -1,0 +1,67 @@
+"""Flash attention: torch's, the flash-attn package's, and our own for CPUs."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from anytune.kernels import cpu
+from anytune.ops.attend.plain import Scoring, repeat_heads
+from anytune.ops.function import Function
+from anytune.ops.layout import Layout
+
+
+def _window_size(scoring: Scoring) -> tuple[int, int]:
+    """Tokens seen to the left and to the right, both without the token itself."""
+    return -1 if scoring.window is None else scoring.window - 1, 0
+
+
+@functools.cache
+def _has_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Without a window size it is not causal.
+    options: dict[str, Any] = {"scale": scoring.scale, "window_size": _window_size(scoring)}
+    if _has_enable_gqa(varlen_attn):
+        options["enable_gqa"] = k.shape[1] != q.shape[1]
+    else:
+        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    out = varlen_attn(q, k, v, layout.bounds, layout.bounds, layout.longest, layout.longest, **options)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    options: dict[str, Any] = {"softmax_scale": scoring.scale, "causal": True}
+    if scoring.window is not None:
+        options["window_size"] = _window_size(scoring)
+    if scoring.cap is not None:
+        options["softcap"] = scoring.cap
+    attend = importlib.import_module("flash_attn").flash_attn_varlen_func
+    return attend(q, k, v, layout.bounds, layout.bounds, layout.longest, layout.longest, **options)
+
+
+def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    return _CAttention.apply(q, k, v, layout.bounds, scoring.window or layout.longest, float(scoring.scale))
+
+
+class _CAttention(Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int, scale: float) -> Tensor:
+        out, log_totals = cpu.attention_forward(q, k, v, bounds, window, scale)
+        ctx.save_for_backward(q, k, v, out, log_totals)
+        ctx.options = bounds, window, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, log_totals = ctx.saved_tensors
+        bounds, window, scale = ctx.options
+        return *cpu.attention_backward(q, k, v, bounds, window, scale, out, log_totals, grad), None, None, None

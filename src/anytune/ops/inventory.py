@@ -1,0 +1,36 @@
+"""Which kernels a model of a given shape calls, and at what sizes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from anytune.ops.dispatch import Op
+from anytune.ops.gated import gated_backward, gated_forward
+from anytune.ops.losses import cross_entropy_
+from anytune.ops.nf4 import nf4_decode
+from anytune.ops.norms import rms_norm_backward, rms_norm_forward
+from anytune.ops.rotation import rope_rotate
+
+Uses = dict[Op[..., Any], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def kernel_uses(layer: LayerShape | None, vocabulary: int | None, nf4: bool) -> Uses:
+    """`layer` and `vocabulary` are None where the layers and the head are not fused."""
+    uses: Uses = {}
+    if layer is not None:
+        uses[rms_norm_forward] = uses[rms_norm_backward] = (layer.hidden,)
+        uses[rope_rotate] = (layer.heads + layer.kv_heads, layer.head_dim)
+        uses[gated_forward] = uses[gated_backward] = (2 * layer.intermediate,)
+    if vocabulary is not None:
+        uses[cross_entropy_] = (vocabulary,)
+    if nf4:
+        uses[nf4_decode] = ()
+    return uses

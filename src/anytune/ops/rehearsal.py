@@ -1,0 +1,33 @@
+"""Compiles every Triton kernel for a device, as real models would launch it. It needs no GPU."""
+
+from typing import Any
+
+import torch
+
+from anytune.hardware.device import Device
+from anytune.hardware.samples import Samples
+from anytune.kernels import triton_kernels
+from anytune.ops.inventory import LayerShape, kernel_uses
+
+# Layers and vocabularies, from the narrowest to the widest. GPT-2's is odd.
+MODELS = {
+    "SmolLM2 135M": (LayerShape(576, 1536, 9, 3, 64), 49_152),
+    "GPT-2 XL": (LayerShape(1600, 6400, 25, 25, 64), 50_257),
+    "Llama 3 8B": (LayerShape(4096, 14_336, 32, 8, 128), 128_256),
+    "Gemma 3 12B": (LayerShape(3840, 15_360, 16, 8, 256), 262_144),
+    "Llama 3 405B": (LayerShape(16_384, 53_248, 128, 8, 128), 128_256),
+}
+
+
+def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict[str, Any]]:
+    """An entry for each launch that the model's shapes lead to: its threads, its shared memory and any failure."""
+    kernels = triton_kernels(device)
+    from anytune.kernels.triton.cross_compile import compile_launch
+    from anytune.kernels.triton.launch import rehearsing
+
+    launches = []
+    with rehearsing(device, lambda *launch: launches.append(compile_launch(device, *launch) | {"model": model})):
+        for op, sizes in kernel_uses(*MODELS[model], nf4=True).items():
+            for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
+                getattr(kernels, op.name)(*args)
+    return launches

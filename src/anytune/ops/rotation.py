@@ -1,0 +1,45 @@
+"""Rotary position embedding in transformers' layout: dimension i pairs with i + head_dim / 2."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.hardware.samples import Samples
+from anytune.ops.dispatch import with_kernel
+from anytune.ops.function import Function
+
+
+def _examples(make: Samples, heads: int, head_dim: int) -> Iterator[tuple[Any, ...]]:
+    for inverse in (False, True):
+        # A slice of wider rows, rotated in place, as the attention half does it.
+        x = make.normal(5, heads + 2, head_dim)[:, :heads]
+        yield x, *(make.normal(5, head_dim // 2, dtype=torch.float32) for _ in range(2)), x, inverse
+
+
+@with_kernel(_examples)
+def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool) -> None:
+    """Rotate [tokens, heads, head_dim] into `out`, which may be `x`.
+
+    `cos` and `sin` are fp32 [tokens, head_dim / 2]. The inverse rotation is also the backward pass.
+    """
+    cos, sin, sign = cos[:, None], sin[:, None], -1 if inverse else 1
+    first, second = x.chunk(2, dim=-1)
+    halves = (first * cos).addcmul_(second, sin, value=-sign), (second * cos).addcmul_(first, sin, value=sign)
+    for target, half in zip(out.chunk(2, dim=-1), halves, strict=True):
+        target.copy_(half)
+
+
+class Rope(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        rope_rotate(x, cos, sin, out := x.new_empty(x.shape), False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        rope_rotate(grad, cos, sin, out := grad.new_empty(grad.shape), True)
+        return out, None, None

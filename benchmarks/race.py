@@ -1,6 +1,7 @@
 """Races anytune against TRL + PEFT, taking turns step by step on the same rows."""
 
 import argparse
+import dataclasses
 import statistics
 import sys
 import tempfile
@@ -38,23 +39,24 @@ def fastest_setting(settings: list[TrlSetting], workload: Workload) -> TrlSettin
     return best
 
 
-def race(workload: Workload, job: Job, setting: TrlSetting) -> None:
+def race(workload: Workload, job: Job, setting: TrlSetting, speed_up: bool) -> None:
     size = workload.batch_size
     steps = [job.splits.training[step * size : (step + 1) * size] for step in range(1, workload.steps + 1)]
     rates = []
     with ExitStack() as stack:
-        ours = stack.enter_context(Runner("anytune", train_anytune, workload))
-        peer = stack.enter_context(Runner("TRL + PEFT", setting, workload))
+        trainers = {"anytune": train_anytune, "TRL + PEFT": setting}
+        if speed_up:
+            trainers["+ speed_up"] = dataclasses.replace(setting, speed_up=True)
+        runners = [stack.enter_context(Runner(name, trainer, workload)) for name, trainer in trainers.items()]
         for number, rows in enumerate(steps):
-            for runner in (ours, peer) if number % 2 else (peer, ours):
+            for runner in runners if number % 2 else runners[::-1]:
                 runner.step()
             rates.append(matmul_rate(job, sum(map(len, rows))))
-            say(f"step {number + 1}: anytune {ours.steps[-1].seconds:.2f} s, TRL {peer.steps[-1].seconds:.2f} s")
+            say(f"step {number + 1}: " + ", ".join(f"{x.name} {x.steps[-1].seconds:.2f} s" for x in runners))
 
     tokens = sum(len(row) for rows in steps for row in rows)
     rate = statistics.median(rates)
     limit_seconds = sum(necessary_flops(job, rows) for rows in steps) / rate
-    ratios = [theirs.seconds / mine.seconds for mine, theirs in zip(ours.steps, peer.steps, strict=True)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
     print(f"{job.device}; {versions}")
     print(f"{workload.model}, quantize {workload.quantize}, {len(steps)} steps of {size} rows, {tokens:,} tokens")
@@ -62,15 +64,19 @@ def race(workload: Workload, job: Job, setting: TrlSetting) -> None:
     precision = dtype_name(job.precision.compute)
     print(f"Limit: {tokens / limit_seconds:,.0f} tokens/s, at {rate / 1e9:,.0f} GFLOP/s in {precision}")
     print(f"{'':<12}{'tokens/s':>10}{'peak MiB':>10}{'of limit':>10}{'first loss':>12}{'last loss':>11}")
-    for runner in (ours, peer):
+    for runner in runners:
         print(
             f"{runner.name:<12}{tokens / runner.seconds:>10,.0f}{runner.steps[-1].peak_bytes / 2**20:>10,.0f}"
             f"{limit_seconds / runner.seconds:>10.0%}{runner.warm_up.loss:>12.4f}{runner.steps[-1].loss:>11.4f}"
         )
-    print(
-        f"Ratio: {peer.seconds / ours.seconds:.2f} times the tokens/s (steps from {min(ratios):.2f} to "
-        f"{max(ratios):.2f}), {ours.steps[-1].peak_bytes / peer.steps[-1].peak_bytes:.2f} times the memory"
-    )
+    peer = runners.pop(1)
+    for ours in runners:
+        ratios = [theirs.seconds / mine.seconds for mine, theirs in zip(ours.steps, peer.steps, strict=True)]
+        print(
+            f"Ratio: {ours.name} has {peer.seconds / ours.seconds:.2f} times TRL's tokens/s (steps from "
+            f"{min(ratios):.2f} to {max(ratios):.2f}), {ours.steps[-1].peak_bytes / peer.steps[-1].peak_bytes:.2f} "
+            "times its memory"
+        )
 
 
 def main() -> None:
@@ -84,6 +90,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--peer-rows", type=int, help="try only this many rows per micro-batch for TRL")
     parser.add_argument("--peer-checkpointing", action="store_true", help="for rows that TRL cannot otherwise fit")
+    parser.add_argument("--speed-up", action="store_true", help="also race TRL + PEFT after anytune.speed_up")
     args = parser.parse_args()
     workload = Workload(args.model, args.data, args.quantize, args.batch_size, args.max_length, args.steps, args.device)
     try:
@@ -95,7 +102,7 @@ def main() -> None:
         settings = [setting for setting in settings if args.peer_rows in (None, setting.rows)]
         if not settings:
             parser.error("--peer-rows must be 1, 2, 4 or the batch size, and divide the batch size")
-        race(workload, job, fastest_setting(settings, workload))
+        race(workload, job, fastest_setting(settings, workload), args.speed_up)
     except (AnytuneError, RunnerError) as error:
         sys.exit(f"Error: {error}")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import anytune
 from anytune.hardware.device import Device
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.training.job import Job
@@ -18,6 +19,7 @@ class TrlSetting:
     padding_free: bool = False
     autocast: bool = False
     checkpointing: bool = False
+    speed_up: bool = False
 
     def __str__(self) -> str:
         switches = {"padding-free": self.padding_free, "autocast": self.autocast, "checkpointing": self.checkpointing}
@@ -59,7 +61,7 @@ def _load(setting: TrlSetting, job: Job) -> Any:
     with torch.no_grad():
         for name, weights in job.start.modules.items():
             base.get_submodule(name).lora_A["default"].weight.copy_(weights.a)
-    return model
+    return anytune.speed_up(model) if setting.speed_up else model
 
 
 def _train(setting: TrlSetting, job: Job, end_step: EndStep) -> None:

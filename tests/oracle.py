@@ -80,3 +80,12 @@ def textbook_attention(q, k, v, lengths, scale, window=None, cap=None):
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
     scores = torch.tanh(scores / cap) * cap if cap else scores
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees, -torch.inf).softmax(-1), v).to(q.dtype)
+
+
+def set_checkpointing(model, on, **options):
+    """transformers is renaming these methods."""
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{name}_checkpointing_enable")(options or None)
+    else:
+        getattr(model, f"{name}_checkpointing_disable")()

@@ -27,9 +27,9 @@ def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_race_runs_and_both_trainers_learn_the_same(recipe):
+def test_the_race_runs_and_all_trainers_learn_the_same(recipe):
     flags = ["--model", recipe["model"], "--data", recipe["data"], "--batch-size", "2", "--steps", "2"]
-    command = [sys.executable, "-m", "benchmarks.race", *flags, "--device", "cpu"]
+    command = [sys.executable, "-m", "benchmarks.race", *flags, "--device", "cpu", "--speed-up"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    ours, theirs = (list(map(float, losses)) for losses in re.findall(r"% +([\d.]+) +([\d.]+)\n", output))
-    assert ours == pytest.approx(theirs, rel=1e-2) and "Ratio:" in output
+    ours, theirs, sped_up = (list(map(float, losses)) for losses in re.findall(r"% +([\d.]+) +([\d.]+)\n", output))
+    assert ours == pytest.approx(theirs, rel=1e-2) == sped_up and "Ratio:" in output

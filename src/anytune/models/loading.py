@@ -116,6 +116,8 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
             state_dict=tensors,
             dtype=read_as,
             quantization_config=_StorageConfig(storage),
+            # On a GPU, transformers would otherwise download kernels that have had no trial.
+            use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **({"attn_implementation": "eager"} if capped else {}),

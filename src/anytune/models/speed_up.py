@@ -75,7 +75,9 @@ def _fusable_head(model: Any) -> LogitTransform | None:
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    # Not model.eval(), which also swaps the Hub's kernels.
+    for module in modes:
+        module.training = False
     try:
         yield
     finally:

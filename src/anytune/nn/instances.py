@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-
 # Each of our subclasses, with the class and the mixins that it was made from.
 _ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
 
@@ -69,6 +68,9 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether someone has put a `forward` of their own on this instance. accelerate's only moves tensors."""
+    # On a GPU, transformers puts a kernel from the Hub on each norm and activation. It computes the same thing.
+    if "_kernel_repo" in vars(module):
+        return False
     replaced = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
     return replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from anytune.errors import InputError
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
+from anytune.ops.function import without_autocast
 from anytune.ops.gated import Gated
 from anytune.ops.head_loss import LogitTransform, head_loss
 from anytune.ops.layout import Layout
@@ -40,12 +41,14 @@ def _reduce(total: Tensor, count: int, reduction: Reduction) -> Tensor:
     return total / count if reduction == "mean" else total
 
 
+@without_autocast
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last dimension."""
     _expect(x, weight=(weight, x.shape[-1:]))
     return RmsNorm.apply(_rows(x), weight, float(eps)).view(x.shape)
 
 
+@without_autocast
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate `x` [tokens, heads, dim], pairing dimension i with i + dim / 2 as transformers does.
 
@@ -64,16 +67,19 @@ def _gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return Gated.apply(torch.cat([_rows(gate), _rows(up).to(gate.dtype)], dim=1), gelu).view(gate.shape)
 
 
+@without_autocast
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
     return _gated(gate, up, gelu=False)
 
 
+@without_autocast
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`."""
     return _gated(gate, up, gelu=True)
 
 
+@without_autocast
 def cross_entropy(
     logits: Tensor,
     targets: Tensor,
@@ -88,6 +94,7 @@ def cross_entropy(
     return _reduce(CrossEntropy.apply(_rows(logits)[rows], chosen, float(soft_cap or 0)), len(chosen), reduction)
 
 
+@without_autocast
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -106,6 +113,7 @@ def linear_cross_entropy(
     return _reduce(head_loss(_rows(hidden)[rows], head, chosen, transform), len(chosen), reduction)
 
 
+@without_autocast
 def lora_linear(
     x: Tensor,
     weight: Tensor,
@@ -123,6 +131,7 @@ def lora_linear(
     return project(x, Joined([Projection(weight, bias, Adapter(a, b, scale, dropout))], x.dtype), x.dtype)
 
 
+@without_autocast
 def attention(
     q: Tensor,
     k: Tensor,
@@ -150,5 +159,4 @@ def attention(
     if window is not None and window < 1:
         raise InputError(f"window is {window}, but should be at least 1.")
     scoring = Scoring(q.shape[2] ** -0.5 if scale is None else scale, window, soft_cap or None)
-    with torch.autocast(q.device.type, enabled=False):
-        return attend(q, k.to(q.dtype), v.to(q.dtype), Layout.of(lengths, q.device), scoring)
+    return attend(q, k.to(q.dtype), v.to(q.dtype), Layout.of(lengths, q.device), scoring)

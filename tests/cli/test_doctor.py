@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from anytune.hardware.profiles import PROFILES
+from anytune.hardware.selection import named_device
+
+KERNELS = {
+    *("rms_norm_forward_kernel", "rms_norm_backward_kernel", "rope_kernel", "cross_entropy_kernel"),
+    *("swiglu_geglu_forward_kernel", "swiglu_geglu_backward_kernel", "nf4_decode_kernel"),
+}
+
+
+@pytest.mark.any_device
+def test_every_trial_passes_on_this_device(command, device):
+    report = json.loads(command("doctor", "--json", device=device).out)
+    assert report["device"] == str(device) and all(report["reasons"].values())
+    assert report["trials"] and [trial for trial in report["trials"] if trial["failure"]] == []
+    assert "passed" in command("doctor", device=device).out
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_every_profile_is_explained(command, name):
+    report = json.loads(command("doctor", "--as", name, "--json").out)
+    assert report["kernels"] == {"apple-m2": "PyTorch", "cpu-avx2": "C"}.get(name, "Triton")
+    assert report["reasons"].keys() == {"device", "precision", "attention", "kernels"} and report["trials"] == []
+
+
+def test_mistakes(command):
+    assert "Did you mean 'mi300x'" in command("doctor", "--as", "mi300").err
+    assert (
+        command("doctor", "--as", "t4", precision="bf16").code
+        == command("doctor", "--as", "t4", device="cpu").code
+        == 2
+    )
+
+
+def test_a_device_whose_kernels_cannot_be_built_ahead_says_so(command):
+    outcome = command("doctor", "--as", "apple-m2", "--compile", "--json")
+    assert (outcome.code, json.loads(outcome.out)["launches"]) == (0, []) and "nothing is compiled" in outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mi250x", "rx7900xt", "h100", "t4"])
+def test_every_kernel_compiles_and_fits(command, name):
+    pytest.importorskip("triton")
+    outcome, device = command("doctor", "--as", name, "--compile", "--json"), named_device(name)
+    launches = json.loads(outcome.out)["launches"]
+    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS
+    assert all(x["threads"] <= 1024 and x["shared_bytes"] <= device.shared_bytes for x in launches)
+    assert all(x["threads"] % device.warp_size == 0 and not x["failure"] for x in launches)

@@ -1,0 +1,70 @@
+import os
+import time
+
+import pytest
+import torch
+
+from anytune.hardware import child, trials
+
+pytestmark = pytest.mark.real_trials
+CPU = torch.device("cpu")
+
+
+def trial(device, outcome, log):
+    with open(log, "a", encoding="ascii") as file:  # noqa: PTH123
+        print(os.getpid(), file=file)
+    print("noise on stdout", flush=True)
+    if outcome == "hang":
+        time.sleep(60)
+    if outcome == "abort":
+        os.write(2, b"LLVM ERROR: cannot select\n")
+        os.abort()
+    if outcome in ("raise", "no memory"):
+        raise RuntimeError("CUDA out of memory" if outcome == "no memory" else "no such kernel")
+    return outcome == "pass"
+
+
+@pytest.fixture
+def ask(tmp_path):
+    def ask(outcome):
+        return trials.verdict(outcome, trial, CPU, outcome, str(tmp_path / "log"))
+
+    ask.processes = lambda: list(map(int, (tmp_path / "log").read_bytes().split()))
+    return ask
+
+
+def test_each_verdict_is_reached_once_and_in_a_child(ask):
+    expected = {"pass": "", "abort": "LLVM ERROR: cannot select", "wrong": "results differ", "raise": "no such kernel"}
+    for suffix in ("", "'anytune doctor' tries again)"):
+        for outcome, reason in expected.items():
+            failure = ask(outcome)
+            assert reason in failure and failure.endswith(suffix) if reason else not failure
+    assert len(ask.processes()) == 4 and os.getpid() not in ask.processes()
+    assert ask.processes()[0] == ask.processes()[1]
+
+
+def test_a_failure_of_the_moment_is_not_kept(ask, monkeypatch):
+    assert "out of memory" in ask("no memory")
+    child.call_in_child(trial, CPU, "pass", os.devnull)
+    monkeypatch.setattr(child, "_SECONDS_FOR_A_CALL", 1)
+    assert "ended the process" in ask("hang")
+    assert not list(trials.cache_folder().rglob("*.json"))
+
+
+def test_a_damaged_verdict_or_another_version_means_a_new_trial(ask, monkeypatch):
+    ask("pass")
+    next(trials.cache_folder().rglob("*.json")).write_bytes(b"{")
+    ask("pass")
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    trials._identity.cache_clear()
+    assert not ask("pass") and len(ask.processes()) == 3
+
+
+def test_without_a_child_or_a_cache_trials_still_run(ask, monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(trials, "cache_folder", lambda: tmp_path / "file")
+    assert not ask("pass") and "verdicts cannot be saved" in capsys.readouterr().err
+    child.dismiss_child()
+    monkeypatch.setattr("sys.executable", str(tmp_path / "no python"))
+    assert "results differ" in ask("wrong") and ask.processes()[-1] == os.getpid()
+    assert "trials run in this process" in capsys.readouterr().err

@@ -54,6 +54,8 @@ MISTAKES = {
     "not an adapter": ("init_adapter", text_file("notes/a.txt", ""), "has no adapter_config.json"),
     "another model's adapter": ("init_adapter", adapter_of_another_model, "Use the model that the adapter"),
     "bad number": ("lr", "fast", "lr is 'fast'"),
+    "huge rank": ("rank", 10**10, "less than or equal to 16384"),
+    "undecodable system prompt": ("system", "caf\udce9", "system is"),
     "absent device": ("device", "cuda:99", "is not available"),
 }
 

@@ -145,3 +145,26 @@ def test_doctor_and_train_give_the_install_command(cpu_build, tmp_path, command,
         outcome = command(name, **keys)
         assert outcome.code == code and "an NVIDIA GPU, but torch" in outcome.err and "is a CPU build" in outcome.err
         assert "pip install --reinstall-package torch" in outcome.err
+
+
+def test_a_gpu_that_a_fitting_torch_cannot_open(cpu_build, monkeypatch, capsys):
+    def old_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    monkeypatch.setattr(unused_gpu, "_vendors_on_pci", lambda: {"NVIDIA"})
+    monkeypatch.setattr(unused_gpu, "_VISIBILITY", ())
+    assert choose_device().is_cpu and "cannot open it: The NVIDIA driver" in capsys.readouterr().err
+
+
+def test_a_gpu_that_raised_once_is_tried_again(monkeypatch):
+    errors = [RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")]
+
+    def arithmetic(device, dtype):
+        if errors:
+            raise errors.pop()
+        return True
+
+    stand_ins.gpu(monkeypatch, "NVIDIA A100", (8, 0), arithmetic=arithmetic)
+    assert [choose_device().vendor for _ in range(2)] == ["cpu", "nvidia"]

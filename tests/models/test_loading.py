@@ -86,3 +86,16 @@ def test_a_cut_off_file_is_named(model_folder, tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"model\.safetensors' cannot be read"):
         load(file.parent)
+
+
+def test_rounding_alone_does_not_turn_the_fused_halves_off(model_folder):
+    """This model's attention is so sharp that two right bf16 results are 5% apart."""
+    folder = model_folder(hidden_size=256, head_dim=64, intermediate_size=512)
+    assert prepare_network(load(folder, torch.bfloat16)).packing == "flat"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_wrong_half_is_turned_off(model_folder, monkeypatch, dtype):
+    monkeypatch.setattr("anytune.models.fused.mlp_half", lambda x, *_: x)
+    network = prepare_network(load(model_folder(), dtype))
+    assert network.packing == "padded" and "fused halves are off" in network.layers_reason

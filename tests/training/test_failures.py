@@ -45,8 +45,15 @@ def test_an_fp16_overflow_in_backward_runs_the_step_again_at_a_lower_scale(recip
     assert "overflowed fp16 in backward" in capsys.readouterr().err
 
 
+NO_MEMORY = [
+    torch.OutOfMemoryError(),
+    RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 489684992 bytes."),
+    RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)"),
+]
+
+
 @pytest.mark.parametrize(
-    ("failure", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (torch.OutOfMemoryError, anytune.TrainingError)]
+    ("failure", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), *((x, anytune.TrainingError) for x in NO_MEMORY)]
 )
 def test_an_interrupted_run_keeps_what_it_has_learned(recipe, monkeypatch, tmp_path, failure, raised):
     keys = recipe | {"schedule": "constant"}
@@ -68,3 +75,18 @@ def test_an_interrupted_run_keeps_what_it_has_learned(recipe, monkeypatch, tmp_p
 def test_no_success_unless_the_weights_moved(recipe):
     with pytest.raises(anytune.TrainingError, match="changed no weight"):
         anytune.train(**recipe | {"lr": 1e-60})
+
+
+def test_eval_and_chat_explain_a_lack_of_memory(recipe, command, monkeypatch):
+    monkeypatch.setattr("anytune.training.inference.load_model", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    for outcome in (
+        command("eval", recipe["model"], data=recipe["data"]),
+        command("chat", recipe["model"], prompt="a"),
+    ):
+        assert outcome.code == 1 and "ran out of memory" in outcome.err
+
+
+def test_a_last_update_that_diverges_is_no_success(recipe):
+    with pytest.raises(anytune.TrainingError, match="diverged"):
+        anytune.train(**recipe | {"lr": 1e30}, max_steps=1)
+    assert not (recipe["out"] / "adapter_config.json").exists()

@@ -89,7 +89,9 @@ def evaluate(
     from anytune.training.inference import Trained
 
     with quiet_transformers():
-        result = Trained(run_or_model, overrides).evaluate(generate, max_new_tokens)
+        trained = Trained(run_or_model, overrides)
+        with trained.explaining_failures():
+            result = trained.evaluate(generate, max_new_tokens)
     if as_json:
         print(json.dumps(result))
     else:

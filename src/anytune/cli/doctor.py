@@ -10,7 +10,7 @@ from anytune.hardware import trials
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child
 from anytune.hardware.device import Device
 from anytune.hardware.precision import choose_precision, dtype_name
-from anytune.hardware.selection import choose_device, named_device
+from anytune.hardware.selection import choose_device, find_device, named_device
 from anytune.kernels import KernelUnavailableError, triton_kernels
 from anytune.notices import count, notify, printable, say
 from anytune.ops.attend.choice import Need, choose_attention
@@ -26,6 +26,9 @@ _RECORD = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_siz
 
 def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, as_json: bool) -> None:
     if profile is None:
+        if recipe.device != "auto":
+            # A mistake must not cost the saved verdicts.
+            find_device(recipe.device)
         trials.forget_verdicts()
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)

@@ -3,15 +3,35 @@
 import ctypes
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 
+from anytune.errors import TrainingError, first_line
 from anytune.hardware.device import Device
 
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's and Intel's allocators have an error class for it. CPUs, Apple GPUs and cuBLAS have just a text."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+    is_told = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return is_told or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+@contextmanager
+def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(f"{device} ran out of memory ({first_line(error)}). Try {advice}.") from error
 
 
 def free_bytes(device: Device) -> int:

@@ -64,7 +64,9 @@ def why_arithmetic_fails(device: Device, dtype: torch.dtype) -> str:
     # fp32 on the CPU is what every trial is compared with.
     if not device.present or (device.is_cpu and dtype == torch.float32):
         return ""
-    return trials.verdict(f"{dtype_name(dtype)} arithmetic", _trains_a_layer, device.torch_device, dtype)
+    # A card that another job has filled raises all sorts of errors, and must not be given up for good.
+    title = f"{dtype_name(dtype)} arithmetic"
+    return trials.verdict(title, _trains_a_layer, device.torch_device, dtype, keep_errors=False)
 
 
 def _trains_a_layer(device: torch.device, dtype: torch.dtype) -> bool:

@@ -17,21 +17,25 @@ def choose_device(request: str = "auto") -> Device:
     """The record of the device that the user named, or of the best one that works."""
     if request == "auto":
         return _best_device()
+    device = find_device(request)
+    if failure := why_arithmetic_fails(device, torch.float32):
+        raise InputError(f"device {device} cannot multiply matrices: {failure}. Check the build of torch.")
+    return device
+
+
+def find_device(request: str) -> Device:
     match = re.fullmatch(r"(cuda|xpu|mps|cpu)(?::(\d+))?", request)
     if not match:
         raise InputError(f"device '{request}' is not known. Use auto, cpu, cuda, cuda:N, mps, xpu or xpu:N.")
     kind, index, count = match[1], int(match[2] or 0), device_counts()[match[1]]
     if index >= count:
-        if not count and (advice := advice_on_unused_gpu()):
+        if not any(n for k, n in device_counts().items() if k != "cpu") and (advice := advice_on_unused_gpu()):
             raise InputError(f"device '{request}' is not available: {advice}")
         raise InputError(
             f"device '{request}' is not available: torch {torch.__version__} sees {count} {kind} devices here. "
             "Use --device auto, or check the driver and the build of torch."
         )
-    device = describe(torch.device(kind) if kind == "cpu" else torch.device(kind, index))
-    if failure := why_arithmetic_fails(device, torch.float32):
-        raise InputError(f"device {device} cannot multiply matrices: {failure}. Check the build of torch.")
-    return device
+    return describe(torch.device(kind) if kind == "cpu" else torch.device(kind, index))
 
 
 def _best_device() -> Device:

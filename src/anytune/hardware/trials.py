@@ -21,6 +21,7 @@ from anytune.errors import first_line
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child, dismiss_child
 from anytune.hardware.device import describe
 from anytune.hardware.host import cache_folder
+from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.report import read_report
 from anytune.notices import notify_once
 
@@ -33,6 +34,7 @@ class Verdict:
     failure: str
     # False where the failure was of the moment, such as a lack of memory.
     lasting: bool = True
+    raised: bool = False
 
 
 # Every trial that this process has asked for, by its title.
@@ -45,12 +47,15 @@ def attempt(trial: Callable[..., bool], *args: Any) -> Verdict:
         with torch.inference_mode(False), torch.enable_grad():
             return Verdict("" if trial(*args) else "its results differ from the reference's")
     except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
-        of_the_moment = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
-        return Verdict(f"its trial raised {type(error).__name__}: {first_line(error)}", not of_the_moment)
+        of_the_moment = is_out_of_memory(error) or "busy or unavailable" in str(error)
+        return Verdict(f"its trial raised {type(error).__name__}: {first_line(error)}", not of_the_moment, True)
 
 
-def verdict(title: str, trial: Callable[..., bool], device: torch.device, *args: Any) -> str:
-    """The verdict on `trial(device, *args)`. `args` must be plain values, since their text keys the cache."""
+def verdict(title: str, trial: Callable[..., bool], device: torch.device, *args: Any, keep_errors: bool = True) -> str:
+    """The verdict on `trial(device, *args)`. `args` must be plain values, since their text keys the cache.
+
+    Without `keep_errors`, a trial that raised runs again at the next start.
+    """
     key = hashlib.sha256(repr((trial.__module__, trial.__name__, args)).encode()).hexdigest()[:24]
     file = cache_folder() / "trials" / _identity(device) / f"{key}.json"
     try:
@@ -59,7 +64,7 @@ def verdict(title: str, trial: Callable[..., bool], device: torch.device, *args:
     except (OSError, ValueError, KeyError, TypeError):
         result = _try_apart(trial, device, *args)
         failure = result.failure
-        if result.lasting:
+        if result.lasting and (keep_errors or not result.raised):
             _save(file, {"trial": title, "failure": failure})
     consulted[title] = failure
     return failure

@@ -18,7 +18,7 @@ from anytune.models.lora import Lora, LoraWeights, attach, attached_lora, check_
 from anytune.models.speed_up import speed_up, transformers_model
 from anytune.nn.instances import extend
 from anytune.nn.linear import AdaptableLinear, NF4Linear
-from anytune.notices import count, notify, notify_once
+from anytune.notices import count, notify_once
 from anytune.runs import atomic
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_adapter
 
@@ -85,10 +85,7 @@ def load_adapter(model: Any, path: str | os.PathLike[str]) -> None:
 def put_adapter(model: Any, stored: StoredAdapter, origin: str, dropout: float | None = None) -> None:
     check_fit(model, stored.lora, origin)
     stored.check_base(model, origin)
-    if stored.quantize not in (None, quantization_of(model)):
-        notify(
-            f"'{origin}' was trained with quantize '{stored.quantize}', and this base has '{quantization_of(model)}'."
-        )
+    stored.tell_if_base_differs(quantization_of(model), origin)
     _attach(model, stored.lora, stored.dropout if dropout is None else dropout)
 
 

@@ -20,9 +20,8 @@ def weight_files(source: ModelSource) -> list[Path]:
             return [single]
         if index := source.file(f"{filename}.index.json"):
             return _shards(source, index)
-    raise InputError(
-        f"Model '{source.name}' has no weights here: neither model.safetensors nor pytorch_model.bin was found."
-    )
+    offline = "" if source.commit is None else " If the model has them, the Hub could not be reached."
+    raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
 
 
 def _shards(source: ModelSource, index: Path) -> list[Path]:

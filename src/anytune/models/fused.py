@@ -168,7 +168,7 @@ def _matches_own_layer(decoder: Any, window: int | None) -> bool:
     make, layout = Samples(device, decoder.compute.stream(embedded, dtype, fused=False)), Layout.of((11, 5), device)
     x, grad = make.normal(16, width).requires_grad_(), make.normal(16, width)
 
-    def own(row: Tensor) -> Tensor:
+    def own(row: Tensor, dtype: torch.dtype) -> Tensor:
         positions = torch.arange(len(row), device=row.device)
         distance = positions[:, None] - positions
         hidden = (distance < 0) | (distance >= (window or len(row)))
@@ -179,8 +179,19 @@ def _matches_own_layer(decoder: Any, window: int | None) -> bool:
         with decoder.compute.around_own_layers(embedded, dtype, device):
             return layer(row[None], attention_mask=None if is_flash else mask, position_embeddings=angles)[0]
 
-    expected = torch.cat([own(row) for row in x.split(list(layout.lengths))])
+    def with_gradient(out: Tensor) -> tuple[Tensor, ...]:
+        return out, *torch.autograd.grad(out, x, grad.to(out))
+
+    def own_results(stream: torch.dtype, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return with_gradient(torch.cat([own(row, dtype) for row in x.to(stream).split(list(layout.lengths))]))
+
     with autocast_to(x.device, None):
-        actual = _run_halves(layer, x, flat_context(decoder.rotary_emb, layout, dtype), window)
-    results = [(out, *torch.autograd.grad(out, x, grad.to(out))) for out in (actual, expected)]
-    return agree(results[0], results[1], dtype)
+        ours = with_gradient(_run_halves(layer, x, flat_context(decoder.rotary_emb, layout, dtype), window))
+    theirs = own_results(x.dtype, dtype)
+    if (alike := agree(ours, theirs, dtype)) or dtype == torch.float32:
+        return alike
+    # Sharp attention magnifies rounding on both sides, so ask which is nearer to fp32.
+    with decoder.compute.switched_to(torch.float32):
+        exact = own_results(torch.float32, torch.float32)
+    errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
+    return all(our_error <= 1.5 * their_error for our_error, their_error in errors)

@@ -16,6 +16,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anytune.errors import InputError
+from anytune.hardware.child import dismiss_child
 from anytune.models.checkpoint import lazy_tensors, weight_files
 from anytune.models.families import why_not_fused
 from anytune.models.fused import join_weights
@@ -105,6 +106,9 @@ class _Storer(HfQuantizer, ConversionOps):
 def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, reference: bool = False) -> Any:
     """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
     skeleton = source.skeleton()
+    if storage.device.type != "cpu":
+        # A GPU in exclusive mode takes one process at a time.
+        dismiss_child()
     # NF4 is made from the checkpoint's own values, so the base is the same whatever the device computes in.
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.nf4 else storage.compute
     # SDPA has no soft cap.
@@ -123,7 +127,10 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
             **({"attn_implementation": "eager"} if capped else {}),
         )
     storer = model.hf_quantizer
-    _check_complete(source, report, storer.misshapen)
+    # Some releases of transformers check no shapes when there is a quantiser.
+    shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters()}
+    misshapen = [name for name, x in model.named_parameters() if x.shape != shapes.get(name, x.shape)]
+    _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
     _swap_in_linears(model, storer.stored)

@@ -1,6 +1,7 @@
 """How one model computes. Its modules share one `Compute`, and tell the ops which dtype to use."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,14 @@ class Compute:
     # which a model's own layers may not accept.
     scales_gradients: bool = False
     own_layers_take_fp32: bool = True
+
+    @contextmanager
+    def switched_to(self, precision: torch.dtype) -> Iterator[None]:
+        before, self.precision = self.precision, precision
+        try:
+            yield
+        finally:
+            self.precision = before
 
     def dtype(self, stored: torch.dtype, device: torch.device) -> torch.dtype:
         """What matmuls compute in, for weights that are stored as given."""

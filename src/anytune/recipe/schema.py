@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 # Files by path, or rows handed over from Python.
 Data = tuple[str | Mapping[str, Any], ...]
@@ -39,6 +39,13 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
+def _encodable(text: str) -> str:
+    """Python turns an argument's undecodable bytes into lone surrogates, which no tokenizer takes."""
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("should be UTF-8 text")
+    return text
+
+
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 DataField = Annotated[Data, PlainValidator(_data)]
 Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
@@ -61,14 +68,16 @@ class Recipe(BaseModel):
     eval_data: DataField | None = _key(None, "Data", "A file of held-out rows.")
     eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)
     eval_every: Whole | None = _key(None, "Data", "Steps between evaluations; the last step has one.", ge=1)
-    system: str | None = _key(None, "Data", "The system prompt for rows without one.")
+    system: Annotated[str, AfterValidator(_encodable)] | None = _key(
+        None, "Data", "The system prompt for rows without one."
+    )
     train_on: Literal["assistant", "last", "all"] = _key("assistant", "Data", "Which turns are targets.")
     max_length: Whole | None = _key(
         None, "Data", "Cut rows to this many tokens. Default: 2048, or the model's context if shorter.", ge=2
     )
 
-    rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1)
-    alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0)
+    rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1, le=16_384)
+    alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0, le=1e6)
     dropout: Real = _key(0.0, "Adapter", "Dropout on each adapter's input.", ge=0, lt=1)
     targets: Annotated[str | tuple[str, ...], PlainValidator(_targets)] = _key(
         "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head."

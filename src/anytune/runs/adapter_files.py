@@ -15,6 +15,7 @@ from torch import Tensor
 from anytune.errors import InputError, first_line
 from anytune.models.linears import is_transposed, quantization_of
 from anytune.models.lora import Lora, LoraWeights, matches
+from anytune.notices import notify
 from anytune.runs import atomic
 
 CONFIG_FILE = "adapter_config.json"
@@ -41,6 +42,10 @@ class StoredAdapter:
     dropout: float
     # PEFT stores the base's weight beside an adapter on the head.
     base_weights: dict[str, Tensor]
+
+    def tell_if_base_differs(self, quantize: str, origin: str) -> None:
+        if self.quantize not in (None, quantize):
+            notify(f"'{origin}' was trained with quantize '{self.quantize}', and this base has '{quantize}'.")
 
     def check_base(self, model: Any, origin: str) -> None:
         for name, stored in self.base_weights.items():

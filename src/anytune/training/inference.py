@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from anytune.data.conversations import Conversation, Message
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, TrainingError
-from anytune.hardware.memory import reuse_freed_memory
+from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import Storage, load_model
@@ -59,6 +60,11 @@ class Trained:
         self.encoder = Encoder(self.source.tokenizer(folder if self.adapter is not None else None))
         self._network: Network | None = None
 
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        return explaining_lack_of_memory(
+            self.device, "--quantize nf4" if self.recipe.quantize == "none" else "--device cpu"
+        )
+
     def network(self) -> Network:
         if self._network is None:
             reuse_freed_memory(self.device)
@@ -78,7 +84,10 @@ class Trained:
         loss = mean_loss(self.network(), dataset.examples, memory.token_budget)
         # Beyond this, the perplexity is not a number that JSON can hold.
         if not loss < 700:
-            raise TrainingError(f"The loss of '{self.name}' is {loss}. Try --precision fp32.")
+            advice = (
+                "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
+            )
+            raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
         targets = sum(example.target_count for example in dataset.examples)
         result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": targets}
         if generate:

@@ -12,9 +12,9 @@ import torch
 
 from anytune.data.dataset import fingerprint
 from anytune.data.encoder import Encoder
-from anytune.errors import TrainingError, first_line
+from anytune.errors import TrainingError
 from anytune.hardware.device import Device, own_random_state
-from anytune.hardware.memory import peak_bytes, reuse_freed_memory
+from anytune.hardware.memory import explaining_lack_of_memory, peak_bytes, reuse_freed_memory
 from anytune.hardware.precision import Precision, check_tf32, choose_precision, planned_arithmetic
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import choose_storage, load_model
@@ -77,12 +77,15 @@ def check(recipe: Recipe) -> Job:
         stored = read_adapter(folder)
         start = stored.lora
         check_fit(skeleton, start, recipe.init_adapter)
+        stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
         rank, alpha = usual_rank_and_alpha(start)
         own = {"rank": rank, "alpha": alpha, "targets": tuple(short_targets(skeleton, start))}
         if overruled := [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]:
             notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
         resolved |= {**own, "init_adapter": str(folder.resolve())}
     splits = read_splits(recipe, source, Encoder(tokenizer))
+    if recipe.max_steps is not None and recipe.epochs != 1:
+        notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
     # Last, since the first trials on a device take seconds.
     device = choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
@@ -148,11 +151,13 @@ def _run(job: Job) -> Run:
     except TrainingError:
         save("failed")
         raise
-    except (KeyboardInterrupt, torch.OutOfMemoryError):
-        # The weights are sound, and may have cost hours.
+    except BaseException:
+        # After Ctrl-C or a lack of memory the weights are sound, and may have cost hours.
         if steps := _summarise(history)["steps"]:
             save("interrupted")
             notify(f"the adapter after {count(steps, 'step')} was saved in '{job.out}'.")
+        else:
+            save("failed")
         raise
     save("finished")
     summary = _summarise(history)
@@ -198,10 +203,9 @@ def _check_learned(start: Lora, result: Lora) -> None:
 
 @contextmanager
 def _explained_failures(job: Job) -> Iterator[None]:
+    advice = "a shorter --max-length" + " or --quantize nf4" * (job.recipe.quantize == "none")
     try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        advice = "a shorter --max-length" + " or --quantize nf4" * (job.recipe.quantize == "none")
-        raise TrainingError(f"{job.device} ran out of memory ({first_line(error)}). Try {advice}.") from error
+        with explaining_lack_of_memory(job.device, advice):
+            yield
     except OSError as error:
         raise TrainingError(f"The run in '{job.out}' stopped: {error}.") from error

@@ -22,6 +22,7 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
     recipe, skips_in_a_row = stepper.recipe, 0
     seed = recipe.seed if recipe.shuffle else None
     batches = step_rows(len(splits.training), recipe.batch_size, schedule.per_epoch, seed)
+    last_applied = splits.training[0]
     for step in range(1, schedule.steps + 1):
         started = time.perf_counter()
         examples = [splits.training[index] for index in next(batches)]
@@ -39,8 +40,10 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
         if result.skipped:
             metrics["skipped"] = result.skipped
             notify(f"step {step} was skipped: {result.skipped}. Its first row is {examples[0].origin}.")
-        elif step == 1:
-            _report_unreached(stepper)
+        else:
+            last_applied = min(examples, key=len)
+            if step == 1:
+                _report_unreached(stepper)
         if splits.held_out and (step == schedule.steps or (recipe.eval_every and step % recipe.eval_every == 0)):
             metrics["eval_loss"] = held_out_loss(stepper, splits)
         yield metrics
@@ -51,6 +54,11 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
                 f"Training stopped after {count(skips_in_a_row, 'step')} in a row could not be applied; "
                 f"the last was step {step}: {result.skipped}. Try {advice}."
             )
+    # No later step shows what the last updates did.
+    if not math.isfinite(mean_loss(stepper.network, [last_applied], stepper.token_budget)):
+        raise TrainingError(
+            f"Training diverged: the loss of {last_applied.origin} is no longer finite. Try a lower --lr."
+        )
 
 
 def held_out_loss(stepper: Stepper, splits: Splits) -> float | None:

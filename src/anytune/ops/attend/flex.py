@@ -55,5 +55,8 @@ def flex_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Sco
     mask = block_mask(layout, scoring.window)
     padding = (0, 0, 0, mask.shape[-1] - layout.tokens)
     inputs = (F.pad(x.transpose(0, 1), padding).contiguous()[None] for x in (q, k, v))
-    out = _compiled()(*inputs, mask, scoring.scale, None if scoring.cap is None else _capping(scoring.cap))
+    attend, score_mod = _compiled(), None if scoring.cap is None else _capping(scoring.cap)
+    # Each dtype, head shape and gradient mode compiles twice, which soon passes torch's limit of 8.
+    with torch._dynamo.config.patch(recompile_limit=128):
+        out = attend(*inputs, mask, scoring.scale, score_mod)
     return out[0, :, : layout.tokens].transpose(0, 1)

@@ -96,9 +96,9 @@ def add_lora(
 
 def save_adapter(model: Any, path: _Path) -> None:
     """Write the model's adapter to a folder that `PeftModel.from_pretrained` loads."""
-    from anytune.library import adapters
+    from anytune.library import saving
 
-    adapters.save_adapter(model, path)
+    saving.save_adapter(model, path)
 
 
 def load_adapter(model: _Model, path: _Path) -> _Model:

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-import safetensors.torch
 import torch
+from peft import LoraConfig, get_peft_model
 
 import anytune
 from tests import oracle
@@ -68,12 +68,37 @@ def test_the_start_follows_torchs_seed_or_the_given_one(model_folder):
     assert start(0, seed=5) == start(1, seed=5) != start(1, seed=6)
 
 
-def test_other_trained_weights_are_not_lost(model_folder, tmp_path, capsys):
-    model = trained(load(model_folder()))
-    model.model.norm.weight.requires_grad_()
+def test_an_unfrozen_weight_and_a_grown_vocabulary_are_not_lost(model_folder, tmp_path, capsys, command):
+    model = load(model_folder())
+    model.resize_token_embeddings(340, mean_resizing=False)
+    trained(model, targets="lm_head,q_proj").model.norm.weight.requires_grad_().data.mul_(2)
+    anytune.save_adapter(model, tmp_path / "first")
+    assert "3 other changed weights" in capsys.readouterr().err
+    anytune.save_adapter(load(tmp_path / "first"), tmp_path / "again")
+    assert_same_logits(load(tmp_path / "again"), model)
+    assert "only anytune.load reads" in command("chat", tmp_path / "again").err
+    with pytest.raises(anytune.InputError, match="would drop the adapter"):
+        model.resize_token_embeddings(350)
+    anytune.save_adapter(trained(load(model_folder())), tmp_path / "again")
+    assert len(list((tmp_path / "again").iterdir())) == 2
+
+
+def test_mamba_in_nf4(model_folder, tmp_path):
+    model = trained(load(model_folder("mamba"), quantize="nf4"))
+    assert all(x.grad is not None for x in oracle.trainable(model).values())
     anytune.save_adapter(model, tmp_path)
-    assert list(safetensors.torch.load_file(tmp_path / "other_trained_weights.safetensors")) == ["model.norm.weight"]
-    assert "such as 'model.norm.weight'" in capsys.readouterr().err
+    assert (
+        oracle.trainable(oracle.adapted_model(model_folder("mamba"), tmp_path)).keys() == oracle.trainable(model).keys()
+    )
+
+
+def test_pefts_own_adapters_and_compiled_models_are_saved(model_folder, tmp_path):
+    model = load(model_folder(), quantize="nf4")
+    model.add_adapter(LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    ours = trained(load(model_folder()))
+    for name, saved, expected in (("peft", model, model), ("compiled", torch.compile(ours), ours)):
+        anytune.save_adapter(saved, tmp_path / name)
+        assert_same_logits(oracle.adapted_model(model_folder(), tmp_path / name, nf4=name == "peft"), expected)
 
 
 def test_reference_kernels(model_folder, tmp_path):
@@ -111,6 +136,8 @@ def test_other_mistakes(model_folder, tmp_path):
         "quantised base cannot be saved": lambda: load(folder, quantize="nf4").save_pretrained(tmp_path / "out"),
         "holds a model": lambda: anytune.save_adapter(load(adapter), folder),
         "already has an adapter": lambda: anytune.add_lora(load(adapter)),
+        "not a causal language model": lambda: anytune.add_lora(oracle.base_model(folder).model),
+        "cannot hold both": lambda: anytune.save_adapter(get_peft_model(load(adapter), LoraConfig()), tmp_path / "out"),
         "Call speed_up": lambda: anytune.add_lora(oracle.adapted_model(folder, adapter)),
     }
     for message, mistake in mistakes.items():

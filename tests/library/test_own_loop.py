@@ -94,6 +94,20 @@ def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, d
     print(f"worst gradient off by {assert_same_gradients(model, expected, TOLERANCES['fp16']):.1e}")
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
+def test_fp16_by_the_callers_autocast_without_a_scaler(model_folder, tmp_path, device, family, checkpointing):
+    folder, ids = model_folder(family), token_ids(2, 11)
+    adapter = oracle.save_adapter(folder, tmp_path, ["q_proj", "k_proj", "o_proj"])
+    model, expected = (oracle.adapted_model(folder, adapter) for _ in range(2))
+    oracle.set_checkpointing(anytune.speed_up(model.to(device)).train(), checkpointing)
+    with torch.autocast(device.type, torch.float16):
+        loss = model(ids.to(device)).logits.float().mean()
+    for each in (loss, expected(ids).logits.mean()):
+        (each * 1e-6).backward()
+    assert assert_same_gradients(model, expected, TOLERANCES["fp16"]) > 1e-5
+
+
 @pytest.mark.parametrize("compute", ["fp32", "fp16"])
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "re-entrant"])

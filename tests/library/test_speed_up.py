@@ -6,9 +6,15 @@ import pickle
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 
 import anytune
+from anytune.hardware import precision
 from tests import oracle, tiny
 from tests.library.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.parity.test_own_layers import FAMILIES
@@ -223,13 +229,14 @@ def test_bad_labels(model_folder, capsys):
         fast(ids, labels=torch.full_like(ids, 999))
     with pytest.raises(anytune.InputError, match="not the shape of the input"):
         fast(ids, labels=ids[:, 1:])
+    assert fast(ids, labels=torch.full_like(ids, -100), num_items_in_batch=torch.tensor(0)).loss == 0
     loss = fast(ids, labels=torch.full_like(ids, -100)).loss
     loss.backward()
     assert loss == 0 and "no target" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    "where", ["layers.0", "0.self_attn", "0.self_attn.q_proj", "1.mlp.act_fn", "1.input_layernorm", "lm_head"]
+    "where", ["layers.0", "0.self_attn", "0.self_attn.q_proj", "1.mlp.act_fn", "1.input_layernorm", "lm_head", ".norm"]
 )
 @pytest.mark.parametrize("lengths", [(6, 6), (6, 3)], ids=["dense", "padded"])
 def test_a_hook_still_changes_the_result(model_folder, where, lengths, capsys):
@@ -295,3 +302,54 @@ def test_kernels_that_transformers_took_from_the_hub_do_not_turn_the_halves_off(
             vars(module).update(forward=lambda x: pytest.fail("a Hub kernel ran"), _kernel_repo=object())
     assert compare(fast, untouched)
     assert not getattr(anytune.load(model_folder())[0], "use_kernels", False)
+
+
+def uniform_attention(module, q, k, v, *args, **kwargs):
+    mixed = v.cumsum(2).repeat_interleave(q.shape[1] // v.shape[1], dim=1) + q + k[:, :1]
+    return mixed.transpose(1, 2), None
+
+
+CHANGES = {
+    "no longer causal": lambda model: setattr(model.config, "is_causal", False),
+    "another window": lambda model: setattr(model.config, "sliding_window", 3),
+    "another activation": lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.ReLU()),
+    "another attention": lambda model: model.set_attn_implementation("uniform"),
+    "a hook on the angles": lambda model: model.model.rotary_emb.register_forward_hook(lambda _, __, x: x[::-1]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_speed_up_takes_effect(model_folder, name):
+    AttentionInterface.register("uniform", uniform_attention)
+    models = pair(model_folder("mistral"))
+    for model in models:
+        CHANGES[name](model)
+    compare(*models)
+
+
+def test_a_call_that_is_not_causal(model_folder):
+    assert not compare(*pair(model_folder()), batch() | {"is_causal": False})
+
+
+def test_a_second_derivative_is_refused(model_folder):
+    fast, _ = pair(model_folder())
+    with pytest.raises(anytune.InputError, match="create_graph"):
+        torch.autograd.grad(fast(**batch()).loss, list(fast.parameters()), create_graph=True)
+
+
+def test_own_layers_that_take_only_their_weights_dtype(model_folder, monkeypatch, capsys):
+    folder = model_folder("mixtral")
+    with pytest.raises(anytune.InputError, match="precision 'fp32' cannot be used with this model"):
+        anytune.speed_up(oracle.base_model(folder, torch.bfloat16), "fp32")
+    monkeypatch.setattr(precision, "_best_precision", lambda device: precision.Precision(torch.float32, ""))
+    anytune.speed_up(oracle.base_model(folder, torch.bfloat16), "auto").train()(**batch()).loss.backward()
+    assert "computes in its weights' dtype" in capsys.readouterr().err
+    anytune.speed_up(oracle.base_model(folder, torch.float16)).train()(**batch()).loss.backward()
+    assert "Use a GradScaler" in capsys.readouterr().err
+
+
+def test_peft_merges_into_a_loaded_gpt2(model_folder):
+    model, _ = anytune.load(model_folder("gpt2", **FAMILIES["gpt2"]), precision="fp32", device="cpu")
+    adapted, ids = with_lora(model, fan_in_fan_out=True).eval(), token_ids(1, 9)
+    expected = adapted(ids).logits
+    assert relative_error(adapted.merge_and_unload()(ids).logits, expected) < 1e-5

@@ -2,7 +2,7 @@
 
 import pytest
 from datasets import Dataset
-from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 import anytune
@@ -119,3 +119,11 @@ def test_a_full_fine_tune(model_folder, tmp_path, kind):
     fast.train()
     untouched.train()
     assert curves(fast) == pytest.approx(curves(untouched), rel=1e-4)
+
+
+def test_add_lora_on_a_bitsandbytes_base(model_folder, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(model_folder(), quantization_config=config, device_map={"": "cpu"})
+    trainer = trainer_for("Trainer", anytune.add_lora(model), tmp_path)
+    trainer.train()
+    assert_same_weights(oracle.adapted_model(model_folder(), tmp_path / "checkpoint-4"), model)

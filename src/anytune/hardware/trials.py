@@ -43,8 +43,10 @@ consulted: dict[str, str] = {}
 
 def attempt(trial: Callable[..., bool], *args: Any) -> Verdict:
     """Run a trial in this process, whatever the caller's gradient mode."""
+    # A checkpointed layer may be running, and would count the trial's saved tensors as its own.
+    own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), own_saving:
             return Verdict("" if trial(*args) else "its results differ from the reference's")
     except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
         of_the_moment = is_out_of_memory(error) or "busy or unavailable" in str(error)

@@ -6,13 +6,15 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
-from anytune.library.adapters import SavesAdapter, put_adapter
+from anytune.library.adapters import put_adapter
+from anytune.library.saving import SavesAdapter
 from anytune.models.loading import choose_storage, load_model
 from anytune.models.lora import check_fit
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
+from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE
 from anytune.runs.record import find_adapter
 
 
@@ -38,12 +40,12 @@ def load(
     with quiet_transformers():
         source = find_model(base, revision, trust_remote_code)
         tokenizer = source.tokenizer(folder if adapter is not None else None)
-        if adapter is not None:
+        if adapter is not None and not (folder / OTHER_WEIGHTS_FILE).exists():
             check_fit(source.skeleton(), adapter.lora, name)
         storage = choose_storage(source, record.torch_device, chosen.compute, nf4=quantize == "nf4")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)
     extend(model, SavesAdapter)
     if adapter is not None:
-        put_adapter(model, adapter, name)
+        put_adapter(model, adapter, folder)
     return model, tokenizer

@@ -20,6 +20,8 @@ from anytune.notices import notify_once
 from anytune.ops.head_loss import LogitTransform
 
 _CACHES = ("cache", "past_key_values", "cache_params")
+# These ask for nothing while they are off.
+_SWITCHES = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 # Arguments that the flat path honours, or that mean nothing to a decoder.
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "return_dict", "cache_position"),
@@ -61,26 +63,26 @@ class DecoderEntry:
         embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
         stream = self.compute.stream(embedding.weight.dtype, dtype, fused=False)
         if trains:
-            _tell_limits_of_own_layers(self, stream)
+            _tell_limits_of_own_layers(self, embedding.weight.dtype, dtype)
         if arguments.get("inputs_embeds") is not None:
             arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
         with self.compute.around_own_layers(embedding.weight.dtype, dtype, running_device(embedding)):
             return super().forward(**arguments)  # type: ignore[misc]
 
 
-def _tell_limits_of_own_layers(decoder: Any, stream: torch.dtype) -> None:
+def _tell_limits_of_own_layers(decoder: Any, embedded: torch.dtype, dtype: torch.dtype) -> None:
     if reason := why_attention_is_quadratic(decoder):
         notify_once(f"the model's own attention runs, and {reason}.")
-    if stream == torch.float16:
+    if dtype == torch.float16 and not decoder.compute.runs_in_fp32(embedded, dtype):
         notify_once("this model's own layers cannot scale their fp16 gradients. Use a GradScaler.")
 
 
 def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
     """The decoder's output, or as text, why this call needs the model's own layers."""
-    defaults = ("use_cache", "output_attentions", "output_hidden_states")
-    given = {name: getattr(decoder.config, name, None) for name in defaults}
+    given = {name: getattr(decoder.config, name, None) for name in _SWITCHES}
     given |= {name: value for name, value in arguments.items() if value is not None}
-    if asked := [name for name, x in given.items() if x is not None and x is not False and name not in _UNDERSTOOD]:
+    given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
+    if asked := [name for name in given if name not in _UNDERSTOOD]:
         return f"it asks for {asked[0]}"
     input_ids, x = given.get("input_ids"), given.get("inputs_embeds")
     tokens = x if input_ids is None else input_ids
@@ -137,8 +139,7 @@ class LossEntry:
             raise InputError(f"labels are {tuple(labels.shape)}, which is not the shape of the input.")
         if (count := arguments.get("num_items_in_batch")) is None and not (count := request.targets):
             notify_once("a batch has no target, so its loss is 0.")
-            count = 1
-        loss = request.total / (count.to(request.total.device) if isinstance(count, Tensor) else count)
+        loss = request.total / torch.as_tensor(count, device=request.total.device).clamp(min=1)
         output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
         wants_dict = self.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
         return output if wants_dict else output.to_tuple()

@@ -22,10 +22,11 @@ _FAMILIES = {
     "transformers.models.llama.modeling_llama.LlamaModel": Family("Llama"),
     "transformers.models.mistral.modeling_mistral.MistralModel": Family("Mistral", windowed=True),
 }
+_SILU = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
 
 def family_of(decoder: Any) -> Family | None:
-    return _FAMILIES.get(class_name(decoder))
+    return vars(decoder).get("family") or _FAMILIES.get(class_name(decoder))
 
 
 def why_not_fused(decoder: Any) -> str:
@@ -40,8 +41,9 @@ def why_not_fused(decoder: Any) -> str:
     return ""
 
 
-def mlp_fits(config: Any) -> bool:
-    return config.hidden_act in ("silu", "swish")
+def mlp_fits(layer: Any) -> bool:
+    is_own = type(layer.mlp).__module__ == type(layer).__module__
+    return is_own and class_name(layer.mlp.act_fn) in _SILU
 
 
 def layer_shape(decoder: Any) -> LayerShape:

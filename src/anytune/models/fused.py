@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anytune.hardware.samples import Samples, agree
 from anytune.hardware.trials import attempt
-from anytune.models.families import family_of, mlp_fits
+from anytune.models.families import family_of, mlp_fits, why_not_fused
 from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import flat_context
 from anytune.nn.compute import autocast_to
@@ -80,8 +80,7 @@ def _attention_half(layer: Any, x: Tensor, flat: FlatContext, window: int | None
 
 def _mlp_half(layer: Any, x: Tensor, flat: FlatContext) -> Tensor:
     mlp, norm = layer.mlp, layer.post_attention_layernorm
-    is_own = type(mlp).__module__ == type(layer).__module__
-    fits = is_own and mlp_fits(layer.self_attn.config) and not must_be_called(mlp.act_fn)
+    fits = mlp_fits(layer) and not must_be_called(mlp.act_fn)
     if fits and (parts := _read(norm, [*_gate_up(layer), mlp.down_proj], layer)):
         return mlp_half(x, parts[0], parts[1][:2], parts[1][2], flat.dtype)
     with autocast_to(x.device, _between_modules(x, flat)):
@@ -104,6 +103,10 @@ class _FlatLayer:
 
 
 class FlatDecoder:
+    @property
+    def attention_window(self: Any) -> int | None:
+        return self.family.window(self.config)
+
     def forward(self: Any, *args: Any, flat_batch: FlatBatch | None = None, **kwargs: Any) -> Any:
         """With `flat_batch`, the final hidden states of the positions that have a target."""
         if flat_batch is None:
@@ -124,7 +127,12 @@ class FlatDecoder:
             return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps).view(x.shape)
 
     def why_not_flat(self: Any, drops_padding: bool) -> str:
-        """Code that watches a layer, or a half, must see the shapes and calls that it expects."""
+        """The model may have changed since its trial, and hooks must see the shapes and calls that they expect."""
+        attention = self.config._attn_implementation
+        if attention not in ("eager", "sdpa", "flex_attention", self.tried_attention) and "flash" not in attention:
+            return f"its attention has been changed to {attention}"
+        if must_be_called(self.rotary_emb) or (drops_padding and has_hooks(self.norm, _SHARDERS)):
+            return "its rotary embedding or its last norm has a hook"
         for layer in self.layers:
             if _FlatLayer not in type(layer).__mro__:
                 return f"a layer has been replaced by a {class_name(layer)}"
@@ -134,7 +142,7 @@ class FlatDecoder:
                 return "a layer, its attention or its MLP has a hook or a forward of someone else's"
             if drops_padding and any(has_hooks(module, _SHARDERS) for module in layer.modules()):
                 return "a hook inside a layer would not see the padding"
-        return ""
+        return why_not_fused(self)
 
 
 def join_weights(decoder: Any) -> None:
@@ -157,7 +165,7 @@ def fuse(decoder: Any) -> str:
     for layer in decoder.layers:
         extend(layer, _FlatLayer)
     extend(decoder, FlatDecoder)
-    decoder.attention_window = window
+    decoder.family, decoder.tried_attention = family, decoder.config._attn_implementation
     return ""
 
 

@@ -1,5 +1,6 @@
 """Finds the linear layers of a transformers model, and puts them on our ops."""
 
+import re
 from typing import Any
 
 import torch
@@ -53,6 +54,9 @@ def features(module: Any) -> tuple[int, int]:
 def decoder_linears(model: Any) -> dict[str, nn.Module]:
     """The linear layers of the text decoder, which leaves out the head and any vision tower."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    # Mamba's mixers hand these layers' weights to their kernels, and never call the layers.
+    for mixer in [module for module in inside if re.search("Mamba.*Mixer", type(module).__name__)]:
+        inside -= {getattr(mixer, name, None) for name in ("x_proj", "dt_proj", "out_proj")}
     return {name: module for name, module in find_linears(model).items() if module in inside}
 
 
@@ -100,12 +104,12 @@ def matmul_dtype(decoder: Any) -> torch.dtype:
     return decoder.compute.dtype(stored, running_device(embedding))
 
 
-def bare_weights(model: Any) -> list[str]:
+def bare_weights(model: Any) -> dict[str, torch.dtype]:
     """The decoder's modules that hold matrices outside any linear layer or embedding, as experts and routers do."""
-    return [
-        name
+    return {
+        name: parameter.dtype
         for name, module in model.get_decoder().named_modules()
-        if not isinstance(module, (AdaptableLinear, nn.Embedding))
-        and ".lora_" not in name
-        and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
-    ]
+        if not isinstance(module, (AdaptableLinear, nn.Embedding)) and ".lora_" not in name
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim > 1
+    }

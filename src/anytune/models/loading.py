@@ -1,4 +1,4 @@
-"""Loads a model tensor by tensor, with our linear layers in place of its own.
+"""Loads a model tensor by tensor, and puts its linear layers on our ops.
 
 transformers knows each family's checkpoint names, so it drives the loading. A quantiser in its public
 registry hands us each linear weight as it is read, and only that weight's stored form is kept.
@@ -17,16 +17,18 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
+from anytune.hardware.trials import attempt
 from anytune.models.checkpoint import lazy_tensors, weight_files
 from anytune.models.families import why_not_fused
 from anytune.models.fused import join_weights
 from anytune.models.linears import adopt_model, decoder_linears, features, find_linears, is_transposed
 from anytune.models.overflow import widen_if_probe_overflows
+from anytune.models.own_layers import runs
 from anytune.models.source import ModelSource
 from anytune.nn.compute import Compute
-from anytune.nn.linear import Linear, NF4Linear
+from anytune.nn.linear import NF4Linear
 from anytune.notices import count, notify
-from anytune.ops.nf4 import nf4_quantize
+from anytune.ops.nf4 import NF4Weight, nf4_quantize
 
 _METHOD = "anytune"
 
@@ -41,13 +43,13 @@ class Storage:
     # A 16-bit dtype for the weights that it holds exactly, when compute is fp32.
     narrow: torch.dtype | None = None
 
-    def store(self, weight: Tensor, transposed: bool) -> Linear:
+    def store(self, weight: Tensor, transposed: bool) -> Tensor | NF4Weight:
         weight = weight.to(self.device)
         if self.nf4:
-            return NF4Linear(nf4_quantize(weight.T if transposed else weight))
+            return nf4_quantize(weight.T if transposed else weight)
         if self.narrow and torch.equal((narrowed := weight.to(self.narrow)).to(weight.dtype), weight):
-            return Linear(narrowed, transposed=transposed)
-        return Linear(weight.to(self.compute), transposed=transposed)
+            return narrowed
+        return weight.to(self.compute)
 
 
 def choose_storage(source: ModelSource, device: torch.device, compute: torch.dtype, nf4: bool) -> Storage:
@@ -79,7 +81,7 @@ class _Storer(HfQuantizer, ConversionOps):
         # A tied weight must reach transformers whole, to be shared.
         self.waiting = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
         self.waiting = {name: module for name, module in self.waiting.items() if name not in tied}
-        self.stored: dict[nn.Module, Linear] = {}
+        self.stored: dict[nn.Module, Tensor | NF4Weight] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -133,11 +135,13 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
-    _swap_in_linears(model, storer.stored)
+    placed = _put_weights(model, storer.stored)
     adopt_model(model, Compute(storage.compute, may_widen, reference))
-    _place_the_rest(model, read_as, storage, set(storer.stored.values()))
+    _place_the_rest(model, read_as, storage, placed)
     if not why_not_fused(model.get_decoder()):
         join_weights(model.get_decoder())
+    elif storage.nf4:
+        _check_runs_in_nf4(source, model.eval())
     model.config.name_or_path = model.name_or_path = source.name
     model.config._commit_hash = source.commit
     if file := source.file("generation_config.json"):
@@ -158,16 +162,24 @@ def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list
         notify(f"the model has no use for {count(len(unused), 'tensor')} of its checkpoint, such as '{unused[0]}'.")
 
 
-def _swap_in_linears(model: Any, stored: dict[nn.Module, Linear]) -> None:
+def _put_weights(model: Any, stored: dict[nn.Module, Tensor | NF4Weight]) -> set[Tensor]:
+    """Returns the parameters that now hold them."""
     modules: dict[str, Any] = find_linears(model)
     for name, module in modules.items():
-        if module in stored:
-            stored[module].bias = module.bias
-            model.set_submodule(name, stored[module])
+        if isinstance(weight := stored.get(module), NF4Weight):
+            model.set_submodule(name, NF4Linear(weight, module.bias))
+        elif weight is not None:
+            module.weight = nn.Parameter(weight, requires_grad=False)
+    return {model.get_submodule(name).weight for name, module in modules.items() if module in stored}
 
 
-def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, stored: set[Linear]) -> None:
-    done = {linear.weight for linear in stored}
+def _check_runs_in_nf4(source: ModelSource, model: Any) -> None:
+    """A model's own code may read a weight instead of calling its layer, and would find the packed bytes."""
+    if failure := attempt(runs, model).failure:
+        raise InputError(f"Model '{source.name}' does not run on NF4 weights: {failure}. Leave out quantize.")
+
+
+def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, done: set[Tensor]) -> None:
     keep_fp32 = set(model._keep_in_fp32_modules_strict or ())
     if storage.compute == torch.float16:
         keep_fp32 |= set(model._keep_in_fp32_modules or ())

@@ -61,7 +61,7 @@ def prepare_network(model: Any) -> Network:
     decoder = model.get_decoder()
     layers_reason = why_not_fused(decoder) or fuse(decoder)
     if not layers_reason:
-        if not mlp_fits(decoder.config):
+        if not mlp_fits(decoder.layers[0]):
             layers_reason = f"the MLP runs its own code, since its activation is {decoder.config.hidden_act}"
         return Network(model, "flat", LogitTransform(), layers_reason, "", "")
 

@@ -54,6 +54,12 @@ def probe_batch(model: Any, *lengths: int) -> FlatBatch:
     return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])
 
 
+def runs(model: Any) -> bool:
+    """A trial that fails only by raising."""
+    model(input_ids=probe_batch(model, 4).input_ids[None], use_cache=False)
+    return True
+
+
 @torch.no_grad()
 def read_logit_transform(model: Any) -> LogitTransform:
     """The scale and soft cap that the model puts on its head's output, measured since configs name them variously."""

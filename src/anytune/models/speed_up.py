@@ -15,7 +15,7 @@ from anytune.hardware.trials import attempt
 from anytune.models import own_layers
 from anytune.models.entry import DecoderEntry, LossEntry
 from anytune.models.families import why_not_fused
-from anytune.models.fused import fuse
+from anytune.models.fused import FlatDecoder, fuse
 from anytune.models.linears import adopt_model, bare_weights, compute_of
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import extend, running_device
@@ -23,8 +23,13 @@ from anytune.notices import notify
 from anytune.ops.head_loss import LogitTransform
 
 
+def without_compile(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
+    model = without_compile(model)
     inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
     if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise InputError(
@@ -48,17 +53,42 @@ def speed_up(model: Any, precision: str | None) -> None:
             )
         compute.precision, compute.may_widen = chosen.compute, chosen.may_widen and not is_flash
     adopt_model(model, compute)
-    compute.scales_gradients, compute.own_layers_take_fp32 = True, not is_flash and not bare_weights(model)
-    if isinstance(decoder, DecoderEntry):
-        return
+    compute.scales_gradients = True
+    compute.own_layers_take_fp32 = not is_flash and set(bare_weights(model).values()) <= {torch.float32}
+    is_first_call = not isinstance(decoder, DecoderEntry)
     reuse_freed_memory(device)
     with _evaluating(model), autocast_to(device.torch_device, None):
-        if not compute.reference and (reason := why_not_fused(decoder) or fuse(decoder)):
+        if is_first_call and not compute.reference and (reason := why_not_fused(decoder) or fuse(decoder)):
             notify(f"the model's own layers run, with anytune's linear layers: {reason}.")
         extend(decoder, DecoderEntry)
-        if model.get_output_embeddings() is not None and model.can_generate():
+        if not isinstance(decoder, FlatDecoder):
+            _settle_for_what_runs(model, precision)
+        if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)
+
+
+def is_causal_lm(model: Any) -> bool:
+    return model.get_output_embeddings() is not None and model.can_generate()
+
+
+def _settle_for_what_runs(model: Any, request: str | None) -> None:
+    """A model's own code may insist that activations have its weights' dtype."""
+    compute = compute_of(model)
+    asked = compute.precision, compute.own_layers_take_fp32
+    if not (failure := attempt(own_layers.runs, model).failure):
+        return
+    compute.own_layers_take_fp32 = False
+    if not attempt(own_layers.runs, model).failure:
+        return
+    compute.precision = None
+    if request is None or attempt(own_layers.runs, model).failure:
+        # It is not the dtypes that fail, so the caller's own call will show what does.
+        compute.precision, compute.own_layers_take_fp32 = asked
+    elif request == "auto":
+        notify(f"the model computes in its weights' dtype, since its own layers take no other: {failure}.")
+    else:
+        raise InputError(f"precision '{request}' cannot be used with this model: {failure}. Load it in that dtype.")
 
 
 def _fusable_head(model: Any) -> LogitTransform | None:

@@ -1,7 +1,8 @@
 """How one model computes. Its modules share one `Compute`, and tell the ops which dtype to use."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.ops.fp16_scale import is_scaled
+
+_in_own_layers = ContextVar("in_own_layers", default=False)
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Compute:
     # which a model's own layers may not accept.
     scales_gradients: bool = False
     own_layers_take_fp32: bool = True
+    # The dtype of the caller's autocast, while that is turned off around a model's own layers.
+    _from_autocast: torch.dtype | None = None
 
     @contextmanager
     def switched_to(self, precision: torch.dtype) -> Iterator[None]:
@@ -37,22 +42,34 @@ class Compute:
         """What matmuls compute in, for weights that are stored as given."""
         if self.precision is not None:
             return self.precision
-        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored
+        if torch.is_autocast_enabled(device.type):
+            return torch.get_autocast_dtype(device.type)
+        # Checkpointing runs layers again during backward.
+        is_inside = _in_own_layers.get() or torch._C._current_graph_task_id() != -1
+        return self._from_autocast if self._from_autocast and is_inside else stored
 
     def stream(self, embedded: torch.dtype, dtype: torch.dtype, fused: bool) -> torch.dtype:
         """The dtype of the residual stream. As under autocast, an fp32 embedding keeps it in fp32."""
         scales = self.scales_gradients and torch.is_grad_enabled() and (fused or self.own_layers_take_fp32)
         return torch.float32 if embedded == torch.float32 or (scales and dtype == torch.float16) else dtype
 
-    def around_own_layers(
-        self, embedded: torch.dtype, dtype: torch.dtype, device: torch.device
-    ) -> AbstractContextManager[Any]:
-        """Autocast is on only where a model's own code meets tensors of two dtypes."""
-        if self.precision is None and torch.is_autocast_enabled(device.type):
-            return nullcontext()
+    def runs_in_fp32(self, embedded: torch.dtype, dtype: torch.dtype) -> bool:
+        """Whether a model's own code, between our linear layers, sees nothing but fp32."""
         stream = self.stream(embedded, dtype, fused=False)
-        all_fp32 = dtype == torch.float32 or (is_scaled(stream, dtype) and self.own_layers_take_fp32)
-        return autocast_to(device, None if all_fp32 or embedded == dtype else dtype)
+        return dtype == torch.float32 or (is_scaled(stream, dtype) and self.own_layers_take_fp32)
+
+    @contextmanager
+    def around_own_layers(self, embedded: torch.dtype, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+        """Autocast is on only where the caller wants it, or a model's own code meets tensors of two dtypes."""
+        follows_autocast = self.precision is None and torch.is_autocast_enabled(device.type)
+        is_off = self.runs_in_fp32(embedded, dtype) or (embedded == dtype and not follows_autocast)
+        self._from_autocast = dtype if follows_autocast else None
+        token = _in_own_layers.set(True)
+        try:
+            with autocast_to(device, None if is_off else dtype):
+                yield
+        finally:
+            _in_own_layers.reset(token)
 
 
 def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:

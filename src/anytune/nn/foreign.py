@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anytune.nn.instances import class_name, must_be_called
 from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.notices import notify_once
 from anytune.ops.projection import Adapter, Projection
 
 
@@ -58,7 +59,10 @@ def _peft_projection(layer: Any) -> Projection | None:
     """None for whatever is more than one plain LoRA adapter, such as DoRA."""
     if not isinstance(layer.base_layer, AdaptableLinear) or (base := projection_of(layer.base_layer)) is None:
         return None
-    if base.adapter is not None or (layer.merged and layer.disable_adapters):
+    if base.adapter is not None:
+        notify_once("PEFT's adapter lies on top of one of anytune's, and PEFT saves only its own.")
+        return None
+    if layer.merged and layer.disable_adapters:
         return None
     active = [name for name in layer.active_adapters if name in layer.lora_A]
     if layer.merged or layer.disable_adapters or not active:

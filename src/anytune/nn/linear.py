@@ -86,21 +86,14 @@ class AdaptableLinear(FastLinear):
         return Projection(self.base_weight(), self.bias, adapter)
 
 
-class Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]
-    def __init__(self, weight: Tensor, transposed: bool = False) -> None:
-        nn.Module.__init__(self)
-        self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
-        self.transposed = transposed
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.register_parameter("bias", None)
-
-
-class NF4Linear(Linear):
+class NF4Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]
     scales: Tensor
     group_scale_bits: Tensor
 
-    def __init__(self, weight: NF4Weight) -> None:
-        super().__init__(weight.packed)
+    def __init__(self, weight: NF4Weight, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(weight.packed, requires_grad=False)
+        self.register_parameter("bias", bias)
         self.out_features, self.in_features = weight.shape
         self.offset = weight.offset
         self.register_buffer("scales", weight.scales)
@@ -115,7 +108,7 @@ class NF4Linear(Linear):
         return NF4Weight(self.weight, self.scales, self.group_scale_bits.view(torch.float32), self.offset, shape)
 
 
-def join_storage(linears: list[Linear]) -> None:
+def join_storage(linears: list[AdaptableLinear]) -> None:
     """Lay dense weights side by side in one storage that the modules view, so that joining them is free."""
     weights = [linear.weight for linear in linears]
     if len({weight.dtype for weight in weights}) == 1 and weights[0].is_floating_point():

@@ -124,6 +124,8 @@ def lora_linear(
     dropout: float = 0.0,
 ) -> Tensor:
     """`x @ weight.T + bias + scale * dropout(x) @ a.T @ b.T`. Pass a `dropout` of 0 outside training."""
+    if isinstance(scale, Tensor):
+        raise InputError("scale is a tensor, but should be a number: it gets no gradient.")
     if not 0 <= dropout < 1:
         raise InputError(f"dropout is {dropout}, but should be at least 0 and below 1.")
     out, inner, rank = len(weight), x.shape[-1], len(a)

@@ -20,6 +20,8 @@ from anytune.runs import atomic
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+# Weights that changed beside the adapter. Only the library writes and reads them.
+OTHER_WEIGHTS_FILE = "other_trained_weights.safetensors"
 
 _PREFIX = "base_model.model."
 _QUANTIZE_KEY = "anytune_quantize"
@@ -97,6 +99,20 @@ def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
     # The config comes last: a folder that has one has a whole adapter.
     atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata=metadata))
     atomic.write_json(folder / CONFIG_FILE, config)
+
+
+def read_other_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load((folder / OTHER_WEIGHTS_FILE).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"'{folder / OTHER_WEIGHTS_FILE}' cannot be read: {first_line(error)}.") from error
+
+
+def refuse_other_weights(folder: Path) -> None:
+    if (folder / OTHER_WEIGHTS_FILE).exists():
+        raise InputError(f"Adapter '{folder}' needs its {OTHER_WEIGHTS_FILE}, which only anytune.load reads.")
 
 
 def read_adapter(folder: Path) -> StoredAdapter:

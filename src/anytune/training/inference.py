@@ -23,6 +23,7 @@ from anytune.models.overflow import may_widen, widen
 from anytune.models.source import find_model
 from anytune.notices import count, notify
 from anytune.recipe.files import make_recipe, read_yaml
+from anytune.runs.adapter_files import refuse_other_weights
 from anytune.runs.folder import RECIPE_FILE
 from anytune.runs.record import find_adapter, read_record
 from anytune.training.evaluation import mean_loss
@@ -38,6 +39,7 @@ class Trained:
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
         self.name, folder = name, Path(name).expanduser()
+        refuse_other_weights(folder)
         self.adapter = find_adapter(folder)
         values: dict[str, Any] = {"model": name}
         if self.adapter is not None:

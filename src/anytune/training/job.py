@@ -25,7 +25,14 @@ from anytune.models.source import ModelSource, find_model
 from anytune.notices import count, notify, say
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
-from anytune.runs.adapter_files import StoredAdapter, read_adapter, short_targets, usual_rank_and_alpha, write_adapter
+from anytune.runs.adapter_files import (
+    StoredAdapter,
+    read_adapter,
+    refuse_other_weights,
+    short_targets,
+    usual_rank_and_alpha,
+    write_adapter,
+)
 from anytune.runs.folder import RunFolder, check_usable
 from anytune.runs.result import Run
 from anytune.training import plan as plans
@@ -74,6 +81,7 @@ def check(recipe: Recipe) -> Job:
         start = new_lora(skeleton, resolve_targets(skeleton, recipe.targets), recipe.rank, recipe.alpha, recipe.seed)
     else:
         folder = Path(recipe.init_adapter).expanduser()
+        refuse_other_weights(folder)
         stored = read_adapter(folder)
         start = stored.lora
         check_fit(skeleton, start, recipe.init_adapter)

@@ -1,7 +1,7 @@
 """Sets up this checkout in .venv, then runs something there. It needs only Python.
 
 python start.py demo     any anytune command, with its flags
-python start.py test     the tests; further arguments go to pytest
+python start.py test     the quick tests, in parallel; or with further arguments, pytest with those
 python start.py lint     ruff, mypy and import-linter
 """
 
@@ -18,6 +18,7 @@ PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
 TORCH = "torch==2.13.0"
 # What that torch's GPU builds bring. Tests need it beside a CPU build too, for its interpreter and compiler.
 TRITON = "triton==3.7.*; sys_platform == 'linux'"
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4")
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 
@@ -46,7 +47,7 @@ def main(arguments: list[str]) -> int:
         return run([PYTHON, "-m", "anytune", *arguments])
     install(TORCH, TRITON, "--editable", ".[test,lint]")
     if arguments[0] == "test":
-        return run([PYTHON, "-m", "pytest", *arguments[1:]], ROOT)
+        return run([PYTHON, "-m", "pytest", *(arguments[1:] or IN_PARALLEL)], ROOT)
     return max(run([PROGRAMS / program, *flags], ROOT) for program, *flags in LINTERS)
 
 

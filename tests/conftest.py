@@ -1,6 +1,11 @@
 import functools
 import os
 
+# Tiny models gain nothing from threads, and threads that wait by spinning starve the other workers.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
@@ -53,6 +58,14 @@ def _quick_trials(request, monkeypatch, tmp_path_factory):
     yield
     child.dismiss_child()
     forget_choices()
+
+
+@pytest.fixture
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def load(
     `model` is a Hub id or a folder. A run or an adapter folder gives its base with the adapter on it, quantised
     as it was in training unless `quantize` says otherwise. The keywords are the recipe's.
     """
-    from anytune.library import models
+    from anytune.toolkit import models
 
     return models.load(os.fspath(model), revision, quantize, precision, str(device), kernels, trust_remote_code)
 
@@ -88,7 +88,7 @@ def add_lora(
 
     Its `save_pretrained` then writes the adapter. Without `seed`, the start follows `torch.manual_seed`.
     """
-    from anytune.library import adapters
+    from anytune.toolkit import adapters
 
     adapters.add_lora(model, rank, alpha, dropout, targets, init_adapter, seed)
     return model
@@ -96,14 +96,14 @@ def add_lora(
 
 def save_adapter(model: Any, path: _Path) -> None:
     """Write the model's adapter to a folder that `PeftModel.from_pretrained` loads."""
-    from anytune.library import saving
+    from anytune.toolkit import saving
 
     saving.save_adapter(model, path)
 
 
 def load_adapter(model: _Model, path: _Path) -> _Model:
     """Put the adapter of a run or a PEFT folder on a model, trainable, in place of any that it has."""
-    from anytune.library import adapters
+    from anytune.toolkit import adapters
 
     adapters.load_adapter(model, path)
     return model

@@ -26,11 +26,11 @@ def test_the_precision_of_every_profile():
 @pytest.mark.parametrize(
     ("features", "expected"),
     [
-        ({"avx512_f", "onednn"}, "fp32"),
-        ({"avx512_f", "avx512_bf16", "onednn"}, "bf16"),
-        ({"amx_bf16", "onednn"}, "bf16"),
-        ({"neon", "bf16", "onednn"}, "bf16"),
-        ({"neon", "bf16"}, "fp32"),
+        (["avx512_f", "onednn"], "fp32"),
+        (["avx512_f", "avx512_bf16", "onednn"], "bf16"),
+        (["amx_bf16", "onednn"], "bf16"),
+        (["neon", "bf16", "onednn"], "bf16"),
+        (["neon", "bf16"], "fp32"),
     ],
     ids=str,
 )

@@ -54,7 +54,7 @@ def widened(value):
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda x: f"{x[0]}-{str(x[1])[6:]}")
-def bench(request, device):
+def bench(request, device, several_threads):
     package, dtype = request.param
     if package == "triton" and device.type == "cpu":
         if "TRITON_INTERPRET" not in os.environ:

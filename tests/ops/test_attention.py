@@ -43,7 +43,7 @@ def check(function, scoring, device=CPU, dtype=torch.float32, shape=(6, 2, 16)):
 @pytest.mark.parametrize("shape", [(4, 4, 64), (6, 2, 22), (3, 1, 136)], ids=str)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
-def test_output_and_gradients(device, function, dtype, shape, window, monkeypatch):
+def test_output_and_gradients(device, function, dtype, shape, window, monkeypatch, several_threads):
     skip_unless_supported(device, dtype)
     monkeypatch.setattr(plain, "_TILE", 64)
     check(function, Scoring(0.2, window), device, dtype, shape)

@@ -12,8 +12,8 @@ from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
 from anytune.ops.attend import choice
 from tests import oracle, stand_ins
-from tests.library.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.tiny import relative_error
+from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 
 MI250X = {"name": "AMD Instinct MI250X", "capability": (9, 0), "gcn": "gfx90a:sramecc+:xnack-", "warp_size": 64}
 

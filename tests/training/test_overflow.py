@@ -11,8 +11,8 @@ from anytune.hardware import precision
 from anytune.hardware.selection import named_device
 from anytune.nn.linear import AdaptableLinear
 from tests import oracle, tiny
-from tests.library.common import assert_same_gradients
 from tests.parity.compare import prepare
+from tests.toolkit.common import assert_same_gradients
 
 RARE = "\x07"
 

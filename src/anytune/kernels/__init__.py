@@ -31,7 +31,7 @@ def backend_for(device: Device, dtype: torch.dtype) -> str:
 def kernels_for(device: Device, dtype: torch.dtype) -> ModuleType:
     """The package of kernels for a device, imported on first use since Triton or a compiler may be absent."""
     if backend_for(device, dtype) == "C":
-        importlib.import_module("anytune.kernels.cpu.build").library(dtype)
+        importlib.import_module("anytune.kernels.cpu.build").built_kernels(dtype)
         return importlib.import_module("anytune.kernels.cpu")
     return triton_kernels(device)
 

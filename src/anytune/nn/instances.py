@@ -88,5 +88,7 @@ def must_be_called(module: nn.Module) -> bool:
 
 def running_device(module: Any) -> torch.device:
     """Where a module computes, which for an offloaded one is not where its weights are."""
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-    return next(module.parameters()).device if device is None else torch.device(device)
+    if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
+        return torch.device(device)
+    # DataParallel's replicas have weights but no parameters.
+    return module.weight.device if hasattr(module, "weight") else next(module.parameters()).device

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from anytune.kernels.cpu.build import library
+from anytune.kernels.cpu.build import built_kernels
 
 NAME = "C"
 
@@ -18,7 +18,7 @@ def _call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> 
             return ctypes.c_float(value)
         return ctypes.c_void_p(None if value is None else value.data_ptr())
 
-    return getattr(library(dtype), name)(*map(convert, (torch.get_num_threads(), *args)))
+    return getattr(built_kernels(dtype), name)(*map(convert, (torch.get_num_threads(), *args)))
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

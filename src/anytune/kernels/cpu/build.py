@@ -20,7 +20,7 @@ _ELEMENT = {torch.float32: "-DELEMENT_FP32", torch.bfloat16: "-DELEMENT_BF16"}
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp")
 
 
-def library(dtype: torch.dtype) -> ctypes.CDLL:
+def built_kernels(dtype: torch.dtype) -> ctypes.CDLL:
     """The kernels for one element type."""
     result = _load(dtype)
     if isinstance(result, str):

@@ -16,9 +16,9 @@ from transformers import (
 import anytune
 from anytune.hardware import precision
 from tests import oracle, tiny
-from tests.library.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.parity.test_own_layers import FAMILIES
 from tests.tiny import own_code_calls, relative_error
+from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 
 
 def with_lora(base, **options):
@@ -353,3 +353,20 @@ def test_peft_merges_into_a_loaded_gpt2(model_folder):
     adapted, ids = with_lora(model, fan_in_fan_out=True).eval(), token_ids(1, 9)
     expected = adapted(ids).logits
     assert relative_error(adapted.merge_and_unload()(ids).logits, expected) < 1e-5
+
+
+def replica_of(module):
+    """As DataParallel makes one, which it cannot do on a CPU: the weights are plain tensors on the graph."""
+    replica = module._replicate_for_data_parallel()
+    replica._modules = {name: replica_of(child) for name, child in module._modules.items()}
+    for name, parameter in module._parameters.items():
+        setattr(replica, name, None if parameter is None else parameter * 2)
+    return replica
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+def test_a_data_parallel_replica_reads_its_own_weights(model_folder, lora):
+    fast, untouched = pair(model_folder(), lora)
+    for model in (fast, untouched):
+        replica_of(model)(**batch()).loss.backward()
+    assert_same_gradients(fast, untouched, 1e-3)

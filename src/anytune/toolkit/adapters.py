@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.library.saving import SavesAdapter
 from anytune.models.linears import quantization_of
 from anytune.models.lora import Lora, attach, attached_lora, check_fit, new_lora, resolve_targets
 from anytune.models.speed_up import is_causal_lm, speed_up, transformers_model
@@ -18,6 +17,7 @@ from anytune.nn.instances import extend
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify_once
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, read_other_weights
+from anytune.toolkit.saving import SavesAdapter
 
 
 def add_lora(

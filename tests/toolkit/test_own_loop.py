@@ -10,7 +10,7 @@ import anytune
 from anytune.hardware.precision import DTYPES
 from anytune.ops.projection import Joined
 from tests import oracle, tiny
-from tests.library.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids
+from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids
 
 pytestmark = pytest.mark.any_device
 

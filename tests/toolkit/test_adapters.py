@@ -6,9 +6,9 @@ from peft import LoraConfig, get_peft_model
 
 import anytune
 from tests import oracle
-from tests.library.common import batch, token_ids
 from tests.parity.test_own_layers import FAMILIES
 from tests.tiny import relative_error
+from tests.toolkit.common import batch, token_ids
 
 IDS = token_ids(2, 9)
 

@@ -6,8 +6,6 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
-from anytune.library.adapters import put_adapter
-from anytune.library.saving import SavesAdapter
 from anytune.models.loading import choose_storage, load_model
 from anytune.models.lora import check_fit
 from anytune.models.quiet import quiet_transformers
@@ -16,6 +14,8 @@ from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE
 from anytune.runs.record import find_adapter
+from anytune.toolkit.adapters import put_adapter
+from anytune.toolkit.saving import SavesAdapter
 
 
 def load(

@@ -39,6 +39,9 @@ def test_each_verdict_is_reached_once_and_in_a_child(ask):
         for outcome, reason in expected.items():
             failure = ask(outcome)
             assert reason in failure and failure.endswith(suffix) if reason else not failure
+            assert ask(outcome) == failure
+        # As in a later start.
+        trials._saved_by_this_process.clear()
     assert len(ask.processes()) == 4 and os.getpid() not in ask.processes()
     assert ask.processes()[0] == ask.processes()[1]
 

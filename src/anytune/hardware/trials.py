@@ -39,6 +39,7 @@ class Verdict:
 
 # Every trial that this process has asked for, by its title.
 consulted: dict[str, str] = {}
+_saved_by_this_process: set[Path] = set()
 
 
 def attempt(trial: Callable[..., bool], *args: Any) -> Verdict:
@@ -62,7 +63,8 @@ def verdict(title: str, trial: Callable[..., bool], device: torch.device, *args:
     file = cache_folder() / "trials" / _identity(device) / f"{key}.json"
     try:
         failure = json.loads(file.read_bytes())["failure"]
-        failure += " (a saved verdict; 'anytune doctor' tries again)" if failure else ""
+        if failure and file not in _saved_by_this_process:
+            failure += " (a saved verdict; 'anytune doctor' tries again)"
     except (OSError, ValueError, KeyError, TypeError):
         result = _try_apart(trial, device, *args)
         failure = result.failure
@@ -104,6 +106,7 @@ def _save(file: Path, content: dict[str, str]) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(json.dumps(content), encoding="ascii")
         partial.replace(file)
+        _saved_by_this_process.add(file)
     except OSError as error:
         notify_once(f"verdicts cannot be saved in '{cache_folder()}' ({error.strerror}), so each start tries again.")
 

@@ -43,7 +43,7 @@ def _acts_as_linear(module: Any) -> bool:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    return module.transposed if isinstance(module, AdaptableLinear) else isinstance(module, Conv1D)
+    return isinstance(module, Conv1D)
 
 
 def features(module: Any) -> tuple[int, int]:
@@ -64,9 +64,8 @@ def adopt(root: nn.Module, compute: Compute) -> None:
     """Make the linear layers and layer norms under `root` follow `compute`. Their parameters stay as they are."""
     module: Any
     for module in find_linears(root).values():
-        transposed = is_transposed(module)
         extend(module, FourBitLinear if is_bitsandbytes_4bit(module) else AdaptableLinear)
-        module.transposed, module.compute = transposed, compute
+        module.transposed, module.compute = is_transposed(module), compute
     for module in root.modules():
         if is_peft_lora(module):
             extend(module, PeftLinear)

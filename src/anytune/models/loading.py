@@ -52,10 +52,12 @@ class Storage:
         return weight.to(self.compute)
 
 
-def choose_storage(source: ModelSource, device: torch.device, compute: torch.dtype, nf4: bool) -> Storage:
+def choose_storage(
+    source: ModelSource, skeleton: Any, device: torch.device, compute: torch.dtype, nf4: bool
+) -> Storage:
     """For training: widening a weight for each matmul costs little over a whole batch."""
     # A model's own layers are not offered it, since some take their compute dtype from a weight.
-    widens = not why_not_fused(source.skeleton().get_decoder())
+    widens = not why_not_fused(skeleton.get_decoder())
     is_narrower = compute == torch.float32 and source.checkpoint_dtype != torch.float32
     return Storage(device, compute, nf4, source.checkpoint_dtype if widens and is_narrower else None)
 

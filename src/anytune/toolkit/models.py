@@ -39,10 +39,10 @@ def load(
         base, revision, quantize = adapter.base_model, revision or adapter.revision, quantize or adapter.quantize
     with quiet_transformers():
         source = find_model(base, revision, trust_remote_code)
-        tokenizer = source.tokenizer(folder if adapter is not None else None)
+        skeleton, tokenizer = source.skeleton(), source.tokenizer(folder if adapter is not None else None)
         if adapter is not None and not (folder / OTHER_WEIGHTS_FILE).exists():
-            check_fit(source.skeleton(), adapter.lora, name)
-        storage = choose_storage(source, record.torch_device, chosen.compute, nf4=quantize == "nf4")
+            check_fit(skeleton, adapter.lora, name)
+        storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, nf4=quantize == "nf4")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)
     extend(model, SavesAdapter)

@@ -106,7 +106,8 @@ def check(recipe: Recipe) -> Job:
 def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     """Load the model, adapt it and decide how it will run."""
     recipe = job.recipe
-    storage = choose_storage(job.source, job.device.torch_device, job.precision.compute, recipe.quantize == "nf4")
+    nf4 = recipe.quantize == "nf4"
+    storage = choose_storage(job.source, job.skeleton, job.device.torch_device, job.precision.compute, nf4)
     model = load_model(job.source, storage, job.precision.may_widen, reference=recipe.kernels == "reference")
     reuse_freed_memory(job.device)
     if job.stored is not None:

@@ -19,7 +19,7 @@ from anytune.hardware import child, trials
 from anytune.hardware.device import describe
 from anytune.hardware.selection import choose_device
 from anytune.kernels import KernelUnavailableError
-from anytune.ops import dispatch
+from anytune.ops import dispatch, matmul
 from anytune.ops.attend import choice
 from tests import tiny
 
@@ -41,7 +41,7 @@ def device(pytestconfig):
 
 
 def forget_choices():
-    for cached in (dispatch._chosen, choice._chosen, describe, trials._identity):
+    for cached in (dispatch._chosen, choice._chosen, matmul._is_own, describe, trials._identity):
         cached.cache_clear()
 
 
@@ -118,7 +118,7 @@ def use_kernels(monkeypatch, device):
             pytest.skip("this stands in for the kernels of a machine without a GPU")
         triton = name == "triton" and pytest.importorskip("anytune.kernels.triton", exc_type=ImportError)
         monkeypatch.setattr(dispatch, "kernels_for", (lambda device, dtype: triton) if triton else absent)
-        monkeypatch.setattr(choice, "kernels_for", absent)
+        monkeypatch.setattr("anytune.kernels.kernels_for", absent)
         forget_choices()
 
     return use

@@ -72,10 +72,13 @@ def mean_loss(model, examples):
     return total / sum(label != -100 for example in examples for label in example.labels[1:])
 
 
-def textbook_attention(q, k, v, lengths, scale, window=None, cap=None):
-    row = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    sees = (row[:, None] == row) & (distance >= 0) & (distance < (window or len(q)))
+def textbook_attention(q, k, v, lengths, scale, window=None, cap=None, key_lengths=None):
+    """With `key_lengths`, a row's queries are its last tokens, as in flash attention."""
+    sizes = [torch.tensor(x) for x in (lengths, key_lengths or lengths)]
+    query_row, key_row = (torch.arange(len(lengths)).repeat_interleave(x) for x in sizes)
+    own_key = torch.arange(len(q)) + (sizes[1] - sizes[0]).cumsum(0)[query_row]
+    distance = own_key[:, None] - torch.arange(len(k))
+    sees = (query_row[:, None] == key_row) & (distance >= 0) & (distance < (window or len(k)))
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
     scores = torch.tanh(scores / cap) * cap if cap else scores

@@ -52,9 +52,10 @@ def flash_kernel(monkeypatch):
         handed.extend({q.dtype, k.dtype, v.dtype})
         if not q.dtype == k.dtype == v.dtype or q.element_size() != 2:
             raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-        assert cu_q.dtype == torch.int32 and torch.equal(cu_q, cu_k) and max_q == max_k == cu_q.diff().max()
+        assert cu_q.dtype == cu_k.dtype == torch.int32 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         assert window_size[1] == 0
-        return textbook_attention(q, k, v, cu_q.diff().tolist(), scale, window_size[0] + 1), None, None
+        queries, keys = cu_q.diff().tolist(), cu_k.diff().tolist()
+        return textbook_attention(q, k, v, queries, scale, window_size[0] + 1, key_lengths=keys), None, None
 
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     return handed

@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from anytune.data.encoder import Example
 from anytune.hardware.device import describe
 
 WORDS = ("the", "ship", "sails", "north", "and", "gulls", "follow", "over", "cold", "grey", "water", "at", "dawn")
@@ -120,3 +121,19 @@ def own_code_calls(model, *endings):
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         yield calls
+
+
+def random_tree(draw):
+    """Rows that start with any part of an earlier row: forks, continuations, prefixes and copies.
+
+    Each has its own targets, which may be shared tokens.
+    """
+    rows = []
+    for _ in range(draw.randint(2, 9)):
+        parent = draw.choice(rows).input_ids if rows and draw.random() < 0.85 else []
+        tokens = parent[: draw.choice([len(parent), draw.randint(0, len(parent))])]
+        tokens += draw.choices(range(VOCABULARY), k=max(draw.choice([0, 1, 3, 11, 24]), 2 - len(tokens)))
+        share, surely = draw.choice([0, 0.3, 1]), draw.randrange(1, len(tokens))
+        labels = [token if draw.random() < share or i == surely else -100 for i, token in enumerate(tokens)]
+        rows.append(Example(f"row {len(rows)}", tokens, labels))
+    return rows

@@ -1,10 +1,6 @@
 import itertools
-import random
 
-import pytest
-import torch
-
-from anytune.data.batching import collate, micro_batches, step_rows, steps_per_epoch
+from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.data.dataset import fingerprint, hold_out
 from anytune.data.encoder import Example
 
@@ -13,31 +9,12 @@ def example(*input_ids):
     return Example("", list(input_ids), list(input_ids))
 
 
-@pytest.mark.parametrize("packing", ["flat", "padded", "single"])
-def test_micro_batches_hold_every_row_once_and_fit_the_budget(packing):
-    draw = random.Random(0)
-    for _ in range(200):
-        rows = [example(*[index] * draw.randint(2, 60)) for index in range(draw.randint(1, 20))]
-        budget = draw.randint(1, 200)
-        groups = micro_batches(rows, budget, packing)
-        assert sorted(row.input_ids[0] for group in groups for row in group) == list(range(len(rows)))
-        for group in groups:
-            size = sum(map(len, group)) if packing == "flat" else len(group) * max(map(len, group))
-            assert len(group) == 1 or 0 < size <= budget
-
-
 def test_each_epoch_sees_every_row_in_an_order_of_its_own():
     steps = list(itertools.islice(step_rows(11, 4, steps_per_epoch(11, 4, None), seed=0), 6))
     first, second = (list(itertools.chain(*epoch)) for epoch in (steps[:3], steps[3:]))
     assert list(map(len, steps)) == [4, 4, 3] * 2
     assert sorted(first) == sorted(second) == list(range(11)) and first != second
     assert next(step_rows(11, 4, 3, seed=None)) == [0, 1, 2, 3]
-
-
-def test_no_row_predicts_the_next_rows_first_token():
-    batch = collate([example(5, 6, 7), Example("", [8, 9, 10], [-100, -100, 10])], torch.device("cpu"))
-    assert batch.layout.positions.tolist() == [0, 1, 2, 0, 1, 2]
-    assert (batch.target_positions.tolist(), batch.targets.tolist()) == ([0, 1, 4], [6, 7, 10])
 
 
 def test_the_held_out_rows_depend_on_content_alone_and_copies_stay_together():

@@ -3,13 +3,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
 from anytune.ops.head_loss import LogitTransform, chunk_rows, head_loss
 from anytune.ops.projection import Adapter, Joined, Projection, project_reference
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
-POSITIONS, VOCABULARY = 3 * chunk_rows(CPU) + 5, 501
+POSITIONS, VOCABULARY = 3 * chunk_rows(describe(CPU)) + 5, 501
 
 
 def inputs():
@@ -43,4 +44,4 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits():
     hidden, head, targets = inputs()
     with Sizes():
         head_loss(hidden, Joined([head], torch.float32), targets, LogitTransform()).backward()
-    assert VOCABULARY * POSITIONS / 5 < max(sizes) <= VOCABULARY * chunk_rows(CPU)
+    assert VOCABULARY * POSITIONS / 5 < max(sizes) <= VOCABULARY * chunk_rows(describe(CPU))

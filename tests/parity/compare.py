@@ -1,9 +1,10 @@
 """Runs one job through anytune and through the oracle, side by side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from anytune.data.grouping import Budget
 from anytune.recipe.files import make_recipe
 from anytune.training import job
 from tests import oracle
@@ -24,6 +25,9 @@ class Prepared:
         rows, size = self.job.splits.training, self.job.recipe.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
+    def replan(self, **changes):
+        self.stepper.workspace.memory = replace(self.stepper.workspace.memory, **changes)
+
     def gradients(self):
         return {name: parameter.grad for name, parameter in self.stepper.parameters.items()}
 
@@ -32,8 +36,9 @@ def prepare(recipe, **keys):
     checked = job.check(make_recipe(None, recipe | keys))
     stepper, _, _, plan = job.prepare(checked)
     # Small, so that most steps are cut into several micro-batches.
-    stepper.token_budget = 120
-    return Prepared(checked, stepper, plan)
+    prepared = Prepared(checked, stepper, plan)
+    prepared.replan(budget=Budget(120, held=120))
+    return prepared
 
 
 def assert_learns_alike(ours, theirs):

@@ -1,11 +1,8 @@
 """The fused halves against transformers + PEFT running each row alone."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from anytune.models import fused
 from tests import oracle
 from tests.parity.compare import assert_learns_alike, prepare
 from tests.tiny import WORDS, own_code_calls, relative_error, skip_unless_supported
@@ -97,7 +94,7 @@ def test_settings(recipe, tmp_path, keys):
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
-@pytest.mark.parametrize(("kernels", "backend"), [("triton", "Triton"), ("none", "PyTorch")])
+@pytest.mark.parametrize(("kernels", "backend"), [("triton", "PyTorch and Triton"), ("none", "PyTorch")])
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, backend, quantize):
     use_kernels(kernels)
     folder = model_folder(**MODELS["sliding window"])
@@ -106,14 +103,6 @@ def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, b
     rows = [{"text": " ".join(WORDS[:length])} for length in (12, 2, 9, 1, 4)]
     ours = check_fused(recipe, folder, adapter, quantize=quantize, data=rows, batch_size=2)
     assert (ours.plan["kernels"].value, ours.plan["attention"].value) == (backend, "SDPA")
-
-
-def test_recomputed_layers(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("anytune.training.memory.free_bytes", lambda device: 0)
-    ours = check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"))
-    with mock.patch.object(fused, "attention_half", wraps=fused.attention_half) as half:
-        ours.stepper.step(4, ours.steps[0][:1], 1e-3)
-    assert half.call_count == 2 * len(ours.stepper.network.model.get_decoder().layers)
 
 
 def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder, tmp_path):

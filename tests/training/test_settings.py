@@ -36,10 +36,10 @@ CHANGES = {
     "max_grad_norm": 0,
     "precision": "bf16",
 }
-# These choose files or hardware, or have one value.
+# These choose files, hardware or speed, or have one value.
 TESTED_ELSEWHERE = {
     *("model", "revision", "trust_remote_code", "data", "eval_data", "eval_every", "init_adapter", "optimizer"),
-    *("device", "kernels", "tf32", "out", "overwrite"),
+    *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
 }
 
 

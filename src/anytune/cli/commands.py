@@ -22,6 +22,10 @@ _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWAR
 RunOrModel = Annotated[str, typer.Argument(help="A run folder, a PEFT adapter folder, or a model.")]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RecipeFile = Annotated[Path | None, typer.Argument(help="A YAML recipe. Flags override it.")]
+Profile = Annotated[
+    str | None, typer.Option("--as", metavar="DEVICE", help="A named device, such as t4 or mi300x, instead.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,14 +52,30 @@ def demo(overrides: dict[str, Any]) -> None:
 
 @app.command()
 @recipe_flags(*Recipe.model_fields)
-def train(
-    overrides: dict[str, Any],
-    recipe: Annotated[Path | None, typer.Argument(help="A YAML recipe. Flags override it.")] = None,
-) -> None:
+def train(overrides: dict[str, Any], recipe: RecipeFile = None) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
     run = anytune.train(recipe, **overrides)
     held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"
     print(printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The adapter is in {run.path}"))
+
+
+def _check_one_device(profile: str | None, overrides: dict[str, Any]) -> None:
+    if profile is not None and "device" in overrides:
+        raise InputError("--as and --device both name a device. Keep one.")
+
+
+@app.command()
+@recipe_flags(*Recipe.model_fields)
+def plan(
+    overrides: dict[str, Any], recipe: RecipeFile = None, profile: Profile = None, as_json: AsJson = False
+) -> None:
+    """Show what train would do and predict its peak memory, loading no weights."""
+    checked = make_recipe(recipe, overrides)
+    require(checked, "model")
+    _check_one_device(profile, overrides)
+    from anytune.cli.plan import show_plan
+
+    show_plan(checked, profile, as_json)
 
 
 @app.command()
@@ -117,9 +137,7 @@ def chat(
 @recipe_flags("device", "precision")
 def doctor(
     overrides: dict[str, Any],
-    profile: Annotated[
-        str | None, typer.Option("--as", metavar="DEVICE", help="A named device, such as t4 or mi300x, instead.")
-    ] = None,
+    profile: Profile = None,
     compiles: Annotated[
         bool, typer.Option("--compile", help="Compile every Triton kernel for it, and check each launch.")
     ] = False,
@@ -127,8 +145,7 @@ def doctor(
 ) -> None:
     """Show what this machine will use and why, after running every trial again."""
     recipe = make_recipe(None, overrides)
-    if profile is not None and "device" in overrides:
-        raise InputError("--as and --device both name a device. Keep one.")
+    _check_one_device(profile, overrides)
     from anytune.cli.doctor import run_doctor
 
     run_doctor(recipe, profile, compiles, as_json)

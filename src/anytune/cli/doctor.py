@@ -17,14 +17,13 @@ from anytune.ops.attend.choice import Need, choose_attention
 from anytune.ops.inventory import kernel_uses
 from anytune.ops.rehearsal import MODELS, compile_kernels
 from anytune.recipe.schema import Recipe
-from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
+from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 
 # Choices depend a little on the model, so the doctor assumes this one.
 _TYPICAL = "Llama 3 8B"
-_RECORD = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
 
 
-def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, as_json: bool) -> None:
+def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: bool) -> None:
     if profile is None:
         if recipe.device != "auto":
             # A mistake must not cost the saved verdicts.
@@ -43,7 +42,7 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, as_json: boo
     }
     tried = dict(trials.consulted) if device.present else {}
     launches = _compile(device, precision.compute) if compiles else None
-    (_print_json if as_json else _print_text)(device, plan, tried, launches)
+    (_print_json if wants_json else _print_text)(device, plan, tried, launches)
     if failed := [launch for launch in launches or () if launch["failure"]]:
         raise TrainingError(
             f"{len(failed)} of the launches would fail on {device.name}. "
@@ -72,13 +71,8 @@ def _compile(device: Device, dtype: torch.dtype) -> list[dict[str, Any]]:
 
 
 def _print_json(device: Device, plan: Plan, tried: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
-    result: dict[str, Any] = {topic: decision.value for topic, decision in plan.items()}
-    result |= {
-        "device": str(device.torch_device),
-        "reasons": {topic: decision.reason for topic, decision in plan.items()},
-        "hardware": {field: getattr(device, field) for field in _RECORD},
-        "trials": [{"trial": title, "failure": failure or None} for title, failure in tried.items()],
-    }
+    result = as_json(device, plan)
+    result["trials"] = [{"trial": title, "failure": failure or None} for title, failure in tried.items()]
     print(json.dumps(result if launches is None else result | {"launches": launches}))
 
 

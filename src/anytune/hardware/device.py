@@ -6,7 +6,8 @@ Abilities come from the architecture, never from a proxy such as a CUDA version 
 
 import functools
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,6 +46,16 @@ class Device:
     @property
     def is_cpu(self) -> bool:
         return self.vendor == "cpu"
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether it is apart from the host: copies then go through pinned memory, and offloading frees some."""
+        return self.vendor in ("nvidia", "amd", "intel")
+
+    @property
+    def optimizer_skips(self) -> bool:
+        """Whether torch's fused optimisers can skip an update here without asking the host."""
+        return self.has_own_memory or self.is_cpu
 
     def __str__(self) -> str:
         return f"{self.torch_device} ({self.name}, {self.architecture})"
@@ -112,6 +123,38 @@ def wait_for(device: torch.device) -> None:
     """Return once the device has done all its queued work, so that a time measured after it is true."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`. From ordinary memory, that would wait for all the device's queued work."""
+    if tensor.is_cpu and device.type != "cpu" and describe(device).has_own_memory:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in the host's memory. It is made in the device's queue, so it is only for `send` to read."""
+    pinned = describe(tensor.device).has_own_memory
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+    return copy.copy_(tensor.detach(), non_blocking=pinned)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+@contextmanager
+def drawing_again(device: torch.device, state: torch.Tensor | None) -> Iterator[None]:
+    """Draw the numbers that followed a `random_state`, and then go on as before."""
+    if state is None:
+        yield
+        return
+    with own_random_state(describe(device)):
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
 
 
 def own_random_state(device: Device) -> AbstractContextManager[None]:

@@ -4,7 +4,9 @@ import ctypes
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +17,70 @@ from anytune.hardware.device import Device
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+# The share of a limit that a plan may fill. The rest covers fragmentation and the prediction's error.
+_USABLE = 0.94
+# A GPU's context, which is no tensor, and the work spaces of its matmul library, which are.
+_CONTEXT_BYTES, _GPU_LIBRARY_BYTES = 600 << 20, 64 << 20
+# What the process gains between planning and its first step, beside tensors: code, threads and Python's objects.
+_CPU_LIBRARY_BYTES = 100 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that a run may use: the process's on a CPU, and the device's on a GPU."""
+
+    limit_bytes: int
+    is_requested: bool
+    # What the limit is, as the subject of a sentence.
+    origin: str
+    # Part of the peak before any weight loads.
+    taken_bytes: int
+    # Under the limit, but no part of the peak.
+    unseen_bytes: int
+    # Free in the host, for offloading.
+    host_bytes: int
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(self.limit_bytes * _USABLE) - self.unseen_bytes
+
+    def limit_for(self, peak: int) -> float:
+        return (peak + self.unseen_bytes) / _USABLE
+
+
+def room_on(device: Device, requested: int | None) -> Room:
+    """Call it before the weights load."""
+    resident = psutil.Process().memory_info().rss if device.is_cpu else 0
+    unseen = _CONTEXT_BYTES * device.has_own_memory
+    if device.present:
+        # Our context is there already.
+        limit, origin = resident + free_bytes(device) + unseen, "The free memory"
+    else:
+        limit, origin = device.memory_bytes, "Its memory"
+    is_requested = requested is not None and requested <= limit
+    if requested is not None and is_requested:
+        limit, origin = requested, "memory_limit"
+    taken = resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES
+    # Nothing is known of a named device's host.
+    return Room(limit, is_requested, origin, taken, unseen, _free_in_host() if device.present else sys.maxsize)
+
+
+@contextmanager
+def kept_within(device: Device, room: Room) -> Iterator[None]:
+    """Have a GPU's allocator refuse to pass a requested limit, so that the step runs again smaller instead."""
+    backend = torch.get_device_module(device.torch_device)
+    if not (room.is_requested and device.has_own_memory and hasattr(backend, "get_per_process_memory_fraction")):
+        yield
+        return
+    where = device.torch_device
+    before = backend.get_per_process_memory_fraction(where)
+    share = (room.limit_bytes - room.unseen_bytes + backend.memory_allocated(where)) / device.memory_bytes
+    backend.set_per_process_memory_fraction(min(share, before), where)
+    try:
+        yield
+    finally:
+        backend.set_per_process_memory_fraction(before, where)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -36,14 +102,36 @@ def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
 
 def free_bytes(device: Device) -> int:
     """Memory that could be allocated on the device now."""
-    if device.vendor in ("nvidia", "amd", "intel"):
+    if device.has_own_memory:
         backend = torch.get_device_module(device.torch_device)
         where = device.torch_device
         cached = backend.memory_reserved(where) - backend.memory_allocated(where)
         return backend.mem_get_info(where)[0] + cached
     if device.vendor == "apple":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return psutil.virtual_memory().available
+    return _free_in_host()
+
+
+def _free_in_host() -> int:
+    """The machine's figure knows nothing of a container's or a cluster job's limit."""
+    free = [psutil.virtual_memory().available]
+    for folder, limit, used in _control_groups():
+        with suppress(OSError, ValueError, KeyError):
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text("ascii").splitlines())
+            free.append(int((folder / limit).read_text("ascii")) - int(counts[used]))
+    return max(min(free), 0)
+
+
+def _control_groups() -> Iterator[tuple[Path, str, str]]:
+    """This process's and those above it, each with the names of its limit and of what it cannot give back."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text("utf-8", "replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                if not controllers:
+                    yield _CGROUP / group, "memory.max", "anon"
+                elif "memory" in controllers.split(","):
+                    yield _CGROUP / "memory" / group, "memory.limit_in_bytes", "total_rss"
 
 
 def peak_bytes(device: Device) -> int:
@@ -54,6 +142,9 @@ def peak_bytes(device: Device) -> int:
         return torch.get_device_module(device.torch_device).max_memory_allocated(device.torch_device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    # Linux's ru_maxrss starts from that of the process which started this one.
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) << 10
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024
@@ -69,3 +160,9 @@ def reuse_freed_memory(device: Device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def return_freed_memory() -> None:
+    """Loading leaves holes in glibc's heap that activations would never fill."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

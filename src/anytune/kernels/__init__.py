@@ -36,6 +36,15 @@ def kernels_for(device: Device, dtype: torch.dtype) -> ModuleType:
     return triton_kernels(device)
 
 
+def why_no_kernels(device: Device, dtype: torch.dtype) -> str:
+    """A named profile is judged from its record alone."""
+    try:
+        (kernels_for if device.present else backend_for)(device, dtype)
+    except KernelUnavailableError as error:
+        return str(error)
+    return ""
+
+
 def triton_kernels(device: Device) -> ModuleType:
     try:
         return importlib.import_module("anytune.kernels.triton")

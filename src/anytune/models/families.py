@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from anytune.nn.instances import class_name
+from anytune.ops.attend.choice import Need
 from anytune.ops.inventory import LayerShape
 
 
@@ -50,3 +53,9 @@ def layer_shape(decoder: Any) -> LayerShape:
     config, head_dim = decoder.config, decoder.layers[0].self_attn.head_dim
     heads = config.num_attention_heads, config.num_key_value_heads
     return LayerShape(config.hidden_size, config.intermediate_size, *heads, head_dim)
+
+
+def attention_need(decoder: Any, dtype: torch.dtype, shared: bool = False) -> Need:
+    family = family_of(decoder)
+    assert family is not None
+    return Need(dtype, layer_shape(decoder).head_dim, family.window(decoder.config) is not None, shared=shared)

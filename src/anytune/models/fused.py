@@ -3,6 +3,7 @@
 It gains a path for flat batches. Every other call, such as generation with a cache, still runs transformers' code.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from anytune.models.rotary import flat_context
 from anytune.nn.compute import autocast_to
 from anytune.nn.foreign import projection_of
 from anytune.nn.halves import FlatContext, Norm, attention_half, mlp_half
+from anytune.nn.held_keys import HeldKeys
 from anytune.nn.instances import class_name, extend, has_foreign_forward, has_hooks, must_be_called, running_device
 from anytune.nn.linear import join_storage
+from anytune.nn.recompute import Recompute, recomputed
 from anytune.notices import notify_once
-from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.layout import FlatBatch, Layout
@@ -73,26 +75,31 @@ def _attention_half(layer: Any, x: Tensor, flat: FlatContext, window: int | None
     with autocast_to(x.device, dtype):
         normed = layer.input_layernorm(x[None])
         q, k, v = (linear(normed).to(dtype or x.dtype).view(len(x), -1, mixer.head_dim) for linear in _qkv(layer))
-    mixed = attend(Rope.apply(q, flat.cos, flat.sin), Rope.apply(k, flat.cos, flat.sin), v, flat.layout, scoring)
+    mixed = flat.attend(Rope.apply(q, flat.cos, flat.sin), Rope.apply(k, flat.cos, flat.sin), v, scoring)
     with autocast_to(x.device, dtype):
-        return x + mixer.o_proj(mixed.flatten(1)[None])[0].to(x.dtype)
+        return flat.kept(x) + mixer.o_proj(mixed[None])[0].to(x.dtype)
 
 
-def _mlp_half(layer: Any, x: Tensor, flat: FlatContext) -> Tensor:
+def _mlp_half(layer: Any, x: Tensor, flat: FlatContext, is_replay: bool) -> Tensor:
     mlp, norm = layer.mlp, layer.post_attention_layernorm
     fits = mlp_fits(layer) and not must_be_called(mlp.act_fn)
     if fits and (parts := _read(norm, [*_gate_up(layer), mlp.down_proj], layer)):
-        return mlp_half(x, parts[0], parts[1][:2], parts[1][2], flat.dtype)
+        return mlp_half(x, parts[0], parts[1][:2], parts[1][2], flat, is_replay)
     with autocast_to(x.device, _between_modules(x, flat)):
         return x + mlp(norm(x[None]))[0].to(x.dtype)
 
 
-def _run_halves(layer: Any, x: Tensor, flat: FlatContext, window: int | None, keep: Tensor | None = None) -> Tensor:
+def _run_halves(layer: Any, x: Tensor, flat: FlatContext, window: int | None) -> Tensor:
     flat = flat.on(x.device)
-    rows = _attention_half(layer, x.flatten(0, -2), flat, window)
-    if keep is not None:
-        return _mlp_half(layer, rows.index_select(0, keep), flat)
-    return _mlp_half(layer, rows, flat).view(x.shape)
+
+    def run(rows: Tensor, is_replay: bool) -> Tensor:
+        return _mlp_half(layer, _attention_half(layer, rows, flat, window), flat, is_replay)
+
+    if flat.layer < flat.recompute.layers and torch.is_grad_enabled():
+        out = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
+    else:
+        out = run(x.flatten(0, -2), False)
+    return out.view(x.shape) if flat.keep is None else out
 
 
 class _FlatLayer:
@@ -111,17 +118,27 @@ class FlatDecoder:
         """With `flat_batch`, the final hidden states of the positions that have a target."""
         if flat_batch is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return self.run_flat(self.embed_tokens(flat_batch.input_ids), flat_batch.layout, flat_batch.target_positions)
+        return self.run_flat(
+            self.embed_tokens(flat_batch.input_ids), flat_batch.layout, flat_batch.target_positions, **kwargs
+        )
 
-    def run_flat(self: Any, x: Tensor, layout: Layout, keep: Tensor | None = None) -> Tensor:
+    def run_flat(
+        self: Any,
+        x: Tensor,
+        layout: Layout,
+        keep: Tensor | None = None,
+        recompute: Recompute | None = None,
+        held: HeldKeys | None = None,
+    ) -> Tensor:
         """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`."""
         dtype = matmul_dtype(self)
-        x, flat = x.to(self.compute.stream(x.dtype, dtype, fused=True)), flat_context(self.rotary_emb, layout, dtype)
-        layers = self.layers[: self.config.num_hidden_layers]
+        x = x.to(self.compute.stream(x.dtype, dtype, fused=True))
+        flat = replace(flat_context(self.rotary_emb, layout, dtype), recompute=recompute or Recompute(), held=held)
+        layers, window = list(self.layers)[: self.config.num_hidden_layers], self.attention_window
         with autocast_to(x.device, None):
-            for layer in layers:
-                # Nothing reads the last MLP's output at a position without a target.
-                x = layer(x, flat=flat, window=self.attention_window, keep=keep if layer is layers[-1] else None)
+            for index, layer in enumerate(layers):
+                # Nothing reads the last layer's output at a position without a target.
+                x = layer(x, flat=replace(flat, layer=index, keep=keep if layer is layers[-1] else None), window=window)
             if (norm := _norm(self.norm, self)) is None or norm.weight.device != x.device:
                 return self.norm(x)
             return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps).view(x.shape)

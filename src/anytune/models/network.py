@@ -13,6 +13,8 @@ from anytune.models.families import mlp_fits, why_not_fused
 from anytune.models.fused import fuse
 from anytune.models.linears import compute_of
 from anytune.models.rotary import depends_on_length, forget_longer_rows
+from anytune.nn.held_keys import HeldKeys
+from anytune.nn.recompute import Recompute
 from anytune.ops.head_loss import LogitTransform, head_loss
 from anytune.ops.layout import FlatBatch
 from anytune.ops.projection import Joined
@@ -37,19 +39,27 @@ class Network:
         assert precision is not None
         return precision
 
-    def summed_loss(self, batch: FlatBatch, loss_scale: float = 1.0) -> Tensor:
+    def summed_loss(
+        self,
+        batch: FlatBatch,
+        loss_scale: float = 1.0,
+        recompute: Recompute | None = None,
+        held: HeldKeys | None = None,
+    ) -> Tensor:
         """The fp32 sum over the batch's targets. `loss_scale` announces the factor that backward will bring."""
         if self.packing != "flat":
             forget_longer_rows(self.model, batch.layout.longest)
+            if recompute is not None and recompute.layers:
+                own_layers.recompute_layers(self.model)
         if self.logit_transform is None:
             logits = own_layers.target_logits(self.model, batch)
             return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
         if self.packing == "flat":
-            hidden = self.model.get_decoder()(flat_batch=batch)
+            hidden = self.model.get_decoder()(flat_batch=batch, recompute=recompute, held=held)
         else:
             hidden = own_layers.target_hidden_states(self.model, batch)
         head = Joined([self.model.get_output_embeddings().projection()], self.dtype)
-        return head_loss(hidden, head, batch.targets, self.logit_transform, loss_scale)
+        return head_loss(hidden, head, batch.targets, self.logit_transform, loss_scale, batch.target_counts)
 
 
 def prepare_network(model: Any) -> Network:

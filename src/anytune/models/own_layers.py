@@ -128,3 +128,13 @@ def why_attention_is_quadratic(model: Any) -> str:
     else:
         return ""
     return f"its memory grows with the square of a row's length, since {cause}"
+
+
+def recompute_layers(model: Any) -> None:
+    if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
+        return
+    # transformers is renaming this method.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    # Only re-entrant checkpointing needs a gradient at the frozen embedding, which transformers has just asked for.
+    model.disable_input_require_grads()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from anytune.hardware.device import send
 from anytune.nn.halves import FlatContext
 from anytune.ops.layout import Layout
 
@@ -34,8 +35,8 @@ def flat_context(rotary: Any, layout: Layout, dtype: torch.dtype) -> FlatContext
     device = layout.positions.device
     if depends_on_length(rotary.config):
         compute = ROPE_INIT_FUNCTIONS[rotary.rope_type]
-        reaches = (layout.positions[layout.bounds[1:].long() - 1] + 1).tolist()
-        by_reach = {reach: compute(rotary.config, seq_len=reach)[0] for reach in set(reaches)}
+        reaches = layout.reaches or layout.lengths
+        by_reach = {reach: send(compute(rotary.config, seq_len=reach)[0], device) for reach in set(reaches)}
         rows = zip(reaches, layout.lengths, strict=True)
         frequencies: Tensor = torch.cat([by_reach[reach].expand(length, -1) for reach, length in rows])
     else:

@@ -44,5 +44,7 @@ def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, wi
 
     starts = is_first.flatten()[places].nonzero()[:, 0]
     bounds = torch.cat([starts, torch.tensor([len(places)])]).int()
-    layout = Layout(tuple(bounds.diff().tolist()), bounds, positions.flatten()[places]).to(device)
+    positions = positions.flatten()[places]
+    reaches = tuple((positions[bounds[1:].long() - 1] + 1).tolist())
+    layout = Layout(tuple(bounds.diff().tolist()), bounds, positions, reaches=reaches).to(device)
     return Unpadded(layout, None if len(places) == shape.numel() else places.to(device))

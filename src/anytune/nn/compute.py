@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.weights import DecodeBuffers
 
 _in_own_layers = ContextVar("in_own_layers", default=False)
 
@@ -27,6 +28,8 @@ class Compute:
     # which a model's own layers may not accept.
     scales_gradients: bool = False
     own_layers_take_fp32: bool = True
+    # Our own loop has these. In another, torch's allocator reuses the memory instead.
+    buffers: DecodeBuffers | None = None
     # The dtype of the caller's autocast, while that is turned off around a model's own layers.
     _from_autocast: torch.dtype | None = None
 

@@ -9,7 +9,8 @@ from anytune.nn.compute import Compute
 from anytune.nn.head import open_request
 from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.nf4 import NF4Weight
-from anytune.ops.projection import Adapter, Joined, PackedWeight, Projection, project, project_reference
+from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
+from anytune.ops.weights import Weight
 
 
 class FastLinear(nn.Module):
@@ -75,7 +76,7 @@ class AdaptableLinear(FastLinear):
     def stored_dtype(self) -> torch.dtype:
         return self.weight.dtype
 
-    def base_weight(self) -> Tensor | PackedWeight:
+    def base_weight(self) -> Weight:
         return self.weight.T if self.transposed else self.weight
 
     def projection(self) -> Projection:
@@ -83,7 +84,7 @@ class AdaptableLinear(FastLinear):
         if self.is_adapted:
             dropout = self.lora_dropout if self.training else 0.0
             adapter = Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout)
-        return Projection(self.base_weight(), self.bias, adapter)
+        return Projection(self.base_weight(), self.bias, adapter, self.compute.buffers)
 
 
 class NF4Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]

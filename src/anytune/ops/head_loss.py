@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.hardware.device import describe
+from anytune.hardware.arena import empty
+from anytune.hardware.device import Device, describe
 from anytune.ops.function import Function
+from anytune.ops.layout import even_slices
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.projection import Joined
 
@@ -30,20 +32,27 @@ class LogitTransform:
         return torch.tanh(logits * self.scale / self.cap) * self.cap if self.cap else logits * self.scale
 
 
-def chunk_rows(device: torch.device) -> int:
-    return _CPU_CHUNK_ROWS if describe(device).is_cpu else _GPU_CHUNK_ROWS
+def chunk_rows(device: Device) -> int:
+    return _CPU_CHUNK_ROWS if device.is_cpu else _GPU_CHUNK_ROWS
 
 
 def head_loss(
-    hidden: Tensor, head: Joined, targets: Tensor, transform: LogitTransform, loss_scale: float = 1.0
+    hidden: Tensor,
+    head: Joined,
+    targets: Tensor,
+    transform: LogitTransform,
+    loss_scale: float = 1.0,
+    counts: Tensor | None = None,
 ) -> Tensor:
     """The fp32 sum of the losses of `hidden` [positions, width], each of which has a target.
+
+    With `counts`, each loss is counted that many times.
 
     The gradients made in advance are those of the sum times `loss_scale`, which can keep small probabilities from
     underflowing in fp16. Backward replaces that factor with the caller's, in fp32.
     """
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden, *head.parameters))
-    return _HeadLoss.apply(hidden, targets, head, transform, loss_scale if trains else 0.0, *head.parameters)
+    return _HeadLoss.apply(hidden, targets, counts, head, transform, loss_scale if trains else 0.0, *head.parameters)
 
 
 class _HeadLoss(Function):
@@ -52,6 +61,7 @@ class _HeadLoss(Function):
         ctx: Any,
         hidden: Tensor,
         targets: Tensor,
+        counts: Tensor | None,
         head: Joined,
         transform: LogitTransform,
         grad_scale: float,
@@ -59,20 +69,23 @@ class _HeadLoss(Function):
     ) -> Tensor:
         matrices = head.matrices()
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads = []
+        hidden_grad = empty(hidden, hidden.shape) if grad_scale and ctx.needs_input_grad[0] else None
         sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters] if grad_scale else []
-        chunks = max(-(-len(hidden) // chunk_rows(hidden.device)), 1)
-        for x, chunk_targets in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            logits, saved = head.forward(x, matrices)
-            total += cross_entropy_(logits, chunk_targets, transform.scale, transform.cap, grad_scale).sum()
+        for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
+            logits, saved = head.forward(hidden[rows], matrices)
+            losses = cross_entropy_(logits, targets[rows], transform.scale, transform.cap, grad_scale)
+            total += (losses if counts is None else losses * counts[rows]).sum()
             if grad_scale:
-                x_grad, grads = head.backward(logits, x, saved, ctx.needs_input_grad[0], matrices)
-                hidden_grads += [] if x_grad is None else [x_grad]
+                if counts is not None:
+                    logits.mul_(counts[rows, None])
+                x_grad, grads = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices)
+                if hidden_grad is not None and x_grad is not None:
+                    hidden_grad[rows] = x_grad
                 for grad_sum in sums:
                     grad_sum += grads.pop(0)
             # Otherwise this chunk would still be held while the next is made.
             del logits
-        ctx.save_for_backward(torch.cat(hidden_grads) if hidden_grads else None, *sums)
+        ctx.save_for_backward(hidden_grad, *sums)
         ctx.grad_scale = grad_scale
         return total
 
@@ -80,5 +93,7 @@ class _HeadLoss(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad / ctx.grad_scale
         # Autograd rounds each to its input's dtype.
-        hidden_grad, *grads = (None if saved is None else saved.float() * factor for saved in ctx.saved_tensors)
-        return hidden_grad, None, None, None, None, *grads
+        hidden_grad, *grads = (
+            None if x is None else empty(x, x.shape, torch.float32).copy_(x).mul_(factor) for x in ctx.saved_tensors
+        )
+        return hidden_grad, None, None, None, None, None, *grads

@@ -1,38 +1,84 @@
 """Flat batches: tokens laid end to end, with a layout that says which earlier tokens each may see."""
 
+import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from anytune.hardware.device import send
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Rows laid end to end. A token sees the earlier tokens of its own row."""
+    """Segments laid end to end, one for each row. A token sees the earlier tokens of its own row.
+
+    A row may start with tokens of the row before it, and its segment then holds only the rest. What the first row
+    shares was computed earlier: those keys and values come first, before the segments' own.
+    """
 
     # Lengths stay on the host, so that no op waits for the device to learn a size.
     lengths: tuple[int, ...]
     bounds: Tensor  # int32 [rows + 1]
     positions: Tensor  # int64 [tokens], from 0 in each row
+    # How many tokens each row shares. Empty if none does.
+    shared: tuple[int, ...] = ()
+    # Each row's last position plus one, where a caller chose the positions.
+    reaches: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "Layout":
-        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        positions = torch.cat([torch.arange(length) for length in lengths])
-        return cls(tuple(lengths), bounds.to(device), positions.to(device))
+    def of(cls, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> "Layout":
+        rows = zip(shared or [0] * len(lengths), lengths, strict=True)
+        positions = torch.cat([torch.arange(start, start + length) for start, length in rows])
+        return cls(tuple(lengths), _bounds(lengths), positions, tuple(shared) if any(shared) else ()).to(device)
 
     def to(self, device: torch.device) -> "Layout":
-        return Layout(self.lengths, self.bounds.to(device), self.positions.to(device))
+        return replace(self, bounds=send(self.bounds, device), positions=send(self.positions, device))
 
     @property
     def tokens(self) -> int:
         return len(self.positions)
 
     @property
+    def held(self) -> int:
+        """How many keys come from earlier batches."""
+        return self.shared[0] if self.shared else 0
+
+    @functools.cached_property
+    def row_lengths(self) -> tuple[int, ...]:
+        return tuple(map(sum, zip(self.lengths, self.shared, strict=True))) if self.shared else self.lengths
+
+    @property
     def longest(self) -> int:
-        return max(self.lengths)
+        return max(self.row_lengths)
+
+    @functools.cached_property
+    def spans(self) -> list[list[range]]:
+        """Where the keys of each row lie, in order. The last span is its segment."""
+        rows, end = [[range(self.held)]], self.held
+        for length, wanted in zip(self.lengths, self.shared or itertools.repeat(0), strict=False):
+            starts = itertools.accumulate(map(len, rows[-1]), initial=0)
+            prefix = [span[: wanted - start] for span, start in zip(rows[-1], starts, strict=False) if start < wanted]
+            rows.append([*prefix, range(end, end + length)])
+            end += length
+        return rows[1:]
+
+    @functools.cached_property
+    def key_index(self) -> Tensor:
+        """Gathers the keys of whole rows, end to end."""
+        spans = itertools.chain.from_iterable(self.spans)
+        return send(torch.cat([torch.arange(span.start, span.stop) for span in spans]), self.bounds.device)
+
+    @functools.cached_property
+    def key_bounds(self) -> Tensor:
+        """`bounds` for those gathered keys."""
+        return send(_bounds(self.row_lengths), self.bounds.device) if self.shared else self.bounds
+
+
+def _bounds(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
 @dataclass(frozen=True)
@@ -42,3 +88,13 @@ class FlatBatch:
     # The tokens whose successor is trained, and those successors.
     target_positions: Tensor  # [targets]
     targets: Tensor  # [targets]
+    # How many rows share each target; None if none is shared.
+    target_counts: Tensor | None = None  # fp32 [targets]
+    # Batches whose rows all start with this one's tokens. They run between its forward and its backward.
+    continuations: tuple["FlatBatch", ...] = ()
+
+
+def even_slices(tokens: int, most: int) -> list[slice]:
+    """The fewest that hold at most `most` tokens each, and at least one."""
+    count = max(-(-tokens // most), 1)
+    return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]

@@ -7,26 +7,17 @@ Everything is computed in one given dtype, and each gradient is returned in its 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anytune.hardware.arena import empty
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
-
-
-class PackedWeight(Protocol):
-    """A quantised weight."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-    def decode_into(self, out: Tensor, reference: bool = False) -> Tensor: ...
+from anytune.ops.matmul import multiply, transposed
+from anytune.ops.weights import DecodeBuffers, Matrices, Weight, matrices_of
 
 
 @dataclass(frozen=True)
@@ -42,9 +33,10 @@ class Adapter:
 class Projection:
     """A linear layer's tensors, read from its module for one call so that they cannot go stale."""
 
-    weight: Tensor | PackedWeight  # [out, in]
+    weight: Weight  # [out, in]
     bias: Tensor | None = None
     adapter: Adapter | None = None
+    buffers: DecodeBuffers | None = None
 
 
 def project_reference(x: Tensor, projection: Projection) -> Tensor:
@@ -57,19 +49,58 @@ def project_reference(x: Tensor, projection: Projection) -> Tensor:
     return (y + F.linear(F.linear(dropped, adapter.a), adapter.b) * adapter.scale).to(x.dtype)
 
 
-def _as_one_matrix(weights: Sequence[Tensor]) -> Tensor | None:
-    """The weights stacked without a copy, if they lie one after another in the same storage."""
-    first = weights[0]
-    for above, below in itertools.pairwise(weights):
-        same_storage = below.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        follows = below.storage_offset() == above.storage_offset() + above.numel()
-        if not (same_storage and follows and above.is_contiguous() and below.is_contiguous()):
-            return None
-    return first.as_strided((sum(len(weight) for weight in weights), first.shape[1]), first.stride())
+class _Adapters:
+    """Adapters that read the same input, each with its columns of the output."""
 
+    def __init__(self, placed: Sequence[tuple[Adapter, slice]]) -> None:
+        self.adapters, self.columns = [adapter for adapter, _ in placed], [columns for _, columns in placed]
+        self.rate, self.ranks = self.adapters[0].dropout, [len(adapter.a) for adapter in self.adapters]
+        self.scales = [adapter.scale / (1 - self.rate) for adapter in self.adapters]
+        self.matrices = [adapter.a for adapter in self.adapters] + [adapter.b for adapter in self.adapters]
 
-def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([matrix.numel() for matrix in self.matrices])
+        return [part.view(matrix.shape) for part, matrix in zip(parts, self.matrices, strict=True)]
+
+    def _new(self, like: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Room for every A and B in one tensor, so that one launch casts them all. Also its stacked As, and views."""
+        flat = like.new_empty(sum(matrix.numel() for matrix in self.matrices))
+        shape = sum(self.ranks), self.matrices[0].shape[1]
+        return flat, flat[: shape[0] * shape[1]].view(shape), self._views(flat)
+
+    def _cast(self, like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        _, a, views = self._new(like)
+        torch._foreach_copy_(views, self.matrices)
+        return a, views[len(self.adapters) :]
+
+    def forward(self, x: Tensor, y: Tensor | None) -> list[Tensor | None]:
+        """Adds the update to `y`. Returns the dropout mask and the product with the As."""
+        kept = empty(x, x.shape, torch.bool).bernoulli_(1 - self.rate) if self.rate else None
+        a, bs = self._cast(x)
+        low = multiply(empty(x, (len(x), len(a))), x if kept is None else x * kept, a.T)
+        if y is not None:
+            for part, b, columns, scale in zip(low.split(self.ranks, 1), bs, self.columns, self.scales, strict=True):
+                multiply(out := y[:, columns], part, b.T, out, scale)
+        return [kept, low]
+
+    def backward(
+        self, grad: Tensor, x: Tensor, kept: Tensor | None, low: Tensor, x_grad: Tensor | None, unscale: GradScale
+    ) -> list[Tensor]:
+        """The gradients of each A and B in turn. The adapters' share is added to `x_grad`."""
+        (a, bs), (flat, a_grad, grads), count = self._cast(x), self._new(x), len(self.adapters)
+        low_grad = empty(low, low.shape)
+        parts = zip(low.split(self.ranks, 1), low_grad.split(self.ranks, 1), grads[count:], strict=True)
+        for (part, part_grad, b_grad), b, columns, scale in zip(parts, bs, self.columns, self.scales, strict=True):
+            multiply(part_grad, grad[:, columns], b, alpha=scale)
+            # A wide result is the faster way round for this thin matmul.
+            multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
+        multiply(a_grad, low_grad.T, x if kept is None else x * kept)
+        if x_grad is not None and kept is None:
+            multiply(x_grad, low_grad, a, x_grad)
+        elif x_grad is not None and kept is not None:
+            x_grad.addcmul_(multiply(empty(x, x.shape), low_grad, a), kept)
+        grads = self._views(unscale.restore(flat, self.matrices[0].dtype))
+        return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True)))
 
 
 class Joined:
@@ -83,8 +114,9 @@ class Joined:
         placed = [(x, slice(end - width, end)) for x, width, end in zip(projections, self.widths, ends, strict=True)]
         adapted = [(projection.adapter, columns) for projection, columns in placed if projection.adapter is not None]
         # Each adapter has its own dropout mask, so only those without dropout can share an input.
-        has_dropout = any(adapter.dropout for adapter, _ in adapted)
-        self._groups = [[one] for one in adapted] if has_dropout or not adapted else [adapted]
+        self.has_dropout = any(adapter.dropout for adapter, _ in adapted)
+        groups = [[one] for one in adapted] if self.has_dropout or not adapted else [adapted]
+        self._groups = [_Adapters(group) for group in groups]
         self._trained = [
             (tensor, columns)
             for projection, columns in placed
@@ -95,58 +127,40 @@ class Joined:
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
         self.parameters += [tensor for tensor, _ in self._trained]
 
-    def matrices(self) -> list[Tensor]:
-        """The weights in the compute dtype: as one matrix, unless that alone would take a copy."""
+    def matrices(self) -> Matrices:
         weights = [projection.weight for projection in self.projections]
-        ready = [weight for weight in weights if isinstance(weight, Tensor) and weight.dtype == self.dtype]
-        if len(ready) == len(weights):
-            return ready if (joined := _as_one_matrix(ready)) is None else [joined]
-        joined = torch.empty(sum(self.widths), weights[0].shape[1], dtype=self.dtype, device=weights[0].device)
-        for weight, rows in zip(weights, joined.split(self.widths), strict=True):
-            if isinstance(weight, Tensor):
-                rows.copy_(weight)
-            else:
-                weight.decode_into(rows)
-        return [joined]
+        return matrices_of(weights, self.dtype, self.projections[0].buffers)
 
     def _bias(self, x: Tensor) -> Tensor | None:
         biases = [projection.bias for projection in self.projections]
         if all(bias is None for bias in biases):
             return None
         pairs = zip(biases, self.widths, strict=True)
-        return _stack([x.new_zeros(width) if bias is None else bias.to(self.dtype) for bias, width in pairs])
+        parts = [x.new_zeros(width) if bias is None else bias.to(self.dtype) for bias, width in pairs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _base_forward(self, x: Tensor, matrices: list[Tensor]) -> Tensor:
-        bias = self._bias(x)
-        if len(matrices) == 1:
-            return F.linear(x, matrices[0], bias)
-        y = x.new_empty(len(x), sum(self.widths))
-        for matrix, columns in zip(matrices, y.split(self.widths, dim=1), strict=True):
-            torch.mm(x, matrix.T, out=columns)
-        return y if bias is None else y.add_(bias)
+    def _base_forward(self, x: Tensor, matrices: Matrices) -> Tensor:
+        y, bias, start = empty(x, (len(x), sum(self.widths))), self._bias(x), 0
+        for matrix in matrices:
+            columns = slice(start, start := start + matrix.shape[0])
+            multiply(y[:, columns], x, transposed(matrix), None if bias is None else bias[columns])
+        return y
 
-    def _base_backward(self, grad: Tensor, matrices: list[Tensor]) -> Tensor:
-        first, *others = grad.split([len(matrix) for matrix in matrices], dim=1)
-        x_grad = first @ matrices[0]
-        for part, matrix in zip(others, matrices[1:], strict=True):
-            x_grad.addmm_(part, matrix)
+    def _base_backward(self, grad: Tensor, matrices: Matrices) -> Tensor:
+        x_grad, onto = empty(grad, (len(grad), matrices[0].shape[1])), None
+        for part, matrix in zip(grad.split([matrix.shape[0] for matrix in matrices], dim=1), matrices, strict=True):
+            onto = multiply(x_grad, part, matrix, onto)
         return x_grad
 
-    def forward(self, x: Tensor, matrices: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor | None]]:
+    def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
         self._input_dtype, x = x.dtype, x.to(self.dtype)
         y = self._base_forward(x, matrices or self.matrices())
-        saved: list[Tensor | None] = []
-        for group in self._groups:
-            rate = group[0][0].dropout
-            kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate) if rate else None
-            a = _stack([adapter.a for adapter, _ in group]).to(self.dtype)
-            low = (x if kept is None else x * kept) @ a.T
-            parts = low.split([len(adapter.a) for adapter, _ in group], dim=1)
-            for (adapter, columns), part in zip(group, parts, strict=True):
-                y[:, columns].addmm_(part, adapter.b.to(self.dtype).T, alpha=adapter.scale / (1 - rate))
-            saved += [kept, low]
-        return y, saved
+        return y, [tensor for group in self._groups for tensor in group.forward(x, y)]
+
+    def replay(self, x: Tensor) -> list[Tensor | None]:
+        """What an earlier `forward` gave for `backward`, without the output. It draws the same random numbers."""
+        return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype), None)]
 
     def backward(
         self,
@@ -154,7 +168,7 @@ class Joined:
         x: Tensor | None,
         saved: Sequence[Any],
         needs_input: bool,
-        matrices: list[Tensor] | None = None,
+        matrices: Matrices | None = None,
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradient of `x` if it is needed, and those of `parameters`, which alone need `x` itself."""
         grad = self.scale.narrow(grad, self.dtype)
@@ -164,7 +178,7 @@ class Joined:
             assert x is not None
             x = x.to(self.dtype)
             for group, kept, low in zip(self._groups, saved[0::2], saved[1::2], strict=True):
-                grads += self._adapters_backward(group, grad, x, kept, low, x_grad)
+                grads += group.backward(grad, x, kept, low, x_grad, self.scale)
             for tensor, columns in self._trained:
                 part = grad[:, columns]
                 whole = part.T @ x if tensor.ndim == 2 else part.sum(0, dtype=torch.float32)
@@ -174,50 +188,25 @@ class Joined:
             x_grad = self.scale.restore(x_grad, self._input_dtype)
         return x_grad, grads
 
-    def _adapters_backward(
-        self,
-        group: list[tuple[Adapter, slice]],
-        grad: Tensor,
-        x: Tensor,
-        kept: Tensor | None,
-        low: Tensor,
-        x_grad: Tensor | None,
-    ) -> list[Tensor]:
-        """The gradients of each A and B. The adapters' share is added to `x_grad`."""
-        ranks = [len(adapter.a) for adapter, _ in group]
-        low_grads, b_grads = [], []
-        for (adapter, columns), part in zip(group, low.split(ranks, dim=1), strict=True):
-            scale = adapter.scale / (1 - adapter.dropout)
-            low_grads.append(grad[:, columns] @ (adapter.b * scale).to(self.dtype))
-            # A wide result is the faster way round for this thin matmul.
-            b_grad = self.scale.restore((part.T @ grad[:, columns]).T, adapter.b.dtype)
-            b_grads.append(torch.mul(b_grad, scale, out=torch.empty_like(adapter.b)))
-        low_grad = _stack(low_grads, dim=1)
-        a_grads = self.scale.restore(low_grad.T @ (x if kept is None else x * kept), group[0][0].a.dtype).split(ranks)
-        if x_grad is not None:
-            a = _stack([adapter.a for adapter, _ in group]).to(self.dtype)
-            if kept is None:
-                x_grad.addmm_(low_grad, a)
-            else:
-                x_grad.addcmul_(low_grad @ a, kept)
-        return list(itertools.chain(*zip(a_grads, b_grads, strict=True)))
 
-
-def project(x: Tensor, joined: Joined, out_dtype: torch.dtype) -> Tensor:
-    y = _Project.apply(x.reshape(-1, x.shape[-1]), joined, out_dtype, *joined.parameters)
+def project(x: Tensor, joined: Joined, out_dtype: torch.dtype, skip: Tensor | None = None) -> Tensor:
+    """`skip`, [tokens, out], is added to the output."""
+    y = _Project.apply(x.reshape(-1, x.shape[-1]), skip, joined, out_dtype, *joined.parameters)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
 class _Project(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, joined: Joined, out_dtype: torch.dtype, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, skip: Tensor | None, joined: Joined, out_dtype: torch.dtype, *parameters: Tensor
+    ) -> Tensor:
         y, saved = joined.forward(x)
         ctx.save_for_backward(x if parameters else None, *saved)
         ctx.joined = joined
-        return y.to(out_dtype)
+        return y.to(out_dtype) if skip is None else y.to(out_dtype).add_(skip)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         x_grad, grads = ctx.joined.backward(grad, x, saved, ctx.needs_input_grad[0])
-        return x_grad, None, None, *grads
+        return x_grad, grad if ctx.needs_input_grad[1] else None, None, None, *grads

@@ -1,6 +1,7 @@
 """Every recipe key, once. Flags, their help and YAML all come from here."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -43,6 +44,20 @@ def _encodable(text: str) -> str:
     """Python turns an argument's undecodable bytes into lone surrogates, which no tokenizer takes."""
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise ValueError("should be UTF-8 text")
+    return text
+
+
+def _bytes_in(size: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])(i?)B?|B)", size.strip(), re.IGNORECASE | re.ASCII)
+    if match is None or not float(match[1]):
+        raise ValueError("should be a size with its unit, such as 2GB, 1.5GiB or 900MB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()))
+
+
+def _size(value: Any) -> str:
+    # So large a number can only be bytes, and a small one could be any unit.
+    text = f"{value}B" if re.fullmatch(r"[1-9][0-9]{6,14}", str(value)) else str(value).strip()
+    _bytes_in(text)
     return text
 
 
@@ -105,8 +120,18 @@ class Recipe(BaseModel):
     kernels: Literal["auto", "reference"] = _key("auto", "Hardware", "'reference' turns every fast path off.")
     tf32: bool = _key(False, "Hardware", "Round fp32 matmuls to tf32: faster, and lossy.")
 
+    memory_limit: Annotated[str, PlainValidator(_size)] | None = _key(
+        None, "Memory", "Such as 2GB: the process's peak on a CPU, the device's on a GPU. Default: what is free."
+    )
+    recompute: Literal["auto", "none", "all"] = _key("auto", "Memory", "What backward computes again to save memory.")
+    share_prefix: bool = _key(True, "Memory", "Compute the tokens with which rows of a step start alike only once.")
+
     out: PathText | None = _key(None, "Run folder", "Where the adapter and metrics go.")
     overwrite: bool = _key(False, "Run folder", "Replace the run that is in that folder.")
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else _bytes_in(self.memory_limit)
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> "Recipe":

@@ -5,19 +5,34 @@ from collections.abc import Sequence
 
 import torch
 
-from anytune.data.batching import collate, micro_batches
+from anytune.data.collating import collate
 from anytune.data.encoder import Example
-from anytune.models.network import Network
+from anytune.data.grouping import StepRows
 from anytune.models.overflow import widen
+from anytune.training.passes import Passes
+from anytune.training.workspace import Workspace
+
+# These are laid out together, and so share their prefixes.
+ROWS_AT_A_TIME = 256
 
 
 @torch.no_grad()
-def mean_loss(network: Network, examples: Sequence[Example], token_budget: int) -> float:
+def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
     """The mean over all targets, with dropout off."""
+    network = workspace.network
     network.model.eval()
-    device = network.model.get_input_embeddings().weight.device
-    groups = micro_batches(examples, token_budget, network.packing)
-    sums = torch.stack([network.summed_loss(collate(group, device)) for group in groups]).tolist()
-    if not math.isfinite(sum(sums)) and widen(network.model):
-        return mean_loss(network, examples, max(token_budget // 2, 1))
-    return sum(sums) / sum(example.target_count for example in examples)
+
+    def summed_loss() -> float:
+        sums = []
+        for start in range(0, len(examples), ROWS_AT_A_TIME):
+            groups = StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(
+                workspace.memory.budget
+            )
+            sums += [Passes(network).summed_loss([collate(group, workspace.device)]) for group in groups]
+        return sum(torch.stack(sums).tolist())
+
+    total = workspace.run("an evaluation", summed_loss)
+    if not math.isfinite(total) and widen(network.model):
+        workspace.shrink()
+        return mean_loss(workspace, examples)
+    return total / sum(example.target_count for example in examples)

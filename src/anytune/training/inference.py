@@ -11,13 +11,13 @@ from transformers import GenerationConfig, TextStreamer
 
 from anytune.data.conversations import Conversation, Message
 from anytune.data.dataset import Dataset
-from anytune.data.encoder import Encoder
+from anytune.data.encoder import Encoder, Example
 from anytune.errors import InputError, TrainingError
-from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory
+from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import Storage, load_model
-from anytune.models.lora import attach, check_fit
+from anytune.models.lora import Lora, attach, check_fit
 from anytune.models.network import Network, prepare_network
 from anytune.models.overflow import may_widen, widen
 from anytune.models.source import find_model
@@ -26,9 +26,10 @@ from anytune.recipe.files import make_recipe, read_yaml
 from anytune.runs.adapter_files import refuse_other_weights
 from anytune.runs.folder import RECIPE_FILE
 from anytune.runs.record import find_adapter, read_record
-from anytune.training.evaluation import mean_loss
+from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
 from anytune.training.inputs import read_dataset
-from anytune.training.memory import plan_memory
+from anytune.training.sizing import Sizing
+from anytune.training.workspace import Workspace
 
 # What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
 _INHERITED = ("model", "revision", "quantize", "system", "train_on", "max_length")
@@ -60,6 +61,7 @@ class Trained:
         if self.adapter is not None:
             check_fit(self.source.skeleton(), self.adapter.lora, name)
         self.encoder = Encoder(self.source.tokenizer(folder if self.adapter is not None else None))
+        self.storage = Storage(self.device.torch_device, self.precision.compute, recipe.quantize == "nf4")
         self._network: Network | None = None
 
     def explaining_failures(self) -> AbstractContextManager[None]:
@@ -70,20 +72,24 @@ class Trained:
     def network(self) -> Network:
         if self._network is None:
             reuse_freed_memory(self.device)
-            storage = Storage(self.device.torch_device, self.precision.compute, self.recipe.quantize == "nf4")
-            model = load_model(self.source, storage, self.precision.may_widen, self.recipe.kernels == "reference")
+            model = load_model(self.source, self.storage, self.precision.may_widen, self.recipe.kernels == "reference")
             if self.adapter is not None:
                 self.adapter.check_base(model, self.name)
                 attach(model, self.adapter.lora)
             self._network = prepare_network(model.eval())
         return self._network
 
+    def _workspace(self, rows: list[Example]) -> Workspace:
+        """Planned as for training, which needs more. If even that does not fit, it is tried a row at a time."""
+        model = self.source.skeleton(), self.storage, self.device, room_on(self.device, None), Lora()
+        planner = Sizing(*model, rows, ROWS_AT_A_TIME, max(map(len, rows))).planner(self.network())
+        return Workspace(self.network(), planner, planner.plan())
+
     def evaluate(self, generate: bool, max_new_tokens: int) -> dict[str, float]:
         dataset = read_dataset(self.recipe.data, self.recipe, self.source, self.encoder)
         questions = _questions(dataset) if generate else []
         dataset.report()
-        memory = plan_memory(self.network(), self.device, max(map(len, dataset.examples)))
-        loss = mean_loss(self.network(), dataset.examples, memory.token_budget)
+        loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
         if not loss < 700:
             advice = (

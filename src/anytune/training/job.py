@@ -12,13 +12,14 @@ import torch
 
 from anytune.data.dataset import fingerprint
 from anytune.data.encoder import Encoder
-from anytune.errors import TrainingError
+from anytune.errors import InputError, TrainingError
+from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device, own_random_state
-from anytune.hardware.memory import explaining_lack_of_memory, peak_bytes, reuse_freed_memory
+from anytune.hardware.memory import explaining_lack_of_memory, kept_within, peak_bytes
 from anytune.hardware.precision import Precision, check_tf32, choose_precision, planned_arithmetic
 from anytune.hardware.selection import choose_device
-from anytune.models.loading import choose_storage, load_model
-from anytune.models.lora import Lora, attach, check_fit, new_lora, resolve_targets
+from anytune.models.loading import load_model
+from anytune.models.lora import Lora, attach
 from anytune.models.network import prepare_network
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource, find_model
@@ -27,22 +28,21 @@ from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import (
     StoredAdapter,
-    read_adapter,
-    refuse_other_weights,
-    short_targets,
-    usual_rank_and_alpha,
     write_adapter,
 )
 from anytune.runs.folder import RunFolder, check_usable
 from anytune.runs.result import Run
 from anytune.training import plan as plans
-from anytune.training.decisions import Decision, Plan
+from anytune.training.decisions import Plan
 from anytune.training.inputs import Splits, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
-from anytune.training.memory import plan_memory, recompute_layers
+from anytune.training.planner import MemoryPlan
 from anytune.training.progress import StepProgress
 from anytune.training.schedule import Schedule
+from anytune.training.setup import sizing_for, starting_adapter
+from anytune.training.sizing import Sizing
 from anytune.training.stepper import Stepper
+from anytune.training.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,19 @@ class Job:
     splits: Splits
     start: Lora
     stored: StoredAdapter | None
+    sizing: Sizing
+    memory: MemoryPlan
 
 
 def train(recipe: Recipe) -> Run:
     with quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         job = check(recipe)
-        with planned_arithmetic(job.device, recipe.tf32), own_random_state(job.device), _explained_failures(job):
+        with (
+            planned_arithmetic(job.device, recipe.tf32),
+            own_random_state(job.device),
+            _explained_failures(job),
+            kept_within(job.device, job.sizing.room),
+        ):
             return _run(job)
 
 
@@ -74,23 +81,9 @@ def check(recipe: Recipe) -> Job:
     out = check_usable(recipe)
     source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
     skeleton, tokenizer = source.skeleton(), source.tokenizer()
-    resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
-    resolved["max_length"] = max_length_for(recipe, source)
-    if recipe.init_adapter is None:
-        stored = None
-        start = new_lora(skeleton, resolve_targets(skeleton, recipe.targets), recipe.rank, recipe.alpha, recipe.seed)
-    else:
-        folder = Path(recipe.init_adapter).expanduser()
-        refuse_other_weights(folder)
-        stored = read_adapter(folder)
-        start = stored.lora
-        check_fit(skeleton, start, recipe.init_adapter)
-        stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
-        rank, alpha = usual_rank_and_alpha(start)
-        own = {"rank": rank, "alpha": alpha, "targets": tuple(short_targets(skeleton, start))}
-        if overruled := [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]:
-            notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
-        resolved |= {**own, "init_adapter": str(folder.resolve())}
+    recipe, start, stored = starting_adapter(recipe, skeleton)
+    resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
+    recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
     splits = read_splits(recipe, source, Encoder(tokenizer))
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
@@ -99,17 +92,16 @@ def check(recipe: Recipe) -> Job:
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
         check_tf32(device, precision)
-    recipe = recipe.model_copy(update=resolved)
-    return Job(recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored)
+    sizing = sizing_for(recipe, source, skeleton, device, precision, start, splits)
+    if not (memory := sizing.planner().plan()).fits:
+        raise InputError(sizing.why_it_does_not_fit())
+    return Job(recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored, sizing, memory)
 
 
 def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     """Load the model, adapt it and decide how it will run."""
     recipe = job.recipe
-    nf4 = recipe.quantize == "nf4"
-    storage = choose_storage(job.source, job.skeleton, job.device.torch_device, job.precision.compute, nf4)
-    model = load_model(job.source, storage, job.precision.may_widen, reference=recipe.kernels == "reference")
-    reuse_freed_memory(job.device)
+    model = load_model(job.source, job.sizing.storage, job.precision.may_widen, reference=recipe.kernels == "reference")
     if job.stored is not None:
         job.stored.check_base(model, str(recipe.init_adapter))
     lora = attach(model, job.start, recipe.dropout)
@@ -117,18 +109,20 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     compute = plans.describe_compute(recipe, network, job.device, job.precision)
     if getattr(job.source.text_config, "output_router_logits", False):
         notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
-    memory = plan_memory(network, job.device, max(map(len, job.splits.training)))
-    if memory.recompute:
-        recompute_layers(model)
+    # A trial of the loaded model may have turned a fast path off.
+    planner = job.sizing.planner(network)
+    if not (memory := planner.plan()).fits:
+        notify("without the fast paths that are off, training may not fit in memory. It tries the smallest plan.")
     schedule = Schedule.of(recipe, len(job.splits.training))
-    commit = f" at {job.source.commit[:12]}" if job.source.commit else ""
     plan = {
-        "model": Decision(job.source.name + commit),
+        "model": plans.describe_model(job.source),
         **compute,
         **plans.describe_adapter(model, lora),
-        **plans.describe_steps(recipe, job.splits, schedule, memory),
+        **plans.describe_steps(recipe, job.splits, schedule),
+        **plans.describe_memory(job.sizing, planner, memory),
     }
-    return Stepper(network, recipe, memory.token_budget), lora, schedule, plan
+    dismiss_child()
+    return Stepper(Workspace(network, planner, memory), recipe), lora, schedule, plan
 
 
 def _run(job: Job) -> Run:
@@ -146,8 +140,9 @@ def _run(job: Job) -> Run:
             write_adapter(job.out, stepper.network.model, lora)
         measured = {"seconds": time.perf_counter() - started, "peak_bytes": peak_bytes(job.device)}
         summary = {"status": status, **_summarise(history), "first_eval_loss": first_eval_loss, **measured}
-        # An overflow may have changed the precision on the way.
+        # An overflow may have changed the precision on the way, and a lack of memory the budget.
         final = plan | {"precision": plans.describe_precision(job.recipe, stepper.network, job.precision)}
+        final |= plans.describe_memory(job.sizing, stepper.workspace.planner, stepper.workspace.memory)
         folder.finish(_details(job, final), summary)
 
     try:

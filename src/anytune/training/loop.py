@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -19,14 +20,12 @@ _MOST_SKIPS_IN_A_ROW = 3
 
 def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[dict[str, Any]]:
     """Train, yielding each step's line of metrics."""
-    recipe, skips_in_a_row = stepper.recipe, 0
-    seed = recipe.seed if recipe.shuffle else None
-    batches = step_rows(len(splits.training), recipe.batch_size, schedule.per_epoch, seed)
-    last_applied = splits.training[0]
-    for step in range(1, schedule.steps + 1):
+    order = step_rows(len(splits.training), schedule.batch_size, schedule.per_epoch, schedule.order_seed)
+    rows = ([splits.training[index] for index in indices] for indices in itertools.islice(order, schedule.steps))
+    last_applied, skips_in_a_row = splits.training[0], 0
+    for step, (examples, upcoming) in enumerate(itertools.pairwise(itertools.chain(rows, [[]])), start=1):
         started = time.perf_counter()
-        examples = [splits.training[index] for index in next(batches)]
-        result = stepper.step(step, examples, schedule.lr(step))
+        result = stepper.step(step, examples, schedule.lr(step), upcoming)
         wait_for(stepper.device)
         metrics: dict[str, Any] = {
             "step": step,
@@ -44,7 +43,7 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
             last_applied = min(examples, key=len)
             if step == 1:
                 _report_unreached(stepper)
-        if splits.held_out and (step == schedule.steps or (recipe.eval_every and step % recipe.eval_every == 0)):
+        if splits.held_out and (step == schedule.steps or (schedule.eval_every and step % schedule.eval_every == 0)):
             metrics["eval_loss"] = held_out_loss(stepper, splits)
         yield metrics
         skips_in_a_row = skips_in_a_row + 1 if result.skipped else 0
@@ -55,14 +54,14 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
                 f"the last was step {step}: {result.skipped}. Try {advice}."
             )
     # No later step shows what the last updates did.
-    if not math.isfinite(mean_loss(stepper.network, [last_applied], stepper.token_budget)):
+    if not math.isfinite(mean_loss(stepper.workspace, [last_applied])):
         raise TrainingError(
             f"Training diverged: the loss of {last_applied.origin} is no longer finite. Try a lower --lr."
         )
 
 
 def held_out_loss(stepper: Stepper, splits: Splits) -> float | None:
-    loss = mean_loss(stepper.network, splits.held_out, stepper.token_budget)
+    loss = mean_loss(stepper.workspace, splits.held_out)
     if math.isfinite(loss):
         return loss
     notify("the held-out loss is not finite.")

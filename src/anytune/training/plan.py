@@ -4,28 +4,35 @@ from typing import Any
 
 import torch
 
+from anytune.data.grouping import every_group
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, dtype_name
 from anytune.models import overflow
-from anytune.models.families import layer_shape
+from anytune.models.families import attention_need, layer_shape
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
 from anytune.models.lora import Lora
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
+from anytune.models.source import ModelSource
 from anytune.nn.linear import NF4Linear
-from anytune.notices import count, say
-from anytune.ops.attend.choice import Need, choose_attention
+from anytune.notices import count, in_units, say
+from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import short_targets, usual_rank_and_alpha
 from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
 from anytune.training.inputs import Splits
-from anytune.training.memory import MemoryPlan
+from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.schedule import Schedule
+from anytune.training.sizing import Sizing
 
 
 def print_plan(plan: Plan) -> None:
     say("\n".join(["Plan", *lines_of(plan)]))
+
+
+def describe_model(source: ModelSource) -> Decision:
+    return Decision(source.name + (f" at {source.commit[:12]}" if source.commit else ""))
 
 
 def describe_precision(recipe: Recipe, network: Network, precision: Precision) -> Decision:
@@ -41,7 +48,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     widened = stored & {"bf16", "fp16"} and network.dtype == torch.float32
     shape = layer_shape(decoder) if flat else None
     if shape is not None:
-        choice = choose_attention(device, Need(network.dtype, shape.head_dim, decoder.attention_window is not None))
+        choice = choose_attention(device, attention_need(decoder, network.dtype))
         attention = Decision(choice.backend, choice.reason)
     else:
         own = f"the model's own ({decoder.config._attn_implementation})"
@@ -56,7 +63,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
         "device": describe_device(device, recipe.device),
         "precision": describe_precision(recipe, network, precision),
         "weights": Decision(
-            f"{' and '.join(sorted(stored))}, {size / 2**20:,.0f} MiB",
+            f"{' and '.join(sorted(stored))}, {in_units(size)}",
             "kept in 16 bits, and widened for each matmul" if widened else "",
         ),
         "layers": Decision("fused" if flat else "the model's own", network.layers_reason),
@@ -69,7 +76,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
 
 def describe_adapter(model: Any, lora: Lora) -> Plan:
     rank, alpha = usual_rank_and_alpha(lora)
-    values = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    values = sum(weights.a.numel() + weights.b.numel() for weights in lora.modules.values())
     names = sorted({target.rpartition(".")[2] for target in short_targets(model, lora)})
     linears = find_linears(model)
     left = {name.rpartition(".")[2] for name in linears if name not in lora.modules}
@@ -78,7 +85,7 @@ def describe_adapter(model: Any, lora: Lora) -> Plan:
     return {"adapter": Decision(value, f"not adapted: {', '.join(sorted(left))}" if left else "")}
 
 
-def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule, memory: MemoryPlan) -> Plan:
+def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
     tokens, targets = sum(map(len, splits.training)), sum(x.target_count for x in splits.training)
     held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
     return {
@@ -87,7 +94,23 @@ def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule, memory: M
             f"{schedule.steps:,} of up to {count(recipe.batch_size, 'row')}; AdamW at {schedule.peak:g}, "
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"
         ),
-        "memory": Decision(
-            f"{memory.token_budget:,} tokens at a time{', recomputing each layer' * memory.recompute}", memory.reason
-        ),
+    }
+
+
+def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:
+    samples, room = planner.demand.samples, planner.room
+    if reason := sizing.why_nothing_is_shared(planner.demand.packing.kind == "flat"):
+        sharing = Decision("off", reason)
+    elif not any(step.longest_shared for step in samples):
+        sharing = Decision("on", "the steps that were sampled share too little to gain from it")
+    else:
+        computed = sum(group.tokens for step in samples for group in every_group(step.groups(memory.budget)))
+        sharing = Decision(
+            "on", f"about {computed / sum(step.row_tokens for step in samples):.0%} of the tokens are computed"
+        )
+    host = f", and {in_units(memory.offloaded_bytes)} in the host" if memory.offloaded_bytes else ""
+    limit = f"{room.origin[0].lower()}{room.origin[1:]} is {in_units(room.limit_bytes)}"
+    return {
+        "sharing": sharing,
+        "memory": Decision(memory.summary, f"predicted peak {in_units(memory.peak_bytes)}{host}; {limit}"),
     }

@@ -1,4 +1,4 @@
-"""How many steps a run has, and the learning rate of each."""
+"""How many steps a run has, and the rows and learning rate of each."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,10 @@ class Schedule:
     steps: int
     warmup: int
     per_epoch: int
+    batch_size: int
+    # None keeps the rows in their order.
+    order_seed: int | None
+    eval_every: int | None
 
     @classmethod
     def of(cls, recipe: Recipe, rows: int) -> "Schedule":
@@ -21,9 +25,9 @@ class Schedule:
         steps = recipe.max_steps or recipe.epochs * per_epoch
         # Rounding first keeps 0.07 * 100 from becoming 8 steps.
         warmup = math.ceil(round(recipe.warmup_ratio * steps, 6))
-        return cls(
-            recipe.schedule, recipe.lr, steps, warmup if recipe.warmup_steps is None else recipe.warmup_steps, per_epoch
-        )
+        warmup = warmup if recipe.warmup_steps is None else recipe.warmup_steps
+        seed = recipe.seed if recipe.shuffle else None
+        return cls(recipe.schedule, recipe.lr, steps, warmup, per_epoch, recipe.batch_size, seed, recipe.eval_every)
 
     def lr(self, step: int) -> float:
         """The rate of a step, counted from 1. No step has a rate of zero, so each one learns."""

@@ -1,24 +1,44 @@
-"""One update: summed losses over micro-batches, one division, one fused optimiser step."""
+"""One update: summed losses over micro-batches, one division, one fused optimiser step.
 
+All of it is queued on the device before the host reads anything back.
+"""
+
+import itertools
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from anytune.data.batching import collate, micro_batches
+from anytune.data.collating import collate
 from anytune.data.encoder import Example
-from anytune.hardware.device import seed_dropout
-from anytune.models.network import Network
+from anytune.data.grouping import Budget, StepRows
+from anytune.hardware.device import describe, seed_dropout
 from anytune.models.overflow import widen
 from anytune.notices import notify
-from anytune.recipe.schema import Recipe
+from anytune.ops.layout import FlatBatch
+from anytune.training.passes import Passes
+from anytune.training.workspace import Workspace
 
 # The scale multiplies a sum, whose gradient at a logit is at most 1, so it is smaller than a mean's usually is.
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**7, 2.0**-10, 2.0**14
 _STEPS_BEFORE_GROWTH = 200
+
+
+class Settings(Protocol):
+    """The keys of a recipe that a step reads."""
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def weight_decay(self) -> float: ...
+
+    @property
+    def max_grad_norm(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -30,65 +50,87 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, network: Network, recipe: Recipe, token_budget: int) -> None:
-        self.network, self.recipe, self.token_budget = network, recipe, token_budget
-        self.parameters = {name: x for name, x in network.model.named_parameters() if x.requires_grad}
-        self.device = next(iter(self.parameters.values())).device
-        self.optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=recipe.weight_decay, fused=True)
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self.workspace, self.network, self.settings = workspace, workspace.network, settings
+        self.parameters = {name: x for name, x in self.network.model.named_parameters() if x.requires_grad}
+        self.device = workspace.device
+        self.optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=settings.weight_decay, fused=True)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
+        self._laid_out: tuple[list[Example], Budget, list[FlatBatch]] | None = None
 
     @property
     def scales_loss(self) -> bool:
         return self.network.dtype == torch.float16
 
-    def step(self, number: int, examples: Sequence[Example], lr: float) -> StepResult:
-        """Apply one update, unless its loss or gradient is not finite."""
+    def step(self, number: int, examples: Sequence[Example], lr: float, upcoming: Sequence[Example] = ()) -> StepResult:
+        """Apply one update, unless its loss or gradient is not finite.
+
+        `upcoming`, the rows of the next step, are laid out while the device works on this one.
+        """
         targets = sum(example.target_count for example in examples)
         scale_before = self.loss_scale
         while True:
-            loss_sum, norm = self._accumulate(number, examples)
+            total = self.workspace.run(f"step {number}", lambda: self._accumulate(number, examples))
+            results = self._update(total, targets, lr)
+            if upcoming:
+                self._batches(upcoming)
+            loss_sum, grad_norm = results.tolist()
             if math.isfinite(loss_sum):
-                if math.isfinite(norm) or not self._lower_scale(number):
+                if math.isfinite(grad_norm) or not self._lower_scale(number):
                     break
             elif widen(self.network.model):
                 # The same activations now take twice the memory.
-                self.token_budget = max(self.token_budget // 2, 1)
+                self.workspace.shrink()
             else:
                 break
-        if not (math.isfinite(loss_sum) and math.isfinite(norm)):
+        if not (math.isfinite(loss_sum) and math.isfinite(grad_norm)):
             # A smaller scale did not help, so later steps need not have it.
             self.loss_scale = scale_before
             return StepResult(None, None, f"its {'gradient' if math.isfinite(loss_sum) else 'loss'} is not finite")
-
-        divisor = targets * self.loss_scale
-        grad_norm = norm / divisor
-        clip = min(self.recipe.max_grad_norm / (grad_norm + 1e-6), 1.0) if self.recipe.max_grad_norm else 1.0
-        if grads := self._grads():
-            torch._foreach_mul_(grads, clip / divisor)
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
         self._grow_scale()
         return StepResult(loss_sum / targets, grad_norm)
 
-    def _grads(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+    def _batches(self, examples: Sequence[Example]) -> list[FlatBatch]:
+        rows, budget = list(examples), self.workspace.memory.budget
+        if self._laid_out is None or self._laid_out[:2] != (rows, budget):
+            groups = StepRows(rows, self.workspace.packing).groups(budget)
+            self._laid_out = rows, budget, [collate(group, self.device) for group in groups]
+        return self._laid_out[2]
 
-    def _accumulate(self, number: int, examples: Sequence[Example]) -> tuple[float, float]:
-        """Leave the scaled sum's gradient on the parameters. Returns the loss's sum and that gradient's norm."""
-        self.network.model.train()
+    def _accumulate(self, number: int, examples: Sequence[Example]) -> Tensor:
+        """Leave the scaled sum's gradient on the parameters. Returns the loss's sum."""
+        if not self.network.model.training:
+            self.network.model.train()
         self.optimizer.zero_grad()
-        total = torch.zeros((), dtype=torch.float32, device=self.device)
-        for index, group in enumerate(micro_batches(examples, self.token_budget, self.network.packing)):
+        indices = itertools.count()
+
+        def seed() -> None:
             # Dropout then depends on nothing that ran before.
-            seed_dropout(self.device, random.Random(f"{self.recipe.seed}:{number}:{index}").getrandbits(63))
-            loss = self.network.summed_loss(collate(group, self.device), self.loss_scale)
-            if loss.requires_grad:
-                (loss * self.loss_scale).backward()
-            total += loss.detach()
-        norm = torch.nn.utils.get_total_norm(self._grads()).to(self.device)
-        loss_sum, grad_norm = torch.stack([total, norm]).tolist()
-        return loss_sum, grad_norm
+            seed_dropout(self.device, random.Random(f"{self.settings.seed}:{number}:{next(indices)}").getrandbits(63))
+
+        passes = Passes(self.network, self.loss_scale, self.workspace.memory.recompute, seed)
+        return passes.summed_loss(self._batches(examples))
+
+    def _update(self, total: Tensor, targets: int, lr: float) -> Tensor:
+        """Returns the loss's sum and the mean's gradient norm. Unless both are finite, nothing is updated."""
+        grads = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        if not grads:
+            return torch.stack([total, torch.zeros_like(total)])
+        divisor, most = targets * self.loss_scale, self.settings.max_grad_norm
+        grad_norm = torch.nn.utils.get_total_norm(grads) / divisor
+        clip = (most / (grad_norm + 1e-6)).clamp(max=1.0) if most else torch.ones_like(grad_norm)
+        torch._foreach_mul_(grads, clip / divisor)
+        results = torch.stack([total, grad_norm])
+        overflowed = results.isfinite().all().logical_not()
+        self.optimizer.param_groups[0]["lr"] = lr
+        if describe(self.device).optimizer_skips:
+            # The attribute by which a GradScaler tells a fused optimiser.
+            self.optimizer.found_inf = overflowed.float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif not overflowed:
+            self.optimizer.step()
+        return results
 
     def _lower_scale(self, number: int) -> bool:
         """After an overflow the step is run again, so fp16 trains on the same rows as any other precision."""

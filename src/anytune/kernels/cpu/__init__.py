@@ -1,10 +1,12 @@
 """Kernels for CPUs, in C. These wrappers hand them tensors in the layout that they expect."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from anytune.hardware.arena import empty
 from anytune.kernels.cpu.build import built_kernels
 
 NAME = "C"
@@ -36,13 +38,13 @@ def _with_token_stride(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = empty(x, x.shape)
     _call("rms_norm_forward", x.dtype, x.contiguous(), _dense(weight, x.dtype), out, *x.shape, float(eps))
     return out
 
 
 def rms_norm_backward(x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = empty(x, x.shape)
     inputs = [None if tensor is None else _dense(tensor, x.dtype) for tensor in (x, weight, grad, skip)]
     _call("rms_norm_backward", x.dtype, *inputs, out, *x.shape, float(eps))
     return out
@@ -59,13 +61,13 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
 
 
 def gated_forward(gate_up: Tensor, gelu: bool) -> Tensor:
-    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
+    out = empty(gate_up, (len(gate_up), gate_up.shape[1] // 2))
     _call("gated_forward", out.dtype, gate_up.contiguous(), out, *out.shape, gelu)
     return out
 
 
 def gated_backward(gate_up: Tensor, grad: Tensor, gelu: bool) -> Tensor:
-    out = gate_up.new_empty(gate_up.shape)
+    out = empty(gate_up, gate_up.shape)
     _call("gated_backward", out.dtype, gate_up.contiguous(), _dense(grad, out.dtype), out, *grad.shape, gelu)
     return out
 
@@ -89,35 +91,79 @@ def nf4_decode(
     _call("nf4_decode", out.dtype, *tensors, float(offset), out.numel())
 
 
-def _attend(
-    name: str, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int, scale: float, *rest: Tensor
+def matmul(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor | tuple[Tensor, Tensor, Tensor, Tensor, Tensor, float],
+    transposed: bool,
+    alpha: float,
+    accumulate: bool,
 ) -> None:
-    inputs = [value for heads in (q, k, v) for value in _with_token_stride(heads, q.dtype)]
-    sizes = (len(bounds) - 1, q.shape[1], k.shape[1], q.shape[2], window)
-    if _call(name, q.dtype, *inputs, _dense(bounds, torch.int32), *sizes, float(scale), *rest):
-        raise MemoryError("no memory is left for attention's work space")
+    """`out (+)= alpha * a @ b` in fp32. Rows of `out` and of `b` are dense, and no size is 0.
+
+    `b` is fp32, bf16, or the arguments of `nf4_decode`. With `transposed`, it is stored as [n, k].
+    """
+    (m, n), k = out.shape, a.shape[1]
+    stored: tuple[Tensor | int | float | None, ...]
+    if isinstance(b, Tensor):
+        stored = (int(b.dtype == torch.bfloat16), b.stride(0), b, None, None, None, None, 0.0)
+    else:
+        stored = (2, k if transposed else n, *b[:5], float(b[5]))
+    blocks = empty(out, (torch.get_num_threads(), built_kernels(out.dtype).matmul_block_size()))
+    operands = (out, out.stride(0), a, a.stride(0), a.stride(1))
+    _call("matmul", out.dtype, blocks, *operands, m, n, k, float(alpha), accumulate, transposed, *stored)
+
+
+def attention_tables(spans: Sequence[Sequence[range]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The kernels' tiles of queries and spans of keys, from the keys that each segment sees, its own last."""
+    size = built_kernels(dtype).attention_tile_size()
+    tiles, token, first_span = [], 0, 0
+    for *earlier, own in spans:
+        start = sum(map(len, earlier))
+        tiles += [(token + i, start + i, min(size, len(own) - i), first_span) for i in range(0, len(own), size)]
+        token, first_span = token + len(own), first_span + len(earlier) + 1
+    ends = [(span.start, span.stop) for seen in spans for span in seen]
+    return torch.tensor(tiles, dtype=torch.int32, device="cpu"), torch.tensor(ends, dtype=torch.int32, device="cpu")
+
+
+def _attend(
+    name: str,
+    matrices: int,
+    qkv: Sequence[Tensor],
+    tables: tuple[Tensor, Tensor],
+    window: int,
+    scale: float,
+    *rest: Tensor,
+) -> None:
+    (tokens, heads, dim), (keys, kv_heads, _), dtype = qkv[0].shape, qkv[1].shape, qkv[0].dtype
+    padded = dim + -dim % built_kernels(dtype).attention_tile_size()
+    work = empty(qkv[0], (matrices, keys, padded), torch.float32)
+    inputs = [value for heads in qkv for value in _with_token_stride(heads, dtype)]
+    sizes = (len(tables[0]), tokens, keys, heads, kv_heads, dim, padded, window)
+    _call(name, dtype, work, *inputs, *tables, *sizes, float(scale), *rest)
 
 
 def attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int, scale: float
+    qkv: Sequence[Tensor], tables: tuple[Tensor, Tensor], window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each softmax's denominator as [heads, tokens]."""
-    out, log_totals = q.new_empty(q.shape), torch.empty(q.shape[1], q.shape[0], dtype=torch.float32)
-    _attend("attention_forward", q, k, v, bounds, window, scale, out, log_totals)
+    q = qkv[0]
+    out, log_totals = empty(q, q.shape), empty(q, (q.shape[1], len(q)), torch.float32)
+    _attend("attention_forward", 2, qkv, tables, window, scale, out, log_totals)
     return out, log_totals
 
 
 def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bounds: Tensor,
+    qkv: Sequence[Tensor],
+    tables: tuple[Tensor, Tensor],
     window: int,
     scale: float,
     out: Tensor,
     log_totals: Tensor,
     grad: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grads = q.new_empty(q.shape), q.new_empty(k.shape), q.new_empty(v.shape)
-    _attend("attention_backward", q, k, v, bounds, window, scale, out, log_totals, _dense(grad, q.dtype), *grads)
+) -> list[Tensor]:
+    grads, matrices = [empty(out, heads.shape) for heads in qkv], 2 + 2 * torch.get_num_threads()
+    _attend(
+        "attention_backward", matrices, qkv, tables, window, scale, out, log_totals, _dense(grad, out.dtype), *grads
+    )
     return grads

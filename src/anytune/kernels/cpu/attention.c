@@ -1,28 +1,18 @@
-// Causal attention over rows laid end to end, with grouped queries and a sliding window.
+// Causal attention over segments laid end to end, with shared prefixes, grouped queries and a sliding window.
 //
 // Queries and keys are walked in tiles, so memory is linear in a row's length, and tiles that the mask hides
 // are skipped. Inside a tile, vector lanes run over queries: every softmax statistic is then a plain vector
 // and no step needs a sum across lanes.
-#include <stdlib.h>
+#include <omp.h>
 
 #include "element.h"
-
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#include "vector.h"
 
 #define QUERIES (2 * LANES)
 #define KEYS 96
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 // c[m, QUERIES] (+)= a[m, k] @ b[k, QUERIES], with all of c in registers.
-static inline __attribute__((always_inline)) void multiply_strip(
+INLINE void multiply_strip(
     int m, int64_t k, const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row, float *c,
     int64_t c_row, int accumulate) {
     vector left[6], right[6];
@@ -44,7 +34,7 @@ static inline __attribute__((always_inline)) void multiply_strip(
     }
 }
 
-static inline __attribute__((always_inline)) void multiply(
+INLINE void multiply(
     int64_t m, int64_t k, const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row,
     float *c, int64_t c_row, int accumulate) {
     int64_t i = 0;
@@ -89,10 +79,33 @@ static void masked_scores(float *scores, const float *keys, int64_t key_count, c
     }
 }
 
+// Walks the keys that a tile of queries sees. They lie in spans, the last of which is the queries' own segment.
+typedef struct {
+    const int32_t *span;
+    // Positions in the row: of the span's first key, of the next key, of the first query and after the last.
+    int64_t span_position, position, first, end;
+    // The keys reached: where they lie, how many they are, and first query - first key.
+    int64_t at, count, lag;
+} walk;
+
+INLINE int next_keys(walk *keys) {
+    if (keys->position >= keys->end) return 0;
+    while (keys->position >= keys->span_position + keys->span[1] - keys->span[0]) {
+        keys->span_position += keys->span[1] - keys->span[0];
+        keys->span += 2;
+    }
+    keys->at = keys->span[0] + keys->position - keys->span_position;
+    keys->count = MIN(KEYS, MIN(keys->span[1] - keys->at, keys->end - keys->position));
+    keys->lag = keys->first - keys->position;
+    keys->position += keys->count;
+    return 1;
+}
+
 // One tile of one head's queries against the row's keys, with a running softmax.
 static void forward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
-                         element *out, int64_t out_stride, float *log_totals, int64_t first, int64_t count,
-                         int64_t dim, int64_t padded, int64_t window, float scale) {
+                         element *out, int64_t out_stride, float *log_totals, walk seen, int64_t dim,
+                         int64_t padded, int64_t window, float scale) {
+    int64_t count = seen.end - seen.first;
     float queries[dim * QUERIES], mixed[dim * QUERIES], scores[KEYS * QUERIES];
     float largest[QUERIES], total[QUERIES], decay[QUERIES];
     load_transposed(queries, q, q_stride, count, dim, scale);
@@ -100,9 +113,9 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
     // A finite start keeps a tile that hides all its keys from a query from giving inf - inf.
     for (int i = 0; i < QUERIES; i++) largest[i] = -1e30f, total[i] = 0;
 
-    for (int64_t start = MAX(first - window + 1, 0); start < first + count; start += KEYS) {
-        int64_t key_count = MIN(KEYS, first + count - start);
-        masked_scores(scores, keys + start * padded, key_count, queries, dim, padded, first - start, window);
+    while (next_keys(&seen)) {
+        int64_t key_count = seen.count, at = seen.at * padded;
+        masked_scores(scores, keys + at, key_count, queries, dim, padded, seen.lag, window);
         memcpy(decay, largest, sizeof decay);
         for (int64_t key = 0; key < key_count; key++)
 #pragma omp simd
@@ -116,7 +129,7 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
         for (int64_t d = 0; d < dim; d++)
 #pragma omp simd
             for (int i = 0; i < QUERIES; i++) mixed[d * QUERIES + i] *= decay[i];
-        multiply(dim, key_count, values + start * padded, 1, padded, scores, QUERIES, mixed, QUERIES, 1);
+        multiply(dim, key_count, values + at, 1, padded, scores, QUERIES, mixed, QUERIES, 1);
     }
     for (int64_t i = 0; i < count; i++) {
         float inverse_total = 1 / total[i];
@@ -125,11 +138,12 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
     }
 }
 
-// Writes one tile's query gradients, and adds its share to the row's key and value gradients.
+// Writes one tile's query gradients, and adds its share to the keys' and values'.
 static void backward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
                           const element *out, const element *grad, int64_t out_stride, const float *log_totals,
-                          element *q_grad, float *key_grads, float *value_grads, int64_t first, int64_t count,
-                          int64_t dim, int64_t padded, int64_t window, float scale) {
+                          element *q_grad, float *key_grads, float *value_grads, walk seen, int64_t dim,
+                          int64_t padded, int64_t window, float scale) {
+    int64_t count = seen.end - seen.first;
     float queries[dim * QUERIES], grads[dim * QUERIES], query_grads[dim * QUERIES];
     float query_rows[QUERIES * padded], grad_rows[QUERIES * padded];
     float weights[KEYS * QUERIES], score_grads[KEYS * QUERIES], log_total[QUERIES] = {0}, mean[QUERIES] = {0};
@@ -145,9 +159,9 @@ static void backward_tile(const element *q, int64_t q_stride, const float *keys,
         mean[i] = sum, log_total[i] = log_totals[i];
     }
 
-    for (int64_t start = MAX(first - window + 1, 0); start < first + count; start += KEYS) {
-        int64_t key_count = MIN(KEYS, first + count - start), at = start * padded;
-        masked_scores(weights, keys + at, key_count, queries, dim, padded, first - start, window);
+    while (next_keys(&seen)) {
+        int64_t key_count = seen.count, at = seen.at * padded;
+        masked_scores(weights, keys + at, key_count, queries, dim, padded, seen.lag, window);
         multiply(key_count, dim, values + at, padded, 1, grads, QUERIES, score_grads, QUERIES, 0);
         for (int64_t key = 0; key < key_count; key++)
 #pragma omp simd
@@ -166,71 +180,81 @@ static void backward_tile(const element *q, int64_t q_stride, const float *keys,
         for (int64_t d = 0; d < dim; d++) q_grad[i * out_stride + d] = narrow(query_grads[d * QUERIES + i] * scale);
 }
 
-// q, k and v are [tokens, heads, dim] with a stride between tokens; every other tensor is contiguous. Row r
-// is tokens bounds[r] to bounds[r + 1]. One task is one head of one row. Both return 1 if out of memory.
-int attention_forward(int64_t threads, const element *q, int64_t q_stride, const element *k, int64_t k_stride,
-                      const element *v, int64_t v_stride, const int32_t *bounds, int64_t rows, int64_t heads,
-                      int64_t kv_heads, int64_t dim, int64_t window, float scale, element *out,
-                      float *log_totals) {
-    int failed = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
-    for (int64_t task = 0; task < rows * heads; task++) {
-        int64_t head = task % heads, kv_head = head / (heads / kv_heads);
-        int64_t origin = bounds[task / heads], length = bounds[task / heads + 1] - origin;
-        float *keys = malloc(2 * length * dim * sizeof(float));
-        if (!keys) {
-            failed = 1;
-            continue;
-        }
-        float *values = keys + length * dim;
-        load_rows(keys, k + origin * k_stride + kv_head * dim, k_stride, length, dim, dim, 1);
-        load_rows(values, v + origin * v_stride + kv_head * dim, v_stride, length, dim, dim, 1);
-        for (int64_t first = 0; first < length; first += QUERIES) {
-            int64_t token = origin + first;
-            forward_tile(q + token * q_stride + head * dim, q_stride, keys, values,
-                         out + (token * heads + head) * dim, heads * dim, log_totals + head * bounds[rows] + token,
-                         first, MIN(QUERIES, length - first), dim, dim, window, scale);
-        }
-        free(keys);
-    }
-    return failed;
+// A row of this table is one tile: its first token, that token's position, its size, and its segment's first span.
+typedef struct {
+    int32_t token, position, count, span;
+} tile;
+
+INLINE walk walk_of(tile queries, const int32_t *spans, int64_t window) {
+    int64_t first = queries.position;
+    return (walk){spans + 2 * queries.span, 0, MAX(first - window + 1, 0), first, first + queries.count};
 }
 
-// Heads that share keys are summed by one task, in a fixed order, so results do not depend on scheduling.
-int attention_backward(int64_t threads, const element *q, int64_t q_stride, const element *k, int64_t k_stride,
-                       const element *v, int64_t v_stride, const int32_t *bounds, int64_t rows, int64_t heads,
-                       int64_t kv_heads, int64_t dim, int64_t window, float scale, const element *out,
-                       const float *log_totals, const element *grad, element *q_grad, element *k_grad,
-                       element *v_grad) {
-    int failed = 0;
-    int64_t padded = (dim + QUERIES - 1) / QUERIES * QUERIES, group = heads / kv_heads;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
-    for (int64_t task = 0; task < rows * kv_heads; task++) {
-        int64_t kv_head = task % kv_heads;
-        int64_t origin = bounds[task / kv_heads], length = bounds[task / kv_heads + 1] - origin;
-        float *keys = calloc(4 * length * padded, sizeof(float));
-        if (!keys) {
-            failed = 1;
-            continue;
-        }
-        float *values = keys + length * padded, *key_grads = values + length * padded;
-        float *value_grads = key_grads + length * padded;
-        load_rows(keys, k + origin * k_stride + kv_head * dim, k_stride, length, dim, padded, 1);
-        load_rows(values, v + origin * v_stride + kv_head * dim, v_stride, length, dim, padded, 1);
-        for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
-            for (int64_t first = 0; first < length; first += QUERIES) {
-                int64_t token = origin + first, at = (token * heads + head) * dim;
-                backward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + at, grad + at,
-                              heads * dim, log_totals + head * bounds[rows] + token, q_grad + at, key_grads,
-                              value_grads, first, MIN(QUERIES, length - first), dim, padded, window, scale);
-            }
-        for (int64_t token = 0; token < length; token++)
-            for (int64_t d = 0; d < dim; d++) {
-                int64_t at = ((origin + token) * kv_heads + kv_head) * dim + d;
-                k_grad[at] = narrow(key_grads[token * padded + d]);
-                v_grad[at] = narrow(value_grads[token * padded + d]);
-            }
-        free(keys);
+// Every thread of a team calls this, to widen one head's keys and values.
+static void load_head(float *keys, float *values, const element *k, int64_t k_stride, const element *v,
+                      int64_t v_stride, int64_t key_count, int64_t dim, int64_t padded) {
+#pragma omp for
+    for (int64_t key = 0; key < key_count; key++) {
+        load_rows(keys + key * padded, k + key * k_stride, 0, 1, dim, padded, 1);
+        load_rows(values + key * padded, v + key * v_stride, 0, 1, dim, padded, 1);
     }
-    return failed;
+}
+
+int attention_tile_size(void) { return QUERIES; }
+
+// q, k and v are [tokens, heads, dim] with a stride between tokens; every other tensor is contiguous. `work` is
+// [2, key_count, padded], where `padded` is `dim` rounded up to whole tiles. Threads share out the tiles of one
+// key head at a time, so a single long row keeps them all busy.
+void attention_forward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
+                       int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles, const int32_t *spans,
+                       int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads, int64_t kv_heads,
+                       int64_t dim, int64_t padded, int64_t window, float scale, element *out, float *log_totals) {
+    int64_t group = heads / kv_heads;
+    float *keys = work, *values = work + key_count * padded;
+#pragma omp parallel num_threads(threads)
+    for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++) {
+        load_head(keys, values, k + kv_head * dim, k_stride, v + kv_head * dim, v_stride, key_count, dim, padded);
+#pragma omp for schedule(dynamic)
+        for (int64_t task = tile_count * group - 1; task >= 0; task--) {
+            int64_t head = kv_head * group + task % group, token = tiles[task / group].token;
+            forward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + (token * heads + head) * dim,
+                         heads * dim, log_totals + head * tokens + token, walk_of(tiles[task / group], spans, window),
+                         dim, padded, window, scale);
+        }
+    }
+}
+
+// `work` has two more matrices for each thread, where it sums its own tiles' gradients. Tiles are dealt out in turn,
+// so results do not depend on scheduling.
+void attention_backward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
+                        int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles,
+                        const int32_t *spans, int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads,
+                        int64_t kv_heads, int64_t dim, int64_t padded, int64_t window, float scale,
+                        const element *out, const float *log_totals, const element *grad, element *q_grad,
+                        element *k_grad, element *v_grad) {
+    int64_t group = heads / kv_heads, size = key_count * padded;
+    float *keys = work, *values = work + size, *sums = work + 2 * size;
+#pragma omp parallel num_threads(threads)
+    for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++) {
+        float *own = sums + 2 * size * omp_get_thread_num();
+        memset(own, 0, 2 * size * sizeof(float));
+        load_head(keys, values, k + kv_head * dim, k_stride, v + kv_head * dim, v_stride, key_count, dim, padded);
+#pragma omp for schedule(static, 1)
+        for (int64_t task = 0; task < tile_count * group; task++) {
+            int64_t head = kv_head * group + task % group, token = tiles[task / group].token;
+            int64_t at = (token * heads + head) * dim;
+            backward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + at, grad + at, heads * dim,
+                          log_totals + head * tokens + token, q_grad + at, own, own + size,
+                          walk_of(tiles[task / group], spans, window), dim, padded, window, scale);
+        }
+#pragma omp for
+        for (int64_t row = 0; row < 2 * key_count; row++) {
+            float *sum = sums + row * padded;
+            for (int thread = 1; thread < omp_get_num_threads(); thread++)
+#pragma omp simd
+                for (int64_t d = 0; d < dim; d++) sum[d] += sum[2 * size * thread + d];
+            element *to = (row < key_count ? k_grad : v_grad) + (row % key_count * kv_heads + kv_head) * dim;
+            for (int64_t d = 0; d < dim; d++) to[d] = narrow(sum[d]);
+        }
+    }
 }

@@ -1,4 +1,5 @@
 // The element type of this build, and fp32 maths written so that the compiler vectorises it.
+#pragma once
 #include <math.h>
 #include <stdint.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 // Kernels that work on one row at a time. Each reads its row from memory once. Tensors are contiguous
 // unless a stride is given.
-#include "element.h"
+#include "nf4.h"
 
 // Waking the other threads costs more than this many elements of work.
 #define WORTH_THREADS 16384
@@ -101,9 +101,8 @@ static inline float transform(element raw, float scale, float cap) {
 }
 
 // Inlined into both of its calls, so that the usual case is compiled without the soft cap.
-static inline __attribute__((always_inline)) float row_cross_entropy(element *logits, int64_t width,
-                                                                     int64_t target, float scale, float cap,
-                                                                     float grad_scale) {
+INLINE float row_cross_entropy(element *logits, int64_t width, int64_t target, float scale, float cap,
+                               float grad_scale) {
     float largest = -INFINITY;
 #pragma omp simd reduction(max : largest)
     for (int64_t i = 0; i < width; i++) {
@@ -146,18 +145,13 @@ void cross_entropy(int64_t threads, element *logits, const int64_t *targets, flo
 void nf4_decode(int64_t threads, element *restrict out, const uint8_t *restrict packed, const float *codes,
                 const uint8_t *scales, const float *scale_codes, const float *group_scales, float offset,
                 int64_t size) {
+    nf4_weight weight = {packed, scales, codes, scale_codes, group_scales, offset};
 #pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t block = 0; block < (size + 63) / 64; block++) {
-        // volatile keeps the product and the sum from fusing, so that they round as bitsandbytes' do.
-        volatile float centred = scale_codes[scales[block]] * group_scales[block / 256];
-        float scale = centred + offset;
-        element values[16];
-        for (int code = 0; code < 16; code++) values[code] = narrow(codes[code] * scale);
-        int64_t end = block * 64 + 64 < size ? block * 64 + 64 : size;
-        for (int64_t byte = block * 32; byte < end / 2; byte++) {
-            out[2 * byte] = values[packed[byte] >> 4];
-            out[2 * byte + 1] = values[packed[byte] & 15];
-        }
-        if (end % 2) out[end - 1] = values[packed[end / 2] >> 4];
+    for (int64_t first = 0; first < size; first += 1024) {
+        float values[1024];
+        int64_t count = MIN(1024, size - first);
+        nf4_read(values, &weight, first, count);
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) out[first + i] = narrow(values[i]);
     }
 }

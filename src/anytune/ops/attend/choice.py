@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from anytune.hardware import trials
 from anytune.hardware.device import Device, describe
 from anytune.hardware.samples import Samples, agree
-from anytune.kernels import KernelUnavailableError, backend_for, kernels_for
+from anytune.kernels import why_no_kernels
 from anytune.notices import notify_once
 from anytune.ops.attend.flash import c_attention, flash_attn_attention, varlen_attention
 from anytune.ops.attend.flex import flex_attention
@@ -32,26 +32,21 @@ class Need:
     head_dim: int
     windowed: bool = False
     capped: bool = False
+    # Rows share prefixes, and so have more keys than queries.
+    shared: bool = False
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """`q`, `k` and `v` are in the compute dtype, and only a back end that takes that dtype is chosen."""
-    function = _chosen(q.device, Need(q.dtype, q.shape[-1], scoring.window is not None, scoring.cap is not None))
+    need = Need(q.dtype, q.shape[-1], scoring.window is not None, scoring.cap is not None, bool(layout.shared))
+    function = _chosen(q.device, need)
     if scoring.window is not None and scoring.window >= layout.longest:
         scoring = dataclasses.replace(scoring, window=None)
     return function(q, k, v, layout, scoring)
 
 
-def _why_no_kernels(device: Device, need: Need) -> str:
-    try:
-        (kernels_for if device.present else backend_for)(device, need.dtype)
-    except KernelUnavailableError as error:
-        return str(error)
-    return ""
-
-
 def _why_not_c(device: Device, need: Need) -> str:
-    return _NO_CAP if need.capped else _why_no_kernels(device, need)
+    return _NO_CAP if need.capped else why_no_kernels(device, need.dtype)
 
 
 def _why_not_flash(device: Device, need: Need) -> str:
@@ -81,7 +76,7 @@ def _why_not_flex(device: Device, need: Need) -> str:
     uses_matrix_units = device.native_bf16 and need.dtype != torch.float32
     if device.fused_sdpa and not need.capped and not uses_matrix_units:
         return "Triton would use no matrix units here"
-    return _why_no_kernels(device, need)
+    return why_no_kernels(device, need.dtype)
 
 
 def _why_not_sdpa(device: Device, need: Need) -> str:
@@ -106,9 +101,9 @@ def choose_attention(device: Device, need: Need) -> Choice:
         function, why_not = _BACKENDS[name]
         reason = why_not(device, need)
         if not reason and device.present:
-            reason = trials.verdict(f"{name} attention", _matches_reference, device.torch_device, name, need)
-            if reason:
-                notify_once(f"{name} attention is off: {reason}.")
+            title = f"{name} attention{' with shared prefixes' * need.shared}"
+            if reason := trials.verdict(title, _matches_reference, device.torch_device, name, need):
+                notify_once(f"{title} is off: {reason}.")
         if not reason:
             return Choice(function, name, "; ".join(declined))
         declined.append(f"not {name}: {reason}")
@@ -125,14 +120,16 @@ def _matches_reference(device: torch.device, name: str, need: Need) -> bool:
     make = Samples(device, need.dtype)
     # SDPA must manage without its math kernel, whose memory is quadratic.
     fused_only = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    for lengths, window in (((137, 1, 9), None), ((5, 270), 20 if need.windowed else None)):
-        layout, scoring = Layout.of(lengths, device), Scoring(need.head_dim**-0.5, window, 2.0 if need.capped else None)
-        joined = make.normal(layout.tokens, 8, need.head_dim).requires_grad_()
+    shared = [(0, 130, 3), (70, 72)] if need.shared else [(), ()]
+    for lengths, prefixes, window in (((137, 1, 9), shared[0], None), ((5, 270), shared[1], 20)):
+        layout = Layout.of(lengths, device, prefixes)
+        scoring = Scoring(need.head_dim**-0.5, window if need.windowed else None, 2.0 if need.capped else None)
+        joined = make.normal(layout.held + layout.tokens, 8, need.head_dim).requires_grad_()
         grad, results = make.normal(layout.tokens, 4, need.head_dim), []
         for function in (_BACKENDS[name][0], tiled_attention):
             with sdpa_kernel(fused_only) if name == "SDPA" else nullcontext():
                 q, k, v = joined.split([4, 2, 2], dim=1)
-                out = function(q, k, v, layout, scoring)
+                out = function(q[layout.held :], k, v, layout, scoring)
                 results.append((out, *torch.autograd.grad(out, joined, grad)[0].split([4, 2, 2], dim=1)))
         if not agree(results[0], results[1], need.dtype):
             return False

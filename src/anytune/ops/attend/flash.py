@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anytune.kernels import cpu
+from anytune.ops.attend.gathered import on_whole_rows
 from anytune.ops.attend.plain import Scoring, repeat_heads
 from anytune.ops.function import Function
 from anytune.ops.layout import Layout
@@ -24,6 +26,12 @@ def _has_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
+def _rows(layout: Layout) -> tuple[Tensor, Tensor, int, int]:
+    """With more keys than queries, these kernels pair a row's last query with its last key."""
+    return layout.bounds, layout.key_bounds, max(layout.lengths), layout.longest
+
+
+@on_whole_rows
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -33,11 +41,12 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
         options["enable_gqa"] = k.shape[1] != q.shape[1]
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    out = varlen_attn(q, k, v, layout.bounds, layout.bounds, layout.longest, layout.longest, **options)
+    out = varlen_attn(q, k, v, *_rows(layout), **options)
     assert isinstance(out, Tensor)
     return out
 
 
+@on_whole_rows
 def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     options: dict[str, Any] = {"softmax_scale": scoring.scale, "causal": True}
     if scoring.window is not None:
@@ -45,23 +54,29 @@ def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scorin
     if scoring.cap is not None:
         options["softcap"] = scoring.cap
     attend = importlib.import_module("flash_attn").flash_attn_varlen_func
-    return attend(q, k, v, layout.bounds, layout.bounds, layout.longest, layout.longest, **options)
+    return attend(q, k, v, *_rows(layout), **options)
+
+
+@functools.lru_cache(maxsize=4)
+def _tables(layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return cpu.attention_tables(layout.spans, dtype)
 
 
 def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    return _CAttention.apply(q, k, v, layout.bounds, scoring.window or layout.longest, float(scoring.scale))
+    """It reads shared keys where they lie."""
+    return _CAttention.apply(q, k, v, (_tables(layout, q.dtype), scoring.window or layout.longest, scoring.scale))
 
 
 class _CAttention(Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int, scale: float) -> Tensor:
-        out, log_totals = cpu.attention_forward(q, k, v, bounds, window, scale)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: tuple[tuple[Tensor, Tensor], int, float]) -> Tensor:
+        out, log_totals = cpu.attention_forward((q, k, v), *options)
         ctx.save_for_backward(q, k, v, out, log_totals)
-        ctx.options = bounds, window, scale
+        ctx.options = options
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_totals = ctx.saved_tensors
-        bounds, window, scale = ctx.options
-        return *cpu.attention_backward(q, k, v, bounds, window, scale, out, log_totals, grad), None, None, None
+        *qkv, out, log_totals = ctx.saved_tensors
+        tables, window, scale = ctx.options
+        return *cpu.attention_backward(qkv, tables, window, scale, out, log_totals, grad), None

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anytune.ops.attend.gathered import on_whole_rows
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.layout import Layout
 
@@ -32,29 +33,34 @@ def _capping(cap: float) -> Callable[..., Tensor]:
 
 @functools.lru_cache(maxsize=2)
 def block_mask(layout: Layout, window: int | None) -> Any:
-    """Built from each token's first visible key, since `create_block_mask` would build all of [tokens, tokens]."""
+    """Built from each query's first and last key, since `create_block_mask` would build [queries, keys]."""
     from torch.nn.attention.flex_attention import BlockMask
 
     # Whole blocks, and at least two, so that one compiled form serves every length.
-    blocks, device = max(-(-layout.tokens // _BLOCK), 2), layout.bounds.device
-    tokens = torch.arange(blocks * _BLOCK, device=device)
-    # The padding is one more row.
-    first = layout.bounds[torch.bucketize(tokens, layout.bounds.long(), right=True) - 1].long()
+    query_blocks, key_blocks = (max(-(-size // _BLOCK), 2) for size in (layout.tokens, sum(layout.row_lengths)))
+    device = layout.bounds.device
+    # A padding query repeats the last one.
+    queries = torch.arange(query_blocks * _BLOCK, device=device).clamp(max=layout.tokens - 1)
+    rows = torch.bucketize(queries, layout.bounds.long(), right=True)
+    last = queries + (layout.key_bounds - layout.bounds)[rows]
+    first = layout.key_bounds[rows - 1].long()
     if window is not None:
-        first = torch.maximum(first, tokens - window + 1)
-    first_block, every_block = first[::_BLOCK] // _BLOCK, torch.arange(blocks, device=device)
+        first = torch.maximum(first, last - window + 1)
+    first_block, last_block = first[::_BLOCK] // _BLOCK, last[_BLOCK - 1 :: _BLOCK] // _BLOCK
     return BlockMask.from_kv_blocks(
-        (every_block - first_block + 1).int()[None, None],
-        ((first_block[:, None] + every_block) % blocks).int()[None, None],
+        (last_block - first_block + 1).int()[None, None],
+        ((first_block[:, None] + torch.arange(key_blocks, device=device)) % key_blocks).int()[None, None],
         BLOCK_SIZE=_BLOCK,
-        mask_mod=lambda batch, head, query, key: (key <= query) & (key >= first[query]),
+        mask_mod=lambda batch, head, query, key: (key <= last[query]) & (key >= first[query]),
+        seq_lengths=(query_blocks * _BLOCK, key_blocks * _BLOCK),
     )
 
 
+@on_whole_rows
 def flex_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     mask = block_mask(layout, scoring.window)
-    padding = (0, 0, 0, mask.shape[-1] - layout.tokens)
-    inputs = (F.pad(x.transpose(0, 1), padding).contiguous()[None] for x in (q, k, v))
+    sizes = zip((q, k, v), (mask.shape[-2], mask.shape[-1], mask.shape[-1]), strict=True)
+    inputs = (F.pad(x.transpose(0, 1), (0, 0, 0, size - len(x))).contiguous()[None] for x, size in sizes)
     attend, score_mod = _compiled(), None if scoring.cap is None else _capping(scoring.cap)
     # Each dtype, head shape and gradient mode compiles twice, which soon passes torch's limit of 8.
     with torch._dynamo.config.patch(recompile_limit=128):

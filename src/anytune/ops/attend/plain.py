@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from anytune.ops.attend.gathered import on_whole_rows
 from anytune.ops.layout import Layout
 
 # Queries per call wherever a mask or the scores must exist.
@@ -33,14 +34,16 @@ def _row_by_row(attend: Callable[..., Iterator[Tensor]], q: Tensor, k: Tensor, v
     """`attend` takes one row's [1, heads, tokens, head_dim], and yields its output piece by piece."""
     # With enable_gqa, some devices silently take the path whose memory is quadratic.
     k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    rows = zip(*(x.transpose(0, 1)[None].split(list(layout.lengths), dim=2) for x in (q, k, v)), strict=True)
+    sizes = zip((q, k, v), (layout.lengths, layout.row_lengths, layout.row_lengths), strict=True)
+    rows = zip(*(x.transpose(0, 1)[None].split(list(lengths), dim=2) for x, lengths in sizes), strict=True)
     return torch.cat([out[0].transpose(0, 1) for row in rows for out in attend(*row)])
 
 
 def _tiles(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each tile of queries, with the keys and values that any of them sees."""
+    shared = k.shape[2] - q.shape[2]
     for start in range(0, q.shape[2], _TILE):
-        seen = slice(0 if window is None else max(start - window + 1, 0), start + _TILE)
+        seen = slice(0 if window is None else max(shared + start - window + 1, 0), shared + start + _TILE)
         yield q[:, :, start : start + _TILE], k[:, :, seen], v[:, :, seen]
 
 
@@ -51,10 +54,15 @@ def _band(q: Tensor, k: Tensor, window: int | None) -> Tensor:
     return band if window is None else band.triu_(lag - window + 1)
 
 
+@on_whole_rows
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
-        if scoring.window is None or scoring.window >= q.shape[2]:
-            yield F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale)
+        shared = k.shape[2] - q.shape[2]
+        if (scoring.window is None or scoring.window >= k.shape[2]) and shared <= q.shape[2]:
+            # is_causal pairs the first query with the first key, and a few idle queries cost less than a mask.
+            whole = F.pad(q, (0, 0, shared, 0)) if shared else q
+            out = F.scaled_dot_product_attention(whole, k, v, is_causal=True, scale=scoring.scale)
+            yield out[:, :, shared:] if shared else out
         else:
             for tile in _tiles(q, k, v, scoring.window):
                 yield F.scaled_dot_product_attention(*tile, _band(*tile[:2], scoring.window), scale=scoring.scale)
@@ -62,6 +70,7 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Sco
     return _row_by_row(attend, q, k, v, layout)
 
 
+@on_whole_rows
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """The reference, which runs anywhere. Backward recomputes each tile's scores, so memory stays linear."""
 

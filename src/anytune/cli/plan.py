@@ -1,0 +1,88 @@
+"""The plan command: what `train` would do, from the model's config alone."""
+
+import json
+from typing import Any
+
+from anytune.data.encoder import Encoder, Example
+from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
+from anytune.hardware.selection import choose_device, named_device
+from anytune.models.families import attention_need, layer_shape, why_not_fused
+from anytune.models.quiet import quiet_transformers
+from anytune.models.source import ModelSource, find_model
+from anytune.notices import in_units, printable
+from anytune.ops.attend.choice import choose_attention
+from anytune.ops.inventory import kernel_uses
+from anytune.recipe.schema import Recipe
+from anytune.training import plan as plans
+from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
+from anytune.training.inputs import Splits, max_length_for, read_splits
+from anytune.training.schedule import Schedule
+from anytune.training.setup import sizing_for, starting_adapter
+from anytune.training.sizing import Sizing
+
+
+def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
+    assert recipe.model is not None
+    named = None if profile is None else named_device(profile)
+    with quiet_transformers():
+        source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        skeleton = source.skeleton()
+        recipe, lora, _ = starting_adapter(recipe, skeleton)
+        splits = read_splits(recipe, source, Encoder(source.tokenizer())) if recipe.data else _full_rows(recipe, source)
+    device = named or choose_device(recipe.device)
+    precision = choose_precision(device, recipe.precision)
+    if recipe.tf32:
+        check_tf32(device, precision)
+    sizing = sizing_for(recipe, source, skeleton, device, precision, lora, splits)
+    planner = sizing.planner()
+    memory, longest = planner.plan(), planner.longest_row_that_fits()
+    stored = "nf4" if sizing.storage.nf4 else dtype_name(sizing.storage.narrow or precision.compute)
+    plan = {
+        "model": plans.describe_model(source),
+        "device": describe_device(device, recipe.device),
+        "precision": Decision(dtype_name(precision.compute), precision.reason),
+        "weights": Decision(f"{stored}, {in_units(planner.footprint.weight_bytes)}"),
+        **_describe_paths(sizing),
+        **plans.describe_adapter(skeleton, lora),
+    }
+    if recipe.data:
+        plan |= plans.describe_steps(recipe, splits, Schedule.of(recipe, len(splits.training)))
+    else:
+        plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
+    plan |= plans.describe_memory(sizing, planner, memory)
+    plan["longest"] = _describe_longest(longest, planner.smallest(max(longest, 1)).offloaded_bytes, source)
+    plan["fits"] = Decision("yes") if memory.fits else Decision("no", sizing.why_it_does_not_fit())
+    if wants_json:
+        figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
+        print(json.dumps(as_json(device, plan) | figures | {"longest_row": longest}))
+    else:
+        print(printable("\n".join(["Plan", *lines_of(plan)])))
+
+
+def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
+    """The worst case: rows of `max_length` tokens that are all trained and share nothing."""
+    length = max_length_for(recipe, source)
+    # More rows than the largest micro-batch holds would change no choice.
+    count = min(recipe.batch_size, (1 << 17) // length + 2)
+    return Splits([Example("", tokens := [index] * length, tokens) for index in range(count)], [], 0, 0)
+
+
+def _describe_paths(sizing: Sizing) -> Plan:
+    decoder, device, dtype = sizing.skeleton.get_decoder(), sizing.device, sizing.storage.compute
+    vocabulary = len(sizing.skeleton.get_input_embeddings().weight)
+    uses = kernel_uses(layer_shape(decoder) if sizing.is_fused else None, vocabulary, sizing.storage.nf4)
+    kernels = Decision("reference", "as requested") if sizing.reference else describe_kernels(device, dtype, uses)
+    if not sizing.is_fused:
+        layers = Decision("the model's own", "kernels is 'reference'" if sizing.reference else why_not_fused(decoder))
+        return {"layers": layers, "attention": Decision("the model's own"), "kernels": kernels}
+    attention = choose_attention(device, attention_need(decoder, dtype))
+    layers = Decision("fused", "once they have passed their trial on the loaded model")
+    return {"layers": layers, "attention": Decision(attention.backend, attention.reason), "kernels": kernels}
+
+
+def _describe_longest(tokens: int, offloaded: int, source: ModelSource) -> Decision:
+    notes: list[Any] = ["a prediction", offloaded and f"it needs {in_units(offloaded)} in the host"]
+    notes.append(source.context_length and f"the model's context is {source.context_length:,}")
+    return Decision(
+        f"a row of {tokens:,} tokens would fit" if tokens else "no row fits", "; ".join(filter(None, notes))
+    )

@@ -1,0 +1,87 @@
+"""Reuses the memory of a CPU's activations from pass to pass, as the GPU allocators do.
+
+malloc either returns large blocks to the system, and every pass pays page faults to get them back, or keeps them
+between small blocks where they cannot merge, and the process grows to twice what it uses.
+"""
+
+import bisect
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+# Pages take no memory until they are written.
+_SLAB_BYTES = 1 << 30
+_LEAST_BYTES = 8 << 10
+_ALIGNMENT = 64
+# A slab's number, and a range of bytes in it.
+_Block = tuple[int, int, int]
+
+
+class Arena:
+    """First fit by address, so that each pass writes the pages that the last one did."""
+
+    def __init__(self) -> None:
+        self._slabs: list[memoryview] = []
+        self._free: list[_Block] = []
+        # A tensor may die in any thread, or in the middle of `take`.
+        self._returned: deque[_Block] = deque()
+
+    def take(self, size: int) -> torch.UntypedStorage:
+        size += -size % _ALIGNMENT
+        while self._returned:
+            self._release(self._returned.popleft())
+        index = next((i for i, (_, start, end) in enumerate(self._free) if end - start >= size), len(self._free))
+        if index == len(self._free):
+            self._slabs.append(_slab(max(size, _SLAB_BYTES)))
+            self._free.append((len(self._slabs) - 1, 0, len(self._slabs[-1])))
+        slab, start, end = self._free[index]
+        self._free[index : index + 1] = [(slab, start + size, end)] if start + size < end else []
+        view = self._slabs[slab][start : start + size]
+        weakref.finalize(view, self._returned.append, (slab, start, start + size)).atexit = False
+        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+
+    def _release(self, block: _Block) -> None:
+        slab, start, end = block
+        low = high = bisect.bisect(self._free, block)
+        if high < len(self._free) and self._free[high][:2] == (slab, end):
+            end, high = self._free[high][2], high + 1
+        if low and self._free[low - 1][::2] == (slab, start):
+            start, low = self._free[low - 1][1], low - 1
+        self._free[low:high] = [(slab, start, end)]
+
+
+def _slab(size: int) -> memoryview:
+    try:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"no {size:,} bytes are left for activations") from error
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
+
+
+_current: ContextVar[Arena | None] = ContextVar("arena", default=None)
+
+
+@contextmanager
+def allocating_from(arena: Arena) -> Iterator[None]:
+    token = _current.set(arena)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, for an activation or work space."""
+    arena, dtype = _current.get(), dtype or like.dtype
+    if arena is None or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty(0, dtype=dtype).set_(arena.take(size)).resize_(shape)

@@ -1,0 +1,201 @@
+// out (+)= alpha * a @ b in fp32, where b may be stored as fp32, bf16 or NF4.
+//
+// A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
+// cache while every row of a passes by. So a weight is read once, in its stored form, and no fp32 or packed copy
+// of it exists. The order of each sum does not depend on the number of threads.
+#ifdef ELEMENT_FP32
+#include <omp.h>
+
+#include "nf4.h"
+
+// A tile of out fills the registers: 12 of AVX2's 16, and 24 of the 32 that AVX-512 and Arm have.
+#define TILE_ROWS 6
+#if LANES == 16 || defined(__aarch64__)
+#define TILE_VECTORS 4
+#else
+#define TILE_VECTORS 2
+#endif
+#define TILE_COLUMNS (TILE_VECTORS * LANES)
+// A block of b takes about half of the second-level cache.
+#define BLOCK_DEPTH 576
+#define BLOCK_COLUMNS (LANES == 16 ? 192 : 96)
+// Waking the other threads costs more than this many products.
+#define WORTH_THREADS 500000
+
+enum { FP32, BF16, NF4 };
+
+typedef struct {
+    const void *values;
+    int64_t kind, stride;
+    nf4_weight nf4;
+} stored_matrix;
+
+// A run of one stored row, in place or else decoded into `room`.
+INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, float *room) {
+    int64_t first = row * b->stride + column;
+    if (b->kind == FP32) return (const float *)b->values + first;
+    if (b->kind == NF4) {
+        nf4_read(room, &b->nf4, first, count);
+    } else {
+        const uint16_t *halves = (const uint16_t *)b->values + first;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) room[i] = float_from_bits((uint32_t)halves[i] << 16);
+    }
+    return room;
+}
+
+// Runs are too short for the processor to learn where the next one lies.
+INLINE void prefetch_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count) {
+    int64_t bits = b->kind == FP32 ? 32 : b->kind == BF16 ? 16 : 4;
+    const char *start = (const char *)b->values + (row * b->stride + column) * bits / 8;
+    for (int64_t byte = 0; byte < count * bits / 8 + 63; byte += 64) __builtin_prefetch(start + byte, 0, 2);
+}
+
+// block[panel][depth][TILE_COLUMNS] from b stored as [k, n], zero beyond the last column.
+static void pack_rows(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0, int64_t columns) {
+    float room[BLOCK_COLUMNS];
+    for (int64_t p = 0; p < depth; p++) {
+        prefetch_run(b, k0 + p + 8, n0, columns);
+        const float *run = read_run(b, k0 + p, n0, columns, room);
+        int64_t j = 0;
+        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS)
+            for (int v = 0; v < TILE_VECTORS; v++)
+                ((vector *)(block + j * depth + p * TILE_COLUMNS))[v] = ((const vector *)(run + j))[v];
+        for (int64_t i = 0; j < columns && i < TILE_COLUMNS; i++)
+            block[j * depth + p * TILE_COLUMNS + i] = j + i < columns ? run[j + i] : 0;
+    }
+}
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+#define LOW(a, b) ((quad){a[0], b[0], a[1], b[1]})
+#define HIGH(a, b) ((quad){a[2], b[2], a[3], b[3]})
+
+// The same block from b stored as [n, k], transposed four by four.
+static void pack_columns(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0,
+                         int64_t columns) {
+    static const float zeros[BLOCK_DEPTH];
+    float room[4][BLOCK_DEPTH];
+    for (int64_t j = 0; j < CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; j += 4) {
+        const float *runs[4];
+        for (int i = 0; i < 4; i++) {
+            prefetch_run(b, n0 + j + i + 4, k0, depth);
+            runs[i] = j + i < columns ? read_run(b, n0 + j + i, k0, depth, room[i]) : zeros;
+        }
+        float *to = block + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
+        int64_t p = 0;
+        for (; p + 4 <= depth; p += 4) {
+            quad r0 = *(const quad *)(runs[0] + p), r1 = *(const quad *)(runs[1] + p);
+            quad r2 = *(const quad *)(runs[2] + p), r3 = *(const quad *)(runs[3] + p);
+            quad even_low = LOW(r0, r2), even_high = HIGH(r0, r2), odd_low = LOW(r1, r3), odd_high = HIGH(r1, r3);
+            *(quad *)(to + p * TILE_COLUMNS) = LOW(even_low, odd_low);
+            *(quad *)(to + (p + 1) * TILE_COLUMNS) = HIGH(even_low, odd_low);
+            *(quad *)(to + (p + 2) * TILE_COLUMNS) = LOW(even_high, odd_high);
+            *(quad *)(to + (p + 3) * TILE_COLUMNS) = HIGH(even_high, odd_high);
+        }
+        for (; p < depth; p++)
+            for (int i = 0; i < 4; i++) to[p * TILE_COLUMNS + i] = runs[i][p];
+    }
+}
+
+// One tile, summed in registers. `rows` and `vectors` are constants wherever it is inlined.
+INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride, const float *a, int64_t a_row,
+                          int64_t a_column, const float *panel, int64_t depth, float alpha, int accumulate) {
+    vector sums[TILE_ROWS][TILE_VECTORS];
+#pragma GCC unroll 6
+    for (int i = 0; i < rows; i++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) {
+            __builtin_prefetch(out + i * out_stride + v * LANES, 1);
+            sums[i][v] = (vector){0};
+        }
+    // Unrolled, this loop runs out of registers.
+#pragma GCC unroll 1
+    for (int64_t p = 0; p < depth; p++) {
+        vector b[TILE_VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) b[v] = ((const vector *)(panel + p * TILE_COLUMNS))[v];
+#pragma GCC unroll 6
+        for (int i = 0; i < rows; i++) {
+            float factor = a[i * a_row + p * a_column];
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) sums[i][v] += factor * b[v];
+        }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < rows; i++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) {
+            vector *to = (vector *)(out + i * out_stride) + v;
+            *to = accumulate ? *to + alpha * sums[i][v] : alpha * sums[i][v];
+        }
+}
+
+// Some rows of a against a whole block.
+INLINE void multiply_strip(int rows, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column,
+                           const float *block, int64_t depth, int64_t columns, float alpha, int accumulate) {
+    int64_t j = 0;
+    for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS)
+        multiply_tile(rows, TILE_VECTORS, out + j, out_stride, a, a_row, a_column, block + j * depth, depth, alpha,
+                      accumulate);
+    for (const float *panel = block + j * depth; j < columns; j += LANES, panel += LANES) {
+        float edge[TILE_ROWS * LANES];
+        multiply_tile(rows, 1, edge, LANES, a, a_row, a_column, panel, depth, alpha, 0);
+        for (int i = 0; i < rows; i++)
+            for (int64_t lane = 0; lane < MIN(LANES, columns - j); lane++) {
+                float *to = out + i * out_stride + j + lane;
+                *to = accumulate ? *to + edge[i * LANES + lane] : edge[i * LANES + lane];
+            }
+    }
+}
+
+INLINE void multiply_block(float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column,
+                           int64_t rows, const float *block, int64_t depth, int64_t columns, float alpha,
+                           int accumulate) {
+    int64_t i = 0;
+#define STRIPS(height)                                                                                  \
+    for (; i + height <= rows; i += height)                                                             \
+    multiply_strip(height, out + i * out_stride, out_stride, a + i * a_row, a_row, a_column, block, depth, \
+                   columns, alpha, accumulate)
+    STRIPS(TILE_ROWS);
+    STRIPS(4);
+    STRIPS(1);
+}
+
+// a is [m, k] with any strides, and k is at least 1. b is stored as [k, n], or with `transposed` as [n, k].
+// `blocks` is work space for each thread.
+void matmul(int64_t threads, float *blocks, float *out, int64_t out_stride, const float *a, int64_t a_row,
+            int64_t a_column, int64_t m, int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed,
+            int64_t kind, int64_t stride, const void *values, const float *codes, const uint8_t *scales,
+            const float *scale_codes, const float *group_scales, float offset) {
+    stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset}};
+    if (m * n * k < WORTH_THREADS) threads = 1;
+    // A task is a range of columns. Rows are split only when there are too few columns to go round, since each
+    // range of rows decodes b again.
+    int64_t panels = CEIL_DIV(n, TILE_COLUMNS), strips = CEIL_DIV(m, TILE_ROWS);
+    int64_t across = CEIL_DIV(n, BLOCK_COLUMNS), down = 1;
+    if (n >= 48 * threads || m < n) across = MIN(CEIL_DIV(across, threads) * threads, panels);
+    if (across < threads) down = MIN(CEIL_DIV(threads, across), strips);
+    int64_t slices = CEIL_DIV(k, BLOCK_DEPTH), slice = CEIL_DIV(CEIL_DIV(k, slices), 16) * 16;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (int64_t task = 0; task < across * down; task++) {
+        float *block = blocks + omp_get_thread_num() * BLOCK_DEPTH * BLOCK_COLUMNS;
+        int64_t column = task % across, row = task / across;
+        int64_t n0 = panels * column / across * TILE_COLUMNS, m0 = strips * row / down * TILE_ROWS;
+        int64_t columns = MIN(panels * (column + 1) / across * TILE_COLUMNS, n) - n0;
+        int64_t rows = MIN(strips * (row + 1) / down * TILE_ROWS, m) - m0;
+        for (int64_t k0 = 0; k0 < k; k0 += slice) {
+            int64_t depth = MIN(slice, k - k0), adds = accumulate || k0;
+            (transposed ? pack_columns : pack_rows)(block, &b, k0, depth, n0, columns);
+            float *to = out + m0 * out_stride + n0;
+            const float *from = a + m0 * a_row + k0 * a_column;
+            // The usual stride gets code of its own.
+            if (a_column == 1)
+                multiply_block(to, out_stride, from, a_row, 1, rows, block, depth, columns, alpha, adds);
+            else
+                multiply_block(to, out_stride, from, a_row, a_column, rows, block, depth, columns, alpha, adds);
+        }
+    }
+}
+
+int matmul_block_size(void) { return BLOCK_DEPTH * BLOCK_COLUMNS; }
+#endif

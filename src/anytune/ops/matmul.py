@@ -1,0 +1,106 @@
+"""Matmuls into a given output. In fp32 on a CPU they are our own, which read bf16 and NF4 weights as stored."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anytune.hardware import trials
+from anytune.hardware.device import Device, describe
+from anytune.hardware.samples import Samples, agree
+from anytune.kernels import cpu, why_no_kernels
+from anytune.notices import notify_once
+from anytune.ops.dispatch import Choice
+from anytune.ops.nf4 import NF4Weight, nf4_quantize
+
+# With fewer rows, as in generation, ordering an fp32 weight's values costs more than the kernel wins.
+_LEAST_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Transposed:
+    weight: NF4Weight
+
+
+Matrix = Tensor | NF4Weight | Transposed
+
+
+def transposed(matrix: Tensor | NF4Weight) -> Matrix:
+    return matrix.T if isinstance(matrix, Tensor) else Transposed(matrix)
+
+
+def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alpha: float = 1.0) -> Tensor:
+    """`out = onto + alpha * a @ b`. `onto` may be `out` or a bias. `b` has their dtype, unless `reads_as_stored`."""
+    if out.is_cpu and out.stride(1) != 1:
+        return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
+    if reads_as_stored(b, out.device, out.dtype):
+        is_fp32 = isinstance(b, Tensor) and b.dtype == out.dtype
+        if type(a) is Tensor and (len(a) >= _LEAST_ROWS or not is_fp32):
+            return _multiply_in_c(out, a, b, onto, alpha)
+    assert isinstance(b, Tensor)
+    return torch.addmm(out if onto is None else onto, a, b, beta=int(onto is not None), alpha=alpha, out=out)
+
+
+def reads_as_stored(matrix: object, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `multiply` takes this weight with no copy in the compute dtype."""
+    if device.type != "cpu" or not _is_own(device, dtype):
+        return False
+    if isinstance(matrix, Tensor):
+        is_plain = type(matrix) in (Tensor, torch.nn.Parameter) and matrix.is_cpu
+        return is_plain and matrix.dtype in (torch.float32, torch.bfloat16) and 1 in matrix.stride()
+    return isinstance(matrix, Transposed) or (isinstance(matrix, NF4Weight) and matrix.device == device)
+
+
+def _multiply_in_c(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha: float) -> Tensor:
+    shape = b.weight.shape[::-1] if isinstance(b, Transposed) else tuple(b.shape)
+    if (shape, len(a), a.dtype, a.device) != ((a.shape[1], out.shape[1]), len(out), out.dtype, out.device):
+        raise RuntimeError(f"shapes {tuple(a.shape)} and {shape} cannot be multiplied into {tuple(out.shape)}")
+    if onto is not None and onto is not out:
+        out.copy_(onto)
+    if not (a.numel() and out.numel()):
+        return out.zero_() if onto is None else out
+    if isinstance(b, Tensor):
+        by_columns = b.stride(1) != 1
+        cpu.matmul(out, a, b.T if by_columns else b, by_columns, alpha, onto is not None)
+    else:
+        weight = b.weight if isinstance(b, Transposed) else b
+        cpu.matmul(out, a, weight.kernel_arguments(), weight is not b, alpha, onto is not None)
+    return out
+
+
+def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
+    """torch's matmul is the one for matrix units: a GPU's, a CPU's for bf16, and Apple's."""
+    if not device.is_cpu or dtype != torch.float32 or device.system == "Darwin":
+        return Choice(torch.addmm, "PyTorch")
+    if reason := why_no_kernels(device, dtype):
+        return Choice(torch.addmm, "PyTorch", reason)
+    if device.present and (failure := trials.verdict("matmul", _matches_torch, device.torch_device)):
+        return Choice(torch.addmm, "PyTorch", f"the C kernel matmul is off: {failure}")
+    return Choice(_multiply_in_c, "C")
+
+
+@functools.cache
+def _is_own(device: torch.device, dtype: torch.dtype) -> bool:
+    choice = choose_matmul(describe(device), dtype)
+    if choice.reason:
+        notify_once(f"{choice.reason}. Plain PyTorch runs instead.")
+    return choice.backend == "C"
+
+
+@torch.no_grad()
+def _matches_torch(device: torch.device) -> bool:
+    """Each kind of weight from both sides, at sizes that leave a rest of every tile and block."""
+    make = Samples(device, torch.float32)
+    dense = make.normal(215, 611).bfloat16().float()
+    packed = nf4_quantize(dense)
+    decoded = packed.decode_into(torch.empty_like(dense), reference=True)
+    stored: list[tuple[Tensor | NF4Weight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense), (packed, decoded)]
+    actual, expected = [], []
+    for weight, exact in stored:
+        for b, whole in ((weight, exact), (transposed(weight), exact.T)):
+            for a in (make.normal(23, len(whole)), make.normal(len(whole), 23).T):
+                for onto in (None, make.normal(whole.shape[1])):
+                    actual.append(_multiply_in_c(make.normal(23, whole.shape[1]), a, b, onto, 0.5))
+                    expected.append(0.5 * a @ whole + (0 if onto is None else onto))
+    return agree(actual, expected, torch.float32)

@@ -1,0 +1,201 @@
+"""How much memory and arithmetic a model's training takes, worked out from its shapes alone.
+
+Each formula counts the tensors that the code in `nn` and `ops` holds at one moment, so a change there belongs here too.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anytune.hardware.device import Device
+from anytune.models.families import layer_shape, mlp_fits
+from anytune.models.linears import decoder_linears, features
+from anytune.models.loading import Storage
+from anytune.models.lora import Lora
+from anytune.nn.recompute import Recompute
+from anytune.ops.attend.gathered import MOST_KEPT
+from anytune.ops.head_loss import chunk_rows
+from anytune.ops.inventory import LayerShape
+
+# Four bits, a byte for every 64 values, and a float for every 256 of those.
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256
+# What a model's own layers keep for each output of a linear layer, as measured on GPT-2, Qwen and Gemma.
+_OWN_VALUES = 3.5
+
+
+@dataclass(frozen=True)
+class Load:
+    """The most tokens that are in memory at once."""
+
+    longest_row: int
+    # In the micro-batch that runs; in it and the prefixes held for it; and in those prefixes.
+    running: int
+    live: int
+    held: int = 0
+    # Keys of the running rows, when each row has its own copy of a shared prefix.
+    gathered: int = 0
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Which code will run."""
+
+    fused_layers: bool
+    fused_head: bool
+    # The back end's name, or for a model's own layers, whether its scores are kept.
+    attention: str
+    quadratic: bool
+    kernels: bool
+    reads_stored_weights: bool
+    reference: bool = False
+
+
+class Footprint:
+    def __init__(self, model: Any, storage: Storage, device: Device, paths: Paths, lora: Lora, dropout: float) -> None:
+        """`model` is a skeleton."""
+        self.device, self.paths, self.size = device, paths, storage.compute.itemsize
+        decoder, config = model.get_decoder(), model.config.get_text_config(decoder=True)
+        self.vocabulary, self.hidden = model.get_input_embeddings().weight.shape
+        self.layers: int = getattr(config, "num_hidden_layers", None) or 1
+        self.heads = getattr(config, "num_attention_heads", None) or 1
+        self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
+        self.fused_mlp = paths.fused_layers and mlp_fits(decoder.layers[0])
+        self.can_recompute = paths.fused_layers or bool(model.supports_gradient_checkpointing)
+
+        linears = [features(linear) for linear in decoder_linears(model).values()]
+        in_linears = sum(out * inner for out, inner in linears)
+        others = sum(parameter.numel() for parameter in model.parameters()) - in_linears
+        stored = _NF4_BYTES if storage.nf4 else (storage.narrow or storage.compute).itemsize
+        self.weight_bytes = int(in_linears * stored + others * self.size)
+        # A tensor is read whole, and in up to two dtypes, before it is stored.
+        largest = max(parameter.numel() for parameter in model.parameters())
+        self.loading_bytes = 6 * largest if device.is_cpu else 2 * self.size * max(map(_product, linears), default=0)
+        is_decoded = stored != self.size and not paths.reads_stored_weights
+        # Plain autograd keeps every decoded weight, and our ops one layer's.
+        self.decoded_bytes = is_decoded * in_linears * self.size // (1 if paths.reference else self.layers)
+        # Each trained value has a gradient and AdamW's two moments.
+        self.adapter_bytes = 4 * sum(x.a.numel() + x.b.numel() for x in lora.modules.values())
+
+        # The rest is for one token in one layer. Adapters keep their product with A, and their dropout mask.
+        mask = 2 * self.size + 4 if paths.reference else 1
+        self.adapter_kept = sum(
+            len(x.a) * self.size + bool(dropout) * mask * x.a.shape[1] for x in lora.modules.values()
+        )
+        self.adapter_kept //= self.layers
+        experts = [x.shape for x in decoder.parameters() if x.ndim == 3 and min(x.shape[1:]) > 8]
+        chosen = getattr(config, "num_experts_per_tok", None) or 2
+        self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 1.5) / self.layers
+        self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
+
+    def fixed_bytes(self) -> int:
+        """What is there whatever the batch. On a CPU, saving takes another copy of the adapter."""
+        return self.weight_bytes + self.decoded_bytes + self.adapter_bytes * (5 if self.device.is_cpu else 4)
+
+    def activation_bytes(self, load: Load, recompute: Recompute) -> int:
+        """At the peak of a step. An evaluation keeps nothing for backward, and needs less."""
+        if self.shape is None:
+            return int(self._own_layers(load, recompute) + self._head(load))
+        layers, mlps = min(recompute.layers, self.layers), min(recompute.mlps, self.layers)
+        attention, mlp = self._attention_kept(load, recompute), self._mlp_kept(load, recompute)
+        stream = load.live * self.hidden * self.size
+        inputs = 0 if recompute.offload else layers * stream
+        kept = inputs + (self.layers - layers) * attention + (mlps - layers) * stream + (self.layers - mlps) * mlp
+        # Held keys and values, their fp32 gradients, and RoPE's angles.
+        kept += load.held * self.layers * self._keys_and_values * (self.size + 4) + load.live * self.shape.head_dim * 4
+        # When backward reaches a recomputed layer, the layers after it have gone.
+        replayed = attention + stream if layers == self.layers else 0
+        in_layer = replayed + max(self._attention_work(load), self._mlp_work(load, recompute))
+        return int(kept + max(in_layer, self._head(load)))
+
+    def offloaded_bytes(self, load: Load, recompute: Recompute) -> int:
+        """Pinned memory comes in powers of two."""
+        return recompute.offload * recompute.layers << (load.live * self.hidden * self.size - 1).bit_length()
+
+    def slowdown(self, recompute: Recompute, row_length: float) -> float:
+        """A step's arithmetic with this recomputation, over that without."""
+        scores = 4 * self.hidden * row_length / 2
+        step = self.layers * (4 * self.layer_values + 3.5 * scores) + 4 * self.hidden * self.vocabulary
+        mlp = 2 * self.hidden * self.shape.intermediate if self.shape else 0
+        again = recompute.mlps * 2 * mlp + recompute.layers * (2 * self.layer_values - 3 * mlp + scores)
+        return (1 + again / step) * (1.02 if recompute.cheap_ops else 1) * (1.05 if recompute.offload else 1)
+
+    @property
+    def _queries(self) -> int:
+        assert self.shape is not None
+        return self.shape.heads * self.shape.head_dim
+
+    @property
+    def _keys_and_values(self) -> int:
+        assert self.shape is not None
+        return 2 * self.shape.kv_heads * self.shape.head_dim
+
+    def _copied_keys(self, keys: int) -> int:
+        """Values that a back end copies for so many keys. Those that run row by row repeat them for each query head."""
+        return keys * (2 * self._queries if self.paths.attention in ("SDPA", "tiled") else self._keys_and_values)
+
+    def _attention_kept(self, load: Load, recompute: Recompute) -> float:
+        """By one layer: its input, q, k and v, attention's output and its softmax's totals."""
+        values = load.live * (self.hidden * (2 - recompute.cheap_ops) + 2 * self._queries + self._keys_and_values)
+        if load.held:
+            values += load.live * self._keys_and_values
+        if self.paths.attention in ("SDPA", "tiled", "flex"):
+            # They also copy the output, and flex the queries.
+            values += 2 * load.live * self._queries + self._copied_keys(load.live)
+        if load.gathered and self.paths.attention != "C":
+            values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
+        return values * self.size + load.live * (4 * self.heads + self.adapter_kept / 2)
+
+    def _mlp_kept(self, load: Load, recompute: Recompute) -> float:
+        assert self.shape is not None
+        whole = not (self.fused_mlp and recompute.cheap_ops)
+        values = self.hidden * (1 + whole) + self.shape.intermediate * (2 + whole)
+        if not self.fused_mlp:
+            values += 3 * self.hidden + self.shape.intermediate
+        return load.live * (values * self.size + self.adapter_kept / 2)
+
+    def _attention_work(self, load: Load) -> float:
+        """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
+        assert self.shape is not None
+        qkv, keys = self._queries + self._keys_and_values, max(load.gathered, load.running)
+        joined = load.running * (3 * self.hidden + 2 * qkv) * self.size
+        apart = load.running * (self.hidden + self._queries + qkv) * self.size
+        if self.paths.attention == "C":
+            apart += load.live * self.shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
+        else:
+            # Flash attention sums the queries' gradient in fp32, and gives each query head its own of the keys.
+            apart += self._queries * (4 * load.running + 2 * self.size * keys)
+            apart += 2 * self._copied_keys(load.gathered) * self.size
+        if self.paths.attention == "tiled":
+            apart += 4 * 4 * self.heads * min(512, load.running) * load.longest_row
+        return max(joined, apart)
+
+    def _mlp_work(self, load: Load, recompute: Recompute) -> float:
+        assert self.shape is not None
+        inner = self.shape.intermediate * (1 if self.paths.kernels else 2)
+        if not self.fused_mlp:
+            return self._mlp_kept(load, recompute) + load.running * (3 * inner + 2 * self.hidden) * self.size
+        if recompute.mlps < self.layers:
+            return load.running * (3 * inner + 2 * self.hidden) * self.size
+        tile = min(recompute.tile, load.running)
+        return (tile * (5 * inner + 2 * self.hidden) + load.running * 2 * self.hidden) * self.size
+
+    def _head(self, load: Load) -> float:
+        if not self.paths.fused_head:
+            # Logits exist as they are, chosen, as log-probabilities and as gradients.
+            return load.running * self.vocabulary * (self.size + 12)
+        logits = min(chunk_rows(self.device), load.running) * self.vocabulary
+        logits *= self.size + (0 if self.paths.kernels else 8)
+        stream = load.running * self.hidden
+        return max(logits + 3 * stream * self.size, stream * (3 * self.size + 4))
+
+    def _own_layers(self, load: Load, recompute: Recompute) -> float:
+        scores = self.paths.quadratic * self.heads * load.longest_row * (4 + 2 * self.size)
+        layer = load.live * (self.outputs * _OWN_VALUES * self.size + scores + self.adapter_kept)
+        if recompute.layers:
+            return load.live * self.layers * self.hidden * self.size + 1.5 * layer
+        return (self.layers + 0.5) * layer
+
+
+def _product(shape: tuple[int, int]) -> int:
+    return shape[0] * shape[1]

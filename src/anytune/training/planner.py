@@ -1,0 +1,148 @@
+"""Chooses how many tokens run at once and what is recomputed, to be fastest within the memory that there is."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from anytune.data.grouping import Budget, Packing, StepRows, every_group
+from anytune.hardware.device import Device
+from anytune.hardware.memory import Room
+from anytune.nn.recompute import Recompute
+from anytune.training.footprint import Footprint, Load
+
+# The smallest plan that is this near the fastest is taken.
+_SLACK = 1.05
+_BUDGETS = [size << shift for shift in range(11) for size in (64, 96)]
+# A retry must save this much, or it would only fail again.
+_RETRY_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the data asks for."""
+
+    packing: Packing
+    longest_row: int
+    # The tokens of the largest step that there could be.
+    largest_step: int
+    batch_size: int
+    # Some steps, to estimate time from.
+    samples: Sequence[StepRows]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget: Budget
+    recompute: Recompute
+    summary: str
+    activation_bytes: int
+    peak_bytes: int
+    # In the host's memory, for a GPU.
+    offloaded_bytes: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Planner:
+    device: Device
+    footprint: Footprint
+    demand: Demand
+    room: Room
+    # The recipe's `recompute`.
+    request: str = "auto"
+
+    def plan(self) -> MemoryPlan:
+        """The best plan. If none fits, the smallest."""
+        return self._best(self.room.usable_bytes) or self.smallest(self.demand.longest_row)
+
+    def smaller_than(self, failed: MemoryPlan) -> MemoryPlan | None:
+        fixed = self.room.taken_bytes + self.footprint.fixed_bytes()
+        most = fixed + int(failed.activation_bytes * _RETRY_SHARE)
+        smaller = self._best(most, failed) or self.smallest(self.demand.longest_row)
+        if smaller.activation_bytes < failed.activation_bytes:
+            return smaller
+        # Only the longest row is known to need that much, and this step may not have it.
+        return self._plan(Budget(1), smaller.recompute) if failed.budget.tokens > 1 else None
+
+    def smallest(self, row_length: int) -> MemoryPlan:
+        """One row at a time, recomputing all that may be."""
+        alone = replace(self, demand=replace(self.demand, longest_row=row_length))
+        plans = [alone._plan(Budget(1), recompute) for recompute in self._levels()[-3:]]
+        return min(plans, key=lambda plan: (not plan.fits, plan.peak_bytes))
+
+    def longest_row_that_fits(self) -> int:
+        low, high = 0, 1 << 24
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.smallest(middle).fits else (low, middle - 1)
+        return low
+
+    @functools.cached_property
+    def _pass_cost(self) -> int:
+        """Reading the weights and launching each op, in tokens. The CPU's is measured, and the GPU's estimated."""
+        least, launches = (24, 6e7) if self.device.is_cpu else (400, 2.5e10)
+        return int(max(least, launches / max(self.footprint.layer_values, 1)))
+
+    def _levels(self) -> list[Recompute]:
+        """From the fastest to the smallest."""
+        footprint, count = self.footprint, self.footprint.layers
+        nothing = Recompute(cheap_ops=False)
+        if self.request == "none" or not footprint.can_recompute:
+            return [nothing]
+        if footprint.shape is None:
+            return [nothing, replace(nothing, layers=count)][self.request == "all" :]
+        # Matmuls are at full speed with this many tokens.
+        tile, mlps = 512 if self.device.is_cpu else 4096, count * footprint.fused_mlp
+        # On a CPU, keeping the cheap ops wins under 1% of the time for half as much memory again.
+        levels = [Recompute()] if self.device.is_cpu else [nothing, Recompute()]
+        levels += [Recompute(mlps=number, tile=tile) for number in range(1, mlps + 1)]
+        levels += [Recompute(mlps=mlps, tile=tile, layers=number) for number in range(1, count + 1)]
+        levels = levels[-1:] if self.request == "all" else levels
+        levels.append(replace(levels[-1], tile=tile // 4))
+        return levels + [replace(levels[-1], offload=True)] * self.device.has_own_memory
+
+    def _budgets(self) -> Iterator[tuple[Budget, float]]:
+        """Each that is worth a thought, with its time in tokens."""
+        samples = self.demand.samples
+        for held in {0, max(step.longest_shared for step in samples)}:
+            for tokens in _BUDGETS:
+                budget = Budget(tokens, held, self._pass_cost)
+                groups = [group for step in samples for group in every_group(step.groups(budget))]
+                if self.demand.packing.kind == "flat":
+                    computed = sum(group.tokens for group in groups)
+                else:
+                    computed = sum(len(group.rows) * max(group.ends) for group in groups)
+                yield budget, computed + len(groups) * self._pass_cost
+                if tokens >= self.demand.largest_step or self.demand.packing.kind == "single":
+                    break
+
+    def _best(self, most_bytes: int, failed: MemoryPlan | None = None) -> MemoryPlan | None:
+        levels, timed = self._levels(), []
+        for budget, tokens in self._budgets():
+            if failed is not None and budget.tokens > failed.budget.tokens:
+                continue
+            plans = (self._plan(budget, recompute) for recompute in levels)
+            if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
+                timed.append((tokens * self.footprint.slowdown(plan.recompute, self.demand.longest_row), plan))
+        fastest = min((time for time, _ in timed), default=0)
+        near = [(self._load(plan.budget).live, time, plan) for time, plan in timed if time <= fastest * _SLACK]
+        return min(near, key=lambda entry: entry[:2])[2] if near else None
+
+    def _load(self, budget: Budget) -> Load:
+        demand = self.demand
+        tokens = min(budget.tokens, demand.largest_step) if demand.packing.kind != "single" else 0
+        running, live = max(demand.longest_row, tokens), max(demand.longest_row, budget.held + tokens)
+        shared = max(step.longest_shared for step in demand.samples) if budget.tokens > 1 else 0
+        gathered = running + min(demand.batch_size, tokens) * shared if shared else 0
+        return Load(demand.longest_row, running, live, budget.held, gathered)
+
+    def _plan(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
+        footprint, load = self.footprint, self._load(budget)
+        activations = footprint.activation_bytes(load, recompute)
+        training, loading = footprint.fixed_bytes() + activations, footprint.weight_bytes + footprint.loading_bytes
+        peak, offloaded = self.room.taken_bytes + max(training, loading), footprint.offloaded_bytes(load, recompute)
+        fits = peak <= self.room.usable_bytes and offloaded <= self.room.host_bytes
+        alone = budget.tokens == 1 or self.demand.packing.kind == "single" or self.demand.batch_size == 1
+        size = "a row" if alone else f"{budget.tokens:,} tokens"
+        summary = f"{size} at a time, recomputing {recompute.describe(footprint.layers)}"
+        return MemoryPlan(budget, recompute, summary, activations, peak, offloaded, fits)

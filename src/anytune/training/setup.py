@@ -1,0 +1,68 @@
+"""What `train` and `plan` both make of a recipe, with no weights."""
+
+from pathlib import Path
+from typing import Any
+
+from anytune.errors import InputError
+from anytune.hardware.device import Device
+from anytune.hardware.memory import room_on
+from anytune.hardware.precision import Precision
+from anytune.models.loading import choose_storage
+from anytune.models.lora import Lora, check_fit, new_lora, resolve_targets
+from anytune.models.source import ModelSource
+from anytune.notices import in_units, notify
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import (
+    StoredAdapter,
+    read_adapter,
+    refuse_other_weights,
+    short_targets,
+    usual_rank_and_alpha,
+)
+from anytune.training.inputs import Splits
+from anytune.training.sizing import Sizing
+
+
+def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, StoredAdapter | None]:
+    """Also the recipe, with what a stored adapter decides."""
+    if recipe.init_adapter is None:
+        names = resolve_targets(skeleton, recipe.targets)
+        return recipe, new_lora(skeleton, names, recipe.rank, recipe.alpha, recipe.seed), None
+    folder = Path(recipe.init_adapter).expanduser()
+    refuse_other_weights(folder)
+    stored = read_adapter(folder)
+    check_fit(skeleton, stored.lora, recipe.init_adapter)
+    stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
+    rank, alpha = usual_rank_and_alpha(stored.lora)
+    own = {"rank": rank, "alpha": alpha, "targets": tuple(short_targets(skeleton, stored.lora))}
+    if overruled := [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]:
+        notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
+    return recipe.model_copy(update={**own, "init_adapter": str(folder.resolve())}), stored.lora, stored
+
+
+def sizing_for(
+    recipe: Recipe, source: ModelSource, skeleton: Any, device: Device, precision: Precision, lora: Lora, rows: Splits
+) -> Sizing:
+    room = room_on(device, recipe.memory_limit_bytes)
+    if recipe.memory_limit is not None and not room.is_requested:
+        notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
+    sizing = Sizing(
+        skeleton,
+        choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize == "nf4"),
+        device,
+        room,
+        lora,
+        rows.training,
+        recipe.batch_size,
+        longest_row=max(map(len, (*rows.training, *rows.held_out))),
+        dropout=recipe.dropout,
+        seed=recipe.seed if recipe.shuffle else None,
+        share_prefix=recipe.share_prefix,
+        recompute=recipe.recompute,
+        reference=recipe.kernels == "reference",
+    )
+    if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):
+        raise InputError(
+            f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
+        )
+    return sizing

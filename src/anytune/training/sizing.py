@@ -1,0 +1,126 @@
+"""Sets up the planner for a model and its rows, before any weights load, and refuses what cannot fit."""
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from anytune.data.batching import step_rows, steps_per_epoch
+from anytune.data.encoder import Example
+from anytune.data.grouping import Packing, StepRows
+from anytune.hardware.device import Device
+from anytune.hardware.memory import Room
+from anytune.kernels import why_no_kernels
+from anytune.models.families import attention_need, why_not_fused
+from anytune.models.loading import Storage
+from anytune.models.lora import Lora
+from anytune.models.network import Network
+from anytune.models.rotary import depends_on_length
+from anytune.notices import in_units
+from anytune.ops.attend.choice import choose_attention
+from anytune.ops.matmul import choose_matmul
+from anytune.training.footprint import Footprint, Paths
+from anytune.training.planner import Demand, Planner
+
+# Time is estimated from at most this many steps and rows.
+_SAMPLE_STEPS, _SAMPLE_ROWS = 16, 256
+
+
+@dataclass(frozen=True)
+class Sizing:
+    skeleton: Any
+    storage: Storage
+    device: Device
+    room: Room
+    lora: Lora
+    rows: Sequence[Example]
+    batch_size: int
+    # Of the held-out rows too.
+    longest_row: int
+    dropout: float = 0.0
+    # The seed of the rows' order; None if they keep theirs.
+    seed: int | None = None
+    share_prefix: bool = True
+    recompute: str = "auto"
+    reference: bool = False
+
+    @property
+    def is_fused(self) -> bool:
+        """Going by the config. A trial of the loaded model has the last word."""
+        return not (self.reference or why_not_fused(self.skeleton.get_decoder()))
+
+    def why_nothing_is_shared(self, flat: bool) -> str:
+        if not self.share_prefix:
+            return "share_prefix is off"
+        if not flat:
+            return "only the fused layers share prefixes"
+        return "its RoPE depends on a row's length" if self._depends_on_length else ""
+
+    @property
+    def _depends_on_length(self) -> bool:
+        return depends_on_length(self.skeleton.config.get_text_config(decoder=True))
+
+    def planner(self, network: Network | None = None) -> Planner:
+        """For the paths that the loaded `network` takes, or without one, for those that the config suggests."""
+        expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length else "padded"
+        kind = expected if network is None else network.packing
+        flat = kind == "flat"
+        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=not flat or self._depends_on_length)
+        fused_head = not self.reference if network is None else network.logit_transform is not None
+        paths = self._paths(flat, fused_head)
+        footprint = Footprint(self.skeleton, self.storage, self.device, paths, self.lora, self.dropout)
+        return Planner(self.device, footprint, self._demand(packing), self.room, self.recompute)
+
+    def _paths(self, flat: bool, fused_head: bool) -> Paths:
+        decoder, device, dtype = self.skeleton.get_decoder(), self.device, self.storage.compute
+        attention = choose_attention(device, attention_need(decoder, dtype)).backend if flat else ""
+        is_eager = decoder.config._attn_implementation == "eager" or getattr(
+            decoder.config, "attn_logit_softcapping", 0
+        )
+        quadratic = bool(is_eager) or not device.fused_sdpa
+        kernels = not (self.reference or why_no_kernels(device, dtype))
+        reads_stored = kernels and choose_matmul(device, dtype).backend == "C" and self.storage.narrow != torch.float16
+        return Paths(flat, fused_head, attention, quadratic, kernels, reads_stored, self.reference)
+
+    def _demand(self, packing: Packing) -> Demand:
+        count, size = len(self.rows), min(self.batch_size, len(self.rows))
+        per_epoch = steps_per_epoch(count, size, None)
+        wanted = min(_SAMPLE_STEPS, max(_SAMPLE_ROWS // size, 1), per_epoch)
+        # Spread over an epoch, since a file's order may be anything but random.
+        steps = itertools.islice(step_rows(count, size, per_epoch, self.seed), 0, per_epoch, per_epoch // wanted)
+        samples = [StepRows([self.rows[index] for index in step[:_SAMPLE_ROWS]], packing) for step in steps]
+        lengths = heapq.nlargest(size, map(len, self.rows))
+        return Demand(
+            packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], size, samples
+        )
+
+    def why_it_does_not_fit(self) -> str:
+        """With what would fit."""
+        planner, room = self.planner(), self.room
+        ways = []
+        if self.recompute == "none" and replace(self, recompute="auto").planner().plan().fits:
+            ways.append("--recompute auto")
+        quantized = replace(self, storage=replace(self.storage, nf4=True)).planner()
+        if not self.storage.nf4 and quantized.plan().fits:
+            ways.append("--quantize nf4")
+        if (length := _round_down(planner.longest_row_that_fits())) >= 16:
+            ways.append(f"--max-length {length}")
+        elif not ways and (length := _round_down(quantized.longest_row_that_fits())) >= 16:
+            ways.append(f"--quantize nf4 --max-length {length}")
+        needed = planner.plan().peak_bytes
+        if room.is_requested:
+            ways.append(f"--memory-limit {-(-int(room.limit_for(needed) * 1.02) >> 20)}MiB")
+        advice = f"It would fit with {' or '.join(ways)}." if ways else "It needs a smaller model, or more memory."
+        return (
+            f"With rows of up to {self.longest_row:,} tokens, training needs at least {in_units(needed)} on "
+            f"{self.device.name}, and a margin beside. {room.origin} is {in_units(room.limit_bytes)}. {advice}"
+        )
+
+
+def _round_down(length: int) -> int:
+    """To a round figure that still fits if free memory changes a little."""
+    step = 1 << max(length.bit_length() - 5, 0)
+    return int(length * 0.98) // step * step

@@ -50,7 +50,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     else:
         plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
     plan |= plans.describe_memory(sizing, planner, memory)
-    plan["longest"] = _describe_longest(longest, planner.smallest(max(longest, 1)).offloaded_bytes, source)
+    plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", sizing.why_it_does_not_fit())
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}

@@ -78,9 +78,10 @@ def describe_adapter(model: Any, lora: Lora) -> Plan:
     rank, alpha = usual_rank_and_alpha(lora)
     values = sum(weights.a.numel() + weights.b.numel() for weights in lora.modules.values())
     names = sorted({target.rpartition(".")[2] for target in short_targets(model, lora)})
-    linears = find_linears(model)
+    linears, decoder = find_linears(model), model.get_decoder()
+    bare = {name: decoder.get_submodule(name) for name in bare_weights(model) if name}
     left = {name.rpartition(".")[2] for name in linears if name not in lora.modules}
-    left |= {name.rpartition(".")[2] for name in bare_weights(model) if name}
+    left |= {name.rpartition(".")[2] for name, module in bare.items() if module not in linears.values()}
     value = f"rank {rank}, alpha {alpha:g} on {', '.join(names)}: {count(values, 'trainable value')}"
     return {"adapter": Decision(value, f"not adapted: {', '.join(sorted(left))}" if left else "")}
 
@@ -102,7 +103,7 @@ def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Pla
     if reason := sizing.why_nothing_is_shared(planner.demand.packing.kind == "flat"):
         sharing = Decision("off", reason)
     elif not any(step.longest_shared for step in samples):
-        sharing = Decision("on", "the steps that were sampled share too little to gain from it")
+        sharing = Decision("on", "no gain is expected from it")
     else:
         computed = sum(group.tokens for step in samples for group in every_group(step.groups(memory.budget)))
         sharing = Decision(

@@ -1,108 +1,176 @@
-"""Races anytune against TRL + PEFT, taking turns step by step on the same rows."""
+"""Races anytune against TRL + PEFT and Unsloth, taking turns step by step on the same rows."""
 
 import argparse
 import dataclasses
+import shutil
 import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
-from importlib.metadata import version
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from anytune.errors import AnytuneError
+import torch
+
+from anytune.errors import AnytuneError, InputError
+from anytune.hardware.child import dismiss_child
 from anytune.hardware.precision import dtype_name
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
+from benchmarks.heats import Changes, fastest_setting, trl_changes, unsloth_changes
 from benchmarks.limit import matmul_rate, necessary_flops
-from benchmarks.runners import Runner, RunnerError, train_anytune
-from benchmarks.trl_peer import TrlSetting, settings_to_try
-from benchmarks.workload import Workload
+from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
+from benchmarks.runners import Runner, RunnerError, Trainer
+from benchmarks.task import Setting, Task
+from benchmarks.workload import NAMED, Workload
 
-_HEAT_STEPS = 3
-
-
-def fastest_setting(settings: list[TrlSetting], workload: Workload) -> TrlSetting:
-    """Each setting meets the best so far in an interleaved heat, so that noise falls on both."""
-    best, *challengers = settings
-    for challenger in challengers:
-        try:
-            with Runner(str(best), best, workload) as holder, Runner(str(challenger), challenger, workload) as rival:
-                for _ in range(min(_HEAT_STEPS, workload.steps)):
-                    holder.step()
-                    rival.step()
-        except RunnerError as error:
-            say(str(error))
-            best = challenger if str(error).startswith(f"{best} failed") else best
-            continue
-        say(f"TRL ({challenger}) has {holder.seconds / rival.seconds:.2f} times the speed of ({best})")
-        best = challenger if rival.seconds < holder.seconds else best
-    return best
+_SWITCHES = {
+    "trl": {"padding_free", "autocast", "checkpointing"},
+    "unsloth": {"padding_free", "autocast", "checkpointing", "compile", "bf16_storage", "offload"},
+}
 
 
-def race(workload: Workload, job: Job, setting: TrlSetting, speed_up: bool) -> None:
-    size = workload.batch_size
-    steps = [job.splits.training[step * size : (step + 1) * size] for step in range(1, workload.steps + 1)]
-    rates = []
+def race(workload: Workload, job: Job, peers: dict[Trainer, Task]) -> Result:
+    steps, rates = workload.step_rows(job)[1:], []
     with ExitStack() as stack:
-        trainers = {"anytune": train_anytune, "TRL + PEFT": setting}
-        if speed_up:
-            trainers["+ speed_up"] = dataclasses.replace(setting, speed_up=True)
-        runners = [stack.enter_context(Runner(name, trainer, workload)) for name, trainer in trainers.items()]
+        entrants = {Trainer(OURS, "benchmarks.ours"): workload, **peers}
+        runners = [stack.enter_context(Runner(trainer, orders)) for trainer, orders in entrants.items()]
         for number, rows in enumerate(steps):
             for runner in runners if number % 2 else runners[::-1]:
                 runner.step()
             rates.append(matmul_rate(job, sum(map(len, rows))))
             say(f"step {number + 1}: " + ", ".join(f"{x.name} {x.steps[-1].seconds:.2f} s" for x in runners))
 
-    tokens = sum(len(row) for rows in steps for row in rows)
-    rate = statistics.median(rates)
-    limit_seconds = sum(necessary_flops(job, rows) for rows in steps) / rate
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
-    print(f"{job.device}; {versions}")
-    print(f"{workload.model}, quantize {workload.quantize}, {len(steps)} steps of {size} rows, {tokens:,} tokens")
-    print(f"TRL's setting: {setting}")
-    precision = dtype_name(job.precision.compute)
-    print(f"Limit: {tokens / limit_seconds:,.0f} tokens/s, at {rate / 1e9:,.0f} GFLOP/s in {precision}")
-    print(f"{'':<12}{'tokens/s':>10}{'peak MiB':>10}{'of limit':>10}{'first loss':>12}{'last loss':>11}")
-    for runner in runners:
-        print(
-            f"{runner.name:<12}{tokens / runner.seconds:>10,.0f}{runner.steps[-1].peak_bytes / 2**20:>10,.0f}"
-            f"{limit_seconds / runner.seconds:>10.0%}{runner.warm_up.loss:>12.4f}{runner.steps[-1].loss:>11.4f}"
+    our_flags = f"memory_limit {workload.memory_limit}" if workload.memory_limit else "defaults"
+    finishers = [
+        Finisher(
+            name=runner.name,
+            setting=our_flags if runner.name == OURS else str(runner.orders.setting),
+            versions=runner.facts["versions"],
+            seconds=[step.seconds for step in runner.steps],
+            losses=[step.loss for step in (runner.warm_up, *runner.steps)],
+            peak_bytes=runner.steps[-1].peak_bytes,
+            predicted_bytes=runner.facts.get("predicted_bytes"),
+            flops=sum(necessary_flops(job, rows, shared=runner.name == OURS) for rows in steps),
         )
-    peer = runners.pop(1)
-    for ours in runners:
-        ratios = [theirs.seconds / mine.seconds for mine, theirs in zip(ours.steps, peer.steps, strict=True)]
-        print(
-            f"Ratio: {ours.name} has {peer.seconds / ours.seconds:.2f} times TRL's tokens/s (steps from "
-            f"{min(ratios):.2f} to {max(ratios):.2f}), {ours.steps[-1].peak_bytes / peer.steps[-1].peak_bytes:.2f} "
-            "times its memory"
-        )
+        for runner in runners
+    ]
+    return Result(
+        # A stored result should not tell where its data lay.
+        workload=dataclasses.asdict(workload) | {"data": Path(workload.data).name},
+        device=str(job.device),
+        threads=torch.get_num_threads(),
+        precision=dtype_name(job.precision.compute),
+        tokens=sum(len(row) for rows in steps for row in rows),
+        matmul_rate=statistics.median(rates),
+        finishers=finishers,
+    )
+
+
+def _best_setting(trainer: Trainer, task: Task, given: list[Setting], args: argparse.Namespace) -> Setting:
+    always = {"checkpointing": True} if args.peer_checkpointing else {}
+    always |= {"autocast": True} if task.precision == "fp16" else {}
+    first, *others = (replace(setting, **always) for setting in given or [Setting()])
+    heat = replace(task, batch_size=args.heat_rows or task.batch_size, setting=first)
+    changes: Changes = [vars(setting) for setting in others]
+    if not given:
+        changes = (unsloth_changes if trainer.name == UNSLOTH else trl_changes)(heat)
+    if not changes:
+        return first
+    # The warm-up's rows may have been cut short, so a smaller step starts where a whole one does.
+    rows = [row for at in range(0, len(task.rows), task.batch_size) for row in task.rows[at : at + heat.batch_size]]
+    return fastest_setting(trainer, replace(heat, rows=rows), changes)
+
+
+def _choose_peers(task: Task, args: argparse.Namespace) -> dict[Trainer, Task]:
+    trl = Trainer(TRL, "benchmarks.trl_peer")
+    given = {trl: args.trl_setting}
+    if args.unsloth:
+        given[Trainer(UNSLOTH, "benchmarks.unsloth_peer", args.unsloth)] = args.unsloth_setting
+    peers = {x: replace(task, setting=_best_setting(x, task, settings, args)) for x, settings in given.items()}
+    if args.speed_up:
+        peers[replace(trl, name=SPED_UP)] = replace(task, setting=replace(peers[trl].setting, speed_up=True))
+    return peers
+
+
+def _setting(text: str) -> Setting:
+    try:
+        return Setting.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("--workload", choices=NAMED, default="chat", help="sets the defaults of the next four flags")
+    add("--batch-size", type=int)
+    add("--quantize", choices=["none", "nf4"], default="none")
+    add("--max-length", type=int)
+    add("--peer-checkpointing", action=argparse.BooleanOptionalAction, help="for rows that do not otherwise fit")
+    add("--data", required=True, help="a JSON Lines file")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--device", default="auto")
+    add("--steps", type=int, default=10, help="timed steps, after one to warm up")
+    add("--warm-up-tokens", type=int, metavar="N", help="cut the warm-up's rows to their last N tokens, for all alike")
+    add("--memory-limit", metavar="TEXT", help="anytune's memory_limit")
+    add("--unsloth", metavar="PYTHON", help="also race Unsloth, in the environment that benchmarks.unsloth_env builds")
+    add("--speed-up", action="store_true", help="also race TRL + PEFT after anytune.speed_up")
+    for peer, switches in _SWITCHES.items():
+        names = ", ".join(sorted(switches)).replace("_", "-")
+        usage = f"ROWS[,SWITCH...]: rows per micro-batch, and any of {names}. One skips the heats; several meet in them"
+        add(f"--{peer}-setting", type=_setting, nargs="+", default=[], metavar="SETTING", help=usage)
+    add("--heat-rows", type=int, metavar="N", help="rows a step in the heats, if fewer than in the race")
+    add("--heats-only", action="store_true", help="print each peer's best setting, and do not race")
+    add("--json", type=Path, metavar="FILE", help="store the results, for benchmarks.plot")
+    parser.set_defaults(**NAMED[parser.parse_args().workload])
+    args = parser.parse_args()
+
+    for flag, least in {"steps": 1, "batch_size": 1, "heat_rows": 1, "warm_up_tokens": 2}.items():
+        if (value := getattr(args, flag)) is not None and value < least:
+            parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
+    if args.heat_rows and args.batch_size % args.heat_rows:
+        parser.error("--heat-rows must divide the batch size")
+    for peer, switches in _SWITCHES.items():
+        settings = getattr(args, f"{peer}_setting")
+        rows = (len(settings) > 1 and args.heat_rows) or args.batch_size
+        for setting in settings:
+            if rows % setting.rows or not switches.issuperset(setting.switches):
+                parser.error(f"--{peer}-setting {setting}: its rows must divide {rows}, and its switches be {peer}'s")
+    if (args.unsloth or args.unsloth_setting) and not shutil.which(args.unsloth or ""):
+        parser.error("--unsloth must name the python of Unsloth's environment")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder '{args.json.parent}'")
+    return args
+
+
+def _run(args: argparse.Namespace, folder: Path) -> None:
+    flags: dict[str, Any] = vars(args) | {"name": args.workload}
+    workload = Workload(**{field.name: flags[field.name] for field in dataclasses.fields(Workload)})
+    with quiet_transformers():
+        job = workload.checked_job(str(folder / "run"))
+    dismiss_child()
+    if len(job.splits.training) < (args.steps + 1) * args.batch_size:
+        raise InputError(f"{len(job.splits.training)} rows do not make a warm-up and {args.steps} timed steps.")
+    peers = _choose_peers(workload.peer_task(job, folder), args)
+    if args.heats_only:
+        print("\n".join(f"{trainer.name}: {task.setting}" for trainer, task in peers.items()))
+        return
+    result = race(workload, job, peers)
+    print(result)
+    if args.json:
+        result.write(args.json)
+    if not result.losses_agree:
+        sys.exit(1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-    parser.add_argument("--data", required=True, help="a JSON Lines file")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--quantize", choices=["none", "nf4"], default="none")
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--max-length", type=int)
-    parser.add_argument("--steps", type=int, default=10, help="timed steps, after one to warm up")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--peer-rows", type=int, help="try only this many rows per micro-batch for TRL")
-    parser.add_argument("--peer-checkpointing", action="store_true", help="for rows that TRL cannot otherwise fit")
-    parser.add_argument("--speed-up", action="store_true", help="also race TRL + PEFT after anytune.speed_up")
-    args = parser.parse_args()
-    workload = Workload(args.model, args.data, args.quantize, args.batch_size, args.max_length, args.steps, args.device)
+    args = _arguments()
     try:
-        with tempfile.TemporaryDirectory() as out, quiet_transformers():
-            job = workload.checked_job(out)
-        if args.steps < 1 or len(job.splits.training) < (args.steps + 1) * args.batch_size:
-            parser.error(f"{len(job.splits.training)} rows do not make a warm-up and {args.steps} timed steps")
-        settings = settings_to_try(job.device, args.batch_size, args.peer_checkpointing)
-        settings = [setting for setting in settings if args.peer_rows in (None, setting.rows)]
-        if not settings:
-            parser.error("--peer-rows must be 1, 2, 4 or the batch size, and divide the batch size")
-        race(workload, job, fastest_setting(settings, workload), args.speed_up)
+        with tempfile.TemporaryDirectory() as folder:
+            _run(args, Path(folder))
     except (AnytuneError, RunnerError) as error:
         sys.exit(f"Error: {error}")
 

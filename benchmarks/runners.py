@@ -1,24 +1,25 @@
 """Each trainer in a process of its own, taking one step whenever it is told to."""
 
-import multiprocessing
+import dataclasses
+import json
+import os
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
-from anytune.hardware.device import wait_for
-from anytune.hardware.memory import peak_bytes
-from anytune.hardware.precision import planned_arithmetic
-from anytune.models.quiet import quiet_transformers
-from anytune.training import job
-from anytune.training.loop import run_steps
-from benchmarks.workload import Workload
+_SECONDS_TO_EXIT = 30
 
-# A trainer calls this with each step's loss, and it returns when the next step may start.
-EndStep = Callable[[float], None]
-Trainer = Callable[[job.Job, EndStep], None]
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    # Run with a JSON file as its argument. It answers through `benchmarks.turns`.
+    module: str
+    python: str = sys.executable
 
 
 @dataclass(frozen=True)
@@ -32,65 +33,58 @@ class RunnerError(Exception):
     pass
 
 
-def train_anytune(checked: job.Job, end_step: EndStep) -> None:
-    with planned_arithmetic(checked.device):
-        stepper, _, schedule, _ = job.prepare(checked)
-        for metrics in run_steps(stepper, checked.splits, schedule):
-            end_step(metrics["loss"])
-
-
-def _serve(trainer: Trainer, workload: Workload, pipe: Connection) -> None:
-    started = time.perf_counter()
-
-    def end_step(loss: float) -> None:
-        nonlocal started
-        wait_for(checked.device.torch_device)
-        pipe.send(Step(time.perf_counter() - started, loss, peak_bytes(checked.device)))
-        pipe.recv()
-        started = time.perf_counter()
-
-    with tempfile.TemporaryDirectory() as out, quiet_transformers():
-        try:
-            checked = workload.checked_job(out)
-            trainer(checked, end_step)
-        except EOFError:
-            pass  # The race is over.
-        except Exception as error:
-            pipe.send(f"{type(error).__name__}: {error}")
-
-
 class Runner:
-    """Creating one loads the model and takes the warm-up step."""
+    """Creating one loads the model and takes the warm-up step. `orders` is the dataclass that its module reads."""
 
-    def __init__(self, name: str, trainer: Trainer, workload: Workload) -> None:
-        self.name, self.steps = name, []
-        context = multiprocessing.get_context("spawn")
-        self._pipe, child = context.Pipe()
-        self._process = context.Process(target=_serve, args=(trainer, workload, child), daemon=True)
-        self._process.start()
-        child.close()
-        self.warm_up = self._receive()
-
-    def step(self) -> None:
-        self._pipe.send(None)
-        self.steps.append(self._receive())
-
-    def _receive(self) -> Step:
+    def __init__(self, trainer: Trainer, orders: Any) -> None:
+        self.name, self.orders = trainer.name, orders
+        self.steps: list[Step] = []
+        self._folder = tempfile.TemporaryDirectory()
+        file, self._log = Path(self._folder.name, "orders.json"), Path(self._folder.name, "log")
+        file.write_text(json.dumps(dataclasses.asdict(orders)), encoding="utf-8")
+        paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [trainer.python, "-m", trainer.module, file],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+                bufsize=0,
+            )
         try:
-            result = self._pipe.recv()
-        except EOFError:
-            result = "its process died"
-        if not isinstance(result, Step):
-            raise RunnerError(f"{self.name} failed: {result}")
-        return result
+            self.facts = self._receive()
+            self.warm_up = Step(**self._receive())
+        except BaseException:
+            self.close()
+            raise
 
-    @property
-    def seconds(self) -> float:
-        return sum(step.seconds for step in self.steps)
+    def step(self) -> float:
+        """Take a step, and return its seconds."""
+        with suppress(OSError):  # A dead process is reported below.
+            self._process.stdin.write(b"\n")
+        self.steps.append(Step(**self._receive()))
+        return self.steps[-1].seconds
+
+    def _receive(self) -> dict[str, Any]:
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        status = self._process.wait()
+        last_words = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-12:]
+        raise RunnerError("\n  ".join([f"{self.name} stopped with status {status}:", *last_words]))
+
+    def close(self) -> None:
+        self._process.stdin.close()
+        try:
+            self._process.wait(_SECONDS_TO_EXIT)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._process.stdout.close()
+        self._folder.cleanup()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._pipe.close()
-        self._process.join()
+        self.close()

@@ -1,13 +1,30 @@
 """What every trainer in a race is asked to do."""
 
+import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from safetensors.torch import save_file
+
+from anytune.data.encoder import Example
+from anytune.hardware.precision import dtype_name
 from anytune.recipe.files import make_recipe
 from anytune.training import job
+from benchmarks.task import Task
+
+# Each name's defaults for the race's flags.
+NAMED: dict[str, dict[str, Any]] = {
+    "chat": {"batch_size": 8},
+    "chat-nf4": {"batch_size": 8, "quantize": "nf4"},
+    "intents": {"batch_size": 16},
+    "long": {"batch_size": 1, "max_length": 4096, "peer_checkpointing": True},
+}
 
 
 @dataclass(frozen=True)
 class Workload:
+    name: str
     model: str
     data: str
     quantize: str
@@ -16,10 +33,48 @@ class Workload:
     # Timed steps. One more comes first, to warm up.
     steps: int
     device: str
+    memory_limit: str | None = None
+    # The warm-up's rows keep only this many tokens, for every trainer alike.
+    warm_up_tokens: int | None = None
 
     def checked_job(self, out: str) -> job.Job:
         """anytune's default recipe, in the file's order at a constant rate. Peers take rows and settings from it."""
         keys = {"model": self.model, "data": self.data, "quantize": self.quantize, "device": self.device}
         keys |= {"batch_size": self.batch_size, "max_length": self.max_length, "max_steps": self.steps + 1}
         keys |= {"shuffle": False, "schedule": "constant", "warmup_steps": 0, "out": out}
-        return job.check(make_recipe(None, keys))
+        if self.memory_limit is not None:
+            keys["memory_limit"] = self.memory_limit
+        checked = job.check(make_recipe(None, keys))
+        if self.warm_up_tokens is not None:
+            rows = checked.splits.training
+            rows[: self.batch_size] = [_tail(row, self.warm_up_tokens) for row in rows[: self.batch_size]]
+        return checked
+
+    def step_rows(self, checked: job.Job) -> list[list[Example]]:
+        """The rows of the warm-up, and of each timed step."""
+        rows, size = checked.splits.training, self.batch_size
+        return [rows[step * size : (step + 1) * size] for step in range(self.steps + 1)]
+
+    def peer_task(self, checked: job.Job, folder: Path) -> Task:
+        recipe, adapter = checked.recipe, folder / "start.safetensors"
+        save_file({name: weights.a for name, weights in checked.start.modules.items()}, adapter)
+        return Task(
+            model=checked.source.name,
+            revision=checked.source.commit,
+            device=str(checked.device.torch_device),
+            precision=dtype_name(checked.precision.compute),
+            quantize=recipe.quantize,
+            rank=recipe.rank,
+            alpha=recipe.alpha,
+            adapter=str(adapter),
+            lr=recipe.lr,
+            weight_decay=recipe.weight_decay,
+            max_grad_norm=recipe.max_grad_norm,
+            batch_size=self.batch_size,
+            rows=[{"input_ids": x.input_ids, "labels": x.labels} for rows in self.step_rows(checked) for x in rows],
+        )
+
+
+def _tail(row: Example, tokens: int) -> Example:
+    """A chat's targets are at its end. Nothing predicts the new first token, so its label is dropped."""
+    return dataclasses.replace(row, input_ids=row.input_ids[-tokens:], labels=[-100, *row.labels[-tokens:][1:]])

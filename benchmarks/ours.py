@@ -1,0 +1,29 @@
+"""The process in which anytune races, with its default flags."""
+
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+from anytune.hardware.precision import planned_arithmetic
+from anytune.models.quiet import quiet_transformers
+from anytune.training import job
+from anytune.training.loop import run_steps
+from benchmarks.turns import Turns
+from benchmarks.workload import Workload
+
+
+def train(workload: Workload, turns: Turns) -> None:
+    with tempfile.TemporaryDirectory() as out, quiet_transformers():
+        checked = workload.checked_job(out)
+        predicted = getattr(getattr(checked, "memory", None), "peak_bytes", None)
+        with planned_arithmetic(checked.device):
+            stepper, _, schedule, _ = job.prepare(checked)
+            turns.start(str(checked.device.torch_device), ["torch", "transformers"], predicted_bytes=predicted)
+            for metrics in run_steps(stepper, checked.splits, schedule):
+                turns.end_step(math.nan if metrics["loss"] is None else metrics["loss"])
+
+
+if __name__ == "__main__":
+    train(Workload(**json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))), Turns())

@@ -1,0 +1,70 @@
+"""What the peers have in common: a PEFT adapter, trained by TRL's SFTTrainer. Import Unsloth before this."""
+
+import tempfile
+from typing import Any
+
+import torch
+from datasets import Dataset
+from safetensors import safe_open
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from benchmarks.task import Task
+from benchmarks.turns import Turns
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PACKAGES = ["torch", "transformers", "trl", "peft", "bitsandbytes"]
+
+
+def adapted_modules(task: Task) -> list[str]:
+    with safe_open(task.adapter, "pt") as start:
+        return list(start.keys())
+
+
+@torch.no_grad()
+def copy_start(task: Task, model: Any) -> None:
+    with safe_open(task.adapter, "pt") as start:
+        for name in adapted_modules(task):
+            model.get_base_model().get_submodule(name).lora_A["default"].weight.copy_(start.get_tensor(name))
+
+
+def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
+    class Pace(TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                turns.end_step(logs["loss"])
+
+    setting = task.setting
+    # transformers is renaming this key, and TRL turns it on by default.
+    renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__
+    checkpointing = {"activation_checkpointing" if renamed else "gradient_checkpointing": setting.checkpointing}
+    with tempfile.TemporaryDirectory() as out:
+        config = SFTConfig(
+            output_dir=out,
+            per_device_train_batch_size=setting.rows,
+            gradient_accumulation_steps=task.batch_size // setting.rows,
+            padding_free=setting.padding_free,
+            bf16=setting.autocast and task.precision == "bf16",
+            fp16=setting.autocast and task.precision == "fp16",
+            use_cpu=task.device == "cpu",
+            optim="adamw_torch_fused",
+            learning_rate=task.lr,
+            lr_scheduler_type="constant",
+            warmup_steps=0,
+            weight_decay=task.weight_decay,
+            max_grad_norm=task.max_grad_norm,
+            max_steps=len(task.rows) // task.batch_size,
+            max_length=None,
+            train_sampling_strategy="sequential",
+            dataset_kwargs={"skip_prepare_dataset": True},
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **checkpointing,
+        )
+        rows = Dataset.from_list(task.rows)
+        trainer = SFTTrainer(model=model, args=config, train_dataset=rows, processing_class=tokenizer)
+        trainer.add_callback(Pace())
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()

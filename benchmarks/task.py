@@ -1,0 +1,67 @@
+"""What a peer is handed through files, so that it needs neither anytune nor anytune's versions of any library."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a peer runs a step. None of it changes what is learned."""
+
+    # Per micro-batch.
+    rows: int = 1
+    padding_free: bool = False
+    autocast: bool = False
+    checkpointing: bool = False
+    # Unsloth on a CPU: torch.compile on each layer, and frozen weights in bf16.
+    compile: bool = False
+    bf16_storage: bool = False
+    # Unsloth on a GPU: checkpointing that keeps each layer's input on the host.
+    offload: bool = False
+    # TRL after anytune.speed_up.
+    speed_up: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """The inverse of `str`."""
+        rows, *switches = text.replace("-", "_").split(",")
+        known = [field.name for field in dataclasses.fields(cls)[1:]]
+        if not rows.isdecimal() or int(rows) < 1 or set(switches) - set(known):
+            names = ", ".join(known).replace("_", "-")
+            raise ValueError(f"'{text}' should be the rows per micro-batch, then after commas any of: {names}")
+        return cls(int(rows), **dict.fromkeys(switches, True))
+
+    @property
+    def switches(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is True]
+
+    def __str__(self) -> str:
+        return ",".join([str(self.rows), *self.switches]).replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    revision: str | None
+    device: str
+    precision: str
+    quantize: str
+    rank: int
+    alpha: float
+    # A safetensors file with the starting A of each adapted module, by the module's name. Each B starts at zero.
+    adapter: str
+    lr: float
+    weight_decay: float
+    max_grad_norm: float
+    batch_size: int
+    # The input_ids and labels of every step's rows, in order.
+    rows: list[dict[str, list[int]]]
+    setting: Setting = dataclasses.field(default_factory=Setting)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        keys = json.loads(path.read_text(encoding="utf-8"))
+        return cls(**keys | {"setting": Setting(**keys["setting"])})

@@ -1,0 +1,69 @@
+"""Plots the speed and peak memory that `benchmarks.race --json` stored."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Result
+
+_COLOURS = {OURS: "#1f6feb", SPED_UP: "#9ec5fe", TRL: "#6e7781", UNSLOTH: "#b6bec7"}
+
+
+def draw(results: list[Result], figure: Any) -> None:
+    """Speeds are drawn against the fastest peer's, since only figures from one race can be compared."""
+    speed, memory = figure.subplots(1, 2, sharey=True)
+    height, bars = 0.8 / max(len(result.finishers) for result in results), {}
+    for row, result in enumerate(results):
+        for index, finisher in enumerate(result.finishers):
+            y, style = row + (index - (len(result.finishers) - 1) / 2) * height, {"color": _COLOURS[finisher.name]}
+            ratio = result.speed(finisher) / result.speed(result.faster_peer)
+            bars[finisher.name] = bar = speed.barh(y, ratio, height * 0.9, **style)
+            rate = f"{result.speed(finisher):,.0f} tokens/s"
+            speed.bar_label(
+                bar, [rate if finisher in result.peers else f"{ratio:.2f}\u00d7, {rate}"], padding=3, size=8
+            )
+            bar = memory.barh(y, finisher.peak_bytes / 2**20, height * 0.9, **style)
+            memory.bar_label(bar, fmt="{:,.0f}", padding=3, size=8)
+    speed.set_yticks(range(len(results)), [result.workload["name"] for result in results])
+    speed.invert_yaxis()
+    for axes, title, room in ((speed, "Speed against the fastest peer", 0.5), (memory, "Peak memory, MiB", 0.15)):
+        axes.set_title(title, loc="left", size=10)
+        axes.margins(x=room, y=0.02)
+        axes.set_xticks([])
+        axes.tick_params(left=False)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    on_cpu = all(result.device.startswith("cpu") for result in results)
+    names = [f"{name} (on a CPU, none of its kernels)" if name == UNSLOTH and on_cpu else name for name in bars]
+    devices = "; ".join(dict.fromkeys(f"{result.device}, {result.precision}" for result in results))
+    legend = {"title": devices, "title_fontsize": 8, "fontsize": 9, "frameon": False}
+    figure.legend(bars.values(), names, loc="outside lower center", ncols=len(bars), **legend)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, metavar="RESULT.json")
+    parser.add_argument("--out", type=Path, required=True, help="an .svg or a .png")
+    args = parser.parse_args(argv)
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        sys.exit("Error: the plot needs matplotlib. In the checkout, run: pip install -e '.[plot]'")
+    results = []
+    for path in args.results:
+        try:
+            results.append(Result.read(path))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            sys.exit(f"Error: '{path}' is not a race's result: {error}")
+        if not results[-1].losses_agree:
+            sys.exit(f"Error: the trainers in '{path}' did not learn the same, so their speeds cannot be compared.")
+    # Text stays text, which keeps the file small; without a date or random ids, the same figures give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anytune"}):
+        figure = Figure(figsize=(8, 0.9 + 0.7 * len(results)), layout="constrained")
+        draw(results, figure)
+        figure.savefig(args.out, dpi=120, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

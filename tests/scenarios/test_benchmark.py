@@ -1,15 +1,31 @@
-import re
+import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from anytune.data.encoder import IGNORED, Example
+from benchmarks import gpu, kernels, plot
 from benchmarks.limit import necessary_flops
+from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
+from benchmarks.task import Setting
 from tests import oracle, tiny
 from tests.parity.compare import prepare
+
+TINY_GPU_RUN = ["tiny", "--device", "cpu", "--precision", "fp32", "--rows", "2", "--length", "24", "--steps", "1"]
+
+
+def python(*args):
+    return subprocess.check_output([sys.executable, *map(str, args)], cwd=Path(__file__).parents[2], text=True)
+
+
+def without(*packages):
+    """Code after which they cannot be imported."""
+    return f"import sys; sys.modules.update(dict.fromkeys({packages})); "
 
 
 def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, tmp_path):
@@ -26,10 +42,109 @@ def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, tmp_path):
     assert necessary_flops(job, [row]) == pytest.approx(counter.get_total_flops() - wasted, rel=1e-3)
 
 
+def test_a_shared_prefix_counts_once_and_nothing_counts_after_the_last_target(recipe):
+    job = prepare(recipe).job
+
+    def row(ids, targets):
+        return Example("", ids, [token if index in targets else IGNORED for index, token in enumerate(ids)])
+
+    def flops(tokens, logits, pairs):
+        frozen = 2 * 48 * (48 + 24 + 24 + 48 + 3 * 88)
+        trained = 2 * 4 * (2 * (48 + 48) + 2 * (48 + 24) + 3 * (48 + 88))
+        return (4 * frozen + 6 * trained) * tokens + 4 * 48 * tiny.VOCABULARY * logits + 12 * 2 * 48 * pairs
+
+    rows = [row([1, 2, 3, 4, 5, 6], {3, 4}), row([1, 2, 3, 7, 8], {3, 4}), row([9, 2, 3], {2})]
+    assert necessary_flops(job, rows) == flops(6 + 5 + 3, 5, 21 + 15 + 6)
+    # The trie is 1 2 3 (4 | 7) and 9 2. Logits are read at 3, 4, 7 and the second 2.
+    assert necessary_flops(job, rows, shared=True) == flops(7, 4, (1 + 2 + 3 + 4 + 4) + (1 + 2))
+    assert necessary_flops(job, rows * 2, shared=True) == necessary_flops(job, rows, shared=True)
+
+
+def test_a_setting_is_read_as_it_is_printed():
+    assert Setting.parse("2,padding-free") == Setting(2, padding_free=True)
+    assert str(Setting.parse("1,checkpointing,bf16-storage")) == "1,checkpointing,bf16-storage"
+    for text in ("", "0", "compile", "1,fast"):
+        with pytest.raises(ValueError, match="rows per micro-batch"):
+            Setting.parse(text)
+
+
+@pytest.fixture
+def result():
+    ours = Finisher(OURS, "defaults", {}, [1.0, 1.0], [2.0, 1.5, 1.0], 100 << 20, 110 << 20, 1e9)
+    trl = replace(ours, name=TRL, seconds=[4.0, 4.0], peak_bytes=200 << 20, predicted_bytes=None)
+    unsloth = replace(trl, name=UNSLOTH, seconds=[2.0, 4.0], peak_bytes=400 << 20)
+    workload = {"name": "chat", "model": "tiny", "quantize": "none", "steps": 2, "batch_size": 8}
+    return Result(workload, "cpu", 2, "fp32", 1000, 1e9, [ours, trl, unsloth])
+
+
+def test_speed_is_told_against_the_faster_peer_and_memory_against_both(result):
+    for text in ("3.00 times the tokens/s of Unsloth", "0.50 times TRL + PEFT's and 0.25 times Unsloth's", "+10%"):
+        assert text in str(result)
+    assert "losses agree" in str(result)
+
+
+@pytest.mark.parametrize("loss", [1.51, float("nan")])
+def test_a_loss_that_differs_in_any_step_is_told(result, loss):
+    result.finishers[2] = replace(result.finishers[2], losses=[2.0, loss, 1.0])
+    assert "DO NOT AGREE" in str(result)
+
+
+def test_a_stored_result_is_plotted(result, tmp_path):
+    pytest.importorskip("matplotlib")
+    result.write(tmp_path / "chat.json")
+    plot.main([str(tmp_path / "chat.json"), "--out", str(tmp_path / "plot.svg")])
+    assert "500 tokens/s" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is Linux that hands a parent's peak down")
+def test_a_trainers_peak_memory_is_its_own():
+    # This process has imported torch, and so is larger.
+    assert 0 < int(python("-c", "from benchmarks.turns import peak_bytes; print(peak_bytes('cpu'))")) < 100 << 20
+
+
+def test_peers_need_no_anytune():
+    python("-c", without("anytune") + "import benchmarks.trl_peer, benchmarks.unsloth_peer")
+
+
+@pytest.mark.any_device
+def test_every_kernel_benchmark_runs(device, capsys, monkeypatch):
+    monkeypatch.setattr(kernels, "reuse_freed_memory", lambda device: None)
+    kernels.main(["--device", str(device), "--shape", "tiny", "--rows", "2", "--length", "8", "--seconds", "1e-6"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == list(kernels.BENCHMARKS)
+
+
+def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_the_same(capsys, monkeypatch):
+    def cramped(model, work, setting, trainer=gpu.peft_trainer):
+        if not setting.checkpointing or setting.rows > 1:
+            raise torch.OutOfMemoryError
+        return trainer(model, work, setting)
+
+    monkeypatch.setattr(gpu, "peft_trainer", cramped)
+    gpu.main(TINY_GPU_RUN)
+    output = capsys.readouterr().out
+    assert output.count("out of memory") == 2 and "Ratio:" in output and "losses agree" in output
+
+
+def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
+    monkeypatch.setattr(gpu, "_set_start", lambda model: None)
+    with pytest.raises(SystemExit, match="1"):
+        gpu.main(TINY_GPU_RUN)
+
+
+def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
+    bare = without("pydantic", "typer", "rich", "trl", "datasets", "peft", "accelerate")
+    # A child process for the trials would only add seconds.
+    bare += "from anytune.hardware import trials; trials._try_apart = trials.attempt; "
+    output = python("-c", bare + "from benchmarks import gpu, kernels; gpu.main()", *TINY_GPU_RUN)
+    assert "timed alone" in output and "tokens/s" in output
+
+
 @pytest.mark.slow
-def test_the_race_runs_and_all_trainers_learn_the_same(recipe):
-    flags = ["--model", recipe["model"], "--data", recipe["data"], "--batch-size", "2", "--steps", "2"]
-    command = [sys.executable, "-m", "benchmarks.race", *flags, "--device", "cpu", "--speed-up"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    ours, theirs, sped_up = (list(map(float, losses)) for losses in re.findall(r"% +([\d.]+) +([\d.]+)\n", output))
-    assert ours == pytest.approx(theirs, rel=1e-2) == sped_up and "Ratio:" in output
+def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
+    flags = ["--model", recipe["model"], "--data", recipe["data"], "--workload", "long", "--max-length", "200"]
+    flags += ["--batch-size", "2", "--steps", "2", "--warm-up-tokens", "8", "--device", "cpu", "--speed-up"]
+    output = python("-m", "benchmarks.race", *flags, "--json", tmp_path / "race.json")
+    ours, theirs, sped_up = json.loads((tmp_path / "race.json").read_text(encoding="utf-8"))["finishers"]
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-2) == sped_up["losses"]
+    assert sped_up["name"] == SPED_UP and "checkpointing" in theirs["setting"]
+    assert "Ratio:" in output and "losses agree" in output

@@ -11,14 +11,15 @@ _COLOURS = {OURS: "#1f6feb", SPED_UP: "#9ec5fe", TRL: "#6e7781", UNSLOTH: "#b6be
 
 
 def draw(results: list[Result], figure: Any) -> None:
-    """Speeds are drawn against the fastest peer's, since only figures from one race can be compared."""
+    """Each race's speeds have a scale of their own, since only figures from one race can be compared."""
     speed, memory = figure.subplots(1, 2, sharey=True)
     height, bars = 0.8 / max(len(result.finishers) for result in results), {}
     for row, result in enumerate(results):
         for index, finisher in enumerate(result.finishers):
             y, style = row + (index - (len(result.finishers) - 1) / 2) * height, {"color": _COLOURS[finisher.name]}
+            share = result.speed(finisher) / max(map(result.speed, result.finishers))
             ratio = result.speed(finisher) / result.speed(result.faster_peer)
-            bars[finisher.name] = bar = speed.barh(y, ratio, height * 0.9, **style)
+            bars[finisher.name] = bar = speed.barh(y, share, height * 0.9, **style)
             rate = f"{result.speed(finisher):,.0f} tokens/s"
             speed.bar_label(
                 bar, [rate if finisher in result.peers else f"{ratio:.2f}\u00d7, {rate}"], padding=3, size=8
@@ -27,7 +28,7 @@ def draw(results: list[Result], figure: Any) -> None:
             memory.bar_label(bar, fmt="{:,.0f}", padding=3, size=8)
     speed.set_yticks(range(len(results)), [result.workload["name"] for result in results])
     speed.invert_yaxis()
-    for axes, title, room in ((speed, "Speed against the fastest peer", 0.5), (memory, "Peak memory, MiB", 0.15)):
+    for axes, title, room in ((speed, "Speed, and times the fastest peer's", 0.55), (memory, "Peak memory, MiB", 0.15)):
         axes.set_title(title, loc="left", size=10)
         axes.margins(x=room, y=0.02)
         axes.set_xticks([])

@@ -30,22 +30,25 @@ class Arena:
     def __init__(self) -> None:
         self._slabs: list[memoryview] = []
         self._free: list[_Block] = []
+        self._lent: dict[int, tuple[object, _Block]] = {}
         # A tensor may die in any thread, or in the middle of `take`.
-        self._returned: deque[_Block] = deque()
+        self._returned: deque[object] = deque()
 
-    def take(self, size: int) -> torch.UntypedStorage:
-        size += -size % _ALIGNMENT
+    def take(self, wanted: int) -> memoryview:
+        """The bytes are free again once nothing refers to the result."""
+        size = wanted + -wanted % _ALIGNMENT
         while self._returned:
-            self._release(self._returned.popleft())
+            self._release(self._lent.pop(id(self._returned.popleft()))[1])
         index = next((i for i, (_, start, end) in enumerate(self._free) if end - start >= size), len(self._free))
         if index == len(self._free):
             self._slabs.append(_slab(max(size, _SLAB_BYTES)))
             self._free.append((len(self._slabs) - 1, 0, len(self._slabs[-1])))
         slab, start, end = self._free[index]
         self._free[index : index + 1] = [(slab, start + size, end)] if start + size < end else []
-        view = self._slabs[slab][start : start + size]
-        weakref.finalize(view, self._returned.append, (slab, start, start + size)).atexit = False
-        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+        view = self._slabs[slab][start : start + wanted]
+        watcher = weakref.ref(view, self._returned.append)
+        self._lent[id(watcher)] = watcher, (slab, start, start + size)
+        return view
 
     def _release(self, block: _Block) -> None:
         slab, start, end = block
@@ -84,4 +87,4 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     arena, dtype = _current.get(), dtype or like.dtype
     if arena is None or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
         return like.new_empty(shape, dtype=dtype)
-    return like.new_empty(0, dtype=dtype).set_(arena.take(size)).resize_(shape)
+    return torch.frombuffer(arena.take(size), dtype=dtype).resize_(shape)

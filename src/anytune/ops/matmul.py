@@ -16,6 +16,8 @@ from anytune.ops.nf4 import NF4Weight, nf4_quantize
 
 # With fewer rows, as in generation, ordering an fp32 weight's values costs more than the kernel wins.
 _LEAST_ROWS = 12
+_PLAIN = (Tensor, torch.nn.Parameter)
+STORED_DTYPES = (torch.float32, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -32,37 +34,35 @@ def transposed(matrix: Tensor | NF4Weight) -> Matrix:
 
 def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alpha: float = 1.0) -> Tensor:
     """`out = onto + alpha * a @ b`. `onto` may be `out` or a bias. `b` has their dtype, unless `reads_as_stored`."""
-    if out.is_cpu and out.stride(1) != 1:
-        return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
-    if reads_as_stored(b, out.device, out.dtype):
-        is_fp32 = isinstance(b, Tensor) and b.dtype == out.dtype
-        if type(a) is Tensor and (len(a) >= _LEAST_ROWS or not is_fp32):
+    if out.is_cpu:
+        if out.stride(1) != 1:
+            return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
+        is_small = a.shape[0] < _LEAST_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
+        if not is_small and type(a) is Tensor and reads_as_stored(b, out.dtype):
             return _multiply_in_c(out, a, b, onto, alpha)
     assert isinstance(b, Tensor)
     return torch.addmm(out if onto is None else onto, a, b, beta=int(onto is not None), alpha=alpha, out=out)
 
 
-def reads_as_stored(matrix: object, device: torch.device, dtype: torch.dtype) -> bool:
+def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:
     """Whether `multiply` takes this weight with no copy in the compute dtype."""
-    if device.type != "cpu" or not _is_own(device, dtype):
-        return False
     if isinstance(matrix, Tensor):
-        is_plain = type(matrix) in (Tensor, torch.nn.Parameter) and matrix.is_cpu
-        return is_plain and matrix.dtype in (torch.float32, torch.bfloat16) and 1 in matrix.stride()
-    return isinstance(matrix, Transposed) or (isinstance(matrix, NF4Weight) and matrix.device == device)
+        is_plain = type(matrix) in _PLAIN and matrix.is_cpu and 1 in matrix.stride()
+        return is_plain and matrix.dtype in STORED_DTYPES and _is_own(dtype)
+    weight = matrix.weight if isinstance(matrix, Transposed) else matrix
+    return isinstance(weight, NF4Weight) and weight.packed.is_cpu and _is_own(dtype)
 
 
 def _multiply_in_c(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha: float) -> Tensor:
-    shape = b.weight.shape[::-1] if isinstance(b, Transposed) else tuple(b.shape)
-    if (shape, len(a), a.dtype, a.device) != ((a.shape[1], out.shape[1]), len(out), out.dtype, out.device):
-        raise RuntimeError(f"shapes {tuple(a.shape)} and {shape} cannot be multiplied into {tuple(out.shape)}")
+    (m, k), (depth, n) = a.shape, b.weight.shape[::-1] if isinstance(b, Transposed) else b.shape
+    if k != depth or out.shape != (m, n) or a.dtype != out.dtype or not a.is_cpu:
+        raise RuntimeError(f"shapes {(m, k)} and {(depth, n)} cannot be multiplied into {tuple(out.shape)}")
     if onto is not None and onto is not out:
         out.copy_(onto)
-    if not (a.numel() and out.numel()):
+    if not m * n * k:
         return out.zero_() if onto is None else out
     if isinstance(b, Tensor):
-        by_columns = b.stride(1) != 1
-        cpu.matmul(out, a, b.T if by_columns else b, by_columns, alpha, onto is not None)
+        cpu.matmul(out, a, b, b.stride(1) != 1, alpha, onto is not None)
     else:
         weight = b.weight if isinstance(b, Transposed) else b
         cpu.matmul(out, a, weight.kernel_arguments(), weight is not b, alpha, onto is not None)
@@ -81,8 +81,8 @@ def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
 
 
 @functools.cache
-def _is_own(device: torch.device, dtype: torch.dtype) -> bool:
-    choice = choose_matmul(describe(device), dtype)
+def _is_own(dtype: torch.dtype) -> bool:
+    choice = choose_matmul(describe(torch.device("cpu")), dtype)
     if choice.reason:
         notify_once(f"{choice.reason}. Plain PyTorch runs instead.")
     return choice.backend == "C"

@@ -53,9 +53,7 @@ class DecodeBuffers:
 def matrices_of(weights: Sequence[Weight], dtype: torch.dtype, buffers: DecodeBuffers | None) -> Matrices:
     """The weights as one matrix, unless that alone would take a copy."""
     dense = [weight for weight in weights if isinstance(weight, Tensor)]
-    ready: list[Any] = [
-        x for x in weights if (isinstance(x, Tensor) and x.dtype == dtype) or reads_as_stored(x, x.device, dtype)
-    ]
+    ready: list[Any] = [x for x in weights if (isinstance(x, Tensor) and x.dtype == dtype) or reads_as_stored(x, dtype)]
     if len(ready) == len(weights):
         joined = _as_one_matrix(dense) if len(dense) == len(weights) else None
         return ready if joined is None else [joined]

@@ -10,17 +10,16 @@ from anytune.hardware.arena import empty
 from anytune.kernels.cpu.build import built_kernels
 
 NAME = "C"
+_NUMBERS = (int, float, bool)
 
 
-def _call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> int:
-    def convert(value: Tensor | int | float | None) -> object:
-        if isinstance(value, int):
-            return ctypes.c_int64(value)
-        if isinstance(value, float):
-            return ctypes.c_float(value)
-        return ctypes.c_void_p(None if value is None else value.data_ptr())
-
-    return getattr(built_kernels(dtype), name)(*map(convert, (torch.get_num_threads(), *args)))
+def _call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> None:
+    values = [x if type(x) in _NUMBERS else 0 if x is None else x.data_ptr() for x in args]  # type: ignore[union-attr]
+    function = getattr(built_kernels(dtype), name)
+    if function.argtypes is None:
+        # Pointers and sizes are both 64 bits.
+        function.argtypes = [ctypes.c_float if type(x) is float else ctypes.c_int64 for x in (0, *values)]
+    function(torch.get_num_threads(), *values)
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -99,19 +98,18 @@ def matmul(
     alpha: float,
     accumulate: bool,
 ) -> None:
-    """`out (+)= alpha * a @ b` in fp32. Rows of `out` and of `b` are dense, and no size is 0.
+    """`out (+)= alpha * a @ b` in fp32. Rows of `out` are dense, and no size is 0.
 
-    `b` is fp32, bf16, or the arguments of `nf4_decode`. With `transposed`, it is stored as [n, k].
+    `b` is fp32, bf16, or the arguments of `nf4_decode`. Its rows are dense, or with `transposed` its columns.
     """
     (m, n), k = out.shape, a.shape[1]
     stored: tuple[Tensor | int | float | None, ...]
     if isinstance(b, Tensor):
-        stored = (int(b.dtype == torch.bfloat16), b.stride(0), b, None, None, None, None, 0.0)
+        stored = (int(b.dtype == torch.bfloat16), b.stride(int(transposed)), b, None, None, None, None, 0.0)
     else:
         stored = (2, k if transposed else n, *b[:5], float(b[5]))
-    blocks = empty(out, (torch.get_num_threads(), built_kernels(out.dtype).matmul_block_size()))
     operands = (out, out.stride(0), a, a.stride(0), a.stride(1))
-    _call("matmul", out.dtype, blocks, *operands, m, n, k, float(alpha), accumulate, transposed, *stored)
+    _call("matmul", out.dtype, *operands, m, n, k, float(alpha), accumulate, transposed, *stored)
 
 
 def attention_tables(spans: Sequence[Sequence[range]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:

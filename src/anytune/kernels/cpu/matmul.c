@@ -4,8 +4,6 @@
 // cache while every row of a passes by. So a weight is read once, in its stored form, and no fp32 or packed copy
 // of it exists. The order of each sum does not depend on the number of threads.
 #ifdef ELEMENT_FP32
-#include <omp.h>
-
 #include "nf4.h"
 
 // A tile of out fills the registers: 12 of AVX2's 16, and 24 of the 32 that AVX-512 and Arm have.
@@ -162,11 +160,10 @@ INLINE void multiply_block(float *out, int64_t out_stride, const float *a, int64
 }
 
 // a is [m, k] with any strides, and k is at least 1. b is stored as [k, n], or with `transposed` as [n, k].
-// `blocks` is work space for each thread.
-void matmul(int64_t threads, float *blocks, float *out, int64_t out_stride, const float *a, int64_t a_row,
-            int64_t a_column, int64_t m, int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed,
-            int64_t kind, int64_t stride, const void *values, const float *codes, const uint8_t *scales,
-            const float *scale_codes, const float *group_scales, float offset) {
+void matmul(int64_t threads, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column, int64_t m,
+            int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed, int64_t kind, int64_t stride,
+            const void *values, const float *codes, const uint8_t *scales, const float *scale_codes,
+            const float *group_scales, float offset) {
     stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset}};
     if (m * n * k < WORTH_THREADS) threads = 1;
     // A task is a range of columns. Rows are split only when there are too few columns to go round, since each
@@ -178,7 +175,7 @@ void matmul(int64_t threads, float *blocks, float *out, int64_t out_stride, cons
     int64_t slices = CEIL_DIV(k, BLOCK_DEPTH), slice = CEIL_DIV(CEIL_DIV(k, slices), 16) * 16;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (int64_t task = 0; task < across * down; task++) {
-        float *block = blocks + omp_get_thread_num() * BLOCK_DEPTH * BLOCK_COLUMNS;
+        static _Thread_local float block[BLOCK_DEPTH * BLOCK_COLUMNS] __attribute__((aligned(64)));
         int64_t column = task % across, row = task / across;
         int64_t n0 = panels * column / across * TILE_COLUMNS, m0 = strips * row / down * TILE_ROWS;
         int64_t columns = MIN(panels * (column + 1) / across * TILE_COLUMNS, n) - n0;
@@ -196,6 +193,4 @@ void matmul(int64_t threads, float *blocks, float *out, int64_t out_stride, cons
         }
     }
 }
-
-int matmul_block_size(void) { return BLOCK_DEPTH * BLOCK_COLUMNS; }
 #endif

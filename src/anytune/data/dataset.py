@@ -1,7 +1,7 @@
 """From rows to the examples that train, with an account of everything cut, dropped or left unused."""
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,8 +42,7 @@ def build_dataset(
     dataset, rows = Dataset(), read_rows(sources)
     # Every row's form is checked before any is tokenised, so that a mistake on the last line is told quickly.
     items = [interpret(row, system) for row in rows]
-    for item in items:
-        whole = encoder.encode(item, train_on)
+    for item, whole in zip(items, encoder.encode_all(items, train_on), strict=True):
         example = Example(whole.origin, whole.input_ids[:max_length], whole.labels[:max_length])
         if example.target_count:
             dataset.examples.append(example)
@@ -66,15 +65,19 @@ def build_dataset(
     return dataset
 
 
+def _packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
 def _digest(example: Example) -> bytes:
-    return hashlib.sha256(array("q", example.input_ids)).digest()
+    return hashlib.sha256(_packed(example.input_ids)).digest()
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """Changes whenever a token, a label or the order does."""
     total = hashlib.sha256()
     for example in examples:
-        total.update(array("q", [len(example), *example.input_ids, *example.labels]))
+        total.update(b"".join(map(_packed, ([len(example)], example.input_ids, example.labels))))
     return total.hexdigest()
 
 
@@ -90,5 +93,5 @@ def hold_out(examples: Sequence[Example], share: float) -> tuple[list[Example], 
 
 
 def count_shared(training: Sequence[Example], held_out: Sequence[Example]) -> int:
-    seen = set(map(_digest, training))
+    seen = set(map(_digest, training)) if held_out else set()
     return sum(_digest(example) in seen for example in held_out)

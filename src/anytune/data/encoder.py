@@ -1,13 +1,15 @@
 """The one encoder, shared by training, evaluation and chat.
 
-A conversation is rendered once with the model's template and tokenised once. Targets are then found by
-character span, so they need no marker strings for each model, and tokens are never joined from pieces.
+A conversation is rendered whole with the model's template, and gets the tokens of that whole text. Targets are then
+found by character span, so they need no marker strings for each model.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from anytune.data.conversations import Conversation, Message, PlainText
+from anytune.data.tokenising import BatchTokenizer
 from anytune.errors import InputError, first_line
 from anytune.notices import notify
 
@@ -22,6 +24,8 @@ DEFAULT_TEMPLATE = (
 
 # Stands in for a turn's text, to see where the template puts it. The ends are private-use characters.
 _MARKER = "\ue000anytune\ue001"
+# Tokenised at a time: enough for the tokenizer's threads, whose records take about 50 bytes for each character.
+_BATCH_CHARACTERS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,16 @@ class Example:
     @property
     def target_count(self) -> int:
         """Nothing predicts the first token, so its label does not count."""
-        return sum(label != IGNORED for label in self.labels[1:])
+        predicted = self.labels[1:]
+        return len(predicted) - predicted.count(IGNORED)
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    item: Conversation | PlainText
+    text: str
+    # The characters to train on; None for all of them.
+    spans: list[tuple[int, int]] | None = None
 
 
 class Encoder:
@@ -47,27 +60,24 @@ class Encoder:
                 f"{type(tokenizer).__name__} does not say where each token lies in the text, which labels need. "
                 "Use a copy of the model that has a tokenizer.json."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._batches = tokenizer, BatchTokenizer(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._control_tokens = {token.content: index for index, token in added.items() if token.content.strip()}
         self._told_of_no_ending = False
 
     def encode(self, item: Conversation | PlainText, train_on: str) -> Example:
-        if isinstance(item, PlainText):
-            input_ids = self._plain_ids(item.text)
-            return Example(item.origin, input_ids, list(input_ids) if item.text else [IGNORED] * len(input_ids))
-        text = self._render(item.origin, item.messages)
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        input_ids = encoding["input_ids"]
-        if train_on == "all":
-            return Example(item.origin, input_ids, list(input_ids))
-        turns = [i for i, turn in enumerate(item.messages) if turn["role"] == "assistant" and i >= item.first_trained]
-        spans = [self._span(item, text, turn) for turn in (turns[-1:] if train_on == "last" else turns)]
-        labels = [
-            token if any(token_end > start and token_start < end for start, end in spans) else IGNORED
-            for token, (token_start, token_end) in zip(input_ids, encoding["offset_mapping"], strict=True)
-        ]
-        return Example(item.origin, input_ids, labels)
+        return next(self.encode_all([item], train_on))
+
+    def encode_all(self, items: Iterable[Conversation | PlainText], train_on: str) -> Iterator[Example]:
+        """An example for each item, in order. Rows are rendered one by one, so the first faulty one is named."""
+        batch, characters = [], 0
+        for item in items:
+            batch.append(self._rendered(item, train_on))
+            characters += len(batch[-1].text)
+            if characters >= _BATCH_CHARACTERS:
+                yield from self._examples(batch)
+                batch, characters = [], 0
+        yield from self._examples(batch)
 
     def prompt_ids(self, origin: str, messages: list[Message]) -> list[int]:
         """The tokens after which the model writes its answer."""
@@ -80,8 +90,29 @@ class Encoder:
         ending = self._end_token(self._render("a test chat", turns).partition(_MARKER)[2])
         return {token for token in (self._control_tokens.get(ending), self.tokenizer.eos_token_id) if token is not None}
 
-    def _plain_ids(self, text: str) -> list[int]:
-        input_ids: list[int] = self.tokenizer(text, verbose=False)["input_ids"]
+    def _rendered(self, item: Conversation | PlainText, train_on: str) -> _Rendered:
+        if isinstance(item, PlainText):
+            return _Rendered(item, item.text, None if item.text else [])
+        text = self._render(item.origin, item.messages)
+        if train_on == "all":
+            return _Rendered(item, text)
+        turns = [i for i, turn in enumerate(item.messages) if turn["role"] == "assistant" and i >= item.first_trained]
+        trained = turns[-1:] if train_on == "last" else turns
+        return _Rendered(item, text, [self._span(item, text, turn) for turn in trained])
+
+    def _examples(self, batch: list[_Rendered]) -> Iterator[Example]:
+        chats = iter(self._batches.sharing_head([row.text for row in batch if isinstance(row.item, Conversation)]))
+        plain = [row.text for row in batch if isinstance(row.item, PlainText)]
+        texts = iter(self._batches.whole(plain, add_special_tokens=True))
+        for row in batch:
+            tokens = next(chats if isinstance(row.item, Conversation) else texts)
+            input_ids = tokens.ids if isinstance(row.item, Conversation) else self._with_one_start_and_end(tokens.ids)
+            labels = list(input_ids) if row.spans is None else [IGNORED] * len(input_ids)
+            for index in tokens.overlapping(row.spans) if row.spans else ():
+                labels[index] = input_ids[index]
+            yield Example(row.item.origin, input_ids, labels)
+
+    def _with_one_start_and_end(self, input_ids: list[int]) -> list[int]:
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         # The text may already spell out what the tokenizer adds.
         if input_ids[:2] == [bos, bos]:

@@ -5,6 +5,7 @@ nibble, times its block's scale. The scales, less their mean, are 8-bit codes in
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,29 +62,51 @@ class NF4Weight:
         return out
 
 
-def _nearest_codes(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
+@functools.cache
+def _edges(device: torch.device) -> list[Tensor]:
+    """For each table, the points halfway between its levels."""
+    return [(levels[:-1] + levels[1:]) / 2 for levels in code_tables(device)]
+
+
+def _nearest_codes(values: Tensor, edges: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """Each value's nearest level after dividing by its block's largest magnitude, and those magnitudes."""
     blocks = F.pad(values.float(), (0, -len(values) % block)).view(-1, block)
     largest = blocks.abs().amax(dim=1)
     # The floor turns an all-zero block into zeros, not NaN.
     scaled = blocks * largest.clamp(min=1e-37).reciprocal()[:, None]
-    codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True)
-    return codes.to(torch.uint8).flatten(), largest
+    return torch.bucketize(scaled, edges, out_int32=True).to(torch.uint8).flatten(), largest
+
+
+def _quantize_values(values: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+    packed, block_scales = [], []
+    for chunk in values.split(_CHUNK):
+        codes, largest = _nearest_codes(chunk, edges, BLOCK)
+        packed.append((codes[0::2] * 16 + codes[1::2])[: (len(chunk) + 1) // 2])
+        block_scales.append(largest)
+    return torch.cat(packed), torch.cat(block_scales)
+
+
+def _quantize_scales(scales: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+    codes, largest = _nearest_codes(scales, edges, GROUP)
+    return codes[: len(scales)], largest
+
+
+# From flat values and the edges between levels, their codes and the largest magnitude of each block or group.
+_Stage = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def quantize_with(quantize_values: _Stage, quantize_scales: _Stage, weight: Tensor) -> NF4Weight:
+    edges, scale_edges = _edges(weight.device)
+    packed, scales = quantize_values(weight.detach().flatten(), edges)
+    # A sum's rounding depends on its order, so no kernel takes this over.
+    offset = scales.mean()
+    scale_codes, group_scales = quantize_scales(scales - offset, scale_edges)
+    return NF4Weight(packed[:, None], scale_codes, group_scales, offset.item(), (weight.shape[0], weight.shape[1]))
 
 
 def nf4_quantize(weight: Tensor) -> NF4Weight:
-    """Quantise [out, in] on its own device."""
-    levels, scale_levels = code_tables(weight.device)
-    packed, block_scales = [], []
-    for chunk in weight.detach().flatten().split(_CHUNK):
-        codes, largest = _nearest_codes(chunk, levels, BLOCK)
-        packed.append((codes[0::2] * 16 + codes[1::2])[: (len(chunk) + 1) // 2])
-        block_scales.append(largest)
-    scales = torch.cat(block_scales)
-    offset = scales.mean()
-    scale_codes, group_scales = _nearest_codes(scales - offset, scale_levels, GROUP)
-    shape = (weight.shape[0], weight.shape[1])
-    return NF4Weight(torch.cat(packed)[:, None], scale_codes[: len(scales)], group_scales, offset.item(), shape)
+    """Quantise [out, in] on its own device, in plain PyTorch."""
+    return quantize_with(_quantize_values, _quantize_scales, weight)
 
 
 def _examples(make: Samples) -> list[tuple[Any, ...]]:

@@ -36,17 +36,55 @@ def test_shards_and_pickled_weights(tmp_path):
 
 
 def test_each_full_precision_weight_is_let_go_once_it_is_quantised(model_folder, monkeypatch):
-    quantize, seen, alive = loading.nf4_quantize, [], []
+    quantize, seen, alive = loading.choose_quantizer(torch.device("cpu"), torch.float32), [], []
 
     def watched(weight):
         seen.append(weakref.ref(weight.untyped_storage()))
         alive.append(sum(storage() is not None for storage in seen))
         return quantize(weight)
 
-    monkeypatch.setattr(loading, "nf4_quantize", watched)
+    monkeypatch.setattr(loading, "choose_quantizer", lambda *_: watched)
     model = load(model_folder(), nf4=True)
     assert alive == [1] * 14
     assert_same_logits(model, oracle.base_model(model_folder(), nf4=True))
+
+
+def test_16_bit_weights_reach_their_storage_without_being_widened(model_folder, monkeypatch):
+    store, seen, folder = Storage.store, set(), model_folder(dtype=torch.bfloat16)
+    monkeypatch.setattr(Storage, "store", lambda self, x, *rest: seen.add((type(x), x.dtype)) or store(self, x, *rest))
+    narrow, wide = load(folder, narrow=torch.bfloat16), load(folder)
+    assert seen == {(torch.Tensor, torch.bfloat16)}
+    assert narrow.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    assert {parameter.dtype for parameter in wide.parameters()} == {torch.float32}
+    assert all(torch.equal(x.float(), y) for x, y in zip(narrow.parameters(), wide.parameters(), strict=True))
+
+
+def test_a_weight_that_16_bits_cannot_hold_stays_in_fp32(model_folder):
+    assert {parameter.dtype for parameter in load(model_folder(), narrow=torch.bfloat16).parameters()} == {
+        torch.float32
+    }
+
+
+def test_joining_lets_go_of_each_layers_separate_weights(model_folder, monkeypatch):
+    join, alive = loading.join_weights, []
+
+    def watched(decoder):
+        separate = weakref.ref(decoder.layers[0].mlp.up_proj.weight.untyped_storage())
+        join(decoder)
+        alive.append(separate() is not None)
+
+    monkeypatch.setattr(loading, "join_weights", watched)
+    load(model_folder())
+    assert alive == [False]
+
+
+def test_loading_leaves_the_shared_skeleton_as_it_was(model_folder):
+    source = find_model(str(model_folder()))
+    skeleton = source.skeleton()
+    before = skeleton.config.to_dict()
+    model = load_model(source, Storage(torch.device("cpu"), torch.bfloat16, nf4=True))
+    assert source.skeleton() is skeleton and model.config is not skeleton.config
+    assert skeleton.config.to_dict() == before
 
 
 def test_nf4_is_the_same_whatever_the_compute_dtype(model_folder):

@@ -2,13 +2,14 @@
 
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from anytune.errors import InputError, first_line
 from anytune.models.source import ModelSource
@@ -37,9 +38,46 @@ def _shards(source: ModelSource, index: Path) -> list[Path]:
     return shards
 
 
+class _WholeReader:
+    """A safetensors slice copies what it has read once more, and `get_tensor` does not."""
+
+    def __init__(self, handle: Any, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._handle.get_tensor(self._name)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle.get_slice(self._name), name)
+
+
+class _StaysNarrow(Tensor):
+    """Answers transformers' cast with a plain tensor, which is not widened from 16 bits to fp32."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        tensor = self.as_subclass(Tensor)
+        if kwargs.get("dtype") == torch.float32 and tensor.dtype in (torch.bfloat16, torch.float16):
+            kwargs["dtype"] = tensor.dtype
+        return tensor.to(*args, **kwargs)
+
+
+class _NarrowReader:
+    def __init__(self, lazy: Any) -> None:
+        self._lazy = lazy
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._lazy[index].as_subclass(_StaysNarrow)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lazy, name)
+
+
 @contextmanager
-def lazy_tensors(files: list[Path]) -> Iterator[dict[str, Any]]:
-    """Each tensor by name, as an object that `[...]` reads."""
+def lazy_tensors(files: list[Path], unwidened: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """Each tensor by name, as an object that `[...]` reads.
+
+    Those in `unwidened` stay in 16 bits when transformers asks for fp32, for a caller who will cast them itself.
+    """
     tensors: dict[str, Any] = {}
     with ExitStack() as stack:
         for file in files:
@@ -47,9 +85,9 @@ def lazy_tensors(files: list[Path]) -> Iterator[dict[str, Any]]:
                 if file.suffix == ".safetensors":
                     # A memory map would keep every page that it has read in the process until the end.
                     handle = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
-                    tensors |= {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118
+                    tensors |= {name: _WholeReader(handle, name) for name in handle.keys()}  # noqa: SIM118
                 else:
                     tensors |= torch.load(file, map_location="cpu", mmap=True, weights_only=True)
             except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
                 raise InputError(f"'{file}' cannot be read: {first_line(error)}. Download it again.") from error
-        yield tensors
+        yield {name: _NarrowReader(lazy) if name in unwidened else lazy for name, lazy in tensors.items()}

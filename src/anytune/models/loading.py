@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
+from anytune.hardware.collector import collector_paused
 from anytune.hardware.trials import attempt
 from anytune.models.checkpoint import lazy_tensors, weight_files
 from anytune.models.families import why_not_fused
@@ -29,6 +30,7 @@ from anytune.nn.compute import Compute
 from anytune.nn.linear import NF4Linear
 from anytune.notices import count, notify
 from anytune.ops.nf4 import NF4Weight, nf4_quantize
+from anytune.ops.nf4_quantizer import Quantizer, choose_quantizer
 
 _METHOD = "anytune"
 
@@ -43,13 +45,16 @@ class Storage:
     # A 16-bit dtype for the weights that it holds exactly, when compute is fp32.
     narrow: torch.dtype | None = None
 
-    def store(self, weight: Tensor, transposed: bool) -> Tensor | NF4Weight:
+    def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | NF4Weight:
         weight = weight.to(self.device)
         if self.nf4:
-            return nf4_quantize(weight.T if transposed else weight)
+            return quantize(weight.T if transposed else weight)
+        if weight.dtype == self.narrow:
+            return weight
+        weight = weight.to(self.compute)
         if self.narrow and torch.equal((narrowed := weight.to(self.narrow)).to(weight.dtype), weight):
             return narrowed
-        return weight.to(self.compute)
+        return weight
 
 
 def choose_storage(
@@ -62,10 +67,17 @@ def choose_storage(
     return Storage(device, compute, nf4, source.checkpoint_dtype if widens and is_narrower else None)
 
 
+def _weights_to_store(model: Any) -> dict[str, nn.Module]:
+    # A tied weight must reach transformers whole, to be shared.
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
+    return {name: module for name, module in weights.items() if name not in tied}
+
+
 @register_quantization_config(_METHOD)
 class _StorageConfig(QuantizationConfigMixin):
-    def __init__(self, storage: Storage) -> None:
-        self.quant_method, self.storage = _METHOD, storage
+    def __init__(self, storage: Storage, quantize: Quantizer) -> None:
+        self.quant_method, self.storage, self.quantize = _METHOD, storage, quantize
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -79,10 +91,7 @@ class _Storer(HfQuantizer, ConversionOps):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-        # A tied weight must reach transformers whole, to be shared.
-        self.waiting = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
-        self.waiting = {name: module for name, module in self.waiting.items() if name not in tied}
+        self.waiting = _weights_to_store(model)
         self.stored: dict[nn.Module, Tensor | NF4Weight] = {}
         self.misshapen: list[str] = []
 
@@ -93,12 +102,12 @@ class _Storer(HfQuantizer, ConversionOps):
         return self
 
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
-        results = {}
+        results, config = {}, self.quantization_config
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
             if (module := self.waiting.get(name)) is not None:
                 if weight.shape == module.weight.shape:
-                    self.stored[module] = self.quantization_config.storage.store(weight, is_transposed(module))
+                    self.stored[module] = config.storage.store(weight, is_transposed(module), config.quantize)
                 else:
                     self.misshapen.append(name)
                 # A stand-in of the right shape that takes no memory.
@@ -107,6 +116,7 @@ class _Storer(HfQuantizer, ConversionOps):
         return results
 
 
+@collector_paused()
 def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, reference: bool = False) -> Any:
     """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
     skeleton = source.skeleton()
@@ -117,13 +127,15 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.nf4 else storage.compute
     # SDPA has no soft cap.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
-    with lazy_tensors(weight_files(source)) as tensors:
+    files = weight_files(source)
+    quantize = choose_quantizer(storage.device, storage.compute) if storage.nf4 and not reference else nf4_quantize
+    with lazy_tensors(files, unwidened=_weights_to_store(skeleton)) as tensors:
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
             state_dict=tensors,
             dtype=read_as,
-            quantization_config=_StorageConfig(storage),
+            quantization_config=_StorageConfig(storage, quantize),
             # On a GPU, transformers would otherwise download kernels that have had no trial.
             use_kernels=False,
             output_loading_info=True,
@@ -138,6 +150,8 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
     placed = _put_weights(model, storer.stored)
+    # Joining replaces weights, and these references would keep the old ones too.
+    storer.stored.clear()
     adopt_model(model, Compute(storage.compute, may_widen, reference))
     _place_the_rest(model, read_as, storage, placed)
     if not why_not_fused(model.get_decoder()):

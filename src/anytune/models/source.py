@@ -1,6 +1,7 @@
 """Finds a model on the Hub or in a folder, and reads everything about it but its weights."""
 
 import copy
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionN
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anytune.errors import InputError, first_line
+from anytune.hardware.collector import collector_paused
+from anytune.models import tokenizer_cache
 
 
 @dataclass(frozen=True)
@@ -53,23 +56,36 @@ class ModelSource:
         """The tokenizer saved in `folder` if there is one, and otherwise the model's."""
         is_saved = folder is not None and (folder / "tokenizer_config.json").is_file()
         where, revision = (str(folder), None) if is_saved else (self.name, self.commit)
+        # Code of the model's own may read any file.
+        commit = None if self.trust_remote_code else revision
+        is_cached = commit is not None and tokenizer_cache.is_complete(where, commit)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                where, revision=revision, trust_remote_code=self.trust_remote_code
-            )
+            with collector_paused():
+                tokenizer = AutoTokenizer.from_pretrained(
+                    where, revision=revision, trust_remote_code=self.trust_remote_code, local_files_only=is_cached
+                )
         except Exception as error:  # transformers and tokenizers raise many kinds for a damaged file.
             raise InputError(f"The tokenizer of '{where}' cannot be read: {first_line(error)}.") from error
         # transformers builds an empty tokenizer when the files are missing.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"'{where}' has no tokenizer files. Save the model's tokenizer beside it.")
+        if is_cached:
+            # It would otherwise be saved with the tokenizer.
+            tokenizer.init_kwargs["local_files_only"] = False
+        elif commit is not None:
+            tokenizer_cache.note_if_complete(where, commit, tokenizer)
         return tokenizer
 
     def skeleton(self) -> Any:
-        """The model with no weights, for checks that must come before loading."""
+        """The model with no weights, for checks that must come before loading. Callers share it, and only read."""
+        return self._skeleton
+
+    @functools.cached_property
+    def _skeleton(self) -> Any:
         options = {"trust_remote_code": self.trust_remote_code}
         code_revision = {"code_revision": self.commit} if self.trust_remote_code else {}
         try:
-            with torch.device("meta"):
+            with collector_paused(), torch.device("meta"):
                 return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **options, **code_revision)
         except (ValueError, ImportError, KeyError) as error:
             raise InputError(

@@ -1,0 +1,25 @@
+import gc
+
+import pytest
+
+from anytune.hardware.collector import collector_paused
+
+
+def test_the_collector_runs_again_after_an_error_and_nothing_stays_frozen():
+    frozen = gc.get_freeze_count()
+    with pytest.raises(KeyError), collector_paused():
+        with collector_paused():
+            pass
+        assert not gc.isenabled()
+        raise KeyError
+    assert gc.isenabled() and gc.get_freeze_count() == frozen
+
+
+def test_a_callers_freeze_stays():
+    gc.freeze()
+    try:
+        with collector_paused():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

@@ -46,10 +46,12 @@ def train(recipe: _Path | None = None, **keys: Any) -> Run:
     `recipe` is a YAML file, and `keys` are recipe keys that override it. `data` and `eval_data` may also be
     lists of rows. Raises `InputError` for a mistake in the input, and `TrainingError` if training fails.
     """
+    from anytune.hardware.collector import collector_paused
     from anytune.recipe.files import make_recipe
 
     checked = make_recipe(recipe, keys)
-    from anytune.training import job
+    with collector_paused():
+        from anytune.training import job
 
     return job.train(checked)
 

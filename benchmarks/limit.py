@@ -9,6 +9,7 @@ from torch import Tensor
 from anytune.data.encoder import IGNORED, Example
 from anytune.hardware.device import wait_for
 from anytune.models.linears import decoder_linears, features
+from anytune.ops.matmul import multiply, reads_as_stored
 from anytune.training.job import Job
 
 # A CPU's matmuls are no faster with more, and take longer to measure.
@@ -59,9 +60,14 @@ def _torch_matmul(x: Tensor, weight: Tensor) -> Callable[[], object]:
     return lambda: torch.mm(x, weight.T, out=y)
 
 
+def _our_matmul(x: Tensor, weight: Tensor) -> Callable[[], object] | None:
+    y = x.new_empty(len(x), len(weight))
+    return (lambda: multiply(y, x, weight.T)) if reads_as_stored(weight, x.dtype) else None
+
+
 # Each takes x [tokens, in] and a weight [out, in], prepares what it likes (such as a packed weight), and returns the
 # call to time, or None where it cannot run.
-MATMULS: list[Callable[[Tensor, Tensor], Callable[[], object] | None]] = [_torch_matmul]
+MATMULS: list[Callable[[Tensor, Tensor], Callable[[], object] | None]] = [_torch_matmul, _our_matmul]
 
 
 def matmul_rate(job: Job, tokens: int, seconds: float = 0.3) -> float:

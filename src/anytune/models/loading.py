@@ -44,6 +44,8 @@ class Storage:
     nf4: bool = False
     # A 16-bit dtype for the weights that it holds exactly, when compute is fp32.
     narrow: torch.dtype | None = None
+    # The embedding and the head are offered it too. Only for our own loop, since other trainers read their weights.
+    narrow_vocabulary: bool = False
 
     def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | NF4Weight:
         weight = weight.to(self.device)
@@ -51,10 +53,14 @@ class Storage:
             return quantize(weight.T if transposed else weight)
         if weight.dtype == self.narrow:
             return weight
-        weight = weight.to(self.compute)
-        if self.narrow and torch.equal((narrowed := weight.to(self.narrow)).to(weight.dtype), weight):
-            return narrowed
-        return weight
+        return self.narrowed(weight.to(self.compute))
+
+    def narrowed(self, weight: Tensor) -> Tensor:
+        narrow = weight.to(self.narrow)
+        pairs = zip(narrow.split(1024), weight.split(1024), strict=True)
+        return (
+            narrow if self.narrow and all(torch.equal(part.to(exact.dtype), exact) for part, exact in pairs) else weight
+        )
 
 
 def choose_storage(
@@ -154,6 +160,9 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     storer.stored.clear()
     adopt_model(model, Compute(storage.compute, may_widen, reference))
     _place_the_rest(model, read_as, storage, placed)
+    if storage.narrow_vocabulary:
+        for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+            weight.data = storage.narrowed(weight.data)
     if not why_not_fused(model.get_decoder()):
         join_weights(model.get_decoder())
     elif storage.nf4:

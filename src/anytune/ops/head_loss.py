@@ -17,7 +17,7 @@ from anytune.ops.losses import cross_entropy_
 from anytune.ops.projection import Joined
 
 # The head's weight is read twice per chunk; with fewer rows the matmuls wait on memory.
-_CPU_CHUNK_ROWS = 384
+_CPU_CHUNK_ROWS = 256
 _GPU_CHUNK_ROWS = 1024
 
 

@@ -67,10 +67,10 @@ class Footprint:
         in_linears = sum(out * inner for out, inner in linears)
         others = sum(parameter.numel() for parameter in model.parameters()) - in_linears
         stored = _NF4_BYTES if storage.nf4 else (storage.narrow or storage.compute).itemsize
-        self.weight_bytes = int(in_linears * stored + others * self.size)
+        self.weight_bytes = int(in_linears * stored + others * (2 if storage.narrow_vocabulary else self.size))
         # A tensor is read whole, and in up to two dtypes, before it is stored.
         largest = max(parameter.numel() for parameter in model.parameters())
-        self.loading_bytes = 6 * largest if device.is_cpu else 2 * self.size * max(map(_product, linears), default=0)
+        self.loading_bytes = 8 * largest if device.is_cpu else 2 * self.size * max(map(_product, linears), default=0)
         is_decoded = stored != self.size and not paths.reads_stored_weights
         # Plain autograd keeps every decoded weight, and our ops one layer's.
         self.decoded_bytes = is_decoded * in_linears * self.size // (1 if paths.reference else self.layers)

@@ -1,5 +1,6 @@
 """What `train` and `plan` both make of a recipe, with no weights."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from anytune.runs.adapter_files import (
     usual_rank_and_alpha,
 )
 from anytune.training.inputs import Splits
-from anytune.training.sizing import Sizing
+from anytune.training.sizing import Sizing, reads_stored_weights
 
 
 def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, StoredAdapter | None]:
@@ -46,9 +47,13 @@ def sizing_for(
     room = room_on(device, recipe.memory_limit_bytes)
     if recipe.memory_limit is not None and not room.is_requested:
         notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
+    storage = choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize == "nf4")
+    reference = recipe.kernels == "reference"
+    # Any other matmul would widen the whole head for each pass.
+    narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
     sizing = Sizing(
         skeleton,
-        choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize == "nf4"),
+        replace(storage, narrow_vocabulary=narrow),
         device,
         room,
         lora,
@@ -59,7 +64,7 @@ def sizing_for(
         seed=recipe.seed if recipe.shuffle else None,
         share_prefix=recipe.share_prefix,
         recompute=recipe.recompute,
-        reference=recipe.kernels == "reference",
+        reference=reference,
     )
     if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):
         raise InputError(

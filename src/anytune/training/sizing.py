@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.data.encoder import Example
 from anytune.data.grouping import Packing, StepRows
@@ -21,12 +19,17 @@ from anytune.models.network import Network
 from anytune.models.rotary import depends_on_length
 from anytune.notices import in_units
 from anytune.ops.attend.choice import choose_attention
-from anytune.ops.matmul import choose_matmul
+from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.training.footprint import Footprint, Paths
 from anytune.training.planner import Demand, Planner
 
 # Time is estimated from at most this many steps and rows.
 _SAMPLE_STEPS, _SAMPLE_ROWS = 16, 256
+
+
+def reads_stored_weights(device: Device, storage: Storage) -> bool:
+    """Whether matmuls take the weights with no copy in the compute dtype."""
+    return choose_matmul(device, storage.compute).backend == "C" and storage.narrow in (None, *STORED_DTYPES)
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Sizing:
         )
         quadratic = bool(is_eager) or not device.fused_sdpa
         kernels = not (self.reference or why_no_kernels(device, dtype))
-        reads_stored = kernels and choose_matmul(device, dtype).backend == "C" and self.storage.narrow != torch.float16
+        reads_stored = kernels and reads_stored_weights(device, self.storage)
         return Paths(flat, fused_head, attention, quadratic, kernels, reads_stored, self.reference)
 
     def _demand(self, packing: Packing) -> Demand:

@@ -11,8 +11,9 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,10 +21,20 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import anytune
+from anytune.data.encoder import Example
 from anytune.hardware.device import Device, wait_for
-from anytune.hardware.memory import is_out_of_memory
+from anytune.hardware.memory import is_out_of_memory, room_on
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
+from anytune.models.fused import join_weights
+from anytune.models.linears import adopt_model
+from anytune.models.loading import Storage
+from anytune.models.lora import attach, new_lora, resolve_targets
+from anytune.models.network import prepare_network
+from anytune.nn.compute import Compute
+from anytune.training.sizing import Sizing
+from anytune.training.stepper import Stepper
+from anytune.training.workspace import Workspace
 from benchmarks.results import LOSS_TOLERANCE
 from benchmarks.shapes import SHAPES, Shape
 
@@ -69,9 +80,40 @@ Trainer = Callable[[Any, Work, Setting], Step]
 
 
 def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
-    model = anytune.add_lora(model, rank=_RANK, alpha=_ALPHA)
+    """The steps of `anytune train`. Its planner chooses the setting."""
+    storage, decoder = Storage(work.device.torch_device, work.dtype), model.get_decoder()
+    room, names = room_on(work.device, None), resolve_targets(model, "all-linear")
+    # The weights are there already, and the planner counts them.
+    room = replace(room, limit_bytes=room.limit_bytes + sum(x.nbytes for x in model.parameters()))
+    start, examples = new_lora(model, names, _RANK, _ALPHA, seed=0), _examples(_random_rows(work))
+    sizing = Sizing(model, storage, work.device, room, start, examples, work.rows, work.length)
+    adopt_model(model.requires_grad_(False), Compute(work.dtype))
+    join_weights(decoder)
+    attach(model, start)
     _set_start(model)
-    return _own_loop(model, work, setting)
+    planner = sizing.planner(network := prepare_network(model.eval()))
+    stepper = Stepper(
+        Workspace(network, planner, planner.plan()), SimpleNamespace(seed=0, weight_decay=0.0, max_grad_norm=1.0)
+    )
+    print(f"  anytune: {stepper.workspace.memory.summary}; {network.layers_reason or 'fused layers'}", flush=True)
+
+    def step(rows: Tensor) -> tuple[float, float]:
+        # As in a run, each step lays out the next one's rows. Another origin makes them count as new.
+        nonlocal examples
+        current, examples = examples, _examples(rows, f"after {examples[0].origin}")
+        result = stepper.step(1, current, _LR, upcoming=examples)
+        return (math.nan, math.nan) if result.skipped else (result.loss, result.grad_norm)
+
+    return step
+
+
+def _examples(rows: Tensor, origin: str = "") -> list[Example]:
+    return [Example(origin, row, row) for row in rows.tolist()]
+
+
+def _random_rows(work: Work) -> Tensor:
+    """Rows of one length spare the peer all padding. Every step has the same ones, so that the loss shows learning."""
+    return torch.randint(work.shape.vocabulary, (work.rows, work.length), generator=torch.Generator().manual_seed(0))
 
 
 def peft_trainer(model: Any, work: Work, setting: Setting) -> Step:
@@ -148,8 +190,7 @@ def _measure(trainer: Trainer, work: Work, setting: Setting) -> Outcome:
         backend.empty_cache()
         backend.reset_peak_memory_stats(device)
     step = trainer(_random_model(work, setting.checkpointing), work, setting)
-    # Rows of one length spare the peer all padding. Every step has the same ones, so that the loss shows learning.
-    rows = torch.randint(work.shape.vocabulary, (work.rows, work.length), generator=torch.Generator().manual_seed(0))
+    rows = _random_rows(work)
     results = [step(rows) for _ in range(_WARM_UP_STEPS)]
     wait_for(device)
     started = time.perf_counter()
@@ -160,6 +201,15 @@ def _measure(trainer: Trainer, work: Work, setting: Setting) -> Outcome:
     return Outcome(speed, peak, [float(loss) for loss, _ in results], float(results[0][1]))
 
 
+def _measure_if_it_fits(trainer: Trainer, work: Work, setting: Setting) -> Outcome | None:
+    try:
+        return _measure(trainer, work, setting)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
+
+
 def fastest(label: str, trainer: Trainer, work: Work, autocasts: list[bool]) -> Outcome | None:
     """The best of a few settings, or None if none fits. Checkpointing only slows what fits without it."""
     sizes = sorted({size for size in (1, 2, 4, work.rows) if work.rows % size == 0})
@@ -167,14 +217,11 @@ def fastest(label: str, trainer: Trainer, work: Work, autocasts: list[bool]) -> 
         outcomes = []
         for autocast in autocasts:
             for setting in (Setting(size, checkpointing, autocast) for size in sizes):
-                try:
-                    outcomes.append(_measure(trainer, work, setting))
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    print(f"  {label} ({setting}): out of memory", flush=True)
+                outcome = _measure_if_it_fits(trainer, work, setting)
+                print(f"  {label} ({setting}): {_figures(outcome)}", flush=True)
+                if outcome is None:
                     break
-                print(f"  {label} ({setting}): {_figures(outcomes[-1])}", flush=True)
+                outcomes.append(outcome)
         if outcomes:
             return max(outcomes, key=lambda outcome: outcome.tokens_per_second)
     return None
@@ -222,7 +269,7 @@ def _run(args: argparse.Namespace) -> bool:
         print("PEFT is not installed, so anytune is timed alone.")
     all_is_well = True
     for name, work in works.items():
-        ours = fastest(f"{name}, anytune", anytune_trainer, work, [False])
+        ours = _measure_if_it_fits(anytune_trainer, work, Setting(work.rows))
         print(f"{name}\n  anytune: {_figures(ours)}")
         if has_peft:
             print(f"  transformers + PEFT: {_figures(theirs[name])}")

@@ -15,13 +15,15 @@ from torch import Tensor
 
 from anytune import ops
 from anytune.errors import AnytuneError
-from anytune.hardware.device import wait_for
+from anytune.hardware.device import describe, wait_for
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name, planned_arithmetic
 from anytune.hardware.selection import choose_device
 from anytune.ops import gated, losses, nf4, norms, rotation
 from anytune.ops.dispatch import Op
 from anytune.ops.head_loss import chunk_rows
+from anytune.ops.matmul import multiply
+from anytune.ops.nf4_quantizer import choose_quantizer
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
 from benchmarks.shapes import SHAPES, Shape
 
@@ -102,7 +104,7 @@ def gated_backward(on: Bench) -> Case:
 @benchmark
 def cross_entropy_(on: Bench) -> Case:
     """One chunk of logits. Each call takes the last one's gradient as its logits, which costs the same."""
-    logits = on.normal(min(on.tokens, chunk_rows(on.device)), on.shape.vocabulary)
+    logits = on.normal(min(on.tokens, chunk_rows(describe(on.device))), on.shape.vocabulary)
     targets = torch.randint(on.shape.vocabulary, (len(logits),), device=on.device)
     return _of_op(losses.cross_entropy_, logits, targets, 1.0, 0.0, 1.0, moved=2 * logits.nbytes)
 
@@ -145,6 +147,22 @@ def attention_forward(on: Bench) -> Case:
 @benchmark
 def attention_both_ways(on: Bench) -> Case:
     return _attention(on, backward=True)
+
+
+@benchmark
+def matmul(on: Bench) -> Case:
+    """Ours is torch's, except in fp32 on a CPU."""
+    x, weight = on.normal(on.tokens, on.shape.hidden), on.normal(on.shape.intermediate, on.shape.hidden)
+    y = on.normal(on.tokens, on.shape.intermediate)
+    return Case(
+        lambda: multiply(y, x, weight.T), lambda: torch.mm(x, weight.T, out=y), flops=2 * on.tokens * weight.numel()
+    )
+
+
+@benchmark
+def nf4_quantize(on: Bench) -> Case:
+    weight, quantize = on.normal(on.shape.intermediate, on.shape.hidden), choose_quantizer(on.device, on.dtype)
+    return Case(lambda: quantize(weight), lambda: nf4.nf4_quantize(weight), moved=weight.nbytes + weight.numel() // 2)
 
 
 def _projection(on: Bench, store: Callable[[Tensor], Any]) -> Case:

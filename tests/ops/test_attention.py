@@ -22,6 +22,34 @@ CPU = torch.device("cpu")
 # Longer than the kernels' tiles, a single token, and a tile's edge.
 LENGTHS = (203, 1, 33, 96)
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+# Rows as their tokens. The first 70 of each are held, and they go on to fork at many depths.
+TREE = [
+    [0] * 200 + [1] * 40,
+    [0] * 200 + [2],
+    [0] * 101 + [3] * 170,
+    [0] * 101 + [3] * 17 + [4] * 9,
+    [0] * 70 + [5] * 3,
+]
+TREE_LAYOUT = {"lengths": (170, 1, 170, 9, 3), "shared": (70, 200, 101, 118, 70)}
+
+
+def check_tree(function, scoring, device=CPU, dtype=torch.float32, gradients=True):
+    """Against whole rows, each with a copy of the queries, keys and values of its prefixes."""
+    make, nodes = Samples(device, dtype), {}
+    index = torch.tensor([nodes.setdefault(tuple(row[: i + 1]), len(nodes)) for row in TREE for i in range(len(row))])
+    first_copies = torch.tensor([index.tolist().index(node) for node in range(70, len(nodes))])
+    joined, grad = make.normal(len(nodes), 10, 16).requires_grad_(gradients), make.normal(len(nodes) - 70, 6, 16)
+    wide = joined.detach().cpu().double().requires_grad_()
+    q, k, v = joined.split([6, 2, 2], dim=1)
+    out = function(q[70:], k, v, Layout.of(device=device, **TREE_LAYOUT), scoring)
+    rows = wide[index].split([6, 2, 2], dim=1)
+    expected = textbook_attention(*rows, list(map(len, TREE)), scoring.scale, scoring.window, scoring.cap)[first_copies]
+    assert relative_error(out, expected) < TOLERANCES[dtype]
+    if gradients:
+        out.backward(grad)
+        expected.backward(grad.cpu().double())
+        pairs = zip(joined.grad.split([6, 2, 2], dim=1), wide.grad.split([6, 2, 2], dim=1), strict=True)
+        assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in pairs)
 
 
 def check(function, scoring, device=CPU, dtype=torch.float32, shape=(6, 2, 16)):
@@ -50,6 +78,16 @@ def test_output_and_gradients(device, function, dtype, shape, window, monkeypatc
 
 
 @pytest.mark.any_device
+@pytest.mark.parametrize("window", [None, 2, 110])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
+def test_shared_and_held_prefixes(device, function, dtype, window, monkeypatch, several_threads):
+    skip_unless_supported(device, dtype)
+    monkeypatch.setattr(plain, "_TILE", 64)
+    check_tree(function, Scoring(0.2, window), device, dtype)
+
+
+@pytest.mark.any_device
 @pytest.mark.parametrize("window", [None, 40])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_a_soft_cap(device, dtype, window):
@@ -60,6 +98,7 @@ def test_a_soft_cap(device, dtype, window):
 def test_varlen_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, window):
     stand_ins.flash_kernel(monkeypatch)
     check(varlen_attention, Scoring(0.3, window), dtype=torch.float16)
+    check_tree(varlen_attention, Scoring(0.3, window), dtype=torch.float16)
 
 
 @pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 40, 1.5)], ids=["plain", "window and cap"])
@@ -67,11 +106,13 @@ def test_flash_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, s
     def flash_attn_varlen_func(
         q, k, v, cu_q, cu_k, max_q, max_k, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0
     ):
-        assert causal and window_size[1] <= 0 and max_q == max_k == max(LENGTHS)
-        return textbook_attention(q, k, v, cu_q.diff().tolist(), softmax_scale, window_size[0] + 1, softcap)
+        assert causal and window_size[1] <= 0 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+        queries, keys = cu_q.diff().tolist(), cu_k.diff().tolist()
+        return textbook_attention(q, k, v, queries, softmax_scale, window_size[0] + 1, softcap, keys)
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
     check(flash_attn_attention, scoring)
+    check_tree(flash_attn_attention, scoring)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -83,15 +124,20 @@ def test_flex_attention_forward(monkeypatch, scoring):
     q, k, v = Samples(CPU, torch.float32).normal(sum(LENGTHS), 10, 16).split([6, 2, 2], dim=1)
     expected = textbook_attention(q, k, v, LENGTHS, scoring.scale, scoring.window, scoring.cap)
     assert relative_error(flex.flex_attention(q, k, v, Layout.of(LENGTHS, CPU), scoring), expected) < 1e-5
+    check_tree(flex.flex_attention, scoring, gradients=False)
 
 
 @pytest.mark.parametrize("window", [None, 1, 129, 300])
-@pytest.mark.parametrize("lengths", [(3,), (128, 128), (500, 1, 140, 255)], ids=str)
-def test_flex_attention_visits_just_the_blocks_that_torch_finds_in_its_mask(lengths, window):
+@pytest.mark.parametrize(
+    "rows", [*({"lengths": x} for x in [(3,), (128, 128), (500, 1, 140, 255)]), TREE_LAYOUT], ids=str
+)
+def test_flex_attention_visits_the_blocks_that_torch_finds_in_its_mask(rows, window):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    mask = flex.block_mask(Layout.of(lengths, CPU), window)
-    assert torch.equal(mask.to_dense(), create_block_mask(mask.mask_mod, 1, 1, *mask.shape[2:], CPU).to_dense())
+    mask = flex.block_mask(Layout.of(device=CPU, **rows), window)
+    ours, needed = mask.to_dense(), create_block_mask(mask.mask_mod, 1, 1, *mask.shape[2:], CPU).to_dense()
+    # Between two rows' windows may lie keys that neither sees.
+    assert (ours >= needed).all() if window and "shared" in rows else torch.equal(ours, needed)
 
 
 def test_the_last_resort_keeps_no_scores_for_backward():
@@ -133,3 +179,12 @@ def test_a_back_end_that_lets_rows_see_each_other_is_passed_over(monkeypatch, ca
     monkeypatch.setitem(choice._BACKENDS, "C", (leaky, lambda device, need: ""))
     assert choose_attention(describe(CPU), Need(torch.float32, 16)).backend == "SDPA"
     assert "C attention is off: its results differ" in capsys.readouterr().err
+
+
+def test_a_back_end_that_pairs_first_queries_with_first_keys_is_passed_over_for_shared_prefixes_alone(monkeypatch):
+    def top_left(q, k, v, layout, scoring):
+        return tiled_attention(q, k[: len(q)], v[: len(q)], Layout.of(layout.lengths, CPU), scoring)
+
+    monkeypatch.setitem(choice._BACKENDS, "C", (top_left, lambda device, need: ""))
+    chosen = [choose_attention(describe(CPU), Need(torch.float32, 16, shared=x)).backend for x in (False, True)]
+    assert chosen == ["C", "SDPA"]

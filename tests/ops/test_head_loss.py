@@ -42,6 +42,8 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits():
             return result
 
     hidden, head, targets = inputs()
+    # The first call runs the kernels' trials.
+    head_loss(hidden, Joined([head], torch.float32), targets, LogitTransform())
     with Sizes():
         head_loss(hidden, Joined([head], torch.float32), targets, LogitTransform()).backward()
     assert VOCABULARY * POSITIONS / 5 < max(sizes) <= VOCABULARY * chunk_rows(describe(CPU))

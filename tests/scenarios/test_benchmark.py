@@ -122,7 +122,7 @@ def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_t
     monkeypatch.setattr(gpu, "peft_trainer", cramped)
     gpu.main(TINY_GPU_RUN)
     output = capsys.readouterr().out
-    assert output.count("out of memory") == 2 and "Ratio:" in output and "losses agree" in output
+    assert output.count("does not fit") == 2 and "Ratio:" in output and "losses agree" in output
 
 
 def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):

@@ -49,6 +49,7 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
             '    raise RuntimeError("launch failed")\n    _call("gated_backward"',
         ),
         ("rowwise.c", "    float largest = -INFINITY;", "    float largest = -INFINITY;\n    __builtin_abort();"),
+        ("matmul.c", "adds = accumulate || k0", "adds = accumulate"),
         ("attention.c", "(score_grads[key * QUERIES + i] - mean[i])", "score_grads[key * QUERIES + i]"),
     ]
     for name, right, wrong in faults:
@@ -59,6 +60,7 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
     assert (plan["layers"]["value"], plan["kernels"]["value"]) == ("fused", "C and PyTorch")
     for reason in ("rope_rotate is off: its results differ", "RuntimeError: launch failed", "the process (SIGABRT)"):
         assert reason in plan["kernels"]["reason"]
+    assert "matmul is off: its results differ" in plan["kernels"]["reason"]
     assert plan["attention"]["value"] == "SDPA" and "its results differ" in plan["attention"]["reason"]
 
 

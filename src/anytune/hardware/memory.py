@@ -23,7 +23,7 @@ _USABLE = 0.94
 _CONTEXT_BYTES, _GPU_LIBRARY_BYTES = 600 << 20, 64 << 20
 # What the process gains between planning and its first step, beside tensors: code, threads and Python's objects.
 _CPU_LIBRARY_BYTES = 100 << 20
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _free_in_host() -> int:
 def _control_groups() -> Iterator[tuple[Path, str, str]]:
     """This process's and those above it, each with the names of its limit and of what it cannot give back."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text("utf-8", "replace").splitlines():
+        for line in _OWN_CGROUPS.read_text("utf-8", "replace").splitlines():
             _, controllers, path = line.split(":", 2)
             for group in (own := Path(path.lstrip("/")), *own.parents):
                 if not controllers:

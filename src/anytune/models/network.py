@@ -61,6 +61,22 @@ class Network:
         head = Joined([self.model.get_output_embeddings().projection()], self.dtype)
         return head_loss(hidden, head, batch.targets, self.logit_transform, loss_scale, batch.target_counts)
 
+    def kept_bytes(self, tokens: int) -> int:
+        """What training on one row of this length keeps for backward, beside the model's own tensors."""
+        own = {x.untyped_storage() for x in (*self.model.parameters(), *self.model.buffers())}
+        kept: set[torch.UntypedStorage] = set()
+        was_training = self.model.training
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.untyped_storage()), lambda x: x):
+                self.model.train()
+                self.summed_loss(own_layers.probe_batch(self.model, tokens))
+        finally:
+            self.model.train(was_training)
+        sizes = [storage.nbytes() for storage in kept - own]
+        # The hook, and so this set, may live on in a graph that the model holds.
+        kept.clear()
+        return sum(sizes)
+
 
 def prepare_network(model: Any) -> Network:
     """Try each fast path on this model, which must be in evaluation mode, and keep those that pass."""

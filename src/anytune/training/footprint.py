@@ -20,8 +20,8 @@ from anytune.ops.inventory import LayerShape
 
 # Four bits, a byte for every 64 values, and a float for every 256 of those.
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256
-# What a model's own layers keep for each output of a linear layer, as measured on GPT-2, Qwen and Gemma.
-_OWN_VALUES = 3.5
+# What a model's own layers keep for each output of a linear layer, as measured on Qwen and Phi. Others keep more.
+_OWN_VALUES = 1.8
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Paths:
     kernels: bool
     reads_stored_weights: bool
     reference: bool = False
+    # What a loaded model's own layers were seen to keep: bytes for a token, and for a pair of tokens.
+    measured: tuple[float, float] = (0, 0)
 
 
 class Footprint:
@@ -85,7 +87,7 @@ class Footprint:
         self.adapter_kept //= self.layers
         experts = [x.shape for x in decoder.parameters() if x.ndim == 3 and min(x.shape[1:]) > 8]
         chosen = getattr(config, "num_experts_per_tok", None) or 2
-        self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 1.5) / self.layers
+        self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
 
     def fixed_bytes(self) -> int:
@@ -191,7 +193,9 @@ class Footprint:
 
     def _own_layers(self, load: Load, recompute: Recompute) -> float:
         scores = self.paths.quadratic * self.heads * load.longest_row * (4 + 2 * self.size)
-        layer = load.live * (self.outputs * _OWN_VALUES * self.size + scores + self.adapter_kept)
+        expected = self.outputs * _OWN_VALUES * self.size + scores + self.adapter_kept
+        each, pair = self.paths.measured
+        layer = load.live * max(expected, (each + pair * load.longest_row) / self.layers)
         if recompute.layers:
             return load.live * self.layers * self.hidden * self.size + 1.5 * layer
         return (self.layers + 0.5) * layer

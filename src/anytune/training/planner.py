@@ -12,7 +12,7 @@ from anytune.training.footprint import Footprint, Load
 
 # The smallest plan that is this near the fastest is taken.
 _SLACK = 1.05
-_BUDGETS = [size << shift for shift in range(11) for size in (64, 96)]
+_BUDGETS = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
 # A retry must save this much, or it would only fail again.
 _RETRY_SHARE = 0.7
 
@@ -58,16 +58,17 @@ class Planner:
     def smaller_than(self, failed: MemoryPlan) -> MemoryPlan | None:
         fixed = self.room.taken_bytes + self.footprint.fixed_bytes()
         most = fixed + int(failed.activation_bytes * _RETRY_SHARE)
-        smaller = self._best(most, failed) or self.smallest(self.demand.longest_row)
-        if smaller.activation_bytes < failed.activation_bytes:
+        if smaller := self._best(most, failed):
             return smaller
-        # Only the longest row is known to need that much, and this step may not have it.
-        return self._plan(Budget(1), smaller.recompute) if failed.budget.tokens > 1 else None
+        # This is worth a try even if it is predicted to need no less: the step may not have the longest row.
+        last = self.smallest(self.demand.longest_row)
+        return None if (last.budget, last.recompute) == (failed.budget, failed.recompute) else last
 
     def smallest(self, row_length: int) -> MemoryPlan:
         """One row at a time, recomputing all that may be."""
         alone = replace(self, demand=replace(self.demand, longest_row=row_length))
-        plans = [alone._plan(Budget(1), recompute) for recompute in self._levels()[-3:]]
+        # The host may have no room for offloading.
+        plans = [alone._plan(Budget(1), recompute) for recompute in self._levels()[:-3:-1]]
         return min(plans, key=lambda plan: (not plan.fits, plan.peak_bytes))
 
     def longest_row_that_fits(self) -> int:
@@ -80,7 +81,7 @@ class Planner:
     @functools.cached_property
     def _pass_cost(self) -> int:
         """Reading the weights and launching each op, in tokens. The CPU's is measured, and the GPU's estimated."""
-        least, launches = (24, 6e7) if self.device.is_cpu else (400, 2.5e10)
+        least, launches = (48, 6e7) if self.device.is_cpu else (400, 2.5e10)
         return int(max(least, launches / max(self.footprint.layer_values, 1)))
 
     def _levels(self) -> list[Recompute]:

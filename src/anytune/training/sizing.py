@@ -74,6 +74,8 @@ class Sizing:
         packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=not flat or self._depends_on_length)
         fused_head = not self.reference if network is None else network.logit_transform is not None
         paths = self._paths(flat, fused_head)
+        if network is not None and not flat and self.lora.modules:
+            paths = replace(paths, measured=_measure(network, min(self.longest_row // 3, 24)))
         footprint = Footprint(self.skeleton, self.storage, self.device, paths, self.lora, self.dropout)
         return Planner(self.device, footprint, self._demand(packing), self.room, self.recompute)
 
@@ -121,6 +123,15 @@ class Sizing:
             f"With rows of up to {self.longest_row:,} tokens, training needs at least {in_units(needed)} on "
             f"{self.device.name}, and a margin beside. {room.origin} is {in_units(room.limit_bytes)}. {advice}"
         )
+
+
+def _measure(network: Network, tokens: int) -> tuple[float, float]:
+    """The linear and the quadratic term of what a row keeps, from three short ones."""
+    if not tokens:
+        return 0, 0
+    short, middle, long = (network.kept_bytes(tokens * times) for times in (1, 2, 3))
+    pair = max(long - 2 * middle + short, 0) / (2 * tokens**2)
+    return (long - short) / (2 * tokens) - 4 * pair * tokens, pair
 
 
 def _round_down(length: int) -> int:

@@ -1,0 +1,31 @@
+import random
+
+import torch
+
+from anytune.hardware import arena
+from anytune.hardware.arena import Arena, allocating_from, empty
+
+LIKE = torch.empty(0)
+
+
+def test_live_tensors_never_overlap_and_all_memory_comes_back(monkeypatch):
+    monkeypatch.setattr(arena, "_SLAB_BYTES", 1 << 20)
+    draw, live = random.Random(0), {}
+    with allocating_from(pool := Arena()):
+        for number in range(2000):
+            # A view must keep its memory after the tensor itself has gone.
+            live[number] = empty(LIKE, (draw.randint(1, 300), 1001)).fill_(number)[:, 1:]
+            while (live and draw.random() < 0.5) or len(live) > 9:
+                key = draw.choice(list(live))
+                assert (live.pop(key) == key).all()
+        live.clear()
+        pool.take(1)
+    assert len(pool._slabs) < 30 and len(pool._free) == len(pool._slabs)
+
+
+def test_the_next_pass_gets_the_same_memory_and_a_tensor_outlives_its_arena():
+    with allocating_from(Arena()):
+        address = empty(LIKE, (100, 100)).data_ptr()
+        kept = empty(LIKE, (90, 90), torch.bfloat16).fill_(3)
+    assert kept.data_ptr() == address and kept.sum(dtype=torch.float32) == 3 * 8100
+    assert empty(LIKE, (100, 100)).untyped_storage().resizable()

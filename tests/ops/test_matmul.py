@@ -1,0 +1,81 @@
+"""Our matmul against torch's in fp64."""
+
+import random
+
+import pytest
+import torch
+
+from anytune.hardware.device import describe
+from anytune.hardware.samples import Samples
+from anytune.kernels import why_no_kernels
+from anytune.kernels.cpu import build
+from anytune.ops import matmul
+from anytune.ops.matmul import multiply, transposed
+from anytune.ops.nf4 import nf4_quantize
+from tests.tiny import relative_error
+
+CPU = torch.device("cpu")
+SIZES = [1, 2, 5, 6, 15, 16, 17, 64, 97, 193, 577, 1153]
+
+
+@pytest.fixture(params=[None, 4, 16], ids=["own vectors", "4 lanes", "16 lanes"])
+def lanes(request, monkeypatch):
+    """The compiler splits or pads a vector that the CPU lacks, so other CPUs' tiles can run here."""
+    if reason := why_no_kernels(describe(CPU), torch.float32):
+        pytest.skip(reason)
+    if request.param:
+        monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O1", f"-DLANES={request.param}"))
+    build._load.cache_clear()
+    yield
+    build._load.cache_clear()
+
+
+def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
+    draw, make = random.Random(0), Samples(CPU, torch.float32)
+    for _ in range(300):
+        (m, n, k), flipped = draw.choices(SIZES, k=3), draw.random() < 0.5
+        exact = make.normal(*((n, k + 3) if flipped else (k, n + 3)))[:, 3:]
+        stored = draw.choice([lambda x: x, torch.Tensor.bfloat16, nf4_quantize])(exact)
+        exact = stored if torch.is_tensor(stored) else stored.decode_into(torch.empty(exact.shape), reference=True)
+        a = draw.choice([make.normal(m, k + 1)[:, 1:], make.normal(k, m).T, make.normal(1, 1).expand(m, k)])
+        room = make.normal(m + 1, n + 20)
+        before, out = room.clone(), room[:m, 2 : n + 2]
+        onto = draw.choice([None, out, make.normal(n)])
+        expected = 0.5 * a.double() @ (exact.T if flipped else exact).double() + (0 if onto is None else onto)
+        if onto is None:
+            out.fill_(torch.nan)
+        matmul._multiply_in_c(out, a, transposed(stored) if flipped else stored, onto, 0.5)
+        assert (out - expected).abs().max() <= 1e-5 * max(expected.abs().max(), k**0.5), (m, n, k)
+        before[:m, 2 : n + 2] = out
+        assert torch.equal(room, before)
+
+
+def test_the_number_of_threads_changes_no_bit(several_threads):
+    make = Samples(CPU, torch.float32)
+    a, b = make.normal(301, 700), make.normal(700, 333).bfloat16()
+    if not matmul.reads_as_stored(b, torch.float32):
+        pytest.skip("torch's matmul runs here")
+    first = multiply(torch.empty(301, 333), a, b)
+    torch.set_num_threads(1)
+    assert torch.equal(first, multiply(torch.empty(301, 333), a, b))
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("sizes", [(0, 4, 5), (20, 0, 5), (20, 4, 0), (20, 30, 40)], ids=str)
+def test_empty_sizes_and_a_transposed_output(device, sizes):
+    (m, n, k), make = sizes, Samples(device, torch.float32)
+    a, b, out = make.normal(m, k), make.normal(k, n), torch.full((n, m), torch.nan, device=device).T
+    torch.testing.assert_close(multiply(out, a, b, alpha=2.0), 2 * a @ b)
+
+
+def test_a_weight_that_changes_is_read_anew():
+    make = Samples(CPU, torch.float32)
+    a, weight = make.normal(20, 30), make.normal(40, 30)
+    multiply(torch.empty(20, 40), a, weight.T)
+    weight.data.neg_()
+    assert relative_error(multiply(torch.empty(20, 40), a, weight.T), a @ weight.T) < 1e-6
+
+
+def test_sizes_that_do_not_match_raise():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        multiply(torch.empty(20, 40), torch.empty(20, 30), torch.empty(31, 40))

@@ -51,7 +51,7 @@ INLINE void prefetch_run(const stored_matrix *b, int64_t row, int64_t column, in
 
 // block[panel][depth][TILE_COLUMNS] from b stored as [k, n], zero beyond the last column.
 static void pack_rows(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0, int64_t columns) {
-    float room[BLOCK_COLUMNS];
+    float room[BLOCK_COLUMNS] __attribute__((aligned(64)));
     for (int64_t p = 0; p < depth; p++) {
         prefetch_run(b, k0 + p + 8, n0, columns);
         const float *run = read_run(b, k0 + p, n0, columns, room);
@@ -64,34 +64,52 @@ static void pack_rows(float *block, const stored_matrix *b, int64_t k0, int64_t 
     }
 }
 
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-#define LOW(a, b) ((quad){a[0], b[0], a[1], b[1]})
-#define HIGH(a, b) ((quad){a[2], b[2], a[3], b[3]})
+// Eight floats, which a CPU with narrower vectors takes as two. These shuffles are one instruction each on x86.
+typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
+#endif
+#define LOW(a, b) SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13)
+#define HIGH(a, b) SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15)
+#define FIRST_HALVES(a, b) SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11)
+#define SECOND_HALVES(a, b) SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15)
 
-// The same block from b stored as [n, k], transposed four by four.
+// to[p, i] = runs[i][at + p], for eight of each.
+INLINE void transpose(float *to, const float *const *runs, int64_t at) {
+    octet quads[2][4];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+        octet r0 = *(const octet *)(runs[4 * half] + at), r1 = *(const octet *)(runs[4 * half + 1] + at);
+        octet r2 = *(const octet *)(runs[4 * half + 2] + at), r3 = *(const octet *)(runs[4 * half + 3] + at);
+        octet even_low = LOW(r0, r2), even_high = HIGH(r0, r2), odd_low = LOW(r1, r3), odd_high = HIGH(r1, r3);
+        quads[half][0] = LOW(even_low, odd_low), quads[half][1] = HIGH(even_low, odd_low);
+        quads[half][2] = LOW(even_high, odd_high), quads[half][3] = HIGH(even_high, odd_high);
+    }
+#pragma GCC unroll 4
+    for (int p = 0; p < 4; p++) {
+        *(octet *)(to + p * TILE_COLUMNS) = FIRST_HALVES(quads[0][p], quads[1][p]);
+        *(octet *)(to + (p + 4) * TILE_COLUMNS) = SECOND_HALVES(quads[0][p], quads[1][p]);
+    }
+}
+
+// The same block from b stored as [n, k].
 static void pack_columns(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0,
                          int64_t columns) {
     static const float zeros[BLOCK_DEPTH];
-    float room[4][BLOCK_DEPTH];
-    for (int64_t j = 0; j < CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; j += 4) {
-        const float *runs[4];
-        for (int i = 0; i < 4; i++) {
+    float room[8][BLOCK_DEPTH] __attribute__((aligned(64)));
+    for (int64_t j = 0; j < CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; j += 8) {
+        const float *runs[8];
+        for (int i = 0; i < 8; i++) {
             prefetch_run(b, n0 + j + i + 4, k0, depth);
             runs[i] = j + i < columns ? read_run(b, n0 + j + i, k0, depth, room[i]) : zeros;
         }
         float *to = block + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
         int64_t p = 0;
-        for (; p + 4 <= depth; p += 4) {
-            quad r0 = *(const quad *)(runs[0] + p), r1 = *(const quad *)(runs[1] + p);
-            quad r2 = *(const quad *)(runs[2] + p), r3 = *(const quad *)(runs[3] + p);
-            quad even_low = LOW(r0, r2), even_high = HIGH(r0, r2), odd_low = LOW(r1, r3), odd_high = HIGH(r1, r3);
-            *(quad *)(to + p * TILE_COLUMNS) = LOW(even_low, odd_low);
-            *(quad *)(to + (p + 1) * TILE_COLUMNS) = HIGH(even_low, odd_low);
-            *(quad *)(to + (p + 2) * TILE_COLUMNS) = LOW(even_high, odd_high);
-            *(quad *)(to + (p + 3) * TILE_COLUMNS) = HIGH(even_high, odd_high);
-        }
+        for (; p + 8 <= depth; p += 8) transpose(to + p * TILE_COLUMNS, runs, p);
         for (; p < depth; p++)
-            for (int i = 0; i < 4; i++) to[p * TILE_COLUMNS + i] = runs[i][p];
+            for (int i = 0; i < 8; i++) to[p * TILE_COLUMNS + i] = runs[i][p];
     }
 }
 

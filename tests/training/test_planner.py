@@ -72,10 +72,13 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
     assert levels[-1].startswith("all layers") and levels[-1].endswith("offloaded to the host")
 
 
-def test_with_memory_to_spare_it_takes_the_smallest_budget_near_full_speed(configs):
-    planner = planner_for(configs["smollm2-135m"], "cpu-avx2", rows_of(100, count=64), batch_size=64)
+@pytest.mark.parametrize(
+    ("shape", "profile", "slack"), [("smollm2-135m", "cpu-avx2", 1.1), ("llama3-8b", "h100", 1.05)]
+)
+def test_with_memory_to_spare_it_takes_the_smallest_budget_near_full_speed(configs, shape, profile, slack):
+    planner = planner_for(configs[shape], profile, rows_of(300, count=64), batch_size=64)
     plan, times = planner.plan(), dict(planner._budgets())
-    near = [budget.tokens for budget, time in times.items() if time <= 1.05 * min(times.values())]
+    near = [budget.tokens for budget, time in times.items() if time <= slack * min(times.values())]
     assert plan.budget.tokens == min(near) < max(near) and not plan.recompute.mlps
 
 

@@ -22,7 +22,7 @@ _USABLE = 0.94
 # A GPU's context, which is no tensor, and the work spaces of its matmul library, which are.
 _CONTEXT_BYTES, _GPU_LIBRARY_BYTES = 600 << 20, 64 << 20
 # What the process gains between planning and its first step, beside tensors: code, threads and Python's objects.
-_CPU_LIBRARY_BYTES = 100 << 20
+_CPU_LIBRARY_BYTES = 60 << 20
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 

@@ -59,7 +59,7 @@ class _Adapters:
         self.matrices = [adapter.a for adapter in self.adapters] + [adapter.b for adapter in self.adapters]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([matrix.numel() for matrix in self.matrices])
+        parts = flat.split_with_sizes([matrix.numel() for matrix in self.matrices])
         return [part.view(matrix.shape) for part, matrix in zip(parts, self.matrices, strict=True)]
 
     def _new(self, like: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -69,9 +69,13 @@ class _Adapters:
         return flat, flat[: shape[0] * shape[1]].view(shape), self._views(flat)
 
     def _cast(self, like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The stacked As and each B, in the compute dtype."""
+        count = len(self.adapters)
+        if all(matrix.dtype == like.dtype for matrix in self.matrices):
+            return self.matrices[0] if count == 1 else torch.cat(self.matrices[:count]), self.matrices[count:]
         _, a, views = self._new(like)
         torch._foreach_copy_(views, self.matrices)
-        return a, views[len(self.adapters) :]
+        return a, views[count:]
 
     def forward(self, x: Tensor, y: Tensor | None) -> list[Tensor | None]:
         """Adds the update to `y`. Returns the dropout mask and the product with the As."""
@@ -79,7 +83,9 @@ class _Adapters:
         a, bs = self._cast(x)
         low = multiply(empty(x, (len(x), len(a))), x if kept is None else x * kept, a.T)
         if y is not None:
-            for part, b, columns, scale in zip(low.split(self.ranks, 1), bs, self.columns, self.scales, strict=True):
+            for part, b, columns, scale in zip(
+                low.split_with_sizes(self.ranks, 1), bs, self.columns, self.scales, strict=True
+            ):
                 multiply(out := y[:, columns], part, b.T, out, scale)
         return [kept, low]
 
@@ -89,7 +95,9 @@ class _Adapters:
         """The gradients of each A and B in turn. The adapters' share is added to `x_grad`."""
         (a, bs), (flat, a_grad, grads), count = self._cast(x), self._new(x), len(self.adapters)
         low_grad = empty(low, low.shape)
-        parts = zip(low.split(self.ranks, 1), low_grad.split(self.ranks, 1), grads[count:], strict=True)
+        parts = zip(
+            low.split_with_sizes(self.ranks, 1), low_grad.split_with_sizes(self.ranks, 1), grads[count:], strict=True
+        )
         for (part, part_grad, b_grad), b, columns, scale in zip(parts, bs, self.columns, self.scales, strict=True):
             multiply(part_grad, grad[:, columns], b, alpha=scale)
             # A wide result is the faster way round for this thin matmul.
@@ -99,7 +107,8 @@ class _Adapters:
             multiply(x_grad, low_grad, a, x_grad)
         elif x_grad is not None and kept is not None:
             x_grad.addcmul_(multiply(empty(x, x.shape), low_grad, a), kept)
-        grads = self._views(unscale.restore(flat, self.matrices[0].dtype))
+        if (restored := unscale.restore(flat, self.matrices[0].dtype)) is not flat:
+            grads = self._views(restored)
         return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True)))
 
 

@@ -36,7 +36,7 @@ from anytune.training import plan as plans
 from anytune.training.decisions import Plan
 from anytune.training.inputs import Splits, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
-from anytune.training.planner import MemoryPlan
+from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.progress import StepProgress
 from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for, starting_adapter
@@ -60,6 +60,7 @@ class Job:
     start: Lora
     stored: StoredAdapter | None
     sizing: Sizing
+    planner: Planner
     memory: MemoryPlan
 
 
@@ -93,9 +94,12 @@ def check(recipe: Recipe) -> Job:
     if recipe.tf32:
         check_tf32(device, precision)
     sizing = sizing_for(recipe, source, skeleton, device, precision, start, splits)
-    if not (memory := sizing.planner().plan()).fits:
+    planner = sizing.planner()
+    if not (memory := planner.plan()).fits:
         raise InputError(sizing.why_it_does_not_fit())
-    return Job(recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored, sizing, memory)
+    return Job(
+        recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored, sizing, planner, memory
+    )
 
 
 def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
@@ -109,10 +113,17 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     compute = plans.describe_compute(recipe, network, job.device, job.precision)
     if getattr(job.source.text_config, "output_router_logits", False):
         notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
-    # A trial of the loaded model may have turned a fast path off.
+    # A trial of the loaded model may have turned a fast path off, and its own layers can now be measured.
     planner = job.sizing.planner(network)
-    if not (memory := planner.plan()).fits:
-        notify("without the fast paths that are off, training may not fit in memory. It tries the smallest plan.")
+    memory = (
+        job.memory
+        if planner.footprint.paths == job.planner.footprint.paths and network.packing == "flat"
+        else planner.plan()
+    )
+    if not memory.fits:
+        notify(
+            "the loaded model needs more memory than its config suggested, and may not fit. The smallest plan is tried."
+        )
     schedule = Schedule.of(recipe, len(job.splits.training))
     plan = {
         "model": plans.describe_model(job.source),

@@ -10,8 +10,8 @@ from anytune.hardware.memory import Room
 from anytune.nn.recompute import Recompute
 from anytune.training.footprint import Footprint, Load
 
-# The smallest plan that is this near the fastest is taken.
-_SLACK = 1.05
+# The smallest budget that is this near the fastest is taken. On a CPU, the second 5% saves a third of the activations.
+_SLACK, _CPU_SLACK = 1.05, 1.10
 _BUDGETS = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
 # A retry must save this much, or it would only fail again.
 _RETRY_SHARE = 0.7
@@ -80,8 +80,8 @@ class Planner:
 
     @functools.cached_property
     def _pass_cost(self) -> int:
-        """Reading the weights and launching each op, in tokens. The CPU's is measured, and the GPU's estimated."""
-        least, launches = (48, 6e7) if self.device.is_cpu else (400, 2.5e10)
+        """Reading the weights and launching each op, in tokens. Measured in fp32 on a CPU, and else estimated."""
+        least, launches = (48 * 4 // self.footprint.size, 6e7) if self.device.is_cpu else (400, 2.5e10)
         return int(max(least, launches / max(self.footprint.layer_values, 1)))
 
     def _levels(self) -> list[Recompute]:
@@ -125,8 +125,8 @@ class Planner:
             plans = (self._plan(budget, recompute) for recompute in levels)
             if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
                 timed.append((tokens * self.footprint.slowdown(plan.recompute, self.demand.longest_row), plan))
-        fastest = min((time for time, _ in timed), default=0)
-        near = [(self._load(plan.budget).live, time, plan) for time, plan in timed if time <= fastest * _SLACK]
+        slowest = min((time for time, _ in timed), default=0) * (_CPU_SLACK if self.device.is_cpu else _SLACK)
+        near = [(self._load(plan.budget).live, time, plan) for time, plan in timed if time <= slowest]
         return min(near, key=lambda entry: entry[:2])[2] if near else None
 
     def _load(self, budget: Budget) -> Load:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anytune.kernels import cpu
-from anytune.ops.attend.gathered import on_whole_rows
+from anytune.ops.attend.gathered import keeping_no_copies
 from anytune.ops.attend.plain import Scoring, repeat_heads
 from anytune.ops.function import Function
 from anytune.ops.layout import Layout
@@ -26,12 +26,14 @@ def _has_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-def _rows(layout: Layout) -> tuple[Tensor, Tensor, int, int]:
+@keeping_no_copies
+def _run_kernel(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, kernel: Callable[..., Any], options: dict[str, Any]
+) -> Tensor:
     """With more keys than queries, these kernels pair a row's last query with its last key."""
-    return layout.bounds, layout.key_bounds, max(layout.lengths), layout.longest
+    return kernel(q, k, v, layout.bounds, layout.key_bounds, max(layout.lengths), layout.longest, **options)
 
 
-@on_whole_rows
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -41,20 +43,16 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
         options["enable_gqa"] = k.shape[1] != q.shape[1]
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    out = varlen_attn(q, k, v, *_rows(layout), **options)
-    assert isinstance(out, Tensor)
-    return out
+    return _run_kernel(q, k, v, layout, varlen_attn, options)
 
 
-@on_whole_rows
 def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     options: dict[str, Any] = {"softmax_scale": scoring.scale, "causal": True}
     if scoring.window is not None:
         options["window_size"] = _window_size(scoring)
     if scoring.cap is not None:
         options["softcap"] = scoring.cap
-    attend = importlib.import_module("flash_attn").flash_attn_varlen_func
-    return attend(q, k, v, *_rows(layout), **options)
+    return _run_kernel(q, k, v, layout, importlib.import_module("flash_attn").flash_attn_varlen_func, options)
 
 
 @functools.lru_cache(maxsize=4)

@@ -5,6 +5,7 @@ log-sum-exp carries no gradient.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
@@ -34,6 +35,32 @@ def on_whole_rows(attend: Attention[P]) -> Attention[P]:
         if sum(layout.row_lengths) <= MOST_KEPT * layout.tokens:
             return gathered(q, k, v)
         return checkpoint(gathered, q, k, v, use_reentrant=False, preserve_rng_state=False)
+
+    return call
+
+
+def keeping_no_copies(attend: Attention[P]) -> Attention[P]:
+    """`on_whole_rows` for a kernel that saves the very keys and values it is handed. Backward gathers them again."""
+
+    @functools.wraps(attend)
+    def call(q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if len(layout.shared) < 2:
+            return attend(q, k, v, layout, *args, **kwargs)
+        copies = _Gather.apply(layout.key_index, k, v)
+        # A recomputed layer keeps nothing anyway, and our hooks would hide from it what is saved.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            return attend(q, copies[0], copies[1], layout, *args, **kwargs)
+        sources = [(weakref.ref(copy), source.detach()) for copy, source in zip(copies, (k, v), strict=True)]
+
+        def pack(x: Tensor) -> tuple[Tensor, bool]:
+            return next(((source, True) for copy, source in sources if copy() is x), (x.detach(), False))
+
+        def unpack(packed: tuple[Tensor, bool]) -> Tensor:
+            kept, is_source = packed
+            return kept.index_select(0, layout.key_index) if is_source else kept
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return attend(q, copies[0], copies[1], layout, *args, **kwargs)
 
     return call
 

@@ -208,6 +208,8 @@ class _TiledMlp(Function):
                 part, *grads = of_tile(rows)
                 if x_grad is not None:
                     x_grad[rows] = part
+                # Otherwise it would still be held at the next tile's peak.
+                del part
                 if not sums:
                     sums = grads
                 elif present := [value for value in grads if value is not None]:

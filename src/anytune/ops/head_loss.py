@@ -76,11 +76,12 @@ class _HeadLoss(Function):
             losses = cross_entropy_(logits, targets[rows], transform.scale, transform.cap, grad_scale)
             total += (losses if counts is None else losses * counts[rows]).sum()
             if grad_scale:
-                if counts is not None:
+                if counts is not None and parameters:
                     logits.mul_(counts[rows, None])
                 x_grad, grads = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices)
                 if hidden_grad is not None and x_grad is not None:
-                    hidden_grad[rows] = x_grad
+                    # With a frozen head, counts can wait for this much narrower gradient.
+                    hidden_grad[rows] = x_grad if counts is None or parameters else x_grad.mul_(counts[rows, None])
                 for grad_sum in sums:
                     grad_sum += grads.pop(0)
             # Otherwise this chunk would still be held while the next is made.

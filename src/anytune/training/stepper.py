@@ -68,10 +68,11 @@ class Stepper:
 
         `upcoming`, the rows of the next step, are laid out while the device works on this one.
         """
-        targets = sum(example.target_count for example in examples)
         scale_before = self.loss_scale
         while True:
             total = self.workspace.run(f"step {number}", lambda: self._accumulate(number, examples))
+            # Counting reads every label, so it waits until the device has work.
+            targets = sum(example.target_count for example in examples)
             results = self._update(total, targets, lr)
             if upcoming:
                 self._batches(upcoming)

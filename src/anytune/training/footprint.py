@@ -105,9 +105,12 @@ class Footprint:
         kept = inputs + (self.layers - layers) * attention + (mlps - layers) * stream + (self.layers - mlps) * mlp
         # Held keys and values, their fp32 gradients, and RoPE's angles.
         kept += load.held * self.layers * self._keys_and_values * (self.size + 4) + load.live * self.shape.head_dim * 4
-        # When backward reaches a recomputed layer, the layers after it have gone.
-        replayed = attention + stream if layers == self.layers else 0
-        in_layer = replayed + max(self._attention_work(load), self._mlp_work(load, recompute))
+        # Backward is of one batch, without the prefixes that are held for it.
+        share = load.running / max(load.live, 1)
+        # When it reaches a recomputed layer, the layers after it have gone, and at attention so has the layer's MLP.
+        replayed = (attention + stream) * share if layers == self.layers else 0
+        freed = mlp * share if mlps < self.layers else 0
+        in_layer = replayed + max(self._attention_work(load) - freed, self._mlp_work(load, recompute))
         return int(kept + max(in_layer, self._head(load)))
 
     def offloaded_bytes(self, load: Load, recompute: Recompute) -> int:
@@ -144,7 +147,7 @@ class Footprint:
         if self.paths.attention in ("SDPA", "tiled", "flex"):
             # They also copy the output, and flex the queries.
             values += 2 * load.live * self._queries + self._copied_keys(load.live)
-        if load.gathered and self.paths.attention != "C":
+            # Only they keep copies of a shared prefix.
             values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
         return values * self.size + load.live * (4 * self.heads + self.adapter_kept / 2)
 

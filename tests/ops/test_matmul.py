@@ -7,6 +7,7 @@ import torch
 
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
+from anytune.hardware.selection import named_device
 from anytune.kernels import why_no_kernels
 from anytune.kernels.cpu import build
 from anytune.ops import matmul
@@ -66,6 +67,20 @@ def test_empty_sizes_and_a_transposed_output(device, sizes):
     (m, n, k), make = sizes, Samples(device, torch.float32)
     a, b, out = make.normal(m, k), make.normal(k, n), torch.full((n, m), torch.nan, device=device).T
     torch.testing.assert_close(multiply(out, a, b, alpha=2.0), 2 * a @ b)
+
+
+def test_an_apple_gpu_never_multiplies_into_part_of_a_tensor(monkeypatch):
+    def addmm(*args, out, addmm=torch.addmm, **options):
+        assert out.is_contiguous() and not out.storage_offset()
+        return addmm(*args, out=out, **options)
+
+    monkeypatch.setattr(matmul, "describe", lambda device: named_device("apple-m2"))
+    monkeypatch.setattr(torch, "addmm", addmm)
+    make = Samples(CPU, torch.float32)
+    a, b, room = make.normal(4, 5), make.normal(5, 6), make.normal(9, 6)
+    for out in (room[5:], room[:6, :4].T):
+        expected = out + a @ b
+        torch.testing.assert_close(multiply(out, a, b, out), expected)
 
 
 def test_a_weight_that_changes_is_read_anew():

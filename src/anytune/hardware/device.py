@@ -57,6 +57,11 @@ class Device:
         """Whether torch's fused optimisers can skip an update here without asking the host."""
         return self.has_own_memory or self.is_cpu
 
+    @property
+    def multiplies_into_views(self) -> bool:
+        """Apple's matmul may write nothing, or write to the wrong place, when its output is part of a tensor."""
+        return self.vendor != "apple"
+
     def __str__(self) -> str:
         return f"{self.torch_device} ({self.name}, {self.architecture})"
 

@@ -34,14 +34,20 @@ def transposed(matrix: Tensor | NF4Weight) -> Matrix:
 
 def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alpha: float = 1.0) -> Tensor:
     """`out = onto + alpha * a @ b`. `onto` may be `out` or a bias. `b` has their dtype, unless `reads_as_stored`."""
+    if _needs_own_output(out):
+        return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
     if out.is_cpu:
-        if out.stride(1) != 1:
-            return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
         is_small = a.shape[0] < _LEAST_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
         if not is_small and type(a) is Tensor and reads_as_stored(b, out.dtype):
             return _multiply_in_c(out, a, b, onto, alpha)
     assert isinstance(b, Tensor)
     return torch.addmm(out if onto is None else onto, a, b, beta=int(onto is not None), alpha=alpha, out=out)
+
+
+def _needs_own_output(out: Tensor) -> bool:
+    if (device := describe(out.device)).is_cpu:
+        return out.stride(1) != 1
+    return not (device.multiplies_into_views or (out.is_contiguous() and not out.storage_offset()))
 
 
 def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 import anytune
 from anytune.data.encoder import Example
@@ -158,18 +158,7 @@ def _own_loop(model: Any, work: Work, setting: Setting) -> Step:
 
 
 def _random_model(work: Work, checkpointing: bool) -> Any:
-    shape = work.shape
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.intermediate,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        vocab_size=shape.vocabulary,
-        tie_word_embeddings=shape.tied,
-        max_position_embeddings=work.length,
-    )
+    config = work.shape.config(work.length)
     torch.manual_seed(0)
     with work.device.torch_device:
         model = AutoModelForCausalLM.from_config(config, dtype=work.dtype, attn_implementation="sdpa")

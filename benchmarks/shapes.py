@@ -1,6 +1,9 @@
 """The sizes of well-known models, for benchmarks that need no download."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from transformers import LlamaConfig
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,20 @@ class Shape:
     head_dim: int
     vocabulary: int
     tied: bool
+
+    def config(self, context: int, **more: Any) -> LlamaConfig:
+        return LlamaConfig(
+            num_hidden_layers=self.layers,
+            hidden_size=self.hidden,
+            intermediate_size=self.intermediate,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            vocab_size=self.vocabulary,
+            tie_word_embeddings=self.tied,
+            max_position_embeddings=context,
+            **more,
+        )
 
 
 SHAPES = {

@@ -84,4 +84,6 @@ def test_a_slight_saving_is_not_taken():
 
 def test_a_chain_of_a_thousand_forks_needs_no_deep_recursion():
     rows = [Example("", row := [1] * length + [2, 3], row) for length in range(1200)]
-    assert len(StepRows(rows, SHARING).groups(Budget(2000))) > 1
+    for budget in (Budget(2000), Budget(1, held=2000)):
+        groups = StepRows(rows, SHARING).groups(budget)
+        assert sum(len(group.rows) for group in every_group(groups) if not group.continuations) == len(rows)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
@@ -81,6 +82,25 @@ def test_an_apple_gpu_never_multiplies_into_part_of_a_tensor(monkeypatch):
     for out in (room[5:], room[:6, :4].T):
         expected = out + a @ b
         torch.testing.assert_close(multiply(out, a, b, out), expected)
+
+
+@pytest.mark.parametrize("store", [torch.Tensor.bfloat16, nf4_quantize], ids=["bf16", "nf4"])
+def test_a_subclass_of_tensor_gets_the_same_product(store):
+    class Marked(torch.Tensor):
+        pass
+
+    make = Samples(CPU, torch.float32)
+    a, b = make.normal(20, 30), transposed(store(make.normal(40, 30)))
+    plain, marked = (multiply(torch.empty(20, 40), x, b) for x in (a, a.as_subclass(Marked)))
+    assert relative_error(marked, plain) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "fx"])
+def test_a_tracer_sees_the_matmul(trace):
+    a, other, b = Samples(CPU, torch.float32).normal(3, 20, 20)
+    traced = trace(lambda x: multiply(torch.empty_like(x), x, b), a)
+    assert relative_error(traced(other), other @ b) < 1e-6
 
 
 def test_a_weight_that_changes_is_read_anew():

@@ -71,7 +71,8 @@ def check_trees(ours, theirs, seeds, settings):
 
 
 @pytest.mark.parametrize("config", [{}, WINDOW], ids=["llama", "sliding window"])
-def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, config):
+def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypatch, config):
+    monkeypatch.setattr("anytune.hardware.offload.PIECE_BYTES", 1000)
     ours, theirs = pair(recipe, model_folder(**config), tmp_path)
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head") as own_calls:
         seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, BUDGETS)))

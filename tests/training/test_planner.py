@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import LlamaConfig
 
 import anytune
 from anytune.data.encoder import Example
@@ -31,18 +30,7 @@ def configs(tmp_path_factory):
     """Folders that hold a config and nothing else."""
     folders = {}
     for name, shape in SHAPES.items():
-        config = LlamaConfig(
-            vocab_size=shape.vocabulary,
-            hidden_size=shape.hidden,
-            intermediate_size=shape.intermediate,
-            num_hidden_layers=shape.layers,
-            num_attention_heads=shape.heads,
-            num_key_value_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            tie_word_embeddings=shape.tied,
-            max_position_embeddings=131_072,
-            dtype="bfloat16",
-        )
+        config = shape.config(131_072, dtype="bfloat16")
         config.save_pretrained(folders.setdefault(name, tmp_path_factory.mktemp("config")))
     return folders
 
@@ -73,7 +61,7 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
 
 
 @pytest.mark.parametrize(
-    ("shape", "profile", "slack"), [("smollm2-135m", "cpu-avx2", 1.1), ("llama3-8b", "h100", 1.05)]
+    ("shape", "profile", "slack"), [("smollm2-135m", "cpu-avx2", 1.1), ("llama3-8b", "mi355x", 1.05)]
 )
 def test_with_memory_to_spare_it_takes_the_smallest_budget_near_full_speed(configs, shape, profile, slack):
     planner = planner_for(configs[shape], profile, rows_of(300, count=64), batch_size=64)

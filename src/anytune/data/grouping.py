@@ -15,6 +15,8 @@ from anytune.data.encoder import IGNORED, Example
 _LEAST_FILL = 0.7
 # A step that would save less of its tokens than this shares nothing, since gathering keys has a cost too.
 _LEAST_SAVING = 0.05
+# Prefixes held inside one another. Each level is a recursion, and keeps its own copy of the keys before it.
+_MOST_LEVELS = 16
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class StepRows:
                 groups.append([row])
         return [Group(rows, [0] * len(rows), list(map(len, rows))) for rows in groups]
 
-    def _flat_groups(self, subtree: range, start: int, budget: Budget) -> list[Group]:
+    def _flat_groups(self, subtree: range, start: int, budget: Budget, level: int = 0) -> list[Group]:
         """For rows whose first `start` tokens are held."""
         trunks, waiting = [], [subtree]
         loose: set[int] = set()
@@ -124,16 +126,16 @@ class StepRows:
             trunk = min(fork, budget.held) - start
             # Unless it is held, the trunk is computed again in each further micro-batch.
             repeats = min(math.ceil((size - trunk) / max(budget.tokens - trunk, 1)), len(rows)) - 1
-            if trunk > 0 and trunk * repeats > budget.pass_cost:
-                trunks.append(self._trunk(rows, start, start + trunk, budget))
+            if trunk > 0 and trunk * repeats > budget.pass_cost and level < _MOST_LEVELS:
+                trunks.append(self._trunk(rows, start, start + trunk, budget, level))
             else:
                 waiting += itertools.starmap(range, itertools.pairwise([rows.start, *cuts, rows.stop]))
         return trunks + self._first_fit(subtree, loose, start, budget.tokens)
 
-    def _trunk(self, rows: range, start: int, end: int, budget: Budget) -> Group:
+    def _trunk(self, rows: range, start: int, end: int, budget: Budget, level: int) -> Group:
         longer = range(next(index for index in rows if self._ends[index] > end), rows.stop)
         starts = [start] + [end] * (len(rows) - 1)
-        continuations = tuple(self._flat_groups(longer, end, budget))
+        continuations = tuple(self._flat_groups(longer, end, budget, level + 1))
         return Group(self._rows[rows.start : rows.stop], starts, [end] * len(rows), continuations)
 
     def _first_fit(self, subtree: range, loose: set[int], start: int, most: int) -> list[Group]:

@@ -137,13 +137,6 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in the host's memory. It is made in the device's queue, so it is only for `send` to read."""
-    pinned = describe(tensor.device).has_own_memory
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
-    return copy.copy_(tensor.detach(), non_blocking=pinned)
-
-
 def random_state(device: torch.device) -> torch.Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 

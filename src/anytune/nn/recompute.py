@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from anytune.hardware.device import send, to_host
+from anytune.hardware.offload import Offloaded
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,6 @@ class Recompute:
 
 def recomputed(run: Callable[[Tensor, bool], Tensor], x: Tensor, offload: bool) -> Tensor:
     """`run(x, is_replay)`, keeping only `x`. A replay's output is not read, so it may stop short of computing it."""
-    calls, device = itertools.count(), x.device
-    with (
-        torch.autograd.graph.saved_tensors_hooks(to_host, lambda kept: send(kept, device)) if offload else nullcontext()
-    ):
+    calls = itertools.count()
+    with torch.autograd.graph.saved_tensors_hooks(Offloaded, Offloaded.restored) if offload else nullcontext():
         return checkpoint(lambda x: run(x, next(calls) > 0), x, use_reentrant=False)

@@ -38,10 +38,21 @@ def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alph
         return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
     if out.is_cpu:
         is_small = a.shape[0] < _LEAST_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
-        if not is_small and type(a) is Tensor and reads_as_stored(b, out.dtype):
+        if not is_small and not _is_watched(a) and reads_as_stored(b, out.dtype):
             return _multiply_in_c(out, a, b, onto, alpha)
-    assert isinstance(b, Tensor)
-    return torch.addmm(out if onto is None else onto, a, b, beta=int(onto is not None), alpha=alpha, out=out)
+    dense = _dense(b, out.dtype)
+    return torch.addmm(out if onto is None else onto, a, dense, beta=int(onto is not None), alpha=alpha, out=out)
+
+
+def _is_watched(a: Tensor) -> bool:
+    """By a tracer, a dispatch mode or a subclass, none of which would see a call of C."""
+    return type(a) not in _PLAIN or torch._C._is_tracing() or bool(torch._C._len_torch_dispatch_stack())
+
+
+def _dense(b: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(b, Transposed):
+        return _dense(b.weight, dtype).T
+    return b.to(dtype) if isinstance(b, Tensor) else b.decode_into(b.packed.new_empty(b.shape, dtype=dtype))
 
 
 def _needs_own_output(out: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from anytune.hardware.device import Device
+from anytune.hardware.offload import PIECE_BYTES
 from anytune.models.families import layer_shape, mlp_fits
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
@@ -114,8 +115,8 @@ class Footprint:
         return int(kept + max(in_layer, self._head(load)))
 
     def offloaded_bytes(self, load: Load, recompute: Recompute) -> int:
-        """Pinned memory comes in powers of two."""
-        return recompute.offload * recompute.layers << (load.live * self.hidden * self.size - 1).bit_length()
+        pieces = -(-load.live * self.hidden * self.size // PIECE_BYTES)
+        return recompute.offload * recompute.layers * pieces * PIECE_BYTES
 
     def slowdown(self, recompute: Recompute, row_length: float) -> float:
         """A step's arithmetic with this recomputation, over that without."""

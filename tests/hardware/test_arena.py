@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 
 from anytune.hardware import arena
@@ -29,3 +30,15 @@ def test_the_next_pass_gets_the_same_memory_and_a_tensor_outlives_its_arena():
         kept = empty(LIKE, (90, 90), torch.bfloat16).fill_(3)
     assert kept.data_ptr() == address and kept.sum(dtype=torch.float32) == 3 * 8100
     assert empty(LIKE, (100, 100)).untyped_storage().resizable()
+
+
+def test_with_few_addresses_left_it_takes_a_smaller_slab(monkeypatch):
+    def limited(file, size, mmap=arena.mmap.mmap, **options):
+        if size > 1 << 20:
+            raise OSError("Cannot allocate memory")
+        return mmap(file, size, **options)
+
+    monkeypatch.setattr(arena.mmap, "mmap", limited)
+    assert len(Arena().take(1 << 20)) == 1 << 20
+    with pytest.raises(MemoryError, match="2,097,152 bytes"):
+        Arena().take(2 << 20)

@@ -136,6 +136,35 @@ def test_recompute_none_is_kept_to_and_named_as_the_cause(configs, command):
     assert re.search("fits +no .*--recompute auto", command("plan", "--as", "rtx4090", **keys, recompute="none").out)
 
 
+def test_no_way_out_is_named_that_would_fail(configs, command, tmp_path):
+    def advice(profile, **keys):
+        outcome = command("plan", "--json", "--as", profile, model=configs["llama3-8b"], **keys)
+        return json.loads(outcome.out)["reasons"]["fits"].partition("It would fit with ")[2]
+
+    assert advice("t4", memory_limit="12GB", max_length=512) == "--quantize nf4."
+    assert advice("rtx4090", quantize="nf4", rank=1024) == "--rank 16."
+    tiny.tokenizer().save_pretrained(configs["llama3-8b"])
+    late, early = ({"prompt": "the ship " * count, "completion": "north"} for count in (1500, 3))
+    keys = {"quantize": "nf4", "recompute": "none", "max_length": 9000, "memory_limit": "12GB"}
+    assert "--max-length" not in advice("h100", data=tiny.write_jsonl(tmp_path / "late.jsonl", [late]), **keys)
+    assert "leaves 1 row without" in advice(
+        "h100", data=tiny.write_jsonl(tmp_path / "two.jsonl", [late, early]), **keys
+    )
+
+
+def test_a_large_step_still_shares_when_memory_is_tight(configs):
+    planner = planner_for(configs["llama3-8b"], "rx6600", rows_of(25, 570, 128), quantize="nf4", rank=2, batch_size=128)
+    assert sum(group.tokens for group in planner._groups(planner.plan().budget)) < 0.2 * 128 * 595
+
+
+def test_own_layers_that_turn_out_too_large_for_a_requested_limit_are_refused(recipe, model_folder, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
+    monkeypatch.setattr(Network, "kept_bytes", lambda network, tokens: tokens << 30)
+    with pytest.raises(anytune.InputError, match="needs at least"):
+        anytune.train(**recipe | {"model": model_folder("qwen2")}, memory_limit="20GB")
+    assert not recipe["out"].exists()
+
+
 def test_a_limit_above_the_memory_is_reported(configs, command):
     outcome = command("plan", "--as", "t4", "--json", model=configs["tiny"], memory_limit="1TB")
     assert json.loads(outcome.out)["limit_bytes"] == 15 << 30 and "there is only 15.00 GiB" in outcome.err
@@ -143,7 +172,14 @@ def test_a_limit_above_the_memory_is_reported(configs, command):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("2GB", 2 * 10**9), ("1.5 GiB", 3 << 29), ("900mb", 9 * 10**8), (" 24G", 24 * 10**9), (3 << 30, 3 << 30)],
+    [
+        ("2GB", 2 * 10**9),
+        ("1.5 GiB", 3 << 29),
+        ("900mb", 9 * 10**8),
+        (" 24G", 24 * 10**9),
+        (3 << 30, 3 << 30),
+        (2e9, 2 * 10**9),
+    ],
 )
 def test_sizes(text, size):
     assert make_recipe(None, {"memory_limit": text}).memory_limit_bytes == size
@@ -177,7 +213,9 @@ def test_a_models_own_layers_are_recomputed_when_the_plan_says_so(recipe, model_
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen2", "mixtral"])
 def test_the_estimate_for_a_models_own_layers_covers_what_they_keep(recipe, model_folder, family):
-    ours = prepare(recipe, model=model_folder(family), data=[{"text": "the ship " * 120}], dropout=0.1)
+    ours = prepare(
+        recipe, model=model_folder(family, num_hidden_layers=8), data=[{"text": "the ship " * 120}], dropout=0.1
+    )
     planner, network = ours.stepper.workspace.planner, ours.stepper.network
     kept = network.kept_bytes(planner.demand.longest_row)
     assert kept < planner.plan().activation_bytes < 2 * kept
@@ -227,10 +265,11 @@ def test_when_no_plan_is_small_enough_the_run_stops_with_advice(recipe, monkeypa
 
 def test_a_peak_over_the_limit_is_reported_and_the_plan_shrinks(recipe, monkeypatch, capsys):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
-    peaks = iter([0])
-    monkeypatch.setattr(workspace, "peak_bytes", lambda device: next(peaks, 100 << 30))
+    monkeypatch.setattr(workspace, "peak_bytes", lambda device: 100 << 30)
     anytune.train(**recipe, memory_limit="99GiB")
-    assert capsys.readouterr().err.count("step 1 took 100.00 GiB, which is over memory_limit. The run goes on") == 1
+    assert (
+        capsys.readouterr().err.count("step 1 the peak was 100.00 GiB, which is over memory_limit. The run goes") == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def plan(
 ) -> None:
     """Show what train would do and predict its peak memory, loading no weights."""
     checked = make_recipe(recipe, overrides)
-    require(checked, "model")
+    require(checked, "model", *["data"] * bool(checked.eval_data or checked.eval_split))
     _check_one_device(profile, overrides)
     from anytune.cli.plan import show_plan
 

@@ -16,6 +16,7 @@ from anytune.recipe.schema import Recipe
 from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.training.inputs import Splits, max_length_for, read_splits
+from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for, starting_adapter
 from anytune.training.sizing import Sizing
@@ -41,7 +42,10 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         "model": plans.describe_model(source),
         "device": describe_device(device, recipe.device),
         "precision": Decision(dtype_name(precision.compute), precision.reason),
-        "weights": Decision(f"{stored}, {in_units(planner.footprint.weight_bytes)}"),
+        "weights": Decision(
+            f"{stored}, {in_units(planner.footprint.weight_bytes)}",
+            "experts, the embedding and the head are not quantised" * sizing.storage.nf4,
+        ),
         **_describe_paths(sizing),
         **plans.describe_adapter(skeleton, lora),
     }
@@ -51,7 +55,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
     plan |= plans.describe_memory(sizing, planner, memory)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
-    plan["fits"] = Decision("yes") if memory.fits else Decision("no", sizing.why_it_does_not_fit())
+    plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
         print(json.dumps(as_json(device, plan) | figures | {"longest_row": longest}))

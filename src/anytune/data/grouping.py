@@ -17,6 +17,8 @@ _LEAST_FILL = 0.7
 _LEAST_SAVING = 0.05
 # Prefixes held inside one another. Each level is a recursion, and keeps its own copy of the keys before it.
 _MOST_LEVELS = 16
+# Groups that still take rows, which keeps a huge step from taking quadratic time.
+_OPEN = 32
 
 
 @dataclass(frozen=True)
@@ -141,19 +143,18 @@ class StepRows:
     def _first_fit(self, subtree: range, loose: set[int], start: int, most: int) -> list[Group]:
         """Each loose row joins the group that it shares most with, among those that have room for it."""
         groups: list[Group] = []
-        sizes: list[int] = []
-        # What the next row shares with each group's last one.
-        shared: list[int] = []
+        # For the last few groups: their tokens, and what the next row shares with their last one.
+        sizes: dict[int, int] = {}
+        shared: dict[int, int] = {}
         for index in subtree:
-            shared = [min(length, self._shared[index]) for length in shared]
+            shared = {i: min(length, self._shared[index]) for i, length in shared.items() if len(groups) - i <= _OPEN}
             if index not in loose:
                 continue
             end = self._ends[index]
-            with_room = [i for i, size in enumerate(sizes) if size + end - shared[i] <= max(most, end - start)]
+            with_room = [i for i, length in shared.items() if sizes[i] + end - length <= max(most, end - start)]
             if (chosen := max(with_room, key=shared.__getitem__, default=len(groups))) == len(groups):
                 groups.append(Group([], [], []))
-                sizes.append(0)
-                shared.append(start)
+                sizes[chosen], shared[chosen] = 0, start
             groups[chosen].rows.append(self._rows[index])
             groups[chosen].starts.append(shared[chosen])
             groups[chosen].ends.append(end)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 # Pages take no memory until they are written.
-_SLAB_BYTES = 1 << 30
+_SLAB_BYTES = 512 << 20
 _LEAST_BYTES = 8 << 10
 _ALIGNMENT = 64
 # A slab's number, and a range of bytes in it.
@@ -41,7 +41,7 @@ class Arena:
             self._release(self._lent.pop(id(self._returned.popleft()))[1])
         index = next((i for i, (_, start, end) in enumerate(self._free) if end - start >= size), len(self._free))
         if index == len(self._free):
-            self._slabs.append(_slab(max(size, _SLAB_BYTES)))
+            self._slabs.append(_slab(max(size, _SLAB_BYTES), size))
             self._free.append((len(self._slabs) - 1, 0, len(self._slabs[-1])))
         slab, start, end = self._free[index]
         self._free[index : index + 1] = [(slab, start + size, end)] if start + size < end else []
@@ -60,10 +60,12 @@ class Arena:
         self._free[low:high] = [(slab, start, end)]
 
 
-def _slab(size: int) -> memoryview:
+def _slab(size: int, least: int) -> memoryview:
     try:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
+        if size > least:
+            return _slab(max(size // 4, least), least)
         raise MemoryError(f"no {size:,} bytes are left for activations") from error
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -40,6 +40,9 @@ class Room:
     unseen_bytes: int
     # Free in the host, for offloading.
     host_bytes: int
+    # The limit if none were requested.
+    most_bytes: int
+    earlier_peak_bytes: int = 0
 
     @property
     def usable_bytes(self) -> int:
@@ -58,12 +61,13 @@ def room_on(device: Device, requested: int | None) -> Room:
         limit, origin = resident + free_bytes(device) + unseen, "The free memory"
     else:
         limit, origin = device.memory_bytes, "Its memory"
-    is_requested = requested is not None and requested <= limit
+    most, is_requested = limit, requested is not None and requested <= limit
     if requested is not None and is_requested:
         limit, origin = requested, "memory_limit"
     taken = resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES
     # Nothing is known of a named device's host.
-    return Room(limit, is_requested, origin, taken, unseen, _free_in_host() if device.present else sys.maxsize)
+    host, earlier = (_free_in_host(), peak_bytes(device)) if device.present else (sys.maxsize, 0)
+    return Room(limit, is_requested, origin, taken, unseen, host, most, earlier)
 
 
 @contextmanager
@@ -115,6 +119,8 @@ def free_bytes(device: Device) -> int:
 def _free_in_host() -> int:
     """The machine's figure knows nothing of a container's or a cluster job's limit."""
     free = [psutil.virtual_memory().available]
+    if sys.platform == "linux" and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        free.append(addresses - psutil.Process().memory_info().vms)
     for folder, limit, used in _control_groups():
         with suppress(OSError, ValueError, KeyError):
             counts = dict(line.split() for line in (folder / "memory.stat").read_text("ascii").splitlines())

@@ -68,6 +68,16 @@ def new_lora(model: Any, names: Sequence[str], rank: int, alpha: float, seed: in
     return lora
 
 
+def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float) -> Lora:
+    """An adapter without values, for planning."""
+    lora = Lora()
+    for name in names:
+        out_features, in_features = features(model.get_submodule(name))
+        a, b = (torch.empty(shape, device="meta") for shape in ((rank, in_features), (out_features, rank)))
+        lora.modules[name] = LoraWeights(a, b, alpha)
+    return lora
+
+
 def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
     linears = find_linears(model)

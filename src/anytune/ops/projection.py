@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
+from anytune.ops.dropout import add_masked, draw_mask, masked
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
 from anytune.ops.matmul import multiply, transposed
@@ -79,9 +80,9 @@ class _Adapters:
 
     def forward(self, x: Tensor, y: Tensor | None) -> list[Tensor | None]:
         """Adds the update to `y`. Returns the dropout mask and the product with the As."""
-        kept = empty(x, x.shape, torch.bool).bernoulli_(1 - self.rate) if self.rate else None
+        kept = draw_mask(x, self.rate) if self.rate else None
         a, bs = self._cast(x)
-        low = multiply(empty(x, (len(x), len(a))), x if kept is None else x * kept, a.T)
+        low = multiply(empty(x, (len(x), len(a))), masked(x, kept), a.T)
         if y is not None:
             for part, b, columns, scale in zip(
                 low.split_with_sizes(self.ranks, 1), bs, self.columns, self.scales, strict=True
@@ -102,11 +103,11 @@ class _Adapters:
             multiply(part_grad, grad[:, columns], b, alpha=scale)
             # A wide result is the faster way round for this thin matmul.
             multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
-        multiply(a_grad, low_grad.T, x if kept is None else x * kept)
+        multiply(a_grad, low_grad.T, masked(x, kept))
         if x_grad is not None and kept is None:
             multiply(x_grad, low_grad, a, x_grad)
         elif x_grad is not None and kept is not None:
-            x_grad.addcmul_(multiply(empty(x, x.shape), low_grad, a), kept)
+            add_masked(x_grad, multiply(empty(x, x.shape), low_grad, a), kept)
         if (restored := unscale.restore(flat, self.matrices[0].dtype)) is not flat:
             grads = self._views(restored)
         return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True)))

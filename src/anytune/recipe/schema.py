@@ -56,7 +56,7 @@ def _bytes_in(size: str) -> int:
 
 def _size(value: Any) -> str:
     # So large a number can only be bytes, and a small one could be any unit.
-    text = f"{value}B" if re.fullmatch(r"[1-9][0-9]{6,14}", str(value)) else str(value).strip()
+    text = f"{value}B" if re.fullmatch(r"[1-9][0-9]{6,14}(\.[0-9]*)?", str(value)) else str(value).strip()
     _bytes_in(text)
     return text
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -23,11 +24,12 @@ def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
     network.model.eval()
 
     def summed_loss() -> float:
-        sums = []
+        sums, budget = [], workspace.memory.budget
+        if not workspace.memory.recompute.layers:
+            # Any row's keys and values then take less than a step keeps of it.
+            budget = replace(budget, held=workspace.planner.demand.longest_row)
         for start in range(0, len(examples), ROWS_AT_A_TIME):
-            groups = StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(
-                workspace.memory.budget
-            )
+            groups = StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(budget)
             sums += [Passes(network).summed_loss([collate(group, workspace.device)]) for group in groups]
         return sum(torch.stack(sums).tolist())
 

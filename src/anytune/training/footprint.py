@@ -86,13 +86,14 @@ class Footprint:
             len(x.a) * self.size + bool(dropout) * mask * x.a.shape[1] for x in lora.modules.values()
         )
         self.adapter_kept //= self.layers
+        self.has_dropout = bool(dropout)
         experts = [x.shape for x in decoder.parameters() if x.ndim == 3 and min(x.shape[1:]) > 8]
         chosen = getattr(config, "num_experts_per_tok", None) or 2
         self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
 
     def fixed_bytes(self) -> int:
-        """What is there whatever the batch. On a CPU, saving takes another copy of the adapter."""
+        """Whatever the batch. A CPU also holds the adapter's start. Saving reuses the optimiser's room."""
         return self.weight_bytes + self.decoded_bytes + self.adapter_bytes * (5 if self.device.is_cpu else 4)
 
     def activation_bytes(self, load: Load, recompute: Recompute) -> int:
@@ -178,7 +179,8 @@ class Footprint:
 
     def _mlp_work(self, load: Load, recompute: Recompute) -> float:
         assert self.shape is not None
-        inner = self.shape.intermediate * (1 if self.paths.kernels else 2)
+        # Plain ops and dropout make temporaries of this width too.
+        inner = self.shape.intermediate * (2 if not self.paths.kernels else 1.4 if self.has_dropout else 1)
         if not self.fused_mlp:
             return self._mlp_kept(load, recompute) + load.running * (3 * inner + 2 * self.hidden) * self.size
         if recompute.mlps < self.layers:
@@ -200,9 +202,11 @@ class Footprint:
         expected = self.outputs * _OWN_VALUES * self.size + scores + self.adapter_kept
         each, pair = self.paths.measured
         layer = load.live * max(expected, (each + pair * load.longest_row) / self.layers)
-        if recompute.layers:
-            return load.live * self.layers * self.hidden * self.size + 1.5 * layer
-        return (self.layers + 0.5) * layer
+        # A CPU's heap reuses the room of their temporaries poorly.
+        work = (3 if self.device.is_cpu else 0.5) * layer
+        return work + (
+            load.live * self.layers * self.hidden * self.size + layer if recompute.layers else self.layers * layer
+        )
 
 
 def _product(shape: tuple[int, int]) -> int:

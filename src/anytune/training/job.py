@@ -19,7 +19,7 @@ from anytune.hardware.memory import explaining_lack_of_memory, kept_within, peak
 from anytune.hardware.precision import Precision, check_tf32, choose_precision, planned_arithmetic
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import load_model
-from anytune.models.lora import Lora, attach
+from anytune.models.lora import Lora, attach, new_lora
 from anytune.models.network import prepare_network
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource, find_model
@@ -38,6 +38,7 @@ from anytune.training.inputs import Splits, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.progress import StepProgress
+from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for, starting_adapter
 from anytune.training.sizing import Sizing
@@ -96,7 +97,9 @@ def check(recipe: Recipe) -> Job:
     sizing = sizing_for(recipe, source, skeleton, device, precision, start, splits)
     planner = sizing.planner()
     if not (memory := planner.plan()).fits:
-        raise InputError(sizing.why_it_does_not_fit())
+        raise InputError(why_it_does_not_fit(sizing, planner))
+    if stored is None:
+        start = new_lora(skeleton, list(start.modules), recipe.rank, recipe.alpha, recipe.seed)
     return Job(
         recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored, sizing, planner, memory
     )
@@ -120,6 +123,8 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
         if planner.footprint.paths == job.planner.footprint.paths and network.packing == "flat"
         else planner.plan()
     )
+    if not memory.fits and planner.room.is_requested:
+        raise InputError(why_it_does_not_fit(job.sizing, planner, network))
     if not memory.fits:
         notify(
             "the loaded model needs more memory than its config suggested, and may not fit. The smallest plan is tried."
@@ -147,6 +152,7 @@ def _run(job: Job) -> Run:
     history: list[dict[str, Any]] = []
 
     def save(status: str) -> None:
+        stepper.finish()
         if status != "failed":
             write_adapter(job.out, stepper.network.model, lora)
         measured = {"seconds": time.perf_counter() - started, "peak_bytes": peak_bytes(job.device)}

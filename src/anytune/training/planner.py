@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from anytune.data.grouping import Budget, Packing, StepRows, every_group
+from anytune.data.grouping import Budget, Group, Packing, StepRows, every_group
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room
 from anytune.nn.recompute import Recompute
@@ -25,7 +25,6 @@ class Demand:
     longest_row: int
     # The tokens of the largest step that there could be.
     largest_step: int
-    batch_size: int
     # Some steps, to estimate time from.
     samples: Sequence[StepRows]
 
@@ -50,6 +49,7 @@ class Planner:
     room: Room
     # The recipe's `recompute`.
     request: str = "auto"
+    _sampled: dict[Budget, list[Group]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def plan(self) -> MemoryPlan:
         """The best plan. If none fits, the smallest."""
@@ -62,11 +62,11 @@ class Planner:
             return smaller
         # This is worth a try even if it is predicted to need no less: the step may not have the longest row.
         last = self.smallest(self.demand.longest_row)
-        return None if (last.budget, last.recompute) == (failed.budget, failed.recompute) else last
+        return None if last.summary == failed.summary else last
 
     def smallest(self, row_length: int) -> MemoryPlan:
         """One row at a time, recomputing all that may be."""
-        alone = replace(self, demand=replace(self.demand, longest_row=row_length))
+        alone = replace(self, demand=replace(self.demand, longest_row=row_length, samples=()))
         # The host may have no room for offloading.
         plans = [alone._plan(Budget(1), recompute) for recompute in self._levels()[:-3:-1]]
         return min(plans, key=lambda plan: (not plan.fits, plan.peak_bytes))
@@ -102,13 +102,19 @@ class Planner:
         levels.append(replace(levels[-1], tile=tile // 4))
         return levels + [replace(levels[-1], offload=True)] * self.device.has_own_memory
 
+    def _groups(self, budget: Budget) -> list[Group]:
+        """The micro-batches of the sampled steps."""
+        if budget not in self._sampled:
+            self._sampled[budget] = [x for step in self.demand.samples for x in every_group(step.groups(budget))]
+        return self._sampled[budget]
+
     def _budgets(self) -> Iterator[tuple[Budget, float]]:
         """Each that is worth a thought, with its time in tokens."""
         samples = self.demand.samples
         for held in {0, max(step.longest_shared for step in samples)}:
             for tokens in _BUDGETS:
                 budget = Budget(tokens, held, self._pass_cost)
-                groups = [group for step in samples for group in every_group(step.groups(budget))]
+                groups = self._groups(budget)
                 if self.demand.packing.kind == "flat":
                     computed = sum(group.tokens for group in groups)
                 else:
@@ -133,8 +139,9 @@ class Planner:
         demand = self.demand
         tokens = min(budget.tokens, demand.largest_step) if demand.packing.kind != "single" else 0
         running, live = max(demand.longest_row, tokens), max(demand.longest_row, budget.held + tokens)
-        shared = max(step.longest_shared for step in demand.samples) if budget.tokens > 1 else 0
-        gathered = running + min(demand.batch_size, tokens) * shared if shared else 0
+        # A micro-batch of one row, or of a prefix alone, gathers nothing.
+        sharing = [x for x in self._groups(budget) if any(x.starts[1:]) and not x.continuations and budget.tokens > 1]
+        gathered = max((sum(group.ends) for group in sharing), default=0)
         return Load(demand.longest_row, running, live, budget.held, gathered)
 
     def _plan(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
@@ -143,7 +150,7 @@ class Planner:
         training, loading = footprint.fixed_bytes() + activations, footprint.weight_bytes + footprint.loading_bytes
         peak, offloaded = self.room.taken_bytes + max(training, loading), footprint.offloaded_bytes(load, recompute)
         fits = peak <= self.room.usable_bytes and offloaded <= self.room.host_bytes
-        alone = budget.tokens == 1 or self.demand.packing.kind == "single" or self.demand.batch_size == 1
+        alone = budget.tokens == 1 or all(len(group.rows) == 1 for group in self._groups(budget))
         size = "a row" if alone else f"{budget.tokens:,} tokens"
         summary = f"{size} at a time, recomputing {recompute.describe(footprint.layers)}"
         return MemoryPlan(budget, recompute, summary, activations, peak, offloaded, fits)

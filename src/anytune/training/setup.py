@@ -9,7 +9,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.memory import room_on
 from anytune.hardware.precision import Precision
 from anytune.models.loading import choose_storage
-from anytune.models.lora import Lora, check_fit, new_lora, resolve_targets
+from anytune.models.lora import Lora, check_fit, lora_shapes, resolve_targets
 from anytune.models.source import ModelSource
 from anytune.notices import in_units, notify
 from anytune.recipe.schema import Recipe
@@ -25,10 +25,10 @@ from anytune.training.sizing import Sizing, reads_stored_weights
 
 
 def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, StoredAdapter | None]:
-    """Also the recipe, with what a stored adapter decides."""
+    """A new one has no values yet. Also the recipe, with what a stored adapter decides."""
     if recipe.init_adapter is None:
         names = resolve_targets(skeleton, recipe.targets)
-        return recipe, new_lora(skeleton, names, recipe.rank, recipe.alpha, recipe.seed), None
+        return recipe, lora_shapes(skeleton, names, recipe.rank, recipe.alpha), None
     folder = Path(recipe.init_adapter).expanduser()
     refuse_other_weights(folder)
     stored = read_adapter(folder)
@@ -65,6 +65,7 @@ def sizing_for(
         share_prefix=recipe.share_prefix,
         recompute=recipe.recompute,
         reference=reference,
+        rank=recipe.rank if recipe.init_adapter is None else None,
     )
     if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):
         raise InputError(

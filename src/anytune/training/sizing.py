@@ -1,4 +1,4 @@
-"""Sets up the planner for a model and its rows, before any weights load, and refuses what cannot fit."""
+"""Sets up the planner for a model and its rows, before any weights load."""
 
 import heapq
 import itertools
@@ -17,7 +17,6 @@ from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.network import Network
 from anytune.models.rotary import depends_on_length
-from anytune.notices import in_units
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.training.footprint import Footprint, Paths
@@ -49,6 +48,8 @@ class Sizing:
     share_prefix: bool = True
     recompute: str = "auto"
     reference: bool = False
+    # None where a stored adapter decides it.
+    rank: int | None = None
 
     @property
     def is_fused(self) -> bool:
@@ -98,31 +99,7 @@ class Sizing:
         steps = itertools.islice(step_rows(count, size, per_epoch, self.seed), 0, per_epoch, per_epoch // wanted)
         samples = [StepRows([self.rows[index] for index in step[:_SAMPLE_ROWS]], packing) for step in steps]
         lengths = heapq.nlargest(size, map(len, self.rows))
-        return Demand(
-            packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], size, samples
-        )
-
-    def why_it_does_not_fit(self) -> str:
-        """With what would fit."""
-        planner, room = self.planner(), self.room
-        ways = []
-        if self.recompute == "none" and replace(self, recompute="auto").planner().plan().fits:
-            ways.append("--recompute auto")
-        quantized = replace(self, storage=replace(self.storage, nf4=True)).planner()
-        if not self.storage.nf4 and quantized.plan().fits:
-            ways.append("--quantize nf4")
-        if (length := _round_down(planner.longest_row_that_fits())) >= 16:
-            ways.append(f"--max-length {length}")
-        elif not ways and (length := _round_down(quantized.longest_row_that_fits())) >= 16:
-            ways.append(f"--quantize nf4 --max-length {length}")
-        needed = planner.plan().peak_bytes
-        if room.is_requested:
-            ways.append(f"--memory-limit {-(-int(room.limit_for(needed) * 1.02) >> 20)}MiB")
-        advice = f"It would fit with {' or '.join(ways)}." if ways else "It needs a smaller model, or more memory."
-        return (
-            f"With rows of up to {self.longest_row:,} tokens, training needs at least {in_units(needed)} on "
-            f"{self.device.name}, and a margin beside. {room.origin} is {in_units(room.limit_bytes)}. {advice}"
-        )
+        return Demand(packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], samples)
 
 
 def _measure(network: Network, tokens: int) -> tuple[float, float]:
@@ -132,9 +109,3 @@ def _measure(network: Network, tokens: int) -> tuple[float, float]:
     short, middle, long = (network.kept_bytes(tokens * times) for times in (1, 2, 3))
     pair = max(long - 2 * middle + short, 0) / (2 * tokens**2)
     return (long - short) / (2 * tokens) - 4 * pair * tokens, pair
-
-
-def _round_down(length: int) -> int:
-    """To a round figure that still fits if free memory changes a little."""
-    step = 1 << max(length.bit_length() - 5, 0)
-    return int(length * 0.98) // step * step

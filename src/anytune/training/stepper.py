@@ -92,6 +92,12 @@ class Stepper:
         self._grow_scale()
         return StepResult(loss_sum / targets, grad_norm)
 
+    def finish(self) -> None:
+        """Free all that only steps need, which leaves room for saving."""
+        self.optimizer.zero_grad()
+        self.optimizer.state.clear()
+        self.workspace.free()
+
     def _batches(self, examples: Sequence[Example]) -> list[FlatBatch]:
         rows, budget = list(examples), self.workspace.memory.budget
         if self._laid_out is None or self._laid_out[:2] != (rows, budget):

@@ -19,12 +19,11 @@ class Workspace:
     def __init__(self, network: Network, planner: Planner, memory: MemoryPlan) -> None:
         self.network, self.planner, self.memory = network, planner, memory
         self.packing, self.device = planner.demand.packing, planner.device.torch_device
-        self._arena, self._buffers = Arena(), DecodeBuffers()
-        return_freed_memory()
+        self.free()
         if network.packing != "flat":
             # A model's own layers take their memory from malloc.
             reuse_freed_memory(planner.device)
-        self._peak = peak_bytes(planner.device)
+        self._peak = planner.room.earlier_peak_bytes
 
     def run(self, what: str, work: Callable[[], R]) -> R:
         """`work` reads `memory` each time that it starts, and must be safe to start again."""
@@ -53,11 +52,16 @@ class Workspace:
             self._peak = peak_bytes(self.planner.device)
         if self._peak > max(before, room.limit_bytes):
             remedy = f"The run goes on with {self.memory.summary}" if self.shrink() else "There is no smaller plan"
-            notify(f"{what} took {in_units(self._peak)}, which is over memory_limit. {remedy}.")
+            notify(f"by the end of {what} the peak was {in_units(self._peak)}, which is over memory_limit. {remedy}.")
 
     def shrink(self) -> bool:
         """Take a plan that needs much less, if there is one."""
         if (smaller := self.planner.smaller_than(self.memory)) is None:
             return False
-        self.memory, self._arena, self._buffers = smaller, Arena(), DecodeBuffers()
+        self.memory = smaller
+        self.free()
         return True
+
+    def free(self) -> None:
+        self._arena, self._buffers = Arena(), DecodeBuffers()
+        return_freed_memory()

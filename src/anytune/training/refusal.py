@@ -1,0 +1,51 @@
+"""Says why a run does not fit, and which flags would make it fit. Each is tried in the planner before it is named."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from anytune.data.encoder import IGNORED
+from anytune.models.lora import lora_shapes
+from anytune.models.network import Network
+from anytune.notices import count, in_units
+from anytune.training.planner import Planner
+from anytune.training.sizing import Sizing
+
+_USUAL_RANK = 16
+# Free memory and the process's own size differ a little from one start to the next.
+_LEEWAY = 0.02
+
+
+def why_it_does_not_fit(sizing: Sizing, planner: Planner, network: Network | None = None) -> str:
+    room, needed = planner.room, planner.plan().peak_bytes
+    ways = list(_smaller_runs(sizing, planner, network))
+    if room.is_requested and (limit := int(room.limit_for(needed) * (1 + _LEEWAY))) < room.most_bytes:
+        ways.append(f"--memory-limit {limit >> 20}MiB")
+    advice = f"It would fit with {' or '.join(ways)}." if ways else "It needs a smaller model, or more memory."
+    return (
+        f"With rows of up to {sizing.longest_row:,} tokens, training needs at least {in_units(needed)} on "
+        f"{sizing.device.name}, and a margin beside. {room.origin} is {in_units(room.limit_bytes)}. {advice}"
+    )
+
+
+def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> Iterator[str]:
+    changes = {}
+    if sizing.recompute == "none":
+        changes["--recompute auto"] = replace(sizing, recompute="auto")
+    if not sizing.storage.nf4:
+        changes["--quantize nf4"] = replace(sizing, storage=replace(sizing.storage, nf4=True))
+    if sizing.rank is not None and sizing.rank > _USUAL_RANK:
+        lora = lora_shapes(sizing.skeleton, list(sizing.lora.modules), _USUAL_RANK, 1)
+        changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=lora)
+    planners = {flag: changed.planner(network) for flag, changed in changes.items()}
+    ways = [flag for flag, changed in planners.items() if changed.plan().fits]
+    ways += _shorter_rows(sizing, planner)
+    yield from ways or (f"{flag} {way}" for flag, changed in planners.items() for way in _shorter_rows(sizing, changed))
+
+
+def _shorter_rows(sizing: Sizing, planner: Planner) -> list[str]:
+    longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
+    length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
+    emptied = sum(all(label == IGNORED for label in row.labels[1:length]) for row in sizing.rows)
+    if length < 16 or emptied == len(sizing.rows):
+        return []
+    return [f"--max-length {length}" + f" (which leaves {count(emptied, 'row')} without a target)" * bool(emptied)]

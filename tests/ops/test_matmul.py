@@ -43,10 +43,15 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
         room = make.normal(m + 1, n + 20)
         before, out = room.clone(), room[:m, 2 : n + 2]
         onto = draw.choice([None, out, make.normal(n)])
-        expected = 0.5 * a.double() @ (exact.T if flipped else exact).double() + (0 if onto is None else onto)
+        rank = draw.choice([0, 1, 16, 64])
+        low, up = make.normal(m, rank + 2)[:, 2:], draw.choice([make.normal(rank, n), make.normal(n, rank).T])
+        expected = 0.5 * (a.double() @ (exact.T if flipped else exact).double() + 0.25 * low.double() @ up.double())
+        expected += 0 if onto is None else onto
         if onto is None:
             out.fill_(torch.nan)
-        matmul._multiply_in_c(out, a, transposed(stored) if flipped else stored, onto, 0.5)
+        matmul._multiply_in_c(
+            out, a, transposed(stored) if flipped else stored, onto, 0.5, (low, up, 0.25) if rank else None
+        )
         assert (out - expected).abs().max() <= 1e-5 * max(expected.abs().max(), k**0.5), (m, n, k)
         before[:m, 2 : n + 2] = out
         assert torch.equal(room, before)

@@ -26,6 +26,8 @@ class Transposed:
 
 
 Matrix = Tensor | NF4Weight | Transposed
+# An adapter's share of a product: `scale * low @ up`, as (low, up, scale). The rows of `low` are dense.
+Update = tuple[Tensor, Tensor, float]
 
 
 def transposed(matrix: Tensor | NF4Weight) -> Matrix:
@@ -36,12 +38,28 @@ def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alph
     """`out = onto + alpha * a @ b`. `onto` may be `out` or a bias. `b` has their dtype, unless `reads_as_stored`."""
     if _needs_own_output(out):
         return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
-    if out.is_cpu:
-        is_small = a.shape[0] < _LEAST_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
-        if not is_small and not _is_watched(a) and reads_as_stored(b, out.dtype):
-            return _multiply_in_c(out, a, b, onto, alpha)
+    if _takes_c(out, a, b):
+        return _multiply_in_c(out, a, b, onto, alpha)
     dense = _dense(b, out.dtype)
     return torch.addmm(out if onto is None else onto, a, dense, beta=int(onto is not None), alpha=alpha, out=out)
+
+
+def multiply_updated(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, update: Update | None) -> Tensor:
+    """`out = onto + a @ b + scale * low @ up`. Our kernel adds the update to sums that are still in registers."""
+    if update is None:
+        return multiply(out, a, b, onto)
+    low, up, scale = update
+    is_thin = 0 < up.shape[0] <= cpu.MOST_RANK and (low.stride(1) == 1 and low.shape == (a.shape[0], up.shape[0]))
+    if is_thin and up.shape[1] == out.shape[1] and a.shape[1] and _takes_c(out, a, b) and _takes_c(out, low, up):
+        return _multiply_in_c(out, a, b, onto, 1.0, update)
+    return multiply(out, low, up, multiply(out, a, b, onto), scale)
+
+
+def _takes_c(out: Tensor, a: Tensor, b: Matrix) -> bool:
+    if not out.is_cpu or _is_watched(a) or out.stride(1) != 1:
+        return False
+    is_small = a.shape[0] < _LEAST_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
+    return not is_small and reads_as_stored(b, out.dtype)
 
 
 def _is_watched(a: Tensor) -> bool:
@@ -70,7 +88,9 @@ def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:
     return isinstance(weight, NF4Weight) and weight.packed.is_cpu and _is_own(dtype)
 
 
-def _multiply_in_c(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha: float) -> Tensor:
+def _multiply_in_c(
+    out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha: float, update: Update | None = None
+) -> Tensor:
     (m, k), (depth, n) = a.shape, b.weight.shape[::-1] if isinstance(b, Transposed) else b.shape
     if k != depth or out.shape != (m, n) or a.dtype != out.dtype or not a.is_cpu:
         raise RuntimeError(f"shapes {(m, k)} and {(depth, n)} cannot be multiplied into {tuple(out.shape)}")
@@ -79,10 +99,10 @@ def _multiply_in_c(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha
     if not m * n * k:
         return out.zero_() if onto is None else out
     if isinstance(b, Tensor):
-        cpu.matmul(out, a, b, b.stride(1) != 1, alpha, onto is not None)
+        cpu.matmul(out, a, b, b.stride(1) != 1, alpha, onto is not None, update)
     else:
         weight = b.weight if isinstance(b, Transposed) else b
-        cpu.matmul(out, a, weight.kernel_arguments(), weight is not b, alpha, onto is not None)
+        cpu.matmul(out, a, weight.kernel_arguments(), weight is not b, alpha, onto is not None, update)
     return out
 
 
@@ -118,6 +138,8 @@ def _matches_torch(device: torch.device) -> bool:
         for b, whole in ((weight, exact), (transposed(weight), exact.T)):
             for a in (make.normal(23, len(whole)), make.normal(len(whole), 23).T):
                 for onto in (None, make.normal(whole.shape[1])):
-                    actual.append(_multiply_in_c(make.normal(23, whole.shape[1]), a, b, onto, 0.5))
-                    expected.append(0.5 * a @ whole + (0 if onto is None else onto))
+                    low, up = make.normal(23, 5), make.normal(5, whole.shape[1])
+                    update = low, up if onto is None else up.T.contiguous().T, 3.0
+                    actual.append(_multiply_in_c(make.normal(23, whole.shape[1]), a, b, onto, 0.5, update))
+                    expected.append(0.5 * (a @ whole + 3 * low @ up) + (0 if onto is None else onto))
     return agree(actual, expected, torch.float32)

@@ -17,7 +17,7 @@ from anytune.hardware.arena import empty
 from anytune.ops.dropout import add_masked, draw_mask, masked
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
-from anytune.ops.matmul import multiply, transposed
+from anytune.ops.matmul import Update, multiply, multiply_updated, reads_as_stored, transposed
 from anytune.ops.weights import DecodeBuffers, Matrices, Weight, matrices_of
 
 
@@ -78,22 +78,18 @@ class _Adapters:
         torch._foreach_copy_(views, self.matrices)
         return a, views[count:]
 
-    def forward(self, x: Tensor, y: Tensor | None) -> list[Tensor | None]:
-        """Adds the update to `y`. Returns the dropout mask and the product with the As."""
+    def forward(self, x: Tensor) -> tuple[list[Tensor | None], dict[int, Update]]:
+        """The dropout mask and the product with the As; and each adapter's update, by its first column."""
         kept = draw_mask(x, self.rate) if self.rate else None
         a, bs = self._cast(x)
-        low = multiply(empty(x, (len(x), len(a))), masked(x, kept), a.T)
-        if y is not None:
-            for part, b, columns, scale in zip(
-                low.split_with_sizes(self.ranks, 1), bs, self.columns, self.scales, strict=True
-            ):
-                multiply(out := y[:, columns], part, b.T, out, scale)
-        return [kept, low]
+        low = multiply(empty(x, (x.shape[0], a.shape[0])), masked(x, kept), a.T)
+        parts = zip(self.columns, low.split_with_sizes(self.ranks, 1), bs, self.scales, strict=True)
+        return [kept, low], {columns.start: (part, b.T, scale) for columns, part, b, scale in parts}
 
     def backward(
-        self, grad: Tensor, x: Tensor, kept: Tensor | None, low: Tensor, x_grad: Tensor | None, unscale: GradScale
-    ) -> list[Tensor]:
-        """The gradients of each A and B in turn. The adapters' share is added to `x_grad`."""
+        self, grad: Tensor, x: Tensor, kept: Tensor | None, low: Tensor, unscale: GradScale
+    ) -> tuple[list[Tensor], Update]:
+        """The gradients of each A and B in turn, and the adapters' share of the gradient of `x`, before its mask."""
         (a, bs), (flat, a_grad, grads), count = self._cast(x), self._new(x), len(self.adapters)
         low_grad = empty(low, low.shape)
         parts = zip(
@@ -104,13 +100,9 @@ class _Adapters:
             # A wide result is the faster way round for this thin matmul.
             multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
         multiply(a_grad, low_grad.T, masked(x, kept))
-        if x_grad is not None and kept is None:
-            multiply(x_grad, low_grad, a, x_grad)
-        elif x_grad is not None and kept is not None:
-            add_masked(x_grad, multiply(empty(x, x.shape), low_grad, a), kept)
         if (restored := unscale.restore(flat, self.matrices[0].dtype)) is not flat:
             grads = self._views(restored)
-        return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True)))
+        return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True))), (low_grad, a, 1.0)
 
 
 class Joined:
@@ -149,28 +141,43 @@ class Joined:
         parts = [x.new_zeros(width) if bias is None else bias.to(self.dtype) for bias, width in pairs]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _base_forward(self, x: Tensor, matrices: Matrices) -> Tensor:
-        y, bias, start = empty(x, (len(x), sum(self.widths))), self._bias(x), 0
+    def _output(self, x: Tensor, matrices: Matrices, updates: dict[int, Update]) -> Tensor:
+        y, bias, start = empty(x, (x.shape[0], sum(self.widths))), self._bias(x), 0
+        if updates and isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
+            # Our kernel folds in one update a call, and gains nothing from a joined weight.
+            matrices = joined.split_with_sizes(self.widths) if reads_as_stored(joined, self.dtype) else matrices
         for matrix in matrices:
             columns = slice(start, start := start + matrix.shape[0])
-            multiply(y[:, columns], x, transposed(matrix), None if bias is None else bias[columns])
+            update = updates.pop(columns.start, None) if len(matrices) == len(self.widths) else None
+            multiply_updated(y[:, columns], x, transposed(matrix), None if bias is None else bias[columns], update)
+        for start, (low, up, scale) in updates.items():
+            multiply(out := y[:, start : start + up.shape[1]], low, up, out, scale)
         return y
 
-    def _base_backward(self, grad: Tensor, matrices: Matrices) -> Tensor:
-        x_grad, onto = empty(grad, (len(grad), matrices[0].shape[1])), None
-        for part, matrix in zip(grad.split([matrix.shape[0] for matrix in matrices], dim=1), matrices, strict=True):
-            onto = multiply(x_grad, part, matrix, onto)
+    def _input_grad(self, grad: Tensor, matrices: Matrices, updates: list[tuple[Update, Tensor | None]]) -> Tensor:
+        """Each update comes with its dropout mask."""
+        x_grad, onto = empty(grad, (grad.shape[0], matrices[0].shape[1])), None
+        folded = updates.pop()[0] if updates and not self.has_dropout else None
+        for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
+            onto, folded = multiply_updated(x_grad, part, matrix, onto, folded), None
+        for (low_grad, a, _), kept in updates:
+            if kept is None:
+                multiply(x_grad, low_grad, a, x_grad)
+            else:
+                add_masked(x_grad, multiply(empty(x_grad, x_grad.shape), low_grad, a), kept)
         return x_grad
 
     def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
         self._input_dtype, x = x.dtype, x.to(self.dtype)
-        y = self._base_forward(x, matrices or self.matrices())
-        return y, [tensor for group in self._groups for tensor in group.forward(x, y)]
+        results = [group.forward(x) for group in self._groups]
+        updates = {start: update for _, of_group in results for start, update in of_group.items()}
+        y = self._output(x, matrices or self.matrices(), updates)
+        return y, [tensor for saved, _ in results for tensor in saved]
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
         """What an earlier `forward` gave for `backward`, without the output. It draws the same random numbers."""
-        return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype), None)]
+        return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
 
     def backward(
         self,
@@ -182,17 +189,20 @@ class Joined:
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradient of `x` if it is needed, and those of `parameters`, which alone need `x` itself."""
         grad = self.scale.narrow(grad, self.dtype)
-        x_grad = self._base_backward(grad, matrices or self.matrices()) if needs_input else None
         grads: list[Tensor] = []
+        updates = []
         if self.parameters:
             assert x is not None
             x = x.to(self.dtype)
             for group, kept, low in zip(self._groups, saved[0::2], saved[1::2], strict=True):
-                grads += group.backward(grad, x, kept, low, x_grad, self.scale)
+                of_group, update = group.backward(grad, x, kept, low, self.scale)
+                grads += of_group
+                updates.append((update, kept))
             for tensor, columns in self._trained:
                 part = grad[:, columns]
                 whole = part.T @ x if tensor.ndim == 2 else part.sum(0, dtype=torch.float32)
                 grads.append(self.scale.restore(whole, tensor.dtype))
+        x_grad = self._input_grad(grad, matrices or self.matrices(), updates) if needs_input else None
         # An input in the compute dtype lies inside the stretch, where gradients stay scaled.
         if x_grad is not None and self._input_dtype != self.dtype:
             x_grad = self.scale.restore(x_grad, self._input_dtype)

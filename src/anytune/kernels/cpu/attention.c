@@ -56,12 +56,21 @@ static void load_rows(float *to, const element *from, int64_t stride, int64_t to
     }
 }
 
-// to[d, QUERIES] = from[query, d] * factor, zero beyond the last query.
-static void load_transposed(float *to, const element *from, int64_t stride, int64_t queries, int64_t dim,
-                            float factor) {
-    if (queries < QUERIES) memset(to, 0, dim * QUERIES * sizeof(float));
-    for (int64_t query = 0; query < queries; query++)
-        for (int64_t d = 0; d < dim; d++) to[d * QUERIES + query] = widen(from[query * stride + d]) * factor;
+// to[column, row] = from[row, column]. Both sizes are multiples of 8.
+static void flip(float *to, const float *from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row += 8) {
+        const float *runs[8];
+        for (int i = 0; i < 8; i++) runs[i] = from + (row + i) * columns;
+        for (int64_t at = 0; at < columns; at += 8) transpose(to + at * rows + row, rows, runs, at);
+    }
+}
+
+// A tile both ways: rows[QUERIES, padded] and columns[padded, QUERIES], zero beyond the last query.
+static void load_tile(float *rows, float *columns, const element *from, int64_t stride, int64_t queries, int64_t dim,
+                      int64_t padded, float factor) {
+    load_rows(rows, from, stride, queries, dim, padded, factor);
+    memset(rows + queries * padded, 0, (QUERIES - queries) * padded * sizeof(float));
+    flip(columns, rows, QUERIES, padded);
 }
 
 // scores[key, QUERIES], with -inf where a query may not see the key. `lag` is first query - first key.
@@ -106,9 +115,9 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
                          element *out, int64_t out_stride, float *log_totals, walk seen, int64_t dim,
                          int64_t padded, int64_t window, float scale) {
     int64_t count = seen.end - seen.first;
-    float queries[dim * QUERIES], mixed[dim * QUERIES], scores[KEYS * QUERIES];
+    float rows[QUERIES * padded], queries[padded * QUERIES], mixed[padded * QUERIES], scores[KEYS * QUERIES];
     float largest[QUERIES], total[QUERIES], decay[QUERIES];
-    load_transposed(queries, q, q_stride, count, dim, scale);
+    load_tile(rows, queries, q, q_stride, count, dim, padded, scale);
     memset(mixed, 0, sizeof mixed);
     // A finite start keeps a tile that hides all its keys from a query from giving inf - inf.
     for (int i = 0; i < QUERIES; i++) largest[i] = -1e30f, total[i] = 0;
@@ -131,9 +140,10 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
             for (int i = 0; i < QUERIES; i++) mixed[d * QUERIES + i] *= decay[i];
         multiply(dim, key_count, values + at, 1, padded, scores, QUERIES, mixed, QUERIES, 1);
     }
+    flip(rows, mixed, padded, QUERIES);
     for (int64_t i = 0; i < count; i++) {
         float inverse_total = 1 / total[i];
-        for (int64_t d = 0; d < dim; d++) out[i * out_stride + d] = narrow(mixed[d * QUERIES + i] * inverse_total);
+        for (int64_t d = 0; d < dim; d++) out[i * out_stride + d] = narrow(rows[i * padded + d] * inverse_total);
         log_totals[i] = largest[i] + logf(total[i]);
     }
 }
@@ -144,13 +154,11 @@ static void backward_tile(const element *q, int64_t q_stride, const float *keys,
                           element *q_grad, float *key_grads, float *value_grads, walk seen, int64_t dim,
                           int64_t padded, int64_t window, float scale) {
     int64_t count = seen.end - seen.first;
-    float queries[dim * QUERIES], grads[dim * QUERIES], query_grads[dim * QUERIES];
+    float queries[padded * QUERIES], grads[padded * QUERIES], query_grads[padded * QUERIES];
     float query_rows[QUERIES * padded], grad_rows[QUERIES * padded];
     float weights[KEYS * QUERIES], score_grads[KEYS * QUERIES], log_total[QUERIES] = {0}, mean[QUERIES] = {0};
-    load_transposed(queries, q, q_stride, count, dim, scale);
-    load_transposed(grads, grad, out_stride, count, dim, 1);
-    load_rows(query_rows, q, q_stride, count, dim, padded, scale);
-    load_rows(grad_rows, grad, out_stride, count, dim, padded, 1);
+    load_tile(query_rows, queries, q, q_stride, count, dim, padded, scale);
+    load_tile(grad_rows, grads, grad, out_stride, count, dim, padded, 1);
     memset(query_grads, 0, sizeof query_grads);
     for (int64_t i = 0; i < count; i++) {
         float sum = 0;
@@ -176,8 +184,9 @@ static void backward_tile(const element *q, int64_t q_stride, const float *keys,
             multiply(key_count, count, score_grads, QUERIES, 1, query_rows + d, padded, key_grads + at + d, padded, 1);
         }
     }
+    flip(query_rows, query_grads, padded, QUERIES);
     for (int64_t i = 0; i < count; i++)
-        for (int64_t d = 0; d < dim; d++) q_grad[i * out_stride + d] = narrow(query_grads[d * QUERIES + i] * scale);
+        for (int64_t d = 0; d < dim; d++) q_grad[i * out_stride + d] = narrow(query_rows[i * padded + d] * scale);
 }
 
 // A row of this table is one tile: its first token, that token's position, its size, and its segment's first span.

@@ -1,4 +1,5 @@
-// out (+)= alpha * a @ b in fp32, where b may be stored as fp32, bf16 or NF4.
+// out (+)= alpha * (a @ b + scale * low @ up) in fp32, where b may be stored as fp32, bf16 or NF4. The second
+// product is an adapter's, and joins each sum while that is still in a register.
 //
 // A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
 // cache while every row of a passes by. So a weight is read once, in its stored form, and no fp32 or packed copy
@@ -17,6 +18,7 @@
 // A block of b takes about half of the second-level cache.
 #define BLOCK_DEPTH 576
 #define BLOCK_COLUMNS (LANES == 16 ? 192 : 96)
+#define MOST_RANK 64
 // Waking the other threads costs more than this many products.
 #define WORTH_THREADS 500000
 
@@ -64,36 +66,6 @@ static void pack_rows(float *block, const stored_matrix *b, int64_t k0, int64_t 
     }
 }
 
-// Eight floats, which a CPU with narrower vectors takes as two. These shuffles are one instruction each on x86.
-typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
-#endif
-#define LOW(a, b) SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13)
-#define HIGH(a, b) SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15)
-#define FIRST_HALVES(a, b) SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11)
-#define SECOND_HALVES(a, b) SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15)
-
-// to[p, i] = runs[i][at + p], for eight of each.
-INLINE void transpose(float *to, const float *const *runs, int64_t at) {
-    octet quads[2][4];
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; half++) {
-        octet r0 = *(const octet *)(runs[4 * half] + at), r1 = *(const octet *)(runs[4 * half + 1] + at);
-        octet r2 = *(const octet *)(runs[4 * half + 2] + at), r3 = *(const octet *)(runs[4 * half + 3] + at);
-        octet even_low = LOW(r0, r2), even_high = HIGH(r0, r2), odd_low = LOW(r1, r3), odd_high = HIGH(r1, r3);
-        quads[half][0] = LOW(even_low, odd_low), quads[half][1] = HIGH(even_low, odd_low);
-        quads[half][2] = LOW(even_high, odd_high), quads[half][3] = HIGH(even_high, odd_high);
-    }
-#pragma GCC unroll 4
-    for (int p = 0; p < 4; p++) {
-        *(octet *)(to + p * TILE_COLUMNS) = FIRST_HALVES(quads[0][p], quads[1][p]);
-        *(octet *)(to + (p + 4) * TILE_COLUMNS) = SECOND_HALVES(quads[0][p], quads[1][p]);
-    }
-}
-
 // The same block from b stored as [n, k].
 static void pack_columns(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0,
                          int64_t columns) {
@@ -107,15 +79,44 @@ static void pack_columns(float *block, const stored_matrix *b, int64_t k0, int64
         }
         float *to = block + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
         int64_t p = 0;
-        for (; p + 8 <= depth; p += 8) transpose(to + p * TILE_COLUMNS, runs, p);
+        for (; p + 8 <= depth; p += 8) transpose(to + p * TILE_COLUMNS, TILE_COLUMNS, runs, p);
         for (; p < depth; p++)
             for (int i = 0; i < 8; i++) to[p * TILE_COLUMNS + i] = runs[i][p];
     }
 }
 
-// One tile, summed in registers. `rows` and `vectors` are constants wherever it is inlined.
-INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride, const float *a, int64_t a_row,
-                          int64_t a_column, const float *panel, int64_t depth, float alpha, int accumulate) {
+// Rows of a left operand, and the packed block that they meet.
+typedef struct {
+    const float *a, *block;
+    int64_t row, column, depth;
+} product;
+
+INLINE product from_row(product whole, int64_t row) {
+    whole.a += row * whole.row;
+    return whole;
+}
+
+// `rows` and `vectors` are constants wherever these are inlined.
+INLINE void add_product(int rows, int vectors, vector sums[TILE_ROWS][TILE_VECTORS], product part, int64_t j) {
+    const float *panel = part.block + j / TILE_COLUMNS * TILE_COLUMNS * part.depth + j % TILE_COLUMNS;
+    // Unrolled, this loop runs out of registers.
+#pragma GCC unroll 1
+    for (int64_t p = 0; p < part.depth; p++) {
+        vector b[TILE_VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) b[v] = ((const vector *)(panel + p * TILE_COLUMNS))[v];
+#pragma GCC unroll 6
+        for (int i = 0; i < rows; i++) {
+            float factor = part.a[i * part.row + p * part.column];
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) sums[i][v] += factor * b[v];
+        }
+    }
+}
+
+// One tile, from column j of the blocks on, summed in registers.
+INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride, product base, product update,
+                          int64_t j, float alpha, int accumulate) {
     vector sums[TILE_ROWS][TILE_VECTORS];
 #pragma GCC unroll 6
     for (int i = 0; i < rows; i++)
@@ -124,19 +125,8 @@ INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride,
             __builtin_prefetch(out + i * out_stride + v * LANES, 1);
             sums[i][v] = (vector){0};
         }
-    // Unrolled, this loop runs out of registers.
-#pragma GCC unroll 1
-    for (int64_t p = 0; p < depth; p++) {
-        vector b[TILE_VECTORS];
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) b[v] = ((const vector *)(panel + p * TILE_COLUMNS))[v];
-#pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            float factor = a[i * a_row + p * a_column];
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) sums[i][v] += factor * b[v];
-        }
-    }
+    add_product(rows, vectors, sums, update, j);
+    add_product(rows, vectors, sums, base, j);
 #pragma GCC unroll 6
     for (int i = 0; i < rows; i++)
 #pragma GCC unroll 4
@@ -146,16 +136,15 @@ INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride,
         }
 }
 
-// Some rows of a against a whole block.
-INLINE void multiply_strip(int rows, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column,
-                           const float *block, int64_t depth, int64_t columns, float alpha, int accumulate) {
+// Some rows against whole blocks.
+INLINE void multiply_strip(int rows, float *out, int64_t out_stride, product base, product update, int64_t columns,
+                           float alpha, int accumulate) {
     int64_t j = 0;
     for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS)
-        multiply_tile(rows, TILE_VECTORS, out + j, out_stride, a, a_row, a_column, block + j * depth, depth, alpha,
-                      accumulate);
-    for (const float *panel = block + j * depth; j < columns; j += LANES, panel += LANES) {
+        multiply_tile(rows, TILE_VECTORS, out + j, out_stride, base, update, j, alpha, accumulate);
+    for (; j < columns; j += LANES) {
         float edge[TILE_ROWS * LANES];
-        multiply_tile(rows, 1, edge, LANES, a, a_row, a_column, panel, depth, alpha, 0);
+        multiply_tile(rows, 1, edge, LANES, base, update, j, alpha, 0);
         for (int i = 0; i < rows; i++)
             for (int64_t lane = 0; lane < MIN(LANES, columns - j); lane++) {
                 float *to = out + i * out_stride + j + lane;
@@ -164,50 +153,73 @@ INLINE void multiply_strip(int rows, float *out, int64_t out_stride, const float
     }
 }
 
-INLINE void multiply_block(float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column,
-                           int64_t rows, const float *block, int64_t depth, int64_t columns, float alpha,
-                           int accumulate) {
+INLINE void multiply_block(float *out, int64_t out_stride, product base, product update, int64_t rows,
+                           int64_t columns, float alpha, int accumulate) {
     int64_t i = 0;
-#define STRIPS(height)                                                                                  \
-    for (; i + height <= rows; i += height)                                                             \
-    multiply_strip(height, out + i * out_stride, out_stride, a + i * a_row, a_row, a_column, block, depth, \
-                   columns, alpha, accumulate)
+#define STRIPS(height)                                                                                       \
+    for (; i + height <= rows; i += height)                                                                  \
+    multiply_strip(height, out + i * out_stride, out_stride, from_row(base, i), from_row(update, i), columns, \
+                   alpha, accumulate)
     STRIPS(TILE_ROWS);
     STRIPS(4);
     STRIPS(1);
 }
 
-// a is [m, k] with any strides, and k is at least 1. b is stored as [k, n], or with `transposed` as [n, k].
+static float *own_room(void) {
+    static _Thread_local float room[(BLOCK_DEPTH + MOST_RANK) * BLOCK_COLUMNS] __attribute__((aligned(64)));
+    // Unless it is volatile, gcc looks the address up again inside each tile, and spills the sums to do so.
+    float *volatile address = room;
+    return address;
+}
+
+// The next panels to work on, counted through each of `down` ranges of rows; 0 when none is left. Tasks shrink
+// towards the end, so that threads finish together even on cores of different speeds.
+INLINE int64_t claim(int64_t *claimed, int64_t *first, int64_t panels, int64_t down, int64_t threads) {
+    int64_t count;
+    *first = __atomic_load_n(claimed, __ATOMIC_RELAXED);
+    do {
+        int64_t left = panels * down - *first, fair = down > 1 ? left : CEIL_DIV(left, threads);
+        count = MIN(MIN(fair, BLOCK_COLUMNS / TILE_COLUMNS), MIN(left, panels - *first % panels));
+    } while (!__atomic_compare_exchange_n(claimed, first, *first + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return count;
+}
+
+// a is [m, k] with any strides, and k is at least 1. b is stored as [k, n], or with `transposed` as [n, k]. So is
+// `up`, in fp32. `low` is [m, rank] with dense rows, and the rank may be 0.
 void matmul(int64_t threads, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column, int64_t m,
             int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed, int64_t kind, int64_t stride,
             const void *values, const float *codes, const uint8_t *scales, const float *scale_codes,
-            const float *group_scales, float offset) {
+            const float *group_scales, float offset, const float *low, int64_t low_row, int64_t rank, const float *up,
+            int64_t up_stride, int64_t up_transposed, float scale) {
     stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset}};
+    stored_matrix thin = {up, FP32, up_stride};
     if (m * n * k < WORTH_THREADS) threads = 1;
-    // A task is a range of columns. Rows are split only when there are too few columns to go round, since each
+    // A task is a range of panels. Rows are split only when there are too few columns to go round, since each
     // range of rows decodes b again.
     int64_t panels = CEIL_DIV(n, TILE_COLUMNS), strips = CEIL_DIV(m, TILE_ROWS);
-    int64_t across = CEIL_DIV(n, BLOCK_COLUMNS), down = 1;
-    if (n >= 48 * threads || m < n) across = MIN(CEIL_DIV(across, threads) * threads, panels);
-    if (across < threads) down = MIN(CEIL_DIV(threads, across), strips);
-    int64_t slices = CEIL_DIV(k, BLOCK_DEPTH), slice = CEIL_DIV(CEIL_DIV(k, slices), 16) * 16;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (int64_t task = 0; task < across * down; task++) {
-        static _Thread_local float block[BLOCK_DEPTH * BLOCK_COLUMNS] __attribute__((aligned(64)));
-        int64_t column = task % across, row = task / across;
-        int64_t n0 = panels * column / across * TILE_COLUMNS, m0 = strips * row / down * TILE_ROWS;
-        int64_t columns = MIN(panels * (column + 1) / across * TILE_COLUMNS, n) - n0;
-        int64_t rows = MIN(strips * (row + 1) / down * TILE_ROWS, m) - m0;
+    int64_t down = n >= 48 * threads || m < n ? 1 : MIN(CEIL_DIV(2 * threads, CEIL_DIV(n, BLOCK_COLUMNS)), strips);
+    int64_t slices = CEIL_DIV(k, BLOCK_DEPTH), slice = CEIL_DIV(CEIL_DIV(k, slices), 16) * 16, claimed = 0;
+#pragma omp parallel num_threads(threads)
+    for (int64_t first, count; (count = claim(&claimed, &first, panels, down, threads));) {
+        float *block = own_room(), *thin_block = block + BLOCK_DEPTH * BLOCK_COLUMNS;
+        int64_t n0 = first % panels * TILE_COLUMNS, columns = MIN(count * TILE_COLUMNS, n - n0);
+        int64_t m0 = strips * (first / panels) / down * TILE_ROWS;
+        int64_t rows = MIN(strips * (first / panels + 1) / down * TILE_ROWS, m) - m0;
+        if (rank) (up_transposed ? pack_columns : pack_rows)(thin_block, &thin, 0, rank, n0, columns);
+        for (int64_t i = 0; i < rank * CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; i++) thin_block[i] *= scale;
         for (int64_t k0 = 0; k0 < k; k0 += slice) {
             int64_t depth = MIN(slice, k - k0), adds = accumulate || k0;
             (transposed ? pack_columns : pack_rows)(block, &b, k0, depth, n0, columns);
             float *to = out + m0 * out_stride + n0;
             const float *from = a + m0 * a_row + k0 * a_column;
+            product update = {rank ? low + m0 * low_row : from, thin_block, low_row, 1, k0 ? 0 : rank};
             // The usual stride gets code of its own.
             if (a_column == 1)
-                multiply_block(to, out_stride, from, a_row, 1, rows, block, depth, columns, alpha, adds);
+                multiply_block(to, out_stride, (product){from, block, a_row, 1, depth}, update, rows, columns, alpha,
+                               adds);
             else
-                multiply_block(to, out_stride, from, a_row, a_column, rows, block, depth, columns, alpha, adds);
+                multiply_block(to, out_stride, (product){from, block, a_row, a_column, depth}, update, rows, columns,
+                               alpha, adds);
         }
     }
 }

@@ -1,5 +1,6 @@
-// The widest fp32 vector of this CPU. It may lie at any address.
+// The widest fp32 vector of this CPU. It may lie at any address. Also a fast transpose.
 #pragma once
+#include <stdint.h>
 
 #ifndef LANES
 #if defined(__AVX512F__)
@@ -16,3 +17,33 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+// Eight floats, which a CPU with narrower vectors takes as two. These shuffles are one instruction each on x86.
+typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
+#endif
+#define LOW(a, b) SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13)
+#define HIGH(a, b) SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15)
+#define FIRST_HALVES(a, b) SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11)
+#define SECOND_HALVES(a, b) SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15)
+
+// to[p * stride + i] = runs[i][at + p], for eight of each.
+INLINE void transpose(float *to, int64_t stride, const float *const *runs, int64_t at) {
+    octet quads[2][4];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+        octet r0 = *(const octet *)(runs[4 * half] + at), r1 = *(const octet *)(runs[4 * half + 1] + at);
+        octet r2 = *(const octet *)(runs[4 * half + 2] + at), r3 = *(const octet *)(runs[4 * half + 3] + at);
+        octet even_low = LOW(r0, r2), even_high = HIGH(r0, r2), odd_low = LOW(r1, r3), odd_high = HIGH(r1, r3);
+        quads[half][0] = LOW(even_low, odd_low), quads[half][1] = HIGH(even_low, odd_low);
+        quads[half][2] = LOW(even_high, odd_high), quads[half][3] = HIGH(even_high, odd_high);
+    }
+#pragma GCC unroll 4
+    for (int p = 0; p < 4; p++) {
+        *(octet *)(to + p * stride) = FIRST_HALVES(quads[0][p], quads[1][p]);
+        *(octet *)(to + (p + 4) * stride) = SECOND_HALVES(quads[0][p], quads[1][p]);
+    }
+}

@@ -70,6 +70,11 @@ def test_with_memory_to_spare_it_takes_the_smallest_budget_near_full_speed(confi
     assert plan.budget.tokens == min(near) < max(near) and not plan.recompute.mlps
 
 
+def test_a_cpu_gives_up_no_speed_to_hold_a_prefix_that_saves_little_memory(configs):
+    planner = planner_for(configs["smollm2-135m"], "cpu-avx2", rows_of(25, prefix=570))
+    assert len(planner._groups(planner.plan().budget)) == 1
+
+
 def test_it_would_rather_recompute_than_give_up_a_long_shared_prefix(configs):
     planner = planner_for(configs["llama3-8b"], "rtx4090", rows_of(1500, prefix=12_000), quantize="nf4")
     plan = planner.plan()

@@ -10,8 +10,10 @@ from anytune.hardware.memory import Room
 from anytune.nn.recompute import Recompute
 from anytune.training.footprint import Footprint, Load
 
-# The smallest budget that is this near the fastest is taken. On a CPU, the second 5% saves a third of the activations.
-_SLACK, _CPU_SLACK = 1.05, 1.10
+# The leanest plan that is this near the fastest is taken.
+_SLACK = 1.05
+# A CPU goes this far if activations then shrink to this share.
+_CPU_SLACK, _WORTH_MORE = 1.10, 0.75
 _BUDGETS = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
 # A retry must save this much, or it would only fail again.
 _RETRY_SHARE = 0.7
@@ -131,9 +133,10 @@ class Planner:
             plans = (self._plan(budget, recompute) for recompute in levels)
             if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
                 timed.append((tokens * self.footprint.slowdown(plan.recompute, self.demand.longest_row), plan))
-        slowest = min((time for time, _ in timed), default=0) * (_CPU_SLACK if self.device.is_cpu else _SLACK)
-        near = [(self._load(plan.budget).live, time, plan) for time, plan in timed if time <= slowest]
-        return min(near, key=lambda entry: entry[:2])[2] if near else None
+        if not timed:
+            return None
+        usual, lean = (_leanest(timed, slack) for slack in (_SLACK, _CPU_SLACK))
+        return lean if self.device.is_cpu and lean.activation_bytes <= _WORTH_MORE * usual.activation_bytes else usual
 
     def _load(self, budget: Budget) -> Load:
         demand = self.demand
@@ -154,3 +157,9 @@ class Planner:
         size = "a row" if alone else f"{budget.tokens:,} tokens"
         summary = f"{size} at a time, recomputing {recompute.describe(footprint.layers)}"
         return MemoryPlan(budget, recompute, summary, activations, peak, offloaded, fits)
+
+
+def _leanest(timed: list[tuple[float, MemoryPlan]], slack: float) -> MemoryPlan:
+    slowest = slack * min(time for time, _ in timed)
+    near = [(plan.activation_bytes, time, plan) for time, plan in timed if time <= slowest]
+    return min(near, key=lambda entry: entry[:2])[2]

@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import anytune
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.hardware.device import Device, wait_for
 from anytune.hardware.memory import is_out_of_memory, room_on
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anytune.data.encoder import IGNORED, Example
+from anytune.data.examples import IGNORED, Example
 from anytune.hardware.device import wait_for
 from anytune.models.linears import decoder_linears, features
 from anytune.ops.matmul import multiply, reads_as_stored

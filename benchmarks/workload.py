@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.hardware.precision import dtype_name
 from anytune.recipe.files import make_recipe
 from anytune.training import job

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.hardware.device import describe
 
 WORDS = ("the", "ship", "sails", "north", "and", "gulls", "follow", "over", "cold", "grey", "water", "at", "dawn")

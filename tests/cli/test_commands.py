@@ -6,7 +6,7 @@ import pytest
 
 import anytune
 from anytune.cli import demo
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from tests import oracle, tiny
 
 LESSONS = [{"prompt": "the ship", "completion": "sails north"}, {"prompt": "gulls", "completion": "at \x1b dawn"}]

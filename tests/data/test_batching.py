@@ -2,7 +2,7 @@ import itertools
 
 from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.data.dataset import fingerprint, hold_out
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 
 
 def example(*input_ids):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from anytune.data.collating import collate
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.data.grouping import Budget, Packing, StepRows, every_group
 from tests.tiny import random_tree
 

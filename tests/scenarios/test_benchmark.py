@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from anytune.data.encoder import IGNORED, Example
+from anytune.data.examples import IGNORED, Example
 from benchmarks import gpu, kernels, plot
 from benchmarks.limit import necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from anytune.cli.demo import _RECIPE
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from tests import oracle
 
 pytestmark = pytest.mark.slow

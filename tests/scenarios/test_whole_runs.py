@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import anytune
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from tests import oracle, tiny
 
 CASES = {

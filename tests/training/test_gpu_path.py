@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from anytune.data.encoder import IGNORED, Example
+from anytune.data.examples import IGNORED, Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import send
 from anytune.nn.recompute import Recompute

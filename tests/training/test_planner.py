@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anytune
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.data.grouping import Budget, every_group
 from anytune.hardware import memory
 from anytune.hardware.precision import choose_precision

@@ -8,7 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from anytune.data.encoder import IGNORED, Encoder, Example
+from anytune.data.encoder import Encoder
+from anytune.data.examples import IGNORED, Example
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import find_model
 from anytune.notices import count, printable
@@ -34,7 +35,9 @@ def show_data(recipe: Recipe, rows_shown: int, as_json: bool) -> None:
     lengths = sorted(map(len, splits.training))
     targets = sum(example.target_count for example in splits.training)
     print(f"--- Trained tokens are between [[ and ]].\n{count(len(lengths), 'row')} kept", end="")
-    print(f", {splits.rows_cut:,} of them cut; {splits.rows_dropped:,} dropped; {len(splits.held_out):,} held out")
+    print(
+        f", {splits.record['data']['rows_cut']:,} of them cut; {splits.record['data']['rows_dropped']:,} dropped; {len(splits.held_out):,} held out"
+    )
     print(f"{sum(lengths):,} tokens, {targets:,} of them trained ({targets / sum(lengths):.0%})")
     print(
         f"Tokens in a row: least {lengths[0]:,}, median {statistics.median_low(lengths):,}, "

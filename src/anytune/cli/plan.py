@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from anytune.data.encoder import Encoder, Example
+from anytune.data.examples import Example
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
@@ -15,7 +15,7 @@ from anytune.ops.inventory import kernel_uses
 from anytune.recipe.schema import Recipe
 from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
-from anytune.training.inputs import Splits, max_length_for, read_splits
+from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for, starting_adapter
@@ -29,7 +29,10 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
         skeleton = source.skeleton()
         recipe, lora, _ = starting_adapter(recipe, skeleton)
-        splits = read_splits(recipe, source, Encoder(source.tokenizer())) if recipe.data else _full_rows(recipe, source)
+        if recipe.data:
+            splits = read_splits(recipe, source, encoder_for(recipe, source.tokenizer()))
+        else:
+            splits = _full_rows(recipe, source)
     device = named or choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
@@ -68,7 +71,7 @@ def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
     length = max_length_for(recipe, source)
     # More rows than the largest micro-batch holds would change no choice.
     count = min(recipe.batch_size, (1 << 17) // length + 2)
-    return Splits([Example("", tokens := [index] * length, tokens) for index in range(count)], [], 0, 0)
+    return Splits([Example("", tokens := [index] * length, tokens) for index in range(count)])
 
 
 def _describe_paths(sizing: Sizing) -> Plan:

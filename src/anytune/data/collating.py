@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from anytune.data.encoder import IGNORED
+from anytune.data.examples import IGNORED
 from anytune.data.grouping import Group
 from anytune.hardware.device import send
 from anytune.ops.layout import FlatBatch, Layout

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anytune.data.conversations import Conversation, PlainText, interpret, unused_columns
-from anytune.data.encoder import Encoder, Example
+from anytune.data.encoder import Encoder
+from anytune.data.examples import Example
 from anytune.data.rows import read_rows
 from anytune.errors import InputError
 from anytune.notices import count, notify

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anytune.data.conversations import Conversation, Message, PlainText
+from anytune.data.examples import IGNORED, Example
 from anytune.data.tokenising import BatchTokenizer
 from anytune.errors import InputError, first_line
 from anytune.notices import notify
-
-IGNORED = -100
 
 DEFAULT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -26,23 +25,6 @@ DEFAULT_TEMPLATE = (
 _MARKER = "\ue000anytune\ue001"
 # Tokenised at a time: enough for the tokenizer's threads, whose records take about 50 bytes for each character.
 _BATCH_CHARACTERS = 1 << 17
-
-
-@dataclass(frozen=True)
-class Example:
-    origin: str
-    input_ids: list[int]
-    # Unshifted: a token's own id where it is trained, else IGNORED.
-    labels: list[int]
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    @property
-    def target_count(self) -> int:
-        """Nothing predicts the first token, so its label does not count."""
-        predicted = self.labels[1:]
-        return len(predicted) - predicted.count(IGNORED)
 
 
 @dataclass(frozen=True)

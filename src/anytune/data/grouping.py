@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from anytune.data.encoder import IGNORED, Example
+from anytune.data.examples import IGNORED, Example
 
 # A padded micro-batch ends rather than take a row shorter than this share of its longest.
 _LEAST_FILL = 0.7

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from anytune.data.collating import collate
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.data.grouping import StepRows
 from anytune.models.overflow import widen
 from anytune.training.passes import Passes

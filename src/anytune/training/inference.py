@@ -11,7 +11,8 @@ from transformers import GenerationConfig, TextStreamer
 
 from anytune.data.conversations import Conversation, Message
 from anytune.data.dataset import Dataset
-from anytune.data.encoder import Encoder, Example
+from anytune.data.encoder import Encoder
+from anytune.data.examples import Example
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision

@@ -1,9 +1,12 @@
 """Reads and checks everything that a job needs before any weights load."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
-from anytune.data.encoder import Encoder, Example
+from anytune.data.dataset import Dataset, build_dataset, count_shared, fingerprint, hold_out
+from anytune.data.encoder import Encoder
+from anytune.data.examples import Example, lengths_of
 from anytune.errors import InputError
 from anytune.models.rotary import rope_kinds
 from anytune.models.source import ModelSource
@@ -15,6 +18,10 @@ _DEFAULT_MAX_LENGTH = 2048
 
 def max_length_for(recipe: Recipe, source: ModelSource) -> int:
     return recipe.max_length or min(_DEFAULT_MAX_LENGTH, source.context_length or _DEFAULT_MAX_LENGTH)
+
+
+def encoder_for(recipe: Recipe, tokenizer: Any) -> Encoder:
+    return Encoder(tokenizer)
 
 
 def read_dataset(data: Data | None, recipe: Recipe, source: ModelSource, encoder: Encoder) -> Dataset:
@@ -29,7 +36,8 @@ def read_dataset(data: Data | None, recipe: Recipe, source: ModelSource, encoder
                 f"{example.origin}: {len(example):,} tokens, but the model's context is {context:,}. "
                 f"Pass --max-length {context}."
             )
-        if vocabulary and (highest := max(example.input_ids)) >= vocabulary:
+        highest = max(set(example.input_ids) - set(encoder.tokenizer.added_tokens_decoder), default=0)
+        if vocabulary and highest >= vocabulary:
             raise InputError(
                 f"{example.origin}: token {encoder.tokenizer.convert_ids_to_tokens(highest)!r} has id {highest}, "
                 f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
@@ -39,10 +47,16 @@ def read_dataset(data: Data | None, recipe: Recipe, source: ModelSource, encoder
 
 @dataclass(frozen=True)
 class Splits:
-    training: list[Example]
-    held_out: list[Example]
-    rows_cut: int
-    rows_dropped: int
+    training: Sequence[Example]
+    held_out: Sequence[Example] = ()
+    # The ids of the special and added tokens that the training rows use.
+    added_ids: frozenset[int] = frozenset()
+    # What run.json says about the data and its template.
+    record: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def longest_row(self) -> int:
+        return int(max(lengths_of(rows).max(initial=0) for rows in (self.training, self.held_out)))
 
 
 def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, in_full: bool = False) -> Splits:
@@ -55,4 +69,7 @@ def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, in_full: 
         dataset.report(in_full)
     if shared := count_shared(training, held_out):
         notify(f"the training data also has {count(shared, 'held-out row')}, so the held-out loss will flatter.")
-    return Splits(training, held_out, len(datasets[0].cut), len(datasets[0].dropped))
+    added = frozenset(encoder.tokenizer.added_tokens_decoder) & {x for row in training for x in row.input_ids}
+    data = {"fingerprint": fingerprint(training), "rows": len(training), "rows_held_out": len(held_out)}
+    data |= {"rows_cut": len(datasets[0].cut), "rows_dropped": len(datasets[0].dropped)}
+    return Splits(training, held_out, added, {"data": data})

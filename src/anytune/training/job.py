@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from anytune.data.dataset import fingerprint
-from anytune.data.encoder import Encoder
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device, own_random_state
@@ -34,7 +32,7 @@ from anytune.runs.folder import RunFolder, check_usable
 from anytune.runs.result import Run
 from anytune.training import plan as plans
 from anytune.training.decisions import Plan
-from anytune.training.inputs import Splits, max_length_for, read_splits
+from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.progress import StepProgress
@@ -86,7 +84,7 @@ def check(recipe: Recipe) -> Job:
     recipe, start, stored = starting_adapter(recipe, skeleton)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
     recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
-    splits = read_splits(recipe, source, Encoder(tokenizer))
+    splits = read_splits(recipe, source, encoder_for(recipe, tokenizer))
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
     # Last, since the first trials on a device take seconds.
@@ -189,13 +187,7 @@ def _details(job: Job, plan: Plan) -> dict[str, Any]:
     return {
         "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
         "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
-        "data": {
-            "fingerprint": fingerprint(job.splits.training),
-            "rows": len(job.splits.training),
-            "rows_held_out": len(job.splits.held_out),
-            "rows_cut": job.splits.rows_cut,
-            "rows_dropped": job.splits.rows_dropped,
-        },
+        **job.splits.record,
     }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from anytune.data.examples import lengths_of, targets_in
 from anytune.data.grouping import every_group
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, dtype_name
@@ -87,7 +88,7 @@ def describe_adapter(model: Any, lora: Lora) -> Plan:
 
 
 def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
-    tokens, targets = sum(map(len, splits.training)), sum(x.target_count for x in splits.training)
+    tokens, targets = int(lengths_of(splits.training).sum()), targets_in(splits.training)
     held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
     return {
         "data": Decision(f"{count(len(splits.training), 'row')}, {tokens:,} tokens, {targets:,} targets{held_out}"),

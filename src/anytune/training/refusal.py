@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anytune.data.encoder import IGNORED
+from anytune.data.examples import IGNORED
 from anytune.models.lora import lora_shapes
 from anytune.models.network import Network
 from anytune.notices import count, in_units

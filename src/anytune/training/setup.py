@@ -59,7 +59,7 @@ def sizing_for(
         lora,
         rows.training,
         recipe.batch_size,
-        longest_row=max(map(len, (*rows.training, *rows.held_out))),
+        longest_row=rows.longest_row,
         dropout=recipe.dropout,
         seed=recipe.seed if recipe.shuffle else None,
         share_prefix=recipe.share_prefix,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anytune.data.batching import step_rows, steps_per_epoch
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.data.grouping import Packing, StepRows
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room

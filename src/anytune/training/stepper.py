@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from anytune.data.collating import collate
-from anytune.data.encoder import Example
+from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import describe, seed_dropout
 from anytune.models.overflow import widen

@@ -1,7 +1,7 @@
 """What every reader yields, and what it is given."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +9,9 @@ from typing import Any, Protocol
 MOST_CHARACTERS = 32_000_000
 # A tool's schema is seldom ten levels deep.
 MOST_LEVELS = 100
+
+TOO_LONG = f"the row has more than {MOST_CHARACTERS:,} characters, which is the limit. Split it into shorter rows"
+TOO_DEEP = f"the row is nested more than {MOST_LEVELS} levels deep, which is the limit. Flatten it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,13 @@ class BadRow:
     reason: str
 
 
+Item = Row | Passage | BadRow
+
+
+class UnreadableRowError(Exception):
+    """Carries a BadRow's reason to the code that knows its origin. It never leaves the readers."""
+
+
 @dataclass(frozen=True)
 class Reading:
     # Takes each thing that a reader decided or passed over, as a sentence that can follow "Note: ".
@@ -78,3 +88,9 @@ class Source(Protocol):
 def plain_name(name: str) -> str:
     """Names match in any case, and whatever stands between their words."""
     return re.sub(r"[\s_\-\ufeff]+", "_", name.casefold()).strip("_")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Names for a message, quoted, and cut short if they are many or long."""
+    texts = [repr(text if len(text) <= 80 else text[:77] + "...") for text in map(str, names)]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

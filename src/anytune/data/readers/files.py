@@ -1,0 +1,181 @@
+"""One file as a source: finds its format, and hands it to that reader."""
+
+import contextlib
+import functools
+import itertools
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+import xxhash
+
+from anytune.data.readers.arrow import read_arrow_file
+from anytune.data.readers.decoding import text_blocks
+from anytune.data.readers.delimited import read_delimited
+from anytune.data.readers.dialects import find_dialect
+from anytune.data.readers.json_files import is_json, read_json
+from anytune.data.readers.json_values import BLANK
+from anytune.data.readers.rows import Item, Reading
+from anytune.data.readers.splits import Request
+from anytune.data.readers.streams import BLOCK_BYTES, DataFile, unreadable
+from anytune.data.readers.texts import read_text
+from anytune.errors import InputError
+
+_ENDINGS = {
+    "JSON": (".jsonl", ".json", ".ndjson", ".jsonlines"),
+    "CSV": (".csv",),
+    "TSV": (".tsv", ".tab"),
+    "Excel": (".xlsx", ".xlsm", ".xls", ".ods"),
+    "Parquet": (".parquet", ".pq"),
+    "Arrow": (".arrow", ".feather"),
+    "text": (".txt", ".md", ".markdown", ".text"),
+}
+FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
+
+_BINARY = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "Excel"}
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "is an old (.xls) or password-protected Office file. Save it as .xlsx, with no password",
+    b"%PDF-": "is a PDF. Export its text to a .txt file",
+    b"\x28\xb5\x2f\xfd": "is packed with zstd. Unpack it first",
+    b"\xfd7zXZ": "is packed with xz. Unpack it first",
+    b"BZh91AY": "is packed with bzip2. Unpack it first",
+    b"\x1f\x8b": "is packed with gzip twice. Unpack it first",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run 'git lfs pull'",
+}
+
+
+def format_by_name(name: str) -> str | None:
+    return FORMATS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+
+
+def digest_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+@dataclass(frozen=True)
+class FileSource:
+    name: str
+    # Only a workbook has parts to choose from.
+    request: Request
+
+    def locate(self) -> Path:
+        return Path(self.name)
+
+    def digest(self) -> str:
+        content = xxhash.xxh3_128()
+        try:
+            with self.locate().open("rb") as stream:
+                while block := stream.read(BLOCK_BYTES):
+                    content.update(block)
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+        return digest_of(self.name, self.request, content.hexdigest())
+
+    def read(self, reading: Reading) -> Generator[Item, None, None]:
+        is_empty = True
+        with contextlib.closing(_read(DataFile(self.locate(), self.name), self.request, reading)) as items:
+            for item in items:
+                is_empty = False
+                yield item
+        if is_empty:
+            raise InputError(f"Data file '{self.name}' has no rows. Export it again, or leave it out.")
+
+
+class PipeSource(FileSource):
+    """A pipe can be read only once, so it is copied to a temporary file."""
+
+    def locate(self) -> Path:
+        return self._copy
+
+    @functools.cached_property
+    def _copy(self) -> Path:
+        try:
+            with Path(self.name).open("rb") as pipe, tempfile.NamedTemporaryFile(delete=False) as copy:
+                weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
+                shutil.copyfileobj(pipe, copy)
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+        return Path(copy.name)
+
+
+def _read(file: DataFile, request: Request, reading: Reading) -> Generator[Item, None, None]:
+    named, binary = format_by_name(file.name), _binary_format(file)
+    if binary is not None and named not in (None, binary):
+        reading.remark(f"'{file.name}' was read as {binary}, which its content is.")
+    if binary == "Excel":
+        # openpyxl is slow to import.
+        from anytune.data.readers.workbooks import read_workbook
+
+        yield from read_workbook(file, request, reading)
+    elif request.subset is not None and not request.held_out:
+        raise InputError(f"subset '{request.subset}' names a sheet, but '{file.name}' is no workbook. Leave it out.")
+    elif binary is not None:
+        yield from read_arrow_file(file, binary)
+    else:
+        with contextlib.closing(text_blocks(file, reading.remark)) as blocks:
+            yield from _read_characters(file.name, blocks, reading)
+
+
+def _binary_format(file: DataFile) -> str | None:
+    start = file.start(512)
+    reason = next((reason for magic, reason in _REFUSED.items() if start.startswith(magic)), None)
+    if start.startswith(b"PK") and b"opendocument" in start:
+        reason = "is an OpenDocument file. Save it as .xlsx or CSV"
+    elif start[257:263] in (b"ustar\0", b"ustar ") and 0 in start[:100]:
+        reason = "is a tar archive. Unpack it first"
+    if reason is not None:
+        raise InputError(f"Data file '{file.name}' {reason}.")
+    return next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None)
+
+
+def _read_characters(name: str, blocks: Iterator[str], reading: Reading) -> Iterator[Item]:
+    head = next(blocks, "")
+    if not head.strip(BLANK):
+        head += next(blocks, "")
+        if not head.strip(BLANK) and len(head) < BLOCK_BYTES // 4:
+            raise InputError(f"Data file '{name}' is empty. Export it again, or leave it out.")
+    named = format_by_name(name)
+    kind = _text_format(name, named, head, reading.known_columns)
+    if named not in (None, kind):
+        reading.remark(f"'{name}' was read as {'a table' if kind == 'CSV' else kind}, which its content is.")
+    if kind == "JSON":
+        return read_json(name, head, blocks, reading)
+    if kind == "text":
+        return read_text(name, itertools.chain([head], blocks))
+    return read_delimited(name, head, blocks, reading, usual="\t" if kind == "TSV" else ",")
+
+
+def _text_format(name: str, named: str | None, head: str, known: frozenset[str]) -> str:
+    """The name decides, unless the content is plainly something else."""
+    if named == "JSON" and head.lstrip(BLANK).startswith(("{", "[")):
+        return "JSON"
+    if head.count("\0") > max(3, len(head) / 20) or (named != "text" and _is_web_page(head)):
+        what = "a web page, as a failed download leaves" if _is_web_page(head) else "binary data of an unknown kind"
+        raise InputError(f"Data file '{name}' holds {what}. Give JSON, CSV, TSV, Excel, Parquet or text.")
+    if name.lower().removesuffix(".gz").endswith((".md", ".markdown")):
+        return "text"
+    if is_json(head):
+        return "JSON"
+    if named in ("CSV", "TSV"):
+        return named
+    # Prose may mention "question, answer" anywhere, so only a first line counts. Excel saves tables as .txt too.
+    first_line = re.match(r"(?:sep=.[\r\n]+)?[^\r\n]*", head.lstrip(BLANK))
+    dialect = find_dialect(first_line[0] if first_line else "", known)
+    if dialect.width > 1 and dialect.known_names >= (2 if named in ("JSON", "text") else 1):
+        return "CSV"
+    if named in ("JSON", "text"):
+        return named
+    if named is not None:
+        raise InputError(f"Data file '{name}' is not {named}, though its name says so. Copy or export it again.")
+    raise InputError(
+        f"The format of data file '{name}' shows in neither its name nor its content. "
+        "Give it an ending that says what it is: .jsonl, .json, .csv, .tsv or .txt."
+    )
+
+
+def _is_web_page(head: str) -> bool:
+    return head.lstrip()[:14].lower().startswith(("<!doctype html", "<html"))

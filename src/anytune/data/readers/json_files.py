@@ -1,0 +1,187 @@
+"""JSON Lines and JSON. The content, not the file's name, says which it is."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from anytune.data.readers.decoding import DAMAGED, is_damaged, lines_of, with_line_feeds
+from anytune.data.readers.json_cursor import Cursor, may_be_cut_off
+from anytune.data.readers.json_values import BLANK, DECODER, DECODING_ERRORS, SKIMMER, is_turn, reason_for, row_from
+from anytune.data.readers.rows import TOO_LONG, BadRow, Origin, Reading, Row, listed, plain_name
+from anytune.data.readers.splits import kind_of_split
+from anytune.errors import InputError
+
+_FENCE = re.compile(r"```+[A-Za-z0-9]*")
+_BEFORE_A_VALUE = re.compile(f"[{BLANK}]*(?:{_FENCE.pattern}[{BLANK}]*)?")
+_BETWEEN_ROWS = re.compile(f"[{BLANK},]*")
+_OBJECT_ON_A_LINE = re.compile(r"[\r\n]\ufeff?\{[^\r\n]*\}[ \t]*(?:[\r\n]|$)")
+
+
+def is_json(head: str) -> bool:
+    """Whether a file's first megabyte shows objects, and no prose around them."""
+    text = _from_first_value(head)
+    if not re.match(r'(\[\s*)?\{\s*"', text):
+        return False
+    try:
+        _, end = SKIMMER.raw_decode(text)
+    except json.JSONDecodeError as error:
+        return may_be_cut_off(error)
+    except RecursionError:
+        return True
+    return _from_first_value(text[end:])[:1] in ("", "{", "[", ",")
+
+
+def read_json(name: str, head: str, rest: Iterable[str], reading: Reading) -> Iterator[Row | BadRow]:
+    blocks = itertools.chain([head], rest)
+    text = _from_first_value(head)
+    wrapper = _wrapping_key(name, text, reading)
+    if wrapper is None and _has_a_row_per_line(text):
+        # A CR is blank to JSON, so it ends lines only in a file that has no line feeds.
+        is_old_mac = "\r" in text and "\n" not in text.rstrip()
+        return _read_lines(name, with_line_feeds(blocks) if is_old_mac else blocks)
+    cursor = Cursor(name, with_line_feeds(blocks))
+    return _read_values(cursor, reading) if wrapper is None else _read_wrapped(cursor, wrapper, reading)
+
+
+def _from_first_value(text: str) -> str:
+    return text[_BEFORE_A_VALUE.match(text).end() :]  # type: ignore[union-attr]
+
+
+def _has_a_row_per_line(text: str) -> bool:
+    try:
+        first, end = SKIMMER.raw_decode(text)
+    except RecursionError:
+        return True
+    except json.JSONDecodeError as error:
+        if _OBJECT_ON_A_LINE.search(text) and not re.match(r"\[|\{\s*?[\r\n]", text):
+            return True
+        # A broken or very long first row, or a document.
+        return not (may_be_cut_off(error) or re.match(r"\[|\{\s*?[\r\n]", text))
+    if isinstance(first, list) and _holds_rows(first[:1] or [{}]):
+        return False
+    is_one_line = "\n" not in text[:end] and ("\r" not in text[:end] or "\n" in text.rstrip())
+    return is_one_line and bool(_from_first_value(text[end:]))
+
+
+def _read_lines(name: str, blocks: Iterable[str]) -> Iterator[Row | BadRow]:
+    place = f"{name}, line"
+    for number, line in enumerate(lines_of(blocks), start=1):
+        origin = Origin(place, number)
+        if line is None:
+            yield BadRow(origin, TOO_LONG)
+            continue
+        line = line.rstrip(BLANK)
+        rows, end = [], 0
+        try:
+            # Joining files that lack a last line end puts two rows on a line.
+            while end < len(line):
+                start = end if line[end] == "{" else _BETWEEN_ROWS.match(line, end).end()  # type: ignore[union-attr]
+                if start == len(line):
+                    break
+                value, end = DECODER.raw_decode(line, start)
+                rows.append(row_from(value, line[start:end], origin))
+        except DECODING_ERRORS as error:
+            if not _FENCE.fullmatch(line.strip()):
+                yield BadRow(origin, DAMAGED if is_damaged(line) else reason_for(error))
+            continue
+        yield from rows
+
+
+def _read_values(cursor: Cursor, reading: Reading) -> Iterator[Row | BadRow]:
+    """Arrays of rows, and rows, one after another."""
+    is_first = True
+    while cursor.peek():
+        if cursor.takes("["):
+            yield from _read_array(cursor)
+        else:
+            row = _next_row(cursor, Origin(f"{cursor.name}, line", cursor.line))
+            if is_first and isinstance(row, Row) and not cursor.peek() and (records := _from_columns(row)):
+                reading.remark(f"'{cursor.name}' was read as a data frame saved column by column.")
+                yield from records
+            else:
+                yield row
+        cursor.takes(",")
+        is_first = False
+
+
+def _read_array(cursor: Cursor) -> Iterator[Row | BadRow]:
+    place, previous_line = f"{cursor.name}, line", cursor.line
+    for index, _ in enumerate(cursor.members("]"), start=1):
+        line = cursor.line
+        # A line alone does not find a row in an array that is all one line.
+        yield _next_row(cursor, Origin(place, line) if line > previous_line else Origin(f"{place} {line}, item", index))
+        previous_line = line
+
+
+def _next_row(cursor: Cursor, origin: Origin) -> Row | BadRow:
+    value, written = cursor.value()
+    return BadRow(origin, reason_for(value)) if isinstance(value, Exception) else row_from(value, written, origin)
+
+
+def _from_columns(row: Row) -> list[Row]:
+    """The rows of pandas' default layout, {"column": {"0": value, "1": value}}; none if it is not that."""
+    columns = list(row.fields.values())
+    if not columns or not all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        return []
+    if not all(label.isdecimal() for label in columns[0]):
+        return []
+    place = f"{row.origin}, item"
+    return [
+        Row(Origin(place, number), {name: column[label] for name, column in row.fields.items()})
+        for number, label in enumerate(columns[0], start=1)
+    ]
+
+
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_turn(value[0])
+
+
+def _wrapping_key(name: str, text: str, reading: Reading) -> str | None:
+    """The key of the rows in a file such as {"data": [...]}, judged by the file's first megabyte."""
+    cursor, lists = Cursor(name, [text]), []
+    if not cursor.takes("{"):
+        return None
+    try:
+        for _ in cursor.members("}"):
+            key = cursor.key()
+            if plain_name(key) in reading.known_columns:
+                return None
+            if not cursor.takes("["):
+                cursor.value()
+                continue
+            for index, _ in enumerate(cursor.members("]")):
+                if _holds_rows([cursor.value()[0]]) and index == 0:
+                    lists.append(key)
+        if cursor.peek():
+            return None
+    except InputError:
+        # The object goes on beyond the text, or is broken, which reading it will say.
+        if _OBJECT_ON_A_LINE.search(text) and cursor.line <= 2:
+            return None
+    if len(lists) > 1 or (lists and kind_of_split(lists[0]) not in (None, "train")):
+        raise _several_lists(name, lists)
+    return lists[0] if lists else None
+
+
+def _read_wrapped(cursor: Cursor, wrapper: str, reading: Reading) -> Iterator[Row | BadRow]:
+    reading.remark(f"'{cursor.name}' is one object, so its rows were taken from {listed([wrapper])} alone.")
+    cursor.takes("{")
+    is_read = False
+    for _ in cursor.members("}"):
+        key = cursor.key()
+        if key == wrapper and not is_read and cursor.takes("["):
+            yield from _read_array(cursor)
+            is_read = True
+        elif _holds_rows(cursor.value()[0]):
+            raise _several_lists(cursor.name, [wrapper, key])
+    if cursor.peek():
+        raise cursor.error(f"more follows the object that holds {listed([wrapper])}. Save each as a file of its own")
+
+
+def _several_lists(name: str, keys: list[str]) -> InputError:
+    return InputError(
+        f"Data file '{name}' keeps rows under {listed(keys)}, so it is unclear which to use. "
+        "Save the list that you want as a file of its own."
+    )

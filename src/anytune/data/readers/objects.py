@@ -1,0 +1,122 @@
+"""Rows and tables handed over from Python. Their libraries are never imported here: whoever made one has done so."""
+
+import io
+import pickle
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from anytune.data.readers.arrow import BATCH_ROWS, refuse_repeated_columns, rows_of_batches
+from anytune.data.readers.plain import plain_row
+from anytune.data.readers.rows import BadRow, Origin, Reading, Row, Source
+from anytune.errors import InputError
+
+
+@dataclass(frozen=True)
+class PythonRows:
+    place: str
+    # Gives the rows anew on each call.
+    rows: Callable[[], Iterable[Any]]
+    drops_nulls: bool = False
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for row in self.read(Reading(lambda remark: None)):
+            written = io.BytesIO()
+            pickler = pickle.Pickler(written, protocol=5)
+            # Without its memo, equal rows give equal bytes whichever objects they share. Nothing is unpickled.
+            pickler.fast = True
+            pickler.dump((str(row.origin), row.fields if isinstance(row, Row) else row.reason))
+            digest.update(written.getvalue())
+        return digest.hexdigest()
+
+    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
+        for number, fields in enumerate(self.rows(), start=1):
+            yield plain_row(Origin(self.place, number), fields, drops_nulls=self.drops_nulls)
+
+
+@dataclass(frozen=True)
+class StreamedRows(PythonRows):
+    """A stream may be endless, or differ each time, so it never passes for one that was read before."""
+
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def digest(self) -> str:
+        return self.token
+
+
+@dataclass(frozen=True)
+class ArrowRows:
+    place: str
+    # Gives the tables anew on each call.
+    tables: Callable[[], Iterable[Any]]
+
+    def digest(self) -> str:
+        import pyarrow.ipc
+
+        digest = xxhash.xxh3_128(self.place.encode())
+        for table in self.tables():
+            written = pyarrow.BufferOutputStream()
+            with pyarrow.ipc.new_stream(written, table.schema) as writer:
+                writer.write(table)
+            digest.update(written.getvalue())
+        return digest.hexdigest()
+
+    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
+        return rows_of_batches(self.place, self.tables())
+
+
+def _is(value: object, module: str, *classes: str) -> bool:
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in classes))
+
+
+def has_splits(value: object) -> bool:
+    return _is(value, "datasets", "DatasetDict", "IterableDatasetDict")
+
+
+def is_table(value: object) -> bool:
+    """Whether `find_sources` takes this as a collection of rows, and not as one row."""
+    return has_splits(value) or (not isinstance(value, (str, Mapping)) and _source(value, "row") is not None)
+
+
+def table_source(table: Any, place: str) -> Source:
+    source = _source(table, place)
+    if source is None:
+        raise InputError(
+            f"Data of type {type(table).__name__} cannot be read. "
+            "Give file names, a list of dicts, a datasets.Dataset, a data frame or a pyarrow Table."
+        )
+    return source
+
+
+def _source(table: Any, place: str) -> Source | None:
+    if _is(table, "datasets", "IterableDataset"):
+        return StreamedRows(place, lambda: table.with_format(None), drops_nulls=True)
+    if _is(table, "datasets", "Dataset"):
+        if table.format["type"] == "custom":
+            # Its transform runs only as rows are taken.
+            return PythonRows(place, lambda: table, drops_nulls=True)
+        return ArrowRows(place, lambda: table.with_format("arrow", table.format["columns"]).iter(4 * BATCH_ROWS))
+    if _is(table, "pyarrow", "Table", "RecordBatch"):
+        return ArrowRows(place, lambda: (table.slice(at, BATCH_ROWS) for at in range(0, len(table), BATCH_ROWS)))
+    if _is(table, "pandas", "DataFrame"):
+        return PythonRows(place, lambda: _pandas_rows(table))
+    if _is(table, "polars", "DataFrame", "LazyFrame"):
+        return PythonRows(place, lambda: table.lazy().collect().iter_rows(named=True), drops_nulls=True)
+    return None
+
+
+def _pandas_rows(frame: Any) -> Iterator[dict[Any, Any]]:
+    # A named index is a column that was set aside.
+    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    refuse_repeated_columns("data frame", frame.columns)
+    # A column's own array keeps a float32 as one.
+    columns = [frame.iloc[:, index].array for index in range(frame.shape[1])]
+    names = list(frame.columns)
+    for values in zip(*columns, strict=True):
+        yield dict(zip(names, values, strict=True))

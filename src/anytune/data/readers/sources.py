@@ -1,0 +1,120 @@
+"""From what a user gave as data to sources, without reading any rows yet."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anytune.data.readers.files import FileSource, PipeSource, digest_of, format_by_name
+from anytune.data.readers.hub import HubFile, find_on_hub, hub_id
+from anytune.data.readers.objects import PythonRows, has_splits, is_table, table_source
+from anytune.data.readers.paths import expanded, find_files, is_pipe
+from anytune.data.readers.rows import Item, Reading, Source, listed
+from anytune.data.readers.splits import Request, choose_split, split_remark
+from anytune.errors import InputError
+
+__all__ = ["find_sources", "is_table", "portable"]
+
+
+@dataclass
+class _Found:
+    sources: list[Source] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    uses_split: bool = False
+    uses_subset: bool = False
+
+
+@dataclass(frozen=True)
+class _Remarked:
+    source: Source
+    remarks: tuple[str, ...]
+
+    def digest(self) -> str:
+        return digest_of(self.source.digest(), self.remarks)
+
+    def read(self, reading: Reading) -> Iterator[Item]:
+        for remark in self.remarks:
+            reading.remark(remark)
+        yield from self.source.read(reading)
+
+
+def find_sources(
+    data: Sequence[Any], split: str = "train", subset: str | None = None, held_out: bool = False
+) -> list[Source]:
+    """`data` holds names (files, folders, globs, Hub ids), or rows, or tables. `held_out` is for evaluation data."""
+    request, found = Request(split, subset, held_out), _Found()
+    if not data:
+        raise InputError("The data is an empty list. Give at least one file or row.")
+    if all(isinstance(entry, str) for entry in data):
+        _add_names(data, request, found)
+    elif isinstance(data[0], Mapping) and not has_splits(data[0]):
+        found.sources.append(PythonRows("row", lambda: data))
+    else:
+        for number, table in enumerate(data, start=1):
+            _add_table(table, f"table {number}, row" if len(data) > 1 else "row", request, found)
+    if not held_out:
+        _refuse_unused(data, request, found)
+    # On the first source, since reading may stop before any other.
+    if found.remarks:
+        found.sources[0] = _Remarked(found.sources[0], tuple(found.remarks))
+    return found.sources
+
+
+def portable(entry: str) -> str:
+    """The entry as it means the same from any working folder."""
+    if hub_id(entry) is not None:
+        return entry
+    # Links stay: a target may have a name with no ending. A glob's folders that exist are taken literally, so
+    # brackets in the working folder's name need no escaping.
+    return str(Path(expanded(entry)).absolute())
+
+
+def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
+    identities: list[tuple[object, str]] = []
+    for entry in entries:
+        repository = hub_id(entry)
+        commit, choice = ("", find_files(entry, request)) if repository is None else find_on_hub(repository, request)
+        found.remarks += choice.remarks
+        found.uses_split |= choice.uses_split
+        found.uses_subset |= choice.uses_subset
+        for path in choice.files:
+            # A subset that no folder or card took is a sheet.
+            sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
+            found.uses_subset |= sheet is not None
+            own = Request(subset=sheet, held_out=request.held_out)
+            if repository is None:
+                source = (PipeSource if is_pipe(path) else FileSource)(path, own)
+                identities.append((Path(path).resolve(), path))
+            else:
+                source = HubFile(f"{repository}/{path}", own, repository, commit, path)
+                identities.append((source.name, source.name))
+            found.sources.append(source)
+    counts = Counter(identity for identity, _ in identities)
+    if repeated := {identity: name for identity, name in identities if counts[identity] > 1}:
+        if pipes := [name for name in repeated.values() if is_pipe(name)]:
+            raise InputError(f"Data {listed(pipes)} is a pipe, which can be read only once. Name it once.")
+        found.remarks.append(f"Named more than once, and read each time: {listed(repeated.values())}.")
+
+
+def _add_table(table: Any, place: str, request: Request, found: _Found) -> None:
+    if has_splits(table):
+        name, splits = type(table).__name__, {str(split): rows for split, rows in table.items()}
+        chosen = choose_split(name, list(splits), request)
+        found.remarks += split_remark(name, chosen, list(splits), request)
+        found.uses_split, table = True, splits[chosen]
+    found.sources.append(table_source(table, place))
+
+
+def _refuse_unused(data: Sequence[Any], request: Request, found: _Found) -> None:
+    what = listed(data) if isinstance(data[0], str) else "the data from Python"
+    if request.split != "train" and not found.uses_split:
+        raise InputError(
+            f"split is '{request.split}', but there are no splits in {what}. Leave it out: it is for Hub data sets "
+            "and folders of files named by split. A workbook's sheet is chosen with --subset."
+        )
+    if request.subset is not None and not found.uses_subset:
+        raise InputError(
+            f"subset is '{request.subset}', but there is no such subset in {what}. Leave it out, or name a Hub "
+            "data set's configuration, a subfolder or a workbook's sheet."
+        )

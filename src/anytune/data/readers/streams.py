@@ -1,0 +1,76 @@
+"""A file's bytes, unpacked where it is gzip."""
+
+import contextlib
+import gzip
+import io
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from anytune.data.readers.rows import MOST_CHARACTERS
+from anytune.errors import InputError, first_line
+
+BLOCK_BYTES = 1 << 20
+# Text packs about 4 to 1, and chats that share a long system prompt about 100 to 1.
+MOST_EXPANSION = 500
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    # What messages call it. Its ending suggests the format.
+    name: str
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedIOBase]:
+        try:
+            with self.path.open("rb") as stored:
+                if stored.peek(2).startswith(b"\x1f\x8b"):
+                    with gzip.GzipFile(fileobj=stored) as unpacked:
+                        yield unpacked
+                else:
+                    yield stored
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise InputError(
+                f"Data file '{self.name}' is a damaged gzip file: {first_line(error)}. Copy or download it again."
+            ) from error
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+
+    def start(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.open() as stream:
+            stored, unpacked = self.path.stat().st_size, 0
+            while block := stream.read(BLOCK_BYTES):
+                unpacked += len(block)
+                check_expansion(self.name, stored, unpacked)
+                yield block
+
+    @contextlib.contextmanager
+    def seekable(self) -> Iterator[io.BufferedIOBase]:
+        """For formats whose index is at the end: gzip would unpack from the start at each jump back."""
+        with self.open() as stream:
+            if not isinstance(stream, gzip.GzipFile):
+                yield stream
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                unpacked.writelines(self.blocks())
+                unpacked.seek(0)
+                yield unpacked
+
+
+def check_expansion(name: str, stored: int, unpacked: int) -> None:
+    if unpacked > max(4 * MOST_CHARACTERS, MOST_EXPANSION * stored):
+        raise InputError(
+            f"Data file '{name}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. "
+            "If it is real data, store it without compression."
+        )
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    return InputError(f"Data '{name}' cannot be read: {error.strerror or first_line(error)}.")

@@ -1,5 +1,7 @@
 """Tells UTF-8, damaged or not, from a code page, and code pages from each other."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator
 
@@ -22,25 +24,24 @@ _NAMES = {
     "cp950": "Windows-950 (Big5)",
     "mac_roman": "Mac Roman",
 }
-# Statistics need more letters than most Western files have outside ASCII. But text in another code page, read as
-# Windows-1252, hardly ever keeps to the letters of one Western language.
-_WESTERN_ALPHABETS = ("àâçéèêëîïôùûüœ", "äöüßé", "áéíñóúü¿¡ºª", "àáâãçéêíóôõúºª", "àèéìòù", "æøåé", "åäöé", "éïñçü")
-_SIGNS = "\u2018\u2019\u201c\u201d\u201e\u2013\u2014\u00a0\u00d7\u00b4…•€£°©®™«»§±½¼²·\u00b5"
+# A file whose only byte outside ASCII is one of these is more likely Western than damaged.
+_USUAL_ALONE = "àáäçèéíñóöúüß£€°\u2019\u2013\u2014\u2026\u00a0".encode("cp1252")
+# A code page with this share of the best one's confidence is its rival.
+_RIVAL = 0.8
 _SAMPLE_BYTES = 200_000
 _ASCII = bytes(range(128))
+# In no code page are these bytes half of a character.
+_BREAKS = bytes.maketrans(b'\r\t",;', b"\n" * 5)
 
 
 def utf8_or_code_page(file: DataFile, remark: Callable[[str], None]) -> str:
     sample = _sample_unless_utf8(file)
     if sample is None:
         return "utf-8"
-    if _is_western(sample):
-        candidates = ["cp1252"]
-    elif len(sample.translate(None, _ASCII)) == 1:
-        # One stray byte is damage.
+    strays = sample.translate(None, _ASCII)
+    if len(strays) == 1 and strays not in _USUAL_ALONE:
         return "utf-8"
-    else:
-        candidates = _likeliest(sample)
+    candidates = _likeliest(sample)
     if len(candidates) != 1:
         names = " or ".join(_NAMES[candidate] for candidate in candidates[:3])
         cause = f"its encoding is ambiguous: it could be {names}" if names else "no usual encoding fits its bytes"
@@ -56,53 +57,57 @@ def utf8_or_code_page(file: DataFile, remark: Callable[[str], None]) -> str:
 
 def _sample_unless_utf8(file: DataFile) -> bytes | None:
     """Phrases that are not UTF-8: the first ones, and later ones that bring a new byte."""
-    sample, seen, rest = bytearray(), _ASCII, b""
+    sample, seen = bytearray(), _ASCII
     good_characters = bad_bytes = good_phrases = bad_phrases = 0
-    for block in _then_a_line_feed(file):
-        if block.isascii() and rest.isascii():
-            rest = b""
-            continue
-        # These bytes are never half of a character.
-        *phrases, rest = re.split(rb'[\r\n\t",;]', rest + block)
-        if len(rest) > _SAMPLE_BYTES:
-            phrases, rest = [*phrases, rest], b""
-        for phrase in phrases:
-            if phrase.isascii():
-                continue
-            text = phrase.decode("utf-8", "ignore")
-            lost = len(phrase) - len(text.encode())
-            good_characters += len(text) - len(text.encode("ascii", "ignore"))
-            bad_bytes += lost
-            good_phrases += not lost
-            bad_phrases += bool(lost)
-            if lost and (len(sample) < _SAMPLE_BYTES or phrase.translate(None, seen)):
-                sample += phrase + b"\n"
-                seen += bytes(set(phrase.translate(None, seen)))
+    for phrase in _phrases(file):
+        text = phrase.decode("utf-8", "ignore")
+        lost = len(phrase) - len(text.encode())
+        good_characters += len(text) - len(text.encode("ascii", "ignore"))
+        bad_bytes += lost
+        good_phrases += not lost
+        bad_phrases += bool(lost)
+        if lost and (len(sample) < _SAMPLE_BYTES or phrase.translate(None, seen)):
+            sample += phrase + b"\n"
+            seen += bytes(set(phrase.translate(None, seen)))
         # No later part could make a code page right for what was read so far.
-        if good_characters > 1000 + 10 * bad_bytes:
+        if good_characters > 20 + 10 * bad_bytes:
             return None
     # Code pages spell valid UTF-8 only by accident. Where two encodings were joined, guessing would garble one.
     return None if good_characters >= bad_bytes or 10 * good_phrases >= bad_phrases else bytes(sample)
 
 
-def _then_a_line_feed(file: DataFile) -> Iterator[bytes]:
-    yield from file.blocks()
-    yield b"\n"
-
-
-def _is_western(sample: bytes) -> bool:
-    text = sample.decode("cp1252", "replace")
-    if re.search(r"[a-z][À-ÖØ-Þ]|[À-ÿ]{4}", text):
-        return False
-    letters = re.sub(f"[\0-\x7f{_SIGNS}]", "", text).lower()
-    return any(sum(map(letters.count, alphabet)) >= 0.97 * len(letters) for alphabet in _WESTERN_ALPHABETS)
+def _phrases(file: DataFile) -> Iterator[bytes]:
+    """The stretches between line ends, quotes and separators that are not all ASCII."""
+    rest = b""
+    for block in file.blocks():
+        if rest.isascii() and block.isascii():
+            continue
+        *phrases, rest = (rest + block).translate(_BREAKS).split(b"\n")
+        if len(rest) > _SAMPLE_BYTES:
+            phrases, rest = [*phrases, rest], b""
+        yield from itertools.filterfalse(bytes.isascii, phrases)
+    if not rest.isascii():
+        yield rest
 
 
 def _likeliest(sample: bytes) -> list[str]:
     """Code pages that fit about equally well, and that give different texts."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    matches = from_bytes(sample, cp_isolation=list(_NAMES), preemptive_behaviour=False, enable_fallback=False)
-    scores = {match.encoding: match.coherence - 5 * match.chaos for match in matches if match.encoding in _NAMES}
+    # Of code pages that give the same text, the first in the list names it.
+    readings: dict[str, str] = {}
+    for encoding in _NAMES:
+        with contextlib.suppress(UnicodeDecodeError):
+            readings.setdefault(sample.decode(encoding), encoding)
+    scores: dict[str, float] = {}
+    for guess in chardet.detect_all(sample, ignore_threshold=True, include_encodings=_NAMES, compat_names=False):
+        # chardet names Big5 by a superset, which differs from Windows' in a few signs.
+        encoding = (guess["encoding"] or "ascii").replace("big5hkscs", "cp950")
+        if (text := sample.decode(encoding, "replace")) in readings:
+            scores.setdefault(readings[text], guess["confidence"])
     best = max(scores.values(), default=0.0)
-    return [encoding for encoding, score in scores.items() if score > best - 0.02]
+    rivals = [encoding for encoding, score in scores.items() if score >= _RIVAL * best]
+    # A few accents or curly quotes give statistics little to go on, and Western files are by far the most common.
+    # That does not hold for odd words, or for the letters that Turkish shares with Icelandic alone.
+    is_odd = re.search(r"[a-z][À-ÖØ-ÞŠŽ]|[À-ÿ]{4}|[ðýþ]", sample.decode("cp1252", "replace"))
+    return ["cp1252"] if "cp1252" in rivals and scores["cp1252"] >= 0.95 * best and not is_odd else rivals

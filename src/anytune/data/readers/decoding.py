@@ -15,7 +15,7 @@ DAMAGED = "it holds bytes that are not text in the file's encoding. Mend them, o
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 # No decoder gives half a surrogate pair, so it can stand for damage until the row around it is known.
 _MARK_DAMAGE = "anytune.mark_damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
 def is_damaged(text: str) -> bool:

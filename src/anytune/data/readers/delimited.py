@@ -18,19 +18,34 @@ def read_delimited(name: str, head: str, rest: Iterable[str], reading: Reading, 
     if not dialect.has_quoting:
         reading.remark(f"'{name}' does not quote its cells, so its double quotes were kept as text.")
     lines = lines_of(with_line_feeds(itertools.chain([head], rest)))
-    records = _records(f"{name}, line", lines, dialect, is_fenced=head.lstrip().startswith("```"))
+    records = _records(f"{name}, line", lines, dialect, reading, is_fenced=head.lstrip().startswith("```"))
     return rows_under_header(name, "line", records, reading)
 
 
-def _records(place: str, lines: Iterator[str | None], dialect: Dialect, is_fenced: bool) -> Iterator[Record | BadRow]:
+def _records(
+    place: str, lines: Iterator[str | None], dialect: Dialect, reading: Reading, is_fenced: bool
+) -> Iterator[Record | BadRow]:
     numbered = itertools.islice(enumerate(lines, start=1), dialect.has_separator_line, None)
+    is_doubted = False
     for number, line in numbered:
         if line is None:
             yield BadRow(Origin(place, number), TOO_LONG)
         elif line == "\x1a" or (is_fenced and line.startswith("```") and dialect.separator not in line):
             continue
         elif dialect.has_quoting and '"' in line:
-            yield _quoted_record(Origin(place, number), line, numbered, dialect)
+            origin = Origin(place, number)
+            record, taken = _quoted_record(origin, line, numbered, dialect)
+            if _are_whole_rows(taken, dialect):
+                # Prose may have a comma on each line, but seldom a tab.
+                if dialect.separator == "\t":
+                    raise _swallows(origin, len(taken))
+                if not is_doubted:
+                    reading.remark(
+                        f"{origin} starts a quoted cell of {len(taken)} lines that each look like a row. "
+                        "It was read as one cell; if they are rows, a quote is not closed."
+                    )
+                is_doubted = True
+            yield record
         elif is_damaged(line):
             yield BadRow(Origin(place, number), DAMAGED)
         else:
@@ -40,8 +55,8 @@ def _records(place: str, lines: Iterator[str | None], dialect: Dialect, is_fence
 
 def _quoted_record(
     origin: Origin, first: str, following: Iterator[tuple[int, str | None]], dialect: Dialect
-) -> Record | BadRow:
-    """Takes further lines from `following` while a quote is open."""
+) -> tuple[Record | BadRow, list[str]]:
+    """The record and its lines, for which it takes from `following` while a quote is open."""
     taken = [first]
 
     def feed() -> Iterator[str]:
@@ -64,15 +79,17 @@ def _quoted_record(
             raise _swallows(origin, len(taken)) from error
         cells = first.split("\t")
         if dialect.separator != "\t" or len(cells) != dialect.width:
-            return BadRow(origin, f"a cell starts with a quote that is not closed at its end. {_QUOTING}")
-    if len(taken) > 1 and _are_whole_rows(taken, dialect):
-        raise _swallows(origin, len(taken))
-    return BadRow(origin, DAMAGED) if any(map(is_damaged, taken)) else Record(origin.number, cells)
+            return BadRow(origin, f"a cell starts with a quote that is not closed at its end. {_QUOTING}"), taken
+    return BadRow(origin, DAMAGED) if any(map(is_damaged, taken)) else Record(origin.number, cells), taken
 
 
 def _are_whole_rows(lines: list[str], dialect: Dialect) -> bool:
-    """Two stray quotes make one valid cell of the rows between them. Prose has commas, but seldom tabs."""
-    return dialect.separator == "\t" and all(line.count(dialect.separator) == dialect.width - 1 for line in lines)
+    """Two stray quotes make one valid cell of the rows between them."""
+    # A quote alone at a line's edge belongs to a cell that starts or ends with a line end.
+    if len(lines) == 1 or dialect.width == 1 or lines[0].endswith('"') or lines[-1].startswith('"'):
+        return False
+    is_prose = not dialect.has_spaces and any(dialect.separator + " " in line for line in lines)
+    return not is_prose and all(line.count(dialect.separator) == dialect.width - 1 for line in lines)
 
 
 def _swallows(origin: Origin, lines: int) -> InputError:

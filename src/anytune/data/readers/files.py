@@ -165,7 +165,7 @@ def _text_format(name: str, named: str | None, head: str, known: frozenset[str])
     # Prose may mention "question, answer" anywhere, so only a first line counts. Excel saves tables as .txt too.
     first_line = re.match(r"(?:sep=.[\r\n]+)?[^\r\n]*", head.lstrip(BLANK))
     dialect = find_dialect(first_line[0] if first_line else "", known)
-    if dialect.width > 1 and dialect.known_names >= (2 if named in ("JSON", "text") else 1):
+    if dialect.known_names >= (1 if named is None else 2):
         return "CSV"
     if named in ("JSON", "text"):
         return named

@@ -36,9 +36,11 @@ def find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | No
     for index, cells in enumerate(top):
         count = known_count(cells, known)
         # One known word may be a value, such as the label "question", unless what is above it looks like a title.
-        is_below_title = max(widths[:index], default=0) < widths[index] or not widths[index - 1]
-        is_wider = best is None or widths[index] > widths[best] == 1
-        if count > best_count and (count > 1 or is_below_title) and (is_wider or best_count == 1):
+        is_below_title = max(widths[:index], default=0) < max(widths[index], 2) or not widths[index - 1]
+        is_plausible = (
+            count > 1 or not any(widths[:index]) or (is_below_title and not any(map(_looks_like_data, cells)))
+        )
+        if count > best_count and is_plausible and (best is None or widths[index] > widths[best]):
             best, best_count = index, count
     if best is not None:
         return best

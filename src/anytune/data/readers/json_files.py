@@ -37,7 +37,7 @@ def read_json(name: str, head: str, rest: Iterable[str], reading: Reading) -> It
     blocks = itertools.chain([head], rest)
     text = _from_first_value(head)
     wrapper = _wrapping_key(name, text, reading)
-    if wrapper is None and _has_a_row_per_line(text):
+    if wrapper is None and _has_a_row_per_line(name, text):
         # A CR is blank to JSON, so it ends lines only in a file that has no line feeds.
         is_old_mac = "\r" in text and "\n" not in text.rstrip()
         return _read_lines(name, with_line_feeds(blocks) if is_old_mac else blocks)
@@ -49,16 +49,17 @@ def _from_first_value(text: str) -> str:
     return text[_BEFORE_A_VALUE.match(text).end() :]  # type: ignore[union-attr]
 
 
-def _has_a_row_per_line(text: str) -> bool:
+def _has_a_row_per_line(name: str, text: str) -> bool:
     try:
         first, end = SKIMMER.raw_decode(text)
     except RecursionError:
         return True
     except json.JSONDecodeError as error:
-        if _OBJECT_ON_A_LINE.search(text) and not re.match(r"\[|\{\s*?[\r\n]", text):
-            return True
-        # A broken or very long first row, or a document.
-        return not (may_be_cut_off(error) or re.match(r"\[|\{\s*?[\r\n]", text))
+        if re.match(r"\[|\{\s*?[\r\n]", text):
+            return False
+        # The first row is broken, or longer than the text.
+        is_one_long_line = "\n" not in text.rstrip() and ".jsonl" in name.lower()
+        return is_one_long_line or not may_be_cut_off(error) or bool(_OBJECT_ON_A_LINE.search(text))
     if isinstance(first, list) and _holds_rows(first[:1] or [{}]):
         return False
     is_one_line = "\n" not in text[:end] and ("\r" not in text[:end] or "\n" in text.rstrip())
@@ -82,6 +83,9 @@ def _read_lines(name: str, blocks: Iterable[str]) -> Iterator[Row | BadRow]:
                     break
                 value, end = DECODER.raw_decode(line, start)
                 rows.append(row_from(value, line[start:end], origin))
+                if type(rows[-1]) is BadRow:
+                    rows = rows[-1:]
+                    break
         except DECODING_ERRORS as error:
             if not _FENCE.fullmatch(line.strip()):
                 yield BadRow(origin, DAMAGED if is_damaged(line) else reason_for(error))

@@ -1,6 +1,7 @@
 """From one JSON value to a row."""
 
 import json
+import re
 from typing import Any
 
 from anytune.data.readers.decoding import DAMAGED, is_damaged
@@ -18,6 +19,7 @@ from anytune.data.readers.rows import (
 # Whitespace, and the byte-order marks that `cat` leaves and the end-of-file mark that `copy` does.
 BLANK = " \t\r\n\ufeff\x1a"
 
+_CONTAINERS = frozenset({dict, list})
 _KINDS = {list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
@@ -53,19 +55,19 @@ def row_from(value: Any, written: str, origin: Origin) -> Row | BadRow:
         kind = _KINDS.get(type(value), "number")
         example = '{"messages": [...]}' if kind == "array" else '{"text": "..."}'
         return BadRow(origin, f"found a JSON {kind}. Each row must be one JSON object, such as {example}")
-    if written.count("{") + written.count("[") > MOST_LEVELS and _is_too_deep(value):
+    if len(written) > 2 * MOST_LEVELS and _is_too_deep(value, MOST_LEVELS):
         return BadRow(origin, TOO_DEEP)
     return Row(origin, value)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MOST_LEVELS):
-        children = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
-        level = [child for child in children if type(child) in (dict, list)]
-        if not level:
-            return False
-    return True
+def _is_too_deep(container: Any, levels_left: int) -> bool:
+    if not levels_left:
+        return True
+    # This runs for every row, and any() is slower.
+    for member in container.values() if type(container) is dict else container:
+        if type(member) in _CONTAINERS and _is_too_deep(member, levels_left - 1):
+            return True
+    return False
 
 
 def reason_for(error: Exception, column: int | None = None) -> str:
@@ -74,6 +76,8 @@ def reason_for(error: Exception, column: int | None = None) -> str:
         cause = f"{error.msg.removesuffix(' at')}, column {column or error.pos + 1}"
         if error.doc[error.pos : error.pos + 1] in ("'", "\u201c", "\u201d"):
             return f'not valid JSON ({cause}). Use straight double quotes, as in {{"text": "..."}}'
+        if re.search(r",\s*[\]}]", error.doc[max(error.pos - 20, 0) : error.pos + 2]):
+            return f"not valid JSON ({cause}). Remove the comma before the closing bracket"
         if error.doc.startswith(("//", "/*", "#"), error.pos):
             return f"not valid JSON ({cause}). JSON has no comments, so remove this one"
         return f"not valid JSON ({cause}). Each row must be one JSON object; check its quotes, commas and brackets"

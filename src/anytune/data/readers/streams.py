@@ -45,10 +45,11 @@ class DataFile:
 
     def blocks(self) -> Iterator[bytes]:
         with self.open() as stream:
-            stored, unpacked = self.path.stat().st_size, 0
+            unpacked = 0
             while block := stream.read(BLOCK_BYTES):
                 unpacked += len(block)
-                check_expansion(self.name, stored, unpacked)
+                if isinstance(stream, gzip.GzipFile):
+                    check_expansion(self.name, stream.fileobj.tell(), unpacked)  # type: ignore[union-attr]
                 yield block
 
     @contextlib.contextmanager

@@ -74,7 +74,7 @@ def _peft_projection(layer: Any) -> Projection | None:
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     if type(dropout) not in (nn.Dropout, nn.Identity) or rate == 1 or any(map(must_be_called, (a, b, dropout))):
         return None
-    return Projection(base.weight, base.bias, Adapter(a.weight, b.weight, layer.scaling[name], rate))
+    return Projection(base.weight, base.bias, Adapter(a.weight, b.weight, layer.scaling[name], rate), rows=base.rows)
 
 
 def projection_of(module: nn.Module) -> Projection | None:

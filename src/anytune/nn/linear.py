@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from anytune.nn.compute import Compute
 from anytune.nn.head import open_request
+from anytune.nn.token_rows import token_adapter_of
 from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.nf4 import NF4Weight
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
@@ -60,7 +61,7 @@ class AdaptableLinear(FastLinear):
 
     def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float, device: torch.device) -> None:
         """Train fp32 copies of A [rank, in] and B [out, rank]."""
-        if self.is_adapted and self.lora_A.weight.shape == a.shape:
+        if self.is_adapted and (self.lora_A.weight.shape, self.lora_B.weight.shape) == (a.shape, b.shape):
             # An optimiser may already hold these parameters.
             self.lora_A.weight.data.copy_(a)
             self.lora_B.weight.data.copy_(b)
@@ -84,7 +85,8 @@ class AdaptableLinear(FastLinear):
         if self.is_adapted:
             dropout = self.lora_dropout if self.training else 0.0
             adapter = Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout)
-        return Projection(self.base_weight(), self.bias, adapter, self.compute.buffers)
+        rows = None if (tokens := token_adapter_of(self)) is None else tokens.rows()
+        return Projection(self.base_weight(), self.bias, adapter, self.compute.buffers, rows)
 
 
 class NF4Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]

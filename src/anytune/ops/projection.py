@@ -18,6 +18,7 @@ from anytune.ops.dropout import add_masked, draw_mask, masked
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
 from anytune.ops.matmul import Update, multiply, multiply_updated, reads_as_stored, transposed
+from anytune.ops.replaced_rows import ReplacedRows
 from anytune.ops.weights import DecodeBuffers, Matrices, Weight, matrices_of
 
 
@@ -38,12 +39,17 @@ class Projection:
     bias: Tensor | None = None
     adapter: Adapter | None = None
     buffers: DecodeBuffers | None = None
+    # Only a head has them. Its weight is dense, and it is never joined with another projection.
+    rows: ReplacedRows | None = None
 
 
 def project_reference(x: Tensor, projection: Projection) -> Tensor:
     weight, bias, adapter = projection.weight, projection.bias, projection.adapter
     dense = weight if isinstance(weight, Tensor) else weight.decode_into(x.new_empty(weight.shape), reference=True)
     y = F.linear(x, dense.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if (rows := projection.rows) is not None:
+        own_bias = None if bias is None else bias[rows.ids].to(rows.values.dtype)
+        y = y.index_copy(-1, rows.ids, F.linear(x.to(rows.values.dtype), rows.values, own_bias).to(y.dtype))
     if adapter is None:
         return y
     dropped = F.dropout(x.to(adapter.a.dtype), adapter.dropout)
@@ -125,9 +131,18 @@ class Joined:
             for tensor in (projection.weight, projection.bias)
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
-        # A and B of each adapter, then the weights and biases that train: the order of `backward`'s gradients.
+        self._rows = projections[0].rows
+        # In the order of `backward`'s gradients: each A and B, the weights and biases that train, and replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
         self.parameters += [tensor for tensor, _ in self._trained]
+        if self._rows is not None:
+            self.parameters.append(self._rows.values)
+
+    @property
+    def _weight_under_rows(self) -> Tensor:
+        (projection,) = self.projections
+        assert isinstance(projection.weight, Tensor)
+        return projection.weight
 
     def matrices(self) -> Matrices:
         weights = [projection.weight for projection in self.projections]
@@ -152,6 +167,8 @@ class Joined:
             multiply_updated(y[:, columns], x, transposed(matrix), None if bias is None else bias[columns], update)
         for start, (low, up, scale) in updates.items():
             multiply(out := y[:, start : start + up.shape[1]], low, up, out, scale)
+        if self._rows is not None:
+            self._rows.correct_output(y, x, self._weight_under_rows)
         return y
 
     def _input_grad(self, grad: Tensor, matrices: Matrices, updates: list[tuple[Update, Tensor | None]]) -> Tensor:
@@ -165,6 +182,8 @@ class Joined:
                 multiply(x_grad, low_grad, a, x_grad)
             else:
                 add_masked(x_grad, multiply(empty(x_grad, x_grad.shape), low_grad, a), kept)
+        if self._rows is not None:
+            self._rows.correct_input_grad(x_grad, grad, self._weight_under_rows)
         return x_grad
 
     def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
@@ -201,7 +220,11 @@ class Joined:
             for tensor, columns in self._trained:
                 part = grad[:, columns]
                 whole = part.T @ x if tensor.ndim == 2 else part.sum(0, dtype=torch.float32)
+                if self._rows is not None and tensor.ndim == 2:
+                    whole.index_fill_(0, self._rows.ids, 0)
                 grads.append(self.scale.restore(whole, tensor.dtype))
+            if self._rows is not None:
+                grads.append(self.scale.restore(self._rows.values_grad(grad, x), self._rows.values.dtype))
         x_grad = self._input_grad(grad, matrices or self.matrices(), updates) if needs_input else None
         # An input in the compute dtype lies inside the stretch, where gradients stay scaled.
         if x_grad is not None and self._input_dtype != self.dtype:

@@ -56,7 +56,7 @@ def adapted_model(model_folder, adapter_folder, dtype=torch.float32, nf4=False):
 
 def trainable(model):
     """By the names that the modules have without PEFT."""
-    named = model.named_parameters()
+    named = [(name.replace(".base_layer.token_adapter", ".token_adapter"), x) for name, x in model.named_parameters()]
     return {name.removeprefix("base_model.model.").replace(".default", ""): x for name, x in named if x.requires_grad}
 
 

@@ -12,6 +12,7 @@ from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, is_peft_lora
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear, NF4Linear
+from anytune.nn.token_rows import TokenAdapter
 
 
 def find_linears(model: nn.Module) -> dict[str, nn.Module]:
@@ -108,7 +109,7 @@ def bare_weights(model: Any) -> dict[str, torch.dtype]:
     return {
         name: parameter.dtype
         for name, module in model.get_decoder().named_modules()
-        if not isinstance(module, (AdaptableLinear, nn.Embedding)) and ".lora_" not in name
+        if not isinstance(module, (AdaptableLinear, nn.Embedding, TokenAdapter)) and ".lora_" not in name
         for parameter in module.parameters(recurse=False)
         if parameter.ndim > 1
     }

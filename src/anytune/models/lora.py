@@ -11,8 +11,12 @@ from torch import Tensor
 
 from anytune.errors import InputError, did_you_mean
 from anytune.models.linears import decoder_linears, features, find_linears
+from anytune.models.token_rows import TokenRows, attach_rows, attached_rows, why_rows_do_not_fit
+from anytune.models.vocabulary import vocabulary_size
 from anytune.nn.instances import running_device
 from anytune.nn.linear import AdaptableLinear
+
+ROWS_PARAMETER = "token_adapter.trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class Lora:
 
     modules: dict[str, LoraWeights] = field(default_factory=dict)
     rslora: bool = False
+    tokens: TokenRows = field(default_factory=TokenRows)
+
+    def trained_tensors(self) -> dict[str, Tensor]:
+        """By the names that they have on a model."""
+        matrices = {
+            f"{name}.lora_{letter}.weight": matrix
+            for name, x in self.modules.items()
+            for letter, matrix in (("A", x.a), ("B", x.b))
+        }
+        return matrices | {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
 
     def scale(self, weights: LoraWeights) -> float:
         return weights.alpha / (math.sqrt(len(weights.a)) if self.rslora else len(weights.a))
@@ -82,17 +96,21 @@ def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
     linears = find_linears(model)
     advice = "Use the model that the adapter was trained on."
+    if reason := why_rows_do_not_fit(model, lora.tokens):
+        raise InputError(f"Adapter '{origin}' {reason}. {advice}")
     for name, weights in lora.modules.items():
         if name not in linears:
             raise InputError(f"Adapter '{origin}' adapts '{name}', which is no linear layer of this model. {advice}")
-        if (shape := (len(weights.b), weights.a.shape[1])) != features(linears[name]):
-            raise InputError(
-                f"Adapter '{origin}' expects '{name}' to be {shape}, but it is {features(linears[name])}. {advice}"
-            )
+        out, inner = features(linears[name])
+        if linears[name] is model.get_output_embeddings():
+            out += lora.tokens.vocabulary_on(model) - vocabulary_size(model)
+        if (shape := (len(weights.b), weights.a.shape[1])) != (out, inner):
+            raise InputError(f"Adapter '{origin}' expects '{name}' to be {shape}, but it is {out, inner}. {advice}")
 
 
 def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
     """Adapt the model, in place of any adapter that it had. The result follows training."""
+    attach_rows(model, lora.tokens)
     for name, linear in list(model.named_modules()):
         if isinstance(linear, AdaptableLinear) and linear.is_adapted and name not in lora.modules:
             linear.remove_adapter()
@@ -111,4 +129,4 @@ def attached_lora(model: Any) -> Lora:
         if isinstance(module, AdaptableLinear) and module.is_adapted
     }
     modules = {name: LoraWeights(x.lora_A.weight, x.lora_B.weight, x.lora_alpha) for name, x in linears.items()}
-    return Lora(modules, rslora=any(linear.lora_rslora for linear in linears.values()))
+    return Lora(modules, any(linear.lora_rslora for linear in linears.values()), attached_rows(model))

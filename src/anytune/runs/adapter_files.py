@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from torch import Tensor
 
 from anytune.errors import InputError, first_line
 from anytune.models.linears import is_transposed, quantization_of
-from anytune.models.lora import Lora, LoraWeights, matches
+from anytune.models.lora import ROWS_PARAMETER, Lora, LoraWeights, matches
+from anytune.models.token_rows import Rows, TokenRows
+from anytune.models.vocabulary import base_vocabulary_size
+from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify
 from anytune.runs import atomic
 
@@ -25,9 +28,9 @@ OTHER_WEIGHTS_FILE = "other_trained_weights.safetensors"
 
 _PREFIX = "base_model.model."
 _QUANTIZE_KEY = "anytune_quantize"
-# PEFT options that make an adapter more than W + scale * B A.
+# PEFT options that make an adapter more than W + scale * B A and rows for single tokens.
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save"),
     *("target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config"),
 )
 # Other initialisations, such as PiSSA and LoftQ, also rewrite the base's weights.
@@ -50,8 +53,11 @@ class StoredAdapter:
             notify(f"'{origin}' was trained with quantize '{self.quantize}', and this base has '{quantize}'.")
 
     def check_base(self, model: Any, origin: str) -> None:
-        for name, stored in self.base_weights.items():
+        resized, size = self.lora.tokens.resized, base_vocabulary_size(model)
+        for name, stored in (self.base_weights | resized).items():
             own = model.get_parameter(name)
+            if name in resized:
+                stored, own = stored[:size], own[:size]
             if stored.shape != own.shape or not torch.allclose(stored.to(own), own, rtol=2**-7, atol=1e-6):
                 raise InputError(
                     f"Adapter '{origin}' carries its own '{name}', which is not this model's. "
@@ -89,16 +95,31 @@ def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
         "fan_in_fan_out": any(is_transposed(model.get_submodule(name)) for name in lora.modules),
         "inference_mode": True,
     }
-    tensors = {
-        f"{_PREFIX}{name}.lora_{letter}.weight": matrix.detach().to("cpu", copy=True)
-        for name, weights in lora.modules.items()
-        for letter, matrix in (("A", weights.a), ("B", weights.b))
-    }
+    named = replace(lora, tokens=TokenRows()).trained_tensors()
+    if lora.tokens.trained:
+        config["trainable_token_indices"], of_tokens = _rows_as_pefts(model, lora)
+        named |= of_tokens
+    tensors = {_PREFIX + name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
     # Not in the config, where PEFT warns of fields that it does not know.
     metadata = {_QUANTIZE_KEY: quantization_of(model)}
     # The config comes last: a folder that has one has a whole adapter.
     atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata=metadata))
     atomic.write_json(folder / CONFIG_FILE, config)
+
+
+def _rows_as_pefts(model: Any, lora: Lora) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
+    """The config's entry, and the tensors. In PEFT, LoRA wraps the rows' layer, which wraps the base's."""
+
+    def inside_lora(name: str) -> str:
+        return name + ".base_layer" * (name in lora.modules)
+
+    indices = {inside_lora(name): list(rows.ids) for name, rows in lora.tokens.trained.items()}
+    tensors = {f"{inside_lora(name)}.{ROWS_PARAMETER}": rows.values for name, rows in lora.tokens.trained.items()}
+    for parameter, whole in lora.tokens.resized.items():
+        name, _, kind = parameter.rpartition(".")
+        has_rows = token_adapter_of(model.get_submodule(name)) is not None
+        tensors[f"{inside_lora(name)}{'.token_adapter.base_layer' * has_rows}.{kind}"] = whole
+    return indices, tensors
 
 
 def read_other_weights(folder: Path) -> dict[str, Tensor]:
@@ -148,7 +169,8 @@ def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], str | None]:
 
 def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor], quantize: str | None) -> StoredAdapter:
     tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()}
-    lora = Lora(rslora=bool(config.get("use_rslora")))
+    indices = config.get("trainable_token_indices")
+    lora = Lora(rslora=bool(config.get("use_rslora")), tokens=_take_rows(indices, tensors) if indices else TokenRows())
     for name in [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]:
         a, b = tensors.pop(f"{name}.lora_A.weight"), tensors.pop(f"{name}.lora_B.weight")
         if a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1] or not (a.isfinite().all() and b.isfinite().all()):
@@ -163,3 +185,28 @@ def _assemble(folder: Path, config: dict[str, Any], stored: dict[str, Tensor], q
         raise InputError(f"Adapter '{folder}' holds {held}. anytune loads only LoRA on linear layers.")
     base = config.get("base_model_name_or_path") or None, config.get("revision"), quantize
     return StoredAdapter(lora, *base, float(config.get("lora_dropout") or 0), base_weights)
+
+
+def _take_rows(indices: list[int] | dict[str, list[int]], tensors: dict[str, Tensor]) -> TokenRows:
+    """Remove from `tensors` the rows of single tokens, and the whole tables that PEFT stores beside them."""
+    tokens = TokenRows()
+    stored = {
+        key.removesuffix(f".{ROWS_PARAMETER}"): tensors.pop(key)
+        for key in list(tensors)
+        if key.endswith(ROWS_PARAMETER)
+    }
+    if isinstance(indices, list):
+        # A list is for the embedding, and for a tied head if its copy is stored too.
+        indices = dict.fromkeys(stored or ["the embedding"], indices)
+    names = {target: next((name for name in stored if name.endswith(target)), None) for target in indices}
+    for target, ids in indices.items():
+        if (name := names[target]) is None and any(found and indices[other] == ids for other, found in names.items()):
+            continue  # A tied head's rows are stored as the embedding's.
+        if name is None or not ids or len(set(ids)) < len(ids) or any(type(x) is not int or x < 0 for x in ids):
+            raise ValueError(f"its trainable_token_indices for '{target}' are not distinct ids with stored rows")
+        if (values := stored[name]).ndim != 2 or len(values) != len(ids) or not values.isfinite().all():
+            raise ValueError(f"the token rows of '{name}' are misshapen or not finite")
+        tokens.trained[name.removesuffix(".base_layer")] = Rows(tuple(ids), values)
+    for key in [key for key in tensors if key.endswith((".weight", ".bias")) and ".lora_" not in key]:
+        tokens.resized[re.sub(r"\.(token_adapter|base_layer)\b", "", key)] = tensors.pop(key)
+    return tokens

@@ -15,6 +15,7 @@ from anytune.models.lora import Lora, attach, attached_lora, check_fit, new_lora
 from anytune.models.speed_up import is_causal_lm, speed_up, transformers_model
 from anytune.nn.instances import extend
 from anytune.nn.linear import AdaptableLinear
+from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify_once
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, read_other_weights
 from anytune.toolkit.saving import SavesAdapter
@@ -99,13 +100,16 @@ def _attach(model: Any, lora: Lora, dropout: float) -> None:
     # What the user has unfrozen beside an adapter stays so.
     if not attached_lora(model).modules:
         model.requires_grad_(False)
-    for weights in attach(model, lora, dropout).modules.values():
-        weights.a.requires_grad = weights.b.requires_grad = True
+    trained = attach(model, lora, dropout).trained_tensors()
+    for parameter in trained.values():
+        parameter.requires_grad = True
     extend(model, SavesAdapter)
     # Otherwise Trainer lists every frozen weight as missing when it resumes.
-    model._keys_to_ignore_on_save = [name for name in model.state_dict() if ".lora_" not in name]
+    model._keys_to_ignore_on_save = [name for name in model.state_dict() if name not in trained]
     if getattr(model, "is_quantized", False):
         # Trainer refuses a bitsandbytes base unless this says that it has an adapter.
         model._hf_peft_config_loaded = True
     if any(model.get_submodule(name) is model.get_output_embeddings() for name in lora.modules):
         notify_once("TRL's trainers read the head's weight directly, so they would not train the adapter on the head.")
+    if token_adapter_of(model.get_output_embeddings()) is not None:
+        notify_once("TRL's trainers read the head's weight directly, so they would pass by its trained token rows.")

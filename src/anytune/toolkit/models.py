@@ -1,9 +1,10 @@
 """`anytune.load`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from anytune.errors import InputError
+from anytune.errors import InputError, first_line
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import choose_storage, load_model
@@ -48,4 +49,20 @@ def load(
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)
+        _add_stop_tokens(model, folder / "generation_config.json")
     return model, tokenizer
+
+
+def _add_stop_tokens(model: Any, file: Path) -> None:
+    """A run may have learned to end its answers with a token that does not stop its base."""
+    try:
+        learned = json.loads(file.read_bytes()).get("eos_token_id")
+    except FileNotFoundError:
+        return
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"'{file}' cannot be read: {first_line(error)}.") from error
+    named = (model.generation_config.eos_token_id, learned)
+    stops = [x for ids in named for x in (ids if isinstance(ids, list) else [ids]) if x is not None]
+    if not all(type(x) is int for x in stops):
+        raise InputError(f"'{file}' has eos_token_id {learned!r}, which should be a list of token ids.")
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops)) or None

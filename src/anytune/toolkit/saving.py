@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.models.lora import LoraWeights, attached_lora
+from anytune.models.lora import ROWS_PARAMETER, LoraWeights, attached_lora
 from anytune.models.speed_up import transformers_model, without_compile
+from anytune.models.token_rows import Rows
+from anytune.models.vocabulary import base_vocabulary_size, vocabulary_size
 from anytune.nn.linear import NF4Linear
 from anytune.notices import count, notify_once
 from anytune.runs import atomic
@@ -44,6 +46,8 @@ class SavesAdapter:
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(self.get_output_embeddings(), "is_adapted", False):
             raise InputError("Resizing would drop the adapter on the head. Resize before add_lora.")
+        if attached_lora(self).tokens.trained:
+            raise InputError("Resizing would drop the adapter's token rows. Resize before loading the adapter.")
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -64,14 +68,14 @@ def save_adapter(wrapped: Any, path: str | os.PathLike[str], gathered: Mapping[s
         raise InputError("The model has no adapter to save. Call add_lora first.")
     if (folder / "config.json").exists():
         raise InputError(f"'{folder}' holds a model, which an adapter beside it would change. Choose another folder.")
-    changed = {*model.changed_weights, *_resized_weights(model)}
+    changed, own = {*model.changed_weights, *_resized_weights(model)}, lora.trained_tensors()
     tensors = {
         name: (gathered or {}).get(name, parameter).detach().to("cpu", copy=True)
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad or ".lora_" in name or name in changed
+        if parameter.requires_grad or name in own or name in changed
     }
     folder.mkdir(parents=True, exist_ok=True)
-    _write_other_weights(folder, {name: x.contiguous() for name, x in tensors.items() if ".lora_" not in name})
+    _write_other_weights(folder, {name: x.contiguous() for name, x in tensors.items() if name not in own})
     # Trainer reads adapter files only into a PeftModel. For any other model, it resumes from this file.
     if re.fullmatch(r"checkpoint-\d+", folder.name):
         torch.save(tensors, content := io.BytesIO())
@@ -79,17 +83,20 @@ def save_adapter(wrapped: Any, path: str | os.PathLike[str], gathered: Mapping[s
     for name, weights in lora.modules.items():
         a, b = (tensors[f"{name}.lora_{letter}.weight"] for letter in "AB")
         lora.modules[name] = LoraWeights(a, b, weights.alpha)
+    for name, rows in lora.tokens.trained.items():
+        lora.tokens.trained[name] = Rows(rows.ids, tensors[f"{name}.{ROWS_PARAMETER}"])
     write_adapter(folder, model, lora)
 
 
 def _resized_weights(model: Any) -> list[str]:
-    """The embedding and the head, if the vocabulary is no longer the base's."""
+    """The embedding and the head, if the vocabulary is not just the base's and the adapter's."""
     revision = getattr(model.config, "_commit_hash", None)
     try:
         base = type(model.config).from_pretrained(model.name_or_path, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return []  # The model was not loaded from anywhere that can still be read.
-    if base.get_text_config().vocab_size == model.config.get_text_config().vocab_size:
+    from_adapter = vocabulary_size(model) - base_vocabulary_size(model)
+    if base.get_text_config().vocab_size + from_adapter == model.config.get_text_config().vocab_size:
         return []
     ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
     return [name for name, parameter in model.named_parameters() if parameter in ends]

@@ -1,0 +1,72 @@
+"""The embedding and the head, whose sizes change together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.models.linears import find_linears
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None)
+
+
+def tables(model: Any) -> dict[str, Any]:
+    """The embedding and then the head, by name."""
+    names = {module: name for name, module in model.named_modules()}
+    return {names[x]: x for x in (model.get_input_embeddings(), model.get_output_embeddings()) if x is not None}
+
+
+def distinct_tables(model: Any) -> dict[str, Any]:
+    """Without the head, if its weight is the embedding's."""
+    return dict(list(tables(model).items())[: 1 if is_tied(model) else 2])
+
+
+def vocabulary_size(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def base_vocabulary_size(model: Any) -> int:
+    """Without the rows that an adapter has added."""
+    return vocabulary_size(model) - int(getattr(model.get_input_embeddings(), "added_rows", 0))
+
+
+def why_rows_cannot_train(model: Any) -> str:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(embedding, nn.Embedding):
+        return "its embedding is not a lookup table"
+    if not (isinstance(head, nn.Linear) and head in find_linears(model).values() and head.weight.is_floating_point()):
+        return "its head is not an unquantised linear layer"
+    if len(head.weight) != len(embedding.weight):
+        return "its head and its embedding have different vocabularies"
+    if getattr(model.config.get_text_config(decoder=True), "hidden_size_per_layer_input", None):
+        return "each of its layers has an embedding too"
+    return ""
+
+
+def resize_vocabulary(model: Any, size: int, whole: Mapping[str, Tensor]) -> None:
+    """Give the base's own rows so many more. `whole` holds parameters, by name, from which to take them.
+
+    Other new weights are zero. Other new biases are the mean, as in transformers, whose own resizing would draw random
+    numbers for every row and replace the head.
+    """
+    base, before = base_vocabulary_size(model), vocabulary_size(model)
+    if size == base == before:
+        return
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for name, parameter in model.named_parameters():
+        if parameter is embedding.weight or parameter is head.weight or parameter is head.bias:
+            own = parameter.data[:base]
+            added = own.new_zeros(size - base, *own.shape[1:])
+            if name in whole:
+                added.copy_(whole[name][base:])
+            elif parameter is head.bias:
+                added.copy_(own.mean(dtype=torch.float32))
+            parameter.data = torch.cat([own, added])
+    embedding.num_embeddings = head.out_features = size
+    embedding.added_rows = size - base
+    for owner in (model, model.get_decoder(), model.config.get_text_config(decoder=True)):
+        if getattr(owner, "vocab_size", None) == before:
+            owner.vocab_size = size

@@ -14,6 +14,7 @@ from anytune.models.families import layer_shape, mlp_fits
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
+from anytune.models.vocabulary import is_tied
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import MOST_KEPT
 from anytune.ops.head_loss import chunk_rows
@@ -59,7 +60,9 @@ class Footprint:
         """`model` is a skeleton."""
         self.device, self.paths, self.size = device, paths, storage.compute.itemsize
         decoder, config = model.get_decoder(), model.config.get_text_config(decoder=True)
-        self.vocabulary, self.hidden = model.get_input_embeddings().weight.shape
+        base_vocabulary, self.hidden = model.get_input_embeddings().weight.shape
+        self.vocabulary, self.token_rows = lora.tokens.vocabulary_on(model), len(lora.tokens.ids)
+        added = (self.vocabulary - base_vocabulary) * self.hidden
         self.layers: int = getattr(config, "num_hidden_layers", None) or 1
         self.heads = getattr(config, "num_attention_heads", None) or 1
         self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
@@ -69,16 +72,20 @@ class Footprint:
         linears = [features(linear) for linear in decoder_linears(model).values()]
         in_linears = sum(out * inner for out, inner in linears)
         others = sum(parameter.numel() for parameter in model.parameters()) - in_linears
+        others += added * (1 if is_tied(model) else 2)
         stored = _NF4_BYTES if storage.nf4 else (storage.narrow or storage.compute).itemsize
         self.weight_bytes = int(in_linears * stored + others * (2 if storage.narrow_vocabulary else self.size))
         # A tensor is read whole, and in up to two dtypes, before it is stored.
         largest = max(parameter.numel() for parameter in model.parameters())
         self.loading_bytes = 8 * largest if device.is_cpu else 2 * self.size * max(map(_product, linears), default=0)
+        if added:
+            # The embedding and the head grow one after the other, each by way of a copy.
+            self.loading_bytes = max(self.loading_bytes, self.vocabulary * self.hidden * self.size)
         is_decoded = stored != self.size and not paths.reads_stored_weights
         # Plain autograd keeps every decoded weight, and our ops one layer's.
         self.decoded_bytes = is_decoded * in_linears * self.size // (1 if paths.reference else self.layers)
         # Each trained value has a gradient and AdamW's two moments.
-        self.adapter_bytes = 4 * sum(x.a.numel() + x.b.numel() for x in lora.modules.values())
+        self.adapter_bytes = 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
 
         # The rest is for one token in one layer. Adapters keep their product with A, and their dropout mask.
         mask = 2 * self.size + 4 if paths.reference else 1
@@ -194,6 +201,9 @@ class Footprint:
             return load.running * self.vocabulary * (self.size + 12)
         logits = min(chunk_rows(self.device), load.running) * self.vocabulary
         logits *= self.size + (0 if self.paths.kernels else 8)
+        if self.token_rows:
+            # Their gradient is summed from fp32 copies.
+            logits += min(chunk_rows(self.device), load.running) * (self.hidden + 2 * self.token_rows) * 4
         stream = load.running * self.hidden
         return max(logits + 3 * stream * self.size, stream * (3 * self.size + 4))
 

@@ -34,11 +34,12 @@ from anytune.training import plan as plans
 from anytune.training.decisions import Plan
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
+from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.progress import StepProgress
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
-from anytune.training.setup import sizing_for, starting_adapter
+from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
 from anytune.training.sizing import Sizing
 from anytune.training.stepper import Stepper
 from anytune.training.workspace import Workspace
@@ -56,6 +57,8 @@ class Job:
     skeleton: Any
     tokenizer: Any
     splits: Splits
+    special: SpecialTokens
+    # A new adapter gets its token rows once the weights have loaded.
     start: Lora
     stored: StoredAdapter | None
     sizing: Sizing
@@ -80,11 +83,14 @@ def check(recipe: Recipe) -> Job:
     assert recipe.model is not None
     out = check_usable(recipe)
     source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
-    skeleton, tokenizer = source.skeleton(), source.tokenizer()
+    skeleton = source.skeleton()
     recipe, start, stored = starting_adapter(recipe, skeleton)
+    tokenizer = starting_tokenizer(recipe, source, start)
+    known = len(tokenizer)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
     recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
     splits = read_splits(recipe, source, encoder_for(recipe, tokenizer))
+    special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
     # Last, since the first trials on a device take seconds.
@@ -99,7 +105,20 @@ def check(recipe: Recipe) -> Job:
     if stored is None:
         start = new_lora(skeleton, list(start.modules), recipe.rank, recipe.alpha, recipe.seed)
     return Job(
-        recipe, out, device, precision, source, skeleton, tokenizer, splits, start, stored, sizing, planner, memory
+        recipe,
+        out,
+        device,
+        precision,
+        source,
+        skeleton,
+        tokenizer,
+        splits,
+        special,
+        start,
+        stored,
+        sizing,
+        planner,
+        memory,
     )
 
 
@@ -109,20 +128,19 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
     model = load_model(job.source, job.sizing.storage, job.precision.may_widen, reference=recipe.kernels == "reference")
     if job.stored is not None:
         job.stored.check_base(model, str(recipe.init_adapter))
-    lora = attach(model, job.start, recipe.dropout)
+    start, untrained = with_token_rows(model, job.start, job.special, is_stored=job.stored is not None)
+    lora = attach(model, start, recipe.dropout)
     network = prepare_network(model.eval())
     compute = plans.describe_compute(recipe, network, job.device, job.precision)
     if getattr(job.source.text_config, "output_router_logits", False):
         notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
     # A trial of the loaded model may have turned a fast path off, and its own layers can now be measured.
-    planner = job.sizing.planner(network)
-    memory = (
-        job.memory
-        if planner.footprint.paths == job.planner.footprint.paths and network.packing == "flat"
-        else planner.plan()
-    )
+    sizing = dataclasses.replace(job.sizing, lora=start) if start.tokens.trained else job.sizing
+    planner = sizing.planner(network)
+    is_as_planned = sizing is job.sizing and planner.footprint.paths == job.planner.footprint.paths
+    memory = job.memory if is_as_planned and network.packing == "flat" else planner.plan()
     if not memory.fits and planner.room.is_requested:
-        raise InputError(why_it_does_not_fit(job.sizing, planner, network))
+        raise InputError(why_it_does_not_fit(sizing, planner, network))
     if not memory.fits:
         notify(
             "the loaded model needs more memory than its config suggested, and may not fit. The smallest plan is tried."
@@ -132,6 +150,7 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
         "model": plans.describe_model(job.source),
         **compute,
         **plans.describe_adapter(model, lora),
+        **plans.describe_tokens(model, job.tokenizer, lora, untrained),
         **plans.describe_steps(recipe, job.splits, schedule),
         **plans.describe_memory(job.sizing, planner, memory),
     }
@@ -142,6 +161,7 @@ def prepare(job: Job) -> tuple[Stepper, Lora, Schedule, Plan]:
 def _run(job: Job) -> Run:
     stepper, lora, schedule, plan = prepare(job)
     plans.print_plan(plan)
+    start = dataclasses.replace(job.start, tokens=lora.tokens.copied())
     started = time.perf_counter()
     first_eval_loss = held_out_loss(stepper, job.splits) if job.splits.held_out else None
     if first_eval_loss is not None:
@@ -166,7 +186,7 @@ def _run(job: Job) -> Run:
                 history.append(metrics)
                 folder.log_step(metrics)
                 progress.update(metrics)
-        _check_learned(job.start, lora)
+        _check_learned(start, lora)
     except TrainingError:
         save("failed")
         raise
@@ -203,14 +223,12 @@ def _summarise(history: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _check_learned(start: Lora, result: Lora) -> None:
-    pairs = [
-        (before, after.detach().cpu())
-        for name, weights in result.modules.items()
-        for before, after in ((start.modules[name].a, weights.a), (start.modules[name].b, weights.b))
-    ]
+    first = start.trained_tensors()
+    pairs = [(first[name], after.detach().cpu()) for name, after in result.trained_tensors().items()]
     if not all(after.isfinite().all() for _, after in pairs):
         raise TrainingError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.")
-    if all(torch.equal(before.float(), after) for before, after in pairs):
+    # B of an adapter on the head has grown with the vocabulary.
+    if all(torch.equal(before.float(), after[: len(before)]) for before, after in pairs):
         raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")
 
 

@@ -1,5 +1,6 @@
 """The plan of a run: each choice with its reason, for the terminal and for run.json."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from anytune.models.lora import Lora
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
+from anytune.models.vocabulary import base_vocabulary_size
 from anytune.nn.linear import NF4Linear
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
@@ -23,9 +25,12 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import short_targets, usual_rank_and_alpha
 from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
 from anytune.training.inputs import Splits
+from anytune.training.new_tokens import Untrained
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.schedule import Schedule
 from anytune.training.sizing import Sizing
+
+_TOKENS_NAMED = 6
 
 
 def print_plan(plan: Plan) -> None:
@@ -77,7 +82,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
 
 def describe_adapter(model: Any, lora: Lora) -> Plan:
     rank, alpha = usual_rank_and_alpha(lora)
-    values = sum(weights.a.numel() + weights.b.numel() for weights in lora.modules.values())
+    values = sum(tensor.numel() for tensor in lora.trained_tensors().values())
     names = sorted({target.rpartition(".")[2] for target in short_targets(model, lora)})
     linears, decoder = find_linears(model), model.get_decoder()
     bare = {name: decoder.get_submodule(name) for name in bare_weights(model) if name}
@@ -85,6 +90,29 @@ def describe_adapter(model: Any, lora: Lora) -> Plan:
     left |= {name.rpartition(".")[2] for name, module in bare.items() if module not in linears.values()}
     value = f"rank {rank}, alpha {alpha:g} on {', '.join(names)}: {count(values, 'trainable value')}"
     return {"adapter": Decision(value, f"not adapted: {', '.join(sorted(left))}" if left else "")}
+
+
+def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained) -> Plan:
+    """Nothing, unless a token has rows or needs them. `model` may be a skeleton."""
+    reasons = dict.fromkeys(lora.tokens.ids, "from init_adapter") | untrained.reasons
+    if not reasons:
+        return {}
+
+    def named(ids: Iterable[int]) -> str:
+        ids = sorted(ids)
+        names = [(x < len(tokenizer) and tokenizer.convert_ids_to_tokens(x)) or f"id {x}" for x in ids[:_TOKENS_NAMED]]
+        return ", ".join(names) + f" and {len(ids) - len(names):,} more" * (len(ids) > len(names))
+
+    frozen = set(untrained.reasons if untrained.obstacle else ())
+    parts = [f"trainable rows for {named(trained)}"] if (trained := reasons.keys() - frozen) else []
+    base = base_vocabulary_size(model)
+    if (size := max(lora.tokens.vocabulary_on(model), max(trained, default=0) + 1)) > base:
+        parts.append(f"the vocabulary grows from {base:,} to {size:,}")
+    if frozen:
+        parts.append(f"no trainable rows for {named(frozen)}, since {untrained.obstacle}")
+    kinds = sorted(set(reasons.values()))
+    why = [f"{named(x for x in reasons if reasons[x] == kind)}: {kind}" for kind in kinds] if kinds[1:] else kinds
+    return {"tokens": Decision("; ".join(parts), "; ".join(why))}
 
 
 def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:

@@ -21,6 +21,7 @@ from anytune.runs.adapter_files import (
     usual_rank_and_alpha,
 )
 from anytune.training.inputs import Splits
+from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
 
 
@@ -41,6 +42,11 @@ def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, Store
     return recipe.model_copy(update={**own, "init_adapter": str(folder.resolve())}), stored.lora, stored
 
 
+def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
+    """A stored adapter's token rows mean what its own tokenizer says."""
+    return source.tokenizer(Path(recipe.init_adapter) if recipe.init_adapter and start.tokens.trained else None)
+
+
 def sizing_for(
     recipe: Recipe, source: ModelSource, skeleton: Any, device: Device, precision: Precision, lora: Lora, rows: Splits
 ) -> Sizing:
@@ -56,7 +62,7 @@ def sizing_for(
         replace(storage, narrow_vocabulary=narrow),
         device,
         room,
-        lora,
+        with_room_for_new_tokens(skeleton, lora, rows.added_ids),
         rows.training,
         recipe.batch_size,
         longest_row=rows.longest_row,

@@ -46,8 +46,9 @@ class Workload:
             keys["memory_limit"] = self.memory_limit
         checked = job.check(make_recipe(None, keys))
         if self.warm_up_tokens is not None:
-            rows = checked.splits.training
+            rows = list(checked.splits.training)
             rows[: self.batch_size] = [_tail(row, self.warm_up_tokens) for row in rows[: self.batch_size]]
+            checked = dataclasses.replace(checked, splits=dataclasses.replace(checked.splits, training=rows))
         return checked
 
     def step_rows(self, checked: job.Job) -> list[list[Example]]:

@@ -44,7 +44,8 @@ def train(recipe: _Path | None = None, **keys: Any) -> Run:
     """Fine-tune a model, as `anytune train` does.
 
     `recipe` is a YAML file, and `keys` are recipe keys that override it. `data` and `eval_data` may also be
-    lists of rows. Raises `InputError` for a mistake in the input, and `TrainingError` if training fails.
+    lists of rows, data sets or data frames. Raises `InputError` for a mistake in the input, and
+    `TrainingError` if training fails.
     """
     from anytune.hardware.collector import collector_paused
     from anytune.recipe.files import make_recipe

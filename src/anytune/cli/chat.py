@@ -5,7 +5,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from anytune.data.conversations import Conversation, Message, checked_text
+from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.shapes.values import checked_text
+from anytune.errors import InputError
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, printable
 from anytune.training.inference import Trained
@@ -20,20 +22,23 @@ def run_chat(name: str, overrides: Mapping[str, Any], prompt: str | None, max_ne
 
 
 def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int) -> None:
-    messages = trained.opening()
+    turns = trained.opening()
     for text in prompts:
-        messages.append({"role": "user", "content": checked_text("The chat", "prompt", text)})
-        answer, finished = stream_answer(trained, messages, max_new_tokens)
-        messages.append({"role": "assistant", "content": answer})
+        try:
+            turns.append(Turn("user", checked_text("prompt", text)))
+        except RowError as error:
+            raise InputError(f"The chat: {error}.") from error
+        answer, finished = stream_answer(trained, turns, max_new_tokens)
+        turns.append(answer)
         if not finished:
             notify(f"the answer was cut off, at --max-new-tokens {max_new_tokens} or the model's context.")
 
 
-def stream_answer(trained: Trained, messages: list[Message], max_new_tokens: int) -> tuple[str, bool]:
+def stream_answer(trained: Trained, turns: list[Turn], max_new_tokens: int) -> tuple[Turn, bool]:
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer(Conversation("The chat", messages), max_new_tokens, show)
+    result = trained.answer("The chat", Conversation(tuple(turns)), max_new_tokens, show)
     print(flush=True)
     return result
 

@@ -15,7 +15,8 @@ from anytune.recipe.schema import Recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_ENCODING_KEYS = ("system", "train_on", "max_length")
+_TEMPLATE_KEYS = ("system", "chat_template", "template_args")
+_DATA_KEYS = ("split", "subset", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "train_on", "max_length")
 _HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
 
@@ -79,14 +80,14 @@ def plan(
 
 
 @app.command()
-@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", *_ENCODING_KEYS)
+@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", *_DATA_KEYS)
 def data(
     overrides: dict[str, Any],
-    files: Annotated[list[str], typer.Argument(help="JSON Lines files.", metavar="FILE...")],
+    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE...")],
     show: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Show which tokens would be trained, and every row that would be cut or dropped."""
+    """Show which tokens would be trained, how long the rows are, and every row that would be cut or dropped."""
     recipe = make_recipe(None, {**overrides, "data": files})
     require(recipe, "model")
     from anytune.cli.data_view import show_data
@@ -95,7 +96,7 @@ def data(
 
 
 @app.command("eval")
-@recipe_flags("data", *_ENCODING_KEYS, *_LOADING_KEYS)
+@recipe_flags("data", *_DATA_KEYS, *_LOADING_KEYS)
 def evaluate(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
@@ -120,7 +121,7 @@ def evaluate(
 
 
 @app.command()
-@recipe_flags("system", *_LOADING_KEYS)
+@recipe_flags(*_TEMPLATE_KEYS, *_LOADING_KEYS)
 def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,

@@ -8,6 +8,7 @@ from typing import Any
 
 import anytune
 from anytune.cli.chat import stream_answer
+from anytune.data.conversations import Turn
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
@@ -46,4 +47,4 @@ def _show_answers(title: str, name: str, settings: Mapping[str, Any]) -> None:
         print(f"\n{title}")
         for question in _QUESTIONS:
             print(f"\nQ: {question}\nA: ", end="", flush=True)
-            stream_answer(trained, [*trained.opening(), {"role": "user", "content": question}], _MAX_NEW_TOKENS)
+            stream_answer(trained, [*trained.opening(), Turn("user", question)], _MAX_NEW_TOKENS)

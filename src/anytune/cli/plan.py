@@ -7,6 +7,7 @@ from anytune.data.examples import Example
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
+from anytune.models.lora import Lora
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource, find_model
 from anytune.notices import in_units, printable
@@ -16,9 +17,10 @@ from anytune.recipe.schema import Recipe
 from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
+from anytune.training.new_tokens import Untrained, special_tokens
 from anytune.training.refusal import why_it_does_not_fit
-from anytune.training.schedule import Schedule
-from anytune.training.setup import sizing_for, starting_adapter
+from anytune.training.schedule import Schedule, advise_on_lr
+from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
 from anytune.training.sizing import Sizing
 
 
@@ -30,9 +32,9 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         skeleton = source.skeleton()
         recipe, lora, _ = starting_adapter(recipe, skeleton)
         if recipe.data:
-            splits = read_splits(recipe, source, encoder_for(recipe, source.tokenizer()))
+            splits, tokens = _read_rows(recipe, source, lora)
         else:
-            splits = _full_rows(recipe, source)
+            splits, tokens = _full_rows(recipe, source), {}
     device = named or choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
@@ -51,6 +53,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         ),
         **_describe_paths(sizing),
         **plans.describe_adapter(skeleton, lora),
+        **tokens,
     }
     if recipe.data:
         plan |= plans.describe_steps(recipe, splits, Schedule.of(recipe, len(splits.training)))
@@ -59,11 +62,22 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     plan |= plans.describe_memory(sizing, planner, memory)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
+    advise_on_lr(recipe.lr)
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
         print(json.dumps(as_json(device, plan) | figures | {"longest_row": longest}))
     else:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
+
+
+def _read_rows(recipe: Recipe, source: ModelSource, lora: Lora) -> tuple[Splits, Plan]:
+    """Also the plan's line on new tokens. Only the weights could tell of those that were never trained."""
+    tokenizer, skeleton = starting_tokenizer(recipe, source, lora), source.skeleton()
+    known = len(tokenizer)
+    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer))
+    special = special_tokens(skeleton, tokenizer, known, splits, lora, recipe.init_adapter)
+    audit.report()
+    return splits, plans.describe_tokens(skeleton, tokenizer, lora, Untrained(dict.fromkeys(special.new, "new")))
 
 
 def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:

@@ -1,98 +1,125 @@
-"""From rows to the examples that train, with an account of everything cut, dropped or left unused."""
+"""The examples that train, with an account of everything cut, dropped or left unused."""
 
-import hashlib
-import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-from anytune.data.conversations import Conversation, PlainText, interpret, unused_columns
+import numpy as np
+
+from anytune.data.cache import cached_store
 from anytune.data.encoder import Encoder
-from anytune.data.examples import Example
-from anytune.data.rows import read_rows
+from anytune.data.preparation import CUT_OFF, SKIPPED, Preparation, Settings
+from anytune.data.readers.rows import Source
+from anytune.data.store import Store, StoredExamples
 from anytune.errors import InputError
-from anytune.notices import count, notify
+from anytune.notices import count
 
-# How many rows a short audit names before it only counts.
-_NAMED = 3
+# Cutting may take the answers of this share of the rows, or of this few, before the data is refused.
+_MOST_CUT_OFF_SHARE, _FEW = 0.1, 4
 
 
-@dataclass
+@dataclass(frozen=True)
+class Listing:
+    """Rows that share a fate."""
+
+    verb: str
+    rows: StoredExamples
+    max_length: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[str]:
+        """Each row's origin, and the reason."""
+        store = self.rows.store
+        for record in self.rows.records:
+            reason, length = store.notes["reasons"][store.index["reason"][record]], store.index["full_length"][record]
+            if reason == CUT_OFF:
+                reason = f"max_length {self.max_length:,} cuts off all its targets; it needs {length:,}"
+            reason = reason.removeprefix(SKIPPED) or f"{length:,} tokens, and max_length is {self.max_length:,}"
+            yield f"{store.origin(record)}: {reason}"
+
+
 class Dataset:
-    examples: list[Example] = field(default_factory=list)
-    # The conversation or text behind each example.
-    items: list[Conversation | PlainText] = field(default_factory=list)
-    # Each entry names a row and gives the reason.
-    cut: list[str] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    def __init__(self, store: Store, settings: Settings, was_cached: bool) -> None:
+        self.settings, self.was_cached, self._notes = settings, was_cached, store.notes
+        every = StoredExamples(store, np.arange(len(store.index)))
+        reasons, numbers = store.notes["reasons"], store.index["reason"]
+        is_bad = np.array([reason.startswith(SKIPPED) for reason in reasons])[numbers]
+        self.examples = every.where(numbers == 0)
+        self._cut_off = every.where(np.array([reason == CUT_OFF for reason in reasons])[numbers])
+        cut = self.examples.where(self.examples.column("full_length") > self.examples.column("length"))
+        self.cut = Listing("cut", cut, settings.max_length)
+        self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings.max_length)
+        self.skipped = Listing("skipped", every.where(is_bad), settings.max_length)
 
-    def report(self, in_full: bool = False) -> None:
-        for remark in self.remarks:
-            notify(remark)
-        for verb, entries in (("cut", self.cut), ("dropped", self.dropped)):
-            shown = entries if in_full else entries[:_NAMED]
-            more = [f"and {len(entries) - len(shown):,} more; 'anytune data' lists them"] * (shown != entries)
-            if entries:
-                notify("\n  ".join([f"{count(len(entries), 'row')} {verb}:", *shown, *more]))
+    @property
+    def shapes(self) -> dict[str, int]:
+        return self._notes["shapes"]
+
+    @property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(self._notes["added_ids"])
+
+    def duplicates(self) -> int:
+        digests = self.examples.row_digests()
+        return len(digests) - len(np.unique(digests))
+
+    def remarks(self) -> list[str]:
+        remarks = list(dict.fromkeys(self._notes["about_files"]))
+        if unused := self._notes["unused"]:
+            advice = " To train on answers, pass --columns prompt=COLUMN,response=COLUMN." * (
+                self.shapes.keys() == {"text"}
+            )
+            remarks.append(f"columns not used: {', '.join(unused)}.{advice}")
+        for remark, (rows, first) in self._notes["about_rows"].items():
+            remarks.append(f"{remark} ({first}" + f", and {count(rows - 1, 'more row')}" * (rows > 1) + ").")
+        return remarks
+
+    def why_unusable(self, context: int | None) -> str:
+        """`context` is the model's. Empty if the data can be trained on."""
+        lost, kept, needed = len(self._cut_off), len(self.examples), self._cut_off.column("full_length")
+        is_many = lost > kept or (lost > _FEW and lost > _MOST_CUT_OFF_SHARE * (lost + kept))
+        if not kept and not lost:
+            first = next(iter(self.skipped or self.dropped), "The data has no rows")
+            return f"No row has a trainable token. {first.rstrip('.')}."
+        if kept and (not is_many or self.settings.skip_bad_rows):
+            return ""
+        advice = f"Pass --max-length {needed.max()} to keep them whole"
+        if context and needed.max() > context:
+            fitting = needed[needed <= context]
+            advice = f"They need up to {needed.max():,} tokens, and the model's context is {context:,}. " + (
+                f"Pass --max-length {fitting.max()} to keep {len(fitting):,} of them"
+                if len(fitting)
+                else "Shorten them"
+            )
+        return (
+            f"{'' if kept else 'No row has a trainable token: '}max_length {self.settings.max_length:,} cuts off the "
+            f"whole answer of {lost:,} of {count(lost + kept, 'row')}, such as "
+            f"{self._cut_off.store.origin(self._cut_off.records[0])}. {advice}"
+            f"{', or pass --skip-bad-rows to leave them out' * bool(kept)}."
+        )
 
 
 def build_dataset(
-    sources: Sequence[str | Mapping[str, Any]], encoder: Encoder, system: str | None, train_on: str, max_length: int
+    sources: Sequence[Source], encoder: Encoder, settings: Settings, on_row: Callable[[], None] = lambda: None
 ) -> Dataset:
-    dataset, rows = Dataset(), read_rows(sources)
-    # Every row's form is checked before any is tokenised, so that a mistake on the last line is told quickly.
-    items = [interpret(row, system) for row in rows]
-    for item, whole in zip(items, encoder.encode_all(items, train_on), strict=True):
-        example = Example(whole.origin, whole.input_ids[:max_length], whole.labels[:max_length])
-        if example.target_count:
-            dataset.examples.append(example)
-            dataset.items.append(item)
-            if len(example) < len(whole):
-                dataset.cut.append(f"{item.origin}: {len(whole):,} tokens, and max_length is {max_length:,}")
-        elif whole.target_count:
-            dataset.dropped.append(
-                f"{item.origin}: max_length {max_length:,} cuts off all its targets; it needs {len(whole):,}"
-            )
-        else:
-            lack = "no text" if isinstance(item, PlainText) else "no assistant turn"
-            dataset.dropped.append(f"{item.origin}: it has {lack} to train on")
-    if not dataset.examples:
-        raise InputError(f"No row has a trainable token. {dataset.dropped[0]}.")
-    if unused := sorted(set().union(*map(unused_columns, rows))):
-        dataset.remarks.append(f"columns not used: {', '.join(unused)}.")
-    if (system is not None or train_on == "last") and any(isinstance(item, PlainText) for item in items):
-        dataset.remarks.append("rows of 'text' train whole and as they are; system and train_on apply to chats.")
-    return dataset
+    identity = encoder.identity()
+    store, was_cached = cached_store(
+        lambda: ascii(([source.digest() for source in sources], identity, settings)),
+        lambda writer: Preparation(sources, encoder, settings).write(writer, on_row),
+    )
+    return Dataset(store, settings, was_cached)
 
 
-def _packed(numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(numbers)}q", *numbers)
-
-
-def _digest(example: Example) -> bytes:
-    return hashlib.sha256(_packed(example.input_ids)).digest()
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    """Changes whenever a token, a label or the order does."""
-    total = hashlib.sha256()
-    for example in examples:
-        total.update(b"".join(map(_packed, ([len(example)], example.input_ids, example.labels))))
-    return total.hexdigest()
-
-
-def hold_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: StoredExamples, share: float) -> tuple[StoredExamples, StoredExamples]:
     """Split by content, so that the seed and the order do not matter and copies of a row stay together."""
-    digests = [_digest(example) for example in examples]
-    distinct = sorted(set(digests))
+    digests = examples.column("row_digest")
+    distinct = np.unique(digests)
     if len(distinct) < 2:
         raise InputError(f"eval_split {share} needs at least 2 different rows, and the data has 1. Leave it out.")
-    held = set(distinct[: min(max(round(len(distinct) * share), 1), len(distinct) - 1)])
-    pairs = list(zip(examples, digests, strict=True))
-    return [x for x, digest in pairs if digest not in held], [x for x, digest in pairs if digest in held]
+    is_held = digests < distinct[min(max(round(len(distinct) * share), 1), len(distinct) - 1)]
+    return examples.where(~is_held), examples.where(is_held)
 
 
-def count_shared(training: Sequence[Example], held_out: Sequence[Example]) -> int:
-    seen = set(map(_digest, training)) if held_out else set()
-    return sum(_digest(example) in seen for example in held_out)
+def count_shared(training: StoredExamples, held_out: StoredExamples) -> int:
+    return int(np.isin(held_out.row_digests(), training.row_digests()).sum())

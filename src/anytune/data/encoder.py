@@ -4,140 +4,180 @@ A conversation is rendered whole with the model's template, and gets the tokens 
 found by character span, so they need no marker strings for each model.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from anytune.data.conversations import Conversation, Message, PlainText
+from anytune.data.chat.choice import OWN, adds_bos
+from anytune.data.chat.control import control_tokens
+from anytune.data.chat.labeller import Labelled, Labeller
+from anytune.data.chat.replies import Replies
+from anytune.data.chat.template import ANSWER, QUESTION
+from anytune.data.conversations import Conversation, PlainText, RowError
 from anytune.data.examples import IGNORED, Example
-from anytune.data.tokenising import BatchTokenizer
-from anytune.errors import InputError, first_line
-from anytune.notices import notify
+from anytune.data.readers.rows import BadRow, Origin
+from anytune.data.spelling import Speller
+from anytune.data.tokenising import BatchTokenizer, Tokens
+from anytune.errors import InputError
 
-DEFAULT_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-
-# Stands in for a turn's text, to see where the template puts it. The ends are private-use characters.
-_MARKER = "\ue000anytune\ue001"
 # Tokenised at a time: enough for the tokenizer's threads, whose records take about 50 bytes for each character.
 _BATCH_CHARACTERS = 1 << 17
+_BATCH_ROWS = 1024
 
 
-@dataclass(frozen=True)
-class _Rendered:
+@dataclass(slots=True)
+class Entry:
+    """A row on its way through the encoder."""
+
+    origin: Origin
     item: Conversation | PlainText
-    text: str
-    # The characters to train on; None for all of them.
-    spans: list[tuple[int, int]] | None = None
+    remarks: set[str] = field(default_factory=set)
+    renderings: list[Labelled] = field(default_factory=list)
+    # Uncut. A chat with nothing to train on has none, and one whose earlier reasoning is trained may have several.
+    examples: list[Example] = field(default_factory=list)
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, template_name: str = OWN) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise InputError(
                 f"{type(tokenizer).__name__} does not say where each token lies in the text, which labels need. "
                 "Use a copy of the model that has a tokenizer.json."
             )
-        self.tokenizer, self._batches = tokenizer, BatchTokenizer(tokenizer)
-        added = tokenizer.added_tokens_decoder
-        self._control_tokens = {token.content: index for index, token in added.items() if token.content.strip()}
-        self._told_of_no_ending = False
+        self.tokenizer, self.template_name, self._batches = tokenizer, template_name, BatchTokenizer(tokenizer)
+        template = tokenizer.chat_template or {}
+        self._sources: dict[str, str] = template if isinstance(template, dict) else {"default": template}
+        self._control = control_tokens(tokenizer, self._sources.values())
+        self._control_ids = frozenset(self._control.values()) - {tokenizer.unk_token_id}
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.adds_bos = adds_bos(tokenizer)
+        self._labellers: dict[str, Labeller] = {}
 
-    def encode(self, item: Conversation | PlainText, train_on: str) -> Example:
-        return next(self.encode_all([item], train_on))
+    def identity(self) -> str:
+        """Changes with anything about the tokenizer that could change a token, such as the date in a template."""
+        tokenizer = self.tokenizer
+        sample = self._labeller().template.trial(Conversation((QUESTION, ANSWER))).text if self.has_template else ""
+        settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens
+        described = repr((settings, self.template_name, self._sources, sample)) + tokenizer.backend_tokenizer.to_str()
+        return hashlib.sha256(described.encode("utf-8", "surrogatepass")).hexdigest()
 
-    def encode_all(self, items: Iterable[Conversation | PlainText], train_on: str) -> Iterator[Example]:
-        """An example for each item, in order. Rows are rendered one by one, so the first faulty one is named."""
-        batch, characters = [], 0
-        for item in items:
-            batch.append(self._rendered(item, train_on))
-            characters += len(batch[-1].text)
-            if characters >= _BATCH_CHARACTERS:
-                yield from self._examples(batch)
-                batch, characters = [], 0
-        yield from self._examples(batch)
+    @property
+    def has_template(self) -> bool:
+        return "default" in self._sources
 
-    def prompt_ids(self, origin: str, messages: list[Message]) -> list[int]:
+    def _labeller(self, for_tools: bool = False) -> Labeller:
+        key = "tool_use" if for_tools and "tool_use" in self._sources else "default"
+        if key not in self._labellers:
+            if key not in self._sources:
+                raise InputError("The model has no chat template that it uses by default. Pass --chat-template chatml.")
+            name = "the model's chat template" if self.template_name == OWN else f"chat template '{self.template_name}'"
+            self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control))
+        return self._labellers[key]
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.tokenizer, self._control)
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.tokenizer, self._labeller(), self._control)
+
+    def stops(self) -> list[str]:
+        """The tokens, or texts, that end what the model writes."""
+        return list(self._labeller().endings.stops if self.has_template else filter(None, [self.tokenizer.eos_token]))
+
+    def stop_ids(self) -> list[int]:
+        return [self._control[stop] for stop in self.stops() if stop in self._control]
+
+    def prompt_ids(self, chat: Conversation, remarks: set[str]) -> list[int]:
         """The tokens after which the model writes its answer."""
-        text = self._render(origin, messages, add_generation_prompt=True)
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        prompt = self._labeller(bool(chat.tools)).prompt(chat, remarks)
+        tokens = self._speller.tokens(prompt.text, prompt.typed) if prompt.typed else None
+        ids = (tokens or self._batches.whole([prompt.text])[0]).ids
+        return ids[self._surplus_starts(ids) :]
 
-    def stop_ids(self) -> set[int]:
-        """The token that ends an answer in training, and the tokenizer's own end token."""
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}]
-        ending = self._end_token(self._render("a test chat", turns).partition(_MARKER)[2])
-        return {token for token in (self._control_tokens.get(ending), self.tokenizer.eos_token_id) if token is not None}
+    def last_answer(self, chat: Conversation) -> str:
+        """What the model is trained to write in the chat's last answer."""
+        rendering = self._labeller(bool(chat.tools)).label(chat, "last", set())[-1]
+        return "".join(rendering.text[start:end] for start, end in rendering.spans)
 
-    def _rendered(self, item: Conversation | PlainText, train_on: str) -> _Rendered:
-        if isinstance(item, PlainText):
-            return _Rendered(item, item.text, None if item.text else [])
-        text = self._render(item.origin, item.messages)
-        if train_on == "all":
-            return _Rendered(item, text)
-        turns = [i for i, turn in enumerate(item.messages) if turn["role"] == "assistant" and i >= item.first_trained]
-        trained = turns[-1:] if train_on == "last" else turns
-        return _Rendered(item, text, [self._span(item, text, turn) for turn in trained])
+    def encode_all(self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int) -> Generator[Entry | BadRow]:
+        """Fills in each entry's examples, in order. One batch is rendered while the one before it is tokenised."""
+        with ThreadPoolExecutor(1, thread_name_prefix="anytune-tokeniser") as tokeniser:
+            running = None
+            for batch in self._rendered_batches(rows, train_on, max_length):
+                previous, running = running, tokeniser.submit(self._tokenised, batch)
+                yield from previous.result() if previous else ()
+            yield from running.result() if running else ()
 
-    def _examples(self, batch: list[_Rendered]) -> Iterator[Example]:
-        chats = iter(self._batches.sharing_head([row.text for row in batch if isinstance(row.item, Conversation)]))
-        plain = [row.text for row in batch if isinstance(row.item, PlainText)]
+    def _rendered_batches(
+        self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int
+    ) -> Iterator[list[Entry | BadRow]]:
+        def cut_of(text: str) -> int:
+            offsets = self._batches.whole([text])[0].encoding.offsets
+            return offsets[max_length][1] if len(offsets) > max_length else len(text)
+
+        batch: list[Entry | BadRow] = []
+        characters = 0
+        for row in rows:
+            if isinstance(row, Entry) and isinstance(chat := row.item, Conversation):
+                try:
+                    row.renderings = self._labeller(bool(chat.tools)).label(chat, train_on, row.remarks, cut_of)
+                    characters += sum(len(rendering.text) for rendering in row.renderings)
+                except RowError as error:
+                    row = BadRow(row.origin, str(error))
+            elif isinstance(row, Entry) and isinstance(row.item, PlainText):
+                characters += len(row.item.text)
+            batch.append(row)
+            if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
+                yield batch
+                batch, characters = [], 0
+        yield batch
+
+    def _tokenised(self, batch: list[Entry | BadRow]) -> list[Entry | BadRow]:
+        entries = [row for row in batch if isinstance(row, Entry)]
+        chats = iter(self._batches.sharing_head([x.text for row in entries for x in row.renderings if not x.typed]))
+        plain = [row.item.text for row in entries if isinstance(row.item, PlainText)]
         texts = iter(self._batches.whole(plain, add_special_tokens=True))
-        for row in batch:
-            tokens = next(chats if isinstance(row.item, Conversation) else texts)
-            input_ids = tokens.ids if isinstance(row.item, Conversation) else self._with_one_start_and_end(tokens.ids)
-            labels = list(input_ids) if row.spans is None else [IGNORED] * len(input_ids)
-            for index in tokens.overlapping(row.spans) if row.spans else ():
-                labels[index] = input_ids[index]
-            yield Example(row.item.origin, input_ids, labels)
 
-    def _with_one_start_and_end(self, input_ids: list[int]) -> list[int]:
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        def filled(row: Entry) -> Entry | BadRow:
+            if isinstance(row.item, PlainText):
+                row.examples = self._text_examples(row, row.item, next(texts).ids)
+            tokens = [None if rendering.typed else next(chats) for rendering in row.renderings]
+            try:
+                for rendering, found in zip(row.renderings, tokens, strict=True):
+                    found = found or self._speller.tokens(rendering.text, rendering.typed)
+                    row.examples.append(self._chat_example(row.origin, rendering, found))
+            except RowError as error:
+                return BadRow(row.origin, str(error))
+            return row
+
+        return [filled(row) if isinstance(row, Entry) else row for row in batch]
+
+    def _chat_example(self, origin: Origin, rendering: Labelled, tokens: Tokens) -> Example:
+        ids, labels = tokens.ids, [IGNORED] * len(tokens.ids)
+        for index in tokens.overlapping(rendering.spans):
+            labels[index] = ids[index]
+        first = self._surplus_starts(ids)
+        return Example(str(origin), ids[first:], labels[first:])
+
+    def _text_examples(self, row: Entry, item: PlainText, ids: list[int]) -> list[Example]:
+        if not item.text.strip():
+            return []
         # The text may already spell out what the tokenizer adds.
-        if input_ids[:2] == [bos, bos]:
-            del input_ids[0]
-        return input_ids if eos is None or input_ids[-1:] == [eos] else [*input_ids, eos]
+        ids = ids[self._surplus_starts(ids) :]
+        while ids and ids[-1] == self._eos:
+            ids.pop()
+        if not self._control_ids.isdisjoint(ids[ids[:1] == [self._bos] :]):
+            row.remarks.add("a plain text has control tokens, which keep their meaning there")
+        ids += [self._eos] * (item.ends and self._eos is not None)
+        return [Example(str(row.origin), ids, ids)]
 
-    def _render(self, origin: str, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            if self.tokenizer.eos_token is None:
-                raise InputError("The tokenizer has no chat template and no end token, so it cannot encode chats.")
-            notify("the model has no chat template, so turns are written as 'User:' and 'Assistant:' lines.")
-            self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(f"{origin}: the model's chat template refused it: {first_line(error)}.") from error
-
-    def _end_token(self, following: str) -> str:
-        """The control token with which `following` starts, white space apart; "" if there is none."""
-        following = following.lstrip()
-        return max((token for token in self._control_tokens if following.startswith(token)), key=len, default="")
-
-    def _span(self, chat: Conversation, text: str, turn: int) -> tuple[int, int]:
-        """Where in `text` an assistant turn lies: what the model writes, and the token that ends it."""
-        marked = [*chat.messages[:turn], {"role": "assistant", "content": _MARKER}, *chat.messages[turn + 1 :]]
-        before, *rest = self._render(chat.origin, marked).split(_MARKER)
-        prompt = self._render(chat.origin, chat.messages[:turn], add_generation_prompt=True) if turn else ""
-        # A template may write part of the answer itself, such as an empty reasoning block or a leading space.
-        start: int | None
-        if prompt and before.startswith(prompt) and text.startswith(prompt):
-            start = len(prompt)
-        else:
-            start = len(before) if text.startswith(before) else None
-        if start is None or len(rest) != 1 or not text.endswith(rest[0]) or start > len(text) - len(rest[0]):
-            raise InputError(
-                f"{chat.origin}: the chat template does not write turn {turn + 1} in one findable place, so its "
-                "tokens cannot be labelled. Use --train-on all, or rows of 'text'."
-            )
-        (after,) = rest
-        ending = self._end_token(after)
-        if not ending and not self._told_of_no_ending:
-            self._told_of_no_ending = True
-            notify(f"{chat.origin}: the chat template puts no end token after an answer, so none is learned there.")
-        return start, len(text) - len(after) + (after.index(ending) + len(ending) if ending else 0)
+    def _surplus_starts(self, ids: list[int]) -> int:
+        count = 0
+        while ids[count : count + 2] == [self._bos, self._bos]:
+            count += 1
+        return count

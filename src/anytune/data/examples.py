@@ -38,9 +38,20 @@ class CountedExamples(Sequence[Example]):
     @abstractmethod
     def target_counts(self) -> Counts: ...
 
+    @abstractmethod
+    def first_targets(self) -> Counts: ...
+
 
 def lengths_of(examples: Sequence[Example]) -> Counts:
     return examples.lengths() if isinstance(examples, CountedExamples) else np.fromiter(map(len, examples), np.int64)
+
+
+def first_targets_of(examples: Sequence[Example]) -> Counts:
+    """Where each example's first target lies."""
+    if isinstance(examples, CountedExamples):
+        return examples.first_targets()
+    firsts = (next((i for i, label in enumerate(x.labels) if i and label != IGNORED), len(x)) for x in examples)
+    return np.fromiter(firsts, np.int64)
 
 
 def targets_in(examples: Sequence[Example]) -> int:

@@ -9,14 +9,14 @@ from typing import Any
 @dataclass(frozen=True)
 class Tokens:
     ids: list[int]
-    # The tokenizer's record of the text after the shared head.
+    # The tokenizer's record of the text after the head, which other texts share; None if the head is all of it.
     encoding: Any
     head_offsets: Sequence[tuple[int, int]] = ()
     head_characters: int = 0
 
     def overlapping(self, spans: Sequence[tuple[int, int]]) -> list[int]:
         """For each span of characters, the tokens that end after its start and begin before its end."""
-        offsets, shift, found = self.encoding.offsets, self.head_characters, []
+        offsets, shift, found = self.encoding.offsets if self.encoding else (), self.head_characters, []
         for start, end in spans:
             if start < shift:
                 found += _overlapping(self.head_offsets, 0, start, end)

@@ -14,7 +14,18 @@ from anytune.recipe.schema import Recipe
 
 # Permissions that a user gives to one command, and that a saved recipe must not give again.
 _NOT_SAVED = {"overwrite", "trust_remote_code"}
-_TEXT_KEYS = {"model", "revision", "system", "out", "init_adapter", "data", "eval_data"}
+_TEXT_KEYS = {
+    "model",
+    "revision",
+    "system",
+    "out",
+    "init_adapter",
+    "data",
+    "eval_data",
+    "split",
+    "subset",
+    "chat_template",
+}
 
 
 def flag(key: str) -> str:

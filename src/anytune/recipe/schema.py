@@ -7,20 +7,27 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-# Files by path, or rows handed over from Python.
-Data = tuple[str | Mapping[str, Any], ...]
+from anytune.recipe import pairs
+
+# Names of files, folders and Hub data sets; or from Python, rows or tables.
+Data = tuple[Any, ...]
 
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _is_table(value: Any) -> bool:
+    """A data set or a data frame. The readers, which lie above this package, have the last word."""
+    return any(hasattr(value, name) for name in ("collect_schema", "column_names", "columns"))
+
+
 def _data(value: Any) -> Data:
     entries = value if isinstance(value, (list, tuple)) else [value]
     entries = tuple(map(_path_as_text, entries))
-    alike = any(all(isinstance(entry, kind) for entry in entries) for kind in (str, Mapping))
-    if not entries or not alike or isinstance(value, Mapping):
-        raise ValueError("should be a file, a list of files or a list of rows")
+    are_rows = bool(entries) and isinstance(value, (list, tuple)) and isinstance(entries[0], Mapping)
+    if not (are_rows or (entries and (all(isinstance(x, str) for x in entries) or all(map(_is_table, entries))))):
+        raise ValueError("should be a file, a list of files, a list of rows, a Dataset or a data frame")
     return entries
 
 
@@ -79,14 +86,27 @@ class Recipe(BaseModel):
     quantize: Literal["none", "nf4"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA.")
     trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")
 
-    data: DataField | None = _key(None, "Data", "A JSON Lines file. Repeat the flag for several.")
-    eval_data: DataField | None = _key(None, "Data", "A file of held-out rows.")
+    data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
+    split: PathText = _key("train", "Data", "The split of a Hub data set or a folder.")
+    subset: PathText | None = _key(None, "Data", "A data set's configuration, or a workbook's sheet.")
+    max_rows: Whole | None = _key(None, "Data", "Read only the first rows.", ge=1)
+    columns: Annotated[dict[str, str], PlainValidator(pairs.columns)] | None = _key(
+        None, "Data", "Such as prompt=text,response=category, or 'prompt={subject}: {body}'. Default: detected."
+    )
+    skip_bad_rows: bool = _key(False, "Data", "Leave out and count the rows that cannot be read or labelled.")
+    eval_data: DataField | None = _key(None, "Data", "Held-out rows, in any form that data takes.")
     eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)
     eval_every: Whole | None = _key(None, "Data", "Steps between evaluations; the last step has one.", ge=1)
     system: Annotated[str, AfterValidator(_encodable)] | None = _key(
         None, "Data", "The system prompt for rows without one."
     )
     train_on: Literal["assistant", "last", "all"] = _key("assistant", "Data", "Which turns are targets.")
+    chat_template: PathText | None = _key(
+        None, "Data", "A Jinja file, or a name such as chatml, llama3, vicuna or alpaca. Default: the model's."
+    )
+    template_args: Annotated[dict[str, Any], PlainValidator(pairs.template_args)] | None = _key(
+        None, "Data", "The template's variables, such as enable_thinking=false."
+    )
     max_length: Whole | None = _key(
         None, "Data", "Cut rows to this many tokens. Default: 2048, or the model's context if shorter.", ge=2
     )

@@ -1,5 +1,6 @@
 """The run folder: claiming it, and the files that describe the run."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -8,6 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from anytune.data.chat.choice import portable_template
+from anytune.data.readers.rows import Reading, Row
+from anytune.data.readers.sources import find_sources, portable
 from anytune.errors import InputError
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
@@ -17,6 +21,7 @@ from anytune.version import __version__
 
 RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
+GENERATION_FILE = "generation_config.json"
 # The adapter's config comes first, so that an interrupted clearing leaves no adapter that seems whole.
 _FIXED_FILES = (adapter_files.CONFIG_FILE, adapter_files.WEIGHTS_FILE, METRICS_FILE, RECIPE_FILE)
 
@@ -46,10 +51,13 @@ def check_usable(recipe: Recipe) -> Path:
 class RunFolder:
     """Writes one run. Creating it clears the files of any run before it, and no others."""
 
-    def __init__(self, path: Path, recipe: Recipe, tokenizer: Any, details: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, recipe: Recipe, tokenizer: Any, stop_ids: list[int], details: Mapping[str, Any]
+    ) -> None:
         self.path = path
-        recipe, files = self._with_rows_in_files(recipe)
+        recipe, files = self._repeatable(recipe)
         files |= _tokenizer_files(tokenizer) | {RECIPE_FILE: to_yaml(recipe).encode("utf-8")}
+        files[GENERATION_FILE] = json.dumps({"eos_token_id": stop_ids}).encode("ascii") + b"\n"
         self._clear(keep={Path(str(file)) for file in (*(recipe.data or ()), *(recipe.eval_data or ()))})
         packages = {name: version(name) for name in ("torch", "transformers")}
         self._record = {
@@ -72,19 +80,20 @@ class RunFolder:
     def finish(self, details: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
         atomic.write_json(self.path / RECORD_FILE, {**self._record, **details, "summary": summary})
 
-    def _with_rows_in_files(self, recipe: Recipe) -> tuple[Recipe, dict[str, bytes]]:
+    def _repeatable(self, recipe: Recipe) -> tuple[Recipe, dict[str, bytes]]:
         """Rows given in Python are saved and paths made absolute, so that the recipe repeats the run anywhere."""
         files: dict[str, bytes] = {}
+        changes: dict[str, Any] = {"chat_template": recipe.chat_template and portable_template(recipe.chat_template)}
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and not isinstance(entries[0], str):
-                lines = (json.dumps(dict(row), default=str, skipkeys=True) + "\n" for row in entries)
-                files[f"saved_{key}.jsonl"] = "".join(lines).encode("ascii")
-                entries = [self.path / f"saved_{key}.jsonl"]
+                files[f"saved_{key}.jsonl"] = _json_lines(recipe, held_out=key == "eval_data")
+                entries = [str(self.path / f"saved_{key}.jsonl")]
+                # The saved rows are that split alone.
+                changes |= {"split": "train"} if key == "data" else {}
             if entries:
-                paths = tuple(str(Path(entry).expanduser().resolve()) for entry in entries)
-                recipe = recipe.model_copy(update={key: paths})
-        return recipe, files
+                changes[key] = tuple(map(portable, entries))
+        return recipe.model_copy(update=changes), files
 
     def _clear(self, keep: set[Path]) -> None:
         listed = (read_record(self.path) or {}).get("files")
@@ -92,6 +101,14 @@ class RunFolder:
             file = self.path / str(name)
             if file.parent.resolve().is_relative_to(self.path) and file not in keep and not file.is_dir():
                 file.unlink(missing_ok=True)
+
+
+def _json_lines(recipe: Recipe, held_out: bool) -> bytes:
+    """A row that could not be read stays one, so that the others keep their numbers."""
+    sources = find_sources((recipe.eval_data if held_out else recipe.data) or (), recipe.split, None, held_out)
+    rows = itertools.chain.from_iterable(source.read(Reading(lambda remark: None)) for source in sources)
+    kept = itertools.islice(rows, None if held_out else recipe.max_rows)
+    return "".join(json.dumps(x.fields if isinstance(x, Row) else None, default=str) + "\n" for x in kept).encode()
 
 
 def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from anytune.data.collating import collate
-from anytune.data.examples import Example
+from anytune.data.examples import Example, targets_in
 from anytune.data.grouping import StepRows
 from anytune.models.overflow import widen
 from anytune.training.passes import Passes
@@ -37,4 +37,4 @@ def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
     if not math.isfinite(total) and widen(network.model):
         workspace.shrink()
         return mean_loss(workspace, examples)
-    return total / sum(example.target_count for example in examples)
+    return total / targets_in(examples)

@@ -4,14 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anytune.data.dataset import Dataset, build_dataset, count_shared, fingerprint, hold_out
+from anytune.data.chat.choice import set_template
+from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example, lengths_of
+from anytune.data.preparation import Settings
+from anytune.data.readers.rows import Source
+from anytune.data.readers.sources import find_sources
 from anytune.errors import InputError
 from anytune.models.rotary import rope_kinds
 from anytune.models.source import ModelSource
-from anytune.notices import count, notify
-from anytune.recipe.schema import Data, Recipe
+from anytune.recipe.schema import Recipe
+from anytune.training.audit import Audit
+from anytune.training.progress import RowProgress
 
 _DEFAULT_MAX_LENGTH = 2048
 
@@ -21,28 +26,65 @@ def max_length_for(recipe: Recipe, source: ModelSource) -> int:
 
 
 def encoder_for(recipe: Recipe, tokenizer: Any) -> Encoder:
-    return Encoder(tokenizer)
+    """The tokenizer gains the recipe's template, and any token that it needs."""
+    return Encoder(tokenizer, set_template(tokenizer, recipe.chat_template, recipe.template_args))
 
 
-def read_dataset(data: Data | None, recipe: Recipe, source: ModelSource, encoder: Encoder) -> Dataset:
-    assert data is not None
-    dataset = build_dataset(data, encoder, recipe.system, recipe.train_on, max_length_for(recipe, source))
-    # Dynamic RoPE is made to run past the context that the config names.
-    context = None if "dynamic" in rope_kinds(source.text_config) else source.context_length
-    vocabulary = getattr(source.text_config, "vocab_size", None)
-    for example in dataset.examples:
-        if context and len(example) > context:
-            raise InputError(
-                f"{example.origin}: {len(example):,} tokens, but the model's context is {context:,}. "
-                f"Pass --max-length {context}."
-            )
-        highest = max(set(example.input_ids) - set(encoder.tokenizer.added_tokens_decoder), default=0)
-        if vocabulary and highest >= vocabulary:
-            raise InputError(
-                f"{example.origin}: token {encoder.tokenizer.convert_ids_to_tokens(highest)!r} has id {highest}, "
-                f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
-            )
-    return dataset
+@dataclass(frozen=True)
+class Input:
+    """The recipe's `data` or `eval_data`, and how to read it."""
+
+    sources: list[Source]
+    settings: Settings
+
+    @classmethod
+    def of(cls, recipe: Recipe, source: ModelSource, held_out: bool = False, needs_columns: bool = True) -> "Input":
+        data = recipe.eval_data if held_out else recipe.data
+        assert data is not None
+        settings = Settings(
+            max_length_for(recipe, source),
+            recipe.system,
+            recipe.train_on,
+            recipe.columns,
+            needs_columns=needs_columns and not held_out,
+            max_rows=None if held_out else recipe.max_rows,
+            skip_bad_rows=recipe.skip_bad_rows,
+        )
+        return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
+
+    def read(self, source: ModelSource, encoder: Encoder) -> Dataset:
+        with RowProgress(self.settings.max_rows) as progress:
+            dataset = build_dataset(self.sources, encoder, self.settings, progress.advance)
+        _check_fits_model(dataset, source, encoder.tokenizer)
+        return dataset
+
+
+def _context(source: ModelSource) -> int | None:
+    """Dynamic RoPE is made to run past the context that the config names."""
+    return None if "dynamic" in rope_kinds(source.text_config) else source.context_length
+
+
+def _check_fits_model(dataset: Dataset, source: ModelSource, tokenizer: Any) -> None:
+    context, examples = _context(source), dataset.examples
+    if context and (too_long := examples.where(examples.lengths() > context)):
+        raise InputError(
+            f"{too_long[0].origin}: {len(too_long[0]):,} tokens, but the model's context is {context:,}. "
+            f"Pass --max-length {context}."
+        )
+    vocabulary = getattr(source.text_config, "vocab_size", None) or len(tokenizer)
+    # Added tokens can be given rows, and any other means the wrong tokenizer.
+    if strangers := set(range(vocabulary, len(tokenizer))) - set(tokenizer.added_tokens_decoder):
+        for example in examples:
+            if found := strangers.intersection(example.input_ids):
+                raise InputError(
+                    f"{example.origin}: token {tokenizer.convert_ids_to_tokens(max(found))!r} has id {max(found)}, "
+                    f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
+                )
+
+
+def refuse_unusable(dataset: Dataset, source: ModelSource, about: str = "") -> None:
+    if reason := dataset.why_unusable(_context(source)):
+        raise InputError(about + reason)
 
 
 @dataclass(frozen=True)
@@ -59,17 +101,20 @@ class Splits:
         return int(max(lengths_of(rows).max(initial=0) for rows in (self.training, self.held_out)))
 
 
-def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, in_full: bool = False) -> Splits:
-    """The training and held-out examples. What was cut or dropped is reported."""
-    datasets = [read_dataset(data, recipe, source, encoder) for data in (recipe.data, recipe.eval_data) if data]
-    training, held_out = datasets[0].examples, [x for dataset in datasets[1:] for x in dataset.examples]
+def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: bool = True) -> tuple[Splits, Audit]:
+    """The training and held-out examples. Without `refuses`, data that has lost too many rows can still be audited."""
+    inputs = [Input.of(recipe, source, held_out) for held_out in (False, True)[: 2 if recipe.eval_data else 1]]
+    data, *others = datasets = [given.read(source, encoder) for given in inputs]
+    if refuses or not all(dataset.examples for dataset in datasets):
+        refuse_all_unusable(datasets, source)
+    training, held_out = data.examples, others[0].examples if others else None
     if recipe.eval_split is not None:
         training, held_out = hold_out(training, recipe.eval_split)
-    for dataset in datasets:
-        dataset.report(in_full)
-    if shared := count_shared(training, held_out):
-        notify(f"the training data also has {count(shared, 'held-out row')}, so the held-out loss will flatter.")
-    added = frozenset(encoder.tokenizer.added_tokens_decoder) & {x for row in training for x in row.input_ids}
-    data = {"fingerprint": fingerprint(training), "rows": len(training), "rows_held_out": len(held_out)}
-    data |= {"rows_cut": len(datasets[0].cut), "rows_dropped": len(datasets[0].dropped)}
-    return Splits(training, held_out, added, {"data": data})
+    shared = 0 if held_out is None else count_shared(training, held_out)
+    audit = Audit(encoder, datasets, training, len(held_out or ()), shared)
+    return Splits(training, held_out or (), data.added_ids, audit.record()), audit
+
+
+def refuse_all_unusable(datasets: Sequence[Dataset], source: ModelSource) -> None:
+    for dataset, about in zip(datasets, ("", "In eval_data: "), strict=False):
+        refuse_unusable(dataset, source, about)

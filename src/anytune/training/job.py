@@ -31,6 +31,7 @@ from anytune.runs.adapter_files import (
 from anytune.runs.folder import RunFolder, check_usable
 from anytune.runs.result import Run
 from anytune.training import plan as plans
+from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.loop import held_out_loss, run_steps
@@ -38,7 +39,7 @@ from anytune.training.new_tokens import SpecialTokens, special_tokens, with_toke
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.progress import StepProgress
 from anytune.training.refusal import why_it_does_not_fit
-from anytune.training.schedule import Schedule
+from anytune.training.schedule import Schedule, advise_on_lr
 from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
 from anytune.training.sizing import Sizing
 from anytune.training.stepper import Stepper
@@ -57,6 +58,7 @@ class Job:
     skeleton: Any
     tokenizer: Any
     splits: Splits
+    audit: Audit
     special: SpecialTokens
     # A new adapter gets its token rows once the weights have loaded.
     start: Lora
@@ -69,6 +71,8 @@ class Job:
 def train(recipe: Recipe) -> Run:
     with quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         job = check(recipe)
+        job.audit.print_in_short()
+        advise_on_lr(recipe.lr)
         with (
             planned_arithmetic(job.device, recipe.tf32),
             own_random_state(job.device),
@@ -89,7 +93,7 @@ def check(recipe: Recipe) -> Job:
     known = len(tokenizer)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
     recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
-    splits = read_splits(recipe, source, encoder_for(recipe, tokenizer))
+    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer))
     special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
@@ -113,6 +117,7 @@ def check(recipe: Recipe) -> Job:
         skeleton,
         tokenizer,
         splits,
+        audit,
         special,
         start,
         stored,
@@ -166,7 +171,7 @@ def _run(job: Job) -> Run:
     first_eval_loss = held_out_loss(stepper, job.splits) if job.splits.held_out else None
     if first_eval_loss is not None:
         say(f"step 0/{schedule.steps}  held-out loss {first_eval_loss:.4f}")
-    folder = RunFolder(job.out, job.recipe, job.tokenizer, _details(job, plan))
+    folder = RunFolder(job.out, job.recipe, job.tokenizer, job.audit.encoder.stop_ids(), _details(job, plan))
     history: list[dict[str, Any]] = []
 
     def save(status: str) -> None:

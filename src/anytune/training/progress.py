@@ -7,13 +7,50 @@ from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from anytune.hardware.device import Device
 from anytune.hardware.memory import peak_bytes
 from anytune.notices import say
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10, 0.5
+
+
+def _new_bar(transient: bool = False) -> Progress:
+    columns, console = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)), Console(stderr=True)
+    return Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False, transient=transient)
+
+
+class RowProgress:
+    """Of preparing the data. It shows nothing unless that takes a while."""
+
+    def __init__(self, most_rows: int | None) -> None:
+        self._most_rows, self._rows = most_rows, 0
+        self._started = self._last_line = time.monotonic()
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def advance(self) -> None:
+        self._rows += 1
+        now = time.monotonic()
+        if now - self._last_line < (_SECONDS_BETWEEN_FRAMES if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES):
+            return
+        self._last_line = now
+        line = f"tokenising  {self._rows:,} rows  {self._rows / (now - self._started):,.0f} rows/s"
+        if not sys.stderr.isatty():
+            say(line)
+            return
+        if self._bar is None:
+            self._bar = _new_bar(transient=True)
+            self._bar.add_task(line, total=self._most_rows)
+            self._bar.start()
+        self._bar.update(TaskID(0), completed=self._rows, description=line)
 
 
 class StepProgress:
@@ -23,8 +60,7 @@ class StepProgress:
         self._started, self._last_line = time.monotonic(), -float("inf")
         self._bar = None
         if sys.stderr.isatty():
-            columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+            self._bar = _new_bar()
             self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
 
     def __enter__(self) -> Self:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anytune.data.examples import IGNORED
+from anytune.data.examples import first_targets_of
 from anytune.models.lora import lora_shapes
 from anytune.models.network import Network
 from anytune.notices import count, in_units
@@ -45,7 +45,7 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
 def _shorter_rows(sizing: Sizing, planner: Planner) -> list[str]:
     longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
     length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
-    emptied = sum(all(label == IGNORED for label in row.labels[1:length]) for row in sizing.rows)
+    emptied = int((first_targets_of(sizing.rows) >= length).sum())
     if length < 16 or emptied == len(sizing.rows):
         return []
     return [f"--max-length {length}" + f" (which leaves {count(emptied, 'row')} without a target)" * bool(emptied)]

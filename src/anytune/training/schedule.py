@@ -4,7 +4,17 @@ import math
 from dataclasses import dataclass
 
 from anytune.data.batching import steps_per_epoch
+from anytune.notices import notify
 from anytune.recipe.schema import Recipe
+
+_USUAL_LR = 2e-4
+
+
+def advise_on_lr(lr: float) -> None:
+    """Recipes for full fine-tuning have a tenth of LoRA's rate, and are often copied."""
+    if (ratio := round(max(lr / _USUAL_LR, _USUAL_LR / lr), 6)) >= 10:
+        side, risk = ("above", "diverge") if lr > _USUAL_LR else ("below", "learn very little")
+        notify(f"lr {lr:g} is {ratio:,.0f} times {side} the usual {_USUAL_LR:g} for LoRA, so the run may {risk}.")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from anytune.runs.adapter_files import (
     short_targets,
     usual_rank_and_alpha,
 )
+from anytune.runs.record import read_record
 from anytune.training.inputs import Splits
 from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
@@ -43,8 +44,9 @@ def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, Store
 
 
 def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
-    """A stored adapter's token rows mean what its own tokenizer says."""
-    return source.tokenizer(Path(recipe.init_adapter) if recipe.init_adapter and start.tokens.trained else None)
+    """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
+    folder = Path(recipe.init_adapter) if recipe.init_adapter else None
+    return source.tokenizer(folder if folder and (start.tokens.trained or read_record(folder)) else None)
 
 
 def sizing_for(

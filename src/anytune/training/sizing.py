@@ -1,13 +1,14 @@
 """Sets up the planner for a model and its rows, before any weights load."""
 
-import heapq
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from anytune.data.batching import step_rows, steps_per_epoch
-from anytune.data.examples import Example
+from anytune.data.examples import Example, lengths_of
 from anytune.data.grouping import Packing, StepRows
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room
@@ -98,7 +99,7 @@ class Sizing:
         # Spread over an epoch, since a file's order may be anything but random.
         steps = itertools.islice(step_rows(count, size, per_epoch, self.seed), 0, per_epoch, per_epoch // wanted)
         samples = [StepRows([self.rows[index] for index in step[:_SAMPLE_ROWS]], packing) for step in steps]
-        lengths = heapq.nlargest(size, map(len, self.rows))
+        lengths = np.sort(lengths_of(self.rows))[::-1][:size].tolist()
         return Demand(packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], samples)
 
 

@@ -1,0 +1,86 @@
+"""Gives a tokenizer the template that the recipe asks for. Saved with the run, it then renders as in training."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of
+from anytune.errors import InputError, did_you_mean
+from anytune.notices import notify
+
+OWN = "the model's own"
+FOR_BASE_MODELS = f"{DEFAULT} (the default)"
+NO_TEMPLATE = "the model has no chat template, so turns are written as 'User:' and 'Assistant:' lines."
+
+
+def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None) -> str:
+    """Returns what to call the template: a name, a file, OWN or FOR_BASE_MODELS."""
+    if choice is None and not tokenizer.chat_template and tokenizer.eos_token is not None:
+        _set_named(tokenizer, DEFAULT)
+        choice = FOR_BASE_MODELS
+    elif choice is not None and choice.lower() in FORMATS:
+        _set_named(tokenizer, choice := choice.lower())
+    elif choice is not None:
+        tokenizer.chat_template = _read(choice)
+    if arguments and tokenizer.chat_template:
+        _set_arguments(tokenizer, arguments)
+    return choice or OWN
+
+
+def portable_template(choice: str) -> str:
+    """As it means the same from any working folder."""
+    return choice if choice.lower() in FORMATS else str(Path(choice).expanduser().resolve())
+
+
+def writes_alpaca(tokenizer: Any) -> bool:
+    return ALPACA_PREAMBLES[0] in str(tokenizer.chat_template)
+
+
+def _set_named(tokenizer: Any, name: str) -> None:
+    form = FORMATS[name]
+    if form.needs_end_token and tokenizer.eos_token is None:
+        raise InputError(
+            f"chat_template '{name}' ends answers with the end token, and this model has none. Use chatml."
+        )
+    tokenizer.chat_template = source_of(name, adds_bos(tokenizer))
+    if form.tokens:
+        tokenizer.add_tokens(list(form.tokens), special_tokens=True)
+        # It is where other programs stop generating.
+        tokenizer.eos_token = form.tokens[-1]
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
+def _read(choice: str) -> str:
+    path = Path(choice).expanduser()
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"chat_template '{choice}' is not UTF-8 text. Save it as UTF-8.") from error
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"chat_template '{choice[:200]}' is neither a file that can be read nor one of {', '.join(FORMATS)}."
+            f"{did_you_mean(choice[:40].lower(), FORMATS)}"
+        ) from error
+    if text.lstrip().startswith('{"') or re.match(r'\s*\{\s*\n\s*"', text) or "messages" not in text:
+        raise InputError(f"chat_template '{choice}' should be a Jinja template that writes out 'messages'.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+    """They become the template's defaults, so that a program which passes none gets them too."""
+    template = tokenizer.chat_template
+    words = set(re.findall(r"\w+", "\n".join(template.values()) if isinstance(template, dict) else template))
+    for name in arguments.keys() - words:
+        notify(f"template_args sets '{name}', which the chat template does not read.{did_you_mean(name, words)}")
+    # The empty expression keeps a line break at the template's start from being trimmed.
+    defaults = "".join(f"{{% set {x} = {x} if {x} is defined else {literal(arguments[x])} %}}" for x in arguments)
+    defaults += "{{ '' }}"
+    if isinstance(template, dict):
+        tokenizer.chat_template = {name: defaults + source for name, source in template.items()}
+    else:
+        tokenizer.chat_template = defaults + template

@@ -1,0 +1,117 @@
+"""Keeps a control token that is typed inside a turn from acting as one.
+
+Each is swapped for a placeholder while the template runs, so that its place in the rendering is known afterwards.
+"""
+
+import bisect
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from anytune.data.chat.endings import Endings, any_of
+from anytune.data.chat.marks import CALL, STEM, Part
+from anytune.data.chat.template import ANSWER, QUESTION, TOOL_CHAT, Template
+from anytune.data.conversations import Call, Conversation, Turn
+
+Span = tuple[int, int]
+
+_PLACEHOLDER = re.compile(rf"{STEM}P(\d+)Z")
+
+
+def control_tokens(tokenizer: Any, sources: Iterable[str]) -> dict[str, int]:
+    """The special tokens, and the other added tokens that a template writes."""
+    written = "\n".join(sources)
+    return {
+        token.content: index
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.content.strip() and (token.special or token.content in written)
+    }
+
+
+def structure_tokens(template: Template, endings: Endings, tokenizer: Any, tokens: Iterable[str]) -> set[str]:
+    """Those that open and close turns, as against tags that an assistant writes inside one."""
+    turns = (Turn("system", "Be brief"),) * template.keeps_system + (QUESTION, ANSWER) * 2
+    frame = template.trial(Conversation(turns)).text + endings.after_call
+    if template.writes_calls:
+        frame += any_of([endings.before_user, endings.after_call]).split(
+            template.trial(TOOL_CHAT).after(Part(1, CALL)), maxsplit=1
+        )[-1]
+    named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+    # A template may also write the tags, as an empty block or to explain them.
+    framing = {x for x in any_of(tokens).findall(frame) if not re.search("think|tool_call", x, re.IGNORECASE)}
+    return framing | named.intersection(tokens)
+
+
+class Escaper:
+    def __init__(self, tokens: Iterable[str], structure: Iterable[str], endings: Endings) -> None:
+        self.tokens = set(tokens)
+        # An ending that is no token must be set aside too, or one inside a call's arguments would end the turn.
+        always = [STEM, *endings.stops, *structure]
+        self.every, self.structure = any_of([*always, *self.tokens]), any_of(always)
+
+    def escape(self, chat: Conversation) -> "Escaped":
+        return Escaped(self, chat)
+
+
+class Escaped:
+    """One conversation with its placeholders."""
+
+    def __init__(self, escaper: Escaper, chat: Conversation) -> None:
+        self._escaper = escaper
+        self._originals: list[str] = []
+        # The control tokens that stay text, and those in an answer or a system prompt that keep their meaning.
+        self.typed: set[str] = set()
+        self.kept: set[str] = set()
+        self.chat = Conversation(tuple(map(self._turn, chat.turns)), tuple(map(self._value, chat.tools)))
+
+    @property
+    def has_placeholders(self) -> bool:
+        return bool(self._originals)
+
+    def _turn(self, turn: Turn) -> Turn:
+        search = self._escaper.every.search
+        if not (turn.calls or turn.name or turn.call_id or search(turn.content) or search(turn.reasoning)):
+            return turn
+        text = self._own_text if turn.role in ("assistant", "system") else self._value
+        calls = tuple(Call(*map(self._value, (call.name, call.arguments, call.id))) for call in turn.calls)
+        names = {"name": self._value(turn.name), "call_id": self._value(turn.call_id)}
+        return replace(turn, content=text(turn.content), reasoning=text(turn.reasoning), calls=calls, **names)
+
+    def _own_text(self, text: str) -> str:
+        text = self._escaper.structure.sub(self._placeholder, text)
+        self.kept.update(self._escaper.tokens.intersection(self._escaper.every.findall(text)))
+        return text
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._escaper.every.sub(self._placeholder, value)
+        if isinstance(value, Mapping):
+            return {self._value(key): self._value(x) for key, x in value.items()}
+        return list(map(self._value, value)) if isinstance(value, list) else value
+
+    def _placeholder(self, match: re.Match[str]) -> str:
+        self._originals.append(match[0])
+        self.typed.update(self._escaper.tokens & {match[0]})
+        return f"{STEM}P{len(self._originals) - 1}Z"
+
+    def restore(self, text: str, spans: list[Span]) -> tuple[str, list[Span], list[Span]]:
+        """The text without placeholders, its spans as they then lie, and the spans of the tokens that stay text."""
+        if not self._originals:
+            return text, spans, []
+        typed: list[Span] = []
+        ends, shifts = [0], [0]
+
+        def original(match: re.Match[str]) -> str:
+            restored, start = self._originals[int(match[1])], match.start() + shifts[-1]
+            if restored in self.typed:
+                typed.append((start, start + len(restored)))
+            ends.append(match.end())
+            shifts.append(shifts[-1] + len(restored) - len(match[0]))
+            return restored
+
+        def moved(position: int) -> int:
+            return position + shifts[bisect.bisect_right(ends, position) - 1]
+
+        text = _PLACEHOLDER.sub(original, text)
+        return text, [(moved(start), moved(end)) for start, end in spans], typed

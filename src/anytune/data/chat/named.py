@@ -1,0 +1,133 @@
+"""The templates that `chat_template` can name. All write tools as Hermes and Qwen do."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT = "plain"
+
+# Without and with an input.
+ALPACA_PREAMBLES = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request.",
+    "Below is an instruction that describes a task, paired with an input that provides further context. "
+    "Write a response that appropriately completes the request.",
+)
+ALPACA_INPUT = "\n\n### Input:\n"
+_VICUNA_PREAMBLE = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+
+
+def literal(value: Any) -> str:
+    """A JSON value as a Jinja expression."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{literal(key)}: {literal(x)}" for key, x in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each role's turn has `{}` where its text goes, and `{eos}` for the tokenizer's end token."""
+
+    # None puts the system prompt at the start of the first user turn.
+    system: str | None
+    user: str
+    assistant: str
+    # The special tokens that it needs. The last ends an answer.
+    tokens: tuple[str, ...] = ()
+    # A Jinja expression.
+    default_system: str = "''"
+
+    @property
+    def needs_end_token(self) -> bool:
+        return "{eos}" in self.assistant
+
+
+def _alike(turn: str, *tokens: str) -> Format:
+    system, user, assistant = (turn.replace("ROLE", role) for role in ("system", "user", "assistant"))
+    return Format(system, user, assistant, tokens)
+
+
+FORMATS = {
+    "plain": Format("System:\n{}\n", "User:\n{}\n", "Assistant:\n{}{eos}\n"),
+    "chatml": _alike("<|im_start|>ROLE\n{}<|im_end|>\n", "<|im_start|>", "<|im_end|>"),
+    "llama3": _alike(
+        "<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>",
+        *("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    ),
+    "zephyr": _alike("<|ROLE|>\n{}{eos}\n"),
+    "gemma": Format(
+        None,
+        "<start_of_turn>user\n{}<end_of_turn>\n",
+        "<start_of_turn>model\n{}<end_of_turn>\n",
+        ("<start_of_turn>", "<end_of_turn>"),
+    ),
+    "mistral": Format(None, "[INST] {} [/INST]", " {}{eos}"),
+    "vicuna": Format("{} ", "USER: {} ", "ASSISTANT: {}{eos}", default_system=literal(_VICUNA_PREAMBLE)),
+    "alpaca": Format(
+        "{}\n\n",
+        "### Instruction:\n{}\n\n",
+        "### Response:\n{}{eos}\n\n",
+        default_system=(
+            f"{literal(ALPACA_PREAMBLES[1])} if {literal(ALPACA_INPUT)} in messages[0].content "
+            f"else {literal(ALPACA_PREAMBLES[0])}"
+        ),
+    ),
+}
+
+_TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
+{%- set system = messages[0].content if has_system else DEFAULT_SYSTEM -%}
+{%- if tools -%}
+    {%- set listed = tools | map('tojson') | join('\n') -%}
+    {%- set system = system ~ ('\n\n' if system else '') ~ 'You can call these tools:\n<tools>\n' ~ listed
+        ~ '\n</tools>\nTo call one, write its name and arguments as JSON between <tool_call> and </tool_call>.' -%}
+{%- endif -%}
+{{- START -}}
+{%- if system -%}{{- OPENING -}}{%- endif -%}
+{%- for message in messages[1 if has_system else 0:] -%}
+    {%- set text = message.content or '' -%}
+    {%- if message.role == 'assistant' -%}
+        {%- set turn = namespace(text=text) -%}
+        {%- for call in message.tool_calls or [] -%}
+            {%- set call = call.function or call -%}
+            {%- set arguments = call.arguments if call.arguments is string else call.arguments | tojson -%}
+            {%- set turn.text = turn.text ~ ('\n' if turn.text else '') ~ '<tool_call>\n{"name": "' ~ call.name
+                ~ '", "arguments": ' ~ arguments ~ '}\n</tool_call>' -%}
+        {%- endfor -%}
+        {{- ASSISTANT_TURN -}}
+    {%- elif message.role == 'system' -%}
+        {{- SYSTEM_TURN -}}
+    {%- else -%}
+        {%- set text = '<tool_response>\n' ~ text ~ '\n</tool_response>' if message.role == 'tool' else text -%}
+        {{- USER_TURN -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- HEADER -}}{%- endif -%}
+"""
+
+
+def _expression(turn: str, text: str) -> str:
+    before, _, after = turn.partition("{}")
+    return f"{literal(before)} ~ {text} ~ " + " ~ eos_token ~ ".join(map(literal, after.split("{eos}")))
+
+
+def source_of(name: str, starts_with_bos: bool) -> str:
+    form = FORMATS[name]
+    folded = "text" if form.system else r"(system ~ '\n\n' if system and loop.first else '') ~ text"
+    parts = {
+        "START": "bos_token" if starts_with_bos else "''",
+        "DEFAULT_SYSTEM": f"({form.default_system})",
+        "OPENING": _expression(form.system, "system") if form.system else "''",
+        "SYSTEM_TURN": _expression(form.system or form.user, "text"),
+        "USER_TURN": _expression(form.user, folded),
+        "ASSISTANT_TURN": _expression(form.assistant, "turn.text"),
+        # A space belongs to the answer's first token.
+        "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")),
+    }
+    source = _TEMPLATE
+    for placeholder, expression in parts.items():
+        source = source.replace(f" {placeholder} ", f" {expression} ")
+    return source

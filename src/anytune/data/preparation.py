@@ -1,0 +1,148 @@
+"""Streams rows from their sources into a store, and keeps account of all that it decides on the way."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anytune.data.chat.choice import writes_alpaca
+from anytune.data.conversations import PlainText, RowError
+from anytune.data.encoder import Encoder, Entry
+from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Source
+from anytune.data.shapes.interpreter import MAPPED, Interpreter, ShapeError
+from anytune.data.store import StoreWriter, digest_of_tokens, packed, target_places
+from anytune.errors import InputError
+
+# The reason for a row that max_length leaves without a target.
+CUT_OFF = "cut off"
+# Starts the reason for a bad row.
+SKIPPED = "skipped, since "
+_MOST_COLUMNS_NAMED = 50
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of a recipe that decide a row's tokens."""
+
+    max_length: int
+    system: str | None = None
+    train_on: str = "assistant"
+    columns: Mapping[str, str] | None = None
+    # Off where the columns were named for other data, such as those of a run.
+    needs_columns: bool = True
+    max_rows: int | None = None
+    skip_bad_rows: bool = False
+
+
+class Preparation:
+    """One pass over the data."""
+
+    def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: Settings) -> None:
+        self._sources, self._encoder, self._settings = sources, encoder, settings
+        self._interpreter = Interpreter(settings.columns, settings.system, not writes_alpaca(encoder.tokenizer))
+        self._added_ids = frozenset(encoder.tokenizer.added_tokens_decoder)
+        self._shapes: Counter[str] = Counter()
+        self._unused: set[str] = set()
+        self._used_ids: set[int] = set()
+        self._about_files: list[str] = []
+        # For each remark about rows: how many it fits, and the first.
+        self._about_rows: dict[str, list[Any]] = {}
+        self._lack_of_columns = ""
+
+    def entries(self) -> Iterator[Entry | BadRow]:
+        for item in itertools.islice(self._items(), self._settings.max_rows):
+            row = self._entry(item)
+            if isinstance(row, BadRow):
+                self._refuse_unless_skipping(row)
+            yield row
+
+    def _items(self) -> Iterator[Item]:
+        reading = Reading(self._about_files.append, frozenset(self._interpreter.known_columns))
+        for source in self._sources:
+            yield from source.read(reading)
+
+    def _entry(self, item: Item) -> Entry | BadRow:
+        if isinstance(item, BadRow):
+            return item
+        if isinstance(item, Passage):
+            self._shapes["text"] += 1
+            return Entry(item.origin, PlainText(item.text, is_document=True, ends=item.is_last))
+        try:
+            meaning = self._interpreter.interpret(item.fields)
+        except RowError as error:
+            if isinstance(error, ShapeError) and not (self._shapes or self._settings.skip_bad_rows):
+                raise InputError(f"{item.origin}: {_sentence(str(error))}") from error
+            return BadRow(item.origin, str(error))
+        self._shapes[meaning.shape] += 1
+        if len(self._unused) < _MOST_COLUMNS_NAMED:
+            self._unused |= meaning.unused
+        if meaning.shape != MAPPED and self._interpreter.maps_columns and not self._lack_of_columns:
+            self._lack_of_columns = f"{item.origin}: {_sentence(self._interpreter.lack_of_column(item.fields))}"
+        return Entry(item.origin, meaning.item)
+
+    def _refuse_unless_skipping(self, row: BadRow) -> None:
+        if not self._settings.skip_bad_rows:
+            raise InputError(f"{row.origin}: {_sentence(row.reason)} To leave out such rows, pass --skip-bad-rows.")
+
+    def write(self, writer: StoreWriter, on_row: Callable[[], None]) -> None:
+        settings = self._settings
+        with closing(self._encoder.encode_all(self.entries(), settings.train_on, settings.max_length)) as rows:
+            for row in rows:
+                if isinstance(row, BadRow):
+                    self._refuse_unless_skipping(row)
+                    writer.leave_out(row.origin, SKIPPED + row.reason)
+                else:
+                    self._write_entry(writer, row)
+                on_row()
+        if settings.needs_columns and self._lack_of_columns and MAPPED not in self._shapes:
+            raise InputError(self._lack_of_columns)
+        about = {"about_files": self._about_files, "about_rows": self._about_rows, "shapes": self._shapes}
+        writer.finish(about | {"unused": sorted(self._unused), "added_ids": sorted(self._used_ids)})
+
+    def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
+        settings, pieces = self._settings, list(map(packed, row.examples))
+        if isinstance(row.item, PlainText):
+            if settings.system is not None or settings.train_on == "last":
+                row.remarks.add("plain text trains whole and as it is; system and train_on apply to chats")
+            if row.item.is_document and pieces and len(pieces[0]) > settings.max_length:
+                row.remarks.add("a text file is longer than max_length, and goes on in further rows")
+                for window in self._windows(pieces.pop()):
+                    self._write_pieces(writer, row, [window])
+            elif not pieces:
+                writer.leave_out(row.origin, "it has no text to train on")
+        elif not pieces:
+            writer.leave_out(row.origin, "it has no assistant turn to train on")
+        self._write_pieces(writer, row, pieces)
+        for example in row.examples:
+            is_cut = not (isinstance(row.item, PlainText) and row.item.is_document)
+            self._used_ids |= self._added_ids.intersection(example.input_ids[: settings.max_length if is_cut else None])
+        for remark in sorted(row.remarks):
+            self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
+
+    def _windows(self, tokens: NDArray[np.uint32]) -> Iterator[NDArray[np.uint32]]:
+        """Each token is a target once. What stands before a window's first target is BOS, or else the token before."""
+        step = self._settings.max_length - 1
+        for start in range(1, len(tokens), step):
+            first = 0 if self._encoder.adds_bos else start - 1
+            yield np.concatenate([tokens[first : first + 1], tokens[start : start + step]])
+
+    def _write_pieces(self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]]) -> None:
+        most, starts_row = self._settings.max_length, True
+        digest = digest_of_tokens(pieces[-1][:most]) if pieces else 0
+        for tokens in pieces:
+            if not len(targets := target_places(tokens)):
+                writer.leave_out(row.origin, "it has no token to train on")
+            elif targets[0] >= most:
+                writer.leave_out(row.origin, CUT_OFF, len(tokens))
+            else:
+                writer.keep(row.origin, tokens[:most], len(tokens), digest, starts_row)
+                starts_row = False
+
+
+def _sentence(reason: str) -> str:
+    return reason if reason.endswith("?") else f"{reason}."

@@ -1,0 +1,1 @@
+"""From a row of any shape to a conversation or a plain text."""

@@ -1,0 +1,66 @@
+"""Rows in, and their tokens and targets out, in forms that tests can read."""
+
+import itertools
+
+from anytune.data.chat.choice import set_template
+from anytune.data.dataset import build_dataset
+from anytune.data.encoder import Encoder
+from anytune.data.preparation import Settings
+from anytune.data.readers.sources import find_sources
+from tests import tiny
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Tells the weather",
+        "parameters": {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}},
+    },
+}
+
+
+def chat(*texts):
+    """A text may be a whole message instead."""
+    roles = itertools.cycle(["user", "assistant"])
+    turns = ({"content": x} if isinstance(x, str) else x for x in texts)
+    return {"messages": [{"role": role} | turn for role, turn in zip(roles, turns, strict=False)]}
+
+
+def tool_chat(arguments=None):
+    call = {"name": "weather", "arguments": arguments or {"port": "Oslo"}}
+    messages = [
+        {"role": "user", "content": "ASK1"},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "abcde1234", "type": "function", "function": call}]},
+        {"role": "tool", "content": "RESULT", "name": "weather", "tool_call_id": "abcde1234"},
+        {"role": "assistant", "content": "REPLY1"},
+    ]
+    return {"messages": messages, "tools": [WEATHER]}
+
+
+def dataset_of(data, tokenizer=None, name=None, arguments=None, max_length=100_000, **settings):
+    """`data` is a list of rows, or of files."""
+    tokenizer = tokenizer or tiny.tokenizer()
+    encoder = Encoder(tokenizer, set_template(tokenizer, name, arguments))
+    sources = find_sources([x if isinstance(x, dict) else str(x) for x in data])
+    return build_dataset(sources, encoder, Settings(max_length, **settings))
+
+
+def tokens_of(data, tokenizer=None, **settings):
+    return [(example.input_ids, example.labels) for example in dataset_of(data, tokenizer, **settings).examples]
+
+
+def runs_of(example, tokenizer):
+    assert all(label in (token, -100) for token, label in zip(example.input_ids, example.labels, strict=True))
+    runs = itertools.groupby(zip(example.input_ids, example.labels, strict=True), key=lambda pair: pair[1] != -100)
+    return [(trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs]
+
+
+def shown(example, tokenizer):
+    """As text, with the trained tokens in brackets."""
+    return "".join(f"[{text}]" if trained else text for trained, text in runs_of(example, tokenizer))
+
+
+def marked(row, template=tiny.CHATML, adds_bos=False, **settings):
+    tokenizer = tiny.tokenizer(template, adds_bos)
+    (example,) = dataset_of([row], tokenizer, **settings).examples
+    return shown(example, tokenizer)

@@ -1,0 +1,156 @@
+"""The chat templates that TRL ships, against transformers' own rendering and assistant mask."""
+
+import copy
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+from tokenizers import AddedToken
+
+from anytune.data.encoder import Encoder, Entry
+from anytune.data.readers.rows import BadRow, Origin
+from anytune.data.shapes.interpreter import Interpreter
+from tests import tiny
+from tests.data.labelling import chat, runs_of, tool_chat
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
+TAG = re.compile(
+    r"<(?:[|\uff5c][^<>\s'\"]+|[^<>\s'\"]+\||/?think|/?(?:user|assistant|tool_call)|\w+_of_\w+)>|\[/?[A-Z_]{3,}\]"
+)
+THINKS = {"enable_thinking": True}
+
+PLAIN = {
+    "one answer": chat("ASK1", "REPLY1"),
+    "two answers": chat("ASK1", "REPLY1", "ASK2", "REPLY2"),
+    "spaces": chat(" ASK1\n", "\n REPLY1 \n", "ASK2 REPLY1", "REPLY2 \U0001f600 "),
+    "system": {"messages": [{"role": "system", "content": "RULES"}, *chat("ASK1", "REPLY1")["messages"]]},
+}
+REASONED = chat("ASK1", {"content": "REPLY1", "reasoning_content": "WHY1"}, "ASK2", "<think>\nWHY2\n</think>\n\nREPLY2")
+
+
+@functools.cache
+def _base_tokenizer():
+    return tiny.tokenizer(None, adds_bos=True)
+
+
+class Case:
+    """A template with a tokenizer that has its tags as tokens, or has to spell them out."""
+
+    def __init__(self, name, has_tokens):
+        self.name, self.tokenizer = name, copy.deepcopy(_base_tokenizer())
+        tags = sorted(set(TAG.findall(SOURCES[name]))) * has_tokens
+        self.tokenizer.add_tokens([AddedToken(tag, special="think" not in tag, normalized=False) for tag in tags])
+        self.tokenizer.add_special_tokens({"eos_token": "</s>"})
+        self.tokenizer.chat_template = SOURCES[name]
+        self.encoder, self.takes_parts = Encoder(self.tokenizer), False
+        self.takes_parts = "REPLY1" not in (self.theirs(PLAIN["one answer"]) or "")
+
+    def ours(self, row):
+        entry = Entry(Origin("row", 1), Interpreter(None, None).interpret(row).item)
+        (result,) = self.encoder.encode_all([entry], "assistant", 10**6)
+        assert not isinstance(result, BadRow) or "chat template" in result.reason
+        return result
+
+    def theirs(self, row, turns=None, **options):
+        """None if the template refuses the row."""
+        messages = row["messages"][:turns]
+        if self.takes_parts:
+            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        try:
+            return self.tokenizer.apply_chat_template(messages, row.get("tools"), **{"tokenize": False} | options)
+        except Exception:
+            return None
+
+    def trained(self, example):
+        return [text for trained, text in runs_of(example, self.tokenizer) if trained]
+
+    def check_against_mask(self, row, example, source):
+        """Our targets are the mask, less each turn's header and what follows the token that ends it."""
+        options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
+        theirs = self.theirs(row, chat_template=source, **options)
+        ours = [label != -100 for label in example.labels]
+        assert theirs["input_ids"] == example.input_ids
+        marks = "".join("-OMB"[mine + 2 * masked] for mine, masked in zip(ours, theirs["assistant_masks"], strict=True))
+        assert re.fullmatch(r"(-*M*B+M*)+-*", marks), marks
+        answers = [index for index, turn in enumerate(row["messages"]) if turn["role"] == "assistant"]
+        prompts = [self.theirs(row, turn, add_generation_prompt=True) for turn in answers]
+        for run in re.finditer(r"(M*)B+(M*)", marks):
+            header, trailer = (self.tokenizer.decode(example.input_ids[slice(*run.span(x))]) for x in (1, 2))
+            assert any(prompt.endswith(header) for prompt in prompts), header
+            assert trailer.strip() in ("", "</s>"), trailer
+            assert not trailer or self.tokenizer.decode(example.input_ids[: run.start(2)]).endswith((">", "]"))
+
+
+def has_markers(name):
+    return "endgeneration" in SOURCES[name]
+
+
+@pytest.fixture(scope="module", params=SOURCES)
+def case(request):
+    return Case(request.param, has_tokens=True)
+
+
+def check_plain_chats(case):
+    for kind, row in PLAIN.items():
+        entry, text = case.ours(row), case.theirs(row)
+        (example,) = entry.examples
+        trained = case.trained(example)
+        assert [re.findall(r"(?:ASK|REPLY|RULES)\d?", x) for x in trained] == [["REPLY1"], ["REPLY2"]][: len(trained)]
+        assert len(trained) == len(row["messages"]) // 2
+        if kind == "system" and "RULES" not in (text or ""):
+            assert "RULES\n\nASK1" in case.tokenizer.decode(example.input_ids)
+            continue
+        assert example.input_ids == case.theirs(row, tokenize=True, return_dict=False)
+        # An answer lacks an end token only where the template writes nothing after it.
+        assert all(x.endswith((">", "]")) or text.rstrip().endswith(x.strip()) for x in trained), trained
+        if has_markers(case.name):
+            case.check_against_mask(row, example, SOURCES[case.name])
+        elif (twin := SOURCES.get(f"{case.name}_training")) and kind == "one answer":
+            if case.theirs(row, chat_template=twin) == text and "think>" not in text:
+                case.check_against_mask(row, example, twin)
+
+
+def test_plain_chats(case):
+    check_plain_chats(case)
+
+
+def test_tool_calls_are_trained_and_their_results_are_not(case):
+    entry = case.ours(tool_chat())
+    text = case.theirs(tool_chat()) or ""
+    if isinstance(entry, BadRow):
+        assert "Oslo" not in text or "RESULT" not in text, entry.reason
+        return
+    (example,) = entry.examples
+    call, answer = case.trained(example)
+    assert re.findall("weather|Oslo|RESULT|ASK1|REPLY1", call)[-2:] == ["weather", "Oslo"] and call.endswith((">", "]"))
+    assert re.findall("weather|Oslo|RESULT|ASK1|REPLY1", answer) == ["REPLY1"]
+    assert case.ours(tool_chat('{"port": "Oslo"}')).examples == [example]
+    if "Oslo" in text and "{'port'" not in text:
+        assert example.input_ids == case.theirs(tool_chat(), tokenize=True, return_dict=False)
+        if has_markers(case.name):
+            case.check_against_mask(tool_chat(), example, SOURCES[case.name])
+
+
+def test_each_answer_is_trained_once_with_its_reasoning_after_the_prompt_that_generation_gets(case):
+    source = "{% set enable_thinking = true %}" + SOURCES[case.name]
+    thinking = copy.copy(case)
+    thinking.tokenizer = copy.deepcopy(case.tokenizer)
+    thinking.tokenizer.chat_template = source
+    thinking.encoder = Encoder(thinking.tokenizer)
+    entry = thinking.ours(REASONED)
+    if isinstance(entry, BadRow):
+        assert "WHY1" not in (thinking.theirs(REASONED, 2) or ""), entry.reason
+        return
+    trained = [text for example in entry.examples for text in thinking.trained(example)]
+    assert [re.findall(r"(?:ASK|REPLY|WHY)\d", x) for x in trained] == [["WHY1", "REPLY1"], ["WHY2", "REPLY2"]]
+    assert all(x.count("</think>") <= 1 for x in trained)
+    read_back = thinking.encoder.replies.turn(trained[-1])
+    assert (read_back.content, read_back.reasoning) == ("REPLY2", "WHY2")
+
+
+@pytest.mark.parametrize("name", [x for x in SOURCES if not re.search(r"_v\d", x)])
+def test_a_tokenizer_that_spells_the_templates_tags_out(name):
+    check_plain_chats(Case(name, has_tokens=False))

@@ -1,29 +1,23 @@
-import itertools
+"""Which tokens are trained."""
 
 import pytest
 
 from anytune import InputError
-from anytune.data.dataset import build_dataset
+from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
 from tests import tiny
-
-
-def chat(*texts):
-    roles = itertools.cycle(["user", "assistant"])
-    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]}
-
-
-def marked(row, template=tiny.CHATML, adds_bos=False, system=None, train_on="assistant"):
-    """The row as text, with its trained tokens in brackets."""
-    tokenizer = tiny.tokenizer(template, adds_bos)
-    (example,) = build_dataset([row], Encoder(tokenizer), system, train_on, 999).examples
-    assert all(label in (token, -100) for token, label in zip(example.input_ids, example.labels, strict=True))
-    runs = itertools.groupby(zip(example.input_ids, example.labels, strict=True), key=lambda pair: pair[1] != -100)
-    texts = [(trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs]
-    return "".join(f"[{text}]" if trained else text for trained, text in texts)
-
+from tests.data.labelling import chat, dataset_of, marked, shown, tool_chat
 
 TWO_ANSWERS = "<|start|>user\na<|end|>\n<|start|>assistant\n{}\n<|start|>user\nc<|end|>\n<|start|>assistant\n{}\n"
+# Like Qwen3's, it keeps reasoning in the last turn alone.
+FORGETFUL = tiny.CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+)
+
+
+def remarks_on(row, template=tiny.CHATML, **settings):
+    return "\n".join(dataset_of([row], tiny.tokenizer(template), **settings).remarks())
 
 
 def test_targets_are_each_answer_and_its_end_token_even_when_that_is_the_pad_token():
@@ -36,12 +30,29 @@ def test_train_on():
     assert marked(row, train_on="all") == f"[{TWO_ANSWERS.format('b<|end|>', 'd<|end|>')}]"
 
 
+@pytest.mark.parametrize("off", [{"weight": 0}, {"weight": "0"}, {"Weight": 0.0}, {"train": False}], ids=str)
+def test_a_turn_of_no_weight_is_never_trained(off):
+    row = chat("a", {"content": "b"} | off, "c", {"content": "d", "weight": 1})
+    assert marked(row) == TWO_ANSWERS.format("b<|end|>", "[d<|end|>]")
+    assert marked(row, train_on="all") == f"[{TWO_ANSWERS.format(']b<|end|>[', 'd<|end|>')}]"
+
+
 def test_answers_inside_a_prompt_are_context():
     row = {"prompt": chat("a", "b", "c")["messages"], "completion": "d"}
     assert marked(row) == TWO_ANSWERS.format("b<|end|>", "[d<|end|>]")
 
 
-@pytest.mark.parametrize("text", ["ship", "assistant", "", "naïve \U0001f600", "{{ 7 * 7 }}"])
+def test_a_trailing_user_turn_changes_nothing_and_is_reported():
+    assert marked(chat("a", "b", "c")) == marked(chat("a", "b"))
+    assert "a user turn after the last answer is left out (row 1)" in remarks_on(chat("a", "b", "c"))
+
+
+def test_a_chat_that_the_assistant_opens():
+    row = {"messages": [{"role": "assistant", "content": "hello"}, *chat("a", "b")["messages"]]}
+    assert marked(row).startswith("<|start|>assistant\n[hello<|end|>]\n<|start|>user\na")
+
+
+@pytest.mark.parametrize("text", ["ship", "assistant", "", "naïve \U0001f600", "{{ 7 * 7 }}", "QZ7XJS1T0Z QZ7XJP0Z"])
 def test_an_answer_that_repeats_its_prompt_is_still_found(text):
     expected = f"<|start|>user\n{text}<|end|>\n<|start|>assistant\n[{text}<|end|>]\n"
     assert marked({"prompt": text, "completion": text}) == marked(chat(text, text)) == expected
@@ -53,6 +64,15 @@ def test_the_system_prompt_goes_only_to_rows_without_one():
     assert marked(own, system="given") == marked(own)
 
 
+@pytest.mark.parametrize("treatment", ["{{ raise_exception('no system') }}", ""], ids=["refused", "left out"])
+def test_a_system_prompt_that_the_template_has_no_place_for_starts_the_first_user_turn(treatment):
+    template = tiny.CHATML.replace(
+        "%}<|start|>{{", f"%}}{{% if m.role == 'system' %}}{treatment}{{% continue %}}{{% endif %}}<|start|>{{{{", 1
+    )
+    assert marked(chat("a", "b"), template, system="rules") == marked(chat("rules\n\na", "b"))
+    assert "no place for a system prompt" in remarks_on(chat("a", "b"), template, system="rules")
+
+
 def test_a_template_that_trims_and_a_token_that_spans_the_header():
     template = (
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}Q: {{ m.content }} A:"
@@ -61,21 +81,41 @@ def test_a_template_that_trims_and_a_token_that_spans_the_header():
     assert marked(chat("the", "  ship\n"), template, adds_bos=True) == "<s>Q: the A:[ ship <|end|>]"
 
 
+def test_a_template_that_acts_on_how_a_user_turn_ends():
+    template = tiny.CHATML.replace("<|end|>", "{{ '!' if m.role == 'user' and not m.content.endswith('!') }}<|end|>")
+    assert marked(chat("a!", "b"), template) == marked(chat("a", "b"), template) == marked(chat("a!", "b"))
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", "{{ bos_token }}<s>"])
+def test_a_chat_has_one_start_token_at_most(start):
+    assert marked(chat("a", "b"), start + tiny.CHATML, adds_bos=True) == "<s>" + marked(chat("a", "b"))
+    assert marked(chat("a", "b"), adds_bos=True) == marked(chat("a", "b"))
+
+
 @pytest.mark.parametrize("text", ["ship", "<s>ship", "ship<|end|>"])
 def test_plain_text_has_one_start_token_and_trains_its_end_token(text):
     assert marked({"text": text}, adds_bos=True) == "[<s>ship<|end|>]"
 
 
-def test_a_model_without_a_template_gets_a_stated_one(capsys):
-    assert marked(chat("a", "b"), template=None) == "<s>User:\na\nAssistant:\n[b<|end|>]\n"
-    assert "no chat template" in capsys.readouterr().err
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_a_long_text_file_goes_on_in_further_rows_and_trains_each_token_once(tmp_path, adds_bos):
+    tokenizer, file = tiny.tokenizer(adds_bos=adds_bos), tmp_path / "book.txt"
+    file.write_text(text := " ".join(tiny.WORDS * 5), encoding="utf-8")
+    dataset = dataset_of([file], tokenizer, max_length=16)
+    whole = [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+    assert [label for example in dataset.examples for label in example.labels[1:]] == whole[1:]
+    assert {example.input_ids[0] == tokenizer.bos_token_id for example in dataset.examples} == {adds_bos}
+    assert max(map(len, dataset.examples)) == 16 and not dataset.cut
 
 
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ raise_exception('roles must alternate') }}", "refused it: roles must alternate"),
-        ("{% for m in messages %}{{ m.content }}{{ m.content }}{% endfor %}", "one findable place"),
+        ("{{ raise_exception('roles must alternate') }}{{ messages }}", "row 1: .* refused it: roles must alternate"),
+        ("{% for m in messages %}{{ m.content }}{{ m.content }}{% endfor %}", "row 1: .* one findable place"),
+        ("{% for m in messages %}{{ m.content | reverse }}{% endfor %}", "row 1: .* one findable place"),
+        ("{{ messages[-1].content }}", "leaves out the text of a user turn"),
+        ("\n{% for m in messages %}", "line 2, is not valid Jinja"),
     ],
 )
 def test_a_template_that_cannot_be_labelled_is_refused(template, cause):
@@ -83,20 +123,42 @@ def test_a_template_that_cannot_be_labelled_is_refused(template, cause):
         marked(chat("a", "b"), template)
 
 
+@pytest.mark.parametrize("row", [tool_chat(), chat("a", "b") | {"tools": tool_chat()["tools"]}], ids=["calls", "tools"])
+def test_tools_that_the_template_would_leave_out_are_refused_with_the_way_out(row):
+    with pytest.raises(InputError, match="--chat-template chatml"):
+        marked(row)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning", "inline"])
+def test_reasoning_that_the_template_drops_from_earlier_turns_is_trained_as_it_will_be_generated(key):
+    def answer(reasoning, text):
+        return f"<think>\n{reasoning}\n</think>\n\n{text}" if key == "inline" else {"content": text, key: reasoning}
+
+    tokenizer, row = tiny.tokenizer(FORGETFUL), chat("a", answer("hm", "b"), "c", answer("so", "d"))
+    assert [shown(example, tokenizer) for example in dataset_of([row], tokenizer).examples] == [
+        "<|start|>user\na<|end|>\n<|start|>assistant\n[<think>hm</think>b<|end|>]\n",
+        TWO_ANSWERS.format("b<|end|>", "[<think>so</think>d<|end|>]"),
+    ]
+    assert "each answer that has some is a row of its own" in remarks_on(row, FORGETFUL)
+    assert marked(row, FORGETFUL, train_on="last") == TWO_ANSWERS.format("b<|end|>", "[<think>so</think>d<|end|>]")
+
+
+def test_reasoning_that_the_template_knows_nothing_of_is_written_between_think_tags():
+    row = chat("a", {"content": "b", "thinking": "hm"})
+    assert marked(row).endswith("assistant\n[<think>\nhm\n</think>\n\nb<|end|>]\n")
+    assert "no place for reasoning" in remarks_on(row)
+    assert marked(chat("a", " <think>hm </think>b")).endswith("assistant\n[ <think>hm </think>b<|end|>]\n")
+
+
+def test_a_chat_of_many_turns_is_labelled_as_far_as_it_is_kept():
+    row = chat(*["the ship", "sails north"] * 300)
+    (whole,), (cut,) = (dataset_of([row], max_length=length).examples for length in (100_000, 500))
+    assert (cut.input_ids, cut.labels) == (whole.input_ids[:500], whole.labels[:500])
+
+
 def test_generation_starts_from_the_tokens_that_training_saw():
-    encoder, row = Encoder(tiny.tokenizer()), chat("the ship", "sails", "north", "at dawn")
-    (example,) = build_dataset([row], encoder, None, "last", 999).examples
-    prompt = encoder.prompt_ids("", row["messages"][:3])
+    encoder, texts = Encoder(tiny.tokenizer()), ("the <|end|> ship", "sails", "north", "at dawn")
+    (example,) = dataset_of([chat(*texts)], train_on="last").examples
+    prompt = encoder.prompt_ids(Conversation(tuple(map(Turn, ("user", "assistant", "user"), texts))), set())
     assert prompt == example.input_ids[: [label != -100 for label in example.labels].index(True)]
-    assert encoder.stop_ids() == {[label for label in example.labels if label != -100][-1]}
-
-
-def test_every_cut_and_dropped_row_is_reported_with_its_reason(capsys):
-    rows = [chat("a", "b") | {"id": 1}, chat("a", "ship " * 50), chat("ship " * 50, "b"), chat("a"), {"text": ""}]
-    dataset = build_dataset(rows, Encoder(tiny.tokenizer()), None, "assistant", 30)
-    dataset.report()
-    assert [example.origin for example in dataset.examples] == ["row 1", "row 2"]
-    assert len(dataset.examples[1]) == 30
-    report = capsys.readouterr().err
-    reasons = ("not used: id", "1 row cut:\n  row 2", "row 3: max_length 30 cuts off", "4: it has no assistant turn")
-    assert all(reason in report for reason in (*reasons, "row 5: it has no text"))
+    assert encoder.stop_ids() == [[label for label in example.labels if label != -100][-1]]

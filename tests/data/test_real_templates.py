@@ -20,7 +20,6 @@ SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER
 TAG = re.compile(
     r"<(?:[|\uff5c][^<>\s'\"]+|[^<>\s'\"]+\||/?think|/?(?:user|assistant|tool_call)|\w+_of_\w+)>|\[/?[A-Z_]{3,}\]"
 )
-THINKS = {"enable_thinking": True}
 
 PLAIN = {
     "one answer": chat("ASK1", "REPLY1"),
@@ -67,14 +66,17 @@ class Case:
     def trained(self, example):
         return [text for trained, text in runs_of(example, self.tokenizer) if trained]
 
-    def check_against_mask(self, row, example, source):
+    def check_against_mask(self, row, example, source, ignored="(?!)"):
         """Our targets are the mask, less each turn's header and what follows the token that ends it."""
         options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
         theirs = self.theirs(row, chat_template=source, **options)
         ours = [label != -100 for label in example.labels]
         assert theirs["input_ids"] == example.input_ids
+        if re.search(ignored, self.tokenizer.decode(example.input_ids).rpartition("ASK1")[2]):
+            return
         marks = "".join("-OMB"[mine + 2 * masked] for mine, masked in zip(ours, theirs["assistant_masks"], strict=True))
-        assert re.fullmatch(r"(-*M*B+M*)+-*", marks), marks
+        shape = re.sub(r"(.)\1+", r"\1", marks)
+        assert "O" not in shape and "-M-" not in f"-{shape}-", (shape, self.trained(example))
         answers = [index for index, turn in enumerate(row["messages"]) if turn["role"] == "assistant"]
         prompts = [self.theirs(row, turn, add_generation_prompt=True) for turn in answers]
         for run in re.finditer(r"(M*)B+(M*)", marks):
@@ -108,9 +110,9 @@ def check_plain_chats(case):
         assert all(x.endswith((">", "]")) or text.rstrip().endswith(x.strip()) for x in trained), trained
         if has_markers(case.name):
             case.check_against_mask(row, example, SOURCES[case.name])
-        elif (twin := SOURCES.get(f"{case.name}_training")) and kind == "one answer":
-            if case.theirs(row, chat_template=twin) == text and "think>" not in text:
-                case.check_against_mask(row, example, twin)
+        elif (twin := SOURCES.get(f"{case.name}_training")) and case.theirs(row, chat_template=twin) == text:
+            # TRL's copy with markers. Its authors differ on whether an empty reasoning block is header or answer.
+            case.check_against_mask(row, example, twin, ignored="</?think>")
 
 
 def test_plain_chats(case):

@@ -7,11 +7,10 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from anytune import InputError
-from anytune.data import encoder
-from anytune.data.dataset import build_dataset
-from anytune.data.encoder import Encoder
+from anytune.data import cache, encoder
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
+from tests.data.labelling import dataset_of, tokens_of
 
 PIECES = ["the", " ship", "s", " ", "  ", "\n", "e\u0301", "\ufb01", "\U0001f600", "<a>", "<a>", "<b>", "x", ">"]
 CONTROLS = {
@@ -65,12 +64,13 @@ def test_a_tokenizer_with_code_of_its_own_gets_one_text_at_a_time():
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
-def test_the_size_of_a_batch_changes_nothing(monkeypatch, train_on):
+def test_the_size_of_a_batch_changes_nothing(monkeypatch, tmp_path, train_on):
     rows = [*tiny.chats(9), {"text": "the ship"}, {"text": ""}, *tiny.chats(4)]
     datasets = []
     for characters in (1, 500, 1 << 20):
         monkeypatch.setattr(encoder, "_BATCH_CHARACTERS", characters)
-        datasets.append(build_dataset(rows, Encoder(tiny.tokenizer(adds_bos=True)), "be brief", train_on, 60))
+        monkeypatch.setattr(cache, "cache_folder", lambda size=characters: tmp_path / str(size))
+        datasets.append(tokens_of(rows, tiny.tokenizer(adds_bos=True), system="be brief", train_on=train_on))
     assert datasets[0] == datasets[1] == datasets[2]
 
 
@@ -81,4 +81,4 @@ def test_the_first_faulty_row_is_the_one_named():
     )
     rows = [{"prompt": prompt, "completion": "b"} for prompt in ("a", "twice", "refused")]
     with pytest.raises(InputError, match=r"row 2: .* one findable place"):
-        build_dataset(rows, Encoder(tiny.tokenizer(template)), None, "assistant", 99)
+        dataset_of(rows, tiny.tokenizer(template))

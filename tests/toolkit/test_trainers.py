@@ -6,9 +6,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DataCollatorF
 from trl import SFTConfig, SFTTrainer
 
 import anytune
-from anytune.data.dataset import build_dataset
-from anytune.data.encoder import Encoder
 from tests import oracle, tiny
+from tests.data.labelling import dataset_of
 from tests.tiny import own_code_calls, relative_error
 
 SETTINGS = {
@@ -28,7 +27,7 @@ SETTINGS = {
 
 
 def rows(count, seed):
-    examples = build_dataset(tiny.chats(count, seed), Encoder(tiny.tokenizer()), None, "assistant", 99).examples
+    examples = dataset_of(tiny.chats(count, seed), max_length=99).examples
     return Dataset.from_list([{"input_ids": x.input_ids, "labels": x.labels} for x in examples])
 
 

@@ -16,6 +16,8 @@ CHANGES = {
     "quantize": "nf4",
     "eval_split": 0.2,
     "system": "Be brief.",
+    "max_rows": 9,
+    "chat_template": "vicuna",
     "train_on": "last",
     "max_length": 40,
     "rank": 3,
@@ -40,6 +42,7 @@ CHANGES = {
 TESTED_ELSEWHERE = {
     *("model", "revision", "trust_remote_code", "data", "eval_data", "eval_every", "init_adapter", "optimizer"),
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
+    *("split", "subset", "columns", "template_args", "skip_bad_rows"),
 }
 
 

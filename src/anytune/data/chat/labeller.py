@@ -1,14 +1,16 @@
 """Renders a conversation, and says which of its characters are trained."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.data.chat.control import Escaped, Escaper, Span, structure_tokens
 from anytune.data.chat.endings import find_endings
+from anytune.data.chat.form import unmarked
 from anytune.data.chat.marks import CALL, REASONING, TEXT
 from anytune.data.chat.spans import Finder, Rendering
-from anytune.data.chat.template import Template, unmarked
+from anytune.data.chat.template import Template
 from anytune.data.conversations import Conversation, RowError
 
 # Each answer costs a rendering of its prompt. Beyond this many, it pays to find out first where the row is cut.
@@ -68,15 +70,19 @@ class Labeller:
             remarks.update(rendering.remarks)
             if not (waiting := [turn for turn in waiting if turn in lost]):
                 return results
-            rendering, lost = self._render(replace(chat, turns=chat.turns[: waiting[-1] + 1]), remarks)
-            if waiting[-1] in lost:
-                raise self._no_reasoning()
+            rendering, lost = self._render_up_to(chat, waiting[-1], remarks)
             remarks.add("the chat template drops earlier reasoning, so each answer that has some is a row of its own")
 
-    def _no_reasoning(self) -> RowError:
+    def _render_up_to(self, chat: Conversation, turn: int, remarks: set[str]) -> tuple[Rendering, set[int]]:
+        """With the turn's reasoning. Some templates end a call only as they start its results, so those are kept."""
+        results = len(list(itertools.takewhile(lambda x: x.role == "tool", chat.turns[turn + 1 :])))
+        for end in dict.fromkeys((turn + 1 + results, turn + 1)):
+            rendering, lost = self._render(replace(chat, turns=chat.turns[:end]), remarks)
+            if turn not in lost:
+                return rendering, lost
         enabled = self.template.reasons_only_if_enabled
         advice = "Pass --template-args enable_thinking=true" if enabled else "Remove it, or use another --chat-template"
-        return RowError(f"{self.template.name} leaves out an answer's reasoning. {advice}")
+        raise RowError(f"{self.template.name} leaves out an answer's reasoning. {advice}")
 
     def _prepared(self, chat: Conversation, remarks: set[str]) -> Escaped:
         template, turns = self.template, chat.turns

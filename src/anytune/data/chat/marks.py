@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 # Text that happens to hold this is set aside before rendering, as control tokens are.
 STEM = "QZ7XJ"
-# Where a template's own `{% generation %}` block starts.
-GENERATION = f"{STEM}G0T0Z"
+# Where a template's own `{% generation %}` block starts and ends.
+GENERATION_MARKS = {"generation": f"{STEM}G0T0Z", "endgeneration": f"{STEM}H0T0Z"}
 
 TEXT, REASONING, CALL = "T", "R", "C"
 
-_MARK = re.compile(rf"{STEM}([SEG])(\d+)([TRC])(\d+)Z")
+_MARK = re.compile(rf"{STEM}([SEGH])(\d+)([TRC])(\d+)Z")
 
 
 class Part(NamedTuple):
@@ -48,6 +48,7 @@ class Layout:
     text: str
     # In the text's order.
     placed: list[Placed] = field(default_factory=list)
+    # Of the blocks that are not empty.
     generation_starts: list[int] = field(default_factory=list)
 
     def find(self, part: Part) -> Placed | None:
@@ -73,6 +74,9 @@ def layout_of(rendering: str) -> Layout:
         part, position = Part(int(turn), kind, int(number)), position + len(before)
         if edge == "G":
             layout.generation_starts.append(position)
+        elif edge == "H":
+            if layout.generation_starts[-1:] == [position]:
+                layout.generation_starts.pop()
         elif edge == "S":
             starts[part] = position
         # A template may repeat a call's name, as in the header of its result.

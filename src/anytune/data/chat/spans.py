@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from anytune.data.chat.control import Span
 from anytune.data.chat.endings import Endings, any_of
+from anytune.data.chat.form import Marker, unmarked
 from anytune.data.chat.marks import CALL, REASONING, Part, Placed, layout_of, marked, without_marks
-from anytune.data.chat.template import ANSWER, QUESTION, Marker, Template, unmarked
+from anytune.data.chat.template import ANSWER, QUESTION, Template
 from anytune.data.conversations import Conversation, RowError
 
 NO_ENDING = "the chat template puts no end token after an answer, so none is learned there"

@@ -1,23 +1,19 @@
 """A chat template, and the form in which it takes a conversation. The form is found by trying small chats."""
 
 import itertools
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
-from anytune.data.chat.marks import CALL, GENERATION, REASONING, STEM, Layout, Part, layout_of, marked
+from anytune.data.chat.form import HIDDEN_TAGS, THINK_TAGS, Form, Message
+from anytune.data.chat.marks import CALL, GENERATION_MARKS, REASONING, Layout, Part, layout_of, marked
 from anytune.data.conversations import Call, Conversation, RowError, Turn
 from anytune.errors import InputError, first_line
 
-Message = dict[str, Any]
-Marker = Callable[[str, Part], str]
-
-THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 QUESTION, ANSWER = Turn("user", "Hello"), Turn("assistant", "Hi")
 THOUGHT = replace(ANSWER, reasoning="Greet")
 _TOOL = {
@@ -35,80 +31,20 @@ TOOL_CHAT = Conversation(
     ({"type": "function", "function": _TOOL},),
 )
 
-# Gets the closing tag past a template that removes all up to it.
-_HIDDEN_CLOSING = f"{STEM}THINK"
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*generation)\s*([-+]?%\})")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*((?:end)?generation)\s*([-+]?%\})")
 
 
-def unmarked(text: str, part: Part) -> str:
-    return text
-
-
-@dataclass(frozen=True)
-class Form:
-    content_in_parts: bool = False
-    arguments_as_text: bool = False
-    # In a turn with calls.
-    omits_empty_content: bool = False
-    needs_call_ids: bool = False
-    # "field", "tags" or "either". With "last", only the last turn has it, in tags that the template cannot see.
-    reasoning: str = "field"
-
-    def messages(self, turns: Sequence[Turn], mark: Marker) -> list[Message]:
-        turns = _with_call_ids(turns) if self.needs_call_ids else turns
-        return [self._message(turn, index, index == len(turns) - 1, mark) for index, turn in enumerate(turns)]
-
-    def _message(self, turn: Turn, index: int, is_last: bool, mark: Marker) -> Message:
-        message: Message = {"role": turn.role}
-        content = mark(turn.content, Part(index))
-        if turn.reasoning or turn.think_tags:
-            reasoning = mark(turn.reasoning, Part(index, REASONING))
-            if self.reasoning == "tags" or (self.reasoning == "either" and turn.think_tags):
-                content = reasoning.join(turn.think_tags or THINK_TAGS) + content
-            elif self.reasoning != "last":
-                message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning") * bool(reasoning), reasoning)
-            elif is_last:
-                content = reasoning.join(THINK_TAGS).replace("</think>", _HIDDEN_CLOSING) + content
-        if content or not (turn.calls and self.omits_empty_content):
-            message["content"] = [{"type": "text", "text": content}] if self.content_in_parts else content
-        if turn.calls:
-            message["tool_calls"] = [
-                self._call(x, mark(x.name, Part(index, CALL, i))) for i, x in enumerate(turn.calls)
-            ]
-        if turn.name:
-            message["name"] = turn.name
-        if turn.call_id:
-            message["tool_call_id"] = turn.call_id
-        return message
-
-    def _call(self, call: Call, name: str) -> Message:
-        arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
-        identifier = {"id": call.id} if call.id else {}
-        return {**identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _with_call_ids(turns: Sequence[Turn]) -> list[Turn]:
-    """Of nine letters and digits, as Mistral's templates demand. Results answer the calls in order."""
-    identifiers = (f"call{number:05}" for number in itertools.count(1))
-    result: list[Turn] = []
-    waiting: list[str | None] = []
-    for turn in turns:
-        if turn.calls:
-            turn = replace(turn, calls=tuple(replace(x, id=x.id or next(identifiers)) for x in turn.calls))
-            waiting = [call.id for call in turn.calls]
-        elif turn.role == "tool" and waiting and not turn.call_id:
-            turn = replace(turn, call_id=waiting.pop(0))
-        result.append(turn)
-    return result
+def _with_mark(tag: re.Match[str]) -> str:
+    """The added block keeps the tag's effect on the white space after it."""
+    return f"{tag[1]} {tag[2]} %}}{GENERATION_MARKS[tag[2]]}{{% if true %}}{{% endif {tag[3]}"
 
 
 class Template:
     def __init__(self, tokenizer: Any, source: str, name: str) -> None:
         """`name` follows "the chat template" in messages."""
         self.source, self.name, self._tokenizer = source, name, tokenizer
-        # The added block keeps the tag's effect on the white space after it.
-        self._marked_source = _GENERATION_TAG.sub(rf"\1 %}}{GENERATION}{{% if true %}}{{% endif \2", source)
-        self.form = Form()
+        self._marked_source = _GENERATION_TAG.sub(_with_mark, source)
+        self.form, self._tags = Form(), THINK_TAGS
         self.form = self._plain_form()
         self.keeps_system = self._keeps(Conversation((Turn("system", "Be brief"), QUESTION, ANSWER)), Part(0))
         call_form = self._call_form()
@@ -137,7 +73,7 @@ class Template:
             raise InputError(f"{self.title}, line {error.lineno}, is not valid Jinja: {first_line(error)}.") from error
         except Exception as error:  # A template is a program, and may raise anything.
             raise RowError(f"{self.name} refused it: {first_line(error)}") from error
-        return text.replace(_HIDDEN_CLOSING, "</think>")
+        return text.replace(HIDDEN_TAGS[0], self._tags[0]).replace(HIDDEN_TAGS[1], self._tags[1])
 
     @property
     def title(self) -> str:
@@ -182,18 +118,33 @@ class Template:
         return kept == [False, True]
 
     def _reasoning_form(self) -> str:
-        chat, part = Conversation((QUESTION, THOUGHT)), Part(1, REASONING)
-        trials = {x: self.trial(chat, replace(self.form, reasoning=x)) for x in ("field", "tags", "last")}
-        plain = self.trial(Conversation((QUESTION, ANSWER))).text
-
-        def closes_once(form: str) -> bool:
+        def carries(form: str) -> bool:
             """A template that writes an empty block of its own would give the tags twice."""
-            answered = trials[form].text.rpartition(QUESTION.content)[2]
-            return trials[form].find(part) is not None and answered.count("</think>") == 1
+            layout = self.trial(Conversation((QUESTION, THOUGHT)), replace(self.form, reasoning=form))
+            closings = layout.text.rpartition(QUESTION.content)[2].count(self._tags[1].strip())
+            return layout.find(Part(1, REASONING)) is not None and closings == 1
 
-        if trials["field"].find(part):
-            return "either" if closes_once("field") and closes_once("tags") else "field"
-        with_call = replace(TOOL_CHAT, turns=(QUESTION, replace(TOOL_CHAT.turns[1], reasoning="Look")))
-        if not plain or self.reasons_only_if_enabled or self._keeps(with_call, part):
+        if self._keeps(Conversation((QUESTION, THOUGHT)), Part(1, REASONING)):
+            return "either" if carries("field") and carries("tags") else "field"
+        if self.reasons_only_if_enabled:
             return "field"
-        return next((form for form in ("tags", "last") if closes_once(form)), "field")
+        if tags := self._tags_before_a_call():
+            self._tags = tags
+            return "last or call" if carries("last or call") else "field"
+        return next(filter(carries, ("tags", "last")), "field")
+
+    def _tags_before_a_call(self) -> tuple[str, str] | None:
+        """What the template writes around the reasoning of a turn with calls, if it writes that."""
+        plain = replace(TOOL_CHAT, turns=TOOL_CHAT.turns[:2])
+        without, reasoned = (
+            self.trial(plain),
+            self.trial(replace(plain, turns=(QUESTION, replace(plain.turns[1], reasoning="Look")))),
+        )
+        if not (thought := reasoned.find(Part(1, REASONING))):
+            return None
+        # The two renderings differ by just that block, which starts with a whole tag.
+        size = len(reasoned.text) - len(without.text)
+        for start in range(max(thought.end - size, 0), thought.start):
+            if reasoned.text[start] in "<[" and reasoned.text[:start] + reasoned.text[start + size :] == without.text:
+                return reasoned.text[start : thought.start], reasoned.text[thought.end : start + size]
+        return None

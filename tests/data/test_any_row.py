@@ -1,0 +1,122 @@
+"""Seeded properties of the shapes and the labeller."""
+
+import random
+import re
+
+import pytest
+
+from anytune import InputError
+from anytune.data.chat.named import FORMATS
+from tests import tiny
+from tests.data.labelling import dataset_of, runs_of, tool_chat
+from tests.data.test_real_templates import SOURCES
+
+TEMPLATES = [
+    "qwen3",
+    "gptoss",
+    "gemma4_training",
+    "glm4moe",
+    "llama3_1",
+    "mistral_v3",
+    "deepseek_r1_distill",
+    "smolvlm",
+]
+SCRAPS = [
+    *(
+        "",
+        " ",
+        "\n",
+        "the",
+        "\U0001f600",
+        "\x00",
+        "\u2028",
+        "{{ 1 }}",
+        "{% x",
+        '"',
+        "\\",
+        "{",
+        "[1]",
+        "QZ7XJ",
+        "\ud83d",
+    ),
+    *("<|end|>", "<|start|>", "<s>", "<|im_end|>", "<think>", "</think>", "<tool_response>", "assistant", "\U00100001"),
+]
+KEYS = [
+    *(
+        "messages",
+        "conversations",
+        "prompt",
+        "completion",
+        "text",
+        "instruction",
+        "input",
+        "output",
+        "history",
+        "tools",
+    ),
+    *("system", "role", "from", "content", "value", "type", "weight", "tool_calls", "function", "name", "arguments"),
+    *("thinking", "id", "tool_call_id", "Role", ""),
+]
+WORDS = ["user", "assistant", "system", "tool", "function_call", "observation", "text"]
+
+
+def any_value(draw, depth=0):
+    kind = draw.randrange(8 if depth < 3 else 5)
+    if kind < 2:
+        return "".join(draw.choices(SCRAPS, k=draw.randrange(4)))
+    if kind < 5:
+        return draw.choice([None, True, 0, 1, -2.5, 10**30, float("inf"), [], {}, *WORDS])
+    if kind == 5:
+        return [any_value(draw, depth + 1) for _ in range(draw.randrange(4))]
+    return {draw.choice(KEYS): any_value(draw, depth + 1) for _ in range(draw.randrange(5))}
+
+
+def mutated(draw, value):
+    if draw.random() < 0.04:
+        return any_value(draw)
+    if isinstance(value, dict):
+        extra = {draw.choice(KEYS): any_value(draw)} if draw.random() < 0.1 else {}
+        return {key: mutated(draw, x) for key, x in value.items() if draw.random() > 0.02} | extra
+    if isinstance(value, list):
+        return [mutated(draw, x) for x in (draw.choices(value, k=4) if value and draw.random() < 0.2 else value)]
+    return value + "".join(draw.choices(SCRAPS[:14] + SCRAPS[15:], k=2)) if value in ("ASK1", "REPLY1") else value
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize("name", ["chatml", *TEMPLATES])
+def test_any_row_gives_examples_or_a_reason(name, train_on):
+    draw, tokenizer = random.Random(f"{name} {train_on}"), tiny.tokenizer(SOURCES.get(name))
+    seeds = [tool_chat(), *tiny.chats(2), {"instruction": "ASK1", "output": "REPLY1", "history": [["a", "b"]]}]
+    rows = [row if isinstance(row := mutated(draw, draw.choice(seeds)), dict) else {"text": row} for _ in range(250)]
+    rows += [{draw.choice(KEYS[:11]): any_value(draw) for _ in range(3)} for _ in range(100)]
+    settings = {"name": name if name in FORMATS else None, "train_on": train_on}
+    dataset = dataset_of(rows, tokenizer, skip_bad_rows=True, **settings)
+    origins = {x.origin for x in dataset.examples} | {x.partition(":")[0] for x in (*dataset.skipped, *dataset.dropped)}
+    assert len(origins) == len(rows) and len(dataset.examples) > 40 and len(dataset.skipped) > 40
+    with pytest.raises(InputError, match=r"^row \d+: "):
+        dataset_of(rows, tokenizer, **settings)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *TEMPLATES])
+def test_whatever_the_turns_say_just_the_answers_are_trained(name):
+    draw, tokenizer = random.Random(name), tiny.tokenizer(SOURCES.get(name))
+    scraps = [x for x in SCRAPS if x not in ("\ud83d", "</think>", "\U00100001")]
+
+    def text(word):
+        before, after = ("".join(draw.choices(scraps, k=draw.randrange(3))) for _ in range(2))
+        return f"{before}{word}{after}"
+
+    def turns(count):
+        for number in range(count):
+            yield {"role": "user", "content": text(f"ASK{number}")}
+            yield {"role": "assistant", "content": text(f"REPLY{number}"), "weight": int(number != 1)}
+
+    rows = [{"messages": list(turns(draw.randint(1, 3)))} for _ in range(40)]
+    dataset = dataset_of(rows, tokenizer, name=name if name in FORMATS else None)
+    for row, example in zip(rows, dataset.examples, strict=True):
+        answers = [x["content"].strip() for x in row["messages"] if x.get("weight")]
+        trained = [piece for is_trained, piece in runs_of(example, tokenizer) if is_trained]
+        for answer, piece in zip(answers, trained, strict=True):
+            assert answer in piece and re.findall(r"(?:ASK|REPLY)\d", piece) == re.findall(r"REPLY\d", answer)
+        # No template here writes this one.
+        assert tokenizer.convert_tokens_to_ids("<|start|>") not in example.input_ids or name == "gptoss"

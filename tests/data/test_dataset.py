@@ -1,0 +1,129 @@
+"""The account of a data set, and the cache of its tokens."""
+
+import os
+import time
+
+import pytest
+
+from anytune import InputError
+from anytune.data import cache
+from anytune.data.dataset import count_shared, hold_out
+from tests import tiny
+from tests.data.labelling import chat, dataset_of, tokens_of
+from tests.data.test_labels import FORGETFUL
+
+LONG_QUESTION = chat("ship " * 50, "b")
+
+
+def test_every_cut_and_dropped_row_is_listed_with_its_reason():
+    dataset = dataset_of(
+        [chat("a", "b"), chat("a", "ship " * 50), LONG_QUESTION, chat("a"), {"text": ""}], max_length=30
+    )
+    assert [(example.origin, len(example)) for example in dataset.examples] == [("row 1", 12), ("row 2", 30)]
+    assert list(dataset.cut) == ["row 2: 65 tokens, and max_length is 30"]
+    assert list(dataset.dropped) == [
+        "row 3: max_length 30 cuts off all its targets; it needs 65",
+        "row 4: it has no assistant turn to train on",
+        "row 5: it has no text to train on",
+    ]
+    assert dataset.why_unusable(None) == ""
+
+
+def test_when_cutting_takes_many_answers_the_length_that_is_named_keeps_them():
+    rows = [*tiny.chats(30), *[LONG_QUESTION] * 4, chat("ship " * 70, "b")]
+    reason = dataset_of(rows, max_length=50).why_unusable(None)
+    assert "whole answer of 5 of 35 rows, such as row 31. Pass --max-length 85 to keep them whole" in reason
+    assert not dataset_of(rows, max_length=85).dropped
+    assert "context is 70. Pass --max-length 65 to keep 4" in dataset_of(rows, max_length=50).why_unusable(70)
+    assert dataset_of(rows[:-1], max_length=50).why_unusable(None) == ""
+    assert dataset_of(rows, max_length=50, skip_bad_rows=True).why_unusable(None) == ""
+
+
+def test_a_bad_row_is_an_error_with_its_line_unless_it_is_to_be_skipped(tmp_path):
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", [chat("a", "b"), {"x": 1}, chat("c", "d"), chat("a", "refuse")])
+    file.write_bytes(file.read_bytes() + b'{"text": ')
+    tokenizer = tiny.tokenizer("{{ raise_exception('no') if messages[-1].content == 'refuse' }}" + tiny.CHATML)
+    with pytest.raises(InputError, match=r"rows.jsonl, line 2: its columns are 'x'.*--skip-bad-rows"):
+        dataset_of([file], tokenizer)
+    dataset = dataset_of([file], tokenizer, skip_bad_rows=True)
+    assert [x.input_ids for x in dataset.examples] == [x for x, _ in tokens_of([chat("a", "b"), chat("c", "d")])]
+    assert [line.partition("line ")[2][:14] for line in dataset.skipped] == [
+        *("2: its columns", "4: the model's", "5: not valid J")
+    ]
+
+
+def test_max_rows_reads_no_further(tmp_path):
+    first = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(2))
+    second = tiny.write_jsonl(tmp_path / "b.jsonl", [chat("a", "b"), {"x": 1}])
+    assert tokens_of([first, second], max_rows=3) == tokens_of([*tiny.chats(2), chat("a", "b")])
+
+
+def test_duplicates_and_shared_rows_are_counted():
+    rows = [chat("a", str(number)) for number in range(5)]
+    dataset = dataset_of([*rows, rows[0], {"prompt": "a", "completion": "0"}])
+    assert dataset.duplicates() == 2
+    assert count_shared(dataset.examples, dataset_of([rows[1], chat("new", "b")]).examples) == 1
+
+
+def test_the_answers_of_one_chat_are_held_out_together():
+    rows = [
+        chat(f"a{x}", {"content": "b", "thinking": "hm"}, "c", {"content": "d", "thinking": "so"}) for x in range(20)
+    ]
+    dataset = dataset_of(rows, tiny.tokenizer(FORGETFUL))
+    training, held_out = ({example.origin for example in part} for part in hold_out(dataset.examples, 0.25))
+    assert (len(dataset.examples), len(training), len(held_out), dataset.duplicates()) == (40, 15, 5, 0)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tiny.write_jsonl(tmp_path / "rows.jsonl", [chat("a", "b", "c", "d", "e") | {"id": 1}, chat("a")])
+
+
+def cached_files():
+    return sorted((cache.cache_folder() / "tokens").iterdir())
+
+
+def test_a_second_start_gives_the_same_examples_and_account_from_the_cache(file):
+    first, second = dataset_of([file]), dataset_of([file])
+    assert (first.was_cached, second.was_cached) == (False, True)
+    assert list(first.examples) == list(second.examples)
+    assert len(first.remarks()) == 2 and (first.remarks(), list(first.dropped)) == (
+        second.remarks(),
+        list(second.dropped),
+    )
+
+
+def test_the_cache_is_keyed_by_content_tokenizer_and_settings(file):
+    plain, other_words = tokens_of([file]), tiny.tokenizer()
+    other_words.add_tokens(["d"])
+    tokenizers = [other_words, tiny.tokenizer("x" + tiny.CHATML)]
+    changes = [{"system": "s"}, {"train_on": "last"}, {"max_length": 12}, {"name": "vicuna"}]
+    assert all(tokens_of([file], **change) != plain for change in [*changes, *({"tokenizer": x} for x in tokenizers)])
+    before = file.stat()
+    file.write_bytes(file.read_bytes().replace(b'"d"', b'"x"'))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert tokens_of([file]) != plain
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-9], lambda x: bytes([x[0] ^ 1]) + x[1:]])
+def test_a_damaged_cache_is_made_again(file, capsys, damage):
+    expected = tokens_of([file])
+    (cached,) = cached_files()
+    cached.write_bytes(damage(cached.read_bytes()))
+    assert tokens_of([file]) == expected and "damaged" in capsys.readouterr().err
+    assert dataset_of([file]).was_cached
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch, capsys):
+    expected = tokens_of([file])
+    monkeypatch.setattr(cache, "cache_folder", lambda: file)
+    assert tokens_of([file]) == expected and "temporary file" in capsys.readouterr().err
+
+
+def test_failures_and_old_files_leave_nothing_in_the_cache(file):
+    tokens_of([file])
+    (old,) = cached_files()
+    os.utime(old, (long_ago := time.time() - 40 * 86_400, long_ago))
+    with pytest.raises(InputError):
+        tokens_of([{"x": 1}])
+    assert cached_files() == []

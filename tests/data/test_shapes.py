@@ -1,0 +1,182 @@
+"""Every shape of a row gives the tokens of the same chat in OpenAI's messages."""
+
+import json
+
+import pytest
+
+from anytune import InputError
+from anytune.data.shapes.turns import MOST_TURNS
+from anytune.recipe.files import make_recipe
+from tests import tiny
+from tests.data.labelling import WEATHER, chat, dataset_of, marked, tokens_of, tool_chat
+from tests.data.readers.saved import saved_texts, saved_ways
+
+CLEAN = chat("the ship", "42")
+ALIKE = {
+    "ShareGPT": {"conversations": [{"from": "Human", "value": "the ship"}, {"from": "GPT", "value": 42}]},
+    "messages": {" Messages": [{"Role": " USER ", "Content": "the ship"}, {"role": "Assistant", "content": "42"}]},
+    "messages ": chat({"content": [{"type": "text", "text": "the "}, {"type": "text", "text": "ship"}]}, "42"),
+    "messages  ": chat("the ship", {"content": "42", "tool_calls": None, "weight": None}) | {"tools": None},
+    "messages   ": {"messages": json.dumps(CLEAN["messages"]), "text": "", "system": None},
+    "messages    ": {"messages": repr(CLEAN["messages"])},
+    "prompt/completion": {"PROMPT": "the ship", "completion": 42, "messages": None},
+    "question/answer": {"Question ": "the ship", "answer": "42", "system": ""},
+    "input/output": {"input": "the ship", "output": "42"},
+}
+
+
+def columns(text):
+    return make_recipe(None, {"columns": text}).columns
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_shapes_are_detected_and_named(name):
+    dataset = dataset_of([ALIKE[name]])
+    assert tokens_of([ALIKE[name]]) == tokens_of([CLEAN])
+    assert (dataset.shapes, dataset.remarks()) == ({name.strip(): 1}, [])
+
+
+def test_a_number_keeps_its_spelling(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": 1e3, "completion": 1.50}')
+    assert tokens_of([tmp_path / "rows.jsonl"]) == tokens_of([chat("1e3", "1.50")])
+
+
+def test_alpaca_has_its_usual_wording_once():
+    start = "Below is an instruction that describes a task"
+    end = ". Write a response that appropriately completes the request.\n\n### Instruction:\nAdd\n\n"
+    bare = f"{start}{end}### Response:\n"
+    paired = f"{start}, paired with an input that provides further context{end}### Input:\n1, 2\n\n### Response:\n"
+    for given, prompt in [(None, bare), ("", bare), ("1, 2", paired)]:
+        row = {"instruction": "Add", "input": given, "output": "3", "text": "unused"}
+        assert marked(row) == marked(chat(prompt, "3"))
+        assert marked(row, name="alpaca") == f"{prompt}[3<|end|>]\n\n"
+
+
+def test_a_history_and_a_system_column():
+    row = {"question": "c", "answer": "d", "history": [["a", "b"]], "system": "own"}
+    assert marked(row, system="given") == marked(chat("a", "b", "c", "d"), system="own")
+
+
+def test_tools_in_each_of_their_forms():
+    call = {"name": "weather", "arguments": {"port": "Oslo"}}
+    said = [("human", "ASK1"), ("function_call", json.dumps(call)), ("observation", "RESULT"), ("gpt", "REPLY1")]
+    sharegpt = {"conversations": [{"from": x, "value": text} for x, text in said]}
+    sharegpt["tools"] = json.dumps([WEATHER["function"]])
+    older = chat("ASK1", {"content": None, "function_call": call | {"arguments": '{"port":"Oslo"}'}})
+    older["messages"] += [{"role": "function", "content": "RESULT"}, {"role": "assistant", "content": "REPLY1"}]
+    older["functions"] = [WEATHER["function"]]
+    expected = marked(tool_chat(), name="chatml")
+    assert marked(sharegpt, name="chatml") == marked(older, name="chatml") == expected
+    assert f"<tools>\n{json.dumps(WEATHER)}\n</tools>" in expected
+    assert f"[<tool_call>\n{json.dumps(call)}\n</tool_call><|im_end|>]" in expected
+
+
+@pytest.mark.parametrize(
+    ("given", "prompt", "answer"),
+    [
+        ("prompt=subject,response=Category", "Hi", "7"),
+        ("question = subject , answer = category", "Hi", "7"),
+        (r"prompt={subject}, x=1:\n{Body Text} {{ok}},response=#{category}", "Hi, x=1:\n{subject} {ok}", "#7"),
+        ({"prompt": "{subject}{empty}", "response": "extra.tags.1"}, "Hi", "b"),
+        ('{"prompt": "subject", "response": "{extra}"}', "Hi", '{"tags": ["a", "b"]}'),
+        ("prompt=subject", "Hi", "yes"),
+    ],
+)
+def test_columns_map_and_template(given, prompt, answer):
+    row = {"subject": "Hi", "body_text": "{subject}", "category": 7, "empty": None, "extra": {"tags": ["a", "b"]}}
+    assert marked(row | {"answer": "yes"}, columns=columns(given)) == marked(chat(prompt, answer))
+
+
+def test_columns_name_the_keys_of_a_turn():
+    row = {"log": [{"who": "user", "said": "the ship"}, {"who": "bot", "said": "42"}]}
+    assert marked(row, columns=columns("messages=log,role=who,content=said")) == marked(CLEAN)
+
+
+def test_rows_without_the_named_columns_keep_their_own_shape_unless_no_row_has_them():
+    named = columns("prompt=q,response=a")
+    assert tokens_of([{"q": "the ship", "a": "42"}, CLEAN], columns=named) == tokens_of([CLEAN, CLEAN])
+    with pytest.raises(InputError, match="row 1: columns names 'q', but the row has 'text', 'label'"):
+        dataset_of([{"text": "x", "label": "y"}], columns=named)
+    with pytest.raises(InputError, match="Did you mean 'category'"):
+        dataset_of([{"text": "x", "category": "y"}], columns=columns("prompt=text,response=categry"))
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("text", "should be pairs"),
+        ("promt=a", "Did you mean 'prompt'"),
+        ("prompt=a,respons=b", "Did you mean 'response'"),
+        ("prompt=a,question=b", "one column or template"),
+        ("text=a,response=b", "different shapes"),
+        ("messages=a,prompt=b", "different shapes"),
+    ],
+)
+def test_a_mistake_in_columns(given, cause):
+    with pytest.raises(InputError, match=f"columns is .*{cause}"):
+        columns(given)
+
+
+def test_unused_columns_and_keys_are_reported():
+    row = chat({"content": "a", "lang": "en"}, "b") | {"Source Id": 1, "note": None}
+    assert dataset_of([row]).remarks() == ["columns not used: Source Id, messages.lang."]
+    assert "--columns prompt=" in dataset_of([{"text": "a", "category": "b"}]).remarks()[0]
+
+
+def nested(levels):
+    return {"a": nested(levels - 1)} if levels else 1
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (
+            {"id": "7", "mail": "a", "tag": "b"},
+            "its columns are 'id', 'mail', 'tag'.*--columns \"prompt=mail,response=tag\"",
+        ),
+        ({"log": [{"role": "user"}], "id": 1}, '--columns "messages=log"'),
+        ({"prompt": "a", "completion": None}, "'completion' has no value"),
+        ({"prompt": "a", "completion": {"b": 1}}, r"--columns 'response=\{completion\}'"),
+        ({"prompt": "a", "Prompt": "b", "completion": "c"}, "'prompt' and 'Prompt' are one name"),
+        ({"messages": "hello"}, "should be JSON"),
+        ({"messages": []}, "should be a list of objects"),
+        ({"messages": [{"role": "asistant", "content": "a"}]}, "turn 1.*Did you mean 'assistant'"),
+        ({"messages": [{"who": "user"}]}, "--columns role=KEY"),
+        ({"messages": [{"role": "user"}]}, "'content' has no value"),
+        (chat("a", {"content": "b", "weight": 0.5}), "turn 2, the weight is 0.5"),
+        (chat("a", {"content": "", "tool_calls": [{}]}), "has no 'name'"),
+        (tool_chat("{port"), "'arguments' should be JSON"),
+        (tool_chat("[1]"), "'arguments' should be an object"),
+        (tool_chat(json.dumps(nested(200))), "nested more than 100"),
+        (chat("a", {"content": "<think>x</think>b", "thinking": "y"}), "both in a field and between think tags"),
+        (chat({"content": [{"type": "image_url", "image_url": "x"}]}, "b"), "text alone"),
+        (chat("a", "b") | {"images": ["x.png"]}, "text alone"),
+        (chat(*"a" * (MOST_TURNS + 1)), "the limit is 10,000"),
+        ({"text": "half \ud83d"}, "half of a character"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_row_that_would_train_something_else_is_refused(row, cause):
+    with pytest.raises(InputError, match=f"^row 1: .*{cause}"):
+        dataset_of([row])
+
+
+PAIRS = [
+    {"prompt": 'Caf\u00e9, "NA"; or\ntea?', "completion": "0042"},
+    {"prompt": "d\u00e9j\u00e0 vu", "completion": "NA"},
+]
+
+
+@pytest.mark.parametrize("rows", [PAIRS, [chat(*pair.values()) for pair in PAIRS]], ids=["pairs", "chats"])
+def test_the_way_a_file_was_saved_does_not_change_its_tokens(tmp_path, rows):
+    tokenizer, ways = tiny.tokenizer(), dict(saved_ways(rows, tmp_path))
+    expected = tokens_of(rows, tokenizer)
+    assert [name for name, path in ways.items() if tokens_of([path], tokenizer) != expected] == []
+    print(len(ways), "files")
+
+
+def test_nor_those_of_a_text(tmp_path):
+    tokenizer, text = tiny.tokenizer(), "Le caf\u00e9 est d\u00e9j\u00e0 ferm\u00e9.\n\nThe ship sails.\n"
+    ways, expected = dict(saved_texts(text, tmp_path)), tokens_of([{"text": text}], tokenizer)
+    assert [name for name, path in ways.items() if tokens_of([path], tokenizer) != expected] == []
+    print(len(ways), "files")

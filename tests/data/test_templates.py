@@ -1,0 +1,97 @@
+"""Choosing a template and its variables."""
+
+import pytest
+
+from anytune import InputError
+from anytune.data.chat.choice import set_template
+from anytune.data.chat.named import FORMATS
+from anytune.recipe.files import make_recipe
+from tests import tiny
+from tests.data.labelling import chat, dataset_of, marked, runs_of, tool_chat
+from tests.data.test_real_templates import SOURCES
+
+WRITTEN = {
+    "plain": "<s>System:\nS\nUser:\na\nAssistant:\n[the<|end|>]\n",
+    "zephyr": "<s><|system|>\nS<|end|>\n<|user|>\na<|end|>\n<|assistant|>\n[the<|end|>]\n",
+    "mistral": "<s>[INST] S\n\na [/INST][ the<|end|>]",
+    "vicuna": "<s>S USER: a ASSISTANT:[ the<|end|>]",
+    "alpaca": "<s>S\n\n### Instruction:\na\n\n### Response:\n[the<|end|>]\n\n",
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_named_template(name):
+    assert marked(chat("a", "the"), name=name.upper(), system="S", adds_bos=True) == WRITTEN[name]
+
+
+@pytest.mark.parametrize(("name", "published"), [("chatml", "smollm2"), ("llama3", "llama3"), ("gemma", "gemma3")])
+def test_a_named_template_writes_what_the_published_one_does_with_tokens_of_its_own(name, published):
+    tokenizer, row = tiny.tokenizer(adds_bos=name != "chatml"), chat("a", "b", "c", "d")
+    (example,) = dataset_of([row], tokenizer, name=name, system="S").examples
+    messages = [{"role": "system", "content": "S"}, *row["messages"]]
+    assert example.input_ids == tokenizer.apply_chat_template(messages, chat_template=SOURCES[published])["input_ids"]
+    assert example.labels.count(tokenizer.eos_token_id) == 2 and tokenizer.eos_token == FORMATS[name].tokens[-1]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_named_template_knows_tools(name):
+    tokenizer = tiny.tokenizer()
+    (example,) = dataset_of([tool_chat()], tokenizer, name=name).examples
+    call, answer = (text.strip() for trained, text in runs_of(example, tokenizer) if trained)
+    assert call.startswith("<tool_call>") and answer == "REPLY1" + tokenizer.eos_token
+    assert all(text in tokenizer.decode(example.input_ids) for text in ("Tells the weather", "RESULT"))
+
+
+def test_a_model_without_a_template_gets_the_plain_one():
+    assert marked(chat("a", "b"), template=None) == "User:\na\nAssistant:\n[b<|end|>]\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_in_a_file(tmp_path, encoding):
+    (tmp_path / "own.jinja").write_text(tiny.CHATML, encoding=encoding, newline="\r\n")
+    assert marked(chat("a", "b"), template=None, name=str(tmp_path / "own.jinja")) == marked(chat("a", "b"))
+
+
+def test_a_name_that_is_no_template(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'chatml'"):
+        marked(chat("a", "b"), name="chatlm")
+    with pytest.raises(InputError, match="should be a Jinja template"):
+        marked(chat("a", "b"), name=str(tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(1))))
+
+
+def test_a_model_with_a_template_for_tools_uses_it_for_rows_that_have_some():
+    templates = {"default": tiny.CHATML, "tool_use": SOURCES["qwen2_5"]}
+    assert marked(chat("a", "b"), templates) == marked(chat("a", "b"))
+    assert marked(tool_chat(), templates) == marked(tool_chat(), SOURCES["qwen2_5"])
+
+
+@pytest.mark.parametrize(
+    ("given", "values"),
+    [
+        ("enable_thinking=False", {"enable_thinking": False}),
+        ("a=1, b=x, y,c=null", {"a": 1, "b": "x, y", "c": None}),
+        (
+            '{"a": {"b": ["%} {{ 7 * 7 }} \\" \\\\ \\n \U0001f600"]}}',
+            {"a": {"b": ['%} {{ 7 * 7 }} " \\ \n \U0001f600']}},
+        ),
+    ],
+)
+def test_template_args_become_defaults_that_render_as_transformers_variables_do(given, values):
+    source, messages = "\n" + "".join(f"{{{{ {name} }}}};" for name in values), chat("a")["messages"]
+    tokenizer = tiny.tokenizer(source)
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, **values)
+    set_template(tokenizer, None, make_recipe(None, {"template_args": given}).template_args)
+    assert tokenizer.apply_chat_template(messages, tokenize=False) == expected
+    assert "other" in tokenizer.apply_chat_template(messages, tokenize=False, **dict.fromkeys(values, "other"))
+
+
+def test_template_args_move_the_header():
+    thinking, direct = (
+        marked(chat("a", "b"), SOURCES["qwen3"], arguments=x) for x in (None, {"enable_thinking": False})
+    )
+    assert "[<think>\n\n</think>\n\nb<|im_end|>]" in thinking and "</think>\n\n[b<|im_end|>]" in direct
+
+
+def test_a_variable_that_the_template_does_not_read_is_reported(capsys):
+    marked(chat("a", "b"), SOURCES["qwen3"], arguments={"enable_thinkng": False})
+    assert "does not read. Did you mean 'enable_thinking'?" in capsys.readouterr().err

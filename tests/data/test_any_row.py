@@ -118,5 +118,4 @@ def test_whatever_the_turns_say_just_the_answers_are_trained(name):
         trained = [piece for is_trained, piece in runs_of(example, tokenizer) if is_trained]
         for answer, piece in zip(answers, trained, strict=True):
             assert answer in piece and re.findall(r"(?:ASK|REPLY)\d", piece) == re.findall(r"REPLY\d", answer)
-        # No template here writes this one.
-        assert tokenizer.convert_tokens_to_ids("<|start|>") not in example.input_ids or name == "gptoss"
+        assert tokenizer.bos_token_id not in example.input_ids[1:]

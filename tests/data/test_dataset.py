@@ -20,9 +20,9 @@ def test_every_cut_and_dropped_row_is_listed_with_its_reason():
         [chat("a", "b"), chat("a", "ship " * 50), LONG_QUESTION, chat("a"), {"text": ""}], max_length=30
     )
     assert [(example.origin, len(example)) for example in dataset.examples] == [("row 1", 12), ("row 2", 30)]
-    assert list(dataset.cut) == ["row 2: 65 tokens, and max_length is 30"]
+    assert list(dataset.cut) == ["row 2: 64 tokens, and max_length is 30"]
     assert list(dataset.dropped) == [
-        "row 3: max_length 30 cuts off all its targets; it needs 65",
+        "row 3: max_length 30 cuts off all its targets; it needs 64",
         "row 4: it has no assistant turn to train on",
         "row 5: it has no text to train on",
     ]
@@ -32,9 +32,9 @@ def test_every_cut_and_dropped_row_is_listed_with_its_reason():
 def test_when_cutting_takes_many_answers_the_length_that_is_named_keeps_them():
     rows = [*tiny.chats(30), *[LONG_QUESTION] * 4, chat("ship " * 70, "b")]
     reason = dataset_of(rows, max_length=50).why_unusable(None)
-    assert "whole answer of 5 of 35 rows, such as row 31. Pass --max-length 85 to keep them whole" in reason
-    assert not dataset_of(rows, max_length=85).dropped
-    assert "context is 70. Pass --max-length 65 to keep 4" in dataset_of(rows, max_length=50).why_unusable(70)
+    assert "whole answer of 5 of 35 rows, such as row 31. Pass --max-length 84 to keep them whole" in reason
+    assert not dataset_of(rows, max_length=84).dropped
+    assert "context is 70. Pass --max-length 64 to keep 4" in dataset_of(rows, max_length=50).why_unusable(70)
     assert dataset_of(rows[:-1], max_length=50).why_unusable(None) == ""
     assert dataset_of(rows, max_length=50, skip_bad_rows=True).why_unusable(None) == ""
 
@@ -63,6 +63,23 @@ def test_duplicates_and_shared_rows_are_counted():
     dataset = dataset_of([*rows, rows[0], {"prompt": "a", "completion": "0"}])
     assert dataset.duplicates() == 2
     assert count_shared(dataset.examples, dataset_of([rows[1], chat("new", "b")]).examples) == 1
+
+
+def test_the_held_out_rows_depend_on_content_alone_and_copies_stay_together():
+    def tokens(part):
+        return [example.input_ids for example in part]
+
+    rows = [{"text": str(index % 20)} for index in range(40)]
+    training, held = map(tokens, hold_out(dataset_of(rows).examples, 0.25))
+    assert (len(training), len(held)) == (30, 10)
+    assert not any(row in training for row in held)
+    assert tokens(hold_out(dataset_of(rows[::-1]).examples, 0.25)[1]) == held[::-1]
+
+
+def test_the_fingerprint_sees_tokens_labels_order_and_boundaries():
+    variants = [[{"text": text} for text in texts] for texts in (("12", "3"), ("1", "23"), ("3", "12"))]
+    datasets = [*map(dataset_of, variants), *(dataset_of([chat("a", "b")], train_on=x) for x in ("all", "last"))]
+    assert len({dataset.examples.fingerprint() for dataset in datasets}) == len(datasets)
 
 
 def test_the_answers_of_one_chat_are_held_out_together():

@@ -30,8 +30,8 @@ def adapter_of_another_model(folder, recipe):
 OWN_CODE = '{"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}'
 QUANTISED = '{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}'
 MISTAKES = {
-    "missing file": ("data", "nowhere.jsonl", "'nowhere.jsonl' cannot be read"),
-    "missing held-out file": ("eval_data", "nowhere.jsonl", "'nowhere.jsonl' cannot be read"),
+    "missing file": ("data", "nowhere.jsonl", "'nowhere.jsonl' was not found"),
+    "missing held-out file": ("eval_data", "nowhere.jsonl", "'nowhere.jsonl' was not found"),
     "empty file": ("data", text_file("empty.jsonl", "\n"), "is empty"),
     "malformed line": ("data", text_file("bad.jsonl", '{"text": "a"}\n{"text": '), "line 2: not valid JSON"),
     "no assistant turn": (
@@ -99,5 +99,5 @@ def test_other_commands(refused, recipe):
     assert "pass --model and --data and --out" in refused("train")
     assert "pass --model" in refused("data", recipe["data"])
     assert "pass --data" in refused("eval", recipe["model"])
-    assert "cannot be read" in refused("eval", recipe["model"], data="nowhere.jsonl")
+    assert "was not found" in refused("eval", recipe["model"], data="nowhere.jsonl")
     assert "is not a folder" in refused("chat", "./nothing", prompt="a")

@@ -112,7 +112,7 @@ def test_a_second_start_gives_the_same_examples_and_account_from_the_cache(file)
 
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(file):
     plain, other_words = tokens_of([file]), tiny.tokenizer()
-    other_words.add_tokens(["d"])
+    other_words.add_tokens(["user\na"])
     tokenizers = [other_words, tiny.tokenizer("x" + tiny.CHATML)]
     changes = [{"system": "s"}, {"train_on": "last"}, {"max_length": 12}, {"name": "vicuna"}]
     assert all(tokens_of([file], **change) != plain for change in [*changes, *({"tokenizer": x} for x in tokenizers)])

@@ -13,6 +13,10 @@ from tests.data.readers.saved import WIDE_ENCODINGS, fields_of, read, write
 SENTENCES = [
     ("cp1252", "1252", "It\u2019s “free” \u2013 or €5…"),
     ("cp1252", "1252", "café"),
+    ("cp1252", "1252", "Café or tea? déjà vu"),
+    ("cp1252", "1252", "naïve résumé"),
+    ("cp1252", "1252", "à la carte"),
+    ("gbk", "936", "我的iPhone坏了"),
     ("cp1252", "1252", "Müller met José in São Paulo and ate crème brûlée"),
     ("cp1250", "1250", "Děti rády čtou příběhy a učitelé říkají že je to důležité"),
     ("cp1250", "1250", "A gyerekek szeretnek olvasni és az idő gyönyörű ősszel"),

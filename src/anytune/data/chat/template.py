@@ -125,7 +125,12 @@ class Template:
             return layout.find(Part(1, REASONING)) is not None and closings == 1
 
         if self._keeps(Conversation((QUESTION, THOUGHT)), Part(1, REASONING)):
-            return "either" if carries("field") and carries("tags") else "field"
+            # Tags in a row stay as they are only if the template understands them, in an earlier turn too.
+            earlier = Conversation((QUESTION, THOUGHT, QUESTION, ANSWER))
+            kept = {
+                self._keeps(earlier, Part(1, REASONING), replace(self.form, reasoning=x)) for x in ("field", "tags")
+            }
+            return "either" if carries("field") and carries("tags") and len(kept) == 1 else "field"
         if self.reasons_only_if_enabled:
             return "field"
         if tags := self._tags_before_a_call():

@@ -28,7 +28,10 @@ _NAMES = {
 _USUAL_ALONE = "àáäçèéíñóöúüß£€°\u2019\u2013\u2014\u2026\u00a0".encode("cp1252")
 # A code page with this share of the best one's confidence is its rival.
 _RIVAL = 0.8
+# On short Central European samples Windows-1252 had at most 0.3 of the best, and on Western ones at least 0.55.
+_WESTERN = 0.45
 _SAMPLE_BYTES = 200_000
+_OTHER_SCRIPT = re.compile(r"[^\W\x00-\u02ff]+")
 _ASCII = bytes(range(128))
 # In no code page are these bytes half of a character.
 _BREAKS = bytes.maketrans(b'\r\t",;', b"\n" * 5)
@@ -90,6 +93,13 @@ def _phrases(file: DataFile) -> Iterator[bytes]:
         yield rest
 
 
+def _mixes_scripts(text: str) -> bool:
+    """As accents do in the wrong code page, which gives lone Cyrillic letters in Latin text. Statistics can miss that."""
+    words = _OTHER_SCRIPT.findall(text)
+    is_among_latin = len(re.findall("[A-Za-z]", text)) > len(words)
+    return is_among_latin and 0 < 0.7 * len(words) <= sum(len(word) == 1 for word in words)
+
+
 def _likeliest(sample: bytes) -> list[str]:
     """Code pages that fit about equally well, and that give different texts."""
     import chardet
@@ -98,7 +108,8 @@ def _likeliest(sample: bytes) -> list[str]:
     readings: dict[str, str] = {}
     for encoding in _NAMES:
         with contextlib.suppress(UnicodeDecodeError):
-            readings.setdefault(sample.decode(encoding), encoding)
+            if not _mixes_scripts(text := sample.decode(encoding)):
+                readings.setdefault(text, encoding)
     scores: dict[str, float] = {}
     for guess in chardet.detect_all(sample, ignore_threshold=True, include_encodings=_NAMES, compat_names=False):
         # chardet names Big5 by a superset, which differs from Windows' in a few signs.
@@ -110,4 +121,4 @@ def _likeliest(sample: bytes) -> list[str]:
     # A few accents or curly quotes give statistics little to go on, and Western files are by far the most common.
     # That does not hold for odd words, or for the letters that Turkish shares with Icelandic alone.
     is_odd = re.search(r"[a-z][À-ÖØ-ÞŠŽ]|[À-ÿ]{4}|[ðýþ]", sample.decode("cp1252", "replace"))
-    return ["cp1252"] if "cp1252" in rivals and scores["cp1252"] >= 0.95 * best and not is_odd else rivals
+    return ["cp1252"] if "cp1252" in scores and scores["cp1252"] >= _WESTERN * best and not is_odd else rivals

@@ -95,3 +95,15 @@ def test_template_args_move_the_header():
 def test_a_variable_that_the_template_does_not_read_is_reported(capsys):
     marked(chat("a", "b"), SOURCES["qwen3"], arguments={"enable_thinkng": False})
     assert "does not read. Did you mean 'enable_thinking'?" in capsys.readouterr().err
+
+
+def test_a_tokenizer_that_renders_in_a_way_of_its_own_is_followed():
+    tokenizer = tiny.tokenizer()
+
+    class Prefacing(type(tokenizer)):
+        def apply_chat_template(self, messages, *args, **options):
+            return "!" * ("ship" in str(messages)) + super().apply_chat_template(messages, *args, **options)
+
+    tokenizer.__class__ = Prefacing
+    examples = dataset_of([chat("a", "b"), chat("ship", "b")], tokenizer).examples
+    assert [tokenizer.decode(example.input_ids[0]) for example in examples] == ["<|start|>", "!"]

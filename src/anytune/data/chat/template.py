@@ -4,12 +4,14 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from anytune.data.chat.form import HIDDEN_TAGS, THINK_TAGS, Form, Message
+from anytune.data.chat.jinja import Runner
 from anytune.data.chat.marks import CALL, GENERATION_MARKS, REASONING, Layout, Part, layout_of, marked
 from anytune.data.conversations import Call, Conversation, RowError, Turn
 from anytune.errors import InputError, first_line
@@ -42,8 +44,10 @@ def _with_mark(tag: re.Match[str]) -> str:
 class Template:
     def __init__(self, tokenizer: Any, source: str, name: str) -> None:
         """`name` follows "the chat template" in messages."""
-        self.source, self.name, self._tokenizer = source, name, tokenizer
-        self._marked_source = _GENERATION_TAG.sub(_with_mark, source)
+        self.source, self.name, now = source, name, datetime.now()
+        self._run, self._run_marked = (
+            Runner(tokenizer, x, now) for x in (source, _GENERATION_TAG.sub(_with_mark, source))
+        )
         self.form, self._tags = Form(), THINK_TAGS
         self.form = self._plain_form()
         self.keeps_system = self._keeps(Conversation((Turn("system", "Be brief"), QUESTION, ANSWER)), Part(0))
@@ -59,16 +63,8 @@ class Template:
         marks_generation: bool = False,
         **variables: Any,
     ) -> str:
-        source = self._marked_source if marks_generation else self.source
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                chat_template=source,
-                add_generation_prompt=as_prompt,
-                tokenize=False,
-                **variables,
-            )
+            text = (self._run_marked if marks_generation else self._run)(messages, tools, as_prompt, **variables)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self.title}, line {error.lineno}, is not valid Jinja: {first_line(error)}.") from error
         except Exception as error:  # A template is a program, and may raise anything.

@@ -94,7 +94,7 @@ def _phrases(file: DataFile) -> Iterator[bytes]:
 
 
 def _mixes_scripts(text: str) -> bool:
-    """As accents do in the wrong code page, which gives lone Cyrillic letters in Latin text. Statistics can miss that."""
+    """As accents do in the wrong code page, which puts lone Cyrillic letters into Latin text."""
     words = _OTHER_SCRIPT.findall(text)
     is_among_latin = len(re.findall("[A-Za-z]", text)) > len(words)
     return is_among_latin and 0 < 0.7 * len(words) <= sum(len(word) == 1 for word in words)

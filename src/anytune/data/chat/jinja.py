@@ -1,0 +1,52 @@
+"""Runs a template as `apply_chat_template` does.
+
+That method copies and checks its input on every call, which takes longer than most templates do. Our messages are
+plain already, so the template that transformers compiled is run directly, once it has given the same text.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from transformers.utils import chat_template_utils
+
+from anytune.data.chat.form import Message
+
+_Render = Callable[[list[Message], list[Any] | None, bool], str]
+
+
+class Runner:
+    def __init__(self, tokenizer: Any, source: str, now: datetime) -> None:
+        """`now` is the date for every row, even if midnight passes."""
+        self._tokenizer, self._source, self._now = tokenizer, source, now
+        self._direct: _Render | None = None
+        self._is_tried = False
+
+    def __call__(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], as_prompt: bool, **variables: Any
+    ) -> str:
+        given = list(tools) or None
+        if self._direct is not None and messages and not variables:
+            return self._direct(messages, given, as_prompt)
+        text: str = self._tokenizer.apply_chat_template(
+            messages, given, chat_template=self._source, add_generation_prompt=as_prompt, tokenize=False, **variables
+        )
+        if not (self._is_tried or variables):
+            self._is_tried, direct = True, self._compiled()
+            self._direct = direct if direct and direct(messages, given, as_prompt) == text else None
+        return text
+
+    def _compiled(self) -> _Render | None:
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
+        is_standard = type(self._tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
+        if compile_template is None or not is_standard:
+            return None
+        template = compile_template(self._source)
+        constants = {**template.globals, **self._tokenizer.special_tokens_map, "documents": None}
+        constants["strftime_now"] = self._now.strftime
+
+        def render(messages: list[Message], tools: list[Any] | None, as_prompt: bool) -> str:
+            variables = {**constants, "messages": messages, "tools": tools, "add_generation_prompt": as_prompt}
+            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+
+        return render

@@ -100,11 +100,12 @@ def test_any_row_gives_examples_or_a_reason(name, train_on):
 @pytest.mark.parametrize("name", [*FORMATS, *TEMPLATES])
 def test_whatever_the_turns_say_just_the_answers_are_trained(name):
     draw, tokenizer = random.Random(name), tiny.tokenizer(SOURCES.get(name))
-    scraps = [x for x in SCRAPS if x not in ("\ud83d", "</think>", "\U00100001")]
+    scraps = [x for x in SCRAPS if x not in ("\ud83d", "<think>", "</think>", "\U00100001")]
 
     def text(word):
         before, after = ("".join(draw.choices(scraps, k=draw.randrange(3))) for _ in range(2))
-        return f"{before}{word}{after}"
+        # An end token at an answer's end would be taken for its ending.
+        return f"{before}{word}{after}" + "." * after.rstrip().endswith(">")
 
     def turns(count):
         for number in range(count):

@@ -150,8 +150,22 @@ def test_reasoning_that_the_template_knows_nothing_of_is_written_between_think_t
     assert marked(chat("a", " <think>hm </think>b")).endswith("assistant\n[ <think>hm </think>b<|end|>]\n")
 
 
-def test_a_chat_of_many_turns_is_labelled_as_far_as_it_is_kept():
-    row = chat(*["the ship", "sails north"] * 300)
+def test_an_end_token_that_an_answer_already_has_is_written_once():
+    assert marked(chat("a", "b <|end|>\n")) == marked(chat("a", "b"))
+    assert "already ends with the end token" in remarks_on(chat("a", "b<|end|>"))
+
+
+def test_a_template_without_a_generation_prompt_does_not_train_its_header():
+    template = tiny.CHATML.partition("{% if add_generation_prompt")[0]
+    assert marked(chat("a", "b", "c", "d"), template) == marked(chat("a", "b", "c", "d"))
+    asked = Conversation((Turn("user", "a"),))
+    prompts = [Encoder(tiny.tokenizer(source)).prompt_ids(asked, set()) for source in (template, tiny.CHATML)]
+    assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize("question", ["the ship", "<|end|>"])
+def test_a_chat_of_many_turns_is_labelled_as_far_as_it_is_kept(question):
+    row = chat(*[question, "sails north"] * 100)
     (whole,), (cut,) = (dataset_of([row], max_length=length).examples for length in (100_000, 500))
     assert (cut.input_ids, cut.labels) == (whole.input_ids[:500], whole.labels[:500])
 

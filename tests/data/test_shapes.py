@@ -21,6 +21,9 @@ ALIKE = {
     "messages    ": {"messages": repr(CLEAN["messages"])},
     "prompt/completion": {"PROMPT": "the ship", "completion": 42, "messages": None},
     "question/answer": {"Question ": "the ship", "answer": "42", "system": ""},
+    "messages     ": {"messages": "[{'role': 'user', 'content': 'the ship'}\n {'role': 'assistant', 'content': '42'}]"},
+    "prompt/completion ": {"prompt": json.dumps(CLEAN["messages"][:1]), "completion": repr(CLEAN["messages"][1:])},
+    "question/answer ": {"prompt": "", "completion": None, "question": "the ship", "answer": "42"},
     "input/output": {"input": "the ship", "output": "42"},
 }
 
@@ -80,6 +83,7 @@ def test_tools_in_each_of_their_forms():
         ({"prompt": "{subject}{empty}", "response": "extra.tags.1"}, "Hi", "b"),
         ('{"prompt": "subject", "response": "{extra}"}', "Hi", '{"tags": ["a", "b"]}'),
         ("prompt=subject", "Hi", "yes"),
+        ("prompt=extra.tags.-2,response=extra.tags.-1", "a", "b"),
     ],
 )
 def test_columns_map_and_template(given, prompt, answer):
@@ -105,6 +109,7 @@ def test_rows_without_the_named_columns_keep_their_own_shape_unless_no_row_has_t
     ("given", "cause"),
     [
         ("text", "should be pairs"),
+        ("response=b,prompt={a},sytem={s}", "Did you mean 'system'"),
         ("promt=a", "Did you mean 'prompt'"),
         ("prompt=a,respons=b", "Did you mean 'response'"),
         ("prompt=a,question=b", "one column or template"),
@@ -115,6 +120,44 @@ def test_rows_without_the_named_columns_keep_their_own_shape_unless_no_row_has_t
 def test_a_mistake_in_columns(given, cause):
     with pytest.raises(InputError, match=f"columns is .*{cause}"):
         columns(given)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_row_never_trains_another_column_in_place_of_the_named_one(order):
+    rows = [{"question": "q", "answer": "wrong", "good": "right"}, {"question": "q", "answer": "wrong"}]
+    with pytest.raises(InputError, match="columns names 'good'"):
+        dataset_of(rows[::order], columns=columns("response=good"))
+
+
+def test_a_blank_answer_does_not_change_a_rows_shape():
+    assert marked({"problem": "a", "solution": "long", "answer": ""}) == marked(chat("a", ""))
+    dataset = dataset_of([{"instruction": "a", "output": "", "text": "a"}])
+    assert dataset.shapes == {"Alpaca": 1} and "an answer is empty" in dataset.remarks()[1]
+
+
+def test_beside_a_named_prompt_and_answer_other_columns_are_not_guessed_at():
+    row, named = {"q": "a", "a": "b", "history": "asthma", "reasoning": "a note"}, columns("prompt=q,response=a")
+    assert marked(row, columns=named) == marked(chat("a", "b"))
+    assert dataset_of([row], columns=named).remarks() == ["columns not used: history, reasoning."]
+
+
+def test_hermes_rows_get_their_tools_and_result_tags_once():
+    call, system = '<tool_call>\n{"name": "weather"}\n</tool_call>', f"Use <tools>{json.dumps(WEATHER)}</tools>"
+    results = "<tool_response>\nsun\n</tool_response>\n<tool_response>\nrain\n</tool_response>\n"
+    said = [("system", system), ("human", "a"), ("gpt", call), ("tool", results), ("gpt", "b")]
+    text = marked({"conversations": [{"from": x, "value": y} for x, y in said], "tools": [WEATHER]}, name="chatml")
+    assert [text.count(x) for x in ("<tools>", "<tool_response>", "\nsun\n", f"[{call}<|im_end|>]")] == [1, 2, 1, 1]
+
+
+def test_a_tools_result_that_is_data_is_written_as_json():
+    row = tool_chat()
+    row["messages"][2]["content"] = [{"text": "sun", "degrees": 3}]
+    assert '[{"text": "sun", "degrees": 3}]' in marked(row, name="chatml")
+
+
+def test_think_tags_around_a_field_of_reasoning_are_not_doubled():
+    tagged, bare = (chat("a", {"content": "b", "thinking": text}) for text in ("<think>\nhm\n</think>", "hm"))
+    assert marked(tagged) == marked(bare)
 
 
 def test_unused_columns_and_keys_are_reported():
@@ -138,7 +181,11 @@ def nested(levels):
         ({"prompt": "a", "completion": None}, "'completion' has no value"),
         ({"prompt": "a", "completion": {"b": 1}}, r"--columns 'response=\{completion\}'"),
         ({"prompt": "a", "Prompt": "b", "completion": "c"}, "'prompt' and 'Prompt' are one name"),
-        ({"messages": "hello"}, "should be JSON"),
+        ({"messages": "hello"}, '--columns "text=messages"'),
+        ({"messages": "[{"}, "should be JSON"),
+        ({"instruction": "a", "output": None, "text": "a"}, "'output' has no value"),
+        (chat("a", "<think>and so on"), "never closes it"),
+        (chat("a", {"tool_calls": [{"name": "f", "with": {"a": 1}}]}), "has 'with', but no 'arguments'"),
         ({"messages": []}, "should be a list of objects"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "turn 1.*Did you mean 'assistant'"),
         ({"messages": [{"who": "user"}]}, "--columns role=KEY"),

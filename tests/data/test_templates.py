@@ -42,6 +42,11 @@ def test_every_named_template_knows_tools(name):
     assert all(text in tokenizer.decode(example.input_ids) for text in ("Tells the weather", "RESULT"))
 
 
+def test_a_system_prompt_before_the_assistants_greeting():
+    row = {"messages": [{"role": "assistant", "content": "the"}]}
+    assert marked(row, name="mistral", system="S") == "[INST] S [/INST][ the<|end|>]"
+
+
 def test_a_model_without_a_template_gets_the_plain_one():
     assert marked(chat("a", "b"), template=None) == "User:\na\nAssistant:\n[b<|end|>]\n"
 

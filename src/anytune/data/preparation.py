@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import PlainText, RowError
 from anytune.data.encoder import Encoder, Entry
-from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Source
-from anytune.data.shapes.interpreter import MAPPED, Interpreter, ShapeError
+from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source
+from anytune.data.shapes.interpreter import MAPPED, Interpreter, Meaning, ShapeError
 from anytune.data.store import StoreWriter, digest_of_tokens, packed, target_places
 from anytune.errors import InputError
 
@@ -53,6 +53,9 @@ class Preparation:
         # For each remark about rows: how many it fits, and the first.
         self._about_rows: dict[str, list[Any]] = {}
         self._lack_of_columns = ""
+        self._mapped_files: set[str] = set()
+        # Each with what its first row lacks.
+        self._unmapped_files: dict[str, str] = {}
 
     def entries(self) -> Iterator[Entry | BadRow]:
         for item in itertools.islice(self._items(), self._settings.max_rows):
@@ -78,12 +81,30 @@ class Preparation:
             if isinstance(error, ShapeError) and not (self._shapes or self._settings.skip_bad_rows):
                 raise InputError(f"{item.origin}: {_sentence(str(error))}") from error
             return BadRow(item.origin, str(error))
+        if self._interpreter.maps_columns and (lack := self._lack_in_a_mapped_file(item, meaning)):
+            return BadRow(item.origin, lack)
         self._shapes[meaning.shape] += 1
         if len(self._unused) < _MOST_COLUMNS_NAMED:
             self._unused |= meaning.unused
-        if meaning.shape != MAPPED and self._interpreter.maps_columns and not self._lack_of_columns:
-            self._lack_of_columns = f"{item.origin}: {_sentence(self._interpreter.lack_of_column(item.fields))}"
         return Entry(item.origin, meaning.item)
+
+    def _lack_in_a_mapped_file(self, row: Row, meaning: Meaning) -> str:
+        """A file may do without the named columns, and so may a chat. Any other row would train another column."""
+        place = row.origin.place
+        if meaning.shape == MAPPED:
+            self._mapped_files.add(place)
+            if place in self._unmapped_files:
+                raise InputError(self._unmapped_files[place])
+            return ""
+        if self._lack_of_columns and (meaning.is_chat or place in self._unmapped_files):
+            return ""
+        lack = self._interpreter.lack_of_column(row.fields)
+        self._lack_of_columns = self._lack_of_columns or f"{row.origin}: {_sentence(lack)}"
+        if not meaning.is_chat:
+            if place in self._mapped_files:
+                return lack
+            self._unmapped_files.setdefault(place, f"{row.origin}: {_sentence(lack)}")
+        return ""
 
     def _refuse_unless_skipping(self, row: BadRow) -> None:
         if not self._settings.skip_bad_rows:

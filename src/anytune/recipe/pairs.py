@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from anytune.errors import did_you_mean
@@ -45,7 +46,10 @@ def _column_pairs(value: Any) -> list[tuple[Any, Any]]:
     if not isinstance(value, str):
         raise ValueError("should be pairs such as prompt=text,response=category")
     # Inside a template, anything else before an equals sign is its text.
-    names = "|".join([*COLUMN_USES, *_SYNONYMS, r"^\w+"]) if "{" in value else r"\w+"
+    misspelt = [
+        word for word in re.findall(r",\s*(\w+)\s*=", value) if get_close_matches(word, COLUMN_USES, cutoff=0.8)
+    ]
+    names = "|".join([*COLUMN_USES, *_SYNONYMS, *misspelt, r"^\w+"]) if "{" in value else r"\w+"
     # A shell makes it hard to type these.
     escapes = {"n": "\n", "t": "\t", "\\": "\\"}
     pairs = _pairs(value, names, "prompt=text,response=category")

@@ -19,6 +19,10 @@ Span = tuple[int, int]
 _PLACEHOLDER = re.compile(rf"{STEM}P(\d+)Z")
 
 
+def without_placeholders(text: str) -> str:
+    return _PLACEHOLDER.sub("", text)
+
+
 def control_tokens(tokenizer: Any, sources: Iterable[str]) -> dict[str, int]:
     """The special tokens, and the other added tokens that a template writes."""
     written = "\n".join(sources)
@@ -64,10 +68,6 @@ class Escaped:
         self.typed: set[str] = set()
         self.kept: set[str] = set()
         self.chat = Conversation(tuple(map(self._turn, chat.turns)), tuple(map(self._value, chat.tools)))
-
-    @property
-    def has_placeholders(self) -> bool:
-        return bool(self._originals)
 
     def _turn(self, turn: Turn) -> Turn:
         search = self._escaper.every.search

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anytune.data.chat.control import Escaped, Escaper, Span, structure_tokens
+from anytune.data.chat.control import Escaped, Escaper, Span, structure_tokens, without_placeholders
 from anytune.data.chat.endings import find_endings
 from anytune.data.chat.form import unmarked
 from anytune.data.chat.marks import CALL, REASONING, TEXT
 from anytune.data.chat.spans import Finder, Rendering
 from anytune.data.chat.template import Template
-from anytune.data.conversations import Conversation, RowError
+from anytune.data.conversations import Conversation, RowError, Turn
 
 # Each answer costs a rendering of its prompt. Beyond this many, it pays to find out first where the row is cut.
 _MANY_ANSWERS = 16
@@ -58,8 +58,10 @@ class Labeller:
 
         waiting = [index for index, turn in enumerate(chat.turns) if turn.is_answer]
         waiting = waiting[-1:] if train_on == "last" else waiting
-        if len(waiting) > _MANY_ANSWERS and not escaped.has_placeholders:
-            cut = cut_of(rendering.text)
+        if len(waiting) > _MANY_ANSWERS:
+            # Leaving out what the placeholders stand for can only put the cut too late.
+            bare = without_placeholders(rendering.text)
+            cut = cut_of(bare) + len(rendering.text) - len(bare)
             waiting = [x for x in waiting if x in (waiting[0], waiting[-1]) or rendering.earliest_start(x) < cut]
         if any(not (chat.turns[x].content.strip() or chat.turns[x].calls) for x in waiting):
             remarks.add("an answer is empty, which teaches the model to say nothing")
@@ -98,10 +100,27 @@ class Labeller:
             remarks.add("the chat template has no place for a system prompt, so it starts the first user turn")
         if template.form.reasoning == "tags" and any(turn.reasoning and not turn.think_tags for turn in turns):
             remarks.add("the chat template has no place for reasoning, so it starts the answer, between think tags")
-        escaped = self._escaper.escape(chat)
+        if template.missing_header:
+            remarks.add("the chat template has no generation prompt, so the header of an answer serves as one")
+        if any(turn.think_tags and "<think>" not in turn.think_tags[0] for turn in turns):
+            remarks.add("an answer has </think> without <think>, and what comes before it is read as reasoning")
+        escaped = self._escaper.escape(self._without_typed_endings(chat, remarks))
         remarks.update(f"the control token {token} is typed in a turn, and stays text" for token in escaped.typed)
         remarks.update(f"{token} in an answer or a system prompt is read as that token" for token in escaped.kept)
         return escaped
+
+    def _without_typed_endings(self, chat: Conversation, remarks: set[str]) -> Conversation:
+        """Data that was made for other trainers often has the end token written out, and the template adds it."""
+
+        def without(turn: Turn) -> Turn:
+            text = turn.content.rstrip()
+            if turn.role != "assistant" or not text.endswith(self.endings.stops):
+                return turn
+            remarks.add("an answer already ends with the end token, which is written once")
+            ending = next(stop for stop in self.endings.stops if text.endswith(stop))
+            return replace(turn, content=text.removesuffix(ending).rstrip())
+
+        return Conversation(tuple(map(without, chat.turns)), chat.tools)
 
     def _render(self, chat: Conversation, remarks: set[str]) -> tuple[Rendering, set[int]]:
         """Also the turns whose reasoning it drops. To drop anything else would train what the row does not say."""

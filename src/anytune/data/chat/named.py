@@ -86,8 +86,9 @@ _TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
         ~ '\n</tools>\nTo call one, write its name and arguments as JSON between <tool_call> and </tool_call>.' -%}
 {%- endif -%}
 {{- START -}}
+{%- set turns = messages[1 if has_system else 0:] -%}
 {%- if system -%}{{- OPENING -}}{%- endif -%}
-{%- for message in messages[1 if has_system else 0:] -%}
+{%- for message in turns -%}
     {%- set text = message.content or '' -%}
     {%- if message.role == 'assistant' -%}
         {%- set turn = namespace(text=text) -%}
@@ -117,10 +118,11 @@ def _expression(turn: str, text: str) -> str:
 def source_of(name: str, starts_with_bos: bool) -> str:
     form = FORMATS[name]
     folded = "text" if form.system else r"(system ~ '\n\n' if system and loop.first else '') ~ text"
+    alone = f"({_expression(form.user, 'system')}) if turns and turns[0].role in ('assistant', 'system') else ''"
     parts = {
         "START": "bos_token" if starts_with_bos else "''",
         "DEFAULT_SYSTEM": f"({form.default_system})",
-        "OPENING": _expression(form.system, "system") if form.system else "''",
+        "OPENING": _expression(form.system, "system") if form.system else alone,
         "SYSTEM_TURN": _expression(form.system or form.user, "text"),
         "USER_TURN": _expression(form.user, folded),
         "ASSISTANT_TURN": _expression(form.assistant, "turn.text"),

@@ -49,7 +49,9 @@ class Template:
             Runner(tokenizer, x, now) for x in (source, _GENERATION_TAG.sub(_with_mark, source))
         )
         self.form, self._tags = Form(), THINK_TAGS
+        self.missing_header = ""
         self.form = self._plain_form()
+        self.missing_header = self._missing_header()
         self.keeps_system = self._keeps(Conversation((Turn("system", "Be brief"), QUESTION, ANSWER)), Part(0))
         call_form = self._call_form()
         self.form, self.writes_calls = call_form or self.form, call_form is not None
@@ -69,6 +71,7 @@ class Template:
             raise InputError(f"{self.title}, line {error.lineno}, is not valid Jinja: {first_line(error)}.") from error
         except Exception as error:  # A template is a program, and may raise anything.
             raise RowError(f"{self.name} refused it: {first_line(error)}") from error
+        text += self.missing_header * as_prompt
         return text.replace(HIDDEN_TAGS[0], self._tags[0]).replace(HIDDEN_TAGS[1], self._tags[1])
 
     @property
@@ -90,6 +93,16 @@ class Template:
         """Templates of models that also see images may read only a list of parts."""
         forms = Form(), Form(content_in_parts=True)
         return next((x for x in forms if self._keeps(Conversation((QUESTION, ANSWER)), Part(1), x)), forms[0])
+
+    def _missing_header(self) -> str:
+        """What a template that has no generation prompt writes before an answer."""
+        asked, answered = (self.trial(Conversation(turns)) for turns in ((QUESTION,), (QUESTION, ANSWER)))
+        answer = answered.find(Part(1))
+        if "add_generation_prompt" in self.source or not (answer and answered.text.startswith(asked.text)):
+            return ""
+        header = answered.text[len(asked.text) : answer.start]
+        # A space belongs to the answer's first token.
+        return header.rstrip(" ") if header.strip() else ""
 
     def _call_form(self) -> Form | None:
         if not re.search("tool_calls|function_call", self.source):

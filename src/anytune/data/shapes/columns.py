@@ -42,14 +42,18 @@ def _names_in(template: str) -> list[str]:
 
 
 def _look_up(fields: Mapping[str, Any], name: str) -> Any:
-    """A column, or a path into one such as `answers.text.0`."""
+    """A column, or a path into one such as `answers.text.0` or `messages.-1.content`."""
     if (whole := plain_name(name)) in fields:
         return fields[whole]
     value: Any = fields
-    for step in map(plain_name, name.split(".")):
+    for step in name.split("."):
         if isinstance(value, Mapping):
-            value = by_plain_name(value).get(step, _ABSENT)
-        elif isinstance(value, (list, tuple)) and step.isdecimal() and int(step) < len(value):
+            value = by_plain_name(value).get(plain_name(step), _ABSENT)
+        elif (
+            isinstance(value, (list, tuple))
+            and re.fullmatch(r"-?[0-9]{1,9}", step)
+            and -len(value) <= int(step) < len(value)
+        ):
             value = value[int(step)]
         else:
             return _ABSENT

@@ -46,20 +46,27 @@ class Shape:
 @lru_cache(maxsize=1024)
 def detect(filled: frozenset[str], blank: frozenset[str], mapped: frozenset[str]) -> Shape | None:
     """For a row with these columns, and with these parts mapped by the recipe."""
-    # A table that mixes shapes leaves the other shapes' cells blank. Only if no shape is whole is a part just empty.
-    for present in (filled, filled | blank):
-        for kind in _KINDS:
-            parts = {**kind.needs, **kind.takes}
-            if not mapped <= parts.keys():
-                continue
-            found = {
-                part: column
-                for part, names in parts.items()
-                if part not in mapped and (column := _first(names, filled) or _first(names, present))
-            }
-            if kind.needs.keys() <= found.keys() | mapped:
-                return Shape(_name(kind, found), found)
-    return None
+    kinds = [kind for kind in _KINDS if mapped <= {*kind.needs, *kind.takes}]
+    # One blank cell must not give a row another shape or answer than its neighbours have. But a table that mixes
+    # shapes leaves all of the other shapes' cells blank.
+    for kind in kinds:
+        for present in (filled | blank, filled):
+            if (shape := _shape(kind, present, filled, mapped)) and (mapped or filled & set(shape.columns.values())):
+                return shape
+    return next(filter(None, (_shape(kind, blank | filled, filled, mapped) for kind in kinds)), None)
+
+
+def _shape(kind: _Kind, present: frozenset[str], filled: frozenset[str], mapped: frozenset[str]) -> Shape | None:
+    needed = {part: _first(names, present) for part, names in kind.needs.items() if part not in mapped}
+    if None in needed.values():
+        return None
+    if not (mapped or filled.intersection(needed.values())):
+        return Shape(kind.name, {part: str(column) for part, column in needed.items()})
+    # Beside a prompt and an answer that the user named, a column called 'history' or 'tools' may mean anything.
+    takes = {"system", "input"} if "response" in mapped and not needed else set(kind.takes)
+    optional = {part: _first(names, filled) for part, names in kind.takes.items() if part in takes - mapped}
+    found = {part: column for part, column in (needed | optional).items() if column}
+    return Shape(_name(kind, found), found)
 
 
 def _first(names: tuple[str, ...], present: frozenset[str]) -> str | None:

@@ -1,5 +1,6 @@
 """Turns each row into a conversation or a plain text, and says how it read it."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,9 @@ from anytune.errors import did_you_mean
 
 MAPPED = "the named columns"
 _MOST_NAMED = 20
+_MESSAGES_IN_A_CELL = re.compile(
+    r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
+)
 
 
 class ShapeError(RowError):
@@ -29,6 +33,7 @@ class Meaning:
     shape: str
     # The columns, and keys of turns, that hold something and are not used.
     unused: set[str]
+    is_chat: bool = False
 
 
 class Interpreter:
@@ -46,7 +51,7 @@ class Interpreter:
         mapped = {} if missing else self._columns.fill(fields)
         used = self._columns.used(fields) if mapped else set()
         filled = frozenset(name for name, value in fields.items() if not is_blank(value))
-        blank = frozenset(name for name, value in fields.items() if value is not None) - filled
+        blank = frozenset(fields) - filled
         shape = detect(filled - used, blank - used, frozenset(mapped))
         # Another file may have a shape of its own, but half of the named columns is a mistake.
         if missing and (shape is None or self._columns.used(fields) & set(shape.columns.values())):
@@ -60,7 +65,7 @@ class Interpreter:
         left = filled - used - set(shape.columns.values())
         unused = {str(name) for name in row if plain_name(str(name)) in left} if left else set()
         item = PlainText(as_text(*parts["text"])) if "text" in parts else self._conversation(parts, unused)
-        return Meaning(item, MAPPED if mapped else shape.name, unused)
+        return Meaning(item, MAPPED if mapped else shape.name, unused, "messages" in parts)
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:
         name = self._columns.missing(by_plain_name(row))[0]
@@ -85,10 +90,18 @@ class Interpreter:
                 turns.insert(0, Turn("system", system))
         elif optional("system") not in ("", turns[0].content):
             unused.add(parts["system"][0])
-        return Conversation(tuple(turns), read_tools(*parts["tools"]) if "tools" in parts else ())
+        tools = read_tools(*parts["tools"]) if "tools" in parts else ()
+        # Hermes' data has the column, and has also written it into the system prompt.
+        listed = turns[0].content.partition("<tools>")[2] if turns[0].role == "system" else ""
+        if tools and all(tool["function"]["name"] in listed for tool in tools):
+            tools = ()
+            unused.add(parts["tools"][0])
+        return Conversation(tuple(turns), tools)
 
     def _said(self, role: Role, name: str, value: Any, unused: set[str], reasoning: str = "") -> list[Turn]:
-        if isinstance(value, (list, tuple)) and value and all(isinstance(x, Mapping) for x in value):
+        is_list = isinstance(value, (list, tuple)) and value and all(isinstance(x, Mapping) for x in value)
+        if is_list or (isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value)):
+            unused.update(["reasoning"] * bool(reasoning))
             return self._turns.read(name, value, unused)
         if isinstance(value, (Mapping, list, tuple)):
             part = "prompt" if role == "user" else "response"
@@ -123,9 +136,6 @@ def _why_no_shape(row: Mapping[str, Any], mapped: Mapping[str, Any]) -> str:
     if mapped:
         lack = "prompt" if mapped.keys().isdisjoint({"prompt", "instruction"}) else "response"
         return f"columns gives no {lack}, and the row has {_listed(row)}. Add {lack}=COLUMN to it"
-    known = [name for name, value in row.items() if value is None and plain_name(str(name)) in KNOWN_COLUMNS]
-    if known and detect(frozenset(by_plain_name(row)), frozenset(), frozenset()):
-        return f"'{known[0]}' has no value; the row has {_listed(row)}"
     lists = [name for name, x in row.items() if isinstance(x, list) and x and isinstance(x[0], Mapping)]
     texts = [name for name, x in row.items() if isinstance(x, str) and not plain_name(str(name)).endswith("id")]
     if lists:

@@ -7,6 +7,8 @@ from typing import Any
 from anytune.data.conversations import Call, RowError
 from anytune.data.shapes.values import as_text, by_plain_name, checked_json, is_blank, parsed
 
+_ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
+
 
 def _objects(name: str, value: Any) -> list[Mapping[str, Any]]:
     """One object or a list of them. The list, and each object, may be JSON in a string."""
@@ -41,7 +43,10 @@ def _call(name: str, entry: Mapping[str, Any]) -> Call:
     function = by_plain_name(_function(entry))
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise RowError(f"a call in '{name}' has no 'name': {reprlib.repr(entry)}")
-    given = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    given: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
+    others = [key for key, x in function.items() if key not in ("name", "id", "type", "index") and not is_blank(x)]
+    if others and function.keys().isdisjoint(_ARGUMENTS):
+        raise RowError(f"a call in '{name}' has '{others[0]}', but no 'arguments'")
     if not isinstance(arguments := parsed("arguments", given), Mapping):
         raise RowError(f"'arguments' should be an object, but is {reprlib.repr(given)}")
     identifier = None if is_blank(entry.get("id")) else as_text("id", entry["id"])

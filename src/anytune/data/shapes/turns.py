@@ -1,5 +1,6 @@
 """A list of messages, as OpenAI or ShareGPT writes it."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,12 +18,15 @@ MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call", "tool_call"), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _CALLS = ("tool_calls", "function_call")
+_WRAPPED_RESULT = re.compile("<tool_response>((?:(?!<tool_response>).)*?)</tool_response>", re.DOTALL)
 _WEIGHTS = ("weight", "train", "loss")
 
 
@@ -30,7 +34,11 @@ def answer(content: str, reasoning: str = "") -> Turn:
     """An assistant's turn, whose reasoning may also stand in its text. A prompt may have opened the tag for it."""
     before, closing, after = content.partition("</think>")
     thought = before.lstrip().removeprefix("<think>").strip()
+    if not closing and before.lstrip().startswith("<think>"):
+        raise RowError("an answer opens <think> and never closes it, so it seems to have been cut short")
     if not closing or "<think>" in thought:
+        if "</think>" in reasoning or "<think>" in reasoning:
+            reasoning = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
         return Turn("assistant", content, reasoning)
     if reasoning.strip():
         raise RowError("an answer has reasoning both in a field and between think tags. Keep one")
@@ -47,6 +55,11 @@ class TurnReader:
 
     def read(self, name: str, value: Any, unused: set[str]) -> list[Turn]:
         """`unused` gains the keys that turns have and training does not use."""
+        if isinstance(value, str) and not value.lstrip().startswith("["):
+            raise RowError(
+                f"'{name}' should be a list of messages, but is {reprlib.repr(value)}. To train on it as it is, "
+                f'pass --columns "text={name}"'
+            )
         messages = parsed(name, value)
         if not isinstance(messages, (list, tuple)) or not messages or not all(isinstance(x, Mapping) for x in messages):
             raise RowError(
@@ -68,12 +81,29 @@ class TurnReader:
         spoken_by, content = self._speaker(fields), _first(fields, self._content_keys)
         role = _ROLES[spoken_by]
         if spoken_by.endswith("_call"):
-            turn = Turn("assistant", "", calls=read_calls(spoken_by, content))
+            turn = (
+                answer(content)
+                if isinstance(content, str) and content.lstrip().startswith("<think>")
+                else Turn(role, "")
+            )
+            turn = replace(turn, content="", calls=read_calls(spoken_by, turn.content or content))
         else:
             turn = _turn(role, content, fields, self._content_keys[0])
         if len(fields) > 2:
             turn = _with_details(turn, fields)
-        if spoken_by.endswith("_call") and turns and (turns[-1].role, turns[-1].use) == (role, turn.use):
+        if (
+            role == "tool"
+            and (results := _WRAPPED_RESULT.split(turn.content))[1:]
+            and not "".join(results[::2]).strip()
+        ):
+            # The template writes these tags itself.
+            turns += [replace(turn, content=result.strip()) for result in results[1::2]]
+        elif (
+            spoken_by.endswith("_call")
+            and not turn.reasoning
+            and turns
+            and (turns[-1].role, turns[-1].use) == (role, turn.use)
+        ):
             # ShareGPT gives a call a message of its own, where templates expect it in the assistant's turn.
             turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
         elif spoken_by == "observation" and not turn.name and turns and len(turns[-1].calls) == 1:
@@ -115,7 +145,11 @@ def _turn(role: Role, content: Any, fields: Mapping[str, Any], key: str) -> Turn
 
 
 def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and bool(content) and all(isinstance(x, dict) and "text" in x for x in content)
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in content)
+    )
 
 
 def _text_and_reasoning(key: str, content: Any) -> tuple[str, str]:

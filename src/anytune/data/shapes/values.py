@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import reprlib
 import warnings
 from collections.abc import Mapping
@@ -88,7 +89,8 @@ def parsed(name: str, value: Any) -> Any:
     try:
         if len(value) <= _MOST_PYTHON_CHARACTERS:
             with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(value.strip())
+                # NumPy puts a line break, and no comma, between the objects of an array.
+                return ast.literal_eval(re.sub(r"\}\r?\n +\{", "}, {", value.strip()))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         pass
     raise RowError(f"'{name}' should be JSON, but is {reprlib.repr(value)} ({fault})")

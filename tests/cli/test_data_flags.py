@@ -1,5 +1,6 @@
 """The data keys, from the command line to a run and back."""
 
+import decimal
 import json
 
 import datasets
@@ -87,6 +88,14 @@ def test_tables_from_python_train_as_their_rows_do_and_the_recipe_repeats_them(r
     assert anytune.train(out / "table" / "recipe.yaml", out=out / "again").loss == expected
 
 
+def test_a_stream_is_read_once_and_saved_as_it_was_trained(recipe):
+    once = iter([{"prompt": str(number), "completion": decimal.Decimal("1.50")} for number in range(9)])
+    stream = datasets.IterableDataset.from_generator(lambda: once)
+    first = anytune.train(**recipe | {"data": stream}, max_rows=5)
+    assert (first.path / "saved_data.jsonl").read_text(encoding="utf-8").count("1.50") == 5
+    assert anytune.train(first.path / "recipe.yaml", out=first.path.parent / "again").loss == first.loss
+
+
 def test_the_audit(command, recipe, tmp_path):
     rows = [chat("a", "b"), chat("a", "b"), chat("a", "ship " * 50), chat("c", "d"), {"x": 1}]
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -95,6 +104,7 @@ def test_the_audit(command, recipe, tmp_path):
     counts = "4 rows kept, 1 of them cut; 0 dropped; 1 skipped; 1 duplicate; 2 held out, 1 of them also trained on"
     in_full = command("data", data, "--skip-bad-rows", **keys)
     assert counts in in_full.out and f"12 to 13 tokens |{'#' * 40} 3" in in_full.out
+    assert "1 row cut (--max-length 64 would keep all whole):" in in_full.err
     assert "1 row skipped:" in in_full.err and "rows.jsonl, line 5: its columns" in in_full.err
     in_short = command("train", "--skip-bad-rows", **recipe | keys | {"data": data}).err
     assert counts in in_short and "[[b<|end|>]]" in in_short and "tokens |#" in in_short

@@ -28,6 +28,12 @@ class Listing:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def heading(self) -> str:
+        """What follows the count of rows."""
+        advice = f" (--max-length {self.rows.column('full_length').max()} would keep all whole)" * (self.verb == "cut")
+        return f"{self.verb}{advice}:"
+
     def __iter__(self) -> Iterator[str]:
         """Each row's origin, and the reason."""
         store = self.rows.store
@@ -122,4 +128,4 @@ def hold_out(examples: StoredExamples, share: float) -> tuple[StoredExamples, St
 
 
 def count_shared(training: StoredExamples, held_out: StoredExamples) -> int:
-    return int(np.isin(held_out.row_digests(), training.row_digests()).sum())
+    return int(np.isin(held_out.column("row_digest"), training.row_digests()).sum())

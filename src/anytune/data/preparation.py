@@ -22,6 +22,7 @@ from anytune.errors import InputError
 CUT_OFF = "cut off"
 # Starts the reason for a bad row.
 SKIPPED = "skipped, since "
+_NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
 _MOST_COLUMNS_NAMED = 50
 
 
@@ -58,22 +59,24 @@ class Preparation:
         self._unmapped_files: dict[str, str] = {}
 
     def entries(self) -> Iterator[Entry | BadRow]:
-        for item in itertools.islice(self._items(), self._settings.max_rows):
+        for item in self.items():
             row = self._entry(item)
             if isinstance(row, BadRow):
                 self._refuse_unless_skipping(row)
             yield row
 
-    def _items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[Item]:
         reading = Reading(self._about_files.append, frozenset(self._interpreter.known_columns))
-        for source in self._sources:
-            yield from source.read(reading)
+        items = itertools.chain.from_iterable(source.read(reading) for source in self._sources)
+        return itertools.islice(items, self._settings.max_rows)
 
     def _entry(self, item: Item) -> Entry | BadRow:
         if isinstance(item, BadRow):
             return item
         if isinstance(item, Passage):
             self._shapes["text"] += 1
+            if self._interpreter.maps_columns and not self._lack_of_columns:
+                self._lack_of_columns = f"{item.origin}: {_NO_COLUMNS_IN_TEXT}"
             return Entry(item.origin, PlainText(item.text, is_document=True, ends=item.is_last))
         try:
             meaning = self._interpreter.interpret(item.fields)
@@ -154,7 +157,7 @@ class Preparation:
 
     def _write_pieces(self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]]) -> None:
         most, starts_row = self._settings.max_length, True
-        digest = digest_of_tokens(pieces[-1][:most]) if pieces else 0
+        digest = digest_of_tokens(pieces[-1]) if pieces else 0
         for tokens in pieces:
             if not len(targets := target_places(tokens)):
                 writer.leave_out(row.origin, "it has no token to train on")

@@ -28,7 +28,7 @@ _FIELDS = {
     "number": "Q",
     # Why the row was left out; 0 if it was not.
     "reason": "I",
-    # Of the tokens and labels. Examples that come from one row share the second, which is of that row's tokens.
+    # Of the tokens and labels. Examples that come from one row share the second, which is of its uncut tokens.
     "digest": "Q",
     "row_digest": "Q",
     "starts_row": "B",

@@ -89,7 +89,7 @@ class Recipe(BaseModel):
     data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
     split: PathText = _key("train", "Data", "The split of a Hub data set or a folder.")
     subset: PathText | None = _key(None, "Data", "A data set's configuration, or a workbook's sheet.")
-    max_rows: Whole | None = _key(None, "Data", "Read only the first rows.", ge=1)
+    max_rows: Whole | None = _key(None, "Data", "Read only the first rows.", ge=1, le=10**18)
     columns: Annotated[dict[str, str], PlainValidator(pairs.columns)] | None = _key(
         None, "Data", "Such as prompt=text,response=category, or 'prompt={subject}: {body}'. Default: detected."
     )

@@ -1,22 +1,23 @@
 """The run folder: claiming it, and the files that describe the run."""
 
-import itertools
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from anytune.data.chat.choice import portable_template
-from anytune.data.readers.rows import Reading, Row
-from anytune.data.readers.sources import find_sources, portable
+from anytune.data.encoder import Encoder
+from anytune.data.readers.rows import Item
+from anytune.data.readers.sources import portable
 from anytune.errors import InputError
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import adapter_files, atomic
 from anytune.runs.record import FORMAT_VERSION, RECORD_FILE, read_record
+from anytune.runs.saved_rows import json_lines, must_be_saved
 from anytune.version import __version__
 
 RECIPE_FILE = "recipe.yaml"
@@ -52,12 +53,18 @@ class RunFolder:
     """Writes one run. Creating it clears the files of any run before it, and no others."""
 
     def __init__(
-        self, path: Path, recipe: Recipe, tokenizer: Any, stop_ids: list[int], details: Mapping[str, Any]
+        self,
+        path: Path,
+        recipe: Recipe,
+        encoder: Encoder,
+        rows: Mapping[str, Iterable[Item]],
+        details: Mapping[str, Any],
     ) -> None:
+        """`rows` gives those of `data` and `eval_data` again, in case they must be saved."""
         self.path = path
-        recipe, files = self._repeatable(recipe)
-        files |= _tokenizer_files(tokenizer) | {RECIPE_FILE: to_yaml(recipe).encode("utf-8")}
-        files[GENERATION_FILE] = json.dumps({"eos_token_id": stop_ids}).encode("ascii") + b"\n"
+        recipe, files = self._repeatable(recipe, rows)
+        files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(recipe).encode("utf-8")}
+        files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
         self._clear(keep={Path(str(file)) for file in (*(recipe.data or ()), *(recipe.eval_data or ()))})
         packages = {name: version(name) for name in ("torch", "transformers")}
         self._record = {
@@ -80,17 +87,17 @@ class RunFolder:
     def finish(self, details: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
         atomic.write_json(self.path / RECORD_FILE, {**self._record, **details, "summary": summary})
 
-    def _repeatable(self, recipe: Recipe) -> tuple[Recipe, dict[str, bytes]]:
-        """Rows given in Python are saved and paths made absolute, so that the recipe repeats the run anywhere."""
+    def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
+        """Rows from Python or a pipe are saved and paths made absolute, so that the recipe repeats the run anywhere."""
         files: dict[str, bytes] = {}
         changes: dict[str, Any] = {"chat_template": recipe.chat_template and portable_template(recipe.chat_template)}
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
-            if entries and not isinstance(entries[0], str):
-                files[f"saved_{key}.jsonl"] = _json_lines(recipe, held_out=key == "eval_data")
+            if entries and must_be_saved(entries):
+                files[f"saved_{key}.jsonl"] = json_lines(rows[key])
                 entries = [str(self.path / f"saved_{key}.jsonl")]
                 # The saved rows are that split alone.
-                changes |= {"split": "train"} if key == "data" else {}
+                changes |= {"split": "train", "subset": None} if key == "data" else {}
             if entries:
                 changes[key] = tuple(map(portable, entries))
         return recipe.model_copy(update=changes), files
@@ -101,14 +108,6 @@ class RunFolder:
             file = self.path / str(name)
             if file.parent.resolve().is_relative_to(self.path) and file not in keep and not file.is_dir():
                 file.unlink(missing_ok=True)
-
-
-def _json_lines(recipe: Recipe, held_out: bool) -> bytes:
-    """A row that could not be read stays one, so that the others keep their numbers."""
-    sources = find_sources((recipe.eval_data if held_out else recipe.data) or (), recipe.split, None, held_out)
-    rows = itertools.chain.from_iterable(source.read(Reading(lambda remark: None)) for source in sources)
-    kept = itertools.islice(rows, None if held_out else recipe.max_rows)
-    return "".join(json.dumps(x.fields if isinstance(x, Row) else None, default=str) + "\n" for x in kept).encode()
 
 
 def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

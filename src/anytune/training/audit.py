@@ -29,7 +29,7 @@ def report(dataset: Dataset, in_full: bool = False, kind: str = "row") -> None:
         if listing:
             shown = list(itertools.islice(listing, None if in_full else _NAMED))
             more = [f"and {len(listing) - len(shown):,} more; 'anytune data' lists them"] * (len(shown) < len(listing))
-            notify("\n  ".join([f"{count(len(listing), kind)} {listing.verb}:", *shown, *more]))
+            notify("\n  ".join([f"{count(len(listing), kind)} {listing.heading}", *shown, *more]))
 
 
 @dataclass(frozen=True)

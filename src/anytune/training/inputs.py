@@ -1,6 +1,6 @@
 """Reads and checks everything that a job needs before any weights load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +8,8 @@ from anytune.data.chat.choice import set_template
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example, lengths_of
-from anytune.data.preparation import Settings
-from anytune.data.readers.rows import Source
+from anytune.data.preparation import Preparation, Settings
+from anytune.data.readers.rows import Item, Source
 from anytune.data.readers.sources import find_sources
 from anytune.errors import InputError
 from anytune.models.rotary import rope_kinds
@@ -95,6 +95,8 @@ class Splits:
     added_ids: frozenset[int] = frozenset()
     # What run.json says about the data and its template.
     record: Mapping[str, Any] = field(default_factory=dict)
+    # The rows of each of the recipe's data keys. They are read only if these are iterated.
+    read_again: Mapping[str, Iterable[Item]] = field(default_factory=dict)
 
     @property
     def longest_row(self) -> int:
@@ -112,7 +114,9 @@ def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: 
         training, held_out = hold_out(training, recipe.eval_split)
     shared = 0 if held_out is None else count_shared(training, held_out)
     audit = Audit(encoder, datasets, training, len(held_out or ()), shared)
-    return Splits(training, held_out or (), data.added_ids, audit.record()), audit
+    rows = (Preparation(given.sources, encoder, given.settings).items() for given in inputs)
+    read_again = dict(zip(("data", "eval_data"), rows, strict=False))
+    return Splits(training, held_out or (), data.added_ids, audit.record(), read_again), audit
 
 
 def refuse_all_unusable(datasets: Sequence[Dataset], source: ModelSource) -> None:

@@ -171,7 +171,7 @@ def _run(job: Job) -> Run:
     first_eval_loss = held_out_loss(stepper, job.splits) if job.splits.held_out else None
     if first_eval_loss is not None:
         say(f"step 0/{schedule.steps}  held-out loss {first_eval_loss:.4f}")
-    folder = RunFolder(job.out, job.recipe, job.tokenizer, job.audit.encoder.stop_ids(), _details(job, plan))
+    folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again, _details(job, plan))
     history: list[dict[str, Any]] = []
 
     def save(status: str) -> None:

@@ -118,7 +118,7 @@ def _expression(turn: str, text: str) -> str:
 def source_of(name: str, starts_with_bos: bool) -> str:
     form = FORMATS[name]
     folded = "text" if form.system else r"(system ~ '\n\n' if system and loop.first else '') ~ text"
-    alone = f"({_expression(form.user, 'system')}) if turns and turns[0].role in ('assistant', 'system') else ''"
+    alone = f"({_expression(form.user, 'system')}) if not turns or turns[0].role in ('assistant', 'system') else ''"
     parts = {
         "START": "bos_token" if starts_with_bos else "''",
         "DEFAULT_SYSTEM": f"({form.default_system})",

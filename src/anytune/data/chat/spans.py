@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from anytune.data.chat.control import Span
 from anytune.data.chat.endings import Endings, any_of
 from anytune.data.chat.form import Marker, unmarked
-from anytune.data.chat.marks import CALL, REASONING, Part, Placed, layout_of, marked, without_marks
+from anytune.data.chat.marks import CALL, REASONING, TEXT, Part, Placed, layout_of, marked, without_marks
 from anytune.data.chat.template import ANSWER, QUESTION, Template
 from anytune.data.conversations import Conversation, RowError
 
@@ -123,14 +123,16 @@ class Rendering:
             self.remarks.add(OTHER_PROMPT)
         if generated is not None and self._finder.trusts_generation_marks:
             return generated
-        if first is not None and first.part.kind != CALL:
-            return first.start
-        if header is None:
-            raise self._unfindable(f"turn {turn + 1}")
-        for word in _WORD.findall(header):
+        for word in _WORD.findall(header or ""):
             if not self.text.startswith(word, after):
                 break
             after += len(word)
+        if first is not None and first.part.kind != CALL:
+            content = self._chat.turns[turn].content if first.part.kind == TEXT else ""
+            space = content[: len(content) - len(content.lstrip())]
+            return first.start - len(space) * self.text.endswith(space, after, first.start)
+        if header is None:
+            raise self._unfindable(f"turn {turn + 1}")
         return _EMPTY_REASONING.match(self.text, after).end()  # type: ignore[union-attr]
 
     def _generation_start(self, after: int, turn: int) -> int | None:

@@ -24,8 +24,8 @@ _NAMES = {
     "cp950": "Windows-950 (Big5)",
     "mac_roman": "Mac Roman",
 }
-# A file whose only byte outside ASCII is one of these is more likely Western than damaged.
-_USUAL_ALONE = "àáäçèéíñóöúüß£€°\u2019\u2013\u2014\u2026\u00a0".encode("cp1252")
+# A file whose only byte outside ASCII is one of these is more likely damaged than Western.
+_UNUSUAL_ALONE = b"\x81\x8d\x8f\x90\x9d\xc2\xc3\xd0\xde\xf0\xfd\xfe\xff"
 # A code page with this share of the best one's confidence is its rival.
 _RIVAL = 0.8
 # On short Central European samples Windows-1252 had at most 0.3 of the best, and on Western ones at least 0.55.
@@ -42,9 +42,10 @@ def utf8_or_code_page(file: DataFile, remark: Callable[[str], None]) -> str:
     if sample is None:
         return "utf-8"
     strays = sample.translate(None, _ASCII)
-    if len(strays) == 1 and strays not in _USUAL_ALONE:
+    if len(strays) == 1 and strays in _UNUSUAL_ALONE:
         return "utf-8"
-    candidates = _likeliest(sample)
+    # One byte gives statistics nothing to go on.
+    candidates = ["cp1252"] if len(strays) == 1 else _likeliest(sample)
     if len(candidates) != 1:
         names = " or ".join(_NAMES[candidate] for candidate in candidates[:3])
         cause = f"its encoding is ambiguous: it could be {names}" if names else "no usual encoding fits its bytes"

@@ -17,6 +17,7 @@ from anytune.data.readers.arrow import read_arrow_file
 from anytune.data.readers.decoding import text_blocks
 from anytune.data.readers.delimited import read_delimited
 from anytune.data.readers.dialects import find_dialect
+from anytune.data.readers.headers import known_count
 from anytune.data.readers.json_files import is_json, read_json
 from anytune.data.readers.json_values import BLANK
 from anytune.data.readers.rows import Item, Reading
@@ -37,6 +38,7 @@ _ENDINGS = {
 FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
 
 _BINARY = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "Excel"}
+_TITLE_LINES = 5
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old (.xls) or password-protected Office file. Save it as .xlsx, with no password",
     b"%PDF-": "is a PDF. Export its text to a .txt file",
@@ -167,6 +169,8 @@ def _text_format(name: str, named: str | None, head: str, known: frozenset[str])
     dialect = find_dialect(first_line[0] if first_line else "", known)
     if dialect.known_names >= (1 if named is None else 2):
         return "CSV"
+    if named == "text" and _has_titled_header(head, known):
+        return "TSV"
     if named in ("JSON", "text"):
         return named
     if named is not None:
@@ -175,6 +179,12 @@ def _text_format(name: str, named: str | None, head: str, known: frozenset[str])
         f"The format of data file '{name}' shows in neither its name nor its content. "
         "Give it an ending that says what it is: .jsonl, .json, .csv, .tsv or .txt."
     )
+
+
+def _has_titled_header(head: str, known: frozenset[str]) -> bool:
+    """Tabs between known names are no prose."""
+    lines = re.split(r"[\r\n]+", head.lstrip(BLANK), maxsplit=_TITLE_LINES)[:_TITLE_LINES]
+    return any(known_count(line.split("\t"), known) >= 2 for line in lines)
 
 
 def _is_web_page(head: str) -> bool:

@@ -40,7 +40,9 @@ def find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | No
         is_plausible = (
             count > 1 or not any(widths[:index]) or (is_below_title and not any(map(_looks_like_data, cells)))
         )
-        if count > best_count and is_plausible and (best is None or widths[index] > widths[best]):
+        # So is a line such as "User,Bob", if an empty row sets it apart from a row of several known names.
+        follows_notes = best_count == 1 and not widths[index - 1] and count == widths[index]
+        if count > best_count and is_plausible and (best is None or widths[index] > widths[best] or follows_notes):
             best, best_count = index, count
     if best is not None:
         return best

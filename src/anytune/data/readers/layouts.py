@@ -79,11 +79,22 @@ def take_split(name: str, splits: dict[str | None, list[str]], request: Request,
 
 
 def named_splits(paths: Sequence[str], has_split_folders: bool, wanted: str) -> dict[str | None, list[str]]:
+    found = {path: path.split("/")[0] if has_split_folders else _split_by_name(path, wanted) for path in paths}
+    kinds = {kind_of_split(split) for split in found.values() if split}
+    if not has_split_folders and None in found.values() and not ("train" in kinds and len(kinds) > 1):
+        found = {path: split if split and _names_a_split_alone(path, split) else None for path, split in found.items()}
     splits: dict[str | None, list[str]] = {}
-    for path in paths:
-        split = path.split("/")[0] if has_split_folders else _split_by_name(path, wanted)
+    for path, split in found.items():
         splits.setdefault(split, []).append(path)
     return splits
+
+
+def _names_a_split_alone(path: str, split: str) -> bool:
+    """With no other split beside them, strength_training.csv and dev_tools.csv are topics. chats_test.csv is not."""
+    *folders, file = path.split("/")
+    names = [words_of(name) for name in (*folders, re.sub(r"-\d{5}-of-.*|\..*", "", file))]
+    most = 1 if kind_of_split(split) == "train" else len(path)
+    return not kind_of_split(split) or any(0 < len(x) <= most and kind_of_split(x[-1]) for x in names)
 
 
 def _split_by_name(path: str, wanted: str) -> str | None:

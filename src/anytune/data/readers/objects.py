@@ -3,9 +3,11 @@
 import io
 import pickle
 import sys
+import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -39,14 +41,32 @@ class PythonRows:
             yield plain_row(Origin(self.place, number), fields, drops_nulls=self.drops_nulls)
 
 
-@dataclass(frozen=True)
-class StreamedRows(PythonRows):
-    """A stream may be endless, or differ each time, so it never passes for one that was read before."""
+class StreamedRows:
+    """A stream may be endless, or differ each time. So it is read once, and its rows are kept in a temporary file."""
 
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    def __init__(self, place: str, rows: Callable[[], Iterable[Any]]) -> None:
+        self._unread = PythonRows(place, rows, drops_nulls=True).read(Reading(lambda remark: None))
+        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this source)
+        weakref.finalize(self, self._copy.close)
+        self._token = uuid.uuid4().hex
 
     def digest(self) -> str:
-        return self.token
+        """It never passes for a stream that was read before."""
+        return self._token
+
+    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
+        position = 0
+        while True:
+            if position < self._copy.seek(0, io.SEEK_END):
+                self._copy.seek(position)
+                # Only this object ever writes the file.
+                row = pickle.load(self._copy)
+            elif (row := next(self._unread, None)) is not None:
+                pickle.dump(row, self._copy)
+            else:
+                return
+            position = self._copy.tell()
+            yield row
 
 
 @dataclass(frozen=True)
@@ -95,7 +115,7 @@ def table_source(table: Any, place: str) -> Source:
 
 def _source(table: Any, place: str) -> Source | None:
     if _is(table, "datasets", "IterableDataset"):
-        return StreamedRows(place, lambda: table.with_format(None), drops_nulls=True)
+        return StreamedRows(place, lambda: table.with_format(None))
     if _is(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
             # Its transform runs only as rows are taken.

@@ -67,6 +67,10 @@ def _not_found(entry: str, path: Path) -> InputError:
     return InputError(f"Data file '{entry}' was not found{where}.{hint}")
 
 
+def _holds_a_run(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists() or all((folder / x).exists() for x in ("run.json", "recipe.yaml"))
+
+
 def _files_under(folder: str) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
@@ -76,7 +80,7 @@ def _files_under(folder: str) -> list[Path]:
         # A link may lead back to a folder above it.
         is_new = Path(parent).resolve() not in seen
         seen.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if is_new and not is_hidden(name))
+        folders[:] = sorted(x for x in folders if is_new and not is_hidden(x) and not _holds_a_run(Path(parent, x)))
         files += [Path(parent, name) for name in names if is_new and not is_hidden(name)]
     return files
 

@@ -34,6 +34,9 @@ class WrittenFloat(float):
         number.written = written
         return number
 
+    def __getnewargs__(self) -> tuple[str]:  # type: ignore[override]
+        return (self.written,)
+
 
 @dataclass(frozen=True, slots=True)
 class Row:

@@ -104,7 +104,7 @@ def test_the_audit(command, recipe, tmp_path):
     counts = "4 rows kept, 1 of them cut; 0 dropped; 1 skipped; 1 duplicate; 2 held out, 1 of them also trained on"
     in_full = command("data", data, "--skip-bad-rows", **keys)
     assert counts in in_full.out and f"12 to 13 tokens |{'#' * 40} 3" in in_full.out
-    assert "1 row cut (--max-length 64 would keep all whole):" in in_full.err
+    assert "1 row cut (the longest needs --max-length 64):" in in_full.err
     assert "1 row skipped:" in in_full.err and "rows.jsonl, line 5: its columns" in in_full.err
     in_short = command("train", "--skip-bad-rows", **recipe | keys | {"data": data}).err
     assert counts in in_short and "[[b<|end|>]]" in in_short and "tokens |#" in in_short

@@ -1,5 +1,6 @@
 """Small files and folders as people leave them, through to their tokens."""
 
+import datasets
 import pytest
 
 from anytune import InputError
@@ -19,6 +20,14 @@ CLEAN = [chat("a", "b")]
 def test_a_header_below_other_lines(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode("utf-16"))
     assert tokens_of([tmp_path / name]) == tokens_of(CLEAN)
+
+
+def test_classes_that_are_stored_as_numbers_are_reported(tmp_path):
+    table = datasets.Dataset.from_dict({"prompt": ["a"], "response": ["b"]}).class_encode_column("response")
+    table.to_parquet(tmp_path / "rows.parquet")
+    assert dataset_of([tmp_path / "rows.parquet"]).remarks() == [
+        "the classes in 'response' are read as their numbers, not their names."
+    ]
 
 
 def test_columns_are_not_ignored_for_a_text_file(tmp_path):

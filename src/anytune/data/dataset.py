@@ -31,7 +31,7 @@ class Listing:
     @property
     def heading(self) -> str:
         """What follows the count of rows."""
-        advice = f" (--max-length {self.rows.column('full_length').max()} would keep all whole)" * (self.verb == "cut")
+        advice = f" (the longest needs --max-length {self.rows.column('full_length').max()})" * (self.verb == "cut")
         return f"{self.verb}{advice}:"
 
     def __iter__(self) -> Iterator[str]:

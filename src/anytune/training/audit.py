@@ -54,7 +54,8 @@ class Audit:
 
     def report(self, in_full: bool = False) -> None:
         shapes = self.datasets[0].shapes
-        notify("read " + ", ".join(f"{count(rows, 'row')} as {shape}" for shape, rows in shapes.items()) + ".")
+        read = ", ".join(f"{count(rows, 'row')} as {shape}" for shape, rows in shapes.items())
+        notify(f"read {read}{' (from the token cache)' * self.datasets[0].was_cached}.")
         if self.encoder.template_name == FOR_BASE_MODELS and shapes.keys() != {"text"}:
             notify(NO_TEMPLATE)
         for dataset, kind in zip(self.datasets, ("row", "held-out row"), strict=False):

@@ -116,7 +116,7 @@ def _read(file: DataFile, request: Request, reading: Reading) -> Generator[Item,
     elif request.subset is not None and not request.held_out:
         raise InputError(f"subset '{request.subset}' names a sheet, but '{file.name}' is no workbook. Leave it out.")
     elif binary is not None:
-        yield from read_arrow_file(file, binary)
+        yield from read_arrow_file(file, binary, reading)
     else:
         with contextlib.closing(text_blocks(file, reading.remark)) as blocks:
             yield from _read_characters(file.name, blocks, reading)

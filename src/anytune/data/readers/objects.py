@@ -87,7 +87,7 @@ class ArrowRows:
         return digest.hexdigest()
 
     def read(self, reading: Reading) -> Iterator[Row | BadRow]:
-        return rows_of_batches(self.place, self.tables())
+        return rows_of_batches(self.place, self.tables(), reading)
 
 
 def _is(value: object, module: str, *classes: str) -> bool:

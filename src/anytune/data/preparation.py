@@ -130,21 +130,21 @@ class Preparation:
 
     def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
         settings, pieces = self._settings, list(map(packed, row.examples))
-        if isinstance(row.item, PlainText):
-            if settings.system is not None or settings.train_on == "last":
-                row.remarks.add("plain text trains whole and as it is; system and train_on apply to chats")
-            if row.item.is_document and pieces and len(pieces[0]) > settings.max_length:
-                row.remarks.add("a text file is longer than max_length, and goes on in further rows")
-                for window in self._windows(pieces.pop()):
-                    self._write_pieces(writer, row, [window])
-            elif not pieces:
-                writer.leave_out(row.origin, "it has no text to train on")
-        elif not pieces:
-            writer.leave_out(row.origin, "it has no assistant turn to train on")
-        self._write_pieces(writer, row, pieces)
+        is_text = isinstance(row.item, PlainText)
+        is_document = isinstance(row.item, PlainText) and row.item.is_document
+        if is_text and (settings.system is not None or settings.train_on == "last"):
+            row.remarks.add("plain text trains whole and as it is; system and train_on apply to chats")
+        if not pieces:
+            writer.leave_out(row.origin, f"it has no {'text' if is_text else 'assistant turn'} to train on")
+        elif is_document and len(pieces[0]) > settings.max_length:
+            row.remarks.add("a text file is longer than max_length, and goes on in further rows")
+            for window in self._windows(pieces[0]):
+                self._write_pieces(writer, row, [window])
+        else:
+            self._write_pieces(writer, row, pieces)
+        kept = None if is_document else settings.max_length
         for example in row.examples:
-            is_cut = not (isinstance(row.item, PlainText) and row.item.is_document)
-            self._used_ids |= self._added_ids.intersection(example.input_ids[: settings.max_length if is_cut else None])
+            self._used_ids |= self._added_ids.intersection(example.input_ids[:kept])
         for remark in sorted(row.remarks):
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 
@@ -157,7 +157,7 @@ class Preparation:
 
     def _write_pieces(self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]]) -> None:
         most, starts_row = self._settings.max_length, True
-        digest = digest_of_tokens(pieces[-1]) if pieces else 0
+        digest = digest_of_tokens(pieces[-1])
         for tokens in pieces:
             if not len(targets := target_places(tokens)):
                 writer.leave_out(row.origin, "it has no token to train on")

@@ -9,6 +9,7 @@ from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
+GENERATION_FILE = "generation_config.json"
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

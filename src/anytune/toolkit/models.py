@@ -14,7 +14,7 @@ from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE
-from anytune.runs.record import find_adapter
+from anytune.runs.record import GENERATION_FILE, find_adapter
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
 
@@ -49,7 +49,7 @@ def load(
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)
-        _add_stop_tokens(model, folder / "generation_config.json")
+        _add_stop_tokens(model, folder / GENERATION_FILE)
     return model, tokenizer
 
 

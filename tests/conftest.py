@@ -89,7 +89,7 @@ def recipe(model_folder, tmp_path, device):
     """The keys of a short run: eleven uneven chats, so the third step is short."""
     data = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(11))
     keys = {"model": model_folder(), "data": data, "out": tmp_path / "run", "device": str(device), "precision": "fp32"}
-    return keys | {"batch_size": 4, "rank": 4, "alpha": 8, "lr": 5e-3}
+    return keys | {"batch_size": 4, "rank": 4, "alpha": 8, "lr": 5e-3, "samples": 0}
 
 
 @pytest.fixture

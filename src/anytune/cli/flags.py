@@ -12,7 +12,7 @@ from anytune.recipe.schema import Recipe
 
 Command = Callable[..., None]
 
-_REPEATABLE = ("data", "eval_data", "targets")
+_REPEATABLE = ("data", "eval_data", "targets", "log_to")
 
 
 def _parameter(key: str) -> inspect.Parameter:

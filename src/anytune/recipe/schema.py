@@ -41,6 +41,14 @@ def _targets(value: Any) -> str | tuple[str, ...]:
     return "all-linear" if names == ("all-linear",) else names
 
 
+def _loggers(value: Any) -> tuple[str, ...]:
+    entries = value if isinstance(value, (list, tuple)) else [value]
+    names = dict.fromkeys(name.strip().lower() for entry in entries for name in str(entry).split(","))
+    if not names.keys() - {"", "none"} <= {"tensorboard", "wandb"}:
+        raise ValueError("should be tensorboard, wandb, both or none")
+    return tuple(name for name in names if name not in ("", "none"))
+
+
 def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
@@ -148,6 +156,10 @@ class Recipe(BaseModel):
 
     out: PathText | None = _key(None, "Run folder", "Where the adapter and metrics go.")
     overwrite: bool = _key(False, "Run folder", "Replace the run that is in that folder.")
+    samples: Whole = _key(3, "Run folder", "Prompts that the report answers before and after training.", ge=0, le=100)
+    log_to: Annotated[tuple[str, ...], PlainValidator(_loggers)] | None = _key(
+        None, "Run folder", "Also send the metrics to tensorboard, wandb or both."
+    )
 
     @property
     def memory_limit_bytes(self) -> int | None:

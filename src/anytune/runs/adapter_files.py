@@ -20,6 +20,7 @@ from anytune.models.vocabulary import base_vocabulary_size
 from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify
 from anytune.runs import atomic
+from anytune.runs.record import check_format, read_record
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -134,6 +135,13 @@ def read_other_weights(folder: Path) -> dict[str, Tensor]:
 def refuse_other_weights(folder: Path) -> None:
     if (folder / OTHER_WEIGHTS_FILE).exists():
         raise InputError(f"Adapter '{folder}' needs its {OTHER_WEIGHTS_FILE}, which only anytune.load reads.")
+
+
+def find_adapter(folder: Path) -> StoredAdapter | None:
+    """The adapter of a run or an adapter folder; None for anything else, such as a model."""
+    if record := read_record(folder):
+        check_format(folder, record)
+    return read_adapter(folder) if record or (folder / CONFIG_FILE).is_file() else None
 
 
 def read_adapter(folder: Path) -> StoredAdapter:

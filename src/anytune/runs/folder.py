@@ -16,12 +16,10 @@ from anytune.errors import InputError
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import adapter_files, atomic
-from anytune.runs.record import FORMAT_VERSION, GENERATION_FILE, RECORD_FILE, read_record
+from anytune.runs.record import FORMAT_VERSION, GENERATION_FILE, METRICS_FILE, RECIPE_FILE, RECORD_FILE, read_record
 from anytune.runs.saved_rows import json_lines, must_be_saved
 from anytune.version import __version__
 
-RECIPE_FILE = "recipe.yaml"
-METRICS_FILE = "metrics.jsonl"
 # The adapter's config comes first, so that an interrupted clearing leaves no adapter that seems whole.
 _FIXED_FILES = (adapter_files.CONFIG_FILE, adapter_files.WEIGHTS_FILE, METRICS_FILE, RECIPE_FILE)
 

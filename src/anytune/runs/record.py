@@ -1,29 +1,45 @@
-"""Reads what a run or an adapter folder says about itself."""
+"""Reads what a run says about itself. It needs no torch."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
+RECIPE_FILE = "recipe.yaml"
+METRICS_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
 GENERATION_FILE = "generation_config.json"
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
+def read_record(folder: Path) -> dict[str, Any] | None:
     """The run.json of a folder; None if it has no readable one."""
     try:
-        record = json.loads((path / RECORD_FILE).read_bytes())
-    except (OSError, ValueError):
+        record = json.loads((folder / RECORD_FILE).read_bytes())
+    except (OSError, ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
 
 
-def find_adapter(folder: Path) -> StoredAdapter | None:
-    """The adapter of a run or an adapter folder; None for anything else, such as a model."""
-    record = read_record(folder)
-    if record and record["format_version"] > FORMAT_VERSION:
+def check_format(folder: Path, record: dict[str, Any]) -> None:
+    if record["format_version"] > FORMAT_VERSION:
         raise InputError(f"Run '{folder}' has format {record['format_version']}, from a newer anytune. Upgrade.")
-    return read_adapter(folder) if record or (folder / CONFIG_FILE).is_file() else None
+
+
+def parse_step(line: bytes) -> dict[str, Any] | None:
+    """None for a line that is no step's, such as one that a crash has torn."""
+    try:
+        metrics = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return metrics if isinstance(metrics, dict) and type(metrics.get("step")) is int else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    try:
+        with (folder / METRICS_FILE).open("rb") as file:
+            return [metrics for line in file if (metrics := parse_step(line))]
+    except FileNotFoundError:
+        return []

@@ -13,8 +13,8 @@ from anytune.models.quiet import quiet_transformers
 from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
-from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE
-from anytune.runs.record import GENERATION_FILE, find_adapter
+from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, find_adapter
+from anytune.runs.record import GENERATION_FILE
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
 

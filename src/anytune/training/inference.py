@@ -25,9 +25,8 @@ from anytune.models.network import Network, prepare_network
 from anytune.models.source import find_model
 from anytune.notices import count, notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
-from anytune.runs.adapter_files import refuse_other_weights
-from anytune.runs.folder import RECIPE_FILE
-from anytune.runs.record import find_adapter, read_record
+from anytune.runs.adapter_files import find_adapter, refuse_other_weights
+from anytune.runs.record import RECIPE_FILE, read_record
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
 from anytune.training.generation import generate

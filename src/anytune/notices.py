@@ -4,8 +4,9 @@ import functools
 import re
 import sys
 
-# Control characters other than tab and line feed, and lone surrogates, which no encoding can print.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control characters other than tab and line feed; those that reorder the text after them; and lone surrogates, which
+# no encoding can print.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -25,6 +26,11 @@ def notify(message: str) -> None:
 def notify_once(message: str) -> None:
     """For a fact that would otherwise be told on every call."""
     notify(message)
+
+
+def abridged(text: str, most: int) -> str:
+    """Its start and its end, if it is longer than `most` characters."""
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 def count(number: int, noun: str) -> str:

@@ -11,34 +11,39 @@ from anytune.errors import InputError
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, printable
 from anytune.training.inference import Trained
+from anytune.training.sampling import Sampler
 
 
-def run_chat(name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int) -> None:
+def run_chat(
+    name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int, sampler: Sampler | None
+) -> None:
     with quiet_transformers():
         trained = Trained(name, overrides)
         with trained.explaining_failures():
             trained.network()
-            _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens)
+            _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampler)
 
 
-def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int) -> None:
+def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int, sampler: Sampler | None) -> None:
     turns = trained.opening()
     for text in prompts:
         try:
             turns.append(Turn("user", checked_text("prompt", text)))
         except RowError as error:
             raise InputError(f"The chat: {error}.") from error
-        answer, finished = stream_answer(trained, turns, max_new_tokens)
+        answer, finished = stream_answer(trained, turns, max_new_tokens, sampler)
         turns.append(answer)
         if not finished:
             notify(f"the answer was cut off, at --max-new-tokens {max_new_tokens} or the model's context.")
 
 
-def stream_answer(trained: Trained, turns: list[Turn], max_new_tokens: int) -> tuple[Turn, bool]:
+def stream_answer(
+    trained: Trained, turns: list[Turn], max_new_tokens: int, sampler: Sampler | None = None
+) -> tuple[Turn, bool]:
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer("The chat", Conversation(tuple(turns)), max_new_tokens, show)
+    result = trained.answer("The chat", Conversation(tuple(turns)), max_new_tokens, show, sampler)
     print(flush=True)
     return result
 

@@ -9,9 +9,10 @@ import typer
 import anytune
 from anytune.cli.flags import recipe_flags
 from anytune.errors import InputError
-from anytune.notices import count, printable
+from anytune.notices import count, notify, printable
 from anytune.recipe.files import make_recipe, require
 from anytune.recipe.schema import Recipe
+from anytune.training.sampling import sampler_for
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -19,9 +20,12 @@ _TEMPLATE_KEYS = ("system", "chat_template", "template_args")
 _DATA_KEYS = ("split", "subset", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "train_on", "max_length")
 _HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
+_MAX_NEW_TOKENS = 256
 
 RunOrModel = Annotated[str, typer.Argument(help="A run folder, a PEFT adapter folder, or a model.")]
-MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
+MaxNewTokens = Annotated[
+    int | None, typer.Option(min=1, help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RecipeFile = Annotated[Path | None, typer.Argument(help="A YAML recipe. Flags override it.")]
 Profile = Annotated[
@@ -101,18 +105,26 @@ def evaluate(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
     generate: Annotated[bool, typer.Option("--generate", help="Also score greedy answers by exact match.")] = False,
-    max_new_tokens: MaxNewTokens = 256,
+    predictions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each row's answer as JSON Lines. Implies --generate.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure loss and perplexity. A run brings its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
+    generate = generate or predictions is not None
+    if max_new_tokens is not None and not generate:
+        notify("--max-new-tokens does nothing without --generate.")
     from anytune.models.quiet import quiet_transformers
     from anytune.training.inference import Trained
 
     with quiet_transformers():
         trained = Trained(run_or_model, overrides)
         with trained.explaining_failures():
-            result = trained.evaluate(generate, max_new_tokens)
+            result = trained.evaluate(
+                generate, max_new_tokens or _MAX_NEW_TOKENS, predictions and predictions.expanduser()
+            )
     if as_json:
         print(json.dumps(result))
     else:
@@ -126,12 +138,33 @@ def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit.")] = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0.0,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from this many likeliest tokens.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampled answers repeat.")] = None,
 ) -> None:
-    """Stream greedy answers. Without --prompt, talk until Ctrl-D or Ctrl-C."""
+    """Stream answers, greedy by default. Without --prompt, talk until Ctrl-D or Ctrl-C."""
+    sampler = sampler_for(temperature, top_p, top_k, seed)
     from anytune.cli.chat import run_chat
 
-    run_chat(run_or_model, overrides, prompt, max_new_tokens)
+    run_chat(run_or_model, overrides, prompt, max_new_tokens or _MAX_NEW_TOKENS, sampler)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders. Several share the plots.", metavar="RUN...")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Default: report.html in the run's folder, or here for several runs."),
+    ] = None,
+) -> None:
+    """Write one offline page about a run, even one that is under way, or compare several."""
+    from anytune.runs.report.page import report_on
+
+    print(printable(str(report_on([run.expanduser() for run in runs], out and out.expanduser()))))
 
 
 @app.command()

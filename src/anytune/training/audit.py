@@ -14,11 +14,13 @@ from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Counts, Example, targets_in
 from anytune.data.store import StoredExamples
-from anytune.notices import count, notify, printable
+from anytune.notices import abridged, count, notify, printable
 
 # How many rows a short audit names before it only counts, and how much of a row it shows.
 _NAMED, _RUNS_SHOWN, _CHARACTERS_SHOWN = 3, 4, 160
 _BINS, _SHORT_BINS, _BAR_WIDTH = 10, 4, 40
+# The same for run.json: entries in a list, characters in a text, and bins.
+_RECORDED, _CHARACTERS_RECORDED, _BINS_RECORDED = 10, 600, 30
 
 
 def report(dataset: Dataset, in_full: bool = False, kind: str = "row") -> None:
@@ -50,26 +52,59 @@ class Audit:
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, "shapes": data.shapes},
             "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
+            "audit": self._for_report(),
         }
+
+    def _for_report(self) -> dict[str, Any]:
+        lengths, example = self.training.lengths(), self.training[0]
+        pieces = list(itertools.islice(self._pieces(example), _RECORDED + 1))
+        remarks, listings = list(self._warnings()), []
+        for dataset, kind in self._kinds():
+            remarks += dataset.remarks()
+            for listing in filter(None, (dataset.cut, dataset.dropped, dataset.skipped)):
+                first = [abridged(row, _CHARACTERS_RECORDED) for row in itertools.islice(listing, _RECORDED)]
+                heading = f"{count(len(listing), kind)} {listing.heading.removesuffix(':')}"
+                listings.append({"heading": heading, "rows": len(listing), "first": first})
+        return {
+            "tokens": int(lengths.sum()),
+            "target_tokens": targets_in(self.training),
+            "lengths": dict(zip(("least", "median", "p95", "most"), _spread(lengths), strict=True)),
+            "histogram": [list(one) for one in _bins(lengths, _BINS_RECORDED)],
+            "example": {
+                "origin": example.origin,
+                "pieces": [
+                    {"trained": x, "text": abridged(text, _CHARACTERS_RECORDED)} for x, text in pieces[:_RECORDED]
+                ],
+                "goes_on": len(pieces) > _RECORDED,
+            },
+            "remarks": [abridged(remark, _CHARACTERS_RECORDED) for remark in remarks[:_RECORDED]],
+            "remarks_left_out": len(remarks[_RECORDED:]),
+            "listings": listings,
+        }
+
+    def _kinds(self) -> Iterator[tuple[Dataset, str]]:
+        return zip(self.datasets, ("row", "held-out row"), strict=False)
+
+    def _warnings(self) -> Iterator[str]:
+        if self.encoder.template_name == FOR_BASE_MODELS and self.datasets[0].shapes.keys() != {"text"}:
+            yield NO_TEMPLATE
+        if self.shared:
+            yield f"the training data also has {count(self.shared, 'held-out row')}, so the held-out loss will flatter."
 
     def report(self, in_full: bool = False) -> None:
         shapes = self.datasets[0].shapes
         read = ", ".join(f"{count(rows, 'row')} as {shape}" for shape, rows in shapes.items())
         notify(f"read {read}{' (from the token cache)' * self.datasets[0].was_cached}.")
-        if self.encoder.template_name == FOR_BASE_MODELS and shapes.keys() != {"text"}:
-            notify(NO_TEMPLATE)
-        for dataset, kind in zip(self.datasets, ("row", "held-out row"), strict=False):
+        for dataset, kind in self._kinds():
             report(dataset, in_full, kind)
-        if self.shared:
-            notify(
-                f"the training data also has {count(self.shared, 'held-out row')}, so the held-out loss will flatter."
-            )
+        for warning in self._warnings():
+            notify(warning)
 
     def print_in_short(self) -> None:
         self.report()
-        console = Console(stderr=True, soft_wrap=True)
+        console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
         console.print(Text(printable(f"Data, such as {self.training[0].origin}"), style="bold"))
-        console.print(Text("  ") + self._marked(self.training[0], abridged=True))
+        console.print(Text("  ") + self._marked(self.training[0], in_short=True))
         for line in (*self._counts(), *histogram(self.training.lengths(), _SHORT_BINS)):
             console.print(Text(f"  {line}"))
 
@@ -79,7 +114,7 @@ class Audit:
             console.print(Text(printable(f"--- {example.origin}"), style="bold"))
             console.print(self._marked(example))
         lengths = self.training.lengths()
-        least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="lower")
+        least, median, high, most = _spread(lengths)
         spread = f"Tokens in a row: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
         for line in ("--- Trained tokens are between [[ and ]].", *self._counts(), spread, *histogram(lengths, _BINS)):
             console.print(Text(line))
@@ -94,29 +129,36 @@ class Audit:
         )
         yield f"{tokens:,} tokens, {targets:,} of them trained ({targets / tokens:.0%})"
 
-    def _marked(self, example: Example, abridged: bool = False) -> Text:
+    def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:
+        """The row's stretches of trained and untrained text, in turn."""
         pairs = zip(example.input_ids, example.labels, strict=True)
-        runs = [(trained, [x for x, _ in run]) for trained, run in itertools.groupby(pairs, lambda x: x[1] != IGNORED)]
-        text = Text()
-        for trained, ids in runs[: _RUNS_SHOWN if abridged else None]:
-            piece = self.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            piece = printable(_in_one_line(piece) if abridged else piece)
+        for trained, run in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED):
+            yield trained, self.encoder.tokenizer.decode([x for x, _ in run], clean_up_tokenization_spaces=False)
+
+    def _marked(self, example: Example, in_short: bool = False) -> Text:
+        pieces, text = list(self._pieces(example)), Text()
+        for trained, piece in pieces[: _RUNS_SHOWN if in_short else None]:
+            piece = printable(abridged(piece, _CHARACTERS_SHOWN).replace("\n", "\\n") if in_short else piece)
             # Brackets as well as colour, so that a log or a pipe shows it too.
             text.append(f"[[{piece}]]" if trained else piece, style="green" if trained else "dim")
-        return text.append(" ..." * (abridged and len(runs) > _RUNS_SHOWN))
+        return text.append(" ..." * (in_short and len(pieces) > _RUNS_SHOWN))
 
 
-def _in_one_line(text: str) -> str:
-    if len(text) > _CHARACTERS_SHOWN:
-        text = f"{text[: _CHARACTERS_SHOWN // 2]} ... {text[-_CHARACTERS_SHOWN // 2 :]}"
-    return text.replace("\n", "\\n")
+def _spread(lengths: Counts) -> list[int]:
+    """The least, the median, the 95th percentile and the most."""
+    return np.percentile(lengths, [0, 50, 95, 100], method="lower").tolist()
+
+
+def _bins(lengths: Counts, most_bins: int) -> Iterator[tuple[int, int, int]]:
+    """Each bin's least and greatest length, and its rows."""
+    least, most = int(lengths.min()), int(lengths.max())
+    width = (most - least) // most_bins + 1
+    for index, rows in enumerate(np.bincount((lengths - least) // width).tolist()):
+        yield (low := least + index * width), min(low + width - 1, most), rows
 
 
 def histogram(lengths: Counts, most_bins: int) -> Iterator[str]:
-    least, most = int(lengths.min()), int(lengths.max())
-    width = (most - least) // most_bins + 1
-    counts = np.bincount((lengths - least) // width).tolist()
-    digits = len(f"{most:,}")
-    for index, rows in enumerate(counts):
-        low, bar = least + index * width, "#" * -(-rows * _BAR_WIDTH // max(counts))
-        yield f"{low:>{digits},} to {min(low + width - 1, most):>{digits},} tokens |{bar} {rows:,}"
+    bins = list(_bins(lengths, most_bins))
+    digits, fullest = len(f"{bins[-1][1]:,}"), max(rows for _, _, rows in bins)
+    for low, high, rows in bins:
+        yield f"{low:>{digits},} to {high:>{digits},} tokens |{'#' * -(-rows * _BAR_WIDTH // fullest)} {rows:,}"

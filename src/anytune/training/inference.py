@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,7 @@ import torch
 
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.conversations import Conversation, RowError, Turn
-from anytune.data.dataset import Dataset
-from anytune.data.encoder import Entry
 from anytune.data.examples import Example, lengths_of, targets_in
-from anytune.data.preparation import Preparation
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
@@ -23,14 +20,18 @@ from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora, attach, check_fit
 from anytune.models.network import Network, prepare_network
 from anytune.models.source import find_model
-from anytune.notices import count, notify, notify_once
+from anytune.notices import notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
 from anytune.runs.adapter_files import find_adapter, refuse_other_weights
 from anytune.runs.record import RECIPE_FILE, read_record
+from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
+from anytune.training.exact_match import exact_match, questions_in
 from anytune.training.generation import generate
 from anytune.training.inputs import Input, encoder_for, refuse_unusable
+from anytune.training.predictions import check_predictions
+from anytune.training.sampling import Sampler
 from anytune.training.sizing import Sizing
 from anytune.training.workspace import Workspace
 
@@ -92,21 +93,27 @@ class Trained:
         planner = Sizing(*model, rows, ROWS_AT_A_TIME, int(lengths_of(rows).max())).planner(self.network())
         return Workspace(self.network(), planner, planner.plan())
 
+    @cached_property
+    def _vocabulary(self) -> int:
+        return (self.adapter.lora if self.adapter else Lora()).tokens.vocabulary_on(self.source.skeleton())
+
     def _check_has_rows_for(self, ids: Iterable[int]) -> None:
-        size = (self.adapter.lora if self.adapter else Lora()).tokens.vocabulary_on(self.source.skeleton())
-        if (highest := max(ids, default=0)) >= size:
+        if (highest := max(ids, default=0)) >= (size := self._vocabulary):
             token = self.encoder.tokenizer.convert_ids_to_tokens(highest)
             raise InputError(
                 f"Token {token!r} has id {highest:,}, but '{self.name}' has only {size:,} embeddings. "
                 "Use the chat template that it was trained with."
             )
 
-    def evaluate(self, generates: bool, max_new_tokens: int) -> dict[str, float]:
+    def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
+        if predictions is not None:
+            check_predictions(predictions, self.recipe)
         given = Input.of(self.recipe, self.source, needs_columns=self._names_columns)
         dataset = given.read(self.source, self.encoder)
         refuse_unusable(dataset, self.source)
         self._check_has_rows_for(dataset.added_ids)
-        questions = self._questions(given, dataset) if generates else []
+        questions = questions_in(given, dataset, self.encoder) if generates else []
+        prompts = [self._prompt(x.origin, x.chat, max_new_tokens, set()) for x in questions]
         report(dataset)
         loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
@@ -117,47 +124,37 @@ class Trained:
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
         result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": targets_in(dataset.examples)}
         if generates:
-            answers = [(self.answer(origin, prompt, max_new_tokens), x) for origin, prompt, x in questions]
-            if unfinished := sum(not finished for (_, finished), _ in answers):
-                notify(f"{count(unfinished, 'answer')} did not end within --max-new-tokens {max_new_tokens}.")
-            result["exact_match"] = sum(turn.content == x for (turn, _), x in answers) / len(answers)
+            answerer = Answerer(self.network(), self.encoder.replies, tokens_that_fit(self.network(), self.device))
+            result["exact_match"] = exact_match(answerer, questions, prompts, predictions)
         return result
 
-    def _questions(self, given: Input, dataset: Dataset) -> list[tuple[str, Conversation, str]]:
-        """For each kept row: its origin, the chat up to its last answer, and that answer without its reasoning."""
-        kept, questions = set(map(dataset.examples.store.origin, dataset.examples.records)), []
-        for row in Preparation(given.sources, self.encoder, given.settings).entries():
-            if isinstance(row, Entry) and row.origin in kept:
-                turns = row.item.turns if isinstance(row.item, Conversation) else ()
-                last = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)
-                if not (last and isinstance(row.item, Conversation)):
-                    raise InputError(f"{row.origin}: --generate needs a prompt and an answer in every row.")
-                expected = turns[last].content.strip()
-                if turns[last].calls:
-                    written = self.encoder.last_answer(replace(row.item, turns=turns[: last + 1]))
-                    expected = self.encoder.replies.turn(written).content
-                questions.append((str(row.origin), replace(row.item, turns=turns[:last]), expected))
-        return questions
-
-    def answer(
-        self, origin: str, chat: Conversation, max_new_tokens: int, on_text: Callable[[str], None] | None = None
-    ) -> tuple[Turn, bool]:
-        """The greedy answer, and whether the model ended it itself. With `on_text`, remarks are told too."""
-        remarks: set[str] = set()
+    def _prompt(self, origin: str, chat: Conversation, max_new_tokens: int, remarks: set[str]) -> Prompt:
         try:
-            prompt = self.encoder.prompt_ids(chat, remarks)
+            ids = self.encoder.prompt_ids(chat, remarks)
         except RowError as error:
             raise InputError(f"{origin}: {error}.") from error
+        self._check_has_rows_for(ids)
+        context = self.source.context_length or len(ids) + max_new_tokens
+        if len(ids) >= context:
+            raise InputError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
+        return Prompt(ids, min(max_new_tokens, context - len(ids)))
+
+    def answer(
+        self,
+        origin: str,
+        chat: Conversation,
+        max_new_tokens: int,
+        on_text: Callable[[str], None] | None = None,
+        sampler: Sampler | None = None,
+    ) -> tuple[Turn, bool]:
+        """The answer, greedy without `sampler`, and whether the model ended it. With `on_text`, remarks are told."""
+        remarks: set[str] = set()
+        prompt = self._prompt(origin, chat, max_new_tokens, remarks)
         for remark in sorted(remarks) if on_text else ():
             notify_once(f"{remark}.")
-        self._check_has_rows_for(prompt)
-        context = self.source.context_length or len(prompt) + max_new_tokens
-        if len(prompt) >= context:
-            raise InputError(f"{origin}: {len(prompt):,} tokens fill the model's context of {context:,}.")
-        input_ids, most = torch.tensor([prompt], device=self.device.torch_device), context - len(prompt)
-        replies = self.encoder.replies
-        written, finished = generate(self.network().model, input_ids, replies, min(max_new_tokens, most), on_text)
-        return replies.turn(written), finished
+        input_ids, replies = torch.tensor([prompt.ids], device=self.device.torch_device), self.encoder.replies
+        written = generate(self.network().model, input_ids, replies, prompt.most_new_tokens, on_text, sampler)
+        return replies.turn(written.text), written.finished
 
     def opening(self) -> list[Turn]:
         """The turns with which a new chat starts."""

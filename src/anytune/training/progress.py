@@ -1,5 +1,8 @@
-"""Progress on stderr: a bar on a terminal, and plain lines in a log."""
+"""Progress: a bar on a terminal, one output that is updated in a notebook, and plain lines in a log."""
 
+import html
+import importlib
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -7,85 +10,155 @@ from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 from anytune.hardware.device import Device
 from anytune.hardware.memory import peak_bytes
 from anytune.notices import say
 
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10, 0.5
+
+class _Lines:
+    seconds_between_frames = 10.0
+
+    def show(self, line: str, done: int) -> None:
+        say(line)
+
+    def close(self) -> None:
+        """A line that has been written stays."""
 
 
-def _new_bar(transient: bool = False) -> Progress:
-    columns, console = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)), Console(stderr=True)
-    return Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False, transient=transient)
+class _TerminalBar:
+    seconds_between_frames = 0.1
+
+    def __init__(self, total: int | None, transient: bool) -> None:
+        columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+        console = Console(stderr=True, force_jupyter=False)
+        self._bar = Progress(
+            *columns, console=console, refresh_per_second=2, redirect_stdout=False, transient=transient
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def show(self, line: str, done: int) -> None:
+        self._bar.update(self._task, completed=done, description=line)
+        self._bar.start()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
 
 
-class RowProgress:
-    """Of preparing the data. It shows nothing unless that takes a while."""
+class _NotebookBar:
+    """An output of its own, so that notices appear below it and never inside it. It needs no widgets."""
 
-    def __init__(self, most_rows: int | None) -> None:
-        self._most_rows, self._rows = most_rows, 0
-        self._started = self._last_line = time.monotonic()
-        self._bar: Progress | None = None
+    seconds_between_frames = 0.5
+
+    def __init__(self, total: int | None, transient: bool) -> None:
+        self._total, self._transient = total, transient
+        self._output: Any = None
+
+    def show(self, line: str, done: int) -> None:
+        bar = f'<progress value="{done}" max="{self._total}"></progress> ' if self._total else ""
+        self._send({"text/plain": line, "text/html": f'{bar}<samp style="white-space: pre">{html.escape(line)}</samp>'})
+
+    def close(self) -> None:
+        if self._transient and self._output is not None:
+            self._send({"text/plain": ""})
+
+    def _send(self, forms: dict[str, str]) -> None:
+        if self._output is None:
+            self._output = importlib.import_module("IPython.display").display(forms, raw=True, display_id=True)
+        else:
+            self._output.update(forms, raw=True)
+
+
+def _in_notebook() -> bool:
+    """Jupyter's and Colab's shells have a kernel, and IPython in a terminal has none."""
+    return "IPython" in sys.modules and getattr(sys.modules["IPython"].get_ipython(), "kernel", None) is not None
+
+
+class _Progress:
+    def __init__(self, total: int | None, transient: bool) -> None:
+        bar = _NotebookBar if _in_notebook() else _TerminalBar if sys.stderr.isatty() else None
+        self._display = _Lines() if bar is None else bar(total, transient)
+        self._started = self._last_frame = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        self._display.close()
+
+    def _frame_is_due(self, now: float) -> bool:
+        if is_due := now - self._last_frame >= self._display.seconds_between_frames:
+            self._last_frame = now
+        return is_due
+
+    def _time_left(self, now: float, done: int, to_do: int) -> str:
+        return f"{timedelta(seconds=round((now - self._started) / done * to_do))} left"
+
+
+class RowProgress(_Progress):
+    """Of work on rows. It shows nothing unless that takes a while."""
+
+    _QUIET_SECONDS = 0.5
+
+    def __init__(self, most_rows: int | None, doing: str = "tokenising", is_exact: bool = False) -> None:
+        """`is_exact` says that there will be just `most_rows`."""
+        super().__init__(most_rows, transient=True)
+        self._doing, self._rows, self._total = doing, 0, most_rows if is_exact else None
 
     def advance(self) -> None:
         self._rows += 1
         now = time.monotonic()
-        if now - self._last_line < (_SECONDS_BETWEEN_FRAMES if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES):
+        if now - self._started < self._QUIET_SECONDS or not self._frame_is_due(now):
             return
-        self._last_line = now
-        line = f"tokenising  {self._rows:,} rows  {self._rows / (now - self._started):,.0f} rows/s"
-        if not sys.stderr.isatty():
-            say(line)
-            return
-        if self._bar is None:
-            self._bar = _new_bar(transient=True)
-            self._bar.add_task(line, total=self._most_rows)
-            self._bar.start()
-        self._bar.update(TaskID(0), completed=self._rows, description=line)
+        if self._total is None:
+            figures = f"{self._rows:,} rows  {self._rows / (now - self._started):,.0f} rows/s"
+        else:
+            figures = (
+                f"{self._rows:,}/{self._total:,} rows  {self._time_left(now, self._rows, self._total - self._rows)}"
+            )
+        self._display.show(f"{self._doing}  {figures}", self._rows)
 
 
-class StepProgress:
-    def __init__(self, steps: int, device: Device) -> None:
-        self.steps, self.device = steps, device
+class StepProgress(_Progress):
+    def __init__(self, steps: int, device: Device, done_steps: int = 0) -> None:
+        """Speed and time left come from the steps after `done_steps`, which are those that this process runs."""
+        super().__init__(steps, transient=False)
+        self.steps, self.device, self._done_before = steps, device, done_steps
         self._tokens = self._seconds = 0.0
-        self._started, self._last_line = time.monotonic(), -float("inf")
-        self._bar = None
-        if sys.stderr.isatty():
-            self._bar = _new_bar()
-            self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._last_frame, self._held_out = -math.inf, ""
+        self._unshown: Mapping[str, Any] | None = None
 
     def __enter__(self) -> Self:
-        if self._bar is not None:
-            self._bar.start()
+        if not isinstance(self._display, _Lines):
+            self._display.show(f"step {self._done_before}/{self.steps}", self._done_before)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        if self._unshown is not None:
+            self._show(self._unshown)
+        super().__exit__()
 
     def update(self, metrics: Mapping[str, Any]) -> None:
-        step, now = metrics["step"], time.monotonic()
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
-        left = timedelta(seconds=round((now - self._started) / step * (self.steps - step)))
+        self._unshown, eval_loss = metrics, metrics.get("eval_loss")
+        # A line for each evaluation would fill a notebook.
+        stays_in_bar = isinstance(self._display, _NotebookBar)
+        if eval_loss is not None and stays_in_bar:
+            self._held_out = f"  held-out {eval_loss:.4f}"
+        if self._frame_is_due(time.monotonic()) or metrics["step"] == self.steps:
+            self._show(metrics)
+        if eval_loss is not None and not stays_in_bar:
+            say(f"step {metrics['step']}/{self.steps}  held-out loss {eval_loss:.4f}")
+
+    def _show(self, metrics: Mapping[str, Any]) -> None:
+        step, self._unshown = metrics["step"], None
         loss = "skipped" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}"
+        left = self._time_left(time.monotonic(), step - self._done_before, self.steps - step)
         line = (
-            f"step {step}/{self.steps}  {loss}  {self._tokens / self._seconds:,.0f} tokens/s  "
-            f"{peak_bytes(self.device) / 2**30:.1f} GiB  {left} left"
+            f"step {step}/{self.steps}  {loss}{self._held_out}  {self._tokens / self._seconds:,.0f} tokens/s  "
+            f"{peak_bytes(self.device) / 2**30:.1f} GiB  {left}"
         )
-        if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=line)
-        elif step == self.steps or now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            say(line)
-        if metrics.get("eval_loss") is not None:
-            say(f"step {step}/{self.steps}  held-out loss {metrics['eval_loss']:.4f}")
+        self._display.show(line, step)

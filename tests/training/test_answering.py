@@ -1,0 +1,87 @@
+import random
+
+import pytest
+import torch
+
+from anytune.training import answering
+from anytune.training.answering import Answerer, Prompt
+from anytune.training.generation import generate
+from anytune.training.inference import Trained
+from tests import tiny
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
+
+
+def opened(folder, **keys):
+    trained = Trained(str(folder), {"device": "cpu", "precision": "fp32", **keys})
+    return trained.network(), trained.encoder.replies
+
+
+def prompts(shared=20, rows=5):
+    """One is a copy, and one ends inside the start that the others share."""
+    draw = random.Random(0)
+    start = draw.choices(range(3, tiny.VOCABULARY), k=shared)
+    ids = [start + draw.choices(range(3, tiny.VOCABULARY), k=draw.choice([1, 4, 30])) for _ in range(rows)]
+    return [Prompt(x, draw.choice([1, 4, 6])) for x in [*ids, ids[0], start[:-2] or [7]]]
+
+
+def alone(network, replies, asked):
+    return {i: generate(network.model, torch.tensor([x.ids]), replies, x.most_new_tokens) for i, x in enumerate(asked)}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "why_not"),
+    [
+        ("llama", {}, ""),
+        ("mistral", {"sliding_window": 7}, ""),
+        ("gemma2", {"sliding_window": 7}, ""),
+        ("gpt2", {}, ""),
+        ("llama", {"rope_parameters": DYNAMIC}, "RoPE"),
+        ("mamba", {}, "a"),
+    ],
+)
+def test_answers_are_those_of_each_row_alone(model_folder, family, config, why_not):
+    network, replies = opened(model_folder(family, **config))
+    answerer = Answerer(network, replies, most_tokens=200)
+    assert why_not in answerer.why_not_batched and bool(why_not) == bool(answerer.why_not_batched)
+    asked = prompts()
+    assert dict(answerer.answers(asked)) == alone(network, replies, asked)
+
+
+def test_rows_that_share_nothing_and_prompts_read_in_parts(model_folder, monkeypatch):
+    monkeypatch.setattr(answering, "_TOKENS_IN_A_CALL", 20)
+    monkeypatch.setattr(answering, "_ROWS_SORTED", 3)
+    network, replies = opened(model_folder())
+    asked = prompts(shared=0)
+    assert dict(Answerer(network, replies, 1000).answers(asked)) == alone(network, replies, asked)
+
+
+def test_a_shared_start_is_computed_once_and_a_batch_stays_within_its_tokens(model_folder):
+    network, replies = opened(model_folder())
+    shapes = []
+    network.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    asked = [Prompt([*range(3, 103), 110 + row], 1) for row in range(9)]
+    assert len(list(Answerer(network, replies, most_tokens=4 * 102).answers(asked))) == 9
+    assert shapes == [(1, 100), (4, 1), (4, 1), (1, 1)]
+
+
+def test_a_lack_of_memory_takes_fewer_rows(model_folder, capsys):
+    network, replies = opened(model_folder())
+    asked = prompts()
+    expected = alone(network, replies, asked)
+
+    def refuse(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+
+    network.model.get_input_embeddings().register_forward_pre_hook(refuse)
+    assert dict(Answerer(network, replies, 1000).answers(asked)) == expected
+    assert "ran out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_when_time_is_up_answers_are_cut_and_no_more_begin(model_folder, kernels):
+    network, replies = opened(model_folder(), kernels=kernels)
+    asked = [Prompt([5, 6, 7 + row], 100) for row in range(3)]
+    ((index, written),) = Answerer(network, replies, most_tokens=1).answers(asked, seconds=0)
+    assert not written.finished and {index: written} == alone(network, replies, [Prompt(asked[0].ids, 12)])

@@ -37,7 +37,7 @@ def alone(network, replies, asked):
         ("gemma2", {"sliding_window": 7}, ""),
         ("gpt2", {}, ""),
         ("llama", {"rope_parameters": DYNAMIC}, "RoPE"),
-        ("mamba", {}, "a"),
+        ("mamba", {}, "linear_attention"),
     ],
 )
 def test_answers_are_those_of_each_row_alone(model_folder, family, config, why_not):

@@ -58,11 +58,11 @@ def sample_answers(
         samples += [frame.sample(case, held_out=bool(splits.held_out)) for case in cases]
         answerer = Answerer(network, encoder.replies, max(splits.longest_row, _HELD_TOKENS))
         prompts = [_within_context(case.prompt, network, splits) for case in cases]
-        for index, written in answerer.answers(prompts, seconds / 2):
+        for index, written in answerer.answers(prompts, seconds * 2 / 3):
             samples[index]["after"] = frame.answer(written)
         answered = [index for index, sample in enumerate(samples) if sample["after"]]
         with _starting_weights(start, result):
-            seconds_left = max(seconds - (time.monotonic() - started), seconds / 2)
+            seconds_left = max(seconds - (time.monotonic() - started), seconds / 3)
             for index, written in answerer.answers([prompts[index] for index in answered], seconds_left):
                 samples[answered[index]]["before"] = frame.answer(written)
         if len(answered) < len(cases):

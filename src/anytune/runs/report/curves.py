@@ -11,7 +11,7 @@ _BUCKETS = 400
 
 def window_for(points: int) -> int:
     """An odd number of points: about a fifteenth of a short run, and less of a long one."""
-    return 1 if points < 20 else 2 * max(min(points // 30, 10), points // 100, 2) + 1
+    return 1 if points < 20 else 2 * max(min(points // 30, 20), points // 100, 2) + 1
 
 
 def smoothed(values: Values) -> Values:

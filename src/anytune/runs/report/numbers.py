@@ -1,5 +1,6 @@
 """Numbers as people write them, and axes whose ticks are round."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from anytune.runs.report.history import Values
 
-_MOST_INTERVALS = 5
+# Up an axis, and along one.
+_MOST_INTERVALS, _MOST_ACROSS = 5, 6.9
 
 
 def figure(value: float) -> str:
@@ -48,10 +50,10 @@ class Axis:
         return np.asarray((clipped - self.low) / (self.high - self.low))
 
 
-def _interval(span: float) -> float:
+def _interval(span: float, most: float) -> float:
     """1, 2 or 5 times a power of ten."""
-    power = 10.0 ** math.floor(math.log10(span / _MOST_INTERVALS))
-    return next(power * x for x in (1, 2, 5, 10) if span / (power * x) <= _MOST_INTERVALS + 1e-9)
+    power = 10.0 ** math.floor(math.log10(span / most))
+    return next(power * x for x in (1, 2, 5, 10) if span / (power * x) <= most + 1e-9)
 
 
 def _labelled(first: int, last: int, interval: float) -> list[tuple[float, str]]:
@@ -59,11 +61,11 @@ def _labelled(first: int, last: int, interval: float) -> list[tuple[float, str]]
     largest = max(map(abs, values))
     if not 5e-3 <= largest < 1e12:
         return [(x, _scientific(x, 6) if x else "0") for x in values]
-    unit, suffix = next(((x, s) for x, s in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if interval >= x / 5), (1, ""))
+    unit, suffix = next(((x, s) for x, s in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if interval >= x / 2), (1, ""))
     if largest < 1e4 or unit == 1:
         decimals = max(-math.floor(math.log10(interval) + 1e-9), 0)
         return [(x, f"{x:,.{decimals}f}" if x else "0") for x in values]
-    return [(x, f"{x / unit:g}{suffix}" if x else "0") for x in values]
+    return [(x, f"{x / unit:,g}{suffix}" if x else "0") for x in values]
 
 
 def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
@@ -71,7 +73,7 @@ def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
     if high - low <= max(1e-4 * abs(high), 1e-30):
         margin = abs(high) / 10 if abs(high) > 1e-30 else 1.0
         low, high = low - margin * bool(low), high + margin
-    interval = max(_interval(high - low), float(whole))
+    interval = max(_interval(high - low, _MOST_INTERVALS), float(whole))
     ticks = _labelled(math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9), interval)
     return Axis(ticks[0][0], ticks[-1][0], ticks)
 
@@ -79,7 +81,7 @@ def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
 def counting_axis(low: int, high: int) -> Axis:
     """For steps or tokens. It spans just the data."""
     high = max(high, low + 1)
-    interval = max(_interval(high - low), 1.0)
+    interval = max(_interval(high - low, _MOST_ACROSS), 1.0)
     return Axis(low, high, _labelled(math.ceil(low / interval), math.floor(high / interval), interval))
 
 
@@ -87,9 +89,7 @@ def log_axis(low: float, high: float) -> Axis:
     first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
     if last - first <= 3:
         values = [x * 10.0**power for power in range(first, last + 1) for x in (1, 3)]
-        values = [
-            x for x in values if max(y for y in values if y <= low * 1.001) <= x <= min(y for y in values if y >= high)
-        ]
+        values = values[bisect.bisect(values, low * 1.001) - 1 : bisect.bisect_left(values, high) + 1]
     else:
         stride = math.ceil((last - first) / _MOST_INTERVALS)
         values = [10.0**power for power in range(first, last + stride, stride)]

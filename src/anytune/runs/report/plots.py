@@ -84,14 +84,17 @@ class Plots:
 
     def __init__(self, subjects: Sequence[Subject]) -> None:
         self._subjects, self._steps = subjects, counting_axis(0, max(x.history.last_step for x in subjects))
-        self.skipped = self._marks([step for x in subjects for step in x.history.skipped])
-        self.resumes = self._marks([step for x in subjects for step in x.record.resumed_at])
+        self.skipped = self._marks([subject.history.skipped for subject in subjects])
+        self.resumes = self._marks([np.array(subject.record.resumed_at, np.float64) for subject in subjects])
         self.all = [self._plot(kind) for kind in _KINDS]
 
-    def _marks(self, steps: Sequence[float]) -> list[float]:
-        """Those that would cover each other are drawn once."""
-        places = _across(self._steps, np.array(steps, np.float64))
-        return places[np.unique(np.round(2 * places), return_index=True)[1]].tolist()
+    def _marks(self, steps_of_runs: Sequence[Values]) -> list[tuple[int, float]]:
+        """Each mark's run and place. Those that would cover each other are drawn once."""
+        marks = []
+        for run, steps in enumerate(steps_of_runs):
+            places = _across(self._steps, steps)
+            marks += [(run, x) for x in places[np.unique(np.round(2 * places), return_index=True)[1]].tolist()]
+        return marks
 
     def _plot(self, kind: _Kind) -> Plot:
         curves = {run: x for run, subject in enumerate(self._subjects) if len((x := subject.curve(kind.column))[0])}
@@ -102,9 +105,8 @@ class Plots:
             unit, size = ("GiB", 2**30) if max(x.max() for _, x in curves.values()) >= 2**30 else ("MiB", 2**20)
             curves, notes = {run: (steps, x / size) for run, (steps, x) in curves.items()}, [unit, *notes]
         axis = _axis_for(kind, np.concatenate([values for _, values in curves.values()]))
-        windows = {window_for(len(steps)) for steps, _ in curves.values()} if kind.is_noisy else {1}
-        if windows != {1}:
-            notes.append(f"mean of {max(windows):,} steps" if len(windows) == 1 else "smoothed")
+        if kind.is_noisy and any(window_for(len(steps)) > 1 for steps, _ in curves.values()):
+            notes.append("raw and smoothed")
         return Plot(
             kind.column,
             kind.title,
@@ -138,8 +140,7 @@ class Plots:
         edges = [0.0, *np.round((places[1:] + places[:-1]) / 2, 2).tolist(), 100.0]
         readings = []
         for index, step in enumerate(chosen):
-            found = ((run, x, np.searchsorted(steps, step), steps) for run, (steps, x) in curves.items())
-            values = [(run, figure(x[at])) for run, x, at, steps in found if step in steps[at : at + 1]]
+            values = [(run, figure(value)) for run, (steps, x) in curves.items() for value in x[steps == step]]
             readings.append(Reading(edges[index], edges[index + 1], float(places[index]), f"{step:,.0f}", values))
         return readings
 

@@ -68,13 +68,14 @@ class Subject:
         tokens, seconds = history.total("tokens"), history.total("seconds")
         peak = int(max(self.summary.peak_bytes or 0, self.curve("peak_bytes")[1].max(initial=0)))
         skipped = f"{len(history.skipped):,} skipped" * bool(len(history.skipped))
-        in_all = self.summary.seconds or seconds
+        in_all = max(self.summary.seconds or 0, seconds)
+        in_steps = f"{duration(seconds)} in steps" * (in_all > seconds > 0)
         return [
             self._loss(),
             self._held_out_loss(),
             Figure("Steps", f"{history.last_step:,}", skipped or count(int(tokens), "token")),
             Figure("Speed", figure(tokens / seconds), "tokens/s") if seconds > 0 else Figure("Speed"),
-            Figure("Time", duration(in_all), f"{duration(seconds)} in steps") if in_all > 0 else Figure("Time"),
+            Figure("Time", duration(in_all), in_steps) if in_all > 0 else Figure("Time"),
             Figure("Peak memory", in_units(peak) if peak else ""),
         ]
 
@@ -84,7 +85,7 @@ class Subject:
         if not len(losses):
             return Figure("Loss")
         last = window_for(len(losses)) // 2 + 1
-        detail = f"from {figure(losses[0])}" + f"; mean of last {last:,}" * (last > 1)
+        detail = f"from {figure(losses[0])}" + f"\nmean of last {last:,}" * (last > 1)
         return Figure("Loss", figure(smoothed(losses)[-1]), detail * (len(losses) > 1))
 
     def _held_out_loss(self) -> Figure:
@@ -94,7 +95,7 @@ class Subject:
         at = next((i for i, step in enumerate(steps) if step == self.earlier_result), len(steps) - 1)
         details = [f"from {figure(losses[0])}"] * bool(at and steps[0] == 0)
         details += [f"at step {steps[at]:,.0f}"] * int(steps[at] != self.history.last_step)
-        return Figure("Held-out loss", figure(losses[at]), "; ".join(details))
+        return Figure("Held-out loss", figure(losses[at]), "\n".join(details))
 
     def remarks(self) -> Iterator[str]:
         """What a reader should know before trusting the figures."""
@@ -103,7 +104,7 @@ class Subject:
         if self.summary.reason:
             yield self.summary.reason
         if self.earlier_result is not None:
-            yield f"The result has the weights of step {self.earlier_result:,}, not those of the last step."
+            yield f"The result has the weights of step {self.earlier_result}, not those of the last step."
         if self.record.resumed_at:
             yield f"Resumed from {_steps(self.record.resumed_at)}."
         if len(skipped := self.history.skipped):

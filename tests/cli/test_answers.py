@@ -1,0 +1,111 @@
+"""`eval --predictions`, and sampling in `chat`."""
+
+import collections
+import json
+import shutil
+
+import pytest
+import torch
+
+from anytune.training.answering import Answerer
+from anytune.training.sampling import sampler_for
+from tests import tiny
+
+ROWS = [{"prompt": prompt, "completion": "é"} for prompt in ("cold grey water at dawn", "the \x1b\u2028 ship", "gulls")]
+
+
+@pytest.fixture
+def evaluate(command, model_folder, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    return lambda file, data=data: command(
+        "eval", model_folder(), "--json", data=data, predictions=file, max_new_tokens=2, precision="fp32"
+    )
+
+
+def test_predictions_are_chats_answers_in_the_order_of_the_rows(evaluate, command, model_folder, tmp_path):
+    assert json.loads(evaluate(file := tmp_path / "out.jsonl").out)["exact_match"] == 0
+    lines = tiny.read_jsonl(file)
+    said = command("chat", model_folder(), prompt="gulls", max_new_tokens=2, precision="fp32").out.strip()
+    assert [line["prompt"] for line in lines] == [row["prompt"] for row in ROWS] and "é" in file.read_text("utf-8")
+    assert lines[2].pop("origin").endswith("rows.jsonl, line 3")
+    assert lines[2] == {"prompt": "gulls", "expected": "é", "prediction": said, "match": False, "finished": False}
+    data = tiny.write_jsonl(tmp_path / "same.jsonl", [{"prompt": "gulls", "completion": said}])
+    assert json.loads(evaluate(file, data).out)["exact_match"] == 1
+    assert [line["match"] for line in tiny.read_jsonl(file)] == [True]
+
+
+def test_predictions_replace_nothing_else_and_are_checked_first(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr("anytune.training.inference.load_model", None)
+    (tmp_path / "notes.txt").write_bytes(b"mine")
+    earlier = tiny.write_jsonl(tmp_path / "earlier.jsonl", [{"origin": "x", **ROWS[0]}])
+    before = tiny.files_in(tmp_path)
+    for file, data, cause in (
+        (earlier, tmp_path / "earl*.jsonl", "is also the data"),
+        (tmp_path / "notes.txt", earlier, "does not hold predictions"),
+        (tmp_path, earlier, "is a folder"),
+        (tmp_path / "no" / "such.jsonl", earlier, "cannot be written"),
+        (tmp_path / "new.jsonl", tmp_path / "absent.jsonl", "absent.jsonl"),
+    ):
+        outcome = evaluate(file, data)
+        assert outcome.code == 2 and cause in outcome.err
+    assert tiny.files_in(tmp_path) == before
+
+
+def test_ctrl_c_keeps_every_answer_so_far(evaluate, tmp_path, monkeypatch):
+    answers = Answerer.answers
+
+    def interrupted(*args):
+        yield from (pair for pair in answers(*args) if pair[0] != 1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Answerer, "answers", interrupted)
+    outcome = evaluate(tmp_path / "out.jsonl")
+    assert outcome.code == 130 and "answers to 2 of 3 rows" in outcome.err
+    assert [line["origin"][-1] for line in tiny.read_jsonl(tmp_path / "out.jsonl")] == ["1", "3"]
+
+
+def test_max_new_tokens_without_generate_is_told_of(command, model_folder, recipe):
+    assert "does nothing" in command("eval", model_folder(), data=recipe["data"], max_new_tokens=2).err
+
+
+def test_a_seed_repeats_an_answer_whatever_the_checkpoint_asks_for(command, model_folder, tmp_path):
+    def chat(folder=model_folder(), **keys):  # noqa: B008
+        return command("chat", folder, prompt="the ship", max_new_tokens=6, **keys).out
+
+    greedy, sampled = chat(), chat(temperature=1.5, seed=1)
+    assert greedy != sampled != chat(temperature=1.5, seed=2) and chat(temperature=1.5, top_k=1) == greedy
+    opinionated = shutil.copytree(model_folder(), tmp_path / "model")
+    settings = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 50.0, "eos_token_id": 2}
+    (opinionated / "generation_config.json").write_text(json.dumps(settings), encoding="ascii")
+    assert (chat(opinionated), chat(opinionated, temperature=1.5, seed=1)) == (greedy, sampled)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "weights"),
+    [
+        (1, None, None, [1, 4, 2, 3]),
+        (0.5, 1.0, 99, [1, 16, 4, 9]),
+        (1, 0.65, None, [0, 4, 0, 3]),
+        (1, None, 3, [0, 4, 2, 3]),
+        (1, 0.5, 2, [0, 1, 0, 0]),
+        (1e-300, None, None, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, top_k, weights):
+    sampler, logits = sampler_for(temperature, top_p, top_k, seed=0), torch.tensor([1.0, 4, 2, 3, 0]).log()
+    drawn = collections.Counter(sampler.draw(logits) for _ in range(1000))
+    expected = {token: 1000 * weight / sum(weights) for token, weight in enumerate(weights) if weight}
+    assert dict(drawn) == pytest.approx(expected, abs=45)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"--temperature {value}" for value in ("-1", "nan", "inf")),
+        *(f"--temperature 1 {flag}" for flag in ("--top-p 0", "--top-p 1.1", "--top-p nan", "--top-k 0")),
+        *("--top-p 0.9", "--top-k 5", "--seed 0"),
+    ],
+)
+def test_bad_or_idle_sampling_flags_are_refused(command, flags):
+    outcome = command("chat", "no-such-model", *flags.split())
+    assert outcome.code == 2 and outcome.err.startswith(f"Error: {flags.split()[-2]} ")

@@ -6,6 +6,7 @@ python start.py lint     ruff, mypy and import-linter
 """
 
 import hashlib
+import os
 import subprocess
 import sys
 import venv
@@ -44,6 +45,9 @@ def main(arguments: list[str]) -> int:
         sys.exit(__doc__)
     if arguments[0] not in ("test", "lint"):
         install(TORCH, "--editable", ".")
+        if sys.platform != "win32":
+            # A scheduler's signal then reaches the trainer itself.
+            os.execv(PYTHON, [PYTHON, "-m", "anytune", *arguments])
         return run([PYTHON, "-m", "anytune", *arguments])
     install(TORCH, TRITON, "--editable", ".[test,lint]")
     if arguments[0] == "test":

@@ -18,10 +18,10 @@ def train(workload: Workload, turns: Turns) -> None:
     with tempfile.TemporaryDirectory() as out, quiet_transformers():
         checked = workload.checked_job(out)
         with planned_arithmetic(checked.device):
-            stepper, _, schedule, _ = job.prepare(checked)
-            predicted = stepper.workspace.memory.peak_bytes
+            ready = job.prepare(checked)
+            predicted = ready.stepper.workspace.memory.peak_bytes
             turns.start(str(checked.device.torch_device), ["torch", "transformers"], predicted_bytes=predicted)
-            for metrics in run_steps(stepper, checked.splits, schedule):
+            for metrics in run_steps(ready.stepper, checked.splits, ready.schedule):
                 turns.end_step(math.nan if metrics["loss"] is None else metrics["loss"])
 
 

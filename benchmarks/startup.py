@@ -45,7 +45,7 @@ def measure(launched: float, flags: list[str]) -> None:
 
     # As `anytune.train` imports it.
     with collector_paused():
-        from anytune.training import job
+        from anytune.training import job, train  # noqa: F401
 
     imported, clock = time.time(), ImportClock()
 

@@ -49,12 +49,13 @@ def train(recipe: _Path | None = None, **keys: Any) -> Run:
     """
     from anytune.hardware.collector import collector_paused
     from anytune.recipe.files import make_recipe
+    from anytune.runs.record import recipe_to_resume
 
-    checked = make_recipe(recipe, keys)
+    checked = make_recipe(recipe or recipe_to_resume(keys), keys)
     with collector_paused():
-        from anytune.training import job
+        from anytune.training.train import train as run_job
 
-    return job.train(checked)
+    return run_job(checked)
 
 
 def load(

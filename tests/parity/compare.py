@@ -34,9 +34,9 @@ class Prepared:
 
 def prepare(recipe, **keys):
     checked = job.check(make_recipe(None, recipe | keys))
-    stepper, _, _, plan = job.prepare(checked)
+    ready = job.prepare(checked)
     # Small, so that most steps are cut into several micro-batches.
-    prepared = Prepared(checked, stepper, plan)
+    prepared = Prepared(checked, ready.stepper, ready.plan)
     prepared.replan(budget=Budget(120, held=120))
     return prepared
 

@@ -26,7 +26,7 @@ def test_what_a_run_writes(recipe):
     assert expected | {"tokenizer.json"} <= {file.name for file in run.path.iterdir()}
     lines = tiny.read_jsonl(run.path / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3]
-    assert list(lines[0]) == ["step", "loss", "grad_norm", "lr", "tokens", "target_tokens", "seconds"]
+    assert list(lines[0]) == ["step", "loss", "grad_norm", "lr", "tokens", "target_tokens", "seconds", "peak_bytes"]
     assert ["eval_loss" in line for line in lines] == [False, True, True]
     assert (run.steps, run.loss, run.eval_loss) == (3, lines[-1]["loss"], lines[-1]["eval_loss"])
     record = json.loads((run.path / "run.json").read_bytes())

@@ -65,7 +65,7 @@ class Trainer:
         sizing = replace(self.sizing, rows=rows, batch_size=len(rows), longest_row=max(map(len, rows)))
         before = self.gpu.live_bytes
         self.run(rows, recompute, budget)
-        return sizing.planner()._plan(budget, recompute).activation_bytes, self.gpu.peak_bytes - before
+        return sizing.planner().priced(budget, recompute).activation_bytes, self.gpu.peak_bytes - before
 
 
 @pytest.fixture

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 import anytune
 from anytune.errors import InputError, TrainingError
 from anytune.models.lora import Lora, attached_lora
-from anytune.training import job
 from anytune.training.inputs import Splits
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
+from anytune.training import job
+from anytune.training.running import check_learned
 from tests import new_tokens, oracle, tiny
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
 from tests.parity.compare import LOSS_TOLERANCE, prepare
@@ -168,9 +169,9 @@ def test_rows_count_as_learning_and_must_be_finite(recipe, tmp_path):
     result = attached_lora(prepare(recipe, model=new_tokens.save_model(tmp_path / "model")).stepper.network.model)
     start, rows = replace(result, tokens=result.tokens.copied()), result.tokens.trained["lm_head"].values.data
     with pytest.raises(TrainingError, match="changed no weight"):
-        job._check_learned(start, result)
+        check_learned(start, result)
     rows += 1
-    job._check_learned(start, result)
+    check_learned(start, result)
     rows[0, 0] = torch.nan
     with pytest.raises(TrainingError, match="not finite"):
-        job._check_learned(start, result)
+        check_learned(start, result)

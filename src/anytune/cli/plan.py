@@ -56,7 +56,8 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         **tokens,
     }
     if recipe.data:
-        plan |= plans.describe_steps(recipe, splits, Schedule.of(recipe, len(splits.training)))
+        schedule = Schedule.of(recipe, len(splits.training))
+        plan |= plans.describe_steps(recipe, splits, schedule) | plans.describe_saving(recipe, lora, schedule)
     else:
         plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
     plan |= plans.describe_memory(sizing, planner, memory)

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -41,7 +42,8 @@ class Entry:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template_name: str = OWN) -> None:
+    def __init__(self, tokenizer: Any, template_name: str = OWN, now: datetime | None = None) -> None:
+        """`now` is the time that a template is told."""
         if not getattr(tokenizer, "is_fast", False):
             raise InputError(
                 f"{type(tokenizer).__name__} does not say where each token lies in the text, which labels need. "
@@ -54,6 +56,7 @@ class Encoder:
         self._control_ids = frozenset(self._control.values()) - {tokenizer.unk_token_id}
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.adds_bos = adds_bos(tokenizer)
+        self._now = now
         self._labellers: dict[str, Labeller] = {}
 
     def identity(self) -> str:
@@ -74,7 +77,7 @@ class Encoder:
             if key not in self._sources:
                 raise InputError("The model has no chat template that it uses by default. Pass --chat-template chatml.")
             name = "the model's chat template" if self.template_name == OWN else f"chat template '{self.template_name}'"
-            self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control))
+            self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control), self._now)
         return self._labellers[key]
 
     @cached_property

@@ -13,7 +13,7 @@ from anytune.errors import InputError, did_you_mean
 from anytune.recipe.schema import Recipe
 
 # Permissions that a user gives to one command, and that a saved recipe must not give again.
-_NOT_SAVED = {"overwrite", "trust_remote_code"}
+_NOT_SAVED = {"resume", "overwrite", "trust_remote_code"}
 _TEXT_KEYS = {
     "model",
     "revision",
@@ -38,6 +38,8 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     for pair in (("eval_data", "eval_split"), ("warmup_ratio", "warmup_steps")):
         if any(overrides.get(key) is not None for key in pair):
             values = {key: value for key, value in values.items() if key not in pair}
+    if overrides.get("resume") or overrides.get("overwrite"):
+        values = {key: value for key, value in values.items() if key not in ("resume", "overwrite")}
     # A saved commit belongs to the saved model.
     if "model" in values and overrides.get("model", values["model"]) != values["model"]:
         values.pop("revision", None)

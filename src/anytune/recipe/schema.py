@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from anytune.recipe import pairs
+from anytune.recipe.interval import interval
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
@@ -155,7 +156,13 @@ class Recipe(BaseModel):
     share_prefix: bool = _key(True, "Memory", "Compute the tokens with which rows of a step start alike only once.")
 
     out: PathText | None = _key(None, "Run folder", "Where the adapter and metrics go.")
+    resume: bool = _key(False, "Run folder", "Go on with the run in that folder, or start it if there is none.")
     overwrite: bool = _key(False, "Run folder", "Replace the run that is in that folder.")
+    save_every: Annotated[int | str, PlainValidator(interval)] = _key(
+        "10m", "Run folder", "Between checkpoints: steps such as 200, a time such as 30s or 2h, or 'epoch'."
+    )
+    keep_checkpoints: Whole = _key(2, "Run folder", "How many of the newest checkpoints stay.", ge=1)
+    keep_best: bool = _key(False, "Run folder", "Make the state with the best held-out loss the result.")
     samples: Whole = _key(3, "Run folder", "Prompts that the report answers before and after training.", ge=0, le=100)
     log_to: Annotated[tuple[str, ...], PlainValidator(_loggers)] | None = _key(
         None, "Run folder", "Also send the metrics to tensorboard, wandb or both."
@@ -166,9 +173,12 @@ class Recipe(BaseModel):
         return None if self.memory_limit is None else _bytes_in(self.memory_limit)
 
     @model_validator(mode="after")
-    def _check_evaluation(self) -> "Recipe":
+    def _check_together(self) -> "Recipe":
         if self.eval_data is not None and self.eval_split is not None:
             raise ValueError("eval_data and eval_split are both set. Keep one")
-        if self.eval_every is not None and self.eval_data is None and self.eval_split is None:
-            raise ValueError("eval_every is set, but there is nothing to evaluate on. Add eval_data or eval_split")
+        for key in ("eval_every", "keep_best"):
+            if getattr(self, key) and self.eval_data is None and self.eval_split is None:
+                raise ValueError(f"{key} is set, but there is nothing to evaluate on. Add eval_data or eval_split")
+        if self.resume and self.overwrite:
+            raise ValueError("resume and overwrite are both set. Keep one")
         return self

@@ -20,10 +20,10 @@ from anytune.models.vocabulary import base_vocabulary_size
 from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify
 from anytune.runs import atomic
-from anytune.runs.record import check_format, read_record
+from anytune.runs.record import ADAPTER_FILES, check_format, read_record
+from anytune.runs.tensor_files import write_tensors
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 # Weights that changed beside the adapter. Only the library writes and reads them.
 OTHER_WEIGHTS_FILE = "other_trained_weights.safetensors"
 
@@ -100,11 +100,11 @@ def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
     if lora.tokens.trained:
         config["trainable_token_indices"], of_tokens = _rows_as_pefts(model, lora)
         named |= of_tokens
-    tensors = {_PREFIX + name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
+    tensors = {_PREFIX + name: tensor for name, tensor in named.items()}
     # Not in the config, where PEFT warns of fields that it does not know.
     metadata = {_QUANTIZE_KEY: quantization_of(model)}
     # The config comes last: a folder that has one has a whole adapter.
-    atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata=metadata))
+    write_tensors(folder / WEIGHTS_FILE, tensors, metadata)
     atomic.write_json(folder / CONFIG_FILE, config)
 
 

@@ -2,17 +2,24 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 PARTIAL_SUFFIX = ".partial"
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+def partial_of(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL_SUFFIX)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    partial = partial_of(path)
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -20,5 +27,20 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode("ascii"))
+
+
+def sync_folder(path: Path) -> None:
+    """Make its renames outlast a power cut. Windows and some network file systems have no such call."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

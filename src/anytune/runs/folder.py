@@ -1,8 +1,9 @@
-"""The run folder: claiming it, and the files that describe the run."""
+"""Writes the files that describe a run, in a folder that has been claimed."""
 
+import itertools
 import json
-import os
 import tempfile
+import uuid
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -12,77 +13,81 @@ from anytune.data.chat.choice import portable_template
 from anytune.data.encoder import Encoder
 from anytune.data.readers.rows import Item
 from anytune.data.readers.sources import portable
-from anytune.errors import InputError
+from anytune.notices import notify
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
-from anytune.runs import adapter_files, atomic
-from anytune.runs.record import FORMAT_VERSION, GENERATION_FILE, METRICS_FILE, RECIPE_FILE, RECORD_FILE, read_record
+from anytune.runs import atomic
+from anytune.runs.checkpoints import Checkpoints
+from anytune.runs.claim import FIXED_FILES, RESULT_FILES, Earlier, refuse_to_replace
+from anytune.runs.record import ADAPTER_FILES, FORMAT_VERSION, GENERATION_FILE, RECIPE_FILE, RECORD_FILE
 from anytune.runs.saved_rows import json_lines, must_be_saved
 from anytune.version import __version__
 
-# The adapter's config comes first, so that an interrupted clearing leaves no adapter that seems whole.
-_FIXED_FILES = (adapter_files.CONFIG_FILE, adapter_files.WEIGHTS_FILE, METRICS_FILE, RECIPE_FILE)
-
-
-def check_usable(recipe: Recipe) -> Path:
-    """The absolute path of `recipe.out`, if a run may be written there. Nothing on disk changes."""
-    assert recipe.out is not None
-    path = Path(recipe.out).expanduser().resolve()
-    try:
-        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-        used = nearest == path and path.is_dir() and any(path.iterdir())
-    except OSError as error:
-        raise InputError(f"out '{recipe.out}' cannot be used: {error.strerror}.") from error
-    if not nearest.is_dir():
-        raise InputError(f"out '{recipe.out}' cannot be a folder, since '{nearest}' is a file. Choose another.")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"out '{recipe.out}' cannot be written: no permission for '{nearest}'. Choose another.")
-    if used and not recipe.overwrite:
-        raise InputError(f"out '{recipe.out}' is already in use. Choose a new folder, or pass --overwrite.")
-    if (path / "config.json").exists():
-        raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
-    if recipe.init_adapter is not None and Path(recipe.init_adapter).expanduser().resolve() == path:
-        raise InputError(f"out '{recipe.out}' is also init_adapter, which a failed run would lose. Choose another.")
-    return path
-
 
 class RunFolder:
-    """Writes one run. Creating it clears the files of any run before it, and no others."""
+    def __init__(self, path: Path, recipe: Recipe, encoder: Encoder, rows: Mapping[str, Iterable[Item]]) -> None:
+        """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved."""
+        self.path, self.checkpoints = path, Checkpoints(path)
+        self._recipe, self._files = self._repeatable(recipe, rows)
+        self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(self._recipe).encode("utf-8")}
+        self._files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
+        self.record: dict[str, Any] = {}
 
-    def __init__(
-        self,
-        path: Path,
-        recipe: Recipe,
-        encoder: Encoder,
-        rows: Mapping[str, Iterable[Item]],
-        details: Mapping[str, Any],
-    ) -> None:
-        """`rows` gives those of `data` and `eval_data` again, in case they must be saved."""
-        self.path = path
-        recipe, files = self._repeatable(recipe, rows)
-        files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(recipe).encode("utf-8")}
-        files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
-        self._clear(keep={Path(str(file)) for file in (*(recipe.data or ()), *(recipe.eval_data or ()))})
-        packages = {name: version(name) for name in ("torch", "transformers")}
-        self._record = {
-            "format_version": FORMAT_VERSION,
-            "versions": {"anytune": __version__, **packages},
-            **details,
-            "files": sorted({*files, *_FIXED_FILES}),
-            "summary": None,
-        }
-        path.mkdir(parents=True, exist_ok=True)
-        atomic.write_json(path / RECORD_FILE, self._record)
-        for name, content in files.items():
-            (path / name).parent.mkdir(exist_ok=True)
-            atomic.write_bytes(path / name, content)
+    def start(self, details: Mapping[str, Any], earlier: Earlier | None, logs: Iterable[Path] = ()) -> None:
+        """In place of the earlier run, whose files and `logs` go, and no others."""
+        refuse_to_replace(self.path, self._files, earlier)
+        kept: list[str] = []
+        if earlier is not None:
+            # run.json goes last, so after a kill it still tells whose the files that are left are.
+            self.remove_result()
+            self.checkpoints.remove_all()
+            read = {Path(str(file)) for file in (*(self._recipe.data or ()), *(self._recipe.eval_data or ()))}
+            kept = [name for name in earlier.files if self.path / name in read]
+            self._remove(name for name in (*earlier.files, *logs) if name not in kept)
+        self._write({"id": uuid.uuid4().hex, "resumed_at": [], **details}, kept)
 
-    def log_step(self, metrics: Mapping[str, Any]) -> None:
-        with (self.path / METRICS_FILE).open("a", encoding="utf-8", newline="\n") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+    def resume(self, details: Mapping[str, Any], earlier: Earlier) -> None:
+        assert earlier.checkpoint is not None
+        refuse_to_replace(self.path, self._files, earlier)
+        self.checkpoints.remove_unfinished()
+        for checkpoint in earlier.damaged:
+            checkpoint.set_aside()
+        resumed_at = [*earlier.record["resumed_at"], earlier.checkpoint.step]
+        self._write({"id": earlier.record["id"], "resumed_at": resumed_at, **details}, earlier.files)
 
-    def finish(self, details: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
-        atomic.write_json(self.path / RECORD_FILE, {**self._record, **details, "summary": summary})
+    def update(self, **fields: Any) -> None:
+        self.record |= fields
+        atomic.write_json(self.path / RECORD_FILE, self.record)
+
+    def remove_result(self) -> None:
+        self._remove(RESULT_FILES)
+
+    def set_adapter_aside(self) -> None:
+        """Without a checkpoint it cannot be resumed, but it may have cost hours."""
+        if files := [self.path / name for name in ADAPTER_FILES if (self.path / name).exists()]:
+            folders = (self.path / f"earlier-adapter-{number}" for number in itertools.count(1))
+            (aside := next(folder for folder in folders if not folder.exists())).mkdir()
+            for file in files:
+                file.rename(aside / file.name)
+            notify(f"the adapter that it had saved is now in '{aside}'.")
+
+    def _write(self, details: Mapping[str, Any], other_files: Iterable[str]) -> None:
+        versions = {"anytune": __version__, **{name: version(name) for name in ("torch", "transformers")}}
+        files = sorted({*self._files, *FIXED_FILES, *other_files})
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.update(format_version=FORMAT_VERSION, versions=versions, **details, files=files, summary=None)
+        for name, content in self._files.items():
+            # A disk that is nearly full has no room for a second copy.
+            if not ((file := self.path / name).is_file() and file.read_bytes() == content):
+                file.parent.mkdir(exist_ok=True)
+                atomic.write_bytes(file, content)
+        self._files.clear()
+
+    def _remove(self, names: Iterable[str | Path]) -> None:
+        for file in (self.path / name for name in names):
+            if file.parent.resolve().is_relative_to(self.path) and not file.is_dir():
+                file.unlink(missing_ok=True)
+                atomic.partial_of(file).unlink(missing_ok=True)
 
     def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
         """Rows from Python or a pipe are saved and paths made absolute, so that the recipe repeats the run anywhere."""
@@ -98,13 +103,6 @@ class RunFolder:
             if entries:
                 changes[key] = tuple(map(portable, entries))
         return recipe.model_copy(update=changes), files
-
-    def _clear(self, keep: set[Path]) -> None:
-        listed = (read_record(self.path) or {}).get("files")
-        for name in (*_FIXED_FILES, *(listed if isinstance(listed, list) else ())):
-            file = self.path / str(name)
-            if file.parent.resolve().is_relative_to(self.path) and file not in keep and not file.is_dir():
-                file.unlink(missing_ok=True)
 
 
 def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

@@ -1,6 +1,8 @@
 """Reads what a run says about itself. It needs no torch."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 GENERATION_FILE = "generation_config.json"
+CHECKPOINTS_FOLDER = "checkpoints"
+# The config is written last and removed first, so that a folder which has it has a whole adapter.
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -21,6 +26,20 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
+
+
+def home_of(adapter: Path) -> Path:
+    """The folder with an adapter's tokenizer and recipe. A checkpoint has its run's."""
+    above = adapter.resolve().parent
+    return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
+
+
+def recipe_to_resume(keys: Mapping[str, Any]) -> Path | None:
+    """The run's own recipe, where `resume` and `out` come without a model and data."""
+    if not (keys.get("resume") and isinstance(keys.get("out"), (str, os.PathLike))) or {"model", "data"} <= keys.keys():
+        return None
+    saved = Path(keys["out"]).expanduser() / RECIPE_FILE
+    return saved if os.path.isfile(saved) else None  # noqa: PTH113 (it raises for no path)
 
 
 def check_format(folder: Path, record: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, find_adapter
-from anytune.runs.record import GENERATION_FILE
+from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
 
@@ -40,7 +40,7 @@ def load(
         base, revision, quantize = adapter.base_model, revision or adapter.revision, quantize or adapter.quantize
     with quiet_transformers():
         source = find_model(base, revision, trust_remote_code)
-        skeleton, tokenizer = source.skeleton(), source.tokenizer(folder if adapter is not None else None)
+        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if adapter is not None else None)
         if adapter is not None and not (folder / OTHER_WEIGHTS_FILE).exists():
             check_fit(skeleton, adapter.lora, name)
         storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, nf4=quantize == "nf4")
@@ -49,7 +49,7 @@ def load(
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)
-        _add_stop_tokens(model, folder / GENERATION_FILE)
+        _add_stop_tokens(model, home_of(folder) / GENERATION_FILE)
     return model, tokenizer
 
 

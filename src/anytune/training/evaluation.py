@@ -1,7 +1,7 @@
 """Loss on rows that are not trained on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,10 +18,13 @@ ROWS_AT_A_TIME = 256
 
 
 @torch.no_grad()
-def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
-    """The mean over all targets, with dropout off."""
+def mean_loss(
+    workspace: Workspace, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None
+) -> float:
+    """The mean over all targets, with dropout off. `before_each` micro-batch may raise, to give it up."""
     network = workspace.network
     network.model.eval()
+    passes = Passes(network, before_each=before_each)
 
     def summed_loss() -> float:
         sums, budget = [], workspace.memory.budget
@@ -30,11 +33,11 @@ def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
             budget = replace(budget, held=workspace.planner.demand.longest_row)
         for start in range(0, len(examples), ROWS_AT_A_TIME):
             groups = StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(budget)
-            sums += [Passes(network).summed_loss([collate(group, workspace.device)]) for group in groups]
+            sums += [passes.summed_loss([collate(group, workspace.device)]) for group in groups]
         return sum(torch.stack(sums).tolist())
 
     total = workspace.run("an evaluation", summed_loss)
     if not math.isfinite(total) and widen(network.model):
         workspace.shrink()
-        return mean_loss(workspace, examples)
+        return mean_loss(workspace, examples, before_each)
     return total / targets_in(examples)

@@ -100,7 +100,7 @@ class Footprint:
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
 
     def fixed_bytes(self) -> int:
-        """Whatever the batch. A CPU also holds the adapter's start. Saving reuses the optimiser's room."""
+        """Whatever the batch. A CPU also holds the adapter's start. Saving makes no copy."""
         return self.weight_bytes + self.decoded_bytes + self.adapter_bytes * (5 if self.device.is_cpu else 4)
 
     def activation_bytes(self, load: Load, recompute: Recompute) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from anytune.data.chat.choice import set_template
@@ -25,9 +26,9 @@ def max_length_for(recipe: Recipe, source: ModelSource) -> int:
     return recipe.max_length or min(_DEFAULT_MAX_LENGTH, source.context_length or _DEFAULT_MAX_LENGTH)
 
 
-def encoder_for(recipe: Recipe, tokenizer: Any) -> Encoder:
+def encoder_for(recipe: Recipe, tokenizer: Any, now: datetime | None = None) -> Encoder:
     """The tokenizer gains the recipe's template, and any token that it needs."""
-    return Encoder(tokenizer, set_template(tokenizer, recipe.chat_template, recipe.template_args))
+    return Encoder(tokenizer, set_template(tokenizer, recipe.chat_template, recipe.template_args), now)
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Splits:
     record: Mapping[str, Any] = field(default_factory=dict)
     # The rows of each of the recipe's data keys. They are read only if these are iterated.
     read_again: Mapping[str, Iterable[Item]] = field(default_factory=dict)
+    # Of the training and the held-out examples, under the same keys.
+    fingerprints: Mapping[str, str | None] = field(default_factory=dict)
 
     @property
     def longest_row(self) -> int:
@@ -116,7 +119,9 @@ def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: 
     audit = Audit(encoder, datasets, training, len(held_out or ()), shared)
     rows = (Preparation(given.sources, encoder, given.settings).items() for given in inputs)
     read_again = dict(zip(("data", "eval_data"), rows, strict=False))
-    return Splits(training, held_out or (), data.added_ids, audit.record(), read_again), audit
+    record = audit.record()
+    fingerprints = {"data": record["data"]["fingerprint"], "eval_data": held_out.fingerprint() if held_out else None}
+    return Splits(training, held_out or (), data.added_ids, record, read_again, fingerprints), audit
 
 
 def refuse_all_unusable(datasets: Sequence[Dataset], source: ModelSource) -> None:

@@ -1,33 +1,32 @@
-"""The training loop."""
+"""Runs the steps of a schedule."""
 
 import itertools
-import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from anytune.data.batching import step_rows
-from anytune.errors import TrainingError
+from anytune.data.examples import Example
 from anytune.hardware.device import wait_for
+from anytune.hardware.memory import peak_bytes
 from anytune.notices import count, notify
-from anytune.training.evaluation import mean_loss
 from anytune.training.inputs import Splits
 from anytune.training.schedule import Schedule
+from anytune.training.state import Metrics
 from anytune.training.stepper import Stepper
 
-_MOST_SKIPS_IN_A_ROW = 3
+
+def rows_after(done: int, splits: Splits, schedule: Schedule) -> Iterator[list[Example]]:
+    """Those of each step that follows step `done`."""
+    return ([splits.training[index] for index in indices] for indices in schedule.rows(len(splits.training), done))
 
 
-def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[dict[str, Any]]:
+def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule, done: int = 0) -> Iterator[Metrics]:
     """Train, yielding each step's line of metrics."""
-    order = step_rows(len(splits.training), schedule.batch_size, schedule.per_epoch, schedule.order_seed)
-    rows = ([splits.training[index] for index in indices] for indices in itertools.islice(order, schedule.steps))
-    last_applied, skips_in_a_row = splits.training[0], 0
-    for step, (examples, upcoming) in enumerate(itertools.pairwise(itertools.chain(rows, [[]])), start=1):
+    pairs = itertools.pairwise(itertools.chain(rows_after(done, splits, schedule), [[]]))
+    for step, (examples, upcoming) in enumerate(pairs, start=done + 1):
         started = time.perf_counter()
         result = stepper.step(step, examples, schedule.lr(step), upcoming)
         wait_for(stepper.device)
-        metrics: dict[str, Any] = {
+        metrics: Metrics = {
             "step": step,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
@@ -35,37 +34,14 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule) -> Iterator[
             "tokens": sum(map(len, examples)),
             "target_tokens": sum(example.target_count for example in examples),
             "seconds": time.perf_counter() - started,
+            "peak_bytes": peak_bytes(stepper.workspace.planner.device),
         }
         if result.skipped:
             metrics["skipped"] = result.skipped
             notify(f"step {step} was skipped: {result.skipped}. Its first row is {examples[0].origin}.")
-        else:
-            last_applied = min(examples, key=len)
-            if step == 1:
-                _report_unreached(stepper)
-        if splits.held_out and (step == schedule.steps or (schedule.eval_every and step % schedule.eval_every == 0)):
-            metrics["eval_loss"] = held_out_loss(stepper, splits)
+        elif step == 1:
+            _report_unreached(stepper)
         yield metrics
-        skips_in_a_row = skips_in_a_row + 1 if result.skipped else 0
-        if skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, schedule.steps):
-            advice = "--precision fp32" if stepper.scales_loss else "a lower --lr"
-            raise TrainingError(
-                f"Training stopped after {count(skips_in_a_row, 'step')} in a row could not be applied; "
-                f"the last was step {step}: {result.skipped}. Try {advice}."
-            )
-    # No later step shows what the last updates did.
-    if not math.isfinite(mean_loss(stepper.workspace, [last_applied])):
-        raise TrainingError(
-            f"Training diverged: the loss of {last_applied.origin} is no longer finite. Try a lower --lr."
-        )
-
-
-def held_out_loss(stepper: Stepper, splits: Splits) -> float | None:
-    loss = mean_loss(stepper.workspace, splits.held_out)
-    if math.isfinite(loss):
-        return loss
-    notify("the held-out loss is not finite.")
-    return None
 
 
 def _report_unreached(stepper: Stepper) -> None:

@@ -29,6 +29,7 @@ from anytune.training.new_tokens import Untrained
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.schedule import Schedule
 from anytune.training.sizing import Sizing
+from anytune.training.state import checkpoint_bytes
 
 _TOKENS_NAMED = 6
 
@@ -125,6 +126,15 @@ def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"
         ),
     }
+
+
+def describe_saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Plan:
+    every = count(recipe.save_every, "step") if isinstance(recipe.save_every, int) else recipe.save_every
+    size = in_units(checkpoint_bytes(lora, recipe.keep_best))
+    best = (
+        f"; the result is the best of an evaluation every {count(schedule.eval_every or 1, 'step')}" * recipe.keep_best
+    )
+    return {"saving": Decision(f"a checkpoint of {size} every {every}, keeping {recipe.keep_checkpoints:,}{best}")}
 
 
 def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:

@@ -70,7 +70,7 @@ class Planner:
         """One row at a time, recomputing all that may be."""
         alone = replace(self, demand=replace(self.demand, longest_row=row_length, samples=()))
         # The host may have no room for offloading.
-        plans = [alone._plan(Budget(1), recompute) for recompute in self._levels()[:-3:-1]]
+        plans = [alone.priced(Budget(1), recompute) for recompute in self._levels()[:-3:-1]]
         return min(plans, key=lambda plan: (not plan.fits, plan.peak_bytes))
 
     def longest_row_that_fits(self) -> int:
@@ -130,7 +130,7 @@ class Planner:
         for budget, tokens in self._budgets():
             if failed is not None and budget.tokens > failed.budget.tokens:
                 continue
-            plans = (self._plan(budget, recompute) for recompute in levels)
+            plans = (self.priced(budget, recompute) for recompute in levels)
             if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
                 timed.append((tokens * self.footprint.slowdown(plan.recompute, self.demand.longest_row), plan))
         if not timed:
@@ -147,7 +147,7 @@ class Planner:
         gathered = max((sum(group.ends) for group in sharing), default=0)
         return Load(demand.longest_row, running, live, budget.held, gathered)
 
-    def _plan(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
+    def priced(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
         footprint, load = self.footprint, self._load(budget)
         activations = footprint.activation_bytes(load, recompute)
         training, loading = footprint.fixed_bytes() + activations, footprint.weight_bytes + footprint.loading_bytes

@@ -1,13 +1,16 @@
 """How many steps a run has, and the rows and learning rate of each."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anytune.data.batching import steps_per_epoch
+from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 
 _USUAL_LR = 2e-4
+_EVALUATIONS_FOR_BEST = 10
 
 
 def advise_on_lr(lr: float) -> None:
@@ -37,7 +40,17 @@ class Schedule:
         warmup = math.ceil(round(recipe.warmup_ratio * steps, 6))
         warmup = warmup if recipe.warmup_steps is None else recipe.warmup_steps
         seed = recipe.seed if recipe.shuffle else None
-        return cls(recipe.schedule, recipe.lr, steps, warmup, per_epoch, recipe.batch_size, seed, recipe.eval_every)
+        eval_every = recipe.eval_every or (math.ceil(steps / _EVALUATIONS_FOR_BEST) if recipe.keep_best else None)
+        return cls(recipe.schedule, recipe.lr, steps, warmup, per_epoch, recipe.batch_size, seed, eval_every)
+
+    def rows(self, count: int, done: int) -> Iterator[list[int]]:
+        """Which of `count` rows make each step after step `done`."""
+        epoch, within = divmod(done, self.per_epoch)
+        order = step_rows(count, self.batch_size, self.per_epoch, self.order_seed, epoch)
+        return itertools.islice(order, within, within + self.steps - done)
+
+    def evaluates(self, step: int) -> bool:
+        return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
 
     def lr(self, step: int) -> float:
         """The rate of a step, counted from 1. No step has a rate of zero, so each one learns."""

@@ -20,7 +20,7 @@ from anytune.runs.adapter_files import (
     short_targets,
     usual_rank_and_alpha,
 )
-from anytune.runs.record import read_record
+from anytune.runs.record import home_of, read_record
 from anytune.training.inputs import Splits
 from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
@@ -45,7 +45,7 @@ def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, Store
 
 def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
     """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
-    folder = Path(recipe.init_adapter) if recipe.init_adapter else None
+    folder = home_of(Path(recipe.init_adapter)) if recipe.init_adapter else None
     return source.tokenizer(folder if folder and (start.tokens.trained or read_record(folder)) else None)
 
 
@@ -55,6 +55,10 @@ def sizing_for(
     room = room_on(device, recipe.memory_limit_bytes)
     if recipe.memory_limit is not None and not room.is_requested:
         notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
+    if recipe.keep_best and device.is_cpu:
+        # The best weights so far, and for a moment those that beat them.
+        copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
+        room = replace(room, taken_bytes=room.taken_bytes + copies)
     storage = choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize == "nf4")
     reference = recipe.kernels == "reference"
     # Any other matmul would widen the whole head for each pass.

@@ -6,9 +6,9 @@ All of it is queued on the device before the host reads anything back.
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import describe, seed_dropout
+from anytune.hardware.precision import dtype_name
 from anytune.models.overflow import widen
 from anytune.notices import notify
 from anytune.ops.layout import FlatBatch
@@ -57,6 +58,8 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=settings.weight_decay, fused=True)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
+        # While this is a step that has not returned, the weights may be changed in part.
+        self.last_update_begun = 0
         self._laid_out: tuple[list[Example], Budget, list[FlatBatch]] | None = None
 
     @property
@@ -70,9 +73,10 @@ class Stepper:
         """
         scale_before = self.loss_scale
         while True:
-            total = self.workspace.run(f"step {number}", lambda: self._accumulate(number, examples))
+            total = self.workspace.run(f"step {number}", lambda: self._accumulate(number, examples, self.loss_scale))
             # Counting reads every label, so it waits until the device has work.
             targets = sum(example.target_count for example in examples)
+            self.last_update_begun = number
             results = self._update(total, targets, lr)
             if upcoming:
                 self._batches(upcoming)
@@ -92,8 +96,33 @@ class Stepper:
         self._grow_scale()
         return StepResult(loss_sum / targets, grad_norm)
 
+    def fault_in(self, examples: Sequence[Example]) -> str:
+        """Which of "loss" and "gradient" is the first not to be finite, or "". The gradients stay to be read."""
+        scale = _LEAST_SCALE if self.scales_loss else 1.0
+        total = self.workspace.run("a row", lambda: self._accumulate(0, examples, scale))
+        norm = torch.nn.utils.get_total_norm([x.grad for x in self.parameters.values() if x.grad is not None])
+        return "loss" if not total.isfinite() else "" if norm.isfinite() else "gradient"
+
+    def moments(self) -> dict[str, Tensor]:
+        """The optimiser's state. A parameter that no gradient has reached has none."""
+        states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self.parameters.items()}
+        return {f"{name}.{kind}": value for name, state in states.items() for kind, value in state.items()}
+
+    @property
+    def scaling(self) -> dict[str, Any]:
+        precision = dtype_name(self.network.dtype)
+        return {"precision": precision, "scale": self.loss_scale, "steps": self._steps_at_this_scale}
+
+    def restore(self, moments: Iterable[tuple[str, Tensor]], scaling: Mapping[str, Any]) -> None:
+        for key, value in moments:
+            name, _, kind = key.rpartition(".")
+            # The fused optimiser keeps its count of steps on the device too.
+            self.optimizer.state[self.parameters[name]][kind] = value.to(self.parameters[name].device, copy=True)
+        if scaling["precision"] == dtype_name(self.network.dtype):
+            self.loss_scale, self._steps_at_this_scale = scaling["scale"], scaling["steps"]
+
     def finish(self) -> None:
-        """Free all that only steps need, which leaves room for saving."""
+        """Free all that only steps need."""
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
         self.workspace.free()
@@ -105,7 +134,7 @@ class Stepper:
             self._laid_out = rows, budget, [collate(group, self.device) for group in groups]
         return self._laid_out[2]
 
-    def _accumulate(self, number: int, examples: Sequence[Example]) -> Tensor:
+    def _accumulate(self, number: int, examples: Sequence[Example], loss_scale: float) -> Tensor:
         """Leave the scaled sum's gradient on the parameters. Returns the loss's sum."""
         if not self.network.model.training:
             self.network.model.train()
@@ -116,7 +145,7 @@ class Stepper:
             # Dropout then depends on nothing that ran before.
             seed_dropout(self.device, random.Random(f"{self.settings.seed}:{number}:{next(indices)}").getrandbits(63))
 
-        passes = Passes(self.network, self.loss_scale, self.workspace.memory.recompute, seed)
+        passes = Passes(self.network, loss_scale, self.workspace.memory.recompute, seed)
         return passes.summed_loss(self._batches(examples))
 
     def _update(self, total: Tensor, targets: int, lr: float) -> Tensor:

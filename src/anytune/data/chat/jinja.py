@@ -28,8 +28,9 @@ class Runner:
         given = list(tools) or None
         if self._direct is not None and messages and not variables:
             return self._direct(messages, given, as_prompt)
+        options = {"add_generation_prompt": as_prompt, "tokenize": False, "strftime_now": self._now.strftime}
         text: str = self._tokenizer.apply_chat_template(
-            messages, given, chat_template=self._source, add_generation_prompt=as_prompt, tokenize=False, **variables
+            messages, given, chat_template=self._source, **options, **variables
         )
         if not (self._is_tried or variables):
             self._is_tried, direct = True, self._compiled()

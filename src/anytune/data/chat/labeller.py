@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 from anytune.data.chat.control import Escaped, Escaper, Span, structure_tokens, without_placeholders
@@ -28,8 +29,8 @@ class Labelled:
 
 
 class Labeller:
-    def __init__(self, tokenizer: Any, source: str, name: str, tokens: list[str]) -> None:
-        self.template = Template(tokenizer, source, name)
+    def __init__(self, tokenizer: Any, source: str, name: str, tokens: list[str], now: datetime | None) -> None:
+        self.template = Template(tokenizer, source, name, now)
         self.endings = find_endings(self.template, tokens, tokenizer.eos_token)
         self.structure = structure_tokens(self.template, self.endings, tokenizer, tokens)
         self._escaper, self._finder = Escaper(tokens, self.structure, self.endings), Finder(self.template, self.endings)

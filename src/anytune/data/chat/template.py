@@ -42,9 +42,9 @@ def _with_mark(tag: re.Match[str]) -> str:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str, name: str) -> None:
+    def __init__(self, tokenizer: Any, source: str, name: str, now: datetime | None = None) -> None:
         """`name` follows "the chat template" in messages."""
-        self.source, self.name, now = source, name, datetime.now()
+        self.source, self.name, now = source, name, now or datetime.now()
         self._run, self._run_marked = (
             Runner(tokenizer, x, now) for x in (source, _GENERATION_TAG.sub(_with_mark, source))
         )

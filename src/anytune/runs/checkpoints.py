@@ -1,0 +1,112 @@
+"""A run's checkpoints: folders that are whole once they have their name, and that carry their checksums."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from anytune.runs import atomic
+from anytune.runs.record import ADAPTER_FILES, CHECKPOINTS_FOLDER
+
+STATE_FILE = "state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+BEST_FILE = "best.safetensors"
+CHECKSUMS_FILE = "SHA256SUMS"
+
+# In the order in which they are summed. The rest of a checkpoint's folder is the user's.
+_SUMMED = (*ADAPTER_FILES, OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
+_DAMAGED_SUFFIX = ".damaged"
+_NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.damaged(?:-[0-9]+)?)?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    # The last step that it has applied.
+    step: int
+
+    def damage(self) -> str:
+        """What is wrong with it; "" if nothing is. A file that cannot be read for now raises instead."""
+        if not (self.path / CHECKSUMS_FILE).is_file():
+            return f"it lacks {CHECKSUMS_FILE}"
+        stored, actual = (self.path / CHECKSUMS_FILE).read_bytes().splitlines(), _checksums(self.path).splitlines()
+        if wrong := [line for line in actual if line not in stored]:
+            return f"{wrong[0].split()[1].decode()} does not match its checksum"
+        return "" if stored == actual and (self.path / STATE_FILE).is_file() else "a file is missing"
+
+    def state(self) -> dict[str, Any]:
+        return json.loads((self.path / STATE_FILE).read_bytes())
+
+    def remove(self) -> None:
+        for name in (CHECKSUMS_FILE, *_SUMMED):
+            (self.path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def set_aside(self) -> None:
+        """Out of the run's way, and still there for whoever wants to look."""
+        taken = {path.name for path in self.path.parent.iterdir()}
+        names = (f"{self.path.name}{_DAMAGED_SUFFIX}{f'-{x}' * (x > 0)}" for x in range(len(taken) + 1))
+        self.path.rename(self.path.with_name(next(name for name in names if name not in taken)))
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / CHECKPOINTS_FOLDER
+
+    def newest_first(self) -> list[Checkpoint]:
+        # One that holds only the user's files has been removed.
+        found = [x for x, suffix in self._entries() if not suffix and any((x.path / y).exists() for y in _SUMMED)]
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """Yields a folder to fill. One rename then makes it a checkpoint, and a failure leaves nothing."""
+        final = Checkpoint(self.folder / f"step-{step:06}", step)
+        partial = atomic.partial_of(final.path)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            atomic.write_bytes(partial / CHECKSUMS_FILE, _checksums(partial))
+            atomic.sync_folder(partial)
+            if final.path.exists():
+                final.set_aside()
+            partial.rename(final.path)
+            atomic.sync_folder(self.folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, keep: int) -> None:
+        for checkpoint in self.newest_first()[keep:]:
+            checkpoint.remove()
+
+    def remove_unfinished(self) -> None:
+        for checkpoint, suffix in self._entries():
+            if suffix == atomic.PARTIAL_SUFFIX:
+                shutil.rmtree(checkpoint.path)
+
+    def remove_all(self) -> None:
+        self.remove_unfinished()
+        for checkpoint, _ in self._entries():
+            checkpoint.remove()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _entries(self) -> list[tuple[Checkpoint, str]]:
+        paths = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        named = [(path, _NAME.fullmatch(path.name)) for path in paths if path.is_dir()]
+        return [(Checkpoint(path, int(match[1])), match[2] or "") for path, match in named if match]
+
+
+def _checksums(folder: Path) -> bytes:
+    """As `sha256sum` prints them."""
+    lines = []
+    for name in _SUMMED:
+        with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
+    return "".join(lines).encode("ascii")

@@ -1,0 +1,157 @@
+"""Takes a run folder for one trainer, and finds what an earlier one left there."""
+
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anytune.errors import InputError
+from anytune.hardware.file_lock import LockHeldError, locked
+from anytune.notices import notify
+from anytune.recipe.schema import Recipe
+from anytune.runs import adapter_files, atomic
+from anytune.runs.checkpoints import Checkpoint, Checkpoints
+from anytune.runs.record import (
+    ADAPTER_FILES,
+    METRICS_FILE,
+    RECIPE_FILE,
+    RECORD_FILE,
+    REPORT_FILE,
+    check_format,
+    read_record,
+)
+
+LOCK_FILE = ".lock"
+RESULT_FILES = (*ADAPTER_FILES, REPORT_FILE)
+FIXED_FILES = (*RESULT_FILES, METRICS_FILE, RECIPE_FILE)
+# All that a trainer leaves if it is killed before it has written run.json.
+_TRACES = {LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run in a folder."""
+
+    record: dict[str, Any]
+    # The newest whole checkpoint, and newer ones with what is wrong with them. Only for a run that is to go on.
+    checkpoint: Checkpoint | None = None
+    damaged: dict[Checkpoint, str] = field(default_factory=dict)
+    is_finished: bool = False
+
+    @property
+    def files(self) -> list[str]:
+        listed = self.record.get("files")
+        return [*FIXED_FILES, *(map(str, listed) if isinstance(listed, list) else ())]
+
+
+@contextmanager
+def claimed(recipe: Recipe) -> Iterator[Earlier | None]:
+    """Keeps other trainers out of `recipe.out`. A folder that was made for this, and is left empty, goes again."""
+    path = _writable(recipe)
+    with ExitStack() as stack:
+        try:
+            for folder in reversed([x for x in (path, *path.parents) if not x.exists()]):
+                folder.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            failure = stack.enter_context(locked(path / LOCK_FILE, f"process {os.getpid()} on {platform.node()}"))
+            check_usable(recipe)
+            earlier = _earlier_run(path, recipe)
+        except LockHeldError as holder:
+            raise InputError(
+                f"out '{recipe.out}' is in use by another trainer ({str(holder) or 'it is still running'}). "
+                "Wait until that has ended, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(f"out '{recipe.out}' cannot be used: {error}.") from error
+        if failure:
+            notify(f"the file system of '{path}' has no locks ({failure}), so a second trainer would not be kept out.")
+        yield earlier
+
+
+def check_usable(recipe: Recipe) -> Path:
+    """The absolute path of `recipe.out`, if a run may be written there. Nothing on disk changes."""
+    path = _writable(recipe)
+    if path.is_dir() and not (recipe.overwrite or recipe.resume) and {x.name for x in path.iterdir()} - _TRACES:
+        ways = "--resume to go on with its run, or --overwrite to replace it" if read_record(path) else "--overwrite"
+        raise InputError(f"out '{recipe.out}' is already in use. Choose a new folder, or pass {ways}.")
+    return path
+
+
+def refuse_to_replace(path: Path, names: Iterable[str], earlier: Earlier | None) -> None:
+    """Raises if writing these files would replace one that no run wrote."""
+    own = {RECORD_FILE, *earlier.files} if earlier else set()
+    if foreign := [name for name in names if name not in own and (path / name).exists()]:
+        known = "is damaged, or was not written by a run" if foreign[0] == RECORD_FILE else "was not written by a run"
+        raise InputError(
+            f"'{path / foreign[0]}' {known}, and training would replace it. Move it, or choose another out."
+        )
+
+
+def _writable(recipe: Recipe) -> Path:
+    assert recipe.out is not None
+    path = Path(recipe.out).expanduser().resolve()
+    try:
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    except OSError as error:
+        raise InputError(f"out '{recipe.out}' cannot be used: {error.strerror}.") from error
+    if not nearest.is_dir():
+        raise InputError(f"out '{recipe.out}' cannot be a folder, since '{nearest}' is a file. Choose another.")
+    if not os.access(nearest, os.R_OK | os.W_OK if nearest == path else os.W_OK):
+        raise InputError(f"out '{recipe.out}' cannot be written: no permission for '{nearest}'. Choose another.")
+    if (path / "config.json").exists():
+        raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
+    start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
+    if start is not None and (start == path or start.parent == Checkpoints(path).folder):
+        raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")
+    return path
+
+
+def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
+    record, checkpoints = read_record(path), Checkpoints(path).newest_first()
+    if record is not None and not recipe.resume:
+        return Earlier(record)
+    if record is not None:
+        check_format(path, record)
+        if _is_finished(path, record):
+            return Earlier(record, is_finished=True)
+    damaged: dict[Checkpoint, str] = {}
+    for checkpoint in checkpoints:
+        if damage := checkpoint.damage():
+            damaged[checkpoint] = damage
+            continue
+        copy = checkpoint.state()["record"]
+        check_format(path, copy)
+        if record is None:
+            notify(f"'{path / RECORD_FILE}' is damaged or missing, so the copy in {checkpoint.path.name} is used.")
+        elif copy["id"] != record.get("id"):
+            raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
+        return Earlier(copy | {"files": Earlier(record or copy).files}, checkpoint, damaged)
+    if record is None:
+        refuse_to_replace(path, (RECORD_FILE, *FIXED_FILES, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
+        return None
+    if damaged:
+        problems = "; ".join(f"in {x.path.name}, {damage}" for x, damage in damaged.items())
+        raise InputError(
+            f"Run '{path}' has no whole checkpoint to resume from: {problems}. "
+            "Restore one from a copy, or pass --overwrite instead of --resume to start again."
+        )
+    return Earlier(record)
+
+
+def _is_finished(path: Path, record: dict[str, Any]) -> bool:
+    if not (isinstance(summary := record.get("summary"), dict) and summary.get("status") == "finished"):
+        return False
+    try:
+        adapter_files.read_adapter(path)
+    except InputError:
+        notify(f"the run in '{path}' had finished, but its adapter is damaged or missing.")
+        return False
+    return True
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,93 @@
+"""Finds the rows, and the first layer, in which a run stops being finite."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.data.collating import collate
+from anytune.data.examples import Example
+from anytune.data.grouping import Budget, StepRows
+from anytune.errors import TrainingError, first_line
+from anytune.models.own_layers import target_hidden_states
+from anytune.models.vocabulary import tables
+from anytune.notices import count
+from anytune.training.evaluation import mean_loss
+from anytune.training.stepper import Stepper
+
+_ROWS_NAMED, _MOST_ROWS_TRIED = 5, 256
+
+
+class DivergedError(TrainingError):
+    def __init__(self, message: str, weights_are_good: bool) -> None:
+        super().__init__(message)
+        self.weights_are_good = weights_are_good
+
+
+class _FoundError(Exception):
+    pass
+
+
+def has_finite_loss(stepper: Stepper, example: Example) -> bool:
+    return math.isfinite(mean_loss(stepper.workspace, [example]))
+
+
+def diagnose(stepper: Stepper, examples: Sequence[Example]) -> str:
+    """A sentence or two about rows that, together, were not finite. It runs each again, and changes no weight."""
+    distinct = list({example.origin: example for example in examples}.values())[:_MOST_ROWS_TRIED]
+    try:
+        bad = [example for example in distinct if stepper.fault_in([example])]
+        layer = _first_bad_layer(stepper, bad[0]) if bad else ""
+    except (RuntimeError, MemoryError) as error:
+        return f"The rows are {_named(distinct)}. The first bad layer could not be found: {first_line(error)}."
+    if not bad:
+        return f"The rows are {_named(distinct)}. Each is finite when it runs alone."
+    share = f"{len(bad):,} of {count(len(distinct), 'row')}" if distinct[1:] else "this row"
+    return f"The first bad layer is {layer}. It happens in {share}: {_named(bad)}."
+
+
+def _named(examples: Sequence[Example]) -> str:
+    more = len(examples) - _ROWS_NAMED
+    return "; ".join(example.origin for example in examples[:_ROWS_NAMED]) + f"; and {more:,} more" * (more > 0)
+
+
+def _first_bad_layer(stepper: Stepper, example: Example) -> str:
+    model = stepper.network.model
+    if stepper.fault_in([example]) == "gradient":
+        # Backward meets the layers in reverse.
+        bad = [name for name, x in stepper.parameters.items() if x.grad is not None and not x.grad.isfinite().all()]
+        if not bad:
+            bad = [max(stepper.parameters, key=lambda name: _largest(stepper.parameters[name].grad))]
+        return f"'{bad[-1].partition('.lora_')[0].partition('.token_adapter')[0]}', in backward"
+    workspace = stepper.workspace
+    (group,) = StepRows([example], workspace.packing).groups(Budget(1))
+    batch = collate(group, workspace.device)
+    # The model's own code calls every module, and the fused halves only each layer.
+    for run in (lambda: target_hidden_states(model, batch), lambda: workspace.network.summed_loss(batch)):
+        if name := _first_bad_output(model, run):
+            return f"'{name}'"
+    return f"'{list(tables(model))[-1]}', or the loss after it"
+
+
+def _largest(grad: Tensor | None) -> float:
+    return 0.0 if grad is None else grad.abs().max().item()
+
+
+@torch.no_grad()
+def _first_bad_output(model: Any, run: Any) -> str:
+    names = {module: name for name, module in model.eval().named_modules()}
+
+    def check(module: Any, _inputs: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple) and output else output
+        if module in names and isinstance(first, Tensor) and not first.isfinite().all():
+            raise _FoundError(names[module])
+
+    try:
+        # A hook on a module itself would change the path that it takes.
+        with torch.nn.modules.module.register_module_forward_hook(check):
+            run()
+    except _FoundError as found:
+        return str(found)
+    return ""

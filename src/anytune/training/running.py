@@ -1,0 +1,244 @@
+"""A run from its first step, or its checkpoint, to its end, whichever end that is."""
+
+import dataclasses
+import itertools
+import math
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from anytune.errors import TrainingError, first_line
+from anytune.hardware.memory import peak_bytes
+from anytune.models.lora import Lora
+from anytune.notices import count, notify, say
+from anytune.runs.adapter_files import write_adapter
+from anytune.runs.folder import RunFolder
+from anytune.runs.metrics_log import MetricsLog
+from anytune.runs.record import METRICS_FILE
+from anytune.training import plan as plans
+from anytune.training.divergence import DivergedError, diagnose, has_finite_loss
+from anytune.training.evaluation import mean_loss
+from anytune.training.job import Job, Prepared
+from anytune.training.loggers import logger_files, open_loggers
+from anytune.training.loop import rows_after, run_steps
+from anytune.training.progress import StepProgress
+from anytune.training.samples import sample_answers
+from anytune.training.saver import CannotSaveError, Saver
+from anytune.training.state import Metrics, State
+from anytune.training.stopping import Stop, StopRequestedError
+
+_MOST_SKIPS_IN_A_ROW = 3
+
+
+class Running:
+    def __init__(self, job: Job, prepared: Prepared) -> None:
+        """Opens the run folder, as late as can be: until then, a failure has changed nothing."""
+        self.job, self.recipe, self.prepared = job, job.recipe, prepared
+        self.stepper, self.schedule = prepared.stepper, prepared.schedule
+        self.state = state = State(prepared.stepper, prepared.lora)
+        # The steps since the last that was applied.
+        self.skipped: list[Metrics] = []
+        self._result_step: int | None = None
+        self.stop, self._started = Stop(), time.perf_counter()
+        self.folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again)
+        if job.earlier is not None and job.checkpoint is not None:
+            state.restore(job.checkpoint)
+            for checkpoint, damage in job.earlier.damaged.items():
+                notify(f"checkpoint {checkpoint.path.name} is damaged: {damage}. The one before it is used.")
+            notify(f"resuming after step {state.tally.step} of {self.schedule.steps:,}.")
+            self.folder.resume(self._details(), job.earlier)
+        else:
+            if job.splits.held_out and (loss := self._held_out_loss()) is not None:
+                state.tally = dataclasses.replace(state.tally, first_eval_loss=loss)
+                say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
+            if job.earlier is not None and job.recipe.resume:
+                notify("the run had saved no checkpoint, so it starts again.")
+                self.folder.set_adapter_aside()
+            logs = logger_files(job.out, str(job.earlier.record.get("id"))) if job.earlier else []
+            self.folder.start(self._details(), job.earlier, logs)
+        self.log = MetricsLog(job.out / METRICS_FILE, state.tally.logged_steps)
+        self.saver = Saver(job.recipe, state, self.folder, self.log, self._seconds)
+        self.saver.warn_if_disk_is_small()
+
+    def run(self) -> dict[str, Any]:
+        """Returns the summary. Call it inside `stop`."""
+        try:
+            self._train()
+            self._check_result()
+        except CannotSaveError as error:
+            self._close_early("interrupted", error, writes_result=True)
+            raise
+        except TrainingError as error:
+            self._fail(error)
+            raise
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        self.saver.save()
+        self._write_result()
+        self.log.sync()
+        self._close("finished")
+        self._add_samples()
+        return self.folder.record["summary"]
+
+    def _train(self) -> None:
+        state, splits, schedule, done = self.state, self.job.splits, self.schedule, self.state.tally.logged_steps
+        with ExitStack() as stack:
+            loggers = stack.enter_context(open_loggers(self.recipe, self.job.out, self.folder.record["id"], done))
+            progress = stack.enter_context(StepProgress(schedule.steps, self.job.device, done))
+            unlogged = [] if state.tally.is_logged else [state.tally.last]
+            for metrics in itertools.chain(unlogged, run_steps(self.stepper, splits, schedule, state.tally.step)):
+                if "skipped" in metrics:
+                    self.skipped.append(metrics)
+                elif metrics is not state.tally.last:
+                    state.tally, self.skipped = state.tally.after(metrics), []
+                if splits.held_out and schedule.evaluates(metrics["step"]):
+                    metrics["eval_loss"] = loss = self._held_out_loss()
+                    if self.recipe.keep_best and loss is not None and state.tally.applied:
+                        state.note_if_best(state.tally.step, loss)
+                self.log.append(metrics)
+                state.tally = dataclasses.replace(state.tally, is_logged=True)
+                loggers.log(metrics)
+                progress.update(metrics)
+                if not self.skipped:
+                    self.saver.after_step(schedule.per_epoch)
+                elif len(self.skipped) >= min(_MOST_SKIPS_IN_A_ROW, schedule.steps):
+                    raise self._diverged()
+                if metrics["step"] < schedule.steps:
+                    self.stop.check()
+
+    def _held_out_loss(self) -> float | None:
+        loss = mean_loss(self.stepper.workspace, self.job.splits.held_out, self.stop.check_if_overdue)
+        if math.isfinite(loss):
+            return loss
+        notify("the held-out loss is not finite.")
+        return None
+
+    def _weights_are_good(self) -> bool:
+        """Whether a row that the last update was made on still has a finite loss."""
+        step = self.state.tally.step
+        rows = next(rows_after(step - 1, self.job.splits, self.schedule)) if step else []
+        return not rows or has_finite_loss(self.stepper, min(rows, key=len))
+
+    def _diverged(self) -> DivergedError:
+        step, are_good = self.state.tally.step, self._weights_are_good()
+        steps = rows_after(step if self.skipped else step - 1, self.job.splits, self.schedule)
+        rows = [row for rows in itertools.islice(steps, len(self.skipped) or 1) for row in rows]
+        what = f"Training diverged: the update of step {step} left the loss not finite."
+        if self.skipped:
+            what = (
+                f"Training stopped after {count(len(self.skipped), 'step')} in a row could not be applied; "
+                f"the last was step {self.skipped[-1]['step']}: {self.skipped[-1]['skipped']}."
+            )
+        advice = "a lower --lr" if step else "other rows, or another copy of the model"
+        advice = "--precision fp32" if self.stepper.scales_loss else advice
+        return DivergedError(f"{what} {diagnose(self.stepper, rows)} Try {advice}.", are_good)
+
+    def _check_result(self) -> None:
+        # No later step shows what the last update did.
+        if not self._weights_are_good():
+            raise self._diverged()
+        check_learned(self.prepared.start, self.state.lora)
+
+    def _fail(self, error: TrainingError) -> None:
+        if isinstance(error, DivergedError) and error.weights_are_good:
+            self.saver.save()
+        elif isinstance(error, DivergedError):
+            self.saver.forget_last_step()
+        self.folder.remove_result()
+        self._close_early("failed", error, writes_result=self.state.best is not None)
+
+    def _interrupt(self, error: BaseException) -> None:
+        """After a signal, or a failure that is not the weights', they may have cost hours."""
+        steps_counted = self.state.tally.step + len(self.skipped)
+        is_whole = self.state.tally.applied > 0 and self.stepper.last_update_begun <= steps_counted
+        if is_whole:
+            self.saver.save()
+        self._close_early("interrupted", error, writes_result=is_whole)
+
+    def _close_early(self, status: str, error: BaseException, writes_result: bool) -> None:
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        reason = str(error) if isinstance(error, (TrainingError, StopRequestedError)) else first_line(error)
+        try:
+            if writes_result:
+                self._write_result()
+                notify(f"the adapter of step {self._result_step} was saved in '{self.job.out}'.")
+            self._close(status, "Ctrl-C" if is_interrupt else reason)
+        except OSError as failure:
+            notify(f"'{self.job.out}' could not be brought up to date: {failure.strerror or failure}.")
+        if (newest := self.saver.newest) is None:
+            notify("the run has no checkpoint.")
+        elif status == "failed":
+            notify(f"the last good state is '{newest.path}'. --init-adapter starts another run from it.")
+        else:
+            notify(f"the same command with --resume goes on after step {newest.step}.")
+
+    def _write_result(self) -> None:
+        best, first = self.state.best, self.state.tally.first_eval_loss
+        self.stepper.finish()
+        self.state.go_back_to_best()
+        write_adapter(self.job.out, self.stepper.network.model, self.state.lora)
+        self._result_step = (best or self.state.tally).step
+        if best is not None:
+            worse = (
+                f", which is no better than {first:.4f} before training" if first and first <= best.eval_loss else ""
+            )
+            notify(f"keep_best chose step {best.step}, with a held-out loss of {best.eval_loss:.4f}{worse}.")
+
+    def _close(self, status: str, reason: str | None = None) -> None:
+        tally, best = self.state.tally, self.state.best
+        latest = self.skipped[-1] if self.skipped else tally.last
+        summary = {
+            "status": status,
+            "reason": reason,
+            "steps": tally.applied,
+            "steps_skipped": tally.step - tally.applied + len(self.skipped),
+            "result_step": self._result_step,
+            "loss": tally.last.get("loss"),
+            "first_eval_loss": tally.first_eval_loss,
+            "eval_loss": best.eval_loss if best else latest.get("eval_loss"),
+            "tokens": tally.tokens,
+            "seconds": self._seconds(),
+            "peak_bytes": peak_bytes(self.job.device),
+        }
+        self.saver.prune()
+        self.folder.update(**self._details(), summary=summary)
+
+    def _add_samples(self) -> None:
+        """The result is safe by now."""
+        if self.recipe.samples and self.stop.signal is None:
+            job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
+            if samples := sample_answers(*models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds()):
+                try:
+                    self.folder.update(samples=samples)
+                except OSError as error:
+                    notify(f"the sample answers could not be saved: {error.strerror}.")
+
+    def _seconds(self) -> float:
+        return self.state.earlier_seconds + time.perf_counter() - self._started
+
+    def _details(self) -> dict[str, Any]:
+        job, workspace = self.job, self.stepper.workspace
+        # An overflow may have changed the precision on the way, and a lack of memory the budget.
+        plan = self.prepared.plan | {
+            "precision": plans.describe_precision(job.recipe, workspace.network, job.precision)
+        }
+        plan |= plans.describe_memory(job.sizing, workspace.planner, workspace.memory)
+        return {
+            "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
+            "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
+            **job.splits.record,
+            **job.identity.record(),
+        }
+
+
+def check_learned(start: Lora, result: Lora) -> None:
+    first = start.trained_tensors()
+    pairs = [(first[name], after.detach().cpu()) for name, after in result.trained_tensors().items()]
+    if not all(after.isfinite().all() for _, after in pairs):
+        raise DivergedError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.", False)
+    # B of an adapter on the head has grown with the vocabulary.
+    if all(torch.equal(before.float(), after[: len(before)]) for before, after in pairs):
+        raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")

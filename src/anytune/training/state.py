@@ -1,0 +1,99 @@
+"""All that training has come to, and how it goes into a checkpoint and comes back.
+
+There is no random state or place in the data to store: dropout, the rows and the rate follow from the seed and the
+step's number.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.models.lora import Lora
+from anytune.runs import atomic
+from anytune.runs.adapter_files import write_adapter
+from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Checkpoint
+from anytune.runs.folder import RunFolder
+from anytune.runs.tensor_files import read_tensors, write_tensors
+from anytune.training.stepper import Stepper
+
+Metrics = dict[str, Any]
+
+
+def checkpoint_bytes(lora: Lora, keeps_best: bool) -> int:
+    """The weights and AdamW's two moments, in fp32."""
+    return 4 * (3 + keeps_best) * sum(tensor.numel() for tensor in lora.trained_tensors().values())
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The run up to the last step that was applied."""
+
+    step: int = 0
+    applied: int = 0
+    tokens: int = 0
+    first_eval_loss: float | None = None
+    # That step's line of metrics. It is logged once its evaluation, if it has one, is over.
+    last: Metrics = field(default_factory=dict)
+    is_logged: bool = True
+
+    @property
+    def logged_steps(self) -> int:
+        return self.step if self.is_logged else self.step - 1
+
+    def after(self, metrics: Metrics) -> "Tally":
+        tokens = self.tokens + metrics["tokens"]
+        return replace(
+            self, step=metrics["step"], applied=self.applied + 1, tokens=tokens, last=metrics, is_logged=False
+        )
+
+
+@dataclass(frozen=True)
+class Best:
+    """The weights with the lowest held-out loss so far, on the CPU."""
+
+    step: int
+    eval_loss: float
+    weights: dict[str, Tensor]
+
+
+@dataclass
+class State:
+    stepper: Stepper
+    lora: Lora
+    tally: Tally = field(default_factory=Tally)
+    best: Best | None = None
+    # Of the processes before this one.
+    earlier_seconds: float = 0.0
+
+    def note_if_best(self, step: int, eval_loss: float) -> None:
+        if self.best is None or eval_loss < self.best.eval_loss:
+            weights = {name: x.detach().to("cpu", copy=True) for name, x in self.lora.trained_tensors().items()}
+            self.best = Best(step, eval_loss, weights)
+
+    @torch.no_grad()
+    def go_back_to_best(self) -> None:
+        if self.best is not None:
+            for name, parameter in self.lora.trained_tensors().items():
+                parameter.copy_(self.best.weights[name])
+
+    def save(self, folder: RunFolder, plan: Mapping[str, Any], seconds: float) -> None:
+        best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}
+        state = {"tally": dataclasses.asdict(self.tally), "seconds": seconds, "best": best, "plan": plan}
+        with folder.checkpoints.writing(self.tally.step) as path:
+            write_adapter(path, self.stepper.network.model, self.lora)
+            write_tensors(path / OPTIMIZER_FILE, self.stepper.moments())
+            if self.best is not None:
+                write_tensors(path / BEST_FILE, self.best.weights)
+            atomic.write_json(path / STATE_FILE, state | {"loss_scale": self.stepper.scaling, "record": folder.record})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """All but the weights and the plan, which a job starts from."""
+        state = checkpoint.state()
+        self.tally, self.earlier_seconds = Tally(**state["tally"]), state["seconds"]
+        self.stepper.restore(read_tensors(checkpoint.path / OPTIMIZER_FILE), state["loss_scale"])
+        if state["best"]:
+            self.best = Best(**state["best"], weights=dict(read_tensors(checkpoint.path / BEST_FILE)))

@@ -1,0 +1,67 @@
+"""Turns Ctrl-C and a scheduler's signals into a request to stop, which training meets between two steps."""
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Self
+
+from anytune.notices import notify
+
+# Each system has only some of them.
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
+# A scheduler's kill may follow its warning within 30 s.
+_PATIENCE_SECONDS = 5
+
+
+class StopRequestedError(Exception):
+    pass
+
+
+class Stop:
+    """On leaving, a signal that came has its usual effect: `KeyboardInterrupt`, or the end of the process."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._since = 0.0
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for name in _SIGNALS:
+                number = getattr(signal, name, None)
+                # None is a handler from outside Python, which could not be put back. nohup ignores a hang-up.
+                before = number and signal.getsignal(number)
+                if number and before is not None and not (name == "SIGHUP" and before == signal.SIG_IGN):
+                    self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.signal is None or kind not in (None, StopRequestedError):
+            return
+        # It may be a job launcher's, which queues the job again.
+        if callable(handler := self._handlers[self.signal]):
+            handler(self.signal, None)
+        raise (KeyboardInterrupt() if self.signal == signal.SIGINT else SystemExit(128 + self.signal)) from None
+
+    def check(self) -> None:
+        if self.signal is not None:
+            raise StopRequestedError("Ctrl-C" if self.signal == signal.SIGINT else self.signal.name)
+
+    def check_if_overdue(self) -> None:
+        """For work that may be long, and can be done again after a resume."""
+        if time.monotonic() - self._since >= _PATIENCE_SECONDS:
+            self.check()
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.signal is None:
+            self.signal, self._since = signal.Signals(number), time.monotonic()
+            again = " Press Ctrl-C again to give that step up." * (number == signal.SIGINT)
+            # The signal may have come in the middle of another write.
+            with suppress(RuntimeError):
+                notify(f"stopping, once this step has ended and been saved.{again}")

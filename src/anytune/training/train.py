@@ -1,0 +1,80 @@
+"""A whole training job, as `anytune.train` runs it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anytune.errors import AnytuneError, TrainingError
+from anytune.hardware.device import own_random_state
+from anytune.hardware.memory import explaining_lack_of_memory, kept_within
+from anytune.hardware.precision import planned_arithmetic
+from anytune.models.quiet import quiet_transformers
+from anytune.notices import notify
+from anytune.recipe.files import require
+from anytune.recipe.schema import Recipe
+from anytune.runs.claim import claimed
+from anytune.runs.record import REPORT_FILE
+from anytune.runs.result import Run
+from anytune.training.job import Job, plan_for, prepare, read_inputs
+from anytune.training.loggers import check_loggers
+from anytune.training.plan import print_plan
+from anytune.training.running import Running
+from anytune.training.schedule import advise_on_lr
+
+
+def train(recipe: Recipe) -> Run:
+    require(recipe, "model", "data", "out")
+    with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
+        if earlier is None or not earlier.is_finished:
+            check_loggers(recipe)
+        inputs = read_inputs(recipe, earlier)
+        if earlier is not None and earlier.is_finished:
+            notify(f"the run in '{inputs.out}' has already finished.")
+            if not (inputs.out / REPORT_FILE).exists():
+                _report(inputs.out)
+            summary = earlier.record["summary"]
+        else:
+            summary = _run(plan_for(inputs))
+    return Run(inputs.out, summary["steps"], summary["loss"], summary["eval_loss"])
+
+
+def _run(job: Job) -> dict[str, Any]:
+    job.audit.print_in_short()
+    advise_on_lr(job.recipe.lr)
+    with (
+        planned_arithmetic(job.device, job.recipe.tf32),
+        own_random_state(job.device),
+        _explained_failures(job),
+        kept_within(job.device, job.sizing.room),
+    ):
+        prepared = prepare(job)
+        print_plan(prepared.plan)
+        running = Running(job, prepared)
+        with running.stop:
+            try:
+                return running.run()
+            finally:
+                _report(job.out)
+
+
+def _report(out: Path) -> None:
+    # Start-up need not wait for this import.
+    from anytune.runs.report.page import write_report
+
+    try:
+        write_report([out], out / REPORT_FILE)
+    except (OSError, AnytuneError) as error:
+        notify(f"{REPORT_FILE} could not be written: {error}. 'anytune report' tries again.")
+
+
+@contextmanager
+def _explained_failures(job: Job) -> Iterator[None]:
+    advice = "a shorter --max-length" + " or --quantize nf4" * (job.recipe.quantize == "none")
+    try:
+        with explaining_lack_of_memory(job.device, advice):
+            yield
+    except OSError as error:
+        raise TrainingError(f"The run in '{job.out}' stopped: {error}. Once that is mended, pass --resume.") from error

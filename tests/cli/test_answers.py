@@ -69,8 +69,8 @@ def test_max_new_tokens_without_generate_is_told_of(command, model_folder, recip
 
 
 def test_a_seed_repeats_an_answer_whatever_the_checkpoint_asks_for(command, model_folder, tmp_path):
-    def chat(folder=model_folder(), **keys):  # noqa: B008
-        return command("chat", folder, prompt="the ship", max_new_tokens=6, **keys).out
+    def chat(folder=None, **keys):
+        return command("chat", folder or model_folder(), prompt="the ship", max_new_tokens=6, **keys).out
 
     greedy, sampled = chat(), chat(temperature=1.5, seed=1)
     assert greedy != sampled != chat(temperature=1.5, seed=2) and chat(temperature=1.5, top_k=1) == greedy

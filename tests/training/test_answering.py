@@ -3,11 +3,13 @@ import random
 import pytest
 import torch
 
+from anytune.models.linears import compute_of
 from anytune.training import answering
 from anytune.training.answering import Answerer, Prompt
 from anytune.training.generation import generate
 from anytune.training.inference import Trained
 from tests import tiny
+from tests.training.test_overflow import RARE, overflowing
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
 
@@ -85,3 +87,17 @@ def test_when_time_is_up_answers_are_cut_and_no_more_begin(model_folder, kernels
     asked = [Prompt([5, 6, 7 + row], 100) for row in range(3)]
     ((index, written),) = Answerer(network, replies, most_tokens=1).answers(asked, seconds=0)
     assert not written.finished and {index: written} == alone(network, replies, [Prompt(asked[0].ids, 12)])
+
+
+def test_a_model_that_fails_the_trial_answers_a_row_at_a_time(model_folder):
+    network, _ = opened(model_folder("gpt2"))
+    network.model.register_forward_pre_hook(lambda _, x, keys: (x, keys | {"position_ids": None}), with_kwargs=True)
+    assert "results differ" in answering.why_not_batched(network)
+
+
+def test_a_batch_that_overflows_fp16_starts_again_in_fp32(tmp_path, capsys):
+    network, replies = opened(overflowing(tmp_path, always=False), precision="fp16")
+    compute_of(network.model).may_widen = True
+    asked = [Prompt(replies.tokenizer(text)["input_ids"], 3) for text in (f"the {RARE}", "the ship")]
+    answers = dict(Answerer(network, replies, 1000).answers(asked))
+    assert "overflows fp16" in capsys.readouterr().err and answers == alone(network, replies, asked)

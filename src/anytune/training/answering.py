@@ -16,8 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from anytune.data.chat.replies import Replies
-from anytune.hardware.device import Device
-from anytune.hardware.memory import free_bytes, is_out_of_memory
+from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.samples import agree
 from anytune.hardware.trials import attempt
 from anytune.models.network import Network
@@ -104,14 +103,14 @@ def why_not_batched(network: Network) -> str:
     return ""
 
 
-def tokens_that_fit(network: Network, device: Device) -> int:
-    """Their keys and values take a quarter of the free memory, since a cache is copied as it grows."""
+def tokens_that_fit(network: Network, spare_bytes: int) -> int:
+    """Their keys and values take a quarter of those bytes, which leaves room for activations and copies."""
     config = network.model.config.get_text_config(decoder=True)
     heads = getattr(config, "num_attention_heads", 1)
     width = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
     )
-    return free_bytes(device) // 4 // (2 * width * getattr(config, "num_hidden_layers", 32) * torch.float32.itemsize)
+    return spare_bytes // 4 // (2 * width * getattr(config, "num_hidden_layers", 32) * torch.float32.itemsize)
 
 
 class _WidenedError(Exception):

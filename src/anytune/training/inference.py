@@ -13,7 +13,7 @@ from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Example, lengths_of, targets_in
 from anytune.errors import InputError, TrainingError
-from anytune.hardware.memory import explaining_lack_of_memory, reuse_freed_memory, room_on
+from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import Storage, load_model
@@ -124,7 +124,8 @@ class Trained:
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
         result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": targets_in(dataset.examples)}
         if generates:
-            answerer = Answerer(self.network(), self.encoder.replies, tokens_that_fit(self.network(), self.device))
+            most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
+            answerer = Answerer(self.network(), self.encoder.replies, most_tokens)
             result["exact_match"] = exact_match(answerer, questions, prompts, predictions)
         return result
 

@@ -100,7 +100,7 @@ class _Progress:
 class RowProgress(_Progress):
     """Of work on rows. It shows nothing unless that takes a while."""
 
-    _QUIET_SECONDS = 0.5
+    _QUIET_SECONDS, _TELLING_ROWS = 0.5, 100
 
     def __init__(self, most_rows: int | None, doing: str = "tokenising", is_exact: bool = False) -> None:
         """`is_exact` says that there will be just `most_rows`."""
@@ -115,9 +115,10 @@ class RowProgress(_Progress):
         if self._total is None:
             figures = f"{self._rows:,} rows  {self._rows / (now - self._started):,.0f} rows/s"
         else:
-            figures = (
-                f"{self._rows:,}/{self._total:,} rows  {self._time_left(now, self._rows, self._total - self._rows)}"
-            )
+            figures = f"{self._rows:,}/{self._total:,} rows"
+            # Rows end a batch at a time, so the first few say little of the rate.
+            if self._rows >= min(self._total / 5, self._TELLING_ROWS):
+                figures += f"  {self._time_left(now, self._rows, self._total - self._rows)}"
         self._display.show(f"{self._doing}  {figures}", self._rows)
 
 

@@ -13,17 +13,20 @@ from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Example, first_targets_of
 from anytune.errors import first_line
+from anytune.hardware.device import describe
+from anytune.hardware.memory import peak_bytes, room_on
 from anytune.models.lora import Lora
 from anytune.models.network import Network
+from anytune.nn.instances import running_device
 from anytune.notices import abridged, notify
-from anytune.training.answering import Answerer, Prompt, shared_start
+from anytune.training.answering import Answerer, Prompt, shared_start, tokens_that_fit
 from anytune.training.generation import Written
 from anytune.training.inputs import Splits
 
 # A continuation starts from this many tokens of a text. An answer may be twice the expected one, within these bounds.
 _OPENING_TOKENS, _LEAST_NEW_TOKENS, _MOST_NEW_TOKENS = 48, 24, 160
-# Keys and values for this many tokens, or for the longest row, take less memory than a step and its optimiser did.
-_HELD_TOKENS = 768
+# Keys and values for so few tokens take less memory than the optimiser gave back.
+_LEAST_HELD_TOKENS = 256
 _CHARACTERS = 1200
 
 
@@ -56,7 +59,9 @@ def sample_answers(
         frame = _Frame(encoder)
         cases = _choose(splits.held_out or splits.training, count, frame)
         samples += [frame.sample(case, held_out=bool(splits.held_out)) for case in cases]
-        answerer = Answerer(network, encoder.replies, max(splits.longest_row, _HELD_TOKENS))
+        answerer = Answerer(
+            network, encoder.replies, max(tokens_that_fit(network, _spare_bytes(network)), _LEAST_HELD_TOKENS)
+        )
         prompts = [_within_context(case.prompt, network, splits) for case in cases]
         for index, written in answerer.answers(prompts, seconds * 2 / 3):
             samples[index]["after"] = frame.answer(written)
@@ -143,6 +148,14 @@ def _choose(rows: Sequence[Example], count: int, frame: _Frame) -> list[_Case]:
         if len(cases) == count:
             break
     return list(cases.values())
+
+
+def _spare_bytes(network: Network) -> int:
+    """How far memory may grow before it passes training's peak."""
+    model = network.model
+    device = describe(running_device(model.get_input_embeddings()))
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return peak_bytes(device) - (room_on(device, None).taken_bytes if device.is_cpu else weights)
 
 
 def _within_context(prompt: Prompt, network: Network, splits: Splits) -> Prompt:

@@ -50,6 +50,7 @@ class History:
             # Twice as fast as a line at a time.
             parsed = json.loads(b"[%b]" % b",".join(lines))
         except (ValueError, RecursionError):
+            lines = b"".join(lines).splitlines(keepends=True)
             # A last line without its end is being written, or was when the run was killed.
             parsed = [x for line in lines if line.strip() and ((x := parse_step(line)) or line.endswith(b"\n"))]
         steps = [x for x in parsed if type(x) is dict and type(x.get("step")) is int]

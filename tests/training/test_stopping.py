@@ -1,5 +1,4 @@
 import os
-import pathlib
 import signal
 import threading
 
@@ -105,7 +104,7 @@ def test_a_fault_that_is_not_in_the_weights_still_saves(recipe, whole, monkeypat
 def test_a_terminal_that_has_gone_does_not_end_the_run(recipe, whole, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
-    with pathlib.Path(writer).open("wb", buffering=0) as raw:
+    with os.fdopen(writer, "wb", buffering=0) as raw:
         gone = type("Gone", (), {"write": lambda _, text: raw.write(text.encode()), "flush": raw.flush})()
         with before_step(2, lambda _: monkeypatch.setattr("sys.stderr", gone)):
             gone.isatty = lambda: False

@@ -12,7 +12,7 @@ from anytune.data.conversations import Turn
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
-from anytune.runs.folder import check_usable
+from anytune.runs.claim import check_usable
 from anytune.training.inference import Trained
 
 # The sample is model-written, and has none of the questions below.

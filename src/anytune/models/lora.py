@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,11 @@ class Lora:
             for letter, matrix in (("A", x.a), ("B", x.b))
         }
         return matrices | {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
+
+    @torch.no_grad()
+    def take_values(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, own in self.trained_tensors().items():
+            own.copy_(tensors[name])
 
     def scale(self, weights: LoraWeights) -> float:
         return weights.alpha / (math.sqrt(len(weights.a)) if self.rslora else len(weights.a))

@@ -43,7 +43,7 @@ class RunFolder:
             self.checkpoints.remove_all()
             read = {Path(str(file)) for file in (*(self._recipe.data or ()), *(self._recipe.eval_data or ()))}
             kept = [name for name in earlier.files if self.path / name in read]
-            self._remove(name for name in (*earlier.files, *logs) if name not in kept)
+            self._remove([*logs, *(name for name in earlier.files if name not in kept)])
         self._write({"id": uuid.uuid4().hex, "resumed_at": [], **details}, kept)
 
     def resume(self, details: Mapping[str, Any], earlier: Earlier) -> None:

@@ -95,7 +95,7 @@ def identify(
     fingerprints = {
         "model": _of_model(source),
         "init_adapter": recipe.init_adapter and _of_adapter(start),
-        "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules))),
+        "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules)).encode()),
         **splits.fingerprints,
     }
     as_stored = json.loads(json.dumps(settings, default=str))
@@ -112,7 +112,7 @@ def _of_model(source: ModelSource) -> str:
     file = source.file("config.json")
     config = json.loads(file.read_bytes()) if file else {}
     meaning = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True))
+    digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode())
     for path in weight_files(source):
         size = path.stat().st_size
         with path.open("rb") as weights:
@@ -123,7 +123,7 @@ def _of_model(source: ModelSource) -> str:
 
 
 def _of_adapter(lora: Lora) -> str:
-    digest = xxhash.xxh3_128(repr(sorted((name, lora.scale(x)) for name, x in lora.modules.items())))
+    digest = xxhash.xxh3_128(repr(sorted((name, lora.scale(x)) for name, x in lora.modules.items())).encode())
     for _, tensor in sorted(lora.trained_tensors().items()):
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -148,10 +148,7 @@ def prepare(job: Job) -> Prepared:
     stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
     if stored_plan and stored_plan["is_widened"]:
         widen(model)
-    lora = attach(model, read_adapter(job.checkpoint.path).lora if job.checkpoint else start, recipe.dropout)
-    if lora.tokens.ids != start.tokens.ids:
-        # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
-        start = dataclasses.replace(start, tokens=lora.tokens.copied())
+    start, lora = _adapt(model, start, job)
     network = prepare_network(model.eval())
     compute = plans.describe_compute(recipe, network, job.device, job.precision)
     if getattr(job.source.text_config, "output_router_logits", False):
@@ -169,6 +166,19 @@ def prepare(job: Job) -> Prepared:
     }
     dismiss_child()
     return Prepared(Stepper(Workspace(network, planner, memory), recipe), start, lora, schedule, plan)
+
+
+def _adapt(model: Any, start: Lora, job: Job) -> tuple[Lora, Lora]:
+    """The start, and the adapter on the model. Added tokens' frozen rows keep the start's values, as in any run."""
+    if job.checkpoint is None:
+        return start, attach(model, start, job.recipe.dropout)
+    stored = read_adapter(job.checkpoint.path).lora
+    if stored.tokens.ids != start.tokens.ids:
+        # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
+        start = dataclasses.replace(start, tokens=stored.tokens)
+    lora = attach(model, start, job.recipe.dropout)
+    lora.take_values(stored.trained_tensors())
+    return start, lora
 
 
 def _plan_loaded(job: Job, network: Network, start: Lora, stored: dict[str, Any] | None) -> tuple[Planner, MemoryPlan]:

@@ -178,7 +178,8 @@ class Running:
     def _write_result(self) -> None:
         best, first = self.state.best, self.state.tally.first_eval_loss
         self.stepper.finish()
-        self.state.go_back_to_best()
+        if best is not None:
+            self.state.lora.take_values(best.weights)
         write_adapter(self.job.out, self.stepper.network.model, self.state.lora)
         self._result_step = (best or self.state.tally).step
         if best is not None:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anytune.models.lora import Lora
@@ -73,12 +72,6 @@ class State:
         if self.best is None or eval_loss < self.best.eval_loss:
             weights = {name: x.detach().to("cpu", copy=True) for name, x in self.lora.trained_tensors().items()}
             self.best = Best(step, eval_loss, weights)
-
-    @torch.no_grad()
-    def go_back_to_best(self) -> None:
-        if self.best is not None:
-            for name, parameter in self.lora.trained_tensors().items():
-                parameter.copy_(self.best.weights[name])
 
     def save(self, folder: RunFolder, plan: Mapping[str, Any], seconds: float) -> None:
         best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}

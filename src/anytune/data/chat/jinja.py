@@ -28,23 +28,25 @@ class Runner:
         given = list(tools) or None
         if self._direct is not None and messages and not variables:
             return self._direct(messages, given, as_prompt)
-        options = {"add_generation_prompt": as_prompt, "tokenize": False, "strftime_now": self._now.strftime}
         text: str = self._tokenizer.apply_chat_template(
-            messages, given, chat_template=self._source, **options, **variables
+            messages, given, chat_template=self._source, add_generation_prompt=as_prompt, tokenize=False, **variables
         )
         if not (self._is_tried or variables):
-            self._is_tried, direct = True, self._compiled()
-            self._direct = direct if direct and direct(messages, given, as_prompt) == text else None
+            # That text has today's date, which a resumed run's rows have not.
+            self._is_tried, today = True, self._compiled(datetime.now())
+            if today and today(messages, given, as_prompt) == text and (direct := self._compiled(self._now)):
+                self._direct = direct
+                return direct(messages, given, as_prompt)
         return text
 
-    def _compiled(self) -> _Render | None:
+    def _compiled(self, now: datetime) -> _Render | None:
         compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
         is_standard = type(self._tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
         if compile_template is None or not is_standard:
             return None
         template = compile_template(self._source)
         constants = {**template.globals, **self._tokenizer.special_tokens_map, "documents": None}
-        constants["strftime_now"] = self._now.strftime
+        constants["strftime_now"] = now.strftime
 
         def render(messages: list[Message], tools: list[Any] | None, as_prompt: bool) -> str:
             variables = {**constants, "messages": messages, "tools": tools, "add_generation_prompt": as_prompt}

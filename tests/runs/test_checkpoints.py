@@ -155,6 +155,18 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(keys, whole, command, lim
     assert "checkpoint of step 4 could not be saved" in outcome.err and outcome_of(keys["out"]) == whole
 
 
+@pytest.mark.parametrize(("room", "code", "steps"), [(2, 0, [4, 6]), (1, 1, [2])])
+def test_the_oldest_makes_room_but_never_the_last(keys, command, monkeypatch, room, code, steps):
+    def write(path, tensors):
+        if len(checkpoints_in(keys["out"])) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_tensors(path, tensors)
+
+    monkeypatch.setattr("anytune.training.state.write_tensors", write)
+    assert command("train", **keys).code == code
+    assert checkpoints_in(keys["out"]) == [f"step-{step:06}" for step in steps]
+
+
 def test_a_disk_too_small_for_the_checkpoints_is_told_at_the_start(keys, command, monkeypatch):
     usage = shutil.disk_usage(keys["data"].parent)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))

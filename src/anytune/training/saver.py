@@ -1,11 +1,12 @@
 """Decides when to save a checkpoint, which to keep, and what a failure to save means."""
 
+import errno
 import shutil
 import time
 from collections.abc import Callable
 
 from anytune.errors import TrainingError
-from anytune.notices import in_units, notify
+from anytune.notices import in_units, notify, notify_once
 from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
 from anytune.runs.checkpoints import Checkpoint
@@ -16,6 +17,7 @@ from anytune.training.stored_plan import plan_to_store
 
 # One failure may pass. After more, training on would only add to what is lost.
 _MOST_FAILURES_IN_A_ROW = 2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class CannotSaveError(TrainingError):
@@ -56,12 +58,11 @@ class Saver:
 
     def save(self) -> bool:
         """Returns whether the last step that was applied now has a checkpoint."""
-        state, step = self._state, self._state.tally.step
+        step = self._state.tally.step
         if not step or ((newest := self.newest) and newest.step == step):
             return bool(step)
         try:
-            self._log.sync()
-            state.save(self._folder, plan_to_store(self._recipe, state.stepper.workspace), self._seconds())
+            self._write()
         except OSError as error:
             self._failures += 1
             left = f"That of step {newest.step} is whole" if newest else "There is none before it"
@@ -72,6 +73,19 @@ class Saver:
             self._folder.remove_result()
         self._saved_step, self._saved_at = step, time.monotonic()
         return not self._failures
+
+    def _write(self) -> None:
+        try:
+            self._log.sync()
+            self._state.save(self._folder, plan_to_store(self._recipe, self._state.stepper.workspace), self._seconds())
+        except OSError as error:
+            kept = self._folder.checkpoints.newest_first()
+            if error.errno not in _NO_ROOM or len(kept) < max(self._keep, 2) or kept[0].damage():
+                raise
+            # It would have gone once this one was saved.
+            kept[-1].remove()
+            notify_once("the disk is nearly full, so the oldest checkpoint goes before a new one is saved.")
+            self._write()
 
     def forget_last_step(self) -> None:
         """Its weights have turned out to be bad."""

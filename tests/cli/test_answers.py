@@ -23,7 +23,8 @@ def evaluate(command, model_folder, tmp_path):
 
 
 def test_predictions_are_chats_answers_in_the_order_of_the_rows(evaluate, command, model_folder, tmp_path):
-    assert json.loads(evaluate(file := tmp_path / "out.jsonl").out)["exact_match"] == 0
+    file = tmp_path / "out.jsonl"
+    assert json.loads(evaluate(file).out)["exact_match"] == 0
     lines = tiny.read_jsonl(file)
     said = command("chat", model_folder(), prompt="gulls", max_new_tokens=2, precision="fp32").out.strip()
     assert [line["prompt"] for line in lines] == [row["prompt"] for row in ROWS] and "é" in file.read_text("utf-8")

@@ -9,9 +9,10 @@ import typer
 import anytune
 from anytune.cli.flags import recipe_flags
 from anytune.errors import InputError
-from anytune.notices import count, notify, printable
+from anytune.notices import count, notify, printable, say
 from anytune.recipe.files import make_recipe, require
 from anytune.recipe.schema import Recipe
+from anytune.runs.record import REPORT_FILE
 from anytune.training.sampling import sampler_for
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -60,6 +61,8 @@ def demo(overrides: dict[str, Any]) -> None:
 def train(overrides: dict[str, Any], recipe: RecipeFile = None) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
     run = anytune.train(recipe, **overrides)
+    if (page := run.path / REPORT_FILE).exists():
+        say(f"The report is {page}")
     held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"
     print(printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The adapter is in {run.path}"))
 

@@ -13,6 +13,7 @@ from anytune.models.quiet import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.runs.claim import check_usable
+from anytune.runs.record import REPORT_FILE
 from anytune.training.inference import Trained
 
 # The sample is model-written, and has none of the questions below.
@@ -37,7 +38,7 @@ def run_demo(overrides: Mapping[str, Any]) -> None:
     _show_answers("Before training", recipe["model"], settings)
     run = anytune.train(**recipe)
     _show_answers(f"After {run.steps} steps of training", str(run.path), settings)
-    print(printable(f'\nTalk to it: anytune chat "{run.path}"'))
+    print(printable(f'\nTalk to it: anytune chat "{run.path}"\nSee how it trained: {run.path / REPORT_FILE}'))
 
 
 def _show_answers(title: str, name: str, settings: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from contextlib import suppress
 
 # Control characters other than tab and line feed; those that reorder the text after them; and lone surrogates, which
 # no encoding can print.
@@ -15,7 +16,9 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    # A terminal that has closed, or a log on a full disk, must not cost a run its checkpoint.
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def notify(message: str) -> None:

@@ -87,6 +87,7 @@ def test_unknown_key_and_flag(refused, recipe, tmp_path):
 
 
 def test_a_mistake_with_overwrite_leaves_the_old_run(refused, recipe, tmp_path):
+    text_file("old/run.json", '{"format_version": 1}')(tmp_path, recipe)
     out = text_file("old/adapter_config.json", "{}")(tmp_path, recipe)
     assert "matches no linear layer" in refused("train", "--overwrite", **recipe | {"out": out}, targets="x")
 

@@ -23,7 +23,7 @@ from anytune.models.source import find_model
 from anytune.notices import notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
 from anytune.runs.adapter_files import find_adapter, refuse_other_weights
-from anytune.runs.record import RECIPE_FILE, read_record
+from anytune.runs.record import RECIPE_FILE, home_of, read_record
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
@@ -44,9 +44,9 @@ class Trained:
     """Reading it checks everything; weights load on first use."""
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
-        self.name, folder = name, Path(name).expanduser()
-        refuse_other_weights(folder)
-        self.adapter = find_adapter(folder)
+        self.name, given = name, Path(name).expanduser()
+        refuse_other_weights(given)
+        self.adapter, folder = find_adapter(given), home_of(given)
         values: dict[str, Any] = {"model": name}
         if self.adapter is not None:
             values = {"model": self.adapter.base_model, "revision": self.adapter.revision}

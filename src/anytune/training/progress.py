@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -40,11 +41,14 @@ class _TerminalBar:
 
     def show(self, line: str, done: int) -> None:
         self._bar.update(self._task, completed=done, description=line)
-        self._bar.start()
+        with suppress(OSError):
+            self._bar.start()
 
     def close(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            # The terminal may have hung up.
+            with suppress(OSError):
+                self._bar.stop()
 
 
 class _NotebookBar:

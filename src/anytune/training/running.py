@@ -62,8 +62,8 @@ class Running:
         self.saver = Saver(job.recipe, state, self.folder, self.log, self._seconds)
         self.saver.warn_if_disk_is_small()
 
-    def run(self) -> dict[str, Any]:
-        """Returns the summary. Call it inside `stop`."""
+    def run(self) -> None:
+        """Call it inside `stop`."""
         try:
             self._train()
             self._check_result()
@@ -80,14 +80,25 @@ class Running:
         self._write_result()
         self.log.sync()
         self._close("finished")
-        self._add_samples()
-        return self.folder.record["summary"]
+
+    def add_samples(self) -> bool:
+        """Returns whether there are any."""
+        job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
+        if samples := sample_answers(*models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds()):
+            try:
+                self.folder.update(samples=samples)
+            except OSError as error:
+                notify(f"the sample answers could not be saved: {error.strerror}.")
+                return False
+        return bool(samples)
 
     def _train(self) -> None:
         state, splits, schedule, done = self.state, self.job.splits, self.schedule, self.state.tally.logged_steps
         with ExitStack() as stack:
             loggers = stack.enter_context(open_loggers(self.recipe, self.job.out, self.folder.record["id"], done))
             progress = stack.enter_context(StepProgress(schedule.steps, self.job.device, done))
+            if not done and state.tally.first_eval_loss is not None:
+                loggers.log({"step": 0, "eval_loss": state.tally.first_eval_loss})
             unlogged = [] if state.tally.is_logged else [state.tally.last]
             for metrics in itertools.chain(unlogged, run_steps(self.stepper, splits, schedule, state.tally.step)):
                 if "skipped" in metrics:
@@ -207,16 +218,6 @@ class Running:
         self.saver.prune()
         self.folder.update(**self._details(), summary=summary)
 
-    def _add_samples(self) -> None:
-        """The result is safe by now."""
-        if self.recipe.samples and self.stop.signal is None:
-            job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
-            if samples := sample_answers(*models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds()):
-                try:
-                    self.folder.update(samples=samples)
-                except OSError as error:
-                    notify(f"the sample answers could not be saved: {error.strerror}.")
-
     def _seconds(self) -> float:
         return self.state.earlier_seconds + time.perf_counter() - self._started
 
@@ -232,6 +233,7 @@ class Running:
             "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
             **job.splits.record,
             **job.identity.record(),
+            "first_eval_loss": self.state.tally.first_eval_loss,
         }
 
 

@@ -55,9 +55,13 @@ def _run(job: Job) -> dict[str, Any]:
         running = Running(job, prepared)
         with running.stop:
             try:
-                return running.run()
+                running.run()
             finally:
                 _report(job.out)
+        # All that matters is saved, so a signal need not wait for these.
+        if running.add_samples():
+            _report(job.out)
+    return running.folder.record["summary"]
 
 
 def _report(out: Path) -> None:

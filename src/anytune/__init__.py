@@ -48,10 +48,9 @@ def train(recipe: _Path | None = None, **keys: Any) -> Run:
     `TrainingError` if training fails.
     """
     from anytune.hardware.collector import collector_paused
-    from anytune.recipe.files import make_recipe
-    from anytune.runs.record import recipe_to_resume
+    from anytune.runs.saved_recipe import recipe_for
 
-    checked = make_recipe(recipe or recipe_to_resume(keys), keys)
+    checked = recipe_for(recipe, keys)
     with collector_paused():
         from anytune.training.train import train as run_job
 

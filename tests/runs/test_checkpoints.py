@@ -1,7 +1,9 @@
 import errno
 import hashlib
+import json
 import os
 import shutil
+import sys
 
 import pytest
 import safetensors.torch
@@ -106,6 +108,36 @@ def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, 
 def test_resume_mends_a_finished_run(keys, whole, command, name, damage):
     DAMAGE[damage](anytune.train(**keys).path / name)
     assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
+
+
+def test_resume_notices_a_finished_run_that_still_opens(keys, whole, command):
+    out = anytune.train(**keys).path
+    flip_a_bit(out / "adapter_model.safetensors")
+    assert "its adapter is damaged" in command("train", "--resume", **keys).err and outcome_of(out) == whole
+    (out / "tokenizer.json").unlink()
+    assert command("train", "--resume", **keys).code == 0 and (out / "tokenizer.json").exists()
+    for key in ("id", "identity", "summary"):
+        (out / "run.json").write_text(json.dumps(record_of(out) | {key: 7}), encoding="ascii")
+        assert "so the copy in step-000006 is used" in command("train", "--resume", **keys).err
+    assert outcome_of(out) == whole
+
+
+def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, whole, command, monkeypatch):
+    def is_open(_):
+        raise PermissionError(errno.EACCES, "It is being used by another process")
+
+    stop_after(1, **keys)
+    monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_result", is_open)
+    assert "could not be removed" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_pruning_does_not_follow_a_link_into_an_archive(keys, tmp_path):
+    stop_after(2, **keys)
+    link = keys["out"] / "checkpoints/step-000002"
+    link.symlink_to(archive := link.rename(tmp_path / "archive"))
+    anytune.train(**keys, resume=True)
+    assert sorted(file.name for file in archive.iterdir()) == FILES and not link.exists()
 
 
 def test_a_torn_line_of_metrics_goes_and_lost_lines_are_told(keys, whole, command):

@@ -31,18 +31,18 @@ def test_a_second_trainer_is_refused_and_changes_nothing(recipe, command, flags)
     with before_step(2, second):
         assert anytune.train(**recipe, save_every=1).steps == 3
     assert outcomes[0].code == 2 and f"in use by another trainer (process {os.getpid()} on" in outcomes[0].err
-    assert not (recipe["out"] / ".lock").exists()
+    assert not (recipe["out"] / ".anytune.lock").exists()
 
 
 def test_a_killed_trainer_leaves_no_lock(recipe):
     recipe["out"].mkdir()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLD, recipe["out"] / ".lock"], **pipes) as first:
+    with subprocess.Popen([sys.executable, "-c", HOLD, recipe["out"] / ".anytune.lock"], **pipes) as first:
         first.stdout.readline()
         with pytest.raises(anytune.InputError, match=r"another trainer \(the first\)"):
             anytune.train(**recipe)
         first.kill()
-    assert (recipe["out"] / ".lock").exists() and anytune.train(**recipe).steps == 3
+    assert (recipe["out"] / ".anytune.lock").exists() and anytune.train(**recipe).steps == 3
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows removes no open file")

@@ -47,6 +47,7 @@ def test_overwrite_replaces_the_run_and_keeps_the_users_files(recipe):
 def test_a_run_repeated_in_place_keeps_the_rows_that_it_reads(recipe):
     out = anytune.train(**recipe | {"data": tiny.chats(11)}).path
     anytune.train(out / "recipe.yaml", overwrite=True)
+    anytune.train(out / "recipe.yaml", overwrite=True, data=out / "saved_*.jsonl")
     assert tiny.read_jsonl(out / "saved_data.jsonl") == tiny.chats(11)
 
 

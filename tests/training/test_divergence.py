@@ -6,7 +6,7 @@ import torch
 
 import anytune
 from tests import tiny
-from tests.resuming import before_step, checkpoints_in, record_of
+from tests.resuming import before_step, checkpoints_in, record_of, stop_after
 from tests.training.test_overflow import RARE, overflowing
 
 GOOD, BAD = {"text": "the ship sails"}, {"text": f"the {RARE} ship"}
@@ -78,7 +78,10 @@ def test_the_weights_that_an_update_ruined_are_not_the_last_good_state(keys, mon
     monkeypatch.setattr("anytune.training.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
     with pytest.raises(anytune.TrainingError, match=r"first bad layer is 'model\.layers\.0\..*Try a lower --lr"):
         anytune.train(**keys, save_every=1, keep_checkpoints=1, max_steps=steps)
-    assert checkpoints_in(keys["out"]) == ["step-000002"] and "step-000002'" in capsys.readouterr().err
+    assert (
+        checkpoints_in(keys["out"]) == ["step-000002", "step-000003.diverged"]
+        and "step-000002'" in capsys.readouterr().err
+    )
     assert max(x.abs().max() for x in weights_in(keys["out"] / "checkpoints/step-000002").values()) < 1
     assert not (keys["out"] / "adapter_config.json").exists()
 
@@ -90,3 +93,24 @@ def test_with_keep_best_a_diverged_run_still_gives_its_best_state(keys, monkeypa
     summary = record_of(keys["out"])["summary"]
     assert (summary["status"], summary["result_step"]) == ("failed", 2)
     assert max(x.abs().max() for x in weights_in(keys["out"]).values()) < 1
+
+
+def test_a_resume_that_fails_in_its_own_precision_costs_no_checkpoint(keys, tmp_path, command):
+    keys |= {"model": overflowing(tmp_path / "model"), "save_every": 2}
+    del keys["shuffle"]
+    stop_after(4, **keys)
+    saved = {name: x for name, x in tiny.files_in(keys["out"]).items() if name.suffix == ".safetensors"}
+    for _ in range(2):
+        outcome = command("train", "--resume", **keys | {"precision": "fp16"})
+        assert outcome.code == 1 and "stays as it was" in outcome.err
+    assert saved.items() <= tiny.files_in(keys["out"]).items()
+    assert "resuming after step 4" in command("train", "--resume", **keys).err
+
+
+@pytest.mark.parametrize(("every", "code", "told"), [(2, 1, "after 5 steps could not"), (12, 0, "5 of 60 steps were")])
+def test_skips_that_are_not_in_a_row(keys, tmp_path, command, every, code, told):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [GOOD] * (every - 1) + [BAD])
+    keys |= {"model": overflowing(tmp_path / "model", always=False), "precision": "fp16", "data": data, "batch_size": 1}
+    del keys["shuffle"]
+    outcome = command("train", "--no-shuffle", **keys, max_steps=60)
+    assert outcome.code == code and told in outcome.err

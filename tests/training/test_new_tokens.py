@@ -12,9 +12,9 @@ import anytune
 from anytune.errors import InputError, TrainingError
 from anytune.models.lora import Lora, attached_lora
 from anytune.training import job
+from anytune.training.divergence import check_learned
 from anytune.training.inputs import Splits
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
-from anytune.training.running import check_learned
 from tests import new_tokens, oracle, tiny
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
 from tests.parity.compare import LOSS_TOLERANCE, prepare

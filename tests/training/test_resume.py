@@ -164,7 +164,6 @@ def test_changed_contents_are_refused_by_name(recipe, tmp_path):
         "eval_data now gives": edit(held_out, lambda x: b"".join(x.splitlines(True)[1:])),
         "model has other weights": edit(model / "model.safetensors", lambda x: x[:-4] + bytes(4)),
         "model has other weights or another config": edit(model / "config.json", lambda x: x.replace(b"silu", b"gelu")),
-        "init_adapter is not": edit(start / "adapter_model.safetensors", lambda x: x[:-4] + bytes(4)),
     }
     for told, (file, content) in edits.items():
         before = file.read_bytes()
@@ -172,7 +171,50 @@ def test_changed_contents_are_refused_by_name(recipe, tmp_path):
         with pytest.raises(anytune.InputError, match=f"cannot be resumed: {told}"):
             anytune.train(**keys)
         file.write_bytes(before)
+    with pytest.raises(anytune.InputError, match="cannot be resumed: init_adapter is not"):
+        anytune.train(**keys | {"init_adapter": oracle.save_adapter(model, tmp_path / "other", ["q_proj"])})
     assert anytune.train(**keys).steps == 3
+
+
+def test_the_adapter_that_it_started_from_may_be_gone(keys, tmp_path):
+    template = tmp_path / "greeting.jinja"
+    template.write_text("{{ greeting }}" + tiny.CHATML, encoding="utf-8")
+    parent = anytune.train(**keys | {"out": tmp_path / "parent"}, chat_template=template, template_args="greeting=a")
+    keys |= {"init_adapter": parent.path / "checkpoints/step-000006", "template_args": "greeting=b"}
+    whole = anytune.train(**keys | {"out": tmp_path / "whole"})
+    stop_after(2, **keys)
+    shutil.rmtree(parent.path)
+    assert outcome_of(anytune.train(**keys, resume=True).path) == outcome_of(whole.path)
+    assert len({(out / "chat_template.jinja").read_bytes() for out in (whole.path, keys["out"])}) == 1
+    assert anytune.train(**keys, resume=True).steps == 6
+
+
+def test_a_finished_run_stays_finished_when_its_inputs_are_gone(recipe, command, tmp_path):
+    keys = recipe | {"model": shutil.copytree(recipe["model"], tmp_path / "scratch")}
+    anytune.train(**keys)
+    keys["data"].unlink()
+    shutil.rmtree(keys["model"])
+    for given in (keys, {"out": keys["out"]}):
+        outcome = command("train", "--resume", **given)
+        assert outcome.code == 0 and "could not be compared" in outcome.err
+    assert command("train", "--resume", **keys, epochs=2).code == 2
+
+
+def test_a_moved_run_finds_its_saved_rows_and_its_recipe_finds_it(keys, tmp_path):
+    whole = anytune.train(**keys | {"out": tmp_path / "whole"})
+    stop_after(2, **keys | {"data": tiny.chats(11)})
+    moved = keys["out"].rename(tmp_path / "moved")
+    assert outcome_of(anytune.train(moved / "recipe.yaml", resume=True).path) == outcome_of(whole.path)
+    assert record_of(moved)["resumed_at"] == [2] and not keys["out"].exists()
+
+
+def test_eval_every_may_change_unless_it_chooses_the_result(recipe):
+    keys = recipe | {"eval_split": 0.2, "resume": True}
+    stop_after(1, **keys, keep_best=True, eval_every=1)
+    with pytest.raises(anytune.InputError, match="eval_every was 1 and is now 2"):
+        anytune.train(**keys, keep_best=True, eval_every=2)
+    stop_after(1, **(keys := keys | {"out": keys["out"].with_name("other")}), eval_every=1)
+    assert anytune.train(**keys, eval_every=2).steps == 3
 
 
 def test_a_recipe_that_was_edited_in_the_folder_is_a_change(recipe):
@@ -220,7 +262,7 @@ def test_a_stored_plan_that_no_longer_fits_gives_way(keys, monkeypatch, capsys):
 
 
 def test_a_branch_that_has_moved_does_not_move_the_run():
-    before = identity.Identity({}, {}, datetime(2025, 3, 1), ("owner/model", "main", "abc"))
+    before = identity.Identity({}, {}, "2025-03-01", "owner/model", "abc", None, "main", [])
     asked = [("owner/model", "main"), ("owner/model", None), ("owner/model", "v2"), ("other/model", None)]
     assert [before.pinned(*x) for x in asked] == ["abc", "abc", "v2", None]
 

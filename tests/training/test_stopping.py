@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import signal
 import threading
 
@@ -8,7 +9,7 @@ import anytune
 from anytune.training import running, stopping
 from anytune.training.stepper import Stepper
 from tests import tiny
-from tests.resuming import before_step, checkpoints_in, outcome_of, record_of
+from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
 
 NAMES = [name for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, name)]
 
@@ -43,10 +44,35 @@ def test_a_scheduler_that_signals_twice_does_not_cut_the_step_short(recipe):
 
 
 def test_a_second_ctrl_c_gives_the_step_up_and_saves_the_one_before(recipe, whole):
-    with before_step(2, sending(signal.SIGINT, signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+    def press_twice_in_forward(stepper):
+        stepper.network.model.model.layers[1].register_forward_pre_hook(lambda *_: twice(None) and None)
+
+    twice = sending(signal.SIGINT, signal.SIGINT)
+    with before_step(2, press_twice_in_forward), pytest.raises(KeyboardInterrupt):
         anytune.train(**recipe)
     assert checkpoints_in(recipe["out"]) == ["step-000001"]
     assert outcome_of(anytune.train(**recipe, resume=True).path) == whole
+
+
+@pytest.mark.parametrize("place", ["anytune.training.stepper.Stepper._update", "anytune.training.state.State.save"])
+def test_a_second_ctrl_c_waits_for_an_update_or_a_save(recipe, monkeypatch, place):
+    def pressing(*args):
+        signal.raise_signal(signal.SIGINT)
+        return real(*args)
+
+    def press(_):
+        monkeypatch.setattr(place, pressing)
+        signal.raise_signal(signal.SIGINT)
+
+    real = pkgutil.resolve_name(place)
+    with before_step(2, press), pytest.raises(KeyboardInterrupt):
+        anytune.train(**recipe)
+    assert checkpoints_in(recipe["out"]) == ["step-000002"]
+
+
+def test_a_stop_keeps_a_checkpoint_from_which_a_step_has_been_made(recipe):
+    stop_after(2, **recipe, save_every=1, keep_checkpoints=1)
+    assert checkpoints_in(recipe["out"]) == ["step-000001", "step-000002"]
 
 
 def test_weights_that_an_update_was_changing_are_not_saved(recipe, whole, monkeypatch):

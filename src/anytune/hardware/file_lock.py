@@ -40,7 +40,9 @@ def locked(path: Path, holder: str) -> Iterator[str]:
 
 def _acquire(path: Path) -> tuple[int, str]:
     while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(
+            path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0), 0o666
+        )
         try:
             _lock(descriptor)
         except OSError as error:

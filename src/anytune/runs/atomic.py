@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,16 @@ def partial_of(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL_SUFFIX)
 
 
+def rename(source: Path, target: Path) -> None:
+    """On Windows, a virus scanner or an indexer holds a new file for a moment."""
+    for seconds in (0.02, 0.2, 1):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     partial = partial_of(path)
@@ -22,7 +33,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from anytune.notices import notify
 from anytune.runs import atomic
 from anytune.runs.record import ADAPTER_FILES, CHECKPOINTS_FOLDER
 
@@ -20,8 +21,7 @@ CHECKSUMS_FILE = "SHA256SUMS"
 
 # In the order in which they are summed. The rest of a checkpoint's folder is the user's.
 _SUMMED = (*ADAPTER_FILES, OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
-_DAMAGED_SUFFIX = ".damaged"
-_NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.damaged(?:-[0-9]+)?)?")
+_NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.(?:damaged|diverged|old)(?:-[0-9]+)?)?")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Checkpoint:
         """What is wrong with it; "" if nothing is. A file that cannot be read for now raises instead."""
         if not (self.path / CHECKSUMS_FILE).is_file():
             return f"it lacks {CHECKSUMS_FILE}"
-        stored, actual = (self.path / CHECKSUMS_FILE).read_bytes().splitlines(), _checksums(self.path).splitlines()
+        stored, actual = (self.path / CHECKSUMS_FILE).read_bytes().splitlines(), checksums_in(self.path).splitlines()
         if wrong := [line for line in actual if line not in stored]:
             return f"{wrong[0].split()[1].decode()} does not match its checksum"
         return "" if stored == actual and (self.path / STATE_FILE).is_file() else "a file is missing"
@@ -43,16 +43,22 @@ class Checkpoint:
         return json.loads((self.path / STATE_FILE).read_bytes())
 
     def remove(self) -> None:
+        if self.path.is_symlink():
+            # What it points to is the user's copy.
+            self.path.unlink()
+            return
         for name in (CHECKSUMS_FILE, *_SUMMED):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
 
-    def set_aside(self) -> None:
+    def set_aside(self, why: Literal["damaged", "diverged", "old"]) -> Path:
         """Out of the run's way, and still there for whoever wants to look."""
         taken = {path.name for path in self.path.parent.iterdir()}
-        names = (f"{self.path.name}{_DAMAGED_SUFFIX}{f'-{x}' * (x > 0)}" for x in range(len(taken) + 1))
-        self.path.rename(self.path.with_name(next(name for name in names if name not in taken)))
+        names = (f"{self.path.name}.{why}{f'-{x}' * (x > 0)}" for x in range(len(taken) + 1))
+        aside = self.path.with_name(next(name for name in names if name not in taken))
+        atomic.rename(self.path, aside)
+        return aside
 
 
 class Checkpoints:
@@ -72,11 +78,11 @@ class Checkpoints:
         partial.mkdir(parents=True)
         try:
             yield partial
-            atomic.write_bytes(partial / CHECKSUMS_FILE, _checksums(partial))
+            atomic.write_bytes(partial / CHECKSUMS_FILE, checksums_in(partial))
             atomic.sync_folder(partial)
             if final.path.exists():
-                final.set_aside()
-            partial.rename(final.path)
+                notify(f"'{final.path}' held files that are not this run's, and is now {final.set_aside('old').name}.")
+            atomic.rename(partial, final.path)
             atomic.sync_folder(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -103,8 +109,8 @@ class Checkpoints:
         return [(Checkpoint(path, int(match[1])), match[2] or "") for path, match in named if match]
 
 
-def _checksums(folder: Path) -> bytes:
-    """As `sha256sum` prints them."""
+def checksums_in(folder: Path) -> bytes:
+    """Of an adapter or a checkpoint, as `sha256sum` prints them."""
     lines = []
     for name in _SUMMED:
         with suppress(FileNotFoundError), (folder / name).open("rb") as file:

@@ -12,23 +12,28 @@ from anytune.errors import InputError
 from anytune.hardware.file_lock import LockHeldError, locked
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
-from anytune.runs import adapter_files, atomic
-from anytune.runs.checkpoints import Checkpoint, Checkpoints
+from anytune.runs import atomic
+from anytune.runs.checkpoints import Checkpoint, Checkpoints, checksums_in
 from anytune.runs.record import (
     ADAPTER_FILES,
+    CHECKPOINTS_FOLDER,
     METRICS_FILE,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
+    START_FOLDER,
     check_format,
     read_record,
 )
 
-LOCK_FILE = ".lock"
+LOCK_FILE = ".anytune.lock"
 RESULT_FILES = (*ADAPTER_FILES, REPORT_FILE)
 FIXED_FILES = (*RESULT_FILES, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
 _TRACES = {LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
+
+
+_NEEDED = {"id": str, "resumed_at": list, "files": list, "base": dict, "identity": dict}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,10 @@ class Earlier:
     is_finished: bool = False
 
     @property
+    def had_finished(self) -> bool:
+        return _has_finished(self.record)
+
+    @property
     def files(self) -> list[str]:
         listed = self.record.get("files")
         return [*FIXED_FILES, *(map(str, listed) if isinstance(listed, list) else ())]
@@ -50,7 +59,7 @@ class Earlier:
 @contextmanager
 def claimed(recipe: Recipe) -> Iterator[Earlier | None]:
     """Keeps other trainers out of `recipe.out`. A folder that was made for this, and is left empty, goes again."""
-    path = _writable(recipe)
+    path = writable_out(recipe)
     with ExitStack() as stack:
         try:
             for folder in reversed([x for x in (path, *path.parents) if not x.exists()]):
@@ -73,7 +82,7 @@ def claimed(recipe: Recipe) -> Iterator[Earlier | None]:
 
 def check_usable(recipe: Recipe) -> Path:
     """The absolute path of `recipe.out`, if a run may be written there. Nothing on disk changes."""
-    path = _writable(recipe)
+    path = writable_out(recipe)
     if path.is_dir() and not (recipe.overwrite or recipe.resume) and {x.name for x in path.iterdir()} - _TRACES:
         ways = "--resume to go on with its run, or --overwrite to replace it" if read_record(path) else "--overwrite"
         raise InputError(f"out '{recipe.out}' is already in use. Choose a new folder, or pass {ways}.")
@@ -90,7 +99,7 @@ def refuse_to_replace(path: Path, names: Iterable[str], earlier: Earlier | None)
         )
 
 
-def _writable(recipe: Recipe) -> Path:
+def writable_out(recipe: Recipe) -> Path:
     assert recipe.out is not None
     path = Path(recipe.out).expanduser().resolve()
     try:
@@ -101,10 +110,16 @@ def _writable(recipe: Recipe) -> Path:
         raise InputError(f"out '{recipe.out}' cannot be a folder, since '{nearest}' is a file. Choose another.")
     if not os.access(nearest, os.R_OK | os.W_OK if nearest == path else os.W_OK):
         raise InputError(f"out '{recipe.out}' cannot be written: no permission for '{nearest}'. Choose another.")
+    if (path / CHECKPOINTS_FOLDER).is_file():
+        raise InputError(
+            f"out '{recipe.out}' has a file named '{CHECKPOINTS_FOLDER}', where a folder must go. Move it."
+        )
     if (path / "config.json").exists():
         raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
     start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
-    if start is not None and (start == path or start.parent == Checkpoints(path).folder):
+    if start is not None and (
+        start == path or start.parent == Checkpoints(path).folder or start == path / START_FOLDER
+    ):
         raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")
     return path
 
@@ -115,8 +130,9 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
         return Earlier(record)
     if record is not None:
         check_format(path, record)
-        if _is_finished(path, record):
-            return Earlier(record, is_finished=True)
+        record = record if _is_whole(record) else None
+    if record is not None and _is_finished(path, record, bool(checkpoints)):
+        return Earlier(record, is_finished=True)
     damaged: dict[Checkpoint, str] = {}
     for checkpoint in checkpoints:
         if damage := checkpoint.damage():
@@ -126,9 +142,9 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
         check_format(path, copy)
         if record is None:
             notify(f"'{path / RECORD_FILE}' is damaged or missing, so the copy in {checkpoint.path.name} is used.")
-        elif copy["id"] != record.get("id"):
+        elif copy["id"] != record["id"]:
             raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
-        return Earlier(copy | {"files": Earlier(record or copy).files}, checkpoint, damaged)
+        return Earlier(copy | {key: (record or copy)[key] for key in ("files", "summary")}, checkpoint, damaged)
     if record is None:
         refuse_to_replace(path, (RECORD_FILE, *FIXED_FILES, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
         return None
@@ -141,15 +157,30 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
     return Earlier(record)
 
 
-def _is_finished(path: Path, record: dict[str, Any]) -> bool:
-    if not (isinstance(summary := record.get("summary"), dict) and summary.get("status") == "finished"):
+def _is_whole(record: dict[str, Any]) -> bool:
+    summary = record.get("summary", ...)
+    has_summary = isinstance(summary, dict) and {"status", "steps", "loss", "eval_loss"} <= summary.keys()
+    return (summary is None or has_summary) and all(isinstance(record.get(x), kind) for x, kind in _NEEDED.items())
+
+
+def _has_finished(record: dict[str, Any]) -> bool:
+    return record["summary"] is not None and record["summary"]["status"] == "finished"
+
+
+def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> bool:
+    """A run whose result is damaged has that still to write."""
+    if not _has_finished(record):
         return False
-    try:
-        adapter_files.read_adapter(path)
-    except InputError:
-        notify(f"the run in '{path}' had finished, but its adapter is damaged or missing.")
-        return False
-    return True
+    # The report is made again without a checkpoint, and the others cannot be made again.
+    needed = [name for name in Earlier(record).files if name not in (REPORT_FILE, METRICS_FILE)]
+    lost = [name for name in needed if not (name.startswith("saved_") or (path / name).exists())]
+    if not lost and checksums_in(path).decode("ascii") == record.get("checksums"):
+        return True
+    remedy = "It is written again" if can_be_mended else "There is no checkpoint to mend it from"
+    notify(
+        f"the run in '{path}' had finished, but {lost[0] if lost else 'its adapter'} is damaged or missing. {remedy}."
+    )
+    return not can_be_mended and all((path / name).exists() for name in ADAPTER_FILES)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -4,7 +4,7 @@ import itertools
 import json
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.claim import FIXED_FILES, RESULT_FILES, Earlier, refuse_to_replace
-from anytune.runs.record import ADAPTER_FILES, FORMAT_VERSION, GENERATION_FILE, RECIPE_FILE, RECORD_FILE
+from anytune.runs.record import ADAPTER_FILES, FORMAT_VERSION, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, START_FOLDER
+from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.saved_rows import json_lines, must_be_saved
 from anytune.version import __version__
 
@@ -33,16 +34,21 @@ class RunFolder:
         self._files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
         self.record: dict[str, Any] = {}
 
-    def start(self, details: Mapping[str, Any], earlier: Earlier | None, logs: Iterable[Path] = ()) -> None:
-        """In place of the earlier run, whose files and `logs` go, and no others."""
+    def start(
+        self, details: Mapping[str, Any], earlier: Earlier | None, logs: Iterable[Path], read: Collection[Path]
+    ) -> None:
+        """In place of the earlier run, whose files and `logs` go, and no others. Those that this one `read` stay."""
+        if self._recipe.init_adapter is not None:
+            # It may be gone by the time of a resume, as another run's checkpoints are.
+            own = (Path(self._recipe.init_adapter, name) for name in (*ADAPTER_FILES, "adapter_model.bin"))
+            self._files |= {f"{START_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
         refuse_to_replace(self.path, self._files, earlier)
         kept: list[str] = []
         if earlier is not None:
             # run.json goes last, so after a kill it still tells whose the files that are left are.
             self.remove_result()
             self.checkpoints.remove_all()
-            read = {Path(str(file)) for file in (*(self._recipe.data or ()), *(self._recipe.eval_data or ()))}
-            kept = [name for name in earlier.files if self.path / name in read]
+            kept = [name for name in earlier.files if (self.path / name).resolve() in read]
             self._remove([*logs, *(name for name in earlier.files if name not in kept)])
         self._write({"id": uuid.uuid4().hex, "resumed_at": [], **details}, kept)
 
@@ -51,7 +57,9 @@ class RunFolder:
         refuse_to_replace(self.path, self._files, earlier)
         self.checkpoints.remove_unfinished()
         for checkpoint in earlier.damaged:
-            checkpoint.set_aside()
+            checkpoint.set_aside("damaged")
+        if earlier.had_finished:
+            self.set_adapter_aside()
         resumed_at = [*earlier.record["resumed_at"], earlier.checkpoint.step]
         self._write({"id": earlier.record["id"], "resumed_at": resumed_at, **details}, earlier.files)
 
@@ -63,7 +71,7 @@ class RunFolder:
         self._remove(RESULT_FILES)
 
     def set_adapter_aside(self) -> None:
-        """Without a checkpoint it cannot be resumed, but it may have cost hours."""
+        """It is about to be replaced, and is not known to be worse."""
         if files := [self.path / name for name in ADAPTER_FILES if (self.path / name).exists()]:
             folders = (self.path / f"earlier-adapter-{number}" for number in itertools.count(1))
             (aside := next(folder for folder in folders if not folder.exists())).mkdir()
@@ -96,8 +104,8 @@ class RunFolder:
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and must_be_saved(entries):
-                files[f"saved_{key}.jsonl"] = json_lines(rows[key])
-                entries = [str(self.path / f"saved_{key}.jsonl")]
+                files[saved_rows_name(key)] = json_lines(rows[key])
+                entries = [str(self.path / saved_rows_name(key))]
                 # The saved rows are that split alone.
                 changes |= {"split": "train", "subset": None} if key == "data" else {}
             if entries:

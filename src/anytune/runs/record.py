@@ -1,8 +1,6 @@
 """Reads what a run says about itself. It needs no torch."""
 
 import json
-import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 GENERATION_FILE = "generation_config.json"
 CHECKPOINTS_FOLDER = "checkpoints"
+START_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -32,14 +31,6 @@ def home_of(adapter: Path) -> Path:
     """The folder with an adapter's tokenizer and recipe. A checkpoint has its run's."""
     above = adapter.resolve().parent
     return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
-
-
-def recipe_to_resume(keys: Mapping[str, Any]) -> Path | None:
-    """The run's own recipe, where `resume` and `out` come without a model and data."""
-    if not (keys.get("resume") and isinstance(keys.get("out"), (str, os.PathLike))) or {"model", "data"} <= keys.keys():
-        return None
-    saved = Path(keys["out"]).expanduser() / RECIPE_FILE
-    return saved if os.path.isfile(saved) else None  # noqa: PTH113 (it raises for no path)
 
 
 def check_format(folder: Path, record: dict[str, Any]) -> None:

@@ -1,7 +1,9 @@
-"""Finds the rows, and the first layer, in which a run stops being finite."""
+"""Says when a run has gone wrong, and finds the rows and the first layer in which it stops being finite."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,12 +13,20 @@ from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.errors import TrainingError, first_line
+from anytune.models.lora import Lora
 from anytune.models.own_layers import target_hidden_states
 from anytune.models.vocabulary import tables
 from anytune.notices import count
 from anytune.training.evaluation import mean_loss
+from anytune.training.inputs import Splits
+from anytune.training.loop import rows_after
+from anytune.training.schedule import Schedule
+from anytune.training.state import Metrics, Tally
 from anytune.training.stepper import Stepper
 
+_MOST_SKIPS_IN_A_ROW = 3
+# Skips that are not in a row end a run once they are this many, and more than this share of its steps so far.
+_FEW_SKIPS, _MOST_SKIPPED_SHARE = 5, 0.1
 _ROWS_NAMED, _MOST_ROWS_TRIED = 5, 256
 
 
@@ -30,8 +40,45 @@ class _FoundError(Exception):
     pass
 
 
-def has_finite_loss(stepper: Stepper, example: Example) -> bool:
-    return math.isfinite(mean_loss(stepper.workspace, [example]))
+@dataclass(frozen=True)
+class Divergence:
+    stepper: Stepper
+    splits: Splits
+    schedule: Schedule
+
+    def has_come(self, tally: Tally, skipped: Sequence[Metrics]) -> bool:
+        """`skipped` are the steps since the last that was applied."""
+        in_all = tally.step - tally.applied + len(skipped)
+        is_often = in_all >= _FEW_SKIPS and in_all > _MOST_SKIPPED_SHARE * (tally.step + len(skipped))
+        return is_often or len(skipped) >= min(_MOST_SKIPS_IN_A_ROW, self.schedule.steps)
+
+    def weights_are_good(self, step: int) -> bool:
+        """Whether a row on which that step's update was made still has a finite loss."""
+        rows = next(rows_after(step - 1, self.splits, self.schedule)) if step else []
+        return not rows or math.isfinite(mean_loss(self.stepper.workspace, [min(rows, key=len)]))
+
+    def error(self, tally: Tally, skipped: Sequence[Metrics]) -> DivergedError:
+        are_good, in_all = self.weights_are_good(tally.step), tally.step - tally.applied + len(skipped)
+        steps = rows_after(tally.step if skipped else tally.step - 1, self.splits, self.schedule)
+        rows = [row for rows in itertools.islice(steps, len(skipped) or 1) for row in rows]
+        what = f"Training diverged: the update of step {tally.step} left the loss not finite."
+        if skipped:
+            how_many = count(in_all, "step") + " in a row" * (in_all == len(skipped))
+            last = f"step {skipped[-1]['step']}: {skipped[-1]['skipped']}"
+            what = f"Training stopped after {how_many} could not be applied; the last was {last}."
+        advice = "leaving those rows out, or a lower --lr" if tally.step else "other rows, or another copy of the model"
+        advice = "--precision fp32" if self.stepper.scales_loss else advice if are_good else "a lower --lr"
+        return DivergedError(f"{what} {diagnose(self.stepper, rows)} Try {advice}.", are_good)
+
+
+def check_learned(start: Lora, result: Lora) -> None:
+    first = start.trained_tensors()
+    pairs = [(first[name], after.detach().cpu()) for name, after in result.trained_tensors().items()]
+    if not all(after.isfinite().all() for _, after in pairs):
+        raise DivergedError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.", False)
+    # B of an adapter on the head has grown with the vocabulary.
+    if all(torch.equal(before.float(), after[: len(before)]) for before, after in pairs):
+        raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")
 
 
 def diagnose(stepper: Stepper, examples: Sequence[Example]) -> str:

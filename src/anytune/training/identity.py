@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
+from anytune.data.readers.sources import portable
 from anytune.errors import InputError
 from anytune.models.checkpoint import weight_files
 from anytune.models.lora import Lora
@@ -32,33 +33,41 @@ _PIECES, _PIECE_BYTES = 64, 1 << 14
 _LONGEST_SHOWN = 60
 
 
+class ChangedError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Identity:
     settings: dict[str, Any]
     fingerprints: dict[str, str | None]
-    started: datetime
-    # The model's name, the revision that was asked for, and the commit that this was then.
-    base: tuple[str, str | None, str | None]
+    # A template that writes the date writes this one.
+    started: str
+    # Where its inputs were found.
+    model: str
+    commit: str | None
+    init_adapter: str | None
+    asked_revision: str | None
+    # Digests of the recipe, as it was given and as it was resolved.
+    recipes: list[str | None]
 
     @classmethod
     def of_run(cls, out: Path, record: dict[str, Any]) -> "Identity":
         try:
-            own, base = record["identity"], record["base"]
-            started, names = (
-                datetime.fromisoformat(record["started"]),
-                (base["model"], own["revision"], base["revision"]),
-            )
-            return cls(dict(own["settings"]), dict(own["fingerprints"]), started, names)
-        except (KeyError, TypeError, ValueError):
-            raise InputError(f"The run.json of '{out}' is damaged. Pass --overwrite instead to start again.") from None
-
-    def record(self) -> dict[str, Any]:
-        own = {"settings": self.settings, "fingerprints": self.fingerprints, "revision": self.base[1]}
-        return {"started": self.started.isoformat(), "identity": own}
+            return cls(**record["identity"])
+        except TypeError:
+            raise InputError(f"The run.json of '{out}' is damaged. Remove it, to resume from a checkpoint.") from None
 
     def pinned(self, model: str, revision: str | None) -> str | None:
         """A branch may have moved since the run began."""
-        return self.base[2] if model == self.base[0] and revision in (None, self.base[1]) else revision
+        return self.commit if model == self.model and revision in (None, self.asked_revision) else revision
+
+    def began_at(self, init_adapter: str | None) -> bool:
+        return init_adapter is not None and str(Path(init_adapter).expanduser().resolve()) == self.init_adapter
+
+    def was_given(self, recipe: Recipe) -> bool:
+        """Whether the recipe names the same things as before, whatever has become of them."""
+        return (digest := _of_recipe(recipe)) is not None and digest in self.recipes
 
     def refuse_changes(self, now: "Identity", out: Path) -> None:
         # A key that is newer than the run had its default.
@@ -82,16 +91,18 @@ class Identity:
             vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
             changes += [change for key, change in keys.items() if key in _OF_DATA] or [vague]
         if changes:
-            raise InputError(
-                f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. Put that back, or start a new run. "
-                "With another --out, --init-adapter starts it from one of this run's checkpoints."
+            raise ChangedError(
+                f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. Put that back, or start a new run with "
+                "--overwrite or another --out. In another, --init-adapter can start from a checkpoint of this one."
             )
 
 
 def identify(
-    recipe: Recipe, source: ModelSource, splits: Splits, start: Lora, started: datetime, revision: str | None
+    asked: Recipe, recipe: Recipe, source: ModelSource, splits: Splits, start: Lora, started: datetime
 ) -> Identity:
     settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _FREE | _BY_CONTENT}
+    # It decides which states could be the best.
+    settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
         "model": _of_model(source),
         "init_adapter": recipe.init_adapter and _of_adapter(start),
@@ -99,7 +110,19 @@ def identify(
         **splits.fingerprints,
     }
     as_stored = json.loads(json.dumps(settings, default=str))
-    return Identity(as_stored, fingerprints, started, (source.name, revision, source.commit))
+    places = source.name, source.commit, recipe.init_adapter, asked.revision
+    return Identity(as_stored, fingerprints, started.isoformat(), *places, [_of_recipe(asked), _of_recipe(recipe)])
+
+
+def _of_recipe(recipe: Recipe) -> str | None:
+    """None if it holds rows, and not just their names."""
+    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - _FREE}
+    for key in {"data", "eval_data"} & values.keys():
+        if not all(isinstance(entry, str) for entry in values[key] or ()):
+            return None
+        values[key] = values[key] and list(map(portable, values[key]))
+    changed = {key: value for key, value in values.items() if value != Recipe.model_fields[key].default}
+    return xxhash.xxh3_64_hexdigest(json.dumps(changed, sort_keys=True, default=str).encode())
 
 
 def _shown(value: Any) -> str:

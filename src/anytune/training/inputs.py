@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from anytune.data.chat.choice import set_template
@@ -10,6 +11,7 @@ from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example, lengths_of
 from anytune.data.preparation import Preparation, Settings
+from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, Source
 from anytune.data.readers.sources import find_sources
 from anytune.errors import InputError
@@ -100,6 +102,8 @@ class Splits:
     read_again: Mapping[str, Iterable[Item]] = field(default_factory=dict)
     # Of the training and the held-out examples, under the same keys.
     fingerprints: Mapping[str, str | None] = field(default_factory=dict)
+    # The local files that the rows came from.
+    files: frozenset[Path] = frozenset()
 
     @property
     def longest_row(self) -> int:
@@ -121,7 +125,8 @@ def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: 
     read_again = dict(zip(("data", "eval_data"), rows, strict=False))
     record = audit.record()
     fingerprints = {"data": record["data"]["fingerprint"], "eval_data": held_out.fingerprint() if held_out else None}
-    return Splits(training, held_out or (), data.added_ids, record, read_again, fingerprints), audit
+    files = frozenset(Path(x.name).resolve() for given in inputs for x in given.sources if type(x) is FileSource)
+    return Splits(training, held_out or (), data.added_ids, record, read_again, fingerprints, files), audit
 
 
 def refuse_all_unusable(datasets: Sequence[Dataset], source: ModelSource) -> None:

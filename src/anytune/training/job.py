@@ -23,6 +23,7 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
+from anytune.runs.record import START_FOLDER
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
@@ -41,15 +42,14 @@ from anytune.training.workspace import Workspace
 
 @dataclass(frozen=True)
 class Inputs:
-    """A resolved recipe and all that it names, read and checked."""
+    """A recipe, as it was asked for and resolved, and all that it names, read and checked."""
 
+    asked: Recipe
     recipe: Recipe
     out: Path
     # The run that is in `out`.
     earlier: Earlier | None
-    # Templates that write the date write this one.
     started: datetime
-    asked_revision: str | None
     source: ModelSource
     splits: Splits
     audit: Audit
@@ -70,7 +70,7 @@ class Inputs:
     @functools.cached_property
     def identity(self) -> Identity:
         """This downloads the weights."""
-        return identify(self.recipe, self.source, self.splits, self.start, self.started, self.asked_revision)
+        return identify(self.asked, self.recipe, self.source, self.splits, self.start, self.started)
 
 
 @dataclass(frozen=True)
@@ -103,17 +103,22 @@ def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
     assert recipe.model is not None
     out = check_usable(recipe)
     before = Identity.of_run(out, earlier.record) if earlier and recipe.resume else None
-    started, asked = before.started if before else datetime.now().replace(microsecond=0), recipe.revision
-    source = find_model(recipe.model, before.pinned(recipe.model, asked) if before else asked, recipe.trust_remote_code)
-    skeleton = source.skeleton()
-    recipe, start, stored = starting_adapter(recipe, skeleton)
-    tokenizer = starting_tokenizer(recipe, source, start)
+    started = datetime.fromisoformat(before.started) if before else datetime.now().replace(microsecond=0)
+    revision = before.pinned(recipe.model, recipe.revision) if before else recipe.revision
+    source = find_model(recipe.model, revision, recipe.trust_remote_code)
+    skeleton, asked = source.skeleton(), recipe
+    if before and earlier and earlier.checkpoint and before.began_at(recipe.init_adapter):
+        recipe, start, stored = starting_adapter(recipe, skeleton, copy=out / START_FOLDER)
+        tokenizer = source.tokenizer(out)
+    else:
+        recipe, start, stored = starting_adapter(recipe, skeleton)
+        tokenizer = starting_tokenizer(recipe, source, start)
     known = len(tokenizer)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
     recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer, started))
     special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
-    inputs = Inputs(recipe, out, earlier, started, asked, source, splits, audit, special, start, stored)
+    inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, start, stored)
     if before is not None:
         before.refuse_changes(inputs.identity, out)
     return inputs

@@ -7,29 +7,25 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 from anytune.errors import TrainingError, first_line
 from anytune.hardware.memory import peak_bytes
-from anytune.models.lora import Lora
 from anytune.notices import count, notify, say
 from anytune.runs.adapter_files import write_adapter
+from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
 from anytune.runs.record import METRICS_FILE
 from anytune.training import plan as plans
-from anytune.training.divergence import DivergedError, diagnose, has_finite_loss
+from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.evaluation import mean_loss
 from anytune.training.job import Job, Prepared
 from anytune.training.loggers import logger_files, open_loggers
-from anytune.training.loop import rows_after, run_steps
+from anytune.training.loop import run_steps
 from anytune.training.progress import StepProgress
 from anytune.training.samples import sample_answers
 from anytune.training.saver import CannotSaveError, Saver
 from anytune.training.state import Metrics, State
 from anytune.training.stopping import Stop, StopRequestedError
-
-_MOST_SKIPS_IN_A_ROW = 3
 
 
 class Running:
@@ -41,7 +37,8 @@ class Running:
         # The steps since the last that was applied.
         self.skipped: list[Metrics] = []
         self._result_step: int | None = None
-        self.stop, self._started = Stop(), time.perf_counter()
+        self.stop, self._started = Stop(lambda: self.stepper.is_accumulating), time.perf_counter()
+        self._divergence = Divergence(self.stepper, job.splits, self.schedule)
         self.folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again)
         if job.earlier is not None and job.checkpoint is not None:
             state.restore(job.checkpoint)
@@ -57,7 +54,7 @@ class Running:
                 notify("the run had saved no checkpoint, so it starts again.")
                 self.folder.set_adapter_aside()
             logs = logger_files(job.out, str(job.earlier.record.get("id"))) if job.earlier else []
-            self.folder.start(self._details(), job.earlier, logs)
+            self.folder.start(self._details(), job.earlier, logs, job.splits.files)
         self.log = MetricsLog(job.out / METRICS_FILE, state.tally.logged_steps)
         self.saver = Saver(job.recipe, state, self.folder, self.log, self._seconds)
         self.saver.warn_if_disk_is_small()
@@ -115,8 +112,8 @@ class Running:
                 progress.update(metrics)
                 if not self.skipped:
                     self.saver.after_step(schedule.per_epoch)
-                elif len(self.skipped) >= min(_MOST_SKIPS_IN_A_ROW, schedule.steps):
-                    raise self._diverged()
+                elif self._divergence.has_come(state.tally, self.skipped):
+                    raise self._divergence.error(state.tally, self.skipped)
                 if metrics["step"] < schedule.steps:
                     self.stop.check()
 
@@ -127,39 +124,29 @@ class Running:
         notify("the held-out loss is not finite.")
         return None
 
-    def _weights_are_good(self) -> bool:
-        """Whether a row that the last update was made on still has a finite loss."""
-        step = self.state.tally.step
-        rows = next(rows_after(step - 1, self.job.splits, self.schedule)) if step else []
-        return not rows or has_finite_loss(self.stepper, min(rows, key=len))
-
-    def _diverged(self) -> DivergedError:
-        step, are_good = self.state.tally.step, self._weights_are_good()
-        steps = rows_after(step if self.skipped else step - 1, self.job.splits, self.schedule)
-        rows = [row for rows in itertools.islice(steps, len(self.skipped) or 1) for row in rows]
-        what = f"Training diverged: the update of step {step} left the loss not finite."
-        if self.skipped:
-            what = (
-                f"Training stopped after {count(len(self.skipped), 'step')} in a row could not be applied; "
-                f"the last was step {self.skipped[-1]['step']}: {self.skipped[-1]['skipped']}."
-            )
-        advice = "a lower --lr" if step else "other rows, or another copy of the model"
-        advice = "--precision fp32" if self.stepper.scales_loss else advice
-        return DivergedError(f"{what} {diagnose(self.stepper, rows)} Try {advice}.", are_good)
-
     def _check_result(self) -> None:
         # No later step shows what the last update did.
-        if not self._weights_are_good():
-            raise self._diverged()
+        if not self._divergence.weights_are_good(self.state.tally.step):
+            raise self._divergence.error(self.state.tally, self.skipped)
         check_learned(self.prepared.start, self.state.lora)
+        if skips := self.state.tally.step - self.state.tally.applied + len(self.skipped):
+            notify(f"{skips:,} of {count(self.schedule.steps, 'step')} were skipped, and their rows not trained on.")
 
     def _fail(self, error: TrainingError) -> None:
-        if isinstance(error, DivergedError) and error.weights_are_good:
+        is_ruined = isinstance(error, DivergedError) and not error.weights_are_good
+        # Weights that were saved by an earlier process may only be failing on this device, or in this precision.
+        is_doubtful = (
+            is_ruined and self.job.checkpoint is not None and self.job.checkpoint.step == self.state.tally.step
+        )
+        if isinstance(error, DivergedError) and not is_ruined:
             self.saver.save()
-        elif isinstance(error, DivergedError):
-            self.saver.forget_last_step()
-        self.folder.remove_result()
+        elif is_ruined and not is_doubtful:
+            self.saver.disown_last_step()
         self._close_early("failed", error, writes_result=self.state.best is not None)
+        if is_doubtful:
+            notify("nothing was learned from the checkpoint that it resumed from, which stays as it was.")
+        elif newest := self.saver.newest:
+            notify(f"the last good state is '{newest.path}'. --init-adapter starts another run from it.")
 
     def _interrupt(self, error: BaseException) -> None:
         """After a signal, or a failure that is not the weights', they may have cost hours."""
@@ -177,14 +164,12 @@ class Running:
                 self._write_result()
                 notify(f"the adapter of step {self._result_step} was saved in '{self.job.out}'.")
             self._close(status, "Ctrl-C" if is_interrupt else reason)
-        except OSError as failure:
-            notify(f"'{self.job.out}' could not be brought up to date: {failure.strerror or failure}.")
+        except (OSError, RuntimeError) as failure:
+            notify(f"'{self.job.out}' could not be brought up to date: {first_line(failure)}.")
         if (newest := self.saver.newest) is None:
             notify("the run has no checkpoint.")
-        elif status == "failed":
-            notify(f"the last good state is '{newest.path}'. --init-adapter starts another run from it.")
-        else:
-            notify(f"the same command with --resume goes on after step {newest.step}.")
+        elif status == "interrupted":
+            notify(f"with the same data and learning settings, --resume goes on after step {newest.step}.")
 
     def _write_result(self) -> None:
         best, first = self.state.best, self.state.tally.first_eval_loss
@@ -215,8 +200,8 @@ class Running:
             "seconds": self._seconds(),
             "peak_bytes": peak_bytes(self.job.device),
         }
-        self.saver.prune()
-        self.folder.update(**self._details(), summary=summary)
+        self.saver.prune(is_proven=status == "finished")
+        self.folder.update(**self._details(), checksums=checksums_in(self.job.out).decode("ascii"), summary=summary)
 
     def _seconds(self) -> float:
         return self.state.earlier_seconds + time.perf_counter() - self._started
@@ -229,19 +214,10 @@ class Running:
         }
         plan |= plans.describe_memory(job.sizing, workspace.planner, workspace.memory)
         return {
+            "started": job.started.isoformat(),
             "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
             "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
             **job.splits.record,
-            **job.identity.record(),
+            "identity": dataclasses.asdict(job.identity),
             "first_eval_loss": self.state.tally.first_eval_loss,
         }
-
-
-def check_learned(start: Lora, result: Lora) -> None:
-    first = start.trained_tensors()
-    pairs = [(first[name], after.detach().cpu()) for name, after in result.trained_tensors().items()]
-    if not all(after.isfinite().all() for _, after in pairs):
-        raise DivergedError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.", False)
-    # B of an adapter on the head has grown with the vocabulary.
-    if all(torch.equal(before.float(), after[: len(before)]) for before, after in pairs):
-        raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")

@@ -3,9 +3,10 @@
 import errno
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from anytune.errors import TrainingError
+from anytune.errors import TrainingError, first_line
 from anytune.notices import in_units, notify, notify_once
 from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
@@ -46,33 +47,34 @@ class Saver:
 
     def after_step(self, steps_per_epoch: int) -> None:
         """For a step that was applied, and has thereby shown the weights before it to be good."""
-        self.prune()
+        if not self._is_pruned:
+            self.prune()
         step = self._state.tally.step
         if not self._interval.has_passed(self._saved_step, step, steps_per_epoch, time.monotonic() - self._saved_at):
             return
-        if not self.save() and self._failures >= _MOST_FAILURES_IN_A_ROW:
+        if (failure := self.save()) and self._failures >= _MOST_FAILURES_IN_A_ROW:
             raise CannotSaveError(
-                f"Training stopped after step {step}, since checkpoints cannot be saved in '{self._folder.path}'. "
-                "Make room there, and pass --resume."
+                f"Training stopped after step {step}, since checkpoints cannot be saved in '{self._folder.path}': "
+                f"{failure}. Once that is mended, pass --resume."
             )
 
-    def save(self) -> bool:
-        """Returns whether the last step that was applied now has a checkpoint."""
-        step = self._state.tally.step
-        if not step or ((newest := self.newest) and newest.step == step):
-            return bool(step)
+    def save(self) -> str:
+        """Give the last step that was applied a checkpoint. Returns why that failed, or ""."""
+        step, newest, failure = self._state.tally.step, self.newest, ""
+        if not step or (newest and newest.step == step):
+            return failure
         try:
             self._write()
-        except OSError as error:
-            self._failures += 1
+        except (OSError, RuntimeError) as error:  # After a fault, a device may refuse every copy.
+            self._failures, failure = self._failures + 1, getattr(error, "strerror", None) or first_line(error)
             left = f"That of step {newest.step} is whole" if newest else "There is none before it"
-            notify(f"the checkpoint of step {step} could not be saved: {error.strerror or error}. {left}.")
+            notify(f"the checkpoint of step {step} could not be saved: {failure}. {left}.")
         else:
             self._failures, self._is_pruned = 0, False
-            # What an interruption saved is now out of date.
-            self._folder.remove_result()
+            with _telling_if_it_stays("the adapter that an interruption saved"):
+                self._folder.remove_result()
         self._saved_step, self._saved_at = step, time.monotonic()
-        return not self._failures
+        return failure
 
     def _write(self) -> None:
         try:
@@ -80,22 +82,29 @@ class Saver:
             self._state.save(self._folder, plan_to_store(self._recipe, self._state.stepper.workspace), self._seconds())
         except OSError as error:
             kept = self._folder.checkpoints.newest_first()
-            if error.errno not in _NO_ROOM or len(kept) < max(self._keep, 2) or kept[0].damage():
+            if error.errno not in _NO_ROOM or len(kept) < 2 or kept[0].damage():
                 raise
-            # It would have gone once this one was saved.
             kept[-1].remove()
             notify_once("the disk is nearly full, so the oldest checkpoint goes before a new one is saved.")
             self._write()
 
-    def forget_last_step(self) -> None:
+    def disown_last_step(self) -> None:
         """Its weights have turned out to be bad."""
         if (newest := self.newest) and newest.step == self._state.tally.step:
-            newest.remove()
+            with _telling_if_it_stays(newest.path.name):
+                newest.set_aside("diverged")
 
-    def prune(self) -> None:
-        if not self._is_pruned:
-            self._is_pruned = True
-            try:
-                self._folder.checkpoints.prune(self._keep)
-            except OSError as error:
-                notify(f"an old checkpoint could not be removed: {error}.")
+    def prune(self, is_proven: bool = True) -> None:
+        """Until a step has been made from the newest checkpoint, the one before it may be the last good state."""
+        self._is_pruned = True
+        with _telling_if_it_stays("an old checkpoint"):
+            self._folder.checkpoints.prune(self._keep if is_proven else max(self._keep, 2))
+
+
+@contextmanager
+def _telling_if_it_stays(what: str) -> Iterator[None]:
+    """Windows removes no file that another program has open."""
+    try:
+        yield
+    except OSError as error:
+        notify_once(f"{what} could not be removed: {error.strerror}.")

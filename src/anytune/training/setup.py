@@ -26,14 +26,19 @@ from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
 
 
-def starting_adapter(recipe: Recipe, skeleton: Any) -> tuple[Recipe, Lora, StoredAdapter | None]:
-    """A new one has no values yet. Also the recipe, with what a stored adapter decides."""
+def starting_adapter(
+    recipe: Recipe, skeleton: Any, copy: Path | None = None
+) -> tuple[Recipe, Lora, StoredAdapter | None]:
+    """A new one has no values yet. Also the recipe, with what a stored adapter decides.
+
+    A `copy` of init_adapter is read in its place, if it is there.
+    """
     if recipe.init_adapter is None:
         names = resolve_targets(skeleton, recipe.targets)
         return recipe, lora_shapes(skeleton, names, recipe.rank, recipe.alpha), None
     folder = Path(recipe.init_adapter).expanduser()
-    refuse_other_weights(folder)
-    stored = read_adapter(folder)
+    refuse_other_weights(read := copy if copy and copy.is_dir() else folder)
+    stored = read_adapter(read)
     check_fit(skeleton, stored.lora, recipe.init_adapter)
     stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
     rank, alpha = usual_rank_and_alpha(stored.lora)

@@ -60,6 +60,7 @@ class Stepper:
         self._steps_at_this_scale = 0
         # While this is a step that has not returned, the weights may be changed in part.
         self.last_update_begun = 0
+        self.is_accumulating = False
         self._laid_out: tuple[list[Example], Budget, list[FlatBatch]] | None = None
 
     @property
@@ -73,7 +74,13 @@ class Stepper:
         """
         scale_before = self.loss_scale
         while True:
-            total = self.workspace.run(f"step {number}", lambda: self._accumulate(number, examples, self.loss_scale))
+            self.is_accumulating = self.last_update_begun != number
+            try:
+                total = self.workspace.run(
+                    f"step {number}", lambda: self._accumulate(number, examples, self.loss_scale)
+                )
+            finally:
+                self.is_accumulating = False
             # Counting reads every label, so it waits until the device has work.
             targets = sum(example.target_count for example in examples)
             self.last_update_begun = number

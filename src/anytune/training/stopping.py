@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
@@ -22,7 +23,9 @@ class StopRequestedError(Exception):
 class Stop:
     """On leaving, a signal that came has its usual effect: `KeyboardInterrupt`, or the end of the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, can_give_up: Callable[[], bool]) -> None:
+        """`can_give_up` says whether an exception at this moment would cost only the step that is under way."""
+        self._can_give_up, self._presses = can_give_up, 0
         self.signal: signal.Signals | None = None
         self._since = 0.0
         self._handlers: dict[signal.Signals, Any] = {}
@@ -53,15 +56,16 @@ class Stop:
 
     def check_if_overdue(self) -> None:
         """For work that may be long, and can be done again after a resume."""
-        if time.monotonic() - self._since >= _PATIENCE_SECONDS:
+        if self._presses > 1 or time.monotonic() - self._since >= _PATIENCE_SECONDS:
             self.check()
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if number == self.signal == signal.SIGINT:
+        self._presses += number == signal.SIGINT
+        if number == signal.SIGINT and self._presses >= (2 if self._can_give_up() else 3):
             raise KeyboardInterrupt
         if self.signal is None:
             self.signal, self._since = signal.Signals(number), time.monotonic()
-            again = " Press Ctrl-C again to give that step up." * (number == signal.SIGINT)
-            # The signal may have come in the middle of another write.
-            with suppress(RuntimeError):
-                notify(f"stopping, once this step has ended and been saved.{again}")
+        # The signal may have come in the middle of another write.
+        with suppress(RuntimeError):
+            again = {1: " Press Ctrl-C again to give that step up.", 2: " Ctrl-C once more would lose it."}
+            notify(f"stopping, once this step has ended and been saved.{again.get(self._presses, '')}")

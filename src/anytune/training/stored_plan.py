@@ -40,7 +40,8 @@ def reused_plan(stored: dict[str, Any], recipe: Recipe, planner: Planner, networ
             memory = None
     if reasons:
         fate = "is reused, but" if memory else "cannot be reused:"
-        notify(f"the checkpoint's plan {fate} {'; '.join(reasons)}. The run learns the same, with other rounding.")
+        effect = "other rounding" + " and perhaps other dropout masks" * bool(recipe.dropout)
+        notify(f"the checkpoint's plan {fate} {'; '.join(reasons)}. The run goes on, with {effect}.")
     return memory
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anytune.errors import AnytuneError, TrainingError
+from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.device import own_random_state
 from anytune.hardware.memory import explaining_lack_of_memory, kept_within
 from anytune.hardware.precision import planned_arithmetic
@@ -15,9 +15,10 @@ from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
-from anytune.runs.claim import claimed
+from anytune.runs.claim import Earlier, claimed, writable_out
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.result import Run
+from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
 from anytune.training.loggers import check_loggers
 from anytune.training.plan import print_plan
@@ -27,18 +28,28 @@ from anytune.training.schedule import advise_on_lr
 
 def train(recipe: Recipe) -> Run:
     require(recipe, "model", "data", "out")
+    out = writable_out(recipe)
     with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
-        if earlier is None or not earlier.is_finished:
-            check_loggers(recipe)
-        inputs = read_inputs(recipe, earlier)
         if earlier is not None and earlier.is_finished:
-            notify(f"the run in '{inputs.out}' has already finished.")
-            if not (inputs.out / REPORT_FILE).exists():
-                _report(inputs.out)
-            summary = earlier.record["summary"]
+            summary = _summary_if_unchanged(recipe, out, earlier)
         else:
-            summary = _run(plan_for(inputs))
-    return Run(inputs.out, summary["steps"], summary["loss"], summary["eval_loss"])
+            check_loggers(recipe)
+            summary = _run(plan_for(read_inputs(recipe, earlier)))
+    return Run(out, summary["steps"], summary["loss"], summary["eval_loss"])
+
+
+def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[str, Any]:
+    try:
+        read_inputs(recipe, finished)
+    except InputError as error:
+        # A cluster clears its scratch space, and the job may come round again after that.
+        if isinstance(error, ChangedError) or not Identity.of_run(out, finished.record).was_given(recipe):
+            raise
+        notify(f"the run's inputs could not be compared: {error}")
+    notify(f"the run in '{out}' has already finished.")
+    if not (out / REPORT_FILE).exists():
+        _report(out)
+    return finished.record["summary"]
 
 
 def _run(job: Job) -> dict[str, Any]:

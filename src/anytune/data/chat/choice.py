@@ -80,7 +80,8 @@ def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any]) -> None:
     # The empty expression keeps a line break at the template's start from being trimmed.
     defaults = "".join(f"{{% set {x} = {x} if {x} is defined else {literal(arguments[x])} %}}" for x in arguments)
     defaults += "{{ '' }}"
+    # A run's own tokenizer has them already.
     if isinstance(template, dict):
-        tokenizer.chat_template = {name: defaults + source for name, source in template.items()}
+        tokenizer.chat_template = {name: defaults + source.removeprefix(defaults) for name, source in template.items()}
     else:
-        tokenizer.chat_template = defaults + template
+        tokenizer.chat_template = defaults + template.removeprefix(defaults)

@@ -1,14 +1,29 @@
-"""Runs exported weights, and compares what they predict with the trained model."""
+"""Compares exported weights with the trained model's, and runs them to compare what they predict.
 
-from collections.abc import Callable, Mapping
+Predictions alone would miss a small adapter among the rounding, and weights alone would miss a wrong config.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
+from anytune.errors import TrainingError
+from anytune.exports.blocks import Blockwise, Reader
+from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
+from anytune.exports.reference import Change, divergence
+from anytune.exports.stored import with_ties
 from anytune.exports.subject import Subject
+from anytune.notices import count
+
+# What another order of fp32 sums may change, as a share of a block's largest value.
+_FP32_SLACK = 2.0**-19
+# In nats, beyond what a lost part of the update explains.
+_MOST_DIVERGENCE_IN_FP32, _MOST_DIVERGENCE_IN_16_BITS = 1e-4, 0.03
 
 
 @dataclass(frozen=True)
@@ -17,14 +32,89 @@ class Agreement:
     divergence: float
     # The share of positions with the same likeliest token.
     same_token: float
+    # The same divergence for the model without its LoRA matrices.
+    base_divergence: float = 0.0
+    # How much of the adapter's update the weights hold, along its own direction: 1 for all, 0 for none, 2 for double.
+    update_kept: float = 1.0
+    # The largest error of any tensor, as a share of its norm, and that tensor.
+    weight_error: float = 0.0
+    worst_weight: str = ""
+    # Tensors that are not the trained ones rounded to the dtype in which they were read. Quantised ones never are.
+    inexact: tuple[str, ...] = ()
+    # Whether either model had values rounded to 16 bits.
+    is_rounded: bool = False
 
 
-def compare(subject: Subject, config: Any, tensors: Mapping[str, Callable[[], Tensor]]) -> Agreement:
-    """`tensors` reads each weight back from the export, by transformers' name."""
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    model.load_state_dict({name: read() for name, read in tensors.items()}, strict=False)
-    ids = torch.tensor([subject.encoder.tokenizer("The ship sails north at dawn.")["input_ids"]])
-    with torch.no_grad():
-        ours, theirs = (x(ids).logits[0].float().log_softmax(-1) for x in (subject.trained.network().model, model))
-    same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
-    return Agreement((ours.exp() * (ours - theirs)).sum(-1).mean().item(), same)
+def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader]) -> Agreement:
+    """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
+
+    It only measures, unless a tensor is missing or misshapen.
+    """
+    reference, device = subject.reference, subject.trained.storage.device
+    model = empty_model(subject.source, config, device)
+    found, own = with_ties(tensors, model), model.state_dict()
+    sums, errors, inexact = Counter[str](), {}, []
+    is_rounded = reference.is_rounded
+    for name, base in subject.base.tensors(subject.lora.tokens).items():
+        if name not in found or name not in own:
+            raise failure(f"it lacks '{name}'")
+        written = Blockwise.of(found[name])
+        if not written.shape == base.shape == own[name].shape:
+            shapes = tuple(written.shape), tuple(own[name].shape), tuple(base.shape)
+            raise failure("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
+        measured = _measure(written, base, reference.changes.get(name))
+        errors[name] = math.sqrt(measured["error"] / (measured["size"] or 1))
+        inexact += [name] * bool(measured["strays"])
+        is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
+        sums.update(measured)
+    read_on_demand(model, found, device)
+    predicted = log_probabilities(model, reference.ids, device)
+    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+    return Agreement(
+        divergence(reference.log_probabilities, predicted),
+        (reference.log_probabilities.argmax(-1) == predicted.argmax(-1)).float().mean().item(),
+        reference.base_divergence,
+        sums["kept"] / sums["update"] if sums["update"] else 1.0,
+        errors[worst],
+        worst,
+        tuple(inexact),
+        is_rounded,
+    )
+
+
+def _measure(written: Blockwise, base: Blockwise, change: Change | None) -> Counter[str]:
+    sums: Any = Counter()
+    for (start, before), block in zip(base.numbered(), written.blocks(), strict=True):
+        if change is None and block.dtype == before.dtype and torch.equal(block, before):
+            continue
+        expected = before.float() if change is None else change.applied(start, before)
+        error = block.float() - expected
+        rounding = (expected.to(block.dtype).float() - expected).abs_()
+        sums["strays"] += not (error.abs() <= rounding.add_(expected.abs().max() * _FP32_SLACK)).all()
+        sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
+        if change is not None and change.factors is not None:
+            update = expected - Change(change.rows, None, 0).applied(start, before)
+            sums.update({"update": _dot(update, update), "kept": _dot(update + error, update)})
+    return sums
+
+
+def _dot(one: Tensor, other: Tensor) -> float:
+    return (one * other).sum().item()
+
+
+def require_exact(agreement: Agreement) -> None:
+    """For formats that may round values to their dtype, and lose nothing else."""
+    if agreement.inexact:
+        raise failure(
+            f"in {count(len(agreement.inexact), 'tensor')}, such as '{agreement.inexact[0]}', "
+            "it differs by more than rounding"
+        )
+    allowed = _MOST_DIVERGENCE_IN_16_BITS if agreement.is_rounded else _MOST_DIVERGENCE_IN_FP32
+    allowed += agreement.base_divergence * abs(1 - agreement.update_kept)
+    if not agreement.divergence <= allowed:
+        advice = " If rounding is the cause, --quant f32 and --precision fp32 avoid it." * agreement.is_rounded
+        raise failure(f"its predictions are {agreement.divergence:.2g} nats away, and {allowed:.2g} is allowed", advice)
+
+
+def failure(cause: str, advice: str = "") -> TrainingError:
+    return TrainingError(f"The export is not the trained model: {cause}. Nothing was kept.{advice}")

@@ -1,50 +1,84 @@
 """The trained model that an export must equal."""
 
-import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anytune.data.chat.choice import FOR_BASE_MODELS
+from anytune.exports.base import BaseWeights
+from anytune.exports.blocks import Blockwise
+from anytune.exports.merging import Merge
+from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
+from anytune.exports.reference import Change, Reference, divergence, probe_ids, record
 from anytune.models.lora import Lora
-from anytune.models.vocabulary import is_tied
-from anytune.nn.linear import AdaptableLinear
-from anytune.nn.token_rows import token_adapter_of
 from anytune.training.inference import Trained
 
 
 class Subject:
+    """Reading it checks everything but the weights, and it never keeps them.
+
+    The base of a QLoRA adapter is its NF4 weights, decoded. If `overrides` names a model, or sets `quantize` to
+    "none", it is that model's own weights instead, unless they also set `quantize` to "nf4".
+    """
+
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
-        self.trained = trained = Trained(name, overrides)
+        as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
+        self.trained = trained = Trained(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
+        self.folder = Path(name).expanduser()
         # It has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
+        wanted = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
+        self.decodes_nf4: bool = wanted == "nf4"
+        # Otherwise the encoder's template is a default, which the model was never trained with.
+        self.has_own_template = self.encoder.has_template and self.encoder.template_name != FOR_BASE_MODELS
+
+    @cached_property
+    def base(self) -> BaseWeights:
+        storage = replace(self.trained.storage, nf4=self.decodes_nf4)
+        return BaseWeights(self.source, storage, self.recipe.kernels == "reference")
+
+    @cached_property
+    def merge(self) -> Merge:
+        return Merge(self.base, self.lora)
 
     def merged_config(self) -> Any:
         """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""
-        model = self.trained.network().model
-        config = copy.deepcopy(model.config)
-        config.tie_word_embeddings = is_tied(model) and not model.get_output_embeddings().is_adapted
-        return config
+        return self.merge.config(self.source.config)
 
     def merged_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight by transformers' name, one at a time, in fp32 on the CPU. A tied head is left out."""
-        model = self.trained.network().model
-        for name, parameter in self.source.skeleton().named_parameters(remove_duplicate=False):
-            owner, _, kind = name.rpartition(".")
-            module = model.get_submodule(owner)
-            if module is model.get_output_embeddings() and kind == "weight":
-                if self.merged_config().tie_word_embeddings:
-                    continue
-            weight = getattr(module, kind)
-            if kind == "weight" and isinstance(module, AdaptableLinear):
-                weight = module.base_weight()
-                if not isinstance(weight, Tensor):
-                    weight = weight.decode_into(torch.empty(parameter.shape, device=weight.device))
-            weight = weight.detach().to("cpu", torch.float32, copy=True)
-            if kind == "weight" and (rows := token_adapter_of(module)) is not None:
-                weight[rows.ids.cpu()] = rows.trainable_tokens_delta.detach().cpu()
-            if kind == "weight" and (matrices := self.lora.modules.get(owner)) is not None:
-                weight.addmm_(matrices.b.float(), matrices.a.float(), alpha=self.lora.scale(matrices))
-            yield name, weight.T if kind == "weight" and getattr(module, "transposed", False) else weight
+        """Each weight by transformers' name, one at a time, in fp32 on the CPU. A tied head is left out.
+
+        `merge.tensors()` has their shapes, and gives the same values in blocks of rows.
+        """
+        for name, tensor in self.merge.tensors().items():
+            yield name, tensor(torch.float32 if tensor.dtype.is_floating_point else None)
+
+    def expected(self, changes: Mapping[str, Change]) -> dict[str, Blockwise]:
+        """Every weight of the trained model, the tied ones too."""
+        base = self.base.tensors(self.lora.tokens)
+        return {name: changes[name].on(tensor) if name in changes else tensor for name, tensor in base.items()}
+
+    @cached_property
+    def reference(self) -> Reference:
+        """The first use loads the model as training did, and lets it go again."""
+        if not (self.lora.modules or self.decodes_nf4):
+            ids = probe_ids(self.trained, self.lora)
+            return Reference(ids, self._streamed(ids, {}), {})
+        loaded = record(self.trained, self.lora)
+        if self.decodes_nf4 == self.trained.storage.nf4:
+            return loaded
+        predicted = self._streamed(loaded.ids, loaded.changes)
+        drift = divergence(loaded.log_probabilities, predicted)
+        return replace(loaded, log_probabilities=predicted, is_rounded=False, drift=drift)
+
+    def _streamed(self, ids: list[int], changes: Mapping[str, Change]) -> Tensor:
+        device = self.trained.storage.device
+        model = empty_model(self.source, self.merged_config(), device)
+        read_on_demand(model, self.expected(changes), device)
+        return log_probabilities(model, ids, device)

@@ -15,6 +15,8 @@ class Request:
     quant: str | None
     # A GGUF file that `--base` names.
     base_file: Path | None = None
+    # The Hub repository that the files will go to, where paths of this machine mean nothing.
+    repo: str | None = None
 
 
 @dataclass(frozen=True)

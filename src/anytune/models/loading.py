@@ -73,7 +73,8 @@ def choose_storage(
     return Storage(device, compute, nf4, source.checkpoint_dtype if widens and is_narrower else None)
 
 
-def _weights_to_store(model: Any) -> dict[str, nn.Module]:
+def weights_to_store(model: Any) -> dict[str, nn.Module]:
+    """The weights that `Storage` decides on, each with its module."""
     # A tied weight must reach transformers whole, to be shared.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
@@ -97,7 +98,7 @@ class _Storer(HfQuantizer, ConversionOps):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        self.waiting = _weights_to_store(model)
+        self.waiting = weights_to_store(model)
         self.stored: dict[nn.Module, Tensor | NF4Weight] = {}
         self.misshapen: list[str] = []
 
@@ -135,7 +136,7 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
     files = weight_files(source)
     quantize = choose_quantizer(storage.device, storage.compute) if storage.nf4 and not reference else nf4_quantize
-    with lazy_tensors(files, unwidened=_weights_to_store(skeleton)) as tensors:
+    with lazy_tensors(files, unwidened=weights_to_store(skeleton)) as tensors:
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,

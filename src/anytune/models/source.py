@@ -82,11 +82,15 @@ class ModelSource:
 
     @functools.cached_property
     def _skeleton(self) -> Any:
-        options = {"trust_remote_code": self.trust_remote_code}
+        return self.build(self.config)
+
+    def build(self, config: Any, **options: Any) -> Any:
+        """A new model with no weights, from this model's config or a changed copy of it."""
+        options["trust_remote_code"] = self.trust_remote_code
         code_revision = {"code_revision": self.commit} if self.trust_remote_code else {}
         try:
             with collector_paused(), torch.device("meta"):
-                return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **options, **code_revision)
+                return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options, **code_revision)
         except (ValueError, ImportError, KeyError) as error:
             raise InputError(
                 f"Model '{self.name}' ({self.config.model_type}) cannot be built as a causal language model: "

@@ -74,6 +74,16 @@ def why_rows_do_not_fit(model: Any, tokens: TokenRows) -> str:
     return ""
 
 
+def rows_by_table(model: Any, tokens: TokenRows) -> dict[str, Rows]:
+    """The rows that the embedding and the head use, by name. A tied head that shares them has the very same."""
+    found = dict(tokens.trained)
+    if found and is_tied(model):
+        embedding, head = tables(model)
+        if embedding in found and found.get(head, found[embedding]).ids == found[embedding].ids:
+            found[head] = found[embedding]
+    return found
+
+
 def attach_rows(model: Any, tokens: TokenRows) -> None:
     """In place of any that the model had."""
     if not tokens.trained and not attached_rows(model).trained:

@@ -15,9 +15,8 @@ from torch import Tensor
 from anytune.errors import InputError, first_line
 from anytune.models.linears import is_transposed, quantization_of
 from anytune.models.lora import ROWS_PARAMETER, Lora, LoraWeights, matches
-from anytune.models.token_rows import Rows, TokenRows
+from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.vocabulary import base_vocabulary_size
-from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify
 from anytune.runs import atomic
 
@@ -78,15 +77,24 @@ def short_targets(model: Any, lora: Lora) -> list[str]:
 
 
 def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
+    """`lora` is on the model."""
+    base = model.name_or_path or None, getattr(model.config, "_commit_hash", None), quantization_of(model)
+    dropout = model.get_submodule(next(iter(lora.modules))).lora_dropout
+    write_stored(folder, model, StoredAdapter(lora, *base, dropout, {}))
+
+
+def write_stored(folder: Path, model: Any, adapter: StoredAdapter) -> None:
+    """`model` may be a skeleton. The base's own weights are left out."""
+    lora = adapter.lora
     rank, alpha = usual_rank_and_alpha(lora)
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.name_or_path or None,
-        "revision": getattr(model.config, "_commit_hash", None),
+        "base_model_name_or_path": adapter.base_model,
+        "revision": adapter.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": model.get_submodule(next(iter(lora.modules))).lora_dropout,
+        "lora_dropout": adapter.dropout,
         "target_modules": short_targets(model, lora),
         "rank_pattern": {name: len(x.a) for name, x in lora.modules.items() if len(x.a) != rank},
         "alpha_pattern": {name: x.alpha for name, x in lora.modules.items() if x.alpha != alpha},
@@ -101,7 +109,7 @@ def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
         named |= of_tokens
     tensors = {_PREFIX + name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
     # Not in the config, where PEFT warns of fields that it does not know.
-    metadata = {_QUANTIZE_KEY: quantization_of(model)}
+    metadata = {_QUANTIZE_KEY: adapter.quantize} if adapter.quantize else None
     # The config comes last: a folder that has one has a whole adapter.
     atomic.write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(tensors, metadata=metadata))
     atomic.write_json(folder / CONFIG_FILE, config)
@@ -117,7 +125,7 @@ def _rows_as_pefts(model: Any, lora: Lora) -> tuple[dict[str, list[int]], dict[s
     tensors = {f"{inside_lora(name)}.{ROWS_PARAMETER}": rows.values for name, rows in lora.tokens.trained.items()}
     for parameter, whole in lora.tokens.resized.items():
         name, _, kind = parameter.rpartition(".")
-        has_rows = token_adapter_of(model.get_submodule(name)) is not None
+        has_rows = name in rows_by_table(model, lora.tokens)
         tensors[f"{inside_lora(name)}{'.token_adapter.base_layer' * has_rows}.{kind}"] = whole
     return indices, tensors
 

@@ -1,0 +1,66 @@
+"""Adds an adapter to its base's weights, in fp32 and a block of rows at a time."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.exports.base import BaseWeights
+from anytune.exports.blocks import Blockwise
+from anytune.models.linears import is_transposed
+from anytune.models.lora import Lora
+from anytune.models.token_rows import rows_by_table
+
+
+class Merge:
+    def __init__(self, base: BaseWeights, lora: Lora) -> None:
+        self.base, self.lora = base, lora
+        self._rows = rows_by_table(base.skeleton, lora.tokens)
+
+    @property
+    def unties(self) -> bool:
+        """Whether weights that the base's config ties are no longer the same."""
+        ties = self.base.skeleton.all_tied_weights_keys.items()
+        pairs = [(one.removesuffix(".weight"), other.removesuffix(".weight")) for one, other in ties]
+        return not self.base.ties_hold or any(
+            one in self.lora.modules or other in self.lora.modules or self._rows.get(one) is not self._rows.get(other)
+            for one, other in pairs
+        )
+
+    def config(self, original: Any) -> Any:
+        config = copy.deepcopy(original)
+        text = config.get_text_config(decoder=True)
+        if self.lora.tokens.trained:
+            text.vocab_size = self.lora.tokens.vocabulary_on(self.base.skeleton)
+        if self.unties:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+        return config
+
+    def tensors(self) -> dict[str, Blockwise]:
+        """By the model's names, less those that stay tied to another. Unchanged ones keep their stored dtype."""
+        found = self.base.tensors(self.lora.tokens)
+        for owner in self.lora.modules.keys() | self._rows.keys():
+            weight = found[f"{owner}.weight"]
+            blocks = functools.partial(self._merged, owner, weight)
+            found[f"{owner}.weight"] = Blockwise(weight.shape, torch.float32, blocks)
+        tied = () if self.unties else self.base.skeleton.all_tied_weights_keys
+        return {name: tensor for name, tensor in found.items() if name not in tied}
+
+    def _merged(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
+        rows, matrices = self._rows.get(owner), self.lora.modules.get(owner)
+        if matrices is not None:
+            left, right = matrices.b.float() * self.lora.scale(matrices), matrices.a.float()
+            if is_transposed(self.base.skeleton.get_submodule(owner)):
+                left, right = right.T, left.T
+        for start, stored in weight.numbered():
+            block = stored.to(torch.float32, copy=True)
+            if rows is not None:
+                places = torch.tensor(rows.ids) - start
+                inside = (places >= 0) & (places < len(block))
+                block[places[inside]] = rows.values[inside].float()
+            if matrices is not None:
+                block += left[start : start + len(block)] @ right
+            yield block

@@ -1,0 +1,159 @@
+"""What the trained model predicts and how it differs from its base, noted so that the model itself can be let go."""
+
+import functools
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.errors import TrainingError
+from anytune.exports.blocks import Blockwise, split
+from anytune.exports.on_demand import log_probabilities, run_head_in_blocks, supply
+from anytune.hardware.child import dismiss_child
+from anytune.hardware.memory import return_freed_memory
+from anytune.models.linears import compute_of, is_transposed
+from anytune.models.loading import choose_storage, load_model
+from anytune.models.lora import Lora, attach
+from anytune.nn.linear import AdaptableLinear
+from anytune.nn.token_rows import token_adapter_of
+from anytune.training.inference import Trained
+
+PROBE_TURNS = (
+    Turn("user", "Why is the sea salty?"),
+    Turn("assistant", "Rivers wash minerals out of rocks, and the salt stays behind when the water evaporates."),
+    Turn("user", "How many litres are in 3 cubic metres?"),
+)
+_LAST_ANSWER = "There are 3,000 litres, since each cubic metre holds 1,000."
+_MOST_TOKENS, _MOST_ADDED_TOKENS = 128, 16
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one layer of the trained model does beyond its base's weight.
+
+    It is read from that layer and shares no code with the merge, so that it can check the merge.
+    """
+
+    # Rows that take the place of the weight's, by their number.
+    rows: dict[int, Tensor]
+    # With `scale`, their product is added to the weight as it is stored.
+    factors: tuple[Tensor, Tensor] | None
+    scale: float
+
+    @classmethod
+    def of(cls, layer: Any, transposed: bool = False) -> "Change":
+        rows, factors, scale = {}, None, 0.0
+        if (tokens := token_adapter_of(layer)) is not None:
+            rows = dict(zip(tokens.token_ids, tokens.trainable_tokens_delta.detach().cpu(), strict=True))
+        if isinstance(layer, AdaptableLinear) and (adapter := layer.projection().adapter) is not None:
+            a, b, scale = adapter.a.detach().cpu(), adapter.b.detach().cpu(), adapter.scale
+            factors = (a.T, b.T) if transposed else (b, a)
+        return cls(rows, factors, scale)
+
+    def applied(self, start: int, base: Tensor) -> Tensor:
+        """`base` is the weight's rows from `start` on."""
+        block = base.to("cpu", torch.float32, copy=True)
+        for number, row in self.rows.items():
+            if 0 <= number - start < len(block):
+                block[number - start] = row
+        if self.factors is not None:
+            block.addmm_(self.factors[0][start : start + len(block)], self.factors[1], alpha=self.scale)
+        return block
+
+    def on(self, base: Blockwise) -> Blockwise:
+        def blocks() -> Iterator[Tensor]:
+            return (self.applied(*numbered) for numbered in base.numbered())
+
+        return Blockwise(base.shape, torch.float32, blocks)
+
+
+@dataclass(frozen=True)
+class Reference:
+    ids: list[int]
+    # [tokens, vocabulary]
+    log_probabilities: Tensor
+    # By the weight's name.
+    changes: dict[str, Change]
+    # How far the model without its LoRA matrices is from it.
+    base_divergence: float = 0.0
+    # Whether loading it rounded the checkpoint's values, or token rows, to 16 bits.
+    is_rounded: bool = False
+    # How far it is from the model that was trained, if that had NF4 weights and this has not.
+    drift: float | None = None
+
+
+def divergence(expected: Tensor, found: Tensor) -> float:
+    """The mean KL divergence between log-probabilities. A position at a time, to make no more of their size."""
+    # Some models rule tokens out with -inf.
+    sums = [(p.exp() * (p - q)).masked_fill_(p == -torch.inf, 0).sum() for p, q in zip(expected, found, strict=True)]
+    return torch.stack(sums).mean().clamp(min=0).item()
+
+
+def probe_ids(trained: Trained, lora: Lora) -> list[int]:
+    """A chat as the model was trained to see it, and then the tokens that the adapter has rows for."""
+    encoder, turns = trained.encoder, (*trained.opening(), *PROBE_TURNS)
+    try:
+        ids = encoder.prompt_ids(Conversation(turns), set()) if encoder.has_template else []
+    except RowError:
+        # Some templates take no second question. Plain text serves too.
+        ids = []
+    ids = ids or encoder.tokenizer(" ".join(turn.content for turn in PROBE_TURNS))["input_ids"]
+    ids += encoder.tokenizer(_LAST_ANSWER, add_special_tokens=False)["input_ids"] + encoder.stop_ids()[:1]
+    # Each is followed by a token, since its row in the embedding shows in later positions too.
+    ids += [x for token in sorted(lora.tokens.ids - set(ids))[:_MOST_ADDED_TOKENS] for x in (token, ids[len(ids) // 2])]
+    size = lora.tokens.vocabulary_on(trained.source.skeleton())
+    return [token for token in ids if token < size][-min(_MOST_TOKENS, trained.source.context_length or _MOST_TOKENS) :]
+
+
+def record(trained: Trained, lora: Lora) -> Reference:
+    reference = _run_loaded(trained, lora)
+    dismiss_child()
+    gc.collect()
+    return_freed_memory()
+    if reference.log_probabilities.isnan().any():
+        raise TrainingError(f"'{trained.name}' predicts values that are not numbers. Its weights may have diverged.")
+    return reference
+
+
+def _run_loaded(trained: Trained, lora: Lora) -> Reference:
+    """The model is stored as in training, and computes in fp32 so that its own rounding hides no fault."""
+    source, device, compute = trained.source, trained.storage.device, trained.storage.compute
+    storage = choose_storage(source, source.skeleton(), device, compute, trained.storage.nf4)
+    storage = replace(storage, narrow_vocabulary=storage.narrow is not None)
+    model = load_model(source, storage, reference=trained.recipe.kernels == "reference")
+    if trained.adapter is not None:
+        trained.adapter.check_base(model, trained.name)
+    attach(model, Lora(tokens=lora.tokens))
+    _compute_in_fp32(model)
+    ids = probe_ids(trained, lora)
+    without_matrices = log_probabilities(model, ids, device) if lora.modules else None
+    attach(model, lora)
+    predicted = log_probabilities(model, ids, device)
+    # An NF4 layer no longer knows how its weight lay.
+    layers = source.skeleton().named_modules(remove_duplicate=False)
+    changes = {f"{name}.weight": Change.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}
+    has_narrow_rows = bool(lora.tokens.trained) and model.get_input_embeddings().weight.dtype != torch.float32
+    return Reference(
+        ids,
+        predicted,
+        {name: change for name, change in changes.items() if change.rows or change.factors},
+        0.0 if without_matrices is None else divergence(predicted, without_matrices),
+        is_rounded=compute != torch.float32 or has_narrow_rows,
+    )
+
+
+def _compute_in_fp32(model: Any) -> None:
+    compute_of(model).precision = torch.float32
+    # Our linear layers and the embedding widen as they go.
+    others = {name: x for name, x in model.named_modules() if not isinstance(x, (AdaptableLinear, nn.Embedding))}
+    parameters = [item for name, module in others.items() for item in module.named_parameters(name, recurse=False)]
+    supply(model, {name: x.float for name, x in parameters if x.dtype in (torch.bfloat16, torch.float16)})
+    head = model.get_output_embeddings()
+    if isinstance(head, AdaptableLinear) and not head.transposed:
+        weight = head.weight
+        stored = Blockwise(weight.shape, weight.dtype, functools.partial(split, weight))
+        run_head_in_blocks(head, lambda: Change.of(head).on(stored))

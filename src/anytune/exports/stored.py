@@ -1,0 +1,142 @@
+"""A checkpoint's tensors under the names that the model gives them, each read only when it is asked for.
+
+transformers' own rules rename them, and join or split some, such as experts.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from anytune.errors import InputError
+from anytune.exports.blocks import Blockwise, block_rows, split
+from anytune.models.checkpoint import lazy_tensors
+
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass
+class Group:
+    """Tensors of the files, and those of the model that are made from them."""
+
+    converter: Any = None
+    # Each key in the files, with the converter's pattern that it matched.
+    keys: dict[str, str | None] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+
+
+class StoredModel:
+    def __init__(self, files: list[Path], skeleton: Any) -> None:
+        self._skeleton, self._rules = skeleton, get_model_conversion_mapping(skeleton)
+        self.on_disk = {key: tensor for file in files for key, tensor in _tensors_in(file).items()}
+        # Keys that the model has no use for, such as those of a vision tower that it does not build.
+        self.unused: list[str] = []
+        self.groups = self._grouped()
+        self.tensors: dict[str, Blockwise] = {}
+        for first, group in self.groups.items():
+            made = self._made_from(first, group)
+            group.names += made
+            self.tensors |= made
+
+    def as_on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Whole groups of the model's tensors, named and laid out as this checkpoint has them."""
+        model = copy.copy(self._skeleton)
+        model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
+        return revert_weight_conversion(model, dict(tensors))
+
+    def _grouped(self) -> dict[str, Group]:
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        own, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
+        groups: dict[str, Group] = {}
+        for key in sorted(self.on_disk, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, own)
+            if name not in own and key in own:
+                name, pattern = key, None
+            if name in own:
+                groups.setdefault(name, Group(by_pattern.get(pattern))).keys[key] = pattern
+            else:
+                self.unused.append(key)
+        return groups
+
+    def _made_from(self, first: str, group: Group) -> dict[str, Blockwise]:
+        if group.converter is None:
+            return {first: self.on_disk[next(iter(group.keys))]}
+
+        def converted(device: str) -> dict[str, Tensor]:
+            converter = copy.deepcopy(group.converter)
+            for key, pattern in group.keys.items():
+                stored = self.on_disk[key]
+                tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device) if device == "meta" else stored()
+                converter.add_tensor(first, key, pattern, tensor)
+            made = converter.convert(first, model=self._skeleton, config=self._skeleton.config)
+            return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+
+        def blocks(name: str) -> Iterator[Tensor]:
+            return split(converted("cpu")[name])
+
+        return {
+            name: Blockwise(x.shape, x.dtype, functools.partial(blocks, name)) for name, x in converted("meta").items()
+        }
+
+
+def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Of weights that the model ties, a checkpoint holds just one, which then stands for the others too."""
+    result, ties = dict(tensors), model.all_tied_weights_keys
+    for one, other in [*((source, tied) for tied, source in ties.items()), *ties.items()]:
+        if one not in result and other in result:
+            result[one] = result[other]
+    return result
+
+
+def _tensors_in(file: Path) -> dict[str, Blockwise]:
+    found = {}
+    with lazy_tensors([file]) as tensors:
+        for key, x in tensors.items():
+            dtype = x.dtype if isinstance(x, Tensor) else SAFETENSORS_DTYPES.get(x.get_dtype())
+            if dtype is None or dtype not in SAFETENSORS_DTYPES.values():
+                raise InputError(f"'{file}' holds '{key}' in a dtype that cannot be exported. Use a 16-bit checkpoint.")
+            shape = torch.Size(x.shape if isinstance(x, Tensor) else x.get_shape())
+            found[key] = Blockwise(shape, dtype, functools.partial(_read_blocks, file, key, shape))
+    return found
+
+
+def _read_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]:
+    """No file stays open between reads, so that Windows can move it."""
+    rows = block_rows(shape)
+    if file.suffix == ".safetensors" and shape and shape[0] > rows:
+        for start in range(0, shape[0], rows):
+            # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
+            with safe_open(file, framework="pt") as mapped:
+                block = mapped.get_slice(key)[start : min(start + rows, shape[0])].clone()
+            yield block
+        return
+    with lazy_tensors([file]) as tensors:
+        whole = tensors[key][...]
+    yield from split(whole)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
@@ -87,7 +87,7 @@ class ModelSource:
     def build(self, config: Any, **options: Any) -> Any:
         """A new model with no weights, from this model's config or a changed copy of it."""
         options["trust_remote_code"] = self.trust_remote_code
-        code_revision = {"code_revision": self.commit} if self.trust_remote_code else {}
+        code_revision = {"code_revision": self.commit} if self.trust_remote_code and _fetches_code(config) else {}
         try:
             with collector_paused(), torch.device("meta"):
                 return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options, **code_revision)
@@ -96,6 +96,13 @@ class ModelSource:
                 f"Model '{self.name}' ({self.config.model_type}) cannot be built as a causal language model: "
                 f"{first_line(error)}."
             ) from error
+
+
+def _fetches_code(config: Any) -> bool:
+    """Otherwise transformers hands `code_revision` to the model, which refuses it. It fetches a class only once."""
+    known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_fetched = known is not None and not known.__module__.startswith("transformers.")
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and not is_fetched
 
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:

@@ -6,6 +6,7 @@ The names in `__all__`, and in `anytune.ops`, are the public library. Every othe
 import importlib
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from anytune.errors import AnytuneError, InputError, TrainingError
@@ -19,6 +20,7 @@ __all__ = [
     "TrainingError",
     "__version__",
     "add_lora",
+    "export",
     "load",
     "load_adapter",
     "save_adapter",
@@ -55,6 +57,40 @@ def train(recipe: _Path | None = None, **keys: Any) -> Run:
         from anytune.training import job
 
     return job.train(checked)
+
+
+def export(
+    run: _Path,
+    *,
+    to: Literal["merged", "peft", "gguf", "gguf-adapter"],
+    out: _Path,
+    quant: str | None = None,
+    base: _Path | None = None,
+    push: str | None = None,
+    overwrite: bool = False,
+    revision: str | None = None,
+    quantize: Literal["none", "nf4"] | None = None,
+    precision: _Precision = "auto",
+    device: Any = "auto",
+    kernels: Literal["auto", "reference"] = "auto",
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write a run or an adapter in a form that other programs load, as `anytune export` does, and return the folder.
+
+    Raises `InputError` for a mistake in the input, and `TrainingError` if writing, verifying or uploading fails.
+    """
+    from anytune.exports.destination import Destination
+    from anytune.exports.options import LOADING_KEYS, Options
+
+    values = revision, quantize, trust_remote_code, precision, str(device), kernels
+    loading = dict(zip(LOADING_KEYS, values, strict=True))
+    options = Options(
+        os.fspath(run), to, os.fspath(out), quant, None if base is None else os.fspath(base), push, loading
+    )
+    destination = Destination(options.out, overwrite)
+    from anytune.exports import job
+
+    return job.export(options, destination).path
 
 
 def load(

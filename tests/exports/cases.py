@@ -3,7 +3,9 @@
 import warnings
 
 import torch
+from transformers import AutoModelForCausalLM
 
+import anytune
 from anytune.exports.subject import Subject
 from tests import new_tokens, oracle
 
@@ -46,6 +48,19 @@ def with_rows(tmp_path, name, **options):
 
 def subject(folder, **overrides):
     return Subject(str(folder), {"device": "cpu", "precision": "fp32", **overrides})
+
+
+def export(folder, to="merged", **keys):
+    return anytune.export(folder, to=to, **{"out": folder.parent / "out", "device": "cpu", "precision": "fp32"} | keys)
+
+
+def loaded(folder, **options):
+    """By plain transformers, which must find every tensor and no others."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
 
 
 @torch.no_grad()

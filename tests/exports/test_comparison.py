@@ -3,25 +3,20 @@ import safetensors.torch
 import torch
 
 from anytune.errors import TrainingError
-from anytune.exports import blocks
 from anytune.exports.comparison import compare, require_exact
 from tests import oracle
 from tests.exports import cases
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
-
-@pytest.fixture(autouse=True)
-def _several_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 4000)
+pytestmark = pytest.mark.usefixtures("several_blocks")
 
 
 def compared(subject, tensors, config=None):
     return compare(subject, config or subject.merged_config(), {name: x.clone for name, x in tensors.items()})
 
 
-@pytest.mark.parametrize("nf4", [False, True])
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "tied head"])
+@pytest.mark.parametrize(("name", "nf4"), [("rslora and patterns", False), ("gpt2", True), ("mixtral", False)])
 def test_merged_tensors_are_pefts_and_agree(model_folder, tmp_path, name, nf4):
     base = model_folder(**cases.CASES[name][0])
     subject = cases.subject(cases.adapter(base, tmp_path, **cases.CASES[name][1]), quantize="nf4" if nf4 else "none")

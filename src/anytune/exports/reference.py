@@ -1,7 +1,6 @@
 """What the trained model predicts and how it differs from its base, noted so that the model itself can be let go."""
 
 import functools
-import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -110,23 +109,32 @@ def probe_ids(trained: Trained, lora: Lora) -> list[int]:
 
 
 def record(trained: Trained, lora: Lora) -> Reference:
-    reference = _run_loaded(trained, lora)
+    model = _load(trained)
+    reference = _run(model, trained, lora)
+    # The model is full of cycles, and would otherwise last until Python next collects them.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.new_empty(0)
     dismiss_child()
-    gc.collect()
     return_freed_memory()
     if reference.log_probabilities.isnan().any():
         raise TrainingError(f"'{trained.name}' predicts values that are not numbers. Its weights may have diverged.")
     return reference
 
 
-def _run_loaded(trained: Trained, lora: Lora) -> Reference:
-    """The model is stored as in training, and computes in fp32 so that its own rounding hides no fault."""
+def _load(trained: Trained) -> Any:
+    """The base, stored as in training."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     storage = choose_storage(source, source.skeleton(), device, compute, trained.storage.nf4)
     storage = replace(storage, narrow_vocabulary=storage.narrow is not None)
     model = load_model(source, storage, reference=trained.recipe.kernels == "reference")
     if trained.adapter is not None:
         trained.adapter.check_base(model, trained.name)
+    return model
+
+
+def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
+    """It computes in fp32, so that its own rounding hides no fault."""
+    source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     attach(model, Lora(tokens=lora.tokens))
     _compute_in_fp32(model)
     ids = probe_ids(trained, lora)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from anytune.data.chat.choice import FOR_BASE_MODELS
 from anytune.exports.base import BaseWeights
@@ -16,6 +17,7 @@ from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Change, Reference, divergence, probe_ids, record
 from anytune.models.lora import Lora
+from anytune.runs.record import GENERATION_FILE
 from anytune.training.inference import Trained
 
 
@@ -37,6 +39,18 @@ class Subject:
         self.decodes_nf4: bool = wanted == "nf4"
         # Otherwise the encoder's template is a default, which the model was never trained with.
         self.has_own_template = self.encoder.has_template and self.encoder.template_name != FOR_BASE_MODELS
+
+    @property
+    def vocabulary(self) -> int:
+        """With any tokens that the adapter added."""
+        return self.lora.tokens.vocabulary_on(self.source.skeleton())
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """The base's."""
+        if file := self.source.file(GENERATION_FILE):
+            return GenerationConfig.from_pretrained(file.parent)
+        return GenerationConfig.from_model_config(self.source.config)
 
     @cached_property
     def base(self) -> BaseWeights:

@@ -1,0 +1,45 @@
+"""The export command."""
+
+from typing import Annotated, Any
+
+import typer
+
+from anytune.cli.flags import recipe_flags
+from anytune.exports.options import KINDS, LOADING_KEYS, Options
+from anytune.exports.shell import shell_line
+from anytune.hardware.collector import collector_paused
+from anytune.notices import printable
+
+_QUANT_HELP = (
+    "The weights' type. For merged: bf16, f16 or f32; the base's by default. For gguf also q8_0, q4_k_m and others."
+)
+_BASE_HELP = "Use this model's own weights as the base, even for QLoRA. For gguf-adapter, it may be a GGUF file."
+
+
+@recipe_flags(*LOADING_KEYS)
+def export(
+    overrides: dict[str, Any],
+    run_or_adapter: Annotated[str, typer.Argument(help="A run or a PEFT adapter folder. For gguf, also a model.")],
+    to: Annotated[str, typer.Option(metavar="|".join(KINDS), help="The kind of export.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    quant: Annotated[str | None, typer.Option(metavar="TYPE", help=_QUANT_HELP)] = None,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help=_BASE_HELP)] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Upload it to the Hub. A new one is private.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export that is in that folder.")] = False,
+) -> None:
+    """Write a trained model for transformers, vLLM, llama.cpp or Ollama, read it back and verify it."""
+    from anytune.exports.destination import Destination
+
+    options = Options(run_or_adapter, to, out, quant, base, push, overrides)
+    destination = Destination(out, overwrite)
+    with collector_paused():
+        from anytune.exports import job
+        from anytune.exports.card import describe
+
+    done = job.export(options, destination)
+    lines = [f"Exported to {done.path}", f"Verified: {describe(done.written.agreement)}."]
+    lines += [f"Uploaded to {done.address}"] * (done.address is not None)
+    lines += [f"\n{purpose}:\n  {shell_line(command)}" for purpose, command in done.written.commands]
+    print(printable("\n".join(lines)))

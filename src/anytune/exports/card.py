@@ -1,0 +1,163 @@
+"""The model card. It may be published, so it names no path of this machine and no data."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub.repocard import metadata_load
+
+from anytune.exports.comparison import Agreement
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.notices import notify, printable
+from anytune.recipe.files import read_yaml
+from anytune.runs.adapter_files import usual_rank_and_alpha
+from anytune.runs.record import RECIPE_FILE, read_record
+from anytune.version import __version__
+
+CARD_FILE = "README.md"
+# The library that loads each kind, its relation to the base, and what it is.
+_KINDS = {
+    "merged": ("transformers", "finetune", "{} with a LoRA adapter merged in"),
+    "peft": ("peft", "adapter", "A LoRA adapter for {}"),
+    "gguf": ("gguf", "finetune", "A GGUF of {} with a LoRA adapter merged in"),
+    "gguf-adapter": ("gguf", "adapter", "A LoRA adapter for a GGUF of {}"),
+}
+_SETTINGS = ("batch_size", "epochs", "max_steps", "lr", "schedule", "weight_decay", "max_length", "train_on", "seed")
+_SUMMARY = {
+    "status": "status",
+    "steps": "steps",
+    "tokens": "tokens",
+    "loss": "last loss",
+    "first_eval_loss": "held-out loss before",
+    "eval_loss": "held-out loss after",
+}
+
+
+def describe(agreement: Agreement) -> str:
+    without = f" ({agreement.base_divergence:.2g} without the adapter)" if agreement.base_divergence else ""
+    return (
+        f"KL divergence {agreement.divergence:.2g}{without}, "
+        f"the same likeliest token at {agreement.same_token:.0%} of positions"
+    )
+
+
+def base_licence(subject: Subject) -> dict[str, str]:
+    """The keys of the base's own card that give its licence."""
+    if (file := subject.source.file(CARD_FILE)) is None:
+        return {}
+    try:
+        metadata = metadata_load(file) or {}
+    except (ValueError, yaml.YAMLError):
+        notify("the base's model card cannot be read, so this one names no licence.")
+        return {}
+    keys = ("license", "license_name", "license_link")
+    return {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
+
+
+def write_card(subject: Subject, to: str, request: Request, written: Written, licence: Mapping[str, str]) -> None:
+    source, (library, relation, what) = subject.source, _KINDS[to]
+    if not subject.lora.modules:
+        relation, what = "quantized", "A GGUF of {}"
+    tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.nf4]
+    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **licence}
+    base = _code(Path(source.name).name)
+    if source.commit is not None:
+        # The Hub refuses a card whose base is not one of its models.
+        metadata |= {"base_model": source.name, "base_model_relation": relation}
+        base = f"[{_escaped(source.name)}](https://huggingface.co/{source.name}/tree/{source.commit})"
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {_escaped(request.repo or request.out.name)}",
+        f"{what.format(base)}, exported by anytune {__version__}."
+        + " The base's weights are its NF4 ones, decoded." * (subject.decodes_nf4 and relation != "adapter")
+        + " It was trained against the base's weights in NF4." * (subject.decodes_nf4 and relation == "adapter"),
+        *_use(subject, to, request, written),
+        *_training(subject),
+        "## Verification",
+        "The files were read back and compared with the model that they were made from, weight by weight and on a "
+        f"short chat: {describe(written.agreement)}.",
+    ]
+    if (drift := subject.reference.drift) is not None:
+        parts.append(f"Training saw NF4 weights, and this is the adapter on the base's own: KL divergence {drift:.2g}.")
+    (request.staging / CARD_FILE).write_bytes((printable("\n\n".join(parts)) + "\n").encode("utf-8"))
+
+
+def _use(subject: Subject, to: str, request: Request, written: Written) -> list[str]:
+    parts = ["## Use", "From this folder:"]
+    for purpose, command in written.commands:
+        line = shlex.join(_without_paths(command, subject, request))
+        parts.append(_fenced(f"# {purpose}\n{line}", "sh"))
+    if to in ("merged", "peft"):
+        parts.append(_fenced(_python(subject, to, request), "python"))
+    if subject.recipe.system is not None:
+        parts += ["It was trained with this system prompt:", _fenced(subject.recipe.system, "text")]
+    return parts
+
+
+def _python(subject: Subject, to: str, request: Request) -> str:
+    where = f'"{request.repo or "."}"' + ", trust_remote_code=True" * subject.source.trust_remote_code
+    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({where})")
+    if to == "merged":
+        return "\n".join([*lines, f"model = AutoModelForCausalLM.from_pretrained({where})"])
+    source = subject.source
+    options = [repr(source.name), f"revision={source.commit!r}"] if source.commit else [repr(Path(source.name).name)]
+    options += ["trust_remote_code=True"] * source.trust_remote_code
+    if subject.decodes_nf4:
+        lines[0] += ", BitsAndBytesConfig"
+        lines.append(
+            'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+        )
+        options.append("quantization_config=nf4")
+    lines.append(f"base = AutoModelForCausalLM.from_pretrained({', '.join(options)})")
+    if subject.vocabulary > source.text_config.vocab_size:
+        lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
+    lines.append(f'model = PeftModel.from_pretrained(base, "{request.repo or "."}")')
+    return "\n".join(["from peft import PeftModel", *lines])
+
+
+def _without_paths(command: Sequence[str], subject: Subject, request: Request) -> list[str]:
+    """Paths start from the export's folder, and anything outside it keeps just its name."""
+    outside = [request.base_file, None if subject.source.commit else Path(subject.source.name)]
+    names = {str(request.out) + os.sep: "./", str(request.out): ".", **{str(x): x.name for x in outside if x}}
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return [re.sub(pattern, lambda match: names[match[0]], word) for word in command]
+
+
+def _training(subject: Subject) -> list[str]:
+    lora = subject.lora
+    if not lora.modules:
+        return []
+    rank, alpha = usual_rank_and_alpha(lora)
+    targets = ", ".join(sorted({name.rpartition(".")[2] for name in lora.modules}))
+    rows: dict[str, Any] = {"rank": rank, "alpha": alpha, "rsLoRA": lora.rslora or None, "targets": targets}
+    rows["tokens with trained rows"] = len(lora.tokens.ids) or None
+    if record := read_record(subject.folder):
+        recipe, summary = read_yaml(subject.folder / RECIPE_FILE), record.get("summary") or {"status": "unfinished"}
+        rows |= {key: recipe.get(key) for key in ("quantize", "dropout", *_SETTINGS)}
+        rows["rows"] = (record.get("data") or {}).get("rows")
+        rows |= {label: summary.get(key) for key, label in _SUMMARY.items()}
+    cells = {key: f"{x:.4g}" if isinstance(x, float) else _escaped(str(x)) for key, x in rows.items() if x is not None}
+    return ["## Training", "\n".join(["| | |", "|---|---|", *(f"| {key} | {x} |" for key, x in cells.items())])]
+
+
+def _escaped(text: str) -> str:
+    """On one line, and with no meaning in Markdown or HTML."""
+    return re.sub(r"([\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    return f"{_ticks(text, 1)} {' '.join(text.split())} {_ticks(text, 1)}"
+
+
+def _fenced(text: str, language: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"

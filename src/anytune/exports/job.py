@@ -1,0 +1,125 @@
+"""A whole export: check everything, write, verify, move into place, upload."""
+
+import importlib
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from anytune.errors import InputError
+from anytune.exports import hub, merged, portable
+from anytune.exports.card import base_licence, write_card
+from anytune.exports.companions import copy_licence
+from anytune.exports.destination import Destination
+from anytune.exports.options import Options
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.hardware.device import own_random_state
+from anytune.models.quiet import quiet_transformers
+from anytune.notices import notify, say
+from anytune.runs.adapter_files import CONFIG_FILE
+from anytune.runs.record import read_record
+from anytune.version import __version__
+
+# For the tokenizer and the other small files.
+_SPARE_BYTES = 64 << 20
+_LEAST_UPDATE_KEPT = 0.9
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    written: Written
+    # Of the repository, if it was pushed.
+    address: str | None
+
+
+def export(options: Options, destination: Destination) -> Exported:
+    repo = None if options.push is None else hub.check_repo(options.push)
+    request = Request(destination.staging, destination.path, options.quant, options.base_file, repo)
+    with quiet_transformers():
+        subject = _open(options)
+        kind = _kind_for(subject, options.to)
+        kind.check(subject, options.to, request)
+        sources = {"what is exported": subject.folder, "the base": Path(subject.source.name)}
+        for what, path in (sources | ({"--base": request.base_file} if request.base_file else {})).items():
+            destination.check_spares(what, path)
+        _tell_of_subject(subject, options)
+        licence = base_licence(subject)
+        destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
+        with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
+            copy_licence(subject.source, request.staging)
+            say("running the model that the export must equal")
+            _tell_of_drift(subject)
+            say(f"writing {options.to}")
+            written = kind.write(subject, options.to, request)
+            _tell_of_rounding(written, options.to)
+            write_card(subject, options.to, request, written, licence)
+            figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
+            files = destination.commit({"kind": options.to, "anytune": __version__, "verification": figures})
+    return Exported(destination.path, written, repo and hub.push(repo, destination.path, files))
+
+
+def _open(options: Options) -> Subject:
+    try:
+        return Subject(options.run, options.overrides)
+    except InputError as error:
+        # Other commands name an adapter's base with --model.
+        message = re.sub(r"(?<!\S)--model\b", "--base", str(error))
+        is_adapter = (Path(options.run).expanduser() / CONFIG_FILE).is_file()
+        if is_adapter and "model" not in options.overrides and re.match(r"Model .* (not a folder|no config)", message):
+            message += " If the adapter's base has moved, name it with --base."
+        raise InputError(message) from error
+
+
+def _kind_for(subject: Subject, to: str) -> Any:
+    if subject.trained.adapter is None and to != "gguf":
+        raise InputError(
+            f"'{subject.name}' is a model with no adapter, so --to {to} has nothing to export. "
+            "Give a run or an adapter folder. A plain model can go --to gguf."
+        )
+    return {"merged": merged, "peft": portable}.get(to) or importlib.import_module("anytune.exports.gguf.job")
+
+
+def _size(to: str, subject: Subject, request: Request) -> int:
+    if to != "gguf":
+        return (merged if to == "merged" else portable).size(subject, request)
+    # llama.cpp's types are made from a 16-bit file, which needs room too.
+    per_value = {"f32": 4, "fp32": 4, "q8_0": 34 / 32}.get((request.quant or "").lower(), 2)
+    return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values()))
+
+
+def _tell_of_subject(subject: Subject, options: Options) -> None:
+    adapter, source = subject.trained.adapter, subject.source
+    if adapter is None:
+        if not subject.decodes_nf4 and subject.recipe.precision != "auto":
+            notify("--precision has no effect: a plain model is read a layer at a time, and runs in fp32.")
+        return
+    if record := read_record(subject.folder):
+        status = (record.get("summary") or {}).get("status", "still going, or was killed")
+        if status != "finished":
+            notify(f"run '{options.run}' did not finish ({status}). The adapter that it saved last is exported.")
+    if subject.decodes_nf4:
+        adapter.tell_if_base_differs("nf4", options.run)
+    is_chosen = "model" in options.overrides or "revision" in options.overrides
+    if is_chosen and (source.name, source.commit) != (adapter.base_model, adapter.revision or source.commit):
+        base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
+        notify(f"the adapter is put on {base} and checked there, though it names another base.")
+
+
+def _tell_of_drift(subject: Subject) -> None:
+    reference = subject.reference
+    if reference.drift is not None:
+        notify(
+            "the adapter was trained against NF4 weights, and goes on the base's own. That moves its predictions by "
+            f"a KL divergence of {reference.drift:.2g}; leaving the adapter out moves them by "
+            f"{reference.base_divergence:.2g}. To export the very model that was trained, pass --quantize nf4."
+        )
+
+
+def _tell_of_rounding(written: Written, to: str) -> None:
+    if to == "merged" and (kept := written.agreement.update_kept) < _LEAST_UPDATE_KEPT:
+        notify(
+            f"rounding the weights lost {1 - kept:.0%} of the adapter's update, which is small beside them. "
+            "--quant f16 keeps more than bf16, and --quant f32 or --to peft keep it all."
+        )

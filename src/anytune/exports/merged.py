@@ -1,0 +1,149 @@
+"""A plain transformers folder, with the adapter added to the weights."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from anytune.errors import InputError, TrainingError, did_you_mean, first_line
+from anytune.exports import companions
+from anytune.exports.blocks import Blockwise, split
+from anytune.exports.comparison import compare, failure, require_exact
+from anytune.exports.shards import write_shards
+from anytune.exports.stored import Group, StoredModel
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.models.checkpoint import weight_files
+from anytune.models.source import ModelSource
+from anytune.notices import notify, say
+from anytune.runs import atomic
+
+_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+
+
+def check(subject: Subject, to: str, request: Request) -> None:
+    _dtype_named(request.quant)
+
+
+def _dtype_named(quant: str | None) -> torch.dtype | None:
+    if quant is not None and quant.lower().replace("fp", "f") not in _DTYPES:
+        raise InputError(
+            f"--quant '{quant}' is not one of {', '.join(_DTYPES)}, which --to merged takes."
+            f"{did_you_mean(quant, _DTYPES) or ' Smaller types need --to gguf.'}"
+        )
+    return None if quant is None else _DTYPES[quant.lower().replace("fp", "f")]
+
+
+def size(subject: Subject, request: Request) -> int:
+    return sum(tensor.nbytes for tensor in _Layout(subject, _dtype_named(request.quant)).tensors().values())
+
+
+def write(subject: Subject, to: str, request: Request) -> Written:
+    folder, source, layout = request.staging, subject.source, _Layout(subject, _dtype_named(request.quant))
+    if subject.merge.unties:
+        notify("the head no longer equals the embedding, so the export stores each of them.")
+    atomic.write_json(folder / "config.json", _config_file(subject, layout.dtype))
+    companions.copy_code_and_processors(source, folder)
+    companions.write_generation_config(subject, folder)
+    companions.write_tokenizer(subject, folder)
+    write_shards(folder, layout.tensors())
+
+    say("reading it back")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
+        tensors = StoredModel(weight_files(reloaded), reloaded.skeleton()).tensors
+    except (InputError, OSError, ValueError) as error:
+        raise failure(f"it does not load: {first_line(error)}") from error
+    require_exact(agreement := compare(subject, config, tensors))
+    trust = ["--trust-remote-code"] * source.trust_remote_code
+    system = [] if subject.recipe.system is None else ["--system", subject.recipe.system]
+    commands = [
+        ("Talk to it", ["anytune", "chat", str(request.out), *system, *trust]),
+        ("Serve it with vLLM", ["vllm", "serve", str(request.out), *trust]),
+    ]
+    return Written(agreement, commands)
+
+
+def _config_file(subject: Subject, dtype: torch.dtype) -> dict[str, Any]:
+    """The base's own file with few changes. Saved anew, it would have keys that older readers pass over in silence."""
+    values, config = companions.read_json(subject.source, "config.json"), subject.merged_config()
+    text = config.get_text_config(decoder=True)
+    parts = [(getattr(config, key, None), x) for key, x in values.items() if isinstance(x, dict)]
+    text_values = next((x for part, x in parts if part is text), values)
+    if subject.lora.tokens.trained:
+        text_values[text.attribute_map.get("vocab_size", "vocab_size")] = text.vocab_size
+    if subject.merge.unties:
+        values["tie_word_embeddings"] = text_values["tie_word_embeddings"] = False
+    name = str(dtype).removeprefix("torch.")
+    for part in (values, *(x for _, x in parts)):
+        part.pop("_name_or_path", None)
+        part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
+    return values if "torch_dtype" in values else values | {"dtype": name}
+
+
+class _Layout:
+    """The merged tensors as the base's files have theirs: under the same keys, split alike and in the same dtypes."""
+
+    def __init__(self, subject: Subject, wanted: torch.dtype | None) -> None:
+        self._base, self._stored, self._merged = subject.base, subject.base.stored, subject.merge.tensors()
+        sizes = Counter[torch.dtype]()
+        for tensor in self._stored.tensors.values():
+            sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
+        self._usual = sizes.most_common(1)[0][0]
+        self.dtype = wanted or self._usual
+
+    def tensors(self) -> dict[str, Blockwise]:
+        found: dict[str, Blockwise] = {}
+        # A head that has become a tensor of its own is in none of the base's groups.
+        new = [Group(names=[name]) for name in self._merged if name not in self._stored.tensors]
+        for group in (*self._stored.groups.values(), *new):
+            if names := [name for name in group.names if name in self._merged]:
+                dtype = self._dtype_for(names[0], self._base.stored_dtype(names[0]))
+                found |= {key: _cast(key, tensor, dtype) for key, tensor in self._on_disk(group, names).items()}
+        for key in self._stored.unused:
+            tensor = self._stored.on_disk[key]
+            found.setdefault(key, _cast(key, tensor, self._dtype_for(key, tensor.dtype)))
+        return found
+
+    def _dtype_for(self, name: str, stored: torch.dtype) -> torch.dtype:
+        """A tensor that the checkpoint or the model keeps wider than the rest stays so."""
+        model = self._base.skeleton
+        is_kept = any(
+            x in name for x in (*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or ()))
+        )
+        if not stored.is_floating_point or (stored == torch.float32 and is_kept):
+            return stored
+        return self.dtype if stored == self._usual or self.dtype.itemsize > stored.itemsize else stored
+
+    def _on_disk(self, group: Group, names: list[str]) -> Mapping[str, Blockwise]:
+        stored, merged = self._stored, {name: self._merged[name] for name in names}
+        if group.keys and all(merged[name] is stored.tensors[name] for name in names):
+            return {key: stored.on_disk[key] for key in group.keys}
+        if group.keys and group.converter is None:
+            return {next(iter(group.keys)): merged[names[0]]}
+        empty = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in merged.items()}
+        shapes = stored.as_on_disk(empty)
+        if len(shapes) == 1 and next(iter(shapes.values())) is empty[names[0]]:
+            return dict.fromkeys(shapes, merged[names[0]])
+
+        def blocks(key: str) -> Iterator[Tensor]:
+            return split(stored.as_on_disk({name: x(torch.float32) for name, x in merged.items()})[key])
+
+        return {key: Blockwise(x.shape, torch.float32, functools.partial(blocks, key)) for key, x in shapes.items()}
+
+
+def _cast(key: str, tensor: Blockwise, dtype: torch.dtype) -> Blockwise:
+    def blocks() -> Iterator[Tensor]:
+        for block in tensor.blocks():
+            narrow = block.to(dtype)
+            if narrow is not block and not narrow.isfinite().all() and (narrow.isinf() & block.isfinite()).any():
+                largest, name = block.abs().max().item(), str(dtype).removeprefix("torch.")
+                raise TrainingError(f"'{key}' holds {largest:.3g}, which overflows {name}. Pass --quant bf16 or f32.")
+            yield narrow
+
+    return Blockwise(tensor.shape, dtype, blocks)

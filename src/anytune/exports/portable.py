@@ -1,0 +1,69 @@
+"""A PEFT adapter that every reader scales rightly.
+
+Some readers ignore rsLoRA and the patterns of ranks and alphas. So every module gets one rank, and a scale of 1.
+"""
+
+from dataclasses import replace
+
+import torch.nn.functional as F
+
+from anytune.errors import InputError, first_line
+from anytune.exports import companions, serving
+from anytune.exports.comparison import compare, failure, require_exact
+from anytune.exports.merging import Merge
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.models.lora import Lora, LoraWeights, check_fit
+from anytune.models.token_rows import rows_by_table
+from anytune.notices import notify, say
+from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
+
+
+def check(subject: Subject, to: str, request: Request) -> None:
+    if request.repo is not None and subject.source.commit is None:
+        notify(
+            "the base is a folder of this machine, so the pushed adapter names none. "
+            "If the base is on the Hub, give its id with --base."
+        )
+
+
+def size(subject: Subject, request: Request) -> int:
+    lora = _folded(subject)
+    return sum(x.nbytes for x in (*lora.trained_tensors().values(), *lora.tokens.resized.values()))
+
+
+def write(subject: Subject, to: str, request: Request) -> Written:
+    source, lora, trained = subject.source, _folded(subject), subject.trained.adapter
+    assert trained is not None
+    base = None if request.repo is not None and source.commit is None else source.name
+    quantize = "nf4" if subject.decodes_nf4 else trained.quantize and "none"
+    stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, {})
+    write_stored(request.staging, source.skeleton(), stored)
+    companions.write_generation_config(subject, request.staging)
+    companions.write_tokenizer(subject, request.staging)
+
+    say("reading it back")
+    try:
+        reloaded = read_adapter(request.staging).lora
+        check_fit(source.skeleton(), reloaded, str(request.out))
+    except InputError as error:
+        raise failure(f"it does not load: {first_line(error)}") from error
+    merge = Merge(subject.base, reloaded)
+    require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
+    return Written(agreement, serving.commands(subject, request, _rank(lora)))
+
+
+def _rank(lora: Lora) -> int:
+    return max(len(weights.a) for weights in lora.modules.values())
+
+
+def _folded(subject: Subject) -> Lora:
+    lora, rank = subject.lora, _rank(subject.lora)
+    modules = {}
+    for name, x in lora.modules.items():
+        a, b, more = x.a.float(), x.b.float() * lora.scale(x), rank - len(x.a)
+        modules[name] = LoraWeights(F.pad(a, (0, 0, 0, more)).contiguous(), F.pad(b, (0, more)).contiguous(), rank)
+    # PEFT may store a tied head's rows twice, and would read a second entry as rows of the head's own.
+    used = rows_by_table(subject.source.skeleton(), lora.tokens)
+    rows = {name: x for name, x in lora.tokens.trained.items() if used[name] is x}
+    return Lora(modules, tokens=replace(lora.tokens, trained=rows))

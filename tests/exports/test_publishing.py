@@ -1,0 +1,75 @@
+"""The card, and uploads to a stand-in for the Hub's client."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+from huggingface_hub import HfApi, ModelCard
+from huggingface_hub.errors import LocalTokenNotFoundError
+
+import anytune
+from anytune.exports import hub
+from anytune.models import source
+from tests import tiny
+from tests.exports import cases
+
+SYSTEM = "Be brief.\n```\n<script>alert(1)</script> \x1b[31m"
+
+
+@pytest.fixture
+def api(monkeypatch):
+    made = mock.create_autospec(HfApi, instance=True)
+    made.whoami.return_value = {"name": "ada", "orgs": [{"name": "lab"}]}
+    made.repo_exists.return_value = False
+    made.create_repo.return_value = "the address"
+    monkeypatch.setattr(hub, "HfApi", lambda: made)
+    return made
+
+
+@pytest.mark.parametrize("to", ["merged", "peft"])
+def test_a_pushed_export_has_a_card_and_no_path_or_row(command, recipe, api, tmp_path, to):
+    run = anytune.train(**recipe, system=SYSTEM, eval_split=0.3)
+    result = command("export", run.path, to=to, out=(out := tmp_path / "out"), push="parrot")
+    assert "Uploaded to the address" in result.out and "'ada/parrot' was created private" in result.err
+    assert "\x1b" not in result.out
+    api.create_repo.assert_called_once_with("ada/parrot", private=True, exist_ok=True)
+    upload, files = api.upload_folder.call_args.kwargs, tiny.files_in(out)
+    assert upload["folder_path"] == out and set(upload["allow_patterns"]) == set(map(str, files))
+    assert not [name for name, content in files.items() if tmp_path.parent.name.encode() in content]
+    card = ModelCard.load(out / "README.md")
+    assert card.data.library_name == {"merged": "transformers", "peft": "peft"}[to] and "lora" in card.data.tags
+    assert f"| held-out loss after | {run.eval_loss:.4g} |" in card.text and "| lr | 0.005 |" in card.text
+    assert "KL divergence" in card.text and "chats.jsonl" not in card.text
+    assert "````text\nBe brief.\n```\n<script>alert(1)</script> \\x1b[31m\n````" in card.text
+
+
+def test_the_card_names_a_hub_base_and_its_licence(peft_adapter, model_folder, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(model_folder(), tmp_path / "base")
+    (snapshot / "README.md").write_bytes(b"---\nlicense: other\nlicense_name: own-terms\n---\n")
+    as_on_hub = source.ModelSource("lab/base", "abc123", source.find_model(str(snapshot)).config, False)
+    monkeypatch.setattr("anytune.training.inference.find_model", lambda *_: as_on_hub)
+    monkeypatch.setattr(source.ModelSource, "tokenizer", lambda *_: tiny.tokenizer())
+    monkeypatch.setattr(source.ModelSource, "file", lambda _, name: x if (x := snapshot / name).exists() else None)
+    out = cases.export(peft_adapter, "peft", base="lab/base")
+    expected = {"base_model": "lab/base", "base_model_relation": "adapter", "license": "other"}
+    assert ModelCard.load(out / "README.md").data.to_dict().items() >= expected.items()
+    config = json.loads((out / "adapter_config.json").read_bytes())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("lab/base", "abc123")
+
+
+def test_the_login_is_checked_before_any_work(api, tmp_path):
+    reader = {"name": "ada", "auth": {"accessToken": {"role": "read"}}}
+    answers = {"needs a login": LocalTokenNotFoundError(), "may only read": reader, "belongs to 'bob'": {"name": "ada"}}
+    for words, answer in answers.items():
+        api.whoami.side_effect = [answer]
+        with pytest.raises(anytune.InputError, match=words):
+            cases.export(tmp_path / "no run", push="bob/parrot")
+    api.create_repo.assert_not_called()
+
+
+def test_a_failed_upload_keeps_the_export_and_says_how_to_retry(command, peft_adapter, api, tmp_path):
+    api.upload_folder.side_effect = ConnectionError("the line dropped")
+    result = command("export", peft_adapter, to="merged", out=tmp_path / "out", push="lab/parrot")
+    assert result.code == 1 and "the line dropped" in result.err and "hf upload lab/parrot " in result.err
+    assert cases.logits(cases.loaded(tmp_path / "out")).isfinite().all()

@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from anytune.cli.demo import _RECIPE
+from anytune.data.examples import Example
+from tests import oracle, tiny
+
+pytestmark = pytest.mark.slow
+
+# conftest.py set these for the tests' own process.
+USERS_VARIABLES = {key: value for key, value in os.environ.items() if key not in ("HF_HUB_OFFLINE", "TRITON_INTERPRET")}
+
+
+def anytune(*arguments):
+    command = [sys.executable, "-m", "anytune", *map(str, arguments)]
+    return subprocess.run(command, env=USERS_VARIABLES, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, quantize):
+    rows, run, out = tiny.read_jsonl(Path(_RECIPE["data"])), tmp_path / "run", tmp_path / "merged"
+    held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
+    reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
+    training = ("--quantize", quantize, "--batch-size", 4, "--lr", 1e-3, "--samples", 0)
+    anytune("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
+    verified = anytune("export", run, "--to", "merged", "--out", out).splitlines()[1]
+
+    summary = json.loads((run / "run.json").read_bytes())["summary"]
+    examples = [Example("", **json.loads(x)) for x in anytune("data", held_out, *reading, "--json").splitlines()]
+    with torch.no_grad():
+        loss = oracle.mean_loss(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32), examples).item()
+    before, after = summary["first_eval_loss"], summary["eval_loss"]
+    print(
+        f"\nquantize {quantize}: held-out loss {before:.4f} before, {after:.4f} trained, {loss:.4f} merged. {verified}"
+    )
+    assert after < 0.8 * before
+    assert loss == pytest.approx(after, rel=0.01)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import anytune
+from anytune.cli.export import export
 from anytune.cli.flags import recipe_flags
 from anytune.errors import InputError
 from anytune.notices import count, printable
@@ -150,3 +151,6 @@ def doctor(
     from anytune.cli.doctor import run_doctor
 
     run_doctor(recipe, profile, compiles, as_json)
+
+
+app.command()(export)

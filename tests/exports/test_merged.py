@@ -5,7 +5,7 @@ import weakref
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import anytune
 from anytune.exports import merged, reference, shards
@@ -106,6 +106,22 @@ def test_an_old_checkpoint_keeps_its_keys_extras_config_and_licence(model_folder
     assert json.loads((out / "config.json").read_bytes()) == json.loads((base / "config.json").read_bytes())
     assert (out / "LICENSE").read_bytes() == b"Terms."
     assert_same(cases.logits(oracle.base_model(out)), cases.logits(oracle.adapted_model(base, adapter)))
+
+
+def test_layers_that_read_their_childrens_weights_are_verified_in_bf16(recipe, model_folder):
+    base = model_folder("mamba", torch.bfloat16, head_dim=..., num_key_value_heads=...)
+    run = anytune.train(**recipe | {"model": base}, max_steps=2)
+    actual = cases.logits(cases.loaded(cases.export(run.path, precision="bf16", quant="f32")))
+    assert_same(actual, cases.logits(anytune.load(run, precision="fp32", device="cpu")[0]))
+
+
+@pytest.mark.skipif("hrm_text" not in CONFIG_MAPPING, reason="this transformers lacks the family")
+def test_adapted_weights_that_are_joined_on_disk_are_joined_again(recipe, model_folder):
+    base = model_folder("hrm_text")
+    run = anytune.train(**recipe | {"model": base}, max_steps=2)
+    model = cases.loaded(out := cases.export(run.path))
+    assert on_disk(out).keys() == on_disk(base).keys() and len(on_disk(out)) < len(model.state_dict())
+    assert_same(cases.logits(model), cases.logits(anytune.load(run, precision="fp32", device="cpu")[0]))
 
 
 def test_a_vision_tower_is_carried(tmp_path):

@@ -156,11 +156,11 @@ def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
 
 def _compute_in_fp32(model: Any) -> None:
     compute_of(model).precision = torch.float32
-    # Our linear layers and the embedding widen as they go.
-    others = {name: x for name, x in model.named_modules() if not isinstance(x, (AdaptableLinear, nn.Embedding))}
+    head = model.get_output_embeddings()
+    # An embedding widens the rows that it looks up, and the head a block at a time.
+    others = {name: x for name, x in model.named_modules() if x is not head and not isinstance(x, nn.Embedding)}
     parameters = [item for name, module in others.items() for item in module.named_parameters(name, recurse=False)]
     supply(model, {name: x.float for name, x in parameters if x.dtype in (torch.bfloat16, torch.float16)})
-    head = model.get_output_embeddings()
     if isinstance(head, AdaptableLinear) and not head.transposed:
         weight = head.weight
         stored = Blockwise(weight.shape, weight.dtype, functools.partial(split, weight))

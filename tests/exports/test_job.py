@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import PreTrainedTokenizerFast
 
 import anytune
@@ -127,6 +128,10 @@ def damaging_disk(patch, write=merged.write_shards):
     patch.setattr(merged, "write_shards", damaged)
 
 
+def rounding_the_update_away(patch):
+    patch.setattr(merged, "rounded_by_chance", lambda name, weight, dtype: weight)
+
+
 def losing_the_template(patch, save=PreTrainedTokenizerFast.save_pretrained):
     def lossy(self, folder):
         save(self, folder)
@@ -141,10 +146,13 @@ def forgetting_rslora(patch):
 
 @pytest.mark.parametrize(
     ("to", "sabotage"),
-    [("merged", doubling_merge), ("merged", damaging_disk), ("peft", losing_the_template), ("peft", forgetting_rslora)],
+    [
+        *(("merged", x) for x in (doubling_merge, damaging_disk, rounding_the_update_away)),
+        *(("peft", x) for x in (losing_the_template, forgetting_rslora)),
+    ],
 )
 def test_a_faulty_export_exits_1_and_is_not_kept(command, model_folder, tmp_path, monkeypatch, to, sabotage):
-    adapter = cases.adapter(model_folder(), tmp_path / "adapter", use_rslora=True, lora_alpha=0.01)
+    adapter = cases.adapter(model_folder(dtype=torch.bfloat16), tmp_path / "adapter", use_rslora=True, lora_alpha=0.01)
     sabotage(monkeypatch)
     result = command("export", adapter, to=to, out=tmp_path / "new" / "out")
     assert (result.code, result.out) == (1, "") and "The export is not the trained model" in result.err

@@ -164,15 +164,24 @@ def test_trust_does_no_harm_where_there_is_no_code(peft_adapter):
     assert not list(cases.export(peft_adapter, trust_remote_code=True).glob("*.py"))
 
 
-def test_the_dtype_is_the_bases_or_quants_and_a_lost_update_is_told(model_folder, tmp_path, capsys):
+def test_an_update_below_bf16s_step_survives_in_each_dtype(model_folder, tmp_path, capsys):
     base = model_folder(dtype=torch.bfloat16)
     adapter = cases.adapter(base, tmp_path / "adapter", lora_alpha=0.05)
-    expected = oracle.adapted_model(base, adapter).merge_and_unload().state_dict()
-    for quant, dtype in ((None, torch.bfloat16), ("f32", torch.float32)):
-        out = cases.export(adapter, quant=quant, overwrite=True, precision="auto")
-        assert ("of the adapter's update" in capsys.readouterr().err) == (quant is None)
-        assert AutoConfig.from_pretrained(out).dtype == dtype
-        torch.testing.assert_close(on_disk(out), {name: x.to(dtype) for name, x in expected.items()})
+    before, expected = on_disk(base), oracle.adapted_model(base, adapter).merge_and_unload().state_dict()
+
+    def share_kept(tensors):
+        ours, exact = (torch.cat([(x[k].float() - before[k]).flatten() for k in before]) for x in (tensors, expected))
+        return (ours @ exact / (exact @ exact)).item()
+
+    assert share_kept({name: x.bfloat16() for name, x in expected.items()}) < 0.6
+    for quant, dtype in ((None, torch.bfloat16), ("f16", torch.float16), ("f32", torch.float32)):
+        out = cases.export(adapter, quant=quant, overwrite=True)
+        assert ("update is so small" in capsys.readouterr().err) == (quant != "f32")
+        written = on_disk(out)
+        assert {AutoConfig.from_pretrained(out).dtype, *(x.dtype for x in written.values())} == {dtype}
+        assert share_kept(written) == pytest.approx(1, abs=0.03)
+        widened = {name: x.float() for name, x in written.items()}
+        torch.testing.assert_close(widened, expected, rtol=torch.finfo(dtype).eps, atol=1e-7)
 
 
 def test_a_weight_that_overflows_fp16_is_named(model_folder, tmp_path):

@@ -29,7 +29,8 @@ def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, qu
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
-    training = ("--quantize", quantize, "--batch-size", 4, "--lr", 1e-3, "--samples", 0)
+    # At the default rate, most of the update is too small for the nearest value in bf16 to keep.
+    training = ("--quantize", quantize, "--batch-size", 4, "--samples", 0)
     anytune("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
     verified = anytune("export", run, "--to", "merged", "--out", out).splitlines()[1]
 

@@ -87,7 +87,10 @@ def write_generation_config(subject: Subject, folder: Path) -> None:
 def write_tokenizer(subject: Subject, folder: Path) -> None:
     """Write it, read it back and compare. Any config must be there already, since it can choose the class."""
     tokenizer = subject.encoder.tokenizer if subject.has_own_template else subject.source.tokenizer(subject.folder)
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # tokenizers reports a full disk with a plain Exception.
+        raise OSError(f"the tokenizer was not saved: {first_line(error)}") from error
     try:
         reloaded = replace(subject.source, name=str(folder), commit=None).tokenizer()
     except InputError as error:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import TrainingError
+from anytune.exports import rounding
 from anytune.exports.blocks import Blockwise, Reader
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Change, divergence
@@ -45,10 +46,11 @@ class Agreement:
     is_rounded: bool = False
 
 
-def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader]) -> Agreement:
+def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
     """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
 
-    It only measures, unless a tensor is missing or misshapen.
+    It only measures, unless a tensor is missing or misshapen. `by_chance` says that adapted weights in 16 bits were
+    rounded by `rounding.py`, and not to the nearest value.
     """
     reference, device = subject.reference, subject.trained.storage.device
     model = empty_model(subject.source, config, device)
@@ -62,7 +64,7 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader]) -> Agr
         if not written.shape == base.shape == own[name].shape:
             shapes = tuple(written.shape), tuple(own[name].shape), tuple(base.shape)
             raise failure("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
-        measured = _measure(written, base, reference.changes.get(name))
+        measured = _measure(name, written, base, reference.changes.get(name), by_chance)
         errors[name] = math.sqrt(measured["error"] / (measured["size"] or 1))
         inexact += [name] * bool(measured["strays"])
         is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
@@ -82,20 +84,29 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader]) -> Agr
     )
 
 
-def _measure(written: Blockwise, base: Blockwise, change: Change | None) -> Counter[str]:
+def _measure(name: str, written: Blockwise, base: Blockwise, change: Change | None, by_chance: bool) -> Counter[str]:
     sums: Any = Counter()
     for (start, before), block in zip(base.numbered(), written.blocks(), strict=True):
         if change is None and block.dtype == before.dtype and torch.equal(block, before):
             continue
         expected = before.float() if change is None else change.applied(start, before)
         error = block.float() - expected
-        rounding = (expected.to(block.dtype).float() - expected).abs_()
-        sums["strays"] += not (error.abs() <= rounding.add_(expected.abs().max() * _FP32_SLACK)).all()
+        is_drawn = by_chance and change is not None and change.factors is not None and block.dtype.itemsize == 2
+        draws = rounding.draws_for(name, start, block.shape) if is_drawn else None
+        sums["strays"] += not _is_rounding_of(expected, block, draws)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
         if change is not None and change.factors is not None:
             update = expected - Change(change.rows, None, 0).applied(start, before)
             sums.update({"update": _dot(update, update), "kept": _dot(update + error, update)})
     return sums
+
+
+def _is_rounding_of(expected: Tensor, block: Tensor, draws: Tensor | None) -> bool:
+    slack = expected.abs().max() * _FP32_SLACK
+    least, most = expected - slack, expected + slack
+    if draws is not None:
+        least, most = (rounding.by_chance(x, block.dtype, draws) for x in (least, most))
+    return bool(((least.to(block.dtype) <= block) & (block <= most.to(block.dtype))).all())
 
 
 def _dot(one: Tensor, other: Tensor) -> float:

@@ -1,6 +1,7 @@
 """A whole export: check everything, write, verify, move into place, upload."""
 
 import importlib
+import math
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from anytune.errors import InputError
 from anytune.exports import hub, merged, portable
 from anytune.exports.card import base_licence, write_card
 from anytune.exports.companions import copy_licence
+from anytune.exports.comparison import Agreement
 from anytune.exports.destination import Destination
 from anytune.exports.options import Options
 from anytune.exports.subject import Subject
@@ -23,7 +25,8 @@ from anytune.version import __version__
 
 # For the tokenizer and the other small files.
 _SPARE_BYTES = 64 << 20
-_LEAST_UPDATE_KEPT = 0.9
+# Of the divergence that leaving the adapter out would bring.
+_MOST_ROUNDING_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def export(options: Options, destination: Destination) -> Exported:
             _tell_of_drift(subject)
             say(f"writing {options.to}")
             written = kind.write(subject, options.to, request)
-            _tell_of_rounding(written, options.to)
+            if options.to == "merged":
+                _tell_of_rounding(written.agreement)
             write_card(subject, options.to, request, written, licence)
             figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
             files = destination.commit({"kind": options.to, "anytune": __version__, "verification": figures})
@@ -117,9 +121,10 @@ def _tell_of_drift(subject: Subject) -> None:
         )
 
 
-def _tell_of_rounding(written: Written, to: str) -> None:
-    if to == "merged" and (kept := written.agreement.update_kept) < _LEAST_UPDATE_KEPT:
+def _tell_of_rounding(agreement: Agreement) -> None:
+    share = agreement.divergence / (agreement.base_divergence or math.inf)
+    if agreement.is_rounded and share > _MOST_ROUNDING_SHARE:
         notify(
-            f"rounding the weights lost {1 - kept:.0%} of the adapter's update, which is small beside them. "
-            "--quant f16 keeps more than bf16, and --quant f32 or --to peft keep it all."
+            f"the adapter's update is so small that rounding to 16 bits moves predictions {share:.0%} as far as it "
+            "does. --quant f16 rounds less than bf16, and --quant f32 or --to peft not at all."
         )

@@ -13,6 +13,7 @@ from anytune.errors import InputError, TrainingError, did_you_mean, first_line
 from anytune.exports import companions
 from anytune.exports.blocks import Blockwise, split
 from anytune.exports.comparison import compare, failure, require_exact
+from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.shards import write_shards
 from anytune.exports.stored import Group, StoredModel
 from anytune.exports.subject import Subject
@@ -59,7 +60,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         tensors = StoredModel(weight_files(reloaded), reloaded.skeleton()).tensors
     except (InputError, OSError, ValueError) as error:
         raise failure(f"it does not load: {first_line(error)}") from error
-    require_exact(agreement := compare(subject, config, tensors))
+    require_exact(agreement := compare(subject, config, tensors, by_chance=True))
     trust = ["--trust-remote-code"] * source.trust_remote_code
     system = [] if subject.recipe.system is None else ["--system", subject.recipe.system]
     commands = [
@@ -96,6 +97,9 @@ class _Layout:
             sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
         self._usual = sizes.most_common(1)[0][0]
         self.dtype = wanted or self._usual
+        for name in (f"{module}.weight" for module in subject.lora.modules):
+            dtype = self._dtype_for(name, self._base.stored_dtype(name))
+            self._merged[name] = rounded_by_chance(name, self._merged[name], dtype)
 
     def tensors(self) -> dict[str, Blockwise]:
         found: dict[str, Blockwise] = {}

@@ -1,5 +1,6 @@
 """The model card. It may be published, so it names no path of this machine and no data."""
 
+import json
 import os
 import re
 import shlex
@@ -106,7 +107,9 @@ def _python(subject: Subject, to: str, request: Request) -> str:
     if to == "merged":
         return "\n".join([*lines, f"model = AutoModelForCausalLM.from_pretrained({where})"])
     source = subject.source
-    options = [repr(source.name), f"revision={source.commit!r}"] if source.commit else [repr(Path(source.name).name)]
+    options = (
+        [f'"{source.name}"', f'revision="{source.commit}"'] if source.commit else [json.dumps(Path(source.name).name)]
+    )
     options += ["trust_remote_code=True"] * source.trust_remote_code
     if subject.decodes_nf4:
         lines[0] += ", BitsAndBytesConfig"

@@ -135,15 +135,16 @@ def _load(trained: Trained) -> Any:
 def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
     """It computes in fp32, so that its own rounding hides no fault."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
-    attach(model, Lora(tokens=lora.tokens))
-    _compute_in_fp32(model)
-    ids = probe_ids(trained, lora)
-    without_matrices = log_probabilities(model, ids, device) if lora.modules else None
     attach(model, lora)
-    predicted = log_probabilities(model, ids, device)
     # An NF4 layer no longer knows how its weight lay.
     layers = source.skeleton().named_modules(remove_duplicate=False)
     changes = {f"{name}.weight": Change.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}
+    _compute_in_fp32(model)
+    ids = probe_ids(trained, lora)
+    predicted = log_probabilities(model, ids, device)
+    for layer in {model.get_submodule(name) for name in lora.modules}:
+        layer.remove_adapter()
+    without_matrices = log_probabilities(model, ids, device) if lora.modules else None
     has_narrow_rows = bool(lora.tokens.trained) and model.get_input_embeddings().weight.dtype != torch.float32
     return Reference(
         ids,

@@ -1,0 +1,84 @@
+"""An adapter as a GGUF file, which llama.cpp applies to a base."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from gguf import LlamaFileType
+from torch import Tensor
+
+from anytune.exports.blocks import Blockwise
+from anytune.exports.comparison import compare, require_exact
+from anytune.exports.gguf.adapter_base import describe_base
+from anytune.exports.gguf.checks import read_back
+from anytune.exports.gguf.files import GgufFile, Stored, write_file
+from anytune.exports.gguf.layout import EMBEDDING, Place, places_of
+from anytune.exports.gguf.quants import Kind
+from anytune.exports.gguf.usage import ADAPTER_FILE, Usage
+from anytune.exports.reference import Change
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.models.gguf_families import FAMILIES
+from anytune.models.lora import Lora
+from anytune.models.token_rows import Rows
+from anytune.models.vocabulary import is_tied
+
+
+def write_adapter(subject: Subject, request: Request) -> Written:
+    usage, source, path = Usage(subject), subject.source, request.staging / ADAPTER_FILE
+    places = places_of(source, usage.vocabulary, is_tied(source.skeleton()))
+    base, commands = describe_base(subject, usage, places, request)
+
+    weights = subject.base.tensors(subject.lora.tokens)
+    matrices = dict(x for name, place in places.items() for x in _matrices(subject.lora, name, place, weights[name]))
+    metadata: dict[str, Any] = {
+        "general.architecture": FAMILIES[source.config.model_type].architecture,
+        "general.type": "adapter",
+        "general.file_type": int(LlamaFileType.ALL_F32),
+        "adapter.type": "lora",
+        # With this, llama.cpp does not divide by the rank, which may differ from layer to layer.
+        "adapter.lora.alpha": 0.0,
+    }
+    shapes = {name: tuple(matrix.shape) for name, matrix in matrices.items()}
+    write_file(path, metadata, {name: Stored(x, Kind.F32) for name, x in shapes.items()}, matrices.items())
+
+    file = read_back(path, metadata, shapes)
+    applied = {name: _applied(file, place, weights[name]) for name, place in places.items()}
+    agreement = compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
+    require_exact(agreement)
+    return Written(agreement, [*commands, *usage.write(request, base)])
+
+
+def _matrices(lora: Lora, name: str, place: Place, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
+    """Nothing, unless the weight is trained."""
+    module, stored, pairs = name.removesuffix(".weight"), place.names[0], []
+    if (own := lora.modules.get(module)) is not None:
+        pairs.append((own.b.float() * lora.scale(own), own.a.float()))
+    if (rows := lora.tokens.trained.get(module)) is not None:
+        pairs.append(_as_product(rows, weight))
+    if pairs:
+        b, a = place.in_stored_order(torch.cat([b for b, _ in pairs], 1)), torch.cat([a for _, a in pairs])
+        # An embedding's first matrix is the one that is looked up.
+        yield f"{stored}.lora_a", b if stored == EMBEDDING else a
+        yield f"{stored}.lora_b", a.T if stored == EMBEDDING else b
+
+
+def _as_product(rows: Rows, table: Blockwise) -> tuple[Tensor, Tensor]:
+    """To replace some rows is to add a product: one matrix picks them, and the other holds their changes."""
+    ids, changes = torch.tensor(rows.ids), rows.values.detach().to("cpu", torch.float32, copy=True)
+    for start, block in table.numbered():
+        inside = (ids >= start) & (ids < start + len(block))
+        changes[inside] -= block[ids[inside] - start].float()
+    return F.one_hot(ids, table.shape[0]).T.float(), changes
+
+
+def _applied(file: GgufFile, place: Place, weight: Blockwise) -> Blockwise:
+    """The base's weight with what llama.cpp would add to it."""
+    stored = place.names[0]
+    if f"{stored}.lora_a" not in file.index:
+        return weight
+    a, b = (file.read(f"{stored}.lora_{letter}").float() for letter in "ab")
+    left, right = (a, b.T) if stored == EMBEDDING else (place.in_own_order(b), a)
+    alpha = file.metadata["adapter.lora.alpha"]
+    return Change({}, (right.T, left.T) if place.transposed else (left, right), alpha / len(right) or 1.0).on(weight)

@@ -1,0 +1,113 @@
+"""The merged model as one GGUF file."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from gguf import GGML_QUANT_VERSION
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.exports.blocks import Blockwise
+from anytune.exports.comparison import Agreement, compare, failure, require_exact
+from anytune.exports.gguf import programs
+from anytune.exports.gguf.checks import check_token_ids, excess_error, read_back, require_own_rounding
+from anytune.exports.gguf.files import GgufFile, Stored, write_file
+from anytune.exports.gguf.layout import Place, places_of, stored_shapes
+from anytune.exports.gguf.quants import BY_LLAMA_CPP, DEFAULT, NATIVE, Kind, kinds_for
+from anytune.exports.gguf.settings import model_settings, rope_tensors
+from anytune.exports.gguf.usage import MODEL_FILE, Usage
+from anytune.exports.gguf.vocabulary import vocabulary_metadata
+from anytune.exports.subject import Subject
+from anytune.exports.written import Request, Written
+from anytune.models.gguf_families import FAMILIES
+from anytune.models.vocabulary import is_tied
+from anytune.notices import count, notify, say
+
+_UNQUANTISED_FILE = "unquantised.gguf"
+
+
+def write_model(subject: Subject, quant: str, request: Request) -> Written:
+    usage, path = Usage(subject), request.staging / MODEL_FILE
+    model = _Model(subject, usage)
+    agreement = model.write_through_llama_cpp(path, quant) if quant in BY_LLAMA_CPP else model.write(path, quant)
+    check_token_ids(path, usage.prompts, usage.reading)
+    return Written(agreement, usage.write(request))
+
+
+class _Model:
+    def __init__(self, subject: Subject, usage: Usage) -> None:
+        source, family = subject.source, FAMILIES[subject.source.config.model_type]
+        self.subject, self.config = subject, subject.merged_config()
+        text, tied = self.config.get_text_config(decoder=True), is_tied(source.skeleton()) and not subject.merge.unties
+        if not (tied or family.can_untie):
+            raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
+        if text is not self.config:
+            notify("a GGUF holds only the text model, so this one will not read images.")
+        self.places, self.rope = places_of(source, usage.vocabulary, tied), rope_tensors(text)
+        self.shapes = stored_shapes(self.places) | {name: tuple(x.shape) for name, x in self.rope.items()}
+        self.metadata: dict[str, Any] = {
+            "general.architecture": family.architecture,
+            "general.type": "model",
+            "general.name": usage.reading.model_name(PurePath(source.name).name),
+            "general.quantization_version": GGML_QUANT_VERSION,
+            **model_settings(text, family),
+            **vocabulary_metadata(usage.prompts, usage.reading, usage.stops, usage.vocabulary),
+        }
+
+    def write(self, path: Path, quant: str) -> Agreement:
+        kinds = kinds_for(self.shapes, quant)
+        if wider := [name for name, kind in kinds.items() if quant == "q8_0" and kind == Kind.F16]:
+            notify(f"{count(len(wider), 'tensor')}, such as '{wider[0]}', stay in f16: q8_0 needs rows of 32 values.")
+        metadata = self.metadata | {"general.file_type": int(NATIVE[quant][1])}
+        index = {name: Stored(shape, kinds[name]) for name, shape in self.shapes.items()}
+        write_file(path, metadata, index, self._blocks(self.places, self.subject.merge.tensors()))
+
+        file = read_back(path, metadata, self.shapes)
+        # These are stored in a form whose rounding `compare` does not know.
+        own = {name: x for name, x in self.places.items() if x.offset or kinds[x.names[0]] == Kind.Q8_0}
+        require_own_rounding(file, self._blocks(own, self._expected()))
+        agreement = self._compared(file)
+        agreement = replace(
+            agreement,
+            inexact=tuple(name for name in agreement.inexact if name not in own),
+            is_rounded=agreement.is_rounded or Kind.Q8_0 in kinds.values(),
+        )
+        require_exact(agreement)
+        return agreement
+
+    def write_through_llama_cpp(self, path: Path, quant: str) -> Agreement:
+        """The quantiser starts from a file that is verified, since its own rounding would hide a lost update."""
+        unquantised = path.with_name(_UNQUANTISED_FILE)
+        try:
+            self.write(unquantised, DEFAULT)
+            say(f"Quantising to {quant} with {programs.QUANTISER}")
+            log = programs.quantise(unquantised, path, quant)
+        finally:
+            unquantised.unlink(missing_ok=True)
+        if "fallback" in log:
+            notify(f"the rows of some tensors do not fill {quant}'s blocks, so llama.cpp gave those a wider type.")
+
+        file = read_back(path, self.metadata, self.shapes)
+        if excess := excess_error(file, self._blocks(self.places, self._expected())):
+            raise failure(excess)
+        agreement = self._compared(file)
+        if not math.isfinite(agreement.divergence):
+            raise failure("its predictions are not finite")
+        if agreement.divergence > agreement.base_divergence > 0:
+            notify(f"{quant} changes the model's predictions more than the adapter does. q8_0 keeps them closer.")
+        return agreement
+
+    def _blocks(self, places: Mapping[str, Place], weights: Mapping[str, Blockwise]) -> Iterator[tuple[str, Tensor]]:
+        return itertools.chain(self.rope.items(), *(place.stored(weights[name]) for name, place in places.items()))
+
+    def _expected(self) -> dict[str, Blockwise]:
+        return self.subject.expected(self.subject.reference.changes)
+
+    def _compared(self, file: GgufFile) -> Agreement:
+        # The merge stands in for a vision tower, which is neither exported nor run.
+        tensors = self.subject.merge.tensors() | {name: x.restored(file) for name, x in self.places.items()}
+        return compare(self.subject, self.config, tensors)

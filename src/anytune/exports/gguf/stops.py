@@ -1,0 +1,54 @@
+"""Where llama.cpp ends an answer."""
+
+import json
+from dataclasses import dataclass
+
+from anytune.data.encoder import Encoder
+from anytune.errors import InputError, first_line
+from anytune.models.source import ModelSource
+
+# A file can name three tokens that end generation.
+KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+
+
+@dataclass(frozen=True)
+class Stops:
+    # The tokenizer's end token comes first, since templates are given that one as `eos_token`.
+    tokens: dict[int, str]
+    # Endings that the tokenizer has to spell out.
+    texts: tuple[str, ...]
+
+    @property
+    def metadata(self) -> dict[str, int]:
+        return dict(zip(KEYS, self.tokens, strict=False))
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self.texts:
+            remarks.append(
+                f"answers end with the text {' or '.join(map(repr, self.texts))}, which is no token, so a GGUF cannot "
+                "stop there by itself. The Modelfile and the commands pass it as a stop."
+            )
+        if surplus := list(self.tokens.values())[len(KEYS) :]:
+            remarks.append(
+                f"a GGUF names three stop tokens at most, so llama.cpp may not stop at {', '.join(surplus)}."
+            )
+        return remarks
+
+
+def stops_of(encoder: Encoder, source: ModelSource, vocabulary: int) -> Stops:
+    """Those at which `anytune chat` stops."""
+    tokenizer, size = encoder.tokenizer, min(vocabulary, len(encoder.tokenizer))
+    ids = [tokenizer.eos_token_id, *encoder.stop_ids(), *_own_stops(source)]
+    tokens = {x: tokenizer.convert_ids_to_tokens(x) for x in ids if x is not None and 0 <= x < size}
+    return Stops(tokens, tuple(stop for stop in encoder.stops() if stop not in tokens.values()))
+
+
+def _own_stops(source: ModelSource) -> list[int | None]:
+    own = getattr(source.text_config, "eos_token_id", None)
+    if path := source.file("generation_config.json"):
+        try:
+            own = json.loads(path.read_bytes()).get("eos_token_id")
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"'{path}' is not a JSON object: {first_line(error)}. Mend it or remove it.") from error
+    return own if isinstance(own, list) else [own]

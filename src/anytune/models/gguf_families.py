@@ -1,0 +1,181 @@
+"""The families that llama.cpp computes as transformers does, and the options with which it would not."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
+from anytune.models.vocabulary import is_tied, tables, vocabulary_size
+
+# Dynamic scaling starts only beyond the model's context.
+_USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
+_TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+# llama.cpp's YaRN has these values built in.
+_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+
+
+def _no_oddities(config: Any) -> Iterator[str]:
+    yield from ()
+
+
+@dataclass(frozen=True)
+class GgufFamily:
+    # llama.cpp's name for it.
+    architecture: str
+    # Whether its RoPE turns neighbouring values together, where transformers pairs the halves of a head.
+    interleaves: bool = False
+    # What transformers adds to the weight of each norm.
+    norm_offset: float = 0.0
+    activations: tuple[str, ...] = ("silu", "swish")
+    rope_kinds: tuple[str, ...] = _USUAL_ROPE
+    takes_bias_options: bool = False
+    # Every so many layers see everything, and the others a window. With 0, llama.cpp has no window for the family.
+    window_period: int = 0
+    can_untie: bool = True
+    # Whether llama.cpp takes the heads to add up to the model's width.
+    square_attention: bool = False
+    # Further options that llama.cpp would ignore.
+    oddities: Callable[[Any], Iterator[str]] = _no_oddities
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get(layer_type, parameters)
+
+
+def _differing(config: Any, **expected: Any) -> Iterator[str]:
+    for name, value in expected.items():
+        if (actual := getattr(config, name, value)) != value:
+            yield f"{name} is {actual}, and llama.cpp always uses {value}"
+
+
+def _gemma_scale(config: Any, layers_of_27b: int) -> Iterator[str]:
+    """llama.cpp tells the one model that scales otherwise by its depth."""
+    is_27b = config.num_hidden_layers == layers_of_27b
+    scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
+    return _differing(config, query_pre_attn_scalar=scalar)
+
+
+def _gemma2(config: Any) -> Iterator[str]:
+    yield from _gemma_scale(config, 46)
+    if not (config.attn_logit_softcapping and config.final_logit_softcapping):
+        yield "it lacks a soft cap, and llama.cpp always applies both"
+
+
+def _gemma3(config: Any) -> Iterator[str]:
+    yield from _gemma_scale(config, 62)
+    yield from _differing(config, attn_logit_softcapping=None)
+    if rope_of(config, "sliding_attention").get("rope_type", "default") != "default":
+        yield "its windowed layers scale RoPE, and llama.cpp's do not"
+
+
+def _gpt2(config: Any) -> Iterator[str]:
+    return _differing(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+
+
+def _smollm3(config: Any) -> Iterator[str]:
+    if any(bool(config.no_rope_layers[x]) == (x % 4 == 3) for x in range(config.num_hidden_layers)):
+        yield "no_rope_layers is not every fourth layer, as llama.cpp assumes"
+
+
+def _qwen3_moe(config: Any) -> Iterator[str]:
+    return _differing(config, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+
+
+_LLAMA = GgufFamily("llama", interleaves=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
+_GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _TANH_GELU, "rope_kinds": ("default", "linear")}
+_GEMMA3 = GgufFamily("gemma3", **_GEMMA, window_period=6, oddities=_gemma3)
+# By `model_type`.
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _LLAMA,
+    "granite": GgufFamily("granite", interleaves=True, takes_bias_options=True),
+    "smollm3": GgufFamily("smollm3", interleaves=True, oddities=_smollm3),
+    "qwen2": GgufFamily("qwen2", square_attention=True),
+    "qwen3": GgufFamily("qwen3"),
+    "qwen3_moe": GgufFamily("qwen3moe", oddities=_qwen3_moe),
+    "gemma": GgufFamily("gemma", **_GEMMA, can_untie=False),
+    "gemma2": GgufFamily("gemma2", **_GEMMA, window_period=2, can_untie=False, oddities=_gemma2),
+    "gemma3_text": _GEMMA3,
+    "gemma3": _GEMMA3,
+    "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True),
+    "olmo2": GgufFamily("olmo2", square_attention=True),
+    "gpt2": GgufFamily("gpt2", activations=_TANH_GELU, oddities=_gpt2),
+}
+
+
+def why_not_gguf(source: ModelSource, lora: Lora) -> str:
+    """Why llama.cpp could not run the merged model as it was trained; "" if it can."""
+    family = FAMILIES.get(source.config.model_type)
+    if family is None:
+        return f"anytune has no GGUF layout for the family {source.config.model_type}"
+    model = source.skeleton()
+    if not type(model).__module__.startswith("transformers.models."):
+        return "the model runs code of its own, which llama.cpp may not match"
+    if not family.can_untie and (not is_tied(model) or _has_own_head(model, lora)):
+        return f"its head differs from its embedding, and llama.cpp always ties those of {family.architecture}"
+    return next(_differences(source.text_config, family), "")
+
+
+def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
+    """What a GGUF adapter could not hold, given that the base can be exported."""
+    model = source.skeleton()
+    if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
+        return "the vocabulary grows, and a GGUF adapter cannot add tokens"
+    if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
+        return "a tied head is trained, and llama.cpp applies no adapter to one"
+    return ""
+
+
+def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
+    """The most tokens on which llama.cpp agrees with transformers, and the reason if the model itself takes more."""
+    rope, limits = rope_of(config), [(config.max_position_embeddings, "")]
+    # Llama's config may carry a window, which transformers ignores too.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if window and not family.window_period and "sliding_attention" in layer_types:
+        limits.append((window, f"llama.cpp has no sliding window for {config.model_type}"))
+    if rope.get("rope_type") == "longrope":
+        reason = "llama.cpp cannot switch RoPE factors as a text grows"
+        limits.append((rope["original_max_position_embeddings"], reason))
+    return min(limits)
+
+
+def _has_own_head(model: Any, lora: Lora) -> bool:
+    embedding, head = tables(model)
+    first, second = lora.tokens.trained.get(embedding), lora.tokens.trained.get(head)
+    return head in lora.modules or (second is not None and (first is None or first.ids != second.ids))
+
+
+def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
+    names = ("hidden_activation", "hidden_act", "activation_function")
+    activation = next(getattr(config, name) for name in names if hasattr(type(config), name))
+    if activation not in family.activations:
+        yield f"its activation is {activation}, and llama.cpp always uses {family.activations[0]}"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        yield "its attention is not causal"
+    if not family.takes_bias_options:
+        yield from _differing(config, **{x: False for x in ("attention_bias", "mlp_bias") if hasattr(type(config), x)})
+    if family.square_attention and head_size(config) * config.num_attention_heads != config.hidden_size:
+        yield f"head_dim is {head_size(config)}, and llama.cpp divides hidden_size among the heads"
+    period = family.window_period
+    if period and any((x == "full_attention") != (i % period == period - 1) for i, x in enumerate(config.layer_types)):
+        yield f"its layer_types do not end each group of {period} with full attention, as llama.cpp assumes"
+    yield from _rope_differences(rope_of(config), family)
+    yield from family.oddities(config)
+
+
+def _rope_differences(rope: dict[str, Any], family: GgufFamily) -> Iterator[str]:
+    if (kind := rope.get("rope_type", "default")) not in family.rope_kinds:
+        yield f"its RoPE is of the kind {kind}, which llama.cpp lacks for {family.architecture}"
+    if rope.get("partial_rotary_factor", 1) != 1 and family.architecture != "phi3":
+        yield f"partial_rotary_factor is {rope['partial_rotary_factor']}, and llama.cpp turns whole heads"
+    for name, value in _YARN.items() if kind == "yarn" else ():
+        if rope.get(name) not in (None, value):
+            yield f"its YaRN sets {name} to {rope[name]}, which llama.cpp would ignore"

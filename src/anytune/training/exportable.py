@@ -1,0 +1,25 @@
+"""Which exports a run will allow, known before it trains."""
+
+from typing import Any
+
+from anytune.models.gguf_families import FAMILIES, exact_context, why_not_gguf, why_not_gguf_adapter
+from anytune.models.gguf_tokenizers import gguf_tokenizer
+from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
+from anytune.training.decisions import Decision, Plan
+
+
+def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> Plan:
+    """`lora` may be shapes alone. Without a tokenizer, only the model and the adapter are judged."""
+    obstacle = why_not_gguf(source, lora) or ("" if tokenizer is None else gguf_tokenizer(tokenizer).obstacle)
+    if obstacle:
+        return {"exports": Decision("merged, peft", f"no GGUF: {obstacle}")}
+    kinds, reasons = "merged, peft, gguf", []
+    if obstacle := why_not_gguf_adapter(source, lora):
+        reasons.append(f"no gguf-adapter: {obstacle}")
+    else:
+        kinds += ", gguf-adapter"
+    context, why_shorter = exact_context(source.text_config, FAMILIES[source.config.model_type])
+    if why_shorter:
+        reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
+    return {"exports": Decision(kinds, "; ".join(reasons))}

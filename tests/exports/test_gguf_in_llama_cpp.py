@@ -1,0 +1,157 @@
+"""Tiny random models in the real llama.cpp, against transformers and PEFT."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from anytune.data.chat.choice import set_template
+from anytune.data.chat.named import FORMATS
+from anytune.data.encoder import Encoder
+from anytune.exports.gguf.prompts import chat_of
+from tests import new_tokens, oracle, tiny
+from tests.exports import gguf_cases as cases
+from tests.exports import llama_cpp
+from tests.exports.gguf_cases import export
+from tests.exports.llama_cpp import EXACT, flags_of, serving
+
+pytestmark = [pytest.mark.slow, llama_cpp.needed]
+
+IDS = random.Random(0).choices(range(3, 300), k=60)
+# The longer ones lie past the window.
+LENGTHS = (1, 5, cases.WINDOW + 3, len(IDS))
+# llama.cpp looks GELU up in a table of f16 values.
+TOLERANCE, WITH_GELU = 1e-4, 5e-3
+
+
+def largest_gap(flags, model, ids=IDS):
+    """In the log-probability of any token."""
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([ids])).logits[0].log_softmax(-1)
+    letter = tiny.tokenizer().convert_tokens_to_ids("a")
+    with serving(*flags, *EXACT) as server:
+        found = {x: server.log_probabilities(ids[:x], expected.shape[-1], letter) for x in LENGTHS}
+    return max((found[x] - expected[x - 1]).abs().max().item() for x in LENGTHS)
+
+
+def gaps(base, adapter, folder, model, ids=IDS):
+    """Of the merged model, of base and adapter, and of the base alone."""
+    merged = flags_of(export(adapter, folder / "merged", quant="f32"))
+    alone = flags_of(export(base, folder / "apart-base", quant="f32"))
+    apart = flags_of(export(adapter, folder / "apart", "gguf-adapter"))
+    result = [largest_gap(flags, model, ids) for flags in (merged, apart, alone)]
+    print("largest gap: merged {:.1e}, base and adapter {:.1e}, base alone {:.1e}".format(*result))
+    return result
+
+
+@pytest.mark.parametrize("name", [*cases.FAMILIES, "gemma3 with vision"])
+def test_each_family_predicts_as_in_transformers(tmp_path, name):
+    if name in cases.FAMILIES:
+        base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
+    else:
+        base = cases.save_gemma3_with_vision(tmp_path / "base")
+    adapter = cases.save_adapter(base, tmp_path / "adapter")
+    merged, apart, alone = gaps(base, adapter, tmp_path, oracle.adapted_model(base, adapter))
+    tolerance = WITH_GELU if name.startswith(("gemma", "gpt2")) else TOLERANCE
+    assert max(merged, apart) < tolerance < alone / 10
+
+
+def test_an_adapter_keeps_each_scale_and_rank(tmp_path):
+    base = cases.save_model(tmp_path / "base")
+    patterns = {"rank_pattern": {"k_proj": 3, "up_proj": 6}, "alpha_pattern": {"up_proj": 1, "q_proj": 5}}
+    targets = ["q_proj", "k_proj", "up_proj", "lm_head"]
+    adapter = cases.save_adapter(base, tmp_path / "adapter", use_rslora=True, target_modules=targets, **patterns)
+    merged, apart, alone = gaps(base, adapter, tmp_path, oracle.adapted_model(base, adapter))
+    assert max(merged, apart) < TOLERANCE < alone / 10
+
+
+def test_an_adapter_holds_the_token_rows_of_an_untied_model(tmp_path):
+    base = new_tokens.save_model(tmp_path / "base", vocab_size=new_tokens.GROWN)
+    rows = {"embed_tokens": [new_tokens.OPEN, IDS[1]], "lm_head": [new_tokens.CLOSE, 7]}
+    adapter = new_tokens.save_adapter(base, tmp_path / "adapter", rows, ["q_proj"])
+    model = new_tokens.adapted_model(base, adapter)
+    merged, apart, alone = gaps(base, adapter, tmp_path, model, [new_tokens.OPEN, *IDS])
+    assert max(merged, apart) < TOLERANCE < alone / 10
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
+def test_a_grown_vocabulary_and_an_untied_head(tmp_path, targets):
+    base = new_tokens.save_model(tmp_path / "base", tie_word_embeddings=True)
+    ids = [new_tokens.OPEN, new_tokens.UNUSED, new_tokens.CLOSE]
+    adapter = new_tokens.save_adapter(base, tmp_path / "adapter", ids, targets)
+    flags = flags_of(export(adapter, tmp_path / "out", quant="f32"))
+    assert largest_gap(flags, new_tokens.adapted_model(base, adapter), [*ids, *IDS]) < TOLERANCE
+
+
+def test_a_window_that_llama_cpp_lacks_is_never_passed(tmp_path):
+    export(cases.save_model(tmp_path / "base", **cases.FAMILIES["mistral"]), tmp_path / "out")
+    with serving("-m", tmp_path / "out/model.gguf") as server:
+        assert server.ask("/completion", prompt=IDS * 2, n_predict=1)["error"]["type"] == "exceed_context_size_error"
+
+
+def messages_of(chat):
+    return [{"role": turn.role, "content": turn.content} for turn in chat.turns]
+
+
+CHATS = [chat_of(None, cases.TEXTS[0]), chat_of("Be brief.", cases.TEXTS[1], cases.TEXTS[2], "Why?")]
+
+
+def assert_same_chats(server, tokenizer):
+    for chat in CHATS:
+        ids = server.token_ids(server.prompt(messages_of(chat)), add_special=True)
+        assert ids == Encoder(tokenizer).prompt_ids(chat, set())
+
+
+@pytest.mark.parametrize("name", cases.SPLITTERS)
+def test_byte_level_tokenizers_give_the_same_ids_or_say_where_not(tmp_path, capsys, name):
+    tokenizer = cases.byte_level(*cases.SPLITTERS[name], cases.WITH_BOS, adds_bos=name in ("llama-bpe", "qwen2"))
+    with serving(*flags_of(export(cases.save_model(tmp_path / "base", tokenizer), tmp_path / "out"))) as server:
+        differing = [x for x in cases.TEXTS if server.token_ids(x, add_special=True) != tokenizer(x)["input_ids"]]
+        assert differing == [cases.MARKED] * ("cuts words at combining marks" in capsys.readouterr().err)
+        assert_same_chats(server, tokenizer)
+
+
+@pytest.mark.parametrize("name", cases.SENTENCE_PIECES)
+def test_sentence_piece_tokenizers_give_the_same_ids(tmp_path, name):
+    tokenizer = cases.sentence_piece(*cases.SENTENCE_PIECES[name])
+    # Such a name would have llama.cpp strip white space, or fail to load.
+    base = cases.save_model(tmp_path / "my-phi3", tokenizer)
+    with serving(*flags_of(export(base, tmp_path / "out"))) as server:
+        texts = [f"<s>x{text}" if tokenizer.chat_template else f"x{text}" for text in cases.TEXTS]
+        assert list(map(server.token_ids, texts)) == tokenizer(texts, add_special_tokens=False)["input_ids"]
+        assert server.ask("/detokenize", tokens=server.token_ids("a  b   c"))["content"].strip() == "a  b   c"
+        if tokenizer.chat_template:
+            assert_same_chats(server, tokenizer)
+
+
+THINKING = tiny.CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+OWN_TEMPLATES = {
+    "thinking turned off": (THINKING, {"enable_thinking": False}),
+    "other arguments": (
+        "{{ tone }} {{ marks | join('+') }}\n" + tiny.CHATML,
+        {"tone": 'a "dry" \u00e9\n', "marks": [1, 2]},
+    ),
+    "no system prompt": (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), None),
+    "no generation prompt": (tiny.CHATML.partition("{% if add")[0] + "\n", None),
+    "the pad token": ("{{ pad_token }}" + tiny.CHATML, None),
+}
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *OWN_TEMPLATES])
+def test_templates_render_as_in_training(tmp_path, name):
+    source, arguments = OWN_TEMPLATES.get(name, (None, None))
+    tokenizer = tiny.tokenizer(source, adds_bos=True)
+    set_template(tokenizer, None if source else name, arguments)
+    base = cases.save_model(tmp_path / "base", tokenizer, max_position_embeddings=1024)
+    with serving(*flags_of(export(base, tmp_path / "out"))) as server:
+        assert_same_chats(server, AutoTokenizer.from_pretrained(base))
+
+
+def test_an_adapter_brings_its_template_and_start_to_a_base_that_has_others(tmp_path):
+    base = cases.save_model(tmp_path / "base", cases.sentence_piece("first", None), max_position_embeddings=1024)
+    adapter, tokenizer = cases.save_adapter(base, tmp_path / "adapter"), cases.sentence_piece("first", cases.SPELLED)
+    tokenizer.save_pretrained(adapter)
+    export(base, tmp_path / "a, b-base")
+    with serving(*flags_of(export(adapter, tmp_path / "a, b", "gguf-adapter"))) as server:
+        assert_same_chats(server, tokenizer)

@@ -3,10 +3,15 @@
 import json
 import warnings
 
+import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from anytune.exports import job
+from anytune.exports.destination import Destination
+from anytune.exports.gguf import programs
 from anytune.exports.gguf.prompts import AWKWARD
+from anytune.exports.options import Options
 from tests import oracle, tiny
 
 # Rows of 64 and 96 values fill q8_0's blocks.
@@ -194,15 +199,21 @@ SENTENCE_PIECES = {
 }
 
 
-def export(name, out, to="gguf", quant=None, base=None, **overrides):
-    from anytune.exports.gguf import job
-    from anytune.exports.subject import Subject
-    from anytune.exports.written import Request
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    """Beside it lies "base". Tests must change neither."""
+    folder = tmp_path_factory.mktemp("gguf")
+    return save_adapter(save_model(folder / "base"), folder / "adapter")
 
-    subject, request = (
-        Subject(str(name), {"device": "cpu", "precision": "fp32", **overrides}),
-        Request(out, out, quant, base),
+
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    monkeypatch.setattr(programs, "is_installed", lambda program: False)
+
+
+def export(name, out, to="gguf", quant=None, base=None, **loading):
+    """What the command does, with its result."""
+    options = Options(
+        str(name), to, str(out), quant, base and str(base), None, {"device": "cpu", "precision": "fp32"} | loading
     )
-    job.check(subject, to, request)
-    out.mkdir()
-    return job.write(subject, to, request)
+    return job.export(options, Destination(str(out), overwrite=False)).written

@@ -4,12 +4,17 @@ import random
 
 import pytest
 import torch
+from gguf import LlamaFileType
 from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import set_template
 from anytune.data.chat.named import FORMATS
 from anytune.data.encoder import Encoder
+from anytune.errors import TrainingError
+from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.prompts import chat_of
+from anytune.exports.gguf.quants import BY_LLAMA_CPP
+from anytune.models import gguf_tokenizers
 from tests import new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
@@ -38,8 +43,8 @@ def largest_gap(flags, model, ids=IDS):
 def gaps(base, adapter, folder, model, ids=IDS):
     """Of the merged model, of base and adapter, and of the base alone."""
     merged = flags_of(export(adapter, folder / "merged", quant="f32"))
-    alone = flags_of(export(base, folder / "apart-base", quant="f32"))
     apart = flags_of(export(adapter, folder / "apart", "gguf-adapter"))
+    alone = flags_of(export(base, folder / "apart/base", quant="f32"))
     result = [largest_gap(flags, model, ids) for flags in (merged, apart, alone)]
     print("largest gap: merged {:.1e}, base and adapter {:.1e}, base alone {:.1e}".format(*result))
     return result
@@ -152,6 +157,45 @@ def test_an_adapter_brings_its_template_and_start_to_a_base_that_has_others(tmp_
     base = cases.save_model(tmp_path / "base", cases.sentence_piece("first", None), max_position_embeddings=1024)
     adapter, tokenizer = cases.save_adapter(base, tmp_path / "adapter"), cases.sentence_piece("first", cases.SPELLED)
     tokenizer.save_pretrained(adapter)
-    export(base, tmp_path / "a, b-base")
-    with serving(*flags_of(export(adapter, tmp_path / "a, b", "gguf-adapter"))) as server:
+    flags = flags_of(export(adapter, tmp_path / "a, b", "gguf-adapter"))
+    export(base, tmp_path / "a, b/base")
+    with serving(*flags) as server:
         assert_same_chats(server, tokenizer)
+
+
+@pytest.mark.parametrize("way", ["token", "token, as an adapter", "text"])
+def test_it_stops_where_training_taught_it_to(tmp_path, way):
+    """The ending is neither the tokenizer's end token nor one that llama.cpp knows by name."""
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("<|end|>", "<over>"))
+    tokenizer.add_tokens(["<over>"] * (way != "text"), special_tokens=True)
+    tokenizer.chat_template, template = tiny.CHATML, tokenizer.chat_template
+    base = cases.save_model(tmp_path / "base", tokenizer)
+    adapter, tokenizer.chat_template = cases.save_adapter(base, tmp_path / "adapter"), template
+    tokenizer.save_pretrained(adapter)
+    flags = flags_of(export(adapter, tmp_path / "out", "gguf-adapter" if "adapter" in way else "gguf"))
+    export(base, tmp_path / "out/base")
+    # The grammar makes the model write its ending, and would have it go on.
+    ending = '"<over>"' if way == "text" else ""
+    forced = {"grammar": f'root ::= "ab" {ending} "c"+'} if ending else {"logit_bias": [[len(tokenizer) - 1, 1000]]}
+    with serving(*flags) as server:
+        reply = server.ask("/v1/chat/completions", messages=messages_of(CHATS[0]), max_tokens=20, **forced)
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    assert reply["choices"][0]["message"]["content"] == ("ab" if ending else "")
+
+
+@pytest.mark.parametrize("quant", BY_LLAMA_CPP)
+def test_each_type_of_the_quantiser_passes_verification(tmp_path, quant):
+    base = cases.save_model(tmp_path / "base", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
+    agreement = export(base, tmp_path / "out", quant=quant).agreement
+    print(f"{quant}: largest error of a tensor {agreement.weight_error:.3f}")
+    assert (
+        GgufFile(tmp_path / "out/model.gguf").metadata["general.file_type"] == LlamaFileType[f"MOSTLY_{quant.upper()}"]
+    )
+    assert [path.name for path in (tmp_path / "out").glob("*.gguf")] == ["model.gguf"]
+
+
+def test_a_wrong_splitter_is_caught_by_llama_tokenize(tmp_path, monkeypatch):
+    monkeypatch.setitem(gguf_tokenizers.SPLITTERS, "gpt-2", gguf_tokenizers.SPLITTERS["qwen2"])
+    base = cases.save_model(tmp_path / "base", cases.byte_level(*cases.SPLITTERS["qwen2"]))
+    with pytest.raises(TrainingError, match=r"llama\.cpp cuts a prompt into"):
+        export(base, tmp_path / "out")

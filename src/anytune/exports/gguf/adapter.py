@@ -27,7 +27,7 @@ from anytune.models.vocabulary import is_tied
 
 def write_adapter(subject: Subject, request: Request) -> Written:
     usage, source, path = Usage(subject), subject.source, request.staging / ADAPTER_FILE
-    places = places_of(source, usage.vocabulary, is_tied(source.skeleton()))
+    places = places_of(source, subject.vocabulary, is_tied(source.skeleton()))
     base, commands = describe_base(subject, usage, places, request)
 
     weights = subject.base.tensors(subject.lora.tokens)

@@ -15,7 +15,7 @@ from anytune.exports.gguf.modelfile import can_quote
 from anytune.exports.gguf.prompts import Prompts
 from anytune.exports.gguf.reading import reading_of
 from anytune.exports.gguf.stops import stops_of
-from anytune.exports.gguf.usage import MODEL_FILE, Base, Command, Usage, path_from
+from anytune.exports.gguf.usage import MODEL_FILE, Base, Command, Usage, name_in_modelfile
 from anytune.exports.gguf.vocabulary import ADDS_BOS, ADDS_SPACES, SPLITTER, TEMPLATE, TOKENS, prompt_metadata
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
@@ -34,7 +34,7 @@ _ADVICE = "Leave out --base, and the export prints the command that makes the ri
 def check_base(subject: Subject, request: Request) -> None:
     """All that can be told without weights."""
     path = _path_of(request)
-    if not can_quote(path_from(request.out, path)):
+    if not can_quote(name_in_modelfile(request, path)):
         raise InputError(f"A Modelfile cannot name the path '{path}'. Use one of ordinary characters.")
     if request.base_file is None:
         return
@@ -63,7 +63,7 @@ def describe_base(
     """Also the command that makes it, if it does not exist."""
     path, commands = _path_of(request), []
     if request.base_file is None:
-        given, commands = _metadata_to_come(subject, usage), [_making(subject, path.parent)]
+        given, commands = _metadata_to_come(subject), [_making(subject, path.parent)]
     else:
         file = _opened(path)
         _check_weights(subject, file, places)
@@ -83,8 +83,7 @@ def describe_base(
 
 
 def _path_of(request: Request) -> Path:
-    out = request.out if request.out.name not in ("", "..") else request.out.resolve()
-    return request.base_file or out.with_name(f"{out.name}-base") / MODEL_FILE
+    return request.base_file or request.out / "base" / MODEL_FILE
 
 
 def _opened(path: Path) -> GgufFile:
@@ -115,10 +114,10 @@ def _check_weights(subject: Subject, file: GgufFile, places: Mapping[str, Place]
     notify(f"the adapter was trained on NF4 weights, and '{file.path}' holds the originals, so answers may differ.")
 
 
-def _metadata_to_come(subject: Subject, usage: Usage) -> dict[str, Any]:
+def _metadata_to_come(subject: Subject) -> dict[str, Any]:
     encoder = Encoder(subject.source.tokenizer())
     prompts = Prompts(encoder)
-    return prompt_metadata(prompts, reading_of(prompts), stops_of(encoder, subject.source, usage.vocabulary))
+    return prompt_metadata(prompts, reading_of(prompts), stops_of(encoder, subject))
 
 
 def _making(subject: Subject, folder: Path) -> Command:

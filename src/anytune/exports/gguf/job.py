@@ -19,7 +19,7 @@ def check(subject: Subject, to: str, request: Request) -> None:
     source, tokenizer = subject.source, subject.encoder.tokenizer
     if obstacle := why_not_gguf(source, subject.lora) or gguf_tokenizer(tokenizer).obstacle:
         raise InputError(f"'{subject.name}' cannot be exported to GGUF: {obstacle}. Use --to merged or --to peft.")
-    vocabulary = subject.lora.tokens.vocabulary_on(source.skeleton())
+    vocabulary = subject.vocabulary
     places_of(source, vocabulary, is_tied=False)
     if (highest := max(Prompts(subject.encoder).probe[1])) >= vocabulary:
         raise InputError(

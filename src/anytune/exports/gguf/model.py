@@ -47,7 +47,7 @@ class _Model:
             raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
         if text is not self.config:
             notify("a GGUF holds only the text model, so this one will not read images.")
-        self.places, self.rope = places_of(source, usage.vocabulary, tied), rope_tensors(text)
+        self.places, self.rope = places_of(source, subject.vocabulary, tied), rope_tensors(text)
         self.shapes = stored_shapes(self.places) | {name: tuple(x.shape) for name, x in self.rope.items()}
         self.metadata: dict[str, Any] = {
             "general.architecture": family.architecture,
@@ -55,7 +55,7 @@ class _Model:
             "general.name": usage.reading.model_name(PurePath(source.name).name),
             "general.quantization_version": GGML_QUANT_VERSION,
             **model_settings(text, family),
-            **vocabulary_metadata(usage.prompts, usage.reading, usage.stops, usage.vocabulary),
+            **vocabulary_metadata(usage.prompts, usage.reading, usage.stops, subject.vocabulary),
         }
 
     def write(self, path: Path, quant: str) -> Agreement:
@@ -71,11 +71,9 @@ class _Model:
         own = {name: x for name, x in self.places.items() if x.offset or kinds[x.names[0]] == Kind.Q8_0}
         require_own_rounding(file, self._blocks(own, self._expected()))
         agreement = self._compared(file)
-        agreement = replace(
-            agreement,
-            inexact=tuple(name for name in agreement.inexact if name not in own),
-            is_rounded=agreement.is_rounded or Kind.Q8_0 in kinds.values(),
-        )
+        # A tied head has no place, and is checked as the embedding.
+        inexact = tuple(name for name in agreement.inexact if name in self.places and name not in own)
+        agreement = replace(agreement, inexact=inexact, is_rounded=agreement.is_rounded or quant == "q8_0")
         require_exact(agreement)
         return agreement
 

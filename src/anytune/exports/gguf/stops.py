@@ -1,11 +1,10 @@
 """Where llama.cpp ends an answer."""
 
-import json
 from dataclasses import dataclass
 
 from anytune.data.encoder import Encoder
-from anytune.errors import InputError, first_line
-from anytune.models.source import ModelSource
+from anytune.exports.companions import as_ids
+from anytune.exports.subject import Subject
 
 # A file can name three tokens that end generation.
 KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
@@ -36,19 +35,9 @@ class Stops:
         return remarks
 
 
-def stops_of(encoder: Encoder, source: ModelSource, vocabulary: int) -> Stops:
+def stops_of(encoder: Encoder, subject: Subject) -> Stops:
     """Those at which `anytune chat` stops."""
-    tokenizer, size = encoder.tokenizer, min(vocabulary, len(encoder.tokenizer))
-    ids = [tokenizer.eos_token_id, *encoder.stop_ids(), *_own_stops(source)]
+    tokenizer, size = encoder.tokenizer, min(subject.vocabulary, len(encoder.tokenizer))
+    ids = [tokenizer.eos_token_id, *encoder.stop_ids(), *as_ids(subject.generation_config.eos_token_id)]
     tokens = {x: tokenizer.convert_ids_to_tokens(x) for x in ids if x is not None and 0 <= x < size}
     return Stops(tokens, tuple(stop for stop in encoder.stops() if stop not in tokens.values()))
-
-
-def _own_stops(source: ModelSource) -> list[int | None]:
-    own = getattr(source.text_config, "eos_token_id", None)
-    if path := source.file("generation_config.json"):
-        try:
-            own = json.loads(path.read_bytes()).get("eos_token_id")
-        except (ValueError, AttributeError) as error:
-            raise InputError(f"'{path}' is not a JSON object: {first_line(error)}. Mend it or remove it.") from error
-    return own if isinstance(own, list) else [own]

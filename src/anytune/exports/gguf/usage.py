@@ -20,6 +20,8 @@ MODEL_FILE, ADAPTER_FILE = "model.gguf", "adapter.gguf"
 SYSTEM_FILE, TEMPLATE_FILE = "system.txt", "chat_template.jinja"
 # The cache for a model's whole context can outweigh the model.
 _USUAL_CONTEXT = 4096
+# It runs these with an engine of its own.
+_NO_ADAPTERS_IN_OLLAMA = ("gemma3", "qwen3", "qwen3moe")
 
 Command = tuple[str, Sequence[str]]
 
@@ -40,53 +42,61 @@ class Usage:
         self.prompts, self.system = Prompts(subject.encoder), subject.recipe.system
         self.reading = reading_of(self.prompts)
         source = subject.source
-        self.vocabulary = subject.lora.tokens.vocabulary_on(source.skeleton())
-        self.stops = stops_of(subject.encoder, source, self.vocabulary)
-        longest, why_shorter = exact_context(source.text_config, FAMILIES[source.config.model_type])
+        self.stops, self.family = stops_of(subject.encoder, subject), FAMILIES[source.config.model_type]
+        longest, why_shorter = exact_context(source.text_config, self.family)
         self.context = min(longest, max(subject.recipe.max_length or 0, _USUAL_CONTEXT))
         self._remarks = [*remarks_on(self.reading, self.prompts), *self.stops.remarks()]
         if why_shorter:
             self._remarks.append(f"the GGUF's context is {longest:,} tokens: {why_shorter}.")
 
     def write(self, request: Request, base: Base | None = None) -> list[Command]:
-        files = {"FROM": f"./{MODEL_FILE}"}
-        flags = ["-m", str(request.out / MODEL_FILE)]
-        if base is not None:
-            files = {"FROM": path_from(request.out, base.path), "ADAPTER": f"./{ADAPTER_FILE}"}
-            flags = ["-m", str(base.path), "--lora", _list_item(request.out / ADAPTER_FILE), *_overrides(base)]
-            if base.template is not None:
-                _write_text(request.staging / TEMPLATE_FILE, base.template)
-                flags += ["--jinja", "--chat-template-file", str(request.out / TEMPLATE_FILE)]
-        flags += ["-c", str(self.context), *(x for stop in self.stops.texts for x in ("-r", stop))]
-
-        readings = self.reading, base.reading if base else self.reading
-        modelfile = make_modelfile(files, self.prompts, readings, self.stops, self.system, self.context)
-        _write_text(request.staging / MODELFILE, modelfile.text)
-        for remark in (*self._remarks, *modelfile.remarks):
+        for remark in self._remarks:
             notify(remark)
+        return [*self._for_llama_cpp(request, base), *self._for_ollama(request, base)]
 
+    def _for_llama_cpp(self, request: Request, base: Base | None) -> list[Command]:
+        flags = ["-m", str(base.path if base else request.out / MODEL_FILE), "-c", str(self.context)]
+        flags += [word for stop in self.stops.texts for word in ("-r", stop)]
+        if base is not None:
+            flags += ["--lora", _list_item(request.out / ADAPTER_FILE), *_overrides(base)]
+        if base is not None and base.template is not None:
+            _write_text(request.staging / TEMPLATE_FILE, base.template)
+            flags += ["--jinja", "--chat-template-file", str(request.out / TEMPLATE_FILE)]
         system, serving = [], "Serve it with llama.cpp"
         if self.system is not None:
             # llama.cpp drops the file's last line break.
             _write_text(request.staging / SYSTEM_FILE, self.system + "\n")
             system = ["--no-escape", "-sysf", str(request.out / SYSTEM_FILE)]
             serving += f", to clients that send the system prompt in {SYSTEM_FILE}"
-        commands: list[Command] = [
-            ("Chat with it in llama.cpp", ["llama-cli", *flags, *system])
-            if self.prompts.has_template
-            else ("Continue a text in llama.cpp", ["llama-completion", *flags, "-n", "64", "-p", "Once upon a time"]),
-            (serving, ["llama-server", *flags]),
-        ]
-        if modelfile.has_template:
-            name = re.sub(r"[^a-z0-9]+", "-", request.out.resolve().name.lower())[:60].strip("-") or "model"
-            commands.append(("Add it to Ollama", ["ollama", "create", name, "-f", str(request.out / MODELFILE)]))
-        return commands
+        chat = "Chat with it in llama.cpp", ["llama-cli", *flags, *system]
+        text = "Continue a text in llama.cpp", ["llama-completion", *flags, "-n", "64", "-p", "Once upon a time"]
+        return [chat if self.prompts.has_template else text, (serving, ["llama-server", *flags])]
+
+    def _for_ollama(self, request: Request, base: Base | None) -> list[Command]:
+        files = {"FROM": f"./{MODEL_FILE}"}
+        if base is not None:
+            files = {"FROM": name_in_modelfile(request, base.path), "ADAPTER": f"./{ADAPTER_FILE}"}
+        readings = self.reading, base.reading if base else self.reading
+        modelfile = make_modelfile(files, self.prompts, readings, self.stops, self.system, self.context)
+        _write_text(request.staging / MODELFILE, modelfile.text)
+        for remark in modelfile.remarks:
+            notify(remark)
+        if request.repo is not None and request.base_file is not None:
+            notify(f"the Modelfile is uploaded, so it looks for '{request.base_file.name}' in its own folder.")
+        if base is not None and self.family.architecture in _NO_ADAPTERS_IN_OLLAMA:
+            notify(f"Ollama 0.24 applies no adapter to {self.family.architecture}. For Ollama, use --to gguf.")
+            return []
+        name = re.sub(r"[^a-z0-9]+", "-", request.out.name.lower())[:60].strip("-") or "model"
+        command = "Add it to Ollama", ["ollama", "create", name, "-f", str(request.out / MODELFILE)]
+        return [command] if modelfile.has_template else []
 
 
-def path_from(folder: Path, file: Path) -> str:
-    """As a Modelfile in `folder` names it. Ollama takes a bare name for a model to download."""
+def name_in_modelfile(request: Request, file: Path) -> str:
+    """Never a bare name, which Ollama would take for a model to download."""
+    if request.repo is not None and not file.is_relative_to(request.out):
+        return f"./{file.name}"
     try:
-        relative = Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
+        relative = Path(os.path.relpath(file.resolve(), request.out.resolve())).as_posix()
     except ValueError:  # On Windows, they may lie on two drives.
         return file.resolve().as_posix()
     return relative if relative.startswith("../") else f"./{relative}"

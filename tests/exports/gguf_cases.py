@@ -58,6 +58,7 @@ FAMILIES = {
     "qwen3": {"family": "qwen3", "head_dim": 24},
     "qwen3_moe": {"family": "qwen3_moe", **_EXPERTS, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "gemma": {"family": "gemma", "head_dim": 24},
+    "gemma with the exact gelu": {"family": "gemma", "hidden_act": "gelu"},
     "gemma2": {"family": "gemma2", **_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3": {"family": "gemma3_text", **_GEMMA, "num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE},
     "phi3": {"family": "phi3"},

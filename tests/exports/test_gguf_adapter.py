@@ -93,6 +93,14 @@ def test_new_tokens_in_spare_rows_and_a_quant_are_refused(adapter, tmp_path):
         export_adapter(adapter, tmp_path / "out", quant="q8_0")
 
 
+def test_where_ollama_would_differ_is_told(tmp_path, capsys):
+    base = cases.save_model(tmp_path / "base", **cases.FAMILIES["qwen2"] | {"family": "qwen3"})
+    written = export_adapter(cases.save_adapter(base, tmp_path / "adapter"), tmp_path / "out")
+    assert [command[0] for _, command in written.commands] == ["anytune", "llama-cli", "llama-server"]
+    notices = capsys.readouterr().err
+    assert "applies no adapter to qwen3" in notices and "YaRN differently" in notices
+
+
 def test_token_rows_become_a_product(tmp_path, several_blocks):
     base = new_tokens.save_model(tmp_path / "base", vocab_size=new_tokens.GROWN)
     rows = {"embed_tokens": [5, new_tokens.OPEN], "lm_head": [new_tokens.CLOSE]}

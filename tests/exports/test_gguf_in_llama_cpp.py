@@ -139,6 +139,8 @@ OWN_TEMPLATES = {
     ),
     "no system prompt": (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), None),
     "no generation prompt": (tiny.CHATML.partition("{% if add")[0] + "\n", None),
+    "a fixed date": ("{{ date_string | default('26 Jul 2024') }}" + tiny.CHATML, None),
+    "tools that may be none": ("{{ tools | tojson if tools is not none else 'No tools' }}" + tiny.CHATML, None),
     "the pad token": ("{{ pad_token }}" + tiny.CHATML, None),
 }
 

@@ -86,9 +86,9 @@ def test_a_qlora_run_by_the_command(command, recipe, tmp_path):
 
 
 def test_unknown_types_and_a_missing_quantiser_are_refused(adapter, tmp_path):
-    with pytest.raises(InputError, match="'q4km' is not one of f32, .* Did you mean 'q4_k_m'"):
+    with pytest.raises(InputError, match=r"'q4km' is not one of f32, .* Did you mean 'q4_k_m'"):
         export(adapter, tmp_path / "out", quant="q4km")
-    with pytest.raises(InputError, match="needs llama.cpp's llama-quantize, which is not on PATH. Install"):
+    with pytest.raises(InputError, match=r"needs llama.cpp's llama-quantize, which is not on PATH. Install"):
         export(adapter, tmp_path / "out", quant="Q4_K_M")
     assert not (tmp_path / "out").exists()
 

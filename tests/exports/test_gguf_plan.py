@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -16,11 +17,12 @@ from transformers import (
 
 from anytune.errors import InputError
 from anytune.models.gguf_tokenizers import GgufTokenizer, gguf_tokenizer
-from anytune.models.lora import lora_shapes, resolve_targets
-from anytune.models.source import ModelSource
+from anytune.models.lora import Lora, lora_shapes, resolve_targets
+from anytune.models.source import ModelSource, find_model
+from anytune.models.token_rows import Rows, TokenRows
 from anytune.training.decisions import Decision
 from anytune.training.exportable import describe_exports
-from tests import tiny
+from tests import new_tokens, tiny
 from tests.exports import gguf_cases as cases
 
 
@@ -81,8 +83,17 @@ def test_an_adapted_tied_head_rules_out_only_the_adapter():
     assert planned(targets="lm_head", tie_word_embeddings=True) == Decision("merged, peft, gguf", reason)
 
 
+def test_tokens_that_take_spare_rows_rule_out_the_adapter_only_if_they_are_new(tmp_path):
+    source = find_model(str(new_tokens.save_model(tmp_path, vocab_size=new_tokens.GROWN + 1)))
+    tokenizer = source.tokenizer()
+    tokenizer.add_tokens(["<|new|>"], special_tokens=True)
+    for token, reason in ((new_tokens.OPEN, ""), (new_tokens.GROWN, "no gguf-adapter: the tokenizer gains tokens")):
+        lora = Lora(tokens=TokenRows({"model.embed_tokens": Rows((token,), torch.empty(1, 48, device="meta"))}))
+        assert describe_exports(source, lora, tokenizer)["exports"].reason.partition(",")[0] == reason
+
+
 def test_the_export_refuses_for_the_same_reason(tmp_path):
-    with pytest.raises(InputError, match="cannot be exported to GGUF: its activation is gelu.*Use --to merged"):
+    with pytest.raises(InputError, match=r"cannot be exported to GGUF: its activation is gelu.*Use --to merged"):
         cases.export(cases.save_model(tmp_path / "base", hidden_act="gelu"), tmp_path / "out")
 
 

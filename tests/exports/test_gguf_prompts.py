@@ -146,6 +146,14 @@ def test_token_types_padding_and_named_templates():
     assert (metadata["chat_template"], metadata["chat_template.tool_use"]) == (cases.WITH_BOS, tiny.CHATML)
 
 
+def test_variables_that_llama_cpp_would_override_are_fixed():
+    tokenizer = tiny.tokenizer("{{ date_string }} {{ enable_thinking }}" + tiny.CHATML)
+    set_template(tokenizer, None, {"date_string": "1 May", "enable_thinking": False})
+    options = {"tokenize": False, "date_string": "today", "enable_thinking": True}
+    messages, template = [{"role": "user", "content": "Hi"}], metadata_of(tokenizer)["chat_template"]
+    assert tokenizer.apply_chat_template(messages, chat_template=template, **options).startswith("1 May False<|start|>")
+
+
 def test_where_sentence_piece_gets_its_spaces():
     readings = {name: described(cases.sentence_piece(*x))[1] for name, x in cases.SENTENCE_PIECES.items()}
     assert [(x.adds_spaces, x.lead) for x in readings.values()] == [

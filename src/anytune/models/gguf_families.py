@@ -10,7 +10,8 @@ from anytune.models.vocabulary import is_tied, tables, vocabulary_size
 
 # Dynamic scaling starts only beyond the model's context.
 _USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
-_TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+# They differ by less than llama.cpp rounds its own.
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 # llama.cpp's YaRN has these values built in.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 
@@ -88,7 +89,7 @@ def _qwen3_moe(config: Any) -> Iterator[str]:
 
 
 _LLAMA = GgufFamily("llama", interleaves=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
-_GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _TANH_GELU, "rope_kinds": ("default", "linear")}
+_GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _GELU, "rope_kinds": ("default", "linear")}
 _GEMMA3 = GgufFamily("gemma3", **_GEMMA, window_period=6, oddities=_gemma3)
 # By `model_type`.
 FAMILIES = {
@@ -106,7 +107,7 @@ FAMILIES = {
     "gemma3": _GEMMA3,
     "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True),
     "olmo2": GgufFamily("olmo2", square_attention=True),
-    "gpt2": GgufFamily("gpt2", activations=_TANH_GELU, oddities=_gpt2),
+    "gpt2": GgufFamily("gpt2", activations=_GELU, oddities=_gpt2),
 }
 
 

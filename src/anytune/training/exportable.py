@@ -15,7 +15,7 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> 
     if obstacle:
         return {"exports": Decision("merged, peft", f"no GGUF: {obstacle}")}
     kinds, reasons = "merged, peft, gguf", []
-    if obstacle := why_not_gguf_adapter(source, lora):
+    if obstacle := why_not_gguf_adapter(source, lora) or _why_tokens_are_new(lora, tokenizer):
         reasons.append(f"no gguf-adapter: {obstacle}")
     else:
         kinds += ", gguf-adapter"
@@ -23,3 +23,12 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> 
     if why_shorter:
         reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
     return {"exports": Decision(kinds, "; ".join(reasons))}
+
+
+def _why_tokens_are_new(lora: Lora, tokenizer: Any | None) -> str:
+    """A template's tokens may take spare rows of the embedding, which then does not grow."""
+    if tokenizer is None or not lora.tokens.trained:
+        return ""
+    loaded = set(map(int, tokenizer.init_kwargs.get("added_tokens_decoder") or ()))
+    is_new = any(tokenizer.vocab_size <= x < len(tokenizer) and x not in loaded for x in lora.tokens.ids)
+    return "the tokenizer gains tokens, and a GGUF adapter cannot add any" if is_new else ""

@@ -28,6 +28,8 @@ from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say
 
 _UNQUANTISED_FILE = "unquantised.gguf"
+# In nats. Rounding explains about a hundredth of this.
+_MOST_DIVERGENCE_IN_Q8 = 0.2
 
 
 def write_model(subject: Subject, quant: str, request: Request) -> Written:
@@ -73,8 +75,11 @@ class _Model:
         agreement = self._compared(file)
         # A tied head has no place, and is checked as the embedding.
         inexact = tuple(name for name in agreement.inexact if name in self.places and name not in own)
-        agreement = replace(agreement, inexact=inexact, is_rounded=agreement.is_rounded or quant == "q8_0")
-        require_exact(agreement)
+        agreement = replace(agreement, inexact=inexact)
+        if quant != "q8_0" or inexact:
+            require_exact(agreement)
+        elif not agreement.divergence <= _MOST_DIVERGENCE_IN_Q8:
+            raise failure(f"its predictions are {agreement.divergence:.2g} nats away", " Try --quant f16.")
         return agreement
 
     def write_through_llama_cpp(self, path: Path, quant: str) -> Agreement:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 from anytune.data.chat.choice import FOR_BASE_MODELS
 from anytune.data.chat.control import control_tokens
 from anytune.data.chat.form import unmarked
 from anytune.data.chat.labeller import Labeller
+from anytune.data.chat.marks import STEM
 from anytune.data.chat.named import literal
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.encoder import Encoder
@@ -62,26 +65,35 @@ class Prompts:
         return AWKWARD, self.tokenizer(AWKWARD)["input_ids"]
 
     @cached_property
-    def thinks_only_if_asked(self) -> bool:
-        """llama.cpp sets `enable_thinking` itself, so the template's own default would not count."""
-        if "enable_thinking" not in self.sources.get("default", ""):
-            return False
+    def fixed_variables(self) -> dict[str, Any]:
+        """llama.cpp passes these itself, so a template's own defaults would not count."""
+        source, fixed = self.sources.get("default", ""), dict[str, Any]()
+        usual = self._rendered() if "enable_thinking" in source or "date_string" in source else ""
+        if usual and usual == self._rendered(enable_thinking=False) != self._rendered(enable_thinking=True):
+            fixed["enable_thinking"] = False
+        before, mark, after = self._rendered(date_string=STEM).partition(STEM) if usual else ("", "", "")
+        date = usual.removeprefix(before).removesuffix(after)
+        if mark and before + date + after == usual and date != datetime.now().strftime("%d %b %Y"):
+            fixed["date_string"] = date
+        return fixed
+
+    def _rendered(self, **variables: Any) -> str:
         template = self._labeller.template
-        messages = template.form.messages(PROBE.turns[:1], unmarked)
         try:
-            usual = template.render(messages, as_prompt=True)
-            off, on = (template.render(messages, as_prompt=True, enable_thinking=x) for x in (False, True))
+            return template.render(template.form.messages(PROBE.turns[:1], unmarked), as_prompt=True, **variables)
         except RowError:
-            return False
-        return usual == off != on
+            return ""
 
     def templates(self, lead: str = "") -> dict[str, str]:
         """By name. Each does by itself what anytune does around a template, and starts its text with `lead`."""
         return {name: self._portable(source, name == "default", lead) for name, source in self.sources.items()}
 
     def _portable(self, source: str, is_default: bool, lead: str) -> str:
-        before = [f"{{% set {name} = {literal(value)} %}}" for name, value in self._unset_tokens(source)]
-        before += ["{% set enable_thinking = false %}"] * self.thinks_only_if_asked
+        variables = dict(self._unset_tokens(source)) | self.fixed_variables
+        before = [f"{{% set {name} = {literal(value)} %}}" for name, value in variables.items()]
+        if re.search(r"\btools is (not )?none", source) and not re.search(r"\btools is (not )?defined", source):
+            # Where there are no tools, transformers passes none and llama.cpp nothing.
+            before.append("{% set tools = tools if tools is defined else none %}")
         if is_default and not self._labeller.template.keeps_system:
             before.append(_FOLD_SYSTEM)
         if is_default and (header := self._labeller.template.missing_header):

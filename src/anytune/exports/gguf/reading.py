@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anytune.data.chat.endings import any_of
+from anytune.data.chat.named import literal
 from anytune.exports.gguf.prompts import Prompts
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 
@@ -79,6 +80,6 @@ def remarks_on(reading: Reading, prompts: Prompts) -> list[str]:
         remarks.append("llama.cpp cuts words at combining marks, such as Hindi's vowels, and this tokenizer does not.")
     if kind.composes_accents:
         remarks.append("the tokenizer composes accents with their letters and llama.cpp does not, so send it NFC text.")
-    if prompts.thinks_only_if_asked:
-        remarks.append("enable_thinking is fixed at false in the GGUF's template, since llama.cpp would turn it on.")
+    for name, value in prompts.fixed_variables.items():
+        remarks.append(f"the GGUF's template fixes {name} at {literal(value)}, since llama.cpp would pass its own.")
     return remarks

@@ -48,6 +48,10 @@ def model_settings(config: Any, family: GgufFamily) -> dict[str, Any]:
     if family.window_period:
         settings["attention.sliding_window"] = config.sliding_window
         settings["rope.freq_base_swa"] = float(rope_of(config, "sliding_attention").get("rope_theta", 10_000))
+    if family.architecture == "gemma3":
+        # Ollama's names for them.
+        settings["rope.local.freq_base"] = settings["rope.freq_base_swa"]
+        settings["rope.global.freq_base"] = settings["rope.freq_base"]
     # A config may carry keys of another family, which its model ignores.
     own = {*vars(type(config)), *config.attribute_map, *config.attribute_map.values()}
     for keys, kind in ((_COUNTS, int), (_FACTORS, float)):

@@ -13,15 +13,15 @@ from anytune.exports.gguf.reading import Reading, reading_of, remarks_on
 from anytune.exports.gguf.stops import stops_of
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
-from anytune.models.gguf_families import FAMILIES, exact_context
+from anytune.models.gguf_families import FAMILIES, exact_context, rope_of
 from anytune.notices import notify
 
 MODEL_FILE, ADAPTER_FILE = "model.gguf", "adapter.gguf"
 SYSTEM_FILE, TEMPLATE_FILE = "system.txt", "chat_template.jinja"
 # The cache for a model's whole context can outweigh the model.
 _USUAL_CONTEXT = 4096
-# It runs these with an engine of its own.
-_NO_ADAPTERS_IN_OLLAMA = ("gemma3", "qwen3", "qwen3moe")
+# Ollama runs these without llama.cpp.
+_OLLAMAS_OWN = ("gemma3", "qwen3", "qwen3moe")
 
 Command = tuple[str, Sequence[str]]
 
@@ -48,6 +48,8 @@ class Usage:
         self._remarks = [*remarks_on(self.reading, self.prompts), *self.stops.remarks()]
         if why_shorter:
             self._remarks.append(f"the GGUF's context is {longest:,} tokens: {why_shorter}.")
+        if self.family.architecture in _OLLAMAS_OWN and rope_of(source.text_config).get("rope_type") == "yarn":
+            self._remarks.append("Ollama 0.24 computes this family's YaRN differently. llama.cpp runs it as trained.")
 
     def write(self, request: Request, base: Base | None = None) -> list[Command]:
         for remark in self._remarks:
@@ -83,7 +85,7 @@ class Usage:
             notify(remark)
         if request.repo is not None and request.base_file is not None:
             notify(f"the Modelfile is uploaded, so it looks for '{request.base_file.name}' in its own folder.")
-        if base is not None and self.family.architecture in _NO_ADAPTERS_IN_OLLAMA:
+        if base is not None and self.family.architecture in _OLLAMAS_OWN:
             notify(f"Ollama 0.24 applies no adapter to {self.family.architecture}. For Ollama, use --to gguf.")
             return []
         name = re.sub(r"[^a-z0-9]+", "-", request.out.name.lower())[:60].strip("-") or "model"

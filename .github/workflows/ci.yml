@@ -25,4 +25,13 @@ jobs:
       - if: runner.os == 'Linux'
         run: python start.py lint
       - run: python start.py test
+      # Elsewhere, the tests that need llama.cpp skip.
+      - if: runner.os == 'Linux'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: llama
+          create-args: --channel conda-forge llama.cpp=*=cpu*
+          init-shell: none
+      - if: runner.os == 'Linux'
+        run: echo "$HOME/micromamba/envs/llama/bin" >> "$GITHUB_PATH"
       - run: python start.py test -m slow

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import anytune
 from anytune.exports import merged, reference, shards
@@ -108,6 +108,22 @@ def test_an_old_checkpoint_keeps_its_keys_extras_config_and_licence(model_folder
     assert_same(cases.logits(oracle.base_model(out)), cases.logits(oracle.adapted_model(base, adapter)))
 
 
+def test_layers_that_read_their_childrens_weights_are_verified_in_bf16(recipe, model_folder):
+    base = model_folder("mamba", torch.bfloat16, head_dim=..., num_key_value_heads=...)
+    run = anytune.train(**recipe | {"model": base}, max_steps=2)
+    actual = cases.logits(cases.loaded(cases.export(run.path, precision="bf16", quant="f32")))
+    assert_same(actual, cases.logits(anytune.load(run, precision="fp32", device="cpu")[0]))
+
+
+@pytest.mark.skipif("hrm_text" not in CONFIG_MAPPING, reason="this transformers lacks the family")
+def test_adapted_weights_that_are_joined_on_disk_are_joined_again(recipe, model_folder):
+    base = model_folder("hrm_text")
+    run = anytune.train(**recipe | {"model": base}, max_steps=2)
+    model = cases.loaded(out := cases.export(run.path))
+    assert on_disk(out).keys() == on_disk(base).keys() and len(on_disk(out)) < len(model.state_dict())
+    assert_same(cases.logits(model), cases.logits(anytune.load(run, precision="fp32", device="cpu")[0]))
+
+
 def test_a_vision_tower_is_carried(tmp_path):
     text = tiny.model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -148,15 +164,24 @@ def test_trust_does_no_harm_where_there_is_no_code(peft_adapter):
     assert not list(cases.export(peft_adapter, trust_remote_code=True).glob("*.py"))
 
 
-def test_the_dtype_is_the_bases_or_quants_and_a_lost_update_is_told(model_folder, tmp_path, capsys):
+def test_an_update_below_bf16s_step_survives_in_each_dtype(model_folder, tmp_path, capsys):
     base = model_folder(dtype=torch.bfloat16)
     adapter = cases.adapter(base, tmp_path / "adapter", lora_alpha=0.05)
-    expected = oracle.adapted_model(base, adapter).merge_and_unload().state_dict()
-    for quant, dtype in ((None, torch.bfloat16), ("f32", torch.float32)):
-        out = cases.export(adapter, quant=quant, overwrite=True, precision="auto")
-        assert ("of the adapter's update" in capsys.readouterr().err) == (quant is None)
-        assert AutoConfig.from_pretrained(out).dtype == dtype
-        torch.testing.assert_close(on_disk(out), {name: x.to(dtype) for name, x in expected.items()})
+    before, expected = on_disk(base), oracle.adapted_model(base, adapter).merge_and_unload().state_dict()
+
+    def share_kept(tensors):
+        ours, exact = (torch.cat([(x[k].float() - before[k]).flatten() for k in before]) for x in (tensors, expected))
+        return (ours @ exact / (exact @ exact)).item()
+
+    assert share_kept({name: x.bfloat16() for name, x in expected.items()}) < 0.6
+    for quant, dtype in ((None, torch.bfloat16), ("f16", torch.float16), ("f32", torch.float32)):
+        out = cases.export(adapter, quant=quant, overwrite=True)
+        assert ("update is so small" in capsys.readouterr().err) == (quant != "f32")
+        written = on_disk(out)
+        assert {AutoConfig.from_pretrained(out).dtype, *(x.dtype for x in written.values())} == {dtype}
+        assert share_kept(written) == pytest.approx(1, abs=0.03)
+        widened = {name: x.float() for name, x in written.items()}
+        torch.testing.assert_close(widened, expected, rtol=torch.finfo(dtype).eps, atol=1e-7)
 
 
 def test_a_weight_that_overflows_fp16_is_named(model_folder, tmp_path):

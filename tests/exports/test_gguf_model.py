@@ -51,6 +51,11 @@ def test_matrices_take_the_type_and_norms_stay_wide(adapter, tmp_path, quant, ki
     }
 
 
+def test_an_update_below_the_step_of_bf16_is_kept(model_folder, tmp_path):
+    adapter = cases.save_adapter(model_folder(dtype=torch.bfloat16), tmp_path / "adapter", lora_alpha=0.04)
+    assert export(adapter, tmp_path / "out", quant="bf16").agreement.update_kept == pytest.approx(1, abs=0.05)
+
+
 def test_rows_that_do_not_fill_a_block_stay_in_f16(tmp_path, capsys):
     export(cases.save_model(tmp_path / "base", intermediate_size=88), tmp_path / "out", quant="q8_0")
     assert [x for x, kind in kinds_in(tmp_path / "out").items() if kind == "F16"] == [

@@ -122,7 +122,7 @@ def _metadata_to_come(subject: Subject) -> dict[str, Any]:
 
 def _making(subject: Subject, folder: Path) -> Command:
     source = subject.source
-    flags = ["--quantize", "nf4"] * subject.decodes_nf4
+    flags = ["--quantize", "nf4"] * subject.decodes_nf4 + ["--trust-remote-code"] * source.trust_remote_code
     if source.commit is not None:
         flags += ["--revision", source.commit]
     return "Make its base", ["anytune", "export", source.name, "--to", "gguf", *flags, "--out", str(folder)]

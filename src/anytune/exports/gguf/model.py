@@ -17,10 +17,11 @@ from anytune.exports.gguf import programs
 from anytune.exports.gguf.checks import check_token_ids, excess_error, read_back, require_own_rounding
 from anytune.exports.gguf.files import GgufFile, Stored, write_file
 from anytune.exports.gguf.layout import Place, places_of, stored_shapes
-from anytune.exports.gguf.quants import BY_LLAMA_CPP, DEFAULT, NATIVE, Kind, kinds_for
+from anytune.exports.gguf.quants import BY_LLAMA_CPP, DEFAULT, NATIVE, Kind, dtype_read_from, kinds_for
 from anytune.exports.gguf.settings import model_settings, rope_tensors
 from anytune.exports.gguf.usage import MODEL_FILE, Usage
 from anytune.exports.gguf.vocabulary import vocabulary_metadata
+from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.gguf_families import FAMILIES
@@ -66,7 +67,10 @@ class _Model:
             notify(f"{count(len(wider), 'tensor')}, such as '{wider[0]}', stay in f16: q8_0 needs rows of 32 values.")
         metadata = self.metadata | {"general.file_type": int(NATIVE[quant][1])}
         index = {name: Stored(shape, kinds[name]) for name, shape in self.shapes.items()}
-        write_file(path, metadata, index, self._blocks(self.places, self.subject.merge.tensors()))
+        weights = self.subject.merge.tensors()
+        for name in (f"{module}.weight" for module in self.subject.lora.modules):
+            weights[name] = rounded_by_chance(name, weights[name], dtype_read_from(kinds[self.places[name].names[0]]))
+        write_file(path, metadata, index, self._blocks(self.places, weights))
 
         file = read_back(path, metadata, self.shapes)
         # These are stored in a form whose rounding `compare` does not know.
@@ -113,4 +117,4 @@ class _Model:
     def _compared(self, file: GgufFile) -> Agreement:
         # The merge stands in for a vision tower, which is neither exported nor run.
         tensors = self.subject.merge.tensors() | {name: x.restored(file) for name, x in self.places.items()}
-        return compare(self.subject, self.config, tensors)
+        return compare(self.subject, self.config, tensors, by_chance=True)

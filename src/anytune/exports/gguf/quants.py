@@ -11,7 +11,7 @@ from anytune.errors import InputError, TrainingError, did_you_mean
 
 Kind = GGMLQuantizationType
 
-# It keeps three more bits of the adapter's small update than bf16 does.
+# It rounds an eighth as much as bf16, and an adapter's update is small.
 DEFAULT = "f16"
 NATIVE = {
     "f32": (Kind.F32, LlamaFileType.ALL_F32),

@@ -19,6 +19,7 @@ def run_chat(
 ) -> None:
     with quiet_transformers():
         trained = Trained(name, overrides)
+        trained.tell_if_template_is_ours()
         with trained.explaining_failures():
             trained.network()
             _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampler)

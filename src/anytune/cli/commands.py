@@ -125,6 +125,7 @@ def evaluate(
 
     with quiet_transformers():
         trained = Trained(run_or_model, overrides)
+        trained.tell_if_template_is_ours()
         with trained.explaining_failures():
             result = trained.evaluate(
                 generate, max_new_tokens or _MAX_NEW_TOKENS, predictions and predictions.expanduser()

@@ -16,6 +16,7 @@ from anytune.ops.inventory import kernel_uses
 from anytune.recipe.schema import Recipe
 from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
+from anytune.training.exportable import describe_exports
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.new_tokens import Untrained, special_tokens
 from anytune.training.refusal import why_it_does_not_fit
@@ -32,9 +33,9 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         skeleton = source.skeleton()
         recipe, lora, _ = starting_adapter(recipe, skeleton)
         if recipe.data:
-            splits, tokens = _read_rows(recipe, source, lora)
+            splits, tokenizer, tokens = _read_rows(recipe, source, lora)
         else:
-            splits, tokens = _full_rows(recipe, source), {}
+            splits, tokenizer, tokens = _full_rows(recipe, source), None, {}
     device = named or choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
@@ -61,6 +62,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     else:
         plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
     plan |= plans.describe_memory(sizing, planner, memory)
+    plan |= describe_exports(source, sizing.lora, tokenizer)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
     advise_on_lr(recipe.lr)
@@ -71,14 +73,15 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
 
 
-def _read_rows(recipe: Recipe, source: ModelSource, lora: Lora) -> tuple[Splits, Plan]:
-    """Also the plan's line on new tokens. Only the weights could tell of those that were never trained."""
+def _read_rows(recipe: Recipe, source: ModelSource, lora: Lora) -> tuple[Splits, Any, Plan]:
+    """Also the tokenizer, and the plan's line on new tokens. Only the weights could tell of those that were never trained."""
     tokenizer, skeleton = starting_tokenizer(recipe, source, lora), source.skeleton()
     known = len(tokenizer)
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer))
     special = special_tokens(skeleton, tokenizer, known, splits, lora, recipe.init_adapter)
     audit.report()
-    return splits, plans.describe_tokens(skeleton, tokenizer, lora, Untrained(dict.fromkeys(special.new, "new")))
+    untrained = Untrained(dict.fromkeys(special.new, "new"))
+    return splits, tokenizer, plans.describe_tokens(skeleton, tokenizer, lora, untrained)
 
 
 def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:

@@ -140,8 +140,11 @@ def _training(subject: Subject) -> list[str]:
     targets = ", ".join(sorted({name.rpartition(".")[2] for name in lora.modules}))
     rows: dict[str, Any] = {"rank": rank, "alpha": alpha, "rsLoRA": lora.rslora or None, "targets": targets}
     rows["tokens with trained rows"] = len(lora.tokens.ids) or None
-    if record := read_record(subject.folder):
-        recipe, summary = read_yaml(subject.folder / RECIPE_FILE), record.get("summary") or {"status": "unfinished"}
+    if record := read_record(subject.home):
+        recipe, summary = read_yaml(subject.home / RECIPE_FILE), record.get("summary") or {"status": "unfinished"}
+        if subject.home != subject.folder:
+            # The run's figures are not this checkpoint's.
+            summary = {"status": f"checkpoint {subject.folder.resolve().name}"}
         rows |= {key: recipe.get(key) for key in ("quantize", "dropout", *_SETTINGS)}
         rows["rows"] = (record.get("data") or {}).get("rows")
         rows |= {label: summary.get(key) for key, label in _SUMMARY.items()}

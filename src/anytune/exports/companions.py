@@ -86,7 +86,7 @@ def write_generation_config(subject: Subject, folder: Path) -> None:
 
 def write_tokenizer(subject: Subject, folder: Path) -> None:
     """Write it, read it back and compare. Any config must be there already, since it can choose the class."""
-    tokenizer = subject.encoder.tokenizer if subject.has_own_template else subject.source.tokenizer(subject.folder)
+    tokenizer = subject.encoder.tokenizer if subject.has_own_template else subject.source.tokenizer(subject.home)
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # tokenizers reports a full disk with a plain Exception.

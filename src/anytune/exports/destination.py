@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from anytune.errors import InputError, TrainingError
+from anytune.hardware.file_lock import LockHeldError, locked
 from anytune.notices import in_units
 from anytune.runs import atomic
 
@@ -85,7 +84,7 @@ class Destination:
         is_ours = True
         try:
             self._work.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._work / "lock", timeout=0):
+            with locked(self._work / "lock", "an export"):
                 try:
                     # Another export may have ended since the first look.
                     self._earlier = self._earlier_files()
@@ -94,7 +93,7 @@ class Destination:
                     yield
                 finally:
                     self._clear_work()
-        except Timeout as error:
+        except LockHeldError as error:
             is_ours = False
             raise self._refusal("is being written by another export") from error
         except OSError as error:
@@ -130,7 +129,7 @@ class Destination:
             for source, target in moves:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 moved.append((source, target))
-                source.replace(target)
+                atomic.rename(source, target)
             atomic.write_json(manifest, {"format_version": _FORMAT_VERSION, **details, "files": names})
         except BaseException:
             for source, target in reversed(moved):

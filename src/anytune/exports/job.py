@@ -20,7 +20,6 @@ from anytune.hardware.device import own_random_state
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
-from anytune.runs.record import read_record
 from anytune.version import __version__
 
 # For the tokenizer and the other small files.
@@ -89,7 +88,8 @@ def _size(to: str, subject: Subject, request: Request) -> int:
     if to != "gguf":
         return (merged if to == "merged" else portable).size(subject, request)
     # llama.cpp's types are made from a 16-bit file, which needs room too.
-    per_value = {"f32": 4, "fp32": 4, "q8_0": 34 / 32}.get((request.quant or "").lower(), 2)
+    sizes = {"f32": 4, "fp32": 4, "f16": 2, "fp16": 2, "bf16": 2, "q8_0": 34 / 32}
+    per_value = sizes.get((request.quant or "f16").lower(), 2.9)
     return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values()))
 
 
@@ -99,10 +99,6 @@ def _tell_of_subject(subject: Subject, options: Options) -> None:
         if not subject.decodes_nf4 and subject.recipe.precision != "auto":
             notify("--precision has no effect: a plain model is read a layer at a time, and runs in fp32.")
         return
-    if record := read_record(subject.folder):
-        status = (record.get("summary") or {}).get("status", "still going, or was killed")
-        if status != "finished":
-            notify(f"run '{options.run}' did not finish ({status}). The adapter that it saved last is exported.")
     if subject.decodes_nf4:
         adapter.tell_if_base_differs("nf4", options.run)
     is_chosen = "model" in options.overrides or "revision" in options.overrides

@@ -25,19 +25,7 @@ from transformers.core_model_loading import (
 from anytune.errors import InputError
 from anytune.exports.blocks import Blockwise, block_rows, split
 from anytune.models.checkpoint import lazy_tensors
-
-SAFETENSORS_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+from anytune.runs.tensor_files import SAFETENSORS_DTYPES
 
 
 @dataclass

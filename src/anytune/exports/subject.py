@@ -17,7 +17,7 @@ from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Change, Reference, divergence, probe_ids, record
 from anytune.models.lora import Lora
-from anytune.runs.record import GENERATION_FILE
+from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.training.inference import Trained
 
 
@@ -33,6 +33,8 @@ class Subject:
         self.trained = trained = Trained(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
         self.folder = Path(name).expanduser()
+        # With its tokenizer and its recipe.
+        self.home = home_of(self.folder)
         # It has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         wanted = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)

@@ -99,13 +99,15 @@ def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float) -> Lo
 
 def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
-    linears = find_linears(model)
+    linears, of_text = find_linears(model), {*model.get_decoder().modules(), model.get_output_embeddings()}
     advice = "Use the model that the adapter was trained on."
     if reason := why_rows_do_not_fit(model, lora.tokens):
         raise InputError(f"Adapter '{origin}' {reason}. {advice}")
     for name, weights in lora.modules.items():
         if name not in linears:
             raise InputError(f"Adapter '{origin}' adapts '{name}', which is no linear layer of this model. {advice}")
+        if linears[name] not in of_text:
+            raise InputError(f"Adapter '{origin}' adapts '{name}', but anytune adapts only the text decoder and head.")
         out, inner = features(linears[name])
         if linears[name] is model.get_output_embeddings():
             out += lora.tokens.vocabulary_on(model) - vocabulary_size(model)

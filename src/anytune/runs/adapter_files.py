@@ -19,6 +19,7 @@ from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.vocabulary import base_vocabulary_size
 from anytune.notices import notify
 from anytune.runs import atomic
+from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record
 from anytune.runs.tensor_files import write_tensors
 
@@ -147,9 +148,17 @@ def refuse_other_weights(folder: Path) -> None:
 
 def find_adapter(folder: Path) -> StoredAdapter | None:
     """The adapter of a run or an adapter folder; None for anything else, such as a model."""
-    if record := read_record(folder):
-        check_format(folder, record)
-    return read_adapter(folder) if record or (folder / CONFIG_FILE).is_file() else None
+    if not (record := read_record(folder)):
+        return read_adapter(folder) if (folder / CONFIG_FILE).is_file() else None
+    check_format(folder, record)
+    summary = record["summary"] if isinstance(record.get("summary"), dict) else {}
+    status = summary.get("status", "still going, or was killed")
+    if status != "finished" and not (folder / CONFIG_FILE).is_file():
+        saved = "".join(f" Or give its checkpoint, '{x.path}'." for x in Checkpoints(folder).newest_first()[:1])
+        raise InputError(f"Run '{folder}' has no adapter ({status}). 'anytune train --resume' goes on with it.{saved}")
+    if status != "finished":
+        notify(f"run '{folder}' did not finish ({status}). This is the adapter that it saved last.")
+    return read_adapter(folder)
 
 
 def read_adapter(folder: Path) -> StoredAdapter:

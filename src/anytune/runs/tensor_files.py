@@ -1,4 +1,4 @@
-"""Safetensors files, a tensor at a time. The library's own writer takes a copy of all that is not on the CPU."""
+"""Safetensors files, a piece at a time. The library's own writer needs all of a file in the host's memory."""
 
 import json
 import math
@@ -12,18 +12,19 @@ from torch import Tensor
 
 from anytune.runs import atomic
 
-_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _ALIGNMENT = 8
 
 

@@ -66,11 +66,13 @@ class Trained:
         if self.adapter is not None:
             check_fit(self.source.skeleton(), self.adapter.lora, name)
         self.encoder = encoder_for(recipe, self.source.tokenizer(folder if self.adapter is not None else None))
-        if self.encoder.template_name == FOR_BASE_MODELS:
-            notify(NO_TEMPLATE)
         self._names_columns = "columns" in overrides
         self.storage = Storage(self.device.torch_device, self.precision.compute, recipe.quantize == "nf4")
         self._network: Network | None = None
+
+    def tell_if_template_is_ours(self) -> None:
+        if self.encoder.template_name == FOR_BASE_MODELS:
+            notify(NO_TEMPLATE)
 
     def explaining_failures(self) -> AbstractContextManager[None]:
         return explaining_lack_of_memory(

@@ -27,6 +27,7 @@ from anytune.runs.record import START_FOLDER
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
+from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
@@ -168,6 +169,7 @@ def prepare(job: Job) -> Prepared:
         **plans.describe_steps(recipe, job.splits, schedule),
         **plans.describe_memory(job.sizing, planner, memory),
         **plans.describe_saving(recipe, lora, schedule),
+        **describe_exports(job.source, lora, job.audit.encoder.tokenizer),
     }
     dismiss_child()
     return Prepared(Stepper(Workspace(network, planner, memory), recipe), start, lora, schedule, plan)

@@ -74,7 +74,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
 
 
 def _read_rows(recipe: Recipe, source: ModelSource, lora: Lora) -> tuple[Splits, Any, Plan]:
-    """Also the tokenizer, and the plan's line on new tokens. Only the weights could tell of those that were never trained."""
+    """Also the tokenizer, and the plan's line on new tokens. Only the weights could tell of untrained ones."""
     tokenizer, skeleton = starting_tokenizer(recipe, source, lora), source.skeleton()
     known = len(tokenizer)
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer))

@@ -29,7 +29,7 @@ class Labelled:
 
 
 class Labeller:
-    def __init__(self, tokenizer: Any, source: str, name: str, tokens: list[str], now: datetime | None) -> None:
+    def __init__(self, tokenizer: Any, source: str, name: str, tokens: list[str], now: datetime | None = None) -> None:
         self.template = Template(tokenizer, source, name, now)
         self.endings = find_endings(self.template, tokens, tokenizer.eos_token)
         self.structure = structure_tokens(self.template, self.endings, tokenizer, tokens)

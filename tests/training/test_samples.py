@@ -86,7 +86,9 @@ def test_a_failure_is_told_and_keeps_the_weights_and_what_there_is(model_folder,
     assert ended.weights() == weights and "ValueError: no such luck" in capsys.readouterr().err
 
 
-def test_answers_that_there_is_no_time_for_are_told_of(model_folder, capsys):
+def test_answers_that_there_is_no_time_for_are_told_of(model_folder, capsys, monkeypatch):
+    # They then take several batches, whatever this process has held before.
+    monkeypatch.setattr(samples, "_spare_bytes", lambda _: 0)
     ended = Ended(model_folder(), kernels="reference", system="cold " * 100)
     assert ended.samples(count=0) == []
     found = ended.samples(count=13, seconds=0)

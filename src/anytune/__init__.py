@@ -68,6 +68,7 @@ def export(
     base: _Path | None = None,
     push: str | None = None,
     overwrite: bool = False,
+    system: str | None = None,
     revision: str | None = None,
     quantize: Literal["none", "nf4"] | None = None,
     precision: _Precision = "auto",
@@ -82,7 +83,7 @@ def export(
     from anytune.exports.destination import Destination
     from anytune.exports.options import LOADING_KEYS, Options
 
-    values = revision, quantize, trust_remote_code, precision, str(device), kernels
+    values = revision, quantize, trust_remote_code, system, precision, str(device), kernels
     loading = dict(zip(LOADING_KEYS, values, strict=True))
     options = Options(
         os.fspath(run), to, os.fspath(out), quant, None if base is None else os.fspath(base), push, loading

@@ -12,6 +12,10 @@ QUERY = "model.layers.1.self_attn.q_proj.weight"
 pytestmark = pytest.mark.usefixtures("several_blocks")
 
 
+def merged_tensors(subject):
+    return {name: tensor(torch.float32) for name, tensor in subject.merge.tensors().items()}
+
+
 def compared(subject, tensors, config=None):
     return compare(subject, config or subject.merged_config(), {name: x.clone for name, x in tensors.items()})
 
@@ -21,7 +25,7 @@ def test_merged_tensors_are_pefts_and_agree(model_folder, tmp_path, name, nf4):
     base = model_folder(**cases.CASES[name][0])
     subject = cases.subject(cases.adapter(base, tmp_path, **cases.CASES[name][1]), quantize="nf4" if nf4 else "none")
     expected = oracle.adapted_model(base, tmp_path, nf4=nf4).merge_and_unload()
-    merged = dict(subject.merged_tensors())
+    merged = merged_tensors(subject)
     torch.testing.assert_close(merged, {name: x.data for name, x in expected.named_parameters()}, rtol=0, atol=1e-6)
     require_exact(agreement := compared(subject, merged))
     assert agreement.divergence < 1e-6 < 1e-3 < agreement.base_divergence
@@ -36,7 +40,7 @@ def faint(model_folder, tmp_path):
     tensors = safetensors.torch.load(file.read_bytes())
     safetensors.torch.save_file({name: x / 100 if "lora_B" in name else x for name, x in tensors.items()}, file)
     subject = cases.subject(tmp_path)
-    return subject, dict(subject.merged_tensors()), oracle.base_model(base).state_dict()
+    return subject, merged_tensors(subject), oracle.base_model(base).state_dict()
 
 
 FAULTS = {
@@ -76,7 +80,7 @@ def test_a_head_left_tied_or_left_out_fails(faint):
 def test_lost_token_rows_fail(tmp_path):
     base, adapter = cases.with_rows(tmp_path, "some rows")
     subject, embedding = cases.subject(adapter), "model.embed_tokens.weight"
-    merged = dict(subject.merged_tensors())
+    merged = merged_tensors(subject)
     require_exact(compared(subject, merged))
     merged[embedding][5] = oracle.base_model(base).state_dict()[embedding][5]
     assert compared(subject, merged).inexact == (embedding,)
@@ -89,4 +93,4 @@ def test_a_wrong_config_fails_though_every_weight_is_right(model_folder, tmp_pat
     config = subject.merged_config()
     config.rope_parameters["rope_theta"] = 100.0
     with pytest.raises(TrainingError, match="nats away"):
-        require_exact(compared(subject, dict(subject.merged_tensors()), config))
+        require_exact(compared(subject, merged_tensors(subject), config))

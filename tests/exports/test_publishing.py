@@ -21,7 +21,7 @@ SYSTEM = "Be brief.\n```\n<script>alert(1)</script> \x1b[31m"
 def api(monkeypatch):
     made = mock.create_autospec(HfApi, instance=True)
     made.whoami.return_value = {"name": "ada", "orgs": [{"name": "lab"}]}
-    made.repo_exists.return_value = False
+    made.repo_exists.return_value = made.file_exists.return_value = False
     made.create_repo.return_value = "the address"
     monkeypatch.setattr(hub, "HfApi", lambda: made)
     return made
@@ -73,3 +73,13 @@ def test_a_failed_upload_keeps_the_export_and_says_how_to_retry(command, peft_ad
     result = command("export", peft_adapter, to="merged", out=tmp_path / "out", push="lab/parrot")
     assert result.code == 1 and "the line dropped" in result.err and "hf upload lab/parrot " in result.err
     assert cases.logits(cases.loaded(tmp_path / "out")).isfinite().all()
+
+
+def test_a_repository_never_holds_both_a_model_and_an_adapter(command, peft_adapter, api, tmp_path):
+    assert command("export", peft_adapter, to="merged", out=tmp_path / "merged", push="parrot").code == 0
+    assert {"adapter_config.json", "adapter_model.safetensors"} <= {
+        *api.upload_folder.call_args.kwargs["delete_patterns"]
+    }
+    api.file_exists.return_value = True
+    refused = command("export", peft_adapter, to="peft", out=tmp_path / "peft", push="parrot")
+    assert refused.code == 2 and "holds a whole model" in refused.err and not (tmp_path / "peft").exists()

@@ -66,6 +66,11 @@ class Dataset:
     def added_ids(self) -> frozenset[int]:
         return frozenset(self._notes["added_ids"])
 
+    @property
+    def has_one_system(self) -> bool:
+        """Whether all its chats open with the same system prompt."""
+        return self._notes["has_one_system"]
+
     def duplicates(self) -> int:
         digests = self.examples.row_digests()
         return len(digests) - len(np.unique(digests))

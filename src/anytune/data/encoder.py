@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from anytune.data.chat.choice import OWN, adds_bos
+from anytune.data.chat.choice import FOR_BASE_MODELS, OWN, adds_bos
 from anytune.data.chat.control import control_tokens
 from anytune.data.chat.labeller import Labelled, Labeller
 from anytune.data.chat.replies import Replies
@@ -70,6 +70,11 @@ class Encoder:
     @property
     def has_template(self) -> bool:
         return "default" in self._sources
+
+    @property
+    def has_own_template(self) -> bool:
+        """Not the default for a model without one."""
+        return self.has_template and self.template_name != FOR_BASE_MODELS
 
     def _labeller(self, for_tools: bool = False) -> Labeller:
         key = "tool_use" if for_tools and "tool_use" in self._sources else "default"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anytune.data.chat.choice import writes_alpaca
-from anytune.data.conversations import PlainText, RowError
+from anytune.data.conversations import Conversation, PlainText, RowError
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source
 from anytune.data.shapes.interpreter import MAPPED, Interpreter, Meaning, ShapeError
@@ -54,6 +54,8 @@ class Preparation:
         # For each remark about rows: how many it fits, and the first.
         self._about_rows: dict[str, list[Any]] = {}
         self._lack_of_columns = ""
+        # Up to two of those with which chats open. None stands for no system prompt.
+        self._systems: set[str | None] = set()
         self._mapped_files: set[str] = set()
         # Each with what its first row lacks.
         self._unmapped_files: dict[str, str] = {}
@@ -126,7 +128,11 @@ class Preparation:
         if settings.needs_columns and self._lack_of_columns and MAPPED not in self._shapes:
             raise InputError(self._lack_of_columns)
         about = {"about_files": self._about_files, "about_rows": self._about_rows, "shapes": self._shapes}
-        writer.finish(about | {"unused": sorted(self._unused), "added_ids": sorted(self._used_ids)})
+        has_one_system = len(self._systems) == 1 and None not in self._systems
+        writer.finish(
+            about
+            | {"has_one_system": has_one_system, "unused": sorted(self._unused), "added_ids": sorted(self._used_ids)}
+        )
 
     def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
         settings, pieces = self._settings, list(map(packed, row.examples))
@@ -134,6 +140,8 @@ class Preparation:
         is_document = isinstance(row.item, PlainText) and row.item.is_document
         if is_text and (settings.system is not None or settings.train_on == "last"):
             row.remarks.add("plain text trains whole and as it is; system and train_on apply to chats")
+        if isinstance(row.item, Conversation) and len(self._systems) < 2:
+            self._systems.update(turn.content if turn.role == "system" else None for turn in row.item.turns[:1])
         if not pieces:
             writer.leave_out(row.origin, f"it has no {'text' if is_text else 'assistant turn'} to train on")
         elif is_document and len(pieces[0]) > settings.max_length:

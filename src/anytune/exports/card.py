@@ -75,6 +75,9 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_escaped(request.repo or request.out.name)}",
         f"{what.format(base)}, exported by anytune {__version__}."
+        + f" Its weights are in {written.quant}." * bool(written.quant)
+        + " The adapter was trained on another base, and the figures under Training are from that one."
+        * bool(subject.trained.base_is_other)
         + " The base's weights are its NF4 ones, decoded." * (subject.decodes_nf4 and relation != "adapter")
         + " It was trained against the base's weights in NF4." * (subject.decodes_nf4 and relation == "adapter"),
         *_use(subject, to, request, written),
@@ -108,7 +111,9 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         return "\n".join([*lines, f"model = AutoModelForCausalLM.from_pretrained({where})"])
     source = subject.source
     options = (
-        [f'"{source.name}"', f'revision="{source.commit}"'] if source.commit else [json.dumps(Path(source.name).name)]
+        [f'"{source.name}"', f'revision="{source.commit}"']
+        if source.commit
+        else [json.dumps(f"path/to/{Path(source.name).name}")]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
     if subject.decodes_nf4:
@@ -125,11 +130,16 @@ def _python(subject: Subject, to: str, request: Request) -> str:
 
 
 def _without_paths(command: Sequence[str], subject: Subject, request: Request) -> list[str]:
-    """Paths start from the export's folder, and anything outside it keeps just its name."""
+    """Paths start from the export's folder, and anything outside it keeps just its last part."""
     outside = [request.base_file, None if subject.source.commit else Path(subject.source.name)]
-    names = {str(request.out) + os.sep: "./", str(request.out): ".", **{str(x): x.name for x in outside if x}}
+    names = {
+        str(request.out) + os.sep: "./",
+        str(request.out): ".",
+        **{str(x): f"path/to/{x.name}" for x in outside if x},
+    }
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return [re.sub(pattern, lambda match: names[match[0]], word) for word in command]
+    words = [re.subn(pattern, lambda match: names[match[0]], word) for word in command]
+    return [word.replace(os.sep, "/") if is_path else word for word, is_path in words]
 
 
 def _training(subject: Subject) -> list[str]:

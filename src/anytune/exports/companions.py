@@ -16,7 +16,7 @@ from anytune.exports.subject import Subject
 from anytune.models.source import ModelSource
 from anytune.notices import notify
 from anytune.runs import atomic
-from anytune.runs.record import GENERATION_FILE
+from anytune.runs.record import GENERATION_FILE, SYSTEM_FILE
 
 _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -36,6 +36,12 @@ def read_json(source: ModelSource, name: str) -> dict[str, Any]:
 
 def copy_licence(source: ModelSource, folder: Path) -> None:
     _copy(source, _LICENCE_FILES, folder)
+
+
+def write_system_prompt(subject: Subject, folder: Path) -> None:
+    if subject.recipe.system is not None:
+        # Readers drop the last line break.
+        (folder / SYSTEM_FILE).write_bytes(subject.recipe.system.encode("utf-8") + b"\n")
 
 
 def copy_code_and_processors(source: ModelSource, folder: Path) -> None:
@@ -69,7 +75,7 @@ def as_ids(value: int | list[int] | None) -> list[int]:
 
 def trained_stop_ids(subject: Subject) -> list[int]:
     encoder = subject.encoder
-    ids = encoder.stop_ids() if subject.has_own_template else as_ids(encoder.tokenizer.eos_token_id)
+    ids = encoder.stop_ids() if subject.encoder.has_own_template else as_ids(encoder.tokenizer.eos_token_id)
     return [token for token in ids if token < subject.vocabulary]
 
 
@@ -86,7 +92,9 @@ def write_generation_config(subject: Subject, folder: Path) -> None:
 
 def write_tokenizer(subject: Subject, folder: Path) -> None:
     """Write it, read it back and compare. Any config must be there already, since it can choose the class."""
-    tokenizer = subject.encoder.tokenizer if subject.has_own_template else subject.source.tokenizer(subject.home)
+    tokenizer = (
+        subject.encoder.tokenizer if subject.encoder.has_own_template else subject.source.tokenizer(subject.home)
+    )
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # tokenizers reports a full disk with a plain Exception.
@@ -110,11 +118,11 @@ def write_tokenizer(subject: Subject, folder: Path) -> None:
 
 def _tell_what_callers_must_add(subject: Subject) -> None:
     encoder = subject.encoder
-    if not subject.has_own_template:
+    if not subject.encoder.has_own_template:
         notify("neither the adapter nor its base has a chat template of its own, so the export has none.")
     elif texts := [x for x in encoder.stops() if x not in encoder.tokenizer.convert_ids_to_tokens(encoder.stop_ids())]:
         notify(
             f"answers end with the text {' or '.join(map(repr, texts))}, which is no token. Pass it as a stop string."
         )
     if subject.recipe.system is not None:
-        notify("the run was trained with a system prompt, which callers must send. README.md has it.")
+        notify(f"the run was trained with a system prompt, which callers must send. {SYSTEM_FILE} has it.")

@@ -45,6 +45,11 @@ class Agreement:
     # Whether either model had values rounded to 16 bits.
     is_rounded: bool = False
 
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether it was the export that was rounded."""
+        return self.is_rounded and self.weight_error > _FP32_SLACK
+
 
 def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
     """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
@@ -123,7 +128,8 @@ def require_exact(agreement: Agreement) -> None:
     allowed = _MOST_DIVERGENCE_IN_16_BITS if agreement.is_rounded else _MOST_DIVERGENCE_IN_FP32
     allowed += agreement.base_divergence * abs(1 - agreement.update_kept)
     if not agreement.divergence <= allowed:
-        advice = " If rounding is the cause, --quant f32 and --precision fp32 avoid it." * agreement.is_rounded
+        flag = "--quant f32" if agreement.is_narrowed else "--precision fp32"
+        advice = f" If rounding is the cause, {flag} avoids it." * agreement.is_rounded
         raise failure(f"its predictions are {agreement.divergence:.2g} nats away, and {allowed:.2g} is allowed", advice)
 
 

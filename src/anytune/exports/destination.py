@@ -1,6 +1,7 @@
 """The folder that an export goes to. Files reach it only once they are verified, and all of them or none."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -9,13 +10,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.file_lock import LockHeldError, locked
-from anytune.notices import in_units
+from anytune.notices import in_units, notify
 from anytune.runs import atomic
+from anytune.runs.record import EXPORT_FILE
 
-MANIFEST_FILE = "export.json"
 _FORMAT_VERSION = 1
+_MOST_EDITED_BYTES = 1 << 20
 # Inside `out`, which may be a disk of its own, so that moving a file never copies it.
 _WORK_FOLDER = ".anytune-partial"
 # Loaders start from these, so they leave first and arrive last.
@@ -51,7 +55,7 @@ class Destination:
         if not self.path.is_dir() or all(entry.name == _WORK_FOLDER for entry in self.path.iterdir()):
             return []
         try:
-            manifest = json.loads((self.path / MANIFEST_FILE).read_bytes())
+            manifest = json.loads((self.path / EXPORT_FILE).read_bytes())
             listed = [self.path / name for name in manifest["files"] if manifest["format_version"]]
         except (OSError, ValueError, KeyError, TypeError):
             raise self._refusal("is in use, and holds no export for --overwrite to replace") from None
@@ -118,10 +122,12 @@ class Destination:
                 raise InputError(f"'{self.path / name}' is in the way, and no export wrote it. Move it away.")
             with (self.staging / name).open("r+b") as file:
                 os.fsync(file.fileno())
-        manifest, moved = self.path / MANIFEST_FILE, []
+        manifest, moved = self.path / EXPORT_FILE, []
         before = manifest.read_bytes() if manifest.exists() else None
-        leaving = [name for name in _entries_last(self._earlier)[::-1] if name != MANIFEST_FILE]
-        moves = [(self.path / name, self._work / "old" / name) for name in leaving]
+        leaving = [name for name in _entries_last(self._earlier)[::-1] if name != EXPORT_FILE]
+        edited = self._edited(before)
+        moves = [(self.path / name, edited.get(name) or self._work / "old" / name) for name in leaving]
+        details = {**details, "digests": _digests(self.staging, names)}
         moves += [(self.staging / name, self.path / name) for name in _entries_last(names)]
         try:
             # If the process is killed now, --overwrite can still clear up.
@@ -140,7 +146,23 @@ class Destination:
             else:
                 atomic.write_bytes(manifest, before)
             raise
-        return [*names, MANIFEST_FILE]
+        for name, kept in edited.items():
+            notify(f"{name} had been edited, so it is kept as {kept.name}.")
+        return [*names, EXPORT_FILE]
+
+    def _edited(self, manifest: bytes | None) -> dict[str, Path]:
+        """The earlier export's files that the user has changed, each with a free place."""
+        written, edited = json.loads(manifest or "{}").get("digests"), {}
+        for name, digest in _digests(self.path, self._earlier).items():
+            if isinstance(written, dict) and written.get(name, digest) != digest:
+                places = (self.path / f"{name}.edited{f'-{x}' * (x > 1)}" for x in itertools.count(1))
+                edited[name] = next(place for place in places if not os.path.lexists(place))
+        return edited
+
+
+def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    small = [name for name in names if (folder / name).stat().st_size <= _MOST_EDITED_BYTES]
+    return {name: xxhash.xxh3_64_hexdigest((folder / name).read_bytes()) for name in small}
 
 
 def _entries_last(names: Iterable[str]) -> list[str]:

@@ -11,12 +11,13 @@ from anytune.errors import InputError, TrainingError, first_line
 from anytune.exports.destination import files_in
 from anytune.exports.shell import shell_line
 from anytune.notices import count, notify, say
+from anytune.runs.record import ADAPTER_FILES
 
-# Left in the repository, an earlier model's weights could be loaded in place of the new ones.
-_STALE_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"]
+# Left in the repository, an earlier model's weights or an adapter could be loaded with or in place of the new ones.
+_STALE_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
 
 
-def check_repo(repo: str) -> str:
+def check_repo(repo: str, to: str) -> str:
     """The repository's whole id, if the user may write there. Nothing is created."""
     try:
         validate_repo_id(repo)
@@ -38,7 +39,17 @@ def check_repo(repo: str) -> str:
     owner, _, name = repo.rpartition("/")
     if owner and owner.lower() not in map(str.lower, owners):
         raise InputError(f"--push '{repo}' belongs to '{owner}', and your login is for {', '.join(owners)}.")
-    return f"{owner or user['name']}/{name}"
+    repo = f"{owner or user['name']}/{name}"
+    if to == "peft" and _holds_a_model(repo):
+        raise InputError(f"--push '{repo}' holds a whole model, which would load in place of the base. Choose another.")
+    return repo
+
+
+def _holds_a_model(repo: str) -> bool:
+    try:
+        return HfApi().file_exists(repo, "config.json")
+    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
+        raise InputError(f"--push could not look at '{repo}': {first_line(error)}. Check the connection.") from error
 
 
 def push(repo: str, folder: Path, files: list[str]) -> str:
@@ -51,7 +62,7 @@ def push(repo: str, folder: Path, files: list[str]) -> str:
         if is_new:
             notify(f"'{repo}' was created private. Its settings on the Hub can make it public.")
         else:
-            notify(f"'{repo}' exists and keeps its visibility. This export replaces the model in it.")
+            notify(f"'{repo}' exists and keeps its visibility. This export replaces its card, and any of its kind.")
         say(f"uploading {count(len(files), 'file')}")
         api.upload_folder(
             repo_id=repo,

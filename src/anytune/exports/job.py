@@ -10,7 +10,7 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.exports import hub, merged, portable
 from anytune.exports.card import base_licence, write_card
-from anytune.exports.companions import copy_licence
+from anytune.exports.companions import copy_licence, write_system_prompt
 from anytune.exports.comparison import Agreement
 from anytune.exports.destination import Destination
 from anytune.exports.options import Options
@@ -20,6 +20,8 @@ from anytune.hardware.device import own_random_state
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
+from anytune.runs.provenance import is_stray_checkpoint
+from anytune.runs.record import read_record
 from anytune.version import __version__
 
 # For the tokenizer and the other small files.
@@ -37,10 +39,11 @@ class Exported:
 
 
 def export(options: Options, destination: Destination) -> Exported:
-    repo = None if options.push is None else hub.check_repo(options.push)
-    request = Request(destination.staging, destination.path, options.quant, options.base_file, repo)
+    repo = None if options.push is None else hub.check_repo(options.push, options.to)
+    request = Request(destination.staging, destination.path, options.plain_quant, options.base_file, repo)
     with quiet_transformers():
         subject = _open(options)
+        _refuse_another_model(subject, options)
         kind = _kind_for(subject, options.to)
         kind.check(subject, options.to, request)
         sources = {"what is exported": subject.folder, "the base": Path(subject.source.name)}
@@ -51,6 +54,7 @@ def export(options: Options, destination: Destination) -> Exported:
         destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
         with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
             copy_licence(subject.source, request.staging)
+            write_system_prompt(subject, request.staging)
             say("running the model that the export must equal")
             _tell_of_drift(subject)
             say(f"writing {options.to}")
@@ -59,7 +63,9 @@ def export(options: Options, destination: Destination) -> Exported:
                 _tell_of_rounding(written.agreement)
             write_card(subject, options.to, request, written, licence)
             figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
-            files = destination.commit({"kind": options.to, "anytune": __version__, "verification": figures})
+            files = destination.commit(
+                {"kind": options.to, "quant": written.quant, "anytune": __version__, "verification": figures}
+            )
     return Exported(destination.path, written, repo and hub.push(repo, destination.path, files))
 
 
@@ -69,6 +75,7 @@ def _open(options: Options) -> Subject:
     except InputError as error:
         # Other commands name an adapter's base with --model.
         message = re.sub(r"(?<!\S)--model\b", "--base", str(error))
+        message = re.sub(r"Pass it as --init-adapter.*", "--base takes a model.", message)
         is_adapter = (Path(options.run).expanduser() / CONFIG_FILE).is_file()
         if is_adapter and "model" not in options.overrides and re.match(r"Model .* (not a folder|no config)", message):
             message += " If the adapter's base has moved, name it with --base."
@@ -88,8 +95,8 @@ def _size(to: str, subject: Subject, request: Request) -> int:
     if to != "gguf":
         return (merged if to == "merged" else portable).size(subject, request)
     # llama.cpp's types are made from a 16-bit file, which needs room too.
-    sizes = {"f32": 4, "fp32": 4, "f16": 2, "fp16": 2, "bf16": 2, "q8_0": 34 / 32}
-    per_value = sizes.get((request.quant or "f16").lower(), 2.9)
+    sizes = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32}
+    per_value = sizes.get(request.quant or "f16", 2.9)
     return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values()))
 
 
@@ -101,10 +108,23 @@ def _tell_of_subject(subject: Subject, options: Options) -> None:
         return
     if subject.decodes_nf4:
         adapter.tell_if_base_differs("nf4", options.run)
-    is_chosen = "model" in options.overrides or "revision" in options.overrides
-    if is_chosen and (source.name, source.commit) != (adapter.base_model, adapter.revision or source.commit):
+    names_other = (source.name, source.commit) != (adapter.base_model, adapter.revision or source.commit)
+    if options.chooses_base and names_other and subject.trained.base_is_other is None:
         base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
         notify(f"the adapter is put on {base} and checked there, though it names another base.")
+    template = (read_record(subject.home) or {}).get("template")
+    if subject.recipe.system is None and isinstance(template, dict) and template.get("has_one_system"):
+        notify("every training chat had the same system prompt. Callers must send it; --system puts it in the export.")
+
+
+def _refuse_another_model(subject: Subject, options: Options) -> None:
+    if subject.trained.base_is_other and not options.chooses_base:
+        raise InputError(
+            f"The base of '{options.run}' has changed since training, so the export would be another model. "
+            "Give the original with --base, or name this one there to use it anyway."
+        )
+    if is_stray_checkpoint(subject.folder):
+        raise InputError(f"'{options.run}' needs its run's tokenizer. Put it back in that run's checkpoints folder.")
 
 
 def _tell_of_drift(subject: Subject) -> None:
@@ -119,7 +139,7 @@ def _tell_of_drift(subject: Subject) -> None:
 
 def _tell_of_rounding(agreement: Agreement) -> None:
     share = agreement.divergence / (agreement.base_divergence or math.inf)
-    if agreement.is_rounded and share > _MOST_ROUNDING_SHARE:
+    if agreement.is_narrowed and share > _MOST_ROUNDING_SHARE:
         notify(
             f"the adapter's update is so small that rounding to 16 bits moves predictions {share:.0%} as far as it "
             "does. --quant f16 rounds less than bf16, and --quant f32 or --to peft not at all."

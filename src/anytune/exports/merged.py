@@ -31,12 +31,12 @@ def check(subject: Subject, to: str, request: Request) -> None:
 
 
 def _dtype_named(quant: str | None) -> torch.dtype | None:
-    if quant is not None and quant.lower().replace("fp", "f") not in _DTYPES:
+    if quant is not None and quant not in _DTYPES:
         raise InputError(
             f"--quant '{quant}' is not one of {', '.join(_DTYPES)}, which --to merged takes."
             f"{did_you_mean(quant, _DTYPES) or ' Smaller types need --to gguf.'}"
         )
-    return None if quant is None else _DTYPES[quant.lower().replace("fp", "f")]
+    return None if quant is None else _DTYPES[quant]
 
 
 def size(subject: Subject, request: Request) -> int:
@@ -62,12 +62,11 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         raise failure(f"it does not load: {first_line(error)}") from error
     require_exact(agreement := compare(subject, config, tensors, by_chance=True))
     trust = ["--trust-remote-code"] * source.trust_remote_code
-    system = [] if subject.recipe.system is None else ["--system", subject.recipe.system]
     commands = [
-        ("Talk to it", ["anytune", "chat", str(request.out), *system, *trust]),
+        ("Talk to it", ["anytune", "chat", str(request.out), *trust]),
         ("Serve it with vLLM", ["vllm", "serve", str(request.out), *trust]),
     ]
-    return Written(agreement, commands)
+    return Written(agreement, commands, next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None))
 
 
 def _config_file(subject: Subject, dtype: torch.dtype) -> dict[str, Any]:

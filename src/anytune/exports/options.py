@@ -1,5 +1,6 @@
 """What the user asks of an export, checked as far as it can be without torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from anytune.recipe.files import make_recipe
 
 KINDS = ("merged", "peft", "gguf", "gguf-adapter")
 # The recipe keys that say how the trained model is loaded.
-LOADING_KEYS = ("revision", "quantize", "trust_remote_code", "precision", "device", "kernels")
+LOADING_KEYS = ("revision", "quantize", "trust_remote_code", "system", "precision", "device", "kernels")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ class Options:
             if not self.base_file.is_file():
                 raise InputError(f"--base '{self.base}' is not a file. Make one with 'anytune export MODEL --to gguf'.")
         make_recipe(None, self.overrides)
+
+    @property
+    def plain_quant(self) -> str | None:
+        """In lower case, and with "f16" for "fp16"."""
+        return self.quant and re.sub("^fp", "f", self.quant.lower())
+
+    @property
+    def chooses_base(self) -> bool:
+        return "model" in self.overrides or "revision" in self.overrides
 
     @property
     def base_file(self) -> Path | None:

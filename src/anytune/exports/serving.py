@@ -20,7 +20,6 @@ def commands(subject: Subject, request: Request, rank: int) -> list[tuple[str, l
     trust = ["--trust-remote-code"] * source.trust_remote_code
     chat = ["anytune", "chat", out, *trust]
     chat += ["--model", source.name] if request.repo is not None and source.commit is None else []
-    chat += [] if subject.recipe.system is None else ["--system", subject.recipe.system]
     if refusal := _refusal(subject, rank):
         notify(f"vLLM refuses {refusal}. To serve it, export it with --to merged.")
         return [("Talk to it", chat)]

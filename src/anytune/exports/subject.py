@@ -1,16 +1,14 @@
 """The trained model that an export must equal."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from anytune.data.chat.choice import FOR_BASE_MODELS
 from anytune.exports.base import BaseWeights
 from anytune.exports.blocks import Blockwise
 from anytune.exports.merging import Merge
@@ -39,8 +37,6 @@ class Subject:
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         wanted = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
         self.decodes_nf4: bool = wanted == "nf4"
-        # Otherwise the encoder's template is a default, which the model was never trained with.
-        self.has_own_template = self.encoder.has_template and self.encoder.template_name != FOR_BASE_MODELS
 
     @property
     def vocabulary(self) -> int:
@@ -66,14 +62,6 @@ class Subject:
     def merged_config(self) -> Any:
         """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""
         return self.merge.config(self.source.config)
-
-    def merged_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight by transformers' name, one at a time, in fp32 on the CPU. A tied head is left out.
-
-        `merge.tensors()` has their shapes, and gives the same values in blocks of rows.
-        """
-        for name, tensor in self.merge.tensors().items():
-            yield name, tensor(torch.float32 if tensor.dtype.is_floating_point else None)
 
     def expected(self, changes: Mapping[str, Change]) -> dict[str, Blockwise]:
         """Every weight of the trained model, the tied ones too."""

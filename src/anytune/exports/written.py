@@ -24,3 +24,5 @@ class Written:
     agreement: Agreement
     # Shell commands that use the result in `Request.out`, each with its purpose.
     commands: Sequence[tuple[str, Sequence[str]]] = ()
+    # The type of a whole model's weights.
+    quant: str | None = None

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
 from anytune.models.source import ModelSource
+
+_PIECES, _PIECE_BYTES = 64, 1 << 14
 
 
 def weight_files(source: ModelSource) -> list[Path]:
@@ -91,3 +94,18 @@ def lazy_tensors(files: list[Path], unwidened: Collection[str] = ()) -> Iterator
             except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
                 raise InputError(f"'{file}' cannot be read: {first_line(error)}. Download it again.") from error
         yield {name: _NarrowReader(lazy) if name in unwidened else lazy for name, lazy in tensors.items()}
+
+
+def fingerprint(source: ModelSource) -> str:
+    """From pieces of each file, since reading all of a large model again would take minutes."""
+    file = source.file("config.json")
+    config = json.loads(file.read_bytes()) if file else {}
+    meaning = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+    digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode())
+    for path in weight_files(source):
+        size = path.stat().st_size
+        with path.open("rb") as weights:
+            for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+                weights.seek(start)
+                digest.update(weights.read(_PIECE_BYTES))
+    return digest.hexdigest()

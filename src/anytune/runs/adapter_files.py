@@ -20,6 +20,7 @@ from anytune.models.vocabulary import base_vocabulary_size
 from anytune.notices import notify
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
+from anytune.runs.provenance import check_weights, is_stray_checkpoint
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record
 from anytune.runs.tensor_files import write_tensors
 
@@ -154,7 +155,8 @@ def find_adapter(folder: Path) -> StoredAdapter | None:
     summary = record["summary"] if isinstance(record.get("summary"), dict) else {}
     status = summary.get("status", "still going, or was killed")
     if status != "finished" and not (folder / CONFIG_FILE).is_file():
-        saved = "".join(f" Or give its checkpoint, '{x.path}'." for x in Checkpoints(folder).newest_first()[:1])
+        whole = (x.path for x in Checkpoints(folder).newest_first() if not x.damage())
+        saved = f" Or give its checkpoint, '{newest}'." if (newest := next(whole, None)) else ""
         raise InputError(f"Run '{folder}' has no adapter ({status}). 'anytune train --resume' goes on with it.{saved}")
     if status != "finished":
         notify(f"run '{folder}' did not finish ({status}). This is the adapter that it saved last.")
@@ -164,7 +166,10 @@ def find_adapter(folder: Path) -> StoredAdapter | None:
 def read_adapter(folder: Path) -> StoredAdapter:
     if not (folder / CONFIG_FILE).is_file():
         raise InputError(f"'{folder}' has no {CONFIG_FILE}. Give the folder of a finished run or a PEFT adapter.")
+    if is_stray_checkpoint(folder):
+        notify(f"checkpoint '{folder}' is not in its run, so the trained template and system prompt are not known.")
     try:
+        check_weights(folder)
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         _check_supported(folder, config)
         return _assemble(folder, config, *_read_tensors(folder))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,10 +109,10 @@ class Checkpoints:
         return [(Checkpoint(path, int(match[1])), match[2] or "") for path, match in named if match]
 
 
-def checksums_in(folder: Path) -> bytes:
+def checksums_in(folder: Path, names: Iterable[str] = _SUMMED) -> bytes:
     """Of an adapter or a checkpoint, as `sha256sum` prints them."""
     lines = []
-    for name in _SUMMED:
+    for name in names:
         with suppress(FileNotFoundError), (folder / name).open("rb") as file:
             lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
     return "".join(lines).encode("ascii")

@@ -26,11 +26,16 @@ from anytune.version import __version__
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe, encoder: Encoder, rows: Mapping[str, Iterable[Item]]) -> None:
+    def __init__(
+        self, path: Path, recipe: Recipe, encoder: Encoder, rows: Mapping[str, Iterable[Item]], has_chats: bool
+    ) -> None:
         """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved."""
         self.path, self.checkpoints = path, Checkpoints(path)
         self._recipe, self._files = self._repeatable(recipe, rows)
         self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(self._recipe).encode("utf-8")}
+        if not (has_chats or encoder.has_own_template):
+            # The model has learned nothing of the default.
+            self._files.pop("chat_template.jinja", None)
         self._files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
         self.record: dict[str, Any] = {}
 

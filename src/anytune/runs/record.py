@@ -12,6 +12,8 @@ RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 GENERATION_FILE = "generation_config.json"
+# An export has these.
+EXPORT_FILE, SYSTEM_FILE = "export.json", "system.txt"
 CHECKPOINTS_FOLDER = "checkpoints"
 START_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.

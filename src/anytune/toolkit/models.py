@@ -14,6 +14,7 @@ from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, find_adapter
+from anytune.runs.provenance import tell_if_base_is_other
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
@@ -43,6 +44,8 @@ def load(
         skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if adapter is not None else None)
         if adapter is not None and not (folder / OTHER_WEIGHTS_FILE).exists():
             check_fit(skeleton, adapter.lora, name)
+        if adapter is not None:
+            tell_if_base_is_other(folder, source)
         storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, nf4=quantize == "nf4")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)

@@ -44,6 +44,10 @@ class Audit:
     # Held-out rows that are trained on too.
     shared: int
 
+    @property
+    def has_chats(self) -> bool:
+        return self.datasets[0].shapes.keys() != {"text"}
+
     def record(self) -> dict[str, Any]:
         data = self.datasets[0]
         counts = {f"rows_{listing.verb}": len(listing) for listing in (data.cut, data.dropped, data.skipped)}
@@ -51,7 +55,11 @@ class Audit:
         sizes = {"rows": len(self.training), "rows_held_out": self.held_out}
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, "shapes": data.shapes},
-            "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
+            "template": {
+                "name": self.encoder.template_name,
+                "stop": self.encoder.stops(),
+                "has_one_system": data.has_one_system,
+            },
             "audit": self._for_report(),
         }
 
@@ -86,7 +94,7 @@ class Audit:
         return zip(self.datasets, ("row", "held-out row"), strict=False)
 
     def _warnings(self) -> Iterator[str]:
-        if self.encoder.template_name == FOR_BASE_MODELS and self.datasets[0].shapes.keys() != {"text"}:
+        if self.encoder.template_name == FOR_BASE_MODELS and self.has_chats:
             yield NO_TEMPLATE
         if self.shared:
             yield f"the training data also has {count(self.shared, 'held-out row')}, so the held-out loss will flatter."

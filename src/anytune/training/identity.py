@@ -11,7 +11,7 @@ import xxhash
 
 from anytune.data.readers.sources import portable
 from anytune.errors import InputError
-from anytune.models.checkpoint import weight_files
+from anytune.models.checkpoint import fingerprint
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
 from anytune.recipe.schema import Recipe
@@ -29,7 +29,6 @@ _OF_DATA = {
     *("split", "subset", "max_rows", "columns", "skip_bad_rows", "eval_split"),
     *("system", "train_on", "chat_template", "template_args", "max_length"),
 }
-_PIECES, _PIECE_BYTES = 64, 1 << 14
 _LONGEST_SHOWN = 60
 
 
@@ -104,7 +103,7 @@ def identify(
     # It decides which states could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
-        "model": _of_model(source),
+        "model": fingerprint(source),
         "init_adapter": recipe.init_adapter and _of_adapter(start),
         "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules)).encode()),
         **splits.fingerprints,
@@ -128,21 +127,6 @@ def _of_recipe(recipe: Recipe) -> str | None:
 def _shown(value: Any) -> str:
     text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
-
-
-def _of_model(source: ModelSource) -> str:
-    """From pieces of each file, since reading all of a large model again would take minutes."""
-    file = source.file("config.json")
-    config = json.loads(file.read_bytes()) if file else {}
-    meaning = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode())
-    for path in weight_files(source):
-        size = path.stat().st_size
-        with path.open("rb") as weights:
-            for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
-                weights.seek(start)
-                digest.update(weights.read(_PIECE_BYTES))
-    return digest.hexdigest()
 
 
 def _of_adapter(lora: Lora) -> str:

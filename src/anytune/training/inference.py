@@ -1,6 +1,7 @@
 """Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -12,7 +13,7 @@ import torch
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Example, lengths_of, targets_in
-from anytune.errors import InputError, TrainingError
+from anytune.errors import InputError, TrainingError, first_line
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
@@ -23,7 +24,8 @@ from anytune.models.source import find_model
 from anytune.notices import notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
 from anytune.runs.adapter_files import find_adapter, refuse_other_weights
-from anytune.runs.record import RECIPE_FILE, home_of, read_record
+from anytune.runs.provenance import tell_if_base_is_other
+from anytune.runs.record import EXPORT_FILE, RECIPE_FILE, SYSTEM_FILE, home_of, read_record
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
@@ -40,6 +42,15 @@ from anytune.training.workspace import Workspace
 _INHERITED = ("model", "revision", "quantize", "columns", "system", "train_on", "max_length")
 
 
+def _system_of_export(folder: Path) -> dict[str, str]:
+    if not all(os.path.isfile(folder / name) for name in (EXPORT_FILE, SYSTEM_FILE)):  # noqa: PTH113 (it never raises)
+        return {}
+    try:
+        return {"system": (folder / SYSTEM_FILE).read_bytes().decode("utf-8-sig").removesuffix("\n")}
+    except (OSError, ValueError) as error:
+        raise InputError(f"'{folder / SYSTEM_FILE}' cannot be read as UTF-8 text: {first_line(error)}.") from error
+
+
 class Trained:
     """Reading it checks everything; weights load on first use."""
 
@@ -53,6 +64,7 @@ class Trained:
             values["quantize"] = self.adapter.quantize or "none"
             if read_record(folder):
                 values |= {key: value for key, value in read_yaml(folder / RECIPE_FILE).items() if key in _INHERITED}
+        values |= _system_of_export(given)
         if "model" in overrides:
             if self.adapter is None:
                 raise InputError(f"--model names the base of an adapter, but '{name}' is no adapter. Leave it out.")
@@ -63,8 +75,10 @@ class Trained:
         self.device = choose_device(recipe.device)
         self.precision = choose_precision(self.device, recipe.precision)
         self.source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        self.base_is_other = None
         if self.adapter is not None:
             check_fit(self.source.skeleton(), self.adapter.lora, name)
+            self.base_is_other = tell_if_base_is_other(given, self.source)
         self.encoder = encoder_for(recipe, self.source.tokenizer(folder if self.adapter is not None else None))
         self._names_columns = "columns" in overrides
         self.storage = Storage(self.device.torch_device, self.precision.compute, recipe.quantize == "nf4")

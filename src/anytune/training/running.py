@@ -39,7 +39,7 @@ class Running:
         self._result_step: int | None = None
         self.stop, self._started = Stop(lambda: self.stepper.is_accumulating), time.perf_counter()
         self._divergence = Divergence(self.stepper, job.splits, self.schedule)
-        self.folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again)
+        self.folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again, job.audit.has_chats)
         if job.earlier is not None and job.checkpoint is not None:
             state.restore(job.checkpoint)
             for checkpoint, damage in job.earlier.damaged.items():

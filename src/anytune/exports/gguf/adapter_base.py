@@ -125,4 +125,9 @@ def _making(subject: Subject, folder: Path) -> Command:
     flags = ["--quantize", "nf4"] * subject.decodes_nf4 + ["--trust-remote-code"] * source.trust_remote_code
     if source.commit is not None:
         flags += ["--revision", source.commit]
+    if (folder / MODEL_FILE).exists():
+        notify(
+            f"'{folder}' is from an earlier export, and may be another base. Make it again, or check it with --base."
+        )
+        flags.append("--overwrite")
     return "Make its base", ["anytune", "export", source.name, "--to", "gguf", *flags, "--out", str(folder)]

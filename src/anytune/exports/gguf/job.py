@@ -28,8 +28,6 @@ def check(subject: Subject, to: str, request: Request) -> None:
         )
     if to == "gguf-adapter":
         _check_adapter(subject, request)
-    elif request.base_file is not None:
-        raise InputError(f"--base '{request.base_file}' is a GGUF file, which only --to gguf-adapter can use.")
     elif (quant := _quant(request)) in BY_LLAMA_CPP:
         programs.require_quantiser(quant)
 
@@ -46,11 +44,9 @@ def _quant(request: Request) -> str:
 
 
 def _check_adapter(subject: Subject, request: Request) -> None:
-    if not (subject.lora.modules or subject.lora.tokens.trained):
-        raise InputError(f"'{subject.name}' is a model, not an adapter. Use --to gguf.")
     if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
         raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
-    if (request.quant or "f32").lower() not in ("f32", "fp32"):
+    if request.quant not in (None, "f32"):
         raise InputError(
             f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
         )

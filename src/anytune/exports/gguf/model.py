@@ -38,7 +38,17 @@ def write_model(subject: Subject, quant: str, request: Request) -> Written:
     model = _Model(subject, usage)
     agreement = model.write_through_llama_cpp(path, quant) if quant in BY_LLAMA_CPP else model.write(path, quant)
     check_token_ids(path, usage.prompts, usage.reading)
-    return Written(agreement, usage.write(request))
+    if quant in ("q8_0", *BY_LLAMA_CPP):
+        _tell_what_is_lost(agreement, quant)
+    return Written(agreement, usage.write(request), quant)
+
+
+def _tell_what_is_lost(agreement: Agreement, quant: str) -> None:
+    closer = f"{'f16' if quant == 'q8_0' else 'q8_0'} keeps them closer"
+    if agreement.divergence > agreement.base_divergence > 0:
+        notify(f"{quant} changes the model's predictions more than the adapter does. {closer}.")
+    elif agreement.divergence > _MOST_DIVERGENCE_IN_Q8:
+        notify(f"{quant} changes the likeliest token at {1 - agreement.same_token:.0%} of positions. {closer}.")
 
 
 class _Model:
@@ -104,8 +114,6 @@ class _Model:
         agreement = self._compared(file)
         if not math.isfinite(agreement.divergence):
             raise failure("its predictions are not finite")
-        if agreement.divergence > agreement.base_divergence > 0:
-            notify(f"{quant} changes the model's predictions more than the adapter does. q8_0 keeps them closer.")
         return agreement
 
     def _blocks(self, places: Mapping[str, Place], weights: Mapping[str, Blockwise]) -> Iterator[tuple[str, Tensor]]:

@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from anytune.data.chat.choice import FOR_BASE_MODELS
 from anytune.data.chat.control import control_tokens
 from anytune.data.chat.form import unmarked
 from anytune.data.chat.labeller import Labeller
@@ -39,8 +38,7 @@ PROBE = chat_of(None, AWKWARD, "Yes, at 10:45.", "Why?")
 class Prompts:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.tokenizer = encoder, encoder.tokenizer
-        # A model that was never trained on the default template is exported without one.
-        self.has_template = encoder.has_template and encoder.template_name != FOR_BASE_MODELS
+        self.has_template = encoder.has_own_template
         template = self.tokenizer.chat_template if self.has_template else {}
         self.sources: dict[str, str] = template if isinstance(template, dict) else {"default": template}
 

@@ -24,14 +24,14 @@ BY_LLAMA_CPP = (
     *("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
     *("q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k"),
 )
-_ALIASES = {"fp32": "f32", "fp16": "f16", "q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 # llama.cpp adds these or routes by them, in fp32.
 _NEVER_NARROWED = ("position_embd.weight", "ffn_gate_inp.weight")
 
 
 def quant_named(name: str | None, known: tuple[str, ...], default: str) -> str:
-    quant = default if name is None else _ALIASES.get(name.lower(), name.lower())
+    quant = default if name is None else _ALIASES.get(name, name)
     if quant not in known:
         raise InputError(f"--quant '{name}' is not one of {', '.join(known)}.{did_you_mean(quant, known)}")
     return quant

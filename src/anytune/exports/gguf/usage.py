@@ -15,9 +15,10 @@ from anytune.exports.subject import Subject
 from anytune.exports.written import Request
 from anytune.models.gguf_families import FAMILIES, exact_context, rope_of
 from anytune.notices import notify
+from anytune.runs.record import SYSTEM_FILE
 
 MODEL_FILE, ADAPTER_FILE = "model.gguf", "adapter.gguf"
-SYSTEM_FILE, TEMPLATE_FILE = "system.txt", "chat_template.jinja"
+TEMPLATE_FILE = "chat_template.jinja"
 # The cache for a model's whole context can outweigh the model.
 _USUAL_CONTEXT = 4096
 # Ollama runs these without llama.cpp.
@@ -66,8 +67,6 @@ class Usage:
             flags += ["--jinja", "--chat-template-file", str(request.out / TEMPLATE_FILE)]
         system, serving = [], "Serve it with llama.cpp"
         if self.system is not None:
-            # llama.cpp drops the file's last line break.
-            _write_text(request.staging / SYSTEM_FILE, self.system + "\n")
             system = ["--no-escape", "-sysf", str(request.out / SYSTEM_FILE)]
             serving += f", to clients that send the system prompt in {SYSTEM_FILE}"
         chat = "Chat with it in llama.cpp", ["llama-cli", *flags, *system]

@@ -110,3 +110,17 @@ def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, top_k, 
 def test_bad_or_idle_sampling_flags_are_refused(command, flags):
     outcome = command("chat", "no-such-model", *flags.split())
     assert outcome.code == 2 and outcome.err.startswith(f"Error: {flags.split()[-2]} ")
+
+
+def test_a_file_that_only_starts_like_predictions_is_kept(recipe, command, tmp_path):
+    flights = tiny.write_jsonl(tmp_path / "flights.jsonl", [{"origin": "LHR", "destination": "JFK"}])
+    outcome = command("eval", recipe["model"], data=recipe["data"], predictions=flights)
+    assert outcome.code == 2 and tiny.read_jsonl(flights) == [{"origin": "LHR", "destination": "JFK"}]
+
+
+def test_a_row_whose_last_answer_lies_past_the_context_is_left_out(recipe, command, tmp_path):
+    turns = [{"role": role, "content": "the ship sails north"} for role in ("user", "assistant")]
+    data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"messages": turns * 40}, {"messages": turns}])
+    outcome = command("eval", recipe["model"], data=data, predictions=tmp_path / "p.jsonl", max_new_tokens=2)
+    assert outcome.code == 0 and "exact_match leaves out 1 row" in outcome.err
+    assert [line["origin"][-6:] for line in tiny.read_jsonl(tmp_path / "p.jsonl")] == ["line 2"]

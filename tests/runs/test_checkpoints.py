@@ -116,10 +116,28 @@ def test_resume_notices_a_finished_run_that_still_opens(keys, whole, command):
     assert "its adapter is damaged" in command("train", "--resume", **keys).err and outcome_of(out) == whole
     (out / "tokenizer.json").unlink()
     assert command("train", "--resume", **keys).code == 0 and (out / "tokenizer.json").exists()
+    assert [folder.name for folder in out.glob("earlier-*")] == ["earlier-adapter-1"]
     for key in ("id", "identity", "summary"):
         (out / "run.json").write_text(json.dumps(record_of(out) | {key: 7}), encoding="ascii")
         assert "so the copy in step-000006 is used" in command("train", "--resume", **keys).err
     assert outcome_of(out) == whole
+
+
+def test_a_finished_run_is_never_trained_again_unasked(keys, command):
+    out = anytune.train(**keys).path
+    shutil.rmtree(out / "checkpoints")
+    (out / "adapter_config.json").write_bytes((out / "adapter_config.json").read_bytes().replace(b"llama", b"moved"))
+    assert "already finished" in command("train", "--resume", **keys).err
+    (out / "adapter_model.safetensors").unlink()
+    files, outcome = tiny.files_in(out), command("train", "--resume", **keys)
+    assert outcome.code == 2 and "pass --overwrite to train again" in outcome.err and tiny.files_in(out) == files
+
+
+def test_a_report_on_a_run_under_way_outlasts_its_checkpoints(keys, command):
+    page, seen = keys["out"] / "report.html", []
+    with before_step(2, lambda _: command("report", keys["out"])), before_step(6, lambda _: seen.append(page.exists())):
+        anytune.train(**keys)
+    assert seen == [True]
 
 
 def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, whole, command, monkeypatch):
@@ -127,7 +145,7 @@ def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, whole, comm
         raise PermissionError(errno.EACCES, "It is being used by another process")
 
     stop_after(1, **keys)
-    monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_result", is_open)
+    monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_adapter", is_open)
     assert "could not be removed" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
 
 

@@ -54,6 +54,7 @@ def test_a_long_run_is_small_and_keeps_its_spike(page_of, tmp_path):
     page = page_of(step(n, loss=1 + n % 7 / 10, grad_norm=1e30 if n == 12_345 else 1.0) for n in range(1, 20_001))
     (raw,) = page.points("grad_norm", "raw")
     assert [x for x, y in raw if y < 50] == [pytest.approx(61.72, abs=0.02)] and "log scale" in page.text
+    assert "step 12,345" in page.text
     assert (tmp_path / "run" / "report.html").stat().st_size < 150_000
 
 
@@ -113,6 +114,19 @@ def test_runs_share_plots_and_show_how_they_differ(command, tmp_path):
     page = Page(tmp_path / "report.html")
     assert [line[-1][0] for line in page.points("loss")] == [50, 100] and not (first / "report.html").exists()
     assert "Key a/run b/run lr 0.1 0.2 Each run" in page.text and "different tokens" in page.text
+
+
+def test_runs_that_held_out_other_rows_are_not_compared_in_silence(command, tmp_path):
+    runs = [save_run(tmp_path / x, identity={"fingerprints": {"eval_data": x[0]}}) for x in ("a1", "a2", "b")]
+    for pair, is_told in ((runs[:2], False), (runs[1:], True)):
+        command("report", *pair)
+        assert ("held out different tokens" in Page(tmp_path / "report.html").text) == is_told
+
+
+def test_the_result_may_have_been_measured_in_a_skipped_step(page_of):
+    skipped = step(2, loss=None, grad_norm=None, skipped="its loss is not finite", eval_loss=1.0)
+    page = page_of([step(1), skipped, step(3, eval_loss=2.0)], summary={"result_step": 1})
+    assert "Held-out loss 1.0000" in page.text and len(page.drawn("eval_loss", "result")) == 1
 
 
 def test_only_a_report_is_replaced(command, tmp_path):

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -101,3 +102,20 @@ def test_a_batch_that_overflows_fp16_starts_again_in_fp32(tmp_path, capsys):
     asked = [Prompt(replies.tokenizer(text)["input_ids"], 3) for text in (f"the {RARE}", "the ship")]
     answers = dict(Answerer(network, replies, 1000).answers(asked))
     assert "overflows fp16" in capsys.readouterr().err and answers == alone(network, replies, asked)
+
+
+def test_an_overflow_in_the_middle_of_an_answer_goes_on_in_fp32(tmp_path):
+    network, replies = opened(overflowing(tmp_path, always=False), precision="fp16")
+    compute_of(network.model).may_widen = True
+    tokens, shown = iter(replies.tokenizer(f"the {RARE} ship sails")["input_ids"]), []
+    scripted = SimpleNamespace(draw=lambda scores: next(tokens, 2) if scores.isfinite().all() else pytest.fail())
+    written = generate(network.model, torch.tensor([[5, 6]]), replies, 20, shown.append, scripted)
+    assert written == (f"the {RARE} ship sails<|end|>", True) and "".join(shown) == f"the {RARE} ship sails"
+    assert network.dtype == torch.float32
+
+
+def test_padding_does_not_take_a_batch_past_the_context(model_folder):
+    sizes = {"head_dim": ..., "num_key_value_heads": ..., "attention_types": [[["global"], 2]], "num_layers": 2}
+    network, replies = opened(model_folder("gpt_neo", max_position_embeddings=32, **sizes))
+    asked = [Prompt([7, 8], 12), Prompt(list(range(3, 33)), 2)]
+    assert dict(Answerer(network, replies, 1000).answers(asked)) == alone(network, replies, asked)

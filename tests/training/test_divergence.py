@@ -114,3 +114,9 @@ def test_skips_that_are_not_in_a_row(keys, tmp_path, command, every, code, told)
     del keys["shuffle"]
     outcome = command("train", "--no-shuffle", **keys, max_steps=60)
     assert outcome.code == code and told in outcome.err
+
+
+def test_a_stop_does_not_save_weights_that_a_skipped_step_has_shown_to_be_ruined(keys, monkeypatch):
+    monkeypatch.setattr("anytune.training.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
+    stop_after(4, **keys, save_every=2)
+    assert checkpoints_in(keys["out"]) == ["step-000002"] and not (keys["out"] / "adapter_config.json").exists()

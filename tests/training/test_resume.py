@@ -176,7 +176,8 @@ def test_changed_contents_are_refused_by_name(recipe, tmp_path):
     assert anytune.train(**keys).steps == 3
 
 
-def test_the_adapter_that_it_started_from_may_be_gone(keys, tmp_path):
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_the_adapter_that_it_started_from_may_be_gone(keys, tmp_path, has_checkpoint):
     template = tmp_path / "greeting.jinja"
     template.write_text("{{ greeting }}" + tiny.CHATML, encoding="utf-8")
     parent = anytune.train(**keys | {"out": tmp_path / "parent"}, chat_template=template, template_args="greeting=a")
@@ -184,6 +185,8 @@ def test_the_adapter_that_it_started_from_may_be_gone(keys, tmp_path):
     whole = anytune.train(**keys | {"out": tmp_path / "whole"})
     stop_after(2, **keys)
     shutil.rmtree(parent.path)
+    if not has_checkpoint:
+        shutil.rmtree(keys["out"] / "checkpoints")
     assert outcome_of(anytune.train(**keys, resume=True).path) == outcome_of(whole.path)
     assert len({(out / "chat_template.jinja").read_bytes() for out in (whole.path, keys["out"])}) == 1
     assert anytune.train(**keys, resume=True).steps == 6

@@ -31,8 +31,10 @@ class Ended:
             weights.b.data.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
         model.train()
 
-    def samples(self, count=2, seconds=1e4):
-        return samples.sample_answers(self.network, self.start, self.result, self.splits, self.encoder, count, seconds)
+    def samples(self, count=2, seconds=1e4, limit=1 << 40):
+        return samples.sample_answers(
+            self.network, self.start, self.result, self.splits, self.encoder, count, seconds, limit
+        )
 
     def weights(self):
         return [(x.data_ptr(), x.tolist()) for x in self.result.trained_tensors().values()]
@@ -99,3 +101,9 @@ def test_answers_that_there_is_no_time_for_are_told_of(model_folder, capsys, mon
 @pytest.mark.parametrize(("trained", "allowed"), [(1, 0.1), (60, 4), (1000, 20), (1e5, 60)])
 def test_the_time_allowed(trained, allowed):
     assert samples.seconds_allowed(trained) == pytest.approx(allowed)
+
+
+def test_a_prompt_too_long_for_the_memory_limit_is_left_out(model_folder, capsys):
+    ended = Ended(model_folder(max_position_embeddings=512), system="cold " * 250)
+    assert ended.samples(1, seconds=0) and ended.samples(1, seconds=0, limit=1) == []
+    assert "1 of 1 sample prompts are too long" in capsys.readouterr().err

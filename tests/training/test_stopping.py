@@ -143,3 +143,10 @@ def test_it_trains_in_a_thread_which_can_take_no_signal(recipe, whole):
     thread.start()
     thread.join()
     assert outcome_of(recipe["out"]) == whole
+
+
+def test_a_logger_is_closed_only_after_the_save(recipe, monkeypatch):
+    seen = []
+    monkeypatch.setattr("anytune.training.loggers.Loggers.close", lambda *_: seen.extend(checkpoints_in(recipe["out"])))
+    stop_after(2, **recipe)
+    assert seen == ["step-000002"]

@@ -112,8 +112,8 @@ def _tell_of_subject(subject: Subject, options: Options) -> None:
     if options.chooses_base and names_other and subject.trained.base_is_other is None:
         base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
         notify(f"the adapter is put on {base} and checked there, though it names another base.")
-    template = (read_record(subject.home) or {}).get("template")
-    if subject.recipe.system is None and isinstance(template, dict) and template.get("has_one_system"):
+    audit = (read_record(subject.home) or {}).get("audit")
+    if subject.recipe.system is None and isinstance(audit, dict) and audit.get("has_one_system"):
         notify("every training chat had the same system prompt. Callers must send it; --system puts it in the export.")
 
 

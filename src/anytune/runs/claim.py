@@ -1,5 +1,6 @@
 """Takes a run folder for one trainer, and finds what an earlier one left there."""
 
+import json
 import os
 import platform
 from collections.abc import Iterable, Iterator
@@ -27,8 +28,7 @@ from anytune.runs.record import (
 )
 
 LOCK_FILE = ".anytune.lock"
-RESULT_FILES = (*ADAPTER_FILES, REPORT_FILE)
-FIXED_FILES = (*RESULT_FILES, METRICS_FILE, RECIPE_FILE)
+FIXED_FILES = (*ADAPTER_FILES, REPORT_FILE, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
 _TRACES = {LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
 
@@ -45,10 +45,8 @@ class Earlier:
     checkpoint: Checkpoint | None = None
     damaged: dict[Checkpoint, str] = field(default_factory=dict)
     is_finished: bool = False
-
-    @property
-    def had_finished(self) -> bool:
-        return _has_finished(self.record)
+    # It had finished, and its adapter is no longer the one that it wrote.
+    has_spoiled_adapter: bool = False
 
     @property
     def files(self) -> list[str]:
@@ -144,7 +142,8 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
             notify(f"'{path / RECORD_FILE}' is damaged or missing, so the copy in {checkpoint.path.name} is used.")
         elif copy["id"] != record["id"]:
             raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
-        return Earlier(copy | {key: (record or copy)[key] for key in ("files", "summary")}, checkpoint, damaged)
+        is_spoiled = record is not None and _has_finished(record) and not _has_its_adapter(path, record)
+        return Earlier(copy | {"files": (record or copy)["files"]}, checkpoint, damaged, has_spoiled_adapter=is_spoiled)
     if record is None:
         refuse_to_replace(path, (RECORD_FILE, *FIXED_FILES, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
         return None
@@ -167,6 +166,16 @@ def _has_finished(record: dict[str, Any]) -> bool:
     return record["summary"] is not None and record["summary"]["status"] == "finished"
 
 
+def _has_its_adapter(path: Path, record: dict[str, Any]) -> bool:
+    """The config need only parse, since users edit it when a base moves."""
+    config, weights = ADAPTER_FILES
+    try:
+        json.loads((path / config).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return (path / weights).is_file() and checksums_in(path, [weights]).decode() in str(record.get("checksums"))
+
+
 def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> bool:
     """A run whose result is damaged has that still to write."""
     if not _has_finished(record):
@@ -174,13 +183,14 @@ def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> boo
     # The report is made again without a checkpoint, and the others cannot be made again.
     needed = [name for name in Earlier(record).files if name not in (REPORT_FILE, METRICS_FILE)]
     lost = [name for name in needed if not (name.startswith("saved_") or (path / name).exists())]
-    if not lost and checksums_in(path).decode("ascii") == record.get("checksums"):
+    has_adapter = _has_its_adapter(path, record)
+    if has_adapter and not lost:
         return True
-    remedy = "It is written again" if can_be_mended else "There is no checkpoint to mend it from"
-    notify(
-        f"the run in '{path}' had finished, but {lost[0] if lost else 'its adapter'} is damaged or missing. {remedy}."
-    )
-    return not can_be_mended and all((path / name).exists() for name in ADAPTER_FILES)
+    fact = f"run in '{path}' had finished, but {lost[0] if lost else 'its adapter'} is damaged or missing"
+    if not (has_adapter or can_be_mended):
+        raise InputError(f"The {fact}, and it has no checkpoint. Put that back, or pass --overwrite to train again.")
+    notify(f"the {fact}. {'It is written again' if can_be_mended else 'There is no checkpoint to mend it from'}.")
+    return not can_be_mended
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -5,6 +5,7 @@ import json
 import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,16 @@ from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
-from anytune.runs.claim import FIXED_FILES, RESULT_FILES, Earlier, refuse_to_replace
-from anytune.runs.record import ADAPTER_FILES, FORMAT_VERSION, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, START_FOLDER
+from anytune.runs.claim import FIXED_FILES, Earlier, refuse_to_replace
+from anytune.runs.record import (
+    ADAPTER_FILES,
+    FORMAT_VERSION,
+    GENERATION_FILE,
+    RECIPE_FILE,
+    RECORD_FILE,
+    REPORT_FILE,
+    START_FOLDER,
+)
 from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.saved_rows import json_lines, must_be_saved
 from anytune.version import __version__
@@ -40,18 +49,23 @@ class RunFolder:
         self.record: dict[str, Any] = {}
 
     def start(
-        self, details: Mapping[str, Any], earlier: Earlier | None, logs: Iterable[Path], read: Collection[Path]
+        self,
+        details: Mapping[str, Any],
+        earlier: Earlier | None,
+        logs: Iterable[Path],
+        read: Collection[Path],
+        init_adapter: Path | None,
     ) -> None:
         """In place of the earlier run, whose files and `logs` go, and no others. Those that this one `read` stay."""
-        if self._recipe.init_adapter is not None:
-            # It may be gone by the time of a resume, as another run's checkpoints are.
-            own = (Path(self._recipe.init_adapter, name) for name in (*ADAPTER_FILES, "adapter_model.bin"))
+        if init_adapter is not None:
+            # It may be gone by the time of a resume, as another run's checkpoints are. The config comes last.
+            own = (init_adapter / name for name in ("adapter_model.bin", *ADAPTER_FILES[::-1]))
             self._files |= {f"{START_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
         refuse_to_replace(self.path, self._files, earlier)
         kept: list[str] = []
         if earlier is not None:
             # run.json goes last, so after a kill it still tells whose the files that are left are.
-            self.remove_result()
+            self.remove_adapter()
             self.checkpoints.remove_all()
             kept = [name for name in earlier.files if (self.path / name).resolve() in read]
             self._remove([*logs, *(name for name in earlier.files if name not in kept)])
@@ -63,8 +77,11 @@ class RunFolder:
         self.checkpoints.remove_unfinished()
         for checkpoint in earlier.damaged:
             checkpoint.set_aside("damaged")
-        if earlier.had_finished:
+        if earlier.has_spoiled_adapter:
             self.set_adapter_aside()
+        # It tells of a run that has ended.
+        with suppress(OSError):
+            self._remove([REPORT_FILE])
         resumed_at = [*earlier.record["resumed_at"], earlier.checkpoint.step]
         self._write({"id": earlier.record["id"], "resumed_at": resumed_at, **details}, earlier.files)
 
@@ -72,8 +89,8 @@ class RunFolder:
         self.record |= fields
         atomic.write_json(self.path / RECORD_FILE, self.record)
 
-    def remove_result(self) -> None:
-        self._remove(RESULT_FILES)
+    def remove_adapter(self) -> None:
+        self._remove(ADAPTER_FILES)
 
     def set_adapter_aside(self) -> None:
         """It is about to be replaced, and is not known to be worse."""
@@ -98,9 +115,12 @@ class RunFolder:
 
     def _remove(self, names: Iterable[str | Path]) -> None:
         for file in (self.path / name for name in names):
-            if file.parent.resolve().is_relative_to(self.path) and not file.is_dir():
+            if file.parent.resolve().is_relative_to(self.path) and (file.is_symlink() or not file.is_dir()):
                 file.unlink(missing_ok=True)
                 atomic.partial_of(file).unlink(missing_ok=True)
+                with suppress(OSError):
+                    for folder in file.relative_to(self.path).parents[:-1]:
+                        (self.path / folder).rmdir()
 
     def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
         """Rows from Python or a pipe are saved and paths made absolute, so that the recipe repeats the run anywhere."""

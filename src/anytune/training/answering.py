@@ -123,6 +123,8 @@ class Answerer:
         self.model, self.replies, self._most_tokens = network.model.eval(), replies, most_tokens
         self.why_not_batched, self._stops = why_not_batched(network), Stops(network.model, replies)
         self._deadline = math.inf
+        config = network.model.config.get_text_config(decoder=True)
+        self.context: float = getattr(config, "max_position_embeddings", None) or math.inf
 
     def answers(self, prompts: Sequence[Prompt], seconds: float = math.inf) -> Iterator[tuple[int, Written]]:
         """Each prompt's index and answer, as it ends. After `seconds`, those under way are cut and no more begin."""
@@ -168,7 +170,9 @@ class Answerer:
         """The shortest that fit, which need the least padding."""
         rows: dict[int, Prompt] = {}
         for index in sorted(waiting, key=lambda index: len(waiting[index].ids))[:_MOST_ROWS]:
-            if rows and _held_tokens([*rows.values(), waiting[index]]) > self._most_tokens:
+            held = _held_tokens([*rows.values(), waiting[index]])
+            # Padding counts as context in some models.
+            if rows and held > min(self._most_tokens, (len(rows) + 1) * self.context):
                 break
             rows[index] = waiting[index]
         return rows

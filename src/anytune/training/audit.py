@@ -55,12 +55,8 @@ class Audit:
         sizes = {"rows": len(self.training), "rows_held_out": self.held_out}
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, "shapes": data.shapes},
-            "template": {
-                "name": self.encoder.template_name,
-                "stop": self.encoder.stops(),
-                "has_one_system": data.has_one_system,
-            },
-            "audit": self._for_report(),
+            "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
+            "audit": self._for_report() | {"has_one_system": data.has_one_system},
         }
 
     def _for_report(self) -> dict[str, Any]:

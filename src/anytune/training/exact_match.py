@@ -42,10 +42,9 @@ def questions_in(given: Input, dataset: Dataset, encoder: Encoder) -> list[Quest
     return questions
 
 
-def exact_match(
-    answerer: Answerer, questions: Sequence[Question], prompts: Sequence[Prompt], file: Path | None
-) -> float:
+def exact_match(answerer: Answerer, asked: Sequence[tuple[Question, Prompt]], file: Path | None) -> float:
     """The share of answers that match. Each is also written to `file`."""
+    questions, prompts = zip(*asked, strict=True)
     if answerer.why_not_batched and len(questions) > 1:
         notify(f"rows are answered one at a time, which is slower: {answerer.why_not_batched}.")
     matches = unfinished = 0

@@ -50,25 +50,45 @@ def generate(
 ) -> Written:
     """What the model writes after `prompt` [1, tokens]. `is_late` is told how many tokens there are, and may cut it."""
     stops, length, own_config = Stops(model, replies), prompt.shape[1], model.generation_config
-    if may_widen(model) and not model(input_ids=prompt, use_cache=False).logits.isfinite().all():
-        widen(model)
-    forget_longer_rows(model, length)
+    streamer = None if on_text is None else _Streamer(stops, on_text)
     # Replaced, not overridden: a checkpoint's sampling settings and penalties would fill in the gaps.
     model.generation_config = GenerationConfig(
         do_sample=False, eos_token_id=stops.ids, pad_token_id=min(stops.ids, default=0)
     )
-    try:
-        output = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=most_tokens,
-            logits_processor=None if sampler is None else [_Drawn(sampler)],
+
+    def go_on_from(ids: Tensor) -> Tensor:
+        forget_longer_rows(model, ids.shape[1])
+        processors = [_Finite()] * may_widen(model) + ([] if sampler is None else [_Drawn(sampler)])
+        if streamer is not None:
+            streamer.next_tokens_are_prompt = True
+        return model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=length + most_tokens - ids.shape[1],
+            logits_processor=processors,
             stopping_criteria=[_Ending(lambda tokens: stops.end(tokens) or is_late(len(tokens)), length)],
-            streamer=None if on_text is None else _Streamer(stops, on_text),
+            streamer=streamer,
         )
+
+    try:
+        output = go_on_from(prompt)
+    except _OverflowError as overflow:
+        widen(model)
+        output = go_on_from(overflow.args[0])
     finally:
         model.generation_config = own_config
     return stops.written(output[0, length:].tolist())
+
+
+class _OverflowError(Exception):
+    """It holds the tokens so far."""
+
+
+class _Finite(LogitsProcessor):
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not scores.isfinite().all():
+            raise _OverflowError(input_ids)
+        return scores
 
 
 class _Drawn(LogitsProcessor):

@@ -21,7 +21,7 @@ from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora, attach, check_fit
 from anytune.models.network import Network, prepare_network
 from anytune.models.source import find_model
-from anytune.notices import notify, notify_once
+from anytune.notices import count, notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
 from anytune.runs.adapter_files import find_adapter, refuse_other_weights
 from anytune.runs.provenance import tell_if_base_is_other
@@ -29,7 +29,7 @@ from anytune.runs.record import EXPORT_FILE, RECIPE_FILE, SYSTEM_FILE, home_of, 
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
-from anytune.training.exact_match import exact_match, questions_in
+from anytune.training.exact_match import Question, exact_match, questions_in
 from anytune.training.generation import generate
 from anytune.training.inputs import Input, encoder_for, refuse_unusable
 from anytune.training.predictions import check_predictions
@@ -40,6 +40,10 @@ from anytune.training.workspace import Workspace
 # What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
 # Its template comes with its tokenizer.
 _INHERITED = ("model", "revision", "quantize", "columns", "system", "train_on", "max_length")
+
+
+class _ContextIsFullError(InputError):
+    pass
 
 
 def _system_of_export(folder: Path) -> dict[str, str]:
@@ -128,8 +132,7 @@ class Trained:
         dataset = given.read(self.source, self.encoder)
         refuse_unusable(dataset, self.source)
         self._check_has_rows_for(dataset.added_ids)
-        questions = questions_in(given, dataset, self.encoder) if generates else []
-        prompts = [self._prompt(x.origin, x.chat, max_new_tokens, set()) for x in questions]
+        asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)
         loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
@@ -142,8 +145,22 @@ class Trained:
         if generates:
             most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
             answerer = Answerer(self.network(), self.encoder.replies, most_tokens)
-            result["exact_match"] = exact_match(answerer, questions, prompts, predictions)
+            result["exact_match"] = exact_match(answerer, asked, predictions)
         return result
+
+    def _asked(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
+        """A row that was cut for the loss may have its last answer beyond the context."""
+        asked, refusals = [], []
+        for question in questions:
+            try:
+                asked.append((question, self._prompt(question.origin, question.chat, max_new_tokens, set())))
+            except _ContextIsFullError as error:
+                refusals.append(error)
+        if not asked:
+            raise refusals[0]
+        if refusals:
+            notify(f"exact_match leaves out {count(len(refusals), 'row')}, such as {refusals[0]}")
+        return asked
 
     def _prompt(self, origin: str, chat: Conversation, max_new_tokens: int, remarks: set[str]) -> Prompt:
         try:
@@ -153,7 +170,7 @@ class Trained:
         self._check_has_rows_for(ids)
         context = self.source.context_length or len(ids) + max_new_tokens
         if len(ids) >= context:
-            raise InputError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
+            raise _ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
         return Prompt(ids, min(max_new_tokens, context - len(ids)))
 
     def answer(

@@ -20,7 +20,7 @@ from anytune.models.source import ModelSource, find_model
 from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
-from anytune.runs.adapter_files import StoredAdapter, read_adapter
+from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
 from anytune.runs.record import START_FOLDER
@@ -58,6 +58,8 @@ class Inputs:
     # A new adapter has no values until the model has loaded.
     start: Lora
     stored: StoredAdapter | None
+    # Where that was read.
+    start_folder: Path | None
 
     @property
     def skeleton(self) -> Any:
@@ -108,18 +110,17 @@ def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
     revision = before.pinned(recipe.model, recipe.revision) if before else recipe.revision
     source = find_model(recipe.model, revision, recipe.trust_remote_code)
     skeleton, asked = source.skeleton(), recipe
-    if before and earlier and earlier.checkpoint and before.began_at(recipe.init_adapter):
-        recipe, start, stored = starting_adapter(recipe, skeleton, copy=out / START_FOLDER)
-        tokenizer = source.tokenizer(out)
-    else:
-        recipe, start, stored = starting_adapter(recipe, skeleton)
-        tokenizer = starting_tokenizer(recipe, source, start)
+    copy = out / START_FOLDER
+    has_copy = before is not None and before.began_at(recipe.init_adapter) and (copy / CONFIG_FILE).is_file()
+    recipe, start, stored = starting_adapter(recipe, skeleton, copy if has_copy else None)
+    tokenizer = source.tokenizer(out) if has_copy else starting_tokenizer(recipe, source, start)
+    start_folder = copy if has_copy else Path(recipe.init_adapter) if recipe.init_adapter else None
     known = len(tokenizer)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
     recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer, started))
     special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
-    inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, start, stored)
+    inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, start, stored, start_folder)
     if before is not None:
         before.refuse_changes(inputs.identity, out)
     return inputs

@@ -22,6 +22,8 @@ _TAGS = {
 }
 # These may hold rows, or text that goes into each row.
 _PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args"}
+# What is left then waits for 'wandb sync'.
+_MOST_SECONDS_TO_UPLOAD = 120.0
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
 
 
@@ -62,6 +64,7 @@ class _Wandb:
         is_offline = _wandb_mode(wandb) == "offline"
         # The console and the command line may both quote the data.
         settings = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True, quiet=True)
+        settings.finish_timeout = _MOST_SECONDS_TO_UPLOAD
         self._run = wandb.init(
             id=run_id,
             name=wandb.setup().settings.run_name or folder.name,

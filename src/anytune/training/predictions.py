@@ -1,6 +1,8 @@
 """The file of `eval --predictions`: a line for each row, written as its answer ends."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,8 @@ from anytune.errors import InputError, TrainingError
 from anytune.notices import count, notify, printable
 from anytune.recipe.schema import Recipe
 
-_START = b'{"origin": '
+_FIELDS = {"origin", "prompt", "expected", "prediction", "match", "finished"}
+_LONGEST_LINE = 1 << 26
 
 
 def check_predictions(file: Path, recipe: Recipe) -> None:
@@ -24,7 +27,7 @@ def check_predictions(file: Path, recipe: Recipe) -> None:
             if any(file.samefile(data) for data in _data_files(recipe)):
                 raise InputError(f"--predictions '{file}' is also the data. {advice}")
             with file.open("r+b") as stream:
-                if stream.read(len(_START)) not in (b"", _START):
+                if not _starts_predictions(stream.readline(_LONGEST_LINE)):
                     raise InputError(f"--predictions '{file}' exists, and does not hold predictions. {advice}")
         elif file.is_dir():
             raise InputError(f"--predictions '{file}' is a folder. Name a file.")
@@ -34,6 +37,20 @@ def check_predictions(file: Path, recipe: Recipe) -> None:
             file.resolve().unlink()
     except OSError as error:
         raise InputError(f"--predictions '{file}' cannot be written: {error.strerror}. {advice}") from error
+
+
+def _starts_predictions(line: bytes) -> bool:
+    try:
+        return not line or json.loads(line).keys() == _FIELDS
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
+def _is_stdout(file: Path) -> bool:
+    try:
+        return os.path.samestat(file.stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
 
 
 def _data_files(recipe: Recipe) -> Iterable[str]:
@@ -75,8 +92,11 @@ class Predictions:
     def _write(self, row: int) -> None:
         assert self._file is not None
         try:
-            # Only now, so that earlier predictions outlast a failure before the first answer.
-            self._stream = self._stream or self._file.open("wb")
+            # Only now, so that earlier predictions outlast a failure before the first answer. Opened anew, a file that
+            # is also stdout would be written over by the result.
+            self._stream = self._stream or (
+                os.fdopen(os.dup(1), "wb") if _is_stdout(self._file) else self._file.open("wb")
+            )
             self._stream.write(_as_line(self._waiting.pop(row)))
             self._written += 1
             self._stream.flush()

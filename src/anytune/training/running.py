@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import Any
 
 from anytune.errors import TrainingError, first_line
@@ -19,7 +19,7 @@ from anytune.training import plan as plans
 from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.evaluation import mean_loss
 from anytune.training.job import Job, Prepared
-from anytune.training.loggers import logger_files, open_loggers
+from anytune.training.loggers import Loggers, logger_files, open_loggers
 from anytune.training.loop import run_steps
 from anytune.training.progress import StepProgress
 from anytune.training.samples import sample_answers
@@ -54,15 +54,23 @@ class Running:
                 notify("the run had saved no checkpoint, so it starts again.")
                 self.folder.set_adapter_aside()
             logs = logger_files(job.out, str(job.earlier.record.get("id"))) if job.earlier else []
-            self.folder.start(self._details(), job.earlier, logs, job.splits.files)
+            self.folder.start(self._details(), job.earlier, logs, job.splits.files, job.start_folder)
         self.log = MetricsLog(job.out / METRICS_FILE, state.tally.logged_steps)
         self.saver = Saver(job.recipe, state, self.folder, self.log, self._seconds)
         self.saver.warn_if_disk_is_small()
 
     def run(self) -> None:
         """Call it inside `stop`."""
+        tally = self.state.tally
+        # They close last, since that may wait for a network.
+        with open_loggers(self.recipe, self.job.out, self.folder.record["id"], tally.logged_steps) as loggers:
+            if not tally.logged_steps and tally.first_eval_loss is not None:
+                loggers.log({"step": 0, "eval_loss": tally.first_eval_loss})
+            self._run_to_an_end(loggers)
+
+    def _run_to_an_end(self, loggers: Loggers) -> None:
         try:
-            self._train()
+            self._train(loggers)
             self._check_result()
         except CannotSaveError as error:
             self._close_early("interrupted", error, writes_result=True)
@@ -81,7 +89,9 @@ class Running:
     def add_samples(self) -> bool:
         """Returns whether there are any."""
         job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
-        if samples := sample_answers(*models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds()):
+        if samples := sample_answers(
+            *models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds(), job.sizing.room.usable_bytes
+        ):
             try:
                 self.folder.update(samples=samples)
             except OSError as error:
@@ -89,13 +99,9 @@ class Running:
                 return False
         return bool(samples)
 
-    def _train(self) -> None:
+    def _train(self, loggers: Loggers) -> None:
         state, splits, schedule, done = self.state, self.job.splits, self.schedule, self.state.tally.logged_steps
-        with ExitStack() as stack:
-            loggers = stack.enter_context(open_loggers(self.recipe, self.job.out, self.folder.record["id"], done))
-            progress = stack.enter_context(StepProgress(schedule.steps, self.job.device, done))
-            if not done and state.tally.first_eval_loss is not None:
-                loggers.log({"step": 0, "eval_loss": state.tally.first_eval_loss})
+        with StepProgress(schedule.steps, self.job.device, done) as progress:
             unlogged = [] if state.tally.is_logged else [state.tally.last]
             for metrics in itertools.chain(unlogged, run_steps(self.stepper, splits, schedule, state.tally.step)):
                 if "skipped" in metrics:
@@ -144,7 +150,8 @@ class Running:
             self.saver.disown_last_step()
         self._close_early("failed", error, writes_result=self.state.best is not None)
         if is_doubtful:
-            notify("nothing was learned from the checkpoint that it resumed from, which stays as it was.")
+            older = "".join(f" '{x.path}' is the one before." for x in self.folder.checkpoints.newest_first()[1:2])
+            notify(f"nothing was learned from the checkpoint that it resumed from, which stays as it was.{older}")
         elif newest := self.saver.newest:
             notify(f"the last good state is '{newest.path}'. --init-adapter starts another run from it.")
 
@@ -152,6 +159,10 @@ class Running:
         """After a signal, or a failure that is not the weights', they may have cost hours."""
         steps_counted = self.state.tally.step + len(self.skipped)
         is_whole = self.state.tally.applied > 0 and self.stepper.last_update_begun <= steps_counted
+        if is_whole and self.skipped:
+            # The skips may be the first sign of ruined weights.
+            with suppress(RuntimeError, MemoryError):
+                is_whole = self._divergence.weights_are_good(self.state.tally.step)
         if is_whole:
             self.saver.save()
         self._close_early("interrupted", error, writes_result=is_whole)

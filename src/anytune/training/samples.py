@@ -11,9 +11,9 @@ import torch
 
 from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
-from anytune.data.examples import IGNORED, Example, first_targets_of
+from anytune.data.examples import IGNORED, Example, first_targets_of, lengths_of
 from anytune.errors import first_line
-from anytune.hardware.device import describe
+from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import peak_bytes, room_on
 from anytune.models.lora import Lora
 from anytune.models.network import Network
@@ -48,7 +48,14 @@ def seconds_allowed(seconds_trained: float) -> float:
 
 
 def sample_answers(
-    network: Network, start: Lora, result: Lora, splits: Splits, encoder: Encoder, count: int, seconds_trained: float
+    network: Network,
+    start: Lora,
+    result: Lora,
+    splits: Splits,
+    encoder: Encoder,
+    count: int,
+    seconds_trained: float,
+    limit_bytes: int,
 ) -> list[dict[str, Any]]:
     """`result` is on the model, and is there again afterwards. A failure is told, and costs only the samples."""
     samples: list[dict[str, Any]] = []
@@ -58,11 +65,17 @@ def sample_answers(
     try:
         frame = _Frame(encoder)
         cases = _choose(splits.held_out or splits.training, count, frame)
+        most_tokens = max(tokens_that_fit(network, limit_bytes - _held_bytes(network)), _LEAST_HELD_TOKENS)
+        if too_long := [case for case in cases if len(case.ids) + case.prompt.most_new_tokens > most_tokens]:
+            notify(
+                f"{len(too_long)} of {len(cases)} sample prompts are too long to answer in the memory that there is."
+            )
+            cases = [case for case in cases if case not in too_long]
         samples += [frame.sample(case, held_out=bool(splits.held_out)) for case in cases]
         answerer = Answerer(
             network, encoder.replies, max(tokens_that_fit(network, _spare_bytes(network)), _LEAST_HELD_TOKENS)
         )
-        prompts = [_within_context(case.prompt, network, splits) for case in cases]
+        prompts = [_within_context(case.prompt, answerer.context) for case in cases]
         for index, written in answerer.answers(prompts, seconds * 2 / 3):
             samples[index]["after"] = frame.answer(written)
         answered = [index for index, sample in enumerate(samples) if sample["after"]]
@@ -136,8 +149,8 @@ def _shared_end(first: list[int], second: list[int]) -> list[int]:
 
 
 def _choose(rows: Sequence[Example], count: int, frame: _Frame) -> list[_Case]:
-    """Different prompts, spread over the half of the rows whose answers start soonest."""
-    order = np.argsort(first_targets_of(rows), kind="stable")
+    """Different prompts, spread over the half of the rows whose answers start soonest, or else are shortest."""
+    order = np.lexsort((lengths_of(rows), first_targets_of(rows)))
     spread = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)
     # The others stand in for copies.
     spare = np.linspace(0, len(order) - 1, 8 * count).astype(int)
@@ -150,19 +163,25 @@ def _choose(rows: Sequence[Example], count: int, frame: _Frame) -> list[_Case]:
     return list(cases.values())
 
 
+def _device_of(network: Network) -> Device:
+    return describe(running_device(network.model.get_input_embeddings()))
+
+
+def _held_bytes(network: Network) -> int:
+    model, device = network.model, _device_of(network)
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return room_on(device, None).taken_bytes if device.is_cpu else weights
+
+
 def _spare_bytes(network: Network) -> int:
     """How far memory may grow before it passes training's peak."""
-    model = network.model
-    device = describe(running_device(model.get_input_embeddings()))
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    return peak_bytes(device) - (room_on(device, None).taken_bytes if device.is_cpu else weights)
+    return peak_bytes(_device_of(network)) - _held_bytes(network)
 
 
-def _within_context(prompt: Prompt, network: Network, splits: Splits) -> Prompt:
-    context = getattr(network.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if not context:
-        return prompt
-    return Prompt(prompt.ids, min(prompt.most_new_tokens, max(context, splits.longest_row) - len(prompt.ids)))
+def _within_context(prompt: Prompt, context: float) -> Prompt:
+    """With dynamic RoPE, a prompt may be longer than the context that the config names."""
+    room = context - len(prompt.ids)
+    return Prompt(prompt.ids, int(min(prompt.most_new_tokens, room))) if room > 0 else prompt
 
 
 @contextmanager

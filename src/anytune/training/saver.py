@@ -72,7 +72,7 @@ class Saver:
         else:
             self._failures, self._is_pruned = 0, False
             with _telling_if_it_stays("the adapter that an interruption saved"):
-                self._folder.remove_result()
+                self._folder.remove_adapter()
         self._saved_step, self._saved_at = step, time.monotonic()
         return failure
 

@@ -31,13 +31,13 @@ def starting_adapter(
 ) -> tuple[Recipe, Lora, StoredAdapter | None]:
     """A new one has no values yet. Also the recipe, with what a stored adapter decides.
 
-    A `copy` of init_adapter is read in its place, if it is there.
+    A `copy` of init_adapter is read in its place.
     """
     if recipe.init_adapter is None:
         names = resolve_targets(skeleton, recipe.targets)
         return recipe, lora_shapes(skeleton, names, recipe.rank, recipe.alpha), None
     folder = Path(recipe.init_adapter).expanduser()
-    refuse_other_weights(read := copy if copy and copy.is_dir() else folder)
+    refuse_other_weights(read := copy or folder)
     stored = read_adapter(read)
     check_fit(skeleton, stored.lora, recipe.init_adapter)
     stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)

@@ -97,6 +97,14 @@ class Sample(_Part):
     after: Answer | None = None
 
 
+class Fingerprints(_Part):
+    eval_data: Text | None = None
+
+
+class Identity(_Part):
+    fingerprints: Fingerprints = Fingerprints()
+
+
 class Record(_Part):
     versions: dict[Text, Text] = {}
     base: Base = Base()
@@ -104,6 +112,7 @@ class Record(_Part):
     data: Data = Data()
     template: Template = Template()
     audit: Audit = Audit()
+    identity: Identity = Identity()
     samples: list[Sample] = []
     resumed_at: list[Count] = []
     first_eval_loss: float | None = None

@@ -1,6 +1,6 @@
 """Lays out the plots. Places are percentages, so that a plot stretches to any width while its text does not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,8 @@ from anytune.runs.report.subject import Subject
 
 # A curve with so few points shows each as a dot. A pointer can read this many steps.
 _MOST_DOTS, _READINGS = 40, 40
+# More values would not fit on a line.
+_MOST_RUNS_READ = 6
 # A linear axis would flatten a curve whose highest value is this many times its median.
 _SPIKE = 12
 
@@ -124,7 +126,7 @@ class Plots:
         def path(values: Values) -> str:
             return "M" + " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(places(*thinned(steps, values))))
 
-        is_result = (steps == self._subjects[run].earlier_result) & (kind.column == "eval_loss")
+        is_result = (np.arange(len(steps)) == self._subjects[run].result_evaluation) & (kind.column == "eval_loss")
         result = next(iter(places(steps[is_result], values[is_result])), None)
         if kind.is_noisy and window_for(len(steps)) > 1:
             # On a log scale, a plain mean would turn one spike into a plateau.
@@ -136,13 +138,24 @@ class Plots:
     def _readings(self, curves: dict[int, tuple[Values, Values]]) -> list[Reading]:
         known = np.unique(np.concatenate([steps for steps, _ in curves.values()]))
         chosen = known[np.unique(np.linspace(0, len(known) - 1, _READINGS).round().astype(int))]
-        places = _across(self._steps, chosen)
-        edges = [0.0, *np.round((places[1:] + places[:-1]) / 2, 2).tolist(), 100.0]
+        middles = (chosen[1:] + chosen[:-1]) / 2
+        edges, bounds = [0.0, *_across(self._steps, middles).tolist(), 100.0], [-np.inf, *middles, np.inf]
         readings = []
-        for index, step in enumerate(chosen):
+        for index, middle in enumerate(chosen):
+            step = _spike_between(curves.values(), bounds[index], bounds[index + 1]) or middle
             values = [(run, figure(value)) for run, (steps, x) in curves.items() for value in x[steps == step]]
-            readings.append(Reading(edges[index], edges[index + 1], float(places[index]), f"{step:,.0f}", values))
+            place = float(_across(self._steps, step))
+            readings.append(Reading(edges[index], edges[index + 1], place, f"{step:,.0f}", values[:_MOST_RUNS_READ]))
         return readings
+
+
+def _spike_between(curves: Iterable[tuple[Values, Values]], low: float, high: float) -> float | None:
+    """The step of a value that is over twice those around it, which is what a reader points at."""
+    for steps, values in curves:
+        within = slice(*np.searchsorted(steps, [low, high]))
+        if len(near := values[within]) > 2 and near.max() > 2 * np.median(near):
+            return float(steps[within][near.argmax()])
+    return None
 
 
 def _axis_for(kind: _Kind, values: Values) -> Axis:

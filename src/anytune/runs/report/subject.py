@@ -63,6 +63,12 @@ class Subject:
         step = self.summary.result_step
         return None if step is None or step >= self.history.last_step else step
 
+    @property
+    def result_evaluation(self) -> int | None:
+        """Which held-out loss is that earlier step's. It may have been measured in a skipped step after it."""
+        steps, step = self.curve("eval_loss")[0], self.earlier_result
+        return None if step is None or not (steps >= step).any() else int(np.argmax(steps >= step))
+
     def figures(self) -> list[Figure]:
         history = self.history
         tokens, seconds = history.total("tokens"), history.total("seconds")
@@ -92,7 +98,7 @@ class Subject:
         steps, losses = self.curve("eval_loss")
         if not len(steps):
             return Figure("Held-out loss")
-        at = next((i for i, step in enumerate(steps) if step == self.earlier_result), len(steps) - 1)
+        at = len(steps) - 1 if self.result_evaluation is None else self.result_evaluation
         details = [f"from {figure(losses[0])}"] * bool(at and steps[0] == 0)
         details += [f"at step {steps[at]:,.0f}"] * int(steps[at] != self.history.last_step)
         return Figure("Held-out loss", figure(losses[at]), "\n".join(details))

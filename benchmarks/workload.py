@@ -58,7 +58,7 @@ class Workload:
 
     def peer_task(self, checked: job.Job, folder: Path) -> Task:
         recipe, adapter = checked.recipe, folder / "start.safetensors"
-        save_file({name: weights.a for name, weights in checked.start.modules.items()}, adapter)
+        save_file({name: weights.a for name, weights in checked.starting_values().modules.items()}, adapter)
         return Task(
             model=checked.source.name,
             revision=checked.source.commit,

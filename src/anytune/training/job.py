@@ -55,7 +55,7 @@ class Inputs:
     splits: Splits
     audit: Audit
     special: SpecialTokens
-    # A new adapter has no values until the model has loaded.
+    # A new adapter has only its shapes.
     start: Lora
     stored: StoredAdapter | None
     # Where that was read.
@@ -69,6 +69,10 @@ class Inputs:
     def checkpoint(self) -> Checkpoint | None:
         """Where it resumes."""
         return self.earlier.checkpoint if self.earlier and self.recipe.resume else None
+
+    def starting_values(self) -> Lora:
+        names, recipe = list(self.start.modules), self.recipe
+        return self.start if self.stored else new_lora(self.skeleton, names, recipe.rank, recipe.alpha, recipe.seed)
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -145,13 +149,11 @@ def plan_for(inputs: Inputs) -> Job:
 
 def prepare(job: Job) -> Prepared:
     """Load the model, adapt it and decide how it will run."""
-    recipe, start = job.recipe, job.start
+    recipe = job.recipe
     model = load_model(job.source, job.sizing.storage, job.precision.may_widen, reference=recipe.kernels == "reference")
-    if job.stored is None:
-        start = new_lora(job.skeleton, list(start.modules), recipe.rank, recipe.alpha, recipe.seed)
-    else:
+    if job.stored is not None:
         job.stored.check_base(model, str(recipe.init_adapter))
-    start, untrained = with_token_rows(model, start, job.special, is_stored=job.stored is not None)
+    start, untrained = with_token_rows(model, job.starting_values(), job.special, is_stored=job.stored is not None)
     stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
     if stored_plan and stored_plan["is_widened"]:
         widen(model)

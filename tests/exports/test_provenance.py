@@ -7,6 +7,7 @@ import pytest
 
 import anytune
 from anytune.exports.shell import powershell_line
+from anytune.training.inference import Trained
 from tests import tiny
 
 
@@ -54,6 +55,12 @@ def test_the_system_prompt_goes_with_every_export(recipe, command, tmp_path):
     outcomes = [command("eval", x, "--json", data=recipe["data"]) for x in (run.path, portable, tmp_path / "merged")]
     losses = [json.loads(outcome.out)["loss"] for outcome in outcomes]
     assert losses == pytest.approx(losses[:1] * 3, abs=1e-4)
+
+
+def test_a_system_prompt_that_windows_has_saved_again_is_the_same(recipe, tmp_path):
+    out = anytune.export(anytune.train(**recipe, system="Be\nbrief."), to="peft", out=tmp_path / "peft")
+    (out / "system.txt").write_bytes(b"\xef\xbb\xbfBe\r\nbrief.\r\n")
+    assert Trained(str(out), {}).recipe.system == "Be\nbrief."
 
 
 @pytest.mark.parametrize("systems", ["aaa", "aab"])

@@ -50,9 +50,11 @@ def _system_of_export(folder: Path) -> dict[str, str]:
     if not all(os.path.isfile(folder / name) for name in (EXPORT_FILE, SYSTEM_FILE)):  # noqa: PTH113 (it never raises)
         return {}
     try:
-        return {"system": (folder / SYSTEM_FILE).read_bytes().decode("utf-8-sig").removesuffix("\n")}
+        text = (folder / SYSTEM_FILE).read_bytes().decode("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(f"'{folder / SYSTEM_FILE}' cannot be read as UTF-8 text: {first_line(error)}.") from error
+    # It was written with a bare line feed at its end, so an editor or git has changed them all.
+    return {"system": (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")}
 
 
 class Trained:

@@ -44,7 +44,9 @@ def exported(run, out, *flags):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real") / "run"
     keys = ("--model", _RECIPE["model"], "--data", _RECIPE["data"], "--system", _RECIPE["system"])
-    anytune("train", *keys, "--out", folder, "--batch-size", 4, "--epochs", 2, "--lr", 1e-3, "--samples", 0)
+    # In fp32, every CPU trains the same model.
+    training = ("--batch-size", 4, "--epochs", 2, "--lr", 1e-3, "--samples", 0, "--precision", "fp32")
+    anytune("train", *keys, *training, "--out", folder)
     return folder
 
 

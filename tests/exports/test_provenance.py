@@ -52,7 +52,10 @@ def test_the_system_prompt_goes_with_every_export(recipe, command, tmp_path):
     for to in ("merged", "gguf"):
         out = anytune.export(portable, to=to, out=tmp_path / to)
         assert (out / "system.txt").read_bytes() == system.encode() + b"\n"
-    outcomes = [command("eval", x, "--json", data=recipe["data"]) for x in (run.path, portable, tmp_path / "merged")]
+    outcomes = [
+        command("eval", x, "--json", data=recipe["data"], precision="fp32")
+        for x in (run.path, portable, tmp_path / "merged")
+    ]
     losses = [json.loads(outcome.out)["loss"] for outcome in outcomes]
     assert losses == pytest.approx(losses[:1] * 3, abs=1e-4)
 

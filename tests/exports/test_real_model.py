@@ -30,7 +30,7 @@ def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, qu
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
     # At the default rate, most of the update is too small for the nearest value in bf16 to keep.
-    training = ("--quantize", quantize, "--batch-size", 4, "--samples", 0)
+    training = ("--quantize", quantize, "--batch-size", 4, "--samples", 0, "--precision", "fp32")
     anytune("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
     verified = anytune("export", run, "--to", "merged", "--out", out).splitlines()[1]
 

@@ -27,7 +27,7 @@ from anytune.models.loading import Storage
 from anytune.models.lora import Lora, LoraWeights, attach
 from anytune.models.network import prepare_network
 from anytune.nn.compute import Compute
-from anytune.nn.linear import NF4Linear
+from anytune.nn.quantized import NF4Linear
 from anytune.ops import dispatch
 from anytune.ops.attend import choice
 from anytune.ops.inventory import LayerShape
@@ -291,13 +291,13 @@ class SimulatedGpu(TorchDispatchMode):
                 out, inner = features(linear)
                 a, b = torch.empty(RANK, inner, device=GPU), torch.empty(out, RANK, device=GPU)
                 lora.modules[name] = LoraWeights(a, b, alpha=32)
-        storage, room = Storage(GPU, dtype, nf4), room_on(self.record, None)
+        storage, room = Storage(GPU, dtype, "nf4" if nf4 else "none"), room_on(self.record, None)
         return Sizing(skeleton, storage, self.record, room, lora, rows, len(rows), max(map(len, rows)), dropout)
 
     def load(self, sizes, sizing):
         """A stepper whose model is as loading leaves it."""
         model = _skeleton(sizes, sizing.storage.compute).requires_grad_(False)
-        if sizing.storage.nf4:
+        if sizing.storage.is_quantized:
             for name, linear in decoder_linears(model).items():
                 model.set_submodule(name, NF4Linear(_quantised(features(linear)), None))
             # Quantising would have made them.

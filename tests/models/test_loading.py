@@ -44,7 +44,7 @@ def test_each_full_precision_weight_is_let_go_once_it_is_quantised(model_folder,
         return quantize(weight)
 
     monkeypatch.setattr(loading, "choose_quantizer", lambda *_: watched)
-    model = load(model_folder(), nf4=True)
+    model = load(model_folder(), quantize="nf4")
     assert alive == [1] * 14
     assert_same_logits(model, oracle.base_model(model_folder(), nf4=True))
 
@@ -82,19 +82,21 @@ def test_loading_leaves_the_shared_skeleton_as_it_was(model_folder):
     source = find_model(str(model_folder()))
     skeleton = source.skeleton()
     before = skeleton.config.to_dict()
-    model = load_model(source, Storage(torch.device("cpu"), torch.bfloat16, nf4=True))
+    model = load_model(source, Storage(torch.device("cpu"), torch.bfloat16, quantize="nf4"))
     assert source.skeleton() is skeleton and model.config is not skeleton.config
     assert skeleton.config.to_dict() == before
 
 
 def test_nf4_is_the_same_whatever_the_compute_dtype(model_folder):
-    wide, narrow = (load(model_folder(), dtype, nf4=True).state_dict() for dtype in (torch.float32, torch.bfloat16))
+    wide, narrow = (
+        load(model_folder(), dtype, quantize="nf4").state_dict() for dtype in (torch.float32, torch.bfloat16)
+    )
     integers = [name for name, value in wide.items() if not value.is_floating_point()]
     assert len(integers) == 3 * 14 and all(torch.equal(wide[name], narrow[name]) for name in integers)
 
 
 def test_a_tied_head_stays_tied(model_folder):
-    model = load(model_folder(tie_word_embeddings=True), torch.bfloat16, nf4=True)
+    model = load(model_folder(tie_word_embeddings=True), torch.bfloat16, quantize="nf4")
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
@@ -116,7 +118,7 @@ def test_a_gap_in_the_checkpoint_is_never_filled_with_random_numbers(model_folde
     tensors |= {name: shortened} if fault == "misshapen" else {}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InputError, match=name):
-        load(folder, nf4=True)
+        load(folder, quantize="nf4")
 
 
 def test_a_cut_off_file_is_named(model_folder, tmp_path):

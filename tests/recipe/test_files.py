@@ -50,7 +50,7 @@ def test_targets(read, targets):
         ("rank: 0", "rank is 0, but should be greater than or equal to 1"),
         ("rank: true", "should be a number"),
         ("lr: .nan", "finite"),
-        ("quantize: int4", "'none' or 'nf4'"),
+        ("quantize: int4", "'nf4' or 'int8'"),
         ("eval_every: 5", "nothing to evaluate on"),
         ("eval_split: 0.1\neval_data: a.jsonl", "Keep one"),
         ("- rank", "one 'key: value' on each line"),

@@ -112,7 +112,7 @@ def test_liger_no_launch_has_2048_threads_on_64_lanes(monkeypatch, gcn):
     device, threads = choose_device(), []
     with rehearsing(device, lambda kernel, args, constants, options: threads.append(options["num_warps"] * 64)):
         for shapes in MODELS.values():
-            for op, sizes in kernel_uses(*shapes, nf4=True).items():
+            for op, sizes in kernel_uses(*shapes, ["nf4"]).items():
                 for args in op.examples(Samples(torch.device("cpu"), torch.bfloat16), *sizes):
                     getattr(triton, op.name)(*args)
     assert len(threads) > 50 and 64 <= min(threads) < max(threads) <= 1024

@@ -256,7 +256,7 @@ LOADS = {
 def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     """Weights and activations are held to it apart, so that neither hides an error in the other."""
     trainer, (rows, budget) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
-    assert trainer.sizing.planner().footprint.fixed_bytes() == pytest.approx(trainer.resident_bytes, rel=0.01)
+    assert trainer.sizing.planner().footprint.resident.total_bytes == pytest.approx(trainer.resident_bytes, rel=0.01)
     ratios = {}
     for level, recompute in levels(4).items():
         predicted, simulated = trainer.predicted_and_simulated(rows, recompute, budget)

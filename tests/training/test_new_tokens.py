@@ -160,9 +160,11 @@ def test_the_prediction_counts_a_resize(recipe):
     lora = with_room_for_new_tokens(sizing.skeleton, sizing.lora, frozenset({size + 9999}))
     plain, grown = (replace(sizing, lora=x).planner().footprint for x in (sizing.lora, lora))
     assert (
-        grown.weight_bytes - plain.weight_bytes == grown.adapter_bytes - plain.adapter_bytes == 2 * 10_000 * width * 4
+        grown.resident.weight_bytes - plain.resident.weight_bytes
+        == grown.resident.trained_bytes - plain.resident.trained_bytes
+        == 2 * 10_000 * width * 4
     )
-    assert grown.vocabulary == size + 10_000 and grown.loading_bytes >= grown.vocabulary * width * 4
+    assert grown.vocabulary == size + 10_000 and grown.resident.loading_bytes >= grown.vocabulary * width * 4
 
 
 def test_rows_count_as_learning_and_must_be_finite(recipe, tmp_path):

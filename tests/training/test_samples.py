@@ -23,7 +23,7 @@ class Ended:
         source = find_model(recipe.model, None, False)
         self.encoder = encoder_for(recipe, source.tokenizer(None))
         self.splits, _ = read_splits(recipe, source, self.encoder)
-        model = load_model(source, Storage(torch.device("cpu"), torch.float32, False), False, False)
+        model = load_model(source, Storage(torch.device("cpu"), torch.float32), False, False)
         self.start = new_lora(model, resolve_targets(model, ["all-linear", "lm_head"]), 4, 8, seed=0)
         self.result = attach(model, self.start, dropout=0.5)
         self.network = prepare_network(model.eval())

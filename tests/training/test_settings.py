@@ -44,6 +44,7 @@ TESTED_ELSEWHERE = {
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
     *("resume", "save_every", "keep_checkpoints", "keep_best"),
+    *("method", "rslora", "init", "modules_to_save", "bias", "rope_scaling"),
 }
 
 

@@ -32,7 +32,7 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL]
-    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, nf4=True))
+    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, ["nf4"]))
     attention = choose_attention(device, Need(precision.compute, layer.head_dim))
     plan = {
         "device": describe_device(device, recipe.device),

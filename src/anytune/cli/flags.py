@@ -12,7 +12,7 @@ from anytune.recipe.schema import Recipe
 
 Command = Callable[..., None]
 
-_REPEATABLE = ("data", "eval_data", "targets", "log_to")
+_REPEATABLE = ("data", "eval_data", "targets", "modules_to_save", "log_to")
 
 
 def _parameter(key: str) -> inspect.Parameter:

@@ -43,14 +43,18 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     sizing = sizing_for(recipe, source, skeleton, device, precision, lora, splits)
     planner = sizing.planner()
     memory, longest = planner.plan(), planner.longest_row_that_fits()
-    stored = "nf4" if sizing.storage.nf4 else dtype_name(sizing.storage.narrow or precision.compute)
+    stored = (
+        sizing.storage.quantize
+        if sizing.storage.is_quantized
+        else dtype_name(sizing.storage.narrow or precision.compute)
+    )
     plan = {
         "model": plans.describe_model(source),
         "device": describe_device(device, recipe.device),
         "precision": Decision(dtype_name(precision.compute), precision.reason),
         "weights": Decision(
-            f"{stored}, {in_units(planner.footprint.weight_bytes)}",
-            "experts, the embedding and the head are not quantised" * sizing.storage.nf4,
+            f"{stored}, {in_units(planner.footprint.resident.weight_bytes)}",
+            "experts, the embedding and the head are not quantised" * sizing.storage.is_quantized,
         ),
         **_describe_paths(sizing),
         **plans.describe_adapter(skeleton, lora),
@@ -95,7 +99,7 @@ def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
 def _describe_paths(sizing: Sizing) -> Plan:
     decoder, device, dtype = sizing.skeleton.get_decoder(), sizing.device, sizing.storage.compute
     vocabulary = len(sizing.skeleton.get_input_embeddings().weight)
-    uses = kernel_uses(layer_shape(decoder) if sizing.is_fused else None, vocabulary, sizing.storage.nf4)
+    uses = kernel_uses(layer_shape(decoder) if sizing.is_fused else None, vocabulary, [sizing.storage.quantize])
     kernels = Decision("reference", "as requested") if sizing.reference else describe_kernels(device, dtype, uses)
     if not sizing.is_fused:
         layers = Decision("the model's own", "kernels is 'reference'" if sizing.reference else why_not_fused(decoder))

@@ -33,7 +33,7 @@ class BaseWeights:
                     "Use a complete checkpoint of a causal language model."
                 )
         self._read_as = torch.promote_types(source.checkpoint_dtype, storage.compute)
-        self._quantized = weights_to_store(self.skeleton) if storage.nf4 else {}
+        self._quantized = weights_to_store(self.skeleton) if storage.is_quantized else {}
         self._reference = reference
 
     def stored_dtype(self, name: str) -> torch.dtype:

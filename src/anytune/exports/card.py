@@ -64,7 +64,7 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
     source, (library, relation, what) = subject.source, _KINDS[to]
     if not subject.lora.modules:
         relation, what = "quantized", "A GGUF of {}"
-    tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.nf4]
+    tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.is_quantized]
     metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **licence}
     base = _code(Path(source.name).name)
     if source.commit is not None:
@@ -78,8 +78,8 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         + f" Its weights are in {written.quant}." * bool(written.quant)
         + " The adapter was trained on another base, and the figures under Training are from that one."
         * bool(subject.trained.base_is_other)
-        + " The base's weights are its NF4 ones, decoded." * (subject.decodes_nf4 and relation != "adapter")
-        + " It was trained against the base's weights in NF4." * (subject.decodes_nf4 and relation == "adapter"),
+        + " The base's weights are its NF4 ones, decoded." * (subject.decodes and relation != "adapter")
+        + " It was trained against the base's weights in NF4." * (subject.decodes and relation == "adapter"),
         *_use(subject, to, request, written),
         *_training(subject),
         "## Verification",
@@ -116,7 +116,7 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         else [json.dumps(f"path/to/{Path(source.name).name}")]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
-    if subject.decodes_nf4:
+    if subject.decodes:
         lines[0] += ", BitsAndBytesConfig"
         lines.append(
             'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'

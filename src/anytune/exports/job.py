@@ -103,11 +103,11 @@ def _size(to: str, subject: Subject, request: Request) -> int:
 def _tell_of_subject(subject: Subject, options: Options) -> None:
     adapter, source = subject.trained.adapter, subject.source
     if adapter is None:
-        if not subject.decodes_nf4 and subject.recipe.precision != "auto":
+        if not subject.decodes and subject.recipe.precision != "auto":
             notify("--precision has no effect: a plain model is read a layer at a time, and runs in fp32.")
         return
-    if subject.decodes_nf4:
-        adapter.tell_if_base_differs("nf4", options.run)
+    if subject.decodes:
+        adapter.tell_if_base_differs(subject.quantize, options.run)
     names_other = (source.name, source.commit) != (adapter.base_model, adapter.revision or source.commit)
     if options.chooses_base and names_other and subject.trained.base_is_other is None:
         base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
@@ -128,12 +128,12 @@ def _refuse_another_model(subject: Subject, options: Options) -> None:
 
 
 def _tell_of_drift(subject: Subject) -> None:
-    reference = subject.reference
+    reference, quantize = subject.reference, subject.recipe.quantize
     if reference.drift is not None:
         notify(
-            "the adapter was trained against NF4 weights, and goes on the base's own. That moves its predictions by "
-            f"a KL divergence of {reference.drift:.2g}; leaving the adapter out moves them by "
-            f"{reference.base_divergence:.2g}. To export the very model that was trained, pass --quantize nf4."
+            f"the adapter was trained against {quantize.upper()} weights, and goes on the base's own. That moves its "
+            f"predictions by a KL divergence of {reference.drift:.2g}; leaving the adapter out moves them by "
+            f"{reference.base_divergence:.2g}. To export the very model that was trained, pass --quantize {quantize}."
         )
 
 

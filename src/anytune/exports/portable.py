@@ -36,7 +36,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     source, lora, trained = subject.source, _folded(subject), subject.trained.adapter
     assert trained is not None
     base = None if request.repo is not None and source.commit is None else source.name
-    quantize = "nf4" if subject.decodes_nf4 else trained.quantize and "none"
+    quantize = subject.quantize if subject.decodes else trained.quantize and "none"
     stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, {})
     write_stored(request.staging, source.skeleton(), stored)
     companions.write_generation_config(subject, request.staging)

@@ -124,7 +124,7 @@ def record(trained: Trained, lora: Lora) -> Reference:
 def _load(trained: Trained) -> Any:
     """The base, stored as in training."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
-    storage = choose_storage(source, source.skeleton(), device, compute, trained.storage.nf4)
+    storage = choose_storage(source, source.skeleton(), device, compute, trained.recipe.quantize)
     storage = replace(storage, narrow_vocabulary=storage.narrow is not None)
     model = load_model(source, storage, reference=trained.recipe.kernels == "reference")
     if trained.adapter is not None:

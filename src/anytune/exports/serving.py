@@ -53,7 +53,7 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
         warnings.append(
             "vLLM takes an adapter on the head for some families only, such as Llama. --to merged always works."
         )
-    if subject.decodes_nf4:
+    if subject.decodes:
         warnings.append(
             "the adapter was trained against NF4 weights, and vLLM would put it on the base's own, which answer "
             "differently. For the very model that was trained, export it with --to merged."

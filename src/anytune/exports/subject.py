@@ -35,8 +35,12 @@ class Subject:
         self.home = home_of(self.folder)
         # It has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
-        wanted = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
-        self.decodes_nf4: bool = wanted == "nf4"
+        # The `quantize` key that gives the export's base.
+        self.quantize: str = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
+
+    @property
+    def decodes(self) -> bool:
+        return self.quantize != "none"
 
     @property
     def vocabulary(self) -> int:
@@ -52,7 +56,7 @@ class Subject:
 
     @cached_property
     def base(self) -> BaseWeights:
-        storage = replace(self.trained.storage, nf4=self.decodes_nf4)
+        storage = replace(self.trained.storage, quantize=self.quantize)
         return BaseWeights(self.source, storage, self.recipe.kernels == "reference")
 
     @cached_property
@@ -71,11 +75,11 @@ class Subject:
     @cached_property
     def reference(self) -> Reference:
         """The first use loads the model as training did, and lets it go again."""
-        if not (self.lora.modules or self.decodes_nf4):
+        if not (self.lora.modules or self.decodes):
             ids = probe_ids(self.trained, self.lora)
             return Reference(ids, self._streamed(ids, {}), {})
         loaded = record(self.trained, self.lora)
-        if self.decodes_nf4 == self.trained.storage.nf4:
+        if self.quantize == self.recipe.quantize:
             return loaded
         predicted = self._streamed(loaded.ids, loaded.changes)
         drift = divergence(loaded.log_probabilities, predicted)

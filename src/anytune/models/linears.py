@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, is_peft_lora
 from anytune.nn.instances import extend, running_device
-from anytune.nn.linear import AdaptableLinear, NF4Linear
+from anytune.nn.linear import AdaptableLinear
+from anytune.nn.quantized import NF4Linear
 from anytune.nn.token_rows import TokenAdapter
 
 

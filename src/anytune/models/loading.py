@@ -4,8 +4,9 @@ transformers knows each family's checkpoint names, so it drives the loading. A q
 registry hands us each linear weight as it is read, and only that weight's stored form is kept.
 """
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,12 +28,14 @@ from anytune.models.overflow import widen_if_probe_overflows
 from anytune.models.own_layers import runs
 from anytune.models.source import ModelSource
 from anytune.nn.compute import Compute
-from anytune.nn.linear import NF4Linear
+from anytune.nn.quantized import NF4Linear
 from anytune.notices import count, notify
 from anytune.ops.nf4 import NF4Weight, nf4_quantize
 from anytune.ops.nf4_quantizer import Quantizer, choose_quantizer
 
 _METHOD = "anytune"
+# Four bits, a byte for every 64 values, and a float for every 256 of those.
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,29 @@ class Storage:
 
     device: torch.device
     compute: torch.dtype
-    nf4: bool = False
+    quantize: str = "none"
     # A 16-bit dtype for the weights that it holds exactly, when compute is fp32.
     narrow: torch.dtype | None = None
     # The embedding and the head are offered it too. Only for our own loop, since other trainers read their weights.
     narrow_vocabulary: bool = False
 
+    @classmethod
+    def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":
+        """`quantize` is the recipe's."""
+        return cls(device, compute, quantize)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantize != "none"
+
+    def linear_bytes(self, skeleton: Any) -> int:
+        """Of all the decoder's linear weights."""
+        values = sum(math.prod(features(linear)) for linear in decoder_linears(skeleton).values())
+        return int(values * (_NF4_BYTES if self.is_quantized else (self.narrow or self.compute).itemsize))
+
     def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | NF4Weight:
         weight = weight.to(self.device)
-        if self.nf4:
+        if self.is_quantized:
             return quantize(weight.T if transposed else weight)
         if weight.dtype == self.narrow:
             return weight
@@ -64,13 +81,14 @@ class Storage:
 
 
 def choose_storage(
-    source: ModelSource, skeleton: Any, device: torch.device, compute: torch.dtype, nf4: bool
+    source: ModelSource, skeleton: Any, device: torch.device, compute: torch.dtype, quantize: str
 ) -> Storage:
     """For training: widening a weight for each matmul costs little over a whole batch."""
     # A model's own layers are not offered it, since some take their compute dtype from a weight.
     widens = not why_not_fused(skeleton.get_decoder())
     is_narrower = compute == torch.float32 and source.checkpoint_dtype != torch.float32
-    return Storage(device, compute, nf4, source.checkpoint_dtype if widens and is_narrower else None)
+    narrow = source.checkpoint_dtype if widens and is_narrower else None
+    return replace(Storage.of(source, device, compute, quantize), narrow=narrow)
 
 
 def weights_to_store(model: Any) -> dict[str, nn.Module]:
@@ -131,11 +149,13 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
         # A GPU in exclusive mode takes one process at a time.
         dismiss_child()
     # NF4 is made from the checkpoint's own values, so the base is the same whatever the device computes in.
-    read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.nf4 else storage.compute
+    read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.is_quantized else storage.compute
     # SDPA has no soft cap.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
     files = weight_files(source)
-    quantize = choose_quantizer(storage.device, storage.compute) if storage.nf4 and not reference else nf4_quantize
+    quantize = (
+        choose_quantizer(storage.device, storage.compute) if storage.is_quantized and not reference else nf4_quantize
+    )
     with lazy_tensors(files, unwidened=weights_to_store(skeleton)) as tensors:
         model, report = type(skeleton).from_pretrained(
             None,
@@ -166,7 +186,7 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
             weight.data = storage.narrowed(weight.data)
     if not why_not_fused(model.get_decoder()):
         join_weights(model.get_decoder())
-    elif storage.nf4:
+    elif storage.is_quantized:
         _check_runs_in_nf4(source, model.eval())
     model.config.name_or_path = model.name_or_path = source.name
     model.config._commit_hash = source.commit

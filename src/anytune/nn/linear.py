@@ -1,4 +1,4 @@
-"""Our linear layers: a weight, dense or NF4, and an optional LoRA adapter."""
+"""Our linear layers: a weight and an optional LoRA adapter."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ from anytune.nn.compute import Compute
 from anytune.nn.head import open_request
 from anytune.nn.token_rows import token_adapter_of
 from anytune.ops.fp16_scale import is_scaled
-from anytune.ops.nf4 import NF4Weight
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
 from anytune.ops.weights import Weight
 
@@ -87,28 +86,6 @@ class AdaptableLinear(FastLinear):
             adapter = Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout)
         rows = None if (tokens := token_adapter_of(self)) is None else tokens.rows()
         return Projection(self.base_weight(), self.bias, adapter, self.compute.buffers, rows)
-
-
-class NF4Linear(AdaptableLinear, nn.Linear):  # type: ignore[misc]
-    scales: Tensor
-    group_scale_bits: Tensor
-
-    def __init__(self, weight: NF4Weight, bias: nn.Parameter | None) -> None:
-        nn.Module.__init__(self)
-        self.weight = nn.Parameter(weight.packed, requires_grad=False)
-        self.register_parameter("bias", bias)
-        self.out_features, self.in_features = weight.shape
-        self.offset = weight.offset
-        self.register_buffer("scales", weight.scales)
-        # Held as integers, which `model.to(dtype)` does not round.
-        self.register_buffer("group_scale_bits", weight.group_scales.view(torch.int32))
-
-    def stored_dtype(self) -> torch.dtype:
-        return torch.float32
-
-    def base_weight(self) -> NF4Weight:
-        shape = (self.out_features, self.in_features)
-        return NF4Weight(self.weight, self.scales, self.group_scale_bits.view(torch.float32), self.offset, shape)
 
 
 def join_storage(linears: list[AdaptableLinear]) -> None:

@@ -1,5 +1,6 @@
 """Which kernels a model of a given shape calls, and at what sizes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,8 @@ class LayerShape:
     head_dim: int
 
 
-def kernel_uses(layer: LayerShape | None, vocabulary: int | None, nf4: bool) -> Uses:
-    """`layer` and `vocabulary` are None where the layers and the head are not fused."""
+def kernel_uses(layer: LayerShape | None, vocabulary: int | None, stored: Collection[str]) -> Uses:
+    """`layer` and `vocabulary` are None where the layers and the head are not fused. `stored` names formats."""
     uses: Uses = {}
     if layer is not None:
         uses[rms_norm_forward] = uses[rms_norm_backward] = (layer.hidden,)
@@ -31,6 +32,6 @@ def kernel_uses(layer: LayerShape | None, vocabulary: int | None, nf4: bool) -> 
         uses[gated_forward] = uses[gated_backward] = (2 * layer.intermediate,)
     if vocabulary is not None:
         uses[cross_entropy_] = (vocabulary,)
-    if nf4:
+    if "nf4" in stored:
         uses[nf4_decode] = ()
     return uses

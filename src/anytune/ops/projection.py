@@ -29,6 +29,8 @@ class Adapter:
     scale: float
     # The rate for this call: zero outside training.
     dropout: float = 0.0
+    # DoRA: the length, [out], that each row of the adapted weight is given.
+    magnitude: Tensor | None = None
 
 
 @dataclass(frozen=True)

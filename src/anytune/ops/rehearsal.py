@@ -27,7 +27,7 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
 
     launches = []
     with rehearsing(device, lambda *launch: launches.append(compile_launch(device, *launch) | {"model": model})):
-        for op, sizes in kernel_uses(*MODELS[model], nf4=True).items():
+        for op, sizes in kernel_uses(*MODELS[model], ["nf4"]).items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
     return launches

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from anytune.recipe import pairs
 from anytune.recipe.interval import interval
+from anytune.recipe.rope import rope_scaling
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
@@ -32,14 +33,18 @@ def _data(value: Any) -> Data:
     return entries
 
 
-def _targets(value: Any) -> str | tuple[str, ...]:
+def _names(value: Any) -> tuple[str, ...]:
     entries = [value] if isinstance(value, str) else value
     if not isinstance(entries, Sequence) or not all(isinstance(entry, str) for entry in entries):
-        raise ValueError("should be 'all-linear' or a list of layer names")
+        raise ValueError("should be a list of layer names")
     names = tuple(dict.fromkeys(name.strip() for entry in entries for name in entry.split(",") if name.strip()))
     if not names:
         raise ValueError("should name at least one layer")
-    return "all-linear" if names == ("all-linear",) else names
+    return names
+
+
+def _targets(value: Any) -> str | tuple[str, ...]:
+    return "all-linear" if (names := _names(value)) == ("all-linear",) else names
 
 
 def _loggers(value: Any) -> tuple[str, ...]:
@@ -92,7 +97,10 @@ class Recipe(BaseModel):
 
     model: PathText | None = _key(None, "Model", "A Hub id or a folder.")
     revision: str | None = _key(None, "Model", "The Hub commit, branch or tag.")
-    quantize: Literal["none", "nf4"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA.")
+    quantize: Literal["none", "nf4", "int8"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA, or in 8.")
+    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope_scaling)] | None = _key(
+        None, "Model", "Stretch the context, such as linear:2 or yarn:4."
+    )
     trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")
 
     data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
@@ -120,12 +128,19 @@ class Recipe(BaseModel):
         None, "Data", "Cut rows to this many tokens. Default: 2048, or the model's context if shorter.", ge=2
     )
 
+    method: Literal["lora", "dora", "full"] = _key("lora", "Adapter", "An adapter, or with 'full' every weight.")
     rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1, le=16_384)
     alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0, le=1e6)
     dropout: Real = _key(0.0, "Adapter", "Dropout on each adapter's input.", ge=0, lt=1)
     targets: Annotated[str | tuple[str, ...], PlainValidator(_targets)] = _key(
         "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head."
     )
+    rslora: bool = _key(False, "Adapter", "Scale the update by alpha / sqrt(rank) instead.")
+    init: Literal["default", "loftq"] = _key("default", "Adapter", "'loftq' starts by undoing quantisation's error.")
+    modules_to_save: Annotated[tuple[str, ...], PlainValidator(_names)] | None = _key(
+        None, "Adapter", "Modules to train whole beside the adapter, such as embed_tokens,lm_head."
+    )
+    bias: Literal["none", "all", "lora_only"] = _key("none", "Adapter", "Which of the model's biases train too.")
     init_adapter: PathText | None = _key(
         None, "Adapter", "A PEFT adapter folder to start from. Its rank, alpha and targets win."
     )
@@ -140,7 +155,9 @@ class Recipe(BaseModel):
     schedule: Literal["cosine", "linear", "constant"] = _key("cosine", "Optimisation", "The rate after warm-up.")
     warmup_ratio: Real = _key(0.03, "Optimisation", "The share of steps spent warming up.", ge=0, le=1)
     warmup_steps: Whole | None = _key(None, "Optimisation", "Warm-up steps. They win over the ratio.", ge=0)
-    optimizer: Literal["adamw"] = _key("adamw", "Optimisation", "AdamW with torch's betas and eps.")
+    optimizer: Literal["adamw", "adamw8bit"] = _key(
+        "adamw", "Optimisation", "AdamW with torch's betas and eps; its state may be in 8 bits."
+    )
     weight_decay: Real = _key(0.0, "Optimisation", "AdamW's weight decay.", ge=0)
     max_grad_norm: Real = _key(1.0, "Optimisation", "Clip gradients to this norm; 0 turns that off.", ge=0)
 

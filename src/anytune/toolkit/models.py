@@ -46,7 +46,7 @@ def load(
             check_fit(skeleton, adapter.lora, name)
         if adapter is not None:
             tell_if_base_is_other(folder, source)
-        storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, nf4=quantize == "nf4")
+        storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, quantize or "none")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)
     extend(model, SavesAdapter)

@@ -16,7 +16,7 @@ from anytune.models.lora import ROWS_PARAMETER, LoraWeights, attached_lora
 from anytune.models.speed_up import transformers_model, without_compile
 from anytune.models.token_rows import Rows
 from anytune.models.vocabulary import base_vocabulary_size, vocabulary_size
-from anytune.nn.linear import NF4Linear
+from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, notify_once
 from anytune.runs import atomic
 from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, write_adapter
@@ -35,7 +35,7 @@ class SavesAdapter:
     ) -> None:
         """Write the adapter in PEFT's format if there is one, and otherwise the model."""
         if not attached_lora(self).modules:
-            if any(isinstance(module, NF4Linear) for module in self.modules()) and not _has_pefts(self):
+            if any(isinstance(module, QuantizedLinear) for module in self.modules()) and not _has_pefts(self):
                 raise InputError("A quantised base cannot be saved. Add an adapter; loading quantises the base again.")
             super().save_pretrained(save_directory, is_main_process, state_dict, **options)  # type: ignore[misc]
         elif options.get("push_to_hub"):

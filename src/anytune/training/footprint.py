@@ -14,14 +14,12 @@ from anytune.models.families import layer_shape, mlp_fits
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
-from anytune.models.vocabulary import is_tied
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import MOST_KEPT
 from anytune.ops.head_loss import chunk_rows
 from anytune.ops.inventory import LayerShape
+from anytune.training.resident import Resident
 
-# Four bits, a byte for every 64 values, and a float for every 256 of those.
-_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256
 # What a model's own layers keep for each output of a linear layer, as measured on Qwen and Phi. Others keep more.
 _OWN_VALUES = 1.8
 
@@ -56,13 +54,14 @@ class Paths:
 
 
 class Footprint:
-    def __init__(self, model: Any, storage: Storage, device: Device, paths: Paths, lora: Lora, dropout: float) -> None:
+    def __init__(
+        self, model: Any, storage: Storage, device: Device, paths: Paths, lora: Lora, dropout: float, resident: Resident
+    ) -> None:
         """`model` is a skeleton."""
-        self.device, self.paths, self.size = device, paths, storage.compute.itemsize
+        self.device, self.paths, self.size, self.resident = device, paths, storage.compute.itemsize, resident
         decoder, config = model.get_decoder(), model.config.get_text_config(decoder=True)
-        base_vocabulary, self.hidden = model.get_input_embeddings().weight.shape
+        self.hidden = model.get_input_embeddings().weight.shape[1]
         self.vocabulary, self.token_rows = lora.tokens.vocabulary_on(model), len(lora.tokens.ids)
-        added = (self.vocabulary - base_vocabulary) * self.hidden
         self.layers: int = getattr(config, "num_hidden_layers", None) or 1
         self.heads = getattr(config, "num_attention_heads", None) or 1
         self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
@@ -71,21 +70,6 @@ class Footprint:
 
         linears = [features(linear) for linear in decoder_linears(model).values()]
         in_linears = sum(out * inner for out, inner in linears)
-        others = sum(parameter.numel() for parameter in model.parameters()) - in_linears
-        others += added * (1 if is_tied(model) else 2)
-        stored = _NF4_BYTES if storage.nf4 else (storage.narrow or storage.compute).itemsize
-        self.weight_bytes = int(in_linears * stored + others * (2 if storage.narrow_vocabulary else self.size))
-        # A tensor is read whole, and in up to two dtypes, before it is stored.
-        largest = max(parameter.numel() for parameter in model.parameters())
-        self.loading_bytes = 8 * largest if device.is_cpu else 2 * self.size * max(map(_product, linears), default=0)
-        if added:
-            # The embedding and the head grow one after the other, each by way of a copy.
-            self.loading_bytes = max(self.loading_bytes, self.vocabulary * self.hidden * self.size)
-        is_decoded = stored != self.size and not paths.reads_stored_weights
-        # Plain autograd keeps every decoded weight, and our ops one layer's.
-        self.decoded_bytes = is_decoded * in_linears * self.size // (1 if paths.reference else self.layers)
-        # Each trained value has a gradient and AdamW's two moments.
-        self.adapter_bytes = 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
 
         # The rest is for one token in one layer. Adapters keep their product with A, and their dropout mask.
         mask = 2 * self.size + 4 if paths.reference else 1
@@ -98,10 +82,6 @@ class Footprint:
         chosen = getattr(config, "num_experts_per_tok", None) or 2
         self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
-
-    def fixed_bytes(self) -> int:
-        """Whatever the batch. A CPU also holds the adapter's start. Saving makes no copy."""
-        return self.weight_bytes + self.decoded_bytes + self.adapter_bytes * (5 if self.device.is_cpu else 4)
 
     def activation_bytes(self, load: Load, recompute: Recompute) -> int:
         """At the peak of a step. An evaluation keeps nothing for backward, and needs less."""
@@ -217,7 +197,3 @@ class Footprint:
         return work + (
             load.live * self.layers * self.hidden * self.size + layer if recompute.layers else self.layers * layer
         )
-
-
-def _product(shape: tuple[int, int]) -> int:
-    return shape[0] * shape[1]

@@ -87,7 +87,7 @@ class Trained:
             self.base_is_other = tell_if_base_is_other(given, self.source)
         self.encoder = encoder_for(recipe, self.source.tokenizer(folder if self.adapter is not None else None))
         self._names_columns = "columns" in overrides
-        self.storage = Storage(self.device.torch_device, self.precision.compute, recipe.quantize == "nf4")
+        self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None
 
     def tell_if_template_is_ours(self) -> None:

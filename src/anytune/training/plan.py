@@ -17,7 +17,7 @@ from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
 from anytune.models.vocabulary import base_vocabulary_size
-from anytune.nn.linear import NF4Linear
+from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
@@ -50,7 +50,7 @@ def describe_precision(recipe: Recipe, network: Network, precision: Precision) -
 def describe_compute(recipe: Recipe, network: Network, device: Device, precision: Precision) -> Plan:
     model, decoder, flat = network.model, network.model.get_decoder(), network.packing == "flat"
     linears: list[Any] = list(decoder_linears(model).values())
-    stored = {"nf4" if isinstance(x, NF4Linear) else dtype_name(x.weight.dtype) for x in linears}
+    stored = {x.kind if isinstance(x, QuantizedLinear) else dtype_name(x.weight.dtype) for x in linears}
     size = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if not x.requires_grad)
     widened = stored & {"bf16", "fp16"} and network.dtype == torch.float32
     shape = layer_shape(decoder) if flat else None
@@ -64,7 +64,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     if recipe.kernels == "reference":
         kernels = Decision("reference", "as requested")
     else:
-        kernels = describe_kernels(device, network.dtype, kernel_uses(shape, vocabulary, recipe.quantize == "nf4"))
+        kernels = describe_kernels(device, network.dtype, kernel_uses(shape, vocabulary, stored))
     rows = {"flat": "flat, with no padding", "padded": "padded, sorted by length", "single": "one at a time"}
     return {
         "device": describe_device(device, recipe.device),

@@ -58,7 +58,7 @@ class Planner:
         return self._best(self.room.usable_bytes) or self.smallest(self.demand.longest_row)
 
     def smaller_than(self, failed: MemoryPlan) -> MemoryPlan | None:
-        fixed = self.room.taken_bytes + self.footprint.fixed_bytes()
+        fixed = self.room.taken_bytes + self.footprint.resident.total_bytes
         most = fixed + int(failed.activation_bytes * _RETRY_SHARE)
         if smaller := self._best(most, failed):
             return smaller
@@ -150,7 +150,10 @@ class Planner:
     def priced(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
         footprint, load = self.footprint, self._load(budget)
         activations = footprint.activation_bytes(load, recompute)
-        training, loading = footprint.fixed_bytes() + activations, footprint.weight_bytes + footprint.loading_bytes
+        training, loading = (
+            footprint.resident.total_bytes + activations,
+            footprint.resident.weight_bytes + footprint.resident.loading_bytes,
+        )
         peak, offloaded = self.room.taken_bytes + max(training, loading), footprint.offloaded_bytes(load, recompute)
         fits = peak <= self.room.usable_bytes and offloaded <= self.room.host_bytes
         alone = budget.tokens == 1 or all(len(group.rows) == 1 for group in self._groups(budget))

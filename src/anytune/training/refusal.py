@@ -31,8 +31,8 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
     changes = {}
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
-    if not sizing.storage.nf4:
-        changes["--quantize nf4"] = replace(sizing, storage=replace(sizing.storage, nf4=True))
+    if not sizing.storage.is_quantized:
+        changes["--quantize nf4"] = replace(sizing, storage=replace(sizing.storage, quantize="nf4"))
     if sizing.rank is not None and sizing.rank > _USUAL_RANK:
         lora = lora_shapes(sizing.skeleton, list(sizing.lora.modules), _USUAL_RANK, 1)
         changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=lora)

@@ -64,7 +64,7 @@ def sizing_for(
         # The best weights so far, and for a moment those that beat them.
         copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
         room = replace(room, taken_bytes=room.taken_bytes + copies)
-    storage = choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize == "nf4")
+    storage = choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize)
     reference = recipe.kernels == "reference"
     # Any other matmul would widen the whole head for each pass.
     narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
@@ -83,6 +83,7 @@ def sizing_for(
         recompute=recipe.recompute,
         reference=reference,
         rank=recipe.rank if recipe.init_adapter is None else None,
+        optimizer=recipe.optimizer,
     )
     if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):
         raise InputError(

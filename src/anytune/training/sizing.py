@@ -22,6 +22,7 @@ from anytune.ops.attend.choice import choose_attention
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.training.footprint import Footprint, Paths
 from anytune.training.planner import Demand, Planner
+from anytune.training.resident import resident_memory
 
 # Time is estimated from at most this many steps and rows.
 _SAMPLE_STEPS, _SAMPLE_ROWS = 16, 256
@@ -51,6 +52,7 @@ class Sizing:
     reference: bool = False
     # None where a stored adapter decides it.
     rank: int | None = None
+    optimizer: str = "adamw"
 
     @property
     def is_fused(self) -> bool:
@@ -78,7 +80,9 @@ class Sizing:
         paths = self._paths(flat, fused_head)
         if network is not None and not flat and self.lora.modules:
             paths = replace(paths, measured=_measure(network, min(self.longest_row // 3, 24)))
-        footprint = Footprint(self.skeleton, self.storage, self.device, paths, self.lora, self.dropout)
+        model = self.skeleton, self.storage, self.device
+        resident = resident_memory(*model, self.lora, self.optimizer, paths.reads_stored_weights, self.reference)
+        footprint = Footprint(*model, paths, self.lora, self.dropout, resident)
         return Planner(self.device, footprint, self._demand(packing), self.room, self.recompute)
 
     def _paths(self, flat: bool, fused_head: bool) -> Paths:

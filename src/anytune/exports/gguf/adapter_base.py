@@ -109,7 +109,7 @@ def _check_weights(subject: Subject, file: GgufFile, places: Mapping[str, Place]
 
     if not (cause := excess(0.0)):
         return
-    if not subject.decodes_nf4 or (cause := excess(_NF4_ERROR)):
+    if not subject.decodes or (cause := excess(_NF4_ERROR)):
         raise _misfit(file.path, cause)
     notify(f"the adapter was trained on NF4 weights, and '{file.path}' holds the originals, so answers may differ.")
 
@@ -122,7 +122,7 @@ def _metadata_to_come(subject: Subject) -> dict[str, Any]:
 
 def _making(subject: Subject, folder: Path) -> Command:
     source = subject.source
-    flags = ["--quantize", "nf4"] * subject.decodes_nf4 + ["--trust-remote-code"] * source.trust_remote_code
+    flags = ["--quantize", subject.quantize] * subject.decodes + ["--trust-remote-code"] * source.trust_remote_code
     if source.commit is not None:
         flags += ["--revision", source.commit]
     if (folder / MODEL_FILE).exists():

@@ -1,0 +1,58 @@
+"""The memory that training holds whatever the batch: weights, gradients and the optimiser's state."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from anytune.hardware.device import Device
+from anytune.models.linears import decoder_linears, features
+from anytune.models.loading import Storage
+from anytune.models.lora import Lora
+from anytune.models.vocabulary import is_tied
+from anytune.training.optimizers import state_bytes
+
+
+@dataclass(frozen=True)
+class Resident:
+    # The frozen base, and what loading it needs beside.
+    weight_bytes: int
+    loading_bytes: int
+    # Copies of weights in the compute dtype.
+    decoded_bytes: int
+    # What trains, in fp32; and its gradients, the optimiser's state and any copy of its start.
+    trained_bytes: int
+    training_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        """Saving makes no copy."""
+        return self.weight_bytes + self.decoded_bytes + self.trained_bytes + self.training_bytes
+
+
+def resident_memory(
+    model: Any, storage: Storage, device: Device, lora: Lora, optimizer: str, reads_stored: bool, reference: bool
+) -> Resident:
+    """`model` is a skeleton."""
+    size, layers = storage.compute.itemsize, getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    base_vocabulary, hidden = model.get_input_embeddings().weight.shape
+    added = (lora.tokens.vocabulary_on(model) - base_vocabulary) * hidden
+    linears = [math.prod(features(linear)) for linear in decoder_linears(model).values()]
+    others = sum(parameter.numel() for parameter in model.parameters()) - sum(linears)
+    others += added * (1 if is_tied(model) else 2)
+    in_linears = storage.linear_bytes(model)
+    weights = in_linears + others * (2 if storage.narrow_vocabulary else size)
+
+    # A tensor is read whole, and in up to two dtypes, before it is stored.
+    largest = max(parameter.numel() for parameter in model.parameters())
+    loading = 8 * largest if device.is_cpu else 2 * size * max(linears, default=0)
+    if added:
+        # The embedding and the head grow one after the other, each by way of a copy.
+        loading = max(loading, (base_vocabulary * hidden + added) * size)
+    is_decoded = in_linears != sum(linears) * size and not reads_stored
+    # Plain autograd keeps every decoded weight, and our ops one layer's.
+    decoded = is_decoded * sum(linears) * size // (1 if reference else layers or 1)
+
+    sizes = [tensor.numel() for tensor in lora.trained_tensors().values()]
+    trained = 4 * sum(sizes)
+    # A CPU also holds the adapter's start.
+    return Resident(weights, loading, decoded, trained, trained * (1 + device.is_cpu) + state_bytes(optimizer, sizes))

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from anytune.hardware.samples import Samples
+from anytune.ops.dropout import kept_by
 from anytune.ops.projection import Adapter, Joined, Projection, project
 from tests.tiny import relative_error
 
@@ -27,7 +28,7 @@ def test_dropout_has_the_gradients_of_the_masks_that_forward_drew(make, dropout)
         y, saved = joined.forward(x)
         x_grad, adapter_grads = joined.backward(grad, x, saved, True)
 
-    masks = saved[0::2]
+    masks = [kept_by(key, *x.shape, dropout) for key in saved[0::2]]
     assert not torch.equal(*masks)
     assert all(abs(1 - mask.float().mean() - dropout) < 0.02 for mask in masks)
     first, last = (

@@ -8,6 +8,7 @@ import torch
 
 import anytune
 from anytune.hardware.precision import DTYPES
+from anytune.ops.dropout import kept_by
 from anytune.ops.projection import Joined
 from tests import oracle, tiny
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids
@@ -32,9 +33,10 @@ def backward(model, ids, autocast=None, scaled=False):
     """The loop under test. Returns the dropout masks that forward drew."""
     masks, forward = [], Joined.forward
 
-    def watched(self, *args):
-        y, saved = forward(self, *args)
-        masks.extend(mask.cpu() for mask in saved[0::2] if mask is not None)
+    def watched(self, x, *args):
+        y, saved = forward(self, x, *args)
+        drawn = zip(saved[0::2], self.projections, strict=False)
+        masks.extend(kept_by(key, *x.shape, own.adapter.dropout).cpu() for key, own in drawn if key is not None)
         return y, saved
 
     optimizer = torch.optim.SGD(oracle.trainable(model).values(), lr=0)

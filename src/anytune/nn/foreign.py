@@ -56,7 +56,7 @@ class PeftLinear(FastLinear):
 
 
 def _peft_projection(layer: Any) -> Projection | None:
-    """None for whatever is more than one plain LoRA adapter, such as DoRA."""
+    """None for whatever is more than one LoRA or DoRA adapter."""
     if not isinstance(layer.base_layer, AdaptableLinear) or (base := projection_of(layer.base_layer)) is None:
         return None
     if base.adapter is not None:
@@ -69,12 +69,22 @@ def _peft_projection(layer: Any) -> Projection | None:
         return base
     name = active[0]
     a, b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if len(active) > 1 or name in getattr(layer, "lora_variant", ()) or b.bias is not None or a.weight.is_meta:
+    if len(active) > 1 or b.bias is not None or a.weight.is_meta:
         return None
-    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    magnitude, is_training = None, dropout.training
+    if (variant := getattr(layer, "lora_variant", {}).get(name)) is not None:
+        if class_name(variant) != "peft.tuners.lora.variants.DoraLinearVariant":
+            return None
+        holder = layer.lora_magnitude_vector[name]
+        # PEFT may keep the magnitude on the CPU.
+        if must_be_called(holder) or holder.weight.device != a.weight.device:
+            return None
+        magnitude, is_training = holder.weight, is_training and layer.training
+    rate = dropout.p if type(dropout) is nn.Dropout and is_training else 0.0
     if type(dropout) not in (nn.Dropout, nn.Identity) or rate == 1 or any(map(must_be_called, (a, b, dropout))):
         return None
-    return Projection(base.weight, base.bias, Adapter(a.weight, b.weight, layer.scaling[name], rate), rows=base.rows)
+    adapter = Adapter(a.weight, b.weight, layer.scaling[name], rate, magnitude)
+    return Projection(base.weight, base.bias, adapter, rows=base.rows)
 
 
 def projection_of(module: nn.Module) -> Projection | None:

@@ -70,8 +70,11 @@ def _matches_plain(device: torch.device, dtype: torch.dtype, module: str, name: 
     op = getattr(importlib.import_module(module), name)
 
     def effects(function: Callable[..., Any]) -> list[Tensor]:
-        calls = op.examples(Samples(device, dtype), *sizes)
-        return [value for args in calls for value in (function(*args), *args) if isinstance(value, Tensor)]
+        values: list[Any] = []
+        for args in op.examples(Samples(device, dtype), *sizes):
+            result = function(*args)
+            values += [*(result if isinstance(result, tuple) else [result]), *args]
+        return [value for value in values if isinstance(value, Tensor)]
 
     return agree(effects(getattr(kernels_for(describe(device), dtype), name)), effects(op.plain), dtype)
 

@@ -1,22 +1,46 @@
-"""Dropout masks, kept as booleans. On a CPU, torch would convert them through temporaries outside the arena."""
+"""Dropout whose mask is a hash of a key and each value's place, so that backward makes it again and nothing is kept.
+
+A key is drawn from the device's own generator and stays on the device. Seeds and recomputation therefore treat it as
+they treat torch's dropout.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from anytune.hardware.arena import empty
+from anytune.hardware.samples import Samples
+from anytune.kernels.mask_hash import FIRST, SECOND, STRIDE, least_kept
+from anytune.ops.dispatch import with_kernel
 
 
-def draw_mask(x: Tensor, rate: float) -> Tensor:
-    """True where a value is kept."""
-    kept = empty(x, x.shape, torch.bool)
-    return kept.copy_(empty(x, x.shape, torch.int32).bernoulli_(1 - rate)) if x.is_cpu else kept.bernoulli_(1 - rate)
+def draw_key(x: Tensor) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=x.device)
 
 
-def masked(x: Tensor, kept: Tensor | None) -> Tensor:
-    if kept is None:
-        return x
-    return empty(x, x.shape).copy_(kept).mul_(x) if x.is_cpu else x * kept
+def _mixed(bits: Tensor, salt: Tensor) -> Tensor:
+    """Products wrap around. torch shifts an int32's sign in, and the masks take it out again."""
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)).mul_(FIRST).bitwise_xor_(salt)
+    return bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(SECOND)
 
 
-def add_masked(total: Tensor, x: Tensor, kept: Tensor) -> None:
-    total.addcmul_(x, empty(x, x.shape).copy_(kept) if x.is_cpu else kept)
+def kept_by(key: Tensor, rows: int, width: int, rate: float) -> Tensor:
+    """True where a value is kept. Each row has 64 bits of its own, so that no two rows share a run of the mask."""
+    row, column = (torch.arange(size, dtype=torch.int32, device=key.device) * STRIDE for size in (rows, width))
+    start, salt = _mixed(row + key[0], key[1]), _mixed(row + key[1], key[0])
+    return _mixed(start[:, None] + column, salt[:, None]) >= least_kept(rate)
+
+
+def _examples(make: Samples) -> list[tuple[Any, ...]]:
+    key = (make.integers(2**32, 2) - 2**31).int()
+    return [
+        (make.normal(5, 1100), key, 0.3, 1.0, 0.0, None),
+        (make.normal(5, 1104), key, 0.7, 0.5, -1.0, make.normal(5, 1104)),
+    ]
+
+
+@with_kernel(_examples, sized=False)
+def masked(x: Tensor, key: Tensor, rate: float, if_kept: float, if_dropped: float, onto: Tensor | None) -> Tensor:
+    """`x` [rows, width], each value times one of two factors. With contiguous `onto`, it is added to that in place."""
+    result = torch.where(kept_by(key, x.shape[0], x.shape[1], rate), x * if_kept, x * if_dropped)
+    return result if onto is None else onto.add_(result)

@@ -78,14 +78,12 @@ class _HeadLoss(Function):
             if grad_scale:
                 if counts is not None and parameters:
                     logits.mul_(counts[rows, None])
-                x_grad, grads = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices)
+                x_grad, _ = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices, sums)
                 if hidden_grad is not None and x_grad is not None:
                     # With a frozen head, counts can wait for this much narrower gradient.
                     hidden_grad[rows] = x_grad if counts is None or parameters else x_grad.mul_(counts[rows, None])
-                for grad_sum in sums:
-                    grad_sum += grads.pop(0)
             # Otherwise this chunk would still be held while the next is made.
-            del logits
+            del logits, saved
         ctx.save_for_backward(hidden_grad, *sums)
         ctx.grad_scale = grad_scale
         return total
@@ -94,7 +92,7 @@ class _HeadLoss(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad / ctx.grad_scale
         # Autograd rounds each to its input's dtype.
-        hidden_grad, *grads = (
-            None if x is None else empty(x, x.shape, torch.float32).copy_(x).mul_(factor) for x in ctx.saved_tensors
-        )
-        return hidden_grad, None, None, None, None, None, *grads
+        hidden_grad, *sums = ctx.saved_tensors
+        if hidden_grad is not None:
+            hidden_grad = empty(hidden_grad, hidden_grad.shape, torch.float32).copy_(hidden_grad).mul_(factor)
+        return hidden_grad, None, None, None, None, None, *(total * factor for total in sums)

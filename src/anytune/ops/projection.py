@@ -1,7 +1,10 @@
 """Projections with LoRA adapters: y = x W' + b + scale * dropout(x) A' B', with a hand-written backward.
 
 Projections that read the same input are joined: one matmul serves their weights, and one their A matrices.
-Everything is computed in one given dtype, and each gradient is returned in its own tensor's.
+Everything is computed in one given dtype. A trained weight's gradient is summed and returned in fp32.
+
+With DoRA, y = g * z + b, where z is the same without its bias and g = magnitude / norm. As in PEFT, dropout then
+reaches the base weight too: with d = (dropout(x) - x) W', y = g * (z + d) - d + b.
 """
 
 import itertools
@@ -14,23 +17,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.ops.dropout import add_masked, draw_mask, masked
+from anytune.ops.adapters import Adapter, AdapterGroup
+from anytune.ops.dora import inverse_norms
+from anytune.ops.dropout import masked
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
+from anytune.ops.magnitudes import Magnitudes, scale_columns
 from anytune.ops.matmul import Update, multiply, multiply_updated, reads_as_stored, transposed
 from anytune.ops.replaced_rows import ReplacedRows
+from anytune.ops.weight_grad import weight_grad
 from anytune.ops.weights import DecodeBuffers, Matrices, Weight, matrices_of
 
-
-@dataclass(frozen=True)
-class Adapter:
-    a: Tensor  # [rank, in]
-    b: Tensor  # [out, rank]
-    scale: float
-    # The rate for this call: zero outside training.
-    dropout: float = 0.0
-    # DoRA: the length, [out], that each row of the adapted weight is given.
-    magnitude: Tensor | None = None
+__all__ = ["Adapter", "Joined", "Projection", "project", "project_reference"]
 
 
 @dataclass(frozen=True)
@@ -46,71 +44,26 @@ class Projection:
 
 
 def project_reference(x: Tensor, projection: Projection) -> Tensor:
-    weight, bias, adapter = projection.weight, projection.bias, projection.adapter
+    weight, bias, adapter, rows = projection.weight, projection.bias, projection.adapter, projection.rows
     dense = weight if isinstance(weight, Tensor) else weight.decode_into(x.new_empty(weight.shape), reference=True)
-    y = F.linear(x, dense.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    if (rows := projection.rows) is not None:
+
+    def base(x: Tensor, bias: Tensor | None) -> Tensor:
+        y = F.linear(x, dense.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        if rows is None:
+            return y
         own_bias = None if bias is None else bias[rows.ids].to(rows.values.dtype)
-        y = y.index_copy(-1, rows.ids, F.linear(x.to(rows.values.dtype), rows.values, own_bias).to(y.dtype))
+        return y.index_copy(-1, rows.ids, F.linear(x.to(rows.values.dtype), rows.values, own_bias).to(y.dtype))
+
+    y = base(x, bias)
     if adapter is None:
         return y
     dropped = F.dropout(x.to(adapter.a.dtype), adapter.dropout)
-    return (y + F.linear(F.linear(dropped, adapter.a), adapter.b) * adapter.scale).to(x.dtype)
-
-
-class _Adapters:
-    """Adapters that read the same input, each with its columns of the output."""
-
-    def __init__(self, placed: Sequence[tuple[Adapter, slice]]) -> None:
-        self.adapters, self.columns = [adapter for adapter, _ in placed], [columns for _, columns in placed]
-        self.rate, self.ranks = self.adapters[0].dropout, [len(adapter.a) for adapter in self.adapters]
-        self.scales = [adapter.scale / (1 - self.rate) for adapter in self.adapters]
-        self.matrices = [adapter.a for adapter in self.adapters] + [adapter.b for adapter in self.adapters]
-
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split_with_sizes([matrix.numel() for matrix in self.matrices])
-        return [part.view(matrix.shape) for part, matrix in zip(parts, self.matrices, strict=True)]
-
-    def _new(self, like: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Room for every A and B in one tensor, so that one launch casts them all. Also its stacked As, and views."""
-        flat = like.new_empty(sum(matrix.numel() for matrix in self.matrices))
-        shape = sum(self.ranks), self.matrices[0].shape[1]
-        return flat, flat[: shape[0] * shape[1]].view(shape), self._views(flat)
-
-    def _cast(self, like: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The stacked As and each B, in the compute dtype."""
-        count = len(self.adapters)
-        if all(matrix.dtype == like.dtype for matrix in self.matrices):
-            return self.matrices[0] if count == 1 else torch.cat(self.matrices[:count]), self.matrices[count:]
-        _, a, views = self._new(like)
-        torch._foreach_copy_(views, self.matrices)
-        return a, views[count:]
-
-    def forward(self, x: Tensor) -> tuple[list[Tensor | None], dict[int, Update]]:
-        """The dropout mask and the product with the As; and each adapter's update, by its first column."""
-        kept = draw_mask(x, self.rate) if self.rate else None
-        a, bs = self._cast(x)
-        low = multiply(empty(x, (x.shape[0], a.shape[0])), masked(x, kept), a.T)
-        parts = zip(self.columns, low.split_with_sizes(self.ranks, 1), bs, self.scales, strict=True)
-        return [kept, low], {columns.start: (part, b.T, scale) for columns, part, b, scale in parts}
-
-    def backward(
-        self, grad: Tensor, x: Tensor, kept: Tensor | None, low: Tensor, unscale: GradScale
-    ) -> tuple[list[Tensor], Update]:
-        """The gradients of each A and B in turn, and the adapters' share of the gradient of `x`, before its mask."""
-        (a, bs), (flat, a_grad, grads), count = self._cast(x), self._new(x), len(self.adapters)
-        low_grad = empty(low, low.shape)
-        parts = zip(
-            low.split_with_sizes(self.ranks, 1), low_grad.split_with_sizes(self.ranks, 1), grads[count:], strict=True
-        )
-        for (part, part_grad, b_grad), b, columns, scale in zip(parts, bs, self.columns, self.scales, strict=True):
-            multiply(part_grad, grad[:, columns], b, alpha=scale)
-            # A wide result is the faster way round for this thin matmul.
-            multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
-        multiply(a_grad, low_grad.T, masked(x, kept))
-        if (restored := unscale.restore(flat, self.matrices[0].dtype)) is not flat:
-            grads = self._views(restored)
-        return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True))), (low_grad, a, 1.0)
+    update = F.linear(F.linear(dropped, adapter.a), adapter.b) * adapter.scale
+    if adapter.magnitude is not None:
+        factors = adapter.magnitude * inverse_norms(dense, dense, adapter, rows, None, torch.float32)
+        unbiased = base(dropped.to(x.dtype), None) if adapter.dropout or bias is not None else y
+        update = (factors - 1) * unbiased + factors * update
+    return (y + update).to(x.dtype)
 
 
 class Joined:
@@ -126,7 +79,7 @@ class Joined:
         # Each adapter has its own dropout mask, so only those without dropout can share an input.
         self.has_dropout = any(adapter.dropout for adapter, _ in adapted)
         groups = [[one] for one in adapted] if self.has_dropout or not adapted else [adapted]
-        self._groups = [_Adapters(group) for group in groups]
+        self._groups = [AdapterGroup(group) for group in groups]
         self._trained = [
             (tensor, columns)
             for projection, columns in placed
@@ -134,8 +87,17 @@ class Joined:
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
         self._rows = projections[0].rows
-        # In the order of `backward`'s gradients: each A and B, the weights and biases that train, and replaced rows.
+        self._columns = [columns for _, columns in placed]
+        # The numbers of the projections with DoRA, and those of them with dropout, each with its group's number.
+        adapters = [(index, x.adapter) for index, x in enumerate(projections) if x.adapter is not None]
+        self._dora = [(index, x, x.magnitude) for index, x in adapters if x.magnitude is not None]
+        self._dropped_dora = [
+            (index, group) for group, (index, x) in enumerate(adapters) if x.magnitude is not None and x.dropout
+        ]
+        self._magnitudes: Magnitudes | None = None
+        # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
+        self.parameters += [magnitude for *_, magnitude in self._dora]
         self.parameters += [tensor for tensor, _ in self._trained]
         if self._rows is not None:
             self.parameters.append(self._rows.values)
@@ -158,8 +120,8 @@ class Joined:
         parts = [x.new_zeros(width) if bias is None else bias.to(self.dtype) for bias, width in pairs]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _output(self, x: Tensor, matrices: Matrices, updates: dict[int, Update]) -> Tensor:
-        y, bias, start = empty(x, (x.shape[0], sum(self.widths))), self._bias(x), 0
+    def _output(self, x: Tensor, matrices: Matrices, updates: dict[int, Update], bias: Tensor | None) -> Tensor:
+        y, start = empty(x, (x.shape[0], sum(self.widths))), 0
         if updates and isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
             # Our kernel folds in one update a call, and gains nothing from a joined weight.
             matrices = joined.split_with_sizes(self.widths) if reads_as_stored(joined, self.dtype) else matrices
@@ -173,32 +135,89 @@ class Joined:
             self._rows.correct_output(y, x, self._weight_under_rows)
         return y
 
-    def _input_grad(self, grad: Tensor, matrices: Matrices, updates: list[tuple[Update, Tensor | None]]) -> Tensor:
-        """Each update comes with its dropout mask."""
+    def _input_grad(self, grad: Tensor, matrices: Matrices, updates: list[Update], keys: Sequence[Any]) -> Tensor:
         x_grad, onto = empty(grad, (grad.shape[0], matrices[0].shape[1])), None
-        folded = updates.pop()[0] if updates and not self.has_dropout else None
+        folded = updates.pop() if updates and not self.has_dropout else None
         for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
             onto, folded = multiply_updated(x_grad, part, matrix, onto, folded), None
-        for (low_grad, a, _), kept in updates:
-            if kept is None:
+        for (low_grad, a, _), key, group in zip(updates, keys, self._groups, strict=False):
+            if key is None:
                 multiply(x_grad, low_grad, a, x_grad)
             else:
-                add_masked(x_grad, multiply(empty(x_grad, x_grad.shape), low_grad, a), kept)
+                masked(multiply(empty(x_grad, x_grad.shape), low_grad, a), key, group.rate, 1.0, 0.0, x_grad)
         if self._rows is not None:
             self._rows.correct_input_grad(x_grad, grad, self._weight_under_rows)
         return x_grad
 
+    def _matrix(self, index: int, matrices: Matrices) -> Any:
+        """One projection's own."""
+        return matrices[index] if len(matrices) > 1 or len(self.widths) == 1 else matrices[0][self._columns[index]]  # type: ignore[index]
+
+    def _dropout_change(self, x: Tensor, group: int, saved: Sequence[Any], onto: Tensor | None = None) -> Tensor:
+        """dropout(x) - x, with the mask of one group."""
+        rate = self._groups[group].rate
+        return masked(x, saved[2 * group], rate, rate / (1 - rate), -1.0, onto)
+
+    def _rescaled(self, x: Tensor, z: Tensor, matrices: Matrices, saved: Sequence[Any]) -> Tensor:
+        """DoRA's output. `z` becomes z + d, which the magnitudes' gradients need."""
+        if self._magnitudes is None:
+            placed = []
+            for index, adapter, magnitude in self._dora:
+                own, matrix = self.projections[index], self._matrix(index, matrices)
+                inverse = inverse_norms(own.weight, matrix, adapter, own.rows, own.buffers, self.dtype)
+                placed.append((magnitude, inverse, self._columns[index]))
+            self._magnitudes = Magnitudes(placed, z.shape[1])
+        changes = []
+        for index, group in self._dropped_dora:
+            change, matrix = self._dropout_change(x, group, saved), self._matrix(index, matrices)
+            d = multiply(empty(z, (len(z), self.widths[index])), change, transposed(matrix))
+            if self._rows is not None:
+                self._rows.correct_output(d, change, self._weight_under_rows)
+            z[:, self._columns[index]] += d
+            changes.append((self._columns[index], d))
+        y = scale_columns(z, self._magnitudes.factors, self._bias(x))
+        for columns, d in changes:
+            y[:, columns] -= d
+        return y
+
     def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
-        self._input_dtype, x = x.dtype, x.to(self.dtype)
+        self._input_dtype, x, matrices = x.dtype, x.to(self.dtype), matrices or self.matrices()
         results = [group.forward(x) for group in self._groups]
         updates = {start: update for _, of_group in results for start, update in of_group.items()}
-        y = self._output(x, matrices or self.matrices(), updates)
-        return y, [tensor for saved, _ in results for tensor in saved]
+        saved = [tensor for of_group, _ in results for tensor in of_group]
+        if not self._dora:
+            return self._output(x, matrices, updates, self._bias(x)), saved
+        z = self._output(x, matrices, updates, None)
+        return self._rescaled(x, z, matrices, saved), [*saved, z]
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
         """What an earlier `forward` gave for `backward`, without the output. It draws the same random numbers."""
+        if self._dora:
+            input_dtype, saved = self._input_dtype, self.forward(x)[1]
+            self._input_dtype = input_dtype
+            return saved
         return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
+
+    def _base_grads(
+        self, outer: Tensor, products: list[tuple[slice | None, Tensor, Tensor]], sums: Any
+    ) -> list[Tensor]:
+        """Of trained weights, biases and rows. Each product of a weight has its columns, its gradient and its input."""
+        grads = []
+        for (tensor, columns), total in zip(self._trained, sums, strict=False):
+            if tensor.ndim == 1:
+                total = outer[:, columns].sum(0, dtype=torch.float32)
+            else:
+                for own, grad, x in products:
+                    if own in (None, columns):
+                        total = weight_grad(grad if own else grad[:, columns], x, total)
+                if self._rows is not None:
+                    total.index_fill_(0, self._rows.ids, 0)
+            grads.append(self.scale.restore(total, torch.float32))
+        if self._rows is not None:
+            first, *rest = (self._rows.values_grad(grad, x) for _, grad, x in products)
+            grads.append(self.scale.restore(sum(rest, first), self._rows.values.dtype))
+        return grads
 
     def backward(
         self,
@@ -207,31 +226,46 @@ class Joined:
         saved: Sequence[Any],
         needs_input: bool,
         matrices: Matrices | None = None,
+        sums: Sequence[Tensor] = (),
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradient of `x` if it is needed, and those of `parameters`, which alone need `x` itself."""
-        grad = self.scale.narrow(grad, self.dtype)
+        """The gradient of `x` if it is needed, and those of `parameters`, which alone need `x` itself.
+
+        With fp32 `sums`, one for each parameter, its gradient is added to that.
+        """
+        grad = outer = self.scale.narrow(grad, self.dtype)
         grads: list[Tensor] = []
-        updates = []
+        updates: list[Update] = []
+        keys, d_grads = saved[0 : 2 * len(self._groups) : 2], []
         if self.parameters:
             assert x is not None
-            x = x.to(self.dtype)
-            for group, kept, low in zip(self._groups, saved[0::2], saved[1::2], strict=True):
-                of_group, update = group.backward(grad, x, kept, low, self.scale)
+            x, of_magnitudes = x.to(self.dtype), []
+            if self._magnitudes is not None:
+                grad, of_magnitudes = self._magnitudes.backward(outer, saved[-1], self.scale)
+                for index, _ in self._dropped_dora:
+                    columns = self._columns[index]
+                    d_grads.append(scale_columns(outer[:, columns], self._magnitudes.factors[columns] - 1, None))
+            for group, key, low in zip(self._groups, keys, saved[1::2], strict=True):
+                of_group, update = group.backward(grad, x, key, low, self.scale)
                 grads += of_group
-                updates.append((update, kept))
-            for tensor, columns in self._trained:
-                part = grad[:, columns]
-                whole = part.T @ x if tensor.ndim == 2 else part.sum(0, dtype=torch.float32)
-                if self._rows is not None and tensor.ndim == 2:
-                    whole.index_fill_(0, self._rows.ids, 0)
-                grads.append(self.scale.restore(whole, tensor.dtype))
+                updates.append(update)
+            grads += of_magnitudes
+            if len(grads) < len(self.parameters):
+                products: list[tuple[slice | None, Tensor, Tensor]] = [(None, grad, x)]
+                for (index, group_number), d_grad in zip(self._dropped_dora, d_grads, strict=True):
+                    products.append((self._columns[index], d_grad, self._dropout_change(x, group_number, saved)))
+                grads += self._base_grads(outer, products, sums[len(grads) :] or itertools.repeat(None))
+            if sums:
+                grads = [total if x is total else total.add_(x) for total, x in zip(sums, grads, strict=True)]
+        if not needs_input:
+            return None, grads
+        x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys)
+        for (index, group_number), d_grad in zip(self._dropped_dora, d_grads, strict=True):
+            change_grad = multiply(empty(x_grad, x_grad.shape), d_grad, self._matrix(index, matrices))
             if self._rows is not None:
-                grads.append(self.scale.restore(self._rows.values_grad(grad, x), self._rows.values.dtype))
-        x_grad = self._input_grad(grad, matrices or self.matrices(), updates) if needs_input else None
+                self._rows.correct_input_grad(change_grad, d_grad, self._weight_under_rows)
+            self._dropout_change(change_grad, group_number, saved, x_grad)
         # An input in the compute dtype lies inside the stretch, where gradients stay scaled.
-        if x_grad is not None and self._input_dtype != self.dtype:
-            x_grad = self.scale.restore(x_grad, self._input_dtype)
-        return x_grad, grads
+        return x_grad if self._input_dtype == self.dtype else self.scale.restore(x_grad, self._input_dtype), grads
 
 
 def project(x: Tensor, joined: Joined, out_dtype: torch.dtype, skip: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from anytune.hardware.memory import is_out_of_memory, peak_bytes, return_freed_m
 from anytune.models.linears import compute_of
 from anytune.models.network import Network
 from anytune.notices import in_units, notify
-from anytune.ops.weights import DecodeBuffers
+from anytune.ops.dora import LoopBuffers
 from anytune.training.planner import MemoryPlan, Planner
 
 R = TypeVar("R")
@@ -26,7 +26,7 @@ class Workspace:
         self._peak = planner.room.earlier_peak_bytes
 
     def run(self, what: str, work: Callable[[], R]) -> R:
-        """`work` reads `memory` each time that it starts, and must be safe to start again."""
+        """`work` reads `memory` each time that it starts, must be safe to start again, and changes no weight."""
         compute = compute_of(self.network.model)
         while True:
             compute.buffers = self._buffers
@@ -39,6 +39,7 @@ class Workspace:
                     raise
             finally:
                 compute.buffers = None
+                self._buffers.of_trained.clear()
             # Only now has the traceback let go of the failed attempt's tensors.
             gc.collect()
             notify(f"{what} ran out of memory, and runs again with {self.memory.summary}.")
@@ -63,5 +64,5 @@ class Workspace:
         return True
 
     def free(self) -> None:
-        self._arena, self._buffers = Arena(), DecodeBuffers()
+        self._arena, self._buffers = Arena(), LoopBuffers()
         return_freed_memory()

@@ -1,5 +1,6 @@
 """Kernels for CPUs, in C. An op finds its kernel here by name."""
 
+from anytune.kernels.cpu.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.cpu.attention import attention_backward, attention_forward, attention_tables
 from anytune.kernels.cpu.matmuls import MOST_RANK, matmul, nf4_decode
 from anytune.kernels.cpu.rowwise import (
@@ -22,9 +23,12 @@ __all__ = [
     "cross_entropy_",
     "gated_backward",
     "gated_forward",
+    "masked",
     "matmul",
     "nf4_decode",
     "rms_norm_backward",
     "rms_norm_forward",
     "rope_rotate",
+    "scale_columns",
+    "scale_columns_backward",
 ]

@@ -1,5 +1,6 @@
 """Kernels for NVIDIA, AMD and Intel GPUs. They compute in fp32 whatever they load, and use int64 offsets."""
 
+from anytune.kernels.triton.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.triton.cross_entropy import cross_entropy_
 from anytune.kernels.triton.gated import gated_backward, gated_forward
 from anytune.kernels.triton.nf4 import nf4_decode
@@ -13,8 +14,11 @@ __all__ = [
     "cross_entropy_",
     "gated_backward",
     "gated_forward",
+    "masked",
     "nf4_decode",
     "rms_norm_backward",
     "rms_norm_forward",
     "rope_rotate",
+    "scale_columns",
+    "scale_columns_backward",
 ]

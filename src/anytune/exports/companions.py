@@ -1,6 +1,5 @@
 """The files that go with the weights: the tokenizer, the stop tokens, and the base's licence and code."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,16 +23,6 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 _AWKWARD_TEXT = "  Two  spaces,\ta tab\n\nand 12345 naïve 東京 🙂 don't."
 
 
-def read_json(source: ModelSource, name: str) -> dict[str, Any]:
-    """Empty if the model has no such file."""
-    if (file := source.file(name)) is None:
-        return {}
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"'{file}' is damaged: {first_line(error)}. Download the model again.") from error
-
-
 def copy_licence(source: ModelSource, folder: Path) -> None:
     _copy(source, _LICENCE_FILES, folder)
 
@@ -47,7 +36,7 @@ def write_system_prompt(subject: Subject, folder: Path) -> None:
 def copy_code_and_processors(source: ModelSource, folder: Path) -> None:
     """Nothing is imported."""
     present = _copy(source, _PROCESSOR_FILES, folder)
-    configs = [read_json(source, name) for name in ("config.json", "tokenizer_config.json", *present)]
+    configs = [source.read_json(name) for name in ("config.json", "tokenizer_config.json", *present)]
     waiting, seen = {module for config in configs for module in _own_modules(config)}, set()
     while waiting:
         seen |= waiting
@@ -82,7 +71,7 @@ def trained_stop_ids(subject: Subject) -> list[int]:
 def write_generation_config(subject: Subject, folder: Path) -> None:
     """The base's, which also stops where training taught the model to."""
     base = subject.generation_config
-    values = read_json(subject.source, GENERATION_FILE) or base.to_diff_dict()
+    values = subject.source.read_json(GENERATION_FILE) or base.to_diff_dict()
     # With this mark, transformers would take the model's config over the file.
     values.pop("_from_model_config", None)
     if stops := list(dict.fromkeys([*trained_stop_ids(subject), *as_ids(base.eos_token_id)])):
@@ -100,7 +89,7 @@ def write_tokenizer(subject: Subject, folder: Path) -> None:
     except Exception as error:  # tokenizers reports a full disk with a plain Exception.
         raise OSError(f"the tokenizer was not saved: {first_line(error)}") from error
     try:
-        reloaded = replace(subject.source, name=str(folder), commit=None).tokenizer()
+        reloaded = replace(subject.source, name=str(folder), commit=None, meta=None).tokenizer()
     except InputError as error:
         raise failure(f"its tokenizer does not load: {first_line(error.__cause__ or error)}") from error
     text = " ".join([*(x.content for x in PROBE_TURNS), _AWKWARD_TEXT, *tokenizer.get_added_vocab()])

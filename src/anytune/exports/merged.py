@@ -71,7 +71,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
 
 def _config_file(subject: Subject, dtype: torch.dtype) -> dict[str, Any]:
     """The base's own file with few changes. Saved anew, it would have keys that older readers pass over in silence."""
-    values, config = companions.read_json(subject.source, "config.json"), subject.merged_config()
+    values, config = subject.source.read_json("config.json"), subject.merged_config()
     text = config.get_text_config(decoder=True)
     parts = [(getattr(config, key, None), x) for key, x in values.items() if isinstance(x, dict)]
     text_values = next((x for part, x in parts if part is text), values)

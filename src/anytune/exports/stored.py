@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 
 from anytune.errors import InputError
 from anytune.exports.blocks import Blockwise, block_rows, split
-from anytune.models.checkpoint import lazy_tensors
+from anytune.models.checkpoint import is_meta_format, lazy_tensors
 from anytune.runs.tensor_files import SAFETENSORS_DTYPES
 
 
@@ -41,7 +41,9 @@ class Group:
 class StoredModel:
     def __init__(self, files: list[Path], skeleton: Any) -> None:
         self._skeleton, self._rules = skeleton, get_model_conversion_mapping(skeleton)
-        self.on_disk = {key: tensor for file in files for key, tensor in _tensors_in(file).items()}
+        # Each of Meta's shards has a part of every tensor.
+        wholes = [files] if is_meta_format(files) else [[file] for file in files]
+        self.on_disk = {key: tensor for whole in wholes for key, tensor in _tensors_in(whole).items()}
         # Keys that the model has no use for, such as those of a vision tower that it does not build.
         self.unused: list[str] = []
         self.groups = self._grouped()
@@ -103,21 +105,23 @@ def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
     return result
 
 
-def _tensors_in(file: Path) -> dict[str, Blockwise]:
+def _tensors_in(files: list[Path]) -> dict[str, Blockwise]:
     found = {}
-    with lazy_tensors([file]) as tensors:
+    with lazy_tensors(files) as tensors:
         for key, x in tensors.items():
-            dtype = x.dtype if isinstance(x, Tensor) else SAFETENSORS_DTYPES.get(x.get_dtype())
+            dtype = x.dtype if hasattr(x, "dtype") else SAFETENSORS_DTYPES.get(x.get_dtype())
             if dtype is None or dtype not in SAFETENSORS_DTYPES.values():
-                raise InputError(f"'{file}' holds '{key}' in a dtype that cannot be exported. Use a 16-bit checkpoint.")
-            shape = torch.Size(x.shape if isinstance(x, Tensor) else x.get_shape())
-            found[key] = Blockwise(shape, dtype, functools.partial(_read_blocks, file, key, shape))
+                raise InputError(
+                    f"'{files[0]}' holds '{key}' in a dtype that cannot be exported. Use a 16-bit checkpoint."
+                )
+            shape = torch.Size(x.shape if hasattr(x, "shape") else x.get_shape())
+            found[key] = Blockwise(shape, dtype, functools.partial(_read_blocks, files, key, shape))
     return found
 
 
-def _read_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]:
+def _read_blocks(files: list[Path], key: str, shape: torch.Size) -> Iterator[Tensor]:
     """No file stays open between reads, so that Windows can move it."""
-    rows = block_rows(shape)
+    file, rows = files[0], block_rows(shape)
     if file.suffix == ".safetensors" and shape and shape[0] > rows:
         for start in range(0, shape[0], rows):
             # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
@@ -125,6 +129,6 @@ def _read_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]:
                 block = mapped.get_slice(key)[start : min(start + rows, shape[0])].clone()
             yield block
         return
-    with lazy_tensors([file]) as tensors:
+    with lazy_tensors(files) as tensors:
         whole = tensors[key][...]
     yield from split(whole)

@@ -13,17 +13,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
+from anytune.models import meta_weights
+from anytune.models.meta_format import PARAMS_FILE, meta_tensors, shards_at
 from anytune.models.source import ModelSource
 
 _PIECES, _PIECE_BYTES = 64, 1 << 14
 
 
 def weight_files(source: ModelSource) -> list[Path]:
+    if source.meta:
+        return source.meta.shards
     for filename in ("model.safetensors", "pytorch_model.bin"):
         if single := source.file(filename):
             return [single]
         if index := source.file(f"{filename}.index.json"):
             return _shards(source, index)
+    if source.commit is None and (found := shards_at(Path(source.name)) or shards_at(Path(source.name, "original"))):
+        raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")
     offline = "" if source.commit is None else " If the model has them, the Hub could not be reached."
     raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
 
@@ -81,25 +87,33 @@ def lazy_tensors(files: list[Path], unwidened: Collection[str] = ()) -> Iterator
 
     Those in `unwidened` stay in 16 bits when transformers asks for fp32, for a caller who will cast them itself.
     """
-    tensors: dict[str, Any] = {}
     with ExitStack() as stack:
-        for file in files:
-            try:
-                if file.suffix == ".safetensors":
-                    # A memory map would keep every page that it has read in the process until the end.
-                    handle = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
-                    tensors |= {name: _WholeReader(handle, name) for name in handle.keys()}  # noqa: SIM118
-                else:
-                    tensors |= torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-            except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
-                raise InputError(f"'{file}' cannot be read: {first_line(error)}. Download it again.") from error
+        tensors: dict[str, Any]
+        if is_meta_format(files):
+            tensors = meta_tensors(files)
+        else:
+            tensors = {name: lazy for file in files for name, lazy in _opened(file, stack).items()}
         yield {name: _NarrowReader(lazy) if name in unwidened else lazy for name, lazy in tensors.items()}
+
+
+def is_meta_format(files: list[Path]) -> bool:
+    return any(file.suffix in meta_weights.SUFFIXES and file.with_name(PARAMS_FILE).is_file() for file in files)
+
+
+def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
+    try:
+        if file.suffix != ".safetensors":
+            return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+        # A memory map would keep every page that it has read in the process until the end.
+        handle = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
+        return {name: _WholeReader(handle, name) for name in handle.keys()}  # noqa: SIM118
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
+        raise InputError(f"'{file}' cannot be read: {first_line(error)}. Download it again.") from error
 
 
 def fingerprint(source: ModelSource) -> str:
     """From pieces of each file, since reading all of a large model again would take minutes."""
-    file = source.file("config.json")
-    config = json.loads(file.read_bytes()) if file else {}
+    config = source.read_json("config.json")
     meaning = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
     digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode())
     for path in weight_files(source):

@@ -15,16 +15,18 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
 from anytune.models import tokenizer_cache
+from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    # A Hub id, or a folder's absolute path.
+    # A Hub id, or the absolute path of a folder or of a file in Meta's format.
     name: str
     # The Hub commit that every file is read from; None for a folder.
     commit: str | None
     config: Any
     trust_remote_code: bool
+    meta: MetaCheckpoint | None = None
 
     @property
     def text_config(self) -> Any:
@@ -43,14 +45,25 @@ class ModelSource:
     def file(self, filename: str) -> Path | None:
         """One of the model's files, downloaded if need be; None if the model has no such file."""
         if self.commit is None:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
+            folders = self.meta.folders if self.meta else [Path(self.name)]
+            return next((folder / filename for folder in folders if (folder / filename).is_file()), None)
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.commit))
         except EntryNotFoundError:
             return None
         except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
             raise InputError(f"'{filename}' of model '{self.name}' did not download: {first_line(error)}.") from error
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """Empty if the model has no such file. Meta's format has the config.json of its transformers twin."""
+        if self.meta and filename == "config.json":
+            return copy.deepcopy(self.meta.config)
+        if (file := self.file(filename)) is None:
+            return {}
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"'{file}' is damaged: {first_line(error)}. Download the model again.") from error
 
     def tokenizer(self, folder: Path | None = None) -> Any:
         """The tokenizer saved in `folder` if there is one, and otherwise the model's."""
@@ -61,6 +74,8 @@ class ModelSource:
         is_cached = commit is not None and tokenizer_cache.is_complete(where, commit)
         try:
             with collector_paused():
+                if self.meta and not is_saved:
+                    return self.meta.tokenizer.build()
                 tokenizer = AutoTokenizer.from_pretrained(
                     where, revision=revision, trust_remote_code=self.trust_remote_code, local_files_only=is_cached
                 )
@@ -107,9 +122,12 @@ def _fetches_code(config: Any) -> bool:
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     folder = Path(name).expanduser()
+    if folder.exists() and revision is not None:
+        kind = "a folder" if folder.is_dir() else "a file"
+        raise InputError(f"revision '{revision}' names a Hub commit, but model '{name}' is {kind}. Leave it out.")
+    if folder.exists() and not (folder / "config.json").is_file() and shards_at(folder):
+        return _meta_source(folder, trust_remote_code)
     if folder.is_dir():
-        if revision is not None:
-            raise InputError(f"revision '{revision}' names a Hub commit, but model '{name}' is a folder. Leave it out.")
         name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
     elif folder.exists() or folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
         raise InputError(f"Model '{name}' is not a folder. Give a model's folder, or a Hub id such as 'owner/name'.")
@@ -127,6 +145,16 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return source
 
 
+def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:
+    # In the Hub's cache a file is a link to a blob, which has neither its name nor its neighbours.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    meta = read_meta(shards_at(path))
+    folder = meta.shards[0].parent
+    is_folders_model = not (folder / "config.json").exists() and shards_at(folder) == meta.shards
+    config = AutoConfig.for_model(**copy.deepcopy(meta.config))
+    return ModelSource(str(folder if is_folders_model else meta.shards[0]), None, config, trust_remote_code, meta)
+
+
 def _folder_config(folder: Path) -> Path:
     if (folder / "config.json").is_file():
         return folder / "config.json"
@@ -134,7 +162,10 @@ def _folder_config(folder: Path) -> Path:
         raise InputError(
             f"'{folder}' holds an adapter, not a model. Pass it as --init-adapter, and its base as --model."
         )
-    raise InputError(f"Model folder '{folder}' has no config.json. Give a folder written by save_pretrained.")
+    raise InputError(
+        f"Model folder '{folder}' has no config.json. "
+        "Give a folder written by save_pretrained, or one with Meta's consolidated.00.pth."
+    )
 
 
 def _hub_config(name: str, revision: str | None) -> Path:

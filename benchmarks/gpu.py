@@ -29,8 +29,9 @@ from anytune.hardware.selection import choose_device
 from anytune.models.fused import join_weights
 from anytune.models.linears import adopt_model
 from anytune.models.loading import Storage
-from anytune.models.lora import attach, new_lora, resolve_targets
+from anytune.models.lora import attach, new_lora
 from anytune.models.network import prepare_network
+from anytune.models.targets import resolve_targets
 from anytune.nn.compute import Compute
 from anytune.training.sizing import Sizing
 from anytune.training.stepper import Stepper

@@ -5,7 +5,7 @@ The names in `__all__`, and in `anytune.ops`, are the public library. Every othe
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -31,6 +31,7 @@ __all__ = [
 _Model = TypeVar("_Model")
 _Path = str | os.PathLike[str]
 _Precision = Literal["auto", "bf16", "fp16", "fp32"]
+_Quantize = Literal["none", "nf4", "int8"]
 
 # Importing torch takes seconds, which `import anytune` and a mistyped key should not wait for. So each function
 # imports what it needs.
@@ -70,7 +71,7 @@ def export(
     overwrite: bool = False,
     system: str | None = None,
     revision: str | None = None,
-    quantize: Literal["none", "nf4"] | None = None,
+    quantize: _Quantize | None = None,
     precision: _Precision = "auto",
     device: Any = "auto",
     kernels: Literal["auto", "reference"] = "auto",
@@ -98,7 +99,8 @@ def load(
     model: _Path,
     *,
     revision: str | None = None,
-    quantize: Literal["none", "nf4"] | None = None,
+    quantize: _Quantize | None = None,
+    rope_scaling: str | Mapping[str, Any] | None = None,
     precision: _Precision = "auto",
     device: Any = "auto",
     kernels: Literal["auto", "reference"] = "auto",
@@ -107,11 +109,12 @@ def load(
     """A frozen transformers model on the fast path, in evaluation mode, and its tokenizer.
 
     `model` is a Hub id or a folder. A run or an adapter folder gives its base with the adapter on it, quantised
-    as it was in training unless `quantize` says otherwise. The keywords are the recipe's.
+    and scaled as in training unless `quantize` or `rope_scaling` says otherwise. The keywords are the recipe's.
     """
     from anytune.toolkit import models
 
-    return models.load(os.fspath(model), revision, quantize, precision, str(device), kernels, trust_remote_code)
+    name = os.fspath(model)
+    return models.load(name, revision, quantize, precision, str(device), kernels, trust_remote_code, rope_scaling)
 
 
 def add_lora(
@@ -121,6 +124,11 @@ def add_lora(
     dropout: float = 0.0,
     targets: str | Sequence[str] = "all-linear",
     *,
+    method: Literal["lora", "dora"] = "lora",
+    rslora: bool = False,
+    init: Literal["default", "loftq"] = "default",
+    modules_to_save: str | Sequence[str] | None = None,
+    bias: Literal["none", "all", "lora_only"] = "none",
     init_adapter: _Path | None = None,
     seed: int | None = None,
 ) -> _Model:
@@ -128,9 +136,11 @@ def add_lora(
 
     Its `save_pretrained` then writes the adapter. Without `seed`, the start follows `torch.manual_seed`.
     """
+    from anytune.models.methods import Method
     from anytune.toolkit import adapters
 
-    adapters.add_lora(model, rank, alpha, dropout, targets, init_adapter, seed)
+    chosen = Method(method, rank, alpha, targets, rslora, init, modules_to_save, bias)
+    adapters.add_lora(model, chosen, dropout, init_adapter, seed)
     return model
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from anytune.exports import blocks
+from anytune.models import blocks
 from tests.exports import cases
 
 

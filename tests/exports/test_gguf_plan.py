@@ -17,8 +17,9 @@ from transformers import (
 
 from anytune.errors import InputError
 from anytune.models.gguf_tokenizers import GgufTokenizer, gguf_tokenizer
-from anytune.models.lora import Lora, lora_shapes, resolve_targets
+from anytune.models.lora import Lora, lora_shapes
 from anytune.models.source import ModelSource, find_model
+from anytune.models.targets import resolve_targets
 from anytune.models.token_rows import Rows, TokenRows
 from anytune.training.decisions import Decision
 from anytune.training.exportable import describe_exports

@@ -1,3 +1,5 @@
+import copy
+
 """Whole runs whose template has tokens that the base lacks, or never learned."""
 
 import json
@@ -169,7 +171,7 @@ def test_the_prediction_counts_a_resize(recipe):
 
 def test_rows_count_as_learning_and_must_be_finite(recipe, tmp_path):
     result = attached_lora(prepare(recipe, model=new_tokens.save_model(tmp_path / "model")).stepper.network.model)
-    start, rows = replace(result, tokens=result.tokens.copied()), result.tokens.trained["lm_head"].values.data
+    start, rows = replace(result, tokens=copy.deepcopy(result.tokens)), result.tokens.trained["lm_head"].values.data
     with pytest.raises(TrainingError, match="changed no weight"):
         check_learned(start, result)
     rows += 1

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from anytune.models.loading import Storage, load_model
-from anytune.models.lora import attach, new_lora, resolve_targets
+from anytune.models.lora import attach, new_lora
 from anytune.models.network import prepare_network
 from anytune.models.source import find_model
+from anytune.models.targets import resolve_targets
 from anytune.recipe.files import make_recipe
 from anytune.training import samples
 from anytune.training.inputs import encoder_for, read_splits

@@ -9,7 +9,7 @@ from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
 from anytune.models.lora import Lora
 from anytune.models.quiet import quiet_transformers
-from anytune.models.source import ModelSource, find_model
+from anytune.models.source import ModelSource
 from anytune.notices import in_units, printable
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
@@ -18,6 +18,7 @@ from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.training.exportable import describe_exports
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
+from anytune.training.method import source_of
 from anytune.training.new_tokens import Untrained, special_tokens
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule, advise_on_lr
@@ -26,12 +27,11 @@ from anytune.training.sizing import Sizing
 
 
 def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
-    assert recipe.model is not None
     named = None if profile is None else named_device(profile)
     with quiet_transformers():
-        source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        source = source_of(recipe)
         skeleton = source.skeleton()
-        recipe, lora, _ = starting_adapter(recipe, skeleton)
+        recipe, lora, _ = starting_adapter(recipe, source)
         if recipe.data:
             splits, tokenizer, tokens = _read_rows(recipe, source, lora)
         else:
@@ -50,6 +50,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     )
     plan = {
         "model": plans.describe_model(source),
+        **plans.describe_context(source),
         "device": describe_device(device, recipe.device),
         "precision": Decision(dtype_name(precision.compute), precision.reason),
         "weights": Decision(
@@ -69,7 +70,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     plan |= describe_exports(source, sizing.lora, tokenizer)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
-    advise_on_lr(recipe.lr)
+    advise_on_lr(recipe)
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
         print(json.dumps(as_json(device, plan) | figures | {"longest_row": longest}))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.exports.blocks import Blockwise, block_rows, split
-from anytune.exports.stored import StoredModel, with_ties
+from anytune.models.blocks import Blockwise, block_rows, split
 from anytune.models.checkpoint import weight_files
 from anytune.models.linears import features, is_transposed
 from anytune.models.loading import Storage, weights_to_store
 from anytune.models.source import ModelSource
+from anytune.models.stored import StoredModel, with_ties
 from anytune.models.token_rows import TokenRows
 from anytune.models.vocabulary import is_tied, tables, vocabulary_size
 from anytune.ops.nf4_quantizer import choose_quantizer

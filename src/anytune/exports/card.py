@@ -16,7 +16,7 @@ from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.notices import notify, printable
 from anytune.recipe.files import read_yaml
-from anytune.runs.adapter_files import usual_rank_and_alpha
+from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import RECIPE_FILE, read_record
 from anytune.version import __version__
 

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from anytune.errors import TrainingError
 from anytune.exports import rounding
-from anytune.exports.blocks import Blockwise, Reader
+from anytune.exports.change import Change
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
-from anytune.exports.reference import Change, divergence
-from anytune.exports.stored import with_ties
+from anytune.exports.reference import divergence
 from anytune.exports.subject import Subject
+from anytune.models.blocks import Blockwise, Reader
+from anytune.models.stored import with_ties
 from anytune.notices import count
 
 # What another order of fp32 sums may change, as a share of a block's largest value.
@@ -91,17 +92,18 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_cha
 
 def _measure(name: str, written: Blockwise, base: Blockwise, change: Change | None, by_chance: bool) -> Counter[str]:
     sums: Any = Counter()
+    changed = None if change is None else change.on(base).blocks()
     for (start, before), block in zip(base.numbered(), written.blocks(), strict=True):
         if change is None and block.dtype == before.dtype and torch.equal(block, before):
             continue
-        expected = before.float() if change is None else change.applied(start, before)
+        expected = before.float() if changed is None else next(changed)
         error = block.float() - expected
         is_drawn = by_chance and change is not None and change.factors is not None and block.dtype.itemsize == 2
         draws = rounding.draws_for(name, start, block.shape) if is_drawn else None
         sums["strays"] += not _is_rounding_of(expected, block, draws)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
         if change is not None and change.factors is not None:
-            update = expected - Change(change.rows, None, 0).applied(start, before)
+            update = expected - change.replaced(start, before)
             sums.update({"update": _dot(update, update), "kept": _dot(update + error, update)})
     return sums
 

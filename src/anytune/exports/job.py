@@ -83,7 +83,9 @@ def _open(options: Options) -> Subject:
 
 
 def _kind_for(subject: Subject, to: str) -> Any:
-    if subject.trained.adapter is None and to != "gguf":
+    if subject.trained.is_full_run and to not in ("merged", "gguf"):
+        raise InputError(f"'{subject.name}' is a full fine-tune, so it has no adapter. Use --to merged or --to gguf.")
+    if subject.trained.adapter is None and not subject.trained.is_full_run and to != "gguf":
         raise InputError(
             f"'{subject.name}' is a model with no adapter, so --to {to} has nothing to export. "
             "Give a run or an adapter folder. A plain model can go --to gguf."

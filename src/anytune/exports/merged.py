@@ -11,15 +11,15 @@ from transformers import AutoConfig
 
 from anytune.errors import InputError, TrainingError, did_you_mean, first_line
 from anytune.exports import companions
-from anytune.exports.blocks import Blockwise, split
 from anytune.exports.comparison import compare, failure, require_exact
 from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.shards import write_shards
-from anytune.exports.stored import Group, StoredModel
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
+from anytune.models.blocks import Blockwise, split
 from anytune.models.checkpoint import weight_files
 from anytune.models.source import ModelSource
+from anytune.models.stored import Group, StoredModel
 from anytune.notices import notify, say
 from anytune.runs import atomic
 

@@ -3,13 +3,14 @@
 import copy
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anytune.exports.base import BaseWeights
-from anytune.exports.blocks import Blockwise
+from anytune.models.blocks import Blockwise, split
 from anytune.models.linears import is_transposed
 from anytune.models.lora import Lora
 from anytune.models.token_rows import rows_by_table
@@ -25,15 +26,21 @@ class Merge:
         """Whether weights that the base's config ties are no longer the same."""
         ties = self.base.skeleton.all_tied_weights_keys.items()
         pairs = [(one.removesuffix(".weight"), other.removesuffix(".weight")) for one, other in ties]
-        return not self.base.ties_hold or any(
-            one in self.lora.modules or other in self.lora.modules or self._rows.get(one) is not self._rows.get(other)
-            for one, other in pairs
+        return (
+            not self.base.ties_hold
+            or self.lora.whole.unties(self.base.skeleton)
+            or any(
+                one in self.lora.modules
+                or other in self.lora.modules
+                or self._rows.get(one) is not self._rows.get(other)
+                for one, other in pairs
+            )
         )
 
     def config(self, original: Any) -> Any:
         config = copy.deepcopy(original)
         text = config.get_text_config(decoder=True)
-        if self.lora.tokens.trained:
+        if self.lora.tokens.resizes(self.base.skeleton):
             text.vocab_size = self.lora.tokens.vocabulary_on(self.base.skeleton)
         if self.unties:
             config.tie_word_embeddings = text.tie_word_embeddings = False
@@ -42,6 +49,8 @@ class Merge:
     def tensors(self) -> dict[str, Blockwise]:
         """By the model's names, less those that stay tied to another. Unchanged ones keep their stored dtype."""
         found = self.base.tensors(self.lora.tokens)
+        for name, value in self.lora.whole.by_every_name(self.base.skeleton).items():
+            found[name] = Blockwise(value.shape, value.dtype, functools.partial(split, value))
         for owner in self.lora.modules.keys() | self._rows.keys():
             weight = found[f"{owner}.weight"]
             blocks = functools.partial(self._merged, owner, weight)
@@ -50,10 +59,26 @@ class Merge:
         return {name: tensor for name, tensor in found.items() if name not in tied}
 
     def _merged(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
+        matrices = self.lora.modules.get(owner)
+        if matrices is None or matrices.magnitude is None:
+            yield from self._summed(owner, weight)
+            return
+        # DoRA's lengths are those of each output's weights, which a first pass must find if they lie in columns.
+        in_columns = self._lies_transposed(owner)
+        squares = [block.double().square().sum(int(not in_columns)) for block in self._summed(owner, weight)]
+        lengths = (torch.stack(squares).sum(0) if in_columns else torch.cat(squares)).sqrt()
+        gains = (matrices.magnitude / lengths).masked_fill_(lengths == 0, 0).float()
+        for start, block in replace(weight, blocks=functools.partial(self._summed, owner, weight)).numbered():
+            yield block * (gains if in_columns else gains[start : start + len(block), None])
+
+    def _lies_transposed(self, owner: str) -> bool:
+        return self.lora.modules[owner].is_embedding or is_transposed(self.base.skeleton.get_submodule(owner))
+
+    def _summed(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
         rows, matrices = self._rows.get(owner), self.lora.modules.get(owner)
         if matrices is not None:
             left, right = matrices.b.float() * self.lora.scale(matrices), matrices.a.float()
-            if is_transposed(self.base.skeleton.get_submodule(owner)):
+            if self._lies_transposed(owner):
                 left, right = right.T, left.T
         for start, stored in weight.numbered():
             block = stored.to(torch.float32, copy=True)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anytune.exports.blocks import Blockwise, Reader
+from anytune.models.blocks import Blockwise, Reader
 from anytune.models.source import ModelSource
 
 

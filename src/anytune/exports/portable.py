@@ -13,7 +13,7 @@ from anytune.exports.comparison import compare, failure, require_exact
 from anytune.exports.merging import Merge
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.lora import Lora, LoraWeights, check_fit
+from anytune.models.lora import Lora
 from anytune.models.token_rows import rows_by_table
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
@@ -37,15 +37,14 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     assert trained is not None
     base = None if request.repo is not None and source.commit is None else source.name
     quantize = subject.quantize if subject.decodes else trained.quantize and "none"
-    stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, {})
+    stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, source.rope_scaling)
     write_stored(request.staging, source.skeleton(), stored)
     companions.write_generation_config(subject, request.staging)
     companions.write_tokenizer(subject, request.staging)
 
     say("reading it back")
     try:
-        reloaded = read_adapter(request.staging).lora
-        check_fit(source.skeleton(), reloaded, str(request.out))
+        reloaded = read_adapter(request.staging).fitted_to(source.skeleton(), str(request.out)).lora
     except InputError as error:
         raise failure(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)
@@ -62,8 +61,8 @@ def _folded(subject: Subject) -> Lora:
     modules = {}
     for name, x in lora.modules.items():
         a, b, more = x.a.float(), x.b.float() * lora.scale(x), rank - len(x.a)
-        modules[name] = LoraWeights(F.pad(a, (0, 0, 0, more)).contiguous(), F.pad(b, (0, more)).contiguous(), rank)
+        modules[name] = replace(x, a=F.pad(a, (0, 0, 0, more)), b=F.pad(b, (0, more)), alpha=rank)
     # PEFT may store a tied head's rows twice, and would read a second entry as rows of the head's own.
     used = rows_by_table(subject.source.skeleton(), lora.tokens)
     rows = {name: x for name, x in lora.tokens.trained.items() if used[name] is x}
-    return Lora(modules, tokens=replace(lora.tokens, trained=rows))
+    return Lora(modules, tokens=replace(lora.tokens, trained=rows), whole=lora.whole)

@@ -1,7 +1,6 @@
 """What the trained model predicts and how it differs from its base, noted so that the model itself can be let go."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +9,15 @@ from torch import Tensor, nn
 
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.errors import TrainingError
-from anytune.exports.blocks import Blockwise, split
+from anytune.exports.change import Change
 from anytune.exports.on_demand import log_probabilities, run_head_in_blocks, supply
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.memory import return_freed_memory
+from anytune.models.blocks import Blockwise, split
 from anytune.models.linears import compute_of, is_transposed
 from anytune.models.loading import choose_storage, load_model
 from anytune.models.lora import Lora, attach
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.token_rows import token_adapter_of
 from anytune.training.inference import Trained
 
 PROBE_TURNS = (
@@ -28,46 +27,6 @@ PROBE_TURNS = (
 )
 _LAST_ANSWER = "There are 3,000 litres, since each cubic metre holds 1,000."
 _MOST_TOKENS, _MOST_ADDED_TOKENS = 128, 16
-
-
-@dataclass(frozen=True)
-class Change:
-    """What one layer of the trained model does beyond its base's weight.
-
-    It is read from that layer and shares no code with the merge, so that it can check the merge.
-    """
-
-    # Rows that take the place of the weight's, by their number.
-    rows: dict[int, Tensor]
-    # With `scale`, their product is added to the weight as it is stored.
-    factors: tuple[Tensor, Tensor] | None
-    scale: float
-
-    @classmethod
-    def of(cls, layer: Any, transposed: bool = False) -> "Change":
-        rows, factors, scale = {}, None, 0.0
-        if (tokens := token_adapter_of(layer)) is not None:
-            rows = dict(zip(tokens.token_ids, tokens.trainable_tokens_delta.detach().cpu(), strict=True))
-        if isinstance(layer, AdaptableLinear) and (adapter := layer.projection().adapter) is not None:
-            a, b, scale = adapter.a.detach().cpu(), adapter.b.detach().cpu(), adapter.scale
-            factors = (a.T, b.T) if transposed else (b, a)
-        return cls(rows, factors, scale)
-
-    def applied(self, start: int, base: Tensor) -> Tensor:
-        """`base` is the weight's rows from `start` on."""
-        block = base.to("cpu", torch.float32, copy=True)
-        for number, row in self.rows.items():
-            if 0 <= number - start < len(block):
-                block[number - start] = row
-        if self.factors is not None:
-            block.addmm_(self.factors[0][start : start + len(block)], self.factors[1], alpha=self.scale)
-        return block
-
-    def on(self, base: Blockwise) -> Blockwise:
-        def blocks() -> Iterator[Tensor]:
-            return (self.applied(*numbered) for numbered in base.numbered())
-
-        return Blockwise(base.shape, torch.float32, blocks)
 
 
 @dataclass(frozen=True)
@@ -135,10 +94,13 @@ def _load(trained: Trained) -> Any:
 def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
     """It computes in fp32, so that its own rounding hides no fault."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
-    attach(model, lora)
+    masters = set(attach(model, lora).whole.values.values())
     # An NF4 layer no longer knows how its weight lay.
     layers = source.skeleton().named_modules(remove_duplicate=False)
     changes = {f"{name}.weight": Change.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter in masters:
+            changes[name] = replace(changes.get(name, Change()), whole=parameter.detach().cpu())
     _compute_in_fp32(model)
     ids = probe_ids(trained, lora)
     predicted = log_probabilities(model, ids, device)
@@ -149,7 +111,7 @@ def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
     return Reference(
         ids,
         predicted,
-        {name: change for name, change in changes.items() if change.rows or change.factors},
+        {name: change for name, change in changes.items() if not change.is_none},
         0.0 if without_matrices is None else divergence(predicted, without_matrices),
         is_rounded=compute != torch.float32 or has_narrow_rows,
     )

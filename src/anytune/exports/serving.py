@@ -1,10 +1,12 @@
 """How vLLM serves an adapter, and what it would refuse or get wrong."""
 
+import json
 import re
 
 from anytune.exports.companions import as_ids, trained_stop_ids
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
+from anytune.models.lora import beyond_matrices
 from anytune.models.vocabulary import tables
 from anytune.notices import count, notify
 
@@ -20,6 +22,11 @@ def commands(subject: Subject, request: Request, rank: int) -> list[tuple[str, l
     trust = ["--trust-remote-code"] * source.trust_remote_code
     chat = ["anytune", "chat", out, *trust]
     chat += ["--model", source.name] if request.repo is not None and source.commit is None else []
+    if source.rope_scaling is not None:
+        notify(
+            "PEFT's files cannot hold rope_scaling. anytune applies it, and any other program must be given "
+            f"{json.dumps(source.rope_scaling)} for the base. --to merged puts it in the model's config."
+        )
     if refusal := _refusal(subject, rank):
         notify(f"vLLM refuses {refusal}. To serve it, export it with --to merged.")
         return [("Talk to it", chat)]
@@ -40,6 +47,8 @@ def _limit_for(rank: int) -> int:
 
 
 def _refusal(subject: Subject, rank: int) -> str:
+    if extra := beyond_matrices(subject.source.skeleton(), subject.lora):
+        return f"adapters with {extra}"
     if ids := subject.lora.tokens.ids:
         return f"adapters with rows for single tokens, and this one has rows for {count(len(ids), 'token')}"
     return f"ranks over {_RANK_LIMITS[-1]}, and this adapter's is {rank:,}" if rank > _RANK_LIMITS[-1] else ""
@@ -51,7 +60,7 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
         warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
     if subject.lora.modules.keys() & tables(subject.source.skeleton()):
         warnings.append(
-            "vLLM takes an adapter on the head for some families only, such as Llama. --to merged always works."
+            "vLLM takes an adapter on the embedding or the head for some families only, such as Llama. --to merged always works."
         )
     if subject.decodes:
         warnings.append(

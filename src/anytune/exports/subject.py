@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from anytune.exports.base import BaseWeights
-from anytune.exports.blocks import Blockwise
+from anytune.exports.change import Change
 from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
-from anytune.exports.reference import Change, Reference, divergence, probe_ids, record
+from anytune.exports.reference import Reference, divergence, probe_ids, record
+from anytune.models.blocks import Blockwise
 from anytune.models.lora import Lora
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.training.inference import Trained

@@ -189,7 +189,7 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     elif storage.is_quantized:
         _check_runs_in_nf4(source, model.eval())
     model.config.name_or_path = model.name_or_path = source.name
-    model.config._commit_hash = source.commit
+    model.config._commit_hash, model.added_rope_scaling = source.commit, source.rope_scaling
     if file := source.file("generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
     widen_if_probe_overflows(model.eval())

@@ -1,22 +1,28 @@
-"""Chooses the layers to adapt, and puts adapters on them."""
+"""An adapter apart from any model, and how it is put on one."""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from anytune.errors import InputError, did_you_mean
-from anytune.models.linears import decoder_linears, features, find_linears
-from anytune.models.token_rows import TokenRows, attach_rows, attached_rows, why_rows_do_not_fit
-from anytune.models.vocabulary import vocabulary_size
-from anytune.nn.instances import running_device
+from anytune.errors import InputError
+from anytune.models.linears import features, find_linears
+from anytune.models.token_rows import Rows, TokenRows, attach_rows, attached_rows, why_rows_do_not_fit
+from anytune.models.vocabulary import is_tied, tables, vocabulary_size
+from anytune.models.whole import Whole, attach_whole, attached_whole, why_whole_does_not_fit
+from anytune.nn.embedding import AdaptableEmbedding
+from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
+from anytune.ops.projection import Adapter
 
 ROWS_PARAMETER = "token_adapter.trainable_tokens_delta"
+MAGNITUDE = "lora_magnitude_vector"
+# The names of A and B, on a linear layer and on an embedding.
+MATRICES = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A", "lora_embedding_B")}
 
 
 @dataclass(frozen=True)
@@ -24,24 +30,43 @@ class LoraWeights:
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
     alpha: float
+    magnitude: Tensor | None = None  # DoRA's, [out]
+    # Then `in` is the vocabulary.
+    is_embedding: bool = False
+
+    def named(self, module: str) -> dict[str, Tensor]:
+        tensors = zip((*MATRICES[self.is_embedding], MAGNITUDE), (self.a, self.b, self.magnitude), strict=True)
+        return {f"{module}.{name}": tensor for name, tensor in tensors if tensor is not None}
 
 
 @dataclass(frozen=True)
 class Lora:
-    """An adapter apart from any model: the matrices of each adapted module, by the module's name."""
+    """All that trains: the matrices of each adapted module by its name, rows of single tokens, and whole weights."""
 
     modules: dict[str, LoraWeights] = field(default_factory=dict)
     rslora: bool = False
     tokens: TokenRows = field(default_factory=TokenRows)
+    whole: Whole = field(default_factory=Whole)
+
+    @property
+    def is_dora(self) -> bool:
+        return any(weights.magnitude is not None for weights in self.modules.values())
 
     def trained_tensors(self) -> dict[str, Tensor]:
         """By the names that they have on a model."""
-        matrices = {
-            f"{name}.lora_{letter}.weight": matrix
-            for name, x in self.modules.items()
-            for letter, matrix in (("A", x.a), ("B", x.b))
-        }
-        return matrices | {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
+        matrices = {name: x for module, weights in self.modules.items() for name, x in weights.named(module).items()}
+        rows = {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
+        return matrices | rows | self.whole.values
+
+    def holding(self, tensors: Mapping[str, Tensor]) -> "Lora":
+        """The same adapter with other tensors, named as in `trained_tensors`."""
+        modules = {}
+        for module, weights in self.modules.items():
+            a, b, *magnitude = (tensors[name] for name in weights.named(module))
+            modules[module] = replace(weights, a=a, b=b, magnitude=next(iter(magnitude), None))
+        rows = {name: Rows(x.ids, tensors[f"{name}.{ROWS_PARAMETER}"]) for name, x in self.tokens.trained.items()}
+        whole = replace(self.whole, values={name: tensors[name] for name in self.whole.values})
+        return Lora(modules, self.rslora, replace(self.tokens, trained=rows), whole)
 
     @torch.no_grad()
     def take_values(self, tensors: Mapping[str, Tensor]) -> None:
@@ -52,88 +77,120 @@ class Lora:
         return weights.alpha / (math.sqrt(len(weights.a)) if self.rslora else len(weights.a))
 
 
-def matches(name: str, target: str) -> bool:
-    """PEFT's rule: a target is a module's whole name, or its last parts."""
-    return name == target or name.endswith(f".{target}")
+def adapter_shape(module: Any) -> tuple[int, int]:
+    """(out, in). An embedding is a linear layer on one-hot rows."""
+    return (module.embedding_dim, module.num_embeddings) if isinstance(module, nn.Embedding) else features(module)
 
 
-def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
-    """The full names of the modules to adapt. `model` may be a skeleton."""
-    in_decoder = decoder_linears(model)
-    head = model.get_output_embeddings()
-    offered = [name for name, module in find_linears(model).items() if name in in_decoder or module is head]
-    chosen: set[str] = set()
-    for target in [targets] if isinstance(targets, str) else targets:
-        found = list(in_decoder) if target == "all-linear" else [x for x in offered if matches(x, target)]
-        if not found:
-            known = sorted({name.rpartition(".")[2] for name in offered})
-            raise InputError(
-                f"Target '{target}' matches no linear layer of the model.{did_you_mean(target, known)} "
-                f"Its linear layers are: {', '.join(known)}."
-            )
-        chosen.update(found)
-    return [name for name in offered if name in chosen]
+def generator_for(seed: int, name: str) -> torch.Generator:
+    """On the CPU, so that a start is the same on any device."""
+    return torch.Generator().manual_seed(random.Random(f"{seed}:{name}").getrandbits(63))
 
 
 def new_lora(model: Any, names: Sequence[str], rank: int, alpha: float, seed: int) -> Lora:
-    """PEFT's initialisation, drawn on the CPU from the seed and the module's name: the same on any device."""
-    lora = Lora()
-    for name in names:
-        out_features, in_features = features(model.get_submodule(name))
-        generator = torch.Generator().manual_seed(random.Random(f"{seed}:{name}").getrandbits(63))
-        bound = 1 / math.sqrt(in_features)
-        a = torch.empty(rank, in_features, dtype=torch.float32).uniform_(-bound, bound, generator=generator)
-        lora.modules[name] = LoraWeights(a, a.new_zeros(out_features, rank), alpha)
+    """PEFT's initialisation, drawn from the seed and the module's name."""
+    lora = lora_shapes(model, names, rank, alpha)
+    for name, shapes in lora.modules.items():
+        a, b = (torch.zeros(matrix.shape, dtype=torch.float32) for matrix in (shapes.a, shapes.b))
+        if shapes.is_embedding:
+            b.normal_(generator=generator_for(seed, name))
+        else:
+            bound = 1 / math.sqrt(a.shape[1])
+            a.uniform_(-bound, bound, generator=generator_for(seed, name))
+        lora.modules[name] = replace(shapes, a=a, b=b)
     return lora
 
 
-def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float) -> Lora:
+def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float, dora: bool = False) -> Lora:
     """An adapter without values, for planning."""
     lora = Lora()
     for name in names:
-        out_features, in_features = features(model.get_submodule(name))
-        a, b = (torch.empty(shape, device="meta") for shape in ((rank, in_features), (out_features, rank)))
-        lora.modules[name] = LoraWeights(a, b, alpha)
+        out, inner = adapter_shape(module := model.get_submodule(name))
+        a, b, magnitude = (torch.empty(shape, device="meta") for shape in ((rank, inner), (out, rank), (out,)))
+        lora.modules[name] = LoraWeights(a, b, alpha, magnitude if dora else None, isinstance(module, nn.Embedding))
     return lora
+
+
+def why_no_token_rows(model: Any, lora: Lora) -> str:
+    """Why this adapter cannot have rows for single tokens beside it. `model` may be a skeleton."""
+    names, whole = list(tables(model)), lora.whole.by_every_name(model)
+    if any(name in lora.modules and lora.modules[name].magnitude is not None for name in names):
+        return "DoRA on the embedding or the head would rescale them"
+    if is_tied(model) and len({f"{name}.weight" in whole for name in names}) > 1:
+        return "modules_to_save has only one of its tied embedding and head"
+    return ""
+
+
+def beyond_matrices(model: Any, lora: Lora) -> str:
+    """What it has that servers of plain LoRA cannot apply, apart from rows for single tokens."""
+    if lora.is_dora:
+        return "DoRA"
+    if lora.whole.values:
+        return (
+            "modules_to_save"
+            if lora.whole.modules
+            else "trained biases"
+            if lora.whole.bias != "none"
+            else "whole weights"
+        )
+    return "a resized vocabulary" if lora.tokens.resizes(model) and not lora.tokens.trained else ""
 
 
 def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
-    linears, of_text = find_linears(model), {*model.get_decoder().modules(), model.get_output_embeddings()}
-    advice = "Use the model that the adapter was trained on."
-    if reason := why_rows_do_not_fit(model, lora.tokens):
-        raise InputError(f"Adapter '{origin}' {reason}. {advice}")
+    if reason := _why_it_does_not_fit(model, lora):
+        raise InputError(f"Adapter '{origin}' {reason}. Use the model that the adapter was trained on.")
+
+
+def _why_it_does_not_fit(model: Any, lora: Lora) -> str:
+    size, ends = lora.tokens.vocabulary_on(model), tables(model)
+    if lora.tokens.trained and (reason := why_no_token_rows(model, lora)):
+        return f"has rows for single tokens, which anytune cannot load, since {reason}"
+    whole = lora.whole.by_every_name(model)
+    if reason := why_rows_do_not_fit(model, lora.tokens, whole) or why_whole_does_not_fit(model, lora.whole, size):
+        return reason
+    linears, of_text = find_linears(model), {*model.get_decoder().modules(), *ends.values()}
     for name, weights in lora.modules.items():
-        if name not in linears:
-            raise InputError(f"Adapter '{origin}' adapts '{name}', which is no linear layer of this model. {advice}")
-        if linears[name] not in of_text:
-            raise InputError(f"Adapter '{origin}' adapts '{name}', but anytune adapts only the text decoder and head.")
-        out, inner = features(linears[name])
-        if linears[name] is model.get_output_embeddings():
-            out += lora.tokens.vocabulary_on(model) - vocabulary_size(model)
-        if (shape := (len(weights.b), weights.a.shape[1])) != (out, inner):
-            raise InputError(f"Adapter '{origin}' expects '{name}' to be {shape}, but it is {out, inner}. {advice}")
+        module = (ends if weights.is_embedding else linears).get(name)
+        if module is None or isinstance(module, nn.Embedding) != weights.is_embedding:
+            kind = "not the token embedding" if weights.is_embedding else "no linear layer"
+            return f"adapts '{name}', which is {kind} of this model"
+        if module not in of_text:
+            return f"adapts '{name}', but anytune adapts only the text decoder and head"
+        (out, inner), grown = adapter_shape(module), (size - vocabulary_size(model)) * (name in ends)
+        own = (out, inner + grown) if weights.is_embedding else (out + grown, inner)
+        if (shape := (len(weights.b), weights.a.shape[1])) != own:
+            return f"expects '{name}' to be {shape}, but it is {own}"
+    return ""
 
 
 def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
     """Adapt the model, in place of any adapter that it had. The result follows training."""
-    attach_rows(model, lora.tokens)
-    for name, linear in list(model.named_modules()):
-        if isinstance(linear, AdaptableLinear) and linear.is_adapted and name not in lora.modules:
-            linear.remove_adapter()
+    attach_rows(model, lora.tokens, lora.whole.by_every_name(model))
+    attach_whole(model, lora.whole)
+    for name, module in _adapted_modules(model).items():
+        if name not in lora.modules:
+            module.remove_adapter()
     for name, weights in lora.modules.items():
-        linear = model.get_submodule(name)
-        linear.adapt(weights.a, weights.b, lora.scale(weights), dropout, running_device(linear))
-        linear.lora_alpha, linear.lora_rslora = weights.alpha, lora.rslora
+        module = model.get_submodule(name)
+        if weights.is_embedding:
+            extend(module, AdaptableEmbedding)
+        module.adapt(
+            Adapter(weights.a, weights.b, lora.scale(weights), dropout, weights.magnitude), running_device(module)
+        )
+        module.lora_alpha, module.lora_rslora = weights.alpha, lora.rslora
     return attached_lora(model)
 
 
 def attached_lora(model: Any) -> Lora:
     """The adapter on a model, holding the model's own parameters."""
-    linears: dict[str, Any] = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, AdaptableLinear) and module.is_adapted
-    }
-    modules = {name: LoraWeights(x.lora_A.weight, x.lora_B.weight, x.lora_alpha) for name, x in linears.items()}
-    return Lora(modules, any(linear.lora_rslora for linear in linears.values()), attached_rows(model))
+    modules, adapted = {}, _adapted_modules(model)
+    for name, module in adapted.items():
+        own, is_embedding = module.adapter(), isinstance(module, AdaptableEmbedding)
+        modules[name] = LoraWeights(own.a, own.b, module.lora_alpha, own.magnitude, is_embedding)
+    return Lora(modules, any(x.lora_rslora for x in adapted.values()), attached_rows(model), attached_whole(model))
+
+
+def _adapted_modules(model: Any) -> dict[str, Any]:
+    kinds = AdaptableLinear, AdaptableEmbedding
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds) and module.is_adapted}

@@ -27,6 +27,8 @@ class ModelSource:
     config: Any
     trust_remote_code: bool
     meta: MetaCheckpoint | None = None
+    # The recipe's, which `config` has and the model's files do not.
+    rope_scaling: dict[str, Any] | None = None
 
     @property
     def text_config(self) -> Any:

@@ -1,5 +1,6 @@
 """Puts an adapter's rows for single tokens on a model, whose vocabulary grows to hold them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,9 @@ from anytune.models.vocabulary import (
     vocabulary_size,
     why_rows_cannot_train,
 )
+from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.instances import extend, running_device
-from anytune.nn.token_rows import EmbeddingWithRows, TokenAdapter, token_adapter_of
+from anytune.nn.token_rows import TokenAdapter, token_adapter_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class TokenRows:
     trained: dict[str, Rows] = field(default_factory=dict)
     # Whole parameters by name, which PEFT stores for a resized model. They give the added rows that are not trained.
     resized: dict[str, Tensor] = field(default_factory=dict)
+    # The vocabulary, where whole tables state it; otherwise 0.
+    size: int = 0
 
     @property
     def ids(self) -> set[int]:
@@ -43,33 +47,34 @@ class TokenRows:
 
     def vocabulary_on(self, model: Any) -> int:
         """The size of the model's vocabulary once it has these rows."""
-        return max(base_vocabulary_size(model), max(self.ids, default=-1) + 1, *map(len, self.resized.values()))
+        stated = max([self.size, *map(len, self.resized.values())])
+        return max(stated or base_vocabulary_size(model), max(self.ids, default=-1) + 1)
 
-    def copied(self) -> "TokenRows":
-        trained = {name: Rows(x.ids, x.values.detach().to("cpu", copy=True)) for name, x in self.trained.items()}
-        return TokenRows(trained, self.resized)
+    def resizes(self, model: Any) -> bool:
+        return self.vocabulary_on(model) != base_vocabulary_size(model)
 
 
-def why_rows_do_not_fit(model: Any, tokens: TokenRows) -> str:
-    """`model` may be a skeleton."""
-    if not tokens.trained:
+def why_rows_do_not_fit(model: Any, tokens: TokenRows, whole: Collection[str]) -> str:
+    """`whole` names the parameters that train whole. `model` may be a skeleton."""
+    if not (tokens.trained or tokens.resized or tokens.resizes(model)):
         return ""
     if reason := why_rows_cannot_train(model):
-        return f"has rows for single tokens, which this model cannot take: {reason}"
+        return f"has rows for single tokens or another vocabulary, which this model cannot take: {reason}"
     own, base, size = tables(model), base_vocabulary_size(model), tokens.vocabulary_on(model)
     for name, rows in tokens.trained.items():
         if name not in own:
             return f"has token rows for '{name}', which is neither this model's embedding nor its head"
         if rows.values.shape[1] != (width := own[name].weight.shape[1]):
             return f"has token rows of {rows.values.shape[1]:,} values, but those of '{name}' have {width:,}"
-    for name, whole in tokens.resized.items():
+    for name, stored in tokens.resized.items():
         table, _, kind = name.rpartition(".")
         parameter = getattr(own.get(table), kind, None)
-        if parameter is None or whole.shape != (size, *parameter.shape[1:]):
+        if parameter is None or stored.shape != (size, *parameter.shape[1:]):
             return f"carries a '{name}' that fits neither this model's embedding nor its head"
-    for name in distinct_tables(model):
-        added = sum(token >= base for token in tokens.trained[name].ids) if name in tokens.trained else 0
-        if added < size - base and f"{name}.weight" not in tokens.resized:
+    used, shares = rows_by_table(model, tokens), is_tied(model) and any(x.endswith(".weight") for x in tokens.resized)
+    for name in own:
+        added = sum(token >= base for token in used[name].ids) if name in used else 0
+        if added < size - base and not shares and f"{name}.weight" not in {*tokens.resized, *whole}:
             return f"needs a vocabulary of {size:,}, but '{name}' has {base:,} rows and it does not bring all the rest"
     return ""
 
@@ -84,11 +89,11 @@ def rows_by_table(model: Any, tokens: TokenRows) -> dict[str, Rows]:
     return found
 
 
-def attach_rows(model: Any, tokens: TokenRows) -> None:
+def attach_rows(model: Any, tokens: TokenRows, whole: Collection[str]) -> None:
     """In place of any that the model had."""
-    if not tokens.trained and not attached_rows(model).trained:
+    if not (tokens.trained or attached_rows(model).trained or tokens.vocabulary_on(model) != vocabulary_size(model)):
         return
-    if reason := why_rows_do_not_fit(model, tokens):
+    if reason := why_rows_do_not_fit(model, tokens, whole):
         raise InputError(f"The adapter {reason}.")
     base = base_vocabulary_size(model)
     resize_vocabulary(model, tokens.vocabulary_on(model), tokens.resized)
@@ -98,7 +103,7 @@ def attach_rows(model: Any, tokens: TokenRows) -> None:
     shares = is_tied(model) and first is not None and (second is None or second.ids == first.ids)
     embedding.token_adapter = _adapter(embedding, first, vocabulary_size(model))
     head.token_adapter = embedding.token_adapter if shares else _adapter(head, second, vocabulary_size(model))
-    extend(embedding, EmbeddingWithRows)
+    extend(embedding, AdaptableEmbedding)
     embedding.resized_names = tuple(tokens.resized)
     for name, module in distinct_tables(model).items():
         if (rows := wanted[module]) is not None and f"{name}.weight" not in tokens.resized:
@@ -129,5 +134,5 @@ def attached_rows(model: Any) -> TokenRows:
         for name, module in model.named_modules()
         if isinstance(module, TokenAdapter)
     }
-    resized = getattr(model.get_input_embeddings(), "resized_names", ()) if trained else ()
-    return TokenRows(trained, {name: model.get_parameter(name) for name in resized})
+    resized = getattr(model.get_input_embeddings(), "resized_names", ())
+    return TokenRows(trained, {name: model.get_parameter(name) for name in resized}, vocabulary_size(model))

@@ -46,25 +46,26 @@ def why_rows_cannot_train(model: Any) -> str:
     return ""
 
 
-def resize_vocabulary(model: Any, size: int, whole: Mapping[str, Tensor]) -> None:
-    """Give the base's own rows so many more. `whole` holds parameters, by name, from which to take them.
+def with_rows(table: Tensor, size: int) -> Tensor:
+    """A copy with `size` rows. New weights are zero, and new biases the mean, as in transformers."""
+    added = table.new_zeros(size - len(table), *table.shape[1:])
+    return torch.cat([table, added.copy_(table.mean(dtype=torch.float32)) if table.ndim == 1 else added])
 
-    Other new weights are zero. Other new biases are the mean, as in transformers, whose own resizing would draw random
-    numbers for every row and replace the head.
+
+def resize_vocabulary(model: Any, size: int, whole: Mapping[str, Tensor]) -> None:
+    """Give the base's own rows more, or cut them. `whole` holds parameters, by name, from which to take them.
+
+    transformers' own resizing would draw random numbers for every row, and replace the head.
     """
-    base, before = base_vocabulary_size(model), vocabulary_size(model)
+    base, before = min(base_vocabulary_size(model), size), vocabulary_size(model)
     if size == base == before:
         return
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for name, parameter in model.named_parameters():
-        if parameter is embedding.weight or parameter is head.weight or parameter is head.bias:
-            own = parameter.data[:base]
-            added = own.new_zeros(size - base, *own.shape[1:])
-            if name in whole:
-                added.copy_(whole[name][base:])
-            elif parameter is head.bias:
-                added.copy_(own.mean(dtype=torch.float32))
-            parameter.data = torch.cat([own, added])
+    given = {model.get_parameter(name): value for name, value in whole.items()}
+    for parameter in {embedding.weight, head.weight, head.bias} - {None}:
+        parameter.data = with_rows(parameter.data[:base], size)
+        if parameter in given:
+            parameter.data[base:] = given[parameter][base:]
     embedding.num_embeddings = head.out_features = size
     embedding.added_rows = size - base
     for owner in (model, model.get_decoder(), model.config.get_text_config(decoder=True)):

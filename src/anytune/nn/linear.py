@@ -1,4 +1,4 @@
-"""Our linear layers: a weight and an optional LoRA adapter."""
+"""Our linear layers: a weight and an optional LoRA or DoRA adapter."""
 
 from typing import Any
 
@@ -36,12 +36,22 @@ class FastLinear(nn.Module):
         return project(input, joined, input.dtype if is_scaled(input.dtype, joined.dtype) else joined.dtype)
 
 
+def trainable_copy(value: Tensor | None, device: torch.device, held: nn.Parameter | None) -> nn.Parameter | None:
+    """An fp32 parameter. It is `held` if that has the shape, since an optimiser may already have it."""
+    if value is None:
+        return None
+    if held is None or held.shape != value.shape:
+        return nn.Parameter(value.detach().to(device, torch.float32, copy=True).contiguous())
+    held.data.copy_(value)
+    return held
+
+
 class LoraMatrix(nn.Module):
     """Holds one matrix, so that its name in the state dict is PEFT's."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, value: Tensor, device: torch.device, before: "LoraMatrix | None") -> None:
         super().__init__()
-        self.weight = nn.Parameter(weight)
+        self.weight: Any = trainable_copy(value, device, before and before.weight)
 
 
 class AdaptableLinear(FastLinear):
@@ -51,6 +61,7 @@ class AdaptableLinear(FastLinear):
     bias: nn.Parameter | None
     lora_A: LoraMatrix
     lora_B: LoraMatrix
+    lora_magnitude_vector: nn.Parameter | None
     # The weight is [in, out], as in Conv1D.
     transposed = False
 
@@ -58,20 +69,22 @@ class AdaptableLinear(FastLinear):
     def is_adapted(self) -> bool:
         return "lora_A" in self._modules
 
-    def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float, device: torch.device) -> None:
-        """Train fp32 copies of A [rank, in] and B [out, rank]."""
-        if self.is_adapted and (self.lora_A.weight.shape, self.lora_B.weight.shape) == (a.shape, b.shape):
-            # An optimiser may already hold these parameters.
-            self.lora_A.weight.data.copy_(a)
-            self.lora_B.weight.data.copy_(b)
-        else:
-            self.lora_A, self.lora_B = (
-                LoraMatrix(matrix.detach().to(device, torch.float32, copy=True).contiguous()) for matrix in (a, b)
-            )
-        self.lora_scale, self.lora_dropout = scale, dropout
+    def adapt(self, adapter: Adapter, device: torch.device) -> None:
+        """Train fp32 copies of its tensors."""
+        self.lora_A = LoraMatrix(adapter.a, device, getattr(self, "lora_A", None))
+        self.lora_B = LoraMatrix(adapter.b, device, getattr(self, "lora_B", None))
+        held = getattr(self, "lora_magnitude_vector", None)
+        self.register_parameter("lora_magnitude_vector", trainable_copy(adapter.magnitude, device, held))
+        self.lora_scale, self.lora_dropout = adapter.scale, adapter.dropout
 
     def remove_adapter(self) -> None:
-        del self.lora_A, self.lora_B
+        del self.lora_A, self.lora_B, self.lora_magnitude_vector
+
+    def adapter(self) -> Adapter | None:
+        if not self.is_adapted:
+            return None
+        dropout = self.lora_dropout if self.training else 0.0
+        return Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout, self.lora_magnitude_vector)
 
     def stored_dtype(self) -> torch.dtype:
         return self.weight.dtype
@@ -80,12 +93,8 @@ class AdaptableLinear(FastLinear):
         return self.weight.T if self.transposed else self.weight
 
     def projection(self) -> Projection:
-        adapter = None
-        if self.is_adapted:
-            dropout = self.lora_dropout if self.training else 0.0
-            adapter = Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout)
         rows = None if (tokens := token_adapter_of(self)) is None else tokens.rows()
-        return Projection(self.base_weight(), self.bias, adapter, self.compute.buffers, rows)
+        return Projection(self.base_weight(), self.bias, self.adapter(), self.compute.buffers, rows)
 
 
 def join_storage(linears: list[AdaptableLinear]) -> None:

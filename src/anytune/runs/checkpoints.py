@@ -12,15 +12,14 @@ from typing import Any, Literal
 
 from anytune.notices import notify
 from anytune.runs import atomic
-from anytune.runs.record import ADAPTER_FILES, CHECKPOINTS_FOLDER
+from anytune.runs.record import ADAPTER_FILES, CHECKPOINTS_FOLDER, result_files_in
 
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 BEST_FILE = "best.safetensors"
 CHECKSUMS_FILE = "SHA256SUMS"
 
-# In the order in which they are summed. The rest of a checkpoint's folder is the user's.
-_SUMMED = (*ADAPTER_FILES, OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
+_BESIDE_THE_WEIGHTS = (OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
 _NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.(?:damaged|diverged|old)(?:-[0-9]+)?)?")
 
 
@@ -47,7 +46,7 @@ class Checkpoint:
             # What it points to is the user's copy.
             self.path.unlink()
             return
-        for name in (CHECKSUMS_FILE, *_SUMMED):
+        for name in (CHECKSUMS_FILE, *_own_files(self.path)):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
@@ -67,7 +66,8 @@ class Checkpoints:
 
     def newest_first(self) -> list[Checkpoint]:
         # One that holds only the user's files has been removed.
-        found = [x for x, suffix in self._entries() if not suffix and any((x.path / y).exists() for y in _SUMMED)]
+        named = [checkpoint for checkpoint, suffix in self._entries() if not suffix]
+        found = [x for x in named if any((x.path / name).exists() for name in (*ADAPTER_FILES, *_BESIDE_THE_WEIGHTS))]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
     @contextmanager
@@ -109,10 +109,15 @@ class Checkpoints:
         return [(Checkpoint(path, int(match[1])), match[2] or "") for path, match in named if match]
 
 
-def checksums_in(folder: Path, names: Iterable[str] = _SUMMED) -> bytes:
-    """Of an adapter or a checkpoint, as `sha256sum` prints them."""
+def _own_files(folder: Path) -> tuple[str, ...]:
+    """In the order in which they are summed. The rest of a checkpoint's folder is the user's."""
+    return *result_files_in(folder), *_BESIDE_THE_WEIGHTS
+
+
+def checksums_in(folder: Path, names: Iterable[str] = ()) -> bytes:
+    """Of a result or a checkpoint, or else of `names`, as `sha256sum` prints them."""
     lines = []
-    for name in names:
+    for name in names or _own_files(folder):
         with suppress(FileNotFoundError), (folder / name).open("rb") as file:
             lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
     return "".join(lines).encode("ascii")

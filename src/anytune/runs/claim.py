@@ -19,16 +19,18 @@ from anytune.runs.record import (
     ADAPTER_FILES,
     CHECKPOINTS_FOLDER,
     METRICS_FILE,
+    MODEL_FILES,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
     START_FOLDER,
     check_format,
     read_record,
+    result_files_of,
 )
 
 LOCK_FILE = ".anytune.lock"
-FIXED_FILES = (*ADAPTER_FILES, REPORT_FILE, METRICS_FILE, RECIPE_FILE)
+FIXED_FILES = (REPORT_FILE, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
 _TRACES = {LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
 
@@ -51,7 +53,7 @@ class Earlier:
     @property
     def files(self) -> list[str]:
         listed = self.record.get("files")
-        return [*FIXED_FILES, *(map(str, listed) if isinstance(listed, list) else ())]
+        return [*result_files_of(self.record), *FIXED_FILES, *(map(str, listed) if isinstance(listed, list) else ())]
 
 
 @contextmanager
@@ -112,14 +114,22 @@ def writable_out(recipe: Recipe) -> Path:
         raise InputError(
             f"out '{recipe.out}' has a file named '{CHECKPOINTS_FOLDER}', where a folder must go. Move it."
         )
-    if (path / "config.json").exists():
+    # A checkpoint has a copy of a run.json that is lost.
+    is_run = result_files_of(read_record(path)) == MODEL_FILES or (recipe.resume and Checkpoints(path).newest_first())
+    if (path / MODEL_FILES[0]).exists() and not is_run:
         raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
+    if recipe.model and Path(os.path.realpath(Path(recipe.model).expanduser())) in (path, *_checkpoints_in(path)):
+        raise InputError(f"out '{recipe.out}' also holds the model, which a run would replace. Choose another.")
     start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
     if start is not None and (
         start == path or start.parent == Checkpoints(path).folder or start == path / START_FOLDER
     ):
         raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")
     return path
+
+
+def _checkpoints_in(path: Path) -> list[Path]:
+    return [checkpoint.path for checkpoint in Checkpoints(path).newest_first()]
 
 
 def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
@@ -145,7 +155,8 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
         is_spoiled = record is not None and _has_finished(record) and not _has_its_adapter(path, record)
         return Earlier(copy | {"files": (record or copy)["files"]}, checkpoint, damaged, has_spoiled_adapter=is_spoiled)
     if record is None:
-        refuse_to_replace(path, (RECORD_FILE, *FIXED_FILES, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
+        names = RECORD_FILE, *ADAPTER_FILES, *MODEL_FILES, *FIXED_FILES
+        refuse_to_replace(path, (*names, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
         return None
     if damaged:
         problems = "; ".join(f"in {x.path.name}, {damage}" for x, damage in damaged.items())
@@ -168,7 +179,7 @@ def _has_finished(record: dict[str, Any]) -> bool:
 
 def _has_its_adapter(path: Path, record: dict[str, Any]) -> bool:
     """The config need only parse, since users edit it when a base moves."""
-    config, weights = ADAPTER_FILES
+    config, weights = result_files_of(record)
     try:
         json.loads((path / config).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -186,7 +197,7 @@ def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> boo
     has_adapter = _has_its_adapter(path, record)
     if has_adapter and not lost:
         return True
-    fact = f"run in '{path}' had finished, but {lost[0] if lost else 'its adapter'} is damaged or missing"
+    fact = f"run in '{path}' had finished, but {lost[0] if lost else 'its result'} is damaged or missing"
     if not (has_adapter or can_be_mended):
         raise InputError(f"The {fact}, and it has no checkpoint. Put that back, or pass --overwrite to train again.")
     notify(f"the {fact}. {'It is written again' if can_be_mended else 'There is no checkpoint to mend it from'}.")

@@ -14,20 +14,27 @@ from anytune.data.chat.choice import portable_template
 from anytune.data.encoder import Encoder
 from anytune.data.readers.rows import Item
 from anytune.data.readers.sources import portable
+from anytune.models.companion_files import code_and_processors, generation_values, licence_files
+from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
 from anytune.notices import notify
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
+from anytune.runs.adapter_files import write_adapter
 from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.claim import FIXED_FILES, Earlier, refuse_to_replace
+from anytune.runs.model_files import write_model
 from anytune.runs.record import (
     ADAPTER_FILES,
     FORMAT_VERSION,
     GENERATION_FILE,
+    MODEL_FILES,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
     START_FOLDER,
+    result_files_of,
 )
 from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.saved_rows import json_lines, must_be_saved
@@ -36,16 +43,31 @@ from anytune.version import __version__
 
 class RunFolder:
     def __init__(
-        self, path: Path, recipe: Recipe, encoder: Encoder, rows: Mapping[str, Iterable[Item]], has_chats: bool
+        self,
+        path: Path,
+        recipe: Recipe,
+        source: ModelSource,
+        encoder: Encoder,
+        rows: Mapping[str, Iterable[Item]],
+        has_chats: bool,
     ) -> None:
         """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved."""
-        self.path, self.checkpoints = path, Checkpoints(path)
+        self.path, self.checkpoints, self._source = path, Checkpoints(path), source
+        # What the run's result is, as run.json and messages call it.
+        self.result, self._result_files = (
+            ("model", MODEL_FILES) if recipe.method == "full" else ("adapter", ADAPTER_FILES)
+        )
         self._recipe, self._files = self._repeatable(recipe, rows)
         self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(self._recipe).encode("utf-8")}
         if not (has_chats or encoder.has_own_template):
             # The model has learned nothing of the default.
             self._files.pop("chat_template.jinja", None)
-        self._files[GENERATION_FILE] = json.dumps({"eos_token_id": encoder.stop_ids()}).encode("ascii") + b"\n"
+        generation = {"eos_token_id": encoder.stop_ids()}
+        if self.result == "model":
+            generation = generation_values(source, encoder.stop_ids())
+            beside = licence_files(source) | code_and_processors(source)
+            self._files = {name: file.read_bytes() for name, file in beside.items()} | self._files
+        self._files[GENERATION_FILE] = json.dumps(generation).encode("ascii") + b"\n"
         self.record: dict[str, Any] = {}
 
     def start(
@@ -61,11 +83,11 @@ class RunFolder:
             # It may be gone by the time of a resume, as another run's checkpoints are. The config comes last.
             own = (init_adapter / name for name in ("adapter_model.bin", *ADAPTER_FILES[::-1]))
             self._files |= {f"{START_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
-        refuse_to_replace(self.path, self._files, earlier)
+        refuse_to_replace(self.path, (*self._files, *self._result_files), earlier)
         kept: list[str] = []
         if earlier is not None:
             # run.json goes last, so after a kill it still tells whose the files that are left are.
-            self.remove_adapter()
+            self._remove(result_files_of(earlier.record))
             self.checkpoints.remove_all()
             kept = [name for name in earlier.files if (self.path / name).resolve() in read]
             self._remove([*logs, *(name for name in earlier.files if name not in kept)])
@@ -78,7 +100,7 @@ class RunFolder:
         for checkpoint in earlier.damaged:
             checkpoint.set_aside("damaged")
         if earlier.has_spoiled_adapter:
-            self.set_adapter_aside()
+            self.set_result_aside()
         # It tells of a run that has ended.
         with suppress(OSError):
             self._remove([REPORT_FILE])
@@ -89,23 +111,31 @@ class RunFolder:
         self.record |= fields
         atomic.write_json(self.path / RECORD_FILE, self.record)
 
-    def remove_adapter(self) -> None:
-        self._remove(ADAPTER_FILES)
+    def write_result(self, folder: Path, model: Any, lora: Lora) -> None:
+        """`folder` is the run's, or a checkpoint's."""
+        if lora.whole.is_model:
+            write_model(folder, model, self._source)
+        else:
+            write_adapter(folder, model, lora)
 
-    def set_adapter_aside(self) -> None:
+    def remove_result(self) -> None:
+        self._remove(self._result_files)
+
+    def set_result_aside(self) -> None:
         """It is about to be replaced, and is not known to be worse."""
-        if files := [self.path / name for name in ADAPTER_FILES if (self.path / name).exists()]:
-            folders = (self.path / f"earlier-adapter-{number}" for number in itertools.count(1))
+        if files := [self.path / name for name in self._result_files if (self.path / name).exists()]:
+            folders = (self.path / f"earlier-{self.result}-{number}" for number in itertools.count(1))
             (aside := next(folder for folder in folders if not folder.exists())).mkdir()
             for file in files:
                 file.rename(aside / file.name)
-            notify(f"the adapter that it had saved is now in '{aside}'.")
+            notify(f"the {self.result} that it had saved is now in '{aside}'.")
 
     def _write(self, details: Mapping[str, Any], other_files: Iterable[str]) -> None:
         versions = {"anytune": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-        files = sorted({*self._files, *FIXED_FILES, *other_files})
+        files = sorted({*self._files, *self._result_files, *FIXED_FILES, *other_files})
         self.path.mkdir(parents=True, exist_ok=True)
-        self.update(format_version=FORMAT_VERSION, versions=versions, **details, files=files, summary=None)
+        self.record |= {"format_version": FORMAT_VERSION, "versions": versions, "result": self.result}
+        self.update(**details, files=files, summary=None)
         for name, content in self._files.items():
             # A disk that is nearly full has no room for a second copy.
             if not ((file := self.path / name).is_file() and file.read_bytes() == content):

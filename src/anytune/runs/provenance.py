@@ -7,14 +7,14 @@ from anytune.models.checkpoint import fingerprint
 from anytune.models.source import ModelSource
 from anytune.notices import notify
 from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, checksums_in
-from anytune.runs.record import ADAPTER_FILES, home_of, read_record
+from anytune.runs.record import home_of, read_record, result_files_in
 
 
 def check_weights(folder: Path) -> None:
     """A damaged file may still parse. The config is not checked, since users edit it when a base moves."""
     is_checkpoint, recorded = (folder / CHECKSUMS_FILE).is_file(), (read_record(folder) or {}).get("checksums")
     known = (folder / CHECKSUMS_FILE).read_text("ascii", "replace") if is_checkpoint else str(recorded or "")
-    weights = ADAPTER_FILES[1]
+    weights = result_files_in(folder)[1]
     if weights not in known or checksums_in(folder, [weights]).decode("ascii").strip() in known:
         return
     if is_checkpoint:

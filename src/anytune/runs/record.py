@@ -18,6 +18,8 @@ CHECKPOINTS_FOLDER = "checkpoints"
 START_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# A full fine-tune has these in their place.
+MODEL_FILES = ("config.json", "model.safetensors")
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -27,6 +29,16 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
+
+
+def result_files_of(record: dict[str, Any] | None) -> tuple[str, str]:
+    return MODEL_FILES if record and record.get("result") == "model" else ADAPTER_FILES
+
+
+def result_files_in(folder: Path) -> tuple[str, str]:
+    """Of a run or a checkpoint. A model that lies beside an adapter is the user's."""
+    has_adapter, has_model = (any((folder / x).exists() for x in files) for files in (ADAPTER_FILES, MODEL_FILES))
+    return MODEL_FILES if has_model and not has_adapter else ADAPTER_FILES
 
 
 def home_of(adapter: Path) -> Path:

@@ -10,20 +10,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from anytune.models.stored import SAFETENSORS_DTYPES
 from anytune.runs import atomic
 
-SAFETENSORS_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _ALIGNMENT = 8
 

@@ -1,6 +1,7 @@
 """`anytune.load`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ from anytune.errors import InputError, first_line
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import choose_storage, load_model
-from anytune.models.lora import check_fit
 from anytune.models.quiet import quiet_transformers
+from anytune.models.rope_scaling import with_rope_scaling
 from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
-from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, find_adapter
+from anytune.recipe import rope
+from anytune.runs.adapter_files import find_adapter
 from anytune.runs.provenance import tell_if_base_is_other
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.toolkit.adapters import put_adapter
@@ -28,23 +30,28 @@ def load(
     device: str,
     kernels: str,
     trust_remote_code: bool,
+    rope_scaling: str | Mapping[str, Any] | None,
 ) -> tuple[Any, Any]:
-    if quantize not in (None, "none", "nf4"):
-        raise InputError(f"quantize is {quantize!r}, but should be 'none' or 'nf4'.")
+    if quantize not in (None, "none", "nf4", "int8"):
+        raise InputError(f"quantize is {quantize!r}, but should be 'none', 'nf4' or 'int8'.")
     if kernels not in ("auto", "reference"):
         raise InputError(f"kernels is {kernels!r}, but should be 'auto' or 'reference'.")
+    try:
+        scaling = None if rope_scaling is None else rope.rope_scaling(rope_scaling)
+    except ValueError as error:
+        raise InputError(f"rope_scaling is {rope_scaling!r}, but {error}.") from error
     record = choose_device(device)
     chosen, folder, base = choose_precision(record, precision), Path(name).expanduser(), name
     if (adapter := find_adapter(folder)) is not None:
         if adapter.base_model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Load the base, then call load_adapter.")
         base, revision, quantize = adapter.base_model, revision or adapter.revision, quantize or adapter.quantize
+        scaling = scaling or adapter.rope_scaling
     with quiet_transformers():
-        source = find_model(base, revision, trust_remote_code)
-        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if adapter is not None else None)
-        if adapter is not None and not (folder / OTHER_WEIGHTS_FILE).exists():
-            check_fit(skeleton, adapter.lora, name)
+        source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling)
+        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if folder.is_dir() else None)
         if adapter is not None:
+            adapter = adapter.fitted_to(skeleton, name)
             tell_if_base_is_other(folder, source)
         storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, quantize or "none")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
@@ -52,6 +59,7 @@ def load(
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)
+    if adapter is not None or home_of(folder) != folder:
         _add_stop_tokens(model, home_of(folder) / GENERATION_FILE)
     return model, tokenizer
 

@@ -4,28 +4,23 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.models.lora import ROWS_PARAMETER, LoraWeights, attached_lora
+from anytune.models.lora import Lora, attached_lora
 from anytune.models.speed_up import transformers_model, without_compile
-from anytune.models.token_rows import Rows
-from anytune.models.vocabulary import base_vocabulary_size, vocabulary_size
+from anytune.models.vocabulary import base_vocabulary_size, tables, vocabulary_size
 from anytune.nn.quantized import QuantizedLinear
-from anytune.notices import count, notify_once
 from anytune.runs import atomic
-from anytune.runs.adapter_files import OTHER_WEIGHTS_FILE, write_adapter
+from anytune.runs.adapter_files import write_adapter
 
 
 class SavesAdapter:
-    # Frozen weights that are no longer the base's, by name.
-    changed_weights: frozenset[str] = frozenset()
-
     def save_pretrained(
         self: Any,
         save_directory: str | os.PathLike[str],
@@ -44,9 +39,10 @@ class SavesAdapter:
             save_adapter(self, save_directory, state_dict)
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self.get_output_embeddings(), "is_adapted", False):
-            raise InputError("Resizing would drop the adapter on the head. Resize before add_lora.")
-        if attached_lora(self).tokens.trained:
+        lora, ends = attached_lora(self), tables(self)
+        if any(name in lora.modules or f"{name}.weight" in lora.whole.values for name in ends):
+            raise InputError("Resizing would drop the adapter on the embedding or the head. Resize before add_lora.")
+        if lora.tokens.trained:
             raise InputError("Resizing would drop the adapter's token rows. Resize before loading the adapter.")
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
@@ -68,24 +64,26 @@ def save_adapter(wrapped: Any, path: str | os.PathLike[str], gathered: Mapping[s
         raise InputError("The model has no adapter to save. Call add_lora first.")
     if (folder / "config.json").exists():
         raise InputError(f"'{folder}' holds a model, which an adapter beside it would change. Choose another folder.")
-    changed, own = {*model.changed_weights, *_resized_weights(model)}, lora.trained_tensors()
+    lora = _with_other_changes(model, lora)
     tensors = {
         name: (gathered or {}).get(name, parameter).detach().to("cpu", copy=True)
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad or name in own or name in changed
+        for name, parameter in lora.trained_tensors().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    _write_other_weights(folder, {name: x.contiguous() for name, x in tensors.items() if name not in own})
     # Trainer reads adapter files only into a PeftModel. For any other model, it resumes from this file.
     if re.fullmatch(r"checkpoint-\d+", folder.name):
         torch.save(tensors, content := io.BytesIO())
         atomic.write_bytes(folder / "pytorch_model.bin", content.getvalue())
-    for name, weights in lora.modules.items():
-        a, b = (tensors[f"{name}.lora_{letter}.weight"] for letter in "AB")
-        lora.modules[name] = LoraWeights(a, b, weights.alpha)
-    for name, rows in lora.tokens.trained.items():
-        lora.tokens.trained[name] = Rows(rows.ids, tensors[f"{name}.{ROWS_PARAMETER}"])
-    write_adapter(folder, model, lora)
+    write_adapter(folder, model, lora.holding(tensors))
+
+
+def _with_other_changes(model: Any, lora: Lora) -> Lora:
+    """With the weights that the user has unfrozen, and the tables that they have resized."""
+    own = lora.trained_tensors()
+    unfrozen = {name: x for name, x in model.named_parameters() if x.requires_grad and name not in own}
+    whole = replace(lora.whole, values=lora.whole.values | unfrozen)
+    resized = {name: model.get_parameter(name) for name in _resized_weights(model) if name not in whole.values}
+    return replace(lora, tokens=replace(lora.tokens, resized=lora.tokens.resized | resized), whole=whole)
 
 
 def _resized_weights(model: Any) -> list[str]:
@@ -98,16 +96,5 @@ def _resized_weights(model: Any) -> list[str]:
     from_adapter = vocabulary_size(model) - base_vocabulary_size(model)
     if base.get_text_config().vocab_size + from_adapter == model.config.get_text_config().vocab_size:
         return []
-    ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
-    return [name for name, parameter in model.named_parameters() if parameter in ends]
-
-
-def _write_other_weights(folder: Path, others: dict[str, Tensor]) -> None:
-    if not others:
-        (folder / OTHER_WEIGHTS_FILE).unlink(missing_ok=True)
-        return
-    atomic.write_bytes(folder / OTHER_WEIGHTS_FILE, safetensors.torch.save(others))
-    notify_once(
-        f"a LoRA adapter cannot hold {count(len(others), 'other changed weight')}, such as '{min(others)}'. "
-        f"They are saved beside it in {OTHER_WEIGHTS_FILE}, which anytune reads and PEFT does not."
-    )
+    ends = {f"{name}.{kind}" for name in tables(model) for kind in ("weight", "bias")}
+    return [name for name, _ in model.named_parameters() if name in ends]

@@ -72,13 +72,12 @@ class Divergence:
 
 
 def check_learned(start: Lora, result: Lora) -> None:
-    first = start.trained_tensors()
-    pairs = [(first[name], after.detach().cpu()) for name, after in result.trained_tensors().items()]
-    if not all(after.isfinite().all() for _, after in pairs):
-        raise DivergedError("The adapter's weights are not finite, so it was not saved. Try a lower --lr.", False)
-    # B of an adapter on the head has grown with the vocabulary.
-    if all(torch.equal(before.float(), after[: len(before)]) for before, after in pairs):
-        raise TrainingError("Training changed no weight, so no adapter was saved. Check --lr and --targets.")
+    first, trained = start.trained_tensors(), result.trained_tensors()
+    what = "model" if result.whole.is_model else "adapter"
+    if not all(after.isfinite().all() for after in trained.values()):
+        raise DivergedError(f"The {what}'s weights are not finite, so it was not saved. Try a lower --lr.", False)
+    if all(torch.equal(first[name].float(), after.detach().cpu()) for name, after in trained.items()):
+        raise TrainingError(f"Training changed no weight, so no {what} was saved. Check --lr and --targets.")
 
 
 def diagnose(stepper: Stepper, examples: Sequence[Example]) -> str:

@@ -90,9 +90,10 @@ class Identity:
             vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
             changes += [change for key, change in keys.items() if key in _OF_DATA] or [vague]
         if changes:
+            flag = "--model" if self.settings.get("method") == "full" else "--init-adapter"
             raise ChangedError(
                 f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. Put that back, or start a new run with "
-                "--overwrite or another --out. In another, --init-adapter can start from a checkpoint of this one."
+                f"--overwrite or another --out. In another, {flag} can start from a checkpoint of this one."
             )
 
 

@@ -18,12 +18,11 @@ from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, reuse
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import Storage, load_model
-from anytune.models.lora import Lora, attach, check_fit
+from anytune.models.lora import Lora, attach
 from anytune.models.network import Network, prepare_network
-from anytune.models.source import find_model
 from anytune.notices import count, notify, notify_once
 from anytune.recipe.files import make_recipe, read_yaml
-from anytune.runs.adapter_files import find_adapter, refuse_other_weights
+from anytune.runs.adapter_files import find_adapter
 from anytune.runs.provenance import tell_if_base_is_other
 from anytune.runs.record import EXPORT_FILE, RECIPE_FILE, SYSTEM_FILE, home_of, read_record
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
@@ -32,6 +31,7 @@ from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
 from anytune.training.exact_match import Question, exact_match, questions_in
 from anytune.training.generation import generate
 from anytune.training.inputs import Input, encoder_for, refuse_unusable
+from anytune.training.method import source_of
 from anytune.training.predictions import check_predictions
 from anytune.training.sampling import Sampler
 from anytune.training.sizing import Sizing
@@ -39,7 +39,8 @@ from anytune.training.workspace import Workspace
 
 # What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
 # Its template comes with its tokenizer.
-_INHERITED = ("model", "revision", "quantize", "columns", "system", "train_on", "max_length")
+_OF_ENCODING = ("columns", "system", "train_on", "max_length")
+_OF_BASE = ("model", "revision", "quantize", "rope_scaling")
 
 
 class _ContextIsFullError(InputError):
@@ -62,14 +63,16 @@ class Trained:
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
         self.name, given = name, Path(name).expanduser()
-        refuse_other_weights(given)
         self.adapter, folder = find_adapter(given), home_of(given)
         values: dict[str, Any] = {"model": name}
         if self.adapter is not None:
             values = {"model": self.adapter.base_model, "revision": self.adapter.revision}
-            values["quantize"] = self.adapter.quantize or "none"
-            if read_record(folder):
-                values |= {key: value for key, value in read_yaml(folder / RECIPE_FILE).items() if key in _INHERITED}
+            values |= {"quantize": self.adapter.quantize or "none", "rope_scaling": self.adapter.rope_scaling}
+        if is_run := bool(read_record(folder)):
+            # A full fine-tune is its own base.
+            inherited = _OF_ENCODING + _OF_BASE * (self.adapter is not None)
+            values |= {key: value for key, value in read_yaml(folder / RECIPE_FILE).items() if key in inherited}
+        self.is_full_run = is_run and self.adapter is None
         values |= _system_of_export(given)
         if "model" in overrides:
             if self.adapter is None:
@@ -80,12 +83,14 @@ class Trained:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
         self.device = choose_device(recipe.device)
         self.precision = choose_precision(self.device, recipe.precision)
-        self.source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        self.source = source_of(recipe)
         self.base_is_other = None
         if self.adapter is not None:
-            check_fit(self.source.skeleton(), self.adapter.lora, name)
+            self.adapter = self.adapter.fitted_to(self.source.skeleton(), name)
             self.base_is_other = tell_if_base_is_other(given, self.source)
-        self.encoder = encoder_for(recipe, self.source.tokenizer(folder if self.adapter is not None else None))
+        self.encoder = encoder_for(
+            recipe, self.source.tokenizer(folder if self.adapter is not None or is_run else None)
+        )
         self._names_columns = "columns" in overrides
         self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None

@@ -13,16 +13,18 @@ from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, check_tf32, choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import load_model
-from anytune.models.lora import Lora, attach, new_lora
+from anytune.models.lora import Lora, attach
 from anytune.models.network import Network, prepare_network
 from anytune.models.overflow import widen
-from anytune.models.source import ModelSource, find_model
+from anytune.models.source import ModelSource
+from anytune.models.stored import originals_of
 from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
+from anytune.runs.model_files import restore_model
 from anytune.runs.record import START_FOLDER
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
@@ -30,6 +32,7 @@ from anytune.training.decisions import Plan
 from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
+from anytune.training.method import method_of, source_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.refusal import why_it_does_not_fit
@@ -70,9 +73,13 @@ class Inputs:
         """Where it resumes."""
         return self.earlier.checkpoint if self.earlier and self.recipe.resume else None
 
-    def starting_values(self) -> Lora:
-        names, recipe = list(self.start.modules), self.recipe
-        return self.start if self.stored else new_lora(self.skeleton, names, recipe.rank, recipe.alpha, recipe.seed)
+    def starting_values(self, model: Any) -> Lora:
+        """`model` is the loaded base."""
+        if self.stored:
+            return self.start
+        return method_of(self.recipe).start(
+            model, self.start, self.recipe.seed, originals_of(self.source), self.skeleton
+        )
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -112,11 +119,11 @@ def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
     before = Identity.of_run(out, earlier.record) if earlier and recipe.resume else None
     started = datetime.fromisoformat(before.started) if before else datetime.now().replace(microsecond=0)
     revision = before.pinned(recipe.model, recipe.revision) if before else recipe.revision
-    source = find_model(recipe.model, revision, recipe.trust_remote_code)
+    source = source_of(recipe, revision)
     skeleton, asked = source.skeleton(), recipe
     copy = out / START_FOLDER
     has_copy = before is not None and before.began_at(recipe.init_adapter) and (copy / CONFIG_FILE).is_file()
-    recipe, start, stored = starting_adapter(recipe, skeleton, copy if has_copy else None)
+    recipe, start, stored = starting_adapter(recipe, source, copy if has_copy else None)
     tokenizer = source.tokenizer(out) if has_copy else starting_tokenizer(recipe, source, start)
     start_folder = copy if has_copy else Path(recipe.init_adapter) if recipe.init_adapter else None
     known = len(tokenizer)
@@ -153,7 +160,7 @@ def prepare(job: Job) -> Prepared:
     model = load_model(job.source, job.sizing.storage, job.precision.may_widen, reference=recipe.kernels == "reference")
     if job.stored is not None:
         job.stored.check_base(model, str(recipe.init_adapter))
-    start, untrained = with_token_rows(model, job.starting_values(), job.special, is_stored=job.stored is not None)
+    start, untrained = with_token_rows(model, job.starting_values(model), job.special, is_stored=job.stored is not None)
     stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
     if stored_plan and stored_plan["is_widened"]:
         widen(model)
@@ -166,8 +173,9 @@ def prepare(job: Job) -> Prepared:
     schedule = Schedule.of(recipe, len(job.splits.training))
     plan = {
         "model": plans.describe_model(job.source),
+        **plans.describe_context(job.source),
         **compute,
-        **plans.describe_adapter(model, lora),
+        **plans.describe_adapter(job.skeleton, lora),
         **plans.describe_tokens(model, job.audit.encoder.tokenizer, lora, untrained),
         **plans.describe_steps(recipe, job.splits, schedule),
         **plans.describe_memory(job.sizing, planner, memory),
@@ -182,7 +190,11 @@ def _adapt(model: Any, start: Lora, job: Job) -> tuple[Lora, Lora]:
     """The start, and the adapter on the model. Added tokens' frozen rows keep the start's values, as in any run."""
     if job.checkpoint is None:
         return start, attach(model, start, job.recipe.dropout)
-    stored = read_adapter(job.checkpoint.path).lora
+    if start.whole.is_model:
+        lora = attach(model, start)
+        restore_model(job.checkpoint.path, model, lora.whole.values)
+        return start, lora
+    stored = read_adapter(job.checkpoint.path).fitted_to(job.skeleton, str(job.checkpoint.path)).lora
     if stored.tokens.ids != start.tokens.ids:
         # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
         start = dataclasses.replace(start, tokens=stored.tokens)
@@ -193,7 +205,7 @@ def _adapt(model: Any, start: Lora, job: Job) -> tuple[Lora, Lora]:
 
 def _plan_loaded(job: Job, network: Network, start: Lora, stored: dict[str, Any] | None) -> tuple[Planner, MemoryPlan]:
     """A trial of the loaded model may have turned a fast path off, and its own layers can now be measured."""
-    sizing = dataclasses.replace(job.sizing, lora=start) if start.tokens.trained else job.sizing
+    sizing = dataclasses.replace(job.sizing, lora=start) if start.tokens.trained or start.tokens.size else job.sizing
     planner = sizing.planner(network)
     if stored and (reused := reused_plan(stored, job.recipe, planner, network)):
         return planner, reused

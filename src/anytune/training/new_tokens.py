@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from anytune.data.examples import IGNORED
 from anytune.errors import InputError
-from anytune.models.lora import Lora
-from anytune.models.token_rows import Rows, TokenRows
+from anytune.models.lora import Lora, why_no_token_rows
+from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.untrained_rows import Table, is_expected
-from anytune.models.vocabulary import distinct_tables, vocabulary_size, why_rows_cannot_train
+from anytune.models.vocabulary import distinct_tables, tables, vocabulary_size, why_rows_cannot_train, with_rows
 from anytune.training.inputs import Splits
 
 _ROWS_READ, _LONGEST_CONTEXT = 64, 256
@@ -56,6 +56,9 @@ def special_tokens(
             )
         if reason := why_rows_cannot_train(skeleton):
             raise InputError(f"{fact}, and the model cannot take new tokens: {reason}. Use another chat template.")
+        if reason := why_no_token_rows(skeleton, lora):
+            both = ",".join(name.rpartition(".")[2] for name in tables(skeleton))
+            raise InputError(f"{fact}, and can get no rows of its own: {reason}. Set modules_to_save to {both}.")
     used = splits.added_ids - lora.tokens.ids
     new = {token for token in used if token >= known}.union(range(size, len(tokenizer)) if beyond else ())
     old = {token for token in used - new if token < vocabulary_size(skeleton)}
@@ -69,19 +72,19 @@ def special_tokens(
 
 def with_room_for_new_tokens(skeleton: Any, lora: Lora, used: frozenset[int]) -> Lora:
     """For planning: with rows, that have no values, up to the last token that lies beyond the embedding."""
-    if not (ids := tuple(range(vocabulary_size(skeleton), max(used, default=-1) + 1))) or lora.tokens.trained:
+    if not (ids := tuple(range(lora.tokens.vocabulary_on(skeleton), max(used, default=-1) + 1))) or lora.tokens.trained:
         return lora
     widths = {name: table.weight.shape[1] for name, table in distinct_tables(skeleton).items()}
     trained = {name: Rows(ids, torch.empty(len(ids), width, device="meta")) for name, width in widths.items()}
-    return replace(lora, tokens=TokenRows(trained))
+    return _with_rows(skeleton, lora, trained)
 
 
 def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: bool) -> tuple[Lora, Untrained]:
     """The adapter to start from, given the loaded base."""
     if not (special.new or special.old):
         return lora, Untrained()
-    tables = _tables(model)
-    signs = {name: table.untrained(sorted(special.old)) for name, table in tables.items()}
+    own = _tables(model)
+    signs = {name: table.untrained(sorted(special.old)) for name, table in own.items()}
     doubted = {token: sign for found in signs.values() for token, sign in found.items()}
     # Tuning may move a row very little. A base that ends an answer with such a token has learned its template.
     ends = {x: is_expected(model, x, context) for x, context in special.ends.items() if x in doubted}
@@ -89,24 +92,43 @@ def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: b
     reasons = {token: f"never trained, {sign}" for token, sign in doubted.items() if token not in learned}
     if not (reasons := reasons | dict.fromkeys(special.new, "new")):
         return lora, Untrained()
-    if obstacle := "init_adapter makes nothing else trainable" if is_stored else why_rows_cannot_train(model):
+    if is_stored and _trains_both_tables(model, lora):
+        return lora, Untrained()
+    obstacle = why_rows_cannot_train(model) or why_no_token_rows(model, lora)
+    if obstacle := "init_adapter makes nothing else trainable" if is_stored else obstacle:
         return lora, Untrained(reasons, obstacle)
 
-    ids, own_end, trained = tuple(sorted(reasons)), _trained_end(model, tables), {}
-    for name, table in tables.items():
+    ids, own_end, trained = tuple(sorted(reasons)), _trained_end(model, own), {}
+    for name, table in own.items():
         # An old row is given up only where the base has shown that it does not know the template.
         fresh = special.new.union(signs[name] if ends and not learned else ())
         rows = [
             table.start(x, own_end if x in special.ends else None) if x in fresh else table.rows([x])[0] for x in ids
         ]
         trained[name] = Rows(ids, torch.stack(rows))
-    tokens, modules = TokenRows(trained), dict(lora.modules)
-    for name, weights in lora.modules.items():
-        if model.get_submodule(name) is model.get_output_embeddings():
-            modules[name] = replace(
-                weights, b=F.pad(weights.b, (0, 0, 0, tokens.vocabulary_on(model) - len(weights.b)))
+    return _with_rows(model, lora, trained), Untrained(reasons)
+
+
+def _trains_both_tables(model: Any, lora: Lora) -> bool:
+    return {f"{name}.weight" for name in tables(model)} <= lora.whole.by_every_name(model).keys()
+
+
+def _with_rows(model: Any, lora: Lora, rows: dict[str, Rows]) -> Lora:
+    """All that has the vocabulary's size grows with it. A table that trains whole takes its rows in."""
+    tokens, modules, whole = TokenRows(rows), dict(lora.modules), dict(lora.whole.values)
+    size, used = tokens.vocabulary_on(model), rows_by_table(model, tokens)
+    for table in tables(model):
+        if (x := modules.get(table)) is not None:
+            more = size - vocabulary_size(model)
+            modules[table] = (
+                replace(x, a=F.pad(x.a, (0, more))) if x.is_embedding else replace(x, b=F.pad(x.b, (0, 0, 0, more)))
             )
-    return replace(lora, modules=modules, tokens=tokens), Untrained(reasons)
+        for name in whole.keys() & {f"{table}.weight", f"{table}.bias"}:
+            whole[name] = with_rows(whole[name].float(), size)
+        if (weight := whole.get(f"{table}.weight")) is not None and not weight.is_meta:
+            weight[list(used[table].ids)] = used[table].values.to(weight)
+    own = {table: x for table, x in rows.items() if f"{table}.weight" not in whole}
+    return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.whole, values=whole))
 
 
 def _tables(model: Any) -> dict[str, Table]:

@@ -16,13 +16,14 @@ from anytune.models.lora import Lora
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
+from anytune.models.targets import last_names
 from anytune.models.vocabulary import base_vocabulary_size
 from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
 from anytune.recipe.schema import Recipe
-from anytune.runs.adapter_files import short_targets, usual_rank_and_alpha
+from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
 from anytune.training.inputs import Splits
 from anytune.training.new_tokens import Untrained
@@ -40,6 +41,15 @@ def print_plan(plan: Plan) -> None:
 
 def describe_model(source: ModelSource) -> Decision:
     return Decision(source.name + (f" at {source.commit[:12]}" if source.commit else ""))
+
+
+def describe_context(source: ModelSource) -> Plan:
+    """Nothing, unless the recipe scales RoPE."""
+    if (scaling := source.rope_scaling) is None:
+        return {}
+    beyond = ", and more for a longer row" * (scaling["rope_type"] == "dynamic")
+    reason = f"rope_scaling is {scaling['rope_type']}, by {scaling['factor']:g}"
+    return {"context": Decision(f"{source.context_length:,} tokens{beyond}", reason)}
 
 
 def describe_precision(recipe: Recipe, network: Network, precision: Precision) -> Decision:
@@ -81,16 +91,24 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     }
 
 
-def describe_adapter(model: Any, lora: Lora) -> Plan:
-    rank, alpha = usual_rank_and_alpha(lora)
-    values = sum(tensor.numel() for tensor in lora.trained_tensors().values())
-    names = sorted({target.rpartition(".")[2] for target in short_targets(model, lora)})
-    linears, decoder = find_linears(model), model.get_decoder()
-    bare = {name: decoder.get_submodule(name) for name in bare_weights(model) if name}
-    left = {name.rpartition(".")[2] for name in linears if name not in lora.modules}
-    left |= {name.rpartition(".")[2] for name, module in bare.items() if module not in linears.values()}
-    value = f"rank {rank}, alpha {alpha:g} on {', '.join(names)}: {count(values, 'trainable value')}"
-    return {"adapter": Decision(value, f"not adapted: {', '.join(sorted(left))}" if left else "")}
+def describe_adapter(skeleton: Any, lora: Lora) -> Plan:
+    values = count(sum(tensor.numel() for tensor in lora.trained_tensors().values()), "trainable value")
+    if lora.whole.is_model:
+        frozen = len(lora.whole.values) < len(list(skeleton.parameters()))
+        return {"method": Decision(f"full, in fp32: {values}", "all but the text model stays frozen" * frozen)}
+    (rank, alpha), whole = usual_rank_and_alpha(lora), lora.whole
+    kinds = "DoRA, " * lora.is_dora + "rsLoRA, " * lora.rslora
+    parts = [f"{kinds}rank {rank}, alpha {alpha:g} on {', '.join(last_names(lora.modules))}"]
+    if whole.modules:
+        parts.append(f"{', '.join(last_names(whole.modules))} whole")
+    if others := [name for name in whole.values if not whole.holds(name)]:
+        parts.append("biases" if whole.bias != "none" else count(len(others), "other weight"))
+    linears, names = find_linears(skeleton), {module: name for name, module in skeleton.named_modules()}
+    bare = [names[skeleton.get_decoder().get_submodule(name)] for name in bare_weights(skeleton) if name]
+    left = last_names([name for name in (*linears, *bare) if name not in lora.modules and not whole.holds(name)])
+    notes = [f"not adapted: {', '.join(left)}"] * bool(left)
+    notes += ["the head is no longer tied to the embedding, as in PEFT"] * whole.unties(skeleton)
+    return {"adapter": Decision(f"{'; '.join(parts)}: {values}", "; ".join(notes))}
 
 
 def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained) -> Plan:
@@ -118,11 +136,12 @@ def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained
 
 def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
     tokens, targets = int(lengths_of(splits.training).sum()), targets_in(splits.training)
+    optimizer = "8-bit AdamW" if recipe.optimizer == "adamw8bit" else "AdamW"
     held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
     return {
         "data": Decision(f"{count(len(splits.training), 'row')}, {tokens:,} tokens, {targets:,} targets{held_out}"),
         "steps": Decision(
-            f"{schedule.steps:,} of up to {count(recipe.batch_size, 'row')}; AdamW at {schedule.peak:g}, "
+            f"{schedule.steps:,} of up to {count(recipe.batch_size, 'row')}; {optimizer} at {schedule.peak:g}, "
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"
         ),
     }
@@ -130,7 +149,7 @@ def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
 
 def describe_saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Plan:
     every = count(recipe.save_every, "step") if isinstance(recipe.save_every, int) else recipe.save_every
-    size = in_units(checkpoint_bytes(lora, recipe.keep_best))
+    size = in_units(checkpoint_bytes(lora, recipe))
     best = (
         f"; the result is the best of an evaluation every {count(schedule.eval_every or 1, 'step')}" * recipe.keep_best
     )

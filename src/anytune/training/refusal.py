@@ -6,6 +6,7 @@ from dataclasses import replace
 from anytune.data.examples import first_targets_of
 from anytune.models.lora import lora_shapes
 from anytune.models.network import Network
+from anytune.models.targets import resolve_targets
 from anytune.notices import count, in_units
 from anytune.training.planner import Planner
 from anytune.training.sizing import Sizing
@@ -31,11 +32,16 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
     changes = {}
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
-    if not sizing.storage.is_quantized:
+    if sizing.optimizer == "adamw" and sizing.lora.whole.values:
+        changes["--optimizer adamw8bit"] = replace(sizing, optimizer="adamw8bit")
+    if sizing.lora.whole.is_model:
+        lora = lora_shapes(sizing.skeleton, resolve_targets(sizing.skeleton, "all-linear"), _USUAL_RANK, 1)
+        changes["--method lora"] = replace(sizing, lora=lora)
+    elif not sizing.storage.is_quantized:
         changes["--quantize nf4"] = replace(sizing, storage=replace(sizing.storage, quantize="nf4"))
     if sizing.rank is not None and sizing.rank > _USUAL_RANK:
-        lora = lora_shapes(sizing.skeleton, list(sizing.lora.modules), _USUAL_RANK, 1)
-        changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=lora)
+        lora = lora_shapes(sizing.skeleton, list(sizing.lora.modules), _USUAL_RANK, 1, sizing.lora.is_dora)
+        changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=replace(sizing.lora, modules=lora.modules))
     planners = {flag: changed.planner(network) for flag, changed in changes.items()}
     ways = [flag for flag, changed in planners.items() if changed.plan().fits]
     ways += _shorter_rows(sizing, planner)

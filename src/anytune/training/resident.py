@@ -39,8 +39,12 @@ def resident_memory(
     linears = [math.prod(features(linear)) for linear in decoder_linears(model).values()]
     others = sum(parameter.numel() for parameter in model.parameters()) - sum(linears)
     others += added * (1 if is_tied(model) else 2)
-    in_linears = storage.linear_bytes(model)
-    weights = in_linears + others * (2 if storage.narrow_vocabulary else size)
+    in_linears, other_size = storage.linear_bytes(model), 2 if storage.narrow_vocabulary else size
+    loaded = in_linears + others * other_size
+    # A master takes its weight's place, unless a tied table still has that.
+    masters = [tensor.numel() for tensor in lora.whole.values.values()]
+    freed = sum(masters) - lora.whole.unties(model) * (base_vocabulary * hidden + added)
+    weights = max(loaded - freed * (storage.narrow or storage.compute).itemsize, 0)
 
     # A tensor is read whole, and in up to two dtypes, before it is stored.
     largest = max(parameter.numel() for parameter in model.parameters())
@@ -52,7 +56,15 @@ def resident_memory(
     # Plain autograd keeps every decoded weight, and our ops one layer's.
     decoded = is_decoded * sum(linears) * size // (1 if reference else layers or 1)
 
+    if masters and not reference:
+        # A micro-batch's gradient is whole before it is added: for the head, as a chunk's, their sum and its multiple.
+        decoded += max(masters) * (3 * 4 + size * (size < 4))
+    elif masters:
+        decoded += sum(masters) * size * (size < 4) + max(masters) * 4
+
     sizes = [tensor.numel() for tensor in lora.trained_tensors().values()]
     trained = 4 * sum(sizes)
-    # A CPU also holds the adapter's start.
-    return Resident(weights, loading, decoded, trained, trained * (1 + device.is_cpu) + state_bytes(optimizer, sizes))
+    start = sum(tensor.nbytes for tensor in lora.trained_tensors().values()) * device.is_cpu
+    return Resident(
+        weights, loading + loaded - weights, decoded, trained, trained + start + state_bytes(optimizer, sizes)
+    )

@@ -10,7 +10,6 @@ from typing import Any
 from anytune.errors import TrainingError, first_line
 from anytune.hardware.memory import peak_bytes
 from anytune.notices import count, notify, say
-from anytune.runs.adapter_files import write_adapter
 from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
@@ -39,7 +38,8 @@ class Running:
         self._result_step: int | None = None
         self.stop, self._started = Stop(lambda: self.stepper.is_accumulating), time.perf_counter()
         self._divergence = Divergence(self.stepper, job.splits, self.schedule)
-        self.folder = RunFolder(job.out, job.recipe, job.audit.encoder, job.splits.read_again, job.audit.has_chats)
+        rows = job.audit.encoder, job.splits.read_again, job.audit.has_chats
+        self.folder = RunFolder(job.out, job.recipe, job.source, *rows)
         if job.earlier is not None and job.checkpoint is not None:
             state.restore(job.checkpoint)
             for checkpoint, damage in job.earlier.damaged.items():
@@ -52,7 +52,7 @@ class Running:
                 say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
             if job.earlier is not None and job.recipe.resume:
                 notify("the run had saved no checkpoint, so it starts again.")
-                self.folder.set_adapter_aside()
+                self.folder.set_result_aside()
             logs = logger_files(job.out, str(job.earlier.record.get("id"))) if job.earlier else []
             self.folder.start(self._details(), job.earlier, logs, job.splits.files, job.start_folder)
         self.log = MetricsLog(job.out / METRICS_FILE, state.tally.logged_steps)
@@ -153,7 +153,8 @@ class Running:
             older = "".join(f" '{x.path}' is the one before." for x in self.folder.checkpoints.newest_first()[1:2])
             notify(f"nothing was learned from the checkpoint that it resumed from, which stays as it was.{older}")
         elif newest := self.saver.newest:
-            notify(f"the last good state is '{newest.path}'. --init-adapter starts another run from it.")
+            flag = "--model" if self.recipe.method == "full" else "--init-adapter"
+            notify(f"the last good state is '{newest.path}'. {flag} starts another run from it.")
 
     def _interrupt(self, error: BaseException) -> None:
         """After a signal, or a failure that is not the weights', they may have cost hours."""
@@ -173,7 +174,7 @@ class Running:
         try:
             if writes_result:
                 self._write_result()
-                notify(f"the adapter of step {self._result_step} was saved in '{self.job.out}'.")
+                notify(f"the {self.folder.result} of step {self._result_step} was saved in '{self.job.out}'.")
             self._close(status, "Ctrl-C" if is_interrupt else reason)
         except (OSError, RuntimeError) as failure:
             notify(f"'{self.job.out}' could not be brought up to date: {first_line(failure)}.")
@@ -187,7 +188,7 @@ class Running:
         self.stepper.finish()
         if best is not None:
             self.state.lora.take_values(best.weights)
-        write_adapter(self.job.out, self.stepper.network.model, self.state.lora)
+        self.folder.write_result(self.job.out, self.stepper.network.model, self.state.lora)
         self._result_step = (best or self.state.tally).step
         if best is not None:
             worse = (

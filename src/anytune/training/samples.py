@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
@@ -191,10 +190,7 @@ def _starting_weights(start: Lora, result: Lora) -> Iterator[None]:
     trained = {name: parameter.data for name, parameter in parameters.items()}
     try:
         for name, parameter in parameters.items():
-            value = first[name].detach().to(parameter).contiguous()
-            # B of an adapter on the head has grown with the vocabulary.
-            grown = len(parameter) - len(value)
-            parameter.data = torch.cat([value, value.new_zeros(grown, value.shape[1])]) if grown else value
+            parameter.data = first[name].detach().to(parameter).contiguous()
         yield
     finally:
         for name, parameter in parameters.items():

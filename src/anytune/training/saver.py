@@ -39,7 +39,7 @@ class Saver:
         return next(iter(self._folder.checkpoints.newest_first()), None)
 
     def warn_if_disk_is_small(self) -> None:
-        each = checkpoint_bytes(self._state.lora, self._recipe.keep_best)
+        each = checkpoint_bytes(self._state.lora, self._recipe)
         # Older ones go only once the newest is whole.
         coming = max(self._keep + 1 - len(self._folder.checkpoints.newest_first()), 1)
         if (needed := coming * each) > (free := shutil.disk_usage(self._folder.path).free):
@@ -71,8 +71,8 @@ class Saver:
             notify(f"the checkpoint of step {step} could not be saved: {failure}. {left}.")
         else:
             self._failures, self._is_pruned = 0, False
-            with _telling_if_it_stays("the adapter that an interruption saved"):
-                self._folder.remove_adapter()
+            with _telling_if_it_stays(f"the {self._folder.result} that an interruption saved"):
+                self._folder.remove_result()
         self._saved_step, self._saved_at = step, time.monotonic()
         return failure
 

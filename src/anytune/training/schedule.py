@@ -9,15 +9,15 @@ from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 
-_USUAL_LR = 2e-4
 _EVALUATIONS_FOR_BEST = 10
 
 
-def advise_on_lr(lr: float) -> None:
-    """Recipes for full fine-tuning have a tenth of LoRA's rate, and are often copied."""
-    if (ratio := round(max(lr / _USUAL_LR, _USUAL_LR / lr), 6)) >= 10:
-        side, risk = ("above", "diverge") if lr > _USUAL_LR else ("below", "learn very little")
-        notify(f"lr {lr:g} is {ratio:,.0f} times {side} the usual {_USUAL_LR:g} for LoRA, so the run may {risk}.")
+def advise_on_lr(recipe: Recipe) -> None:
+    """Full fine-tuning takes a tenth of LoRA's rate, and a recipe for one is often copied for the other."""
+    lr, (usual, name) = recipe.lr, (2e-5, "full fine-tuning") if recipe.method == "full" else (2e-4, "LoRA")
+    if (ratio := round(max(lr / usual, usual / lr), 6)) >= 10:
+        side, risk = ("above", "diverge") if lr > usual else ("below", "learn very little")
+        notify(f"lr {lr:g} is {ratio:,.0f} times {side} the usual {usual:g} for {name}, so the run may {risk}.")
 
 
 @dataclass(frozen=True)

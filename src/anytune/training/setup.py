@@ -9,49 +9,55 @@ from anytune.hardware.device import Device
 from anytune.hardware.memory import room_on
 from anytune.hardware.precision import Precision
 from anytune.models.loading import choose_storage
-from anytune.models.lora import Lora, check_fit, lora_shapes, resolve_targets
+from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
+from anytune.models.targets import short_names
 from anytune.notices import in_units, notify
 from anytune.recipe.schema import Recipe
-from anytune.runs.adapter_files import (
-    StoredAdapter,
-    read_adapter,
-    refuse_other_weights,
-    short_targets,
-    usual_rank_and_alpha,
-)
+from anytune.runs.adapter_files import StoredAdapter, read_adapter
+from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import home_of, read_record
 from anytune.training.inputs import Splits
+from anytune.training.method import checked_method, method_of
 from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
 
 
 def starting_adapter(
-    recipe: Recipe, skeleton: Any, copy: Path | None = None
+    recipe: Recipe, source: ModelSource, copy: Path | None = None
 ) -> tuple[Recipe, Lora, StoredAdapter | None]:
     """A new one has no values yet. Also the recipe, with what a stored adapter decides.
 
     A `copy` of init_adapter is read in its place.
     """
+    recipe, skeleton = checked_method(recipe, source), source.skeleton()
     if recipe.init_adapter is None:
-        names = resolve_targets(skeleton, recipe.targets)
-        return recipe, lora_shapes(skeleton, names, recipe.rank, recipe.alpha), None
+        return recipe, method_of(recipe).shapes(skeleton, source.checkpoint_dtype), None
     folder = Path(recipe.init_adapter).expanduser()
-    refuse_other_weights(read := copy or folder)
-    stored = read_adapter(read)
-    check_fit(skeleton, stored.lora, recipe.init_adapter)
-    stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
-    rank, alpha = usual_rank_and_alpha(stored.lora)
-    own = {"rank": rank, "alpha": alpha, "targets": tuple(short_targets(skeleton, stored.lora))}
+    stored = read_adapter(copy or folder).fitted_to(skeleton, recipe.init_adapter)
+    stored.tell_if_base_differs(source.quantization or recipe.quantize, recipe.init_adapter)
+    stored.tell_if_rope_differs(recipe.rope_scaling, recipe.init_adapter)
+    lora, (rank, alpha) = stored.lora, usual_rank_and_alpha(stored.lora)
+    own = {
+        "method": "dora" if lora.is_dora else "lora",
+        "rank": rank,
+        "alpha": alpha,
+        "targets": tuple(short_names(skeleton, lora.modules)),
+        "rslora": lora.rslora,
+        "init": "default",
+        "modules_to_save": tuple(short_names(skeleton, lora.whole.modules)) or None,
+        "bias": lora.whole.bias,
+    }
     if overruled := [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]:
         notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
-    return recipe.model_copy(update={**own, "init_adapter": str(folder.resolve())}), stored.lora, stored
+    return recipe.model_copy(update={**own, "init_adapter": str(folder.resolve())}), lora, stored
 
 
 def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
     """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
     folder = home_of(Path(recipe.init_adapter)) if recipe.init_adapter else None
-    return source.tokenizer(folder if folder and (start.tokens.trained or read_record(folder)) else None)
+    has_own_tokens = start.tokens.trained or start.tokens.resizes(source.skeleton())
+    return source.tokenizer(folder if folder and (has_own_tokens or read_record(folder)) else None)
 
 
 def sizing_for(
@@ -82,7 +88,7 @@ def sizing_for(
         share_prefix=recipe.share_prefix,
         recompute=recipe.recompute,
         reference=reference,
-        rank=recipe.rank if recipe.init_adapter is None else None,
+        rank=recipe.rank if recipe.init_adapter is None and lora.modules else None,
         optimizer=recipe.optimizer,
     )
     if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):

@@ -78,7 +78,7 @@ class Sizing:
         packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=not flat or self._depends_on_length)
         fused_head = not self.reference if network is None else network.logit_transform is not None
         paths = self._paths(flat, fused_head)
-        if network is not None and not flat and self.lora.modules:
+        if network is not None and not flat and self.lora.trained_tensors():
             paths = replace(paths, measured=_measure(network, min(self.longest_row // 3, 24)))
         model = self.skeleton, self.storage, self.device
         resident = resident_memory(*model, self.lora, self.optimizer, paths.reads_stored_weights, self.reference)

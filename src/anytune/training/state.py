@@ -12,19 +12,21 @@ from typing import Any
 from torch import Tensor
 
 from anytune.models.lora import Lora
+from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
-from anytune.runs.adapter_files import write_adapter
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Checkpoint
 from anytune.runs.folder import RunFolder
 from anytune.runs.tensor_files import read_tensors, write_tensors
+from anytune.training.optimizers import state_bytes
 from anytune.training.stepper import Stepper
 
 Metrics = dict[str, Any]
 
 
-def checkpoint_bytes(lora: Lora, keeps_best: bool) -> int:
-    """The weights and AdamW's two moments, in fp32."""
-    return 4 * (3 + keeps_best) * sum(tensor.numel() for tensor in lora.trained_tensors().values())
+def checkpoint_bytes(lora: Lora, recipe: Recipe) -> int:
+    """The weights in fp32, any best ones, and the optimiser's state."""
+    sizes = [tensor.numel() for tensor in lora.trained_tensors().values()]
+    return 4 * (1 + recipe.keep_best) * sum(sizes) + state_bytes(recipe.optimizer, sizes)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class State:
         best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}
         state = {"tally": dataclasses.asdict(self.tally), "seconds": seconds, "best": best, "plan": plan}
         with folder.checkpoints.writing(self.tally.step) as path:
-            write_adapter(path, self.stepper.network.model, self.lora)
+            folder.write_result(path, self.stepper.network.model, self.lora)
             write_tensors(path / OPTIMIZER_FILE, self.stepper.moments())
             if self.best is not None:
                 write_tensors(path / BEST_FILE, self.best.weights)

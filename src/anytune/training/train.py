@@ -54,7 +54,7 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[
 
 def _run(job: Job) -> dict[str, Any]:
     job.audit.print_in_short()
-    advise_on_lr(job.recipe.lr)
+    advise_on_lr(job.recipe)
     with (
         planned_arithmetic(job.device, job.recipe.tf32),
         own_random_state(job.device),
@@ -87,7 +87,8 @@ def _report(out: Path) -> None:
 
 @contextmanager
 def _explained_failures(job: Job) -> Iterator[None]:
-    advice = "a shorter --max-length" + " or --quantize nf4" * (job.recipe.quantize == "none")
+    smaller = " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
+    advice = "a shorter --max-length" + smaller * (not job.sizing.storage.is_quantized)
     try:
         with explaining_lack_of_memory(job.device, advice):
             yield

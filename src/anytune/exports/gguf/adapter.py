@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from gguf import LlamaFileType
 from torch import Tensor
 
-from anytune.exports.blocks import Blockwise
+from anytune.exports.change import Change
 from anytune.exports.comparison import compare, require_exact
 from anytune.exports.gguf.adapter_base import describe_base
 from anytune.exports.gguf.checks import read_back
@@ -16,9 +16,9 @@ from anytune.exports.gguf.files import GgufFile, Stored, write_file
 from anytune.exports.gguf.layout import EMBEDDING, Place, places_of
 from anytune.exports.gguf.quants import Kind
 from anytune.exports.gguf.usage import ADAPTER_FILE, Usage
-from anytune.exports.reference import Change
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
+from anytune.models.blocks import Blockwise
 from anytune.models.gguf_families import FAMILIES
 from anytune.models.lora import Lora
 from anytune.models.token_rows import Rows
@@ -54,7 +54,8 @@ def _matrices(lora: Lora, name: str, place: Place, weight: Blockwise) -> Iterato
     """Nothing, unless the weight is trained."""
     module, stored, pairs = name.removesuffix(".weight"), place.names[0], []
     if (own := lora.modules.get(module)) is not None:
-        pairs.append((own.b.float() * lora.scale(own), own.a.float()))
+        b, a = own.b.float() * lora.scale(own), own.a.float()
+        pairs.append((a.T, b.T) if own.is_embedding else (b, a))
     if (rows := lora.tokens.trained.get(module)) is not None:
         pairs.append(_as_product(rows, weight))
     if pairs:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.exports.blocks import Blockwise, block_rows, split
 from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.quants import dtype_read_from
+from anytune.models.blocks import Blockwise, block_rows, split
 from anytune.models.gguf_families import FAMILIES, GgufFamily, head_size
 from anytune.models.linears import is_transposed
 from anytune.models.source import ModelSource

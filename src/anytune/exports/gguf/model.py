@@ -11,7 +11,6 @@ from gguf import GGML_QUANT_VERSION
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.exports.blocks import Blockwise
 from anytune.exports.comparison import Agreement, compare, failure, require_exact
 from anytune.exports.gguf import programs
 from anytune.exports.gguf.checks import check_token_ids, excess_error, read_back, require_own_rounding
@@ -24,6 +23,7 @@ from anytune.exports.gguf.vocabulary import vocabulary_metadata
 from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
+from anytune.models.blocks import Blockwise
 from anytune.models.gguf_families import FAMILIES
 from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say

@@ -5,7 +5,7 @@ transformers' own rules rename them, and join or split some, such as experts.
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,22 @@ from transformers.core_model_loading import (
 )
 
 from anytune.errors import InputError
-from anytune.exports.blocks import Blockwise, block_rows, split
-from anytune.models.checkpoint import is_meta_format, lazy_tensors
-from anytune.runs.tensor_files import SAFETENSORS_DTYPES
+from anytune.models.blocks import Blockwise, block_rows, split
+from anytune.models.checkpoint import is_meta_format, lazy_tensors, weight_files
+from anytune.models.source import ModelSource
+
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 @dataclass
@@ -103,6 +116,16 @@ def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
         if one not in result and other in result:
             result[one] = result[other]
     return result
+
+
+def originals_of(source: ModelSource) -> Callable[[str], Tensor]:
+    """Reads a parameter of the model, by its name, as the checkpoint has it. No file is opened before that."""
+
+    @functools.cache
+    def tensors() -> dict[str, Blockwise]:
+        return with_ties(StoredModel(weight_files(source), source.skeleton()).tensors, source.skeleton())
+
+    return lambda name: tensors()[name]()
 
 
 def _tensors_in(files: list[Path]) -> dict[str, Blockwise]:

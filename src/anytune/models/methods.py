@@ -1,0 +1,100 @@
+"""What a method trains on a model, and the values from which it starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.models.linears import is_transposed
+from anytune.models.loftq import loftq_start
+from anytune.models.lora import Lora, generator_for, lora_shapes, new_lora
+from anytune.models.source import ModelSource
+from anytune.models.targets import last_names, resolve_modules, resolve_targets
+from anytune.models.whole import Whole, biases_of, text_parameters
+from anytune.notices import notify
+from anytune.ops.dora import row_norms
+from anytune.ops.projection import Adapter
+
+# Reads a parameter of the base, by its name, as the checkpoint has it.
+Originals = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    """The recipe's keys of the same names."""
+
+    method: str
+    rank: int
+    alpha: float
+    targets: str | Sequence[str]
+    rslora: bool
+    init: str
+    modules_to_save: Sequence[str] | None
+    bias: str
+
+    def shapes(self, model: Any, stored: torch.dtype = torch.float32) -> Lora:
+        """It has no values, and `model` may be a skeleton. Whole weights are read as `stored`."""
+        own = text_parameters(model)
+        if self.method == "full":
+            lora, whole = Lora(), Whole(is_model=True)
+            names = [name for name, _ in model.named_parameters() if name in own]
+        else:
+            whole = Whole(modules=resolve_modules(model, self.modules_to_save or ()), bias=self.bias)
+            adapted = self._adapted(model, whole)
+            lora = lora_shapes(model, adapted, self.rank, self.alpha, dora=self.method == "dora")
+            biases = biases_of(model, self.bias, adapted)
+            if self.bias != "none" and not biases:
+                notify(f"bias '{self.bias}' trains nothing, since those layers have no biases.")
+            names = [name for name in own if whole.holds(name) or name in biases]
+            _refuse_buffers(model, whole)
+        values = {name: torch.empty(own[name].shape, dtype=stored, device="meta") for name in names}
+        return replace(lora, rslora=self.rslora and bool(lora.modules), whole=replace(whole, values=values))
+
+    def _adapted(self, model: Any, whole: Whole) -> list[str]:
+        names = resolve_targets(model, self.targets)
+        if not (adapted := [name for name in names if not whole.holds(name)]):
+            raise InputError("Every target is among modules_to_save, so nothing is adapted. Use --method full instead.")
+        if both := [name for name in names if whole.holds(name)]:
+            notify(f"{', '.join(last_names(both))} in modules_to_save will train whole, and get no adapter.")
+        return adapted
+
+    def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, skeleton: Any) -> Lora:
+        """Values for `shapes`, on the CPU. `model` is the loaded base."""
+        lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
+        for name, weights in lora.modules.items():
+            module, scale = model.get_submodule(name), lora.scale(weights)
+            weight = module.weight.T if weights.is_embedding else module.base_weight()
+            is_corrected = self.init == "loftq" and not isinstance(weight, Tensor)
+            if is_corrected:
+                original = originals(f"{name}.weight")
+                # A quantised layer no longer knows how its weight lay.
+                original = original.T if is_transposed(skeleton.get_submodule(name)) else original
+                a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
+                weights = replace(weights, a=a, b=b / scale)
+            if self.method == "dora":
+                adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
+                weights = replace(weights, magnitude=row_norms(weight, adapter).cpu())
+            lora.modules[name] = weights
+        return replace(
+            lora, whole=replace(shapes.whole, values={name: originals(name) for name in shapes.whole.values})
+        )
+
+
+def check_loftq(source: ModelSource, is_quantized: bool) -> None:
+    if source.quantization:
+        raise InputError(
+            f"init 'loftq' needs the original weights, and '{source.name}' has only {source.quantization.upper()} ones. "
+            "Give the unquantised model, with quantize 'nf4'."
+        )
+    if not is_quantized:
+        raise InputError("init 'loftq' undoes the error of quantising, but the base is not quantised. Set quantize.")
+
+
+def _refuse_buffers(model: Any, whole: Whole) -> None:
+    """PEFT would expect them in the adapter's file."""
+    saved = model.state_dict().keys() if whole.modules else ()
+    if buffers := [name for name, _ in model.named_buffers() if name in saved and whole.holds(name)]:
+        raise InputError(f"modules_to_save takes in '{buffers[0]}', which is not a weight. Name the modules beside it.")

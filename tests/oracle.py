@@ -1,5 +1,7 @@
 """What transformers, PEFT and bitsandbytes would learn, running each row alone. It uses no code of ours."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 from bitsandbytes import functional
@@ -39,13 +41,15 @@ def through_nf4(weight):
 
 
 def save_adapter(model_folder, folder, target_modules="all-linear", r=4, lora_alpha=8, **options):
-    """A PEFT adapter whose B is not zero, so that A has a gradient from the first step."""
+    """A PEFT adapter whose B is not zero, so that A has a gradient from the first step. All else has moved too."""
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=target_modules, r=r, lora_alpha=lora_alpha, **options)
     torch.manual_seed(1)
     model = get_peft_model(base_model(model_folder), config)
     for name, parameter in model.named_parameters():
-        if ".lora_B." in name:
+        if ".lora_B." in name or ".lora_embedding_A." in name:
             torch.nn.init.normal_(parameter, std=0.05)
+        elif parameter.requires_grad and not re.search(r"\.(lora_A|lora_embedding_B|token_adapter)\.", name):
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.05)
     model.save_pretrained(folder)
     return folder
 
@@ -56,8 +60,8 @@ def adapted_model(model_folder, adapter_folder, dtype=torch.float32, nf4=False):
 
 def trainable(model):
     """By the names that the modules have without PEFT."""
-    named = [(name.replace(".base_layer.token_adapter", ".token_adapter"), x) for name, x in model.named_parameters()]
-    return {name.removeprefix("base_model.model.").replace(".default", ""): x for name, x in named if x.requires_grad}
+    wrappers = r"^base_model\.model\.|\.base_layer|\.modules_to_save|(?<=magnitude_vector)\.default\.weight|\.default"
+    return {re.sub(wrappers, "", name): x for name, x in model.named_parameters() if x.requires_grad}
 
 
 def mean_loss(model, examples):

@@ -44,7 +44,7 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
     faults = [
         ("rowwise.c", "first * cosine - second * sine", "first * cosine + second * sine"),
         (
-            "__init__.py",
+            "rowwise.py",
             '    _call("gated_backward"',
             '    raise RuntimeError("launch failed")\n    _call("gated_backward"',
         ),

@@ -1,7 +1,6 @@
-import copy
-
 """Whole runs whose template has tokens that the base lacks, or never learned."""
 
+import copy
 import json
 from dataclasses import replace
 

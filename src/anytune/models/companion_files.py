@@ -1,4 +1,4 @@
-"""What a trained model takes along from its base, beside weights and tokenizer: licence, code and generation settings."""
+"""What a trained model takes from its base, beside weights and tokenizer: licence, code and generation settings."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

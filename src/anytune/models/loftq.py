@@ -17,7 +17,7 @@ _ITERATIONS, _SPARE_DIRECTIONS = 8, 16
 def loftq_start(
     original: Tensor, stored: PackedWeight, usual_a: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """A and B, on the CPU, whose product is the match. A's rows keep `usual_a`'s lengths, so the usual rate suits it."""
+    """A and B, on the CPU, whose product is the match. A's rows keep `usual_a`'s lengths, to suit the usual rate."""
     error = stored.decode_into(torch.empty(stored.shape, dtype=torch.float32, device=stored.device))
     error.neg_().add_(original.to(error.device))
 

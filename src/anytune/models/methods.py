@@ -86,7 +86,7 @@ class Method:
 def check_loftq(source: ModelSource, is_quantized: bool) -> None:
     if source.quantization:
         raise InputError(
-            f"init 'loftq' needs the original weights, and '{source.name}' has only {source.quantization.upper()} ones. "
+            f"init 'loftq' needs unquantised weights, and '{source.name}' has only {source.quantization.upper()} ones. "
             "Give the unquantised model, with quantize 'nf4'."
         )
     if not is_quantized:

@@ -16,9 +16,10 @@ from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import keeping_no_copies
 from anytune.ops.attend.plain import Scoring, tiled_attention
 from anytune.ops.function import Function
+from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import Layout
 from tests.oracle import textbook_attention
-from tests.simulated_gpu import GPU, LLAMA_8B, QWEN_06B, SynchronisedError, simulated_gpu
+from tests.simulated_gpu import GPU, LLAMA_8B, QWEN_06B, Sizes, SynchronisedError, simulated_gpu
 
 SIZES = {"8B": LLAMA_8B, "0.6B": QWEN_06B}
 WHOLE_STEP = Budget(1 << 20)
@@ -258,6 +259,38 @@ def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     trainer, (rows, budget) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
     assert trainer.sizing.planner().footprint.resident.total_bytes == pytest.approx(trainer.resident_bytes, rel=0.01)
     ratios = {}
+    for level, recompute in levels(4).items():
+        predicted, simulated = trainer.predicted_and_simulated(rows, recompute, budget)
+        ratios[level] = round(predicted / simulated, 3)
+    print(name, load, ratios)
+    assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
+
+
+_HALF_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA3 = Sizes(LayerShape(2560, 10_240, 8, 4, 256), 34, 262_208, True, "gemma3_text", _HALF_WINDOWED)
+# Each shape of layer that is not Llama's, with its compute dtype.
+SHAPES = {
+    "norms of heads": (replace(QWEN_06B, family="qwen3"), torch.bfloat16),
+    "sandwich norms": (_GEMMA3, torch.bfloat16),
+    "an fp32 stream": (_GEMMA3, torch.float16),
+    "norms of outputs": (Sizes(LayerShape(4096, 11_008, 32, 32, 128), 32, 100_352, False, "olmo2"), torch.bfloat16),
+    "joined projections and dropout": (
+        Sizes(LayerShape(3072, 8192, 32, 32, 96), 32, 32_064, False, "phi3", {"resid_pdrop": 0.1}),
+        torch.bfloat16,
+    ),
+    "multipliers": (
+        Sizes(LayerShape(2048, 8192, 32, 8, 64), 40, 49_159, True, "granite", {"residual_multiplier": 0.22}),
+        torch.bfloat16,
+    ),
+}
+
+
+@pytest.mark.parametrize("load", [pytest.param(x, marks=[pytest.mark.slow] * (x != "a long row")) for x in LOADS])
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
+    """The step also runs with no wait, which the simulation would refuse."""
+    (sizes, dtype), (rows, budget) = SHAPES[name], LOADS[load]
+    trainer, ratios = Trainer(gpu, sizes, 4, dtype=dtype), {}
     for level, recompute in levels(4).items():
         predicted, simulated = trainer.predicted_and_simulated(rows, recompute, budget)
         ratios[level] = round(predicted / simulated, 3)

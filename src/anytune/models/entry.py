@@ -37,12 +37,30 @@ def _without_default_cache(module: Any, arguments: dict[str, Any]) -> None:
         arguments["use_cache"] = False
 
 
+class _UnmadeMasks(dict[str, Any]):
+    """Takes a caller's mask through a wrapper, which hands on any dict as if it held finished masks."""
+
+
+class WrapperEntry:
+    """Gemma 3's wrapper makes [positions, positions] masks for its decoder, which only images need."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(self, args, kwargs)
+        mask, kinds = arguments.get("attention_mask"), arguments.get("token_type_ids")
+        has_cache = any(arguments.get(name) is not None for name in _CACHES)
+        if not (has_cache or isinstance(mask, dict) or (kinds is not None and kinds.any())):
+            arguments["attention_mask"] = _UnmadeMasks(given=mask)
+        return super().forward(**arguments)  # type: ignore[misc]
+
+
 class DecoderEntry:
     """Trainers such as TRL's call the decoder directly, so dtypes and flattening are settled here."""
 
     @torch.compiler.disable
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(self, args, kwargs)
+        if isinstance(mask := arguments.get("attention_mask"), _UnmadeMasks):
+            arguments["attention_mask"] = mask["given"]
         if self.training and torch.is_grad_enabled():
             _without_default_cache(self, arguments)
         output = self._answer(arguments)
@@ -89,7 +107,7 @@ def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
     if tokens is None or (x is not None and input_ids is not None) or tokens.ndim != (2 if x is None else 3):
         return "its input is not one batch"
     device = running_device(decoder.embed_tokens)
-    rows = unpad(given, tokens.shape[:2], device, windowed=decoder.attention_window is not None)
+    rows = unpad(given, tokens.shape[:2], device, windowed=decoder.family.has_windows(decoder.config))
     if isinstance(rows, str):
         return rows
     if reason := decoder.why_not_flat(drops_padding=rows.places is not None):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anytune.hardware.trials import attempt
 from anytune.models import own_layers
-from anytune.models.families import mlp_fits, why_not_fused
+from anytune.models.families import described, why_not_fused, why_own_mlp
 from anytune.models.fused import fuse
 from anytune.models.linears import compute_of
 from anytune.models.rotary import depends_on_length, forget_longer_rows
@@ -85,13 +85,19 @@ def prepare_network(model: Any) -> Network:
         return Network(model, "single", None, reason, reason, reason)
 
     decoder = model.get_decoder()
-    layers_reason = why_not_fused(decoder) or fuse(decoder)
+    layers_reason = why_not_fused(decoder)
+    # A probe runs the whole model several times, so it is spared where the family's own head is known to be plain.
+    is_own_head = type(model).__module__ == type(decoder).__module__
+    is_plain = not layers_reason and is_own_head and not described(decoder).transforms_logits
+    transform, head_reason = (LogitTransform(), "") if is_plain else own_layers.probe_head(model)
     if not layers_reason:
-        if not mlp_fits(decoder.layers[0]):
-            layers_reason = f"the MLP runs its own code, since its activation is {decoder.config.hidden_act}"
-        return Network(model, "flat", LogitTransform(), layers_reason, "", "")
+        layers_reason = "flat batches need the fused head" if transform is None else fuse(decoder)
+    if not layers_reason:
+        reason = why_own_mlp(described(decoder), decoder.layers[0])
+        return Network(model, "flat", transform, reason and f"the MLP runs its own code, since {reason}", "", "")
 
-    transform, head_reason = own_layers.probe_head(model)
+    if is_plain:
+        transform, head_reason = own_layers.probe_head(model)
     if depends_on_length(model.config.get_text_config(decoder=True)):
         packing_reason = "its RoPE depends on the longest row of a batch"
     elif failure := attempt(own_layers.padding_isolates_rows, model).failure:

@@ -5,12 +5,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from anytune.models.families import family_of
 from anytune.models.linears import compute_of
 from anytune.models.own_layers import probe_batch, target_logits
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify
 
 REASON = "the model overflows fp16 in forward"
+
+
+def has_large_stream(model: Any) -> bool:
+    family = family_of(model.get_decoder())
+    return family is not None and family.large_stream
+
+
+def keep_stream_in_range(model: Any) -> None:
+    """Where a family's residual stream outgrows fp16, it is kept in fp32, and the matmuls can stay in fp16."""
+    compute = compute_of(model)
+    compute.large_stream = has_large_stream(model) and not compute.reference
 
 
 def may_widen(model: Any) -> bool:
@@ -34,5 +46,6 @@ def widen(model: Any) -> bool:
 
 @torch.no_grad()
 def widen_if_probe_overflows(model: Any) -> None:
+    keep_stream_in_range(model)
     if may_widen(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
         widen(model)

@@ -1,5 +1,7 @@
 """RoPE angles for a flat batch, in fp32."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -7,19 +9,31 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from anytune.hardware.device import send
-from anytune.nn.halves import FlatContext
 from anytune.ops.layout import Layout
+from anytune.ops.rotation import Angles
+
+
+def _parameter_sets(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    # Some families keep one set of parameters for each kind of layer.
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 
 
 def rope_kinds(config: Any) -> set[str]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    # Some families keep one set of parameters for each kind of layer.
-    sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
-    return {entry["rope_type"] for entry in sets if "rope_type" in entry}
+    return {entry["rope_type"] for entry in _parameter_sets(config) if "rope_type" in entry}
 
 
-def depends_on_length(config: Any) -> bool:
-    return bool(rope_kinds(config) & {"dynamic", "longrope"})
+def _steady_length(config: Any, parameters: dict[str, Any]) -> float:
+    """Rows of up to this many tokens all get the same frequencies."""
+    if (kind := parameters.get("rope_type")) == "dynamic":
+        return config.max_position_embeddings
+    return parameters["original_max_position_embeddings"] if kind == "longrope" else math.inf
+
+
+def depends_on_length(config: Any, longest_row: int | None = None) -> bool:
+    """Among rows of any length, or of at most `longest_row` tokens."""
+    steady = min(_steady_length(config, parameters) for parameters in _parameter_sets(config))
+    return steady < (longest_row or math.inf)
 
 
 def forget_longer_rows(model: Any, length: int) -> None:
@@ -30,16 +44,30 @@ def forget_longer_rows(model: Any, length: int) -> None:
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
 
 
-def flat_context(rotary: Any, layout: Layout, dtype: torch.dtype) -> FlatContext:
-    """Angles for each row as if it ran alone, which matters where they depend on the row's length."""
-    device = layout.positions.device
-    if depends_on_length(rotary.config):
-        compute = ROPE_INIT_FUNCTIONS[rotary.rope_type]
-        reaches = layout.reaches or layout.lengths
-        by_reach = {reach: send(compute(rotary.config, seq_len=reach)[0], device) for reach in set(reaches)}
+def rope_of_layer(decoder: Any, index: int) -> str | None:
+    """The layer's type where each type has its own RoPE, else "". None for a layer without RoPE."""
+    if not vars(decoder.layers[index].self_attn).get("use_rope", True):
+        return None
+    return decoder.config.layer_types[index] if isinstance(decoder.rotary_emb.rope_type, dict) else ""
+
+
+def angles_of(rotary: Any, rope: str | None, layout: Layout) -> Angles | None:
+    """Each row gets those that it would have alone, which matters where they depend on its length."""
+    if rope is None:
+        return None
+    config, prefix, device = rotary.config, f"{rope}_" if rope else "", layout.positions.device
+    kind = rotary.rope_type[rope] if rope else rotary.rope_type
+    if kind in ("dynamic", "longrope"):
+        steady = int(_steady_length(config, config.rope_parameters[rope] if rope else config.rope_parameters))
+        reaches = [max(reach, steady) for reach in layout.reaches or layout.row_lengths]
+        # LongRoPE has one more set of frequencies, for all longer rows.
+        reaches = [min(reach, steady + 1) for reach in reaches] if kind == "longrope" else reaches
+        compute = functools.partial(ROPE_INIT_FUNCTIONS[kind], config, layer_type=rope or None)
+        by_reach = {reach: send(compute(seq_len=reach)[0], device) for reach in set(reaches)}
         rows = zip(reaches, layout.lengths, strict=True)
         frequencies: Tensor = torch.cat([by_reach[reach].expand(length, -1) for reach, length in rows])
     else:
-        frequencies = rotary.inv_freq
+        frequencies = getattr(rotary, f"{prefix}inv_freq")
     angles = layout.positions[:, None].float() * frequencies.to(device, torch.float32)
-    return FlatContext(layout, angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling, dtype)
+    scaling = getattr(rotary, f"{prefix}attention_scaling")
+    return Angles(angles.cos() * scaling, angles.sin() * scaling)

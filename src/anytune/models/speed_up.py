@@ -13,12 +13,13 @@ from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.trials import attempt
 from anytune.models import own_layers
-from anytune.models.entry import DecoderEntry, LossEntry
+from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused
 from anytune.models.fused import FlatDecoder, fuse
 from anytune.models.linears import adopt_model, bare_weights, compute_of
+from anytune.models.overflow import keep_stream_in_range
 from anytune.nn.compute import Compute, autocast_to
-from anytune.nn.instances import extend, running_device
+from anytune.nn.instances import class_name, extend, running_device
 from anytune.notices import notify
 from anytune.ops.head_loss import LogitTransform
 
@@ -53,6 +54,7 @@ def speed_up(model: Any, precision: str | None) -> None:
             )
         compute.precision, compute.may_widen = chosen.compute, chosen.may_widen and not is_flash
     adopt_model(model, compute)
+    keep_stream_in_range(model)
     compute.scales_gradients = True
     compute.own_layers_take_fp32 = not is_flash and set(bare_weights(model).values()) <= {torch.float32}
     is_first_call = not isinstance(decoder, DecoderEntry)
@@ -63,6 +65,8 @@ def speed_up(model: Any, precision: str | None) -> None:
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
             _settle_for_what_runs(model, precision)
+        elif class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
+            extend(model.base_model, WrapperEntry)
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)

@@ -1,5 +1,6 @@
 """How one model computes. Its modules share one `Compute`, and tell the ops which dtype to use."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -28,6 +29,8 @@ class Compute:
     # which a model's own layers may not accept.
     scales_gradients: bool = False
     own_layers_take_fp32: bool = True
+    # Whether the residual stream is too large for fp16, and so is in fp32 beside fp16 matmuls.
+    large_stream: bool = False
     # Our own loop has these. In another, torch's allocator reuses the memory instead.
     buffers: DecodeBuffers | None = None
     # The dtype of the caller's autocast, while that is turned off around a model's own layers.
@@ -53,8 +56,9 @@ class Compute:
 
     def stream(self, embedded: torch.dtype, dtype: torch.dtype, fused: bool) -> torch.dtype:
         """The dtype of the residual stream. As under autocast, an fp32 embedding keeps it in fp32."""
-        scales = self.scales_gradients and torch.is_grad_enabled() and (fused or self.own_layers_take_fp32)
-        return torch.float32 if embedded == torch.float32 or (scales and dtype == torch.float16) else dtype
+        wants_fp32 = self.large_stream or (self.scales_gradients and torch.is_grad_enabled())
+        widens = wants_fp32 and dtype == torch.float16 and (fused or self.own_layers_take_fp32)
+        return torch.float32 if embedded == torch.float32 or widens else dtype
 
     def runs_in_fp32(self, embedded: torch.dtype, dtype: torch.dtype) -> bool:
         """Whether a model's own code, between our linear layers, sees nothing but fp32."""
@@ -85,8 +89,15 @@ class StreamEmbedding:
 
     compute: Compute
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        x: Tensor = super().forward(*args, **kwargs)  # type: ignore[misc]
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        embedding = self
+        if self.compute.precision == torch.float32 != self.weight.dtype and hasattr(self, "embed_scale"):
+            # It would round its scale and the product to its weight's 16 bits. So it gets the wanted rows, widened.
+            (ids,), embedding = (*args, *kwargs.values()), copy.copy(self)
+            rows = F.embedding(ids.flatten(), self.weight, self.padding_idx).float()
+            vars(embedding).update(weight=rows, padding_idx=None)
+            args, kwargs = (torch.arange(len(rows), device=ids.device).view(ids.shape),), {}
+        x: Tensor = super(StreamEmbedding, embedding).forward(*args, **kwargs)  # type: ignore[misc]
         return x.to(self.compute.stream(x.dtype, self.compute.dtype(x.dtype, x.device), fused=False))
 
 

@@ -3,7 +3,7 @@
 Matmuls run in the compute dtype, and the stream may be wider.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,23 +14,21 @@ from anytune.hardware.arena import empty
 from anytune.hardware.device import drawing_again, random_state
 from anytune.nn.held_keys import HeldKeys
 from anytune.nn.recompute import Recompute
+from anytune.nn.stream import Inlet, Norm, Outlet, ThroughOutlet
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
+from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.layout import Layout, even_slices
-from anytune.ops.norms import rms_norm_backward, rms_norm_forward, rms_norm_weight_grad
+from anytune.ops.norms import head_norm_backward_, head_norm_forward
 from anytune.ops.projection import Joined, Projection, project
-from anytune.ops.rotation import rope_rotate
+from anytune.ops.rotation import Angles
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: Tensor
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm_forward(x, self.weight.to(x.dtype), self.eps)
+class _LoopsOwnScale(GradScale):
+    def narrow(self, grad: Tensor, compute: torch.dtype) -> Tensor:
+        return grad.to(compute)
 
 
 @dataclass(frozen=True)
@@ -38,19 +36,25 @@ class FlatContext:
     """What a layer needs to know about a flat batch."""
 
     layout: Layout
-    cos: Tensor  # fp32 [tokens, head_dim / 2]
-    sin: Tensor
     dtype: torch.dtype
+    # None in a layer without RoPE.
+    angles: Angles | None = None
+    window: int | None = None
     recompute: Recompute = field(default_factory=Recompute)
+    # Only our own loop has them.
     held: HeldKeys | None = None
     layer: int = 0
     # The positions at which this layer's output is read; None for all.
     keep: Tensor | None = None
 
     def on(self, device: torch.device) -> "FlatContext":
-        if device == self.cos.device:
+        if device == self.layout.positions.device:
             return self
-        return replace(self, layout=self.layout.to(device), cos=self.cos.to(device), sin=self.sin.to(device))
+        return replace(self, layout=self.layout.to(device), angles=self.angles and self.angles.on(device))
+
+    def grad_scale(self) -> GradScale:
+        """Held keys carry gradients between batches, so there the loop's loss scale must be the only factor."""
+        return GradScale() if self.held is None else _LoopsOwnScale()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """[kept tokens, heads * head_dim]."""
@@ -62,147 +66,171 @@ class FlatContext:
         return x if self.keep is None else x.index_select(0, self.keep)
 
 
-def attention_half(
-    x: Tensor, norm: Norm, qkv: Sequence[Projection], out: Projection, scoring: Scoring, flat: FlatContext
-) -> Tensor:
-    joined = Joined(qkv, flat.dtype)
-    q, k, v, skip = _NormProjectRotate.apply(x, norm.weight, norm, joined, flat, *joined.parameters)
-    return project(flat.attend(q, k, v, scoring), Joined([out], flat.dtype, joined.scale), x.dtype, flat.kept(skip))
+@dataclass(frozen=True)
+class Half:
+    """The tensors that both halves have, read from their modules for one call."""
+
+    norm: Norm | None
+    # Side by side, their outputs are q, k and v, or the gate and up.
+    inputs: Sequence[Projection]
+    output: Projection
+    outlet: Outlet
+
+    def joined(self, flat: FlatContext) -> tuple[Inlet, Joined]:
+        scale = flat.grad_scale()
+        return Inlet(self.norm, Joined(self.inputs, flat.dtype, scale)), Joined([self.output], flat.dtype, scale)
 
 
-def mlp_half(
-    x: Tensor, norm: Norm, gate_up: Sequence[Projection], down: Projection, flat: FlatContext, is_replay: bool = False
-) -> Tensor:
+@dataclass(frozen=True)
+class Heads:
+    # Of queries, keys and values.
+    counts: tuple[int, int, int]
+    # Those of the queries and the keys, or none. Each is as wide as one head, or as all of its heads.
+    norms: Sequence[Norm] = ()
+
+    def normed_parts(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+        """Each norm, with its part of each of the tensors [tokens, heads, head_dim] in rows of its width."""
+        start = 0
+        for norm, count in zip(self.norms, self.counts, strict=False):
+            heads = slice(start, start := start + count)
+            yield norm, *(x[:, heads].view(len(x), -1, len(norm.weight)) for x in tensors)
+
+
+def attention_half(x: Tensor, half: Half, heads: Heads, scoring: Scoring, flat: FlatContext) -> Tensor:
+    inlet, output = half.joined(flat)
+    parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
+    q, k, v, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
+    mixed, outlet = flat.attend(q, k, v, scoring), half.outlet
+    if outlet.only_adds:
+        return project(mixed, output, x.dtype, flat.kept(skip))
+    return ThroughOutlet.apply(project(mixed, output, x.dtype), flat.kept(skip), outlet, *outlet.parameters)
+
+
+def mlp_half(x: Tensor, half: Half, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
     """In a replay of a recomputed layer, the output is not computed."""
-    first = Joined(gate_up, flat.dtype)
-    mlp, recompute = _Mlp(norm, first, Joined([down], flat.dtype, first.scale)), flat.recompute
+    mlp, recompute = _Mlp(*half.joined(flat), half.outlet, gelu), flat.recompute
     if flat.layer < recompute.mlps:
-        return _TiledMlp.apply(x, norm.weight, mlp, recompute.tile, is_replay, *mlp.parameters)
-    return _WholeMlp.apply(x, norm.weight, mlp, recompute.cheap_ops, *mlp.parameters)
+        return _TiledMlp.apply(x, mlp, recompute.tile, is_replay, *mlp.parameters)
+    return _WholeMlp.apply(x, mlp, recompute.cheap_ops, *mlp.parameters)
 
 
-def _backward_through_norm(
-    ctx: Any, x: Tensor, norm: Norm, joined: Joined, saved: Sequence[Any], grad: Tensor, skip: Tensor
-) -> list[Any]:
-    """Backward of `joined(norm(x))`: the gradients of `x`, the norm's weight and `joined`'s parameters.
-
-    `saved` is the norm's output, or None to compute it again, and then what `joined` saved.
-    """
-    (needs_input, needs_weight), (normed, *saved) = ctx.needs_input_grad[:2], saved
-    normed = norm(x) if normed is None and joined.parameters else normed
-    normed_grad, grads = joined.backward(grad, normed, saved, needs_input or needs_weight)
-    del normed
-    if normed_grad is None:
-        return [None, None, *grads]
-    weight_grad = rms_norm_weight_grad(x, norm.eps, normed_grad) if needs_weight else None
-    return [rms_norm_backward(x, norm.weight.to(x.dtype), norm.eps, normed_grad, skip), weight_grad, *grads]
-
-
-class _NormProjectRotate(Function):
+class _ToHeads(Function):
     """Gives q, k and v, and `x` again: the residual's gradient then joins the norm's inside one kernel."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, norm: Norm, joined: Joined, flat: FlatContext, *parameters: Tensor
+        ctx: Any, x: Tensor, inlet: Inlet, heads: Heads, angles: Angles | None, cheap_ops: bool, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
-        qkv, saved = joined.forward(normed := norm(x))
-        head_dim = 2 * flat.cos.shape[1]
-        heads = qkv.view(len(x), -1, head_dim)
-        counts = [width // head_dim for width in joined.widths]
-        rotated = heads[:, : counts[0] + counts[1]]
-        rope_rotate(rotated, flat.cos, flat.sin, rotated, False)
-        ctx.save_for_backward(x, weight, None if flat.recompute.cheap_ops else normed, *saved)
-        # Not `flat` itself, whose held keys would keep this graph alive in a cycle.
-        ctx.eps, ctx.joined, ctx.angles = norm.eps, joined, (flat.cos, flat.sin)
-        return *heads.split(counts, dim=1), x
+        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
+        qkv = projected.view(len(x), sum(heads.counts), -1)
+        qk, v = qkv.split([sum(heads.counts[:2]), heads.counts[2]], dim=1)
+        if heads.norms:
+            qk = empty(qk, qk.shape)
+            for norm, part, out in heads.normed_parts(qkv, qk):
+                head_norm_forward(part, norm.weight, norm.eps, norm.offset, out)
+        if angles is not None:
+            angles.rotate_(qk)
+        ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
+        ctx.inlet, ctx.heads, ctx.angles = inlet, heads, angles
+        return *qk.split(list(heads.counts[:2]), dim=1), v, x
 
     @staticmethod
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, skip: Tensor) -> tuple[Any, ...]:
-        x, weight, *saved = ctx.saved_tensors
-        (cos, sin), rotated_heads = ctx.angles, q_grad.shape[1] + k_grad.shape[1]
-        heads = empty(q_grad, (len(x), rotated_heads + v_grad.shape[1], q_grad.shape[2]))
-        rotated = torch.cat([q_grad, k_grad, v_grad], dim=1, out=heads)[:, :rotated_heads]
-        rope_rotate(rotated, cos, sin, rotated, True)
-        grads = _backward_through_norm(ctx, x, Norm(weight, ctx.eps), ctx.joined, saved, heads.flatten(1), skip)
-        return *grads[:2], None, None, None, *grads[2:]
+        (x, qkv, *saved), inlet, heads = ctx.saved_tensors, ctx.inlet, ctx.heads
+        grad = empty(q_grad, (len(x), sum(heads.counts), q_grad.shape[2]))
+        torch.cat([q_grad, k_grad, v_grad], dim=1, out=grad)
+        if ctx.angles is not None:
+            ctx.angles.rotate_(grad[:, : sum(heads.counts[:2])], inverse=True)
+        of_norms = []
+        for norm, part, part_grad in heads.normed_parts(qkv, grad):
+            of_norms += [inlet.joined.scale.restore(each, torch.float32) for each in norm.weight_grads(part, part_grad)]
+            head_norm_backward_(part, norm.weight, norm.eps, norm.offset, part_grad)
+        x_grad, grads = inlet.backward(x, saved, grad.flatten(1), skip, ctx.needs_input_grad[0])
+        return x_grad, None, None, None, None, *grads, *of_norms
 
 
 @dataclass(frozen=True)
 class _Mlp:
-    norm: Norm
-    first: Joined
-    second: Joined
+    inlet: Inlet
+    down: Joined
+    outlet: Outlet
+    gelu: bool
 
     @property
     def parameters(self) -> list[Tensor]:
-        return self.first.parameters + self.second.parameters
+        return self.inlet.parameters + self.down.parameters + self.outlet.parameters
 
-    def activate(self, x: Tensor) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-        """The gated activation and its input, and what the first projection's backward needs."""
-        gate_up, saved = self.first.forward(normed := self.norm(x))
-        return gated_forward(gate_up, False), gate_up, [normed, *saved]
+    def activate(self, x: Tensor, keeps_normed: bool = True) -> tuple[Tensor, list[Any]]:
+        """The gated activation. Also its input, and what the inlet's backward needs."""
+        gate_up, saved = self.inlet.forward(x, keeps_normed)
+        return gated_forward(gate_up, self.gelu), [gate_up, *saved]
 
     def backward(
-        self, ctx: Any, x: Tensor, grad: Tensor, gate_up: Tensor, first_saved: Sequence[Any], second_saved: list[Any]
+        self, x: Tensor, grad: Tensor, needs_input: bool, first: Sequence[Any], second: list[Any], last: list[Any]
     ) -> list[Any]:
-        """Each list starts with its projection's input, or None to compute it again."""
-        if (activated := second_saved.pop(0)) is None and self.second.parameters:
-            activated = gated_forward(gate_up, False)
-        activated_grad, second_grads = self.second.backward(grad, activated, second_saved, True)
+        """The lists are what `activate`, the down projection and the outlet left. The second starts with its input,
+        or with None to compute that again."""
+        gate_up, *first = first
+        out_grad, of_outlet = self.outlet.backward(last, grad)
+        last.clear()
+        if (activated := second.pop(0)) is None and self.down.parameters:
+            activated = gated_forward(gate_up, self.gelu)
+        activated_grad, of_down = self.down.backward(out_grad, activated, second, True)
         assert activated_grad is not None
-        del activated
-        gate_up_grad = gated_backward(gate_up, activated_grad, False)
+        del activated, out_grad
+        gate_up_grad = gated_backward(gate_up, activated_grad, self.gelu)
         del activated_grad
-        return _backward_through_norm(ctx, x, self.norm, self.first, first_saved, gate_up_grad, grad) + second_grads
+        x_grad, of_inlet = self.inlet.backward(x, first, gate_up_grad, grad, needs_input)
+        return [x_grad, *of_inlet, *of_down, *of_outlet]
 
 
 class _WholeMlp(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
-        activated, gate_up, first_saved = mlp.activate(x)
-        out, second_saved = mlp.second.forward(activated)
-        if cheap_ops:
-            first_saved[0] = None
-        ctx.save_for_backward(x, weight, gate_up, *first_saved, None if cheap_ops else activated, *second_saved)
-        ctx.mlp, ctx.split = mlp, len(first_saved)
-        return out.to(x.dtype).add_(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        x, _, gate_up, *saved = ctx.saved_tensors
-        grads = ctx.mlp.backward(ctx, x, grad, gate_up, saved[: ctx.split], saved[ctx.split :])
-        return *grads[:2], None, None, *grads[2:]
-
-
-class _TiledMlp(Function):
-    """Keeps only `x`. Backward repeats the first projection, a tile at a time, and has no need of the second."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, mlp: _Mlp, tile: int, is_replay: bool, *parameters: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.mlp, ctx.tiles = mlp, even_slices(len(x), tile)
-        ctx.random = random_state(x.device) if mlp.first.has_dropout or mlp.second.has_dropout else None
-        if is_replay:
-            return x
-        out = empty(x, x.shape)
-        for rows in ctx.tiles:
-            torch.add(x[rows], mlp.second.forward(mlp.activate(x[rows])[0])[0], out=out[rows])
+    def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
+        activated, first = mlp.activate(x, keeps_normed=not cheap_ops)
+        y, second = mlp.down.forward(activated)
+        out, last = mlp.outlet.forward(y, x, y if mlp.outlet.only_adds and y.dtype == x.dtype else None)
+        ctx.save_for_backward(x, *first, None if cheap_ops else activated, *second, *last)
+        ctx.mlp, ctx.cuts = mlp, (len(first), -len(last))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (x, _), mlp = ctx.saved_tensors, ctx.mlp
+        (x, *saved), (start, end) = ctx.saved_tensors, ctx.cuts
+        parts = saved[:start], saved[start:end], saved[end:]
+        x_grad, *grads = ctx.mlp.backward(x, grad, ctx.needs_input_grad[0], *parts)
+        return x_grad, None, None, *grads
+
+
+class _TiledMlp(Function):
+    """Keeps only `x`. Backward repeats the first projection, a tile at a time, and the second only for a norm."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mlp: _Mlp, tile: int, is_replay: bool, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.mlp, ctx.tiles = mlp, even_slices(len(x), tile)
+        draws = mlp.inlet.joined.has_dropout or mlp.down.has_dropout or mlp.outlet.dropout
+        ctx.random = random_state(x.device) if draws else None
+        if is_replay:
+            return x
+        out = empty(x, x.shape)
+        for rows in ctx.tiles:
+            mlp.outlet.forward(mlp.down.forward(mlp.activate(x[rows])[0])[0], x[rows], out[rows])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (x,), mlp, needs_input = ctx.saved_tensors, ctx.mlp, ctx.needs_input_grad[0]
 
         def of_tile(rows: slice) -> list[Any]:
-            activated, gate_up, first_saved = mlp.activate(x[rows])
-            second_saved = [activated, *mlp.second.replay(activated)]
-            del activated
-            return mlp.backward(ctx, x[rows], grad[rows], gate_up, first_saved, second_saved)
+            activated, first = mlp.activate(x[rows])
+            y, saved = mlp.down.forward(activated) if mlp.outlet.norm else (None, mlp.down.replay(activated))
+            second, last = [activated, *saved], mlp.outlet.kept(y, x[rows])
+            del activated, y, saved
+            return mlp.backward(x[rows], grad[rows], needs_input, first, second, last)
 
-        x_grad = empty(x, x.shape) if ctx.needs_input_grad[0] else None
-        sums: list[Any] = []
+        x_grad = empty(x, x.shape) if needs_input else None
+        sums: list[Tensor] = []
         with drawing_again(x.device, ctx.random):
             for rows in ctx.tiles:
                 part, *grads = of_tile(rows)
@@ -210,8 +238,7 @@ class _TiledMlp(Function):
                     x_grad[rows] = part
                 # Otherwise it would still be held at the next tile's peak.
                 del part
-                if not sums:
-                    sums = grads
-                elif present := [value for value in grads if value is not None]:
-                    torch._foreach_add_([total for total in sums if total is not None], present)
-        return x_grad, sums[0], None, None, None, *sums[1:]
+                if sums:
+                    torch._foreach_add_(sums, grads)
+                sums = sums or grads
+        return x_grad, None, None, None, *sums

@@ -1,4 +1,5 @@
-"""RMSNorm of [tokens, width]. Statistics are fp32, and the result is rounded once."""
+"""RMSNorm over the last dimension, times `weight + offset`. That sum and the statistics are fp32, whatever the
+weight's dtype, and the result is rounded once."""
 
 from typing import Any
 
@@ -11,46 +12,77 @@ from anytune.ops.function import Function
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     return torch.rsqrt(norm.square() / x.shape[-1] + eps)
 
 
-@with_kernel(lambda make, width: [(make.normal(5, width), make.normal(width), 0.1)])
-def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _weights(make: Samples, width: int) -> list[tuple[Tensor, float]]:
+    """A frozen weight and one that trains, each with an offset."""
+    return [(make.normal(width), 0.0), (make.normal(width, dtype=torch.float32), 1.0)]
+
+
+@with_kernel(lambda make, width: [(make.normal(5, width), x, 0.1, offset) for x, offset in _weights(make, width)])
+def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     wide = x.float()
-    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+    return (wide * _inverse_rms(wide, eps)).mul_(weight.float() + offset).to(x.dtype)
 
 
 def _backward_examples(make: Samples, width: int) -> list[tuple[Any, ...]]:
     skips = None, make.normal(5, width)
-    return [(make.normal(5, width), make.normal(width), 0.1, make.normal(5, width), skip) for skip in skips]
+    return [
+        (make.normal(5, width), weight, 0.1, make.normal(5, width), skip, offset)
+        for skip in skips
+        for weight, offset in _weights(make, width)
+    ]
 
 
 @with_kernel(_backward_examples)
-def rms_norm_backward(x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None) -> Tensor:
+def rms_norm_backward(
+    x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None, offset: float = 0.0
+) -> Tensor:
     """The gradient of `x`, plus `skip`: the gradient that came round the block on the residual path."""
     wide = x.float()
     inverse_rms = _inverse_rms(wide, eps)
-    result = grad.float() * weight
+    result = grad.float() * (weight.float() + offset)
     along_x = (result * wide).mean(-1, keepdim=True) * inverse_rms.square()
     result.addcmul_(wide, along_x, value=-1).mul_(inverse_rms)
     return (result if skip is None else result.add_(skip)).to(x.dtype)
 
 
+def _head_examples(make: Samples, heads: int, width: int) -> list[tuple[Any, ...]]:
+    # Both are slices of wider rows, as in the attention half.
+    return [
+        (make.normal(5, heads + 2, width)[:, :heads], weight, 0.1, offset, make.normal(5, heads + 1, width)[:, 1:])
+        for weight, offset in _weights(make, width)
+    ]
+
+
+@with_kernel(_head_examples)
+def head_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> None:
+    """Normalise each head of [tokens, heads, width] into `out`."""
+    out.copy_(rms_norm_forward.plain(x, weight, eps, offset))
+
+
+@with_kernel(_head_examples)
+def head_norm_backward_(x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor) -> None:
+    """Turn the output's gradient into that of `x`."""
+    grad.copy_(rms_norm_backward.plain(x, weight, eps, grad, None, offset))
+
+
 def rms_norm_weight_grad(x: Tensor, eps: float, grad: Tensor) -> Tensor:
-    wide = x.float()
-    return (wide * _inverse_rms(wide, eps)).mul_(grad).sum(0)
+    """In fp32."""
+    return (x * _inverse_rms(x, eps)).mul_(grad).flatten(0, -2).sum(0)
 
 
 class RmsNorm(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps = eps
-        return rms_norm_forward(x, weight.to(x.dtype), eps)
+        ctx.eps, ctx.offset = eps, offset
+        return rms_norm_forward(x, weight, eps, offset)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         weight_grad = rms_norm_weight_grad(x, ctx.eps, grad) if ctx.needs_input_grad[1] else None
-        return rms_norm_backward(x, weight.to(x.dtype), ctx.eps, grad, None), weight_grad, None
+        return rms_norm_backward(x, weight, ctx.eps, grad, None, ctx.offset), weight_grad, None, None

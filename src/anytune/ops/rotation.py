@@ -1,6 +1,7 @@
 """Rotary position embedding in transformers' layout: dimension i pairs with i + head_dim / 2."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from anytune.ops.function import Function
 
 def _examples(make: Samples, heads: int, head_dim: int) -> Iterator[tuple[Any, ...]]:
     for inverse in (False, True):
-        # A slice of wider rows, rotated in place, as the attention half does it.
-        x = make.normal(5, heads + 2, head_dim)[:, :heads]
+        # A slice of wider rows, rotated in place, as the attention half does it. Some models turn part of each head.
+        x = make.normal(5, heads + 2, head_dim + 16 * inverse)[:, :heads, :head_dim]
         yield x, *(make.normal(5, head_dim // 2, dtype=torch.float32) for _ in range(2)), x, inverse
 
 
@@ -29,6 +30,27 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
     halves = (first * cos).addcmul_(second, sin, value=-sign), (second * cos).addcmul_(first, sin, value=sign)
     for target, half in zip(out.chunk(2, dim=-1), halves, strict=True):
         target.copy_(half)
+
+
+@dataclass(frozen=True)
+class Angles:
+    """They turn the first 2 * `pairs` values of each head, and leave any others as they are."""
+
+    cos: Tensor  # fp32 [tokens, pairs]
+    sin: Tensor
+
+    def on(self, device: torch.device) -> "Angles":
+        return Angles(self.cos.to(device), self.sin.to(device))
+
+    def rotate_(self, heads: Tensor, inverse: bool = False) -> None:
+        turned = heads[..., : 2 * self.cos.shape[1]]
+        rope_rotate(turned, self.cos, self.sin, turned, inverse)
+
+    def rotated(self, heads: Tensor) -> Tensor:
+        """With a gradient."""
+        width = 2 * self.cos.shape[1]
+        turned = Rope.apply(heads[..., :width], self.cos, self.sin)
+        return turned if width == heads.shape[2] else torch.cat([turned, heads[..., width:]], dim=2)
 
 
 class Rope(Function):

@@ -10,10 +10,11 @@ import torch
 
 from anytune.hardware.device import Device
 from anytune.hardware.offload import PIECE_BYTES
-from anytune.models.families import layer_shape, mlp_fits
+from anytune.models.families import described, layer_shape, why_own_mlp
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
+from anytune.models.rotary import rope_of_layer
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import MOST_KEPT
 from anytune.ops.head_loss import chunk_rows
@@ -22,6 +23,8 @@ from anytune.training.resident import Resident
 
 # What a model's own layers keep for each output of a linear layer, as measured on Qwen and Phi. Others keep more.
 _OWN_VALUES = 1.8
+# Attention back ends that keep copies of their inputs.
+_COPYING = ("SDPA", "tiled", "flex")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Paths:
     reference: bool = False
     # What a loaded model's own layers were seen to keep: bytes for a token, and for a pair of tokens.
     measured: tuple[float, float] = (0, 0)
+    # Whether the residual stream is in fp32, whatever the compute dtype.
+    wide_stream: bool = False
 
 
 class Footprint:
@@ -65,7 +70,14 @@ class Footprint:
         self.layers: int = getattr(config, "num_hidden_layers", None) or 1
         self.heads = getattr(config, "num_attention_heads", None) or 1
         self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
-        self.fused_mlp = paths.fused_layers and mlp_fits(decoder.layers[0])
+        self.fused_mlp = paths.fused_layers and not why_own_mlp(described(decoder), decoder.layers[0])
+        self.stream_size = 4 if paths.wide_stream else self.size
+        if paths.fused_layers:
+            # Both halves of a family are alike in these.
+            half = described(decoder).mlp
+            self.norms_input, self.norms_output = bool(half.before), bool(half.after)
+            self.ropes = len({rope_of_layer(decoder, index) for index in range(self.layers)} - {None})
+            self.drops_output = bool(half.dropout and config.resid_pdrop)
         self.can_recompute = paths.fused_layers or bool(model.supports_gradient_checkpointing)
 
         linears = [features(linear) for linear in decoder_linears(model).values()]
@@ -89,21 +101,28 @@ class Footprint:
             return int(self._own_layers(load, recompute) + self._head(load))
         layers, mlps = min(recompute.layers, self.layers), min(recompute.mlps, self.layers)
         attention, mlp = self._attention_kept(load, recompute), self._mlp_kept(load, recompute)
-        stream = load.live * self.hidden * self.size
+        stream = load.live * self._stream
         inputs = 0 if recompute.offload else layers * stream
         kept = inputs + (self.layers - layers) * attention + (mlps - layers) * stream + (self.layers - mlps) * mlp
         # Held keys and values, their fp32 gradients, and RoPE's angles.
-        kept += load.held * self.layers * self._keys_and_values * (self.size + 4) + load.live * self.shape.head_dim * 4
+        kept += load.held * self.layers * self._keys_and_values * (self.size + 4)
+        kept += load.live * self.ropes * (self.shape.rotated or self.shape.head_dim) * 4
         # Backward is of one batch, without the prefixes that are held for it.
         share = load.running / max(load.live, 1)
         # When it reaches a recomputed layer, the layers after it have gone, and at attention so has the layer's MLP.
-        replayed = (attention + stream) * share if layers == self.layers else 0
-        freed = mlp * share if mlps < self.layers else 0
-        in_layer = replayed + max(self._attention_work(load) - freed, self._mlp_work(load, recompute))
+        in_attention, in_mlp = self._attention_work(load), self._mlp_work(load, recompute)
+        if layers < self.layers:
+            in_layer = max(in_attention - (mlp * share if mlps < self.layers else 0), in_mlp)
+        else:
+            # The replayed layer's input is among `inputs`, unless it has come back from the host.
+            replayed = (attention - (0 if recompute.offload else stream)) * share
+            # In a replay, flash attention too keeps its copies of a shared prefix.
+            copies = self._copied_keys(load.gathered) * self.size if self.paths.attention not in _COPYING else 0
+            in_layer = replayed + max(in_attention, stream * share + copies + in_mlp)
         return int(kept + max(in_layer, self._head(load)))
 
     def offloaded_bytes(self, load: Load, recompute: Recompute) -> int:
-        pieces = -(-load.live * self.hidden * self.size // PIECE_BYTES)
+        pieces = -(-load.live * self._stream // PIECE_BYTES)
         return recompute.offload * recompute.layers * pieces * PIECE_BYTES
 
     def slowdown(self, recompute: Recompute, row_length: float) -> float:
@@ -112,7 +131,19 @@ class Footprint:
         step = self.layers * (4 * self.layer_values + 3.5 * scores) + 4 * self.hidden * self.vocabulary
         mlp = 2 * self.hidden * self.shape.intermediate if self.shape else 0
         again = recompute.mlps * 2 * mlp + recompute.layers * (2 * self.layer_values - 3 * mlp + scores)
+        # A norm of the MLP's output needs that output again.
+        again += recompute.mlps * mlp if self.shape and self.norms_output else 0
         return (1 + again / step) * (1.02 if recompute.cheap_ops else 1) * (1.05 if recompute.offload else 1)
+
+    @property
+    def _stream(self) -> int:
+        """Bytes for a token."""
+        return self.hidden * self.stream_size
+
+    def _ends_kept(self, keeps_normed: bool, output_size: int) -> int:
+        """Bytes for a token in one half: its input, and where it has them, what its norms and its dropout need."""
+        inputs = self._stream * (1 + (keeps_normed and self.norms_input))
+        return inputs + self.hidden * (self.norms_output * output_size + self.drops_output)
 
     @property
     def _queries(self) -> int:
@@ -130,35 +161,41 @@ class Footprint:
 
     def _attention_kept(self, load: Load, recompute: Recompute) -> float:
         """By one layer: its input, q, k and v, attention's output and its softmax's totals."""
-        values = load.live * (self.hidden * (2 - recompute.cheap_ops) + 2 * self._queries + self._keys_and_values)
+        assert self.shape is not None
+        values = load.live * (2 * self._queries + self._keys_and_values)
+        if self.shape.query_norm:
+            # Queries and keys are kept from before their norms too.
+            values += load.live * (self._queries + self._keys_and_values // 2)
         if load.held:
             values += load.live * self._keys_and_values
-        if self.paths.attention in ("SDPA", "tiled", "flex"):
+        if self.paths.attention in _COPYING:
             # They also copy the output, and flex the queries.
             values += 2 * load.live * self._queries + self._copied_keys(load.live)
             # Only they keep copies of a shared prefix.
             values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
-        return values * self.size + load.live * (4 * self.heads + self.adapter_kept / 2)
+        ends = self._ends_kept(not recompute.cheap_ops, self.stream_size)
+        return values * self.size + load.live * (ends + 4 * self.heads + self.adapter_kept / 2)
 
     def _mlp_kept(self, load: Load, recompute: Recompute) -> float:
         assert self.shape is not None
         whole = not (self.fused_mlp and recompute.cheap_ops)
-        values = self.hidden * (1 + whole) + self.shape.intermediate * (2 + whole)
+        values = self.shape.intermediate * (2 + whole)
         if not self.fused_mlp:
-            values += 3 * self.hidden + self.shape.intermediate
-        return load.live * (values * self.size + self.adapter_kept / 2)
+            values += 3 * self.hidden * (self.norms_input + self.norms_output) + self.shape.intermediate
+        return load.live * (values * self.size + self._ends_kept(whole, self.size) + self.adapter_kept / 2)
 
     def _attention_work(self, load: Load) -> float:
         """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
         assert self.shape is not None
         qkv, keys = self._queries + self._keys_and_values, max(load.gathered, load.running)
-        joined = load.running * (3 * self.hidden + 2 * qkv) * self.size
-        apart = load.running * (self.hidden + self._queries + qkv) * self.size
+        joined = load.running * (3 * self._stream + 2 * qkv * self.size)
+        apart = load.running * (self._stream + (self._queries + qkv) * self.size)
         if self.paths.attention == "C":
             apart += load.live * self.shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
         else:
-            # Flash attention sums the queries' gradient in fp32, and gives each query head its own of the keys.
-            apart += self._queries * (4 * load.running + 2 * self.size * keys)
+            # Flash attention sums the queries' gradient in fp32, and gives each query head its own of grouped keys.
+            is_grouped = self.shape.kv_heads < self.shape.heads or self.paths.attention in _COPYING
+            apart += self._queries * (4 * load.running + is_grouped * 2 * self.size * keys)
             apart += 2 * self._copied_keys(load.gathered) * self.size
         if self.paths.attention == "tiled":
             apart += 4 * 4 * self.heads * min(512, load.running) * load.longest_row
@@ -168,12 +205,13 @@ class Footprint:
         assert self.shape is not None
         # Plain ops and dropout make temporaries of this width too.
         inner = self.shape.intermediate * (2 if not self.paths.kernels else 1.4 if self.has_dropout else 1)
+        whole = load.running * (3 * inner * self.size + 2 * self._stream)
         if not self.fused_mlp:
-            return self._mlp_kept(load, recompute) + load.running * (3 * inner + 2 * self.hidden) * self.size
+            return self._mlp_kept(load, recompute) + whole
         if recompute.mlps < self.layers:
-            return load.running * (3 * inner + 2 * self.hidden) * self.size
+            return whole
         tile = min(recompute.tile, load.running)
-        return (tile * (5 * inner + 2 * self.hidden) + load.running * 2 * self.hidden) * self.size
+        return tile * (5 * inner * self.size + 2 * self._stream) + load.running * 2 * self._stream
 
     def _head(self, load: Load) -> float:
         if not self.paths.fused_head:
@@ -184,8 +222,8 @@ class Footprint:
         if self.token_rows:
             # Their gradient is summed from fp32 copies.
             logits += min(chunk_rows(self.device), load.running) * (self.hidden + 2 * self.token_rows) * 4
-        stream = load.running * self.hidden
-        return max(logits + 3 * stream * self.size, stream * (3 * self.size + 4))
+        streams = 3 * load.running * self._stream
+        return streams + max(logits, load.running * self.hidden * 4)
 
     def _own_layers(self, load: Load, recompute: Recompute) -> float:
         scores = self.paths.quadratic * self.heads * load.longest_row * (4 + 2 * self.size)
@@ -195,5 +233,5 @@ class Footprint:
         # A CPU's heap reuses the room of their temporaries poorly.
         work = (3 if self.device.is_cpu else 0.5) * layer
         return work + (
-            load.live * self.layers * self.hidden * self.size + layer if recompute.layers else self.layers * layer
+            load.live * self.layers * self._stream + layer if recompute.layers else self.layers * layer
         )

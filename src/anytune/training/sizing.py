@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.data.examples import Example, lengths_of
@@ -17,6 +18,7 @@ from anytune.models.families import attention_need, why_not_fused
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.network import Network
+from anytune.models.overflow import has_large_stream
 from anytune.models.rotary import depends_on_length
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
@@ -64,18 +66,18 @@ class Sizing:
             return "share_prefix is off"
         if not flat:
             return "only the fused layers share prefixes"
-        return "its RoPE depends on a row's length" if self._depends_on_length else ""
+        return "its RoPE depends on a row's length" if self._depends_on_length(self.longest_row) else ""
 
-    @property
-    def _depends_on_length(self) -> bool:
-        return depends_on_length(self.skeleton.config.get_text_config(decoder=True))
+    def _depends_on_length(self, longest_row: int | None = None) -> bool:
+        return depends_on_length(self.skeleton.config.get_text_config(decoder=True), longest_row)
 
     def planner(self, network: Network | None = None) -> Planner:
         """For the paths that the loaded `network` takes, or without one, for those that the config suggests."""
-        expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length else "padded"
+        expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length() else "padded"
         kind = expected if network is None else network.packing
         flat = kind == "flat"
-        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=not flat or self._depends_on_length)
+        whole_rows = not flat or self._depends_on_length(self.longest_row)
+        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=whole_rows)
         fused_head = not self.reference if network is None else network.logit_transform is not None
         paths = self._paths(flat, fused_head)
         if network is not None and not flat and self.lora.modules:
@@ -94,7 +96,8 @@ class Sizing:
         quadratic = bool(is_eager) or not device.fused_sdpa
         kernels = not (self.reference or why_no_kernels(device, dtype))
         reads_stored = kernels and reads_stored_weights(device, self.storage)
-        return Paths(flat, fused_head, attention, quadratic, kernels, reads_stored, self.reference)
+        wide = dtype == torch.float16 and has_large_stream(self.skeleton) and not self.reference
+        return Paths(flat, fused_head, attention, quadratic, kernels, reads_stored, self.reference, wide_stream=wide)
 
     def _demand(self, packing: Packing) -> Demand:
         count, size = len(self.rows), min(self.batch_size, len(self.rows))

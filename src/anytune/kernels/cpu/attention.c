@@ -1,4 +1,4 @@
-// Causal attention over segments laid end to end, with shared prefixes, grouped queries and a sliding window.
+// Causal attention over segments laid end to end, with shared prefixes, grouped queries, a window and a soft cap.
 //
 // Queries and keys are walked in tiles, so memory is linear in a row's length, and tiles that the mask hides
 // are skipped. Inside a tile, vector lanes run over queries: every softmax statistic is then a plain vector
@@ -73,10 +73,21 @@ static void load_tile(float *rows, float *columns, const element *from, int64_t 
     flip(columns, rows, QUERIES, padded);
 }
 
+// Near zero, where most scores of a wide cap lie, the form with exp would lose digits.
+INLINE float soft_capped(float score, float cap) {
+    float x = score * (1 / cap), square = x * x;
+    float series = 1 + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+    return square < 0.0625f ? score * series : cap * (2 * sigmoid(2 * x) - 1);
+}
+
 // scores[key, QUERIES], with -inf where a query may not see the key. `lag` is first query - first key.
+// A cap of 0 means none.
 static void masked_scores(float *scores, const float *keys, int64_t key_count, const float *queries,
-                          int64_t dim, int64_t padded, int32_t lag, int32_t window) {
+                          int64_t dim, int64_t padded, int32_t lag, int32_t window, float cap) {
     multiply(key_count, dim, keys, padded, 1, queries, QUERIES, scores, QUERIES, 0);
+    if (cap)
+#pragma omp simd
+        for (int64_t i = 0; i < key_count * QUERIES; i++) scores[i] = soft_capped(scores[i], cap);
     for (int32_t key = 0; key < key_count; key++) {
         if (lag - key >= 0 && lag - key + QUERIES <= window) continue;
 #pragma omp simd
@@ -113,7 +124,7 @@ INLINE int next_keys(walk *keys) {
 // One tile of one head's queries against the row's keys, with a running softmax.
 static void forward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
                          element *out, int64_t out_stride, float *log_totals, walk seen, int64_t dim,
-                         int64_t padded, int64_t window, float scale) {
+                         int64_t padded, int64_t window, float scale, float cap) {
     int64_t count = seen.end - seen.first;
     float rows[QUERIES * padded], queries[padded * QUERIES], mixed[padded * QUERIES], scores[KEYS * QUERIES];
     float largest[QUERIES], total[QUERIES], decay[QUERIES];
@@ -124,7 +135,7 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
 
     while (next_keys(&seen)) {
         int64_t key_count = seen.count, at = seen.at * padded;
-        masked_scores(scores, keys + at, key_count, queries, dim, padded, seen.lag, window);
+        masked_scores(scores, keys + at, key_count, queries, dim, padded, seen.lag, window, cap);
         memcpy(decay, largest, sizeof decay);
         for (int64_t key = 0; key < key_count; key++)
 #pragma omp simd
@@ -152,11 +163,12 @@ static void forward_tile(const element *q, int64_t q_stride, const float *keys, 
 static void backward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
                           const element *out, const element *grad, int64_t out_stride, const float *log_totals,
                           element *q_grad, float *key_grads, float *value_grads, walk seen, int64_t dim,
-                          int64_t padded, int64_t window, float scale) {
+                          int64_t padded, int64_t window, float scale, float cap) {
     int64_t count = seen.end - seen.first;
     float queries[padded * QUERIES], grads[padded * QUERIES], query_grads[padded * QUERIES];
     float query_rows[QUERIES * padded], grad_rows[QUERIES * padded];
     float weights[KEYS * QUERIES], score_grads[KEYS * QUERIES], log_total[QUERIES] = {0}, mean[QUERIES] = {0};
+    float inverse_cap = cap ? 1 / cap : 0;
     load_tile(query_rows, queries, q, q_stride, count, dim, padded, scale);
     load_tile(grad_rows, grads, grad, out_stride, count, dim, padded, 1);
     memset(query_grads, 0, sizeof query_grads);
@@ -169,14 +181,16 @@ static void backward_tile(const element *q, int64_t q_stride, const float *keys,
 
     while (next_keys(&seen)) {
         int64_t key_count = seen.count, at = seen.at * padded;
-        masked_scores(weights, keys + at, key_count, queries, dim, padded, seen.lag, window);
+        masked_scores(weights, keys + at, key_count, queries, dim, padded, seen.lag, window, cap);
         multiply(key_count, dim, values + at, padded, 1, grads, QUERIES, score_grads, QUERIES, 0);
         for (int64_t key = 0; key < key_count; key++)
 #pragma omp simd
             for (int i = 0; i < QUERIES; i++) {
-                float weight = exp_negative(weights[key * QUERIES + i] - log_total[i]);
+                float score = weights[key * QUERIES + i], weight = exp_negative(score - log_total[i]);
+                // A hidden key's score is -inf, and the cap's slope must stay finite there.
+                float share = cap ? MAX(score * inverse_cap, -1.0f) : 0, slope = 1 - share * share;
                 weights[key * QUERIES + i] = weight;
-                score_grads[key * QUERIES + i] = weight * (score_grads[key * QUERIES + i] - mean[i]);
+                score_grads[key * QUERIES + i] = weight * slope * (score_grads[key * QUERIES + i] - mean[i]);
             }
         multiply(dim, key_count, keys + at, 1, padded, score_grads, QUERIES, query_grads, QUERIES, 1);
         for (int64_t d = 0; d < padded; d += QUERIES) {
@@ -217,7 +231,8 @@ int attention_tile_size(void) { return QUERIES; }
 void attention_forward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
                        int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles, const int32_t *spans,
                        int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads, int64_t kv_heads,
-                       int64_t dim, int64_t padded, int64_t window, float scale, element *out, float *log_totals) {
+                       int64_t dim, int64_t padded, int64_t window, float scale, float cap, element *out,
+                       float *log_totals) {
     int64_t group = heads / kv_heads;
     float *keys = work, *values = work + key_count * padded;
 #pragma omp parallel num_threads(threads)
@@ -228,7 +243,7 @@ void attention_forward(int64_t threads, float *work, const element *q, int64_t q
             int64_t head = kv_head * group + task % group, token = tiles[task / group].token;
             forward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + (token * heads + head) * dim,
                          heads * dim, log_totals + head * tokens + token, walk_of(tiles[task / group], spans, window),
-                         dim, padded, window, scale);
+                         dim, padded, window, scale, cap);
         }
     }
 }
@@ -238,7 +253,7 @@ void attention_forward(int64_t threads, float *work, const element *q, int64_t q
 void attention_backward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
                         int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles,
                         const int32_t *spans, int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads,
-                        int64_t kv_heads, int64_t dim, int64_t padded, int64_t window, float scale,
+                        int64_t kv_heads, int64_t dim, int64_t padded, int64_t window, float scale, float cap,
                         const element *out, const float *log_totals, const element *grad, element *q_grad,
                         element *k_grad, element *v_grad) {
     int64_t group = heads / kv_heads, size = key_count * padded;
@@ -254,7 +269,7 @@ void attention_backward(int64_t threads, float *work, const element *q, int64_t 
             int64_t at = (token * heads + head) * dim;
             backward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + at, grad + at, heads * dim,
                           log_totals + head * tokens + token, q_grad + at, own, own + size,
-                          walk_of(tiles[task / group], spans, window), dim, padded, window, scale);
+                          walk_of(tiles[task / group], spans, window), dim, padded, window, scale, cap);
         }
 #pragma omp for
         for (int64_t row = 0; row < 2 * key_count; row++) {

@@ -29,6 +29,7 @@ def _attend(
     tables: tuple[Tensor, Tensor],
     window: int,
     scale: float,
+    cap: float,
     *rest: Tensor,
 ) -> None:
     (tokens, heads, dim), (keys, kv_heads, _), dtype = qkv[0].shape, qkv[1].shape, qkv[0].dtype
@@ -36,16 +37,16 @@ def _attend(
     work = empty(qkv[0], (matrices, keys, padded), torch.float32)
     inputs = [value for heads in qkv for value in with_token_stride(heads, dtype)]
     sizes = (len(tables[0]), tokens, keys, heads, kv_heads, dim, padded, window)
-    call(name, dtype, work, *inputs, *tables, *sizes, float(scale), *rest)
+    call(name, dtype, work, *inputs, *tables, *sizes, float(scale), float(cap), *rest)
 
 
 def attention_forward(
-    qkv: Sequence[Tensor], tables: tuple[Tensor, Tensor], window: int, scale: float
+    qkv: Sequence[Tensor], tables: tuple[Tensor, Tensor], window: int, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each softmax's denominator as [heads, tokens]."""
+    """The output, and the log of each softmax's denominator as [heads, tokens]. A cap of 0 means none."""
     q = qkv[0]
     out, log_totals = empty(q, q.shape), empty(q, (q.shape[1], len(q)), torch.float32)
-    _attend("attention_forward", 2, qkv, tables, window, scale, out, log_totals)
+    _attend("attention_forward", 2, qkv, tables, window, scale, cap, out, log_totals)
     return out, log_totals
 
 
@@ -54,12 +55,12 @@ def attention_backward(
     tables: tuple[Tensor, Tensor],
     window: int,
     scale: float,
+    cap: float,
     out: Tensor,
     log_totals: Tensor,
     grad: Tensor,
 ) -> list[Tensor]:
     grads, matrices = [empty(out, heads.shape) for heads in qkv], 2 + 2 * torch.get_num_threads()
-    _attend(
-        "attention_backward", matrices, qkv, tables, window, scale, out, log_totals, as_dense(grad, out.dtype), *grads
-    )
+    tensors = out, log_totals, as_dense(grad, out.dtype), *grads
+    _attend("attention_backward", matrices, qkv, tables, window, scale, cap, *tensors)
     return grads

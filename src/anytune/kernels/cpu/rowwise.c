@@ -5,51 +5,57 @@
 // Waking the other threads costs more than this many elements of work.
 #define WORTH_THREADS 16384
 
-void rms_norm_forward(int64_t threads, const element *x, const element *weight, element *out, int64_t rows,
-                      int64_t width, float eps) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t at = row * width;
-        float squares = 0;
+// A token has `groups` rows of `width` values, side by side, and a stride to the next token. `weight` is fp32.
+void rms_norm_forward(int64_t threads, const element *x, int64_t x_stride, const float *weight, element *out,
+                      int64_t out_stride, int64_t tokens, int64_t groups, int64_t width, float eps, float offset) {
+#pragma omp parallel for num_threads(threads) if (tokens * groups * width > WORTH_THREADS)
+    for (int64_t token = 0; token < tokens; token++)
+        for (int64_t at = 0; at < groups * width; at += width) {
+            const element *from = x + token * x_stride + at;
+            element *to = out + token * out_stride + at;
+            float squares = 0;
 #pragma omp simd reduction(+ : squares)
-        for (int64_t i = 0; i < width; i++) squares += widen(x[at + i]) * widen(x[at + i]);
-        float inverse_rms = 1 / sqrtf(squares / width + eps);
+            for (int64_t i = 0; i < width; i++) squares += widen(from[i]) * widen(from[i]);
+            float inverse_rms = 1 / sqrtf(squares / width + eps);
 #pragma omp simd
-        for (int64_t i = 0; i < width; i++)
-            out[at + i] = narrow(widen(x[at + i]) * inverse_rms * widen(weight[i]));
-    }
+            for (int64_t i = 0; i < width; i++) to[i] = narrow(widen(from[i]) * inverse_rms * (weight[i] + offset));
+        }
 }
 
-void rms_norm_backward(int64_t threads, const element *x, const element *weight, const element *grad,
-                       const element *skip, element *out, int64_t rows, int64_t width, float eps) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t at = row * width;
-        float squares = 0, products = 0;
+// `grad`, `skip` and `out` have one stride. `skip` may be null, and `out` may be `grad`.
+void rms_norm_backward(int64_t threads, const element *x, int64_t x_stride, const float *weight, const element *grad,
+                       const element *skip, element *out, int64_t stride, int64_t tokens, int64_t groups,
+                       int64_t width, float eps, float offset) {
+#pragma omp parallel for num_threads(threads) if (tokens * groups * width > WORTH_THREADS)
+    for (int64_t token = 0; token < tokens; token++)
+        for (int64_t group = 0; group < groups; group++) {
+            const element *from = x + token * x_stride + group * width;
+            int64_t at = token * stride + group * width;
+            float squares = 0, products = 0;
 #pragma omp simd reduction(+ : squares, products)
-        for (int64_t i = 0; i < width; i++) {
-            squares += widen(x[at + i]) * widen(x[at + i]);
-            products += widen(x[at + i]) * widen(grad[at + i]) * widen(weight[i]);
-        }
-        float inverse_rms = 1 / sqrtf(squares / width + eps);
-        float along_x = products / width * inverse_rms * inverse_rms;
+            for (int64_t i = 0; i < width; i++) {
+                squares += widen(from[i]) * widen(from[i]);
+                products += widen(from[i]) * widen(grad[at + i]) * (weight[i] + offset);
+            }
+            float inverse_rms = 1 / sqrtf(squares / width + eps);
+            float along_x = products / width * inverse_rms * inverse_rms;
 #pragma omp simd
-        for (int64_t i = 0; i < width; i++) {
-            float result = (widen(grad[at + i]) * widen(weight[i]) - widen(x[at + i]) * along_x) * inverse_rms;
-            out[at + i] = narrow(skip ? result + widen(skip[at + i]) : result);
+            for (int64_t i = 0; i < width; i++) {
+                float result = (widen(grad[at + i]) * (weight[i] + offset) - widen(from[i]) * along_x) * inverse_rms;
+                out[at + i] = narrow(skip ? result + widen(skip[at + i]) : result);
+            }
         }
-    }
 }
 
-// `out` may be `x`. `direction` is 1, or -1 for the inverse rotation.
-void rope_rotate(int64_t threads, const element *x, int64_t x_stride, element *out, int64_t out_stride,
-                 const float *cosines, const float *sines, int64_t tokens, int64_t heads, int64_t half,
-                 float direction) {
+// Strides are of a token and of a head. `out` may be `x`. `direction` is 1, or -1 for the inverse rotation.
+void rope_rotate(int64_t threads, const element *x, int64_t x_stride, int64_t x_head_stride, element *out,
+                 int64_t out_stride, int64_t out_head_stride, const float *cosines, const float *sines,
+                 int64_t tokens, int64_t heads, int64_t half, float direction) {
 #pragma omp parallel for num_threads(threads) if (tokens * heads * half > WORTH_THREADS)
     for (int64_t token = 0; token < tokens; token++)
         for (int64_t head = 0; head < heads; head++) {
-            const element *from = x + token * x_stride + head * 2 * half;
-            element *to = out + token * out_stride + head * 2 * half;
+            const element *from = x + token * x_stride + head * x_head_stride;
+            element *to = out + token * out_stride + head * out_head_stride;
 #pragma omp simd
             for (int64_t i = 0; i < half; i++) {
                 float cosine = cosines[token * half + i], sine = direction * sines[token * half + i];

@@ -4,26 +4,47 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.calls import as_dense, call, has_dense_tokens, with_token_stride
+from anytune.kernels.cpu.calls import as_dense, call, with_token_stride
 
 
-def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = empty(x, x.shape)
-    call("rms_norm_forward", x.dtype, x.contiguous(), as_dense(weight, x.dtype), out, *x.shape, float(eps))
+def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    out, (rows, width) = empty(x, x.shape), x.shape
+    tensors = x.contiguous(), width, as_dense(weight, torch.float32), out, width
+    call("rms_norm_forward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
     return out
 
 
-def rms_norm_backward(x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None) -> Tensor:
-    out = empty(x, x.shape)
-    inputs = [None if tensor is None else as_dense(tensor, x.dtype) for tensor in (x, weight, grad, skip)]
-    call("rms_norm_backward", x.dtype, *inputs, out, *x.shape, float(eps))
+def rms_norm_backward(
+    x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None, offset: float = 0.0
+) -> Tensor:
+    out, (rows, width) = empty(x, x.shape), x.shape
+    grads = [None if tensor is None else as_dense(tensor, x.dtype) for tensor in (grad, skip)]
+    tensors = x.contiguous(), width, as_dense(weight, torch.float32), *grads, out, width
+    call("rms_norm_backward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
     return out
+
+
+def head_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> None:
+    result, stride = with_token_stride(out, out.dtype)
+    tensors = *with_token_stride(x, out.dtype), as_dense(weight, torch.float32), result, stride
+    call("rms_norm_forward", out.dtype, *tensors, *x.shape, float(eps), float(offset))
+    if result is not out:
+        out.copy_(result)
+
+
+def head_norm_backward_(x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor) -> None:
+    result, stride = with_token_stride(grad, grad.dtype)
+    tensors = *with_token_stride(x, grad.dtype), as_dense(weight, torch.float32), result, None, result, stride
+    call("rms_norm_backward", grad.dtype, *tensors, *x.shape, float(eps), float(offset))
+    if result is not grad:
+        grad.copy_(result)
 
 
 def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool) -> None:
     tokens, heads, head_dim = x.shape
-    result = out if has_dense_tokens(out) else out.new_empty(out.shape)
-    tensors = (*with_token_stride(x, out.dtype), result, result.stride(0))
+    x = x.to(out.dtype) if x.stride(2) == 1 else as_dense(x, out.dtype)
+    result = out if out.stride(2) == 1 else out.new_empty(out.shape)
+    tensors = (x, *x.stride()[:2], result, *result.stride()[:2])
     angles = (as_dense(cos, torch.float32), as_dense(sin, torch.float32))
     call("rope_rotate", out.dtype, *tensors, *angles, tokens, heads, head_dim // 2, -1.0 if inverse else 1.0)
     if result is not out:

@@ -17,6 +17,7 @@ def rms_norm_forward_kernel(
     out_ptr: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -29,7 +30,7 @@ def rms_norm_forward_kernel(
     for start in range(0, width, TILE):
         columns = start + tl.arange(0, TILE)
         x = load_row(x_ptr, columns, x_stride, width)
-        weight = load_row(weight_ptr, columns, 1, width)
+        weight = load_row(weight_ptr, columns, 1, width) + offset
         tl.store(out_ptr + row * width + columns, x * inverse_rms * weight, mask=columns < width)
 
 
@@ -48,6 +49,7 @@ def rms_norm_backward_kernel(
     out_ptr: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     HAS_SKIP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -59,7 +61,7 @@ def rms_norm_backward_kernel(
     for start in range(0, width, TILE):
         columns = start + tl.arange(0, TILE)
         x = load_row(x_ptr, columns, x_stride, width)
-        grad = load_row(grad_ptr, columns, grad_stride, width) * load_row(weight_ptr, columns, 1, width)
+        grad = load_row(grad_ptr, columns, grad_stride, width) * (load_row(weight_ptr, columns, 1, width) + offset)
         squares += x * x
         products += x * grad
     inverse_rms = tl.rsqrt(tl.sum(squares) / width + eps)
@@ -67,24 +69,27 @@ def rms_norm_backward_kernel(
     for start in range(0, width, TILE):
         columns = start + tl.arange(0, TILE)
         x = load_row(x_ptr, columns, x_stride, width)
-        grad = load_row(grad_ptr, columns, grad_stride, width) * load_row(weight_ptr, columns, 1, width)
+        grad = load_row(grad_ptr, columns, grad_stride, width) * (load_row(weight_ptr, columns, 1, width) + offset)
         result = (grad - x * along_x) * inverse_rms
         if HAS_SKIP:
             result += load_row(skip_ptr + row * skip_row_stride, columns, skip_stride, width)
         tl.store(out_ptr + row * width + columns, result, mask=columns < width)
 
 
-def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     rows, width = x.shape
     out, tile = x.new_empty(x.shape), tile_for(x, width)
-    launch(rms_norm_forward_kernel, (rows,), tile, x, *x.stride(), weight.contiguous(), out, width, eps, TILE=tile)
+    inputs = (x, *x.stride(), weight.contiguous(), out, width, eps, offset)
+    launch(rms_norm_forward_kernel, (rows,), tile, *inputs, TILE=tile)
     return out
 
 
-def rms_norm_backward(x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None) -> Tensor:
+def rms_norm_backward(
+    x: Tensor, weight: Tensor, eps: float, grad: Tensor, skip: Tensor | None, offset: float = 0.0
+) -> Tensor:
     rows, width = x.shape
     out, tile = x.new_empty(x.shape), tile_for(x, width)
     added = grad if skip is None else skip
-    inputs = (x, *x.stride(), weight.contiguous(), grad, *grad.stride(), added, *added.stride())
-    launch(rms_norm_backward_kernel, (rows,), tile, *inputs, out, width, eps, HAS_SKIP=skip is not None, TILE=tile)
+    inputs = (x, *x.stride(), weight.contiguous(), grad, *grad.stride(), added, *added.stride(), out, width, eps, offset)
+    launch(rms_norm_backward_kernel, (rows,), tile, *inputs, HAS_SKIP=skip is not None, TILE=tile)
     return out

@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) ->
 
 
 def _why_not_c(device: Device, need: Need) -> str:
-    return _NO_CAP if need.capped else why_no_kernels(device, need.dtype)
+    return why_no_kernels(device, need.dtype)
 
 
 def _why_not_flash(device: Device, need: Need) -> str:

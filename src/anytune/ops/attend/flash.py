@@ -62,12 +62,13 @@ def _tables(layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """It reads shared keys where they lie."""
-    return _CAttention.apply(q, k, v, (_tables(layout, q.dtype), scoring.window or layout.longest, scoring.scale))
+    options = _tables(layout, q.dtype), scoring.window or layout.longest, scoring.scale, scoring.cap or 0.0
+    return _CAttention.apply(q, k, v, options)
 
 
 class _CAttention(Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: tuple[tuple[Tensor, Tensor], int, float]) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, int, float, float]) -> Tensor:
         out, log_totals = cpu.attention_forward((q, k, v), *options)
         ctx.save_for_backward(q, k, v, out, log_totals)
         ctx.options = options
@@ -76,5 +77,5 @@ class _CAttention(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, out, log_totals = ctx.saved_tensors
-        tables, window, scale = ctx.options
-        return *cpu.attention_backward(qkv, tables, window, scale, out, log_totals, grad), None
+        tables, window, scale, cap = ctx.options
+        return *cpu.attention_backward(qkv, tables, window, scale, cap, out, log_totals, grad), None

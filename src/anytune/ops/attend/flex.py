@@ -31,7 +31,8 @@ def _capping(cap: float) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: torch.tanh(score / cap) * cap
 
 
-@functools.lru_cache(maxsize=2)
+# For two batches, each with and without a window.
+@functools.lru_cache(maxsize=4)
 def block_mask(layout: Layout, window: int | None) -> Any:
     """Built from each query's first and last key, since `create_block_mask` would build [queries, keys]."""
     from torch.nn.attention.flex_attention import BlockMask

@@ -1,0 +1,124 @@
+"""How a half of a layer reads the residual stream, and how its result joins it.
+
+Like `Joined`, each part lists the `parameters` that train, and its backward gives their gradients in that order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.hardware.arena import empty
+from anytune.ops.function import Function
+from anytune.ops.norms import rms_norm_backward, rms_norm_forward, rms_norm_weight_grad
+from anytune.ops.projection import Joined
+
+
+class Norm:
+    """An RMSNorm that scales by `weight + offset`."""
+
+    def __init__(self, weight: Tensor, eps: float, offset: float = 0.0) -> None:
+        self.weight, self.eps, self.offset = weight, eps, offset
+        self.parameters = [weight] if weight.requires_grad else []
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm_forward(x, self.weight, self.eps, self.offset)
+
+    def weight_grads(self, x: Tensor, grad: Tensor) -> list[Tensor]:
+        return [rms_norm_weight_grad(x, self.eps, grad) for _ in self.parameters]
+
+    def backward(self, x: Tensor, grad: Tensor, skip: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        grads = self.weight_grads(x, grad)
+        return rms_norm_backward(x, self.weight, self.eps, grad, skip, self.offset), grads
+
+
+@dataclass(frozen=True)
+class Inlet:
+    """`joined(norm(x))`."""
+
+    norm: Norm | None
+    joined: Joined
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return (self.norm.parameters if self.norm else []) + self.joined.parameters
+
+    def forward(self, x: Tensor, keeps_normed: bool) -> tuple[Tensor, list[Tensor | None]]:
+        out, saved = self.joined.forward(normed := self.norm(x) if self.norm else x)
+        return out, [normed if keeps_normed and self.norm else None, *saved]
+
+    def backward(
+        self, x: Tensor, saved: Sequence[Any], grad: Tensor, skip: Tensor, needs_input: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """The gradient of `x` includes `skip`, which came round the half."""
+        norm, (normed, *saved) = self.norm, saved
+        if normed is None and self.joined.parameters:
+            normed = norm(x) if norm else x
+        normed_grad, grads = self.joined.backward(grad, normed, saved, needs_input or bool(norm and norm.parameters))
+        del normed
+        if normed_grad is None:
+            return None, grads
+        if norm is None:
+            return normed_grad.add_(skip), grads
+        x_grad, of_norm = norm.backward(x, normed_grad, skip)
+        return x_grad, of_norm + grads
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """`x + scale * dropout(norm(y))`, in the dtype of the stream `x`."""
+
+    norm: Norm | None = None
+    scale: float = 1.0
+    # The rate for this call: zero outside training.
+    dropout: float = 0.0
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self.norm.parameters if self.norm else []
+
+    @property
+    def only_adds(self) -> bool:
+        return self.norm is None and self.scale == 1 and not self.dropout
+
+    @property
+    def _factor(self) -> float:
+        return self.scale / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    def kept(self, y: Tensor | None, x: Tensor) -> list[Tensor | None]:
+        """What backward needs: `y` if there is a norm, and a new dropout mask."""
+        mask = empty(x, x.shape, torch.bool).bernoulli_(1 - self.dropout) if self.dropout else None
+        return [y if self.norm else None, mask]
+
+    def forward(self, y: Tensor, x: Tensor, out: Tensor | None = None) -> tuple[Tensor, list[Tensor | None]]:
+        _, mask = saved = self.kept(y, x)
+        branch = self.norm(y.to(x.dtype)) if self.norm else y
+        if mask is not None:
+            branch = torch.mul(branch, mask, out=empty(branch, branch.shape))
+        if out is None:
+            out = branch if branch is not y and branch.dtype == x.dtype else empty(x, x.shape)
+        return torch.add(x, branch, alpha=self._factor, out=out), saved
+
+    def backward(self, saved: Sequence[Any], grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The gradient of `y`, in the stream's dtype. That of `x` is `grad` itself."""
+        y, mask = saved
+        if self._factor != 1 or mask is not None:
+            grad = torch.mul(grad, self._factor, out=empty(grad, grad.shape))
+            grad = grad if mask is None else grad.mul_(mask)
+        return self.norm.backward(y.to(grad.dtype), grad) if self.norm else (grad, [])
+
+
+class ThroughOutlet(Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, outlet: Outlet, *parameters: Tensor) -> Tensor:
+        out, saved = outlet.forward(y, x)
+        ctx.save_for_backward(*saved)
+        ctx.outlet = outlet
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        y_grad, grads = ctx.outlet.backward(ctx.saved_tensors, grad)
+        return y_grad, grad, None, *grads

@@ -1,0 +1,175 @@
+"""Each family through the fused halves, against transformers + PEFT running each row alone."""
+
+
+import random
+
+import pytest
+import torch
+
+import anytune
+from anytune.models import families
+from anytune.models.loading import Storage, load_model
+from anytune.models.network import prepare_network
+from anytune.models.rotary import angles_of
+from anytune.models.source import find_model
+from anytune.nn.halves import Heads
+from anytune.nn.stream import Norm
+from anytune.nn.instances import class_name
+from tests import oracle, tiny
+from tests.families import FUSED, OWN_CODE, TARGETS, long_rope
+from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
+from tests.parity.test_same_gradients import BUDGETS, LEVELS, SOME, check_trees, expected_of, pair, worst_error
+from tests.tiny import WORDS, own_code_calls, random_tree, relative_error
+from tests.toolkit.common import TOLERANCES, token_ids
+
+pytestmark = pytest.mark.any_device
+
+
+def fused_pair(recipe, folder, tmp_path, **keys):
+    ours, theirs = pair(recipe, folder, tmp_path, TARGETS, **keys)
+    assert [(ours.plan[x].value, ours.plan[x].reason) for x in ("layers", "head")] == [("fused", "")] * 2
+    return ours, theirs
+
+
+def test_every_described_family_is_tested():
+    decoders = {class_name(tiny.model(**config).get_decoder()) for config in FUSED.values()}
+    assert decoders == {f"transformers.models.{name}" for name in families._FAMILIES}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, model_folder, tmp_path, name):
+    ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path)
+    assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"
+    with own_code_calls(ours.stepper.network.model, *OWN_CODE) as own_calls:
+        assert_learns_alike(ours, theirs)
+        assert check_trees(ours, theirs, [0], SOME)["held"]
+    assert own_calls == []
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_peft_reads_the_adapter_of_a_run(recipe, model_folder, name):
+    """The other direction starts each test above."""
+    folder, ids = model_folder(**FUSED[name]), token_ids(1, 20)
+    run = anytune.train(**recipe | {"model": folder, "max_steps": 1, "lr": 0.05, "warmup_steps": 0})
+    model, _ = anytune.load(run.path, precision="fp32", device="cpu")
+    with torch.no_grad(), own_code_calls(model, "self_attn") as own_calls:
+        ours, theirs = (x(input_ids=ids, use_cache=False).logits for x in (model, oracle.adapted_model(folder, run.path)))
+        assert relative_error(ours, theirs) < 1e-5 < relative_error(ours, oracle.base_model(folder)(ids).logits) / 1000
+    assert own_calls == []
+
+
+def test_long_rope_is_chosen_for_each_row(recipe, model_folder, tmp_path):
+    ours, theirs = fused_pair(recipe, model_folder(**long_rope(32)), tmp_path)
+    assert {len(row) > 32 for row in ours.steps[0]} == {True, False}
+    assert_learns_alike(ours, theirs)
+    assert ours.plan["sharing"].reason == "its RoPE depends on a row's length"
+
+
+@pytest.mark.parametrize(("kind", "context"), [("dynamic", 32), ("yarn", 256)])
+def test_each_type_of_layer_follows_its_own_rope(recipe, model_folder, tmp_path, kind, context):
+    config = FUSED["gemma3"]
+    scaled = {"rope_type": kind, "rope_theta": 900.0, "factor": 4.0}
+    ropes = config["rope_parameters"] | {"full_attention": scaled}
+    folder = model_folder(**config | {"rope_parameters": ropes, "max_position_embeddings": context})
+    assert_learns_alike(*fused_pair(recipe, folder, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "granite"])
+def test_a_16_bit_checkpoint_is_scaled_in_fp32(recipe, model_folder, tmp_path, name):
+    assert_learns_alike(*fused_pair(recipe, model_folder(dtype=torch.bfloat16, **FUSED[name]), tmp_path))
+
+
+@pytest.mark.parametrize("level", ["nothing", "tiles"])
+def test_residual_dropout_is_drawn_again_as_forward_drew_it(recipe, model_folder, tmp_path, level):
+    ours, theirs = fused_pair(recipe, model_folder("phi3", resid_pdrop=0.3), tmp_path, dropout=0.2)
+    ours.replan(budget=BUDGETS[0], recompute=LEVELS[level])
+    rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
+    norm = ours.stepper.step(1, rows, lr=0.0).grad_norm
+    direction, losses = [parameter.grad / norm for parameter in parameters], []
+    for distance in (2e-3, -4e-3):
+        with torch.no_grad():
+            torch._foreach_add_(parameters, direction, alpha=distance)
+        losses.append(ours.stepper.step(1, rows, lr=0.0).loss)
+    assert (losses[0] - losses[1]) / 4e-3 == pytest.approx(norm, rel=2e-3)
+
+
+FAULTS = {
+    "a layer without RoPE": ("smollm3", "models.layer_trial.angles_of", lambda *_: None),
+    "a norm's offset": ("gemma", "models.layer_halves.Norm", lambda weight, eps, _: Norm(weight, eps)),
+    "the embedding's multiplier": ("granite", "models.layer_trial.start_stream", lambda _, __, x, dtype: x),
+    "the soft cap": ("gemma2", "models.families.Family.cap", lambda *_: None),
+    "the norms of heads": ("qwen3", "models.layer_halves.Heads", lambda counts, _: Heads(counts)),
+    "a later layer's RoPE": (
+        "gemma3",
+        "models.layer_trial.angles_of",
+        lambda rotary, _, layout: angles_of(rotary, "sliding_attention", layout),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
+    name, target, wrong = FAULTS[fault]
+    monkeypatch.setattr(f"anytune.{target}", wrong)
+    network = prepare_network(load_model(find_model(str(model_folder(**FUSED[name]))), Storage(torch.device("cpu"), torch.float32)))
+    assert network.packing == "padded" and "its results differ" in network.layers_reason
+
+
+def with_a_large_stream(folder):
+    """As in the real Gemma 3, the norms after each half have weights in the thousands."""
+    model = tiny.model(**FUSED["gemma3"])
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.data.fill_(3e4)
+        layer.post_feedforward_layernorm.weight.data.fill_(3e4)
+    model.half().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    assert not oracle.base_model(folder, torch.float16)(token_ids(1, 9)).logits.isfinite().all()
+    return folder
+
+
+def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path):
+    ours, theirs = fused_pair(recipe, with_a_large_stream(tmp_path / "model"), tmp_path, precision="fp16")
+    rows = random_tree(random.Random(0))
+    expected = expected_of(theirs, rows)
+    for _, level, budget in SOME[::2]:
+        ours.replan(budget=budget, recompute=LEVELS[level])
+        assert worst_error(ours, rows, expected, loss_tolerance=5e-3) < TOLERANCES["fp16"]
+    assert ours.stepper.network.dtype == torch.float16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
+def test_nf4(recipe, model_folder, tmp_path, name):
+    ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path, quantize="nf4")
+    assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, range(3), SOME)["held"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize("name", FUSED)
+def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, name, precision, dtype):
+    tiny.skip_unless_supported(torch.device(recipe["device"]), dtype)
+    folder = model_folder(dtype=dtype, **FUSED[name])
+    ours, exact = fused_pair(recipe, folder, tmp_path, precision=precision)
+    rows, narrow = ours.job.splits.training, oracle.adapted_model(folder, tmp_path / "start", dtype)
+    (oracle.mean_loss(narrow, rows) * 1024).backward()
+    ours.stepper.step(1, rows, lr=0.0)
+    _, expected = expected_of(exact, rows)
+    by_peft = {name: parameter.grad / 1024 for name, parameter in oracle.trainable(narrow).items()}
+    joined = [torch.cat([x[name].flatten().cpu() for name in expected]) for x in (ours.gradients(), by_peft, expected)]
+    ratio = relative_error(joined[0], joined[2]) / relative_error(joined[1], joined[2])
+    print(f"our error over PEFT's: {ratio:.2f}")
+    assert ratio <= 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["triton", "none"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "olmo2", "phi4"])
+def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, name, kernels):
+    use_kernels(kernels)
+    # The interpreter takes a tenth of a second for each token.
+    data = [{"text": " ".join(WORDS[:length])} for length in (10, 2)]
+    ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path, data=data)
+    assert ("Triton" in ours.plan["kernels"].value) == (kernels == "triton")
+    assert ours.plan["attention"].value == ("tiled" if name == "gemma2" else "SDPA")
+    assert worst_error(ours, ours.steps[0], expected_of(theirs, ours.steps[0])) <= GRADIENT_TOLERANCE

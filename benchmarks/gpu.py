@@ -93,7 +93,8 @@ def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
     _set_start(model)
     planner = sizing.planner(network := prepare_network(model.eval()))
     stepper = Stepper(
-        Workspace(network, planner, planner.plan()), SimpleNamespace(seed=0, weight_decay=0.0, max_grad_norm=1.0)
+        Workspace(network, planner, planner.plan()),
+        SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.0, max_grad_norm=1.0),
     )
     print(f"  anytune: {stepper.workspace.memory.summary}; {network.layers_reason or 'fused layers'}", flush=True)
 

@@ -310,7 +310,7 @@ class SimulatedGpu(TorchDispatchMode):
         for tensor in (*model.parameters(), *model.buffers()):
             self.hold(tensor)
         planner = sizing.planner(network)
-        settings = SimpleNamespace(seed=0, weight_decay=0.01, max_grad_norm=1.0)
+        settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.01, max_grad_norm=1.0)
         return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), settings)
 
 

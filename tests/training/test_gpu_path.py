@@ -116,7 +116,7 @@ def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
         names = [event.name for event in trainer.run(rows, recompute, budget, upcoming=rows_of([9]))]
         assert names.count("read") == 1 and names[-1] == "read"
         assert "upload" in names[names.index("_fused_adamw_") :]
-        assert "_varlen_attn_backward" in names and ("bernoulli_" in names) == bool(dropout)
+        assert "_varlen_attn_backward" in names and ("masked_kernel" in names) == bool(dropout)
         assert ("download" in names) == recompute.offload
 
 

@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 # From samples and the sizes of a row, the arguments of each form in which an op is called.
 Examples = Callable[..., Iterable[tuple[Any, ...]]]
+# Whether a kernel's results and arguments, after its examples in a dtype, are those of the plain form.
+Agree = Callable[[list[Tensor], list[Tensor], torch.dtype], bool]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Op(Generic[P, R]):
     The first argument decides the device, the dtype and the sizes of a row, for which a kernel is compiled.
     """
 
-    def __init__(self, plain: Callable[P, R], examples: Examples, sized: bool) -> None:
+    def __init__(self, plain: Callable[P, R], examples: Examples, sized: bool, agree: Agree) -> None:
+        self.agree = agree
         self.plain, self.examples, self.sized, self.name = plain, examples, sized, plain.__name__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -76,9 +79,9 @@ def _matches_plain(device: torch.device, dtype: torch.dtype, module: str, name: 
             values += [*(result if isinstance(result, tuple) else [result]), *args]
         return [value for value in values if isinstance(value, Tensor)]
 
-    return agree(effects(getattr(kernels_for(describe(device), dtype), name)), effects(op.plain), dtype)
+    return op.agree(effects(getattr(kernels_for(describe(device), dtype), name)), effects(op.plain), dtype)
 
 
-def with_kernel(examples: Examples, sized: bool = True) -> Callable[[Callable[P, R]], Op[P, R]]:
+def with_kernel(examples: Examples, sized: bool = True, agree: Agree = agree) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make a plain function an `Op`. Its examples serve its trial, and compiling it for other devices."""
-    return lambda plain: Op(plain, examples, sized)
+    return lambda plain: Op(plain, examples, sized, agree)

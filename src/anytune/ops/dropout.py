@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.samples import Samples
-from anytune.kernels.mask_hash import FIRST, SECOND, STRIDE, least_kept
+from anytune.kernels.counter_hash import STRIDE, least_kept, mixed
 from anytune.ops.dispatch import with_kernel
 
 
@@ -18,17 +18,11 @@ def draw_key(x: Tensor) -> Tensor:
     return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=x.device)
 
 
-def _mixed(bits: Tensor, salt: Tensor) -> Tensor:
-    """Products wrap around. torch shifts an int32's sign in, and the masks take it out again."""
-    bits = (bits ^ ((bits >> 16) & 0xFFFF)).mul_(FIRST).bitwise_xor_(salt)
-    return bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(SECOND)
-
-
 def kept_by(key: Tensor, rows: int, width: int, rate: float) -> Tensor:
     """True where a value is kept. Each row has 64 bits of its own, so that no two rows share a run of the mask."""
     row, column = (torch.arange(size, dtype=torch.int32, device=key.device) * STRIDE for size in (rows, width))
-    start, salt = _mixed(row + key[0], key[1]), _mixed(row + key[1], key[0])
-    return _mixed(start[:, None] + column, salt[:, None]) >= least_kept(rate)
+    start, salt = mixed(row + key[0], key[1]), mixed(row + key[1], key[0])
+    return mixed(start[:, None] + column, salt[:, None]) >= least_kept(rate)
 
 
 def _examples(make: Samples) -> list[tuple[Any, ...]]:

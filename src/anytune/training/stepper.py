@@ -21,6 +21,7 @@ from anytune.hardware.precision import dtype_name
 from anytune.models.overflow import widen
 from anytune.notices import notify
 from anytune.ops.layout import FlatBatch
+from anytune.training.optimizers import make_optimizer
 from anytune.training.passes import Passes
 from anytune.training.workspace import Workspace
 
@@ -34,6 +35,9 @@ class Settings(Protocol):
 
     @property
     def seed(self) -> int: ...
+
+    @property
+    def optimizer(self) -> str: ...
 
     @property
     def weight_decay(self) -> float: ...
@@ -55,7 +59,7 @@ class Stepper:
         self.workspace, self.network, self.settings = workspace, workspace.network, settings
         self.parameters = {name: x for name, x in self.network.model.named_parameters() if x.requires_grad}
         self.device = workspace.device
-        self.optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=settings.weight_decay, fused=True)
+        self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
         # While this is a step that has not returned, the weights may be changed in part.
@@ -123,7 +127,7 @@ class Stepper:
     def restore(self, moments: Iterable[tuple[str, Tensor]], scaling: Mapping[str, Any]) -> None:
         for key, value in moments:
             name, _, kind = key.rpartition(".")
-            # The fused optimiser keeps its count of steps on the device too.
+            # Both optimisers keep their count of steps on the device too.
             self.optimizer.state[self.parameters[name]][kind] = value.to(self.parameters[name].device, copy=True)
         if scaling["precision"] == dtype_name(self.network.dtype):
             self.loss_scale, self._steps_at_this_scale = scaling["scale"], scaling["steps"]
@@ -166,7 +170,8 @@ class Stepper:
         torch._foreach_mul_(grads, clip / divisor)
         results = torch.stack([total, grad_norm])
         overflowed = results.isfinite().all().logical_not()
-        self.optimizer.param_groups[0]["lr"] = lr
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         if describe(self.device).optimizer_skips:
             # The attribute by which a GradScaler tells a fused optimiser.
             self.optimizer.found_inf = overflowed.float()  # type: ignore[attr-defined]

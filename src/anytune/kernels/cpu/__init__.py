@@ -1,5 +1,6 @@
 """Kernels for CPUs, in C. An op finds its kernel here by name."""
 
+from anytune.kernels.cpu.adamw8bit import adamw8bit_
 from anytune.kernels.cpu.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.cpu.attention import attention_backward, attention_forward, attention_tables
 from anytune.kernels.cpu.matmuls import MOST_RANK, matmul, nf4_decode
@@ -17,6 +18,7 @@ NAME = "C"
 __all__ = [
     "MOST_RANK",
     "NAME",
+    "adamw8bit_",
     "attention_backward",
     "attention_forward",
     "attention_tables",

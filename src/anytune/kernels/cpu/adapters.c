@@ -1,15 +1,9 @@
 // Element-wise work of adapters: dropout, and DoRA's scaling of columns. Tensors are contiguous.
+#include "counter_hash.h"
 #include "element.h"
 #include "vector.h"
 
 #define WORTH_THREADS 16384
-
-// The hash of ops/dropout.py.
-#define STRIDE 0x9e3779b9u
-INLINE uint32_t mixed(uint32_t bits, uint32_t salt) {
-    bits = (bits ^ bits >> 16) * 0x7feb352du ^ salt;
-    return (bits ^ bits >> 15) * 0x846ca68bu;
-}
 
 void masked(int64_t threads, const element *x, element *out, const uint32_t *key, int64_t rows, int64_t width,
             int64_t least_kept, float if_kept, float if_dropped, int64_t accumulate) {

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
+from anytune.kernels.counter_hash import least_kept
 from anytune.kernels.cpu.calls import as_dense, call
-from anytune.kernels.mask_hash import least_kept
 
 
 def masked(x: Tensor, key: Tensor, rate: float, if_kept: float, if_dropped: float, onto: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Kernels for NVIDIA, AMD and Intel GPUs. They compute in fp32 whatever they load, and use int64 offsets."""
 
+from anytune.kernels.triton.adamw8bit import adamw8bit_
 from anytune.kernels.triton.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.triton.cross_entropy import cross_entropy_
 from anytune.kernels.triton.gated import gated_backward, gated_forward
@@ -11,6 +12,7 @@ NAME = "Triton"
 
 __all__ = [
     "NAME",
+    "adamw8bit_",
     "cross_entropy_",
     "gated_backward",
     "gated_forward",

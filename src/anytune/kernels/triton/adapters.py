@@ -5,19 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anytune.kernels import mask_hash
+from anytune.kernels import counter_hash
+from anytune.kernels.triton.counter_hash import STRIDE, mixed
 from anytune.kernels.triton.launch import launch, tile_for
 
 _TILE = 1024
 # A program of DoRA's backward sums over so many rows.
 _ROWS = 32
-_STRIDE, _FIRST, _SECOND = (tl.constexpr(x) for x in (mask_hash.STRIDE, mask_hash.FIRST, mask_hash.SECOND))
-
-
-@triton.jit
-def _mixed(bits: tl.tensor, salt: tl.tensor) -> tl.tensor:
-    bits = ((bits ^ ((bits >> 16) & 0xFFFF)) * _FIRST) ^ salt
-    return (bits ^ ((bits >> 15) & 0x1FFFF)) * _SECOND
 
 
 @triton.jit
@@ -34,8 +28,8 @@ def masked_kernel(
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     first, second = tl.load(key_ptr), tl.load(key_ptr + 1)
-    start, salt = _mixed(row * _STRIDE + first, second), _mixed(row * _STRIDE + second, first)
-    factors = tl.where(_mixed(start + columns * _STRIDE, salt) >= least_kept, if_kept, if_dropped)
+    start, salt = mixed(row * STRIDE + first, second), mixed(row * STRIDE + second, first)
+    factors = tl.where(mixed(start + columns * STRIDE, salt) >= least_kept, if_kept, if_dropped)
     at, present = row.to(tl.int64) * width + columns, columns < width
     values = tl.load(x_ptr + at, mask=present).to(tl.float32) * factors
     if ACCUMULATE:
@@ -86,7 +80,7 @@ def scale_columns_backward_kernel(
 def masked(x: Tensor, key: Tensor, rate: float, if_kept: float, if_dropped: float, onto: Tensor | None) -> Tensor:
     (rows, width), tile = x.shape, tile_for(x, _TILE)
     out = x.new_empty(x.shape) if onto is None else onto
-    inputs = (x.contiguous(), out, key, width, mask_hash.least_kept(rate), float(if_kept), float(if_dropped))
+    inputs = (x.contiguous(), out, key, width, counter_hash.least_kept(rate), float(if_kept), float(if_dropped))
     launch(masked_kernel, (rows, triton.cdiv(width, tile)), tile, *inputs, ACCUMULATE=onto is not None, TILE=tile)
     return out
 

@@ -1,0 +1,46 @@
+// The update of ops/adamw8bit.py. A block's moments are in fp32 only while it is in the first-level cache.
+#include <math.h>
+
+#include "counter_hash.h"
+#include "vector.h"
+
+#define BLOCK 256
+#define FLOOR 1e-20f
+#define WORTH_THREADS 8192
+
+void adamw8bit(int64_t threads, float *restrict values, const float *restrict grad, int8_t *restrict first,
+               uint8_t *restrict second, float *restrict scales, const float *step, const float *skip, int64_t size,
+               float lr, float rate1, float rate2, float eps, float shrink) {
+    if (*skip) return;
+    // Each rate is 1 - beta.
+    float step_size = lr / (1 - pow(1.0 - rate1, *step)), correction = 1 / sqrt(1 - pow(1.0 - rate2, *step));
+    uint32_t number = *step;
+#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
+    for (int64_t at = 0; at < size; at += BLOCK) {
+        int32_t count = MIN(BLOCK, size - at);
+        float means[BLOCK], squares[BLOCK], *own = scales + at / BLOCK * 2;
+        float mean_scale = own[0], square_scale = own[1], largest_mean = FLOOR, largest_square = FLOOR;
+#pragma omp simd reduction(max : largest_mean, largest_square)
+        for (int32_t i = 0; i < count; i++) {
+            float g = grad[at + i], mean = first[at + i] * (1.0f / 127), square = second[at + i] * (1.0f / 255);
+            mean = mean * mean * mean * fabsf(mean) * mean_scale;
+            square *= square, square *= square, square = square * square * square_scale;
+            means[i] = mean += (g - mean) * rate1;
+            squares[i] = square += (g * g - square) * rate2;
+            values[at + i] = values[at + i] * shrink - step_size * mean / (sqrtf(square) * correction + eps);
+            largest_mean = MAX(fabsf(mean), largest_mean), largest_square = MAX(square, largest_square);
+        }
+        own[0] = largest_mean, own[1] = largest_square;
+        float per_mean = 1 / largest_mean, per_square = 1 / largest_square;
+        uint32_t start = at + number * STRIDE;
+#pragma omp simd
+        for (int32_t i = 0; i < count; i++) {
+            uint32_t bits = mixed((start + i) * STRIDE, number);
+            float low = ((int32_t)(bits & 0xffff) + 0.5f) / 65536, high = ((int32_t)(bits >> 16) + 0.5f) / 65536;
+            int32_t mean = sqrtf(sqrtf(fabsf(means[i]) * per_mean)) * 127 + low;
+            int32_t square = sqrtf(sqrtf(sqrtf(squares[i] * per_square))) * 255 + high;
+            first[at + i] = means[i] < 0 ? -MIN(mean, 127) : MIN(mean, 127);
+            second[at + i] = MIN(square, 255);
+        }
+    }
+}

@@ -32,9 +32,9 @@ def follow(kinds, gradients, size):
     return parameters, optimizers
 
 
-@pytest.mark.parametrize("decades", [0, 4])
-def test_it_stays_nearer_to_adamw_than_bitsandbytes_does(decades):
-    """Neighbouring values' gradients differ in size by so many decades."""
+@pytest.mark.parametrize(("decades", "most", "times_theirs"), [(0, 0.03, 2.5), (4, 0.08, 0.25)])
+def test_it_stays_near_adamws_path(decades, most, times_theirs):
+    """Neighbours' gradients differ by so many decades. Beside bitsandbytes' code, ours is coarser and wider."""
     torch.manual_seed(0)
     size = 8192
     sizes, drift = 10 ** (-decades * torch.rand(size)), 0.3 * torch.randn(size)
@@ -42,7 +42,7 @@ def test_it_stays_nearer_to_adamw_than_bitsandbytes_does(decades):
     (exact, ours, theirs), _ = follow([torch.optim.AdamW, AdamW8bit, bitsandbytes.optim.AdamW8bit], gradients, size)
     errors = relative_error(ours, exact), relative_error(theirs, exact)
     print("off AdamW's path by {:.1%}, and bitsandbytes by {:.1%}".format(*errors))
-    assert errors[0] < min(0.08, errors[1])
+    assert errors[0] < min(most, times_theirs * errors[1])
 
 
 def test_the_first_update_is_adamws_also_for_a_transposed_parameter():

@@ -11,7 +11,7 @@ FIRST = 0x7FEB352D
 SECOND = 0x846CA68B - 2**32
 
 
-def mixed(bits: Tensor, salt: Tensor) -> Tensor:
+def mixed(bits: Tensor, salt: Tensor | int) -> Tensor:
     """Products wrap around. torch shifts an int32's sign in, and the masks take it out again."""
     bits = (bits >> 16).bitwise_and_(0xFFFF).bitwise_xor_(bits).mul_(FIRST).bitwise_xor_(salt)
     return bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(SECOND)

@@ -2,8 +2,8 @@
 
 A first moment is its block's largest magnitude times (code / 127)^4, with the code's sign, and a second moment is its
 block's largest times (code / 255)^8. So steps are a few percent near the largest, and nine decades of gradients fit.
-A second moment moves by far less than a step in one update, so codes are rounded stochastically, by a hash of the
-update's number and the value's place.
+A second moment moves by far less than a step in one update, so codes are rounded stochastically. Each value's
+threshold starts from a hash of its place and advances by the golden ratio, which drifts less than fresh draws do.
 """
 
 import math
@@ -37,9 +37,9 @@ def _blocks(values: Tensor) -> Tensor:
 
 def _encoded(mean: Tensor, square: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scales = torch.stack([mean.abs().amax(1), square.amax(1)], 1).clamp_(min=_FLOOR)
-    low, high = (((half & 0xFFFF) + 0.5) / 65536 for half in (bits, bits >> 16))
-    first = ((mean.abs() / scales[:, :1]).sqrt_().sqrt_() * 127 + low).floor_().clamp_(max=127) * mean.sign()
-    second = ((square / scales[:, 1:]).sqrt_().sqrt_().sqrt_() * 255 + high).floor_().clamp_(max=255)
+    dither = (((bits >> 16) & 0xFFFF) + 0.5) / 65536
+    first = ((mean.abs() / scales[:, :1]).sqrt_().sqrt_() * 127 + dither).floor_().clamp_(max=127) * mean.sign()
+    second = ((square / scales[:, 1:]).sqrt_().sqrt_().sqrt_() * 255 + dither).floor_().clamp_(max=255)
     return first.flatten(), second.flatten(), scales
 
 
@@ -89,7 +89,7 @@ def adamw8bit_(
             square.sqrt() * correction + eps
         )
         places = torch.arange(start, start + g.numel(), device=g.device).int().view_as(g)
-        codes = _encoded(mean, square, mixed((places + step.int() * STRIDE) * STRIDE, step.int()))
+        codes = _encoded(mean, square, mixed(places * STRIDE, 0) + step.int() * STRIDE)
         olds = values[part], first[part], second[part], scales[blocks]
         for old, new in zip(olds, (updated.flatten(), *codes), strict=True):
             old.copy_(torch.where(skip != 0, old, new[: len(old)]))

@@ -32,13 +32,12 @@ void adamw8bit(int64_t threads, float *restrict values, const float *restrict gr
         }
         own[0] = largest_mean, own[1] = largest_square;
         float per_mean = 1 / largest_mean, per_square = 1 / largest_square;
-        uint32_t start = at + number * STRIDE;
 #pragma omp simd
         for (int32_t i = 0; i < count; i++) {
-            uint32_t bits = mixed((start + i) * STRIDE, number);
-            float low = ((int32_t)(bits & 0xffff) + 0.5f) / 65536, high = ((int32_t)(bits >> 16) + 0.5f) / 65536;
-            int32_t mean = sqrtf(sqrtf(fabsf(means[i]) * per_mean)) * 127 + low;
-            int32_t square = sqrtf(sqrtf(sqrtf(squares[i] * per_square))) * 255 + high;
+            uint32_t bits = mixed(((uint32_t)at + i) * STRIDE, 0) + number * STRIDE;
+            float dither = ((int32_t)(bits >> 16) + 0.5f) / 65536;
+            int32_t mean = sqrtf(sqrtf(fabsf(means[i]) * per_mean)) * 127 + dither;
+            int32_t square = sqrtf(sqrtf(sqrtf(squares[i] * per_square))) * 255 + dither;
             first[at + i] = means[i] < 0 ? -MIN(mean, 127) : MIN(mean, 127);
             second[at + i] = MIN(square, 255);
         }

@@ -57,12 +57,10 @@ def adamw8bit_kernel(
         tl.debug_barrier()
         tl.store(scales_ptr + 2 * blocks, largest_mean, mask=is_block)
         tl.store(scales_ptr + 2 * blocks + 1, largest_square, mask=is_block)
-        number = step.to(tl.int32)
-        bits = mixed((at.to(tl.int32) + number * STRIDE) * STRIDE, number)
-        low = ((bits & 0xFFFF).to(tl.float32) + 0.5) * (1 / 65536)
-        high = (((bits >> 16) & 0xFFFF).to(tl.float32) + 0.5) * (1 / 65536)
-        first = tl.minimum((tl.sqrt(tl.sqrt(tl.abs(mean) / largest_mean)) * 127 + low).to(tl.int32), 127)
-        second = tl.minimum((tl.sqrt(tl.sqrt(tl.sqrt(square / largest_square))) * 255 + high).to(tl.int32), 255)
+        bits = mixed(at.to(tl.int32) * STRIDE, 0) + step.to(tl.int32) * STRIDE
+        dither = (((bits >> 16) & 0xFFFF).to(tl.float32) + 0.5) * (1 / 65536)
+        first = tl.minimum((tl.sqrt(tl.sqrt(tl.abs(mean) / largest_mean)) * 127 + dither).to(tl.int32), 127)
+        second = tl.minimum((tl.sqrt(tl.sqrt(tl.sqrt(square / largest_square))) * 255 + dither).to(tl.int32), 255)
         tl.store(first_ptr + at, tl.where(mean < 0, -first, first).to(tl.int8), mask=present)
         tl.store(second_ptr + at, second.to(tl.uint8), mask=present)
 

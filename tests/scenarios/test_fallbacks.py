@@ -45,8 +45,8 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
         ("rowwise.c", "first * cosine - second * sine", "first * cosine + second * sine"),
         (
             "rowwise.py",
-            '    _call("gated_backward"',
-            '    raise RuntimeError("launch failed")\n    _call("gated_backward"',
+            '    call("gated_backward"',
+            '    raise RuntimeError("launch failed")\n    call("gated_backward"',
         ),
         ("rowwise.c", "    float largest = -INFINITY;", "    float largest = -INFINITY;\n    __builtin_abort();"),
         ("matmul.c", "adds = accumulate || k0", "adds = accumulate"),

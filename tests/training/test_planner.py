@@ -125,6 +125,7 @@ def test_what_cannot_fit_is_refused_before_loading_and_each_way_out_works(config
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "the ship " * 4000}])
     keys = {"model": folder, "data": data, "out": tmp_path / "run", "max_length": 9000, "device": "cpu"}
+    keys["precision"] = "fp32"
     needed = json.loads(command("plan", "--json", **keys, recompute="all").out)["peak_bytes"]
     keys["memory_limit"] = needed - (300 << 20)
     refused = command("train", **keys)

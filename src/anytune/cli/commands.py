@@ -11,7 +11,8 @@ from anytune.cli.export import export
 from anytune.cli.flags import recipe_flags
 from anytune.errors import InputError
 from anytune.notices import count, notify, printable, say
-from anytune.recipe.files import make_recipe, require
+from anytune.recipe.builtin import builtin_recipes, purpose
+from anytune.recipe.files import make_recipe, plain_values, require, to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
 from anytune.training.sampling import sampler_for
@@ -29,7 +30,13 @@ MaxNewTokens = Annotated[
     int | None, typer.Option(min=1, help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RecipeFile = Annotated[Path | None, typer.Argument(help="A YAML recipe. Flags override it.")]
+RecipeFile = Annotated[
+    str | None,
+    typer.Argument(help="A built-in recipe, or a YAML file of anytune, torchtune or Axolotl. Flags override it."),
+]
+Edits = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to a torchtune or Axolotl file.")
+]
 Profile = Annotated[
     str | None, typer.Option("--as", metavar="DEVICE", help="A named device, such as t4 or mi300x, instead.")
 ]
@@ -59,13 +66,16 @@ def demo(overrides: dict[str, Any]) -> None:
 
 @app.command()
 @recipe_flags(*Recipe.model_fields)
-def train(overrides: dict[str, Any], recipe: RecipeFile = None) -> None:
+def train(overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
-    run = anytune.train(recipe, **overrides)
+    run = anytune.train(recipe, *edits or (), **overrides)
     if (page := run.path / REPORT_FILE).exists():
         say(f"The report is {page}")
     held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"
-    print(printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The adapter is in {run.path}"))
+    result = "adapter" if (run.path / "adapter_config.json").exists() else "model"
+    print(
+        printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The {result} is in {run.path}")
+    )
 
 
 def _check_one_device(profile: str | None, overrides: dict[str, Any]) -> None:
@@ -76,15 +86,33 @@ def _check_one_device(profile: str | None, overrides: dict[str, Any]) -> None:
 @app.command()
 @recipe_flags(*Recipe.model_fields)
 def plan(
-    overrides: dict[str, Any], recipe: RecipeFile = None, profile: Profile = None, as_json: AsJson = False
+    overrides: dict[str, Any],
+    recipe: RecipeFile = None,
+    edits: Edits = None,
+    profile: Profile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show what train would do and predict its peak memory, loading no weights."""
-    checked = make_recipe(recipe, overrides)
+    checked = make_recipe(recipe, overrides, edits or ())
     require(checked, "model", *["data"] * bool(checked.eval_data or checked.eval_split))
     _check_one_device(profile, overrides)
     from anytune.cli.plan import show_plan
 
     show_plan(checked, profile, as_json)
+
+
+@app.command("recipe")
+@recipe_flags(*Recipe.model_fields)
+def show_recipe(
+    overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None, as_json: AsJson = False
+) -> None:
+    """List the built-in recipes, or print a recipe with every key resolved. It reads no model and no data."""
+    if recipe is None and not overrides:
+        purposes = {name: purpose(file) for name, file in builtin_recipes().items()}
+        print(json.dumps(purposes) if as_json else "\n".join(f"{name:<10} {text}" for name, text in purposes.items()))
+        return
+    checked = make_recipe(recipe, overrides, edits or ())
+    print(json.dumps(plain_values(checked)) if as_json else printable(to_yaml(checked)).rstrip("\n"))
 
 
 @app.command()

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from anytune.recipe.files import flag
-from anytune.recipe.schema import Recipe
+from anytune.recipe.schema import Recipe, flag
 
 Command = Callable[..., None]
 

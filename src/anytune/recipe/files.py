@@ -1,8 +1,10 @@
-"""Recipes from YAML and overrides, and back to YAML."""
+"""Recipes from YAML, ours or another trainer's, and overrides; and back to YAML."""
 
 import os
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import yaml
 from pydantic import ValidationError
 
 from anytune.errors import InputError, did_you_mean
-from anytune.recipe.schema import Recipe
+from anytune.notices import notify
+from anytune.recipe.builtin import builtin_recipes
+from anytune.recipe.schema import Recipe, flag
 
 # Permissions that a user gives to one command, and that a saved recipe must not give again.
 _NOT_SAVED = {"resume", "overwrite", "trust_remote_code"}
@@ -26,14 +30,59 @@ _TEXT_KEYS = {
     "subset",
     "chat_template",
 }
+_AXOLOTL_KEYS = {"base_model", "datasets", "lora_r", "micro_batch_size", "sequence_len"}
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], edits: Sequence[str] = ()) -> Recipe:
+    """`file` may be a built-in recipe's name. `edits` change another trainer's file, as its command line does."""
+    if file is not None and re.match(r"[\w.]+=", str(file)) and not os.path.lexists(file):
+        file, edits = None, [str(file), *edits]
+    path = None if file is None else _located(file)
+    root = None if path is None else _root(path)
+    if path is None or root is None or (trainer := _trainer_of(root)) is None:
+        if edits:
+            key, _, value = edits[0].partition("=")
+            instead = f"{flag(key)} {value}" if key in Recipe.model_fields else "flags"
+            raise InputError(
+                f"'{edits[0]}' would change a torchtune or Axolotl file, and there is none. Pass {instead}."
+            )
+        return _checked({} if path is None or root is None else _own_values(path, root), overrides, {})
+    # Start-up need not wait for their tables.
+    from anytune.recipe.foreign.document import construct
+    from anytune.recipe.foreign.trainers import translate
+
+    repeated: list[str] = []
+    with _explained(path):
+        document = construct(root, repeated)
+    translation = translate(trainer, document, edits, overrides)
+    recipe = _checked(translation.values, overrides, translation.origins)
+    translation.tell(str(path), recipe.model_fields_set)
+    if repeated:
+        notify(f"these are set twice, and the last value counts: {', '.join(repeated)}.")
+    return recipe
 
 
-def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Recipe:
-    values = {} if file is None else read_yaml(Path(file).expanduser())
+def _located(file: str | os.PathLike[str]) -> Path:
+    """A file wins over the built-in recipe of its name."""
+    path, named = Path(file).expanduser(), builtin_recipes()
+    if str(file) in named and not path.is_file():
+        return named[str(file)]
+    if re.fullmatch(r"[\w-]+", str(file)) and not os.path.lexists(path):
+        hint = did_you_mean(str(file), named)
+        raise InputError(f"Recipe '{file}' is neither a file nor one of {', '.join(named)}.{hint}")
+    return path
+
+
+def _trainer_of(root: yaml.MappingNode) -> str | None:
+    sections = [node for _, node in root.value if isinstance(node, yaml.MappingNode)]
+    if any(key.value == "_component_" for section in sections for key, _ in section.value):
+        return "torchtune"
+    keys = {str(key.value) for key, _ in root.value}
+    return "Axolotl" if "base_model" in keys or len(keys & _AXOLOTL_KEYS) > 1 else None
+
+
+def _checked(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> Recipe:
+    """`origins` names the keys of another trainer that the values came from."""
     # These pairs say one thing in two ways, so an override of either replaces the file's choice.
     for pair in (("eval_data", "eval_split"), ("warmup_ratio", "warmup_steps")):
         if any(overrides.get(key) is not None for key in pair):
@@ -54,7 +103,9 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
         cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if not problem["loc"]:
             raise InputError(f"{cause}.") from None
-        raise InputError(f"{problem['loc'][0]} is {reprlib.repr(problem['input'])}, but {cause}.") from None
+        key = str(problem["loc"][0])
+        key += f" (from {origins[key]})" if origins.get(key, key) != key and key not in overrides else ""
+        raise InputError(f"{key} is {reprlib.repr(problem['input'])}, but {cause}.") from None
 
 
 def require(recipe: Recipe, *keys: str) -> None:
@@ -63,20 +114,36 @@ def require(recipe: Recipe, *keys: str) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
+    return _own_values(path, _root(path))
+
+
+def _root(path: Path) -> yaml.MappingNode:
+    with _explained(path):
         # From bytes, YAML finds UTF-8 or UTF-16 by itself.
-        loader = yaml.SafeLoader(path.read_bytes())
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"Recipe '{path}' should be YAML with one 'key: value' on each line.")
-        values: dict[str, Any] = {}
-        for key_node, node in root.value:
-            key = str(key_node.value)
-            if key in values:
-                raise InputError(f"Recipe '{path}', line {key_node.start_mark.line + 1}: '{key}' is set twice.")
-            # YAML would read the folder 2024-05-01 as a date, and the commit 0123456 as an octal number.
-            is_text = key in _TEXT_KEYS and isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"Recipe '{path}' should be YAML with one 'key: value' on each line.")
+    return root
+
+
+def _own_values(path: Path, root: yaml.MappingNode) -> dict[str, Any]:
+    loader = yaml.SafeLoader("")
+    values: dict[str, Any] = {}
+    for key_node, node in root.value:
+        key = str(key_node.value)
+        if key in values:
+            raise InputError(f"Recipe '{path}', line {key_node.start_mark.line + 1}: '{key}' is set twice.")
+        # YAML would read the folder 2024-05-01 as a date, and the commit 0123456 as an octal number.
+        is_text = key in _TEXT_KEYS and isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        with _explained(path):
             values[key] = node.value if is_text else loader.construct_object(node, deep=True)
+    return values
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Recipe '{path}' cannot be read: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -84,12 +151,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"Recipe '{path}'{line}: not valid YAML ({error.problem}).") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"Recipe '{path}' is not YAML in UTF-8 or UTF-16. Save it as UTF-8.") from error
+
+
+def plain_values(recipe: Recipe) -> dict[str, Any]:
+    """Every key, as a file would give it."""
+    values = {key: getattr(recipe, key) for key in Recipe.model_fields}
+    for key in ("data", "eval_data"):
+        if values[key] is not None and len(values[key]) == 1:
+            (values[key],) = values[key]
     return values
 
 
 def to_yaml(recipe: Recipe) -> str:
-    values = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _NOT_SAVED}
-    for key in ("data", "eval_data"):
-        if values[key] is not None and len(values[key]) == 1:
-            (values[key],) = values[key]
+    values = {key: value for key, value in plain_values(recipe).items() if key not in _NOT_SAVED}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

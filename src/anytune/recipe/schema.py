@@ -82,6 +82,10 @@ def _size(value: Any) -> str:
     return text
 
 
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 DataField = Annotated[Data, PlainValidator(_data)]
 Whole = Annotated[int, BeforeValidator(_not_a_boolean)]

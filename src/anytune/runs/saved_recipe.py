@@ -1,7 +1,7 @@
 """A run's own recipe, read as that run means it wherever its folder now lies."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ def saved_rows_name(key: str) -> str:
     return f"saved_{key}.jsonl"
 
 
-def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any]) -> Recipe:
+def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edits: Sequence[str] = ()) -> Recipe:
     """As `make_recipe`. With `resume`, a run's folder and its recipe each stand for the other."""
     resumes = keys.get("resume") and isinstance(keys.get("out"), (str, os.PathLike))
     if file is None and resumes and not {"model", "data"} <= keys.keys():
@@ -22,10 +22,10 @@ def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any]) -> 
         file = saved if os.path.isfile(saved) else None  # noqa: PTH113 (it raises for no path)
     path = Path(file or "").expanduser().absolute()
     if path.name != RECIPE_FILE or not read_record(path.parent):
-        return make_recipe(file, keys)
+        return make_recipe(file, keys, edits)
     values, moved = read_yaml(path), {"out": path.parent} if keys.get("resume") else {}
     for key in ("data", "eval_data"):
         is_replaced = key == "eval_data" and keys.get("eval_split") is not None
         if values.get(key) == str(Path(str(values.get("out")), saved_rows_name(key))) and not is_replaced:
             moved[key] = path.parent / saved_rows_name(key)
-    return make_recipe(path, {**moved, **keys})
+    return make_recipe(path, {**moved, **keys}, edits)

@@ -40,6 +40,8 @@ class Format:
     tokens: tuple[str, ...] = ()
     # A Jinja expression.
     default_system: str = "''"
+    # Where `system` is None, how the system prompt is written in the first user turn.
+    folded_system: str = "{}\n\n"
 
     @property
     def needs_end_token(self) -> bool:
@@ -66,6 +68,8 @@ FORMATS = {
         ("<start_of_turn>", "<end_of_turn>"),
     ),
     "mistral": Format(None, "[INST] {} [/INST]", " {}{eos}"),
+    "llama2": Format(None, "[INST] {} [/INST]", " {}{eos}", folded_system="<<SYS>>\n{}\n<</SYS>>\n\n"),
+    "bare": Format("{}", "{}", "{}{eos}"),
     "vicuna": Format("{} ", "USER: {} ", "ASSISTANT: {}{eos}", default_system=literal(_VICUNA_PREAMBLE)),
     "alpaca": Format(
         "{}\n\n",
@@ -117,7 +121,8 @@ def _expression(turn: str, text: str) -> str:
 
 def source_of(name: str, starts_with_bos: bool) -> str:
     form = FORMATS[name]
-    folded = "text" if form.system else r"(system ~ '\n\n' if system and loop.first else '') ~ text"
+    opening = _expression(form.folded_system, "system")
+    folded = "text" if form.system else f"({opening} if system and loop.first else '') ~ text"
     alone = f"({_expression(form.user, 'system')}) if not turns or turns[0].role in ('assistant', 'system') else ''"
     parts = {
         "START": "bos_token" if starts_with_bos else "''",

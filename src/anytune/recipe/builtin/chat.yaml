@@ -1,0 +1,6 @@
+# Teach a style or a task from chats or instructions, with LoRA.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+epochs: 2
+eval_split: 0.05
+keep_best: true
+out: runs/chat

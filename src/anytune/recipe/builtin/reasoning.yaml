@@ -1,0 +1,9 @@
+# Long worked answers, with room for them and a higher rank.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+max_length: 8192
+rank: 64
+alpha: 16
+rslora: true
+lr: 1.0e-4
+eval_split: 0.02
+out: runs/reasoning

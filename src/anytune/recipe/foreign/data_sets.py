@@ -1,0 +1,98 @@
+"""What both trainers say of their data: where `datasets` would load it from, and how its rows are laid out."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from anytune.recipe.foreign.translation import Translation, shown
+from anytune.recipe.schema import flag
+
+# `datasets` takes these in place of a name, beside `data_files`.
+_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
+# anytune finds these by itself, so data that replaces the file's need not have them.
+_DETECTED = {"messages", "conversations", "role", "from", "content", "value", "text", "instruction", "input", "output"}
+_OF_ONE_SOURCE = ("split", "subset", "max_rows")
+
+
+@dataclass
+class DataSet:
+    """One of a file's data sets. anytune has one setting for all of them, so they are compared before any is set."""
+
+    translation: Translation
+    key: str
+    data: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Their keys for each of ours.
+    origins: dict[str, list[str]] = field(default_factory=dict)
+
+    def set(self, *keys: str, **ours: Any) -> None:
+        self.settings |= ours
+        for name in ours:
+            self.origins[name] = list(dict.fromkeys([*self.origins.get(name, ()), *keys]))
+
+    def locate(self, source_key: str, source: str | None, replaced_by: str = "data") -> None:
+        """From the arguments of `datasets.load_dataset`."""
+        read, key = self.translation, self.key
+        own = [f"{key}.{name}" for name in ("data_files", "data_dir", "split", "name", "revision")]
+        if replaced_by in read.flags:
+            read.unused(f"{flag(replaced_by)} replaces these", source_key, *own)
+            return
+        split = read.text(f"{key}.split", "train")
+        if first := re.fullmatch(r"(\w+)\[0?:(\d+)\]", split):
+            self.set(f"{key}.split", max_rows=int(first[2]))
+            split = first[1]
+        elif re.search(r"[\[+]", split):
+            read.refuse(f"{key}.split", "only a whole split or its first rows can be read", ("split", "max_rows"))
+            split = split.partition("[")[0]
+        files = read.get(f"{key}.data_files")
+        files = read.names(f"{key}.data_files.{split}" if isinstance(files, dict) else f"{key}.data_files")
+        folder = read.text(f"{key}.data_dir")
+        if source is None:
+            read.refuse(source_key, "a data set needs it", (replaced_by,))
+        elif source in _FILE_FORMATS and (files or folder):
+            self.data = [str(PurePosixPath(folder or "", name)) if folder else name for name in files or [""]]
+            if source == "text":
+                read.differs("a text file is one text, and not a row for each line")
+        elif (files or folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.lexists(source):
+            why = "single files of a Hub data set cannot be chosen. Download them"
+            read.refuse(own[0] if files else own[1], why, (replaced_by,))
+        elif files or folder:
+            self.data = ["/".join(filter(None, (source.rstrip("/"), folder, name))) for name in files or [""]]
+        else:
+            self.data = [source]
+        self.origins["data"] = [source_key, *own[:2]]
+        # Files that are named one by one are their split.
+        self.set(f"{key}.split", split=None if files or split == "train" else split)
+        self.set(f"{key}.name", subset=read.text(f"{key}.name", self.settings.get("subset")))
+        read.only(f"{key}.revision", ("main",), "only a data set's newest commit is read", (replaced_by,))
+
+    @property
+    def has_usual_columns(self) -> bool:
+        return set((self.settings.get("columns") or {}).values()) <= _DETECTED
+
+
+def set_data(read: Translation, data_sets: Sequence[DataSet]) -> None:
+    is_replaced = "data" in read.flags
+    for data_set in data_sets:
+        if not is_replaced:
+            read.set(*data_set.origins.get("data", [data_set.key]), data=data_set.data or None)
+        if (is_replaced or len(data_sets) > 1) and data_set.settings.get("columns") and data_set.has_usual_columns:
+            read.unused("anytune finds these columns by itself", *data_set.origins.pop("columns"))
+            del data_set.settings["columns"]
+    if data := [name for data_set in data_sets for name in data_set.data]:
+        read.values["data"] = data
+    for name in dict.fromkeys(name for data_set in data_sets for name in data_set.settings):
+        if is_replaced and name in _OF_ONE_SOURCE:
+            continue
+        # A file that lacks the named columns keeps its own shape.
+        asking = [x for x in data_sets if name != "columns" or x.settings.get(name)]
+        values = [data_set.settings.get(name) for data_set in asking]
+        if any(value != values[0] for value in values) or (name == "max_rows" and len(values) > 1):
+            keys, wanted = asking[0].key.rpartition(".")[0], ", ".join(shown(x or "none") for x in values)
+            read.refuse(keys, f"one {name} applies to all data, and these need {wanted}", (name,))
+            continue
+        for data_set in data_sets:
+            read.set(*data_set.origins.get(name, ()), **{name: data_set.settings.get(name)})

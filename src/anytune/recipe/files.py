@@ -55,7 +55,7 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     with _explained(path):
         document = construct(root, repeated)
     translation = translate(trainer, document, edits, overrides)
-    recipe = _checked(translation.values, overrides, translation.origins)
+    recipe = _checked(dict(translation.values), overrides, translation.origins)
     translation.tell(str(path), recipe.model_fields_set)
     if repeated:
         notify(f"these are set twice, and the last value counts: {', '.join(repeated)}.")

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from anytune.recipe import pairs
+from anytune.recipe import pairs, rope
 from anytune.recipe.interval import interval
-from anytune.recipe.rope import rope_scaling
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
@@ -102,7 +101,7 @@ class Recipe(BaseModel):
     model: PathText | None = _key(None, "Model", "A Hub id or a folder.")
     revision: str | None = _key(None, "Model", "The Hub commit, branch or tag.")
     quantize: Literal["none", "nf4", "int8"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA, or in 8.")
-    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope_scaling)] | None = _key(
+    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope.rope_scaling)] | None = _key(
         None, "Model", "Stretch the context, such as linear:2 or yarn:4."
     )
     trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")

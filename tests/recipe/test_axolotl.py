@@ -1,0 +1,135 @@
+import pytest
+
+from anytune import InputError
+from anytune.recipe.files import make_recipe, plain_values
+from tests.recipe.theirs import AXOLOTL
+
+DEFAULTS = plain_values(make_recipe(None, {}))
+MEANT = DEFAULTS | {
+    **{"model": "bases/harbour", "out": "runs/harbour", "data": "logs.jsonl", "eval_split": 0.2, "quantize": "nf4"},
+    **{"rank": 6, "alpha": 9, "batch_size": 6, "lr": 4e-3, "epochs": 2, "optimizer": "adamw8bit"},
+    "columns": {"messages": "log", "role": "who", "content": "said"},
+    # What Axolotl does where the file says nothing.
+    **{"seed": 42, "max_length": 512},
+}
+UNADAPTED = {key: DEFAULTS[key] for key in ("rank", "alpha", "quantize")}
+
+# A later key wins, so these lines are added to the file.
+HONOURED = {
+    "": {},
+    "adapter: lora\nload_in_4bit: false\nload_in_8bit: true": {"quantize": "int8"},
+    "adapter:\nload_in_4bit:": UNADAPTED | {"method": "full"},
+    "peft_use_dora: true\npeft_use_rslora: true\nlora_dropout: 0.1": {"method": "dora", "rslora": True, "dropout": 0.1},
+    "peft: {loftq_config: {loftq_bits: 4}}": {"init": "loftq"},
+    "lora_modules_to_save: [lm_head]\nlora_model_dir: old": {"modules_to_save": ("lm_head",), "init_adapter": "old"},
+    "lora_target_linear:\nlora_target_modules: [q_proj, v_proj]": {"targets": ("q_proj", "v_proj")},
+    "lora_target_modules: [q_proj, lm_head]": {"targets": ("all-linear", "lm_head")},
+    "revision_of_model: 0123456\nmodel_type: LlamaForCausalLM": {"revision": "0123456"},
+    "overrides_of_model_config: {rope_scaling: {type: linear, factor: 2}}": {
+        "rope_scaling": {"rope_type": "linear", "factor": 2}
+    },
+    "rope_scaling: {type: , factor: }\nneftune_noise_alpha:\nadam_beta2: 0.999\nadam_epsilon: 1e-8\ngptq: false": {},
+    "lr_scheduler: constant\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 0},
+    "lr_scheduler: constant_with_warmup\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 5},
+    "warmup_ratio: 0.2\nweight_decay: 0.1\nmax_grad_norm: 0.3": {
+        **{"warmup_ratio": 0.2, "weight_decay": 0.1, "max_grad_norm": 0.3}
+    },
+    "num_epochs: 0.5\nmax_steps: 9\ncurriculum_sampling: true": {"epochs": 1, "max_steps": 9, "shuffle": False},
+    "bf16: true": {"precision": "bf16"},
+    "bf16: auto\nfp16: true": {"precision": "fp16"},
+    "bf16: false": {"precision": "fp32", "tf32": True},
+    "eval_steps: 5\nload_best_model_at_end: true": {"eval_every": 5, "keep_best": True},
+    "val_set_size: 0\neval_steps: 5\nload_best_model_at_end: true": {"eval_split": None},
+    "test_datasets: [{path: held.jsonl, type: chat_template, split: train}]": {
+        **{"eval_data": "held.jsonl", "eval_split": None}
+    },
+    "save_steps: 50\nsave_total_limit: 3": {"save_every": 50, "keep_checkpoints": 3},
+    "wandb_project: sea\nuse_tensorboard: true": {"log_to": ("tensorboard", "wandb")},
+    "wandb_project: sea\nwandb_mode: disabled": {},
+    "plugins: [axolotl.integrations.liger.LigerPlugin]\nliger_rope: true\ndeepspeed: zero2.json": {},
+    "chat_template: chatml\ntokens: [<|im_start|>]\nspecial_tokens: {eos_token: <|im_end|>, pad_token: <p>}": {
+        "chat_template": "chatml"
+    },
+    "chat_template: qwen3\nchat_template_kwargs: {enable_thinking: false}": {
+        "template_args": {"enable_thinking": False}
+    },
+    "chat_template_jinja: own.jinja\ntrain_on_inputs: true": {"chat_template": "own.jinja", "train_on": "all"},
+    "chat_template: chatml\ndatasets: [{path: a/b, type: alpaca, name: c, split: 'dev[:9]'}]": {
+        **{"data": "a/b", "subset": "c", "split": "dev", "max_rows": 9, "chat_template": "alpaca", "columns": None}
+    },
+    "datasets: [{path: json, data_files: [a.json, b.json], type: completion, field: body}]": {
+        **{"data": ("a.json", "b.json"), "columns": {"text": "body"}}
+    },
+    "datasets: [{path: a.json, type: sharegpt}]": {
+        **{"data": "a.json", "columns": {"messages": "conversations"}, "chat_template": "vicuna"}
+    },
+    "datasets: [{path: a.json, type: chat_template}, {path: b.json, type: chat_template, field_messages: log}]": {
+        **{"data": ("a.json", "b.json"), "columns": {"messages": "log"}}
+    },
+    "datasets: [{path: a.json, type: {field_instruction: q, format: 'Q: {instruction} A:', system_prompt: Hush.}}]": {
+        **{"data": "a.json", "chat_template": "bare", "system": "Hush."},
+        "columns": {"prompt": "Q: {q} A:", "response": "output"},
+    },
+}
+
+
+@pytest.mark.parametrize("lines", HONOURED)
+def test_what_is_honoured(resolve, lines):
+    assert resolve(AXOLOTL + lines) == MEANT | HONOURED[lines]
+
+
+def chat(keys):
+    return f"datasets: [{{path: a.json, type: chat_template, {keys}}}]"
+
+
+# The lines, what the message says, and flags with which the recipe is accepted.
+REFUSED = [
+    ("rl: dpo", "This is a DPO recipe", None),
+    ("processor_type: AutoProcessor", "vision", None),
+    ("neftune_noise_alpha: 5", "neftune_noise_alpha is 5, but anytune has no NEFTune", None),
+    ("adam_beta2: 0.95", "adam_beta2 is 0.95", None),
+    ("liger_use_token_scaling: true", "liger_use_token_scaling is true", None),
+    ("dataloader_drop_last: true", "dataloader_drop_last is true", None),
+    ("plugins: [own.Plugin]", "imports no code", None),
+    ("train_on_input: false", "Did you mean 'train_on_inputs'?", None),
+    ("datasets.0.path: other.json", "datasets.0.path is not a key", None),
+    ("tokens: [<ship>]", "tokens is <ship>", None),
+    ("special_tokens: {eos_token: <over>}", "special_tokens.eos_token is <over>", None),
+    ("overrides_of_model_config: {num_hidden_layers: 2}", "overrides_of_model_config.num_hidden_layers", None),
+    ("model_type: AutoModelForSequenceClassification", "causal language models", None),
+    (chat("train_on_eos: last"), "datasets.0.train_on_eos is last", None),
+    (chat("roles: {user: [captain]}"), "datasets.0.roles", None),
+    (chat("roles_to_train: [user]"), "datasets.0.roles_to_train is user", {"train_on": "all"}),
+    ("optimizer: lion_8bit", "optimizer is lion_8bit", {"optimizer": "adamw"}),
+    ("lr_scheduler: one_cycle", "lr_scheduler is one_cycle", {"schedule": "linear"}),
+    ("num_epochs: 1.5", "Pass --epochs or --max-steps", {"max_steps": 3}),
+    ("val_set_size: 100", "val_set_size is 100", {"eval_split": 0.1}),
+    ("load_in_4bit: false", "QLoRA needs it", {"quantize": "nf4"}),
+    ("peft_init_lora_weights: pissa", "peft_init_lora_weights is pissa", {"init": "default"}),
+    ("lora_target_linear:\nlora_target_modules: '.*_proj'", "no pattern", {"targets": "q_proj"}),
+    ("resume_from_checkpoint: checkpoint-5", "resumes only its own runs", {"init_adapter": "checkpoint-5"}),
+    ("wandb_project: sea\nwandb_mode: offline", "WANDB_MODE", {"log_to": "wandb"}),
+    ("chat_template_jinja: '{{ messages }}'", "from a file", {"chat_template": "own.jinja"}),
+    ("datasets: [{path: a.json, type: oasst}]", "datasets.0.type is oasst", {"columns": "prompt=a,response=b"}),
+    (
+        "datasets: [{path: a.json, type: alpaca}, {path: b.json, type: chat_template}]",
+        "one chat_template applies to all data",
+        {"chat_template": "chatml"},
+    ),
+    ("test_datasets: [{path: b.json, type: alpaca}]", "a chat_template of their own", {"eval_split": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("lines", "message", "flags"), REFUSED)
+def test_what_is_refused(resolve, lines, message, flags):
+    with pytest.raises(InputError) as refusal:
+        resolve(AXOLOTL + lines)
+    assert message in str(refusal.value)
+    if flags:
+        assert resolve(AXOLOTL + lines, **flags)["lr"] == MEANT["lr"]
+
+
+def test_a_key_for_a_logger_is_not_printed(resolve, capsys):
+    resolve(AXOLOTL + "comet_api_key: hush-hush")
+    told = capsys.readouterr().err
+    assert "comet_api_key" in told and "hush-hush" not in told

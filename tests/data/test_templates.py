@@ -14,6 +14,7 @@ WRITTEN = {
     "plain": "<s>System:\nS\nUser:\na\nAssistant:\n[the<|end|>]\n",
     "zephyr": "<s><|system|>\nS<|end|>\n<|user|>\na<|end|>\n<|assistant|>\n[the<|end|>]\n",
     "mistral": "<s>[INST] S\n\na [/INST][ the<|end|>]",
+    "llama2": "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\na [/INST][ the<|end|>]",
     "vicuna": "<s>S USER: a ASSISTANT:[ the<|end|>]",
     "alpaca": "<s>S\n\n### Instruction:\na\n\n### Response:\n[the<|end|>]\n\n",
 }
@@ -40,6 +41,10 @@ def test_every_named_template_knows_tools(name):
     call, answer = (text.strip() for trained, text in runs_of(example, tokenizer) if trained)
     assert call.startswith("<tool_call>") and answer == "REPLY1" + tokenizer.eos_token
     assert all(text in tokenizer.decode(example.input_ids) for text in ("Tells the weather", "RESULT"))
+
+
+def test_the_bare_template_adds_only_the_end_token():
+    assert marked(chat("a:", "the", "b:", "at"), name="bare", system="S.") == "S.a:[the<|end|>]b:[at<|end|>]"
 
 
 def test_a_system_prompt_before_the_assistants_greeting():

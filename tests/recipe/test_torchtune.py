@@ -6,11 +6,11 @@ from tests.recipe.theirs import EARLY_TORCHTUNE, TORCHTUNE
 
 DEFAULTS = plain_values(make_recipe(None, {}))
 MEANT = DEFAULTS | {
-    **{"model": "bases/harbour", "out": "runs/harbour", "data": "yahma/alpaca-cleaned", "max_length": 640},
-    **{"rank": 12, "targets": ("v_proj", "o_proj"), "lr": 7e-5, "warmup_steps": 9, "batch_size": 15, "epochs": 4},
-    **{"seed": 11, "shuffle": False, "device": "cuda", "precision": "bf16"},
+    "model": "bases/harbour", "out": "runs/harbour", "data": "yahma/alpaca-cleaned", "max_length": 640,
+    "rank": 12, "targets": ("v_proj", "o_proj"), "lr": 7e-5, "warmup_steps": 9, "batch_size": 15, "epochs": 4,
+    "seed": 11, "shuffle": False, "device": "cuda", "precision": "bf16",
     # What torchtune does where the file says nothing.
-    **{"alpha": 16, "weight_decay": 0.01, "max_grad_norm": 0, "train_on": "all", "chat_template": "llama3"},
+    "alpha": 16, "weight_decay": 0.01, "max_grad_norm": 0, "train_on": "all", "chat_template": "llama3",
 }
 MODELS, DATA = "torchtune.models", "torchtune.datasets"
 LOCAL = "dataset.source=json dataset.data_files=rows.json"
@@ -30,13 +30,16 @@ HONOURED = {
         "targets": ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
     },
     f"model={MODELS}.gemma.gemma_2b ~model.lora_rank ~model.lora_attn_modules": {
-        **{"method": "full"},
+        "method": "full",
         **{key: DEFAULTS[key] for key in ("rank", "alpha", "targets")},
     },
     "checkpointer=torchtune.training.FullModelMetaCheckpointer checkpointer.checkpoint_files=[tuned.pth]": {
         "model": "bases/harbour/tuned.pth"
     },
-    "optimizer=bitsandbytes.optim.PagedAdamW8bit optimizer.weight_decay=0": {"optimizer": "adamw8bit", "weight_decay": 0},
+    "optimizer=bitsandbytes.optim.PagedAdamW8bit optimizer.weight_decay=0": {
+        "optimizer": "adamw8bit",
+        "weight_decay": 0,
+    },
     "optimizer=torch.optim.Adam ~optimizer.lr": {"lr": 1e-3, "weight_decay": 0},
     "optimizer.betas=[0.9,0.999] optimizer.eps=1e-8 clip_grad_norm=inf": {},
     "clip_grad_norm=0.5 max_steps_per_epoch=7": {"max_grad_norm": 0.5, "max_steps_per_epoch": 7},
@@ -52,7 +55,7 @@ HONOURED = {
     f"dataset={DATA}.text_completion_dataset {LOCAL} dataset.column=body": OF_LOCAL
     | {"columns": {"text": "body"}, "chat_template": None},
     f"dataset={DATA}.samsum_dataset tokenizer.prompt_template=torchtune.data.SummarizeTemplate": {
-        **{"data": "Samsung/samsum", "train_on": "assistant"},
+        "data": "Samsung/samsum", "train_on": "assistant",
         "columns": {"prompt": "Summarize this dialogue:\n{dialogue}\n---\nSummary:\n", "response": "summary"},
     },
     f"dataset={DATA}.instruct_dataset {LOCAL} tokenizer.prompt_template.user=['{{Q}}','=']": OF_LOCAL

@@ -1,4 +1,4 @@
-# The same in the least memory: a 4-bit base and an 8-bit optimiser.
+# Teach from chats in the least memory, with a 4-bit base and an 8-bit optimiser.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 quantize: nf4
 optimizer: adamw8bit

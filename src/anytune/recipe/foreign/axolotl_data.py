@@ -141,6 +141,7 @@ def _own_format(data_set: DataSet) -> None:
     wording = (with_input or "{instruction} {input} ") if has_input else plain or with_input or "{instruction} "
     if has_input or (plain and with_input and plain != with_input):
         read.differs("one format serves all rows, whether or not they have an input")
+    read.differs("a prompt and its answer are tokenised as one text")
     prompt = re.sub(r"\{(instruction|input)\}", lambda match: f"{{{fields[match[1]]}}}", wording)
     columns = {"prompt": prompt, "response": fields["output"]}
     frame, system = read.text(f"{key}.system_format", "{system}"), read.text(f"{key}.system_prompt")

@@ -137,6 +137,8 @@ def _optimizer(read: Translation) -> None:
     read.set("optimizer._component_", optimizer="adamw" if name == "adam" else name)
     read.copy("optimizer.lr", "lr", read.number, 1e-3)
     read.copy("optimizer.weight_decay", "weight_decay", read.number, 0.01 if name in ("adamw", "adamw8bit") else 0)
+    if read.values.get("method") == "full" and read.values["weight_decay"]:
+        read.differs("norms and biases do not decay")
     read.only("optimizer.betas", ([0.9, 0.999],), "anytune's betas are 0.9 and 0.999")
     read.only("optimizer.eps", (1e-8,), "anytune's eps is 1e-8")
     read.only("optimizer.amsgrad", (False,), "anytune has no AMSGrad")

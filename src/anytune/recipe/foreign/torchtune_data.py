@@ -117,7 +117,8 @@ def _prompts(
         read.refuse(key, "anytune has no template that writes this for these rows", ("chat_template",))
     # The same text, which `anytune chat` can write too.
     template = "alpaca" if (template, shape) == ("bare", "alpaca") else template
-    data_set.set("tokenizer._component_", key, chat_template=template)
+    origin = f"{data_set.key}._component_" if template == "alpaca" else "tokenizer._component_"
+    data_set.set(origin, key, chat_template=template)
 
 
 def _length(data_set: DataSet, shape: str, is_early: bool) -> None:

@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from tests import oracle
 
-GPT2 = {"family": "gpt2", "head_dim": ..., "num_key_value_heads": ..., "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+GPT2 = {
+    "family": "gpt2",
+    "head_dim": ...,
+    "num_key_value_heads": ...,
+    "resid_pdrop": 0,
+    "embd_pdrop": 0,
+    "attn_pdrop": 0,
+}
 TIED, BIASES = {"tie_word_embeddings": True}, {"attention_bias": True, "mlp_bias": True}
 ENDS, TABLES = ["embed_tokens", "lm_head", "q_proj"], ["embed_tokens", "lm_head"]
 _OURS = {"target_modules": "targets", "use_rslora": "rslora"}

@@ -46,4 +46,5 @@ def outcome_of(out):
         for entry in (record_of(out)["summary"], *lines)
     ]
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    return timeless, (out / "adapter_model.safetensors").read_bytes()
+    (weights,) = out.glob("*model.safetensors")
+    return timeless, weights.read_bytes()

@@ -2,6 +2,7 @@
 
 import warnings
 
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -52,6 +53,10 @@ def subject(folder, **overrides):
 
 def export(folder, to="merged", **keys):
     return anytune.export(folder, to=to, **{"out": folder.parent / "out", "device": "cpu", "precision": "fp32"} | keys)
+
+
+def on_disk(folder):
+    return {k: x for file in folder.glob("*.safetensors") for k, x in safetensors.torch.load(file.read_bytes()).items()}
 
 
 def loaded(folder, **options):

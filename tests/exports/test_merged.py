@@ -3,7 +3,6 @@ import shutil
 import weakref
 
 import pytest
-import safetensors.torch
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -11,12 +10,9 @@ import anytune
 from anytune.exports import merged, reference, shards
 from tests import new_tokens, oracle, tiny
 from tests.exports import cases
+from tests.exports.cases import on_disk
 
 pytestmark = pytest.mark.usefixtures("several_blocks")
-
-
-def on_disk(folder):
-    return {k: x for file in folder.glob("*.safetensors") for k, x in safetensors.torch.load(file.read_bytes()).items()}
 
 
 def assert_same(actual, expected):

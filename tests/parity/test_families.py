@@ -1,6 +1,5 @@
 """Each family through the fused halves, against transformers + PEFT running each row alone."""
 
-
 import random
 
 import pytest
@@ -13,11 +12,11 @@ from anytune.models.network import prepare_network
 from anytune.models.rotary import angles_of
 from anytune.models.source import find_model
 from anytune.nn.halves import Heads
-from anytune.nn.stream import Norm
 from anytune.nn.instances import class_name
+from anytune.nn.stream import Norm
 from tests import oracle, tiny
 from tests.families import FUSED, OWN_CODE, TARGETS, long_rope
-from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
+from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
 from tests.parity.test_same_gradients import BUDGETS, LEVELS, SOME, check_trees, expected_of, pair, worst_error
 from tests.tiny import WORDS, own_code_calls, random_tree, relative_error
 from tests.toolkit.common import TOLERANCES, token_ids
@@ -53,7 +52,9 @@ def test_peft_reads_the_adapter_of_a_run(recipe, model_folder, name):
     run = anytune.train(**recipe | {"model": folder, "max_steps": 1, "lr": 0.05, "warmup_steps": 0})
     model, _ = anytune.load(run.path, precision="fp32", device="cpu")
     with torch.no_grad(), own_code_calls(model, "self_attn") as own_calls:
-        ours, theirs = (x(input_ids=ids, use_cache=False).logits for x in (model, oracle.adapted_model(folder, run.path)))
+        ours, theirs = (
+            x(input_ids=ids, use_cache=False).logits for x in (model, oracle.adapted_model(folder, run.path))
+        )
         assert relative_error(ours, theirs) < 1e-5 < relative_error(ours, oracle.base_model(folder)(ids).logits) / 1000
     assert own_calls == []
 
@@ -111,7 +112,9 @@ FAULTS = {
 def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
     name, target, wrong = FAULTS[fault]
     monkeypatch.setattr(f"anytune.{target}", wrong)
-    network = prepare_network(load_model(find_model(str(model_folder(**FUSED[name]))), Storage(torch.device("cpu"), torch.float32)))
+    network = prepare_network(
+        load_model(find_model(str(model_folder(**FUSED[name]))), Storage(torch.device("cpu"), torch.float32))
+    )
     assert network.packing == "padded" and "its results differ" in network.layers_reason
 
 

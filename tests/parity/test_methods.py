@@ -23,7 +23,10 @@ def assert_on_its_path(ours, theirs, is_fused):
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm") as own_calls:
         assert_learns_alike(ours, theirs)
     assert (own_calls == []) == is_fused
-    assert [ours.plan[topic].value for topic in ("layers", "head")] == ["fused" if is_fused else "the model's own", "fused"]
+    assert [ours.plan[topic].value for topic in ("layers", "head")] == [
+        "fused" if is_fused else "the model's own",
+        "fused",
+    ]
 
 
 @pytest.mark.parametrize("name", methods.CASES | methods.FOREIGN)
@@ -74,15 +77,23 @@ def test_full_fine_tuning_learns_as_transformers_does(recipe, model_folder, base
     [{"family": "qwen3"}, methods.GPT2, {"family": "phi"}],
     ids=lambda base: base["family"],
 )
-def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(recipe, model_folder, device, base, precision):
+def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(
+    recipe, model_folder, device, base, precision
+):
     tiny.skip_unless_supported(device, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
     folder = model_folder(**base)
-    ours, theirs = prepare(recipe, model=folder, method="full", precision=precision, max_grad_norm=0), oracle.base_model(folder)
+    ours, theirs = (
+        prepare(recipe, model=folder, method="full", precision=precision, max_grad_norm=0),
+        oracle.base_model(folder),
+    )
     expected = oracle.trainable(theirs.eval())
     assert all(torch.equal(x.cpu(), expected[name]) for name, x in ours.stepper.parameters.items())
     assert ours.stepper.step(1, ours.steps[0], 1e-7).loss is not None
     oracle.mean_loss(theirs, ours.steps[0]).backward()
-    grads = [torch.cat([of[name].flatten().cpu() for name in expected]) for of in (ours.gradients(), {k: x.grad for k, x in expected.items()})]
+    grads = [
+        torch.cat([of[name].flatten().cpu() for name in expected])
+        for of in (ours.gradients(), {k: x.grad for k, x in expected.items()})
+    ]
     assert relative_error(*grads) < {"bf16": 8e-2, "fp16": 1e-2}[precision]
     # An update that 16 bits could not hold is kept.
     assert all(not torch.equal(x.cpu(), expected[name]) for name, x in ours.stepper.parameters.items() if x.ndim == 2)
@@ -112,6 +123,8 @@ def test_loftq_takes_as_much_of_the_error_as_an_exact_svd(recipe, model_folder):
         for name, layer in adapted.items():
             error = (exact.get_submodule(name).weight - rounded.get_submodule(name).weight).detach()
             error = error.T if "transformer" in name else error
-            taken = error.square().sum() - (error - 6 * (layer.lora_B.weight @ layer.lora_A.weight).cpu()).square().sum()
+            taken = (
+                error.square().sum() - (error - 6 * (layer.lora_B.weight @ layer.lora_A.weight).cpu()).square().sum()
+            )
             assert taken > 0.99 * torch.linalg.svdvals(error)[:4].square().sum()
         assert relative_error(logits(model), logits(exact)) < relative_error(logits(rounded), logits(exact))

@@ -51,8 +51,8 @@ def test_a_run_repeated_in_place_keeps_the_rows_that_it_reads(recipe):
     assert tiny.read_jsonl(out / "saved_data.jsonl") == tiny.chats(11)
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"bias": "all"}], ids=str)
-def test_an_adapter_that_is_more_than_lora_is_refused_by_name(model_folder, tmp_path, options):
+@pytest.mark.parametrize("options", [{"lora_bias": True}, {"init_lora_weights": "pissa"}], ids=str)
+def test_an_adapter_that_anytune_would_compute_otherwise_is_refused_by_name(model_folder, tmp_path, options):
     with pytest.raises(anytune.InputError, match=f"uses {next(iter(options))}"):
         read_adapter(oracle.save_adapter(model_folder(), tmp_path, **options))
 

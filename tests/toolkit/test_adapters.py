@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 
 import anytune
 from tests import oracle
@@ -68,19 +68,18 @@ def test_the_start_follows_torchs_seed_or_the_given_one(model_folder):
     assert start(0, seed=5) == start(1, seed=5) != start(1, seed=6)
 
 
-def test_an_unfrozen_weight_and_a_grown_vocabulary_are_not_lost(model_folder, tmp_path, capsys, command):
+def test_an_unfrozen_weight_and_a_grown_vocabulary_are_not_lost(model_folder, tmp_path, command):
     model = load(model_folder())
     model.resize_token_embeddings(340, mean_resizing=False)
     trained(model, targets="lm_head,q_proj").model.norm.weight.requires_grad_().data.mul_(2)
     anytune.save_adapter(model, tmp_path / "first")
-    assert "3 other changed weights" in capsys.readouterr().err
     anytune.save_adapter(load(tmp_path / "first"), tmp_path / "again")
     assert_same_logits(load(tmp_path / "again"), model)
-    assert "only anytune.load reads" in command("chat", tmp_path / "again").err
+    (base := oracle.base_model(model_folder())).resize_token_embeddings(340, mean_resizing=False)
+    assert_same_logits(PeftModel.from_pretrained(base, tmp_path / "again"), model)
+    assert command("chat", tmp_path / "again", prompt="the ship", max_new_tokens=1).code == 0
     with pytest.raises(anytune.InputError, match="would drop the adapter"):
         model.resize_token_embeddings(350)
-    anytune.save_adapter(trained(load(model_folder())), tmp_path / "again")
-    assert len(list((tmp_path / "again").iterdir())) == 2
 
 
 def test_mamba_in_nf4(model_folder, tmp_path):

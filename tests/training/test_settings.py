@@ -20,6 +20,10 @@ CHANGES = {
     "chat_template": "vicuna",
     "train_on": "last",
     "max_length": 40,
+    "rope_scaling": "linear:2",
+    "method": "dora",
+    "rslora": True,
+    "modules_to_save": "norm",
     "rank": 3,
     "alpha": 1,
     "dropout": 0.3,
@@ -44,7 +48,8 @@ TESTED_ELSEWHERE = {
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
     *("resume", "save_every", "keep_checkpoints", "keep_best"),
-    *("method", "rslora", "init", "modules_to_save", "bias", "rope_scaling"),
+    # They need a quantised base, and one with biases.
+    *("init", "bias"),
 }
 
 

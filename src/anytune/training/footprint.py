@@ -232,6 +232,4 @@ class Footprint:
         layer = load.live * max(expected, (each + pair * load.longest_row) / self.layers)
         # A CPU's heap reuses the room of their temporaries poorly.
         work = (3 if self.device.is_cpu else 0.5) * layer
-        return work + (
-            load.live * self.layers * self._stream + layer if recompute.layers else self.layers * layer
-        )
+        return work + (load.live * self.layers * self._stream + layer if recompute.layers else self.layers * layer)

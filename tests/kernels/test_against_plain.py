@@ -10,8 +10,9 @@ from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
 from anytune.kernels import KernelUnavailableError, kernels_for
 from anytune.ops.gated import gated_backward, gated_forward
+from anytune.ops.int8 import int8_decode, int8_quantize
 from anytune.ops.losses import cross_entropy_
-from anytune.ops.nf4 import nf4_decode, nf4_quantize
+from anytune.ops.nf4 import nf4_decode, nf4_quantize, sample_of_checkpoint
 from anytune.ops.norms import rms_norm_backward, rms_norm_forward
 from anytune.ops.rotation import rope_rotate
 from tests import tiny
@@ -145,11 +146,25 @@ def test_an_overflowed_logit_gives_a_loss_that_is_not_finite(bench, bad):
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5), (7, 65), (64, 64), (131, 129)])
 def test_nf4_decode(bench, shape):
-    arguments = nf4_quantize(bench.normal(*shape)).kernel_arguments()
+    check_decode(bench, nf4_decode, nf4_quantize(bench.normal(*shape)))
+
+
+@pytest.mark.parametrize(("block", "is_nested"), [(32, True), (64, False), (128, False), (4096, True)])
+def test_nf4_decode_of_a_checkpoints_forms(bench, block, is_nested):
+    check_decode(bench, nf4_decode, sample_of_checkpoint(bench, (67, 129), block, is_nested))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 65), (5, 4099)])
+def test_int8_decode(bench, shape):
+    check_decode(bench, int8_decode, int8_quantize(bench.normal(*shape)))
+
+
+def check_decode(bench, op, weight):
+    arguments, shape = weight.kernel_arguments(), weight.shape
     expected = torch.empty(shape, device=bench.device)
-    nf4_decode.plain(expected, *arguments)
+    op.plain(expected, *arguments)
     room = torch.full((expected.numel() + 64,), 7.0, dtype=bench.dtype, device=bench.device)
-    bench.kernels.nf4_decode(room[:-64].view(shape), *arguments)
+    getattr(bench.kernels, op.name)(room[:-64].view(shape), *arguments)
     bench.close(room[:-64].view(shape), expected)
     assert (room[-64:] == 7).all()
 

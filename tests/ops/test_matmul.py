@@ -12,8 +12,9 @@ from anytune.hardware.selection import named_device
 from anytune.kernels import why_no_kernels
 from anytune.kernels.cpu import build
 from anytune.ops import matmul
+from anytune.ops.int8 import int8_quantize
 from anytune.ops.matmul import multiply, transposed
-from anytune.ops.nf4 import nf4_quantize
+from anytune.ops.nf4 import BLOCK_SIZES, nf4_quantize, sample_of_checkpoint
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
@@ -34,10 +35,14 @@ def lanes(request, monkeypatch):
 
 def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
     draw, make = random.Random(0), Samples(CPU, torch.float32)
+
+    def of_checkpoint(like):
+        return sample_of_checkpoint(make, tuple(like.shape), draw.choice(BLOCK_SIZES), draw.random() < 0.5)
+
     for _ in range(300):
         (m, n, k), flipped = draw.choices(SIZES, k=3), draw.random() < 0.5
         exact = make.normal(*((n, k + 3) if flipped else (k, n + 3)))[:, 3:]
-        stored = draw.choice([lambda x: x, torch.Tensor.bfloat16, nf4_quantize])(exact)
+        stored = draw.choice([lambda x: x, torch.Tensor.bfloat16, nf4_quantize, int8_quantize, of_checkpoint])(exact)
         exact = stored if torch.is_tensor(stored) else stored.decode_into(torch.empty(exact.shape), reference=True)
         a = draw.choice([make.normal(m, k + 1)[:, 1:], make.normal(k, m).T, make.normal(1, 1).expand(m, k)])
         room = make.normal(m + 1, n + 20)

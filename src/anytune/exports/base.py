@@ -16,11 +16,10 @@ from anytune.models.loading import Storage, weights_to_store
 from anytune.models.source import ModelSource
 from anytune.models.token_rows import TokenRows
 from anytune.models.vocabulary import is_tied, tables, vocabulary_size
-from anytune.ops.nf4_quantizer import choose_quantizer
 
 
 class BaseWeights:
-    """With NF4 `storage`, linear weights go through it and back, to the values that training saw."""
+    """With quantised `storage`, linear weights go through it and back, to the values that training saw."""
 
     def __init__(self, source: ModelSource, storage: Storage, reference: bool) -> None:
         self.skeleton, self._storage = source.skeleton(), storage
@@ -34,6 +33,8 @@ class BaseWeights:
                 )
         self._read_as = torch.promote_types(source.checkpoint_dtype, storage.compute)
         self._quantized = weights_to_store(self.skeleton) if storage.is_quantized else {}
+        if storage.four_bit:
+            self._quantized = {name: x for name, x in self._quantized.items() if name in self.stored.packed}
         self._reference = reference
 
     def stored_dtype(self, name: str) -> torch.dtype:
@@ -59,8 +60,11 @@ class BaseWeights:
 
     def _decoded(self, name: str, module: Any) -> Iterator[Tensor]:
         storage, transposed = self._storage, is_transposed(module)
-        quantizer = () if self._reference else (choose_quantizer(storage.device, storage.compute),)
-        packed = storage.store(self._own[name](self._read_as), transposed, *quantizer)
+        packed = (
+            self.stored.read_packed(name, storage.device)
+            if storage.four_bit
+            else storage.store(self._own[name](self._read_as), transposed, storage.quantizer(self._reference))
+        )
         assert not isinstance(packed, Tensor)
         weight = torch.empty(features(module), dtype=torch.float32, device=storage.device)
         packed.decode_into(weight, self._reference)

@@ -66,7 +66,7 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         relation, what = "quantized", "A GGUF of {}"
     tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.is_quantized]
     metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **licence}
-    base = _code(Path(source.name).name)
+    base, kind = _code(Path(source.name).name), subject.kind.upper()
     if source.commit is not None:
         # The Hub refuses a card whose base is not one of its models.
         metadata |= {"base_model": source.name, "base_model_relation": relation}
@@ -78,8 +78,8 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         + f" Its weights are in {written.quant}." * bool(written.quant)
         + " The adapter was trained on another base, and the figures under Training are from that one."
         * bool(subject.trained.base_is_other)
-        + " The base's weights are its NF4 ones, decoded." * (subject.decodes and relation != "adapter")
-        + " It was trained against the base's weights in NF4." * (subject.decodes and relation == "adapter"),
+        + f" The base's weights are its {kind} ones, decoded." * (subject.decodes and relation != "adapter")
+        + f" It was trained against the base's weights in {kind}." * (subject.decodes and relation == "adapter"),
         *_use(subject, to, request, written),
         *_training(subject),
         "## Verification",
@@ -87,7 +87,8 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         f"short chat: {describe(written.agreement)}.",
     ]
     if (drift := subject.reference.drift) is not None:
-        parts.append(f"Training saw NF4 weights, and this is the adapter on the base's own: KL divergence {drift:.2g}.")
+        saw = f"Training saw {subject.trained.storage.quantize.upper()} weights"
+        parts.append(f"{saw}, and this is the adapter on the base's own: KL divergence {drift:.2g}.")
     (request.staging / CARD_FILE).write_bytes((printable("\n\n".join(parts)) + "\n").encode("utf-8"))
 
 
@@ -116,7 +117,7 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         else [json.dumps(f"path/to/{Path(source.name).name}")]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
-    if subject.decodes:
+    if subject.kind == "nf4" and not source.quantization:
         lines[0] += ", BitsAndBytesConfig"
         lines.append(
             'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'

@@ -82,6 +82,7 @@ def _config_file(subject: Subject, dtype: torch.dtype) -> dict[str, Any]:
     name = str(dtype).removeprefix("torch.")
     for part in (values, *(x for _, x in parts)):
         part.pop("_name_or_path", None)
+        part.pop("quantization_config", None)
         part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
     return values if "torch_dtype" in values else values | {"dtype": name}
 

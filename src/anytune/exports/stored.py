@@ -24,7 +24,10 @@ from transformers.core_model_loading import (
 
 from anytune.errors import InputError
 from anytune.exports.blocks import Blockwise, block_rows, split
-from anytune.models.checkpoint import is_meta_format, lazy_tensors
+from anytune.models.checkpoint import files_by_tensor, lazy_tensors
+from anytune.models.linears import is_transposed
+from anytune.models.packed_tensors import PackedTensor
+from anytune.ops.nf4 import NF4Weight
 from anytune.runs.tensor_files import SAFETENSORS_DTYPES
 
 
@@ -41,17 +44,28 @@ class Group:
 class StoredModel:
     def __init__(self, files: list[Path], skeleton: Any) -> None:
         self._skeleton, self._rules = skeleton, get_model_conversion_mapping(skeleton)
-        # Each of Meta's shards has a part of every tensor.
-        wholes = [files] if is_meta_format(files) else [[file] for file in files]
-        self.on_disk = {key: tensor for whole in wholes for key, tensor in _tensors_in(whole).items()}
+        self._files = files_by_tensor(files)
+        with lazy_tensors(files) as found:
+            self.on_disk = {key: _on_disk(key, lazy, self._files[key]) for key, lazy in found.items()}
+            packed = {key for key, lazy in found.items() if isinstance(lazy, PackedTensor)}
         # Keys that the model has no use for, such as those of a vision tower that it does not build.
         self.unused: list[str] = []
         self.groups = self._grouped()
+        alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
+        # The keys of the model's 4-bit weights, which `tensors` has decoded.
+        self.packed = {name: key for name, key in alone.items() if key in packed}
+        for name, key in self.packed.items():
+            if is_transposed(skeleton.get_submodule(name.removesuffix(".weight"))):
+                self.on_disk[key] = _transposed(self.on_disk[key])
         self.tensors: dict[str, Blockwise] = {}
         for first, group in self.groups.items():
             made = self._made_from(first, group)
             group.names += made
             self.tensors |= made
+
+    def read_packed(self, name: str, device: torch.device) -> NF4Weight:
+        with lazy_tensors(self._files[key := self.packed[name]]) as tensors:
+            return tensors[key].packed(device)
 
     def as_on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole groups of the model's tensors, named and laid out as this checkpoint has them."""
@@ -105,30 +119,32 @@ def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
     return result
 
 
-def _tensors_in(files: list[Path]) -> dict[str, Blockwise]:
-    found = {}
-    with lazy_tensors(files) as tensors:
-        for key, x in tensors.items():
-            dtype = x.dtype if hasattr(x, "dtype") else SAFETENSORS_DTYPES.get(x.get_dtype())
-            if dtype is None or dtype not in SAFETENSORS_DTYPES.values():
-                raise InputError(
-                    f"'{files[0]}' holds '{key}' in a dtype that cannot be exported. Use a 16-bit checkpoint."
-                )
-            shape = torch.Size(x.shape if hasattr(x, "shape") else x.get_shape())
-            found[key] = Blockwise(shape, dtype, functools.partial(_read_blocks, files, key, shape))
-    return found
+def _on_disk(key: str, lazy: Any, files: list[Path]) -> Blockwise:
+    is_slice = hasattr(lazy, "get_dtype")
+    dtype = SAFETENSORS_DTYPES.get(lazy.get_dtype()) if is_slice else lazy.dtype
+    if dtype is None or dtype not in SAFETENSORS_DTYPES.values():
+        raise InputError(f"'{files[0]}' holds '{key}' in a dtype that cannot be exported. Use a 16-bit checkpoint.")
+    shape = torch.Size(lazy.get_shape() if is_slice else lazy.shape)
+    if is_slice and shape and shape[0] > block_rows(shape):
+        return Blockwise(shape, dtype, functools.partial(_read_in_blocks, files[-1], key, shape))
+    return Blockwise(shape, dtype, functools.partial(_read_whole, files, key))
 
 
-def _read_blocks(files: list[Path], key: str, shape: torch.Size) -> Iterator[Tensor]:
+def _transposed(matrix: Blockwise) -> Blockwise:
+    return Blockwise(torch.Size(reversed(matrix.shape)), matrix.dtype, lambda: split(matrix().T.contiguous()))
+
+
+def _read_in_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]:
     """No file stays open between reads, so that Windows can move it."""
-    file, rows = files[0], block_rows(shape)
-    if file.suffix == ".safetensors" and shape and shape[0] > rows:
-        for start in range(0, shape[0], rows):
-            # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
-            with safe_open(file, framework="pt") as mapped:
-                block = mapped.get_slice(key)[start : min(start + rows, shape[0])].clone()
-            yield block
-        return
+    rows = block_rows(shape)
+    for start in range(0, shape[0], rows):
+        # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
+        with safe_open(file, framework="pt") as mapped:
+            block = mapped.get_slice(key)[start : min(start + rows, shape[0])].clone()
+        yield block
+
+
+def _read_whole(files: list[Path], key: str) -> Iterator[Tensor]:
     with lazy_tensors(files) as tensors:
         whole = tensors[key][...]
     yield from split(whole)

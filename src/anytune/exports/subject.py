@@ -15,6 +15,7 @@ from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Change, Reference, divergence, probe_ids, record
 from anytune.models.lora import Lora
+from anytune.notices import notify
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.training.inference import Trained
 
@@ -22,8 +23,9 @@ from anytune.training.inference import Trained
 class Subject:
     """Reading it checks everything but the weights, and it never keeps them.
 
-    The base of a QLoRA adapter is its NF4 weights, decoded. If `overrides` names a model, or sets `quantize` to
-    "none", it is that model's own weights instead, unless they also set `quantize` to "nf4".
+    The base of a QLoRA adapter is its quantised weights, decoded. If `overrides` names a model, or sets `quantize` to
+    "none", it is that model's own weights instead, unless they also set `quantize` to a format.
+    A model that is stored in 4 bits has only those.
     """
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
@@ -36,11 +38,16 @@ class Subject:
         # It has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         # The `quantize` key that gives the export's base.
-        self.quantize: str = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
+        asked = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
+        self.quantize = self.source.quantize_for(asked)
+        # The format that its linear weights are decoded from, or "none".
+        self.kind = self.source.quantization or self.quantize
+        if self.source.quantization and overrides.get("quantize") == "none":
+            notify(f"'{self.source.name}' has only {self.kind.upper()} weights. --base can name the unquantised model.")
 
     @property
     def decodes(self) -> bool:
-        return self.quantize != "none"
+        return self.kind != "none"
 
     @property
     def vocabulary(self) -> int:
@@ -56,7 +63,7 @@ class Subject:
 
     @cached_property
     def base(self) -> BaseWeights:
-        storage = replace(self.trained.storage, quantize=self.quantize)
+        storage = replace(self.trained.storage, quantize=self.kind)
         return BaseWeights(self.source, storage, self.recipe.kernels == "reference")
 
     @cached_property
@@ -79,7 +86,7 @@ class Subject:
             ids = probe_ids(self.trained, self.lora)
             return Reference(ids, self._streamed(ids, {}), {})
         loaded = record(self.trained, self.lora)
-        if self.quantize == self.recipe.quantize:
+        if self.kind == self.trained.storage.quantize:
             return loaded
         predicted = self._streamed(loaded.ids, loaded.changes)
         drift = divergence(loaded.log_probabilities, predicted)

@@ -15,7 +15,9 @@ from torch import Tensor
 from anytune.errors import InputError, first_line
 from anytune.models import meta_weights
 from anytune.models.meta_format import PARAMS_FILE, meta_tensors, shards_at
-from anytune.models.source import ModelSource
+from anytune.models.packed_tensors import PackedTensor, whole_name, with_parts_joined
+from anytune.models.quantization import refuse_other_tensors
+from anytune.models.source import ModelSource, refuse_other_files
 
 _PIECES, _PIECE_BYTES = 64, 1 << 14
 
@@ -30,13 +32,17 @@ def weight_files(source: ModelSource) -> list[Path]:
             return _shards(source, index)
     if source.commit is None and (found := shards_at(Path(source.name)) or shards_at(Path(source.name, "original"))):
         raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")
-    offline = "" if source.commit is None else " If the model has them, the Hub could not be reached."
+    if source.commit is None:
+        refuse_other_files(Path(source.name))
+    offline = "" if source.commit is None else f" If it has them, go online and run 'hf download {source.name}'."
     raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
 
 
 def _shards(source: ModelSource, index: Path) -> list[Path]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not names:
+            raise ValueError("it lists no tensor")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"'{index}' is damaged: {first_line(error)}. Download the model again.") from error
     shards = []
@@ -83,20 +89,35 @@ class _NarrowReader:
 
 @contextmanager
 def lazy_tensors(files: list[Path], unwidened: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """Each tensor by name, as an object that `[...]` reads.
+    """Each tensor by name, as an object that `[...]` reads. A 4-bit weight is one tensor, which that decodes.
 
     Those in `unwidened` stay in 16 bits when transformers asks for fp32, for a caller who will cast them itself.
     """
     with ExitStack() as stack:
         tensors: dict[str, Any]
-        if is_meta_format(files):
+        if _is_meta_format(files):
             tensors = meta_tensors(files)
         else:
             tensors = {name: lazy for file in files for name, lazy in _opened(file, stack).items()}
-        yield {name: _NarrowReader(lazy) if name in unwidened else lazy for name, lazy in tensors.items()}
+            refuse_other_tensors(str(files[0].parent), tensors)
+            tensors = with_parts_joined(tensors, files[0].parent)
+        narrow = {name for name in tensors.keys() & unwidened if not isinstance(tensors[name], PackedTensor)}
+        yield {name: _NarrowReader(lazy) if name in narrow else lazy for name, lazy in tensors.items()}
 
 
-def is_meta_format(files: list[Path]) -> bool:
+def files_by_tensor(files: list[Path]) -> dict[str, list[Path]]:
+    """Those that `lazy_tensors` needs for each. Meta's shards share every tensor, and others may a 4-bit one."""
+    if _is_meta_format(files):
+        return dict.fromkeys(meta_tensors(files), files)
+    found: dict[str, list[Path]] = {}
+    with ExitStack() as stack:
+        for file in files:
+            for name in set(map(whole_name, _opened(file, stack))):
+                found.setdefault(name, []).append(file)
+    return found
+
+
+def _is_meta_format(files: list[Path]) -> bool:
     return any(file.suffix in meta_weights.SUFFIXES and file.with_name(PARAMS_FILE).is_file() for file in files)
 
 

@@ -12,7 +12,7 @@ from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, is_peft_lora
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.quantized import NF4Linear
+from anytune.nn.quantized import QuantizedLinear
 from anytune.nn.token_rows import TokenAdapter
 
 
@@ -91,10 +91,10 @@ def compute_of(model: Any) -> Compute:
 
 
 def quantization_of(model: Any) -> str:
-    """The `quantize` key that gives this model's base."""
-    modules = list(model.modules())
-    four_bit = any(is_bitsandbytes_4bit(module) and module.weight.quant_type == "nf4" for module in modules)
-    return "nf4" if four_bit or any(isinstance(module, NF4Linear) for module in modules) else "none"
+    """The `quantize` key that gives this model's base. No key gives FP4, which only a checkpoint can bring."""
+    kinds = {module.weight.quant_type for module in model.modules() if is_bitsandbytes_4bit(module)}
+    kinds |= {module.kind for module in model.modules() if isinstance(module, QuantizedLinear)}
+    return next((kind for kind in ("nf4", "int8") if kind in kinds), "none")
 
 
 def matmul_dtype(decoder: Any) -> torch.dtype:

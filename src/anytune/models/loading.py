@@ -26,16 +26,18 @@ from anytune.models.fused import join_weights
 from anytune.models.linears import adopt_model, decoder_linears, features, find_linears, is_transposed
 from anytune.models.overflow import widen_if_probe_overflows
 from anytune.models.own_layers import runs
+from anytune.models.prequantized import take_packed
+from anytune.models.quantization import FourBitFormat
 from anytune.models.source import ModelSource
 from anytune.nn.compute import Compute
-from anytune.nn.quantized import NF4Linear
+from anytune.nn.quantized import quantized_linear
 from anytune.notices import count, notify
-from anytune.ops.nf4 import NF4Weight, nf4_quantize
+from anytune.ops.int8 import int8_quantize
+from anytune.ops.matmul import QuantizedWeight
+from anytune.ops.nf4 import bytes_per_value, nf4_quantize
 from anytune.ops.nf4_quantizer import Quantizer, choose_quantizer
 
 _METHOD = "anytune"
-# Four bits, a byte for every 64 values, and a float for every 256 of those.
-_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256
 
 
 @dataclass(frozen=True)
@@ -49,25 +51,39 @@ class Storage:
     narrow: torch.dtype | None = None
     # The embedding and the head are offered it too. Only for our own loop, since other trainers read their weights.
     narrow_vocabulary: bool = False
+    # The checkpoint's own, whose kind `quantize` then is. A weight that it left unquantised stays so.
+    four_bit: FourBitFormat | None = None
 
     @classmethod
     def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":
         """`quantize` is the recipe's."""
-        return cls(device, compute, quantize)
+        quantize = source.quantize_for(quantize)
+        return cls(device, compute, source.quantization or quantize, four_bit=source.four_bit)
 
     @property
     def is_quantized(self) -> bool:
         return self.quantize != "none"
 
+    def quantizer(self, reference: bool = False) -> Quantizer:
+        """For `store`."""
+        is_used = self.quantize == "nf4" and not self.four_bit
+        return choose_quantizer(self.device, self.compute) if is_used and not reference else nf4_quantize
+
     def linear_bytes(self, skeleton: Any) -> int:
         """Of all the decoder's linear weights."""
-        values = sum(math.prod(features(linear)) for linear in decoder_linears(skeleton).values())
-        return int(values * (_NF4_BYTES if self.is_quantized else (self.narrow or self.compute).itemsize))
+        shapes = {name: features(linear) for name, linear in decoder_linears(skeleton).items()}
+        values, dense_size = sum(map(math.prod, shapes.values())), (self.narrow or self.compute).itemsize
+        if self.four_bit:
+            return self.four_bit.linear_bytes(shapes, dense_size)
+        if self.quantize == "int8":
+            return values + 4 * sum(rows for rows, _ in shapes.values())
+        return int(values * (bytes_per_value() if self.is_quantized else dense_size))
 
-    def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | NF4Weight:
+    def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | QuantizedWeight:
+        """`quantize` is the one for NF4."""
         weight = weight.to(self.device)
-        if self.is_quantized:
-            return quantize(weight.T if transposed else weight)
+        if self.is_quantized and not self.four_bit:
+            return (int8_quantize if self.quantize == "int8" else quantize)(weight.T if transposed else weight)
         if weight.dtype == self.narrow:
             return weight
         return self.narrowed(weight.to(self.compute))
@@ -101,8 +117,8 @@ def weights_to_store(model: Any) -> dict[str, nn.Module]:
 
 @register_quantization_config(_METHOD)
 class _StorageConfig(QuantizationConfigMixin):
-    def __init__(self, storage: Storage, quantize: Quantizer) -> None:
-        self.quant_method, self.storage, self.quantize = _METHOD, storage, quantize
+    def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str]) -> None:
+        self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -117,7 +133,7 @@ class _Storer(HfQuantizer, ConversionOps):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.waiting = weights_to_store(model)
-        self.stored: dict[nn.Module, Tensor | NF4Weight] = {}
+        self.stored: dict[nn.Module, Tensor | QuantizedWeight] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -131,10 +147,10 @@ class _Storer(HfQuantizer, ConversionOps):
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
             if (module := self.waiting.get(name)) is not None:
-                if weight.shape == module.weight.shape:
-                    self.stored[module] = config.storage.store(weight, is_transposed(module), config.quantize)
-                else:
+                if weight.shape != module.weight.shape:
                     self.misshapen.append(name)
+                elif name not in config.packed:
+                    self.stored[module] = config.storage.store(weight, is_transposed(module), config.quantize)
                 # A stand-in of the right shape that takes no memory.
                 weight = weight.new_zeros(()).expand(features(module)[:: -1 if is_transposed(module) else 1])
             results[name] = weight
@@ -148,21 +164,19 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     if storage.device.type != "cpu":
         # A GPU in exclusive mode takes one process at a time.
         dismiss_child()
-    # NF4 is made from the checkpoint's own values, so the base is the same whatever the device computes in.
+    # Quantised weights are made from the checkpoint's own values, so they are the same for any compute dtype.
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.is_quantized else storage.compute
     # SDPA has no soft cap.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
-    files = weight_files(source)
-    quantize = (
-        choose_quantizer(storage.device, storage.compute) if storage.is_quantized and not reference else nf4_quantize
-    )
-    with lazy_tensors(files, unwidened=weights_to_store(skeleton)) as tensors:
+    files, linears, quantize = weight_files(source), weights_to_store(skeleton), storage.quantizer(reference)
+    with lazy_tensors(files, unwidened=linears) as tensors:
+        packed = take_packed(source, tensors, linears, storage.device, read_as)
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
             state_dict=tensors,
             dtype=read_as,
-            quantization_config=_StorageConfig(storage, quantize),
+            quantization_config=_StorageConfig(storage, quantize, set(packed)),
             # On a GPU, transformers would otherwise download kernels that have had no trial.
             use_kernels=False,
             output_loading_info=True,
@@ -176,6 +190,7 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
+    storer.stored |= {storer.waiting[name]: weight for name, weight in packed.items()}
     placed = _put_weights(model, storer.stored)
     # Joining replaces weights, and these references would keep the old ones too.
     storer.stored.clear()
@@ -187,7 +202,7 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     if not why_not_fused(model.get_decoder()):
         join_weights(model.get_decoder())
     elif storage.is_quantized:
-        _check_runs_in_nf4(source, model.eval())
+        _check_runs_quantized(source, model.eval(), storage.quantize)
     model.config.name_or_path = model.name_or_path = source.name
     model.config._commit_hash = source.commit
     if file := source.file("generation_config.json"):
@@ -208,21 +223,22 @@ def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list
         notify(f"the model has no use for {count(len(unused), 'tensor')} of its checkpoint, such as '{unused[0]}'.")
 
 
-def _put_weights(model: Any, stored: dict[nn.Module, Tensor | NF4Weight]) -> set[Tensor]:
+def _put_weights(model: Any, stored: dict[nn.Module, Tensor | QuantizedWeight]) -> set[Tensor]:
     """Returns the parameters that now hold them."""
     modules: dict[str, Any] = find_linears(model)
     for name, module in modules.items():
-        if isinstance(weight := stored.get(module), NF4Weight):
-            model.set_submodule(name, NF4Linear(weight, module.bias))
+        if isinstance(weight := stored.get(module), QuantizedWeight):
+            model.set_submodule(name, quantized_linear(weight, module.bias))
         elif weight is not None:
             module.weight = nn.Parameter(weight, requires_grad=False)
     return {model.get_submodule(name).weight for name, module in modules.items() if module in stored}
 
 
-def _check_runs_in_nf4(source: ModelSource, model: Any) -> None:
+def _check_runs_quantized(source: ModelSource, model: Any, kind: str) -> None:
     """A model's own code may read a weight instead of calling its layer, and would find the packed bytes."""
     if failure := attempt(runs, model).failure:
-        raise InputError(f"Model '{source.name}' does not run on NF4 weights: {failure}. Leave out quantize.")
+        advice = "Use the unquantised model" if source.quantization else "Leave out quantize"
+        raise InputError(f"Model '{source.name}' does not run on {kind.upper()} weights: {failure}. {advice}.")
 
 
 def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, done: set[Tensor]) -> None:

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
 from anytune.models import tokenizer_cache
+from anytune.models.hub_errors import explained
 from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
+from anytune.models.quantization import FourBitFormat, read_format, refusal
+from anytune.notices import notify_once
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,21 @@ class ModelSource:
     config: Any
     trust_remote_code: bool
     meta: MetaCheckpoint | None = None
+    # How the checkpoint is quantised, which `config` no longer says.
+    four_bit: FourBitFormat | None = None
+
+    @property
+    def quantization(self) -> str | None:
+        """The kind that the checkpoint itself is stored in: "nf4", "fp4" or None."""
+        return self.four_bit.kind if self.four_bit else None
+
+    def quantize_for(self, asked: str) -> str:
+        """The recipe's `quantize` as it applies to this model. A quantised one keeps its own, and no key names FP4."""
+        if (own := self.quantization) is None:
+            return asked
+        if asked not in ("none", own):
+            notify_once(f"quantize is '{asked}', but '{self.name}' is already in {own.upper()}, and stays so.")
+        return "nf4" if own == "nf4" else "none"
 
     @property
     def text_config(self) -> Any:
@@ -49,10 +67,13 @@ class ModelSource:
             return next((folder / filename for folder in folders if (folder / filename).is_file()), None)
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.commit))
-        except EntryNotFoundError:
-            return None
         except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-            raise InputError(f"'{filename}' of model '{self.name}' did not download: {first_line(error)}.") from error
+            # Without a connection, a file that is not in the cache counts as absent. One that was refused does not.
+            cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+            is_refused = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403)
+            if isinstance(error, EntryNotFoundError) and not is_refused:
+                return None
+            raise explained(self.name, self.commit, filename, error) from error
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Empty if the model has no such file. Meta's format has the config.json of its transformers twin."""
@@ -129,20 +150,20 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
         return _meta_source(folder, trust_remote_code)
     if folder.is_dir():
         name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
+    elif folder.is_file() and folder.suffix.lower() == ".gguf":
+        raise refusal(name, "gguf")
     elif folder.exists() or folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
         raise InputError(f"Model '{name}' is not a folder. Give a model's folder, or a Hub id such as 'owner/name'.")
     else:
         config_file = _hub_config(name, revision)
         # The Hub's cache names each snapshot's folder by its commit.
         commit = config_file.parent.name
-    source = ModelSource(name, commit, _read_config(name, commit, config_file, trust_remote_code), trust_remote_code)
-    for config in (source.config, source.text_config):
-        if quantization := getattr(config, "quantization_config", None):
-            raise InputError(
-                f"Model '{name}' is already quantised ({quantization.get('quant_method', 'unknown method')}), "
-                "which anytune cannot load. Use the unquantised model with --quantize nf4."
-            )
-    return source
+    four_bit = read_format(name, _values_in(config_file))
+    config = _read_config(name, commit, config_file, trust_remote_code)
+    for part in (config, config.get_text_config(decoder=True)):
+        # transformers would hand the loading to bitsandbytes.
+        vars(part).pop("quantization_config", None)
+    return ModelSource(name, commit, config, trust_remote_code, four_bit=four_bit)
 
 
 def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:
@@ -155,6 +176,13 @@ def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:
     return ModelSource(str(folder if is_folders_model else meta.shards[0]), None, config, trust_remote_code, meta)
 
 
+def refuse_other_files(folder: Path) -> None:
+    """For a folder that lacks the files of a transformers model, in case it holds a quantised one under other names."""
+    for pattern, method in {"*.gguf": "gguf", "quantize_config.json": "gptq", "output*.safetensors": "exl2"}.items():
+        if any(folder.glob(pattern)):
+            raise refusal(str(folder), method)
+
+
 def _folder_config(folder: Path) -> Path:
     if (folder / "config.json").is_file():
         return folder / "config.json"
@@ -162,6 +190,7 @@ def _folder_config(folder: Path) -> Path:
         raise InputError(
             f"'{folder}' holds an adapter, not a model. Pass it as --init-adapter, and its base as --model."
         )
+    refuse_other_files(folder)
     raise InputError(
         f"Model folder '{folder}' has no config.json. "
         "Give a folder written by save_pretrained, or one with Meta's consolidated.00.pth."
@@ -171,32 +200,24 @@ def _folder_config(folder: Path) -> Path:
 def _hub_config(name: str, revision: str | None) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json", revision=revision))
-    except GatedRepoError as error:
-        raise InputError(
-            f"Model '{name}' is gated. Accept its terms at https://huggingface.co/{name}, then run 'hf auth login'."
-        ) from error
-    except RevisionNotFoundError as error:
-        raise InputError(f"Model '{name}' has no revision '{revision}'. Give a branch, tag or commit of it.") from error
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-        raise InputError(
-            f"Model '{name}' is not a folder, and the Hugging Face Hub did not give it: {first_line(error)}. "
-            "Check the name and the connection; a private model needs 'hf auth login'."
-        ) from error
+        raise explained(name, revision, "config.json", error) from error
 
 
 def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_code: bool) -> Any:
     try:
         return AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each model's config validates its fields in its own way.
-        if not trust_remote_code and _has_own_code(config_file):
+        if not trust_remote_code and "auto_map" in _values_in(config_file):
             raise InputError(
                 f"Model '{name}' runs Python code of its own. Read that code, and pass --trust-remote-code to allow it."
             ) from error
         raise InputError(f"The config of model '{name}' cannot be read: {first_line(error)}.") from error
 
 
-def _has_own_code(config_file: Path) -> bool:
+def _values_in(config_file: Path) -> dict[str, Any]:
+    """Empty if it is damaged, which transformers then reports."""
     try:
-        return "auto_map" in json.loads(config_file.read_bytes())
-    except (ValueError, TypeError):
-        return False
+        return dict(json.loads(config_file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -6,12 +6,15 @@ from typing import Any
 
 from anytune.ops.dispatch import Op
 from anytune.ops.gated import gated_backward, gated_forward
+from anytune.ops.int8 import int8_decode
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.nf4 import nf4_decode
 from anytune.ops.norms import rms_norm_backward, rms_norm_forward
 from anytune.ops.rotation import rope_rotate
 
 Uses = dict[Op[..., Any], tuple[int, ...]]
+# By the format that each reads.
+DECODERS: dict[str, Op[..., Any]] = {"nf4": nf4_decode, "fp4": nf4_decode, "int8": int8_decode}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,5 @@ def kernel_uses(layer: LayerShape | None, vocabulary: int | None, stored: Collec
         uses[gated_forward] = uses[gated_backward] = (2 * layer.intermediate,)
     if vocabulary is not None:
         uses[cross_entropy_] = (vocabulary,)
-    if "nf4" in stored:
-        uses[nf4_decode] = ()
+    uses |= {op: () for kind, op in DECODERS.items() if kind in stored}
     return uses

@@ -1,4 +1,4 @@
-"""Matmuls into a given output. In fp32 on a CPU they are our own, which read bf16 and NF4 weights as stored."""
+"""Matmuls into a given output. In fp32 on a CPU they are our own, which read narrower weights as stored."""
 
 import functools
 from dataclasses import dataclass
@@ -12,25 +12,27 @@ from anytune.hardware.samples import Samples, agree
 from anytune.kernels import cpu, why_no_kernels
 from anytune.notices import notify_once
 from anytune.ops.dispatch import Choice
-from anytune.ops.nf4 import NF4Weight, nf4_quantize
+from anytune.ops.int8 import Int8Weight, int8_quantize
+from anytune.ops.nf4 import NF4Weight, nf4_quantize, sample_of_checkpoint
 
 # With fewer rows, as in generation, ordering an fp32 weight's values costs more than the kernel wins.
 _LEAST_ROWS = 12
 _PLAIN = (Tensor, torch.nn.Parameter)
 STORED_DTYPES = (torch.float32, torch.bfloat16)
+QuantizedWeight = NF4Weight | Int8Weight
 
 
 @dataclass(frozen=True)
 class Transposed:
-    weight: NF4Weight
+    weight: QuantizedWeight
 
 
-Matrix = Tensor | NF4Weight | Transposed
+Matrix = Tensor | QuantizedWeight | Transposed
 # An adapter's share of a product: `scale * low @ up`, as (low, up, scale). The rows of `low` are dense.
 Update = tuple[Tensor, Tensor, float]
 
 
-def transposed(matrix: Tensor | NF4Weight) -> Matrix:
+def transposed(matrix: Tensor | QuantizedWeight) -> Matrix:
     return matrix.T if isinstance(matrix, Tensor) else Transposed(matrix)
 
 
@@ -85,7 +87,7 @@ def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:
         is_plain = type(matrix) in _PLAIN and matrix.is_cpu and 1 in matrix.stride()
         return is_plain and matrix.dtype in STORED_DTYPES and _is_own(dtype)
     weight = matrix.weight if isinstance(matrix, Transposed) else matrix
-    return isinstance(weight, NF4Weight) and weight.packed.is_cpu and _is_own(dtype)
+    return isinstance(weight, QuantizedWeight) and weight.packed.is_cpu and _is_own(dtype)
 
 
 def _multiply_in_c(
@@ -130,9 +132,9 @@ def _matches_torch(device: torch.device) -> bool:
     """Each kind of weight from both sides, at sizes that leave a rest of every tile and block."""
     make = Samples(device, torch.float32)
     dense = make.normal(215, 611).bfloat16().float()
-    packed = nf4_quantize(dense)
-    decoded = packed.decode_into(torch.empty_like(dense), reference=True)
-    stored: list[tuple[Tensor | NF4Weight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense), (packed, decoded)]
+    stored: list[tuple[Tensor | QuantizedWeight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense)]
+    for packed in (nf4_quantize(dense), sample_of_checkpoint(make, (215, 611), 32, False), int8_quantize(dense)):
+        stored.append((packed, packed.decode_into(torch.empty_like(dense), reference=True)))
     actual, expected = [], []
     for weight, exact in stored:
         for b, whole in ((weight, exact), (transposed(weight), exact.T)):

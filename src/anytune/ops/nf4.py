@@ -2,11 +2,12 @@
 
 The flattened weight is cut into blocks of 64 values. Each value is a 4-bit code, first value in the high
 nibble, times its block's scale. The scales, less their mean, are 8-bit codes in groups of 256.
+A checkpoint's own weights may have other blocks, other levels, such as FP4's, and scales in fp32.
 """
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from anytune.ops.dispatch import with_kernel
 
 BLOCK = 64
 GROUP = 256
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 # Values quantised at a time, which bounds the fp32 temporaries.
 _CHUNK = 1 << 20
 
@@ -41,21 +43,30 @@ def code_tables(device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(_LEVELS, dtype=torch.float32, device=device), torch.cat(scale_levels).sort()[0].to(device)
 
 
+def bytes_per_value(is_nested: bool = True) -> float:
+    """Four bits, and for each block a float, or a byte and its share of a group's float."""
+    return 1 / 2 + (1 + 4 / GROUP if is_nested else 4) / BLOCK
+
+
 @dataclass(frozen=True)
 class NF4Weight:
     packed: Tensor  # uint8 [ceil(values / 2), 1]
-    scales: Tensor  # uint8 [blocks]
-    group_scales: Tensor  # fp32 [groups]
+    scales: Tensor  # uint8 [blocks], or fp32 if there are no groups
+    group_scales: Tensor | None  # fp32 [groups]
     offset: float
     shape: tuple[int, int]
+    block: int = BLOCK
+    # A checkpoint's own, in place of `code_tables`.
+    tables: tuple[Tensor, Tensor] | None = None
+    kind: str = "nf4"
 
     @property
     def device(self) -> torch.device:
         return self.packed.device
 
-    def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, float]:
-        codes, scale_codes = code_tables(self.device)
-        return self.packed, codes, self.scales, scale_codes, self.group_scales, self.offset
+    def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, int]:
+        codes, scale_codes = self.tables or code_tables(self.device)
+        return self.packed, codes, self.scales, scale_codes, self.group_scales, self.offset, self.block
 
     def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
         (nf4_decode.plain if reference else nf4_decode)(out, *self.kernel_arguments())
@@ -109,20 +120,37 @@ def nf4_quantize(weight: Tensor) -> NF4Weight:
     return quantize_with(_quantize_values, _quantize_scales, weight)
 
 
+def sample_of_checkpoint(make: Samples, shape: tuple[int, int], block: int, is_nested: bool) -> NF4Weight:
+    """Random values in one of the forms that only checkpoints have."""
+    weight, blocks = nf4_quantize(make.normal(*shape)), -(-shape[0] * shape[1] // block)
+    scales = make.integers(256, blocks).to(torch.uint8) if is_nested else make.normal(blocks, dtype=torch.float32)
+    groups = make.normal(-(-blocks // GROUP), dtype=torch.float32) if is_nested else None
+    return replace(weight, scales=scales, group_scales=groups, block=block)
+
+
 def _examples(make: Samples) -> list[tuple[Any, ...]]:
     # More than one group: of whole blocks, and with a short last block and an odd number of values.
-    shapes = (192, 128), (131, 129)
-    return [(make.normal(*shape), *nf4_quantize(make.normal(*shape)).kernel_arguments()) for shape in shapes]
+    weights = [nf4_quantize(make.normal(*shape)) for shape in ((192, 128), (131, 129))]
+    weights += [sample_of_checkpoint(make, (72, 128), *form) for form in ((32, True), (64, False), (128, True))]
+    return [(make.normal(*weight.shape), *weight.kernel_arguments()) for weight in weights]
 
 
 @with_kernel(_examples, sized=False)
 def nf4_decode(
-    out: Tensor, packed: Tensor, codes: Tensor, scales: Tensor, scale_codes: Tensor, group_scales: Tensor, offset: float
+    out: Tensor,
+    packed: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    scale_codes: Tensor,
+    group_scales: Tensor | None,
+    offset: float,
+    block: int,
 ) -> None:
     """Fill contiguous `out` with code * scale, computed in fp32 and rounded once."""
-    block_scales = scale_codes[scales.int()] * group_scales.repeat_interleave(GROUP)[: len(scales)] + offset
+    if group_scales is not None:
+        scales = scale_codes[scales.int()] * group_scales.repeat_interleave(GROUP)[: len(scales)] + offset
     # One look-up gives both values of a byte.
     pairs = torch.stack([codes.repeat_interleave(16), codes.repeat(16)], dim=1)
-    whole_blocks = F.pad(packed.flatten().int(), (0, -packed.numel() % (BLOCK // 2)))
-    values = F.embedding(whole_blocks, pairs).view(-1, BLOCK).mul_(block_scales[:, None])
+    whole_blocks = F.pad(packed.flatten().int(), (0, -packed.numel() % (block // 2)))
+    values = F.embedding(whole_blocks, pairs).view(-1, block).mul_(scales[:, None])
     out.view(-1).copy_(values.view(-1)[: out.numel()])

@@ -43,6 +43,7 @@ def c_quantizer(build: torch.dtype) -> Quantizer:
 
 
 def are_identical(one: NF4Weight, other: NF4Weight) -> bool:
+    assert one.group_scales is not None and other.group_scales is not None
     tensors = (one.packed, other.packed), (one.scales, other.scales), (one.group_scales, other.group_scales)
     return (one.offset, one.shape) == (other.offset, other.shape) and all(torch.equal(*pair) for pair in tensors)
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from anytune.ops.matmul import reads_as_stored
-from anytune.ops.nf4 import NF4Weight
+from anytune.ops.matmul import QuantizedWeight, reads_as_stored
 
 
 class PackedWeight(Protocol):
@@ -27,7 +26,7 @@ class PackedWeight(Protocol):
 
 
 Weight = Tensor | PackedWeight
-Matrices = Sequence[Tensor | NF4Weight]
+Matrices = Sequence[Tensor | QuantizedWeight]
 
 
 class DecodeBuffers:

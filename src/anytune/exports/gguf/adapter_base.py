@@ -24,8 +24,8 @@ from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.vocabulary import is_tied, vocabulary_size
 from anytune.notices import notify
 
-# NF4 changes a weight by about a tenth of its norm.
-_NF4_ERROR = 0.15
+# The most that each format changes a weight by, as a share of its norm. For NF4 a tenth is usual.
+_MOST_ERROR = {"nf4": 0.15, "fp4": 0.2, "int8": 0.05}
 # Where a file does not say, these splitters and SentencePiece have llama.cpp add a BOS token.
 _ADD_BOS_UNASKED = ("llama-bpe", "llama3", "llama-v3", "tekken")
 _ADVICE = "Leave out --base, and the export prints the command that makes the right one."
@@ -109,9 +109,10 @@ def _check_weights(subject: Subject, file: GgufFile, places: Mapping[str, Place]
 
     if not (cause := excess(0.0)):
         return
-    if not subject.decodes or (cause := excess(_NF4_ERROR)):
+    if not subject.decodes or (cause := excess(_MOST_ERROR[subject.kind])):
         raise _misfit(file.path, cause)
-    notify(f"the adapter was trained on NF4 weights, and '{file.path}' holds the originals, so answers may differ.")
+    kind = subject.kind.upper()
+    notify(f"the adapter was trained on {kind} weights, and '{file.path}' holds the originals, so answers may differ.")
 
 
 def _metadata_to_come(subject: Subject) -> dict[str, Any]:
@@ -122,7 +123,8 @@ def _metadata_to_come(subject: Subject) -> dict[str, Any]:
 
 def _making(subject: Subject, folder: Path) -> Command:
     source = subject.source
-    flags = ["--quantize", subject.quantize] * subject.decodes + ["--trust-remote-code"] * source.trust_remote_code
+    flags = ["--quantize", subject.quantize] * (subject.quantize != "none")
+    flags += ["--trust-remote-code"] * source.trust_remote_code
     if source.commit is not None:
         flags += ["--revision", source.commit]
     if (folder / MODEL_FILE).exists():

@@ -1,5 +1,5 @@
-// out (+)= alpha * (a @ b + scale * low @ up) in fp32, where b may be stored as fp32, bf16 or NF4. The second
-// product is an adapter's, and joins each sum while that is still in a register.
+// out (+)= alpha * (a @ b + scale * low @ up) in fp32, where b may be stored as fp32, bf16, NF4 or int8. The
+// second product is an adapter's, and joins each sum while that is still in a register.
 //
 // A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
 // cache while every row of a passes by. So a weight is read once, in its stored form, and no fp32 or packed copy
@@ -22,12 +22,13 @@
 // Waking the other threads costs more than this many products.
 #define WORTH_THREADS 500000
 
-enum { FP32, BF16, NF4 };
+enum { FP32, BF16, NF4, INT8 };
 
 typedef struct {
     const void *values;
     int64_t kind, stride;
     nf4_weight nf4;
+    const float *row_scales;
 } stored_matrix;
 
 // A run of one stored row, in place or else decoded into `room`.
@@ -36,6 +37,11 @@ INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column
     if (b->kind == FP32) return (const float *)b->values + first;
     if (b->kind == NF4) {
         nf4_read(room, &b->nf4, first, count);
+    } else if (b->kind == INT8) {
+        const int8_t *bytes = (const int8_t *)b->values + first;
+        float scale = b->row_scales[row];
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) room[i] = bytes[i] * scale;
     } else {
         const uint16_t *halves = (const uint16_t *)b->values + first;
 #pragma omp simd
@@ -46,7 +52,7 @@ INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column
 
 // Runs are too short for the processor to learn where the next one lies.
 INLINE void prefetch_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count) {
-    int64_t bits = b->kind == FP32 ? 32 : b->kind == BF16 ? 16 : 4;
+    int64_t bits = b->kind == FP32 ? 32 : b->kind == BF16 ? 16 : b->kind == INT8 ? 8 : 4;
     const char *start = (const char *)b->values + (row * b->stride + column) * bits / 8;
     for (int64_t byte = 0; byte < count * bits / 8 + 63; byte += 64) __builtin_prefetch(start + byte, 0, 2);
 }
@@ -188,10 +194,10 @@ INLINE int64_t claim(int64_t *claimed, int64_t *first, int64_t panels, int64_t d
 // `up`, in fp32. `low` is [m, rank] with dense rows, and the rank may be 0.
 void matmul(int64_t threads, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column, int64_t m,
             int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed, int64_t kind, int64_t stride,
-            const void *values, const float *codes, const uint8_t *scales, const float *scale_codes,
-            const float *group_scales, float offset, const float *low, int64_t low_row, int64_t rank, const float *up,
-            int64_t up_stride, int64_t up_transposed, float scale) {
-    stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset}};
+            const void *values, const float *codes, const void *scales, const float *scale_codes,
+            const float *group_scales, float offset, int64_t nf4_block, const float *low, int64_t low_row, int64_t rank,
+            const float *up, int64_t up_stride, int64_t up_transposed, float scale) {
+    stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset, nf4_block}, scales};
     stored_matrix thin = {up, FP32, up_stride};
     if (m * n * k < WORTH_THREADS) threads = 1;
     // A task is a range of panels. Rows are split only when there are too few columns to go round, since each

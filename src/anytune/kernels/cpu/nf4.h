@@ -1,17 +1,23 @@
-// Decodes any run of an NF4 weight's values to fp32.
+// Decodes any run of a 4-bit weight's values to fp32.
 #pragma once
 #include "element.h"
 #include "vector.h"
 
 typedef struct {
-    const uint8_t *packed, *scales;
+    const uint8_t *packed;
+    // Codes of 8 bits, or floats if there are no group scales.
+    const void *scales;
     const float *codes, *scale_codes, *group_scales;
     float offset;
+    // A power of two, and at least 8.
+    int64_t block;
 } nf4_weight;
 
 INLINE float block_scale(const nf4_weight *weight, int64_t block) {
+    if (!weight->group_scales) return ((const float *)weight->scales)[block];
+    uint8_t code = ((const uint8_t *)weight->scales)[block];
     // volatile keeps the product and the sum from fusing, so that they round as bitsandbytes' do.
-    volatile float centred = weight->scale_codes[weight->scales[block]] * weight->group_scales[block / 256];
+    volatile float centred = weight->scale_codes[code] * weight->group_scales[block / 256];
     return centred + weight->offset;
 }
 
@@ -19,9 +25,10 @@ INLINE float block_scale(const nf4_weight *weight, int64_t block) {
 INLINE void nf4_read(float *to, const nf4_weight *weight, int64_t first, int64_t count) {
     const uint8_t *packed = weight->packed;
     const float *codes = weight->codes;
+    int64_t last = weight->block - 1, shift = __builtin_ctzll(weight->block);
     for (int64_t at = first; at < first + count;) {
-        int64_t end = MIN(first + count, (at | 63) + 1);
-        float scale = block_scale(weight, at / 64);
+        int64_t end = MIN(first + count, (at | last) + 1);
+        float scale = block_scale(weight, at >> shift);
 #if defined(__AVX2__) && !defined(__clang__)
         // The 16 levels fit in two registers, so a shuffle looks up 8 values at once.
         typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));

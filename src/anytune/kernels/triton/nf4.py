@@ -1,4 +1,4 @@
-"""NF4 decode, nested scales included, straight to the output's dtype."""
+"""4-bit decode, nested scales included, straight to the output's dtype."""
 
 import triton
 import triton.language as tl
@@ -23,12 +23,19 @@ def nf4_decode_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
+    SHARING: tl.constexpr,
+    NESTED: tl.constexpr,
 ) -> None:
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     present = blocks * BLOCK < size
-    scale_index = tl.load(scales_ptr + blocks, mask=present, other=0).to(tl.int32)
-    group_scale = tl.load(group_scales_ptr + blocks // GROUP, mask=present, other=0.0)
-    scale = tl.load(scale_codes_ptr + scale_index) * group_scale + offset
+    # A larger block is decoded as SHARING of these, which have one scale.
+    stored = blocks // SHARING
+    if NESTED:
+        scale_index = tl.load(scales_ptr + stored, mask=present, other=0).to(tl.int32)
+        group_scale = tl.load(group_scales_ptr + stored // GROUP, mask=present, other=0.0)
+        scale = tl.load(scale_codes_ptr + scale_index) * group_scale + offset
+    else:
+        scale = tl.load(scales_ptr + stored, mask=present, other=0.0)
 
     byte_index = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     packed = tl.load(packed_ptr + byte_index, mask=2 * byte_index < size, other=0).to(tl.int32)
@@ -38,11 +45,17 @@ def nf4_decode_kernel(
 
 
 def nf4_decode(
-    out: Tensor, packed: Tensor, codes: Tensor, scales: Tensor, scale_codes: Tensor, group_scales: Tensor, offset: float
+    out: Tensor,
+    packed: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    scale_codes: Tensor,
+    group_scales: Tensor | None,
+    offset: float,
+    block: int,
 ) -> None:
-    size = out.numel()
-    inputs = (out, packed, codes, scales, scale_codes, group_scales, float(offset), size)
-    tile = tile_for(out, _BLOCK * _GROUP)
-    launch(
-        nf4_decode_kernel, (triton.cdiv(size, tile),), tile, *inputs, BLOCKS=tile // _BLOCK, BLOCK=_BLOCK, GROUP=_GROUP
-    )
+    size, width, tile = out.numel(), min(block, _BLOCK), tile_for(out, _BLOCK * _GROUP)
+    inputs = (out, packed, codes, scales, scale_codes, scales if group_scales is None else group_scales)
+    sizes = {"BLOCKS": tile // width, "BLOCK": width, "GROUP": _GROUP, "SHARING": block // width}
+    grid = (triton.cdiv(size, tile),)
+    launch(nf4_decode_kernel, grid, tile, *inputs, float(offset), size, **sizes, NESTED=group_scales is not None)

@@ -6,11 +6,21 @@ from tests.recipe.theirs import AXOLOTL
 
 DEFAULTS = plain_values(make_recipe(None, {}))
 MEANT = DEFAULTS | {
-    "model": "bases/harbour", "out": "runs/harbour", "data": "logs.jsonl", "eval_split": 0.2, "quantize": "nf4",
-    "rank": 6, "alpha": 9, "batch_size": 6, "lr": 4e-3, "epochs": 2, "optimizer": "adamw8bit",
+    "model": "bases/harbour",
+    "out": "runs/harbour",
+    "data": "logs.jsonl",
+    "eval_split": 0.2,
+    "quantize": "nf4",
+    "rank": 6,
+    "alpha": 9,
+    "batch_size": 6,
+    "lr": 4e-3,
+    "epochs": 2,
+    "optimizer": "adamw8bit",
     "columns": {"messages": "log", "role": "who", "content": "said"},
     # What Axolotl does where the file says nothing.
-    "seed": 42, "max_length": 512,
+    "seed": 42,
+    "max_length": 512,
 }
 UNADAPTED = {key: DEFAULTS[key] for key in ("rank", "alpha", "quantize")}
 
@@ -32,7 +42,9 @@ HONOURED = {
     "lr_scheduler: constant\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 0},
     "lr_scheduler: constant_with_warmup\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 5},
     "warmup_ratio: 0.2\nweight_decay: 0.1\nmax_grad_norm: 0.3": {
-        "warmup_ratio": 0.2, "weight_decay": 0.1, "max_grad_norm": 0.3
+        "warmup_ratio": 0.2,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.3,
     },
     "num_epochs: 0.5\nmax_steps: 9\ncurriculum_sampling: true": {"epochs": 1, "max_steps": 9, "shuffle": False},
     "bf16: true": {"precision": "bf16"},
@@ -41,7 +53,8 @@ HONOURED = {
     "eval_steps: 5\nload_best_model_at_end: true": {"eval_every": 5, "keep_best": True},
     "val_set_size: 0\neval_steps: 5\nload_best_model_at_end: true": {"eval_split": None},
     "test_datasets: [{path: held.jsonl, type: chat_template, split: train}]": {
-        "eval_data": "held.jsonl", "eval_split": None
+        "eval_data": "held.jsonl",
+        "eval_split": None,
     },
     "save_steps: 50\nsave_total_limit: 3": {"save_every": 50, "keep_checkpoints": 3},
     "wandb_project: sea\nuse_tensorboard: true": {"log_to": ("tensorboard", "wandb")},
@@ -55,19 +68,30 @@ HONOURED = {
     },
     "chat_template_jinja: own.jinja\ntrain_on_inputs: true": {"chat_template": "own.jinja", "train_on": "all"},
     "chat_template: chatml\ndatasets: [{path: a/b, type: alpaca, name: c, split: 'dev[:9]'}]": {
-        "data": "a/b", "subset": "c", "split": "dev", "max_rows": 9, "chat_template": "alpaca", "columns": None
+        "data": "a/b",
+        "subset": "c",
+        "split": "dev",
+        "max_rows": 9,
+        "chat_template": "alpaca",
+        "columns": None,
     },
     "datasets: [{path: json, data_files: [a.json, b.json], type: completion, field: body}]": {
-        "data": ("a.json", "b.json"), "columns": {"text": "body"}
+        "data": ("a.json", "b.json"),
+        "columns": {"text": "body"},
     },
     "datasets: [{path: a.json, type: sharegpt}]": {
-        "data": "a.json", "columns": {"messages": "conversations"}, "chat_template": "vicuna"
+        "data": "a.json",
+        "columns": {"messages": "conversations"},
+        "chat_template": "vicuna",
     },
     "datasets: [{path: a.json, type: chat_template}, {path: b.json, type: chat_template, field_messages: log}]": {
-        "data": ("a.json", "b.json"), "columns": {"messages": "log"}
+        "data": ("a.json", "b.json"),
+        "columns": {"messages": "log"},
     },
     "datasets: [{path: a.json, type: {field_instruction: q, format: 'Q: {instruction} A:', system_prompt: Hush.}}]": {
-        "data": "a.json", "chat_template": "bare", "system": "Hush.",
+        "data": "a.json",
+        "chat_template": "bare",
+        "system": "Hush.",
         "columns": {"prompt": "Q: {q} A:", "response": "output"},
     },
 }
@@ -127,6 +151,12 @@ def test_what_is_refused(resolve, lines, message, flags):
     assert message in str(refusal.value)
     if flags:
         assert resolve(AXOLOTL + lines, **flags)["lr"] == MEANT["lr"]
+
+
+def test_a_flag_that_settles_a_disagreement_hides_no_other_key(resolve):
+    entries = "datasets: [{path: a.json, type: alpaca, weight: 2}, {path: b.json, type: chat_template}]"
+    with pytest.raises(InputError, match=r"datasets\.0\.weight is not a key"):
+        resolve(AXOLOTL + entries, chat_template="chatml")
 
 
 def test_a_key_for_a_logger_is_not_printed(resolve, capsys):

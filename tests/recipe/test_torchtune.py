@@ -6,11 +6,26 @@ from tests.recipe.theirs import EARLY_TORCHTUNE, TORCHTUNE
 
 DEFAULTS = plain_values(make_recipe(None, {}))
 MEANT = DEFAULTS | {
-    "model": "bases/harbour", "out": "runs/harbour", "data": "yahma/alpaca-cleaned", "max_length": 640,
-    "rank": 12, "targets": ("v_proj", "o_proj"), "lr": 7e-5, "warmup_steps": 9, "batch_size": 15, "epochs": 4,
-    "seed": 11, "shuffle": False, "device": "cuda", "precision": "bf16",
+    "model": "bases/harbour",
+    "out": "runs/harbour",
+    "data": "yahma/alpaca-cleaned",
+    "max_length": 640,
+    "rank": 12,
+    "targets": ("v_proj", "o_proj"),
+    "lr": 7e-5,
+    "warmup_steps": 9,
+    "batch_size": 15,
+    "epochs": 4,
+    "seed": 11,
+    "shuffle": False,
+    "device": "cuda",
+    "precision": "bf16",
     # What torchtune does where the file says nothing.
-    "alpha": 16, "weight_decay": 0.01, "max_grad_norm": 0, "train_on": "all", "chat_template": "llama3",
+    "alpha": 16,
+    "weight_decay": 0.01,
+    "max_grad_norm": 0,
+    "train_on": "all",
+    "chat_template": "llama3",
 }
 MODELS, DATA = "torchtune.models", "torchtune.datasets"
 LOCAL = "dataset.source=json dataset.data_files=rows.json"
@@ -55,7 +70,8 @@ HONOURED = {
     f"dataset={DATA}.text_completion_dataset {LOCAL} dataset.column=body": OF_LOCAL
     | {"columns": {"text": "body"}, "chat_template": None},
     f"dataset={DATA}.samsum_dataset tokenizer.prompt_template=torchtune.data.SummarizeTemplate": {
-        "data": "Samsung/samsum", "train_on": "assistant",
+        "data": "Samsung/samsum",
+        "train_on": "assistant",
         "columns": {"prompt": "Summarize this dialogue:\n{dialogue}\n---\nSummary:\n", "response": "summary"},
     },
     f"dataset={DATA}.instruct_dataset {LOCAL} tokenizer.prompt_template.user=['{{Q}}','=']": OF_LOCAL
@@ -149,8 +165,8 @@ def test_a_component_is_never_imported(resolve, tmp_path, monkeypatch):
 def test_other_data_leaves_behind_what_belonged_to_the_data_set(resolve):
     edits = f"dataset={DATA}.samsum_dataset", "dataset.split=test[:4]", "dataset.train_on_input=True"
     assert resolve(TORCHTUNE, *edits, data="own.csv") == MEANT | {"data": "own.csv"}
-    named = resolve(TORCHTUNE, *edits, "dataset.column_map={input: ask, output: reply}", data="own.csv")
-    assert named["columns"] == {"prompt": "ask", "response": "reply"}
+    turned = resolve(TORCHTUNE, *edits, "dataset.column_map={input: output, output: input}", data="own.csv")
+    assert turned["columns"] == {"prompt": "output", "response": "input"}
 
 
 def test_a_tokenizer_that_is_not_the_models_is_refused(resolve, tmp_path):

@@ -12,8 +12,15 @@ pytestmark = pytest.mark.slow
 
 # By the words in a recipe's path.
 OTHER_KINDS = {
-    "evaluation": "evaluation", "generation": "generation", "quantization": "quantisation",
-    "_dpo": "DPO", "_KD_": "KD", "_qat_": "QAT", "_ppo_": "PPO", "vision": "vision", "11B_lora_multi": "vision",
+    "evaluation": "evaluation",
+    "generation": "generation",
+    "quantization": "quantisation",
+    "_dpo": "DPO",
+    "_KD_": "KD",
+    "_qat_": "QAT",
+    "_ppo_": "PPO",
+    "vision": "vision",
+    "11B_lora_multi": "vision",
 }
 
 

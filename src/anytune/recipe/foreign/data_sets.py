@@ -13,7 +13,11 @@ from anytune.recipe.schema import flag
 # `datasets` takes these in place of a name, beside `data_files`.
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 # anytune finds these by itself, so data that replaces the file's need not have them.
-_DETECTED = {"messages", "conversations", "role", "from", "content", "value", "text", "instruction", "input", "output"}
+_DETECTED = {
+    *(("messages", "messages"), ("messages", "conversations"), ("role", "role"), ("role", "from")),
+    *(("content", "content"), ("content", "value"), ("text", "text"), ("instruction", "instruction")),
+    *(("input", "input"), ("prompt", "input"), ("response", "output")),
+}
 _OF_ONE_SOURCE = ("split", "subset", "max_rows")
 
 
@@ -71,15 +75,16 @@ class DataSet:
 
     @property
     def has_usual_columns(self) -> bool:
-        return set((self.settings.get("columns") or {}).values()) <= _DETECTED
+        return set((self.settings.get("columns") or {}).items()) <= _DETECTED
 
 
 def set_data(read: Translation, data_sets: Sequence[DataSet]) -> None:
     is_replaced = "data" in read.flags
+    are_mixed = any(x.settings.get("columns") != data_sets[0].settings.get("columns") for x in data_sets)
     for data_set in data_sets:
         if not is_replaced:
             read.set(*data_set.origins.get("data", [data_set.key]), data=data_set.data or None)
-        if (is_replaced or len(data_sets) > 1) and data_set.settings.get("columns") and data_set.has_usual_columns:
+        if (is_replaced or are_mixed) and data_set.settings.get("columns") and data_set.has_usual_columns:
             read.unused("anytune finds these columns by itself", *data_set.origins.pop("columns"))
             del data_set.settings["columns"]
     if data := [name for data_set in data_sets for name in data_set.data]:
@@ -90,9 +95,9 @@ def set_data(read: Translation, data_sets: Sequence[DataSet]) -> None:
         # A file that lacks the named columns keeps its own shape.
         asking = [x for x in data_sets if name != "columns" or x.settings.get(name)]
         values = [data_set.settings.get(name) for data_set in asking]
-        if any(value != values[0] for value in values) or (name == "max_rows" and len(values) > 1):
-            keys, wanted = asking[0].key.rpartition(".")[0], ", ".join(shown(x or "none") for x in values)
-            read.refuse(keys, f"one {name} applies to all data, and these need {wanted}", (name,))
-            continue
+        disagree = any(value != values[0] for value in values) or (name == "max_rows" and len(values) > 1)
+        if disagree and name not in read.flags:
+            key, wanted = asking[0].key.rpartition(".")[0], ", ".join(shown(x or "none") for x in values)
+            read.refuse(key, f"one {name} applies to all data, and these need {wanted}", (name,))
         for data_set in data_sets:
             read.set(*data_set.origins.get(name, ()), **{name: data_set.settings.get(name)})

@@ -95,7 +95,7 @@ def _prompts(
     data_set: DataSet, builder: Builder, shape: str, tokenizer: known.Tokenizer | None, is_early: bool
 ) -> None:
     read = data_set.translation
-    if is_early:
+    if is_early and not read.has("tokenizer.prompt_template"):
         key = f"{data_set.key}.{'chat_format' if shape == 'chat' else 'template'}"
         prompt = read.get(key, builder.early_template)
     else:

@@ -153,6 +153,12 @@ def test_what_is_refused(resolve, lines, message, flags):
         assert resolve(AXOLOTL + lines, **flags)["lr"] == MEANT["lr"]
 
 
+def test_a_flag_that_settles_a_disagreement_hides_no_other_key(resolve):
+    entries = "datasets: [{path: a.json, type: alpaca, weight: 2}, {path: b.json, type: chat_template}]"
+    with pytest.raises(InputError, match=r"datasets\.0\.weight is not a key"):
+        resolve(AXOLOTL + entries, chat_template="chatml")
+
+
 def test_a_key_for_a_logger_is_not_printed(resolve, capsys):
     resolve(AXOLOTL + "comet_api_key: hush-hush")
     told = capsys.readouterr().err

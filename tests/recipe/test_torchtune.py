@@ -165,8 +165,8 @@ def test_a_component_is_never_imported(resolve, tmp_path, monkeypatch):
 def test_other_data_leaves_behind_what_belonged_to_the_data_set(resolve):
     edits = f"dataset={DATA}.samsum_dataset", "dataset.split=test[:4]", "dataset.train_on_input=True"
     assert resolve(TORCHTUNE, *edits, data="own.csv") == MEANT | {"data": "own.csv"}
-    named = resolve(TORCHTUNE, *edits, "dataset.column_map={input: ask, output: reply}", data="own.csv")
-    assert named["columns"] == {"prompt": "ask", "response": "reply"}
+    turned = resolve(TORCHTUNE, *edits, "dataset.column_map={input: output, output: input}", data="own.csv")
+    assert turned["columns"] == {"prompt": "output", "response": "input"}
 
 
 def test_a_tokenizer_that_is_not_the_models_is_refused(resolve, tmp_path):

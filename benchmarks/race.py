@@ -24,7 +24,7 @@ from benchmarks.limit import matmul_rate, necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.runners import Runner, RunnerError, Trainer
 from benchmarks.task import Setting, Task
-from benchmarks.workload import NAMED, Workload
+from benchmarks.workload import NAMED, VARIANTS, Workload
 
 _SWITCHES = {
     "trl": {"padding_free", "autocast", "checkpointing"},
@@ -95,7 +95,7 @@ def _choose_peers(task: Task, args: argparse.Namespace) -> dict[Trainer, Task]:
     return peers
 
 
-def _setting(text: str) -> Setting:
+def parse_setting(text: str) -> Setting:
     try:
         return Setting.parse(text)
     except ValueError as error:
@@ -110,6 +110,7 @@ def _arguments() -> argparse.Namespace:
     add("--quantize", choices=["none", "nf4"], default="none")
     add("--max-length", type=int)
     add("--peer-checkpointing", action=argparse.BooleanOptionalAction, help="for rows that do not otherwise fit")
+    add("--variant", choices=VARIANTS, default="lora", help="another method than plain LoRA on all linear layers")
     add("--data", required=True, help="a JSON Lines file")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--device", default="auto")
@@ -121,7 +122,7 @@ def _arguments() -> argparse.Namespace:
     for peer, switches in _SWITCHES.items():
         names = ", ".join(sorted(switches)).replace("_", "-")
         usage = f"ROWS[,SWITCH...]: rows per micro-batch, and any of {names}. One skips the heats; several meet in them"
-        add(f"--{peer}-setting", type=_setting, nargs="+", default=[], metavar="SETTING", help=usage)
+        add(f"--{peer}-setting", type=parse_setting, nargs="+", default=[], metavar="SETTING", help=usage)
     add("--heat-rows", type=int, metavar="N", help="rows a step in the heats, if fewer than in the race")
     add("--heats-only", action="store_true", help="print each peer's best setting, and do not race")
     add("--json", type=Path, metavar="FILE", help="store the results, for benchmarks.plot")
@@ -141,13 +142,17 @@ def _arguments() -> argparse.Namespace:
                 parser.error(f"--{peer}-setting {setting}: its rows must divide {rows}, and its switches be {peer}'s")
     if (args.unsloth or args.unsloth_setting) and not shutil.which(args.unsloth or ""):
         parser.error("--unsloth must name the python of Unsloth's environment")
+    if args.variant == "dropout" and not args.heats_only:
+        parser.error(
+            "--variant dropout needs --heats-only: losses under other masks cannot agree. See benchmarks.methods"
+        )
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder '{args.json.parent}'")
     return args
 
 
 def _run(args: argparse.Namespace, folder: Path) -> None:
-    flags: dict[str, Any] = vars(args) | {"name": args.workload}
+    flags: dict[str, Any] = vars(args) | {"name": args.workload, "changes": VARIANTS[args.variant]}
     workload = Workload(**{field.name: flags[field.name] for field in dataclasses.fields(Workload)})
     with quiet_transformers():
         job = workload.checked_job(str(folder / "run"))

@@ -70,6 +70,7 @@ class Result:
 
     def _conditions(self) -> list[str]:
         work = "{name}: {model}, quantize {quantize}, {steps} steps of {batch_size} rows".format(**self.workload)
+        work += "".join(f", {key} {value}" for key, value in self.workload.get("changes", {}).items())
         lines = [f"{self.device}, {self.threads} threads", f"{work}, {self.tokens:,} tokens"]
         for each in self.finishers:
             lines.append(f"{each.name} ({each.setting}): " + ", ".join(map(" ".join, each.versions.items())))

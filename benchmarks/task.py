@@ -51,6 +51,8 @@ class Task:
     quantize: str
     rank: int
     alpha: float
+    dropout: float
+    dora: bool
     # A safetensors file with the starting A of each adapted module, by the module's name. Each B starts at zero.
     adapter: str
     lr: float

@@ -22,7 +22,12 @@ def train(task: Task, turns: Turns) -> None:
         task.model, revision=task.revision, dtype=dtype, device_map={"": task.device}, **options
     )
     config = LoraConfig(
-        task_type="CAUSAL_LM", r=task.rank, lora_alpha=task.alpha, target_modules=sft.adapted_modules(task)
+        task_type="CAUSAL_LM",
+        r=task.rank,
+        lora_alpha=task.alpha,
+        lora_dropout=task.dropout,
+        use_dora=task.dora,
+        target_modules=sft.adapted_modules(task),
     )
     model = get_peft_model(base, config)
     sft.copy_start(task, model)

@@ -45,6 +45,8 @@ def train(task: Task, turns: Turns) -> None:
         model,
         r=task.rank,
         lora_alpha=task.alpha,
+        lora_dropout=task.dropout,
+        use_dora=task.dora,
         target_modules=sorted({name.rpartition(".")[2] for name in sft.adapted_modules(task)}),
         use_gradient_checkpointing=checkpointing,
     )

@@ -20,6 +20,13 @@ NAMED: dict[str, dict[str, Any]] = {
     "intents": {"batch_size": 16},
     "long": {"batch_size": 1, "max_length": 4096, "peer_checkpointing": True},
 }
+# How each differs from the default recipe.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "lora": {},
+    "dropout": {"dropout": 0.05},
+    "subset": {"targets": "q_proj,v_proj"},
+    "dora": {"method": "dora"},
+}
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,14 @@ class Workload:
     memory_limit: str | None = None
     # The warm-up's rows keep only this many tokens, for every trainer alike.
     warm_up_tokens: int | None = None
+    # Keys of the recipe, for one of VARIANTS.
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def checked_job(self, out: str) -> job.Job:
         """anytune's default recipe, in the file's order at a constant rate. Peers take rows and settings from it."""
         keys = {"model": self.model, "data": self.data, "quantize": self.quantize, "device": self.device}
         keys |= {"batch_size": self.batch_size, "max_length": self.max_length, "max_steps": self.steps + 1}
-        keys |= {"shuffle": False, "schedule": "constant", "warmup_steps": 0, "out": out}
+        keys |= {"shuffle": False, "schedule": "constant", "warmup_steps": 0, "out": out} | self.changes
         if self.memory_limit is not None:
             keys["memory_limit"] = self.memory_limit
         checked = job.check(make_recipe(None, keys))
@@ -71,6 +80,8 @@ class Workload:
             lr=recipe.lr,
             weight_decay=recipe.weight_decay,
             max_grad_norm=recipe.max_grad_norm,
+            dropout=recipe.dropout,
+            dora=recipe.method == "dora",
             batch_size=self.batch_size,
             rows=[{"input_ids": x.input_ids, "labels": x.labels} for rows in self.step_rows(checked) for x in rows],
         )

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from anytune.data.examples import IGNORED, Example
-from benchmarks import gpu, kernels, plot
+from benchmarks import gpu, kernels, methods, plot
 from benchmarks.limit import necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.task import Setting
@@ -89,6 +89,15 @@ def test_a_loss_that_differs_in_any_step_is_told(result, loss):
     assert "DO NOT AGREE" in str(result)
 
 
+def test_a_method_is_told_against_its_trainers_plain_lora_and_the_peers_same_method():
+    seconds = {(OURS, "lora"): [1, 1], (OURS, "subset"): [0.5, 1], (OURS, "dora"): [1, 1.5], (TRL, "dora"): [4, 3]}
+    assert methods.table(seconds, dict.fromkeys(seconds, 1 << 20), 1000)[3:] == [
+        "| subset | anytune | 667 | 1 | 1.33 (1.00 to 2.00) |  |",
+        "| dora | anytune | 400 | 1 | 0.80 (0.67 to 1.00) | 2.80 (2.00 to 4.00) |",
+        "| dora | TRL + PEFT | 143 | 1 |  |  |",
+    ]
+
+
 def test_a_stored_result_is_plotted(result, tmp_path):
     pytest.importorskip("matplotlib")
     result.write(tmp_path / "chat.json")
@@ -148,3 +157,10 @@ def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-2) == sped_up["losses"]
     assert sped_up["name"] == SPED_UP and "checkpointing" in theirs["setting"]
     assert "Ratio:" in output and "losses agree" in output
+
+
+@pytest.mark.slow
+def test_the_methods_race_and_dora_learns_as_pefts_does(recipe):
+    flags = ["--model", recipe["model"], "--data", recipe["data"], "--batch-size", "2", "--steps", "2"]
+    output = python("-m", "benchmarks.methods", *flags, "--device", "cpu", "--peer", "dora")
+    assert output.count("| anytune |") == 4 and "The losses of dora agree" in output

@@ -1,6 +1,9 @@
 """The kernels that only some recipes call. Each serves every size."""
 
+from typing import Any
+
 from anytune.ops.adamw8bit import adamw8bit_
+from anytune.ops.dispatch import Op
 from anytune.ops.dropout import masked
 from anytune.ops.inventory import Uses
 from anytune.ops.magnitudes import scale_columns, scale_columns_backward
@@ -8,7 +11,10 @@ from anytune.ops.magnitudes import scale_columns, scale_columns_backward
 
 def method_uses(dropout: bool = True, dora: bool = True, optimizer: str = "adamw8bit") -> Uses:
     """By default, all of them."""
-    ops = (
-        [masked] * dropout + [scale_columns, scale_columns_backward] * dora + [adamw8bit_] * (optimizer == "adamw8bit")
-    )
-    return dict.fromkeys(ops, ())
+    used: dict[Op[..., Any], bool] = {
+        masked: dropout,
+        scale_columns: dora,
+        scale_columns_backward: dora,
+        adamw8bit_: optimizer == "adamw8bit",
+    }
+    return {op: () for op, is_used in used.items() if is_used}

@@ -2,68 +2,28 @@
 
 Projections that read the same input are joined: one matmul serves their weights, and one their A matrices.
 Everything is computed in one given dtype. A trained weight's gradient is summed and returned in fp32.
-
-With DoRA, y = g * z + b, where z is the same without its bias and g = magnitude / norm. As in PEFT, dropout then
-reaches the base weight too: with d = (dropout(x) - x) W', y = g * (z + d) - d + b.
+DoRA's magnitudes then scale the output, as `ops/magnitudes.py` says.
 """
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
 from anytune.ops.adapters import Adapter, AdapterGroup
-from anytune.ops.dora import inverse_norms
 from anytune.ops.dropout import masked
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
-from anytune.ops.magnitudes import Magnitudes, scale_columns
+from anytune.ops.magnitudes import Change, Magnitudes
 from anytune.ops.matmul import Update, multiply, multiply_updated, reads_as_stored, transposed
-from anytune.ops.replaced_rows import ReplacedRows
+from anytune.ops.plain_projection import Projection, project_reference
 from anytune.ops.weight_grad import weight_grad
-from anytune.ops.weights import DecodeBuffers, Matrices, Weight, matrices_of
+from anytune.ops.weights import Matrices, matrices_of
 
 __all__ = ["Adapter", "Joined", "Projection", "project", "project_reference"]
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear layer's tensors, read from its module for one call so that they cannot go stale."""
-
-    weight: Weight  # [out, in]
-    bias: Tensor | None = None
-    adapter: Adapter | None = None
-    buffers: DecodeBuffers | None = None
-    # Only a head has them. Its weight is dense, and it is never joined with another projection.
-    rows: ReplacedRows | None = None
-
-
-def project_reference(x: Tensor, projection: Projection) -> Tensor:
-    weight, bias, adapter, rows = projection.weight, projection.bias, projection.adapter, projection.rows
-    dense = weight if isinstance(weight, Tensor) else weight.decode_into(x.new_empty(weight.shape), reference=True)
-
-    def base(x: Tensor, bias: Tensor | None) -> Tensor:
-        y = F.linear(x, dense.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        if rows is None:
-            return y
-        own_bias = None if bias is None else bias[rows.ids].to(rows.values.dtype)
-        return y.index_copy(-1, rows.ids, F.linear(x.to(rows.values.dtype), rows.values, own_bias).to(y.dtype))
-
-    y = base(x, bias)
-    if adapter is None:
-        return y
-    dropped = F.dropout(x.to(adapter.a.dtype), adapter.dropout)
-    update = F.linear(F.linear(dropped, adapter.a), adapter.b) * adapter.scale
-    if adapter.magnitude is not None:
-        factors = adapter.magnitude * inverse_norms(dense, dense, adapter, rows, None, torch.float32)
-        unbiased = base(dropped.to(x.dtype), None) if adapter.dropout or bias is not None else y
-        update = (factors - 1) * unbiased + factors * update
-    return (y + update).to(x.dtype)
 
 
 class Joined:
@@ -87,17 +47,10 @@ class Joined:
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
         self._rows = projections[0].rows
-        self._columns = [columns for _, columns in placed]
-        # The numbers of the projections with DoRA, and those of them with dropout, each with its group's number.
-        adapters = [(index, x.adapter) for index, x in enumerate(projections) if x.adapter is not None]
-        self._dora = [(index, x, x.magnitude) for index, x in adapters if x.magnitude is not None]
-        self._dropped_dora = [
-            (index, group) for group, (index, x) in enumerate(adapters) if x.magnitude is not None and x.dropout
-        ]
-        self._magnitudes: Magnitudes | None = None
+        self._magnitudes = Magnitudes.of(placed, dtype)
         # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
-        self.parameters += [magnitude for *_, magnitude in self._dora]
+        self.parameters += [] if self._magnitudes is None else self._magnitudes.parameters
         self.parameters += [tensor for tensor, _ in self._trained]
         if self._rows is not None:
             self.parameters.append(self._rows.values)
@@ -149,74 +102,44 @@ class Joined:
             self._rows.correct_input_grad(x_grad, grad, self._weight_under_rows)
         return x_grad
 
-    def _matrix(self, index: int, matrices: Matrices) -> Any:
-        """One projection's own."""
-        return matrices[index] if len(matrices) > 1 or len(self.widths) == 1 else matrices[0][self._columns[index]]  # type: ignore[index]
-
-    def _dropout_change(self, x: Tensor, group: int, saved: Sequence[Any], onto: Tensor | None = None) -> Tensor:
-        """dropout(x) - x, with the mask of one group."""
-        rate = self._groups[group].rate
-        return masked(x, saved[2 * group], rate, rate / (1 - rate), -1.0, onto)
-
-    def _rescaled(self, x: Tensor, z: Tensor, matrices: Matrices, saved: Sequence[Any]) -> Tensor:
-        """DoRA's output. `z` becomes z + d, which the magnitudes' gradients need."""
-        if self._magnitudes is None:
-            placed = []
-            for index, adapter, magnitude in self._dora:
-                own, matrix = self.projections[index], self._matrix(index, matrices)
-                inverse = inverse_norms(own.weight, matrix, adapter, own.rows, own.buffers, self.dtype)
-                placed.append((magnitude, inverse, self._columns[index]))
-            self._magnitudes = Magnitudes(placed, z.shape[1])
-        changes = []
-        for index, group in self._dropped_dora:
-            change, matrix = self._dropout_change(x, group, saved), self._matrix(index, matrices)
-            d = multiply(empty(z, (len(z), self.widths[index])), change, transposed(matrix))
-            if self._rows is not None:
-                self._rows.correct_output(d, change, self._weight_under_rows)
-            z[:, self._columns[index]] += d
-            changes.append((self._columns[index], d))
-        y = scale_columns(z, self._magnitudes.factors, self._bias(x))
-        for columns, d in changes:
-            y[:, columns] -= d
-        return y
-
     def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
         self._input_dtype, x, matrices = x.dtype, x.to(self.dtype), matrices or self.matrices()
         results = [group.forward(x) for group in self._groups]
         updates = {start: update for _, of_group in results for start, update in of_group.items()}
         saved = [tensor for of_group, _ in results for tensor in of_group]
-        if not self._dora:
+        if self._magnitudes is None:
             return self._output(x, matrices, updates, self._bias(x)), saved
         z = self._output(x, matrices, updates, None)
-        return self._rescaled(x, z, matrices, saved), [*saved, z]
+        return self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
         """What an earlier `forward` gave for `backward`, without the output. It draws the same random numbers."""
-        if self._dora:
-            input_dtype, saved = self._input_dtype, self.forward(x)[1]
-            self._input_dtype = input_dtype
-            return saved
+        if self._magnitudes is not None:
+            return self.forward(x)[1]
         return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
 
     def _base_grads(
-        self, outer: Tensor, products: list[tuple[slice | None, Tensor, Tensor]], sums: Any
+        self, outer: Tensor, grad: Tensor, x: Tensor, changes: Sequence[tuple[Change, Tensor]], sums: Sequence[Tensor]
     ) -> list[Tensor]:
-        """Of trained weights, biases and rows. Each product of a weight has its columns, its gradient and its input."""
+        """Of trained weights, biases and rows. `outer` is the output's gradient, and `grad` that before DoRA."""
         grads = []
-        for (tensor, columns), total in zip(self._trained, sums, strict=False):
+        for (tensor, columns), total in zip(self._trained, sums or itertools.repeat(None), strict=False):
             if tensor.ndim == 1:
                 total = outer[:, columns].sum(0, dtype=torch.float32)
             else:
-                for own, grad, x in products:
-                    if own in (None, columns):
-                        total = weight_grad(grad if own else grad[:, columns], x, total)
+                total = weight_grad(grad[:, columns], x, total)
+                for change, d_grad in changes:
+                    if change.columns == columns:
+                        weight_grad(d_grad, change.of(x), total)
                 if self._rows is not None:
                     total.index_fill_(0, self._rows.ids, 0)
             grads.append(self.scale.restore(total, torch.float32))
         if self._rows is not None:
-            first, *rest = (self._rows.values_grad(grad, x) for _, grad, x in products)
-            grads.append(self.scale.restore(sum(rest, first), self._rows.values.dtype))
+            total = self._rows.values_grad(grad, x)
+            for change, d_grad in changes:
+                total += self._rows.values_grad(d_grad, change.of(x))
+            grads.append(self.scale.restore(total, self._rows.values.dtype))
         return grads
 
     def backward(
@@ -235,35 +158,26 @@ class Joined:
         grad = outer = self.scale.narrow(grad, self.dtype)
         grads: list[Tensor] = []
         updates: list[Update] = []
-        keys, d_grads = saved[0 : 2 * len(self._groups) : 2], []
+        changes: list[tuple[Change, Tensor]] = []
+        keys = saved[0 : 2 * len(self._groups) : 2]
         if self.parameters:
             assert x is not None
-            x, of_magnitudes = x.to(self.dtype), []
+            x, of_magnitudes = x.to(self.dtype), list[Tensor]()
             if self._magnitudes is not None:
-                grad, of_magnitudes = self._magnitudes.backward(outer, saved[-1], self.scale)
-                for index, _ in self._dropped_dora:
-                    columns = self._columns[index]
-                    d_grads.append(scale_columns(outer[:, columns], self._magnitudes.factors[columns] - 1, None))
+                grad, of_magnitudes, changes = self._magnitudes.backward(outer, saved[-1], keys, self.scale)
             for group, key, low in zip(self._groups, keys, saved[1::2], strict=True):
                 of_group, update = group.backward(grad, x, key, low, self.scale)
                 grads += of_group
                 updates.append(update)
             grads += of_magnitudes
-            if len(grads) < len(self.parameters):
-                products: list[tuple[slice | None, Tensor, Tensor]] = [(None, grad, x)]
-                for (index, group_number), d_grad in zip(self._dropped_dora, d_grads, strict=True):
-                    products.append((self._columns[index], d_grad, self._dropout_change(x, group_number, saved)))
-                grads += self._base_grads(outer, products, sums[len(grads) :] or itertools.repeat(None))
+            grads += self._base_grads(outer, grad, x, changes, sums[len(grads) :])
             if sums:
-                grads = [total if x is total else total.add_(x) for total, x in zip(sums, grads, strict=True)]
+                grads = [total if own is total else total.add_(own) for total, own in zip(sums, grads, strict=True)]
         if not needs_input:
             return None, grads
         x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys)
-        for (index, group_number), d_grad in zip(self._dropped_dora, d_grads, strict=True):
-            change_grad = multiply(empty(x_grad, x_grad.shape), d_grad, self._matrix(index, matrices))
-            if self._rows is not None:
-                self._rows.correct_input_grad(change_grad, d_grad, self._weight_under_rows)
-            self._dropout_change(change_grad, group_number, saved, x_grad)
+        for change, d_grad in changes:
+            change.add_input_grad(x_grad, d_grad, matrices)
         # An input in the compute dtype lies inside the stretch, where gradients stay scaled.
         return x_grad if self._input_dtype == self.dtype else self.scale.restore(x_grad, self._input_dtype), grads
 

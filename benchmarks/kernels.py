@@ -19,7 +19,7 @@ from anytune.hardware.device import describe, wait_for
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name, planned_arithmetic
 from anytune.hardware.selection import choose_device
-from anytune.ops import gated, losses, nf4, norms, rotation
+from anytune.ops import gated, int8, losses, nf4, norms, rotation
 from anytune.ops.dispatch import Op
 from anytune.ops.head_loss import chunk_rows
 from anytune.ops.matmul import multiply
@@ -115,6 +115,13 @@ def nf4_decode(on: Bench) -> Case:
     weight = nf4.nf4_quantize(out)
     moved = out.nbytes + weight.packed.nbytes + weight.scales.nbytes
     return _of_op(nf4.nf4_decode, out, *weight.kernel_arguments(), moved=moved)
+
+
+@benchmark
+def int8_decode(on: Bench) -> Case:
+    out = on.normal(on.shape.intermediate, on.shape.hidden)
+    weight = int8.int8_quantize(out)
+    return _of_op(int8.int8_decode, out, *weight.kernel_arguments(), moved=out.nbytes + weight.packed.nbytes)
 
 
 def _attention(on: Bench, backward: bool) -> Case:

@@ -15,7 +15,7 @@ from anytune.models.loading import Storage, weights_to_store
 from anytune.models.source import ModelSource
 from anytune.models.stored import StoredModel, with_ties
 from anytune.models.token_rows import TokenRows
-from anytune.models.vocabulary import is_tied, tables, vocabulary_size
+from anytune.models.vocabulary import tables
 
 
 class BaseWeights:
@@ -51,11 +51,11 @@ class BaseWeights:
         found = {name: self._own[name] for name in self.skeleton.state_dict() if name in self._own}
         for name, module in self._quantized.items():
             found[name] = Blockwise(found[name].shape, torch.float32, functools.partial(self._decoded, name, module))
-        if tokens.trained and (size := tokens.vocabulary_on(self.skeleton)) > vocabulary_size(self.skeleton):
-            embedding, head = tables(self.skeleton)
+        if tokens.resizes(self.skeleton):
+            (embedding, head), size = tables(self.skeleton), tokens.vocabulary_on(self.skeleton)
+            given = with_ties(tokens.resized, self.skeleton)
             for name in found.keys() & {f"{embedding}.weight", f"{head}.weight", f"{head}.bias"}:
-                shared = f"{embedding}.weight" if name.endswith(".weight") and is_tied(self.skeleton) else name
-                found[name] = _grown(found[name], size, tokens.resized.get(shared))
+                found[name] = _resized(found[name], size, given.get(name))
         return found
 
     def _decoded(self, name: str, module: Any) -> Iterator[Tensor]:
@@ -71,9 +71,9 @@ class BaseWeights:
         return (block.cpu() for block in split(weight.T if transposed else weight))
 
 
-def _grown(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:
+def _resized(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:
     """New rows are those of `whole`, or else zero. New biases are the mean."""
-    base, rest = table.shape[0], table.shape[1:]
+    base, rest = min(table.shape[0], size), table.shape[1:]
 
     def blocks() -> Iterator[Tensor]:
         if whole is not None:
@@ -81,7 +81,9 @@ def _grown(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:
         else:
             added = torch.zeros(size - base, *rest) if rest else table(torch.float32).mean().expand(size - base)
         for start, block in table.numbered():
-            is_last = start + block_rows(table.shape) >= base
-            yield from split(torch.cat([block.float(), added])) if is_last else [block.float()]
+            if start + block_rows(table.shape) >= base:
+                yield from split(torch.cat([block[: base - start].float(), added]))
+                return
+            yield block.float()
 
     return Blockwise(torch.Size((size, *rest)), torch.float32, blocks)

@@ -14,6 +14,8 @@ from huggingface_hub.repocard import metadata_load
 from anytune.exports.comparison import Agreement
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
+from anytune.models.lora import Lora
+from anytune.models.targets import last_names
 from anytune.notices import notify, printable
 from anytune.recipe.files import read_yaml
 from anytune.runs.peft_format import usual_rank_and_alpha
@@ -62,7 +64,9 @@ def base_licence(subject: Subject) -> dict[str, str]:
 
 def write_card(subject: Subject, to: str, request: Request, written: Written, licence: Mapping[str, str]) -> None:
     source, (library, relation, what) = subject.source, _KINDS[to]
-    if not subject.lora.modules:
+    if subject.trained.is_full_run:
+        what = "The full fine-tune {}"
+    elif not subject.lora.modules:
         relation, what = "quantized", "A GGUF of {}"
     tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.is_quantized]
     metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **licence}
@@ -124,7 +128,7 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         )
         options.append("quantization_config=nf4")
     lines.append(f"base = AutoModelForCausalLM.from_pretrained({', '.join(options)})")
-    if subject.vocabulary > source.text_config.vocab_size:
+    if subject.vocabulary != source.text_config.vocab_size:
         lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
     lines.append(f'model = PeftModel.from_pretrained(base, "{request.repo or "."}")')
     return "\n".join(["from peft import PeftModel", *lines])
@@ -145,22 +149,36 @@ def _without_paths(command: Sequence[str], subject: Subject, request: Request) -
 
 def _training(subject: Subject) -> list[str]:
     lora = subject.lora
-    if not lora.modules:
+    if not (lora.modules or subject.trained.is_full_run):
         return []
-    rank, alpha = usual_rank_and_alpha(lora)
-    targets = ", ".join(sorted({name.rpartition(".")[2] for name in lora.modules}))
-    rows: dict[str, Any] = {"rank": rank, "alpha": alpha, "rsLoRA": lora.rslora or None, "targets": targets}
-    rows["tokens with trained rows"] = len(lora.tokens.ids) or None
+    rows: dict[str, Any] = _adapter_rows(lora) if lora.modules else {"method": "full"}
     if record := read_record(subject.home):
         recipe, summary = read_yaml(subject.home / RECIPE_FILE), record.get("summary") or {"status": "unfinished"}
         if subject.home != subject.folder:
             # The run's figures are not this checkpoint's.
             summary = {"status": f"checkpoint {subject.folder.resolve().name}"}
-        rows |= {key: recipe.get(key) for key in ("quantize", "dropout", *_SETTINGS)}
+        rows |= {
+            key: recipe.get(key) for key in (*("quantize", "dropout") * bool(lora.modules), "rope_scaling", *_SETTINGS)
+        }
         rows["rows"] = (record.get("data") or {}).get("rows")
         rows |= {label: summary.get(key) for key, label in _SUMMARY.items()}
     cells = {key: f"{x:.4g}" if isinstance(x, float) else _escaped(str(x)) for key, x in rows.items() if x is not None}
     return ["## Training", "\n".join(["| | |", "|---|---|", *(f"| {key} | {x} |" for key, x in cells.items())])]
+
+
+def _adapter_rows(lora: Lora) -> dict[str, Any]:
+    rank, alpha = usual_rank_and_alpha(lora)
+    rows = {
+        "method": "DoRA" * lora.is_dora,
+        "rank": rank,
+        "alpha": alpha,
+        "rsLoRA": lora.rslora,
+        "targets": ", ".join(last_names(lora.modules)),
+        "modules_to_save": ", ".join(last_names(lora.whole.modules)),
+        "bias": lora.whole.bias.removeprefix("none"),
+        "tokens with trained rows": len(lora.tokens.ids),
+    }
+    return {key: value for key, value in rows.items() if value}
 
 
 def _escaped(text: str) -> str:

@@ -10,13 +10,14 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.exports import hub, merged, portable
 from anytune.exports.card import base_licence, write_card
-from anytune.exports.companions import copy_licence, write_system_prompt
+from anytune.exports.companions import copy_files, write_system_prompt
 from anytune.exports.comparison import Agreement
 from anytune.exports.destination import Destination
 from anytune.exports.options import Options
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.hardware.device import own_random_state
+from anytune.models.companion_files import licence_files
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
@@ -53,7 +54,7 @@ def export(options: Options, destination: Destination) -> Exported:
         licence = base_licence(subject)
         destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
         with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
-            copy_licence(subject.source, request.staging)
+            copy_files(licence_files(subject.source), request.staging)
             write_system_prompt(subject, request.staging)
             say("running the model that the export must equal")
             _tell_of_drift(subject)

@@ -3,7 +3,6 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise, split
 from anytune.models.checkpoint import weight_files
+from anytune.models.companion_files import code_and_processors
 from anytune.models.source import ModelSource
 from anytune.models.stored import Group, StoredModel
 from anytune.notices import notify, say
@@ -47,8 +47,8 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     folder, source, layout = request.staging, subject.source, _Layout(subject, _dtype_named(request.quant))
     if subject.merge.unties:
         notify("the head no longer equals the embedding, so the export stores each of them.")
-    atomic.write_json(folder / "config.json", _config_file(subject, layout.dtype))
-    companions.copy_code_and_processors(source, folder)
+    atomic.write_json(folder / "config.json", config_file(source, subject.merged_config(), layout.dtype))
+    companions.copy_files(code_and_processors(source), folder)
     companions.write_generation_config(subject, folder)
     companions.write_tokenizer(subject, folder)
     write_shards(folder, layout.tensors())
@@ -67,24 +67,6 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         ("Serve it with vLLM", ["vllm", "serve", str(request.out), *trust]),
     ]
     return Written(agreement, commands, next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None))
-
-
-def _config_file(subject: Subject, dtype: torch.dtype) -> dict[str, Any]:
-    """The base's own file with few changes. Saved anew, it would have keys that older readers pass over in silence."""
-    values, config = subject.source.read_json("config.json"), subject.merged_config()
-    text = config.get_text_config(decoder=True)
-    parts = [(getattr(config, key, None), x) for key, x in values.items() if isinstance(x, dict)]
-    text_values = next((x for part, x in parts if part is text), values)
-    if subject.lora.tokens.trained:
-        text_values[text.attribute_map.get("vocab_size", "vocab_size")] = text.vocab_size
-    if subject.merge.unties:
-        values["tie_word_embeddings"] = text_values["tie_word_embeddings"] = False
-    name = str(dtype).removeprefix("torch.")
-    for part in (values, *(x for _, x in parts)):
-        part.pop("_name_or_path", None)
-        part.pop("quantization_config", None)
-        part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
-    return values if "torch_dtype" in values else values | {"dtype": name}
 
 
 class _Layout:

@@ -3,9 +3,10 @@
 import json
 import re
 
-from anytune.exports.companions import as_ids, trained_stop_ids
+from anytune.exports.companions import trained_stop_ids
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
+from anytune.models.companion_files import as_ids
 from anytune.models.lora import beyond_matrices
 from anytune.models.vocabulary import tables
 from anytune.notices import count, notify
@@ -63,10 +64,10 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
             "vLLM takes an adapter on the embedding or the head for some families only, such as Llama. "
             "--to merged always works."
         )
-    if subject.decodes:
+    if subject.decodes and not subject.source.quantization:
         warnings.append(
-            "the adapter was trained against NF4 weights, and vLLM would put it on the base's own, which answer "
-            "differently. For the very model that was trained, export it with --to merged."
+            f"the adapter was trained against {subject.kind.upper()} weights, and vLLM would put it on the base's own, "
+            "which answer differently. For the very model that was trained, export it with --to merged."
         )
     known = {subject.encoder.tokenizer.eos_token_id, *as_ids(subject.generation_config.eos_token_id)}
     if stops := [token for token in trained_stop_ids(subject) if token not in known]:

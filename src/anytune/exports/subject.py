@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
 
 from anytune.exports.base import BaseWeights
 from anytune.exports.change import Change
@@ -15,9 +14,10 @@ from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Reference, divergence, probe_ids, record
 from anytune.models.blocks import Blockwise
+from anytune.models.companion_files import generation_config_of
 from anytune.models.lora import Lora
 from anytune.notices import notify
-from anytune.runs.record import GENERATION_FILE, home_of
+from anytune.runs.record import home_of
 from anytune.training.inference import Trained
 
 
@@ -58,9 +58,7 @@ class Subject:
     @cached_property
     def generation_config(self) -> Any:
         """The base's."""
-        if file := self.source.file(GENERATION_FILE):
-            return GenerationConfig.from_pretrained(file.parent)
-        return GenerationConfig.from_model_config(self.source.config)
+        return generation_config_of(self.source)
 
     @cached_property
     def base(self) -> BaseWeights:

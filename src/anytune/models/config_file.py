@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from anytune.models.quantization import CONFIG_KEYS
 from anytune.models.rope_scaling import rope_keys
 from anytune.models.source import ModelSource
 
@@ -24,6 +25,7 @@ def config_file(source: ModelSource, config: Any, dtype: torch.dtype) -> dict[st
         text_values |= rope_keys(text, text_values)
     name = str(dtype).removeprefix("torch.")
     for part in (values, *(x for _, x in parts)):
-        part.pop("_name_or_path", None)
+        for key in ("_name_or_path", *CONFIG_KEYS):
+            part.pop(key, None)
         part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
     return values if "torch_dtype" in values else values | {"dtype": name}

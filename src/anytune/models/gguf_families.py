@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anytune.models.lora import Lora
+from anytune.models.lora import Lora, beyond_matrices
 from anytune.models.source import ModelSource
 from anytune.models.vocabulary import is_tied, tables, vocabulary_size
 
@@ -127,10 +127,14 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
 def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     """What a GGUF adapter could not hold, given that the base can be exported."""
     model = source.skeleton()
+    if source.rope_scaling is not None:
+        return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
+    if extra := beyond_matrices(model, lora):
+        return f"llama.cpp takes no adapter with {extra}"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
-    if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
-        return "a tied head is trained, and llama.cpp applies no adapter to one"
+    if (lora.tokens.trained or lora.modules.keys() & tables(model)) and is_tied(model):
+        return "a tied head or embedding is trained, and llama.cpp applies no adapter to one"
     return ""
 
 
@@ -151,7 +155,8 @@ def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
 def _has_own_head(model: Any, lora: Lora) -> bool:
     embedding, head = tables(model)
     first, second = lora.tokens.trained.get(embedding), lora.tokens.trained.get(head)
-    return head in lora.modules or (second is not None and (first is None or first.ids != second.ids))
+    is_untied = bool(lora.modules.keys() & {embedding, head}) or lora.whole.unties(model)
+    return is_untied or (second is not None and (first is None or first.ids != second.ids))
 
 
 def _differences(config: Any, family: GgufFamily) -> Iterator[str]:

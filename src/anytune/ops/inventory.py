@@ -9,7 +9,7 @@ from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.int8 import int8_decode
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.nf4 import nf4_decode
-from anytune.ops.norms import rms_norm_backward, rms_norm_forward
+from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
 from anytune.ops.rotation import rope_rotate
 
 Uses = dict[Op[..., Any], tuple[int, ...]]
@@ -24,6 +24,10 @@ class LayerShape:
     heads: int
     kv_heads: int
     head_dim: int
+    # The width of the queries' norm, which is one head or all; 0 without one.
+    query_norm: int = 0
+    # How much of a head RoPE turns; 0 for all of it.
+    rotated: int = 0
 
 
 def kernel_uses(layer: LayerShape | None, vocabulary: int | None, stored: Collection[str]) -> Uses:
@@ -31,7 +35,9 @@ def kernel_uses(layer: LayerShape | None, vocabulary: int | None, stored: Collec
     uses: Uses = {}
     if layer is not None:
         uses[rms_norm_forward] = uses[rms_norm_backward] = (layer.hidden,)
-        uses[rope_rotate] = (layer.heads + layer.kv_heads, layer.head_dim)
+        uses[rope_rotate] = (layer.heads + layer.kv_heads, layer.rotated or layer.head_dim)
+        if width := layer.query_norm:
+            uses[head_norm_forward] = uses[head_norm_backward_] = (layer.heads * layer.head_dim // width, width)
         uses[gated_forward] = uses[gated_backward] = (2 * layer.intermediate,)
     if vocabulary is not None:
         uses[cross_entropy_] = (vocabulary,)

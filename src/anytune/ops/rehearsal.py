@@ -14,7 +14,8 @@ MODELS = {
     "SmolLM2 135M": (LayerShape(576, 1536, 9, 3, 64), 49_152),
     "GPT-2 XL": (LayerShape(1600, 6400, 25, 25, 64), 50_257),
     "Llama 3 8B": (LayerShape(4096, 14_336, 32, 8, 128), 128_256),
-    "Gemma 3 12B": (LayerShape(3840, 15_360, 16, 8, 256), 262_144),
+    "Gemma 3 12B": (LayerShape(3840, 15_360, 16, 8, 256, query_norm=256), 262_144),
+    "OLMo 2 32B": (LayerShape(5120, 27_648, 40, 8, 128, query_norm=5120), 100_352),
     "Llama 3 405B": (LayerShape(16_384, 53_248, 128, 8, 128), 128_256),
 }
 

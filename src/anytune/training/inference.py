@@ -101,7 +101,7 @@ class Trained:
 
     def explaining_failures(self) -> AbstractContextManager[None]:
         return explaining_lack_of_memory(
-            self.device, "--quantize nf4" if self.recipe.quantize == "none" else "--device cpu"
+            self.device, "--quantize nf4" if self.storage.quantize in ("none", "int8") else "--device cpu"
         )
 
     def network(self) -> Network:

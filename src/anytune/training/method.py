@@ -3,6 +3,8 @@
 import dataclasses
 
 from anytune.errors import InputError
+from anytune.models.loading import weights_to_store
+from anytune.models.lora import Lora
 from anytune.models.methods import Method, check_loftq
 from anytune.models.rope_scaling import with_rope_scaling
 from anytune.models.source import ModelSource, find_model
@@ -24,12 +26,19 @@ def source_of(recipe: Recipe, revision: str | None = None) -> ModelSource:
 
 
 def checked_method(recipe: Recipe, source: ModelSource) -> Recipe:
-    """The recipe, less what its method has no use for."""
+    """The recipe, less what its method or its model has no use for."""
     if recipe.method == "full":
         return _for_full(recipe, source)
+    recipe = recipe.model_copy(update={"quantize": source.quantize_for(recipe.quantize)})
     if recipe.init == "loftq" and recipe.init_adapter is None:
         check_loftq(source, is_quantized=recipe.quantize != "none")
     return recipe
+
+
+def refuse_quantized_masters(recipe: Recipe, source: ModelSource, lora: Lora) -> None:
+    is_quantized = source.quantization or recipe.quantize != "none"
+    if is_quantized and (both := lora.whole.values.keys() & weights_to_store(source.skeleton()).keys()):
+        raise InputError(f"modules_to_save takes in '{min(both)}', which is quantised. Leave out one or the other.")
 
 
 def _for_full(recipe: Recipe, source: ModelSource) -> Recipe:

@@ -37,7 +37,7 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
     if sizing.lora.whole.is_model:
         lora = lora_shapes(sizing.skeleton, resolve_targets(sizing.skeleton, "all-linear"), _USUAL_RANK, 1)
         changes["--method lora"] = replace(sizing, lora=lora)
-    elif not sizing.storage.is_quantized:
+    elif sizing.storage.quantize in ("none", "int8"):
         changes["--quantize nf4"] = replace(sizing, storage=replace(sizing.storage, quantize="nf4"))
     if sizing.rank is not None and sizing.rank > _USUAL_RANK:
         lora = lora_shapes(sizing.skeleton, list(sizing.lora.modules), _USUAL_RANK, 1, sizing.lora.is_dora)

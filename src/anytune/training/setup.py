@@ -18,7 +18,7 @@ from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import home_of, read_record
 from anytune.training.inputs import Splits
-from anytune.training.method import checked_method, method_of
+from anytune.training.method import checked_method, method_of, refuse_quantized_masters
 from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
 
@@ -32,10 +32,12 @@ def starting_adapter(
     """
     recipe, skeleton = checked_method(recipe, source), source.skeleton()
     if recipe.init_adapter is None:
-        return recipe, method_of(recipe).shapes(skeleton, source.checkpoint_dtype), None
+        refuse_quantized_masters(recipe, source, shapes := method_of(recipe).shapes(skeleton, source.checkpoint_dtype))
+        return recipe, shapes, None
     folder = Path(recipe.init_adapter).expanduser()
     stored = read_adapter(copy or folder).fitted_to(skeleton, recipe.init_adapter)
-    stored.tell_if_base_differs(source.quantization or recipe.quantize, recipe.init_adapter)
+    refuse_quantized_masters(recipe, source, stored.lora)
+    stored.tell_if_base_differs(recipe.quantize, recipe.init_adapter)
     stored.tell_if_rope_differs(recipe.rope_scaling, recipe.init_adapter)
     lora, (rank, alpha) = stored.lora, usual_rank_and_alpha(stored.lora)
     own = {
@@ -55,7 +57,9 @@ def starting_adapter(
 
 def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
     """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
-    folder = home_of(Path(recipe.init_adapter)) if recipe.init_adapter else None
+    # The checkpoint of a full fine-tune is a model, with its run's tokenizer.
+    given = recipe.init_adapter or (source.name if source.commit is None else None)
+    folder = home_of(Path(given)) if given else None
     has_own_tokens = start.tokens.trained or start.tokens.resizes(source.skeleton())
     return source.tokenizer(folder if folder and (has_own_tokens or read_record(folder)) else None)
 

@@ -88,7 +88,7 @@ def _report(out: Path) -> None:
 @contextmanager
 def _explained_failures(job: Job) -> Iterator[None]:
     smaller = " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
-    advice = "a shorter --max-length" + smaller * (not job.sizing.storage.is_quantized)
+    advice = "a shorter --max-length" + smaller * (job.sizing.storage.quantize in ("none", "int8"))
     try:
         with explaining_lack_of_memory(job.device, advice):
             yield

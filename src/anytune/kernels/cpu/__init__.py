@@ -3,11 +3,13 @@
 from anytune.kernels.cpu.adamw8bit import adamw8bit_
 from anytune.kernels.cpu.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.cpu.attention import attention_backward, attention_forward, attention_tables
-from anytune.kernels.cpu.matmuls import MOST_RANK, matmul, nf4_decode
+from anytune.kernels.cpu.matmuls import MOST_RANK, int8_decode, matmul, nf4_decode
 from anytune.kernels.cpu.rowwise import (
     cross_entropy_,
     gated_backward,
     gated_forward,
+    head_norm_backward_,
+    head_norm_forward,
     rms_norm_backward,
     rms_norm_forward,
     rope_rotate,
@@ -25,6 +27,9 @@ __all__ = [
     "cross_entropy_",
     "gated_backward",
     "gated_forward",
+    "head_norm_backward_",
+    "head_norm_forward",
+    "int8_decode",
     "masked",
     "matmul",
     "nf4_decode",

@@ -1,6 +1,7 @@
 // Kernels that work on one row at a time. Each reads its row from memory once. Tensors are contiguous
 // unless a stride is given.
-#include "nf4.h"
+#include "element.h"
+#include "vector.h"
 
 // Waking the other threads costs more than this many elements of work.
 #define WORTH_THREADS 16384
@@ -145,19 +146,5 @@ void cross_entropy(int64_t threads, element *logits, const int64_t *targets, flo
         element *start = logits + row * width;
         losses[row] = cap ? row_cross_entropy(start, width, targets[row], scale, cap, grad_scale)
                           : row_cross_entropy(start, width, targets[row], scale, 0, grad_scale);
-    }
-}
-
-void nf4_decode(int64_t threads, element *restrict out, const uint8_t *restrict packed, const float *codes,
-                const uint8_t *scales, const float *scale_codes, const float *group_scales, float offset,
-                int64_t size) {
-    nf4_weight weight = {packed, scales, codes, scale_codes, group_scales, offset};
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t first = 0; first < size; first += 1024) {
-        float values[1024];
-        int64_t count = MIN(1024, size - first);
-        nf4_read(values, &weight, first, count);
-#pragma omp simd
-        for (int64_t i = 0; i < count; i++) out[first + i] = narrow(values[i]);
     }
 }

@@ -4,6 +4,8 @@ from anytune.kernels.triton.adamw8bit import adamw8bit_
 from anytune.kernels.triton.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.triton.cross_entropy import cross_entropy_
 from anytune.kernels.triton.gated import gated_backward, gated_forward
+from anytune.kernels.triton.head_norm import head_norm_backward_, head_norm_forward
+from anytune.kernels.triton.int8 import int8_decode
 from anytune.kernels.triton.nf4 import nf4_decode
 from anytune.kernels.triton.rms_norm import rms_norm_backward, rms_norm_forward
 from anytune.kernels.triton.rope import rope_rotate
@@ -16,6 +18,9 @@ __all__ = [
     "cross_entropy_",
     "gated_backward",
     "gated_forward",
+    "head_norm_backward_",
+    "head_norm_forward",
+    "int8_decode",
     "masked",
     "nf4_decode",
     "rms_norm_backward",

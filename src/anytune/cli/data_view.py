@@ -3,15 +3,14 @@
 import json
 
 from anytune.models.quiet import quiet_transformers
-from anytune.models.source import find_model
 from anytune.recipe.schema import Recipe
 from anytune.training.inputs import encoder_for, read_splits, refuse_all_unusable
+from anytune.training.method import source_of
 
 
 def show_data(recipe: Recipe, rows_shown: int, as_json: bool) -> None:
-    assert recipe.model is not None
     with quiet_transformers():
-        source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        source = source_of(recipe)
         splits, audit = read_splits(recipe, source, encoder_for(recipe, source.tokenizer()), refuses=False)
     audit.report(in_full=True)
     if as_json:

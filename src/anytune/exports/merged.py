@@ -18,6 +18,7 @@ from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise, split
 from anytune.models.checkpoint import weight_files
 from anytune.models.companion_files import code_and_processors
+from anytune.models.config_file import config_file
 from anytune.models.source import ModelSource
 from anytune.models.stored import Group, StoredModel
 from anytune.notices import notify, say

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from anytune.models.quantization import CONFIG_KEYS
 from anytune.models.rope_scaling import rope_keys
 from anytune.models.source import ModelSource
 
@@ -25,7 +24,7 @@ def config_file(source: ModelSource, config: Any, dtype: torch.dtype) -> dict[st
         text_values |= rope_keys(text, text_values)
     name = str(dtype).removeprefix("torch.")
     for part in (values, *(x for _, x in parts)):
-        for key in ("_name_or_path", *CONFIG_KEYS):
+        for key in ("_name_or_path", "quantization_config"):
             part.pop(key, None)
         part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
     return values if "torch_dtype" in values else values | {"dtype": name}

@@ -30,7 +30,7 @@ def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any] | None) ->
             f"rope_scaling '{kind}' would replace the {before} scaling that '{source.name}' was trained with, "
             f"for a context of {source.context_length:,}. {advice}."
         )
-    context = _unscaled_context(own | scaling if _ORIGINAL in scaling else own, source.context_length)
+    context = _unscaled_context({**own, **scaling} if _ORIGINAL in scaling else own, source.context_length)
     # Another factor leaves the rest of a model's own scaling as it is.
     kept = own if before == kind else {key: own[key] for key in _UNSCALED if key in own}
     scaled = (

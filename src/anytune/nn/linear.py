@@ -51,7 +51,7 @@ class LoraMatrix(nn.Module):
 
     def __init__(self, value: Tensor, device: torch.device, before: "LoraMatrix | None") -> None:
         super().__init__()
-        self.weight: Any = trainable_copy(value, device, before and before.weight)
+        self.weight: Any = trainable_copy(value, device, None if before is None else before.weight)
 
 
 class AdaptableLinear(FastLinear):

@@ -118,7 +118,8 @@ def _take_magnitude(name: str, width: int, tensors: dict[str, Tensor]) -> Tensor
 def _take_whole(
     config: dict[str, Any], tensors: dict[str, Tensor], adapted: Collection[str], also: Collection[str]
 ) -> Whole:
-    entries, bias, modules = tuple(config.get("modules_to_save") or ()), config.get("bias") or "none", {}
+    entries, bias = tuple(config.get("modules_to_save") or ()), config.get("bias") or "none"
+    modules: dict[str, None] = {}
     for parts in (name.split(".") for name in tensors):
         owners = (".".join(parts[:end]) for end in range(1, len(parts)))
         if outermost := next((owner for owner in owners if owner.endswith(entries)), None):

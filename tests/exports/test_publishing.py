@@ -48,7 +48,7 @@ def test_the_card_names_a_hub_base_and_its_licence(peft_adapter, model_folder, t
     snapshot = shutil.copytree(model_folder(), tmp_path / "base")
     (snapshot / "README.md").write_bytes(b"---\nlicense: other\nlicense_name: own-terms\n---\n")
     as_on_hub = source.ModelSource("lab/base", "abc123", source.find_model(str(snapshot)).config, False)
-    monkeypatch.setattr("anytune.training.inference.find_model", lambda *_: as_on_hub)
+    monkeypatch.setattr("anytune.training.method.find_model", lambda *_: as_on_hub)
     monkeypatch.setattr(source.ModelSource, "tokenizer", lambda *_: tiny.tokenizer())
     monkeypatch.setattr(source.ModelSource, "file", lambda _, name: x if (x := snapshot / name).exists() else None)
     out = cases.export(peft_adapter, "peft", base="lab/base")

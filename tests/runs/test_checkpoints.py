@@ -145,7 +145,7 @@ def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, whole, comm
         raise PermissionError(errno.EACCES, "It is being used by another process")
 
     stop_after(1, **keys)
-    monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_adapter", is_open)
+    monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_result", is_open)
     assert "could not be removed" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
 
 

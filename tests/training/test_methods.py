@@ -20,7 +20,7 @@ FULL = {"method": "full", "rank": 16, "alpha": 32, "lr": 1e-3}
 MIXTRAL = {"family": "mixtral", "num_local_experts": 3}
 
 
-def held_out_loss(model, recipe, tmp_path, **keys):
+def held_out_loss(model, recipe, tmp_path, /, **keys):
     rows = prepare(recipe, out=tmp_path / "other", **keys).job.splits.training
     return oracle.mean_loss(model, rows).item()
 
@@ -87,9 +87,8 @@ def test_a_resumed_run_has_the_same_bits(recipe, model_folder, tmp_path, keys):
         (methods.TIED, {"modules_to_save": methods.TABLES}),
         ({"family": "phi"}, {"modules_to_save": ["lm_head"]}),
         ({"family": "phi"}, {"bias": "all"}),
-        ({}, {"targets": methods.ENDS}),
     ],
-    ids=["full, tied", "full", "both tables", "the head", "the head's bias", "adapted tables"],
+    ids=["full, tied", "full", "both tables", "the head", "the head's bias"],
 )
 def test_new_tokens_go_with_each_method(recipe, tmp_path, base, keys):
     folder = new_tokens.save_model(tmp_path / "model", **base)
@@ -112,7 +111,8 @@ def test_new_tokens_go_with_each_method(recipe, tmp_path, base, keys):
         ({"modules_to_save": "layers"}, "nothing is adapted"),
         ({"modules_to_save": "down_proj", "quantize": "nf4"}, "down_proj.weight', which is quantised"),
         ({"modules_to_save": "lm_head"}, "only one of its tied .* Set modules_to_save to embed_tokens,lm_head"),
-        ({"method": "dora", "targets": "lm_head"}, "DoRA on the embedding or the head"),
+        ({"method": "dora", "targets": "lm_head"}, "DoRA on the head"),
+        ({"targets": "embed_tokens"}, "beside an adapter on the embedding"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -61,7 +61,7 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
         warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
     if subject.lora.modules.keys() & tables(subject.source.skeleton()):
         warnings.append(
-            "vLLM takes an adapter on the embedding or the head for some families only, such as Llama. "
+            "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
             "--to merged always works."
         )
     if subject.decodes and not subject.source.quantization:

@@ -133,8 +133,8 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return f"llama.cpp takes no adapter with {extra}"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
-    if (lora.tokens.trained or lora.modules.keys() & tables(model)) and is_tied(model):
-        return "a tied head or embedding is trained, and llama.cpp applies no adapter to one"
+    if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
+        return "a tied head is trained, and llama.cpp applies no adapter to one"
     return ""
 
 

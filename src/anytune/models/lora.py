@@ -114,8 +114,10 @@ def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float, dora:
 def why_no_token_rows(model: Any, lora: Lora) -> str:
     """Why this adapter cannot have rows for single tokens beside it. `model` may be a skeleton."""
     names, whole = list(tables(model)), lora.whole.by_every_name(model)
-    if any(name in lora.modules and lora.modules[name].magnitude is not None for name in names):
-        return "DoRA on the embedding or the head would rescale them"
+    if names[0] in lora.modules:
+        return "PEFT could not load them beside an adapter on the embedding"
+    if lora.is_dora and names[-1] in lora.modules:
+        return "DoRA on the head would rescale them"
     if is_tied(model) and len({f"{name}.weight" in whole for name in names}) > 1:
         return "modules_to_save has only one of its tied embedding and head"
     return ""

@@ -119,10 +119,7 @@ def _with_rows(model: Any, lora: Lora, rows: dict[str, Rows]) -> Lora:
     size, used = tokens.vocabulary_on(model), rows_by_table(model, tokens)
     for table in tables(model):
         if (x := modules.get(table)) is not None:
-            more = size - vocabulary_size(model)
-            modules[table] = (
-                replace(x, a=F.pad(x.a, (0, more))) if x.is_embedding else replace(x, b=F.pad(x.b, (0, 0, 0, more)))
-            )
+            modules[table] = replace(x, b=F.pad(x.b, (0, 0, 0, size - len(x.b))))
         for name in whole.keys() & {f"{table}.weight", f"{table}.bias"}:
             whole[name] = with_rows(whole[name].float(), size)
         if (weight := whole.get(f"{table}.weight")) is not None and not weight.is_meta:

@@ -3,11 +3,13 @@ import random
 import shutil
 from fractions import Fraction
 
+import gguf
 import pytest
 import sentencepiece
 import tiktoken
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 import anytune
 from anytune import InputError
@@ -53,6 +55,23 @@ def test_one_shard_and_two_give_the_logits_that_meta_defines(tmp_path, monkeypat
     source = find_model(str(two))
     assert (source.context_length, source.config.tie_word_embeddings) == (context, factor == 32)
     assert source.checkpoint_dtype == release.get("dtype", torch.float32)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_it_gives_the_logits_of_its_transformers_twin(tmp_path, shards):
+    """Made by gguf's table of both sets of names, and by transformers' reader of GGUF, whose rows are Meta's."""
+    one = save_meta(tmp_path / "one", version=3)
+    stored = torch.load(one / "consolidated.00.pth")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    by_gguf_name = {names.get_name(key, try_suffixes=[".weight"]): x for key, x in stored.items()}
+    sizes = {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16, "vocab_size": len(stored["output.weight"])}
+    twin = tiny.model(**sizes, rope_theta=5e5, rms_norm_eps=1e-5)
+    rows = LlamaTensorProcessor(twin.config.to_dict())
+    for name, parameter in twin.named_parameters():
+        key = names.get_name(name, try_suffixes=[".weight"])
+        parameter.data = torch.from_numpy(rows.process(by_gguf_name[key].numpy(), key).weights)
+    actual = logits(save_meta(tmp_path / "cut", shards, version=3))
+    torch.testing.assert_close(actual, twin(IDS[None]).logits[0], rtol=1e-5, atol=1e-5)
 
 
 def test_the_places_and_names_that_downloads_have(tmp_path):
@@ -116,6 +135,12 @@ def test_every_command_takes_it_and_the_export_is_a_transformers_model(tmp_path,
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(IDS[None]).logits, trained(IDS[None]).logits, rtol=1e-4, atol=1e-4)
     assert AutoTokenizer.from_pretrained(tmp_path / "merged")(texts()).input_ids == tokenizer(texts()).input_ids
+
+
+def test_an_adapter_from_the_library_holds_nothing_else(tmp_path):
+    model = anytune.add_lora(anytune.load(save_meta(tmp_path / "meta"), precision="fp32", device="cpu")[0])
+    anytune.save_adapter(model, tmp_path / "adapter")
+    assert {x.name for x in (tmp_path / "adapter").iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
 
 
 def set_params(**changes):

@@ -114,7 +114,7 @@ def _python(subject: Subject, to: str, request: Request) -> str:
     options = (
         [f'"{source.name}"', f'revision="{source.commit}"']
         if source.commit
-        else [json.dumps(f"path/to/{Path(source.name).name}")]
+        else [json.dumps(f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta))]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
     if subject.kind == "nf4" and not source.quantization:

@@ -205,6 +205,8 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
         _check_runs_quantized(source, model.eval(), storage.quantize)
     model.config.name_or_path = model.name_or_path = source.name
     model.config._commit_hash = source.commit
+    # Saving compares with it, and Meta's format has no config to read it from again.
+    model.stored_vocabulary_size = getattr(source.text_config, "vocab_size", None)
     if file := source.file("generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
     widen_if_probe_overflows(model.eval())

@@ -23,7 +23,7 @@ def take_packed(
     if source.four_bit and not stored:
         raise InputError(
             f"The config of model '{source.name}' says that it is in 4 bits, but none of its weights is. "
-            f"Remove quantization_config from its config.json, and pass --quantize nf4."
+            "Remove quantization_config from its config.json, and pass --quantize nf4."
         )
     taken, decoded = {}, []
     for key, name in _model_names(source.skeleton(), list(stored)).items():
@@ -40,8 +40,8 @@ def take_packed(
     return taken
 
 
-def _model_names(skeleton: Any, keys: list[str]) -> dict[str, str | None]:
-    """None for a key that transformers joins with others or splits, as it does experts. Unused keys are left out."""
+def _model_names(skeleton: Any, keys: list[str]) -> dict[str, str]:
+    """Empty for a key that transformers joins with others or splits, as it does experts. Unused keys are left out."""
     if not keys:
         return {}
     rules, own, names = get_model_conversion_mapping(skeleton), skeleton.state_dict(), {}
@@ -49,7 +49,7 @@ def _model_names(skeleton: Any, keys: list[str]) -> dict[str, str | None]:
     for key in keys:
         name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)
         if name in own:
-            names[key] = None if pattern else name
+            names[key] = "" if pattern else name
         elif key in own:
             names[key] = key
     return names

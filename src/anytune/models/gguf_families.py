@@ -135,6 +135,8 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
     if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
         return "a tied head is trained, and llama.cpp applies no adapter to one"
+    if next(iter(tables(model))) in lora.modules and is_tied(model):
+        return "a tied embedding is adapted, and llama.cpp cannot tell it from the head"
     return ""
 
 

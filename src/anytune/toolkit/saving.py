@@ -89,12 +89,14 @@ def _with_other_changes(model: Any, lora: Lora) -> Lora:
 def _resized_weights(model: Any) -> list[str]:
     """The embedding and the head, if the vocabulary is not just the base's and the adapter's."""
     revision = getattr(model.config, "_commit_hash", None)
-    try:
-        base = type(model.config).from_pretrained(model.name_or_path, revision=revision, local_files_only=True)
-    except (OSError, ValueError):
-        return []  # The model was not loaded from anywhere that can still be read.
+    if (stored := getattr(model, "stored_vocabulary_size", None)) is None:
+        try:
+            base = type(model.config).from_pretrained(model.name_or_path, revision=revision, local_files_only=True)
+        except (OSError, ValueError):
+            return []  # The model was not loaded from anywhere that can still be read.
+        stored = base.get_text_config().vocab_size
     from_adapter = vocabulary_size(model) - base_vocabulary_size(model)
-    if base.get_text_config().vocab_size + from_adapter == model.config.get_text_config().vocab_size:
+    if stored + from_adapter == model.config.get_text_config().vocab_size:
         return []
     ends = {f"{name}.{kind}" for name in tables(model) for kind in ("weight", "bias")}
     return [name for name, _ in model.named_parameters() if name in ends]

@@ -65,10 +65,17 @@ def test_each_family_predicts_as_in_transformers(tmp_path, name):
 def test_an_adapter_keeps_each_scale_and_rank(tmp_path):
     base = cases.save_model(tmp_path / "base")
     patterns = {"rank_pattern": {"k_proj": 3, "up_proj": 6}, "alpha_pattern": {"up_proj": 1, "q_proj": 5}}
-    targets = ["q_proj", "k_proj", "up_proj", "lm_head"]
+    targets = ["q_proj", "k_proj", "up_proj", "lm_head", "embed_tokens"]
     adapter = cases.save_adapter(base, tmp_path / "adapter", use_rslora=True, target_modules=targets, **patterns)
     merged, apart, alone = gaps(base, adapter, tmp_path, oracle.adapted_model(base, adapter))
     assert max(merged, apart) < TOLERANCE < alone / 10
+
+
+def test_dora_and_whole_modules_are_merged(tmp_path):
+    base = cases.save_model(tmp_path / "base", tie_word_embeddings=True)
+    adapter = cases.save_adapter(base, tmp_path / "adapter", use_dora=True, modules_to_save=["embed_tokens", "norm"])
+    flags = flags_of(export(adapter, tmp_path / "out", quant="f32"))
+    assert largest_gap(flags, oracle.adapted_model(base, adapter)) < TOLERANCE
 
 
 def test_an_adapter_holds_the_token_rows_of_an_untied_model(tmp_path):

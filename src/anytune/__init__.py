@@ -43,17 +43,17 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'anytune' has no attribute {name!r}")
 
 
-def train(recipe: _Path | None = None, **keys: Any) -> Run:
+def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
     """Fine-tune a model, as `anytune train` does.
 
-    `recipe` is a YAML file, and `keys` are recipe keys that override it. `data` and `eval_data` may also be
-    lists of rows, data sets or data frames. Raises `InputError` for a mistake in the input, and
-    `TrainingError` if training fails.
+    `recipe` is a built-in recipe's name or a YAML file, and `keys` are recipe keys that override it. `edits` such
+    as "model.lora_rank=16" change a torchtune or Axolotl file. `data` and `eval_data` may also be lists of rows,
+    data sets or data frames. Raises `InputError` for a mistake in the input, and `TrainingError` if training fails.
     """
     from anytune.hardware.collector import collector_paused
     from anytune.runs.saved_recipe import recipe_for
 
-    checked = recipe_for(recipe, keys)
+    checked = recipe_for(recipe, keys, edits)
     with collector_paused():
         from anytune.training.train import train as run_job
 

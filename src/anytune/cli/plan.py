@@ -21,6 +21,7 @@ from anytune.training.inputs import Splits, encoder_for, max_length_for, read_sp
 from anytune.training.method import source_of
 from anytune.training.new_tokens import Untrained, special_tokens
 from anytune.training.refusal import why_it_does_not_fit
+from anytune.training.resident import Resident
 from anytune.training.schedule import Schedule, advise_on_lr
 from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
 from anytune.training.sizing import Sizing
@@ -43,20 +44,12 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     sizing = sizing_for(recipe, source, skeleton, device, precision, lora, splits)
     planner = sizing.planner()
     memory, longest = planner.plan(), planner.longest_row_that_fits()
-    stored = (
-        sizing.storage.quantize
-        if sizing.storage.is_quantized
-        else dtype_name(sizing.storage.narrow or precision.compute)
-    )
     plan = {
         "model": plans.describe_model(source),
         **plans.describe_context(source),
         "device": describe_device(device, recipe.device),
         "precision": Decision(dtype_name(precision.compute), precision.reason),
-        "weights": Decision(
-            f"{stored}, {in_units(planner.footprint.resident.weight_bytes)}",
-            "experts, the embedding and the head are not quantised" * sizing.storage.is_quantized,
-        ),
+        "weights": _describe_weights(sizing, planner.footprint.resident),
         **_describe_paths(sizing),
         **plans.describe_adapter(skeleton, lora),
         **tokens,
@@ -95,6 +88,15 @@ def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
     # More rows than the largest micro-batch holds would change no choice.
     count = min(recipe.batch_size, (1 << 17) // length + 2)
     return Splits([Example("", tokens := [index] * length, tokens) for index in range(count)])
+
+
+def _describe_weights(sizing: Sizing, resident: Resident) -> Decision:
+    storage = sizing.storage
+    if sizing.lora.whole.is_model:
+        return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}")
+    stored = storage.quantize if storage.is_quantized else dtype_name(storage.narrow or storage.compute)
+    left = "experts, the embedding and the head are not quantised" * storage.is_quantized
+    return Decision(f"{stored}, {in_units(resident.weight_bytes)}", left)
 
 
 def _describe_paths(sizing: Sizing) -> Plan:

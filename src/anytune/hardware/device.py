@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from anytune.hardware.host import limit_matmul_caches
 from anytune.hardware.report import Report, read_report
 
 Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel", "other"]
@@ -68,6 +69,8 @@ class Device:
 
 @functools.cache
 def describe(device: torch.device) -> Device:
+    if device.type == "cpu":
+        limit_matmul_caches()
     return record_of(read_report(device), device, present=True)
 
 

@@ -72,7 +72,7 @@ def read_meta(shards: list[Path]) -> MetaCheckpoint:
     notify_once(
         f"Meta's format states no context length and no chat template. '{folder}' is taken to have a context of "
         f"{config['max_position_embeddings']:,}{scaled}. If it is a chat model, train it with "
-        f"--chat-template {'llama3' if tokenizer.is_tiktoken else 'mistral'}."
+        f"--chat-template {'llama3' if tokenizer.is_tiktoken else 'llama2'}."
     )
     return MetaCheckpoint(shards, file, tokenizer, config)
 

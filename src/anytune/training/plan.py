@@ -61,7 +61,8 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     model, decoder, flat = network.model, network.model.get_decoder(), network.packing == "flat"
     linears: list[Any] = list(decoder_linears(model).values())
     stored = {x.kind if isinstance(x, QuantizedLinear) else dtype_name(x.weight.dtype) for x in linears}
-    size = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if not x.requires_grad)
+    is_full = recipe.method == "full"
+    size = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if is_full or not x.requires_grad)
     widened = stored & {"bf16", "fp16"} and network.dtype == torch.float32
     shape = layer_shape(decoder) if flat else None
     if shape is not None:

@@ -43,16 +43,20 @@ def test_wide_encodings_are_found_with_little_ascii(tmp_path, encoding, text):
     assert read(write(tmp_path / "a.txt", text.encode(encoding)))[0][0].text == text
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("mac_roman", "It\u2019s a\nIt\u2019s b"),
-        ("cp1254", "Çocuklar çok seviyor ve öğretmenler bunun şart olduğunu söylüyor"),
-    ],
-)
-def test_ambiguous_code_pages_are_named(tmp_path, encoding, text):
+def test_ambiguous_code_pages_are_named(tmp_path):
+    text = "text\nÇocuklar çok seviyor ve öğretmenler bunun şart olduğunu söylüyor\n"
     with pytest.raises(InputError, match=r"ambiguous: it could be .* or .*Save it as UTF-8"):
-        read(write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding)))
+        read(write(tmp_path / "a.csv", text.encode("cp1254")))
+
+
+def test_mac_roman_is_never_taken_for_windows_1252(tmp_path):
+    """Whether so little text is enough to tell depends on chardet's release."""
+    try:
+        found = fields_of(write(tmp_path / "a.csv", "text\nIt\u2019s a\nIt\u2019s b\n".encode("mac_roman")))
+    except InputError as error:
+        assert "ambiguous" in str(error) and "Mac Roman" in str(error)
+    else:
+        assert found == [{"text": "It\u2019s a"}, {"text": "It\u2019s b"}]
 
 
 def test_the_whole_file_decides_its_encoding(tmp_path):

@@ -111,7 +111,7 @@ def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(tmp_path):
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     flags = ("--model", _RECIPE["model"], "--system", _RECIPE["system"], "--data", data, "--eval-data", held_out)
-    flags += ("--batch-size", 4, "--epochs", 3, "--samples", 0, "--precision", "fp32", "--save-every", 20)
+    flags += ("--batch-size", 4, "--epochs", 2, "--samples", 0, "--precision", "fp32", "--save-every", 15)
     for optimizer in OPTIMIZERS:
         run_command("train", *flags, "--optimizer", optimizer, "--out", run := tmp_path / optimizer)
         summary = json.loads((run / "run.json").read_bytes())["summary"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft.utils.integrations import dequantize_module_weight
 from safetensors import safe_open
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
@@ -25,7 +26,12 @@ def adapted_modules(task: Task) -> list[str]:
 def copy_start(task: Task, model: Any) -> None:
     with safe_open(task.adapter, "pt") as start:
         for name in adapted_modules(task):
-            model.get_base_model().get_submodule(name).lora_A["default"].weight.copy_(start.get_tensor(name))
+            layer = model.get_base_model().get_submodule(name)
+            layer.lora_A["default"].weight.copy_(start.get_tensor(name))
+            if task.dora:
+                # PEFT rounds its first magnitudes to the base's dtype, and so in 16 bits starts from another model.
+                weight = dequantize_module_weight(layer.get_base_layer()).float()
+                layer.lora_magnitude_vector["default"].weight.copy_(weight.norm(dim=int(not layer.fan_in_fan_out)))
 
 
 def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:

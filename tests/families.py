@@ -1,5 +1,7 @@
 """A tiny model of each fused family, with every option of the family set so that it changes the result."""
 
+import pytest
+
 from tests import tiny
 
 # Rows have 15 to 90 tokens.
@@ -58,3 +60,8 @@ FUSED = {
 TARGETS = r"model\.(language_model\.)?layers\..*_proj"
 # The modules that the fused path stands in for.
 OWN_CODE = ("self_attn", "mlp", "norm", "_proj", "dropout", "lm_head")
+
+
+def quick_only_for(*names):
+    """Every family as a test's parameter. All but these are among the slow tests."""
+    return [pytest.param(name, marks=[] if name in names else [pytest.mark.slow]) for name in FUSED]

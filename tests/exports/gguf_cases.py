@@ -13,6 +13,7 @@ from anytune.exports.gguf import programs
 from anytune.exports.gguf.prompts import AWKWARD
 from anytune.exports.options import Options
 from tests import oracle, tiny
+from tests.families import FUSED
 
 # Rows of 64 and 96 values fill q8_0's blocks.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -43,16 +44,9 @@ FAMILIES = {
     "llama with dynamic rope": {"family": "llama", **_rope("dynamic", factor=4.0)},
     "llama with yarn": {"family": "llama", **_rope("yarn", factor=4.0, **_ORIGINAL)},
     "mistral": {"family": "mistral", "sliding_window": 64},
+    "ministral": {"family": "ministral", "sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"]},
     "mixtral": {"family": "mixtral", **_EXPERTS},
-    "granite": {
-        "family": "granite",
-        "attention_multiplier": 0.1,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 2.0,
-        "attention_bias": True,
-        "mlp_bias": True,
-    },
+    "granite": FUSED["granite"] | {"attention_bias": True, "mlp_bias": True},
     "smollm3": {"family": "smollm3", "num_hidden_layers": 4},
     "qwen2": {"family": "qwen2", **_rope("yarn", factor=4.0, **_ORIGINAL)},
     "qwen3": {"family": "qwen3", "head_dim": 24},
@@ -63,6 +57,7 @@ FAMILIES = {
     "gemma3": {"family": "gemma3_text", **_GEMMA, "num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE},
     "phi3": {"family": "phi3"},
     "phi3 with longrope": {"family": "phi3", **_ORIGINAL, **_rope("longrope", **_LONG_ROPE)},
+    "phi4, tied": {"family": "phi3", "tie_word_embeddings": True, **_rope("default", partial_rotary_factor=0.75)},
     "olmo2": {"family": "olmo2"},
     "gpt2": {"family": "gpt2", "head_dim": ..., "num_key_value_heads": ..., "intermediate_size": ...},
 }

@@ -44,6 +44,7 @@ def rope(name, **values):
 @pytest.mark.parametrize("name", cases.FAMILIES)
 def test_each_family_can_be_exported(name):
     shorter = {"mistral": "llama.cpp has no sliding window", "phi3 with longrope": "llama.cpp cannot switch RoPE"}
+    shorter["ministral"] = shorter["mistral"]
     decision = planned(**cases.FAMILIES[name])
     assert decision.value == "merged, peft, gguf, gguf-adapter"
     assert (

@@ -12,7 +12,7 @@ from anytune.kernels import KernelUnavailableError, kernels_for
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.nf4 import nf4_decode, nf4_quantize
-from anytune.ops.norms import rms_norm_backward, rms_norm_forward
+from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
 from anytune.ops.rotation import rope_rotate
 from tests import tiny
 
@@ -83,6 +83,24 @@ def test_rms_norm(bench, layout, width):
     bench.check(rms_norm_backward, x, weight, 1e-2, grad, skip)
 
 
+def test_a_norms_weight_and_its_offset_are_added_in_fp32(bench):
+    """Rounded to 16 bits, the weight or the sum would be far off."""
+    x, grad, weight = bench.normal(3, 50), bench.normal(3, 50), bench.normal(50, dtype=torch.float32) / 1000 - 1
+    bench.check(rms_norm_forward, x, weight, 1e-2, 1.0)
+    bench.check(rms_norm_backward, x, weight, 1e-2, grad, None, 1.0)
+
+
+@layouts
+@pytest.mark.parametrize(("heads", "width"), [(3, 14), (37, 160), (1, 4099)])
+def test_head_norm(bench, layout, heads, width):
+    x, weight = bench.laid_out(layout, 3, heads, width), bench.normal(width)
+    for op in (head_norm_forward, head_norm_backward_):
+        expected = widened(out := bench.laid_out(layout, 3, heads, width))
+        op.plain(widened(x), widened(weight), 1e-2, 1.0, expected)
+        getattr(bench.kernels, op.name)(x, weight, 1e-2, 1.0, out)
+        bench.close(out, expected)
+
+
 def test_a_broadcast_gradient_is_read_by_its_strides(bench):
     grad = bench.normal(1).expand(3, 50)
     bench.check(rms_norm_backward, bench.normal(3, 50), bench.normal(50), 1e-5, grad, grad)
@@ -111,11 +129,11 @@ def test_rope(bench, layout, inverse, heads, head_dim):
         bench.close(target, expected)
 
 
-def test_rope_in_place_leaves_the_other_heads_alone(bench):
+def test_rope_in_place_leaves_the_other_heads_and_values_alone(bench):
     heads = bench.normal(3, 7, 10)
-    values = heads[:, 5:].clone()
-    bench.kernels.rope_rotate(heads[:, :5], *bench.normal(2, 3, 5, dtype=torch.float32), heads[:, :5], False)
-    assert torch.equal(heads[:, 5:], values)
+    before, turned = heads.clone(), heads[:, :5, :6]
+    bench.kernels.rope_rotate(turned, *bench.normal(2, 3, 3, dtype=torch.float32), turned, False)
+    assert torch.equal(heads[:, 5:], before[:, 5:]) and torch.equal(heads[..., 6:], before[..., 6:])
 
 
 @layouts

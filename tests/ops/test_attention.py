@@ -9,6 +9,7 @@ import torch
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
 from anytune.hardware.selection import named_device
+from anytune.kernels import why_no_kernels
 from anytune.ops.attend import choice, flex, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
 from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
@@ -89,9 +90,18 @@ def test_shared_and_held_prefixes(device, function, dtype, window, monkeypatch, 
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("window", [None, 40])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_a_soft_cap(device, dtype, window):
-    check(attend, Scoring(0.3, window, 1.5), device, dtype)
+@pytest.mark.parametrize("cap", [1.5, 50.0])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_soft_cap(device, dtype, window, cap):
+    skip_unless_supported(device, dtype)
+    check(attend, Scoring(0.3, window, cap), device, dtype)
+    check_tree(attend, Scoring(0.3, window, cap), device, dtype)
+
+
+def test_the_c_kernel_passes_its_trial_with_a_soft_cap():
+    if reason := why_no_kernels(describe(CPU), torch.float32):
+        pytest.skip(reason)
+    assert choose_attention(describe(CPU), Need(torch.float32, 16, True, True, True)).backend == "C"
 
 
 @pytest.mark.parametrize("window", [None, 40])
@@ -164,7 +174,7 @@ def test_the_last_resort_keeps_no_scores_for_backward():
         ("rx6600", Need(torch.float16, 128), "flex", "does not run on gfx1032"),
         ("apple-m2", Need(torch.bfloat16, 128), "tiled", "its memory is quadratic"),
         ("cpu-avx2", Need(torch.float32, 64), "C", ""),
-        ("cpu-avx2", Need(torch.float32, 64, capped=True), "tiled", "no soft cap"),
+        ("cpu-avx2", Need(torch.float32, 64, capped=True), "C", ""),
     ],
 )
 def test_the_choice(profile, need, backend, reason):

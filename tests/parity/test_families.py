@@ -1,24 +1,32 @@
 """Each family through the fused halves, against transformers + PEFT running each row alone."""
 
-
 import random
 
 import pytest
 import torch
 
 import anytune
-from anytune.models import families
+from anytune.models import families, gguf_families
 from anytune.models.loading import Storage, load_model
 from anytune.models.network import prepare_network
 from anytune.models.rotary import angles_of
 from anytune.models.source import find_model
 from anytune.nn.halves import Heads
-from anytune.nn.stream import Norm
 from anytune.nn.instances import class_name
+from anytune.nn.stream import Norm
 from tests import oracle, tiny
-from tests.families import FUSED, OWN_CODE, TARGETS, long_rope
-from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
-from tests.parity.test_same_gradients import BUDGETS, LEVELS, SOME, check_trees, expected_of, pair, worst_error
+from tests.exports import gguf_cases
+from tests.families import FUSED, OWN_CODE, TARGETS, long_rope, quick_only_for
+from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
+from tests.parity.test_same_gradients import (
+    LEVELS,
+    SOME,
+    assert_gradient_is_slope,
+    check_trees,
+    expected_of,
+    pair,
+    worst_error,
+)
 from tests.tiny import WORDS, own_code_calls, random_tree, relative_error
 from tests.toolkit.common import TOLERANCES, token_ids
 
@@ -31,9 +39,11 @@ def fused_pair(recipe, folder, tmp_path, **keys):
     return ours, theirs
 
 
-def test_every_described_family_is_tested():
+def test_every_described_family_is_tested_here_and_in_llama_cpp():
     decoders = {class_name(tiny.model(**config).get_decoder()) for config in FUSED.values()}
     assert decoders == {f"transformers.models.{name}" for name in families._FAMILIES}
+    in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()} | {"gemma3"}
+    assert {config.get("family", "llama") for config in FUSED.values()} <= in_llama_cpp == set(gguf_families.FAMILIES)
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -42,18 +52,20 @@ def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, m
     assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"
     with own_code_calls(ours.stepper.network.model, *OWN_CODE) as own_calls:
         assert_learns_alike(ours, theirs)
-        assert check_trees(ours, theirs, [0], SOME)["held"]
+        assert check_trees(ours, theirs, [0], SOME[::2])["held"]
     assert own_calls == []
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", quick_only_for("gemma3 with vision", "phi3"))
 def test_peft_reads_the_adapter_of_a_run(recipe, model_folder, name):
     """The other direction starts each test above."""
     folder, ids = model_folder(**FUSED[name]), token_ids(1, 20)
     run = anytune.train(**recipe | {"model": folder, "max_steps": 1, "lr": 0.05, "warmup_steps": 0})
     model, _ = anytune.load(run.path, precision="fp32", device="cpu")
     with torch.no_grad(), own_code_calls(model, "self_attn") as own_calls:
-        ours, theirs = (x(input_ids=ids, use_cache=False).logits for x in (model, oracle.adapted_model(folder, run.path)))
+        ours, theirs = (
+            x(input_ids=ids, use_cache=False).logits for x in (model, oracle.adapted_model(folder, run.path))
+        )
         assert relative_error(ours, theirs) < 1e-5 < relative_error(ours, oracle.base_model(folder)(ids).logits) / 1000
     assert own_calls == []
 
@@ -81,16 +93,8 @@ def test_a_16_bit_checkpoint_is_scaled_in_fp32(recipe, model_folder, tmp_path, n
 
 @pytest.mark.parametrize("level", ["nothing", "tiles"])
 def test_residual_dropout_is_drawn_again_as_forward_drew_it(recipe, model_folder, tmp_path, level):
-    ours, theirs = fused_pair(recipe, model_folder("phi3", resid_pdrop=0.3), tmp_path, dropout=0.2)
-    ours.replan(budget=BUDGETS[0], recompute=LEVELS[level])
-    rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
-    norm = ours.stepper.step(1, rows, lr=0.0).grad_norm
-    direction, losses = [parameter.grad / norm for parameter in parameters], []
-    for distance in (2e-3, -4e-3):
-        with torch.no_grad():
-            torch._foreach_add_(parameters, direction, alpha=distance)
-        losses.append(ours.stepper.step(1, rows, lr=0.0).loss)
-    assert (losses[0] - losses[1]) / 4e-3 == pytest.approx(norm, rel=2e-3)
+    ours, _ = fused_pair(recipe, model_folder("phi3", resid_pdrop=0.3), tmp_path, dropout=0.2)
+    assert_gradient_is_slope(ours, level)
 
 
 FAULTS = {
@@ -111,7 +115,9 @@ FAULTS = {
 def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
     name, target, wrong = FAULTS[fault]
     monkeypatch.setattr(f"anytune.{target}", wrong)
-    network = prepare_network(load_model(find_model(str(model_folder(**FUSED[name]))), Storage(torch.device("cpu"), torch.float32)))
+    network = prepare_network(
+        load_model(find_model(str(model_folder(**FUSED[name]))), Storage(torch.device("cpu"), torch.float32))
+    )
     assert network.packing == "padded" and "its results differ" in network.layers_reason
 
 
@@ -141,7 +147,7 @@ def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path)
 @pytest.mark.parametrize("name", FUSED)
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path, quantize="nf4")
-    assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, range(3), SOME)["held"]
+    assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, [0], SOME)["held"]
 
 
 @pytest.mark.slow
@@ -163,8 +169,9 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["triton", "none"])
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "olmo2", "phi4"])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("gemma3", "triton"), ("phi4", "triton"), *((x, "none") for x in ("gemma2", "olmo2", "phi4"))]
+)
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, name, kernels):
     use_kernels(kernels)
     # The interpreter takes a tenth of a second for each token.

@@ -13,17 +13,14 @@ FAMILIES = {
     "gpt2": NO_DROPOUT | {"head_dim": ..., "num_key_value_heads": ...},
     "gpt_neox": {"head_dim": ..., "num_key_value_heads": ...},
     "opt": {"dropout": 0.0, "ffn_dim": 88, "word_embed_proj_dim": 24, "pad_token_id": 1},
-    "qwen2": {},
-    "qwen3": {},
-    "phi3": {},
-    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 2.0},
+    "olmo": {},
+    "vaultgemma": {"sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "cohere": {"logit_scale": 0.5},
 }
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize(("family", "quantize"), [*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("qwen2", "nf4")])
+@pytest.mark.parametrize(("family", "quantize"), [*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("olmo", "nf4")])
 def test_families(recipe, model_folder, tmp_path, family, quantize):
     folder = model_folder(family, **FAMILIES[family])
     adapter = oracle.save_adapter(folder, tmp_path / "start")
@@ -36,11 +33,16 @@ def test_families(recipe, model_folder, tmp_path, family, quantize):
 
 def test_rows_run_alone_where_rope_depends_on_the_longest(recipe, model_folder, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
-    folder = model_folder("qwen2", max_position_embeddings=32, rope_parameters=rope)
+    folder = model_folder("olmo", max_position_embeddings=32, rope_parameters=rope)
     adapter = oracle.save_adapter(folder, tmp_path / "start")
     ours = prepare(recipe, model=folder, init_adapter=adapter, max_length=256)
     assert_learns_alike(ours, oracle.adapted_model(folder, adapter))
     assert ours.stepper.network.packing == "single"
+
+
+def test_the_plan_says_so_before_any_weights_load(recipe, model_folder, command):
+    planned = command("plan", **recipe | {"model": model_folder("gpt2", **FAMILIES["gpt2"])})
+    assert "layers     the model's own  [there are no fused halves for gpt2]" in planned.out
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

@@ -124,7 +124,10 @@ def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkey
 @pytest.mark.parametrize("level", LEVELS)
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss_that_forward_drew(recipe, tmp_path, level):
     """A recomputation that drew other masks would give the gradient of another function."""
-    ours, _ = pair(recipe, recipe["model"], tmp_path, dropout=0.4)
+    assert_gradient_is_slope(pair(recipe, recipe["model"], tmp_path, dropout=0.4)[0], level)
+
+
+def assert_gradient_is_slope(ours, level):
     ours.replan(budget=BUDGETS[0], recompute=LEVELS[level])
     rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
     norm = ours.stepper.step(1, rows, lr=0.0).grad_norm

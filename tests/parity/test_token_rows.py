@@ -9,6 +9,7 @@ import torch
 
 from anytune.data.grouping import Budget
 from tests import new_tokens, oracle
+from tests.families import FUSED
 from tests.new_tokens import CLOSE, GROWN, OPEN, UNUSED
 from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
 from tests.parity.test_own_layers import FAMILIES
@@ -21,7 +22,7 @@ IDS = [CLOSE, OPEN, UNUSED]
 BOTH = {"embed_tokens": IDS, "lm_head": IDS}
 TIED = {"tie_word_embeddings": True}
 ON_HEAD = ["lm_head", "q_proj"]
-GEMMA = {"family": "gemma2", **FAMILIES["gemma2"]}
+GEMMA = {"family": "vaultgemma", **FAMILIES["vaultgemma"]}
 # The model, the adapter's indices and targets, the recipe's keys, and the layers that must run.
 CASES = {
     "tied": (TIED, IDS, "all-linear", {}, "fused"),
@@ -44,6 +45,7 @@ CASES = {
     "reference": (TIED, IDS, ON_HEAD, {"kernels": "reference"}, "the model's own"),
     "gpt2": ({"family": "gpt2", **FAMILIES["gpt2"]}, IDS, "all-linear", {"recompute": "all"}, "the model's own"),
     "a scaled embedding": (GEMMA, IDS, "all-linear", {}, "the model's own"),
+    "a scaled embedding, fused": (FUSED["gemma2"] | {"dtype": torch.bfloat16}, IDS, "all-linear", {}, "fused"),
     "a bias": ({"family": "phi"}, BOTH, "all-linear", {}, "the model's own"),
     "a bias, reference": ({"family": "phi"}, BOTH, "all-linear", {"kernels": "reference"}, "the model's own"),
 }

@@ -5,7 +5,7 @@ import torch
 
 import anytune
 from tests import oracle
-from tests.families import FUSED, OWN_CODE, TARGETS
+from tests.families import FUSED, OWN_CODE, TARGETS, quick_only_for
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import compare, pair
@@ -24,7 +24,7 @@ def families_pair(model_folder, name, lora=None):
 
 
 @pytest.mark.parametrize("lora", [{"target_modules": TARGETS}, None], ids=["lora", "full"])
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", quick_only_for("qwen3", "gemma3 with vision", "phi4", "granite", "olmo2"))
 def test_a_padded_batch(model_folder, name, lora, capsys):
     fast, untouched = families_pair(model_folder, name, lora)
     with own_code_calls(fast, *OWN_CODE[:-1]) as own_calls:
@@ -100,7 +100,7 @@ def test_images_and_generation_still_go_through_gemma_3s_own_code(model_folder):
     assert torch.equal(*(model.eval().generate(token_ids(1, 12), **options) for model in models))
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", quick_only_for("gemma3"))
 def test_training_logits_are_those_of_cached_generation(model_folder, name):
     model, _ = anytune.load(model_folder(**FUSED[name]), precision="fp32", device="cpu")
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 2}

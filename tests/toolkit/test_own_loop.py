@@ -64,7 +64,7 @@ def reference_gradients(folder, adapter, base, ids, masks, dropout):
 @pytest.mark.parametrize("route", ["load", "speed_up", "own layers"])
 def test_every_combination(model_folder, tmp_path, device, route, base, compute, dropout):
     tiny.skip_unless_supported(device, DTYPES[compute])
-    folder, ids = model_folder("qwen2" if route == "own layers" else "llama", BASES[base]), token_ids(2, 11)
+    folder, ids = model_folder("helium" if route == "own layers" else "llama", BASES[base]), token_ids(2, 11)
     adapter = oracle.save_adapter(folder, tmp_path)
     model = adapted(route, folder, adapter, base, compute, dropout, device).train()
     expected = reference_gradients(folder, adapter, base, ids, backward(model, ids.to(device)), dropout)
@@ -80,7 +80,7 @@ def test_every_combination(model_folder, tmp_path, device, route, base, compute,
     print(f"{len(errors)} combinations, worst gradient off by {max(errors):.1e}")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 @pytest.mark.parametrize("through", ["logits", "labels"])
 def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, device, family, through):
     """Each logit's gradient is 1.5e-8, which fp16 rounds to zero."""
@@ -95,7 +95,7 @@ def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, d
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "helium", "mixtral"])
 def test_fp16_by_the_callers_autocast_without_a_scaler(model_folder, tmp_path, device, family, checkpointing):
     folder, ids = model_folder(family), token_ids(2, 11)
     adapter = oracle.save_adapter(folder, tmp_path, ["q_proj", "k_proj", "o_proj"])
@@ -109,7 +109,7 @@ def test_fp16_by_the_callers_autocast_without_a_scaler(model_folder, tmp_path, d
 
 
 @pytest.mark.parametrize("compute", ["fp32", "fp16"])
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "re-entrant"])
 def test_two_padded_batches_with_factors_and_a_penalty_in_one_backward(
     model_folder, tmp_path, device, family, compute, reentrant

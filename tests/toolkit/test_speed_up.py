@@ -61,7 +61,7 @@ def test_a_padded_batch_with_its_loss_times_minus_three(model_folder, config, lo
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["gpt2", "opt", "qwen3", "gemma2", "granite"])
+@pytest.mark.parametrize("family", ["gpt2", "opt", "vaultgemma", "cohere"])
 def test_other_families_get_the_fused_loss(model_folder, family, capsys):
     fast, untouched = pair(model_folder(family, **FAMILIES[family]), {}, attn_implementation="eager")
     assert not compare(fast, untouched)

@@ -23,7 +23,7 @@ def weights_in(folder):
     return safetensors.torch.load((folder / "adapter_model.safetensors").read_bytes())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_the_first_bad_layer_and_the_rows_are_named_and_the_good_state_is_kept(keys, tmp_path, family, capsys):
     keys |= {"model": overflowing(tmp_path / "model", family, always=False), "precision": "fp16"}
     with pytest.raises(anytune.TrainingError) as stop:

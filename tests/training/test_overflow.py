@@ -39,7 +39,7 @@ def overflowing(folder, family="llama", always=True):
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_auto_keeps_the_storage_and_computes_in_fp32(recipe, tmp_path, family, quantize, capsys):
     keys = {"model": overflowing(tmp_path / "model", family), "quantize": quantize}
     auto, exact = (prepare(recipe, **keys, precision=name) for name in ("auto", "fp32"))

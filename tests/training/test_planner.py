@@ -125,6 +125,7 @@ def test_what_cannot_fit_is_refused_before_loading_and_each_way_out_works(config
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "the ship " * 4000}])
     keys = {"model": folder, "data": data, "out": tmp_path / "run", "max_length": 9000, "device": "cpu"}
+    keys["precision"] = "fp32"
     needed = json.loads(command("plan", "--json", **keys, recompute="all").out)["peak_bytes"]
     keys["memory_limit"] = needed - (300 << 20)
     refused = command("train", **keys)
@@ -166,7 +167,7 @@ def test_own_layers_that_turn_out_too_large_for_a_requested_limit_are_refused(re
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
     monkeypatch.setattr(Network, "kept_bytes", lambda network, tokens: tokens << 30)
     with pytest.raises(anytune.InputError, match="needs at least"):
-        anytune.train(**recipe | {"model": model_folder("qwen2")}, memory_limit="20GB")
+        anytune.train(**recipe | {"model": model_folder("helium")}, memory_limit="20GB")
     assert not recipe["out"].exists()
 
 
@@ -196,7 +197,7 @@ def test_a_size_that_could_mean_anything_is_refused(text):
         make_recipe(None, {"memory_limit": text})
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_the_memory_keys_change_nothing_that_is_learned(recipe, model_folder, family):
     keys = recipe | {"model": model_folder(family), "system": " ".join(tiny.WORDS), "overwrite": True}
     plans, losses = [], []
@@ -210,13 +211,13 @@ def test_the_memory_keys_change_nothing_that_is_learned(recipe, model_folder, fa
 
 
 def test_a_models_own_layers_are_recomputed_when_the_plan_says_so(recipe, model_folder):
-    ours = prepare(recipe, model=model_folder("qwen2"), recompute="all")
+    ours = prepare(recipe, model=model_folder("helium"), recompute="all")
     with tiny.own_code_calls(ours.stepper.network.model, "self_attn") as calls:
         ours.stepper.step(1, ours.steps[0][:1], 1e-3)
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "vaultgemma", "helium", "mixtral"])
 def test_the_estimate_for_a_models_own_layers_covers_what_they_keep(recipe, model_folder, family):
     ours = prepare(
         recipe, model=model_folder(family, num_hidden_layers=8), data=[{"text": "the ship " * 120}], dropout=0.1

@@ -95,6 +95,7 @@ _GEMMA3 = GgufFamily("gemma3", **_GEMMA, window_period=6, oddities=_gemma3)
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
+    "ministral": _LLAMA,
     "mixtral": _LLAMA,
     "granite": GgufFamily("granite", interleaves=True, takes_bias_options=True),
     "smollm3": GgufFamily("smollm3", interleaves=True, oddities=_smollm3),

@@ -104,20 +104,22 @@ class Footprint:
         stream = load.live * self._stream
         inputs = 0 if recompute.offload else layers * stream
         kept = inputs + (self.layers - layers) * attention + (mlps - layers) * stream + (self.layers - mlps) * mlp
-        # Held keys and values, their fp32 gradients, and RoPE's angles.
+        # Held keys and values, their fp32 gradients, RoPE's angles, and the batch's ids, targets and positions.
         kept += load.held * self.layers * self._keys_and_values * (self.size + 4)
-        kept += load.live * self.ropes * (self.shape.rotated or self.shape.head_dim) * 4
+        kept += load.live * (self.ropes * (self.shape.rotated or self.shape.head_dim) * 4 + 4 * 8)
         # Backward is of one batch, without the prefixes that are held for it.
         share = load.running / max(load.live, 1)
-        # When it reaches a recomputed layer, the layers after it have gone, and at attention so has the layer's MLP.
         in_attention, in_mlp = self._attention_work(load), self._mlp_work(load, recompute)
+        # When it reaches a recomputed layer, the layers after it have gone, and at attention so has the layer's MLP.
         if layers < self.layers:
             in_layer = max(in_attention - (mlp * share if mlps < self.layers else 0), in_mlp)
         else:
             # The replayed layer's input is among `inputs`, unless it has come back from the host.
-            replayed = (attention - (0 if recompute.offload else stream)) * share
-            # In a replay, flash attention too keeps its copies of a shared prefix.
-            copies = self._copied_keys(load.gathered) * self.size if self.paths.attention not in _COPYING else 0
+            replayed, copies = (attention - (0 if recompute.offload else stream)) * share, 0
+            if self.paths.attention not in ("C", *_COPYING) and load.gathered > load.live:
+                # In a replay, flash attention keeps each row's copy of the keys, and not those joined with held ones.
+                copies = self._copied_keys(load.gathered) * self.size
+                replayed -= bool(load.held) * load.running * self._keys_and_values * self.size
             in_layer = replayed + max(in_attention, stream * share + copies + in_mlp)
         return int(kept + max(in_layer, self._head(load)))
 
@@ -196,6 +198,8 @@ class Footprint:
             # Flash attention sums the queries' gradient in fp32, and gives each query head its own of grouped keys.
             is_grouped = self.shape.kv_heads < self.shape.heads or self.paths.attention in _COPYING
             apart += self._queries * (4 * load.running + is_grouped * 2 * self.size * keys)
+            # It has a sum for each query, and autograd fills in a gradient for the softmax's totals.
+            apart += 2 * 4 * self.heads * load.running
             apart += 2 * self._copied_keys(load.gathered) * self.size
         if self.paths.attention == "tiled":
             apart += 4 * 4 * self.heads * min(512, load.running) * load.longest_row
@@ -232,6 +236,4 @@ class Footprint:
         layer = load.live * max(expected, (each + pair * load.longest_row) / self.layers)
         # A CPU's heap reuses the room of their temporaries poorly.
         work = (3 if self.device.is_cpu else 0.5) * layer
-        return work + (
-            load.live * self.layers * self._stream + layer if recompute.layers else self.layers * layer
-        )
+        return work + (load.live * self.layers * self._stream + layer if recompute.layers else self.layers * layer)

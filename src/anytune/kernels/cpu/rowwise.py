@@ -44,7 +44,7 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
     tokens, heads, head_dim = x.shape
     x = x.to(out.dtype) if x.stride(2) == 1 else as_dense(x, out.dtype)
     result = out if out.stride(2) == 1 else out.new_empty(out.shape)
-    tensors = (x, *x.stride()[:2], result, *result.stride()[:2])
+    tensors = (x, x.stride(0), x.stride(1), result, result.stride(0), result.stride(1))
     angles = (as_dense(cos, torch.float32), as_dense(sin, torch.float32))
     call("rope_rotate", out.dtype, *tensors, *angles, tokens, heads, head_dim // 2, -1.0 if inverse else 1.0)
     if result is not out:

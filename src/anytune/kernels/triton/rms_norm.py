@@ -90,6 +90,6 @@ def rms_norm_backward(
     rows, width = x.shape
     out, tile = x.new_empty(x.shape), tile_for(x, width)
     added = grad if skip is None else skip
-    inputs = (x, *x.stride(), weight.contiguous(), grad, *grad.stride(), added, *added.stride(), out, width, eps, offset)
-    launch(rms_norm_backward_kernel, (rows,), tile, *inputs, HAS_SKIP=skip is not None, TILE=tile)
+    inputs = (x, *x.stride(), weight.contiguous(), grad, *grad.stride(), added, *added.stride(), out, width)
+    launch(rms_norm_backward_kernel, (rows,), tile, *inputs, eps, offset, HAS_SKIP=skip is not None, TILE=tile)
     return out

@@ -7,29 +7,31 @@ values, of speed, or of the holes that a real allocator leaves between tensors.
 import functools
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from anytune.hardware import device as devices
 from anytune.hardware import trials
 from anytune.hardware.memory import room_on
 from anytune.hardware.profiles import PROFILES
 from anytune.kernels.triton.launch import rehearsing
-from anytune.models import fused
+from anytune.models import fused, own_layers
 from anytune.models.linears import adopt_model, decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora, LoraWeights, attach
 from anytune.models.network import prepare_network
+from anytune.models.overflow import keep_stream_in_range
 from anytune.nn.compute import Compute
 from anytune.nn.quantized import NF4Linear
 from anytune.ops import dispatch
 from anytune.ops.attend import choice
+from anytune.ops.head_loss import LogitTransform
 from anytune.ops.inventory import LayerShape
 from anytune.ops.nf4 import BLOCK, GROUP, NF4Weight, code_tables
 from anytune.training.sizing import Sizing
@@ -64,6 +66,8 @@ class Sizes:
     layers: int
     vocabulary: int
     tied: bool
+    family: str = "llama"
+    options: dict = field(default_factory=dict)
 
 
 LLAMA_8B = Sizes(LayerShape(4096, 14_336, 32, 8, 128), 32, 128_256, tied=False)
@@ -284,7 +288,7 @@ class SimulatedGpu(TorchDispatchMode):
         return self.events
 
     def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj"):
-        """For a Llama with adapters on the linear layers whose names hold `adapted`."""
+        """For a model with adapters on the linear layers whose names hold `adapted`."""
         skeleton, lora = _skeleton(sizes, dtype), Lora()
         for name, linear in decoder_linears(skeleton).items():
             if adapted in name:
@@ -303,6 +307,7 @@ class SimulatedGpu(TorchDispatchMode):
             # Quantising would have made them.
             code_tables(GPU)
         adopt_model(model, Compute(sizing.storage.compute))
+        keep_stream_in_range(model)
         fused.join_weights(model.get_decoder())
         attach(model, sizing.lora, sizing.dropout)
         network = prepare_network(model.eval())
@@ -315,7 +320,8 @@ class SimulatedGpu(TorchDispatchMode):
 
 
 def _skeleton(sizes, dtype):
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        sizes.family,
         hidden_size=sizes.layer.hidden,
         intermediate_size=sizes.layer.intermediate,
         num_attention_heads=sizes.layer.heads,
@@ -324,6 +330,8 @@ def _skeleton(sizes, dtype):
         num_hidden_layers=sizes.layers,
         vocab_size=sizes.vocabulary,
         tie_word_embeddings=sizes.tied,
+        pad_token_id=None,
+        **sizes.options,
     )
     with GPU:
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -356,7 +364,8 @@ def simulated_gpu(profile):
         mock.patch.object(devices, "read_report", lambda x: PROFILES[profile] if x == GPU else report(x)),
         # Trials compare values.
         mock.patch.object(trials, "verdict", lambda *_, **__: ""),
-        mock.patch.object(fused, "_matches_own_layer", lambda *_: True),
+        mock.patch.object(fused, "matches_own_code", lambda *_: True),
+        mock.patch.object(own_layers, "probe_head", lambda _: (LogitTransform(), "")),
         # To the fused layers, a weight on the meta device is an offloaded one.
         mock.patch.object(torch.nn.Parameter, "is_meta", False),
         mock.patch.object(fused, "autocast_to", lambda *_: nullcontext()),

@@ -136,6 +136,6 @@ def test_rounding_alone_does_not_turn_the_fused_halves_off(model_folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_wrong_half_is_turned_off(model_folder, monkeypatch, dtype):
-    monkeypatch.setattr("anytune.models.fused.mlp_half", lambda x, *_: x)
+    monkeypatch.setattr("anytune.models.layer_halves.mlp_half", lambda x, *_: x)
     network = prepare_network(load(model_folder(), dtype))
     assert network.packing == "padded" and "fused halves are off" in network.layers_reason

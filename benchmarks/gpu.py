@@ -33,11 +33,13 @@ from anytune.models.lora import attach, new_lora
 from anytune.models.network import prepare_network
 from anytune.models.targets import resolve_targets
 from anytune.nn.compute import Compute
+from anytune.ops.dora import row_norms
 from anytune.training.sizing import Sizing
 from anytune.training.stepper import Stepper
 from anytune.training.workspace import Workspace
 from benchmarks.results import LOSS_TOLERANCE
 from benchmarks.shapes import SHAPES, Shape
+from benchmarks.task import VARIANTS
 
 _RANK, _ALPHA, _LR = 16, 32, 2e-4
 # The first compiles kernels and makes the optimiser's state, and the second settles the allocator.
@@ -52,6 +54,14 @@ class Work:
     rows: int
     length: int
     steps: int
+    # The keys of a recipe that VARIANTS set.
+    method: str = "lora"
+    dropout: float = 0.0
+    targets: str = "all-linear"
+
+    @property
+    def target_modules(self) -> str | list[str]:
+        return self.targets if self.targets == "all-linear" else self.targets.split(",")
 
 
 @dataclass(frozen=True)
@@ -83,14 +93,17 @@ Trainer = Callable[[Any, Work, Setting], Step]
 def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
     """The steps of `anytune train`. Its planner chooses the setting."""
     storage, decoder = Storage(work.device.torch_device, work.dtype), model.get_decoder()
-    room, names = room_on(work.device, None), resolve_targets(model, "all-linear")
+    room, names = room_on(work.device, None), resolve_targets(model, work.target_modules)
     # The weights are there already, and the planner counts them.
     room = replace(room, limit_bytes=room.limit_bytes + sum(x.nbytes for x in model.parameters()))
     start, examples = new_lora(model, names, _RANK, _ALPHA, seed=0), _examples(_random_rows(work))
-    sizing = Sizing(model, storage, work.device, room, start, examples, work.rows, work.length)
+    if work.method == "dora":
+        for name, weights in start.modules.items():
+            start.modules[name] = replace(weights, magnitude=row_norms(model.get_submodule(name).weight, None))
+    sizing = Sizing(model, storage, work.device, room, start, examples, work.rows, work.length, work.dropout)
     adopt_model(model.requires_grad_(False), Compute(work.dtype))
     join_weights(decoder)
-    attach(model, start)
+    attach(model, start, work.dropout)
     _set_start(model)
     planner = sizing.planner(network := prepare_network(model.eval()))
     stepper = Stepper(
@@ -121,7 +134,8 @@ def _random_rows(work: Work) -> Tensor:
 def peft_trainer(model: Any, work: Work, setting: Setting) -> Step:
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=_ALPHA, target_modules="all-linear")
+    method = {"use_dora": work.method == "dora", "lora_dropout": work.dropout, "target_modules": work.target_modules}
+    config = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=_ALPHA, **method)
     model = get_peft_model(model, config)
     _set_start(model)
     return _own_loop(model, work, setting)
@@ -226,11 +240,14 @@ def _figures(outcome: Outcome | None) -> str:
     return f"{outcome.tokens_per_second:,.0f} tokens/s{memory}, {losses}"
 
 
-def _compare(ours: Outcome, theirs: Outcome, tolerance: float) -> bool:
+def _compare(ours: Outcome, theirs: Outcome, tolerance: float | None) -> bool:
     """Print the ratios, and return whether both learned the same."""
     ratio = ours.tokens_per_second / theirs.tokens_per_second
     memory = f", in {ours.peak_bytes / theirs.peak_bytes:.2f} times its memory" if theirs.peak_bytes else ""
     print(f"  Ratio: {ratio:.2f} times the peer's tokens/s{memory}")
+    if tolerance is None:
+        print("  The losses are not compared, since each trainer draws its own dropout masks")
+        return True
     # A random model's loss is near log(vocabulary) whatever goes wrong, so the gradient is compared as well.
     pairs = [*zip(ours.losses, theirs.losses, strict=True), (ours.first_grad_norm, theirs.first_grad_norm)]
     gaps = [abs(a - b) / abs(b) for a, b in pairs]
@@ -247,10 +264,12 @@ def _run(args: argparse.Namespace) -> bool:
     if device.is_cpu and args.device == "auto":
         raise anytune.InputError("No GPU was found. To try the benchmark without one, pass: tiny --device cpu")
     precision = dtype_name(dtype := choose_precision(device, args.precision).compute)
-    works = {name: Work(SHAPES[name], device, dtype, args.rows, args.length, args.steps) for name in args.shapes}
+    sizes, variant = (args.rows, args.length, args.steps), VARIANTS[args.variant]
+    works = {name: Work(SHAPES[name], device, dtype, *sizes, **variant) for name in args.shapes}
     has_peft = importlib.util.find_spec("peft") is not None
     versions = ", ".join(f"{name} {version(name)}" for name in ["torch", "transformers", *["peft"] * has_peft])
-    print(f"{device}; {versions}; {precision}, rank {_RANK}, {args.steps} steps of {args.rows} rows of {args.length}")
+    steps = f"{args.steps} steps of {args.rows} rows of {args.length}"
+    print(f"{device}; {versions}; {precision}, {args.variant}, rank {_RANK}, {steps}")
     # The peer goes first, so that no buffer that anytune keeps can count in its peak.
     theirs = {}
     if has_peft:
@@ -264,7 +283,8 @@ def _run(args: argparse.Namespace) -> bool:
         print(f"{name}\n  anytune: {_figures(ours)}")
         if has_peft:
             print(f"  transformers + PEFT: {_figures(theirs[name])}")
-        if ours is None or ((peer := theirs.get(name)) and not _compare(ours, peer, LOSS_TOLERANCE[precision])):
+        tolerance = None if work.dropout else LOSS_TOLERANCE[precision]
+        if ours is None or ((peer := theirs.get(name)) and not _compare(ours, peer, tolerance)):
             all_is_well = False
     return all_is_well
 
@@ -275,6 +295,7 @@ def main(argv: list[str] | None = None) -> None:
     add("shapes", nargs="*", metavar="SHAPE", default=["qwen3-0.6b", "llama3-8b"], help=f"of: {', '.join(SHAPES)}")
     add("--device", default="auto")
     add("--precision", choices=["auto", *DTYPES], default="auto")
+    add("--variant", choices=VARIANTS, default="lora", help="another method than plain LoRA on all linear layers")
     add("--rows", type=int, default=8, help="rows a step")
     add("--length", type=int, default=2048, help="tokens a row")
     add("--steps", type=int, default=5, help=f"timed steps, after {_WARM_UP_STEPS} to warm up")

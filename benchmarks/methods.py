@@ -18,8 +18,8 @@ from anytune.training.job import Job
 from benchmarks.race import parse_setting
 from benchmarks.results import LOSS_TOLERANCE, OURS, TRL
 from benchmarks.runners import Runner, RunnerError, Trainer
-from benchmarks.task import Setting
-from benchmarks.workload import VARIANTS, Workload
+from benchmarks.task import VARIANTS, Setting
+from benchmarks.workload import Workload
 
 _PLAIN = "lora"
 # A trainer's name, and a variant's.

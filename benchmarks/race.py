@@ -23,8 +23,8 @@ from benchmarks.heats import Changes, fastest_setting, trl_changes, unsloth_chan
 from benchmarks.limit import matmul_rate, necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.runners import Runner, RunnerError, Trainer
-from benchmarks.task import Setting, Task
-from benchmarks.workload import NAMED, VARIANTS, Workload
+from benchmarks.task import VARIANTS, Setting, Task
+from benchmarks.workload import NAMED, Workload
 
 _SWITCHES = {
     "trl": {"padding_free", "autocast", "checkpointing"},

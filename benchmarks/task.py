@@ -4,7 +4,15 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+# How each differs from the default recipe.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "lora": {},
+    "dropout": {"dropout": 0.05},
+    "subset": {"targets": "q_proj,v_proj"},
+    "dora": {"method": "dora"},
+}
 
 
 @dataclass(frozen=True)

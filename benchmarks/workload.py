@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from anytune.data.examples import Example
 from anytune.hardware.precision import dtype_name
+from anytune.models.lora import new_lora
 from anytune.recipe.files import make_recipe
 from anytune.training import job
 from benchmarks.task import Task
@@ -19,13 +20,6 @@ NAMED: dict[str, dict[str, Any]] = {
     "chat-nf4": {"batch_size": 8, "quantize": "nf4"},
     "intents": {"batch_size": 16},
     "long": {"batch_size": 1, "max_length": 4096, "peer_checkpointing": True},
-}
-# How each differs from the default recipe.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "lora": {},
-    "dropout": {"dropout": 0.05},
-    "subset": {"targets": "q_proj,v_proj"},
-    "dora": {"method": "dora"},
 }
 
 
@@ -67,7 +61,8 @@ class Workload:
 
     def peer_task(self, checked: job.Job, folder: Path) -> Task:
         recipe, adapter = checked.recipe, folder / "start.safetensors"
-        save_file({name: weights.a for name, weights in checked.starting_values().modules.items()}, adapter)
+        start = new_lora(checked.skeleton, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
+        save_file({name: weights.a for name, weights in start.modules.items()}, adapter)
         return Task(
             model=checked.source.name,
             revision=checked.source.commit,

@@ -200,7 +200,7 @@ class SimulatedGpu(TorchDispatchMode):
     def launch_triton(self, kernel, args, constants, options):
         named = [(name, x) for name, x in zip(kernel.arg_names, args, strict=False) if isinstance(x, Tensor)]
         assert all(_is_on_gpu(x) for _, x in named)
-        outputs = ("out_ptr", "losses_ptr")
+        outputs = ("out_ptr", "losses_ptr", "x_grad_ptr", "sums_ptr")
         written = [x for name, x in named if name in outputs or (name == "logits_ptr" and constants["WRITE_GRAD"])]
         self._log(kernel.fn.__name__, 1, [x for name, x in named if name not in outputs], written)
 
@@ -287,14 +287,14 @@ class SimulatedGpu(TorchDispatchMode):
             assert not stepper.step(1, rows, 1e-4, upcoming).skipped
         return self.events
 
-    def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj"):
+    def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj", dora=False):
         """For a model with adapters on the linear layers whose names hold `adapted`."""
         skeleton, lora = _skeleton(sizes, dtype), Lora()
         for name, linear in decoder_linears(skeleton).items():
             if adapted in name:
                 out, inner = features(linear)
                 a, b = torch.empty(RANK, inner, device=GPU), torch.empty(out, RANK, device=GPU)
-                lora.modules[name] = LoraWeights(a, b, alpha=32)
+                lora.modules[name] = LoraWeights(a, b, 32, torch.empty(out, device=GPU) if dora else None)
         storage, room = Storage(GPU, dtype, "nf4" if nf4 else "none"), room_on(self.record, None)
         return Sizing(skeleton, storage, self.record, room, lora, rows, len(rows), max(map(len, rows)), dropout)
 

@@ -134,6 +134,12 @@ def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_t
     assert output.count("does not fit") == 2 and "Ratio:" in output and "losses agree" in output
 
 
+@pytest.mark.parametrize("variant", ["dropout", "subset", "dora"])
+def test_the_gpu_benchmark_runs_each_variant(capsys, variant):
+    gpu.main([*TINY_GPU_RUN, "--variant", variant])
+    assert ("losses are not compared" if variant == "dropout" else "losses agree") in capsys.readouterr().out
+
+
 def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
     monkeypatch.setattr(gpu, "_set_start", lambda model: None)
     with pytest.raises(SystemExit, match="1"):

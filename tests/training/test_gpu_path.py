@@ -298,6 +298,17 @@ def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
 
 
+@pytest.mark.parametrize(("dora", "dropout"), [(False, 0.05), (True, 0.0), (True, 0.05)])
+def test_the_predicted_peak_with_dora_and_dropout(gpu, dora, dropout):
+    """The step also runs with no wait."""
+    trainer, ratios = Trainer(gpu, LLAMA_8B, 2, nf4=True, dora=dora, dropout=dropout), {}
+    for level, recompute in list(levels(2).items())[::2]:
+        predicted, simulated = trainer.predicted_and_simulated(rows_of([4096] * 2), recompute, WHOLE_STEP)
+        ratios[level] = round(predicted / simulated, 3)
+    print(ratios)
+    assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
+
+
 @pytest.mark.parametrize("level", ["cheap ops", "offload"])
 def test_memory_grows_at_most_linearly(gpu, level):
     trainer, recompute = Trainer(gpu, LLAMA_8B, 2, nf4=True), levels(2)[level]

@@ -15,6 +15,7 @@ from anytune.kernels import KernelUnavailableError, triton_kernels
 from anytune.notices import count, notify, printable, say
 from anytune.ops.attend.choice import Need, choose_attention
 from anytune.ops.inventory import DECODERS, kernel_uses
+from anytune.ops.method_kernels import method_uses
 from anytune.ops.rehearsal import MODELS, compile_kernels
 from anytune.recipe.schema import Recipe
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
@@ -32,7 +33,7 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL]
-    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, DECODERS))
+    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, DECODERS) | method_uses())
     attention = choose_attention(device, Need(precision.compute, layer.head_dim))
     plan = {
         "device": describe_device(device, recipe.device),

@@ -8,6 +8,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.samples import Samples
 from anytune.kernels import triton_kernels
 from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses
+from anytune.ops.method_kernels import method_uses
 
 # Layers and vocabularies, from the narrowest to the widest. GPT-2's is odd.
 MODELS = {
@@ -28,7 +29,7 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
 
     launches = []
     with rehearsing(device, lambda *launch: launches.append(compile_launch(device, *launch) | {"model": model})):
-        for op, sizes in kernel_uses(*MODELS[model], DECODERS).items():
+        for op, sizes in (kernel_uses(*MODELS[model], DECODERS) | method_uses()).items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
     return launches

@@ -197,7 +197,8 @@ def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> boo
     has_adapter = _has_its_adapter(path, record)
     if has_adapter and not lost:
         return True
-    fact = f"run in '{path}' had finished, but {lost[0] if lost else 'its ' + record.get('result', 'adapter')} is damaged or missing"
+    what = lost[0] if lost else f"its {record.get('result', 'adapter')}"
+    fact = f"run in '{path}' had finished, but {what} is damaged or missing"
     if not (has_adapter or can_be_mended):
         raise InputError(f"The {fact}, and it has no checkpoint. Put that back, or pass --overwrite to train again.")
     notify(f"the {fact}. {'It is written again' if can_be_mended else 'There is no checkpoint to mend it from'}.")

@@ -83,13 +83,18 @@ class Footprint:
         linears = [features(linear) for linear in decoder_linears(model).values()]
         in_linears = sum(out * inner for out, inner in linears)
 
-        # The rest is for one token in one layer. Adapters keep their product with A, and their dropout mask.
-        mask = 2 * self.size + 4 if paths.reference else 1
-        self.adapter_kept = sum(
-            len(x.a) * self.size + bool(dropout) * mask * x.a.shape[1] for x in lora.modules.values()
+        # The rest is for one token in one layer. Adapters keep their product with A, and torch's dropout its mask.
+        mask = paths.reference * bool(dropout) * (2 * self.size + 4)
+        self.adapter_kept = (
+            sum(len(x.a) * self.size + mask * x.a.shape[1] for x in lora.modules.values()) // self.layers
         )
-        self.adapter_kept //= self.layers
-        self.has_dropout = bool(dropout)
+        # DoRA keeps each output from before its scaling. Backward scales a copy of its gradient, or with dropout two.
+        dora = {name: len(x.b) * self.size for name, x in lora.modules.items() if x.magnitude is not None}
+        in_layers = {name: dora[name] / self.layers for name in decoder_linears(model) if name in dora}
+        self.dora_in_mlp = sum(size for name, size in in_layers.items() if ".mlp." in name)
+        self.dora_in_attention = sum(in_layers.values()) - self.dora_in_mlp
+        self.dora_copies = 2.3 if dropout else 1
+        self.dora_in_head = any(model.get_submodule(name) is model.get_output_embeddings() for name in dora)
         experts = [x.shape for x in decoder.parameters() if x.ndim == 3 and min(x.shape[1:]) > 8]
         chosen = getattr(config, "num_experts_per_tok", None) or 2
         self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
@@ -176,7 +181,7 @@ class Footprint:
             # Only they keep copies of a shared prefix.
             values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
         ends = self._ends_kept(not recompute.cheap_ops, self.stream_size)
-        return values * self.size + load.live * (ends + 4 * self.heads + self.adapter_kept / 2)
+        return values * self.size + load.live * (ends + 4 * self.heads + self.adapter_kept / 2 + self.dora_in_attention)
 
     def _mlp_kept(self, load: Load, recompute: Recompute) -> float:
         assert self.shape is not None
@@ -184,13 +189,14 @@ class Footprint:
         values = self.shape.intermediate * (2 + whole)
         if not self.fused_mlp:
             values += 3 * self.hidden * (self.norms_input + self.norms_output) + self.shape.intermediate
-        return load.live * (values * self.size + self._ends_kept(whole, self.size) + self.adapter_kept / 2)
+        adapters = self.adapter_kept / 2 + self.dora_in_mlp
+        return load.live * (values * self.size + self._ends_kept(whole, self.size) + adapters)
 
     def _attention_work(self, load: Load) -> float:
         """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
         assert self.shape is not None
         qkv, keys = self._queries + self._keys_and_values, max(load.gathered, load.running)
-        joined = load.running * (3 * self._stream + 2 * qkv * self.size)
+        joined = load.running * (3 * self._stream + 2 * qkv * self.size + self.dora_copies * self.dora_in_attention)
         apart = load.running * (self._stream + (self._queries + qkv) * self.size)
         if self.paths.attention == "C":
             apart += load.live * self.shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
@@ -207,22 +213,23 @@ class Footprint:
 
     def _mlp_work(self, load: Load, recompute: Recompute) -> float:
         assert self.shape is not None
-        # Plain ops and dropout make temporaries of this width too.
-        inner = self.shape.intermediate * (2 if not self.paths.kernels else 1.4 if self.has_dropout else 1)
-        whole = load.running * (3 * inner * self.size + 2 * self._stream)
+        # Plain ops make temporaries of this width too.
+        inner, scaled = self.shape.intermediate * (1 if self.paths.kernels else 2), self.dora_copies * self.dora_in_mlp
+        whole = load.running * (max(3 * inner * self.size, 2 * inner * self.size + scaled) + 2 * self._stream)
         if not self.fused_mlp:
             return self._mlp_kept(load, recompute) + whole
         if recompute.mlps < self.layers:
             return whole
         tile = min(recompute.tile, load.running)
-        return tile * (5 * inner * self.size + 2 * self._stream) + load.running * 2 * self._stream
+        each = max(5 * inner * self.size, 4 * inner * self.size + scaled) + self.dora_in_mlp + 2 * self._stream
+        return tile * each + load.running * 2 * self._stream
 
     def _head(self, load: Load) -> float:
         if not self.paths.fused_head:
             # Logits exist as they are, chosen, as log-probabilities and as gradients.
             return load.running * self.vocabulary * (self.size + 12)
-        logits = min(chunk_rows(self.device), load.running) * self.vocabulary
-        logits *= self.size + (0 if self.paths.kernels else 8)
+        logits: float = min(chunk_rows(self.device), load.running) * self.vocabulary
+        logits *= self.size * (1 + self.dora_in_head * (1 + self.dora_copies)) + (0 if self.paths.kernels else 8)
         if self.token_rows:
             # Their gradient is summed from fp32 copies.
             logits += min(chunk_rows(self.device), load.running) * (self.hidden + 2 * self.token_rows) * 4
@@ -232,6 +239,7 @@ class Footprint:
     def _own_layers(self, load: Load, recompute: Recompute) -> float:
         scores = self.paths.quadratic * self.heads * load.longest_row * (4 + 2 * self.size)
         expected = self.outputs * _OWN_VALUES * self.size + scores + self.adapter_kept
+        expected += self.dora_in_attention + self.dora_in_mlp
         each, pair = self.paths.measured
         layer = load.live * max(expected, (each + pair * load.longest_row) / self.layers)
         # A CPU's heap reuses the room of their temporaries poorly.

@@ -12,7 +12,7 @@ from anytune.hardware.precision import Precision, dtype_name
 from anytune.models import overflow
 from anytune.models.families import attention_need, layer_shape
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
-from anytune.models.lora import Lora
+from anytune.models.lora import Lora, attached_lora
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
@@ -22,6 +22,7 @@ from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
+from anytune.ops.method_kernels import method_uses
 from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.training.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
@@ -75,7 +76,8 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     if recipe.kernels == "reference":
         kernels = Decision("reference", "as requested")
     else:
-        kernels = describe_kernels(device, network.dtype, kernel_uses(shape, vocabulary, stored))
+        of_method = method_uses(bool(recipe.dropout), attached_lora(model).is_dora, recipe.optimizer)
+        kernels = describe_kernels(device, network.dtype, kernel_uses(shape, vocabulary, stored) | of_method)
     rows = {"flat": "flat, with no padding", "padded": "padded, sorted by length", "single": "one at a time"}
     return {
         "device": describe_device(device, recipe.device),

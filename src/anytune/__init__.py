@@ -49,10 +49,19 @@ def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
     `recipe` is a built-in recipe's name or a YAML file, and `keys` are recipe keys that override it. `edits` such
     as "model.lora_rank=16" change a torchtune or Axolotl file. `data` and `eval_data` may also be lists of rows,
     data sets or data frames. Raises `InputError` for a mistake in the input, and `TrainingError` if training fails.
+
+    Under torchrun or srun, every process calls it, and gets the same result.
     """
     from anytune.hardware.collector import collector_paused
+    from anytune.hardware.launcher import find_launch
     from anytune.runs.saved_recipe import recipe_for
 
+    if launch := find_launch():
+        with collector_paused():
+            from anytune.training.train import train_launched
+
+        named = [str(x) for x in (recipe, *edits) if x is not None] + [f"out={keys.get('out')}"] * ("out" in keys)
+        return train_launched(launch, f"'{' '.join(named)}'", lambda: recipe_for(recipe, keys, edits))
     checked = recipe_for(recipe, keys, edits)
     with collector_paused():
         from anytune.training.train import train as run_job

@@ -3,11 +3,14 @@
 import functools
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 # Control characters other than tab and line feed; those that reorder the text after them; and lone surrogates, which
 # no encoding can print.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Each with whether it takes stderr's place.
+_listeners: list[tuple[Callable[[str], None], bool]] = []
 
 
 def printable(text: str) -> str:
@@ -16,13 +19,27 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
+    if any(silences for _, silences in _listeners):
+        return
     # A terminal that has closed, or a log on a full disk, must not cost a run its checkpoint.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def notify(message: str) -> None:
+    for listener, _ in _listeners:
+        listener(message)
     say(f"Note: {message}")
+
+
+@contextmanager
+def overhearing(listener: Callable[[str], None], silences: bool = False) -> Iterator[None]:
+    """It hears every notice."""
+    _listeners.append((listener, silences))
+    try:
+        yield
+    finally:
+        _listeners.pop()
 
 
 @functools.cache

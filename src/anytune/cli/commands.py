@@ -10,6 +10,7 @@ import anytune
 from anytune.cli.export import export
 from anytune.cli.flags import recipe_flags
 from anytune.errors import InputError
+from anytune.hardware.launcher import find_launch
 from anytune.notices import count, notify, printable, say
 from anytune.recipe.builtin import builtin_recipes, purpose
 from anytune.recipe.files import make_recipe, plain_values, require, to_yaml
@@ -69,6 +70,8 @@ def demo(overrides: dict[str, Any]) -> None:
 def train(overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
     run = anytune.train(recipe, *edits or (), **overrides)
+    if (launch := find_launch()) and launch.rank:
+        return
     if (page := run.path / REPORT_FILE).exists():
         say(f"The report is {page}")
     held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"

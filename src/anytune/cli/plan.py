@@ -59,14 +59,16 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         plan |= plans.describe_steps(recipe, splits, schedule) | plans.describe_saving(recipe, lora, schedule)
     else:
         plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
-    plan |= plans.describe_memory(sizing, planner, memory)
+    plan |= plans.describe_processes(recipe, sizing, planner, memory) | plans.describe_memory(sizing, planner, memory)
     plan |= describe_exports(source, sizing.lora, tokenizer)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
     advise_on_lr(recipe)
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
-        print(json.dumps(as_json(device, plan) | figures | {"longest_row": longest}))
+        sent = plans.sent_bytes(sizing, planner, memory)
+        spread = {"processes": recipe.processes, "shard": "fsdp" if sizing.spread.is_sharded else "none"}
+        print(json.dumps(as_json(device, plan) | figures | spread | {"longest_row": longest, "sent_bytes": sent}))
     else:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
 
@@ -92,11 +94,12 @@ def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
 
 def _describe_weights(sizing: Sizing, resident: Resident) -> Decision:
     storage = sizing.storage
+    each = " in each process" * sizing.spread.is_sharded
     if sizing.lora.whole.is_model:
-        return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}")
+        return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}{each}")
     stored = storage.quantize if storage.is_quantized else dtype_name(storage.narrow or storage.compute)
     left = "experts, the embedding and the head are not quantised" * storage.is_quantized
-    return Decision(f"{stored}, {in_units(resident.weight_bytes)}", left)
+    return Decision(f"{stored}, {in_units(resident.weight_bytes + resident.host_bytes)}{each}", left)
 
 
 def _describe_paths(sizing: Sizing) -> Plan:

@@ -7,7 +7,7 @@ does not share with the row before it.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anytune.data.examples import IGNORED, Example
 
@@ -30,6 +30,8 @@ class Packing:
     shares: bool = False
     # Whether tokens after a row's last target can change its loss, as when RoPE depends on the row's length.
     whole_rows: bool = True
+    # Whether a prefix's backward may wait for the micro-batches that continue it. Sharded passes cannot nest.
+    holds: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,30 +83,32 @@ class StepRows:
     def __init__(self, examples: Sequence[Example], packing: Packing) -> None:
         self.packing = packing
         rows = [(x.input_ids if packing.whole_rows else x.input_ids[: _tokens_read(x)], x) for x in examples]
-        self._shared = [0] * len(rows)
-        if packing.shares:
+        # How many tokens each row has in common with the one before it.
+        self.shared = [0] * len(rows)
+        if packing.shares and rows:
             rows.sort(key=lambda row: row[0])
             shared = [0, *(_common_length(above[0], below[0]) for above, below in itertools.pairwise(rows))]
             if sum(shared) >= _LEAST_SAVING * sum(len(tokens) for tokens, _ in rows):
-                self._shared = shared
-        if packing.kind != "single" and not any(self._shared):
+                self.shared = shared
+        if packing.kind != "single" and not any(self.shared):
             rows.sort(key=lambda row: -len(row[0]))
-        self._rows, self._ends = [row for _, row in rows], [len(tokens) for tokens, _ in rows]
+        self.rows, self.ends = [row for _, row in rows], [len(tokens) for tokens, _ in rows]
 
     @property
     def row_tokens(self) -> int:
         """As if each row ran alone."""
-        return sum(map(len, self._rows))
+        return sum(map(len, self.rows))
 
     @property
     def longest_shared(self) -> int:
-        return max(self._shared)
+        return max(self.shared)
 
     def groups(self, budget: Budget) -> list[Group]:
         if self.packing.kind == "flat":
-            return self._flat_groups(range(len(self._rows)), 0, budget)
+            budget = budget if self.packing.holds else replace(budget, held=0)
+            return self._flat_groups(range(len(self.rows)), 0, budget) if self.rows else []
         groups: list[list[Example]] = []
-        for row in self._rows:
+        for row in self.rows:
             width = len(groups[-1][0]) if groups and self.packing.kind == "padded" else math.inf
             if len(row) >= _LEAST_FILL * width and (len(groups[-1]) + 1) * width <= budget.tokens:
                 groups[-1].append(row)
@@ -118,13 +122,13 @@ class StepRows:
         loose: set[int] = set()
         while waiting:
             rows = waiting.pop()
-            ends, shared = self._ends[rows.start : rows.stop], self._shared[rows.start + 1 : rows.stop]
+            ends, shared = self.ends[rows.start : rows.stop], self.shared[rows.start + 1 : rows.stop]
             size = sum(ends) - sum(shared) - start
             if size <= max(budget.tokens, max(ends) - start):
                 loose.update(rows)
                 continue
             fork = min(shared)
-            cuts = [index for index in rows[1:] if self._shared[index] == fork]
+            cuts = [index for index in rows[1:] if self.shared[index] == fork]
             trunk = min(fork, budget.held) - start
             # Unless it is held, the trunk is computed again in each further micro-batch.
             repeats = min(math.ceil((size - trunk) / max(budget.tokens - trunk, 1)), len(rows)) - 1
@@ -135,10 +139,10 @@ class StepRows:
         return trunks + self._first_fit(subtree, loose, start, budget.tokens)
 
     def _trunk(self, rows: range, start: int, end: int, budget: Budget, level: int) -> Group:
-        longer = range(next(index for index in rows if self._ends[index] > end), rows.stop)
+        longer = range(next(index for index in rows if self.ends[index] > end), rows.stop)
         starts = [start] + [end] * (len(rows) - 1)
         continuations = tuple(self._flat_groups(longer, end, budget, level + 1))
-        return Group(self._rows[rows.start : rows.stop], starts, [end] * len(rows), continuations)
+        return Group(self.rows[rows.start : rows.stop], starts, [end] * len(rows), continuations)
 
     def _first_fit(self, subtree: range, loose: set[int], start: int, most: int) -> list[Group]:
         """Each loose row joins the group that it shares most with, among those that have room for it."""
@@ -147,15 +151,15 @@ class StepRows:
         sizes: dict[int, int] = {}
         shared: dict[int, int] = {}
         for index in subtree:
-            shared = {i: min(length, self._shared[index]) for i, length in shared.items() if len(groups) - i <= _OPEN}
+            shared = {i: min(length, self.shared[index]) for i, length in shared.items() if len(groups) - i <= _OPEN}
             if index not in loose:
                 continue
-            end = self._ends[index]
+            end = self.ends[index]
             with_room = [i for i, length in shared.items() if sizes[i] + end - length <= max(most, end - start)]
             if (chosen := max(with_room, key=shared.__getitem__, default=len(groups))) == len(groups):
                 groups.append(Group([], [], []))
                 sizes[chosen], shared[chosen] = 0, start
-            groups[chosen].rows.append(self._rows[index])
+            groups[chosen].rows.append(self.rows[index])
             groups[chosen].starts.append(shared[chosen])
             groups[chosen].ends.append(end)
             sizes[chosen] += end - shared[chosen]

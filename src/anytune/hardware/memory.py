@@ -52,13 +52,15 @@ class Room:
         return (peak + self.unseen_bytes) / _USABLE
 
 
-def room_on(device: Device, requested: int | None) -> Room:
-    """Call it before the weights load."""
+def room_on(device: Device, requested: int | None, sharers: int = 1) -> Room:
+    """Call it before the weights load. `sharers` are the job's processes on this machine."""
     resident = psutil.Process().memory_info().rss if device.is_cpu else 0
     unseen = _CONTEXT_BYTES * device.has_own_memory
     if device.present:
         # Our context is there already.
         limit, origin = resident + free_bytes(device) + unseen, "The free memory"
+        if device.is_cpu and sharers > 1:
+            limit, origin = resident + (limit - resident) // sharers, "A process's share of the free memory"
     else:
         limit, origin = device.memory_bytes, "Its memory"
     most, is_requested = limit, requested is not None and requested <= limit
@@ -66,7 +68,7 @@ def room_on(device: Device, requested: int | None) -> Room:
         limit, origin = requested, "memory_limit"
     taken = resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES
     # Nothing is known of a named device's host.
-    host, earlier = (_free_in_host(), peak_bytes(device)) if device.present else (sys.maxsize, 0)
+    host, earlier = (_free_in_host() // sharers, peak_bytes(device)) if device.present else (sys.maxsize, 0)
     return Room(limit, is_requested, origin, taken, unseen, host, most, earlier)
 
 

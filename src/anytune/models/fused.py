@@ -102,9 +102,15 @@ def fuse(decoder: Any) -> str:
     family = described(decoder)
     if failure := attempt(matches_own_code, decoder, family).failure:
         return f"the fused halves are off: {failure}"
+    put_on_halves(decoder)
+    return ""
+
+
+def put_on_halves(decoder: Any) -> None:
+    """For a decoder that has passed its trial, here or in another process."""
+    family = described(decoder)
     for layer in decoder.layers:
         extend(layer, _FlatLayer)
         layer.family = family
     extend(decoder, FlatDecoder)
     decoder.family, decoder.tried_attention = family, decoder.config._attn_implementation
-    return ""

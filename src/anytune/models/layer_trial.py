@@ -11,6 +11,7 @@ from anytune.hardware.samples import Samples, agree
 from anytune.models.families import Family
 from anytune.models.layer_halves import run_halves, start_stream
 from anytune.models.linears import matmul_dtype
+from anytune.models.parts import weights_present
 from anytune.models.rotary import angles_of, rope_of_layer
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
@@ -28,7 +29,12 @@ def matches_own_code(decoder: Any, family: Family) -> bool:
     """The first layer of each kind is tried: with and without a window, and with each RoPE or none."""
     layers = reversed(range(decoder.config.num_hidden_layers))
     kinds = {(family.window(decoder.config, index), rope_of_layer(decoder, index)): index for index in layers}
-    return _starts_alike(decoder, family) and all(_layer_matches(decoder, family, index) for index in kinds.values())
+
+    def matches(index: int) -> bool:
+        with weights_present(decoder.layers[index]):
+            return _layer_matches(decoder, family, index)
+
+    return _starts_alike(decoder, family) and all(map(matches, kinds.values()))
 
 
 @torch.no_grad()

@@ -24,8 +24,9 @@ from anytune.models.checkpoint import lazy_tensors, weight_files
 from anytune.models.families import why_not_fused
 from anytune.models.fused import join_weights
 from anytune.models.linears import adopt_model, decoder_linears, features, find_linears, is_transposed
-from anytune.models.overflow import widen_if_probe_overflows
+from anytune.models.overflow import keep_stream_in_range, widen_if_probe_overflows
 from anytune.models.own_layers import runs
+from anytune.models.parts import Parts
 from anytune.models.prequantized import take_packed
 from anytune.models.quantization import FourBitFormat
 from anytune.models.source import ModelSource
@@ -117,8 +118,11 @@ def weights_to_store(model: Any) -> dict[str, nn.Module]:
 
 @register_quantization_config(_METHOD)
 class _StorageConfig(QuantizationConfigMixin):
-    def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str]) -> None:
+    def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str], parts: Parts | None) -> None:
         self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
+        # A function, since transformers copies a config deeply.
+        self.set_aside = lambda name, stored: parts.set_aside(name, stored) if parts else stored
+        self.in_parts = set(parts.keepers if parts else ())
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -134,10 +138,11 @@ class _Storer(HfQuantizer, ConversionOps):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.waiting = weights_to_store(model)
         self.stored: dict[nn.Module, Tensor | QuantizedWeight] = {}
+        self.experts: dict[str, Tensor] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self.waiting
+        return param_name in self.waiting or param_name in self.quantization_config.in_parts
 
     def get_quantize_ops(self) -> "_Storer":
         return self
@@ -150,16 +155,34 @@ class _Storer(HfQuantizer, ConversionOps):
                 if weight.shape != module.weight.shape:
                     self.misshapen.append(name)
                 elif name not in config.packed:
-                    self.stored[module] = config.storage.store(weight, is_transposed(module), config.quantize)
+                    stored = config.storage.store(weight, is_transposed(module), config.quantize)
+                    self.stored[module] = config.set_aside(name, stored)
                 # A stand-in of the right shape that takes no memory.
                 weight = weight.new_zeros(()).expand(features(module)[:: -1 if is_transposed(module) else 1])
+            elif name in config.in_parts:
+                self.experts[name] = config.set_aside(name, weight.to(config.storage.device, config.storage.compute))
+                weight = weight.new_zeros(()).expand(weight.shape)
             results[name] = weight
         return results
 
 
-@collector_paused()
 def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, reference: bool = False) -> Any:
     """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
+    probe_model(source, model := read_model(source, storage, may_widen, reference), storage)
+    return model
+
+
+def probe_model(source: ModelSource, model: Any, storage: Storage) -> None:
+    if storage.is_quantized and why_not_fused(model.get_decoder()):
+        _check_runs_quantized(source, model, storage.quantize)
+    widen_if_probe_overflows(model)
+
+
+@collector_paused()
+def read_model(
+    source: ModelSource, storage: Storage, may_widen: bool, reference: bool, parts: Parts | None = None
+) -> Any:
+    """Nothing has run on it yet. With `parts`, its layers have stand-ins for their large weights."""
     skeleton = source.skeleton()
     if storage.device.type != "cpu":
         # A GPU in exclusive mode takes one process at a time.
@@ -170,13 +193,14 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
     files, linears, quantize = weight_files(source), weights_to_store(skeleton), storage.quantizer(reference)
     with lazy_tensors(files, unwidened=linears) as tensors:
-        packed = take_packed(source, tensors, linears, storage.device, read_as)
+        taken = take_packed(source, tensors, linears, storage.device, read_as)
+        packed = {name: parts.set_aside(name, weight) if parts else weight for name, weight in taken}
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
             state_dict=tensors,
             dtype=read_as,
-            quantization_config=_StorageConfig(storage, quantize, set(packed)),
+            quantization_config=_StorageConfig(storage, quantize, set(packed), parts),
             # On a GPU, transformers would otherwise download kernels that have had no trial.
             use_kernels=False,
             output_loading_info=True,
@@ -192,6 +216,9 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     model.requires_grad_(False)
     storer.stored |= {storer.waiting[name]: weight for name, weight in packed.items()}
     placed = _put_weights(model, storer.stored)
+    for name, stand_in in storer.experts.items():
+        model.get_parameter(name).data = stand_in
+        placed.add(model.get_parameter(name))
     # Joining replaces weights, and these references would keep the old ones too.
     storer.stored.clear()
     adopt_model(model, Compute(storage.compute, may_widen, reference))
@@ -199,18 +226,16 @@ def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, r
     if storage.narrow_vocabulary:
         for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
             weight.data = storage.narrowed(weight.data)
-    if not why_not_fused(model.get_decoder()):
+    if parts is None and not why_not_fused(model.get_decoder()):
         join_weights(model.get_decoder())
-    elif storage.is_quantized:
-        _check_runs_quantized(source, model.eval(), storage.quantize)
     model.config.name_or_path = model.name_or_path = source.name
     model.config._commit_hash, model.added_rope_scaling = source.commit, source.rope_scaling
     # Saving compares with it, and Meta's format has no config to read it from again.
     model.stored_vocabulary_size = getattr(source.text_config, "vocab_size", None)
     if file := source.file("generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
-    widen_if_probe_overflows(model.eval())
-    return model
+    keep_stream_in_range(model)
+    return model.eval()
 
 
 def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list[str]) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from anytune.errors import InputError
 from anytune.models.linears import is_transposed
 from anytune.models.loftq import loftq_start
-from anytune.models.lora import Lora, generator_for, lora_shapes, new_lora
+from anytune.models.lora import Lora, LoraWeights, generator_for, lora_shapes, new_lora
+from anytune.models.parts import weights_present
 from anytune.models.source import ModelSource
 from anytune.models.targets import last_names, resolve_modules, resolve_targets
 from anytune.models.whole import Whole, biases_of, text_parameters
@@ -64,23 +65,29 @@ class Method:
     def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, skeleton: Any) -> Lora:
         """Values for `shapes`, on the CPU. `model` is the loaded base."""
         lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
-        for name, weights in lora.modules.items():
-            module, scale = model.get_submodule(name), lora.scale(weights)
-            weight = module.weight.T if weights.is_embedding else module.base_weight()
-            is_corrected = self.init == "loftq" and not isinstance(weight, Tensor)
-            if is_corrected:
-                original = originals(f"{name}.weight")
-                # A quantised layer no longer knows how its weight lay.
-                original = original.T if is_transposed(skeleton.get_submodule(name)) else original
-                a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
-                weights = replace(weights, a=a, b=b / scale)
-            if self.method == "dora":
-                adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
-                weights = replace(weights, magnitude=row_norms(weight, adapter).cpu())
-            lora.modules[name] = weights
+        # Only these two read the base's weights.
+        for name in lora.modules if self.method == "dora" or self.init == "loftq" else ():
+            with weights_present(model.get_submodule(name)):
+                lora.modules[name] = self._fitted(model, lora, name, seed, originals, skeleton)
         return replace(
             lora, whole=replace(shapes.whole, values={name: originals(name) for name in shapes.whole.values})
         )
+
+    def _fitted(self, model: Any, lora: Lora, name: str, seed: int, originals: Originals, skeleton: Any) -> LoraWeights:
+        weights = lora.modules[name]
+        module, scale = model.get_submodule(name), lora.scale(weights)
+        weight = module.weight.T if weights.is_embedding else module.base_weight()
+        is_corrected = self.init == "loftq" and not isinstance(weight, Tensor)
+        if is_corrected:
+            original = originals(f"{name}.weight")
+            # A quantised layer no longer knows how its weight lay.
+            original = original.T if is_transposed(skeleton.get_submodule(name)) else original
+            a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
+            weights = replace(weights, a=a, b=b / scale)
+        if self.method == "dora":
+            adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
+            weights = replace(weights, magnitude=row_norms(weight, adapter).cpu())
+        return weights
 
 
 def check_loftq(source: ModelSource, is_quantized: bool) -> None:

@@ -34,6 +34,10 @@ class Network:
     head_reason: str
 
     @property
+    def is_sharded(self) -> bool:
+        return False
+
+    @property
     def dtype(self) -> torch.dtype:
         precision = compute_of(self.model).precision
         assert precision is not None

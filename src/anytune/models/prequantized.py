@@ -1,6 +1,6 @@
 """Takes the 4-bit linear weights of a checkpoint past transformers' loading, so that they are never decoded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from anytune.ops.nf4 import NF4Weight
 
 def take_packed(
     source: ModelSource, tensors: dict[str, Any], linears: Mapping[str, Any], device: torch.device, dtype: torch.dtype
-) -> dict[str, NF4Weight]:
+) -> Iterator[tuple[str, NF4Weight]]:
     """The weights of these `linears`, by the model's names. `tensors` is left with stand-ins in `dtype` for them."""
     stored = {key: lazy for key, lazy in tensors.items() if isinstance(lazy, PackedTensor)}
     if source.four_bit and not stored:
@@ -25,10 +25,10 @@ def take_packed(
             f"The config of model '{source.name}' says that it is in 4 bits, but none of its weights is. "
             "Remove quantization_config from its config.json, and pass --quantize nf4."
         )
-    taken, decoded = {}, []
+    decoded = []
     for key, name in _model_names(source.skeleton(), list(stored)).items():
         if source.four_bit and name in linears and stored[key].shape == features(linears[name]):
-            taken[name] = stored[key].packed(device)
+            yield name, stored[key].packed(device)
             tensors[key] = torch.zeros((), dtype=dtype).expand(linears[name].weight.shape)
         else:
             decoded.append(key)
@@ -37,7 +37,6 @@ def take_packed(
             f"{count(len(decoded), '4-bit weight')} of the checkpoint, such as '{decoded[0]}', will be decoded: "
             + ("only the decoder's linear layers stay in 4 bits." if source.four_bit else "its config names no format.")
         )
-    return taken
 
 
 def _model_names(skeleton: Any, keys: list[str]) -> dict[str, str]:

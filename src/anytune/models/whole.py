@@ -74,17 +74,22 @@ def why_whole_does_not_fit(model: Any, whole: Whole, vocabulary: int) -> str:
 
 
 def attach_whole(model: Any, whole: Whole) -> None:
-    """One at a time, so that each frozen weight goes as its master comes."""
+    """One at a time, so that each frozen weight goes as its master comes. One without values is left for later."""
     if whole.unties(model):
         _untie(model)
     for name, value in whole.values.items():
-        owner, _, kind = name.rpartition(".")
-        module, parameter = model.get_submodule(owner), model.get_parameter(name)
-        _prepare_for_master(model, module, kind, parameter.dtype)
-        # The parameter stays the same object, which a tied module or an optimiser may hold.
-        parameter.data = value.detach().to(running_device(module), torch.float32, copy=True).contiguous()
-        parameter.requires_grad = True
+        if not value.is_meta or model.get_parameter(name).is_meta:
+            make_master(model, name, value)
     model.trained_whole = tuple(whole.values), replace(whole, values={})
+
+
+def make_master(model: Any, name: str, value: Tensor) -> None:
+    owner, _, kind = name.rpartition(".")
+    module, parameter = model.get_submodule(owner), model.get_parameter(name)
+    _prepare_for_master(model, module, kind, parameter.dtype)
+    # The parameter stays the same object, which a tied module or an optimiser may hold.
+    parameter.data = value.detach().to(running_device(module), torch.float32, copy=True).contiguous()
+    parameter.requires_grad = True
 
 
 def attached_whole(model: Any) -> Whole:

@@ -168,6 +168,10 @@ class Recipe(BaseModel):
     device: str = _key("auto", "Hardware", "auto, cpu, cuda, cuda:1, mps or xpu.")
     kernels: Literal["auto", "reference"] = _key("auto", "Hardware", "'reference' turns every fast path off.")
     tf32: bool = _key(False, "Hardware", "Round fp32 matmuls to tf32: faster, and lossy.")
+    processes: Whole = _key(1, "Hardware", "Train in so many processes here, with a GPU each.", ge=1, le=65_536)
+    shard: Literal["auto", "none", "fsdp"] = _key(
+        "auto", "Hardware", "'fsdp' shares the model out among the processes; 'auto' does if it would not fit."
+    )
 
     memory_limit: Annotated[str, PlainValidator(_size)] | None = _key(
         None, "Memory", "Such as 2GB: the process's peak on a CPU, the device's on a GPU. Default: what is free."

@@ -14,6 +14,7 @@ from anytune.data.chat.choice import portable_template
 from anytune.data.encoder import Encoder
 from anytune.data.readers.rows import Item
 from anytune.data.readers.sources import portable
+from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import code_and_processors, generation_values, licence_files
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
@@ -111,12 +112,13 @@ class RunFolder:
         self.record |= fields
         atomic.write_json(self.path / RECORD_FILE, self.record)
 
-    def write_result(self, folder: Path, model: Any, lora: Lora) -> None:
-        """`folder` is the run's, or a checkpoint's."""
+    def write_result(self, folder: Path, model: Any, lora: Lora, sharded: Mapping[str, Blockwise]) -> None:
+        """`folder` is the run's, or a checkpoint's. `sharded` reads the weights of which `lora` has only a piece."""
         if lora.whole.is_model:
-            write_model(folder, model, self._source)
+            write_model(folder, model, self._source, sharded)
         else:
-            write_adapter(folder, model, lora)
+            gathered = {name: read() for name, read in sharded.items()}
+            write_adapter(folder, model, lora.holding(lora.trained_tensors() | gathered))
 
     def remove_result(self) -> None:
         self._remove(self._result_files)

@@ -1,7 +1,9 @@
 """The result of a full fine-tune on disk: a transformers model, with the fp32 weights that were trained."""
 
+import functools
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from anytune.models.blocks import Blockwise, split
 from anytune.models.config_file import config_file
 from anytune.models.source import ModelSource
 from anytune.models.stored import StoredModel
@@ -19,21 +22,41 @@ from anytune.runs.tensor_files import write_tensors
 CONFIG_FILE, WEIGHTS_FILE = MODEL_FILES
 
 
-def write_model(folder: Path, model: Any, source: ModelSource) -> None:
-    """Under the names, and in the layout, that the base's checkpoint has."""
+def write_model(folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise]) -> None:
+    """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are."""
     own = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - own.keys()
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
-    write_tensors(folder / WEIGHTS_FILE, revert_weight_conversion(model, tensors))
+    tensors = {name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied}
+    write_tensors(folder / WEIGHTS_FILE, (_layer_by_layer if sharded else revert_weight_conversion)(model, tensors))
     # The config comes last: a folder that has one has a whole model.
     values = config_file(source, model.config, torch.float32)
     atomic.write_bytes(folder / CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")
 
 
-@torch.no_grad()
-def restore_model(folder: Path, model: Any, names: Collection[str]) -> None:
-    """Give the model's parameters of these names the values that `write_model` wrote, one at a time."""
+def _layer_by_layer(model: Any, tensors: Mapping[str, Tensor | Blockwise]) -> dict[str, Blockwise]:
+    """A checkpoint may join or split the weights of a layer, so one layer at a time is read whole."""
+    layers: dict[str, list[str]] = {}
+    for name in tensors:
+        layers.setdefault(match[0] if (match := re.match(r".*?\.\d+\.", name)) else name, []).append(name)
+
+    last: dict[str, dict[str, Tensor]] = {}
+
+    def blocks(layer: str, key: str) -> Iterator[Tensor]:
+        if layer not in last:
+            last.clear()
+            whole = {name: x() if isinstance(x := tensors[name], Blockwise) else x.cpu() for name in layers[layer]}
+            last[layer] = revert_weight_conversion(model, whole)
+        return split(last[layer][key])
+
+    stored = {}
+    for layer, names in layers.items():
+        shapes = {name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta") for name in names}
+        for key, x in revert_weight_conversion(model, shapes).items():
+            stored[key] = Blockwise(x.shape, x.dtype, functools.partial(blocks, layer, key))
+    return stored
+
+
+def saved_weights(folder: Path, model: Any) -> Callable[[str], Tensor]:
+    """Reads what `write_model` wrote, by the model's names."""
     stored = StoredModel([folder / WEIGHTS_FILE], model).tensors
-    for name in names:
-        parameter: Tensor = model.get_parameter(name)
-        parameter.copy_(stored[name]())
+    return lambda name: stored[name]()

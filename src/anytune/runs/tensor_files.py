@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from anytune.models.blocks import Blockwise
 from anytune.models.stored import SAFETENSORS_DTYPES
 from anytune.runs import atomic
 
@@ -17,11 +18,15 @@ _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _ALIGNMENT = 8
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor | Blockwise], metadata: Mapping[str, str] | None = None
+) -> None:
     # Wide dtypes come first, so that every tensor is aligned.
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     kinds = {name: (tensors[name].dtype, tensors[name].shape) for name in names}
-    stream_tensors(path, kinds, (tensors[name] for name in names), metadata)
+    in_order = (tensors[name] for name in names)
+    pieces = (piece for x in in_order for piece in (x.blocks() if isinstance(x, Blockwise) else [x]))
+    stream_tensors(path, kinds, pieces, metadata)
 
 
 def stream_tensors(

@@ -17,7 +17,6 @@ from anytune.models.lora import Lora
 from anytune.models.own_layers import target_hidden_states
 from anytune.models.vocabulary import tables
 from anytune.notices import count
-from anytune.training.evaluation import mean_loss
 from anytune.training.inputs import Splits
 from anytune.training.loop import rows_after
 from anytune.training.schedule import Schedule
@@ -55,7 +54,7 @@ class Divergence:
     def weights_are_good(self, step: int) -> bool:
         """Whether a row on which that step's update was made still has a finite loss."""
         rows = next(rows_after(step - 1, self.splits, self.schedule)) if step else []
-        return not rows or math.isfinite(mean_loss(self.stepper.workspace, [min(rows, key=len)]))
+        return not rows or math.isfinite(self.stepper.mean_loss([min(rows, key=len)]))
 
     def error(self, tally: Tally, skipped: Sequence[Metrics]) -> DivergedError:
         are_good, in_all = self.weights_are_good(tally.step), tally.step - tally.applied + len(skipped)
@@ -76,7 +75,9 @@ def check_learned(start: Lora, result: Lora) -> None:
     what = "model" if result.whole.is_model else "adapter"
     if not all(after.isfinite().all() for after in trained.values()):
         raise DivergedError(f"The {what}'s weights are not finite, so it was not saved. Try a lower --lr.", False)
-    if all(torch.equal(first[name].float(), after.detach().cpu()) for name, after in trained.items()):
+    # Of a sharded weight, this process has the first rows.
+    pairs = [(first[name][: len(x)] if x.ndim else first[name], x) for name, x in trained.items()]
+    if all(torch.equal(before.float(), after.detach().cpu()) for before, after in pairs if not before.is_meta):
         raise TrainingError(f"Training changed no weight, so no {what} was saved. Check --lr and --targets.")
 
 
@@ -85,13 +86,14 @@ def diagnose(stepper: Stepper, examples: Sequence[Example]) -> str:
     distinct = list({example.origin: example for example in examples}.values())[:_MOST_ROWS_TRIED]
     try:
         bad = [example for example in distinct if stepper.fault_in([example])]
-        layer = _first_bad_layer(stepper, bad[0]) if bad else ""
+        layer = _first_bad_layer(stepper, bad[0]) if bad and not stepper.network.is_sharded else ""
     except (RuntimeError, MemoryError) as error:
         return f"The rows are {_named(distinct)}. The first bad layer could not be found: {first_line(error)}."
     if not bad:
         return f"The rows are {_named(distinct)}. Each is finite when it runs alone."
     share = f"{len(bad):,} of {count(len(distinct), 'row')}" if distinct[1:] else "this row"
-    return f"The first bad layer is {layer}. It happens in {share}: {_named(bad)}."
+    where = f"The first bad layer is {layer}" if layer else "In a sharded model the first bad layer is not looked for"
+    return f"{where}. It happens in {share}: {_named(bad)}."
 
 
 def _named(examples: Sequence[Example]) -> str:

@@ -1,7 +1,7 @@
 """Loss on rows that are not trained on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,11 +10,22 @@ from anytune.data.collating import collate
 from anytune.data.examples import Example, targets_in
 from anytune.data.grouping import StepRows
 from anytune.models.overflow import widen
+from anytune.ops.layout import FlatBatch
 from anytune.training.passes import Passes
 from anytune.training.workspace import Workspace
 
 # These are laid out together, and so share their prefixes.
 ROWS_AT_A_TIME = 256
+
+
+def micro_batches(workspace: Workspace, examples: Sequence[Example]) -> Iterator[FlatBatch]:
+    budget = workspace.memory.budget
+    if not workspace.memory.recompute.layers:
+        # Any row's keys and values then take less than a step keeps of it.
+        budget = replace(budget, held=workspace.planner.demand.longest_row)
+    for start in range(0, len(examples), ROWS_AT_A_TIME):
+        for group in StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(budget):
+            yield collate(group, workspace.device)
 
 
 @torch.no_grad()
@@ -27,13 +38,7 @@ def mean_loss(
     passes = Passes(network, before_each=before_each)
 
     def summed_loss() -> float:
-        sums, budget = [], workspace.memory.budget
-        if not workspace.memory.recompute.layers:
-            # Any row's keys and values then take less than a step keeps of it.
-            budget = replace(budget, held=workspace.planner.demand.longest_row)
-        for start in range(0, len(examples), ROWS_AT_A_TIME):
-            groups = StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(budget)
-            sums += [passes.summed_loss([collate(group, workspace.device)]) for group in groups]
+        sums = [passes.summed_loss([batch]) for batch in micro_batches(workspace, examples)]
         return sum(torch.stack(sums).tolist())
 
     total = workspace.run("an evaluation", summed_loss)

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from anytune.data.shares import Costs
 from anytune.hardware.device import Device
 from anytune.hardware.offload import PIECE_BYTES
 from anytune.models.families import described, layer_shape, why_own_mlp
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
+from anytune.models.parts import is_experts
 from anytune.models.rotary import rope_of_layer
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import MOST_KEPT
@@ -95,7 +97,7 @@ class Footprint:
         self.dora_in_attention = sum(in_layers.values()) - self.dora_in_mlp
         self.dora_copies = 2.3 if dropout else 1
         self.dora_in_head = any(model.get_submodule(name) is model.get_output_embeddings() for name in dora)
-        experts = [x.shape for x in decoder.parameters() if x.ndim == 3 and min(x.shape[1:]) > 8]
+        experts = [x.shape for x in decoder.parameters() if is_experts(x)]
         chosen = getattr(config, "num_experts_per_tok", None) or 2
         self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
@@ -141,6 +143,12 @@ class Footprint:
         # A norm of the MLP's output needs that output again.
         again += recompute.mlps * mlp if self.shape and self.norms_output else 0
         return (1 + again / step) * (1.02 if recompute.cheap_ops else 1) * (1.05 if recompute.offload else 1)
+
+    @property
+    def costs(self) -> Costs:
+        """The same arithmetic, by which rows are shared out."""
+        token = max(self.layers * 4 * self.layer_values, 1)
+        return Costs(self.layers * 3.5 * 4 * self.hidden / token, 4 * self.hidden * self.vocabulary / token)
 
     @property
     def _stream(self) -> int:

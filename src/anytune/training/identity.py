@@ -21,6 +21,7 @@ from anytune.training.inputs import Splits
 _FREE = {
     *("trust_remote_code", "precision", "device", "kernels", "tf32", "memory_limit", "recompute", "share_prefix"),
     *("out", "overwrite", "resume", "save_every", "keep_checkpoints", "eval_every", "samples", "log_to"),
+    *("processes", "shard"),
 }
 # These name things that may move, so their contents are compared.
 _BY_CONTENT = {"model", "revision", "init_adapter", "targets", "data", "eval_data"}

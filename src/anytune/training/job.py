@@ -2,10 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
@@ -13,7 +17,8 @@ from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, check_tf32, choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.loading import load_model
-from anytune.models.lora import Lora, attach
+from anytune.models.lora import Lora, attach, attached_lora
+from anytune.models.methods import Originals
 from anytune.models.network import Network, prepare_network
 from anytune.models.overflow import widen
 from anytune.models.source import ModelSource
@@ -24,7 +29,7 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
-from anytune.runs.model_files import restore_model
+from anytune.runs.model_files import saved_weights
 from anytune.runs.record import START_FOLDER
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
@@ -35,6 +40,8 @@ from anytune.training.inputs import Splits, encoder_for, max_length_for, read_sp
 from anytune.training.method import method_of, source_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
+from anytune.training.processes import assembly
+from anytune.training.processes.team import Team
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
@@ -73,13 +80,16 @@ class Inputs:
         """Where it resumes."""
         return self.earlier.checkpoint if self.earlier and self.recipe.resume else None
 
-    def starting_values(self, model: Any) -> Lora:
-        """`model` is the loaded base."""
+    def starting_values(self, model: Any, unread: Set[str] = frozenset()) -> Lora:
+        """`model` is the loaded base. Whole weights that are `unread` keep just their shapes."""
         if self.stored:
             return self.start
-        return method_of(self.recipe).start(
-            model, self.start, self.recipe.seed, originals_of(self.source), self.skeleton
-        )
+        originals = originals_of(self.source)
+
+        def read(name: str) -> Tensor:
+            return self.start.whole.values[name] if name in unread else originals(name)
+
+        return method_of(self.recipe).start(model, self.start, self.recipe.seed, read, self.skeleton)
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -96,6 +106,8 @@ class Job(Inputs):
     sizing: Sizing
     planner: Planner
     memory: MemoryPlan
+    # None for one process.
+    team: Team | None = None
 
 
 @dataclass(frozen=True)
@@ -137,39 +149,49 @@ def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
     return inputs
 
 
-def plan_for(inputs: Inputs) -> Job:
+def plan_for(inputs: Inputs, team: Team | None = None) -> Job:
     """After the inputs, since the first trials on a device take seconds."""
     recipe = inputs.recipe
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
-    device = choose_device(recipe.device)
-    precision = choose_precision(device, recipe.precision)
+    if team is None:
+        device, room = choose_device(recipe.device), None
+        precision = choose_precision(device, recipe.precision)
+    else:
+        if recipe.batch_size < team.size:
+            notify(f"batch_size is {recipe.batch_size} over all {team.size} processes, so some will have no rows.")
+        offer = assembly.common_offer(team, recipe)
+        device, precision, room = offer.device, offer.precision, offer.room
     if recipe.tf32:
         check_tf32(device, precision)
-    sizing = sizing_for(recipe, inputs.source, inputs.skeleton, device, precision, inputs.start, inputs.splits)
+    sizing = sizing_for(recipe, inputs.source, inputs.skeleton, device, precision, inputs.start, inputs.splits, room)
     planner = sizing.planner()
     if not (memory := planner.plan()).fits:
         raise InputError(why_it_does_not_fit(sizing, planner))
     read = {field.name: getattr(inputs, field.name) for field in dataclasses.fields(inputs)}
-    return Job(**read, device=device, precision=precision, sizing=sizing, planner=planner, memory=memory)
+    return Job(**read, device=device, precision=precision, sizing=sizing, planner=planner, memory=memory, team=team)
 
 
 def prepare(job: Job) -> Prepared:
     """Load the model, adapt it and decide how it will run."""
     recipe = job.recipe
-    model = load_model(job.source, job.sizing.storage, job.precision.may_widen, reference=recipe.kernels == "reference")
-    if job.stored is not None:
-        job.stored.check_base(model, str(recipe.init_adapter))
-    start, untrained = with_token_rows(model, job.starting_values(model), job.special, is_stored=job.stored is not None)
-    stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
-    if stored_plan and stored_plan["is_widened"]:
-        widen(model)
-    start, lora = _adapt(model, start, job)
-    network = prepare_network(model.eval())
-    compute = plans.describe_compute(recipe, network, job.device, job.precision)
-    if getattr(job.source.text_config, "output_router_logits", False):
-        notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
-    planner, memory = _plan_loaded(job, network, start, stored_plan)
+    with _loaded(job) as model:
+        if job.stored is not None:
+            job.stored.check_base(model, str(recipe.init_adapter))
+        # The weights that train whole, and that this process does not hold until they are sharded.
+        parts = job.team and job.team.member.parts
+        away = job.start.whole.values.keys() & parts.keepers.keys() if parts else set()
+        start = job.starting_values(model, away)
+        start, untrained = with_token_rows(model, start, job.special, is_stored=job.stored is not None)
+        stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
+        if stored_plan and stored_plan["is_widened"]:
+            widen(model)
+        start, lora, values = _adapt(model, start, job, away)
+        network = prepare_network(model.eval())
+        compute = plans.describe_compute(recipe, network, job.device, job.precision)
+        if getattr(job.source.text_config, "output_router_logits", False):
+            notify("the model's expert-balancing loss is left off, since it depends on how rows are batched.")
+        planner, memory = _plan_loaded(job, network, start, stored_plan)
     schedule = Schedule.of(recipe, len(job.splits.training))
     plan = {
         "model": plans.describe_model(job.source),
@@ -178,29 +200,49 @@ def prepare(job: Job) -> Prepared:
         **plans.describe_adapter(job.skeleton, lora),
         **plans.describe_tokens(model, job.audit.encoder.tokenizer, lora, untrained),
         **plans.describe_steps(recipe, job.splits, schedule),
+        **plans.describe_processes(recipe, job.sizing, planner, memory),
         **plans.describe_memory(job.sizing, planner, memory),
         **plans.describe_saving(recipe, lora, schedule),
         **describe_exports(job.source, lora, job.audit.encoder.tokenizer),
     }
     dismiss_child()
-    return Prepared(Stepper(Workspace(network, planner, memory), recipe), start, lora, schedule, plan)
+    if job.team is None:
+        return Prepared(Stepper(Workspace(network, planner, memory), recipe), start, lora, schedule, plan)
+    # It would keep whole weights alive while they are sharded.
+    del lora
+    leader = assembly.assemble(job.team, network, start, planner, memory, values)
+    return Prepared(leader, start, attached_lora(model).holding(leader.parameters), schedule, plan)
 
 
-def _adapt(model: Any, start: Lora, job: Job) -> tuple[Lora, Lora]:
-    """The start, and the adapter on the model. Added tokens' frozen rows keep the start's values, as in any run."""
+def _loaded(job: Job) -> AbstractContextManager[Any]:
+    source, storage, may_widen = job.source, job.sizing.storage, job.precision.may_widen
+    if job.team is None:
+        return nullcontext(load_model(source, storage, may_widen, reference=job.recipe.kernels == "reference"))
+    return assembly.loaded(job.team, source, storage, may_widen, job.sizing.spread, job.identity.fingerprints["model"])
+
+
+def _adapt(model: Any, start: Lora, job: Job, away: Set[str]) -> tuple[Lora, Lora, Originals]:
+    """The start, the adapter on the model, and a reader of the values that training goes on from.
+
+    Added tokens' frozen rows keep the start's values, as in any run.
+    """
+    values: Originals
     if job.checkpoint is None:
-        return start, attach(model, start, job.recipe.dropout)
-    if start.whole.is_model:
-        lora = attach(model, start)
-        restore_model(job.checkpoint.path, model, lora.whole.values)
-        return start, lora
-    stored = read_adapter(job.checkpoint.path).fitted_to(job.skeleton, str(job.checkpoint.path)).lora
-    if stored.tokens.ids != start.tokens.ids:
-        # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
-        start = dataclasses.replace(start, tokens=stored.tokens)
-    lora = attach(model, start, job.recipe.dropout)
-    lora.take_values(stored.trained_tensors())
-    return start, lora
+        values = start.trained_tensors().__getitem__ if job.stored else originals_of(job.source)
+    elif start.whole.is_model:
+        values = saved_weights(job.checkpoint.path, job.skeleton)
+    else:
+        stored = read_adapter(job.checkpoint.path).fitted_to(job.skeleton, str(job.checkpoint.path)).lora
+        if stored.tokens.ids != start.tokens.ids:
+            # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
+            start = dataclasses.replace(start, tokens=stored.tokens)
+        values = stored.trained_tensors().__getitem__
+    here = {name: x.to("meta") if name in away else x for name, x in start.trained_tensors().items()}
+    lora = attach(model, start.holding(here), job.recipe.dropout)
+    for name, parameter in lora.trained_tensors().items():
+        if job.checkpoint is not None and name not in away:
+            parameter.detach().copy_(values(name))
+    return start, lora, values
 
 
 def _plan_loaded(job: Job, network: Network, start: Lora, stored: dict[str, Any] | None) -> tuple[Planner, MemoryPlan]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from anytune.data.examples import Example
 from anytune.hardware.device import wait_for
-from anytune.hardware.memory import peak_bytes
 from anytune.notices import count, notify
 from anytune.training.inputs import Splits
 from anytune.training.schedule import Schedule
@@ -34,7 +33,7 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule, done: int = 
             "tokens": sum(map(len, examples)),
             "target_tokens": sum(example.target_count for example in examples),
             "seconds": time.perf_counter() - started,
-            "peak_bytes": peak_bytes(stepper.workspace.planner.device),
+            "peak_bytes": stepper.peak_bytes(),
         }
         if result.skipped:
             metrics["skipped"] = result.skipped

@@ -7,6 +7,7 @@ import torch
 
 from anytune.data.examples import lengths_of, targets_in
 from anytune.data.grouping import every_group
+from anytune.hardware.collectives import backend_name
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, dtype_name
 from anytune.models import overflow
@@ -31,6 +32,7 @@ from anytune.training.new_tokens import Untrained
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.schedule import Schedule
 from anytune.training.sizing import Sizing
+from anytune.training.spread import bytes_sent
 from anytune.training.state import checkpoint_bytes
 
 _TOKENS_NAMED = 6
@@ -159,6 +161,30 @@ def describe_saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Plan:
     return {"saving": Decision(f"a checkpoint of {size} every {every}, keeping {recipe.keep_checkpoints:,}{best}")}
 
 
+def sent_bytes(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> int:
+    shards = sizing.shards(planner.demand.packing.kind == "flat")
+    return bytes_sent(shards, sizing.lora, sizing.spread.processes, planner.passes(memory.budget))
+
+
+def describe_processes(recipe: Recipe, sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:
+    """Nothing, for one."""
+    if (spread := sizing.spread).processes == 1:
+        return {}
+    auto = "it would not fit in each" if spread.is_sharded else "it fits in each"
+    reasons = [f"shard is '{recipe.shard}'" if recipe.shard != "auto" else auto * (memory.fits or spread.is_sharded)]
+    reasons.append("the shards would not fit on the devices" * spread.in_host)
+    layout = "the model is sharded" if spread.is_sharded else "each has the whole model"
+    layout += ", and waits in the host" * spread.in_host
+    passes = f", in {planner.passes(memory.budget):.3g} passes that each gather the weights" * spread.is_sharded
+    sent = in_units(sent_bytes(sizing, planner, memory))
+    return {
+        "processes": Decision(
+            f"{spread.processes} over {backend_name(sizing.device)}; {layout}", "; ".join(filter(None, reasons))
+        ),
+        "traffic": Decision(f"each process sends {sent} a step{passes}", "a prediction"),
+    }
+
+
 def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:
     samples, room = planner.demand.samples, planner.room
     if reason := sizing.why_nothing_is_shared(planner.demand.packing.kind == "flat"):
@@ -171,8 +197,9 @@ def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Pla
             "on", f"about {computed / sum(step.row_tokens for step in samples):.0%} of the tokens are computed"
         )
     host = f", and {in_units(memory.offloaded_bytes)} in the host" if memory.offloaded_bytes else ""
+    each = " in each process" * (sizing.spread.processes > 1)
     limit = f"{room.origin[0].lower()}{room.origin[1:]} is {in_units(room.limit_bytes)}"
     return {
         "sharing": sharing,
-        "memory": Decision(memory.summary, f"predicted peak {in_units(memory.peak_bytes)}{host}; {limit}"),
+        "memory": Decision(memory.summary, f"predicted peak {in_units(memory.peak_bytes)}{each}{host}; {limit}"),
     }

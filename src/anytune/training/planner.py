@@ -82,9 +82,12 @@ class Planner:
 
     @functools.cached_property
     def _pass_cost(self) -> int:
-        """Reading the weights and launching each op, in tokens. Measured in fp32 on a CPU, and else estimated."""
+        """Fetching the weights and launching each op, in tokens. Measured in fp32 on a CPU, and else estimated."""
         least, launches = (48 * 4 // self.footprint.size, 6e7) if self.device.is_cpu else (400, 2.5e10)
-        return int(max(least, launches / max(self.footprint.layer_values, 1)))
+        values = max(self.footprint.layer_values, 1)
+        # The arithmetic that is done in the time that a byte takes from another process.
+        gathering = self.footprint.resident.pass_bytes * (50 if self.device.is_cpu else 5000)
+        return int(max(least, launches / values, gathering / (4 * values * self.footprint.layers)))
 
     def _levels(self) -> list[Recompute]:
         """From the fastest to the smallest."""
@@ -110,10 +113,14 @@ class Planner:
             self._sampled[budget] = [x for step in self.demand.samples for x in every_group(step.groups(budget))]
         return self._sampled[budget]
 
+    def passes(self, budget: Budget) -> float:
+        """In a step, on average."""
+        return len(self._groups(budget)) / len(self.demand.samples)
+
     def _budgets(self) -> Iterator[tuple[Budget, float]]:
         """Each that is worth a thought, with its time in tokens."""
         samples = self.demand.samples
-        for held in {0, max(step.longest_shared for step in samples)}:
+        for held in {0, self.demand.packing.holds * max(step.longest_shared for step in samples)}:
             for tokens in _BUDGETS:
                 budget = Budget(tokens, held, self._pass_cost)
                 groups = self._groups(budget)
@@ -151,10 +158,11 @@ class Planner:
         footprint, load = self.footprint, self._load(budget)
         activations = footprint.activation_bytes(load, recompute)
         training, loading = (
-            footprint.resident.total_bytes + activations,
+            footprint.resident.total_bytes + max(activations, footprint.resident.gathering_bytes),
             footprint.resident.weight_bytes + footprint.resident.loading_bytes,
         )
         peak, offloaded = self.room.taken_bytes + max(training, loading), footprint.offloaded_bytes(load, recompute)
+        offloaded += footprint.resident.host_bytes
         fits = peak <= self.room.usable_bytes and offloaded <= self.room.host_bytes
         alone = budget.tokens == 1 or all(len(group.rows) == 1 for group in self._groups(budget))
         size = "a row" if alone else f"{budget.tokens:,} tokens"

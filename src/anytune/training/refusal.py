@@ -22,8 +22,9 @@ def why_it_does_not_fit(sizing: Sizing, planner: Planner, network: Network | Non
     if room.is_requested and (limit := int(room.limit_for(needed) * (1 + _LEEWAY))) < room.most_bytes:
         ways.append(f"--memory-limit {limit >> 20}MiB")
     advice = f"It would fit with {' or '.join(ways)}." if ways else "It needs a smaller model, or more memory."
+    each = f" in each of {sizing.spread.processes} processes" * (sizing.spread.processes > 1)
     return (
-        f"With rows of up to {sizing.longest_row:,} tokens, training needs at least {in_units(needed)} on "
+        f"With rows of up to {sizing.longest_row:,} tokens, training needs at least {in_units(needed)}{each} on "
         f"{sizing.device.name}, and a margin beside. {room.origin} is {in_units(room.limit_bytes)}. {advice}"
     )
 
@@ -32,6 +33,8 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
     changes = {}
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
+    if sizing.spread.processes > 1 and not sizing.spread.is_sharded:
+        changes["--shard fsdp"] = replace(sizing, spread=replace(sizing.spread, is_sharded=True))
     if sizing.optimizer == "adamw" and sizing.lora.whole.values:
         changes["--optimizer adamw8bit"] = replace(sizing, optimizer="adamw8bit")
     if sizing.lora.whole.is_model:

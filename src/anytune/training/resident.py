@@ -10,6 +10,7 @@ from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.vocabulary import is_tied
 from anytune.training.optimizers import state_bytes
+from anytune.training.spread import BUCKET_BYTES, Shards, Spread
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,39 @@ class Resident:
     # What trains, in fp32; and its gradients, the optimiser's state and any copy of its start.
     trained_bytes: int
     training_bytes: int
+    # What crosses between processes: beside activations, and in their place at the ends of a pass.
+    gathered_bytes: int = 0
+    gathering_bytes: int = 0
+    # Shards in the host's memory, and the weights that each pass gathers.
+    host_bytes: int = 0
+    pass_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
         """Saving makes no copy."""
-        return self.weight_bytes + self.decoded_bytes + self.trained_bytes + self.training_bytes
+        return self.weight_bytes + self.decoded_bytes + self.trained_bytes + self.training_bytes + self.gathered_bytes
+
+    def spread_as(self, spread: Spread, shards: Shards, device: Device) -> "Resident":
+        """For the first process, which holds the most."""
+        whole, elsewhere = shards.whole, 1 - 1 / spread.processes
+        weights = max(self.weight_bytes - whole.frozen * (1 if spread.in_host else elsewhere), 0)
+        kept = 1 - elsewhere * whole.trained / max(self.trained_bytes, 1)
+        # The tables are whole until the layers have been sharded.
+        tables = shards.head.total + shards.embedding.total
+        as_loaded = self.loading_bytes + 2 * tables * spread.is_sharded - elsewhere * whole.trained / 2
+        # A CPU's heap does not give the room of one kind of tensor to another.
+        gathered = max(shards.gathered_bytes, shards.gathering_bytes * device.is_cpu)
+        return Resident(
+            int(weights),
+            int(max(as_loaded, 0)),
+            self.decoded_bytes,
+            int(self.trained_bytes * kept),
+            int(self.training_bytes * kept),
+            int(gathered + min(self.trained_bytes - whole.trained, BUCKET_BYTES)),
+            int(max(shards.gathering_bytes - gathered, 0)),
+            int(spread.in_host * whole.frozen / spread.processes),
+            int(shards.bytes_of_a_pass),
+        )
 
 
 def resident_memory(

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from anytune.errors import TrainingError, first_line
-from anytune.hardware.memory import peak_bytes
 from anytune.notices import count, notify, say
 from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
@@ -16,7 +15,6 @@ from anytune.runs.metrics_log import MetricsLog
 from anytune.runs.record import METRICS_FILE
 from anytune.training import plan as plans
 from anytune.training.divergence import DivergedError, Divergence, check_learned
-from anytune.training.evaluation import mean_loss
 from anytune.training.job import Job, Prepared
 from anytune.training.loggers import Loggers, logger_files, open_loggers
 from anytune.training.loop import run_steps
@@ -24,7 +22,7 @@ from anytune.training.progress import StepProgress
 from anytune.training.samples import sample_answers
 from anytune.training.saver import CannotSaveError, Saver
 from anytune.training.state import Metrics, State
-from anytune.training.stopping import Stop, StopRequestedError
+from anytune.training.stopping import LostProcessError, Stop, StopRequestedError
 
 
 class Running:
@@ -57,7 +55,7 @@ class Running:
             self.folder.start(self._details(), job.earlier, logs, job.splits.files, job.start_folder)
         self.log = MetricsLog(job.out / METRICS_FILE, state.tally.logged_steps)
         self.saver = Saver(job.recipe, state, self.folder, self.log, self._seconds)
-        self.saver.warn_if_disk_is_small()
+        self.saver.warn_if_disk_is_small(prepared.start)
 
     def run(self) -> None:
         """Call it inside `stop`."""
@@ -75,6 +73,9 @@ class Running:
         except CannotSaveError as error:
             self._close_early("interrupted", error, writes_result=True)
             raise
+        except LostProcessError as error:
+            self._interrupt(error)
+            raise
         except TrainingError as error:
             self._fail(error)
             raise
@@ -88,6 +89,9 @@ class Running:
 
     def add_samples(self) -> bool:
         """Returns whether there are any."""
+        if self.recipe.samples and self.stepper.network.is_sharded:
+            notify("the report has no sample answers, since each token would gather the whole sharded model.")
+            return False
         job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
         if samples := sample_answers(
             *models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds(), job.sizing.room.usable_bytes
@@ -124,7 +128,7 @@ class Running:
                     self.stop.check()
 
     def _held_out_loss(self) -> float | None:
-        loss = mean_loss(self.stepper.workspace, self.job.splits.held_out, self.stop.check_if_overdue)
+        loss = self.stepper.mean_loss(self.job.splits.held_out, self.stop.check_if_overdue)
         if math.isfinite(loss):
             return loss
         notify("the held-out loss is not finite.")
@@ -162,9 +166,10 @@ class Running:
         is_whole = self.state.tally.applied > 0 and self.stepper.last_update_begun <= steps_counted
         if is_whole and self.skipped:
             # The skips may be the first sign of ruined weights.
-            with suppress(RuntimeError, MemoryError):
+            with suppress(RuntimeError, MemoryError, LostProcessError):
                 is_whole = self._divergence.weights_are_good(self.state.tally.step)
-        if is_whole:
+        # Sharded weights that train cannot be gathered from a process that is lost, or left in a step.
+        if is_whole := is_whole and self.stepper.can_save:
             self.saver.save()
         self._close_early("interrupted", error, writes_result=is_whole)
 
@@ -176,7 +181,7 @@ class Running:
                 self._write_result()
                 notify(f"the {self.folder.result} of step {self._result_step} was saved in '{self.job.out}'.")
             self._close(status, "Ctrl-C" if is_interrupt else reason)
-        except (OSError, RuntimeError) as failure:
+        except (OSError, RuntimeError, LostProcessError) as failure:
             notify(f"'{self.job.out}' could not be brought up to date: {first_line(failure)}.")
         if (newest := self.saver.newest) is None:
             notify("the run has no checkpoint.")
@@ -187,8 +192,8 @@ class Running:
         best, first = self.state.best, self.state.tally.first_eval_loss
         self.stepper.finish()
         if best is not None:
-            self.state.lora.take_values(best.weights)
-        self.folder.write_result(self.job.out, self.stepper.network.model, self.state.lora)
+            self.stepper.take_weights(best.weights)
+        self.state.write_result(self.folder, self.job.out)
         self._result_step = (best or self.state.tally).step
         if best is not None:
             worse = (
@@ -210,8 +215,10 @@ class Running:
             "eval_loss": best.eval_loss if best else latest.get("eval_loss"),
             "tokens": tally.tokens,
             "seconds": self._seconds(),
-            "peak_bytes": peak_bytes(self.job.device),
+            "peak_bytes": self.stepper.peak_bytes(),
         }
+        if processes := self.stepper.processes():
+            summary["processes"] = processes
         self.saver.prune(is_proven=status == "finished")
         self.folder.update(**self._details(), checksums=checksums_in(self.job.out).decode("ascii"), summary=summary)
 

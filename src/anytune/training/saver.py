@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from anytune.errors import TrainingError, first_line
+from anytune.models.lora import Lora
 from anytune.notices import in_units, notify, notify_once
 from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
@@ -14,6 +15,7 @@ from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
 from anytune.training.state import State, checkpoint_bytes
+from anytune.training.stopping import LostProcessError
 from anytune.training.stored_plan import plan_to_store
 
 # One failure may pass. After more, training on would only add to what is lost.
@@ -38,8 +40,8 @@ class Saver:
     def newest(self) -> Checkpoint | None:
         return next(iter(self._folder.checkpoints.newest_first()), None)
 
-    def warn_if_disk_is_small(self) -> None:
-        each = checkpoint_bytes(self._state.lora, self._recipe)
+    def warn_if_disk_is_small(self, lora: Lora) -> None:
+        each = checkpoint_bytes(lora, self._recipe)
         # Older ones go only once the newest is whole.
         coming = max(self._keep + 1 - len(self._folder.checkpoints.newest_first()), 1)
         if (needed := coming * each) > (free := shutil.disk_usage(self._folder.path).free):
@@ -65,7 +67,8 @@ class Saver:
             return failure
         try:
             self._write()
-        except (OSError, RuntimeError) as error:  # After a fault, a device may refuse every copy.
+        # After a fault, a device may refuse every copy, and a lost process takes its shards with it.
+        except (OSError, RuntimeError, LostProcessError) as error:
             self._failures, failure = self._failures + 1, getattr(error, "strerror", None) or first_line(error)
             left = f"That of step {newest.step} is whole" if newest else "There is none before it"
             notify(f"the checkpoint of step {step} could not be saved: {failure}. {left}.")

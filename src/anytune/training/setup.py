@@ -6,7 +6,7 @@ from typing import Any
 
 from anytune.errors import InputError
 from anytune.hardware.device import Device
-from anytune.hardware.memory import room_on
+from anytune.hardware.memory import Room, room_on
 from anytune.hardware.precision import Precision
 from anytune.models.loading import choose_storage
 from anytune.models.lora import Lora
@@ -21,6 +21,7 @@ from anytune.training.inputs import Splits
 from anytune.training.method import checked_method, method_of, refuse_quantized_masters
 from anytune.training.new_tokens import with_room_for_new_tokens
 from anytune.training.sizing import Sizing, reads_stored_weights
+from anytune.training.spread import Spread, why_not_sharded
 
 
 def starting_adapter(
@@ -65,9 +66,16 @@ def starting_tokenizer(recipe: Recipe, source: ModelSource, start: Lora) -> Any:
 
 
 def sizing_for(
-    recipe: Recipe, source: ModelSource, skeleton: Any, device: Device, precision: Precision, lora: Lora, rows: Splits
+    recipe: Recipe,
+    source: ModelSource,
+    skeleton: Any,
+    device: Device,
+    precision: Precision,
+    lora: Lora,
+    rows: Splits,
+    room: Room | None = None,
 ) -> Sizing:
-    room = room_on(device, recipe.memory_limit_bytes)
+    room = room or room_on(device, recipe.memory_limit_bytes, recipe.processes)
     if recipe.memory_limit is not None and not room.is_requested:
         notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
     if recipe.keep_best and device.is_cpu:
@@ -99,4 +107,26 @@ def sizing_for(
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
-    return sizing
+    return _spread_out(sizing, recipe.processes, recipe.shard)
+
+
+def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:
+    """The first way that fits, from the fastest to the smallest."""
+    if processes == 1:
+        if shard == "fsdp":
+            notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to share it out.")
+        return sizing
+    ways = [replace(sizing, spread=Spread(processes))] * (shard != "fsdp")
+    if shard != "none":
+        sharded = replace(sizing, spread=Spread(processes, is_sharded=True))
+        if not (reason := why_not_sharded(sharded.skeleton, sharded.storage)):
+            ways.append(sharded)
+            # Weights that train stay beside their optimiser.
+            if sizing.device.has_own_memory and not sharded.shards(sharded.is_fused).whole.trained:
+                ways.append(replace(sizing, spread=Spread(processes, is_sharded=True, in_host=True)))
+        elif shard == "fsdp":
+            raise InputError(f"shard 'fsdp' cannot be used: {reason}.")
+        elif not ways[0].planner().plan().fits:
+            notify(f"the model cannot be sharded: {reason}.")
+    plans = ((way, way.planner().plan()) for way in ways[:-1])
+    return next((way for way, plan in plans if plan.fits), ways[-1])

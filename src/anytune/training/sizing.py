@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.data.examples import Example, lengths_of
 from anytune.data.grouping import Packing, StepRows
+from anytune.data.shares import Costs, share_out
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room
 from anytune.kernels import why_no_kernels
@@ -25,6 +26,7 @@ from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.training.footprint import Footprint, Paths
 from anytune.training.planner import Demand, Planner
 from anytune.training.resident import resident_memory
+from anytune.training.spread import Shards, Spread
 
 # Time is estimated from at most this many steps and rows.
 _SAMPLE_STEPS, _SAMPLE_ROWS = 16, 256
@@ -55,6 +57,7 @@ class Sizing:
     # None where a stored adapter decides it.
     rank: int | None = None
     optimizer: str = "adamw"
+    spread: Spread = field(default_factory=Spread)
 
     @property
     def is_fused(self) -> bool:
@@ -77,15 +80,22 @@ class Sizing:
         kind = expected if network is None else network.packing
         flat = kind == "flat"
         whole_rows = not flat or self._depends_on_length(self.longest_row)
-        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows=whole_rows)
+        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows, not self.spread.is_sharded)
         fused_head = not self.reference if network is None else network.logit_transform is not None
         paths = self._paths(flat, fused_head)
         if network is not None and not flat and self.lora.trained_tensors():
             paths = replace(paths, measured=_measure(network, min(self.longest_row // 3, 24)))
         model = self.skeleton, self.storage, self.device
         resident = resident_memory(*model, self.lora, self.optimizer, paths.reads_stored_weights, self.reference)
+        if self.spread.processes > 1:
+            resident = resident.spread_as(self.spread, self.shards(flat), self.device)
         footprint = Footprint(*model, paths, self.lora, self.dropout, resident)
-        return Planner(self.device, footprint, self._demand(packing), self.room, self.recompute)
+        return Planner(self.device, footprint, self._demand(packing, footprint.costs), self.room, self.recompute)
+
+    def shards(self, flat: bool) -> Shards:
+        if not self.spread.is_sharded:
+            return Shards()
+        return Shards.of(self.skeleton, self.storage, self.lora, self.optimizer, self.spread.processes, flat)
 
     def _paths(self, flat: bool, fused_head: bool) -> Paths:
         decoder, device, dtype = self.skeleton.get_decoder(), self.device, self.storage.compute
@@ -99,13 +109,16 @@ class Sizing:
         wide = dtype == torch.float16 and has_large_stream(self.skeleton) and not self.reference
         return Paths(flat, fused_head, attention, quadratic, kernels, reads_stored, self.reference, wide_stream=wide)
 
-    def _demand(self, packing: Packing) -> Demand:
+    def _demand(self, packing: Packing, costs: Costs) -> Demand:
         count, size = len(self.rows), min(self.batch_size, len(self.rows))
         per_epoch = steps_per_epoch(count, size, None)
         wanted = min(_SAMPLE_STEPS, max(_SAMPLE_ROWS // size, 1), per_epoch)
         # Spread over an epoch, since a file's order may be anything but random.
         steps = itertools.islice(step_rows(count, size, per_epoch, self.seed), 0, per_epoch, per_epoch // wanted)
-        samples = [StepRows([self.rows[index] for index in step[:_SAMPLE_ROWS]], packing) for step in steps]
+        processes = self.spread.processes
+        rows = [[self.rows[index] for index in step[: _SAMPLE_ROWS * processes]] for step in steps]
+        # A step takes as long as its largest share.
+        samples = [StepRows(share_out(x, processes, packing, costs)[-1] if processes > 1 else x, packing) for x in rows]
         lengths = np.sort(lengths_of(self.rows))[::-1][:size].tolist()
         return Demand(packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], samples)
 

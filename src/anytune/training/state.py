@@ -7,9 +7,8 @@ step's number.
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from anytune.models.lora import Lora
 from anytune.recipe.schema import Recipe
@@ -18,7 +17,7 @@ from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Chec
 from anytune.runs.folder import RunFolder
 from anytune.runs.tensor_files import read_tensors, write_tensors
 from anytune.training.optimizers import state_bytes
-from anytune.training.stepper import Stepper
+from anytune.training.stepper import Stepper, Stored
 
 Metrics = dict[str, Any]
 
@@ -58,7 +57,7 @@ class Best:
 
     step: int
     eval_loss: float
-    weights: dict[str, Tensor]
+    weights: Stored
 
 
 @dataclass
@@ -72,14 +71,17 @@ class State:
 
     def note_if_best(self, step: int, eval_loss: float) -> None:
         if self.best is None or eval_loss < self.best.eval_loss:
-            weights = {name: x.detach().to("cpu", copy=True) for name, x in self.lora.trained_tensors().items()}
-            self.best = Best(step, eval_loss, weights)
+            self.best = Best(step, eval_loss, self.stepper.copy_of_weights())
+
+    def write_result(self, folder: RunFolder, path: Path) -> None:
+        folder.write_result(path, self.stepper.network.model, self.lora, self.stepper.sharded_weights())
 
     def save(self, folder: RunFolder, plan: Mapping[str, Any], seconds: float) -> None:
         best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}
         state = {"tally": dataclasses.asdict(self.tally), "seconds": seconds, "best": best, "plan": plan}
+        self.stepper.compare_replicas()
         with folder.checkpoints.writing(self.tally.step) as path:
-            folder.write_result(path, self.stepper.network.model, self.lora)
+            self.write_result(folder, path)
             write_tensors(path / OPTIMIZER_FILE, self.stepper.moments())
             if self.best is not None:
                 write_tensors(path / BEST_FILE, self.best.weights)
@@ -91,4 +93,6 @@ class State:
         self.tally, self.earlier_seconds = Tally(**state["tally"]), state["seconds"]
         self.stepper.restore(read_tensors(checkpoint.path / OPTIMIZER_FILE), state["loss_scale"])
         if state["best"]:
-            self.best = Best(**state["best"], weights=dict(read_tensors(checkpoint.path / BEST_FILE)))
+            self.best = Best(
+                **state["best"], weights=self.stepper.copy_of_weights(read_tensors(checkpoint.path / BEST_FILE))
+            )

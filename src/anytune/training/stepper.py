@@ -6,21 +6,24 @@ All of it is queued on the device before the host reads anything back.
 import itertools
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import describe, seed_dropout
+from anytune.hardware.memory import peak_bytes
 from anytune.hardware.precision import dtype_name
+from anytune.models.blocks import Blockwise
 from anytune.models.overflow import widen
 from anytune.notices import notify
 from anytune.ops.layout import FlatBatch
+from anytune.training.evaluation import mean_loss
 from anytune.training.optimizers import make_optimizer
 from anytune.training.passes import Passes
 from anytune.training.workspace import Workspace
@@ -28,6 +31,9 @@ from anytune.training.workspace import Workspace
 # The scale multiplies a sum, whose gradient at a logit is at most 1, so it is smaller than a mean's usually is.
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**7, 2.0**-10, 2.0**14
 _STEPS_BEFORE_GROWTH = 200
+
+# Tensors for a file. Those that are sharded are gathered as they are written.
+Stored = Mapping[str, Tensor | Blockwise]
 
 
 class Settings(Protocol):
@@ -55,9 +61,15 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+    """For one process. `training/processes` extends it to several."""
+
+    def __init__(
+        self, workspace: Workspace, settings: Settings, parameters: dict[str, nn.Parameter] | None = None
+    ) -> None:
         self.workspace, self.network, self.settings = workspace, workspace.network, settings
-        self.parameters = {name: x for name, x in self.network.model.named_parameters() if x.requires_grad}
+        self.parameters = parameters or {
+            name: x for name, x in self.network.model.named_parameters() if x.requires_grad
+        }
         self.device = workspace.device
         self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
@@ -70,6 +82,10 @@ class Stepper:
     @property
     def scales_loss(self) -> bool:
         return self.network.dtype == torch.float16
+
+    @property
+    def can_save(self) -> bool:
+        return True
 
     def step(self, number: int, examples: Sequence[Example], lr: float, upcoming: Sequence[Example] = ()) -> StepResult:
         """Apply one update, unless its loss or gradient is not finite.
@@ -85,8 +101,7 @@ class Stepper:
                 )
             finally:
                 self.is_accumulating = False
-            # Counting reads every label, so it waits until the device has work.
-            targets = sum(example.target_count for example in examples)
+            total, targets = self._over_all_processes(total, examples)
             self.last_update_begun = number
             results = self._update(total, targets, lr)
             if upcoming:
@@ -107,14 +122,42 @@ class Stepper:
         self._grow_scale()
         return StepResult(loss_sum / targets, grad_norm)
 
+    def mean_loss(self, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None) -> float:
+        return mean_loss(self.workspace, examples, before_each)
+
+    def peak_bytes(self) -> int:
+        """The largest of any process."""
+        return peak_bytes(self.workspace.planner.device)
+
+    def processes(self) -> list[dict[str, Any]]:
+        """Figures of each, if there are several."""
+        return []
+
+    def copy_of_weights(self, stored: Iterable[tuple[str, Tensor]] | None = None) -> Stored:
+        """On the CPU: as they are now, or as `stored`. It takes the place of any earlier copy."""
+        now = ((name, x.detach().to("cpu", copy=True)) for name, x in self.parameters.items())
+        return dict(now if stored is None else stored)
+
+    @torch.no_grad()
+    def take_weights(self, copy: Stored) -> None:
+        for name, value in copy.items():
+            assert isinstance(value, Tensor)
+            self.parameters[name].copy_(value)
+
+    def sharded_weights(self) -> dict[str, Blockwise]:
+        return {}
+
+    def compare_replicas(self) -> None:
+        """One process has none."""
+
     def fault_in(self, examples: Sequence[Example]) -> str:
         """Which of "loss" and "gradient" is the first not to be finite, or "". The gradients stay to be read."""
         scale = _LEAST_SCALE if self.scales_loss else 1.0
         total = self.workspace.run("a row", lambda: self._accumulate(0, examples, scale))
-        norm = torch.nn.utils.get_total_norm([x.grad for x in self.parameters.values() if x.grad is not None])
+        norm = self._grad_norm()
         return "loss" if not total.isfinite() else "" if norm.isfinite() else "gradient"
 
-    def moments(self) -> dict[str, Tensor]:
+    def moments(self) -> Stored:
         """The optimiser's state. A parameter that no gradient has reached has none."""
         states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self.parameters.items()}
         return {f"{name}.{kind}": value for name, state in states.items() for kind, value in state.items()}
@@ -154,10 +197,24 @@ class Stepper:
 
         def seed() -> None:
             # Dropout then depends on nothing that ran before.
-            seed_dropout(self.device, random.Random(f"{self.settings.seed}:{number}:{next(indices)}").getrandbits(63))
+            key = f"{self.settings.seed}:{number}:{self._dropout_key(next(indices))}"
+            seed_dropout(self.device, random.Random(key).getrandbits(63))
 
         passes = Passes(self.network, loss_scale, self.workspace.memory.recompute, seed)
-        return passes.summed_loss(self._batches(examples))
+        return self._summed_loss(passes, self._batches(examples))
+
+    def _dropout_key(self, index: int) -> int:
+        return index
+
+    def _summed_loss(self, passes: Passes, batches: Sequence[FlatBatch]) -> Tensor:
+        return passes.summed_loss(batches)
+
+    def _over_all_processes(self, total: Tensor, examples: Sequence[Example]) -> tuple[Tensor, int]:
+        """The step's loss and its targets. Counting reads every label, so it waits until the device has work."""
+        return total, sum(example.target_count for example in examples)
+
+    def _grad_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([x.grad for x in self.parameters.values() if x.grad is not None])
 
     def _update(self, total: Tensor, targets: int, lr: float) -> Tensor:
         """Returns the loss's sum and the mean's gradient norm. Unless both are finite, nothing is updated."""
@@ -165,7 +222,7 @@ class Stepper:
         if not grads:
             return torch.stack([total, torch.zeros_like(total)])
         divisor, most = targets * self.loss_scale, self.settings.max_grad_norm
-        grad_norm = torch.nn.utils.get_total_norm(grads) / divisor
+        grad_norm = self._grad_norm() / divisor
         clip = (most / (grad_norm + 1e-6)).clamp(max=1.0) if most else torch.ones_like(grad_norm)
         torch._foreach_mul_(grads, clip / divisor)
         results = torch.stack([total, grad_norm])

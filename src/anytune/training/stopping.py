@@ -3,11 +3,12 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, Self
 
+from anytune.errors import TrainingError
 from anytune.notices import notify
 
 # Each system has only some of them.
@@ -20,6 +21,28 @@ class StopRequestedError(Exception):
     pass
 
 
+class LostProcessError(TrainingError):
+    """Another process of the job has died or failed."""
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[dict[signal.Signals, Any]]:
+    """Gives the handlers that it has replaced."""
+    replaced = {}
+    if threading.current_thread() is threading.main_thread():
+        for name in _SIGNALS:
+            number = getattr(signal, name, None)
+            # None is a handler from outside Python, which could not be put back. nohup ignores a hang-up.
+            before = number and signal.getsignal(number)
+            if number and before is not None and not (name == "SIGHUP" and before == signal.SIG_IGN):
+                replaced[number] = signal.signal(number, handler)
+    try:
+        yield replaced
+    finally:
+        for number, before in replaced.items():
+            signal.signal(number, before)
+
+
 class Stop:
     """On leaving, a signal that came has its usual effect: `KeyboardInterrupt`, or the end of the process."""
 
@@ -28,21 +51,14 @@ class Stop:
         self._can_give_up, self._presses = can_give_up, 0
         self.signal: signal.Signals | None = None
         self._since = 0.0
-        self._handlers: dict[signal.Signals, Any] = {}
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for name in _SIGNALS:
-                number = getattr(signal, name, None)
-                # None is a handler from outside Python, which could not be put back. nohup ignores a hang-up.
-                before = number and signal.getsignal(number)
-                if number and before is not None and not (name == "SIGHUP" and before == signal.SIG_IGN):
-                    self._handlers[number] = signal.signal(number, self._note)
+        self._handlers = self._stack.enter_context(handling_stop_signals(self._note))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        self._stack.close()
         if self.signal is None or kind not in (None, StopRequestedError):
             return
         # It may be a job launcher's, which queues the job again.

@@ -16,7 +16,7 @@ from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.workspace import Workspace
 
 # With another of these, the stored micro-batches would be a poor choice or a wrong one.
-_DECIDE_THE_PLAN = ("device", "precision", "rows", "kernels", "recompute", "share_prefix")
+_DECIDE_THE_PLAN = ("device", "precision", "rows", "kernels", "recompute", "share_prefix", "processes", "shard")
 
 
 def plan_to_store(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def plan_to_store(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
 
 
 def reused_plan(stored: dict[str, Any], recipe: Recipe, planner: Planner, network: Network) -> MemoryPlan | None:
-    now, before = _conditions(recipe, planner, network), stored["conditions"]
+    now, before = _conditions(recipe, planner, network), {"processes": 1, "shard": "none"} | stored["conditions"]
     changes = {key: f"{key} was {before[key]} and is now {now[key]}" for key in before if now[key] != before[key]}
     reasons, memory = list(changes.values()), None
     if not changes.keys() & set(_DECIDE_THE_PLAN):
@@ -51,6 +51,8 @@ def _conditions(recipe: Recipe, planner: Planner, network: Network) -> dict[str,
         "precision": dtype_name(network.dtype),
         "rows": planner.demand.packing.kind,
         **{key: getattr(recipe, key) for key in ("kernels", "recompute", "share_prefix", "tf32")},
+        "processes": recipe.processes,
+        "shard": "none" if planner.demand.packing.holds else "fsdp",
         "torch": str(torch.__version__),
         "the number of threads": torch.get_num_threads() if planner.device.is_cpu else None,
     }

@@ -1,7 +1,7 @@
 """A whole training job, as `anytune.train` runs it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.device import own_random_state
+from anytune.hardware.launcher import Launch
 from anytune.hardware.memory import explaining_lack_of_memory, kept_within
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.quiet import quiet_transformers
@@ -22,11 +23,15 @@ from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
 from anytune.training.loggers import check_loggers
 from anytune.training.plan import print_plan
+from anytune.training.processes.follower import follow
+from anytune.training.processes.meeting import join
+from anytune.training.processes.team import Team, team_of
 from anytune.training.running import Running
 from anytune.training.schedule import advise_on_lr
 
 
-def train(recipe: Recipe) -> Run:
+def train(recipe: Recipe, team: Team | None = None) -> Run:
+    """Without a `team`, it starts the processes that the recipe asks for."""
     require(recipe, "model", "data", "out")
     out = writable_out(recipe)
     with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
@@ -34,8 +39,23 @@ def train(recipe: Recipe) -> Run:
             summary = _summary_if_unchanged(recipe, out, earlier)
         else:
             check_loggers(recipe)
-            summary = _run(plan_for(read_inputs(recipe, earlier)))
+            with team_of(recipe.processes) if team is None and recipe.processes > 1 else nullcontext(team) as own:
+                summary = _run(plan_for(read_inputs(recipe, earlier), own))
     return Run(out, summary["steps"], summary["loss"], summary["eval_loss"])
+
+
+def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) -> Run:
+    """In each process that torchrun or Slurm has started. Only the first reads the recipe."""
+    if launch.rank:
+        return follow(*join(launch, job))
+    with team_of(launch.size, launch, job) as team:
+        recipe = read_recipe()
+        if recipe.processes not in (1, launch.size):
+            notify(
+                f"processes is {recipe.processes}, but {launch.launcher} has started {launch.size}, and those train."
+            )
+        team.result = train(recipe.model_copy(update={"processes": launch.size}), team)
+    return team.result
 
 
 def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[str, Any]:
@@ -89,6 +109,8 @@ def _report(out: Path) -> None:
 def _explained_failures(job: Job) -> Iterator[None]:
     smaller = " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
     advice = "a shorter --max-length" + smaller * (job.sizing.storage.quantize in ("none", "int8"))
+    if job.sizing.spread.is_sharded:
+        advice = f"a lower --memory-limit, more processes, or {advice}"
     try:
         with explaining_lack_of_memory(job.device, advice):
             yield

@@ -35,7 +35,8 @@ class Workspace:
                     result = work()
                 break
             except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self.shrink()):
+                # The other processes of a sharded model are in the middle of the same pass.
+                if self.network.is_sharded or not (is_out_of_memory(error) and self.shrink()):
                     raise
             finally:
                 compute.buffers = None

@@ -1,0 +1,105 @@
+"""A model that no process holds whole, from its loading until it is sharded.
+
+Each large weight of its layers has one keeper. On the model there is only a stand-in, which takes no memory, and a
+process that must run a layer meanwhile borrows the weights.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from anytune.models.linears import decoder_linears
+from anytune.ops.int8 import Int8Weight
+from anytune.ops.nf4 import NF4Weight
+
+_Stored = TypeVar("_Stored", bound=Tensor | NF4Weight | Int8Weight)
+
+
+def is_experts(weight: Tensor) -> bool:
+    """A convolution's weight has three dimensions too, of which one is short."""
+    return weight.ndim == 3 and min(weight.shape[1:]) > 8
+
+
+def layer_weights(skeleton: Any) -> dict[str, list[str]]:
+    """By the name of each layer of the decoder, those of its large weights that nothing else shares."""
+    uses = Counter(parameter for _, parameter in skeleton.named_parameters(remove_duplicate=False))
+    linears, inside = {x.weight for x in decoder_linears(skeleton).values()}, set(skeleton.get_decoder().modules())
+    found: dict[str, list[str]] = {}
+    for path, stack in skeleton.named_modules():
+        if isinstance(stack, nn.ModuleList) and stack in inside and not any(path.startswith(f"{x}.") for x in found):
+            for index, layer in stack.named_children():
+                own = layer.named_parameters(f"{path}.{index}")
+                found[f"{path}.{index}"] = [name for name, x in own if (x in linears or is_experts(x)) and uses[x] == 1]
+    return {layer: names for layer, names in found.items() if names}
+
+
+def stand_in(tensor: Tensor, device: torch.device) -> Tensor:
+    """Code that forgets to borrow gets NaN."""
+    value = math.nan if tensor.is_floating_point() else 0
+    return torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
+
+
+class Parts:
+    def __init__(self, skeleton: Any, rank: int, size: int, home: torch.device) -> None:
+        """This process's own weights wait on `home`."""
+        self.layers, self._rank, self._home = layer_weights(skeleton), rank, home
+        self.keepers: dict[str, int] = {}
+        self.kept: dict[str, Tensor] = {}
+        loads = [0] * size
+        for name in (name for names in self.layers.values() for name in names):
+            self.keepers[name] = keeper = loads.index(min(loads))
+            loads[keeper] += skeleton.get_parameter(name).numel()
+
+    def set_aside(self, name: str, stored: _Stored) -> _Stored:
+        """What goes on the model in its place."""
+        if name not in self.keepers:
+            return stored
+        weight: Any = stored
+        if not isinstance(weight, Tensor):
+            return replace(weight, packed=self.set_aside(name, weight.packed))
+        if self.keepers[name] == self._rank:
+            self.kept[name] = weight.to(self._home).contiguous()
+        return stand_in(weight, weight.device)  # type: ignore[return-value]
+
+
+def weights_present(module: nn.Module) -> AbstractContextManager[None]:
+    """For code that reads a module's weights outside the forward pass of its layer."""
+    return vars(module).get("borrowing", nullcontext)()
+
+
+@contextmanager
+def borrowing(
+    model: Any, layers: Mapping[str, Collection[str]], fetch: Callable[[Sequence[str]], Sequence[Tensor]]
+) -> Iterator[None]:
+    """Meanwhile the model runs forward, a layer at a time."""
+    present: set[str] = set()
+
+    @contextmanager
+    def borrowed(names: Collection[str]) -> Iterator[None]:
+        absent = {name: model.get_parameter(name) for name in names if name not in present}
+        for parameter, weight in zip(absent.values(), fetch(list(absent)) if absent else (), strict=True):
+            parameter.data = weight
+        present.update(absent)
+        try:
+            yield
+        finally:
+            present.difference_update(absent)
+            for parameter in absent.values():
+                parameter.data = stand_in(parameter, parameter.device)
+
+    with ExitStack() as stack, ExitStack() as running:
+        for path, names in layers.items():
+            for owner, own in ({name.rpartition(".")[0]: [name] for name in names} | {path: names}).items():
+                vars(module := model.get_submodule(owner))["borrowing"] = functools.partial(borrowed, own)
+                stack.callback(vars(module).pop, "borrowing")
+            layer = model.get_submodule(path)
+            stack.enter_context(layer.register_forward_pre_hook(lambda x, _: running.enter_context(weights_present(x))))
+            stack.enter_context(layer.register_forward_hook(lambda *_: running.close(), always_call=True))
+        yield

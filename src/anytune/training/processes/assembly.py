@@ -1,0 +1,91 @@
+"""Takes a team from its devices to a model that is ready in every process."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.hardware.precision import Precision, dtype_name
+from anytune.models.linears import compute_of
+from anytune.models.loading import Storage, probe_model
+from anytune.models.lora import ROWS_PARAMETER, Lora
+from anytune.models.network import Network
+from anytune.models.parts import borrowing, is_experts
+from anytune.models.source import ModelSource
+from anytune.recipe.schema import Recipe
+from anytune.training.planner import MemoryPlan, Planner
+from anytune.training.processes.leader import Leader
+from anytune.training.processes.links import is_loopback
+from anytune.training.processes.member import Member, Offer, Setup
+from anytune.training.processes.team import Team
+from anytune.training.spread import Spread
+
+
+def common_offer(team: Team, recipe: Recipe) -> Offer:
+    """The leader's device, a precision that all have, and the least room."""
+    team.meet()
+    machines = [team.meeting.machines[rank] for rank in range(team.size)]
+    names, cores = Counter(name for name, _ in machines), Counter(machines)
+    # Rows may be large, and are sent a step at a time.
+    recipe = recipe.model_copy(update={"data": None, "eval_data": None})
+    offers: list[Offer] = team.each_with(Member.offer, [(recipe, names[x[0]], cores[x]) for x in machines])
+    own = offers[0]
+    if others := [rank for rank, offer in enumerate(offers) if offer.device.vendor != own.device.vendor]:
+        raise InputError(
+            f"Process 0 has {own.device}, and process {others[0]} has {offers[others[0]].device}. They cannot train "
+            "together. Give every process a device of one make, or pass --device cpu."
+        )
+    room = min((offer.room for offer in offers), key=lambda room: room.usable_bytes - room.taken_bytes)
+    room = replace(room, host_bytes=min(offer.room.host_bytes for offer in offers))
+    precision = own.precision
+    if len(dtypes := {offer.precision.compute for offer in offers}) > 1:
+        dtype = torch.float32 if torch.float32 in dtypes else torch.float16
+        precision = Precision(dtype, f"all the devices have {dtype_name(dtype)}", may_widen=dtype == torch.float16)
+    return Offer(own.device, precision, room)
+
+
+@contextmanager
+def loaded(
+    team: Team, source: ModelSource, storage: Storage, may_widen: bool, spread: Spread, fingerprint: str | None
+) -> Iterator[Any]:
+    """The leader's model, which it can try out as if it were alone."""
+    # Sharded experts could not change their dtype.
+    may_widen = may_widen and not (spread.is_sharded and any(map(is_experts, source.skeleton().parameters())))
+    team.each(Member.load, storage, may_widen, spread, fingerprint)
+    addresses = [link.own_address for link in team.meeting.links.values()]
+    team.each(Member.connect, next((x for x in addresses if not is_loopback(x)), addresses[0]))
+    model, parts = team.member.model, team.member.parts
+    with borrowing(model, parts.layers, lambda names: team.each(Member.lend, names)[0]) if parts else nullcontext():
+        probe_model(source, model, storage)
+        yield model
+    # A trial takes any error for its own failure.
+    team.check()
+
+
+def assemble(
+    team: Team, network: Network, start: Lora, planner: Planner, memory: MemoryPlan, away: Callable[[str], Tensor]
+) -> Leader:
+    """`away` reads the weights that train and are not on the leader's model."""
+    compute = compute_of(network.model)
+    is_widened = compute.may_widen and compute.precision == torch.float32
+    team.each(Member.adapt, Setup(_without_values(start), replace(network, model=None), is_widened, planner, memory))
+    weight_bytes = team.each_with(Member.start, [(away, Leader), *[()] * (team.size - 1)])
+    leader = team.member.worker
+    assert isinstance(leader, Leader)
+    leader.lead(team, weight_bytes)
+    return leader
+
+
+def _without_values(lora: Lora) -> Lora:
+    def blank(name: str, tensor: Tensor) -> Tensor:
+        if name in lora.whole.values:
+            return torch.empty(tensor.shape, device="meta")
+        # The frozen rows of added tokens are filled from these.
+        return tensor if name.endswith(ROWS_PARAMETER) else torch.zeros(()).expand(tensor.shape)
+
+    return lora.holding({name: blank(name, tensor) for name, tensor in lora.trained_tensors().items()})

@@ -1,0 +1,203 @@
+"""What every process does when the leader calls for it, the leader's own included."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.hardware.child import dismiss_child
+from anytune.hardware.collectives import device_of_process, sharing_cores
+from anytune.hardware.device import Device, own_random_state
+from anytune.hardware.memory import Room, kept_within, peak_bytes, return_freed_memory, room_on
+from anytune.hardware.precision import Precision, choose_precision, planned_arithmetic
+from anytune.models.checkpoint import fingerprint
+from anytune.models.fused import put_on_halves
+from anytune.models.loading import Storage, read_model
+from anytune.models.lora import Lora, attach, attached_lora
+from anytune.models.network import Network
+from anytune.models.overflow import widen
+from anytune.models.parts import Parts
+from anytune.models.whole import make_master
+from anytune.recipe.schema import Recipe
+from anytune.training.method import source_of
+from anytune.training.planner import MemoryPlan, Planner
+from anytune.training.processes.group import Group
+from anytune.training.processes.links import is_loopback
+from anytune.training.processes.meeting import Seat
+from anytune.training.processes.worker import Worker
+from anytune.training.spread import Spread, can_shard
+from anytune.training.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one process has to train with."""
+
+    device: Device
+    precision: Precision
+    room: Room
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the leader has found out about the loaded model, and decided."""
+
+    # It has no values but those of token rows, and the network no model.
+    lora: Lora
+    network: Network
+    is_widened: bool
+    planner: Planner
+    memory: MemoryPlan
+
+
+class Member:
+    recipe: Recipe
+    device: Device
+    group: Group
+    spread: Spread
+    model: Any
+    worker: Worker
+
+    def __init__(self, seat: Seat, stack: ExitStack, check: Callable[[], None], address: str = "127.0.0.1") -> None:
+        """`stack` undoes what it changes in this process. `check` raises once another process has been lost.
+
+        From `address`, a follower has reached the leader.
+        """
+        self.seat, self.check, self._stack, self._address = seat, check, stack, address
+        self.parts: Parts | None = None
+        self._best: dict[str, Tensor] = {}
+
+    def offer(self, recipe: Recipe, on_machine: int, on_cores: int) -> Offer:
+        """The counts are of the processes that share its machine and its cores."""
+        self.recipe = recipe
+        self._stack.enter_context(sharing_cores(on_cores))
+        self.device = device_of_process(recipe.device, self.seat.local_rank, self.seat.launcher == "Slurm")
+        precision = choose_precision(self.device, recipe.precision)
+        self._room = room_on(self.device, recipe.memory_limit_bytes, on_machine)
+        return Offer(self.device, precision, self._room)
+
+    def load(self, storage: Storage, may_widen: bool, spread: Spread, expected: str | None) -> None:
+        """`expected` is the fingerprint of the leader's model."""
+        recipe, where, self.spread = self.recipe, self.device.torch_device, spread
+        source = source_of(recipe)
+        if self.seat.rank:
+            if fingerprint(source) != expected:
+                raise InputError(f"Its '{source.name}' has other weights or another config than that of process 0.")
+            self._stack.enter_context(planned_arithmetic(self.device, recipe.tf32))
+            self._stack.enter_context(own_random_state(self.device))
+            self._stack.enter_context(kept_within(self.device, self._room))
+        if spread.is_sharded:
+            home = torch.device("cpu") if spread.in_host else where
+            self.parts = Parts(source.skeleton(), self.seat.rank, self.seat.size, home)
+        self.model = read_model(
+            source, replace(storage, device=where), may_widen, recipe.kernels == "reference", self.parts
+        )
+
+    def connect(self, leader_address: str) -> None:
+        dismiss_child()
+        address = leader_address if is_loopback(self._address) else self._address
+        self.group = Group(self.seat, self.device, address)
+        self._stack.callback(self.group.close)
+        self.group.check()
+
+    def lend(self, names: Sequence[str]) -> list[Tensor] | None:
+        """Only the leader gets the weights."""
+        weights = [self._from_keeper(name) for name in names]
+        return None if self.seat.rank else weights
+
+    def adapt(self, setup: Setup) -> None:
+        """A follower makes its model like the leader's, but for the values of what trains."""
+        if self.seat.rank:
+            if setup.is_widened:
+                widen(self.model)
+            attach(self.model, setup.lora, self.recipe.dropout)
+            if setup.network.packing == "flat":
+                put_on_halves(self.model.get_decoder())
+        self._setup = setup
+
+    def start(self, away: Callable[[str], Tensor] | None = None, kind: type[Worker] = Worker) -> int:
+        """Take the leader's values, and shard. Returns the bytes of the frozen weights that this process then has.
+
+        For the leader, `away` reads the weights that train and are not on its model.
+        """
+        setup, network = self._setup, replace(self._setup.network, model=self.model)
+        waiting = dict.fromkeys(attached_lora(self.model).trained_tensors())
+        if self.parts is None:
+            self._take_from_leader(waiting, None)
+        else:
+            network = self._shard(network, self.parts, waiting, away)
+        return_freed_memory()
+        workspace = Workspace(network, replace(setup.planner, device=self.device), setup.memory)
+        self.worker = kind(workspace, self.recipe, self.group, self.check)
+        frozen: list[Any] = [x for x in (*self.model.parameters(), *self.model.buffers()) if not x.requires_grad]
+        return sum((x.to_local() if hasattr(x, "to_local") else x).nbytes for x in frozen)
+
+    def on_worker(self, method: Callable[..., Any], *args: Any) -> tuple[Any, int]:
+        """Also this process's peak."""
+        return method(self.worker, *args), peak_bytes(self.device)
+
+    def widen(self) -> bool:
+        if widened := widen(self.model):
+            self.worker.workspace.shrink()
+        return widened
+
+    def digest(self) -> int:
+        digest = xxhash.xxh3_64()
+        for parameter in self.worker.replicated.values():
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        return digest.intdigest()
+
+    def match_leader(self) -> None:
+        for parameter in self.worker.replicated.values():
+            for tensor in (parameter, *(x for _, x in sorted(self.worker.optimizer.state.get(parameter, {}).items()))):
+                self.group.copied_from(0, tensor)
+
+    def keep_best(self, pieces: Mapping[str, Tensor] | None = None) -> None:
+        """Its pieces of the sharded weights, as they are now or as given."""
+        now = ((name, self.worker.parameters[name].detach().to("cpu", copy=True)) for name in self.worker.sharded)
+        self._best.update(now if pieces is None else pieces)
+
+    def piece(self, name: str, kind: str) -> Tensor:
+        """Of a sharded weight: "weight", "best", or one of its moments."""
+        parameter = self.worker.parameters[name]
+        own = {"weight": parameter, "best": self._best.get(name), **self.worker.optimizer.state.get(parameter, {})}
+        return own[kind].detach().to("cpu", copy=True)
+
+    def _from_keeper(self, name: str) -> Tensor:
+        assert self.parts is not None
+        where, stand_in = self.device.torch_device, self.model.get_parameter(name)
+        kept = self.parts.kept.get(name)
+        weight = torch.empty(stand_in.shape, dtype=stand_in.dtype, device=where) if kept is None else kept.to(where)
+        return self.group.copied_from(self.parts.keepers[name], weight)
+
+    def _take_from_leader(self, names: Iterable[str], away: Callable[[str], Tensor] | None) -> None:
+        for name in names:
+            if not (parameter := self.model.get_parameter(name)).requires_grad:
+                make_master(self.model, name, parameter if away is None else away(name))
+            self.group.copied_from(0, parameter)
+
+    def _shard(
+        self, network: Network, parts: Parts, trained: Collection[str], away: Callable[[str], Tensor] | None
+    ) -> Network:
+        # FSDP takes a second to import.
+        from anytune.training.processes.sharding import Sharder
+
+        rule = partial(can_shard, lora=self._setup.lora, optimizer=self.recipe.optimizer, processes=self.seat.size)
+        sharder = Sharder(network, self.group, self.spread.in_host, rule)
+        self._take_from_leader([name for name in trained if name not in parts.keepers], None)
+        for layer, names in parts.layers.items():
+            for name in names:
+                if name in trained:
+                    self._take_from_leader([name], away)
+                else:
+                    self.model.get_parameter(name).data = self._from_keeper(name)
+                parts.kept.pop(name, None)
+            sharder.shard_layer(layer, names)
+            return_freed_memory()
+        return sharder.finish()

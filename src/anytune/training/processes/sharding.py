@@ -1,0 +1,92 @@
+"""Hands a model that was loaded in parts to FSDP2, a layer at a time.
+
+Only large weights are sharded: the layers' and the two tables. Adapters, norms and biases stay whole in each process.
+"""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from anytune.models.network import Network
+from anytune.models.vocabulary import tables
+from anytune.nn.quantized import NF4Linear
+from anytune.training.processes.group import Group
+
+
+class _Root(nn.Module):
+    """Its forward takes in the fused loss, which reads the head's weight."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+@dataclass(frozen=True)
+class ShardedNetwork(Network):
+    root: Any
+
+    @property
+    def is_sharded(self) -> bool:
+        return True
+
+    def summed_loss(self, *args: Any, **kwargs: Any) -> Tensor:
+        with warnings.catch_warnings():
+            # It fears that a layer's output may be changed in place, which no decoder does.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            loss = self.root(lambda: Network.summed_loss(self, *args, **kwargs))
+        if not loss.requires_grad:
+            self.root.reshard()
+        return loss
+
+
+class Sharder:
+    def __init__(self, network: Network, group: Group, in_host: bool, can_shard: Callable[[str, Any], bool]) -> None:
+        self._network, self._model, self._can_shard = network, network.model, can_shard
+        self._mesh = DeviceMesh.from_group(group.handle, group.device.type)
+        self._offload = CPUOffloadPolicy(pin_memory=group.device.type != "cpu") if in_host else OffloadPolicy()
+
+    def shard_layer(self, path: str, names: Iterable[str]) -> None:
+        """The weights of these names must be on it."""
+        layer, weights = self._model.get_submodule(path), self._weights(names)
+        for module in layer.modules():
+            if isinstance(module, NF4Linear) and module.weight in weights:
+                # FSDP leaves buffers whole.
+                module.scales = nn.Parameter(module.scales, requires_grad=False)
+                weights.add(module.scales)
+        self._shard(layer, weights, is_kept=False)
+
+    def finish(self) -> ShardedNetwork:
+        names = [f"{name}.weight" for name in tables(self._model)]
+        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        # A model's own code may read the embedding's weight anywhere.
+        if embedding.weight is not head.weight and self._network.packing == "flat":
+            self._shard(embedding, self._weights([names.pop(0)]), is_kept=False)
+            embedding.set_unshard_in_backward(embedding.weight.requires_grad)
+        elif embedding.weight is head.weight:
+            names.pop()
+        self._shard(root := _Root(self._model), self._weights(names), is_kept=True)
+        return ShardedNetwork(**vars(self._network), root=root)
+
+    def _weights(self, names: Iterable[str]) -> set[nn.Parameter]:
+        return {x for name in names if self._can_shard(name, (x := self._model.get_parameter(name)).shape)}
+
+    def _shard(self, module: Any, weights: Collection[nn.Parameter], is_kept: bool) -> None:
+        others = {parameter for parameter in module.parameters() if parameter not in weights}
+        fully_shard(
+            module,
+            mesh=self._mesh,
+            reshard_after_forward=not is_kept,
+            offload_policy=self._offload,
+            ignored_params=others,
+        )
+        # Gradients are those of sums. Any other way to leave out the division needs an op that gloo lacks.
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)

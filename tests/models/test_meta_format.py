@@ -16,6 +16,7 @@ from anytune import InputError
 from anytune.models import meta_weights
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.loading import Storage, load_model
+from anytune.models.meta_tokenizer import MetaTokenizer
 from anytune.models.source import find_model
 from tests import tiny
 from tests.meta_format import meta_logits, save_meta, sentencepiece_model, tiktoken_ranks
@@ -96,7 +97,7 @@ def test_text_is_cut_as_sentencepiece_cuts_it(tmp_path, rules):
     file = save_meta(tmp_path) / "tokenizer.model"
     if rules == "default":
         file.write_bytes(sentencepiece_model({}))
-    ours, theirs = find_model(str(tmp_path)).tokenizer(), sentencepiece.SentencePieceProcessor(str(file))
+    ours, theirs = MetaTokenizer(file, False).build(), sentencepiece.SentencePieceProcessor(str(file))
     assert ours(texts()).input_ids == theirs.encode(texts(), add_bos=True)
     assert ours("dawn</s><s>at").input_ids == [1, *theirs.encode("dawn"), 2, 1, *theirs.encode("at")]
     if rules == "llama":
@@ -151,6 +152,17 @@ def set_params(**changes):
     return change
 
 
+def without_head(folder):
+    for file in folder.glob("*.pth"):
+        torch.save({key: x for key, x in torch.load(file).items() if key != "output.weight"}, file)
+
+
+def with_smaller_tokenizer(folder):
+    """Llama 3's weights find Llama 2's tokenizer in the folder above."""
+    shutil.copy(folder / "tokenizer.model", folder.parent)
+    (save_meta(folder, shards=2, version=3) / "tokenizer.model").unlink()
+
+
 def cut_short(name):
     return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
 
@@ -166,7 +178,9 @@ def cut_short(name):
         (lambda x: torch.save([1], x / "consolidated.00.pth"), "not a Llama in Meta's format"),
         (lambda x: save_meta(x, shards=1), "shards of different models"),
         (lambda x: shutil.copy(save_meta(x / "3", version=3) / "tokenizer.model", x), "has embeddings for"),
-        (cut_short("consolidated.01.pth"), "01.pth' cannot be read"),
+        (cut_short("consolidated.01.pth"), "01.pth' cannot be read: it is cut off"),
+        (without_head, "output.weight is missing"),
+        (with_smaller_tokenizer, "has embeddings for"),
         (cut_short("params.json"), "params.json' cannot be read"),
         (cut_short("tokenizer.model"), "neither SentencePiece's file nor tiktoken's"),
         (set_params(n_layers=1), "there are 2 layers, not 1"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from anytune.errors import InputError, did_you_mean, first_line
 from anytune.models.meta_tokenizer import MetaTokenizer
-from anytune.models.meta_weights import SUFFIXES, JoinedTensor, joined_tensors
+from anytune.models.meta_weights import HEAD, SUFFIXES, JoinedTensor, has_head, joined_tensors
 from anytune.notices import count, notify_once
 
 PARAMS_FILE, _TOKENIZER_FILE = "params.json", "tokenizer.model"
@@ -22,6 +22,8 @@ _KINDS: dict[str, type] = {
 }
 # The weights' own shapes give the first three, and the others size the cache of Meta's program.
 _UNREAD = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_seq_len", "max_batch_size")
+# Embeddings may be padded so that shards divide them. More spare rows mean a tokenizer that is cut off or another's.
+_MOST_PADDING = 128
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def read_meta(shards: list[Path]) -> MetaCheckpoint:
         raise InputError(f"'{folder}' has no {_TOKENIZER_FILE}, nor has the folder above it. Copy the model's there.")
     tokenizer = MetaTokenizer(file, params["use_scaled_rope"])
     config = _config(params, tensors, tokenizer)
-    if tokenizer.size > config["vocab_size"]:
+    if not 0 <= config["vocab_size"] - tokenizer.size < _MOST_PADDING:
         raise InputError(
             f"'{file}' has {tokenizer.size:,} tokens, but '{shards[0]}' has embeddings for {config['vocab_size']:,}. "
             f"Put the model's own {_TOKENIZER_FILE} beside its weights."
@@ -112,6 +114,9 @@ def _check_fit(shards: list[Path], params: dict[str, Any], tensors: dict[str, Jo
         tensor = tensors.get(f"model.layers.0.self_attn.{module}.weight")
         if tensor is None or tensor.shape != (wanted, width):
             cause = f"{module} is {tensor and list(tensor.shape)}, not {[wanted, width]}"
+    # Only Llama 3.2 ties its head, and so may be saved without one.
+    if "lm_head.weight" not in tensors and not (params["use_scaled_rope"] or has_head(shards[0])):
+        cause = f"{HEAD} is missing"
     if cause or "model.layers.0.mlp.gate_proj.weight" not in tensors:
         raise InputError(
             f"The {count(len(shards), 'shard')} in '{shards[0].parent}' and its {PARAMS_FILE} do not fit: "

@@ -1,7 +1,9 @@
 """Meta's `consolidated.NN.pth` shards, read as the tensors of a transformers Llama."""
 
+import os
 import pickle
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,11 @@ class _Shard:
                 f"'{self.file}' holds more than tensors, and reading it could run code. Use Meta's own file."
             ) from error
         except (RuntimeError, OSError, EOFError, ValueError) as error:
-            raise InputError(f"'{self.file}' cannot be read: {first_line(error)}. Download it again.") from error
+            is_foreign = os.access(self.file, os.R_OK) and not zipfile.is_zipfile(self.file)
+            cause = (
+                "it is cut off, a Git LFS pointer, or in torch's form before 1.6" if is_foreign else first_line(error)
+            )
+            raise InputError(f"'{self.file}' cannot be read: {cause}. Download it again.") from error
         if not (isinstance(found, dict) and EMBEDDING in found and all(isinstance(x, Tensor) for x in found.values())):
             raise InputError(
                 f"'{self.file}' is not a Llama in Meta's format, which has '{EMBEDDING}' and only tensors."
@@ -105,6 +111,10 @@ def joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, Joine
                 shards, key, axis, head_size
             )
     return found
+
+
+def has_head(file: Path) -> bool:
+    return HEAD in _Shard(file).tensors
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

@@ -84,6 +84,24 @@ HONOURED = {
         "columns": {"messages": "conversations"},
         "chat_template": "vicuna",
     },
+    "chat_template: chatml\ndatasets: [{path: a.json, type: sharegpt}]": {
+        "data": "a.json",
+        "columns": {"messages": "conversations"},
+        "chat_template": "chatml",
+        "system": "You are a helpful assistant.",
+    },
+    "default_system_message: Hush.": {"system": "Hush."},
+    "default_system_message: Hush.\ndatasets: [{path: a.json, type: alpaca}]": {
+        "data": "a.json",
+        "columns": None,
+        "chat_template": "alpaca",
+    },
+    "datasets: [{path: a.json, type: {format: '{instruction}', system_format: '<{system}>'}}]": {
+        "data": "a.json",
+        "chat_template": "bare",
+        "columns": {"prompt": "{instruction}", "response": "output", "system": "<{system}>"},
+    },
+    "deepspeed: {optimizer: {type: AdamW, params: {lr: auto}}, gradient_clipping: 1.0}": {},
     "datasets: [{path: a.json, type: chat_template}, {path: b.json, type: chat_template, field_messages: log}]": {
         "data": ("a.json", "b.json"),
         "columns": {"messages": "log"},
@@ -141,6 +159,14 @@ REFUSED = [
         {"chat_template": "chatml"},
     ),
     ("test_datasets: [{path: b.json, type: alpaca}]", "a chat_template of their own", {"eval_split": 0.1}),
+    (
+        chat("split: test") + "\ntest_datasets: [{path: a.json, type: chat_template}]",
+        "is trained on",
+        {"eval_split": 0.1},
+    ),
+    ("datasets: [{path: a.txt, type: completion}]", "each line of a text file", {"data": "a.txt"}),
+    ("deepspeed: {optimizer: {type: AdamW, params: {lr: 0.1}}}", "optimiser settings", {"optimizer": "adamw"}),
+    ("deepspeed: {gradient_clipping: 0.3}", "gradient_clipping of 0.3", {"max_grad_norm": 0.3}),
 ]
 
 
@@ -157,6 +183,25 @@ def test_a_flag_that_settles_a_disagreement_hides_no_other_key(resolve):
     entries = "datasets: [{path: a.json, type: alpaca, weight: 2}, {path: b.json, type: chat_template}]"
     with pytest.raises(InputError, match=r"datasets\.0\.weight is not a key"):
         resolve(AXOLOTL + entries, chat_template="chatml")
+
+
+def test_data_files_are_not_looked_for_inside_a_local_path(resolve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows/a.json").touch()
+    for path in ("rows", "rows/a.json"):
+        assert resolve(AXOLOTL + chat("data_files: rows/a.json"), f"datasets.0.path={path}")["data"] == "rows/a.json"
+
+
+def test_a_schedule_in_deepspeeds_file_is_refused(resolve, tmp_path):
+    (file := tmp_path / "zero.json").write_text('{"scheduler": {"type": "WarmupDecayLR"}}', encoding="utf-8")
+    with pytest.raises(InputError, match=r"has a scheduler.*--schedule"):
+        resolve(AXOLOTL, f"deepspeed={file}")
+
+
+def test_an_end_token_that_may_not_be_used_is_named(resolve, capsys):
+    resolve(AXOLOTL + "special_tokens: {eos_token: <|im_end|>}")
+    assert "even if that is not <|im_end|>" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_key_for_a_logger_is_not_printed(resolve, capsys):

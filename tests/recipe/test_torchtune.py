@@ -62,6 +62,7 @@ HONOURED = {
     "metric_logger._component_=torchtune.training.metric_logging.WandBLogger": {"log_to": ("wandb",)},
     "dataset.train_on_input=False dataset.packed=True": {"train_on": "assistant"},
     "dataset.split=test[:40] dataset.name=short": {"split": "test", "max_rows": 40, "subset": "short"},
+    "dataset.source=./rows dataset.data_files=[a.json,/b.json]": {"data": ("./rows/a.json", "/b.json")},
     "dataset.column_map.output=reply": {"columns": {"instruction": "instruction", "response": "reply"}},
     f"dataset={DATA}.instruct_dataset {LOCAL} dataset.new_system_prompt=Hush": OF_LOCAL
     | {"columns": {"prompt": "input", "response": "output"}, "system": "Hush"},
@@ -132,6 +133,12 @@ REFUSED = [
     ("dataset=own.rows dataset.depth=3", "dataset._component_ is own.rows", {"data": "rows.json"}),
     ("dataset.split=train[:10%]", "dataset.split is train[:10%]", {"max_rows": 5}),
     ("dataset.data_files=part.json", "single files of a Hub data set", {"data": "part.json"}),
+    ("dataset.source=text dataset.data_files=a.txt", "each line of a text file", {"data": "a.txt"}),
+    (
+        "metric_logger._component_=torchtune.training.metric_logging.WandBLogger metric_logger.mode=offline",
+        "WANDB_MODE",
+        {"log_to": "wandb"},
+    ),
     ("tokenizer.prompt_template=own.Template", "tokenizer.prompt_template is own", {"chat_template": "chatml"}),
     (
         f"dataset=[{{_component_:\xa0{DATA}.alpaca_dataset}},{{_component_:\xa0{DATA}.slimorca_dataset}}]",

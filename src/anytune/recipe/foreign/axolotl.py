@@ -1,10 +1,13 @@
 """Axolotl's files. Its defaults, and those of the Trainer beneath it, stand in for the keys that a file leaves out."""
 
+import json
 import re
+from pathlib import Path
+from typing import Any
 
 from anytune.recipe.foreign import axolotl_keys as known
 from anytune.recipe.foreign.axolotl_data import read_data
-from anytune.recipe.foreign.translation import REPORTING, SPEED, Translation
+from anytune.recipe.foreign.translation import REPORTING, SPEED, Translation, shown
 
 
 def translate(read: Translation) -> None:
@@ -18,6 +21,7 @@ def translate(read: Translation) -> None:
     read_data(read)
     _steps(read)
     _optimizer(read)
+    _deepspeed(read)
     _precision(read)
     _evaluation(read)
     _run(read)
@@ -134,6 +138,28 @@ def _optimizer(read: Translation) -> None:
         read.differs(f"the warm-up's length is rounded up{limit}")
     if read.values.get("warmup_steps") or read.values.get("warmup_ratio"):
         read.differs("warm-up starts one step in, and not at a rate of zero")
+
+
+def _deepspeed(read: Translation) -> None:
+    """Beside sharding, its config may have an optimiser, a schedule or a norm that wins over the file's."""
+    config = read.get("deepspeed") or {}
+    try:
+        config = dict(json.loads(Path(config).expanduser().read_bytes()) if isinstance(config, str) else config)
+    except (OSError, ValueError, TypeError):
+        read.differs("DeepSpeed's config cannot be read here, so any optimiser or schedule in it is not used")
+        return
+    if not _is_left_to_the_file(config.get("optimizer") or {}):
+        read.refuse("deepspeed", "that config has optimiser settings of its own", ("optimizer",))
+    if config.get("scheduler"):
+        read.refuse("deepspeed", "that config has a scheduler, which wins over lr_scheduler", ("schedule",))
+    if (norm := config.get("gradient_clipping", "auto")) not in ("auto", read.values["max_grad_norm"]):
+        read.refuse("deepspeed", f"that config has a gradient_clipping of {shown(norm)}", ("max_grad_norm",))
+
+
+def _is_left_to_the_file(optimizer: Any) -> bool:
+    is_adamw = isinstance(optimizer, dict) and optimizer.get("type", "AdamW") == "AdamW"
+    settings = optimizer.get("params", {}) if is_adamw else None
+    return isinstance(settings, dict) and all(value == "auto" for value in settings.values())
 
 
 def _precision(read: Translation) -> None:

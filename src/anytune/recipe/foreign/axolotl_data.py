@@ -21,6 +21,8 @@ _USUAL_TOKENS = (
     *("<s>", "</s>", "<unk>", "<bos>", "<eos>", "<|endoftext|>"),
     *("<|begin_of_text|>", "<|end_of_text|>", *(tokens[-1] for tokens in _TOKENS.values())),
 )
+_CHAT_TYPES = ("chat_template", "sharegpt")
+_HELD_OUT_SPLITS = ("test", "validation")
 _USUAL_ROLES = {"user": {"user", "human"}, "assistant": {"assistant", "gpt", "model"}, "system": {"system"}}
 _USUAL_ROLES |= {"tool": {"tool"}}
 
@@ -31,7 +33,9 @@ def read_data(read: Translation) -> None:
     _held_out(read, data_sets)
     trains_all = read.boolean("train_on_inputs")
     read.set("train_on_inputs", train_on="all" if trains_all else "assistant")
-    read.copy("default_system_message", "system", read.text)
+    if not data_sets or any(read.get(f"{x.key}.type") in _CHAT_TYPES for x in data_sets):
+        read.copy("default_system_message", "system", read.text)
+    read.unused("these are for chats, and the data has none", "default_system_message")
     read.set("chat_template_kwargs", template_args=read.mapping("chat_template_kwargs") or None)
     if not data_sets:
         read.set("chat_template", "chat_template_jinja", chat_template=_template(read, ""))
@@ -51,9 +55,9 @@ def _data_sets(read: Translation, key: str, ours: str) -> list[DataSet]:
     data_sets = [DataSet(read, f"{key}.{index}") for index in range(len(listed))]
     for data_set in data_sets:
         entry = data_set.key
-        data_set.locate(f"{entry}.path", read.text(f"{entry}.path"), ours)
+        data_set.locate(f"{entry}.path", read.text(f"{entry}.path"), ours, is_axolotl=True)
         kind = read.get(f"{entry}.type")
-        if kind in ("chat_template", "sharegpt"):
+        if kind in _CHAT_TYPES:
             _chat(data_set)
         elif kind in ("alpaca", "alpaca:instruct"):
             data_set.set(f"{entry}.type", chat_template="alpaca")
@@ -86,7 +90,11 @@ def _chat(data_set: DataSet) -> None:
     data_set.set(*keys, f"{key}.field_tools", columns=columns)
     own = [f"{key}.chat_template", f"{key}.chat_template_jinja", f"{key}.conversation"]
     if is_old:
-        template = _named(read, own[2], read.text(own[2], "vicuna_v1.1"))
+        # The file's template stood in for a conversation that was not named.
+        named_by = own[2] if read.get(own[2]) else "chat_template"
+        template = _named(read, named_by, read.text(named_by, "vicuna_v1.1"))
+        if template == "chatml" and "chat_template" not in read.flags:
+            data_set.set("default_system_message", system="You are a helpful assistant.")
     else:
         template = _template(read, f"{key}." if any(map(read.get, own[:2])) else "")
     data_set.set(*own, "chat_template", "chat_template_jinja", chat_template=template)
@@ -146,8 +154,12 @@ def _own_format(data_set: DataSet) -> None:
     columns = {"prompt": prompt, "response": fields["output"]}
     frame, system = read.text(f"{key}.system_format", "{system}"), read.text(f"{key}.system_prompt")
     # A column called system is found where there is one, and a column that is named must be there.
-    if fields["system"] != "system" or (read.get(f"{key}.field_system") and frame != "{system}" and not system):
+    if fields["system"] != "system" or (frame != "{system}" and not system):
         columns["system"] = frame.replace("{system}", f"{{{fields['system']}}}")
+        if frame != "{system}":
+            read.differs("system_format is also written around a system prompt that is empty")
+    elif frame != "{system}":
+        read.differs("system_format is written around system_prompt, and not around a row's own system prompt")
     if system:
         data_set.set(f"{key}.system_prompt", f"{key}.system_format", system=frame.replace("{system}", system))
     names = *(f"field_{name}" for name in fields), "format", "no_input_format", "system_prompt", "system_format"
@@ -162,11 +174,14 @@ def _held_out(read: Translation, training: list[DataSet]) -> None:
     for data_set in held_out:
         for name, value in data_set.settings.items():
             # anytune takes a held-out data set's validation or test split by itself.
-            usual = (None, "test", "validation") if name == "split" else [x.settings.get(name) for x in training]
+            usual = (None, *_HELD_OUT_SPLITS) if name == "split" else [x.settings.get(name) for x in training]
             is_found = name == "columns" and data_set.has_usual_columns
             if value not in usual and not is_found and not (name == "chat_template" and name in read.flags):
                 why = f"held-out rows cannot have a {name} of their own"
                 read.refuse(data_set.key, why, ("eval_data", "eval_split"))
+        if any(x.data == data_set.data and x.settings.get("split") in _HELD_OUT_SPLITS for x in training if x.data):
+            why = "anytune would hold out its validation or test split, and one of those is trained on"
+            read.refuse(f"{data_set.key}.path", why, ("eval_data", "eval_split"))
         read.set(*data_set.origins.pop("data", [data_set.key]), eval_data=data_set.data or None)
         reason = "held-out rows are read as the training rows are, from a validation or else a test split"
         read.unused(reason, *(key for keys in data_set.origins.values() for key in keys))
@@ -187,4 +202,7 @@ def _tokens(read: Translation) -> None:
         if read.text(key) not in (None, *_USUAL_TOKENS):
             read.refuse(key, why)
         read.unused("the tokenizer's own tokens are used, which as a rule are these", key)
+    if (end := read.text("special_tokens.eos_token")) and added[-1:] != [end]:
+        own = f"the template's {added[-1]}" if added else f"the tokenizer's own, even if that is not {end}"
+        read.differs(f"the end token is {own}")
     read.unused("anytune pads nothing, and does not need these", "special_tokens.pad_token")

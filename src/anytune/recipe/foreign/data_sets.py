@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from anytune.recipe.foreign.translation import Translation, shown
@@ -37,8 +37,8 @@ class DataSet:
         for name in ours:
             self.origins[name] = list(dict.fromkeys([*self.origins.get(name, ()), *keys]))
 
-    def locate(self, source_key: str, source: str | None, replaced_by: str = "data") -> None:
-        """From the arguments of `datasets.load_dataset`."""
+    def locate(self, source_key: str, source: str | None, replaced_by: str = "data", is_axolotl: bool = False) -> None:
+        """From the arguments of `datasets.load_dataset`. Axolotl does not look for files inside a local path."""
         read, key = self.translation, self.key
         own = [f"{key}.{name}" for name in ("data_files", "data_dir", "split", "name", "revision")]
         if replaced_by in read.flags:
@@ -56,17 +56,20 @@ class DataSet:
         folder = read.text(f"{key}.data_dir")
         if source is None:
             read.refuse(source_key, "a data set needs it", (replaced_by,))
-        elif source in _FILE_FORMATS and (files or folder):
+        elif is_axolotl and os.path.isfile(source):  # noqa: PTH113
+            self.data = [source]
+        elif (source in _FILE_FORMATS and (files or folder)) or (is_axolotl and files and os.path.lexists(source)):
             self.data = [str(PurePosixPath(folder or "", name)) if folder else name for name in files or [""]]
-            if source == "text":
-                read.differs("a text file is one text, and not a row for each line")
         elif (files or folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.lexists(source):
             why = "single files of a Hub data set cannot be chosen. Download them"
             read.refuse(own[0] if files else own[1], why, (replaced_by,))
         elif files or folder:
-            self.data = ["/".join(filter(None, (source.rstrip("/"), folder, name))) for name in files or [""]]
+            self.data = [_inside(source, folder, name) for name in files or [""]]
         else:
             self.data = [source]
+        if source == "text" or read.get(f"{key}.ds_type") == "text" or any(x.endswith(".txt") for x in self.data):
+            why = "each line of a text file would be a row, and anytune reads the file as one text. Make it JSON Lines"
+            read.refuse(source_key, why, (replaced_by,))
         self.origins["data"] = [source_key, *own[:2]]
         # Files that are named one by one are their split.
         self.set(f"{key}.split", split=None if files or split == "train" else split)
@@ -76,6 +79,11 @@ class DataSet:
     @property
     def has_usual_columns(self) -> bool:
         return set((self.settings.get("columns") or {}).items()) <= _DETECTED
+
+
+def _inside(source: str, folder: str | None, name: str) -> str:
+    is_absolute = PureWindowsPath(name).anchor or "://" in name
+    return name if is_absolute else "/".join(filter(None, (source.rstrip("/"), folder, name)))
 
 
 def set_data(read: Translation, data_sets: Sequence[DataSet]) -> None:

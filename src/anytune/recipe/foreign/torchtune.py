@@ -178,3 +178,8 @@ def _run(read: Translation) -> None:
     read.copy("output_dir", "out", read.text)
     if logger := look_up(read, "metric_logger", known.LOGGERS, unless=("log_to",)):
         read.set("metric_logger._component_", log_to=logger)
+    if logger == "wandb" and "log_to" not in read.flags:
+        if read.text("metric_logger.mode", "online") != "online":
+            # Nothing may be uploaded that the file keeps at home.
+            read.refuse("metric_logger.mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
+        read.differs("wandb's project and team are those of WANDB_PROJECT and WANDB_ENTITY")

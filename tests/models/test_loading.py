@@ -30,6 +30,9 @@ def test_shards_and_pickled_weights(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
     assert_same_logits(load(tmp_path / "shards"), model)
     assert_same_logits(load(tmp_path / "pickled"), model)
+    model.config.save_pretrained(tmp_path / "old")
+    torch.save(model.state_dict(), tmp_path / "old" / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert_same_logits(load(tmp_path / "old"), model)
     sorted((tmp_path / "shards").glob("*.safetensors"))[1].unlink()
     with pytest.raises(InputError, match="lacks its shard"):
         load(tmp_path / "shards")

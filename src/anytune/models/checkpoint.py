@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -124,7 +125,8 @@ def _is_meta_format(files: list[Path]) -> bool:
 def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
     try:
         if file.suffix != ".safetensors":
-            return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+            # Files from before torch 1.6 cannot be mapped.
+            return torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True)
         # A memory map would keep every page that it has read in the process until the end.
         handle = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
         return {name: _WholeReader(handle, name) for name in handle.keys()}  # noqa: SIM118

@@ -45,13 +45,12 @@ def rope(name, **values):
 @pytest.mark.parametrize("name", cases.FAMILIES)
 def test_each_family_can_be_exported(name):
     shorter = {"mistral": "llama.cpp has no sliding window", "phi3 with longrope": "llama.cpp cannot switch RoPE"}
-    shorter["ministral"] = shorter["mistral"]
+    shorter = {name: f"64 tokens: {why}" for name, why in (shorter | {"ministral": shorter["mistral"]}).items()}
+    shorter["llama with dynamic rope"] = "256 tokens: llama.cpp has no dynamic RoPE"
     decision = planned(**cases.FAMILIES[name])
     assert decision.value == "merged, peft, gguf, gguf-adapter"
     assert (
-        decision.reason.startswith(f"a GGUF's context is 64 tokens: {shorter[name]}")
-        if name in shorter
-        else not decision.reason
+        decision.reason.startswith(f"a GGUF's context is {shorter[name]}") if name in shorter else not decision.reason
     )
 
 

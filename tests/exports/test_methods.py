@@ -1,11 +1,15 @@
 """Exports of adapters that are more than plain LoRA, against PEFT."""
 
+import json
+import re
+
 import pytest
 import torch
 
+import anytune
 from anytune.errors import InputError, TrainingError
 from anytune.exports import merging
-from tests import methods
+from tests import methods, tiny
 from tests.exports import cases
 
 pytestmark = pytest.mark.usefixtures("several_blocks")
@@ -44,3 +48,31 @@ def test_a_merge_that_leaves_out_doras_magnitudes_is_caught(model_folder, tmp_pa
 def test_a_gguf_adapter_refuses_what_it_cannot_hold(model_folder, tmp_path, name, cause):
     with pytest.raises(InputError, match=cause):
         cases.export(CASES[name].adapter(model_folder(), tmp_path / "adapter"), "gguf-adapter")
+
+
+@pytest.mark.parametrize("keys", [{"method": "full"}, {"modules_to_save": "embed_tokens"}], ids=["full", "one module"])
+def test_bf16_keeps_an_update_of_whole_weights_that_is_below_half_its_step(recipe, model_folder, keys):
+    base, name = model_folder(**methods.TIED, dtype=torch.bfloat16), "model.embed_tokens.weight"
+    run = anytune.train(**recipe | keys | {"model": base, "lr": 1e-4, "max_steps": 1}).path
+    before, after = (cases.on_disk(x)[name].float() for x in (base, cases.export(run, quant="bf16")))
+    update = anytune.load(run, precision="fp32", device="cpu")[0].get_parameter(name) - before
+    # The nearest values would keep a seventh.
+    assert ((after - before) * update).sum() / update.square().sum() > 0.7
+
+
+@pytest.mark.parametrize("keys", [{"method": "full"}, {"chat_template": "chatml"}], ids=["full", "new tokens"])
+def test_a_head_that_only_the_config_ties_trains_and_merges_on_its_own(recipe, tmp_path, keys):
+    config = (base := tiny.save_model(tmp_path / "base")) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | methods.TIED))
+    run = anytune.train(**recipe | keys | {"model": base, "max_steps": 1}).path
+    merged = cases.loaded(cases.export(run))
+    assert not torch.equal(merged.lm_head.weight, cases.on_disk(base)["lm_head.weight"])
+    assert_same(merged, anytune.load(run, precision="fp32", device="cpu")[0])
+
+
+def test_the_cards_code_scales_rope_as_the_run_did(recipe, model_folder, monkeypatch):
+    run = anytune.train(**recipe, rope_scaling="yarn:4", max_steps=1).path
+    monkeypatch.chdir(out := cases.export(run, "peft"))
+    (code,) = re.findall("```python(.*?)```", (out / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code.replace(f'"path/to/{model_folder().name}"', repr(str(model_folder()))), made := {})
+    assert_same(made["model"], anytune.load(run, precision="fp32", device="cpu")[0])

@@ -23,24 +23,22 @@ def anytune(*arguments):
     return subprocess.run(command, env=USERS_VARIABLES, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
-def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, quantize):
+@pytest.mark.parametrize("method", ["--quantize none", "--quantize nf4", "--method full --lr 2e-5"])
+def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, method):
     rows, run, out = tiny.read_jsonl(Path(_RECIPE["data"])), tmp_path / "run", tmp_path / "merged"
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
     # At the default rate, most of the update is too small for the nearest value in bf16 to keep.
-    training = ("--quantize", quantize, "--batch-size", 4, "--samples", 0, "--precision", "fp32")
+    training = (*method.split(), "--batch-size", 4, "--samples", 0, "--precision", "fp32")
     anytune("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
-    verified = anytune("export", run, "--to", "merged", "--out", out).splitlines()[1]
+    verified = anytune("export", run, "--to", "merged", "--quant", "bf16", "--out", out).splitlines()[1]
 
     summary = json.loads((run / "run.json").read_bytes())["summary"]
     examples = [Example("", **json.loads(x)) for x in anytune("data", held_out, *reading, "--json").splitlines()]
     with torch.no_grad():
         loss = oracle.mean_loss(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32), examples).item()
     before, after = summary["first_eval_loss"], summary["eval_loss"]
-    print(
-        f"\nquantize {quantize}: held-out loss {before:.4f} before, {after:.4f} trained, {loss:.4f} merged. {verified}"
-    )
+    print(f"\n{method}: held-out loss {before:.4f} before, {after:.4f} trained, {loss:.4f} merged. {verified}")
     assert after < 0.8 * before
     assert loss == pytest.approx(after, rel=0.01)

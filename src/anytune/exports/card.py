@@ -121,6 +121,15 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         else [json.dumps(f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta))]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
+    if source.rope_scaling is not None:
+        text = source.text_config
+        lines[0] = lines[0].replace("import ", "import AutoConfig, ")
+        lines += [
+            f"config = AutoConfig.from_pretrained({', '.join(options)})",
+            f"config.get_text_config().rope_parameters = {text.rope_parameters!r}",
+            f"config.get_text_config().max_position_embeddings = {text.max_position_embeddings}",
+        ]
+        options.append("config=config")
     if subject.kind == "nf4" and not source.quantization:
         lines[0] += ", BitsAndBytesConfig"
         lines.append(

@@ -55,7 +55,7 @@ class Agreement:
 def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
     """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
 
-    It only measures, unless a tensor is missing or misshapen. `by_chance` says that adapted weights in 16 bits were
+    It only measures, unless a tensor is missing or misshapen. `by_chance` says that trained weights in 16 bits were
     rounded by `rounding.py`, and not to the nearest value.
     """
     reference, device = subject.reference, subject.trained.storage.device
@@ -70,7 +70,9 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_cha
         if not written.shape == base.shape == own[name].shape:
             shapes = tuple(written.shape), tuple(own[name].shape), tuple(base.shape)
             raise failure("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
-        measured = _measure(name, written, base, reference.changes.get(name), by_chance)
+        # A tied head was rounded as the embedding.
+        drawn = model.all_tied_weights_keys.get(name, name) if by_chance and name in subject.trained_weights else None
+        measured = _measure(written, base, reference.changes.get(name), drawn)
         errors[name] = math.sqrt(measured["error"] / (measured["size"] or 1))
         inexact += [name] * bool(measured["strays"])
         is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
@@ -90,7 +92,8 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_cha
     )
 
 
-def _measure(name: str, written: Blockwise, base: Blockwise, change: Change | None, by_chance: bool) -> Counter[str]:
+def _measure(written: Blockwise, base: Blockwise, change: Change | None, drawn: str | None) -> Counter[str]:
+    """`drawn` is the name under which it was rounded by chance, if it was."""
     sums: Any = Counter()
     changed = None if change is None else change.on(base).blocks()
     for (start, before), block in zip(base.numbered(), written.blocks(), strict=True):
@@ -98,8 +101,7 @@ def _measure(name: str, written: Blockwise, base: Blockwise, change: Change | No
             continue
         expected = before.float() if changed is None else next(changed)
         error = block.float() - expected
-        is_drawn = by_chance and change is not None and change.factors is not None and block.dtype.itemsize == 2
-        draws = rounding.draws_for(name, start, block.shape) if is_drawn else None
+        draws = rounding.draws_for(drawn, start, block.shape) if drawn and block.dtype.itemsize == 2 else None
         sums["strays"] += not _is_rounding_of(expected, block, draws)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
         if change is not None and change.factors is not None:

@@ -80,9 +80,11 @@ class _Layout:
             sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
         self._usual = sizes.most_common(1)[0][0]
         self.dtype = wanted or self._usual
-        for name in (f"{module}.weight" for module in subject.lora.modules):
+        for name in subject.trained_weights & self._merged.keys():
             dtype = self._dtype_for(name, self._base.stored_dtype(name))
             self._merged[name] = rounded_by_chance(name, self._merged[name], dtype)
+        # One group may be hundreds of keys, as experts are, and they are written one after another.
+        self._last_group = functools.lru_cache(maxsize=1)(self._converted)
 
     def tensors(self) -> dict[str, Blockwise]:
         found: dict[str, Blockwise] = {}
@@ -119,9 +121,12 @@ class _Layout:
             return dict.fromkeys(shapes, merged[names[0]])
 
         def blocks(key: str) -> Iterator[Tensor]:
-            return split(stored.as_on_disk({name: x(torch.float32) for name, x in merged.items()})[key])
+            return split(self._last_group(*names)[key])
 
         return {key: Blockwise(x.shape, torch.float32, functools.partial(blocks, key)) for key, x in shapes.items()}
+
+    def _converted(self, *names: str) -> dict[str, Tensor]:
+        return self._stored.as_on_disk({name: self._merged[name](torch.float32) for name in names})
 
 
 def _cast(key: str, tensor: Blockwise, dtype: torch.dtype) -> Blockwise:

@@ -19,7 +19,9 @@ from anytune.models.token_rows import rows_by_table
 class Merge:
     def __init__(self, base: BaseWeights, lora: Lora) -> None:
         self.base, self.lora = base, lora
-        self._rows = rows_by_table(base.skeleton, lora.tokens)
+        # A head shares what the embedding has only if the checkpoint bears out the config's tie.
+        self.rows = rows_by_table(base.skeleton, lora.tokens) if base.ties_hold else lora.tokens.trained
+        self.whole = lora.whole.by_every_name(base.skeleton) if base.ties_hold else lora.whole.values
 
     @property
     def unties(self) -> bool:
@@ -30,9 +32,7 @@ class Merge:
             not self.base.ties_hold
             or self.lora.whole.unties(self.base.skeleton)
             or any(
-                one in self.lora.modules
-                or other in self.lora.modules
-                or self._rows.get(one) is not self._rows.get(other)
+                one in self.lora.modules or other in self.lora.modules or self.rows.get(one) is not self.rows.get(other)
                 for one, other in pairs
             )
         )
@@ -49,9 +49,9 @@ class Merge:
     def tensors(self) -> dict[str, Blockwise]:
         """By the model's names, less those that stay tied to another. Unchanged ones keep their stored dtype."""
         found = self.base.tensors(self.lora.tokens)
-        for name, value in self.lora.whole.by_every_name(self.base.skeleton).items():
+        for name, value in self.whole.items():
             found[name] = Blockwise(value.shape, value.dtype, functools.partial(split, value))
-        for owner in self.lora.modules.keys() | self._rows.keys():
+        for owner in self.lora.modules.keys() | self.rows.keys():
             weight = found[f"{owner}.weight"]
             blocks = functools.partial(self._merged, owner, weight)
             found[f"{owner}.weight"] = Blockwise(weight.shape, torch.float32, blocks)
@@ -75,7 +75,7 @@ class Merge:
         return self.lora.modules[owner].is_embedding or is_transposed(self.base.skeleton.get_submodule(owner))
 
     def _summed(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
-        rows, matrices = self._rows.get(owner), self.lora.modules.get(owner)
+        rows, matrices = self.rows.get(owner), self.lora.modules.get(owner)
         if matrices is not None:
             left, right = matrices.b.float() * self.lora.scale(matrices), matrices.a.float()
             if self._lies_transposed(owner):

@@ -14,7 +14,6 @@ from anytune.exports.merging import Merge
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.lora import Lora
-from anytune.models.token_rows import rows_by_table
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
 
@@ -63,6 +62,5 @@ def _folded(subject: Subject) -> Lora:
         a, b, more = x.a.float(), x.b.float() * lora.scale(x), rank - len(x.a)
         modules[name] = replace(x, a=F.pad(a, (0, 0, 0, more)), b=F.pad(b, (0, more)), alpha=rank)
     # PEFT may store a tied head's rows twice, and would read a second entry as rows of the head's own.
-    used = rows_by_table(subject.source.skeleton(), lora.tokens)
-    rows = {name: x for name, x in lora.tokens.trained.items() if used[name] is x}
+    rows = {name: x for name, x in lora.tokens.trained.items() if subject.merge.rows[name] is x}
     return Lora(modules, tokens=replace(lora.tokens, trained=rows), whole=lora.whole)

@@ -1,4 +1,4 @@
-"""Rounds merged weights to 16 bits without losing the adapter.
+"""Rounds trained weights to 16 bits without losing what they have learned.
 
 Most of an update is smaller than half of bf16's step, so the nearest value would be the base's again. Each weight
 therefore goes up or down by chance, in proportion to how near it is, which keeps the update on average.
@@ -35,6 +35,6 @@ def rounded_by_chance(name: str, weight: Blockwise, dtype: torch.dtype) -> Block
     """It stays in fp32, and a cast to `dtype` is then exact."""
 
     def blocks() -> Iterator[Tensor]:
-        return (by_chance(block, dtype, draws_for(name, start, block.shape)) for start, block in weight.numbered())
+        return (by_chance(x.float(), dtype, draws_for(name, start, x.shape)) for start, x in weight.numbered())
 
     return Blockwise(weight.shape, torch.float32, blocks) if dtype.itemsize == 2 else weight

@@ -16,6 +16,7 @@ from anytune.exports.reference import Reference, divergence, probe_ids, record
 from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import generation_config_of
 from anytune.models.lora import Lora
+from anytune.models.whole import text_parameters
 from anytune.notices import notify
 from anytune.runs.record import home_of
 from anytune.training.inference import Trained
@@ -68,6 +69,13 @@ class Subject:
     @cached_property
     def merge(self) -> Merge:
         return Merge(self.base, self.lora)
+
+    @cached_property
+    def trained_weights(self) -> set[str]:
+        """The names of all that training may have moved, which an export rounds by chance."""
+        if self.trained.is_full_run:
+            return set(text_parameters(self.source.skeleton()))
+        return {f"{name}.weight" for name in (*self.lora.modules, *self.merge.rows)} | self.merge.whole.keys()
 
     def merged_config(self) -> Any:
         """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""

@@ -128,6 +128,8 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
 def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     """What a GGUF adapter could not hold, given that the base can be exported."""
     model = source.skeleton()
+    if lora.whole.is_model:
+        return "a full fine-tune has no adapter"
     if source.rope_scaling is not None:
         return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
     if extra := beyond_matrices(model, lora):
@@ -143,7 +145,9 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
 
 def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
     """The most tokens on which llama.cpp agrees with transformers, and the reason if the model itself takes more."""
-    rope, limits = rope_of(config), [(config.max_position_embeddings, "")]
+    rope = rope_of(config)
+    stretches = "llama.cpp has no dynamic RoPE for longer texts" if rope.get("rope_type") == "dynamic" else ""
+    limits = [(config.max_position_embeddings, stretches)]
     # Llama's config may carry a window, which transformers ignores too.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]

@@ -40,7 +40,7 @@ class Method:
         own = text_parameters(model)
         if self.method == "full":
             lora, whole = Lora(), Whole(is_model=True)
-            names = [name for name, _ in model.named_parameters() if name in own]
+            names = _distinct_text_parameters(model)
         else:
             whole = Whole(modules=resolve_modules(model, self.modules_to_save or ()), bias=self.bias)
             adapted = self._adapted(model, whole)
@@ -78,9 +78,9 @@ class Method:
                 adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
                 weights = replace(weights, magnitude=row_norms(weight, adapter).cpu())
             lora.modules[name] = weights
-        return replace(
-            lora, whole=replace(shapes.whole, values={name: originals(name) for name in shapes.whole.values})
-        )
+        # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
+        names = _distinct_text_parameters(model) if shapes.whole.is_model else list(shapes.whole.values)
+        return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
 
 
 def check_loftq(source: ModelSource, is_quantized: bool) -> None:
@@ -91,6 +91,11 @@ def check_loftq(source: ModelSource, is_quantized: bool) -> None:
         )
     if not is_quantized:
         raise InputError("init 'loftq' undoes the error of quantising, but the base is not quantised. Set quantize.")
+
+
+def _distinct_text_parameters(model: Any) -> list[str]:
+    own = text_parameters(model)
+    return [name for name, _ in model.named_parameters() if name in own]
 
 
 def _refuse_buffers(model: Any, whole: Whole) -> None:

@@ -78,7 +78,7 @@ class _Model:
         metadata = self.metadata | {"general.file_type": int(NATIVE[quant][1])}
         index = {name: Stored(shape, kinds[name]) for name, shape in self.shapes.items()}
         weights = self.subject.merge.tensors()
-        for name in (f"{module}.weight" for module in self.subject.lora.modules):
+        for name in self.subject.trained_weights & self.places.keys():
             weights[name] = rounded_by_chance(name, weights[name], dtype_read_from(kinds[self.places[name].names[0]]))
         write_file(path, metadata, index, self._blocks(self.places, weights))
 

@@ -1,5 +1,6 @@
 """One case for each method: the base's config, the recipe's keys, and PEFT's options for the same adapter."""
 
+import copy
 import warnings
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Case(NamedTuple):
 
     def adapter(self, base, folder):
         with warnings.catch_warnings(action="ignore"):
-            return oracle.save_adapter(base, folder, **self.peft)
+            # PEFT changes the lists that it is given, and cases share them.
+            return oracle.save_adapter(base, folder, **copy.deepcopy(self.peft))
 
     def oracle(self, base, adapter):
         with warnings.catch_warnings(action="ignore"):

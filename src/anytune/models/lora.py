@@ -140,6 +140,12 @@ def beyond_matrices(model: Any, lora: Lora) -> str:
 
 def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
+    of_text = {*model.get_decoder().modules(), *tables(model).values()}
+    if towers := [name for name, x in find_linears(model).items() if name in lora.modules and x not in of_text]:
+        raise InputError(
+            f"Adapter '{origin}' adapts '{towers[0]}', but anytune adapts only the text decoder and head. "
+            "Merge it with PEFT's merge_and_unload, and give the result as the model."
+        )
     if reason := _why_it_does_not_fit(model, lora):
         raise InputError(f"Adapter '{origin}' {reason}. Use the model that the adapter was trained on.")
 
@@ -151,14 +157,12 @@ def _why_it_does_not_fit(model: Any, lora: Lora) -> str:
     whole = lora.whole.by_every_name(model)
     if reason := why_rows_do_not_fit(model, lora.tokens, whole) or why_whole_does_not_fit(model, lora.whole, size):
         return reason
-    linears, of_text = find_linears(model), {*model.get_decoder().modules(), *ends.values()}
+    linears = find_linears(model)
     for name, weights in lora.modules.items():
         module = (ends if weights.is_embedding else linears).get(name)
         if module is None or isinstance(module, nn.Embedding) != weights.is_embedding:
             kind = "not the token embedding" if weights.is_embedding else "no linear layer"
             return f"adapts '{name}', which is {kind} of this model"
-        if module not in of_text:
-            return f"adapts '{name}', but anytune adapts only the text decoder and head"
         (out, inner), grown = adapter_shape(module), (size - vocabulary_size(model)) * (name in ends)
         own = (out, inner + grown) if weights.is_embedding else (out + grown, inner)
         if (shape := (len(weights.b), weights.a.shape[1])) != own:

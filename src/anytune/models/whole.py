@@ -12,7 +12,7 @@ from anytune.models.vocabulary import is_tied, tables
 from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.masters import CastsMasters
+from anytune.nn.masters import CastsMasters, ComputesAsFrozen
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def why_whole_does_not_fit(model: Any, whole: Whole, vocabulary: int) -> str:
         shape = (vocabulary, *own[name].shape[1:]) if name.rpartition(".")[0] in resized else tuple(own[name].shape)
         if value.shape != shape:
             return f"expects '{name}' to be {tuple(value.shape)}, but it is {shape}"
-    if kept := attached_whole(model).values.keys() - whole.values.keys():
+    if kept := attached_whole(model).by_every_name(model).keys() - whole.by_every_name(model).keys():
         return f"needs the base's '{min(kept)}', which an earlier adapter has replaced"
     return ""
 
@@ -106,6 +106,10 @@ def _prepare_for_master(model: Any, module: Any, kind: str, dtype: torch.dtype) 
     if dtype == torch.float32:
         return
     embedding = model.get_input_embeddings()
+    for linear in (module, model.get_output_embeddings()):
+        if isinstance(linear, AdaptableLinear) and getattr(module, kind) is linear.weight:
+            extend(linear, ComputesAsFrozen)
+            linear.register_buffer("like_frozen", linear.weight.new_empty(0), persistent=False)
     if isinstance(embedding, nn.Embedding) and getattr(module, kind) is embedding.weight:
         extend(embedding, AdaptableEmbedding)
         embedding.frozen_dtype = dtype  # type: ignore[assignment]

@@ -7,6 +7,16 @@ import torch
 from torch import Tensor
 
 
+class ComputesAsFrozen:
+    """For our linear layers, which follow their weight's dtype where no precision is set."""
+
+    # It is empty. As a buffer, it follows `model.to(dtype)` as the frozen weight would have.
+    like_frozen: Tensor
+
+    def stored_dtype(self) -> torch.dtype:
+        return self.like_frozen.dtype
+
+
 class CastsMasters:
     """For modules that our ops do not stand in for, such as experts. Gradients flow back through the cast."""
 

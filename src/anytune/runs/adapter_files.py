@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
-from anytune.models.linears import quantization_of
-from anytune.models.lora import Lora, check_fit
+from anytune.models.linears import find_linears, quantization_of
+from anytune.models.lora import Lora, LoraWeights, attached_lora, check_fit
 from anytune.models.vocabulary import base_vocabulary_size, is_tied, tables
+from anytune.models.whole import Whole, text_parameters
 from anytune.notices import notify
 from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
-from anytune.runs.peft_format import as_pefts, from_pefts, unsupported_options
+from anytune.runs.peft_format import as_pefts, check_values, from_pefts, unsupported_options
 from anytune.runs.provenance import check_weights, is_stray_checkpoint
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record, result_files_of
 from anytune.runs.tensor_files import write_tensors
@@ -41,6 +42,8 @@ class StoredAdapter:
     rope_scaling: dict[str, Any] | None = None
     # PEFT stores the base's embedding and head beside an adapter on either, and after a resize.
     base_weights: dict[str, Tensor] = field(default_factory=dict)
+    # As its config has them. PEFT passes over those that match nothing.
+    modules_to_save: tuple[str, ...] = ()
 
     def fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
         """With what only the base can tell: which weights are its tables, and tied. Refuses one that does not fit."""
@@ -61,8 +64,23 @@ class StoredAdapter:
             whole = replace(whole, keeps_tie=False)
         stated = max((len(x) for name, x in whole.values.items() if name.rpartition(".")[0] in ends), default=0)
         tokens = replace(self.lora.tokens, resized=self.lora.tokens.resized | resized, size=stated)
-        check_fit(model, lora := replace(self.lora, tokens=tokens, whole=whole), origin)
+        lora = replace(self.lora, modules=self._without_idle_towers(model, origin), tokens=tokens, whole=whole)
+        check_fit(model, lora, origin)
+        # The model may hold an earlier adapter's tensors.
+        known = whole.by_every_name(model).keys() | replace(attached_lora(model), whole=Whole()).trained_tensors()
+        for name in text_parameters(model):
+            if name not in known and any(f".{entry}." in f".{name}" for entry in self.modules_to_save):
+                raise InputError(f"Adapter '{origin}' is damaged: it lacks '{name}', which its modules_to_save names.")
         return replace(self, lora=lora, base_weights=copies)
+
+    def _without_idle_towers(self, model: Any, origin: str) -> dict[str, LoraWeights]:
+        """In PEFT, `q_proj` takes in a vision tower's too. Text never reaches those, so their B stays zero."""
+        modules, text = self.lora.modules, {name.rpartition(".")[0] for name in text_parameters(model)}
+        idle = {name for name in modules.keys() & find_linears(model).keys() - text if not modules[name].b.any()}
+        if not idle or idle == modules.keys():
+            return modules
+        notify(f"'{origin}' has untrained adapters outside the text model, as on '{min(idle)}'. They are left out.")
+        return {name: weights for name, weights in modules.items() if name not in idle}
 
     def tell_if_base_differs(self, quantize: str, origin: str) -> None:
         if self.quantize not in (None, quantize):
@@ -148,6 +166,7 @@ def read_adapter(folder: Path) -> StoredAdapter:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         if found := unsupported_options(config):
             raise InputError(f"Adapter '{folder}' uses {', '.join(found)}, which anytune does not load.")
+        check_values(config)
         tensors, metadata = _read_tensors(folder)
         lora, rest = from_pefts(config, tensors, metadata.get(_WHOLE_KEY, "").split())
         if strays := [name for name in rest if ".lora_" in name or not name.endswith((".weight", ".bias"))]:
@@ -156,7 +175,8 @@ def read_adapter(folder: Path) -> StoredAdapter:
             raise InputError(f"Adapter '{folder}' holds no LoRA matrices.")
         base = config.get("base_model_name_or_path") or None, config.get("revision"), metadata.get(_QUANTIZE_KEY)
         scaling = rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None
-        return StoredAdapter(lora, *base, float(config.get("lora_dropout") or 0), scaling, rest)
+        dropout, to_save = float(config.get("lora_dropout") or 0), tuple(config.get("modules_to_save") or ())
+        return StoredAdapter(lora, *base, dropout, scaling, rest, to_save)
     except (
         *(OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError),
         *(re.error, pickle.UnpicklingError, safetensors.SafetensorError),

@@ -1,5 +1,6 @@
 """Between an adapter and PEFT's config and tensor names."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -17,14 +18,14 @@ from anytune.models.whole import Whole
 _PREFIX = "base_model.model."
 # Options that change what an adapter computes, in ways that anytune does not.
 _UNSUPPORTED = (
-    *("use_qalora", "use_bdlora", "lora_bias"),
+    *("use_qalora", "use_bdlora", "lora_bias", "velora_config", "monteclora_config", "kasa_config"),
     *("target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config"),
 )
 # Other initialisations, such as PiSSA and PEFT's LoftQ, also rewrite the base's weights.
 _ALLOWED = {
     "peft_type": ("LORA",),
     "bias": ("none", None, "all", "lora_only"),
-    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal", "nora"),
 }
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)")
 
@@ -71,6 +72,19 @@ def _inside_lora(lora: Lora, name: str) -> str:
 def unsupported_options(config: dict[str, Any]) -> list[str]:
     found = [key for key in _UNSUPPORTED if config.get(key)]
     return found + [f"{key}={config.get(key)}" for key, allowed in _ALLOWED.items() if config.get(key) not in allowed]
+
+
+def check_values(config: dict[str, Any]) -> None:
+    """Raises ValueError for one that would be misread, or fail only later."""
+    kinds = {"use_rslora": bool, "use_dora": bool, "modules_to_save": list}
+    for key, kind in (kinds | dict.fromkeys(("base_model_name_or_path", "revision"), str)).items():
+        if (value := config.get(key)) is not None and not isinstance(value, kind):
+            raise ValueError(f"its {key} is {value!r}, which is not a {kind.__name__}")
+    if not 0 <= float(dropout := config.get("lora_dropout") or 0) < 1:
+        raise ValueError(f"its lora_dropout is {dropout!r}, but should be at least 0 and below 1")
+    for alpha in (config["lora_alpha"], *(config.get("alpha_pattern") or {}).values()):
+        if not math.isfinite(float(alpha)):
+            raise ValueError(f"it has an alpha of {alpha!r}")
 
 
 def from_pefts(

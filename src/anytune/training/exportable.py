@@ -12,9 +12,10 @@ from anytune.training.decisions import Decision, Plan
 def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> Plan:
     """`lora` may be shapes alone. Without a tokenizer, only the model and the adapter are judged."""
     obstacle = why_not_gguf(source, lora) or ("" if tokenizer is None else gguf_tokenizer(tokenizer).obstacle)
+    kinds, reasons = "merged" if lora.whole.is_model else "merged, peft", []
     if obstacle:
-        return {"exports": Decision("merged, peft", f"no GGUF: {obstacle}")}
-    kinds, reasons = "merged, peft, gguf", []
+        return {"exports": Decision(kinds, f"no GGUF: {obstacle}")}
+    kinds += ", gguf"
     if obstacle := why_not_gguf_adapter(source, lora) or _why_tokens_are_new(lora, tokenizer):
         reasons.append(f"no gguf-adapter: {obstacle}")
     else:

@@ -175,13 +175,13 @@ def describe_processes(recipe: Recipe, sizing: Sizing, planner: Planner, memory:
     reasons.append("the shards would not fit on the devices" * spread.in_host)
     layout = "the model is sharded" if spread.is_sharded else "each has the whole model"
     layout += ", and waits in the host" * spread.in_host
-    passes = f", in {planner.passes(memory.budget):.3g} passes that each gather the weights" * spread.is_sharded
+    passes = f"; passes that gather the weights: {planner.passes(memory.budget):.3g}" * spread.is_sharded
     sent = in_units(sent_bytes(sizing, planner, memory))
     return {
         "processes": Decision(
             f"{spread.processes} over {backend_name(sizing.device)}; {layout}", "; ".join(filter(None, reasons))
         ),
-        "traffic": Decision(f"each process sends {sent} a step{passes}", "a prediction"),
+        "traffic": Decision(f"each process sends {sent} a step", f"a prediction{passes}"),
     }
 
 

@@ -10,6 +10,7 @@ from anytune.models.targets import resolve_targets
 from anytune.notices import count, in_units
 from anytune.training.planner import Planner
 from anytune.training.sizing import Sizing
+from anytune.training.spread import why_not_sharded
 
 _USUAL_RANK = 16
 # Free memory and the process's own size differ a little from one start to the next.
@@ -33,8 +34,10 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
     changes = {}
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
-    if sizing.spread.processes > 1 and not sizing.spread.is_sharded:
-        changes["--shard fsdp"] = replace(sizing, spread=replace(sizing.spread, is_sharded=True))
+    if sizing.spread.processes > 1 and not (
+        sizing.spread.is_sharded or why_not_sharded(sizing.skeleton, sizing.storage)
+    ):
+        changes["--shard fsdp"] = sizing.sharded()[-1]
     if sizing.optimizer == "adamw" and sizing.lora.whole.values:
         changes["--optimizer adamw8bit"] = replace(sizing, optimizer="adamw8bit")
     if sizing.lora.whole.is_model:

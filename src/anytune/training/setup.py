@@ -116,17 +116,11 @@ def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:
         if shard == "fsdp":
             notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to share it out.")
         return sizing
-    ways = [replace(sizing, spread=Spread(processes))] * (shard != "fsdp")
-    if shard != "none":
-        sharded = replace(sizing, spread=Spread(processes, is_sharded=True))
-        if not (reason := why_not_sharded(sharded.skeleton, sharded.storage)):
-            ways.append(sharded)
-            # Weights that train stay beside their optimiser.
-            if sizing.device.has_own_memory and not sharded.shards(sharded.is_fused).whole.trained:
-                ways.append(replace(sizing, spread=Spread(processes, is_sharded=True, in_host=True)))
-        elif shard == "fsdp":
-            raise InputError(f"shard 'fsdp' cannot be used: {reason}.")
-        elif not ways[0].planner().plan().fits:
-            notify(f"the model cannot be sharded: {reason}.")
+    sizing, obstacle = replace(sizing, spread=Spread(processes)), why_not_sharded(sizing.skeleton, sizing.storage)
+    if obstacle and shard == "fsdp":
+        raise InputError(f"shard 'fsdp' cannot be used: {obstacle}.")
+    if obstacle and shard == "auto" and not sizing.planner().plan().fits:
+        notify(f"the model cannot be sharded: {obstacle}.")
+    ways = [sizing] * (shard != "fsdp") + ([] if obstacle or shard == "none" else sizing.sharded())
     plans = ((way, way.planner().plan()) for way in ways[:-1])
     return next((way for way, plan in plans if plan.fits), ways[-1])

@@ -92,6 +92,14 @@ class Sizing:
         footprint = Footprint(*model, paths, self.lora, self.dropout, resident)
         return Planner(self.device, footprint, self._demand(packing, footprint.costs), self.room, self.recompute)
 
+    def sharded(self) -> list["Sizing"]:
+        """The same run with a sharded model, from the fastest way to the smallest."""
+        on_devices = replace(self, spread=Spread(self.spread.processes, is_sharded=True))
+        # Weights that train stay beside their optimiser.
+        if not self.device.has_own_memory or on_devices.shards(self.is_fused).whole.trained:
+            return [on_devices]
+        return [on_devices, replace(self, spread=replace(on_devices.spread, in_host=True))]
+
     def shards(self, flat: bool) -> Shards:
         if not self.spread.is_sharded:
             return Shards()

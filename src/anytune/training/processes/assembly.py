@@ -17,6 +17,7 @@ from anytune.models.lora import ROWS_PARAMETER, Lora
 from anytune.models.network import Network
 from anytune.models.parts import borrowing, is_experts
 from anytune.models.source import ModelSource
+from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes.leader import Leader
@@ -73,7 +74,14 @@ def assemble(
     """`away` reads the weights that train and are not on the leader's model."""
     compute = compute_of(network.model)
     is_widened = compute.may_widen and compute.precision == torch.float32
-    team.each(Member.adapt, Setup(_without_values(start), replace(network, model=None), is_widened, planner, memory))
+    setup = Setup(_without_values(start), replace(network, model=None), is_widened, planner, memory)
+    own, *others = team.each(Member.adapt, setup)
+    for rank, plan in enumerate(others, start=1):
+        for topic in ("attention", "kernels"):
+            if (theirs := plan[topic]) != own[topic]:
+                notify(
+                    f"process {rank} has other {topic}: {theirs.value}{f' [{theirs.reason}]' * bool(theirs.reason)}."
+                )
     weight_bytes = team.each_with(Member.start, [(away, Leader), *[()] * (team.size - 1)])
     leader = team.member.worker
     assert isinstance(leader, Leader)

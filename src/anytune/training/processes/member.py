@@ -25,7 +25,9 @@ from anytune.models.overflow import widen
 from anytune.models.parts import Parts
 from anytune.models.whole import make_master
 from anytune.recipe.schema import Recipe
+from anytune.training.decisions import Plan
 from anytune.training.method import source_of
+from anytune.training.plan import describe_compute
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes.group import Group
 from anytune.training.processes.links import is_loopback
@@ -78,9 +80,9 @@ class Member:
         self.recipe = recipe
         self._stack.enter_context(sharing_cores(on_cores))
         self.device = device_of_process(recipe.device, self.seat.local_rank, self.seat.launcher == "Slurm")
-        precision = choose_precision(self.device, recipe.precision)
+        self._precision = choose_precision(self.device, recipe.precision)
         self._room = room_on(self.device, recipe.memory_limit_bytes, on_machine)
-        return Offer(self.device, precision, self._room)
+        return Offer(self.device, self._precision, self._room)
 
     def load(self, storage: Storage, may_widen: bool, spread: Spread, expected: str | None) -> None:
         """`expected` is the fingerprint of the leader's model."""
@@ -111,22 +113,25 @@ class Member:
         weights = [self._from_keeper(name) for name in names]
         return None if self.seat.rank else weights
 
-    def adapt(self, setup: Setup) -> None:
-        """A follower makes its model like the leader's, but for the values of what trains."""
+    def adapt(self, setup: Setup) -> Plan:
+        """A follower makes its model like the leader's, but for the values of what trains, and tries its kernels."""
         if self.seat.rank:
             if setup.is_widened:
                 widen(self.model)
             attach(self.model, setup.lora, self.recipe.dropout)
             if setup.network.packing == "flat":
                 put_on_halves(self.model.get_decoder())
-        self._setup = setup
+        self._setup = replace(setup, network=replace(setup.network, model=self.model))
+        plan = describe_compute(self.recipe, self._setup.network, self.device, self._precision)
+        dismiss_child()
+        return plan
 
     def start(self, away: Callable[[str], Tensor] | None = None, kind: type[Worker] = Worker) -> int:
         """Take the leader's values, and shard. Returns the bytes of the frozen weights that this process then has.
 
         For the leader, `away` reads the weights that train and are not on its model.
         """
-        setup, network = self._setup, replace(self._setup.network, model=self.model)
+        setup, network = self._setup, self._setup.network
         waiting = dict.fromkeys(attached_lora(self.model).trained_tensors())
         if self.parts is None:
             self._take_from_leader(waiting, None)

@@ -170,6 +170,12 @@ def reuse_freed_memory(device: Device) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
+def map_large_blocks(device: Device) -> None:
+    """Have glibc return each at once. Gathered weights would leave holes in its heap that add up to twice the model."""
+    if device.is_cpu and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
 def return_freed_memory() -> None:
     """Loading leaves holes in glibc's heap that activations would never fill."""
     if platform.libc_ver()[0] == "glibc":

@@ -20,7 +20,7 @@ class Workspace:
         self.network, self.planner, self.memory = network, planner, memory
         self.packing, self.device = planner.demand.packing, planner.device.torch_device
         self.free()
-        if network.packing != "flat":
+        if network.packing != "flat" and not network.is_sharded:
             # A model's own layers take their memory from malloc.
             reuse_freed_memory(planner.device)
         self._peak = planner.room.earlier_peak_bytes

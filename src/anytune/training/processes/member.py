@@ -14,7 +14,7 @@ from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.collectives import device_of_process, sharing_cores
 from anytune.hardware.device import Device, own_random_state
-from anytune.hardware.memory import Room, kept_within, peak_bytes, return_freed_memory, room_on
+from anytune.hardware.memory import Room, kept_within, map_large_blocks, peak_bytes, return_freed_memory, room_on
 from anytune.hardware.precision import Precision, choose_precision, planned_arithmetic
 from anytune.models.checkpoint import fingerprint
 from anytune.models.fused import put_on_halves
@@ -95,6 +95,7 @@ class Member:
             self._stack.enter_context(own_random_state(self.device))
             self._stack.enter_context(kept_within(self.device, self._room))
         if spread.is_sharded:
+            map_large_blocks(self.device)
             home = torch.device("cpu") if spread.in_host else where
             self.parts = Parts(source.skeleton(), self.seat.rank, self.seat.size, home)
         self.model = read_model(

@@ -14,7 +14,7 @@ from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.unpadding import unpad
 from anytune.nn.head import LossRequest, requesting
-from anytune.nn.instances import by_name, must_be_called, parameter_names, running_device
+from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import FastLinear
 from anytune.notices import notify_once
 from anytune.ops.head_loss import LogitTransform
@@ -157,7 +157,7 @@ class LossEntry:
             raise InputError(f"labels are {tuple(labels.shape)}, which is not the shape of the input.")
         if (count := arguments.get("num_items_in_batch")) is None and not (count := request.targets):
             notify_once("a batch has no target, so its loss is 0.")
-        loss = request.total / torch.as_tensor(count, device=request.total.device).clamp(min=1)
+        loss = request.total_behind(output.logits) / torch.as_tensor(count, device=request.total.device).clamp(min=1)
         output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
         wants_dict = self.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
         return output if wants_dict else output.to_tuple()
@@ -178,6 +178,6 @@ def _why_loss_needs_logits(model: Any, arguments: dict[str, Any]) -> str:
         return "it includes an expert-balancing loss"
     if isinstance(keep := arguments.get("logits_to_keep"), Tensor) or keep:
         return "the call asks for logits_to_keep"
-    if not isinstance(head, FastLinear) or must_be_called(head) or head.projection() is None:
+    if not isinstance(head, FastLinear) or is_watched(head) or head.projection() is None:
         return "the head has a hook, or is more than a linear layer with plain LoRA"
     return ""

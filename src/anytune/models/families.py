@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from anytune.nn.instances import class_name
+from anytune.nn.instances import class_name, package_of
 from anytune.ops.attend.choice import Need
 from anytune.ops.inventory import LayerShape
 
@@ -128,7 +128,7 @@ def why_not_fused(decoder: Any) -> str:
 
 def why_own_mlp(family: Family, layer: Any) -> str:
     """Why this layer's MLP is no SwiGLU or GeGLU of its family's; "" if it is."""
-    if type(layer.mlp).__module__ != type(layer).__module__:
+    if package_of(layer.mlp) != package_of(layer):
         return f"it is a {type(layer.mlp).__name__}"
     if class_name(activation := getattr(layer.mlp, family.activation)) not in _SILU + _TANH_GELU:
         return f"its activation, {type(activation).__name__}, is neither silu nor the tanh gelu"

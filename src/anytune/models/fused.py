@@ -16,9 +16,10 @@ from anytune.models.rotary import angles_of, rope_of_layer
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
 from anytune.nn.held_keys import HeldKeys
-from anytune.nn.instances import class_name, extend, has_foreign_forward, has_hooks, must_be_called
+from anytune.nn.instances import class_name, extend, has_foreign_forward, has_hooks, must_be_called, package_of
 from anytune.nn.linear import join_storage
 from anytune.nn.recompute import Recompute
+from anytune.nn.sharders import unwrapped
 from anytune.ops.layout import FlatBatch, Layout
 from anytune.ops.norms import RmsNorm
 
@@ -73,13 +74,13 @@ class FlatDecoder:
             return f"its attention has been changed to {attention}"
         if must_be_called(self.rotary_emb) or (drops_padding and has_hooks(self.norm, _SHARDERS)):
             return "its rotary embedding or its last norm has a hook"
-        for layer in self.layers:
+        for layer in map(unwrapped, self.layers):
             if _FlatLayer not in type(layer).__mro__:
                 return f"a layer has been replaced by a {class_name(layer)}"
-            if type(layer.self_attn).__module__ != type(self).__module__:
+            if package_of(unwrapped(layer.self_attn)) != package_of(self):
                 return f"a layer's attention has been replaced by a {class_name(layer.self_attn)}"
             if has_foreign_forward(layer) or must_be_called(layer.self_attn) or must_be_called(layer.mlp):
-                return "a layer, its attention or its MLP has a hook or a forward of someone else's"
+                return "a layer, its attention or its MLP has a hook, a wrapper or a forward of someone else's"
             if drops_padding and any(has_hooks(module, _SHARDERS) for module in layer.modules()):
                 return "a hook inside a layer would not see the padding"
         return why_not_fused(self)

@@ -12,7 +12,7 @@ from anytune.models.families import Family, HalfNames, is_geglu, why_own_mlp
 from anytune.nn.compute import autocast_to
 from anytune.nn.foreign import projection_of
 from anytune.nn.halves import FlatContext, Half, Heads, attention_half, mlp_half
-from anytune.nn.instances import must_be_called
+from anytune.nn.instances import must_be_called, package_of
 from anytune.nn.recompute import recomputed
 from anytune.nn.stream import Norm, Outlet
 from anytune.notices import notify_once
@@ -26,7 +26,7 @@ class _UnreadableError(Exception):
 
 def norm_of(module: Any, owner: Any, family: Family) -> Norm | None:
     """None if the module has to be called: it is offloaded, watched, or not the class that its family uses."""
-    is_own = type(module).__module__ == type(owner).__module__
+    is_own = package_of(module) == package_of(owner)
     if not is_own or must_be_called(module) or module.weight.is_meta:
         return None
     eps = module.variance_epsilon if "variance_epsilon" in vars(module) else module.eps
@@ -125,7 +125,8 @@ def run_halves(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tens
         out = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
     else:
         out = run(x.flatten(0, -2), False)
-    return out.view(x.shape) if flat.keep is None else out
+    # FSDP2 warns of a layer that returns a view.
+    return out if flat.keep is not None or x.ndim == 2 else torch.ops.aten._unsafe_view(out, x.shape)
 
 
 def start_stream(decoder: Any, family: Family, embedded: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,8 +3,9 @@
 Matmuls run in the compute dtype, and the stream may be wider.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,26 +32,38 @@ class _LoopsOwnScale(GradScale):
         return grad.to(compute)
 
 
-@dataclass(frozen=True)
 class FlatContext:
-    """What a layer needs to know about a flat batch."""
+    """What a layer needs to know about a flat batch.
 
-    layout: Layout
-    dtype: torch.dtype
-    # None in a layer without RoPE.
-    angles: Angles | None = None
-    window: int | None = None
-    recompute: Recompute = field(default_factory=Recompute)
-    # Only our own loop has them.
-    held: HeldKeys | None = None
-    layer: int = 0
-    # The positions at which this layer's output is read; None for all.
-    keep: Tensor | None = None
+    It is no dataclass, since FSDP looks inside those among a layer's arguments, and would round the angles.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        angles: Angles | None = None,
+        window: int | None = None,
+        recompute: Recompute | None = None,
+        held: HeldKeys | None = None,
+        layer: int = 0,
+        keep: Tensor | None = None,
+    ) -> None:
+        self.layout, self.dtype, self.window, self.layer = layout, dtype, window, layer
+        self.recompute = recompute or Recompute()
+        # None in a layer without RoPE.
+        self.angles = angles
+        # Only our own loop has them.
+        self.held = held
+        # The positions at which this layer's output is read; None for all.
+        self.keep = keep
 
     def on(self, device: torch.device) -> "FlatContext":
         if device == self.layout.positions.device:
             return self
-        return replace(self, layout=self.layout.to(device), angles=self.angles and self.angles.on(device))
+        moved = copy.copy(self)
+        moved.layout, moved.angles = self.layout.to(device), self.angles and self.angles.on(device)
+        return moved
 
     def grad_scale(self) -> GradScale:
         """Held keys carry gradients between batches, so there the loop's loss scale must be the only factor."""

@@ -33,7 +33,17 @@ class LossRequest:
         scale = _FP16_SCALE if head.dtype == torch.float16 and not head.parameters else 1.0
         self.total = head_loss(hidden.flatten(0, -2).index_select(0, rows), head, targets, self.transform, scale)
         self.targets = len(targets)
-        return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0])
+        return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0]) + _link_to(self.total)
+
+    def total_behind(self, stand_in: Tensor) -> Tensor:
+        """The summed loss, whose backward first passes what the head returned. Sharders hook that to gather it."""
+        assert self.total is not None
+        return self.total + _link_to(stand_in).to(self.total)
+
+
+def _link_to(x: Tensor) -> Tensor:
+    """Zero whatever `x` holds, with a gradient of zero, but after `x` in the graph."""
+    return x.flatten()[:0].sum()
 
 
 open_request: ContextVar[LossRequest | None] = ContextVar("open_request", default=None)

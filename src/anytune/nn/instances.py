@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from anytune.nn.sharders import SHARDING_PACKAGES, is_wrapper, own_class
+
 # Each of our subclasses, with the class and the mixins that it was made from.
 _ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
 
@@ -40,16 +42,26 @@ def extend(module: nn.Module, mixin: type) -> None:
     if isinstance(module, mixin):
         return
     before: Any = type(module)
-    original, mixins = _ORIGINS.get(before, (before, ()))
-    module.__class__ = _subclass(original, (*mixins, mixin))
+    original, mixins = _ORIGINS.get(own := own_class(module), (own, ()))
+    after = _subclass(original, (*mixins, mixin))
+    if before is not own:
+        # FSDP2's mixin has to stay the first base.
+        members = {name: x for name, x in vars(before).items() if name != "forward"}
+        after = type(before.__name__, (before.__bases__[0], after), members)
+    module.__class__ = after
     # accelerate's hooks keep the method that was there when they were added.
     for name in ("forward", "_old_forward"):
         if getattr(vars(module).get(name), "__func__", None) is before.forward:
             setattr(module, name, type(module).forward.__get__(module))
 
 
+def package_of(module: object) -> str:
+    """Where its class is defined."""
+    return own_class(module).__module__
+
+
 def class_name(module: object) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"
+    return f"{package_of(module)}.{own_class(module).__name__}"
 
 
 @functools.cache
@@ -83,7 +95,12 @@ def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",))
 
 def must_be_called(module: nn.Module) -> bool:
     """Whether reading the module's weights instead of calling it would pass by someone's code."""
-    return has_hooks(module) or has_foreign_forward(module)
+    return has_hooks(module) or has_foreign_forward(module) or is_wrapper(module)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether someone's code reads what the module takes or gives. A sharder's only brings its weights."""
+    return has_hooks(module, ("transformers.", *SHARDING_PACKAGES)) or has_foreign_forward(module)
 
 
 def running_device(module: Any) -> torch.device:

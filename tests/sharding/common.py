@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -14,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import anytune
 from tests import oracle
-from tests.sharding.ranks import RANKS, report
+from tests.sharding.ranks import RANKS, report, told
 from tests.tiny import relative_error
 from tests.toolkit.common import batch
 
@@ -118,7 +120,7 @@ def fused_ops():
     calls = []
 
     def note(module, _, output):
-        if (loss := getattr(output, "loss", None)) is not None and hasattr(module, "lm_head"):
+        if (loss := getattr(output, "loss", None)) is not None and "lm_head" in module._modules:
             seen, waiting = set(), [loss.grad_fn]
             while waiting:
                 if (node := waiting.pop()) is not None and node not in seen:
@@ -149,3 +151,26 @@ def shard(model, head="alone", **options):
             fully_shard(embedding, **options)
         fully_shard(unit, **options)
     return fully_shard(model, **options)
+
+
+def assert_refused(words, call, *args, **kwargs):
+    with pytest.raises(anytune.InputError, match=words):
+        call(*args, **kwargs)
+
+
+def was_told(words):
+    return any(words in line for line in told)
+
+
+def assert_same_adapter(files, folder, expected):
+    saved = saved_weights(files, folder)
+    assert saved.keys() == expected.keys(), saved.keys() ^ expected.keys()
+    assert all(torch.equal(x, expected[name].float()) for name, x in saved.items())
+
+
+def checkpoint_layers(model, how):
+    if how.startswith("transformers"):
+        oracle.set_checkpointing(model, True, use_reentrant="re-entrant" in how)
+    else:
+        apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__ == "LlamaDecoderLayer")
+    return model

@@ -8,14 +8,16 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from anytune.errors import InputError
+from anytune.models import zero3
 from anytune.models.fused import FlatDecoder
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
-from anytune.models.unpadding import unpad
+from anytune.models.unpadding import Unpadded, unpad
 from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
-from anytune.nn.linear import FastLinear
+from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.nn.sharders import has_zero3_hooks, is_sharded, unwrapped, weight_of
 from anytune.notices import notify_once
 from anytune.ops.head_loss import LogitTransform
 
@@ -63,28 +65,36 @@ class DecoderEntry:
             arguments["attention_mask"] = mask["given"]
         if self.training and torch.is_grad_enabled():
             _without_default_cache(self, arguments)
+        if isinstance(self, FlatDecoder) and has_zero3_hooks(self):
+            arguments = zero3.with_input_that_needs_gradient(self, arguments)
         output = self._answer(arguments)
         # A cache has taken in the overflow, so that call cannot be repeated.
         repeatable = all(arguments.get(name) is None for name in _CACHES)
-        if may_widen(self) and repeatable and not output[0].isfinite().all() and widen(self):
-            return self._answer(arguments)
+        if may_widen(self) and repeatable and not output[0].isfinite().all():
+            if is_sharded(self):
+                # The other processes would not join a second pass.
+                notify_once("the model overflows fp16, and cannot go on in fp32 while sharded. Set precision='fp32'.")
+            elif widen(self):
+                return self._answer(arguments)
         return output
 
     def _answer(self: Any, arguments: dict[str, Any]) -> Any:
         trains = torch.is_grad_enabled() and self.training
         if isinstance(self, FlatDecoder):
-            result = _run_flat(self, arguments)
-            if not isinstance(result, str):
-                return result
+            rows = _flat_rows(self, arguments)
+            if has_zero3_hooks(self) and not zero3.holds_everywhere(self, isinstance(rows, Unpadded)):
+                rows = rows if isinstance(rows, str) else "another process's call needs them"
+            if isinstance(rows, Unpadded):
+                return _run_flat(self, arguments, rows)
             if trains:
-                notify_once(f"a call runs the model's own layers, which are slower: {result}.")
+                notify_once(f"a call runs the model's own layers, which are slower: {rows}.")
         embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
-        stream = self.compute.stream(embedding.weight.dtype, dtype, fused=False)
+        stream = self.compute.stream(embedded := weight_of(embedding).dtype, dtype, fused=False)
         if trains:
-            _tell_limits_of_own_layers(self, embedding.weight.dtype, dtype)
+            _tell_limits_of_own_layers(self, embedded, dtype)
         if arguments.get("inputs_embeds") is not None:
             arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
-        with self.compute.around_own_layers(embedding.weight.dtype, dtype, running_device(embedding)):
+        with self.compute.around_own_layers(embedded, dtype, running_device(embedding)):
             return super().forward(**arguments)  # type: ignore[misc]
 
 
@@ -95,8 +105,8 @@ def _tell_limits_of_own_layers(decoder: Any, embedded: torch.dtype, dtype: torch
         notify_once("this model's own layers cannot scale their fp16 gradients. Use a GradScaler.")
 
 
-def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
-    """The decoder's output, or as text, why this call needs the model's own layers."""
+def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
+    """The call's rows, or why it needs the model's own layers."""
     given = {name: getattr(decoder.config, name, None) for name in _SWITCHES}
     given |= {name: value for name, value in arguments.items() if value is not None}
     given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
@@ -108,12 +118,12 @@ def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
         return "its input is not one batch"
     device = running_device(decoder.embed_tokens)
     rows = unpad(given, tokens.shape[:2], device, windowed=decoder.family.has_windows(decoder.config))
-    if isinstance(rows, str):
-        return rows
-    if reason := decoder.why_not_flat(drops_padding=rows.places is not None):
-        return reason
+    return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
-    x = (decoder.embed_tokens(input_ids) if x is None else x).to(device)
+
+def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
+    x = arguments.get("inputs_embeds")
+    x = (decoder.embed_tokens(arguments["input_ids"]) if x is None else x).to(rows.layout.positions.device)
     if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and not x.requires_grad:
         # Re-entrant checkpointing gives no gradients to a layer whose input needs none.
         x = x.detach().requires_grad_()
@@ -122,8 +132,12 @@ def _run_flat(decoder: Any, arguments: dict[str, Any]) -> Any:
     else:
         flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout)
         hidden = flat.new_zeros(x.shape).flatten(0, 1).index_copy(0, rows.places.to(flat.device), flat).view(x.shape)
-    output = BaseModelOutputWithPast(last_hidden_state=hidden)
-    return output if given.get("return_dict", decoder.config.return_dict) else output.to_tuple()
+    return _as_asked(BaseModelOutputWithPast(last_hidden_state=hidden), decoder, arguments)
+
+
+def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
+    wants_dict = module.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+    return output if wants_dict else output.to_tuple()
 
 
 class LossEntry:
@@ -133,7 +147,7 @@ class LossEntry:
     logit_transform: LogitTransform | None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments, head = by_name(self, args, kwargs), self.get_output_embeddings()
+        arguments, head = by_name(self, args, kwargs), unwrapped(self.get_output_embeddings())
         if not isinstance(head, FastLinear):
             # Resizing the vocabulary makes a new head, and PEFT wraps the old one.
             adopt(head, compute_of(self))
@@ -144,7 +158,7 @@ class LossEntry:
         arguments["labels"] = labels = _without_targets_of_padding(labels, arguments.get("attention_mask"), ignored)
         if not self.training or self.logit_transform is None:
             return super().forward(**arguments)  # type: ignore[misc]
-        if reason := _why_loss_needs_logits(self, arguments):
+        if reason := _why_loss_needs_logits(self, head, arguments):
             notify_once(f"the loss is computed from all the logits, since {reason}.")
             return super().forward(**arguments)  # type: ignore[misc]
 
@@ -159,8 +173,7 @@ class LossEntry:
             notify_once("a batch has no target, so its loss is 0.")
         loss = request.total_behind(output.logits) / torch.as_tensor(count, device=request.total.device).clamp(min=1)
         output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
-        wants_dict = self.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
-        return output if wants_dict else output.to_tuple()
+        return _as_asked(output, self, arguments)
 
 
 def _without_targets_of_padding(labels: Tensor, mask: Any, ignored: int) -> Tensor:
@@ -170,14 +183,16 @@ def _without_targets_of_padding(labels: Tensor, mask: Any, ignored: int) -> Tens
     return labels.masked_fill(F.pad(mask[..., :-1] == 0, (1, 0)).to(labels.device), ignored)
 
 
-def _why_loss_needs_logits(model: Any, arguments: dict[str, Any]) -> str:
-    head, routed = model.get_output_embeddings(), arguments.get("output_router_logits")
+def _why_loss_needs_logits(model: Any, head: Any, arguments: dict[str, Any]) -> str:
+    routed = arguments.get("output_router_logits")
     if "_loss_function" in vars(model):
         return "the model has a loss_function of its own"
     if routed or (routed is None and getattr(model.config.get_text_config(), "output_router_logits", False)):
         return "it includes an expert-balancing loss"
     if isinstance(keep := arguments.get("logits_to_keep"), Tensor) or keep:
         return "the call asks for logits_to_keep"
-    if not isinstance(head, FastLinear) or is_watched(head) or head.projection() is None:
+    # Our own layers always have a projection, and reading it here would make ZeRO-3 gather it.
+    is_linear = isinstance(head, AdaptableLinear) or (isinstance(head, FastLinear) and head.projection() is not None)
+    if not is_linear or is_watched(head):
         return "the head has a hook, or is more than a linear layer with plain LoRA"
     return ""

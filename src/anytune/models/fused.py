@@ -16,7 +16,15 @@ from anytune.models.rotary import angles_of, rope_of_layer
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
 from anytune.nn.held_keys import HeldKeys
-from anytune.nn.instances import class_name, extend, has_foreign_forward, has_hooks, must_be_called, package_of
+from anytune.nn.instances import (
+    class_name,
+    extend,
+    has_foreign_forward,
+    has_hooks,
+    is_watched,
+    must_be_called,
+    package_of,
+)
 from anytune.nn.linear import join_storage
 from anytune.nn.recompute import Recompute
 from anytune.nn.sharders import unwrapped
@@ -72,7 +80,7 @@ class FlatDecoder:
         attention = self.config._attn_implementation
         if attention not in ("eager", "sdpa", "flex_attention", self.tried_attention) and "flash" not in attention:
             return f"its attention has been changed to {attention}"
-        if must_be_called(self.rotary_emb) or (drops_padding and has_hooks(self.norm, _SHARDERS)):
+        if is_watched(self.rotary_emb) or (drops_padding and has_hooks(self.norm, _SHARDERS)):
             return "its rotary embedding or its last norm has a hook"
         for layer in map(unwrapped, self.layers):
             if _FlatLayer not in type(layer).__mro__:

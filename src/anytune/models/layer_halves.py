@@ -47,7 +47,7 @@ def _read_half(layer: Any, family: Family, names: HalfNames) -> Half:
     block, projections, rate = getattr(layer, names.block), [], 0.0
     for name in (*names.inputs, names.output):
         if (projection := projection_of(getattr(block, name))) is None:
-            raise _UnreadableError(f"{name} is offloaded, has a hook, or holds an adapter of another kind")
+            raise _UnreadableError(f"{name} is offloaded, has a hook or a wrapper, or holds an adapter of another kind")
         projections.append(projection)
     before, after = (_read_norm(layer, name, family) if name else None for name in (names.before, names.after))
     if names.dropout:

@@ -13,6 +13,7 @@ from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, 
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
 from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.sharders import gathered_dtype, is_fsdp_unit, weight_of
 from anytune.nn.token_rows import TokenAdapter
 
 
@@ -99,10 +100,14 @@ def quantization_of(model: Any) -> str:
 
 def matmul_dtype(decoder: Any) -> torch.dtype:
     """The compute dtype of this call. The layers' weights count, since an embedding is often kept wider."""
-    embedding = decoder.get_input_embeddings()
-    linear = next((module for module in decoder.modules() if isinstance(module, AdaptableLinear)), None)
-    stored = embedding.weight.dtype if linear is None else linear.stored_dtype()
-    return decoder.compute.dtype(stored, running_device(embedding))
+    embedding, cast = decoder.get_input_embeddings(), None
+    stored = weight_of(embedding).dtype
+    for module in decoder.modules():
+        cast = gathered_dtype(module) if is_fsdp_unit(module) else cast
+        if isinstance(module, AdaptableLinear):
+            stored = module.stored_dtype()
+            break
+    return decoder.compute.dtype(cast or stored, running_device(embedding))
 
 
 def bare_weights(model: Any) -> dict[str, torch.dtype]:

@@ -12,25 +12,32 @@ from anytune.hardware.device import describe
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.trials import attempt
-from anytune.models import own_layers
+from anytune.models import own_layers, zero3
 from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused
 from anytune.models.fused import FlatDecoder, fuse
 from anytune.models.linears import adopt_model, bare_weights, compute_of
 from anytune.models.overflow import keep_stream_in_range
+from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import class_name, extend, running_device
+from anytune.nn.sharders import has_zero3_hooks, is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
 from anytune.notices import notify
 from anytune.ops.head_loss import LogitTransform
 
 
-def without_compile(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
+def shells_of(model: Any) -> list[Any]:
+    """From the outside in: whatever torch.compile, DDP, DeepSpeed and FSDP1 have put around a model, and the model."""
+    if "_orig_mod" in getattr(model, "_modules", ()):
+        return [model, *shells_of(model._orig_mod)]
+    if is_engine(model):
+        return [model, *shells_of(model.module)]
+    return [model, *shells_of(unwrapped(model))] if is_wrapper(model) else [model]
 
 
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
-    model = without_compile(model)
+    model = shells_of(model)[-1]
     inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
     if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise InputError(
@@ -42,6 +49,23 @@ def transformers_model(model: Any) -> Any:
 
 def speed_up(model: Any, precision: str | None) -> None:
     """`model` is a transformers model. A second call only adopts new layers and sets a given precision."""
+    if is_under_fsdp1(model):
+        raise InputError("FSDP1 has already flattened the model's weights. Call speed_up before it wraps the model.")
+    if has_zero3_hooks(model) and not isinstance(model.get_decoder(), DecoderEntry):
+        raise InputError("ZeRO-3 already runs the model's own layers. Call speed_up before deepspeed.initialize.")
+    shards = {name: weight for name, weight in weights_by_name(model).items() if is_shard(weight)}
+    if any(map(_is_tensor_parallel, shards.values())):
+        raise InputError("The model is split by tensor parallelism, which anytune does not run. Shard it with FSDP2.")
+    # Trials test code, which any values will do for.
+    with holding(model, random_like(shards)):
+        _speed_up_whole(model, precision)
+
+
+def _is_tensor_parallel(shard: Any) -> bool:
+    return is_dtensor(shard) and "tp" in (shard.device_mesh.mesh_dim_names or ())
+
+
+def _speed_up_whole(model: Any, precision: str | None) -> None:
     decoder, device = model.get_decoder(), describe(running_device(model.get_input_embeddings()))
     compute = vars(decoder).get("compute") or Compute()
     is_flash = "flash" in decoder.config._attn_implementation
@@ -65,8 +89,10 @@ def speed_up(model: Any, precision: str | None) -> None:
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
             _settle_for_what_runs(model, precision)
-        elif class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
-            extend(model.base_model, WrapperEntry)
+        else:
+            zero3.gather_layers_whole(decoder)
+            if class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
+                extend(model.base_model, WrapperEntry)
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)

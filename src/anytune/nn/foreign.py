@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anytune.nn.instances import class_name, must_be_called
 from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.nn.sharders import weight_of
 from anytune.notices import notify_once
 from anytune.ops.projection import Adapter, Projection
 
@@ -41,7 +42,7 @@ class _FourBitWeight:
 
 class FourBitLinear(AdaptableLinear):
     def stored_dtype(self: Any) -> torch.dtype:
-        return self.compute_dtype or self.weight.quant_state.dtype
+        return self.compute_dtype or weight_of(self).quant_state.dtype
 
     def base_weight(self: Any) -> _FourBitWeight:
         return _FourBitWeight(self.weight.data, self.weight.quant_state, (self.out_features, self.in_features))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anytune.nn.sharders import SHARDING_PACKAGES, is_wrapper, own_class
+from anytune.nn.sharders import SHARDING_PACKAGES, gathering_device, is_fsdp_unit, is_wrapper, own_class, weight_of
 
 # Each of our subclasses, with the class and the mixins that it was made from.
 _ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
@@ -87,10 +87,14 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward
 
 
+def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(packages)
+
+
 def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",)) -> bool:
     """Whether a hook from outside the `ignoring` packages watches it. transformers' act only on calls that ask."""
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(not str(getattr(x, "__module__", "")).startswith(ignoring) for kind in kinds for x in kind.values())
+    return any(not comes_from(x, ignoring) for kind in kinds for x in kind.values())
 
 
 def must_be_called(module: nn.Module) -> bool:
@@ -107,5 +111,7 @@ def running_device(module: Any) -> torch.device:
     """Where a module computes, which for an offloaded one is not where its weights are."""
     if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
         return torch.device(device)
+    if is_fsdp_unit(module):
+        return gathering_device(module)
     # DataParallel's replicas have weights but no parameters.
-    return module.weight.device if hasattr(module, "weight") else next(module.parameters()).device
+    return (next(module.parameters()) if (weight := weight_of(module)) is None else weight).device

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from anytune.nn.compute import Compute
 from anytune.nn.head import open_request
+from anytune.nn.instances import must_be_called
+from anytune.nn.sharders import weight_of
 from anytune.nn.token_rows import token_adapter_of
+from anytune.notices import notify_once
 from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
 from anytune.ops.weights import Weight
@@ -49,9 +52,11 @@ def trainable_copy(value: Tensor | None, device: torch.device, held: nn.Paramete
 class LoraMatrix(nn.Module):
     """Holds one matrix, so that its name in the state dict is PEFT's."""
 
-    def __init__(self, value: Tensor, device: torch.device, before: "LoraMatrix | None") -> None:
-        super().__init__()
-        self.weight: Any = trainable_copy(value, device, None if before is None else before.weight)
+    weight: Any
+
+    def forward(self) -> Tensor:
+        """A copy, since a sharder that holds this module apart frees the matrix again after the call."""
+        return self.weight.clone()
 
 
 class AdaptableLinear(FastLinear):
@@ -71,8 +76,11 @@ class AdaptableLinear(FastLinear):
 
     def adapt(self, adapter: Adapter, device: torch.device) -> None:
         """Train fp32 copies of its tensors."""
-        self.lora_A = LoraMatrix(adapter.a, device, getattr(self, "lora_A", None))
-        self.lora_B = LoraMatrix(adapter.b, device, getattr(self, "lora_B", None))
+        # Sharders keep hold of the modules, as optimisers do of the parameters.
+        if not self.is_adapted:
+            self.lora_A, self.lora_B = LoraMatrix(), LoraMatrix()
+        for matrix, value in ((self.lora_A, adapter.a), (self.lora_B, adapter.b)):
+            matrix.weight = trainable_copy(value, device, getattr(matrix, "weight", None))
         held = getattr(self, "lora_magnitude_vector", None)
         self.register_parameter("lora_magnitude_vector", trainable_copy(adapter.magnitude, device, held))
         self.lora_scale, self.lora_dropout = adapter.scale, adapter.dropout
@@ -81,20 +89,40 @@ class AdaptableLinear(FastLinear):
         del self.lora_A, self.lora_B, self.lora_magnitude_vector
 
     def adapter(self) -> Adapter | None:
-        if not self.is_adapted:
-            return None
-        dropout = self.lora_dropout if self.training else 0.0
-        return Adapter(self.lora_A.weight, self.lora_B.weight, self.lora_scale, dropout, self.lora_magnitude_vector)
+        return self._adapter_with(self.lora_A.weight, self.lora_B.weight) if self.is_adapted else None
+
+    def _adapter_with(self, a: Tensor, b: Tensor) -> Adapter:
+        return Adapter(a, b, self.lora_scale, self.lora_dropout if self.training else 0.0, self.lora_magnitude_vector)
 
     def stored_dtype(self) -> torch.dtype:
-        return self.weight.dtype
+        return weight_of(self).dtype
 
     def base_weight(self) -> Weight:
         return self.weight.T if self.transposed else self.weight
 
     def projection(self) -> Projection:
         rows = None if (tokens := token_adapter_of(self)) is None else tokens.rows()
-        return Projection(self.base_weight(), self.bias, self.adapter(), self.compute.buffers, rows)
+        return Projection(self.base_weight(), self.bias, self._adapter_of_call(), self.compute.buffers, rows)
+
+    def _adapter_of_call(self) -> Adapter | None:
+        if not self.is_adapted:
+            return None
+        a, b = (matrix() if must_be_called(matrix) else matrix.weight for matrix in (self.lora_A, self.lora_B))
+        adapter = self._adapter_with(a, b)
+        if a.dtype != torch.float32 and self.training:
+            _tell_what_a_cast_loses(adapter, self.compute.precision)
+        return adapter
+
+
+def _tell_what_a_cast_loses(adapter: Adapter, precision: torch.dtype | None) -> None:
+    """The matrices are cast for each matmul anyway, so a cast to the compute dtype loses nothing of them."""
+    cast = f"something, such as FSDP's param_dtype or DeepSpeed's config, casts the fp32 adapter to {adapter.a.dtype}"
+    if precision not in (None, adapter.a.dtype):
+        notify_once(f"{cast}, which rounds it though the model computes in {precision}.")
+    if adapter.magnitude is not None:
+        notify_once(f"{cast}, which rounds away small changes of DoRA's magnitudes.")
+    if adapter.a.dtype == torch.float16:
+        notify_once(f"{cast}, in which its gradients underflow unless the loss is scaled.")
 
 
 def join_storage(linears: list[AdaptableLinear]) -> None:

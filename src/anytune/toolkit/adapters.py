@@ -2,7 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,44 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.models.linears import quantization_of
-from anytune.models.lora import Lora, attach, attached_lora
+from anytune.models.linears import is_transposed, quantization_of
+from anytune.models.lora import MAGNITUDE, Lora, attach, attached_lora
 from anytune.models.methods import Method, check_loftq
 from anytune.models.source import ModelSource, find_model
-from anytune.models.speed_up import is_causal_lm, speed_up, transformers_model
+from anytune.models.speed_up import is_causal_lm, shells_of, speed_up, transformers_model
+from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
 from anytune.models.stored import originals_of
 from anytune.models.vocabulary import tables
 from anytune.nn.instances import extend
+from anytune.nn.sharders import (
+    has_zero3_hooks,
+    is_dtensor,
+    is_engine,
+    is_fsdp_unit,
+    is_partitioned,
+    is_sharded,
+    is_under_fsdp1,
+)
 from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify_once
+from anytune.ops.dora import row_norms
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
-from anytune.toolkit.saving import SavesAdapter
+from anytune.toolkit.meeting import meet_all
+from anytune.toolkit.saving import SavesAdapter, has_adapter
+from anytune.toolkit.shards import gathered, has_master, leave_whole, overwrite
 
 _CHOICES = {"method": ("lora", "dora"), "init": ("default", "loftq"), "bias": ("none", "all", "lora_only")}
+_TOO_LATE = "DDP, FSDP or DeepSpeed already holds the model, and would not keep the processes in step on"
 
 
 def add_lora(
     model: Any, method: Method, dropout: float, init_adapter: str | os.PathLike[str] | None, seed: int | None
 ) -> None:
-    model = _checked(model)
-    if attached_lora(model).modules:
+    is_managed, model = _is_managed(model), _checked(model)
+    if has_adapter(model):
         raise InputError("The model already has an adapter. Train that one, or load the base again.")
+    if is_managed:
+        raise InputError(f"{_TOO_LATE} a new adapter. Call add_lora before the model is wrapped or sharded.")
     _check_values(method, dropout)
     if init_adapter is not None:
         folder = Path(init_adapter).expanduser()
@@ -41,19 +58,51 @@ def add_lora(
     method = replace(method, targets=_names(method.targets), modules_to_save=_names(method.modules_to_save or ()))
     if not method.targets:
         raise InputError("targets should name at least one layer.")
-    shapes = method.shapes(model)
-    if quantized := [name for name in shapes.whole.values if not model.get_parameter(name).is_floating_point()]:
+    with _as_plain(model):
+        shapes = method.shapes(model)
+    weights = weights_by_name(model)
+    if quantized := [name for name in shapes.whole.values if not weights[name].is_floating_point()]:
         raise InputError(f"modules_to_save takes in '{quantized[0]}', which is quantised. Leave out one or the other.")
+    leave_whole(model, [weights[name] for name in shapes.whole.values])
     source = _source_for_loftq(model) if method.init == "loftq" else None
     from_files = source and originals_of(source)
 
     def originals(name: str) -> Tensor:
         return from_files(name) if from_files and name not in shapes.whole.values else model.get_parameter(name).data
 
-    speed_up(model, None)
     # Without a seed, the start follows torch.manual_seed, as PEFT's does.
     seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
-    _attach(model, method.start(model, shapes, seed, originals, source.skeleton() if source else model), dropout)
+    magnitudes = _magnitudes_of_partitioned(model, shapes)
+    with _as_plain(model):
+        speed_up(model, None)
+        lora = method.start(model, shapes, seed, originals, source.skeleton() if source else model)
+        _attach(model, lora.holding(lora.trained_tensors() | magnitudes), dropout)
+
+
+def _magnitudes_of_partitioned(model: Any, shapes: Lora) -> dict[str, Tensor]:
+    """DoRA starts from the lengths of each weight's rows, which stand-ins do not have."""
+    found, weights = {}, weights_by_name(model)
+    for name, own in shapes.modules.items():
+        if shapes.is_dora and is_partitioned(weight := weights[f"{name}.weight"]):
+            turned = own.is_embedding or is_transposed(model.get_submodule(name))
+            found[f"{name}.{MAGNITUDE}"] = row_norms(gathered(weight).T if turned else gathered(weight), None)
+    return found
+
+
+def _as_plain(
+    model: Any, also: Collection[str] = (), known: Mapping[str, Tensor] | None = None
+) -> AbstractContextManager[None]:
+    """Without wrappers, and with stand-ins for shards and for the weights in `also`: `known`, or else random ones."""
+    weights = {name: x for name, x in weights_by_name(model).items() if is_shard(x) or name in also}
+    return holding(model, random_like(weights) | dict(known or {}))
+
+
+def _is_managed(wrapped: Any) -> bool:
+    """Whether DDP, FSDP or DeepSpeed has settled which parameters it keeps in step. `zero.Init` alone has not."""
+    model = transformers_model(wrapped)
+    if any(map(is_engine, shells_of(wrapped))) or has_zero3_hooks(model) or is_under_fsdp1(model):
+        return True
+    return any(map(is_fsdp_unit, model.modules())) or any(is_dtensor(x) or has_master(x) for x in model.parameters())
 
 
 def _check_values(method: Method, dropout: float) -> None:
@@ -89,16 +138,61 @@ def _source_for_loftq(model: Any) -> ModelSource:
 
 def load_adapter(model: Any, path: str | os.PathLike[str]) -> None:
     folder = Path(path).expanduser()
-    put_adapter(_checked(model), read_adapter(folder), folder)
+    (_overwrite_adapter if _is_managed(model) else put_adapter)(_checked(model), read_adapter(folder), folder)
 
 
 def put_adapter(model: Any, stored: StoredAdapter, folder: Path, dropout: float | None = None) -> None:
-    stored = stored.fitted_to(model, str(folder))
+    with _as_plain(model):
+        stored = stored.fitted_to(model, str(folder))
+        changed = _read_or_changed(model, stored)
+    weights = weights_by_name(model)
+    leave_whole(model, [weights[name] for name in changed])
+    with _as_plain(model):
+        _check_against_base(model, stored, folder)
+        speed_up(model, None)
+        _attach(model, stored.lora, stored.dropout if dropout is None else dropout)
+
+
+def _read_or_changed(model: Any, stored: StoredAdapter) -> list[str]:
+    """The base's weights whose values matter to putting this adapter on."""
+    lora, ends = stored.lora, tables(model)
+    touches_tables = lora.tokens.trained or lora.tokens.resized or lora.tokens.resizes(model) or stored.base_weights
+    of_tables = [name for name in weights_by_name(model) if name.rpartition(".")[0] in ends] if touches_tables else []
+    return [*lora.whole.values, *of_tables]
+
+
+def _overwrite_adapter(model: Any, stored: StoredAdapter, folder: Path) -> None:
+    """Keeps every parameter, so only an adapter with the same tensors will do."""
+    if is_under_fsdp1(model):
+        raise InputError("FSDP1 has already flattened the model's weights. Call load_adapter before it wraps them.")
+    weights = weights_by_name(model)
+    with _as_plain(model):
+        stored, own = stored.fitted_to(model, str(folder)), attached_lora(model)
+        values, compared = stored.lora.trained_tensors(), [*stored.base_weights, *stored.lora.tokens.resized]
+        if _outline(model, own) != _outline(model, stored.lora):
+            raise InputError(
+                f"{_TOO_LATE} adapter '{folder}', whose tensors are not those that the model has. "
+                "Call load_adapter before the model is wrapped or sharded."
+            )
+    if is_sharded(model):
+        meet_all("load_adapter")
+    with _as_plain(model, values, {name: gathered(weights[name]) for name in compared}):
+        _check_against_base(model, stored, folder)
+        # For its scale and dropout.
+        _attach(model, stored.lora, stored.dropout)
+    for name, value in values.items():
+        overwrite(weights[name], value)
+
+
+def _outline(model: Any, lora: Lora) -> tuple[Any, ...]:
+    shapes = {name: x.shape for name, x in lora.trained_tensors().items()}
+    return shapes, {name: rows.ids for name, rows in lora.tokens.trained.items()}, lora.tokens.vocabulary_on(model)
+
+
+def _check_against_base(model: Any, stored: StoredAdapter, folder: Path) -> None:
     stored.check_base(model, str(folder))
     stored.tell_if_base_differs(quantization_of(model), str(folder))
     stored.tell_if_rope_differs(getattr(model, "added_rope_scaling", None), str(folder))
-    speed_up(model, None)
-    _attach(model, stored.lora, stored.dropout if dropout is None else dropout)
 
 
 def _checked(model: Any) -> Any:

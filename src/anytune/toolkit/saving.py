@@ -1,42 +1,69 @@
-"""Saves a model's adapter, and whatever else it could not be used without."""
+"""Saves a model's adapter from one process or from many, of which one writes."""
 
-import io
+import hashlib
+import math
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anytune.errors import InputError
-from anytune.models.lora import Lora, attached_lora
-from anytune.models.speed_up import transformers_model, without_compile
-from anytune.models.vocabulary import base_vocabulary_size, tables, vocabulary_size
+from anytune.errors import InputError, TrainingError, first_line
+from anytune.models.lora import attached_lora
+from anytune.models.speed_up import shells_of, transformers_model
+from anytune.models.stand_ins import is_shard, weights_by_name, whole_shape
+from anytune.models.vocabulary import tables
 from anytune.nn.quantized import QuantizedLinear
-from anytune.runs import atomic
-from anytune.runs.adapter_files import write_adapter
+from anytune.nn.sharders import has_zero3_hooks, is_fsdp1_unit, is_sharded, is_under_fsdp1
+from anytune.notices import notify, notify_once
+from anytune.toolkit.contents import Contents, has_pefts
+from anytune.toolkit.meeting import board, in_turn, meet, meet_all, process_count, rank
+from anytune.toolkit.shards import gathered, gathered_by_name, whole_shapes
+
+_Path = str | os.PathLike[str]
+# Replicas are often saved by one process alone, which must not wait long for the others.
+_SECONDS_FOR_REPLICAS = 2.0
+_POSTPONED = "postponed save"
 
 
 class SavesAdapter:
     def save_pretrained(
         self: Any,
-        save_directory: str | os.PathLike[str],
+        save_directory: _Path,
         is_main_process: bool = True,
         state_dict: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
         """Write the adapter in PEFT's format if there is one, and otherwise the model."""
-        if not attached_lora(self).modules:
-            if any(isinstance(module, QuantizedLinear) for module in self.modules()) and not _has_pefts(self):
+        folder = Path(save_directory).expanduser()
+        if not has_adapter(self):
+            if any(isinstance(module, QuantizedLinear) for module in self.modules()) and not has_pefts(self):
                 raise InputError("A quantised base cannot be saved. Add an adapter; loading quantises the base again.")
             super().save_pretrained(save_directory, is_main_process, state_dict, **options)  # type: ignore[misc]
         elif options.get("push_to_hub"):
             raise InputError("push_to_hub cannot be passed here. Call model.push_to_hub, which uploads the adapter.")
-        elif is_main_process:
-            save_adapter(self, save_directory, state_dict)
+        elif state_dict is None:
+            if is_main_process or is_sharded(self):
+                save_adapter(self, folder)
+        elif not is_main_process or (not state_dict and rank() != 0 and is_sharded(self)):
+            return  # Gathering a state dict leaves it empty in all processes but the first.
+        elif not state_dict and has_zero3_hooks(self):
+            _postpone(self, folder)
+        else:
+            with in_turn(str(folder.resolve())):
+                _write_from(_checked(self), folder, state_dict)
+
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_zero3_hooks(self) and process_count() > 1 and (store := board(_POSTPONED)).check(["folder"]):
+            folder = store.get("folder").decode()
+            try:
+                meet_all("state_dict")
+            finally:
+                store.delete_key("folder")
+            save_adapter(self, folder)
+        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         lora, ends = attached_lora(self), tables(self)
@@ -47,56 +74,93 @@ class SavesAdapter:
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
 
-def _has_pefts(model: Any) -> bool:
-    return bool(getattr(model, "peft_config", None))
+def _postpone(model: Any, folder: Path) -> None:
+    """Unless ZeRO-3 is told to gather the whole model, Trainer hands the first process an empty state dict.
 
-
-def save_adapter(wrapped: Any, path: str | os.PathLike[str], gathered: Mapping[str, Tensor] | None = None) -> None:
-    """`gathered` holds the whole tensors of a model that is sharded."""
-    model, folder = transformers_model(wrapped), Path(path).expanduser()
-    lora = attached_lora(model)
-    if _has_pefts(model) and lora.modules:
-        raise InputError("PEFT's adapter lies on top of one of anytune's, and one folder cannot hold both.")
-    if _has_pefts(model):
-        without_compile(wrapped).save_pretrained(folder)
+    Next, every process asks for the model's state for DeepSpeed's own checkpoint. There they can gather the adapter.
+    """
+    if process_count() == 1:
+        save_adapter(model, folder)
         return
-    if not lora.modules:
+    board(_POSTPONED).set("folder", str(folder.resolve()))
+    notify_once("the state_dict is empty, so the adapter is written when DeepSpeed next saves its checkpoint.")
+
+
+def has_adapter(model: Any) -> bool:
+    """Of anytune's."""
+    return any(getattr(module, "is_adapted", False) for module in model.modules())
+
+
+def _checked(wrapped: Any) -> Any:
+    """The transformers or PEFT model."""
+    model = transformers_model(wrapped)
+    if has_pefts(model) and has_adapter(model):
+        raise InputError("PEFT's adapter lies on top of one of anytune's, and one folder cannot hold both.")
+    if not (has_pefts(model) or has_adapter(model)):
         raise InputError("The model has no adapter to save. Call add_lora first.")
-    if (folder / "config.json").exists():
-        raise InputError(f"'{folder}' holds a model, which an adapter beside it would change. Choose another folder.")
-    lora = _with_other_changes(model, lora)
-    tensors = {
-        name: (gathered or {}).get(name, parameter).detach().to("cpu", copy=True)
-        for name, parameter in lora.trained_tensors().items()
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    # Trainer reads adapter files only into a PeftModel. For any other model, it resumes from this file.
-    if re.fullmatch(r"checkpoint-\d+", folder.name):
-        torch.save(tensors, content := io.BytesIO())
-        atomic.write_bytes(folder / "pytorch_model.bin", content.getvalue())
-    write_adapter(folder, model, lora.holding(tensors))
+    return shells_of(wrapped)[-1]
 
 
-def _with_other_changes(model: Any, lora: Lora) -> Lora:
-    """With the weights that the user has unfrozen, and the tables that they have resized."""
-    own = lora.trained_tensors()
-    unfrozen = {name: x for name, x in model.named_parameters() if x.requires_grad and name not in own}
-    whole = replace(lora.whole, values=lora.whole.values | unfrozen)
-    resized = {name: model.get_parameter(name) for name in _resized_weights(model) if name not in whole.values}
-    return replace(lora, tokens=replace(lora.tokens, resized=lora.tokens.resized | resized), whole=whole)
+def save_adapter(wrapped: Any, path: _Path) -> None:
+    model, folder = _checked(wrapped), Path(path).expanduser()
+    root, sharded = next(filter(is_fsdp1_unit, shells_of(wrapped)), None), is_sharded(model)
+    if root is None and is_under_fsdp1(model):
+        raise InputError("Only FSDP1's outermost wrapper can gather the adapter. Pass that to save_adapter.")
+    if sharded:
+        meet_all("save_adapter")
+    contents = Contents(model, whole_shapes(model, root))
+    tensors = gathered_by_name(model, root, set(contents.names))
+    topic, seconds = ("gathered", math.inf) if sharded else (str(folder.resolve()), _SECONDS_FOR_REPLICAS)
+    if (digests := meet(topic, seconds, _digest(tensors) if process_count() > 1 else "")) is None:
+        with in_turn(topic):
+            contents.write(folder, tensors)
+        return
+    if drifted := [str(other) for other, digest in enumerate(digests) if digest != digests[0]]:
+        notify(
+            f"the replicas have drifted apart: the adapter of process {', '.join(drifted)} is not that of process 0, "
+            "which is the one saved. Add the adapter before the model is wrapped, and train through the wrapper."
+        )
+    _write_in_first_process(contents, folder, tensors)
 
 
-def _resized_weights(model: Any) -> list[str]:
-    """The embedding and the head, if the vocabulary is not just the base's and the adapter's."""
-    revision = getattr(model.config, "_commit_hash", None)
-    if (stored := getattr(model, "stored_vocabulary_size", None)) is None:
-        try:
-            base = type(model.config).from_pretrained(model.name_or_path, revision=revision, local_files_only=True)
-        except (OSError, ValueError):
-            return []  # The model was not loaded from anywhere that can still be read.
-        stored = base.get_text_config().vocab_size
-    from_adapter = vocabulary_size(model) - base_vocabulary_size(model)
-    if stored + from_adapter == model.config.get_text_config().vocab_size:
-        return []
-    ends = {f"{name}.{kind}" for name in tables(model) for kind in ("weight", "bias")}
-    return [name for name, _ in model.named_parameters() if name in ends]
+def _digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors.values():
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _write_in_first_process(contents: Contents, folder: Path, tensors: dict[str, Tensor]) -> None:
+    """The others return when it has written, and fail if it has."""
+    failure = ""
+    try:
+        if rank() == 0:
+            contents.write(folder, tensors)
+    except BaseException as error:
+        failure = first_line(error)
+        raise
+    finally:
+        words = meet("written", math.inf, failure)
+    if words and words[0]:
+        raise TrainingError(f"Process 0 could not save the adapter to '{folder}': {words[0]}.")
+
+
+def _write_from(model: Any, folder: Path, state: Mapping[str, Tensor]) -> None:
+    """With no other process. What `state` lacks comes from the model, if that has it whole."""
+    weights, is_flat = weights_by_name(model), is_under_fsdp1(model)
+    whole = {name: x for name, x in state.items() if name in weights and _is_whole(x, weights[name], is_flat)}
+    shards = {name: x for name, x in weights.items() if is_flat or is_shard(x)}
+    contents = Contents(model, {name: whole_shape(whole.get(name, x)) for name, x in shards.items()})
+    # FSDP1's shards do not tell the size of the vocabulary.
+    needed = [*contents.names, *(weights if is_flat else ())]
+    if lacking := [name for name in needed if name not in whole and (name in shards or name in state)]:
+        raise InputError(
+            f"The state_dict does not hold all of '{lacking[0]}'. Pass a full one, or call anytune.save_adapter "
+            "in every process."
+        )
+    contents.write(folder, {name: gathered(whole.get(name, weights[name])) for name in contents.names})
+
+
+def _is_whole(given: Tensor, own: Tensor, is_flat: bool) -> bool:
+    is_plain = type(given) in (Tensor, torch.nn.Parameter) and not given.is_meta
+    return is_plain and (bool(given.numel()) if is_flat else given.shape == whole_shape(own))

@@ -1,0 +1,105 @@
+"""Under `DistributedDataParallel`, and saving from replicas."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import anytune
+from anytune.toolkit import contents, saving
+from tests.sharding.common import (
+    assert_learned_the_same,
+    assert_ran_fused,
+    assert_refused,
+    assert_same_adapter,
+    checkpoint_layers,
+    fast,
+    fused_ops,
+    plain,
+    steps,
+    train,
+    trained_alone,
+    was_told,
+    weights,
+)
+from tests.sharding.ranks import on_two_ranks, told
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("route", "kind", "options"),
+    [
+        ("add_lora", "untied", {}),
+        ("nf4", "tied", {"gradient_as_bucket_view": True}),
+        ("peft", "tied", {"find_unused_parameters": True}),
+        ("full", "tied", {"static_graph": True}),
+    ],
+)
+@on_two_ranks
+def test_training(files, route, kind, options):
+    model = DistributedDataParallel(fast(route, files[kind]), **options)
+    with fused_ops() as calls:
+        losses = train(model)
+    assert_ran_fused(calls)
+    assert_learned_the_same(losses, weights(model), trained_alone(plain(route, files[kind])))
+    assert not told
+
+
+@on_two_ranks
+def test_speed_up_after_wrapping_and_checkpoint_wrappers(files):
+    model = anytune.speed_up(DistributedDataParallel(checkpoint_layers(plain("peft", files["tied"]), "wrapper")))
+    with fused_ops() as calls:
+        losses = train(model)
+    assert_ran_fused(calls)
+    assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", files["tied"])))
+
+
+@on_two_ranks
+def test_adapters_after_wrapping(files):
+    own = files["tied"]
+    bare = DistributedDataParallel(plain("full", own))
+    assert_refused("Call add_lora before", anytune.add_lora, bare)
+    assert_refused("Call load_adapter before", anytune.load_adapter, bare, own.adapter)
+    model = anytune.load_adapter(DistributedDataParallel(anytune.add_lora(plain("full", own), rank=4)), own.adapter)
+    losses = train(model)
+    assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", own)))
+
+
+@pytest.mark.parametrize("route", ["add_lora", "peft"])
+@on_two_ranks
+def test_one_process_writes_when_all_save(files, tmp_path, route):
+    train(model := DistributedDataParallel(fast(route, files["tied"])), steps()[:1])
+    with (
+        mock.patch.object(contents.Contents, "write", autospec=True, side_effect=contents.Contents.write) as write,
+        mock.patch.object(saving, "_SECONDS_FOR_REPLICAS", 60),
+    ):
+        anytune.save_adapter(model, tmp_path)
+    assert write.call_count == (dist.get_rank() == 0) and not told
+    assert_same_adapter(files["tied"], tmp_path, weights(model))
+
+
+@pytest.mark.parametrize("savers", [(0,), (1,), (0, 1)])
+@on_two_ranks
+def test_processes_that_do_not_meet_each_write(files, tmp_path, savers):
+    model = fast("add_lora", files["tied"])
+    for rank in savers:
+        if dist.get_rank() == rank:
+            with mock.patch.object(saving, "_SECONDS_FOR_REPLICAS", 0.1):
+                model.save_pretrained(tmp_path)
+        dist.barrier()
+        assert_same_adapter(files["tied"], tmp_path, weights(model))
+        dist.barrier()
+
+
+@on_two_ranks
+def test_replicas_that_have_drifted_apart_are_noticed(files, tmp_path):
+    """The adapter comes after the wrapper, behind its back."""
+    model = anytune.add_lora(DistributedDataParallel(plain("full", files["tied"])).module, seed=0)
+    train(model, steps()[:1])
+    with mock.patch.object(saving, "_SECONDS_FOR_REPLICAS", 60):
+        anytune.save_adapter(model, tmp_path)
+    assert was_told("the adapter of process 1 is not that of process 0")
+    dist.broadcast_object_list(of_first := [weights(model)])
+    assert_same_adapter(files["tied"], tmp_path, of_first[0])

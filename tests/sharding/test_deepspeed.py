@@ -56,7 +56,7 @@ def test_zero3_without_a_bf16_section_trains_and_saves_a_full_adapter(files, tmp
     assert all(x.numel() == 0 and x.ds_tensor.numel() == x.ds_numel // 2 for x in large.values())
     assert not told
     report(
-        f"{len(large)} matrices above 100,000 elements are partitioned, {sum('lora' in x for x in large)} of the adapter"
+        f"{len(large)} matrices above 100,000 elements are partitioned, {sum('lora' in x for x in large)} are LoRA's"
     )
 
 
@@ -154,9 +154,17 @@ def test_an_adapter_is_loaded_onto_weights_that_zero_init_has_partitioned(files,
 )
 @on_two_ranks
 def test_add_lora_on_weights_that_zero_init_has_partitioned(files, tmp_path, kind, keys):
-    start, keys = tmp_path / f"start {dist.get_rank()}", keys | {"rank": 4, "alpha": 8, "seed": 0}
-    anytune.save_adapter(anytune.add_lora(plain("full", files[kind]), **keys), start)
-    engine = engine_of(anytune.add_lora(partitioned_on_loading(files[kind].model), **keys).train(), ZERO3_OF_ALL)
+    def adapted(model):
+        """With a B of zero, A would move by little more than fp32 rounds it."""
+        anytune.add_lora(model, rank=4, alpha=8, seed=0, **keys)
+        torch.manual_seed(1)
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+        return model.train()
+
+    anytune.save_adapter(adapted(plain("full", files[kind])), start := tmp_path / f"start {dist.get_rank()}")
+    engine = engine_of(adapted(partitioned_on_loading(files[kind].model)), ZERO3_OF_ALL)
     own = Files(files[kind].model, start)
     assert_saves_what_one_process_learns(engine, own, tmp_path / "out", layers=0 if kind == "gpt2" else 2)
 

@@ -174,3 +174,12 @@ def checkpoint_layers(model, how):
     else:
         apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__ == "LlamaDecoderLayer")
     return model
+
+
+@torch.no_grad()
+def assert_answers_the_same(model, alone):
+    ids = steps()[0][1]["input_ids"][dist.get_rank()][None]
+    model.eval(), alone.eval()
+    assert relative_error(model(input_ids=ids).logits, alone(input_ids=ids).logits) < 1e-4
+    options = {"input_ids": ids, "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**options, synced_gpus=True), alone.generate(**options))

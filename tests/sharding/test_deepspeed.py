@@ -14,6 +14,7 @@ from anytune.nn import halves
 from tests import new_tokens, oracle
 from tests.sharding.common import (
     Files,
+    assert_answers_the_same,
     assert_learned_the_same,
     assert_ran_fused,
     assert_refused,
@@ -22,6 +23,7 @@ from tests.sharding.common import (
     fused_ops,
     plain,
     saved_weights,
+    share_of_targets,
     steps,
     trained_alone,
     was_told,
@@ -85,11 +87,16 @@ def test_a_full_fine_tune(files, stage, kind):
     assert_learned_the_same(losses, learned, trained_alone(plain("full", files[kind])))
 
 
-@pytest.mark.parametrize("route", ["add_lora", "peft"])
 @on_two_ranks
-def test_zero2(files, tmp_path, route):
-    model = fast(route, files["tied"]) if route == "add_lora" else plain(route, files["tied"])
-    assert_saves_what_one_process_learns(anytune.speed_up(engine_of(model, ZERO2)), files["tied"], tmp_path)
+def test_zero2(files, tmp_path):
+    assert_saves_what_one_process_learns(engine_of(fast("add_lora", files["tied"]), ZERO2), files["tied"], tmp_path)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_two_ranks
+def test_speed_up_after_initialize(files, tmp_path, stage):
+    engine = engine_of(plain("peft", files["tied"]), ZERO2 if stage == 2 else ZERO3_OF_ALL)
+    assert_saves_what_one_process_learns(anytune.speed_up(engine), files["tied"], tmp_path)
 
 
 @pytest.mark.parametrize("how", ["transformers", "transformers, re-entrant", "checkpoint_wrapper"])
@@ -111,6 +118,30 @@ def test_zero3_runs_own_layers_everywhere_if_one_process_needs_them(files, tmp_p
     engine.module.save_pretrained(tmp_path)
     expected = trained_alone(plain("peft", files["untied"]), schedule)
     assert_learned_the_same(losses, saved_weights(files["untied"], tmp_path), expected)
+
+
+@pytest.mark.parametrize("backward_passes", [1, 2])
+@on_two_ranks
+def test_zero3_with_two_forward_passes_in_a_step(files, tmp_path, backward_passes):
+    """Each process takes both batches."""
+    own, config = files["untied"], ZERO3_OF_ALL | {"gradient_accumulation_steps": backward_passes}
+    engine, losses = engine_of(fast("add_lora", own), config), []
+    for batches in steps():
+        losses.append(0)
+        for part in [batches] if backward_passes == 1 else [[x] for x in batches]:
+            loss = sum(engine(**x, num_items_in_batch=share_of_targets(batches)).loss for x in part) / len(part)
+            engine.backward(loss)
+            engine.step()
+            losses[-1] += loss.item() / backward_passes
+    anytune.save_adapter(engine, tmp_path)
+    assert_learned_the_same(losses, saved_weights(own, tmp_path), trained_alone(plain("peft", own)))
+
+
+@on_two_ranks
+def test_zero3_evaluates_and_generates_between_steps(files):
+    engine, alone = engine_of(fast("add_lora", files["tied"]), ZERO3_OF_ALL), plain("peft", files["tied"])
+    train_engine(engine), trained_alone(alone)
+    assert_answers_the_same(engine, alone)
 
 
 @on_two_ranks
@@ -149,6 +180,7 @@ def test_an_adapter_is_loaded_onto_weights_that_zero_init_has_partitioned(files,
         ("untied", {}),
         ("tied", {"method": "dora", "targets": "all-linear,embed_tokens"}),
         ("tied", {"modules_to_save": "lm_head"}),
+        ("untied", {"targets": "v_proj,lm_head"}),
         ("gpt2", {"method": "dora", "bias": "all"}),
     ],
 )
@@ -209,5 +241,3 @@ def test_what_comes_too_late_is_refused(files, stage):
     for given in (engine, engine.module):
         assert_refused("Call add_lora before", anytune.add_lora, given)
         assert_refused("Call load_adapter before", anytune.load_adapter, given, files["tied"].adapter)
-        if stage == 3:
-            assert_refused("Call speed_up before", anytune.speed_up, given)

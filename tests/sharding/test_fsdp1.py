@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from peft.utils.other import fsdp_auto_wrap_policy
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import CustomPolicy
@@ -14,6 +15,7 @@ from tests.sharding.common import (
     assert_learned_the_same,
     assert_ran_fused,
     assert_refused,
+    assert_same_adapter,
     checkpoint_layers,
     fast,
     fused_ops,
@@ -98,6 +100,11 @@ def test_an_adapter_trains_and_is_saved_whole(files, tmp_path, set_up):
     assert was_told("calls its own modules") == (set_up == "PEFT's policy")
     anytune.save_adapter(model, tmp_path)
     assert_learned_the_same(losses, saved_weights(own, tmp_path), trained_alone(plain("peft", own)))
+    if set_up != "PEFT's policy":
+        state = model.state_dict()
+        model.save_pretrained(tmp_path / "from state", is_main_process=dist.get_rank() == 0, state_dict=state)
+        dist.barrier()
+        assert_same_adapter(own, tmp_path / "from state", saved_weights(own, tmp_path))
     assert_refused("outermost wrapper", anytune.save_adapter, inner, tmp_path / "inner")
     assert train(model, steps()[:1])[0] > 0
 

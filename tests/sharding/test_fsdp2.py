@@ -16,8 +16,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import anytune
 from anytune.models import layer_halves
 from anytune.toolkit import meeting
-from tests import oracle
+from tests import new_tokens, oracle
 from tests.sharding.common import (
+    Files,
+    assert_answers_the_same,
     assert_learned_the_same,
     assert_ran_fused,
     assert_refused,
@@ -96,6 +98,31 @@ def test_activation_checkpointing(files, tmp_path, how):
         losses, saved_weights(files["untied"], tmp_path), trained_alone(plain("peft", files["untied"]))
     )
     assert "q_proj" in json.loads((tmp_path / "adapter_config.json").read_bytes())["target_modules"]
+
+
+@pytest.mark.parametrize("adapter", ["dora, the head and whole norms", "token rows"])
+@on_two_ranks
+def test_other_adapters_are_loaded_trained_and_saved(files, tmp_path, adapter):
+    folder, start = files["untied"].model, tmp_path / f"start {dist.get_rank()}"
+    if adapter == "token rows":
+        used = steps()[0][0]["input_ids"][0, 3:5].tolist()
+        new_tokens.save_adapter(folder, start, {"embed_tokens": used, "lm_head": used})
+    else:
+        oracle.save_adapter(folder, start, ["v_proj", "lm_head"], use_dora=True, modules_to_save=["input_layernorm"])
+    model = shard(fast("add_lora", own := Files(folder, start)))
+    train(model, steps()[:1])
+    with fused_ops() as calls:
+        losses = train(anytune.load_adapter(model, start))
+    assert_ran_fused(calls)
+    anytune.save_adapter(model, tmp_path / "out")
+    assert_learned_the_same(losses, saved_weights(own, tmp_path / "out"), trained_alone(plain("peft", own)))
+
+
+@on_two_ranks
+def test_evaluating_and_generating_between_steps(files):
+    model, alone = shard(fast("nf4", files["tied"]), "with the norm"), plain("nf4", files["tied"])
+    train(model), trained_alone(alone)
+    assert_answers_the_same(model, alone)
 
 
 @on_two_ranks

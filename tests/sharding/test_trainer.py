@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
+from datasets import Dataset
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import SFTConfig, SFTTrainer
 
 import anytune
-from tests import oracle
+from tests import oracle, tiny
 from tests.sharding.common import (
     LEARNING_RATE,
     assert_learned_the_same,
@@ -30,7 +32,7 @@ from tests.sharding.common import (
     weights,
 )
 from tests.sharding.ranks import on_two_ranks
-from tests.sharding.zero import ZERO2, ZERO3_OF_ALL, deepspeed
+from tests.sharding.zero import AS_PLAIN_SGD, ZERO2, ZERO3_OF_ALL, deepspeed
 
 pytestmark = pytest.mark.slow
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
@@ -52,13 +54,13 @@ def as_on_gpus():
             unset_hf_deepspeed_config()
 
 
-def arguments(out, **settings):
+def arguments(out, kind=TrainingArguments, **settings):
     own = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential", "max_steps": 3, "save_steps": 2}
     own |= {"optim": "sgd", "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     # torch cannot restore a sharded optimiser that has no state.
     own |= {"optim_args": "momentum=1e-20"}
     own |= {"logging_steps": 1, "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
-    return TrainingArguments(str(out), remove_unused_columns=False, **own | settings)
+    return kind(str(out), remove_unused_columns=False, **own | settings)
 
 
 def trained(model, settings, **options):
@@ -128,7 +130,7 @@ def test_zero3(files, tmp_path, route, gathers):
         return all(x.ds_tensor.numel() < x.ds_numel for x in model.parameters())
 
     deepspeed()
-    config = copy.deepcopy(ZERO3_OF_ALL) | {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
+    config = copy.deepcopy(ZERO3_OF_ALL) | AS_PLAIN_SGD
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = gathers
     assert_trains_saves_and_resumes(route, files["untied"], tmp_path, is_partitioned, deepspeed=config)
     assert was_told("when DeepSpeed next saves") == (route == "add_lora" and not gathers and dist.get_rank() == 0)
@@ -141,5 +143,32 @@ def test_zero2(files, tmp_path):
         return all(hasattr(x, "_hp_mapping") for x in oracle.trainable(model).values())
 
     deepspeed()
-    config = ZERO2 | {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
+    config = ZERO2 | AS_PLAIN_SGD
     assert_trains_saves_and_resumes("add_lora", files["tied"], tmp_path, has_masters, deepspeed=config)
+
+
+@pytest.mark.parametrize("sharder", ["fsdp", pytest.param("deepspeed", marks=needs_deepspeed)])
+@on_two_ranks
+def test_sft_trainer(files, tmp_path, sharder):
+    """It calls the decoder, and reads the head's weight, itself."""
+    own = files["untied"]
+    chosen = True if sharder == "fsdp" else deepspeed() and copy.deepcopy(ZERO3_OF_ALL | AS_PLAIN_SGD)
+    with as_on_gpus():
+        keys = {sharder: chosen, "bf16": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+        settings, rows = (
+            arguments(tmp_path, SFTConfig, **keys),
+            Dataset.from_dict({"input_ids": [[i] for i in range(6)]}),
+        )
+
+        def collate(one):
+            batch = _BATCHES[one[0]["input_ids"][0]]
+            return {"attention_mask": torch.ones_like(batch["input_ids"])} | batch
+
+        trainer = SFTTrainer(loaded("add_lora", own), settings, collate, rows, processing_class=tiny.tokenizer())
+        with tiny.own_code_calls(trainer.model, "self_attn", "layers.0") as calls:
+            trainer.train()
+        trainer.save_model(tmp_path / "final")
+    dist.barrier()
+    assert {*calls} == {"model.layers.0"}, calls
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    assert_learned_the_same(losses, saved_weights(own, tmp_path / "final"), trained_alone(plain("peft", own)))

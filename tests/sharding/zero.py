@@ -19,6 +19,7 @@ _SMALL = {"reduce_bucket_size": 20_000, "allgather_bucket_size": 20_000}
 ZERO2 = ZERO3 | {"zero_optimization": {"stage": 2} | _SMALL}
 # It partitions a tiny model's parameters too.
 ZERO3_OF_ALL = ZERO3 | {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0} | _SMALL}
+AS_PLAIN_SGD = {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
 
 
 @functools.cache
@@ -33,8 +34,7 @@ def deepspeed():
 
 def engine_of(model, config):
     optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], LEARNING_RATE)
-    config = copy.deepcopy(config) | {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
-    return deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+    return deepspeed().initialize(model=model, optimizer=optimizer, config=copy.deepcopy(config) | AS_PLAIN_SGD)[0]
 
 
 def train_engine(engine, schedule=None):

@@ -65,8 +65,6 @@ class DecoderEntry:
             arguments["attention_mask"] = mask["given"]
         if self.training and torch.is_grad_enabled():
             _without_default_cache(self, arguments)
-        if isinstance(self, FlatDecoder) and has_zero3_hooks(self):
-            arguments = zero3.with_input_that_needs_gradient(self, arguments)
         output = self._answer(arguments)
         # A cache has taken in the overflow, so that call cannot be repeated.
         repeatable = all(arguments.get(name) is None for name in _CACHES)
@@ -81,9 +79,7 @@ class DecoderEntry:
     def _answer(self: Any, arguments: dict[str, Any]) -> Any:
         trains = torch.is_grad_enabled() and self.training
         if isinstance(self, FlatDecoder):
-            rows = _flat_rows(self, arguments)
-            if has_zero3_hooks(self) and not zero3.holds_everywhere(self, isinstance(rows, Unpadded)):
-                rows = rows if isinstance(rows, str) else "another process's call needs them"
+            rows = (_rows_under_zero3 if has_zero3_hooks(self) else _flat_rows)(self, arguments)
             if isinstance(rows, Unpadded):
                 return _run_flat(self, arguments, rows)
             if trains:
@@ -119,6 +115,13 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     device = running_device(decoder.embed_tokens)
     rows = unpad(given, tokens.shape[:2], device, windowed=decoder.family.has_windows(decoder.config))
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
+
+
+def _rows_under_zero3(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
+    zero3.gather_layers_whole(decoder)
+    rows = _flat_rows(decoder, arguments)
+    is_flat = zero3.holds_everywhere(decoder, isinstance(rows, Unpadded))
+    return rows if is_flat or isinstance(rows, str) else "another process's call needs them"
 
 
 def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:

@@ -12,7 +12,7 @@ from anytune.hardware.device import describe
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.trials import attempt
-from anytune.models import own_layers, zero3
+from anytune.models import own_layers
 from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused
 from anytune.models.fused import FlatDecoder, fuse
@@ -21,7 +21,7 @@ from anytune.models.overflow import keep_stream_in_range
 from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import class_name, extend, running_device
-from anytune.nn.sharders import has_zero3_hooks, is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
+from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
 from anytune.notices import notify
 from anytune.ops.head_loss import LogitTransform
 
@@ -51,8 +51,6 @@ def speed_up(model: Any, precision: str | None) -> None:
     """`model` is a transformers model. A second call only adopts new layers and sets a given precision."""
     if is_under_fsdp1(model):
         raise InputError("FSDP1 has already flattened the model's weights. Call speed_up before it wraps the model.")
-    if has_zero3_hooks(model) and not isinstance(model.get_decoder(), DecoderEntry):
-        raise InputError("ZeRO-3 already runs the model's own layers. Call speed_up before deepspeed.initialize.")
     shards = {name: weight for name, weight in weights_by_name(model).items() if is_shard(weight)}
     if any(map(_is_tensor_parallel, shards.values())):
         raise InputError("The model is split by tensor parallelism, which anytune does not run. Shard it with FSDP2.")
@@ -89,10 +87,8 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
             _settle_for_what_runs(model, precision)
-        else:
-            zero3.gather_layers_whole(decoder)
-            if class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
-                extend(model.base_model, WrapperEntry)
+        elif class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
+            extend(model.base_model, WrapperEntry)
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.nn.instances import comes_from
 from anytune.nn.sharders import (
     FLAT_PARAMETER,
     SHARDING_PACKAGES,
+    comes_from,
     is_dtensor,
     is_fsdp2_class,
     is_partitioned,
@@ -19,7 +19,7 @@ from anytune.nn.sharders import (
     without_wrappers,
 )
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # Values by which one random weight is shifted against the last. It keeps them aligned.
 _SHIFT = 64
 

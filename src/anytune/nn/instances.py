@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from anytune.nn.sharders import SHARDING_PACKAGES, gathering_device, is_fsdp_unit, is_wrapper, own_class, weight_of
+from anytune.nn.sharders import (
+    GATHERED_BY_LAYER,
+    SHARDING_PACKAGES,
+    comes_from,
+    gathering_device,
+    is_fsdp_unit,
+    is_wrapper,
+    own_class,
+    weight_of,
+)
 
 # Each of our subclasses, with the class and the mixins that it was made from.
 _ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
@@ -87,10 +96,6 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward
 
 
-def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(packages)
-
-
 def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",)) -> bool:
     """Whether a hook from outside the `ignoring` packages watches it. transformers' act only on calls that ask."""
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
@@ -99,7 +104,11 @@ def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",))
 
 def must_be_called(module: nn.Module) -> bool:
     """Whether reading the module's weights instead of calling it would pass by someone's code."""
-    return has_hooks(module) or has_foreign_forward(module) or is_wrapper(module)
+    if is_wrapper(module):
+        return True
+    return (
+        is_watched(module) if vars(module).get(GATHERED_BY_LAYER) else has_hooks(module) or has_foreign_forward(module)
+    )
 
 
 def is_watched(module: nn.Module) -> bool:

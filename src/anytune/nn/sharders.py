@@ -10,6 +10,8 @@ SHARDING_PACKAGES = ("torch.distributed.fsdp.", "deepspeed.")
 _FSDP1, _CHECKPOINTED = "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 # Under FSDP1, the parameter that holds all of a unit's weights.
 FLAT_PARAMETER = "_flat_param"
+# True on a module whose weights ZeRO-3 gathers for the call of the layer around it.
+GATHERED_BY_LAYER = "is_gathered_by_layer"
 
 
 def is_fsdp2_class(kind: type) -> bool:
@@ -53,9 +55,13 @@ def is_engine(module: object) -> bool:
     )
 
 
-def has_zero3_hooks(module: object) -> bool:
+def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(packages)
+
+
+def has_zero3_hooks(module: Any) -> bool:
     """`deepspeed.initialize` adds them. `zero.Init` only partitions the weights."""
-    return "ds_id" in vars(module)
+    return any(comes_from(hook, ("deepspeed.runtime.zero.",)) for hook in module._forward_pre_hooks.values())
 
 
 def is_partitioned(weight: Tensor) -> bool:

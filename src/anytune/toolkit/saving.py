@@ -19,7 +19,7 @@ from anytune.nn.quantized import QuantizedLinear
 from anytune.nn.sharders import has_zero3_hooks, is_fsdp1_unit, is_sharded, is_under_fsdp1
 from anytune.notices import notify, notify_once
 from anytune.toolkit.contents import Contents, has_pefts
-from anytune.toolkit.meeting import board, in_turn, meet, meet_all, process_count, rank
+from anytune.toolkit.meeting import SECONDS_FOR_ALL, board, in_turn, meet, meet_all, process_count, rank
 from anytune.toolkit.shards import gathered, gathered_by_name, whole_shapes
 
 _Path = str | os.PathLike[str]
@@ -110,7 +110,7 @@ def save_adapter(wrapped: Any, path: _Path) -> None:
         meet_all("save_adapter")
     contents = Contents(model, whole_shapes(model, root))
     tensors = gathered_by_name(model, root, set(contents.names))
-    topic, seconds = ("gathered", math.inf) if sharded else (str(folder.resolve()), _SECONDS_FOR_REPLICAS)
+    topic, seconds = ("gathered", SECONDS_FOR_ALL) if sharded else (str(folder.resolve()), _SECONDS_FOR_REPLICAS)
     if (digests := meet(topic, seconds, _digest(tensors) if process_count() > 1 else "")) is None:
         with in_turn(topic):
             contents.write(folder, tensors)

@@ -23,6 +23,7 @@ from tests.sharding.common import (
     LEARNING_RATE,
     assert_learned_the_same,
     assert_ran_fused,
+    assert_refused,
     fused_ops,
     plain,
     saved_weights,
@@ -134,6 +135,19 @@ def test_zero3(files, tmp_path, route, gathers):
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = gathers
     assert_trains_saves_and_resumes(route, files["untied"], tmp_path, is_partitioned, deepspeed=config)
     assert was_told("when DeepSpeed next saves") == (route == "add_lora" and not gathers and dist.get_rank() == 0)
+
+
+@needs_deepspeed
+@on_two_ranks
+def test_load_has_to_come_before_the_arguments_of_zero3(files, tmp_path):
+    deepspeed()
+    model = loaded("nf4", own := files["tied"])
+    with as_on_gpus():
+        settings = arguments(tmp_path, deepspeed=copy.deepcopy(ZERO3_OF_ALL) | AS_PLAIN_SGD)
+        assert_refused("before TrainingArguments", anytune.load, own.model)
+        trainer, losses = trained(model, settings)
+        trainer.save_model(tmp_path / "final")
+    assert_learned_the_same(losses, saved_weights(own, tmp_path / "final"), trained_alone(plain("nf4", own)))
 
 
 @needs_deepspeed

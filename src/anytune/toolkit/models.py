@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
 from anytune.errors import InputError, first_line
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
@@ -40,6 +42,11 @@ def load(
         scaling = None if rope_scaling is None else rope.rope_scaling(rope_scaling)
     except ValueError as error:
         raise InputError(f"rope_scaling is {rope_scaling!r}, but {error}.") from error
+    if is_deepspeed_zero3_enabled():
+        raise InputError(
+            "A ZeRO-3 config is in force, under which transformers partitions each model as it builds it. Call "
+            "anytune.load before TrainingArguments, or load the model with from_pretrained and call add_lora."
+        )
     record = choose_device(device)
     chosen, folder, base = choose_precision(record, precision), Path(name).expanduser(), name
     if (adapter := find_adapter(folder)) is not None:

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from anytune.nn.sharders import SHARDING_PACKAGES, is_wrapper, own_class
+from anytune.nn.sharders import (
+    GATHERED_BY_LAYER,
+    SHARDING_PACKAGES,
+    comes_from,
+    gathering_device,
+    is_fsdp_unit,
+    is_wrapper,
+    own_class,
+    weight_of,
+)
 
 # Each of our subclasses, with the class and the mixins that it was made from.
 _ORIGINS: dict[type, tuple[type, tuple[type, ...]]] = {}
@@ -90,12 +99,16 @@ def has_foreign_forward(module: nn.Module) -> bool:
 def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",)) -> bool:
     """Whether a hook from outside the `ignoring` packages watches it. transformers' act only on calls that ask."""
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(not str(getattr(x, "__module__", "")).startswith(ignoring) for kind in kinds for x in kind.values())
+    return any(not comes_from(x, ignoring) for kind in kinds for x in kind.values())
 
 
 def must_be_called(module: nn.Module) -> bool:
     """Whether reading the module's weights instead of calling it would pass by someone's code."""
-    return has_hooks(module) or has_foreign_forward(module) or is_wrapper(module)
+    if is_wrapper(module):
+        return True
+    return (
+        is_watched(module) if vars(module).get(GATHERED_BY_LAYER) else has_hooks(module) or has_foreign_forward(module)
+    )
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -107,5 +120,7 @@ def running_device(module: Any) -> torch.device:
     """Where a module computes, which for an offloaded one is not where its weights are."""
     if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
         return torch.device(device)
+    if is_fsdp_unit(module):
+        return gathering_device(module)
     # DataParallel's replicas have weights but no parameters.
-    return module.weight.device if hasattr(module, "weight") else next(module.parameters()).device
+    return (next(module.parameters()) if (weight := weight_of(module)) is None else weight).device

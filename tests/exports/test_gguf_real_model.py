@@ -13,11 +13,10 @@ from anytune.data.encoder import Encoder
 from anytune.exports.gguf.prompts import chat_of
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
+from tests.users_environment import USERS_VARIABLES
 
 pytestmark = [pytest.mark.slow, llama_cpp.needed]
 
-# conftest.py set these for the tests' own process.
-USERS_VARIABLES = {key: value for key, value in os.environ.items() if key not in ("HF_HUB_OFFLINE", "TRITON_INTERPRET")}
 # The sample does not have it.
 QUESTION, MOST_TOKENS = "What is the capital of Italy?", 48
 MESSAGES = [{"role": "system", "content": _RECIPE["system"]}, {"role": "user", "content": QUESTION}]

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +10,9 @@ from transformers import AutoModelForCausalLM
 from anytune.cli.demo import _RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
+from tests.users_environment import USERS_VARIABLES
 
 pytestmark = pytest.mark.slow
-
-# conftest.py set these for the tests' own process.
-USERS_VARIABLES = {key: value for key, value in os.environ.items() if key not in ("HF_HUB_OFFLINE", "TRITON_INTERPRET")}
 
 
 def anytune(*arguments):

@@ -1,7 +1,6 @@
 """The package as a user installs it, with a real model from the Hub."""
 
 import json
-import os
 import subprocess
 import sys
 import venv
@@ -13,12 +12,11 @@ import pytest
 from anytune.cli.demo import _RECIPE
 from anytune.data.examples import Example
 from tests import oracle
+from tests.users_environment import USERS_VARIABLES
 
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
-# conftest.py set these for the tests' own process.
-USERS_VARIABLES = {key: value for key, value in os.environ.items() if key not in ("HF_HUB_OFFLINE", "TRITON_INTERPRET")}
 
 
 def run(*command, cwd=None, **variables):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from anytune.cli.demo import _RECIPE
-from tests.exports.test_real_model import USERS_VARIABLES
+from tests.users_environment import USERS_VARIABLES
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import torch
 import anytune
 from anytune.cli.demo import _RECIPE
 from tests import tiny
-from tests.exports.test_real_model import USERS_VARIABLES
+from tests.users_environment import USERS_VARIABLES
 
 pytestmark = pytest.mark.slow
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Group as Rows
+from anytune.hardware.device import wait_for
 from anytune.nn.held_keys import HeldKeys
 from anytune.ops.layout import FlatBatch
 from anytune.training.evaluation import micro_batches
@@ -23,6 +24,7 @@ class Worker(Stepper):
     def __init__(self, workspace: Workspace, settings: Settings, group: Group, check: Callable[[], None]) -> None:
         """`check` raises once another process has been lost."""
         self._group, self._check, self._targets = group, check, 0
+        self._next_share: Sequence[Example] = ()
         trained = {name: x for name, x in workspace.network.model.named_parameters() if x.requires_grad}
         # The optimiser sees this process's piece of each as a plain parameter.
         self.sharded = {name: x for name, x in trained.items() if hasattr(x, "to_local")}
@@ -38,8 +40,8 @@ class Worker(Stepper):
         self, number: int, share: Sequence[Example], lr: float, upcoming: Sequence[Example], targets: int
     ) -> StepResult:
         """`targets` are those of all shares."""
-        self._targets = targets
-        return Stepper.step(self, number, share, lr, upcoming)
+        self._targets, self._next_share = targets, upcoming
+        return Stepper.step(self, number, share, lr)
 
     @torch.no_grad()
     def loss_of_share(self, share: Sequence[Example]) -> float:
@@ -76,6 +78,11 @@ class Worker(Stepper):
         for index in unreached:
             parameters[index].grad, reached[index] = torch.zeros_like(parameters[index]), 0
         self._group.sum_each([total, reached, *(x.grad for x in parameters if x.grad is not None)])
+        if self._next_share:
+            self._batches(self._next_share)
+        # A GPU's collective is only queued, and raises nothing if it is aborted. Its sums must then change no weight.
+        wait_for(self.device)
+        self._check()
         if unreached:
             # As in one process, the optimiser passes over a weight that no row has reached.
             for parameter, processes in zip(parameters, reached.tolist(), strict=True):

@@ -17,6 +17,9 @@ from anytune.training.processes.worker import Worker
 from anytune.training.spread import rows_by_process
 from anytune.training.stepper import Stepper, StepResult, Stored
 
+# A round of evaluation has the rows of so many steps, and takes about as long as one. A stop waits for its end.
+_STEPS_IN_A_ROUND = 3
+
 
 class Leader(Worker):
     def lead(self, team: Team, weight_bytes: Sequence[int]) -> None:
@@ -35,7 +38,8 @@ class Leader(Worker):
         return self._on_each(Worker.step_on_share, [(number, now, lr, later, targets) for now, later in pairs])[0]
 
     def mean_loss(self, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None) -> float:
-        total, most = 0.0, ROWS_AT_A_TIME * self._team.size
+        size, batch_size = self._team.size, self._team.member.recipe.batch_size
+        total, most = 0.0, min(_STEPS_IN_A_ROUND * max(batch_size, size), ROWS_AT_A_TIME * size)
         for start in range(0, len(examples), most):
             before_each()
             shares = self._share_out(examples[start : start + most])

@@ -37,6 +37,13 @@ def test_a_process_takes_the_card_of_its_local_rank_or_the_one_that_a_scheduler_
     assert asked == ["cuda:0"]
 
 
+def test_a_process_takes_its_card_before_a_child_tries_it(cards, monkeypatch):
+    asked = cards(cuda=4)
+    monkeypatch.setattr("torch.accelerator.set_device_index", asked.append)
+    device_of_process("auto", 3, False)
+    assert asked == [3, "cuda:3"]
+
+
 @pytest.mark.parametrize(
     ("counts", "device", "message"),
     [

@@ -35,9 +35,9 @@ def device_of_process(request: str, local_rank: int, may_see_one: bool) -> Devic
         raise InputError(
             f"Each process needs a GPU of its own, and this machine has {count}. Start no more than that on it."
         )
-    device = choose_device(f"{kind}:{min(local_rank, count - 1)}")
-    torch.accelerator.set_device_index(device.torch_device.index)
-    return device
+    # First, since a card in exclusive mode would refuse this process while the child that has tried it lives.
+    torch.accelerator.set_device_index(index := min(local_rank, count - 1))
+    return choose_device(f"{kind}:{index}")
 
 
 def backend_for(device: Device) -> str:

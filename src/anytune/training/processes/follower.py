@@ -8,17 +8,17 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from anytune.errors import AnytuneError, InputError, TrainingError, first_line
+from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.memory import is_out_of_memory
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import overhearing, say
-from anytune.training.processes.group import tells_of_another_process
+from anytune.training.processes.group import cause_of, tells_of_another_process
 from anytune.training.processes.links import End, Link
 from anytune.training.processes.meeting import Invitation, Seat
 from anytune.training.processes.member import Member
@@ -49,6 +49,8 @@ class _Follower:
                 self._link.send(self._obey(*order))
                 del order
         if order.result is None:
+            # The link's thread may come to it only once the group is being closed, which would wait for the others.
+            self._abort()
             raise self._error(order)
         return order.result
 
@@ -80,19 +82,22 @@ class _Follower:
         if self._link.end is not None:
             raise self._error(self._link.end)
 
+    def _abort(self) -> None:
+        if hasattr(self._member, "group"):
+            self._member.group.abort()
+
     def _tell_leader(self, error: Exception) -> BaseException:
         is_echo = tells_of_another_process(error)
         if is_out_of_memory(error):
-            message = f"It ran out of memory ({first_line(error)}). Try a lower --memory-limit or --max-length."
+            message = f"It ran out of memory ({cause_of(error)}). Try a lower --memory-limit or --max-length."
         else:
-            message = str(error) if isinstance(error, AnytuneError) else f"{type(error).__name__}: {first_line(error)}."
+            message = str(error) if isinstance(error, AnytuneError) else f"{type(error).__name__}: {cause_of(error)}."
         own = (InputError if isinstance(error, InputError) else TrainingError)(message)
         if self._link.end is None:
             if not (is_echo or isinstance(error, AnytuneError) or is_out_of_memory(error)):
                 say("".join(traceback.format_exception(error)).rstrip())
             self._link.send(End(error=own, is_echo=is_echo))
-        if hasattr(self._member, "group"):
-            self._member.group.abort()
+        self._abort()
         end = self._link.receive(_SECONDS_FOR_A_REASON)
         return self._error(end) if isinstance(end, End) and end.error else own if end is None else self._error(End())
 
@@ -104,8 +109,7 @@ class _Follower:
         """It may be in a collective that will never end."""
         if end.result is not None:
             return
-        if hasattr(self._member, "group"):
-            self._member.group.abort()
+        self._abort()
         if not self._is_idle.wait(_SECONDS_OF_GRACE):
             if self._seat.launcher:
                 print(f"Error: {self._error(end) or 'stopped'}", file=sys.stderr, flush=True)
@@ -122,6 +126,9 @@ def follow(seat: Seat, link: Link) -> Any:
 def follow_parent() -> None:
     """The main function of a process that the leader has started. The leader tells the user what goes wrong."""
     invitation: Invitation = pickle.load(sys.stdin.buffer)
+    # NCCL_DEBUG's lines go to stdout, which is the leader's alone.
+    with suppress(OSError):
+        os.dup2(2, 1)
     link = None
     try:
         follow(invitation.seat, link := invitation.accept())

@@ -1,5 +1,6 @@
 """The collectives that training uses, over torch.distributed."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -9,14 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anytune.errors import InputError, TrainingError
+from anytune.errors import InputError, TrainingError, first_line
 from anytune.hardware.collectives import backend_for, gloo_listening_at
 from anytune.hardware.device import Device
+from anytune.notices import notify
 from anytune.training.processes.meeting import Seat
 from anytune.training.spread import BUCKET_BYTES
 
 # A death is told over the links, so this need only outlast the slowest process's share of a step.
 _TIMEOUT = timedelta(hours=2)
+_SECONDS_FOR_AN_ABORT = 10
 _SIGNS_OF_A_LOSS = ("gloo", "connection closed", "connection reset", "nccl", "xccl")
 
 
@@ -26,10 +29,17 @@ def tells_of_another_process(error: BaseException) -> bool:
     return is_told or isinstance(error, dist.DistError)
 
 
+def cause_of(error: BaseException) -> str:
+    """NCCL's first line only says where it failed."""
+    _, _, last = str(error).partition("Last error:")
+    return ": ".join([first_line(error), *(line.rstrip(". ") for line in last.strip().splitlines()[:1])])
+
+
 class Group:
     def __init__(self, seat: Seat, device: Device, address: str) -> None:
         """`address` is this machine's, as the others reach it."""
         self.rank, self.size, self.device, self.backend = seat.rank, seat.size, device.torch_device, backend_for(device)
+        self._aborting, self._lock = threading.Thread(target=self._abort, daemon=True), threading.Lock()
         self._is_default = not dist.is_initialized()
         if not (self._is_default or seat.launcher):
             raise InputError("processes cannot be used after torch.distributed has been set up. Use torchrun instead.")
@@ -69,11 +79,22 @@ class Group:
 
     def abort(self) -> None:
         """From any thread. A GPU would wait for a dead process for ever, while gloo sees its connection close."""
-        if self.backend != "gloo":
-            with suppress(RuntimeError):
-                self.handle.abort()
+        if self.backend == "gloo":
+            return
+        with self._lock:
+            if self._aborting.ident is None:
+                self._aborting.start()
+        # NCCL's abort can itself wait for the others, and torch gives it the whole of the group's timeout.
+        self._aborting.join(_SECONDS_FOR_AN_ABORT)
+
+    def _abort(self) -> None:
+        with suppress(RuntimeError):
+            self.handle.abort()
 
     def close(self) -> None:
+        if self._aborting.is_alive():
+            notify(f"{self.backend} does not shut down, and keeps its hold on the GPU until this process ends.")
+            return
         with suppress(RuntimeError, ValueError):
             dist.destroy_process_group(None if self._is_default else self.handle)
 

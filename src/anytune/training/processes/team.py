@@ -72,11 +72,12 @@ class Team:
         return [own, *(reply.result for reply in replies.values())]
 
     def end(self, error: BaseException | None) -> None:
-        if error is not None and hasattr(self.member, "group"):
-            self.member.group.abort()
         for link in self.meeting.links.values():
             link.on_end = lambda _: None
             link.send(End(self.result) if error is None else End(error=self._loss or _for_followers(error)))
+        # Only now do the others abort too, which this may wait for.
+        if (error is not None or self._loss is not None) and hasattr(self.member, "group"):
+            self.member.group.abort()
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

@@ -4,14 +4,14 @@ from anytune.errors import InputError
 from anytune.hardware.launcher import Launch, find_launch, first_host
 
 TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
-TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "2"}
+TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": "True"}
 BATCH_SCRIPT = {"SLURM_JOB_ID": "81234", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = BATCH_SCRIPT | {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NODELIST": "gpu[07-08]", "SLURM_STEP_ID": "0"}
 SRUN |= {"SLURM_PROCID": "9", "SLURM_LOCALID": "1"}
 
 
 def test_torchrun_wins_over_the_slurm_step_that_started_it():
-    assert find_launch(SRUN | TORCHRUN) == Launch("torchrun", 9, 16, 1, "a", 29500, has_store=True, restarts=2)
+    assert find_launch(SRUN | TORCHRUN) == Launch("torchrun", 9, 16, 1, "a", 29500, has_store=True)
     assert find_launch(SRUN | TORCHRUN | {"WORLD_SIZE": "1", "RANK": "0"}) is None
 
 

@@ -25,7 +25,8 @@ def test_a_sum_that_was_aborted_is_not_applied_and_the_step_before_it_is_saved(k
     def aborted_in_step_3(group, tensors):
         calls.append("sum")
         if calls.count("sum") < 3:
-            return sum_each(group, tensors)
+            sum_each(group, tensors)
+            return
         (worker,) = (x for x in psutil.Process().children() if "follow_parent" in " ".join(x.cmdline()))
         worker.kill()
         deadline = time.monotonic() + 30

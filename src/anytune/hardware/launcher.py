@@ -22,7 +22,6 @@ class Launch:
     host: str
     port: int
     has_store: bool = False
-    restarts: int = 0
 
 
 def find_launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
@@ -48,7 +47,6 @@ def find_launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
             "torchrun" if is_torchrun else "a launcher",
             *(number("RANK"), size, number("LOCAL_RANK", 0), host, number("MASTER_PORT")),
             has_store=variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            restarts=number("TORCHELASTIC_RESTART_COUNT", 0),
         )
     # A batch script has SLURM_NTASKS too, though it is one process. Only srun sets this.
     elif (size := number("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in variables:

@@ -1,5 +1,6 @@
 """How the processes of a job find each other: the leader starts them, or they meet at a launcher's store."""
 
+import functools
 import itertools
 import pickle
 import secrets
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -80,6 +82,7 @@ class Meeting:
         self.children: dict[int, subprocess.Popen[bytes]] = {}
         self.links: dict[int, Link] = {}
         self.machines = {0: machine()}
+        self._withdraw: Callable[[], object] = lambda: None
 
     @classmethod
     def of_children(cls, size: int, folder: Path) -> "Meeting":
@@ -98,9 +101,12 @@ class Meeting:
 
     @classmethod
     def of_launch(cls, launch: Launch, job: str) -> "Meeting":
-        seat, server, token = _seat_at(launch), listen_for(launch.host), secrets.token_bytes(TOKEN_BYTES)
-        seat.store().set("leader", f"{server.getsockname()[1]} {token.hex()}")
-        return cls(seat, server, token, job)
+        store, server, token = _store_at(launch), listen_for(launch.host), secrets.token_bytes(TOKEN_BYTES)
+        store.set("leader", f"{server.getsockname()[1]} {token.hex()}")
+        meeting = cls(_seat_at(launch, store, token), server, token, job)
+        # torchrun keeps its store when it restarts the job, and each machine counts restarts in its own way.
+        meeting._withdraw = lambda: store.delete_key("leader")
+        return meeting
 
     def wait_for_all(self) -> None:
         started, has_told, greetings = time.monotonic(), False, []
@@ -119,6 +125,7 @@ class Meeting:
                 self.links[greeting.rank], self.machines[greeting.rank] = link, greeting.machine
                 greetings.append(greeting)
         self._server.close()
+        self._withdraw()
         self.links = dict(sorted(self.links.items()))
         for greeting in greetings:
             self._check(greeting)
@@ -158,27 +165,51 @@ class Meeting:
 
 def join(launch: Launch, job: str) -> tuple[Seat, Link]:
     """A follower's side."""
-    seat = _seat_at(launch)
+    store = _store_at(launch)
+
+    def call() -> tuple[Link, bytes]:
+        port, text = store.get("leader").decode("ascii").split()
+        return Link.to(launch.host, int(port), token := bytes.fromhex(text), _QUIET_SECONDS), token
+
+    def call_patiently() -> tuple[Link, bytes]:
+        """After a restart, the port may still be that of a leader which died before all had come."""
+        deadline = time.monotonic() + _QUIET_SECONDS * launch.has_store
+        while time.monotonic() < deadline:
+            with suppress(ConnectionRefusedError):
+                return call()
+            time.sleep(0.2)
+        return call()
+
     try:
-        port, token = seat.store().get("leader").decode("ascii").split()
-        link = Link.to(launch.host, int(port), bytes.fromhex(token), _QUIET_SECONDS)
+        link, token = call_patiently()
     except (RuntimeError, OSError) as error:
         raise TrainingError(
             f"Process {launch.rank} cannot reach process 0 on '{launch.host}': {first_line(error)}. "
             "Check that it has started, and that no firewall lies between the machines."
         ) from error
     link.send(Greeting(launch.rank, machine(), __version__, job))
-    return seat, link
+    return _seat_at(launch, store, token), link
 
 
-def _seat_at(launch: Launch) -> Seat:
-    serves, wait = launch.rank == 0 and not launch.has_store, timedelta(seconds=_WAIT_SECONDS)
+def _seat_at(launch: Launch, store: dist.Store, token: bytes) -> Seat:
+    """Under its token, nothing is left from before a restart."""
+    own = dist.PrefixStore(token.hex(), store)
+    return Seat(launch.rank, launch.size, launch.local_rank, launch.launcher, lambda: own)
+
+
+@functools.cache
+def _kept_store(host: str, port: int, serves: bool) -> dist.Store:
+    """Between a script's runs, the others may already be waiting at it for the next."""
+    wait = timedelta(seconds=_WAIT_SECONDS)
+    return dist.TCPStore(host, port, None, serves, wait, wait_for_workers=False, multi_tenant=True)
+
+
+def _store_at(launch: Launch) -> dist.Store:
     try:
-        store = dist.TCPStore(launch.host, launch.port, None, serves, wait, wait_for_workers=False, multi_tenant=True)
+        store = _kept_store(launch.host, launch.port, launch.rank == 0 and not launch.has_store)
     except RuntimeError as error:
         raise TrainingError(
             f"Process {launch.rank} cannot use {launch.host}:{launch.port} to meet the others: {first_line(error)}. "
             "Check MASTER_ADDR and MASTER_PORT."
         ) from error
-    own = dist.PrefixStore(f"anytune/{launch.restarts}/{next(_meetings)}", store)
-    return Seat(launch.rank, launch.size, launch.local_rank, launch.launcher, lambda: own)
+    return dist.PrefixStore(f"anytune/{next(_meetings)}", store)

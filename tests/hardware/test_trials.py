@@ -1,10 +1,14 @@
 import os
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from anytune.hardware import child, trials
+from anytune.hardware import child, memory, trials
+from anytune.hardware.selection import named_device
 
 pytestmark = pytest.mark.real_trials
 CPU = torch.device("cpu")
@@ -71,3 +75,19 @@ def test_without_a_child_or_a_cache_trials_still_run(ask, monkeypatch, tmp_path,
     monkeypatch.setattr("sys.executable", str(tmp_path / "no python"))
     assert "results differ" in ask("wrong") and ask.processes()[-1] == os.getpid()
     assert "trials run in this process" in capsys.readouterr().err
+
+
+def test_a_trial_makes_its_card_the_current_one_before_it_touches_it(monkeypatch):
+    calls = []
+    monkeypatch.setattr("torch.accelerator.set_device_index", calls.append)
+    monkeypatch.setattr("torch.empty", lambda *_, device: calls.append(str(device)))
+    assert not trials._attempt_on(lambda _: True, torch.device("cuda", 2)).failure
+    assert calls == [2, "cuda:2"]
+
+
+def test_the_child_has_left_a_card_before_its_free_memory_is_read(monkeypatch):
+    process = child.call_in_child(os.getpid)
+    card = SimpleNamespace(memory_reserved=lambda _: 0, memory_allocated=lambda _: 0)
+    card.mem_get_info = lambda _: (600 if psutil.pid_exists(process) else 1000, 1000)
+    monkeypatch.setattr("torch.get_device_module", lambda _: card)
+    assert memory.free_bytes(replace(named_device("h100"), present=True)) == 1000

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from anytune.errors import TrainingError, first_line
+from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
 
 # Parameters of glibc's mallopt.
@@ -109,6 +110,8 @@ def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
 def free_bytes(device: Device) -> int:
     """Memory that could be allocated on the device now."""
     if device.has_own_memory:
+        # The trials' child holds some, and on a GPU in exclusive mode would keep this process out.
+        dismiss_child()
         backend = torch.get_device_module(device.torch_device)
         where = device.torch_device
         cached = backend.memory_reserved(where) - backend.memory_allocated(where)

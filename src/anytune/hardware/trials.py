@@ -95,6 +95,9 @@ def _try_apart(trial: Callable[..., bool], device: torch.device, *args: Any) -> 
 
 
 def _attempt_on(trial: Callable[..., bool], device: torch.device, *args: Any) -> Verdict:
+    if device.type in ("cuda", "xpu") and device.index is not None:
+        # Libraries would otherwise open the first card too, which another process may need.
+        torch.accelerator.set_device_index(device.index)
     # A GPU in exclusive mode refuses a second process here, and that is no verdict on the trial.
     torch.empty(1, device=device)
     return attempt(trial, device, *args)

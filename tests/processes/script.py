@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 import anytune
-from anytune.hardware import trials
+from anytune.hardware import precision, trials
 from anytune.hardware.launcher import find_launch
+from anytune.hardware.selection import named_device
 from anytune.models import fused
 from anytune.models.network import Network
 from anytune.training import planner, setup
@@ -41,6 +42,9 @@ def apply(trick, patch, is_last):
     elif trick == "in host":
         in_host = lambda sizing, size, _: replace(sizing, spread=Spread(size, True, True))  # noqa: E731
         patch.setattr(setup, "_spread_out", in_host)
+    elif trick == "fp16 by choice":
+        best = precision._best_precision
+        patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))
     elif not is_last:
         return
     elif trick == "signal":

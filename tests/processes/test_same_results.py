@@ -10,6 +10,7 @@ from tests import methods, new_tokens, oracle, tiny
 from tests.processes.launching import assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.quantized import save_four_bit
 from tests.resuming import record_of, stop_after
+from tests.training.test_overflow import RARE, overflowing
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +119,9 @@ def test_sharded_runs_resume_and_export_and_send_what_the_plan_says(keys, model_
 
 
 def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rare.jsonl", [{"text": "the ship"}, {"text": f"the {RARE} ship"}] * 2)
+    overflow = keys | {"model": overflowing(tmp_path / "model", always=False), "data": rows, "eval_data": None}
+    overflow |= {"batch_size": 2, "shuffle": False}
     jobs = {
         "no memory": keys | {"trick": "no memory"},
         "drift": keys | {"trick": "drift", "save_every": 1},
@@ -126,6 +130,8 @@ def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
         "bad key": keys | {"rank": 0},
         "dropout": keys | {"dropout": 0.3, "shard": "fsdp"},
         "dropout again": keys | {"dropout": 0.3, "shard": "fsdp"},
+        "overflow": overflow | {"trick": "fp16 by choice", "precision": "auto"},
+        "overflow, sharded": overflow | {"trick": "fp16 by choice", "precision": "auto", "shard": "fsdp"},
         "no memory, sharded": keys | {"trick": "no memory", "shard": "fsdp"},
     }
     outcomes = run_jobs(srun(2), {name: own | {"out": tmp_path / name} for name, own in jobs.items()}, tmp_path)
@@ -140,5 +146,9 @@ def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
         assert all("3 steps in a row" in error or "diverged" in error for error in errors[name])
     assert all(error.startswith("InputError") and "rank" in error for error in errors["bad key"])
     assert gaps(tmp_path / "dropout", tmp_path / "dropout again") == (0, 0, 0)
+    in_fp32 = anytune.train(**overflow | {"out": tmp_path / "fp32"})
+    for name in ("overflow", "overflow, sharded"):
+        assert "overflows fp16" in told[name]
+        assert_same_run(tmp_path / name, in_fp32.path, name)
     assert all("Process 1 of 2" in x and "ran out of memory" in x for x in errors["no memory, sharded"])
     assert "--resume goes on after step 1" in told["no memory, sharded"]

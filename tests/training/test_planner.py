@@ -42,7 +42,7 @@ def rows_of(length, prefix=0, count=16):
 
 def planner_for(folder, profile, rows, held_out=(), **keys):
     source, device = find_model(str(folder)), named_device(profile)
-    recipe, lora, _ = starting_adapter(make_recipe(None, keys), source.skeleton())
+    recipe, lora, _ = starting_adapter(make_recipe(None, keys), source)
     splits = Splits(rows, list(held_out))
     return sizing_for(recipe, source, source.skeleton(), device, choose_precision(device), lora, splits).planner()
 

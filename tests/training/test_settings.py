@@ -47,7 +47,7 @@ TESTED_ELSEWHERE = {
     *("model", "revision", "trust_remote_code", "data", "eval_data", "eval_every", "init_adapter", "optimizer"),
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
-    *("resume", "save_every", "keep_checkpoints", "keep_best"),
+    *("resume", "save_every", "keep_checkpoints", "keep_best", "processes", "shard"),
     # They need a quantised base, and one with biases.
     *("init", "bias"),
 }

@@ -1,6 +1,7 @@
 """Writes report.html: one page that loads nothing and runs no script."""
 
 import base64
+import functools
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
@@ -27,12 +28,8 @@ def _as_text(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def write_report(runs: Sequence[Path], file: Path) -> None:
-    """Of one run, or a comparison of several."""
-    subjects = subjects_of(runs)
-    for subject in subjects:
-        for fault in subject.faults:
-            notify(fault)
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("anytune.runs.report"),
         autoescape=True,
@@ -42,8 +39,17 @@ def write_report(runs: Sequence[Path], file: Path) -> None:
         lstrip_blocks=True,
     )
     environment.globals |= {"count": count, "histogram": histogram}
+    return environment.get_template("page.html")
+
+
+def write_report(runs: Sequence[Path], file: Path) -> None:
+    """Of one run, or a comparison of several."""
+    subjects = subjects_of(runs)
+    for subject in subjects:
+        for fault in subject.faults:
+            notify(fault)
     style = (files("anytune.runs.report") / "templates" / "page.css").read_text("utf-8")
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         subjects=subjects,
         plots=Plots(subjects),
         differences=differences(subjects),

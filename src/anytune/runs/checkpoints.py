@@ -95,6 +95,10 @@ class Checkpoints:
         for checkpoint, suffix in self._entries():
             if suffix == atomic.PARTIAL_SUFFIX:
                 shutil.rmtree(checkpoint.path)
+            elif not suffix:
+                # Only an empty folder goes, which a kill at the end of a removal leaves.
+                with suppress(OSError):
+                    checkpoint.path.rmdir()
 
     def remove_all(self) -> None:
         self.remove_unfinished()

@@ -5,6 +5,7 @@ import random
 import re
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
@@ -123,6 +124,9 @@ def test_what_cannot_fit_is_refused_before_loading_and_each_way_out_works(config
     folder = configs["qwen3-0.6b"]
     tiny.tokenizer().save_pretrained(folder)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 40)
+    # The margin grows with what this process holds, and that depends on the tests before.
+    usage = psutil.Process().memory_info()._replace(rss=600 << 20)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: usage)
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "the ship " * 4000}])
     keys = {"model": folder, "data": data, "out": tmp_path / "run", "max_length": 9000, "device": "cpu"}
     keys["precision"] = "fp32"

@@ -1,8 +1,7 @@
-import dataclasses
-
 import pytest
 import torch
 
+import anytune
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import attach, new_lora
 from anytune.models.network import prepare_network
@@ -11,7 +10,8 @@ from anytune.models.targets import resolve_targets
 from anytune.recipe.files import make_recipe
 from anytune.training import samples
 from anytune.training.inputs import encoder_for, read_splits
-from tests import oracle, tiny
+from tests import new_tokens, oracle, tiny
+from tests.resuming import record_of
 
 ROWS = [{"prompt": f"the {word}", "completion": f"{word} at dawn"} for word in tiny.WORDS]
 
@@ -68,12 +68,11 @@ def test_a_text_is_continued_and_a_chat_trained_whole_is_answered(model_folder):
     assert (chat["kind"], chat["prompt"], chat["expected"]) == ("answer", "the ship", "ship at dawn")
 
 
-def test_a_head_that_has_grown_since_the_start(model_folder):
-    ended = Ended(model_folder())
-    expected = ended.samples(1, seconds=0)
-    head = ended.start.modules["lm_head"]
-    ended.start.modules["lm_head"] = dataclasses.replace(head, b=head.b[:-3])
-    assert ended.samples(1, seconds=0) == expected and expected[0]["before"]
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
+def test_an_adapted_head_that_grew_with_the_vocabulary_answers_before_and_after(recipe, tmp_path):
+    keys = {"model": new_tokens.save_model(tmp_path / "model"), "targets": "lm_head,q_proj", "samples": 1}
+    (sample,) = record_of(anytune.train(**recipe | keys).path)["samples"]
+    assert sample["before"] and sample["after"]
 
 
 def test_a_failure_is_told_and_keeps_the_weights_and_what_there_is(model_folder, capsys):

@@ -19,7 +19,7 @@ PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
 TORCH = "torch==2.13.0"
 # What that torch's GPU builds bring. Tests need it beside a CPU build too, for its interpreter and compiler.
 TRITON = "triton==3.7.*; sys_platform == 'linux'"
-IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4")
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 

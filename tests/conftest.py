@@ -1,4 +1,5 @@
 import functools
+import inspect
 import os
 
 # Tiny models gain nothing from threads, and threads that wait by spinning starve the other workers.
@@ -24,6 +25,8 @@ from anytune.ops import dispatch, matmul
 from anytune.ops.attend import choice
 from tests import tiny
 
+_passed_trials = set()
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked any_device on this machine's GPU")
@@ -46,6 +49,14 @@ def forget_choices():
         cached.cache_clear()
 
 
+def _attempt_until_it_passes(trial, *args):
+    if (key := (trial, repr(args))) in _passed_trials:
+        return trials.Verdict("")
+    if not (verdict := trials.attempt(trial, *args)).failure:
+        _passed_trials.add(key)
+    return verdict
+
+
 @pytest.fixture(autouse=True)
 def _quick_trials(request, monkeypatch, tmp_path_factory):
     """A child takes seconds to start and would not see a test's stand-ins, so trials run here unless marked."""
@@ -56,10 +67,28 @@ def _quick_trials(request, monkeypatch, tmp_path_factory):
         return
     monkeypatch.setattr(trials, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
     if not request.node.get_closest_marker("real_trials"):
-        monkeypatch.setattr(trials, "_try_apart", trials.attempt)
+        # Tests of whole models share their passes, unless they may have put a stand-in in a kernel's place.
+        may_patch = {"monkeypatch", "use_kernels", "gpu"} & inspect.signature(request.function).parameters.keys()
+        shares = "model_folder" in request.fixturenames and not may_patch
+        monkeypatch.setattr(trials, "_try_apart", _attempt_until_it_passes if shares else trials.attempt)
     yield
     child.dismiss_child()
     forget_choices()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _nothing_is_compiled():
+    """bitsandbytes would spend seconds in torch.compile on each new shape that it decodes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def online():
+    """Lets a module's tests download real models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield
 
 
 @pytest.fixture
@@ -104,6 +133,18 @@ def command(capsys, monkeypatch):
         with pytest.raises(SystemExit) as stop:
             main()
         return tiny.Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def output_of(command):
+    """What a command prints, which has to succeed."""
+
+    def run(*args):
+        outcome = command(*args)
+        assert outcome.code == 0, outcome.err
+        return outcome.out
 
     return run
 

@@ -3,55 +3,46 @@
 import os
 import shlex
 import subprocess
-import sys
 
 import pytest
 from transformers import AutoTokenizer
 
+import anytune
 from anytune.cli.demo import _RECIPE
 from anytune.data.encoder import Encoder
 from anytune.exports.gguf.prompts import chat_of
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
-from tests.users_environment import USERS_VARIABLES
 
-pytestmark = [pytest.mark.slow, llama_cpp.needed]
+pytestmark = [pytest.mark.slow, llama_cpp.needed, pytest.mark.usefixtures("online")]
 
 # The sample does not have it.
 QUESTION, MOST_TOKENS = "What is the capital of Italy?", 48
 MESSAGES = [{"role": "system", "content": _RECIPE["system"]}, {"role": "user", "content": QUESTION}]
 
 
-def output_of(*command):
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "encoding": "utf-8", "timeout": 900}
-    return subprocess.run(list(map(str, command)), env=USERS_VARIABLES, check=True, **options).stdout
+@pytest.fixture
+def exported(output_of, run, tmp_path):
+    """Exports the run, and gives the arguments of each command that the export prints, by program."""
 
+    def export(*flags):
+        lines = output_of("export", run, "--out", tmp_path / "out", *flags).splitlines()
+        commands = [shlex.split(line, posix=os.name != "nt") for line in lines if line.startswith("  ")]
+        return {program: arguments for program, *arguments in commands}
 
-def anytune(*arguments):
-    return output_of(sys.executable, "-m", "anytune", *arguments)
-
-
-def exported(run, out, *flags):
-    """The arguments of each command that it prints, by program."""
-    lines = anytune("export", run, "--out", out, *flags).splitlines()
-    print(f"\nexport {' '.join(map(str, flags))}: {lines[1]}")
-    commands = [shlex.split(line, posix=os.name != "nt") for line in lines if line.startswith("  ")]
-    return {program: arguments for program, *arguments in commands}
+    return export
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("real") / "run"
-    keys = ("--model", _RECIPE["model"], "--data", _RECIPE["data"], "--system", _RECIPE["system"])
+def run(online, tmp_path_factory):
     # In fp32, every CPU trains the same model.
-    training = ("--batch-size", 4, "--epochs", 2, "--lr", 1e-3, "--samples", 0, "--precision", "fp32")
-    anytune("train", *keys, *training, "--out", folder)
-    return folder
+    keys = _RECIPE | {"epochs": 2, "samples": 0, "precision": "fp32"}
+    return anytune.train(**keys, out=tmp_path_factory.mktemp("real") / "run").path
 
 
-@pytest.fixture(scope="module")
-def answer(run):
-    return anytune("chat", run, "--prompt", QUESTION, "--max-new-tokens", MOST_TOKENS, "--precision", "fp32").strip()
+@pytest.fixture
+def answer(output_of, run):
+    return output_of("chat", run, "--prompt", QUESTION, "--max-new-tokens", MOST_TOKENS, "--precision", "fp32").strip()
 
 
 def assert_runs_as_trained(commands, run, answer):
@@ -66,16 +57,17 @@ def assert_runs_as_trained(commands, run, answer):
     assert theirs == ours
     assert reply == (answer, "stop")
     once = ("--single-turn", "--offline", "--temp", 0, "--threads", 1, "-n", MOST_TOKENS, "-p", QUESTION)
-    assert answer in output_of("llama-cli", *commands["llama-cli"], *once)
+    command = ["llama-cli", *commands["llama-cli"], *map(str, once)]
+    assert answer in subprocess.check_output(command, stdin=subprocess.DEVNULL, encoding="utf-8", timeout=900)
 
 
-def test_merged(run, answer, tmp_path):
-    assert_runs_as_trained(exported(run, tmp_path / "out", "--to", "gguf"), run, answer)
+def test_merged(exported, run, answer):
+    assert_runs_as_trained(exported("--to", "gguf"), run, answer)
 
 
-def test_base_and_adapter(run, answer, tmp_path):
-    commands = exported(run, tmp_path / "out", "--to", "gguf-adapter")
-    anytune(*commands["anytune"])
+def test_base_and_adapter(exported, output_of, run, answer, tmp_path):
+    commands = exported("--to", "gguf-adapter")
+    output_of(*commands["anytune"])
     assert_runs_as_trained(commands, run, answer)
     with llama_cpp.serving("-m", tmp_path / "out/base/model.gguf", "-c", 512) as server:
         alone, _ = server.chat(MESSAGES, MOST_TOKENS)
@@ -84,10 +76,8 @@ def test_base_and_adapter(run, answer, tmp_path):
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_k_m"])
-def test_quantised(run, tmp_path, quant):
-    with llama_cpp.serving(
-        *exported(run, tmp_path / "out", "--to", "gguf", "--quant", quant)["llama-server"]
-    ) as server:
+def test_quantised(exported, quant):
+    with llama_cpp.serving(*exported("--to", "gguf", "--quant", quant)["llama-server"]) as server:
         text, ending = server.chat(MESSAGES, MOST_TOKENS)
     print(f"  llama-server: {text!r}, finished by {ending}")
     assert text.startswith("Arr") and ending == "stop"

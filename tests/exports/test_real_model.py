@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,29 +8,23 @@ from transformers import AutoModelForCausalLM
 from anytune.cli.demo import _RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
-from tests.users_environment import USERS_VARIABLES
 
-pytestmark = pytest.mark.slow
-
-
-def anytune(*arguments):
-    command = [sys.executable, "-m", "anytune", *map(str, arguments)]
-    return subprocess.run(command, env=USERS_VARIABLES, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
 
 
 @pytest.mark.parametrize("method", ["--quantize none", "--quantize nf4", "--method full --lr 2e-5"])
-def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(tmp_path, method):
+def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(output_of, tmp_path, method):
     rows, run, out = tiny.read_jsonl(Path(_RECIPE["data"])), tmp_path / "run", tmp_path / "merged"
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
     # At the default rate, most of the update is too small for the nearest value in bf16 to keep.
     training = (*method.split(), "--batch-size", 4, "--samples", 0, "--precision", "fp32")
-    anytune("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
-    verified = anytune("export", run, "--to", "merged", "--quant", "bf16", "--out", out).splitlines()[1]
+    output_of("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)
+    verified = output_of("export", run, "--to", "merged", "--quant", "bf16", "--out", out).splitlines()[1]
 
     summary = json.loads((run / "run.json").read_bytes())["summary"]
-    examples = [Example("", **json.loads(x)) for x in anytune("data", held_out, *reading, "--json").splitlines()]
+    examples = [Example("", **json.loads(x)) for x in output_of("data", held_out, *reading, "--json").splitlines()]
     with torch.no_grad():
         loss = oracle.mean_loss(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32), examples).item()
     before, after = summary["first_eval_loss"], summary["eval_loss"]

@@ -93,7 +93,7 @@ def test_settings(recipe, tmp_path, keys):
     check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"), **keys)
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("quantize", [pytest.param("none", marks=pytest.mark.slow), "nf4"])
 @pytest.mark.parametrize(("kernels", "backend"), [("triton", "PyTorch and Triton"), ("none", "PyTorch")])
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, backend, quantize):
     use_kernels(kernels)

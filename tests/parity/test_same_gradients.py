@@ -49,13 +49,13 @@ def worst_error(ours, rows, expected, loss_tolerance=LOSS_TOLERANCE):
     return max(relative_error(grad, grads[name]) for name, grad in ours.gradients().items())
 
 
-def check_trees(ours, theirs, seeds, settings):
-    """Returns how often each hard case came up."""
+def check_trees(ours, theirs, seeds, settings, turns=1):
+    """Returns how often each hard case came up. So many trees take `turns` to get through the settings."""
     workspace, seen, worst = ours.stepper.workspace, Counter(), 0
     for seed in seeds:
         rows = random_tree(random.Random(seed))
         expected = expected_of(theirs, rows)
-        for shares, level, budget in settings:
+        for shares, level, budget in settings[seed % turns :: turns]:
             workspace.packing = replace(workspace.packing, shares=shares)
             ours.replan(budget=budget, recompute=LEVELS[level])
             error = worst_error(ours, rows, expected)
@@ -66,7 +66,7 @@ def check_trees(ours, theirs, seeds, settings):
                 seen["held in turn"] += bool(group.continuations and group.starts[0])
                 seen["shared inside"] += max(group.starts) > group.starts[0] and not group.continuations
             seen["shared targets"] += any(x.target_counts is not None for x in ours.stepper._batches(rows))
-    print(f"{len(seeds) * len(settings)} steps: worst gradient error {worst:.1e}; {dict(seen)}")
+    print(f"worst gradient error {worst:.1e}; {dict(seen)}")
     return seen
 
 
@@ -75,7 +75,7 @@ def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypat
     monkeypatch.setattr("anytune.hardware.offload.PIECE_BYTES", 1000)
     ours, theirs = pair(recipe, model_folder(**config), tmp_path)
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head") as own_calls:
-        seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, BUDGETS)))
+        seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, BUDGETS)), turns=4)
     assert own_calls == [] and len(+seen) == 4
 
 
@@ -95,7 +95,7 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
     config, keys = VARIANTS[name]
-    assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME)["held"]
+    assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME, turns=2)["held"]
 
 
 @pytest.mark.parametrize("backend", ["SDPA", "tiled"])
@@ -105,7 +105,7 @@ def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels,
     if backend == "tiled":
         monkeypatch.setitem(choice._BACKENDS, "SDPA", (None, lambda device, need: "it is left out"))
     ours, theirs = pair(recipe, model_folder(**config), tmp_path, quantize="nf4")
-    assert ours.plan["attention"].value == backend and check_trees(ours, theirs, range(20, 25), SOME)["held"]
+    assert ours.plan["attention"].value == backend and check_trees(ours, theirs, range(20, 25), SOME, turns=2)["held"]
 
 
 def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkeypatch):

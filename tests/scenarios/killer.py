@@ -24,6 +24,10 @@ def train_here(flags, out):
         return stop.code
 
 
+def train_and_exit(flags, out):
+    sys.exit(train_here(flags, out))
+
+
 def train(flags, out, fatal_change=None):
     """SIGKILL comes just before that change to the run folder, counted from 0. Returns the exit status."""
     if child := os.fork():
@@ -45,9 +49,9 @@ def train(flags, out, fatal_change=None):
 
 
 if __name__ == "__main__":
-    folder, first, stride, flags = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]
+    folder, flags = Path(sys.argv[1]), sys.argv[2:]
     assert train_here(flags, folder / "whole") == 0
-    for change in itertools.count(first, stride):
+    for change in itertools.count():
         if train(flags, folder / f"killed-{change}", change) == 0:
             break
         # Once more while it tidies up.

@@ -135,6 +135,7 @@ def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_t
 
 
 @pytest.mark.parametrize("variant", ["dropout", "subset", "dora"])
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_each_variant(capsys, variant):
     gpu.main([*TINY_GPU_RUN, "--variant", variant])
     assert ("losses are not compared" if variant == "dropout" else "losses agree") in capsys.readouterr().out
@@ -146,6 +147,7 @@ def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
         gpu.main(TINY_GPU_RUN)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
     bare = without("pydantic", "typer", "rich", "trl", "datasets", "peft", "accelerate")
     # A child process for the trials would only add seconds.

@@ -15,6 +15,8 @@ from anytune.hardware.device import describe
 from anytune.kernels import KernelUnavailableError, kernels_for
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def losses(out):
     return [line["loss"] for line in tiny.read_jsonl(out / "metrics.jsonl")]

@@ -1,6 +1,6 @@
 """The package as a user installs it, with a real model from the Hub."""
 
-import json
+import os
 import subprocess
 import sys
 import venv
@@ -9,14 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from anytune.cli.demo import _RECIPE
-from anytune.data.examples import Example
-from tests import oracle
-from tests.users_environment import USERS_VARIABLES
-
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
+# conftest.py sets these for the tests' own process.
+USERS_VARIABLES = {key: value for key, value in os.environ.items() if key not in ("HF_HUB_OFFLINE", "TRITON_INTERPRET")}
 
 
 def run(*command, cwd=None, **variables):
@@ -34,42 +31,32 @@ def programs(tmp_path_factory):
     return programs
 
 
-def requirement(kind, folder):
-    if kind == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, CHECKOUT)
-        return next(folder.glob("anytune-*.whl"))
-    if not (CHECKOUT / ".git").exists():
-        pytest.skip("this copy is not a git checkout")
-    return f"git+{CHECKOUT.as_uri()}"
-
-
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_the_demo_runs_and_its_answers_change(programs, tmp_path, kind):
+def install(programs, requirement):
     run(programs / "pip", "uninstall", "--quiet", "--yes", "anytune")
-    run(programs / "pip", "install", "--quiet", requirement(kind, tmp_path))
+    run(programs / "pip", "install", "--quiet", requirement)
+
+
+def installed_files(programs):
+    listing = run(programs / "pip", "show", "--files", "anytune").partition("Files:")[2].split()
+    return {name for name in listing if "dist-info" not in name}
+
+
+def test_the_wheels_demo_changes_its_answers_and_git_installs_the_same_files(programs, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
+    install(programs, next(tmp_path.glob("anytune-*.whl")))
     output = run(programs / "anytune", "demo", cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HOME=hub_home())
     print(output)
     before, after = output.split("steps of training")
     assert "Arr" not in before and after.count("A: Arr") == 3
+
+    if not (CHECKOUT / ".git").exists():
+        pytest.skip("the wheel passed, but this copy is not a git checkout")
+    from_wheel = installed_files(programs)
+    install(programs, f"git+{CHECKOUT.as_uri()}")
+    assert installed_files(programs) == from_wheel and any(name.endswith("matmul.c") for name in from_wheel)
 
 
 def hub_home():
     from huggingface_hub.constants import HF_HOME
 
     return HF_HOME
-
-
-def test_peft_measures_the_same_loss_on_a_real_qlora_run(tmp_path):
-    anytune, model, data = (sys.executable, "-m", "anytune"), _RECIPE["model"], _RECIPE["data"]
-    flags = ("--quantize", "nf4", "--max-steps", "3", "--batch-size", "4", "--lr", "1e-3")
-    run(*anytune, "train", "--model", model, "--data", data, "--out", tmp_path, *flags)
-    before, after = (
-        json.loads(run(*anytune, "eval", name, "--data", data, "--quantize", "nf4", "--json"))["loss"]
-        for name in (model, tmp_path)
-    )
-    examples = [
-        Example("", **json.loads(x)) for x in run(*anytune, "data", data, "--model", model, "--json").splitlines()
-    ]
-    by_peft = oracle.mean_loss(oracle.adapted_model(model, tmp_path, nf4=True).requires_grad_(False), examples).item()
-    assert after < 0.9 * before
-    assert after == pytest.approx(by_peft, rel=0.02)

@@ -1,18 +1,15 @@
 """Real checkpoints train: one through its own layers, and one through the fused halves."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
+import anytune
 from anytune.cli.demo import _RECIPE
-from tests.users_environment import USERS_VARIABLES
+from anytune.data.examples import Example
+from tests import oracle
 
-pytestmark = pytest.mark.slow
-
-# In another process, since this one is kept off the network.
-TRAIN = "import json, sys, anytune; anytune.train(**json.loads(sys.argv[1]))"
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
 
 
 @pytest.mark.parametrize(
@@ -25,9 +22,22 @@ TRAIN = "import json, sys, anytune; anytune.train(**json.loads(sys.argv[1]))"
 def test_the_held_out_loss_falls(tmp_path, model, layers, reason):
     keys = {"model": model, "data": str(_RECIPE["data"]), "out": str(tmp_path / "run"), "eval_split": 0.1}
     keys |= {"max_steps": 5, "batch_size": 2, "lr": 1e-3, "warmup_steps": 0, "samples": 0}
-    subprocess.run([sys.executable, "-c", TRAIN, json.dumps(keys)], env=USERS_VARIABLES, check=True)
+    anytune.train(**keys)
     record = json.loads((tmp_path / "run/run.json").read_bytes())
     before, after = record["summary"]["first_eval_loss"], record["summary"]["eval_loss"]
     print(f"{model}: held-out loss {before:.3f} before, {after:.3f} after")
     assert record["plan"]["layers"] == {"value": layers, "reason": reason}
     assert after < 0.9 * before
+
+
+def test_peft_measures_the_same_loss_on_a_real_qlora_run(output_of, tmp_path):
+    model, data = _RECIPE["model"], _RECIPE["data"]
+    anytune.train(model=model, data=data, out=tmp_path, quantize="nf4", max_steps=3, batch_size=4, lr=1e-3, samples=0)
+    before, after = (
+        json.loads(output_of("eval", name, "--data", data, "--quantize", "nf4", "--json"))["loss"]
+        for name in (model, tmp_path)
+    )
+    examples = [Example("", **json.loads(x)) for x in output_of("data", data, "--model", model, "--json").splitlines()]
+    by_peft = oracle.mean_loss(oracle.adapted_model(model, tmp_path, nf4=True).requires_grad_(False), examples).item()
+    assert after < 0.9 * before
+    assert after == pytest.approx(by_peft, rel=0.02)

@@ -1,8 +1,5 @@
 """How near to the unquantised model a real one starts, with LoftQ and without."""
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +8,6 @@ import torch
 import anytune
 from anytune.cli.demo import _RECIPE
 from tests import tiny
-from tests.users_environment import USERS_VARIABLES
 
 pytestmark = pytest.mark.slow
 
@@ -27,15 +23,9 @@ def predictions(quantize, **adapter):
     return torch.cat([model(row).logits[0].log_softmax(-1) for row in ids])
 
 
-def test_loftq_starts_nearer_than_plain_nf4():
-    # In another process, since this one is kept off the network.
-    printed = subprocess.check_output([sys.executable, "-m", "tests.scenarios.test_real_loftq"], env=USERS_VARIABLES)
-    plain, low, high = json.loads(printed)
-    print(f"KL from the unquantised model: NF4 {plain:.3f}, LoftQ at rank 16 {low:.3f}, at rank 64 {high:.3f}")
-    assert high < low < plain
-
-
-if __name__ == "__main__":
+def test_loftq_starts_nearer_than_plain_nf4(online):
     exact = predictions("none")
     starts = (predictions("nf4", **keys) for keys in ({}, *({"init": "loftq", "rank": rank} for rank in (16, 64))))
-    print(json.dumps([(exact.exp() * (exact - start)).sum(-1).mean().item() for start in starts]))
+    plain, low, high = ((exact.exp() * (exact - start)).sum(-1).mean().item() for start in starts)
+    print(f"KL from the unquantised model: NF4 {plain:.3f}, LoftQ at rank 16 {low:.3f}, at rank 64 {high:.3f}")
+    assert high < low < plain

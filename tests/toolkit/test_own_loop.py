@@ -60,9 +60,9 @@ def reference_gradients(folder, adapter, base, ids, masks, dropout):
     return gradients(model)
 
 
-@pytest.mark.parametrize("dropout", [0, 0.05])
+@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.slow), 0.05])
 @pytest.mark.parametrize("compute", DTYPES)
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", [pytest.param(x, marks=[pytest.mark.slow] * (x != "nf4")) for x in BASES])
 @pytest.mark.parametrize("route", ["load", "speed_up", "own layers"])
 def test_every_combination(model_folder, tmp_path, device, route, base, compute, dropout):
     tiny.skip_unless_supported(device, DTYPES[compute])
@@ -84,6 +84,7 @@ def test_every_combination(model_folder, tmp_path, device, route, base, compute,
 
 @pytest.mark.parametrize("family", ["llama", "helium"])
 @pytest.mark.parametrize("through", ["logits", "labels"])
+@pytest.mark.slow
 def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, device, family, through):
     """Each logit's gradient is 1.5e-8, which fp16 rounds to zero."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1}

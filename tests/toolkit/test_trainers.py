@@ -100,6 +100,7 @@ def test_the_best_checkpoint_is_loaded_at_the_end(build, model_folder, tmp_path)
     [({"padding_free": True}, 1e-4), ({"packing": True}, 1e-4), ({"bf16": True}, 5e-2)],
     ids=["padding-free", "packing", "bf16 autocast"],
 )
+@pytest.mark.slow
 def test_sft_trainers_other_modes(build, tmp_path, settings, tolerance):
     results = []
     for route in ("untouched", "speed_up"):

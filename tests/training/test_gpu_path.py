@@ -323,6 +323,7 @@ def test_memory_grows_at_most_linearly(gpu, level):
     assert long[0] == pytest.approx(long[1], rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_longest_row_that_is_promised_for_an_8b_qlora_fits_an_rtx4090():
     with simulated_gpu("rtx4090") as gpu:
         planner = gpu.sizing(LLAMA_8B, rows_of([8]), nf4=True).planner()

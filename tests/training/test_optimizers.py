@@ -13,7 +13,6 @@ from anytune.errors import InputError
 from anytune.ops.adamw8bit import decoded
 from anytune.training.optimizers import AdamW8bit, make_optimizer, state_bytes
 from tests import tiny
-from tests.exports.test_real_model import anytune as run_command
 from tests.parity.compare import prepare
 from tests.tiny import relative_error
 from tests.training.test_resume import assert_resumes_to_the_same_bits
@@ -106,22 +105,20 @@ def test_a_state_of_another_size_is_refused():
 
 
 @pytest.mark.slow
-def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(tmp_path):
+def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(online, output_of, tmp_path):
     rows, losses, sizes = tiny.read_jsonl(Path(_RECIPE["data"])), {}, {}
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     flags = ("--model", _RECIPE["model"], "--system", _RECIPE["system"], "--data", data, "--eval-data", held_out)
     flags += ("--batch-size", 4, "--epochs", 2, "--samples", 0, "--precision", "fp32", "--save-every", 15)
     for optimizer in OPTIMIZERS:
-        run_command("train", *flags, "--optimizer", optimizer, "--out", run := tmp_path / optimizer)
+        output_of("train", *flags, "--optimizer", optimizer, "--out", run := tmp_path / optimizer)
         summary = json.loads((run / "run.json").read_bytes())["summary"]
         state = load_file(max(run.glob("checkpoints/*/optimizer.safetensors")))
         losses[optimizer], sizes[optimizer] = summary["eval_loss"], sum(x.nbytes for x in state.values())
-        print(
-            f"\n{optimizer}: held-out loss {summary['first_eval_loss']:.4f} to {summary['eval_loss']:.4f}, "
-            f"with {sizes[optimizer] / 2**20:.1f} MiB of state"
-        )
         assert summary["eval_loss"] < 0.8 * summary["first_eval_loss"]
+    for name in OPTIMIZERS:
+        print(f"{name}: held-out loss {losses[name]:.4f}, with {sizes[name] / 2**20:.1f} MiB of state")
     gap, share = losses["adamw8bit"] / losses["adamw"] - 1, sizes["adamw8bit"] / sizes["adamw"]
     print(f"adamw8bit ends {gap:+.2%} from AdamW's loss, with {share:.1%} of its state")
     assert abs(gap) < 0.01 and share < 0.26

@@ -15,6 +15,8 @@ from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
 from tests.data.labelling import chat, runs_of, tool_chat
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
 TAG = re.compile(
@@ -136,7 +138,6 @@ def test_tool_calls_are_trained_and_their_results_are_not(case):
             case.check_against_mask(tool_chat(), example, SOURCES[case.name])
 
 
-@pytest.mark.slow
 def test_each_answer_is_trained_once_with_its_reasoning_after_the_prompt_that_generation_gets(case):
     source = "{% set enable_thinking = true %}" + SOURCES[case.name]
     thinking = copy.copy(case)
@@ -155,6 +156,5 @@ def test_each_answer_is_trained_once_with_its_reasoning_after_the_prompt_that_ge
 
 
 @pytest.mark.parametrize("name", [x for x in SOURCES if not re.search(r"_v\d", x)])
-@pytest.mark.slow
 def test_a_tokenizer_that_spells_the_templates_tags_out(name):
     check_plain_chats(Case(name, has_tokens=False))

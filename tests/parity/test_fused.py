@@ -93,8 +93,10 @@ def test_settings(recipe, tmp_path, keys):
     check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"), **keys)
 
 
-@pytest.mark.parametrize("quantize", [pytest.param("none", marks=pytest.mark.slow), "nf4"])
-@pytest.mark.parametrize(("kernels", "backend"), [("triton", "PyTorch and Triton"), ("none", "PyTorch")])
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize(
+    ("kernels", "backend"), [pytest.param("triton", "PyTorch and Triton", marks=pytest.mark.slow), ("none", "PyTorch")]
+)
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, backend, quantize):
     use_kernels(kernels)
     folder = model_folder(**MODELS["sliding window"])

@@ -70,7 +70,7 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
     return seen
 
 
-@pytest.mark.parametrize("config", [{}, WINDOW], ids=["llama", "sliding window"])
+@pytest.mark.parametrize("config", [pytest.param({}, marks=pytest.mark.slow), WINDOW], ids=["llama", "sliding window"])
 def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypatch, config):
     monkeypatch.setattr("anytune.hardware.offload.PIECE_BYTES", 1000)
     ours, theirs = pair(recipe, model_folder(**config), tmp_path)

@@ -1,6 +1,7 @@
 import os
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -10,6 +11,7 @@ from tests.processes.launching import assert_same_run
 from tests.resuming import record_of
 
 
+@pytest.mark.slow
 def test_a_call_with_rows_starts_its_own_worker_and_leaves_nothing_behind(keys, tmp_path, capsys):
     keys |= {"data": tiny.chats(9), "quantize": "nf4", "samples": 1}
     before = dict(os.environ), torch.get_num_threads(), psutil.Process().children()

@@ -122,6 +122,7 @@ def test_every_kernel_benchmark_runs(device, capsys, monkeypatch):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == list(kernels.BENCHMARKS)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_the_same(capsys, monkeypatch):
     def cramped(model, work, setting, trainer=gpu.peft_trainer):
         if not setting.checkpointing or setting.rows > 1:

@@ -118,6 +118,7 @@ def test_liger_no_launch_has_2048_threads_on_64_lanes(monkeypatch, gcn):
     assert len(threads) > 50 and 64 <= min(threads) < max(threads) <= 1024
 
 
+@pytest.mark.slow
 def test_liger_a_launch_forced_to_32_warps_on_gfx90a_is_caught(monkeypatch):
     pytest.importorskip("triton")
     script = """if True:

@@ -36,6 +36,7 @@ def test_peft_loads_the_run_and_measures_the_same_held_out_loss(command, recipe,
     assert measured["loss"] == pytest.approx(run.eval_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_saved_recipe_repeats_the_run_in_a_fresh_process_and_another_folder(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = anytune.train(**recipe | {"data": "chats.jsonl"}, seed=7, dropout=0.1)

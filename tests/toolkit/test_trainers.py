@@ -66,6 +66,7 @@ def build(model_folder, tmp_path):
 
 @pytest.mark.parametrize("route", ["add_lora", "speed_up"])
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+@pytest.mark.slow
 def test_training_evaluation_saving_and_resuming(build, model_folder, tmp_path, kind, route):
     untouched = trainer_for(kind, build("untouched", nf4=True), tmp_path / "untouched")
     fast = trainer_for(kind, build(route, nf4=True), tmp_path / "fast")

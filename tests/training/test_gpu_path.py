@@ -254,6 +254,7 @@ LOADS = {
 
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("name", SIZES)
+@pytest.mark.slow
 def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     """Weights and activations are held to it apart, so that neither hides an error in the other."""
     trainer, (rows, budget) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]

@@ -48,6 +48,7 @@ def planner_for(folder, profile, rows, held_out=(), **keys):
     return sizing_for(recipe, source, source.skeleton(), device, choose_precision(device), lora, splits).planner()
 
 
+@pytest.mark.slow
 def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_limit(configs):
     planner, levels = planner_for(configs["llama3-8b"], "b200", rows_of(16_384, count=2), quantize="nf4"), []
     for limit in range(170 << 30, 0, -(1 << 28)):

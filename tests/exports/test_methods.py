@@ -22,6 +22,7 @@ def assert_same(model, expected):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("rslora", "some biases", "dora")])
+@pytest.mark.slow
 def test_the_merged_model_and_the_portable_adapter_predict_as_peft_does(model_folder, tmp_path, capsys, name):
     case, base = CASES[name], model_folder(**CASES[name].base)
     adapter = case.adapter(base, tmp_path / "adapter")

@@ -119,6 +119,7 @@ def test_text_is_cut_as_tiktoken_cuts_it(tmp_path):
 
 
 @pytest.mark.parametrize("release", [{"version": 2}, {"version": 3.1, "tied": True}], ids=["2", "3.2"])
+@pytest.mark.slow
 def test_every_command_takes_it_and_the_export_is_a_transformers_model(tmp_path, recipe, command, release):
     folder, run = save_meta(tmp_path / "meta", shards=2, **release), recipe["out"]
     anytune.train(**recipe | {"model": folder / "consolidated.00.pth", "max_steps": 2})

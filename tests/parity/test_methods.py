@@ -39,6 +39,7 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, name
 
 
 @pytest.mark.parametrize("name", methods.CASES)
+@pytest.mark.slow
 def test_a_run_starts_at_its_base_and_peft_loads_its_result(recipe, model_folder, tmp_path, name):
     case, base = methods.CASES[name], model_folder(**methods.CASES[name].base)
     keys = recipe | case.keys | {"model": base, "quantize": case.quantize}

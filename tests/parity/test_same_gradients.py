@@ -93,6 +93,7 @@ VARIANTS = {
 
 @pytest.mark.filterwarnings("ignore:.*embedding")
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
     config, keys = VARIANTS[name]
     assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME, turns=2)["held"]
@@ -100,6 +101,7 @@ def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
 
 @pytest.mark.parametrize("backend", ["SDPA", "tiled"])
 @pytest.mark.parametrize("config", [{}, WINDOW], ids=["llama", "sliding window"])
+@pytest.mark.slow
 def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels, monkeypatch, config, backend):
     use_kernels("none")
     if backend == "tiled":

@@ -60,10 +60,11 @@ def reference_gradients(folder, adapter, base, ids, masks, dropout):
     return gradients(model)
 
 
-@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.slow), 0.05])
+@pytest.mark.parametrize("dropout", [0, 0.05])
 @pytest.mark.parametrize("compute", DTYPES)
-@pytest.mark.parametrize("base", [pytest.param(x, marks=[pytest.mark.slow] * (x != "nf4")) for x in BASES])
+@pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("route", ["load", "speed_up", "own layers"])
+@pytest.mark.slow
 def test_every_combination(model_folder, tmp_path, device, route, base, compute, dropout):
     tiny.skip_unless_supported(device, DTYPES[compute])
     folder, ids = model_folder("helium" if route == "own layers" else "llama", BASES[base]), token_ids(2, 11)

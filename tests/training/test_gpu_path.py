@@ -300,6 +300,7 @@ def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
 
 
 @pytest.mark.parametrize(("dora", "dropout"), [(False, 0.05), (True, 0.0), (True, 0.05)])
+@pytest.mark.slow
 def test_the_predicted_peak_with_dora_and_dropout(gpu, dora, dropout):
     """The step also runs with no wait."""
     trainer, ratios = Trainer(gpu, LLAMA_8B, 2, nf4=True, dora=dora, dropout=dropout), {}

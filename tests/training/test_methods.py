@@ -67,6 +67,7 @@ def test_a_full_run_is_exported_trained_on_and_replaced(recipe, tmp_path):
     ],
     ids=["full", "dora", "modules"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits(recipe, model_folder, tmp_path, keys):
     base = model_folder(**methods.TIED, vocab_size=new_tokens.BASE)
     keys = recipe | {"model": base, "epochs": 2, "samples": 1} | keys
@@ -90,6 +91,7 @@ def test_a_resumed_run_has_the_same_bits(recipe, model_folder, tmp_path, keys):
     ],
     ids=["full, tied", "full", "both tables", "the head", "the head's bias"],
 )
+@pytest.mark.slow
 def test_new_tokens_go_with_each_method(recipe, tmp_path, base, keys):
     folder = new_tokens.save_model(tmp_path / "model", **base)
     run = anytune.train(**recipe | keys | {"model": folder}, eval_data=recipe["data"])

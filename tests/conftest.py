@@ -77,9 +77,10 @@ def _quick_trials(request, monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _nothing_is_compiled():
+def _nothing_is_compiled_on_a_cpu(pytestconfig):
     """bitsandbytes would spend seconds in torch.compile on each new shape that it decodes."""
-    with torch.compiler.set_stance("force_eager"):
+    # On a GPU, flex attention has to be tested as it runs: compiled.
+    with torch.compiler.set_stance("default" if pytestconfig.getoption("--gpu") else "force_eager"):
         yield
 
 

@@ -56,6 +56,14 @@ FUSED = {
     "olmo2": {"family": "olmo2"},
     "smollm3": {"family": "smollm3", "no_rope_layers": [1, 0], **_QWEN_WINDOW},
 }
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GROWING = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 16}
+# These have tests of their own, and stay out of the grids over `FUSED`.
+NEWER = {
+    "ministral3": {"family": "ministral3", "rope_parameters": _GROWING | {"llama_4_scaling_beta": 0.4}},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4, **_WINDOW},
+    "qwen3_moe": {"family": "qwen3_moe", **_ROUTED, "use_sliding_window": True, **_WINDOW},
+}
 # Every projection of the text decoder, and none of a vision tower.
 TARGETS = r"model\.(language_model\.)?layers\..*_proj"
 # The modules that the fused path stands in for.

@@ -16,7 +16,7 @@ from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm
 from tests import oracle, tiny
 from tests.exports import gguf_cases
-from tests.families import FUSED, OWN_CODE, TARGETS, long_rope, quick_only_for
+from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope, quick_only_for
 from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
 from tests.parity.test_same_gradients import (
     LEVELS,
@@ -33,14 +33,14 @@ from tests.toolkit.common import TOLERANCES, token_ids
 pytestmark = pytest.mark.any_device
 
 
-def fused_pair(recipe, folder, tmp_path, **keys):
-    ours, theirs = pair(recipe, folder, tmp_path, TARGETS, **keys)
+def fused_pair(recipe, folder, tmp_path, targets=TARGETS, **keys):
+    ours, theirs = pair(recipe, folder, tmp_path, targets, **keys)
     assert [(ours.plan[x].value, ours.plan[x].reason) for x in ("layers", "head")] == [("fused", "")] * 2
     return ours, theirs
 
 
 def test_every_described_family_is_tested_here_and_in_llama_cpp():
-    decoders = {class_name(tiny.model(**config).get_decoder()) for config in FUSED.values()}
+    decoders = {class_name(tiny.model(**config).get_decoder()) for config in (FUSED | NEWER).values()}
     assert decoders == {f"transformers.models.{name}" for name in families._FAMILIES}
     in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()} | {"gemma3"}
     assert {config.get("family", "llama") for config in FUSED.values()} <= in_llama_cpp == set(gguf_families.FAMILIES)
@@ -102,7 +102,7 @@ FAULTS = {
     "a norm's offset": ("gemma", "models.layer_halves.Norm", lambda weight, eps, _: Norm(weight, eps)),
     "the embedding's multiplier": ("granite", "models.layer_trial.start_stream", lambda _, __, x, dtype: x),
     "the soft cap": ("gemma2", "models.families.Family.cap", lambda *_: None),
-    "the norms of heads": ("qwen3", "models.layer_halves.Heads", lambda counts, _: Heads(counts)),
+    "the norms of heads": ("qwen3", "models.layer_halves.Heads", lambda counts, *_: Heads(counts)),
     "a later layer's RoPE": (
         "gemma3",
         "models.layer_trial.angles_of",

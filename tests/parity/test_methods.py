@@ -62,7 +62,7 @@ def test_a_run_starts_at_its_base_and_peft_loads_its_result(recipe, model_folder
         (methods.BIASES, True),
         ({"family": "gemma3_text", "dtype": torch.bfloat16}, True),
         (methods.GPT2, False),
-        ({"family": "mixtral", "num_local_experts": 3}, False),
+        ({"family": "mixtral", "num_local_experts": 3}, True),
     ],
     ids=["llama", "gemma3", "gpt2", "mixtral"],
 )

@@ -338,7 +338,7 @@ def test_a_second_derivative_is_refused(model_folder):
 
 
 def test_own_layers_that_take_only_their_weights_dtype(model_folder, monkeypatch, capsys):
-    folder = model_folder("mixtral")
+    folder = model_folder("olmoe")
     with pytest.raises(anytune.InputError, match="precision 'fp32' cannot be used with this model"):
         anytune.speed_up(oracle.base_model(folder, torch.bfloat16), "fp32")
     monkeypatch.setattr(precision, "_best_precision", lambda device: precision.Precision(torch.float32, ""))

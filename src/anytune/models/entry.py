@@ -1,5 +1,6 @@
 """How a model answers calls from a loop that is not ours, with transformers' arguments and outputs."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -37,6 +38,14 @@ def _without_default_cache(module: Any, arguments: dict[str, Any]) -> None:
     asked = arguments.get("use_cache") is not None or any(arguments.get(name) is not None for name in _CACHES)
     if not asked and "use_cache" in parameter_names(module):
         arguments["use_cache"] = False
+
+
+@dataclass
+class _FlatOutput(BaseModelOutputWithPast):
+    """Some families' heads read these, which a flat call is never asked for."""
+
+    router_logits: None = None
+    shared_kv_states: None = None
 
 
 class _UnmadeMasks(dict[str, Any]):
@@ -135,7 +144,7 @@ def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
     else:
         flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout)
         hidden = flat.new_zeros(x.shape).flatten(0, 1).index_copy(0, rows.places.to(flat.device), flat).view(x.shape)
-    return _as_asked(BaseModelOutputWithPast(last_hidden_state=hidden), decoder, arguments)
+    return _as_asked(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
 
 
 def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:

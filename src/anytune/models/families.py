@@ -49,6 +49,8 @@ class Family:
     transforms_logits: bool = False
     # Whether the stream outgrows fp16, though what the matmuls read and write does not.
     large_stream: bool = False
+    # Whether queries grow with their position, as `llama_4_scaling_beta` says.
+    scales_queries: bool = False
 
     def window(self, config: Any, layer: int) -> int | None:
         by_type = self.windows == "by layer_types" and config.layer_types[layer] == "sliding_attention"
@@ -77,6 +79,9 @@ _FAMILIES = {
     "llama.modeling_llama.LlamaModel": Family(),
     "mistral.modeling_mistral.MistralModel": Family(windows="all"),
     "ministral.modeling_ministral.MinistralModel": _MIXED_WINDOWS,
+    "ministral3.modeling_ministral3.Ministral3Model": Family(windows="all", scales_queries=True),
+    "mixtral.modeling_mixtral.MixtralModel": Family(windows="all"),
+    "qwen3_moe.modeling_qwen3_moe.Qwen3MoeModel": Family(windows="all", head_norms=_QK),
     "qwen2.modeling_qwen2.Qwen2Model": _MIXED_WINDOWS,
     "qwen3.modeling_qwen3.Qwen3Model": replace(_MIXED_WINDOWS, head_norms=_QK),
     "smollm3.modeling_smollm3.SmolLM3Model": _MIXED_WINDOWS,
@@ -126,8 +131,15 @@ def why_not_fused(decoder: Any) -> str:
     return ""
 
 
+def is_mixture(family: Family, layer: Any) -> bool:
+    """Whether the layer's MLP routes to experts. It is then called as it is, behind our norm."""
+    return hasattr(getattr(layer, family.mlp.block), "experts")
+
+
 def why_own_mlp(family: Family, layer: Any) -> str:
-    """Why this layer's MLP is no SwiGLU or GeGLU of its family's; "" if it is."""
+    """Why this layer's MLP is no SwiGLU, GeGLU or mixture of its family's; "" if it is."""
+    if is_mixture(family, layer):
+        return ""
     if package_of(layer.mlp) != package_of(layer):
         return f"it is a {type(layer.mlp).__name__}"
     if class_name(activation := getattr(layer.mlp, family.activation)) not in _SILU + _TANH_GELU:

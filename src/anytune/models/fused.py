@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from anytune.hardware.trials import attempt
-from anytune.models.families import Family, described, why_not_fused
+from anytune.models.families import Family, described, is_mixture, why_not_fused
 from anytune.models.layer_halves import norm_of, run_halves, start_stream
 from anytune.models.layer_trial import matches_own_code
 from anytune.models.linears import matmul_dtype
@@ -98,7 +98,7 @@ def join_weights(decoder: Any) -> None:
     """For a model that we loaded, and whose storage is therefore ours."""
     family = described(decoder)
     for layer in decoder.layers:
-        for names in (family.attention, family.mlp):
+        for names in [family.attention] if is_mixture(family, layer) else [family.attention, family.mlp]:
             if len(names.inputs) > 1:
                 join_storage([getattr(getattr(layer, names.block), name) for name in names.inputs])
 

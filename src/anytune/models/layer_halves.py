@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.models.families import Family, HalfNames, is_geglu, why_own_mlp
+from anytune.models.families import Family, HalfNames, is_geglu, is_mixture, why_own_mlp
+from anytune.models.rotary import query_scales
 from anytune.nn.compute import autocast_to
 from anytune.nn.foreign import projection_of
 from anytune.nn.halves import FlatContext, Half, Heads, attention_half, mlp_half
 from anytune.nn.instances import must_be_called, package_of
 from anytune.nn.recompute import recomputed
-from anytune.nn.stream import Norm, Outlet
+from anytune.nn.stream import Norm, Normed, Outlet
 from anytune.notices import notify_once
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.fp16_scale import is_scaled
@@ -76,12 +77,13 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) ->
     mixer, names, config = layer.self_attn, family.attention, layer.self_attn.config
     scoring = Scoring(mixer.scaling, flat.window, family.cap(config))
     counts = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+    scales = query_scales(config, flat.layout) if family.scales_queries else None
     try:
         half, norms = _read_half(layer, family, names), [_read_norm(mixer, name, family) for name in family.head_norms]
     except _UnreadableError as reason:
         notify_once(f"an attention half calls its own modules, which is slower: {reason}.")
     else:
-        return attention_half(x, half, Heads(counts, norms), scoring, flat)
+        return attention_half(x, half, Heads(counts, norms, scales), scoring, flat)
 
     dtype = _between_modules(x, flat)
     with autocast_to(x.device, dtype):
@@ -95,12 +97,28 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) ->
     q, k, v = (part.to(dtype or x.dtype).reshape(len(x), -1, mixer.head_dim) for part in parts)
     if flat.angles is not None:
         q, k = flat.angles.rotated(q), flat.angles.rotated(k)
-    mixed = flat.attend(q, k, v, scoring)
+    mixed = flat.attend(q if scales is None else (q * scales).to(q.dtype), k, v, scoring)
     with autocast_to(x.device, dtype):
         return _add_by_modules(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]))
 
 
+def _mixture_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
+    names = family.mlp
+    assert names.before is not None
+    try:
+        norm = _read_norm(layer, names.before, family)
+    except _UnreadableError as error:
+        notify_once(f"an MLP half calls its own modules, which is slower: {error}.")
+        normed = _through(layer, x[None], names.before)[0]
+    else:
+        normed, x = Normed.apply(x, norm, *norm.parameters)
+    return x + flat.call(getattr(layer, names.block), normed[None])[0].to(x)
+
+
 def _mlp_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, is_replay: bool) -> Tensor:
+    if is_mixture(family, layer):
+        # A batch may have no target, and a mixture no way to reshape no tokens.
+        return flat.as_mlp(lambda x: _mixture_half(layer, family, x, flat), x) if len(x) else x
     try:
         if reason := why_own_mlp(family, layer):
             raise _UnreadableError(reason)

@@ -80,7 +80,8 @@ def _layer_matches(decoder: Any, family: Family, index: int) -> bool:
         is_flash = "flash" in decoder.config._attn_implementation
         angles = decoder.rotary_emb(row, positions[None], *filter(None, [rope]))
         with _running_own(decoder, layer, row.dtype, dtype):
-            return layer(row[None], attention_mask=None if is_flash else mask, position_embeddings=angles)[0]
+            given = {"position_embeddings": angles, "position_ids": positions[None]}
+            return layer(row[None], attention_mask=None if is_flash else mask, **given)[0]
 
     def with_gradient(out: Tensor) -> tuple[Tensor, ...]:
         return out, *torch.autograd.grad(out, x, grad.to(out))

@@ -51,6 +51,14 @@ def rope_of_layer(decoder: Any, index: int) -> str | None:
     return decoder.config.layer_types[index] if isinstance(decoder.rotary_emb.rope_type, dict) else ""
 
 
+def query_scales(config: Any, layout: Layout) -> Tensor | None:
+    """[tokens, 1, 1], for a family whose queries grow with their position. None while all are 1."""
+    span, rate = (config.rope_parameters[x] for x in ("original_max_position_embeddings", "llama_4_scaling_beta"))
+    if max(layout.reaches or layout.row_lengths) <= span:
+        return None
+    return (layout.positions[:, None, None] // span).float().log1p_().mul_(rate).add_(1)
+
+
 def angles_of(rotary: Any, rope: str | None, layout: Layout) -> Angles | None:
     """Each row gets those that it would have alone, which matters where they depend on its length."""
     if rope is None:

@@ -4,21 +4,22 @@ Matmuls run in the compute dtype, and the stream may be wider.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anytune.hardware.arena import empty
 from anytune.hardware.device import drawing_again, random_state
 from anytune.nn.held_keys import HeldKeys
-from anytune.nn.recompute import Recompute
+from anytune.nn.recompute import Recompute, recomputed
 from anytune.nn.stream import Inlet, Norm, Outlet, ThroughOutlet
+from anytune.nn.stretch import call_in
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
-from anytune.ops.fp16_scale import GradScale
+from anytune.ops.fp16_scale import GradScale, is_scaled
 from anytune.ops.function import Function
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.layout import Layout, even_slices
@@ -69,6 +70,20 @@ class FlatContext:
         """Held keys carry gradients between batches, so there the loop's loss scale must be the only factor."""
         return GradScale() if self.held is None else _LoopsOwnScale()
 
+    def scales_gradients(self, x: Tensor) -> bool:
+        """Whether each stretch of fp16 ops that reads this stream has a factor of its own."""
+        return self.held is None and is_scaled(x.dtype, self.dtype) and torch.is_grad_enabled()
+
+    def call(self, module: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
+        """One of the model's own modules, in the compute dtype."""
+        return call_in(self.dtype, GradScale() if self.scales_gradients(x) else None, module, x, *more)
+
+    def as_mlp(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Runs an MLP half that cannot be cut into tiles, and keeps only `x` if the plan says so."""
+        if self.recompute.layers <= self.layer < self.recompute.mlps and torch.is_grad_enabled():
+            return recomputed(lambda x, _: run(x), x, offload=False)
+        return run(x)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """[kept tokens, heads * head_dim]."""
         if self.held is not None:
@@ -100,6 +115,8 @@ class Heads:
     counts: tuple[int, int, int]
     # Those of the queries and the keys, or none. Each is as wide as one head, or as all of its heads.
     norms: Sequence[Norm] = ()
+    # fp32 [tokens, 1, 1], by which the queries are multiplied.
+    query_scales: Tensor | None = None
 
     def normed_parts(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
         """Each norm, with its part of each of the tensors [tokens, heads, head_dim] in rows of its width."""
@@ -113,6 +130,8 @@ def attention_half(x: Tensor, half: Half, heads: Heads, scoring: Scoring, flat: 
     inlet, output = half.joined(flat)
     parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
     q, k, v, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
+    if heads.query_scales is not None:
+        q = (q * heads.query_scales).to(q.dtype)
     mixed, outlet = flat.attend(q, k, v, scoring), half.outlet
     if outlet.only_adds:
         return project(mixed, output, x.dtype, flat.kept(skip))

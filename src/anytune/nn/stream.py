@@ -34,6 +34,21 @@ class Norm:
         return rms_norm_backward(x, self.weight, self.eps, grad, skip, self.offset), grads
 
 
+class Normed(Function):
+    """Gives `norm(x)`, and `x` again: the residual's gradient then joins the norm's inside one kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x)
+        ctx.norm = norm
+        return norm(x), x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, skip: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad, grads = ctx.norm.backward(ctx.saved_tensors[0], grad, skip)
+        return x_grad, None, *grads
+
+
 @dataclass(frozen=True)
 class Inlet:
     """`joined(norm(x))`."""

@@ -21,9 +21,9 @@ from anytune.models.vocabulary import tables
 class BaseWeights:
     """With quantised `storage`, linear weights go through it and back, to the values that training saw."""
 
-    def __init__(self, source: ModelSource, storage: Storage, reference: bool) -> None:
+    def __init__(self, source: ModelSource, storage: Storage, reference: bool, with_towers: bool) -> None:
         self.skeleton, self._storage = source.skeleton(), storage
-        self.stored = StoredModel(weight_files(source), self.skeleton)
+        self.stored = StoredModel(weight_files(source, with_towers), self.skeleton)
         self._own = with_ties(self.stored.tensors, self.skeleton)
         for name, parameter in self.skeleton.named_parameters(remove_duplicate=False):
             if name not in self._own or self._own[name].shape != parameter.shape:

@@ -72,7 +72,7 @@ def export(options: Options, destination: Destination) -> Exported:
 
 def _open(options: Options) -> Subject:
     try:
-        return Subject(options.run, options.overrides)
+        return Subject(options.run, options.overrides, with_towers=options.to == "merged")
     except InputError as error:
         # Other commands name an adapter's base with --model.
         message = re.sub(r"(?<!\S)--model\b", "--base", str(error))

@@ -30,7 +30,8 @@ class Subject:
     A model that is stored in 4 bits has only those.
     """
 
-    def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, overrides: Mapping[str, Any], with_towers: bool = False) -> None:
+        self._with_towers = with_towers
         as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
         self.trained = trained = Trained(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
@@ -64,7 +65,7 @@ class Subject:
     @cached_property
     def base(self) -> BaseWeights:
         storage = replace(self.trained.storage, quantize=self.kind)
-        return BaseWeights(self.source, storage, self.recipe.kernels == "reference")
+        return BaseWeights(self.source, storage, self.recipe.kernels == "reference", self._with_towers)
 
     @cached_property
     def merge(self) -> Merge:

@@ -19,18 +19,20 @@ from anytune.models.meta_format import PARAMS_FILE, meta_tensors, shards_at
 from anytune.models.packed_tensors import PackedTensor, whole_name, with_parts_joined
 from anytune.models.quantization import refuse_other_tensors
 from anytune.models.source import ModelSource, refuse_other_files
+from anytune.models.towers import without_towers
 
 _PIECES, _PIECE_BYTES = 64, 1 << 14
 
 
-def weight_files(source: ModelSource) -> list[Path]:
+def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
+    """A shard that holds nothing but towers is downloaded only `with_towers`."""
     if source.meta:
         return source.meta.shards
     for filename in ("model.safetensors", "pytorch_model.bin"):
         if single := source.file(filename):
             return [single]
         if index := source.file(f"{filename}.index.json"):
-            return _shards(source, index)
+            return _shards(source, index, with_towers)
     if source.commit is None and (found := shards_at(Path(source.name)) or shards_at(Path(source.name, "original"))):
         raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")
     if source.commit is None:
@@ -39,9 +41,11 @@ def weight_files(source: ModelSource) -> list[Path]:
     raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
 
 
-def _shards(source: ModelSource, index: Path) -> list[Path]:
+def _shards(source: ModelSource, index: Path, with_towers: bool) -> list[Path]:
+    skeleton = source.skeleton()
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        places = json.loads(index.read_bytes())["weight_map"]
+        names = sorted(set((places if with_towers else without_towers(places, skeleton)).values()))
         if not names:
             raise ValueError("it lists no tensor")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

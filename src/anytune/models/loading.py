@@ -30,6 +30,7 @@ from anytune.models.parts import Parts
 from anytune.models.prequantized import take_packed
 from anytune.models.quantization import FourBitFormat
 from anytune.models.source import ModelSource
+from anytune.models.towers import leave_out_towers, without_towers
 from anytune.nn.compute import Compute
 from anytune.nn.quantized import quantized_linear
 from anytune.notices import count, notify
@@ -136,6 +137,7 @@ class _Storer(HfQuantizer, ConversionOps):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        leave_out_towers(model)
         self.waiting = weights_to_store(model)
         self.stored: dict[nn.Module, Tensor | QuantizedWeight] = {}
         self.experts: dict[str, Tensor] = {}
@@ -198,7 +200,7 @@ def read_model(
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
-            state_dict=tensors,
+            state_dict=without_towers(tensors, skeleton),
             dtype=read_as,
             quantization_config=_StorageConfig(storage, quantize, set(packed), parts),
             # On a GPU, transformers would otherwise download kernels that have had no trial.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from anytune.errors import InputError
 from anytune.models.linears import features, find_linears
 from anytune.models.token_rows import Rows, TokenRows, attach_rows, attached_rows, why_rows_do_not_fit
+from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import is_tied, tables, vocabulary_size
 from anytune.models.whole import Whole, attach_whole, attached_whole, why_whole_does_not_fit
 from anytune.nn.embedding import AdaptableEmbedding
@@ -141,7 +142,8 @@ def beyond_matrices(model: Any, lora: Lora) -> str:
 def check_fit(model: Any, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a skeleton."""
     of_text = {*model.get_decoder().modules(), *tables(model).values()}
-    if towers := [name for name, x in find_linears(model).items() if name in lora.modules and x not in of_text]:
+    beside = [name for name, x in find_linears(model).items() if x not in of_text]
+    if towers := [name for name in lora.modules if name in beside or in_absent_tower(model, name)]:
         raise InputError(
             f"Adapter '{origin}' adapts '{towers[0]}', but anytune adapts only the text decoder and head. "
             "Merge it with PEFT's merge_and_unload, and give the result as the model."

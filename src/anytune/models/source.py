@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
 from anytune.models import tokenizer_cache
 from anytune.models.hub_errors import explained
 from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
+from anytune.models.model_class import auto_class, why_not_trainable
 from anytune.models.quantization import FourBitFormat, read_format, refusal
+from anytune.models.towers import leave_out_towers
 from anytune.notices import notify_once
 
 
@@ -120,20 +122,30 @@ class ModelSource:
 
     @functools.cached_property
     def _skeleton(self) -> Any:
+        if reason := why_not_trainable(self.config):
+            raise untrainable(self.name, self.config, reason)
         return self.build(self.config)
 
     def build(self, config: Any, **options: Any) -> Any:
-        """A new model with no weights, from this model's config or a changed copy of it."""
+        """A new model with no weights and no towers, from this model's config or a changed copy of it."""
         options["trust_remote_code"] = self.trust_remote_code
         code_revision = {"code_revision": self.commit} if self.trust_remote_code and _fetches_code(config) else {}
         try:
             with collector_paused(), torch.device("meta"):
-                return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options, **code_revision)
+                model = auto_class(config).from_config(copy.deepcopy(config), **options, **code_revision)
         except (ValueError, ImportError, KeyError) as error:
             raise InputError(
                 f"Model '{self.name}' ({self.config.model_type}) cannot be built as a causal language model: "
                 f"{first_line(error)}."
             ) from error
+        leave_out_towers(model)
+        return model
+
+
+def untrainable(name: str, config: Any, reason: str) -> InputError:
+    return InputError(
+        f"Model '{name}' ({config.model_type}) is not a causal language model that trains on text: {reason}."
+    )
 
 
 def _fetches_code(config: Any) -> bool:

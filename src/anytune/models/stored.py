@@ -28,6 +28,7 @@ from anytune.models.checkpoint import files_by_tensor, lazy_tensors, weight_file
 from anytune.models.linears import is_transposed
 from anytune.models.packed_tensors import PackedTensor
 from anytune.models.source import ModelSource
+from anytune.models.towers import absent_towers
 from anytune.ops.nf4 import NF4Weight
 
 SAFETENSORS_DTYPES = {
@@ -61,7 +62,7 @@ class StoredModel:
         with lazy_tensors(files) as found:
             self.on_disk = {key: _on_disk(key, lazy, self._files[key]) for key, lazy in found.items()}
             packed = {key for key, lazy in found.items() if isinstance(lazy, PackedTensor)}
-        # Keys that the model has no use for, such as those of a vision tower that it does not build.
+        # Keys that the model has no use for, such as those of the towers that it leaves out.
         self.unused: list[str] = []
         self.groups = self._grouped()
         alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
@@ -140,6 +141,14 @@ def originals_of(source: ModelSource) -> Callable[[str], Tensor]:
         return with_ties(StoredModel(weight_files(source), source.skeleton()).tensors, source.skeleton())
 
     return lambda name: tensors()[name]()
+
+
+def beside_text(source: ModelSource) -> dict[str, Blockwise]:
+    """What a multimodal checkpoint holds that the loaded model does not, by its keys."""
+    if not absent_towers(source.skeleton()):
+        return {}
+    stored = StoredModel(weight_files(source, with_towers=True), source.skeleton())
+    return {key: stored.on_disk[key] for key in stored.unused}
 
 
 def _on_disk(key: str, lazy: Any, files: list[Path]) -> Blockwise:

@@ -7,6 +7,7 @@ from torch import nn
 
 from anytune.errors import InputError, did_you_mean
 from anytune.models.linears import decoder_linears, find_linears
+from anytune.models.towers import absent_modules
 from anytune.models.vocabulary import tables
 from anytune.models.whole import text_parameters
 
@@ -50,7 +51,7 @@ def _choices(given: str, offered: Sequence[str]) -> str:
 
 def short_names(model: Any, chosen: Collection[str]) -> list[str]:
     """Names such as `q_proj` where they select just the chosen modules, and whole names elsewhere."""
-    others = [name for name, _ in model.named_modules() if name not in chosen]
+    others = [name for name, _ in model.named_modules() if name not in chosen] + absent_modules(model)
     # Older releases of PEFT match any ending, so that `norm` would take `input_layernorm` too.
     exact = {last for last in last_names(chosen) if not any(other.endswith(last) for other in others)}
     return sorted(exact | {name for name in chosen if name.rpartition(".")[2] not in exact})

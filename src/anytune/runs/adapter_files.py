@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
+from anytune.models.adapter_names import by_own_names, with_own_names
 from anytune.models.linears import find_linears, quantization_of
 from anytune.models.lora import Lora, LoraWeights, attached_lora, check_fit
+from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import base_vocabulary_size, is_tied, tables
 from anytune.models.whole import Whole, text_parameters
 from anytune.notices import notify
@@ -47,6 +49,10 @@ class StoredAdapter:
 
     def fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
         """With what only the base can tell: which weights are its tables, and tied. Refuses one that does not fit."""
+        lora, base_weights = with_own_names(model, self.lora), by_own_names(model, self.base_weights)
+        return replace(self, lora=lora, base_weights=base_weights)._fitted_to(model, origin)
+
+    def _fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
         ends, size, whole = list(tables(model)), base_vocabulary_size(model), self.lora.whole
         if others := [name for name in self.base_weights if name.rpartition(".")[0] not in ends]:
             raise InputError(f"Adapter '{origin}' holds '{others[0]}', which its config does not account for.")
@@ -76,7 +82,10 @@ class StoredAdapter:
     def _without_idle_towers(self, model: Any, origin: str) -> dict[str, LoraWeights]:
         """In PEFT, `q_proj` takes in a vision tower's too. Text never reaches those, so their B stays zero."""
         modules, text = self.lora.modules, {name.rpartition(".")[0] for name in text_parameters(model)}
-        idle = {name for name in modules.keys() & find_linears(model).keys() - text if not modules[name].b.any()}
+        beside = find_linears(model).keys() - text
+        idle = {
+            name for name, x in modules.items() if (name in beside or in_absent_tower(model, name)) and not x.b.any()
+        }
         if not idle or idle == modules.keys():
             return modules
         notify(f"'{origin}' has untrained adapters outside the text model, as on '{min(idle)}'. They are left out.")

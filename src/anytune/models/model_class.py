@@ -1,0 +1,82 @@
+"""Which of transformers' classes a checkpoint is, and whether it is one that anytune can train. The config tells."""
+
+import re
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+from transformers.models.auto import modeling_auto
+
+_CAUSAL, _MULTIMODAL = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+_SEES_AHEAD = "its attention is not causal, so each token would see the one that it is to predict"
+_DIFFUSION = "it is a diffusion model, which learns to fill in masked tokens"
+_DRAFTER = "it drafts tokens for a larger model, and runs only on that model's states. Train the larger model"
+# What a model's type or class says of it. Many of these bring code of their own, under the type of their base.
+_BY_NAME = {
+    r"Diffusion|LLaDA|^Dream|^SDAR": _DIFFUSION,
+    r"Assistant|Draft|Eagle3|ForCausalLMEagle|^Eagle\w*ForCausalLM$|Medusa|Speculator|MTPModel": _DRAFTER,
+}
+_BY_TYPE = {
+    "cpmant": _SEES_AHEAD,
+    "xlnet": "it predicts tokens in a shuffled order, and not each next one",
+    **dict.fromkeys(("musicgen", "musicgen_melody", "moshi"), "it writes audio"),
+    **dict.fromkeys(
+        ("qwen2_5_omni", "qwen3_omni_moe"), "it is several models in one. Save its thinker alone, and train that"
+    ),
+}
+
+
+def auto_class(config: Any) -> Any:
+    """For some multimodal checkpoints AutoModelForCausalLM builds a class with other names, and for most none."""
+    kind, named = config.model_type, config.architectures or ()
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and not _is_built_in(config)
+    is_multimodal = kind in _MULTIMODAL and (kind not in _CAUSAL or _MULTIMODAL[kind] in named)
+    is_other = is_multimodal and _MULTIMODAL[kind] != _CAUSAL.get(kind)
+    return AutoModelForMultimodalLM if is_other and not has_own_code else AutoModelForCausalLM
+
+
+def _is_built_in(config: Any) -> bool:
+    return type(config).__module__.startswith("transformers.")
+
+
+def why_not_trainable(config: Any) -> str:
+    """Why next-token prediction on text alone is not this model's task; "" if it is."""
+    kind, text = config.model_type, config.get_text_config(decoder=True)
+    names = config.architectures or [_CAUSAL.get(kind) or _MULTIMODAL.get(kind) or ""]
+    for pattern, reason in _BY_NAME.items():
+        if any(re.search(pattern, name) for name in names):
+            return reason
+    if getattr(config, "draft_vocab_size", None) or getattr(config, "speculators_config", None):
+        return _DRAFTER
+    if kind in _BY_TYPE:
+        return _BY_TYPE[kind]
+    if config.is_encoder_decoder or text.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if _is_masked(text):
+        return "it is a masked language model, whose tokens see those that follow them"
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return _SEES_AHEAD
+    return _why_it_has_no_head(config) if _is_built_in(config) else ""
+
+
+def _is_masked(config: Any) -> bool:
+    """BERT and its like become causal by a switch."""
+    switch = "causal" if hasattr(type(config), "causal") else "is_decoder"
+    is_encoder = config.model_type in {*modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
+    return is_encoder and not getattr(config, switch, False)
+
+
+def _why_it_has_no_head(config: Any) -> str:
+    kind = config.model_type
+    if kind not in _CAUSAL and kind not in _MULTIMODAL:
+        has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        return "" if has_own_code else "transformers has no causal language model of this type"
+    # With a tied head, the checkpoint of a classifier or a bare decoder has every weight of the language model.
+    is_tied = any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config(decoder=True)))
+    bare = modeling_auto.MODEL_MAPPING_NAMES.get(kind)
+    for name in () if is_tied else config.architectures or ():
+        if name == bare or re.search(r"For\w+Classification$|ForQuestionAnswering$", name):
+            return f"it is a {name}, which has no head that predicts tokens"
+    return ""

@@ -13,6 +13,7 @@ from anytune.kernels import why_no_kernels
 from anytune.ops.attend import choice, flex, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
 from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
+from anytune.ops.attend.own import triton_attention
 from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.layout import Layout
 from tests import stand_ins
@@ -98,6 +99,49 @@ def test_a_soft_cap(device, dtype, window, cap):
     check_tree(attend, Scoring(0.3, window, cap), device, dtype)
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("scoring", "shape"),
+    [(Scoring(0.2), (2, 2, 64)), (Scoring(0.2, 2), (2, 1, 22)), (Scoring(0.3, 150, 1.5), (3, 1, 136))],
+    ids=["plain", "window", "window and cap"],
+)
+def test_the_triton_kernel(device, scoring, shape):
+    pytest.importorskip("triton")
+    check(triton_attention, scoring, device, torch.float16, shape)
+    check_tree(triton_attention, scoring, device, torch.float16)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (attend, torch.float32),
+        (attend, torch.bfloat16),
+        (tiled_attention, torch.float32),
+        (triton_attention, torch.half),
+    ],
+    ids=["chosen", "chosen in bf16", "tiled", "Triton"],
+)
+def test_sinks(device, function, dtype):
+    """A sink scales a query's output by the share that it leaves to the keys."""
+    skip_unless_supported(device, dtype)
+    if function is triton_attention:
+        pytest.importorskip("triton")
+    make, lengths = Samples(device, dtype), (70, 1, 9)
+    ours = [make.normal(80, 8, 16).requires_grad_(), make.normal(4, dtype=torch.float32).add_(1).requires_grad_()]
+    joined, sinks = wide = [x.detach().cpu().double().requires_grad_() for x in ours]
+    out = function(*ours[0].split([4, 2, 2], dim=1), Layout.of(lengths, device), Scoring(0.3, 20, sinks=ours[1]))
+    q, k, v = joined.split([4, 2, 2], dim=1)
+    seen = torch.block_diag(*(torch.ones(n, n).tril().triu(-19) for n in lengths))
+    totals = ((torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(2, 1)) * 0.3).exp() * seen[:, None]).sum(-1)
+    expected = textbook_attention(q, k, v, lengths, 0.3, 20, None) * (totals / (totals + sinks.exp()))[..., None]
+    grad = make.normal(*out.shape)
+    pairs = zip(
+        torch.autograd.grad(out, ours, grad), torch.autograd.grad(expected, wide, grad.cpu().double()), strict=True
+    )
+    assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in [(out, expected), *pairs])
+
+
 def test_the_c_kernel_passes_its_trial_with_a_soft_cap():
     if reason := why_no_kernels(describe(CPU), torch.float32):
         pytest.skip(reason)
@@ -161,17 +205,21 @@ def test_the_last_resort_keeps_no_scores_for_backward():
 @pytest.mark.parametrize(
     ("profile", "need", "backend", "reason"),
     [
-        ("h100", Need(torch.bfloat16, 128), "varlen_attn", ""),
+        ("h100", Need(torch.bfloat16, 128), "Triton", ""),
         ("mi250x", Need(torch.bfloat16, 128, windowed=True), "varlen_attn", ""),
         ("a100-80gb", Need(torch.bfloat16, 208), "varlen_attn", ""),
-        ("rtx4090", Need(torch.bfloat16, 208), "flex", "cannot train heads of 208"),
-        ("h100", Need(torch.bfloat16, 512), "flex", "cannot train heads of 512"),
-        ("h100", Need(torch.bfloat16, 128, capped=True), "flex", "no soft cap"),
+        ("rtx4090", Need(torch.bfloat16, 208), "Triton", "cannot train heads of 208"),
+        ("a100-80gb", Need(torch.bfloat16, 512), "Triton", "cannot train heads of 512"),
+        ("h100", Need(torch.bfloat16, 640), "flex", "cannot train heads of 640"),
+        ("b200", Need(torch.bfloat16, 128, capped=True), "Triton", "no soft cap"),
+        ("mi300x", Need(torch.bfloat16, 64, sinks=True), "Triton", "no sinks"),
+        ("h100", Need(torch.float32, 128, capped=True), "flex", "only 16 bits"),
+        ("h100", Need(torch.float32, 64, sinks=True), "tiled", "no sinks"),
         ("h100", Need(torch.float32, 128), "SDPA", "only 16 bits"),
-        ("rtx4090-windows", Need(torch.bfloat16, 128), "flex", "torch for Windows is built without it"),
+        ("rtx4090-windows", Need(torch.bfloat16, 128), "Triton", "torch for Windows is built without it"),
         ("t4", Need(torch.float16, 128), "SDPA", "does not run on sm_75"),
-        ("t4", Need(torch.float16, 128, capped=True), "flex", "does not run on sm_75"),
-        ("rx6600", Need(torch.float16, 128), "flex", "does not run on gfx1032"),
+        ("t4", Need(torch.float16, 128, capped=True), "Triton", "does not run on sm_75"),
+        ("rx6600", Need(torch.float16, 128), "Triton", "does not run on gfx1032"),
         ("apple-m2", Need(torch.bfloat16, 128), "tiled", "its memory is quadratic"),
         ("cpu-avx2", Need(torch.float32, 64), "C", ""),
         ("cpu-avx2", Need(torch.float32, 64, capped=True), "C", ""),

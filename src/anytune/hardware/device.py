@@ -59,6 +59,11 @@ class Device:
         return self.has_own_memory or self.is_cpu
 
     @property
+    def has_warp_groups(self) -> bool:
+        """Hopper's wide matrix instructions, which Triton uses and FlashAttention 2 does not."""
+        return self.architecture == "sm_90"
+
+    @property
     def multiplies_into_views(self) -> bool:
         """Apple's matmul may write nothing, or write to the wrong place, when its output is part of a tensor."""
         return self.vendor != "apple"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -51,6 +51,33 @@ def stages_for(device: Device) -> int:
     return 3 if device.shared_bytes > 96 << 10 else 2
 
 
+class Tiling(NamedTuple):
+    """For a kernel of matmuls, whose programs each own some rows and visit others, so many at a time."""
+
+    own: int
+    visited: int
+    threads: int
+    stages: int
+
+
+# By the width of a head: attention's forward, and its backward for queries and for keys. Measured on an H100.
+_WITH_WARP_GROUPS = {
+    64: (Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3), Tiling(64, 64, 128, 3)),
+    128: (Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3)),
+    256: (Tiling(128, 64, 256, 2), Tiling(128, 32, 256, 2), Tiling(64, 32, 256, 2)),
+}
+
+
+def attention_tilings(tensor: Tensor, width: int) -> tuple[Tiling, ...]:
+    """Elsewhere, tiles are sized to fit in shared memory."""
+    device = _record(tensor)
+    if device.has_warp_groups and (measured := _WITH_WARP_GROUPS.get(max(width, 64))):
+        return measured
+    rows = 1 << (max(device.shared_bytes, 64 << 10) // (4 * width * tensor.element_size())).bit_length() - 1
+    own, visited = max(min(rows, 64), 16), max(min(rows // 2, 64), 16)
+    return (Tiling(own, visited, 128 if own * width <= 4096 else 256, 2 if rows >= 32 else 1),) * 3
+
+
 def why_launch_fails(device: Device, threads: int, shared_bytes: int = 0) -> str:
     if threads > device.max_threads:
         return f"it needs {threads:,} threads, and {device.architecture} allows {device.max_threads:,}"
@@ -63,10 +90,21 @@ def why_launch_fails(device: Device, threads: int, shared_bytes: int = 0) -> str
 
 def launch(kernel: Any, grid: tuple[int, ...], tile_elements: int, *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current device."""
+    device = _record(args[0])
+    _launch(kernel, grid, device, warps_for(device, tile_elements), stages_for(device), args, constants)
+
+
+def launch_tiled(kernel: Any, grid: tuple[int, ...], tiling: Tiling, *args: Any, **constants: Any) -> None:
+    device = _record(args[0])
+    _launch(kernel, grid, device, tiling.threads // _lanes(device), tiling.stages, args, constants)
+
+
+def _launch(
+    kernel: Any, grid: tuple[int, ...], device: Device, warps: int, stages: int, args: Any, constants: dict[str, Any]
+) -> None:
     if 0 in grid:
         return
-    device = _record(args[0])
-    options = {"num_warps": warps_for(device, tile_elements), "num_stages": stages_for(device)}
+    options = {"num_warps": warps, "num_stages": stages}
     if (rehearsal := _rehearsal.get()) is not None:
         rehearsal[1](kernel, args, constants, options)
         return

@@ -17,13 +17,14 @@ from anytune.hardware.device import Device, describe
 from anytune.hardware.samples import Samples, agree
 from anytune.kernels import why_no_kernels
 from anytune.notices import notify_once
-from anytune.ops.attend.flash import c_attention, flash_attn_attention, varlen_attention
+from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
 from anytune.ops.attend.flex import flex_attention
+from anytune.ops.attend.own import c_attention, triton_attention
 from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.dispatch import Choice
 from anytune.ops.layout import Layout
 
-_NO_CAP = "it has no soft cap"
+_NO_CAP, _NO_SINKS, _ONLY_16_BITS = "it has no soft cap", "it has no sinks", "it takes only 16 bits"
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,14 @@ class Need:
     capped: bool = False
     # Rows share prefixes, and so have more keys than queries.
     shared: bool = False
+    sinks: bool = False
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """`q`, `k` and `v` are in the compute dtype, and only a back end that takes that dtype is chosen."""
-    need = Need(q.dtype, q.shape[-1], scoring.window is not None, scoring.cap is not None, bool(layout.shared))
-    function = _chosen(q.device, need)
+    features = scoring.window is not None, scoring.cap is not None, bool(layout.shared), scoring.sinks is not None
+    # Only our kernel takes all that it knows of the rows from the device.
+    function = triton_attention if layout.is_replayed else _chosen(q.device, Need(q.dtype, q.shape[-1], *features))
     if scoring.window is not None and scoring.window >= layout.longest:
         scoring = dataclasses.replace(scoring, window=None)
     return function(q, k, v, layout, scoring)
@@ -49,14 +52,22 @@ def _why_not_c(device: Device, need: Need) -> str:
     return why_no_kernels(device, need.dtype)
 
 
+def _why_not_triton(device: Device, need: Need) -> str:
+    if need.dtype not in (torch.float16, torch.bfloat16):
+        return _ONLY_16_BITS
+    if need.head_dim > 512:
+        return f"it cannot train heads of {need.head_dim}"
+    return _why_sdpa_is_faster(device, need) or why_no_kernels(device, need.dtype)
+
+
 def _why_not_flash(device: Device, need: Need) -> str:
     if not device.flash_capable:
         return f"it does not run on {device.architecture}"
     if need.dtype not in (torch.float16, torch.bfloat16):
-        return "it takes only 16 bits"
+        return _ONLY_16_BITS
     if need.head_dim % 8 or need.head_dim > 256 or need.head_dim in device.flash_gaps:
         return f"it cannot train heads of {need.head_dim} here"
-    return ""
+    return _NO_SINKS if need.sinks else ""
 
 
 def _why_not_varlen(device: Device, need: Need) -> str:
@@ -73,39 +84,53 @@ def _why_not_flash_attn(device: Device, need: Need) -> str:
 def _why_not_flex(device: Device, need: Need) -> str:
     if need.head_dim < 16:
         return "it needs heads of at least 16"
+    return _NO_SINKS if need.sinks else _why_sdpa_is_faster(device, need) or why_no_kernels(device, need.dtype)
+
+
+def _why_sdpa_is_faster(device: Device, need: Need) -> str:
     uses_matrix_units = device.native_bf16 and need.dtype != torch.float32
-    if device.fused_sdpa and not need.capped and not uses_matrix_units:
-        return "Triton would use no matrix units here"
-    return why_no_kernels(device, need.dtype)
+    return "" if uses_matrix_units or _why_not_sdpa(device, need) else "Triton would use no matrix units here"
 
 
 def _why_not_sdpa(device: Device, need: Need) -> str:
     if not device.fused_sdpa:
         return f"on {device.architecture} its memory is quadratic"
-    return _NO_CAP if need.capped else ""
+    return _NO_CAP if need.capped else _NO_SINKS if need.sinks else ""
 
 
-# The best first, each with the test of whether it is worth a trial.
+# Each with the test of whether it is worth a trial.
 _BACKENDS: dict[str, tuple[Callable[..., Tensor], Callable[[Device, Need], str]]] = {
     "C": (c_attention, _why_not_c),
     "varlen_attn": (varlen_attention, _why_not_varlen),
     "flash-attn": (flash_attn_attention, _why_not_flash_attn),
+    "Triton": (triton_attention, _why_not_triton),
     "flex": (flex_attention, _why_not_flex),
     "SDPA": (sdpa_attention, _why_not_sdpa),
 }
 
 
+def _best_first(device: Device) -> tuple[str, ...]:
+    if device.is_cpu:
+        return "C", "SDPA"
+    theirs = "varlen_attn", "flash-attn"
+    return *(("Triton", *theirs) if device.has_warp_groups else (*theirs, "Triton")), "flex", "SDPA"
+
+
+def why_not_backend(name: str, device: Device, need: Need) -> str:
+    """A device that is present puts it to its trial."""
+    reason = _BACKENDS[name][1](device, need)
+    if not reason and device.present:
+        title = f"{name} attention{' with shared prefixes' * need.shared}"
+        if reason := trials.verdict(title, _matches_reference, device.torch_device, name, need):
+            notify_once(f"{title} is off: {reason}.")
+    return reason
+
+
 def choose_attention(device: Device, need: Need) -> Choice:
     declined: list[str] = []
-    for name in ("C", "SDPA") if device.is_cpu else ("varlen_attn", "flash-attn", "flex", "SDPA"):
-        function, why_not = _BACKENDS[name]
-        reason = why_not(device, need)
-        if not reason and device.present:
-            title = f"{name} attention{' with shared prefixes' * need.shared}"
-            if reason := trials.verdict(title, _matches_reference, device.torch_device, name, need):
-                notify_once(f"{title} is off: {reason}.")
-        if not reason:
-            return Choice(function, name, "; ".join(declined))
+    for name in _best_first(device):
+        if not (reason := why_not_backend(name, device, need)):
+            return Choice(_BACKENDS[name][0], name, "; ".join(declined))
         declined.append(f"not {name}: {reason}")
     return Choice(tiled_attention, "tiled", "; ".join(declined))
 
@@ -116,14 +141,18 @@ def _chosen(device: torch.device, need: Need) -> Callable[..., Tensor]:
 
 
 def _matches_reference(device: torch.device, name: str, need: Need) -> bool:
-    """Compare output and gradients on uneven rows with grouped queries, in batches of two sizes."""
+    """Compare output and gradients on uneven rows with grouped queries, in batches of two sizes.
+
+    A shared prefix gets a long row after it, since our kernel then cuts its work into parts.
+    """
     make = Samples(device, need.dtype)
     # SDPA must manage without its math kernel, whose memory is quadratic.
     fused_only = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     shared = [(0, 130, 3), (70, 72)] if need.shared else [(), ()]
-    for lengths, prefixes, window in (((137, 1, 9), shared[0], None), ((5, 270), shared[1], 20)):
+    for lengths, prefixes, window in (((137, 1, 9 + 900 * need.shared), shared[0], None), ((5, 270), shared[1], 20)):
         layout = Layout.of(lengths, device, prefixes)
-        scoring = Scoring(need.head_dim**-0.5, window if need.windowed else None, 2.0 if need.capped else None)
+        sinks = make.normal(4) + 2 if need.sinks else None
+        scoring = Scoring(need.head_dim**-0.5, window if need.windowed else None, 2.0 if need.capped else None, sinks)
         joined = make.normal(layout.held + layout.tokens, 8, need.head_dim).requires_grad_()
         grad, results = make.normal(layout.tokens, 4, need.head_dim), []
         for function in (_BACKENDS[name][0], tiled_attention):

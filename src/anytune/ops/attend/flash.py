@@ -1,4 +1,4 @@
-"""Flash attention: torch's, the flash-attn package's, and our own for CPUs."""
+"""Flash attention: torch's, and the flash-attn package's."""
 
 import functools
 import importlib
@@ -6,13 +6,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from anytune.kernels import cpu
 from anytune.ops.attend.gathered import keeping_no_copies
 from anytune.ops.attend.plain import Scoring, repeat_heads
-from anytune.ops.function import Function
 from anytune.ops.layout import Layout
 
 
@@ -53,29 +50,3 @@ def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scorin
     if scoring.cap is not None:
         options["softcap"] = scoring.cap
     return _run_kernel(q, k, v, layout, importlib.import_module("flash_attn").flash_attn_varlen_func, options)
-
-
-@functools.lru_cache(maxsize=4)
-def _tables(layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return cpu.attention_tables(layout.spans, dtype)
-
-
-def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    """It reads shared keys where they lie."""
-    options = _tables(layout, q.dtype), scoring.window or layout.longest, scoring.scale, scoring.cap or 0.0
-    return _CAttention.apply(q, k, v, options)
-
-
-class _CAttention(Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, int, float, float]) -> Tensor:
-        out, log_totals = cpu.attention_forward((q, k, v), *options)
-        ctx.save_for_backward(q, k, v, out, log_totals)
-        ctx.options = options
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *qkv, out, log_totals = ctx.saved_tensors
-        tables, window, scale, cap = ctx.options
-        return *cpu.attention_backward(qkv, tables, window, scale, cap, out, log_totals, grad), None

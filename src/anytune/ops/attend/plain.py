@@ -22,6 +22,8 @@ class Scoring:
     window: int | None = None
     # Scores become cap * tanh(score / cap).
     cap: float | None = None
+    # For each query head, one more score in the softmax, whose value is zero.
+    sinks: Tensor | None = None
 
 
 def repeat_heads(heads: Tensor, count: int) -> Tensor:
@@ -74,15 +76,17 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Sco
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """The reference, which runs anywhere. Backward recomputes each tile's scores, so memory stays linear."""
 
-    def attend_tile(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend_tile(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         scores = (q.float() * scoring.scale) @ k.float().mT
         if scoring.cap is not None:
             scores = torch.tanh(scores / scoring.cap) * scoring.cap
-        weights = scores.masked_fill(~_band(q, k, scoring.window), -torch.inf).softmax(dim=-1)
-        return (weights @ v.float()).to(q.dtype)
+        scores = scores.masked_fill(~_band(q, k, scoring.window), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
+        return (scores.softmax(dim=-1)[..., : k.shape[2]] @ v.float()).to(q.dtype)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
         for tile in _tiles(q, k, v, scoring.window):
-            yield checkpoint(attend_tile, *tile, use_reentrant=False, preserve_rng_state=False)
+            yield checkpoint(attend_tile, *tile, scoring.sinks, use_reentrant=False, preserve_rng_state=False)
 
     return _row_by_row(attend, q, k, v, layout)

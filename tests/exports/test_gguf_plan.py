@@ -67,7 +67,6 @@ REFUSED = {
     "query_pre_attn_scalar is 7": changed("gemma2", query_pre_attn_scalar=7),
     "it lacks a soft cap": changed("gemma2", final_logit_softcapping=None),
     "its layer_types do not end each group of 6": changed("gemma3", layer_types=["full_attention"] * 6),
-    "its attention is not causal": changed("gemma3", use_bidirectional_attention=True),
     "no_rope_layers is not every fourth": changed("smollm3", no_rope_layers=[1, 0, 1, 0]),
     "its head differs from its embedding": changed("gemma2", targets="lm_head"),
 }

@@ -76,6 +76,10 @@ class Encoder:
         """Not the default for a model without one."""
         return self.has_template and self.template_name != FOR_BASE_MODELS
 
+    @property
+    def own_template(self) -> Any:
+        return self.tokenizer.chat_template if self.has_own_template else None
+
     def _labeller(self, for_tools: bool = False) -> Labeller:
         key = "tool_use" if for_tools and "tool_use" in self._sources else "default"
         if key not in self._labellers:

@@ -15,6 +15,7 @@ from anytune.exports.comparison import Agreement
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.lora import Lora
+from anytune.models.model_class import auto_class
 from anytune.models.targets import last_names
 from anytune.notices import notify, printable
 from anytune.recipe.files import read_yaml
@@ -110,10 +111,11 @@ def _use(subject: Subject, to: str, request: Request, written: Written) -> list[
 
 def _python(subject: Subject, to: str, request: Request) -> str:
     where = f'"{request.repo or "."}"' + ", trust_remote_code=True" * subject.source.trust_remote_code
-    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    loader = auto_class(subject.source.config).__name__
+    lines = [f"from transformers import {loader}, AutoTokenizer", ""]
     lines.append(f"tokenizer = AutoTokenizer.from_pretrained({where})")
     if to == "merged":
-        return "\n".join([*lines, f"model = AutoModelForCausalLM.from_pretrained({where})"])
+        return "\n".join([*lines, f"model = {loader}.from_pretrained({where})"])
     source = subject.source
     options = (
         [f'"{source.name}"', f'revision="{source.commit}"']
@@ -136,7 +138,7 @@ def _python(subject: Subject, to: str, request: Request) -> str:
             'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
         )
         options.append("quantization_config=nf4")
-    lines.append(f"base = AutoModelForCausalLM.from_pretrained({', '.join(options)})")
+    lines.append(f"base = {loader}.from_pretrained({', '.join(options)})")
     if subject.vocabulary != source.text_config.vocab_size:
         lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
     lines.append(f'model = PeftModel.from_pretrained(base, "{request.repo or "."}")')

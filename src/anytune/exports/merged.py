@@ -49,7 +49,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     if subject.merge.unties:
         notify("the head no longer equals the embedding, so the export stores each of them.")
     atomic.write_json(folder / "config.json", config_file(source, subject.merged_config(), layout.dtype))
-    companions.copy_files(code_and_processors(source), folder)
+    companions.copy_files(code_and_processors(source, subject.encoder.own_template), folder)
     companions.write_generation_config(subject, folder)
     companions.write_tokenizer(subject, folder)
     write_shards(folder, layout.tensors())
@@ -58,16 +58,29 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
-        tensors = StoredModel(weight_files(reloaded), reloaded.skeleton()).tensors
+        written = StoredModel(weight_files(reloaded, with_towers=True), reloaded.skeleton())
     except (InputError, OSError, ValueError) as error:
         raise failure(f"it does not load: {first_line(error)}") from error
-    require_exact(agreement := compare(subject, config, tensors, by_chance=True))
+    _require_carried(subject.base.stored, written)
+    require_exact(agreement := compare(subject, config, written.tensors, by_chance=True))
     trust = ["--trust-remote-code"] * source.trust_remote_code
     commands = [
         ("Talk to it", ["anytune", "chat", str(request.out), *trust]),
         ("Serve it with vLLM", ["vllm", "serve", str(request.out), *trust]),
     ]
     return Written(agreement, commands, next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None))
+
+
+def _require_carried(base: StoredModel, written: StoredModel) -> None:
+    """The model that is compared has no towers, so nothing else would miss them."""
+    for key in base.unused:
+        before, after = base.on_disk[key], written.on_disk.get(key)
+        if after is None or after.shape != before.shape:
+            raise failure(f"it lacks the base's '{key}'")
+        for one, other in zip(before.blocks(), after.blocks(), strict=True):
+            # As bytes, since NaN equals nothing.
+            if not torch.equal(*(x.to(after.dtype).contiguous().view(torch.uint8) for x in (one, other))):
+                raise failure(f"its '{key}' is not the base's")
 
 
 class _Layout:

@@ -7,20 +7,31 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import get_relative_imports
 
-from anytune.models.source import ModelSource
+from anytune.models.source import PROCESSOR_TEMPLATE_FILE, ModelSource
+from anytune.notices import notify_once
 
 _GENERATION_FILE = "generation_config.json"
 _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 
 def licence_files(source: ModelSource) -> dict[str, Path]:
     return _found(source, _LICENCE_FILES)
 
 
-def code_and_processors(source: ModelSource) -> dict[str, Path]:
-    """Nothing is imported."""
+def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
+    """Nothing is imported. `template` is the chat template that the model was trained with."""
     files = _found(source, _PROCESSOR_FILES)
+    if files and template != source.tokenizer().chat_template:
+        notify_once("the processor now has the chat template that was trained, which may have no place for images.")
+    elif files:
+        # A processor takes this one over the tokenizer's.
+        files |= _found(source, [PROCESSOR_TEMPLATE_FILE])
     configs = [source.read_json(name) for name in ("config.json", "tokenizer_config.json", *files)]
     waiting, seen = {module for config in configs for module in _own_modules(config)}, set()
     while waiting:

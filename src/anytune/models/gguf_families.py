@@ -171,8 +171,6 @@ def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
     activation = next(getattr(config, name) for name in names if hasattr(type(config), name))
     if activation not in family.activations:
         yield f"its activation is {activation}, and llama.cpp always uses {family.activations[0]}"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        yield "its attention is not causal"
     if not family.takes_bias_options:
         yield from _differing(config, **{x: False for x in ("attention_bias", "mlp_bias") if hasattr(type(config), x)})
     if family.square_attention and head_size(config) * config.num_attention_heads != config.hidden_size:

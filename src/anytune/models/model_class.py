@@ -10,7 +10,7 @@ _CAUSAL, _MULTIMODAL = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
-_SEES_AHEAD = "its attention is not causal, so each token would see the one that it is to predict"
+SEES_AHEAD = "its attention is not causal, so each token would see the one that it is to predict"
 _DIFFUSION = "it is a diffusion model, which learns to fill in masked tokens"
 _DRAFTER = "it drafts tokens for a larger model, and runs only on that model's states. Train the larger model"
 # What a model's type or class says of it. Many of these bring code of their own, under the type of their base.
@@ -18,8 +18,21 @@ _BY_NAME = {
     r"Diffusion|LLaDA|^Dream|^SDAR": _DIFFUSION,
     r"Assistant|Draft|Eagle3|ForCausalLMEagle|^Eagle\w*ForCausalLM$|Medusa|Speculator|MTPModel": _DRAFTER,
 }
+_NEED_IMAGES = (
+    "blip",
+    "blip-2",
+    "instructblip",
+    "instructblipvideo",
+    "idefics",
+    "kosmos-2",
+    "kosmos-2.5",
+    "pi0",
+    "pi05",
+)
 _BY_TYPE = {
-    "cpmant": _SEES_AHEAD,
+    **dict.fromkeys(_NEED_IMAGES, "it answers only about an image"),
+    **dict.fromkeys(("voxtral_realtime", "kyutai_speech_to_text"), "it reads audio at every step"),
+    "cpmant": SEES_AHEAD,
     "xlnet": "it predicts tokens in a shuffled order, and not each next one",
     **dict.fromkeys(("musicgen", "musicgen_melody", "moshi"), "it writes audio"),
     **dict.fromkeys(
@@ -57,7 +70,7 @@ def why_not_trainable(config: Any) -> str:
     if _is_masked(text):
         return "it is a masked language model, whose tokens see those that follow them"
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return _SEES_AHEAD
+        return SEES_AHEAD
     return _why_it_has_no_head(config) if _is_built_in(config) else ""
 
 
@@ -77,6 +90,6 @@ def _why_it_has_no_head(config: Any) -> str:
     is_tied = any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config(decoder=True)))
     bare = modeling_auto.MODEL_MAPPING_NAMES.get(kind)
     for name in () if is_tied else config.architectures or ():
-        if name == bare or re.search(r"For\w+Classification$|ForQuestionAnswering$", name):
+        if name == bare != _MULTIMODAL.get(kind) or re.search(r"For\w+Classification$|ForQuestionAnswering$", name):
             return f"it is a {name}, which has no head that predicts tokens"
     return ""

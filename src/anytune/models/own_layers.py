@@ -76,6 +76,11 @@ def read_logit_transform(model: Any) -> LogitTransform:
     return LogitTransform(scale, limit if limit < huge * scale / 2 else 0.0)
 
 
+def _ruled_out(logits: Tensor) -> Tensor:
+    """Some models give image tokens the lowest value that there is, beside which any two tensors would agree."""
+    return logits < -6e4
+
+
 @torch.no_grad()
 def head_is_separable(model: Any, transform: LogitTransform) -> bool:
     """Whether the logits are just the transform of the head's output, for large values too."""
@@ -86,13 +91,14 @@ def head_is_separable(model: Any, transform: LogitTransform) -> bool:
 
     with head.register_forward_hook(amplify):
         ours, own = transform(head(target_hidden_states(model, batch))), target_logits(model, batch)
-    return agree([ours], [own], matmul_dtype(model.get_decoder()))
+    return not _ruled_out(own).any() and agree([ours], [own], matmul_dtype(model.get_decoder()))
 
 
 @torch.no_grad()
 def padding_isolates_rows(model: Any) -> bool:
     """Whether a row's logits stay the same when it is padded beside a longer row."""
     beside, alone = (target_logits(model, probe_batch(model, *lengths)) for lengths in ((5, 12), (5,)))
+    beside, alone = (logits.masked_fill(_ruled_out(logits), 0) for logits in (beside, alone))
     return agree([beside], [alone], matmul_dtype(model.get_decoder()))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError, StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from anytune.errors import InputError, first_line
@@ -21,6 +21,9 @@ from anytune.models.model_class import auto_class, why_not_trainable
 from anytune.models.quantization import FourBitFormat, read_format, refusal
 from anytune.models.towers import leave_out_towers
 from anytune.notices import notify_once
+
+# Where older multimodal checkpoints have their chat template, which only a processor reads.
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ class ModelSource:
         # transformers builds an empty tokenizer when the files are missing.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"'{where}' has no tokenizer files. Save the model's tokenizer beside it.")
+        if not (is_saved or tokenizer.chat_template) and self.text_config is not self.config:
+            tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE).get("chat_template")
         if is_cached:
             # It would otherwise be saved with the tokenizer.
             tokenizer.init_kwargs["local_files_only"] = False
@@ -226,7 +231,9 @@ def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_
             raise InputError(
                 f"Model '{name}' runs Python code of its own. Read that code, and pass --trust-remote-code to allow it."
             ) from error
-        raise InputError(f"The config of model '{name}' cannot be read: {first_line(error)}.") from error
+        # A failed validation says only which check it was.
+        cause = error.__cause__ if isinstance(error, StrictDataclassError) and error.__cause__ else error
+        raise InputError(f"The config of model '{name}' cannot be read: {first_line(cause)}.") from error
 
 
 def _values_in(config_file: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import code_and_processors, generation_values, licence_files
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
+from anytune.models.stored import beside_text
 from anytune.notices import notify
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
@@ -64,9 +65,11 @@ class RunFolder:
             # The model has learned nothing of the default.
             self._files.pop("chat_template.jinja", None)
         generation = {"eos_token_id": encoder.stop_ids()}
+        # Now, since they may have to be downloaded.
+        self._towers = beside_text(source) if self.result == "model" else {}
         if self.result == "model":
             generation = generation_values(source, encoder.stop_ids())
-            beside = licence_files(source) | code_and_processors(source)
+            beside = licence_files(source) | code_and_processors(source, encoder.own_template)
             self._files = {name: file.read_bytes() for name, file in beside.items()} | self._files
         self._files[GENERATION_FILE] = json.dumps(generation).encode("ascii") + b"\n"
         self.record: dict[str, Any] = {}
@@ -115,7 +118,7 @@ class RunFolder:
     def write_result(self, folder: Path, model: Any, lora: Lora, sharded: Mapping[str, Blockwise]) -> None:
         """`folder` is the run's, or a checkpoint's. `sharded` reads the weights of which `lora` has only a piece."""
         if lora.whole.is_model:
-            write_model(folder, model, self._source, sharded)
+            write_model(folder, model, self._source, sharded, self._towers)
         else:
             gathered = {name: read() for name, read in sharded.items()}
             write_adapter(folder, model, lora.holding(lora.trained_tensors() | gathered))

@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from anytune.models.blocks import Blockwise, split
 from anytune.models.config_file import config_file
 from anytune.models.source import ModelSource
-from anytune.models.stored import StoredModel, beside_text
+from anytune.models.stored import StoredModel
 from anytune.runs import atomic
 from anytune.runs.record import MODEL_FILES
 from anytune.runs.tensor_files import write_tensors
@@ -22,16 +22,18 @@ from anytune.runs.tensor_files import write_tensors
 CONFIG_FILE, WEIGHTS_FILE = MODEL_FILES
 
 
-def write_model(folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise]) -> None:
+def write_model(
+    folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise], towers: dict[str, Blockwise]
+) -> None:
     """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are.
 
-    Towers are copied from that checkpoint.
+    `towers` are that checkpoint's, by its keys.
     """
     own = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - own.keys()
     tensors = {name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied}
     on_disk = (_layer_by_layer if sharded else revert_weight_conversion)(model, tensors)
-    write_tensors(folder / WEIGHTS_FILE, beside_text(source) | on_disk)
+    write_tensors(folder / WEIGHTS_FILE, towers | on_disk)
     # The config comes last: a folder that has one has a whole model.
     values = config_file(source, model.config, torch.float32)
     atomic.write_bytes(folder / CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")

@@ -22,6 +22,7 @@ from anytune.runs.provenance import tell_if_base_is_other
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
+from anytune.toolkit.towers import keep_towers_when_saved
 
 
 def load(
@@ -63,6 +64,7 @@ def load(
         storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, quantize or "none")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)
+    keep_towers_when_saved(model, source)
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)

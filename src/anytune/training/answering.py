@@ -19,6 +19,7 @@ from anytune.data.chat.replies import Replies
 from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.samples import agree
 from anytune.hardware.trials import attempt
+from anytune.models.layer_sizes import largest
 from anytune.models.network import Network
 from anytune.models.overflow import may_widen, widen
 from anytune.models.rotary import depends_on_length
@@ -106,10 +107,9 @@ def why_not_batched(network: Network) -> str:
 def tokens_that_fit(network: Network, spare_bytes: int) -> int:
     """Their keys and values take a quarter of those bytes, which leaves room for activations and copies."""
     config = network.model.config.get_text_config(decoder=True)
-    heads = getattr(config, "num_attention_heads", 1)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
-    )
+    heads = largest(config, "num_attention_heads", 1)
+    head_size = largest(config, "head_dim", largest(config, "hidden_size", 4096) // heads)
+    width = largest(config, "num_key_value_heads", heads) * head_size
     return spare_bytes // 4 // (2 * width * getattr(config, "num_hidden_layers", 32) * torch.float32.itemsize)
 
 

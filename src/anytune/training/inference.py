@@ -17,6 +17,7 @@ from anytune.errors import InputError, TrainingError, first_line
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
+from anytune.models.causality import refuse_if_not_causal
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora, attach
 from anytune.models.network import Network, prepare_network
@@ -108,6 +109,7 @@ class Trained:
         if self._network is None:
             reuse_freed_memory(self.device)
             model = load_model(self.source, self.storage, self.precision.may_widen, self.recipe.kernels == "reference")
+            refuse_if_not_causal(self.source, model)
             if self.adapter is not None:
                 self.adapter.check_base(model, self.name)
                 attach(model, self.adapter.lora)

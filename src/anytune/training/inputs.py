@@ -1,5 +1,6 @@
 """Reads and checks everything that a job needs before any weights load."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -74,6 +75,7 @@ def _check_fits_model(dataset: Dataset, source: ModelSource, tokenizer: Any) -> 
             f"{too_long[0].origin}: {len(too_long[0]):,} tokens, but the model's context is {context:,}. "
             f"Pass --max-length {context}."
         )
+    _refuse_placeholders(dataset, source, tokenizer)
     vocabulary = getattr(source.text_config, "vocab_size", None) or len(tokenizer)
     # Added tokens can be given rows, and any other means the wrong tokenizer.
     if strangers := set(range(vocabulary, len(tokenizer))) - set(tokenizer.added_tokens_decoder):
@@ -83,6 +85,18 @@ def _check_fits_model(dataset: Dataset, source: ModelSource, tokenizer: Any) -> 
                     f"{example.origin}: token {tokenizer.convert_ids_to_tokens(max(found))!r} has id {max(found)}, "
                     f"but the model has only {vocabulary:,} embeddings. Use the tokenizer that belongs to the model."
                 )
+
+
+def _refuse_placeholders(dataset: Dataset, source: ModelSource, tokenizer: Any) -> None:
+    """A text that was rendered with a processor has these tokens where a tower's output belongs."""
+    named = {getattr(source.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
+    for token in sorted(dataset.added_ids & named):
+        if re.search("im(a)?g|vid|aud", text := tokenizer.convert_ids_to_tokens(token), re.IGNORECASE):
+            origin = next(example.origin for example in dataset.examples if token in example.input_ids)
+            raise InputError(
+                f"{origin}: {text!r} holds the place of an image, a video or a sound, and anytune trains on text "
+                "alone. Leave such rows out."
+            )
 
 
 def refuse_unusable(dataset: Dataset, source: ModelSource, about: str = "") -> None:

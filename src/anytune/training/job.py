@@ -16,6 +16,7 @@ from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, check_tf32, choose_precision
 from anytune.hardware.selection import choose_device
+from anytune.models.causality import refuse_if_not_causal
 from anytune.models.loading import load_model
 from anytune.models.lora import Lora, attach, attached_lora
 from anytune.models.methods import Originals
@@ -178,8 +179,9 @@ def prepare(job: Job) -> Prepared:
     with _loaded(job) as model:
         if job.stored is not None:
             job.stored.check_base(model, str(recipe.init_adapter))
+        if not (parts := job.team and job.team.member.parts):
+            refuse_if_not_causal(job.source, model)
         # The weights that train whole, and that this process does not hold until they are sharded.
-        parts = job.team and job.team.member.parts
         away = job.start.whole.values.keys() & parts.keepers.keys() if parts else set()
         start = job.starting_values(model, away)
         start, untrained = with_token_rows(model, start, job.special, is_stored=job.stored is not None)

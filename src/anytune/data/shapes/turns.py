@@ -14,7 +14,10 @@ from anytune.errors import did_you_mean
 
 # An agent's trace has some hundreds.
 MOST_TURNS = 10_000
-MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
+# The name of a field that holds one, or says where it is. `image_id` and `video_title` do neither.
+_MEDIA = re.compile(
+    r"((input|decoded)_)?(image|img|audio|video)s?(_?(url|uri|path|file|data|bytes|base64|\d+)s?)?|pixel_values"
+)
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -158,7 +161,7 @@ def _text_and_reasoning(key: str, content: Any) -> tuple[str, str]:
     texts, thoughts = [], []
     for part in content:
         fields = by_plain_name(part) if isinstance(part, Mapping) else {"text": part}
-        kind = as_text("type", fields.get("type") or "text").lower()
+        kind = _media_in(fields) or as_text("type", fields.get("type") or "text").lower()
         if kind in ("text", "input_text", "output_text"):
             texts.append(as_text("text", fields.get("text")))
         elif kind in _REASONING:
@@ -182,6 +185,9 @@ def _with_details(turn: Turn, fields: Mapping[str, Any]) -> Turn:
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
     """Leaving these out would train answers about something that the model is not shown."""
-    for key in MEDIA.intersection(fields):
-        if not is_blank(fields[key]):
-            raise RowError(f"it has '{key}', and anytune trains on text alone. Name the text columns with --columns")
+    if key := _media_in(fields):
+        raise RowError(f"it has '{key}', and anytune trains on text alone. Name the text columns with --columns")
+
+
+def _media_in(fields: Mapping[str, Any]) -> str:
+    return next((key for key in fields if _MEDIA.fullmatch(key) and not is_blank(fields[key])), "")

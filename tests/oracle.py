@@ -13,11 +13,18 @@ from transformers.pytorch_utils import Conv1D
 def base_model(folder, dtype=torch.float32, nf4=False):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     if nf4:
-        for module in model.get_decoder().modules():
-            if isinstance(module, (torch.nn.Linear, Conv1D)):
-                weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-                weight.copy_(through_nf4(weight))
+        for weight in decoder_weights(model):
+            weight.copy_(through_nf4(weight))
     return model
+
+
+def decoder_weights(model):
+    """Each linear layer's as [out, in], less the routers', and each stack of experts as it lies."""
+    for name, module in model.get_decoder().named_modules():
+        if isinstance(module, (torch.nn.Linear, Conv1D)) and not re.search(r"\.(gate|router)(\.|$)", name):
+            yield module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+        elif name.endswith(".experts"):
+            yield from (x.data.flatten(0, 1) for x in module.parameters(recurse=False) if x.ndim == 3)
 
 
 def bitsandbytes_nf4(weight):
@@ -61,7 +68,23 @@ def adapted_model(model_folder, adapter_folder, dtype=torch.float32, nf4=False):
 def trainable(model):
     """By the names that the modules have without PEFT."""
     wrappers = r"^base_model\.model\.|\.base_layer|\.modules_to_save|(?<=magnitude_vector)\.default\.weight|\.default"
-    return {re.sub(wrappers, "", name): x for name, x in model.named_parameters() if x.requires_grad}
+    return {
+        re.sub(wrappers, "", _with_parameter(model, name)): x for name, x in model.named_parameters() if x.requires_grad
+    }
+
+
+def _with_parameter(model, name):
+    """The adapter of a bare parameter goes by that one's name."""
+    layer = model.get_submodule(name.rpartition(".lora_")[0])
+    return re.sub(r"weight$", layer.parameter_name, name) if hasattr(layer, "parameter_name") else name
+
+
+def laid_out_as(own, tensor):
+    """One of ours as PEFT's `own`, which for a stack of experts is flat."""
+    if tensor.ndim == own.ndim:
+        return tensor
+    is_a = own.shape == (tensor.shape[0] * tensor.shape[1], tensor.shape[2])
+    return tensor.flatten(0, 1) if is_a else tensor.permute(1, 2, 0).flatten(1)
 
 
 def mean_loss(model, examples):

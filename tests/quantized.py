@@ -40,13 +40,11 @@ def save_four_bit(plain, folder, kind="nf4", nested=True, block=64, skipped=None
 
 
 def save_int8_twin(plain, folder):
-    """The decoder's linear weights, rounded by torch's own quantiser to 255 levels a row."""
+    """The decoder's linear weights and experts, rounded by torch's own quantiser to 255 levels a row."""
     twin = oracle.base_model(plain)
-    for module in twin.get_decoder().modules():
-        if isinstance(module, (torch.nn.Linear, Conv1D)):
-            weight = _matrix(module)
-            scales, zeros = weight.abs().amax(1) / 127, torch.zeros(len(weight), dtype=torch.int32)
-            weight.copy_(torch.fake_quantize_per_channel_affine(weight, scales, zeros, 0, -127, 127))
+    for weight in oracle.decoder_weights(twin):
+        scales, zeros = weight.abs().amax(1) / 127, torch.zeros(len(weight), dtype=torch.int32)
+        weight.copy_(torch.fake_quantize_per_channel_affine(weight, scales, zeros, 0, -127, 127))
     twin.save_pretrained(shutil.copytree(plain, folder))
     return folder
 

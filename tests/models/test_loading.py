@@ -54,7 +54,7 @@ def test_each_full_precision_weight_is_let_go_once_it_is_quantised(model_folder,
 
 def test_16_bit_weights_reach_their_storage_without_being_widened(model_folder, monkeypatch):
     store, seen, folder = Storage.store, set(), model_folder(dtype=torch.bfloat16)
-    monkeypatch.setattr(Storage, "store", lambda self, x, *rest: seen.add((type(x), x.dtype)) or store(self, x, *rest))
+    monkeypatch.setattr(Storage, "store", lambda *args: seen.add((type(args[2]), args[2].dtype)) or store(*args))
     narrow, wide = load(folder, narrow=torch.bfloat16), load(folder)
     assert seen == {(torch.Tensor, torch.bfloat16)}
     assert narrow.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16

@@ -33,7 +33,7 @@ def with_config(folder, **values):
 @pytest.mark.parametrize(
     ("values", "name"),
     [
-        *(({"quantization_config": {"quant_method": x}}, x) for x in ("gptq", "awq", "fp8", "mxfp4", "exl2", "hqq")),
+        *(({"quantization_config": {"quant_method": x}}, x) for x in ("gptq", "awq", "nvfp4", "exl2", "hqq")),
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "bitsandbytes 8-bit"),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes 8-bit"),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
@@ -65,7 +65,7 @@ def test_a_wrong_4_bit_setting_is_named(tmp_path, fault):
 
 
 @pytest.mark.parametrize(
-    ("ending", "name"), [("qweight", "gptq"), ("weight_scale_inv", "fp8"), ("SCB", "bitsandbytes 8")]
+    ("ending", "name"), [("qweight", "gptq"), ("weight_scale_inv", "scaled weights"), ("SCB", "bitsandbytes 8")]
 )
 def test_tensors_name_a_format_that_the_config_does_not(model_folder, tmp_path, ending, name):
     folder = shutil.copytree(model_folder(), tmp_path / "model")

@@ -56,10 +56,11 @@ def assert_learns_alike(ours, theirs):
         assert loss_error <= LOSS_TOLERANCE
         assert abs(result.grad_norm / norm.item() - 1) <= GRADIENT_TOLERANCE
         assert ours.gradients().keys() == expected.keys()
-        errors = {name: relative_error(grad, expected[name].grad) for name, grad in ours.gradients().items()}
+        found = {name: oracle.laid_out_as(expected[name], grad) for name, grad in ours.gradients().items()}
+        errors = {name: relative_error(grad, expected[name].grad) for name, grad in found.items()}
         assert all(error <= GRADIENT_TOLERANCE for error in errors.values()), errors
         print(f"step {number}: loss off by {loss_error:.1e}, gradients by {max(errors.values()):.1e}")
         # AdamW turns a gradient near its eps into a whole step, so rounding there would part the two models.
-        for name, grad in ours.gradients().items():
+        for name, grad in found.items():
             expected[name].grad.copy_(grad)
         optimizer.step()

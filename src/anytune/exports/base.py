@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,8 @@ from torch import Tensor
 from anytune.errors import InputError
 from anytune.models.blocks import Blockwise, block_rows, split
 from anytune.models.checkpoint import weight_files
-from anytune.models.linears import features, is_transposed
-from anytune.models.loading import Storage, weights_to_store
+from anytune.models.loading import Storage
+from anytune.models.quantized_base import QuantizedBase
 from anytune.models.source import ModelSource
 from anytune.models.stored import StoredModel, with_ties
 from anytune.models.token_rows import TokenRows
@@ -19,10 +18,10 @@ from anytune.models.vocabulary import tables
 
 
 class BaseWeights:
-    """With quantised `storage`, linear weights go through it and back, to the values that training saw."""
+    """With quantised `storage`, linear weights and experts go through it and back, to the values that training saw."""
 
     def __init__(self, source: ModelSource, storage: Storage, reference: bool, with_towers: bool) -> None:
-        self.skeleton, self._storage = source.skeleton(), storage
+        self.skeleton = source.skeleton()
         self.stored = StoredModel(weight_files(source, with_towers), self.skeleton)
         self._own = with_ties(self.stored.tensors, self.skeleton)
         for name, parameter in self.skeleton.named_parameters(remove_duplicate=False):
@@ -31,11 +30,7 @@ class BaseWeights:
                     f"The weights of '{source.name}' do not fit its config: '{name}' is missing or of another shape. "
                     "Use a complete checkpoint of a causal language model."
                 )
-        self._read_as = torch.promote_types(source.checkpoint_dtype, storage.compute)
-        self._quantized = weights_to_store(self.skeleton) if storage.is_quantized else {}
-        if storage.four_bit:
-            self._quantized = {name: x for name, x in self._quantized.items() if name in self.stored.packed}
-        self._reference = reference
+        self._quantized = QuantizedBase(source, storage, reference)
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return self._own[name].dtype
@@ -49,26 +44,13 @@ class BaseWeights:
     def tensors(self, tokens: TokenRows) -> dict[str, Blockwise]:
         """Every weight and saved buffer in the model's order, with room in the vocabulary for `tokens`."""
         found = {name: self._own[name] for name in self.skeleton.state_dict() if name in self._own}
-        for name, module in self._quantized.items():
-            found[name] = Blockwise(found[name].shape, torch.float32, functools.partial(self._decoded, name, module))
+        found |= {name: self._quantized.decoded(name, found[name]) for name in self._quantized.names}
         if tokens.resizes(self.skeleton):
             (embedding, head), size = tables(self.skeleton), tokens.vocabulary_on(self.skeleton)
             given = with_ties(tokens.resized, self.skeleton)
             for name in found.keys() & {f"{embedding}.weight", f"{head}.weight", f"{head}.bias"}:
                 found[name] = _resized(found[name], size, given.get(name))
         return found
-
-    def _decoded(self, name: str, module: Any) -> Iterator[Tensor]:
-        storage, transposed = self._storage, is_transposed(module)
-        packed = (
-            self.stored.read_packed(name, storage.device)
-            if storage.four_bit
-            else storage.store(self._own[name](self._read_as), transposed, storage.quantizer(self._reference))
-        )
-        assert not isinstance(packed, Tensor)
-        weight = torch.empty(features(module), dtype=torch.float32, device=storage.device)
-        packed.decode_into(weight, self._reference)
-        return (block.cpu() for block in split(weight.T if transposed else weight))
 
 
 def _resized(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:

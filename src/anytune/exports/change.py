@@ -14,6 +14,7 @@ from torch import Tensor
 from anytune.models.blocks import Blockwise
 from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.linear import AdaptableLinear
+from anytune.nn.parameters import AdaptableParameters, lies_turned
 from anytune.nn.token_rows import token_adapter_of
 
 
@@ -42,6 +43,17 @@ class Change:
         magnitude = None if adapter.magnitude is None else adapter.magnitude.detach().cpu()
         factors = (a.T, b.T) if change.transposed else (b, a)
         return replace(change, factors=factors, scale=adapter.scale, magnitude=magnitude)
+
+    @classmethod
+    def of_parameters(cls, model: Any) -> dict[str, "Change"]:
+        """By name, of the bare ones that have adapters."""
+        changes = {}
+        for path, module in model.named_modules():
+            for name in module.adapted_parameters if isinstance(module, AdaptableParameters) else ():
+                a, b = (matrix.detach().cpu() for matrix in (module.adapter(name).a, module.adapter(name).b))
+                factors = (a.mT, b.mT) if lies_turned(module, a.ndim) else (b, a)
+                changes[f"{path}.{name}"] = cls(factors=factors, scale=module.adapter(name).scale)
+        return changes
 
     @property
     def is_none(self) -> bool:
@@ -75,6 +87,8 @@ class Change:
     def _updated(self, base: Blockwise) -> Iterator[tuple[int, Tensor]]:
         for start, stored in base.numbered():
             block = self.replaced(start, stored)
-            if self.factors is not None:
+            if self.factors is not None and block.ndim == 3:
+                block.baddbmm_(*(factor[start : start + len(block)] for factor in self.factors), alpha=self.scale)
+            elif self.factors is not None:
                 block.addmm_(self.factors[0][start : start + len(block)], self.factors[1], alpha=self.scale)
             yield start, block

@@ -14,6 +14,7 @@ from anytune.models.blocks import Blockwise, split
 from anytune.models.linears import is_transposed
 from anytune.models.lora import Lora
 from anytune.models.token_rows import rows_by_table
+from anytune.nn.parameters import lies_turned
 
 
 class Merge:
@@ -51,10 +52,9 @@ class Merge:
         found = self.base.tensors(self.lora.tokens)
         for name, value in self.whole.items():
             found[name] = Blockwise(value.shape, value.dtype, functools.partial(split, value))
-        for owner in self.lora.modules.keys() | self.rows.keys():
-            weight = found[f"{owner}.weight"]
-            blocks = functools.partial(self._merged, owner, weight)
-            found[f"{owner}.weight"] = Blockwise(weight.shape, torch.float32, blocks)
+        for name, owner in (self.lora.adapted_weights() | {f"{table}.weight": table for table in self.rows}).items():
+            blocks = functools.partial(self._merged, owner, found[name])
+            found[name] = Blockwise(found[name].shape, torch.float32, blocks)
         tied = () if self.unties else self.base.skeleton.all_tied_weights_keys
         return {name: tensor for name, tensor in found.items() if name not in tied}
 
@@ -72,14 +72,17 @@ class Merge:
             yield block * (gains if in_columns else gains[start : start + len(block), None])
 
     def _lies_transposed(self, owner: str) -> bool:
-        return self.lora.modules[owner].is_embedding or is_transposed(self.base.skeleton.get_submodule(owner))
+        matrices, model = self.lora.modules[owner], self.base.skeleton
+        if matrices.is_parameter:
+            return lies_turned(model.get_submodule(owner.rpartition(".")[0]), matrices.a.ndim)
+        return matrices.is_embedding or is_transposed(model.get_submodule(owner))
 
     def _summed(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
         rows, matrices = self.rows.get(owner), self.lora.modules.get(owner)
         if matrices is not None:
             left, right = matrices.b.float() * self.lora.scale(matrices), matrices.a.float()
             if self._lies_transposed(owner):
-                left, right = right.T, left.T
+                left, right = right.mT, left.mT
         for start, stored in weight.numbered():
             block = stored.to(torch.float32, copy=True)
             if rows is not None:
@@ -87,5 +90,7 @@ class Merge:
                 inside = (places >= 0) & (places < len(block))
                 block[places[inside]] = rows.values[inside].float()
             if matrices is not None:
-                block += left[start : start + len(block)] @ right
+                # A stack's blocks are whole experts.
+                own = slice(start, start + len(block))
+                block += left[own] @ (right[own] if right.ndim == 3 else right)
             yield block

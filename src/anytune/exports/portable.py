@@ -52,14 +52,14 @@ def write(subject: Subject, to: str, request: Request) -> Written:
 
 
 def _rank(lora: Lora) -> int:
-    return max(len(weights.a) for weights in lora.modules.values())
+    return max(weights.rank for weights in lora.modules.values())
 
 
 def _folded(subject: Subject) -> Lora:
     lora, rank = subject.lora, _rank(subject.lora)
     modules = {}
     for name, x in lora.modules.items():
-        a, b, more = x.a.float(), x.b.float() * lora.scale(x), rank - len(x.a)
+        a, b, more = x.a.float(), x.b.float() * lora.scale(x), rank - x.rank
         modules[name] = replace(x, a=F.pad(a, (0, 0, 0, more)), b=F.pad(b, (0, more)), alpha=rank)
     # PEFT may store a tied head's rows twice, and would read a second entry as rows of the head's own.
     rows = {name: x for name, x in lora.tokens.trained.items() if subject.merge.rows[name] is x}

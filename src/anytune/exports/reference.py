@@ -16,7 +16,7 @@ from anytune.hardware.memory import return_freed_memory
 from anytune.models.blocks import Blockwise, split
 from anytune.models.linears import compute_of, is_transposed
 from anytune.models.loading import choose_storage, load_model
-from anytune.models.lora import Lora, attach
+from anytune.models.lora import Lora, attach, remove_matrices
 from anytune.nn.linear import AdaptableLinear
 from anytune.training.inference import Trained
 
@@ -98,14 +98,14 @@ def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
     # An NF4 layer no longer knows how its weight lay.
     layers = source.skeleton().named_modules(remove_duplicate=False)
     changes = {f"{name}.weight": Change.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}
+    changes |= Change.of_parameters(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in masters:
             changes[name] = replace(changes.get(name, Change()), whole=parameter.detach().cpu())
     _compute_in_fp32(model)
     ids = probe_ids(trained, lora)
     predicted = log_probabilities(model, ids, device)
-    for layer in {model.get_submodule(name) for name in lora.modules}:
-        layer.remove_adapter()
+    remove_matrices(model)
     without_matrices = log_probabilities(model, ids, device) if lora.modules else None
     has_narrow_rows = bool(lora.tokens.trained) and model.get_input_embeddings().weight.dtype != torch.float32
     return Reference(

@@ -64,6 +64,11 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
             "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
             "--to merged always works."
         )
+    if subject.lora.adapts_parameters:
+        warnings.append(
+            "the adapter has PEFT's target_parameters, which vLLM may refuse or pass over, by its release and the "
+            "family. --to merged always works."
+        )
     if subject.decodes and not subject.source.quantization:
         warnings.append(
             f"the adapter was trained against {subject.kind.upper()} weights, and vLLM would put it on the base's own, "

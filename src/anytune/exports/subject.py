@@ -76,7 +76,7 @@ class Subject:
         """The names of all that training may have moved, which an export rounds by chance."""
         if self.trained.is_full_run:
             return set(text_parameters(self.source.skeleton()))
-        return {f"{name}.weight" for name in (*self.lora.modules, *self.merge.rows)} | self.merge.whole.keys()
+        return {*self.lora.adapted_weights(), *(f"{name}.weight" for name in self.merge.rows), *self.merge.whole}
 
     def merged_config(self) -> Any:
         """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""

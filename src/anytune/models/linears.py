@@ -8,11 +8,20 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from anytune.models.experts import adopt_experts, routers
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
-from anytune.nn.foreign import FourBitLinear, PeftLinear, is_bitsandbytes_4bit, is_peft_lora
+from anytune.nn.experts import FastExperts
+from anytune.nn.foreign import (
+    FourBitLinear,
+    PeftExperts,
+    PeftLinear,
+    is_bitsandbytes_4bit,
+    is_peft_lora,
+    wraps_parameter,
+)
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.quantized import HoldsScales
 from anytune.nn.sharders import gathered_dtype, is_fsdp_unit, weight_of
 from anytune.nn.token_rows import TokenAdapter
 
@@ -55,8 +64,8 @@ def features(module: Any) -> tuple[int, int]:
 
 
 def decoder_linears(model: Any) -> dict[str, nn.Module]:
-    """The linear layers of the text decoder, which leaves out the head and any vision tower."""
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    """The linear layers of the text decoder, which leaves out the head, routers and any vision tower."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()} - routers(model)
     # Mamba's mixers hand these layers' weights to their kernels, and never call the layers.
     for mixer in [module for module in inside if re.search("Mamba.*Mixer", type(module).__name__)]:
         inside -= {getattr(mixer, name, None) for name in ("x_proj", "dt_proj", "out_proj")}
@@ -73,6 +82,8 @@ def adopt(root: nn.Module, compute: Compute) -> None:
         if is_peft_lora(module):
             extend(module, PeftLinear)
             module.compute = compute
+        elif wraps_parameter(module):
+            extend(module, PeftExperts)
         elif type(module) is nn.LayerNorm:
             extend(module, AnyDtypeLayerNorm)
 
@@ -83,6 +94,7 @@ def adopt_model(model: Any, compute: Compute) -> None:
     for root in (decoder, model.get_output_embeddings()):
         if root is not None:
             adopt(root, compute)
+    adopt_experts(model, compute)
     extend(embedding, StreamEmbedding)
     decoder.compute = embedding.compute = compute
 
@@ -92,9 +104,9 @@ def compute_of(model: Any) -> Compute:
 
 
 def quantization_of(model: Any) -> str:
-    """The `quantize` key that gives this model's base. No key gives FP4, which only a checkpoint can bring."""
+    """The `quantize` key that gives this model's base. No key gives the formats that only a checkpoint brings."""
     kinds = {module.weight.quant_type for module in model.modules() if is_bitsandbytes_4bit(module)}
-    kinds |= {module.kind for module in model.modules() if isinstance(module, QuantizedLinear)}
+    kinds |= {module.kind for module in model.modules() if isinstance(module, HoldsScales)}
     return next((kind for kind in ("nf4", "int8") if kind in kinds), "none")
 
 
@@ -111,11 +123,11 @@ def matmul_dtype(decoder: Any) -> torch.dtype:
 
 
 def bare_weights(model: Any) -> dict[str, torch.dtype]:
-    """The decoder's modules that hold matrices outside any linear layer or embedding, as experts and routers do."""
+    """The decoder's modules whose own code multiplies by their matrices, as routers do."""
     return {
         name: parameter.dtype
         for name, module in model.get_decoder().named_modules()
-        if not isinstance(module, (AdaptableLinear, nn.Embedding, TokenAdapter)) and ".lora_" not in name
+        if not isinstance(module, (AdaptableLinear, FastExperts, nn.Embedding, TokenAdapter)) and ".lora_" not in name
         for parameter in module.parameters(recurse=False)
         if parameter.ndim > 1
     }

@@ -1,12 +1,14 @@
-"""Loads a model tensor by tensor, and puts its linear layers on our ops.
+"""Loads a model tensor by tensor, and puts its linear layers and experts on our ops.
 
 transformers knows each family's checkpoint names, so it drives the loading. A quantiser in its public
-registry hands us each linear weight as it is read, and only that weight's stored form is kept.
+registry hands us each linear weight and stack of experts as it is read, and only its stored form is kept.
 """
 
 import math
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,31 +22,33 @@ from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.collector import collector_paused
 from anytune.hardware.trials import attempt
-from anytune.models.checkpoint import lazy_tensors, weight_files
+from anytune.models.checkpoint import files_by_tensor, lazy_tensors, weight_files
+from anytune.models.experts import adopt_experts, expert_stacks
 from anytune.models.families import why_not_fused
 from anytune.models.fused import join_weights
 from anytune.models.linears import adopt_model, decoder_linears, features, find_linears, is_transposed
 from anytune.models.overflow import keep_stream_in_range, widen_if_probe_overflows
 from anytune.models.own_layers import runs
 from anytune.models.parts import Parts
-from anytune.models.prequantized import take_packed
-from anytune.models.quantization import FourBitFormat
+from anytune.models.prequantized import origins, take_packed
+from anytune.models.quantization import PackedFormat
 from anytune.models.source import ModelSource
 from anytune.models.towers import leave_out_towers, without_towers
 from anytune.nn.compute import Compute
-from anytune.nn.quantized import quantized_linear
+from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, notify
 from anytune.ops.int8 import int8_quantize
-from anytune.ops.matmul import QuantizedWeight
 from anytune.ops.nf4 import bytes_per_value, nf4_quantize
 from anytune.ops.nf4_quantizer import Quantizer, choose_quantizer
+from anytune.ops.stacks import Quantized, Stack
 
 _METHOD = "anytune"
+_Stored = Tensor | Quantized | Stack
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Where and how the decoder's linear weights are kept. Everything else is in the compute dtype."""
+    """Where and how the decoder's linear weights and experts are kept. Everything else is in the compute dtype."""
 
     device: torch.device
     compute: torch.dtype
@@ -54,13 +58,13 @@ class Storage:
     # The embedding and the head are offered it too. Only for our own loop, since other trainers read their weights.
     narrow_vocabulary: bool = False
     # The checkpoint's own, whose kind `quantize` then is. A weight that it left unquantised stays so.
-    four_bit: FourBitFormat | None = None
+    packed_as: PackedFormat | None = None
 
     @classmethod
     def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":
         """`quantize` is the recipe's."""
         quantize = source.quantize_for(quantize)
-        return cls(device, compute, source.quantization or quantize, four_bit=source.four_bit)
+        return cls(device, compute, source.quantization or quantize, packed_as=source.packed_as)
 
     @property
     def is_quantized(self) -> bool:
@@ -68,31 +72,42 @@ class Storage:
 
     def quantizer(self, reference: bool = False) -> Quantizer:
         """For `store`."""
-        is_used = self.quantize == "nf4" and not self.four_bit
+        is_used = self.quantize == "nf4" and not self.packed_as
         return choose_quantizer(self.device, self.compute) if is_used and not reference else nf4_quantize
 
     def linear_bytes(self, skeleton: Any) -> int:
         """Of all the decoder's linear weights."""
-        shapes = {name: features(linear) for name, linear in decoder_linears(skeleton).items()}
-        values, dense_size = sum(map(math.prod, shapes.values())), (self.narrow or self.compute).itemsize
-        if self.four_bit:
-            return self.four_bit.linear_bytes(shapes, dense_size)
-        if self.quantize == "int8":
-            return values + 4 * sum(rows for rows, _ in shapes.values())
-        return int(values * (bytes_per_value() if self.is_quantized else dense_size))
+        return int(sum(self._bytes_of(name, features(linear)) for name, linear in decoder_linears(skeleton).items()))
 
-    def store(self, weight: Tensor, transposed: bool, quantize: Quantizer = nf4_quantize) -> Tensor | QuantizedWeight:
-        """`quantize` is the one for NF4."""
+    def expert_bytes(self, skeleton: Any) -> dict[str, int]:
+        """By the name of each of the `expert_stacks`."""
+        shapes = {name: skeleton.get_parameter(name).shape for name in expert_stacks(skeleton)}
+        return {name: int(self._bytes_of(name.rpartition(".")[0], shape)) for name, shape in shapes.items()}
+
+    def _bytes_of(self, module: str, shape: Sequence[int]) -> float:
+        if self.packed_as and self.packed_as.keeps_packed(module, is_stack=len(shape) == 3):
+            return self.packed_as.bytes_of(shape)
+        if self.packed_as or not self.is_quantized:
+            return math.prod(shape) * (self.narrow or self.compute).itemsize
+        if self.quantize == "int8":
+            return math.prod(shape[:-1]) * (shape[-1] + 4)
+        return math.prod(shape) * bytes_per_value()
+
+    def store(self, owner: Any, weight: Tensor, quantize: Quantizer = nf4_quantize) -> _Stored:
+        """For a weight of this linear layer, or of these experts. `quantize` is the one for NF4."""
         weight = weight.to(self.device)
-        if self.is_quantized and not self.four_bit:
-            return (int8_quantize if self.quantize == "int8" else quantize)(weight.T if transposed else weight)
+        if self.is_quantized and not self.packed_as:
+            quantized = int8_quantize if self.quantize == "int8" else quantize
+            if weight.ndim == 3:
+                return Stack(quantized(weight.flatten(0, 1)), len(weight), owner.is_transposed)
+            return quantized(weight.T if is_transposed(owner) else weight)
         if weight.dtype == self.narrow:
             return weight
         return self.narrowed(weight.to(self.compute))
 
     def narrowed(self, weight: Tensor) -> Tensor:
         narrow = weight.to(self.narrow)
-        pairs = zip(narrow.split(1024), weight.split(1024), strict=True)
+        pairs = zip(narrow.flatten(0, -2).split(1024), weight.flatten(0, -2).split(1024), strict=True)
         return (
             narrow if self.narrow and all(torch.equal(part.to(exact.dtype), exact) for part, exact in pairs) else weight
         )
@@ -113,7 +128,7 @@ def weights_to_store(model: Any) -> dict[str, nn.Module]:
     """The weights that `Storage` decides on, each with its module."""
     # A tied weight must reach transformers whole, to be shared.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-    weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()}
+    weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()} | expert_stacks(model)
     return {name: module for name, module in weights.items() if name not in tied}
 
 
@@ -139,8 +154,8 @@ class _Storer(HfQuantizer, ConversionOps):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         leave_out_towers(model)
         self.waiting = weights_to_store(model)
-        self.stored: dict[nn.Module, Tensor | QuantizedWeight] = {}
-        self.experts: dict[str, Tensor] = {}
+        self.shapes = {name: model.get_parameter(name).shape for name in self.waiting}
+        self.stored: dict[str, _Stored] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -153,16 +168,16 @@ class _Storer(HfQuantizer, ConversionOps):
         results, config = {}, self.quantization_config
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
-            if (module := self.waiting.get(name)) is not None:
-                if weight.shape != module.weight.shape:
+            if name in self.waiting:
+                if weight.shape != self.shapes[name]:
                     self.misshapen.append(name)
                 elif name not in config.packed:
-                    stored = config.storage.store(weight, is_transposed(module), config.quantize)
-                    self.stored[module] = config.set_aside(name, stored)
+                    stored = config.storage.store(self.waiting[name], weight, config.quantize)
+                    self.stored[name] = config.set_aside(name, stored)
                 # A stand-in of the right shape that takes no memory.
-                weight = weight.new_zeros(()).expand(features(module)[:: -1 if is_transposed(module) else 1])
+                weight = weight.new_zeros(()).expand(self.shapes[name])
             elif name in config.in_parts:
-                self.experts[name] = config.set_aside(name, weight.to(config.storage.device, config.storage.compute))
+                self.stored[name] = config.set_aside(name, weight.to(config.storage.device, config.storage.compute))
                 weight = weight.new_zeros(()).expand(weight.shape)
             results[name] = weight
         return results
@@ -193,9 +208,9 @@ def read_model(
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.is_quantized else storage.compute
     # SDPA has no soft cap.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
-    files, linears, quantize = weight_files(source), weights_to_store(skeleton), storage.quantizer(reference)
-    with lazy_tensors(files, unwidened=linears) as tensors:
-        taken = take_packed(source, tensors, linears, storage.device, read_as)
+    files, owners, quantize = weight_files(source), weights_to_store(skeleton), storage.quantizer(reference)
+    with lazy_tensors(files, unwidened=_keys_of(owners, skeleton, files)) as tensors:
+        taken = take_packed(source, tensors, owners, storage.device, read_as)
         packed = {name: parts.set_aside(name, weight) if parts else weight for name, weight in taken}
         model, report = type(skeleton).from_pretrained(
             None,
@@ -216,14 +231,12 @@ def read_model(
     _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
-    storer.stored |= {storer.waiting[name]: weight for name, weight in packed.items()}
-    placed = _put_weights(model, storer.stored)
-    for name, stand_in in storer.experts.items():
-        model.get_parameter(name).data = stand_in
-        placed.add(model.get_parameter(name))
+    compute = Compute(storage.compute, may_widen, reference)
+    adopt_experts(model, compute)
+    placed = _put_weights(model, storer.stored | packed)
     # Joining replaces weights, and these references would keep the old ones too.
     storer.stored.clear()
-    adopt_model(model, Compute(storage.compute, may_widen, reference))
+    adopt_model(model, compute)
     _place_the_rest(model, read_as, storage, placed)
     if storage.narrow_vocabulary:
         for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
@@ -240,6 +253,13 @@ def read_model(
     return model.eval()
 
 
+def _keys_of(names: Collection[str], skeleton: Any, files: list[Path]) -> set[str]:
+    """With those of the files' tensors that transformers joins into stacks."""
+    stacks = expert_stacks(skeleton)
+    found = origins(skeleton, files_by_tensor(files)) if stacks else {}
+    return {*names, *(key for name in stacks.keys() & found for key in found[name].all_keys)}
+
+
 def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list[str]) -> None:
     """transformers would fill a gap with random numbers and carry on."""
     wrong = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"]), *misshapen])
@@ -252,15 +272,24 @@ def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list
         notify(f"the model has no use for {count(len(unused), 'tensor')} of its checkpoint, such as '{unused[0]}'.")
 
 
-def _put_weights(model: Any, stored: dict[nn.Module, Tensor | QuantizedWeight]) -> set[Tensor]:
+def _put_weights(model: Any, stored: dict[str, _Stored]) -> set[Tensor]:
     """Returns the parameters that now hold them."""
+    quantized = {}
+    for name, weight in stored.items():
+        owner, _, last = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if isinstance(weight, Tensor):
+            setattr(module, last, nn.Parameter(weight, requires_grad=False))
+        elif isinstance(weight, Stack):
+            module.hold(last, weight)
+        else:
+            quantized[module] = weight
+    # A module may have several names.
     modules: dict[str, Any] = find_linears(model)
     for name, module in modules.items():
-        if isinstance(weight := stored.get(module), QuantizedWeight):
-            model.set_submodule(name, quantized_linear(weight, module.bias))
-        elif weight is not None:
-            module.weight = nn.Parameter(weight, requires_grad=False)
-    return {model.get_submodule(name).weight for name, module in modules.items() if module in stored}
+        if module in quantized:
+            model.set_submodule(name, QuantizedLinear(quantized[module], module.bias))
+    return {model.get_parameter(name) for name in stored}
 
 
 def _check_runs_quantized(source: ModelSource, model: Any, kind: str) -> None:

@@ -46,6 +46,7 @@ class Method:
             whole = Whole(modules=resolve_modules(model, self.modules_to_save or ()), bias=self.bias)
             adapted = self._adapted(model, whole)
             lora = lora_shapes(model, adapted, self.rank, self.alpha, dora=self.method == "dora")
+            self._check_parameters(lora)
             biases = biases_of(model, self.bias, adapted)
             if self.bias != "none" and not biases:
                 notify(f"bias '{self.bias}' trains nothing, since those layers have no biases.")
@@ -62,11 +63,19 @@ class Method:
             notify(f"{', '.join(last_names(both))} in modules_to_save will train whole, and get no adapter.")
         return adapted
 
+    def _check_parameters(self, lora: Lora) -> None:
+        names = " and ".join(last_names([name for name, x in lora.modules.items() if x.is_parameter]))
+        if names and self.method == "dora":
+            raise InputError(f"PEFT could not load DoRA on {names}. Use method 'lora', or leave them out of targets.")
+        if names and self.init == "loftq":
+            notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual.")
+
     def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, skeleton: Any) -> Lora:
         """Values for `shapes`, on the CPU. `model` is the loaded base."""
         lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
         # Only these two read the base's weights.
-        for name in lora.modules if self.method == "dora" or self.init == "loftq" else ():
+        layers = [name for name, weights in lora.modules.items() if not weights.is_parameter]
+        for name in layers if self.method == "dora" or self.init == "loftq" else ():
             with weights_present(model.get_submodule(name)):
                 lora.modules[name] = self._fitted(model, lora, name, seed, originals, skeleton)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.

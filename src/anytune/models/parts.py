@@ -15,16 +15,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from anytune.models.experts import is_experts as is_experts
 from anytune.models.linears import decoder_linears
-from anytune.ops.int8 import Int8Weight
-from anytune.ops.nf4 import NF4Weight
+from anytune.ops.stacks import Quantized, Stack
 
-_Stored = TypeVar("_Stored", bound=Tensor | NF4Weight | Int8Weight)
-
-
-def is_experts(weight: Tensor) -> bool:
-    """A convolution's weight has three dimensions too, of which one is short."""
-    return weight.ndim == 3 and min(weight.shape[1:]) > 8
+_Stored = TypeVar("_Stored", bound=Tensor | Quantized | Stack)
 
 
 def layer_weights(skeleton: Any) -> dict[str, list[str]]:
@@ -62,6 +57,8 @@ class Parts:
         if name not in self.keepers:
             return stored
         weight: Any = stored
+        if isinstance(weight, Stack):
+            return replace(weight, stored=self.set_aside(name, weight.stored))  # type: ignore[return-value]
         if not isinstance(weight, Tensor):
             return replace(weight, packed=self.set_aside(name, weight.packed))
         if self.keepers[name] == self._rank:
@@ -72,6 +69,11 @@ class Parts:
 def weights_present(module: nn.Module) -> AbstractContextManager[None]:
     """For code that reads a module's weights outside the forward pass of its layer."""
     return vars(module).get("borrowing", nullcontext)()
+
+
+def _by_owner(names: Collection[str]) -> dict[str, Collection[str]]:
+    owners = {name: name.rpartition(".")[0] for name in names}
+    return {owner: [name for name in names if owners[name] == owner] for owner in owners.values()}
 
 
 @contextmanager
@@ -96,7 +98,7 @@ def borrowing(
 
     with ExitStack() as stack, ExitStack() as running:
         for path, names in layers.items():
-            for owner, own in ({name.rpartition(".")[0]: [name] for name in names} | {path: names}).items():
+            for owner, own in (_by_owner(names) | {path: names}).items():
                 vars(module := model.get_submodule(owner))["borrowing"] = functools.partial(borrowed, own)
                 stack.callback(vars(module).pop, "borrowing")
             layer = model.get_submodule(path)

@@ -1,9 +1,9 @@
-"""Tells how a checkpoint is quantised. bitsandbytes' 4 bits can be trained on, and the others are refused by name."""
+"""Tells how a checkpoint is quantised. FP8, MXFP4 and bitsandbytes' 4 bits train; others are refused by name."""
 
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from anytune.errors import InputError
 from anytune.notices import abridged
-from anytune.ops.nf4 import bytes_per_value
+from anytune.ops.nf4 import BLOCK, bytes_per_value
 
 # Where a config describes its quantisation. The second is an early name of compressed-tensors', and the third MLX's.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -21,23 +21,29 @@ _TENSOR_ENDINGS = {
     "q_weight": "exl2",
     "SCB": "bitsandbytes 8-bit",
     "weight_packed": "compressed-tensors",
-    "weight_scale": "fp8 or int8 with scales",
-    "weight_scale_inv": "fp8",
+    "weight_scale_2": "nvfp4",
+    "weight_zero_point": "compressed-tensors with zero points",
 }
 
 
 @dataclass(frozen=True)
-class FourBitFormat:
+class PackedFormat:
     """What a config says. It serves for planning; in loading, each tensor says how it is stored."""
 
     kind: str
-    is_nested: bool
     skipped: tuple[str, ...]
+    is_nested: bool = True
+    # In FP8, the rows and columns that share a scale, unless that is a whole row or tensor.
+    block: tuple[int, int] | None = None
 
-    def linear_bytes(self, shapes: Mapping[str, tuple[int, int]], dense_size: int) -> int:
-        """For linear layers by name. `dense_size` is that of a value which was left unquantised."""
-        packed = bytes_per_value(self.is_nested)
-        return int(sum(math.prod(x) * (dense_size if self._skips(name) else packed) for name, x in shapes.items()))
+    def keeps_packed(self, module: str, is_stack: bool) -> bool:
+        return (self.kind == "fp8" or is_stack == (self.kind == "mxfp4")) and not self._skips(module)
+
+    def bytes_of(self, shape: Sequence[int]) -> float:
+        """For a weight that it keeps packed."""
+        if self.kind == "fp8":
+            return math.prod(shape[:-1]) * (shape[-1] + 4 * (-(-shape[-1] // self.block[1]) if self.block else 1))
+        return math.prod(shape) * bytes_per_value(self.is_nested, 32 if self.kind == "mxfp4" else BLOCK)
 
     def _skips(self, name: str) -> bool:
         # Older releases of transformers matched any part of a name, and nested a text model under other prefixes.
@@ -48,7 +54,7 @@ class FourBitFormat:
 def refusal(model: str, method: str) -> InputError:
     return InputError(
         f"Model '{model}' is already quantised ({abridged(method, 60)}), which anytune cannot train on. Use the "
-        "unquantised model that it was made from, with --quantize nf4 or int8, or a bitsandbytes 4-bit copy of that."
+        "unquantised model that it was made from, with --quantize nf4 or int8, or an FP8 or bitsandbytes 4-bit copy."
     )
 
 
@@ -58,7 +64,7 @@ def refuse_other_tensors(model: str, keys: Iterable[str]) -> None:
             raise refusal(model, method)
 
 
-def read_format(model: str, config: Mapping[str, Any]) -> FourBitFormat | None:
+def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
     """From the values of config.json. None if the model is not quantised."""
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
     found = {key: part[key] for part in reversed(parts) for key in _CONFIG_KEYS if part.get(key)}
@@ -70,30 +76,60 @@ def read_format(model: str, config: Mapping[str, Any]) -> FourBitFormat | None:
     # A config from before there were other methods names none.
     is_4_bit, is_8_bit = (values.get(flag, values.get(f"_{flag}")) for flag in ("load_in_4bit", "load_in_8bit"))
     method = values.get("quant_method") or ("bitsandbytes" if is_4_bit or is_8_bit else None)
+    if method in ("fp8", "fbgemm_fp8", "mxfp4"):
+        block = _block(model, values, "weight_block_size")
+        return PackedFormat(
+            method.removeprefix("fbgemm_"), _skipped(model, values, "modules_to_not_convert"), block=block
+        )
+    if method == "compressed-tensors" and (weights := _in_fp8(values)):
+        return PackedFormat("fp8", _skipped(model, values, "ignore"), block=_block(model, weights, "block_structure"))
     if not str(method).startswith("bitsandbytes"):
         raise refusal(model, str(method or ("mlx" if "quantization" in found else "an unnamed method")))
     if is_8_bit is True:
         raise refusal(model, "bitsandbytes 8-bit")
-
-    def wrong(key: str, wanted: str) -> InputError:
-        return InputError(
-            f"The quantization_config of model '{model}' has {key} {abridged(json.dumps(values.get(key)), 80)}, "
-            f"which should be {wanted}. Download its config.json again."
-        )
-
     if is_4_bit is not True or is_8_bit:
-        raise wrong(*(("load_in_8bit", "false") if is_8_bit else ("load_in_4bit", "true")))
+        raise _wrong(model, values, *(("load_in_8bit", "false") if is_8_bit else ("load_in_4bit", "true")))
     if (kind := values.get("bnb_4bit_quant_type", "fp4")) not in ("nf4", "fp4"):
-        raise wrong("bnb_4bit_quant_type", '"nf4" or "fp4"')
+        raise _wrong(model, values, "bnb_4bit_quant_type", '"nf4" or "fp4"')
     if not isinstance(is_nested := values.get("bnb_4bit_use_double_quant", False), bool):
-        raise wrong("bnb_4bit_use_double_quant", "true or false")
-    if not (isinstance(skipped := values.get("llm_int8_skip_modules") or [], list) and all(map(_is_pattern, skipped))):
-        raise wrong("llm_int8_skip_modules", "a list of modules' names")
-    return FourBitFormat(kind, is_nested, tuple(skipped))
+        raise _wrong(model, values, "bnb_4bit_use_double_quant", "true or false")
+    return PackedFormat(kind, _skipped(model, values, "llm_int8_skip_modules"), is_nested)
+
+
+def _wrong(model: str, values: Mapping[str, Any], key: str, wanted: str) -> InputError:
+    return InputError(
+        f"The quantization_config of model '{model}' has {key} {abridged(json.dumps(values.get(key)), 80)}, "
+        f"which should be {wanted}. Download its config.json again."
+    )
+
+
+def _in_fp8(values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """compressed-tensors' settings for weights, if all are 8-bit floats with scales and nothing else."""
+    try:
+        groups = [group["weights"] for group in values["config_groups"].values()]
+        is_plain = all((x["type"], x["num_bits"], x.get("symmetric", True)) == ("float", 8, True) for x in groups)
+        is_dense = (values.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        return groups[0] if is_plain and is_dense and not values.get("transform_config") else None
+    except (KeyError, IndexError, TypeError, AttributeError):
+        return None
+
+
+def _block(model: str, values: Mapping[str, Any], key: str) -> tuple[int, int] | None:
+    if (block := values.get(key)) is None:
+        return None
+    if not (isinstance(block, list) and len(block) == 2 and all(type(x) is int and x > 0 for x in block)):
+        raise _wrong(model, values, key, "two whole numbers")
+    return block[0], block[1]
+
+
+def _skipped(model: str, values: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    if not (isinstance(skipped := values.get(key) or [], list) and all(map(_is_pattern, skipped))):
+        raise _wrong(model, values, key, "a list of modules' names")
+    return tuple(entry.removeprefix("re:") for entry in skipped)
 
 
 def _is_pattern(entry: Any) -> bool:
     try:
-        return bool(re.compile(entry) and re.compile(f"(?:{entry})"))
-    except (re.error, TypeError):
+        return bool(re.compile(pattern := entry.removeprefix("re:")) and re.compile(f"(?:{pattern})"))
+    except (re.error, AttributeError):
         return False

@@ -18,7 +18,7 @@ from anytune.models import tokenizer_cache
 from anytune.models.hub_errors import explained
 from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
 from anytune.models.model_class import auto_class, why_not_trainable
-from anytune.models.quantization import FourBitFormat, read_format, refusal
+from anytune.models.quantization import PackedFormat, read_format, refusal
 from anytune.models.towers import leave_out_towers
 from anytune.notices import notify_once
 
@@ -36,17 +36,17 @@ class ModelSource:
     trust_remote_code: bool
     meta: MetaCheckpoint | None = None
     # How the checkpoint is quantised, which `config` no longer says.
-    four_bit: FourBitFormat | None = None
+    packed_as: PackedFormat | None = None
     # The recipe's, which `config` has and the model's files do not.
     rope_scaling: dict[str, Any] | None = None
 
     @property
     def quantization(self) -> str | None:
-        """The kind that the checkpoint itself is stored in: "nf4", "fp4" or None."""
-        return self.four_bit.kind if self.four_bit else None
+        """The kind that the checkpoint itself is stored in: "nf4", "fp4", "fp8", "mxfp4" or None."""
+        return self.packed_as.kind if self.packed_as else None
 
     def quantize_for(self, asked: str) -> str:
-        """The recipe's `quantize` as it applies to this model. A quantised one keeps its own, and no key names FP4."""
+        """The recipe's `quantize` as it applies to this model. A quantised one keeps its own, key or no key."""
         if (own := self.quantization) is None:
             return asked
         if asked not in ("none", own):
@@ -177,12 +177,12 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
         config_file = _hub_config(name, revision)
         # The Hub's cache names each snapshot's folder by its commit.
         commit = config_file.parent.name
-    four_bit = read_format(name, _values_in(config_file))
+    packed_as = read_format(name, _values_in(config_file))
     config = _read_config(name, commit, config_file, trust_remote_code)
     for part in (config, config.get_text_config(decoder=True)):
-        # transformers would hand the loading to bitsandbytes.
+        # transformers would hand the loading to a quantiser of its own.
         vars(part).pop("quantization_config", None)
-    return ModelSource(name, commit, config, trust_remote_code, four_bit=four_bit)
+    return ModelSource(name, commit, config, trust_remote_code, packed_as=packed_as)
 
 
 def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:

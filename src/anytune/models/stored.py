@@ -29,7 +29,6 @@ from anytune.models.linears import is_transposed
 from anytune.models.packed_tensors import PackedTensor
 from anytune.models.source import ModelSource
 from anytune.models.towers import absent_towers
-from anytune.ops.nf4 import NF4Weight
 
 SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -66,20 +65,14 @@ class StoredModel:
         self.unused: list[str] = []
         self.groups = self._grouped()
         alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
-        # The keys of the model's 4-bit weights, which `tensors` has decoded.
-        self.packed = {name: key for name, key in alone.items() if key in packed}
-        for name, key in self.packed.items():
-            if is_transposed(skeleton.get_submodule(name.removesuffix(".weight"))):
+        for name, key in alone.items():
+            if key in packed and is_transposed(skeleton.get_submodule(name.rpartition(".")[0])):
                 self.on_disk[key] = _transposed(self.on_disk[key])
         self.tensors: dict[str, Blockwise] = {}
         for first, group in self.groups.items():
             made = self._made_from(first, group)
             group.names += made
             self.tensors |= made
-
-    def read_packed(self, name: str, device: torch.device) -> NF4Weight:
-        with lazy_tensors(self._files[key := self.packed[name]]) as tensors:
-            return tensors[key].packed(device)
 
     def as_on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole groups of the model's tensors, named and laid out as this checkpoint has them."""

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.nn.experts import FastExperts, stack_names
 from anytune.nn.instances import class_name, must_be_called
 from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.nn.parameters import as_stacks
 from anytune.nn.sharders import weight_of
 from anytune.notices import notify_once
 from anytune.ops.projection import Adapter, Projection
@@ -86,6 +88,45 @@ def _peft_projection(layer: Any) -> Projection | None:
         return None
     adapter = Adapter(a.weight, b.weight, layer.scaling[name], rate, magnitude)
     return Projection(base.weight, base.bias, adapter, rows=base.rows)
+
+
+def wraps_parameter(module: nn.Module) -> bool:
+    return class_name(module) == "peft.tuners.lora.layer.ParamWrapper"
+
+
+class PeftExperts(nn.Module):
+    """PEFT's own code would add each adapter to a copy of its whole stack, and differentiate through that."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if "adapter_names" in kwargs or (found := _peft_experts(self)) is None:
+            return super().forward(x, *args, **kwargs)
+        return found[0].forward_with(found[1], x, *args, **kwargs)
+
+
+def _peft_experts(layer: Any) -> tuple[FastExperts, dict[str, Adapter]] | None:
+    """None for whatever is more than one plain adapter on each stack."""
+    adapters, experts = {}, layer.get_base_layer()
+    if not isinstance(experts, FastExperts) or experts.is_adapted or experts.compute.reference:
+        return None
+    while wraps_parameter(layer):
+        active = [name for name in layer.active_adapters if name in layer.lora_A]
+        if (
+            layer.merged
+            or layer.disable_adapters
+            or len(active) != 1
+            or layer.parameter_name not in stack_names(experts)
+        ):
+            return None
+        a, b = layer.lora_A[active[0]], layer.lora_B[active[0]]
+        # Older releases of PEFT have A and B the other way round, unless the stack is transposed.
+        is_usual = experts.is_transposed or getattr(layer, "_did_swap_in_out_features", False)
+        if any(map(must_be_called, (a, b, layer.base_layer))) or a.weight.is_meta or not is_usual:
+            return None
+        adapters[layer.parameter_name] = Adapter(
+            *as_stacks(a.weight, b.weight, experts.num_experts), layer.scaling[active[0]]
+        )
+        layer = layer.base_layer
+    return (experts, adapters) if layer is experts else None
 
 
 def projection_of(module: nn.Module) -> Projection | None:

@@ -1,7 +1,7 @@
 """Weights in 8 bits: whole numbers from -127 to 127, times a scale for each row. Activations are not quantised."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class Int8Weight:
     packed: Tensor
     scales: Tensor  # fp32 [out]
     shape: tuple[int, int]
+    kind: ClassVar[str] = "int8"
 
     @property
     def device(self) -> torch.device:
@@ -30,6 +31,10 @@ class Int8Weight:
     def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
         (int8_decode.plain if reference else int8_decode)(out, *self.kernel_arguments())
         return out
+
+    def rows(self, start: int, stop: int) -> "Int8Weight":
+        width = self.shape[1]
+        return Int8Weight(self.packed[start * width : stop * width], self.scales[start:stop], (stop - start, width))
 
 
 def int8_quantize(weight: Tensor) -> Int8Weight:

@@ -43,9 +43,9 @@ def code_tables(device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(_LEVELS, dtype=torch.float32, device=device), torch.cat(scale_levels).sort()[0].to(device)
 
 
-def bytes_per_value(is_nested: bool = True) -> float:
+def bytes_per_value(is_nested: bool = True, block: int = BLOCK) -> float:
     """Four bits, and for each block a float, or a byte and its share of a group's float."""
-    return 1 / 2 + (1 + 4 / GROUP if is_nested else 4) / BLOCK
+    return 1 / 2 + (1 + 4 / GROUP if is_nested else 4) / block
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,22 @@ class NF4Weight:
     def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
         (nf4_decode.plain if reference else nf4_decode)(out, *self.kernel_arguments())
         return out
+
+    def rows(self, start: int, stop: int) -> "NF4Weight | Tensor":
+        """They share its bytes, unless they begin inside a block: then they are decoded."""
+        first, end = start * self.shape[1], stop * self.shape[1]
+        if first % self.block:
+            return self.decode_into(self.packed.new_empty(self.shape, dtype=torch.float32))[start:stop]
+        low, high = first // self.block, -(-end // self.block)
+        scales, groups = self.scales[low:high], self.group_scales
+        if groups is not None:
+            groups = groups[low // GROUP : -(-high // GROUP)]
+            if skipped := low % GROUP:
+                of_blocks = groups.repeat_interleave(GROUP)[skipped : skipped + len(scales)]
+                levels = (self.tables or code_tables(self.device))[1]
+                scales, groups = levels.index_select(0, scales.int()) * of_blocks + self.offset, None
+        packed, shape = self.packed[first // 2 : (end + 1) // 2], (stop - start, self.shape[1])
+        return NF4Weight(packed, scales, groups, self.offset, shape, self.block, self.tables, self.kind)
 
 
 @functools.cache

@@ -136,7 +136,7 @@ class Recipe(BaseModel):
     alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0, le=1e6)
     dropout: Real = _key(0.0, "Adapter", "Dropout on each adapter's input.", ge=0, lt=1)
     targets: Annotated[str | tuple[str, ...], PlainValidator(_targets)] = _key(
-        "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head."
+        "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head or all-linear,experts."
     )
     rslora: bool = _key(False, "Adapter", "Scale the update by alpha / sqrt(rank) instead.")
     init: Literal["default", "loftq"] = _key("default", "Adapter", "'loftq' starts by undoing quantisation's error.")

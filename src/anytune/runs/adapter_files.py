@@ -14,7 +14,7 @@ from torch import Tensor
 from anytune.errors import InputError, first_line
 from anytune.models.adapter_names import by_own_names, with_own_names
 from anytune.models.linears import find_linears, quantization_of
-from anytune.models.lora import Lora, LoraWeights, attached_lora, check_fit
+from anytune.models.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
 from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import base_vocabulary_size, is_tied, tables
 from anytune.models.whole import Whole, text_parameters
@@ -23,6 +23,7 @@ from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.peft_format import as_pefts, check_values, from_pefts, unsupported_options
+from anytune.runs.peft_parameters import on_parameters
 from anytune.runs.provenance import check_weights, is_stray_checkpoint
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record, result_files_of
 from anytune.runs.tensor_files import write_tensors
@@ -31,6 +32,7 @@ CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 
 # In the metadata of the weights' file, since PEFT warns of fields in the config that it does not know.
 _QUANTIZE_KEY, _ROPE_KEY, _WHOLE_KEY = "anytune_quantize", "anytune_rope_scaling", "anytune_whole"
+_DROPOUT_KEY = "anytune_dropout"
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,14 @@ class StoredAdapter:
     base_weights: dict[str, Tensor] = field(default_factory=dict)
     # As its config has them. PEFT passes over those that match nothing.
     modules_to_save: tuple[str, ...] = ()
+    # PEFT's config, until the base has told which of the matrices are for bare parameters.
+    unresolved: dict[str, Any] | None = None
 
     def fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
         """With what only the base can tell: which weights are its tables, and tied. Refuses one that does not fit."""
-        lora, base_weights = with_own_names(model, self.lora), by_own_names(model, self.base_weights)
-        return replace(self, lora=lora, base_weights=base_weights)._fitted_to(model, origin)
+        lora = self.lora if self.unresolved is None else on_parameters(model, self.lora, self.unresolved)
+        lora, base_weights = with_own_names(model, lora), by_own_names(model, self.base_weights)
+        return replace(self, lora=lora, base_weights=base_weights, unresolved=None)._fitted_to(model, origin)
 
     def _fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
         ends, size, whole = list(tables(model)), base_vocabulary_size(model), self.lora.whole
@@ -116,7 +121,7 @@ class StoredAdapter:
 def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
     """`lora` is on the model."""
     base = model.name_or_path or None, getattr(model.config, "_commit_hash", None), quantization_of(model)
-    dropout = model.get_submodule(next(iter(lora.modules))).lora_dropout
+    dropout = attached_dropout(model)
     write_stored(folder, model, StoredAdapter(lora, *base, dropout, getattr(model, "added_rope_scaling", None)))
 
 
@@ -128,7 +133,8 @@ def write_stored(folder: Path, model: Any, adapter: StoredAdapter) -> None:
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base_model,
         "revision": adapter.revision,
-        "lora_dropout": adapter.dropout,
+        # PEFT loads no adapter that has both.
+        "lora_dropout": 0.0 if adapter.lora.adapts_parameters else adapter.dropout,
         **own,
         "inference_mode": True,
     }
@@ -138,6 +144,7 @@ def write_stored(folder: Path, model: Any, adapter: StoredAdapter) -> None:
         _QUANTIZE_KEY: adapter.quantize,
         _ROPE_KEY: adapter.rope_scaling and json.dumps(adapter.rope_scaling),
         _WHOLE_KEY: " ".join(unlisted),
+        _DROPOUT_KEY: config["lora_dropout"] != adapter.dropout and str(adapter.dropout),
     }
     # The config comes last: a folder that has one has a whole adapter.
     write_tensors(folder / WEIGHTS_FILE, tensors, {key: text for key, text in metadata.items() if text})
@@ -184,8 +191,8 @@ def read_adapter(folder: Path) -> StoredAdapter:
             raise InputError(f"Adapter '{folder}' holds no LoRA matrices.")
         base = config.get("base_model_name_or_path") or None, config.get("revision"), metadata.get(_QUANTIZE_KEY)
         scaling = rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None
-        dropout, to_save = float(config.get("lora_dropout") or 0), tuple(config.get("modules_to_save") or ())
-        return StoredAdapter(lora, *base, dropout, scaling, rest, to_save)
+        dropout = float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0))
+        return StoredAdapter(lora, *base, dropout, scaling, rest, tuple(config.get("modules_to_save") or ()), config)
     except (
         *(OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError),
         *(re.error, pickle.UnpicklingError, safetensors.SafetensorError),

@@ -14,12 +14,13 @@ from anytune.models.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraW
 from anytune.models.targets import short_names
 from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.whole import Whole
+from anytune.runs.peft_parameters import alpha_of, flat_matrices, wrappers_around
 
 _PREFIX = "base_model.model."
 # Options that change what an adapter computes, in ways that anytune does not.
 _UNSUPPORTED = (
     *("use_qalora", "use_bdlora", "lora_bias", "velora_config", "monteclora_config", "kasa_config"),
-    *("target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config"),
+    *("layer_replication", "alora_invocation_tokens", "arrow_config"),
 )
 # Other initialisations, such as PiSSA and PEFT's LoftQ, also rewrite the base's weights.
 _ALLOWED = {
@@ -31,30 +32,32 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?
 
 
 def usual_rank_and_alpha(lora: Lora) -> tuple[int, float]:
-    return Counter((len(weights.a), weights.alpha) for weights in lora.modules.values()).most_common(1)[0][0]
+    return Counter((weights.rank, weights.alpha) for weights in lora.modules.values()).most_common(1)[0][0]
 
 
 def as_pefts(model: Any, lora: Lora) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config, less the base and the dropout, and the tensors. `model` may be a skeleton."""
     rank, alpha = usual_rank_and_alpha(lora)
+    layers = {name: weights for name, weights in lora.modules.items() if not weights.is_parameter}
     config: dict[str, Any] = {
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "target_modules": short_names(model, lora.modules),
-        "rank_pattern": {name: len(x.a) for name, x in lora.modules.items() if len(x.a) != rank},
+        "target_modules": short_names(model, layers),
+        "rank_pattern": {name: x.rank for name, x in lora.modules.items() if x.rank != rank},
         "alpha_pattern": {name: x.alpha for name, x in lora.modules.items() if x.alpha != alpha},
         "use_rslora": lora.rslora,
         "bias": lora.whole.bias,
-        "fan_in_fan_out": any(is_transposed(model.get_submodule(name)) for name in lora.modules),
+        "fan_in_fan_out": any(is_transposed(model.get_submodule(name)) for name in layers),
     }
     # Older releases warn of a field that they do not know, so these are left out unless they are used.
     optional = {
+        "target_parameters": short_names(model, lora.modules.keys() - layers.keys()),
         "use_dora": lora.is_dora,
         "modules_to_save": short_names(model, lora.whole.modules),
         "ensure_weight_tying": lora.whole.keeps_tie,
         "trainable_token_indices": {_inside_lora(lora, name): list(x.ids) for name, x in lora.tokens.trained.items()},
     }
-    tensors = Lora(lora.modules).trained_tensors()
+    tensors = Lora(layers).trained_tensors() | flat_matrices(model, lora)
     tensors |= {f"{_inside_lora(lora, name)}.{ROWS_PARAMETER}": x.values for name, x in lora.tokens.trained.items()}
     whole = lora.whole.by_every_name(model) if lora.whole.keeps_tie else lora.whole.values
     with_rows = rows_by_table(model, lora.tokens)
@@ -66,7 +69,7 @@ def as_pefts(model: Any, lora: Lora) -> tuple[dict[str, Any], dict[str, Tensor]]
 
 def _inside_lora(lora: Lora, name: str) -> str:
     """In PEFT, LoRA wraps the layer of token rows, which wraps the base's."""
-    return name + ".base_layer" * (name in lora.modules)
+    return name + wrappers_around(lora, name)
 
 
 def unsupported_options(config: dict[str, Any]) -> list[str]:
@@ -76,10 +79,14 @@ def unsupported_options(config: dict[str, Any]) -> list[str]:
 
 def check_values(config: dict[str, Any]) -> None:
     """Raises ValueError for one that would be misread, or fail only later."""
-    kinds = {"use_rslora": bool, "use_dora": bool, "modules_to_save": list}
+    kinds = {"use_rslora": bool, "use_dora": bool, "modules_to_save": list, "target_parameters": list}
     for key, kind in (kinds | dict.fromkeys(("base_model_name_or_path", "revision"), str)).items():
         if (value := config.get(key)) is not None and not isinstance(value, kind):
             raise ValueError(f"its {key} is {value!r}, which is not a {kind.__name__}")
+    if not all(isinstance(name, str) for name in config.get("target_parameters") or ()):
+        raise ValueError("its target_parameters are not all names")
+    for pattern in config.get("alpha_pattern") or ():
+        re.compile(rf"(.*\.)?({pattern})")
     if not 0 <= float(dropout := config.get("lora_dropout") or 0) < 1:
         raise ValueError(f"its lora_dropout is {dropout!r}, but should be at least 0 and below 1")
     for alpha in (config["lora_alpha"], *(config.get("alpha_pattern") or {}).values()):
@@ -112,11 +119,8 @@ def _take_matrices(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[s
             a, b = tensors.pop(f"{name}.{first}"), tensors.pop(f"{name}.{second}")
             if a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1] or not (a.isfinite().all() and b.isfinite().all()):
                 raise ValueError(f"the matrices of '{name}' are misshapen or not finite")
-            patterns = (config.get("alpha_pattern") or {}).items()
-            alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name)]
             magnitude = _take_magnitude(name, len(b), tensors) if config.get("use_dora") else None
-            alpha = float(alphas[0] if alphas else config["lora_alpha"])
-            modules[name] = LoraWeights(a, b, alpha, magnitude, is_embedding)
+            modules[name] = LoraWeights(a, b, alpha_of(config, name), magnitude, is_embedding)
     return modules
 
 

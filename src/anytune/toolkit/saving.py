@@ -15,7 +15,7 @@ from anytune.models.lora import attached_lora
 from anytune.models.speed_up import shells_of, transformers_model
 from anytune.models.stand_ins import is_shard, weights_by_name, whole_shape
 from anytune.models.vocabulary import tables
-from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.quantized import HoldsScales
 from anytune.nn.sharders import has_zero3_hooks, is_fsdp1_unit, is_sharded, is_under_fsdp1
 from anytune.notices import notify, notify_once
 from anytune.toolkit.contents import Contents, has_pefts
@@ -39,7 +39,7 @@ class SavesAdapter:
         """Write the adapter in PEFT's format if there is one, and otherwise the model."""
         folder = Path(save_directory).expanduser()
         if not has_adapter(self):
-            if any(isinstance(module, QuantizedLinear) for module in self.modules()) and not has_pefts(self):
+            if any(isinstance(module, HoldsScales) for module in self.modules()) and not has_pefts(self):
                 raise InputError("A quantised base cannot be saved. Add an adapter; loading quantises the base again.")
             super().save_pretrained(save_directory, is_main_process, state_dict, **options)  # type: ignore[misc]
         elif options.get("push_to_hub"):

@@ -11,6 +11,7 @@ from anytune.hardware.collectives import backend_name
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, dtype_name
 from anytune.models import overflow
+from anytune.models.experts import expert_stacks, find_experts, own_experts
 from anytune.models.families import attention_need, layer_shape
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
 from anytune.models.lora import Lora, attached_lora
@@ -19,9 +20,11 @@ from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
 from anytune.models.targets import last_names
 from anytune.models.vocabulary import base_vocabulary_size
-from anytune.nn.quantized import QuantizedLinear
+from anytune.models.whole import text_parameters
+from anytune.nn.quantized import HoldsScales
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
+from anytune.ops.grouped import choose_groups
 from anytune.ops.inventory import kernel_uses
 from anytune.ops.method_kernels import method_uses
 from anytune.recipe.schema import Recipe
@@ -62,8 +65,9 @@ def describe_precision(recipe: Recipe, network: Network, precision: Precision) -
 
 def describe_compute(recipe: Recipe, network: Network, device: Device, precision: Precision) -> Plan:
     model, decoder, flat = network.model, network.model.get_decoder(), network.packing == "flat"
-    linears: list[Any] = list(decoder_linears(model).values())
-    stored = {x.kind if isinstance(x, QuantizedLinear) else dtype_name(x.weight.dtype) for x in linears}
+    weights = [*map(model.get_parameter, [*(f"{x}.weight" for x in decoder_linears(model)), *expert_stacks(model)])]
+    stored = {dtype_name(weight.dtype) for weight in weights if weight.is_floating_point()}
+    stored |= {module.kind for module in model.modules() if isinstance(module, HoldsScales)}
     is_full = recipe.method == "full"
     size = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if is_full or not x.requires_grad)
     widened = stored & {"bf16", "fp16"} and network.dtype == torch.float32
@@ -89,11 +93,24 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
             "kept in 16 bits, and widened for each matmul" if widened else "",
         ),
         "layers": Decision("fused" if flat else "the model's own", network.layers_reason),
+        **describe_experts(model, attached_lora(model), device, network.dtype, recipe.kernels == "reference"),
         "rows": Decision(rows[network.packing], network.packing_reason),
         "attention": attention,
         "head": Decision("the model's own" if network.logit_transform is None else "fused", network.head_reason),
         "kernels": kernels,
     }
+
+
+def describe_experts(model: Any, lora: Lora, device: Device, dtype: torch.dtype, reference: bool) -> Plan:
+    """Nothing, unless it has any. `model` may be a skeleton."""
+    if own := own_experts(model):
+        return {"experts": Decision("the model's own, and never quantised", own[min(own)])}
+    if not (ours := find_experts(model)):
+        return {}
+    if reference or any(name.rpartition(".")[0] in ours for name in lora.whole.values):
+        return {"experts": Decision("the model's own", "kernels is 'reference'" if reference else "they train whole")}
+    choice = choose_groups(device, dtype)
+    return {"experts": Decision(f"sorted by expert, with {choice.backend}", choice.reason)}
 
 
 def describe_adapter(skeleton: Any, lora: Lora) -> Plan:
@@ -108,12 +125,25 @@ def describe_adapter(skeleton: Any, lora: Lora) -> Plan:
         parts.append(f"{', '.join(last_names(whole.modules))} whole")
     if others := [name for name in whole.values if not whole.holds(name)]:
         parts.append("biases" if whole.bias != "none" else count(len(others), "other weight"))
-    linears, names = find_linears(skeleton), {module: name for name, module in skeleton.named_modules()}
-    bare = [names[skeleton.get_decoder().get_submodule(name)] for name in bare_weights(skeleton) if name]
-    left = last_names([name for name in (*linears, *bare) if name not in lora.modules and not whole.holds(name)])
-    notes = [f"not adapted: {', '.join(left)}"] * bool(left)
+    notes = _left_unadapted(skeleton, lora)
     notes += ["the head is no longer tied to the embedding, as in PEFT"] * whole.unties(skeleton)
     return {"adapter": Decision(f"{'; '.join(parts)}: {values}", "; ".join(notes))}
+
+
+def _left_unadapted(skeleton: Any, lora: Lora) -> list[str]:
+    adapted, own, names = lora.adapted_weights(), text_parameters(skeleton), {x: n for n, x in skeleton.named_modules()}
+    bare = {names[skeleton.get_decoder().get_submodule(name)] for name in bare_weights(skeleton) if name}
+    matrices = {f"{name}.weight" for name in find_linears(skeleton)}
+    matrices |= {x for x in own if x.rpartition(".")[0] in bare and own[x].ndim > 1 and not x.endswith("bias")}
+    left = [name for name in matrices if name not in adapted and not lora.whole.holds(name)]
+    if not left:
+        return []
+    note = f"not adapted: {', '.join(last_names(left))}"
+    if not ((stacks := expert_stacks(skeleton)) or own_experts(skeleton)):
+        return [note]
+    values = [sum(x.numel() for x in {own[name] for name in some if name in own}) for some in (left, own)]
+    advice = ["add 'experts' to targets to adapt those"] * bool(stacks and stacks.keys() <= set(left))
+    return [f"{note}, in all {values[0] / values[1]:.0%} of the model's weights", *advice]
 
 
 def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained) -> Plan:

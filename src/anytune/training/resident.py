@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from anytune.hardware.device import Device
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.vocabulary import is_tied
+from anytune.ops.grouped import MOST_DECODED_BYTES
 from anytune.training.optimizers import state_bytes
 from anytune.training.spread import BUCKET_BYTES, Shards, Spread
 
@@ -58,6 +61,15 @@ class Resident:
         )
 
 
+def _decoded_experts(stacks: list[torch.Size], size: int, device: Device, reference: bool) -> int:
+    """All of them, a stack at a time or an expert at a time, as `ops/grouped.py` chooses."""
+    if reference or not stacks:
+        return size * sum(shape.numel() for shape in stacks)
+    largest = max(stacks, key=torch.Size.numel)
+    is_grouped = device.has_own_memory and size * largest.numel() <= MOST_DECODED_BYTES
+    return size * (largest if is_grouped else largest[1:]).numel()
+
+
 def resident_memory(
     model: Any, storage: Storage, device: Device, lora: Lora, optimizer: str, reads_stored: bool, reference: bool
 ) -> Resident:
@@ -66,10 +78,12 @@ def resident_memory(
     base_vocabulary, hidden = model.get_input_embeddings().weight.shape
     added = (lora.tokens.vocabulary_on(model) - base_vocabulary) * hidden
     linears = [math.prod(features(linear)) for linear in decoder_linears(model).values()]
-    others = sum(parameter.numel() for parameter in model.parameters()) - sum(linears)
+    in_stacks = storage.expert_bytes(model)
+    stacks = {name: model.get_parameter(name).shape for name in in_stacks}
+    others = sum(x.numel() for name, x in model.named_parameters() if name not in stacks) - sum(linears)
     others += added * (1 if is_tied(model) else 2)
     in_linears, other_size = storage.linear_bytes(model), 2 if storage.narrow_vocabulary else size
-    loaded = in_linears + others * other_size
+    loaded = in_linears + sum(in_stacks.values()) + others * other_size
     # A master takes its weight's place, unless a tied table still has that.
     masters = [tensor.numel() for tensor in lora.whole.values.values()]
     freed = sum(masters) - lora.whole.unties(model) * (base_vocabulary * hidden + added)
@@ -78,12 +92,17 @@ def resident_memory(
     # A tensor is read whole, and in up to two dtypes, before it is stored.
     largest = max(parameter.numel() for parameter in model.parameters())
     loading = 8 * largest if device.is_cpu else 2 * size * max(linears, default=0)
+    if storage.is_quantized and not device.is_cpu:
+        loading = max([loading, *((size + 1) * shape.numel() for shape in stacks.values())])
     if added:
         # The embedding and the head grow one after the other, each by way of a copy.
         loading = max(loading, (base_vocabulary * hidden + added) * size)
+    reads_stored &= storage.quantize != "fp8"
     is_decoded = in_linears != sum(linears) * size and not reads_stored
     # Plain autograd keeps every decoded weight, and our ops one layer's.
     decoded = is_decoded * sum(linears) * size // (1 if reference else layers or 1)
+    narrow = [shape for name, shape in stacks.items() if in_stacks[name] != shape.numel() * size]
+    decoded += 0 if reads_stored else _decoded_experts(narrow, size, device, reference)
 
     if masters and not reference:
         # A micro-batch's gradient is whole before it is added: for the head, as a chunk's, their sum and its multiple.

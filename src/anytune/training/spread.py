@@ -73,6 +73,7 @@ class Shards:
     def of(cls, skeleton: Any, storage: Storage, lora: Lora, optimizer: str, processes: int, flat: bool) -> "Shards":
         linears = {f"{name}.weight": math.prod(features(x)) for name, x in decoder_linears(skeleton).items()}
         per_linear_value = storage.linear_bytes(skeleton) / max(sum(linears.values()), 1)
+        stacks = storage.expert_bytes(skeleton)
         ends = [f"{name}.weight" for name in tables(skeleton)]
 
         def unit(names: Collection[str]) -> Unit:
@@ -83,6 +84,8 @@ class Shards:
                     continue
                 if name in lora.whole.values:
                     trained += 4 * shape.numel()
+                elif name in stacks:
+                    frozen += stacks[name]
                 else:
                     size = 2 if storage.narrow_vocabulary and name in ends else storage.compute.itemsize
                     frozen += shape.numel() * (per_linear_value if name in linears else size)

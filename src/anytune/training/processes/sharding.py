@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from anytune.models.network import Network
 from anytune.models.vocabulary import tables
-from anytune.nn.quantized import NF4Linear
+from anytune.nn.quantized import HoldsScales, Packing
 from anytune.training.processes.group import Group
 
 
@@ -56,8 +56,8 @@ class Sharder:
     def shard_layer(self, path: str, names: Iterable[str]) -> None:
         """The weights of these names must be on it."""
         layer, weights = self._model.get_submodule(path), self._weights(names)
-        for module in layer.modules():
-            if isinstance(module, NF4Linear) and module.weight in weights:
+        for module in list(layer.modules()):
+            if isinstance(module, HoldsScales) and (isinstance(module, Packing) or module.weight in weights):
                 # FSDP leaves buffers whole.
                 module.scales = nn.Parameter(module.scales, requires_grad=False)
                 weights.add(module.scales)

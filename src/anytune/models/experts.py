@@ -1,0 +1,115 @@
+"""Finds a model's experts and their routers, and puts the experts on our op. The model may be a skeleton.
+
+transformers gives most families' experts one form, which a few flags describe. A module of that form is ours once a
+small copy of it has agreed with its own `forward`.
+"""
+
+import copy
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.hardware.samples import Samples, agree
+from anytune.hardware.trials import attempt
+from anytune.nn.compute import Compute, autocast_to
+from anytune.nn.experts import FastExperts, experts_of, gated_kernel_for, own_activation, stack_names
+from anytune.nn.instances import extend, parameter_names
+from anytune.nn.sharders import own_class
+from anytune.ops.experts import mix_reference
+from anytune.ops.stacks import Stack
+
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "num_experts")
+_ROUTERS = ("gate", "router")
+# By a module's class and its plain settings.
+_verdicts: dict[tuple[Any, ...], str] = {}
+
+
+def is_experts(weight: Tensor) -> bool:
+    """A convolution's weight has three dimensions too, of which one is short."""
+    return weight.ndim == 3 and min(weight.shape[1:]) > 8
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """In any form, ours or not."""
+    if isinstance(module, FastExperts) or all(flag in vars(module) for flag in _FLAGS):
+        return True
+    return "Expert" in type(module).__name__ and any(map(is_experts, module.parameters(recurse=False)))
+
+
+def _in_decoder(model: Any) -> dict[str, nn.Module]:
+    inside = set(model.get_decoder().modules())
+    return {name: module for name, module in model.named_modules() if module in inside and holds_experts(module)}
+
+
+def find_experts(model: Any) -> dict[str, Any]:
+    """By name, the text decoder's experts that our op can run."""
+    return {name: module for name, module in _in_decoder(model).items() if not why_own_experts(module)}
+
+
+def own_experts(model: Any) -> dict[str, str]:
+    """By name, why each of the others runs its own code, unquantised."""
+    return {name: reason for name, module in _in_decoder(model).items() if (reason := why_own_experts(module))}
+
+
+def expert_stacks(model: Any) -> dict[str, Any]:
+    """By the name of each stacked weight of `find_experts`, its module."""
+    return {f"{path}.{name}": module for path, module in find_experts(model).items() for name in stack_names(module)}
+
+
+def routers(root: nn.Module) -> set[nn.Module]:
+    """With all that is inside them."""
+    blocks = [block for block in root.modules() if "experts" in block._modules]
+    found = [child for block in blocks for name, child in block.named_children() if name in _ROUTERS]
+    return {module for router in found for module in router.modules()}
+
+
+def adopt_experts(model: Any, compute: Compute) -> None:
+    for module in find_experts(model).values():
+        extend(module, FastExperts)
+        module.compute, module.gated_kernel = compute, gated_kernel_for(module)
+
+
+def why_own_experts(module: Any) -> str:
+    if isinstance(module, FastExperts):
+        return ""
+    if not all(flag in vars(module) for flag in _FLAGS) or len(parameter_names(module)) != 3:
+        return "they do not have transformers' usual form"
+    if getattr(module, "_is_expert_parallel", False):
+        return "they are split between processes"
+    stacks = stack_names(module)
+    known = {*stacks, *(f"{name}_bias" for name in stacks if module.has_bias)}
+    held = dict(module.named_parameters())
+    if held.keys() != known or getattr(module, "has_post_expert_norm", False):
+        return "they are more than two projections and an activation"
+    if any(held[name].ndim != 3 or len(held[name]) != module.num_experts for name in stacks):
+        return "their weights are not stacks of matrices"
+    if any(not x.is_floating_point() or x.element_size() < 2 for x in held.values()):
+        return "another package has quantised them"
+    settings = [(name, x) for name, x in vars(module).items() if isinstance(x, (int, float)) and name != "training"]
+    if (key := (own_class(module), *map(type, module.children()), *settings)) not in _verdicts:
+        _verdicts[key] = attempt(_matches_own_forward, module).failure
+    return _verdicts[key] and f"anytune's op is off for them: {_verdicts[key]}"
+
+
+@torch.no_grad()
+def _matches_own_forward(module: Any) -> bool:
+    """Values are large enough to meet a clamp, and the weights of a token's experts do not sum to one."""
+    cpu, small = torch.device("cpu"), copy.copy(module)
+    make, hidden, inner, count = Samples(cpu, torch.float32), 12, 10, module.num_experts
+    state = vars(small)
+    state.update({name: hidden for name in state if re.fullmatch("hidden_(size|dim)", name)})
+    state.update({name: inner for name in state if re.fullmatch("(moe_)?intermediate_(size|dim)", name)})
+    shapes = (inner * (1 + module.has_gate), hidden), (hidden, inner)
+    for name, shape in zip(stack_names(module), shapes, strict=True):
+        state[name] = make.normal(count, *shape[:: -1 if module.is_transposed else 1])
+        state[f"{name}_bias"] = make.normal(count, shape[0]) if module.has_bias else None
+    chosen = make.normal(7, count).topk(min(2, count)).indices
+    call = 3 * make.normal(7, hidden), chosen, make.normal(*chosen.shape)
+    stacks = [Stack(state[name], count, module.is_transposed) for name in stack_names(module)]
+    with cpu, autocast_to(cpu, None):
+        expected = inspect.unwrap(own_class(module).forward)(small, *call)
+        found = mix_reference(*call, experts_of(small, stacks, {}, own_activation(small)))
+    return agree([found], [expected], torch.float32)

@@ -1,0 +1,102 @@
+"""Our experts: transformers' stacked weights, dense or quantised, each with an optional adapter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anytune.nn.compute import Compute
+from anytune.nn.instances import by_name, has_hooks, parameter_names
+from anytune.nn.parameters import AdaptableParameters
+from anytune.nn.quantized import Packing
+from anytune.notices import notify_once
+from anytune.ops.adapters import Adapter
+from anytune.ops.experts import ExpertProjection, Experts, GatedKernel, mix
+from anytune.ops.stacks import Stack
+
+
+def stack_names(module: Any) -> tuple[str, str]:
+    """Of the up and the down projection."""
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def own_activation(module: Any) -> Callable[[Tensor], Tensor]:
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
+def experts_of(
+    module: Any, stacks: list[Stack], adapters: dict[str, Adapter], activation: Callable[[Tensor], Tensor]
+) -> Experts:
+    up, down = (
+        ExpertProjection(stack, getattr(module, f"{name}_bias") if module.has_bias else None, adapters.get(name))
+        for name, stack in zip(stack_names(module), stacks, strict=True)
+    )
+    return Experts(up, down, activation)
+
+
+def gated_kernel_for(module: Any) -> GatedKernel | None:
+    """The one that computes this module's activation, if any does."""
+    if not module.has_gate or module._apply_gate.__name__ != "_default_apply_gate" or has_hooks(module.act_fn):
+        return None
+    # Far enough out to meet any clamp.
+    values = torch.linspace(-9, 9, 73, dtype=torch.float32, device="cpu").sinh()
+    for gelu, expected in ((False, F.silu(values)), (True, F.gelu(values, approximate="tanh"))):
+        if torch.allclose(module.act_fn(values.clone()), expected, atol=1e-6):
+            return GatedKernel(gelu)
+    return None
+
+
+class FastExperts(AdaptableParameters):
+    """It extends a module that `models/experts.py` has recognised."""
+
+    compute = Compute()
+    gated_kernel: GatedKernel | None = None
+    num_experts: int
+    is_transposed: bool
+
+    def hold(self, name: str, stack: Stack) -> None:
+        """Put a quantised stack in a parameter's place. Its bytes keep the name."""
+        assert not isinstance(stack.stored, Tensor)
+        setattr(self, name, nn.Parameter(stack.stored.packed, requires_grad=False))
+        self.add_module(f"{name}_packing", Packing(stack.stored, stack.is_turned))
+
+    def packing(self, name: str) -> Packing | None:
+        return self._modules.get(f"{name}_packing")  # type: ignore[return-value]
+
+    def stack(self, name: str) -> Stack:
+        if (packing := self.packing(name)) is None:
+            return Stack(getattr(self, name), self.num_experts, self.is_transposed)
+        return Stack(packing.around(getattr(self, name)), self.num_experts, packing.is_turned)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.forward_with(self.adapters_of_call(), *args, **kwargs)
+
+    def forward_with(self, adapters: dict[str, Adapter], /, *args: Any, **kwargs: Any) -> Tensor:
+        given = by_name(self, args, kwargs)
+        x, chosen, weights = (given[name] for name in parameter_names(self))
+        stacks = [self.stack(name) for name in stack_names(self)]
+        experts = experts_of(self, stacks, adapters, self.gated_kernel or own_activation(self))
+        if self.compute.reference or self._trains_whole(experts):
+            return self.own_forward(self._decoded(x.dtype), adapters, *args, **kwargs)
+        stored = stacks[0].stored.dtype if isinstance(stacks[0].stored, Tensor) else torch.float32
+        dtype, k = self.compute.dtype(stored, x.device), chosen.shape[-1]
+        return mix(x.flatten(0, -2), chosen.reshape(-1, k), weights.reshape(-1, k), experts, dtype).view(x.shape)
+
+    def _trains_whole(self, experts: Experts) -> bool:
+        tensors = [x for projection in (experts.up, experts.down) for x in (projection.weight.stored, projection.bias)]
+        trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+        if trains and self.training:
+            notify_once("the experts run their own code, since their own weights or biases need gradients.")
+        return trains
+
+    def _decoded(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The frozen stacks that are not as the module's own code needs them."""
+        found = {}
+        for name in stack_names(self):
+            stack = self.stack(name)
+            if stack.bytes_to_decode(dtype) and not getattr(self, name).requires_grad:
+                whole = stack.whole(dtype, self.compute.reference)
+                found[name] = whole if self.is_transposed else whole.mT
+        return found

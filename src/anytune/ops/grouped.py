@@ -1,0 +1,124 @@
+"""Matmuls of rows that lie sorted by expert, each against its own expert's matrix."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anytune.hardware import trials
+from anytune.hardware.arena import empty
+from anytune.hardware.device import Device, describe
+from anytune.hardware.samples import Samples, agree
+from anytune.notices import notify_once
+from anytune.ops.dispatch import Choice
+from anytune.ops.matmul import multiply, multiply_updated
+from anytune.ops.stacks import Stack
+
+# A grouped matmul needs all of a stack decoded at once. Beyond this size, each expert's matmul fills a GPU anyway.
+MOST_DECODED_BYTES = 1 << 30
+_ALIGNED_BYTES = 16
+
+
+class EachExpert:
+    """A matmul for each expert that has rows. The host has to learn where those end, once."""
+
+    rank_multiple = 1
+
+    def __init__(self, ends: Tensor) -> None:
+        self._count = len(ends)
+        sizes = [end - start for start, end in itertools.pairwise([0, *ends.tolist()])]
+        self._used, self._sizes = [index for index, size in enumerate(sizes) if size], [x for x in sizes if x]
+
+    def times(
+        self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """`a @ W' + bias + low @ up`, for a bias of [experts, out] and an update of `low` and [experts, rank, out]."""
+        out = empty(a, (len(a), stack.features[0]))
+        lows = self._parts(update[0]) if update else ()
+        for place, (index, rows, part) in enumerate(zip(self._used, self._parts(out), self._parts(a), strict=True)):
+            own = (lows[place], update[1][index], 1.0) if update else None
+            multiply_updated(rows, part, stack.matrix(index, a.dtype), None if bias is None else bias[index], own)
+        return out
+
+    def outer(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a' b` over each expert's rows: [experts, a's width, b's width]."""
+        out = a.new_zeros(self._count, a.shape[1], b.shape[1])
+        for index, left, right in zip(self._used, self._parts(a), self._parts(b), strict=True):
+            multiply(out[index], left.T, right)
+        return out
+
+    def _parts(self, rows: Tensor) -> Sequence[Tensor]:
+        return rows.split_with_sizes(self._sizes)
+
+
+class AllExperts:
+    """The same with one launch of torch's grouped matmul, which reads the ends on the device."""
+
+    rank_multiple = _ALIGNED_BYTES // 2
+
+    def __init__(self, ends: Tensor) -> None:
+        self._ends = ends
+
+    def times(
+        self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        out = F.grouped_mm(a, stack.whole(a.dtype), offs=self._ends)
+        if update:
+            out += F.grouped_mm(*update, offs=self._ends)
+        if bias is not None:
+            rows = torch.arange(len(a), dtype=self._ends.dtype, device=a.device)
+            out += bias.index_select(0, torch.bucketize(rows, self._ends, right=True))
+        return out
+
+    def outer(self, a: Tensor, b: Tensor) -> Tensor:
+        # Some kernels write nothing for an expert without rows.
+        is_idle = self._ends == F.pad(self._ends[:-1], (1, 0))
+        return F.grouped_mm(a.T, b, offs=self._ends).masked_fill_(is_idle[:, None, None], 0)
+
+
+Groups = EachExpert | AllExperts
+
+
+def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: torch.dtype) -> type[Groups]:
+    decoded = max(stack.bytes_to_decode(dtype) for stack in stacks)
+    is_aligned = not any(size * dtype.itemsize % _ALIGNED_BYTES for stack in stacks for size in stack.features)
+    # A few tokens, as in generation, leave most experts idle, and those need no decoding.
+    is_wasteful = decoded > MOST_DECODED_BYTES or (decoded and rows < stacks[0].count)
+    return _chosen(device, dtype) if rows and is_aligned and not is_wasteful else EachExpert
+
+
+def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
+    """On a CPU, torch's grouped matmul is a loop too, and one that reads no weight as stored."""
+    if device.has_own_memory:
+        failure = device.present and trials.verdict("grouped matmul", _matches_loop, device.torch_device, dtype)
+        if not failure:
+            return Choice(AllExperts, "grouped matmuls")
+        return Choice(EachExpert, "a matmul for each expert", f"torch's grouped matmul is off: {failure}")
+    return Choice(EachExpert, "a matmul for each expert")
+
+
+@functools.cache
+def _chosen(device: torch.device, dtype: torch.dtype) -> type[Groups]:
+    choice = choose_groups(describe(device), dtype)
+    if choice.reason:
+        notify_once(f"{choice.reason}. Each expert has a matmul of its own instead.")
+    return AllExperts if choice.function is AllExperts else EachExpert
+
+
+@torch.no_grad()
+def _matches_loop(device: torch.device, dtype: torch.dtype) -> bool:
+    """Every layout that the experts' op uses, with groups of odd sizes and idle experts first, between and last."""
+    make, ends = Samples(device, dtype), torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=device)
+    x, low, bias = make.normal(141, 72), make.normal(141, 8), make.normal(6, 40)
+    stacks = Stack(make.normal(6, 40, 72), 6), Stack(make.normal(6, 72, 40), 6, is_turned=True)
+    thin = Stack(make.normal(6, 8, 72), 6), Stack(make.normal(6, 72, 8), 6, is_turned=True)
+    ups = make.normal(6, 8, 40), make.normal(6, 40, 8).mT
+
+    def results(groups: Groups) -> list[Tensor]:
+        wide = [groups.times(x, stack, bias, (low, up)) for stack, up in zip(stacks, ups, strict=True)]
+        return [*wide, *(groups.times(x, stack) for stack in thin), groups.outer(low, x)]
+
+    return agree(results(AllExperts(ends)), results(EachExpert(ends)), dtype)

@@ -1,0 +1,111 @@
+"""The experts' op against a token-by-token sum in fp64, on weights that have their adapters added."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from anytune.ops import experts as op
+from anytune.ops import grouped
+from anytune.ops.adapters import Adapter
+from anytune.ops.experts import ExpertProjection, Experts, GatedKernel, mix
+from anytune.ops.int8 import int8_quantize
+from anytune.ops.nf4 import nf4_quantize
+from anytune.ops.stacks import Stack
+from tests.tiny import relative_error, skip_unless_supported
+
+pytestmark = pytest.mark.any_device
+COUNT, HIDDEN, INNER = 6, 40, 24
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def interleaved(wide):
+    return wide[:, ::2].tanh() * (wide[:, 1::2] + 1)
+
+
+def swiglu(wide):
+    return F.silu(wide[:, :INNER]) * wide[:, INNER:]
+
+
+def projection(device, shape, rank, quantize, is_turned):
+    weight = torch.randn(COUNT, *shape[:: -1 if is_turned else 1], device=device) / shape[1] ** 0.5
+    stack = Stack(quantize(weight.flatten(0, 1)) if quantize else weight, COUNT, is_turned)
+    a, b = (
+        (0.1 * torch.randn(COUNT, *x, device=device)).requires_grad_() for x in ((rank, shape[1]), (shape[0], rank))
+    )
+    bias = torch.randn(COUNT, shape[0], device=device) if is_turned else None
+    return ExpertProjection(stack, bias, Adapter(a, b, 1.5) if rank else None)
+
+
+def textbook(x, chosen, weights, experts, activation):
+    def project(row, expert, own):
+        weight = own.weight.whole(torch.float32, reference=True)[expert].T.double()
+        if own.adapter:
+            weight = weight + 1.5 * own.adapter.b[expert].double() @ own.adapter.a[expert].double()
+        return row @ weight.T + (0 if own.bias is None else own.bias[expert])
+
+    return torch.cat(
+        [
+            sum(
+                w * project(activation(project(row, e, experts.up)), e, experts.down) for e, w in zip(*own, strict=True)
+            )
+            for row, *own in zip(x.double().split(1), chosen.tolist(), weights.double(), strict=True)
+        ]
+    )
+
+
+@pytest.mark.parametrize("kind", [grouped.EachExpert, grouped.AllExperts])
+@pytest.mark.parametrize(
+    ("dtype", "ranks", "quantize", "is_turned"),
+    [
+        (torch.float32, (3, 8), None, False),
+        (torch.float32, (0, 5), nf4_quantize, True),
+        (torch.float32, (0, 0), int8_quantize, False),
+        (torch.bfloat16, (4, 0), nf4_quantize, False),
+        (torch.float16, (3, 8), None, True),
+    ],
+)
+def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, quantize, is_turned):
+    skip_unless_supported(device, dtype)
+    if kind is grouped.AllExperts and device.type != "cpu" and grouped._chosen(device, dtype) is not kind:
+        pytest.skip("this device has no grouped matmul in this dtype")
+    monkeypatch.setattr(op, "groups_for", lambda *_: kind)
+    torch.manual_seed(0)
+    shapes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
+    up, down = (projection(device, *x, quantize, is_turned) for x in zip(shapes, ranks, strict=True))
+    experts = Experts(up, down, interleaved if is_turned else GatedKernel(False))
+    # The first, the last and one between get no token.
+    chosen = torch.tensor([1, 2, 4], device=device)[torch.rand(19, 3, device=device).topk(2).indices]
+    x, weights = (torch.randn(19, width, device=device, requires_grad=True) for width in (HIDDEN, 2))
+    leaves = [x, weights, *(matrix for adapter in experts.adapters for matrix in (adapter.a, adapter.b))]
+    # Without a scale, this would vanish in fp16.
+    grad = 1e-9 * torch.randn(19, HIDDEN, device=device)
+    found = mix(x, chosen, weights, experts, dtype)
+    expected = textbook(x, chosen, weights, experts, interleaved if is_turned else swiglu)
+    pairs = zip(*([y, *torch.autograd.grad(y, leaves, grad.to(y))] for y in (found, expected)), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < TOLERANCE[dtype]
+
+
+def test_backward_keeps_only_the_input_and_the_first_projections_output(device):
+    up, down = (projection(device, shape, 8, None, False) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
+    x, chosen = torch.randn(50, HIDDEN, device=device), torch.rand(50, COUNT, device=device).topk(3).indices
+    y = mix(x, chosen, torch.rand(50, 3, device=device), Experts(up, down, GatedKernel(False)), torch.float32)
+    floats = sum(saved.numel() for saved in y.grad_fn.saved_tensors if saved.is_floating_point())
+    assert floats == 50 * (HIDDEN + 3 * (2 * INNER + 2 * 8 + 1))
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (72, 128), (9, 10)], ids=["whole groups", "whole blocks", "neither"])
+@pytest.mark.parametrize("quantize", [nf4_quantize, int8_quantize])
+def test_an_experts_rows_are_those_of_the_whole(device, quantize, shape):
+    weight = quantize(torch.randn(5 * shape[0], shape[1], device=device))
+    whole = weight.decode_into(torch.empty(weight.shape, device=device), reference=True)
+    for index, expected in enumerate(whole.split(shape[0])):
+        rows = weight.rows(index * shape[0], (index + 1) * shape[0])
+        found = rows if isinstance(rows, torch.Tensor) else rows.decode_into(torch.empty_like(expected))
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+def test_the_trial_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
+    cpu, right = torch.device("cpu"), F.grouped_mm
+    assert grouped._matches_loop(cpu, torch.float32)
+    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))
+    assert not grouped._matches_loop(cpu, torch.float32)

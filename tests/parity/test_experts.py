@@ -1,0 +1,209 @@
+"""Mixtures of experts against transformers + PEFT, with adapters going both ways."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import anytune
+from anytune.errors import InputError
+from anytune.nn import experts as experts_module
+from anytune.ops import grouped
+from tests import mixtures, oracle, tiny
+from tests.exports import cases
+from tests.mixtures import MODELS, loaded_by_peft, logits
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.quantized import save_int8_twin
+from tests.tiny import relative_error
+from tests.training.test_resume import assert_resumes_to_the_same_bits
+
+pytestmark = pytest.mark.any_device
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def own_code(monkeypatch):
+    """Gains an entry whenever experts of ours run their own code."""
+    calls, own_forward = [], experts_module.FastExperts.own_forward
+
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return own_forward(*args, **kwargs)
+
+    monkeypatch.setattr(experts_module.FastExperts, "own_forward", counted)
+    return calls
+
+
+def load(name, device, **keys):
+    return anytune.load(name, **{"precision": "fp32", "device": str(device)} | keys)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("qwen3_moe", "none"),
+        ("gpt_oss", "nf4"),
+        *(pytest.param(*x, marks=slow) for x in [("mixtral", "nf4"), ("gpt_oss", "none"), ("qwen2_moe", "none")]),
+        pytest.param("gpt_oss", "int8", marks=slow),
+    ],
+)
+def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_code, name, quantize):
+    base = model_folder(**MODELS[name])
+    adapter = mixtures.adapter(name, base, tmp_path / "adapter")
+    ours = prepare(recipe, model=base, init_adapter=adapter, quantize=quantize, max_length=256)
+    twin = save_int8_twin(base, tmp_path / "twin") if quantize == "int8" else base
+    assert_learns_alike(ours, loaded_by_peft(twin, adapter, nf4=quantize == "nf4"))
+    assert ours.plan["experts"].value.startswith("sorted by expert") and not own_code
+
+
+@slow
+def test_the_reference_learns_alike_through_the_experts_own_code(recipe, model_folder, tmp_path, own_code):
+    base = model_folder(**MODELS["gpt_oss"])
+    adapter = mixtures.adapter("gpt_oss", base, tmp_path / "adapter")
+    ours = prepare(recipe, model=base, init_adapter=adapter, quantize="nf4", kernels="reference", max_length=256)
+    assert_learns_alike(ours, loaded_by_peft(base, adapter, nf4=True))
+    assert ours.plan["experts"].value == "the model's own" and own_code
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "quantize"),
+    [
+        ("qwen3_moe", "all-linear,experts,gate", "nf4"),
+        pytest.param("gpt_oss", "all-linear,experts,router", "none", marks=slow),
+        pytest.param("mixtral", "experts.down_proj", "none", marks=slow),
+        pytest.param("qwen2_moe", "all-linear", "nf4", marks=slow),
+    ],
+)
+def test_peft_and_the_exports_give_a_runs_logits(recipe, model_folder, tmp_path, device, name, targets, quantize):
+    base, nf4 = model_folder(**MODELS[name]), quantize == "nf4"
+    run = anytune.train(**recipe | {"model": base}, targets=targets, quantize=quantize, dropout=0.1, max_steps=2).path
+    ours = logits(model := load(run, device))
+    assert relative_error(logits(oracle.base_model(base, nf4=nf4)), ours) > 1e-3
+    assert relative_error(logits(theirs := loaded_by_peft(base, run, nf4)), ours) < 1e-5
+    assert oracle.trainable(theirs).keys() == oracle.trainable(model).keys()
+    assert {x.lora_dropout for x in model.modules() if hasattr(x, "lora_dropout")} <= {0.1}
+
+    merged = cases.export(run, out=tmp_path / "merged")
+    assert relative_error(logits(cases.loaded(merged)), ours) < 1e-5
+    assert cases.on_disk(merged).keys() == cases.on_disk(base).keys()
+    portable = cases.export(run, to="peft", out=tmp_path / "peft")
+    assert relative_error(logits(loaded_by_peft(base, portable, nf4)), ours) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "qwen2_moe"])
+def test_all_linear_leaves_experts_and_routers_alone_here_and_in_peft(model_folder, tmp_path, device, name):
+    base = model_folder(**MODELS[name])
+    anytune.save_adapter(model := anytune.add_lora(load(base, device), rank=2), tmp_path)
+    trained = oracle.trainable(loaded_by_peft(base, tmp_path))
+    assert trained.keys() == oracle.trainable(model).keys()
+    assert not any(".experts." in key or ".gate." in key for key in trained)
+    assert any(".mlp." in key for key in trained) == (name != "mixtral")
+
+
+@pytest.mark.parametrize("name", ["mixtral", pytest.param("gpt_oss", marks=slow)])
+def test_an_adapter_of_pefts_is_saved_again_as_it_was(model_folder, tmp_path, device, name):
+    base = model_folder(**MODELS[name])
+    adapter = mixtures.adapter(name, base, tmp_path / "adapter")
+    anytune.save_adapter(load(adapter, device), tmp_path / "again")
+    before, after = (cases.on_disk(tmp_path / folder) for folder in ("adapter", "again"))
+    assert before.keys() == after.keys() and all(torch.equal(x, after[key]) for key, x in before.items())
+    assert torch.equal(logits(loaded_by_peft(base, tmp_path / "again")), logits(loaded_by_peft(base, adapter)))
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "projections"),
+    [("mixtral", "block_sparse_moe", ("w1", "w3", "w2")), ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj"))],
+)
+def test_an_adapter_with_a_layer_for_each_expert_loads(model_folder, tmp_path, device, name, block, projections):
+    """transformers 4 had those, so adding each product to the checkpoint's own tensor gives the expected model."""
+    base, tensors = model_folder(**MODELS[name]), {}
+    weights, targets = cases.on_disk(base), ["gate", *projections]
+    for key, weight in weights.items():
+        if f".{block}." in key and key.split(".")[-2] in targets:
+            a, b = 0.1 * torch.randn(3, weight.shape[1]), 0.1 * torch.randn(len(weight), 3)
+            tensors |= {f"base_model.model.{key[:-7]}.lora_{x}.weight": m for x, m in (("A", a), ("B", b))}
+            weights[key] = weight + 7 / 3 * b @ a
+    config = {"peft_type": "LORA", "r": 3, "lora_alpha": 7, "target_modules": targets}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    plain = oracle.base_model(base)
+    expected = logits(type(plain).from_pretrained(None, config=plain.config, state_dict=weights))
+    assert relative_error(logits(anytune.load_adapter(load(base, device), tmp_path)), expected) < 1e-5
+
+    lacking = {key: x for key, x in tensors.items() if f"experts.1.{projections[0]}" not in key}
+    safetensors.torch.save_file(lacking, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(InputError, match=r"adapts '.*experts\.0"):
+        anytune.load_adapter(load(base, device), tmp_path)
+
+
+class _Largest(TorchDispatchMode):
+    """The most values in a tensor that any op has made."""
+
+    values = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.values = max(self.values, result.numel())
+        return result
+
+
+def test_speed_up_runs_pefts_expert_adapters_without_a_change_of_a_weight(model_folder, tmp_path, device, own_code):
+    base = model_folder(**MODELS["qwen3_moe"] | {"num_experts": 16, "num_hidden_layers": 2})
+    adapter, ids = mixtures.adapter("qwen3_moe", base, tmp_path), mixtures.IDS.to(device)
+    theirs, ours = (loaded_by_peft(base, adapter).to(device).train() for _ in range(2))
+    anytune.speed_up(ours)
+    largest = []
+    for model in (theirs, ours):
+        with _Largest() as seen:
+            model(input_ids=ids, labels=ids).loss.backward()
+        largest.append(seen.values)
+    expected = oracle.trainable(theirs)
+    assert all(relative_error(x.grad, expected[name].grad) < 1e-4 for name, x in oracle.trainable(ours).items())
+    assert largest[1] < 16 * 32 * 48 < largest[0] and not own_code
+    with ours.disable_adapter():
+        assert relative_error(logits(ours), logits(oracle.base_model(base))) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_nf4_experts_take_under_three_tenths_of_bf16(model_folder, device, name):
+    base = model_folder(**MODELS[name], dtype=torch.bfloat16)
+    state = load(base, device, quantize="nf4").state_dict()
+    held = sum(x.untyped_storage().nbytes() for key, x in state.items() if ".experts." in key and "bias" not in key)
+    in_bf16 = sum(x.nbytes for key, x in cases.on_disk(base).items() if ".experts." in key and "bias" not in key)
+    print(f"{name}: {held / in_bf16:.1%}")
+    assert 0.25 < held / in_bf16 < 0.3
+
+
+@slow
+def test_a_resumed_run_ends_with_the_same_bits(recipe, model_folder):
+    keys = {"model": model_folder(**MODELS["qwen3_moe"]), "targets": "q_proj,experts,gate", "quantize": "nf4"}
+    assert_resumes_to_the_same_bits(recipe | keys | {"epochs": 2, "dropout": 0.1}, stops=(2,))
+
+
+@slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_16_bits_stay_near(model_folder, tmp_path, device, name, precision):
+    """Every token has every expert, since rounding may change a choice among them."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    tiny.skip_unless_supported(device, dtype)
+    base = model_folder(**MODELS[name] | {"num_experts_per_tok": 5 if name == "qwen3_moe" else 4})
+    adapter = mixtures.adapter(name, base, tmp_path)
+    theirs, ours = loaded_by_peft(base, adapter), load(adapter, device, precision=precision).train()
+    for model in (theirs, ours):
+        model(input_ids=mixtures.IDS.to(model.device), labels=mixtures.IDS.to(model.device)).loss.backward()
+    expected = oracle.trainable(theirs)
+    errors = [
+        relative_error(oracle.laid_out_as(expected[key], x.grad), expected[key].grad)
+        for key, x in oracle.trainable(ours).items()
+    ]
+    assert max(errors) < 30 * torch.finfo(dtype).eps
+
+
+def test_a_gpu_with_grouped_matmuls_uses_them(device):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        pytest.skip("torch has grouped matmuls from Ampere on")
+    assert grouped._chosen(device, torch.bfloat16) is grouped.AllExperts

@@ -30,8 +30,11 @@ class Fp8Weight:
     def device(self) -> torch.device:
         return self.packed.device
 
+    def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor, int]:
+        return self.packed, self.levels, self.scales, self.run
+
     def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
-        (fp8_decode.plain if reference else fp8_decode)(out, self.packed, self.levels, self.scales, self.run)
+        (fp8_decode.plain if reference else fp8_decode)(out, *self.kernel_arguments())
         return out
 
     def rows(self, start: int, stop: int) -> "Fp8Weight":

@@ -1,0 +1,94 @@
+"""Tiny checkpoints in FP8 and MXFP4, laid out as published ones are, and twins that transformers has dequantised."""
+
+import json
+import re
+import shutil
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+
+from tests import oracle
+
+_LAYERS = re.compile(r"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\..*(_proj|\.w\d)\.weight")
+
+
+def rewrite(plain, folder, tensors, quantization):
+    """In two shards, which part each weight from its scales."""
+    shutil.copytree(plain, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    places = {key: f"model-{int('scale' in key)}.safetensors" for key in tensors}
+    for file in set(places.values()):
+        safetensors.torch.save_file({k: x.contiguous() for k, x in tensors.items() if places[k] == file}, folder / file)
+    config = json.loads((plain / "config.json").read_bytes()) | {"quantization_config": quantization}
+    for file, values in (
+        ("config.json", config),
+        ("model.safetensors.index.json", {"metadata": {}, "weight_map": places}),
+    ):
+        (folder / file).write_text(json.dumps(values), encoding="utf-8")
+    return folder
+
+
+def tensors_of(folder):
+    return {k: x for file in folder.glob("*.safetensors") for k, x in safetensors.torch.load_file(file).items()}
+
+
+def in_fp8(weight, block):
+    """The codes, a scale for each block, and the values that they stand for."""
+    (rows, columns), (height, width) = weight.shape, block
+    padded = F.pad(weight.float(), (0, -columns % width, 0, -rows % height))
+    scales = padded.abs().unflatten(1, (-1, width)).unflatten(0, (-1, height)).amax((1, 3)) / 448
+    spread = torch.kron(scales, torch.ones(block))[:rows, :columns]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
+
+
+def save_fp8(plain, folder, block=(4, 8)):
+    """DeepSeek's and Qwen's layout. Without a block it is Mistral's, with a scale for each tensor."""
+    tensors = tensors_of(plain)
+    for key in list(filter(_LAYERS.search, tensors)):
+        tensors[key], scales, _ = in_fp8(tensors[key], block or tensors[key].shape)
+        tensors[f"{key}_scale_inv"] = scales if block else scales.squeeze()
+        if not block:
+            tensors[key.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic" if block else "static", "weight_block_size": block}
+    packed = rewrite(plain, folder / "packed", tensors, config)
+    return packed, _twin(plain, packed, FineGrainedFP8Config(dequantize=True))
+
+
+def save_compressed(plain, folder, block=None):
+    """compressed-tensors' layout, by default with a scale for each row. The twin is made here."""
+    tensors, values = tensors_of(plain), tensors_of(plain)
+    for key in list(filter(_LAYERS.search, tensors)):
+        own = block or (1, tensors[key].shape[1])
+        tensors[key], tensors[f"{key}_scale"], values[key] = in_fp8(tensors[key], own)
+    weights = {"type": "float", "num_bits": 8, "strategy": "block" if block else "channel", "block_structure": block}
+    config = {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"0": {"weights": weights}},
+        "ignore": ["re:.*head"],
+    }
+    twin = shutil.copytree(plain, folder / "twin")
+    safetensors.torch.save_file(values, twin / "model.safetensors")
+    return rewrite(plain, folder / "packed", tensors, config), twin
+
+
+def save_mxfp4(plain, folder):
+    """gpt-oss's layout, with random bytes."""
+    tensors, generator = tensors_of(plain), torch.Generator().manual_seed(0)
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        count, inner, out = tensors.pop(key).shape
+        for part, shape, limits in (("blocks", (16,), (0, 256)), ("scales", (), (120, 124))):
+            size = (count, out, inner // 32, *shape)
+            tensors[f"{key}_{part}"] = torch.randint(*limits, size, generator=generator, dtype=torch.uint8)
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    packed = rewrite(plain, folder / "packed", tensors, {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    return packed, _twin(plain, packed, Mxfp4Config(dequantize=True))
+
+
+def _twin(plain, packed, config):
+    decoded = AutoModelForCausalLM.from_pretrained(packed, dtype=torch.float32, quantization_config=config)
+    twin = oracle.base_model(plain)
+    twin.load_state_dict(decoded.state_dict())
+    twin.save_pretrained(folder := shutil.copytree(plain, packed.with_name("twin")))
+    return folder

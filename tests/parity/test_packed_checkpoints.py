@@ -1,0 +1,101 @@
+"""FP8 and MXFP4 checkpoints against transformers' own dequantisation."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+import anytune
+from anytune.errors import InputError
+from anytune.models.loading import Storage, weights_to_store
+from anytune.models.source import find_model
+from tests import mixtures, oracle, packed
+from tests.exports import cases
+from tests.mixtures import MODELS, loaded_by_peft, logits
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.tiny import relative_error
+
+pytestmark = pytest.mark.any_device
+
+FORMS = {
+    "fp8 in blocks": (MODELS["qwen3_moe"], packed.save_fp8),
+    "fp8 by tensor": ({"family": "mistral"}, functools.partial(packed.save_fp8, block=None)),
+    "fp8 by row": (MODELS["mixtral"], packed.save_compressed),
+    # The last block of every row and column is short, even where two blocks would divide it evenly.
+    "fp8 in short blocks": (MODELS["mixtral"], functools.partial(packed.save_compressed, block=(32, 32))),
+    "mxfp4": (MODELS["gpt_oss"], packed.save_mxfp4),
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model_folder, tmp_path_factory):
+    @functools.cache
+    def make(form):
+        config, save = FORMS[form]
+        return save(model_folder(**config), tmp_path_factory.mktemp("packed"))
+
+    return make
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, form):
+    folder, twin = checkpoint(form)
+    expected = logits(oracle.base_model(twin))
+    capsys.readouterr()
+    model, _ = anytune.load(folder, precision="fp32", device=str(device))
+    assert relative_error(logits(model), expected) < 1e-5
+    assert "of its checkpoint" not in (said := capsys.readouterr().err) and "decoded" not in said
+
+    source = find_model(str(folder))
+    skeleton, storage = source.skeleton(), Storage.of(source, device, torch.float32, "none")
+    weights = {name: model.get_parameter(name) for name in weights_to_store(skeleton)}
+    assert all((x.dtype == torch.uint8) == ("fp8" in form or "experts" in name) for name, x in weights.items())
+    held = sum(x.nbytes for x in weights.values()) + sum(x.nbytes for k, x in model.named_buffers() if "scales" in k)
+    assert storage.linear_bytes(skeleton) + sum(storage.expert_bytes(skeleton).values()) == pytest.approx(
+        held, rel=1e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "name"), [("fp8 in blocks", "qwen3_moe"), ("mxfp4", "gpt_oss")])
+def test_it_learns_and_merges_as_its_twin(recipe, checkpoint, tmp_path, form, name):
+    folder, twin = checkpoint(form)
+    adapter = mixtures.adapter(name, twin, tmp_path / "adapter")
+    expected = logits(theirs := loaded_by_peft(twin, adapter))
+    ours = prepare(recipe, model=folder, init_adapter=adapter, max_length=256)
+    assert_learns_alike(ours, theirs)
+    assert form.split()[0] in ours.plan["weights"].value
+
+    merged = cases.export(adapter, base=folder)
+    assert relative_error(logits(cases.loaded(merged)), expected) < 1e-5
+    assert cases.on_disk(merged).keys() == cases.on_disk(twin).keys()
+
+
+def _without(ending):
+    return lambda tensors: {key: x for key, x in tensors.items() if not key.endswith(ending)}
+
+
+def _changed(ending, change):
+    return lambda tensors: {key: change(x) if key.endswith(ending) else x for key, x in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "message"),
+    [
+        ("fp8 in blocks", _without("experts.3.up_proj.weight_scale_inv"), "in FP8, but no scales"),
+        ("fp8 in blocks", _without("0.self_attn.q_proj.weight"), "its weight is missing"),
+        ("fp8 in blocks", _changed("o_proj.weight_scale_inv", lambda x: x[:2]), "do not suit its shape"),
+        ("fp8 in blocks", _changed("1.down_proj.weight_scale_inv", lambda x: x / 0), "not finite"),
+        ("fp8 by row", _changed("k_proj.weight", lambda x: x.view(torch.int8)), "not in FP8"),
+        ("mxfp4", _without("down_proj_scales"), "its scales is missing"),
+        ("mxfp4", _changed("down_proj_blocks", lambda x: x[:, 1:]), "do not suit its scales"),
+        ("mxfp4", _changed("up_proj_scales", lambda x: x | 255), "not a number"),
+    ],
+)
+def test_damage_is_named(checkpoint, tmp_path, form, damage, message):
+    folder, _ = checkpoint(form)
+    config = json.loads((folder / "config.json").read_bytes())["quantization_config"]
+    damaged = packed.rewrite(folder, tmp_path / "model", damage(packed.tensors_of(folder)), config)
+    with pytest.raises(InputError, match=message):
+        anytune.load(damaged, device="cpu")

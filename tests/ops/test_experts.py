@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from anytune.hardware.device import describe
 from anytune.ops import experts as op
 from anytune.ops import grouped
 from anytune.ops.adapters import Adapter
@@ -53,11 +54,11 @@ def textbook(x, chosen, weights, experts, activation):
     )
 
 
-@pytest.mark.parametrize("kind", [grouped.EachExpert, grouped.AllExperts])
+@pytest.mark.parametrize("kind", [grouped.EachExpert, grouped.InC, grouped.AllExperts])
 @pytest.mark.parametrize(
     ("dtype", "ranks", "quantize", "is_turned"),
     [
-        (torch.float32, (3, 8), None, False),
+        (torch.float32, (3, 70), None, False),
         (torch.float32, (0, 5), nf4_quantize, True),
         (torch.float32, (0, 0), int8_quantize, False),
         (torch.bfloat16, (4, 0), nf4_quantize, False),
@@ -66,8 +67,8 @@ def textbook(x, chosen, weights, experts, activation):
 )
 def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, quantize, is_turned):
     skip_unless_supported(device, dtype)
-    if kind is grouped.AllExperts and device.type != "cpu" and grouped._chosen(device, dtype) is not kind:
-        pytest.skip("this device has no grouped matmul in this dtype")
+    if kind not in (grouped.EachExpert, grouped._chosen(device, dtype), device.type == "cpu" and grouped.AllExperts):
+        pytest.skip("this device has no such matmul in this dtype")
     monkeypatch.setattr(op, "groups_for", lambda *_: kind)
     torch.manual_seed(0)
     shapes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
@@ -104,8 +105,24 @@ def test_an_experts_rows_are_those_of_the_whole(device, quantize, shape):
         torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
 
 
+def test_c_gives_the_same_bits_on_any_number_of_threads(several_threads):
+    """One expert is large enough for all threads to share, and each begins a group of NF4's scales."""
+    if grouped.choose_matmul(describe(torch.device("cpu")), torch.float32).backend != "C":
+        pytest.skip("this machine has no C kernels")
+    ends = torch.tensor([2, 2, 9, 400, 405, 431, 440], dtype=torch.int32)
+    x, stack = torch.randn(440, 128), Stack(nf4_quantize(torch.randn(7 * 256, 128)), 7)
+
+    def results(groups):
+        return torch.cat([groups.times(x, stack).flatten(), groups.outer(x[:, :16], x).flatten()])
+
+    shared = results(grouped.InC(ends))
+    assert relative_error(shared, results(grouped.EachExpert(ends))) < 1e-6
+    torch.set_num_threads(1)
+    assert torch.equal(shared, results(grouped.InC(ends)))
+
+
 def test_the_trial_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
     cpu, right = torch.device("cpu"), F.grouped_mm
-    assert grouped._matches_loop(cpu, torch.float32)
+    assert grouped._matches_loop(cpu, torch.float32, grouped.AllExperts)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))
-    assert not grouped._matches_loop(cpu, torch.float32)
+    assert not grouped._matches_loop(cpu, torch.float32, grouped.AllExperts)

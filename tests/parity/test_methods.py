@@ -22,7 +22,9 @@ def logits(model):
 def assert_on_its_path(ours, theirs, is_fused):
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm") as own_calls:
         assert_learns_alike(ours, theirs)
-    assert (own_calls == []) == is_fused
+    # A mixture's block is always called, to route.
+    has_experts = "experts" in ours.plan
+    assert all(has_experts and name.endswith("mlp") for name in own_calls) == is_fused
     assert [ours.plan[topic].value for topic in ("layers", "head")] == [
         "fused" if is_fused else "the model's own",
         "fused",

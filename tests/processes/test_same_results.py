@@ -7,6 +7,7 @@ import torch
 
 import anytune
 from tests import methods, new_tokens, oracle, tiny
+from tests.packed import save_compressed
 from tests.processes.launching import assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.quantized import save_four_bit
 from tests.resuming import record_of, stop_after
@@ -73,7 +74,8 @@ def test_every_method_and_kind_of_model_trains_as_in_one_process(keys, model_fol
         "new tokens": keys | {"model": new_tokens.save_model(tmp_path / "new", **methods.TIED)},
         "reference": keys | {"kernels": "reference"},
         "own layers, recomputed": keys | {"model": model_folder("helium"), "recompute": "all"},
-        "experts": keys | {"model": experts, "quantize": "nf4"},
+        "experts": keys | {"model": experts, "quantize": "nf4", "targets": "q_proj,experts,gate"},
+        "fp8": keys | {"model": save_compressed(experts, tmp_path / "fp8")[0]},
         "full with experts": keys | full | {"model": experts},
         "full and tied, at its best": keys | full | {"model": model_folder(**methods.TIED), "keep_best": True},
         "shards in the host": keys | {"trick": "in host", "quantize": "nf4"},

@@ -3,6 +3,8 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +14,13 @@ from anytune.hardware import trials
 from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
 from anytune.hardware.samples import Samples, agree
+from anytune.kernels.cpu.grouped import grouped_matmul, grouped_outer
 from anytune.notices import notify_once
 from anytune.ops.dispatch import Choice
-from anytune.ops.matmul import multiply, multiply_updated
-from anytune.ops.stacks import Stack
+from anytune.ops.int8 import int8_quantize
+from anytune.ops.matmul import choose_matmul, multiply, multiply_updated, reads_as_stored
+from anytune.ops.nf4 import NF4Weight, nf4_quantize, sample_of_checkpoint
+from anytune.ops.stacks import Quantized, Stack
 
 # A grouped matmul needs all of a stack decoded at once. Beyond this size, each expert's matmul fills a GPU anyway.
 MOST_DECODED_BYTES = 1 << 30
@@ -54,6 +59,36 @@ class EachExpert:
         return rows.split_with_sizes(self._sizes)
 
 
+class InC:
+    """The same in one call of C, whose threads take whole experts. It is for fp32, and reads weights as stored."""
+
+    rank_multiple = 1
+
+    def __init__(self, ends: Tensor) -> None:
+        self._ends = ends
+
+    def times(
+        self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        (width, depth), stored = stack.features, stack.stored
+        if isinstance(stored, Tensor):
+            is_read = stored.is_contiguous()
+        else:
+            is_read = not (isinstance(stored, NF4Weight) and width * depth % stored.block)
+        if not (is_read and reads_as_stored(stored, a.dtype)):
+            return EachExpert(self._ends).times(a, stack, bias, update)
+        fits = a.shape == (int(self._ends[-1]), depth) and stack.count == len(self._ends)
+        if not fits or (update and update[1].shape != (stack.count, update[0].shape[1], width)):
+            raise RuntimeError(f"{tuple(a.shape)} cannot be multiplied by {stack.count} experts of {stack.features}")
+        out, b = empty(a, (len(a), width)), stored if isinstance(stored, Tensor) else stored.kernel_arguments()
+        grouped_matmul(out, a, self._ends, b, not stack.is_turned, bias, update)
+        return out
+
+    def outer(self, a: Tensor, b: Tensor) -> Tensor:
+        grouped_outer(out := a.new_empty(len(self._ends), a.shape[1], b.shape[1]), a, b, self._ends)
+        return out
+
+
 class AllExperts:
     """The same with one launch of torch's grouped matmul, which reads the ends on the device."""
 
@@ -79,46 +114,62 @@ class AllExperts:
         return F.grouped_mm(a.T, b, offs=self._ends).masked_fill_(is_idle[:, None, None], 0)
 
 
-Groups = EachExpert | AllExperts
+Groups = EachExpert | InC | AllExperts
 
 
 def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: torch.dtype) -> type[Groups]:
+    kind = _chosen(device, dtype)
+    # A dispatch mode would not see a call of C.
+    if kind is not AllExperts:
+        return EachExpert if torch._C._len_torch_dispatch_stack() else kind
     decoded = max(stack.bytes_to_decode(dtype) for stack in stacks)
     is_aligned = not any(size * dtype.itemsize % _ALIGNED_BYTES for stack in stacks for size in stack.features)
     # A few tokens, as in generation, leave most experts idle, and those need no decoding.
     is_wasteful = decoded > MOST_DECODED_BYTES or (decoded and rows < stacks[0].count)
-    return _chosen(device, dtype) if rows and is_aligned and not is_wasteful else EachExpert
+    return kind if rows and is_aligned and not is_wasteful else EachExpert
 
 
 def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
     """On a CPU, torch's grouped matmul is a loop too, and one that reads no weight as stored."""
+    loop = Choice(EachExpert, "a matmul for each expert")
     if device.has_own_memory:
-        failure = device.present and trials.verdict("grouped matmul", _matches_loop, device.torch_device, dtype)
-        if not failure:
-            return Choice(AllExperts, "grouped matmuls")
-        return Choice(EachExpert, "a matmul for each expert", f"torch's grouped matmul is off: {failure}")
-    return Choice(EachExpert, "a matmul for each expert")
+        fast = Choice(AllExperts, "torch's grouped matmul")
+    elif choose_matmul(device, dtype).backend == "C":
+        fast = Choice(InC, "a grouped matmul in C")
+    else:
+        return loop
+    failure = device.present and trials.verdict(
+        "grouped matmul", _matches_loop, device.torch_device, dtype, fast.function
+    )
+    return replace(loop, reason=f"{fast.backend} is off: {failure}") if failure else fast
 
 
 @functools.cache
-def _chosen(device: torch.device, dtype: torch.dtype) -> type[Groups]:
+def _chosen(device: torch.device, dtype: torch.dtype) -> Any:
     choice = choose_groups(describe(device), dtype)
     if choice.reason:
         notify_once(f"{choice.reason}. Each expert has a matmul of its own instead.")
-    return AllExperts if choice.function is AllExperts else EachExpert
+    return choice.function
 
 
 @torch.no_grad()
-def _matches_loop(device: torch.device, dtype: torch.dtype) -> bool:
+def _matches_loop(device: torch.device, dtype: torch.dtype, kind: type[Groups]) -> bool:
     """Every layout that the experts' op uses, with groups of odd sizes and idle experts first, between and last."""
     make, ends = Samples(device, dtype), torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=device)
     x, low, bias = make.normal(141, 72), make.normal(141, 8), make.normal(6, 40)
-    stacks = Stack(make.normal(6, 40, 72), 6), Stack(make.normal(6, 72, 40), 6, is_turned=True)
+    stacks = []
+    for is_turned, shape in ((False, (40, 72)), (True, (72, 40))):
+        dense = make.normal(6, *shape)
+        forms: list[Tensor | Quantized] = [dense]
+        if kind is InC:
+            forms += [dense.bfloat16(), nf4_quantize(rows := dense.flatten(0, 1)), int8_quantize(rows)]
+            forms.append(sample_of_checkpoint(make, (len(rows), shape[1]), 32, False))
+        stacks += [Stack(form, 6, is_turned) for form in forms]
     thin = Stack(make.normal(6, 8, 72), 6), Stack(make.normal(6, 72, 8), 6, is_turned=True)
     ups = make.normal(6, 8, 40), make.normal(6, 40, 8).mT
 
     def results(groups: Groups) -> list[Tensor]:
-        wide = [groups.times(x, stack, bias, (low, up)) for stack, up in zip(stacks, ups, strict=True)]
+        wide = [groups.times(x, stack, bias, (low, up)) for stack in stacks for up in ups]
         return [*wide, *(groups.times(x, stack) for stack in thin), groups.outer(low, x)]
 
-    return agree(results(AllExperts(ends)), results(EachExpert(ends)), dtype)
+    return agree(results(kind(ends)), results(EachExpert(ends)), dtype)

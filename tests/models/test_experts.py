@@ -1,0 +1,143 @@
+"""Which experts are recognised, what the plan says of them, and what is refused."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import anytune
+from anytune.errors import InputError
+from anytune.models.experts import adopt_experts, find_experts, own_experts
+from anytune.models.linears import decoder_linears
+from anytune.models.loading import Storage
+from anytune.models.source import find_model
+from anytune.models.targets import resolve_targets
+from anytune.nn.compute import Compute
+from anytune.nn.experts import FastExperts
+from tests import mixtures, oracle, tiny
+from tests.mixtures import MODELS, logits
+from tests.tiny import relative_error
+
+LLAMA4 = {"family": "llama4_text", "num_local_experts": 3, "intermediate_size_mlp": 32}
+
+
+def load(folder, **keys):
+    return anytune.load(folder, **{"precision": "fp32", "device": "cpu"} | keys)[0]
+
+
+def test_experts_that_only_look_usual_keep_their_own_code():
+    model = tiny.model(**MODELS["mixtral"])
+    usual = type(model.model.layers[0].mlp.experts)
+
+    class Doubled(usual):
+        def forward(self, x, chosen, weights):
+            return 2 * usual.forward.__wrapped__(self, x, chosen, weights)
+
+    model.model.layers[1].mlp.experts.__class__ = Doubled
+    adopt_experts(model, Compute())
+    assert [isinstance(layer.mlp.experts, FastExperts) for layer in model.model.layers] == [True, False]
+    assert "results differ" in own_experts(model)["model.layers.1.mlp.experts"]
+
+
+@pytest.mark.parametrize(("activation", "has_kernel"), [("gelu_pytorch_tanh", True), ("gelu", False), ("relu2", False)])
+def test_any_activation_runs_and_only_the_very_same_one_takes_a_kernel(activation, has_kernel):
+    model = tiny.model(**MODELS["mixtral"], hidden_act=activation)
+    expected = logits(model)
+    adopt_experts(model, Compute())
+    assert [x.gated_kernel is not None for x in find_experts(model).values()] == [has_kernel] * 2
+    assert relative_error(logits(model), expected) < 1e-5
+
+
+def test_experts_without_a_gate():
+    sizes = {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
+    with torch.device("meta"):
+        model = tiny.model("nemotron_h", layers_block_type=["moe"], num_hidden_layers=..., **sizes)
+    (experts,) = find_experts(model).values()
+    for weight in experts.to_empty(device="cpu").requires_grad_(False).parameters():
+        weight.normal_()
+    x, (weights, chosen) = torch.randn(9, 48, requires_grad=True), torch.rand(9, 4).topk(2)
+    expected = experts(x, chosen, weights)
+    adopt_experts(model, Compute())
+    found = experts(x, chosen, weights)
+    assert type(found.grad_fn) is not type(expected.grad_fn) and relative_error(found, expected) < 1e-5
+    assert relative_error(*(torch.autograd.grad(F.silu(y).sum(), x)[0] for y in (found, expected))) < 1e-5
+
+
+def test_a_router_that_is_a_linear_layer_is_left_alone_unless_it_is_named():
+    with torch.device("meta"):
+        model = tiny.model(
+            "gemma4_text", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=16
+        )
+    router = "model.layers.1.router.proj"
+    assert router not in resolve_targets(model, "all-linear") and router not in decoder_linears(model)
+    assert resolve_targets(model, "1.router.proj") == [router]
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4", "int8"])
+def test_the_planner_knows_their_bytes(model_folder, quantize):
+    source = find_model(str(folder := model_folder(**MODELS["gpt_oss"])))
+    state = load(folder, quantize=quantize).state_dict()
+    held = sum(x.nbytes for key, x in state.items() if ".experts." in key and not key.endswith("bias"))
+    planned = Storage.of(source, torch.device("cpu"), torch.float32, quantize).expert_bytes(source.skeleton())
+    assert sum(planned.values()) == pytest.approx(held, rel=1e-3)
+
+
+def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):
+    folder = model_folder(**MODELS["mixtral"])
+    sizes = {name: x.numel() for name, x in oracle.base_model(folder).named_parameters()}
+    share = sum(x for name, x in sizes.items() if ".mlp." in name or "lm_head" in name) / sum(sizes.values())
+    said = " ".join(output_of("plan", "--model", folder, "--device", "cpu").split())
+    assert f"experts.gate_up_proj, gate, lm_head, in all {share:.0%} of the model's weights; add 'experts'" in said
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "message"),
+    [
+        (MODELS["mixtral"], {"targets": "q_proj,up_proj"}, "the target 'experts' adapts them"),
+        (MODELS["mixtral"], {"targets": "experts", "method": "dora"}, "could not load DoRA on experts"),
+        (MODELS["mixtral"], {"modules_to_save": "experts", "quantize": "nf4"}, "which is quantised"),
+        ({}, {"targets": "experts"}, "Target 'experts' matches no"),
+        (LLAMA4, {"targets": "experts"}, "do not have transformers' usual form"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused_before_training(recipe, model_folder, config, keys, message):
+    with pytest.raises(InputError, match=message):
+        anytune.train(**recipe | keys | {"model": model_folder(**config)})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target_parameters": ["experts.down_proj"]}, "base_layer', which is no linear layer"),
+        ({"target_parameters": "experts.down_proj"}, "not a list"),
+        ({"alpha_pattern": {"(": 3}}, "damaged"),
+    ],
+)
+def test_an_adapter_whose_config_does_not_match_is_refused(model_folder, tmp_path, change, message):
+    adapter = mixtures.adapter("mixtral", model_folder(**MODELS["mixtral"]), tmp_path)
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | change), encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        load(adapter)
+
+
+def test_an_adapter_for_other_experts_is_refused(model_folder, tmp_path):
+    adapter = mixtures.adapter("mixtral", model_folder(**MODELS["mixtral"]), tmp_path)
+    with pytest.raises(InputError, match=r"expects '.*experts\.\w+' to be"):
+        anytune.load_adapter(load(model_folder(**MODELS["mixtral"] | {"intermediate_size": 40})), adapter)
+
+
+def test_a_quantised_and_adapted_model_is_copied_cast_and_generates(model_folder, tmp_path):
+    adapter = mixtures.adapter("mixtral", base := model_folder(**MODELS["mixtral"]), tmp_path)
+    model, theirs = load(adapter, quantize="nf4"), mixtures.loaded_by_peft(base, adapter, nf4=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)).to(torch.float64).float()):
+        assert torch.equal(logits(twin), logits(model))
+    answers = [x.generate(input_ids=mixtures.IDS, max_new_tokens=4, do_sample=False) for x in (model, theirs)]
+    assert torch.equal(*answers)
+
+    # Another adapter takes the first one's place on the experts and the router too.
+    anytune.load_adapter(model, other := oracle.save_adapter(base, tmp_path / "other", ["q_proj"]))
+    assert relative_error(logits(model), logits(mixtures.loaded_by_peft(base, other, nf4=True))) < 1e-5

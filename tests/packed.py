@@ -14,13 +14,13 @@ from tests import oracle
 _LAYERS = re.compile(r"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\..*(_proj|\.w\d)\.weight")
 
 
-def rewrite(plain, folder, tensors, quantization):
+def rewrite(plain, folder, tensors, quantization, **changes):
     """In two shards, which part each weight from its scales."""
     shutil.copytree(plain, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     places = {key: f"model-{int('scale' in key)}.safetensors" for key in tensors}
     for file in set(places.values()):
         safetensors.torch.save_file({k: x.contiguous() for k, x in tensors.items() if places[k] == file}, folder / file)
-    config = json.loads((plain / "config.json").read_bytes()) | {"quantization_config": quantization}
+    config = json.loads((plain / "config.json").read_bytes()) | {"quantization_config": quantization} | changes
     for file, values in (
         ("config.json", config),
         ("model.safetensors.index.json", {"metadata": {}, "weight_map": places}),
@@ -68,9 +68,24 @@ def save_compressed(plain, folder, block=None):
         "config_groups": {"0": {"weights": weights}},
         "ignore": ["re:.*head"],
     }
-    twin = shutil.copytree(plain, folder / "twin")
-    safetensors.torch.save_file(values, twin / "model.safetensors")
-    return rewrite(plain, folder / "packed", tensors, config), twin
+    return rewrite(plain, folder / "packed", tensors, config), _with_values(plain, folder / "twin", values)
+
+
+def save_experts_in_nf4(plain, folder):
+    """As bitsandbytes saved a mixture under transformers 4, in which each expert had linear layers."""
+    tensors, values = tensors_of(plain), tensors_of(plain)
+    for key in list(filter(_LAYERS.search, tensors)):
+        tensors[key], state = oracle.bitsandbytes_nf4(values[key])
+        tensors |= {f"{key}.{part}": x.clone() for part, x in state.as_dict(packed=True).items()}
+        values[key] = oracle.through_nf4(values[key])
+    config = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    packed = rewrite(plain, folder / "packed", tensors, config, transformers_version="4.57.1")
+    return packed, _with_values(plain, folder / "twin", values)
+
+
+def _with_values(plain, folder, values):
+    safetensors.torch.save_file(values, shutil.copytree(plain, folder) / "model.safetensors")
+    return folder
 
 
 def save_mxfp4(plain, folder):

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 checkpoints against transformers' own dequantisation."""
+"""FP8, MXFP4 and 4-bit experts against transformers' and bitsandbytes' own dequantisation."""
 
 import functools
 import json
@@ -24,6 +24,7 @@ FORMS = {
     "fp8 by row": (MODELS["mixtral"], packed.save_compressed),
     # The last block of every row and column is short, even where two blocks would divide it evenly.
     "fp8 in short blocks": (MODELS["mixtral"], functools.partial(packed.save_compressed, block=(32, 32))),
+    "nf4 by expert": (MODELS["mixtral"], packed.save_experts_in_nf4),
     "mxfp4": (MODELS["gpt_oss"], packed.save_mxfp4),
 }
 
@@ -50,8 +51,10 @@ def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, fo
     source = find_model(str(folder))
     skeleton, storage = source.skeleton(), Storage.of(source, device, torch.float32, "none")
     weights = {name: model.get_parameter(name) for name in weights_to_store(skeleton)}
-    assert all((x.dtype == torch.uint8) == ("fp8" in form or "experts" in name) for name, x in weights.items())
-    held = sum(x.nbytes for x in weights.values()) + sum(x.nbytes for k, x in model.named_buffers() if "scales" in k)
+    assert all((x.dtype == torch.uint8) == (form != "mxfp4" or "experts" in name) for name, x in weights.items())
+    held = sum(x.nbytes for x in weights.values()) + sum(
+        x.nbytes for k, x in model.named_buffers() if k.endswith("scales")
+    )
     assert storage.linear_bytes(skeleton) + sum(storage.expert_bytes(skeleton).values()) == pytest.approx(
         held, rel=1e-3
     )

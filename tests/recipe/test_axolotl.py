@@ -30,6 +30,7 @@ HONOURED = {
     "adapter: lora\nload_in_4bit: false\nload_in_8bit: true": {"quantize": "int8"},
     "adapter:\nload_in_4bit:": UNADAPTED | {"method": "full"},
     "peft_use_dora: true\npeft_use_rslora: true\nlora_dropout: 0.1": {"method": "dora", "rslora": True, "dropout": 0.1},
+    "lora_target_parameters: [mlp.experts.down_proj]": {"targets": ("all-linear", "mlp.experts.down_proj")},
     "peft: {loftq_config: {loftq_bits: 4}}": {"init": "loftq"},
     "lora_modules_to_save: [lm_head]\nlora_model_dir: old": {"modules_to_save": ("lm_head",), "init_adapter": "old"},
     "lora_target_linear:\nlora_target_modules: [q_proj, v_proj]": {"targets": ("q_proj", "v_proj")},

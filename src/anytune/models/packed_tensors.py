@@ -52,6 +52,11 @@ class PackedTensor:
     def dtype(self) -> torch.dtype:
         return self._settings().dtype
 
+    @property
+    def form(self) -> tuple[Any, ...] | None:
+        """Matrices of one form can be joined, each below the last."""
+        return None
+
     def packed(self, device: torch.device) -> NF4Weight | Fp8Weight:
         """A stack's matrices lie one below the other."""
         raise NotImplementedError
@@ -100,6 +105,11 @@ class BitsandbytesTensor(PackedTensor):
     @property
     def dtype(self) -> torch.dtype:
         return self._state.dtype
+
+    @property
+    def form(self) -> tuple[Any, ...] | None:
+        block = self._state.block
+        return None if math.prod(self.shape) % block else (block, *self._read("quant_map").tolist())
 
     def packed(self, device: torch.device) -> NF4Weight:
         """Kernels trust these sizes, so each is checked."""
@@ -162,7 +172,6 @@ class Fp8Tensor(PackedTensor):
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """Matrices of one form can be joined."""
         return _dtype_of(self._lazy("weight")), self._block
 
     @functools.cached_property

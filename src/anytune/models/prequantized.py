@@ -12,9 +12,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from anytune.errors import InputError
 from anytune.models.linears import features
-from anytune.models.packed_tensors import Fp8Tensor, PackedTensor, is_in_8_bit_floats
+from anytune.models.packed_tensors import PackedTensor, is_in_8_bit_floats
 from anytune.models.source import ModelSource
 from anytune.notices import count, notify
+from anytune.ops.nf4 import NF4Weight
 from anytune.ops.stacks import Quantized, Stack
 
 
@@ -42,11 +43,19 @@ class PackedWeight:
     is_turned: bool = False
 
     def read(self, tensors: Mapping[str, Any], device: torch.device) -> Quantized | Stack:
-        weight, *below = (tensors[key].packed(device) for key in self.keys)
-        if below:
-            packed, scales = (torch.cat([getattr(x, name) for x in (weight, *below)]) for name in ("packed", "scales"))
-            weight = replace(weight, packed=packed, scales=scales, shape=(len(scales), weight.shape[1]))
+        weights = [tensors[key].packed(device) for key in self.keys]
+        weight = _joined(weights) if weights[1:] else weights[0]
         return weight if self.count is None else Stack(weight, self.count, self.is_turned)
+
+
+def _joined(weights: list[Any]) -> Quantized:
+    first, packed = weights[0], torch.cat([weight.packed for weight in weights])
+    shape = len(weights) * first.shape[0], first.shape[1]
+    if not isinstance(first, NF4Weight):
+        return replace(first, packed=packed, scales=torch.cat([weight.scales for weight in weights]), shape=shape)
+    # Each has an offset of its own for its scales.
+    scales = torch.cat([weight.float_scales(0, len(weight.scales)) for weight in weights])
+    return replace(first, packed=packed, scales=scales, group_scales=None, shape=shape)
 
 
 def origins(skeleton: Any, keys: Iterable[str]) -> dict[str, Origin]:
@@ -92,7 +101,7 @@ def _stack(origin: Origin, tensors: Mapping[str, Any], shape: torch.Size, is_tur
         return None
     columns = [origin.keys[pattern] for pattern in origin.converter.source_patterns]
     wanted = (shape[1] // len(columns), shape[2])
-    if not all(isinstance(x := tensors[key], Fp8Tensor) and x.shape == wanted and x.form == first.form for key in keys):
+    if first.form is None or any((tensors[key].shape, tensors[key].form) != (wanted, first.form) for key in keys):
         return None
     is_whole = all(len(column) == shape[0] for column in columns)
     return PackedWeight(list(itertools.chain(*zip(*columns, strict=True))), shape[0]) if is_whole else None
@@ -114,10 +123,13 @@ def take_packed(
     rest = [key for key, lazy in tensors.items() if isinstance(lazy, PackedTensor)]
     if rest and (decoded := [key for origin in origins(skeleton, rest).values() for key in origin.all_keys]):
         kind = tensors[decoded[0]].description
-        kept = "the decoder's linear layers stay in 4 bits" if kind == "4-bit" else "linear layers and experts stay so"
         notify(
             f"{count(len(decoded), f'{kind} weight')} of the checkpoint, such as '{decoded[0]}', will be decoded: "
-            + (f"only {kept}." if source.packed_as else "its config names no format.")
+            + (
+                "only the decoder's linear layers and experts stay packed."
+                if source.packed_as
+                else "its config names no format."
+            )
         )
 
 

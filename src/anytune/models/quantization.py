@@ -11,7 +11,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from anytune.errors import InputError
 from anytune.notices import abridged
-from anytune.ops.nf4 import BLOCK, bytes_per_value
+from anytune.ops.nf4 import bytes_per_value
 
 # Where a config describes its quantisation. The second is an early name of compressed-tensors', and the third MLX's.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -35,15 +35,20 @@ class PackedFormat:
     is_nested: bool = True
     # In FP8, the rows and columns that share a scale, unless that is a whole row or tensor.
     block: tuple[int, int] | None = None
+    # bitsandbytes quantises experts only where they are linear layers, as they were in transformers 4.
+    has_experts: bool = True
 
     def keeps_packed(self, module: str, is_stack: bool) -> bool:
-        return (self.kind == "fp8" or is_stack == (self.kind == "mxfp4")) and not self._skips(module)
+        return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skips(module)
 
     def bytes_of(self, shape: Sequence[int]) -> float:
         """For a weight that it keeps packed."""
         if self.kind == "fp8":
             return math.prod(shape[:-1]) * (shape[-1] + 4 * (-(-shape[-1] // self.block[1]) if self.block else 1))
-        return math.prod(shape) * bytes_per_value(self.is_nested, 32 if self.kind == "mxfp4" else BLOCK)
+        if self.kind == "mxfp4":
+            return math.prod(shape) * bytes_per_value(block=32)
+        # Joining experts leaves their scales in fp32.
+        return math.prod(shape) * bytes_per_value(self.is_nested and len(shape) == 2)
 
     def _skips(self, name: str) -> bool:
         # Older releases of transformers matched any part of a name, and nested a text model under other prefixes.
@@ -93,7 +98,8 @@ def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
         raise _wrong(model, values, "bnb_4bit_quant_type", '"nf4" or "fp4"')
     if not isinstance(is_nested := values.get("bnb_4bit_use_double_quant", False), bool):
         raise _wrong(model, values, "bnb_4bit_use_double_quant", "true or false")
-    return PackedFormat(kind, _skipped(model, values, "llm_int8_skip_modules"), is_nested)
+    has_experts = str(config.get("transformers_version")).startswith("4.")
+    return PackedFormat(kind, _skipped(model, values, "llm_int8_skip_modules"), is_nested, has_experts=has_experts)
 
 
 def _wrong(model: str, values: Mapping[str, Any], key: str, wanted: str) -> InputError:

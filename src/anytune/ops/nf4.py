@@ -81,12 +81,18 @@ class NF4Weight:
         scales, groups = self.scales[low:high], self.group_scales
         if groups is not None:
             groups = groups[low // GROUP : -(-high // GROUP)]
-            if skipped := low % GROUP:
-                of_blocks = groups.repeat_interleave(GROUP)[skipped : skipped + len(scales)]
-                levels = (self.tables or code_tables(self.device))[1]
-                scales, groups = levels.index_select(0, scales.int()) * of_blocks + self.offset, None
+            if low % GROUP:
+                scales, groups = self.float_scales(low, high), None
         packed, shape = self.packed[first // 2 : (end + 1) // 2], (stop - start, self.shape[1])
         return NF4Weight(packed, scales, groups, self.offset, shape, self.block, self.tables, self.kind)
+
+    def float_scales(self, low: int, high: int) -> Tensor:
+        """Of a range of blocks."""
+        if self.group_scales is None:
+            return self.scales[low:high]
+        groups = self.group_scales[low // GROUP : -(-high // GROUP)].repeat_interleave(GROUP)
+        levels = (self.tables or code_tables(self.device))[1].index_select(0, self.scales[low:high].int())
+        return levels * groups[low % GROUP :][: high - low] + self.offset
 
 
 @functools.cache

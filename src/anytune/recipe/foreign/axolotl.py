@@ -50,6 +50,7 @@ def _model(read: Translation) -> None:
     read.set("load_in_4bit", "load_in_8bit", quantize=quantize)
     read.only("bnb_config_kwargs.bnb_4bit_quant_type", ("nf4",), "anytune quantises to NF4", ("quantize",))
     read.only("bnb_config_kwargs.bnb_4bit_use_double_quant", (True,), "anytune's scales are quantised", ("quantize",))
+    read.unused("anytune quantises experts whenever it quantises the base", "quantize_moe_experts")
     read.unused(SPEED, "bnb_config_kwargs.bnb_4bit_quant_storage", "bnb_config_kwargs.llm_int8_has_fp16_weight")
 
 
@@ -85,11 +86,12 @@ def _targets(read: Translation) -> None:
         read.refuse(key, "anytune takes names, and no pattern", ("targets",))
     if is_all:
         names = ["all-linear", *(name for name in names if re.search("head|embed|wte", name))]
+    names += read.names("lora_target_parameters", [])
     if names or read.get("lora_model_dir") or read.get("adapter") is None:
-        read.set("lora_target_linear", key, targets=names or None)
+        read.set("lora_target_linear", key, "lora_target_parameters", targets=names or None)
     else:
         read.refuse(key, "it or lora_target_linear must say what to adapt", ("targets",))
-        read.unused("--targets replaces these", "lora_target_linear")
+        read.unused("--targets replaces these", "lora_target_linear", "lora_target_parameters")
 
 
 def _steps(read: Translation) -> None:

@@ -38,7 +38,11 @@ def experts_of(
 
 def gated_kernel_for(module: Any) -> GatedKernel | None:
     """The one that computes this module's activation, if any does."""
-    if not module.has_gate or module._apply_gate.__name__ != "_default_apply_gate" or has_hooks(module.act_fn):
+    if (
+        not module.has_gate
+        or module._apply_gate.__name__ != "_default_apply_gate"
+        or any(map(has_hooks, module.children()))
+    ):
         return None
     # Far enough out to meet any clamp.
     values = torch.linspace(-9, 9, 73, dtype=torch.float32, device="cpu").sinh()

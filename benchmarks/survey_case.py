@@ -15,6 +15,7 @@ from transformers import CONFIG_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import InputError, first_line
+from anytune.models.experts import own_experts
 from anytune.models.lora import Lora
 from anytune.models.source import find_model
 from anytune.recipe.files import make_recipe
@@ -66,7 +67,7 @@ def examine(kind: str, folder: Path) -> Finding:
     result = ready.stepper.step(1, rows, lr=0.0)
     if result.loss is None:
         return Finding("wrong", f"the step was skipped: {result.skipped}")
-    path = f"{ready.stepper.network.packing} rows"
+    path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.skeleton))
     return _compared(model_class, base, adapter, ready.lora, rows, result.loss, path)
 
 
@@ -145,7 +146,8 @@ def _with_merged_weights(model: Any, lora: Lora) -> tuple[Any, dict[str, Tensor]
 
 
 def _logits(model: Any, ids: list[int]) -> Tensor:
-    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float()
+    kinds = {"mm_token_type_ids": torch.tensor([[0] * len(ids)])} if model.config.model_type == "molmo2" else {}
+    return model(input_ids=torch.tensor([ids]), use_cache=False, **kinds).logits[0].float()
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from benchmarks.tiny_sizes import BY_TYPE, HEAD, SIZES, VOCABULARY
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 # Where a type is in both, this is the class of its published checkpoints.
 CLASSES = {**CAUSAL, **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
-_MOST_VALUES, _LAYERS = 40_000_000, 4
+_MOST_VALUES, _LAYERS = 50_000_000, 4
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "num_blocks")
 _SPECIAL = {"<s>": 0, "<|start|>": 1, "<|end|>": 2, "<pad>": 3}
 _TEMPLATE = (

@@ -25,12 +25,13 @@ _BY_SIZE = {
     "attention_window_size laurel_rank index_topk hc_lowrank mamba_dt_rank",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads "
-    "mamba_n_heads mamba_num_heads swa_num_attention_heads index_n_heads zero_expert_num",
+    "mamba_n_heads mamba_num_heads swa_num_attention_heads zero_expert_num",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
-    "linear_num_key_heads swa_num_key_value_heads o_groups",
+    "linear_num_key_heads index_kpool swa_num_key_value_heads o_groups",
     1: "depth encoder_layers n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
     "num_expert_group",
 }
+# An indexer keeps its many heads. With few, scores tie at zero, and the length of a batch decides which wins.
 SIZES = {name: size for size, names in _BY_SIZE.items() for name in names.split()}
 # What a type needs beside.
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
@@ -72,7 +73,12 @@ BY_TYPE: dict[str, dict[str, Any]] = {
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "num_hidden_layers": 2},
     "step3p5": {"sliding_window": 8},
-    "nemotron_h_omni": {"video_temporal_patch_size": None},
+    "radio": {"video_temporal_patch_size": 2},
+    "xlm": {"causal": True},
+    **{
+        x: {"vision_start_token_id": 300, "position_id_per_seconds": 25}
+        for x in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")
+    },
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "attention_hidden_size": 128,

@@ -51,6 +51,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         "precision": Decision(dtype_name(precision.compute), precision.reason),
         "weights": _describe_weights(sizing, planner.footprint.resident),
         **_describe_paths(sizing),
+        **plans.describe_experts(skeleton, lora, device, precision.compute, sizing.reference),
         **plans.describe_adapter(skeleton, lora),
         **tokens,
     }
@@ -98,7 +99,7 @@ def _describe_weights(sizing: Sizing, resident: Resident) -> Decision:
     if sizing.lora.whole.is_model:
         return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}{each}")
     stored = storage.quantize if storage.is_quantized else dtype_name(storage.narrow or storage.compute)
-    left = "experts, the embedding and the head are not quantised" * storage.is_quantized
+    left = "the embedding and the head are not quantised" * storage.is_quantized
     return Decision(f"{stored}, {in_units(resident.weight_bytes + resident.host_bytes)}{each}", left)
 
 

@@ -30,5 +30,5 @@ def _sees_ahead(model: Any) -> bool:
     with model.get_input_embeddings().register_forward_hook(watch):
         logits = model(input_ids=input_ids, use_cache=False).logits
     (gradient,) = torch.autograd.grad(F.cross_entropy(logits[0, :4].float(), input_ids[0, 1:5]), embedded[0])
-    earlier, later = gradient.float().view(2, -1).norm(dim=1)
+    earlier, later = gradient.float().reshape(2, 4 * gradient.shape[-1]).norm(dim=1)
     return bool(later > 1e-3 * earlier)

@@ -134,6 +134,8 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
     if extra := beyond_matrices(model, lora):
         return f"llama.cpp takes no adapter with {extra}"
+    if lora.adapts_parameters:
+        return "anytune writes no GGUF adapter for experts or routers"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
     if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):

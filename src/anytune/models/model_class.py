@@ -32,7 +32,9 @@ _NEED_IMAGES = (
 _BY_TYPE = {
     **dict.fromkeys(_NEED_IMAGES, "it answers only about an image"),
     **dict.fromkeys(("voxtral_realtime", "kyutai_speech_to_text"), "it reads audio at every step"),
-    "cpmant": SEES_AHEAD,
+    **dict.fromkeys(("cpmant", "prophetnet"), SEES_AHEAD),
+    "reformer": "it trains only on rows whose length is a multiple of its chunks'",
+    "shieldgemma2": "it classifies images",
     "xlnet": "it predicts tokens in a shuffled order, and not each next one",
     **dict.fromkeys(("musicgen", "musicgen_melody", "moshi"), "it writes audio"),
     **dict.fromkeys(

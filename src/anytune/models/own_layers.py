@@ -21,7 +21,9 @@ def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:
     layout = batch.layout
     is_token = torch.arange(layout.longest, device=layout.bounds.device) < layout.bounds.diff()[:, None]
     input_ids = batch.input_ids.new_zeros(is_token.shape).masked_scatter_(is_token, batch.input_ids)
-    logits = model(input_ids=input_ids, attention_mask=is_token.long(), use_cache=False).logits
+    # In training, Molmo 2 insists on being told which tokens are an image's.
+    kinds = {"mm_token_type_ids": torch.zeros_like(input_ids)} if model.config.model_type == "molmo2" else {}
+    logits = model(input_ids=input_ids, attention_mask=is_token.long(), use_cache=False, **kinds).logits
     rows = torch.bucketize(batch.target_positions, layout.bounds[1:].long(), right=True)
     return logits, rows * layout.longest + layout.positions[batch.target_positions]
 
@@ -49,7 +51,9 @@ def probe_batch(model: Any, *lengths: int) -> FlatBatch:
     """Rows of ordinary tokens, in which every position of the first row has a target."""
     embedding = model.get_input_embeddings()
     device = running_device(embedding)
-    input_ids = (torch.arange(sum(lengths), device=device) * 7 + 11) % len(embedding.weight)
+    # An embedding may have rows, such as an image's, that the head does not predict.
+    size = min(len(embedding.weight), getattr(model.get_output_embeddings(), "out_features", len(embedding.weight)))
+    input_ids = (torch.arange(sum(lengths), device=device) * 7 + 11) % size
     positions = torch.arange(lengths[0], device=device)
     return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])
 

@@ -6,6 +6,7 @@ The model keeps its class, and so the names that PEFT and vLLM know its decoder 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -24,6 +25,9 @@ class _AbsentError(InputError, AttributeError):
 
 
 class AbsentTower(nn.Module):
+    # Qwen2-Audio asks before it knows whether a call has audio.
+    device = torch.device("cpu")
+
     def __init__(self, name: str, tower: nn.Module) -> None:
         super().__init__()
         # An adapter's targets must match none of these when someone puts it on the whole model.

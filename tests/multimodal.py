@@ -53,7 +53,10 @@ def save(kind, folder):
     """Its towers have a shard of their own."""
     if kind not in tiny_models.CLASSES:
         pytest.skip("this transformers lacks the family")
-    tiny_models.save_tiny(kind, folder)
+    model = tiny_models.save_tiny(kind, folder)
+    if kind == "qwen3_5_moe":
+        # Its experts are published in stacks, which transformers would write one by one.
+        model.save_pretrained(folder, save_original_format=False)
     tensors, layout = on_disk(folder), LAYOUTS[kind]
     assert all(any(key.startswith(start) for key in tensors) for start in (layout.layers, *layout.towers))
     if kind.startswith("qwen3_5"):

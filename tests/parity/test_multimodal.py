@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -50,7 +51,8 @@ def ours(folder, device="cpu"):
 @pytest.mark.parametrize("kind", quick_only_for("qwen3_5", "mistral3"))
 def test_a_run_works_on_the_checkpoints_own_class(kind, checkpoint, keys, device, output_of):
     base = checkpoint(kind)
-    run = anytune.train(**keys | {"model": base}).path
+    targets = "all-linear,experts" if kind == "qwen3_5_moe" else "all-linear"
+    run = anytune.train(**keys | {"model": base, "targets": targets}).path
     theirs = PeftModel.from_pretrained(multimodal.loaded(base), run)
     # Had a target matched a tower's layer, PEFT would now hold more than the file does.
     assert get_peft_model_state_dict(theirs).keys() == on_disk(run).keys()
@@ -93,8 +95,7 @@ def test_only_a_merged_export_needs_the_towers_shard(checkpoint, keys, tmp_path,
 
     run = anytune.train(**keys | {"model": base}).path
     assert "no use for" not in capsys.readouterr().err
-    card = (export(run, "peft") / "README.md").read_text(encoding="utf-8")
-    assert "AutoModelForCausalLM.from_pretrained" in card
+    assert on_disk(export(run, "peft")).keys() == on_disk(run).keys()
     with pytest.raises(anytune.InputError, match=f"lacks its shard '{TOWER_SHARD}'"):
         export(run, out=tmp_path / "merged")
 
@@ -106,6 +107,8 @@ def test_an_adapter_of_the_text_only_class_gets_the_checkpoints_names(checkpoint
     assert not any("language_model" in key for key in on_disk(folder))
     out = export(folder, "peft")
     assert relative_error(logits(PeftModel.from_pretrained(multimodal.loaded(base), out)), logits(theirs)) < 1e-5
+    text_only = anytune.load_adapter(AutoModelForCausalLM.from_pretrained(base), out)
+    assert relative_error(logits(text_only), logits(theirs)) < 1e-5
     assert "AutoModelForMultimodalLM.from_pretrained" in (out / "README.md").read_text(encoding="utf-8")
     with pytest.raises(anytune.InputError, match="no GGUF layout for the family qwen3_5"):
         export(folder, "gguf", out=tmp_path / "gguf")
@@ -124,6 +127,20 @@ def test_a_loaded_model_refuses_images_and_still_saves_its_towers(kind, checkpoi
     model.save_pretrained(tmp_path)
     before, after = multimodal.loaded(base).state_dict(), multimodal.loaded(tmp_path).state_dict()
     assert all(torch.equal(after[name], x) for name, x in before.items())
+
+
+def test_an_adapter_from_transformers_4_loads(checkpoint, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    theirs = get_peft_model(multimodal.loaded(base := checkpoint("gemma3")), config)
+    for name, parameter in oracle.trainable(theirs).items():
+        parameter.data.mul_("vision_tower" not in name or "lora_A" in name)
+    theirs.save_pretrained(tmp_path)
+    tensors = {
+        key.replace("model.language_model.", "language_model.model.").replace("model.vision_", "vision_"): x
+        for key, x in on_disk(tmp_path).items()
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert relative_error(logits(anytune.load_adapter(ours(base), tmp_path)), logits(theirs)) < 1e-5
 
 
 def test_a_template_that_only_the_processor_has_is_used(checkpoint, keys, tmp_path):

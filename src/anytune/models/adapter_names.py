@@ -4,18 +4,23 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from anytune.models.lora import Lora
+from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import tables
 
 _Value = TypeVar("_Value")
-# Where the text-only classes have the decoder, and where transformers 4 had it beside a tower.
+# Where the decoder is beside a tower, where transformers 4 had it there, and where the text-only classes have it.
 _DECODERS = ("model.language_model.", "language_model.model.", "model.")
 _HEADS = ("lm_head", "language_model.lm_head")
 
 
 def own_name(model: Any, name: str) -> str:
-    """What `model` calls a module or a parameter of the text model. Any other name stays as it is."""
-    decoder = model.get_decoder()
-    if model.config.get_text_config(decoder=True) is model.config or _has(model, name):
+    """What `model` calls a module or a parameter of its checkpoint. Any other name stays as it is."""
+    if _has(model, name):
+        return name
+    if in_absent_tower(model, in_base := f"{model.base_model_prefix}.{name}"):
+        return in_base
+    decoder, is_text_only = model.get_decoder(), model.config.get_text_config(decoder=True) is model.config
+    if is_text_only and "language_model." not in name:
         return name
     prefix = next(path for path, module in model.named_modules() if module is decoder)
     head = list(tables(model))[-1]

@@ -1,0 +1,42 @@
+"""`all-linear` takes just the layers that learn, as transformers' own backward shows."""
+
+import functools
+
+import pytest
+import torch
+
+from anytune.models.linears import find_linears
+from anytune.models.source import find_model
+from anytune.models.targets import resolve_targets
+from benchmarks import tiny_models
+from tests.multimodal import quick_only_for
+
+KINDS = (
+    "qwen4_text",
+    "deepseek_v32",
+    "deepseek_v4",
+    "kolibri1_1",
+    "minimax_m3_vl_text",
+    "glm5_next",
+    "gemma3n_text",
+    "mllama",
+    "bart",
+    "blt",
+)
+
+
+@pytest.mark.parametrize("kind", quick_only_for("deepseek_v32", "gemma3n_text", among=KINDS))
+def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
+    if kind not in tiny_models.CLASSES:
+        pytest.skip("this transformers lacks the family")
+    model, reached = tiny_models.save_tiny(kind, tmp_path).train(), set()
+
+    def watch(name, _layer, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: reached.add(name))
+
+    for name, layer in find_linears(model).items():
+        layer.register_forward_hook(functools.partial(watch, name))
+    model(input_ids=torch.arange(5, 45)[None], use_cache=False).logits.square().sum().backward()
+    chosen = set(resolve_targets(find_model(str(tmp_path)).skeleton(), "all-linear"))
+    assert chosen == {name for name in reached if name != "lm_head" and not name.endswith((".gate", ".router"))}

@@ -16,11 +16,10 @@ from anytune.exports.shards import write_shards
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise, split
-from anytune.models.checkpoint import weight_files
 from anytune.models.companion_files import code_and_processors
 from anytune.models.config_file import config_file
 from anytune.models.source import ModelSource
-from anytune.models.stored import Group, StoredModel
+from anytune.models.stored import Group, StoredModel, whole_checkpoint
 from anytune.notices import notify, say
 from anytune.runs import atomic
 
@@ -58,7 +57,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
-        written = StoredModel(weight_files(reloaded, with_towers=True), reloaded.skeleton())
+        written = whole_checkpoint(reloaded)
     except (InputError, OSError, ValueError) as error:
         raise failure(f"it does not load: {first_line(error)}") from error
     _require_carried(subject.base.stored, written)

@@ -80,6 +80,10 @@ class StoredModel:
         model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
         return revert_weight_conversion(model, dict(tensors))
 
+    def beside_text(self) -> dict[str, Blockwise]:
+        """What a multimodal checkpoint holds that the loaded model does not, by its keys."""
+        return {key: self.on_disk[key] for key in self.unused} if absent_towers(self._skeleton) else {}
+
     def _grouped(self) -> dict[str, Group]:
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
@@ -136,12 +140,8 @@ def originals_of(source: ModelSource) -> Callable[[str], Tensor]:
     return lambda name: tensors()[name]()
 
 
-def beside_text(source: ModelSource) -> dict[str, Blockwise]:
-    """What a multimodal checkpoint holds that the loaded model does not, by its keys."""
-    if not absent_towers(source.skeleton()):
-        return {}
-    stored = StoredModel(weight_files(source, with_towers=True), source.skeleton())
-    return {key: stored.on_disk[key] for key in stored.unused}
+def whole_checkpoint(source: ModelSource) -> StoredModel:
+    return StoredModel(weight_files(source, with_towers=True), source.skeleton())
 
 
 def _on_disk(key: str, lazy: Any, files: list[Path]) -> Blockwise:

@@ -18,7 +18,7 @@ from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import code_and_processors, generation_values, licence_files
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
-from anytune.models.stored import beside_text
+from anytune.models.stored import whole_checkpoint
 from anytune.notices import notify
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
@@ -65,8 +65,8 @@ class RunFolder:
             # The model has learned nothing of the default.
             self._files.pop("chat_template.jinja", None)
         generation = {"eos_token_id": encoder.stop_ids()}
-        # Now, since they may have to be downloaded.
-        self._towers = beside_text(source) if self.result == "model" else {}
+        # Now, since its towers may have to be downloaded.
+        self._base = whole_checkpoint(source) if self.result == "model" else None
         if self.result == "model":
             generation = generation_values(source, encoder.stop_ids())
             beside = licence_files(source) | code_and_processors(source, encoder.own_template)
@@ -117,8 +117,8 @@ class RunFolder:
 
     def write_result(self, folder: Path, model: Any, lora: Lora, sharded: Mapping[str, Blockwise]) -> None:
         """`folder` is the run's, or a checkpoint's. `sharded` reads the weights of which `lora` has only a piece."""
-        if lora.whole.is_model:
-            write_model(folder, model, self._source, sharded, self._towers)
+        if self._base is not None:
+            write_model(folder, model, self._source, sharded, self._base)
         else:
             gathered = {name: read() for name, read in sharded.items()}
             write_adapter(folder, model, lora.holding(lora.trained_tensors() | gathered))

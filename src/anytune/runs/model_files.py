@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from anytune.models.blocks import Blockwise, split
 from anytune.models.config_file import config_file
@@ -23,23 +22,20 @@ CONFIG_FILE, WEIGHTS_FILE = MODEL_FILES
 
 
 def write_model(
-    folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise], towers: dict[str, Blockwise]
+    folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise], base: StoredModel
 ) -> None:
-    """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are.
-
-    `towers` are that checkpoint's, by its keys.
-    """
+    """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are."""
     own = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - own.keys()
     tensors = {name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied}
-    on_disk = (_layer_by_layer if sharded else revert_weight_conversion)(model, tensors)
-    write_tensors(folder / WEIGHTS_FILE, towers | on_disk)
+    on_disk = _layer_by_layer(base, tensors) if sharded else base.as_on_disk(tensors)
+    write_tensors(folder / WEIGHTS_FILE, {**base.beside_text(), **on_disk})
     # The config comes last: a folder that has one has a whole model.
     values = config_file(source, model.config, torch.float32)
     atomic.write_bytes(folder / CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")
 
 
-def _layer_by_layer(model: Any, tensors: Mapping[str, Tensor | Blockwise]) -> dict[str, Blockwise]:
+def _layer_by_layer(base: StoredModel, tensors: Mapping[str, Tensor | Blockwise]) -> dict[str, Blockwise]:
     """A checkpoint may join or split the weights of a layer, so one layer at a time is read whole."""
     layers: dict[str, list[str]] = {}
     for name in tensors:
@@ -51,13 +47,13 @@ def _layer_by_layer(model: Any, tensors: Mapping[str, Tensor | Blockwise]) -> di
         if layer not in last:
             last.clear()
             whole = {name: x() if isinstance(x := tensors[name], Blockwise) else x.cpu() for name in layers[layer]}
-            last[layer] = revert_weight_conversion(model, whole)
+            last[layer] = base.as_on_disk(whole)
         return split(last[layer][key])
 
     stored = {}
     for layer, names in layers.items():
         shapes = {name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta") for name in names}
-        for key, x in revert_weight_conversion(model, shapes).items():
+        for key, x in base.as_on_disk(shapes).items():
             stored[key] = Blockwise(x.shape, x.dtype, functools.partial(blocks, layer, key))
     return stored
 

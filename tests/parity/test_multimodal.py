@@ -6,6 +6,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -165,3 +166,22 @@ def test_a_text_with_an_images_placeholder_is_refused(checkpoint, keys, tmp_path
     data = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": "A gull."}, {"text": "<|image_pad|> A ship."}])
     with pytest.raises(anytune.InputError, match=r"2: '<\|image_pad\|>' holds the place of an image"):
         anytune.train(**keys | {"model": base, "data": data})
+
+
+@pytest.mark.slow
+def test_a_merged_export_still_reads_images(checkpoint, keys, tmp_path):
+    image = pytest.importorskip("PIL.Image").new("RGB", (40, 30), "teal")
+    base = shutil.copytree(checkpoint("gemma3"), tmp_path / "base", ignore=lambda *_: multimodal.PROCESSOR_FILES)
+    tokens = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = AutoTokenizer.from_pretrained(base, extra_special_tokens=tokens)
+    config = json.loads((base / "config.json").read_bytes())
+    config |= {"image_token_index": tokenizer.image_token_id, "mm_tokens_per_image": 4}
+    (base / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    transformers.Gemma3Processor(transformers.Gemma3ImageProcessorPil(), tokenizer, image_seq_length=4).save_pretrained(
+        base
+    )
+
+    out = export(run := anytune.train(**keys | {"model": base}).path)
+    inputs = transformers.AutoProcessor.from_pretrained(out)(image, "<start_of_image> Tide?", return_tensors="pt")
+    expected = PeftModel.from_pretrained(multimodal.loaded(base), run)(**inputs).logits
+    assert relative_error(multimodal.loaded(out)(**inputs).logits, expected) < 1e-5

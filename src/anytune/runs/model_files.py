@@ -27,7 +27,9 @@ def write_model(
     """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are."""
     own = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - own.keys()
-    tensors = {name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied}
+    tensors: dict[str, Any] = {
+        name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied
+    }
     on_disk = _layer_by_layer(base, tensors) if sharded else base.as_on_disk(tensors)
     write_tensors(folder / WEIGHTS_FILE, {**base.beside_text(), **on_disk})
     # The config comes last: a folder that has one has a whole model.

@@ -1,6 +1,5 @@
 """Finds the linear layers of a transformers model, and puts them on our ops."""
 
-import re
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from anytune.models.experts import adopt_experts, routers
+from anytune.models.unreached import read_not_called
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.experts import FastExperts
 from anytune.nn.foreign import (
@@ -66,9 +66,7 @@ def features(module: Any) -> tuple[int, int]:
 def decoder_linears(model: Any) -> dict[str, nn.Module]:
     """The linear layers of the text decoder, which leaves out the head, routers and any vision tower."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()} - routers(model)
-    # Mamba's mixers hand these layers' weights to their kernels, and never call the layers.
-    for mixer in [module for module in inside if re.search("Mamba.*Mixer", type(module).__name__)]:
-        inside -= {getattr(mixer, name, None) for name in ("x_proj", "dt_proj", "out_proj")}
+    inside -= read_not_called(model.get_decoder())
     return {name: module for name, module in find_linears(model).items() if module in inside}
 
 

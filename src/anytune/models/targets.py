@@ -9,6 +9,7 @@ from anytune.errors import InputError, did_you_mean
 from anytune.models.experts import expert_stacks, own_experts, routers
 from anytune.models.linears import decoder_linears, find_linears
 from anytune.models.towers import absent_modules
+from anytune.models.unreached import without_gradient
 from anytune.models.vocabulary import tables
 from anytune.models.whole import text_parameters
 
@@ -29,9 +30,11 @@ def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
     offered = [x for x in modules if x in in_decoder or x in ends or (x in linears and modules[x] in routing)]
     # Each parameter, with the name of what it belongs to. `down_proj` alone means linear layers.
     parameters = {name: name.rpartition(".")[0] for name in (*stacks, *_routers_weights(modules, routing, linears))}
+    unreached = without_gradient(model.get_decoder())
+    learning = [name for name, module in in_decoder.items() if module not in unreached]
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
-        found = list(in_decoder) if target == "all-linear" else [x for x in offered if matches(x, target)]
+        found = list(learning) if target == "all-linear" else [x for x in offered if matches(x, target)]
         found += [
             x for x, owner in parameters.items() if matches(owner, target) or ("." in target and matches(x, target))
         ]

@@ -19,6 +19,7 @@ from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
 from anytune.models.targets import last_names
+from anytune.models.towers import absent_towers
 from anytune.models.vocabulary import base_vocabulary_size
 from anytune.models.whole import text_parameters
 from anytune.nn.quantized import HoldsScales
@@ -46,7 +47,10 @@ def print_plan(plan: Plan) -> None:
 
 
 def describe_model(source: ModelSource) -> Decision:
-    return Decision(source.name + (f" at {source.commit[:12]}" if source.commit else ""))
+    towers = absent_towers(source.skeleton())
+    values = count(sum(tower.left_out_values for tower in towers.values()), "value")
+    reason = f"only the text model loads, without {', '.join(last_names(towers))}: {values}" if towers else ""
+    return Decision(source.name + (f" at {source.commit[:12]}" if source.commit else ""), reason)
 
 
 def describe_context(source: ModelSource) -> Plan:

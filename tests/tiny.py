@@ -68,6 +68,16 @@ def model(family="llama", **config):
         # The usual start has zero biases, norms of one and flat attention, which would hide faults.
         for parameter in built.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
+        for name, tensor in built.state_dict().items():
+            if name.endswith(("layer_scalar", "expert_bias")):
+                tensor.add_(torch.randn_like(tensor), alpha=0.15)
+            # A state would otherwise be forgotten within a token or two.
+            elif name.endswith("A_log"):
+                tensor.copy_(torch.linspace(-5, 1, len(tensor)))
+        # Gemma 4 leaves the scale of its scores to its norms. Without one, rounding would decide what a token sees.
+        for module in built.modules():
+            if hasattr(module, "is_kv_shared_layer") and module.scaling == 1:
+                module.q_norm.weight.mul_(module.head_dim**-0.5)
     return built
 
 

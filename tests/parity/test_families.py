@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 import anytune
 from anytune.models import families, gguf_families
@@ -11,7 +12,7 @@ from anytune.models.loading import Storage, load_model
 from anytune.models.network import prepare_network
 from anytune.models.rotary import angles_of
 from anytune.models.source import find_model
-from anytune.nn.halves import Heads
+from anytune.nn.attention import Heads
 from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm
 from tests import oracle, tiny
@@ -41,7 +42,7 @@ def fused_pair(recipe, folder, tmp_path, targets=TARGETS, **keys):
 
 def test_every_described_family_is_tested_here_and_in_llama_cpp():
     decoders = {class_name(tiny.model(**config).get_decoder()) for config in (FUSED | NEWER).values()}
-    assert decoders == {f"transformers.models.{name}" for name in families._FAMILIES}
+    assert decoders == {f"transformers.models.{x}" for x in families._FAMILIES if x.partition(".")[0] in CONFIG_MAPPING}
     in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()} | {"gemma3"}
     assert {config.get("family", "llama") for config in FUSED.values()} <= in_llama_cpp == set(gguf_families.FAMILIES)
 
@@ -99,10 +100,10 @@ def test_residual_dropout_is_drawn_again_as_forward_drew_it(recipe, model_folder
 
 FAULTS = {
     "a layer without RoPE": ("smollm3", "models.layer_trial.angles_of", lambda *_: None),
-    "a norm's offset": ("gemma", "models.layer_halves.Norm", lambda weight, eps, _: Norm(weight, eps)),
+    "a norm's offset": ("gemma", "models.layer_reading.Norm", lambda weight, eps, _: Norm(weight, eps)),
     "the embedding's multiplier": ("granite", "models.layer_trial.start_stream", lambda _, __, x, dtype: x),
     "the soft cap": ("gemma2", "models.families.Family.cap", lambda *_: None),
-    "the norms of heads": ("qwen3", "models.layer_halves.Heads", lambda counts, *_: Heads(counts)),
+    "the norms of heads": ("qwen3", "models.layer_mixers.Heads", lambda counts, width, *_: Heads(counts, width)),
     "a later layer's RoPE": (
         "gemma3",
         "models.layer_trial.angles_of",

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from anytune.errors import InputError
 from anytune.models import zero3
 from anytune.models.fused import FlatDecoder
+from anytune.models.layer_inputs import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
@@ -27,7 +28,15 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 _SWITCHES = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 # Arguments that the flat path honours, or that mean nothing to a decoder.
 _UNDERSTOOD = {
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "return_dict", "cache_position"),
+    *(
+        "input_ids",
+        "inputs_embeds",
+        "attention_mask",
+        "position_ids",
+        "return_dict",
+        "cache_position",
+        "logits_to_keep",
+    ),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
     *("num_items_in_batch", "shift_labels", "ignore_index"),
 }
@@ -53,11 +62,14 @@ class _UnmadeMasks(dict[str, Any]):
 
 
 class WrapperEntry:
-    """Gemma 3's wrapper makes [positions, positions] masks for its decoder, which only images need."""
+    """Gemma's wrappers make [positions, positions] masks for their decoder, which only images need."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(self, args, kwargs)
-        mask, kinds = arguments.get("attention_mask"), arguments.get("token_type_ids")
+        mask, kinds = (
+            arguments.get("attention_mask"),
+            arguments.get("token_type_ids", arguments.get("mm_token_type_ids")),
+        )
         has_cache = any(arguments.get(name) is not None for name in _CACHES)
         if not (has_cache or isinstance(mask, dict) or (kinds is not None and kinds.any())):
             arguments["attention_mask"] = _UnmadeMasks(given=mask)
@@ -112,17 +124,19 @@ def _tell_limits_of_own_layers(decoder: Any, embedded: torch.dtype, dtype: torch
 
 def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     """The call's rows, or why it needs the model's own layers."""
-    given = {name: getattr(decoder.config, name, None) for name in _SWITCHES}
+    family, given = decoder.family, {name: getattr(decoder.config, name, None) for name in _SWITCHES}
     given |= {name: value for name, value in arguments.items() if value is not None}
     given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
-    if asked := [name for name in given if name not in _UNDERSTOOD]:
+    if asked := [name for name in given if name not in _UNDERSTOOD and name != family.side_input]:
         return f"it asks for {asked[0]}"
     input_ids, x = given.get("input_ids"), given.get("inputs_embeds")
     tokens = x if input_ids is None else input_ids
     if tokens is None or (x is not None and input_ids is not None) or tokens.ndim != (2 if x is None else 3):
         return "its input is not one batch"
+    if input_ids is None and family.side_input not in given and needs_side_input(decoder, family):
+        return f"it gives neither input_ids nor {family.side_input}"
     device = running_device(decoder.embed_tokens)
-    rows = unpad(given, tokens.shape[:2], device, windowed=decoder.family.has_windows(decoder.config))
+    rows = unpad(given, tokens.shape[:2], device, family.recurrent is not None or family.has_windows(decoder.config))
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
 
@@ -133,16 +147,26 @@ def _rows_under_zero3(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str
     return rows if is_flat or isinstance(rows, str) else "another process's call needs them"
 
 
+def _side_input(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Tensor | None:
+    if not needs_side_input(decoder, family := decoder.family):
+        return None
+    given = arguments.get(family.side_input)
+    tokens = (arguments["input_ids"] if given is None else given).flatten(0, 1)
+    tokens = tokens if rows.places is None else tokens.index_select(0, rows.places.to(tokens.device))
+    return side_input_of(decoder, family, tokens) if given is None else tokens
+
+
 def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
     x = arguments.get("inputs_embeds")
     x = (decoder.embed_tokens(arguments["input_ids"]) if x is None else x).to(rows.layout.positions.device)
     if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and not x.requires_grad:
         # Re-entrant checkpointing gives no gradients to a layer whose input needs none.
         x = x.detach().requires_grad_()
+    side = _side_input(decoder, arguments, rows)
     if rows.places is None:
-        hidden = decoder.run_flat(x, rows.layout)
+        hidden = decoder.run_flat(x, rows.layout, side=side)
     else:
-        flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout)
+        flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout, side=side)
         hidden = flat.new_zeros(x.shape).flatten(0, 1).index_copy(0, rows.places.to(flat.device), flat).view(x.shape)
     return _as_asked(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
 

@@ -5,11 +5,14 @@ It gains a path for flat batches. Every other call, such as generation with a ca
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from anytune.hardware.trials import attempt
-from anytune.models.families import Family, described, is_mixture, why_not_fused
-from anytune.models.layer_halves import norm_of, run_halves, start_stream
+from anytune.models.families import Family, described, input_names, is_mixture, reuses_keys, why_not_fused
+from anytune.models.layer_halves import run_halves
+from anytune.models.layer_inputs import side_input_of, side_inputs_by_layer, start_stream
+from anytune.models.layer_mixers import convolution_of
+from anytune.models.layer_reading import normed
 from anytune.models.layer_trial import matches_own_code
 from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, rope_of_layer
@@ -29,7 +32,6 @@ from anytune.nn.linear import join_storage
 from anytune.nn.recompute import Recompute
 from anytune.nn.sharders import unwrapped
 from anytune.ops.layout import FlatBatch, Layout
-from anytune.ops.norms import RmsNorm
 
 # Their hooks on a layer shard it or move it, and do not read its activations.
 _SHARDERS = ("transformers.", "torch.", "deepspeed.", "accelerate.")
@@ -41,7 +43,7 @@ class _FlatLayer:
     def forward(self, *args: Any, flat: FlatContext | None = None, **kwargs: Any) -> Any:
         if flat is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return run_halves(self, self.family, args[0], flat)
+        return run_halves(self, self.family, flat, *args)
 
 
 class FlatDecoder:
@@ -49,9 +51,9 @@ class FlatDecoder:
         """With `flat_batch`, the final hidden states of the positions that have a target."""
         if flat_batch is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return self.run_flat(
-            self.embed_tokens(flat_batch.input_ids), flat_batch.layout, flat_batch.target_positions, **kwargs
-        )
+        ids = flat_batch.input_ids
+        x, side = self.embed_tokens(ids), side_input_of(self, self.family, ids)
+        return self.run_flat(x, flat_batch.layout, flat_batch.target_positions, side=side, **kwargs)
 
     def run_flat(
         self: Any,
@@ -60,47 +62,73 @@ class FlatDecoder:
         keep: Tensor | None = None,
         recompute: Recompute | None = None,
         held: HeldKeys | None = None,
+        side: Tensor | None = None,
     ) -> Tensor:
-        """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`."""
+        """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`.
+
+        `side` is the family's side input, with the tokens along one dimension.
+        """
         dtype, family, recompute = matmul_dtype(self), self.family, recompute or Recompute()
         x, layers = start_stream(self, family, x, dtype), list(self.layers)[: self.config.num_hidden_layers]
         ropes = [rope_of_layer(self, index) for index in range(len(layers))]
         angles = {rope: angles_of(self.rotary_emb, rope, layout) for rope in dict.fromkeys(ropes)}
+        # By the type of layer. They go in as arguments, where checkpointing and sharding look for tensors.
+        keys: dict[str | None, list[Tensor]] = {}
         with autocast_to(x.device, None):
+            sides = side_inputs_by_layer(self, family, x, side)
             for index, (layer, rope) in enumerate(zip(layers, ropes, strict=True)):
                 # Nothing reads the last layer's output at a position without a target.
                 window, kept = family.window(self.config, index), keep if index == len(layers) - 1 else None
-                x = layer(x, flat=FlatContext(layout, dtype, angles[rope], window, recompute, held, index, kept))
-            if (norm := norm_of(self.norm, self, family)) is None or norm.weight.device != x.device:
-                return self.norm(x)
-            return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps, norm.offset).view(x.shape)
+                flat = FlatContext(layout, dtype, angles[rope], window, recompute, held, index, kept)
+                more = (
+                    (sides[index], *keys[rope])
+                    if reuses_keys(family, layer)
+                    else ()
+                    if side is None
+                    else (sides[index],)
+                )
+                if isinstance(x := layer(x, *more, flat=flat), tuple):
+                    x, *keys[rope] = x
+            return normed(self, family.last, family, x) if family.connections is None else getattr(self, family.last)(x)
 
     def why_not_flat(self: Any, drops_padding: bool) -> str:
         """The model may have changed since its trial, and hooks must see the shapes and calls that they expect."""
-        attention = self.config._attn_implementation
+        attention, family = self.config._attn_implementation, self.family
         if attention not in ("eager", "sdpa", "flex_attention", self.tried_attention) and "flash" not in attention:
             return f"its attention has been changed to {attention}"
-        if is_watched(self.rotary_emb) or (drops_padding and has_hooks(self.norm, _SHARDERS)):
+        if is_watched(self.rotary_emb) or (drops_padding and has_hooks(getattr(self, family.last), _SHARDERS)):
             return "its rotary embedding or its last norm has a hook"
         for layer in map(unwrapped, self.layers):
             if _FlatLayer not in type(layer).__mro__:
                 return f"a layer has been replaced by a {class_name(layer)}"
-            if package_of(unwrapped(layer.self_attn)) != package_of(self):
-                return f"a layer's attention has been replaced by a {class_name(layer.self_attn)}"
-            if has_foreign_forward(layer) or must_be_called(layer.self_attn) or must_be_called(layer.mlp):
+            mixer, mlp = getattr(layer, (names := family.mixer(layer)).block), getattr(layer, family.mlp.block)
+            if package_of(unwrapped(mixer)) != package_of(self):
+                return f"a layer's attention has been replaced by a {class_name(mixer)}"
+            if names is family.recurrent and not _is_readable(family, mixer):
+                return "a layer's convolution or gated norm is offloaded, has a hook, or has been replaced"
+            # A mixture is called, whatever has been done to it.
+            is_mlp_watched = must_be_called(mlp) and not is_mixture(family, layer)
+            if has_foreign_forward(layer) or must_be_called(mixer) or is_mlp_watched:
                 return "a layer, its attention or its MLP has a hook, a wrapper or a forward of someone else's"
             if drops_padding and any(has_hooks(module, _SHARDERS) for module in layer.modules()):
                 return "a hook inside a layer would not see the padding"
         return why_not_fused(self)
 
 
+def _is_readable(family: Family, mixer: Any) -> bool:
+    """The parts of a recurrent mixer that cannot be called on flat rows."""
+    conv, norm = convolution_of(family, mixer), getattr(mixer, "norm", mixer)
+    is_own = type(conv) is nn.Conv1d and package_of(norm) == package_of(mixer)
+    return is_own and not (must_be_called(conv) or must_be_called(norm) or conv.weight.is_meta)
+
+
 def join_weights(decoder: Any) -> None:
     """For a model that we loaded, and whose storage is therefore ours."""
     family = described(decoder)
     for layer in decoder.layers:
-        for names in [family.attention] if is_mixture(family, layer) else [family.attention, family.mlp]:
-            if len(names.inputs) > 1:
-                join_storage([getattr(getattr(layer, names.block), name) for name in names.inputs])
+        for names in (family.mixer(layer), family.mlp):
+            if len(inputs := input_names(names, layer)) > 1:
+                join_storage([getattr(getattr(layer, names.block), name) for name in inputs])
 
 
 def fuse(decoder: Any) -> str:

@@ -3,151 +3,154 @@
 A half whose tensors can be read from its modules is fused. Any other calls its modules one by one, and says why.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from anytune.models.families import Family, HalfNames, is_geglu, is_mixture, why_own_mlp
-from anytune.models.rotary import query_scales
-from anytune.nn.compute import autocast_to
-from anytune.nn.foreign import projection_of
-from anytune.nn.halves import FlatContext, Half, Heads, attention_half, mlp_half
-from anytune.nn.instances import must_be_called, package_of
+from anytune.models.families import (
+    Family,
+    HalfNames,
+    hands_on_keys,
+    has_experts_beside,
+    is_geglu,
+    is_mixture,
+    why_own_mlp,
+)
+from anytune.models.layer_mixers import mixer_half
+from anytune.models.layer_reading import (
+    UnreadableError,
+    calling_modules,
+    end_by_modules,
+    normed,
+    read_half,
+    read_norm,
+    through,
+)
+from anytune.nn.attention import SharedKeys
+from anytune.nn.halves import FlatContext, mlp_half
+from anytune.nn.instances import must_be_called
 from anytune.nn.recompute import recomputed
-from anytune.nn.stream import Norm, Normed, Outlet
-from anytune.notices import notify_once
-from anytune.ops.attend.plain import Scoring
-from anytune.ops.fp16_scale import is_scaled
+from anytune.nn.stream import Normed
 
 
-class _UnreadableError(Exception):
-    """A module has to be called; the message says why."""
-
-
-def norm_of(module: Any, owner: Any, family: Family) -> Norm | None:
-    """None if the module has to be called: it is offloaded, watched, or not the class that its family uses."""
-    is_own = package_of(module) == package_of(owner)
-    if not is_own or must_be_called(module) or module.weight.is_meta:
-        return None
-    eps = module.variance_epsilon if "variance_epsilon" in vars(module) else module.eps
-    return Norm(module.weight, eps, family.norm_offset)
-
-
-def _read_norm(owner: Any, name: str, family: Family) -> Norm:
-    if (norm := norm_of(getattr(owner, name), owner, family)) is None:
-        raise _UnreadableError(f"{name} is offloaded, has a hook, or has been replaced")
-    return norm
-
-
-def _multiplier(layer: Any, family: Family) -> float:
-    return layer.residual_multiplier if family.has_multipliers else 1.0
-
-
-def _read_half(layer: Any, family: Family, names: HalfNames) -> Half:
-    block, projections, rate = getattr(layer, names.block), [], 0.0
-    for name in (*names.inputs, names.output):
-        if (projection := projection_of(getattr(block, name))) is None:
-            raise _UnreadableError(f"{name} is offloaded, has a hook or a wrapper, or holds an adapter of another kind")
-        projections.append(projection)
-    before, after = (_read_norm(layer, name, family) if name else None for name in (names.before, names.after))
-    if names.dropout:
-        if type(dropout := getattr(layer, names.dropout)) is not nn.Dropout or must_be_called(dropout):
-            raise _UnreadableError(f"{names.dropout} has a hook, or has been replaced")
-        rate = dropout.p if dropout.training else 0.0
-    return Half(before, projections[:-1], projections[-1], Outlet(after, _multiplier(layer, family), rate))
-
-
-def _between_modules(x: Tensor, flat: FlatContext) -> torch.dtype | None:
-    """The dtype of activations between modules that are called one by one; None for fp32, with no autocast."""
-    return None if flat.dtype == torch.float32 or is_scaled(x.dtype, flat.dtype) else flat.dtype
-
-
-def _through(layer: Any, x: Tensor, *names: str | None) -> Tensor:
-    for name in filter(None, names):
-        x = getattr(layer, name)(x)
-    return x
-
-
-def _add_by_modules(layer: Any, family: Family, names: HalfNames, x: Tensor, y: Tensor) -> Tensor:
-    return x.add(_through(layer, y.to(x.dtype), names.after, names.dropout)[0].to(x), alpha=_multiplier(layer, family))
-
-
-def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
-    mixer, names, config = layer.self_attn, family.attention, layer.self_attn.config
-    scoring = Scoring(mixer.scaling, flat.window, family.cap(config))
-    counts = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
-    scales = query_scales(config, flat.layout) if family.scales_queries else None
+def _dense_half(
+    layer: Any, family: Family, names: HalfNames, x: Tensor, flat: FlatContext, adds: bool, is_replay: bool = False
+) -> Tensor:
+    mlp = getattr(layer, names.block)
     try:
-        half, norms = _read_half(layer, family, names), [_read_norm(mixer, name, family) for name in family.head_norms]
-    except _UnreadableError as reason:
-        notify_once(f"an attention half calls its own modules, which is slower: {reason}.")
+        if reason := why_own_mlp(family, layer):
+            raise UnreadableError(reason)
+        if family.activation and must_be_called(getattr(mlp, family.activation)):
+            raise UnreadableError("its activation has a hook")
+        half = read_half(layer, family, names, adds)
+    except UnreadableError as error:
+        error.tell("an MLP half")
     else:
-        return attention_half(x, half, Heads(counts, norms, scales), scoring, flat)
-
-    dtype = _between_modules(x, flat)
-    with autocast_to(x.device, dtype):
-        normed = _through(layer, x[None], names.before)
-        parts = [getattr(mixer, name)(normed) for name in names.inputs]
-        if len(parts) == 1:
-            parts = list(parts[0].split([count * mixer.head_dim for count in counts], dim=-1))
-        for index, norm in enumerate(getattr(mixer, name) for name in family.head_norms):
-            is_per_head = len(norm.weight) == mixer.head_dim
-            parts[index] = norm(parts[index].unflatten(-1, (-1, mixer.head_dim)) if is_per_head else parts[index])
-    q, k, v = (part.to(dtype or x.dtype).reshape(len(x), -1, mixer.head_dim) for part in parts)
-    if flat.angles is not None:
-        q, k = flat.angles.rotated(q), flat.angles.rotated(k)
-    mixed = flat.attend(q if scales is None else (q * scales).to(q.dtype), k, v, scoring)
-    with autocast_to(x.device, dtype):
-        return _add_by_modules(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]))
+        return mlp_half(x, half, is_geglu(family, layer), flat, is_replay)
+    with calling_modules(x, flat):
+        return end_by_modules(layer, family, names, x, mlp(through(layer, x[None], names.before)), adds)
 
 
 def _mixture_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
     names = family.mlp
-    assert names.before is not None
+    if names.before is None:
+        return flat.call(getattr(layer, names.block), x[None])[0].to(x)
     try:
-        norm = _read_norm(layer, names.before, family)
-    except _UnreadableError as error:
-        notify_once(f"an MLP half calls its own modules, which is slower: {error}.")
-        normed = _through(layer, x[None], names.before)[0]
+        norm = read_norm(layer, names.before, family)
+    except UnreadableError as error:
+        error.tell("an MLP half")
+        routed = through(layer, x[None], names.before)[0]
     else:
-        normed, x = Normed.apply(x, norm, *norm.parameters)
-    return x + flat.call(getattr(layer, names.block), normed[None])[0].to(x)
+        routed, x = Normed.apply(x, norm, *norm.parameters)
+    return x + flat.call(getattr(layer, names.block), routed[None])[0].to(x)
 
 
-def _mlp_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, is_replay: bool) -> Tensor:
-    if is_mixture(family, layer):
-        # A batch may have no target, and a mixture no way to reshape no tokens.
-        return flat.as_mlp(lambda x: _mixture_half(layer, family, x, flat), x) if len(x) else x
-    try:
-        if reason := why_own_mlp(family, layer):
-            raise _UnreadableError(reason)
-        if must_be_called(getattr(layer.mlp, family.activation)):
-            raise _UnreadableError("its activation has a hook")
-        half = _read_half(layer, family, family.mlp)
-    except _UnreadableError as error:
-        notify_once(f"an MLP half calls its own modules, which is slower: {error}.")
-    else:
-        return mlp_half(x, half, is_geglu(family, layer), flat, is_replay)
-    with autocast_to(x.device, _between_modules(x, flat)):
-        return _add_by_modules(layer, family, family.mlp, x, layer.mlp(_through(layer, x[None], family.mlp.before)))
+def _dense_and_experts_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
+    """Each of the two has norms of its own. The router reads the stream itself."""
+
+    def experts(x: Tensor) -> Tensor:
+        with calling_modules(x, flat):
+            _, weights, chosen = layer.router(x)
+        y = flat.call(layer.experts, normed(layer, "pre_feedforward_layernorm_2", family, x), chosen, weights)
+        return normed(layer, "post_feedforward_layernorm_2", family, y.to(x))
+
+    dense = _dense_half(layer, family, replace(family.mlp, after="post_feedforward_layernorm_1"), x, flat, adds=False)
+    return x + normed(layer, "post_feedforward_layernorm", family, dense + flat.as_mlp(experts, x)).to(x)
 
 
-def run_halves(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
-    flat = flat.on(x.device)
+def _mlp_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
+    is_routed, is_both = is_mixture(family, layer), has_experts_beside(layer)
+    if not (is_routed or is_both):
+        return _dense_half(layer, family, family.mlp, x, flat, family.connections is None, is_replay)
+    # A batch may have no target, and a mixture has no way to reshape no tokens.
+    if not len(x):
+        return x
+    if is_both:
+        return _dense_and_experts_half(layer, family, x, flat)
+    return flat.as_mlp(lambda x: _mixture_half(layer, family, x, flat), x)
 
-    def run(rows: Tensor, is_replay: bool) -> Tensor:
-        return _mlp_half(layer, family, _attention_half(layer, family, rows, flat), flat, is_replay)
+
+def _connected(connection: Any, half: Callable[[Tensor], Tensor], x: Tensor, flat: FlatContext) -> Tensor:
+    """`x` is several streams, side by side. A mixer's half gives only the kept positions."""
+    with calling_modules(x, flat):
+        mixed, _, weights = (each[0] for each in connection(x[None]))
+    y = half(mixed.to(x.dtype))
+    if len(y) != len(x):
+        x, weights = flat.kept(x), flat.kept(weights)
+    return torch.addcmul(x.unflatten(1, (-1, y.shape[1])), weights[..., None].to(x), y[:, None]).flatten(1)
+
+
+def _with_n_grams(layer: Any, x: Tensor, ids: Tensor, flat: FlatContext) -> Tensor:
+    """Row by row, since the module hashes earlier tokens and convolves along them."""
+    rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, ids)), strict=True)
+    with calling_modules(x, flat):
+        return x + torch.cat([layer.ple(*row, None) for row in rows], dim=1)[0].to(x)
+
+
+def _with_layer_input(layer: Any, family: Family, x: Tensor, embedded: Tensor, flat: FlatContext) -> Tensor:
+    with calling_modules(x, flat):
+        y = layer.per_layer_projection(layer.act_fn(layer.per_layer_input_gate(x[None])) * embedded)
+    return x + normed(layer, "post_per_layer_input_norm", family, y.to(x))[0].to(x)
+
+
+def run_halves(
+    layer: Any,
+    family: Family,
+    flat: FlatContext,
+    x: Tensor,
+    side: Tensor | None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+) -> Any:
+    """The stream; and from a layer that hands on its keys and values, those too.
+
+    `side` is this layer's side input, and `k` and `v` are an earlier layer's.
+    """
+    flat, hands_on = flat.on(x.device), hands_on_keys(family, layer)
+
+    def run(x: Tensor, is_replay: bool) -> tuple[Tensor, ...]:
+        shared = SharedKeys() if hands_on else None if k is None or v is None else SharedKeys((k, v))
+        if family.connections is not None:
+            x = x if side is None else _with_n_grams(layer, x, side, flat)
+            first, second = (getattr(layer, name) for name in family.connections)
+            x = _connected(first, lambda x: mixer_half(layer, family, x, flat), x, flat)
+            return (_connected(second, lambda x: _mlp_half(layer, family, x, flat), x, flat),)
+        # A replay may skip the MLP's output only if nothing after it is kept for backward.
+        x = _mlp_half(layer, family, mixer_half(layer, family, x, flat, shared), flat, is_replay and side is None)
+        if side is not None:
+            x = _with_layer_input(layer, family, x, flat.kept(side), flat)
+        if family.layer_scale is not None:
+            x = x * getattr(layer, family.layer_scale).to(x)
+        return (x, *shared.pair) if hands_on and shared and shared.pair else (x,)
 
     if flat.layer < flat.recompute.layers and torch.is_grad_enabled():
-        out = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
+        out, *keys = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
     else:
-        out = run(x.flatten(0, -2), False)
+        out, *keys = run(x.flatten(0, -2), False)
     # FSDP2 warns of a layer that returns a view.
-    return out if flat.keep is not None or x.ndim == 2 else torch.ops.aten._unsafe_view(out, x.shape)
-
-
-def start_stream(decoder: Any, family: Family, embedded: Tensor, dtype: torch.dtype) -> Tensor:
-    """What the first layer reads."""
-    x = embedded.to(decoder.compute.stream(embedded.dtype, dtype, fused=True))
-    return x * decoder.embedding_multiplier if family.has_multipliers else x
+    if flat.keep is None and (x.ndim > 2 or family.connections is not None):
+        out = torch.ops.aten._unsafe_view(out, x.shape)
+    return (out, *keys) if hands_on else out

@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anytune.hardware.device import describe
 from anytune.hardware.trials import attempt
 from anytune.models import own_layers
-from anytune.models.families import described, why_not_fused, why_own_mlp
+from anytune.models.families import described, why_not_fused
 from anytune.models.fused import fuse
-from anytune.models.linears import compute_of
+from anytune.models.layer_notes import notes_on_layers, why_layers_read_layout
+from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.held_keys import HeldKeys
+from anytune.nn.instances import running_device
 from anytune.nn.recompute import Recompute
 from anytune.ops.head_loss import LogitTransform, head_loss
 from anytune.ops.layout import FlatBatch
@@ -42,6 +45,10 @@ class Network:
         precision = compute_of(self.model).precision
         assert precision is not None
         return precision
+
+    def reads_only_positions(self, longest_row: int) -> bool:
+        """Whether the layers know a batch's layout only through `positions` and `attend`, and never wait for a size."""
+        return self.packing == "flat" and not why_layers_read_layout(self.model.get_decoder(), longest_row)
 
     def summed_loss(
         self,
@@ -97,8 +104,8 @@ def prepare_network(model: Any) -> Network:
     if not layers_reason:
         layers_reason = "flat batches need the fused head" if transform is None else fuse(decoder)
     if not layers_reason:
-        reason = why_own_mlp(described(decoder), decoder.layers[0])
-        return Network(model, "flat", transform, reason and f"the MLP runs its own code, since {reason}", "", "")
+        notes = notes_on_layers(decoder, describe(running_device(decoder.embed_tokens)), matmul_dtype(decoder))
+        return Network(model, "flat", transform, notes, "", "")
 
     if is_plain:
         transform, head_reason = own_layers.probe_head(model)

@@ -8,6 +8,7 @@ from torch import nn
 from anytune.models.families import family_of
 from anytune.models.linears import compute_of
 from anytune.models.own_layers import probe_batch, target_logits
+from anytune.nn.experts import FastExperts
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify
 
@@ -35,9 +36,9 @@ def widen(model: Any) -> bool:
     if not may_widen(model):
         return False
     compute_of(model).precision = torch.float32
-    # Linear layers and embeddings widen as they go, and a model's own code does not.
+    # Linear layers, experts and embeddings widen as they go, and a model's own code does not.
     for module in model.modules():
-        if not isinstance(module, (AdaptableLinear, nn.Embedding)):
+        if not isinstance(module, (AdaptableLinear, FastExperts, nn.Embedding)):
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.float() if parameter.dtype == torch.float16 else parameter.data
     notify(f"{REASON}, so it computes in fp32 from here on. Its weights stay as they are stored.")

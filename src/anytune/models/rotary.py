@@ -46,7 +46,7 @@ def forget_longer_rows(model: Any, length: int) -> None:
 
 def rope_of_layer(decoder: Any, index: int) -> str | None:
     """The layer's type where each type has its own RoPE, else "". None for a layer without RoPE."""
-    if not vars(decoder.layers[index].self_attn).get("use_rope", True):
+    if (mixer := getattr(decoder.layers[index], "self_attn", None)) is None or not vars(mixer).get("use_rope", True):
         return None
     return decoder.config.layer_types[index] if isinstance(decoder.rotary_emb.rope_type, dict) else ""
 

@@ -25,6 +25,12 @@ from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrappe
 from anytune.notices import notify
 from anytune.ops.head_loss import LogitTransform
 
+_MASKING_WRAPPERS = (
+    "gemma3.modeling_gemma3.Gemma3Model",
+    "gemma4.modeling_gemma4.Gemma4Model",
+    "gemma4_unified.modeling_gemma4_unified.Gemma4UnifiedModel",
+)
+
 
 def shells_of(model: Any) -> list[Any]:
     """From the outside in: whatever torch.compile, DDP, DeepSpeed and FSDP1 have put around a model, and the model."""
@@ -87,7 +93,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
             _settle_for_what_runs(model, precision)
-        elif class_name(model.base_model) == "transformers.models.gemma3.modeling_gemma3.Gemma3Model":
+        elif class_name(model.base_model).removeprefix("transformers.models.") in _MASKING_WRAPPERS:
             extend(model.base_model, WrapperEntry)
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)

@@ -16,8 +16,11 @@ class Unpadded:
     places: Tensor | None
 
 
-def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, windowed: bool) -> Unpadded | str:
-    """The rows of a call with `shape` [batch, positions], or why they cannot be laid flat."""
+def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, counts_gaps: bool) -> Unpadded | str:
+    """The rows of a call with `shape` [batch, positions], or why they cannot be laid flat.
+
+    With `counts_gaps`, padding between two tokens takes up a window or a convolution, and so cannot be dropped.
+    """
     mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
         return "its attention mask is not [batch, positions]"
@@ -28,8 +31,8 @@ def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, wi
         return "it has no tokens"
     places = is_token.flatten().nonzero()[:, 0]
     is_first = (is_token.cumsum(dim=1) == 1) & is_token
-    if windowed and (places.diff() != 1)[~is_first.flatten()[places[1:]]].any():
-        return "a sliding window would span padding inside a row"
+    if counts_gaps and (places.diff() != 1)[~is_first.flatten()[places[1:]]].any():
+        return "a sliding window or a convolution would span padding inside a row"
 
     if position_ids is None:
         # Each row starts from zero, as if it ran alone.

@@ -1,10 +1,11 @@
-"""The two halves of a decoder layer, fused. Each takes and returns the residual stream, [tokens, width].
+"""What the fused halves of a decoder layer have in common, and the MLP half.
 
-Matmuls run in the compute dtype, and the stream may be wider.
+Each takes and returns the residual stream, [tokens, width]. Matmuls run in the compute dtype, and the
+stream may be wider.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,6 @@ from anytune.ops.fp16_scale import GradScale, is_scaled
 from anytune.ops.function import Function
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.layout import Layout, even_slices
-from anytune.ops.norms import head_norm_backward_, head_norm_forward
 from anytune.ops.projection import Joined, Projection, project
 from anytune.ops.rotation import Angles
 
@@ -72,7 +72,7 @@ class FlatContext:
 
     def scales_gradients(self, x: Tensor) -> bool:
         """Whether each stretch of fp16 ops that reads this stream has a factor of its own."""
-        return self.held is None and is_scaled(x.dtype, self.dtype) and torch.is_grad_enabled()
+        return self.held is None and is_scaled(x.dtype, self.dtype)
 
     def call(self, module: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
         """One of the model's own modules, in the compute dtype."""
@@ -84,10 +84,11 @@ class FlatContext:
             return recomputed(lambda x, _: run(x), x, offload=False)
         return run(x)
 
+    def with_held(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return (k, v) if self.held is None else self.held.join(self.layer, k, v)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """[kept tokens, heads * head_dim]."""
-        if self.held is not None:
-            k, v = self.held.join(self.layer, k, v)
+        """[kept tokens, heads * head_dim]. `k` and `v` include the held ones."""
         return self.kept(attend(q, k, v, self.layout, scoring).flatten(1))
 
     def kept(self, x: Tensor) -> Tensor:
@@ -104,38 +105,18 @@ class Half:
     output: Projection
     outlet: Outlet
 
-    def joined(self, flat: FlatContext) -> tuple[Inlet, Joined]:
+    def joined(self, flat: FlatContext, apart: bool = False) -> tuple[Inlet, Joined]:
+        """They are in one stretch of fp16 ops, unless they are `apart`."""
         scale = flat.grad_scale()
-        return Inlet(self.norm, Joined(self.inputs, flat.dtype, scale)), Joined([self.output], flat.dtype, scale)
+        inlet = Inlet(self.norm, Joined(self.inputs, flat.dtype, scale))
+        return inlet, Joined([self.output], flat.dtype, flat.grad_scale() if apart else scale)
 
 
-@dataclass(frozen=True)
-class Heads:
-    # Of queries, keys and values.
-    counts: tuple[int, int, int]
-    # Those of the queries and the keys, or none. Each is as wide as one head, or as all of its heads.
-    norms: Sequence[Norm] = ()
-    # fp32 [tokens, 1, 1], by which the queries are multiplied.
-    query_scales: Tensor | None = None
-
-    def normed_parts(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-        """Each norm, with its part of each of the tensors [tokens, heads, head_dim] in rows of its width."""
-        start = 0
-        for norm, count in zip(self.norms, self.counts, strict=False):
-            heads = slice(start, start := start + count)
-            yield norm, *(x[:, heads].view(len(x), -1, len(norm.weight)) for x in tensors)
-
-
-def attention_half(x: Tensor, half: Half, heads: Heads, scoring: Scoring, flat: FlatContext) -> Tensor:
-    inlet, output = half.joined(flat)
-    parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
-    q, k, v, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
-    if heads.query_scales is not None:
-        q = (q * heads.query_scales).to(q.dtype)
-    mixed, outlet = flat.attend(q, k, v, scoring), half.outlet
+def through_output(mixed: Tensor, output: Joined, outlet: Outlet, skip: Tensor) -> Tensor:
+    """The end of a token mixer's half."""
     if outlet.only_adds:
-        return project(mixed, output, x.dtype, flat.kept(skip))
-    return ThroughOutlet.apply(project(mixed, output, x.dtype), flat.kept(skip), outlet, *outlet.parameters)
+        return project(mixed, output, skip.dtype, skip)
+    return ThroughOutlet.apply(project(mixed, output, skip.dtype), skip, outlet, *outlet.parameters)
 
 
 def mlp_half(x: Tensor, half: Half, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
@@ -144,41 +125,6 @@ def mlp_half(x: Tensor, half: Half, gelu: bool, flat: FlatContext, is_replay: bo
     if flat.layer < recompute.mlps:
         return _TiledMlp.apply(x, mlp, recompute.tile, is_replay, *mlp.parameters)
     return _WholeMlp.apply(x, mlp, recompute.cheap_ops, *mlp.parameters)
-
-
-class _ToHeads(Function):
-    """Gives q, k and v, and `x` again: the residual's gradient then joins the norm's inside one kernel."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, inlet: Inlet, heads: Heads, angles: Angles | None, cheap_ops: bool, *parameters: Tensor
-    ) -> tuple[Tensor, ...]:
-        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
-        qkv = projected.view(len(x), sum(heads.counts), -1)
-        qk, v = qkv.split([sum(heads.counts[:2]), heads.counts[2]], dim=1)
-        if heads.norms:
-            qk = empty(qk, qk.shape)
-            for norm, part, out in heads.normed_parts(qkv, qk):
-                head_norm_forward(part, norm.weight, norm.eps, norm.offset, out)
-        if angles is not None:
-            angles.rotate_(qk)
-        ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
-        ctx.inlet, ctx.heads, ctx.angles = inlet, heads, angles
-        return *qk.split(list(heads.counts[:2]), dim=1), v, x
-
-    @staticmethod
-    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, skip: Tensor) -> tuple[Any, ...]:
-        (x, qkv, *saved), inlet, heads = ctx.saved_tensors, ctx.inlet, ctx.heads
-        grad = empty(q_grad, (len(x), sum(heads.counts), q_grad.shape[2]))
-        torch.cat([q_grad, k_grad, v_grad], dim=1, out=grad)
-        if ctx.angles is not None:
-            ctx.angles.rotate_(grad[:, : sum(heads.counts[:2])], inverse=True)
-        of_norms = []
-        for norm, part, part_grad in heads.normed_parts(qkv, grad):
-            of_norms += [inlet.joined.scale.restore(each, torch.float32) for each in norm.weight_grads(part, part_grad)]
-            head_norm_backward_(part, norm.weight, norm.eps, norm.offset, part_grad)
-        x_grad, grads = inlet.backward(x, saved, grad.flatten(1), skip, ctx.needs_input_grad[0])
-        return x_grad, None, None, None, None, *grads, *of_norms
 
 
 @dataclass(frozen=True)
@@ -212,7 +158,7 @@ class _Mlp:
         del activated, out_grad
         gate_up_grad = gated_backward(gate_up, activated_grad, self.gelu)
         del activated_grad
-        x_grad, of_inlet = self.inlet.backward(x, first, gate_up_grad, grad, needs_input)
+        x_grad, of_inlet = self.inlet.backward(x, first, gate_up_grad, grad if self.outlet.adds else None, needs_input)
         return [x_grad, *of_inlet, *of_down, *of_outlet]
 
 

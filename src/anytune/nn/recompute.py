@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from anytune.hardware.offload import Offloaded
+
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Recompute:
         return text + ", with layers' inputs offloaded to the host" * self.offload
 
 
-def recomputed(run: Callable[[Tensor, bool], Tensor], x: Tensor, offload: bool) -> Tensor:
+def recomputed(run: Callable[[Tensor, bool], R], x: Tensor, offload: bool) -> R:
     """`run(x, is_replay)`, keeping only `x`. A replay's output is not read, so it may stop short of computing it."""
     calls = itertools.count()
     with torch.autograd.graph.saved_tensors_hooks(Offloaded, Offloaded.restored) if offload else nullcontext():

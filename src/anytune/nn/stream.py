@@ -65,7 +65,7 @@ class Inlet:
         return out, [normed if keeps_normed and self.norm else None, *saved]
 
     def backward(
-        self, x: Tensor, saved: Sequence[Any], grad: Tensor, skip: Tensor, needs_input: bool
+        self, x: Tensor, saved: Sequence[Any], grad: Tensor, skip: Tensor | None, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradient of `x` includes `skip`, which came round the half."""
         norm, (normed, *saved) = self.norm, saved
@@ -76,9 +76,26 @@ class Inlet:
         if normed_grad is None:
             return None, grads
         if norm is None:
-            return normed_grad.add_(skip), grads
+            return normed_grad if skip is None else normed_grad.add_(skip), grads
         x_grad, of_norm = norm.backward(x, normed_grad, skip)
         return x_grad, of_norm + grads
+
+
+class ThroughInlet(Function):
+    """Like `Normed`, it gives `x` again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inlet: Inlet, cheap_ops: bool, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
+        ctx.save_for_backward(x, *saved)
+        ctx.inlet = inlet
+        return projected, x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, skip: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        x_grad, grads = ctx.inlet.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
+        return x_grad, None, None, *grads
 
 
 @dataclass(frozen=True)
@@ -89,6 +106,8 @@ class Outlet:
     scale: float = 1.0
     # The rate for this call: zero outside training.
     dropout: float = 0.0
+    # If not, `x` is left out, and the caller joins the result to the stream.
+    adds: bool = True
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -96,7 +115,7 @@ class Outlet:
 
     @property
     def only_adds(self) -> bool:
-        return self.norm is None and self.scale == 1 and not self.dropout
+        return self.adds and self.norm is None and self.scale == 1 and not self.dropout
 
     @property
     def _factor(self) -> float:
@@ -114,10 +133,12 @@ class Outlet:
             branch = torch.mul(branch, mask, out=empty(branch, branch.shape))
         if out is None:
             out = branch if branch is not y and branch.dtype == x.dtype else empty(x, x.shape)
+        if not self.adds:
+            return torch.mul(branch, self._factor, out=out), saved
         return torch.add(x, branch, alpha=self._factor, out=out), saved
 
     def backward(self, saved: Sequence[Any], grad: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The gradient of `y`, in the stream's dtype. That of `x` is `grad` itself."""
+        """The gradient of `y`, in the stream's dtype. That of `x`, if it is added, is `grad` itself."""
         y, mask = saved
         if self._factor != 1 or mask is not None:
             grad = torch.mul(grad, self._factor, out=empty(grad, grad.shape))
@@ -136,4 +157,4 @@ class ThroughOutlet(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         y_grad, grads = ctx.outlet.backward(ctx.saved_tensors, grad)
-        return y_grad, grad, None, *grads
+        return y_grad, grad if ctx.outlet.adds else None, None, *grads

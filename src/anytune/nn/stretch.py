@@ -32,9 +32,14 @@ class _Leave(Function):
         return ctx.scale.narrow(grad, torch.float16), None
 
 
-def entered(weight: Tensor, scale: GradScale) -> Tensor:
-    """A small weight in fp32, for use inside a stretch. Its gradient comes out unscaled."""
-    return _Enter.apply(weight, scale, torch.float32) if weight.requires_grad else weight.float()
+def entered(x: Tensor, scale: GradScale, dtype: torch.dtype = torch.float32) -> Tensor:
+    """For use inside a stretch. Its gradient comes out unscaled."""
+    return _Enter.apply(x, scale, dtype) if x.requires_grad else x.to(dtype)
+
+
+def left(y: Tensor, scale: GradScale) -> Tensor:
+    """In fp32, at the end of a stretch."""
+    return _Leave.apply(y, scale)
 
 
 def call_in(dtype: torch.dtype, scale: GradScale | None, module: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
@@ -44,10 +49,8 @@ def call_in(dtype: torch.dtype, scale: GradScale | None, module: nn.Module, x: T
         if scale is None:
             y = module(x.to(dtype), *more)
         else:
-            inputs = _Enter.apply(x, scale, dtype), *(_Enter.apply(each, scale, each.dtype) for each in more)
-            trained = {
-                name: _Enter.apply(w, scale, w.dtype) for name, w in module.named_parameters() if w.requires_grad
-            }
+            inputs = entered(x, scale, dtype), *(entered(each, scale, each.dtype) for each in more)
+            trained = {name: entered(w, scale, w.dtype) for name, w in module.named_parameters() if w.requires_grad}
             y = torch.func.functional_call(module, trained, inputs)
     y = y[0] if isinstance(y, tuple) else y
-    return y if scale is None else _Leave.apply(y, scale)
+    return y if scale is None else left(y, scale)

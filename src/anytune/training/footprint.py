@@ -3,43 +3,31 @@
 Each formula counts the tensors that the code in `nn` and `ops` holds at one moment, so a change there belongs here too.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from anytune.data.shares import Costs
 from anytune.hardware.device import Device
 from anytune.hardware.offload import PIECE_BYTES
-from anytune.models.families import described, layer_shape, why_own_mlp
+from anytune.models.experts import find_experts, is_experts
+from anytune.models.families import described, layer_shape
+from anytune.models.layer_sizes import largest
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
-from anytune.models.parts import is_experts
 from anytune.models.rotary import rope_of_layer
 from anytune.nn.recompute import Recompute
-from anytune.ops.attend.gathered import MOST_KEPT
 from anytune.ops.head_loss import chunk_rows
 from anytune.ops.inventory import LayerShape
+from anytune.training.layer_kinds import LayerKind, chosen_experts, layer_kinds
+from anytune.training.layer_memory import Attention, Ends, Load
 from anytune.training.resident import Resident
+
+__all__ = ["Footprint", "Load", "Paths"]
 
 # What a model's own layers keep for each output of a linear layer, as measured on Qwen and Phi. Others keep more.
 _OWN_VALUES = 1.8
-# Attention back ends that keep copies of their inputs.
-_COPYING = ("SDPA", "tiled", "flex")
-
-
-@dataclass(frozen=True)
-class Load:
-    """The most tokens that are in memory at once."""
-
-    longest_row: int
-    # In the micro-batch that runs; in it and the prefixes held for it; and in those prefixes.
-    running: int
-    live: int
-    held: int = 0
-    # Keys of the running rows, when each row has its own copy of a shared prefix.
-    gathered: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,167 +58,146 @@ class Footprint:
         self.hidden = model.get_input_embeddings().weight.shape[1]
         self.vocabulary, self.token_rows = lora.tokens.vocabulary_on(model), len(lora.tokens.ids)
         self.layers: int = getattr(config, "num_hidden_layers", None) or 1
-        self.heads = getattr(config, "num_attention_heads", None) or 1
+        self.heads = largest(config, "num_attention_heads", 1)
         self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
-        self.fused_mlp = paths.fused_layers and not why_own_mlp(described(decoder), decoder.layers[0])
         self.stream_size = 4 if paths.wide_stream else self.size
-        if paths.fused_layers:
-            # Both halves of a family are alike in these.
-            half = described(decoder).mlp
-            self.norms_input, self.norms_output = bool(half.before), bool(half.after)
-            self.ropes = len({rope_of_layer(decoder, index) for index in range(self.layers)} - {None})
-            self.drops_output = bool(half.dropout and config.resid_pdrop)
         self.can_recompute = paths.fused_layers or bool(model.supports_gradient_checkpointing)
 
-        linears = [features(linear) for linear in decoder_linears(model).values()]
-        in_linears = sum(out * inner for out, inner in linears)
+        linears = {name: features(linear) for name, linear in decoder_linears(model).items()}
+        in_linears, chosen = sum(out * inner for out, inner in linears.values()), chosen_experts(config)
 
         # The rest is for one token in one layer. Adapters keep their product with A, and torch's dropout its mask.
         mask = paths.reference * bool(dropout) * (2 * self.size + 4)
-        self.adapter_kept = (
-            sum(len(x.a) * self.size + mask * x.a.shape[1] for x in lora.modules.values()) // self.layers
-        )
+        adapters = [x for x in lora.modules.values() if x.a.ndim == 2]
+        self.adapter_kept = sum(x.rank * self.size + mask * x.a.shape[1] for x in adapters) // self.layers
         # DoRA keeps each output from before its scaling. Backward scales a copy of its gradient, or with dropout two.
         dora = {name: len(x.b) * self.size for name, x in lora.modules.items() if x.magnitude is not None}
-        in_layers = {name: dora[name] / self.layers for name in decoder_linears(model) if name in dora}
-        self.dora_in_mlp = sum(size for name, size in in_layers.items() if ".mlp." in name)
+        in_layers = {name: dora[name] / self.layers for name in linears if name in dora}
+        self.dora_in_mlp = sum(size for name, size in in_layers.items() if ".mlp." in name or ".feed_forward." in name)
         self.dora_in_attention = sum(in_layers.values()) - self.dora_in_mlp
         self.dora_copies = 2.3 if dropout else 1
         self.dora_in_head = any(model.get_submodule(name) is model.get_output_embeddings() for name in dora)
         experts = [x.shape for x in decoder.parameters() if is_experts(x)]
-        chosen = getattr(config, "num_experts_per_tok", None) or 2
-        self.outputs = (sum(out for out, _ in linears) + chosen * sum(a + b for _, a, b in experts) / 2) / self.layers
+        # Our op for experts keeps about a third of what their own code does.
+        in_experts = (
+            chosen * sum(a + b for _, a, b in experts) / (6 if find_experts(model) and not paths.reference else 2)
+        )
+        outputs = sum(out for out, _ in linears.values()) + in_experts
+        self.outputs = outputs / self.layers
         self.layer_values = (in_linears + chosen * sum(a * b for _, a, b in experts)) / self.layers
+
+        self.kinds: list[LayerKind] = []
+        self.layer_input = self._stream
+        if paths.fused_layers:
+            family = described(decoder)
+            # Both halves of a family are alike in these.
+            norms = bool(family.mlp.before), bool(family.mlp.after), bool(family.mlp.dropout and config.resid_pdrop)
+            streams = config.hc_count if family.connections else 0
+            of_adapters = self.adapter_kept / 2, self.dora_in_attention, self.dora_in_mlp, self.dora_copies
+            self.ends = Ends(self.hidden, self.size, self.stream_size, *norms, streams, *of_adapters)
+            self.kinds = layer_kinds(model, self.ends, device, storage.compute, paths.kernels, lora)
+            self.layer_input = self.ends.layer_input
+            # A layer of each RoPE.
+            ropes = {rope_of_layer(decoder, index): index for index in range(self.layers)}
+            self.turned = sum(layer_shape(decoder, index).rotated for rope, index in ropes.items() if rope is not None)
+        self.fused_mlp = paths.fused_layers and all(kind.mlp.is_fused for kind in self.kinds)
 
     def activation_bytes(self, load: Load, recompute: Recompute) -> int:
         """At the peak of a step. An evaluation keeps nothing for backward, and needs less."""
         if self.shape is None:
             return int(self._own_layers(load, recompute) + self._head(load))
-        layers, mlps = min(recompute.layers, self.layers), min(recompute.mlps, self.layers)
-        attention, mlp = self._attention_kept(load, recompute), self._mlp_kept(load, recompute)
-        stream = load.live * self._stream
-        inputs = 0 if recompute.offload else layers * stream
-        kept = inputs + (self.layers - layers) * attention + (mlps - layers) * stream + (self.layers - mlps) * mlp
-        # Held keys and values, their fp32 gradients, RoPE's angles, and the batch's ids, targets and positions.
-        kept += load.held * self.layers * self._keys_and_values * (self.size + 4)
-        kept += load.live * (self.ropes * (self.shape.rotated or self.shape.head_dim) * 4 + 4 * 8)
-        # Backward is of one batch, without the prefixes that are held for it.
+        kept = [self._kept(kind, load, recompute) for kind in self.kinds]
+
+        def kept_before(index: int) -> float:
+            cuts = 0, min(recompute.layers, index), min(max(recompute.mlps, recompute.layers), index), index
+            spans = list(itertools.pairwise(cuts))
+            return sum(
+                (kind.before(end) - kind.before(start)) * size
+                for kind, sizes in zip(self.kinds, kept, strict=True)
+                for (start, end), size in zip(spans, sizes, strict=True)
+            )
+
+        # When backward reaches a layer, those after it have gone.
+        in_layers = (kept_before(x.indices[-1] + 1) + self._work(x, load, recompute) for x in self.kinds)
+        # Where there are several streams, one more connection makes the head's input of them.
+        at_end = load.live * self.ends.connection + max(self._head(load), load.running * self.ends.connection_work)
+        return int(self._beside_layers(load, recompute) + max(kept_before(self.layers) + at_end, *in_layers))
+
+    def _kept(self, kind: LayerKind, load: Load, recompute: Recompute) -> tuple[float, float, float]:
+        """By one layer: if it is recomputed, if its MLP is, and if neither is."""
+        # The model's own code for n-grams has three norms and a convolution of the streams.
+        mixer = kind.mixer.kept(load, recompute) + kind.has_n_grams * 2.3 * load.live * self.ends.connection
+        whole, lean = (mixer + kind.mlp.kept(load, recompute, is_recomputed) for is_recomputed in (False, True))
+        return 0 if recompute.offload else load.live * self.layer_input, lean, whole
+
+    def _work(self, kind: LayerKind, load: Load, recompute: Recompute) -> float:
+        """What the last layer of a kind needs in backward, beyond what it kept."""
+        index = kind.indices[-1]
+        is_lean = index < recompute.mlps
+        in_mixer, in_mlp = kind.mixer.work(load), kind.mlp.work(load, recompute, is_lean)
+        if self.ends.streams:
+            in_mlp = max(in_mlp + load.running * self.layer_input, load.running * self.ends.connection_work)
+            in_mixer = max(in_mixer + load.running * self.layer_input, load.running * self.ends.connection_work)
+        # Backward is of one batch, without the prefixes that are held for it. At the mixer, the layer's MLP has gone.
         share = load.running / max(load.live, 1)
-        in_attention, in_mlp = self._attention_work(load), self._mlp_work(load, recompute)
-        # When it reaches a recomputed layer, the layers after it have gone, and at attention so has the layer's MLP.
-        if layers < self.layers:
-            in_layer = max(in_attention - (mlp * share if mlps < self.layers else 0), in_mlp)
-        else:
-            # The replayed layer's input is among `inputs`, unless it has come back from the host.
-            replayed, copies = (attention - (0 if recompute.offload else stream)) * share, 0
-            if self.paths.attention not in ("C", *_COPYING) and load.gathered > load.live:
-                # In a replay, flash attention keeps each row's copy of the keys, and not those joined with held ones.
-                copies = self._copied_keys(load.gathered) * self.size
-                replayed -= bool(load.held) * load.running * self._keys_and_values * self.size
-            in_layer = replayed + max(in_attention, stream * share + copies + in_mlp)
-        return int(kept + max(in_layer, self._head(load)))
+        mlp = kind.mlp.kept(load, recompute, is_lean) * share
+        if index >= recompute.layers:
+            return max(in_mixer - (0 if is_lean else mlp), in_mlp)
+        # The replayed layer's input was kept, unless it has come back from the host.
+        was_kept, lean, whole = self._kept(kind, load, recompute)
+        less, copies = kind.mixer.in_replay(load)
+        return ((lean if is_lean else whole) - was_kept) * share - less + max(in_mixer - mlp, copies + in_mlp)
+
+    def _beside_layers(self, load: Load, recompute: Recompute) -> float:
+        # RoPE's angles, and the batch's ids, targets and positions.
+        total = load.live * (self.turned * 4 + 4 * 8)
+        for kind in self.kinds:
+            # A per-layer input, what its norm keeps in fp32, and its gradient.
+            total += load.live * len(kind.indices) * kind.mlp.side * (2 * self.size + 4)
+            if isinstance(mixer := kind.mixer, Attention):
+                # Held keys and values, and their fp32 gradients.
+                total += load.held * len(kind.indices) * mixer.own_keys * (self.size + 4)
+                if kind.hands_on_keys:
+                    # Their gradient; and they outlast a recomputed layer, with the queries beside them.
+                    values = mixer.own_keys + kind.before(recompute.layers) * (mixer.queries + mixer.own_keys)
+                    total += load.live * values * self.size
+        return total
 
     def offloaded_bytes(self, load: Load, recompute: Recompute) -> int:
-        pieces = -(-load.live * self._stream // PIECE_BYTES)
+        pieces = -(-load.live * self.layer_input // PIECE_BYTES)
         return recompute.offload * recompute.layers * pieces * PIECE_BYTES
 
     def slowdown(self, recompute: Recompute, row_length: float) -> float:
         """A step's arithmetic with this recomputation, over that without."""
-        scores = 4 * self.hidden * row_length / 2
+        scores = self._attending * 4 * self.hidden * row_length / 2
         step = self.layers * (4 * self.layer_values + 3.5 * scores) + 4 * self.hidden * self.vocabulary
-        mlp = 2 * self.hidden * self.shape.intermediate if self.shape else 0
-        again = recompute.mlps * 2 * mlp + recompute.layers * (2 * self.layer_values - 3 * mlp + scores)
+        # The values of a layer's weights, on average: in a third of its dense MLP, and in its mixture.
+        third = sum(len(x.indices) * self.hidden * x.mlp.inner for x in self.kinds) / self.layers
+        routed = (
+            sum(len(x.indices) * x.mlp.routed.values(self.hidden) for x in self.kinds if x.mlp.routed) / self.layers
+        )
         # A norm of the MLP's output needs that output again.
-        again += recompute.mlps * mlp if self.shape and self.norms_output else 0
+        again = recompute.mlps * 2 * (third * (2 + bool(self.kinds and self.ends.norms_output)) + routed)
+        again += recompute.layers * (2 * (self.layer_values - 3 * third - routed) + scores)
         return (1 + again / step) * (1.02 if recompute.cheap_ops else 1) * (1.05 if recompute.offload else 1)
 
     @property
     def costs(self) -> Costs:
         """The same arithmetic, by which rows are shared out."""
         token = max(self.layers * 4 * self.layer_values, 1)
-        return Costs(self.layers * 3.5 * 4 * self.hidden / token, 4 * self.hidden * self.vocabulary / token)
+        return Costs(
+            self._attending * self.layers * 3.5 * 4 * self.hidden / token, 4 * self.hidden * self.vocabulary / token
+        )
 
     @property
     def _stream(self) -> int:
         """Bytes for a token."""
         return self.hidden * self.stream_size
 
-    def _ends_kept(self, keeps_normed: bool, output_size: int) -> int:
-        """Bytes for a token in one half: its input, and where it has them, what its norms and its dropout need."""
-        inputs = self._stream * (1 + (keeps_normed and self.norms_input))
-        return inputs + self.hidden * (self.norms_output * output_size + self.drops_output)
-
     @property
-    def _queries(self) -> int:
-        assert self.shape is not None
-        return self.shape.heads * self.shape.head_dim
-
-    @property
-    def _keys_and_values(self) -> int:
-        assert self.shape is not None
-        return 2 * self.shape.kv_heads * self.shape.head_dim
-
-    def _copied_keys(self, keys: int) -> int:
-        """Values that a back end copies for so many keys. Those that run row by row repeat them for each query head."""
-        return keys * (2 * self._queries if self.paths.attention in ("SDPA", "tiled") else self._keys_and_values)
-
-    def _attention_kept(self, load: Load, recompute: Recompute) -> float:
-        """By one layer: its input, q, k and v, attention's output and its softmax's totals."""
-        assert self.shape is not None
-        values = load.live * (2 * self._queries + self._keys_and_values)
-        if self.shape.query_norm:
-            # Queries and keys are kept from before their norms too.
-            values += load.live * (self._queries + self._keys_and_values // 2)
-        if load.held:
-            values += load.live * self._keys_and_values
-        if self.paths.attention in _COPYING:
-            # They also copy the output, and flex the queries.
-            values += 2 * load.live * self._queries + self._copied_keys(load.live)
-            # Only they keep copies of a shared prefix.
-            values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
-        ends = self._ends_kept(not recompute.cheap_ops, self.stream_size)
-        return values * self.size + load.live * (ends + 4 * self.heads + self.adapter_kept / 2 + self.dora_in_attention)
-
-    def _mlp_kept(self, load: Load, recompute: Recompute) -> float:
-        assert self.shape is not None
-        whole = not (self.fused_mlp and recompute.cheap_ops)
-        values = self.shape.intermediate * (2 + whole)
-        if not self.fused_mlp:
-            values += 3 * self.hidden * (self.norms_input + self.norms_output) + self.shape.intermediate
-        adapters = self.adapter_kept / 2 + self.dora_in_mlp
-        return load.live * (values * self.size + self._ends_kept(whole, self.size) + adapters)
-
-    def _attention_work(self, load: Load) -> float:
-        """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
-        assert self.shape is not None
-        qkv, keys = self._queries + self._keys_and_values, max(load.gathered, load.running)
-        joined = load.running * (3 * self._stream + 2 * qkv * self.size + self.dora_copies * self.dora_in_attention)
-        apart = load.running * (self._stream + (self._queries + qkv) * self.size)
-        if self.paths.attention == "C":
-            apart += load.live * self.shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
-        else:
-            # Flash attention sums the queries' gradient in fp32, and gives each query head its own of grouped keys.
-            is_grouped = self.shape.kv_heads < self.shape.heads or self.paths.attention in _COPYING
-            apart += self._queries * (4 * load.running + is_grouped * 2 * self.size * keys)
-            # It has a sum for each query, and autograd fills in a gradient for the softmax's totals.
-            apart += 2 * 4 * self.heads * load.running
-            apart += 2 * self._copied_keys(load.gathered) * self.size
-        if self.paths.attention == "tiled":
-            apart += 4 * 4 * self.heads * min(512, load.running) * load.longest_row
-        return max(joined, apart)
-
-    def _mlp_work(self, load: Load, recompute: Recompute) -> float:
-        assert self.shape is not None
-        # Plain ops make temporaries of this width too.
-        inner, scaled = self.shape.intermediate * (1 if self.paths.kernels else 2), self.dora_copies * self.dora_in_mlp
-        whole = load.running * (max(3 * inner * self.size, 2 * inner * self.size + scaled) + 2 * self._stream)
-        if not self.fused_mlp:
-            return self._mlp_kept(load, recompute) + whole
-        if recompute.mlps < self.layers:
-            return whole
-        tile = min(recompute.tile, load.running)
-        each = max(5 * inner * self.size, 4 * inner * self.size + scaled) + self.dora_in_mlp + 2 * self._stream
-        return tile * each + load.running * 2 * self._stream
+    def _attending(self) -> float:
+        """The share of the layers that have attention."""
+        return 1 - sum(len(kind.indices) for kind in self.kinds if not isinstance(kind.mixer, Attention)) / self.layers
 
     def _head(self, load: Load) -> float:
         if not self.paths.fused_head:

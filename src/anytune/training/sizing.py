@@ -15,7 +15,7 @@ from anytune.data.shares import Costs, share_out
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room
 from anytune.kernels import why_no_kernels
-from anytune.models.families import attention_need, why_not_fused
+from anytune.models.families import attention_need, described, is_recurrent, why_not_fused
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.network import Network
@@ -69,6 +69,10 @@ class Sizing:
             return "share_prefix is off"
         if not flat:
             return "only the fused layers share prefixes"
+        if is_recurrent(decoder := self.skeleton.get_decoder()):
+            return "its recurrent layers start each row from an empty state"
+        if described(decoder).picks_keys:
+            return "its sparse attention takes whole rows"
         return "its RoPE depends on a row's length" if self._depends_on_length(self.longest_row) else ""
 
     def _depends_on_length(self, longest_row: int | None = None) -> bool:

@@ -4,6 +4,13 @@ from anytune.kernels.cpu.adamw8bit import adamw8bit_
 from anytune.kernels.cpu.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.cpu.attention import attention_backward, attention_forward, attention_tables
 from anytune.kernels.cpu.matmuls import MOST_RANK, int8_decode, matmul, nf4_decode
+from anytune.kernels.cpu.recurrent import (
+    gated_norm_backward,
+    gated_norm_forward,
+    short_conv_backward,
+    short_conv_forward,
+    short_conv_silu_backward_,
+)
 from anytune.kernels.cpu.rowwise import (
     cross_entropy_,
     gated_backward,
@@ -27,6 +34,8 @@ __all__ = [
     "cross_entropy_",
     "gated_backward",
     "gated_forward",
+    "gated_norm_backward",
+    "gated_norm_forward",
     "head_norm_backward_",
     "head_norm_forward",
     "int8_decode",
@@ -38,4 +47,7 @@ __all__ = [
     "rope_rotate",
     "scale_columns",
     "scale_columns_backward",
+    "short_conv_backward",
+    "short_conv_forward",
+    "short_conv_silu_backward_",
 ]

@@ -1,0 +1,171 @@
+"""The attention half of a decoder layer, fused."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.hardware.arena import empty
+from anytune.nn.halves import FlatContext, Half, through_output
+from anytune.nn.stream import Inlet, Norm
+from anytune.nn.stretch import entered, left
+from anytune.ops.attend.plain import Scoring
+from anytune.ops.function import Function
+from anytune.ops.norms import head_norm_backward_, head_norm_forward
+from anytune.ops.rotation import Angles
+
+
+@dataclass(frozen=True)
+class Heads:
+    # Of queries, keys and values.
+    counts: tuple[int, int, int]
+    head_dim: int
+    # Those of the first so many of these. Each is as wide as one head, or as all of its heads.
+    norms: Sequence[Norm] = ()
+    # fp32 [tokens, 1, 1], by which the queries are multiplied.
+    query_scales: Tensor | None = None
+    # Whether each query head is followed by the gate of its output.
+    is_gated: bool = False
+    # Whether the keys' projection gives the values too.
+    keys_are_values: bool = False
+
+    def in_order(self, projected: Tensor) -> Tensor:
+        """[tokens, heads, head_dim]: the queries, keys and values, and then any gates."""
+        heads, queries = projected.unflatten(1, (-1, self.head_dim)), self.counts[0]
+        if self.is_gated:
+            parts = [heads[:, : 2 * queries : 2], heads[:, 2 * queries :], heads[:, 1 : 2 * queries : 2]]
+        elif self.keys_are_values:
+            parts = [heads, heads[:, queries:]]
+        else:
+            return heads
+        return torch.cat(parts, dim=1, out=empty(heads, (len(heads), sum(x.shape[1] for x in parts), self.head_dim)))
+
+    def places(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Where each of those parts lies among the projected heads."""
+        queries, keys, values = self.counts
+        count = queries * (1 + self.is_gated) + keys + values * (not self.keys_are_values)
+        numbers = replace(self, head_dim=1).in_order(torch.arange(count, device=device)[None])
+        return numbers.flatten().split([*self.counts, *[queries] * self.is_gated])
+
+    def projected_grad(self, grad: Tensor, gate_grad: Tensor) -> Tensor:
+        """The backward pass of `in_order`, from the gradient of all but the gates, and theirs."""
+        queries, keys, _ = self.counts
+        if self.is_gated:
+            out = empty(grad, (len(grad), queries + grad.shape[1], self.head_dim))
+            out[:, : 2 * queries : 2], out[:, 1 : 2 * queries : 2] = grad[:, :queries], gate_grad
+            out[:, 2 * queries :] = grad[:, queries:]
+            grad = out
+        elif self.keys_are_values:
+            grad[:, queries : queries + keys] += grad[:, queries + keys :]
+            grad = grad[:, : queries + keys].contiguous()
+        return grad.flatten(1)
+
+    def normed_parts(self, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+        """Each norm, with its part of each of the tensors [tokens, heads, head_dim] in rows of its width."""
+        start = 0
+        for norm, count in zip(self.norms, self.counts, strict=False):
+            heads = slice(start, start := start + count)
+            yield norm, *(x[:, heads].view(len(x), -1, len(norm.weight)) for x in tensors)
+
+
+@dataclass
+class SharedKeys:
+    """Keys and values, held ones included, that pass from layer to layer. A layer that finds none leaves its own.
+
+    Their gradients are never scaled, since each layer has its own factor.
+    """
+
+    pair: tuple[Tensor, Tensor] | None = None
+
+    def instead_of(self, k: Tensor, v: Tensor, flat: FlatContext) -> tuple[Tensor, Tensor]:
+        self.pair = self.pair or flat.with_held(k, v)
+        return self.pair
+
+
+def attention_half(
+    x: Tensor, half: Half, heads: Heads, scoring: Scoring, flat: FlatContext, shared: SharedKeys | None = None
+) -> Tensor:
+    is_apart = shared is not None and shared.pair is None and flat.scales_gradients(x)
+    inlet, output = half.joined(flat, is_apart)
+    parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
+    q, k, v, gate, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
+    if is_apart:
+        q, k, v = left(torch.cat([q, k, v], dim=1), inlet.joined.scale).split(list(heads.counts), dim=1)
+    k, v = flat.with_held(k, v) if shared is None else shared.instead_of(k, v, flat)
+    if k.dtype != flat.dtype:
+        q, k, v = (part if part.dtype == flat.dtype else entered(part, output.scale, flat.dtype) for part in (q, k, v))
+    if heads.query_scales is not None:
+        q = (q * heads.query_scales).to(q.dtype)
+    if scoring.sinks is not None:
+        scoring = replace(scoring, sinks=entered(scoring.sinks, output.scale))
+    mixed = flat.attend(q, k, v, scoring)
+    if heads.is_gated:
+        mixed = _SigmoidGated.apply(mixed, flat.kept(gate.flatten(1)))
+    return through_output(mixed, output, half.outlet, flat.kept(skip))
+
+
+class _ToHeads(Function):
+    """Gives q, k, v and any gates, and `x` again: the residual's gradient then joins the norm's inside one kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, inlet: Inlet, heads: Heads, angles: Angles | None, cheap_ops: bool, *parameters: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
+        qkv, (queries, keys, values) = heads.in_order(projected), heads.counts
+        del projected
+        qk, v, *gate = qkv.split([queries + keys, values, *[queries] * heads.is_gated], dim=1)
+        if heads.norms:
+            normed = empty(qkv, (len(x), sum(heads.counts[: len(heads.norms)]), heads.head_dim))
+            for norm, part, out in heads.normed_parts(qkv, normed):
+                head_norm_forward(part, norm.weight, norm.eps, norm.offset, out)
+            qk, v = (normed, v) if len(heads.norms) < 3 else normed.split([queries + keys, values], dim=1)
+        if angles is not None:
+            angles.rotate_(qk)
+        ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
+        ctx.inlet, ctx.heads, ctx.angles = inlet, heads, angles
+        return *qk.split([queries, keys], dim=1), v, gate[0] if gate else None, x
+
+    @staticmethod
+    def backward(
+        ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, gate_grad: Tensor, skip: Tensor
+    ) -> tuple[Any, ...]:
+        (x, qkv, *saved), inlet, heads = ctx.saved_tensors, ctx.inlet, ctx.heads
+        grad = _side_by_side(q_grad, k_grad, v_grad)
+        if ctx.angles is not None:
+            ctx.angles.rotate_(grad[:, : sum(heads.counts[:2])], inverse=True)
+        of_norms = []
+        for norm, part, part_grad in heads.normed_parts(qkv, grad):
+            of_norms += [inlet.joined.scale.restore(each, torch.float32) for each in norm.weight_grads(part, part_grad)]
+            head_norm_backward_(part, norm.weight, norm.eps, norm.offset, part_grad)
+        grad = heads.projected_grad(grad, gate_grad)
+        x_grad, grads = inlet.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
+        return x_grad, None, None, None, None, *grads, *of_norms
+
+
+def _side_by_side(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A back end may have written them into one tensor already, which is then ours to change."""
+    shape, base = (len(q), q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]), q._base
+    if base is not None and base is k._base and base is v._base and base.shape == shape and base.is_contiguous():
+        starts = [(x.storage_offset() - base.storage_offset()) // shape[2] for x in (q, k, v)]
+        if starts == [0, q.shape[1], q.shape[1] + k.shape[1]]:
+            return base
+    return torch.cat([q, k, v], dim=1, out=empty(q, shape))
+
+
+class _SigmoidGated(Function):
+    """Keeps only its inputs, which attention and the heads' norms keep anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gate)
+        return torch.sigmoid(gate, out=empty(x, x.shape)).mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, gate = ctx.saved_tensors
+        opened = torch.sigmoid(gate, out=empty(x, x.shape))
+        x_grad = torch.mul(grad, opened, out=empty(x, x.shape))
+        return x_grad, opened.neg_().add_(1).mul_(x_grad).mul_(x)

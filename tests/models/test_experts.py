@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
 
 import anytune
 from anytune.errors import InputError
@@ -128,6 +129,12 @@ def test_an_adapter_for_other_experts_is_refused(model_folder, tmp_path):
     adapter = mixtures.adapter("mixtral", model_folder(**MODELS["mixtral"]), tmp_path)
     with pytest.raises(InputError, match=r"expects '.*experts\.\w+' to be"):
         anytune.load_adapter(load(model_folder(**MODELS["mixtral"] | {"intermediate_size": 40})), adapter)
+
+
+def test_peft_refuses_the_bytes_of_a_stack(model_folder):
+    model = load(model_folder(**MODELS["mixtral"]), quantize="nf4")
+    with pytest.raises(ValueError, match="1 dimensional"):
+        get_peft_model(model, LoraConfig(target_modules=[], target_parameters=mixtures.STACKS))
 
 
 def test_a_quantised_and_adapted_model_is_copied_cast_and_generates(model_folder, tmp_path):

@@ -76,7 +76,11 @@ def test_the_reference_learns_alike_through_the_experts_own_code(recipe, model_f
         pytest.param("qwen2_moe", "all-linear", "nf4", marks=slow),
     ],
 )
-def test_peft_and_the_exports_give_a_runs_logits(recipe, model_folder, tmp_path, device, name, targets, quantize):
+def test_peft_and_the_exports_give_a_runs_logits(
+    recipe, model_folder, tmp_path, monkeypatch, device, name, targets, quantize
+):
+    # A stack is then several blocks, and the last is short.
+    monkeypatch.setattr("anytune.models.blocks._BLOCK_VALUES", 7000)
     base, nf4 = model_folder(**MODELS[name]), quantize == "nf4"
     run = anytune.train(**recipe | {"model": base}, targets=targets, quantize=quantize, dropout=0.1, max_steps=2).path
     ours = logits(model := load(run, device))

@@ -99,7 +99,7 @@ class Storage:
         if self.is_quantized and not self.packed_as:
             quantized = int8_quantize if self.quantize == "int8" else quantize
             if weight.ndim == 3:
-                return Stack(quantized(weight.flatten(0, 1)), len(weight), owner.is_transposed)
+                return Stack.of_packed(quantized(weight.flatten(0, 1)), len(weight), owner.is_transposed)
             return quantized(weight.T if is_transposed(owner) else weight)
         if weight.dtype == self.narrow:
             return weight

@@ -250,7 +250,9 @@ def is_in_8_bit_floats(lazy: Any) -> bool:
     return not isinstance(lazy, PackedTensor) and _dtype_of(lazy) in _FP8.values()
 
 
+@functools.cache
 def _part(key: str) -> tuple[type[PackedTensor], str, str] | None:
+    """Cached, since an export opens a file of thousands of keys again for each of them."""
     return next(((kind, match[1], match[2]) for kind in _KINDS if (match := kind.parts.fullmatch(key))), None)
 
 
@@ -270,7 +272,7 @@ def with_parts_joined(tensors: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings = functools.cache(lambda: _settings_in(folder))
     for (kind, name), own in parts.items():
         whole[name] = kind(name, own | ({"weight": whole[name]} if name in whole else {}), folder, settings)
-    for match in filter(None, map(_OF_ACTIVATIONS.fullmatch, list(whole))):
+    for match in filter(None, map(_OF_ACTIVATIONS.fullmatch, [key for key in whole if "_scale" in key])):
         if isinstance(whole.get(match[2] or f"{match[1]}.weight"), Fp8Tensor):
             del whole[match[0]]
     return whole

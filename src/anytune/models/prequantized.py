@@ -45,7 +45,7 @@ class PackedWeight:
     def read(self, tensors: Mapping[str, Any], device: torch.device) -> Quantized | Stack:
         weights = [tensors[key].packed(device) for key in self.keys]
         weight = _joined(weights) if weights[1:] else weights[0]
-        return weight if self.count is None else Stack(weight, self.count, self.is_turned)
+        return weight if self.count is None else Stack.of_packed(weight, self.count, self.is_turned)
 
 
 def _joined(weights: list[Any]) -> Quantized:

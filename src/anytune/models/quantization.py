@@ -1,13 +1,12 @@
 """Tells how a checkpoint is quantised. FP8, MXFP4 and bitsandbytes' 4 bits train; others are refused by name."""
 
+import functools
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from anytune.errors import InputError
 from anytune.notices import abridged
@@ -39,7 +38,7 @@ class PackedFormat:
     has_experts: bool = True
 
     def keeps_packed(self, module: str, is_stack: bool) -> bool:
-        return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skips(module)
+        return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skipping.match(module)
 
     def bytes_of(self, shape: Sequence[int]) -> float:
         """For a weight that it keeps packed."""
@@ -50,10 +49,13 @@ class PackedFormat:
         # Joining experts leaves their scales in fp32.
         return math.prod(shape) * bytes_per_value(self.is_nested and len(shape) == 2)
 
-    def _skips(self, name: str) -> bool:
-        # Older releases of transformers matched any part of a name, and nested a text model under other prefixes.
-        tails = (re.sub(r"^(model\.|language_model\.)+", "", entry) for entry in self.skipped)
-        return any(f".{x}." in f".{name}." for x in tails) or not should_convert_module(name, list(self.skipped))
+    @functools.cached_property
+    def _skipping(self) -> re.Pattern[str]:
+        """There may be hundreds of entries. To transformers, each is a pattern of a name's start, or its end."""
+        # Older releases matched any part of a name, and nested a text model under other prefixes.
+        tails = (re.escape(re.sub(r"^(model\.|language_model\.)+", "", entry)) for entry in self.skipped)
+        forms = [f"(?:{entry})|.*{re.escape(entry)}$" for entry in self.skipped] + [rf"(.*\.)?{x}(\.|$)" for x in tails]
+        return re.compile("|".join(forms) or "(?!)")
 
 
 def refusal(model: str, method: str) -> InputError:

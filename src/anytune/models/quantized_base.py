@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise, split
+from anytune.models.blocks import Blockwise, block_rows, split
 from anytune.models.checkpoint import files_by_tensor, lazy_tensors, weight_files
 from anytune.models.linears import is_transposed
 from anytune.models.loading import Storage, weights_to_store
@@ -35,13 +35,13 @@ class QuantizedBase:
     def _blocks(self, name: str, original: Blockwise) -> Iterator[Tensor]:
         stored, owner = self._stored(name, original), self._owners[name]
         if isinstance(stored, Stack):
-            whole = stored.whole(torch.float32, self._reference)
-            weight = whole if owner.is_transposed else whole.mT
+            for start in range(0, stored.count, step := block_rows(original.shape)):
+                block = stored.part(start, min(start + step, stored.count)).whole(torch.float32, self._reference)
+                yield (block if owner.is_transposed else block.mT).cpu()
         else:
             weight = torch.empty(stored.shape, dtype=torch.float32, device=stored.device)
             stored.decode_into(weight, self._reference)
-            weight = weight.T if is_transposed(owner) else weight
-        return (block.cpu() for block in split(weight))
+            yield from (block.cpu() for block in split(weight.T if is_transposed(owner) else weight))
 
     def _stored(self, name: str, original: Blockwise) -> Quantized | Stack:
         storage = self._storage

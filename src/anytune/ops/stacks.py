@@ -22,6 +22,11 @@ class Stack:
     # Each matrix lies [in, out], and not as a linear layer's.
     is_turned: bool = False
 
+    @classmethod
+    def of_packed(cls, weight: Quantized, count: int, is_turned: bool) -> "Stack":
+        """Its bytes have one dimension, so that PEFT refuses them instead of adapting them as a matrix."""
+        return cls(replace(weight, packed=weight.packed.flatten()), count, is_turned)
+
     @property
     def T(self) -> "Stack":
         return replace(self, is_turned=not self.is_turned)
@@ -50,6 +55,14 @@ class Stack:
             dense = stored.decode_into(stored.packed.new_empty(stored.shape, dtype=dtype), reference)
             dense = dense.view(self.count, *self._matrix_shape)
         return dense if self.is_turned else dense.mT
+
+    def part(self, start: int, stop: int) -> "Stack":
+        """A range of the experts."""
+        if isinstance(self.stored, Tensor):
+            return replace(self, stored=self.stored[start:stop], count=stop - start)
+        rows = self.stored.rows(start * self._matrix_shape[0], stop * self._matrix_shape[0])
+        stored = rows.unflatten(0, (stop - start, -1)) if isinstance(rows, Tensor) else rows
+        return replace(self, stored=stored, count=stop - start)
 
     def matrix(self, index: int, dtype: torch.dtype) -> Matrix:
         """One expert's, [in, out]. It is as stored wherever `multiply` reads that."""

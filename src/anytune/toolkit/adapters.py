@@ -132,6 +132,8 @@ def _source_for_loftq(model: Any) -> ModelSource:
     runs_own_code = not type(model).__module__.startswith("transformers.")
     revision = None if Path(model.name_or_path).exists() else getattr(model.config, "_commit_hash", None)
     source = find_model(model.name_or_path, revision, runs_own_code)
+    # A multimodal checkpoint loads as several classes, each with its own names.
+    source.config.architectures = [type(model).__name__]
     check_loftq(source, is_quantized=quantization_of(model) != "none")
     return source
 

@@ -42,8 +42,8 @@ IDS = torch.tensor([[1, 5, 80, 2, 270, 2, 1, 40, 17, 300, 9]])
 
 
 @torch.no_grad()
-def logits(model):
-    return model.eval()(input_ids=IDS.to(model.device)).logits.cpu()
+def logits(model, ids=IDS):
+    return model.eval()(input_ids=ids.to(model.device)).logits.cpu()
 
 
 def adapter(name, base, folder):

@@ -5,13 +5,14 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from peft import PeftModel, get_peft_model_state_dict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anytune
 from anytune.errors import InputError
 from anytune.nn import experts as experts_module
 from anytune.ops import grouped
-from tests import mixtures, oracle, tiny
+from tests import families, mixtures, multimodal, oracle, tiny
 from tests.exports import cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
 from tests.parity.compare import assert_learns_alike, prepare
@@ -56,6 +57,36 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_
     twin = save_int8_twin(base, tmp_path / "twin") if quantize == "int8" else base
     assert_learns_alike(ours, loaded_by_peft(twin, adapter, nf4=quantize == "nf4"))
     assert ours.plan["experts"].value.startswith("sorted by expert") and not own_code
+
+
+def with_moved_adapter(model, folder, targets):
+    for name, matrix in anytune.add_lora(model, rank=3, targets=targets).named_parameters():
+        if ".lora_B." in name:
+            torch.nn.init.normal_(matrix, std=0.05)
+    anytune.save_adapter(model, folder)
+    return folder
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "router"), [("qwen3_next", "gate"), ("lfm2_moe", "gate"), ("gemma4 with experts", "router.proj")]
+)
+def test_other_families_adapters_learn_in_peft_as_here(recipe, model_folder, tmp_path, device, own_code, name, router):
+    base = model_folder(**families.NEWER[name])
+    adapter = with_moved_adapter(load(base, device), tmp_path / "adapter", f"all-linear,experts,{router}")
+    ours = prepare(recipe, model=base, init_adapter=adapter, quantize="nf4", max_length=256)
+    assert_learns_alike(ours, loaded_by_peft(base, adapter, nf4=True))
+    assert ours.plan["layers"].value == "fused" and not own_code
+
+
+@slow
+def test_experts_beside_a_tower_go_to_peft_and_into_a_merge(tmp_path, device):
+    base = multimodal.save("qwen3_5_moe", tmp_path / "base")
+    adapter = with_moved_adapter(model := load(base, device), tmp_path / "adapter", "all-linear,experts,gate")
+    theirs = PeftModel.from_pretrained(multimodal.loaded(base), adapter)
+    assert get_peft_model_state_dict(theirs).keys() == cases.on_disk(adapter).keys()
+    for other in (theirs, multimodal.loaded(cases.export(adapter)), load(adapter, device)):
+        assert relative_error(logits(other, multimodal.IDS), logits(model, multimodal.IDS)) < 1e-5
 
 
 @slow

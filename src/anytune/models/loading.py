@@ -33,6 +33,7 @@ from anytune.models.parts import Parts
 from anytune.models.prequantized import origins, take_packed
 from anytune.models.quantization import PackedFormat
 from anytune.models.source import ModelSource
+from anytune.models.tables import hold_tables
 from anytune.models.towers import leave_out_towers, without_towers
 from anytune.nn.compute import Compute
 from anytune.nn.quantized import QuantizedLinear
@@ -59,6 +60,8 @@ class Storage:
     narrow_vocabulary: bool = False
     # The checkpoint's own, whose kind `quantize` then is. A weight that it left unquantised stays so.
     packed_as: PackedFormat | None = None
+    # Whether the `large_tables` stay in the host's memory.
+    tables_in_host: bool = False
 
     @classmethod
     def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":
@@ -306,4 +309,5 @@ def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, done: se
     for name, parameter in model.named_parameters():
         if parameter not in done and parameter.dtype == read_as and not any(re.search(x, name) for x in keep_fp32):
             parameter.data = parameter.data.to(storage.compute)
+    hold_tables(model, storage.tables_in_host, storage.narrowed if storage.narrow_vocabulary else None)
     model.to(storage.device)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from anytune.models.experts import is_experts as is_experts
+from anytune.models.experts import is_experts
 from anytune.models.linears import decoder_linears
 from anytune.ops.stacks import Quantized, Stack
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.hardware.precision import Precision, dtype_name
+from anytune.models.experts import expert_stacks, is_experts
 from anytune.models.linears import compute_of
 from anytune.models.loading import Storage, probe_model
 from anytune.models.lora import ROWS_PARAMETER, Lora
 from anytune.models.network import Network
-from anytune.models.parts import borrowing, is_experts
+from anytune.models.parts import borrowing
 from anytune.models.source import ModelSource
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
@@ -55,8 +56,9 @@ def loaded(
     team: Team, source: ModelSource, storage: Storage, may_widen: bool, spread: Spread, fingerprint: str | None
 ) -> Iterator[Any]:
     """The leader's model, which it can try out as if it were alone."""
-    # Sharded experts could not change their dtype.
-    may_widen = may_widen and not (spread.is_sharded and any(map(is_experts, source.skeleton().parameters())))
+    # Sharded experts that run their own code could not change their dtype.
+    stacks = {name for name, weight in source.skeleton().named_parameters() if is_experts(weight)}
+    may_widen = may_widen and not (spread.is_sharded and stacks - expert_stacks(source.skeleton()).keys())
     team.each(Member.load, storage, may_widen, spread, fingerprint)
     addresses = [link.own_address for link in team.meeting.links.values()]
     team.each(Member.connect, next((x for x in addresses if not is_loopback(x)), addresses[0]))

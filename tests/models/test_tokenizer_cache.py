@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from transformers import PreTrainedConfig
 
 from anytune.models import source, tokenizer_cache
 
@@ -27,7 +28,7 @@ def hub(model_folder, tmp_path, monkeypatch):
         return from_pretrained(*args, **options)
 
     def asks():
-        source.ModelSource(NAME, COMMIT, None, False).tokenizer()
+        source.ModelSource(NAME, COMMIT, PreTrainedConfig(), False).tokenizer()
         return not modes[-1]
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))

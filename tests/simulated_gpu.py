@@ -28,7 +28,7 @@ from anytune.models.lora import Lora, LoraWeights, attach
 from anytune.models.network import prepare_network
 from anytune.models.overflow import keep_stream_in_range
 from anytune.nn.compute import Compute
-from anytune.nn.quantized import NF4Linear
+from anytune.nn.quantized import QuantizedLinear
 from anytune.ops import dispatch
 from anytune.ops.attend import choice
 from anytune.ops.head_loss import LogitTransform
@@ -303,7 +303,7 @@ class SimulatedGpu(TorchDispatchMode):
         model = _skeleton(sizes, sizing.storage.compute).requires_grad_(False)
         if sizing.storage.is_quantized:
             for name, linear in decoder_linears(model).items():
-                model.set_submodule(name, NF4Linear(_quantised(features(linear)), None))
+                model.set_submodule(name, QuantizedLinear(_quantised(features(linear)), None))
             # Quantising would have made them.
             code_tables(GPU)
         adopt_model(model, Compute(sizing.storage.compute))

@@ -9,6 +9,8 @@ import torch
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
 from anytune.kernels import KernelUnavailableError, kernels_for
+from anytune.ops.clamped import clamped_backward, clamped_forward
+from anytune.ops.fp8 import Fp8Weight, fp8_decode, levels_of
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.int8 import int8_decode, int8_quantize
 from anytune.ops.losses import cross_entropy_
@@ -175,6 +177,24 @@ def test_nf4_decode_of_a_checkpoints_forms(bench, block, is_nested):
 @pytest.mark.parametrize("shape", [(1, 1), (7, 65), (5, 4099)])
 def test_int8_decode(bench, shape):
     check_decode(bench, int8_decode, int8_quantize(bench.normal(*shape)))
+
+
+@pytest.mark.parametrize(("shape", "run"), [((1, 1), 1), ((9, 577), 128), ((3, 4099), 4099)])
+def test_fp8_decode(bench, shape, run):
+    codes = bench.normal(*shape).cpu().to(torch.float8_e4m3fn)
+    scales = bench.normal(shape[0], -(-shape[1] // run), dtype=torch.float32)
+    packed, levels = codes.view(torch.uint8).view(-1, 1), levels_of(codes.dtype)
+    weight = Fp8Weight(packed.to(bench.device), levels.to(bench.device), scales, run, shape)
+    check_decode(bench, fp8_decode, weight)
+    expected = codes.float() * scales.cpu().repeat_interleave(run, 1)[:, : shape[1]]
+    assert torch.equal(weight.decode_into(scales.new_empty(shape), reference=True).cpu(), expected)
+
+
+@pytest.mark.parametrize("width", [1, 577, 4099])
+def test_clamped(bench, width):
+    pairs = bench.laid_out("sliced", 3, 2 * width)
+    bench.check(clamped_forward, pairs, 1.702, 1.0)
+    bench.check(clamped_backward, pairs, bench.normal(3, width), 1.702, 1.0)
 
 
 def check_decode(bench, op, weight):

@@ -18,6 +18,7 @@ from anytune.models.source import find_model
 from anytune.models.targets import resolve_targets
 from anytune.nn.compute import Compute
 from anytune.nn.experts import FastExperts
+from anytune.ops.clamped import clamped_backward
 from tests import mixtures, oracle, tiny
 from tests.mixtures import MODELS, logits
 from tests.tiny import relative_error
@@ -50,6 +51,16 @@ def test_any_activation_runs_and_only_the_very_same_one_takes_a_kernel(activatio
     adopt_experts(model, Compute())
     assert [x.gated_kernel is not None for x in find_experts(model).values()] == [has_kernel] * 2
     assert relative_error(logits(model), expected) < 1e-5
+
+
+def test_the_clamped_activation_has_the_models_own_gradient_even_at_its_limit():
+    model = tiny.model(**MODELS["gpt_oss"])
+    adopt_experts(model, Compute())
+    experts, values = model.model.layers[0].mlp.experts, torch.tensor([-30, -7, -1, 0.5, 7, 7.5])
+    pairs, grad = torch.cartesian_prod(values, values).view(6, 12).requires_grad_(), torch.randn(6, 6)
+    (expected,) = torch.autograd.grad(experts._apply_gate(pairs), pairs, grad)
+    torch.testing.assert_close(experts.gated_kernel.backward(pairs.detach(), grad), expected)
+    torch.testing.assert_close(clamped_backward.plain(pairs.detach(), grad, experts.alpha, 7.0), expected)
 
 
 def test_experts_without_a_gate():

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anytune.nn.compute import Compute
@@ -13,7 +12,9 @@ from anytune.nn.parameters import AdaptableParameters
 from anytune.nn.quantized import Packing
 from anytune.notices import notify_once
 from anytune.ops.adapters import Adapter
-from anytune.ops.experts import ExpertProjection, Experts, GatedKernel, mix
+from anytune.ops.clamped import clamped_forward
+from anytune.ops.experts import ActivationKernel, ClampedKernel, ExpertProjection, Experts, GatedKernel, mix
+from anytune.ops.gated import gated_forward
 from anytune.ops.stacks import Stack
 
 
@@ -36,27 +37,32 @@ def experts_of(
     return Experts(up, down, activation)
 
 
-def gated_kernel_for(module: Any) -> GatedKernel | None:
+def gated_kernel_for(module: Any) -> ActivationKernel | None:
     """The one that computes this module's activation, if any does."""
-    if (
-        not module.has_gate
-        or module._apply_gate.__name__ != "_default_apply_gate"
-        or any(map(has_hooks, module.children()))
-    ):
+    if not module.has_gate or any(map(has_hooks, module.children())):
         return None
-    # Far enough out to meet any clamp.
-    values = torch.linspace(-9, 9, 73, dtype=torch.float32, device="cpu").sinh()
-    for gelu, expected in ((False, F.silu(values)), (True, F.gelu(values, approximate="tanh"))):
-        if torch.allclose(module.act_fn(values.clone()), expected, atol=1e-6):
-            return GatedKernel(gelu)
-    return None
+    # Far enough out to meet any clamp, in every order of signs.
+    values = torch.linspace(-9, 9, 25, dtype=torch.float32, device="cpu").sinh()
+    pairs = torch.cartesian_prod(values, values).view(25, 50)
+    candidates: dict[ActivationKernel, Tensor] = {}
+    if module._apply_gate.__name__ == "_default_apply_gate":
+        candidates = {GatedKernel(gelu): gated_forward.plain(pairs, gelu) for gelu in (False, True)}
+    elif all(isinstance(getattr(module, name, None), (int, float)) for name in ("alpha", "limit")):
+        settings = float(module.alpha), float(module.limit)
+        candidates = {ClampedKernel(*settings): clamped_forward.plain(pairs, *settings)}
+    own = (
+        x
+        for x, expected in candidates.items()
+        if torch.allclose(module._apply_gate(pairs.clone()), expected, atol=1e-5)
+    )
+    return next(own, None)
 
 
 class FastExperts(AdaptableParameters):
     """It extends a module that `models/experts.py` has recognised."""
 
     compute = Compute()
-    gated_kernel: GatedKernel | None = None
+    gated_kernel: ActivationKernel | None = None
     num_experts: int
     is_transposed: bool
 

@@ -59,6 +59,3 @@ class Packing(HoldsScales):
         super().__init__()
         self.is_turned = is_turned
         self._hold(weight)
-
-
-NF4Linear = QuantizedLinear

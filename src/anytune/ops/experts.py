@@ -5,6 +5,7 @@ change of a weight is ever built. A row's weight multiplies its activation and n
 does not need. Backward keeps `x`, the up projection's output, each adapter's product with A, and the order.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from anytune.hardware.arena import empty
 from anytune.ops.adapters import Adapter
+from anytune.ops.clamped import clamped_backward, clamped_forward
 from anytune.ops.fp16_scale import GradScale
 from anytune.ops.function import Function
 from anytune.ops.gated import gated_backward, gated_forward
@@ -39,6 +41,26 @@ class GatedKernel:
 
     def __call__(self, gate_up: Tensor) -> Tensor:
         return gated_forward(gate_up, self.gelu)
+
+    def backward(self, gate_up: Tensor, grad: Tensor) -> Tensor:
+        return gated_backward(gate_up, grad, self.gelu)
+
+
+@dataclass(frozen=True)
+class ClampedKernel:
+    """That of `ops/clamped.py`."""
+
+    steepness: float
+    limit: float
+
+    def __call__(self, pairs: Tensor) -> Tensor:
+        return clamped_forward(pairs, self.steepness, self.limit)
+
+    def backward(self, pairs: Tensor, grad: Tensor) -> Tensor:
+        return clamped_backward(pairs, grad, self.steepness, self.limit)
+
+
+ActivationKernel = GatedKernel | ClampedKernel
 
 
 @dataclass(frozen=True)
@@ -129,8 +151,8 @@ def _adapter_backward(
 
 def _activated(activation: Callable[[Tensor], Tensor], wide: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Its output again, and the way from that one's gradient to the input's."""
-    if isinstance(activation, GatedKernel):
-        return activation(wide), lambda grad: gated_backward(wide, grad, activation.gelu)
+    if isinstance(activation, ActivationKernel):
+        return activation(wide), functools.partial(activation.backward, wide)
     # A checkpointed layer would count what autograd saves here as its own.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         inner = activation(leaf := wide.detach().requires_grad_())

@@ -25,6 +25,7 @@ from anytune.models.whole import text_parameters
 from anytune.nn.quantized import HoldsScales
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
+from anytune.ops.experts import ClampedKernel
 from anytune.ops.grouped import choose_groups
 from anytune.ops.inventory import kernel_uses
 from anytune.ops.method_kernels import method_uses
@@ -86,7 +87,8 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     if recipe.kernels == "reference":
         kernels = Decision("reference", "as requested")
     else:
-        of_method = method_uses(bool(recipe.dropout), attached_lora(model).is_dora, recipe.optimizer)
+        clamped = any(isinstance(experts.gated_kernel, ClampedKernel) for experts in find_experts(model).values())
+        of_method = method_uses(bool(recipe.dropout), attached_lora(model).is_dora, recipe.optimizer, clamped)
         kernels = describe_kernels(device, network.dtype, kernel_uses(shape, vocabulary, stored) | of_method)
     rows = {"flat": "flat, with no padding", "padded": "padded, sorted by length", "single": "one at a time"}
     return {

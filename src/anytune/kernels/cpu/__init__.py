@@ -3,6 +3,8 @@
 from anytune.kernels.cpu.adamw8bit import adamw8bit_
 from anytune.kernels.cpu.adapters import masked, scale_columns, scale_columns_backward
 from anytune.kernels.cpu.attention import attention_backward, attention_forward, attention_tables
+from anytune.kernels.cpu.clamped import clamped_backward, clamped_forward
+from anytune.kernels.cpu.fp8 import fp8_decode
 from anytune.kernels.cpu.matmuls import MOST_RANK, int8_decode, matmul, nf4_decode
 from anytune.kernels.cpu.recurrent import (
     gated_norm_backward,
@@ -31,7 +33,10 @@ __all__ = [
     "attention_backward",
     "attention_forward",
     "attention_tables",
+    "clamped_backward",
+    "clamped_forward",
     "cross_entropy_",
+    "fp8_decode",
     "gated_backward",
     "gated_forward",
     "gated_norm_backward",

@@ -2,7 +2,9 @@
 
 from anytune.kernels.triton.adamw8bit import adamw8bit_
 from anytune.kernels.triton.adapters import masked, scale_columns, scale_columns_backward
+from anytune.kernels.triton.clamped import clamped_backward, clamped_forward
 from anytune.kernels.triton.cross_entropy import cross_entropy_
+from anytune.kernels.triton.fp8 import fp8_decode
 from anytune.kernels.triton.gated import gated_backward, gated_forward
 from anytune.kernels.triton.gated_norm import gated_norm_backward, gated_norm_forward
 from anytune.kernels.triton.head_norm import head_norm_backward_, head_norm_forward
@@ -17,7 +19,10 @@ NAME = "Triton"
 __all__ = [
     "NAME",
     "adamw8bit_",
+    "clamped_backward",
+    "clamped_forward",
     "cross_entropy_",
+    "fp8_decode",
     "gated_backward",
     "gated_forward",
     "gated_norm_backward",

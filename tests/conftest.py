@@ -23,6 +23,7 @@ from anytune.hardware.selection import choose_device
 from anytune.kernels import KernelUnavailableError
 from anytune.ops import dispatch, matmul
 from anytune.ops.attend import choice
+from anytune.ops.delta.choice import delta_rule_for
 from tests import tiny
 
 _passed_trials = set()
@@ -45,7 +46,7 @@ def device(pytestconfig):
 
 
 def forget_choices():
-    for cached in (dispatch._chosen, choice._chosen, matmul._is_own, describe, trials._identity):
+    for cached in (dispatch._chosen, choice._chosen, delta_rule_for, matmul._is_own, describe, trials._identity):
         cached.cache_clear()
 
 

@@ -80,7 +80,14 @@ _KEYS_AS_VALUES = _MIXED | {"attention_k_eq_v": True, "num_global_key_value_head
 _NEWER = {
     "ministral3": {"family": "ministral3", "rope_parameters": _GROWING | {"llama_4_scaling_beta": 0.4}},
     "mixtral": {"family": "mixtral", "num_local_experts": 4, **_WINDOW},
-    "qwen3_moe": {"family": "qwen3_moe", **_ROUTED, "mlp_only_layers": [0], "use_sliding_window": True, **_WINDOW},
+    "qwen3_moe": {
+        "family": "qwen3_moe",
+        **_ROUTED,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+        "use_sliding_window": True,
+        **_WINDOW,
+    },
     "gpt_oss": {
         "family": "gpt_oss",
         "num_local_experts": 4,

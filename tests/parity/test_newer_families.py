@@ -10,7 +10,6 @@ from anytune.models import families, layer_trial
 from anytune.models.loading import Storage, load_model
 from anytune.models.network import prepare_network
 from anytune.models.source import find_model
-from anytune.ops.delta.choice import delta_rule_for
 from anytune.ops.layout import FlatBatch, Layout
 from tests import oracle, tiny
 from tests.families import NEWER, linear_targets, quick_only_for
@@ -176,9 +175,8 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
-def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels, monkeypatch, name):
+def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels, name):
     use_kernels("none")
-    monkeypatch.setattr("anytune.nn.recurrent.delta_rule_for", delta_rule_for.__wrapped__)
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     assert ("chunked PyTorch" in ours.plan["layers"].reason) == (name == "qwen3_5")
     check_trees(ours, theirs, [0], [(False, "cheap ops", Budget(999))])

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from anytune.nn.recompute import Recompute
-from anytune.ops.delta.choice import delta_rule_for
 from anytune.ops.layout import FlatBatch, Layout
 from anytune.training.footprint import Load
 from anytune.training.passes import Passes
@@ -104,6 +103,5 @@ def test_the_predicted_peak_with_other_keys(recipe, model_folder, name, keys):
 def test_the_predicted_peak_of_the_chunked_delta_rule(recipe, model_folder, monkeypatch):
     """Its estimate allows for rows that fill their last chunk less well than these."""
     monkeypatch.setattr("anytune.ops.delta.choice.why_no_kernels", lambda *_: "it is left out")
-    monkeypatch.setattr("anytune.nn.recurrent.delta_rule_for", delta_rule_for.__wrapped__)
     ratios = ratios_of(recipe, model_folder, "qwen3_5")
     assert all(1 <= ratio <= 1.3 for ratio in ratios.values()), ratios

@@ -98,6 +98,11 @@ def _swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
         table[name] = before
 
 
+def _is_as_near(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> bool:
+    errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
+    return all(our_error <= 1.5 * their_error < torch.inf for our_error, their_error in errors)
+
+
 class _LayerTrial:
     """Runs two rows through a layer both ways, and compares what it gives and the gradients of what it takes."""
 
@@ -146,6 +151,8 @@ class _LayerTrial:
             ours, theirs = self._ours(), self._own(self.x.dtype, self.dtype)
             if agree(ours, theirs, self.dtype):
                 return True
+            # Beside an fp32 stream the model's own attention is in fp32 too, which ours is not.
+            others = [theirs] if self.x.dtype == self.dtype else [theirs, self._own(self.dtype, self.dtype)]
             # Sharp attention magnifies rounding on both sides, so ask which is nearer to fp32.
             stack.enter_context(self.decoder.compute.switched_to(torch.float32))
             if self.is_recurrent:
@@ -153,8 +160,7 @@ class _LayerTrial:
                 for name in [name for name, weight in held.items() if weight is not None]:
                     stack.enter_context(_swapped(held, name, held[name].float()))
             exact = self._own(torch.float32, torch.float32)
-        errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
-        return all(our_error <= 1.5 * their_error for our_error, their_error in errors)
+        return any(_is_as_near(ours, other, exact) for other in others)
 
     def _mlp_input(self) -> Tensor:
         return self.grad[None, :1, : self.decoder.config.hidden_size].to(self.dtype, copy=True)

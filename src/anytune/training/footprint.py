@@ -121,7 +121,13 @@ class Footprint:
         in_layers = (kept_before(x.indices[-1] + 1) + self._work(x, load, recompute) for x in self.kinds)
         # Where there are several streams, one more connection makes the head's input of them.
         at_end = load.live * self.ends.connection + max(self._head(load), load.running * self.ends.connection_work)
+        at_end += (recompute.layers < self.layers) * self._picked(load)
         return int(self._beside_layers(load, recompute) + max(kept_before(self.layers) + at_end, *in_layers))
+
+    def _picked(self, load: Load) -> int:
+        """The last layer keeps a copy of attention's output at the positions with a target."""
+        mixer = max(self.kinds, key=lambda kind: kind.indices[-1]).mixer
+        return load.running * mixer.queries * self.size if isinstance(mixer, Attention) else 0
 
     def _kept(self, kind: LayerKind, load: Load, recompute: Recompute) -> tuple[float, float, float]:
         """By one layer: if it is recomputed, if its MLP is, and if neither is."""
@@ -135,6 +141,7 @@ class Footprint:
         index = kind.indices[-1]
         is_lean = index < recompute.mlps
         in_mixer, in_mlp = kind.mixer.work(load), kind.mlp.work(load, recompute, is_lean)
+        in_mlp += (index == self.layers - 1) * self._picked(load)
         if self.ends.streams:
             in_mlp = max(in_mlp + load.running * self.layer_input, load.running * self.ends.connection_work)
             in_mixer = max(in_mixer + load.running * self.layer_input, load.running * self.ends.connection_work)

@@ -21,6 +21,7 @@ from anytune.models.lora import Lora
 from anytune.models.network import Network
 from anytune.models.overflow import has_large_stream
 from anytune.models.rotary import depends_on_length
+from anytune.models.tables import large_tables
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.training.footprint import Footprint, Paths
@@ -93,8 +94,29 @@ class Sizing:
         resident = resident_memory(*model, self.lora, self.optimizer, paths.reads_stored_weights, self.reference)
         if self.spread.processes > 1:
             resident = resident.spread_as(self.spread, self.shards(flat), self.device)
+        if self.storage.tables_in_host:
+            moved = sum(self._tables().values())
+            resident = replace(
+                resident, weight_bytes=resident.weight_bytes - moved, host_bytes=moved * self.spread.processes
+            )
         footprint = Footprint(*model, paths, self.lora, self.dropout, resident)
         return Planner(self.device, footprint, self._demand(packing, footprint.costs), self.room, self.recompute)
+
+    def _tables(self) -> dict[str, int]:
+        """The bytes of each large table."""
+        size = 2 if self.storage.narrow_vocabulary else self.storage.compute.itemsize
+        return {name: table.weight.numel() * size for name, table in large_tables(self.skeleton).items()}
+
+    def with_tables_placed(self) -> "Sizing":
+        """Reading their rows from the host costs less than recomputing."""
+        tables = self._tables()
+        trains = any(name.startswith(table) for table in tables for name in self.lora.trained_tensors())
+        if not (tables and self.device.has_own_memory) or trains or self.spread.is_sharded:
+            return self
+        plan = self.planner().plan()
+        is_short = not plan.fits or (self.recompute == "auto" and bool(plan.recompute.mlps or plan.recompute.layers))
+        moved = replace(self, storage=replace(self.storage, tables_in_host=True))
+        return moved if is_short and (not plan.fits or moved.planner().plan().fits) else self
 
     def sharded(self) -> list["Sizing"]:
         """The same run with a sharded model, from the fastest way to the smallest."""

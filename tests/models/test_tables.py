@@ -1,0 +1,34 @@
+"""Gemma 4's per-layer embedding: in 16 bits under fp32 compute, and in the host when a GPU is short."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from anytune.models.loading import Storage, load_model
+from anytune.models.network import prepare_network
+from anytune.models.own_layers import probe_batch
+from anytune.models.source import find_model
+from tests.families import NEWER
+from tests.training.test_planner import planner_for, rows_of
+
+
+@pytest.mark.any_device
+def test_a_table_in_the_host_gives_the_same_loss_and_stays_there(model_folder, device):
+    source = find_model(str(model_folder(dtype=torch.bfloat16, **NEWER["gemma4"])))
+    held = {"narrow": torch.bfloat16, "narrow_vocabulary": True, "tables_in_host": True}
+    usual, lean = (prepare_network(load_model(source, Storage(device, torch.float32, **x))) for x in ({}, held))
+    assert lean.packing == "flat" and "embed_tokens_per_layer stays in the host" in lean.layers_reason
+    batch = probe_batch(usual.model, 9, 4)
+    assert lean.summed_loss(batch).item() == pytest.approx(usual.summed_loss(batch).item(), rel=1e-6)
+    decoder = lean.model.to("meta").get_decoder()
+    table = decoder.embed_tokens_per_layer.weight
+    assert table.is_cpu and table.dtype == torch.bfloat16 and decoder.embed_tokens.weight.is_meta
+
+
+def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path):
+    sizes = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 12, "num_kv_shared_layers": 6}
+    AutoConfig.for_model("gemma4_text", **sizes, dtype="bfloat16").save_pretrained(tmp_path)
+    table = 262_144 * 12 * 256 * 2
+    roomy = planner_for(tmp_path, "rtx4090", rows_of(500)).plan()
+    short = planner_for(tmp_path, "rtx4090", rows_of(500), memory_limit=roomy.peak_bytes - table).plan()
+    assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits

@@ -1,0 +1,119 @@
+"""Hybrids, mixtures of experts and Gemma 4 after `speed_up`, against an untouched copy that runs each row alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import anytune
+from tests import oracle
+from tests.families import NEWER, linear_targets, quick_only_for
+from tests.parity.test_newer_families import FUSED_CODE, some
+from tests.tiny import own_code_calls, relative_error
+from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
+from tests.toolkit.test_speed_up import pair, with_lora
+
+
+def newer_pair(model_folder, name):
+    return pair(
+        model_folder(**NEWER[name]), {"target_modules": linear_targets(NEWER[name])}, attn_implementation="eager"
+    )
+
+
+def loss_of_rows_alone(model, rows):
+    total = 0
+    for ids, mask, labels in zip(rows["input_ids"], rows["attention_mask"].bool(), rows["labels"], strict=True):
+        logits = model(input_ids=ids[mask][None], use_cache=False).logits[0]
+        total = total + F.cross_entropy(logits[:-1], labels[mask][1:], reduction="sum")
+    return total / (rows["labels"] != -100).sum()
+
+
+def assert_alike(fast, untouched, rows, given=None, tolerance=1e-4, factor=1):
+    losses = fast(**given or rows).loss, loss_of_rows_alone(untouched, rows)
+    for loss in losses:
+        (loss * factor).backward()
+    assert relative_error(*losses) < tolerance / 10
+    assert_same_gradients(fast, untouched, tolerance)
+
+
+@pytest.mark.parametrize("name", quick_only_for("gemma4", among=some("qwen3_next", "qwen4_moe", "lfm2", "gemma4")))
+def test_left_padding_under_re_entrant_checkpointing(model_folder, name, capsys):
+    fast, untouched = newer_pair(model_folder, name)
+    oracle.set_checkpointing(fast, True, use_reentrant=True)
+    with own_code_calls(fast, *FUSED_CODE[:-1]) as own_calls:
+        assert_alike(fast, untouched, batch(side="left"))
+    assert own_calls == [] and "slower" not in capsys.readouterr().err
+
+
+def test_packed_rows_share_no_state_whatever_their_positions(model_folder):
+    rows = batch()
+    mask = rows["attention_mask"].bool()
+    positions = (torch.arange(mask.shape[1]) + 5).expand_as(mask)
+    packed = {"input_ids": rows["input_ids"], "labels": rows["labels"], "position_ids": positions}
+    assert_alike(*newer_pair(model_folder, "qwen3_5"), rows, {name: x[mask][None] for name, x in packed.items()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "hooked", "half"),
+    [
+        ("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent half"),
+        ("qwen3_5", "1.self_attn.q_norm", "an attention half"),
+        ("gemma4", "1.self_attn.v_norm", "an attention half"),
+        ("gemma4", "2.self_attn.q_proj", "an attention half"),
+        ("gemma4 with experts", "1.self_attn.k_proj", "an attention half"),
+        ("gpt_oss", "0.post_attention_layernorm", "an MLP half"),
+    ],
+)
+def test_each_half_falls_back_alone_and_says_why(model_folder, name, hooked, half, capsys):
+    fast, _ = models = newer_pair(model_folder, name)
+    for model in models:
+        model.get_decoder().layers.get_submodule(hooked).register_forward_hook(lambda _, __, output: output * 2 + 1)
+    with own_code_calls(fast, "self_attn", "linear_attn") as own_calls:
+        assert_alike(*models, batch((12, 12)))
+    assert own_calls == []
+    assert f"{half} calls its own modules, which is slower: {hooked.rpartition('.')[2]}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_calls_that_a_convolution_cannot_take_flat(model_folder, capsys):
+    fast, untouched = newer_pair(model_folder, "lfm2")
+    rows = batch((12, 12))
+    rows["attention_mask"][0, 5] = 0
+    del rows["labels"]
+    assert relative_error(fast(**rows).logits, untouched(**rows, use_cache=False).logits) < 1e-5
+    fast.get_decoder().layers[1].conv.conv.register_forward_hook(lambda *_: None)
+    fast(**batch())
+    told = capsys.readouterr().err
+    assert "a convolution would span padding" in told and "convolution or gated norm is offloaded, has a hook" in told
+
+
+def with_small_weights_training(model):
+    for name, weight in model.named_parameters():
+        if name.endswith(("sinks", "A_log", "dt_bias", "conv1d.weight", "norm.weight", "per_expert_scale")):
+            weight.data = weight.data.float()
+            weight.requires_grad_()
+    return model.train()
+
+
+@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "qwen3_5_moe", "gemma4", "gemma4 with experts"]))
+def test_fp16_without_a_scaler_loses_no_small_gradient(model_folder, name):
+    # With every expert chosen, rounding cannot change the choice.
+    config = NEWER[name] | {key: 4 for key in ("num_experts_per_tok", "top_k_experts") if key in NEWER[name]}
+    folder, targets = model_folder(dtype=torch.float16, **config), linear_targets(config)
+    fast, exact = (oracle.base_model(folder, dtype) for dtype in (torch.float16, torch.float32))
+    fast, exact = (with_small_weights_training(with_lora(x, target_modules=targets)) for x in (fast, exact))
+    exact.load_state_dict(fast.state_dict())
+    anytune.speed_up(fast)
+    with own_code_calls(fast, *FUSED_CODE[:-1]) as own_calls:
+        assert_alike(fast, exact, batch(), tolerance=3 * TOLERANCES["fp16"], factor=1e-6)
+    assert own_calls == []
+
+
+@pytest.mark.parametrize("name", quick_only_for(among=["qwen3_5", "gemma4"]))
+def test_training_logits_are_those_of_cached_generation(model_folder, name):
+    model, _ = anytune.load(model_folder(**NEWER[name]), precision="fp32", device="cpu")
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 2}
+    answer = model.generate(token_ids(1, 9), **options, output_logits=True, return_dict_in_generate=True)
+    with own_code_calls(model, "self_attn") as own_calls:
+        logits = model.train()(answer.sequences).logits[:, 8:-1]
+    assert own_calls == [] and relative_error(logits, torch.stack(answer.logits, dim=1)) < 1e-5

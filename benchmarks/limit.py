@@ -40,10 +40,19 @@ def _distinct_prefixes(examples: Sequence[Example]) -> tuple[list[int], int]:
     return positions, len(predicting)
 
 
+def _routed_values(job: Job) -> int:
+    """Of the routers, and of the experts that one token goes to."""
+    weights = [(name, x) for name, x in job.skeleton.get_decoder().named_parameters() if x.ndim > 1]
+    experts = sum(x[0].numel() for name, x in weights if x.ndim == 3 and ".experts." in name)
+    routers = sum(x.numel() for name, x in weights if name.endswith((".gate.weight", ".router.weight")))
+    return routers + experts * job.source.text_config.num_experts_per_tok if experts else 0
+
+
 def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False) -> float:
     """A frozen weight costs 4 FLOP a token (forward, and the input's gradient), and a trained one costs 6."""
     positions, targets = (_distinct_prefixes if shared else _each_row_alone)(examples)
     frozen = sum(out * inner for out, inner in map(features, decoder_linears(job.skeleton).values()))
+    frozen += _routed_values(job)
     trained = sum(weights.a.numel() + weights.b.numel() for weights in job.start.modules.values())
     head = job.skeleton.get_output_embeddings().weight.numel()
     # Each pair of a query and a key that it sees takes two products forward and four backward.
@@ -51,7 +60,12 @@ def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     window = getattr(config, "sliding_window", None) or max(map(len, examples))
     pairs = sum(min(position + 1, window) for position in positions)
-    attention = 12 * pairs * head_dim * config.num_attention_heads * config.num_hidden_layers
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    attention = 12 * pairs * head_dim * config.num_attention_heads * (config.num_hidden_layers - recurrent)
+    if recurrent:
+        # The delta rule takes three products with each head's state forward, and six backward.
+        state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+        attention += 18 * state * recurrent * len(positions)
     return (4 * frozen + 6 * trained) * len(positions) + 4 * head * targets + attention
 
 

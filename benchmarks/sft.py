@@ -44,6 +44,8 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     # transformers is renaming this key, and TRL turns it on by default.
     renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__
     checkpointing = {"activation_checkpointing" if renamed else "gradient_checkpointing": setting.checkpointing}
+    # anytune leaves the expert-balancing loss off, and TRL would add it.
+    balancing = {"router_aux_loss_coef": 0.0} if "router_aux_loss_coef" in SFTConfig.__dataclass_fields__ else {}
     with tempfile.TemporaryDirectory() as out:
         config = SFTConfig(
             output_dir=out,
@@ -68,6 +70,7 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
             report_to="none",
             disable_tqdm=True,
             **checkpointing,
+            **balancing,
         )
         rows = Dataset.from_list(task.rows)
         trainer = SFTTrainer(model=model, args=config, train_dataset=rows, processing_class=tokenizer)

@@ -28,10 +28,16 @@ def without(*packages):
     return f"import sys; sys.modules.update(dict.fromkeys({packages})); "
 
 
-def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, tmp_path):
+@pytest.mark.parametrize(
+    "config", [{}, {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}], ids=["dense", "experts"]
+)
+def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, model_folder, tmp_path, config):
+    recipe = recipe | {"model": model_folder(**config)}
     job = prepare(recipe, data=[{"text": " ".join(tiny.WORDS)}]).job
-    (row,) = job.splits.training
-    model = oracle.adapted_model(recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"))
+    (row,), targets = job.splits.training, list(job.start.modules)
+    model = oracle.adapted_model(recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start", targets))
+    # torch counts no grouped matmul.
+    model.set_experts_implementation("eager")
     embedded = model.get_input_embeddings()(torch.tensor([row.input_ids])).requires_grad_()
     with FlopCounterMode(display=False) as counter:
         model(inputs_embeds=embedded, logits_to_keep=row.target_count).logits.sum().backward()

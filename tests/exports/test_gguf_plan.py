@@ -135,3 +135,8 @@ def test_planning_does_not_import_gguf():
     subprocess.run(
         [sys.executable, "-c", "import sys, anytune.training.exportable; assert 'gguf' not in sys.modules"], check=True
     )
+
+
+def test_adapted_experts_rule_out_only_the_adapter():
+    reason = "no gguf-adapter: anytune writes no GGUF adapter for experts or routers"
+    assert planned(targets="experts", **cases.FAMILIES["qwen3_moe"]) == Decision("merged, peft, gguf", reason)

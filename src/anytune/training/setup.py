@@ -107,7 +107,7 @@ def sizing_for(
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
-    return _spread_out(sizing, recipe.processes, recipe.shard)
+    return _spread_out(sizing, recipe.processes, recipe.shard).with_tables_placed()
 
 
 def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:

@@ -7,7 +7,10 @@ import torch
 from anytune.hardware.device import Device
 from anytune.hardware.samples import Samples
 from anytune.kernels import triton_kernels
+from anytune.ops.attend.own import triton_attention
+from anytune.ops.attend.plain import Scoring
 from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses
+from anytune.ops.layout import Layout
 from anytune.ops.method_kernels import method_uses
 
 # Layers and vocabularies, from the narrowest to the widest. GPT-2's is odd.
@@ -19,6 +22,8 @@ MODELS = {
     "OLMo 2 32B": (LayerShape(5120, 27_648, 40, 8, 128, query_norm=5120), 100_352),
     "Llama 3 405B": (LayerShape(16_384, 53_248, 128, 8, 128), 128_256),
 }
+# Attention takes seconds to compile, so only its usual form and its largest are.
+_ATTENTION = {"Llama 3 8B": Scoring(1.0), "Gemma 3 12B": Scoring(1.0, 8, 50.0, torch.zeros(16))}
 
 
 def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict[str, Any]]:
@@ -32,4 +37,14 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
         for op, sizes in (kernel_uses(*MODELS[model], DECODERS) | method_uses()).items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
+        if model in _ATTENTION and dtype != torch.float32:
+            _attend(MODELS[model][0], _ATTENTION[model], dtype)
     return launches
+
+
+@torch.enable_grad()
+def _attend(layer: LayerShape, scoring: Scoring, dtype: torch.dtype) -> None:
+    layout, counts = Layout.of([9, 7], torch.device("cpu"), [0, 3]), [layer.heads, layer.kv_heads, layer.kv_heads]
+    joined = torch.zeros(layout.tokens, sum(counts), layer.head_dim, dtype=dtype, requires_grad=True)
+    q, k, v = joined.split(counts, dim=1)
+    triton_attention(q, k, v, layout, scoring).sum().backward()

@@ -60,7 +60,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the width of a head: attention's forward, and its backward for queries and for keys. Measured on an H100.
+# By the width of a head: attention's forward, and its backward for queries and for keys.
 _WITH_WARP_GROUPS = {
     64: (Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3), Tiling(64, 64, 128, 3)),
     128: (Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 3)),

@@ -110,10 +110,7 @@ _BACKENDS: dict[str, tuple[Callable[..., Tensor], Callable[[Device, Need], str]]
 
 
 def _best_first(device: Device) -> tuple[str, ...]:
-    if device.is_cpu:
-        return "C", "SDPA"
-    theirs = "varlen_attn", "flash-attn"
-    return *(("Triton", *theirs) if device.has_warp_groups else (*theirs, "Triton")), "flex", "SDPA"
+    return ("C", "SDPA") if device.is_cpu else ("varlen_attn", "flash-attn", "Triton", "flex", "SDPA")
 
 
 def why_not_backend(name: str, device: Device, need: Need) -> str:

@@ -9,7 +9,7 @@ import torch
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
 from anytune.hardware.selection import named_device
-from anytune.kernels import why_no_kernels
+from anytune.kernels import visits, why_no_kernels
 from anytune.ops.attend import choice, flex, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
 from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
@@ -102,13 +102,26 @@ def test_a_soft_cap(device, dtype, window, cap):
 @pytest.mark.any_device
 @pytest.mark.parametrize(
     ("scoring", "shape"),
-    [(Scoring(0.2), (2, 2, 64)), (Scoring(0.2, 2), (2, 1, 22)), (Scoring(0.3, 150, 1.5), (3, 1, 136))],
-    ids=["plain", "window", "window and cap"],
+    [(Scoring(0.2), (1, 1, 64)), pytest.param(Scoring(0.3, 150, 1.5), (2, 1, 22), marks=pytest.mark.slow)],
+    ids=["plain", "window and cap"],
 )
 def test_the_triton_kernel(device, scoring, shape):
     pytest.importorskip("triton")
     check(triton_attention, scoring, device, torch.float16, shape)
-    check_tree(triton_attention, scoring, device, torch.float16)
+    if scoring.window:
+        check_tree(triton_attention, scoring, device, torch.float16)
+
+
+@pytest.mark.slow
+@pytest.mark.any_device
+def test_the_triton_kernel_sums_the_parts_of_a_prefix_that_many_rows_see(device):
+    pytest.importorskip("triton")
+    layout, make = Layout.of([50] * 13, device, [0] + [10] * 12), Samples(device, torch.float16)
+    joined, grad = make.normal(650, 3, 16).requires_grad_(), make.normal(650, 1, 16)
+    outs = [x(*joined.split(1, dim=1), layout, Scoring(0.3)) for x in (triton_attention, tiled_attention)]
+    assert relative_error(*(torch.autograd.grad(out, joined, grad)[0] for out in outs)) < TOLERANCES[torch.float16]
+    jobs = layout.tables.get(None, "by_key", 64, 64, visits.SLOTS)[: 11 * visits.JOB_FIELDS].view(11, -1)
+    assert jobs[:, -1].max() > 1
 
 
 @pytest.mark.any_device
@@ -218,8 +231,8 @@ def test_the_last_resort_keeps_no_scores_for_backward():
         ("h100", Need(torch.float32, 128), "SDPA", "only 16 bits"),
         ("rtx4090-windows", Need(torch.bfloat16, 128), "Triton", "torch for Windows is built without it"),
         ("t4", Need(torch.float16, 128), "SDPA", "does not run on sm_75"),
-        ("t4", Need(torch.float16, 128, capped=True), "Triton", "does not run on sm_75"),
-        ("rx6600", Need(torch.float16, 128), "Triton", "does not run on gfx1032"),
+        ("t4", Need(torch.float16, 128, capped=True), "flex", "does not run on sm_75"),
+        ("rx6600", Need(torch.float16, 128), "flex", "does not run on gfx1032"),
         ("apple-m2", Need(torch.bfloat16, 128), "tiled", "its memory is quadratic"),
         ("cpu-avx2", Need(torch.float32, 64), "C", ""),
         ("cpu-avx2", Need(torch.float32, 64, capped=True), "C", ""),

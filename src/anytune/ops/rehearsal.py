@@ -37,7 +37,7 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
         for op, sizes in (kernel_uses(*MODELS[model], DECODERS) | method_uses()).items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
-        if model in _ATTENTION and dtype != torch.float32:
+        if model in _ATTENTION and dtype != torch.float32 and device.native_bf16:
             _attend(MODELS[model][0], _ATTENTION[model], dtype)
     return launches
 

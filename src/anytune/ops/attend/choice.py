@@ -25,6 +25,7 @@ from anytune.ops.dispatch import Choice
 from anytune.ops.layout import Layout
 
 _NO_CAP, _NO_SINKS, _ONLY_16_BITS = "it has no soft cap", "it has no sinks", "it takes only 16 bits"
+_NO_MATRIX_UNITS = "Triton would use no matrix units here"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def _why_not_triton(device: Device, need: Need) -> str:
         return _ONLY_16_BITS
     if need.head_dim > 512:
         return f"it cannot train heads of {need.head_dim}"
-    return _why_sdpa_is_faster(device, need) or why_no_kernels(device, need.dtype)
+    # Without them its tiles fit neither the registers nor the shared memory.
+    return why_no_kernels(device, need.dtype) or ("" if device.native_bf16 else _NO_MATRIX_UNITS)
 
 
 def _why_not_flash(device: Device, need: Need) -> str:
@@ -84,12 +86,10 @@ def _why_not_flash_attn(device: Device, need: Need) -> str:
 def _why_not_flex(device: Device, need: Need) -> str:
     if need.head_dim < 16:
         return "it needs heads of at least 16"
-    return _NO_SINKS if need.sinks else _why_sdpa_is_faster(device, need) or why_no_kernels(device, need.dtype)
-
-
-def _why_sdpa_is_faster(device: Device, need: Need) -> str:
     uses_matrix_units = device.native_bf16 and need.dtype != torch.float32
-    return "" if uses_matrix_units or _why_not_sdpa(device, need) else "Triton would use no matrix units here"
+    if not (uses_matrix_units or _why_not_sdpa(device, need)):
+        return _NO_MATRIX_UNITS
+    return _NO_SINKS if need.sinks else why_no_kernels(device, need.dtype)
 
 
 def _why_not_sdpa(device: Device, need: Need) -> str:

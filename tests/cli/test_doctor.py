@@ -48,6 +48,8 @@ def test_every_kernel_compiles_and_fits(command, name):
     pytest.importorskip("triton")
     outcome, device = command("doctor", "--as", name, "--compile", "--json"), named_device(name)
     launches = json.loads(outcome.out)["launches"]
-    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS
+    parts = ("forward", "queries_backward", "keys_backward", "parts") if device.native_bf16 else ()
+    attention = {f"attention_{part}_kernel" for part in parts}
+    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention
     assert all(x["threads"] <= 1024 and x["shared_bytes"] <= device.shared_bytes for x in launches)
     assert all(x["threads"] % device.warp_size == 0 and not x["failure"] for x in launches)

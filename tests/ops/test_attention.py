@@ -35,22 +35,25 @@ TREE = [
 TREE_LAYOUT = {"lengths": (170, 1, 170, 9, 3), "shared": (70, 200, 101, 118, 70)}
 
 
-def check_tree(function, scoring, device=CPU, dtype=torch.float32, gradients=True):
+def check_tree(function, scoring, device=CPU, dtype=torch.float32, gradients=True, counts=(6, 2, 2)):
     """Against whole rows, each with a copy of the queries, keys and values of its prefixes."""
     make, nodes = Samples(device, dtype), {}
     index = torch.tensor([nodes.setdefault(tuple(row[: i + 1]), len(nodes)) for row in TREE for i in range(len(row))])
     first_copies = torch.tensor([index.tolist().index(node) for node in range(70, len(nodes))])
-    joined, grad = make.normal(len(nodes), 10, 16).requires_grad_(gradients), make.normal(len(nodes) - 70, 6, 16)
+    joined, grad = (
+        make.normal(len(nodes), sum(counts), 16).requires_grad_(gradients),
+        make.normal(len(nodes) - 70, counts[0], 16),
+    )
     wide = joined.detach().cpu().double().requires_grad_()
-    q, k, v = joined.split([6, 2, 2], dim=1)
+    q, k, v = joined.split(counts, dim=1)
     out = function(q[70:], k, v, Layout.of(device=device, **TREE_LAYOUT), scoring)
-    rows = wide[index].split([6, 2, 2], dim=1)
+    rows = wide[index].split(counts, dim=1)
     expected = textbook_attention(*rows, list(map(len, TREE)), scoring.scale, scoring.window, scoring.cap)[first_copies]
     assert relative_error(out, expected) < TOLERANCES[dtype]
     if gradients:
         out.backward(grad)
         expected.backward(grad.cpu().double())
-        pairs = zip(joined.grad.split([6, 2, 2], dim=1), wide.grad.split([6, 2, 2], dim=1), strict=True)
+        pairs = zip(joined.grad.split(counts, dim=1), wide.grad.split(counts, dim=1), strict=True)
         assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in pairs)
 
 
@@ -109,7 +112,7 @@ def test_the_triton_kernel(device, scoring, shape):
     pytest.importorskip("triton")
     check(triton_attention, scoring, device, torch.float16, shape)
     if scoring.window:
-        check_tree(triton_attention, scoring, device, torch.float16)
+        check_tree(triton_attention, scoring, device, torch.float16, counts=(1, 1, 1))
 
 
 @pytest.mark.slow

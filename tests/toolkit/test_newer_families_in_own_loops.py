@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoModelForImageTextToText
 
 import anytune
+from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER, linear_targets, quick_only_for
 from tests.parity.test_newer_families import FUSED_CODE, some
@@ -117,3 +119,20 @@ def test_training_logits_are_those_of_cached_generation(model_folder, name):
     with own_code_calls(model, "self_attn") as own_calls:
         logits = model.train()(answer.sequences).logits[:, 8:-1]
     assert own_calls == [] and relative_error(logits, torch.stack(answer.logits, dim=1)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5"])
+def test_text_goes_flat_through_a_multimodal_wrapper(tmp_path, kind, capsys):
+    save_tiny(kind, tmp_path)
+    lora = {"target_modules": r".*language_model.*\.(q_proj|down_proj|per_layer_projection|in_proj_qkv)"}
+    fast, untouched = (
+        with_lora(AutoModelForImageTextToText.from_pretrained(tmp_path), **lora).train() for _ in range(2)
+    )
+    rows = batch()
+    # Higher ids stand for images and sounds.
+    rows["input_ids"] = rows["input_ids"] % 200 + 5
+    rows["labels"] = rows["input_ids"].masked_fill(rows["labels"] == -100, -100)
+    with own_code_calls(anytune.speed_up(fast), "self_attn", "linear_attn") as own_calls:
+        assert_alike(fast, untouched, rows)
+    assert own_calls == [] and "slower" not in capsys.readouterr().err

@@ -1,13 +1,16 @@
 """The planner's formulas for hybrids, mixtures and Gemma 4, against the bytes that a pass really holds on a CPU."""
 
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from anytune.data.grouping import Budget
 from anytune.nn.recompute import Recompute
+from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import FlatBatch, Layout
 from anytune.training.footprint import Load
 from anytune.training.passes import Passes
@@ -105,3 +108,32 @@ def test_the_predicted_peak_of_the_chunked_delta_rule(recipe, model_folder, monk
     monkeypatch.setattr("anytune.ops.delta.choice.why_no_kernels", lambda *_: "it is left out")
     ratios = ratios_of(recipe, model_folder, "qwen3_5")
     assert all(1 <= ratio <= 1.3 for ratio in ratios.values()), ratios
+
+
+_HYBRID = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+_SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+ON_A_GPU = {
+    "qwen3_5_text": (LayerShape(2560, 9216, 16, 4, 256), 2, _HYBRID),
+    "gemma4_text": (LayerShape(1536, 6144, 8, 1, 256), 4, _SHARING | {"use_double_wide_mlp": True}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ON_A_GPU)
+def test_on_a_simulated_gpu_a_step_never_waits_and_takes_what_was_predicted(monkeypatch, family):
+    pytest.importorskip("triton")
+    from tests.simulated_gpu import Sizes, simulated_gpu
+    from tests.training.test_gpu_path import Trainer, rows_of
+
+    monkeypatch.setattr("anytune.models.layer_reading.autocast_to", lambda *_: nullcontext())
+    (shape, layers, options), rows = ON_A_GPU[family], rows_of([250] * 32)
+    with simulated_gpu("h100") as gpu:
+        trainer = Trainer(gpu, Sizes(shape, layers, 262_144, True, family, options), layers)
+        for recompute in (Recompute(cheap_ops=False), Recompute(mlps=layers, layers=layers, tile=4096)):
+            predicted, simulated = trainer.predicted_and_simulated(rows, recompute, Budget(1 << 20))
+            print("ratios", family, round(predicted / simulated, 2))
+            assert 0.95 <= predicted / simulated <= 1.15

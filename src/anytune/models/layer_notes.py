@@ -49,6 +49,8 @@ def why_layers_read_layout(decoder: Any, longest_row: int) -> str:
         return "its recurrent layers follow the lengths of rows"
     if any(is_mixture(family, layer) or has_experts_beside(layer) for layer in layers_of(decoder)):
         return "its experts get other numbers of tokens in each batch"
+    if tables_in_host(decoder):
+        return "a table in the host waits for each batch's tokens"
     grows = family.scales_queries and longest_row > config.rope_parameters["original_max_position_embeddings"]
     if grows or family.picks_keys or depends_on_length(config):
         return "its attention depends on the lengths of rows"

@@ -6,6 +6,7 @@ from typing import Any
 
 from anytune.ops.delta.heads import DeltaHeads
 from anytune.ops.dispatch import Op
+from anytune.ops.fp8 import fp8_decode
 from anytune.ops.gated import gated_backward, gated_forward
 from anytune.ops.gated_norm import gated_norm_backward, gated_norm_forward
 from anytune.ops.int8 import int8_decode
@@ -22,6 +23,7 @@ DECODERS: dict[str, Op[..., Any]] = {
     "fp4": nf4_decode,
     "mxfp4": nf4_decode,
     "int8": int8_decode,
+    "fp8": fp8_decode,
 }
 
 

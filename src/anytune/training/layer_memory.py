@@ -203,10 +203,9 @@ class Recurrent:
             # Counted from its code: copies of the inputs, each chunk's state and its gradient, and sums in fp32.
             each = 9 * delta.key_dim + 6 * delta.value_dim + 2 * states + 3 * CHUNK
             return load.running * delta.value_heads * each * self.ends.size
-        # Rows fill whole chunks.
-        tokens = int(1.25 * load.running) + CHUNK
-        heads = delta.group * heads_at_once(tokens, delta, self.is_cpu)
-        return 4 * tokens * heads * (7 * delta.key_dim + 4 * delta.value_dim + states + 7 * CHUNK)
+        # Rows are filled up to whole chunks, and with more tokens, fewer heads may run at once.
+        most = max(x * heads_at_once(x, delta, self.is_cpu) for x in (load.running, int(1.25 * load.running) + CHUNK))
+        return 4 * most * delta.group * (8 * delta.key_dim + 6 * delta.value_dim + states + 5 * CHUNK)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def model(family="llama", **config):
             if name.endswith(("layer_scalar", "expert_bias")):
                 tensor.add_(torch.randn_like(tensor), alpha=0.15)
             # A state would otherwise be forgotten within a token or two.
-            elif name.endswith("A_log"):
+            elif name.endswith("linear_attn.A_log"):
                 tensor.copy_(torch.linspace(-5, 1, len(tensor)))
         # Gemma 4 leaves the scale of its scores to its norms. Without one, rounding would decide what a token sees.
         for module in built.modules():

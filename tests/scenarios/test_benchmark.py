@@ -167,6 +167,7 @@ def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
 def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     flags = ["--model", recipe["model"], "--data", recipe["data"], "--workload", "long", "--max-length", "200"]
     flags += ["--batch-size", "2", "--steps", "2", "--warm-up-tokens", "8", "--device", "cpu", "--speed-up"]
+    flags += ["--trl-setting", "1", "2,padding-free"]
     output = python("-m", "benchmarks.race", *flags, "--json", tmp_path / "race.json")
     ours, theirs, sped_up = json.loads((tmp_path / "race.json").read_text(encoding="utf-8"))["finishers"]
     assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-2) == sped_up["losses"]

@@ -86,6 +86,19 @@ def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, 
     assert max(relative_error(*pair) for pair in pairs) < TOLERANCE[dtype]
 
 
+def test_grouped_matmuls_read_no_value_on_the_host(monkeypatch):
+    """Meta tensors have none, and their grouped matmul asks for the strides that a GPU's does."""
+    monkeypatch.setattr(op, "groups_for", lambda *_: grouped.AllExperts)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    meta = torch.device("meta")
+    for is_turned in (False, True):
+        up, down = (projection(meta, shape, 3, None, is_turned) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
+        x, weights = (torch.empty(19, width, device=meta, requires_grad=True) for width in (HIDDEN, 3))
+        chosen = torch.empty(19, 3, dtype=torch.int64, device=meta)
+        mix(x, chosen, weights, Experts(up, down, interleaved), torch.bfloat16).sum().backward()
+        assert all(leaf.grad.shape == leaf.shape for leaf in (x, weights, up.adapter.a, down.adapter.b))
+
+
 def test_backward_keeps_only_the_input_and_the_first_projections_output(device):
     up, down = (projection(device, shape, 8, None, False) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
     x, chosen = torch.randn(50, HIDDEN, device=device), torch.rand(50, COUNT, device=device).topk(3).indices

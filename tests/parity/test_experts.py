@@ -13,7 +13,7 @@ from anytune.errors import InputError
 from anytune.nn import experts as experts_module
 from anytune.ops import grouped
 from tests import families, mixtures, multimodal, oracle, tiny
-from tests.exports import cases
+from tests.exports import cases, gguf_cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
 from tests.parity.compare import assert_learns_alike, prepare
 from tests.quantized import save_int8_twin
@@ -125,6 +125,16 @@ def test_peft_and_the_exports_give_a_runs_logits(
     assert cases.on_disk(merged).keys() == cases.on_disk(base).keys()
     portable = cases.export(run, to="peft", out=tmp_path / "peft")
     assert relative_error(logits(loaded_by_peft(base, portable, nf4)), ours) < 1e-5
+
+
+@slow
+def test_gguf_takes_adapted_experts_only_merged(tmp_path):
+    base = gguf_cases.save_model(tmp_path / "base", **gguf_cases.FAMILIES["mixtral"])
+    adapter = mixtures.adapter("mixtral", base, tmp_path / "adapter")
+    agreement = gguf_cases.export(adapter, tmp_path / "out", quant="f32").agreement
+    assert agreement.divergence < 1e-6 < agreement.base_divergence and agreement.update_kept == pytest.approx(1)
+    with pytest.raises(InputError, match="no GGUF adapter for experts"):
+        cases.export(adapter, to="gguf-adapter", out=tmp_path / "refused")
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "qwen2_moe"])

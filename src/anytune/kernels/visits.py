@@ -6,6 +6,7 @@ from the key's own token to its `end`, and no key needs a copy.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,7 +94,7 @@ def _table(some: NDArray[np.bool_], every: NDArray[np.bool_], slots: int) -> Num
     return np.concatenate([jobs.ravel(), listed.nonzero()[1]], dtype=np.int32)
 
 
-def _cut(some: NDArray[np.bool_], slots: int) -> tuple[NDArray[np.int_], ...]:
+def _cut(some: NDArray[np.bool_], slots: int) -> tuple[NDArray[Any], ...]:
     """Each job's tile, slot and number of parts, and which visits are its own."""
     visits = some.sum(1)
     most = max(2 * int(np.median(visits)), _LEAST_VISITS)

@@ -307,7 +307,7 @@ class Call:
         self, kernel: Any, programs: int, tiling: Tiling, qkv: Sequence[Tensor], *rest: Any, **more: Any
     ) -> None:
         (tokens, heads, dim), (keys, kv_heads, _) = qkv[0].shape, qkv[1].shape
-        inputs = [value for x in qkv for value in (x, x.stride(0))]
+        inputs: list[Any] = [value for x in qkv for value in (x, x.stride(0))]
         inputs += [self.table("marks"), tokens, keys - tokens, self.window or 0, self.scale, float(self.cap or 0)]
         more |= {"HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "WIDE": _wide(dim)}
         more |= {"WINDOWED": self.window is not None, "CAPPED": self.cap is not None}

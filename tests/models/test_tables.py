@@ -29,6 +29,6 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path):
     sizes = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 12, "num_kv_shared_layers": 6}
     AutoConfig.for_model("gemma4_text", **sizes, dtype="bfloat16").save_pretrained(tmp_path)
     table = 262_144 * 12 * 256 * 2
-    roomy = planner_for(tmp_path, "rtx4090", rows_of(500)).plan()
-    short = planner_for(tmp_path, "rtx4090", rows_of(500), memory_limit=roomy.peak_bytes - table).plan()
+    roomy = planner_for(tmp_path, "rtx4090", rows_of(200, count=1)).plan()
+    short = planner_for(tmp_path, "rtx4090", rows_of(200, count=1), memory_limit=roomy.peak_bytes - table // 4).plan()
     assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits

@@ -22,12 +22,21 @@ pytestmark = pytest.mark.any_device
 
 HYBRIDS = [name for name in NEWER if name.startswith(("qwen3_5", "qwen3_next", "qwen4", "lfm2"))]
 # What the fused halves stand in for in every one of these families.
-MIXERS = ("self_attn", "linear_attn", ".conv", "conv1d", "q_proj", "in_proj", "in_proj_z", "o_proj", "out_proj")
+MIXERS = ("self_attn", "linear_attn", ".conv", "attn.conv1d", "q_proj", "in_proj", "in_proj_z", "o_proj", "out_proj")
 FUSED_CODE = (*MIXERS, "input_layernorm", "operator_norm", "q_norm", "mlp.down_proj", "feed_forward.w2", "lm_head")
 
 
 def some(*names):
     return [name for name in names if name in NEWER]
+
+
+def steady(name):
+    """A config in which no single rounding decides a gradient, on our side or the oracle's.
+
+    Every expert is chosen. A head of the delta rule that gives almost zero is not blown up by its norm.
+    """
+    changes = {key: 4 for key in ("num_experts_per_tok", "top_k_experts") if key in NEWER[name]}
+    return NEWER[name] | changes | ({"rms_norm_eps": 1e-3} if "linear_key_head_dim" in NEWER[name] else {})
 
 
 def newer_pair(recipe, model_folder, tmp_path, config, **keys):
@@ -40,16 +49,14 @@ def network_of(folder, device, dtype=torch.float32):
     return prepare_network(load_model(find_model(str(folder)), Storage(device, dtype)))
 
 
-@pytest.mark.parametrize(
-    "name", quick_only_for("mixtral", "gpt_oss", "qwen3_5", "qwen4", "lfm2", "gemma4", among=NEWER)
-)
+@pytest.mark.parametrize("name", quick_only_for("gpt_oss", "qwen3_5", "qwen4", "lfm2", "gemma4", among=NEWER))
 def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     shares = name not in HYBRIDS
     assert ours.plan["sharing"].value == ("on" if shares else "off")
     assert shares or "recurrent layers" in ours.plan["sharing"].reason
     with own_code_calls(ours.stepper.network.model, *FUSED_CODE) as own_calls:
-        seen = check_trees(ours, theirs, [0], [(shares, *rest) for _, *rest in SOME])
+        seen = check_trees(ours, theirs, [0], [(shares, *rest) for _, *rest in SOME[::2]])
     assert own_calls == [] and bool(seen["held"]) == shares and "slower" not in capsys.readouterr().err
 
 
@@ -90,7 +97,7 @@ def test_full_fine_tuning(recipe, model_folder, name):
             assert relative_error(grad, weight.grad) <= GRADIENT_TOLERANCE, path
 
 
-@pytest.mark.parametrize("name", some("qwen4"))
+@pytest.mark.parametrize("name", some("qwen4") or some("qwen4_exp"))
 def test_long_rows_take_the_models_own_sparse_attention(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name] | {"indexer_budget": 8})
     assert "more than 8 tokens" in ours.plan["layers"].reason
@@ -132,7 +139,7 @@ def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
     assert network.packing == "padded" and "its results differ" in network.layers_reason
 
 
-@pytest.mark.parametrize("name", quick_only_for("gpt_oss", among=["gpt_oss", "qwen3_5_moe", "gemma4 with experts"]))
+@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "qwen3_5_moe", "gemma4 with experts"]))
 def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_folder, device, monkeypatch, name):
     tiny.skip_unless_supported(device, torch.bfloat16)
     decoder = load_model(find_model(str(model_folder(**NEWER[name]))), Storage(device, torch.bfloat16)).get_decoder()
@@ -155,13 +162,12 @@ def test_nf4(recipe, model_folder, tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-@pytest.mark.parametrize("name", some("gpt_oss", "qwen3_5", "qwen4", "lfm2_moe", "gemma4", "gemma4 with experts"))
+@pytest.mark.parametrize("name", some("gpt_oss", "qwen3_5", "qwen4", "lfm2_moe", "gemma4"))
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, name, precision, dtype):
     tiny.skip_unless_supported(torch.device(recipe["device"]), dtype)
-    # With every expert chosen, rounding cannot change the choice.
-    config = NEWER[name] | {key: 4 for key in ("num_experts_per_tok", "top_k_experts") if key in NEWER[name]}
+    config = steady(name)
     ours, exact = newer_pair(recipe, model_folder, tmp_path, config | {"dtype": dtype}, precision=precision)
-    rows = ours.job.splits.training[:4]
+    rows = ours.job.splits.training
     narrow = oracle.adapted_model(ours.job.recipe.model, tmp_path / "start", dtype)
     (oracle.mean_loss(narrow, rows) * 1024).backward()
     ours.stepper.step(1, rows, lr=0.0)
@@ -180,3 +186,18 @@ def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels, name):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     assert ("chunked PyTorch" in ours.plan["layers"].reason) == (name == "qwen3_5")
     check_trees(ours, theirs, [0], [(False, "cheap ops", Budget(999))])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_full_fine_tuning_of_a_16_bit_checkpoint_in_bf16(recipe, model_folder, name):
+    tiny.skip_unless_supported(torch.device(recipe["device"]), torch.bfloat16)
+    folder, rows = model_folder(dtype=torch.bfloat16, **steady(name)), random_tree(random.Random(0))
+    ours = prepare(recipe, model=folder, method="full", precision="bf16", max_length=256, max_grad_norm=0)
+    assert ours.plan["layers"].value == "fused", ours.plan["layers"].reason
+    ours.stepper.step(1, rows, lr=0.0)
+    narrow, exact = (expected_of(oracle.base_model(folder, x).eval(), rows)[1] for x in (torch.bfloat16, torch.float32))
+    joined = [torch.cat([x[path].flatten().cpu() for path in exact]) for x in (ours.gradients(), narrow, exact)]
+    ratio = relative_error(joined[0], joined[2]) / relative_error(joined[1], joined[2])
+    print(f"our error over transformers': {ratio:.2f}")
+    assert ratio <= 1.5

@@ -9,7 +9,7 @@ import anytune
 from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER, linear_targets, quick_only_for
-from tests.parity.test_newer_families import FUSED_CODE, some
+from tests.parity.test_newer_families import FUSED_CODE, some, steady
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import pair, with_lora
@@ -99,15 +99,15 @@ def with_small_weights_training(model):
 
 @pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "qwen3_5_moe", "gemma4", "gemma4 with experts"]))
 def test_fp16_without_a_scaler_loses_no_small_gradient(model_folder, name):
-    # With every expert chosen, rounding cannot change the choice.
-    config = NEWER[name] | {key: 4 for key in ("num_experts_per_tok", "top_k_experts") if key in NEWER[name]}
+    config = steady(name)
     folder, targets = model_folder(dtype=torch.float16, **config), linear_targets(config)
     fast, exact = (oracle.base_model(folder, dtype) for dtype in (torch.float16, torch.float32))
     fast, exact = (with_small_weights_training(with_lora(x, target_modules=targets)) for x in (fast, exact))
     exact.load_state_dict(fast.state_dict())
     anytune.speed_up(fast)
     with own_code_calls(fast, *FUSED_CODE[:-1]) as own_calls:
-        assert_alike(fast, exact, batch(), tolerance=3 * TOLERANCES["fp16"], factor=1e-6)
+        # Gemma 4 has twice the layers, each with three branches. Without a scale these gradients would all be zero.
+        assert_alike(fast, exact, batch(), tolerance=TOLERANCES["fp16"] * (3 if name == "gemma4" else 1), factor=1e-6)
     assert own_calls == []
 
 

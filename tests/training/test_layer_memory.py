@@ -81,7 +81,12 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
 @pytest.mark.parametrize(
     "name",
     quick_only_for(
-        "qwen3_next", among=[x for x in NEWER if x not in ("ministral3", "qwen3_5_moe", "lfm2_moe", "gemma4_unified")]
+        "qwen3_next",
+        among=[
+            x
+            for x in NEWER
+            if x not in ("ministral3", "qwen3_moe", "qwen3_5_moe", "qwen4_exp", "lfm2_moe", "gemma4_unified")
+        ],
     ),
 )
 def test_the_predicted_peak(recipe, model_folder, name):

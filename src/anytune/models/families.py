@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from anytune.models.rotary import rotary_of
 from anytune.nn.instances import class_name, package_of
 from anytune.nn.sharders import unwrapped
 from anytune.ops.attend.choice import Need
@@ -153,6 +154,7 @@ _FAMILIES = {
     ),
     "qwen4.modeling_qwen4.Qwen4TextModel": _QWEN4,
     "qwen4_moe.modeling_qwen4_moe.Qwen4MoeTextModel": replace(_QWEN4, side_input="ple_input_ids"),
+    "qwen4_exp.modeling_qwen4_exp.Qwen4ExpTextModel": replace(_QWEN4, side_input="ple_input_ids"),
     "lfm2.modeling_lfm2.Lfm2Model": _LFM2,
     "lfm2_moe.modeling_lfm2_moe.Lfm2MoeModel": _LFM2,
     "olmo2.modeling_olmo2.Olmo2Model": Family(
@@ -275,7 +277,7 @@ def layer_shape(decoder: Any, index: int | None = None) -> LayerShape:
     shape = LayerShape(decoder.config.hidden_size, width, 0, 0, 0)
     mixers = {family.mixer(layer): getattr(layer, family.mixer(layer).block) for layer in reversed(layers)}
     if (mixer := mixers.pop(family.attention, None)) is not None:
-        heads, rotary = decoder.config.num_attention_heads, dict(decoder.rotary_emb.named_buffers())
+        heads, rotary = decoder.config.num_attention_heads, dict(rotary_of(decoder).named_buffers())
         own = rotary.get(f"{getattr(mixer, 'layer_type', '')}_inv_freq")
         pairs = max(len(x) for name, x in rotary.items() if name.endswith("inv_freq")) if own is None else len(own)
         normed = len(getattr(mixer, family.head_norms[0]).weight) if family.head_norms else 0

@@ -15,7 +15,7 @@ from anytune.models.layer_mixers import convolution_of
 from anytune.models.layer_reading import normed
 from anytune.models.layer_trial import matches_own_code
 from anytune.models.linears import matmul_dtype
-from anytune.models.rotary import angles_of, rope_of_layer
+from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
 from anytune.nn.held_keys import HeldKeys
@@ -71,7 +71,7 @@ class FlatDecoder:
         dtype, family, recompute = matmul_dtype(self), self.family, recompute or Recompute()
         x, layers = start_stream(self, family, x, dtype), list(self.layers)[: self.config.num_hidden_layers]
         ropes = [rope_of_layer(self, index) for index in range(len(layers))]
-        angles = {rope: angles_of(self.rotary_emb, rope, layout) for rope in dict.fromkeys(ropes)}
+        angles = {rope: angles_of(rotary_of(self), rope, layout) for rope in dict.fromkeys(ropes)}
         # By the type of layer. They go in as arguments, where checkpointing and sharding look for tensors.
         keys: dict[str | None, list[Tensor]] = {}
         with autocast_to(x.device, None):
@@ -96,7 +96,7 @@ class FlatDecoder:
         attention, family = self.config._attn_implementation, self.family
         if attention not in ("eager", "sdpa", "flex_attention", self.tried_attention) and "flash" not in attention:
             return f"its attention has been changed to {attention}"
-        if is_watched(self.rotary_emb) or (drops_padding and has_hooks(getattr(self, family.last), _SHARDERS)):
+        if is_watched(rotary_of(self)) or (drops_padding and has_hooks(getattr(self, family.last), _SHARDERS)):
             return "its rotary embedding or its last norm has a hook"
         for layer in map(unwrapped, self.layers):
             if _FlatLayer not in type(layer).__mro__:

@@ -1,5 +1,6 @@
 """Runs the first half of a decoder layer: attention, or a hybrid's recurrent mixer."""
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from anytune.models.layer_reading import (
 from anytune.models.rotary import query_scales
 from anytune.nn.attention import Heads, SharedKeys, attention_half
 from anytune.nn.halves import FlatContext
+from anytune.nn.instances import package_of
 from anytune.nn.recurrent import DeltaNet, GatedConv, GatedDeltaNet, Mix, recurrent_half
 from anytune.nn.stream import Norm
 from anytune.nn.stretch import entered
@@ -76,9 +78,10 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, sh
 
 def sparse_mask(mixer: Any, row: Tensor) -> Tensor:
     """What attention with an indexer takes as its mask, for one row of [1, tokens, width]."""
-    from transformers.masking_utils import create_compression_mask
-
-    return create_compression_mask(config=mixer.config, inputs_embeds=row, attention_mask=None, cache=None)
+    # In older releases of transformers it takes a plain causal mask.
+    if (create := vars(sys.modules[package_of(mixer)]).get("create_compression_mask")) is None:
+        return row.new_full((1, 1, row.shape[1], row.shape[1]), torch.finfo(row.dtype).min).triu_(1)
+    return create(config=mixer.config, inputs_embeds=row, attention_mask=None, cache=None)
 
 
 def _sparse_attention(mixer: Any, x: Tensor, flat: FlatContext) -> Tensor:

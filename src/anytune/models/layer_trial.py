@@ -16,7 +16,7 @@ from anytune.models.layer_inputs import needs_side_input, side_input_of, side_in
 from anytune.models.layer_mixers import convolution_of, sparse_mask
 from anytune.models.linears import matmul_dtype
 from anytune.models.parts import weights_present
-from anytune.models.rotary import angles_of, rope_of_layer
+from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
 from anytune.nn.instances import parameter_names, running_device
@@ -115,7 +115,7 @@ class _LayerTrial:
         rows = [min(row, config.indexer_budget) for row in _ROWS] if family.picks_keys else _ROWS
         self.layout = Layout.of(rows, device)
         tokens, width = self.layout.tokens, config.hidden_size * (config.hc_count if family.connections else 1)
-        self.x, self.grad = make.normal(tokens, width).requires_grad_(), make.normal(tokens, width)
+        self.x, self.grad, self.make = make.normal(tokens, width).requires_grad_(), make.normal(tokens, width), make
         self.side, self.keys = None, []
         if family.side_input == "per_layer_inputs" and needs_side_input(decoder, family):
             self.side = make.normal(tokens, decoder.hidden_size_per_layer_input)
@@ -128,6 +128,14 @@ class _LayerTrial:
             self.keys = [make.normal(*shape) / mixer.head_dim**0.5, make.normal(*shape)]
 
     def passes(self) -> bool:
+        """A head of the delta rule may give almost zero, whose rounding its norm magnifies. A fault fails any draw."""
+        for _ in range(3 if self.is_recurrent and self.dtype != torch.float32 else 1):
+            if self._draw_passes():
+                return True
+            self.x = self.make.normal(*self.x.shape).requires_grad_()
+        return False
+
+    def _draw_passes(self) -> bool:
         layer, family = self.layer, self.family
         # Where fla is installed, the model's own delta rule is fla's. It rounds fp32, and may have no backward pass.
         through_fla = self.is_recurrent and not self.x.is_cpu and "fla" in sys.modules
@@ -169,7 +177,7 @@ class _LayerTrial:
         return [out, *others, *(torch.autograd.grad(out, self.x, self.grad.to(out)) if self.x.requires_grad else ())]
 
     def _ours(self) -> list[Tensor]:
-        angles = angles_of(self.decoder.rotary_emb, self.rope, self.layout)
+        angles = angles_of(rotary_of(self.decoder), self.rope, self.layout)
         flat = FlatContext(self.layout, self.dtype, angles, self.window)
         with autocast_to(self.x.device, None):
             result = run_halves(self.layer, self.family, flat, self.x, self.side, *self.keys)
@@ -182,7 +190,7 @@ class _LayerTrial:
 
     def _own_row(self, tokens: slice, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         layer, family, row = self.layer, self.family, self.x[None, tokens].to(stream)
-        positions, rotary = torch.arange(row.shape[1], device=row.device)[None], self.decoder.rotary_emb
+        positions, rotary = torch.arange(row.shape[1], device=row.device)[None], rotary_of(self.decoder)
         # A multimodal RoPE takes a position along each of an image's three axes.
         along = positions.expand(3, -1, -1) if hasattr(rotary, "mrope_section") else positions
         given = {

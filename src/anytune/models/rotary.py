@@ -44,11 +44,16 @@ def forget_longer_rows(model: Any, length: int) -> None:
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
 
 
+def rotary_of(decoder: Any) -> Any:
+    """Before transformers settled on one name, LFM2's mixtures had another."""
+    return decoder.rotary_emb if "rotary_emb" in decoder._modules else decoder.pos_emb
+
+
 def rope_of_layer(decoder: Any, index: int) -> str | None:
     """The layer's type where each type has its own RoPE, else "". None for a layer without RoPE."""
     if (mixer := getattr(decoder.layers[index], "self_attn", None)) is None or not vars(mixer).get("use_rope", True):
         return None
-    return decoder.config.layer_types[index] if isinstance(decoder.rotary_emb.rope_type, dict) else ""
+    return decoder.config.layer_types[index] if isinstance(rotary_of(decoder).rope_type, dict) else ""
 
 
 def query_scales(config: Any, layout: Layout) -> Tensor | None:

@@ -54,7 +54,9 @@ def text_parameters(model: Any) -> dict[str, Tensor]:
 def biases_of(model: Any, kind: str, adapted: Collection[str]) -> list[str]:
     """The parameters that PEFT's `bias` setting trains."""
     names = [name for name in text_parameters(model) if name.endswith(".bias")]
-    return [x for x in names if kind == "all" or (kind == "lora_only" and x.removesuffix(".bias") in adapted)]
+    # A router's adapter goes by the name of its weight.
+    owners = {name.removesuffix(".weight") for name in adapted}
+    return [x for x in names if kind == "all" or (kind == "lora_only" and x.removesuffix(".bias") in owners)]
 
 
 def why_whole_does_not_fit(model: Any, whole: Whole, vocabulary: int) -> str:

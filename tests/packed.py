@@ -56,12 +56,53 @@ def save_fp8(plain, folder, block=(4, 8)):
     return packed, _twin(plain, packed, FineGrainedFP8Config(dequantize=True))
 
 
-def save_compressed(plain, folder, block=None):
-    """compressed-tensors' layout, by default with a scale for each row. The twin is made here."""
+def _with_scales(plain, block=None):
+    """The tensors, by default with a scale for each row, and the values that they stand for."""
     tensors, values = tensors_of(plain), tensors_of(plain)
     for key in list(filter(_LAYERS.search, tensors)):
         own = block or (1, tensors[key].shape[1])
         tensors[key], tensors[f"{key}_scale"], values[key] = in_fp8(tensors[key], own)
+    return tensors, values
+
+
+def save_fbgemm(plain, folder):
+    """Meta's layout, in which some layers are left as they were. The twin is made here."""
+    (tensors, values), own = _with_scales(plain), tensors_of(plain)
+    skipped = [key.removesuffix(".weight") for key in own if ".self_attn." in key]
+    for key in (f"{name}.weight" for name in skipped):
+        tensors[key] = values[key] = own[key]
+        del tensors[f"{key}_scale"]
+    config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": skipped}
+    return rewrite(plain, folder / "packed", tensors, config), _with_values(plain, folder / "twin", values)
+
+
+def save_fp8_stacks(plain, folder, block=(16, 32), is_turned=False):
+    """Experts in whole stacks, with a grid of scales for each. The twin is made here."""
+    tensors, values = tensors_of(plain), tensors_of(plain)
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        parts = zip(
+            *(in_fp8(matrix, block) for matrix in (tensors[key].mT if is_turned else tensors[key])), strict=True
+        )
+        tensors[key], tensors[f"{key}_scale_inv"], values[key] = map(torch.stack, parts)
+    config = {"quant_method": "fp8", "weight_block_size": block, "modules_to_not_convert": ["self_attn"]}
+    return rewrite(plain, folder / "packed", tensors, config), _with_values(plain, folder / "twin", values)
+
+
+def save_fp8_beside_tower(plain, folder):
+    """Ministral 3's layout: the text model has a scale for each tensor. The twin is made here."""
+    tensors, values = tensors_of(plain), tensors_of(plain)
+    for key in [key for key in filter(_LAYERS.search, tensors) if key.startswith("language_model.")]:
+        tensors[key], scale, values[key] = in_fp8(tensors[key], tensors[key].shape)
+        tensors[f"{key}_scale_inv"] = scale.squeeze()
+        tensors[key.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
+    skipped = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    config = {"quant_method": "fp8", "activation_scheme": "static", "modules_to_not_convert": skipped}
+    return rewrite(plain, folder / "packed", tensors, config), _with_values(plain, folder / "twin", values)
+
+
+def save_compressed(plain, folder, block=None):
+    """compressed-tensors' layout. The twin is made here."""
+    tensors, values = _with_scales(plain, block)
     weights = {"type": "float", "num_bits": 8, "strategy": "block" if block else "channel", "block_structure": block}
     config = {
         "quant_method": "compressed-tensors",
@@ -84,6 +125,7 @@ def save_experts_in_nf4(plain, folder):
 
 
 def _with_values(plain, folder, values):
+    values = {key: x.contiguous() for key, x in values.items()}
     safetensors.torch.save_file(values, shutil.copytree(plain, folder) / "model.safetensors")
     return folder
 
@@ -97,7 +139,9 @@ def save_mxfp4(plain, folder):
             size = (count, out, inner // 32, *shape)
             tensors[f"{key}_{part}"] = torch.randint(*limits, size, generator=generator, dtype=torch.uint8)
     skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    packed = rewrite(plain, folder / "packed", tensors, {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
+    # The published config names no dtype.
+    packed = rewrite(plain, folder / "packed", tensors, config, dtype=None)
     return packed, _twin(plain, packed, Mxfp4Config(dequantize=True))
 
 

@@ -8,9 +8,10 @@ import torch
 
 import anytune
 from anytune.errors import InputError
-from anytune.models.loading import Storage, weights_to_store
+from anytune.models.loading import choose_storage, weights_to_store
 from anytune.models.source import find_model
-from tests import mixtures, oracle, packed
+from benchmarks import tiny_models
+from tests import mixtures, multimodal, oracle, packed
 from tests.exports import cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
 from tests.parity.compare import assert_learns_alike, prepare
@@ -24,8 +25,10 @@ FORMS = {
     "fp8 by row": (MODELS["mixtral"], packed.save_compressed),
     # The last block of every row and column is short, even where two blocks would divide it evenly.
     "fp8 in short blocks": (MODELS["mixtral"], functools.partial(packed.save_compressed, block=(32, 32))),
+    "fp8 in stacks": (MODELS["gpt_oss"], packed.save_fp8_stacks),
+    "fbgemm": ({"family": "mistral"}, packed.save_fbgemm),
     "nf4 by expert": (MODELS["mixtral"], packed.save_experts_in_nf4),
-    "mxfp4": (MODELS["gpt_oss"], packed.save_mxfp4),
+    "mxfp4": (MODELS["gpt_oss"] | {"dtype": torch.bfloat16}, packed.save_mxfp4),
 }
 
 
@@ -49,9 +52,10 @@ def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, fo
     assert "of its checkpoint" not in (said := capsys.readouterr().err) and "decoded" not in said
 
     source = find_model(str(folder))
-    skeleton, storage = source.skeleton(), Storage.of(source, device, torch.float32, "none")
+    storage = choose_storage(source, skeleton := source.skeleton(), device, torch.float32, "none")
     weights = {name: model.get_parameter(name) for name in weights_to_store(skeleton)}
-    assert all((x.dtype == torch.uint8) == (form != "mxfp4" or "experts" in name) for name, x in weights.items())
+    skips_attention = form in ("mxfp4", "fp8 in stacks", "fbgemm")
+    assert all((x.dtype != torch.uint8) == (skips_attention and "self_attn" in name) for name, x in weights.items())
     held = sum(x.nbytes for x in weights.values()) + sum(
         x.nbytes for k, x in model.named_buffers() if k.endswith("scales")
     )
@@ -62,17 +66,33 @@ def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, fo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "name"), [("fp8 in blocks", "qwen3_moe"), ("mxfp4", "gpt_oss")])
-def test_it_learns_and_merges_as_its_twin(recipe, checkpoint, tmp_path, form, name):
+def test_it_learns_and_merges_as_its_twin(recipe, checkpoint, tmp_path, device, form, name):
     folder, twin = checkpoint(form)
     adapter = mixtures.adapter(name, twin, tmp_path / "adapter")
     expected = logits(theirs := loaded_by_peft(twin, adapter))
     ours = prepare(recipe, model=folder, init_adapter=adapter, max_length=256)
     assert_learns_alike(ours, theirs)
-    assert form.split()[0] in ours.plan["weights"].value
+    assert ours.plan["weights"].value.startswith("bf16 and mxfp4" if form == "mxfp4" else "fp8")
+    assert device.type != "cpu" or form == "mxfp4" or ours.plan["experts"].value.endswith("for each expert")
 
-    merged = cases.export(adapter, base=folder)
+    merged = cases.export(adapter, base=folder, quant="f32")
     assert relative_error(logits(cases.loaded(merged)), expected) < 1e-5
     assert cases.on_disk(merged).keys() == cases.on_disk(twin).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral3", "qwen3_vl_moe"])
+def test_fp8_beside_a_tower_stays_packed(tmp_path, device, kind):
+    model = tiny_models.save_tiny(kind, plain := tmp_path / "plain")
+    if kind == "mistral3":
+        folder, twin = packed.save_fp8_beside_tower(plain, tmp_path)
+    else:
+        # Its stacks are published the other way round, and transformers turns them.
+        model.save_pretrained(plain, save_original_format=False)
+        folder, twin = packed.save_fp8_stacks(plain, tmp_path, is_turned=True)
+    ours, _ = anytune.load(folder, precision="fp32", device=str(device))
+    assert all(x.dtype == torch.uint8 for name, x in ours.named_parameters() if ".mlp." in name and "_proj" in name)
+    assert relative_error(logits(ours, multimodal.IDS), multimodal.logits(multimodal.loaded(twin))) < 1e-5
 
 
 def _without(ending):

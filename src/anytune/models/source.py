@@ -64,7 +64,8 @@ class ModelSource:
 
     @property
     def checkpoint_dtype(self) -> torch.dtype:
-        dtype = self.config.dtype or self.text_config.dtype
+        # gpt-oss's config names none, and no one quantises a model only to leave the rest in fp32.
+        dtype = self.config.dtype or self.text_config.dtype or (self.packed_as and torch.bfloat16)
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
     def file(self, filename: str) -> Path | None:

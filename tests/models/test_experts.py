@@ -5,9 +5,11 @@ import json
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from transformers import MixtralConfig
 
 import anytune
 from anytune.errors import InputError
@@ -103,6 +105,36 @@ def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):
     share = sum(x for name, x in sizes.items() if ".mlp." in name or "lm_head" in name) / sum(sizes.values())
     said = " ".join(output_of("plan", "--model", folder, "--device", "cpu").split())
     assert f"experts.gate_up_proj, gate, lm_head, in all {share:.0%} of the model's weights; add 'experts'" in said
+
+
+@pytest.mark.parametrize(
+    ("inner", "quantize", "way"),
+    [
+        (14_336, "none", "torch's grouped matmul adapter"),
+        (14_336, "nf4", "a matmul for each expert [a stack would decode to over 1.00 GiB]"),
+        (100, "none", "a matmul for each expert [their widths are not multiples of 16 bytes]"),
+    ],
+)
+def test_the_plan_names_the_way_that_these_experts_take(tmp_path, output_of, inner, quantize, way):
+    MixtralConfig(intermediate_size=inner, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path)
+    said = output_of("plan", "--model", tmp_path, "--as", "h100", "--quantize", quantize)
+    assert f"sorted by expert, with {way}" in " ".join(said.split())
+
+
+def test_an_older_pefts_adapter_with_inputs_and_outputs_swapped_loads(model_folder, tmp_path):
+    """Its A and B make the transpose of each expert's change. Here `gate_up_proj` is square, and cannot tell."""
+    base, tensors = model_folder(**MODELS["mixtral"] | {"intermediate_size": 24}), {}
+    theirs, experts = oracle.base_model(base), "model.layers.1.mlp.experts"
+    for name, key in (("gate_up_proj", f"{experts}.base_layer"), ("down_proj", experts)):
+        count, rows, columns = (stack := theirs.get_parameter(f"{experts}.{name}")).shape
+        a, b = 0.2 * torch.randn(count, 2, rows), 0.2 * torch.randn(columns, 2, count)
+        stack.data += 3 * torch.stack([(b[..., index] @ a[index]).T for index in range(count)])
+        tensors[f"base_model.model.{key}.lora_A.weight"] = a.flatten(0, 1)
+        tensors[f"base_model.model.{key}.lora_B.weight"] = b.flatten(1)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_parameters": mixtures.STACKS}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert relative_error(logits(anytune.load_adapter(load(base), tmp_path)), logits(theirs)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,36 @@ def test_grouped_matmuls_read_no_value_on_the_host(monkeypatch):
         assert all(leaf.grad.shape == leaf.shape for leaf in (x, weights, up.adapter.a, down.adapter.b))
 
 
+def test_grouped_matmuls_get_only_what_a_gpus_kernel_takes(monkeypatch):
+    """A CPU's asks for less. The rules are those of torch's GroupedMMUtils.h and GroupMMCommon.cuh."""
+    calls, grouped_mm = [], F.grouped_mm
+
+    def strict(a, b, offs):
+        assert a.data_ptr() % 16 == b.data_ptr() % 16 == 0 and len(offs) < 1024
+        # Only in this layout may the groups of a sum be empty, or of any size.
+        assert b.ndim == 3 or a.stride(0) == b.stride(1) == 1
+        calls.append(len(offs))
+        return grouped_mm(a, b, offs=offs)
+
+    def in_a_flat_buffer(x):
+        return F.pad(x.detach().flatten(), (1, 0))[1:].view(x.shape).requires_grad_()
+
+    monkeypatch.setattr(F, "grouped_mm", strict)
+    monkeypatch.setattr(grouped, "_chosen", lambda *_: grouped.AllExperts)
+    for count in (COUNT, 1024):
+        stack, a, b = (torch.randn(count, 8, 8) for _ in range(3))
+        own = ExpertProjection(Stack(stack, count), None, Adapter(in_a_flat_buffer(a), in_a_flat_buffer(b), 1.5))
+        call = (
+            torch.randn(3, 8),
+            torch.tensor([[0, 2], [2, 5], [1, 2]]),
+            torch.rand(3, 2),
+            Experts(own, own, torch.tanh),
+        )
+        (y := mix(*call, torch.float32)).sum().backward()
+        assert relative_error(y, textbook(*call, torch.tanh)) < 1e-5
+    assert set(calls) == {COUNT}
+
+
 def test_backward_keeps_only_the_input_and_the_first_projections_output(device):
     up, down = (projection(device, shape, 8, None, False) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
     x, chosen = torch.randn(50, HIDDEN, device=device), torch.rand(50, COUNT, device=device).topk(3).indices
@@ -136,6 +166,6 @@ def test_c_gives_the_same_bits_on_any_number_of_threads(several_threads):
 
 def test_the_trial_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
     cpu, right = torch.device("cpu"), F.grouped_mm
-    assert grouped._matches_loop(cpu, torch.float32, grouped.AllExperts)
+    assert all(grouped._matches_loop(cpu, dtype, grouped.AllExperts) for dtype in TOLERANCE)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))
     assert not grouped._matches_loop(cpu, torch.float32, grouped.AllExperts)

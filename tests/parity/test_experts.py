@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anytune
 from anytune.errors import InputError
+from anytune.models.network import prepare_network
 from anytune.nn import experts as experts_module
 from anytune.ops import grouped
+from anytune.ops.layout import FlatBatch, Layout
 from tests import families, mixtures, multimodal, oracle, tiny
 from tests.exports import cases, gguf_cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
@@ -57,6 +59,23 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_
     twin = save_int8_twin(base, tmp_path / "twin") if quantize == "int8" else base
     assert_learns_alike(ours, loaded_by_peft(twin, adapter, nf4=quantize == "nf4"))
     assert ours.plan["experts"].value.startswith("sorted by expert") and not own_code
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("gpt_oss", marks=slow)])
+def test_changing_one_row_never_changes_anothers_loss(model_folder, tmp_path, device, name):
+    """The new row has one token throughout, so it crowds a few experts and moves every other row in their order."""
+    model = load(model_folder(**MODELS[name]), device, quantize="nf4")
+    with_moved_adapter(model, tmp_path, f"all-linear,experts,{'router' if name == 'gpt_oss' else 'gate'}")
+    network, lengths = prepare_network(model), (20, 40, 13)
+    assert network.packing == "flat"
+    ids, layout = torch.randint(3, tiny.VOCABULARY, (sum(lengths),), device=device), Layout.of(lengths, device)
+    rows = torch.arange(len(ids), device=device).split(lengths)
+    before, after = (
+        [network.summed_loss(FlatBatch(x, layout, row[:-1], x[row[1:]])).item() for row in rows]
+        for x in (ids, ids.index_fill(0, rows[1], 7))
+    )
+    # A matmul's rounding depends on how many rows it has.
+    assert after[::2] == pytest.approx(before[::2], rel=1e-6) and after[1] != pytest.approx(before[1], rel=1e-4)
 
 
 def with_moved_adapter(model, folder, targets):
@@ -113,7 +132,9 @@ def test_peft_and_the_exports_give_a_runs_logits(
     # A stack is then several blocks, and the last is short.
     monkeypatch.setattr("anytune.models.blocks._BLOCK_VALUES", 7000)
     base, nf4 = model_folder(**MODELS[name]), quantize == "nf4"
-    run = anytune.train(**recipe | {"model": base}, targets=targets, quantize=quantize, dropout=0.1, max_steps=2).path
+    # Of these, only gpt-oss's router has a bias.
+    keys = {"model": base, "bias": "lora_only" if name == "gpt_oss" else "none"}
+    run = anytune.train(**recipe | keys, targets=targets, quantize=quantize, dropout=0.1, max_steps=2).path
     ours = logits(model := load(run, device))
     assert relative_error(logits(oracle.base_model(base, nf4=nf4)), ours) > 1e-3
     assert relative_error(logits(theirs := loaded_by_peft(base, run, nf4)), ours) < 1e-5

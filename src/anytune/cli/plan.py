@@ -51,7 +51,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         "precision": Decision(dtype_name(precision.compute), precision.reason),
         "weights": _describe_weights(sizing, planner.footprint.resident),
         **_describe_paths(sizing),
-        **plans.describe_experts(skeleton, lora, device, precision.compute, sizing.reference),
+        **plans.describe_experts(skeleton, lora, device, precision.compute, sizing.reference, sizing.storage),
         **plans.describe_adapter(skeleton, lora),
         **tokens,
     }

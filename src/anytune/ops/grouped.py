@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
 from anytune.hardware.samples import Samples, agree
 from anytune.kernels.cpu.grouped import grouped_matmul, grouped_outer
-from anytune.notices import notify_once
+from anytune.notices import in_units, notify_once
 from anytune.ops.dispatch import Choice
 from anytune.ops.int8 import int8_quantize
 from anytune.ops.matmul import choose_matmul, multiply, multiply_updated, reads_as_stored
@@ -24,7 +25,8 @@ from anytune.ops.stacks import Quantized, Stack
 
 # A grouped matmul needs all of a stack decoded at once. Beyond this size, each expert's matmul fills a GPU anyway.
 MOST_DECODED_BYTES = 1 << 30
-_ALIGNED_BYTES = 16
+# What torch's grouped matmul asks for on a GPU.
+_ALIGNED_BYTES, _MOST_GROUPS = 16, 1023
 
 
 class EachExpert:
@@ -100,9 +102,9 @@ class AllExperts:
     def times(
         self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        out = F.grouped_mm(a, stack.whole(a.dtype), offs=self._ends)
+        out = self._product(a, stack.whole(a.dtype))
         if update:
-            out += F.grouped_mm(*update, offs=self._ends)
+            out += self._product(*update)
         if bias is not None:
             rows = torch.arange(len(a), dtype=self._ends.dtype, device=a.device)
             out += bias.index_select(0, torch.bucketize(rows, self._ends, right=True))
@@ -111,10 +113,16 @@ class AllExperts:
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
         # Some kernels write nothing for an expert without rows.
         is_idle = self._ends == F.pad(self._ends[:-1], (1, 0))
-        return F.grouped_mm(a.T, b, offs=self._ends).masked_fill_(is_idle[:, None, None], 0)
+        return self._product(a.T, b).masked_fill_(is_idle[:, None, None], 0)
+
+    def _product(self, a: Tensor, b: Tensor) -> Tensor:
+        # Sharders and some optimisers keep parameters one after another in a buffer, so one may start anywhere.
+        a, b = (x.clone() if x.data_ptr() % _ALIGNED_BYTES else x for x in (a, b))
+        return F.grouped_mm(a, b, offs=self._ends)
 
 
 Groups = EachExpert | InC | AllExperts
+_LOOP = Choice(EachExpert, "a matmul for each expert")
 
 
 def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: torch.dtype) -> type[Groups]:
@@ -122,26 +130,45 @@ def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: 
     # A dispatch mode would not see a call of C.
     if kind is not AllExperts:
         return EachExpert if torch._C._len_torch_dispatch_stack() else kind
-    decoded = max(stack.bytes_to_decode(dtype) for stack in stacks)
-    is_aligned = not any(size * dtype.itemsize % _ALIGNED_BYTES for stack in stacks for size in stack.features)
+    is_decoded = any(stack.bytes_to_decode(dtype) for stack in stacks)
     # A few tokens, as in generation, leave most experts idle, and those need no decoding.
-    is_wasteful = decoded > MOST_DECODED_BYTES or (decoded and rows < stacks[0].count)
-    return kind if rows and is_aligned and not is_wasteful else EachExpert
+    if rows < (stacks[0].count if is_decoded else 1):
+        return EachExpert
+    return EachExpert if _why_not_all([(x.count, *x.features) for x in stacks], is_decoded, dtype) else kind
+
+
+def _why_not_all(shapes: Sequence[Sequence[int]], is_decoded: bool, dtype: torch.dtype) -> str:
+    if any(size * dtype.itemsize % _ALIGNED_BYTES for shape in shapes for size in shape[1:]):
+        return f"their widths are not multiples of {_ALIGNED_BYTES} bytes"
+    if any(shape[0] > _MOST_GROUPS for shape in shapes):
+        return f"there are over {_MOST_GROUPS:,} of them"
+    if is_decoded and max(map(math.prod, shapes)) * dtype.itemsize > MOST_DECODED_BYTES:
+        return f"a stack would decode to over {in_units(MOST_DECODED_BYTES)}"
+    return ""
+
+
+def choose_groups_for(
+    device: Device, dtype: torch.dtype, shapes: Sequence[Sequence[int]], is_decoded: bool, is_fp8: bool
+) -> Choice:
+    """The way that a model's stacks of these shapes take in training."""
+    choice = choose_groups(device, dtype)
+    if choice.function is AllExperts and (reason := _why_not_all(shapes, is_decoded, dtype)):
+        return replace(_LOOP, reason=reason)
+    return replace(_LOOP, reason="C does not read FP8 as it is stored") if choice.function is InC and is_fp8 else choice
 
 
 def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
     """On a CPU, torch's grouped matmul is a loop too, and one that reads no weight as stored."""
-    loop = Choice(EachExpert, "a matmul for each expert")
     if device.has_own_memory:
         fast = Choice(AllExperts, "torch's grouped matmul")
     elif choose_matmul(device, dtype).backend == "C":
         fast = Choice(InC, "a grouped matmul in C")
     else:
-        return loop
+        return _LOOP
     failure = device.present and trials.verdict(
         "grouped matmul", _matches_loop, device.torch_device, dtype, fast.function
     )
-    return replace(loop, reason=f"{fast.backend} is off: {failure}") if failure else fast
+    return replace(_LOOP, reason=f"{fast.backend} is off: {failure}") if failure else fast
 
 
 @functools.cache

@@ -57,6 +57,7 @@ def on_parameters(model: Any, lora: Lora, config: Mapping[str, Any]) -> Lora:
     """
     owners, linears, routing = dict(model.named_modules()), find_linears(model), routers(model)
     targets, modules = config.get("target_parameters") or (), {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for key, weights in _with_experts_joined(owners, lora).items():
         given, depth = key.replace(_WRAPPED, ""), key.count(_WRAPPED)
         owner = own_name(model, given)
@@ -68,11 +69,20 @@ def on_parameters(model: Any, lora: Lora, config: Mapping[str, Any]) -> Lora:
             if depth < len(adapted) and len(shape := adapter_shape(model, f"{owner}.{adapted[-1 - depth]}")) >= 2:
                 key = f"{given}.{adapted[-1 - depth]}"
                 alpha = alpha_of(config, key) if any(matches(key, x) for x in targets) else weights.alpha
-                weights = _stacked(replace(weights, alpha=alpha, is_parameter=True), shape)
+                weights, shapes[key] = _stacked(replace(weights, alpha=alpha, is_parameter=True), shape), shape
         elif any(matches(f"{key}.weight", x) for x in targets):
             weights = replace(weights, alpha=alpha_of(config, f"{key}.weight"))
         modules[key] = weights
-    return replace(lora, modules=modules)
+    return replace(lora, modules=modules | _turned_back(modules, shapes))
+
+
+def _turned_back(modules: Mapping[str, LoraWeights], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LoraWeights]:
+    """Before 0.19.1, PEFT could take a stack's inputs for its outputs. Those that are not square tell for all."""
+    stacks = {key: modules[key] for key in shapes if modules[key].a.ndim == 3}
+    found = {key: (x.a.shape[2], x.b.shape[1]) for key, x in stacks.items()}
+    if any(found[key] != shapes[key][1:] for key in stacks) or all(out == inner for out, inner in found.values()):
+        return {}
+    return {key: replace(x, a=x.b.mT.contiguous(), b=x.a.mT.contiguous()) for key, x in stacks.items()}
 
 
 def _stacked(flat: LoraWeights, shape: tuple[int, ...]) -> LoraWeights:

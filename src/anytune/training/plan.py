@@ -1,5 +1,6 @@
 """The plan of a run: each choice with its reason, for the terminal and for run.json."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,8 @@ from anytune.models import overflow
 from anytune.models.experts import expert_stacks, find_experts, own_experts
 from anytune.models.families import attention_need, layer_shape
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
-from anytune.models.lora import Lora, attached_lora
+from anytune.models.loading import Storage
+from anytune.models.lora import Lora, adapter_shape, attached_lora
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.source import ModelSource
@@ -26,7 +28,7 @@ from anytune.nn.quantized import HoldsScales
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.experts import ClampedKernel
-from anytune.ops.grouped import choose_groups
+from anytune.ops.grouped import choose_groups_for
 from anytune.ops.inventory import kernel_uses
 from anytune.ops.method_kernels import method_uses
 from anytune.recipe.schema import Recipe
@@ -107,15 +109,26 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
     }
 
 
-def describe_experts(model: Any, lora: Lora, device: Device, dtype: torch.dtype, reference: bool) -> Plan:
-    """Nothing, unless it has any. `model` may be a skeleton."""
+def describe_experts(
+    model: Any, lora: Lora, device: Device, dtype: torch.dtype, reference: bool, storage: Storage | None = None
+) -> Plan:
+    """Nothing, unless it has any. A skeleton comes with the `storage` that it would have."""
     if own := own_experts(model):
         return {"experts": Decision("the model's own, and never quantised", own[min(own)])}
     if not (ours := find_experts(model)):
         return {}
     if reference or any(name.rpartition(".")[0] in ours for name in lora.whole.values):
         return {"experts": Decision("the model's own", "kernels is 'reference'" if reference else "they train whole")}
-    choice = choose_groups(device, dtype)
+    shapes = {name: adapter_shape(model, name) for name in expert_stacks(model)}
+    if storage is None:
+        is_decoded = any(model.get_parameter(name).dtype != dtype for name in shapes)
+        kinds = {x.kind for experts in ours.values() for x in experts.children() if isinstance(x, HoldsScales)}
+    else:
+        is_decoded = any(
+            x != math.prod(shapes[name]) * dtype.itemsize for name, x in storage.expert_bytes(model).items()
+        )
+        kinds = {storage.quantize}
+    choice = choose_groups_for(device, dtype, list(shapes.values()), is_decoded, is_decoded and "fp8" in kinds)
     return {"experts": Decision(f"sorted by expert, with {choice.backend}", choice.reason)}
 
 

@@ -7,7 +7,14 @@ from anytune.hardware.selection import named_device
 
 KERNELS = {
     *("masked_kernel", "scale_columns_kernel", "scale_columns_backward_kernel", "adamw8bit_kernel"),
-    *("int8_decode_kernel", "fp8_decode_kernel", "clamped_forward_kernel", "clamped_backward_kernel"),
+    *(
+        "int8_decode_kernel",
+        "fp8_decode_kernel",
+        "short_conv_kernel",
+        "gated_norm_kernel",
+        "clamped_forward_kernel",
+        "clamped_backward_kernel",
+    ),
     *("rms_norm_forward_kernel", "rms_norm_backward_kernel", "rope_kernel", "cross_entropy_kernel"),
     *("swiglu_geglu_forward_kernel", "swiglu_geglu_backward_kernel", "nf4_decode_kernel", "head_norm_kernel"),
 }

@@ -9,6 +9,7 @@ from anytune.hardware.samples import Samples
 from anytune.kernels import triton_kernels
 from anytune.ops.attend.own import triton_attention
 from anytune.ops.attend.plain import Scoring
+from anytune.ops.delta.heads import DeltaHeads
 from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses
 from anytune.ops.layout import Layout
 from anytune.ops.method_kernels import method_uses
@@ -18,6 +19,7 @@ MODELS = {
     "SmolLM2 135M": (LayerShape(576, 1536, 9, 3, 64), 49_152),
     "GPT-2 XL": (LayerShape(1600, 6400, 25, 25, 64), 50_257),
     "Llama 3 8B": (LayerShape(4096, 14_336, 32, 8, 128), 128_256),
+    "Qwen3.5 9B": (LayerShape(4096, 12_288, 16, 4, 256, 256, 64, DeltaHeads(16, 32, 128, 128)), 248_320),
     "Gemma 3 12B": (LayerShape(3840, 15_360, 16, 8, 256, query_norm=256), 262_144),
     "OLMo 2 32B": (LayerShape(5120, 27_648, 40, 8, 128, query_norm=5120), 100_352),
     "Llama 3 405B": (LayerShape(16_384, 53_248, 128, 8, 128), 128_256),

@@ -269,11 +269,15 @@ class Mlp:
             self.ends.stream + 4 * self.ends.hidden * (self.ends.size < 4)
         )
 
+    @property
+    def _side_kept(self) -> int:
+        return self.side and 2 * self.ends.stream + 3 * self.side * self.ends.size
+
     def kept(self, load: Load, recompute: Recompute, is_recomputed: bool) -> float:
         ends = self.ends
         # These are outside of what is recomputed: a sum before its norm, and a per-layer input's modules.
         always = ends.connection + bool(self.inner and self.routed) * ends.stream
-        always += self.side and 2 * ends.stream + 3 * self.side * ends.size
+        always += self._side_kept
         return load.live * (
             always + (ends.stream if is_recomputed else self._dense_kept(recompute) + self._routed_kept)
         )
@@ -291,4 +295,5 @@ class Mlp:
         elif is_recomputed:
             each = max(5 * inner * size, 4 * inner * size + scaled) + ends.dora_in_mlp + 2 * ends.stream
             dense = min(recompute.tile, load.running) * each + load.running * 2 * ends.stream
-        return max(dense, routed)
+        # What the per-layer input kept has gone by then.
+        return max(dense, routed) - load.running * self._side_kept

@@ -153,6 +153,7 @@ class _Pass:
             through_state = (outer[later] @ self.states[later].mT).mul_(self.since[later] * sign)
             log_grad[later] += _dot(x[later], through_state)
             x_grad[later] += through_state
+        del grad, outer, through_state, scores_grad, system_grad, of_decays
         g_grad = log_grad.flip(1).cumsum_(1).flip(1)
         return [blocks.joined(x) for x in (q_grad, k_grad, v_grad, g_grad, beta_grad)]
 

@@ -74,6 +74,10 @@ BY_TYPE: dict[str, dict[str, Any]] = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "num_hidden_layers": 2},
     "step3p5": {"sliding_window": 8},
     "radio": {"video_temporal_patch_size": 2},
+    "apertus1p5": {"image_token_offset": 256, "audio_token_offset": 288},
+    "fun_asr_nano": {"adaptor_config": _TOWER | {"hidden_size": 64, "intermediate_size": 16}},
+    "muse_spark_audio": {"hidden_sizes": [8, 16, 32, 64]},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "xlm": {"causal": True},
     **{
         x: {"vision_start_token_id": 300, "position_id_per_seconds": 25}

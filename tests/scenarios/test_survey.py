@@ -18,12 +18,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reas
 def test_each_type_matches_or_is_refused():
     # Chameleon rules tokens out, Mllama's embedding is larger than its head, and Molmo 2 wants more in training.
     kinds = [x for x in ("llava", "chameleon", "mllama", "molmo2", "qwen2_audio", "falcon_h1") if x in survey.CLASSES]
+    # In these, transformers takes the head, or the whole language model, for the decoder.
+    kinds += [x for x in ("modernbert-decoder", "nemotron_h_omni") if x in survey.CLASSES]
     command = [sys.executable, "-m", "benchmarks.survey", *kinds, "xlnet"]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
     found = {words[0]: words[1:] for words in map(str.split, lines) if words}
     assert all(found[kind][0] == "matches" and found[kind][-1] == "PEFT" for kind in kinds)
     assert found["xlnet"][0] == "refused"
-    assert "causal LM types: 2 match, 1 refused, 0 wrong; 0 could not be built tiny" in lines
+    assert "causal LM types: 3 match, 1 refused, 0 wrong; 0 could not be built tiny" in lines
 
 
 def _head_taken_for_plain(patch):

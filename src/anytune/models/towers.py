@@ -12,7 +12,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from anytune.errors import InputError
-from anytune.nn.instances import extend, package_of
+from anytune.models.lookups import mend_lookups
+from anytune.nn.instances import package_of
 
 # By class. These lie beside the decoder, but every call runs them.
 _READ_BY_TEXT = ("Gemma3nMultimodalEmbedder",)
@@ -65,20 +66,9 @@ def _beside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iterator[st
             yield prefix + name
 
 
-class _HoldsCausalLm:
-    """For a wrapper that takes the whole language model inside it for its decoder, and so finds no head."""
-
-    def get_decoder(self: Any) -> Any:
-        return self.language_model.get_decoder()
-
-    def get_output_embeddings(self: Any) -> Any:
-        return self.language_model.get_output_embeddings()
-
-
 def leave_out_towers(model: Any) -> None:
     """Before its weights load."""
-    if model.get_output_embeddings() is None and hasattr(getattr(model, "language_model", None), "lm_head"):
-        extend(model, _HoldsCausalLm)
+    mend_lookups(model)
     for name in (names := _tower_names(model)):
         model.set_submodule(name, AbsentTower(name, model.get_submodule(name)))
     if names:

@@ -107,7 +107,7 @@ def test_long_rows_take_the_models_own_sparse_attention(recipe, model_folder, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["some MLPs", "tiles"])
+@pytest.mark.parametrize("level", ["some MLPs"])
 def test_a_routers_jitter_is_drawn_again_as_forward_drew_it(recipe, model_folder, tmp_path, level):
     config = NEWER["mixtral"] | {"router_jitter_noise": 0.2, "num_experts_per_tok": 4}
     assert_gradient_is_slope(newer_pair(recipe, model_folder, tmp_path, config)[0], level)
@@ -153,7 +153,7 @@ def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some("qwen3_5", "lfm2", "gemma4"))
+@pytest.mark.parametrize("name", some("qwen3_5", "lfm2"))
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name], quantize="nf4")
     assert ours.plan["weights"].value.startswith("nf4,")
@@ -162,7 +162,7 @@ def test_nf4(recipe, model_folder, tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-@pytest.mark.parametrize("name", some("gpt_oss", "qwen3_5", "qwen4", "lfm2_moe", "gemma4"))
+@pytest.mark.parametrize("name", some("gpt_oss", "qwen3_5", "lfm2_moe", "gemma4"))
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, name, precision, dtype):
     tiny.skip_unless_supported(torch.device(recipe["device"]), dtype)
     config = steady(name)

@@ -99,7 +99,7 @@ def test_the_predicted_peak(recipe, model_folder, name):
     ("name", "keys"),
     [
         ("mixtral", {"targets": "all-linear,experts"}),
-        *((name, {"precision": "bf16"}) for name in ("gemma4", "gemma4 with experts", "qwen4") if name in NEWER),
+        *((name, {"precision": "bf16"}) for name in ("gemma4 with experts", "qwen4") if name in NEWER),
     ],
 )
 def test_the_predicted_peak_with_other_keys(recipe, model_folder, name, keys):

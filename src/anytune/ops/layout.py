@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.device import send
@@ -30,8 +29,6 @@ class Layout:
     shared: tuple[int, ...] = ()
     # Each row's last position plus one, where a caller chose the positions.
     reaches: tuple[int, ...] = ()
-    # It stands for any rows of so many tokens, whose positions and tables are copied into its own.
-    is_replayed: bool = False
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> "Layout":
@@ -72,7 +69,7 @@ class Layout:
 
     @functools.cached_property
     def tables(self) -> "Tables":
-        return Tables(self.spans, self.positions.device, bool(self.shared), self.is_replayed)
+        return Tables(self.spans, self.positions.device, bool(self.shared))
 
     @functools.cached_property
     def key_index(self) -> Tensor:
@@ -89,9 +86,8 @@ class Layout:
 class Tables:
     """What our GPU kernel for attention knows of a layout. Each table is made when it is first asked for."""
 
-    def __init__(self, spans: list[list[range]], device: torch.device, is_shared: bool, is_replayed: bool) -> None:
-        self._spans, self._device, self._is_replayed = spans, device, is_replayed
-        self.is_shared = is_shared or is_replayed
+    def __init__(self, spans: list[list[range]], device: torch.device, is_shared: bool) -> None:
+        self._spans, self._device, self.is_shared = spans, device, is_shared
         self._sights: dict[int | None, Sight] = {}
         self._made: dict[tuple[Any, ...], Tensor] = {}
 
@@ -100,22 +96,9 @@ class Tables:
         if (key := (window, method, *sizes)) not in self._made:
             if window not in self._sights:
                 self._sights[window] = Sight.of(self._spans, window)
-            table = torch.from_numpy(getattr(self._sights[window], method)(*sizes))
-            if self._is_replayed and sizes:
-                # Other rows may list a visit for each pair of tiles.
-                keys = self._spans[-1][-1].stop
-                table = F.pad(table, (0, (keys // sizes[0] + 1) * (keys // sizes[1] + 1)))
-            self._made[key] = send(table, self._device)
+            table = getattr(self._sights[window], method)(*sizes)
+            self._made[key] = send(torch.from_numpy(table), self._device)
         return self._made[key]
-
-    def make_like(self, other: "Tables") -> None:
-        for key in other._made:
-            self.get(*key)
-
-    def take_values(self, other: "Tables") -> None:
-        for key, own in self._made.items():
-            table = other.get(*key)
-            own[: len(table)] = table
 
 
 def _bounds(lengths: Sequence[int]) -> Tensor:

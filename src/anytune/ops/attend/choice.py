@@ -42,8 +42,7 @@ class Need:
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """`q`, `k` and `v` are in the compute dtype, and only a back end that takes that dtype is chosen."""
     features = scoring.window is not None, scoring.cap is not None, bool(layout.shared), scoring.sinks is not None
-    # Only our kernel takes all that it knows of the rows from the device.
-    function = triton_attention if layout.is_replayed else _chosen(q.device, Need(q.dtype, q.shape[-1], *features))
+    function = _chosen(q.device, Need(q.dtype, q.shape[-1], *features))
     if scoring.window is not None and scoring.window >= layout.longest:
         scoring = dataclasses.replace(scoring, window=None)
     return function(q, k, v, layout, scoring)

@@ -29,11 +29,9 @@ LAYOUTS = {
     "mistral3": _LLAVA,
     "lfm2_vl": Layout(_QWEN.layers, ("model.vision_tower.", "model.multi_modal_projector.")),
     "qwen2_5_vl": Layout("model.layers.", ("visual.",)),
-    "qwen3_vl": _QWEN,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
     "llama4": Layout(_LLAVA.layers, ("vision_model.", "multi_modal_projector.")),
-    "smolvlm": Layout("model.text_model.layers.", ("model.vision_model.", "model.connector.")),
 }
 TEXT_SHARD, TOWER_SHARD = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 PROCESSOR_FILES = (

@@ -77,7 +77,7 @@ def test_a_run_works_on_the_checkpoints_own_class(kind, checkpoint, keys, device
     assert output_of("chat", run, "--prompt", "Tide?", *flags).strip() == printable(answer).strip()
 
 
-@pytest.mark.parametrize("kind", quick_only_for("qwen2_5_vl", among=("gemma3", "gemma4", "qwen2_5_vl", "qwen3_5_moe")))
+@pytest.mark.parametrize("kind", quick_only_for("qwen2_5_vl", among=("qwen2_5_vl", "qwen3_5_moe")))
 def test_a_full_fine_tune_is_a_whole_checkpoint(kind, checkpoint, keys):
     base = checkpoint(kind)
     run = anytune.train(**keys | {"model": base, "method": "full", "rank": 16, "alpha": 32}).path

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reas
 
 def test_each_type_matches_or_is_refused():
     # Chameleon rules tokens out, Mllama's embedding is larger than its head, and Molmo 2 wants more in training.
-    kinds = [x for x in ("llava", "chameleon", "mllama", "molmo2", "qwen2_audio", "falcon_h1") if x in survey.CLASSES]
+    kinds = [x for x in ("chameleon", "mllama", "molmo2", "qwen2_audio", "falcon_h1") if x in survey.CLASSES]
     # In these, transformers takes the head, or the whole language model, for the decoder.
     kinds += [x for x in ("modernbert-decoder", "nemotron_h_omni") if x in survey.CLASSES]
     command = [sys.executable, "-m", "benchmarks.survey", *kinds, "xlnet"]

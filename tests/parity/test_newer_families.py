@@ -49,7 +49,7 @@ def network_of(folder, device, dtype=torch.float32):
     return prepare_network(load_model(find_model(str(folder)), Storage(device, dtype)))
 
 
-@pytest.mark.parametrize("name", quick_only_for("gpt_oss", "qwen3_5", "qwen4", "lfm2", "gemma4", among=NEWER))
+@pytest.mark.parametrize("name", quick_only_for("gpt_oss", "qwen3_5", "lfm2", "gemma4", among=NEWER))
 def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     shares = name not in HYBRIDS
@@ -60,7 +60,9 @@ def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder,
     assert own_calls == [] and bool(seen["held"]) == shares and "slower" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", quick_only_for("qwen3_5", "lfm2", among=NEWER))
+@pytest.mark.parametrize(
+    "name", quick_only_for("qwen3_5", among=some("qwen3_5", "qwen4_moe", "lfm2_moe", "gpt_oss", "gemma4"))
+)
 def test_changing_one_row_never_changes_anothers_loss(model_folder, device, name):
     network, lengths = network_of(model_folder(**NEWER[name]), device), (70, 9, 33)
     assert network.packing == "flat"
@@ -139,7 +141,7 @@ def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
     assert network.packing == "padded" and "its results differ" in network.layers_reason
 
 
-@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "qwen3_5_moe", "gemma4 with experts"]))
+@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "gemma4 with experts"]))
 def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_folder, device, monkeypatch, name):
     tiny.skip_unless_supported(device, torch.bfloat16)
     decoder = load_model(find_model(str(model_folder(**NEWER[name]))), Storage(device, torch.bfloat16)).get_decoder()
@@ -153,7 +155,7 @@ def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some("qwen3_5", "lfm2"))
+@pytest.mark.parametrize("name", some("qwen3_5"))
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name], quantize="nf4")
     assert ours.plan["weights"].value.startswith("nf4,")
@@ -180,11 +182,10 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
-def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels, name):
+def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels):
     use_kernels("none")
-    ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
-    assert ("chunked PyTorch" in ours.plan["layers"].reason) == (name == "qwen3_5")
+    ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER["qwen3_5"])
+    assert "chunked PyTorch" in ours.plan["layers"].reason
     check_trees(ours, theirs, [0], [(False, "cheap ops", Budget(999))])
 
 

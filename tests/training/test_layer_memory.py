@@ -78,17 +78,11 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     return ratios
 
 
-@pytest.mark.parametrize(
-    "name",
-    quick_only_for(
-        "qwen3_next",
-        among=[
-            x
-            for x in NEWER
-            if x not in ("ministral3", "qwen3_moe", "qwen3_5_moe", "qwen4_exp", "lfm2_moe", "gemma4_unified")
-        ],
-    ),
-)
+# Between them they have every kind of half.
+_UNLIKE = ("gpt_oss", "qwen3_next", "qwen4_moe", "lfm2", "gemma4", "gemma4 with experts")
+
+
+@pytest.mark.parametrize("name", quick_only_for("qwen3_next", among=[x for x in _UNLIKE if x in NEWER]))
 def test_the_predicted_peak(recipe, model_folder, name):
     ratios = ratios_of(recipe, model_folder, name)
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from anytune.hardware.trials import attempt
 from anytune.models.families import Family, described, input_names, is_mixture, reuses_keys, why_not_fused
 from anytune.models.layer_halves import run_halves
-from anytune.models.layer_inputs import side_input_of, side_inputs_by_layer, start_stream
+from anytune.models.layer_inputs import needs_side_input, side_input_of, side_inputs_by_layer, start_stream
 from anytune.models.layer_mixers import convolution_of
 from anytune.models.layer_reading import normed
 from anytune.models.layer_trial import matches_own_code
@@ -69,6 +69,7 @@ class FlatDecoder:
         `side` is the family's side input, with the tokens along one dimension.
         """
         dtype, family, recompute = matmul_dtype(self), self.family, recompute or Recompute()
+        assert side is not None or not needs_side_input(self, family), f"its layers need {family.side_input}"
         x, layers = start_stream(self, family, x, dtype), list(self.layers)[: self.config.num_hidden_layers]
         ropes = [rope_of_layer(self, index) for index in range(len(layers))]
         angles = {rope: angles_of(rotary_of(self), rope, layout) for rope in dict.fromkeys(ropes)}

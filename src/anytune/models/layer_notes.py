@@ -15,14 +15,18 @@ from anytune.models.families import (
     layers_of,
     why_own_mlp,
 )
+from anytune.models.layer_inputs import needs_side_input
 from anytune.models.rotary import depends_on_length
-from anytune.models.tables import tables_in_host
+from anytune.models.tables import large_tables, tables_in_host
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.delta.choice import choose_delta_rule
 
 
-def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype) -> str:
-    """Empty where all of each layer is fused, and attention has one back end."""
+def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype, moves_tables: bool = False) -> str:
+    """Empty where all of each layer is fused, and attention has one back end.
+
+    `moves_tables` is for a skeleton, whose large tables are still to be placed.
+    """
     family, layers, shape, notes = described(decoder), layers_of(decoder), layer_shape(decoder), []
     if reason := next(filter(None, (why_own_mlp(family, layer) for layer in layers)), ""):
         notes.append(f"the MLP runs its own code, since {reason}")
@@ -37,7 +41,7 @@ def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype) -> str:
         needs = attention_need(decoder, dtype), attention_need(decoder, dtype, index=-1)
         first, last = (choose_attention(device, need).backend for need in needs)
         notes += [f"heads of {needs[1].head_dim} take {last} attention"] * (first != last)
-    if tables := tables_in_host(decoder):
+    if tables := list(large_tables(decoder)) if moves_tables else tables_in_host(decoder):
         notes.append(f"{tables[0].rpartition('.')[2]} stays in the host, since the device's memory is short")
     return "; ".join(notes)
 
@@ -49,8 +53,8 @@ def why_layers_read_layout(decoder: Any, longest_row: int) -> str:
         return "its recurrent layers follow the lengths of rows"
     if any(is_mixture(family, layer) or has_experts_beside(layer) for layer in layers_of(decoder)):
         return "its experts get other numbers of tokens in each batch"
-    if tables_in_host(decoder):
-        return "a table in the host waits for each batch's tokens"
+    if needs_side_input(decoder, family):
+        return "its layers look each batch's tokens up in a table of their own"
     grows = family.scales_queries and longest_row > config.rope_parameters["original_max_position_embeddings"]
     if grows or family.picks_keys or depends_on_length(config):
         return "its attention depends on the lengths of rows"

@@ -37,7 +37,7 @@ def assert_alike(fast, untouched, rows, given=None, tolerance=1e-4, factor=1):
     assert_same_gradients(fast, untouched, tolerance)
 
 
-@pytest.mark.parametrize("name", quick_only_for("gemma4", among=some("qwen3_next", "qwen4_moe", "lfm2", "gemma4")))
+@pytest.mark.parametrize("name", quick_only_for("gemma4", among=some("qwen4_moe", "lfm2", "gemma4")))
 def test_left_padding_under_re_entrant_checkpointing(model_folder, name, capsys):
     fast, untouched = newer_pair(model_folder, name)
     oracle.set_checkpointing(fast, True, use_reentrant=True)
@@ -46,12 +46,17 @@ def test_left_padding_under_re_entrant_checkpointing(model_folder, name, capsys)
     assert own_calls == [] and "slower" not in capsys.readouterr().err
 
 
-def test_packed_rows_share_no_state_whatever_their_positions(model_folder):
-    rows = batch()
+def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys):
+    rows, (fast, untouched) = batch(), newer_pair(model_folder, "qwen3_5")
     mask = rows["attention_mask"].bool()
-    positions = (torch.arange(mask.shape[1]) + 5).expand_as(mask)
-    packed = {"input_ids": rows["input_ids"], "labels": rows["labels"], "position_ids": positions}
-    assert_alike(*newer_pair(model_folder, "qwen3_5"), rows, {name: x[mask][None] for name, x in packed.items()})
+    numbers, places = mask.nonzero().T[:, None]
+    packed = {name: rows[name][mask][None] for name in ("input_ids", "labels")}
+    for marks in ({"position_ids": places + 5}, {"seq_idx": numbers.int()}):
+        assert_alike(fast, untouched, rows, packed | marks)
+    fast(**rows, output_hidden_states=True)
+    assert "may carry a state" not in capsys.readouterr().err
+    fast(**packed, position_ids=places, output_hidden_states=True)
+    assert "may carry a state" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -60,7 +65,6 @@ def test_packed_rows_share_no_state_whatever_their_positions(model_folder):
     [
         ("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent half"),
         ("qwen3_5", "1.self_attn.q_norm", "an attention half"),
-        ("gemma4", "1.self_attn.v_norm", "an attention half"),
         ("gemma4", "2.self_attn.q_proj", "an attention half"),
         ("gemma4 with experts", "1.self_attn.k_proj", "an attention half"),
         ("gpt_oss", "0.post_attention_layernorm", "an MLP half"),

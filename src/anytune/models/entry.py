@@ -10,12 +10,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from anytune.errors import InputError
 from anytune.models import zero3
+from anytune.models.families import family_of, is_recurrent
 from anytune.models.fused import FlatDecoder
 from anytune.models.layer_inputs import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
-from anytune.models.unpadding import Unpadded, unpad
+from anytune.models.unpadding import Unpadded, is_packed, unpad
 from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import AdaptableLinear, FastLinear
@@ -105,6 +106,11 @@ class DecoderEntry:
                 return _run_flat(self, arguments, rows)
             if trains:
                 notify_once(f"a call runs the model's own layers, which are slower: {rows}.")
+        if family_of(self) is not None and is_recurrent(self) and is_packed(arguments):
+            notify_once(
+                "packed rows run through the model's own recurrent layers, which may carry a state from one row into "
+                "the next. Pad the rows instead."
+            )
         embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
         stream = self.compute.stream(embedded := weight_of(embedding).dtype, dtype, fused=False)
         if trains:
@@ -136,7 +142,7 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     if input_ids is None and family.side_input not in given and needs_side_input(decoder, family):
         return f"it gives neither input_ids nor {family.side_input}"
     device = running_device(decoder.embed_tokens)
-    rows = unpad(given, tokens.shape[:2], device, family.recurrent is not None or family.has_windows(decoder.config))
+    rows = unpad(given, tokens.shape[:2], device, family.has_windows(decoder.config), family.recurrent is not None)
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
 

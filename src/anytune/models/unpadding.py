@@ -16,22 +16,38 @@ class Unpadded:
     places: Tensor | None
 
 
-def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, counts_gaps: bool) -> Unpadded | str:
+def is_packed(arguments: dict[str, Any]) -> bool:
+    """Whether a call marks several rows within one of its batch's."""
+    mask, positions, numbers = (arguments.get(name) for name in ("attention_mask", "position_ids", "seq_idx"))
+    if numbers is not None and numbers.diff().any():
+        return True
+    if (bounds := arguments.get("cu_seq_lens_q")) is not None and len(bounds) > 2:
+        return True
+    return mask is None and positions is not None and positions.ndim == 2 and bool((positions.diff() != 1).any())
+
+
+def unpad(
+    arguments: dict[str, Any], shape: torch.Size, device: torch.device, has_windows: bool, is_hybrid: bool
+) -> Unpadded | str:
     """The rows of a call with `shape` [batch, positions], or why they cannot be laid flat.
 
-    With `counts_gaps`, padding between two tokens takes up a window or a convolution, and so cannot be dropped.
+    Padding between two tokens takes up a window or a hybrid's convolution, and so cannot be dropped there.
     """
     mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
         return "its attention mask is not [batch, positions]"
     if position_ids is not None and position_ids.shape not in (shape, (1, shape[1])):
         return "its position ids are not [batch, positions]"
+    # Only a hybrid's layers read these numbers of rows.
+    numbers = arguments.get("seq_idx") if is_hybrid else None
+    if numbers is not None and numbers.shape != shape:
+        return "its seq_idx is not [batch, positions]"
     is_token = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
     if not is_token.any():
         return "it has no tokens"
     places = is_token.flatten().nonzero()[:, 0]
     is_first = (is_token.cumsum(dim=1) == 1) & is_token
-    if counts_gaps and (places.diff() != 1)[~is_first.flatten()[places[1:]]].any():
+    if (has_windows or is_hybrid) and (places.diff() != 1)[~is_first.flatten()[places[1:]]].any():
         return "a sliding window or a convolution would span padding inside a row"
 
     if position_ids is None:
@@ -44,6 +60,8 @@ def unpad(arguments: dict[str, Any], shape: torch.Size, device: torch.device, co
         is_first.view(-1)[bounds[bounds < shape.numel()].cpu().long()] = True
     elif mask is None:
         is_first[:, 1:] |= positions.diff(dim=1) != 1
+    if numbers is not None:
+        is_first[:, 1:] |= numbers.cpu().diff(dim=1) != 0
 
     starts = is_first.flatten()[places].nonzero()[:, 0]
     bounds = torch.cat([starts, torch.tensor([len(places)])]).int()

@@ -4,10 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from anytune.hardware.memory import room_on
+from anytune.hardware.selection import named_device
 from anytune.models.loading import Storage, load_model
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
 from anytune.models.source import find_model
+from anytune.training import inference
+from tests import tiny
 from tests.families import NEWER
 from tests.training.test_planner import planner_for, rows_of
 
@@ -29,10 +33,20 @@ def test_a_table_in_the_host_gives_the_same_loss_and_stays_there(model_folder, d
     assert table.is_cpu and table.dtype == torch.bfloat16 and decoder.embed_tokens.weight.is_meta
 
 
-def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path):
+def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_of, monkeypatch):
     sizes = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 12, "num_kv_shared_layers": 6}
     AutoConfig.for_model("gemma4_text", **sizes, dtype="bfloat16").save_pretrained(tmp_path)
     table = 262_144 * 12 * 256 * 2
     roomy = planner_for(tmp_path, "rtx4090", rows_of(200, count=1)).plan()
     short = planner_for(tmp_path, "rtx4090", rows_of(200, count=1), memory_limit=roomy.peak_bytes - table // 4).plan()
     assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits
+    plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3GB")
+    assert "embed_tokens_per_layer stays in the host" in plan and "heads of 512 take Triton attention" in plan
+
+    # Evaluation and chat must fit where training did.
+    tiny.tokenizer().save_pretrained(tmp_path)
+    trained, gpu = inference.Trained(str(tmp_path), {"precision": "bf16"}), named_device("rtx4090")
+    trained.device = gpu
+    assert not trained._placed().tables_in_host
+    monkeypatch.setattr(inference, "room_on", lambda *_: room_on(gpu, 3 << 30))
+    assert trained._placed().tables_in_host

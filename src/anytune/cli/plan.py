@@ -7,6 +7,7 @@ from anytune.data.examples import Example
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
+from anytune.models.layer_notes import notes_on_layers
 from anytune.models.lora import Lora
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource
@@ -112,7 +113,8 @@ def _describe_paths(sizing: Sizing) -> Plan:
         layers = Decision("the model's own", "kernels is 'reference'" if sizing.reference else why_not_fused(decoder))
         return {"layers": layers, "attention": Decision("the model's own"), "kernels": kernels}
     attention = choose_attention(device, attention_need(decoder, dtype))
-    layers = Decision("fused", "once they have passed their trial on the loaded model")
+    notes = notes_on_layers(decoder, device, dtype, sizing.storage.tables_in_host)
+    layers = Decision("fused", "once they have passed their trial on the loaded model" + f"; {notes}" * bool(notes))
     return {"layers": layers, "attention": Decision(attention.backend, attention.reason), "kernels": kernels}
 
 

@@ -31,7 +31,7 @@ from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
 from anytune.training.exact_match import Question, exact_match, questions_in
 from anytune.training.generation import generate
-from anytune.training.inputs import Input, encoder_for, refuse_unusable
+from anytune.training.inputs import Input, encoder_for, max_length_for, refuse_unusable
 from anytune.training.method import source_of
 from anytune.training.predictions import check_predictions
 from anytune.training.sampling import Sampler
@@ -108,6 +108,7 @@ class Trained:
     def network(self) -> Network:
         if self._network is None:
             reuse_freed_memory(self.device)
+            self.storage = self._placed()
             model = load_model(self.source, self.storage, self.precision.may_widen, self.recipe.kernels == "reference")
             refuse_if_not_causal(self.source, model)
             if self.adapter is not None:
@@ -115,6 +116,12 @@ class Trained:
                 attach(model, self.adapter.lora)
             self._network = prepare_network(model.eval())
         return self._network
+
+    def _placed(self) -> Storage:
+        """A large table stays in the host wherever training one row would leave it there."""
+        ids, lora = [0] * max_length_for(self.recipe, self.source), self.adapter.lora if self.adapter else Lora()
+        model = self.source.skeleton(), self.storage, self.device, room_on(self.device, None), lora
+        return Sizing(*model, [Example("", ids, ids)], 1, len(ids)).with_tables_placed().storage
 
     def _workspace(self, rows: Sequence[Example]) -> Workspace:
         """Planned as for training, which needs more. If even that does not fit, it is tried a row at a time."""

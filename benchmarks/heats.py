@@ -15,15 +15,19 @@ Changes = list[dict[str, Any]]
 
 
 def trl_changes(task: Task) -> Changes:
+    return [{"eager_experts": True}] * task.has_experts + _common_changes(task)
+
+
+def _common_changes(task: Task) -> Changes:
     sizes = [size for size in sorted({2, 4, task.batch_size}) if size > 1 and task.batch_size % size == 0]
     return [{"rows": rows, "padding_free": free} for rows in sizes for free in (False, True)] + _autocast(task)
 
 
 def unsloth_changes(task: Task) -> Changes:
     if task.device != "cpu":
-        return trl_changes(task) + [{"offload": True}] * task.setting.checkpointing
+        return _common_changes(task) + [{"offload": True}] * task.setting.checkpointing
     # On a CPU it turns padding-free off, and both of its kinds of checkpointing are the same.
-    sizes = [change for change in trl_changes(task) if not change.get("padding_free")]
+    sizes = [change for change in _common_changes(task) if not change.get("padding_free")]
     storage = [{"bf16_storage": True}] * (task.precision == "fp32" and task.quantize == "none")
     return [*sizes, *storage, {"compile": True}]
 

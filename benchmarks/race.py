@@ -27,7 +27,7 @@ from benchmarks.task import VARIANTS, Setting, Task
 from benchmarks.workload import NAMED, Workload
 
 _SWITCHES = {
-    "trl": {"padding_free", "autocast", "checkpointing"},
+    "trl": {"padding_free", "autocast", "checkpointing", "eager_experts"},
     "unsloth": {"padding_free", "autocast", "checkpointing", "compile", "bf16_storage", "offload"},
 }
 

@@ -24,6 +24,8 @@ class Setting:
     padding_free: bool = False
     autocast: bool = False
     checkpointing: bool = False
+    # TRL: transformers' loop over the experts, in place of its grouped matmul.
+    eager_experts: bool = False
     # Unsloth on a CPU: torch.compile on each layer, and frozen weights in bf16.
     compile: bool = False
     bf16_storage: bool = False
@@ -66,6 +68,7 @@ class Task:
     lr: float
     weight_decay: float
     max_grad_norm: float
+    has_experts: bool
     batch_size: int
     # The input_ids and labels of every step's rows, in order.
     rows: list[dict[str, list[int]]]

@@ -18,6 +18,8 @@ def train(task: Task, turns: Turns) -> None:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
+    if task.setting.eager_experts:
+        options["experts_implementation"] = "eager"
     base = AutoModelForCausalLM.from_pretrained(
         task.model, revision=task.revision, dtype=dtype, device_map={"": task.device}, **options
     )

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from anytune.data.examples import Example
 from anytune.hardware.precision import dtype_name
+from anytune.models.experts import holds_experts
 from anytune.models.lora import new_lora
 from anytune.recipe.files import make_recipe
 from anytune.training import job
@@ -77,6 +78,7 @@ class Workload:
             max_grad_norm=recipe.max_grad_norm,
             dropout=recipe.dropout,
             dora=recipe.method == "dora",
+            has_experts=any(map(holds_experts, checked.skeleton.modules())),
             batch_size=self.batch_size,
             rows=[{"input_ids": x.input_ids, "labels": x.labels} for rows in self.step_rows(checked) for x in rows],
         )

@@ -5,15 +5,17 @@ import warnings
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedTokenizerFast
+from transformers.models.qwen3_5 import tokenization_qwen3_5 as qwen3_5
 
 from anytune.exports import job
 from anytune.exports.destination import Destination
 from anytune.exports.gguf import programs
 from anytune.exports.gguf.prompts import AWKWARD
 from anytune.exports.options import Options
+from benchmarks import tiny_models
 from tests import oracle, tiny
-from tests.families import FUSED
+from tests.families import FUSED, NEWER, linear_targets
 
 # Rows of 64 and 96 values fill q8_0's blocks.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -32,6 +34,14 @@ _GEMMA3_ROPE = {
 }
 _LONG_ROPE = {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 4.0, 8.0, 9.0], "partial_rotary_factor": 0.5}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_DELTA = {
+    "linear_value_head_dim": 16,
+    "linear_num_value_heads": 6,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+_MINISTRAL3 = _rope("yarn", factor=16.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.4)
+_MSCALE = {"rope_parameters": _MINISTRAL3["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.8}}
+_GEMMA4 = {"global_head_dim": 32, "sliding_window": WINDOW}
 FAMILIES = {
     "llama": {"family": "llama"},
     "llama with biases and wide heads": {"family": "llama", "attention_bias": True, "mlp_bias": True, "head_dim": 24},
@@ -45,16 +55,27 @@ FAMILIES = {
     "llama with yarn": {"family": "llama", **_rope("yarn", factor=4.0, **_ORIGINAL)},
     "mistral": {"family": "mistral", "sliding_window": 64},
     "ministral": {"family": "ministral", "sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {"family": "ministral3", **_MINISTRAL3},
+    "ministral3 with mscale": {"family": "ministral3", **_MSCALE},
     "mixtral": {"family": "mixtral", **_EXPERTS},
     "granite": FUSED["granite"] | {"attention_bias": True, "mlp_bias": True},
     "smollm3": {"family": "smollm3", "num_hidden_layers": 4},
     "qwen2": {"family": "qwen2", **_rope("yarn", factor=4.0, **_ORIGINAL)},
     "qwen3": {"family": "qwen3", "head_dim": 24},
     "qwen3_moe": {"family": "qwen3_moe", **_EXPERTS, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "qwen3_5": NEWER["qwen3_5"]
+    | _DELTA
+    | _rope("yarn", factor=4.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1], **_ORIGINAL),
+    "qwen3_5_moe": NEWER["qwen3_5_moe"] | _DELTA | {"intermediate_size": ..., "linear_num_value_heads": 2},
+    "lfm2": NEWER["lfm2"] | {"conv_bias": False},
+    "lfm2_moe": NEWER["lfm2_moe"],
     "gemma": {"family": "gemma", "head_dim": 24},
     "gemma with the exact gelu": {"family": "gemma", "hidden_act": "gelu"},
     "gemma2": {"family": "gemma2", **_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3": {"family": "gemma3_text", **_GEMMA, "num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE},
+    "gemma4": NEWER["gemma4"] | _GEMMA4,
+    "gemma4 with experts": NEWER["gemma4 with experts"] | _GEMMA4,
+    "gemma4_unified": NEWER["gemma4_unified"] | _GEMMA4 | {"final_logit_softcapping": None},
     "phi3": {"family": "phi3"},
     "phi3 with longrope": {"family": "phi3", **_ORIGINAL, **_rope("longrope", **_LONG_ROPE)},
     "phi4, tied": {"family": "phi3", "tie_word_embeddings": True, **_rope("default", partial_rotary_factor=0.75)},
@@ -66,19 +87,26 @@ FAMILIES = {
 def save_model(folder, tokenizer=None, family="llama", **config):
     tokenizer = tokenizer or tiny.tokenizer()
     sizes = {"vocab_size": len(tokenizer) + 5, "eos_token_id": tokenizer.eos_token_id}
+    if "vocab_size_per_layer_input" in config:
+        config["vocab_size_per_layer_input"] = sizes["vocab_size"]
     tiny.model(family, **SIZES | sizes | config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def save_gemma3_with_vision(folder):
-    text = {**SIZES, **FAMILIES["gemma3"], "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 340}
-    del text["family"]
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    own = dict.fromkeys(tiny._SIZES, ...) | {"mm_tokens_per_image": 4, "image_token_index": 339}
-    vision |= {"image_size": 28, "patch_size": 14}
-    model = tiny.model("gemma3", **own, text_config=text | {"max_position_embeddings": 256}, vision_config=vision)
-    model.save_pretrained(folder)
+# By multimodal type, the case of its text decoder.
+WITH_TOWERS = {"gemma3": "gemma3", "gemma4": "gemma4 with experts", "mistral3": "ministral3", "qwen3_5": "qwen3_5"}
+
+
+def save_with_towers(folder, kind):
+    """In bf16, as they are published."""
+    text = AutoModelForCausalLM.from_pretrained(save_model(folder, **FAMILIES[WITH_TOWERS[kind]]))
+    config = tiny_models.save_tiny(kind, folder).config
+    config.text_config, config.tie_word_embeddings = text.config, text.config.tie_word_embeddings
+    model = AutoModelForMultimodalLM.from_config(config)
+    model.get_decoder().load_state_dict(text.get_decoder().state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.bfloat16().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -86,8 +114,10 @@ def save_gemma3_with_vision(folder):
 def save_adapter(base, folder, **options):
     """Written by PEFT, with a scale that is not 1."""
     config = json.loads((base / "config.json").read_bytes())
-    if config.keys() & {"num_local_experts", "num_experts", "vision_config"}:
-        options = {"target_modules": r"model\.(language_model\.)?layers.*[qkvo]_proj"} | options
+    if config.keys() & {"num_local_experts", "num_experts"}:
+        # llama.cpp adapts no projection of all the layers' inputs.
+        targets = r"(?!.*per_layer_model)" + linear_targets({"family": config["model_type"]})
+        options = {"target_modules": targets} | options
     with warnings.catch_warnings(action="ignore"):
         return oracle.save_adapter(base, folder, **options)
 
@@ -126,6 +156,7 @@ SPLITTERS = {
     "llama-bpe": (_split(_LLAMA3), True),
     "dbrx": (_split(_LLAMA3, "removed"), False),
     "qwen2": (_split(_LLAMA3.replace("{1,3}", "")), False),
+    "qwen35": (_split(qwen3_5.PRETOKENIZE_REGEX), False),
     "tekken": (_split(_TEKKEN), True),
     "gpt-4o": (_split(_GPT4O, "removed"), False),
 }

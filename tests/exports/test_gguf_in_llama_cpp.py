@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from gguf import LlamaFileType
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import set_template
@@ -15,7 +16,7 @@ from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.prompts import chat_of
 from anytune.exports.gguf.quants import BY_LLAMA_CPP
 from anytune.models import gguf_tokenizers
-from tests import new_tokens, oracle, tiny
+from tests import multimodal, new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
 from tests.exports.gguf_cases import export
@@ -50,16 +51,29 @@ def gaps(base, adapter, folder, model, ids=IDS):
     return result
 
 
-@pytest.mark.parametrize("name", [*cases.FAMILIES, "gemma3 with vision"])
+@pytest.mark.parametrize("name", cases.FAMILIES)
 def test_each_family_predicts_as_in_transformers(tmp_path, name):
-    if name in cases.FAMILIES:
-        base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
-    else:
-        base = cases.save_gemma3_with_vision(tmp_path / "base")
+    base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
     adapter = cases.save_adapter(base, tmp_path / "adapter")
     merged, apart, alone = gaps(base, adapter, tmp_path, oracle.adapted_model(base, adapter))
     tolerance = WITH_GELU if name.startswith(("gemma", "gpt2")) else TOLERANCE
     assert max(merged, apart) < tolerance < alone / 10
+
+
+@pytest.mark.parametrize("kind", cases.WITH_TOWERS)
+def test_a_multimodal_checkpoints_text_decoder_predicts_as_in_transformers(tmp_path, kind):
+    base = cases.save_with_towers(tmp_path / "base", kind)
+    config = LoraConfig(target_modules=r".*language_model.*\.(q|up)_proj", init_lora_weights=False, lora_alpha=2)
+    (model := get_peft_model(multimodal.loaded(base), config)).save_pretrained(adapter := tmp_path / "adapter")
+    merged, apart, alone = gaps(base, adapter, tmp_path, model)
+    assert max(merged, apart) < (WITH_GELU if kind.startswith("gemma") else TOLERANCE) < alone / 10
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_the_quantiser_takes_recurrent_layers_and_per_layer_inputs(tmp_path, name):
+    base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name] | {"hidden_size": 256})
+    with serving(*flags_of(export(base, tmp_path / "out", quant="q4_k_m"))) as server:
+        assert server.ask("/completion", prompt=IDS, n_predict=1)["tokens_evaluated"] == len(IDS)
 
 
 def test_an_adapter_keeps_each_scale_and_rank(tmp_path):

@@ -35,7 +35,7 @@ def test_transformers_loads_the_trained_model(tmp_path, several_blocks, name):
         assert tiny.relative_error(loaded(ids).logits, oracle.adapted_model(base, adapter)(ids).logits) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["mixtral", "gemma3", "gpt2", "qwen3_5"])
 def test_split_offset_and_transposed_weights_pass_in_blocks(tmp_path, several_blocks, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
     agreement = export(cases.save_adapter(base, tmp_path / "adapter"), tmp_path / "out", quant="q8_0").agreement

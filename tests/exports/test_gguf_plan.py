@@ -47,7 +47,7 @@ def test_each_family_can_be_exported(name):
     shorter = {"mistral": "llama.cpp has no sliding window", "phi3 with longrope": "llama.cpp cannot switch RoPE"}
     shorter = {name: f"64 tokens: {why}" for name, why in (shorter | {"ministral": shorter["mistral"]}).items()}
     shorter["llama with dynamic rope"] = "256 tokens: llama.cpp has no dynamic RoPE"
-    decision = planned(**cases.FAMILIES[name])
+    decision = planned(targets="q_proj" if name == "gemma4" else "all-linear", **cases.FAMILIES[name])
     assert decision.value == "merged, peft, gguf, gguf-adapter"
     assert (
         decision.reason.startswith(f"a GGUF's context is {shorter[name]}") if name in shorter else not decision.reason
@@ -68,6 +68,14 @@ REFUSED = {
     "it lacks a soft cap": changed("gemma2", final_logit_softcapping=None),
     "its layer_types do not end each group of 6": changed("gemma3", layer_types=["full_attention"] * 6),
     "no_rope_layers is not every fourth": changed("smollm3", no_rope_layers=[1, 0, 1, 0]),
+    "linear_value_head_dim is 8": changed("qwen3_5", linear_value_head_dim=8),
+    "its layer_types do not end each group of 1": changed(
+        "qwen3_5", layer_types=["full_attention", "linear_attention"]
+    ),
+    "conv_bias is True": changed("lfm2", conv_bias=True),
+    "routed_scaling_factor is 2.0": changed("lfm2_moe", routed_scaling_factor=2.0),
+    "its YaRN sets mscale to 0.7": rope("ministral3 with mscale", mscale=0.7),
+    "llama.cpp would take its shared keys": changed("gemma4", num_kv_shared_layers=1),
     "its head differs from its embedding": changed("gemma2", targets="lm_head"),
 }
 
@@ -76,6 +84,11 @@ REFUSED = {
 def test_what_llama_cpp_would_compute_differently(cause):
     decision = planned(**REFUSED[cause])
     assert decision.value == "merged, peft" and cause in decision.reason
+
+
+def test_an_adapter_that_llama_cpp_would_pass_over_is_refused():
+    reason = "no gguf-adapter: llama.cpp would ignore the adapter on per_layer_model_projection"
+    assert planned(**cases.FAMILIES["gemma4"]) == Decision("merged, peft, gguf", reason)
 
 
 def test_an_adapted_tied_head_rules_out_only_the_adapter():

@@ -41,7 +41,9 @@ def test_the_table_is_true(tmp_path):
         rows, shares = "Flat" if sizing.is_fused else "Padded", "No" if sizing.why_nothing_is_shared(True) else "Yes"
         # Some options of these configs rule GGUF out. Every family that has a layout is run in llama.cpp elsewhere.
         planned = describe_exports(source, Lora(), None)["exports"].value
-        exports = "merged, peft, gguf, gguf-adapter" if kind in gguf_families.FAMILIES else planned
+        exports = (
+            "merged, peft, gguf, gguf-adapter" if source.text_config.model_type in gguf_families.FAMILIES else planned
+        )
         found[kind] = [
             mixers,
             mlps.get(kind, "Fused"),

@@ -43,8 +43,8 @@ def fused_pair(recipe, folder, tmp_path, targets=TARGETS, **keys):
 def test_every_described_family_is_tested_here_and_in_llama_cpp():
     decoders = {class_name(tiny.model(**config).get_decoder()) for config in (FUSED | NEWER).values()}
     assert decoders == {f"transformers.models.{x}" for x in families._FAMILIES if x.partition(".")[0] in CONFIG_MAPPING}
-    in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()} | {"gemma3"}
-    assert {config.get("family", "llama") for config in FUSED.values()} <= in_llama_cpp == set(gguf_families.FAMILIES)
+    in_llama_cpp = {config["family"] for config in gguf_cases.FAMILIES.values()}
+    assert in_llama_cpp == set(gguf_families.FAMILIES)
 
 
 @pytest.mark.parametrize("name", FUSED)

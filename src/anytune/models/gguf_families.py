@@ -13,7 +13,9 @@ _USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
 # They differ by less than llama.cpp rounds its own.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 # llama.cpp's YaRN has these values built in.
-_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
+# Multimodal types that run their text decoder as it runs alone.
+_WITH_TOWERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def _no_oddities(config: Any) -> Iterator[str]:
@@ -31,16 +33,21 @@ class GgufFamily:
     activations: tuple[str, ...] = ("silu", "swish")
     rope_kinds: tuple[str, ...] = _USUAL_ROPE
     takes_bias_options: bool = False
-    # Every so many layers see everything, and the others a window. With 0, llama.cpp has no window for the family.
+    has_window: bool = False
+    # Every so many layers see everything, and the others the window. With 0, the file lists them.
     window_period: int = 0
     can_untie: bool = True
     # Whether llama.cpp takes the heads to add up to the model's width.
     square_attention: bool = False
+    turns_part_of_head: bool = False
+    # Whether it reads YaRN's `mscale_all_dim`.
+    takes_mscale: bool = False
     # Further options that llama.cpp would ignore.
     oddities: Callable[[Any], Iterator[str]] = _no_oddities
 
 
 def head_size(config: Any) -> int:
+    """Not for Gemma 4, whose layers differ in it."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -53,6 +60,11 @@ def _differing(config: Any, **expected: Any) -> Iterator[str]:
     for name, value in expected.items():
         if (actual := getattr(config, name, value)) != value:
             yield f"{name} is {actual}, and llama.cpp always uses {value}"
+
+
+def _out_of_turn(config: Any, period: int) -> Iterator[str]:
+    if any((x == "full_attention") != (i % period == period - 1) for i, x in enumerate(config.layer_types)):
+        yield f"its layer_types do not end each group of {period} with full attention, as llama.cpp assumes"
 
 
 def _gemma_scale(config: Any, layers_of_27b: int) -> Iterator[str]:
@@ -71,6 +83,10 @@ def _gemma2(config: Any) -> Iterator[str]:
 def _gemma3(config: Any) -> Iterator[str]:
     yield from _gemma_scale(config, 62)
     yield from _differing(config, attn_logit_softcapping=None)
+    yield from _unscaled_windows(config)
+
+
+def _unscaled_windows(config: Any) -> Iterator[str]:
     if rope_of(config, "sliding_attention").get("rope_type", "default") != "default":
         yield "its windowed layers scale RoPE, and llama.cpp's do not"
 
@@ -88,36 +104,81 @@ def _qwen3_moe(config: Any) -> Iterator[str]:
     return _differing(config, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
 
 
+def delta_period(config: Any) -> int:
+    """Every so many layers have attention."""
+    return [*config.layer_types, "full_attention"].index("full_attention") + 1
+
+
+def _qwen3_5(config: Any) -> Iterator[str]:
+    yield from _differing(config, linear_value_head_dim=config.linear_key_head_dim)
+    yield from _out_of_turn(config, delta_period(config))
+
+
+def _lfm2(config: Any) -> Iterator[str]:
+    return _differing(config, conv_bias=False)
+
+
+def _lfm2_moe(config: Any) -> Iterator[str]:
+    return _differing(config, conv_bias=False, norm_topk_prob=True, use_expert_bias=True, routed_scaling_factor=1)
+
+
+def _gemma4(config: Any) -> Iterator[str]:
+    yield from _unscaled_windows(config)
+    own = config.layer_types[: len(config.layer_types) - config.num_kv_shared_layers]
+    if config.num_kv_shared_layers and own[-2:] != ["sliding_attention", "full_attention"]:
+        yield "llama.cpp would take its shared keys from other layers"
+    if getattr(config, "hidden_size_per_layer_input", 0):
+        yield from _differing(config, vocab_size_per_layer_input=config.vocab_size)
+
+
 _LLAMA = GgufFamily("llama", interleaves=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
 _GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _GELU, "rope_kinds": ("default", "linear")}
-_GEMMA3 = GgufFamily("gemma3", **_GEMMA, window_period=6, oddities=_gemma3)
-# By `model_type`.
+_GEMMA4 = GgufFamily(
+    "gemma4",
+    activations=_GELU,
+    rope_kinds=("default", "proportional"),
+    has_window=True,
+    oddities=_gemma4,
+)
+_QWEN3_5: dict[str, Any] = {"norm_offset": 1.0, "turns_part_of_head": True, "oddities": _qwen3_5}
+# By the `model_type` of the text decoder.
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral": _LLAMA,
+    "ministral3": GgufFamily("mistral3", interleaves=True, takes_mscale=True),
     "mixtral": _LLAMA,
     "granite": GgufFamily("granite", interleaves=True, takes_bias_options=True),
     "smollm3": GgufFamily("smollm3", interleaves=True, oddities=_smollm3),
     "qwen2": GgufFamily("qwen2", square_attention=True),
     "qwen3": GgufFamily("qwen3"),
     "qwen3_moe": GgufFamily("qwen3moe", oddities=_qwen3_moe),
+    "qwen3_5_text": GgufFamily("qwen35", **_QWEN3_5),
+    "qwen3_5_moe_text": GgufFamily("qwen35moe", **_QWEN3_5),
+    "lfm2": GgufFamily("lfm2", square_attention=True, oddities=_lfm2),
+    "lfm2_moe": GgufFamily("lfm2moe", square_attention=True, oddities=_lfm2_moe),
     "gemma": GgufFamily("gemma", **_GEMMA, can_untie=False),
-    "gemma2": GgufFamily("gemma2", **_GEMMA, window_period=2, can_untie=False, oddities=_gemma2),
-    "gemma3_text": _GEMMA3,
-    "gemma3": _GEMMA3,
-    "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True),
+    "gemma2": GgufFamily("gemma2", **_GEMMA, has_window=True, window_period=2, can_untie=False, oddities=_gemma2),
+    "gemma3_text": GgufFamily("gemma3", **_GEMMA, has_window=True, window_period=6, oddities=_gemma3),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True, turns_part_of_head=True),
     "olmo2": GgufFamily("olmo2", square_attention=True),
     "gpt2": GgufFamily("gpt2", activations=_GELU, oddities=_gpt2),
 }
 
 
+def family_of(source: ModelSource) -> GgufFamily:
+    """Of a model that `why_not_gguf` has passed."""
+    return FAMILIES[source.text_config.model_type]
+
+
 def why_not_gguf(source: ModelSource, lora: Lora) -> str:
     """Why llama.cpp could not run the merged model as it was trained; "" if it can."""
-    family = FAMILIES.get(source.config.model_type)
-    if family is None:
-        return f"anytune has no GGUF layout for the family {source.config.model_type}"
-    model = source.skeleton()
+    kind = (source.text_config if source.config.model_type in _WITH_TOWERS else source.config).model_type
+    if kind not in FAMILIES:
+        return f"anytune has no GGUF layout for the family {kind}"
+    model, family = source.skeleton(), family_of(source)
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own, which llama.cpp may not match"
     if not family.can_untie and (not is_tied(model) or _has_own_head(model, lora)):
@@ -136,6 +197,8 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return f"llama.cpp takes no adapter with {extra}"
     if lora.adapts_parameters:
         return "anytune writes no GGUF adapter for experts or routers"
+    if passed := [x for x in lora.modules if x.endswith(("per_layer_model_projection", "embed_tokens_per_layer"))]:
+        return f"llama.cpp would ignore the adapter on {passed[0].rpartition('.')[2]}"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
     if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
@@ -153,7 +216,7 @@ def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
     # Llama's config may carry a window, which transformers ignores too.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if window and not family.window_period and "sliding_attention" in layer_types:
+    if window and not family.has_window and "sliding_attention" in layer_types:
         limits.append((window, f"llama.cpp has no sliding window for {config.model_type}"))
     if rope.get("rope_type") == "longrope":
         reason = "llama.cpp cannot switch RoPE factors as a text grows"
@@ -170,16 +233,16 @@ def _has_own_head(model: Any, lora: Lora) -> bool:
 
 def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
     names = ("hidden_activation", "hidden_act", "activation_function")
-    activation = next(getattr(config, name) for name in names if hasattr(type(config), name))
+    # LFM2 has no such key.
+    activation = next((getattr(config, name) for name in names if hasattr(type(config), name)), "silu")
     if activation not in family.activations:
         yield f"its activation is {activation}, and llama.cpp always uses {family.activations[0]}"
     if not family.takes_bias_options:
         yield from _differing(config, **{x: False for x in ("attention_bias", "mlp_bias") if hasattr(type(config), x)})
     if family.square_attention and head_size(config) * config.num_attention_heads != config.hidden_size:
         yield f"head_dim is {head_size(config)}, and llama.cpp divides hidden_size among the heads"
-    period = family.window_period
-    if period and any((x == "full_attention") != (i % period == period - 1) for i, x in enumerate(config.layer_types)):
-        yield f"its layer_types do not end each group of {period} with full attention, as llama.cpp assumes"
+    if family.window_period:
+        yield from _out_of_turn(config, family.window_period)
     yield from _rope_differences(rope_of(config), family)
     yield from family.oddities(config)
 
@@ -187,8 +250,9 @@ def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
 def _rope_differences(rope: dict[str, Any], family: GgufFamily) -> Iterator[str]:
     if (kind := rope.get("rope_type", "default")) not in family.rope_kinds:
         yield f"its RoPE is of the kind {kind}, which llama.cpp lacks for {family.architecture}"
-    if rope.get("partial_rotary_factor", 1) != 1 and family.architecture != "phi3":
+    if rope.get("partial_rotary_factor", 1) != 1 and not (family.turns_part_of_head or kind == "proportional"):
         yield f"partial_rotary_factor is {rope['partial_rotary_factor']}, and llama.cpp turns whole heads"
-    for name, value in _YARN.items() if kind == "yarn" else ():
+    built_in = _YARN | {"mscale": 1 if family.takes_mscale else None}
+    for name, value in built_in.items() if kind == "yarn" else ():
         if rope.get(name) not in (None, value):
             yield f"its YaRN sets {name} to {rope[name]}, which llama.cpp would ignore"

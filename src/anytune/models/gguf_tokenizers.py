@@ -11,6 +11,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _SIGNS, _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_SIGNS_BUT_MARKS = r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
@@ -27,6 +28,7 @@ SPLITTERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "llama-bpe": ((_LLAMA3,), True),
     "dbrx": ((_LLAMA3,), False),
     "qwen2": ((_words(_CONTRACTION, _LEAD + r"\p{L}+", _DIGIT, _SIGNS),), False),
+    "qwen35": ((_words(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, _SIGNS_BUT_MARKS),), False),
     "tekken": ((_words(*_CASED, _DIGIT, _SIGNS_AND_SLASHES),), True),
     "gpt-4o": ((_words(*(f"{x}{_CONTRACTION}?" for x in _CASED), _DIGITS, _SIGNS_AND_SLASHES),), False),
 }

@@ -19,7 +19,7 @@ from anytune.exports.gguf.usage import ADAPTER_FILE, Usage
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise
-from anytune.models.gguf_families import FAMILIES
+from anytune.models.gguf_families import family_of
 from anytune.models.lora import Lora
 from anytune.models.token_rows import Rows
 from anytune.models.vocabulary import is_tied
@@ -33,7 +33,7 @@ def write_adapter(subject: Subject, request: Request) -> Written:
     weights = subject.base.tensors(subject.lora.tokens)
     matrices = dict(x for name, place in places.items() for x in _matrices(subject.lora, name, place, weights[name]))
     metadata: dict[str, Any] = {
-        "general.architecture": FAMILIES[source.config.model_type].architecture,
+        "general.architecture": family_of(source).architecture,
         "general.type": "adapter",
         "general.file_type": int(LlamaFileType.ALL_F32),
         "adapter.type": "lora",
@@ -59,7 +59,7 @@ def _matrices(lora: Lora, name: str, place: Place, weight: Blockwise) -> Iterato
     if (rows := lora.tokens.trained.get(module)) is not None:
         pairs.append(_as_product(rows, weight))
     if pairs:
-        b, a = place.in_stored_order(torch.cat([b for b, _ in pairs], 1)), torch.cat([a for _, a in pairs])
+        b, a = place.of_product(torch.cat([b for b, _ in pairs], 1), torch.cat([a for _, a in pairs]))
         # An embedding's first matrix is the one that is looked up.
         yield f"{stored}.lora_a", b if stored == EMBEDDING else a
         yield f"{stored}.lora_b", a.T if stored == EMBEDDING else b
@@ -80,6 +80,6 @@ def _applied(file: GgufFile, place: Place, weight: Blockwise) -> Blockwise:
     if f"{stored}.lora_a" not in file.index:
         return weight
     a, b = (file.read(f"{stored}.lora_{letter}").float() for letter in "ab")
-    left, right = (a, b.T) if stored == EMBEDDING else (place.in_own_order(b), a)
+    left, right = (a, b.T) if stored == EMBEDDING else place.of_product(b, a, back=True)
     alpha = file.metadata["adapter.lora.alpha"]
     return Change({}, (right.T, left.T) if place.transposed else (left, right), alpha / len(right) or 1.0).on(weight)

@@ -19,7 +19,7 @@ from anytune.exports.gguf.usage import MODEL_FILE, Base, Command, Usage, name_in
 from anytune.exports.gguf.vocabulary import ADDS_BOS, ADDS_SPACES, SPLITTER, TEMPLATE, TOKENS, prompt_metadata
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
-from anytune.models.gguf_families import FAMILIES
+from anytune.models.gguf_families import family_of
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.vocabulary import is_tied, vocabulary_size
 from anytune.notices import notify
@@ -39,7 +39,7 @@ def check_base(subject: Subject, request: Request) -> None:
     if request.base_file is None:
         return
     file, model = _opened(path), subject.source.skeleton()
-    architecture, found = FAMILIES[subject.source.config.model_type].architecture, file.metadata
+    architecture, found = family_of(subject.source).architecture, file.metadata
     if found.get("general.type") == "adapter":
         raise _misfit(path, "it is an adapter")
     if found.get("split.count", 1) > 1:
@@ -49,7 +49,9 @@ def check_base(subject: Subject, request: Request) -> None:
     for name, shape in stored_shapes(places_of(subject.source, vocabulary_size(model), is_tied(model))).items():
         if name not in file.index or file.index[name].shape != shape:
             raise _misfit(path, f"it has no '{name}' of {shape}")
-    if (layers := found.get(f"{architecture}.block_count")) != subject.source.text_config.num_hidden_layers:
+    # Layers that only draft tokens come last.
+    layers = found.get(f"{architecture}.block_count", 0) - found.get(f"{architecture}.nextn_predict_layers", 0)
+    if layers != subject.source.text_config.num_hidden_layers:
         raise _misfit(path, f"it has {layers} layers")
     tokens = found.get(TOKENS, [])
     for index, token in subject.encoder.tokenizer.added_tokens_decoder.items():

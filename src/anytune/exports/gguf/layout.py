@@ -1,6 +1,5 @@
 """Where each of a model's weights lies in a GGUF file, and in what form."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,66 +7,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.errors import InputError
 from anytune.exports.gguf.files import GgufFile
+from anytune.exports.gguf.names import stored_names
 from anytune.exports.gguf.quants import dtype_read_from
 from anytune.models.blocks import Blockwise, block_rows, split
-from anytune.models.gguf_families import FAMILIES, GgufFamily, head_size
+from anytune.models.gguf_families import GgufFamily, family_of, head_size
 from anytune.models.linears import is_transposed
 from anytune.models.source import ModelSource
 from anytune.models.vocabulary import tables
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-_OUTSIDE_LAYERS = {
-    **dict.fromkeys(("embed_tokens", "wte"), "token_embd"),
-    **dict.fromkeys(("norm", "ln_f"), "output_norm"),
-    "wpe": "position_embd",
-}
-_IN_LAYERS = {
-    **dict.fromkeys(("input_layernorm", "ln_1"), "attn_norm"),
-    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "qkv")},
-    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
-    "attn.c_attn": "attn_qkv",
-    **dict.fromkeys(("self_attn.o_proj", "attn.c_proj"), "attn_output"),
-    "post_attention_layernorm": "post_attention_norm",
-    **dict.fromkeys(("pre_feedforward_layernorm", "ln_2"), "ffn_norm"),
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_proj": "ffn_gate",
-    **dict.fromkeys(("mlp.up_proj", "mlp.gate_up_proj", "mlp.c_fc"), "ffn_up"),
-    **dict.fromkeys(("mlp.down_proj", "mlp.c_proj"), "ffn_down"),
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.experts.gate_up_proj": "ffn_gate_exps ffn_up_exps",
-    "mlp.experts.down_proj": "ffn_down_exps",
-}
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    """From `start` on, a dimension is runs of `groups` groups of `size` pieces. A file takes one from each in turn."""
+
+    groups: int
+    size: int
+    piece: int = 1
+    start: int = 0
+    dim: int = 0
+
+    def __call__(self, x: Tensor, back: bool = False) -> Tensor:
+        groups, size = (self.size, self.groups) if back else (self.groups, self.size)
+        kept, moved = x.movedim(self.dim, 0).tensor_split([self.start])
+        moved = moved.unflatten(0, (-1, groups, size, self.piece)).transpose(1, 2).flatten(0, 3)
+        return torch.cat([kept, moved]).movedim(0, self.dim)
 
 
 @dataclass(frozen=True)
 class Place:
-    # The experts' joined weight is cut in two.
     names: tuple[str, ...]
     # Of each, in torch's order.
     shape: tuple[int, ...]
+    own_shape: torch.Size
     transposed: bool = False
-    # The size of a head whose rows are interleaved, or 0.
-    interleaved_head: int = 0
+    regrouping: Regrouping | None = None
     offset: float = 0.0
+    # The file holds -exp of it.
+    is_log_of_decay: bool = False
 
     @property
-    def own_shape(self) -> torch.Size:
-        shape = [size * len(self.names) if index == 1 else size for index, size in enumerate(self.shape)]
-        return torch.Size(shape[::-1] if self.transposed else shape)
+    def changes_values(self) -> bool:
+        return bool(self.offset) or self.is_log_of_decay
 
     @property
     def _moves_rows(self) -> bool:
-        return self.transposed or self.interleaved_head > 0
+        return self.transposed or self.regrouping is not None or len(self.shape) != len(self.own_shape)
 
     def stored(self, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
         """The rows of each of the file's tensors in order, some at a time and in fp32."""
         blocks = weight.blocks()
         if self._moves_rows:
-            blocks = split(self.in_stored_order(weight().T if self.transposed else weight()))
+            blocks = split(self.in_stored_order(weight().T if self.transposed else weight().reshape(self.shape)))
         for block in blocks:
             block = block.float() + self.offset if self.offset else block.float()
+            block = -block.exp() if self.is_log_of_decay else block
             yield from zip(self.names, block.chunk(len(self.names), 1) if self.names[1:] else [block], strict=True)
 
     def restored(self, file: GgufFile) -> Blockwise:
@@ -76,6 +72,7 @@ class Place:
         def rows(start: int, count: int) -> Tensor:
             parts = [file.read(name, start, count) for name in self.names]
             block = torch.cat(parts, 1) if parts[1:] else parts[0]
+            block = (-block).log() if self.is_log_of_decay else block
             return block - self.offset if self.offset else block
 
         def blocks() -> Iterator[Tensor]:
@@ -83,30 +80,32 @@ class Place:
             if not self._moves_rows:
                 return (rows(start, min(step, size - start)) for start in range(0, size, step))
             whole = self.in_own_order(rows(0, size))
-            return split(whole.T if self.transposed else whole)
+            return split(whole.T if self.transposed else whole.reshape(self.own_shape))
 
         return Blockwise(self.own_shape, dtype_read_from(file.index[self.names[0]].kind), blocks)
 
-    def in_stored_order(self, rows: Tensor) -> Tensor:
-        return _regrouped(rows, 2, self.interleaved_head // 2) if self.interleaved_head else rows
+    def in_stored_order(self, x: Tensor) -> Tensor:
+        return self.regrouping(x) if self.regrouping else x
 
-    def in_own_order(self, rows: Tensor) -> Tensor:
-        return _regrouped(rows, self.interleaved_head // 2, 2) if self.interleaved_head else rows
+    def in_own_order(self, x: Tensor) -> Tensor:
+        return self.regrouping(x, back=True) if self.regrouping else x
 
-
-def _regrouped(rows: Tensor, groups: int, size: int) -> Tensor:
-    """Each head's rows, which lie in `groups` of `size`, taken one from each group in turn."""
-    return rows.unflatten(0, (-1, groups, size)).transpose(1, 2).flatten(0, 2)
+    def of_product(self, b: Tensor, a: Tensor, back: bool = False) -> tuple[Tensor, Tensor]:
+        """Factors in the file's order, or `back` in transformers'."""
+        move = self.in_own_order if back else self.in_stored_order
+        return (b, move(a)) if self.regrouping and self.regrouping.dim else (move(b), a)
 
 
 def places_of(source: ModelSource, vocabulary: int, is_tied: bool) -> dict[str, Place]:
     """By transformers' names. A tied head has no place, and nor has a vision tower."""
-    model, family = source.skeleton(), FAMILIES[source.config.model_type]
+    model, family = source.skeleton(), family_of(source)
     decoder = model.get_decoder()
     prefix = next(name for name, module in model.named_modules() if module is decoder)
-    places = {f"{prefix}.{x}": _place(decoder, x, family, vocabulary) for x, _ in decoder.named_parameters()}
+    weights = decoder.state_dict().items()
+    places = {f"{prefix}.{name}": _place(decoder, name, x.shape, family, vocabulary) for name, x in weights}
     if not is_tied:
-        places[f"{list(tables(model))[-1]}.weight"] = Place((HEAD,), (vocabulary, decoder.config.hidden_size))
+        shape = vocabulary, decoder.config.hidden_size
+        places[f"{list(tables(model))[-1]}.weight"] = Place((HEAD,), shape, torch.Size(shape))
     return places
 
 
@@ -114,27 +113,29 @@ def stored_shapes(places: dict[str, Place]) -> dict[str, tuple[int, ...]]:
     return {name: place.shape for place in places.values() for name in place.names}
 
 
-def _place(decoder: Any, name: str, family: GgufFamily, vocabulary: int) -> Place:
-    parts = re.fullmatch(r"(?:(?:layers|h)\.(\d+)\.)?(.+?)(?:\.(weight|bias))?", name)
-    assert parts is not None
-    layer, module, kind = parts[1], parts[2], parts[3] or "weight"
-    stored = (_IN_LAYERS if layer else _OUTSIDE_LAYERS).get(module)
-    if stored is None:
-        raise InputError(f"GGUF has no place for the model's '{name}'. Export it with --to merged.")
-    owner = decoder.get_submodule(name.rpartition(".")[0])
-    # transformers has one name for the norm after attention and, where there is none, for that before the MLP.
-    if stored == "post_attention_norm" and not hasattr(decoder.layers[int(layer)], "post_feedforward_layernorm"):
-        stored = "ffn_norm"
-    names = tuple(f"blk.{layer}.{x}.{kind}" if layer else f"{x}.{kind}" for x in stored.split())
-    transposed, shape = is_transposed(owner) and kind == "weight", list(decoder.get_parameter(name).shape)
+def _place(decoder: Any, name: str, own_shape: torch.Size, family: GgufFamily, vocabulary: int) -> Place:
+    names, (owner, _, kind) = stored_names(decoder, name), name.rpartition(".")
+    stem = names[0].split(".")[2 if names[0].startswith("blk.") else 0]
+    if names == (EMBEDDING,):
+        own_shape = torch.Size([vocabulary, own_shape[1]])
+    transposed = kind == "weight" and is_transposed(decoder.get_submodule(owner))
+    shape = list(own_shape[::-1] if transposed else own_shape)
     if names[1:]:
         shape[1] //= len(names)
-    if names == (EMBEDDING,):
-        shape[0] = vocabulary
-    return Place(
-        names,
-        tuple(shape[::-1] if transposed else shape),
-        transposed,
-        head_size(decoder.config) if family.interleaves and stored in ("attn_q", "attn_k") else 0,
-        family.norm_offset if stored.endswith("norm") else 0.0,
-    )
+    if stem == "ffn_gate_inp_shexp" or isinstance(decoder.get_submodule(owner), torch.nn.Conv1d):
+        del shape[-2]
+    regrouping = _of_value_heads(decoder.config, stem) if ".linear_attn." in name else None
+    if family.interleaves and stem in ("attn_q", "attn_k"):
+        regrouping = Regrouping(2, head_size(decoder.config) // 2)
+    offset = family.norm_offset if stem.endswith("norm") and stem != "ssm_norm" else 0.0
+    return Place(names, tuple(shape), own_shape, transposed, regrouping, offset, stem == "ssm_a")
+
+
+def _of_value_heads(config: Any, stem: str) -> Regrouping | None:
+    """transformers keeps those of one key head together, and llama.cpp deals them out to the key heads in turn."""
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    if keys == values or stem == "ssm_norm":
+        return None
+    piece = 1 if stem in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta") else config.linear_value_head_dim
+    start = 2 * keys * config.linear_key_head_dim if stem in ("attn_qkv", "ssm_conv1d") else 0
+    return Regrouping(keys, values // keys, piece, start, dim=int(stem == "ssm_out"))

@@ -24,7 +24,7 @@ from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise
-from anytune.models.gguf_families import FAMILIES
+from anytune.models.gguf_families import family_of
 from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say
 
@@ -53,22 +53,23 @@ def _tell_what_is_lost(agreement: Agreement, quant: str) -> None:
 
 class _Model:
     def __init__(self, subject: Subject, usage: Usage) -> None:
-        source, family = subject.source, FAMILIES[subject.source.config.model_type]
+        source, family = subject.source, family_of(subject.source)
         self.subject, self.config = subject, subject.merged_config()
         text, tied = self.config.get_text_config(decoder=True), is_tied(source.skeleton()) and not subject.merge.unties
         if not (tied or family.can_untie):
             raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
         if text is not self.config:
             notify("a GGUF holds only the text model, so this one will not read images.")
-        self.places, self.rope = places_of(source, subject.vocabulary, tied), rope_tensors(text)
+        decoder = source.skeleton().get_decoder()
+        self.places, self.rope = places_of(source, subject.vocabulary, tied), rope_tensors(text, decoder, family)
         self.shapes = stored_shapes(self.places) | {name: tuple(x.shape) for name, x in self.rope.items()}
         self.metadata: dict[str, Any] = {
             "general.architecture": family.architecture,
             "general.type": "model",
             "general.name": usage.reading.model_name(PurePath(source.name).name),
             "general.quantization_version": GGML_QUANT_VERSION,
-            **model_settings(text, family),
-            **vocabulary_metadata(usage.prompts, usage.reading, usage.stops, subject.vocabulary),
+            **model_settings(text, decoder, family),
+            **vocabulary_metadata(usage.prompts, usage.reading, usage.stops, subject.vocabulary, family.architecture),
         }
 
     def write(self, path: Path, quant: str) -> Agreement:
@@ -84,7 +85,7 @@ class _Model:
 
         file = read_back(path, metadata, self.shapes)
         # These are stored in a form whose rounding `compare` does not know.
-        own = {name: x for name, x in self.places.items() if x.offset or kinds[x.names[0]] == Kind.Q8_0}
+        own = {name: x for name, x in self.places.items() if x.changes_values or kinds[x.names[0]] == Kind.Q8_0}
         require_own_rounding(file, self._blocks(own, self._expected()))
         agreement = self._compared(file)
         # A tied head has no place, and is checked as the embedding.

@@ -26,8 +26,8 @@ BY_LLAMA_CPP = (
 )
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
-# llama.cpp adds these or routes by them, in fp32.
-_NEVER_NARROWED = ("position_embd.weight", "ffn_gate_inp.weight")
+# llama.cpp adds these, routes by them or convolves with them, in fp32.
+_NEVER_NARROWED = ("position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
 
 
 def quant_named(name: str | None, known: tuple[str, ...], default: str) -> str:

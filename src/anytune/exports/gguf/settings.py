@@ -1,4 +1,4 @@
-"""A model's config, in the keys that llama.cpp reads."""
+"""A model's config, in the keys that llama.cpp reads. A value's Python type decides its type in the file."""
 
 from typing import Any
 
@@ -6,15 +6,25 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from anytune.models.gguf_families import GgufFamily, exact_context, head_size, rope_of
+from anytune.models.gguf_families import GgufFamily, delta_period, exact_context, head_size, rope_of
+
+Settings = dict[str, Any]
 
 # Numbers that only some families have: llama.cpp's key, by the config's.
 _COUNTS = {
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
+    **dict.fromkeys(("num_local_experts", "num_experts"), "expert_count"),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), "expert_used_count"),
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "num_dense_layers": "leading_dense_block_count",
+    "conv_L_cache": "shortconv.l_cache",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 _FACTORS = {
+    **dict.fromkeys(("rms_norm_eps", "norm_eps"), "attention.layer_norm_rms_epsilon"),
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "attention_multiplier": "attention.scale",
@@ -22,49 +32,128 @@ _FACTORS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+_SIGMOID_ROUTING = 2
+# A frequency that is divided by this turns nothing.
+_STILL = 1e30
 
 
-def model_settings(config: Any, family: GgufFamily) -> dict[str, Any]:
-    """A value's Python type decides its type in the file."""
-    settings: dict[str, Any] = {
+def model_settings(config: Any, decoder: Any, family: GgufFamily) -> Settings:
+    """`decoder` is a skeleton, for the sizes that a config only implies."""
+    settings: Settings = {
         "context_length": exact_context(config, family)[0],
         "embedding_length": config.hidden_size,
         "block_count": config.num_hidden_layers,
         "attention.head_count": config.num_attention_heads,
     }
-    if family.architecture == "gpt2":
-        settings["feed_forward_length"] = config.n_inner or 4 * config.hidden_size
-        settings["attention.layer_norm_epsilon"] = float(config.layer_norm_epsilon)
-    else:
-        settings |= {
-            "vocab_size": config.vocab_size,
-            "feed_forward_length": config.intermediate_size,
-            "attention.head_count_kv": config.num_key_value_heads,
-            "attention.key_length": head_size(config),
-            "attention.value_length": head_size(config),
-            "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-            **_rope_settings(config),
-        }
-    if family.window_period:
+    if family.has_window:
         settings["attention.sliding_window"] = config.sliding_window
         settings["rope.freq_base_swa"] = float(rope_of(config, "sliding_attention").get("rope_theta", 10_000))
-    if family.architecture == "gemma3":
-        # Ollama's names for them.
-        settings["rope.local.freq_base"] = settings["rope.freq_base_swa"]
-        settings["rope.global.freq_base"] = settings["rope.freq_base"]
     # A config may carry keys of another family, which its model ignores.
     own = {*vars(type(config)), *config.attribute_map, *config.attribute_map.values()}
     for keys, kind in ((_COUNTS, int), (_FACTORS, float)):
         settings |= {key: kind(getattr(config, x)) for x, key in keys.items() if x in own and getattr(config, x)}
+    settings |= _BY_ARCHITECTURE.get(family.architecture, _usual)(config, decoder)
     return {f"{family.architecture}.{key}": value for key, value in settings.items()}
 
 
-def _rope_settings(config: Any) -> dict[str, Any]:
+def _usual(config: Any, decoder: Any) -> Settings:
+    sizes = _attention(config, head_size(config), config.num_key_value_heads)
+    # Some mixtures have no dense MLP.
+    return sizes | {"feed_forward_length": getattr(config, "intermediate_size", 0)}
+
+
+def _attention(config: Any, head: int, key_heads: int | list[int]) -> Settings:
+    sizes = {"attention.head_count_kv": key_heads, "attention.key_length": head, "attention.value_length": head}
+    return {"vocab_size": config.vocab_size, **sizes, **_rope_settings(config, head)}
+
+
+def _gpt2(config: Any, decoder: Any) -> Settings:
+    return {
+        "feed_forward_length": config.n_inner or 4 * config.hidden_size,
+        "attention.layer_norm_epsilon": float(config.layer_norm_epsilon),
+    }
+
+
+def _gemma3(config: Any, decoder: Any) -> Settings:
+    # Ollama's names for them.
+    kinds = {"local": "sliding_attention", "global": "full_attention"}
+    bases = {f"rope.{name}.freq_base": float(rope_of(config, x).get("rope_theta", 10_000)) for name, x in kinds.items()}
+    return _usual(config, decoder) | bases
+
+
+def _gemma4(config: Any, decoder: Any) -> Settings:
+    attentions, heads = [layer.self_attn for layer in decoder.layers], _head_sizes(config, decoder)
+    key_heads = [config.num_attention_heads // x.num_key_value_groups for x in attentions]
+    windowed = heads.get("sliding_attention", heads["full_attention"])
+    return _attention(config, heads["full_attention"], key_heads) | {
+        "feed_forward_length": [layer.mlp.down_proj.in_features for layer in decoder.layers],
+        "rope.dimension_count": heads["full_attention"],
+        **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), windowed),
+        "rope.dimension_count_swa": windowed,
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        # Unless it is told, llama.cpp caps logits at 30.
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0) or 0,
+    }
+
+
+def _head_sizes(config: Any, decoder: Any) -> dict[str, int]:
+    return {kind: layer.self_attn.head_dim for kind, layer in zip(config.layer_types, decoder.layers, strict=True)}
+
+
+def _mistral3(config: Any, decoder: Any) -> Settings:
+    settings, rope = _usual(config, decoder), rope_of(config)
+    if rope.get("rope_type") == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
+        settings["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
+        # Ollama's names, here and below.
+        settings |= {f"rope.scaling.{name}": float(rope[name]) for name in ("mscale", "mscale_all_dim")}
+    return settings | {
+        **dict.fromkeys(("attention.temperature_scale", "rope.scaling_beta"), float(rope["llama_4_scaling_beta"])),
+        "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+    }
+
+
+def _qwen35(config: Any, decoder: Any) -> Settings:
+    settings = _usual(config, decoder)
+    pairs = settings["rope.dimension_count"] // 2
+    return settings | {
+        # A text has one position for time, height and width, so these need only cover every pair.
+        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "full_attention_interval": delta_period(config),
+    }
+
+
+def _lfm2(config: Any, decoder: Any) -> Settings:
+    """llama.cpp tells a convolution's layer by its lack of heads."""
+    key_heads = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
+    first = decoder.layers[0].feed_forward
+    width = first.w2.in_features if hasattr(first, "w2") else config.intermediate_size
+    return _attention(config, head_size(config), key_heads) | {"feed_forward_length": width}
+
+
+def _lfm2_moe(config: Any, decoder: Any) -> Settings:
+    return _lfm2(config, decoder) | {"expert_gating_func": _SIGMOID_ROUTING}
+
+
+_BY_ARCHITECTURE = {
+    "gpt2": _gpt2,
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "mistral3": _mistral3,
+    **dict.fromkeys(("qwen35", "qwen35moe"), _qwen35),
+    "lfm2": _lfm2,
+    "lfm2moe": _lfm2_moe,
+}
+
+
+def _rope_settings(config: Any, head: int) -> Settings:
     rope = rope_of(config)
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
-    settings: dict[str, Any] = {
+    settings: Settings = {
         "freq_base": float(rope["rope_theta"]),
-        "dimension_count": int(head_size(config) * rope.get("partial_rotary_factor", 1)),
+        "dimension_count": int(head * rope.get("partial_rotary_factor", 1)),
     }
     if kind in ("linear", "yarn"):
         factor = rope["factor"] or config.max_position_embeddings / original
@@ -76,9 +165,14 @@ def _rope_settings(config: Any) -> dict[str, Any]:
     return {f"rope.{key}": value for key, value in settings.items()}
 
 
-def rope_tensors(config: Any) -> dict[str, Tensor]:
+def rope_tensors(config: Any, decoder: Any, family: GgufFamily) -> dict[str, Tensor]:
     """What llama.cpp divides each frequency by, for the kinds of RoPE that it reads from tensors."""
     rope = rope_of(config)
+    if family.architecture == "gemma4":
+        head = _head_sizes(config, decoder)["full_attention"]
+        turns = torch.arange(head // 2) < rope.get("partial_rotary_factor", 1) * head // 2
+        factor = rope.get("factor", 1.0) if rope.get("rope_type") == "proportional" else 1.0
+        return {"rope_freqs.weight": torch.where(turns, float(factor), _STILL).float()}
     if rope.get("rope_type") == "longrope":
         # llama.cpp chooses by the size of its cache, but the file's context ends where the long factors would start.
         factors = torch.tensor(rope["short_factor"], dtype=torch.float32)

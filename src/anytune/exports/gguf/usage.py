@@ -13,7 +13,7 @@ from anytune.exports.gguf.reading import Reading, reading_of, remarks_on
 from anytune.exports.gguf.stops import stops_of
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
-from anytune.models.gguf_families import FAMILIES, exact_context, rope_of
+from anytune.models.gguf_families import exact_context, family_of, rope_of
 from anytune.notices import notify
 from anytune.runs.record import SYSTEM_FILE
 
@@ -22,7 +22,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 # The cache for a model's whole context can outweigh the model.
 _USUAL_CONTEXT = 4096
 # Ollama runs these without llama.cpp.
-_OLLAMAS_OWN = ("gemma3", "qwen3", "qwen3moe")
+_OLLAMAS_OWN = ("gemma3", "gemma4", "lfm2", "lfm2moe", "mistral3", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 
 Command = tuple[str, Sequence[str]]
 
@@ -43,14 +43,16 @@ class Usage:
         self.prompts, self.system = Prompts(subject.encoder), subject.recipe.system
         self.reading = reading_of(self.prompts)
         source = subject.source
-        self.stops, self.family = stops_of(subject.encoder, subject), FAMILIES[source.config.model_type]
+        self.stops, self.family = stops_of(subject.encoder, subject), family_of(source)
         longest, why_shorter = exact_context(source.text_config, self.family)
         self.context = min(longest, max(subject.recipe.max_length or 0, _USUAL_CONTEXT))
         self._remarks = [*remarks_on(self.reading, self.prompts), *self.stops.remarks()]
         if why_shorter:
             self._remarks.append(f"the GGUF's context is {longest:,} tokens: {why_shorter}.")
-        if self.family.architecture in _OLLAMAS_OWN and rope_of(source.text_config).get("rope_type") == "yarn":
+        if self.family.architecture.startswith("qwen3") and rope_of(source.text_config).get("rope_type") == "yarn":
             self._remarks.append("Ollama 0.24 computes this family's YaRN differently. llama.cpp runs it as trained.")
+        if self.family.architecture == "gemma4":
+            self._remarks.append("Ollama 0.24 writes Gemma 4's chats in Google's format, whatever the Modelfile says.")
 
     def write(self, request: Request, base: Base | None = None) -> list[Command]:
         for remark in self._remarks:

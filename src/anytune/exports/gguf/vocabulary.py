@@ -7,6 +7,7 @@ from typing import Any
 
 from gguf import TokenType
 
+from anytune.errors import InputError
 from anytune.exports.gguf.prompts import Prompts
 from anytune.exports.gguf.reading import Reading
 from anytune.exports.gguf.stops import Stops
@@ -17,7 +18,7 @@ TOKENS, SPLITTER, TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.pre", "tok
 ADDS_BOS, ADDS_SPACES = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_space_prefix"
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # llama.cpp hides control tokens, and these are part of a reply.
-_SHOWN = re.compile("think|tool_call", re.IGNORECASE)
+_SHOWN = re.compile(r'think|tool_call|channel|\|"\|', re.IGNORECASE)
 
 
 def tokens_of(tokenizer: Any, size: int) -> list[str]:
@@ -26,11 +27,15 @@ def tokens_of(tokenizer: Any, size: int) -> list[str]:
     return [by_id.get(index) or f"[unused row {index}]" for index in range(size)]
 
 
-def vocabulary_metadata(prompts: Prompts, reading: Reading, stops: Stops, size: int) -> dict[str, Any]:
+def vocabulary_metadata(
+    prompts: Prompts, reading: Reading, stops: Stops, size: int, architecture: str
+) -> dict[str, Any]:
     tokenizer = prompts.tokenizer
     kind, tokens = gguf_tokenizer(tokenizer), tokens_of(tokenizer, size)
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
+    if not merges:
+        raise InputError("llama.cpp needs a tokenizer with merges, and this one has none. Use --to merged.")
     types = _types(tokenizer, tokens, model["vocab"], stops, has_bytes=kind.model == "llama")
     metadata: dict[str, Any] = {
         "tokenizer.ggml.model": kind.model,
@@ -42,7 +47,8 @@ def vocabulary_metadata(prompts: Prompts, reading: Reading, stops: Stops, size: 
     }
     if kind.model == "llama":
         metadata["tokenizer.ggml.scores"] = _scores(tokens, types, merges)
-    else:
+    # Ollama reads Gemma 4's merges, whatever the kind.
+    if kind.model != "llama" or architecture == "gemma4":
         metadata["tokenizer.ggml.merges"] = [" ".join(pair) for pair in merges]
     # Without a BOS token, llama.cpp would take an ordinary one for it.
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

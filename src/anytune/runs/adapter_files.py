@@ -22,7 +22,7 @@ from anytune.notices import notify
 from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
-from anytune.runs.peft_format import as_pefts, check_values, from_pefts, unsupported_options
+from anytune.runs.peft_format import as_pefts, check_values, disagreement, from_pefts, unsupported_options
 from anytune.runs.peft_parameters import on_parameters
 from anytune.runs.provenance import check_weights, is_stray_checkpoint
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record, result_files_of
@@ -189,6 +189,8 @@ def read_adapter(folder: Path) -> StoredAdapter:
             raise InputError(f"Adapter '{folder}' holds '{strays[0]}', which its config does not account for.")
         if not lora.modules:
             raise InputError(f"Adapter '{folder}' holds no LoRA matrices.")
+        if cause := disagreement(config, lora):
+            notify(f"the config of '{folder}' does not match its weights: {cause}. anytune goes by the weights.")
         base = config.get("base_model_name_or_path") or None, config.get("revision"), metadata.get(_QUANTIZE_KEY)
         scaling = rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None
         dropout = float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0))

@@ -14,7 +14,7 @@ from anytune.models.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraW
 from anytune.models.targets import short_names
 from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.whole import Whole
-from anytune.runs.peft_parameters import alpha_of, flat_matrices, wrappers_around
+from anytune.runs.peft_parameters import alpha_of, by_pattern, flat_matrices, wrappers_around
 
 _PREFIX = "base_model.model."
 # Options that change what an adapter computes, in ways that anytune does not.
@@ -92,6 +92,24 @@ def check_values(config: dict[str, Any]) -> None:
     for alpha in (config["lora_alpha"], *(config.get("alpha_pattern") or {}).values()):
         if not math.isfinite(float(alpha)):
             raise ValueError(f"it has an alpha of {alpha!r}")
+
+
+def disagreement(config: dict[str, Any], lora: Lora) -> str:
+    """Where a reader that goes by the config would not get these matrices; "" if there is no such place."""
+    if config.get("target_parameters"):
+        # Until the base is known, a stack's matrices cannot be told from a layer's.
+        return ""
+    targets = config.get("target_modules")
+    for name, weights in lora.modules.items():
+        if isinstance(targets, str):
+            is_target = targets == "all-linear" or re.fullmatch(targets, name) is not None
+        else:
+            is_target = not targets or any(f".{name}".endswith(f".{target}") for target in targets)
+        if not is_target:
+            return f"its target_modules leave out '{name}'"
+        if (rank := by_pattern(config.get("rank_pattern"), name, config.get("r", weights.rank))) != weights.rank:
+            return f"'{name}' has rank {weights.rank}, not {rank}"
+    return ""
 
 
 def from_pefts(

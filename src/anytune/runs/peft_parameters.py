@@ -27,9 +27,11 @@ _JOINED = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj"
 
 
 def alpha_of(config: Mapping[str, Any], name: str) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name)]
-    return float(alphas[0] if alphas else config["lora_alpha"])
+    return float(by_pattern(config.get("alpha_pattern"), name, config["lora_alpha"]))
+
+
+def by_pattern(patterns: Mapping[str, Any] | None, name: str, usual: Any) -> Any:
+    return next((x for pattern, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), usual)
 
 
 def wrappers_around(lora: Lora, module: str) -> str:

@@ -144,6 +144,28 @@ def test_an_adapter_from_transformers_4_loads(checkpoint, tmp_path):
     assert relative_error(logits(anytune.load_adapter(ours(base), tmp_path)), logits(theirs)) < 1e-5
 
 
+@pytest.mark.slow
+def test_a_head_that_the_wrappers_default_would_tie_stays_apart(checkpoint, keys, tmp_path, capsys):
+    """As in Mistral Small, whose config says nothing of a tie."""
+    base, head = shutil.copytree(checkpoint("mistral3"), tmp_path / "base"), "language_model.lm_head.weight"
+    safetensors.torch.save_file({head: 0.05 * torch.randn(320, 64)}, base / "head.safetensors")
+    config, index = (json.loads((base / x).read_bytes()) for x in ("config.json", "model.safetensors.index.json"))
+    del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]
+    index["weight_map"][head] = "head.safetensors"
+    for name, values in (("config.json", config), ("model.safetensors.index.json", index)):
+        (base / name).write_text(json.dumps(values), encoding="utf-8")
+    checked = job.check(make_recipe(None, keys | {"model": base}))
+    assert checked.planner.footprint.resident.weight_bytes == sum(x.nbytes for x in ours(base).parameters())
+
+    run = anytune.train(**keys | {"model": base, "chat_template": "chatml"}).path
+    assert "tie_word_embeddings=False" in capsys.readouterr().err
+    assert "tie_word_embeddings=False" in (export(run, "peft") / "README.md").read_text(encoding="utf-8")
+    theirs = PeftModel.from_pretrained(multimodal.own_class(base).from_pretrained(base, tie_word_embeddings=False), run)
+    assert relative_error(logits(theirs), logits(ours(run))) < 1e-5
+    merged_config = json.loads((export(run, out=tmp_path / "merged") / "config.json").read_bytes())
+    assert merged_config["tie_word_embeddings"] is False
+
+
 def test_a_template_that_only_the_processor_has_is_used(checkpoint, keys, tmp_path):
     base = shutil.copytree(checkpoint("mistral3"), tmp_path / "base")
     template = (base / "chat_template.jinja").read_text(encoding="utf-8")

@@ -123,6 +123,9 @@ def _python(subject: Subject, to: str, request: Request) -> str:
         else [json.dumps(f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta))]
     )
     options += ["trust_remote_code=True"] * source.trust_remote_code
+    if subject.lora.tokens.trained and (source.is_falsely_tied or not subject.base.ties_hold):
+        # PEFT goes by the config, and would give the head the embedding's token rows.
+        options.append("tie_word_embeddings=False")
     if source.rope_scaling is not None:
         text = source.text_config
         lines[0] = lines[0].replace("import ", "import AutoConfig, ")
@@ -131,7 +134,8 @@ def _python(subject: Subject, to: str, request: Request) -> str:
             f"config.get_text_config().rope_parameters = {text.rope_parameters!r}",
             f"config.get_text_config().max_position_embeddings = {text.max_position_embeddings}",
         ]
-        options.append("config=config")
+        # A given config takes no more settings.
+        options = [*(x for x in options if not x.startswith("tie_")), "config=config"]
     if subject.kind == "nf4" and not source.quantization:
         lines[0] += ", BitsAndBytesConfig"
         lines.append(

@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class ModelSource:
     packed_as: PackedFormat | None = None
     # The recipe's, which `config` has and the model's files do not.
     rope_scaling: dict[str, Any] | None = None
+    # Its config.json ties a head that the checkpoint holds apart, which `config` no longer does.
+    is_falsely_tied: bool = False
 
     @property
     def quantization(self) -> str | None:
@@ -183,7 +185,20 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     for part in (config, config.get_text_config(decoder=True)):
         # transformers would hand the loading to a quantiser of its own.
         vars(part).pop("quantization_config", None)
-    return ModelSource(name, commit, config, trust_remote_code, packed_as=packed_as)
+    return _without_false_tie(ModelSource(name, commit, config, trust_remote_code, packed_as=packed_as))
+
+
+def _without_false_tie(source: ModelSource) -> ModelSource:
+    """Mistral 3's wrapper ties by default, even around a decoder that has a head of its own, as Mistral Small's has."""
+    outer, inner = (getattr(x, "tie_word_embeddings", None) for x in (source.config, source.text_config))
+    if not outer or inner is not False:
+        return source
+    places = source.read_json("model.safetensors.index.json").get("weight_map")
+    keys = places if isinstance(places, dict) else ()
+    if not all(any(key.endswith(end) for key in keys) for end in ("lm_head.weight", "embed_tokens.weight")):
+        return source
+    source.config.tie_word_embeddings = False
+    return replace(source, is_falsely_tied=True)
 
 
 def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:

@@ -24,6 +24,7 @@ from anytune.models.network import Network, prepare_network
 from anytune.models.overflow import widen
 from anytune.models.source import ModelSource
 from anytune.models.stored import originals_of
+from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
@@ -185,6 +186,7 @@ def prepare(job: Job) -> Prepared:
         away = job.start.whole.values.keys() & parts.keepers.keys() if parts else set()
         start = job.starting_values(model, away)
         start, untrained = with_token_rows(model, start, job.special, is_stored=job.stored is not None)
+        _tell_if_peft_would_tie(job.source, model, start)
         stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
         if stored_plan and stored_plan["is_widened"]:
             widen(model)
@@ -214,6 +216,16 @@ def prepare(job: Job) -> Prepared:
     del lora
     leader = assembly.assemble(job.team, network, start, planner, memory, values)
     return Prepared(leader, start, attached_lora(model).holding(leader.parameters), schedule, plan)
+
+
+def _tell_if_peft_would_tie(source: ModelSource, model: Any, lora: Lora) -> None:
+    """PEFT goes by the config, and would give the head the embedding's token rows."""
+    says_tied = source.is_falsely_tied or getattr(source.config, "tie_word_embeddings", False)
+    if lora.tokens.trained and says_tied and not is_tied(model):
+        notify(
+            "the base has a head of its own, though transformers reads its config as tied. For PEFT to use the head's "
+            "token rows, load the base with tie_word_embeddings=False."
+        )
 
 
 def _loaded(job: Job) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anytune
 from anytune.errors import TrainingError
 from anytune.exports import merged
+from anytune.models import source
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.training import job
@@ -171,6 +172,13 @@ def test_a_template_that_only_the_processor_has_is_used(checkpoint, keys, tmp_pa
     template = (base / "chat_template.jinja").read_text(encoding="utf-8")
     (base / "chat_template.jinja").unlink()
     assert job.check(make_recipe(None, keys | {"model": base})).audit.encoder.own_template == template
+
+
+def test_mistrals_own_tokenizer_is_not_taken_where_its_package_is_installed(checkpoint, monkeypatch):
+    read, asked = AutoTokenizer.from_pretrained, {}
+    monkeypatch.setattr(source, "is_mistral_common_available", lambda: True)
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda name, **x: asked.update(x) or read(name, **x))
+    assert source.find_model(str(checkpoint("mistral3"))).tokenizer().is_fast and asked["mistral_format"] is False
 
 
 def test_the_processors_old_template_does_not_hide_the_one_that_was_trained(checkpoint, keys, capsys):

@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError, StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers.utils import is_mistral_common_available
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
@@ -103,13 +104,15 @@ class ModelSource:
         # Code of the model's own may read any file.
         commit = None if self.trust_remote_code else revision
         is_cached = commit is not None and tokenizer_cache.is_complete(where, commit)
+        options = {"revision": revision, "trust_remote_code": self.trust_remote_code, "local_files_only": is_cached}
+        if is_mistral_common_available():
+            # vLLM installs it. transformers would then read tekken.json into a tokenizer with no template or offsets.
+            options["mistral_format"] = False
         try:
             with collector_paused():
                 if self.meta and not is_saved:
                     return self.meta.tokenizer.build()
-                tokenizer = AutoTokenizer.from_pretrained(
-                    where, revision=revision, trust_remote_code=self.trust_remote_code, local_files_only=is_cached
-                )
+                tokenizer = AutoTokenizer.from_pretrained(where, **options)
         except Exception as error:  # transformers and tokenizers raise many kinds for a damaged file.
             raise InputError(f"The tokenizer of '{where}' cannot be read: {first_line(error)}.") from error
         # transformers builds an empty tokenizer when the files are missing.

@@ -155,6 +155,22 @@ def test_a_tools_result_that_is_data_is_written_as_json():
     assert '[{"text": "sun", "degrees": 3}]' in marked(row, name="chatml")
 
 
+def test_named_columns_leave_an_image_out_only_if_nothing_points_to_it():
+    row = {"ask": "a", "output": "b", "image": "x.png"}
+    assert dataset_of([row], columns={"prompt": "ask", "response": "output"}).remarks() == ["columns not used: image."]
+    for prompt, columns in (("a", {"prompt": "ask"}), ("<image>Who?", {"prompt": "ask", "response": "output"})):
+        with pytest.raises(InputError, match="text alone"):
+            dataset_of([row | {"ask": prompt}], columns=columns)
+
+
+def test_rows_that_only_look_as_if_they_had_images_train():
+    rows = [CLEAN | {"images": blank} for blank in ("[]", [None], False, {"bytes": None, "path": None})]
+    rows += [chat(prompt, "b") for prompt in ("<video> will not play", "<image>\n<url>a</url>\n</image>")]
+    rows.append(searched := tool_chat())
+    searched["messages"][2]["content"] = [{"type": "video", "title": "Tides", "url": "a"}]
+    assert len(dataset_of(rows, name="chatml").examples) == len(rows)
+
+
 def test_think_tags_around_a_field_of_reasoning_are_not_doubled():
     tagged, bare = (chat("a", {"content": "b", "thinking": text}) for text in ("<think>\nhm\n</think>", "hm"))
     assert marked(tagged) == marked(bare)
@@ -201,6 +217,10 @@ def nested(levels):
         ({"prompt": "a", "response": "b", "Image Path": "x.png"}, "'image_path', and anytune trains on text alone"),
         (chat({"content": [{"text": "a", "video": "x.mp4"}]}, "b"), "'video', and anytune trains on text alone"),
         (chat({"content": [{"type": "input_audio", "input_audio": {"data": "x"}}]}, "b"), "text alone"),
+        (chat("a", {"role": "tool", "content": [{"type": "image", "data": "AAAA"}]}), "'image', and anytune trains"),
+        ({"image_name": "x.png", "q": "a", "a": "b"}, "'image_name', and anytune trains on text alone"),
+        (chat("<image>\nWhat is it?", "b") | {"file": "x.png"}, "the placeholder <image>"),
+        (chat("a", "b") | {"image": {"bytes": b"\x89PNG"}}, "binary data, and anytune trains on text alone"),
         (chat(*"a" * (MOST_TURNS + 1)), "the limit is 10,000"),
         ({"text": "half \ud83d"}, "half of a character"),
     ],

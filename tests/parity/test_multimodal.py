@@ -1,6 +1,7 @@
 """Checkpoints with towers beside the text decoder, against the class that their config names and PEFT."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -189,13 +190,16 @@ def test_the_processors_old_template_does_not_hide_the_one_that_was_trained(chec
 
 def test_a_text_with_an_images_placeholder_is_refused(checkpoint, keys, tmp_path):
     base = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "base")
-    (tokenizer := AutoTokenizer.from_pretrained(base)).add_tokens(["<|image_pad|>"], special_tokens=True)
+    (tokenizer := AutoTokenizer.from_pretrained(base)).add_tokens(
+        ["<start_of_image>", "<|image_pad|>"], special_tokens=True
+    )
     tokenizer.save_pretrained(base)
     config = json.loads((base / "config.json").read_bytes()) | {"image_token_id": len(tokenizer) - 1}
     (base / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    data = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": "A gull."}, {"text": "<|image_pad|> A ship."}])
-    with pytest.raises(anytune.InputError, match=r"2: '<\|image_pad\|>' holds the place of an image"):
-        anytune.train(**keys | {"model": base, "data": data})
+    for token in ("<|image_pad|>", "<start_of_image>"):
+        data = tiny.write_jsonl(tmp_path / f"{len(token)}.jsonl", [{"text": "A gull."}, {"text": f"{token} A ship."}])
+        with pytest.raises(anytune.InputError, match=f"2: '{re.escape(token)}' holds the place of an image"):
+            anytune.train(**keys | {"model": base, "data": data})
 
 
 @pytest.mark.slow

@@ -88,10 +88,16 @@ def _check_fits_model(dataset: Dataset, source: ModelSource, tokenizer: Any) -> 
 
 
 def _refuse_placeholders(dataset: Dataset, source: ModelSource, tokenizer: Any) -> None:
-    """A text that was rendered with a processor has these tokens where a tower's output belongs."""
+    """A rendered text has these tokens where a tower's output belongs.
+
+    The templates of Gemma 3 and Llama 4 write a token that their config does not name, and the processor expands it.
+    """
     named = {getattr(source.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
-    for token in sorted(dataset.added_ids & named):
-        if re.search("im(a)?g|vid|aud", text := tokenizer.convert_ids_to_tokens(token), re.IGNORECASE):
+    added = tokenizer.added_tokens_decoder if any(named) else {}
+    for token in sorted(dataset.added_ids & added.keys()):
+        # Gemma's <img> is HTML.
+        words = "im(a)?g|vid|aud" if token in named else "image|video|audio"
+        if (token in named or added[token].special) and re.search(words, text := added[token].content, re.IGNORECASE):
             origin = next(example.origin for example in dataset.examples if token in example.input_ids)
             raise InputError(
                 f"{origin}: {text!r} holds the place of an image, a video or a sound, and anytune trains on text "

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from anytune.data.media import TEXT_ALONE, is_media_name
 from anytune.data.readers.rows import (
     MOST_CHARACTERS,
     MOST_LEVELS,
@@ -20,6 +21,7 @@ from anytune.data.readers.rows import (
     UnreadableRowError,
     WrittenFloat,
     listed,
+    plain_name,
 )
 
 # What a list or dict counts towards the limit, so that a row made of one list used over and over is refused soon.
@@ -106,6 +108,8 @@ class _Converter:
         raise self._refusal(f"a {kind}")
 
     def _refusal(self, what: str) -> UnreadableRowError:
+        if is_media_name(plain_name(str(self._column))):
+            return UnreadableRowError(f"{listed([self._column])} holds {what}, and {TEXT_ALONE}")
         return UnreadableRowError(
             f"{listed([self._column])} holds {what}, not text, a number, a list or a dict. Convert or remove it"
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from anytune.data.chat.named import ALPACA_INPUT, ALPACA_PREAMBLES
 from anytune.data.conversations import Conversation, PlainText, Role, RowError, Turn
+from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.detection import KNOWN_COLUMNS, detect
@@ -56,15 +57,19 @@ class Interpreter:
         # Another file may have a shape of its own, but half of the named columns is a mistake.
         if missing and (shape is None or self._columns.used(fields) & set(shape.columns.values())):
             raise ShapeError(self.lack_of_column(row))
+        # To name the column that trains is to choose what is left out.
+        if mapped.keys().isdisjoint({"messages", "response", "text"}):
+            refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
         if shape is None:
             raise ShapeError(_why_no_shape(row, mapped))
-        if not mapped:
-            refuse_media(fields)
         parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
         parts |= {part: (self._columns.parts[part], value) for part, value in mapped.items()}
         left = filled - used - set(shape.columns.values())
         unused = {str(name) for name in row if plain_name(str(name)) in left} if left else set()
         item = PlainText(as_text(*parts["text"])) if "text" in parts else self._conversation(parts, unused)
+        prompts = [turn.content for turn in item.turns if turn.role == "user"] if isinstance(item, Conversation) else ()
+        if tag := placeholder_in(prompts, has_media=bool(mapped and media_field(fields))):
+            raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
         return Meaning(item, MAPPED if mapped else shape.name, unused, "messages" in parts)
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import Role, RowError, Turn
+from anytune.data.media import TEXT_ALONE, is_media_part, media_field
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.tools import read_calls
 from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
@@ -14,10 +15,6 @@ from anytune.errors import did_you_mean
 
 # An agent's trace has some hundreds.
 MOST_TURNS = 10_000
-# The name of a field that holds one, or says where it is. `image_id` and `video_title` do neither.
-_MEDIA = re.compile(
-    r"((input|decoded)_)?(image|img|audio|video)s?(_?(url|uri|path|file|data|bytes|base64|\d+)s?)?|pixel_values"
-)
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -148,11 +145,11 @@ def _turn(role: Role, content: Any, fields: Mapping[str, Any], key: str) -> Turn
 
 
 def _has_parts(content: Any) -> bool:
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in content)
-    )
+    """Any other result of a tool is data."""
+    if not (isinstance(content, list) and content):
+        return False
+    is_text = all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in content)
+    return is_text or any(map(is_media_part, content))
 
 
 def _text_and_reasoning(key: str, content: Any) -> tuple[str, str]:
@@ -161,13 +158,13 @@ def _text_and_reasoning(key: str, content: Any) -> tuple[str, str]:
     texts, thoughts = [], []
     for part in content:
         fields = by_plain_name(part) if isinstance(part, Mapping) else {"text": part}
-        kind = _media_in(fields) or as_text("type", fields.get("type") or "text").lower()
+        kind = media_field(fields) or as_text("type", fields.get("type") or "text").lower()
         if kind in ("text", "input_text", "output_text"):
             texts.append(as_text("text", fields.get("text")))
         elif kind in _REASONING:
             thoughts.append(as_text(kind, _first(fields, (kind, "text"))))
         else:
-            raise RowError(f"a part of '{key}' is of type {reprlib.repr(kind)}, and anytune trains on text alone")
+            raise RowError(f"a part of '{key}' is of type {reprlib.repr(kind)}, and {TEXT_ALONE}")
     return "".join(texts), "".join(thoughts)
 
 
@@ -183,11 +180,6 @@ def _with_details(turn: Turn, fields: Mapping[str, Any]) -> Turn:
     return replace(turn, name=name, call_id=call_id, use="masked" if is_masked else "answer")
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
-    """Leaving these out would train answers about something that the model is not shown."""
-    if key := _media_in(fields):
-        raise RowError(f"it has '{key}', and anytune trains on text alone. Name the text columns with --columns")
-
-
-def _media_in(fields: Mapping[str, Any]) -> str:
-    return next((key for key in fields if _MEDIA.fullmatch(key) and not is_blank(fields[key])), "")
+def refuse_media(fields: Mapping[str, Any], advice: str = "") -> None:
+    if key := media_field(fields):
+        raise RowError(f"it has '{key}', and {TEXT_ALONE}{advice}")

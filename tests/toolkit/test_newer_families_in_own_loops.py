@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForImageTextToText
 
 import anytune
+from anytune.notices import notify_once
 from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER, linear_targets, quick_only_for
@@ -53,10 +54,27 @@ def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys
     packed = {name: rows[name][mask][None] for name in ("input_ids", "labels")}
     for marks in ({"position_ids": places + 5}, {"seq_idx": numbers.int()}):
         assert_alike(fast, untouched, rows, packed | marks)
+    loss, full = fast(**packed, position_ids=places).loss, {"attention_mask": torch.ones_like(places)}
+    bounds, axes = F.pad(mask.sum(1).cumsum(0), (1, 0)), places.expand(4, -1, -1)
+    for marks in ({"position_ids": axes}, {"position_ids": axes[1:]}, full | {"cu_seq_lens_q": bounds}):
+        assert relative_error(fast(**packed | marks).loss, loss) < 1e-5
     fast(**rows, output_hidden_states=True)
     assert "may carry a state" not in capsys.readouterr().err
-    fast(**packed, position_ids=places, output_hidden_states=True)
-    assert "may carry a state" in capsys.readouterr().err
+    # In the second, the axes differ as they do for an image.
+    for marks in (
+        {"position_ids": places, "output_hidden_states": True},
+        {"position_ids": torch.cat([axes[1:], axes[:1] // 2])},
+    ):
+        notify_once.cache_clear()
+        fast(**packed | marks)
+        assert "may carry a state" in capsys.readouterr().err
+
+    # Only flash attention drops a mask that hides nothing, and it starts no row where positions only jump.
+    jumps = full | {"position_ids": places + 100 * numbers}
+    joined = [fast(**packed | marks).loss for marks in (full | {"position_ids": places}, jumps)]
+    fast.config._attn_implementation = "flash_attention_2"
+    assert fast(**packed | full, position_ids=places).loss == loss != joined[0]
+    assert fast(**packed | jumps).loss == joined[1]
 
 
 @pytest.mark.slow

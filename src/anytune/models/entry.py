@@ -16,7 +16,8 @@ from anytune.models.layer_inputs import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
-from anytune.models.unpadding import Unpadded, is_packed, unpad
+from anytune.models.rotary import rotary_of
+from anytune.models.unpadding import Unpadded, along_one_axis, is_packed, unpad
 from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import AdaptableLinear, FastLinear
@@ -142,7 +143,10 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     if input_ids is None and family.side_input not in given and needs_side_input(decoder, family):
         return f"it gives neither input_ids nor {family.side_input}"
     device = running_device(decoder.embed_tokens)
-    rows = unpad(given, tokens.shape[:2], device, family.has_windows(decoder.config), family.recurrent is not None)
+    if "position_ids" in given and hasattr(rotary_of(decoder), "mrope_section"):
+        given["position_ids"] = along_one_axis(given["position_ids"])
+    has_windows, is_flash = family.has_windows(decoder.config), "flash" in decoder.config._attn_implementation
+    rows = unpad(given, tokens.shape[:2], device, has_windows, family.recurrent is not None, is_flash)
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
 

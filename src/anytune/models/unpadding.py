@@ -23,11 +23,25 @@ def is_packed(arguments: dict[str, Any]) -> bool:
         return True
     if (bounds := arguments.get("cu_seq_lens_q")) is not None and len(bounds) > 2:
         return True
-    return mask is None and positions is not None and positions.ndim == 2 and bool((positions.diff() != 1).any())
+    if mask is not None or positions is None:
+        return False
+    # Of four axes, the first counts a row's tokens whatever they are.
+    positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
+    return positions.ndim == 2 and bool((positions.diff() != 1).any())
+
+
+def along_one_axis(positions: Tensor) -> Tensor:
+    """A multimodal RoPE's [axes, batch, positions] without the axes, if they agree, as they do in a text."""
+    return positions[0] if positions.ndim == 3 and (positions == positions[0]).all() else positions
 
 
 def unpad(
-    arguments: dict[str, Any], shape: torch.Size, device: torch.device, has_windows: bool, is_hybrid: bool
+    arguments: dict[str, Any],
+    shape: torch.Size,
+    device: torch.device,
+    has_windows: bool,
+    is_hybrid: bool,
+    is_flash: bool,
 ) -> Unpadded | str:
     """The rows of a call with `shape` [batch, positions], or why they cannot be laid flat.
 
@@ -55,11 +69,15 @@ def unpad(
         positions = torch.arange(shape[1]) - is_first.int().argmax(dim=1, keepdim=True)
     else:
         positions = position_ids.cpu().expand(shape)
-    # transformers reads packed rows from these, and only when there is no mask.
-    if mask is None and (bounds := arguments.get("cu_seq_lens_q")) is not None:
+    # transformers reads packed rows from these when there is no mask. Flash attention and a hybrid's layers do so
+    # beside one that hides nothing too.
+    is_full, bounds = len(places) == shape.numel(), arguments.get("cu_seq_lens_q")
+    if bounds is not None and (mask is None or (is_full and (is_flash or is_hybrid))):
         is_first.view(-1)[bounds[bounds < shape.numel()].cpu().long()] = True
     elif mask is None:
         is_first[:, 1:] |= positions.diff(dim=1) != 1
+    elif is_full and is_flash and shape[0] == 1:
+        is_first |= positions == positions.min()
     if numbers is not None:
         is_first[:, 1:] |= numbers.cpu().diff(dim=1) != 0
 
@@ -68,4 +86,4 @@ def unpad(
     positions = positions.flatten()[places]
     reaches = tuple((positions[bounds[1:].long() - 1] + 1).tolist())
     layout = Layout(tuple(bounds.diff().tolist()), bounds, positions, reaches=reaches).to(device)
-    return Unpadded(layout, None if len(places) == shape.numel() else places.to(device))
+    return Unpadded(layout, None if is_full else places.to(device))

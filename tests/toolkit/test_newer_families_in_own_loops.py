@@ -77,6 +77,14 @@ def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys
     assert fast(**packed | jumps).loss == joined[1]
 
 
+def test_a_convolution_that_trains_in_a_16_bit_model_stays_fused(model_folder):
+    model, _ = anytune.load(model_folder(**NEWER["qwen3_5"]), precision="bf16", device="cpu")
+    anytune.add_lora(model, modules_to_save="conv1d").train()
+    with own_code_calls(model, "linear_attn") as own_calls:
+        model(**batch()).loss.backward()
+    assert own_calls == [] and model.get_decoder().layers[0].linear_attn.conv1d.weight.grad.any()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "hooked", "half"),

@@ -5,7 +5,7 @@ It gains a path for flat batches. Every other call, such as generation with a ca
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from anytune.hardware.trials import attempt
 from anytune.models.families import Family, described, input_names, is_mixture, reuses_keys, why_not_fused
@@ -119,7 +119,8 @@ class FlatDecoder:
 def _is_readable(family: Family, mixer: Any) -> bool:
     """The parts of a recurrent mixer that cannot be called on flat rows."""
     conv, norm = convolution_of(family, mixer), getattr(mixer, "norm", mixer)
-    is_own = type(conv) is nn.Conv1d and package_of(norm) == package_of(mixer)
+    # By name, since one that trains in fp32 has a mixin of ours.
+    is_own = class_name(conv) == "torch.nn.modules.conv.Conv1d" and package_of(norm) == package_of(mixer)
     return is_own and not (must_be_called(conv) or must_be_called(norm) or conv.weight.is_meta)
 
 

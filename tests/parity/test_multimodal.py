@@ -173,6 +173,7 @@ def test_a_template_that_only_the_processor_has_is_used(checkpoint, keys, tmp_pa
     template = (base / "chat_template.jinja").read_text(encoding="utf-8")
     (base / "chat_template.jinja").unlink()
     assert job.check(make_recipe(None, keys | {"model": base})).audit.encoder.own_template == template
+    assert anytune.load(base, device="cpu")[1].chat_template == template
 
 
 def test_mistrals_own_tokenizer_is_not_taken_where_its_package_is_installed(checkpoint, monkeypatch):

@@ -118,7 +118,7 @@ class ModelSource:
         # transformers builds an empty tokenizer when the files are missing.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"'{where}' has no tokenizer files. Save the model's tokenizer beside it.")
-        if not (is_saved or tokenizer.chat_template) and self.text_config is not self.config:
+        if not tokenizer.chat_template and self.text_config is not self.config:
             tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE).get("chat_template")
         if is_cached:
             # It would otherwise be saved with the tokenizer.

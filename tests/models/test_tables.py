@@ -7,10 +7,12 @@ from transformers import AutoConfig
 from anytune.hardware.memory import room_on
 from anytune.hardware.selection import named_device
 from anytune.models.loading import Storage, load_model
+from anytune.models.lora import Lora
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
 from anytune.models.source import find_model
 from anytune.training import inference
+from anytune.training.resident import resident_memory
 from tests import tiny
 from tests.families import NEWER
 from tests.training.test_planner import planner_for, rows_of
@@ -42,6 +44,14 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits
     plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3GB")
     assert "embed_tokens_per_layer stays in the host" in plan and "heads of 512 take Triton attention" in plan
+
+    # A CPU needs room to read the table in fp32, and none in the bf16 that it is stored in.
+    skeleton, cpu = find_model(str(tmp_path)).skeleton(), named_device("cpu-avx2")
+    narrow, wide = (
+        resident_memory(skeleton, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", True, False).loading_bytes
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    assert narrow == 8 * skeleton.lm_head.weight.numel() and wide == narrow + 2 * table
 
     # Evaluation and chat must fit where training did.
     tiny.tokenizer().save_pretrained(tmp_path)

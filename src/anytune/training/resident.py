@@ -10,6 +10,7 @@ from anytune.hardware.device import Device
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
+from anytune.models.tables import large_tables
 from anytune.models.vocabulary import is_tied
 from anytune.ops.grouped import MOST_DECODED_BYTES
 from anytune.training.optimizers import state_bytes
@@ -70,6 +71,14 @@ def _decoded_experts(stacks: list[torch.Size], size: int, device: Device, refere
     return size * (largest if is_grouped else largest[1:]).numel()
 
 
+def _reading_bytes(model: Any, storage: Storage) -> int:
+    """A tensor is read whole, and in up to two dtypes, before it is stored."""
+    tables = {table.weight for table in large_tables(model).values()}
+    # That allowance for a large table would outweigh the model. One in the 16 bits of compute is kept as it is read.
+    converted = [x for x in tables if x.dtype != storage.compute or x.dtype == torch.float32]
+    return 8 * max(x.numel() for x in model.parameters() if x not in tables) + 4 * sum(x.numel() for x in converted)
+
+
 def resident_memory(
     model: Any, storage: Storage, device: Device, lora: Lora, optimizer: str, reads_stored: bool, reference: bool
 ) -> Resident:
@@ -89,9 +98,7 @@ def resident_memory(
     freed = sum(masters) - lora.whole.unties(model) * (base_vocabulary * hidden + added)
     weights = max(loaded - freed * (storage.narrow or storage.compute).itemsize, 0)
 
-    # A tensor is read whole, and in up to two dtypes, before it is stored.
-    largest = max(parameter.numel() for parameter in model.parameters())
-    loading = 8 * largest if device.is_cpu else 2 * size * max(linears, default=0)
+    loading = _reading_bytes(model, storage) if device.is_cpu else 2 * size * max(linears, default=0)
     if storage.is_quantized and not device.is_cpu:
         loading = max([loading, *((size + 1) * shape.numel() for shape in stacks.values())])
     if added:

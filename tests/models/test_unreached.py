@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+import anytune
 from anytune.models.linears import find_linears
 from anytune.models.source import find_model
 from anytune.models.targets import resolve_targets
@@ -40,3 +41,10 @@ def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
     model(input_ids=torch.arange(5, 145)[None], use_cache=False).logits.square().sum().backward()
     chosen = set(resolve_targets(find_model(str(tmp_path)).skeleton(), "all-linear"))
     assert chosen == {name for name in reached if name != "lm_head" and not name.endswith((".gate", ".router"))}
+
+
+@pytest.mark.slow
+def test_a_weight_that_the_model_clamps_is_not_quantised(tmp_path):
+    tiny_models.save_tiny("gemma3n_text", tmp_path)
+    model = anytune.load(tmp_path, quantize="nf4", device="cpu")[0].train()
+    assert model(input_ids=torch.arange(5, 15)[None], use_cache=False).logits.isfinite().all()

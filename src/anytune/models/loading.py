@@ -35,6 +35,7 @@ from anytune.models.quantization import PackedFormat
 from anytune.models.source import ModelSource
 from anytune.models.tables import hold_tables
 from anytune.models.towers import leave_out_towers, without_towers
+from anytune.models.unreached import clamped_in_place
 from anytune.nn.compute import Compute
 from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, notify
@@ -132,7 +133,8 @@ def weights_to_store(model: Any) -> dict[str, nn.Module]:
     # A tied weight must reach transformers whole, to be shared.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()} | expert_stacks(model)
-    return {name: module for name, module in weights.items() if name not in tied}
+    clamped = clamped_in_place(model.get_decoder())
+    return {name: module for name, module in weights.items() if name not in tied and module not in clamped}
 
 
 @register_quantization_config(_METHOD)

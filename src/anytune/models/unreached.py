@@ -1,4 +1,4 @@
-"""The linear layers of a decoder on which an adapter would learn nothing."""
+"""The linear layers of a decoder on which an adapter would learn nothing, or that cannot be quantised."""
 
 import re
 
@@ -24,6 +24,13 @@ def read_not_called(decoder: nn.Module) -> set[nn.Module]:
         if re.search(pattern, type(owner).__name__)
         for name, child in owner.named_children()
         if name in names
+    }
+
+
+def clamped_in_place(decoder: nn.Module) -> set[nn.Module]:
+    """Gemma 3n writes to their weights in training, so these can be adapted but not quantised."""
+    return {
+        owner.get_submodule("prediction_coefs") for owner in decoder.modules() if hasattr(owner, "prediction_coefs")
     }
 
 

@@ -44,7 +44,16 @@ def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_weight_that_the_model_clamps_is_not_quantised(tmp_path):
-    tiny_models.save_tiny("gemma3n_text", tmp_path)
+@pytest.mark.parametrize("kind", ["gemma3n_text", "deepseek_v32"])
+def test_a_weight_that_the_model_also_reads_is_not_quantised(kind, tmp_path):
+    tiny_models.save_tiny(kind, tmp_path)
     model = anytune.load(tmp_path, quantize="nf4", device="cpu")[0].train()
     assert model(input_ids=torch.arange(5, 15)[None], use_cache=False).logits.isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_model_that_casts_an_input_to_packed_bytes_is_refused(tmp_path, monkeypatch):
+    tiny_models.save_tiny("deepseek_v32", tmp_path)
+    monkeypatch.setattr("anytune.models.unreached._ALSO_READ", {})
+    with pytest.raises(anytune.InputError, match="casts a layer's input"):
+        anytune.load(tmp_path, quantize="nf4", device="cpu")

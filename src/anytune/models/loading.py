@@ -7,6 +7,7 @@ registry hands us each linear weight and stack of experts as it is read, and onl
 import math
 import re
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ from anytune.models.quantization import PackedFormat
 from anytune.models.source import ModelSource
 from anytune.models.tables import hold_tables
 from anytune.models.towers import leave_out_towers, without_towers
-from anytune.models.unreached import clamped_in_place
+from anytune.models.unreached import read_and_called
 from anytune.nn.compute import Compute
 from anytune.nn.quantized import QuantizedLinear
 from anytune.notices import count, notify
@@ -133,8 +134,8 @@ def weights_to_store(model: Any) -> dict[str, nn.Module]:
     # A tied weight must reach transformers whole, to be shared.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()} | expert_stacks(model)
-    clamped = clamped_in_place(model.get_decoder())
-    return {name: module for name, module in weights.items() if name not in tied and module not in clamped}
+    read = read_and_called(model.get_decoder())
+    return {name: module for name, module in weights.items() if name not in tied and module not in read}
 
 
 @register_quantization_config(_METHOD)
@@ -299,9 +300,22 @@ def _put_weights(model: Any, stored: dict[str, _Stored]) -> set[Tensor]:
 
 def _check_runs_quantized(source: ModelSource, model: Any, kind: str) -> None:
     """A model's own code may read a weight instead of calling its layer, and would find the packed bytes."""
-    if failure := attempt(runs, model).failure:
+    if failure := attempt(_runs_on_floats, model).failure:
         advice = "Use the unquantised model" if source.quantization else "Leave out quantize"
         raise InputError(f"Model '{source.name}' does not run on {kind.upper()} weights: {failure}. {advice}.")
+
+
+def _runs_on_floats(model: Any) -> bool:
+    """Code that casts a layer's input to its weight's dtype would go on without an error."""
+
+    def check(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and not inputs[0].is_floating_point():
+            raise TypeError("the model casts a layer's input to the dtype of its packed weight")
+
+    with ExitStack() as hooks:
+        for layer in (x for x in model.modules() if isinstance(x, QuantizedLinear)):
+            hooks.enter_context(layer.register_forward_pre_hook(check))
+        return runs(model)
 
 
 def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, done: set[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The linear layers of a decoder on which an adapter would learn nothing, or that cannot be quantised."""
 
 import re
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -10,6 +11,8 @@ _NEVER_CALLED = {
     r"Mamba.*Mixer|BambaMixer|FalconH1Mixer|MambaLayer$": _STATE_SPACE,
     r"AltUp$": ("correction_coefs",),
 }
+# Gemma 3n clamps the weight in place. The others cast their input to its dtype, which packed would be bytes.
+_ALSO_READ = {r"AltUp$": ("prediction_coefs",), r"Indexer$": ("weights_proj",), r"LoopMessageGate$": ("down_proj",)}
 # An indexer or a patcher only chooses tokens, and cross-attention has nothing to read in a text.
 _NO_GRADIENT_CLASSES = r"Indexer$|^BltPatcher$|^MllamaCrossAttentionDecoderLayer$"
 _NO_GRADIENT_NAMES = ("encoder_attn", "crossattention", "pooler")
@@ -17,20 +20,22 @@ _NO_GRADIENT_NAMES = ("encoder_attn", "crossattention", "pooler")
 
 def read_not_called(decoder: nn.Module) -> set[nn.Module]:
     """The model reads their weights, so these can be neither adapted nor quantised."""
+    return _children(decoder, _NEVER_CALLED)
+
+
+def read_and_called(decoder: nn.Module) -> set[nn.Module]:
+    """These can be adapted, but not quantised."""
+    return _children(decoder, _ALSO_READ)
+
+
+def _children(decoder: nn.Module, table: Mapping[str, tuple[str, ...]]) -> set[nn.Module]:
     return {
         child
         for owner in decoder.modules()
-        for pattern, names in _NEVER_CALLED.items()
+        for pattern, names in table.items()
         if re.search(pattern, type(owner).__name__)
         for name, child in owner.named_children()
         if name in names
-    }
-
-
-def clamped_in_place(decoder: nn.Module) -> set[nn.Module]:
-    """Gemma 3n writes to their weights in training, so these can be adapted but not quantised."""
-    return {
-        owner.get_submodule("prediction_coefs") for owner in decoder.modules() if hasattr(owner, "prediction_coefs")
     }
 
 

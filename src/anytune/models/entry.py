@@ -143,8 +143,8 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     if input_ids is None and family.side_input not in given and needs_side_input(decoder, family):
         return f"it gives neither input_ids nor {family.side_input}"
     device = running_device(decoder.embed_tokens)
-    if "position_ids" in given and hasattr(rotary_of(decoder), "mrope_section"):
-        given["position_ids"] = along_one_axis(given["position_ids"])
+    if (positions := given.get("position_ids")) is not None and hasattr(rotary_of(decoder), "mrope_section"):
+        given["position_ids"] = along_one_axis(positions)
     has_windows, is_flash = family.has_windows(decoder.config), "flash" in decoder.config._attn_implementation
     rows = unpad(given, tokens.shape[:2], device, has_windows, family.recurrent is not None, is_flash)
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows

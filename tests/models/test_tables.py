@@ -1,11 +1,16 @@
 """Gemma 4's per-layer embedding: in 16 bits under fp32 compute, and in the host when a GPU is short."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig
 
+import anytune
+from anytune.exports import reference
 from anytune.hardware.memory import room_on
 from anytune.hardware.selection import named_device
+from anytune.models.blocks import Blockwise
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora
 from anytune.models.network import prepare_network
@@ -13,7 +18,7 @@ from anytune.models.own_layers import probe_batch
 from anytune.models.source import find_model
 from anytune.training import inference
 from anytune.training.resident import resident_memory
-from tests import tiny
+from tests import oracle, tiny
 from tests.families import NEWER
 from tests.training.test_planner import planner_for, rows_of
 
@@ -44,6 +49,9 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits
     plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3GB")
     assert "embed_tokens_per_layer stays in the host" in plan and "heads of 512 take Triton attention" in plan
+    # Several processes do the same before they think of sharding.
+    plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3.8GB", "--processes", 2)
+    assert "embed_tokens_per_layer stays in the host" in plan
 
     # A CPU needs room to read the table in fp32, and none in the bf16 that it is stored in.
     skeleton, cpu = find_model(str(tmp_path)).skeleton(), named_device("cpu-avx2")
@@ -60,3 +68,12 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     assert not trained._placed().tables_in_host
     monkeypatch.setattr(inference, "room_on", lambda *_: room_on(gpu, 3 << 30))
     assert trained._placed().tables_in_host
+
+
+def test_an_export_never_reads_the_whole_table_onto_the_device(model_folder, tmp_path, monkeypatch):
+    base, shapes, read = model_folder(**NEWER["gemma4"]), set(), Blockwise.__call__
+    monkeypatch.setattr(Blockwise, "__call__", lambda self, *x: shapes.add(self.shape) or read(self, *x))
+    loaded = mock.Mock(wraps=reference.load_model)
+    monkeypatch.setattr(reference, "load_model", loaded)
+    anytune.export(oracle.save_adapter(base, tmp_path / "adapter", ["q_proj"]), to="merged", out=tmp_path / "out")
+    assert shapes and (tiny.VOCABULARY, 32) not in shapes and loaded.call_args.args[1].tables_in_host

@@ -77,6 +77,12 @@ def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys
     assert fast(**packed | jumps).loss == joined[1]
 
 
+def test_a_convolutions_bias_trains_in_a_16_bit_model_that_runs_its_own_layers(model_folder):
+    model = anytune.load(model_folder(**NEWER["lfm2"]), precision="bf16", device="cpu")[0]
+    anytune.add_lora(model, bias="all")
+    assert model(input_ids=torch.arange(9)[None], use_cache=True).logits.isfinite().all()
+
+
 def test_a_convolution_that_trains_in_a_16_bit_model_stays_fused(model_folder):
     model, _ = anytune.load(model_folder(**NEWER["qwen3_5"]), precision="bf16", device="cpu")
     anytune.add_lora(model, modules_to_save="conv1d").train()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from anytune.models.blocks import Blockwise, Reader
 from anytune.models.source import ModelSource
+from anytune.models.tables import large_tables
 
 
 class _Parameters(dict[str, Any]):
@@ -96,10 +97,15 @@ def read_on_demand(model: Any, tensors: Mapping[str, Reader], device: torch.devi
         if name in tensors:
             buffer.copy_(tensors[name]())
     readers: dict[str, Reader] = {name: functools.partial(widened, name) for name in tensors}
+    large = large_tables(model)
     for name, module in model.named_modules():
         weight = f"{name}.weight"
         if module is model.get_input_embeddings() and isinstance(module, nn.Embedding):
             _look_up_in_blocks(module, tensors[weight], device)
+        elif name in large:
+            # Qwen4 asks the weight for its device, which would read all of it.
+            _look_up_in_blocks(module, tensors[weight], device)
+            del readers[weight]
         elif module is model.get_output_embeddings() and type(module) is nn.Linear:
             run_head_in_blocks(module, functools.partial(Blockwise.of, tensors[weight]))
     supply(model, readers)

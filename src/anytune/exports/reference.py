@@ -84,7 +84,7 @@ def _load(trained: Trained) -> Any:
     """The base, stored as in training."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     storage = choose_storage(source, source.skeleton(), device, compute, trained.recipe.quantize)
-    storage = replace(storage, narrow_vocabulary=storage.narrow is not None)
+    storage = replace(storage, narrow_vocabulary=storage.narrow is not None, tables_in_host=True)
     model = load_model(source, storage, reference=trained.recipe.kernels == "reference")
     if trained.adapter is not None:
         trained.adapter.check_base(model, trained.name)

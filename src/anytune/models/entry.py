@@ -145,7 +145,7 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     device = running_device(decoder.embed_tokens)
     if (positions := given.get("position_ids")) is not None and hasattr(rotary_of(decoder), "mrope_section"):
         given["position_ids"] = along_one_axis(positions)
-    has_windows, is_flash = family.has_windows(decoder.config), "flash" in decoder.config._attn_implementation
+    has_windows, is_flash = family.has_windows(decoder.config), "flash" in str(decoder.config._attn_implementation)
     rows = unpad(given, tokens.shape[:2], device, has_windows, family.recurrent is not None, is_flash)
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 

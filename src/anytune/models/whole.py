@@ -123,3 +123,6 @@ def _prepare_for_master(model: Any, module: Any, kind: str, dtype: torch.dtype) 
     elif not isinstance(module, AdaptableLinear):
         extend(module, CastsMasters)
         module.compute, module.frozen_dtypes = compute_of(model), getattr(module, "frozen_dtypes", {}) | {kind: dtype}
+        if isinstance(module, nn.Conv1d) and kind == "bias" and module.weight.dtype == dtype:
+            # A mixer reads both without calling the module, and they must be of one dtype.
+            module.weight.data, module.frozen_dtypes["weight"] = module.weight.data.float(), dtype

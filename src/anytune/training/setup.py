@@ -107,7 +107,7 @@ def sizing_for(
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
-    return _spread_out(sizing, recipe.processes, recipe.shard).with_tables_placed()
+    return _spread_out(sizing, recipe.processes, recipe.shard)
 
 
 def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:
@@ -115,12 +115,13 @@ def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:
     if processes == 1:
         if shard == "fsdp":
             notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to share it out.")
-        return sizing
+        return sizing.with_tables_placed()
     sizing, obstacle = replace(sizing, spread=Spread(processes)), why_not_sharded(sizing.skeleton, sizing.storage)
     if obstacle and shard == "fsdp":
         raise InputError(f"shard 'fsdp' cannot be used: {obstacle}.")
-    if obstacle and shard == "auto" and not sizing.planner().plan().fits:
+    whole = sizing.with_tables_placed()
+    if obstacle and shard == "auto" and not whole.planner().plan().fits:
         notify(f"the model cannot be sharded: {obstacle}.")
-    ways = [sizing] * (shard != "fsdp") + ([] if obstacle or shard == "none" else sizing.sharded())
+    ways = [whole] * (shard != "fsdp") + ([] if obstacle or shard == "none" else sizing.sharded())
     plans = ((way, way.planner().plan()) for way in ways[:-1])
     return next((way for way, plan in plans if plan.fits), ways[-1])

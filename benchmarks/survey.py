@@ -26,10 +26,10 @@ from benchmarks.survey_case import Finding, examine
 from benchmarks.tiny_models import CAUSAL, CLASSES
 
 
-def _examined(kind: str, folder: Path) -> Finding:
+def _examined(kind: str, folder: Path, quantize: str) -> Finding:
     with warnings.catch_warnings(action="ignore"), quiet_transformers(), contextlib.redirect_stderr(io.StringIO()):
         try:
-            return examine(kind, folder)
+            return examine(kind, folder, quantize)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{Path(place.filename).name}:{place.lineno}"
@@ -38,19 +38,19 @@ def _examined(kind: str, folder: Path) -> Finding:
             dismiss_child()
 
 
-def _send_finding(kind: str, folder: Path, parent: Connection) -> None:
+def _send_finding(kind: str, folder: Path, quantize: str, parent: Connection) -> None:
     # A forked process has none of the threads of its parent's pool.
     torch.set_num_threads(1)
-    parent.send(_examined(kind, folder))
+    parent.send(_examined(kind, folder, quantize))
 
 
-def examine_apart(kind: str, seconds: float) -> Finding:
+def examine_apart(kind: str, seconds: float, quantize: str = "none") -> Finding:
     """In a copy of this process, which may crash or hang."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     with ours, tempfile.TemporaryDirectory() as folder:
         with theirs:
-            (process := context.Process(target=_send_finding, args=(kind, Path(folder), theirs))).start()
+            (process := context.Process(target=_send_finding, args=(kind, Path(folder), quantize, theirs))).start()
         try:
             return ours.recv() if ours.poll(seconds) else Finding("wrong", f"it did not end in {seconds:g} s")
         except EOFError:
@@ -61,10 +61,10 @@ def examine_apart(kind: str, seconds: float) -> Finding:
             process.join()
 
 
-def survey(kinds: Sequence[str], seconds: float) -> dict[str, Finding]:
+def survey(kinds: Sequence[str], seconds: float, quantize: str) -> dict[str, Finding]:
     findings = {}
     for kind in kinds:
-        findings[kind] = finding = examine_apart(kind, seconds)
+        findings[kind] = finding = examine_apart(kind, seconds, quantize)
         print(f"{kind:<28}{finding.verdict:<11}{finding.detail}", flush=True)
     return findings
 
@@ -85,14 +85,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="a model_type; by default, all")
     parser.add_argument("--seconds", type=float, default=300, help="the most that one type may take")
+    parser.add_argument("--quantize", choices=["none", "nf4"], default="none")
     options = parser.parse_args(arguments)
     for kind in set(options.types) - CLASSES.keys():
         parser.error(f"transformers has no causal or multimodal LM of type '{kind}'.{did_you_mean(kind, CLASSES)}")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         # What this imports and tries, no copy of the process has to.
-        _examined("llama", Path(folder))
-    findings = survey(options.types or sorted(CLASSES), options.seconds)
+        _examined("llama", Path(folder), options.quantize)
+    findings = survey(options.types or sorted(CLASSES), options.seconds, options.quantize)
     print(f"\n{summary(findings)}")
     return int(any(x.verdict == "wrong" for x in findings.values()))
 

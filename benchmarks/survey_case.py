@@ -1,7 +1,9 @@
 """One model type through anytune, from its saved files to a training step, against the model's own code."""
 
+import functools
 import json
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,8 +18,10 @@ from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import InputError, first_line
 from anytune.models.experts import own_experts
+from anytune.models.loading import weights_to_store
 from anytune.models.lora import Lora
 from anytune.models.source import find_model
+from anytune.ops.nf4 import nf4_quantize
 from anytune.recipe.files import make_recipe
 from anytune.runs.adapter_files import write_adapter
 from anytune.training import job
@@ -42,7 +46,7 @@ class Finding:
     detail: str
 
 
-def examine(kind: str, folder: Path) -> Finding:
+def examine(kind: str, folder: Path, quantize: str) -> Finding:
     """Any error of anytune's but a refusal is raised."""
     base, unbuilt = folder / "model", None
     try:
@@ -53,7 +57,7 @@ def examine(kind: str, folder: Path) -> Finding:
         if unbuilt:
             # A refusal needs no weights.
             return _refusal_of_config(kind, base) or unbuilt
-        checked = job.check(make_recipe(None, _recipe(base, folder)))
+        checked = job.check(make_recipe(None, _recipe(base, folder) | {"quantize": quantize}))
         ready = job.prepare(checked)
     except InputError as error:
         return Finding("refused", str(error).replace(str(base), kind))
@@ -68,7 +72,9 @@ def examine(kind: str, folder: Path) -> Finding:
     if result.loss is None:
         return Finding("wrong", f"the step was skipped: {result.skipped}")
     path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.skeleton))
-    return _compared(model_class, base, adapter, ready.lora, rows, result.loss, path)
+    packed = list(weights_to_store(checked.skeleton)) if quantize == "nf4" else []
+    load = functools.partial(_loaded, model_class, base, packed)
+    return _compared(load, adapter, ready.lora, rows, result.loss, path)
 
 
 def _refusal_of_config(kind: str, folder: Path) -> Finding | None:
@@ -90,12 +96,18 @@ def _recipe(base: Path, folder: Path) -> dict[str, Any]:
     return keys | {"model": base, "data": data, "out": folder / "run", "batch_size": len(chats)}
 
 
-def _compared(
-    model_class: Any, base: Path, adapter: Path, lora: Lora, rows: list[Any], loss: float, path: str
-) -> Finding:
-    def load() -> Any:
-        return model_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager").requires_grad_(False)
+def _loaded(model_class: Any, base: Path, packed: list[str]) -> Any:
+    """The `packed` weights stay dense, with the values that NF4 gives them."""
+    model = model_class.from_pretrained(base, dtype=torch.float32, attn_implementation="eager").requires_grad_(False)
+    for name in packed:
+        weight = model.get_parameter(name)
+        weight = weight.T if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else weight
+        rows = weight.flatten(0, -2).contiguous()
+        weight.copy_(nf4_quantize(rows).decode_into(torch.empty_like(rows)).view(weight.shape))
+    return model
 
+
+def _compared(load: Callable[[], Any], adapter: Path, lora: Lora, rows: list[Any], loss: float, path: str) -> Finding:
     ours = {name: x.grad for name, x in lora.trained_tensors().items()}
     # PEFT would pass over a layer whose weight the model reads without calling it, just as anytune might.
     oracle = "merged weights, since some adapters have no gradient"

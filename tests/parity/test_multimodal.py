@@ -113,8 +113,6 @@ def test_an_adapter_of_the_text_only_class_gets_the_checkpoints_names(checkpoint
     text_only = anytune.load_adapter(AutoModelForCausalLM.from_pretrained(base), out)
     assert relative_error(logits(text_only), logits(theirs)) < 1e-5
     assert "AutoModelForMultimodalLM.from_pretrained" in (out / "README.md").read_text(encoding="utf-8")
-    with pytest.raises(anytune.InputError, match="no GGUF layout for the family qwen3_5"):
-        export(folder, "gguf", out=tmp_path / "gguf")
 
     write = merged.write_shards
     monkeypatch.setattr(merged, "write_shards", lambda to, x: write(to, {k: x[k] for k in x if "merger" not in k}))

@@ -28,6 +28,11 @@ def test_each_type_matches_or_is_refused():
     assert "causal LM types: 3 match, 1 refused, 0 wrong; 0 could not be built tiny" in lines
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_nf4_is_compared_with_its_decoded_weights():
+    assert survey.examine_apart("gpt2", 200, "nf4").verdict == "matches"
+
+
 def _head_taken_for_plain(patch):
     patch.setattr(own_layers, "probe_head", lambda model: (network.LogitTransform(), ""))
 

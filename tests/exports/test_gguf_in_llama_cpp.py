@@ -31,22 +31,28 @@ LENGTHS = (1, 5, cases.WINDOW + 3, len(IDS))
 TOLERANCE, WITH_GELU = 1e-4, 5e-3
 
 
+@torch.no_grad()
+def predictions(model, ids):
+    return model(input_ids=torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
 def largest_gap(flags, model, ids=IDS):
     """In the log-probability of any token."""
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([ids])).logits[0].log_softmax(-1)
-    letter = tiny.tokenizer().convert_tokens_to_ids("a")
+    expected, letter = predictions(model, ids), tiny.tokenizer().convert_tokens_to_ids("a")
     with serving(*flags, *EXACT) as server:
         found = {x: server.log_probabilities(ids[:x], expected.shape[-1], letter) for x in LENGTHS}
     return max((found[x] - expected[x - 1]).abs().max().item() for x in LENGTHS)
 
 
 def gaps(base, adapter, folder, model, ids=IDS):
-    """Of the merged model, of base and adapter, and of the base alone."""
+    """Of the merged model, of base and adapter, and in transformers of the base alone."""
     merged = flags_of(export(adapter, folder / "merged", quant="f32"))
     apart = flags_of(export(adapter, folder / "apart", "gguf-adapter"))
-    alone = flags_of(export(base, folder / "apart/base", quant="f32"))
-    result = [largest_gap(flags, model, ids) for flags in (merged, apart, alone)]
+    export(base, folder / "apart/base", quant="f32")
+    result = [largest_gap(flags, model, ids) for flags in (merged, apart)]
+    with model.disable_adapter():
+        alone = predictions(model, ids)
+    result.append((alone - predictions(model, ids))[[x - 1 for x in LENGTHS]].abs().max().item())
     print("largest gap: merged {:.1e}, base and adapter {:.1e}, base alone {:.1e}".format(*result))
     return result
 

@@ -32,7 +32,7 @@ def modelfile(tokenizer, system=None):
 
 
 def metadata_of(tokenizer, size=None):
-    metadata = vocabulary_metadata(*described(tokenizer), size or len(tokenizer))
+    metadata = vocabulary_metadata(*described(tokenizer), size or len(tokenizer), "llama")
     return {key.removeprefix("tokenizer.").removeprefix("ggml."): value for key, value in metadata.items()}
 
 

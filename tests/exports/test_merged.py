@@ -112,6 +112,7 @@ def test_layers_that_read_their_childrens_weights_are_verified_in_bf16(recipe, m
 
 
 @pytest.mark.skipif("hrm_text" not in CONFIG_MAPPING, reason="this transformers lacks the family")
+@pytest.mark.slow
 def test_adapted_weights_that_are_joined_on_disk_are_joined_again(recipe, model_folder):
     base = model_folder("hrm_text")
     run = anytune.train(**recipe | {"model": base}, max_steps=2)

@@ -50,6 +50,7 @@ def test_each_verdict_is_reached_once_and_in_a_child(ask):
     assert ask.processes()[0] == ask.processes()[1]
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_moment_is_not_kept(ask, monkeypatch):
     assert "out of memory" in ask("no memory")
     child.call_in_child(trial, CPU, "pass", os.devnull)

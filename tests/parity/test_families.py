@@ -47,7 +47,7 @@ def test_every_described_family_is_tested_here_and_in_llama_cpp():
     assert in_llama_cpp == set(gguf_families.FAMILIES)
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", quick_only_for("llama", "qwen3", "gemma2", "gemma3", "phi4", "granite", "olmo2"))
 def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path)
     assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import oracle
+from tests.families import quick_only_for
 from tests.parity.compare import assert_learns_alike, prepare
 from tests.tiny import WORDS, own_code_calls, relative_error, skip_unless_supported
 
@@ -68,7 +69,10 @@ def test_every_rope_kind_is_covered():
     }
 
 
-@pytest.mark.parametrize("name", MODELS)
+_QUICK = ("grouped queries", "biases", "tied head", "sliding window", "yarn rope", "longrope", "bf16 checkpoint")
+
+
+@pytest.mark.parametrize("name", quick_only_for(*_QUICK, among=MODELS))
 def test_models(recipe, model_folder, tmp_path, name):
     folder = model_folder(**MODELS[name])
     check_fused(recipe, folder, oracle.save_adapter(folder, tmp_path / "start"))

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import anytune
 from tests import methods, oracle, tiny
+from tests.families import quick_only_for
 from tests.parity.compare import assert_learns_alike, prepare
 from tests.tiny import own_code_calls, relative_error
 
@@ -31,7 +32,10 @@ def assert_on_its_path(ours, theirs, is_fused):
     ]
 
 
-@pytest.mark.parametrize("name", methods.CASES | methods.FOREIGN)
+_QUICK = ("rslora", "dora", "dora on nf4", "embedding and head", "whole tables that were tied", "all biases")
+
+
+@pytest.mark.parametrize("name", quick_only_for(*_QUICK, among=methods.CASES | methods.FOREIGN))
 def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, name):
     case = (methods.CASES | methods.FOREIGN)[name]
     base = model_folder(**case.base)

@@ -14,6 +14,7 @@ from anytune.nn import halves
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
 from tests import oracle, stand_ins
+from tests.families import quick_only_for
 from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare
 from tests.tiny import own_code_calls, random_tree, relative_error
 
@@ -123,7 +124,7 @@ def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkey
     assert set(handed) == {torch.float16}
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", quick_only_for("nothing", "some layers", "tiles", among=LEVELS))
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss_that_forward_drew(recipe, tmp_path, level):
     """A recomputation that drew other masks would give the gradient of another function."""
     assert_gradient_is_slope(pair(recipe, recipe["model"], tmp_path, dropout=0.4)[0], level)

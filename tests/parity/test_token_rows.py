@@ -9,7 +9,7 @@ import torch
 
 from anytune.data.grouping import Budget
 from tests import new_tokens, oracle
-from tests.families import FUSED
+from tests.families import FUSED, quick_only_for
 from tests.new_tokens import CLOSE, GROWN, OPEN, UNUSED
 from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
 from tests.parity.test_own_layers import FAMILIES
@@ -58,7 +58,7 @@ def pair(recipe, tmp_path, model, indices, targets="all-linear", **keys):
     return ours, new_tokens.adapted_model(folder, adapter, nf4="quantize" in keys)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_only_for("tied", "untied", "LoRA on a tied head", "nf4", "a bias", among=CASES))
 def test_losses_and_every_gradient(recipe, tmp_path, name):
     model, indices, targets, keys, layers = CASES[name]
     ours, theirs = pair(recipe, tmp_path, model, indices, targets, **keys)

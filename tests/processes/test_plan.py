@@ -27,6 +27,7 @@ def test_a_model_that_fits_is_not_sharded_and_only_its_adapter_is_sent(plan):
     assert planned["sent_bytes"] == 2 * 4 * 207_093_760 * 7 // 8
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_is_sharded(plan):
     planned, refused = plan("rtx4090", processes=2), plan("rtx4090", processes=2, shard="none")
     assert planned["fits"] and planned["shard"] == "fsdp" and planned["sent_bytes"] > 33 * GIB

@@ -13,6 +13,7 @@ import anytune
 from anytune.recipe.interval import Interval
 from anytune.runs.tensor_files import write_tensors
 from tests import tiny
+from tests.families import quick_only_for
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
 
 FILES = ["SHA256SUMS", "adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "state.json"]
@@ -75,7 +76,7 @@ def flip_a_bit(file):
 DAMAGE = {"flipped": flip_a_bit, "cut": lambda file: os.truncate(file, 70), "lost": os.unlink}
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", quick_only_for("flipped", among=DAMAGE))
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(keys, whole, tmp_path, command, damage):
     stop_after(5, **keys)
     for name in FILES:

@@ -148,6 +148,7 @@ def test_the_gpu_benchmark_runs_each_variant(capsys, variant):
     assert ("losses are not compared" if variant == "dropout" else "losses agree") in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
     monkeypatch.setattr(gpu, "_set_start", lambda model: None)
     with pytest.raises(SystemExit, match="1"):

@@ -1,13 +1,14 @@
 """Real checkpoints train: one through its own layers, and one through the fused halves."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import anytune
 from anytune.cli.demo import _RECIPE
 from anytune.data.examples import Example
-from tests import oracle
+from tests import oracle, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
 
@@ -32,12 +33,13 @@ def test_the_held_out_loss_falls(tmp_path, model, layers, reason):
 
 def test_peft_measures_the_same_loss_on_a_real_qlora_run(output_of, tmp_path):
     model, data = _RECIPE["model"], _RECIPE["data"]
-    anytune.train(model=model, data=data, out=tmp_path, quantize="nf4", max_steps=3, batch_size=4, lr=1e-3, samples=0)
+    data, run = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.read_jsonl(Path(data))[:12]), tmp_path / "run"
+    anytune.train(model=model, data=data, out=run, quantize="nf4", max_steps=3, batch_size=4, lr=1e-3, samples=0)
     before, after = (
         json.loads(output_of("eval", name, "--data", data, "--quantize", "nf4", "--json"))["loss"]
-        for name in (model, tmp_path)
+        for name in (model, run)
     )
     examples = [Example("", **json.loads(x)) for x in output_of("data", data, "--model", model, "--json").splitlines()]
-    by_peft = oracle.mean_loss(oracle.adapted_model(model, tmp_path, nf4=True).requires_grad_(False), examples).item()
+    by_peft = oracle.mean_loss(oracle.adapted_model(model, run, nf4=True).requires_grad_(False), examples).item()
     assert after < 0.9 * before
     assert after == pytest.approx(by_peft, rel=0.02)

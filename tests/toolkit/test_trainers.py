@@ -114,6 +114,7 @@ def test_sft_trainers_other_modes(build, tmp_path, settings, tolerance):
 
 
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+@pytest.mark.slow
 def test_a_full_fine_tune(model_folder, tmp_path, kind):
     models = anytune.speed_up(oracle.base_model(model_folder())), oracle.base_model(model_folder())
     fast, untouched = (trainer_for(kind, model, tmp_path / str(id(model))) for model in models)

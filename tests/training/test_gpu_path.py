@@ -286,8 +286,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("load", [pytest.param(x, marks=[pytest.mark.slow] * (x != "a long row")) for x in LOADS])
+@pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.slow
 def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
     """The step also runs with no wait, which the simulation would refuse."""
     (sizes, dtype), (rows, budget) = SHAPES[name], LOADS[load]

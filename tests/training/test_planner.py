@@ -223,6 +223,7 @@ def test_a_models_own_layers_are_recomputed_when_the_plan_says_so(recipe, model_
 
 
 @pytest.mark.parametrize("family", ["gpt2", "vaultgemma", "helium", "olmoe"])
+@pytest.mark.slow
 def test_the_estimate_for_a_models_own_layers_covers_what_they_keep(recipe, model_folder, family):
     ours = prepare(
         recipe, model=model_folder(family, num_hidden_layers=8), data=[{"text": "the ship " * 120}], dropout=0.1

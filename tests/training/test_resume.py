@@ -13,6 +13,7 @@ from anytune.hardware.selection import named_device
 from anytune.recipe.schema import Recipe
 from anytune.training import identity, job
 from tests import new_tokens, oracle, tiny
+from tests.families import quick_only_for
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
 from tests.training.test_overflow import RARE, overflowing
 from tests.training.test_settings import CHANGES
@@ -46,7 +47,7 @@ KINDS = {
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", quick_only_for("lora", "qlora", "bf16", "held out", among=KINDS))
 def test_a_resumed_run_ends_with_the_same_bits(keys, kind, device):
     if device.type != "cpu" and kind != "lora":
         pytest.skip("one kind shows that a GPU's state is restored")

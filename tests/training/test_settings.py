@@ -58,6 +58,7 @@ def adapter(recipe, **keys):
     return (run.path / "adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_each_learning_setting_changes_the_adapter(recipe):
     assert CHANGES.keys() | TESTED_ELSEWHERE == Recipe.model_fields.keys()
     plain = adapter(recipe)

@@ -13,11 +13,14 @@ from tests import oracle, tiny
 
 STORED = Path(__file__).parent / "stored"
 # Each was stopped after step 2 of 6. These are the held-out loss then, and an unbroken run's losses at its end.
-EXPECTED = {1: {"stopped": 5.9238506, "loss": 5.8416331, "eval_loss": 5.9133960}}
+EXPECTED = {
+    "1": {"stopped": 5.9238506, "loss": 5.8416331, "eval_loss": 5.9133960},
+    "1-experts": {"stopped": 6.0450080, "loss": 5.9533900, "eval_loss": 6.0106601},
+}
 
 
 def test_the_current_format_has_a_stored_run():
-    assert list(EXPECTED) == list(range(1, FORMAT_VERSION + 1))
+    assert {int(name.partition("-")[0]) for name in EXPECTED} == set(range(1, FORMAT_VERSION + 1))
 
 
 @pytest.fixture(params=EXPECTED)

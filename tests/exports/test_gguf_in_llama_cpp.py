@@ -78,8 +78,11 @@ def test_a_multimodal_checkpoints_text_decoder_predicts_as_in_transformers(tmp_p
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
 def test_the_quantiser_takes_recurrent_layers_and_per_layer_inputs(tmp_path, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name] | {"hidden_size": 256})
+    expected, letter = predictions(oracle.base_model(base), IDS[:5])[-1], tiny.tokenizer().convert_tokens_to_ids("a")
     with serving(*flags_of(export(base, tmp_path / "out", quant="q4_k_m"))) as server:
-        assert server.ask("/completion", prompt=IDS, n_predict=1)["tokens_evaluated"] == len(IDS)
+        found = server.log_probabilities(IDS[:5], len(expected), letter)
+    print(alike := torch.stack([found, expected]).corrcoef()[0, 1].item())
+    assert alike > 0.9
 
 
 def test_an_adapter_keeps_each_scale_and_rank(tmp_path):

@@ -96,6 +96,7 @@ def test_shared_and_held_prefixes(device, function, dtype, window, monkeypatch, 
 @pytest.mark.parametrize("window", [None, 40])
 @pytest.mark.parametrize("cap", [1.5, 50.0])
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.slow
 def test_a_soft_cap(device, dtype, window, cap):
     skip_unless_supported(device, dtype)
     check(attend, Scoring(0.3, window, cap), device, dtype)

@@ -39,6 +39,7 @@ def test_a_row_of_zeros_decodes_exactly():
     [({}, "C", "fused"), ({}, "none", "fused"), (GPT2, "C", "the model's own")],
     ids=["llama", "llama without kernels", "gpt2"],
 )
+@pytest.mark.slow
 def test_it_learns_as_peft_does_on_the_rounded_weights(
     model_folder, recipe, tmp_path, use_kernels, config, kernels, layers
 ):

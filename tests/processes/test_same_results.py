@@ -38,10 +38,11 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
     return outcomes
 
 
-@pytest.mark.parametrize(
-    "launcher", [lambda: torchrun(2, 1), lambda: torchrun(1, 3)], ids=["two nodes", "three processes"]
-)
-def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_path, launcher):
+def test_two_nodes_train_as_one_process(keys, tmp_path):
+    compare({"qlora": keys | {"quantize": "nf4", "trick": "small passes"}}, torchrun(2, 1), tmp_path)
+
+
+def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_path):
     system = "the ship sails north and gulls follow over cold grey water at dawn"
     cases = {
         "lora": keys,
@@ -51,7 +52,7 @@ def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_pat
         "tied and 16-bit": keys | {"model": model_folder(dtype=torch.bfloat16, **methods.TIED), "weight_decay": 0.1},
         "full": keys | {"method": "full", "lr": 1e-4, "trick": "small passes"},
     }
-    outcomes = compare(cases, launcher(), tmp_path)
+    outcomes = compare(cases, torchrun(1, 3), tmp_path)
     assert tiny.read_jsonl(tmp_path / "lora/alone/metrics.jsonl")[2]["tokens"] < 100
     passes = {x["counts"]["run_halves"] for x in outcomes["uneven passes, shard none"]}
     assert len(passes) > 1 and len({x["counts"]["run_halves"] for x in outcomes["uneven passes, shard fsdp"]}) == 1

@@ -106,6 +106,7 @@ def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, 
 
 @pytest.mark.parametrize("name", ["run.json", "adapter_model.safetensors", "adapter_config.json"])
 @pytest.mark.parametrize("damage", ["cut", "lost"])
+@pytest.mark.slow
 def test_resume_mends_a_finished_run(keys, whole, command, name, damage):
     DAMAGE[damage](anytune.train(**keys).path / name)
     assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole

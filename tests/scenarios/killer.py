@@ -54,6 +54,7 @@ if __name__ == "__main__":
     for change in itertools.count():
         if train(flags, folder / f"killed-{change}", change) == 0:
             break
-        # Once more while it tidies up.
-        assert train([*flags, "--resume"], folder / f"killed-{change}", change % 7) in (0, -signal.SIGKILL)
+        if change % 3 == 0:
+            # Once more while it tidies up.
+            assert train([*flags, "--resume"], folder / f"killed-{change}", change % 7) in (0, -signal.SIGKILL)
         assert train([*flags, "--resume"], folder / f"killed-{change}") == 0

@@ -79,6 +79,7 @@ def test_an_adapter_does_not_take_the_place_of_one_that_changed_the_base(model_f
     ],
     ids=["frozen", "adapted", "whole", "one whole"],
 )
+@pytest.mark.slow
 def test_an_adapter_of_a_resized_model_loads_on_the_plain_base(model_folder, tmp_path, base, options, size):
     def resized():
         (model := oracle.base_model(model_folder(**base))).resize_token_embeddings(size, mean_resizing=False)

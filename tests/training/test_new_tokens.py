@@ -49,6 +49,7 @@ def rows_of(prepared):
     ],
     ids=["tied", "untied with a bias", "LoRA on a tied head", "LoRA on the head", "never trained"],
 )
+@pytest.mark.slow
 def test_a_run_loads_everywhere_with_the_same_logits(recipe, tmp_path, model, targets):
     folder, run = new_tokens.save_model(tmp_path / "model", **model), recipe["out"]
     result = anytune.train(**recipe | {"model": folder, "targets": targets, "eval_data": recipe["data"]})

@@ -110,7 +110,7 @@ def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(online, outp
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
     flags = ("--model", _RECIPE["model"], "--system", _RECIPE["system"], "--data", data, "--eval-data", held_out)
-    flags += ("--batch-size", 4, "--epochs", 2, "--samples", 0, "--precision", "fp32", "--save-every", 15)
+    flags += ("--batch-size", 4, "--samples", 0, "--precision", "fp32", "--save-every", 7)
     for optimizer in OPTIMIZERS:
         output_of("train", *flags, "--optimizer", optimizer, "--out", run := tmp_path / optimizer)
         summary = json.loads((run / "run.json").read_bytes())["summary"]

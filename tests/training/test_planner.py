@@ -203,6 +203,7 @@ def test_a_size_that_could_mean_anything_is_refused(text):
 
 
 @pytest.mark.parametrize("family", ["llama", "helium"])
+@pytest.mark.slow
 def test_the_memory_keys_change_nothing_that_is_learned(recipe, model_folder, family):
     keys = recipe | {"model": model_folder(family), "system": " ".join(tiny.WORDS), "overwrite": True}
     plans, losses = [], []

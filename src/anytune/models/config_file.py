@@ -18,8 +18,7 @@ def config_file(source: ModelSource, config: Any, dtype: torch.dtype) -> dict[st
     text_values = next((x for part, x in parts if part is text), values)
     if text.vocab_size != source.text_config.vocab_size:
         text_values[text.attribute_map.get("vocab_size", "vocab_size")] = text.vocab_size
-    says_tied = source.is_falsely_tied or getattr(source.config, "tie_word_embeddings", False)
-    if says_tied and not config.tie_word_embeddings:
+    if source.says_tied and not config.tie_word_embeddings:
         values["tie_word_embeddings"] = text_values["tie_word_embeddings"] = False
     if source.rope_scaling is not None:
         text_values |= rope_keys(text, text_values)

@@ -168,7 +168,7 @@ FAMILIES = {
 }
 
 
-def family_of(source: ModelSource) -> GgufFamily:
+def gguf_family(source: ModelSource) -> GgufFamily:
     """Of a model that `why_not_gguf` has passed."""
     return FAMILIES[source.text_config.model_type]
 
@@ -178,7 +178,7 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
     kind = (source.text_config if source.config.model_type in _WITH_TOWERS else source.config).model_type
     if kind not in FAMILIES:
         return f"anytune has no GGUF layout for the family {kind}"
-    model, family = source.skeleton(), family_of(source)
+    model, family = source.skeleton(), gguf_family(source)
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own, which llama.cpp may not match"
     if not family.can_untie and (not is_tied(model) or _has_own_head(model, lora)):

@@ -61,6 +61,11 @@ class ModelSource:
         return self.config.get_text_config(decoder=True)
 
     @property
+    def says_tied(self) -> bool:
+        """What transformers reads from the model's own config.json."""
+        return bool(self.is_falsely_tied or getattr(self.config, "tie_word_embeddings", False))
+
+    @property
     def context_length(self) -> int | None:
         length = getattr(self.text_config, "max_position_embeddings", None)
         return length if isinstance(length, int) and length > 0 else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anytune.models.linears import is_transposed
 from anytune.models.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraWeights
-from anytune.models.targets import short_names
+from anytune.models.targets import matches, short_names
 from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.whole import Whole
 from anytune.runs.peft_parameters import alpha_of, by_pattern, flat_matrices, wrappers_around
@@ -104,7 +104,7 @@ def disagreement(config: dict[str, Any], lora: Lora) -> str:
         if isinstance(targets, str):
             is_target = targets == "all-linear" or re.fullmatch(targets, name) is not None
         else:
-            is_target = not targets or any(f".{name}".endswith(f".{target}") for target in targets)
+            is_target = not targets or any(matches(name, target) for target in targets)
         if not is_target:
             return f"its target_modules leave out '{name}'"
         if (rank := by_pattern(config.get("rank_pattern"), name, config.get("r", weights.rank))) != weights.rank:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anytune.models.gguf_families import exact_context, family_of, why_not_gguf, why_not_gguf_adapter
+from anytune.models.gguf_families import exact_context, gguf_family, why_not_gguf, why_not_gguf_adapter
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
@@ -20,7 +20,7 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> 
         reasons.append(f"no gguf-adapter: {obstacle}")
     else:
         kinds += ", gguf-adapter"
-    context, why_shorter = exact_context(source.text_config, family_of(source))
+    context, why_shorter = exact_context(source.text_config, gguf_family(source))
     if why_shorter:
         reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
     return {"exports": Decision(kinds, "; ".join(reasons))}

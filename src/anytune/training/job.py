@@ -220,8 +220,7 @@ def prepare(job: Job) -> Prepared:
 
 def _tell_if_peft_would_tie(source: ModelSource, model: Any, lora: Lora) -> None:
     """PEFT goes by the config, and would give the head the embedding's token rows."""
-    says_tied = source.is_falsely_tied or getattr(source.config, "tie_word_embeddings", False)
-    if lora.tokens.trained and says_tied and not is_tied(model):
+    if lora.tokens.trained and source.says_tied and not is_tied(model):
         notify(
             "the base has a head of its own, though transformers reads its config as tied. For PEFT to use the head's "
             "token rows, load the base with tie_word_embeddings=False."

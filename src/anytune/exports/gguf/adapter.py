@@ -19,7 +19,7 @@ from anytune.exports.gguf.usage import ADAPTER_FILE, Usage
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise
-from anytune.models.gguf_families import family_of
+from anytune.models.gguf_families import gguf_family
 from anytune.models.lora import Lora
 from anytune.models.token_rows import Rows
 from anytune.models.vocabulary import is_tied
@@ -33,7 +33,7 @@ def write_adapter(subject: Subject, request: Request) -> Written:
     weights = subject.base.tensors(subject.lora.tokens)
     matrices = dict(x for name, place in places.items() for x in _matrices(subject.lora, name, place, weights[name]))
     metadata: dict[str, Any] = {
-        "general.architecture": family_of(source).architecture,
+        "general.architecture": gguf_family(source).architecture,
         "general.type": "adapter",
         "general.file_type": int(LlamaFileType.ALL_F32),
         "adapter.type": "lora",

@@ -19,7 +19,7 @@ from anytune.exports.gguf.usage import MODEL_FILE, Base, Command, Usage, name_in
 from anytune.exports.gguf.vocabulary import ADDS_BOS, ADDS_SPACES, SPLITTER, TEMPLATE, TOKENS, prompt_metadata
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
-from anytune.models.gguf_families import family_of
+from anytune.models.gguf_families import gguf_family
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.vocabulary import is_tied, vocabulary_size
 from anytune.notices import notify
@@ -39,7 +39,7 @@ def check_base(subject: Subject, request: Request) -> None:
     if request.base_file is None:
         return
     file, model = _opened(path), subject.source.skeleton()
-    architecture, found = family_of(subject.source).architecture, file.metadata
+    architecture, found = gguf_family(subject.source).architecture, file.metadata
     if found.get("general.type") == "adapter":
         raise _misfit(path, "it is an adapter")
     if found.get("split.count", 1) > 1:

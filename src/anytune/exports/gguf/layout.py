@@ -11,7 +11,7 @@ from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.names import stored_names
 from anytune.exports.gguf.quants import dtype_read_from
 from anytune.models.blocks import Blockwise, block_rows, split
-from anytune.models.gguf_families import GgufFamily, family_of, head_size
+from anytune.models.gguf_families import GgufFamily, gguf_family, head_size
 from anytune.models.linears import is_transposed
 from anytune.models.source import ModelSource
 from anytune.models.vocabulary import tables
@@ -98,7 +98,7 @@ class Place:
 
 def places_of(source: ModelSource, vocabulary: int, is_tied: bool) -> dict[str, Place]:
     """By transformers' names. A tied head has no place, and nor has a vision tower."""
-    model, family = source.skeleton(), family_of(source)
+    model, family = source.skeleton(), gguf_family(source)
     decoder = model.get_decoder()
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     weights = decoder.state_dict().items()

@@ -24,7 +24,7 @@ from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise
-from anytune.models.gguf_families import family_of
+from anytune.models.gguf_families import gguf_family
 from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say
 
@@ -53,7 +53,7 @@ def _tell_what_is_lost(agreement: Agreement, quant: str) -> None:
 
 class _Model:
     def __init__(self, subject: Subject, usage: Usage) -> None:
-        source, family = subject.source, family_of(subject.source)
+        source, family = subject.source, gguf_family(subject.source)
         self.subject, self.config = subject, subject.merged_config()
         text, tied = self.config.get_text_config(decoder=True), is_tied(source.skeleton()) and not subject.merge.unties
         if not (tied or family.can_untie):

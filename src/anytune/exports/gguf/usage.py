@@ -13,7 +13,7 @@ from anytune.exports.gguf.reading import Reading, reading_of, remarks_on
 from anytune.exports.gguf.stops import stops_of
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request
-from anytune.models.gguf_families import exact_context, family_of, rope_of
+from anytune.models.gguf_families import exact_context, gguf_family, rope_of
 from anytune.notices import notify
 from anytune.runs.record import SYSTEM_FILE
 
@@ -43,7 +43,7 @@ class Usage:
         self.prompts, self.system = Prompts(subject.encoder), subject.recipe.system
         self.reading = reading_of(self.prompts)
         source = subject.source
-        self.stops, self.family = stops_of(subject.encoder, subject), family_of(source)
+        self.stops, self.family = stops_of(subject.encoder, subject), gguf_family(source)
         longest, why_shorter = exact_context(source.text_config, self.family)
         self.context = min(longest, max(subject.recipe.max_length or 0, _USUAL_CONTEXT))
         self._remarks = [*remarks_on(self.reading, self.prompts), *self.stops.remarks()]

@@ -76,6 +76,8 @@ class Reading:
     remark: Callable[[str], None]
     # The `plain_name` of each column that might be wanted, by which a header is told from a title or from data.
     known_columns: frozenset[str] = frozenset()
+    # The Python codec of text files. None has it detected.
+    encoding: str | None = None
 
 
 class Source(Protocol):

@@ -26,17 +26,17 @@ def test_every_cut_and_dropped_row_is_listed_with_its_reason():
         "row 4: it has no assistant turn to train on",
         "row 5: it has no text to train on",
     ]
-    assert dataset.why_unusable(None) == ""
+    assert dataset.why_unusable() == ""
 
 
 def test_when_cutting_takes_many_answers_the_length_that_is_named_keeps_them():
     rows = [*tiny.chats(30), *[LONG_QUESTION] * 4, chat("ship " * 70, "b")]
-    reason = dataset_of(rows, max_length=50).why_unusable(None)
+    reason = dataset_of(rows, max_length=50).why_unusable()
     assert "whole answer of 5 of 35 rows, such as row 31. Pass --max-length 84 to keep them whole" in reason
     assert not dataset_of(rows, max_length=84).dropped
-    assert "context is 70. Pass --max-length 64 to keep 4" in dataset_of(rows, max_length=50).why_unusable(70)
-    assert dataset_of(rows[:-1], max_length=50).why_unusable(None) == ""
-    assert dataset_of(rows, max_length=50, skip_bad_rows=True).why_unusable(None) == ""
+    assert "context is 70. Pass --max-length 64 to keep 4" in dataset_of(rows, max_length=50, context=70).why_unusable()
+    assert dataset_of(rows[:-1], max_length=50).why_unusable() == ""
+    assert dataset_of(rows, max_length=50, skip_bad_rows=True).why_unusable() == ""
 
 
 def test_a_bad_row_is_an_error_with_its_line_unless_it_is_to_be_skipped(tmp_path):

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from anytune.errors import InputError
 
 Role = Literal["system", "user", "assistant", "tool"]
+# The start and the end of some characters.
+Span = tuple[int, int]
 
 
 class RowError(InputError):
@@ -18,6 +20,7 @@ class Call:
     name: str
     arguments: Mapping[str, Any]
     id: str | None = None
+    is_trained: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,10 @@ class Turn:
     call_id: str | None = None
     # An answer inside a prompt is context. One with a weight of 0 is masked, even where all other tokens are trained.
     use: Literal["answer", "context", "masked"] = "answer"
+    # Masks inside a turn that is otherwise trained: sorted, disjoint spans of `content`; the reasoning; the end token.
+    untrained: tuple[Span, ...] = ()
+    trains_reasoning: bool = True
+    trains_ending: bool = True
 
     @property
     def is_answer(self) -> bool:
@@ -49,6 +56,18 @@ class Conversation:
 @dataclass(frozen=True, slots=True)
 class PlainText:
     text: str
-    # Of a text file, which goes on in further rows where a row of `text` would be cut.
+    # Of a text file, which goes on in further rows whatever `long_text` says.
     is_document: bool = False
     ends: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenised:
+    """A row that brings its own tokens."""
+
+    input_ids: list[int]
+    # Unshifted, as an Example's are.
+    labels: list[int]
+
+
+Content = Conversation | PlainText | Tokenised

@@ -54,9 +54,9 @@ class Dataset:
         self.examples = every.where(numbers == 0)
         self._cut_off = every.where(np.array([reason == CUT_OFF for reason in reasons])[numbers])
         cut = self.examples.where(self.examples.column("full_length") > self.examples.column("length"))
-        self.cut = Listing("cut", cut, settings.max_length)
-        self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings.max_length)
-        self.skipped = Listing("skipped", every.where(is_bad), settings.max_length)
+        self.cut = Listing("cut", cut, settings.cut_at)
+        self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings.cut_at)
+        self.skipped = Listing("skipped", every.where(is_bad), settings.cut_at)
 
     @property
     def shapes(self) -> dict[str, int]:
@@ -67,9 +67,9 @@ class Dataset:
         return frozenset(self._notes["added_ids"])
 
     @property
-    def has_one_system(self) -> bool:
-        """Whether all its chats open with the same system prompt."""
-        return self._notes["has_one_system"]
+    def shared_system(self) -> str | None:
+        """The system prompt with which all its chats open, if there is one."""
+        return self._notes["shared_system"]
 
     def duplicates(self) -> int:
         digests = self.examples.row_digests()
@@ -86,8 +86,9 @@ class Dataset:
             remarks.append(f"{remark} ({first}" + f", and {count(rows - 1, 'more row')}" * (rows > 1) + ").")
         return remarks
 
-    def why_unusable(self, context: int | None) -> str:
-        """`context` is the model's. Empty if the data can be trained on."""
+    def why_unusable(self) -> str:
+        """Empty if the data can be trained on."""
+        context = self.settings.context
         lost, kept, needed = len(self._cut_off), len(self.examples), self._cut_off.column("full_length")
         is_many = lost > kept or (lost > _FEW and lost > _MOST_CUT_OFF_SHARE * (lost + kept))
         if not kept and not lost:
@@ -104,7 +105,7 @@ class Dataset:
                 else "Shorten them"
             )
         return (
-            f"{'' if kept else 'No row has a trainable token: '}max_length {self.settings.max_length:,} cuts off the "
+            f"{'' if kept else 'No row has a trainable token: '}max_length {self.settings.cut_at:,} cuts off the "
             f"whole answer of {lost:,} of {count(lost + kept, 'row')}, such as "
             f"{self._cut_off.store.origin(self._cut_off.records[0])}. {advice}"
             f"{', or pass --skip-bad-rows to leave them out' * bool(kept)}."

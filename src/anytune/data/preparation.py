@@ -24,13 +24,17 @@ CUT_OFF = "cut off"
 SKIPPED = "skipped, since "
 _NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
 _MOST_COLUMNS_NAMED = 50
+# Without max_length, plain text goes on in a further row after so many tokens.
+USUAL_LENGTH = 2048
+# Stands for the context of a model that has no limit. The store counts tokens in 32 bits.
+_UNLIMITED = 2**31
 
 
 @dataclass(frozen=True)
 class Settings:
     """The keys of a recipe that decide a row's tokens."""
 
-    max_length: int
+    max_length: int | None
     system: str | None = None
     train_on: str = "assistant"
     columns: Mapping[str, str] | None = None
@@ -38,6 +42,22 @@ class Settings:
     needs_columns: bool = True
     max_rows: int | None = None
     skip_bad_rows: bool = False
+    encoding: str | None = None
+    long_text: str = "split"
+    blank_answers: str = "drop"
+    alpaca_preamble: bool = False
+    # The model's, if it has a limit.
+    context: int | None = None
+
+    @property
+    def cut_at(self) -> int:
+        """The most tokens that a row keeps."""
+        return self.max_length or self.context or _UNLIMITED
+
+    @property
+    def text_length(self) -> int:
+        """The tokens in each row of a text that goes on in further rows."""
+        return self.max_length or min(USUAL_LENGTH, self.cut_at)
 
 
 class Preparation:
@@ -45,7 +65,9 @@ class Preparation:
 
     def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: Settings) -> None:
         self._sources, self._encoder, self._settings = sources, encoder, settings
-        self._interpreter = Interpreter(settings.columns, settings.system, not writes_alpaca(encoder.tokenizer))
+        self._interpreter = Interpreter(
+            settings.columns, settings.system, settings.alpaca_preamble, writes_alpaca(encoder.tokenizer)
+        )
         self._added_ids = frozenset(encoder.tokenizer.added_tokens_decoder)
         self._shapes: Counter[str] = Counter()
         self._unused: set[str] = set()
@@ -68,7 +90,7 @@ class Preparation:
             yield row
 
     def items(self) -> Iterator[Item]:
-        reading = Reading(self._about_files.append, frozenset(self._interpreter.known_columns))
+        reading = Reading(self._about_files.append, frozenset(self._interpreter.known_columns), self._settings.encoding)
         items = itertools.chain.from_iterable(source.read(reading) for source in self._sources)
         return itertools.islice(items, self._settings.max_rows)
 
@@ -117,7 +139,7 @@ class Preparation:
 
     def write(self, writer: StoreWriter, on_row: Callable[[], None]) -> None:
         settings = self._settings
-        with closing(self._encoder.encode_all(self.entries(), settings.train_on, settings.max_length)) as rows:
+        with closing(self._encoder.encode_all(self.entries(), settings.train_on, settings.cut_at)) as rows:
             for row in rows:
                 if isinstance(row, BadRow):
                     self._refuse_unless_skipping(row)
@@ -128,29 +150,29 @@ class Preparation:
         if settings.needs_columns and self._lack_of_columns and MAPPED not in self._shapes:
             raise InputError(self._lack_of_columns)
         about = {"about_files": self._about_files, "about_rows": self._about_rows, "shapes": self._shapes}
-        has_one_system = len(self._systems) == 1 and None not in self._systems
+        shared_system = next(iter(self._systems)) if len(self._systems) == 1 else None
         writer.finish(
             about
-            | {"has_one_system": has_one_system, "unused": sorted(self._unused), "added_ids": sorted(self._used_ids)}
+            | {"shared_system": shared_system, "unused": sorted(self._unused), "added_ids": sorted(self._used_ids)}
         )
 
     def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
         settings, pieces = self._settings, list(map(packed, row.examples))
         is_text = isinstance(row.item, PlainText)
-        is_document = isinstance(row.item, PlainText) and row.item.is_document
+        goes_on = isinstance(row.item, PlainText) and (row.item.is_document or settings.long_text == "split")
         if is_text and (settings.system is not None or settings.train_on == "last"):
             row.remarks.add("plain text trains whole and as it is; system and train_on apply to chats")
         if isinstance(row.item, Conversation) and len(self._systems) < 2:
             self._systems.update(turn.content if turn.role == "system" else None for turn in row.item.turns[:1])
         if not pieces:
             writer.leave_out(row.origin, f"it has no {'text' if is_text else 'assistant turn'} to train on")
-        elif is_document and len(pieces[0]) > settings.max_length:
-            row.remarks.add("a text file is longer than max_length, and goes on in further rows")
+        elif goes_on and len(pieces[0]) > settings.text_length:
+            row.remarks.add(f"a text of over {settings.text_length:,} tokens goes on in further rows")
             for window in self._windows(pieces[0]):
                 self._write_pieces(writer, row, [window])
         else:
             self._write_pieces(writer, row, pieces)
-        kept = None if is_document else settings.max_length
+        kept = None if goes_on else settings.cut_at
         for example in row.examples:
             self._used_ids |= self._added_ids.intersection(example.input_ids[:kept])
         for remark in sorted(row.remarks):
@@ -158,13 +180,13 @@ class Preparation:
 
     def _windows(self, tokens: NDArray[np.uint32]) -> Iterator[NDArray[np.uint32]]:
         """Each token is a target once. What stands before a window's first target is BOS, or else the token before."""
-        step = self._settings.max_length - 1
+        step = self._settings.text_length - 1
         for start in range(1, len(tokens), step):
             first = 0 if self._encoder.adds_bos else start - 1
             yield np.concatenate([tokens[first : first + 1], tokens[start : start + step]])
 
     def _write_pieces(self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]]) -> None:
-        most, starts_row = self._settings.max_length, True
+        most, starts_row = self._settings.cut_at, True
         digest = digest_of_tokens(pieces[-1])
         for tokens in pieces:
             if not len(targets := target_places(tokens)):

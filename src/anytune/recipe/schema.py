@@ -67,6 +67,14 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be a text encoding, such as utf-8, gbk or cp1252") from None
+    return name
+
+
 def _bytes_in(size: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])(i?)B?|B)", size.strip(), re.IGNORECASE | re.ASCII)
     if match is None or not float(match[1]):
@@ -109,6 +117,9 @@ class Recipe(BaseModel):
     data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
     split: PathText = _key("train", "Data", "The split of a Hub data set or a folder.")
     subset: PathText | None = _key(None, "Data", "A data set's configuration, or a workbook's sheet.")
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = _key(
+        None, "Data", "The text files' encoding, such as utf-8 or gbk. Default: detected."
+    )
     max_rows: Whole | None = _key(None, "Data", "Read only the first rows.", ge=1, le=10**18)
     columns: Annotated[dict[str, str], PlainValidator(pairs.columns)] | None = _key(
         None, "Data", "Such as prompt=text,response=category, or 'prompt={subject}: {body}'. Default: detected."
@@ -127,9 +138,10 @@ class Recipe(BaseModel):
     template_args: Annotated[dict[str, Any], PlainValidator(pairs.template_args)] | None = _key(
         None, "Data", "The template's variables, such as enable_thinking=false."
     )
-    max_length: Whole | None = _key(
-        None, "Data", "Cut rows to this many tokens. Default: 2048, or the model's context if shorter.", ge=2
-    )
+    max_length: Whole | None = _key(None, "Data", "Cut rows to this many tokens. Default: the model's context.", ge=2)
+    long_text: Literal["split", "cut"] = _key("split", "Data", "Whether a long row of text goes on in further rows.")
+    blank_answers: Literal["drop", "train"] = _key("drop", "Data", "'train' teaches a blank answer as an empty reply.")
+    alpaca_preamble: bool = _key(False, "Data", "Word Alpaca rows as Alpaca did: 'Below is an instruction...'.")
 
     method: Literal["lora", "dora", "full"] = _key("lora", "Adapter", "An adapter, or with 'full' every weight.")
     rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1, le=16_384)

@@ -56,7 +56,7 @@ class Audit:
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, "shapes": data.shapes},
             "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
-            "audit": self._for_report() | {"has_one_system": data.has_one_system},
+            "audit": self._for_report() | {"has_one_system": data.shared_system is not None},
         }
 
     def _for_report(self) -> dict[str, Any]:

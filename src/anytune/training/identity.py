@@ -29,6 +29,7 @@ _BY_CONTENT = {"model", "revision", "init_adapter", "targets", "data", "eval_dat
 _OF_DATA = {
     *("split", "subset", "max_rows", "columns", "skip_bad_rows", "eval_split"),
     *("system", "train_on", "chat_template", "template_args", "max_length"),
+    *("encoding", "long_text", "blank_answers", "alpaca_preamble"),
 }
 _LONGEST_SHOWN = 60
 

@@ -46,13 +46,18 @@ class Input:
         data = recipe.eval_data if held_out else recipe.data
         assert data is not None
         settings = Settings(
-            max_length_for(recipe, source),
+            recipe.max_length,
             recipe.system,
             recipe.train_on,
             recipe.columns,
             needs_columns=needs_columns and not held_out,
             max_rows=None if held_out else recipe.max_rows,
             skip_bad_rows=recipe.skip_bad_rows,
+            encoding=recipe.encoding,
+            long_text=recipe.long_text,
+            blank_answers=recipe.blank_answers,
+            alpaca_preamble=recipe.alpaca_preamble,
+            context=_context(source),
         )
         return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
 
@@ -106,7 +111,7 @@ def _refuse_placeholders(dataset: Dataset, source: ModelSource, tokenizer: Any) 
 
 
 def refuse_unusable(dataset: Dataset, source: ModelSource, about: str = "") -> None:
-    if reason := dataset.why_unusable(_context(source)):
+    if reason := dataset.why_unusable():
         raise InputError(about + reason)
 
 

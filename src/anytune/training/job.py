@@ -38,7 +38,7 @@ from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
 from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
-from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
+from anytune.training.inputs import Splits, encoder_for, read_splits
 from anytune.training.method import method_of, source_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
@@ -142,7 +142,7 @@ def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
     start_folder = copy if has_copy else Path(recipe.init_adapter) if recipe.init_adapter else None
     known = len(tokenizer)
     resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
-    recipe = recipe.model_copy(update=resolved | {"max_length": max_length_for(recipe, source)})
+    recipe = recipe.model_copy(update=resolved)
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer, started))
     special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
     inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, start, stored, start_folder)

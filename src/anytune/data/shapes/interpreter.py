@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anytune.data.chat.named import ALPACA_INPUT, ALPACA_PREAMBLES
 from anytune.data.conversations import Conversation, PlainText, Role, RowError, Turn
 from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
 from anytune.data.readers.rows import plain_name
+from anytune.data.shapes.alpaca import task_of, with_preamble
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.detection import KNOWN_COLUMNS, detect
 from anytune.data.shapes.tools import read_tools
@@ -38,11 +38,16 @@ class Meaning:
 
 
 class Interpreter:
-    def __init__(self, columns: Mapping[str, str] | None, system: str | None, words_alpaca: bool = True) -> None:
-        """Without `words_alpaca`, the chat template is what gives Alpaca rows their usual wording."""
+    def __init__(
+        self,
+        columns: Mapping[str, str] | None,
+        system: str | None,
+        preamble: bool = False,
+        template_is_alpaca: bool = False,
+    ) -> None:
         given = columns or {}
         self._columns, self._turns = Columns(given), TurnReader(given.get("role"), given.get("content"))
-        self._system, self._words_alpaca = system, words_alpaca
+        self._system, self._preamble, self._template_is_alpaca = system, preamble, template_is_alpaca
         self.maps_columns = bool(self._columns.names)
         self.known_columns = KNOWN_COLUMNS | set(map(plain_name, self._columns.names))
 
@@ -118,11 +123,11 @@ class Interpreter:
         return [Turn(role, text) if role == "user" else answer(text, reasoning)]
 
     def _alpaca(self, instruction: str, given: str) -> str:
-        has_input = bool(given.strip())
-        task = instruction + (ALPACA_INPUT + given) * has_input
-        if not self._words_alpaca:
-            return task
-        return f"{ALPACA_PREAMBLES[has_input]}\n\n### Instruction:\n{task}\n\n### Response:\n"
+        if self._template_is_alpaca:
+            return task_of(instruction, given)
+        return (
+            with_preamble(instruction, given) if self._preamble else instruction + f"\n\n{given}" * bool(given.strip())
+        )
 
 
 def _history(name: str, value: Any) -> list[Turn]:

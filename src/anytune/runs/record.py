@@ -1,10 +1,11 @@
 """Reads what a run says about itself. It needs no torch."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
-from anytune.errors import InputError
+from anytune.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
@@ -12,8 +13,9 @@ RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 GENERATION_FILE = "generation_config.json"
-# An export has these.
-EXPORT_FILE, SYSTEM_FILE = "export.json", "system.txt"
+EXPORT_FILE = "export.json"
+# The system prompt of a run or an export.
+SYSTEM_FILE = "system.txt"
 CHECKPOINTS_FOLDER = "checkpoints"
 START_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.
@@ -45,6 +47,22 @@ def home_of(adapter: Path) -> Path:
     """The folder with an adapter's tokenizer and recipe. A checkpoint has its run's."""
     above = adapter.resolve().parent
     return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
+
+
+def read_system(folder: Path) -> str | None:
+    """The system prompt of a run, a checkpoint or an export; None if it has none, and for any other folder."""
+    file = (home := home_of(folder)) / SYSTEM_FILE
+    if (record := read_record(home)) is not None and SYSTEM_FILE not in record.get("files", ()):
+        # Format 1 has only the prompt that its recipe gave.
+        return record.get("identity", {}).get("settings", {}).get("system")
+    if not os.path.isfile(file) or not (record or os.path.isfile(home / EXPORT_FILE)):  # noqa: PTH113 (it never raises)
+        return None
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
+    # It was written with a bare line feed at its end, so an editor or git has changed them all.
+    return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
 
 
 def check_format(folder: Path, record: dict[str, Any]) -> None:

@@ -14,6 +14,16 @@ def saved_rows_name(key: str) -> str:
     return f"saved_{key}.jsonl"
 
 
+def read_run_recipe(folder: Path) -> dict[str, Any]:
+    """The values in a run's recipe.yaml. Those of format 1 gain the keys that say what they meant then."""
+    values = read_yaml(folder / RECIPE_FILE)
+    return (
+        values
+        if "long_text" in values
+        else values | {"alpaca_preamble": True, "long_text": "cut", "blank_answers": "train"}
+    )
+
+
 def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edits: Sequence[str] = ()) -> Recipe:
     """As `make_recipe`. With `resume`, a run's folder and its recipe each stand for the other."""
     resumes = keys.get("resume") and isinstance(keys.get("out"), (str, os.PathLike))

@@ -11,7 +11,7 @@ from anytune.data.readers.hub import HubFile, find_on_hub, hub_id
 from anytune.data.readers.objects import PythonRows, has_splits, is_table, table_source
 from anytune.data.readers.paths import expanded, find_files, is_pipe
 from anytune.data.readers.rows import Item, Reading, Source, listed
-from anytune.data.readers.splits import Request, choose_split, split_remark
+from anytune.data.readers.splits import HELD_OUT, Request, choose_split, split_remark
 from anytune.errors import InputError
 
 __all__ = ["find_sources", "is_table", "portable"]
@@ -82,7 +82,7 @@ def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
             # A subset that no folder or card took is a sheet.
             sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
             found.uses_subset |= sheet is not None
-            own = Request(subset=sheet, held_out=request.held_out)
+            own = Request(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
             if repository is None:
                 source = (PipeSource if is_pipe(path) else FileSource)(path, own)
                 identities.append((Path(path).resolve(), path))
@@ -108,7 +108,7 @@ def _add_table(table: Any, place: str, request: Request, found: _Found) -> None:
 
 def _refuse_unused(data: Sequence[Any], request: Request, found: _Found) -> None:
     what = listed(data) if isinstance(data[0], str) else "the data from Python"
-    if request.split != "train" and not found.uses_split:
+    if request.split not in ("train", HELD_OUT) and not found.uses_split:
         raise InputError(
             f"split is '{request.split}', but there are no splits in {what}. Leave it out: it is for Hub data sets "
             "and folders of files named by split. A workbook's sheet is chosen with --subset."

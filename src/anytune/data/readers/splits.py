@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from anytune.data.readers.rows import listed
 from anytune.errors import InputError
 
+# As a split's name: validation, or else test, or else what training would read. Data without splits is read whole.
+HELD_OUT = "held-out"
+
 _WORDS = {
     "test": {"test", "testing", "testset", "eval", "evaluation"},
     "validation": {"validation", "valid", "val", "dev", "holdout", "heldout"},
@@ -33,17 +36,20 @@ def kind_of_split(name: str) -> str | None:
 
 
 def choose_split(name: str, splits: Sequence[str], request: Request, flag: str = "--split") -> str:
-    for wanted in ("validation", "test") if request.held_out else (request.split,):
+    evaluates = request.held_out or request.split == HELD_OUT
+    order = ["validation", "test"] if evaluates else [request.split]
+    for wanted in order if request.held_out or not evaluates else [*order, "train"]:
         if wanted in splits:
             return wanted
         kind = next((kind for kind, own in _WORDS.items() if wanted in own), None)
         alike = [split for split in splits if kind is not None and kind_of_split(split) == kind]
-        if len(alike) == 1 or (alike and request.held_out):
+        if len(alike) == 1 or (alike and evaluates):
             return alike[0]
-    if not request.held_out:
+    if not evaluates:
         raise InputError(f"Data '{name}' has no split '{request.split}', only {listed(splits)}. Choose with {flag}.")
     if len(splits) != 1:
-        raise InputError(f"Held-out data '{name}' has no validation or test split, only {listed(splits)}. Name a file.")
+        fix = "Name a file" if request.held_out else f"Choose with {flag}"
+        raise InputError(f"Data '{name}' has no validation or test split to hold out, only {listed(splits)}. {fix}.")
     return splits[0]
 
 

@@ -120,7 +120,7 @@ def _choose_sheet(name: str, book: Any, request: Request, reading: Reading) -> s
     headed = [title for title in used if any(known_count(cells, reading.known_columns) for cells in tops[title])]
     candidates = headed or used
     if len(candidates) > 1 and all(map(kind_of_split, candidates)):
-        candidates = [choose_split(name, candidates, Request(held_out=request.held_out), flag="--subset")]
+        candidates = [choose_split(name, candidates, request, flag="--subset")]
     if len(candidates) > 1 and not named:
         fix = "Save the held-out one as a file of its own" if request.held_out else "Choose one with --subset"
         raise InputError(f"Data file '{name}' has several sheets with data: {listed(candidates)}. {fix}.")

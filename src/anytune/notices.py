@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, TextIO, cast
 
 # Control characters other than tab and line feed; those that reorder the text after them; and lone surrogates, which
 # no encoding can print.
@@ -18,12 +19,38 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode("ascii"), text)
 
 
+class _Forgiving:
+    """A text stream whose writes cannot fail. It is None in a process that was started without one."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if self._stream is not None:
+            with suppress(OSError):
+                self._stream.write(text)
+                self._stream.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write is flushed already."""
+
+    def isatty(self) -> bool:
+        return self._stream is not None and self._stream.isatty()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def stderr() -> TextIO:
+    """For `print` and rich's `Console`. A closed pipe or terminal, or a log on a full disk, must not cost a run."""
+    return cast(TextIO, _Forgiving(sys.stderr))
+
+
 def say(message: str) -> None:
     if any(silences for _, silences in _listeners):
         return
-    # A terminal that has closed, or a log on a full disk, must not cost a run its checkpoint.
-    with suppress(OSError):
-        print(printable(message), file=sys.stderr, flush=True)
+    stderr().write(f"{printable(message)}\n")
 
 
 def notify(message: str) -> None:

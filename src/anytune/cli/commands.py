@@ -16,12 +16,16 @@ from anytune.recipe.builtin import builtin_recipes, purpose
 from anytune.recipe.files import make_recipe, plain_values, require, to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
+from anytune.runs.saved_recipe import recipe_for
 from anytune.training.sampling import sampler_for
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _TEMPLATE_KEYS = ("system", "chat_template", "template_args")
-_DATA_KEYS = ("split", "subset", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "train_on", "max_length")
+_DATA_KEYS = (
+    *("split", "subset", "encoding", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "eos_token", "train_on"),
+    *("max_length", "long_rows", "long_text", "blank_answers", "alpaca_preamble"),
+)
 _HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
 _MAX_NEW_TOKENS = 256
@@ -96,8 +100,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what train would do and predict its peak memory, loading no weights."""
-    checked = make_recipe(recipe, overrides, edits or ())
-    require(checked, "model", *["data"] * bool(checked.eval_data or checked.eval_split))
+    checked = recipe_for(recipe, overrides, edits or ())
+    require(
+        checked, *["model"] * (checked.init_adapter is None), *["data"] * bool(checked.eval_data or checked.eval_split)
+    )
     _check_one_device(profile, overrides)
     from anytune.cli.plan import show_plan
 
@@ -114,12 +120,12 @@ def show_recipe(
         purposes = {name: purpose(file) for name, file in builtin_recipes().items()}
         print(json.dumps(purposes) if as_json else "\n".join(f"{name:<10} {text}" for name, text in purposes.items()))
         return
-    checked = make_recipe(recipe, overrides, edits or ())
+    checked = recipe_for(recipe, overrides, edits or ())
     print(json.dumps(plain_values(checked)) if as_json else printable(to_yaml(checked)).rstrip("\n"))
 
 
 @app.command()
-@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", *_DATA_KEYS)
+@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *_DATA_KEYS)
 def data(
     overrides: dict[str, Any],
     files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE...")],

@@ -94,6 +94,7 @@ def flag(key: str) -> str:
 
 
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 DataField = Annotated[Data, PlainValidator(_data)]
 Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
 Real = Annotated[float, BeforeValidator(_not_a_boolean)]
@@ -131,6 +132,9 @@ class Recipe(BaseModel):
     system: Annotated[str, AfterValidator(_encodable)] | None = _key(
         None, "Data", "The system prompt for rows without one."
     )
+    share_system: bool = _key(
+        True, "Data", "Give held-out rows without a system prompt the one that all training rows share."
+    )
     train_on: Literal["assistant", "last", "all"] = _key("assistant", "Data", "Which turns are targets.")
     chat_template: PathText | None = _key(
         None, "Data", "A Jinja file, or a name such as chatml, llama3, vicuna or alpaca. Default: the model's."
@@ -138,7 +142,9 @@ class Recipe(BaseModel):
     template_args: Annotated[dict[str, Any], PlainValidator(pairs.template_args)] | None = _key(
         None, "Data", "The template's variables, such as enable_thinking=false."
     )
+    eos_token: Name | None = _key(None, "Data", "The special token that ends a text. Default: the tokenizer's.")
     max_length: Whole | None = _key(None, "Data", "Cut rows to this many tokens. Default: the model's context.", ge=2)
+    long_rows: Literal["cut", "drop"] = _key("cut", "Data", "What becomes of a row that is longer than that.")
     long_text: Literal["split", "cut"] = _key("split", "Data", "Whether a long row of text goes on in further rows.")
     blank_answers: Literal["drop", "train"] = _key("drop", "Data", "'train' teaches a blank answer as an empty reply.")
     alpaca_preamble: bool = _key(False, "Data", "Word Alpaca rows as Alpaca did: 'Below is an instruction...'.")
@@ -159,6 +165,7 @@ class Recipe(BaseModel):
     init_adapter: PathText | None = _key(
         None, "Adapter", "A PEFT adapter folder to start from. Its rank, alpha and targets win."
     )
+    inherit: bool = _key(True, "Adapter", "Take the keys that are not set from the run that training starts from.")
 
     batch_size: Whole = _key(16, "Optimisation", "Rows per update.", ge=1)
     epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
@@ -203,6 +210,9 @@ class Recipe(BaseModel):
     log_to: Annotated[tuple[str, ...], PlainValidator(_loggers)] | None = _key(
         None, "Run folder", "Also send the metrics to tensorboard, wandb or both."
     )
+    wandb_project: Name | None = _key(None, "Run folder", "wandb's project. Default: WANDB_PROJECT, or anytune.")
+    wandb_entity: Name | None = _key(None, "Run folder", "wandb's team or user. Default: wandb's own setting.")
+    wandb_name: Name | None = _key(None, "Run folder", "The run's name in wandb. Default: WANDB_NAME, or the folder's.")
 
     @property
     def memory_limit_bytes(self) -> int | None:
@@ -215,6 +225,9 @@ class Recipe(BaseModel):
         for key in ("eval_every", "keep_best"):
             if getattr(self, key) and self.eval_data is None and self.eval_split is None:
                 raise ValueError(f"{key} is set, but there is nothing to evaluate on. Add eval_data or eval_split")
+        for key in ("wandb_project", "wandb_entity", "wandb_name"):
+            if getattr(self, key) and self.log_to is None:
+                raise ValueError(f"{key} is set, but log_to is not. Pass --log-to wandb, or --log-to none")
         if self.resume and self.overwrite:
             raise ValueError("resume and overwrite are both set. Keep one")
         return self

@@ -6,7 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from anytune.hardware.device import Device
 from anytune.hardware.memory import peak_bytes
-from anytune.notices import say
+from anytune.notices import say, stderr
 
 
 class _Lines:
@@ -33,7 +32,7 @@ class _TerminalBar:
 
     def __init__(self, total: int | None, transient: bool) -> None:
         columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-        console = Console(stderr=True, force_jupyter=False)
+        console = Console(file=stderr(), force_jupyter=False)
         self._bar = Progress(
             *columns, console=console, refresh_per_second=2, redirect_stdout=False, transient=transient
         )
@@ -41,14 +40,11 @@ class _TerminalBar:
 
     def show(self, line: str, done: int) -> None:
         self._bar.update(self._task, completed=done, description=line)
-        with suppress(OSError):
-            self._bar.start()
+        self._bar.start()
 
     def close(self) -> None:
         if self._bar.live.is_started:
-            # The terminal may have hung up.
-            with suppress(OSError):
-                self._bar.stop()
+            self._bar.stop()
 
 
 class _NotebookBar:
@@ -82,7 +78,7 @@ def _in_notebook() -> bool:
 
 class _Progress:
     def __init__(self, total: int | None, transient: bool) -> None:
-        bar = _NotebookBar if _in_notebook() else _TerminalBar if sys.stderr.isatty() else None
+        bar = _NotebookBar if _in_notebook() else _TerminalBar if stderr().isatty() else None
         self._display = _Lines() if bar is None else bar(total, transient)
         self._started = self._last_frame = time.monotonic()
 

@@ -1,0 +1,39 @@
+"""Reads YAML that someone else may have written. Aliases can make a small text stand for an endless one."""
+
+from typing import Any
+
+import yaml
+
+# What all the aliases of one text may add to it.
+MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000
+
+
+class AliasError(yaml.YAMLError):
+    """The text is valid YAML, but too large once its aliases are written out."""
+
+
+def compose(text: str | bytes) -> yaml.Node | None:
+    """The text's tree, which is safe to walk. From bytes, YAML finds UTF-8 or UTF-16 by itself."""
+    root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    seen: set[int] = set()
+    waiting, values, characters = [root] if root else [], 0, 0
+    while waiting:
+        node = waiting.pop()
+        is_repeat = id(node) in seen
+        seen.add(id(node))
+        if isinstance(node, yaml.ScalarNode):
+            characters += is_repeat * len(node.value)
+        else:
+            below = [x for pair in node.value for x in pair] if isinstance(node, yaml.MappingNode) else node.value
+            values += is_repeat * len(below)
+            waiting += below
+        if values > MOST_VALUES or characters > MOST_CHARACTERS:
+            amount = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_CHARACTERS:,} characters"
+            raise AliasError(f"its aliases (*name) stand for more than {amount}")
+    return root
+
+
+def load(text: str | bytes) -> Any:
+    """As `yaml.safe_load`, but it raises `AliasError`, which is a `YAMLError`, before memory can run out."""
+    root = compose(text)
+    return None if root is None else yaml.SafeLoader("").construct_document(root)

@@ -4,9 +4,10 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from transformers import PreTrainedConfig
 
+from anytune import InputError
 from anytune.models import source, tokenizer_cache
 
 NAME, COMMIT = "owner/model", "ab" * 20
@@ -33,7 +34,7 @@ def hub(model_folder, tmp_path, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(tokenizer_cache, "cache_folder", lambda: tmp_path / "cache")
-    monkeypatch.setattr(tokenizer_cache, "model_info", model_info)
+    monkeypatch.setattr(HfApi, "model_info", model_info)
     monkeypatch.setattr(source.AutoTokenizer, "from_pretrained", watched)
     hub.asks = asks
     return hub
@@ -42,12 +43,8 @@ def hub(model_folder, tmp_path, monkeypatch):
 def test_the_hub_is_asked_once_and_again_when_a_file_has_gone(hub):
     assert [hub.asks(), hub.asks()] == [True, False]
     (hub.snapshot / "chat_template.jinja").unlink()
-    assert hub.asks()
-
-
-def test_a_template_that_never_arrived_is_asked_for_at_each_start(hub):
-    (hub.snapshot / "chat_template.jinja").unlink()
-    assert hub.asks() and hub.asks()
+    with pytest.raises(InputError, match=r"chat_template\.jinja"):
+        hub.asks()
 
 
 def test_nothing_is_noted_without_the_hubs_list(hub):

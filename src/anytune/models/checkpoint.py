@@ -29,9 +29,9 @@ def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
     if source.meta:
         return source.meta.shards
     for filename in ("model.safetensors", "pytorch_model.bin"):
-        if single := source.file(filename):
+        if single := source.file(filename, trusts_cache=True):
             return [single]
-        if index := source.file(f"{filename}.index.json"):
+        if index := source.file(f"{filename}.index.json", trusts_cache=True):
             return _shards(source, index, with_towers)
     if source.commit is None and (found := shards_at(Path(source.name)) or shards_at(Path(source.name, "original"))):
         raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")

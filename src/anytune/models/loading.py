@@ -253,7 +253,7 @@ def read_model(
     model.config._commit_hash, model.added_rope_scaling = source.commit, source.rope_scaling
     # Saving compares with it, and Meta's format has no config to read it from again.
     model.stored_vocabulary_size = getattr(source.text_config, "vocab_size", None)
-    if file := source.file("generation_config.json"):
+    if file := source.file("generation_config.json", trusts_cache=True):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
     keep_stream_in_range(model)
     return model.eval()

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from anytune.errors import InputError
+from anytune.models.folder_contents import leftover_quantization
 from anytune.models.linears import features
 from anytune.models.packed_tensors import PackedTensor, is_in_8_bit_floats
 from anytune.models.source import ModelSource
@@ -137,11 +138,7 @@ def _check_is_as_configured(source: ModelSource, tensors: Mapping[str, Any]) -> 
     if source.packed_as is None:
         return
     if not any(isinstance(lazy, PackedTensor) for lazy in tensors.values()):
-        kind = "4 bits" if source.packed_as.kind in ("nf4", "fp4") else source.packed_as.kind.upper()
-        raise InputError(
-            f"The config of model '{source.name}' says that it is in {kind}, but none of its weights is. "
-            "Remove quantization_config from its config.json, and pass --quantize nf4."
-        )
+        raise leftover_quantization(source.name)
     # transformers would widen it, and leave its scales out.
     if bare := next((key for key, lazy in tensors.items() if is_in_8_bit_floats(lazy)), None):
         raise InputError(

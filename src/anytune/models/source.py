@@ -8,15 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError, StrictDataclassError
+from huggingface_hub.errors import StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import is_mistral_common_available
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.collector import collector_paused
 from anytune.models import tokenizer_cache
-from anytune.models.hub_errors import explained
+from anytune.models.folder_contents import (
+    has_only_unquantized_weights,
+    holds_model,
+    is_vocabulary,
+    json_values,
+    leftover_quantization,
+    refuse_adapter_as_model,
+)
+from anytune.models.hub_files import hub_file, listed_files, newest_file
 from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
 from anytune.models.model_class import auto_class, why_not_trainable
 from anytune.models.quantization import PackedFormat, read_format, refusal
@@ -25,6 +32,9 @@ from anytune.notices import notify_once
 
 # Where older multimodal checkpoints have their chat template, which only a processor reads.
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# A tokenizer that needs no file has a token for each byte.
+_FEWEST_TOKENS = 255
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 @dataclass(frozen=True)
@@ -76,26 +86,18 @@ class ModelSource:
         dtype = self.config.dtype or self.text_config.dtype or (self.packed_as and torch.bfloat16)
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
-    def file(self, filename: str) -> Path | None:
-        """One of the model's files, downloaded if need be; None if the model has no such file."""
+    def file(self, filename: str, trusts_cache: bool = False) -> Path | None:
+        """One of the model's files, downloaded if need be; None if the model has no such file. See `hub_file`."""
         if self.commit is None:
             folders = self.meta.folders if self.meta else [Path(self.name)]
             return next((folder / filename for folder in folders if (folder / filename).is_file()), None)
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.commit))
-        except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-            # Without a connection, a file that is not in the cache counts as absent. One that was refused does not.
-            cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
-            is_refused = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403)
-            if isinstance(error, EntryNotFoundError) and not is_refused:
-                return None
-            raise explained(self.name, self.commit, filename, error) from error
+        return hub_file(self.name, self.commit, filename, trusts_cache)
 
-    def read_json(self, filename: str) -> dict[str, Any]:
+    def read_json(self, filename: str, trusts_cache: bool = False) -> dict[str, Any]:
         """Empty if the model has no such file. Meta's format has the config.json of its transformers twin."""
         if self.meta and filename == "config.json":
             return copy.deepcopy(self.meta.config)
-        if (file := self.file(filename)) is None:
+        if (file := self.file(filename, trusts_cache)) is None:
             return {}
         try:
             return dict(json.loads(file.read_bytes()))
@@ -113,18 +115,25 @@ class ModelSource:
         if is_mistral_common_available():
             # vLLM installs it. transformers would then read tekken.json into a tokenizer with no template or offsets.
             options["mistral_format"] = False
+        if revision is not None and not is_cached:
+            fetch_tokenizer_files(where, revision)
+        # Code of the model's own may keep its vocabulary under any name.
+        files = listed_files(where, revision) if revision else [file.name for file in Path(where).glob("*")]
+        lacks_files = bool(files) and not self.trust_remote_code and not any(map(is_vocabulary, files))
         try:
             with collector_paused():
                 if self.meta and not is_saved:
                     return self.meta.tokenizer.build()
                 tokenizer = AutoTokenizer.from_pretrained(where, **options)
         except Exception as error:  # transformers and tokenizers raise many kinds for a damaged file.
+            if lacks_files:
+                raise _no_tokenizer(where) from error
             raise InputError(f"The tokenizer of '{where}' cannot be read: {first_line(error)}.") from error
-        # transformers builds an empty tokenizer when the files are missing.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise InputError(f"'{where}' has no tokenizer files. Save the model's tokenizer beside it.")
+        # Without the files, transformers builds a tokenizer that has little more than its special tokens.
+        if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_TOKENS * lacks_files + 1:
+            raise _no_tokenizer(where)
         if not tokenizer.chat_template and self.text_config is not self.config:
-            tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE).get("chat_template")
+            tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE, trusts_cache=True).get("chat_template")
         if is_cached:
             # It would otherwise be saved with the tokenizer.
             tokenizer.init_kwargs["local_files_only"] = False
@@ -158,6 +167,20 @@ class ModelSource:
         return model
 
 
+def fetch_tokenizer_files(name: str, commit: str) -> None:
+    """transformers passes over a file that fails to download, and would go on without a chat template."""
+    templates = [file for file in listed_files(name, commit) if file.startswith(tokenizer_cache.TEMPLATE_FOLDER)]
+    for filename in (*tokenizer_cache.USUAL_FILES, *templates):
+        hub_file(name, commit, filename, trusts_cache=True)
+
+
+def _no_tokenizer(where: str) -> InputError:
+    return InputError(
+        f"'{where}' has no tokenizer files, such as tokenizer.json. Save the model's tokenizer in its folder, "
+        "with AutoTokenizer.from_pretrained(BASE).save_pretrained(FOLDER)."
+    )
+
+
 def untrainable(name: str, config: Any, reason: str) -> InputError:
     return InputError(
         f"Model '{name}' ({config.model_type}) is not a causal language model that trains on text: {reason}."
@@ -171,7 +194,14 @@ def _fetches_code(config: Any) -> bool:
     return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and not is_fetched
 
 
+def is_hub_id(name: str) -> bool:
+    """False for whatever is, or looks meant to be, a local path."""
+    path = Path(name).expanduser()
+    return not (path.exists() or path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1)
+
+
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
+    """The bare weights, as an adapter's base is read. `runs/opening.py` finds an adapter that comes with them."""
     folder = Path(name).expanduser()
     if folder.exists() and revision is not None:
         kind = "a folder" if folder.is_dir() else "a file"
@@ -182,13 +212,16 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
         name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
     elif folder.is_file() and folder.suffix.lower() == ".gguf":
         raise refusal(name, "gguf")
-    elif folder.exists() or folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+    elif not is_hub_id(name):
         raise InputError(f"Model '{name}' is not a folder. Give a model's folder, or a Hub id such as 'owner/name'.")
     else:
-        config_file = _hub_config(name, revision)
+        config_file = newest_file(name, revision, "config.json")
         # The Hub's cache names each snapshot's folder by its commit.
         commit = config_file.parent.name
-    packed_as = read_format(name, _values_in(config_file))
+    values = json_values(config_file)
+    if commit is None and (key := _quantization_key(values)) and has_only_unquantized_weights(folder):
+        raise leftover_quantization(name, key)
+    packed_as = read_format(name, values)
     config = _read_config(name, commit, config_file, trust_remote_code)
     for part in (config, config.get_text_config(decoder=True)):
         # transformers would hand the loading to a quantiser of its own.
@@ -196,12 +229,17 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return _without_false_tie(ModelSource(name, commit, config, trust_remote_code, packed_as=packed_as))
 
 
+def _quantization_key(config: dict[str, Any]) -> str | None:
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    return next((key for key in _QUANTIZATION_KEYS for part in parts if part.get(key)), None)
+
+
 def _without_false_tie(source: ModelSource) -> ModelSource:
     """Mistral 3's wrapper ties by default, even around a decoder that has a head of its own, as Mistral Small's has."""
     outer, inner = (getattr(x, "tie_word_embeddings", None) for x in (source.config, source.text_config))
     if not outer or inner is not False:
         return source
-    places = source.read_json("model.safetensors.index.json").get("weight_map")
+    places = source.read_json("model.safetensors.index.json", trusts_cache=True).get("weight_map")
     keys = places if isinstance(places, dict) else ()
     if not all(any(key.endswith(end) for key in keys) for end in ("lm_head.weight", "embed_tokens.weight")):
         return source
@@ -227,12 +265,10 @@ def refuse_other_files(folder: Path) -> None:
 
 
 def _folder_config(folder: Path) -> Path:
+    if not holds_model(folder):
+        refuse_adapter_as_model(folder)
     if (folder / "config.json").is_file():
         return folder / "config.json"
-    if (folder / "adapter_config.json").is_file():
-        raise InputError(
-            f"'{folder}' holds an adapter, not a model. Pass it as --init-adapter, and its base as --model."
-        )
     refuse_other_files(folder)
     raise InputError(
         f"Model folder '{folder}' has no config.json. "
@@ -240,29 +276,14 @@ def _folder_config(folder: Path) -> Path:
     )
 
 
-def _hub_config(name: str, revision: str | None) -> Path:
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision))
-    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-        raise explained(name, revision, "config.json", error) from error
-
-
 def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_code: bool) -> Any:
     try:
         return AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each model's config validates its fields in its own way.
-        if not trust_remote_code and "auto_map" in _values_in(config_file):
+        if not trust_remote_code and "auto_map" in json_values(config_file):
             raise InputError(
                 f"Model '{name}' runs Python code of its own. Read that code, and pass --trust-remote-code to allow it."
             ) from error
         # A failed validation says only which check it was.
         cause = error.__cause__ if isinstance(error, StrictDataclassError) and error.__cause__ else error
         raise InputError(f"The config of model '{name}' cannot be read: {first_line(cause)}.") from error
-
-
-def _values_in(config_file: Path) -> dict[str, Any]:
-    """Empty if it is damaged, which transformers then reports."""
-    try:
-        return dict(json.loads(config_file.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}

@@ -10,15 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import model_info, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 
 from anytune.hardware.host import cache_folder
+from anytune.models.hub_files import listed_files
 
-_USUAL_FILES = (
+USUAL_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     "chat_template.jinja",
 )
-_TEMPLATE_FOLDER = "additional_chat_templates/"
+TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
 def _note(name: str, commit: str) -> Path:
@@ -38,11 +39,10 @@ def is_complete(name: str, commit: str) -> bool:
 
 def note_if_complete(name: str, commit: str, tokenizer: Any) -> None:
     """That it loaded is not enough: without a connection, transformers passes over a chat template that it lacks."""
-    wanted = {*_USUAL_FILES, *tokenizer.vocab_files_names.values()}
+    wanted = {*USUAL_FILES, *tokenizer.vocab_files_names.values()}
     # Without a note the next start only asks the Hub again, so no failure here is worth a word.
-    with suppress(Exception):
-        listed = [file.rfilename for file in model_info(name, revision=commit, timeout=5).siblings or ()]
-        files = [file for file in listed if file in wanted or file.startswith(_TEMPLATE_FOLDER)]
+    with suppress(OSError):
+        files = [file for file in listed_files(name, commit) if file in wanted or file.startswith(TEMPLATE_FOLDER)]
         # Vocabularies under other names are found by listing the Hub's files, so those tokenizers keep asking.
         if "tokenizer.json" in files and _are_cached(name, commit, files):
             _note(name, commit).parent.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from anytune.errors import InputError, first_line
 from anytune.models.adapter_names import by_own_names, with_own_names
+from anytune.models.folder_contents import holds_model, refuse_mlx_adapter
 from anytune.models.linears import find_linears, quantization_of
 from anytune.models.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
 from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import base_vocabulary_size, is_tied, tables
 from anytune.models.whole import Whole, text_parameters
-from anytune.notices import notify
+from anytune.notices import abridged, notify
 from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
@@ -165,11 +166,17 @@ def find_adapter(folder: Path) -> StoredAdapter | None:
         raise InputError(f"Run '{folder}' has no {result} ({status}). 'anytune train --resume' goes on with it.{saved}")
     if status != "finished":
         notify(f"run '{folder}' did not finish ({status}). This is the {result} that it saved last.")
-    return read_adapter(folder) if files == ADAPTER_FILES else None
+    return read_adapter(folder) if files == ADAPTER_FILES or (folder / CONFIG_FILE).is_file() else None
+
+
+def base_of(folder: Path, adapter: StoredAdapter) -> tuple[str | None, str | None]:
+    """The model and the revision that a folder's adapter goes on: the weights beside it, or else the base it names."""
+    return (str(folder.resolve()), None) if holds_model(folder) else (adapter.base_model, adapter.revision)
 
 
 def read_adapter(folder: Path) -> StoredAdapter:
     """It is `fitted_to` its base before use."""
+    refuse_mlx_adapter(folder)
     if not (folder / CONFIG_FILE).is_file():
         advice = "It holds a model, so give it as the model" if (folder / "config.json").is_file() else ""
         raise InputError(
@@ -181,7 +188,11 @@ def read_adapter(folder: Path) -> StoredAdapter:
         check_weights(folder)
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         if found := unsupported_options(config):
-            raise InputError(f"Adapter '{folder}' uses {', '.join(found)}, which anytune does not load.")
+            raise InputError(
+                f"Adapter '{folder}' uses {abridged(', '.join(found), 200)}, which anytune does not load. Merge it "
+                "with the PEFT that wrote it (merge_and_unload), and give the result as the model. Or remove a field "
+                f"that has no effect from its {CONFIG_FILE}."
+            )
         check_values(config)
         tensors, metadata = _read_tensors(folder)
         lora, rest = from_pefts(config, tensors, metadata.get(_WHOLE_KEY, "").split())

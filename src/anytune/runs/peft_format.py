@@ -17,11 +17,18 @@ from anytune.models.whole import Whole
 from anytune.runs.peft_parameters import alpha_of, by_pattern, flat_matrices, wrappers_around
 
 _PREFIX = "base_model.model."
-# Options that change what an adapter computes, in ways that anytune does not.
-_UNSUPPORTED = (
-    *("use_qalora", "use_bdlora", "lora_bias", "velora_config", "monteclora_config", "kasa_config"),
-    *("layer_replication", "alora_invocation_tokens", "arrow_config"),
-)
+# The config's fields that anytune honours, or that leave what the stored matrices compute as it is. Any other, such as
+# use_qalora or one from a later PEFT, may change that unless it is empty.
+_KNOWN = {
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
+    # How the adapter ran. The first is of PEFT 0.2 and before.
+    *("merge_weights", "runtime_config", "megatron_config", "megatron_core"),
+    # Settings of an option that has a field of its own.
+    *("qalora_group_size", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
 # Other initialisations, such as PiSSA and PEFT's LoftQ, also rewrite the base's weights.
 _ALLOWED = {
     "peft_type": ("LORA",),
@@ -73,7 +80,7 @@ def _inside_lora(lora: Lora, name: str) -> str:
 
 
 def unsupported_options(config: dict[str, Any]) -> list[str]:
-    found = [key for key in _UNSUPPORTED if config.get(key)]
+    found = [key for key, value in config.items() if value and key not in _KNOWN and key not in _ALLOWED]
     return found + [f"{key}={config.get(key)}" for key, allowed in _ALLOWED.items() if config.get(key) not in allowed]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from anytune import InputError
 from anytune.data.chat.choice import set_template
-from anytune.data.chat.named import FORMATS
+from anytune.data.chat.named import FORMATS, source_of
 from anytune.recipe.files import make_recipe
 from tests import tiny
 from tests.data.labelling import chat, dataset_of, marked, runs_of, tool_chat
@@ -117,3 +117,14 @@ def test_a_tokenizer_that_renders_in_a_way_of_its_own_is_followed():
     tokenizer.__class__ = Prefacing
     examples = dataset_of([chat("a", "b"), chat("ship", "b")], tokenizer).examples
     assert [tokenizer.decode(example.input_ids[0]) for example in examples] == ["<|start|>", "!"]
+
+
+def test_a_named_template_that_an_older_run_stored_is_upgraded_and_renders_as_it_did():
+    present, row = source_of("chatml", False), tool_chat()
+    listing = present[present.index("{%- set lines =") : present.index("\n    {%- set system = system")]
+    stored = present.replace(listing, r"{%- set listed = tools | map('tojson') | join('\n') -%}")
+    tokenizer, tools = tiny.tokenizer(stored), row["tools"] * 2
+    before = tokenizer.apply_chat_template(row["messages"], tools, tokenize=False)
+    set_template(tokenizer, None, None)
+    assert tokenizer.chat_template == present and "map(" not in present
+    assert tokenizer.apply_chat_template(row["messages"], tools, tokenize=False) == before

@@ -17,7 +17,7 @@ from anytune.data.chat.control import control_tokens
 from anytune.data.chat.labeller import Labelled, Labeller
 from anytune.data.chat.replies import Replies
 from anytune.data.chat.template import ANSWER, QUESTION
-from anytune.data.conversations import Conversation, PlainText, RowError
+from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
 from anytune.data.examples import IGNORED, Example
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.spelling import Speller
@@ -34,7 +34,7 @@ class Entry:
     """A row on its way through the encoder."""
 
     origin: Origin
-    item: Conversation | PlainText
+    item: Content
     remarks: set[str] = field(default_factory=set)
     renderings: list[Labelled] = field(default_factory=list)
     # Uncut. A chat with nothing to train on has none, and one whose earlier reasoning is trained may have several.
@@ -143,6 +143,9 @@ class Encoder:
                     row = BadRow(row.origin, str(error))
             elif isinstance(row, Entry) and isinstance(row.item, PlainText):
                 characters += len(row.item.text)
+            elif isinstance(row, Entry) and isinstance(row.item, Tokenised):
+                row.examples = [Example(str(row.origin), row.item.input_ids, row.item.labels)]
+                characters += len(row.item.input_ids)
             batch.append(row)
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield batch

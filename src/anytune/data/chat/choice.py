@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of
+from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of, upgraded
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 
@@ -23,6 +23,8 @@ def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any
         _set_named(tokenizer, choice := choice.lower())
     elif choice is not None:
         tokenizer.chat_template = _read(choice)
+    elif isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = upgraded(tokenizer.chat_template)
     if arguments and tokenizer.chat_template:
         _set_arguments(tokenizer, arguments)
     return choice or OWN

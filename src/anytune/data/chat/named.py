@@ -82,10 +82,18 @@ FORMATS = {
     ),
 }
 
+# llama.cpp's Jinja cannot map a filter over a list, as the templates that older runs stored do.
+_OLD_TOOL_LIST = r"{%- set listed = tools | map('tojson') | join('\n') -%}"
+_TOOL_LIST = r"""{%- set lines = namespace(text='') -%}
+    {%- for tool in tools -%}
+        {%- set lines.text = lines.text ~ ('' if loop.first else '\n') ~ (tool | tojson) -%}
+    {%- endfor -%}
+    {%- set listed = lines.text -%}"""
+
 _TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
 {%- set system = messages[0].content if has_system else DEFAULT_SYSTEM -%}
 {%- if tools -%}
-    {%- set listed = tools | map('tojson') | join('\n') -%}
+    TOOL_LIST
     {%- set system = system ~ ('\n\n' if system else '') ~ 'You can call these tools:\n<tools>\n' ~ listed
         ~ '\n</tools>\nTo call one, write its name and arguments as JSON between <tool_call> and </tool_call>.' -%}
 {%- endif -%}
@@ -134,7 +142,12 @@ def source_of(name: str, starts_with_bos: bool) -> str:
         # A space belongs to the answer's first token.
         "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")),
     }
-    source = _TEMPLATE
+    source = _TEMPLATE.replace("TOOL_LIST", _TOOL_LIST)
     for placeholder, expression in parts.items():
         source = source.replace(f" {placeholder} ", f" {expression} ")
     return source
+
+
+def upgraded(source: str) -> str:
+    """The present source of a named template that an older run stored. It renders the same text."""
+    return source.replace(_OLD_TOOL_LIST, _TOOL_LIST)

@@ -15,8 +15,10 @@ from anytune.training.loggers import check_loggers, logger_files, open_loggers
 RUN_ID = "0a1b2c"
 
 
-def recipe_for(log_to):
-    return make_recipe(None, {"log_to": log_to, "data": [{"text": "private row"}], "system": "private system"})
+def recipe_for(log_to, **keys):
+    private = {"data": [{"text": "private row"}], "system": "private system", "out": "private place/run"}
+    private |= {"model": "/private place/base", "init_adapter": "C:\\private place\\old"}
+    return make_recipe(None, {"log_to": log_to, "chat_template": "~/private place/own.jinja", **private, **keys})
 
 
 def log_steps(log_to, folder, done, last, loss=1.0):
@@ -62,6 +64,31 @@ def test_wandb_resumes_its_run_and_is_sent_no_data(wandb, tmp_path):
     run.finish.assert_called_once_with(exit_code=0)
 
 
+def asked_of(wandb, folder, **keys):
+    with open_loggers(recipe_for("wandb", **keys), folder, RUN_ID, 0):
+        return wandb.init.call_args.kwargs
+
+
+def test_wandb_is_sent_a_hub_id_whole_and_of_a_path_only_its_name(wandb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bases/harbour").mkdir(parents=True)
+    config = asked_of(wandb, tmp_path)["config"]
+    assert [config[key] for key in ("model", "init_adapter", "chat_template")] == ["base", "old", "own.jinja"]
+    assert asked_of(wandb, tmp_path, model="bases/harbour")["config"]["model"] == "harbour"
+    assert asked_of(wandb, tmp_path, model="org/harbour")["config"]["model"] == "org/harbour"
+    assert "private" not in repr(asked_of(wandb, tmp_path, chat_template="private {{ messages }}")["config"])
+
+
+def test_the_recipes_project_entity_and_name_win_over_wandbs_settings(wandb, tmp_path):
+    wandb.setup().settings.project = "from the environment"
+    usual = asked_of(wandb, tmp_path)
+    assert (usual["project"], usual["entity"], usual["name"]) == ("from the environment", None, tmp_path.name)
+    given = asked_of(wandb, tmp_path, wandb_project="sea", wandb_entity="crew", wandb_name="dawn")
+    assert (given["project"], given["entity"], given["name"]) == ("sea", "crew", "dawn")
+    with pytest.raises(InputError, match="wandb_project is set, but log_to is not"):
+        recipe_for(None, wandb_project="sea")
+
+
 def offline_records(file: Path):
     """wandb's log has a header, then blocks of 32 KiB whose records each have a checksum, a length and a kind."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -94,6 +121,7 @@ def test_real_wandb_offline(tmp_path, monkeypatch):
     records = [record for file in sorted(folder.glob("wandb/offline-*/*.wandb")) for record in offline_records(file)]
     rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item} for record in records]
     assert [row["_step"] for row in rows if "train/lr" in row] == [1, 2, 3, 4, 5, 6]
+    assert not any(place in str(records) for place in (str(tmp_path), str(Path.cwd()), sys.prefix))
     files = logger_files(folder, RUN_ID)
     assert not any(b"private " in file.read_bytes() for file in files if file.is_file())
     for file in files:

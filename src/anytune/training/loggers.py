@@ -1,10 +1,12 @@
-"""Sends each step's figures to TensorBoard and Weights & Biases. Neither is given a row of the data."""
+"""Sends each step's figures to TensorBoard and Weights & Biases. Neither is given a row or a local path."""
 
 import importlib
+import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Protocol
 
 from anytune.errors import InputError, first_line
@@ -21,7 +23,9 @@ _TAGS = {
     "peak_bytes": "system/peak_bytes",
 }
 # These may hold rows, or text that goes into each row.
-_PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args"}
+_PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out"}
+# These may hold a local path, of which only the last name is sent.
+_PATH_KEYS = {"model", "init_adapter", "chat_template"}
 # What is left then waits for 'wandb sync'.
 _MOST_SECONDS_TO_UPLOAD = 120.0
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
@@ -62,15 +66,18 @@ class _Wandb:
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
         wandb = importlib.import_module("wandb")
         is_offline = _wandb_mode(wandb) == "offline"
-        # The console and the command line may both quote the data.
-        settings = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True, quiet=True)
+        # The console and the command line may quote the data. They, the code and the list of packages name paths.
+        settings = wandb.Settings(
+            console="off", save_code=False, disable_git=True, x_disable_meta=True, x_save_requirements=False, quiet=True
+        )
         settings.finish_timeout = _MOST_SECONDS_TO_UPLOAD
         self._run = wandb.init(
             id=run_id,
-            name=wandb.setup().settings.run_name or folder.name,
-            project=wandb.setup().settings.project or "anytune",
+            name=recipe.wandb_name or wandb.setup().settings.run_name or folder.name,
+            project=recipe.wandb_project or wandb.setup().settings.project or "anytune",
+            entity=recipe.wandb_entity,
             dir=str(folder),
-            config={key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS},
+            config=_public_settings(recipe),
             resume=None if is_offline else "allow",
             # A run of the caller's own stays as it is.
             reinit="create_new",
@@ -91,6 +98,17 @@ class _Wandb:
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+
+
+def _public_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS}
+    for key in _PATH_KEYS:
+        name = settings[key] or ""
+        is_hub_id = key == "model" and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.path.lexists(name)
+        if name and not is_hub_id:
+            # A template may also be given as its text, which may hold a system prompt.
+            settings[key] = "a template of the recipe's own" if "{" in name else PureWindowsPath(name).name
+    return settings
 
 
 _LOGGERS: dict[str, Callable[[Recipe, Path, str, int], _Logger]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}

@@ -21,6 +21,7 @@ MEANT = DEFAULTS | {
     # What Axolotl does where the file says nothing.
     "seed": 42,
     "max_length": 512,
+    "long_rows": "drop",
 }
 UNADAPTED = {key: DEFAULTS[key] for key in ("rank", "alpha", "quantize")}
 
@@ -47,7 +48,13 @@ HONOURED = {
         "weight_decay": 0.1,
         "max_grad_norm": 0.3,
     },
-    "num_epochs: 0.5\nmax_steps: 9\ncurriculum_sampling: true": {"epochs": 1, "max_steps": 9, "shuffle": False},
+    "excess_length_strategy: truncate": {"long_rows": "cut"},
+    "special_tokens: {eos_token: <over>, bos_token: <s>}": {"eos_token": "<over>"},
+    "sample_packing:\nnum_epochs: 0.5\nmax_steps: 9\ncurriculum_sampling: true": {
+        "epochs": 1,
+        "max_steps": 9,
+        "shuffle": False,
+    },
     "bf16: true": {"precision": "bf16"},
     "bf16: auto\nfp16: true": {"precision": "fp16"},
     "bf16: false": {"precision": "fp32", "tf32": True},
@@ -58,14 +65,21 @@ HONOURED = {
         "eval_split": None,
     },
     "save_steps: 50\nsave_total_limit: 3": {"save_every": 50, "keep_checkpoints": 3},
-    "wandb_project: sea\nuse_tensorboard: true": {"log_to": ("tensorboard", "wandb")},
+    "wandb_project: sea\nuse_tensorboard: true": {"log_to": ("tensorboard", "wandb"), "wandb_project": "sea"},
+    "wandb_project: sea\nwandb_entity: crew\nwandb_name: 7\nwandb_watch:": {
+        "log_to": ("wandb",),
+        "wandb_project": "sea",
+        "wandb_entity": "crew",
+        "wandb_name": "7",
+    },
     "wandb_project: sea\nwandb_mode: disabled": {},
     "plugins: [axolotl.integrations.liger.LigerPlugin]\nliger_rope: true\ndeepspeed: zero2.json": {},
     "chat_template: chatml\ntokens: [<|im_start|>]\nspecial_tokens: {eos_token: <|im_end|>, pad_token: <p>}": {
         "chat_template": "chatml"
     },
     "chat_template: qwen3\nchat_template_kwargs: {enable_thinking: false}": {
-        "template_args": {"enable_thinking": False}
+        "chat_template": "qwen3",
+        "template_args": {"enable_thinking": False},
     },
     "chat_template_jinja: own.jinja\ntrain_on_inputs: true": {"chat_template": "own.jinja", "train_on": "all"},
     "chat_template: chatml\ndatasets: [{path: a/b, type: alpaca, name: c, split: 'dev[:9]'}]": {
@@ -100,7 +114,7 @@ HONOURED = {
     "datasets: [{path: a.json, type: {format: '{instruction}', system_format: '<{system}>'}}]": {
         "data": "a.json",
         "chat_template": "bare",
-        "columns": {"prompt": "{instruction}", "response": "output", "system": "<{system}>"},
+        "columns": {"prompt": "{instruction}", "response": "output", "system": "<{system}>{|}"},
     },
     "deepspeed: {optimizer: {type: AdamW, params: {lr: auto}}, gradient_clipping: 1.0}": {},
     "datasets: [{path: a.json, type: chat_template}, {path: b.json, type: chat_template, field_messages: log}]": {
@@ -137,7 +151,16 @@ REFUSED = [
     ("train_on_input: false", "Did you mean 'train_on_inputs'?", None),
     ("datasets.0.path: other.json", "datasets.0.path is not a key", None),
     ("tokens: [<ship>]", "tokens is <ship>", None),
-    ("special_tokens: {eos_token: <over>}", "special_tokens.eos_token is <over>", None),
+    ("special_tokens: {bos_token: <ahoy>}", "special_tokens.bos_token is <ahoy>", None),
+    ("max_steps: 9", "count rows, not packs", {"max_steps": 9}),
+    ("excess_length_strategy: raise", "cuts or drops", {"long_rows": "cut"}),
+    ("deepspeed: absent.json", "cannot be read", None),
+    ("chat_template: metharme", "cannot write a template of that name", {"chat_template": "chatml"}),
+    ("chat_template: tokenizer_default_fallback_llava", "cannot write a template", {"chat_template": "own"}),
+    (chat("message_field_training: learn"), "reads a turn's train or training", None),
+    (chat("message_field_training_detail: spans"), "reads a turn's train_detail", None),
+    (chat("message_field_training: train, roles_to_train: []"), "roles_to_train is []", {"train_on": "assistant"}),
+    (chat("train_on_eos: all"), "datasets.0.train_on_eos is all", None),
     ("overrides_of_model_config: {num_hidden_layers: 2}", "overrides_of_model_config.num_hidden_layers", None),
     ("model_type: AutoModelForSequenceClassification", "causal language models", None),
     (chat("train_on_eos: last"), "datasets.0.train_on_eos is last", None),
@@ -152,7 +175,7 @@ REFUSED = [
     ("lora_target_linear:\nlora_target_modules: '.*_proj'", "no pattern", {"targets": "q_proj"}),
     ("resume_from_checkpoint: checkpoint-5", "resumes only its own runs", {"init_adapter": "checkpoint-5"}),
     ("wandb_project: sea\nwandb_mode: offline", "WANDB_MODE", {"log_to": "wandb"}),
-    ("chat_template_jinja: '{{ messages }}'", "from a file", {"chat_template": "own.jinja"}),
+    ("chat_template: jinja", "chat_template is jinja, which needs it", {"chat_template": "own.jinja"}),
     ("datasets: [{path: a.json, type: oasst}]", "datasets.0.type is oasst", {"columns": "prompt=a,response=b"}),
     (
         "datasets: [{path: a.json, type: alpaca}, {path: b.json, type: chat_template}]",
@@ -200,9 +223,20 @@ def test_a_schedule_in_deepspeeds_file_is_refused(resolve, tmp_path):
         resolve(AXOLOTL, f"deepspeed={file}")
 
 
-def test_an_end_token_that_may_not_be_used_is_named(resolve, capsys):
-    resolve(AXOLOTL + "special_tokens: {eos_token: <|im_end|>}")
-    assert "even if that is not <|im_end|>" in " ".join(capsys.readouterr().err.split())
+@pytest.mark.parametrize(
+    "lines",
+    [
+        chat("message_field_training: training, message_field_training_detail: train_detail"),
+        chat("roles_to_train: [gpt, assistant], train_on_eos: turn, train_on_eot: turn"),
+        chat("roles_to_train: [user], train_on_eos: all") + "\ntrain_on_inputs: true",
+    ],
+)
+def test_marks_and_roles_that_anytune_honours_are_accepted(resolve, lines):
+    assert resolve(AXOLOTL + lines)["train_on"] == ("all" if "train_on_inputs" in lines else "assistant")
+
+
+def test_the_end_token_belongs_to_the_files_model(resolve):
+    assert resolve(AXOLOTL + "special_tokens: {eos_token: <|im_end|>}", model="other")["eos_token"] is None
 
 
 def test_a_key_for_a_logger_is_not_printed(resolve, capsys):

@@ -91,7 +91,7 @@ def test_any_value_anywhere_is_read_or_refused(trainer):
         ("", ["output_dir=2024-05-01"], "out", "2024-05-01"),
         ("", ["model={lora_alpha: 5}"], "rank", 12),
         ("", ["model.lora_attn_modules[0]=q_proj"], "targets", ("q_proj", "o_proj")),
-        ("profiler: &size {lora_alpha: 7}\nmetric_logger:", ["model.lora_alpha=${profiler.lora_alpha}"], "alpha", 7),
+        ("a: &size {lora_alpha: 7}\nb: *size", ["~a", "model.lora_alpha=${b.lora_alpha}"], "alpha", 7),
     ],
 )
 def test_edits_and_references(resolve, monkeypatch, lines, edits, key, value):

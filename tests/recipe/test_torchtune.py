@@ -26,10 +26,12 @@ MEANT = DEFAULTS | {
     "max_grad_norm": 0,
     "train_on": "all",
     "chat_template": "llama3",
+    "alpaca_preamble": True,
 }
 MODELS, DATA = "torchtune.models", "torchtune.datasets"
 LOCAL = "dataset.source=json dataset.data_files=rows.json"
-OF_LOCAL = {"data": "rows.json", "train_on": "assistant"}
+OF_LOCAL = {"data": "rows.json", "train_on": "assistant", "alpaca_preamble": False}
+WANDB = "metric_logger._component_=torchtune.training.metric_logging.WandBLogger"
 LLAMA2 = f"tokenizer={MODELS}.llama2.llama2_tokenizer"
 
 HONOURED = {
@@ -59,7 +61,13 @@ HONOURED = {
     "optimizer.betas=[0.9,0.999] optimizer.eps=1e-8 clip_grad_norm=inf": {},
     "clip_grad_norm=0.5 max_steps_per_epoch=7": {"max_grad_norm": 0.5, "max_steps_per_epoch": 7},
     "lr_scheduler=None": {"schedule": "constant", "warmup_steps": 0},
-    "metric_logger._component_=torchtune.training.metric_logging.WandBLogger": {"log_to": ("wandb",)},
+    WANDB: {"log_to": ("wandb",), "wandb_project": "torchtune"},
+    f"{WANDB} metric_logger.project=sea metric_logger.entity=crew metric_logger.name=dawn": {
+        "log_to": ("wandb",),
+        "wandb_project": "sea",
+        "wandb_entity": "crew",
+        "wandb_name": "dawn",
+    },
     "dataset.train_on_input=False dataset.packed=True": {"train_on": "assistant"},
     "dataset.split=test[:40] dataset.name=short": {"split": "test", "max_rows": 40, "subset": "short"},
     "dataset.source=./rows dataset.data_files=[a.json,/b.json]": {"data": ("./rows/a.json", "/b.json")},
@@ -69,9 +77,12 @@ HONOURED = {
     f"dataset={DATA}.chat_dataset {LOCAL} dataset.conversation_column=log dataset.conversation_style=openai": OF_LOCAL
     | {"columns": {"messages": "log"}},
     f"dataset={DATA}.text_completion_dataset {LOCAL} dataset.column=body": OF_LOCAL
-    | {"columns": {"text": "body"}, "chat_template": None},
+    | {"columns": {"text": "body"}, "chat_template": None, "long_text": "cut"},
+    f"dataset={DATA}.text_completion_dataset {LOCAL} tokenizer.max_seq_len=null": OF_LOCAL
+    | {"columns": {"text": "text"}, "chat_template": None, "max_length": None},
     f"dataset={DATA}.samsum_dataset tokenizer.prompt_template=torchtune.data.SummarizeTemplate": {
         "data": "Samsung/samsum",
+        "alpaca_preamble": False,
         "train_on": "assistant",
         "columns": {"prompt": "Summarize this dialogue:\n{dialogue}\n---\nSummary:\n", "response": "summary"},
     },
@@ -81,7 +92,7 @@ HONOURED = {
         "data": ("tatsu-lab/alpaca", "yahma/alpaca-cleaned")
     },
     LLAMA2: {"chat_template": "llama2"},
-    f"{LLAMA2} tokenizer.prompt_template=null": {"chat_template": "alpaca"},
+    f"{LLAMA2} tokenizer.prompt_template=null": {"chat_template": "alpaca", "alpaca_preamble": False},
     f"tokenizer={MODELS}.qwen2_5.qwen2_5_tokenizer": {"chat_template": "chatml"},
     "~tokenizer": {"chat_template": None, "max_length": None},
 }
@@ -134,11 +145,9 @@ REFUSED = [
     ("dataset.split=train[:10%]", "dataset.split is train[:10%]", {"max_rows": 5}),
     ("dataset.data_files=part.json", "single files of a Hub data set", {"data": "part.json"}),
     ("dataset.source=text dataset.data_files=a.txt", "each line of a text file", {"data": "a.txt"}),
-    (
-        "metric_logger._component_=torchtune.training.metric_logging.WandBLogger metric_logger.mode=offline",
-        "WANDB_MODE",
-        {"log_to": "wandb"},
-    ),
+    (f"{WANDB} metric_logger.mode=offline", "WANDB_MODE", {"log_to": "wandb"}),
+    ("dataset.packed=True max_steps_per_epoch=5", "count rows, not packs", {"max_steps_per_epoch": 50}),
+    (f"dataset={DATA}.slimorca_dataset dataset.new_system_prompt=Hush", "own system prompt", {"system": "Hush"}),
     ("tokenizer.prompt_template=own.Template", "tokenizer.prompt_template is own", {"chat_template": "chatml"}),
     (
         f"dataset=[{{_component_:\xa0{DATA}.alpaca_dataset}},{{_component_:\xa0{DATA}.slimorca_dataset}}]",
@@ -171,7 +180,7 @@ def test_a_component_is_never_imported(resolve, tmp_path, monkeypatch):
 
 def test_other_data_leaves_behind_what_belonged_to_the_data_set(resolve):
     edits = f"dataset={DATA}.samsum_dataset", "dataset.split=test[:4]", "dataset.train_on_input=True"
-    assert resolve(TORCHTUNE, *edits, data="own.csv") == MEANT | {"data": "own.csv"}
+    assert resolve(TORCHTUNE, *edits, data="own.csv") == MEANT | {"data": "own.csv", "alpaca_preamble": False}
     turned = resolve(TORCHTUNE, *edits, "dataset.column_map={input: output, output: input}", data="own.csv")
     assert turned["columns"] == {"prompt": "output", "response": "input"}
 

@@ -1,5 +1,6 @@
 """The commands. Each imports torch only once its arguments are known to be sound."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 import anytune
 from anytune.cli.export import export
-from anytune.cli.flags import recipe_flags
+from anytune.cli.flags import SuggestingCommand, recipe_flags
 from anytune.errors import InputError
 from anytune.hardware.launcher import find_launch
 from anytune.notices import count, notify, printable, say
@@ -20,17 +21,18 @@ from anytune.runs.saved_recipe import recipe_for
 from anytune.training.sampling import sampler_for
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+command = functools.partial(app.command, cls=SuggestingCommand)
 
 _TEMPLATE_KEYS = ("system", "chat_template", "template_args")
 _DATA_KEYS = (
     *("split", "subset", "encoding", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "eos_token", "train_on"),
-    *("max_length", "long_rows", "long_text", "blank_answers", "alpaca_preamble"),
+    *("max_length", "long_rows", "long_text", "blank_answers", "alpaca_preamble", "classify"),
 )
 _HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
 _MAX_NEW_TOKENS = 256
 
-RunOrModel = Annotated[str, typer.Argument(help="A run folder, a PEFT adapter folder, or a model.")]
+RunOrModel = Annotated[str, typer.Argument(help="A run, a PEFT adapter or a model, in a folder or on the Hub.")]
 MaxNewTokens = Annotated[
     int | None, typer.Option(min=1, help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
 ]
@@ -60,7 +62,7 @@ def _anytune(
     """Fast LoRA and QLoRA fine-tuning of language models, on any hardware."""
 
 
-@app.command()
+@command()
 @recipe_flags("out", "overwrite", *_HARDWARE_KEYS)
 def demo(overrides: dict[str, Any]) -> None:
     """Teach a small model to talk like a pirate, and show its answers before and after."""
@@ -69,7 +71,7 @@ def demo(overrides: dict[str, Any]) -> None:
     run_demo(overrides)
 
 
-@app.command()
+@command()
 @recipe_flags(*Recipe.model_fields)
 def train(overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
@@ -90,7 +92,7 @@ def _check_one_device(profile: str | None, overrides: dict[str, Any]) -> None:
         raise InputError("--as and --device both name a device. Keep one.")
 
 
-@app.command()
+@command()
 @recipe_flags(*Recipe.model_fields)
 def plan(
     overrides: dict[str, Any],
@@ -110,7 +112,7 @@ def plan(
     show_plan(checked, profile, as_json)
 
 
-@app.command("recipe")
+@command("recipe")
 @recipe_flags(*Recipe.model_fields)
 def show_recipe(
     overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None, as_json: AsJson = False
@@ -124,7 +126,7 @@ def show_recipe(
     print(json.dumps(plain_values(checked)) if as_json else printable(to_yaml(checked)).rstrip("\n"))
 
 
-@app.command()
+@command()
 @recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *_DATA_KEYS)
 def data(
     overrides: dict[str, Any],
@@ -140,7 +142,7 @@ def data(
     show_data(recipe, show, as_json)
 
 
-@app.command("eval")
+@command("eval")
 @recipe_flags("data", *_DATA_KEYS, *_LOADING_KEYS)
 def evaluate(
     overrides: dict[str, Any],
@@ -171,11 +173,11 @@ def evaluate(
         print(json.dumps(result))
     else:
         for name, value in result.items():
-            print(f"{name:<14} {value:,}" if isinstance(value, int) else f"{name:<14} {value:.4f}")
+            print(f"{name:<16} {value:,}" if isinstance(value, int) else f"{name:<16} {value:.4f}")
 
 
-@app.command()
-@recipe_flags(*_TEMPLATE_KEYS, *_LOADING_KEYS)
+@command()
+@recipe_flags(*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
 def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
@@ -195,7 +197,7 @@ def chat(
     run_chat(run_or_model, overrides, prompt, max_new_tokens or _MAX_NEW_TOKENS, sampler)
 
 
-@app.command()
+@command()
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders. Several share the plots.", metavar="RUN...")],
     out: Annotated[
@@ -209,7 +211,7 @@ def report(
     print(printable(str(report_on([run.expanduser() for run in runs], out and out.expanduser()))))
 
 
-@app.command()
+@command()
 @recipe_flags("device", "precision")
 def doctor(
     overrides: dict[str, Any],
@@ -227,4 +229,4 @@ def doctor(
     run_doctor(recipe, profile, compiles, as_json)
 
 
-app.command()(export)
+command()(export)

@@ -6,12 +6,29 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
+from anytune.errors import InputError
 from anytune.recipe.schema import Recipe, flag
+from anytune.recipe.synonyms import advice_on, our_key
 
 Command = Callable[..., None]
 
 _REPEATABLE = ("data", "eval_data", "targets", "modules_to_save", "log_to")
+
+
+class SuggestingCommand(TyperCommand):
+    """Answers another trainer's flag with ours."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Which package has NoSuchOption depends on typer's version.
+            option = getattr(error, "option_name", "")
+            ours = our_key(option.lstrip("-"))
+            if ours and any(parameter.name == ours for parameter in self.params):
+                raise InputError(f"Unknown flag '{option}'.{advice_on(option.lstrip('-'), as_flag=True)}") from None
+            raise
 
 
 def _parameter(key: str) -> inspect.Parameter:

@@ -15,6 +15,8 @@ from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 from anytune.recipe.builtin import builtin_recipes
 from anytune.recipe.schema import Recipe, flag
+from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
+from anytune.recipe.yaml_text import AliasError, compose, repeated_keys
 
 # Permissions that a user gives to one command, and that a saved recipe must not give again.
 _NOT_SAVED = {"resume", "overwrite", "trust_remote_code"}
@@ -29,6 +31,11 @@ _TEXT_KEYS = {
     "split",
     "subset",
     "chat_template",
+    "eos_token",
+    "encoding",
+    "wandb_project",
+    "wandb_entity",
+    "wandb_name",
 }
 _AXOLOTL_KEYS = {"base_model", "datasets", "lora_r", "micro_batch_size", "sequence_len"}
 
@@ -40,8 +47,11 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     path = None if file is None else _located(file)
     root = None if path is None else _root(path)
     if path is None or root is None or (trainer := _trainer_of(root)) is None:
+        if root is not None:
+            refuse_unreadable_kinds(str(path), dict.fromkeys(str(key.value) for key, _ in root.value))
         if edits:
             key, _, value = edits[0].partition("=")
+            key = our_key(key) or key
             instead = f"{flag(key)} {value}" if key in Recipe.model_fields else "flags"
             raise InputError(
                 f"'{edits[0]}' would change a torchtune or Axolotl file, and there is none. Pass {instead}."
@@ -51,14 +61,16 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     from anytune.recipe.foreign.document import construct
     from anytune.recipe.foreign.trainers import translate
 
-    repeated: list[str] = []
+    # Axolotl takes a key's last value, and torchtune refuses the file.
+    if trainer == "torchtune":
+        _refuse_repeats(path, root)
     with _explained(path):
-        document = construct(root, repeated)
+        document = construct(root)
     translation = translate(trainer, document, edits, overrides)
     recipe = _checked(dict(translation.values), overrides, translation.origins)
     translation.tell(str(path), recipe.model_fields_set)
-    if repeated:
-        notify(f"these are set twice, and the last value counts: {', '.join(repeated)}.")
+    if repeated := dict.fromkeys(str(key.value) for key in repeated_keys(root)):
+        notify(f"these are set twice, and as in Axolotl the last value counts: {', '.join(repeated)}.")
     return recipe
 
 
@@ -78,7 +90,9 @@ def _trainer_of(root: yaml.MappingNode) -> str | None:
     if any(key.value == "_component_" for section in sections for key, _ in section.value):
         return "torchtune"
     keys = {str(key.value) for key, _ in root.value}
-    return "Axolotl" if "base_model" in keys or len(keys & _AXOLOTL_KEYS) > 1 else None
+    # A recipe of ours in which someone has used Axolotl's names gets suggestions instead.
+    is_ours = not keys.isdisjoint(("model", "data")) and not {"base_model", "datasets"} <= keys
+    return "Axolotl" if not is_ours and ("base_model" in keys or len(keys & _AXOLOTL_KEYS) > 1) else None
 
 
 def _checked(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> Recipe:
@@ -93,9 +107,7 @@ def _checked(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapp
     if "model" in values and overrides.get("model", values["model"]) != values["model"]:
         values.pop("revision", None)
     values.update(overrides)
-    for key in values:
-        if key not in Recipe.model_fields:
-            raise InputError(f"Unknown recipe key '{key}'.{did_you_mean(key, Recipe.model_fields)}")
+    refuse_unknown(values)
     try:
         return Recipe(**values)
     except ValidationError as error:
@@ -119,20 +131,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _root(path: Path) -> yaml.MappingNode:
     with _explained(path):
-        # From bytes, YAML finds UTF-8 or UTF-16 by itself.
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        root = compose(path.read_bytes())
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"Recipe '{path}' should be YAML with one 'key: value' on each line.")
     return root
 
 
+def _refuse_repeats(path: Path, root: yaml.MappingNode) -> None:
+    for key in repeated_keys(root):
+        raise InputError(f"Recipe '{path}', line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
+
+
 def _own_values(path: Path, root: yaml.MappingNode) -> dict[str, Any]:
+    _refuse_repeats(path, root)
     loader = yaml.SafeLoader("")
     values: dict[str, Any] = {}
     for key_node, node in root.value:
         key = str(key_node.value)
-        if key in values:
-            raise InputError(f"Recipe '{path}', line {key_node.start_mark.line + 1}: '{key}' is set twice.")
         # YAML would read the folder 2024-05-01 as a date, and the commit 0123456 as an octal number.
         is_text = key in _TEXT_KEYS and isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         with _explained(path):
@@ -146,10 +161,14 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Recipe '{path}' cannot be read: {error.strerror}.") from error
+    except AliasError as error:
+        raise InputError(f"Recipe '{path}' is too large: {error}. Write out the values that it needs.") from error
+    except RecursionError as error:
+        raise InputError(f"Recipe '{path}' is nested too deeply to be a recipe.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"Recipe '{path}'{line}: not valid YAML ({error.problem}).") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"Recipe '{path}' is not YAML in UTF-8 or UTF-16. Save it as UTF-8.") from error
 
 

@@ -125,6 +125,7 @@ class Recipe(BaseModel):
     columns: Annotated[dict[str, str], PlainValidator(pairs.columns)] | None = _key(
         None, "Data", "Such as prompt=text,response=category, or 'prompt={subject}: {body}'. Default: detected."
     )
+    classify: bool = _key(False, "Data", "Read a text beside a label as a prompt and its answer.")
     skip_bad_rows: bool = _key(False, "Data", "Leave out and count the rows that cannot be read or labelled.")
     eval_data: DataField | None = _key(None, "Data", "Held-out rows, in any form that data takes.")
     eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)

@@ -1,5 +1,6 @@
 """Reads YAML that someone else may have written. Aliases can make a small text stand for an endless one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -31,6 +32,20 @@ def compose(text: str | bytes) -> yaml.Node | None:
             amount = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_CHARACTERS:,} characters"
             raise AliasError(f"its aliases (*name) stand for more than {amount}")
     return root
+
+
+def repeated_keys(node: yaml.Node) -> Iterator[yaml.Node]:
+    """Each key that its mapping has already. YAML's readers differ on which value counts."""
+    if isinstance(node, yaml.MappingNode):
+        seen: set[str] = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                yield key
+            seen.add(str(key.value))
+            yield from repeated_keys(value)
+    elif isinstance(node, yaml.SequenceNode):
+        for entry in node.value:
+            yield from repeated_keys(entry)
 
 
 def load(text: str | bytes) -> Any:

@@ -73,7 +73,7 @@ def _writes(tokenizer: Any, start: str) -> bool:
 
 
 def set_end_token(tokenizer: Any, token: str | None) -> None:
-    """Applies the recipe's `eos_token`, before the template is set."""
+    """Applies the recipe's `eos_token`, once the template has added its own tokens."""
     if token is None or token == tokenizer.eos_token:
         return
     if token not in tokenizer.get_added_vocab():

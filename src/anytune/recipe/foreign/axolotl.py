@@ -7,7 +7,11 @@ from typing import Any
 
 from anytune.recipe.foreign import axolotl_keys as known
 from anytune.recipe.foreign.axolotl_data import read_data
+from anytune.recipe.foreign.data_sets import read_packing
 from anytune.recipe.foreign.translation import REPORTING, SPEED, Translation, shown
+
+# `axolotl fetch deepspeed_configs` writes these, so files name them without having them.
+_STOCK_DEEPSPEED = re.compile(r"(.*[/\\])?zero[123](_bf16|_cpuoffload_(all|params)|_torch_compile)*\.json")
 
 
 def translate(read: Translation) -> None:
@@ -98,8 +102,7 @@ def _steps(read: Translation) -> None:
     rows = read.count("micro_batch_size", 1) * read.count("gradient_accumulation_steps", 1)
     read.set("micro_batch_size", "gradient_accumulation_steps", "batch_size", batch_size=read.whole("batch_size", rows))
     read.differs("batch_size is not multiplied by the number of GPUs")
-    if read.boolean("sample_packing"):
-        read.differs("a step has batch_size rows, and not as many packs, so an epoch has more and smaller steps")
+    read_packing(read, "sample_packing", "max_steps", "max_steps")
     if read.boolean("group_by_length"):
         read.differs("a step's rows are drawn at random, whatever their lengths")
     steps = read.whole("max_steps", -1)
@@ -148,7 +151,10 @@ def _deepspeed(read: Translation) -> None:
     try:
         config = dict(json.loads(Path(config).expanduser().read_bytes()) if isinstance(config, str) else config)
     except (OSError, ValueError, TypeError):
-        read.differs("DeepSpeed's config cannot be read here, so any optimiser or schedule in it is not used")
+        if _STOCK_DEEPSPEED.fullmatch(str(config)):
+            read.unused("these name Axolotl's stock DeepSpeed config, which only shards", "deepspeed")
+        else:
+            read.refuse("deepspeed", "that config cannot be read, and may have an optimiser or a schedule of its own")
         return
     if not _is_left_to_the_file(config.get("optimizer") or {}):
         read.refuse("deepspeed", "that config has optimiser settings of its own", ("optimizer",))
@@ -210,11 +216,13 @@ def _run(read: Translation) -> None:
     read.set("auto_resume_from_checkpoints", resume=read.boolean("auto_resume_from_checkpoints") or None)
     uses_wandb = read.boolean("use_wandb", bool(read.get("wandb_project"))) and read.get("wandb_mode") != "disabled"
     loggers = ["tensorboard"] * read.boolean("use_tensorboard") + ["wandb"] * uses_wandb
-    if uses_wandb and "log_to" not in read.flags:
-        if read.get("wandb_mode") == "offline":
-            # Nothing may be uploaded that the file keeps at home.
-            read.refuse("wandb_mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
-        read.differs("wandb's project and team are those of WANDB_PROJECT and WANDB_ENTITY")
+    if uses_wandb and read.get("wandb_mode") == "offline" and "log_to" not in read.flags:
+        # Nothing may be uploaded that the file keeps at home.
+        read.refuse("wandb_mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
+    if uses_wandb or read.flags.get("log_to"):
+        for key in ("wandb_project", "wandb_entity"):
+            read.set(key, **{key: read.text(key) or None})
+        read.set("wandb_name", "wandb_run_id", wandb_name=read.text("wandb_name") or read.text("wandb_run_id") or None)
     if loggers:
         read.set("use_tensorboard", "use_wandb", "wandb_project", log_to=loggers)
     if read.get("hub_model_id"):

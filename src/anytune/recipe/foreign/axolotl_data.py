@@ -1,30 +1,19 @@
-"""Axolotl's data sets, chat templates and tokens."""
+"""Axolotl's data sets."""
 
 import re
 
+from anytune.recipe.foreign.axolotl_templates import conversation_of, read_tokens, template_of
 from anytune.recipe.foreign.data_sets import DataSet, set_data
 from anytune.recipe.foreign.translation import SPEED, Translation
 
-_TEMPLATES = {"chatml": "chatml", "llama3": "llama3", "gemma": "gemma", "mistral_v1": "mistral"}
-# The `conversation` of the type `sharegpt`, which later releases dropped.
-_TEMPLATES |= {"llama-3": "llama3", "llama-2": "llama2", "mistral": "mistral", "vicuna_v1.1": "vicuna"}
-# These are copies of a family's own template.
-_OF_A_FAMILY = re.compile(r"(mistral_v|gemma\d|llama\d|phi_|qwen|deepseek_|cohere|command_|jamba|falcon_|nemotron).*")
-# What our templates add to a tokenizer. The last becomes its end token.
-_TOKENS = {
-    "chatml": ["<|im_start|>", "<|im_end|>"],
-    "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
-    "gemma": ["<start_of_turn>", "<end_of_turn>"],
-}
-# Files often repeat the tokens that their model has anyway.
-_USUAL_TOKENS = (
-    *("<s>", "</s>", "<unk>", "<bos>", "<eos>", "<|endoftext|>"),
-    *("<|begin_of_text|>", "<|end_of_text|>", *(tokens[-1] for tokens in _TOKENS.values())),
-)
 _CHAT_TYPES = ("chat_template", "sharegpt")
 _HELD_OUT_SPLITS = ("test", "validation")
 _USUAL_ROLES = {"user": {"user", "human"}, "assistant": {"assistant", "gpt", "model"}, "system": {"system"}}
 _USUAL_ROLES |= {"tool": {"tool"}}
+# The keys of a turn that the reader of rows honours.
+_TURN_MARKS, _TURN_DETAILS = ("train", "training", "weight", "loss", "loss_scale"), ("train_detail", "training_detail")
+# Separates a column template's alternatives, of which a row takes the first whose columns it has.
+_OR_ELSE = "{|}"
 
 
 def read_data(read: Translation) -> None:
@@ -38,13 +27,15 @@ def read_data(read: Translation) -> None:
     read.unused("these are for chats, and the data has none", "default_system_message")
     read.set("chat_template_kwargs", template_args=read.mapping("chat_template_kwargs") or None)
     if not data_sets:
-        read.set("chat_template", "chat_template_jinja", chat_template=_template(read, ""))
+        read.set("chat_template", "chat_template_jinja", chat_template=template_of(read, ""))
     read.unused("these are for the type chat_template, which no data set has", "chat_template", "chat_template_jinja")
     read.copy("sequence_len", "max_length", read.whole, 512)
-    read.only("excess_length_strategy", ("truncate",), "anytune cuts a row that is too long")
-    if read.get("excess_length_strategy") is None:
-        read.differs("a row that is too long is cut and reported, and not dropped")
-    _tokens(read)
+    # Only the type completion goes on in further rows, as anytune's text does by default.
+    if (strategy := read.text("excess_length_strategy", "drop").lower()) in ("drop", "truncate"):
+        read.set("excess_length_strategy", long_rows="drop" if strategy == "drop" else "cut")
+    else:
+        read.refuse("excess_length_strategy", "anytune cuts or drops a row that is too long", ("long_rows",))
+    read_tokens(read)
 
 
 def _data_sets(read: Translation, key: str, ours: str) -> list[DataSet]:
@@ -61,9 +52,9 @@ def _data_sets(read: Translation, key: str, ours: str) -> list[DataSet]:
             _chat(data_set)
         elif kind in ("alpaca", "alpaca:instruct"):
             data_set.set(f"{entry}.type", chat_template="alpaca")
+            data_set.worded_as_alpaca_by = f"{entry}.type"
         elif kind == "completion":
             data_set.set(f"{entry}.type", f"{entry}.field", columns={"text": read.text(f"{entry}.field", "text")})
-            read.differs("a long text is cut, and does not go on in further rows")
         elif isinstance(kind, dict):
             _own_format(data_set)
         else:
@@ -90,81 +81,64 @@ def _chat(data_set: DataSet) -> None:
     data_set.set(*keys, f"{key}.field_tools", columns=columns)
     own = [f"{key}.chat_template", f"{key}.chat_template_jinja", f"{key}.conversation"]
     if is_old:
-        # The file's template stood in for a conversation that was not named.
-        named_by = own[2] if read.get(own[2]) else "chat_template"
-        template = _named(read, named_by, read.text(named_by, "vicuna_v1.1"))
+        template = conversation_of(read, key)
         if template == "chatml" and "chat_template" not in read.flags:
             data_set.set("default_system_message", system="You are a helpful assistant.")
     else:
-        template = _template(read, f"{key}." if any(map(read.get, own[:2])) else "")
+        template = template_of(read, f"{key}." if any(map(read.get, own[:2])) else "")
     data_set.set(*own, "chat_template", "chat_template_jinja", chat_template=template)
 
     roles = {role: set(read.names(f"{key}.roles.{role}", ())) for role in read.mapping(f"{key}.roles")}
     if not all(names <= _USUAL_ROLES.get(role, set()) for role, names in roles.items()):
         read.refuse(f"{key}.roles", "anytune knows only the usual names of roles. Rename them in the data")
-    if not set(read.names(f"{key}.roles_to_train", ["assistant"]) or [""]) <= _USUAL_ROLES["assistant"]:
-        read.refuse(f"{key}.roles_to_train", "anytune trains answers, or everything", ("train_on",))
-    read.unused("these ask for what anytune does anyway", f"{key}.roles", f"{key}.roles_to_train")
-    read.unused("anytune finds reasoning between think tags by itself", f"{key}.split_thinking")
-    for name, usual, why in (
-        ("train_on_eos", ("turn",), "anytune trains the end of each answer"),
-        ("train_on_eot", ("turn",), "anytune trains the end of each answer"),
-        ("drop_system_message", (False,), "anytune keeps a chat's system prompt"),
-        ("field_thinking", ("reasoning_content", "thinking", "reasoning"), "anytune reads reasoning_content"),
-        ("message_field_training", ("weight", "train", "loss"), "anytune reads a turn's weight, train or loss"),
-        ("message_field_training_detail", (), "anytune trains whole turns"),
-    ):
-        read.only(f"{key}.{name}", usual, why)
+    read.unused("these ask for what anytune does anyway", f"{key}.roles")
+    read.unused("anytune finds reasoning between <think> tags by itself, and keeps other tags", f"{key}.split_thinking")
+    read.only(f"{key}.drop_system_message", (False,), "anytune keeps a chat's system prompt")
+    fields = ("reasoning_content", "thinking", "reasoning")
+    read.only(f"{key}.field_thinking", fields, "anytune reads reasoning_content. Rename it in the data")
+    _trained_turns(read, key)
 
 
-def _template(read: Translation, holder: str) -> str | None:
-    name, jinja = read.text(f"{holder}chat_template"), read.text(f"{holder}chat_template_jinja")
-    if jinja is None or name not in ("jinja", None):
-        return _named(read, f"{holder}chat_template", name or "tokenizer_default")
-    if re.search(r"\{[{%]", jinja):
-        read.refuse(f"{holder}chat_template_jinja", "anytune reads a template from a file", ("chat_template",))
-        return None
-    return jinja
-
-
-def _named(read: Translation, key: str, name: str) -> str | None:
-    if name in _TEMPLATES or name == "tokenizer_default" or "chat_template" in read.flags:
-        return _TEMPLATES.get(name)
-    if _OF_A_FAMILY.fullmatch(name) or name.startswith("tokenizer_default_fallback_"):
-        read.differs(f"'{name}' stands for the model's own template")
-    elif name == "alpaca":
-        read.differs("the alpaca template starts with Alpaca's preamble")
-        return name
-    else:
-        read.refuse(key, "anytune has no template of that name", ("chat_template",))
-    return None
+def _trained_turns(read: Translation, key: str) -> None:
+    for name, usual in (("message_field_training", _TURN_MARKS), ("message_field_training_detail", _TURN_DETAILS)):
+        read.only(f"{key}.{name}", usual, f"anytune reads a turn's {' or '.join(usual)}. Rename it in the data")
+    # With train_on_inputs, Axolotl trains every role's turns, and so their ends.
+    trains_all, roles = read.boolean("train_on_inputs"), read.names(f"{key}.roles_to_train", ["assistant"])
+    if not trains_all and not (roles and set(roles) <= _USUAL_ROLES["assistant"]):
+        why = "anytune trains either everything, or each answer that is not marked 'train: false'"
+        read.refuse(f"{key}.roles_to_train", why, ("train_on",))
+    read.unused("these ask for what anytune does anyway", f"{key}.roles_to_train")
+    for name in ("train_on_eos", "train_on_eot"):
+        read.only(
+            f"{key}.{name}", ("turn", *["all"] * trains_all), "anytune trains the end of each turn that it trains"
+        )
 
 
 def _own_format(data_set: DataSet) -> None:
     """A prompt that the file words itself, with the answer straight after it."""
     read, key = data_set.translation, f"{data_set.key}.type"
     fields = {name: read.text(f"{key}.field_{name}", name) for name in ("instruction", "input", "output", "system")}
-    plain, with_input = read.text(f"{key}.no_input_format"), read.text(f"{key}.format")
-    has_input = "{input}" in with_input if with_input else read.get(f"{key}.field_input") is not None
-    wording = (with_input or "{instruction} {input} ") if has_input else plain or with_input or "{instruction} "
-    if has_input or (plain and with_input and plain != with_input):
-        read.differs("one format serves all rows, whether or not they have an input")
+
+    def with_columns(wording: str) -> str:
+        return re.sub(r"\{(instruction|input|system)\}", lambda match: f"{{{fields[match[1]]}}}", wording)
+
+    with_input, plain = read.text(f"{key}.format", "{instruction} {input} "), read.text(f"{key}.no_input_format")
+    if "{input}" in with_input:
+        wording = with_input + _OR_ELSE + (plain or "{instruction} ")
+    else:
+        wording = plain or with_input
+        if wording != with_input and read.get(f"{key}.field_input"):
+            read.refuse(f"{key}.format", "it differs from no_input_format, and has no {input}", ("columns",))
     read.differs("a prompt and its answer are tokenised as one text")
-    prompt = re.sub(r"\{(instruction|input)\}", lambda match: f"{{{fields[match[1]]}}}", wording)
-    columns = {"prompt": prompt, "response": fields["output"]}
+    columns = {"prompt": with_columns(wording), "response": fields["output"]}
     frame, system = read.text(f"{key}.system_format", "{system}"), read.text(f"{key}.system_prompt")
-    # A column called system is found where there is one, and a column that is named must be there.
-    if fields["system"] != "system" or (frame != "{system}" and not system):
-        columns["system"] = frame.replace("{system}", f"{{{fields['system']}}}")
-        if frame != "{system}":
-            read.differs("system_format is also written around a system prompt that is empty")
-    elif frame != "{system}":
-        read.differs("system_format is written around system_prompt, and not around a row's own system prompt")
+    # A column called system is found by itself. A row without one gets system_prompt.
+    if with_columns(frame) != "{system}":
+        columns["system"] = with_columns(frame) + _OR_ELSE
     if system:
         data_set.set(f"{key}.system_prompt", f"{key}.system_format", system=frame.replace("{system}", system))
     names = *(f"field_{name}" for name in fields), "format", "no_input_format", "system_prompt", "system_format"
-    keys = [f"{key}.{name}" for name in names]
-    data_set.set(*keys, columns=columns)
+    data_set.set(*(f"{key}.{name}" for name in names), columns=columns)
     data_set.set(f"{key}.format", chat_template="bare")
 
 
@@ -187,22 +161,3 @@ def _held_out(read: Translation, training: list[DataSet]) -> None:
         read.unused(reason, *(key for keys in data_set.origins.values() for key in keys))
     if names := [name for data_set in held_out for name in data_set.data]:
         read.values["eval_data"] = names
-
-
-def _tokens(read: Translation) -> None:
-    added = _TOKENS.get(read.flags.get("chat_template", read.values.get("chat_template")), [])
-    why = "anytune adds only the tokens of the templates chatml, llama3 and gemma"
-    for key in ("tokens", "special_tokens.additional_special_tokens"):
-        if not set(read.names(key, ())) <= set(added):
-            read.refuse(key, why)
-        read.unused("the chat template adds these", key)
-    if added[-1:] == [read.text("special_tokens.eos_token")]:
-        read.unused("the chat template adds these", "special_tokens.eos_token")
-    for key in ("special_tokens.bos_token", "special_tokens.eos_token", "special_tokens.unk_token"):
-        if read.text(key) not in (None, *_USUAL_TOKENS):
-            read.refuse(key, why)
-        read.unused("the tokenizer's own tokens are used, which as a rule are these", key)
-    if (end := read.text("special_tokens.eos_token")) and added[-1:] != [end]:
-        own = f"the template's {added[-1]}" if added else f"the tokenizer's own, even if that is not {end}"
-        read.differs(f"the end token is {own}")
-    read.unused("anytune pads nothing, and does not need these", "special_tokens.pad_token")

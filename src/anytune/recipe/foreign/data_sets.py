@@ -31,6 +31,8 @@ class DataSet:
     settings: dict[str, Any] = field(default_factory=dict)
     # Their keys for each of ours.
     origins: dict[str, list[str]] = field(default_factory=dict)
+    # Their key that asks for Alpaca's preamble and headings, if one does.
+    worded_as_alpaca_by: str | None = None
 
     def set(self, *keys: str, **ours: Any) -> None:
         self.settings |= ours
@@ -109,3 +111,17 @@ def set_data(read: Translation, data_sets: Sequence[DataSet]) -> None:
             read.refuse(key, f"one {name} applies to all data, and these need {wanted}", (name,))
         for data_set in data_sets:
             read.set(*data_set.origins.get(name, ()), **{name: data_set.settings.get(name)})
+    # The alpaca template has that wording itself, and so gives it to chat and exports too.
+    asking_keys = [x.worded_as_alpaca_by for x in data_sets if x.worded_as_alpaca_by]
+    if asking_keys and str(read.flags.get("chat_template", read.values.get("chat_template"))).lower() != "alpaca":
+        read.set(*asking_keys, alpaca_preamble=True)
+
+
+def read_packing(read: Translation, packing: str, limit: str, ours: str) -> None:
+    """A step of packs holds many more rows than one of ours, so the same number of steps would train far fewer."""
+    if not read.boolean(packing):
+        return
+    read.differs("a step has batch_size rows, and not as many packs, so an epoch has more and smaller steps")
+    if read.whole(limit, 0) > 0:
+        why = f"with {limit} it says how much is trained, and anytune's steps count rows, not packs"
+        read.refuse(packing, why, (ours, "batch_size"))

@@ -7,22 +7,19 @@ from typing import Any
 import yaml
 
 from anytune.errors import InputError, did_you_mean
+from anytune.notices import abridged
+from anytune.recipe.yaml_text import AliasError, compose
 
 COMPONENT = "_component_"
-# Aliases and ${...} can make a small file stand for an endless one.
-MOST_VALUES = 20_000
 
 Document = dict[str, Any]
 
 
-def construct(root: yaml.Node, repeated: list[str]) -> Any:
-    """Keys become text. One that is set twice keeps its last value, as Axolotl has it, and is added to `repeated`."""
-    loader, values = yaml.SafeLoader(""), 0
+def construct(root: yaml.Node) -> Any:
+    """Keys become text, and aliases become copies. A key that is set twice keeps its last value."""
+    loader = yaml.SafeLoader("")
 
     def built(node: yaml.Node) -> Any:
-        nonlocal values
-        if (values := values + 1) > MOST_VALUES:
-            raise yaml.MarkedYAMLError(problem=f"it stands for more than {MOST_VALUES:,} values")
         if isinstance(node, yaml.ScalarNode):
             # YAML would read the folder 2024-05-01 as a date, and the commit 0123456 as an octal number.
             is_text = node.tag.endswith(":timestamp") or re.fullmatch(r"0\d+", node.value)
@@ -31,13 +28,18 @@ def construct(root: yaml.Node, repeated: list[str]) -> Any:
             loader.construct_undefined(node)
         if not isinstance(node, yaml.MappingNode):
             return [built(entry) for entry in node.value]
-        own = [str(key.value) for key, _ in node.value]
-        repeated.extend(key for key in dict.fromkeys(own) if own.count(key) > 1)
         merged = yaml.MappingNode(node.tag, list(node.value))
         loader.flatten_mapping(merged)
         return {str(key.value): built(value) for key, value in merged.value}
 
     return built(root)
+
+
+def entry_of(holder: Any, step: str) -> Any:
+    """The value at one step of a dotted key. Raises LookupError if there is none."""
+    if isinstance(holder, list) and re.fullmatch(r"[0-9]{1,9}", step):
+        return holder[int(step)]
+    return (holder if isinstance(holder, dict) else {})[step]
 
 
 def edit(document: Document, edits: Iterable[str]) -> None:
@@ -74,8 +76,10 @@ def _place(holder: Any, step: str, text: str) -> Any:
 
 def _value(text: str, whole: str) -> Any:
     try:
-        node = None if text == "None" else yaml.compose(text, yaml.SafeLoader)
-        return None if node is None else construct(node, [])
+        node = None if text == "None" else compose(text)
+        return None if node is None else construct(node)
+    except AliasError as error:
+        raise InputError(f"The value in '{abridged(whole, 80)}' is too large: {error}. Write it out.") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"The value in '{whole}' is not valid YAML. Put it in quotes, if it is text.") from None
 

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from anytune.errors import InputError, did_you_mean
-from anytune.recipe.foreign.document import MOST_VALUES, Document
+from anytune.recipe.foreign.document import Document, entry_of
+from anytune.recipe.yaml_text import MOST_CHARACTERS, MOST_VALUES
 
 _INNERMOST = re.compile(r"(?<!\\)\$\{([^${}]*)\}")
-_LONGEST_TEXT = 1_000_000
 
 Place = tuple[str, ...]
 
@@ -26,11 +26,12 @@ class _Resolver:
     def __init__(self, document: Document) -> None:
         self.named: set[str] = set()
         self.key = ""
-        self._document, self._values = document, 0
+        self._document, self._values, self._characters = document, 0, 0
 
     def resolve(self, value: Any, place: Place) -> Any:
         self._values += 1
-        if self._values > 2 * MOST_VALUES or (isinstance(value, str) and len(value) > _LONGEST_TEXT):
+        self._characters += len(place[-1] if place else "") + (len(value) if isinstance(value, str) else 0)
+        if self._values > 2 * MOST_VALUES or self._characters > MOST_CHARACTERS:
             raise InputError(f"{'.'.join(place)} grows without bound through ${{...}}. Give it a value.")
         if isinstance(value, dict):
             return {key: self.resolve(entry, (*place, key)) for key, entry in value.items()}
@@ -63,10 +64,10 @@ class _Resolver:
         for depth, step in enumerate(target):
             if isinstance(value, str):
                 value = self.resolve(value, target[:depth])
-            entries = {str(index): entry for index, entry in enumerate(value)} if isinstance(value, list) else value
-            if not isinstance(entries, dict) or step not in entries:
-                hint = did_you_mean(step, entries) if isinstance(entries, dict) else ""
-                raise InputError(f"{key} has ${{{name}}}, but the recipe has no such key.{hint}")
-            value = entries[step]
+            try:
+                value = entry_of(value, step)
+            except LookupError:
+                hint = did_you_mean(step, value) if isinstance(value, dict) else ""
+                raise InputError(f"{key} has ${{{name}}}, but the recipe has no such key.{hint}") from None
         self.named.add(".".join(target))
         return self.resolve(value, target)

@@ -178,8 +178,11 @@ def _run(read: Translation) -> None:
     read.copy("output_dir", "out", read.text)
     if logger := look_up(read, "metric_logger", known.LOGGERS, unless=("log_to",)):
         read.set("metric_logger._component_", log_to=logger)
-    if logger == "wandb" and "log_to" not in read.flags:
-        if read.text("metric_logger.mode", "online") != "online":
-            # Nothing may be uploaded that the file keeps at home.
-            read.refuse("metric_logger.mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
-        read.differs("wandb's project and team are those of WANDB_PROJECT and WANDB_ENTITY")
+    if logger != "wandb":
+        return
+    if read.text("metric_logger.mode", "online") != "online" and "log_to" not in read.flags:
+        # Nothing may be uploaded that the file keeps at home.
+        read.refuse("metric_logger.mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
+    read.copy("metric_logger.project", "wandb_project", read.text, "torchtune")
+    read.copy("metric_logger.entity", "wandb_entity", read.text)
+    read.copy("metric_logger.name", "wandb_name", read.text)

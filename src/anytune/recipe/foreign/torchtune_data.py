@@ -1,7 +1,7 @@
 """torchtune's data sets, and the prompts that its tokenizers write around their rows."""
 
 from anytune.recipe.foreign import torchtune_components as known
-from anytune.recipe.foreign.data_sets import DataSet, set_data
+from anytune.recipe.foreign.data_sets import DataSet, read_packing, set_data
 from anytune.recipe.foreign.torchtune_components import Builder, look_up
 from anytune.recipe.foreign.translation import SPEED, Translation
 
@@ -50,9 +50,8 @@ def _source(data_set: DataSet, builder: Builder) -> None:
     else:
         data_set.origins["data"][:0] = own
     read.only(f"{key}.filter_fn", (), "anytune imports no code that a recipe names. Filter the data first")
+    read_packing(read, f"{key}.packed", "max_steps_per_epoch", "max_steps_per_epoch")
     read.unused(SPEED, *(f"{key}.{name}" for name in ("packed", "split_across_pack", "num_proc", "cache_dir")))
-    if read.boolean(f"{key}.packed"):
-        read.differs("a step has batch_size rows, and not as many packs, so an epoch has more and smaller steps")
 
 
 def _rows(data_set: DataSet, builder: Builder) -> str:
@@ -60,6 +59,8 @@ def _rows(data_set: DataSet, builder: Builder) -> str:
     read, key = data_set.translation, data_set.key
     is_alpaca = read.text(f"{key}.template", "").endswith("AlpacaInstructTemplate")
     shape = "alpaca" if is_alpaca else builder.shape
+    if shape == "alpaca":
+        data_set.worded_as_alpaca_by = f"{key}.{'template' if is_alpaca else '_component_'}"
     parts, keys = _PARTS[shape], [f"{key}.column_map"]
     # A built-in data set's columns say nothing of the data that replaces it.
     names = {} if "data" in read.flags else dict(builder.columns)
@@ -87,7 +88,8 @@ def _rows(data_set: DataSet, builder: Builder) -> str:
         data_set.set(f"{key}.train_on_input", train_on="all" if trains_all else "assistant")
         data_set.set(f"{key}.new_system_prompt", system=read.text(f"{key}.new_system_prompt"))
         if shape == "chat" and data_set.settings["system"]:
-            read.differs("a chat that has a system prompt keeps its own")
+            why = "it replaces a chat's own system prompt, and anytune gives one only to chats without"
+            read.refuse(f"{key}.new_system_prompt", why, ("system",))
     return shape
 
 
@@ -128,5 +130,8 @@ def _length(data_set: DataSet, shape: str, is_early: bool) -> None:
     usual = read.whole("tokenizer.max_seq_len", _EARLY_ALPACA_LENGTH if is_limited else None)
     length = read.whole(f"{key}.max_seq_len") if read.has(f"{key}.max_seq_len") else usual
     data_set.set(f"{key}.max_seq_len", "tokenizer.max_seq_len", max_length=length)
-    if length is None and "max_length" not in read.flags:
-        read.differs("rows are cut at 2,048 tokens, unless --max-length says otherwise")
+    # Without a length torchtune cuts nothing, and neither does anytune.
+    if shape == "text" and length is not None:
+        read.set(f"{key}.max_seq_len", "tokenizer.max_seq_len", long_text="cut")
+    elif shape == "text":
+        read.differs("a long text goes on in further rows")

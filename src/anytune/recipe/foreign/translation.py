@@ -1,5 +1,6 @@
 """The account of one reading: every key of the file is honoured, noted or refused."""
 
+import functools
 import json
 import math
 import re
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import abridged, notify, say
-from anytune.recipe.foreign.document import Document
+from anytune.recipe.foreign.document import Document, entry_of
 from anytune.recipe.schema import Recipe, flag
 
 SPEED = "these change only speed or memory, which anytune plans itself"
@@ -18,6 +19,7 @@ REPORTING = "these change only what is logged or saved, and are not used"
 
 _COLUMN = 28
 _LONGEST_SHOWN = 120
+_MOST_REFUSALS = 40
 
 
 def shown(value: Any) -> str:
@@ -41,6 +43,8 @@ class Translation:
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
         self._asked: set[str] = set()
+        # The keys inside which any other has been asked for.
+        self._sections: set[str] = set()
         self._accounted: set[tuple[str, ...]] = set()
         self._reasons: dict[str, list[str]] = {}
         self._unused: dict[str, list[str]] = {}
@@ -49,9 +53,11 @@ class Translation:
 
     def get(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)
-        value: Any = self.document
-        for step in key.split("."):
-            value = dict(_entries(value)).get(step)
+        self._sections.update(key[:end] for end, character in enumerate(key) if character == ".")
+        try:
+            value = functools.reduce(entry_of, key.split("."), self.document)
+        except LookupError:
+            value = None
         return default if value is None else value
 
     def has(self, key: str) -> bool:
@@ -112,7 +118,7 @@ class Translation:
                 if fnmatchcase(name, last) and value is not None and not self._is_accounted(tuple(key.split("."))):
                     self._account(key)
                     self._unused.setdefault(reason, []).append(key)
-            self._asked.add(pattern)
+            self.get(pattern)
 
     def differs(self, how: str) -> None:
         if how not in self._differences:
@@ -143,7 +149,9 @@ class Translation:
 
     def finish(self) -> None:
         """Refuses what nothing has accounted for, and raises every refusal at once."""
-        for path, value in list(self._left(self.document, ())):
+        for path, value in self._left(self.document, ()):
+            if len(self._refusals) >= _MOST_REFUSALS:
+                break
             key = ".".join(path)
             if value is None or value in ([], {}):
                 self._unused.setdefault("these are empty", []).append(key)
@@ -153,7 +161,7 @@ class Translation:
                 hint = if_misspelt(key, {name for name in self._asked if "*" not in name} - {key}, 0.85)
                 self._refusals.append(f"{key} is not a key that anytune knows, and may change what is learned.{hint}")
         if self._refusals:
-            listed = "".join(f"\n  {refusal}" for refusal in self._refusals)
+            listed = "".join(f"\n  {refusal}" for refusal in self._refusals[:_MOST_REFUSALS])
             raise InputError(
                 f"This {self.trainer} recipe cannot be trained as it is:{listed}\n"
                 "To do without a key, delete it, or put '~KEY' after the file's name."
@@ -186,8 +194,7 @@ class Translation:
         for name, value in _entries(holder):
             if (path := (*place, name)) in self._accounted:
                 continue
-            is_known = any(key.startswith(".".join(path) + ".") for key in self._asked)
-            if is_known and value and isinstance(value, (dict, list)) and "." not in name:
+            if ".".join(path) in self._sections and value and isinstance(value, (dict, list)) and "." not in name:
                 yield from self._left(value, path)
             else:
                 yield path, value

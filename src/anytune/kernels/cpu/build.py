@@ -38,11 +38,23 @@ def _load(dtype: torch.dtype) -> ctypes.CDLL | str:
         key.update(source.read_bytes())
     path = cache_folder() / "kernels" / f"{key.hexdigest()[:24]}.so"
     try:
-        if not path.exists():
+        if not _is_intact(path):
             _compile(flags, path)
         return ctypes.CDLL(str(path))
     except (KernelUnavailableError, OSError, subprocess.TimeoutExpired) as error:
         return str(error)
+
+
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_intact(path: Path) -> bool:
+    """The loader maps a library without checking its length, so a truncated one kills the process with SIGBUS."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == _digest(path)
+    except FileNotFoundError:
+        return False
 
 
 def _compile(flags: list[str], path: Path) -> None:
@@ -59,4 +71,5 @@ def _compile(flags: list[str], path: Path) -> None:
         if result.returncode:
             lines = os.fsdecode(result.stderr).splitlines() or [f"exit status {result.returncode}"]
             raise KernelUnavailableError(f"{compiler} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+        path.with_suffix(".sha256").write_bytes(_digest(built))
         built.replace(path)

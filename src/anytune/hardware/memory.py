@@ -1,6 +1,7 @@
 """Reading and tuning memory on each kind of device."""
 
 import ctypes
+import gc
 import platform
 import sys
 from collections.abc import Iterator
@@ -183,3 +184,16 @@ def return_freed_memory() -> None:
     """Loading leaves holes in glibc's heap that activations would never fill."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def memory_released() -> Iterator[None]:
+    """Give a job's memory back to the system when it ends. The block must leave no variable that holds the model.
+
+    A model is full of reference cycles, and the collector counts objects, not bytes, so it would come much later.
+    """
+    try:
+        yield
+    finally:
+        gc.collect()
+        return_freed_memory()

@@ -12,6 +12,7 @@ from anytune.hardware.trials import attempt
 from anytune.models.linears import matmul_dtype
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear
+from anytune.nn.recompute import replay_dropout
 from anytune.ops.head_loss import LogitTransform
 from anytune.ops.layout import FlatBatch, Layout
 
@@ -148,3 +149,4 @@ def recompute_layers(model: Any) -> None:
     enable({"use_reentrant": False})
     # Only re-entrant checkpointing needs a gradient at the frozen embedding, which transformers has just asked for.
     model.disable_input_require_grads()
+    replay_dropout(model, running_device(model.get_input_embeddings()))

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from anytune.hardware.device import drawing_again, random_state
 from anytune.hardware.offload import Offloaded
 
 R = TypeVar("R")
@@ -41,4 +42,39 @@ def recomputed(run: Callable[[Tensor, bool], R], x: Tensor, offload: bool) -> R:
     """`run(x, is_replay)`, keeping only `x`. A replay's output is not read, so it may stop short of computing it."""
     calls = itertools.count()
     with torch.autograd.graph.saved_tensors_hooks(Offloaded, Offloaded.restored) if offload else nullcontext():
-        return checkpoint(lambda x: run(x, next(calls) > 0), x, use_reentrant=False)
+        replayable = _with_same_draws(lambda x: run(x, next(calls) > 0), x.device)
+        return checkpoint(replayable, x, use_reentrant=False, preserve_rng_state=False)
+
+
+def _with_same_draws(run: Callable[..., R], device: torch.device) -> Callable[..., R]:
+    """`run`, whose later calls draw the random numbers of its first.
+
+    torch's checkpoint restores a device's generator only if its module has `_initialized`, which `torch.mps` lacks.
+    """
+    states: list[Tensor] = []
+
+    def replayable(*args: Any, **kwargs: Any) -> R:
+        if not states:
+            states.append(random_state(device))
+            return run(*args, **kwargs)
+        with drawing_again(device, states[0]):
+            return run(*args, **kwargs)
+
+    return replayable
+
+
+@dataclass(frozen=True)
+class _CheckpointWithSameDraws:
+    checkpoint: Callable[..., Any]
+    device: torch.device
+
+    def __call__(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.checkpoint(_with_same_draws(run, self.device), *args, **kwargs)
+
+
+def replay_dropout(model: nn.Module, device: torch.device) -> None:
+    """Have the layers that transformers checkpoints draw the same dropout masks when backward runs them again."""
+    for module in model.modules():
+        if (own := vars(module).get("_gradient_checkpointing_func")) is not None:
+            own = own.checkpoint if isinstance(own, _CheckpointWithSameDraws) else own
+            vars(module)["_gradient_checkpointing_func"] = _CheckpointWithSameDraws(own, device)

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from transformers import AutoModelForImageTextToText
 
 import anytune
-from anytune.notices import notify_once
 from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER, linear_targets, quick_only_for
@@ -47,7 +46,7 @@ def test_left_padding_under_re_entrant_checkpointing(model_folder, name, capsys)
     assert own_calls == [] and "slower" not in capsys.readouterr().err
 
 
-def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys):
+def test_packed_rows_share_no_state_however_they_are_marked(model_folder):
     rows, (fast, untouched) = batch(), newer_pair(model_folder, "qwen3_5")
     mask = rows["attention_mask"].bool()
     numbers, places = mask.nonzero().T[:, None]
@@ -58,16 +57,6 @@ def test_packed_rows_share_no_state_however_they_are_marked(model_folder, capsys
     bounds, axes = F.pad(mask.sum(1).cumsum(0), (1, 0)), places.expand(4, -1, -1)
     for marks in ({"position_ids": axes}, {"position_ids": axes[1:]}, full | {"cu_seq_lens_q": bounds}):
         assert relative_error(fast(**packed | marks).loss, loss) < 1e-5
-    fast(**rows, output_hidden_states=True)
-    assert "may carry a state" not in capsys.readouterr().err
-    # In the second, the axes differ as they do for an image.
-    for marks in (
-        {"position_ids": places, "output_hidden_states": True},
-        {"position_ids": torch.cat([axes[1:], axes[:1] // 2])},
-    ):
-        notify_once.cache_clear()
-        fast(**packed | marks)
-        assert "may carry a state" in capsys.readouterr().err
 
     # Only flash attention drops a mask that hides nothing, and it starts no row where positions only jump.
     jumps = full | {"position_ids": places + 100 * numbers}

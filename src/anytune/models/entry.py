@@ -10,17 +10,19 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from anytune.errors import InputError
 from anytune.models import zero3
-from anytune.models.families import family_of, is_recurrent
 from anytune.models.fused import FlatDecoder
 from anytune.models.layer_inputs import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_widen, widen
 from anytune.models.own_layers import why_attention_is_quadratic
+from anytune.models.packed_rows import packed_rows, refuse_if_packed, run_apart
 from anytune.models.rotary import rotary_of
-from anytune.models.unpadding import Unpadded, along_one_axis, is_packed, unpad
+from anytune.models.unpadding import Unpadded, along_one_axis, unpad
+from anytune.nn.foreign import refuse_stacked_adapters
 from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.nn.recompute import replay_dropout
 from anytune.nn.sharders import has_zero3_hooks, is_sharded, unwrapped, weight_of
 from anytune.notices import notify_once
 from anytune.ops.head_loss import LogitTransform
@@ -88,6 +90,8 @@ class DecoderEntry:
             arguments["attention_mask"] = mask["given"]
         if self.training and torch.is_grad_enabled():
             _without_default_cache(self, arguments)
+            refuse_stacked_adapters(self)
+            replay_dropout(self, running_device(self.get_input_embeddings()))
         output = self._answer(arguments)
         # A cache has taken in the overflow, so that call cannot be repeated.
         repeatable = all(arguments.get(name) is None for name in _CACHES)
@@ -107,11 +111,6 @@ class DecoderEntry:
                 return _run_flat(self, arguments, rows)
             if trains:
                 notify_once(f"a call runs the model's own layers, which are slower: {rows}.")
-        if family_of(self) is not None and is_recurrent(self) and is_packed(arguments):
-            notify_once(
-                "packed rows run through the model's own recurrent layers, which may carry a state from one row into "
-                "the next. Pad the rows instead."
-            )
         embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
         stream = self.compute.stream(embedded := weight_of(embedding).dtype, dtype, fused=False)
         if trains:
@@ -119,7 +118,19 @@ class DecoderEntry:
         if arguments.get("inputs_embeds") is not None:
             arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
         with self.compute.around_own_layers(embedded, dtype, running_device(embedding)):
-            return super().forward(**arguments)  # type: ignore[misc]
+            forward = super().forward  # type: ignore[misc]
+            if not (self.carries_state and (apart := packed_rows(arguments, _has_cache(arguments), _is_flash(self)))):
+                return forward(**arguments)
+            _without_default_cache(self, arguments := dict(arguments))
+            return _as_asked(run_apart(forward, arguments, apart, at_once=is_sharded(self)), self, arguments)
+
+
+def _has_cache(arguments: dict[str, Any]) -> bool:
+    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in _CACHES)
+
+
+def _is_flash(decoder: Any) -> bool:
+    return "flash" in str(decoder.config._attn_implementation)
 
 
 def _tell_limits_of_own_layers(decoder: Any, embedded: torch.dtype, dtype: torch.dtype) -> None:
@@ -145,7 +156,7 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     device = running_device(decoder.embed_tokens)
     if (positions := given.get("position_ids")) is not None and hasattr(rotary_of(decoder), "mrope_section"):
         given["position_ids"] = along_one_axis(positions)
-    has_windows, is_flash = family.has_windows(decoder.config), "flash" in str(decoder.config._attn_implementation)
+    has_windows, is_flash = family.has_windows(decoder.config), _is_flash(decoder)
     rows = unpad(given, tokens.shape[:2], device, has_windows, family.recurrent is not None, is_flash)
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
@@ -197,6 +208,8 @@ class LossEntry:
         if not isinstance(head, FastLinear):
             # Resizing the vocabulary makes a new head, and PEFT wraps the old one.
             adopt(head, compute_of(self))
+        if "position_ids" not in parameter_names(self) and self.get_decoder().carries_state:
+            refuse_if_packed(self, arguments)
         if (labels := arguments.get("labels")) is None:
             return super().forward(**arguments)  # type: ignore[misc]
         _without_default_cache(self, arguments)

@@ -18,7 +18,9 @@ from anytune.models.families import why_not_fused
 from anytune.models.fused import FlatDecoder, fuse
 from anytune.models.linears import adopt_model, bare_weights, compute_of
 from anytune.models.overflow import keep_stream_in_range
+from anytune.models.packed_rows import carries_state
 from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
+from anytune.models.trl_trainers import MeetsTrl
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import class_name, extend, running_device
 from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
@@ -90,6 +92,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
     with _evaluating(model), autocast_to(device.torch_device, None):
         if is_first_call and not compute.reference and (reason := why_not_fused(decoder) or fuse(decoder)):
             notify(f"the model's own layers run, with anytune's linear layers: {reason}.")
+        decoder.carries_state = carries_state(decoder)
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
             _settle_for_what_runs(model, precision)
@@ -98,6 +101,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)
+            extend(model, MeetsTrl)
 
 
 def is_causal_lm(model: Any) -> bool:

@@ -16,20 +16,6 @@ class Unpadded:
     places: Tensor | None
 
 
-def is_packed(arguments: dict[str, Any]) -> bool:
-    """Whether a call marks several rows within one of its batch's."""
-    mask, positions, numbers = (arguments.get(name) for name in ("attention_mask", "position_ids", "seq_idx"))
-    if numbers is not None and numbers.diff().any():
-        return True
-    if (bounds := arguments.get("cu_seq_lens_q")) is not None and len(bounds) > 2:
-        return True
-    if mask is not None or positions is None:
-        return False
-    # Of four axes, the first counts a row's tokens whatever they are.
-    positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
-    return positions.ndim == 2 and bool((positions.diff() != 1).any())
-
-
 def along_one_axis(positions: Tensor) -> Tensor:
     """A multimodal RoPE's [axes, batch, positions] without the axes, if they agree, as they do in a text."""
     return positions[0] if positions.ndim == 3 and (positions == positions[0]).all() else positions

@@ -7,17 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.errors import InputError
 from anytune.nn.experts import FastExperts, stack_names
-from anytune.nn.instances import class_name, must_be_called
+from anytune.nn.instances import class_name, must_be_called, package_of
 from anytune.nn.linear import AdaptableLinear, FastLinear
 from anytune.nn.parameters import as_stacks
 from anytune.nn.sharders import weight_of
-from anytune.notices import notify_once
 from anytune.ops.projection import Adapter, Projection
 
 
 def is_peft_lora(module: nn.Module) -> bool:
     return class_name(module) in ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
+
+
+def refuse_stacked_adapters(model: nn.Module) -> None:
+    """PEFT would save its adapter as one for the bare base, on which it was not trained."""
+    modules = list(model.modules())
+    if any(package_of(x).startswith("peft.") for x in modules) and any(
+        getattr(x, "is_adapted", False) for x in modules
+    ):
+        raise InputError(
+            "PEFT's adapter lies on top of one of anytune's, which PEFT would not save. Leave out PEFT and train on "
+            "the adapter that the model has, or merge that one with 'anytune export --to merged' and load the result."
+        )
 
 
 def is_bitsandbytes_4bit(module: Any) -> bool:
@@ -63,7 +75,6 @@ def _peft_projection(layer: Any) -> Projection | None:
     if not isinstance(layer.base_layer, AdaptableLinear) or (base := projection_of(layer.base_layer)) is None:
         return None
     if base.adapter is not None:
-        notify_once("PEFT's adapter lies on top of one of anytune's, and PEFT saves only its own.")
         return None
     if layer.merged and layer.disable_adapters:
         return None

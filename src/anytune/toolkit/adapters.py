@@ -30,8 +30,6 @@ from anytune.nn.sharders import (
     is_sharded,
     is_under_fsdp1,
 )
-from anytune.nn.token_rows import token_adapter_of
-from anytune.notices import notify_once
 from anytune.ops.dora import row_norms
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.toolkit.meeting import meet_all
@@ -221,7 +219,3 @@ def _attach(model: Any, lora: Lora, dropout: float) -> None:
     if getattr(model, "is_quantized", False):
         # Trainer refuses a bitsandbytes base unless this says that it has an adapter.
         model._hf_peft_config_loaded = True
-    if list(tables(model))[-1] in lora.modules:
-        notify_once("TRL's trainers read the head's weight directly, so they would not train the adapter on the head.")
-    if token_adapter_of(model.get_output_embeddings()) is not None:
-        notify_once("TRL's trainers read the head's weight directly, so they would pass by its trained token rows.")

@@ -1,0 +1,117 @@
+"""Sets right what TRL's trainers assume of a model that is not a `PeftModel`. TRL itself is never imported.
+
+They load their reference from the base's files, so without the adapter, the quantisation and the RoPE scaling.
+"""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from anytune.errors import InputError
+from anytune.models.lora import attached_lora
+from anytune.models.stand_ins import is_shard
+from anytune.models.vocabulary import tables
+from anytune.nn.quantized import HoldsScales
+from anytune.nn.sharders import is_sharded
+from anytune.nn.token_rows import token_adapter_of
+
+_MERGE = "Merge the adapter with 'anytune export --to merged', load the result, and give that a new adapter."
+
+
+class MeetsTrl:
+    def add_model_tags(self: Any, tags: list[str] | str) -> None:
+        """A TRL trainer tags its model once it has a reference, and before it prepares or runs that reference."""
+        super().add_model_tags(tags)  # type: ignore[misc]
+        frame: Any = inspect.currentframe()
+        caller = frame.f_back.f_locals
+        del frame
+        if hasattr(trainer := caller.get("self"), "_tag_names") and "trl" in tags:
+            _fit(trainer, self, has_given_reference=caller.get("ref_model") is not None)
+
+
+class _NeedsTrainableWeights(TrainerCallback):
+    """Under checkpointing, a frozen model's loss has a gradient, so TRL would run every step and change nothing."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not any(weight.requires_grad for weight in kwargs["model"].parameters()):
+            raise InputError("The model is frozen, so nothing would be trained. Call anytune.add_lora on it first.")
+
+
+def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
+    trainer.add_callback(_NeedsTrainableWeights)
+    _refuse_what_trl_would_miss(model, trainer.args)
+    reference = getattr(trainer, "ref_model", None)
+    if getattr(trainer.args, "disable_dropout", False):
+        for each in filter(None, (model, reference)):
+            _disable_dropout(each)
+    if reference is None:
+        return
+    is_synced = getattr(trainer.args, "sync_ref_model", False)
+    if is_synced and not all(weight.is_floating_point() for weight in model.parameters()):
+        raise InputError("sync_ref_model cannot average quantised weights. Turn it off, or load with quantize='none'.")
+    if has_given_reference:
+        return
+    if is_sharded(model):
+        _require_untrained_adapter(model)
+    else:
+        # These three write to the reference's weights, or take them apart.
+        _become_copy(reference, model, not (is_synced or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled))
+
+
+def _refuse_what_trl_would_miss(model: Any, settings: Any) -> None:
+    lora, reads_head = attached_lora(model), "TRL computes the loss from the head's weight, and would leave out"
+    if (head := list(tables(model))[-1]) in lora.modules:
+        raise InputError(
+            f"{reads_head} the adapter on '{head}'. For a new adapter, move '{head}' from targets to modules_to_save. "
+            f"For a trained one: {_MERGE}"
+        )
+    if token_adapter_of(model.get_output_embeddings()) is not None:
+        raise InputError(f"{reads_head} the rows that the adapter has for single tokens. {_MERGE}")
+    if getattr(settings, "use_vllm", False) and (lora.modules or _is_quantised(model)):
+        raise InputError(
+            "TRL cannot send anytune's adapter or quantised weights to vLLM, which would sample from another model. "
+            "Set use_vllm=False, or load the model with transformers and PEFT, and call speed_up."
+        )
+
+
+def _is_quantised(model: nn.Module) -> bool:
+    return any(isinstance(module, HoldsScales) for module in model.modules())
+
+
+def _disable_dropout(model: Any) -> None:
+    """TRL looks only for `nn.Dropout` modules."""
+    for module in model.modules():
+        if isinstance(vars(module).get("lora_dropout"), float | int):
+            module.lora_dropout = 0.0
+
+
+def _require_untrained_adapter(model: Any) -> None:
+    """Shards cannot be copied here, so the base has to do as the reference."""
+    lora = attached_lora(model)
+    zeros = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
+    if lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in zeros):
+        raise InputError(
+            "TRL's reference would be the base without this adapter, and a sharded model cannot be copied in its "
+            f"place. {_MERGE} DPO and KTO also take precompute_ref_log_probs=True."
+        )
+
+
+def _become_copy(reference: nn.Module, model: nn.Module, shares_frozen: bool) -> None:
+    """Turn TRL's reference into a frozen copy of the model, in place, since TRL has bound a `forward` to it."""
+    shared: dict[int, Any] = {}
+    for weight in model.parameters() if shares_frozen else ():
+        # bitsandbytes' parameters have state of their own, and never train.
+        if not weight.requires_grad:
+            shared[id(weight)] = nn.Parameter(weight.data, False) if type(weight) is nn.Parameter else weight
+    # Trainers and accelerate bind these to the model itself.
+    bound = ("forward", "_original_forward", "_is_accelerate_prepared")
+    state = {name: x for name, x in vars(model).items() if name not in bound}
+    with torch.no_grad():
+        state = copy.deepcopy(state, shared | {id(model): reference})
+    state |= {name: x for name, x in vars(reference).items() if name == "forward"}
+    reference.__class__, reference.__dict__ = type(model), state
+    reference.requires_grad_(False).eval()

@@ -30,7 +30,7 @@ def test_what_a_run_writes(recipe):
     assert ["eval_loss" in line for line in lines] == [False, True, True]
     assert (run.steps, run.loss, run.eval_loss) == (3, lines[-1]["loss"], lines[-1]["eval_loss"])
     record = json.loads((run.path / "run.json").read_bytes())
-    assert (record["format_version"], record["summary"]["status"]) == (1, "finished")
+    assert (record["format_version"], record["summary"]["status"]) == (2, "finished")
     assert (record["data"]["rows"], record["data"]["rows_held_out"]) == (9, 2)
     assert record["plan"]["precision"] == {"value": "fp32", "reason": "as requested"}
 

@@ -8,7 +8,6 @@ from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
 from anytune.models.layer_notes import notes_on_layers
-from anytune.models.lora import Lora
 from anytune.models.quiet import quiet_transformers
 from anytune.models.source import ModelSource
 from anytune.notices import in_units, printable
@@ -18,26 +17,27 @@ from anytune.recipe.schema import Recipe
 from anytune.training import plan as plans
 from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.training.exportable import describe_exports
+from anytune.training.inheritance import tell_of_inherited
 from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
-from anytune.training.method import source_of
 from anytune.training.new_tokens import Untrained, special_tokens
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.resident import Resident
 from anytune.training.schedule import Schedule, advise_on_lr
-from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
+from anytune.training.setup import sizing_for
 from anytune.training.sizing import Sizing
+from anytune.training.start import Start, find_start
 
 
 def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     named = None if profile is None else named_device(profile)
     with quiet_transformers():
-        source = source_of(recipe)
-        skeleton = source.skeleton()
-        recipe, lora, _ = starting_adapter(recipe, source)
+        start = find_start(recipe)
+        recipe, source, skeleton, lora = start.recipe, start.source, start.source.skeleton(), start.lora
         if recipe.data:
-            splits, tokenizer, tokens = _read_rows(recipe, source, lora)
+            splits, tokenizer, tokens = _read_rows(start)
         else:
             splits, tokenizer, tokens = _full_rows(recipe, source), None, {}
+    tell_of_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
@@ -60,11 +60,12 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         schedule = Schedule.of(recipe, len(splits.training))
         plan |= plans.describe_steps(recipe, splits, schedule) | plans.describe_saving(recipe, lora, schedule)
     else:
-        plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", "max_length, since no data was given")
+        basis = "max_length" if recipe.max_length else "assumed"
+        plan["data"] = Decision(f"rows of {sizing.longest_row:,} tokens", f"{basis}, since no data was given")
     plan |= plans.describe_processes(recipe, sizing, planner, memory) | plans.describe_memory(sizing, planner, memory)
     plan |= describe_exports(source, sizing.lora, tokenizer)
     plan["longest"] = _describe_longest(longest, longest and planner.smallest(longest).offloaded_bytes, source)
-    plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner))
+    plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner, splits))
     advise_on_lr(recipe)
     if wants_json:
         figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
@@ -75,11 +76,12 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
 
 
-def _read_rows(recipe: Recipe, source: ModelSource, lora: Lora) -> tuple[Splits, Any, Plan]:
+def _read_rows(start: Start) -> tuple[Splits, Any, Plan]:
     """Also the tokenizer, and the plan's line on new tokens. Only the weights could tell of untrained ones."""
-    tokenizer, skeleton = starting_tokenizer(recipe, source, lora), source.skeleton()
+    recipe, source, lora = start.recipe, start.source, start.lora
+    tokenizer, skeleton = start.tokenizer(), source.skeleton()
     known = len(tokenizer)
-    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer))
+    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer), offered_columns=start.offered_columns)
     special = special_tokens(skeleton, tokenizer, known, splits, lora, recipe.init_adapter)
     audit.report()
     untrained = Untrained(dict.fromkeys(special.new, "new"))

@@ -26,6 +26,7 @@ from anytune.runs import atomic
 from anytune.runs.adapter_files import write_adapter
 from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.claim import FIXED_FILES, Earlier, refuse_to_replace
+from anytune.runs.gitignore import ignore_private_files
 from anytune.runs.model_files import write_model
 from anytune.runs.record import (
     ADAPTER_FILES,
@@ -36,10 +37,12 @@ from anytune.runs.record import (
     RECORD_FILE,
     REPORT_FILE,
     START_FOLDER,
+    SYSTEM_FILE,
     result_files_of,
 )
 from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.saved_rows import json_lines, must_be_saved
+from anytune.runs.trained_rows import TRAINED_ROWS_FILE
 from anytune.version import __version__
 
 
@@ -52,6 +55,8 @@ class RunFolder:
         encoder: Encoder,
         rows: Mapping[str, Iterable[Item]],
         has_chats: bool,
+        system: str | None,
+        trained_rows: bytes,
     ) -> None:
         """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved."""
         self.path, self.checkpoints, self._source = path, Checkpoints(path), source
@@ -72,6 +77,9 @@ class RunFolder:
             beside = licence_files(source) | code_and_processors(source, encoder.own_template)
             self._files = {name: file.read_bytes() for name, file in beside.items()} | self._files
         self._files[GENERATION_FILE] = json.dumps(generation).encode("ascii") + b"\n"
+        self._files[TRAINED_ROWS_FILE] = trained_rows
+        if system is not None:
+            self._files[SYSTEM_FILE] = system.encode("utf-8") + b"\n"
         self.record: dict[str, Any] = {}
 
     def start(
@@ -141,6 +149,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self.record |= {"format_version": FORMAT_VERSION, "versions": versions, "result": self.result}
         self.update(**details, files=files, summary=None)
+        ignore_private_files(self.path)
         for name, content in self._files.items():
             # A disk that is nearly full has no room for a second copy.
             if not ((file := self.path / name).is_file() and file.read_bytes() == content):
@@ -164,7 +173,7 @@ class RunFolder:
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and must_be_saved(entries):
-                files[saved_rows_name(key)] = json_lines(rows[key])
+                files[saved_rows_name(key)] = json_lines(rows[key], recipe.encoding)
                 entries = [str(self.path / saved_rows_name(key))]
                 # The saved rows are that split alone.
                 changes |= {"split": "train", "subset": None} if key == "data" else {}

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError, first_line
+from anytune.runs.gitignore import has_runs_gitignore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
 RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -49,13 +50,22 @@ def home_of(adapter: Path) -> Path:
     return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
 
 
+def is_our_result(folder: Path) -> bool:
+    """Whether the folder is a run, an uploaded run or an export, whose tokenizer and system prompt are as trained."""
+    is_export = os.path.isfile(folder / EXPORT_FILE)  # noqa: PTH113 (it never raises)
+    return is_export or read_record(folder) is not None or has_runs_gitignore(folder)
+
+
 def read_system(folder: Path) -> str | None:
     """The system prompt of a run, a checkpoint or an export; None if it has none, and for any other folder."""
-    file = (home := home_of(folder)) / SYSTEM_FILE
-    if (record := read_record(home)) is not None and SYSTEM_FILE not in record.get("files", ()):
-        # Format 1 has only the prompt that its recipe gave.
-        return record.get("identity", {}).get("settings", {}).get("system")
-    if not os.path.isfile(file) or not (record or os.path.isfile(home / EXPORT_FILE)):  # noqa: PTH113 (it never raises)
+    file, record = (home := home_of(folder)) / SYSTEM_FILE, read_record(home)
+    if record is not None and record["format_version"] == 1:
+        # That module reads recipes and data, and imports this one.
+        from anytune.runs.migration import system_of_format_1
+
+        return system_of_format_1(home, record)
+    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
+    if is_users or not (is_our_result(home) and file.is_file()):
         return None
     try:
         text = file.read_bytes().decode("utf-8-sig")

@@ -1,7 +1,7 @@
 """What makes a run the run that it is, so that `--resume` goes on only with that one."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,25 @@ from anytune.models.checkpoint import fingerprint
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
 from anytune.recipe.schema import Recipe
+from anytune.runs.migration import implied_keys
 from anytune.training.inputs import Splits
 
 # Where and how it runs, and what it reports. Every key that is in none of these three must stay as it was.
 _FREE = {
     *("trust_remote_code", "precision", "device", "kernels", "tf32", "memory_limit", "recompute", "share_prefix"),
     *("out", "overwrite", "resume", "save_every", "keep_checkpoints", "eval_every", "samples", "log_to"),
-    *("processes", "shard"),
+    *("processes", "shard", "wandb_project", "wandb_entity", "wandb_name"),
 }
 # These name things that may move, so their contents are compared.
-_BY_CONTENT = {"model", "revision", "init_adapter", "targets", "data", "eval_data"}
+_BY_CONTENT = {"model", "revision", "init_adapter", "targets", "data", "eval_data", "inherit"}
 # These matter only where they change a token or a label.
 _OF_DATA = {
     *("split", "subset", "max_rows", "columns", "skip_bad_rows", "eval_split"),
     *("system", "train_on", "chat_template", "template_args", "max_length"),
-    *("encoding", "long_text", "blank_answers", "alpaca_preamble"),
+    *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "share_system", "eos_token"),
 }
+# A recipe of format 1 gains these when it is read, and its digests were made without them.
+_MIGRATED = {"encoding", "long_text", "blank_answers", "alpaca_preamble", "share_system", "inherit"}
 _LONGEST_SHOWN = 60
 
 
@@ -51,11 +54,15 @@ class Identity:
     asked_revision: str | None
     # Digests of the recipe, as it was given and as it was resolved.
     recipes: list[str | None]
+    # The values that it took for keys which its command did not set: inherited ones, or those that format 1 meant.
+    implied: dict[str, Any] = field(default_factory=dict)
+    # The commit that each branch of its Hub data was at.
+    data_commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_run(cls, out: Path, record: dict[str, Any]) -> "Identity":
         try:
-            return cls(**record["identity"])
+            return replace(cls(**record["identity"]), implied=implied_keys(out, record))
         except TypeError:
             raise InputError(f"The run.json of '{out}' is damaged. Remove it, to resume from a checkpoint.") from None
 
@@ -70,9 +77,10 @@ class Identity:
         """Whether the recipe names the same things as before, whatever has become of them."""
         return (digest := _of_recipe(recipe)) is not None and digest in self.recipes
 
-    def refuse_changes(self, now: "Identity", out: Path) -> None:
-        # A key that is newer than the run had its default.
-        before = {key: self.settings.get(key, Recipe.model_fields[key].default) for key in now.settings}
+    def refuse_changes(self, now: "Identity", out: Path, if_misread: str) -> None:
+        """`if_misread` is the way on for a run whose rows this release may read differently, and else empty."""
+        # A key that is newer than the run had its default, unless its migration says otherwise.
+        before = {key: Recipe.model_fields[key].default for key in now.settings} | self.implied | self.settings
         keys = {
             key: f"{key} was {_shown(before[key])} and is now {_shown(value)}"
             for key, value in now.settings.items()
@@ -91,6 +99,8 @@ class Identity:
             rows = ["data"] if now.settings["eval_split"] else rows
             vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
             changes += [change for key, change in keys.items() if key in _OF_DATA] or [vague]
+        if rows and if_misread:
+            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {if_misread}")
         if changes:
             flag = "--model" if self.settings.get("method") == "full" else "--init-adapter"
             raise ChangedError(
@@ -118,7 +128,7 @@ def identify(
 
 def _of_recipe(recipe: Recipe) -> str | None:
     """None if it holds rows, and not just their names."""
-    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - _FREE}
+    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - _FREE - _MIGRATED}
     for key in {"data", "eval_data"} & values.keys():
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from anytune.data.chat.choice import set_template
+from anytune.data.chat.families import set_end_token
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
 from anytune.data.examples import Example, lengths_of
-from anytune.data.preparation import Preparation, Settings
+from anytune.data.preparation import USUAL_LENGTH, Preparation, Settings
 from anytune.data.readers.files import FileSource
-from anytune.data.readers.rows import Item, Source
+from anytune.data.readers.rows import Item, Reading, Row, Source, plain_name
 from anytune.data.readers.sources import find_sources
+from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.values import by_plain_name
 from anytune.errors import InputError
 from anytune.models.rotary import rope_kinds
 from anytune.models.source import ModelSource
@@ -22,15 +25,15 @@ from anytune.recipe.schema import Recipe
 from anytune.training.audit import Audit
 from anytune.training.progress import RowProgress
 
-_DEFAULT_MAX_LENGTH = 2048
-
 
 def max_length_for(recipe: Recipe, source: ModelSource) -> int:
-    return recipe.max_length or min(_DEFAULT_MAX_LENGTH, source.context_length or _DEFAULT_MAX_LENGTH)
+    """The length of a row that a plan assumes when it has no data. It cuts nothing."""
+    return recipe.max_length or min(USUAL_LENGTH, source.context_length or USUAL_LENGTH)
 
 
 def encoder_for(recipe: Recipe, tokenizer: Any, now: datetime | None = None) -> Encoder:
     """The tokenizer gains the recipe's template, and any token that it needs."""
+    set_end_token(tokenizer, recipe.eos_token)
     return Encoder(tokenizer, set_template(tokenizer, recipe.chat_template, recipe.template_args), now)
 
 
@@ -60,6 +63,21 @@ class Input:
             context=_context(source),
         )
         return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
+
+    def with_settings(self, **changes: Any) -> "Input":
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def has_columns(self, columns: Mapping[str, str]) -> bool:
+        """Whether the first row of any file has all that `columns` names, the keys of its turns included."""
+        named = Columns(columns)
+        reading = Reading(lambda remark: None, frozenset(map(plain_name, named.names)), self.settings.encoding)
+        in_turns = [rf"""['"]{re.escape(columns[part])}['"]\s*:""" for part in ("role", "content") if part in columns]
+        # A file beyond max_rows might have to be downloaded.
+        for source in self.sources[: 1 if self.settings.max_rows else None]:
+            row = next((item.fields for item in source.read(reading) if isinstance(item, Row)), None)
+            if row and not named.missing(by_plain_name(row)) and all(re.search(key, str(row)) for key in in_turns):
+                return True
+        return False
 
     def read(self, source: ModelSource, encoder: Encoder) -> Dataset:
         with RowProgress(self.settings.max_rows) as progress:
@@ -129,16 +147,33 @@ class Splits:
     fingerprints: Mapping[str, str | None] = field(default_factory=dict)
     # The local files that the rows came from.
     files: frozenset[Path] = frozenset()
+    # The run's own system prompt: the one that all its chats share, or else the recipe's.
+    system: str | None = None
+    # The recipe's columns, or the offered ones if the rows have them.
+    columns: Mapping[str, str] | None = None
+    # Every row is a text that would go on in further rows, so that max_length cuts none.
+    goes_on: bool = False
 
     @property
     def longest_row(self) -> int:
         return int(max(lengths_of(rows).max(initial=0) for rows in (self.training, self.held_out)))
 
 
-def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: bool = True) -> tuple[Splits, Audit]:
+def read_splits(
+    recipe: Recipe,
+    source: ModelSource,
+    encoder: Encoder,
+    refuses: bool = True,
+    offered_columns: Mapping[str, str] | None = None,
+) -> tuple[Splits, Audit]:
     """The training and held-out examples. Without `refuses`, data that has lost too many rows can still be audited."""
     inputs = [Input.of(recipe, source, held_out) for held_out in (False, True)[: 2 if recipe.eval_data else 1]]
-    data, *others = datasets = [given.read(source, encoder) for given in inputs]
+    columns = offered_columns if offered_columns and inputs[0].has_columns(offered_columns) else recipe.columns
+    inputs = [given.with_settings(columns=columns) for given in inputs]
+    data = inputs[0].read(source, encoder)
+    system = recipe.system if data.shared_system is None else data.shared_system
+    inputs[1:] = [given.with_settings(system=system if recipe.share_system else recipe.system) for given in inputs[1:]]
+    datasets = [data, *(others := [given.read(source, encoder) for given in inputs[1:]])]
     if refuses or not all(dataset.examples for dataset in datasets):
         refuse_all_unusable(datasets, source)
     training, held_out = data.examples, others[0].examples if others else None
@@ -149,9 +184,13 @@ def read_splits(recipe: Recipe, source: ModelSource, encoder: Encoder, refuses: 
     rows = (Preparation(given.sources, encoder, given.settings).items() for given in inputs)
     read_again = dict(zip(("data", "eval_data"), rows, strict=False))
     record = audit.record()
+    # A checkpoint that is copied out of its run still has this.
+    record["template"]["system"] = system
     fingerprints = {"data": record["data"]["fingerprint"], "eval_data": held_out.fingerprint() if held_out else None}
     files = frozenset(Path(x.name).resolve() for given in inputs for x in given.sources if type(x) is FileSource)
-    return Splits(training, held_out or (), data.added_ids, record, read_again, fingerprints, files), audit
+    goes_on = recipe.long_text == "split" and all(dataset.shapes.keys() == {"text"} for dataset in datasets)
+    about = record, read_again, fingerprints, files, system, columns, goes_on
+    return Splits(training, held_out or (), data.added_ids, *about), audit
 
 
 def refuse_all_unusable(datasets: Sequence[Dataset], source: ModelSource) -> None:

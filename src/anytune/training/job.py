@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anytune.data.readers.sources import pinned
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
@@ -28,26 +29,27 @@ from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
-from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
+from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
 from anytune.runs.model_files import saved_weights
-from anytune.runs.record import START_FOLDER
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
 from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
+from anytune.training.inheritance import tell_of_inherited
 from anytune.training.inputs import Splits, encoder_for, read_splits
-from anytune.training.method import method_of, source_of
+from anytune.training.method import method_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes import assembly
 from anytune.training.processes.team import Team
 from anytune.training.refusal import why_it_does_not_fit
 from anytune.training.schedule import Schedule
-from anytune.training.setup import sizing_for, starting_adapter, starting_tokenizer
+from anytune.training.setup import sizing_for
 from anytune.training.sizing import Sizing
+from anytune.training.start import find_start
 from anytune.training.stepper import Stepper
 from anytune.training.stored_plan import reused_plan
 from anytune.training.workspace import Workspace
@@ -72,6 +74,9 @@ class Inputs:
     stored: StoredAdapter | None
     # Where that was read.
     start_folder: Path | None
+    # These two go into its identity.
+    implied: Mapping[str, Any]
+    data_commits: dict[str, str]
 
     @property
     def skeleton(self) -> Any:
@@ -96,7 +101,8 @@ class Inputs:
     @functools.cached_property
     def identity(self) -> Identity:
         """This downloads the weights."""
-        return identify(self.asked, self.recipe, self.source, self.splits, self.start, self.started)
+        identity = identify(self.asked, self.recipe, self.source, self.splits, self.start, self.started)
+        return dataclasses.replace(identity, implied=dict(self.implied), data_commits=self.data_commits)
 
 
 @dataclass(frozen=True)
@@ -126,29 +132,46 @@ def check(recipe: Recipe) -> Job:
     return plan_for(read_inputs(recipe, None))
 
 
-def read_inputs(recipe: Recipe, earlier: Earlier | None) -> Inputs:
-    require(recipe, "model", "data", "out")
-    assert recipe.model is not None
-    out = check_usable(recipe)
-    before = Identity.of_run(out, earlier.record) if earlier and recipe.resume else None
+def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
+    require(asked, *["model"] * (asked.init_adapter is None), "data", "out")
+    out = check_usable(asked)
+    before = Identity.of_run(out, earlier.record) if earlier and asked.resume else None
     started = datetime.fromisoformat(before.started) if before else datetime.now().replace(microsecond=0)
-    revision = before.pinned(recipe.model, recipe.revision) if before else recipe.revision
-    source = source_of(recipe, revision)
-    skeleton, asked = source.skeleton(), recipe
-    copy = out / START_FOLDER
-    has_copy = before is not None and before.began_at(recipe.init_adapter) and (copy / CONFIG_FILE).is_file()
-    recipe, start, stored = starting_adapter(recipe, source, copy if has_copy else None)
-    tokenizer = source.tokenizer(out) if has_copy else starting_tokenizer(recipe, source, start)
-    start_folder = copy if has_copy else Path(recipe.init_adapter) if recipe.init_adapter else None
-    known = len(tokenizer)
-    resolved = {"model": source.name, "revision": source.commit, "out": str(out)}
-    recipe = recipe.model_copy(update=resolved)
-    splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer, started))
-    special = special_tokens(skeleton, tokenizer, known, splits, start, recipe.init_adapter)
-    inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, start, stored, start_folder)
+    start = find_start(asked, before, out)
+    source, tokenizer = start.source, start.tokenizer()
+    # The base may have been named only now.
+    check_usable(start.recipe)
+    known, commits = len(tokenizer), dict(before.data_commits) if before else {}
+    resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
+    resolved |= {key: pinned(entries, commits) for key in ("data", "eval_data") if (entries := getattr(asked, key))}
+    recipe = start.recipe.model_copy(update=resolved)
+    encoder, if_misread = encoder_for(recipe, tokenizer, started), _if_misread(out, earlier if before else None)
+    try:
+        splits, audit = read_splits(recipe, source, encoder, offered_columns=start.offered_columns)
+    except InputError as error:
+        if not if_misread:
+            raise
+        raise InputError(f"The run in '{out}' cannot be resumed: {error} {if_misread}") from error
+    recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
+    if before is None:
+        tell_of_inherited(recipe, implied)
+    special = special_tokens(source.skeleton(), tokenizer, known, splits, start.lora, recipe.init_adapter)
+    begins = start.lora, start.stored, start.folder, implied, commits
+    inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, *begins)
     if before is not None:
-        before.refuse_changes(inputs.identity, out)
+        before.refuse_changes(inputs.identity, out, if_misread)
     return inputs
+
+
+def _if_misread(out: Path, resumed: Earlier | None) -> str:
+    """The way on for a run of format 1, some of whose rows would have been misread. Empty for any other."""
+    if resumed is None or resumed.record["format_version"] > 1:
+        return ""
+    cause = "An earlier release began this run. If its data is unchanged, this release reads that data differently"
+    if (weights := out if resumed.is_finished else resumed.checkpoint and resumed.checkpoint.path) is None:
+        return f"{cause}. It has saved nothing yet, so start it again with --overwrite."
+    result, flag = ("model", "--model") if resumed.record.get("result") == "model" else ("adapter", "--init-adapter")
+    return f"{cause}. Its {result} still opens, and a new run with another --out goes on from it: {flag} '{weights}'."
 
 
 def plan_for(inputs: Inputs, team: Team | None = None) -> Job:
@@ -169,7 +192,7 @@ def plan_for(inputs: Inputs, team: Team | None = None) -> Job:
     sizing = sizing_for(recipe, inputs.source, inputs.skeleton, device, precision, inputs.start, inputs.splits, room)
     planner = sizing.planner()
     if not (memory := planner.plan()).fits:
-        raise InputError(why_it_does_not_fit(sizing, planner))
+        raise InputError(why_it_does_not_fit(sizing, planner, inputs.splits))
     read = {field.name: getattr(inputs, field.name) for field in dataclasses.fields(inputs)}
     return Job(**read, device=device, precision=precision, sizing=sizing, planner=planner, memory=memory, team=team)
 
@@ -266,10 +289,6 @@ def _plan_loaded(job: Job, network: Network, start: Lora, stored: dict[str, Any]
         return planner, reused
     is_as_planned = sizing is job.sizing and planner.footprint.paths == job.planner.footprint.paths
     memory = job.memory if is_as_planned and network.packing == "flat" else planner.plan()
-    if not memory.fits and planner.room.is_requested:
-        raise InputError(why_it_does_not_fit(sizing, planner, network))
     if not memory.fits:
-        notify(
-            "the loaded model needs more memory than its config suggested, and may not fit. The smallest plan is tried."
-        )
+        raise InputError(why_it_does_not_fit(sizing, planner, job.splits, network))
     return planner, memory

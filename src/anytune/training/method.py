@@ -47,11 +47,6 @@ def _for_full(recipe: Recipe, source: ModelSource) -> Recipe:
         if source.quantization:
             cause, fix = f"'{source.name}' is stored in {source.quantization.upper()}", "Give the unquantised model"
         raise InputError(f"method 'full' trains the base's own weights, but {cause}. {fix}, or use method 'lora'.")
-    if recipe.init_adapter is not None:
-        raise InputError(
-            "method 'full' cannot start from init_adapter. Merge that with 'anytune export --to merged', "
-            "and give the result as the model."
-        )
     defaults = {key: Recipe.model_fields[key].default for key in (*_KEYS, "dropout") if key != "method"}
     if unused := [key for key, default in defaults.items() if getattr(recipe, key) != default]:
         notify(f"method 'full' has no adapter, so it does not use the recipe's {', '.join(unused)}.")

@@ -3,23 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anytune.data.examples import first_targets_of
+import numpy as np
+
+from anytune.data.examples import first_targets_of, lengths_of
 from anytune.models.lora import lora_shapes
 from anytune.models.network import Network
 from anytune.models.targets import resolve_targets
 from anytune.notices import count, in_units
+from anytune.training.inputs import Splits
 from anytune.training.planner import Planner
 from anytune.training.sizing import Sizing
 from anytune.training.spread import why_not_sharded
 
 _USUAL_RANK = 16
+_ROWS_NAMED = 3
 # Free memory and the process's own size differ a little from one start to the next.
 _LEEWAY = 0.02
 
 
-def why_it_does_not_fit(sizing: Sizing, planner: Planner, network: Network | None = None) -> str:
+def why_it_does_not_fit(sizing: Sizing, planner: Planner, splits: Splits, network: Network | None = None) -> str:
     room, needed = planner.room, planner.plan().peak_bytes
-    ways = list(_smaller_runs(sizing, planner, network))
+    ways = list(_smaller_runs(sizing, planner, splits, network))
     if room.is_requested and (limit := int(room.limit_for(needed) * (1 + _LEEWAY))) < room.most_bytes:
         ways.append(f"--memory-limit {limit >> 20}MiB")
     advice = f"It would fit with {' or '.join(ways)}." if ways else "It needs a smaller model, or more memory."
@@ -30,7 +34,7 @@ def why_it_does_not_fit(sizing: Sizing, planner: Planner, network: Network | Non
     )
 
 
-def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> Iterator[str]:
+def _smaller_runs(sizing: Sizing, planner: Planner, splits: Splits, network: Network | None) -> Iterator[str]:
     changes = {}
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
@@ -50,14 +54,24 @@ def _smaller_runs(sizing: Sizing, planner: Planner, network: Network | None) -> 
         changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=replace(sizing.lora, modules=lora.modules))
     planners = {flag: changed.planner(network) for flag, changed in changes.items()}
     ways = [flag for flag, changed in planners.items() if changed.plan().fits]
-    ways += _shorter_rows(sizing, planner)
-    yield from ways or (f"{flag} {way}" for flag, changed in planners.items() for way in _shorter_rows(sizing, changed))
+    ways += _shorter_rows(splits, planner)
+    yield from ways or (f"{flag} {way}" for flag, changed in planners.items() for way in _shorter_rows(splits, changed))
 
 
-def _shorter_rows(sizing: Sizing, planner: Planner) -> list[str]:
+def _shorter_rows(splits: Splits, planner: Planner) -> list[str]:
     longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
     length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
-    emptied = int((first_targets_of(sizing.rows) >= length).sum())
-    if length < 16 or emptied == len(sizing.rows):
+    emptied = int((first_targets_of(splits.training) >= length).sum())
+    if length < 16 or emptied == len(splits.training):
         return []
-    return [f"--max-length {length}" + f" (which leaves {count(emptied, 'row')} without a target)" * bool(emptied)]
+    # A plan without data has made its rows up.
+    if not splits.record:
+        return [f"--max-length {length}"]
+    if splits.goes_on:
+        return [f"--max-length {length} (longer texts go on in further rows)"]
+    longer = [(rows, np.flatnonzero(lengths_of(rows) > length)) for rows in (splits.training, splits.held_out)]
+    cut, total = sum(len(places) for _, places in longer), len(splits.training) + len(splits.held_out)
+    named = [rows[int(place)].origin for rows, places in longer for place in places[:_ROWS_NAMED]][:_ROWS_NAMED]
+    which = "; ".join(named) + f"; and {cut - len(named):,} more" * (cut > len(named))
+    left = f", and leave {count(emptied, 'row')} without a target" * bool(emptied)
+    return [f"--max-length {length} (which would cut {cut:,} of {count(total, 'row')}{left}: {which})"]

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from anytune.errors import TrainingError, first_line
@@ -13,6 +14,7 @@ from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
 from anytune.runs.record import METRICS_FILE
+from anytune.runs.trained_rows import digests_file
 from anytune.training import plan as plans
 from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.job import Job, Prepared
@@ -36,8 +38,9 @@ class Running:
         self._result_step: int | None = None
         self.stop, self._started = Stop(lambda: self.stepper.is_accumulating), time.perf_counter()
         self._divergence = Divergence(self.stepper, job.splits, self.schedule)
-        rows = job.audit.encoder, job.splits.read_again, job.audit.has_chats
-        self.folder = RunFolder(job.out, job.recipe, job.source, *rows)
+        before = [Path(x) for x in (job.recipe.init_adapter, job.recipe.model) if x] + [job.out] * job.recipe.resume
+        rows = job.audit.encoder, job.splits.read_again, job.audit.has_chats, job.splits.system
+        self.folder = RunFolder(job.out, job.recipe, job.source, *rows, digests_file(job.splits.training, before))
         if job.earlier is not None and job.checkpoint is not None:
             state.restore(job.checkpoint)
             for checkpoint, damage in job.earlier.damaged.items():

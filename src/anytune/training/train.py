@@ -1,7 +1,7 @@
 """A whole training job, as `anytune.train` runs it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from anytune.notices import notify
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import Earlier, claimed, writable_out
+from anytune.runs.gitignore import ignore_private_files
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.result import Run
 from anytune.training.identity import ChangedError, Identity
@@ -32,7 +33,7 @@ from anytune.training.schedule import advise_on_lr
 
 def train(recipe: Recipe, team: Team | None = None) -> Run:
     """Without a `team`, it starts the processes that the recipe asks for."""
-    require(recipe, "model", "data", "out")
+    require(recipe, *["model"] * (recipe.init_adapter is None), "data", "out")
     out = writable_out(recipe)
     with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         if earlier is not None and earlier.is_finished:
@@ -67,6 +68,9 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[
             raise
         notify(f"the run's inputs could not be compared: {error}")
     notify(f"the run in '{out}' has already finished.")
+    # A run of format 1 has none.
+    with suppress(OSError):
+        ignore_private_files(out)
     if not (out / REPORT_FILE).exists():
         _report(out)
     return finished.record["summary"]

@@ -1,0 +1,47 @@
+"""What a run takes from the one that it starts from, for the keys that its own recipe does not set."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anytune.notices import abridged, notify
+from anytune.recipe.files import make_recipe
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import StoredAdapter, base_of
+from anytune.runs.record import RECIPE_FILE, home_of, read_record, read_system
+from anytune.runs.saved_recipe import read_run_recipe
+
+_LONGEST_SHOWN = 60
+
+
+def unset_in(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` whose keys the recipe leaves out, or gives as null."""
+    given = {key for key in recipe.model_fields_set if getattr(recipe, key) is not None}
+    return {key: value for key, value in values.items() if key not in given}
+
+
+def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str, Any]:
+    """The unset keys that init_adapter, or else a model that anytune trained, has a value for."""
+    folder = Path(recipe.init_adapter or recipe.model or "").expanduser()
+    home = home_of(folder)
+    saved = read_run_recipe(home) if read_record(home) and (home / RECIPE_FILE).is_file() else {}
+    values = {"system": read_system(folder), "columns": saved.get("columns")}
+    if adapter is not None:
+        base, revision = base_of(folder, adapter)
+        # A checkpoint names the base as it lay then, and the run's recipe as it lay last.
+        base = saved.get("model", base) if base == adapter.base_model else base
+        values |= {"model": base, "revision": revision if recipe.model in (None, base) else None}
+        values |= {"quantize": adapter.quantize, "rope_scaling": adapter.rope_scaling}
+    offered = unset_in(
+        recipe, {key: x for key, x in values.items() if x not in (None, Recipe.model_fields[key].default)}
+    )
+    checked = make_recipe(None, offered)
+    return {key: getattr(checked, key) for key in offered}
+
+
+def tell_of_inherited(recipe: Recipe, inherited: Mapping[str, Any]) -> None:
+    shown = {key: abridged(json.dumps(x, ensure_ascii=False), _LONGEST_SHOWN) for key, x in inherited.items()}
+    if shown:
+        taken = ", ".join(f"{key} {value}" for key, value in shown.items())
+        notify(f"as in '{recipe.init_adapter or recipe.model}': {taken}. --no-inherit would take none.")

@@ -1,0 +1,123 @@
+"""What training starts from: a base, a new or a stored adapter, and a tokenizer. It loads no weights of the base."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from anytune.errors import InputError
+from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
+from anytune.models.targets import short_names
+from anytune.notices import notify
+from anytune.recipe.files import require
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
+from anytune.runs.model_adapter import with_adapter_of_model
+from anytune.runs.peft_format import usual_rank_and_alpha
+from anytune.runs.record import START_FOLDER, home_of, is_our_result, read_record
+from anytune.training.identity import Identity
+from anytune.training.inheritance import offered_by_start, unset_in
+from anytune.training.inputs import Splits
+from anytune.training.method import checked_method, method_of, refuse_quantized_masters, source_of
+
+
+@dataclass(frozen=True)
+class Start:
+    # With all that the start decides, but for `offered_columns`, which only the rows can accept.
+    recipe: Recipe
+    source: ModelSource
+    # A new adapter has only its shapes.
+    lora: Lora
+    stored: StoredAdapter | None
+    # Where the stored adapter was read, and the run that is being resumed if that was its copy.
+    folder: Path | None
+    copied_in: Path | None
+    # The values that the recipe did not set, and took from the start or from the run that it resumes.
+    implied: Mapping[str, Any]
+    offered_columns: Mapping[str, str] | None
+
+    def implied_for(self, splits: Splits) -> Mapping[str, Any]:
+        """`implied`, with the offered columns if the rows had them."""
+        return {**self.implied, "columns": splits.columns} if self.offered_columns and splits.columns else self.implied
+
+    def tokenizer(self) -> Any:
+        """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
+        recipe, source, tokens = self.recipe, self.source, self.lora.tokens
+        # The checkpoint of a full fine-tune is a model, with its run's tokenizer.
+        given = recipe.init_adapter or (source.name if source.commit is None else None)
+        if self.copied_in is not None or given is None:
+            return source.tokenizer(self.copied_in)
+        home = home_of(Path(given))
+        is_trained = is_our_result(home) if recipe.inherit else read_record(home)
+        return source.tokenizer(home if is_trained or tokens.trained or tokens.resizes(source.skeleton()) else None)
+
+
+def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None = None) -> Start:
+    """`before` is the run in `out` that is being resumed. What it inherited stands, since its start may be gone."""
+    implied = dict(before.implied) if before else {}
+    if recipe.inherit and (before is None or (before.init_adapter and not recipe.init_adapter)):
+        recipe = with_adapter_of_model(recipe)
+    if recipe.method == "full" and recipe.init_adapter is not None:
+        raise InputError(
+            "method 'full' cannot start from init_adapter. Merge that with 'anytune export --to merged', "
+            "and give the result as the model."
+        )
+    folder, copied_in = Path(recipe.init_adapter).expanduser() if recipe.init_adapter else None, None
+    if before and out and before.began_at(recipe.init_adapter) and (out / START_FOLDER / CONFIG_FILE).is_file():
+        folder, copied_in = out / START_FOLDER, out
+    stored = None if folder is None else read_adapter(folder)
+    if before is None and recipe.inherit:
+        implied = offered_by_start(recipe, stored)
+    columns = implied.pop("columns", None) if before is None else None
+    # A resume's commit is pinned apart, since it belongs to the model as that was named then.
+    taken = unset_in(recipe, {key: x for key, x in implied.items() if before is None or key != "revision"})
+    recipe = recipe.model_copy(update=taken)
+    if recipe.model is None and stored is not None and recipe.inherit:
+        raise InputError(f"Adapter '{recipe.init_adapter}' does not name its base. Pass that with --model.")
+    require(recipe, "model")
+    try:
+        source = source_of(recipe, before and before.pinned(str(recipe.model), recipe.revision))
+    except InputError as error:
+        if "model" not in taken:
+            raise
+        raise InputError(f"{error} That is the base which init_adapter names. Pass --model.") from error
+    recipe, lora, stored = starting_adapter(recipe, source, stored, is_resumed=before is not None)
+    return Start(recipe, source, lora, stored, folder, copied_in, implied, columns)
+
+
+def starting_adapter(
+    recipe: Recipe, source: ModelSource, stored: StoredAdapter | None = None, is_resumed: bool = False
+) -> tuple[Recipe, Lora, StoredAdapter | None]:
+    """The recipe with what a stored adapter decides, the adapter that trains, and the stored one fitted to the base."""
+    recipe, skeleton = checked_method(recipe, source), source.skeleton()
+    if stored is None or (origin := recipe.init_adapter) is None:
+        refuse_quantized_masters(recipe, source, shapes := method_of(recipe).shapes(skeleton, source.checkpoint_dtype))
+        return recipe, shapes, None
+    stored = stored.fitted_to(skeleton, origin)
+    refuse_quantized_masters(recipe, source, stored.lora)
+    stored.tell_if_base_differs(recipe.quantize, origin)
+    stored.tell_if_rope_differs(recipe.rope_scaling, origin)
+    lora, (rank, alpha) = stored.lora, usual_rank_and_alpha(stored.lora)
+    own = {
+        "method": "dora" if lora.is_dora else "lora",
+        "rank": rank,
+        "alpha": alpha,
+        "targets": tuple(short_names(skeleton, lora.modules)),
+        "rslora": lora.rslora,
+        "init": "default",
+        "modules_to_save": tuple(short_names(skeleton, lora.whole.modules)) or None,
+        "bias": lora.whole.bias,
+    }
+    overruled = [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]
+    # These would train weights that the adapter does not have.
+    lacked = [x for x in overruled if x in ("method", "modules_to_save", "bias") and own[x] in ("lora", None, "none")]
+    if lacked and not is_resumed:
+        raise InputError(
+            f"The recipe sets {' and '.join(lacked)}, but init_adapter '{origin}' was trained without, and only its "
+            "own weights train. Leave that out, or merge the adapter with 'anytune export --to merged' and give the "
+            "result as the model."
+        )
+    if overruled:
+        notify(f"init_adapter brings its own {' and '.join(overruled)}; the recipe's values are not used.")
+    return recipe.model_copy(update={**own, "init_adapter": str(Path(origin).expanduser().resolve())}), lora, stored

@@ -61,6 +61,6 @@ def test_an_adapter_with_several_ranks_is_saved_as_it_came(recipe, tmp_path, cap
 
 def test_going_on_from_a_qlora_run_on_another_base_is_told(recipe, tmp_path, capsys):
     start = anytune.train(**recipe | {"out": tmp_path / "start"}, quantize="nf4")
-    anytune.train(**recipe, init_adapter=start, max_steps=1, epochs=3)
+    anytune.train(**recipe, init_adapter=start, quantize="none", max_steps=1, epochs=3)
     told = capsys.readouterr().err
     assert "trained with quantize 'nf4', and this base has 'none'" in told and "max_steps 1 wins over epochs 3" in told

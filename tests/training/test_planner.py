@@ -18,6 +18,7 @@ from anytune.hardware.selection import named_device
 from anytune.models.network import Network
 from anytune.models.source import find_model
 from anytune.recipe.files import make_recipe
+from anytune.runs.saved_recipe import read_run_recipe
 from anytune.training import workspace
 from anytune.training.inputs import Splits
 from anytune.training.setup import sizing_for, starting_adapter
@@ -300,3 +301,24 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, files, line):
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "cgroup")
     assert memory._free_in_host() == 2000
+
+
+def test_long_chats_are_planned_whole_or_refused_with_the_rows_that_would_be_cut(configs, command, tmp_path):
+    tiny.tokenizer().save_pretrained(model := configs["llama3-8b"])
+    rows = [{"prompt": "the ship", "completion": "north " * count} for count in (3, 5000, 3, 6000)]
+    keys = {"model": model, "quantize": "nf4", "recompute": "none"}
+
+    def plan(**more):
+        return json.loads(command("plan", "--json", "--as", "h100", **keys | more).out)
+
+    assert plan()["data"] == "rows of 2,048 tokens"
+    keys["data"] = data = tiny.write_jsonl(tmp_path / "long.jsonl", rows)
+    roomy, short = plan(), plan(memory_limit="14GB")
+    assert roomy["fits"] and not short["fits"] and roomy["data"] == short["data"]
+    told = re.search(r"up to 6,0\d\d tokens.*--max-length (\d+) \((.*?)\)", short["reasons"]["fits"])
+    assert told[2] == f"which cuts 2 of 4 rows: {data}, line 2; {data}, line 4"
+    assert plan(memory_limit="14GB", max_length=told[1])["fits"]
+
+
+def test_a_runs_recipe_has_a_max_length_only_if_it_was_given(recipe):
+    assert read_run_recipe(anytune.train(**recipe, max_steps=1).path)["max_length"] is None

@@ -48,6 +48,8 @@ TESTED_ELSEWHERE = {
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
     *("resume", "save_every", "keep_checkpoints", "keep_best", "processes", "shard"),
+    *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "eos_token", "classify"),
+    *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),
     # They need a quantised base, and one with biases.
     *("init", "bias"),
 }

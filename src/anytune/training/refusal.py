@@ -73,5 +73,5 @@ def _shorter_rows(splits: Splits, planner: Planner) -> list[str]:
     cut, total = sum(len(places) for _, places in longer), len(splits.training) + len(splits.held_out)
     named = [rows[int(place)].origin for rows, places in longer for place in places[:_ROWS_NAMED]][:_ROWS_NAMED]
     which = "; ".join(named) + f"; and {cut - len(named):,} more" * (cut > len(named))
-    left = f", and leave {count(emptied, 'row')} without a target" * bool(emptied)
-    return [f"--max-length {length} (which would cut {cut:,} of {count(total, 'row')}{left}: {which})"]
+    left = f" and leaves {count(emptied, 'row')} without a target" * bool(emptied)
+    return [f"--max-length {length} (which cuts {cut:,} of {count(total, 'row')}{left}: {which})"]

@@ -1,0 +1,161 @@
+"""Runs of format 1, whose rows are read otherwise by default now. The release that had that format wrote them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import anytune
+from anytune.runs.record import read_system
+from anytune.runs.saved_recipe import read_run_recipe
+from tests import oracle, tiny
+from tests.resuming import record_of, stop_after
+
+STORED = Path(__file__).parent / "stored"
+SYSTEM = "Answer as the ship's cook."
+# The commands that started them. Each killed run had made three of its six steps, and saved two. The Alpaca file also
+# has a blank answer and a text that was cut. The chats share a system prompt, which their held-out rows lack.
+COMMON = {"model": "model", "rank": 2, "alpha": 4, "targets": "q_proj,down_proj", "batch_size": 2, "epochs": 2}
+COMMON |= {"lr": 0.02, "precision": "fp32", "device": "cpu", "samples": 0, "save_every": 2, "keep_checkpoints": 1}
+KEYS = {
+    "alpaca": COMMON | {"data": "alpaca.jsonl"},
+    "chats": COMMON | {"data": "chats.jsonl", "eval_data": "held_out.jsonl"},
+}
+each_kind = pytest.mark.parametrize("kind", KEYS)
+
+
+@pytest.fixture(autouse=True)
+def _as_where_they_were_written(tmp_path, monkeypatch):
+    here = shutil.copytree(STORED / "format-1-killed-and-finished", tmp_path / "stored")
+    shutil.copytree(STORED / "format-1/model", here / "model")
+    for file in (*here.glob("*/recipe.yaml"), *here.glob("*/adapter_config.json")):
+        file.write_bytes(file.read_bytes().replace(b"/tmp/stored", here.as_posix().encode()))
+    monkeypatch.chdir(here)
+
+
+def assert_is_the_unbroken_run(run, kind):
+    ours, theirs = (load_file(Path(x, "adapter_model.safetensors")) for x in (run.path, f"{kind}-finished"))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    summary = record_of(Path(f"{kind}-finished"))["summary"]
+    assert (run.loss, run.eval_loss) == pytest.approx((summary["loss"], summary["eval_loss"]), abs=1e-5)
+
+
+def edit(file, old, new):
+    assert old.encode() in (content := Path(file).read_bytes())
+    Path(file).write_bytes(content.replace(old.encode(), new.encode()))
+
+
+@each_kind
+@pytest.mark.parametrize("way", ["its command", "its folder", "its recipe"])
+def test_a_killed_run_resumes_to_the_unbroken_runs_adapter(kind, way):
+    out = f"{kind}-killed"
+    keys = {"its command": KEYS[kind] | {"out": out}, "its folder": {"out": out}}.get(way, {})
+    run = anytune.train(f"{out}/recipe.yaml" if way == "its recipe" else None, **keys, resume=True)
+    assert_is_the_unbroken_run(run, kind)
+    assert (record_of(run.path)["format_version"], record_of(run.path)["resumed_at"]) == (2, [2])
+
+
+@each_kind
+def test_its_first_command_still_resumes_it_once_it_has_the_new_format(kind):
+    stop_after(4, out=f"{kind}-killed", resume=True)
+    assert_is_the_unbroken_run(anytune.train(**KEYS[kind], out=f"{kind}-killed", resume=True), kind)
+    assert_is_the_unbroken_run(anytune.train(f"{kind}-killed/recipe.yaml", out="again"), kind)
+
+
+@each_kind
+def test_its_recipe_repeats_it_and_its_command_now_means_another_run(kind):
+    assert_is_the_unbroken_run(anytune.train(f"{kind}-finished/recipe.yaml", out="again"), kind)
+    now, then = (record_of(Path(x)) for x in (anytune.train(**KEYS[kind], out="now"), f"{kind}-finished"))
+    assert now["identity"]["fingerprints"] != then["identity"]["fingerprints"]
+
+
+@each_kind
+def test_a_finished_run_stays_finished(kind, command):
+    files = tiny.files_in(out := Path(f"{kind}-finished"))
+    for keys in (KEYS[kind], {}):
+        outcome = command("train", "--resume", **keys, out=out)
+        assert outcome.code == 0 and "already finished" in outcome.err and "not be compared" not in outcome.err
+    assert tiny.files_in(out).items() > files.items() and (out / ".gitignore").is_file()
+    Path(KEYS[kind]["data"]).unlink()
+    assert command("train", "--resume", **KEYS[kind], out=out).code == 0
+
+
+@each_kind
+@pytest.mark.parametrize("adapter", ["finished", "killed/checkpoints/step-000002"])
+def test_it_evaluates_and_exports(kind, adapter, command):
+    name, base = f"{kind}-{adapter}", {"model": "model"} if "killed" in adapter else {}
+    outcome = command("eval", name, "--json", data=KEYS[kind]["data"], precision="fp32", device="cpu", **base)
+    rows = command("data", KEYS[kind]["data"], "--json", *["--alpaca-preamble"], model="model", **AS_THEN).out
+    model, summed, count = oracle.adapted_model("model", Path(name)), 0, 0
+    for row in map(json.loads, rows.splitlines()):
+        ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
+        trained = int((labels[0, 1:] != -100).sum())
+        summed, count = summed + model(ids, labels=labels).loss.item() * trained, count + trained
+    assert count == record_of(Path(f"{kind}-finished"))["audit"]["target_tokens"]
+    assert json.loads(outcome.out)["loss"] == pytest.approx(summed / count, abs=1e-5)
+    merged = anytune.export(name, to="merged", out="merged", precision="fp32", base=base.get("model"))
+    ids = torch.arange(9)[None]
+    logits = anytune.load(merged, precision="fp32", device="cpu")[0](ids).logits
+    assert tiny.relative_error(logits, model(ids).logits) < 1e-5
+    assert read_system(merged) == (SYSTEM if kind == "chats" else None)
+
+
+AS_THEN = {"max_length": 256, "long_text": "cut", "blank_answers": "train"}
+
+
+def test_a_key_is_set_only_where_it_may_have_mattered():
+    alpaca, chats = (read_run_recipe(Path(f"{kind}-finished")) for kind in KEYS)
+    assert alpaca.items() >= (AS_THEN | {"alpaca_preamble": True, "inherit": False}).items()
+    assert not alpaca.keys() & {"encoding", "share_system"} and chats["share_system"] is False
+    record = record_of(Path("chats-finished"))
+    record["identity"]["fingerprints"]["eval_data"] = None
+    Path("chats-finished/run.json").write_text(json.dumps(record), encoding="ascii")
+    assert not read_run_recipe(Path("chats-finished")).keys() & {"alpaca_preamble", "long_text", "share_system"}
+
+
+DAMAGED = {"heading": "1 row skipped", "rows": 1, "first": ["a, line 3: it holds bytes that are not text in the file"]}
+IN_GBK = "'data/alpaca.jsonl' is not UTF-8, and was read as Windows-936 (GBK). If its letters look wrong, save it as"
+
+
+@pytest.mark.parametrize(
+    ("audit", "encoding"),
+    [
+        ({"listings": [DAMAGED]}, "utf-8"),
+        ({"listings": [DAMAGED | {"first": ["a, line 3: it is not JSON"]}]}, None),
+        ({"remarks": [IN_GBK]}, "gb18030"),
+        ({"remarks": [IN_GBK.replace("alpaca.jsonl", "one-of-several.jsonl")]}, None),
+    ],
+)
+def test_its_encoding_is_the_one_that_its_audit_tells_of(audit, encoding):
+    record = record_of(out := Path("alpaca-finished"))
+    record["audit"] |= audit
+    (out / "run.json").write_text(json.dumps(record), encoding="ascii")
+    assert read_run_recipe(out).get("encoding") == encoding
+
+
+def test_the_system_prompt_that_its_chats_shared_is_recovered():
+    assert read_system(Path("chats-finished")) == read_system(Path("chats-killed/checkpoints/step-000002")) == SYSTEM
+    resumed = anytune.train(out="chats-killed", resume=True).path
+    edit("chats.jsonl", "cook", "mate")
+    assert (read_system(resumed), read_system(Path("chats-finished"))) == (SYSTEM, None)
+
+
+def test_a_flag_that_contradicts_what_it_meant_is_refused():
+    with pytest.raises(anytune.InputError, match="alpaca_preamble was true and is now false"):
+        anytune.train(**KEYS["alpaca"], out="alpaca-killed", resume=True, alpaca_preamble=False)
+
+
+@pytest.mark.parametrize("mark", ['"loss_scale": 0', '"loss_scale": "some"'])
+def test_a_run_whose_rows_were_misread_is_refused_by_name_and_its_adapter_goes_on(command, mark):
+    # Format 1 passed over this key, so its fingerprint is that of these rows too.
+    lines = Path("chats.jsonl").read_text("utf-8").replace('"role": "assistant"', f'{mark}, "role": "assistant"', 1)
+    Path("chats.jsonl").write_text(lines, "utf-8")
+    files = tiny.files_in(out := Path("chats-killed").resolve())
+    outcome = command("train", "--resume", **KEYS["chats"], out=out)
+    assert outcome.code == 2 and f"'{out}' cannot be resumed" in outcome.err and tiny.files_in(out) == files
+    assert "this release reads that data differently" in outcome.err
+    start = outcome.err.partition("--init-adapter '")[2].partition("'")[0]
+    assert anytune.train(init_adapter=start, data="held_out.jsonl", out="next", samples=0, device="cpu").steps == 1

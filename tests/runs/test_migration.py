@@ -24,6 +24,7 @@ KEYS = {
     "alpaca": COMMON | {"data": "alpaca.jsonl"},
     "chats": COMMON | {"data": "chats.jsonl", "eval_data": "held_out.jsonl"},
 }
+AS_THEN = {"max_length": 256, "long_text": "cut", "blank_answers": "train"}
 each_kind = pytest.mark.parametrize("kind", KEYS)
 
 
@@ -43,9 +44,9 @@ def assert_is_the_unbroken_run(run, kind):
     assert (run.loss, run.eval_loss) == pytest.approx((summary["loss"], summary["eval_loss"]), abs=1e-5)
 
 
-def edit(file, old, new):
-    assert old.encode() in (content := Path(file).read_bytes())
-    Path(file).write_bytes(content.replace(old.encode(), new.encode()))
+def edit(name, old, new):
+    """The first place in the file."""
+    Path(name).write_text(Path(name).read_text("utf-8").replace(old, new, 1), "utf-8")
 
 
 @each_kind
@@ -88,7 +89,7 @@ def test_a_finished_run_stays_finished(kind, command):
 def test_it_evaluates_and_exports(kind, adapter, command):
     name, base = f"{kind}-{adapter}", {"model": "model"} if "killed" in adapter else {}
     outcome = command("eval", name, "--json", data=KEYS[kind]["data"], precision="fp32", device="cpu", **base)
-    rows = command("data", KEYS[kind]["data"], "--json", *["--alpaca-preamble"], model="model", **AS_THEN).out
+    rows = command("data", KEYS[kind]["data"], "--json", "--alpaca-preamble", model="model", **AS_THEN).out
     model, summed, count = oracle.adapted_model("model", Path(name)), 0, 0
     for row in map(json.loads, rows.splitlines()):
         ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
@@ -101,9 +102,6 @@ def test_it_evaluates_and_exports(kind, adapter, command):
     logits = anytune.load(merged, precision="fp32", device="cpu")[0](ids).logits
     assert tiny.relative_error(logits, model(ids).logits) < 1e-5
     assert read_system(merged) == (SYSTEM if kind == "chats" else None)
-
-
-AS_THEN = {"max_length": 256, "long_text": "cut", "blank_answers": "train"}
 
 
 def test_a_key_is_set_only_where_it_may_have_mattered():
@@ -151,8 +149,7 @@ def test_a_flag_that_contradicts_what_it_meant_is_refused():
 @pytest.mark.parametrize("mark", ['"loss_scale": 0', '"loss_scale": "some"'])
 def test_a_run_whose_rows_were_misread_is_refused_by_name_and_its_adapter_goes_on(command, mark):
     # Format 1 passed over this key, so its fingerprint is that of these rows too.
-    lines = Path("chats.jsonl").read_text("utf-8").replace('"role": "assistant"', f'{mark}, "role": "assistant"', 1)
-    Path("chats.jsonl").write_text(lines, "utf-8")
+    edit("chats.jsonl", '"role": "assistant"', f'{mark}, "role": "assistant"')
     files = tiny.files_in(out := Path("chats-killed").resolve())
     outcome = command("train", "--resume", **KEYS["chats"], out=out)
     assert outcome.code == 2 and f"'{out}' cannot be resumed" in outcome.err and tiny.files_in(out) == files

@@ -33,8 +33,9 @@ def max_length_for(recipe: Recipe, source: ModelSource) -> int:
 
 def encoder_for(recipe: Recipe, tokenizer: Any, now: datetime | None = None) -> Encoder:
     """The tokenizer gains the recipe's template, and any token that it needs."""
+    template = set_template(tokenizer, recipe.chat_template, recipe.template_args)
     set_end_token(tokenizer, recipe.eos_token)
-    return Encoder(tokenizer, set_template(tokenizer, recipe.chat_template, recipe.template_args), now)
+    return Encoder(tokenizer, template, now)
 
 
 @dataclass(frozen=True)

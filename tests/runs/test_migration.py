@@ -80,8 +80,9 @@ def test_a_finished_run_stays_finished(kind, command):
         outcome = command("train", "--resume", **keys, out=out)
         assert outcome.code == 0 and "already finished" in outcome.err and "not be compared" not in outcome.err
     assert tiny.files_in(out).items() > files.items() and (out / ".gitignore").is_file()
-    Path(KEYS[kind]["data"]).unlink()
-    assert command("train", "--resume", **KEYS[kind], out=out).code == 0
+    # This one names a model and data that are gone.
+    shutil.copy(STORED / "format-1-killed-and-finished" / out / "recipe.yaml", out)
+    assert command("train", "--resume", out=out).code == 0
 
 
 @each_kind

@@ -1,6 +1,7 @@
 """What shaped a run travels with it: to its held-out rows, and to a run that starts from it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -29,6 +30,14 @@ def brought(run):
 
 def first_eval_loss(run):
     return record_of(run.path)["first_eval_loss"]
+
+
+def planned(run, topic):
+    return record_of(run.path)["plan"][topic]["value"]
+
+
+def words_of(outcome):
+    return " ".join(outcome.out.split())
 
 
 @pytest.fixture(scope="module")
@@ -80,10 +89,9 @@ def test_init_adapter_goes_on_with_the_very_model_that_its_run_ended_with(parent
 
 def test_plan_takes_the_same_from_it(parent, command, tmp_path):
     data = tiny.write_jsonl(tmp_path / "tickets.jsonl", TICKETS)
-    outcome = command("plan", "--json", init_adapter=parent.path, data=data, device="cpu")
-    plan, recorded = json.loads(outcome.out), record_of(parent.path)["plan"]
-    assert plan["weights"].startswith("nf4") and recorded["data"]["value"].startswith(plan["data"])
-    assert plan["context"] == recorded["context"]["value"] and 'quantize "nf4"' in outcome.err
+    outcome = command("plan", init_adapter=parent.path, data=data, eval_data=data, device="cpu")
+    assert re.search("weights +nf4", outcome.out) and 'quantize "nf4"' in outcome.err
+    assert all(planned(parent, topic) in words_of(outcome) for topic in ("data", "context", "adapter"))
 
 
 def test_flags_say_otherwise(parent, child, tmp_path):
@@ -147,10 +155,7 @@ def test_a_model_folder_with_an_adapter_trains_from_both(model_folder, tmp_path,
     stop_after(1, **keys)
     run = anytune.train(**keys, resume=True)
     assert first_eval_loss(run) == pytest.approx(expected, abs=1e-5)
-    assert (
-        json.loads(command("plan", "--json", model=both).out)["adapter"]
-        == record_of(run.path)["plan"]["adapter"]["value"]
-    )
+    assert planned(run, "adapter") in words_of(command("plan", model=both))
     measured = json.loads(command("eval", run.path, "--json", data=data, precision="fp32", device="cpu").out)
     assert measured["loss"] == pytest.approx(run.eval_loss, abs=1e-5)
     alone = anytune.train(**keys, overwrite=True, inherit=False)

@@ -311,10 +311,10 @@ def test_long_chats_are_planned_whole_or_refused_with_the_rows_that_would_be_cut
     def plan(**more):
         return json.loads(command("plan", "--json", "--as", "h100", **keys | more).out)
 
-    assert plan()["data"] == "rows of 2,048 tokens"
+    assert plan()["peak_bytes"] == plan(max_length=2048)["peak_bytes"]
     keys["data"] = data = tiny.write_jsonl(tmp_path / "long.jsonl", rows)
     roomy, short = plan(), plan(memory_limit="14GB")
-    assert roomy["fits"] and not short["fits"] and roomy["data"] == short["data"]
+    assert roomy["fits"] and not short["fits"]
     told = re.search(r"up to 6,0\d\d tokens.*--max-length (\d+) \((.*?)\)", short["reasons"]["fits"])
     assert told[2] == f"which cuts 2 of 4 rows: {data}, line 2; {data}, line 4"
     assert plan(memory_limit="14GB", max_length=told[1])["fits"]

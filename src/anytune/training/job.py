@@ -165,7 +165,10 @@ def _if_misread(out: Path, resumed: Earlier | None) -> str:
     """The way on for a run of format 1, some of whose rows would have been misread. Empty for any other."""
     if resumed is None or resumed.record["format_version"] > 1:
         return ""
-    cause = "An earlier release began this run. If its data is unchanged, this release reads that data differently"
+    cause = (
+        "If its data has changed, put that back. If not, this release "
+        "reads that data differently from the one that began the run"
+    )
     if (weights := out if resumed.is_finished else resumed.checkpoint and resumed.checkpoint.path) is None:
         return f"{cause}. It has saved nothing yet, so start it again with --overwrite."
     result, flag = ("model", "--model") if resumed.record.get("result") == "model" else ("adapter", "--init-adapter")

@@ -105,6 +105,6 @@ def test_a_file_that_no_run_wrote_is_never_replaced(recipe, name, way):
 def test_a_run_of_a_newer_format_is_not_resumed(recipe):
     stop_after(1, **recipe)
     file = recipe["out"] / "run.json"
-    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 99'))
+    file.write_bytes(file.read_bytes().replace(b'"format_version": 2', b'"format_version": 99'))
     with pytest.raises(anytune.InputError, match="from a newer anytune"):
         anytune.train(**recipe, resume=True)

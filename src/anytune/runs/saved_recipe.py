@@ -43,5 +43,5 @@ def _as_its_run_read_it(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
     out = Path(recipe.out or "").expanduser()
     if not recipe.resume or implied_keys(out, read_record(out) or {}).get("inherit", True):
         return recipe
-    newer = {"long_rows", "eos_token"} - flags.keys()
+    newer = {"long_rows", "eos_token", "classify"} - flags.keys()
     return recipe.model_copy(update={key: Recipe.model_fields[key].default for key in newer})

@@ -31,6 +31,7 @@ _OF_DATA = {
     *("split", "subset", "max_rows", "columns", "skip_bad_rows", "eval_split"),
     *("system", "train_on", "chat_template", "template_args", "max_length"),
     *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "share_system", "eos_token"),
+    "classify",
 }
 # A recipe of format 1 gains these when it is read, and its digests were made without them.
 _MIGRATED = {"encoding", "long_text", "blank_answers", "alpaca_preamble", "share_system", "inherit"}

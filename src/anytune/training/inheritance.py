@@ -26,7 +26,7 @@ def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str,
     folder = Path(recipe.init_adapter or recipe.model or "").expanduser()
     home = home_of(folder)
     saved = read_run_recipe(home) if read_record(home) and (home / RECIPE_FILE).is_file() else {}
-    values = {"system": read_system(folder), "columns": saved.get("columns")}
+    values = {"system": read_system(folder), "columns": saved.get("columns"), "classify": saved.get("classify")}
     if adapter is not None:
         base, revision = base_of(folder, adapter)
         # A checkpoint names the base as it lay then, and the run's recipe as it lay last.

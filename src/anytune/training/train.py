@@ -10,7 +10,7 @@ import torch
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.device import own_random_state
 from anytune.hardware.launcher import Launch
-from anytune.hardware.memory import explaining_lack_of_memory, kept_within
+from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify
@@ -31,6 +31,7 @@ from anytune.training.running import Running
 from anytune.training.schedule import advise_on_lr
 
 
+@memory_released()
 def train(recipe: Recipe, team: Team | None = None) -> Run:
     """Without a `team`, it starts the processes that the recipe asks for."""
     require(recipe, *["model"] * (recipe.init_adapter is None), "data", "out")

@@ -3,9 +3,11 @@
 import itertools
 
 from anytune.data.chat.choice import set_template
+from anytune.data.conversations import Conversation
 from anytune.data.dataset import build_dataset
-from anytune.data.encoder import Encoder
+from anytune.data.encoder import Encoder, Entry
 from anytune.data.preparation import Settings
+from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.readers.sources import find_sources
 from tests import tiny
 
@@ -58,6 +60,20 @@ def runs_of(example, tokenizer):
 def shown(example, tokenizer):
     """As text, with the trained tokens in brackets."""
     return "".join(f"[{text}]" if trained else text for trained, text in runs_of(example, tokenizer))
+
+
+def encoded(turns, tokenizer, train_on="assistant", max_length=10**9, **options):
+    """An entry with its examples, or a bad row."""
+    entry = Entry(Origin("row", 1), Conversation(tuple(turns)))
+    return next(iter(list(Encoder(tokenizer).encode_all([entry], train_on, max_length, **options))))
+
+
+def marked_turns(*turns, template=tiny.CHATML, name=None, **options):
+    """Each example as `shown` gives it, or why the row is refused."""
+    tokenizer = tiny.tokenizer(template)
+    set_template(tokenizer, name, None)
+    entry = encoded(turns, tokenizer, **options)
+    return entry.reason if isinstance(entry, BadRow) else [shown(example, tokenizer) for example in entry.examples]
 
 
 def marked(row, template=tiny.CHATML, adds_bos=False, **settings):

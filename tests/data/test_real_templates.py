@@ -4,12 +4,15 @@ import copy
 import functools
 import importlib.util
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
 
+from anytune.data.conversations import Call, Conversation, Turn
 from anytune.data.encoder import Encoder, Entry
+from anytune.data.examples import Example
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
@@ -50,7 +53,8 @@ class Case:
         self.takes_parts = "REPLY1" not in (self.theirs(PLAIN["one answer"]) or "")
 
     def ours(self, row):
-        entry = Entry(Origin("row", 1), Interpreter(None, None).interpret(row).item)
+        item = row if isinstance(row, Conversation) else Interpreter(None, None).interpret(row).item
+        entry = Entry(Origin("row", 1), item)
         (result,) = self.encoder.encode_all([entry], "assistant", 10**6)
         assert not isinstance(result, BadRow) or "chat template" in result.reason
         return result
@@ -67,6 +71,14 @@ class Case:
 
     def trained(self, example):
         return [text for trained, text in runs_of(example, self.tokenizer) if trained]
+
+    def without_added_ending(self, row, example):
+        """The ids are transformers', and then a stop if the template writes nothing after the last answer."""
+        theirs = self.theirs(row, tokenize=True, return_dict=False)
+        added = self.tokenizer.decode(example.input_ids[len(theirs) :])
+        assert example.input_ids[: len(theirs)] == theirs
+        assert added == "<|user|>" * self.name.startswith("glm") and added in ["", *self.encoder.stops()]
+        return Example(example.origin, theirs, example.labels[: len(theirs)])
 
     def check_against_mask(self, row, example, source, ignored="(?!)"):
         """Our targets are the mask, less each turn's header and what follows the token that ends it."""
@@ -97,6 +109,11 @@ def case(request):
     return Case(request.param, has_tokens=True)
 
 
+@pytest.fixture(scope="module", params=[x for x in SOURCES if not re.search(r"_v\d|_training", x)])
+def family(request):
+    return Case(request.param, has_tokens=True)
+
+
 def check_plain_chats(case):
     for kind, row in PLAIN.items():
         entry, text = case.ours(row), case.theirs(row)
@@ -107,9 +124,8 @@ def check_plain_chats(case):
         if kind == "system" and "RULES" not in (text or ""):
             assert "RULES\n\nASK1" in case.tokenizer.decode(example.input_ids)
             continue
-        assert example.input_ids == case.theirs(row, tokenize=True, return_dict=False)
-        # An answer lacks an end token only where the template writes nothing after it.
-        assert all(x.endswith((">", "]")) or text.rstrip().endswith(x.strip()) for x in trained), trained
+        example = case.without_added_ending(row, example)
+        assert all(x.endswith((">", "]")) for x in trained), trained
         if has_markers(case.name):
             case.check_against_mask(row, example, SOURCES[case.name])
         elif (twin := SOURCES.get(f"{case.name}_training")) and case.theirs(row, chat_template=twin) == text:
@@ -125,7 +141,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(case):
     entry = case.ours(tool_chat())
     text = case.theirs(tool_chat()) or ""
     if isinstance(entry, BadRow):
-        assert "Oslo" not in text or "RESULT" not in text, entry.reason
+        assert not all(x in text for x in ("Oslo", "RESULT", "Tells the weather")), entry.reason
         return
     (example,) = entry.examples
     call, answer = case.trained(example)
@@ -133,9 +149,59 @@ def test_tool_calls_are_trained_and_their_results_are_not(case):
     assert re.findall("weather|Oslo|RESULT|ASK1|REPLY1", answer) == ["REPLY1"]
     assert case.ours(tool_chat('{"port": "Oslo"}')).examples == [example]
     if "Oslo" in text and "{'port'" not in text:
-        assert example.input_ids == case.theirs(tool_chat(), tokenize=True, return_dict=False)
+        example = case.without_added_ending(tool_chat(), example)
         if has_markers(case.name):
             case.check_against_mask(tool_chat(), example, SOURCES[case.name])
+
+
+ASKED = Turn("user", "ASK1")
+OSLO, ROME = (Call("weather", {"port": port}) for port in ("Oslo", "Rome"))
+
+
+@pytest.mark.parametrize("calls", [(), (OSLO,), (OSLO, ROME)], ids=len)
+@pytest.mark.parametrize("text", ["", "TEXT"])
+def test_the_last_answer_ends_where_generation_stops(family, text, calls):
+    entry = family.ours(Conversation((ASKED, Turn("assistant", text or "REPLY1" * (not calls), calls=calls))))
+    if isinstance(entry, BadRow):
+        assert re.search("tool.calls?|tool call", entry.reason)
+        return
+    (written,) = family.trained(entry.examples[0])
+    assert written.endswith(tuple(family.encoder.stops())) and text in written
+
+
+def test_a_mask_inside_an_answer_changes_only_its_labels(family):
+    answer = Turn("assistant", "WRONG1 RIGHT WRONG2")
+    masked = replace(answer, untrained=((0, 6), (12, 19)))
+    ((whole,), (part,)) = (family.ours(Conversation((ASKED, x))).examples for x in (answer, masked))
+    assert part.input_ids == whole.input_ids
+    kept, ending = family.trained(part)
+    assert kept == " RIGHT" and ending.endswith(tuple(family.encoder.stops()))
+
+
+def test_each_piece_of_an_answer_is_masked_with_its_markup(family):
+    """The pieces share out the answer's tokens."""
+    for text, calls, reasoning in [("TEXT", 2, "WHY"), ("", 2, "WHY"), ("TEXT", 2, ""), ("", 2, ""), ("TEXT", 1, "")]:
+        answer = Turn("assistant", text, reasoning, calls=(OSLO, ROME)[:calls])
+        if isinstance(entry := family.ours(Conversation((ASKED, answer))), BadRow):
+            continue
+        (whole,), seen = entry.examples, []
+        names = [x for x in (reasoning, text, *("Oslo", "Rome")[:calls], "ending") if x]
+        for name in names:
+            masked = replace(
+                answer,
+                untrained=() if name == text or not text else ((0, len(text)),),
+                trains_reasoning=name == reasoning,
+                trains_ending=name == "ending",
+                calls=tuple(replace(x, is_trained=x.arguments["port"] == name) for x in answer.calls),
+            )
+            (example,) = family.ours(Conversation((ASKED, masked))).examples
+            (trained,) = family.trained(example)
+            assert example.input_ids == whole.input_ids
+            assert [x for x in names if x in trained] == [name] * (name != "ending"), trained
+            assert trained.count("weather") >= (name in ("Oslo", "Rome")) == ("weather" in trained)
+            assert trained.count("<tool_call>") == trained.count("</tool_call>")
+            seen += [index for index, label in enumerate(example.labels) if label != -100]
+        assert sorted(seen) == [index for index, label in enumerate(whole.labels) if label != -100]
 
 
 def test_each_answer_is_trained_once_with_its_reasoning_after_the_prompt_that_generation_gets(case):

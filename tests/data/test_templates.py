@@ -3,7 +3,7 @@
 import pytest
 
 from anytune import InputError
-from anytune.data.chat.choice import set_template
+from anytune.data.chat.choice import portable_template, set_template
 from anytune.data.chat.named import FORMATS, source_of
 from anytune.recipe.files import make_recipe
 from tests import tiny
@@ -39,7 +39,8 @@ def test_every_named_template_knows_tools(name):
     tokenizer = tiny.tokenizer()
     (example,) = dataset_of([tool_chat()], tokenizer, name=name).examples
     call, answer = (text.strip() for trained, text in runs_of(example, tokenizer) if trained)
-    assert call.startswith("<tool_call>") and answer == "REPLY1" + tokenizer.eos_token
+    assert call.startswith("<tool_call>")
+    assert answer == "<think>\n\n</think>\n\n" * FORMATS[name].reasons + "REPLY1" + tokenizer.eos_token
     assert all(text in tokenizer.decode(example.input_ids) for text in ("Tells the weather", "RESULT"))
 
 
@@ -128,3 +129,29 @@ def test_a_named_template_that_an_older_run_stored_is_upgraded_and_renders_as_it
     set_template(tokenizer, None, None)
     assert tokenizer.chat_template == present and "map(" not in present
     assert tokenizer.apply_chat_template(row["messages"], tools, tokenize=False) == before
+
+
+@pytest.mark.parametrize("thinks", [None, False])
+@pytest.mark.parametrize(("name", "published"), [("qwen2.5", "qwen2_5"), ("qwen3", "qwen3")])
+def test_qwens_formats_write_what_the_published_templates_do(name, published, thinks):
+    tokenizer, options = tiny.tokenizer(None), {} if thinks is None else {"enable_thinking": thinks}
+    set_template(tokenizer, name, None)
+    reasoned = chat("a", {"content": "b", "reasoning_content": "hm"}, "c", {"content": "d", "reasoning_content": "so"})
+    with_call = tool_chat()["messages"]
+    with_call[1]["reasoning_content"] = "look"
+    for messages in (chat("a", "b", "c", "d")["messages"], reasoned["messages"], with_call):
+        for end in range(1, 5):
+            ours, theirs = (
+                tokenizer.apply_chat_template(
+                    messages[:end], chat_template=source, tokenize=False, add_generation_prompt=end % 2, **options
+                )
+                for source in (None, SOURCES[published])
+            )
+            assert ours == theirs
+
+
+def test_jinja_in_the_recipe_is_the_template():
+    assert marked(chat("a", "b"), template=None, name=tiny.CHATML) == marked(chat("a", "b"))
+    assert portable_template(tiny.CHATML) == tiny.CHATML and portable_template("own_or_chatml") == "own_or_chatml"
+    with pytest.raises(InputError, match="chat_template should be a Jinja template that writes out 'messages'"):
+        marked(chat("a", "b"), name="{{ 7 }}")

@@ -5,20 +5,24 @@ found by character span, so they need no marker strings for each model.
 """
 
 import hashlib
+import itertools
+from array import array
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from anytune.data.chat.choice import FOR_BASE_MODELS, OWN, adds_bos
-from anytune.data.chat.control import control_tokens
-from anytune.data.chat.labeller import Labelled, Labeller
+from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
+from anytune.data.chat.control import Labelled, control_tokens
+from anytune.data.chat.labeller import Labeller
+from anytune.data.chat.masks import without_masks
 from anytune.data.chat.replies import Replies
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
 from anytune.data.examples import IGNORED, Example
+from anytune.data.pieces import WINDOW, in_pieces
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.spelling import Speller
 from anytune.data.tokenising import BatchTokenizer, Tokens
@@ -85,7 +89,8 @@ class Encoder:
         if key not in self._labellers:
             if key not in self._sources:
                 raise InputError("The model has no chat template that it uses by default. Pass --chat-template chatml.")
-            name = "the model's chat template" if self.template_name == OWN else f"chat template '{self.template_name}'"
+            names = {OWN: "the model's chat template", INLINE: "the recipe's chat template"}
+            name = names.get(self.template_name, f"chat template '{self.template_name}'")
             self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control), self._now)
         return self._labellers[key]
 
@@ -107,37 +112,46 @@ class Encoder:
     def prompt_ids(self, chat: Conversation, remarks: set[str]) -> list[int]:
         """The tokens after which the model writes its answer."""
         prompt = self._labeller(bool(chat.tools)).prompt(chat, remarks)
-        tokens = self._speller.tokens(prompt.text, prompt.typed) if prompt.typed else None
-        ids = (tokens or self._batches.whole([prompt.text])[0]).ids
+        ids = [token for piece in self._pieces(prompt) for token in piece.ids]
         return ids[self._surplus_starts(ids) :]
 
     def last_answer(self, chat: Conversation) -> str:
-        """What the model is trained to write in the chat's last answer."""
-        rendering = self._labeller(bool(chat.tools)).label(chat, "last", set())[-1]
+        """What the model writes in the chat's last answer, masked or not."""
+        turns = tuple(map(without_masks, chat.turns))
+        rendering = self._labeller(bool(chat.tools)).label(
+            replace(chat, turns=turns), "last", set(), trains_blank=True
+        )[-1]
         return "".join(rendering.text[start:end] for start, end in rendering.spans)
 
-    def encode_all(self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int) -> Generator[Entry | BadRow]:
+    def encode_all(
+        self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int, trains_blank: bool = False
+    ) -> Generator[Entry | BadRow]:
         """Fills in each entry's examples, in order. One batch is rendered while the one before it is tokenised."""
         with ThreadPoolExecutor(1, thread_name_prefix="anytune-tokeniser") as tokeniser:
             running = None
-            for batch in self._rendered_batches(rows, train_on, max_length):
+            for batch in self._rendered_batches(rows, train_on, max_length, trains_blank):
                 previous, running = running, tokeniser.submit(self._tokenised, batch)
                 yield from previous.result() if previous else ()
             yield from running.result() if running else ()
 
     def _rendered_batches(
-        self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int
+        self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int, trains_blank: bool
     ) -> Iterator[list[Entry | BadRow]]:
         def cut_of(text: str) -> int:
-            offsets = self._batches.whole([text])[0].encoding.offsets
-            return offsets[max_length][1] if len(offsets) > max_length else len(text)
+            room = max_length
+            for piece in in_pieces(text, self._batches.one) if len(text) > max_length else ():
+                if len(piece.ids) > room:
+                    return int(piece.offsets()[room, 1])
+                room -= len(piece.ids)
+            return len(text)
 
         batch: list[Entry | BadRow] = []
         characters = 0
         for row in rows:
             if isinstance(row, Entry) and isinstance(chat := row.item, Conversation):
                 try:
-                    row.renderings = self._labeller(bool(chat.tools)).label(chat, train_on, row.remarks, cut_of)
+                    labeller = self._labeller(bool(chat.tools))
+                    row.renderings = labeller.label(chat, train_on, row.remarks, cut_of, trains_blank)
                     characters += sum(len(rendering.text) for rendering in row.renderings)
                 except RowError as error:
                     row = BadRow(row.origin, str(error))
@@ -153,46 +167,77 @@ class Encoder:
         yield batch
 
     def _tokenised(self, batch: list[Entry | BadRow]) -> list[Entry | BadRow]:
-        entries = [row for row in batch if isinstance(row, Entry)]
-        chats = iter(self._batches.sharing_head([x.text for row in entries for x in row.renderings if not x.typed]))
-        plain = [row.item.text for row in entries if isinstance(row.item, PlainText)]
+        short = [row for row in batch if isinstance(row, Entry) and not _is_long(row)]
+        chats = iter(self._batches.sharing_head([x.text for row in short for x in row.renderings if not x.typed]))
+        plain = [row.item.text for row in short if isinstance(row.item, PlainText)]
         texts = iter(self._batches.whole(plain, add_special_tokens=True))
 
         def filled(row: Entry) -> Entry | BadRow:
-            if isinstance(row.item, PlainText):
-                row.examples = self._text_examples(row, row.item, next(texts).ids)
-            tokens = [None if rendering.typed else next(chats) for rendering in row.renderings]
+            is_long = _is_long(row)
+            tokens = [None if is_long or rendering.typed else [next(chats)] for rendering in row.renderings]
             try:
+                if isinstance(row.item, PlainText):
+                    ids = self._long_text_ids(row.item.text) if is_long else next(texts).ids
+                    row.examples = self._text_examples(row, row.item, ids)
                 for rendering, found in zip(row.renderings, tokens, strict=True):
-                    found = found or self._speller.tokens(rendering.text, rendering.typed)
-                    row.examples.append(self._chat_example(row.origin, rendering, found))
+                    pieces = found or self._pieces(rendering)
+                    row.examples.append(self._chat_example(row.origin, rendering, pieces, is_long))
             except RowError as error:
                 return BadRow(row.origin, str(error))
             return row
 
         return [filled(row) if isinstance(row, Entry) else row for row in batch]
 
-    def _chat_example(self, origin: Origin, rendering: Labelled, tokens: Tokens) -> Example:
-        ids, labels = tokens.ids, [IGNORED] * len(tokens.ids)
-        for index in tokens.overlapping(rendering.spans):
-            labels[index] = ids[index]
+    def _pieces(self, rendering: Labelled) -> Iterator[Tokens]:
+        if rendering.typed:
+            return self._speller.pieces(rendering.text, rendering.typed)
+        return in_pieces(rendering.text, self._batches.one)
+
+    def _chat_example(self, origin: Origin, rendering: Labelled, pieces: Iterable[Tokens], is_long: bool) -> Example:
+        ids, labels = (_compact(), _compact()) if is_long else ([], [])
+        for piece in pieces:
+            own = [IGNORED] * len(piece.ids)
+            for index in piece.overlapping(rendering.spans):
+                own[index] = piece.ids[index]
+            for index in piece.overlapping(rendering.masked):
+                own[index] = IGNORED
+            ids.extend(piece.ids)
+            labels.extend(own)
         first = self._surplus_starts(ids)
-        return Example(str(origin), ids[first:], labels[first:])
+        del ids[:first], labels[:first]
+        return Example(str(origin), ids, labels)
+
+    def _long_text_ids(self, text: str) -> list[int]:
+        ids, (before, after) = _compact(), self._batches.added_around()
+        for piece in itertools.chain([before], (x.ids for x in in_pieces(text, self._batches.one)), [after]):
+            ids.extend(piece)
+        return ids
 
     def _text_examples(self, row: Entry, item: PlainText, ids: list[int]) -> list[Example]:
         if not item.text.strip():
             return []
         # The text may already spell out what the tokenizer adds.
-        ids = ids[self._surplus_starts(ids) :]
+        del ids[: self._surplus_starts(ids)]
         while ids and ids[-1] == self._eos:
             ids.pop()
-        if not self._control_ids.isdisjoint(ids[ids[:1] == [self._bos] :]):
+        if not self._control_ids.isdisjoint(itertools.islice(ids, self._bos in ids[:1], None)):
             row.remarks.add("a plain text has control tokens, which keep their meaning there")
-        ids += [self._eos] * (item.ends and self._eos is not None)
+        ids.extend([self._eos] * (item.ends and self._eos is not None))
         return [Example(str(row.origin), ids, ids)]
 
     def _surplus_starts(self, ids: list[int]) -> int:
         count = 0
-        while ids[count : count + 2] == [self._bos, self._bos]:
+        while count + 1 < len(ids) and ids[count] == ids[count + 1] == self._bos:
             count += 1
         return count
+
+
+def _is_long(row: Entry) -> bool:
+    """Whether a row is tokenised in pieces, and not with its batch."""
+    text = row.item.text if isinstance(row.item, PlainText) else ""
+    return len(text) + sum(len(rendering.text) for rendering in row.renderings) > WINDOW
+
+
+def _compact() -> list[int]:
+    """Serves as a long row's list of tokens, in a tenth of the memory."""
+    return cast("list[int]", array("i"))

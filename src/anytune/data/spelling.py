@@ -6,15 +6,15 @@ every offset still fits the original text.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from anytune.data.chat.control import Span
 from anytune.data.chat.endings import any_of
-from anytune.data.conversations import RowError
-from anytune.data.tokenising import Tokens
+from anytune.data.conversations import RowError, Span
+from anytune.data.pieces import in_pieces
+from anytune.data.tokenising import Tokens, as_array
 
 # The last of Unicode's private planes.
 _FIRST_ALIAS = 0x100000
@@ -39,7 +39,7 @@ class Speller:
         self._control = any_of(control)
         self._control_ids = set(control.values()) - {tokenizer.unk_token_id}
 
-    def tokens(self, text: str, typed: Sequence[Span]) -> Tokens:
+    def pieces(self, text: str, typed: Sequence[Span]) -> Iterator[Tokens]:
         starts = {start for start, _ in typed}
 
         def aliased(match: re.Match[str]) -> str:
@@ -47,7 +47,10 @@ class Speller:
 
         if any(alias in text for alias in self._aliases.values()):
             raise RowError("it has a control token beside a run of private-use characters. Remove either")
-        encoding = self._twin.encode(self._control.sub(aliased, text), add_special_tokens=False)
+        return in_pieces(self._control.sub(aliased, text), self._tokens)
+
+    def _tokens(self, text: str) -> Tokens:
+        encoding = self._twin.encode(text, add_special_tokens=False)
         ids: list[int] = []
         offsets: list[Span] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -59,4 +62,4 @@ class Speller:
             else:
                 ids.append(self._own_ids.get(token, token))
                 offsets.append((start, end))
-        return Tokens(ids, None, offsets, len(text))
+        return Tokens(ids, None, as_array(offsets))

@@ -1,9 +1,20 @@
 """Tokenises many texts at once, to exactly the tokens that each would get alone."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anytune.data.conversations import Span
+
+
+def as_array(spans: Sequence[Span]) -> NDArray[np.int64]:
+    """[spans, 2]"""
+    return np.fromiter(itertools.chain.from_iterable(spans), np.int64, 2 * len(spans)).reshape(-1, 2)
 
 
 @dataclass(frozen=True)
@@ -11,22 +22,23 @@ class Tokens:
     ids: list[int]
     # The tokenizer's record of the text after the head, which other texts share; None if the head is all of it.
     encoding: Any
-    head_offsets: Sequence[tuple[int, int]] = ()
+    head_offsets: NDArray[np.int64] = field(default_factory=lambda: as_array(()))
     head_characters: int = 0
 
-    def overlapping(self, spans: Sequence[tuple[int, int]]) -> list[int]:
-        """For each span of characters, the tokens that end after its start and begin before its end."""
-        offsets, shift, found = self.encoding.offsets if self.encoding else (), self.head_characters, []
-        for start, end in spans:
-            if start < shift:
-                found += _overlapping(self.head_offsets, 0, start, end)
-            found += _overlapping(offsets, len(self.head_offsets), start - shift, end - shift)
-        return found
+    def offsets(self) -> NDArray[np.int64]:
+        """[tokens, 2]: the characters at which each token starts and ends."""
+        if self.encoding is None:
+            return self.head_offsets
+        return np.concatenate([self.head_offsets, as_array(self.encoding.offsets) + self.head_characters])
 
-
-def _overlapping(offsets: Sequence[tuple[int, int]], first: int, start: int, end: int) -> list[int]:
-    # No bisection: where a tokenizer trims spaces from its offsets, they are not always in order.
-    return [index for index, (left, right) in enumerate(offsets, first) if right > start and left < end]
+    def overlapping(self, spans: Sequence[Span]) -> list[int]:
+        """The tokens that end after the start of some span of characters, and begin before its end."""
+        if not spans:
+            return []
+        # It is the spans that are searched: where a tokenizer trims spaces from its offsets, those are not in order.
+        (starts, ends), (lefts, rights) = as_array([(-1, -1), *sorted(spans)]).T, self.offsets().T
+        furthest = np.maximum.accumulate(ends)[starts.searchsorted(rights) - 1]
+        return (furthest > lefts).nonzero()[0].tolist()
 
 
 def _shared_beginning(texts: Sequence[str]) -> str:
@@ -50,6 +62,15 @@ class BatchTokenizer:
         batch = self._tokenizer(list(texts), **options)
         return list(map(Tokens, batch["input_ids"], batch.encodings))
 
+    def one(self, text: str) -> Tokens:
+        return self.whole([text])[0]
+
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        (tokens,) = self.whole(["a"], add_special_tokens=True)
+        own = [index for index, is_added in enumerate(tokens.encoding.special_tokens_mask) if not is_added] or [0]
+        return tokens.ids[: own[0]], tokens.ids[own[-1] + 1 :]
+
     def sharing_head(self, texts: Sequence[str]) -> list[Tokens]:
         """As `whole`, but a beginning that all the texts have, such as a system prompt, is tokenised once.
 
@@ -64,7 +85,7 @@ class BatchTokenizer:
             cut, end = offsets[count]
             if end <= len(shared) and self._always_splits(first.ids[count], shared[cut:end]):
                 tails = self.whole([text[cut:] for text in texts])
-                head, head_offsets = first.ids[:count], offsets[:count]
+                head, head_offsets = first.ids[:count], as_array(offsets[:count])
                 if head + tails[0].ids == first.ids:
                     return [Tokens(head + tail.ids, tail.encoding, head_offsets, cut) for tail in tails]
                 break

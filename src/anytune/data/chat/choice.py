@@ -5,22 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from anytune.data.chat.families import depends_on_the_model, for_this_model
 from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of, upgraded
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 
 OWN = "the model's own"
+INLINE = "the recipe's own"
 FOR_BASE_MODELS = f"{DEFAULT} (the default)"
 NO_TEMPLATE = "the model has no chat template, so turns are written as 'User:' and 'Assistant:' lines."
 
 
 def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None) -> str:
-    """Returns what to call the template: a name, a file, OWN or FOR_BASE_MODELS."""
+    """Returns what to call the template: a name, a file, OWN, INLINE or FOR_BASE_MODELS."""
+    choice = for_this_model(tokenizer, choice)
     if choice is None and not tokenizer.chat_template and tokenizer.eos_token is not None:
         _set_named(tokenizer, DEFAULT)
         choice = FOR_BASE_MODELS
     elif choice is not None and choice.lower() in FORMATS:
         _set_named(tokenizer, choice := choice.lower())
+    elif choice is not None and _is_inline(choice):
+        tokenizer.chat_template, choice = _checked(choice, "chat_template"), INLINE
     elif choice is not None:
         tokenizer.chat_template = _read(choice)
     elif isinstance(tokenizer.chat_template, str):
@@ -32,7 +37,13 @@ def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any
 
 def portable_template(choice: str) -> str:
     """As it means the same from any working folder."""
-    return choice if choice.lower() in FORMATS else str(Path(choice).expanduser().resolve())
+    is_file = not (choice.lower() in FORMATS or depends_on_the_model(choice) or _is_inline(choice))
+    return str(Path(choice).expanduser().resolve()) if is_file else choice
+
+
+def _is_inline(choice: str) -> bool:
+    """Whether `chat_template` holds Jinja itself."""
+    return bool(re.search(r"\{[{%]", choice)) and not choice.endswith(".jinja")
 
 
 def writes_alpaca(tokenizer: Any) -> bool:
@@ -68,8 +79,12 @@ def _read(choice: str) -> str:
             f"chat_template '{choice[:200]}' is neither a file that can be read nor one of {', '.join(FORMATS)}."
             f"{did_you_mean(choice[:40].lower(), FORMATS)}"
         ) from error
+    return _checked(text, f"chat_template '{choice}'")
+
+
+def _checked(text: str, name: str) -> str:
     if text.lstrip().startswith('{"') or re.match(r'\s*\{\s*\n\s*"', text) or "messages" not in text:
-        raise InputError(f"chat_template '{choice}' should be a Jinja template that writes out 'messages'.")
+        raise InputError(f"{name} should be a Jinja template that writes out 'messages'.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

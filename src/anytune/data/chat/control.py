@@ -6,17 +6,26 @@ Each is swapped for a placeholder while the template runs, so that its place in 
 import bisect
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.data.chat.endings import Endings, any_of
 from anytune.data.chat.marks import CALL, STEM, Part
 from anytune.data.chat.template import ANSWER, QUESTION, TOOL_CHAT, Template
-from anytune.data.conversations import Call, Conversation, Turn
-
-Span = tuple[int, int]
+from anytune.data.conversations import Conversation, Span, Turn
 
 _PLACEHOLDER = re.compile(rf"{STEM}P(\d+)Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    """A rendered chat. A token is trained if it touches one of `spans` and none of `masked`."""
+
+    text: str
+    spans: list[Span]
+    masked: list[Span] = field(default_factory=list)
+    # Control tokens that stay text.
+    typed: list[Span] = field(default_factory=list)
 
 
 def without_placeholders(text: str) -> str:
@@ -74,9 +83,29 @@ class Escaped:
         if not (turn.calls or turn.name or turn.call_id or search(turn.content) or search(turn.reasoning)):
             return turn
         text = self._own_text if turn.role in ("assistant", "system") else self._value
-        calls = tuple(Call(*map(self._value, (call.name, call.arguments, call.id))) for call in turn.calls)
+        calls = tuple(
+            replace(x, name=self._value(x.name), arguments=self._value(x.arguments), id=self._value(x.id))
+            for x in turn.calls
+        )
         names = {"name": self._value(turn.name), "call_id": self._value(turn.call_id)}
-        return replace(turn, content=text(turn.content), reasoning=text(turn.reasoning), calls=calls, **names)
+        content = text(turn.content)
+        untrained = self._moved(turn.untrained, content) if turn.untrained else ()
+        return replace(turn, content=content, untrained=untrained, reasoning=text(turn.reasoning), calls=calls, **names)
+
+    def _moved(self, spans: Iterable[Span], escaped: str) -> tuple[Span, ...]:
+        """Spans of a text, as they lie once it is escaped. One that covers part of a control token covers all of it."""
+        starts, ends, shifts = list[int](), list[int](), [0]
+        for match in _PLACEHOLDER.finditer(escaped):
+            starts.append(match.start() - shifts[-1])
+            ends.append(starts[-1] + len(self._originals[int(match[1])]))
+            shifts.append(match.end() - ends[-1])
+        moved: list[Span] = []
+        for start, end in spans:
+            before, through = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
+            start = min([start, *starts[before : before + 1]]) + shifts[before]
+            end = max([end, *ends[max(through - 1, 0) : through]]) + shifts[through]
+            moved.append((moved.pop()[0] if moved and moved[-1][1] >= start else start, end))
+        return tuple(moved)
 
     def _own_text(self, text: str) -> str:
         text = self._escaper.structure.sub(self._placeholder, text)
@@ -95,10 +124,10 @@ class Escaped:
         self.typed.update(self._escaper.tokens & {match[0]})
         return f"{STEM}P{len(self._originals) - 1}Z"
 
-    def restore(self, text: str, spans: list[Span]) -> tuple[str, list[Span], list[Span]]:
-        """The text without placeholders, its spans as they then lie, and the spans of the tokens that stay text."""
+    def restore(self, text: str, spans: list[Span], masked: list[Span]) -> Labelled:
+        """The text without placeholders, and its spans as they then lie."""
         if not self._originals:
-            return text, spans, []
+            return Labelled(text, spans, masked)
         typed: list[Span] = []
         ends, shifts = [0], [0]
 
@@ -114,4 +143,5 @@ class Escaped:
             return position + shifts[bisect.bisect_right(ends, position) - 1]
 
         text = _PLACEHOLDER.sub(original, text)
-        return text, [(moved(start), moved(end)) for start, end in spans], typed
+        spans, masked = ([(moved(start), moved(end)) for start, end in x] for x in (spans, masked))
+        return Labelled(text, spans, masked, typed)

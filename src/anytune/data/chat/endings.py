@@ -27,6 +27,12 @@ class Endings:
     # Where generation should stop: a token, or text where the tokenizer has no such token.
     stops: tuple[str, ...]
 
+    @property
+    def added(self) -> str:
+        """What ends a last answer that the template leaves open: one of `stops`, or "" if there is none."""
+        usual = (x for x in self.stops if x in self.before_user + self.at_end)
+        return next(usual, self.stops[-1] if self.stops else "")
+
 
 class _Markers:
     def __init__(self, tokens: Iterable[str], eos: str | None) -> None:

@@ -1,31 +1,33 @@
 """Renders a conversation, and says which of its characters are trained."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from anytune.data.chat.control import Escaped, Escaper, Span, structure_tokens, without_placeholders
+from anytune.data.chat.control import Escaped, Escaper, Labelled, structure_tokens, without_placeholders
 from anytune.data.chat.endings import find_endings
 from anytune.data.chat.form import unmarked
 from anytune.data.chat.marks import CALL, REASONING, TEXT
+from anytune.data.chat.masks import subtract, trains_text
 from anytune.data.chat.spans import Finder, Rendering
 from anytune.data.chat.template import Template
-from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.conversations import Conversation, RowError, Span, Turn
+from anytune.data.readers.rows import MOST_CHARACTERS
 
-# Each answer costs a rendering of its prompt. Beyond this many, it pays to find out first where the row is cut.
+# Each answer costs a rendering of its header. Beyond this many, it pays to find out first where the row is cut.
 _MANY_ANSWERS = 16
 _TOOLS_ADVICE = "Pass --chat-template chatml, or another template that knows tools"
-
-
-@dataclass(frozen=True, slots=True)
-class Labelled:
-    text: str
-    # The characters to train on.
-    spans: list[Span]
-    # Control tokens that stay text.
-    typed: list[Span] = field(default_factory=list)
+_ENDING = "ending"
+# By what a rendering lacks of an earlier answer.
+_OWN_ROW = {
+    REASONING: "the chat template drops earlier reasoning, so each answer that has some is a row of its own",
+    TEXT: "the chat template drops the text beside earlier tool calls, so each such answer is a row of its own",
+    _ENDING: "the chat template does not end earlier answers, so each is a row of its own, with an end token",
+}
+# For each turn, the kinds of part that a rendering leaves out.
+_Lost = dict[int, set[str]]
 
 
 class Labeller:
@@ -38,66 +40,109 @@ class Labeller:
     def prompt(self, chat: Conversation, remarks: set[str]) -> Labelled:
         escaped = self._prepared(chat, remarks)
         messages = self.template.form.messages(escaped.chat.turns, unmarked)
-        return Labelled(*escaped.restore(self.template.render(messages, escaped.chat.tools, as_prompt=True), []))
+        return escaped.restore(self.template.render(messages, escaped.chat.tools, as_prompt=True), [], [])
 
     def label(
-        self, chat: Conversation, train_on: str, remarks: set[str], cut_of: Callable[[str], int] = len
+        self,
+        chat: Conversation,
+        train_on: str,
+        remarks: set[str],
+        cut_of: Callable[[str], int] = len,
+        trains_blank: bool = False,
     ) -> list[Labelled]:
-        """One rendering, unless the template drops the reasoning of earlier answers. Each of those is then trained
-        in a rendering that ends with it, as the model will see it when it writes it.
+        """One rendering, unless the template drops a part of earlier answers, such as their reasoning. Each of those
+        is then trained in a rendering that ends with it, as the model will see it when it writes it.
 
         `remarks` gains what the user should know. `cut_of` gives the character at which a text will be cut.
         """
-        escaped = self._prepared(chat if train_on == "all" else _without_last_question(chat, remarks), remarks)
+        chat = chat if train_on == "all" else _without_last_question(chat, remarks)
+        escaped = self._prepared(chat, remarks, trains_blank)
         chat = escaped.chat
-        rendering, lost = self._render(chat, remarks)
-        if train_on == "all":
-            remarks.update(["the chat template leaves out some reasoning"] * bool(lost))
-            masked = [x for i, turn in enumerate(chat.turns) if turn.use == "masked" for x in rendering.spans(i)]
-            edges = [0, *(edge for span in sorted(masked) for edge in span), len(rendering.text)]
-            return [Labelled(*escaped.restore(rendering.text, list(zip(edges[::2], edges[1::2], strict=True))))]
-
-        waiting = [index for index, turn in enumerate(chat.turns) if turn.is_answer]
+        rendering, lost = self._render(chat)
+        uses = ("answer", "context") if train_on == "all" else ("answer",)
+        waiting = [index for index, turn in enumerate(chat.turns) if turn.role == "assistant" and turn.use in uses]
         waiting = waiting[-1:] if train_on == "last" else waiting
         if len(waiting) > _MANY_ANSWERS:
             # Leaving out what the placeholders stand for can only put the cut too late.
             bare = without_placeholders(rendering.text)
             cut = cut_of(bare) + len(rendering.text) - len(bare)
             waiting = [x for x in waiting if x in (waiting[0], waiting[-1]) or rendering.earliest_start(x) < cut]
-        if any(not (chat.turns[x].content.strip() or chat.turns[x].calls) for x in waiting):
-            remarks.add("an answer is empty, which teaches the model to say nothing")
+
         results: list[Labelled] = []
-        while True:
-            if spans := [span for turn in waiting if turn not in lost for span in rendering.spans(turn)]:
-                results.insert(0, Labelled(*escaped.restore(rendering.text, spans)))
-            remarks.update(rendering.remarks)
-            if not (waiting := [turn for turn in waiting if turn in lost]):
-                return results
-            rendering, lost = self._render_up_to(chat, waiting[-1], remarks)
-            remarks.add("the chat template drops earlier reasoning, so each answer that has some is a row of its own")
+        lacking = _lacking(rendering, lost, waiting)
+        if train_on == "all":
+            masked = (x for x, turn in enumerate(chat.turns) if turn.use == "masked" or x in lacking)
+            holes = [span for turn in masked for span in rendering.spans(turn)]
+            holes += [span for turn in range(len(chat.turns)) for span in rendering.holes(turn)]
+            results.append(_labelled(escaped, rendering.text, [(0, len(rendering.text))], holes))
+        elif whole := [turn for turn in waiting if turn not in lacking]:
+            results.append(_answers(escaped, rendering, whole, remarks))
+        if lacking:
+            # The answers to one question may share a rendering.
+            asked = itertools.accumulate(turn.role == "user" for turn in chat.turns)
+            lasts = {count: index for index, count in enumerate(asked) if index in lacking}
+            self._check_size(sum(map(rendering.earliest_start, lasts.values())))
+            remarks.update(_OWN_ROW[kind] for kinds in lacking.values() for kind in kinds)
+            results += self._own_rows(escaped, list(lacking), remarks)
+        return results[::-1]
 
-    def _render_up_to(self, chat: Conversation, turn: int, remarks: set[str]) -> tuple[Rendering, set[int]]:
-        """With the turn's reasoning. Some templates end a call only as they start its results, so those are kept."""
-        results = len(list(itertools.takewhile(lambda x: x.role == "tool", chat.turns[turn + 1 :])))
-        for end in dict.fromkeys((turn + 1 + results, turn + 1)):
-            rendering, lost = self._render(replace(chat, turns=chat.turns[:end]), remarks)
-            if turn not in lost:
-                return rendering, lost
-        enabled = self.template.reasons_only_if_enabled
-        advice = "Pass --template-args enable_thinking=true" if enabled else "Remove it, or use another --chat-template"
-        raise RowError(f"{self.template.name} leaves out an answer's reasoning. {advice}")
+    def _own_rows(self, escaped: Escaped, waiting: list[int], remarks: set[str]) -> Iterator[Labelled]:
+        """Renderings in which these answers are whole, from the last answer to the first."""
+        characters = 0
+        while waiting:
+            rendering, lost = self._render_up_to(escaped.chat, waiting[-1])
+            self._check_size(characters := characters + len(rendering.text))
+            lacking = _lacking(rendering, lost, waiting[:-1])
+            yield _answers(escaped, rendering, [turn for turn in waiting if turn not in lacking], remarks)
+            waiting = list(lacking)
 
-    def _prepared(self, chat: Conversation, remarks: set[str]) -> Escaped:
+    def _check_size(self, characters: int) -> None:
+        if characters > MOST_CHARACTERS:
+            raise RowError(
+                f"{self.template.name} drops a part of earlier answers, so each needs a row of its own, and those rows "
+                f"have over {MOST_CHARACTERS:,} characters, which is the limit. Split the chat, or pass --max-length "
+                "or --train-on last"
+            )
+
+    def _render_up_to(self, chat: Conversation, index: int) -> tuple[Rendering, _Lost]:
+        """With all of the turn. Some templates end a call only as they start its results, so those are kept."""
+        turn, name = chat.turns[index], self.template.name
+        results = len(list(itertools.takewhile(lambda x: x.role == "tool", chat.turns[index + 1 :])))
+        for end in dict.fromkeys((index + 1 + results, index + 1)):
+            rendering, lost = self._render(replace(chat, turns=chat.turns[:end]))
+            if not (lacks := _lacking(rendering, lost, [index]).get(index, set())):
+                break
+        if REASONING in lacks and turn.trains_reasoning:
+            advice = "Remove it, or use another --chat-template"
+            advice = "Pass --template-args enable_thinking=true" if self.template.reasons_only_if_enabled else advice
+            raise RowError(f"{name} leaves out an answer's reasoning. {advice}")
+        if TEXT in lacks and trains_text(turn):
+            raise RowError(
+                f"{name} leaves out the text that comes with a tool call, in turn {index + 1}. Remove or mask that "
+                "text, or pass --chat-template chatml, which writes both"
+            )
+        if _ENDING in lacks:
+            raise RowError(
+                f"neither {name} nor the tokenizer has a token that ends an answer. Pass --chat-template chatml"
+            )
+        return rendering, lost
+
+    def _prepared(self, chat: Conversation, remarks: set[str], trains_blank: bool = True) -> Escaped:
         template, turns = self.template, chat.turns
         if not template.writes_calls and any(turn.calls for turn in turns):
             raise RowError(f"{template.name} cannot write tool calls. {_TOOLS_ADVICE}")
         if chat.tools and not template.writes_tools:
             if not template.writes_calls:
                 raise RowError(f"{template.name} leaves out the row's tools. {_TOOLS_ADVICE}")
-            remarks.add("the chat template writes calls, but leaves out the tools' definitions")
+            told = "\n".join(turn.content for turn in turns if turn.role in ("system", "user"))
+            if any(str(tool.get("function", tool).get("name")) not in told for tool in chat.tools):
+                raise RowError(
+                    f"{template.name} writes tool calls, but leaves out the row's tools, so the model would call what "
+                    f"it was never told of. {_TOOLS_ADVICE}, or describe them in the system prompt"
+                )
+            remarks.add("the chat template leaves out the tools' definitions, and the prompt's own text names them")
         if not template.keeps_system and [turn.role for turn in turns[:2]] == ["system", "user"]:
-            joined = "\n\n".join(turn.content for turn in turns[:2] if turn.content)
-            chat = replace(chat, turns=(replace(turns[1], content=joined), *turns[2:]))
+            chat = replace(chat, turns=(_joined(*turns[:2]), *turns[2:]))
             remarks.add("the chat template has no place for a system prompt, so it starts the first user turn")
         if template.form.reasoning == "tags" and any(turn.reasoning and not turn.think_tags for turn in turns):
             remarks.add("the chat template has no place for reasoning, so it starts the answer, between think tags")
@@ -105,37 +150,80 @@ class Labeller:
             remarks.add("the chat template has no generation prompt, so the header of an answer serves as one")
         if any(turn.think_tags and "<think>" not in turn.think_tags[0] for turn in turns):
             remarks.add("an answer has </think> without <think>, and what comes before it is read as reasoning")
-        escaped = self._escaper.escape(self._without_typed_endings(chat, remarks))
+        escaped = self._escaper.escape(self._without_typed_endings(chat, remarks, trains_blank))
         remarks.update(f"the control token {token} is typed in a turn, and stays text" for token in escaped.typed)
         remarks.update(f"{token} in an answer or a system prompt is read as that token" for token in escaped.kept)
         return escaped
 
-    def _without_typed_endings(self, chat: Conversation, remarks: set[str]) -> Conversation:
+    def _without_typed_endings(self, chat: Conversation, remarks: set[str], trains_blank: bool) -> Conversation:
         """Data that was made for other trainers often has the end token written out, and the template adds it."""
 
         def without(turn: Turn) -> Turn:
-            text = turn.content.rstrip()
-            if turn.role != "assistant" or not text.endswith(self.endings.stops):
+            text, stops = turn.content.rstrip(), self.endings.stops
+            if turn.role != "assistant" or not text.endswith(stops):
                 return turn
             remarks.add("an answer already ends with the end token, which is written once")
-            ending = next(stop for stop in self.endings.stops if text.endswith(stop))
-            return replace(turn, content=text.removesuffix(ending).rstrip())
+            end = len(text)
+            while stop := next((x for x in stops if text.endswith(x, 0, end)), ""):
+                end -= len(stop)
+            text = text[:end].rstrip()
+            untrained = tuple((start, min(end, len(text))) for start, end in turn.untrained if start < len(text))
+            turn = replace(turn, content=text, untrained=untrained)
+            if text or turn.calls or turn.reasoning.strip() or trains_blank:
+                return turn
+            remarks.add("an answer holds nothing but the end token, so it is blank and is not trained")
+            return replace(turn, use="masked")
 
         return Conversation(tuple(map(without, chat.turns)), chat.tools)
 
-    def _render(self, chat: Conversation, remarks: set[str]) -> tuple[Rendering, set[int]]:
-        """Also the turns whose reasoning it drops. To drop anything else would train what the row does not say."""
-        rendering, lost = Rendering(self._finder, chat), set()
+    def _render(self, chat: Conversation) -> tuple[Rendering, _Lost]:
+        """A template may drop reasoning, and text beside a call. To drop anything else would change the row."""
+        rendering = Rendering(self._finder, chat)
+        lost: _Lost = {}
         for part in rendering.left_out():
             turn = chat.turns[part.turn]
-            if part.kind == REASONING:
-                lost.add(part.turn)
-            elif part.kind == TEXT and turn.calls:
-                remarks.add("the chat template leaves out text that comes with a tool call")
+            if part.kind == REASONING or (part.kind == TEXT and turn.calls):
+                lost.setdefault(part.turn, set()).add(part.kind)
             else:
                 what = "a tool call" if part.kind == CALL else f"the text of a {turn.role} turn"
                 raise RowError(f"{self.template.name} leaves out {what}. Change the row, or pass --chat-template")
         return rendering, lost
+
+
+def _lacking(rendering: Rendering, lost: _Lost, answers: Iterable[int]) -> _Lost:
+    """The answers that are not whole in a rendering, each with what it lacks."""
+    lacks = ((x, lost.get(x, set()) | (set() if rendering.has_ending(x) else {_ENDING})) for x in answers)
+    return {turn: kinds for turn, kinds in lacks if kinds}
+
+
+def _answers(escaped: Escaped, rendering: Rendering, turns: list[int], remarks: set[str]) -> Labelled:
+    spans = sorted(span for turn in turns for span in rendering.spans(turn))
+    remarks.update(rendering.remarks)
+    return _labelled(escaped, rendering.text, spans, [span for turn in turns for span in rendering.holes(turn)])
+
+
+def _labelled(escaped: Escaped, text: str, spans: list[Span], holes: list[Span]) -> Labelled:
+    """White space at a hole's edge may share a token with trained text, as the space before a word does."""
+    cores = [
+        (end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip()))
+        for start, end in holes
+        if text[start:end].strip()
+    ]
+    return escaped.restore(text, subtract(spans, holes) if holes else spans, cores)
+
+
+def _joined(system: Turn, question: Turn) -> Turn:
+    """One user turn that holds both texts, and the masks of both."""
+    joined = "\n\n".join(turn.content for turn in (system, question) if turn.content)
+    if system.use == question.use == "masked":
+        return replace(question, content=joined)
+    untrained = tuple(
+        (shift + start, shift + end)
+        for turn, shift in ((system, 0), (question, len(joined) - len(question.content)))
+        for start, end in ([(0, len(turn.content))] if turn.use == "masked" else turn.untrained)
+    )
+    trains_ending = question.trains_ending and question.use != "masked"
+    return replace(question, content=joined, use="context", untrained=untrained, trains_ending=trains_ending)
 
 
 def _without_last_question(chat: Conversation, remarks: set[str]) -> Conversation:

@@ -5,8 +5,11 @@ which pass through a template's JSON, quoting and trimming unchanged.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from anytune.data.conversations import Span
 
 # Text that happens to hold this is set aside before rendering, as control tokens are.
 STEM = "QZ7XJ"
@@ -15,7 +18,8 @@ GENERATION_MARKS = {"generation": f"{STEM}G0T0Z", "endgeneration": f"{STEM}H0T0Z
 
 TEXT, REASONING, CALL = "T", "R", "C"
 
-_MARK = re.compile(rf"{STEM}([SEGH])(\d+)([TRC])(\d+)Z")
+# S and E stand around a part, G and H around a generation block, and U and V around masked characters.
+_MARK = re.compile(rf"{STEM}([SEGHUV])(\d+)([TRC])(\d+)Z")
 
 
 class Part(NamedTuple):
@@ -35,12 +39,18 @@ class Placed(NamedTuple):
     part: Part
 
 
-def marked(text: str, part: Part) -> str:
+def marked(text: str, part: Part, untrained: Sequence[Span] = ()) -> str:
     """White space stays outside the marks, where a template can trim it."""
     if not (core := text.strip()):
         return text
     start = len(text) - len(text.lstrip())
-    return f"{text[:start]}{part.mark('S')}{core}{part.mark('E')}{text[start + len(core) :]}"
+    end = start + len(core)
+    pieces, position = [text[:start], part.mark("S")], start
+    for left, right in untrained:
+        if (left := max(left, start)) < (right := min(right, end)):
+            pieces += [text[position:left], part.mark("U"), text[left:right], part.mark("V")]
+            position = right
+    return "".join([*pieces, text[position:end], part.mark("E"), text[end:]])
 
 
 @dataclass
@@ -50,6 +60,8 @@ class Layout:
     placed: list[Placed] = field(default_factory=list)
     # Of the blocks that are not empty.
     generation_starts: list[int] = field(default_factory=list)
+    # The masked characters inside the turns' texts.
+    untrained: list[Placed] = field(default_factory=list)
 
     def find(self, part: Part) -> Placed | None:
         return next((placed for placed in self.placed if placed.part == part), None)
@@ -68,7 +80,7 @@ def layout_of(rendering: str) -> Layout:
     pieces = _MARK.split(rendering)
     layout, position = Layout("".join(pieces[::5])), 0
     starts: dict[Part, int] = {}
-    calls = set()
+    calls, mask_start = set(), 0
     for index in range(0, len(pieces) - 1, 5):
         before, edge, turn, kind, number = pieces[index : index + 5]
         part, position = Part(int(turn), kind, int(number)), position + len(before)
@@ -77,6 +89,10 @@ def layout_of(rendering: str) -> Layout:
         elif edge == "H":
             if layout.generation_starts[-1:] == [position]:
                 layout.generation_starts.pop()
+        elif edge == "U":
+            mask_start = position
+        elif edge == "V":
+            layout.untrained.append(Placed(mask_start, position, part))
         elif edge == "S":
             starts[part] = position
         # A template may repeat a call's name, as in the header of its result.

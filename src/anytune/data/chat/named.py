@@ -1,7 +1,7 @@
 """The templates that `chat_template` can name. All write tools as Hermes and Qwen do."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 DEFAULT = "plain"
@@ -13,6 +13,7 @@ ALPACA_PREAMBLES = (
     "Write a response that appropriately completes the request.",
 )
 ALPACA_INPUT = "\n\n### Input:\n"
+_QWEN_PREAMBLE = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
 _VICUNA_PREAMBLE = (
     "A chat between a curious user and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
@@ -42,6 +43,8 @@ class Format:
     default_system: str = "''"
     # Where `system` is None, how the system prompt is written in the first user turn.
     folded_system: str = "{}\n\n"
+    # Whether the answers since the last question start with a block of reasoning, as Qwen3's do.
+    reasons: bool = False
 
     @property
     def needs_end_token(self) -> bool:
@@ -53,9 +56,15 @@ def _alike(turn: str, *tokens: str) -> Format:
     return Format(system, user, assistant, tokens)
 
 
+_CHATML = _alike("<|im_start|>ROLE\n{}<|im_end|>\n", "<|im_start|>", "<|im_end|>")
+_INSTRUCT = Format("{}\n\n", "### Instruction:\n{}\n\n", "### Response:\n{}{eos}\n\n")
+
 FORMATS = {
     "plain": Format("System:\n{}\n", "User:\n{}\n", "Assistant:\n{}{eos}\n"),
-    "chatml": _alike("<|im_start|>ROLE\n{}<|im_end|>\n", "<|im_start|>", "<|im_end|>"),
+    "chatml": _CHATML,
+    "qwen2.5": replace(_CHATML, default_system=literal(_QWEN_PREAMBLE)),
+    "qwen3": replace(_CHATML, reasons=True),
+    "phi3": _alike("<|ROLE|>\n{}<|end|>\n", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     "llama3": _alike(
         "<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>",
         *("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
@@ -71,10 +80,9 @@ FORMATS = {
     "llama2": Format(None, "[INST] {} [/INST]", " {}{eos}", folded_system="<<SYS>>\n{}\n<</SYS>>\n\n"),
     "bare": Format("{}", "{}", "{}{eos}"),
     "vicuna": Format("{} ", "USER: {} ", "ASSISTANT: {}{eos}", default_system=literal(_VICUNA_PREAMBLE)),
-    "alpaca": Format(
-        "{}\n\n",
-        "### Instruction:\n{}\n\n",
-        "### Response:\n{}{eos}\n\n",
+    "instruct": _INSTRUCT,
+    "alpaca": replace(
+        _INSTRUCT,
         default_system=(
             f"{literal(ALPACA_PREAMBLES[1])} if {literal(ALPACA_INPUT)} in messages[0].content "
             f"else {literal(ALPACA_PREAMBLES[0])}"
@@ -121,6 +129,14 @@ _TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
 {%- if add_generation_prompt -%}{{- HEADER -}}{%- endif -%}
 """
 
+# For a format that reasons: a count of the turns after the last question, an answer's text, and the header's end.
+_SINCE_QUESTION = """{%- set since = namespace(turns=0) -%}
+{%- for message in messages -%}{%- set since.turns = 0 if message.role == 'user' else since.turns + 1 -%}{%- endfor -%}
+"""
+_REASONED_TEXT = r"""('<think>\n' ~ (message.reasoning_content or '') ~ '\n</think>\n\n'
+            if loop.revindex0 < since.turns and (loop.last or message.reasoning_content) else '') ~ turn.text"""
+_NO_REASONING = r" ~ ('<think>\n\n</think>\n\n' if enable_thinking is defined and not enable_thinking else '')"
+
 
 def _expression(turn: str, text: str) -> str:
     before, _, after = turn.partition("{}")
@@ -138,11 +154,11 @@ def source_of(name: str, starts_with_bos: bool) -> str:
         "OPENING": _expression(form.system, "system") if form.system else alone,
         "SYSTEM_TURN": _expression(form.system or form.user, "text"),
         "USER_TURN": _expression(form.user, folded),
-        "ASSISTANT_TURN": _expression(form.assistant, "turn.text"),
+        "ASSISTANT_TURN": _expression(form.assistant, _REASONED_TEXT if form.reasons else "turn.text"),
         # A space belongs to the answer's first token.
-        "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")),
+        "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")) + _NO_REASONING * form.reasons,
     }
-    source = _TEMPLATE.replace("TOOL_LIST", _TOOL_LIST)
+    source = _SINCE_QUESTION * form.reasons + _TEMPLATE.replace("TOOL_LIST", _TOOL_LIST)
     for placeholder, expression in parts.items():
         source = source.replace(f" {placeholder} ", f" {expression} ")
     return source

@@ -1,24 +1,26 @@
 """Where an assistant's turn lies in a rendering: from the end of the generation prompt to the token that ends it."""
 
 import bisect
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
-from anytune.data.chat.control import Span
 from anytune.data.chat.endings import Endings, any_of
-from anytune.data.chat.form import Marker, unmarked
+from anytune.data.chat.form import Message, unmarked
 from anytune.data.chat.marks import CALL, REASONING, TEXT, Part, Placed, layout_of, marked, without_marks
+from anytune.data.chat.masks import WORD, Markup, Stretch, has_masks, unplaceable
 from anytune.data.chat.template import ANSWER, QUESTION, Template
-from anytune.data.conversations import Conversation, RowError
+from anytune.data.conversations import Conversation, RowError, Span
 
-NO_ENDING = "the chat template puts no end token after an answer, so none is learned there"
 OTHER_PROMPT = (
     "the chat template starts the last answer otherwise than its generation prompt does, so the model will be asked "
     "in a way that it was not trained on; a variable in template_args, such as enable_thinking, may settle that"
 )
 
-_WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
+# An answer's header is rendered after only this many earlier turns, so that labelling is linear in a chat's turns.
+_RECENT_TURNS, _MOST_BLANK_TURNS = 8, 100
 _EMPTY_REASONING = re.compile(r"\s*(?:<think>\s*)?</think>\s*|")
 
 
@@ -26,37 +28,65 @@ class Finder:
     """What the renderings of one template have in common."""
 
     def __init__(self, template: Template, endings: Endings) -> None:
-        self.template = template
-        self.answer_ending = any_of([endings.before_user, endings.at_end])
-        self.call_ending = any_of([endings.before_user, endings.at_end, endings.after_call])
+        self.template, self.endings = template, endings
+        self.answer_ending = any_of([endings.before_user, endings.at_end or endings.added])
+        self.call_ending = any_of([endings.before_user, endings.at_end or endings.added, endings.after_call])
         # Some templates count a turn's header as generated.
         starts = template.trial(Conversation((QUESTION, ANSWER))).generation_starts
         asked = template.trial(Conversation((QUESTION,))).text
         self.trusts_generation_marks = bool(starts) and starts[0] > len(asked)
 
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.template)
+
 
 class Rendering:
+    """A chat's text, and the place of each turn in it. It has an end token after a last turn that is an answer."""
+
     def __init__(self, finder: Finder, chat: Conversation) -> None:
         self._finder, self._template, self._chat = finder, finder.template, chat
         self.remarks: set[str] = set()
-
-        def answers_marked(text: str, part: Part) -> str:
-            return marked(text, part) if chat.turns[part.turn].role == "assistant" else text
-
         # A template may act on how a user's text starts or ends, which marks would hide.
-        if not (self._lay_out(marked) or self._lay_out(answers_marked)):
-            raise self._unfindable("the answers")
+        if not (self._lay_out(marks_all=True) or self._lay_out(marks_all=False)):
+            is_masked = any(turn.untrained for turn in chat.turns)
+            raise unplaceable(self._template.name) if is_masked else self._unfindable("the answers")
         self._own: defaultdict[int, list[int]] = defaultdict(list)
         for index, placed in enumerate(self._placed):
             self._own[placed.part.turn].append(index)
+        if chat.turns and chat.turns[-1].role == "assistant":
+            self._add_ending(len(chat.turns) - 1)
 
-    def _lay_out(self, mark: Marker) -> bool:
+    def _lay_out(self, marks_all: bool) -> bool:
         template, (turns, tools) = self._template, (self._chat.turns, self._chat.tools)
+
+        def mark(text: str, part: Part) -> str:
+            turn = turns[part.turn]
+            if marks_all or turn.role == "assistant" or turn.use == "masked" or turn.untrained:
+                return marked(text, part, turn.untrained if part.kind == TEXT else ())
+            return text
+
         self.text = template.render(template.form.messages(turns, unmarked), tools)
-        self._messages, self._marks_all = template.form.messages(turns, mark), mark is marked
+        self._messages, self._marks_all = template.form.messages(turns, mark), marks_all
         layout = layout_of(template.render(self._messages, tools, marks_generation=True))
         self._placed, self._generation_starts = layout.placed, layout.generation_starts
+        self._untrained: defaultdict[int, list[Span]] = defaultdict(list)
+        for start, end, part in layout.untrained:
+            self._untrained[part.turn].append((start, end))
         return layout.text == self.text
+
+    def _add_ending(self, turn: int) -> None:
+        """Some templates end an answer only with the next turn's header, as GLM's do, and some never."""
+        if self.has_ending(turn):
+            return
+        own, endings = self._own[turn], self._finder.endings
+        if self._chat.turns[turn].calls:
+            self.text = self.text.rstrip() + (endings.after_call or endings.added)
+            return
+        end = self._placed[own[-1]].end if own else self._start(turn, None)
+        if self._next_start(end) == len(self.text):
+            # Any words that follow the answer open the next turn.
+            self.text = (self.text[:end] if self.text[end:].strip() else self.text) + endings.added
 
     def _unfindable(self, what: str) -> RowError:
         return RowError(
@@ -82,30 +112,95 @@ class Rendering:
         """The last part that comes before the turn."""
         if self._own[turn]:
             return self._placed[self._own[turn][0] - 1] if self._own[turn][0] else None
-        return next((placed for placed in reversed(self._placed) if placed.part.turn < turn), None)
+        index = self._last_of_earlier_turns[turn]
+        return self._placed[index] if index >= 0 else None
 
-    def spans(self, turn: int) -> list[Span]:
-        """More than one where the template puts a tool's result inside the turn."""
+    @cached_property
+    def _last_of_earlier_turns(self) -> list[int]:
+        lasts = (max(self._own[turn], default=-1) for turn in range(len(self._chat.turns)))
+        return list(itertools.accumulate(lasts, max, initial=-1))
+
+    def _next_start(self, position: int) -> int:
+        """Where the first part from this position on starts, or else the text's end."""
+        index = bisect.bisect_left(self._placed, position, key=lambda placed: placed.start)
+        return self._placed[index].start if index < len(self._placed) else len(self.text)
+
+    def has_ending(self, turn: int) -> bool:
+        ends = [self._placed[index].end for index in self._own[turn]] or [self._start(turn, None)]
+        return any(self._ending(turn, end) for end in reversed(ends))
+
+    def _ending(self, turn: int, position: int) -> re.Match[str] | None:
+        pattern = self._finder.call_ending if self._chat.turns[turn].calls else self._finder.answer_ending
+        return pattern.search(self.text, position, self._next_start(position))
+
+    def stretches(self, turn: int) -> list[Stretch]:
+        """Of an answer. More than one where the template puts a tool's result inside the turn."""
         own = self._own[turn]
         if len({self._placed[index].part for index in own}) < len(own):
             raise self._unfindable(f"turn {turn + 1}")
-        start = self._start(turn, self._placed[own[0]] if own else None)
-        if not own:
-            limit = next((placed.start for placed in self._placed if placed.start >= start), len(self.text))
-            return [(start, self._end(turn, start, limit, after_call=False))]
+        neighbours = itertools.groupby(enumerate(own), key=lambda pair: pair[1] - pair[0])
+        stretches: list[Stretch] = []
+        for parts in [[self._placed[index] for _, index in run] for _, run in neighbours] or [[]]:
+            start = parts[0].start if stretches else self._start(turn, parts[0] if parts else None)
+            end = parts[-1].end if parts else start
+            ending = self._ending(turn, end)
+            if parts and parts[-1].part.kind == CALL and not ending:
+                # A call's arguments follow its name, and reach as far as the next text at most.
+                end = self._next_start(end)
+            stretches.append(Stretch(start, *(ending.span() if ending else (end, end)), parts))
+        return stretches
+
+    def spans(self, turn: int) -> list[Span]:
+        """What the model writes in an answer; in any other turn, the text and the token that ends it."""
+        if self._chat.turns[turn].role == "assistant":
+            return [(stretch.start, stretch.end) for stretch in self.stretches(turn)]
+        content = self._chat.turns[turn].content
+        lead, trail = content[: len(content) - len(content.lstrip())], content[len(content.rstrip()) :]
         spans = []
-        for index, following in zip(own, [*own[1:], None], strict=True):
-            if following != index + 1:
-                last = self._placed[index]
-                limit = self._placed[index + 1].start if index + 1 < len(self._placed) else len(self.text)
-                spans.append((start, self._end(turn, last.end, limit, last.part.kind == CALL)))
-                start = self._placed[following or 0].start
+        for start, end, _ in (self._placed[index] for index in self._own[turn]):
+            start -= len(lead) * self.text.endswith(lead, 0, start)
+            end += len(trail) * self.text.startswith(trail, end)
+            ending = self._finder.answer_ending.match(self.text, end)
+            spans.append((start, ending.end() if ending else end))
         return spans
+
+    def holes(self, index: int) -> list[Span]:
+        """The characters that the masks inside a turn cover."""
+        turn = self._chat.turns[index]
+        if not has_masks(turn):
+            return []
+        holes = list(self._untrained[index])
+        if turn.role == "assistant":
+            return holes + [x for own in self.stretches(index) for x in self._finder.markup.holes(self.text, turn, own)]
+        if not turn.trains_ending:
+            holes += [
+                (self._placed[x].end, end) for x, (_, end) in zip(self._own[index], self.spans(index), strict=True)
+            ]
+        return holes
+
+    @cached_property
+    def _questions(self) -> list[int]:
+        return [index for index, turn in enumerate(self._chat.turns) if turn.role == "user"]
+
+    def _messages_before(self, turn: int, before: Placed | None) -> list[Message]:
+        """The recent ones, back to the last that has any text, after the system prompt and their question."""
+        turns, start = self._chat.turns, min(turn - _RECENT_TURNS, before.part.turn if before else 0)
+        recent = turns[max(turn - _MOST_BLANK_TURNS - 1, 0) : turn] if turn - start > _MOST_BLANK_TURNS + 1 else ()
+        if recent and not any(x.content.strip() or x.calls for x in recent):
+            raise RowError(f"over {_MOST_BLANK_TURNS} turns in a row are blank, which is the limit. Remove them")
+        while start > 0 and turns[start].role == "tool":
+            start -= 1
+        asked = bisect.bisect_right(self._questions, start)
+        if start <= _RECENT_TURNS or turn == len(turns) - 1:
+            return self._messages[:turn]
+        earlier = [0] * (turns[0].role == "system") + [x for x in self._questions[asked - 1 : asked] if x < start]
+        return [self._messages[index] for index in earlier] + self._messages[start:turn]
 
     def _header(self, turn: int, before: Placed | None) -> str | None:
         """What follows `before` in the prompt for this turn; None if there is no such prompt."""
+        messages = self._messages_before(turn, before)
         try:
-            prompt = self._template.render(self._messages[:turn], self._chat.tools, as_prompt=True)
+            prompt = self._template.render(messages, self._chat.tools, as_prompt=True)
         except RowError:
             return None
         if before is not None:
@@ -123,7 +218,7 @@ class Rendering:
             self.remarks.add(OTHER_PROMPT)
         if generated is not None and self._finder.trusts_generation_marks:
             return generated
-        for word in _WORD.findall(header or ""):
+        for word in WORD.findall(header or ""):
             if not self.text.startswith(word, after):
                 break
             after += len(word)
@@ -143,12 +238,3 @@ class Rendering:
             is_next = turn and self._own[turn - 1] and self._generation_starts[index] <= self._placed[own[-1]].start
             return self._generation_starts[index] if is_next else None
         return None
-
-    def _end(self, turn: int, position: int, limit: int, after_call: bool) -> int:
-        pattern = self._finder.call_ending if after_call else self._finder.answer_ending
-        if ending := pattern.search(self.text, position, limit):
-            return ending.end()
-        if after_call and limit < len(self.text):
-            raise self._unfindable(f"the end of turn {turn + 1}")
-        self.remarks.add(NO_ENDING)
-        return len(self.text.rstrip()) if after_call else position

@@ -13,8 +13,9 @@ def must_be_saved(data: Sequence[Any]) -> bool:
     return not isinstance(data[0], str) or any(map(is_pipe, data))
 
 
-def json_lines(items: Iterable[Item]) -> bytes:
-    return "".join(_written(_fields(item)) + "\n" for item in items).encode("ascii")
+def json_lines(items: Iterable[Item], encoding: str | None = None) -> bytes:
+    """`encoding` is the recipe's, in which the rows will be read back."""
+    return "".join(_written(_fields(item)) + "\n" for item in items).encode(encoding or "ascii")
 
 
 def _fields(item: Item) -> Mapping[str, Any] | None:

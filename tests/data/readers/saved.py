@@ -18,11 +18,11 @@ KNOWN = frozenset({"messages", "conversations", "prompt", "completion", "respons
 WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
-def read(*data, known=KNOWN, **keys):
+def read(*data, known=KNOWN, encoding=None, **keys):
     """Everything that the data yields, and the remarks."""
     remarks = []
     sources = find_sources(tuple(str(entry) if isinstance(entry, Path) else entry for entry in data), **keys)
-    return [item for source in sources for item in source.read(Reading(remarks.append, known))], remarks
+    return [item for source in sources for item in source.read(Reading(remarks.append, known, encoding))], remarks
 
 
 def fields_of(*data, **keys):

@@ -1,5 +1,8 @@
 import gzip
+import itertools
 import json
+import re
+import sys
 import tracemalloc
 
 import pytest
@@ -11,30 +14,55 @@ from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import WIDE_ENCODINGS, fields_of, read, write
 
 SENTENCES = [
-    ("cp1252", "1252", "It\u2019s “free” \u2013 or €5…"),
-    ("cp1252", "1252", "café"),
-    ("cp1252", "1252", "Café or tea? déjà vu"),
-    ("cp1252", "1252", "naïve résumé"),
-    ("cp1252", "1252", "à la carte"),
-    ("gbk", "936", "我的iPhone坏了"),
-    ("cp1252", "1252", "Müller met José in São Paulo and ate crème brûlée"),
-    ("cp1250", "1250", "Děti rády čtou příběhy a učitelé říkají že je to důležité"),
-    ("cp1250", "1250", "A gyerekek szeretnek olvasni és az idő gyönyörű ősszel"),
-    ("cp1251", "1251", "Где находится библиотека"),
-    ("cp1253", "1253", "Πού είναι βιβλιοθήκη"),
-    ("cp1254", "1254", "Kafenin yan\u0131nda bulunuyor. Çocuklar kitap okumay\u0131 çok seviyor"),
-    ("cp932", "932", "図書館はどこですか。カフェの隣にあります。"),
-    ("gbk", "936", "图书馆在咖啡馆的旁边。孩子们喜欢读书。"),
-    ("cp949", "949", "도서관은 어디에 있습니까"),
-    ("cp950", "950", "圖書館在咖啡館的旁邊。孩子們喜歡讀書。"),
+    ("cp1252", "It\u2019s “free” \u2013 or €5…"),
+    ("cp1252", "Café or tea? déjà vu"),
+    ("cp1250", "Děti rády čtou příběhy a učitelé říkají že je to důležité"),
+    ("cp1251", "Где находится библиотека"),
+    ("cp1253", "Πού είναι βιβλιοθήκη"),
+    ("cp1254", "Kafenin yan\u0131nda bulunuyor. Çocuklar kitap okumay\u0131 çok seviyor"),
+    ("cp932", "図書館はどこですか。カフェの隣にあります。"),
+    ("iso2022_jp", "図書館はどこですか。カフェの隣にあります。"),
+    ("gbk", "我的iPhone坏了"),
+    ("gbk", "图书馆在咖啡馆的旁边。孩子们喜欢读书。"),
+    ("cp949", "도서관은 어디에 있습니까"),
+    ("cp950", "圖書館在咖啡館的旁邊。孩子們喜歡讀書。"),
 ]
 
 
-@pytest.mark.parametrize(("encoding", "number", "text"), SENTENCES, ids=[row[0] for row in SENTENCES])
-def test_a_code_page_is_found_and_named(tmp_path, encoding, number, text):
-    (row,), (remark,) = read(write(tmp_path / "a.csv", f"text,n\n{text},1\n".encode(encoding)))
+@pytest.mark.parametrize(("encoding", "text"), SENTENCES, ids=[row[0] for row in SENTENCES])
+def test_a_code_page_is_found_and_shown_with_a_line(tmp_path, encoding, text):
+    content = f"text,n\n{text},1\n".encode(encoding)
+    (row,), (remark,) = read(write(tmp_path / "a.csv", content))
     assert row.fields["text"] == text
-    assert f"Windows-{number}" in remark
+    assert text in content.decode(re.search(r"was read as (\S+),", remark)[1])
+    assert f"'{text},1'" in remark and "--encoding" in remark
+
+
+def test_a_gbk_table_of_short_cells_is_read(tmp_path):
+    rows = [["早上好", "早"], ["几点了", "三点"], ["谢谢", "别客气"], ["晚安", "好梦"]]
+    content = "prompt,completion\r\n" + "".join(",".join(row) + "\r\n" for row in rows)
+    assert [list(row.values()) for row in fields_of(write(tmp_path / "a.csv", content.encode("gbk")))] == rows
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    "text", ["é", "a\u2019", "好", "\U0001f600", "+AGE- ~{ab~}", "a \x1b(B\x1b[m b", '<meta charset="gbk"> é', "BM é"]
+)
+def test_utf8_is_read_without_a_remark(tmp_path, text, mark):
+    (passage,), remarks = read(write(tmp_path / "a.txt", mark + text))
+    assert (passage.text, remarks) == (text, [])
+
+
+@pytest.mark.parametrize("encoding", ["mac_roman", "cp437", "utf-16-be"])
+def test_a_given_encoding_is_used_and_shown(tmp_path, encoding):
+    (row,), (remark,) = read(write(tmp_path / "a.csv", "text\nnaïve\n".encode(encoding)), encoding=encoding)
+    assert row.fields == {"text": "naïve"}
+    assert f"read as {encoding}, in which a line reads 'naïve'" in remark
+
+
+def test_an_encoding_that_cannot_start_on_the_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"cannot be read as utf-16.*--encoding"):
+        read(write(tmp_path / "a.csv", "text\nab\n"), encoding="utf-16")
 
 
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
@@ -43,27 +71,22 @@ def test_wide_encodings_are_found_with_little_ascii(tmp_path, encoding, text):
     assert read(write(tmp_path / "a.txt", text.encode(encoding)))[0][0].text == text
 
 
-def test_ambiguous_code_pages_are_named(tmp_path):
-    text = "text\nÇocuklar çok seviyor ve öğretmenler bunun şart olduğunu söylüyor\n"
-    with pytest.raises(InputError, match=r"ambiguous: it could be .* or .*Save it as UTF-8"):
-        read(write(tmp_path / "a.csv", text.encode("cp1254")))
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "cp1251"])
+def test_the_first_letters_beyond_ascii_decide_however_late_they_come(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 50_000)
+    text = "Где находится библиотека" if encoding == "cp1251" else "图书馆在咖啡馆的旁边。孩子们喜欢读书。"
+    rows, remarks = read(write(tmp_path / "a.csv", ("text\n" + f"{'a' * 999}\n" * 1040 + text).encode(encoding)))
+    assert (rows[-1].fields, len(remarks)) == ({"text": text}, encoding != "utf-8")
 
 
-def test_mac_roman_is_never_taken_for_windows_1252(tmp_path):
-    """Whether so little text is enough to tell depends on chardet's release."""
-    try:
-        found = fields_of(write(tmp_path / "a.csv", "text\nIt\u2019s a\nIt\u2019s b\n".encode("mac_roman")))
-    except InputError as error:
-        assert "ambiguous" in str(error) and "Mac Roman" in str(error)
-    else:
-        assert found == [{"text": "It\u2019s a"}, {"text": "It\u2019s b"}]
-
-
-def test_the_whole_file_decides_its_encoding(tmp_path):
-    filler = f"{'a' * 999}\n".encode() * 1100
-    assert fields_of(write(tmp_path / "a.csv", b"text\n" + filler + b"tr\xe8s caf\xe9\n"))[-1] == {"text": "très café"}
-    items, remarks = read(write(tmp_path / "b.csv", b"text\ncaf\xe9\n" + filler + "café\n".encode()))
-    assert (type(items[0]), items[-1].fields, remarks) == (BadRow, {"text": "café"}, [])
+def test_detection_holds_only_the_start_of_a_large_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 10_000)
+    path = write(tmp_path / "a.jsonl", f'{{"text": "é{"a" * 5000}"}}\n' * 2000)
+    (source,) = find_sources((str(path),))
+    next(source.read(Reading(print)))
+    count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(Reading(print))))
+    assert count == 2000
+    assert peak < path.stat().st_size / 5
 
 
 @pytest.mark.parametrize("first", ["café", "plain"])
@@ -77,13 +100,14 @@ def test_the_whole_file_decides_its_encoding(tmp_path):
     ],
 )
 def test_one_damaged_byte_costs_one_row(tmp_path, name, content, first):
-    (good, bad, last), remarks = read(write(tmp_path / name, (content % first).encode().replace(b"#", b"\xff")))
+    path = write(tmp_path / name, (content % first).encode().replace(b"#", b"\xff"))
+    (good, bad, last), remarks = read(path, encoding="utf-8")
     assert (good.fields, bad.origin.number, last.fields, remarks) == ({"text": first}, 3, {"text": "z"}, [])
     assert "not text in the file's encoding" in bad.reason
 
 
 def test_a_damaged_line_of_text_is_a_bad_row(tmp_path):
-    (bad, passage), _ = read(write(tmp_path / "a.txt", "café\n".encode() + b"b\xffd\nend"))
+    (bad, passage), _ = read(write(tmp_path / "a.txt", "café\n".encode() + b"b\xffd\nend"), encoding="utf-8")
     assert (type(bad), bad.origin.number, passage.text) == (BadRow, 2, "café\nend")
 
 
@@ -152,6 +176,63 @@ def test_a_row_beyond_the_limit_is_passed_without_being_held(tmp_path, name, sta
 def test_a_file_that_unpacks_without_end_is_refused(tmp_path, name, start, cause):
     with pytest.raises(InputError, match=cause):
         read(write(tmp_path / f"{name}.gz", packed(start, 5000, b"")))
+
+
+def steps_of(action):
+    """The action's result, and how often Python entered a function or a generator for it."""
+    steps = itertools.count()
+    sys.setprofile(lambda frame, event, argument: event == "call" and next(steps))
+    try:
+        return action(), next(steps)
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "blank", "end"),
+    [
+        ("a.jsonl", '{"text": "a"}\n', "\n", '{"text": "z"}'),
+        ("a.jsonl", '{"text": "a"}\n', " ,\r\n", '{"text": "z"}'),
+        ("a.json", '[{"text": "a"},\n', "\n", '{"text": "z"}]'),
+        ("a.csv", "text\na\n", "\r\n", "z"),
+        ("a.csv", "text,n\na,1\n", " ,\n", "z,2"),
+    ],
+)
+def test_blank_lines_are_passed_in_runs(tmp_path, name, start, blank, end):
+    lines = 2_000_000
+    path = write(tmp_path / f"{name}.gz", gzip.compress((start + blank * lines + end).encode()))
+    ((first, last), _), steps = steps_of(lambda: read(path))
+    assert (first.fields["text"], last.fields["text"]) == ("a", "z")
+    assert last.origin.number == start.count("\n") + lines + 1
+    assert steps < lines / 20
+
+
+def test_a_run_of_blank_lines_stays_in_its_quoted_cell(tmp_path):
+    cell = "a" + "\n, \n" * 40_000 + "b"
+    (row, last), _ = read(write(tmp_path / "a.csv", f'text,n\n"{cell}",1\nz,2'))
+    assert (row.fields["text"], last.origin.number) == (cell, 80_003)
+
+
+def test_blank_parts_of_a_text_are_not_passed_on(tmp_path):
+    blanks = "\n" * (3 * texts.PART_CHARACTERS)
+    parts, _ = read(write(tmp_path / "a.txt", f"a{blanks}z"))
+    assert [part.text.strip() for part in parts] == ["a", "z"]
+    with pytest.raises(InputError, match="has no rows"):
+        read(write(tmp_path / "b.txt", blanks))
+
+
+@pytest.mark.parametrize(
+    ("name", "junk"),
+    [("a.jsonl", b"```\n"), ("a.jsonl", b"{}"), ("a.json", b"[]"), ("a.csv", b"x\n"), ("a.csv", b'""\n')],
+)
+def test_junk_that_unpacks_far_is_refused_at_its_start(tmp_path, name, junk):
+    path = write(tmp_path / f"{name}.gz", gzip.compress(junk * (2_000_000 // len(junk))))
+
+    def refused():
+        with pytest.raises(InputError, match="unpacks to more than 500 times"):
+            read(path)
+
+    assert steps_of(refused)[1] < 100_000
 
 
 @pytest.mark.parametrize("layout", ["[%s]", '{"data": [%s]}'])

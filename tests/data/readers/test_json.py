@@ -82,6 +82,25 @@ def test_lines_that_hold_lists_are_not_unwrapped(tmp_path):
     assert fields_of(write(tmp_path / "a.json", '{"data": [{"a": 1}]}\n' * 2)) == [{"data": [{"a": 1}]}] * 2
 
 
+@pytest.mark.parametrize("passage", ["Ann has a cat.", "Ann has a cat. " * 100_000], ids=["short", "long"])
+def test_squads_nested_file_gives_a_row_for_each_question(tmp_path, passage):
+    asked = {"id": "1", "question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}], "is_impossible": False}
+    impossible = {"id": "2", "question": "Why?", "answers": [], "is_impossible": True}
+    qas = [asked, impossible | {"plausible_answers": [{"text": "cat", "answer_start": 10}]}]
+    articles = [
+        {"title": "Cats", "paragraphs": [{"context": passage, "qas": qas}, {"context": "Unasked.", "qas": []}]},
+        {"title": "Empty", "paragraphs": []},
+        {"title": "Dogs", "paragraphs": [{"context": "Ann has a dog.", "qas": [asked]}]},
+    ]
+    cats, dogs = {"title": "Cats", "context": passage}, {"title": "Dogs", "context": "Ann has a dog."}
+    whole = write(tmp_path / "a.json", json.dumps({"version": "v2.0", "data": articles}))
+    lines = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, articles)))
+    assert (
+        fields_of(whole) == fields_of(lines) == fields_of(*articles) == [cats | asked, cats | impossible, dogs | asked]
+    )
+    assert str(read(lines)[0][1].origin) == f"{lines}, line 1, question 2"
+
+
 def test_unwrapping_is_remarked_on(tmp_path):
     (row,), (remark,) = read(write(tmp_path / "a.json", f'{{"data": [{GOOD}]}}'))
     assert row.fields == {"text": "fine"}
@@ -96,6 +115,7 @@ def test_unwrapping_is_remarked_on(tmp_path):
         ('[\n{\n"text": oops}]', "line 3: .*column 9.*starts on line 2"),
         (f'{{"train": [{GOOD}], "test": [{GOOD}]}}', "under 'train', 'test'"),
         ("[]", "has no rows"),
+        (f'{{"task_prefix": "Translate", "data": [{GOOD}]}}', "'task_prefix' beside the rows.*Put it into the rows"),
     ],
 )
 def test_a_broken_or_ambiguous_document_says_why(tmp_path, content, cause):

@@ -92,7 +92,7 @@ class TestAnyInput:
 
 
 def test_json_lines_need_no_heavy_library(tmp_path):
-    heavy = {"torch", "numpy", "pyarrow", "pandas", "openpyxl", "chardet", "datasets", "huggingface_hub"}
+    heavy = {"torch", "numpy", "pyarrow", "pandas", "openpyxl", "datasets", "huggingface_hub"}
     script = f"""
 import sys
 from anytune.data.readers.rows import Reading

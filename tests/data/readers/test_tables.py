@@ -1,5 +1,7 @@
 import csv
 import datetime
+import io
+import zipfile
 
 import openpyxl
 import pytest
@@ -123,10 +125,33 @@ def test_a_formula_without_a_result_is_not_an_empty_cell(tmp_path):
     for cells in (["prompt", "completion"], ["a"], ["b", "=1+1"], ["c", "#REF!"]):
         book.active.append(cells)
     book.active["B2"].number_format = "0.00"
-    (empty, formula, _), (remark,) = read(write(tmp_path / "a.xlsx", book_bytes(book)))
+    (empty, formula, _), _ = read(write(tmp_path / "a.xlsx", book_bytes(book)))
     assert empty.fields == {"prompt": "a", "completion": ""}
     assert (formula.origin.number, "formula has no saved result" in formula.reason) == (3, True)
-    assert "row 4 shows the error '#REF!'" in remark
+
+
+def test_error_cells_are_their_text(tmp_path):
+    book, errors = openpyxl.Workbook(), ["#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
+    book.active.append(["text"])
+    for number, error in enumerate(errors, start=2):
+        cell = book.active.cell(number, 1, error)
+        cell.number_format = "dd/mm/yyyy" if number % 2 else "0.00"
+        assert cell.data_type == "e"
+    # Excel saves an error as the result of a formula.
+    stored = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(book_bytes(book))) as plain, zipfile.ZipFile(stored, "w") as archive:
+        for name in plain.namelist():
+            archive.writestr(name, plain.read(name).replace(b"<v>#", b"<f>NA()</f><v>#"))
+    rows, remarks = read(write(tmp_path / "a.xlsx", stored.getvalue()))
+    assert ([row.fields["text"] for row in rows], remarks) == (errors, [])
+
+
+def test_a_column_with_no_name_is_kept_unless_it_is_an_index(tmp_path):
+    rows, _ = read(write(tmp_path / "a.csv", ",prompt,,completion\n0,a,A passage,b\nRead this,c,,d\n"))
+    assert [row.fields for row in rows] == [
+        {"prompt": "a", "column 3": "A passage", "completion": "b"},
+        {"column 1": "Read this", "prompt": "c", "completion": "d"},
+    ]
 
 
 def test_subset_names_a_sheet(tmp_path):

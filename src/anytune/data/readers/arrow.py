@@ -1,14 +1,14 @@
 """Parquet and Arrow, a batch at a time."""
 
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from anytune.data.readers.class_labels import Classes, classes_in_schema, with_class_names
 from anytune.data.readers.json_values import DECODER, DECODING_ERRORS, reason_for
 from anytune.data.readers.plain import plain_row
-from anytune.data.readers.rows import MOST_CHARACTERS, TOO_LONG, BadRow, Origin, Reading, Row, listed
+from anytune.data.readers.rows import MOST_CHARACTERS, TOO_LONG, BadRow, Item, Origin, listed
 from anytune.data.readers.streams import DataFile, check_expansion
 from anytune.errors import InputError, first_line
 
@@ -17,7 +17,7 @@ BATCH_ROWS = 256
 _MOST_BYTES = 4 * MOST_CHARACTERS
 
 
-def read_arrow_file(file: DataFile, kind: str, reading: Reading) -> Iterator[Row | BadRow]:
+def read_arrow_file(file: DataFile, kind: str, classes: Classes) -> Iterator[Item]:
     """`kind` is "Parquet" or "Arrow"."""
     try:
         import pyarrow.ipc
@@ -39,7 +39,7 @@ def read_arrow_file(file: DataFile, kind: str, reading: Reading) -> Iterator[Row
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(stream)
-        yield from rows_of_batches(f"{file.name}, row", batches, reading)
+        yield from rows_of_batches(f"{file.name}, row", batches, classes)
 
 
 @contextlib.contextmanager
@@ -54,30 +54,22 @@ def _reading_arrow(name: str, kind: str) -> Iterator[None]:
         ) from error
 
 
-def rows_of_batches(place: str, batches: Iterable[Any], reading: Reading) -> Iterator[Row | BadRow]:
-    """A batch is a record batch or a table."""
+def rows_of_batches(place: str, batches: Iterable[Any], classes: Classes) -> Iterator[Item]:
+    """A batch is a record batch or a table. `classes` win over the class names in its schema."""
     number = 0
     for batch in batches:
         # Damaged offsets would otherwise be followed out of their buffers.
         batch.validate(full=True)
         refuse_repeated_columns(place.removesuffix(", row"), batch.schema.names)
-        if not number and (columns := _class_columns(batch.schema)):
-            reading.remark(f"the classes in {listed(columns)} are read as their numbers, not their names.")
+        if not number:
+            classes = {**classes_in_schema(batch.schema), **classes}
         tidiers = {field.name: _tidier(field.type) for field in batch.schema}
         for start in range(0, batch.num_rows, BATCH_ROWS):
             for fields in _as_python(batch.slice(start, BATCH_ROWS), tidiers):
                 number += 1
                 origin = Origin(place, number)
-                yield BadRow(origin, fields) if isinstance(fields, str) else plain_row(origin, fields)
-
-
-def _class_columns(schema: Any) -> list[str]:
-    """Those of `datasets`' ClassLabel, which the Hub's viewer shows by name."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return [name for name, x in features.items() if isinstance(x, dict) and x.get("_type") == "ClassLabel"]
-    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        return []
+                row = BadRow(origin, fields) if isinstance(fields, str) else plain_row(origin, fields)
+                yield with_class_names(row, classes)
 
 
 def refuse_repeated_columns(name: str, columns: Iterable[object]) -> None:

@@ -2,17 +2,25 @@
 
 import codecs
 import io
-from collections.abc import Callable, Generator, Iterable, Iterator
+import itertools
+import re
+from collections.abc import Generator, Iterable, Iterator
 
-from anytune.data.readers.code_pages import utf8_or_code_page
-from anytune.data.readers.rows import MOST_CHARACTERS
+from anytune.data.readers.rows import MOST_CHARACTERS, Reading, listed
 from anytune.data.readers.streams import DataFile
+from anytune.errors import InputError, first_line
 
 BOM = "\ufeff"
-DAMAGED = "it holds bytes that are not text in the file's encoding. Mend them, or save the whole file again as UTF-8"
+DAMAGED = "it holds bytes that are not text in the file's encoding. Mend them, or name the encoding with --encoding"
 
-# UTF-32's mark comes first, since it begins with UTF-16's.
-_MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+# chardet is shown this many blocks, from the first that is not plain ASCII.
+_DETECTED_BLOCKS = 16
+# chardet judges by the start of what it is shown, so more ASCII than this is left off there.
+_MOST_LEADING_ASCII = 4096
+# UTF-16 brings zero bytes, and ISO-2022 escapes.
+_NOT_PLAIN = re.compile(rb"[\0\x1b\x80-\xff]")
+# A block with more lines than this is mostly blank, or its lines are very short.
+_MANY_LINES = 50_000
 # No decoder gives half a surrogate pair, so it can stand for damage until the row around it is known.
 _MARK_DAMAGE = "anytune.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
@@ -22,38 +30,53 @@ def is_damaged(text: str) -> bool:
     return "\udcff" in text
 
 
-def text_blocks(file: DataFile, remark: Callable[[str], None]) -> Generator[str, None, None]:
-    """The text in pieces, without its byte-order mark, and with line ends as they are."""
-    decoder = None
-    for index, block in enumerate(file.blocks()):
-        encoding = _evident_encoding(block[:4096]) if index == 0 else None
-        # ASCII reads the same in every other candidate, so the pass over the whole file can wait.
-        if decoder is None and (encoding or not block.isascii()):
-            decoder = codecs.getincrementaldecoder(encoding or utf8_or_code_page(file, remark))(_MARK_DAMAGE)
-        text = block.decode("ascii") if decoder is None else decoder.decode(block)
+def text_blocks(file: DataFile, reading: Reading) -> Generator[str, None, None]:
+    """A file's text in pieces, without its byte-order mark, and with line ends as they are."""
+    blocks, encoding = file.blocks(), reading.encoding
+    if encoding is None:
+        for block in blocks:
+            if not block.isascii() or b"\0" in block or b"\x1b" in block:
+                break
+            yield block.decode("ascii")
+        else:
+            return
+        ahead = [block, *itertools.islice(blocks, _DETECTED_BLOCKS - 1)]
+        blocks, encoding = itertools.chain(ahead, blocks), _detected(ahead)
+    decoder = codecs.getincrementaldecoder(encoding)(_MARK_DAMAGE)
+    is_remarked = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    for index, block in enumerate(itertools.chain(blocks, [b""])):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            raise InputError(
+                f"Data file '{file.name}' cannot be read as {encoding}: {first_line(error)}. Check --encoding."
+            ) from error
+        if not is_remarked and text.encode("utf-8", "replace") != block:
+            is_remarked = True
+            reading.remark(
+                f"'{file.name}' was read as {encoding}, in which a line reads {listed([_telling_line(text)])}. "
+                "If that is wrong, name the encoding with --encoding (utf-8 for a damaged UTF-8 file)."
+            )
         yield text.lstrip(BOM) if index == 0 else text
-    if decoder is not None and (rest := decoder.decode(b"", final=True)):
-        yield rest
 
 
-def _evident_encoding(start: bytes) -> str | None:
-    for encoding in _MARKED:
-        if start.startswith(BOM.encode(encoding)):
-            return encoding
-    if start.count(0) < 2:
-        return None
-    for encoding in ("utf-32-le", "utf-32-be"):
-        if "\ufffd" not in start.decode(encoding, "replace")[:-1] and _ascii_count(start, encoding):
-            return encoding
-    # In UTF-16 each ASCII character brings a zero byte, always on the same side.
-    count, encoding = max((_ascii_count(start, encoding), encoding) for encoding in ("utf-16-be", "utf-16-le"))
-    is_utf8 = "\ufffd" not in start.decode("utf-8", "replace")[:-1]
-    is_wide = count >= max(2, 0.6 * start.count(0)) and (count >= len(start) / 20 or not is_utf8)
-    return encoding if is_wide else None
+def _detected(blocks: list[bytes]) -> str:
+    import chardet
+
+    # A multiple of four bytes keeps UTF-16 and UTF-32 in step.
+    start = _NOT_PLAIN.search(blocks[0]).start() // 4 * 4  # type: ignore[union-attr]
+    sample = b"".join([blocks[0][start if start > _MOST_LEADING_ASCII else 0 :], *blocks[1:]])
+    era = chardet.EncodingEra.MODERN_WEB
+    name = chardet.detect(sample, encoding_era=era, max_bytes=len(sample), prefer_superset=True, compat_names=False)
+    return name["encoding"] or "utf-8"
 
 
-def _ascii_count(start: bytes, encoding: str) -> int:
-    return sum(" " <= character <= "~" or character in "\t\r\n" for character in start.decode(encoding, "replace"))
+def _telling_line(text: str) -> str:
+    """The first line that is not all ASCII, from shortly before its first such character; else the first line."""
+    text = text.lstrip(BOM).lstrip()
+    at = found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0
+    before, after = text[max(at - 30, 0) : at], text[at : at + 200]
+    return re.split("[\r\n]", before)[-1] + re.split("[\r\n]", after)[0]
 
 
 def with_line_feeds(blocks: Iterable[str]) -> Iterator[str]:
@@ -64,24 +87,34 @@ def with_line_feeds(blocks: Iterable[str]) -> Iterator[str]:
     yield translator.decode("", final=True)
 
 
-def lines_of(blocks: Iterable[str]) -> Iterator[str | None]:
-    """Lines without their line feeds. One beyond the limit is None, as soon as that is known, and is never held."""
+def lines_of(blocks: Iterable[str], blanks: str) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines without their line feeds. One beyond the limit is None, and is never held.
+
+    Where there are very many, a run of lines that have nothing but `blanks` comes as one, with its inner line feeds.
+    """
+    run_or_line = re.compile(f"([{re.escape(blanks)}\\n]*|.*)\\n")
     pieces: list[str] = []
-    size = 0
+    size, number = 0, 1
     for block in blocks:
-        first, *others = block.split("\n")
+        first, line_feed, rest = block.partition("\n")
         if size <= MOST_CHARACTERS:
             pieces.append(first)
             size += len(first)
             if size > MOST_CHARACTERS:
                 pieces = []
-                yield None
-        if others:
-            if pieces:
-                # Files joined with `cat` keep their byte-order marks.
-                yield "".join(pieces).lstrip(BOM)
-            pieces, size = [others[-1]], len(others[-1])
-            for line in others[:-1]:
-                yield line.lstrip(BOM)
+                yield number, None
+        if not line_feed:
+            continue
+        # Files joined with `cat` keep their byte-order marks.
+        line, is_held, end = "".join(pieces).lstrip(BOM), bool(pieces), rest.rfind("\n") + 1
+        pieces, size = [rest[end:]], len(rest) - end
+        if is_held:
+            yield number, line
+        number += 1
+        has_runs = rest.count("\n") > _MANY_LINES
+        for line in run_or_line.findall(rest, 0, end) if has_runs else rest.split("\n")[:-1]:
+            yield number, line.lstrip(BOM)
+            number += 1 + (line.count("\n") if has_runs else 0)
     if 0 < size <= MOST_CHARACTERS:
-        yield "".join(pieces).lstrip(BOM)
+        line, pieces = "".join(pieces).lstrip(BOM), []
+        yield number, line

@@ -4,32 +4,35 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator
 
-from anytune.data.readers.decoding import DAMAGED, is_damaged, lines_of, with_line_feeds
+from anytune.data.readers.decoding import BOM, DAMAGED, is_damaged, lines_of, with_line_feeds
 from anytune.data.readers.dialects import Dialect, find_dialect, large_cells
 from anytune.data.readers.headers import Record, rows_under_header
 from anytune.data.readers.rows import MOST_CHARACTERS, TOO_LONG, BadRow, Origin, Reading, Row
 from anytune.errors import InputError
 
 _QUOTING = 'Put double quotes around the whole cell, and write each quote inside it twice ("")'
+_BLANKS = " \t" + BOM
 
 
 def read_delimited(name: str, head: str, rest: Iterable[str], reading: Reading, usual: str) -> Iterator[Row | BadRow]:
     dialect = find_dialect(head, reading.known_columns, usual)
     if not dialect.has_quoting:
         reading.remark(f"'{name}' does not quote its cells, so its double quotes were kept as text.")
-    lines = lines_of(with_line_feeds(itertools.chain([head], rest)))
+    lines = lines_of(with_line_feeds(itertools.chain([head], rest)), _BLANKS + dialect.separator)
     records = _records(f"{name}, line", lines, dialect, reading, is_fenced=head.lstrip().startswith("```"))
     return rows_under_header(name, "line", records, reading)
 
 
 def _records(
-    place: str, lines: Iterator[str | None], dialect: Dialect, reading: Reading, is_fenced: bool
+    place: str, lines: Iterator[tuple[int, str | None]], dialect: Dialect, reading: Reading, is_fenced: bool
 ) -> Iterator[Record | BadRow]:
-    numbered = itertools.islice(enumerate(lines, start=1), dialect.has_separator_line, None)
+    numbered = itertools.islice(lines, dialect.has_separator_line, None)
     is_doubted = False
     for number, line in numbered:
         if line is None:
             yield BadRow(Origin(place, number), TOO_LONG)
+        elif "\n" in line:
+            yield Record(number, [])
         elif line == "\x1a" or (is_fenced and line.startswith("```") and dialect.separator not in line):
             continue
         elif dialect.has_quoting and '"' in line:
@@ -38,7 +41,7 @@ def _records(
             if _are_whole_rows(taken, dialect):
                 # Prose may have a comma on each line, but seldom a tab.
                 if dialect.separator == "\t":
-                    raise _swallows(origin, len(taken))
+                    raise _swallows(origin, taken)
                 if not is_doubted:
                     reading.remark(
                         f"{origin} starts a quoted cell of {len(taken)} lines that each look like a row. "
@@ -76,7 +79,7 @@ def _quoted_record(
     except csv.Error as error:
         if len(taken) > 1:
             # Which of these lines start rows cannot be known, so none after them can be trusted.
-            raise _swallows(origin, len(taken)) from error
+            raise _swallows(origin, taken) from error
         cells = first.split("\t")
         if dialect.separator != "\t" or len(cells) != dialect.width:
             return BadRow(origin, f"a cell starts with a quote that is not closed at its end. {_QUOTING}"), taken
@@ -92,8 +95,9 @@ def _are_whole_rows(lines: list[str], dialect: Dialect) -> bool:
     return not is_prose and all(line.count(dialect.separator) == dialect.width - 1 for line in lines)
 
 
-def _swallows(origin: Origin, lines: int) -> InputError:
+def _swallows(origin: Origin, lines: list[str]) -> InputError:
+    last = origin.number + "\n".join(lines).count("\n")
     return InputError(
         f"{origin}: a quote opens a cell and is not closed properly, so it takes in the rows down to line "
-        f"{origin.number + lines - 1}. {_QUOTING}."
+        f"{last}. {_QUOTING}."
     )

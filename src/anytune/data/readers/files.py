@@ -8,20 +8,23 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 import xxhash
 
 from anytune.data.readers.arrow import read_arrow_file
+from anytune.data.readers.class_labels import Classes, with_class_names
 from anytune.data.readers.decoding import text_blocks
 from anytune.data.readers.delimited import read_delimited
 from anytune.data.readers.dialects import find_dialect
 from anytune.data.readers.headers import known_count
 from anytune.data.readers.json_files import is_json, read_json
 from anytune.data.readers.json_values import BLANK
-from anytune.data.readers.rows import Item, Reading
+from anytune.data.readers.manifests import has_known_column, is_about_the_data, is_named_as_manifest
+from anytune.data.readers.rows import BadRow, Item, Reading, Row, listed
 from anytune.data.readers.splits import Request
+from anytune.data.readers.squad import by_question
 from anytune.data.readers.streams import BLOCK_BYTES, DataFile, unreadable
 from anytune.data.readers.texts import read_text
 from anytune.errors import InputError
@@ -50,8 +53,15 @@ _REFUSED = {
 }
 
 
+def stem_and_ending(name: str) -> tuple[str, str]:
+    """'d/A.CSV.gz' gives 'd/A' and '.csv'."""
+    unpacked = re.sub(r"\.(gz|zst|xz|bz2)$", "", name, flags=re.IGNORECASE)
+    ending = PurePath(unpacked).suffix
+    return unpacked.removesuffix(ending), ending.lower()
+
+
 def format_by_name(name: str) -> str | None:
-    return FORMATS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(stem_and_ending(name)[1])
 
 
 def digest_of(*parts: object) -> str:
@@ -63,11 +73,20 @@ class FileSource:
     name: str
     # Only a workbook has parts to choose from.
     request: Request
+    # The class names that the data set's card gives.
+    classes: Classes = field(default_factory=dict, kw_only=True)
+    # What was decided in choosing the files, to be said before this one is read.
+    remarks: tuple[str, ...] = field(default=(), kw_only=True)
+    # Some files of the same data, whose columns tell whether this one is a manifest.
+    peers: tuple["FileSource", ...] = field(default=(), kw_only=True, repr=False)
 
     def locate(self) -> Path:
         return Path(self.name)
 
     def digest(self) -> str:
+        return digest_of(self.name, self.request, self.classes, self.remarks, self.content_digest())
+
+    def content_digest(self) -> str:
         content = xxhash.xxh3_128()
         try:
             with self.locate().open("rb") as stream:
@@ -75,16 +94,45 @@ class FileSource:
                     content.update(block)
         except OSError as error:
             raise unreadable(self.name, error) from error
-        return digest_of(self.name, self.request, content.hexdigest())
+        return content.hexdigest()
 
     def read(self, reading: Reading) -> Generator[Item, None, None]:
-        is_empty = True
-        with contextlib.closing(_read(DataFile(self.locate(), self.name), self.request, reading)) as items:
-            for item in items:
-                is_empty = False
-                yield item
-        if is_empty:
-            raise InputError(f"Data file '{self.name}' has no rows. Export it again, or leave it out.")
+        for remark in self.remarks:
+            reading.remark(remark)
+        with contextlib.closing(self._items(reading)) as items:
+            first = next(items, None)
+            if first is None:
+                raise InputError(f"Data file '{self.name}' has no rows. Export it again, or leave it out.")
+            reason = self._why_a_manifest(first, reading)
+            for item in itertools.chain([first], items):
+                is_bad = reason and isinstance(item, Row) and not has_known_column(item, reading.known_columns)
+                yield BadRow(item.origin, reason) if is_bad else item
+
+    def _items(self, reading: Reading) -> Generator[Item, None, None]:
+        file = DataFile(self.locate(), self.name)
+        with contextlib.closing(_read(file, self.request, self.classes, reading)) as items:
+            yield from by_question(items)
+
+    def _why_a_manifest(self, first: Item, reading: Reading) -> str:
+        """Empty unless the file seems to describe the data, where it should hold rows."""
+        known = reading.known_columns
+        if not known or not isinstance(first, Row) or has_known_column(first, known):
+            return ""
+        cause = f"this file has only the columns {listed(first.fields)}, so it seems to be a manifest that describes"
+        for peer in self.peers:
+            if peer.name != self.name and peer._starts_with_known_column(reading):
+                return f"{cause} the data in '{peer.name}'. Move it away, or name only the data files"
+        is_manifest = is_about_the_data(self.name) or (is_named_as_manifest(self.name) and len(self.peers) > 1)
+        return f"{cause} other files. Give those as the data" if is_manifest else ""
+
+    def _starts_with_known_column(self, reading: Reading) -> bool:
+        with (
+            contextlib.suppress(InputError),
+            contextlib.closing(self._items(replace(reading, remark=lambda remark: None))) as items,
+        ):
+            first = next(items, None)
+            return isinstance(first, Row) and has_known_column(first, reading.known_columns)
+        return False
 
 
 class PipeSource(FileSource):
@@ -104,7 +152,7 @@ class PipeSource(FileSource):
         return Path(copy.name)
 
 
-def _read(file: DataFile, request: Request, reading: Reading) -> Generator[Item, None, None]:
+def _read(file: DataFile, request: Request, classes: Classes, reading: Reading) -> Generator[Item, None, None]:
     named, binary = format_by_name(file.name), _binary_format(file)
     if binary is not None and named not in (None, binary):
         reading.remark(f"'{file.name}' was read as {binary}, which its content is.")
@@ -112,14 +160,16 @@ def _read(file: DataFile, request: Request, reading: Reading) -> Generator[Item,
         # openpyxl is slow to import.
         from anytune.data.readers.workbooks import read_workbook
 
-        yield from read_workbook(file, request, reading)
+        for item in read_workbook(file, request, reading):
+            yield with_class_names(item, classes, numbers_are_text=True)
     elif request.subset is not None and not request.held_out:
         raise InputError(f"subset '{request.subset}' names a sheet, but '{file.name}' is no workbook. Leave it out.")
     elif binary is not None:
-        yield from read_arrow_file(file, binary, reading)
+        yield from read_arrow_file(file, binary, classes)
     else:
-        with contextlib.closing(text_blocks(file, reading.remark)) as blocks:
-            yield from _read_characters(file.name, blocks, reading)
+        with contextlib.closing(text_blocks(file, reading)) as blocks:
+            for item in _read_characters(file.name, blocks, reading):
+                yield with_class_names(item, classes, numbers_are_text=named != "JSON")
 
 
 def _binary_format(file: DataFile) -> str | None:
@@ -158,7 +208,7 @@ def _text_format(name: str, named: str | None, head: str, known: frozenset[str])
     if head.count("\0") > max(3, len(head) / 20) or (named != "text" and _is_web_page(head)):
         what = "a web page, as a failed download leaves" if _is_web_page(head) else "binary data of an unknown kind"
         raise InputError(f"Data file '{name}' holds {what}. Give JSON, CSV, TSV, Excel, Parquet or text.")
-    if name.lower().removesuffix(".gz").endswith((".md", ".markdown")):
+    if stem_and_ending(name)[1] in (".md", ".markdown"):
         return "text"
     if is_json(head):
         return "JSON"

@@ -98,7 +98,7 @@ def _rows(
     width = len(names)
     plain_names = sorted(plain_name(name) for name in names if name)
     longest = max(map(len, names)) + 4
-    has_repeated = has_unnamed_values = False
+    has_repeated = has_index = False
     for record in records:
         if isinstance(record, BadRow):
             yield record
@@ -123,8 +123,12 @@ def _rows(
             yield BadRow(origin, f"the row has only {len(cells)} of the header's {width} cells. {fix}")
         else:
             fields = dict(itertools.zip_longest(names, cells[:width], fillvalue=""))
-            if fields.pop("", None) is not None and not has_unnamed_values:
-                has_unnamed_values = any(cell.strip() for name, cell in zip(names, cells, strict=False) if not name)
-                if has_unnamed_values:
-                    reading.remark(f"{origin} has a value in a column with no name. Such columns were passed over.")
+            if fields.pop("", None) is not None:
+                # A data frame saves its index first, under no name. Any other column may be wanted, so it gets one.
+                unnamed = {at: x for at, x in enumerate(cells[:width], start=1) if x.strip() and not names[at - 1]}
+                if len(unnamed.get(1, "").split()) == 1:
+                    if not has_index:
+                        reading.remark(f"{origin} starts with an index, in a column with no name. It was passed over.")
+                    has_index = bool(unnamed.pop(1))
+                fields = {f"column {at}": cell for at, cell in unnamed.items()} | fields
             yield Row(origin, fields)

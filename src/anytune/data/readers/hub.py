@@ -1,74 +1,133 @@
 """Data sets on the Hugging Face Hub. Their files are read like any others, so no type is inferred and no null added."""
 
+import contextlib
 import difflib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
+from anytune.data.readers.cards import CARD_FILE, matching, read_card
 from anytune.data.readers.files import FORMATS, FileSource, digest_of
-from anytune.data.readers.layouts import Choice, choose_files
+from anytune.data.readers.layouts import Choice, choose_files, choose_matches
 from anytune.data.readers.splits import Request
-from anytune.errors import InputError, first_line
+from anytune.errors import InputError, did_you_mean, first_line
+
+if TYPE_CHECKING:
+    from huggingface_hub.utils import HfUri
 
 _PREFIX = "hf://datasets/"
-_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)", re.ASCII)
+_ID = re.compile(r"((\w[\w.-]*)/\w[\w.-]*)(@.+)?", re.ASCII)
 
 
 def hub_id(entry: str) -> str | None:
-    """None for whatever is, or looks meant to be, a local path."""
+    """An entry's `owner/name[@revision][/path]`. None for whatever is, or looks meant to be, a local path."""
     if entry.startswith(_PREFIX):
         return entry.removeprefix(_PREFIX)
     parts = _ID.fullmatch(entry)
-    if parts is None or os.path.lexists(parts[1]) or parts[1] in ("data", "dataset", "datasets"):
+    if parts is None or os.path.lexists(parts[2]) or parts[2] in ("data", "dataset", "datasets"):
         return None
-    ending = PurePosixPath(entry.lower()).suffix
+    ending = PurePosixPath(parts[1].lower()).suffix
     return None if difflib.get_close_matches(ending, [*FORMATS, ".gz", ".zip"], cutoff=0.75) else entry
 
 
 @dataclass(frozen=True)
 class HubFile(FileSource):
-    """Downloaded when it is first read, so a few rows of a large data set cost one file."""
+    """A file of a Hub data set. It is downloaded when first read, so a few rows of a large data set cost one file."""
 
     repository: str
     commit: str
     path: str
 
-    def digest(self) -> str:
-        return digest_of(self.name, self.request, self.commit)
+    def content_digest(self) -> str:
+        return digest_of(self.commit)
 
     def locate(self) -> Path:
         from huggingface_hub import hf_hub_download
 
-        try:
+        with _asking_the_hub(self.repository, self.commit, f"Data file '{self.name}'"):
             return Path(hf_hub_download(self.repository, self.path, repo_type="dataset", revision=self.commit))
-        except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-            raise _refusal(self.repository, f"Data file '{self.name}' did not download", error) from error
 
 
-def find_on_hub(repository: str, request: Request) -> tuple[str, Choice]:
-    """The newest commit, and the wanted files in it."""
-    from huggingface_hub import HfApi
+def pinned_entry(entry: str, commits: dict[str, str]) -> str:
+    """A Hub entry with its commit, which is taken from `commits`, or else asked of the Hub and added there."""
+    address, commit = _resolved(entry, commits)
+    return f"{_PREFIX}{address.id}@{commit}/{address.path_in_repo}".removesuffix("/")
+
+
+def find_on_hub(entry: str, request: Request) -> tuple[str, str, Choice]:
+    """A Hub entry's repository, its commit, and the wanted files in that commit."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+
+    address, commit = _resolved(entry, {})
+    name, inner = address.id, address.path_in_repo.strip("/")
+    with _asking_the_hub(name, commit, f"The list of files of data '{name}'"):
+        # This pages through the commit's files and caches the list, so a later call needs no connection.
+        wanted = [CARD_FILE, ".gitattributes"]
+        folder = snapshot_download(name, repo_type="dataset", revision=commit, allow_patterns=wanted)
+        paths = [file.path for file in get_cached_repo_tree(name, repo_type="dataset", revision=commit)]
+    card = read_card(Path(folder, CARD_FILE), name)
+    if not inner:
+        return name, commit, choose_files(name, paths, card, request)
+    if inner in paths:
+        choice = Choice([inner])
+    elif any(path.startswith(f"{inner}/") for path in paths):
+        choice = choose_files(f"{name}/{inner}", paths, None, request, inner)
+    elif matches := matching(paths, inner):
+        choice = choose_matches(f"{name}/{inner}", matches, request)
+    else:
+        raise InputError(f"Data '{name}' has no file '{inner}'.{did_you_mean(inner, paths) or ' Check its path.'}")
+    choice.classes = card.classes_of_file(choice.files[0])
+    return name, commit, choice
+
+
+def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
+    from huggingface_hub import HfApi, parse_hf_uri
 
     try:
-        info = HfApi().dataset_info(repository, timeout=30)
+        address = parse_hf_uri(f"{_PREFIX}{hub_id(entry)}")
+    except ValueError as error:
+        raise InputError(
+            f"Data '{entry}' does not name a Hub data set. Write {_PREFIX}OWNER/NAME, and then any @REVISION or /PATH."
+        ) from error
+    revision = address.revision or "main"
+    if (key := f"{address.id}@{revision}") not in commits:
+        with _asking_the_hub(address.id, revision, f"Data '{entry}' is not a file or folder. It"):
+            resolved = HfApi().resolve_revision(address.id, repo_type="dataset", revision=address.revision)
+        commits[key] = resolved.resolved
+    return address, commits[key]
+
+
+@contextlib.contextmanager
+def _asking_the_hub(repository: str, revision: str, what: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-        what = f"Data '{repository}' is not a file or folder, and the Hugging Face Hub did not give it"
-        raise _refusal(repository, what, error) from error
-    paths = [sibling.rfilename for sibling in info.siblings or ()]
-    configs = info.card_data.get("configs") if info.card_data else None
-    return str(info.sha), choose_files(repository, paths, configs, request)
+        raise InputError(_why_not_given(repository, revision, what, error)) from error
 
 
-def _refusal(repository: str, what: str, error: Exception) -> InputError:
-    from huggingface_hub.errors import GatedRepoError
+def _why_not_given(repository: str, revision: str, what: str, error: Exception) -> str:
+    from huggingface_hub import constants
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-    if isinstance(error, GatedRepoError):
-        return InputError(
-            f"Data set '{repository}' is gated. Accept its terms at https://huggingface.co/datasets/{repository}, "
-            "then run 'hf auth login'."
+    # The client wraps what it could not fetch in an error about its cache.
+    causes = (error, error.__cause__)
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        terms = f"https://huggingface.co/datasets/{repository}"
+        return f"Data set '{repository}' is gated. Accept its terms at {terms}, then run 'hf auth login'."
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return f"Data set '{repository}' has no revision '{revision}'. Give a branch, tag or commit of it."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return (
+            f"Data '{repository}' is not a file or folder, and the Hugging Face Hub did not give it: it shows no data "
+            "set of that name. Check the spelling; a private data set needs 'hf auth login'."
         )
-    return InputError(
-        f"{what}: {first_line(error)}. Check the name and the connection; a private data set needs 'hf auth login'. "
-        f"To work offline, give the folder that 'hf download --repo-type dataset {repository}' fills."
+    download = f"hf download --repo-type dataset {repository} --revision {revision}"
+    if constants.HF_HUB_OFFLINE:
+        return f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or run '{download}' while online."
+    return (
+        f"{what} is not in the cache, and asking the Hugging Face Hub failed: {first_line(error.__cause__ or error)}. "
+        f"Check the connection and try again, or give the folder that '{download} --local-dir DIR' fills elsewhere."
     )

@@ -10,13 +10,25 @@ from anytune.data.readers.decoding import DAMAGED, is_damaged, lines_of, with_li
 from anytune.data.readers.json_cursor import Cursor, may_be_cut_off
 from anytune.data.readers.json_values import BLANK, DECODER, DECODING_ERRORS, SKIMMER, is_turn, reason_for, row_from
 from anytune.data.readers.rows import TOO_LONG, BadRow, Origin, Reading, Row, listed, plain_name
-from anytune.data.readers.splits import kind_of_split
+from anytune.data.readers.splits import kind_of_split, words_of
 from anytune.errors import InputError
 
 _FENCE = re.compile(r"```+[A-Za-z0-9]*")
 _BEFORE_A_VALUE = re.compile(f"[{BLANK}]*(?:{_FENCE.pattern}[{BLANK}]*)?")
 _BETWEEN_ROWS = re.compile(f"[{BLANK},]*")
 _OBJECT_ON_A_LINE = re.compile(r"[\r\n]\ufeff?\{[^\r\n]*\}[ \t]*(?:[\r\n]|$)")
+# Beside a list of rows, a key with such a word is no metadata.
+_FOR_EVERY_ROW = {
+    "system",
+    "prompt",
+    "instruction",
+    "instructions",
+    "prefix",
+    "suffix",
+    "definition",
+    "template",
+    "tools",
+}
 
 
 def is_json(head: str) -> bool:
@@ -68,7 +80,7 @@ def _has_a_row_per_line(name: str, text: str) -> bool:
 
 def _read_lines(name: str, blocks: Iterable[str]) -> Iterator[Row | BadRow]:
     place = f"{name}, line"
-    for number, line in enumerate(lines_of(blocks), start=1):
+    for number, line in lines_of(blocks, BLANK + ","):
         origin = Origin(place, number)
         if line is None:
             yield BadRow(origin, TOO_LONG)
@@ -178,8 +190,13 @@ def _read_wrapped(cursor: Cursor, wrapper: str, reading: Reading) -> Iterator[Ro
         if key == wrapper and not is_read and cursor.takes("["):
             yield from _read_array(cursor)
             is_read = True
-        elif _holds_rows(cursor.value()[0]):
+        elif _holds_rows(value := cursor.value()[0]):
             raise _several_lists(cursor.name, [wrapper, key])
+        elif value and (plain_name(key) in reading.known_columns or _FOR_EVERY_ROW.intersection(words_of(key))):
+            raise InputError(
+                f"Data file '{cursor.name}' has {listed([key])} beside the rows under {listed([wrapper])}, and it may "
+                "belong to each of them. Put it into the rows, or save the list as a file of its own."
+            )
     if cursor.peek():
         raise cursor.error(f"more follows the object that holds {listed([wrapper])}. Save each as a file of its own")
 

@@ -7,14 +7,16 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from anytune.data.readers.arrow import BATCH_ROWS, refuse_repeated_columns, rows_of_batches
+from anytune.data.readers.class_labels import Classes, classes_in_features, with_class_names
 from anytune.data.readers.plain import plain_row
-from anytune.data.readers.rows import BadRow, Origin, Reading, Row, Source
+from anytune.data.readers.rows import Item, Origin, Reading, Source
+from anytune.data.readers.squad import by_question
 from anytune.errors import InputError
 
 
@@ -24,6 +26,7 @@ class PythonRows:
     # Gives the rows anew on each call.
     rows: Callable[[], Iterable[Any]]
     drops_nulls: bool = False
+    classes: Classes = field(default_factory=dict)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
@@ -32,20 +35,23 @@ class PythonRows:
             pickler = pickle.Pickler(written, protocol=5)
             # Without its memo, equal rows give equal bytes whichever objects they share. Nothing is unpickled.
             pickler.fast = True
-            pickler.dump((str(row.origin), row.fields if isinstance(row, Row) else row.reason))
+            pickler.dump(row)
             digest.update(written.getvalue())
         return digest.hexdigest()
 
-    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
-        for number, fields in enumerate(self.rows(), start=1):
-            yield plain_row(Origin(self.place, number), fields, drops_nulls=self.drops_nulls)
+    def read(self, reading: Reading) -> Iterator[Item]:
+        rows = (
+            plain_row(Origin(self.place, number), fields, drops_nulls=self.drops_nulls)
+            for number, fields in enumerate(self.rows(), start=1)
+        )
+        return by_question(with_class_names(row, self.classes) for row in rows)
 
 
 class StreamedRows:
     """A stream may be endless, or differ each time. So it is read once, and its rows are kept in a temporary file."""
 
-    def __init__(self, place: str, rows: Callable[[], Iterable[Any]]) -> None:
-        self._unread = PythonRows(place, rows, drops_nulls=True).read(Reading(lambda remark: None))
+    def __init__(self, place: str, rows: Callable[[], Iterable[Any]], classes: Classes) -> None:
+        self._unread = PythonRows(place, rows, drops_nulls=True, classes=classes).read(Reading(lambda remark: None))
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this source)
         weakref.finalize(self, self._copy.close)
         self._token = uuid.uuid4().hex
@@ -54,7 +60,7 @@ class StreamedRows:
         """It never passes for a stream that was read before."""
         return self._token
 
-    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
+    def read(self, reading: Reading) -> Iterator[Item]:
         position = 0
         while True:
             if position < self._copy.seek(0, io.SEEK_END):
@@ -74,11 +80,12 @@ class ArrowRows:
     place: str
     # Gives the tables anew on each call.
     tables: Callable[[], Iterable[Any]]
+    classes: Classes = field(default_factory=dict)
 
     def digest(self) -> str:
         import pyarrow.ipc
 
-        digest = xxhash.xxh3_128(self.place.encode())
+        digest = xxhash.xxh3_128(ascii((self.place, self.classes)).encode())
         for table in self.tables():
             written = pyarrow.BufferOutputStream()
             with pyarrow.ipc.new_stream(written, table.schema) as writer:
@@ -86,8 +93,8 @@ class ArrowRows:
             digest.update(written.getvalue())
         return digest.hexdigest()
 
-    def read(self, reading: Reading) -> Iterator[Row | BadRow]:
-        return rows_of_batches(self.place, self.tables(), reading)
+    def read(self, reading: Reading) -> Iterator[Item]:
+        return by_question(rows_of_batches(self.place, self.tables(), self.classes))
 
 
 def _is(value: object, module: str, *classes: str) -> bool:
@@ -115,12 +122,13 @@ def table_source(table: Any, place: str) -> Source:
 
 def _source(table: Any, place: str) -> Source | None:
     if _is(table, "datasets", "IterableDataset"):
-        return StreamedRows(place, lambda: table.with_format(None))
+        return StreamedRows(place, lambda: table.with_format(None), _classes_of(table))
     if _is(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
             # Its transform runs only as rows are taken.
-            return PythonRows(place, lambda: table, drops_nulls=True)
-        return ArrowRows(place, lambda: table.with_format("arrow", table.format["columns"]).iter(4 * BATCH_ROWS))
+            return PythonRows(place, lambda: table, drops_nulls=True, classes=_classes_of(table))
+        as_arrow = table.with_format("arrow", table.format["columns"])
+        return ArrowRows(place, lambda: as_arrow.iter(4 * BATCH_ROWS), _classes_of(table))
     if _is(table, "pyarrow", "Table", "RecordBatch"):
         return ArrowRows(place, lambda: (table.slice(at, BATCH_ROWS) for at in range(0, len(table), BATCH_ROWS)))
     if _is(table, "pandas", "DataFrame"):
@@ -128,6 +136,11 @@ def _source(table: Any, place: str) -> Source | None:
     if _is(table, "polars", "DataFrame", "LazyFrame"):
         return PythonRows(place, lambda: table.lazy().collect().iter_rows(named=True), drops_nulls=True)
     return None
+
+
+def _classes_of(dataset: Any) -> Classes:
+    """A stream does not always know its features."""
+    return classes_in_features(dataset.features.to_dict()) if dataset.features else {}
 
 
 def _pandas_rows(frame: Any) -> Iterator[dict[Any, Any]]:

@@ -5,21 +5,13 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Any
 
-from anytune.data.readers.layouts import (
-    Choice,
-    choose_files,
-    in_order,
-    is_about_the_data,
-    is_hidden,
-    named_splits,
-    take_split,
-)
+from anytune.data.readers.cards import CARD_FILE, read_card
+from anytune.data.readers.layouts import Choice, choose_files, choose_matches, is_hidden
 from anytune.data.readers.rows import listed
-from anytune.data.readers.splits import Request
+from anytune.data.readers.splits import Request, kind_of_split
 from anytune.data.readers.streams import unreadable
-from anytune.errors import InputError, did_you_mean, first_line
+from anytune.errors import InputError, did_you_mean
 
 
 def expanded(entry: str) -> str:
@@ -77,33 +69,24 @@ def _files_under(folder: str) -> list[Path]:
 
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        # A link may lead back to a folder above it.
-        is_new = Path(parent).resolve() not in seen
-        seen.add(Path(parent).resolve())
+        # A link may lead back to a folder above it. Another name of a folder counts only if it names a split.
+        place = Path(parent).resolve()
+        key = place, kind_of_split(Path(parent).name)
+        is_new = key not in seen and all(above.resolve() != place for above in _folders_above(parent, folder))
+        seen.add(key)
         folders[:] = sorted(x for x in folders if is_new and not is_hidden(x) and not _holds_a_run(Path(parent, x)))
         files += [Path(parent, name) for name in names if is_new and not is_hidden(name)]
     return files
 
 
+def _folders_above(path: str, top: str) -> list[Path]:
+    return [Path(top, above) for above in Path(path).relative_to(top).parents]
+
+
 def _in_folder(folder: str, request: Request) -> Choice:
     paths = [file.relative_to(folder).as_posix() for file in _files_under(folder)]
-    choice = choose_files(folder, paths, _card_configs(Path(folder, "README.md")), request)
+    choice = choose_files(folder, paths, read_card(Path(folder, CARD_FILE), folder), request)
     return _located(folder, Path(folder), choice)
-
-
-def _card_configs(card: Path) -> Any:
-    """A copy of a Hub repository describes its subsets at the top of its README."""
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-    top = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
-    if top is None or "configs:" not in top[1]:
-        return None
-    import yaml
-
-    try:
-        metadata = yaml.safe_load(top[1])
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"The top of '{card}' is not valid YAML: {first_line(error)}. Mend it.") from error
-    return metadata.get("configs") if isinstance(metadata, dict) else None
 
 
 def _in_glob(pattern: str, request: Request) -> Choice:
@@ -115,16 +98,7 @@ def _in_glob(pattern: str, request: Request) -> Choice:
         for path in (base / match for match in matches)
         for file in (_files_under(str(path)) if path.is_dir() else [path])
     }
-    found = [file.relative_to(base).as_posix() for file in files if not is_hidden(file.name)]
-    choice = Choice(in_order([path for path in found if not is_about_the_data(path)]))
-    if not choice.files:
-        raise InputError(f"No data file matches '{pattern}', and none has that name. Check the pattern and its folder.")
-    if others := in_order([path for path in found if is_about_the_data(path)]):
-        choice.remarks.append(f"Of '{pattern}', these were not taken for data: {listed(others)}.")
-    splits = named_splits(choice.files, has_split_folders=False, wanted=request.split)
-    # A pattern that finds one split has chosen it.
-    if len(splits) > 1 or request.split in splits:
-        take_split(pattern, splits, request, choice)
+    choice = choose_matches(pattern, [file.relative_to(base).as_posix() for file in files], request)
     return _located(pattern, base, choice)
 
 

@@ -1,20 +1,22 @@
 """From what a user gave as data to sources, without reading any rows yet."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from anytune.data.readers.files import FileSource, PipeSource, digest_of, format_by_name
-from anytune.data.readers.hub import HubFile, find_on_hub, hub_id
+from anytune.data.readers.hub import HubFile, find_on_hub, hub_id, pinned_entry
+from anytune.data.readers.layouts import Choice
 from anytune.data.readers.objects import PythonRows, has_splits, is_table, table_source
 from anytune.data.readers.paths import expanded, find_files, is_pipe
 from anytune.data.readers.rows import Item, Reading, Source, listed
 from anytune.data.readers.splits import HELD_OUT, Request, choose_split, split_remark
 from anytune.errors import InputError
 
-__all__ = ["find_sources", "is_table", "portable"]
+__all__ = ["find_sources", "is_table", "pinned", "portable"]
+
+_MOST_PEERS = 4
 
 
 @dataclass
@@ -56,8 +58,11 @@ def find_sources(
     if not held_out:
         _refuse_unused(data, request, found)
     # On the first source, since reading may stop before any other.
-    if found.remarks:
-        found.sources[0] = _Remarked(found.sources[0], tuple(found.remarks))
+    first, remarks = found.sources[0], tuple(found.remarks)
+    if remarks:
+        found.sources[0] = (
+            replace(first, remarks=remarks) if isinstance(first, FileSource) else _Remarked(first, remarks)
+        )
     return found.sources
 
 
@@ -70,31 +75,67 @@ def portable(entry: str) -> str:
     return str(Path(expanded(entry)).absolute())
 
 
+def pinned(data: Sequence[Any], commits: dict[str, str]) -> tuple[Any, ...]:
+    """The data, with each Hub data set at a commit. `commits` has those resolved before, and gains the others."""
+    return tuple(pinned_entry(x, commits) if isinstance(x, str) and hub_id(x) is not None else x for x in data)
+
+
 def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
-    identities: list[tuple[object, str]] = []
+    files: list[FileSource] = []
+    # For each file, the names under which it is read, and all files of the first folder or glob that found it.
+    readings: dict[object, list[str]] = {}
+    searches: dict[object, frozenset[object]] = {}
+    passed_over: list[str] = []
     for entry in entries:
-        repository = hub_id(entry)
-        commit, choice = ("", find_files(entry, request)) if repository is None else find_on_hub(repository, request)
-        found.remarks += choice.remarks
-        found.uses_split |= choice.uses_split
-        found.uses_subset |= choice.uses_subset
-        for path in choice.files:
-            # A subset that no folder or card took is a sheet.
-            sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
-            found.uses_subset |= sheet is not None
-            own = Request(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
-            if repository is None:
-                source = (PipeSource if is_pipe(path) else FileSource)(path, own)
-                identities.append((Path(path).resolve(), path))
-            else:
-                source = HubFile(f"{repository}/{path}", own, repository, commit, path)
-                identities.append((source.name, source.name))
-            found.sources.append(source)
-    counts = Counter(identity for identity, _ in identities)
-    if repeated := {identity: name for identity, name in identities if counts[identity] > 1}:
-        if pipes := [name for name in repeated.values() if is_pipe(name)]:
+        choice, sources = _files_of(entry, request, found)
+        identities = list(map(_identity, sources))
+        own, seen = frozenset(identities), set()
+        for identity, source in zip(identities, sources, strict=True):
+            # Naming a file, or the very same files again, asks for more of those rows. An overlap does not.
+            earlier = searches.setdefault(identity, own) if choice.is_search else own
+            if identity in seen or (earlier is not own and earlier != own):
+                passed_over.append(source.name)
+                continue
+            seen.add(identity)
+            readings.setdefault(identity, []).append(source.name)
+            files.append(source)
+    if passed_over:
+        found.remarks.append(f"Found more than once, and not read again: {listed(passed_over)}.")
+    if repeated := [names[-1] for names in readings.values() if len(names) > 1]:
+        if pipes := [name for name in repeated if is_pipe(name)]:
             raise InputError(f"Data {listed(pipes)} is a pipe, which can be read only once. Name it once.")
-        found.remarks.append(f"Named more than once, and read each time: {listed(repeated.values())}.")
+        found.remarks.append(f"Named more than once, and read each time: {listed(repeated)}.")
+    # A file is compared only with these, and only if it has no known column. A pipe is not opened for that.
+    peers = tuple(file for file in files if type(file) is not PipeSource)[:_MOST_PEERS]
+    found.sources += [replace(file, peers=peers) for file in files]
+
+
+def _files_of(entry: str, request: Request, found: _Found) -> tuple[Choice, list[FileSource]]:
+    is_local = hub_id(entry) is None
+    repository, commit, choice = ("", "", find_files(entry, request)) if is_local else find_on_hub(entry, request)
+    found.remarks += choice.remarks
+    found.uses_split |= choice.uses_split
+    found.uses_subset |= choice.uses_subset
+    sources: list[FileSource] = []
+    for path in choice.files:
+        # A subset that no folder or card took is a sheet.
+        sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
+        found.uses_subset |= sheet is not None
+        own = Request(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
+        if is_local:
+            sources.append((PipeSource if is_pipe(path) else FileSource)(path, own, classes=choice.classes))
+        else:
+            sources.append(HubFile(f"{repository}/{path}", own, repository, commit, path, classes=choice.classes))
+    return choice, sources
+
+
+def _identity(source: FileSource) -> object:
+    """The same for all names of one file, links included."""
+    if isinstance(source, HubFile):
+        return source.name, source.commit
+    status = Path(source.name).stat()
+    # Some network drives give every file the inode 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else Path(source.name).resolve()
 
 
 def _add_table(table: Any, place: str, request: Request, found: _Found) -> None:

@@ -55,7 +55,7 @@ def choose_split(name: str, splits: Sequence[str], request: Request, flag: str =
 
 def split_remark(name: str, chosen: str, splits: Sequence[str], request: Request) -> list[str]:
     others = [split for split in splits if split != chosen]
-    if not others and not request.held_out:
+    if not others and not request.held_out and request.split != HELD_OUT:
         return []
     use = "held out" if request.held_out else "read"
     return [f"Of '{name}', split '{chosen}' was {use}" + (f", and not {listed(others)}." if others else ".")]

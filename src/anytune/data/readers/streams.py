@@ -15,6 +15,9 @@ from anytune.errors import InputError, first_line
 BLOCK_BYTES = 1 << 20
 # Text packs about 4 to 1, and chats that share a long system prompt about 100 to 1.
 MOST_EXPANSION = 500
+# Beyond that expansion, a block may hold only so many lines and brackets, since readers take them one at a time.
+_MOST_ENTRIES = 100_000
+_KINDS_OF_BYTE = bytes(ord("\n" if x in b"\r\n" else "[" if x in b"[{`" else "x") for x in range(256))
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class DataFile:
                 unpacked += len(block)
                 if isinstance(stream, gzip.GzipFile):
                     check_expansion(self.name, stream.fileobj.tell(), unpacked)  # type: ignore[union-attr]
+                    if _entries(block) > _MOST_ENTRIES and len(block) > MOST_EXPANSION * len(zlib.compress(block)):
+                        raise _expands_too_far(self.name)
                 yield block
 
     @contextlib.contextmanager
@@ -65,12 +70,22 @@ class DataFile:
                 yield unpacked
 
 
+def _entries(block: bytes) -> int:
+    """The lines that are not blank, and the opening brackets."""
+    kinds = block.translate(_KINDS_OF_BYTE, b" \t,\0")
+    return kinds.count(b"[") + (kinds.count(b"x\n") if b"x" in kinds and b"\n" in kinds else 0)
+
+
 def check_expansion(name: str, stored: int, unpacked: int) -> None:
     if unpacked > max(4 * MOST_CHARACTERS, MOST_EXPANSION * stored):
-        raise InputError(
-            f"Data file '{name}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. "
-            "If it is real data, store it without compression."
-        )
+        raise _expands_too_far(name)
+
+
+def _expands_too_far(name: str) -> InputError:
+    return InputError(
+        f"Data file '{name}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. "
+        "If it is real data, store it without compression."
+    )
 
 
 def unreadable(name: str, error: OSError) -> InputError:

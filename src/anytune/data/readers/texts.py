@@ -9,7 +9,7 @@ PART_CHARACTERS = 1_000_000
 
 
 def read_text(name: str, blocks: Iterable[str]) -> Iterator[Passage | BadRow]:
-    place, line = f"{name}, line", 1
+    place, line, has_text = f"{name}, line", 1, False
     for part, is_last in _parts(with_line_feeds(blocks)):
         kept = part
         if is_damaged(part):
@@ -19,8 +19,12 @@ def read_text(name: str, blocks: Iterable[str]) -> Iterator[Passage | BadRow]:
                 if is_damaged(text):
                     yield BadRow(Origin(place, number), DAMAGED)
             kept = "".join(text for text in lines if not is_damaged(text))
-        # Files joined with `cat` keep their byte-order marks.
-        yield Passage(Origin(place, line), kept.lstrip(BOM).replace("\n" + BOM, "\n"), is_last)
+        is_blank = not kept.strip()
+        has_text |= not is_blank
+        # A million blanks in a row teach nothing, and are slow to tokenise. The last part still ends the text.
+        if not is_blank or (is_last and has_text):
+            # Files joined with `cat` keep their byte-order marks.
+            yield Passage(Origin(place, line), kept.lstrip(BOM).replace("\n" + BOM, "\n"), is_last)
         line += part.count("\n")
 
 

@@ -24,7 +24,7 @@ def read_workbook(file: DataFile, request: Request, reading: Reading) -> Iterato
         title = _choose_sheet(file.name, book, request, reading)
         name = f"{file.name}, sheet '{title}'" if len(book.worksheets) > 1 else file.name
         with contextlib.closing(_formula_cells(file, title)) as formulas:
-            records = _records(name, _cells(file.name, book[title]), formulas, reading)
+            records = _records(name, _cells(file.name, book[title]), formulas)
             yield from rows_under_header(name, "row", records, reading, is_ragged=True)
 
 
@@ -85,18 +85,11 @@ def _formula_cells(file: DataFile, title: str) -> Generator[tuple[int, list[bool
 
 
 def _records(
-    name: str,
-    rows: Iterator[list[tuple[str, str | None]]],
-    formulas: Iterator[tuple[int, list[bool]]],
-    reading: Reading,
+    name: str, rows: Iterator[list[tuple[str, str | None]]], formulas: Iterator[tuple[int, list[bool]]]
 ) -> Iterator[Record | BadRow]:
-    has_errors = False
     for number, cells in enumerate(rows, start=1):
         origin = Origin(f"{name}, row", number)
         texts = [text or "" for _, text in cells]
-        if not has_errors and (errors := [text for kind, text in cells if kind == "e"]):
-            has_errors = True
-            reading.remark(f"{origin} shows the error {listed(errors[:1])}. Such cells were read as that text.")
         if any(text is None for _, text in cells):
             is_formula = next((flags for at, flags in formulas if at == number), [])
             if any(flag and text is None for flag, (_, text) in zip(is_formula, cells, strict=False)):

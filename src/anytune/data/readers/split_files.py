@@ -1,0 +1,104 @@
+"""Sorts files into splits by their names. Paths are relative, with forward slashes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import TypeAlias
+
+from anytune.data.readers.files import format_by_name, stem_and_ending
+from anytune.data.readers.splits import kind_of_split, words_of
+
+# The files of each split. Those under None belong to no split.
+Splits: TypeAlias = Mapping[str | None, list[str]]
+
+_SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
+
+
+def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> Splits:
+    """As in `datasets`, shards in data/ come first, then the names of folders, then those of files."""
+    if is_saved_dict:
+        return _grouped({path: path.split("/")[0] if "/" in path else None for path in paths})
+    shards = {path: _shard_name(path) if str(PurePosixPath(path).parent) == "data" else None for path in paths}
+    if names := set(filter(None, shards.values())):
+        # A lone name, as in data/part-00000-of-00002.parquet, sets nothing apart.
+        if len(names) == 1 and wanted not in names and not any(map(kind_of_split, names)):
+            shards = {path: name and "train" for path, name in shards.items()}
+        return _grouped(shards)
+    if all(format_by_name(path) == "text" for path in paths):
+        return splits_of_matches(paths, wanted)
+    by_folder = {path: _split_by_folder(path) for path in paths}
+    found = {path: _split_by_name(path, wanted) for path in paths}
+    for path, split in by_folder.items():
+        # A split of the user's own naming is taken wherever it lies.
+        if split and (found[path] != wanted or kind_of_split(wanted)):
+            found[path] = split
+    # Without a train split, files of no split stand for it, unless the others may be named after topics.
+    if all(_names_a_split_alone(path, split) for path, split in found.items() if split):
+        found = _with_a_train_split(found)
+    in_folders = set(filter(None, by_folder.values()))
+    found = {path: None if split in in_folders and not by_folder[path] else split for path, split in found.items()}
+    return _grouped(_with_shards_apart(found))
+
+
+def splits_of_matches(paths: Sequence[str], wanted: str) -> Splits:
+    """For a glob's matches and for documents, which are all wanted unless their names plainly say otherwise."""
+    found = {path: _split_by_name(path, wanted) for path in paths}
+    kinds = {kind_of_split(split) for split in found.values() if split}
+    if None in found.values() and not ("train" in kinds and len(kinds) > 1):
+        found = {path: split if split and _names_a_split_alone(path, split) else None for path, split in found.items()}
+    return _grouped(_with_a_train_split(found))
+
+
+def _grouped(found: Mapping[str, str | None]) -> Splits:
+    splits: dict[str | None, list[str]] = {}
+    for path, split in found.items():
+        splits.setdefault(split, []).append(path)
+    return splits
+
+
+def _with_a_train_split(found: dict[str, str | None]) -> dict[str, str | None]:
+    named = set(filter(None, found.values()))
+    if not named or any(kind_of_split(split) == "train" for split in named):
+        return found
+    return {path: split or "train" for path, split in found.items()}
+
+
+def _with_shards_apart(found: dict[str, str | None]) -> dict[str, str | None]:
+    """Shards of several names in one folder, such as good-* and bad-*, are splits wherever that folder is."""
+    pooled = "train" if any(found.values()) else None
+    shards = {path: name for path, split in found.items() if split == pooled and (name := _shard_name(path))}
+    sets = {(PurePosixPath(path).parent, name) for path, name in shards.items()}
+    return found | shards if len(sets) > len({folder for folder, _ in sets}) else found
+
+
+def _shard_name(path: str) -> str | None:
+    shard = _SHARD.match(PurePosixPath(path).name)
+    return shard[1] if shard else None
+
+
+def _names_a_split_alone(path: str, split: str) -> bool:
+    """With no other split beside them, strength_training.csv and dev_tools.csv are topics. chats_test.csv is not."""
+    *folders, file = path.split("/")
+    names = [words_of(name) for name in (*folders, re.sub(r"-\d{5}-of-.*|\..*", "", file))]
+    most = 1 if kind_of_split(split) == "train" else len(path)
+    return not kind_of_split(split) or any(0 < len(x) <= most and kind_of_split(x[-1]) for x in names)
+
+
+def _split_by_folder(path: str) -> str | None:
+    folders, _, file = path.rpartition("/")
+    kind, own = kind_of_split(folders), kind_of_split(file)
+    # training_data/test.jsonl is still held out.
+    return own if kind == "train" and own and _names_a_split_alone(file, own) else kind
+
+
+def _split_by_name(path: str, wanted: str) -> str | None:
+    *folders, stem = stem_and_ending(path)[0].split("/")
+    shard = _shard_name(path)
+    if shard and (kind_of_split(shard) or shard == wanted):
+        return shard
+    if wanted in (stem, *folders) and kind_of_split(wanted) is None:
+        return wanted
+    if format_by_name(path) == "text":
+        # A document's title may have such a word by chance.
+        stem = "" if " " in stem else "".join(words_of(stem)[-1:])
+    return kind_of_split(" ".join([*folders, stem]))

@@ -1,11 +1,7 @@
 """Models that cannot be used: other quantised formats, and those that the Hub does not give."""
 
-import hashlib
 import json
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import safetensors.torch
@@ -15,9 +11,9 @@ from huggingface_hub import constants
 from anytune import InputError
 from anytune.models.loading import Storage, load_model
 from anytune.models.source import find_model
+from tests import model_hub
 
 FOUR_BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-COMMIT = "a" * 40
 
 
 def load(name, revision=None):
@@ -86,62 +82,11 @@ def test_a_gguf_file_or_a_folder_of_them(model_folder, tmp_path):
         load(tmp_path)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """It has 'owner/model', whose files are bytes, or the status and the code of a refusal."""
-
-    def do_HEAD(self):
-        files, (place, _, rest) = self.server.files, self.path.partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        if place.startswith("/api/models/owner/model"):
-            answer = json.dumps({"id": "owner/model", "siblings": [{"rfilename": x} for x in files]}).encode()
-        elif place != "/owner/model":
-            answer = 401, "RepoNotFound"
-        else:
-            answer = (
-                files.get(name, (404, "EntryNotFound")) if revision in ("main", COMMIT) else (404, "RevisionNotFound")
-            )
-        status, code, body = (200, "", answer) if isinstance(answer, bytes) else (*answer, b"")
-        self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def files(model_folder, tmp_path, monkeypatch):
-    """Those of the model on a local server that answers as the Hub does."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {file.name: file.read_bytes() for file in model_folder().iterdir()}
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    look_up, strays = socket.getaddrinfo, []
-
-    def only_ours(host, port, *rest, **options):
-        if (host, port) != server.server_address:
-            strays.append(host)
-            raise OSError("this test reaches only its own server")
-        return look_up(host, port, *rest, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_ours)
-    yield server.files
-    server.shutdown()
-    server.server_close()
-    assert strays == []
+    """Those of 'owner/model'."""
+    with model_hub.serving(monkeypatch, tmp_path / "hub") as repositories:
+        yield repositories.setdefault("owner/model", model_hub.files_of(model_folder()))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

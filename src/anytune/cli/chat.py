@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.conversations import RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
 from anytune.models.quiet import quiet_transformers
@@ -44,7 +44,7 @@ def stream_answer(
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer("The chat", Conversation(tuple(turns)), max_new_tokens, show, sampler)
+    result = trained.answer("The chat", trained.worded(turns), max_new_tokens, show, sampler)
     print(flush=True)
     return result
 

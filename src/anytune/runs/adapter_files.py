@@ -25,7 +25,7 @@ from anytune.runs import atomic
 from anytune.runs.checkpoints import Checkpoints
 from anytune.runs.peft_format import as_pefts, check_values, disagreement, from_pefts, unsupported_options
 from anytune.runs.peft_parameters import on_parameters
-from anytune.runs.provenance import check_weights, is_stray_checkpoint
+from anytune.runs.provenance import check_weights
 from anytune.runs.record import ADAPTER_FILES, check_format, read_record, result_files_of
 from anytune.runs.tensor_files import write_tensors
 
@@ -182,8 +182,6 @@ def read_adapter(folder: Path) -> StoredAdapter:
         raise InputError(
             f"'{folder}' has no {CONFIG_FILE}. {advice or 'Give the folder of a finished run or a PEFT adapter'}."
         )
-    if is_stray_checkpoint(folder):
-        notify(f"checkpoint '{folder}' is not in its run, so the trained template and system prompt are not known.")
     try:
         check_weights(folder)
         config = json.loads((folder / CONFIG_FILE).read_bytes())
@@ -201,7 +199,10 @@ def read_adapter(folder: Path) -> StoredAdapter:
         if not lora.modules:
             raise InputError(f"Adapter '{folder}' holds no LoRA matrices.")
         if cause := disagreement(config, lora):
-            notify(f"the config of '{folder}' does not match its weights: {cause}. anytune goes by the weights.")
+            raise InputError(
+                f"The config of adapter '{folder}' does not match its weights: {cause}. Put the {CONFIG_FILE} that "
+                "was saved with them beside them, or correct this one."
+            )
         base = config.get("base_model_name_or_path") or None, config.get("revision"), metadata.get(_QUANTIZE_KEY)
         scaling = rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None
         dropout = float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0))

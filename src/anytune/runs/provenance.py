@@ -1,13 +1,16 @@
 """Whether an adapter, and the base beside it, are still what its run made and trained on."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from anytune.errors import InputError
 from anytune.models.checkpoint import fingerprint
+from anytune.models.folder_contents import json_values
 from anytune.models.source import ModelSource
 from anytune.notices import notify
-from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, checksums_in
-from anytune.runs.record import home_of, read_record, result_files_in
+from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE, checksums_in
+from anytune.runs.record import RECORD_FILE, home_of, read_record, result_files_in
 
 
 def check_weights(folder: Path) -> None:
@@ -19,7 +22,10 @@ def check_weights(folder: Path) -> None:
         return
     if is_checkpoint:
         raise InputError(f"Checkpoint '{folder}' is damaged: {weights} does not match its checksum. Use another.")
-    notify(f"'{folder / weights}' is not as the run wrote it. If it is damaged, 'anytune train --resume' mends it.")
+    raise InputError(
+        f"'{folder / weights}' is not as the run wrote it. If it is damaged, 'anytune train --resume' mends it. "
+        f'If you changed it on purpose, remove "checksums" from {RECORD_FILE}.'
+    )
 
 
 def is_stray_checkpoint(folder: Path) -> bool:
@@ -27,14 +33,54 @@ def is_stray_checkpoint(folder: Path) -> bool:
     return (folder / OPTIMIZER_FILE).is_file() and (folder / CHECKSUMS_FILE).is_file() and home_of(folder) == folder
 
 
-def tell_if_base_is_other(adapter: Path, source: ModelSource) -> bool | None:
-    """Returns whether it is; None if the adapter's folder does not say."""
+def record_of(folder: Path) -> dict[str, Any]:
+    """The run.json of a run or of a checkpoint's run, of which a stray checkpoint has a copy. Empty for all else."""
+    if is_stray_checkpoint(folder):
+        return json_values(folder / STATE_FILE).get("record") or {}
+    return read_record(home_of(folder)) or {}
+
+
+def stray_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
+    """The recipe's values for a checkpoint that is not in its run; empty for any other folder.
+
+    Refuses if only the run knows the template or the system prompt, unless that key is among those `given`.
+    """
+    if not is_stray_checkpoint(folder):
+        return {}
+    record = record_of(folder)
+    identity = record.get("identity") or {}
+    settings = identity.get("settings") or {}
+    if (system := (record.get("template") or {}).get("system")) is not None:
+        settings = settings | {"system": system}
+    is_lost = {
+        "chat_template": not settings or identity.get("init_adapter"),
+        "system": not settings or (record.get("audit") or {}).get("has_one_system"),
+    }
+    if lost := [key for key in is_lost if is_lost[key] and settings.get(key) is None and key not in given]:
+        raise InputError(
+            f"Checkpoint '{folder}' is not in its run, which alone knows the {' and the '.join(lost)} that it was "
+            "trained with. Put it back in that run's checkpoints folder, or pass "
+            f"{' and '.join('--' + key.replace('_', '-') for key in lost)}."
+        )
+    return settings
+
+
+def check_base_is_same(adapter: Path, source: ModelSource, is_chosen: bool, way_on: str) -> bool | None:
+    """Returns whether the base differs from the one that the adapter's run trained on; None if that is not known.
+
+    Such a base is refused, with the `way_on`, unless it `is_chosen` by the user.
+    """
     try:
-        identity = (read_record(home_of(adapter)) or {})["identity"]
+        identity = record_of(adapter)["identity"]
         is_same_commit = source.commit is not None and source.commit == identity["commit"]
         is_other = not is_same_commit and identity["fingerprints"]["model"] != fingerprint(source)
     except (KeyError, TypeError):
         return None
+    if is_other and not is_chosen:
+        raise InputError(
+            f"The base of '{adapter}' has changed since training: '{source.name}' has other weights, or another "
+            f"config. {way_on}."
+        )
     if is_other:
         notify(f"'{source.name}' has other weights, or another config, than '{adapter}' was trained on.")
     return is_other

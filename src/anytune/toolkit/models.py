@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
+from anytune.data.chat.choice import set_template
 from anytune.errors import InputError, first_line
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
@@ -17,8 +18,8 @@ from anytune.models.source import find_model
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.recipe import rope
-from anytune.runs.adapter_files import find_adapter
-from anytune.runs.provenance import tell_if_base_is_other
+from anytune.runs.opening import open_adapter
+from anytune.runs.provenance import check_base_is_same, stray_settings
 from anytune.runs.record import GENERATION_FILE, home_of
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
@@ -49,18 +50,26 @@ def load(
             "anytune.load before TrainingArguments, or load the model with from_pretrained and call add_lora."
         )
     record = choose_device(device)
-    chosen, folder, base = choose_precision(record, precision), Path(name).expanduser(), name
-    if (adapter := find_adapter(folder)) is not None:
+    chosen, opened, base = choose_precision(record, precision), open_adapter(name, revision), name
+    folder, adapter = opened.folder, opened.adapter
+    is_base_chosen = opened.has_own_base or (revision is not None and not opened.is_on_hub)
+    if adapter is not None:
         if adapter.base_model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Load the base, then call load_adapter.")
-        base, revision, quantize = adapter.base_model, revision or adapter.revision, quantize or adapter.quantize
-        scaling = scaling or adapter.rope_scaling
+        # A Hub repository's revision has chosen the adapter, which names its base's.
+        base, revision = adapter.base_model, adapter.revision if opened.is_on_hub else revision or adapter.revision
+        quantize, scaling = quantize or adapter.quantize, scaling or adapter.rope_scaling
     with quiet_transformers():
         source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling)
-        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if folder.is_dir() else None)
+        has_own_tokenizer = adapter is not None or (folder.is_dir() and not opened.is_on_hub)
+        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if has_own_tokenizer else None)
+        # The caller writes the prompts, so a system prompt is not needed.
+        if (settings := stray_settings(folder, ["system"])).get("chat_template") or settings.get("template_args"):
+            set_template(tokenizer, settings["chat_template"], settings["template_args"])
         if adapter is not None:
             adapter = adapter.fitted_to(skeleton, name)
-            tell_if_base_is_other(folder, source)
+            way_on = "Load the base that you want, and call load_adapter"
+            check_base_is_same(folder, source, is_base_chosen, way_on)
         storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, quantize or "none")
         model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
     speed_up(model, None)

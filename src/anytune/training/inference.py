@@ -1,31 +1,36 @@
 """Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
+from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
 from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.dataset import Dataset, build_dataset
 from anytune.data.examples import Example, lengths_of, targets_in
-from anytune.errors import InputError, TrainingError, first_line
+from anytune.data.readers.splits import HELD_OUT
+from anytune.data.shapes.alpaca import with_preamble
+from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, reuse_freed_memory, room_on
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.models.causality import refuse_if_not_causal
+from anytune.models.folder_contents import ADAPTER_CONFIG_FILE, holds_model
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora, attach
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
-from anytune.recipe.files import make_recipe, read_yaml
-from anytune.runs.adapter_files import find_adapter
-from anytune.runs.provenance import tell_if_base_is_other
-from anytune.runs.record import EXPORT_FILE, RECIPE_FILE, SYSTEM_FILE, home_of, read_record
+from anytune.recipe.files import make_recipe
+from anytune.runs.opening import open_adapter
+from anytune.runs.provenance import check_base_is_same, is_stray_checkpoint, record_of
+from anytune.runs.record import home_of, read_system
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
@@ -33,53 +38,47 @@ from anytune.training.exact_match import Question, exact_match, questions_in
 from anytune.training.generation import generate
 from anytune.training.inputs import Input, encoder_for, max_length_for, refuse_unusable
 from anytune.training.method import source_of
+from anytune.training.overlap import as_trained, count_trained_on, training_digests
 from anytune.training.predictions import check_predictions
 from anytune.training.sampling import Sampler
 from anytune.training.sizing import Sizing
+from anytune.training.trained_recipe import OF_TOKENIZER, trained_values
 from anytune.training.workspace import Workspace
-
-# What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
-# Its template comes with its tokenizer.
-_OF_ENCODING = ("columns", "system", "train_on", "max_length")
-_OF_BASE = ("model", "revision", "quantize", "rope_scaling")
 
 
 class _ContextIsFullError(InputError):
     pass
 
 
-def _system_of_export(folder: Path) -> dict[str, str]:
-    if not all(os.path.isfile(folder / name) for name in (EXPORT_FILE, SYSTEM_FILE)):  # noqa: PTH113 (it never raises)
-        return {}
-    try:
-        text = (folder / SYSTEM_FILE).read_bytes().decode("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"'{folder / SYSTEM_FILE}' cannot be read as UTF-8 text: {first_line(error)}.") from error
-    # It was written with a bare line feed at its end, so an editor or git has changed them all.
-    return {"system": (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")}
+def _check_names_base(name: str, is_adapter: bool, base: str) -> None:
+    if ((folder := Path(base).expanduser()) / ADAPTER_CONFIG_FILE).is_file() and not holds_model(folder):
+        raise InputError(
+            f"'{base}' holds an adapter, and --model takes a model. To use that adapter, give it in place of '{name}'."
+        )
+    if not is_adapter:
+        raise InputError(f"--model names the base of an adapter, but '{name}' is no adapter. Leave it out.")
 
 
 class Trained:
     """Reading it checks everything; weights load on first use."""
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
-        self.name, given = name, Path(name).expanduser()
-        self.adapter, folder = find_adapter(given), home_of(given)
-        values: dict[str, Any] = {"model": name}
-        if self.adapter is not None:
-            values = {"model": self.adapter.base_model, "revision": self.adapter.revision}
-            values |= {"quantize": self.adapter.quantize or "none", "rope_scaling": self.adapter.rope_scaling}
-        if is_run := bool(read_record(folder)):
-            # A full fine-tune is its own base.
-            inherited = _OF_ENCODING + _OF_BASE * (self.adapter is not None)
-            values |= {key: value for key, value in read_yaml(folder / RECIPE_FILE).items() if key in inherited}
-        self.is_full_run = is_run and self.adapter is None
-        values |= _system_of_export(given)
+        self.name, self._overrides = name, dict(overrides)
+        opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
+        # The folder that was named, and the one with its tokenizer and its recipe.
+        self.adapter, self.folder, self.home = opened.adapter, opened.folder, home_of(opened.folder)
+        self._record = {} if opened.is_on_hub and self.adapter is None else record_of(self.folder)
+        self.is_full_run = bool(self._record) and self.adapter is None
         if "model" in overrides:
-            if self.adapter is None:
-                raise InputError(f"--model names the base of an adapter, but '{name}' is no adapter. Leave it out.")
-            values["revision"] = None
-        self.recipe = recipe = make_recipe(None, {**values, **overrides})
+            _check_names_base(name, self.adapter is not None, str(overrides["model"]))
+        elif opened.is_on_hub and self.adapter is not None:
+            # It has chosen the adapter's commit, and the adapter names its base's.
+            self._overrides.pop("revision", None)
+        self._values = trained_values(name, opened, self._record, overrides)
+        self._given_system = self._values.get("system")
+        if (system := read_system(self.folder)) is not None:
+            self._values["system"] = system
+        self.recipe = recipe = make_recipe(None, {"split": HELD_OUT, **self._values, **self._overrides})
         if recipe.model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
         self.device = choose_device(recipe.device)
@@ -88,13 +87,30 @@ class Trained:
         self.base_is_other = None
         if self.adapter is not None:
             self.adapter = self.adapter.fitted_to(self.source.skeleton(), name)
-            self.base_is_other = tell_if_base_is_other(given, self.source)
-        self.encoder = encoder_for(
-            recipe, self.source.tokenizer(folder if self.adapter is not None or is_run else None)
-        )
-        self._names_columns = "columns" in overrides
+            is_named = not self._overrides.keys().isdisjoint({"model", "revision"})
+            way_on = "Give the original with --model, or name this one there to use it anyway"
+            is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, way_on)
+            self.base_is_other = None if opened.has_own_base and not is_named else is_other
+        self.encoder = encoder_for(recipe, self._tokenizer())
+        self._longest_row = max_length_for(recipe, self.source)
         self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None
+
+    def _tokenizer(self) -> Any:
+        return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
+
+    @property
+    def asks_with_preamble(self) -> bool:
+        """Whether a question is put in Alpaca's wording, as most of the training rows were."""
+        shapes = self._record.get("data", {}).get("shapes", {})
+        is_alpaca = "alpaca_preamble" in self._overrides or 2 * shapes.get("Alpaca", 0) > sum(shapes.values())
+        return self.recipe.alpaca_preamble and is_alpaca and not writes_alpaca(self.encoder.tokenizer)
+
+    def worded(self, turns: Sequence[Turn]) -> Conversation:
+        """The chat as the model was trained to be asked. An Alpaca row's history has no preamble."""
+        *earlier, last = turns
+        asked = replace(last, content=with_preamble(last.content)) if self.asks_with_preamble else last
+        return Conversation((*earlier, asked))
 
     def tell_if_template_is_ours(self) -> None:
         if self.encoder.template_name == FOR_BASE_MODELS:
@@ -119,7 +135,7 @@ class Trained:
 
     def _placed(self) -> Storage:
         """A large table stays in the host wherever training one row would leave it there."""
-        ids, lora = [0] * max_length_for(self.recipe, self.source), self.adapter.lora if self.adapter else Lora()
+        ids, lora = [0] * self._longest_row, self.adapter.lora if self.adapter else Lora()
         model = self.source.skeleton(), self.storage, self.device, room_on(self.device, None), lora
         return Sizing(*model, [Example("", ids, ids)], 1, len(ids)).with_tables_placed().storage
 
@@ -144,12 +160,17 @@ class Trained:
     def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
         if predictions is not None:
             check_predictions(predictions, self.recipe)
-        given = Input.of(self.recipe, self.source, needs_columns=self._names_columns)
+        recipe = self.recipe
+        if not (recipe.share_system or "system" in self._overrides):
+            recipe = recipe.model_copy(update={"system": self._given_system})
+        given = Input.of(recipe, self.source, needs_columns="columns" in self._overrides)
         dataset = given.read(self.source, self.encoder)
         refuse_unusable(dataset, self.source)
         self._check_has_rows_for(dataset.added_ids)
         asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)
+        overlap = self._overlap(given, dataset) if self._record and not is_stray_checkpoint(self.folder) else {}
+        self._longest_row = int(lengths_of(dataset.examples).max())
         loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
         if not loss < 700:
@@ -162,7 +183,22 @@ class Trained:
             most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
             answerer = Answerer(self.network(), self.encoder.replies, most_tokens)
             result["exact_match"] = exact_match(answerer, asked, predictions)
-        return result
+        return result | overlap
+
+    def _overlap(self, given: Input, dataset: Dataset) -> dict[str, int]:
+        """How many of the rows the run was trained on, whatever the flags or today's date have made of their tokens."""
+        recipe = make_recipe(None, self._values)
+        is_changed = not self._overrides.keys().isdisjoint(OF_TOKENIZER)
+        started = (text := self._record.get("identity", {}).get("started")) and datetime.fromisoformat(text)
+        encoder = encoder_for(recipe, self._tokenizer() if is_changed else self.encoder.tokenizer, started)
+        if (digests := training_digests(self.home, self._record, self.source, encoder, self.recipe)) is None:
+            notify(f"the training rows of '{self.name}' are not at hand, so any of them among these are not counted.")
+            return {}
+        rows, again = dataset.examples, as_trained(given, recipe)
+        if again.settings != given.settings or encoder.identity() != self.encoder.identity():
+            # A row that only the run's template refuses was not trained on.
+            rows = build_dataset(again.sources, encoder, replace(again.settings, skip_bad_rows=True)).examples
+        return count_trained_on(self.name, dataset.examples, rows, digests)
 
     def _asked(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
         """A row that was cut for the loss may have its last answer beyond the context."""

@@ -1,0 +1,39 @@
+"""The recipe keys with which a run, an adapter or a model is opened again."""
+
+from collections.abc import Collection
+from typing import Any
+
+from anytune.runs.migration import implied_keys
+from anytune.runs.opening import Opened
+from anytune.runs.provenance import is_stray_checkpoint, stray_settings
+from anytune.runs.record import RECIPE_FILE, home_of
+from anytune.runs.saved_recipe import read_run_recipe
+
+# What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
+_OF_ENCODING = (
+    *("columns", "classify", "system", "share_system", "train_on", "max_length", "long_rows"),
+    *("long_text", "blank_answers", "alpaca_preamble"),
+)
+_OF_WEIGHTS, _OF_PLACE = ("quantize", "rope_scaling"), ("model", "revision")
+# A run has these in its tokenizer.
+OF_TOKENIZER = ("chat_template", "template_args", "eos_token")
+
+
+def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """`record` is the run.json, if `name` is a run's. The caller overrides the keys that are `given`."""
+    values: dict[str, Any] = {"model": name}
+    inherited: tuple[str, ...] = _OF_ENCODING
+    # A full fine-tune is its own base.
+    if (adapter := opened.adapter) is not None:
+        values = {"model": adapter.base_model, "revision": adapter.revision}
+        values |= {"quantize": adapter.quantize or "none", "rope_scaling": adapter.rope_scaling}
+        inherited += _OF_WEIGHTS + _OF_PLACE * (not opened.has_own_base and not opened.is_on_hub)
+    home, saved = home_of(opened.folder), {}
+    if is_stray_checkpoint(home):
+        saved, inherited = implied_keys(home, record) | stray_settings(home, given), inherited + OF_TOKENIZER
+    elif record and (home / RECIPE_FILE).is_file():
+        saved = read_run_recipe(home)
+    elif record:
+        saved = implied_keys(home, record) | record.get("identity", {}).get("settings", {})
+    values |= {key: value for key, value in saved.items() if key in inherited}
+    return values | {"revision": None} if "model" in given else values

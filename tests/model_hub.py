@@ -62,6 +62,8 @@ def serving(monkeypatch, cache):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("anytune.models.tokenizer_cache.cache_folder", lambda: cache.with_name("anytune-cache"))
+    # It keeps the address that it was made with.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     look_up, strays = socket.getaddrinfo, []
 
     def only_ours(host, port, *rest, **options):

@@ -9,9 +9,16 @@ from anytune.models.source import fetch_tokenizer_files, is_hub_id
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
 from anytune.runs.record import EXPORT_FILE, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
 
+# The system prompt, and the files that tell an export or an uploaded run from another's model.
+_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, ".gitignore")
 _BESIDE_ADAPTER = (
-    *(GENERATION_FILE, SYSTEM_FILE, EXPORT_FILE, RECORD_FILE, RECIPE_FILE),
-    *("vocab.json", "merges.txt", "tokenizer.model"),
+    *_OF_ASKING,
+    GENERATION_FILE,
+    RECORD_FILE,
+    RECIPE_FILE,
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
 )
 
 
@@ -49,9 +56,9 @@ def _on_hub(name: str, revision: str | None) -> Opened:
         return hub_file(name, folder.name, filename, trusts_cache=True) is not None
 
     if not fetched(CONFIG_FILE):
-        # An export's system prompt.
-        if EXPORT_FILE in listed_files(name, folder.name) and fetched(EXPORT_FILE):
-            fetched(SYSTEM_FILE)
+        if {SYSTEM_FILE, EXPORT_FILE} & set(listed_files(name, folder.name)):
+            for filename in _OF_ASKING:
+                fetched(filename)
         return Opened(folder, None, is_on_hub=True)
     if not fetched(WEIGHTS_FILE):
         fetched("adapter_model.bin")

@@ -103,7 +103,10 @@ class Trained:
     def asks_with_preamble(self) -> bool:
         """Whether a question is put in Alpaca's wording, as most of the training rows were."""
         shapes = self._record.get("data", {}).get("shapes", {})
-        is_alpaca = "alpaca_preamble" in self._overrides or 2 * shapes.get("Alpaca", 0) > sum(shapes.values())
+        # An export has no record, and has the key only if its run was asked so.
+        is_alpaca = (
+            not shapes or "alpaca_preamble" in self._overrides or 2 * shapes.get("Alpaca", 0) > sum(shapes.values())
+        )
         return self.recipe.alpaca_preamble and is_alpaca and not writes_alpaca(self.encoder.tokenizer)
 
     def worded(self, turns: Sequence[Turn]) -> Conversation:

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from anytune.models.folder_contents import json_values
 from anytune.runs.migration import implied_keys
 from anytune.runs.opening import Opened
 from anytune.runs.provenance import is_stray_checkpoint, stray_settings
-from anytune.runs.record import RECIPE_FILE, home_of
+from anytune.runs.record import EXPORT_FILE, RECIPE_FILE, home_of
 from anytune.runs.saved_recipe import read_run_recipe
 
 # What a run's recipe says about its base and its encoding. How it ran, such as the device, is chosen anew.
@@ -35,5 +36,7 @@ def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Col
         saved = read_run_recipe(home)
     elif record:
         saved = implied_keys(home, record) | record.get("identity", {}).get("settings", {})
+    elif json_values(home / EXPORT_FILE).get("alpaca_preamble"):
+        saved = {"alpaca_preamble": True}
     values |= {key: value for key, value in saved.items() if key in inherited}
     return values | {"revision": None} if "model" in given else values

@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 import os
 
@@ -167,3 +168,8 @@ def use_kernels(monkeypatch, device):
         forget_choices()
 
     return use
+
+
+def pytest_collection_finish():
+    """Each run ends with a full collection, which need not scan the imported packages again."""
+    gc.freeze()

@@ -144,3 +144,32 @@ def test_failures_and_old_files_leave_nothing_in_the_cache(file):
     with pytest.raises(InputError):
         tokens_of([{"x": 1}])
     assert cached_files() == []
+
+
+def test_without_max_length_only_the_context_cuts_a_chat_and_cutting_over_a_tenth_stops():
+    long, short = chat("a", "ship " * 2100), tiny.chats(9)
+    assert not dataset_of([long], max_length=None, context=4096).cut
+    dataset = dataset_of([long, *short], max_length=None, context=100)
+    assert (list(dataset.cut), dataset.why_unusable()) == (["row 1: 2,114 tokens, and the model's context is 100"], "")
+    reason = dataset_of([long, *short[1:]], max_length=None, context=100).why_unusable()
+    assert reason.startswith("1 of 9 rows, such as row 1, would be cut") and "--max-length 100 to cut them" in reason
+    assert dataset_of([long, *short[1:]], max_length=100, context=100).why_unusable() == ""
+
+
+def test_a_long_row_is_dropped_where_that_is_asked_for():
+    dataset = dataset_of([chat("a", "ship " * 50), chat("a", "b")], max_length=30, long_rows="drop")
+    assert (len(dataset.examples), len(dataset.dropped), dataset.why_unusable()) == (1, 1, "")
+
+
+@pytest.mark.parametrize(("max_length", "longest"), [(None, 2048), (500, 500)])
+def test_a_long_row_of_text_goes_on_in_further_rows(max_length, longest):
+    rows = [{"text": "ship " * 2100}]
+    ((whole, _),), windows = tokens_of(rows), tokens_of(rows, max_length=max_length)
+    assert [token for ids, _ in windows for token in ids[1:]] == whole[1:] and len(windows[0][0]) == longest
+    assert tokens_of(rows, max_length=500, long_text="cut") == [(whole[:500], whole[:500])]
+
+
+def test_a_system_prompt_is_shared_if_every_chat_that_trains_has_it():
+    own = chat("a", "b") | {"system": "Be brief."}
+    assert dataset_of([own, own, chat("a", "")]).shared_system == "Be brief."
+    assert dataset_of([own, chat("a", "b")]).shared_system is None

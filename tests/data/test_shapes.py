@@ -44,14 +44,16 @@ def test_a_number_keeps_its_spelling(tmp_path):
     assert tokens_of([tmp_path / "rows.jsonl"]) == tokens_of([chat("1e3", "1.50")])
 
 
-def test_alpaca_has_its_usual_wording_once():
+def test_an_alpaca_row_is_bare_unless_its_wording_is_asked_for():
     start = "Below is an instruction that describes a task"
     end = ". Write a response that appropriately completes the request.\n\n### Instruction:\nAdd\n\n"
     bare = f"{start}{end}### Response:\n"
     paired = f"{start}, paired with an input that provides further context{end}### Input:\n1, 2\n\n### Response:\n"
     for given, prompt in [(None, bare), ("", bare), ("1, 2", paired)]:
         row = {"instruction": "Add", "input": given, "output": "3", "text": "unused"}
-        assert marked(row) == marked(chat(prompt, "3"))
+        assert marked(row) == marked(chat("Add\n\n1, 2" if given else "Add", "3"))
+        assert marked(row, alpaca_preamble=True) == marked(chat(prompt, "3"))
+        assert marked(row, name="alpaca", alpaca_preamble=True) == marked(row, name="alpaca")
         assert marked(row, name="alpaca") == f"{prompt}[3<|end|>]\n\n"
 
 
@@ -130,9 +132,9 @@ def test_a_row_never_trains_another_column_in_place_of_the_named_one(order):
 
 
 def test_a_blank_answer_does_not_change_a_rows_shape():
-    assert marked({"problem": "a", "solution": "long", "answer": ""}) == marked(chat("a", ""))
-    dataset = dataset_of([{"instruction": "a", "output": "", "text": "a"}])
-    assert dataset.shapes == {"Alpaca": 1} and "an answer is empty" in dataset.remarks()[1]
+    assert not dataset_of([{"question": "a", "response": "", "answer": "b"}]).examples
+    dataset = dataset_of([{"instruction": "a", "output": blank, "text": "a"} for blank in ("", None)])
+    assert (dataset.shapes, len(dataset.dropped)) == ({"Alpaca": 2}, 2)
 
 
 def test_beside_a_named_prompt_and_answer_other_columns_are_not_guessed_at():
@@ -179,7 +181,6 @@ def test_think_tags_around_a_field_of_reasoning_are_not_doubled():
 def test_unused_columns_and_keys_are_reported():
     row = chat({"content": "a", "lang": "en"}, "b") | {"Source Id": 1, "note": None}
     assert dataset_of([row]).remarks() == ["columns not used: Source Id, messages.lang."]
-    assert "--columns prompt=" in dataset_of([{"text": "a", "category": "b"}]).remarks()[0]
 
 
 def nested(levels):
@@ -193,13 +194,12 @@ def nested(levels):
             {"id": "7", "mail": "a", "tag": "b"},
             "its columns are 'id', 'mail', 'tag'.*--columns \"prompt=mail,response=tag\"",
         ),
-        ({"log": [{"role": "user"}], "id": 1}, '--columns "messages=log"'),
-        ({"prompt": "a", "completion": None}, "'completion' has no value"),
+        ({"log": CLEAN["messages"], "id": 1}, '--columns "messages=log"'),
+        ({"prompt": None, "completion": "a"}, "'prompt' has no value"),
         ({"prompt": "a", "completion": {"b": 1}}, r"--columns 'response=\{completion\}'"),
         ({"prompt": "a", "Prompt": "b", "completion": "c"}, "'prompt' and 'Prompt' are one name"),
         ({"messages": "hello"}, '--columns "text=messages"'),
         ({"messages": "[{"}, "should be JSON"),
-        ({"instruction": "a", "output": None, "text": "a"}, "'output' has no value"),
         (chat("a", "<think>and so on"), "never closes it"),
         (chat("a", {"tool_calls": [{"name": "f", "with": {"a": 1}}]}), "has 'with', but no 'arguments'"),
         ({"messages": []}, "should be a list of objects"),

@@ -15,6 +15,10 @@ class RowError(InputError):
     """A fault of one row. Its message follows the row's origin, and has no full stop."""
 
 
+class ShapeError(RowError):
+    """A fault of a row's columns, which as a rule is so of the whole file."""
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     name: str

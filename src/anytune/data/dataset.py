@@ -7,8 +7,9 @@ import numpy as np
 
 from anytune.data.cache import cached_store
 from anytune.data.encoder import Encoder
-from anytune.data.preparation import CUT_OFF, SKIPPED, Preparation, Settings
+from anytune.data.preparation import CUT_OFF, SKIPPED, Preparation
 from anytune.data.readers.rows import Source
+from anytune.data.settings import Settings
 from anytune.data.store import Store, StoredExamples
 from anytune.errors import InputError
 from anytune.notices import count
@@ -23,7 +24,7 @@ class Listing:
 
     verb: str
     rows: StoredExamples
-    max_length: int
+    settings: Settings
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -31,18 +32,26 @@ class Listing:
     @property
     def heading(self) -> str:
         """What follows the count of rows."""
-        advice = f" (the longest needs --max-length {self.rows.column('full_length').max()})" * (self.verb == "cut")
-        return f"{self.verb}{advice}:"
+        if self.verb != "cut":
+            return f"{self.verb}:"
+        longest, context = self.rows.column("full_length").max(), self.settings.context
+        if context and longest > context:
+            return f"cut (the longest has {longest:,} tokens, and the model's context is {context:,}):"
+        return f"cut (the longest needs --max-length {longest}):"
 
     def __iter__(self) -> Iterator[str]:
         """Each row's origin, and the reason."""
-        store = self.rows.store
+        store, limit, most = self.rows.store, _limit_of(self.settings), self.settings.cut_at
         for record in self.rows.records:
             reason, length = store.notes["reasons"][store.index["reason"][record]], store.index["full_length"][record]
             if reason == CUT_OFF:
-                reason = f"max_length {self.max_length:,} cuts off all its targets; it needs {length:,}"
-            reason = reason.removeprefix(SKIPPED) or f"{length:,} tokens, and max_length is {self.max_length:,}"
+                reason = f"{limit} {most:,} cuts off all its targets; it needs {length:,}"
+            reason = reason.removeprefix(SKIPPED) or f"{length:,} tokens, and {limit.removesuffix(' of')} is {most:,}"
             yield f"{store.origin(record)}: {reason}"
+
+
+def _limit_of(settings: Settings) -> str:
+    return "max_length" if settings.max_length else "the model's context of"
 
 
 class Dataset:
@@ -54,9 +63,9 @@ class Dataset:
         self.examples = every.where(numbers == 0)
         self._cut_off = every.where(np.array([reason == CUT_OFF for reason in reasons])[numbers])
         cut = self.examples.where(self.examples.column("full_length") > self.examples.column("length"))
-        self.cut = Listing("cut", cut, settings.cut_at)
-        self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings.cut_at)
-        self.skipped = Listing("skipped", every.where(is_bad), settings.cut_at)
+        self.cut = Listing("cut", cut, settings)
+        self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings)
+        self.skipped = Listing("skipped", every.where(is_bad), settings)
 
     @property
     def shapes(self) -> dict[str, int]:
@@ -78,10 +87,7 @@ class Dataset:
     def remarks(self) -> list[str]:
         remarks = list(dict.fromkeys(self._notes["about_files"]))
         if unused := self._notes["unused"]:
-            advice = " To train on answers, pass --columns prompt=COLUMN,response=COLUMN." * (
-                self.shapes.keys() == {"text"}
-            )
-            remarks.append(f"columns not used: {', '.join(unused)}.{advice}")
+            remarks.append(f"columns not used: {', '.join(unused)}.")
         for remark, (rows, first) in self._notes["about_rows"].items():
             remarks.append(f"{remark} ({first}" + f", and {count(rows - 1, 'more row')}" * (rows > 1) + ").")
         return remarks
@@ -94,6 +100,8 @@ class Dataset:
         if not kept and not lost:
             first = next(iter(self.skipped or self.dropped), "The data has no rows")
             return f"No row has a trainable token. {first.rstrip('.')}."
+        if self.settings.max_length is None:
+            return self._why_too_long()
         if kept and (not is_many or self.settings.skip_bad_rows):
             return ""
         advice = f"Pass --max-length {needed.max()} to keep them whole"
@@ -109,6 +117,21 @@ class Dataset:
             f"whole answer of {lost:,} of {count(lost + kept, 'row')}, such as "
             f"{self._cut_off.store.origin(self._cut_off.records[0])}. {advice}"
             f"{', or pass --skip-bad-rows to leave them out' * bool(kept)}."
+        )
+
+    def _why_too_long(self) -> str:
+        """Nobody asked for the cut that the model's context makes."""
+        store, context = self.examples.store, self.settings.context
+        records = np.sort(np.concatenate([self.cut.rows.records, self._cut_off.records]))
+        cut, rows = store.count_rows(records), store.count_rows(np.concatenate([records, self.examples.records]))
+        if cut <= _MOST_CUT_OFF_SHARE * rows:
+            return ""
+        cut_them = f"Pass --max-length {context} to cut them, or use" if self.examples else "Shorten them, or use"
+        return (
+            f"{'' if self.examples else 'No row has a trainable token: '}{cut:,} of {count(rows, 'row')}, such as "
+            f"{store.origin(records[0])}, would be cut at the model's context of {context:,} tokens; the longest has "
+            f"{store.index['full_length'][records].max():,}. {cut_them} --rope-scaling or a model with a "
+            "longer context."
         )
 
 

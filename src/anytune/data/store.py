@@ -48,17 +48,16 @@ class DamagedStoreError(Exception):
 
 def packed(example: Example) -> NDArray[np.uint32]:
     ids = np.array(example.input_ids, "<u4")
-    ids[np.array(example.labels, np.int64) != IGNORED] |= _TRAINED
-    return ids
+    return np.bitwise_or(ids, _TRAINED, out=ids, where=np.asarray(example.labels, np.int32) != IGNORED)
 
 
 def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
-    return xxhash.xxh3_64_intdigest((tokens & (_TRAINED - 1)).tobytes())
+    return xxhash.xxh3_64_intdigest((tokens & (_TRAINED - 1)).data)
 
 
-def target_places(tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
+def has_target(tokens: NDArray[np.uint32]) -> bool:
     """Nothing predicts the first token."""
-    return np.flatnonzero(tokens[1:] >= _TRAINED) + 1
+    return bool(tokens[1:].max(initial=0) >= _TRAINED)
 
 
 class StoreWriter:
@@ -70,7 +69,7 @@ class StoreWriter:
         self._reasons = {"": 0}
 
     def keep(self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: int, starts_row: bool) -> None:
-        targets, content = target_places(tokens), tokens.tobytes()
+        targets, content = np.flatnonzero(tokens[1:] >= _TRAINED) + 1, tokens.tobytes()
         sizes = self._tokens, len(tokens), full_length, len(targets), targets[0]
         digests = xxhash.xxh3_64_intdigest(content), row, starts_row
         self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests))
@@ -119,6 +118,10 @@ class Store:
 
     def origin(self, record: int) -> Origin:
         return Origin(self.notes["places"][self.index["place"][record]], int(self.index["number"][record]))
+
+    def count_rows(self, records: NDArray[np.intp]) -> int:
+        """The rows of the files that these records come from."""
+        return len(np.unique(self.index[["place", "number"]][records]))
 
     def example(self, record: int) -> Example:
         start, length = (int(self.index[name][record]) for name in ("start", "length"))

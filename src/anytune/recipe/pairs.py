@@ -10,7 +10,7 @@ from anytune.errors import did_you_mean
 
 COLUMN_USES = (
     *("prompt", "response", "system", "reasoning", "messages", "tools", "text"),
-    *("instruction", "input", "role", "content"),
+    *("instruction", "input", "context", "choices", "history", "role", "content", "ignore"),
 )
 _SYNONYMS = {"question": "prompt", "conversations": "messages"}
 _SYNONYMS |= dict.fromkeys(("completion", "answer", "output"), "response")
@@ -69,9 +69,8 @@ def columns(value: Any) -> dict[str, str]:
     if not found:
         raise ValueError("should name at least one column")
     kinds = [next(use for use in uses if use in found) for uses in _EXCLUSIVE if found.keys() & uses]
-    for use in ("response", "reasoning"):
-        kinds += [use] * (use in found and kinds[:1] in (["messages"], ["text"]))
-    kinds += [use for use in ("system", "tools") if use in found and "text" in found]
+    kinds += [use for use in found if "text" in found and use not in ("text", "ignore")]
+    kinds += ["history"] * ("history" in found and kinds[:1] == ["messages"])
     if len(kinds) > 1:
         raise ValueError(f"should not have both '{kinds[0]}' and '{kinds[1]}', which belong to different shapes")
     return found

@@ -14,7 +14,7 @@ from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Counts, Example, targets_in
 from anytune.data.store import StoredExamples
-from anytune.notices import abridged, count, notify, printable
+from anytune.notices import abridged, count, notify, printable, stderr
 
 # How many rows a short audit names before it only counts, and how much of a row it shows.
 _NAMED, _RUNS_SHOWN, _CHARACTERS_SHOWN = 3, 4, 160
@@ -106,7 +106,7 @@ class Audit:
 
     def print_in_short(self) -> None:
         self.report()
-        console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        console = Console(file=stderr(), soft_wrap=True, force_jupyter=False)
         console.print(Text(printable(f"Data, such as {self.training[0].origin}"), style="bold"))
         console.print(Text("  ") + self._marked(self.training[0], in_short=True))
         for line in (*self._counts(), *histogram(self.training.lengths(), _SHORT_BINS)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from anytune.data.conversations import Conversation
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder, Entry
-from anytune.data.preparation import Preparation
+from anytune.data.entries import Entries
 from anytune.errors import InputError
 from anytune.notices import count, notify
 from anytune.training.answering import Answerer, Prompt
@@ -28,7 +28,7 @@ class Question:
 def questions_in(given: Input, dataset: Dataset, encoder: Encoder) -> list[Question]:
     """One for each kept row."""
     kept, questions = set(map(dataset.examples.store.origin, dataset.examples.records)), []
-    for row in Preparation(given.sources, encoder, given.settings).entries():
+    for row in Entries(given.sources, encoder, given.settings):
         if isinstance(row, Entry) and row.origin in kept:
             turns = row.item.turns if isinstance(row.item, Conversation) else ()
             last = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)

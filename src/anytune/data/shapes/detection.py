@@ -4,9 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-_RESPONSES = ("completion", "response", "answer", "output", "solution", "assistant")
-_CHAT_PARTS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_REASONING = {"reasoning": ("reasoning_content", "reasoning", "thinking")}
+from anytune.data.shapes import choices
+from anytune.data.shapes.names import CHATS, PROMPTS, REASONINGS, RESPONSES
+
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+# A part with no columns here is found by its value, or only where the recipe names it.
+_CHAT_PARTS = {
+    "system": _SYSTEMS,
+    "tools": ("tools", "functions", "toolconfig", "tool_config"),
+    **dict.fromkeys(("context", "choices", "reasoning", "response"), ()),
+}
+_ANSWER_PARTS = _CHAT_PARTS | {"history": ("history", "chat_history"), "reasoning": REASONINGS}
 
 
 @dataclass(frozen=True)
@@ -19,21 +27,27 @@ class _Kind:
 
 # In order, since published data often has a column of the same rows as `text` too.
 _KINDS = (
-    _Kind("messages", {"messages": ("messages", "conversations", "conversation", "chat", "dialog")}, _CHAT_PARTS),
+    _Kind("messages", {"messages": CHATS}, _CHAT_PARTS),
     _Kind(
         "Alpaca",
-        {"instruction": ("instruction",), "response": ("output", *_RESPONSES)},
-        {"input": ("input", "context"), "history": ("history",), **_CHAT_PARTS, **_REASONING},
+        {"instruction": ("instruction",), "response": ("output", *RESPONSES)},
+        {"input": ("input", "context"), **_ANSWER_PARTS},
     ),
+    _Kind("prompt/completion", {"prompt": PROMPTS, "response": RESPONSES}, _ANSWER_PARTS),
     _Kind(
-        "prompt/completion",
-        {"prompt": ("prompt", "question", "query", "problem", "input", "user"), "response": _RESPONSES},
-        {"history": ("history",), **_CHAT_PARTS, **_REASONING},
+        "multiple choice",
+        {"prompt": (*PROMPTS, "instruction"), "choices": choices.LISTS + choices.FIRSTS, "response": choices.KEYS},
+        _ANSWER_PARTS,
     ),
     _Kind("text", {"text": ("text",)}, {}),
 )
+_CHAT_NAMES = {"conversations": "ShareGPT", "contents": "Gemini"}
 
-KNOWN_COLUMNS = frozenset(name for kind in _KINDS for names in {**kind.needs, **kind.takes}.values() for name in names)
+# A cell of a file without a header may well hold one of the others.
+KNOWN_COLUMNS = frozenset(
+    {"input_ids", "chosen", "rejected", "context", "text", "instruction", "tools", "functions", "history", "system"}
+    | {*CHATS, *PROMPTS, *RESPONSES, *REASONINGS[:3], "system_prompt"}
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,8 @@ def detect(filled: frozenset[str], blank: frozenset[str], mapped: frozenset[str]
     # shapes leaves all of the other shapes' cells blank.
     for kind in kinds:
         for present in (filled | blank, filled):
-            if (shape := _shape(kind, present, filled, mapped)) and (mapped or filled & set(shape.columns.values())):
+            shape = _shape(kind, present, filled, mapped)
+            if shape and (mapped & kind.needs.keys() or filled & set(shape.columns.values())):
                 return shape
     return next(filter(None, (_shape(kind, blank | filled, filled, mapped) for kind in kinds)), None)
 
@@ -60,12 +75,13 @@ def _shape(kind: _Kind, present: frozenset[str], filled: frozenset[str], mapped:
     needed = {part: _first(names, present) for part, names in kind.needs.items() if part not in mapped}
     if None in needed.values():
         return None
-    if not (mapped or filled.intersection(needed.values())):
+    if not (mapped & kind.needs.keys() or filled.intersection(needed.values())):
         return Shape(kind.name, {part: str(column) for part, column in needed.items()})
     # Beside a prompt and an answer that the user named, a column called 'history' or 'tools' may mean anything.
-    takes = {"system", "input"} if "response" in mapped and not needed else set(kind.takes)
+    takes = {"system", "input"} if "response" in mapped and "response" in kind.needs and not needed else set(kind.takes)
     optional = {part: _first(names, filled) for part, names in kind.takes.items() if part in takes - mapped}
-    found = {part: column for part, column in (needed | optional).items() if column}
+    # Choices may fill several columns, so their own reader finds them.
+    found = {part: column for part, column in [*optional.items(), *needed.items()] if column and part != "choices"}
     return Shape(_name(kind, found), found)
 
 
@@ -74,8 +90,6 @@ def _first(names: tuple[str, ...], present: frozenset[str]) -> str | None:
 
 
 def _name(kind: _Kind, columns: Mapping[str, str]) -> str:
-    if columns.get("messages") == "conversations":
-        return "ShareGPT"
-    if "prompt" in columns and "response" in columns:
+    if "prompt" in columns and "response" in columns and "choices" not in kind.needs:
         return f"{columns['prompt']}/{columns['response']}"
-    return kind.name
+    return _CHAT_NAMES.get(columns.get("messages", ""), kind.name)

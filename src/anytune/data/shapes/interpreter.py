@@ -1,159 +1,181 @@
-"""Turns each row into a conversation or a plain text, and says how it read it."""
+"""Turns each row into a conversation, a plain text or tokens, and says how it read it."""
 
-import re
-import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from anytune.data.conversations import Conversation, PlainText, Role, RowError, Turn
+from anytune.data.conversations import Content, Conversation, PlainText, RowError, ShapeError
 from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
-from anytune.data.readers.rows import plain_name
+from anytune.data.readers.rows import listed, plain_name
 from anytune.data.shapes.alpaca import task_of, with_preamble
+from anytune.data.shapes.assembly import Assembly
+from anytune.data.shapes.blanks import why_blank
+from anytune.data.shapes.choices import ANY_NUMBERING, Choices, Numbering
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.detection import KNOWN_COLUMNS, detect
-from anytune.data.shapes.tools import read_tools
-from anytune.data.shapes.turns import TurnReader, answer, refuse_media
-from anytune.data.shapes.values import as_text, by_plain_name, is_blank, parsed
+from anytune.data.shapes.masks import ROW_MARKS, VERDICTS, class_columns, why_not_trained
+from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_labelled_text, refuse_pairs, why_no_shape
+from anytune.data.shapes.names import CHATS, PROMPTS, RESPONSES, is_label, is_rendering
+from anytune.data.shapes.tokens import LABEL_COLUMNS, take_tokens
+from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
+from anytune.data.shapes.values import as_text, by_plain_name, is_blank
 from anytune.errors import did_you_mean
 
 MAPPED = "the named columns"
-_MOST_NAMED = 20
-_MESSAGES_IN_A_CELL = re.compile(
-    r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
-)
+TOKENS = "token ids"
 
 
-class ShapeError(RowError):
-    """The row's columns make no shape, which as a rule is so of the whole file."""
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Meaning:
-    item: Conversation | PlainText
+    item: Content
     shape: str
     # The columns, and keys of turns, that hold something and are not used.
     unused: set[str]
     is_chat: bool = False
+    # Why the row must not train; "" if it may.
+    dropped: str = ""
+    # Those unused columns that nobody chose to leave out, by the file's own names.
+    leftovers: dict[str, Any] = field(default_factory=dict)
+    # What the row tells of its file's conventions.
+    marks: dict[str, Any] = field(default_factory=dict)
+    choice: tuple[Choices, str] | None = None
+
+    @property
+    def exchange(self) -> tuple[str, str]:
+        """The text of all turns but the last, and of the last."""
+        texts = (
+            [turn.reasoning + turn.content for turn in self.item.turns] if isinstance(self.item, Conversation) else [""]
+        )
+        return "\n".join(texts[:-1]), texts[-1]
 
 
+@dataclass(frozen=True)
 class Interpreter:
-    def __init__(
-        self,
-        columns: Mapping[str, str] | None,
-        system: str | None,
-        preamble: bool = False,
-        template_is_alpaca: bool = False,
-    ) -> None:
-        given = columns or {}
-        self._columns, self._turns = Columns(given), TurnReader(given.get("role"), given.get("content"))
-        self._system, self._preamble, self._template_is_alpaca = system, preamble, template_is_alpaca
-        self.maps_columns = bool(self._columns.names)
-        self.known_columns = KNOWN_COLUMNS | set(map(plain_name, self._columns.names))
+    columns: Mapping[str, str] | None
+    system: str | None
+    alpaca_preamble: bool = False
+    # Whether the chat template gives Alpaca rows their wording.
+    template_is_alpaca: bool = False
+    keeps_blanks: bool = False
+    trains_all_turns: bool = False
+    vocabulary: int = 0
+    # One file's conventions, which `fitted_to` finds.
+    classes: frozenset[str] = frozenset()
+    numbering: Numbering | None = ANY_NUMBERING
+
+    @cached_property
+    def named(self) -> Columns:
+        return Columns(self.columns or {})
+
+    @cached_property
+    def _turns(self) -> TurnReader:
+        given = self.columns or {}
+        return TurnReader(given.get("role"), given.get("content"), self.trains_all_turns)
+
+    @property
+    def known_columns(self) -> frozenset[str]:
+        return KNOWN_COLUMNS | set(map(plain_name, self.named.names))
+
+    def fitted_to(self, rows: Iterable[Mapping[str, Any]]) -> "Interpreter":
+        """For the file that starts with these rows. One row cannot show whether its 0 is a class or a verdict."""
+        probe, meanings, numbering = replace(self, numbering=None), [], ANY_NUMBERING
+        for row in rows:
+            with suppress(RowError):
+                meanings.append(probe.interpret(row))
+        for choices, answer in (meaning.choice for meaning in meanings if meaning.choice):
+            if choices.is_evidence(answer):
+                numbering = numbering.intersection(choices.numberings(answer)) or numbering
+        classes = class_columns((meaning.marks, *meaning.exchange) for meaning in meanings if meaning.marks)
+        return replace(self, classes=classes, numbering=numbering)
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
-        fields = by_plain_name(row)
-        missing = self._columns.missing(fields)
-        mapped = {} if missing else self._columns.fill(fields)
-        used = self._columns.used(fields) if mapped else set()
-        filled = frozenset(name for name, value in fields.items() if not is_blank(value))
-        blank = frozenset(fields) - filled
-        shape = detect(filled - used, blank - used, frozenset(mapped))
+        fields = self.named.without_ignored(by_plain_name(row))
+        missing = self.named.missing(fields)
+        mapped = {} if missing else self.named.fill(fields)
+        used = self.named.used(fields) if mapped else set()
+        free = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
+        blank = frozenset(fields.keys() - free.keys() - used)
+        shape = detect(frozenset(x for x in free if x not in CHATS or is_chat(free[x])), blank, frozenset(mapped))
+        is_labelled = missing and shape and shape.name == "text" and any(map(is_label, free))
         # Another file may have a shape of its own, but half of the named columns is a mistake.
-        if missing and (shape is None or self._columns.used(fields) & set(shape.columns.values())):
+        if missing and (shape is None or self.named.used(fields) & set(shape.columns.values()) or is_labelled):
             raise ShapeError(self.lack_of_column(row))
         # To name the column that trains is to choose what is left out.
         if mapped.keys().isdisjoint({"messages", "response", "text"}):
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
+            refuse_pairs(free)
+        if not mapped and "input_ids" in free and (shape is None or not free.keys().isdisjoint(LABEL_COLUMNS)):
+            tokens = take_tokens(free, self.vocabulary)
+            if labels := [name for name in free if name == "label" and not isinstance(free[name], bool)]:
+                raise ShapeError(f"token ids stand beside {listed(labels)}, which they would not teach. Give the texts")
+            return self._with_marks(Meaning(tokens, TOKENS, set()), row, free)
         if shape is None:
-            raise ShapeError(_why_no_shape(row, mapped))
-        parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
-        parts |= {part: (self._columns.parts[part], value) for part, value in mapped.items()}
-        left = filled - used - set(shape.columns.values())
-        unused = {str(name) for name in row if plain_name(str(name)) in left} if left else set()
-        item = PlainText(as_text(*parts["text"])) if "text" in parts else self._conversation(parts, unused)
-        prompts = [turn.content for turn in item.turns if turn.role == "user"] if isinstance(item, Conversation) else ()
-        if tag := placeholder_in(prompts, has_media=bool(mapped and media_field(fields))):
-            raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
-        return Meaning(item, MAPPED if mapped else shape.name, unused, "messages" in parts)
+            raise MisfitError(why_no_shape(row, free, mapped))
+        parts = {part: (name, free.pop(name, None) or fields[name]) for part, name in shape.columns.items()}
+        parts |= {part: (self.named.parts[part], value) for part, value in mapped.items()}
+        name = MAPPED if mapped else shape.name
+        if "text" in parts:
+            text = "" if parts["text"][1] is None else as_text(*parts["text"])
+            if not mapped:
+                refuse_labelled_text(_as_spelled(row, free), text)
+            meaning = Meaning(PlainText(text), name, set())
+        else:
+            assembly = Assembly(self._turns, parts, frozenset(mapped), free, blank, self.numbering)
+            chat = assembly.conversation(self.system, self._alpaca)
+            if shape.name == "multiple choice" and assembly.choice is None:
+                raise MisfitError(why_no_shape(row, free, mapped))
+            if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
+                refuse_pairs(free)
+            prompts = (turn.content for turn in chat.turns if turn.role == "user")
+            if tag := placeholder_in(prompts, has_media=bool(mapped and media_field(fields))):
+                raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
+            meaning = Meaning(chat, name, assembly.unused, "messages" in parts, choice=assembly.choice)
+            meaning.leftovers = _as_spelled(row, _unchosen(assembly))
+        if not self.keeps_blanks:
+            meaning.dropped = why_blank(meaning.item, (value for x, value in fields.items() if x not in free))
+        # A verdict is on an answer. Beside a plain text or another label, it is a class.
+        is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
+        return self._with_marks(meaning, row, free, ROW_MARKS if is_judged else ROW_MARKS - VERDICTS)
+
+    def _with_marks(
+        self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], marks: frozenset[str] = ROW_MARKS
+    ) -> Meaning:
+        if not marks.isdisjoint(free):
+            meaning.marks = {name: value for name, value in free.items() if name in marks}
+            if meaning.choice:
+                # Beside choices, a number is a choice's place.
+                meaning.marks = {name: value for name, value in meaning.marks.items() if isinstance(value, bool)}
+            meaning.dropped = why_not_trained(meaning.marks, self.classes) or meaning.dropped
+        honoured = meaning.marks.keys() - self.classes
+        meaning.unused.update(name for name in _as_spelled(row, free) if plain_name(name) not in honoured)
+        return meaning
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:
-        name = self._columns.missing(by_plain_name(row))[0]
+        name = self.named.missing(self.named.without_ignored(by_plain_name(row)))[0]
         hint = did_you_mean(name, map(str, row))
-        return f"columns names '{name}', but the row has {_listed(row)}.{hint}".removesuffix(".")
-
-    def _conversation(self, parts: Mapping[str, tuple[str, Any]], unused: set[str]) -> Conversation:
-        def optional(part: str) -> str:
-            return "" if part not in parts or parts[part][1] is None else as_text(*parts[part])
-
-        if "messages" in parts:
-            turns = self._turns.read(*parts["messages"], unused)
-        else:
-            if "instruction" in parts:
-                prompt = [Turn("user", self._alpaca(as_text(*parts["instruction"]), optional("input")))]
-            else:
-                prompt = [replace(turn, use="context") for turn in self._said("user", *parts["prompt"], unused)]
-            response = self._said("assistant", *parts["response"], unused, optional("reasoning"))
-            turns = [*_history(*parts.get("history", ("", None))), *prompt, *response]
-        if all(turn.role != "system" for turn in turns):
-            if (system := optional("system") or self._system) is not None:
-                turns.insert(0, Turn("system", system))
-        elif optional("system") not in ("", turns[0].content):
-            unused.add(parts["system"][0])
-        tools = read_tools(*parts["tools"]) if "tools" in parts else ()
-        # Hermes' data has the column, and has also written it into the system prompt.
-        listed = turns[0].content.partition("<tools>")[2] if turns[0].role == "system" else ""
-        if tools and all(tool["function"]["name"] in listed for tool in tools):
-            tools = ()
-            unused.add(parts["tools"][0])
-        return Conversation(tuple(turns), tools)
-
-    def _said(self, role: Role, name: str, value: Any, unused: set[str], reasoning: str = "") -> list[Turn]:
-        is_list = isinstance(value, (list, tuple)) and value and all(isinstance(x, Mapping) for x in value)
-        if is_list or (isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value)):
-            unused.update(["reasoning"] * bool(reasoning))
-            return self._turns.read(name, value, unused)
-        if isinstance(value, (Mapping, list, tuple)):
-            part = "prompt" if role == "user" else "response"
-            raise RowError(
-                f"'{name}' should be text, but is {reprlib.repr(value)}. Pass --columns '{part}={{{name}}}' to write "
-                f"it as JSON, or name a part of it, as in '{part}={name}.KEY'"
-            )
-        text = as_text(name, value)
-        return [Turn(role, text) if role == "user" else answer(text, reasoning)]
+        return f"columns names '{name}', but the row has {columns_of(row)}.{hint}".removesuffix(".")
 
     def _alpaca(self, instruction: str, given: str) -> str:
-        if self._template_is_alpaca:
+        if self.template_is_alpaca:
             return task_of(instruction, given)
-        return (
-            with_preamble(instruction, given) if self._preamble else instruction + f"\n\n{given}" * bool(given.strip())
-        )
+        if self.alpaca_preamble:
+            return with_preamble(instruction, given)
+        return "\n\n".join(text for text in (instruction, given) if text.strip())
 
 
-def _history(name: str, value: Any) -> list[Turn]:
-    pairs = [] if is_blank(value) else parsed(name, value)
-    if not isinstance(pairs, (list, tuple)) or not all(isinstance(x, (list, tuple)) and len(x) == 2 for x in pairs):
-        raise RowError(f"'{name}' should be a list of [prompt, response] pairs, but is {reprlib.repr(value)}")
-    return [turn for ask, reply in pairs for turn in (Turn("user", as_text(name, ask)), answer(as_text(name, reply)))]
+def _as_spelled(row: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    names = (str(name) for name in row) if fields else ()
+    return {name: fields[plain] for name in names if (plain := plain_name(name)) in fields}
 
 
-def _listed(row: Mapping[str, Any]) -> str:
-    names = [reprlib.repr(str(name)) + " (null)" * (value is None) for name, value in list(row.items())[:_MOST_NAMED]]
-    return ", ".join(names) + " and more" * (len(row) > _MOST_NAMED) or "no columns"
-
-
-def _why_no_shape(row: Mapping[str, Any], mapped: Mapping[str, Any]) -> str:
-    if mapped:
-        lack = "prompt" if mapped.keys().isdisjoint({"prompt", "instruction"}) else "response"
-        return f"columns gives no {lack}, and the row has {_listed(row)}. Add {lack}=COLUMN to it"
-    lists = [name for name, x in row.items() if isinstance(x, list) and x and isinstance(x[0], Mapping)]
-    texts = [name for name, x in row.items() if isinstance(x, str) and not plain_name(str(name)).endswith("id")]
-    if lists:
-        flag = f"messages={lists[0]}"
-    elif len(row) == 1:
-        flag = f"text={next(iter(row))}"
-    else:
-        flag = "prompt={},response={}".format(*[*texts, *(x for x in row if x not in texts), "COLUMN", "COLUMN"])
-    return (
-        f'its columns are {_listed(row)}, which make no shape that anytune knows. Name them, as in --columns "{flag}"'
-    )
+def _unchosen(assembly: Assembly) -> dict[str, Any]:
+    """The unused columns that might carry the task. Whoever names a part has chosen what it leaves out."""
+    free, named = assembly.free, assembly.named
+    if not free or not named.isdisjoint(("prompt", "instruction", "messages")):
+        return {}
+    free = {name: x for name, x in free.items() if name in RESPONSES or not is_rendering(x, assembly.question)}
+    if assembly.is_whole_chat:
+        return {name: value for name, value in free.items() if name in ("instruction", *PROMPTS)}
+    return {name: x for name, x in free.items() if not ("response" in named and name in RESPONSES)}

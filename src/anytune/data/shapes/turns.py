@@ -1,22 +1,27 @@
-"""A list of messages, as OpenAI or ShareGPT writes it."""
+"""A list of messages, as OpenAI, ShareGPT, Anthropic, Gemini, Bedrock or ms-swift writes it."""
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import Role, RowError, Turn
-from anytune.data.media import TEXT_ALONE, is_media_part, media_field
+from anytune.data.media import TEXT_ALONE, media_field
 from anytune.data.readers.rows import plain_name
+from anytune.data.shapes.answers import answer, masked_answer, untrained_spans
+from anytune.data.shapes.masks import TURN_MARKS, asks_to_train, detailed, is_trained
+from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES
+from anytune.data.shapes.parts import Parts, first_of, optional_text, read_parts, result_text
+from anytune.data.shapes.prompts import passage_text
 from anytune.data.shapes.tools import read_calls
-from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
+from anytune.data.shapes.values import by_plain_name, is_blank, parsed
 from anytune.errors import did_you_mean
 
 # An agent's trace has some hundreds.
 MOST_TURNS = 10_000
 
-_ROLES: dict[str, Role] = {
+ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(
@@ -24,73 +29,100 @@ _ROLES: dict[str, Role] = {
     ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_CALLS = ("tool_calls", "function_call")
+ROLE_KEYS = ("role", "from", "speaker")
+CALL_KEYS = ("tool_calls", "function_call")
+_REASONING = REASONINGS[:5]
 _WRAPPED_RESULT = re.compile("<tool_response>((?:(?!<tool_response>).)*?)</tool_response>", re.DOTALL)
-_WEIGHTS = ("weight", "train", "loss")
+# HH-RLHF's chats are text.
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-def answer(content: str, reasoning: str = "") -> Turn:
-    """An assistant's turn, whose reasoning may also stand in its text. A prompt may have opened the tag for it."""
-    before, closing, after = content.partition("</think>")
-    thought = before.lstrip().removeprefix("<think>").strip()
-    if not closing and before.lstrip().startswith("<think>"):
-        raise RowError("an answer opens <think> and never closes it, so it seems to have been cut short")
-    if not closing or "<think>" in thought:
-        if "</think>" in reasoning or "<think>" in reasoning:
-            reasoning = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
-        return Turn("assistant", content, reasoning)
-    if reasoning.strip():
-        raise RowError("an answer has reasoning both in a field and between think tags. Keep one")
-    end = len(before.rstrip())
-    opening, text = before[: end - len(thought)], after.lstrip()
-    return Turn("assistant", text, thought, (opening, content[end : len(content) - len(text)]))
+def is_chat(value: Any) -> bool:
+    """Whether a value is meant as messages, and not as a text."""
+    return not isinstance(value, str) or value.lstrip().startswith(("[", "Human:"))
 
 
 class TurnReader:
-    def __init__(self, role_key: str | None = None, content_key: str | None = None) -> None:
-        self._role_keys = (plain_name(role_key),) if role_key else ("role", "from", "speaker")
-        self._content_keys = (plain_name(content_key),) if content_key else ("content", "value", "text")
-        self._known = {*self._role_keys, *self._content_keys, *_REASONING, *_CALLS, *_WEIGHTS, "name", "tool_call_id"}
+    def __init__(self, role_key: str | None = None, content_key: str | None = None, trains_all: bool = False) -> None:
+        """`trains_all` is `train_on: all`."""
+        self._trains_all = trains_all
+        self._role_keys = (plain_name(role_key),) if role_key else ROLE_KEYS
+        self._content_keys = (plain_name(content_key),) if content_key else ("content", "value", "text", "parts")
+        self._known = {*self._role_keys, *self._content_keys, *_REASONING, *CALL_KEYS, *TURN_MARKS}
+        self._known |= {"name", "tool_call_id"}
 
     def read(self, name: str, value: Any, unused: set[str]) -> list[Turn]:
         """`unused` gains the keys that turns have and training does not use."""
-        if isinstance(value, str) and not value.lstrip().startswith("["):
-            raise RowError(
-                f"'{name}' should be a list of messages, but is {reprlib.repr(value)}. To train on it as it is, "
-                f'pass --columns "text={name}"'
-            )
-        messages = parsed(name, value)
+        messages = self._messages(name, value)
+        if len(messages) > MOST_TURNS:
+            raise RowError(f"'{name}' has {len(messages):,} turns, and the limit is {MOST_TURNS:,}")
+        turns: list[Turn] = []
+        # Of the last turn, if it is an answer that a call may yet join.
+        last = None
+        for number, message in enumerate(messages, start=1):
+            try:
+                for fields in self._one_speaker_each(by_plain_name(message)):
+                    last = self._add(turns, fields, last)
+                    if others := fields.keys() - self._known:
+                        others -= set(CONTEXTS * (turns[-1].role == "user"))
+                        unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
+            except RowError as error:
+                raise RowError(f"in turn {number}, {error}") from error
+        return turns
+
+    def _messages(self, name: str, value: Any) -> list[Mapping[str, Any]]:
+        if isinstance(value, str) and _SPEAKER.match(value):
+            said = _SPEAKER.split(value)[1:]
+            keys = self._role_keys[0], self._content_keys[0]
+            return [dict(zip(keys, pair, strict=True)) for pair in zip(said[::2], said[1::2], strict=True)]
+        messages = parsed(name, value) if is_chat(value) else value
         if not isinstance(messages, (list, tuple)) or not messages or not all(isinstance(x, Mapping) for x in messages):
             raise RowError(
                 f"'{name}' should be a list of objects with 'role' and 'content', but is {reprlib.repr(messages)}"
             )
-        if len(messages) > MOST_TURNS:
-            raise RowError(f"'{name}' has {len(messages):,} turns, and the limit is {MOST_TURNS:,}")
-        turns: list[Turn] = []
-        for number, message in enumerate(messages, start=1):
-            try:
-                self._add(turns, fields := by_plain_name(message))
-            except RowError as error:
-                raise RowError(f"in turn {number}, {error}") from error
-            if others := fields.keys() - self._known:
-                unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
-        return turns
+        return list(messages)
 
-    def _add(self, turns: list[Turn], fields: Mapping[str, Any]) -> None:
-        spoken_by, content = self._speaker(fields), _first(fields, self._content_keys)
-        role = _ROLES[spoken_by]
-        if spoken_by.endswith("_call"):
-            turn = (
-                answer(content)
-                if isinstance(content, str) and content.lstrip().startswith("<think>")
-                else Turn(role, "")
-            )
-            turn = replace(turn, content="", calls=read_calls(spoken_by, turn.content or content))
+    def _one_speaker_each(self, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """ms-swift and XTuner put a question and its answer into one object."""
+        role, content = self._role_keys[0], self._content_keys[0]
+        if fields.keys().isdisjoint(self._role_keys):
+            asks, replies = (next((x for x in names if x in fields), "") for names in (("human", *PROMPTS), RESPONSES))
+            if asks and replies:
+                if not is_blank(system := fields.pop("system", None)):
+                    yield {role: "system", content: system}
+                contexts = {name: fields.pop(name) for name in CONTEXTS if name in fields}
+                yield {role: "user", content: fields.pop(asks), **contexts}
+                fields = {role: "assistant", content: fields.pop(replies), **fields}
+        yield fields
+
+    def _add(self, turns: list[Turn], fields: Mapping[str, Any], last: Parts | None) -> Parts | None:
+        """Returns the parts of the turn if it is an answer. `last` is what the turn before it returned."""
+        spoken_by = self._speaker(fields)
+        role, is_plain = ROLES[spoken_by], len(fields) == 2 and not fields.keys().isdisjoint(self._content_keys)
+        parts, trains = self._parts(spoken_by, fields), is_plain or is_trained(fields)
+        if not is_plain:
+            _add_details(parts, role, fields, trains)
+        if role != "assistant":
+            if parts.calls or parts.thoughts:
+                raise RowError(f"a {role} turn has {'a call' if parts.calls else 'reasoning'}, as only an answer can")
+            if not (is_plain or self._trains_all) and asks_to_train(fields):
+                raise RowError(f"a {role} turn is marked to be trained. Pass --train-on all, or remove the mark")
+            turn = Turn(role, parts.text, use="answer" if trains else "masked")
+            turn = replace(turn, untrained=masks) if trains and (masks := untrained_spans(parts.texts)) else turn
+        elif spoken_by.endswith("_call") and last is not None and not (parts.text or parts.thoughts):
+            # ShareGPT gives a call a message of its own, where templates expect it in the assistant's turn.
+            last.calls += parts.calls
+            turns[-1] = replace(masked_answer(last.texts, last.thoughts, last.calls), name=turns[-1].name)
+            return last
         else:
-            turn = _turn(role, content, fields, self._content_keys[0])
-        if len(fields) > 2:
-            turn = _with_details(turn, fields)
+            turn = masked_answer(parts.texts, parts.thoughts, parts.calls)
+        if not is_plain:
+            turn = replace(
+                turn, name=optional_text(fields.get("name")), call_id=optional_text(fields.get("tool_call_id"))
+            )
+        if role == "assistant" and parts.results:
+            raise RowError("an answer has a tool's result, which belongs in the turn after it")
+        turns += parts.results
         if (
             role == "tool"
             and (results := _WRAPPED_RESULT.split(turn.content))[1:]
@@ -98,86 +130,54 @@ class TurnReader:
         ):
             # The template writes these tags itself.
             turns += [replace(turn, content=result.strip()) for result in results[1::2]]
-        elif (
-            spoken_by.endswith("_call")
-            and not turn.reasoning
-            and turns
-            and (turns[-1].role, turns[-1].use) == (role, turn.use)
-        ):
-            # ShareGPT gives a call a message of its own, where templates expect it in the assistant's turn.
-            turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
         elif spoken_by == "observation" and not turn.name and turns and len(turns[-1].calls) == 1:
             turns.append(replace(turn, name=turns[-1].calls[0].name))
-        else:
+        elif parts.texts or not parts.results:
             turns.append(turn)
+        return parts if role == "assistant" else None
+
+    def _parts(self, spoken_by: str, fields: Mapping[str, Any]) -> Parts:
+        role, key, content = ROLES[spoken_by], self._content_keys[0], first_of(fields, self._content_keys)
+        if spoken_by.endswith("_call"):
+            if not (isinstance(content, str) and content.lstrip().startswith("<think>")):
+                return Parts(calls=list(read_calls(spoken_by, content)))
+            calls = answer(content).content
+            return Parts([(content.removesuffix(calls), True)], calls=list(read_calls(spoken_by, calls or content)))
+        if role == "tool" and "parts" not in fields:
+            return Parts([(result_text(key, content), True)])
+        may_lack = role == "system" or not fields.keys().isdisjoint((*self._content_keys, *CALL_KEYS, *_REASONING))
+        return Parts([("", True)]) if content is None and role != "user" and may_lack else read_parts(key, content)
 
     def _speaker(self, fields: Mapping[str, Any]) -> str:
-        if (given := _first(fields, self._role_keys)) is None:
+        if (given := first_of(fields, self._role_keys)) is None:
             raise RowError(
                 f"there is no '{self._role_keys[0]}', only {reprlib.repr(list(fields))}. "
                 "Name the keys of a turn with --columns role=KEY,content=KEY"
             )
-        if isinstance(given, str) and (speaker := given if given in _ROLES else plain_name(given)) in _ROLES:
+        if isinstance(given, str) and (speaker := given if given in ROLES else plain_name(given)) in ROLES:
             return speaker
         raise RowError(
             f"the role is {reprlib.repr(given)}, but should be system, user, assistant or tool."
-            f"{did_you_mean(str(given)[:40].lower(), _ROLES)}".removesuffix(".")
+            f"{did_you_mean(str(given)[:40].lower(), ROLES)}".removesuffix(".")
         )
 
 
-def _first(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if (value := fields.get(key)) is not None:
-            return value
-    return None
-
-
-def _turn(role: Role, content: Any, fields: Mapping[str, Any], key: str) -> Turn:
-    if role == "tool" and not _has_parts(content):
-        return Turn(role, "" if content is None else as_json_text(key, content))
-    if role != "assistant":
-        return Turn(role, "" if content is None and role == "system" else _text_and_reasoning(key, content)[0])
-    calls = tuple(call for name in _CALLS if name in fields for call in read_calls(name, fields[name]))
-    reasoning = next((as_text(name, fields[name]) for name in _REASONING if not is_blank(fields.get(name))), "")
-    text, thought = ("", "") if content is None and (calls or reasoning) else _text_and_reasoning(key, content)
-    turn = answer(text, reasoning or thought)
-    return replace(turn, calls=calls) if calls else turn
-
-
-def _has_parts(content: Any) -> bool:
-    """Any other result of a tool is data."""
-    if not (isinstance(content, list) and content):
-        return False
-    is_text = all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in content)
-    return is_text or any(map(is_media_part, content))
-
-
-def _text_and_reasoning(key: str, content: Any) -> tuple[str, str]:
-    if not isinstance(content, (list, tuple)):
-        return as_text(key, content), ""
-    texts, thoughts = [], []
-    for part in content:
-        fields = by_plain_name(part) if isinstance(part, Mapping) else {"text": part}
-        kind = media_field(fields) or as_text("type", fields.get("type") or "text").lower()
-        if kind in ("text", "input_text", "output_text"):
-            texts.append(as_text("text", fields.get("text")))
-        elif kind in _REASONING:
-            thoughts.append(as_text(kind, _first(fields, (kind, "text"))))
-        else:
-            raise RowError(f"a part of '{key}' is of type {reprlib.repr(kind)}, and {TEXT_ALONE}")
-    return "".join(texts), "".join(thoughts)
-
-
-def _with_details(turn: Turn, fields: Mapping[str, Any]) -> Turn:
+def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bool) -> None:
+    """What a message has beside its role and its content."""
     refuse_media(fields)
-    if turn.role != "assistant" and (own := [key for key in (*_CALLS, *_REASONING) if not is_blank(fields.get(key))]):
-        raise RowError(f"a {turn.role} turn has '{own[0]}', which only an assistant's can")
-    name, call_id = (None if is_blank(fields.get(x)) else as_text(x, fields[x]) for x in ("name", "tool_call_id"))
-    weight = "1" if is_blank(given := _first(fields, _WEIGHTS)) else as_text("weight", given).strip().lower()
-    if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise RowError(f"the weight is {reprlib.repr(given)}, but should be 1 to train the turn or 0 not to")
-    is_masked = turn.role == "assistant" and weight in ("0", "0.0", "false")
-    return replace(turn, name=name, call_id=call_id, use="masked" if is_masked else "answer")
+    parts.texts = detailed(parts.texts, fields)
+    parts.calls += [call for name in CALL_KEYS if name in fields for call in read_calls(name, fields[name])]
+    if name := next((name for name in _REASONING if not is_blank(fields.get(name))), ""):
+        reasoning = read_parts(name, fields[name])
+        parts.thoughts = reasoning.texts + reasoning.thoughts
+    if role == "user":
+        contexts = [passage_text(name, fields[name]) for name in CONTEXTS if not is_blank(fields.get(name))]
+        parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
+    if not trains:
+        parts.texts, parts.thoughts = (
+            [(text, False) for text, _ in pieces] for pieces in (parts.texts, parts.thoughts)
+        )
+        parts.calls = [replace(call, is_trained=False) for call in parts.calls]
 
 
 def refuse_media(fields: Mapping[str, Any], advice: str = "") -> None:

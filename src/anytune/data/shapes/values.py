@@ -15,6 +15,8 @@ from anytune.data.readers.rows import MOST_LEVELS, WrittenFloat, plain_name
 # Python's parser takes a hundred times the memory of its input.
 _MOST_PYTHON_CHARACTERS = 1_000_000
 
+_NOT_BLANK = re.compile("[^\\s\u200b\ufeff]")
+
 _plain = lru_cache(maxsize=4096)(plain_name)
 
 
@@ -33,7 +35,9 @@ def by_plain_name(fields: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, (str, list, tuple, dict)) and not value)
+    if isinstance(value, str):
+        return _NOT_BLANK.search(value) is None
+    return value is None or (isinstance(value, (list, tuple, dict)) and not value)
 
 
 def as_text(name: str, value: Any) -> str:

@@ -1,7 +1,7 @@
 # Short answers from a fixed set, such as labels or intents.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 train_on: last
-max_length: 1024
+classify: true
 epochs: 3
 lr: 4.0e-4
 eval_split: 0.1

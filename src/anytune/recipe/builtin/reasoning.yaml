@@ -1,6 +1,5 @@
-# Long worked answers, with room for them and a higher rank.
+# Long worked answers, with a higher rank.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-max_length: 8192
 rank: 64
 alpha: 16
 rslora: true

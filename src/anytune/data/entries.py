@@ -1,0 +1,173 @@
+"""Streams rows from their sources as what they mean, and refuses a file that would teach something else."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anytune.data.chat.choice import writes_alpaca
+from anytune.data.conversations import PlainText, RowError, ShapeError
+from anytune.data.encoder import Encoder, Entry
+from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source, listed, plain_name
+from anytune.data.settings import Settings
+from anytune.data.shapes.advice import Adviser
+from anytune.data.shapes.interpreter import MAPPED, Interpreter, Meaning
+from anytune.data.shapes.leftovers import Leftovers
+from anytune.data.shapes.misfits import MisfitError
+from anytune.errors import InputError
+
+_NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
+_MOST_COLUMNS_NAMED = 50
+# A file's conventions are found from its first rows, and advice is tried on them.
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 256, 2_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class DroppedRow(BadRow):
+    """A row that was read, and is marked or found not to be trained."""
+
+
+@dataclass
+class _File:
+    interpreter: Interpreter
+    sample: list[Mapping[str, Any]]
+    leftovers: Leftovers
+    # Set where `classify` has named the columns.
+    shape: str = ""
+    is_advised: bool = False
+
+    def adviser(self, row: Mapping[str, Any]) -> Adviser:
+        return Adviser(self.interpreter, [x for x in self.sample if x.keys() == row.keys()] or [row])
+
+
+class Entries:
+    """One pass over the data. A row that cannot be read raises, unless such rows are to be skipped."""
+
+    def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: Settings) -> None:
+        self._sources, self._settings = sources, settings
+        self._interpreter = Interpreter(
+            settings.columns,
+            settings.system,
+            settings.alpaca_preamble,
+            template_is_alpaca=writes_alpaca(encoder.tokenizer),
+            keeps_blanks=settings.blank_answers == "train",
+            trains_all_turns=settings.train_on == "all",
+            vocabulary=len(encoder.tokenizer),
+        )
+        self.shapes: Counter[str] = Counter()
+        self.unused: set[str] = set()
+        self.remarks: list[str] = []
+        self._lack_of_columns = ""
+        self._mapped_files: set[str] = set()
+        # Each with what its first row lacks.
+        self._unmapped_files: dict[str, str] = {}
+        # Those that `columns` ignores, and no row has had.
+        self._unseen = dict(self._interpreter.named.ignored)
+
+    def items(self) -> Iterator[Item]:
+        """The rows as they are in the files."""
+        return (item for _, item in self._numbered())
+
+    def _numbered(self) -> Iterator[tuple[int, Item]]:
+        reading = Reading(self.remarks.append, self._interpreter.known_columns, self._settings.encoding)
+        items = ((number, item) for number, source in enumerate(self._sources) for item in source.read(reading))
+        return itertools.islice(items, self._settings.max_rows)
+
+    def __iter__(self) -> Iterator[Entry | BadRow]:
+        for _, numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
+            items = (item for _, item in numbered)
+            head = _head_of(items)
+            file = self._file([item.fields for item in head if isinstance(item, Row)])
+            for item in itertools.chain(head, items):
+                if isinstance(row := self._entry(item, file), BadRow):
+                    self.refuse_unless_skipping(row)
+                yield row
+            self._refuse_leftovers(file)
+        if self._settings.needs_columns and self._lack_of_columns and MAPPED not in self.shapes:
+            raise InputError(self._lack_of_columns)
+        if self._settings.needs_columns and self._unseen:
+            raise InputError(f"columns ignores {listed(self._unseen.values())}, which no row has. Check the name.")
+
+    def refuse_unless_skipping(self, row: BadRow) -> None:
+        if not (self._settings.skip_bad_rows or isinstance(row, DroppedRow)):
+            raise InputError(f"{row.origin}: {_sentence(row.reason)} To leave out such rows, pass --skip-bad-rows.")
+
+    def _file(self, sample: list[Mapping[str, Any]]) -> _File:
+        file = _File(self._interpreter.fitted_to(sample), sample, Leftovers())
+        if self._settings.classify and sample and (columns := file.adviser(sample[0]).as_classes()):
+            self.remarks.append(f"'{columns['prompt']}' is the prompt, and '{columns['response']}' the answer.")
+            file.interpreter, file.shape = replace(file.interpreter, columns=columns).fitted_to(sample), "text/label"
+        return file
+
+    def _entry(self, item: Item, file: _File) -> Entry | BadRow:
+        if isinstance(item, BadRow):
+            return item
+        maps_columns = bool(self._interpreter.named.names)
+        if isinstance(item, Passage):
+            self.shapes["text"] += 1
+            if maps_columns and not self._lack_of_columns:
+                self._lack_of_columns = f"{item.origin}: {_NO_COLUMNS_IN_TEXT}"
+            return Entry(item.origin, PlainText(item.text, is_document=True, ends=item.is_last))
+        for name in item.fields if self._unseen else ():
+            self._unseen.pop(plain_name(str(name)), None)
+        try:
+            meaning = file.interpreter.interpret(item.fields)
+        except RowError as error:
+            return self._bad_row(item, error, file)
+        if maps_columns and (lack := self._lack_in_a_mapped_file(item, meaning)):
+            return BadRow(item.origin, lack)
+        self.shapes[file.shape if file.shape and not maps_columns else meaning.shape] += 1
+        if len(self.unused) < _MOST_COLUMNS_NAMED:
+            self.unused |= meaning.unused
+        if meaning.leftovers and file.leftovers.add(item, meaning):
+            self._refuse_leftovers(file)
+        return DroppedRow(item.origin, meaning.dropped) if meaning.dropped else Entry(item.origin, meaning.item)
+
+    def _bad_row(self, row: Row, error: RowError, file: _File) -> BadRow:
+        reason = str(error)
+        if isinstance(error, MisfitError) and not file.is_advised:
+            reason, file.is_advised = f"{reason}. {file.adviser(row.fields).on(error)}", True
+        if isinstance(error, ShapeError) and not (self.shapes or self._settings.skip_bad_rows):
+            raise InputError(f"{row.origin}: {_sentence(reason)}") from error
+        return BadRow(row.origin, reason)
+
+    def _refuse_leftovers(self, file: _File) -> None:
+        if suspects := file.leftovers.suspects():
+            row = next(iter(suspects.values()))
+            advice = file.adviser(row.fields).on_leftovers([name for name in suspects if name in row.fields])
+            raise InputError(
+                f"{row.origin}: the answers may depend on {listed(suspects)}, which the model would not see. {advice}."
+            )
+
+    def _lack_in_a_mapped_file(self, row: Row, meaning: Meaning) -> str:
+        """A file may do without the named columns, and so may a chat. Any other row would train another column."""
+        place = row.origin.place
+        if meaning.shape == MAPPED:
+            self._mapped_files.add(place)
+            if place in self._unmapped_files:
+                raise InputError(self._unmapped_files[place])
+            return ""
+        if self._lack_of_columns and (meaning.is_chat or place in self._unmapped_files):
+            return ""
+        lack = self._interpreter.lack_of_column(row.fields)
+        self._lack_of_columns = self._lack_of_columns or f"{row.origin}: {_sentence(lack)}"
+        if not meaning.is_chat:
+            if place in self._mapped_files:
+                return lack
+            self._unmapped_files.setdefault(place, f"{row.origin}: {_sentence(lack)}")
+        return ""
+
+
+def _head_of(items: Iterator[Item]) -> list[Item]:
+    head, characters = [], 0
+    for item in items:
+        head.append(item)
+        characters += len(str(item.fields)) if isinstance(item, Row) else 0
+        if len(head) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS or isinstance(item, Passage):
+            break
+    return head
+
+
+def _sentence(reason: str) -> str:
+    return reason if reason.endswith("?") else f"{reason}."

@@ -1,0 +1,204 @@
+"""Finds the `--columns` that would read a file, and tries them on its rows before they are suggested."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from anytune.data.conversations import Conversation, RowError
+from anytune.data.readers.rows import plain_name
+from anytune.data.shapes import names
+from anytune.data.shapes.interpreter import Interpreter
+from anytune.data.shapes.misfits import CHOSEN, REJECTED, MisfitError
+from anytune.data.shapes.turns import ROLES
+from anytune.data.shapes.values import is_blank
+from anytune.recipe import pairs
+
+Columns = dict[str, str]
+
+# A column's name speaks of a prompt or of an answer if its last word is one of these.
+_ASKS = {*names.PROMPTS, *names.CONTEXTS, *names.CHATS} | names.word_set(
+    "instruction text sentence premise hypothesis subject title body message review tweet email mail q ask request "
+    "human customer patient source src original before comment content description"
+)
+_ANSWERS = {*names.RESPONSES} | names.word_set(
+    "a reply target tgt summary highlights translation sql code bot agent doctor after"
+)
+_UNWANTED = re.compile("reject|dispreferred|non_preferred|distractor|wrong|incorrect|negative|bad|worse|los(er|ing)")
+# Advice must read this share of the rows that it is tried on.
+_LEAST_READ = 0.9
+_MOST_COLUMNS, _MOST_JOINED = 64, 3
+# Double quotes work in every shell, as long as nothing in them is special.
+_PLAIN_IN_QUOTES = re.compile(r"(?:[^\\\"`$!%]|\\n)*")
+
+
+def flag_for(columns: Columns) -> str:
+    text = _written(columns)
+    return f'--columns "{text}"' if _PLAIN_IN_QUOTES.fullmatch(text) else f"--columns {shlex.quote(text)}"
+
+
+def _written(columns: Columns) -> str:
+    return ",".join(f"{use}={text}" for use, text in columns.items()).replace("\\", "\\\\").replace("\n", "\\n")
+
+
+@dataclass(frozen=True)
+class Adviser:
+    interpreter: Interpreter
+    # A file's rows that have the same columns.
+    rows: Sequence[Mapping[str, Any]]
+
+    def on(self, misfit: MisfitError) -> str:
+        """The sentences that follow the misfit's cause, with no full stop at the end."""
+        if misfit.kind == "pairs":
+            found = self.tried(self._chosen_alone())
+            how = f"pass {flag_for(found)}" if found else "give a file that has only those"
+            return f"To train on the better answers, {how}"
+        found = self.tried([*self._chats(), *self._exchanges()])
+        name = f"pass {flag_for(found)}" if found else "name the prompt's column and the response's with --columns"
+        texts = list(self._texts) if misfit.kind == "unknown" else [x for x in self._values if plain_name(x) == "text"]
+        if len(texts) == 1 and (misfit.kind != "unknown" or not found) and (plain := self.tried([{"text": texts[0]}])):
+            return f"To learn answers, {name}. To train on the text alone, pass {flag_for(plain)}"
+        return f"To train on them, {name}"
+
+    def on_leftovers(self, columns: list[str]) -> str:
+        """How to use columns that no shape has a place for, and how to leave them out."""
+        first, chats = columns[0], [name for name in self._values if plain_name(name) in names.CHATS]
+        if _last_word(first) in _ANSWERS:
+            use, found = f"To train on '{first}' instead", self.tried([{"response": first}])
+        else:
+            context = first if len(columns) == 1 else "\n\n".join(f"{{{name}}}" for name in columns)
+            use, found = "To show it that", self.tried([*({"history": name} for name in chats), {"context": context}])
+        without = self.tried([{"ignore": ",".join(columns)}])
+        way_out = f"pass {flag_for(without)}" if without else "remove it from the file"
+        return f"{use}, pass {flag_for(found)}. To leave it out, {way_out}" if found else f"If they do not, {way_out}"
+
+    def as_classes(self) -> Columns | None:
+        """The columns that read a text and its label, if the rows have just that and no shape of their own."""
+        try:
+            self.interpreter.interpret(self.rows[0])
+        except RowError as error:
+            if isinstance(error, MisfitError) and error.kind != "pairs":
+                return self.tried(columns for columns in self._exchanges() if columns["response"] in self._labels)
+        return None
+
+    def tried(self, candidates: Iterable[Columns]) -> Columns | None:
+        """The first that reads the rows, as it would arrive from the command line, and with the recipe's own."""
+        for candidate in candidates:
+            with suppress(ValueError):
+                own = self.interpreter.columns or {}
+                ignored = ",".join(x["ignore"] for x in (own, candidate) if "ignore" in x)
+                columns = pairs.columns(_written({**candidate, **own} | ({"ignore": ignored} if ignored else {})))
+                if self._reads(replace(self.interpreter, columns=columns).fitted_to(self.rows)):
+                    return columns
+        return None
+
+    def _reads(self, interpreter: Interpreter) -> bool:
+        read, trains = 0, False
+        for row in self.rows:
+            with suppress(RowError):
+                meaning = interpreter.interpret(row)
+                turns = meaning.item.turns if isinstance(meaning.item, Conversation) else None
+                read += turns is None or (turns[-1].role == "assistant" and any(x.role == "user" for x in turns))
+                trains |= not meaning.dropped
+        return trains and read >= _LEAST_READ * len(self.rows)
+
+    @cached_property
+    def _values(self) -> dict[str, list[Any]]:
+        """Of each column, and of each key of a column that holds objects. Answers that are marked bad are left out."""
+        found: dict[str, list[Any]] = {}
+        for row in self.rows:
+            for name, value in row.items():
+                is_object = isinstance(value, Mapping) and not value.keys() & {"role", "from"}
+                inner = {f"{name}.{key}": x for key, x in value.items()} if is_object else {str(name): value}
+                if not (is_object and names.is_metadata(str(name))):
+                    for path, x in inner.items():
+                        if not is_blank(x) and (path in found or len(found) < _MOST_COLUMNS):
+                            found.setdefault(path, []).append(x)
+        ignored = self.interpreter.named.ignored
+        wanted = (x for x in found if not _UNWANTED.search(plain_name(x)) and not REJECTED.fullmatch(plain_name(x)))
+        return {name: found[name] for name in wanted if plain_name(name) not in ignored}
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        """The columns that hold words, and no ids or other metadata."""
+
+        def is_text(name: str, values: list[Any]) -> bool:
+            if names.is_id(name) or not all(isinstance(x, str) for x in values):
+                return False
+            if names.is_metadata(name) or names.is_label(name):
+                return _last_word(name) in _ASKS | _ANSWERS and _mostly(names.has_words(x, 3) for x in values)
+            return not _mostly(map(names.looks_like_id, values))
+
+        return [name for name, values in self._values.items() if is_text(name, values)]
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        """Those that are named as labels; else beside one text, those whose few values repeat. Names beat numbers."""
+        scalars = {name: x for name, x in self._values.items() if all(isinstance(y, (str, int, float)) for y in x)}
+        found = [name for name in scalars if names.is_label(name) and not names.is_id(name)]
+        found = [name for name in found if name not in self._texts or _last_word(name) not in _ASKS]
+        if not found:
+            unnamed = (name for name in scalars if not names.is_metadata(name) and _last_word(name) not in _ASKS)
+            found = [
+                x for x in unnamed if not _mostly(names.has_words(y, 4) or names.looks_like_id(y) for y in scalars[x])
+            ]
+        in_words = [name for name in found if not all(re.fullmatch(r"[-\d.]+", str(x)) for x in scalars[name])]
+        found = in_words or found
+        return [name for name in found if "label" in names.words_of(name)] or found
+
+    def _chats(self) -> Iterator[Columns]:
+        for name, (first, *_) in self._values.items():
+            if isinstance(first, list) and isinstance(turn := first[0], Mapping):
+                yield {"messages": name}
+                roles = [key for key, x in turn.items() if isinstance(x, str) and plain_name(x) in ROLES]
+                texts = [key for key, x in turn.items() if isinstance(x, str) and not names.is_metadata(str(key))]
+                if len(roles) == 1 and len(texts := [key for key in texts if key != roles[0]]) == 1:
+                    yield {"messages": name, "role": roles[0], "content": texts[0]}
+            elif isinstance(first, str) and re.match(r"\s*(\[\s*\{|Human:)", first):
+                yield {"messages": name}
+
+    def _exchanges(self) -> Iterator[Columns]:
+        """A prompt and an answer, where names or the lack of any other text say which is which."""
+        own = self.interpreter.columns or {}
+        answers = [own["response"]] if "response" in own else [x for x in self._texts if _last_word(x) in _ANSWERS]
+        answers = answers or [name for name in self._labels if name not in own.values()]
+        if not answers and len(self._texts) == 2:
+            answers = [name for name in self._texts if _last_word(name) not in _ASKS and name not in own.values()][-1:]
+        if len(answers) == 1 and (prompt := own.get("prompt") or self._prompt(answers[0])):
+            yield {"prompt": prompt, "response": answers[0]}
+
+    def _prompt(self, answer: str) -> str:
+        """Every other text, so that no context is lost; "" if one of them may as well be an answer."""
+        texts = [name for name in self._texts if name != answer and plain_name(name) not in ("system", "tools")]
+        texts = [
+            x for x in texts if _last_word(x) in _ASKS or _mostly(names.has_words(y, 4) for y in self._values[x])
+        ] or texts
+        if len(texts) == 1:
+            return texts[0] * (_last_word(texts[0]) not in _ANSWERS)
+        is_clear = len(texts) <= _MOST_JOINED and all(_last_word(name) in _ASKS for name in texts)
+        return "\n\n".join(f"{{{name}}}" for name in texts) * is_clear
+
+    def _chosen_alone(self) -> Iterator[Columns]:
+        plain = {plain_name(name): name for name in self._values}
+        better = [name for key, name in plain.items() if CHOSEN.fullmatch(key)]
+        if not better:
+            # Beside a rejected answer, the row's own is the chosen one.
+            worse = [str(name) for name in self.rows[0] if REJECTED.fullmatch(plain_name(str(name)))]
+            yield from [{"ignore": ",".join(worse)}] * bool(worse)
+        for chosen in better[:1]:
+            yield {"messages": chosen}
+            # The other parts are still found, a system prompt or a context among them.
+            yield {"response": chosen}
+            yield from (chat | {"response": chosen} for chat in self._chats() if chat["messages"] != chosen)
+            yield from [{"prompt": prompt, "response": chosen}] if (prompt := self._prompt(chosen)) else ()
+
+
+def _last_word(name: str) -> str:
+    return "".join(names.words_of(name)[-1:])
+
+
+def _mostly(facts: Iterable[bool]) -> bool:
+    return 2 * sum(facts := list(facts)) > len(facts)

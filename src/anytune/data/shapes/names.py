@@ -1,0 +1,103 @@
+"""What a column's name and value say about it: whether it is metadata, a label, or text that may carry the task."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from anytune.data.readers.rows import plain_name
+
+
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# What the model reads before the question.
+CONTEXTS = (
+    *("context", "contexts", "ctxs", "passage", "passages", "paragraph", "paragraphs", "document", "documents", "docs"),
+    *("article", "story", "background", "evidence", "schema", "table", "retrieved_context", "retrieved_contexts"),
+)
+CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
+PROMPTS = ("prompt", "question", "query", "problem", "input", "user", "text_input", "input_text")
+RESPONSES = (
+    *("completion", "response", "worked_solution", "solution", "answer", "output", "assistant", "answers"),
+    "output_text",
+)
+# The first three are also read beside a whole chat, where the others are as often a grader's.
+REASONINGS = (
+    *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "chain_of_thought", "cot", "complex_cot"),
+    *("rationale", "explanation", "steps", "solution_steps", "reasoning_steps", "reasoning_trace"),
+)
+
+# A name is judged by its last word, so `context_id` is an id and `source_text` is not a source.
+_IDS = word_set(
+    "id ids idx index uid uuid guid hash sha md5 key no number unnamed url urls uri link path file filename version "
+    "date time timestamp at created updated year month day length len count size tokens words chars seconds ms"
+)
+_DESCRIPTIONS = word_set(
+    "meta metadata info source sources origin dataset subset split dump license licence copyright citation lang "
+    "language locale title name author authors publisher site domain page line chunk chapter section book volume "
+    "format ext extension repo model teacher generator annotator reviewer seed temperature reason perplexity "
+    "note notes comment comments remark remarks feedback critique tests cases int_score"
+)
+_LABELS = word_set(
+    "label labels class classes category categories intent intents sentiment emotion polarity topic topics tag tags "
+    "target rating stars grade priority type genre subject level difficulty"
+)
+_ID = re.compile(r"(?=.*\d)[!-~]{3,}|\d{4}-\d\d-\d\d[ T][!-~ ]+|\w+://\S+|\S+\.[a-z]{2,5}")
+_WIDE = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
+# A sentence has at least so many words. A title, a citation or a reviewer's note may be one, but is seldom a paragraph.
+SENTENCE, PARAGRAPH = 5, 30
+
+
+@lru_cache(maxsize=4096)
+def words_of(name: str) -> tuple[str, ...]:
+    """Of `answerKey` and `sentence_1` alike, without numbers."""
+    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def is_id(name: str) -> bool:
+    """An identifier, an address, a time or a count. A data frame's index has no name."""
+    words = words_of(name)
+    return not name.strip() or not _IDS.isdisjoint(words[-1:]) or (len(words) > 1 and words[0] in ("n", "num", "index"))
+
+
+def is_metadata(name: str) -> bool:
+    words = words_of(name)
+    return is_id(name) or not _DESCRIPTIONS.isdisjoint((plain_name(name), *words[-1:])) or words[:1] == ("original",)
+
+
+def is_label(name: str) -> bool:
+    """`label_id` and `category_name` are labels too, but `file_type` and `content_type` are not."""
+    words = words_of(name)
+    return not _LABELS.isdisjoint(words if words[-1:] != ("type",) else words[:1])
+
+
+def looks_like_id(value: Any) -> bool:
+    """Such as `q17`, a date, an address, a file's name or a measurement. A class's number has two digits at most."""
+    return isinstance(value, (int, float, str)) and _ID.fullmatch(str(value)) is not None
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from texts_in(entry)
+
+
+def has_words(value: Any, least: int) -> bool:
+    """In a script without spaces, two characters count as a word."""
+    starts = (text[: 100 * least] for text in texts_in(value))
+    return any(len(text.split()) + len(_WIDE.findall(text)) // 2 >= least for text in starts)
+
+
+def is_rendering(text: Any, question: str) -> bool:
+    """Published data often has the whole row once more, in the wording of some template."""
+    return isinstance(text, str) and "".join(question[:200].split())[:40] in "".join(text.split())
+
+
+def is_copied(text: str, into: str) -> bool:
+    """Whether `into` has the text already. A few characters may be there by chance."""
+    text, into = "".join(text.split()), "".join(into.split())
+    return text == into or (len(text) >= 12 and text in into)

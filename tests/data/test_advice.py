@@ -1,0 +1,119 @@
+"""Advice is given only if it reads the rows, and what it then trains is the answer."""
+
+import re
+import shlex
+
+import pytest
+
+from anytune import InputError
+from anytune.recipe.files import make_recipe
+from tests.data.labelling import chat, dataset_of, tokens_of
+
+ASK, GOOD, BAD, SHOP = "When does the bakery open?", "It opens at seven.", "Go away.", "The bakery is open from 7 to 5."
+ASKED, (_, RIGHT), WRONG = chat(ASK)["messages"], chat(ASK, GOOD)["messages"], chat(ASK, BAD)["messages"][1]
+
+
+def refusal(rows):
+    """The message, and the columns of each flag in it, as a shell would pass them."""
+    with pytest.raises(InputError) as caught:
+        dataset_of(rows)
+    quoted = re.findall(r"""--columns ("[^"]*"|'[^']*')""", message := str(caught.value))
+    return message, [make_recipe(None, {"columns": shlex.split(text)[0]}).columns for text in quoted]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": ASK, "chosen": GOOD, "rejected": BAD},
+        {"rejected": BAD, "chosen": GOOD, "question": ASK, "rejected_model": "small", "score_rejected": 1.0},
+        {"rejected": f"\n\nHuman: {ASK}\n\nAssistant: {BAD}", "chosen": f"\n\nHuman: {ASK}\n\nAssistant: {GOOD}"},
+        {"prompt": ASK, "chosen": [*ASKED, RIGHT], "rejected": [*ASKED, WRONG]},
+        {"prompt": ASKED, "chosen": [RIGHT], "rejected": [WRONG]},
+        {"conversations": ASKED, "chosen": {"from": "gpt", "value": GOOD}, "rejected": {"from": "gpt", "value": BAD}},
+        {"input": {"messages": ASKED}, "preferred_output": [RIGHT], "non_preferred_output": [WRONG]},
+        {"messages": [*ASKED, RIGHT], "rejected_response": BAD},
+        {"instruction": ASK, "chosen_response": GOOD, "rejected_response": BAD},
+        {"mail": ASK, "bad_answer": BAD, "good_answer": GOOD},
+    ],
+)
+def test_pairs_are_named_and_the_advice_trains_the_chosen_answer(row):
+    message, (columns,) = refusal([row])
+    assert "preference pairs" in message
+    assert tokens_of([row], columns=columns) == tokens_of([chat(ASK, GOOD)])
+
+
+def test_pairs_whose_winner_differs_by_row_get_no_flag():
+    message, flags = refusal([{"prompt": ASK, "response_a": BAD, "response_b": GOOD, "winner": "b"}])
+    assert "preference pairs" in message and flags == []
+
+
+def test_pairs_that_bring_their_chosen_chat_as_messages_train_that():
+    row = chat(ASK, GOOD) | {"prompt": ASK, "chosen": [*ASKED, RIGHT], "rejected": [*ASKED, WRONG]}
+    assert tokens_of([row]) == tokens_of([chat(ASK, GOOD)])
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer"),
+    [
+        ({"ticket": "T-1042", "ref": "a81f3c", "mail": ASK, "reply": GOOD}, ASK, GOOD),
+        ({"qid": "q17", "reply": GOOD, "request": ASK, "created": "2026-01-05"}, ASK, GOOD),
+        ({"url": "https://example.org/1", "article": SHOP, "highlights": GOOD}, SHOP, GOOD),
+        ({"premise": SHOP, "hypothesis": GOOD, "label": "true"}, f"{SHOP}\n\n{GOOD}", "true"),
+        ({"id": 1, "translation": {"en": ASK, "fr": "Quand ouvre-t-elle ?"}}, ASK, "Quand ouvre-t-elle ?"),
+        ({"source": ASK, "target": GOOD}, ASK, GOOD),
+        ({"text": SHOP, "summary": GOOD}, SHOP, GOOD),
+        ({"dialogue": SHOP, "summary": GOOD}, SHOP, GOOD),
+        ({"log": [{"who": "user", "said": ASK}, {"who": "bot", "said": GOOD}]}, ASK, GOOD),
+        ({"$(ask) `me`": ASK, "reply": GOOD}, ASK, GOOD),
+    ],
+)
+def test_the_advice_for_unknown_columns_trains_the_answer(row, prompt, answer):
+    message, (columns, *_) = refusal([row])
+    assert tokens_of([row], columns=columns) == tokens_of([chat(prompt, answer)])
+    assert not re.search(r'"[^"]*[$`][^"]*"', message)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"id": "a81f3c", "key": "k-22"},
+        {"mail": ASK, "draft_reply": BAD, "final_reply": GOOD},
+        {"first": ASK, "second": GOOD, "third": SHOP},
+        {"log": [{"role": "user"}], "id": 1},
+    ],
+)
+def test_without_a_clear_prompt_and_answer_the_columns_are_only_listed(row):
+    message, flags = refusal([row])
+    assert flags == [] and all(f"'{name}'" in message for name in row)
+
+
+def test_advice_that_fails_on_later_rows_is_not_given():
+    assert refusal([{"mail": ASK, "reply": GOOD}, *[{"mail": None, "reply": GOOD}] * 3])[1] == []
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompts"),
+    [
+        ([{"question": ASK, "leaflet": SHOP, "answer": GOOD}] * 70, [f"{SHOP}\n\n{ASK}"] * 70),
+        (
+            [{"question": ASK, "shop": x, "answer": f"{x} at 7"} for x in ("east", "west")],
+            [f"east\n\n{ASK}", f"west\n\n{ASK}"],
+        ),
+        ([chat(ASK, GOOD) | {"instruction": SHOP}], [f"{SHOP}\n\n{ASK}"]),
+    ],
+)
+def test_an_unknown_column_that_answers_may_depend_on_is_refused_with_both_ways_on(rows, prompts):
+    message, (using, ignoring) = refusal(rows)
+    answers = [row.get("answer", GOOD) for row in rows]
+    assert "the answers may depend on" in message
+    assert tokens_of(rows, columns=using) == tokens_of(list(map(chat, prompts, answers)))
+    assert tokens_of(rows, columns=ignoring) == tokens_of([chat(ASK, answer) for answer in answers])
+
+
+def test_a_second_answer_or_a_further_question_is_not_passed_over():
+    row = {"question": ASK, "answer": "7", "long_answer": SHOP}
+    assert tokens_of([row], columns=refusal([row])[1][0]) == tokens_of([chat(ASK, SHOP)])
+    row = chat("Hello", "Hi") | {"question": ASK, "answer": GOOD}
+    assert tokens_of([row], columns=refusal([row])[1][0]) == tokens_of(
+        [chat("Hello", "Hi", ASK, GOOD)], train_on="last"
+    )

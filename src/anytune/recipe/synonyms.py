@@ -13,7 +13,15 @@ _PARTS_OF_A_STEP = (
 _THEIRS = {
     "model": ("model_name_or_path", "model_name", "model_id", "model_path", "base_model"),
     "revision": ("model_revision", "revision_of_model"),
-    "quantize": ("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_method", "quant_bits", "bits"),
+    "quantize": (
+        "load_in_4bit",
+        "load_in_8bit",
+        "quantization_bit",
+        "quantization_method",
+        "quant_bits",
+        "bits",
+        "q_lora",
+    ),
     "data": ("dataset", "datasets", "dataset_name", "dataset_dir", "data_path", "train_dataset", "train_file"),
     "split": ("dataset_train_split",),
     "subset": ("dataset_config", "dataset_config_name"),
@@ -38,6 +46,7 @@ _THEIRS = {
     "rslora": ("use_rslora",),
     "init": ("init_lora_weights", "loftq_config"),
     "modules_to_save": ("additional_target", "lora_modules_to_save"),
+    "bias": ("lora_bias",),
     "init_adapter": ("adapter_name_or_path", "lora_model_dir", "resume_adapter_file"),
     "batch_size": ("train_batch_size", "global_batch_size", *_PARTS_OF_A_STEP),
     "epochs": ("num_train_epochs", "num_epochs", "n_epochs"),
@@ -66,7 +75,9 @@ _OURS = {theirs: ours for ours, names in _THEIRS.items() for theirs in names}
 # Where the value cannot simply be carried over.
 _HOW = {
     **dict.fromkeys(_PARTS_OF_A_STEP, "all rows of an update: the batch times the accumulation steps times the GPUs"),
-    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "quantization_bit", "quant_bits", "bits"), "nf4 or int8"),
+    **dict.fromkeys(
+        ("load_in_4bit", "load_in_8bit", "quantization_bit", "quant_bits", "bits", "q_lora"), "nf4 or int8"
+    ),
     **dict.fromkeys(("bf16", "fp16"), "bf16, fp16 or fp32"),
     **dict.fromkeys(("dataset", "dataset_dir"), "a file, a folder or a Hub data set"),
     **dict.fromkeys(("lora_target", "lora_target_linear"), "all-linear, or the layers' names"),

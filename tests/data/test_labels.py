@@ -55,7 +55,8 @@ def test_a_chat_that_the_assistant_opens():
 @pytest.mark.parametrize("text", ["ship", "assistant", "", "naïve \U0001f600", "{{ 7 * 7 }}", "QZ7XJS1T0Z QZ7XJP0Z"])
 def test_an_answer_that_repeats_its_prompt_is_still_found(text):
     expected = f"<|start|>user\n{text}<|end|>\n<|start|>assistant\n[{text}<|end|>]\n"
-    assert marked({"prompt": text, "completion": text}) == marked(chat(text, text)) == expected
+    blank = {"blank_answers": "train"}
+    assert marked({"prompt": text, "completion": text}, **blank) == marked(chat(text, text), **blank) == expected
 
 
 def test_the_system_prompt_goes_only_to_rows_without_one():

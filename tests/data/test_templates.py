@@ -103,9 +103,11 @@ def test_template_args_move_the_header():
     assert "[<think>\n\n</think>\n\nb<|im_end|>]" in thinking and "</think>\n\n[b<|im_end|>]" in direct
 
 
-def test_a_variable_that_the_template_does_not_read_is_reported(capsys):
-    marked(chat("a", "b"), SOURCES["qwen3"], arguments={"enable_thinkng": False})
-    assert "does not read. Did you mean 'enable_thinking'?" in capsys.readouterr().err
+def test_a_misspelled_variable_is_refused_and_one_that_the_template_has_nothing_like_is_reported(capsys):
+    with pytest.raises(InputError, match=r"does not read\. Did you mean 'enable_thinking'"):
+        marked(chat("a", "b"), SOURCES["qwen3"], arguments={"enable_thinkng": False})
+    assert marked(chat("a", "b"), arguments={"enable_thinking": False}) == marked(chat("a", "b"))
+    assert "'enable_thinking', which the chat template has no use for" in capsys.readouterr().err
 
 
 def test_a_tokenizer_that_renders_in_a_way_of_its_own_is_followed():

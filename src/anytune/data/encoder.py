@@ -7,18 +7,20 @@ found by character span, so they need no marker strings for each model.
 import hashlib
 import itertools
 from array import array
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, cast
 
+from anytune.data.chat.asking import asking_as_trained
 from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
 from anytune.data.chat.control import Labelled, control_tokens
 from anytune.data.chat.labeller import Labeller
 from anytune.data.chat.masks import without_masks
 from anytune.data.chat.replies import Replies
+from anytune.data.chat.spans import OTHER_PROMPT
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
 from anytune.data.examples import IGNORED, Example
@@ -93,6 +95,21 @@ class Encoder:
             name = names.get(self.template_name, f"chat template '{self.template_name}'")
             self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control), self._now)
         return self._labellers[key]
+
+    def ask_as_trained(self, share_with: Callable[[str], float]) -> None:
+        """Changes the tokenizer's generation prompt, if most of the trained answers do not follow it.
+
+        `share_with` gives the share of the training chats that got a remark.
+        """
+        shares = {has_reasoning: share_with(remark) for has_reasoning, remark in OTHER_PROMPT.items()}
+        if max(shares.values()) <= 1 - sum(shares.values()):
+            return
+        for key in self._sources.keys() & {"default", "tool_use"}:
+            self._sources[key] = asking_as_trained(self._labeller(key == "tool_use"), shares[True] > shares[False])
+        is_single = isinstance(self.tokenizer.chat_template, str)
+        self.tokenizer.chat_template = self._sources["default"] if is_single else self._sources
+        self._labellers.clear()
+        vars(self).pop("replies", None)
 
     @cached_property
     def _speller(self) -> Speller:

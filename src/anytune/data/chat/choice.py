@@ -1,10 +1,12 @@
 """Gives a tokenizer the template that the recipe asks for. Saved with the run, it then renders as in training."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from anytune.data.chat.asking import was_made_from
 from anytune.data.chat.families import depends_on_the_model, for_this_model
 from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of, upgraded
 from anytune.errors import InputError, did_you_mean
@@ -14,11 +16,13 @@ OWN = "the model's own"
 INLINE = "the recipe's own"
 FOR_BASE_MODELS = f"{DEFAULT} (the default)"
 NO_TEMPLATE = "the model has no chat template, so turns are written as 'User:' and 'Assistant:' lines."
+# A variable is taken for a misspelling of one that is at least this like it.
+_MISSPELLED = 0.8
 
 
 def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None) -> str:
     """Returns what to call the template: a name, a file, OWN, INLINE or FOR_BASE_MODELS."""
-    choice = for_this_model(tokenizer, choice)
+    choice, stored = for_this_model(tokenizer, choice), str(tokenizer.chat_template)
     if choice is None and not tokenizer.chat_template and tokenizer.eos_token is not None:
         _set_named(tokenizer, DEFAULT)
         choice = FOR_BASE_MODELS
@@ -30,8 +34,10 @@ def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any
         tokenizer.chat_template = _read(choice)
     elif isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = upgraded(tokenizer.chat_template)
+    if was_made_from(stored, str(tokenizer.chat_template)):
+        tokenizer.chat_template = stored
     if arguments and tokenizer.chat_template:
-        _set_arguments(tokenizer, arguments)
+        _set_arguments(tokenizer, arguments, stored)
     return choice or OWN
 
 
@@ -88,12 +94,21 @@ def _checked(text: str, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-    """They become the template's defaults, so that a program which passes none gets them too."""
+def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str) -> None:
+    """The arguments become the template's defaults, so that a program which passes none gets them too.
+
+    `stored` is the template that the tokenizer came with. A run's has the arguments that it was trained with.
+    """
     template = tokenizer.chat_template
     words = set(re.findall(r"\w+", "\n".join(template.values()) if isinstance(template, dict) else template))
-    for name in arguments.keys() - words:
-        notify(f"template_args sets '{name}', which the chat template does not read.{did_you_mean(name, words)}")
+    for name in sorted(arguments.keys() - words):
+        meant = difflib.get_close_matches(name, words, n=1, cutoff=_MISSPELLED)
+        if meant and f"{{% set {name} = " not in stored:
+            raise InputError(
+                f"template_args sets '{name}', which the chat template does not read. Did you mean '{meant[0]}'? "
+                "Correct it, or leave it out."
+            )
+        notify(f"template_args sets '{name}', which the chat template has no use for.")
     # The empty expression keeps a line break at the template's start from being trimmed.
     defaults = "".join(f"{{% set {x} = {x} if {x} is defined else {literal(arguments[x])} %}}" for x in arguments)
     defaults += "{{ '' }}"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -75,6 +76,11 @@ class Labeller:
             holes = [span for turn in masked for span in rendering.spans(turn)]
             holes += [span for turn in range(len(chat.turns)) for span in rendering.holes(turn)]
             results.append(_labelled(escaped, rendering.text, [(0, len(rendering.text))], holes))
+            if waiting[-1:] == [len(chat.turns) - 1]:
+                # Placing the last answer shows whether it follows the generation prompt.
+                with suppress(RowError):
+                    rendering.spans(waiting[-1])
+                remarks.update(rendering.remarks)
         elif whole := [turn for turn in waiting if turn not in lacking]:
             results.append(_answers(escaped, rendering, whole, remarks))
         if lacking:

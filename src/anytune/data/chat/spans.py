@@ -14,10 +14,12 @@ from anytune.data.chat.masks import WORD, Markup, Stretch, has_masks, unplaceabl
 from anytune.data.chat.template import ANSWER, QUESTION, Template
 from anytune.data.conversations import Conversation, RowError, Span
 
-OTHER_PROMPT = (
-    "the chat template starts the last answer otherwise than its generation prompt does, so the model will be asked "
-    "in a way that it was not trained on; a variable in template_args, such as enable_thinking, may settle that"
-)
+# By whether the answer has reasoning.
+OTHER_PROMPT = {
+    has: f"an answer {which} reasoning does not start as the chat template's generation prompt does; a run's own "
+    "template asks in the way that most of its answers start"
+    for has, which in ((False, "without"), (True, "with"))
+}
 
 # An answer's header is rendered after only this many earlier turns, so that labelling is linear in a chat's turns.
 _RECENT_TURNS, _MOST_BLANK_TURNS = 8, 100
@@ -214,8 +216,8 @@ class Rendering:
         generated = self._generation_start(after, turn)
         if header is not None and self.text.startswith(header, after):
             return max(min(after + len(header), first.start if first else len(self.text)), generated or 0)
-        if turn and turn == len(self._chat.turns) - 1:
-            self.remarks.add(OTHER_PROMPT)
+        if header is not None and turn == len(self._chat.turns) - 1:
+            self.remarks.add(OTHER_PROMPT[bool(self._chat.turns[turn].reasoning.strip())])
         if generated is not None and self._finder.trusts_generation_marks:
             return generated
         for word in WORD.findall(header or ""):

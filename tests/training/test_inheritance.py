@@ -77,9 +77,11 @@ def test_a_run_whose_rows_differ_has_only_the_system_prompt_that_it_was_given(re
     assert read_system(keys["out"]) is None
 
 
-@pytest.mark.parametrize("start", ["run", "checkpoint", "export"])
+@pytest.mark.parametrize("start", ["run", "checkpoint", "stray checkpoint", "export"])
 def test_init_adapter_goes_on_with_the_very_model_that_its_run_ended_with(parent, child, tmp_path, start):
-    folder = parent.path / "checkpoints/step-000003" if start == "checkpoint" else parent.path
+    folder = parent.path / "checkpoints/step-000003" if "checkpoint" in start else parent.path
+    if start == "stray checkpoint":
+        folder = shutil.copytree(folder, tmp_path / "stray")
     if start == "export":
         folder, child = anytune.export(folder, to="peft", out=tmp_path / "peft"), child | {"columns": COLUMNS}
     run = anytune.train(**child, init_adapter=folder)
@@ -119,6 +121,16 @@ def test_a_run_that_inherited_resumes_without_its_start_and_its_recipe_repeats_i
     assert outcome_of(anytune.train(**child, resume=True).path) == outcome_of(whole.path)
     with pytest.raises(anytune.InputError, match='quantize was "nf4" and is now "none"'):
         anytune.train(**child, resume=True, quantize="none")
+
+
+def test_a_base_that_has_changed_is_not_taken_unasked(model_folder, child, tmp_path):
+    model = shutil.copytree(model_folder(), tmp_path / "model")
+    start = anytune.train(**child | {"out": tmp_path / "start"}, model=model, columns=COLUMNS)
+    assert anytune.train(**child, init_adapter=start, rope_scaling="linear:2").steps == 3
+    (model / "config.json").write_bytes((model / "config.json").read_bytes().replace(b"silu", b"gelu"))
+    with pytest.raises(anytune.InputError, match="has changed since training"):
+        anytune.train(**child, init_adapter=start, overwrite=True)
+    assert anytune.train(**child, init_adapter=start, overwrite=True, model=model).steps == 3
 
 
 def test_a_plain_peft_folder_brings_its_base_or_says_why_not(model_folder, child, tmp_path):

@@ -13,6 +13,7 @@ from anytune.hardware.selection import named_device
 from anytune.recipe.schema import Recipe
 from anytune.training import identity, job
 from tests import new_tokens, oracle, tiny
+from tests.data.readers.stand_in_hub import hub as hub
 from tests.families import quick_only_for
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
 from tests.training.test_overflow import RARE, overflowing
@@ -269,6 +270,15 @@ def test_a_branch_that_has_moved_does_not_move_the_run():
     before = identity.Identity({}, {}, "2025-03-01", "owner/model", "abc", None, "main", [])
     asked = [("owner/model", "main"), ("owner/model", None), ("owner/model", "v2"), ("other/model", None)]
     assert [before.pinned(*x) for x in asked] == ["abc", "abc", "v2", None]
+
+
+def test_hub_data_stays_at_its_commit_for_a_resume_and_for_the_runs_recipe(keys, hub, tmp_path):
+    commit = hub.publish({"train.jsonl": keys["data"].read_bytes()})
+    stop_after(2, **(keys := keys | {"data": "owner/chats"}))
+    hub.publish({"train.jsonl": tiny.write_jsonl(tmp_path / "newer.jsonl", tiny.chats(5, seed=1)).read_bytes()})
+    assert f"owner/chats@{commit}" in (keys["out"] / "recipe.yaml").read_text("utf-8")
+    whole = anytune.train(keys["out"] / "recipe.yaml", out=tmp_path / "whole")
+    assert outcome_of(anytune.train(**keys, resume=True).path) == outcome_of(whole.path) and whole.steps == 6
 
 
 def test_keep_best_gives_the_state_with_the_lowest_held_out_loss(keys, tmp_path, command):

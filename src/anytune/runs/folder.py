@@ -173,7 +173,7 @@ class RunFolder:
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and must_be_saved(entries):
-                files[saved_rows_name(key)] = json_lines(rows[key])
+                files[saved_rows_name(key)] = json_lines(rows[key], recipe.encoding)
                 entries = [str(self.path / saved_rows_name(key))]
                 # The saved rows are that split alone.
                 changes |= {"split": "train", "subset": None} if key == "data" else {}

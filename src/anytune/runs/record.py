@@ -57,7 +57,7 @@ def is_our_result(folder: Path) -> bool:
 
 
 def read_system(folder: Path) -> str | None:
-    """The system prompt of a run, a checkpoint or an export; None if it has none, and for any other folder."""
+    """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
     file, record = (home := home_of(folder)) / SYSTEM_FILE, read_record(home)
     if record is not None and record["format_version"] == 1:
         # That module reads recipes and data, and imports this one.
@@ -65,7 +65,7 @@ def read_system(folder: Path) -> str | None:
 
         return system_of_format_1(home, record)
     is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
-    if is_users or not (is_our_result(home) and file.is_file()):
+    if is_users or not (os.path.isfile(file) and (is_our_result(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
         return None
     try:
         text = file.read_bytes().decode("utf-8-sig")

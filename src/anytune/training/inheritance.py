@@ -9,16 +9,20 @@ from anytune.notices import abridged, notify
 from anytune.recipe.files import make_recipe
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, base_of
+from anytune.runs.provenance import stray_settings
 from anytune.runs.record import RECIPE_FILE, home_of, read_record, read_system
 from anytune.runs.saved_recipe import read_run_recipe
 
 _LONGEST_SHOWN = 60
 
 
+def _given(recipe: Recipe) -> set[str]:
+    return {key for key in recipe.model_fields_set if getattr(recipe, key) is not None}
+
+
 def unset_in(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` whose keys the recipe leaves out, or gives as null."""
-    given = {key for key in recipe.model_fields_set if getattr(recipe, key) is not None}
-    return {key: value for key, value in values.items() if key not in given}
+    return {key: value for key, value in values.items() if key not in _given(recipe)}
 
 
 def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str, Any]:
@@ -27,6 +31,9 @@ def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str,
     home = home_of(folder)
     saved = read_run_recipe(home) if read_record(home) and (home / RECIPE_FILE).is_file() else {}
     values = {"system": read_system(folder), "columns": saved.get("columns"), "classify": saved.get("classify")}
+    # A checkpoint that is out of its run has no tokenizer either.
+    stray = stray_settings(folder, _given(recipe))
+    values |= {key: stray[key] for key in (*values, "chat_template", "template_args", "eos_token") if key in stray}
     if adapter is not None:
         base, revision = base_of(folder, adapter)
         # A checkpoint names the base as it lay then, and the run's recipe as it lay last.

@@ -11,11 +11,12 @@ from anytune.data.chat.choice import set_template
 from anytune.data.chat.families import set_end_token
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
+from anytune.data.entries import Entries
 from anytune.data.examples import Example, lengths_of
-from anytune.data.preparation import USUAL_LENGTH, Preparation, Settings
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, Reading, Row, Source, plain_name
 from anytune.data.readers.sources import find_sources
+from anytune.data.settings import USUAL_LENGTH, Settings
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.values import by_plain_name
 from anytune.errors import InputError
@@ -61,6 +62,8 @@ class Input:
             long_text=recipe.long_text,
             blank_answers=recipe.blank_answers,
             alpaca_preamble=recipe.alpaca_preamble,
+            classify=recipe.classify,
+            long_rows=recipe.long_rows,
             context=_context(source),
         )
         return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
@@ -182,7 +185,7 @@ def read_splits(
         training, held_out = hold_out(training, recipe.eval_split)
     shared = 0 if held_out is None else count_shared(training, held_out)
     audit = Audit(encoder, datasets, training, len(held_out or ()), shared)
-    rows = (Preparation(given.sources, encoder, given.settings).items() for given in inputs)
+    rows = (Entries(given.sources, encoder, given.settings).items() for given in inputs)
     read_again = dict(zip(("data", "eval_data"), rows, strict=False))
     record = audit.record()
     # A checkpoint that is copied out of its run still has this.

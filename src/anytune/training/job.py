@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anytune.data.readers.sources import pinned
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
@@ -142,6 +143,7 @@ def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
     check_usable(start.recipe)
     known, commits = len(tokenizer), dict(before.data_commits) if before else {}
     resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
+    resolved |= {key: pinned(entries, commits) for key in ("data", "eval_data") if (entries := getattr(asked, key))}
     recipe = start.recipe.model_copy(update=resolved)
     encoder, if_misread = encoder_for(recipe, tokenizer, started), _if_misread(out, earlier if before else None)
     try:

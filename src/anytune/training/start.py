@@ -12,6 +12,7 @@ from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
 from anytune.runs.model_adapter import with_adapter_of_model
+from anytune.runs.provenance import check_base_is_same
 from anytune.runs.record import START_FOLDER, home_of, is_our_result, read_record
 from anytune.training.identity import Identity
 from anytune.training.inheritance import offered_by_start, unset_in
@@ -80,5 +81,7 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
         if "model" not in taken:
             raise
         raise InputError(f"{error} That is the base which init_adapter names. Pass --model.") from error
+    if folder and before is None and "model" in taken:
+        check_base_is_same(folder, source, False, "Pass --model: the original, or this one to train on it anyway")
     recipe, lora, stored = starting_adapter(recipe, source, stored, is_resumed=before is not None)
     return Start(recipe, source, lora, stored, folder, copied_in, implied, columns)

@@ -35,7 +35,8 @@ def test_a_table_trains_with_a_named_template_and_the_run_answers_without_being_
     chats = tiny.write_jsonl(table.with_name("chats.jsonl"), [chat("the ship", "sails north")])
     for data in (table, chats):
         assert json.loads(command("eval", out, "--generate", "--json", data=data).out)["exact_match"] == 1
-    assert json.loads((out / "run.json").read_bytes())["template"] == {"name": "chatml", "stop": ["<|im_end|>"]}
+    template = json.loads((out / "run.json").read_bytes())["template"]
+    assert template == {"name": "chatml", "stop": ["<|im_end|>"], "system": None}
 
     tokenizer = AutoTokenizer.from_pretrained(out)
     prompt = tokenizer.apply_chat_template(chat("gulls")["messages"], add_generation_prompt=True)["input_ids"]

@@ -60,6 +60,8 @@ def test_pairs_that_bring_their_chosen_chat_as_messages_train_that():
         ({"url": "https://example.org/1", "article": SHOP, "highlights": GOOD}, SHOP, GOOD),
         ({"premise": SHOP, "hypothesis": GOOD, "label": "true"}, f"{SHOP}\n\n{GOOD}", "true"),
         ({"id": 1, "translation": {"en": ASK, "fr": "Quand ouvre-t-elle ?"}}, ASK, "Quand ouvre-t-elle ?"),
+        ({"question": ASK, "context": [SHOP], "long_answer": GOOD}, f"{SHOP}\n\n{ASK}", GOOD),
+        ({"ctx": ASK, "endings": ["7", "9"], "label": "A"}, f"{ASK}\n\nA. 7\nB. 9", "A"),
         ({"source": ASK, "target": GOOD}, ASK, GOOD),
         ({"text": SHOP, "summary": GOOD}, SHOP, GOOD),
         ({"dialogue": SHOP, "summary": GOOD}, SHOP, GOOD),

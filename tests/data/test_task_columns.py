@@ -107,6 +107,11 @@ def test_choices_are_in_the_prompt(given, answer):
     assert marked({"question": "Which is a grain?", **given}) == marked(chat(WHICH, answer))
 
 
+def test_a_single_word_is_a_context_where_other_rows_have_more():
+    rows = [{"instruction": "Rate", "text": text, "output": "good"} for text in ("Great", "Fresh bread")]
+    assert tokens_of(rows) == tokens_of([chat("Rate\n\nGreat", "good"), chat("Rate\n\nFresh bread", "good")])
+
+
 def test_choices_that_the_prompt_lists_are_not_listed_again():
     assert marked({"question": WHICH, "choices": GRAINS, "answer": "C"}) == marked(chat(WHICH, "C"))
 
@@ -121,6 +126,8 @@ def test_the_rows_show_whether_choices_count_from_0_or_from_1():
     assert tokens_of(numbered(2, 9, choices=[9, 2]))[0] == tokens_of([chat("Which is a grain?\n\nA. 9\nB. 2", "2")])[0]
     with pytest.raises(InputError, match="row 1: 'answer' is 2, which may mean 'Rye' or 'Leek'"):
         dataset_of(numbered(2, 1))
+    assert marked(numbered(2)[0], columns=columns("first_choice=0")) == marked(chat(WHICH, "C. Rye"))
+    assert marked(numbered(2)[0], columns=columns("first_choice=1")) == marked(chat(WHICH, "B. Leek"))
     with pytest.raises(InputError, match="row 2: 'answer' is 4, which fits no choice"):
         dataset_of(numbered(0, 4))
 

@@ -11,7 +11,7 @@ from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source, listed, plain_name
 from anytune.data.settings import Settings
-from anytune.data.shapes.advice import Adviser
+from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.interpreter import MAPPED, Interpreter, Meaning
 from anytune.data.shapes.leftovers import Leftovers
 from anytune.data.shapes.misfits import MisfitError
@@ -96,7 +96,7 @@ class Entries:
     def _file(self, sample: list[Mapping[str, Any]]) -> _File:
         file = _File(self._interpreter.fitted_to(sample), sample, Leftovers())
         if self._settings.classify and sample and (columns := file.adviser(sample[0]).as_classes()):
-            self.remarks.append(f"'{columns['prompt']}' is the prompt, and '{columns['response']}' the answer.")
+            self.remarks.append(f"classify reads the rows as {flag_for(columns)} does.")
             file.interpreter, file.shape = replace(file.interpreter, columns=columns).fitted_to(sample), "text/label"
         return file
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from anytune.errors import did_you_mean
 
+# The keys of a turn, the columns to leave out, and the number that an answer gives the first choice.
+NOT_PARTS = ("role", "content", "ignore", "first_choice")
 COLUMN_USES = (
     *("prompt", "response", "system", "reasoning", "messages", "tools", "text"),
-    *("instruction", "input", "context", "choices", "history", "role", "content", "ignore"),
+    *("instruction", "input", "context", "choices", "history", *NOT_PARTS),
 )
 _SYNONYMS = {"question": "prompt", "conversations": "messages"}
 _SYNONYMS |= dict.fromkeys(("completion", "answer", "output"), "response")
@@ -68,6 +70,8 @@ def columns(value: Any) -> dict[str, str]:
         found[use] = str(text) if "{" in str(text) else str(text).strip()
     if not found:
         raise ValueError("should name at least one column")
+    if found.get("first_choice", "0") not in ("0", "1"):
+        raise ValueError("should give first_choice as 0 or 1")
     kinds = [next(use for use in uses if use in found) for uses in _EXCLUSIVE if found.keys() & uses]
     kinds += [use for use in found if "text" in found and use not in ("text", "ignore")]
     kinds += ["history"] * ("history" in found and kinds[:1] == ["messages"])

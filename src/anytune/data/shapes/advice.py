@@ -10,7 +10,7 @@ from typing import Any
 
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.readers.rows import plain_name
-from anytune.data.shapes import names
+from anytune.data.shapes import choices, names
 from anytune.data.shapes.interpreter import Interpreter
 from anytune.data.shapes.misfits import CHOSEN, REJECTED, MisfitError
 from anytune.data.shapes.turns import ROLES
@@ -22,12 +22,13 @@ Columns = dict[str, str]
 # A column's name speaks of a prompt or of an answer if its last word is one of these.
 _ASKS = {*names.PROMPTS, *names.CONTEXTS, *names.CHATS} | names.word_set(
     "instruction text sentence premise hypothesis subject title body message review tweet email mail q ask request "
-    "human customer patient source src original before comment content description"
+    "human customer patient source src original before comment content description inputs ctx"
 )
 _ANSWERS = {*names.RESPONSES} | names.word_set(
-    "a reply target tgt summary highlights translation sql code bot agent doctor after"
+    "a reply target tgt summary highlights translation sql code bot agent doctor after targets outputs"
 )
 _UNWANTED = re.compile("reject|dispreferred|non_preferred|distractor|wrong|incorrect|negative|bad|worse|los(er|ing)")
+_NOT_SAID = ("system", "system_prompt", "tools")
 # Advice must read this share of the rows that it is tried on.
 _LEAST_READ = 0.9
 _MOST_COLUMNS, _MOST_JOINED = 64, 3
@@ -70,7 +71,10 @@ class Adviser:
             use, found = f"To train on '{first}' instead", self.tried([{"response": first}])
         else:
             context = first if len(columns) == 1 else "\n\n".join(f"{{{name}}}" for name in columns)
-            use, found = "To show it that", self.tried([*({"history": name} for name in chats), {"context": context}])
+            use, found = (
+                "If the prompt should have it",
+                self.tried([*({"history": name} for name in chats), {"context": context}]),
+            )
         without = self.tried([{"ignore": ",".join(columns)}])
         way_out = f"pass {flag_for(without)}" if without else "remove it from the file"
         return f"{use}, pass {flag_for(found)}. To leave it out, {way_out}" if found else f"If they do not, {way_out}"
@@ -103,6 +107,11 @@ class Adviser:
                 turns = meaning.item.turns if isinstance(meaning.item, Conversation) else None
                 read += turns is None or (turns[-1].role == "assistant" and any(x.role == "user" for x in turns))
                 trains |= not meaning.dropped
+                if any(
+                    plain_name(name) in names.CONTEXTS and names.has_words(row[name], names.SENTENCE)
+                    for name in meaning.unused & row.keys()
+                ):
+                    return False
         return trains and read >= _LEAST_READ * len(self.rows)
 
     @cached_property
@@ -126,7 +135,7 @@ class Adviser:
         """The columns that hold words, and no ids or other metadata."""
 
         def is_text(name: str, values: list[Any]) -> bool:
-            if names.is_id(name) or not all(isinstance(x, str) for x in values):
+            if names.is_id(name) or plain_name(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
                 return False
             if names.is_metadata(name) or names.is_label(name):
                 return _last_word(name) in _ASKS | _ANSWERS and _mostly(names.has_words(x, 3) for x in values)
@@ -141,7 +150,11 @@ class Adviser:
         found = [name for name in scalars if names.is_label(name) and not names.is_id(name)]
         found = [name for name in found if name not in self._texts or _last_word(name) not in _ASKS]
         if not found:
-            unnamed = (name for name in scalars if not names.is_metadata(name) and _last_word(name) not in _ASKS)
+            unnamed = (
+                name
+                for name in scalars
+                if not names.is_metadata(name) and _last_word(name) not in _ASKS and plain_name(name) not in _NOT_SAID
+            )
             found = [
                 x for x in unnamed if not _mostly(names.has_words(y, 4) or names.looks_like_id(y) for y in scalars[x])
             ]
@@ -167,12 +180,16 @@ class Adviser:
         answers = answers or [name for name in self._labels if name not in own.values()]
         if not answers and len(self._texts) == 2:
             answers = [name for name in self._texts if _last_word(name) not in _ASKS and name not in own.values()][-1:]
-        if len(answers) == 1 and (prompt := own.get("prompt") or self._prompt(answers[0])):
-            yield {"prompt": prompt, "response": answers[0]}
+        for answer in answers if len(answers) == 1 else ():
+            # The other parts are still found, a context or choices among them.
+            yield {"response": answer}
+            if prompt := own.get("prompt") or self._prompt(answer):
+                lists = [name for name in self._values if plain_name(name) in choices.LISTS]
+                yield {"prompt": prompt, "response": answer} | ({"choices": lists[0]} if lists else {})
 
     def _prompt(self, answer: str) -> str:
         """Every other text, so that no context is lost; "" if one of them may as well be an answer."""
-        texts = [name for name in self._texts if name != answer and plain_name(name) not in ("system", "tools")]
+        texts = [name for name in self._texts if name != answer]
         texts = [
             x for x in texts if _last_word(x) in _ASKS or _mostly(names.has_words(y, 4) for y in self._values[x])
         ] or texts
@@ -190,7 +207,6 @@ class Adviser:
             yield from [{"ignore": ",".join(worse)}] * bool(worse)
         for chosen in better[:1]:
             yield {"messages": chosen}
-            # The other parts are still found, a system prompt or a context among them.
             yield {"response": chosen}
             yield from (chat | {"response": chosen} for chat in self._chats() if chat["messages"] != chosen)
             yield from [{"prompt": prompt, "response": chosen}] if (prompt := self._prompt(chosen)) else ()

@@ -37,6 +37,8 @@ def untrained_spans(pieces: Sequence[Piece], start: int = 0, end: int | None = N
 
 def masked_answer(texts: Sequence[Piece], thoughts: Sequence[Piece], calls: Sequence[Call]) -> Turn:
     """The end token trains if what comes just before it does."""
+    if len(texts) == 1 and texts[0][1] and not (thoughts or calls):
+        return answer(texts[0][0])
     content = "".join(text for text, _ in texts)
     turn = answer(content, "".join(text for text, _ in thoughts))
     if calls:

@@ -8,7 +8,7 @@ from typing import Any
 
 from anytune.data.conversations import Call, Conversation, RowError, ShapeError, Turn
 from anytune.data.shapes.answers import answer
-from anytune.data.shapes.choices import Choices, Numbering, read_choices, take_choices
+from anytune.data.shapes.choices import ANY_NUMBERING, Choices, Numbering, read_choices, take_choices
 from anytune.data.shapes.masks import is_verdict
 from anytune.data.shapes.names import CONTEXTS, REASONINGS, RESPONSES, is_copied
 from anytune.data.shapes.parts import system_text
@@ -24,6 +24,18 @@ _MESSAGES_IN_A_CELL = re.compile(
 _CONTEXTS_OF_A_CHAT = CONTEXTS[: CONTEXTS.index("article") + 1]
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a file's first rows show, and one row alone cannot."""
+
+    # The columns that hold several words in some row.
+    worded: frozenset[str] = frozenset()
+    # The columns whose 0 is a class, and no verdict on the row.
+    classes: frozenset[str] = frozenset()
+    # How answers number the choices; None while that is being found out.
+    numbering: Numbering | None = ANY_NUMBERING
+
+
 @dataclass
 class Assembly:
     reader: TurnReader
@@ -34,8 +46,7 @@ class Assembly:
     # The other columns that hold something. Those that turn out to carry the task leave it.
     free: dict[str, Any]
     blank: frozenset[str]
-    # How the file numbers its choices; None while that is being found out.
-    numbering: Numbering | None
+    conventions: Conventions
     # Keys of turns that are not used.
     unused: set[str] = field(default_factory=set)
     # The row's choices and its answer as given.
@@ -44,9 +55,9 @@ class Assembly:
     # As the row gives it, without context or wording.
     question: str = ""
 
-    def conversation(self, system: str | None, worded: Callable[[str, str], str]) -> Conversation:
-        """`system` is for a row without one. `worded` joins an Alpaca row's instruction and input."""
-        turns = self._of_chat() if "messages" in self.parts else self._of_columns(worded)
+    def conversation(self, system: str | None, alpaca: Callable[[str, str], str]) -> Conversation:
+        """`system` is for a row without one. `alpaca` joins an Alpaca row's instruction and input."""
+        turns = self._of_chat() if "messages" in self.parts else self._of_columns(alpaca)
         name, value = self.parts.get("system", ("", None))
         own = "" if is_blank(value) else system_text(name, value)
         if all(turn.role != "system" for turn in turns):
@@ -90,7 +101,7 @@ class Assembly:
         names = (*RESPONSES, "target", "ground_truth", *label)
         return next((x for x in names if x in self.free), next((x for x in RESPONSES if x in self.blank), ""))
 
-    def _of_columns(self, worded: Callable[[str, str], str]) -> list[Turn]:
+    def _of_columns(self, alpaca: Callable[[str, str], str]) -> list[Turn]:
         if "history" not in self.parts and _is_messages(self.free.get("context")):
             self.parts["history"] = "context", self.free.pop("context")
         history = self._history(*self.parts["history"]) if "history" in self.parts else []
@@ -103,13 +114,13 @@ class Assembly:
         if self.free.get("text") == self.parts["response"][1]:
             self.free.pop("text", None)
         if self.free and self.named.isdisjoint(("prompt", "instruction")):
-            pieces = prompt_pieces(name, self.question, self.free)
+            pieces = prompt_pieces(name, self.question, self.free, self.conventions.worded)
         column, given = self.parts.get("input", ("", None))
         if not is_blank(given):
             pieces.insert(1 if column == "context" else len(pieces), passage_text(column, given))
         pieces[is_alpaca:is_alpaca] = self._named_context()
         pieces += self._choice_lines("\n".join(pieces))
-        text = worded(pieces[0], "\n\n".join(pieces[1:])) if is_alpaca else "\n\n".join(pieces)
+        text = alpaca(pieces[0], "\n\n".join(pieces[1:])) if is_alpaca else "\n\n".join(pieces)
         return [*history, Turn("user", text, use="context"), *self._response([])]
 
     def _exchange(self, chat: list[Turn]) -> list[Turn]:
@@ -129,7 +140,8 @@ class Assembly:
         """They open the first question."""
         passages = self._named_context()
         if self.named.isdisjoint(("prompt", "messages")) and not self.free.keys().isdisjoint(names):
-            passages += take_passages(self.free, names, "\n".join(turn.content for turn in turns)).values()
+            said = "\n".join(turn.content for turn in turns)
+            passages += take_passages(self.free, names, said, self.conventions.worded).values()
         turns, first = list(turns), next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
         self.question = "" if first is None else turns[first].content
         if passages and first is not None:
@@ -185,7 +197,8 @@ class Assembly:
         if self.choice is None:
             return text
         self.choice = self.choice[0], text.strip()
-        return text if self.numbering is None else self.choice[0].named(column, text, self.numbering)
+        numbering = self.conventions.numbering
+        return text if numbering is None else self.choice[0].named(column, text, numbering)
 
     def _with_reasoning(self, turn: Turn) -> Turn:
         name, value = self.parts.get("reasoning", ("", None))

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -48,10 +48,6 @@ class Choices:
         is_listed = all(re.search(rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}", prompt) for label, text in pairs)
         return (is_listed and bool(self.texts)) or all(line in prompt for line in self.lines)
 
-    def is_evidence(self, answer: str) -> bool:
-        """Whether the answer says anything about the file's numbering."""
-        return answer not in self.labels and bool(self.numberings(answer))
-
     def named(self, column: str, given: str, numbering: Numbering) -> str:
         """The answer as it stands, unless it is a choice's place, which the prompt does not show."""
         answer = given.strip()
@@ -62,7 +58,19 @@ class Choices:
             return given if None in places else self.lines[next(iter(places.values()))]
         meant = " or ".join(dict.fromkeys(reprlib.repr(self.texts[place]) for place in places.values()))
         cause = f"may mean {meant}, and the first rows do not show which" if places else "fits no choice as others do"
-        raise ShapeError(f"'{column}' is {answer}, which {cause}. Write each answer as its choice's letter or text")
+        raise ShapeError(
+            f"'{column}' is {answer}, which {cause}. Write each answer as its choice's letter or text, or give the "
+            'number of the first choice, as in --columns "first_choice=0"'
+        )
+
+
+def numbering_of(rows: Iterable[tuple[Choices, str]]) -> Numbering:
+    """The numberings that fit these answers. One that contradicts those before it is refused when it is read."""
+    numbering = ANY_NUMBERING
+    for choices, answer in rows:
+        if answer not in choices.labels:
+            numbering = numbering.intersection(choices.numberings(answer)) or numbering
+    return numbering
 
 
 def take_choices(free: dict[str, Any]) -> Choices | None:

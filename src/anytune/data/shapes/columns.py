@@ -6,7 +6,7 @@ from typing import Any
 
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.values import as_json_text, by_plain_name, is_blank
-from anytune.recipe.pairs import COLUMN_IN_TEMPLATE
+from anytune.recipe.pairs import COLUMN_IN_TEMPLATE, NOT_PARTS
 
 _ABSENT = object()
 # Between the alternatives of a template.
@@ -15,8 +15,7 @@ _OR = re.compile(r"(?<!\{)\{\|\}")
 
 class Columns:
     def __init__(self, given: Mapping[str, str]) -> None:
-        # `role` and `content` are keys of a turn.
-        self.parts = {use: text for use, text in given.items() if use not in ("role", "content", "ignore")}
+        self.parts = {use: text for use, text in given.items() if use not in NOT_PARTS}
         self.ignored = (
             {plain_name(name): name.strip() for name in given["ignore"].split(",")} if "ignore" in given else {}
         )

@@ -1,6 +1,6 @@
 """Turns each row into a conversation, a plain text or tokens, and says how it read it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,14 +10,14 @@ from anytune.data.conversations import Content, Conversation, PlainText, RowErro
 from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
 from anytune.data.readers.rows import listed, plain_name
 from anytune.data.shapes.alpaca import task_of, with_preamble
-from anytune.data.shapes.assembly import Assembly
+from anytune.data.shapes.assembly import Assembly, Conventions
 from anytune.data.shapes.blanks import why_blank
-from anytune.data.shapes.choices import ANY_NUMBERING, Choices, Numbering
+from anytune.data.shapes.choices import Choices, numbering_of
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.detection import KNOWN_COLUMNS, detect
 from anytune.data.shapes.masks import ROW_MARKS, VERDICTS, class_columns, why_not_trained
 from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_labelled_text, refuse_pairs, why_no_shape
-from anytune.data.shapes.names import CHATS, PROMPTS, RESPONSES, is_label, is_rendering
+from anytune.data.shapes.names import CHATS, PROMPTS, RESPONSES, has_words, is_label, is_rendering
 from anytune.data.shapes.tokens import LABEL_COLUMNS, take_tokens
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
 from anytune.data.shapes.values import as_text, by_plain_name, is_blank
@@ -61,9 +61,7 @@ class Interpreter:
     keeps_blanks: bool = False
     trains_all_turns: bool = False
     vocabulary: int = 0
-    # One file's conventions, which `fitted_to` finds.
-    classes: frozenset[str] = frozenset()
-    numbering: Numbering | None = ANY_NUMBERING
+    conventions: Conventions = field(default_factory=Conventions)
 
     @cached_property
     def named(self) -> Columns:
@@ -78,17 +76,17 @@ class Interpreter:
     def known_columns(self) -> frozenset[str]:
         return KNOWN_COLUMNS | set(map(plain_name, self.named.names))
 
-    def fitted_to(self, rows: Iterable[Mapping[str, Any]]) -> "Interpreter":
-        """For the file that starts with these rows. One row cannot show whether its 0 is a class or a verdict."""
-        probe, meanings, numbering = replace(self, numbering=None), [], ANY_NUMBERING
+    def fitted_to(self, rows: Sequence[Mapping[str, Any]]) -> "Interpreter":
+        """For the file that starts with these rows."""
+        worded = frozenset(plain_name(str(name)) for row in rows for name, value in row.items() if has_words(value, 2))
+        probe, meanings = replace(self, conventions=Conventions(worded, numbering=None)), []
         for row in rows:
             with suppress(RowError):
                 meanings.append(probe.interpret(row))
-        for choices, answer in (meaning.choice for meaning in meanings if meaning.choice):
-            if choices.is_evidence(answer):
-                numbering = numbering.intersection(choices.numberings(answer)) or numbering
         classes = class_columns((meaning.marks, *meaning.exchange) for meaning in meanings if meaning.marks)
-        return replace(self, classes=classes, numbering=numbering)
+        first = (self.columns or {}).get("first_choice")
+        numbering = frozenset({int(first)}) if first else numbering_of(x.choice for x in meanings if x.choice)
+        return replace(self, conventions=Conventions(worded, classes, numbering))
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         fields = self.named.without_ignored(by_plain_name(row))
@@ -122,7 +120,7 @@ class Interpreter:
                 refuse_labelled_text(_as_spelled(row, free), text)
             meaning = Meaning(PlainText(text), name, set())
         else:
-            assembly = Assembly(self._turns, parts, frozenset(mapped), free, blank, self.numbering)
+            assembly = Assembly(self._turns, parts, frozenset(mapped), free, blank, self.conventions)
             chat = assembly.conversation(self.system, self._alpaca)
             if shape.name == "multiple choice" and assembly.choice is None:
                 raise MisfitError(why_no_shape(row, free, mapped))
@@ -147,8 +145,8 @@ class Interpreter:
             if meaning.choice:
                 # Beside choices, a number is a choice's place.
                 meaning.marks = {name: value for name, value in meaning.marks.items() if isinstance(value, bool)}
-            meaning.dropped = why_not_trained(meaning.marks, self.classes) or meaning.dropped
-        honoured = meaning.marks.keys() - self.classes
+            meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
+        honoured = meaning.marks.keys() - self.conventions.classes
         meaning.unused.update(name for name in _as_spelled(row, free) if plain_name(name) not in honoured)
         return meaning
 

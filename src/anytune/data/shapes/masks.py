@@ -115,5 +115,5 @@ def why_not_trained(marks: Mapping[str, Any], classes: frozenset[str]) -> str:
             raise RowError(f'{_no_scale(name, value)}; or if it means something else, pass --columns "ignore={name}"')
         is_class = name in classes and name not in _SCALES and (name == "label" or not isinstance(value, bool))
         if truth is (name in _EXCLUSIONS) and not is_class:
-            return f'its {name} is {str(value).strip().lower()}; --columns "ignore={name}" would train it'
+            return f"its {name} is {str(value).strip().lower()}"
     return ""

@@ -26,7 +26,7 @@ RESPONSES = (
 # The first three are also read beside a whole chat, where the others are as often a grader's.
 REASONINGS = (
     *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "chain_of_thought", "cot", "complex_cot"),
-    *("rationale", "explanation", "steps", "solution_steps", "reasoning_steps", "reasoning_trace"),
+    *("rationale", "explanation", "exp", "steps", "solution_steps", "reasoning_steps", "reasoning_trace"),
 )
 
 # A name is judged by its last word, so `context_id` is an id and `source_text` is not a source.

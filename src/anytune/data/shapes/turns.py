@@ -15,7 +15,7 @@ from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES
 from anytune.data.shapes.parts import Parts, first_of, optional_text, read_parts, result_text
 from anytune.data.shapes.prompts import passage_text
 from anytune.data.shapes.tools import read_calls
-from anytune.data.shapes.values import by_plain_name, is_blank, parsed
+from anytune.data.shapes.values import as_text, by_plain_name, is_blank, parsed
 from anytune.errors import did_you_mean
 
 # An agent's trace has some hundreds.
@@ -99,6 +99,10 @@ class TurnReader:
         """Returns the parts of the turn if it is an answer. `last` is what the turn before it returned."""
         spoken_by = self._speaker(fields)
         role, is_plain = ROLES[spoken_by], len(fields) == 2 and not fields.keys().isdisjoint(self._content_keys)
+        if is_plain and role in ("user", "system") and isinstance(text := first_of(fields, self._content_keys), str):
+            # The commonest turns, and the cheapest to read.
+            turns.append(Turn(role, as_text(self._content_keys[0], text)))
+            return None
         parts, trains = self._parts(spoken_by, fields), is_plain or is_trained(fields)
         if not is_plain:
             _add_details(parts, role, fields, trains)

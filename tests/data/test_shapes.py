@@ -241,7 +241,9 @@ PAIRS = [
 def test_the_way_a_file_was_saved_does_not_change_its_tokens(tmp_path, rows):
     tokenizer, ways = tiny.tokenizer(), dict(saved_ways(rows, tmp_path))
     expected = tokens_of(rows, tokenizer)
-    assert [name for name, path in ways.items() if tokens_of([path], tokenizer) != expected] == []
+    # Three accents are too few for any detector to know a code page by.
+    named = {name: "cp1252" if name.endswith("cp1252") else None for name in ways}
+    assert [name for name, path in ways.items() if tokens_of([path], tokenizer, encoding=named[name]) != expected] == []
     print(len(ways), "files")
 
 

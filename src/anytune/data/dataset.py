@@ -80,6 +80,11 @@ class Dataset:
         """The system prompt with which all its chats open, if there is one."""
         return self._notes["shared_system"]
 
+    def share_with(self, remark: str) -> float:
+        """The share of the chats that got this remark."""
+        chats = sum(rows for shape, rows in self.shapes.items() if shape != "text")
+        return self._notes["about_rows"].get(remark, [0])[0] / max(chats, 1)
+
     def duplicates(self) -> int:
         digests = self.examples.row_digests()
         return len(digests) - len(np.unique(digests))

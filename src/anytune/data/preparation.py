@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from anytune.data.conversations import Conversation, PlainText
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import DroppedRow, Entries
-from anytune.data.readers.rows import BadRow, Item, Source
-from anytune.data.settings import USUAL_LENGTH, Settings  # noqa: F401
+from anytune.data.readers.rows import BadRow, Source
+from anytune.data.settings import Settings
 from anytune.data.store import StoreWriter, digest_of_tokens, has_target, packed
 
 # The reason for a row that cutting leaves without a target.
@@ -31,9 +31,6 @@ class Preparation:
         self._about_rows: dict[str, list[Any]] = {}
         # Up to two of those with which chats open. None stands for no system prompt.
         self._systems: set[str | None] = set()
-
-    def items(self) -> Iterator[Item]:
-        return self._entries.items()
 
     def write(self, writer: StoreWriter, on_row: Callable[[], None]) -> None:
         entries, settings = self._entries, self._settings

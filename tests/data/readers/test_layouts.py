@@ -178,6 +178,14 @@ def test_any_other_manifest_is_named_as_the_cause(name, content):
     assert f"manifest that describes the data in '{Path('d/rows.json')}'" in items[BadRow].reason
 
 
+@pytest.mark.parametrize("name", ["summary.json", "rows.json"])
+def test_a_manifest_whose_format_wins_is_named_as_the_cause(name):
+    make("rows.csv")
+    write(Path("d", name), '{"rows": 1}')
+    (bad,), _ = read("d")
+    assert f"manifest that describes the data in '{Path('d/rows.csv')}'" in bad.reason
+
+
 def test_a_manifest_given_as_the_data_is_named_as_the_cause():
     (bad,), _ = read(write(Path("dataset_info.json"), '{"chats": {"file_name": "chats.json"}}'))
     assert "seems to be a manifest" in bad.reason

@@ -8,12 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from anytune.data.readers.class_labels import Classes, classes_in_card
-from anytune.data.readers.rows import MOST_LEVELS
 from anytune.errors import InputError, first_line
 
 CARD_FILE = "README.md"
-# YAML's aliases can make a small card stand for an endless one.
-_MOST_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -43,9 +40,10 @@ def read_card(file: Path, name: str) -> Card:
         return Card()
     import yaml
 
+    from anytune.recipe.yaml_text import load
+
     try:
-        metadata = yaml.safe_load(top[1])
-        _check_size(metadata)
+        metadata = load(top[1])
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(
             f"The top of the {CARD_FILE} of data '{name}' is not usable YAML: {first_line(error)}. Mend it."
@@ -57,17 +55,6 @@ def read_card(file: Path, name: str) -> Card:
     configs = _by_subset(metadata.get("configs"))
     classes |= {subset: classes_in_card(x["features"]) for subset, x in configs.items() if "features" in x}
     return Card(configs, classes)
-
-
-def _check_size(metadata: Any) -> None:
-    level, room = [metadata], _MOST_VALUES
-    for _ in range(MOST_LEVELS):
-        containers = [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, (dict, list, tuple))]
-        if (room := room - sum(map(len, containers))) < 0:
-            break
-        if not (level := [member for members in containers for member in members]):
-            return
-    raise ValueError(f"it stands for more than {_MOST_VALUES:,} values or {MOST_LEVELS} levels")
 
 
 def _by_subset(entries: Any) -> dict[str, dict[str, Any]]:

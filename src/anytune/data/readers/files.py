@@ -121,7 +121,8 @@ class FileSource:
         cause = f"this file has only the columns {listed(first.fields)}, so it seems to be a manifest that describes"
         for peer in self.peers:
             if peer.name != self.name and peer._starts_with_known_column(reading):
-                return f"{cause} the data in '{peer.name}'. Move it away, or name only the data files"
+                fix = "Move it away; if it is data too, name its columns with --columns"
+                return f"{cause} the data in '{peer.name}'. {fix}"
         is_manifest = is_about_the_data(self.name) or (is_named_as_manifest(self.name) and len(self.peers) > 1)
         return f"{cause} other files. Give those as the data" if is_manifest else ""
 

@@ -60,10 +60,11 @@ def pinned_entry(entry: str, commits: dict[str, str]) -> str:
 def find_on_hub(entry: str, request: Request) -> tuple[str, str, Choice]:
     """A Hub entry's repository, its commit, and the wanted files in that commit."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     address, commit = _resolved(entry, {})
     name, inner = address.id, address.path_in_repo.strip("/")
-    with _asking_the_hub(name, commit, f"The list of files of data '{name}'"):
+    with _asking_the_hub(name, commit, f"The list of files of data '{name}'"), disable_progress_bars():
         # This pages through the commit's files and caches the list, so a later call needs no connection.
         wanted = [CARD_FILE, ".gitattributes"]
         folder = snapshot_download(name, repo_type="dataset", revision=commit, allow_patterns=wanted)
@@ -84,7 +85,7 @@ def find_on_hub(entry: str, request: Request) -> tuple[str, str, Choice]:
 
 
 def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
-    from huggingface_hub import HfApi, parse_hf_uri
+    from huggingface_hub import HfApi, constants, parse_hf_uri
 
     try:
         address = parse_hf_uri(f"{_PREFIX}{hub_id(entry)}")
@@ -95,7 +96,9 @@ def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
     revision = address.revision or "main"
     if (key := f"{address.id}@{revision}") not in commits:
         with _asking_the_hub(address.id, revision, f"Data '{entry}' is not a file or folder. It"):
-            resolved = HfApi().resolve_revision(address.id, repo_type="dataset", revision=address.revision)
+            resolved = HfApi().resolve_revision(
+                address.id, repo_type="dataset", revision=address.revision, local_files_only=constants.HF_HUB_OFFLINE
+            )
         commits[key] = resolved.resolved
     return address, commits[key]
 

@@ -34,6 +34,8 @@ class Choice:
     classes: Classes = field(default_factory=dict)
     # False for a file that was named itself.
     is_search: bool = False
+    # Tables that were left out for their format. If what is read turns out to be a manifest, these are the data.
+    other_formats: list[str] = field(default_factory=list)
 
     def keep(self, files: Sequence[str], remark: str) -> None:
         """Narrows the choice to `files`. The remark is followed by the names of those left out."""
@@ -163,6 +165,7 @@ def _keep_one_format(name: str, choice: Choice) -> None:
     if counts:
         family = _family("file" + min(counts, key=lambda ending: (-counts[ending], _PREFERRED.index(ending))))
         kept = [path for path in choice.files if _family(path) == family]
+        choice.other_formats += [path for path in choice.files if _family(path) not in (family, "text", None)]
         choice.keep(kept, f"Of '{name}', only the commonest format was read, and not")
 
 
@@ -173,6 +176,7 @@ def _drop_copies(name: str, choice: Choice) -> None:
     for path in sorted(tables, key=lambda path: (_PREFERRED.index(stem_and_ending(path)[1]), len(path))):
         best.setdefault(stem_and_ending(path)[0], path)
     copies = set(tables) - set(best.values())
+    choice.other_formats += sorted(copies)
     kept = [path for path in choice.files if path not in copies]
     choice.keep(kept, f"Of '{name}', these were taken for copies of a file with another ending")
 

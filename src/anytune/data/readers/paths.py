@@ -104,6 +104,7 @@ def _in_glob(pattern: str, request: Request) -> Choice:
 
 def _located(name: str, base: Path, choice: Choice) -> Choice:
     choice.files = [str(base / path) for path in choice.files]
+    choice.other_formats = [str(base / path) for path in choice.other_formats]
     empty = [file for file in choice.files if not (Path(file).is_file() and Path(file).stat().st_size)]
     if missing := [file for file in empty if not Path(file).exists()]:
         raise InputError(f"In '{name}', {listed(missing)} is a link to nothing. Mend or remove it.")

@@ -82,12 +82,15 @@ def pinned(data: Sequence[Any], commits: dict[str, str]) -> tuple[Any, ...]:
 
 def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
     files: list[FileSource] = []
+    unread: list[FileSource] = []
     # For each file, the names under which it is read, and all files of the first folder or glob that found it.
     readings: dict[object, list[str]] = {}
     searches: dict[object, frozenset[object]] = {}
     passed_over: list[str] = []
     for entry in entries:
         choice, sources = _files_of(entry, request, found)
+        sources, others = sources[: len(choice.files)], sources[len(choice.files) :]
+        unread += others
         identities = list(map(_identity, sources))
         own, seen = frozenset(identities), set()
         for identity, source in zip(identities, sources, strict=True):
@@ -106,21 +109,22 @@ def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
             raise InputError(f"Data {listed(pipes)} is a pipe, which can be read only once. Name it once.")
         found.remarks.append(f"Named more than once, and read each time: {listed(repeated)}.")
     # A file is compared only with these, and only if it has no known column. A pipe is not opened for that.
-    peers = tuple(file for file in files if type(file) is not PipeSource)[:_MOST_PEERS]
+    peers = tuple(file for file in (*files, *unread) if type(file) is not PipeSource)[:_MOST_PEERS]
     found.sources += [replace(file, peers=peers) for file in files]
 
 
 def _files_of(entry: str, request: Request, found: _Found) -> tuple[Choice, list[FileSource]]:
+    """The choice among an entry's files, and a source for each of its `files`, then of its `other_formats`."""
     is_local = hub_id(entry) is None
     repository, commit, choice = ("", "", find_files(entry, request)) if is_local else find_on_hub(entry, request)
     found.remarks += choice.remarks
     found.uses_split |= choice.uses_split
     found.uses_subset |= choice.uses_subset
     sources: list[FileSource] = []
-    for path in choice.files:
+    for path in (*choice.files, *choice.other_formats[:_MOST_PEERS]):
         # A subset that no folder or card took is a sheet.
         sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
-        found.uses_subset |= sheet is not None
+        found.uses_subset |= sheet is not None and path in choice.files
         own = Request(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
         if is_local:
             sources.append((PipeSource if is_pipe(path) else FileSource)(path, own, classes=choice.classes))

@@ -161,8 +161,8 @@ def _read(file: DataFile, request: Request, classes: Classes, reading: Reading) 
         # openpyxl is slow to import.
         from anytune.data.readers.workbooks import read_workbook
 
-        for item in read_workbook(file, request, reading):
-            yield with_class_names(item, classes, numbers_are_text=True)
+        for row in read_workbook(file, request, reading):
+            yield with_class_names(row, classes, numbers_are_text=True)
     elif request.subset is not None and not request.held_out:
         raise InputError(f"subset '{request.subset}' names a sheet, but '{file.name}' is no workbook. Leave it out.")
     elif binary is not None:

@@ -22,12 +22,10 @@ def test_a_header_below_other_lines(tmp_path, name, text):
     assert tokens_of([tmp_path / name]) == tokens_of(CLEAN)
 
 
-def test_classes_that_are_stored_as_numbers_are_reported(tmp_path):
+def test_classes_that_are_stored_as_numbers_train_as_their_names(tmp_path):
     table = datasets.Dataset.from_dict({"prompt": ["a"], "response": ["b"]}).class_encode_column("response")
     table.to_parquet(tmp_path / "rows.parquet")
-    assert dataset_of([tmp_path / "rows.parquet"]).remarks() == [
-        "the classes in 'response' are read as their numbers, not their names."
-    ]
+    assert tokens_of([tmp_path / "rows.parquet"]) == tokens_of(CLEAN)
 
 
 def test_columns_are_not_ignored_for_a_text_file(tmp_path):

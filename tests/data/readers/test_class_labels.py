@@ -109,5 +109,5 @@ def test_saved_rows_read_back_the_same(dataset, tmp_path, encoding):
 def test_a_card_of_nested_aliases_is_refused(tmp_path):
     levels = "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(30))
     write(tmp_path / "README.md", f"---\na0: &a0 [x]\n{levels}configs:\n- data_files: [*a30]\n---\n")
-    with pytest.raises(InputError, match="not usable YAML.*alias"):
+    with pytest.raises(InputError, match=r"not usable YAML.*alias"):
         read(tmp_path)

@@ -41,6 +41,8 @@ def names_read(*data, **keys):
         "a.csv b.csv all.parquet",
         "a.json b.jsonl c.csv",
         "chats_train.jsonl chats_raw.jsonl",
+        "training_data.jsonl raw.jsonl",
+        "chats_training.jsonl chats_test.jsonl chats.jsonl",
         "train_1.jsonl train_2.jsonl test_set.jsonl dev.jsonl all.jsonl",
         "train/a.jsonl train/b.jsonl train.jsonl test/a.jsonl",
         "en/train.csv fr/train.csv en/valid.csv",
@@ -91,8 +93,8 @@ def test_an_unclear_folder_is_refused(names, cause):
 
 
 def test_a_glob_takes_topics_and_formats_as_they_come():
-    make("strength_training.csv cooking.jsonl")
-    assert names_read("d/*") == ["cooking.jsonl", "strength_training.csv"]
+    make("night_train.csv cooking.jsonl")
+    assert names_read("d/*") == ["cooking.jsonl", "night_train.csv"]
 
 
 def test_a_shard_in_an_unread_packing_is_not_left_out():

@@ -12,6 +12,7 @@ from anytune.data.readers.splits import kind_of_split, words_of
 Splits: TypeAlias = Mapping[str | None, list[str]]
 
 _SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
+_WORDS_FOR_DATA = {"data", "dataset", "set", "split", "rows", "examples", "samples"}
 
 
 def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> Splits:
@@ -32,6 +33,9 @@ def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> 
         # A split of the user's own naming is taken wherever it lies.
         if split and (found[path] != wanted or kind_of_split(wanted)):
             found[path] = split
+    named = [path for path, split in found.items() if split]
+    if len(set(found.values())) == 2 and len(named) < len(paths) and all(map(_names_a_topic, named)):
+        found = dict.fromkeys(paths)
     # Without a train split, files of no split stand for it, unless the others may be named after topics.
     if all(_names_a_split_alone(path, split) for path, split in found.items() if split):
         found = _with_a_train_split(found)
@@ -76,8 +80,17 @@ def _shard_name(path: str) -> str | None:
     return shard[1] if shard else None
 
 
+def _names_a_topic(path: str) -> bool:
+    """'training' and 'dev' are everyday words too, as in strength_training.csv and dev_tools.csv."""
+    names = [words_of(name) for name in stem_and_ending(path)[0].split("/") if kind_of_split(name)]
+    return bool(names) and all(
+        len(words) > 1 and _WORDS_FOR_DATA.isdisjoint(words) and (words[-1] == "training" or words[0] == "dev")
+        for words in names
+    )
+
+
 def _names_a_split_alone(path: str, split: str) -> bool:
-    """With no other split beside them, strength_training.csv and dev_tools.csv are topics. chats_test.csv is not."""
+    """Whether a name is no more than a word for train, or ends in a word for a held-out split."""
     *folders, file = path.split("/")
     names = [words_of(name) for name in (*folders, re.sub(r"-\d{5}-of-.*|\..*", "", file))]
     most = 1 if kind_of_split(split) == "train" else len(path)

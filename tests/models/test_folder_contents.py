@@ -126,3 +126,8 @@ def test_a_config_of_other_weights_is_refused(adapter, values, cause):
     edit(adapter / "adapter_config.json", **values)
     with pytest.raises(InputError, match=f"does not match its weights: .*{cause}"):
         read_adapter(adapter)
+
+
+def test_the_config_need_not_list_a_head_that_peft_ties_to_the_embedding(model_folder, tmp_path):
+    oracle.save_adapter(model_folder(tie_word_embeddings=True), tmp_path, ["embed_tokens"], ensure_weight_tying=True)
+    assert read_adapter(tmp_path).lora.modules.keys() == {"model.embed_tokens", "lm_head"}

@@ -112,7 +112,9 @@ def disagreement(config: dict[str, Any], lora: Lora) -> str:
             is_target = targets == "all-linear" or re.fullmatch(targets, name) is not None
         else:
             is_target = not targets or any(matches(name, target) for target in targets)
-        if not is_target:
+        # PEFT lists only the embedding, and gives a tied head its adapter too.
+        is_tied_end = config.get("ensure_weight_tying") and not re.search(r"\.\d+\.", name)
+        if not (is_target or is_tied_end):
             return f"its target_modules leave out '{name}'"
         if (rank := by_pattern(config.get("rank_pattern"), name, config.get("r", weights.rank))) != weights.rank:
             return f"'{name}' has rank {weights.rank}, not {rank}"

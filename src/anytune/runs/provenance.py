@@ -57,8 +57,9 @@ def stray_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
         "system": not settings or (record.get("audit") or {}).get("has_one_system"),
     }
     if lost := [key for key in is_lost if is_lost[key] and settings.get(key) is None and key not in given]:
+        what = " and the ".join("system prompt" if key == "system" else "chat template" for key in lost)
         raise InputError(
-            f"Checkpoint '{folder}' is not in its run, which alone knows the {' and the '.join(lost)} that it was "
+            f"Checkpoint '{folder}' is not in its run, which alone knows the {what} that it was "
             "trained with. Put it back in that run's checkpoints folder, or pass "
             f"{' and '.join('--' + key.replace('_', '-') for key in lost)}."
         )

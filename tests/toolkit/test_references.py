@@ -8,6 +8,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import anytune
 from tests import oracle, tiny
@@ -70,18 +71,24 @@ def test_each_trainer_after_sft_on_nf4_with_dropout(trainer, load, adapter, kind
 
 
 @pytest.mark.parametrize(
-    "route", ["int8", "rope", "load", "load_adapter", "whole", "SFTTrainer", "speed_up", "peft", "peft_config"]
+    "route",
+    ["int8", "rope", "load", "load_adapter", "bitsandbytes", "whole", "SFTTrainer", "speed_up", "peft", "peft_config"],
 )
 def test_each_way_to_a_policy(trainer, load, adapter, model_folder, tmp_path, route):
     def after_sft(model):
         trainer_for("SFTTrainer", model, tmp_path / "out", max_steps=2, save_strategy="no").train()
         return model
 
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = {
         "int8": lambda: anytune.add_lora(load(quantize="int8")),
         "rope": lambda: anytune.add_lora(load(rope_scaling={"rope_type": "linear", "factor": 4.0})),
         "load": lambda: load(adapter),
         "load_adapter": lambda: anytune.load_adapter(oracle.base_model(model_folder()), adapter),
+        "bitsandbytes": lambda: anytune.load_adapter(
+            AutoModelForCausalLM.from_pretrained(model_folder(), quantization_config=nf4, device_map={"": "cpu"}),
+            adapter,
+        ),
         "whole": lambda: after_sft(anytune.add_lora(load(), method="dora", modules_to_save="lm_head")),
         "SFTTrainer": lambda: after_sft(anytune.add_lora(load(quantize="nf4"))),
         "speed_up": lambda: after_sft(anytune.speed_up(oracle.base_model(model_folder()))),
@@ -95,6 +102,18 @@ def test_each_way_to_a_policy(trainer, load, adapter, model_folder, tmp_path, ro
 @pytest.mark.parametrize("settings", [{"precompute_ref_log_probs": True}, {"bf16": True}], ids=str)
 def test_other_settings(trainer, load, adapter, settings):
     assert_starts_at_its_reference("DPO", trainer("DPO", load(adapter, quantize="nf4"), **settings))
+
+
+def test_fp16_under_trls_default_bf16_autocast(trainer, adapter):
+    model, _ = anytune.load(adapter, precision="fp16", device="cpu")
+    assert trainer("DPO", model, bf16=True, max_steps=1).train().training_loss == pytest.approx(math.log(2), abs=2e-3)
+
+
+def test_resuming_keeps_the_reference_of_step_1(trainer, load, adapter, tmp_path):
+    whole, resumed = (trainer("DPO", load(adapter), save_strategy="steps", save_steps=1) for _ in range(2))
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "DPO" / "checkpoint-1"))
+    assert resumed.state.log_history[1]["loss"] == pytest.approx(whole.state.log_history[1]["loss"], rel=1e-5)
 
 
 def test_the_whole_curve_is_that_of_peft(trainer, load, adapter, model_folder):
@@ -127,14 +146,6 @@ def test_a_synced_reference_leaves_the_base_alone(trainer, load, adapter):
         trainer("DPO", load(adapter, quantize="nf4"), **synced)
 
 
-def test_a_sharded_model_is_refused_unless_the_base_is_its_reference(trainer, load, adapter, monkeypatch):
-    monkeypatch.setattr("anytune.models.trl_trainers.is_sharded", lambda _: True)
-    with pytest.raises(anytune.InputError, match="precompute_ref_log_probs=True"):
-        trainer("DPO", load(adapter))
-    assert_starts_at_its_reference("DPO", trainer("DPO", load(adapter), precompute_ref_log_probs=True))
-    assert_starts_at_its_reference("DPO", trainer("DPO", anytune.add_lora(load())))
-
-
 def test_an_adapter_on_the_head_is_refused_and_its_merged_export_trains(trainer, load, recipe, tmp_path):
     run = anytune.train(**recipe, targets=["q_proj", "lm_head"], max_steps=2)
     with pytest.raises(anytune.InputError, match="would leave out the adapter on 'lm_head'"):
@@ -162,3 +173,10 @@ def test_pefts_adapter_does_not_train_on_top_of_a_loaded_one(trainer, load):
     )
     with pytest.raises(anytune.InputError, match="which PEFT would not save"):
         made.train()
+
+
+def test_an_adapter_with_token_rows_is_refused(trainer, load, model_folder, tmp_path):
+    rows = {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [5]}}
+    model = load(oracle.save_adapter(model_folder(), tmp_path / "rows", **rows))
+    with pytest.raises(anytune.InputError, match="rows that the adapter has for single tokens"):
+        trainer("DPO", model)

@@ -188,7 +188,8 @@ def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
         hidden = decoder.run_flat(x, rows.layout, side=side)
     else:
         flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout, side=side)
-        hidden = flat.new_zeros(x.shape).flatten(0, 1).index_copy(0, rows.places.to(flat.device), flat).view(x.shape)
+        # In place, since a CPU's bf16 autocast refuses fp16 in the other form.
+        hidden = flat.new_zeros(x.flatten(0, 1).shape).index_copy_(0, rows.places.to(flat.device), flat).view(x.shape)
     return _as_asked(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from anytune.errors import InputError
+from anytune.models.linears import quantization_of
 from anytune.models.lora import attached_lora
 from anytune.models.stand_ins import is_shard
 from anytune.models.vocabulary import tables
@@ -56,7 +57,7 @@ def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
     if has_given_reference:
         return
     if is_sharded(model):
-        _require_untrained_adapter(model)
+        _require_plain_base(model)
     else:
         # These three write to the reference's weights, or take them apart.
         _become_copy(reference, model, not (is_synced or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled))
@@ -89,14 +90,15 @@ def _disable_dropout(model: Any) -> None:
             module.lora_dropout = 0.0
 
 
-def _require_untrained_adapter(model: Any) -> None:
-    """Shards cannot be copied here, so the base has to do as the reference."""
+def _require_plain_base(model: Any) -> None:
+    """Shards cannot be copied here, so the model has to compute what its base's files do."""
     lora = attached_lora(model)
     zeros = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
-    if lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in zeros):
+    is_trained = lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in zeros)
+    if is_trained or quantization_of(model) != "none" or getattr(model, "added_rope_scaling", None):
         raise InputError(
-            "TRL's reference would be the base without this adapter, and a sharded model cannot be copied in its "
-            f"place. {_MERGE} DPO and KTO also take precompute_ref_log_probs=True."
+            "TRL's reference would be the plain base, and a sharded model cannot be copied in its place. Load the "
+            "model before making the trainer's config, and leave the sharding to the trainer."
         )
 
 

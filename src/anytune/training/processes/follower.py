@@ -17,7 +17,7 @@ import torch
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.memory import is_out_of_memory
 from anytune.models.quiet import quiet_transformers
-from anytune.notices import overhearing, say
+from anytune.notices import overhearing, say, stderr
 from anytune.training.processes.group import cause_of, tells_of_another_process
 from anytune.training.processes.links import End, Link
 from anytune.training.processes.meeting import Invitation, Seat
@@ -112,7 +112,7 @@ class _Follower:
         self._abort()
         if not self._is_idle.wait(_SECONDS_OF_GRACE):
             if self._seat.launcher:
-                print(f"Error: {self._error(end) or 'stopped'}", file=sys.stderr, flush=True)
+                print(f"Error: {self._error(end) or 'stopped'}", file=stderr(), flush=True)
             os._exit(1)
 
 

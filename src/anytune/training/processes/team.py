@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any
 
 from anytune.errors import AnytuneError, InputError, TrainingError, first_line
 from anytune.hardware.launcher import Launch
-from anytune.notices import notify, overhearing
+from anytune.notices import notify, overhearing, stderr
 from anytune.training.processes.follower import Reply
 from anytune.training.processes.group import tells_of_another_process
 from anytune.training.processes.links import End
@@ -128,7 +127,7 @@ class Team:
         # With its children dead, gloo fails by itself, and a notebook should keep its kernel.
         may_hang = self.meeting.seat.launcher or (group is not None and group.backend != "gloo")
         if may_hang and not self._is_idle.wait(_SECONDS_OF_GRACE):
-            print(f"Error: {self._loss} --resume goes on from the last checkpoint.", file=sys.stderr, flush=True)
+            print(f"Error: {self._loss} --resume goes on from the last checkpoint.", file=stderr(), flush=True)
             os._exit(1)
 
     def _first_cause(self) -> AnytuneError:

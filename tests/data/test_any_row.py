@@ -56,6 +56,8 @@ KEYS = [
     ),
     *("system", "role", "from", "content", "value", "type", "weight", "tool_calls", "function", "name", "arguments"),
     *("thinking", "id", "tool_call_id", "Role", ""),
+    *("context", "question", "answer", "answers", "solution", "choices", "label", "chosen", "rejected", "input_ids"),
+    *("labels", "parts", "contents", "human", "assistant", "train", "train_detail", "begin_offset", "toolResult"),
 ]
 WORDS = ["user", "assistant", "system", "tool", "function_call", "observation", "text"]
 

@@ -28,6 +28,10 @@ def test_a_row_that_is_marked_bad_is_dropped_and_counted(row, name, good, bad):
     assert len(tokens_of(rows, columns={"ignore": name})) == 2
 
 
+def test_a_false_label_drops_its_row_among_labels_of_other_kinds_too():
+    assert len(tokens_of([chat("q", f"answer {x}") | {"label": x} for x in ("true", "unsure", "false")])) == 2
+
+
 def test_a_label_that_is_a_class_drops_nothing():
     assert len(tokens_of([chat(f"q{x}", "a long answer") | {"label": x} for x in range(3)])) == 3
     assert (

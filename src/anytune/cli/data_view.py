@@ -5,13 +5,14 @@ import json
 from anytune.models.quiet import quiet_transformers
 from anytune.recipe.schema import Recipe
 from anytune.training.inputs import encoder_for, read_splits, refuse_all_unusable
-from anytune.training.method import source_of
+from anytune.training.start import find_start
 
 
 def show_data(recipe: Recipe, rows_shown: int, as_json: bool) -> None:
     with quiet_transformers():
-        source = source_of(recipe)
-        splits, audit = read_splits(recipe, source, encoder_for(recipe, source.tokenizer()), refuses=False)
+        start = find_start(recipe)
+        encoder = encoder_for(start.recipe, start.tokenizer())
+        splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
     audit.report(in_full=True)
     if as_json:
         for example in splits.training:
@@ -19,4 +20,4 @@ def show_data(recipe: Recipe, rows_shown: int, as_json: bool) -> None:
     else:
         audit.print_in_full(rows_shown)
     # Last, so that the rows which are the cause have been listed.
-    refuse_all_unusable(audit.datasets, source)
+    refuse_all_unusable(audit.datasets, start.source)

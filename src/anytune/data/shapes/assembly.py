@@ -30,8 +30,8 @@ class Conventions:
 
     # The columns that hold several words in some row.
     worded: frozenset[str] = frozenset()
-    # The columns whose 0 is a class, and no verdict on the row.
-    classes: frozenset[str] = frozenset()
+    # Each column and value that is a class, and no verdict on the row.
+    classes: frozenset[tuple[str, str]] = frozenset()
     # How answers number the choices; None while that is being found out.
     numbering: Numbering | None = ANY_NUMBERING
 
@@ -128,9 +128,7 @@ class Assembly:
         prompt = self._with_passages(chat, CONTEXTS)
         if lines := self._choice_lines(prompt[-1].content):
             prompt[-1] = replace(prompt[-1], content="\n\n".join([prompt[-1].content, *lines]))
-        return [turn if turn.use == "masked" else replace(turn, use="context") for turn in prompt] + self._response(
-            chat
-        )
+        return [*_as_context(prompt), *self._response(chat)]
 
     def _named_context(self) -> list[str]:
         name, value = self.parts.get("context", ("", None))
@@ -173,11 +171,8 @@ class Assembly:
             turns = turns[len(prompt) :] if turns[: len(prompt)] == prompt and turns[len(prompt) :] else turns
             return [*turns[:-1], self._with_reasoning(turns[-1])]
         text = "" if is_blank(value) and not isinstance(value, str) else _text("response", name, value)
-        if (
-            "solution" in name
-            and "response" not in self.named
-            and isinstance(self.free.get("answer"), (str, int, float))
-        ):
+        is_worked = "solution" in name and "response" not in self.named
+        if is_worked and isinstance(self.free.get("answer"), (str, int, float)):
             text = _ending_in(text, self._named_choice("answer", as_text("answer", self.free.pop("answer"))))
         else:
             text = self._named_choice(name, text)
@@ -214,13 +209,17 @@ class Assembly:
     def _history(self, name: str, value: Any) -> list[Turn]:
         pairs = [] if is_blank(value) else parsed(name, value)
         if _is_messages(pairs):
-            return [replace(x, use="context") if x.is_answer else x for x in self.reader.read(name, pairs, self.unused)]
+            return _as_context(self.reader.read(name, pairs, self.unused))
         if not isinstance(pairs, (list, tuple)) or not all(isinstance(x, (list, tuple)) and len(x) == 2 for x in pairs):
             raise RowError(
                 f"'{name}' should be a list of messages or of [prompt, response] pairs, but is {reprlib.repr(value)}. "
                 f'If the prompt should start with it, pass --columns "context={name}"'
             )
         return [x for ask, reply in pairs for x in (Turn("user", as_text(name, ask)), answer(as_text(name, reply)))]
+
+
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [turn if turn.use == "masked" else replace(turn, use="context") for turn in turns]
 
 
 def _is_messages(value: Any) -> bool:
@@ -243,5 +242,6 @@ def _ending_in(solution: str, final: str) -> str:
     """A worked solution, and after it the final answer unless it states that."""
     if is_copied(solution, final) or not solution.strip():
         return final
-    is_stated = re.search(rf"(?<!\w){re.escape(''.join(final.split()))}(?!\w)", solution) or is_copied(final, solution)
-    return solution if is_stated or (" " in final.strip() and final.strip() in solution) else f"{solution}\n\n{final}"
+    # LaTeX may be spaced in any way.
+    stated = r"(?<!\w)" + r"\s*".join(map(re.escape, "".join(final.split())[:200])) + r"(?!\w)"
+    return solution if is_copied(final, solution) or re.search(stated, solution) else f"{solution}\n\n{final}"

@@ -8,14 +8,14 @@ from typing import Any
 
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, ShapeError
 from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
-from anytune.data.readers.rows import listed, plain_name
+from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.alpaca import task_of, with_preamble
 from anytune.data.shapes.assembly import Assembly, Conventions
 from anytune.data.shapes.blanks import why_blank
 from anytune.data.shapes.choices import Choices, numbering_of
 from anytune.data.shapes.columns import Columns
-from anytune.data.shapes.detection import KNOWN_COLUMNS, detect
-from anytune.data.shapes.masks import ROW_MARKS, VERDICTS, class_columns, why_not_trained
+from anytune.data.shapes.detection import KNOWN_COLUMNS, Shape, detect
+from anytune.data.shapes.masks import NUMBERS, ROW_MARKS, VERDICTS, classes_among, why_not_trained
 from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_labelled_text, refuse_pairs, why_no_shape
 from anytune.data.shapes.names import CHATS, PROMPTS, RESPONSES, has_words, is_label, is_rendering
 from anytune.data.shapes.tokens import LABEL_COLUMNS, take_tokens
@@ -32,7 +32,7 @@ class Meaning:
     item: Content
     shape: str
     # The columns, and keys of turns, that hold something and are not used.
-    unused: set[str]
+    unused: set[str] = field(default_factory=set)
     is_chat: bool = False
     # Why the row must not train; "" if it may.
     dropped: str = ""
@@ -45,10 +45,9 @@ class Meaning:
     @property
     def exchange(self) -> tuple[str, str]:
         """The text of all turns but the last, and of the last."""
-        texts = (
-            [turn.reasoning + turn.content for turn in self.item.turns] if isinstance(self.item, Conversation) else [""]
-        )
-        return "\n".join(texts[:-1]), texts[-1]
+        turns = self.item.turns if isinstance(self.item, Conversation) else ()
+        texts = [turn.reasoning + turn.content for turn in turns]
+        return "\n".join(texts[:-1]), "".join(texts[-1:])
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Interpreter:
         for row in rows:
             with suppress(RowError):
                 meanings.append(probe.interpret(row))
-        classes = class_columns((meaning.marks, *meaning.exchange) for meaning in meanings if meaning.marks)
+        classes = classes_among((meaning.marks, *meaning.exchange) for meaning in meanings if meaning.marks)
         first = (self.columns or {}).get("first_choice")
         numbering = frozenset({int(first)}) if first else numbering_of(x.choice for x in meanings if x.choice)
         return replace(self, conventions=Conventions(worded, classes, numbering))
@@ -93,60 +92,63 @@ class Interpreter:
         missing = self.named.missing(fields)
         mapped = {} if missing else self.named.fill(fields)
         used = self.named.used(fields) if mapped else set()
+        # Each reader below takes the columns that it uses out of these.
         free = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
         blank = frozenset(fields.keys() - free.keys() - used)
         shape = detect(frozenset(x for x in free if x not in CHATS or is_chat(free[x])), blank, frozenset(mapped))
-        is_labelled = missing and shape and shape.name == "text" and any(map(is_label, free))
         # Another file may have a shape of its own, but half of the named columns is a mistake.
-        if missing and (shape is None or self.named.used(fields) & set(shape.columns.values()) or is_labelled):
+        if missing and (shape is None or self._is_half_named(shape, fields)):
             raise ShapeError(self.lack_of_column(row))
         # To name the column that trains is to choose what is left out.
         if mapped.keys().isdisjoint({"messages", "response", "text"}):
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
             refuse_pairs(free)
         if not mapped and "input_ids" in free and (shape is None or not free.keys().isdisjoint(LABEL_COLUMNS)):
-            tokens = take_tokens(free, self.vocabulary)
-            if labels := [name for name in free if name == "label" and not isinstance(free[name], bool)]:
-                raise ShapeError(f"token ids stand beside {listed(labels)}, which they would not teach. Give the texts")
-            return self._with_marks(Meaning(tokens, TOKENS, set()), row, free)
+            return self._marked(Meaning(take_tokens(free, self.vocabulary), TOKENS), row, free, ROW_MARKS)
         if shape is None:
             raise MisfitError(why_no_shape(row, free, mapped))
-        parts = {part: (name, free.pop(name, None) or fields[name]) for part, name in shape.columns.items()}
+        parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
         parts |= {part: (self.named.parts[part], value) for part, value in mapped.items()}
-        name = MAPPED if mapped else shape.name
+        free = {name: value for name, value in free.items() if name not in shape.columns.values()}
         if "text" in parts:
-            text = "" if parts["text"][1] is None else as_text(*parts["text"])
+            meaning = Meaning(PlainText("" if parts["text"][1] is None else as_text(*parts["text"])), shape.name)
             if not mapped:
-                refuse_labelled_text(_as_spelled(row, free), text)
-            meaning = Meaning(PlainText(text), name, set())
+                refuse_labelled_text(_as_spelled(row, free), str(parts["text"][1]))
         else:
-            assembly = Assembly(self._turns, parts, frozenset(mapped), free, blank, self.conventions)
-            chat = assembly.conversation(self.system, self._alpaca)
-            if shape.name == "multiple choice" and assembly.choice is None:
-                raise MisfitError(why_no_shape(row, free, mapped))
-            if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
-                refuse_pairs(free)
-            prompts = (turn.content for turn in chat.turns if turn.role == "user")
-            if tag := placeholder_in(prompts, has_media=bool(mapped and media_field(fields))):
-                raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
-            meaning = Meaning(chat, name, assembly.unused, "messages" in parts, choice=assembly.choice)
-            meaning.leftovers = _as_spelled(row, _unchosen(assembly))
+            meaning = self._of_chat(
+                row, shape, Assembly(self._turns, parts, frozenset(mapped), free, blank, self.conventions)
+            )
+        meaning.shape = MAPPED if mapped else meaning.shape
         if not self.keeps_blanks:
             meaning.dropped = why_blank(meaning.item, (value for x, value in fields.items() if x not in free))
         # A verdict is on an answer. Beside a plain text or another label, it is a class.
         is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
-        return self._with_marks(meaning, row, free, ROW_MARKS if is_judged else ROW_MARKS - VERDICTS)
+        return self._marked(meaning, row, free, ROW_MARKS if is_judged else ROW_MARKS - VERDICTS)
 
-    def _with_marks(
-        self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], marks: frozenset[str] = ROW_MARKS
-    ) -> Meaning:
+    def _is_half_named(self, shape: Shape, fields: Mapping[str, Any]) -> bool:
+        is_labelled_text = shape.name == "text" and any(map(is_label, fields))
+        return is_labelled_text or not self.named.used(fields).isdisjoint(shape.columns.values())
+
+    def _of_chat(self, row: Mapping[str, Any], shape: Shape, assembly: Assembly) -> Meaning:
+        chat, free = assembly.conversation(self.system, self._alpaca), assembly.free
+        if shape.name == "multiple choice" and assembly.choice is None:
+            raise MisfitError(why_no_shape(row, free, assembly.named))
+        if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
+            refuse_pairs(free)
+        prompts = (turn.content for turn in chat.turns if turn.role == "user")
+        if tag := placeholder_in(prompts, has_media=bool(assembly.named and media_field(by_plain_name(row)))):
+            raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
+        leftovers, is_chat = _as_spelled(row, _unchosen(assembly)), "messages" in assembly.parts
+        return Meaning(chat, shape.name, assembly.unused, is_chat, leftovers=leftovers, choice=assembly.choice)
+
+    def _marked(self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], marks: frozenset[str]) -> Meaning:
+        """With what the columns that are left say about training the row."""
         if not marks.isdisjoint(free):
-            meaning.marks = {name: value for name, value in free.items() if name in marks}
-            if meaning.choice:
-                # Beside choices, a number is a choice's place.
-                meaning.marks = {name: value for name, value in meaning.marks.items() if isinstance(value, bool)}
+            # Beside choices, a number may be a choice's place.
+            places = {x for x in VERDICTS & free.keys() if meaning.choice and str(free[x]).strip() in NUMBERS}
+            meaning.marks = {name: value for name, value in free.items() if name in marks - places}
             meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        honoured = meaning.marks.keys() - self.conventions.classes
+        honoured = meaning.marks.keys() - {name for name, _ in self.conventions.classes} if meaning.marks else ()
         meaning.unused.update(name for name in _as_spelled(row, free) if plain_name(name) not in honoured)
         return meaning
 

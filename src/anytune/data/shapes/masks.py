@@ -29,6 +29,7 @@ _TRUTHS = {
     **dict.fromkeys(("false", "0", "0.0", "-1", "bad", "incorrect", "wrong", "rejected", "undesirable"), False),
     **dict.fromkeys(("falsch", "faux", "falso"), False),
 }
+NUMBERS = ("1", "1.0", "0", "0.0", "-1")
 
 
 def _truth(name: str, value: Any) -> bool | None:
@@ -92,28 +93,29 @@ def detailed(pieces: list[Piece], fields: Mapping[str, Any]) -> list[Piece]:
     return list(zip(cut, trained, strict=True))
 
 
-def class_columns(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozenset[str]:
-    """The columns whose 0 is a class or a score and no verdict, given each row's marks, prompt and answer."""
+def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozenset[tuple[str, str]]:
+    """The columns and values that look like marks but are classes or scores, by each row's marks, prompt and answer."""
     asked: defaultdict[tuple[str, bool | None], list[tuple[str, str]]] = defaultdict(list)
     for marks, prompt, answer in rows:
-        for name, value in marks.items():
-            asked[name, _truth(name, value)].append((prompt, answer))
+        for name in marks.keys() & VERDICTS:
+            asked[name, _truth(name, marks[name])].append((prompt, answer))
 
     def names_one_word(pairs: Sequence[tuple[str, str]]) -> bool:
         prompts, answers = map(set, zip(*pairs, strict=True))
         return len(prompts) > 1 and len(answers) == 1 and len(answers.pop().split()) == 1
 
-    verdicts = {name for (name, _), pairs in asked.items() if not names_one_word(pairs)}
-    return frozenset(name for name, truth in asked if truth is None or name not in verdicts)
+    # Among other values, 0 is just a number; but "false" is still a verdict.
+    scores = {(name, number) for name, truth in asked if truth is None for number in NUMBERS}
+    judged = {name for (name, _), pairs in asked.items() if not names_one_word(pairs)}
+    return frozenset(scores | {(name, text) for name, _ in asked if name not in judged for text in _TRUTHS})
 
 
-def why_not_trained(marks: Mapping[str, Any], classes: frozenset[str]) -> str:
+def why_not_trained(marks: Mapping[str, Any], classes: frozenset[tuple[str, str]]) -> str:
     """Why the marks among a row's columns drop it; "" if they do not."""
     for name, value in marks.items():
-        truth = _truth(name, value)
-        if truth is None and name in _SCALES and re.fullmatch(r"[\d.,e+-]+", str(value)):
+        truth, text = _truth(name, value), str(value).strip().lower()
+        if truth is None and name in _SCALES and re.fullmatch(r"[\d.,e+-]+", text):
             raise RowError(f'{_no_scale(name, value)}; or if it means something else, pass --columns "ignore={name}"')
-        is_class = name in classes and name not in _SCALES and (name == "label" or not isinstance(value, bool))
-        if truth is (name in _EXCLUSIONS) and not is_class:
-            return f"its {name} is {str(value).strip().lower()}"
+        if truth is (name in _EXCLUSIONS) and (name, text) not in classes:
+            return f"its {name} is {text}"
     return ""

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from anytune.data.conversations import ShapeError
@@ -78,13 +78,13 @@ def _may_be_label(name: str, value: Any, text: str) -> bool:
     if not isinstance(value, (str, Mapping, list, tuple)):
         return True
     # A rendered row may keep the columns that it was made from.
-    texts = list(texts_in(value))
+    texts = texts_in(value)
     is_source = has_words(value, 2) and all(is_copied(x, text) for x in texts if has_words(x, SENTENCE) or x is value)
     return not (is_source and len(text) > len(max(texts, key=len)) and plain_name(name) not in ("answer", "summary"))
 
 
-def why_no_shape(row: Mapping[str, Any], free: Mapping[str, Any], mapped: Mapping[str, Any]) -> str:
-    if not mapped.keys().isdisjoint({"prompt", "instruction", "response"}):
+def why_no_shape(row: Mapping[str, Any], free: Mapping[str, Any], mapped: Collection[str]) -> str:
+    if {"prompt", "instruction", "response"}.intersection(mapped):
         lack = "prompt" if "response" in mapped else "response"
         return f"columns gives no {lack}, and the row has {columns_of(row)}"
     if not free.keys().isdisjoint(("content", "value", "message", "utterance")):

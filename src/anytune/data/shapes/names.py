@@ -1,5 +1,6 @@
 """What a column's name and value say about it: whether it is metadata, a label, or text that may carry the task."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -45,6 +46,8 @@ _LABELS = word_set(
     "target rating stars grade priority type genre subject level difficulty"
 )
 _ID = re.compile(r"(?=.*\d)[!-~]{3,}|\d{4}-\d\d-\d\d[ T][!-~ ]+|\w+://\S+|\S+\.[a-z]{2,5}")
+_NO_SPACES = str.maketrans("", "", " \t\r\n")
+_MOST_TEXTS = 32
 _WIDE = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 # A sentence has at least so many words. A title, a citation or a reviewer's note may be one, but is seldom a paragraph.
 SENTENCE, PARAGRAPH = 5, 30
@@ -78,12 +81,17 @@ def looks_like_id(value: Any) -> bool:
     return isinstance(value, (int, float, str)) and _ID.fullmatch(str(value)) is not None
 
 
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for entry in value.values() if isinstance(value, Mapping) else value:
-            yield from texts_in(entry)
+def texts_in(value: Any) -> list[str]:
+    """The first few, however deeply they are nested."""
+
+    def every(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, (Mapping, list, tuple)):
+            for entry in value.values() if isinstance(value, Mapping) else value:
+                yield from every(entry)
+
+    return list(itertools.islice(every(value), _MOST_TEXTS))
 
 
 def has_words(value: Any, least: int) -> bool:
@@ -94,10 +102,10 @@ def has_words(value: Any, least: int) -> bool:
 
 def is_rendering(text: Any, question: str) -> bool:
     """Published data often has the whole row once more, in the wording of some template."""
-    return isinstance(text, str) and "".join(question[:200].split())[:40] in "".join(text.split())
+    return isinstance(text, str) and question[:200].translate(_NO_SPACES)[:40] in text.translate(_NO_SPACES)
 
 
 def is_copied(text: str, into: str) -> bool:
     """Whether `into` has the text already. A few characters may be there by chance."""
-    text, into = "".join(text.split()), "".join(into.split())
+    text, into = text.translate(_NO_SPACES), into.translate(_NO_SPACES)
     return text == into or (len(text) >= 12 and text in into)

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from anytune.data.conversations import RowError, Tokenised
+from anytune.data.conversations import RowError, ShapeError, Tokenised
 from anytune.data.examples import IGNORED
 from anytune.data.shapes.values import parsed
 
@@ -15,6 +15,8 @@ _PACKED = "it holds several packed rows. Give them one to a row: anytune packs r
 
 def take_tokens(free: dict[str, Any], vocabulary: int) -> Tokenised:
     """The ids and labels as given, less any padding. The columns that are read leave `free`."""
+    if "label" in free and not isinstance(free["label"], bool):
+        raise ShapeError("token ids stand beside a 'label', which they would not teach. Give the texts instead")
     ids = _numbers("input_ids", free.pop("input_ids"))
     if strangers := [token for token in ids if not 0 <= token < vocabulary]:
         raise RowError(

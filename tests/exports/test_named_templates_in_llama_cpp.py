@@ -11,6 +11,8 @@ from anytune.data.encoder import Encoder
 from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
 from tests.data.labelling import WEATHER
+from tests.data.test_asking import PLAIN, after_training
+from tests.data.test_real_templates import SOURCES
 from tests.exports import gguf_cases, llama_cpp
 
 pytestmark = [pytest.mark.slow, llama_cpp.needed]
@@ -57,3 +59,12 @@ def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name
             reply = server.ask("/v1/chat/completions", messages=messages, tools=TOOLS, **one_letter)
             assert "choices" in reply, reply
             assert reply["choices"][0]["message"]["content"] == "a"
+
+
+def test_the_server_asks_with_the_prompt_that_a_run_gave_its_template(tmp_path):
+    tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
+    after_training(tokenizer, [PLAIN])
+    base = gguf_cases.save_model(tmp_path / "base", tokenizer, max_position_embeddings=2048)
+    with llama_cpp.serving(*llama_cpp.flags_of(gguf_cases.export(base, tmp_path / "out"))) as server:
+        assert server.prompt(MESSAGES[:2]).endswith("Can we sail?<|assistant|></think>")
+        assert server.prompt(MESSAGES[:4], tools=TOOLS).endswith("Calm</tool_response><|assistant|></think>")

@@ -16,6 +16,7 @@ STORED = Path(__file__).parent / "stored"
 EXPECTED = {
     "1": {"stopped": 5.9238506, "loss": 5.8416331, "eval_loss": 5.9133960},
     "1-experts": {"stopped": 6.0450080, "loss": 5.9533900, "eval_loss": 6.0106601},
+    "2": {"stopped": 5.9454983, "loss": 5.8238950, "eval_loss": 5.9447627},
 }
 
 
@@ -25,7 +26,9 @@ def test_the_current_format_has_a_stored_run():
 
 @pytest.fixture(params=EXPECTED)
 def stored(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored"))
+    # A folder that has only a run has format 1's model and rows.
+    shutil.copytree(STORED / "format-1", tmp_path / "stored", ignore=shutil.ignore_patterns("run"))
+    monkeypatch.chdir(shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored", dirs_exist_ok=True))
     return EXPECTED[request.param]
 
 

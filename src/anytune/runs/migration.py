@@ -4,8 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from anytune.errors import InputError
-from anytune.recipe.files import read_yaml
 from anytune.runs.record import RECIPE_FILE
 
 # How format 1's audit tells of a row with damaged bytes, and of a file in a code page, which it names.
@@ -55,8 +56,9 @@ def _encoding(folder: Path, audit: dict[str, Any]) -> str | None:
 
 def _entries(folder: Path, key: str) -> list[str]:
     try:
-        given = read_yaml(folder / RECIPE_FILE).get(key) or []
-    except InputError:
+        # Not by `read_yaml`, since the model library imports this module and does without pydantic.
+        given = yaml.safe_load((folder / RECIPE_FILE).read_bytes()).get(key) or []
+    except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
         return []
     return [given] if isinstance(given, str) else given
 

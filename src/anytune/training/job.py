@@ -152,6 +152,7 @@ def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
         if not if_misread:
             raise
         raise InputError(f"The run in '{out}' cannot be resumed: {error} {if_misread}") from error
+    encoder.ask_as_trained(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     if before is None:
         tell_of_inherited(recipe, implied)

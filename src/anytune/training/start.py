@@ -76,7 +76,7 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
         raise InputError(f"Adapter '{recipe.init_adapter}' does not name its base. Pass that with --model.")
     require(recipe, "model")
     try:
-        source = source_of(recipe, before and before.pinned(str(recipe.model), recipe.revision))
+        source = source_of(recipe, before.pinned(str(recipe.model), recipe.revision) if before else None)
     except InputError as error:
         if "model" not in taken:
             raise

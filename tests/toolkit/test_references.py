@@ -146,6 +146,7 @@ def test_a_synced_reference_leaves_the_base_alone(trainer, load, adapter):
         trainer("DPO", load(adapter, quantize="nf4"), **synced)
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_head_is_refused_and_its_merged_export_trains(trainer, load, recipe, tmp_path):
     run = anytune.train(**recipe, targets=["q_proj", "lm_head"], max_steps=2)
     with pytest.raises(anytune.InputError, match="would leave out the adapter on 'lm_head'"):

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -47,6 +48,19 @@ def test_four_times_the_turns_take_four_times_the_rendering(rendered, kind):
         trained = tokenizer.decode([label for label in example.labels if label != -100])
         assert trained.count("<|im_end|>") == sum(turn.is_answer for turn in turns) and "assistant" not in trained
         work.append(sum(rendered))
+    assert work[1] < 4.5 * work[0]
+
+
+def test_a_templates_own_search_for_a_neighbouring_turn_ends_when_it_has_found_it(monkeypatch):
+    tokenizer, reads, work = tiny.tokenizer(SOURCES["gemma4"]), [], []
+    read = SandboxedEnvironment.getattr
+    monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *args: reads.append(1) or read(*args))
+    for size in (25, 100):
+        reads.clear()
+        (example,) = encoded([ASKED, ANSWER] * size, tokenizer).examples
+        work.append(len(reads))
+    messages = chat(*[ASKED.content, ANSWER.content] * size)["messages"]
+    assert example.input_ids == tokenizer.apply_chat_template(messages)["input_ids"]
     assert work[1] < 4.5 * work[0]
 
 

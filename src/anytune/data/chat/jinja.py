@@ -6,8 +6,11 @@ plain already, so the template that transformers compiled is run directly, once 
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
+import jinja2
+from jinja2 import nodes
 from transformers.utils import chat_template_utils
 
 from anytune.data.chat.form import Message
@@ -44,7 +47,7 @@ class Runner:
         is_standard = type(self._tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
         if compile_template is None or not is_standard:
             return None
-        template = compile_template(self._source)
+        template = _with_early_exits(compile_template(self._source), self._source)
         constants = {**template.globals, **self._tokenizer.special_tokens_map, "documents": None}
         constants["strftime_now"] = now.strftime
 
@@ -53,3 +56,25 @@ class Runner:
             return "".join(template.root_render_func(template.new_context(variables, shared=True)))
 
         return render
+
+
+@lru_cache
+def _with_early_exits(template: jinja2.Template, source: str) -> jinja2.Template:
+    """The same template, whose loops end as soon as a flag has turned their body off.
+
+    Gemma 4's looks for each turn's neighbour in a loop that idles through the rest of the chat, in quadratic time.
+    """
+    tree, is_changed = template.environment.parse(source), False
+    for loop in list(tree.find_all(nodes.For)):
+        if loop.else_ or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+            continue
+        flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+            continue
+        is_fixed = isinstance(loop.target, nodes.Name) and flag.node.name not in ("loop", loop.target.name)
+        # Only the body could change the flag, so a pass that does nothing is followed by no other kind.
+        idle = branch.else_ if branch.body and not branch.elif_ else branch.body
+        if is_fixed and not idle:
+            idle.append(nodes.Break(lineno=branch.lineno))
+            is_changed = True
+    return template.environment.from_string(tree) if is_changed else template

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from anytune.data.chat.form import HIDDEN_TAGS, THINK_TAGS, Form, Message
+from anytune.data.chat.form import HIDDEN_TAGS, THINK_TAGS, Form, Message, unmarked
 from anytune.data.chat.jinja import Runner
 from anytune.data.chat.marks import CALL, GENERATION_MARKS, REASONING, Layout, Part, layout_of, marked
 from anytune.data.conversations import Call, Conversation, RowError, Turn
@@ -56,6 +57,9 @@ class Template:
         call_form = self._call_form()
         self.form, self.writes_calls = call_form or self.form, call_form is not None
         self.form = replace(self.form, reasoning=self._reasoning_form())
+        # A runner's first rendering is slow, since it is checked against transformers. So it is of a small chat.
+        with suppress(RowError):
+            self.render(self.form.messages((QUESTION, ANSWER), unmarked))
 
     def render(
         self,

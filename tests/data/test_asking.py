@@ -1,6 +1,9 @@
 """A run's template asks in the way that its answers were trained."""
 
+import json
+
 import pytest
+from transformers import AutoTokenizer
 
 from anytune import InputError
 from anytune.data.chat.choice import set_template
@@ -9,6 +12,7 @@ from anytune.data.encoder import Encoder
 from tests import tiny
 from tests.data.labelling import encoded, shown
 from tests.data.test_real_templates import SOURCES
+from tests.exports import gguf_cases
 
 ASKED, PLAIN, REASONED = Turn("user", "a"), Turn("assistant", "b"), Turn("assistant", "b", "hm")
 OPENS_REASONING = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
@@ -65,3 +69,17 @@ def test_the_runs_prompt_outlasts_the_recipes_template_and_arguments():
 def test_a_template_whose_prompt_cannot_be_set_right_is_refused():
     with pytest.raises(InputError, match=r"asked in a way that it was not trained on\. Correct the template"):
         after_training(tiny.tokenizer("{{ messages | length }}" + OPENS_REASONING), [PLAIN])
+
+
+def test_a_run_and_its_export_ask_and_stop_as_trained(command, tmp_path):
+    tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
+    tokenizer.add_tokens(["<|user|>", "<|assistant|>", "<|observation|>"], special_tokens=True)
+    base, run, merged = gguf_cases.save_model(tmp_path / "base", tokenizer), tmp_path / "run", tmp_path / "merged"
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.chats(4))
+    trained = command("train", model=base, data=data, out=run, max_steps=1, precision="fp32")
+    assert trained.code == 0, trained.err
+    assert (exported := command("export", run, to="merged", out=merged)).code == 0, exported.err
+    for folder in (run, merged):
+        assert prompt_of(AutoTokenizer.from_pretrained(folder)).endswith("a<|assistant|></think>")
+        stops = json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
+        assert {"<|user|>", "<|observation|>"} <= set(tokenizer.convert_ids_to_tokens(stops))

@@ -77,7 +77,8 @@ class Case:
         theirs = self.theirs(row, tokenize=True, return_dict=False)
         added = self.tokenizer.decode(example.input_ids[len(theirs) :])
         assert example.input_ids[: len(theirs)] == theirs
-        assert added == "<|user|>" * self.name.startswith("glm") and added in ["", *self.encoder.stops()]
+        is_open = self.name.startswith("glm") and not has_markers(self.name)
+        assert added == "<|user|>" * is_open and added in ["", *self.encoder.stops()]
         return Example(example.origin, theirs, example.labels[: len(theirs)])
 
     def check_against_mask(self, row, example, source, ignored="(?!)"):

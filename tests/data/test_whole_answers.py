@@ -43,7 +43,7 @@ def test_an_answer_that_is_only_a_typed_end_token_is_blank(text):
     turns = ASKED, Turn("assistant", text), Turn("user", "c"), Turn("assistant", "d")
     assert marked_turns(*turns) == [TWO_ANSWERS.format("<|end|>", "[d<|end|>]")]
     assert marked_turns(*turns, trains_blank=True) == [TWO_ANSWERS.format("[<|end|>]", "[d<|end|>]")]
-    assert marked_turns(*turns[:2]) == []
+    assert marked_turns(*turns[:2]) == marked_turns(ASKED, ANSWER, *turns[:2], train_on="last") == []
 
 
 def test_with_every_token_trained_earlier_reasoning_is_trained_too():

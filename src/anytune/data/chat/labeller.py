@@ -57,12 +57,11 @@ class Labeller:
         `remarks` gains what the user should know. `cut_of` gives the character at which a text will be cut.
         """
         chat = chat if train_on == "all" else _without_last_question(chat, remarks)
-        escaped = self._prepared(chat, remarks, trains_blank)
+        escaped = self._prepared(_with_one_answer(chat) if train_on == "last" else chat, remarks, trains_blank)
         chat = escaped.chat
         rendering, lost = self._render(chat)
         uses = ("answer", "context") if train_on == "all" else ("answer",)
         waiting = [index for index, turn in enumerate(chat.turns) if turn.role == "assistant" and turn.use in uses]
-        waiting = waiting[-1:] if train_on == "last" else waiting
         if len(waiting) > _MANY_ANSWERS:
             # Leaving out what the placeholders stand for can only put the cut too late.
             bare = without_placeholders(rendering.text)
@@ -230,6 +229,13 @@ def _joined(system: Turn, question: Turn) -> Turn:
     )
     trains_ending = question.trains_ending and question.use != "masked"
     return replace(question, content=joined, use="context", untrained=untrained, trains_ending=trains_ending)
+
+
+def _with_one_answer(chat: Conversation) -> Conversation:
+    """The answers before the last become context."""
+    last = max((index for index, turn in enumerate(chat.turns) if turn.is_answer), default=0)
+    earlier = (replace(turn, use="context") if turn.is_answer else turn for turn in chat.turns[:last])
+    return replace(chat, turns=(*earlier, *chat.turns[last:]))
 
 
 def _without_last_question(chat: Conversation, remarks: set[str]) -> Conversation:

@@ -53,7 +53,9 @@ def test_a_base_file_is_named_and_must_fit(adapter, tmp_path, capsys):
     export(adapter.parent / "base", base.parent, quant="q8_0")
     assert export_adapter(adapter, tmp_path / "out", base=base).commands[0][1][:3] == ["llama-cli", "-m", str(base)]
     assert (tmp_path / "out/Modelfile").read_bytes().startswith(b'FROM "../my base/model.gguf"\n')
-    export_adapter(adapter, tmp_path / "nf4", base=base, quantize="nf4")
+    # The figures are those of the file that is named, and not of the decoded weights.
+    assert export_adapter(adapter, tmp_path / "nf4", base=base, quantize="nf4").agreement.divergence > 1e-3
+    assert "holds the originals" in (tmp_path / "nf4/README.md").read_text("utf-8")
     assert "was trained on NF4 weights, and" in capsys.readouterr().err
 
     export(adapter, tmp_path / "merged")

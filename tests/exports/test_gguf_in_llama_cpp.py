@@ -119,6 +119,15 @@ def test_a_grown_vocabulary_and_an_untied_head(tmp_path, targets):
     assert largest_gap(flags, new_tokens.adapted_model(base, adapter), [*ids, *IDS]) < TOLERANCE
 
 
+def test_phis_long_rope_factors_give_a_long_text_what_transformers_does(tmp_path):
+    config = cases.FAMILIES["phi3 with longrope"] | {"max_position_embeddings": 1024}
+    model, ids = oracle.base_model(base := cases.save_model(tmp_path / "base", **config)), IDS * 5
+    export(base, tmp_path / "out", quant="f32")
+    expected, letter = predictions(model, ids)[-1], tiny.tokenizer().convert_tokens_to_ids("a")
+    with serving("-m", tmp_path / "out/model.gguf", "-c", 1024, *EXACT) as server:
+        assert (server.log_probabilities(ids, len(expected), letter) - expected).abs().max() < TOLERANCE
+
+
 def test_a_window_that_llama_cpp_lacks_is_never_passed(tmp_path):
     export(cases.save_model(tmp_path / "base", **cases.FAMILIES["mistral"]), tmp_path / "out")
     with serving("-m", tmp_path / "out/model.gguf") as server:

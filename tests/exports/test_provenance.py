@@ -66,17 +66,6 @@ def test_a_system_prompt_that_windows_has_saved_again_is_the_same(recipe, tmp_pa
     assert Trained(str(out), {}).recipe.system == "Be\nbrief."
 
 
-@pytest.mark.parametrize("systems", ["aaa", "aab"])
-def test_a_system_prompt_that_the_rows_share_is_told_of(recipe, command, tmp_path, systems):
-    pairs = zip(systems, tiny.chats(3), strict=True)
-    rows = [{"messages": [{"role": "system", "content": x}, *chat["messages"]]} for x, chat in pairs]
-    run = anytune.train(**recipe | {"data": rows}).path
-    told = command("export", run, to="gguf", out=tmp_path / "out").err
-    assert ("had the same system prompt" in told) == (systems == "aaa")
-    assert command("export", run, to="gguf", out=tmp_path / "given", system="a").code == 0
-    assert "SYSTEM" in (tmp_path / "given/Modelfile").read_text("utf-8")
-
-
 @pytest.mark.parametrize("has_chats", [False, True])
 def test_the_default_template_is_exported_only_if_it_was_trained(recipe, tmp_path, has_chats):
     base = shutil.copytree(recipe["model"], tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))

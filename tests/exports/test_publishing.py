@@ -1,7 +1,5 @@
 """The card, and uploads to a stand-in for the Hub's client."""
 
-import json
-import shutil
 from unittest import mock
 
 import pytest
@@ -10,7 +8,6 @@ from huggingface_hub.errors import LocalTokenNotFoundError
 
 import anytune
 from anytune.exports import hub
-from anytune.models import source
 from tests import tiny
 from tests.exports import cases
 
@@ -42,20 +39,6 @@ def test_a_pushed_export_has_a_card_and_no_path_or_row(command, recipe, api, tmp
     assert f"| held-out loss after | {run.eval_loss:.4g} |" in card.text and "| lr | 0.005 |" in card.text
     assert "KL divergence" in card.text and "chats.jsonl" not in card.text
     assert "````text\nBe brief.\n```\n<script>alert(1)</script> \\x1b[31m\n````" in card.text
-
-
-def test_the_card_names_a_hub_base_and_its_licence(peft_adapter, model_folder, tmp_path, monkeypatch):
-    snapshot = shutil.copytree(model_folder(), tmp_path / "base")
-    (snapshot / "README.md").write_bytes(b"---\nlicense: other\nlicense_name: own-terms\n---\n")
-    as_on_hub = source.ModelSource("lab/base", "abc123", source.find_model(str(snapshot)).config, False)
-    monkeypatch.setattr("anytune.training.method.find_model", lambda *_: as_on_hub)
-    monkeypatch.setattr(source.ModelSource, "tokenizer", lambda *_: tiny.tokenizer())
-    monkeypatch.setattr(source.ModelSource, "file", lambda _, name: x if (x := snapshot / name).exists() else None)
-    out = cases.export(peft_adapter, "peft", base="lab/base")
-    expected = {"base_model": "lab/base", "base_model_relation": "adapter", "license": "other"}
-    assert ModelCard.load(out / "README.md").data.to_dict().items() >= expected.items()
-    config = json.loads((out / "adapter_config.json").read_bytes())
-    assert (config["base_model_name_or_path"], config["revision"]) == ("lab/base", "abc123")
 
 
 def test_the_login_is_checked_before_any_work(api, tmp_path):

@@ -14,6 +14,7 @@ _QUANT_HELP = (
     "The weights' type. For merged: bf16, f16 or f32; the base's by default. For gguf also q8_0, q4_k_m and others."
 )
 _BASE_HELP = "Use this model's own weights as the base, even for QLoRA. For gguf-adapter, it may be a GGUF file."
+_OVERWRITE_HELP = "Replace the export that is in that folder, and with --push the files in that repository."
 
 
 @recipe_flags(*LOADING_KEYS)
@@ -27,7 +28,7 @@ def export(
     push: Annotated[
         str | None, typer.Option(metavar="REPO", help="Upload it to the Hub. A new one is private.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export that is in that folder.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE_HELP)] = False,
 ) -> None:
     """Write a trained model for transformers, vLLM, llama.cpp or Ollama, read it back and verify it."""
     from anytune.exports.destination import Destination
@@ -39,7 +40,9 @@ def export(
         from anytune.exports.card import describe
 
     done = job.export(options, destination)
-    lines = [f"Exported to {done.path}", f"Verified: {describe(done.written.agreement)}."]
+    figures, unverified = describe(done.written.agreement), done.written.unverified
+    verdict = f"The weights match ({figures}), but {unverified}." if unverified else f"Verified: {figures}."
+    lines = [f"Exported to {done.path}", verdict]
     lines += [f"Uploaded to {done.address}"] * (done.address is not None)
     lines += [f"\n{purpose}:\n  {shell_line(command)}" for purpose, command in done.written.commands]
     print(printable("\n".join(lines)))

@@ -1,29 +1,29 @@
 """The model card. It may be published, so it names no path of this machine and no data."""
 
-import json
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub.repocard import metadata_load
 
+from anytune.data.shapes.alpaca import with_preamble
 from anytune.exports.comparison import Agreement
+from anytune.exports.loading_code import loading_code
+from anytune.exports.origin import Origin
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
+from anytune.models.companion_files import CARD_FILE
 from anytune.models.lora import Lora
-from anytune.models.model_class import auto_class
 from anytune.models.targets import last_names
-from anytune.notices import notify, printable
-from anytune.recipe.files import read_yaml
+from anytune.notices import printable
 from anytune.runs.peft_format import usual_rank_and_alpha
-from anytune.runs.record import RECIPE_FILE, read_record
+from anytune.runs.record import read_record
+from anytune.runs.saved_recipe import read_run_recipe
 from anytune.version import __version__
 
-CARD_FILE = "README.md"
 # The library that loads each kind, its relation to the base, and what it is.
 _KINDS = {
     "merged": ("transformers", "finetune", "{} with a LoRA adapter merged in"),
@@ -50,32 +50,20 @@ def describe(agreement: Agreement) -> str:
     )
 
 
-def base_licence(subject: Subject) -> dict[str, str]:
-    """The keys of the base's own card that give its licence."""
-    if (file := subject.source.file(CARD_FILE)) is None:
-        return {}
-    try:
-        metadata = metadata_load(file) or {}
-    except (ValueError, yaml.YAMLError):
-        notify("the base's model card cannot be read, so this one names no licence.")
-        return {}
-    keys = ("license", "license_name", "license_link")
-    return {key: metadata[key] for key in keys if isinstance(metadata.get(key), str)}
-
-
-def write_card(subject: Subject, to: str, request: Request, written: Written, licence: Mapping[str, str]) -> None:
-    source, (library, relation, what) = subject.source, _KINDS[to]
+def write_card(subject: Subject, to: str, request: Request, written: Written, origin: Origin) -> None:
+    library, relation, what = _KINDS[to]
     if subject.trained.is_full_run:
-        what = "The full fine-tune {}"
+        what = "A full fine-tune of {}"
     elif not subject.lora.modules:
         relation, what = "quantized", "A GGUF of {}"
     tags = ["anytune", *["lora"] * bool(subject.lora.modules), *["qlora"] * subject.trained.storage.is_quantized]
-    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags, **licence}
-    base, kind = _code(Path(source.name).name), subject.kind.upper()
-    if source.commit is not None:
+    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags}
+    metadata |= origin.licence
+    base, kind = _code(Path(origin.name).name), subject.kind.upper()
+    if origin.commit is not None:
         # The Hub refuses a card whose base is not one of its models.
-        metadata |= {"base_model": source.name, "base_model_relation": relation}
-        base = f"[{_escaped(source.name)}](https://huggingface.co/{source.name}/tree/{source.commit})"
+        metadata |= {"base_model": origin.name, "base_model_relation": relation}
+        base = f"[{_escaped(origin.name)}](https://huggingface.co/{origin.name}/tree/{origin.commit})"
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_escaped(request.repo or request.out.name)}",
@@ -84,12 +72,16 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, li
         + " The adapter was trained on another base, and the figures under Training are from that one."
         * bool(subject.trained.base_is_other)
         + f" The base's weights are its {kind} ones, decoded." * (subject.decodes and relation != "adapter")
-        + f" It was trained against the base's weights in {kind}." * (subject.decodes and relation == "adapter"),
+        + f" It was trained against the base's weights in {kind}." * (subject.decodes and relation == "adapter")
+        + " The base's licence holds, and is not known here." * (not origin.licence),
         *_use(subject, to, request, written),
+        *["## Limits", "\n".join(f"- {_escaped(limit)}" for limit in written.limits)] * bool(written.limits),
         *_training(subject),
         "## Verification",
         "The files were read back and compared with the model that they were made from, weight by weight and on a "
-        f"short chat: {describe(written.agreement)}.",
+        f"short chat: {describe(written.agreement)}."
+        + f" But {_escaped(written.unverified)}."
+        * bool(written.unverified),
     ]
     if (drift := subject.reference.drift) is not None:
         saw = f"Training saw {subject.trained.storage.quantize.upper()} weights"
@@ -103,50 +95,20 @@ def _use(subject: Subject, to: str, request: Request, written: Written) -> list[
         line = shlex.join(_without_paths(command, subject, request))
         parts.append(_fenced(f"# {purpose}\n{line}", "sh"))
     if to in ("merged", "peft"):
-        parts.append(_fenced(_python(subject, to, request), "python"))
+        parts.append(_fenced(loading_code(subject, to, request), "python"))
     if subject.recipe.system is not None:
-        parts += ["It was trained with this system prompt:", _fenced(subject.recipe.system, "text")]
-    return parts
-
-
-def _python(subject: Subject, to: str, request: Request) -> str:
-    where = f'"{request.repo or "."}"' + ", trust_remote_code=True" * subject.source.trust_remote_code
-    loader = auto_class(subject.source.config).__name__
-    lines = [f"from transformers import {loader}, AutoTokenizer", ""]
-    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({where})")
-    if to == "merged":
-        return "\n".join([*lines, f"model = {loader}.from_pretrained({where})"])
-    source = subject.source
-    options = (
-        [f'"{source.name}"', f'revision="{source.commit}"']
-        if source.commit
-        else [json.dumps(f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta))]
-    )
-    options += ["trust_remote_code=True"] * source.trust_remote_code
-    if subject.lora.tokens.trained and (source.is_falsely_tied or not subject.base.ties_hold):
-        # PEFT goes by the config, and would give the head the embedding's token rows.
-        options.append("tie_word_embeddings=False")
-    if source.rope_scaling is not None:
-        text = source.text_config
-        lines[0] = lines[0].replace("import ", "import AutoConfig, ")
-        lines += [
-            f"config = AutoConfig.from_pretrained({', '.join(options)})",
-            f"config.get_text_config().rope_parameters = {text.rope_parameters!r}",
-            f"config.get_text_config().max_position_embeddings = {text.max_position_embeddings}",
+        given = "Its chat template gives chats that have no system prompt this one:"
+        parts.append(given if subject.encoder.has_own_template else "It goes with this system prompt:")
+        parts.append(_fenced(subject.recipe.system, "text"))
+    if subject.trained.asks_with_preamble:
+        parts += [
+            "It was trained on questions in Alpaca's wording, which its chat template does not add. Send this as the "
+            "user's message:",
+            _fenced(with_preamble("{instruction}"), "text"),
+            "Or, for a task with an input:",
+            _fenced(with_preamble("{instruction}", "{input}"), "text"),
         ]
-        # A given config takes no more settings.
-        options = [*(x for x in options if not x.startswith("tie_")), "config=config"]
-    if subject.kind == "nf4" and not source.quantization:
-        lines[0] += ", BitsAndBytesConfig"
-        lines.append(
-            'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
-        )
-        options.append("quantization_config=nf4")
-    lines.append(f"base = {loader}.from_pretrained({', '.join(options)})")
-    if subject.vocabulary != source.text_config.vocab_size:
-        lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
-    lines.append(f'model = PeftModel.from_pretrained(base, "{request.repo or "."}")')
-    return "\n".join(["from peft import PeftModel", *lines])
+    return parts
 
 
 def _without_paths(command: Sequence[str], subject: Subject, request: Request) -> list[str]:
@@ -168,7 +130,7 @@ def _training(subject: Subject) -> list[str]:
         return []
     rows: dict[str, Any] = _adapter_rows(lora) if lora.modules else {"method": "full"}
     if record := read_record(subject.home):
-        recipe, summary = read_yaml(subject.home / RECIPE_FILE), record.get("summary") or {"status": "unfinished"}
+        recipe, summary = read_run_recipe(subject.home), record.get("summary") or {"status": "unfinished"}
         if subject.home != subject.folder:
             # The run's figures are not this checkpoint's.
             summary = {"status": f"checkpoint {subject.folder.resolve().name}"}

@@ -1,16 +1,21 @@
 """The files that go with the weights: the tokenizer, the stop tokens, and the base's licence and code."""
 
+import copy
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from anytune.data.conversations import Conversation, RowError
+from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
 from anytune.exports.comparison import failure
 from anytune.exports.reference import PROBE_TURNS
 from anytune.exports.subject import Subject
-from anytune.models.companion_files import as_ids, generation_values
-from anytune.notices import notify
+from anytune.exports.templates import as_chat_template, as_trained, exported_templates
+from anytune.models.companion_files import as_ids, code_and_processors, generation_values
+from anytune.models.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic
 from anytune.runs.record import GENERATION_FILE, SYSTEM_FILE
 
@@ -36,14 +41,30 @@ def trained_stop_ids(subject: Subject) -> list[int]:
 
 
 def write_generation_config(subject: Subject, folder: Path) -> None:
-    atomic.write_json(folder / GENERATION_FILE, generation_values(subject.source, trained_stop_ids(subject)))
+    atomic.write_json(folder / GENERATION_FILE, generation_values(subject.companions, trained_stop_ids(subject)))
+
+
+def processor_files(subject: Subject) -> dict[str, Path]:
+    return code_and_processors(subject.companions, subject.encoder.own_template)
+
+
+def write_code_and_processors(subject: Subject, folder: Path) -> None:
+    copy_files(files := processor_files(subject), folder)
+    values = subject.companions.read_json(PROCESSOR_TEMPLATE_FILE) if PROCESSOR_TEMPLATE_FILE in files else {}
+    if source := values.get("chat_template"):
+        # A processor takes this template over the tokenizer's.
+        template = as_trained(subject.encoder.tokenizer, source, subject.recipe.system)
+        if template != source:
+            atomic.write_json(folder / PROCESSOR_TEMPLATE_FILE, values | {"chat_template": template})
 
 
 def write_tokenizer(subject: Subject, folder: Path) -> None:
     """Write it, read it back and compare. Any config must be there already, since it can choose the class."""
-    tokenizer = (
-        subject.encoder.tokenizer if subject.encoder.has_own_template else subject.source.tokenizer(subject.home)
-    )
+    if subject.encoder.has_own_template:
+        tokenizer = copy.copy(subject.encoder.tokenizer)
+        tokenizer.chat_template = as_chat_template(exported_templates(subject.encoder, subject.recipe.system))
+    else:
+        tokenizer = subject.source.tokenizer(subject.home)
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # tokenizers reports a full disk with a plain Exception.
@@ -62,16 +83,28 @@ def write_tokenizer(subject: Subject, folder: Path) -> None:
     for trait, read in traits.items():
         if read(reloaded) != read(tokenizer):
             raise failure(f"its tokenizer differs in its {trait}")
-    _tell_what_callers_must_add(subject)
+    if subject.encoder.has_own_template and subject.recipe.system is not None:
+        _require_default_system(subject, reloaded)
 
 
-def _tell_what_callers_must_add(subject: Subject) -> None:
+def _require_default_system(subject: Subject, exported: Any) -> None:
+    asked = Conversation(PROBE_TURNS[:1])
+    try:
+        expected = subject.encoder.prompt_ids(Conversation((*subject.trained.opening(), *asked.turns)), set())
+    except RowError as error:
+        raise InputError(f"The system prompt cannot go in the export: {error}. Leave out --system.") from error
+    encoder = Encoder(exported)
+    # As text, since training spells out a control token that is typed in a turn, and other programs do not.
+    if exported.decode(encoder.prompt_ids(asked, set())) != exported.decode(expected):
+        raise failure("its chat template does not write the system prompt as training did")
+
+
+def limits(subject: Subject) -> list[str]:
+    """What callers must add, since a transformers folder cannot hold it."""
     encoder = subject.encoder
-    if not subject.encoder.has_own_template:
-        notify("neither the adapter nor its base has a chat template of its own, so the export has none.")
-    elif texts := [x for x in encoder.stops() if x not in encoder.tokenizer.convert_ids_to_tokens(encoder.stop_ids())]:
-        notify(
-            f"answers end with the text {' or '.join(map(repr, texts))}, which is no token. Pass it as a stop string."
-        )
-    if subject.recipe.system is not None:
-        notify(f"the run was trained with a system prompt, which callers must send. {SYSTEM_FILE} has it.")
+    if not encoder.has_own_template:
+        return ["neither the adapter nor its base has a chat template of its own, so the export has none."]
+    if texts := [x for x in encoder.stops() if x not in encoder.tokenizer.convert_ids_to_tokens(encoder.stop_ids())]:
+        endings = " or ".join(map(repr, texts))
+        return [f"answers end with the text {endings}, which is no token. Pass it as a stop string."]
+    return []

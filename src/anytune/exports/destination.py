@@ -34,7 +34,7 @@ class Destination:
     """Making one checks the folder, and changes nothing."""
 
     def __init__(self, out: str, overwrite: bool) -> None:
-        self._name, self._overwrite = out, overwrite
+        self._name, self.overwrite = out, overwrite
         try:
             self.path = Path(out).expanduser().resolve()
             self._nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
@@ -59,7 +59,7 @@ class Destination:
             listed = [self.path / name for name in manifest["files"] if manifest["format_version"]]
         except (OSError, ValueError, KeyError, TypeError):
             raise self._refusal("is in use, and holds no export for --overwrite to replace") from None
-        if not self._overwrite:
+        if not self.overwrite:
             raise InputError(f"--out '{self._name}' already holds an export. Choose a new folder, or pass --overwrite.")
         inside = [file for file in listed if file.is_file() and file.parent.resolve().is_relative_to(self.path)]
         return sorted({(file.parent.resolve() / file.name).relative_to(self.path).as_posix() for file in inside})

@@ -11,13 +11,22 @@ from anytune.errors import InputError, TrainingError, first_line
 from anytune.exports.destination import files_in
 from anytune.exports.shell import shell_line
 from anytune.notices import count, notify, say
-from anytune.runs.record import ADAPTER_FILES
+from anytune.runs.record import ADAPTER_FILES, SYSTEM_FILE
 
-# Left in the repository, an earlier model's weights or an adapter could be loaded with or in place of the new ones.
-_STALE_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
+# The Hub puts it in every new repository.
+_IN_AN_EMPTY_REPOSITORY = {".gitattributes"}
+_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
+_OF_A_TOKENIZER = ["chat_template.*", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json"]
+# By the kind of export: the files of an earlier model that would be loaded with, or in place of, the new ones.
+_STALE = {
+    "merged": [*_WEIGHTS, *_OF_A_TOKENIZER, SYSTEM_FILE],
+    "peft": [*_OF_A_TOKENIZER, SYSTEM_FILE],
+    "gguf": ["template", "system", "params", SYSTEM_FILE],
+    "gguf-adapter": [SYSTEM_FILE],
+}
 
 
-def check_repo(repo: str, to: str) -> str:
+def check_repo(repo: str, to: str, overwrite: bool) -> str:
     """The repository's whole id, if the user may write there. Nothing is created."""
     try:
         validate_repo_id(repo)
@@ -40,35 +49,46 @@ def check_repo(repo: str, to: str) -> str:
     if owner and owner.lower() not in map(str.lower, owners):
         raise InputError(f"--push '{repo}' belongs to '{owner}', and your login is for {', '.join(owners)}.")
     repo = f"{owner or user['name']}/{name}"
-    if to == "peft" and _holds_a_model(repo):
+    try:
+        held, holds_a_model = _files_of(repo), to == "peft" and HfApi().file_exists(repo, "config.json")
+    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
+        raise InputError(f"--push could not look at '{repo}': {first_line(error)}. Check the connection.") from error
+    if holds_a_model:
         raise InputError(f"--push '{repo}' holds a whole model, which would load in place of the base. Choose another.")
+    if held and not overwrite:
+        raise InputError(
+            f"--push '{repo}' already holds {count(len(held), 'file')}, such as '{held[0]}'. "
+            "Choose a new repository, or pass --overwrite to replace its card and what else the export has."
+        )
     return repo
 
 
-def _holds_a_model(repo: str) -> bool:
-    try:
-        return HfApi().file_exists(repo, "config.json")
-    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-        raise InputError(f"--push could not look at '{repo}': {first_line(error)}. Check the connection.") from error
+def _files_of(repo: str) -> list[str] | None:
+    """None if there is no such repository."""
+    api = HfApi()
+    return sorted(set(api.list_repo_files(repo)) - _IN_AN_EMPTY_REPOSITORY) if api.repo_exists(repo) else None
 
 
-def push(repo: str, folder: Path, files: list[str]) -> str:
+def push(repo: str, to: str, folder: Path, files: list[str], overwrite: bool) -> str:
     """Upload these files and no others. Returns the repository's address."""
-    api, patterns = HfApi(), [glob.escape(name) for name in files]
-    stale = _STALE_WEIGHTS if "config.json" in files else []
+    api, patterns, stale = HfApi(), [glob.escape(name) for name in files], _STALE[to]
     try:
-        is_new = not api.repo_exists(repo)
+        held = _files_of(repo)
+        if held and not overwrite:
+            raise FileExistsError(f"it has gained '{held[0]}' since the export began, and uploading may replace that")
         address = api.create_repo(repo, private=True, exist_ok=True)
-        if is_new:
+        if held is None:
             notify(f"'{repo}' was created private. Its settings on the Hub can make it public.")
         else:
-            notify(f"'{repo}' exists and keeps its visibility. This export replaces its card, and any of its kind.")
+            notify(f"'{repo}' exists and keeps its visibility.")
+        if others := [name for name in held or () if name.endswith(".gguf") and name not in files]:
+            notify(f"'{repo}' keeps {', '.join(others)}. Delete any that is of an earlier model.")
         say(f"uploading {count(len(files), 'file')}")
         api.upload_folder(
             repo_id=repo,
             folder_path=folder,
             allow_patterns=patterns,
-            delete_patterns=stale or None,
+            delete_patterns=stale,
             commit_message="Upload an anytune export",
         )
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.

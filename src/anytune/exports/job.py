@@ -3,17 +3,18 @@
 import importlib
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
 from anytune.exports import hub, merged, portable
-from anytune.exports.card import base_licence, write_card
+from anytune.exports.card import write_card
 from anytune.exports.companions import copy_files, write_system_prompt
 from anytune.exports.comparison import Agreement
 from anytune.exports.destination import Destination
 from anytune.exports.options import Options
+from anytune.exports.origin import origin_of
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.hardware.device import own_random_state
@@ -22,7 +23,6 @@ from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
 from anytune.runs.provenance import is_stray_checkpoint
-from anytune.runs.record import read_record
 from anytune.version import __version__
 
 # For the tokenizer and the other small files.
@@ -40,34 +40,41 @@ class Exported:
 
 
 def export(options: Options, destination: Destination) -> Exported:
-    repo = None if options.push is None else hub.check_repo(options.push, options.to)
+    repo = None if options.push is None else hub.check_repo(options.push, options.to, destination.overwrite)
     request = Request(destination.staging, destination.path, options.plain_quant, options.base_file, repo)
     with quiet_transformers():
         subject = _open(options)
-        _refuse_another_model(subject, options)
+        _refuse_unknown_prompts(subject)
         kind = _kind_for(subject, options.to)
-        kind.check(subject, options.to, request)
+        unverified = kind.check(subject, options.to, request)
         sources = {"what is exported": subject.folder, "the base": Path(subject.source.name)}
         for what, path in (sources | ({"--base": request.base_file} if request.base_file else {})).items():
             destination.check_spares(what, path)
         _tell_of_subject(subject, options)
-        licence = base_licence(subject)
+        origin, licences = origin_of(subject), licence_files(subject.companions)
         destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
         with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
-            copy_files(licence_files(subject.source), request.staging)
+            copy_files(licences, request.staging)
             write_system_prompt(subject, request.staging)
             say("running the model that the export must equal")
             _tell_of_drift(subject)
             say(f"writing {options.to}")
-            written = kind.write(subject, options.to, request)
+            written = replace(kind.write(subject, options.to, request), unverified=unverified)
+            _tell_of_use(subject, written)
             if options.to == "merged":
                 _tell_of_rounding(written.agreement)
-            write_card(subject, options.to, request, written, licence)
-            figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
-            files = destination.commit(
-                {"kind": options.to, "quant": written.quant, "anytune": __version__, "verification": figures}
-            )
-    return Exported(destination.path, written, repo and hub.push(repo, destination.path, files))
+            write_card(subject, options.to, request, written, origin)
+            files = destination.commit(_details(subject, options.to, written))
+    address = repo and hub.push(repo, options.to, destination.path, files, destination.overwrite)
+    return Exported(destination.path, written, address)
+
+
+def _details(subject: Subject, to: str, written: Written) -> dict[str, Any]:
+    """For export.json."""
+    figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
+    unusual = {"unverified": written.unverified, "alpaca_preamble": subject.trained.asks_with_preamble}
+    details = {"kind": to, "quant": written.quant, "anytune": __version__, "verification": figures}
+    return details | {key: value for key, value in unusual.items() if value}
 
 
 def _open(options: Options) -> Subject:
@@ -79,8 +86,18 @@ def _open(options: Options) -> Subject:
         message = re.sub(r"Pass it as --init-adapter.*", "--base takes a model.", message)
         is_adapter = (Path(options.run).expanduser() / CONFIG_FILE).is_file()
         if is_adapter and "model" not in options.overrides and re.match(r"Model .* (not a folder|no config)", message):
-            message += " If the adapter's base has moved, name it with --base."
+            message += " If the adapter's base has moved, name it with --base, and for QLoRA add --quantize nf4."
         raise InputError(message) from error
+
+
+def _refuse_unknown_prompts(subject: Subject) -> None:
+    if is_stray_checkpoint(subject.folder):
+        raise InputError(f"'{subject.name}' needs its run's tokenizer. Put it back in that run's checkpoints folder.")
+    if subject.recipe.system is None and subject.audit.get("has_one_system"):
+        raise InputError(
+            f"Every chat that '{subject.name}' trained on had the same system prompt, which the run did not save and "
+            "its data no longer gives. Pass the prompt with --system, or put the data back where recipe.yaml says."
+        )
 
 
 def _kind_for(subject: Subject, to: str) -> Any:
@@ -115,19 +132,15 @@ def _tell_of_subject(subject: Subject, options: Options) -> None:
     if options.chooses_base and names_other and subject.trained.base_is_other is None:
         base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
         notify(f"the adapter is put on {base} and checked there, though it names another base.")
-    audit = (read_record(subject.home) or {}).get("audit")
-    if subject.recipe.system is None and isinstance(audit, dict) and audit.get("has_one_system"):
-        notify("every training chat had the same system prompt. Callers must send it; --system puts it in the export.")
 
 
-def _refuse_another_model(subject: Subject, options: Options) -> None:
-    if subject.trained.base_is_other and not options.chooses_base:
-        raise InputError(
-            f"The base of '{options.run}' has changed since training, so the export would be another model. "
-            "Give the original with --base, or name this one there to use it anyway."
-        )
-    if is_stray_checkpoint(subject.folder):
-        raise InputError(f"'{options.run}' needs its run's tokenizer. Put it back in that run's checkpoints folder.")
+def _tell_of_use(subject: Subject, written: Written) -> None:
+    for limit in written.limits:
+        notify(limit)
+    if written.unverified:
+        notify(f"{written.unverified}. Chats without tools are as trained. For tools, use --to merged.")
+    if subject.trained.asks_with_preamble:
+        notify("questions were trained in Alpaca's wording, which callers must use too. README.md gives it.")
 
 
 def _tell_of_drift(subject: Subject) -> None:

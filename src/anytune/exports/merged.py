@@ -9,14 +9,13 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from anytune.errors import InputError, TrainingError, did_you_mean, first_line
-from anytune.exports import companions
+from anytune.exports import companions, serving
 from anytune.exports.comparison import compare, failure, require_exact
 from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.shards import write_shards
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise, split
-from anytune.models.companion_files import code_and_processors
 from anytune.models.config_file import config_file
 from anytune.models.source import ModelSource
 from anytune.models.stored import Group, StoredModel, whole_checkpoint
@@ -26,8 +25,11 @@ from anytune.runs import atomic
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
-def check(subject: Subject, to: str, request: Request) -> None:
+def check(subject: Subject, to: str, request: Request) -> str:
     _dtype_named(request.quant)
+    # The Hub may fail to give them, which must show before the weights are read.
+    companions.processor_files(subject)
+    return ""
 
 
 def _dtype_named(quant: str | None) -> torch.dtype | None:
@@ -48,7 +50,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     if subject.merge.unties:
         notify("the head no longer equals the embedding, so the export stores each of them.")
     atomic.write_json(folder / "config.json", config_file(source, subject.merged_config(), layout.dtype))
-    companions.copy_files(code_and_processors(source, subject.encoder.own_template), folder)
+    companions.write_code_and_processors(subject, folder)
     companions.write_generation_config(subject, folder)
     companions.write_tokenizer(subject, folder)
     write_shards(folder, layout.tensors())
@@ -62,12 +64,9 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         raise failure(f"it does not load: {first_line(error)}") from error
     _require_carried(subject.base.stored, written)
     require_exact(agreement := compare(subject, config, written.tensors, by_chance=True))
-    trust = ["--trust-remote-code"] * source.trust_remote_code
-    commands = [
-        ("Talk to it", ["anytune", "chat", str(request.out), *trust]),
-        ("Serve it with vLLM", ["vllm", "serve", str(request.out), *trust]),
-    ]
-    return Written(agreement, commands, next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None))
+    commands, limits = serving.for_model(subject, request)
+    quant = next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None)
+    return Written(agreement, commands, quant, [*companions.limits(subject), *limits])
 
 
 def _require_carried(base: StoredModel, written: StoredModel) -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from anytune.errors import InputError, first_line
 from anytune.exports import companions, serving
 from anytune.exports.comparison import compare, failure, require_exact
+from anytune.exports.loading_code import why_not_bitsandbytes
 from anytune.exports.merging import Merge
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
@@ -18,12 +19,13 @@ from anytune.notices import notify, say
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
 
 
-def check(subject: Subject, to: str, request: Request) -> None:
+def check(subject: Subject, to: str, request: Request) -> str:
     if request.repo is not None and subject.source.commit is None:
         notify(
             "the base is a folder of this machine, so the pushed adapter names none. "
             "If the base is on the Hub, give its id with --base."
         )
+    return ""
 
 
 def size(subject: Subject, request: Request) -> int:
@@ -48,7 +50,13 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         raise failure(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)
     require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
-    return Written(agreement, serving.commands(subject, request, _rank(lora)))
+    commands, limits = serving.for_adapter(subject, request, _rank(lora))
+    if cause := why_not_bitsandbytes(subject):
+        limits.append(
+            f"bitsandbytes cannot give the {subject.kind.upper()} base that was trained, since {cause}. "
+            "Load the base with anytune, as the card does, or export with --to merged."
+        )
+    return Written(agreement, commands, limits=[*companions.limits(subject), *limits])
 
 
 def _rank(lora: Lora) -> int:

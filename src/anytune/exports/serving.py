@@ -1,15 +1,18 @@
-"""How vLLM serves an adapter, and what it would refuse or get wrong."""
+"""How vLLM serves an export, and what it would refuse or get wrong."""
 
+import copy
 import json
 import re
+from typing import Any
 
 from anytune.exports.companions import trained_stop_ids
 from anytune.exports.subject import Subject
-from anytune.exports.written import Request
+from anytune.exports.written import Command, Request
 from anytune.models.companion_files import as_ids
+from anytune.models.gguf_families import rope_of
 from anytune.models.lora import beyond_matrices
 from anytune.models.vocabulary import tables
-from anytune.notices import count, notify
+from anytune.notices import count
 
 # The values that --max-lora-rank takes.
 _RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -17,30 +20,71 @@ _DEFAULT_RANK_LIMIT = 16
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
-def commands(subject: Subject, request: Request, rank: int) -> list[tuple[str, list[str]]]:
-    """There is none for vLLM if it would refuse the adapter, and a notice says why."""
+def for_model(subject: Subject, request: Request) -> tuple[list[Command], list[str]]:
+    """The commands that use a merged model, and their limits."""
+    named = [str(request.out), *["--trust-remote-code"] * subject.source.trust_remote_code]
+    flags, limits = _without_dynamic_rope(subject) if _is_dynamic(subject) else ([], [])
+    serve = "Serve it with vLLM", ["vllm", "serve", *named, *flags]
+    return [("Talk to it", ["anytune", "chat", *named]), serve], limits
+
+
+def for_adapter(subject: Subject, request: Request, rank: int) -> tuple[list[Command], list[str]]:
+    """The commands that use an adapter, and their limits. There is none for vLLM if it would refuse the adapter."""
     source, out = subject.source, str(request.out)
     trust = ["--trust-remote-code"] * source.trust_remote_code
     chat = ["anytune", "chat", out, *trust]
-    chat += ["--model", source.name] if request.repo is not None and source.commit is None else []
-    if source.rope_scaling is not None:
-        notify(
-            "PEFT's files cannot hold rope_scaling. anytune applies it, and any other program must be given "
-            f"{json.dumps(source.rope_scaling)} for the base. --to merged puts it in the model's config."
-        )
+    if request.repo is not None and source.commit is None:
+        chat += ["--model", source.name]
+    limits = [
+        "PEFT's files cannot hold rope_scaling. anytune, the card's code and the command for vLLM apply it; any other "
+        f"program must be given {json.dumps(source.rope_scaling)} for the base. --to merged puts it in the config."
+    ] * (source.rope_scaling is not None)
     if refusal := _refusal(subject, rank):
-        notify(f"vLLM refuses {refusal}. To serve it, export it with --to merged.")
-        return [("Talk to it", chat)]
-    for warning in _warnings(subject, rank):
-        notify(warning)
+        return [("Talk to it", chat)], [*limits, f"vLLM refuses {refusal}. To serve it, export it with --to merged."]
     name = re.sub(r"[^\w.-]+", "-", request.out.name, flags=re.ASCII).strip("-") or "adapter"
     serve = ["vllm", "serve", source.name, *(["--revision", source.commit] if source.commit else []), *trust]
     serve += ["--enable-lora", "--max-lora-rank", str(_limit_for(rank)), "--lora-modules", f"{name}={out}"]
-    # vLLM reads neither of these from an adapter's folder.
+    # vLLM reads none of these from an adapter's folder.
     serve += ["--tokenizer", out]
     if (request.staging / _TEMPLATE_FILE).exists():
         serve += ["--chat-template", str(request.out / _TEMPLATE_FILE)]
-    return [("Talk to it", chat), (f"Serve it with vLLM, as the model '{name}'", serve)]
+    known = {subject.encoder.tokenizer.eos_token_id, *as_ids(subject.generation_config.eos_token_id)}
+    if not known.issuperset(trained_stop_ids(subject)):
+        serve += ["--generation-config", out]
+    if _is_dynamic(subject):
+        flags, told = _without_dynamic_rope(subject)
+        serve, limits = serve + flags, limits + told
+    elif source.rope_scaling is not None:
+        serve += _rope_flags(subject, source.text_config.rope_parameters)
+    purpose = f"Serve it with vLLM, as the model '{name}'"
+    if subject.decodes and not source.quantization:
+        purpose += f", though not on the {subject.kind.upper()} weights that it was trained against"
+    return [("Talk to it", chat), (purpose, serve)], limits + _warnings(subject, rank)
+
+
+def _rope_flags(subject: Subject, parameters: dict[str, Any]) -> list[str]:
+    config, text = subject.source.config, subject.source.text_config
+    values: dict[str, Any] = {"rope_parameters": parameters, "max_position_embeddings": text.max_position_embeddings}
+    nested = next(({key: values} for key, part in vars(config).items() if part is text), values)
+    return ["--hf-overrides", json.dumps(nested), "--max-model-len", str(text.max_position_embeddings)]
+
+
+def _is_dynamic(subject: Subject) -> bool:
+    return rope_of(subject.source.text_config).get("rope_type") == "dynamic"
+
+
+def _without_dynamic_rope(subject: Subject) -> tuple[list[str], list[str]]:
+    """Within the model's own context, dynamic scaling changes no angle in transformers."""
+    text = subject.source.text_config
+    parameters = copy.deepcopy(text.rope_parameters)
+    scaled = parameters.get("full_attention", parameters)
+    scaled["rope_type"] = "default"
+    for key in ("type", "factor"):
+        scaled.pop(key, None)
+    return _rope_flags(subject, parameters), [
+        "vLLM's dynamic RoPE stretches short texts too, and training's did not. So its command turns the scaling off "
+        f"and ends the context at {text.max_position_embeddings:,} tokens, within which it gives the trained model."
+    ]
 
 
 def _limit_for(rank: int) -> int:
@@ -74,7 +118,6 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
             f"the adapter was trained against {subject.kind.upper()} weights, and vLLM would put it on the base's own, "
             "which answer differently. For the very model that was trained, export it with --to merged."
         )
-    known = {subject.encoder.tokenizer.eos_token_id, *as_ids(subject.generation_config.eos_token_id)}
-    if stops := [token for token in trained_stop_ids(subject) if token not in known]:
-        warnings.append(f"vLLM stops where the base does, so each request must set stop_token_ids to {stops}.")
+    if subject.base_has_adapter:
+        warnings.append("the base's folder holds an adapter too. Give vLLM a copy of it without the adapter's files.")
     return warnings

@@ -3,22 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from anytune.data.encoder import Encoder
 from anytune.exports.base import BaseWeights
 from anytune.exports.change import Change
 from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Reference, divergence, probe_ids, record
+from anytune.exports.templates import without_default_system
 from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import generation_config_of
 from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
 from anytune.models.whole import text_parameters
 from anytune.notices import notify
-from anytune.runs.record import home_of
+from anytune.runs.record import ADAPTER_FILES, read_record
 from anytune.training.inference import Trained
 
 
@@ -35,9 +37,10 @@ class Subject:
         as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
         self.trained = trained = Trained(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
-        self.folder = Path(name).expanduser()
-        # With its tokenizer and its recipe.
-        self.home = home_of(self.folder)
+        # The second has its tokenizer and its recipe.
+        self.folder, self.home = trained.folder, trained.home
+        if self.recipe.system is not None:
+            self.encoder = Encoder(without_default_system(self.encoder.tokenizer), self.encoder.template_name)
         # It has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         # The `quantize` key that gives the export's base.
@@ -58,9 +61,29 @@ class Subject:
         return self.lora.tokens.vocabulary_on(self.source.skeleton())
 
     @cached_property
+    def companions(self) -> ModelSource:
+        """Where the base's licence, code and settings are read. A full fine-tune's checkpoint has them in its run."""
+        return replace(self.source, name=str(self.home.resolve())) if self.trained.is_full_run else self.source
+
+    @cached_property
     def generation_config(self) -> Any:
         """The base's."""
-        return generation_config_of(self.source)
+        return generation_config_of(self.companions)
+
+    @cached_property
+    def audit(self) -> dict[str, Any]:
+        """What the run recorded of its rows; empty if the subject is no run."""
+        return (read_record(self.home) or {}).get("audit") or {}
+
+    @property
+    def longest_row(self) -> int:
+        """The tokens in the longest training row; 0 if no run says."""
+        return self.audit.get("lengths", {}).get("most", 0)
+
+    @cached_property
+    def base_has_adapter(self) -> bool:
+        """Whether the base's weights come with an adapter, which other commands and programs then load too."""
+        return self.source.file(ADAPTER_FILES[0], trusts_cache=True) is not None
 
     @cached_property
     def base(self) -> BaseWeights:

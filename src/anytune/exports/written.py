@@ -6,6 +6,9 @@ from pathlib import Path
 
 from anytune.exports.comparison import Agreement
 
+# A purpose, and the words of a shell command.
+Command = tuple[str, Sequence[str]]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -23,6 +26,10 @@ class Request:
 class Written:
     agreement: Agreement
     # Shell commands that use the result in `Request.out`, each with its purpose.
-    commands: Sequence[tuple[str, Sequence[str]]] = ()
+    commands: Sequence[Command] = ()
     # The type of a whole model's weights.
     quant: str | None = None
+    # Where a program will not give the trained model, or needs more than the files. The card has them: no paths.
+    limits: Sequence[str] = ()
+    # Why the export cannot be called verified, although its weights are; "" if it can.
+    unverified: str = ""

@@ -10,8 +10,9 @@ from transformers.dynamic_module_utils import get_relative_imports
 from anytune.models.source import PROCESSOR_TEMPLATE_FILE, ModelSource
 from anytune.notices import notify_once
 
+CARD_FILE = "README.md"
 _GENERATION_FILE = "generation_config.json"
-_LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
+_LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
@@ -21,6 +22,8 @@ _PROCESSOR_FILES = (
 
 
 def licence_files(source: ModelSource) -> dict[str, Path]:
+    # The card is fetched with them, so that an export can name the licence later without a connection.
+    source.file(CARD_FILE)
     return _found(source, _LICENCE_FILES)
 
 

@@ -218,10 +218,14 @@ def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if window and not family.has_window and "sliding_attention" in layer_types:
         limits.append((window, f"llama.cpp has no sliding window for {config.model_type}"))
-    if rope.get("rope_type") == "longrope":
-        reason = "llama.cpp cannot switch RoPE factors as a text grows"
-        limits.append((rope["original_max_position_embeddings"], reason))
     return min(limits)
+
+
+def long_rope_start(config: Any) -> int | None:
+    """The length beyond which LongRoPE takes its long factors; None for a model that never does."""
+    rope = rope_of(config)
+    start = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return start if start and start < config.max_position_embeddings else None
 
 
 def _has_own_head(model: Any, lora: Lora) -> bool:

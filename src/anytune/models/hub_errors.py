@@ -40,11 +40,16 @@ def explained(name: str, revision: str | None, filename: str, error: Exception) 
             "Run 'hf auth login' with a token that may read it; for a gated model, one that may read gated models."
         )
     start = f"Model '{name}' is not a folder, its {filename} is not in the cache, and"
+    elsewhere = f"give the folder that '{download} --local-dir DIR' fills on another machine"
+    if filename != "config.json":
+        start = f"The cache lacks the {filename} that model '{name}' may have, and"
+        elsewhere = f"name as the model, or as --base, the folder that '{download} --local-dir DIR' fills elsewhere"
     if constants.HF_HUB_OFFLINE:
-        return InputError(f"{start} HF_HUB_OFFLINE is set. Unset that, or run '{download}' while online.")
+        return InputError(f"{start} HF_HUB_OFFLINE is set. Unset that, run '{download}' while online, or {elsewhere}.")
+    as_it_is = " With HF_HUB_OFFLINE=1, a model that is cached loads as it is." * (filename != "config.json")
     return InputError(
         f"{start} the Hugging Face Hub did not give it: {first_line(error.__cause__ or error)}. "
-        f"Check the connection, or give the folder that '{download} --local-dir DIR' fills on another machine."
+        f"Check the connection, or {elsewhere}.{as_it_is}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anytune.models.gguf_families import exact_context, gguf_family, why_not_gguf, why_not_gguf_adapter
+from anytune.models.gguf_families import exact_context, gguf_family, long_rope_start, why_not_gguf, why_not_gguf_adapter
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
@@ -23,6 +23,11 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> 
     context, why_shorter = exact_context(source.text_config, gguf_family(source))
     if why_shorter:
         reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
+    elif start := long_rope_start(source.text_config):
+        reasons.append(
+            f"a GGUF's context is {start:,} tokens: llama.cpp cannot switch RoPE factors as a text grows, "
+            "so with a longer one it takes the long factors for every text"
+        )
     return {"exports": Decision(kinds, "; ".join(reasons))}
 
 

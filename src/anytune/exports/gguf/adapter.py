@@ -1,6 +1,7 @@
 """An adapter as a GGUF file, which llama.cpp applies to a base."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ from gguf import LlamaFileType
 from torch import Tensor
 
 from anytune.exports.change import Change
-from anytune.exports.comparison import compare, require_exact
+from anytune.exports.comparison import Agreement, compare, require_exact
 from anytune.exports.gguf.adapter_base import describe_base
 from anytune.exports.gguf.checks import read_back
 from anytune.exports.gguf.files import GgufFile, Stored, write_file
 from anytune.exports.gguf.layout import EMBEDDING, Place, places_of
 from anytune.exports.gguf.quants import Kind
-from anytune.exports.gguf.usage import ADAPTER_FILE, Usage
+from anytune.exports.gguf.usage import ADAPTER_FILE, Usage, file_name
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.blocks import Blockwise
@@ -24,9 +25,11 @@ from anytune.models.lora import Lora
 from anytune.models.token_rows import Rows
 from anytune.models.vocabulary import is_tied
 
+_QUANT = "f32"
+
 
 def write_adapter(subject: Subject, request: Request) -> Written:
-    usage, source, path = Usage(subject), subject.source, request.staging / ADAPTER_FILE
+    usage, source, path = Usage(subject), subject.source, request.staging / file_name(ADAPTER_FILE, _QUANT, request)
     places = places_of(source, subject.vocabulary, is_tied(source.skeleton()))
     base, commands = describe_base(subject, usage, places, request)
 
@@ -44,10 +47,24 @@ def write_adapter(subject: Subject, request: Request) -> Written:
     write_file(path, metadata, {name: Stored(x, Kind.F32) for name, x in shapes.items()}, matrices.items())
 
     file = read_back(path, metadata, shapes)
-    applied = {name: _applied(file, place, weights[name]) for name, place in places.items()}
-    agreement = compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
-    require_exact(agreement)
-    return Written(agreement, [*commands, *usage.write(request, base)])
+    require_exact(agreement := _compared(subject, file, places, weights))
+    using, limits = usage.write(request, _QUANT, base)
+    if base.is_unquantised:
+        given = GgufFile(base.path)
+        found = _compared(subject, file, places, {name: place.restored(given) for name, place in places.items()})
+        agreement = replace(agreement, divergence=found.divergence, same_token=found.same_token)
+        limits.append(
+            f"the adapter was trained on {subject.kind.upper()} weights, and '{base.path.name}' holds the originals. "
+            f"That moves its predictions by a KL divergence of {found.divergence:.2g}; leaving the adapter out moves "
+            f"them by {found.base_divergence:.2g}. For the very model that was trained, leave out --base."
+        )
+    return Written(agreement, [*commands, *using], limits=limits)
+
+
+def _compared(subject: Subject, file: GgufFile, places: dict[str, Place], base: dict[str, Blockwise]) -> Agreement:
+    """The adapter in `file`, on the weights of `base`."""
+    applied = {name: _applied(file, place, base[name]) for name, place in places.items()}
+    return compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
 
 
 def _matrices(lora: Lora, name: str, place: Place, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:

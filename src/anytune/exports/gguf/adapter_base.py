@@ -15,14 +15,15 @@ from anytune.exports.gguf.modelfile import can_quote
 from anytune.exports.gguf.prompts import Prompts
 from anytune.exports.gguf.reading import reading_of
 from anytune.exports.gguf.stops import stops_of
-from anytune.exports.gguf.usage import MODEL_FILE, Base, Command, Usage, name_in_modelfile
+from anytune.exports.gguf.usage import MODEL_FILE, Base, Usage, name_in_modelfile
 from anytune.exports.gguf.vocabulary import ADDS_BOS, ADDS_SPACES, SPLITTER, TEMPLATE, TOKENS, prompt_metadata
 from anytune.exports.subject import Subject
-from anytune.exports.written import Request
+from anytune.exports.written import Command, Request
 from anytune.models.gguf_families import gguf_family
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 from anytune.models.vocabulary import is_tied, vocabulary_size
 from anytune.notices import notify
+from anytune.runs.record import read_system
 
 # The most that each format changes a weight by, as a share of its norm. For NF4 a tenth is usual.
 _MOST_ERROR = {"nf4": 0.15, "fp4": 0.2, "int8": 0.05}
@@ -63,12 +64,12 @@ def describe_base(
     subject: Subject, usage: Usage, places: Mapping[str, Place], request: Request
 ) -> tuple[Base, list[Command]]:
     """Also the command that makes it, if it does not exist."""
-    path, commands = _path_of(request), []
+    path, commands, is_unquantised = _path_of(request), [], False
     if request.base_file is None:
         given, commands = _metadata_to_come(subject), [_making(subject, path.parent)]
     else:
         file = _opened(path)
-        _check_weights(subject, file, places)
+        is_unquantised = _holds_originals(subject, file, places)
         is_spm = file.metadata.get("tokenizer.ggml.model") == "llama"
         given = {ADDS_BOS: is_spm or file.metadata.get(SPLITTER) in _ADD_BOS_UNASKED, ADDS_SPACES: is_spm}
         given |= file.metadata
@@ -77,11 +78,9 @@ def describe_base(
     if (kind := gguf_tokenizer(subject.encoder.tokenizer)).model == "gpt2" and SPLITTER in given:
         needed[SPLITTER] = kind.splitter
     differing = {key: value for key, value in needed.items() if given.get(key) != value}
-    if SPLITTER in differing:
-        notify(f"'{path}' cuts words as {given[SPLITTER]}, and training as {kind.splitter}. Ollama keeps the former.")
     overrides = {key: value for key, value in differing.items() if not key.startswith(TEMPLATE)}
     reading = replace(usage.reading, adds_bos=given[ADDS_BOS], adds_spaces=given[ADDS_SPACES])
-    return Base(path, reading, overrides, differing.get(TEMPLATE)), commands
+    return Base(path, reading, overrides, differing.get(TEMPLATE), is_unquantised), commands
 
 
 def _path_of(request: Request) -> Path:
@@ -99,7 +98,8 @@ def _misfit(path: Path, cause: str) -> InputError:
     return InputError(f"--base '{path}' is not the model that the adapter was trained on: {cause}. {_ADVICE}")
 
 
-def _check_weights(subject: Subject, file: GgufFile, places: Mapping[str, Place]) -> None:
+def _holds_originals(subject: Subject, file: GgufFile, places: Mapping[str, Place]) -> bool:
+    """Whether the file has the weights from before training's quantisation. Any other difference is refused."""
     weights = subject.base.tensors(subject.lora.tokens)
 
     def excess(slack: float) -> str:
@@ -110,16 +110,15 @@ def _check_weights(subject: Subject, file: GgufFile, places: Mapping[str, Place]
             raise InputError(f"--base '{file.path}' cannot be checked: {first_line(error)}. {_ADVICE}") from error
 
     if not (cause := excess(0.0)):
-        return
+        return False
     if not subject.decodes or (cause := excess(_MOST_ERROR[subject.kind])):
         raise _misfit(file.path, cause)
-    kind = subject.kind.upper()
-    notify(f"the adapter was trained on {kind} weights, and '{file.path}' holds the originals, so answers may differ.")
+    return True
 
 
 def _metadata_to_come(subject: Subject) -> dict[str, Any]:
     encoder = Encoder(subject.source.tokenizer())
-    prompts = Prompts(encoder)
+    prompts = Prompts(encoder, read_system(Path(subject.source.name)))
     return prompt_metadata(prompts, reading_of(prompts), stops_of(encoder, subject))
 
 

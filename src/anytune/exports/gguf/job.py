@@ -8,20 +8,22 @@ from anytune.exports.gguf.layout import places_of
 from anytune.exports.gguf.model import write_model
 from anytune.exports.gguf.prompts import Prompts
 from anytune.exports.gguf.quants import BY_LLAMA_CPP, DEFAULT, NATIVE, quant_named
+from anytune.exports.gguf.reading import reading_of
+from anytune.exports.gguf.template_check import check_template
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.models.gguf_families import why_not_gguf, why_not_gguf_adapter
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 
 
-def check(subject: Subject, to: str, request: Request) -> None:
-    """Refuses what cannot be exported, before any weights load."""
+def check(subject: Subject, to: str, request: Request) -> str:
+    """Refuses what cannot be exported, before any weights load. Returns what llama.cpp cannot do with the result."""
     source, tokenizer = subject.source, subject.encoder.tokenizer
     if obstacle := why_not_gguf(source, subject.lora) or gguf_tokenizer(tokenizer).obstacle:
         raise InputError(f"'{subject.name}' cannot be exported to GGUF: {obstacle}. Use --to merged or --to peft.")
-    vocabulary = subject.vocabulary
+    vocabulary, prompts = subject.vocabulary, Prompts(subject.encoder, subject.recipe.system)
     places_of(source, vocabulary, is_tied=False)
-    if (highest := max(Prompts(subject.encoder).probe[1])) >= vocabulary:
+    if (highest := max(prompts.probe[1])) >= vocabulary:
         raise InputError(
             f"The chat template writes {tokenizer.convert_ids_to_tokens(highest)!r}, whose id is {highest:,}, but "
             f"'{subject.name}' has only {vocabulary:,} embeddings. Train it with that template first."
@@ -30,6 +32,7 @@ def check(subject: Subject, to: str, request: Request) -> None:
         _check_adapter(subject, request)
     elif (quant := _quant(request)) in BY_LLAMA_CPP:
         programs.require_quantiser(quant)
+    return check_template(prompts, reading_of(prompts))
 
 
 def write(subject: Subject, to: str, request: Request) -> Written:
@@ -49,6 +52,11 @@ def _check_adapter(subject: Subject, request: Request) -> None:
     if request.quant not in (None, "f32"):
         raise InputError(
             f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
+        )
+    if subject.base_has_adapter and request.base_file is None:
+        raise InputError(
+            f"The base '{subject.source.name}' comes with an adapter, which a GGUF of it would include. Use --to gguf, "
+            "or give --base a copy of it without the adapter's files."
         )
     check_base(subject, request)
 

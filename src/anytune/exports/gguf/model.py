@@ -18,7 +18,7 @@ from anytune.exports.gguf.files import GgufFile, Stored, write_file
 from anytune.exports.gguf.layout import Place, places_of, stored_shapes
 from anytune.exports.gguf.quants import BY_LLAMA_CPP, DEFAULT, NATIVE, Kind, dtype_read_from, kinds_for
 from anytune.exports.gguf.settings import model_settings, rope_tensors
-from anytune.exports.gguf.usage import MODEL_FILE, Usage
+from anytune.exports.gguf.usage import MODEL_FILE, Usage, file_name
 from anytune.exports.gguf.vocabulary import vocabulary_metadata
 from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
@@ -34,13 +34,14 @@ _MOST_DIVERGENCE_IN_Q8 = 0.2
 
 
 def write_model(subject: Subject, quant: str, request: Request) -> Written:
-    usage, path = Usage(subject), request.staging / MODEL_FILE
+    usage, path = Usage(subject), request.staging / file_name(MODEL_FILE, quant, request)
     model = _Model(subject, usage)
     agreement = model.write_through_llama_cpp(path, quant) if quant in BY_LLAMA_CPP else model.write(path, quant)
     check_token_ids(path, usage.prompts, usage.reading)
     if quant in ("q8_0", *BY_LLAMA_CPP):
         _tell_what_is_lost(agreement, quant)
-    return Written(agreement, usage.write(request), quant)
+    commands, limits = usage.write(request, quant)
+    return Written(agreement, commands, quant, [*model.limits, *limits])
 
 
 def _tell_what_is_lost(agreement: Agreement, quant: str) -> None:
@@ -58,8 +59,9 @@ class _Model:
         text, tied = self.config.get_text_config(decoder=True), is_tied(source.skeleton()) and not subject.merge.unties
         if not (tied or family.can_untie):
             raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
-        if text is not self.config:
-            notify("a GGUF holds only the text model, so this one will not read images.")
+        self.limits = ["a GGUF holds only the text model, so this one will not read images."] * (
+            text is not self.config
+        )
         decoder = source.skeleton().get_decoder()
         self.places, self.rope = places_of(source, subject.vocabulary, tied), rope_tensors(text, decoder, family)
         self.shapes = stored_shapes(self.places) | {name: tuple(x.shape) for name, x in self.rope.items()}

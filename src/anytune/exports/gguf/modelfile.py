@@ -1,5 +1,6 @@
-"""Ollama's Modelfile."""
+"""Ollama's Modelfile, and the files from which the Hub gives Ollama the same settings."""
 
+import json
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ class Modelfile:
     text: str
     has_template: bool
     remarks: tuple[str, ...]
+    # The text of each by its name: `template`, `system` and `params`.
+    hub_files: dict[str, str]
 
 
 def can_quote(text: str) -> bool:
@@ -44,29 +47,38 @@ def make_modelfile(
     lines = [f"{keyword} {_quoted(path) if set(path) & set(' #') else path}" for keyword, path in files.items()]
     frame, obstacle = _fitting_frame(prompts, *readings, system) if prompts.has_template else (None, "")
     remarks = list(_differences(prompts)) if frame else []
+    hub_files = {}
     if obstacle:
         lines.append(f"# There is no TEMPLATE, since {obstacle}. Ollama would guess one: write your own here.")
         remarks.append(
             f"the Modelfile has no TEMPLATE, since {obstacle}. Write one before using Ollama, or use llama.cpp."
         )
     else:
-        lines.append(f'TEMPLATE """{frame.go_source() if frame else _PLAIN_TEXT}"""')
+        hub_files["template"] = frame.go_source() if frame else _PLAIN_TEXT
+        lines.append(f'TEMPLATE """{hub_files["template"]}"""')
 
-    is_kept = system is not None and (frame is None or frame.prompt(system, ["?"]) == frame.prompt(None, ["?"]))
-    if system is not None and is_kept and can_quote(system):
+    def is_as_trained(text: str) -> bool:
+        return frame is None or frame.prompt(text, ["?"]) == frame.prompt(None, ["?"])
+
+    # A template may trim the system prompt, and Ollama's cannot.
+    if system and (fitting := next(filter(is_as_trained, (system, system.strip())), None)):
+        hub_files["system"] = fitting
+    if system is not None and is_as_trained(system) and can_quote(system):
         lines.append(f'SYSTEM """{system}"""')
     elif system is not None:
         instead = "The TEMPLATE writes it for chats that bring none" if frame else "Send it with each chat"
         remarks.append(f"a Modelfile's SYSTEM cannot hold this system prompt as it was trained. {instead}.")
 
-    for stop in (*stops.tokens.values(), *stops.texts):
+    for stop in (endings := [*stops.tokens.values(), *stops.texts]):
         if can_quote(stop):
             lines.append(f"PARAMETER stop {_quoted(stop)}")
         else:
             remarks.append(f"a Modelfile cannot hold the stop {stop!r}. Send it with each request to Ollama.")
     # Ollama's own penalty on repeated tokens would change even a greedy answer.
-    lines += [f"PARAMETER num_ctx {context}", "PARAMETER repeat_penalty 1"]
-    return Modelfile("\n".join(lines) + "\n", not obstacle, tuple(remarks))
+    numbers = {"num_ctx": context, "repeat_penalty": 1}
+    lines += [f"PARAMETER {name} {value}" for name, value in numbers.items()]
+    hub_files["params"] = json.dumps({"stop": endings, **numbers}, indent=2) + "\n"
+    return Modelfile("\n".join(lines) + "\n", not obstacle, tuple(remarks), hub_files)
 
 
 def _fitting_frame(prompts: Prompts, needed: Reading, given: Reading, system: str | None) -> tuple[Frame | None, str]:
@@ -82,5 +94,5 @@ def _differences(prompts: Prompts) -> Iterator[str]:
         yield "the chat template trims the white space around a turn's text, and Ollama's cannot."
     if "strftime_now" in prompts.sources["default"]:
         yield "the chat template writes the date, and the Modelfile's always writes today's."
-    if writes_alpaca(prompts.tokenizer):
+    if writes_alpaca(prompts.tokenizer) and prompts.system is None:
         yield "the Modelfile always writes Alpaca's preamble for a task without an input."

@@ -3,11 +3,14 @@
 import json
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from anytune.errors import InputError, TrainingError
 
-QUANTISER, TOKENISER = "llama-quantize", "llama-tokenize"
+QUANTISER, TOKENISER, SERVER = "llama-quantize", "llama-tokenize", "llama-server"
 
 
 def is_installed(program: str) -> bool:
@@ -37,12 +40,23 @@ def token_ids(model: Path, text: str) -> list[int]:
         raise TrainingError(f"{TOKENISER} printed no ids, but '{output[:80]}'. Update llama.cpp.") from error
 
 
-def _run(program: str, *arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
-    command = [shutil.which(program) or program, *arguments]
+def start(program: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    with _starting(program) as path:
+        return subprocess.Popen([path, *arguments], stdin=subprocess.DEVNULL, **options)
+
+
+@contextmanager
+def _starting(program: str) -> Iterator[str]:
+    path = shutil.which(program) or program
     try:
-        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        yield path
     except OSError as error:
-        raise TrainingError(f"'{command[0]}' did not start: {error.strerror}. Install llama.cpp again.") from error
+        raise TrainingError(f"'{path}' did not start: {error.strerror}. Install llama.cpp again.") from error
+
+
+def _run(program: str, *arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
+    with _starting(program) as path:
+        result = subprocess.run([path, *arguments], input=text, capture_output=True, encoding="utf-8", errors="replace")
     if result.returncode:
         lines = result.stderr.strip().splitlines() or ["no message"]
         cause = next((line for line in lines if "error" in line or "failed" in line), lines[-1]).strip(". ")

@@ -13,16 +13,12 @@ from anytune.data.chat.marks import STEM
 from anytune.data.chat.named import literal
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.encoder import Encoder
+from anytune.exports.templates import by_name, exported_templates
 
 # Digits, contractions, scripts and white space, on which tokenizers differ.
 AWKWARD = (
     "I'll pay 1234567.89 for 2 caf\u00e9s,  don't\tyou?\n\n"
     "    x = [1, 22]  # \u4e16\u754c \u043c\u0438\u0440 \U0001f6a2!"
-)
-_FOLD_SYSTEM = (
-    "{% if messages | length > 1 and messages[0].role == 'system' and messages[1].role == 'user' %}"
-    "{% set joined = messages[0].content ~ ('\\n\\n' if messages[0].content else '') ~ messages[1].content %}"
-    "{% set messages = [{'role': 'user', 'content': joined}] + messages[2:] %}{% endif %}"
 )
 
 
@@ -36,21 +32,23 @@ PROBE = chat_of(None, AWKWARD, "Yes, at 10:45.", "Why?")
 
 
 class Prompts:
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.tokenizer = encoder, encoder.tokenizer
-        self.has_template = encoder.has_own_template
-        template = self.tokenizer.chat_template if self.has_template else {}
-        self.sources: dict[str, str] = template if isinstance(template, dict) else {"default": template}
+    def __init__(self, encoder: Encoder, system: str | None = None) -> None:
+        """The exported templates give `system` to chats that bring no system prompt."""
+        self.encoder, self.tokenizer, self.system = encoder, encoder.tokenizer, system
+        self.has_template, self.sources = encoder.has_own_template, by_name(encoder.own_template)
+        self._labellers: dict[str, Labeller] = {}
 
-    @cached_property
-    def _labeller(self) -> Labeller:
-        tokens = list(control_tokens(self.tokenizer, self.sources.values()))
-        return Labeller(self.tokenizer, self.sources["default"], "the chat template", tokens)
+    def _labeller(self, for_tools: bool = False) -> Labeller:
+        name = "tool_use" if for_tools and "tool_use" in self.sources else "default"
+        if name not in self._labellers:
+            tokens = list(control_tokens(self.tokenizer, self.sources.values()))
+            self._labellers[name] = Labeller(self.tokenizer, self.sources[name], "the chat template", tokens)
+        return self._labellers[name]
 
     def text(self, chat: Conversation) -> str | None:
         """None if there is no template, or it refuses the chat."""
         try:
-            return self._labeller.prompt(chat, set()).text if self.has_template else None
+            return self._labeller(bool(chat.tools)).prompt(chat, set()).text if self.has_template else None
         except RowError:
             return None
 
@@ -76,7 +74,7 @@ class Prompts:
         return fixed
 
     def _rendered(self, **variables: Any) -> str:
-        template = self._labeller.template
+        template = self._labeller().template
         try:
             return template.render(template.form.messages(PROBE.turns[:1], unmarked), as_prompt=True, **variables)
         except RowError:
@@ -84,21 +82,17 @@ class Prompts:
 
     def templates(self, lead: str = "") -> dict[str, str]:
         """By name. Each does by itself what anytune does around a template, and starts its text with `lead`."""
-        return {name: self._portable(source, name == "default", lead) for name, source in self.sources.items()}
+        exported = exported_templates(self.encoder, self.system)
+        return {name: self._preface(self.sources[name], lead) + source for name, source in exported.items()}
 
-    def _portable(self, source: str, is_default: bool, lead: str) -> str:
+    def _preface(self, source: str, lead: str) -> str:
         variables = dict(self._unset_tokens(source)) | self.fixed_variables
         before = [f"{{% set {name} = {literal(value)} %}}" for name, value in variables.items()]
         if re.search(r"\btools is (not )?none", source) and not re.search(r"\btools is (not )?defined", source):
             # Where there are no tools, transformers passes none and llama.cpp nothing.
             before.append("{% set tools = tools if tools is defined else none %}")
-        if is_default and not self._labeller.template.keeps_system:
-            before.append(_FOLD_SYSTEM)
-        if is_default and (header := self._labeller.template.missing_header):
-            # Jinja drops a line break at a template's very end.
-            source = source.removesuffix("\n") + f"{{{{ {literal(header)} if add_generation_prompt else '' }}}}"
         # An expression keeps a line break at the template's start from being trimmed.
-        return "".join(before) + f"{{{{ {literal(lead)} }}}}" + source if before or lead else source
+        return "".join(before) + f"{{{{ {literal(lead)} }}}}" if before or lead else ""
 
     def _unset_tokens(self, source: str) -> Sequence[tuple[str, str]]:
         """llama.cpp gives a template only `bos_token` and `eos_token`, and makes up any that is missing."""

@@ -174,9 +174,7 @@ def rope_tensors(config: Any, decoder: Any, family: GgufFamily) -> dict[str, Ten
         factor = rope.get("factor", 1.0) if rope.get("rope_type") == "proportional" else 1.0
         return {"rope_freqs.weight": torch.where(turns, float(factor), _STILL).float()}
     if rope.get("rope_type") == "longrope":
-        # llama.cpp chooses by the size of its cache, but the file's context ends where the long factors would start.
-        factors = torch.tensor(rope["short_factor"], dtype=torch.float32)
-        return {"rope_factors_long.weight": factors, "rope_factors_short.weight": factors}
+        return {f"rope_factors_{x}.weight": torch.tensor(rope[f"{x}_factor"]).float() for x in ("long", "short")}
     if rope.get("rope_type") == "llama3":
         scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
         plain = rope["rope_theta"] ** -(torch.arange(len(scaled), dtype=torch.float64) / len(scaled))

@@ -58,7 +58,12 @@ def vocabulary_metadata(
 
 def prompt_metadata(prompts: Prompts, reading: Reading, stops: Stops) -> dict[str, Any]:
     """The keys that follow from the chat template."""
-    metadata: dict[str, Any] = {ADDS_BOS: reading.adds_bos, ADDS_SPACES: reading.adds_spaces, **stops.metadata}
+    start = {ADDS_BOS: reading.adds_bos, ADDS_SPACES: reading.adds_spaces}
+    return {**start, **stops.metadata, **template_metadata(prompts, reading)}
+
+
+def template_metadata(prompts: Prompts, reading: Reading) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
     templates = prompts.templates(reading.lead)
     if "default" in templates:
         metadata[TEMPLATE] = templates.pop("default")

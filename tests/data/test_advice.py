@@ -107,9 +107,24 @@ def test_advice_that_fails_on_later_rows_is_not_given():
 def test_an_unknown_column_that_answers_may_depend_on_is_refused_with_both_ways_on(rows, prompts):
     message, (using, ignoring) = refusal(rows)
     answers = [row.get("answer", GOOD) for row in rows]
-    assert "the answers may depend on" in message
+    assert "may depend on" in message
     assert tokens_of(rows, columns=using) == tokens_of(list(map(chat, prompts, answers)))
     assert tokens_of(rows, columns=ignoring) == tokens_of([chat(ASK, answer) for answer in answers])
+
+
+@pytest.mark.parametrize("name", ["tweet", "comment", "title", "target_language"])
+def test_the_input_of_a_fixed_question_is_missed_whatever_its_name_and_its_classes(name):
+    rows = [
+        {"instruction": "Rate", name: "nice " + "o" * x, "output": "bad" if x % 5 == 4 else "good"} for x in range(20)
+    ]
+    assert refusal(rows)[1] == [{"context": name}, {"ignore": name}]
+
+
+def test_reasoning_is_not_offered_as_context_nor_one_of_several_answers_as_the_answer():
+    assert refusal([{"question": ASK, "cot_content": SHOP, "answer": GOOD}])[1][0] == {"reasoning": "cot_content"}
+    assert refusal([{"prompt": ASK, "response_a": BAD, "response_b": GOOD, "label": "b"}])[1] == []
+    assert refusal([{"sentence": SHOP, "option1": "x", "option2": "y", "answer": "1"}])[1] == []
+    assert refusal([{"question": ASK, "response": BAD, "ground_truth": "7 am"}])[1][0] == {"response": "ground_truth"}
 
 
 def test_a_second_answer_or_a_further_question_is_not_passed_over():

@@ -32,6 +32,12 @@ def test_a_false_label_drops_its_row_among_labels_of_other_kinds_too():
     assert len(tokens_of([chat("q", f"answer {x}") | {"label": x} for x in ("true", "unsure", "false")])) == 2
 
 
+def test_false_is_a_verdict_even_on_answers_of_one_word_and_so_is_0_beside_a_stray_label():
+    rows = [{"prompt": f"q{x}", "completion": ["Yes", "No"][x % 2], "label": x % 2 == 0} for x in range(4)]
+    assert len(tokens_of(rows)) == 2
+    assert len(tokens_of([GOOD | {"label": x} for x in ("1", "0", "?")])) == 2
+
+
 def test_a_label_that_is_a_class_drops_nothing():
     assert len(tokens_of([chat(f"q{x}", "a long answer") | {"label": x} for x in range(3)])) == 3
     assert (
@@ -85,6 +91,7 @@ def parts(*pieces):
         ({"content": "54.\n56.", "train_detail": detail((0, 3, False), (4, 6, True))}, "54.\n[56.<|end|>]"),
         ({"content": "54.\n56.", "train_detail": json.dumps(detail((4, 99, True)))}, "54.\n[56.<|end|>]"),
         ({"content": parts(("54.\n", False), ("56.", True))}, "54.\n[56.<|end|>]"),
+        ({"content": [{"text": "54.\n56.", "train_detail": detail((4, 6, True))}]}, "54.\n[56.<|end|>]"),
         ({"content": parts(("56.", True), ("\n54.", False))}, "[56.]\n54.<|end|>"),
         ({"content": parts(("<think>hm</think>", False), ("56.", True))}, "<think>hm</think>[56.<|end|>]"),
     ],
@@ -119,6 +126,10 @@ def test_where_all_turns_train_a_question_can_be_masked_too():
     [
         (chat("a", {"content": "b", "loss_scale": 2.0}), "turn 2, the loss_scale is 2.0"),
         (chat("a", {"content": [{"type": "text", "text": "b", "weight": 0.5}]}), "the weight is 0.5"),
+        (GOOD | {"loss_mask": [0, 1]}, "'loss_mask' seems to say what trains"),
+        (GOOD | {"loss_scale": "last_round"}, "the loss_scale is 'last_round'"),
+        (GOOD | {"chat_template_kwargs": {"enable_thinking": False}}, "--template-args"),
+        ({"input_ids": [5, 6], "target_mask": [0, 1]}, "'target_mask' may say which tokens train"),
         (GOOD | {"sample_weight": 3}, "the sample_weight is 3.*ignore=sample_weight"),
         (chat("a", {"content": "b", "token_mask": [0]}), "'token_mask' seems to say what trains"),
         (chat({"content": "a", "train": True}, "b"), "a user turn is marked to be trained. Pass --train-on all"),

@@ -98,6 +98,9 @@ def test_metadata_changes_nothing(row):
         ({"options": dict(zip("ABCD", GRAINS, strict=True)), "answer_idx": "C"}, "C"),
         ({"choices": {"text": GRAINS, "label": list("ABCD")}, "answerKey": "C"}, "C"),
         ({"choices": [{"label": x, "text": y} for x, y in zip("ABCD", GRAINS, strict=True)], "answerKey": "C"}, "C"),
+        ({"choices": "['Pear' 'Leek' 'Rye'\n 'Plum']", "answer": "C"}, "C"),
+        ({"answers": GRAINS, "correct_answer": "Rye"}, "Rye"),
+        ({f"Answer {x}": y for x, y in zip("ABCD", GRAINS, strict=True)} | {"answer": "C"}, "C"),
         ({"options": WHICH.splitlines()[2:], "correct": "C"}, "C"),
         (dict(zip("ABCD", GRAINS, strict=True)) | {"answer": "C"}, "C"),
         ({f"option_{x}": y for x, y in enumerate(GRAINS, 1)} | {"label": "Rye"}, "Rye"),
@@ -202,6 +205,51 @@ def test_one_message_to_a_row_is_refused(row):
     with pytest.raises(InputError, match=r"one message of a chat.*under 'messages'") as caught:
         dataset_of([row], classify=True)
     assert "--columns" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"text": f"<s>[INST] {ASK.lower()} [/INST] {REPLY}</s>"},
+        {"conversation": f"User: {ASK}\nAssistant: {REPLY}"},
+        {"document": json.dumps({"q": ASK, "a": REPLY})},
+        {"text": f"Answer: {REPLY}"},
+        *({"reasoning": "off"}, {"thinking": False}, {"steps": 2}, {"solution": True}, {"table": "Table 3"}),
+        *({"document": "Annual Report 2023.pdf"}, {"options": "temperature=0.2, top_p=0.9"}, {"a": 0, "b": 1}),
+    ],
+)
+def test_a_copy_a_switch_or_a_reference_stays_out_of_the_chat(beside):
+    assert marked({"question": ASK, "answer": REPLY} | beside) == marked(chat(ASK, REPLY))
+
+
+def test_a_blank_instruction_and_a_rendered_copy():
+    row = {"instruction": "", "input": ASK, "output": REPLY, "text": f"### Input: {ASK} ### Response: {REPLY}"}
+    assert marked(row) == marked(chat(ASK, REPLY))
+
+
+def test_scores_and_a_remark_on_one_row_are_harmless():
+    rows = [{"prompt": f"q{x // 2}", "response": f"a{x}", "helpfulness": x % 5} for x in range(20)]
+    rows[0]["issue"] = "The reviewer thought this was too short."
+    assert len(tokens_of(rows)) == 20
+    assert len(tokens_of([{"text": SHOP, "views": x, "quality": x / 7} for x in (1200, 45, 300)])) == 3
+
+
+def test_a_column_that_starts_late_in_a_file_is_judged_too():
+    rows = [{"question": f"q{x}", "answer": "a"} for x in range(300)]
+    with pytest.raises(InputError, match=r"row 301: .* may depend on 'leaflet'"):
+        dataset_of([*rows, *(row | {"leaflet": SHOP} for row in rows[:40])])
+
+
+def test_choices_keep_their_letters_and_an_answer_must_name_one():
+    row = {"question": "q", "A": "x", "B": "y", "C": "", "D": "z", "answer": "D"}
+    assert marked(row) == marked(chat("q\n\nA. x\nB. y\nD. z", "D"))
+    row = {"question": "q", "choice1": "x", "choice2": "y", "label": "choice2"}
+    assert marked(row) == marked(chat("q\n\nA. x\nB. y", "B. y"))
+    assert marked(chat("Which is a grain?", "C") | {"choices": GRAINS}) == marked(chat(WHICH, "C"))
+    with pytest.raises(InputError, match="'answer' is E, but the choices end at D"):
+        dataset_of([{"question": "q", "choices": GRAINS, "answer": "E"}])
+    with pytest.raises(InputError, match="'answers' has 'correct'"):
+        dataset_of([{"question": "q", "answers": [{"text": "x", "correct": False}, {"text": "y", "correct": True}]}])
 
 
 def test_a_rendered_text_may_keep_the_columns_that_it_was_made_from():

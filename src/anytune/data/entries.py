@@ -2,9 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import PlainText, RowError, ShapeError
@@ -12,14 +11,17 @@ from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source, listed, plain_name
 from anytune.data.settings import Settings
 from anytune.data.shapes.advice import Adviser, flag_for
-from anytune.data.shapes.interpreter import MAPPED, Interpreter, Meaning
-from anytune.data.shapes.leftovers import Leftovers
-from anytune.data.shapes.misfits import MisfitError
+from anytune.data.shapes.interpreter import MAPPED, Interpreter
+from anytune.data.shapes.leftovers import LEAST_SHARE, has_roles, suspects
+from anytune.data.shapes.masks import ROW_MARKS
+from anytune.data.shapes.meaning import Meaning
+from anytune.data.shapes.misfits import MisfitError, lone_message
+from anytune.data.shapes.values import is_blank
 from anytune.errors import InputError
 
 _NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
 _MOST_COLUMNS_NAMED = 50
-# A file's conventions are found from its first rows, and advice is tried on them.
+# A file's conventions are found from a sample of its rows, and advice is tried on them.
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 256, 2_000_000
 
 
@@ -31,14 +33,19 @@ class DroppedRow(BadRow):
 @dataclass
 class _File:
     interpreter: Interpreter
-    sample: list[Mapping[str, Any]]
-    leftovers: Leftovers
+    sample: list[Row] = field(default_factory=list)
+    # The columns that a sample has had often enough to judge them.
+    judged: set[str] = field(default_factory=set)
     # Set where `classify` has named the columns.
     shape: str = ""
     is_advised: bool = False
 
-    def adviser(self, row: Mapping[str, Any]) -> Adviser:
-        return Adviser(self.interpreter, [x for x in self.sample if x.keys() == row.keys()] or [row])
+    def adviser(self, row: Row) -> Adviser:
+        alike = [x.fields for x in self.sample if x.fields.keys() == row.fields.keys()]
+        return Adviser(self.interpreter, alike or [row.fields])
+
+    def has_new_columns(self, item: Item) -> bool:
+        return isinstance(item, Row) and any(not is_blank(item.fields[x]) for x in item.fields.keys() - self.judged)
 
 
 class Entries:
@@ -76,14 +83,16 @@ class Entries:
 
     def __iter__(self) -> Iterator[Entry | BadRow]:
         for _, numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
-            items = (item for _, item in numbered)
-            head = _head_of(items)
-            file = self._file([item.fields for item in head if isinstance(item, Row)])
-            for item in itertools.chain(head, items):
-                if isinstance(row := self._entry(item, file), BadRow):
-                    self.refuse_unless_skipping(row)
-                yield row
-            self._refuse_leftovers(file)
+            items, file = (item for _, item in numbered), _File(self._interpreter)
+            for first in items:
+                # Files that were joined bring new columns part of the way through.
+                ahead = _sample_from(first, items) if file.has_new_columns(first) else None
+                if ahead:
+                    self._fit(file, [item for item in ahead if isinstance(item, Row)])
+                for item in ahead or [first]:
+                    if isinstance(row := self._entry(item, file), BadRow):
+                        self.refuse_unless_skipping(row)
+                    yield row
         if self._settings.needs_columns and self._lack_of_columns and MAPPED not in self.shapes:
             raise InputError(self._lack_of_columns)
         if self._settings.needs_columns and self._unseen:
@@ -93,12 +102,26 @@ class Entries:
         if not (self._settings.skip_bad_rows or isinstance(row, DroppedRow)):
             raise InputError(f"{row.origin}: {_sentence(row.reason)} To leave out such rows, pass --skip-bad-rows.")
 
-    def _file(self, sample: list[Mapping[str, Any]]) -> _File:
-        file = _File(self._interpreter.fitted_to(sample), sample, Leftovers())
-        if self._settings.classify and sample and (columns := file.adviser(sample[0]).as_classes()):
+    def _fit(self, file: _File, sample: list[Row]) -> None:
+        """Learns the file's conventions from the sample, and refuses it if an unused column may matter."""
+        rows = [row.fields for row in sample]
+        file.sample, file.interpreter = sample, file.interpreter.fitted_to(rows)
+        filled = Counter(name for row in rows for name, value in row.items() if not is_blank(value))
+        file.judged.update(name for name, count in filled.items() if count >= LEAST_SHARE * len(rows))
+        meanings = file.interpreter.meanings(rows)
+        is_text = any(meaning.shape == "text" for meaning in meanings)
+        found = suspects(meanings)
+        for column in (column for column in found if is_text and has_roles(column)):
+            raise InputError(f"{sample[0].origin}: {lone_message(column.name, column.values[0])}.")
+        if self._settings.classify and (is_text or not meanings) and (columns := file.adviser(sample[0]).as_classes()):
             self.remarks.append(f"classify reads the rows as {flag_for(columns)} does.")
-            file.interpreter, file.shape = replace(file.interpreter, columns=columns).fitted_to(sample), "text/label"
-        return file
+            file.interpreter, file.shape = replace(file.interpreter, columns=columns).fitted_to(rows), "text/label"
+        elif found:
+            _refuse_leftovers(file, [column.name for column in found], isinstance(found[0].meanings[0].item, PlainText))
+        elif self._settings.classify and is_text:
+            raise InputError(
+                f"{sample[0].origin}: classify finds no one label beside the text. Name it with --columns."
+            )
 
     def _entry(self, item: Item, file: _File) -> Entry | BadRow:
         if isinstance(item, BadRow):
@@ -118,27 +141,19 @@ class Entries:
         if maps_columns and (lack := self._lack_in_a_mapped_file(item, meaning)):
             return BadRow(item.origin, lack)
         self.shapes[file.shape if file.shape and not maps_columns else meaning.shape] += 1
-        if len(self.unused) < _MOST_COLUMNS_NAMED:
-            self.unused |= meaning.unused
-        if meaning.leftovers and file.leftovers.add(item, meaning):
-            self._refuse_leftovers(file)
+        if len(self.unused) < _MOST_COLUMNS_NAMED and (meaning.others or meaning.unused_keys):
+            marks = (meaning.marks.keys() & ROW_MARKS) - file.interpreter.conventions.classes
+            self.unused |= meaning.unused_keys | {name for name in meaning.others if plain_name(name) not in marks}
         return DroppedRow(item.origin, meaning.dropped) if meaning.dropped else Entry(item.origin, meaning.item)
 
     def _bad_row(self, row: Row, error: RowError, file: _File) -> BadRow:
         reason = str(error)
         if isinstance(error, MisfitError) and not file.is_advised:
-            reason, file.is_advised = f"{reason}. {file.adviser(row.fields).on(error)}", True
+            adviser, file.is_advised = file.adviser(row), True
+            reason = f"{reason}. {adviser.on_pairs() if error.has_pairs else adviser.on_unknown_shape()}"
         if isinstance(error, ShapeError) and not (self.shapes or self._settings.skip_bad_rows):
             raise InputError(f"{row.origin}: {_sentence(reason)}") from error
         return BadRow(row.origin, reason)
-
-    def _refuse_leftovers(self, file: _File) -> None:
-        if suspects := file.leftovers.suspects():
-            row = next(iter(suspects.values()))
-            advice = file.adviser(row.fields).on_leftovers([name for name in suspects if name in row.fields])
-            raise InputError(
-                f"{row.origin}: the answers may depend on {listed(suspects)}, which the model would not see. {advice}."
-            )
 
     def _lack_in_a_mapped_file(self, row: Row, meaning: Meaning) -> str:
         """A file may do without the named columns, and so may a chat. Any other row would train another column."""
@@ -159,14 +174,24 @@ class Entries:
         return ""
 
 
-def _head_of(items: Iterator[Item]) -> list[Item]:
-    head, characters = [], 0
-    for item in items:
-        head.append(item)
+def _sample_from(first: Item, items: Iterator[Item]) -> list[Item]:
+    sample, characters = [], 0
+    for item in itertools.chain([first], items):
+        sample.append(item)
         characters += len(str(item.fields)) if isinstance(item, Row) else 0
-        if len(head) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS or isinstance(item, Passage):
+        if len(sample) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS:
             break
-    return head
+    return sample
+
+
+def _refuse_leftovers(file: _File, names: list[str], is_beside_text: bool) -> None:
+    row = next(row for row in file.sample if not is_blank(row.fields.get(names[0])))
+    if is_beside_text:
+        text = next(str(name) for name in row.fields if plain_name(str(name)) == "text")
+        cause = f"'{text}' stands beside {listed(names)}, which plain text would not learn"
+        raise InputError(f"{row.origin}: {cause}. {file.adviser(row).on_unknown_shape(text)}.")
+    cause = f"what the rows teach may depend on {listed(names)}, which would be left out"
+    raise InputError(f"{row.origin}: {cause}. {file.adviser(row).on_leftovers(names)}.")
 
 
 def _sentence(reason: str) -> str:

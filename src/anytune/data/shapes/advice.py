@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from anytune.data.conversations import Conversation, RowError
+from anytune.data.conversations import Conversation
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes import choices, names
 from anytune.data.shapes.interpreter import Interpreter
-from anytune.data.shapes.misfits import CHOSEN, REJECTED, MisfitError
-from anytune.data.shapes.turns import ROLES
+from anytune.data.shapes.leftovers import is_answer, suspects
+from anytune.data.shapes.meaning import Meaning
+from anytune.data.shapes.misfits import CHOSEN, REJECTED
+from anytune.data.shapes.turns import ROLE_KEYS, ROLES, is_messages
 from anytune.data.shapes.values import is_blank
 from anytune.recipe import pairs
 
@@ -28,10 +30,13 @@ _ANSWERS = {*names.RESPONSES} | names.word_set(
     "a reply target tgt summary highlights translation sql code bot agent doctor after targets outputs"
 )
 _UNWANTED = re.compile("reject|dispreferred|non_preferred|distractor|wrong|incorrect|negative|bad|worse|los(er|ing)")
+_THOUGHTS = {*names.REASONINGS, "trajectory", "trajectories"}
 _NOT_SAID = ("system", "system_prompt", "tools")
 # Advice must read this share of the rows that it is tried on.
 _LEAST_READ = 0.9
 _MOST_COLUMNS, _MOST_JOINED = 64, 3
+# Too few rows for a label's values to repeat.
+_FEW = 4
 # Double quotes work in every shell, as long as nothing in them is special.
 _PLAIN_IN_QUOTES = re.compile(r"(?:[^\\\"`$!%]|\\n)*")
 
@@ -51,68 +56,57 @@ class Adviser:
     # A file's rows that have the same columns.
     rows: Sequence[Mapping[str, Any]]
 
-    def on(self, misfit: MisfitError) -> str:
-        """The sentences that follow the misfit's cause, with no full stop at the end."""
-        if misfit.kind == "pairs":
-            found = self.tried(self._chosen_alone())
-            how = f"pass {flag_for(found)}" if found else "give a file that has only those"
-            return f"To train on the better answers, {how}"
-        found = self.tried([*self._chats(), *self._exchanges()])
-        name = f"pass {flag_for(found)}" if found else "name the prompt's column and the response's with --columns"
-        texts = list(self._texts) if misfit.kind == "unknown" else [x for x in self._values if plain_name(x) == "text"]
-        if len(texts) == 1 and (misfit.kind != "unknown" or not found) and (plain := self.tried([{"text": texts[0]}])):
-            return f"To learn answers, {name}. To train on the text alone, pass {flag_for(plain)}"
-        return f"To train on them, {name}"
+    def on_pairs(self) -> str:
+        """Here and below: the sentences that follow a refusal's cause, with no full stop at the end."""
+        found = self._tried(self._chosen_alone())
+        return f"To train on the better answers, {f'pass {flag_for(found)}' if found else 'give a file of just those'}"
+
+    def on_unknown_shape(self, text: str = "") -> str:
+        """`text` is a column that would otherwise be read as plain text."""
+        found = self._tried([*self._chats(), *self._exchanges()])
+        how = f"pass {flag_for(found)}" if found else "name the prompt's column and the response's with --columns"
+        texts = [text] if text else [] if found else self._texts
+        if len(texts) == 1 and (plain := self._tried([{"text": texts[0]}])):
+            return f"To learn answers, {how}. To train on the text alone, pass {flag_for(plain)}"
+        return f"To train on them, {how}"
 
     def on_leftovers(self, columns: list[str]) -> str:
-        """How to use columns that no shape has a place for, and how to leave them out."""
-        first, chats = columns[0], [name for name in self._values if plain_name(name) in names.CHATS]
-        if _last_word(first) in _ANSWERS:
-            use, found = f"To train on '{first}' instead", self.tried([{"response": first}])
+        """How to use columns that the shape has no place for, and how to leave them out."""
+        name, chats = columns[0], [name for name in self._values if plain_name(name) in names.CHATS]
+        if is_answer(name):
+            use, candidates = "To train on it instead", [{"response": name}]
+        elif not _THOUGHTS.isdisjoint(names.words_of(name)):
+            use, candidates = "To train it as reasoning", [{"reasoning": name}]
         else:
-            context = first if len(columns) == 1 else "\n\n".join(f"{{{name}}}" for name in columns)
-            use, found = (
+            chats += [name] * is_messages(self._values.get(name, [None])[0])
+            use, candidates = (
                 "If the prompt should have it",
-                self.tried([*({"history": name} for name in chats), {"context": context}]),
+                [*({"history": chat} for chat in chats), {"context": name}],
             )
-        without = self.tried([{"ignore": ",".join(columns)}])
-        way_out = f"pass {flag_for(without)}" if without else "remove it from the file"
-        return f"{use}, pass {flag_for(found)}. To leave it out, {way_out}" if found else f"If they do not, {way_out}"
+        found = self._tried(candidates) if len(columns) == 1 else None
+        using = (
+            f"{use}, pass {flag_for(found)}" if found else "Name what is needed as context or reasoning in --columns"
+        )
+        without = self._tried([{"ignore": ",".join(columns)}])
+        return f"{using}. To do without, pass {flag_for(without)}" if without else using
 
     def as_classes(self) -> Columns | None:
-        """The columns that read a text and its label, if the rows have just that and no shape of their own."""
-        try:
-            self.interpreter.interpret(self.rows[0])
-        except RowError as error:
-            if isinstance(error, MisfitError) and error.kind != "pairs":
-                return self.tried(columns for columns in self._exchanges() if columns["response"] in self._labels)
-        return None
+        """The columns that read a text and its label, if the rows have just that."""
+        labels = self._labels or [x for x in self._values if not names.is_id(x) and _last_word(x) not in _ASKS]
+        prompt = self._prompt(labels[0]) if len(labels) == 1 and plain_name(labels[0]) not in ROLE_KEYS else ""
+        return self._tried([{"prompt": prompt, "response": labels[0]}]) if prompt else None
 
-    def tried(self, candidates: Iterable[Columns]) -> Columns | None:
+    def _tried(self, candidates: Iterable[Columns]) -> Columns | None:
         """The first that reads the rows, as it would arrive from the command line, and with the recipe's own."""
+        own = self.interpreter.columns or {}
         for candidate in candidates:
             with suppress(ValueError):
-                own = self.interpreter.columns or {}
                 ignored = ",".join(x["ignore"] for x in (own, candidate) if "ignore" in x)
-                columns = pairs.columns(_written({**candidate, **own} | ({"ignore": ignored} if ignored else {})))
-                if self._reads(replace(self.interpreter, columns=columns).fitted_to(self.rows)):
+                columns = pairs.columns(_written({**own, **candidate} | ({"ignore": ignored} if ignored else {})))
+                meanings = replace(self.interpreter, columns=columns).fitted_to(self.rows).meanings(self.rows)
+                if _teach_answers(meanings, len(self.rows)):
                     return columns
         return None
-
-    def _reads(self, interpreter: Interpreter) -> bool:
-        read, trains = 0, False
-        for row in self.rows:
-            with suppress(RowError):
-                meaning = interpreter.interpret(row)
-                turns = meaning.item.turns if isinstance(meaning.item, Conversation) else None
-                read += turns is None or (turns[-1].role == "assistant" and any(x.role == "user" for x in turns))
-                trains |= not meaning.dropped
-                if any(
-                    plain_name(name) in names.CONTEXTS and names.has_words(row[name], names.SENTENCE)
-                    for name in meaning.unused & row.keys()
-                ):
-                    return False
-        return trains and read >= _LEAST_READ * len(self.rows)
 
     @cached_property
     def _values(self) -> dict[str, list[Any]]:
@@ -138,28 +132,26 @@ class Adviser:
             if names.is_id(name) or plain_name(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
                 return False
             if names.is_metadata(name) or names.is_label(name):
-                return _last_word(name) in _ASKS | _ANSWERS and _mostly(names.has_words(x, 3) for x in values)
-            return not _mostly(map(names.looks_like_id, values))
+                return _last_word(name) in _ASKS | _ANSWERS and names.mostly(names.has_words(x, 3) for x in values)
+            return not names.mostly(map(names.looks_like_id, values))
 
         return [name for name, values in self._values.items() if is_text(name, values)]
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Those that are named as labels; else beside one text, those whose few values repeat. Names beat numbers."""
+        """Those that are named as labels; else those that have a few short values. Names beat numbers."""
         scalars = {name: x for name, x in self._values.items() if all(isinstance(y, (str, int, float)) for y in x)}
+
+        def has_classes(name: str, values: list[Any]) -> bool:
+            if names.is_metadata(name) or _last_word(name) in _ASKS or plain_name(name) in _NOT_SAID:
+                return False
+            is_short = not names.mostly(names.has_words(x, 4) or names.looks_like_id(x) for x in values)
+            return 1 < len(set(values)) <= len(values) / 2 or (is_short and len(set(values)) == len(values) < _FEW)
+
         found = [name for name in scalars if names.is_label(name) and not names.is_id(name)]
         found = [name for name in found if name not in self._texts or _last_word(name) not in _ASKS]
-        if not found:
-            unnamed = (
-                name
-                for name in scalars
-                if not names.is_metadata(name) and _last_word(name) not in _ASKS and plain_name(name) not in _NOT_SAID
-            )
-            found = [
-                x for x in unnamed if not _mostly(names.has_words(y, 4) or names.looks_like_id(y) for y in scalars[x])
-            ]
-        in_words = [name for name in found if not all(re.fullmatch(r"[-\d.]+", str(x)) for x in scalars[name])]
-        found = in_words or found
+        found = found or [name for name, values in scalars.items() if has_classes(name, values)]
+        found = [x for x in found if not all(re.fullmatch(r"[-\d.]+", str(y)) for y in scalars[x])] or found
         return [name for name in found if "label" in names.words_of(name)] or found
 
     def _chats(self) -> Iterator[Columns]:
@@ -189,11 +181,7 @@ class Adviser:
 
     def _prompt(self, answer: str) -> str:
         """Every other text, so that no context is lost; "" if one of them may as well be an answer."""
-        texts = [name for name in self._texts if name != answer]
-        texts = [
-            x for x in texts if _last_word(x) in _ASKS or _mostly(names.has_words(y, 4) for y in self._values[x])
-        ] or texts
-        if len(texts) == 1:
+        if len(texts := [name for name in self._texts if name != answer]) == 1:
             return texts[0] * (_last_word(texts[0]) not in _ANSWERS)
         is_clear = len(texts) <= _MOST_JOINED and all(_last_word(name) in _ASKS for name in texts)
         return "\n\n".join(f"{{{name}}}" for name in texts) * is_clear
@@ -213,8 +201,27 @@ class Adviser:
 
 
 def _last_word(name: str) -> str:
-    return "".join(names.words_of(name)[-1:])
+    """`q` and `a` count only as whole names, since `answer_a` is one of several."""
+    *before, last = names.words_of(name) or ("",)
+    return "" if before and len(last) == 1 else last
 
 
-def _mostly(facts: Iterable[bool]) -> bool:
-    return 2 * sum(facts := list(facts)) > len(facts)
+def _teach_answers(meanings: Sequence[Meaning], rows: int) -> bool:
+    """Whether nearly all the rows were read as a question and its answer, with nothing of the task left out."""
+    if len(meanings) < _LEAST_READ * rows or all(meaning.dropped for meaning in meanings) or suspects(meanings):
+        return False
+    chats = [(meaning, meaning.item.turns) for meaning in meanings if isinstance(meaning.item, Conversation)]
+
+    def is_lost(name: str, value: Any) -> bool:
+        return name in names.CONTEXTS and names.has_words(value, names.SENTENCE)
+
+    for meaning, turns in chats:
+        others = {plain_name(name): value for name, value in meaning.others.items()}
+        is_exchange = turns[-1].role == "assistant" and any(turn.role == "user" for turn in turns)
+        if (
+            not is_exchange
+            or any(map(is_lost, others, others.values()))
+            or choices.take_choices(others, meaning.answer)
+        ):
+            return False
+    return True

@@ -7,33 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.data.conversations import Call, Conversation, RowError, ShapeError, Turn
+from anytune.data.readers.rows import listed
 from anytune.data.shapes.answers import answer
-from anytune.data.shapes.choices import ANY_NUMBERING, Choices, Numbering, read_choices, take_choices
+from anytune.data.shapes.choices import Choices, read_choices, take_choices
 from anytune.data.shapes.masks import is_verdict
+from anytune.data.shapes.meaning import Conventions
 from anytune.data.shapes.names import CONTEXTS, REASONINGS, RESPONSES, is_copied
 from anytune.data.shapes.parts import system_text
 from anytune.data.shapes.prompts import passage_text, prompt_pieces, take_passages
 from anytune.data.shapes.tools import read_calls, read_tools, with_schema
-from anytune.data.shapes.turns import CALL_KEYS, ROLE_KEYS, TurnReader
+from anytune.data.shapes.turns import CALL_KEYS, ROLE_KEYS, TurnReader, is_messages
 from anytune.data.shapes.values import as_text, is_blank, parsed
 
-_MESSAGES_IN_A_CELL = re.compile(
-    r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
-)
 # Beside a whole chat, the other names of a context are as often notes on how the chat was made.
 _CONTEXTS_OF_A_CHAT = CONTEXTS[: CONTEXTS.index("article") + 1]
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """What a file's first rows show, and one row alone cannot."""
-
-    # The columns that hold several words in some row.
-    worded: frozenset[str] = frozenset()
-    # Each column and value that is a class, and no verdict on the row.
-    classes: frozenset[tuple[str, str]] = frozenset()
-    # How answers number the choices; None while that is being found out.
-    numbering: Numbering | None = ANY_NUMBERING
+_KEYS_OF_SQUAD = {"text", "answer_start", "answer_end", "answer_id", "id"}
 
 
 @dataclass
@@ -85,14 +73,17 @@ class Assembly:
         self.is_whole_chat = "response" not in self.parts
         if not (self.is_whole_chat or is_open):
             raise RowError(f"the chat ends with an answer, so '{self.parts['response'][0]}' cannot be its next one")
-        if "reasoning" not in self.parts and not ("messages" in self.named and self.is_whole_chat):
-            names = REASONINGS[: 3 if self.is_whole_chat else None]
-            if name := next((name for name in names if name in self.free), ""):
-                self.parts["reasoning"] = name, self.free.pop(name)
+        if not ("messages" in self.named and self.is_whole_chat):
+            self._find_reasoning(REASONINGS[: 3 if self.is_whole_chat else None])
         if not self.is_whole_chat:
             return self._exchange(turns)
-        turns = self._with_passages(turns, _CONTEXTS_OF_A_CHAT)
+        turns = self._with_choices(self._with_passages(turns, _CONTEXTS_OF_A_CHAT))
         return turns if is_open or "reasoning" not in self.parts else [*turns[:-1], self._with_reasoning(turns[-1])]
+
+    def _find_reasoning(self, names: tuple[str, ...]) -> None:
+        found = [name for name in names if name in self.free and name in self.conventions.passages]
+        if found and "reasoning" not in self.parts:
+            self.parts["reasoning"] = found[0], self.free.pop(found[0])
 
     def _answer_beside(self, turns: list[Turn]) -> str:
         """The column that answers a chat's last question; "" if there is none."""
@@ -102,33 +93,38 @@ class Assembly:
         return next((x for x in names if x in self.free), next((x for x in RESPONSES if x in self.blank), ""))
 
     def _of_columns(self, alpaca: Callable[[str, str], str]) -> list[Turn]:
-        if "history" not in self.parts and _is_messages(self.free.get("context")):
+        if "history" not in self.parts and is_messages(self.free.get("context")):
             self.parts["history"] = "context", self.free.pop("context")
         history = self._history(*self.parts["history"]) if "history" in self.parts else []
+        if "response" not in self.named or self.named.isdisjoint(("prompt", "instruction")):
+            self._find_reasoning(REASONINGS)
         is_alpaca = "instruction" in self.parts
         name, value = self.parts["instruction" if is_alpaca else "prompt"]
-        if not is_alpaca and _is_messages(value):
+        if not is_alpaca and is_messages(value):
             return history + self._exchange(self.reader.read(name, value, self.unused))
         self.question = _text("prompt", name, value)
         pieces = [self.question]
-        if self.free.get("text") == self.parts["response"][1]:
-            self.free.pop("text", None)
         if self.free and self.named.isdisjoint(("prompt", "instruction")):
-            pieces = prompt_pieces(name, self.question, self.free, self.conventions.worded)
+            pieces = prompt_pieces(name, self.question, self.free, self.conventions.passages)
         column, given = self.parts.get("input", ("", None))
         if not is_blank(given):
             pieces.insert(1 if column == "context" else len(pieces), passage_text(column, given))
+            self.question = self.question or passage_text(column, given)
         pieces[is_alpaca:is_alpaca] = self._named_context()
         pieces += self._choice_lines("\n".join(pieces))
-        text = alpaca(pieces[0], "\n\n".join(pieces[1:])) if is_alpaca else "\n\n".join(pieces)
+        text = alpaca(pieces[0], "\n\n".join(pieces[1:])) if is_alpaca else "\n\n".join(filter(None, pieces))
         return [*history, Turn("user", text, use="context"), *self._response([])]
 
     def _exchange(self, chat: list[Turn]) -> list[Turn]:
         """A chat as the prompt, and the answer that stands beside it."""
-        prompt = self._with_passages(chat, CONTEXTS)
-        if lines := self._choice_lines(prompt[-1].content):
-            prompt[-1] = replace(prompt[-1], content="\n\n".join([prompt[-1].content, *lines]))
-        return [*_as_context(prompt), *self._response(chat)]
+        return [*_as_context(self._with_choices(self._with_passages(chat, CONTEXTS))), *self._response(chat)]
+
+    def _with_choices(self, turns: list[Turn]) -> list[Turn]:
+        """They end the last question."""
+        last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+        if lines := self._choice_lines(turns[last].content):
+            turns[last] = replace(turns[last], content="\n\n".join([turns[last].content, *lines]))
+        return turns
 
     def _named_context(self) -> list[str]:
         name, value = self.parts.get("context", ("", None))
@@ -139,7 +135,7 @@ class Assembly:
         passages = self._named_context()
         if self.named.isdisjoint(("prompt", "messages")) and not self.free.keys().isdisjoint(names):
             said = "\n".join(turn.content for turn in turns)
-            passages += take_passages(self.free, names, said, self.conventions.worded).values()
+            passages += take_passages(self.free, names, said, self.conventions.passages).values()
         turns, first = list(turns), next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
         self.question = "" if first is None else turns[first].content
         if passages and first is not None:
@@ -148,12 +144,17 @@ class Assembly:
             turns[first] = replace(turn, content=opening + turn.content, untrained=untrained)
         return turns
 
+    @property
+    def _given_answer(self) -> str:
+        """Beside a worked solution, it is the final answer that names a choice."""
+        return str(self.free.get("answer", self.parts.get("response", ("", ""))[1])).strip()
+
     def _choice_lines(self, prompt: str) -> list[str]:
         if "choices" in self.parts:
             choices = read_choices(*self.parts["choices"])
         else:
             is_named = not self.named.isdisjoint(("prompt", "instruction", "messages"))
-            choices = None if is_named or not self.free else take_choices(self.free)
+            choices = None if is_named or not self.free else take_choices(self.free, self._given_answer)
         if choices is None:
             return []
         self.choice = choices, ""
@@ -163,17 +164,18 @@ class Assembly:
         name, value = self.parts["response"]
         is_message = isinstance(value, Mapping) and not value.keys().isdisjoint(ROLE_KEYS)
         calls = [call for key in CALL_KEYS if key in self.free for call in read_calls(key, self.free.pop(key))]
-        if name == "answers" and not _is_messages(value):
+        if name == "answers" and not is_messages(value):
             value, calls = self._first_answer(value)
-        elif is_message or _is_messages(value):
+        elif is_message or is_messages(value):
             turns = self.reader.read(name, [value] if is_message else value, self.unused)
             # A preference pair's answer is often the whole chat once more.
             turns = turns[len(prompt) :] if turns[: len(prompt)] == prompt and turns[len(prompt) :] else turns
             return [*turns[:-1], self._with_reasoning(turns[-1])]
         text = "" if is_blank(value) and not isinstance(value, str) else _text("response", name, value)
-        is_worked = "solution" in name and "response" not in self.named
-        if is_worked and isinstance(self.free.get("answer"), (str, int, float)):
-            text = _ending_in(text, self._named_choice("answer", as_text("answer", self.free.pop("answer"))))
+        finals = [x for x in ("answer", "final_answer") if isinstance(self.free.get(x), (str, int, float))]
+        if finals and "solution" in name and "response" not in self.named:
+            final = self._named_choice(finals[0], as_text(finals[0], self.free.pop(finals[0])))
+            text = _ending_in(text if isinstance(value, str) else "", final)
         else:
             text = self._named_choice(name, text)
         return [self._with_reasoning(replace(answer(text), calls=tuple(calls)) if calls else answer(text))]
@@ -184,6 +186,11 @@ class Assembly:
             value = parsed("answers", value)
         if "tools" in self.parts and isinstance(value, list) and all(isinstance(x, Mapping) for x in value):
             return "", list(read_calls("answers", value))
+        entries = value if isinstance(value, list) else [value]
+        if more := {str(key) for x in entries if isinstance(x, Mapping) for key in x} - _KEYS_OF_SQUAD:
+            raise ShapeError(
+                f"'answers' has {listed(sorted(more))}, so they may not all be right. Keep only the answer to train"
+            )
         while (isinstance(value, Mapping) and "text" in value) or (isinstance(value, (list, tuple)) and value):
             value = value["text"] if isinstance(value, Mapping) else value[0]
         return value, []
@@ -208,7 +215,7 @@ class Assembly:
 
     def _history(self, name: str, value: Any) -> list[Turn]:
         pairs = [] if is_blank(value) else parsed(name, value)
-        if _is_messages(pairs):
+        if is_messages(pairs):
             return _as_context(self.reader.read(name, pairs, self.unused))
         if not isinstance(pairs, (list, tuple)) or not all(isinstance(x, (list, tuple)) and len(x) == 2 for x in pairs):
             raise RowError(
@@ -222,18 +229,12 @@ def _as_context(turns: list[Turn]) -> list[Turn]:
     return [turn if turn.use == "masked" else replace(turn, use="context") for turn in turns]
 
 
-def _is_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return _MESSAGES_IN_A_CELL.match(value) is not None
-    is_list = isinstance(value, (list, tuple)) and bool(value) and all(isinstance(x, Mapping) for x in value)
-    return is_list and any(str(key).strip().lower() in (*ROLE_KEYS, "human", "assistant") for key in value[0])
-
-
 def _text(part: str, name: str, value: Any) -> str:
     if isinstance(value, (Mapping, list, tuple)):
+        first = "KEY" if isinstance(value, Mapping) else 0
         raise RowError(
-            f"'{name}' should be text, but is {reprlib.repr(value)}. Pass --columns '{part}={{{name}}}' to write "
-            f"it as JSON, or name a part of it, as in '{part}={name}.KEY'"
+            f"'{name}' should be text, but is {reprlib.repr(value)}. Name the part of it that is meant, as in "
+            f"{part}={name}.{first}, or if all of it is, pass --columns '{part}={{{name}}}' to write it as JSON"
         )
     return as_text(name, value)
 

@@ -28,4 +28,8 @@ def why_blank(item: Content, cells: Iterable[Any]) -> str:
         if isinstance(text, str) and len(text) <= _LONGEST_ERROR and text.strip() in _ERRORS:
             return f"it has the spreadsheet error {text.strip()}; {_TO_KEEP}"
     is_silent = any(is_blank(turn.content) and not turn.calls for turn in answers)
-    return f"an answer is blank; {_TO_KEEP}" if is_silent else ""
+    if is_silent:
+        return f"an answer is blank; {_TO_KEEP}"
+    questions = [turn for turn in turns if turn.role == "user"]
+    is_unasked = len(questions) == 1 and questions[0].use == "context" and is_blank(questions[0].content)
+    return f"its prompt is blank; {_TO_KEEP}" if is_unasked else ""

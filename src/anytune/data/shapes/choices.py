@@ -4,20 +4,23 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
 from anytune.data.conversations import RowError, ShapeError
+from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.names import has_words
 from anytune.data.shapes.values import as_text, by_plain_name, parsed
 
 LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
-# The first of the columns that hold a choice each.
-FIRSTS = ("a", "opa", *(f"{x}{y}" for x in ("option", "option_", "choice", "choice_") for y in "a01"))
+# A column that holds one choice: its stem, and its letter or number.
+_SINGLE = re.compile(r"((?:op|opt|option|choice|ending|sol|alternative|answer|mc_answer)_?|)([a-j]|(?<!^)\d)")
+# These lists and stems hold choices only if the answer points to one. They may also be operands or other answers.
+_DOUBTFUL = ("candidates", "answers", "", "answer", "answer_")
 KEYS = (
     *("answer_key", "answerkey", "correct_answer", "correct_option", "correct_choice", "answer_idx", "answer_index"),
-    *("correct", "cop", "gold", "target", "label"),
+    *("correct", "correct_answer_num", "cop", "gold", "target", "label"),
 )
 # What a number in the answer's column may be: a choice's own text, or its place counted from 0 or from 1.
 Numbering = frozenset[int | None]
@@ -35,6 +38,8 @@ class Choices:
     texts: list[str]
     # The row's own, or else letters.
     labels: list[str]
+    # Where each has a column of its own, which an answer may name.
+    columns: tuple[str, ...] = ()
 
     def numberings(self, answer: str) -> dict[int | None, int]:
         """Each numbering by which the answer is a choice, with that choice's place."""
@@ -45,45 +50,71 @@ class Choices:
     def are_in(self, prompt: str) -> bool:
         """Whether the prompt lists them already, each after its label."""
         pairs = zip(self.labels, self.texts, strict=True)
-        is_listed = all(re.search(rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}", prompt) for label, text in pairs)
+        is_listed = all(re.search(rf"\b{re.escape(x)}\W{{1,3}}{re.escape(text)}", prompt) for x, text in pairs)
         return (is_listed and bool(self.texts)) or all(line in prompt for line in self.lines)
 
     def named(self, column: str, given: str, numbering: Numbering) -> str:
-        """The answer as it stands, unless it is a choice's place, which the prompt does not show."""
+        """The answer as it stands, unless it is a choice's place or column, which the prompt does not show."""
         answer = given.strip()
-        if not (self.texts and _NUMBER.fullmatch(answer)) or answer in self.labels:
+        if not self.texts or answer.upper() in map(str.upper, self.labels):
+            return given
+        if answer not in self.texts and plain_name(answer) in self.columns:
+            return self.lines[self.columns.index(plain_name(answer))]
+        if re.fullmatch("[A-Z]", answer) and answer not in self.texts:
+            raise RowError(f"'{column}' is {answer}, but the choices end at {self.labels[-1]}")
+        if not _NUMBER.fullmatch(answer):
             return given
         places = {x: place for x, place in self.numberings(answer).items() if x in numbering}
         if len(set(places.values())) == 1:
             return given if None in places else self.lines[next(iter(places.values()))]
+        if not places:
+            raise RowError(f"'{column}' is {answer}, which fits no choice as the other rows' answers do")
         meant = " or ".join(dict.fromkeys(reprlib.repr(self.texts[place]) for place in places.values()))
-        cause = f"may mean {meant}, and the first rows do not show which" if places else "fits no choice as others do"
         raise ShapeError(
-            f"'{column}' is {answer}, which {cause}. Write each answer as its choice's letter or text, or give the "
-            'number of the first choice, as in --columns "first_choice=0"'
+            f"'{column}' is {answer}, which may mean {meant}, and the first rows do not show which. Give the number of "
+            'the first choice, as in --columns "first_choice=0", or write each answer as its choice\'s letter'
         )
 
 
-def numbering_of(rows: Iterable[tuple[Choices, str]]) -> Numbering:
-    """The numberings that fit these answers. One that contradicts those before it is refused when it is read."""
-    numbering = ANY_NUMBERING
+def numbering_of(rows: Iterable[tuple[Choices, str]], numbering: Numbering) -> Numbering:
+    """Those numberings that fit these answers. One that contradicts those before it is refused when it is read."""
     for choices, answer in rows:
         if answer not in choices.labels:
             numbering = numbering.intersection(choices.numberings(answer)) or numbering
     return numbering
 
 
-def take_choices(free: dict[str, Any]) -> Choices | None:
+def may_hold_choices(name: str) -> bool:
+    return name in LISTS or name in _DOUBTFUL[:2] or _SINGLE.fullmatch(name) is not None
+
+
+def take_choices(free: dict[str, Any], answer: str) -> Choices | None:
     """The columns that hold them leave `free`."""
-    for name in (name for name in LISTS if name in free):
-        if choices := read_choices(name, free[name]):
-            del free[name]
+    found: dict[str, dict[str, str]] = {name: {"": name} for name in (*LISTS, *_DOUBTFUL[:2]) if name in free}
+    for name in sorted(free):
+        if match := _SINGLE.fullmatch(name):
+            found.setdefault(match[1], {})[match[2]] = name
+    for stem, columns in found.items():
+        if "" in columns:
+            choices = read_choices(stem, free[stem])
+        elif len(columns) > 1:
+            # A blank cell does not move the letters of the choices after it.
+            values = {end.upper(): free[name] for end, name in columns.items()}
+            choices = read_choices(stem, values if "".join(values).isalpha() else list(values.values()))
+            choices = choices and replace(choices, columns=tuple(columns.values()))
+        else:
+            continue
+        if choices and (stem not in _DOUBTFUL or _is_pointed_to(choices, answer, by_text=stem.rstrip("_") != "answer")):
+            for name in columns.values():
+                del free[name]
             return choices
-    for first in (name for name in FIRSTS if name in free):
-        names = [name for step in range(26) if (name := first[:-1] + chr(ord(first[-1]) + step)) in free]
-        if len(names) > 1 and names[1] == first[:-1] + chr(ord(first[-1]) + 1):
-            return read_choices(first, [free.pop(name) for name in names])
     return None
+
+
+def _is_pointed_to(choices: Choices, answer: str, by_text: bool) -> bool:
+    are_numbers = all(map(_NUMBER.fullmatch, choices.texts))
+    fits = choices.numberings(answer).keys() - (set() if by_text else {None})
+    return answer in choices.labels or (bool(fits) and not are_numbers)
 
 
 def read_choices(name: str, value: Any) -> Choices | None:
@@ -91,19 +122,23 @@ def read_choices(name: str, value: Any) -> Choices | None:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(RowError):
             value = parsed(name, value)
+    elif isinstance(value, str) and "|" in value:
+        value = value.split("|")
     if isinstance(value, str):
-        return Choices([as_text(name, value)], [], []) if has_words(value, 2) or re.search("[,;|]", value) else None
+        is_list = (has_words(value, 2) or re.search("[,;]", value)) and not re.match(r"\w\w+=", value)
+        return Choices([as_text(name, value)], [], []) if is_list else None
     labels, texts = _labels_and_texts(value)
     if not texts or any(isinstance(x, (Mapping, list, tuple)) for x in texts):
         return None
     texts = [as_text(name, text).strip() for text in texts]
     written = [match[1] for text in texts if (match := _LABELLED.match(text))]
-    if "".join(written).upper() == ascii_uppercase[: len(texts)] and not labels:
+    if "".join(written).upper() == ascii_uppercase[: len(texts)] and len(texts) > 1:
         return Choices(texts, texts, written)
+    columns = tuple(plain_name(str(key)) for key in value) if isinstance(value, Mapping) and not labels else ()
     if len(labels) != len(texts):
         labels = [ascii_uppercase[place % 26] * (place // 26 + 1) for place in range(len(texts))]
     labels = [as_text(name, label) for label in labels]
-    return Choices([f"{label}. {text}" for label, text in zip(labels, texts, strict=True)], texts, labels)
+    return Choices([f"{label}. {text}" for label, text in zip(labels, texts, strict=True)], texts, labels, columns)
 
 
 def _labels_and_texts(value: Any) -> tuple[list[Any], list[Any]]:
@@ -117,4 +152,6 @@ def _labels_and_texts(value: Any) -> tuple[list[Any], list[Any]]:
         return [], []
     if isinstance(texts := value.get("text"), list):
         return own if isinstance(own := value.get("label"), list) else [], texts
-    return (list(value), list(value.values())) if all(len(str(key)) <= 2 for key in value) else ([], [])
+    if all(len(str(key)) <= 2 for key in value):
+        return list(value), list(value.values())
+    return [], list(value.values()) * all(_SINGLE.fullmatch(plain_name(str(key))) for key in value)

@@ -7,14 +7,14 @@ from functools import lru_cache
 from anytune.data.shapes import choices
 from anytune.data.shapes.names import CHATS, PROMPTS, REASONINGS, RESPONSES
 
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 # A part with no columns here is found by its value, or only where the recipe names it.
 _CHAT_PARTS = {
     "system": _SYSTEMS,
     "tools": ("tools", "functions", "toolconfig", "tool_config"),
     **dict.fromkeys(("context", "choices", "reasoning", "response"), ()),
 }
-_ANSWER_PARTS = _CHAT_PARTS | {"history": ("history", "chat_history"), "reasoning": REASONINGS}
+_ANSWER_PARTS = _CHAT_PARTS | {"history": ("history", "chat_history")}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ _KINDS = (
     _Kind("prompt/completion", {"prompt": PROMPTS, "response": RESPONSES}, _ANSWER_PARTS),
     _Kind(
         "multiple choice",
-        {"prompt": (*PROMPTS, "instruction"), "choices": choices.LISTS + choices.FIRSTS, "response": choices.KEYS},
+        {"prompt": (*PROMPTS, "instruction"), "choices": ("choices",), "response": choices.KEYS},
         _ANSWER_PARTS,
     ),
     _Kind("text", {"text": ("text",)}, {}),
@@ -61,6 +61,11 @@ class Shape:
 def detect(filled: frozenset[str], blank: frozenset[str], mapped: frozenset[str]) -> Shape | None:
     """For a row with these columns, and with these parts mapped by the recipe."""
     kinds = [kind for kind in _KINDS if mapped <= {*kind.needs, *kind.takes}]
+    if "answers" in filled and not filled.isdisjoint(choices.KEYS):
+        # Beside the right one, the answers are choices.
+        filled = filled - {"answers"} | {"choices"}
+    elif any(map(choices.may_hold_choices, filled)):
+        filled |= {"choices"}
     # One blank cell must not give a row another shape or answer than its neighbours have. But a table that mixes
     # shapes leaves all of the other shapes' cells blank.
     for kind in kinds:

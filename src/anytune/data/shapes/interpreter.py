@@ -6,18 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from anytune.data.conversations import Content, Conversation, PlainText, RowError, ShapeError
+from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes.alpaca import task_of, with_preamble
-from anytune.data.shapes.assembly import Assembly, Conventions
+from anytune.data.shapes.assembly import Assembly
 from anytune.data.shapes.blanks import why_blank
-from anytune.data.shapes.choices import Choices, numbering_of
+from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.detection import KNOWN_COLUMNS, Shape, detect
-from anytune.data.shapes.masks import NUMBERS, ROW_MARKS, VERDICTS, classes_among, why_not_trained
-from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_labelled_text, refuse_pairs, why_no_shape
-from anytune.data.shapes.names import CHATS, PROMPTS, RESPONSES, has_words, is_label, is_rendering
+from anytune.data.shapes.leftovers import passages_among
+from anytune.data.shapes.masks import NUMBERS, VERDICTS, classes_among, may_be_mark, why_not_trained
+from anytune.data.shapes.meaning import Conventions, Meaning
+from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_pairs, why_no_shape
+from anytune.data.shapes.names import CHATS, is_label
 from anytune.data.shapes.tokens import LABEL_COLUMNS, take_tokens
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
 from anytune.data.shapes.values import as_text, by_plain_name, is_blank
@@ -25,29 +27,6 @@ from anytune.errors import did_you_mean
 
 MAPPED = "the named columns"
 TOKENS = "token ids"
-
-
-@dataclass(slots=True)
-class Meaning:
-    item: Content
-    shape: str
-    # The columns, and keys of turns, that hold something and are not used.
-    unused: set[str] = field(default_factory=set)
-    is_chat: bool = False
-    # Why the row must not train; "" if it may.
-    dropped: str = ""
-    # Those unused columns that nobody chose to leave out, by the file's own names.
-    leftovers: dict[str, Any] = field(default_factory=dict)
-    # What the row tells of its file's conventions.
-    marks: dict[str, Any] = field(default_factory=dict)
-    choice: tuple[Choices, str] | None = None
-
-    @property
-    def exchange(self) -> tuple[str, str]:
-        """The text of all turns but the last, and of the last."""
-        turns = self.item.turns if isinstance(self.item, Conversation) else ()
-        texts = [turn.reasoning + turn.content for turn in turns]
-        return "\n".join(texts[:-1]), "".join(texts[-1:])
 
 
 @dataclass(frozen=True)
@@ -76,16 +55,23 @@ class Interpreter:
         return KNOWN_COLUMNS | set(map(plain_name, self.named.names))
 
     def fitted_to(self, rows: Sequence[Mapping[str, Any]]) -> "Interpreter":
-        """For the file that starts with these rows."""
-        worded = frozenset(plain_name(str(name)) for row in rows for name, value in row.items() if has_words(value, 2))
-        probe, meanings = replace(self, conventions=Conventions(worded, numbering=None)), []
+        """For the file of which these rows are a sample. What earlier samples have shown still holds."""
+        known = self.conventions
+        meanings = replace(self, conventions=replace(known, numbering=None)).meanings(rows)
+        classes = classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
+        first = (self.columns or {}).get("first_choice")
+        numbering = frozenset({int(first)}) if first else known.numbering or ANY_NUMBERING
+        numbering = numbering_of((meaning.choice for meaning in meanings if meaning.choice), numbering)
+        passages = known.passages | passages_among(meanings)
+        return replace(self, conventions=Conventions(passages, known.classes | classes, numbering))
+
+    def meanings(self, rows: Sequence[Mapping[str, Any]]) -> list[Meaning]:
+        """Of the rows that can be read."""
+        meanings = []
         for row in rows:
             with suppress(RowError):
-                meanings.append(probe.interpret(row))
-        classes = classes_among((meaning.marks, *meaning.exchange) for meaning in meanings if meaning.marks)
-        first = (self.columns or {}).get("first_choice")
-        numbering = frozenset({int(first)}) if first else numbering_of(x.choice for x in meanings if x.choice)
-        return replace(self, conventions=Conventions(worded, classes, numbering))
+                meanings.append(self.interpret(row))
+        return meanings
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         fields = self.named.without_ignored(by_plain_name(row))
@@ -104,7 +90,7 @@ class Interpreter:
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
             refuse_pairs(free)
         if not mapped and "input_ids" in free and (shape is None or not free.keys().isdisjoint(LABEL_COLUMNS)):
-            return self._marked(Meaning(take_tokens(free, self.vocabulary), TOKENS), row, free, ROW_MARKS)
+            return self._marked(Meaning(take_tokens(free, self.vocabulary), TOKENS), row, free)
         if shape is None:
             raise MisfitError(why_no_shape(row, free, mapped))
         parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
@@ -112,18 +98,16 @@ class Interpreter:
         free = {name: value for name, value in free.items() if name not in shape.columns.values()}
         if "text" in parts:
             meaning = Meaning(PlainText("" if parts["text"][1] is None else as_text(*parts["text"])), shape.name)
-            if not mapped:
-                refuse_labelled_text(_as_spelled(row, free), str(parts["text"][1]))
         else:
             meaning = self._of_chat(
                 row, shape, Assembly(self._turns, parts, frozenset(mapped), free, blank, self.conventions)
             )
-        meaning.shape = MAPPED if mapped else meaning.shape
+        meaning.shape, meaning.named = MAPPED if mapped else meaning.shape, frozenset(mapped)
         if not self.keeps_blanks:
             meaning.dropped = why_blank(meaning.item, (value for x, value in fields.items() if x not in free))
         # A verdict is on an answer. Beside a plain text or another label, it is a class.
         is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
-        return self._marked(meaning, row, free, ROW_MARKS if is_judged else ROW_MARKS - VERDICTS)
+        return self._marked(meaning, row, free, is_judged)
 
     def _is_half_named(self, shape: Shape, fields: Mapping[str, Any]) -> bool:
         is_labelled_text = shape.name == "text" and any(map(is_label, fields))
@@ -133,23 +117,34 @@ class Interpreter:
         chat, free = assembly.conversation(self.system, self._alpaca), assembly.free
         if shape.name == "multiple choice" and assembly.choice is None:
             raise MisfitError(why_no_shape(row, free, assembly.named))
+        if "chat_template_kwargs" in free:
+            raise ShapeError(
+                "it has chat_template_kwargs, but a run has one template. Give them for all rows with --template-args, "
+                'and pass --columns "ignore=chat_template_kwargs"'
+            )
         if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
             refuse_pairs(free)
         prompts = (turn.content for turn in chat.turns if turn.role == "user")
         if tag := placeholder_in(prompts, has_media=bool(assembly.named and media_field(by_plain_name(row)))):
             raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
-        leftovers, is_chat = _as_spelled(row, _unchosen(assembly)), "messages" in assembly.parts
-        return Meaning(chat, shape.name, assembly.unused, is_chat, leftovers=leftovers, choice=assembly.choice)
+        meaning = Meaning(
+            chat, shape.name, unused_keys=assembly.unused, question=assembly.question, choice=assembly.choice
+        )
+        meaning.is_chat, meaning.is_whole_chat = "messages" in assembly.parts, assembly.is_whole_chat
+        return meaning
 
-    def _marked(self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], marks: frozenset[str]) -> Meaning:
-        """With what the columns that are left say about training the row."""
-        if not marks.isdisjoint(free):
+    def _marked(
+        self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], is_judged: bool = True
+    ) -> Meaning:
+        """With the columns that are left, and what they say about training the row."""
+        for name in filter(may_be_mark, free):
             # Beside choices, a number may be a choice's place.
-            places = {x for x in VERDICTS & free.keys() if meaning.choice and str(free[x]).strip() in NUMBERS}
-            meaning.marks = {name: value for name, value in free.items() if name in marks - places}
-            meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        honoured = meaning.marks.keys() - {name for name, _ in self.conventions.classes} if meaning.marks else ()
-        meaning.unused.update(name for name in _as_spelled(row, free) if plain_name(name) not in honoured)
+            is_place = meaning.choice and str(free[name]).strip() in NUMBERS
+            if name not in VERDICTS or (is_judged and not is_place):
+                meaning.marks[name] = free[name]
+        meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
+        names = map(str, row) if free else ()
+        meaning.others = {name: free[plain] for name in names if (plain := plain_name(name)) in free}
         return meaning
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:
@@ -163,19 +158,3 @@ class Interpreter:
         if self.alpaca_preamble:
             return with_preamble(instruction, given)
         return "\n\n".join(text for text in (instruction, given) if text.strip())
-
-
-def _as_spelled(row: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    names = (str(name) for name in row) if fields else ()
-    return {name: fields[plain] for name in names if (plain := plain_name(name)) in fields}
-
-
-def _unchosen(assembly: Assembly) -> dict[str, Any]:
-    """The unused columns that might carry the task. Whoever names a part has chosen what it leaves out."""
-    free, named = assembly.free, assembly.named
-    if not free or not named.isdisjoint(("prompt", "instruction", "messages")):
-        return {}
-    free = {name: x for name, x in free.items() if name in RESPONSES or not is_rendering(x, assembly.question)}
-    if assembly.is_whole_chat:
-        return {name: value for name, value in free.items() if name in ("instruction", *PROMPTS)}
-    return {name: x for name, x in free.items() if not ("response" in named and name in RESPONSES)}

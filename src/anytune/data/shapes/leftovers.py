@@ -1,73 +1,189 @@
-"""Watches the columns that no shape has a place for, in case one of them is what the answers depend on."""
+"""Judges, from a sample of a file, the columns that its shape has no place for."""
 
-from collections import Counter
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from anytune.data.readers.rows import Row
-from anytune.data.shapes.interpreter import Meaning
-from anytune.data.shapes.masks import ROW_MARKS
-from anytune.data.shapes.names import (
-    PARAGRAPH,
-    SENTENCE,
-    has_words,
-    is_copied,
-    is_id,
-    is_label,
-    is_metadata,
-    looks_like_id,
-    texts_in,
+from anytune.data.conversations import Conversation, PlainText
+from anytune.data.readers.rows import plain_name
+from anytune.data.shapes import names
+from anytune.data.shapes.masks import ROW_MARKS, VERDICTS
+from anytune.data.shapes.meaning import Meaning
+from anytune.data.shapes.names import PARAGRAPH, SENTENCE, has_words, is_copied, looks_like_id, mostly, texts_in
+from anytune.data.shapes.prompts import PASSAGES
+from anytune.data.shapes.turns import ROLES, is_messages
+
+# A column that fewer rows have is a remark on those rows.
+LEAST_SHARE = 0.1
+_SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high|(en|dis)abled|[\d.]+", re.IGNORECASE)
+_GRADES = names.word_set("score rating grade verdict judgement judgment")
+# A whole chat needs nothing beside it as a rule, so only these words make a column suspect there.
+_BESIDE_A_CHAT = {*names.CONTEXTS, *names.PROMPTS} | names.word_set(
+    "instruction knowledge persona retrieved chunks reference references attachment attachments facts"
 )
+# Under these names, even two words are what an instruction speaks of.
+_INPUTS = names.word_set("sentence phrase snippet tweet review email body content")
+_ANSWER_WORDS = {*names.RESPONSES, "truth", "chosen"} - {"assistant"}
 
-# Enough rows to judge a column by.
-_ENOUGH = 64
-_MOST_COLUMNS = 200
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    # Of the rows that have it.
+    values: list[Any]
+    meanings: list[Meaning]
+
+    @property
+    def rows(self) -> list[tuple[Any, Meaning]]:
+        return list(zip(self.values, self.meanings, strict=True))
+
+    @property
+    def distinct(self) -> int:
+        return len(set(map(str, self.values)))
+
+    @property
+    def has_numbers(self) -> bool:
+        return mostly(re.fullmatch(r"[-+\d.,e]+", str(value)[:40]) is not None for value in self.values)
+
+    @property
+    def is_copy(self) -> bool:
+        """Published data often has each row once more in the wording of some template, or its answer alone."""
+        return mostly(isinstance(value, str) and self._renders(value, meaning) for value, meaning in self.rows)
+
+    def _renders(self, value: str, meaning: Meaning) -> bool:
+        text, answer = _letters(value[:100_000]), meaning.answer.strip()
+        asked, answered = (_letters(x.strip()[:200].partition("\n")[0])[:60] for x in (meaning.question, answer))
+        if not (asked and asked in text):
+            return bool(answer) and answer in value and len(value) <= len(answer) + 12
+        is_prompt = plain_name(self.name) in ("text", "prompt") and len(asked) >= 12
+        return is_prompt or (answered in text and (len(asked) >= 8 or len(text) <= len(asked + answered) + 200))
 
 
-class Leftovers:
-    """Of one file. A column is suspect if it mostly holds prose that the chat lacks, or if it is all that tells
-    apart rows with one prompt and different answers."""
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]+", "", text.casefold())
 
-    def __init__(self) -> None:
-        self._rows: Counter[str] = Counter()
-        self._telling: Counter[str] = Counter()
-        # For each column and prompt, the first answer and value.
-        self._seen: dict[tuple[str, int], tuple[int, int]] = {}
-        # For each column, the first row in which it told.
-        self._first: dict[str, Row] = {}
 
-    def add(self, row: Row, meaning: Meaning) -> bool:
-        """Whether enough rows have now shown a column to be suspect."""
-        is_shown = False
-        for name, value in meaning.leftovers.items():
-            is_open = self._rows[name] < _ENOUGH and (name in self._rows or len(self._rows) < _MOST_COLUMNS)
-            if is_open and not is_id(name) and name not in ROW_MARKS:
-                self._rows[name] += 1
-                if self._tells(name, value, *meaning.exchange):
-                    self._telling[name] += 1
-                    self._first.setdefault(name, row)
-                is_shown |= self._rows[name] == _ENOUGH and self._is_suspect(name)
-        return is_shown
+def _columns(meanings: Sequence[Meaning]) -> list[Column]:
+    found: dict[str, Column] = {}
+    for meaning in meanings:
+        for name, value in meaning.others.items():
+            column = found.setdefault(name, Column(name, [], []))
+            column.values.append(value)
+            column.meanings.append(meaning)
+    return list(found.values())
 
-    def suspects(self) -> dict[str, Row]:
-        """Each with a row that shows why."""
-        return {name: row for name, row in self._first.items() if self._is_suspect(name)}
 
-    def _is_suspect(self, name: str) -> bool:
-        return 2 * self._telling[name] >= self._rows[name]
+def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
+    """The columns that hold a context or reasoning, as their names say, and no id, switch, copy or grader's note."""
+    columns = _columns(meanings)
+    is_graded = any(not _GRADES.isdisjoint(names.words_of(column.name)) for column in columns)
 
-    def _tells(self, name: str, value: Any, prompt: str, answer: str) -> bool:
-        is_described = is_metadata(name) or is_label(name)
-        prose = [text for text in texts_in(value) if has_words(text, SENTENCE) and not is_copied(text, prompt + answer)]
-        if prose and (
-            not is_described or (isinstance(value, str) and has_words(value, PARAGRAPH) and _may_be_read(name))
-        ):
+    def is_passage(column: Column, name: str) -> bool:
+        if name in names.REASONINGS[:3] and not (is_graded and column.meanings[0].is_whole_chat):
+            return not all(_SWITCH.fullmatch(str(value)[:40].strip()) for value in column.values)
+        if name not in PASSAGES and (is_graded or name not in names.REASONINGS):
+            return False
+        is_text = any(isinstance(x, (dict, list)) or has_words(x, 2) for x in column.values)
+        return is_text and not mostly(map(looks_like_id, column.values)) and not column.is_copy
+
+    return frozenset(name for column in columns if is_passage(column, name := plain_name(column.name)))
+
+
+def suspects(meanings: Sequence[Meaning]) -> list[Column]:
+    """The unused columns that may hold what is to be learned. Whoever names a part has chosen what it leaves out."""
+    unchosen = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]
+    beside_text = _columns([meaning for meaning in unchosen if isinstance(meaning.item, PlainText)])
+    beside_chats = _columns([meaning for meaning in unchosen if isinstance(meaning.item, Conversation)])
+
+    def is_common(column: Column) -> bool:
+        return len(column.values) >= LEAST_SHARE * len(meanings)
+
+    is_alone = sum(not names.is_metadata(column.name) for column in beside_text) == 1
+    labels = [x for x in beside_text if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
+    return labels + [column for column in beside_chats if is_common(column) and _may_carry_task(column)]
+
+
+def has_roles(column: Column) -> bool:
+    return plain_name(column.name) == "role" or mostly(plain_name(str(value)[:40]) in ROLES for value in column.values)
+
+
+def _may_be_label(column: Column, is_alone: bool) -> bool:
+    """`is_alone` says that the text has no other column beside it but metadata."""
+    name, rows = plain_name(column.name), len(column.values)
+    if has_roles(column):
+        return True
+    if names.is_metadata(column.name) or name in ROW_MARKS - VERDICTS or name in ("input_ids", "attention_mask"):
+        return False
+    if column.has_numbers:
+        # A class has a small whole number. One or two rows are too few to show whether it repeats.
+        return all(re.fullmatch(r"-?\d\d?(\.0)?", str(x)) for x in column.values) and (
+            column.distinct < rows or rows < 3
+        )
+    if mostly(map(looks_like_id, column.values)):
+        return 1 < column.distinct <= rows / 2
+
+    def is_source(value: Any, text: str) -> bool:
+        """A rendered text may keep the columns that it was made from."""
+        pieces = [x for x in texts_in(value) if has_words(x, 2) and is_copied(x, text)]
+        return bool(pieces) and (not is_alone or 2 * len("".join(pieces)) > len(text))
+
+    return not mostly(is_source(value, getattr(meaning.item, "text", "")) for value, meaning in column.rows)
+
+
+def _may_carry_task(column: Column) -> bool:
+    words, first = names.words_of(column.name), column.meanings[0]
+    if plain_name(column.name) in ROW_MARKS or (first.is_whole_chat and _BESIDE_A_CHAT.isdisjoint(words)):
+        return False
+    if is_answer(column.name) and not column.has_numbers and not first.is_whole_chat:
+        return (
+            "response" not in first.named
+            and not first.choice
+            and mostly(map(_differs, *zip(*column.rows, strict=True)))
+        )
+    if column.is_copy:
+        return False
+    is_described = (names.is_metadata(column.name) or names.is_label(column.name)) and _BESIDE_A_CHAT.isdisjoint(words)
+
+    def has_news(value: Any, meaning: Meaning, least: int) -> bool:
+        said = meaning.prompt + meaning.answer
+        return any(has_words(text, least) and not is_copied(text, said) for text in texts_in(value))
+
+    if mostly(map(is_messages, column.values)) or (words[-1:] and words[-1] in _INPUTS and not is_described):
+        return mostly(has_news(value, meaning, 2) for value, meaning in column.rows) or _tells_rows_apart(column)
+    if not names.is_commentary(column.name):
+        least = PARAGRAPH if is_described else SENTENCE
+        if mostly((isinstance(x, str) or not is_described) and has_news(x, row, least) for x, row in column.rows):
             return True
-        now = hash(answer), hash(str(value))
-        first = self._seen.setdefault((name, hash(prompt)), now)
-        is_cause = bool(prose) or not (is_described or looks_like_id(value))
-        return is_cause and first[0] != now[0] and first[1] != now[1]
+    return _tells_rows_apart(column)
 
 
-def _may_be_read(name: str) -> bool:
-    """A paragraph under these names may be the passage that a question is about."""
-    return name.lower().endswith(("source", "sources", "notes", "note", "comment", "info", "section", "chunk", "page"))
+def is_answer(name: str) -> bool:
+    words = names.words_of(name)
+    return not _ANSWER_WORDS.isdisjoint(words[-1:]) and words[0] != "original"
+
+
+def _differs(value: Any, meaning: Meaning) -> bool:
+    """Whether a second answer says something else than the one that trains."""
+    answer = _letters(meaning.answer)
+    others = [_letters(text) for text in texts_in(value)]
+    return bool(others) and not any(
+        text in answer or (answer in text and not has_words(value, SENTENCE)) for text in others
+    )
+
+
+def _tells_rows_apart(column: Column) -> bool:
+    """Whether most rows share their prompt with a row that has another answer, and another value here."""
+    groups: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    for value, meaning in column.rows:
+        groups[meaning.prompt].append((meaning.answer, str(value)))
+    told = [len(rows) for rows in groups.values() if all(len(set(x)) > 1 for x in zip(*rows, strict=True))]
+    if 2 * sum(told) <= len(column.values):
+        return False
+    if mostly(has_words(value, 4) for value in column.values):
+        return not names.is_commentary(column.name)
+    if names.is_id(column.name) or names.is_provenance(column.name) or names.is_label(column.name):
+        return False
+    # A few answers to each prompt may each have their scores.
+    return max(told) > 8 if column.has_numbers else not mostly(map(looks_like_id, column.values))

@@ -4,25 +4,28 @@ import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from anytune.data.conversations import RowError
+from anytune.data.shapes.names import word_set
 from anytune.data.shapes.values import by_plain_name, is_blank, parsed
 
 # A stretch of a turn's text, and whether it is trained.
 Piece = tuple[str, bool]
 
 _SCALES = ("weight", "loss_scale", "loss_weight", "sample_weight")
-_SWITCHES = ("train", "training", "trainable", "learn", "loss", "loss_mask", "step_loss_mask")
-# These may also hold a class or a score, which is no mark.
-VERDICTS = frozenset(
-    {"label", "kto_tag", "correct", "is_correct", "is_good", "desirable", "thumbs_up", "approved", "accepted"}
+_SWITCHES = (
+    *("train", "training", "trainable", "use_for_training", "learn", "include"),
+    *("loss", "loss_mask", "step_loss_mask"),
 )
-_EXCLUSIONS = ("masked", "rejected", "is_rejected", "deleted", "skip", "exclude")
+# These may also hold a class or a score, which is no mark.
+VERDICTS = word_set("label labels kto_tag correct correct? is_correct is_good desirable thumbs_up approved accepted")
+_EXCLUSIONS = word_set("masked rejected is_rejected deleted is_deleted skip exclude ignore do_not_train")
 _DETAILS = ("train_detail", "training_detail", "train_details")
-TURN_MARKS = frozenset({*_SCALES, *_SWITCHES, *_DETAILS, "label", "masked"})
 ROW_MARKS = frozenset({*_SCALES, *_SWITCHES, *VERDICTS, *_EXCLUSIONS})
-_LIKE_A_MARK = re.compile(r"(^|_)(train|training|loss|mask)(_|$)")
+TURN_MARKS = ROW_MARKS | set(_DETAILS)
+_LIKE_A_MARK = re.compile(r"(^|_)(train|training|loss|(?<!attention_)mask)(_|$)")
 
 _TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "good", "correct", "chosen", "desirable", "wahr", "vrai", "verdadero"), True),
@@ -36,33 +39,35 @@ def _truth(name: str, value: Any) -> bool | None:
     """None for a value that is neither. Spreadsheets write true and false in their own language."""
     text = str(value).strip().lower() if isinstance(value, (str, int, float)) else ""
     # A label of "no" is a class.
-    return text == "yes" if text in ("yes", "no") and name != "label" else _TRUTHS.get(text)
+    return text[0] == "y" if text in ("yes", "no", "y", "n") and "label" not in name else _TRUTHS.get(text)
 
 
 def is_verdict(label: Any) -> bool:
     return _truth("label", label) is not None
 
 
-def _no_scale(name: str, value: Any) -> str:
-    return (
-        f"the {name} is {reprlib.repr(value)}, but anytune gives every trained token the same weight. Make it 1 to "
-        "train, or 0 not to"
-    )
+def _forbids(name: str, value: Any, way_out: str = "") -> bool:
+    """Whether a field says not to train. One that says something else about training is refused."""
+    if name in ROW_MARKS and (truth := _truth(name, value)) is not None:
+        return truth is (name in _EXCLUSIONS)
+    if name in _SCALES and (name != "weight" or re.fullmatch(r"[\d.,e+-]+", str(value))):
+        raise RowError(
+            f"the {name} is {reprlib.repr(value)}, but anytune gives every trained token the same weight. Make it 1 "
+            f"to train, or 0 not to{way_out}"
+        )
+    is_switch = isinstance(value, (list, tuple)) or _truth(name, value) is not None or str(value).startswith("[")
+    if is_switch and _LIKE_A_MARK.search(name):
+        raise RowError(
+            f"'{name}' seems to say what trains, in a form that anytune does not know. Give each turn a true or false "
+            f"'train'{way_out}"
+        )
+    return False
 
 
 def is_trained(fields: Mapping[str, Any]) -> bool:
-    """Whether the marks on a turn, a part or a call let it train. A mark that cannot be honoured is refused."""
-    trains = True
-    for name, value in fields.items():
-        if is_blank(value) or name in _DETAILS:
-            continue
-        if name in TURN_MARKS:
-            if (truth := _truth(name, value)) is None and name != "label":
-                raise RowError(_no_scale(name, value))
-            trains &= truth is not (name == "masked")
-        elif _LIKE_A_MARK.search(name):
-            raise RowError(f"'{name}' seems to say what trains, in a form that anytune does not know. Use 'train'")
-    return trains
+    """Whether the marks on a turn, a part or a call let it train."""
+    marks = {name: value for name, value in fields.items() if name not in _DETAILS and not is_blank(value)}
+    return not [name for name, value in marks.items() if _forbids(name, value)]
 
 
 def asks_to_train(fields: Mapping[str, Any]) -> bool:
@@ -93,29 +98,35 @@ def detailed(pieces: list[Piece], fields: Mapping[str, Any]) -> list[Piece]:
     return list(zip(cut, trained, strict=True))
 
 
-def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozenset[tuple[str, str]]:
-    """The columns and values that look like marks but are classes or scores, by each row's marks, prompt and answer."""
-    asked: defaultdict[tuple[str, bool | None], list[tuple[str, str]]] = defaultdict(list)
+@lru_cache(maxsize=4096)
+def may_be_mark(name: str) -> bool:
+    return name in ROW_MARKS or _LIKE_A_MARK.search(name) is not None
+
+
+def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozenset[str]:
+    """The columns whose 0 is a class or a score, given each row's marks, prompt and answer.
+
+    Such a column has other numbers too, or just numbers a few answers of one word.
+    """
+    asked: defaultdict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for marks, prompt, answer in rows:
-        for name in marks.keys() & VERDICTS:
-            asked[name, _truth(name, marks[name])].append((prompt, answer))
+        for name in marks.keys() - _SCALES:
+            if re.fullmatch(r"-?[\d.]+", number := str(marks[name])[:40].strip()):
+                asked[name, number].append((prompt, answer))
 
     def names_one_word(pairs: Sequence[tuple[str, str]]) -> bool:
         prompts, answers = map(set, zip(*pairs, strict=True))
         return len(prompts) > 1 and len(answers) == 1 and len(answers.pop().split()) == 1
 
-    # Among other values, 0 is just a number; but "false" is still a verdict.
-    scores = {(name, number) for name, truth in asked if truth is None for number in NUMBERS}
-    judged = {name for (name, _), pairs in asked.items() if not names_one_word(pairs)}
-    return frozenset(scores | {(name, text) for name, _ in asked if name not in judged for text in _TRUTHS})
+    judged = {name for (name, _), pairs in asked.items() if name not in VERDICTS or not names_one_word(pairs)}
+    return frozenset(name for name, number in asked if number not in NUMBERS or name not in judged)
 
 
-def why_not_trained(marks: Mapping[str, Any], classes: frozenset[tuple[str, str]]) -> str:
+def why_not_trained(marks: Mapping[str, Any], classes: frozenset[str]) -> str:
     """Why the marks among a row's columns drop it; "" if they do not."""
     for name, value in marks.items():
-        truth, text = _truth(name, value), str(value).strip().lower()
-        if truth is None and name in _SCALES and re.fullmatch(r"[\d.,e+-]+", text):
-            raise RowError(f'{_no_scale(name, value)}; or if it means something else, pass --columns "ignore={name}"')
-        if truth is (name in _EXCLUSIONS) and (name, text) not in classes:
+        text = str(value)[:40].strip().lower()
+        way_out = f'; or if it means something else, pass --columns "ignore={name}"' * name.isidentifier()
+        if not (name in classes and text in NUMBERS) and _forbids(name, value, way_out):
             return f"its {name} is {text}"
     return ""

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +19,7 @@ CONTEXTS = (
     *("article", "story", "background", "evidence", "schema", "table", "retrieved_context", "retrieved_contexts"),
 )
 CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
-PROMPTS = ("prompt", "question", "query", "problem", "input", "user", "text_input", "input_text")
+PROMPTS = ("prompt", "question", "query", "problem", "input", "message", "user", "text_input", "input_text")
 RESPONSES = (
     *("completion", "response", "worked_solution", "solution", "answer", "output", "assistant", "answers"),
     "output_text",
@@ -33,19 +33,27 @@ REASONINGS = (
 # A name is judged by its last word, so `context_id` is an id and `source_text` is not a source.
 _IDS = word_set(
     "id ids idx index uid uuid guid hash sha md5 key no number unnamed url urls uri link path file filename version "
-    "date time timestamp at created updated year month day length len count size tokens words chars seconds ms"
+    "date time timestamp at created updated year month day length len count size tokens words chars seconds ms "
+    "row wordcount"
 )
+_PROVENANCE = word_set(
+    "meta metadata info attributes source sources origin dataset subset split dump author authors publisher site "
+    "domain repo model teacher generator annotator reviewer user temperature int_score language_score language_script"
+)
+# However long these are, they speak about a row, or about how it was made.
+_COMMENTARY = word_set("license licence copyright citation seed reason feedback critique tests cases remark remarks")
 _DESCRIPTIONS = word_set(
-    "meta metadata info source sources origin dataset subset split dump license licence copyright citation lang "
-    "language locale title name author authors publisher site domain page line chunk chapter section book volume "
-    "format ext extension repo model teacher generator annotator reviewer seed temperature reason perplexity "
-    "note notes comment comments remark remarks feedback critique tests cases int_score"
+    "lang language locale title name page line chunk chapter section book volume format ext extension perplexity "
+    "note notes comment comments"
 )
 _LABELS = word_set(
     "label labels class classes category categories intent intents sentiment emotion polarity topic topics tag tags "
-    "target rating stars grade priority type genre subject level difficulty"
+    "target rating stars grade priority type genre subject level difficulty annotations entities toxicity similarity"
 )
-_ID = re.compile(r"(?=.*\d)[!-~]{3,}|\d{4}-\d\d-\d\d[ T][!-~ ]+|\w+://\S+|\S+\.[a-z]{2,5}")
+_ID = re.compile(
+    r"(?=.*\d)[!-~]{3,}|\d{4}-\d\d-\d\d[ T][!-~ ]+|\w+://\S+|\S+\.[a-z]{2,5}|[A-Z][a-z]+\.? \d+"
+    r"|.{1,80}\.(pdf|docx?|txt|html?|md|csv|xlsx?|pptx?)"
+)
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
 _MOST_TEXTS = 32
 _WIDE = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
@@ -65,20 +73,42 @@ def is_id(name: str) -> bool:
     return not name.strip() or not _IDS.isdisjoint(words[-1:]) or (len(words) > 1 and words[0] in ("n", "num", "index"))
 
 
+def _is_among(name: str, words: frozenset[str]) -> bool:
+    return not words.isdisjoint((plain_name(name), *words_of(name)[-1:]))
+
+
+def is_provenance(name: str) -> bool:
+    return _is_among(name, _PROVENANCE)
+
+
+def is_commentary(name: str) -> bool:
+    """A question or an answer as it was before it was rewritten counts too."""
+    first, *rest = words_of(name) or ("",)
+    return _is_among(name, _COMMENTARY) or (
+        first in ("original", "seed") and "".join(rest) in ("instruction", *PROMPTS, *RESPONSES)
+    )
+
+
 def is_metadata(name: str) -> bool:
-    words = words_of(name)
-    return is_id(name) or not _DESCRIPTIONS.isdisjoint((plain_name(name), *words[-1:])) or words[:1] == ("original",)
+    return is_id(name) or is_provenance(name) or is_commentary(name) or _is_among(name, _DESCRIPTIONS)
 
 
 def is_label(name: str) -> bool:
-    """`label_id` and `category_name` are labels too, but `file_type` and `content_type` are not."""
+    """`label_id` and `category_name` are labels too, but `file_type` and `target_language` are not."""
     words = words_of(name)
+    if words[:1] == ("target",) and len(words) > 1:
+        words = words[1:]
     return not _LABELS.isdisjoint(words if words[-1:] != ("type",) else words[:1])
+
+
+def mostly(facts: Iterable[object]) -> bool:
+    truths = list(map(bool, facts))
+    return 2 * sum(truths) > len(truths)
 
 
 def looks_like_id(value: Any) -> bool:
     """Such as `q17`, a date, an address, a file's name or a measurement. A class's number has two digits at most."""
-    return isinstance(value, (int, float, str)) and _ID.fullmatch(str(value)) is not None
+    return isinstance(value, (int, float, str)) and _ID.fullmatch(str(value)[:2000]) is not None
 
 
 def texts_in(value: Any) -> list[str]:
@@ -98,11 +128,6 @@ def has_words(value: Any, least: int) -> bool:
     """In a script without spaces, two characters count as a word."""
     starts = (text[: 100 * least] for text in texts_in(value))
     return any(len(text.split()) + len(_WIDE.findall(text)) // 2 >= least for text in starts)
-
-
-def is_rendering(text: Any, question: str) -> bool:
-    """Published data often has the whole row once more, in the wording of some template."""
-    return isinstance(text, str) and question[:200].translate(_NO_SPACES)[:40] in text.translate(_NO_SPACES)
 
 
 def is_copied(text: str, into: str) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 
 from anytune.data.conversations import Call, RowError, Turn
 from anytune.data.media import TEXT_ALONE, is_media_part, media_field
-from anytune.data.shapes.masks import Piece, is_trained
+from anytune.data.shapes.masks import Piece, detailed, is_trained
 from anytune.data.shapes.tools import read_calls
 from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
 
 # Without underscores, since Gemini and Bedrock write camelCase. A part has its kind as its `type`, or as a key.
 _KINDS = {
-    **dict.fromkeys(("text", "inputtext", "outputtext"), "text"),
+    **dict.fromkeys(("text", "inputtext", "outputtext", "refusal"), "text"),
     **dict.fromkeys(("reasoningcontent", "thinking", "reasoning"), "reasoning"),
     **dict.fromkeys(("functioncall", "tooluse", "toolcall"), "call"),
     **dict.fromkeys(("functionresponse", "toolresult"), "result"),
@@ -56,7 +56,8 @@ def read_parts(key: str, content: Any) -> Parts:
         elif kind == "reasoning" or fields.get("thought") is True:
             parts.thoughts.append((_text_of(name, fields if body is None else body), trains))
         elif kind == "text":
-            parts.texts.append((as_text("text", first_of(fields, ("text", "value", "content"))), trains))
+            text = as_text("text", first_of(fields, ("text", "value", "content", "refusal")))
+            parts.texts += [(piece, trains and flag) for piece, flag in detailed([(text, True)], given)]
     return parts
 
 

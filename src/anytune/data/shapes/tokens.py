@@ -10,6 +10,8 @@ from anytune.data.shapes.values import parsed
 # Each has a 1 for every token that may train.
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 LABEL_COLUMNS = ("labels", *_MASKS)
+# What a tokenizer returns beside the ids.
+_DERIVED = ("token_type_ids", "special_tokens_mask", "offset_mapping", "tokens", "seq_lengths")
 _PACKED = "it holds several packed rows. Give them one to a row: anytune packs rows itself, and keeps them apart"
 
 
@@ -37,6 +39,13 @@ def take_tokens(free: dict[str, Any], vocabulary: int) -> Tokenised:
     kept = [index for index, flag in enumerate(is_real) if flag]
     positions = column("position_ids", list(range(len(ids))))
     restarts = any(positions[index] == 0 for index in kept[1:])
+    for name, value in free.items():
+        if name not in _DERIVED and (
+            name.startswith("prompt_len") or (isinstance(value, list) and len(value) == len(ids))
+        ):
+            raise ShapeError(
+                f"'{name}' may say which tokens train. Write that as 'labels', with {IGNORED} for the rest"
+            )
     if restarts or max(is_real) > 1 or len(_numbers("seq_lengths", free.pop("seq_lengths", [1]))) > 1:
         raise RowError(_PACKED)
     if (other := next((index for index in kept if labels[index] not in (IGNORED, ids[index])), None)) is not None:

@@ -38,7 +38,7 @@ def _declared(name: str, entries: list[Mapping[str, Any]]) -> Iterator[Mapping[s
             yield from _declared(name, _objects(name, entry[wrapper]))
         elif key := next((key for key in _SCHEMAS if isinstance(entry.get(key), Mapping)), ""):
             yield {k: x for k, x in entry.items() if k != key} | {"parameters": entry[key].get("json", entry[key])}
-        else:
+        elif entry.keys() != {"functionCallingConfig"}:
             yield entry
 
 

@@ -25,21 +25,34 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call", "tool_call"), "assistant"
+        ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bing", "bard", "function_call", "tool_call"),
+        "assistant",
     ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CALL_KEYS = ("tool_calls", "function_call")
 _REASONING = REASONINGS[:5]
+_CONTEXTS = (*CONTEXTS, "attachment", "attachments")
 _WRAPPED_RESULT = re.compile("<tool_response>((?:(?!<tool_response>).)*?)</tool_response>", re.DOTALL)
+_MESSAGES_IN_A_CELL = re.compile(
+    r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
+)
 # HH-RLHF's chats are text.
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a value is meant as messages, and not as a text."""
+    """Whether a value under a chat's name is meant as messages, and not as a text."""
     return not isinstance(value, str) or value.lstrip().startswith(("[", "Human:"))
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a value under any other name is a list of messages."""
+    if isinstance(value, str):
+        return _MESSAGES_IN_A_CELL.match(value) is not None
+    is_list = isinstance(value, (list, tuple)) and bool(value) and all(isinstance(x, Mapping) for x in value)
+    return is_list and any(str(key).strip().lower() in (*ROLE_KEYS, "human", "assistant") for key in value[0])
 
 
 class TurnReader:
@@ -47,7 +60,9 @@ class TurnReader:
         """`trains_all` is `train_on: all`."""
         self._trains_all = trains_all
         self._role_keys = (plain_name(role_key),) if role_key else ROLE_KEYS
-        self._content_keys = (plain_name(content_key),) if content_key else ("content", "value", "text", "parts")
+        self._content_keys = (
+            (plain_name(content_key),) if content_key else ("content", "value", "text", "parts", "message", "refusal")
+        )
         self._known = {*self._role_keys, *self._content_keys, *_REASONING, *CALL_KEYS, *TURN_MARKS}
         self._known |= {"name", "tool_call_id"}
 
@@ -64,7 +79,7 @@ class TurnReader:
                 for fields in self._one_speaker_each(by_plain_name(message)):
                     last = self._add(turns, fields, last)
                     if others := fields.keys() - self._known:
-                        others -= set(CONTEXTS * (turns[-1].role == "user"))
+                        others -= set(_CONTEXTS * (turns[-1].role == "user"))
                         unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
             except RowError as error:
                 raise RowError(f"in turn {number}, {error}") from error
@@ -86,18 +101,21 @@ class TurnReader:
         """ms-swift and XTuner put a question and its answer into one object."""
         role, content = self._role_keys[0], self._content_keys[0]
         if fields.keys().isdisjoint(self._role_keys):
-            asks, replies = (next((x for x in names if x in fields), "") for names in (("human", *PROMPTS), RESPONSES))
-            if asks and replies:
+            asks = [name for name in ("instruction", "human", *PROMPTS) if name in fields]
+            if asks and (replies := next((name for name in RESPONSES if name in fields), "")):
                 if not is_blank(system := fields.pop("system", None)):
                     yield {role: "system", content: system}
-                contexts = {name: fields.pop(name) for name in CONTEXTS if name in fields}
-                yield {role: "user", content: fields.pop(asks), **contexts}
+                asked = [as_text(name, value) for name in asks if not is_blank(value := fields.pop(name))]
+                contexts = {name: fields.pop(name) for name in _CONTEXTS if name in fields}
+                yield {role: "user", content: "\n\n".join(asked), **contexts}
                 fields = {role: "assistant", content: fields.pop(replies), **fields}
         yield fields
 
     def _add(self, turns: list[Turn], fields: Mapping[str, Any], last: Parts | None) -> Parts | None:
         """Returns the parts of the turn if it is an answer. `last` is what the turn before it returned."""
         spoken_by = self._speaker(fields)
+        if "candidates" in fields:
+            raise RowError("it has candidates, so the rows are preference pairs. Give the better one as its content")
         role, is_plain = ROLES[spoken_by], len(fields) == 2 and not fields.keys().isdisjoint(self._content_keys)
         if is_plain and role in ("user", "system") and isinstance(text := first_of(fields, self._content_keys), str):
             # The commonest turns, and the cheapest to read.
@@ -175,7 +193,7 @@ def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bo
         reasoning = read_parts(name, fields[name])
         parts.thoughts = reasoning.texts + reasoning.thoughts
     if role == "user":
-        contexts = [passage_text(name, fields[name]) for name in CONTEXTS if not is_blank(fields.get(name))]
+        contexts = [passage_text(name, fields[name]) for name in _CONTEXTS if not is_blank(fields.get(name))]
         parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
     if not trains:
         parts.texts, parts.thoughts = (

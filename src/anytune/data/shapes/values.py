@@ -15,6 +15,8 @@ from anytune.data.readers.rows import MOST_LEVELS, WrittenFloat, plain_name
 # Python's parser takes a hundred times the memory of its input.
 _MOST_PYTHON_CHARACTERS = 1_000_000
 
+_ENTRY = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++"""
+_ARRAY = re.compile(rf"\[(?:\s*+(?:{_ENTRY}))++\s*\]")
 _NOT_BLANK = re.compile("[^\\s\u200b\ufeff]")
 
 _plain = lru_cache(maxsize=4096)(plain_name)
@@ -93,8 +95,10 @@ def parsed(name: str, value: Any) -> Any:
     try:
         if len(value) <= _MOST_PYTHON_CHARACTERS:
             with warnings.catch_warnings(action="ignore"):
-                # NumPy puts a line break, and no comma, between the objects of an array.
-                return ast.literal_eval(re.sub(r"\}\r?\n +\{", "}, {", value.strip()))
+                # NumPy puts no commas between the entries of an array, and Python would join texts without them.
+                if _ARRAY.fullmatch(value := value.strip()):
+                    return [ast.literal_eval(entry) for entry in re.findall(_ENTRY, value)]
+                return ast.literal_eval(re.sub(r"\}\r?\n +\{", "}, {", value))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         pass
     raise RowError(f"'{name}' should be JSON, but is {reprlib.repr(value)} ({fault})")

@@ -135,6 +135,14 @@ def test_its_encoding_is_the_one_that_its_audit_tells_of(audit, encoding):
     assert read_run_recipe(out).get("encoding") == encoding
 
 
+def test_a_run_whose_data_is_gone_exports_with_the_system_prompt_that_its_record_shows(capsys):
+    Path("chats.jsonl").unlink()
+    assert read_system(anytune.export("chats-finished", to="peft", out="shown")) == SYSTEM
+    edit("chats-finished/run.json", SYSTEM, "long " * 200)
+    assert read_system(anytune.export("chats-finished", to="peft", out="lost")) is None
+    assert "its data no longer gives. Pass --system" in capsys.readouterr().err
+
+
 def test_the_system_prompt_that_its_chats_shared_is_recovered():
     assert read_system(Path("chats-finished")) == read_system(Path("chats-killed/checkpoints/step-000002")) == SYSTEM
     resumed = anytune.train(out="chats-killed", resume=True).path

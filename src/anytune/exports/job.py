@@ -93,11 +93,6 @@ def _open(options: Options) -> Subject:
 def _refuse_unknown_prompts(subject: Subject) -> None:
     if is_stray_checkpoint(subject.folder):
         raise InputError(f"'{subject.name}' needs its run's tokenizer. Put it back in that run's checkpoints folder.")
-    if subject.recipe.system is None and subject.audit.get("has_one_system"):
-        raise InputError(
-            f"Every chat that '{subject.name}' trained on had the same system prompt, which the run did not save and "
-            "its data no longer gives. Pass the prompt with --system, or put the data back where recipe.yaml says."
-        )
 
 
 def _kind_for(subject: Subject, to: str) -> Any:

@@ -42,7 +42,7 @@ from anytune.training.overlap import as_trained, count_trained_on, training_dige
 from anytune.training.predictions import check_predictions
 from anytune.training.sampling import Sampler
 from anytune.training.sizing import Sizing
-from anytune.training.trained_recipe import OF_TOKENIZER, trained_values
+from anytune.training.trained_recipe import OF_TOKENIZER, recorded_system, trained_values
 from anytune.training.workspace import Workspace
 
 
@@ -92,6 +92,8 @@ class Trained:
             is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, way_on)
             self.base_is_other = None if opened.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
+        if recipe.system is None and (system := recorded_system(self._record, self.encoder)) is not None:
+            self._values["system"], self.recipe = system, recipe.model_copy(update={"system": system})
         self._longest_row = max_length_for(recipe, self.source)
         self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None

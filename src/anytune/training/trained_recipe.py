@@ -1,9 +1,13 @@
 """The recipe keys with which a run, an adapter or a model is opened again."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
+from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.encoder import Encoder
 from anytune.models.folder_contents import json_values
+from anytune.notices import notify
 from anytune.runs.migration import implied_keys
 from anytune.runs.opening import Opened
 from anytune.runs.provenance import is_stray_checkpoint, stray_settings
@@ -18,6 +22,9 @@ _OF_ENCODING = (
 _OF_WEIGHTS, _OF_PLACE = ("quantize", "rope_scaling"), ("model", "revision")
 # A run has these in its tokenizer.
 OF_TOKENIZER = ("chat_template", "template_args", "eos_token")
+_MARK = "QZ7"
+# A format-1 audit has so many characters of a text whole, and of a longer one half as many from each end.
+_WHOLE = 600
 
 
 def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
@@ -40,3 +47,21 @@ def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Col
         saved = {"alpaca_preamble": True}
     values |= {key: value for key, value in saved.items() if key in inherited}
     return values | {"revision": None} if "model" in given else values
+
+
+def recorded_system(record: dict[str, Any], encoder: Encoder) -> str | None:
+    """The system prompt that a format-1 run's chats shared, from the start of the one row that its audit shows."""
+    audit = record.get("audit")
+    if record.get("format_version") != 1 or not (isinstance(audit, dict) and audit.get("has_one_system")):
+        return None
+    with suppress(RowError, KeyError, IndexError, TypeError, ValueError):
+        ids = encoder.prompt_ids(Conversation((Turn("system", _MARK), Turn("user", _MARK))), set())
+        before, between, _ = encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False).split(_MARK)
+        text = audit["example"]["pieces"][0]["text"]
+        kept = text if len(text) <= _WHOLE else text[: _WHOLE // 2]
+        # What comes earlier in a template may hold the date.
+        system, end, _ = kept[kept.index(before[-8:], max(len(before) - 16, 0)) + len(before[-8:]) :].partition(between)
+        if end.strip():
+            return system
+    notify("the run's chats shared a system prompt, which it did not save and its data no longer gives. Pass --system.")
+    return None

@@ -121,6 +121,8 @@ def test_a_file_that_only_starts_like_predictions_is_kept(recipe, command, tmp_p
 def test_a_row_whose_last_answer_lies_past_the_context_is_left_out(recipe, command, tmp_path):
     turns = [{"role": role, "content": "the ship sails north"} for role in ("user", "assistant")]
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"messages": turns * 40}, {"messages": turns}])
-    outcome = command("eval", recipe["model"], data=data, predictions=tmp_path / "p.jsonl", max_new_tokens=2)
+    outcome = command(
+        "eval", recipe["model"], data=data, predictions=tmp_path / "p.jsonl", max_new_tokens=2, max_length=256
+    )
     assert outcome.code == 0 and "exact_match leaves out 1 row" in outcome.err
     assert [line["origin"][-6:] for line in tiny.read_jsonl(tmp_path / "p.jsonl")] == ["line 2"]

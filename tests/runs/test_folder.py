@@ -67,13 +67,15 @@ def test_an_adapter_that_anytune_would_compute_otherwise_is_refused_by_name(mode
         ({"rank_pattern": {}}, "has rank 2, not 4"),
     ],
 )
-def test_a_config_that_does_not_match_its_weights_is_reported(model_folder, tmp_path, capsys, changes, told):
+def test_a_config_that_does_not_match_its_weights_is_refused(model_folder, tmp_path, changes, told):
     oracle.save_adapter(model_folder(), tmp_path, ["q_proj", "k_proj"], rank_pattern={"k_proj": 2})
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
-    assert len(read_adapter(tmp_path).lora.modules) == 4
-    said = capsys.readouterr().err
-    assert told in said and ("does not match" in said) == bool(told)
+    if told:
+        with pytest.raises(anytune.InputError, match=f"does not match its weights.*{told}"):
+            read_adapter(tmp_path)
+    else:
+        assert len(read_adapter(tmp_path).lora.modules) == 4
 
 
 def test_an_adapter_that_lacks_a_matrix_is_refused(model_folder, tmp_path):

@@ -14,7 +14,7 @@ def trained(command, recipe, model_folder, tmp_path):
     rows = [{"prompt": f"{word} {HOSTILE}", "completion": HOSTILE, HOSTILE: 1} for word in tiny.WORDS[:4]]
     rows += [{"prompt": "the " * 700, "completion": "ship"}]
     keys = {"data": tiny.write_jsonl(tmp_path / "[red]&lt;\u202e.jsonl", rows), "out": tmp_path / "&lt;run\u202e"}
-    keys |= {"model": model_folder(max_position_embeddings=600), "system": HOSTILE, "batch_size": 1}
+    keys |= {"model": model_folder(max_position_embeddings=600), "system": HOSTILE, "batch_size": 1, "max_length": 600}
     outcome = command("train", **recipe | keys | {"eval_split": 0.25, "samples": 1, "log_to": "tensorboard"})
     assert outcome.code == 0, outcome.err
     return keys["out"], outcome

@@ -84,12 +84,12 @@ def test_a_pushed_gguf_holds_no_local_path(adapter, local_hub, tmp_path, to):
     assert not [name for name, content in files.items() if tmp_path.parent.name.encode() in content]
 
 
-@pytest.mark.parametrize("missed", COMPANIONS)
+@pytest.mark.parametrize("missed", ["LICENSE", "preprocessor_config.json"])
 def test_a_file_that_the_hub_fails_to_give_is_not_left_out(
     command, recipe, hub_base, local_hub, tmp_path, no_weights_load, missed
 ):
-    run = anytune.train(**recipe | {"model": hub_base, "max_steps": 1}).path
     local_hub.failing = missed
+    run = anytune.train(**recipe | {"model": hub_base, "max_steps": 1}).path
     for is_offline in (False, True):
         local_hub.set_offline(is_offline)
         result = command("export", run, to="merged", out=tmp_path / "out")
@@ -105,9 +105,8 @@ def test_the_card_and_the_config_name_a_hub_base_and_its_licence(peft_adapter, h
     assert (config["base_model_name_or_path"], config["revision"]) == (hub_base, stand_in.COMMIT)
 
 
-def test_an_offline_export_has_what_an_earlier_one_fetched(recipe, hub_base, local_hub, tmp_path):
+def test_an_offline_export_has_what_training_fetched(recipe, hub_base, local_hub, tmp_path):
     run = anytune.train(**recipe | {"model": hub_base, "max_steps": 1}).path
-    anytune.export(run, to="merged", out=tmp_path / "online")
     local_hub.set_offline(True)
     out = anytune.export(run, to="merged", out=tmp_path / "offline")
     assert (out / "LICENSE").read_bytes() == b"Terms." and (out / "preprocessor_config.json").exists()

@@ -124,3 +124,16 @@ def test_an_uploaded_run_brings_its_template_and_its_system_prompt(hub, recipe, 
     assert Trained("owner/run", {}).recipe.system == "Be brief."
     out = anytune.export("owner/run", to="merged", out=tmp_path / "merged")
     assert (out / "system.txt").read_bytes() == b"Be brief.\n"
+
+
+def test_an_adapters_file_in_place_of_its_folder_is_named_as_such(recipe, tmp_path):
+    file = anytune.train(**recipe).path / "adapter_model.safetensors"
+    (mlx := tmp_path / "adapters.safetensors").touch()
+    for keys, cause in (
+        ({"model": file}, "holds an adapter, not a model"),
+        ({"init_adapter": file}, "is a file, and an adapter is a folder"),
+        ({"model": mlx}, "mlx-lm"),
+        ({"init_adapter": mlx}, "mlx-lm"),
+    ):
+        with pytest.raises(anytune.InputError, match=cause):
+            anytune.train(**recipe | keys | {"out": tmp_path / "next"})

@@ -181,3 +181,11 @@ def test_an_adapter_with_token_rows_is_refused(trainer, load, model_folder, tmp_
     model = load(oracle.save_adapter(model_folder(), tmp_path / "rows", **rows))
     with pytest.raises(anytune.InputError, match="rows that the adapter has for single tokens"):
         trainer("DPO", model)
+
+
+@pytest.mark.parametrize("precomputes", [False, True])
+def test_an_adapter_that_is_loaded_after_the_reference_was_taken_is_refused(trainer, load, adapter, precomputes):
+    made = trainer("DPO", model := anytune.add_lora(load()), precompute_ref_log_probs=precomputes)
+    anytune.load_adapter(model, adapter)
+    with pytest.raises(anytune.InputError, match="before making the trainer"):
+        made.train()

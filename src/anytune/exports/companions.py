@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anytune.data.chat.default_system import as_chat_template
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
 from anytune.exports.comparison import failure
 from anytune.exports.reference import PROBE_TURNS
 from anytune.exports.subject import Subject
-from anytune.exports.templates import as_chat_template, as_trained, exported_templates
+from anytune.exports.templates import as_trained, exported_templates
 from anytune.models.companion_files import as_ids, code_and_processors, generation_values
 from anytune.models.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic

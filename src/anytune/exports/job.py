@@ -51,7 +51,8 @@ def export(options: Options, destination: Destination) -> Exported:
         for what, path in (sources | ({"--base": request.base_file} if request.base_file else {})).items():
             destination.check_spares(what, path)
         _tell_of_subject(subject, options)
-        origin, licences = origin_of(subject), licence_files(subject.companions)
+        licences = licence_files(subject.companions, holds_base=options.to in ("merged", "gguf"))
+        origin = origin_of(subject)
         destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
         with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
             copy_files(licences, request.staging)

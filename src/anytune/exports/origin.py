@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
+from anytune.errors import InputError
 from anytune.exports.subject import Subject
 from anytune.models.companion_files import CARD_FILE
 from anytune.models.source import ModelSource
@@ -50,12 +51,12 @@ def _lineage(source: ModelSource) -> Iterator[ModelSource]:
 def _licence(source: ModelSource) -> dict[str, Any]:
     if source.commit is None and not Path(source.name).exists():
         notify(f"the base '{source.name}' is gone, so the card says that its licence holds, and cannot name it.")
-    if (file := source.file(CARD_FILE)) is None:
-        return {}
     try:
+        if (file := source.file(CARD_FILE)) is None:
+            return {}
         header = REGEX_YAML_BLOCK.search(file.read_text("utf-8-sig"))
         metadata = dict((header and yaml_text.load(header[2])) or {})
-    except (ValueError, TypeError, yaml.YAMLError):
+    except (InputError, ValueError, TypeError, yaml.YAMLError):
         notify("the base's model card cannot be read, so this one says that its licence holds, and cannot name it.")
         return {}
     return {key: metadata[key] for key in _LICENCE_KEYS if _is_text_or_texts(metadata.get(key))}

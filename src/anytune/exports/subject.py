@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from anytune.data.chat.default_system import without_default_system
 from anytune.data.encoder import Encoder
 from anytune.exports.base import BaseWeights
 from anytune.exports.change import Change
 from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Reference, divergence, probe_ids, record
-from anytune.exports.templates import without_default_system
 from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import generation_config_of
 from anytune.models.lora import Lora

@@ -3,17 +3,13 @@
 import re
 from typing import Any
 
+from anytune.data.chat.default_system import DEFAULT_SYSTEM, by_name
 from anytune.data.chat.template import Template
 from anytune.data.encoder import Encoder
 
 # The named templates that training renders with.
 _TRAINED = ("default", "tool_use")
 # Each preface is one line. Jinja drops the line break after a block, and the template then starts a line as before.
-_DEFAULT_SYSTEM = (
-    "{% if not messages or messages[0].role not in ['system', 'developer'] %}"
-    "{% set messages = [{'role': 'system', 'content': ",
-    "}] + messages %}{% endif %}\n",
-)
 _FOLD_SYSTEM = (
     "{% if messages | length > 1 and messages[0].role == 'system' and messages[1].role == 'user' %}"
     "{% set opening_text = messages[0].content %}{% set first_question = messages[1].content %}"
@@ -33,16 +29,6 @@ def text_literal(text: str) -> str:
     """A Jinja expression for any text. Tags in it are cut in two, since programs search a template for them."""
     pieces = [f'"{piece.translate(_ESCAPES)}"' for piece in re.split(r"(?<=\{)(?=[%#{])|(?<=<)(?=\|)", text)]
     return f"([{', '.join(pieces)}] | join)" if pieces[1:] else pieces[0]
-
-
-def by_name(template: Any) -> dict[str, str]:
-    """A tokenizer's `chat_template`, which is one source, several by name, or None."""
-    return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
-
-
-def as_chat_template(sources: dict[str, str]) -> Any:
-    """The inverse of `by_name`."""
-    return sources if sources.keys() - {"default"} else sources.get("default")
 
 
 def exported_templates(encoder: Encoder, system: str | None) -> dict[str, str]:
@@ -66,12 +52,4 @@ def as_trained(tokenizer: Any, source: str, system: str | None) -> str:
     content = text_literal(system)
     if template.form.content_in_parts:
         content = f"[{{'type': 'text', 'text': {content} }}]"
-    return f"{content} ".join(_DEFAULT_SYSTEM) + source
-
-
-def without_default_system(tokenizer: Any) -> Any:
-    """Takes from the tokenizer's templates the system prompt that an earlier export gave them."""
-    sources = by_name(tokenizer.chat_template)
-    if given := {name: x.partition("\n")[2] for name, x in sources.items() if x.startswith(_DEFAULT_SYSTEM[0])}:
-        tokenizer.chat_template = as_chat_template(sources | given)
-    return tokenizer
+    return f"{content} ".join(DEFAULT_SYSTEM) + source

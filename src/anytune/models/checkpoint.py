@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,12 @@ from anytune.models.source import ModelSource, refuse_other_files
 from anytune.models.towers import without_towers
 
 _PIECES, _PIECE_BYTES = 64, 1 << 14
+# A config's keys for who wrote it, what a call returns, and how text is sampled and ended.
+_IDLE_KEY = re.compile(
+    r"_?name_or_path|transformers_version|unsloth_\w+|_attn_implementation\w*|initializer_range|gradient_checkpointing|"
+    r"use_cache|return_dict|output_(attentions|hidden_states)|(bos|eos|pad)_token_id|"
+    r"do_sample|temperature|top_p|repetition_penalty|max_length"
+)
 
 
 def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
@@ -139,10 +146,25 @@ def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
 
 
 def fingerprint(source: ModelSource) -> str:
-    """From pieces of each file, since reading all of a large model again would take minutes."""
     config = source.read_json("config.json")
-    meaning = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    digest = xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode())
+    return _digest(
+        source, {key: x for key, x in config.items() if key not in ("transformers_version", "_name_or_path")}
+    )
+
+
+def computation_fingerprint(source: ModelSource) -> str:
+    """As `fingerprint`, without the config's keys that cannot change a prediction."""
+
+    def computing(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {key.removeprefix("torch_"): x for key, x in config.items() if not _IDLE_KEY.fullmatch(key)}
+        return {key: computing(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+    return _digest(source, computing(source.read_json("config.json")))
+
+
+def _digest(source: ModelSource, config: dict[str, Any]) -> str:
+    """From pieces of each file, since reading all of a large model again would take minutes."""
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
     for path in weight_files(source):
         size = path.stat().st_size
         with path.open("rb") as weights:

@@ -1,14 +1,16 @@
 """What a trained model takes from its base, beside weights and tokenizer: licence, code and generation settings."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import get_relative_imports
 
+from anytune.errors import InputError
 from anytune.models.source import PROCESSOR_TEMPLATE_FILE, ModelSource
-from anytune.notices import notify_once
+from anytune.notices import notify, notify_once
 
 CARD_FILE = "README.md"
 _GENERATION_FILE = "generation_config.json"
@@ -21,10 +23,28 @@ _PROCESSOR_FILES = (
 )
 
 
-def licence_files(source: ModelSource) -> dict[str, Path]:
-    # The card is fetched with them, so that an export can name the licence later without a connection.
-    source.file(CARD_FILE)
-    return _found(source, _LICENCE_FILES)
+def fetch_companions(source: ModelSource) -> None:
+    """Caches a Hub model's small files, for a later export with no connection. That export reports what it lacks."""
+    if source.commit is not None:
+        with suppress(InputError):
+            _found(source, (*_LICENCE_FILES, PROCESSOR_TEMPLATE_FILE))
+            _with_code(source, _found(source, _PROCESSOR_FILES))
+            source.file(CARD_FILE)
+
+
+def licence_files(source: ModelSource, holds_base: bool = True) -> dict[str, Path]:
+    """An export that holds none of the base's weights can do without those that the Hub does not give."""
+    files, missed = {}, []
+    for name in _LICENCE_FILES:
+        try:
+            files |= _found(source, [name])
+        except InputError:
+            if holds_base:
+                raise
+            missed.append(name)
+    if missed:
+        notify(f"the Hub did not give the base's licence files, so the adapter may lack some, such as {missed[0]}.")
+    return files
 
 
 def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
@@ -35,6 +55,10 @@ def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
     elif files:
         # A processor takes this one over the tokenizer's.
         files |= _found(source, [PROCESSOR_TEMPLATE_FILE])
+    return _with_code(source, files)
+
+
+def _with_code(source: ModelSource, files: dict[str, Path]) -> dict[str, Path]:
     configs = [source.read_json(name) for name in ("config.json", "tokenizer_config.json", *files)]
     waiting, seen = {module for config in configs for module in _own_modules(config)}, set()
     while waiting:
@@ -60,7 +84,7 @@ def as_ids(value: int | list[int] | None) -> list[int]:
 
 
 def generation_config_of(source: ModelSource) -> Any:
-    if file := source.file(_GENERATION_FILE):
+    if file := source.file(_GENERATION_FILE, trusts_cache=True):
         return GenerationConfig.from_pretrained(file.parent)
     return GenerationConfig.from_model_config(source.config)
 
@@ -68,7 +92,7 @@ def generation_config_of(source: ModelSource) -> Any:
 def generation_values(source: ModelSource, stop_ids: Iterable[int]) -> dict[str, Any]:
     """The base's generation_config.json, which also stops where training taught the model to."""
     base = generation_config_of(source)
-    values = source.read_json(_GENERATION_FILE) or base.to_diff_dict()
+    values = source.read_json(_GENERATION_FILE, trusts_cache=True) or base.to_diff_dict()
     # With this mark, transformers would take the model's config over the file.
     values.pop("_from_model_config", None)
     if stops := list(dict.fromkeys([*stop_ids, *as_ids(base.eos_token_id)])):

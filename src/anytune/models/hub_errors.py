@@ -16,7 +16,7 @@ from anytune.errors import InputError, first_line
 from anytune.models.quantization import refusal
 
 
-def explained(name: str, revision: str | None, filename: str, error: Exception) -> InputError:
+def explained(name: str, revision: str | None, filename: str, error: Exception, is_offline: bool = False) -> InputError:
     # The client wraps what it could not fetch in an error about its cache.
     cause = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
     download = f"hf download {name}" + (f" --revision {revision}" if revision else "")
@@ -46,11 +46,8 @@ def explained(name: str, revision: str | None, filename: str, error: Exception) 
         elsewhere = f"name as the model, or as --base, the folder that '{download} --local-dir DIR' fills elsewhere"
     if constants.HF_HUB_OFFLINE:
         return InputError(f"{start} HF_HUB_OFFLINE is set. Unset that, run '{download}' while online, or {elsewhere}.")
-    as_it_is = " With HF_HUB_OFFLINE=1, a model that is cached loads as it is." * (filename != "config.json")
-    return InputError(
-        f"{start} the Hugging Face Hub did not give it: {first_line(error.__cause__ or error)}. "
-        f"Check the connection, or {elsewhere}.{as_it_is}"
-    )
+    why = "it cannot be reached" if is_offline else first_line(error.__cause__ or error)
+    return InputError(f"{start} the Hugging Face Hub did not give it: {why}. Check the connection, or {elsewhere}.")
 
 
 def _without_config(name: str, revision: str | None, download: str) -> InputError:

@@ -1,10 +1,19 @@
 """Fetches a Hub model's files. A file counts as absent only if the Hub has said so, now or earlier."""
 
+import functools
 import json
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     HfHubHTTPError,
@@ -13,12 +22,29 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import httpx
 
 from anytune.models.hub_errors import explained
 
 
+def is_offline(name: str) -> bool:
+    """Whether only the cache can give a model's files. The Hub's client would retry each for half a minute."""
+    return constants.HF_HUB_OFFLINE or _cannot_connect(name)
+
+
+@functools.cache
+def _cannot_connect(name: str) -> bool:
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
+        return isinstance(error, (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError))
+    return False
+
+
 def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
     """The first of these files that the repository has. Its folder in the Hub's cache is named by the commit."""
+    # Each opening of a model starts here, and the connection may have come or gone since the last.
+    _cannot_connect.cache_clear()
     with suppress(HFValidationError):
         # Without a connection, only a cached file can tell the commit.
         filenames = tuple(sorted(filenames, key=lambda x: not _is_cached(name, revision, x)))
@@ -36,19 +62,19 @@ def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
 def hub_file(name: str, commit: str, filename: str, trusts_cache: bool = False) -> Path | None:
     """The file, downloaded if need be; None if the commit has no such file.
 
-    With `trusts_cache`, offline mode takes a cache for complete unless it is known not to be, as transformers does.
+    With `trusts_cache` and no connection, a cache counts as complete unless it is known not to be, as in transformers.
     """
     if (cached := try_to_load_from_cache(name, filename, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
     listed = listed_files(name, commit)
-    if filename not in listed and (listed or (trusts_cache and constants.HF_HUB_OFFLINE)):
+    if filename not in listed and (listed or (trusts_cache and is_offline(name))):
         return None
     try:
-        return Path(hf_hub_download(name, filename, revision=commit))
+        return Path(hf_hub_download(name, filename, revision=commit, local_files_only=is_offline(name)))
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
         if _says_absent(error):
             return None
-        raise explained(name, commit, filename, error) from error
+        raise explained(name, commit, filename, error, is_offline(name)) from error
 
 
 def listed_files(name: str, commit: str) -> list[str]:
@@ -58,7 +84,9 @@ def listed_files(name: str, commit: str) -> list[str]:
     kept = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), ".anytune", f"{commit}.json")
     with suppress(OSError, ValueError, TypeError):
         return list(json.loads(kept.read_bytes()))
-    files = []
+    files: list[str] = []
+    if is_offline(name):
+        return files
     # Without the list, each file is asked for by name, and a failure is reported there.
     with suppress(Exception):
         files = [file.rfilename for file in HfApi().model_info(name, revision=commit, timeout=5).siblings or ()]

@@ -24,6 +24,7 @@ from anytune.hardware.child import dismiss_child
 from anytune.hardware.collector import collector_paused
 from anytune.hardware.trials import attempt
 from anytune.models.checkpoint import files_by_tensor, lazy_tensors, weight_files
+from anytune.models.companion_files import fetch_companions
 from anytune.models.experts import adopt_experts, expert_stacks
 from anytune.models.families import why_not_fused
 from anytune.models.fused import join_weights
@@ -255,6 +256,7 @@ def read_model(
     model.stored_vocabulary_size = getattr(source.text_config, "vocab_size", None)
     if file := source.file("generation_config.json", trusts_cache=True):
         model.generation_config = GenerationConfig.from_pretrained(file.parent)
+    fetch_companions(source)
     keep_stream_in_range(model)
     return model.eval()
 

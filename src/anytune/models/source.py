@@ -23,7 +23,7 @@ from anytune.models.folder_contents import (
     leftover_quantization,
     refuse_adapter_as_model,
 )
-from anytune.models.hub_files import hub_file, listed_files, newest_file
+from anytune.models.hub_files import hub_file, is_offline, listed_files, newest_file
 from anytune.models.meta_format import MetaCheckpoint, read_meta, shards_at
 from anytune.models.model_class import auto_class, why_not_trainable
 from anytune.models.quantization import PackedFormat, read_format, refusal
@@ -111,7 +111,8 @@ class ModelSource:
         # Code of the model's own may read any file.
         commit = None if self.trust_remote_code else revision
         is_cached = commit is not None and tokenizer_cache.is_complete(where, commit)
-        options = {"revision": revision, "trust_remote_code": self.trust_remote_code, "local_files_only": is_cached}
+        is_local = is_cached or (revision is not None and is_offline(where))
+        options = {"revision": revision, "trust_remote_code": self.trust_remote_code, "local_files_only": is_local}
         if is_mistral_common_available():
             # vLLM installs it. transformers would then read tekken.json into a tokenizer with no template or offsets.
             options["mistral_format"] = False
@@ -134,7 +135,7 @@ class ModelSource:
             raise _no_tokenizer(where)
         if not tokenizer.chat_template and self.text_config is not self.config:
             tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE, trusts_cache=True).get("chat_template")
-        if is_cached:
+        if is_local:
             # It would otherwise be saved with the tokenizer.
             tokenizer.init_kwargs["local_files_only"] = False
         elif commit is not None:
@@ -212,6 +213,10 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
         name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
     elif folder.is_file() and folder.suffix.lower() == ".gguf":
         raise refusal(name, "gguf")
+    elif folder.is_file():
+        if folder.name.startswith("adapter"):
+            refuse_adapter_as_model(folder.parent)
+        raise InputError(f"Model '{name}' is not a folder, but a file. Give the model's folder: '{folder.parent}'.")
     elif not is_hub_id(name):
         raise InputError(f"Model '{name}' is not a folder. Give a model's folder, or a Hub id such as 'owner/name'.")
     else:

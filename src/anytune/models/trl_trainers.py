@@ -42,6 +42,20 @@ class _NeedsTrainableWeights(TrainerCallback):
             raise InputError("The model is frozen, so nothing would be trained. Call anytune.add_lora on it first.")
 
 
+class _NeedsSameStart(TrainerCallback):
+    """The reference, or its log-probabilities, come from the model as it was when the trainer was made."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._loads = model, getattr(model, "adapters_loaded", 0)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if getattr(self._model, "adapters_loaded", 0) != self._loads:
+            raise InputError(
+                "An adapter was loaded after the trainer had taken its reference from the model. Call load_adapter "
+                "before making the trainer, or pass the ref_model that you want."
+            )
+
+
 def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
     trainer.add_callback(_NeedsTrainableWeights)
     _refuse_what_trl_would_miss(model, trainer.args)
@@ -49,6 +63,8 @@ def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
     if getattr(trainer.args, "disable_dropout", False):
         for each in filter(None, (model, reference)):
             _disable_dropout(each)
+    if not has_given_reference and (reference is not None or getattr(trainer.args, "precompute_ref_log_probs", False)):
+        trainer.add_callback(_NeedsSameStart(model))
     if reference is None:
         return
     is_synced = getattr(trainer.args, "sync_ref_model", False)

@@ -176,7 +176,9 @@ def base_of(folder: Path, adapter: StoredAdapter) -> tuple[str | None, str | Non
 
 def read_adapter(folder: Path) -> StoredAdapter:
     """It is `fitted_to` its base before use."""
-    refuse_mlx_adapter(folder)
+    refuse_mlx_adapter(folder.parent if folder.is_file() else folder)
+    if folder.is_file():
+        raise InputError(f"'{folder}' is a file, and an adapter is a folder with its {CONFIG_FILE}. Give that folder.")
     if not (folder / CONFIG_FILE).is_file():
         advice = "It holds a model, so give it as the model" if (folder / "config.json").is_file() else ""
         raise InputError(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.models.checkpoint import fingerprint
+from anytune.models.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.folder_contents import json_values
 from anytune.models.source import ModelSource
 from anytune.notices import notify
@@ -69,13 +69,21 @@ def stray_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
 def check_base_is_same(adapter: Path, source: ModelSource, is_chosen: bool, way_on: str) -> bool | None:
     """Returns whether the base differs from the one that the adapter's run trained on; None if that is not known.
 
-    Such a base is refused, with the `way_on`, unless it `is_chosen` by the user.
+    Such a base is refused, with the `way_on`, unless it `is_chosen` by the user. A run of format 1 cannot tell an
+    edit that changes nothing from another base, so it only gets a note.
     """
     try:
-        identity = record_of(adapter)["identity"]
-        is_same_commit = source.commit is not None and source.commit == identity["commit"]
-        is_other = not is_same_commit and identity["fingerprints"]["model"] != fingerprint(source)
+        record = record_of(adapter)
+        known, commit = record["identity"]["fingerprints"], record["identity"]["commit"]
+        key, of = ("computation", computation_fingerprint) if "computation" in known else ("model", fingerprint)
+        is_other = (source.commit is None or source.commit != commit) and known[key] != of(source)
     except (KeyError, TypeError):
+        return None
+    if is_other and not is_chosen and key == "model" and record.get("format_version") == 1:
+        notify(
+            f"the config or the weights of '{source.name}' have changed since '{adapter}' was trained, and a run that "
+            f"old cannot tell which. If it was more than a setting such as use_cache: {way_on}."
+        )
         return None
     if is_other and not is_chosen:
         raise InputError(

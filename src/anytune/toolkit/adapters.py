@@ -151,6 +151,12 @@ def put_adapter(model: Any, stored: StoredAdapter, folder: Path, dropout: float 
         _check_against_base(model, stored, folder)
         speed_up(model, None)
         _attach(model, stored.lora, stored.dropout if dropout is None else dropout)
+    _count_load(model)
+
+
+def _count_load(model: Any) -> None:
+    """A trainer that has taken its reference from the model can then tell that it is stale."""
+    model.adapters_loaded = getattr(model, "adapters_loaded", 0) + 1
 
 
 def _read_or_changed(model: Any, stored: StoredAdapter) -> list[str]:
@@ -182,6 +188,7 @@ def _overwrite_adapter(model: Any, stored: StoredAdapter, folder: Path) -> None:
         _attach(model, stored.lora, stored.dropout)
     for name, value in values.items():
         overwrite(weights[name], value)
+    _count_load(model)
 
 
 def _outline(model: Any, lora: Lora) -> tuple[Any, ...]:

@@ -20,8 +20,13 @@ NO_TEMPLATE = "the model has no chat template, so turns are written as 'User:' a
 _MISSPELLED = 0.8
 
 
-def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None) -> str:
-    """Returns what to call the template: a name, a file, OWN, INLINE or FOR_BASE_MODELS."""
+def set_template(
+    tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None, were_trained: bool = False
+) -> str:
+    """Returns what to call the template: a name, a file, OWN, INLINE or FOR_BASE_MODELS.
+
+    Arguments that `were_trained` are a resumed run's, which must keep them even if one is misspelled.
+    """
     choice, stored = for_this_model(tokenizer, choice), str(tokenizer.chat_template)
     if choice is None and not tokenizer.chat_template and tokenizer.eos_token is not None:
         _set_named(tokenizer, DEFAULT)
@@ -37,7 +42,7 @@ def set_template(tokenizer: Any, choice: str | None, arguments: Mapping[str, Any
     if was_made_from(stored, str(tokenizer.chat_template)):
         tokenizer.chat_template = stored
     if arguments and tokenizer.chat_template:
-        _set_arguments(tokenizer, arguments, stored)
+        _set_arguments(tokenizer, arguments, stored, were_trained)
     return choice or OWN
 
 
@@ -94,7 +99,7 @@ def _checked(text: str, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str) -> None:
+def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str, were_trained: bool) -> None:
     """The arguments become the template's defaults, so that a program which passes none gets them too.
 
     `stored` is the template that the tokenizer came with. A run's has the arguments that it was trained with.
@@ -103,7 +108,7 @@ def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str) ->
     words = set(re.findall(r"\w+", "\n".join(template.values()) if isinstance(template, dict) else template))
     for name in sorted(arguments.keys() - words):
         meant = difflib.get_close_matches(name, words, n=1, cutoff=_MISSPELLED)
-        if meant and f"{{% set {name} = " not in stored:
+        if meant and not were_trained and f"{{% set {name} = " not in stored:
             raise InputError(
                 f"template_args sets '{name}', which the chat template does not read. Did you mean '{meant[0]}'? "
                 "Correct it, or leave it out."

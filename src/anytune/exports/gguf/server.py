@@ -62,20 +62,8 @@ def rendering(settings: Mapping[str, Any], bos: str, eos: str) -> Iterator[Serve
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
         _write_stand_in(model := Path(folder, "model.gguf"), settings, bos, eos)
-        flags = [
-            "-m",
-            str(model),
-            "--host",
-            _HOST,
-            "--port",
-            str(port),
-            "--jinja",
-            "--no-warmup",
-            "-ngl",
-            "0",
-            "-t",
-            "1",
-        ]
+        flags = ["-m", str(model), "--host", _HOST, "--port", str(port)]
+        flags += ["--jinja", "--no-warmup", "-ngl", "0", "-t", "1"]
         # These variables would give the server the user's own template or key.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
         server, deadline = Server(port), time.monotonic() + _PATIENCE_SECONDS

@@ -70,3 +70,8 @@ def test_a_recipe_of_llama_factory_is_refused_with_the_keys_that_match(resolve):
 def test_a_config_of_deepspeed_is_named(resolve):
     with pytest.raises(InputError, match="is a config of DeepSpeed"):
         resolve('{"zero_optimization": {"stage": 3}}')
+
+
+def test_a_needless_flag_is_called_so(command):
+    outcome = command("train", "--logging_steps", "4")
+    assert outcome.code == 2 and "leave it out" in outcome.err and "--long-text" not in outcome.err

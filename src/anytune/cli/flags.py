@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from anytune.errors import InputError
 from anytune.recipe.schema import Recipe, flag
-from anytune.recipe.synonyms import advice_on, our_key
+from anytune.recipe.synonyms import advice_on, is_needless, our_key
 
 Command = Callable[..., None]
 
@@ -26,7 +26,7 @@ class SuggestingCommand(TyperCommand):
         except Exception as error:  # Which package has NoSuchOption depends on typer's version.
             option = getattr(error, "option_name", "")
             ours = our_key(option.lstrip("-"))
-            if ours and any(parameter.name == ours for parameter in self.params):
+            if is_needless(option.lstrip("-")) or any(parameter.name == ours for parameter in self.params):
                 raise InputError(f"Unknown flag '{option}'.{advice_on(option.lstrip('-'), as_flag=True)}") from None
             raise
 

@@ -96,6 +96,10 @@ def our_key(theirs: str) -> str | None:
     return _OURS.get(theirs.lower().replace("-", "_"))
 
 
+def is_needless(theirs: str) -> bool:
+    return theirs.lower().replace("-", "_") in _NEEDLESS
+
+
 def advice_on(key: str, as_flag: bool = False) -> str:
     """A sentence to append to a message about a key that is not ours, or nothing."""
     name = key.lower().replace("-", "_")

@@ -12,7 +12,7 @@ from anytune.data.chat.template import Template
 from anytune.data.conversations import Call, RowError, Turn
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
-from tests.data.labelling import chat, encoded, tokens_of
+from tests.data.labelling import chat, dataset_of, encoded, tokens_of
 from tests.data.test_labels import FORGETFUL
 from tests.data.test_real_templates import SOURCES
 
@@ -138,3 +138,21 @@ def test_a_long_row_gets_the_same_labels_from_calls_of_a_bounded_size(monkeypatc
     # Another max_length keeps the cache from answering.
     assert tokens_of(rows, tiny.tokenizer(adds_bos=True), max_length=99_999) == expected
     assert max(sizes) == 4000
+
+
+@pytest.mark.parametrize("long_rows", ["cut", "drop"])
+def test_a_long_chats_tokens_past_the_cut_are_counted_and_not_kept(monkeypatch, long_rows):
+    text = texts(9000)["words"]
+    rows = [chat("a", text), chat(text, "b"), *tiny.chats(2)]
+
+    def read(**settings):
+        dataset = dataset_of(rows, max_length=99, long_rows=long_rows, **settings)
+        return dataset.examples.store.index.tolist(), dataset.examples.store.notes["reasons"]
+
+    expected = read()
+    for module in (pieces, encoder):
+        monkeypatch.setattr(module, "WINDOW", 4000)
+    # Another setting keeps the cache from answering.
+    assert read(skip_bad_rows=True) == expected
+    (example,) = encoded([ASKED, Turn("assistant", text)], tiny.tokenizer(), max_length=99).examples
+    assert len(example) == len(example.labels) == 99 and example.uncut.length > 1000

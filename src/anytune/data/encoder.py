@@ -14,6 +14,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
+import xxhash
+
 from anytune.data.chat.asking import asking_as_trained
 from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
 from anytune.data.chat.control import Labelled, control_tokens
@@ -23,7 +26,7 @@ from anytune.data.chat.replies import Replies
 from anytune.data.chat.spans import OTHER_PROMPT
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
-from anytune.data.examples import IGNORED, Example
+from anytune.data.examples import IGNORED, Example, Uncut
 from anytune.data.pieces import WINDOW, in_pieces
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.spelling import Speller
@@ -43,7 +46,8 @@ class Entry:
     item: Content
     remarks: set[str] = field(default_factory=set)
     renderings: list[Labelled] = field(default_factory=list)
-    # Uncut. A chat with nothing to train on has none, and one whose earlier reasoning is trained may have several.
+    # A chat with nothing to train on has none, and one whose earlier reasoning is trained may have several.
+    # Only a chat that is tokenised in pieces is cut already.
     examples: list[Example] = field(default_factory=list)
 
 
@@ -147,7 +151,7 @@ class Encoder:
         with ThreadPoolExecutor(1, thread_name_prefix="anytune-tokeniser") as tokeniser:
             running = None
             for batch in self._rendered_batches(rows, train_on, max_length, trains_blank):
-                previous, running = running, tokeniser.submit(self._tokenised, batch)
+                previous, running = running, tokeniser.submit(self._tokenised, batch, max_length)
                 yield from previous.result() if previous else ()
             yield from running.result() if running else ()
 
@@ -183,7 +187,7 @@ class Encoder:
                 batch, characters = [], 0
         yield batch
 
-    def _tokenised(self, batch: list[Entry | BadRow]) -> list[Entry | BadRow]:
+    def _tokenised(self, batch: list[Entry | BadRow], max_length: int) -> list[Entry | BadRow]:
         short = [row for row in batch if isinstance(row, Entry) and not _is_long(row)]
         chats = iter(self._batches.sharing_head([x.text for row in short for x in row.renderings if not x.typed]))
         plain = [row.item.text for row in short if isinstance(row.item, PlainText)]
@@ -197,8 +201,10 @@ class Encoder:
                     ids = self._long_text_ids(row.item.text) if is_long else next(texts).ids
                     row.examples = self._text_examples(row, row.item, ids)
                 for rendering, found in zip(row.renderings, tokens, strict=True):
-                    pieces = found or self._pieces(rendering)
-                    row.examples.append(self._chat_example(row.origin, rendering, pieces, is_long))
+                    parts = self._labelled(rendering, found or self._pieces(rendering))
+                    origin = str(row.origin)
+                    example = _cut_example(origin, parts, max_length) if is_long else Example(origin, *next(parts))
+                    row.examples.append(example)
             except RowError as error:
                 return BadRow(row.origin, str(error))
             return row
@@ -210,19 +216,16 @@ class Encoder:
             return self._speller.pieces(rendering.text, rendering.typed)
         return in_pieces(rendering.text, self._batches.one)
 
-    def _chat_example(self, origin: Origin, rendering: Labelled, pieces: Iterable[Tokens], is_long: bool) -> Example:
-        ids, labels = (_compact(), _compact()) if is_long else ([], [])
-        for piece in pieces:
-            own = [IGNORED] * len(piece.ids)
+    def _labelled(self, rendering: Labelled, pieces: Iterable[Tokens]) -> Iterator[tuple[list[int], list[int]]]:
+        """The ids and the labels of each piece."""
+        for number, piece in enumerate(pieces):
+            labels = [IGNORED] * len(piece.ids)
             for index in piece.overlapping(rendering.spans):
-                own[index] = piece.ids[index]
+                labels[index] = piece.ids[index]
             for index in piece.overlapping(rendering.masked):
-                own[index] = IGNORED
-            ids.extend(piece.ids)
-            labels.extend(own)
-        first = self._surplus_starts(ids)
-        del ids[:first], labels[:first]
-        return Example(str(origin), ids, labels)
+                labels[index] = IGNORED
+            first = 0 if number else self._surplus_starts(piece.ids)
+            yield piece.ids[first:], labels[first:]
 
     def _long_text_ids(self, text: str) -> list[int]:
         ids, (before, after) = _compact(), self._batches.added_around()
@@ -253,6 +256,20 @@ def _is_long(row: Entry) -> bool:
     """Whether a row is tokenised in pieces, and not with its batch."""
     text = row.item.text if isinstance(row.item, PlainText) else ""
     return len(text) + sum(len(rendering.text) for rendering in row.renderings) > WINDOW
+
+
+def _cut_example(origin: str, parts: Iterable[tuple[list[int], list[int]]], most: int) -> Example:
+    """A long chat's first tokens. The rest are only counted."""
+    kept_ids, kept_labels, length, digest, has_target = _compact(), _compact(), 0, xxhash.xxh3_64(), False
+    for ids, labels in parts:
+        kept_ids.extend(ids[: most - len(kept_ids)])
+        kept_labels.extend(labels[: most - len(kept_labels)])
+        # Nothing predicts the first token.
+        has_target = has_target or max(labels[not length :], default=IGNORED) != IGNORED
+        length += len(ids)
+        digest.update(np.array(ids, "<u4").data)
+    uncut = Uncut(length, digest.intdigest(), has_target) if length > most else None
+    return Example(origin, kept_ids, kept_labels, uncut)
 
 
 def _compact() -> list[int]:

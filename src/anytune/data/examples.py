@@ -13,11 +13,22 @@ Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
+class Uncut:
+    """What is known of a chat whose tokens past the cut were not kept."""
+
+    length: int
+    # Of all its token ids, as `store.digest_of_tokens` gives it.
+    digest: int
+    has_target: bool
+
+
+@dataclass(frozen=True)
 class Example:
     origin: str
     input_ids: list[int]
     # Unshifted: a token's own id where it is trained, else IGNORED.
     labels: list[int]
+    uncut: Uncut | None = None
 
     def __len__(self) -> int:
         return len(self.input_ids)

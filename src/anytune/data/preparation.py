@@ -1,5 +1,6 @@
 """Writes the rows' tokens into a store, and keeps account of all that is decided on the way."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from anytune.data.conversations import Conversation, PlainText
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import DroppedRow, Entries
+from anytune.data.examples import Uncut
 from anytune.data.readers.rows import BadRow, Source
 from anytune.data.settings import Settings
 from anytune.data.store import StoreWriter, digest_of_tokens, has_target, packed
@@ -67,12 +69,12 @@ class Preparation:
         elif goes_on and len(pieces[0]) > settings.text_length:
             row.remarks.add(f"a text of over {settings.text_length:,} tokens goes on in further rows")
             for window in self._windows(pieces[0]):
-                self._write_pieces(writer, row, [window])
+                self._write_pieces(writer, row, [window], [None])
         else:
-            self._write_pieces(writer, row, pieces)
+            self._write_pieces(writer, row, pieces, [example.uncut for example in row.examples])
         kept = None if goes_on else settings.cut_at
         for example in row.examples:
-            self._used_ids |= self._added_ids.intersection(example.input_ids[:kept])
+            self._used_ids |= self._added_ids.intersection(itertools.islice(example.input_ids, kept))
         for remark in sorted(row.remarks):
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 
@@ -83,16 +85,18 @@ class Preparation:
             first = 0 if self._encoder.adds_bos else start - 1
             yield np.concatenate([tokens[first : first + 1], tokens[start : start + step]])
 
-    def _write_pieces(self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]]) -> None:
+    def _write_pieces(
+        self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
+    ) -> None:
         most, starts_row = self._settings.cut_at, True
-        digest = digest_of_tokens(pieces[-1])
-        for tokens in pieces:
-            if not has_target(tokens):
+        wholes = [y or Uncut(len(x), digest_of_tokens(x), has_target(x)) for x, y in zip(pieces, known, strict=True)]
+        for tokens, whole in zip(pieces, wholes, strict=True):
+            if not whole.has_target:
                 writer.leave_out(row.origin, "it has no token to train on")
-            elif len(tokens) > most and self._settings.long_rows == "drop":
-                writer.leave_out(row.origin, f"it has over {most:,} tokens, and long_rows is 'drop'", len(tokens))
+            elif whole.length > most and self._settings.long_rows == "drop":
+                writer.leave_out(row.origin, f"it has over {most:,} tokens, and long_rows is 'drop'", whole.length)
             elif not has_target(tokens[:most]):
-                writer.leave_out(row.origin, CUT_OFF, len(tokens))
+                writer.leave_out(row.origin, CUT_OFF, whole.length)
             else:
-                writer.keep(row.origin, tokens[:most], len(tokens), digest, starts_row)
+                writer.keep(row.origin, tokens[:most], whole.length, wholes[-1].digest, starts_row)
                 starts_row = False

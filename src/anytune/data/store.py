@@ -52,7 +52,10 @@ def packed(example: Example) -> NDArray[np.uint32]:
 
 
 def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
-    return xxhash.xxh3_64_intdigest((tokens & (_TRAINED - 1)).data)
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(tokens), _CHUNK):
+        digest.update((tokens[start : start + _CHUNK] & (_TRAINED - 1)).data)
+    return digest.intdigest()
 
 
 def has_target(tokens: NDArray[np.uint32]) -> bool:

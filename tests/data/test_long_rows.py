@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
@@ -9,7 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from anytune.data import encoder, pieces
 from anytune.data.chat.template import Template
-from anytune.data.conversations import Call, RowError, Turn
+from anytune.data.conversations import Call, PlainText, RowError, Turn
+from anytune.data.readers.rows import Origin
+from anytune.data.store import packed
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
 from tests.data.labelling import chat, dataset_of, encoded, tokens_of
@@ -156,3 +159,10 @@ def test_a_long_chats_tokens_past_the_cut_are_counted_and_not_kept(monkeypatch, 
     assert read(skip_bad_rows=True) == expected
     (example,) = encoded([ASKED, Turn("assistant", text)], tiny.tokenizer(), max_length=99).examples
     assert len(example) == len(example.labels) == 99 and example.uncut.length > 1000
+
+
+def test_a_long_texts_tokens_are_not_copied_for_the_store(monkeypatch):
+    monkeypatch.setattr(encoder, "WINDOW", 4000)
+    entry = encoder.Entry(Origin("row", 1), PlainText(texts(9000)["words"]))
+    (row,) = encoder.Encoder(tiny.tokenizer()).encode_all([entry], "assistant", 99)
+    assert np.shares_memory(packed(row.examples[0]), np.asarray(row.examples[0].input_ids))

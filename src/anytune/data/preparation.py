@@ -56,8 +56,12 @@ class Preparation:
         writer.finish(notes)
 
     def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
-        settings, pieces, item = self._settings, list(map(packed, row.examples)), row.item
+        settings, item = self._settings, row.item
         goes_on = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
+        kept = None if goes_on else settings.cut_at
+        for example in row.examples:
+            self._used_ids |= self._added_ids.intersection(itertools.islice(example.input_ids, kept))
+        pieces = list(map(packed, row.examples))
         if not isinstance(item, Conversation):
             if settings.system is not None or settings.train_on == "last":
                 row.remarks.add("system and train_on apply to chats; plain text and token ids train as they are")
@@ -72,9 +76,6 @@ class Preparation:
                 self._write_pieces(writer, row, [window], [None])
         else:
             self._write_pieces(writer, row, pieces, [example.uncut for example in row.examples])
-        kept = None if goes_on else settings.cut_at
-        for example in row.examples:
-            self._used_ids |= self._added_ids.intersection(itertools.islice(example.input_ids, kept))
         for remark in sorted(row.remarks):
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 

@@ -47,7 +47,8 @@ class DamagedStoreError(Exception):
 
 
 def packed(example: Example) -> NDArray[np.uint32]:
-    ids = np.array(example.input_ids, "<u4")
+    """A long example's ids lie in an array, which this takes over, since a copy might not fit in memory."""
+    ids = np.asarray(example.input_ids, "<i4").view("<u4")
     return np.bitwise_or(ids, _TRAINED, out=ids, where=np.asarray(example.labels, np.int32) != IGNORED)
 
 

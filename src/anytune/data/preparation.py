@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anytune.data.content_digest import content_digest
 from anytune.data.conversations import Conversation, PlainText
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import DroppedRow, Entries
@@ -67,15 +68,16 @@ class Preparation:
                 row.remarks.add("system and train_on apply to chats; plain text and token ids train as they are")
         elif pieces and len(self._systems) < 2:
             self._systems.add(item.turns[0].content if item.turns[0].role == "system" else None)
+        content = content_digest(item)
         if not pieces:
             lack = "text" if isinstance(item, PlainText) else "assistant turn"
             writer.leave_out(row.origin, f"it has no {lack} to train on")
         elif goes_on and len(pieces[0]) > settings.text_length:
             row.remarks.add(f"a text of over {settings.text_length:,} tokens goes on in further rows")
             for window in self._windows(pieces[0]):
-                self._write_pieces(writer, row, [window], [None])
+                self._write_pieces(writer, row, content, [window], [None])
         else:
-            self._write_pieces(writer, row, pieces, [example.uncut for example in row.examples])
+            self._write_pieces(writer, row, content, pieces, [example.uncut for example in row.examples])
         for remark in sorted(row.remarks):
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 
@@ -87,7 +89,7 @@ class Preparation:
             yield np.concatenate([tokens[first : first + 1], tokens[start : start + step]])
 
     def _write_pieces(
-        self, writer: StoreWriter, row: Entry, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
+        self, writer: StoreWriter, row: Entry, content: int, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
     ) -> None:
         most, starts_row = self._settings.cut_at, True
         wholes = [y or Uncut(len(x), digest_of_tokens(x), has_target(x)) for x, y in zip(pieces, known, strict=True)]
@@ -99,5 +101,5 @@ class Preparation:
             elif not has_target(tokens[:most]):
                 writer.leave_out(row.origin, CUT_OFF, whole.length)
             else:
-                writer.keep(row.origin, tokens[:most], whole.length, wholes[-1].digest, starts_row)
+                writer.keep(row.origin, tokens[:most], whole.length, (wholes[-1].digest, content), starts_row)
                 starts_row = False

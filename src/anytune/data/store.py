@@ -31,6 +31,8 @@ _FIELDS = {
     # Of the tokens and labels. Examples that come from one row share the second, which is of its uncut tokens.
     "digest": "Q",
     "row_digest": "Q",
+    # Of what the row says, before it is rendered.
+    "content_digest": "Q",
     "starts_row": "B",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
@@ -72,17 +74,20 @@ class StoreWriter:
         self._places: dict[str, int] = {}
         self._reasons = {"": 0}
 
-    def keep(self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: int, starts_row: bool) -> None:
+    def keep(
+        self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: tuple[int, int], starts_row: bool
+    ) -> None:
+        """`row` has the digests of the row's tokens and of its content."""
         targets, content = np.flatnonzero(tokens[1:] >= _TRAINED) + 1, tokens.tobytes()
         sizes = self._tokens, len(tokens), full_length, len(targets), targets[0]
-        digests = xxhash.xxh3_64_intdigest(content), row, starts_row
+        digests = xxhash.xxh3_64_intdigest(content), *row, starts_row
         self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests))
         self._write(content)
         self._tokens += len(tokens)
 
     def leave_out(self, origin: Origin, reason: str, full_length: int = 0) -> None:
         number = self._reasons.setdefault(reason, len(self._reasons))
-        self._index.write(_RECORD.pack(0, 0, full_length, 0, 0, self._place(origin), origin.number, number, 0, 0, 0))
+        self._index.write(_RECORD.pack(0, 0, full_length, 0, 0, self._place(origin), origin.number, number, 0, 0, 0, 0))
 
     def finish(self, notes: Mapping[str, Any]) -> None:
         index_bytes = self._index.tell()

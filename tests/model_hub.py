@@ -6,16 +6,18 @@ import re
 import socket
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 from huggingface_hub import constants
+
+from tests.loopback import Responder
 
 COMMIT = "a" * 40
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 _API = re.compile(r"/api/models/([^/]+/[^/?]+)(/tree/)?")
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Responder):
     def _answer(self):
         match = _API.match(self.path) or _FILE.match(self.path)
         if match is None or (files := self.server.repositories.get(match[1])) is None:
@@ -26,21 +28,10 @@ class _Handler(BaseHTTPRequestHandler):
         listing = {"id": match[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
         return (404, "EntryNotFound") if match[2] else json.dumps(listing).encode()
 
-    def do_HEAD(self):
+    def response(self):
         answer = self._answer()
         status, code, body = (200, "", answer) if isinstance(answer, bytes) else (*answer, b"")
-        self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
+        return status, body, {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
 
 
 def files_of(*folders):

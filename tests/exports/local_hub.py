@@ -7,17 +7,19 @@ import json
 import re
 import socket
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import pytest
 from huggingface_hub import constants
 
+from tests.loopback import Responder
+
 COMMIT = "c" * 40
 NOT_FOUND = 404, {}, {"X-Error-Code": "RepoNotFound"}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(Responder):
     def answer(self):
         path, repos = unquote(urlparse(self.path).path), self.server.repos
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -51,22 +53,9 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {"commitUrl": f"{constants.ENDPOINT}/{name}/commit/{COMMIT}", "commitOid": COMMIT}, {}
         return 200, {"id": name, "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}, {}
 
-    def do_HEAD(self):
+    def response(self):
         status, body, headers = self.answer()
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    do_POST = do_GET
-
-    def log_message(self, *arguments):
-        pass
+        return status, body if isinstance(body, bytes) else json.dumps(body).encode(), headers
 
 
 @pytest.fixture

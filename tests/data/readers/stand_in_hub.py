@@ -4,12 +4,14 @@ import hashlib
 import json
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 import yaml
 from huggingface_hub import constants, hf_hub_url
+
+from tests.loopback import Responder
 
 PAGE_FILES = 3
 
@@ -30,7 +32,7 @@ class Server(ThreadingHTTPServer):
         return commit
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(Responder):
     def answer(self):
         hub, url = self.server, urlparse(self.path)
         route = r"(?:/api)?/datasets/owner/chats(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
@@ -57,21 +59,9 @@ class Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": name} for name in list(files)[:PAGE_FILES]]
         return json.dumps({"id": "owner/chats", "sha": commit, "siblings": siblings}).encode(), {}
 
-    def do_HEAD(self):
-        status, (body, headers) = 200, self.answer()
-        if isinstance(body, int):
-            status, body, headers = body, b"", {"X-Error-Code": headers}
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
+    def response(self):
+        body, headers = self.answer()
+        return (body, b"", {"X-Error-Code": headers}) if isinstance(body, int) else (200, body, headers)
 
 
 @pytest.fixture

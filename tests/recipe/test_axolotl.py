@@ -152,7 +152,7 @@ REFUSED = [
     ("datasets.0.path: other.json", "datasets.0.path is not a key", None),
     ("tokens: [<ship>]", "tokens is <ship>", None),
     ("special_tokens: {bos_token: <ahoy>}", "special_tokens.bos_token is <ahoy>", None),
-    ("max_steps: 9", "count rows, not packs", {"max_steps": 9}),
+    ("max_steps: 21", "count rows, not packs", {"max_steps": 21}),
     ("excess_length_strategy: raise", "cuts or drops", {"long_rows": "cut"}),
     ("deepspeed: absent.json", "cannot be read", None),
     ("chat_template: metharme", "cannot write a template of that name", {"chat_template": "chatml"}),

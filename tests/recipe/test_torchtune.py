@@ -68,6 +68,7 @@ HONOURED = {
         "wandb_entity": "crew",
         "wandb_name": "dawn",
     },
+    "dataset.packed=True max_steps_per_epoch=20": {"max_steps_per_epoch": 20},
     "dataset.train_on_input=False dataset.packed=True": {"train_on": "assistant"},
     "dataset.split=test[:40] dataset.name=short": {"split": "test", "max_rows": 40, "subset": "short"},
     "dataset.source=./rows dataset.data_files=[a.json,/b.json]": {"data": ("./rows/a.json", "/b.json")},
@@ -146,7 +147,7 @@ REFUSED = [
     ("dataset.data_files=part.json", "single files of a Hub data set", {"data": "part.json"}),
     ("dataset.source=text dataset.data_files=a.txt", "each line of a text file", {"data": "a.txt"}),
     (f"{WANDB} metric_logger.mode=offline", "WANDB_MODE", {"log_to": "wandb"}),
-    ("dataset.packed=True max_steps_per_epoch=5", "count rows, not packs", {"max_steps_per_epoch": 50}),
+    ("dataset.packed=True max_steps_per_epoch=21", "count rows, not packs", {"max_steps_per_epoch": 50}),
     (f"dataset={DATA}.slimorca_dataset dataset.new_system_prompt=Hush", "own system prompt", {"system": "Hush"}),
     ("tokenizer.prompt_template=own.Template", "tokenizer.prompt_template is own", {"chat_template": "chatml"}),
     (

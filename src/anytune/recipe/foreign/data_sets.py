@@ -20,6 +20,9 @@ _DETECTED = {
 }
 _OF_ONE_SOURCE = ("split", "subset", "max_rows")
 
+# A limit of so few steps tries a recipe out, and teaches nothing in either trainer.
+_TRIAL_STEPS = 20
+
 
 @dataclass
 class DataSet:
@@ -122,6 +125,6 @@ def read_packing(read: Translation, packing: str, limit: str, ours: str) -> None
     if not read.boolean(packing):
         return
     read.differs("a step has batch_size rows, and not as many packs, so an epoch has more and smaller steps")
-    if read.whole(limit, 0) > 0:
+    if read.whole(limit, 0) > _TRIAL_STEPS:
         why = f"with {limit} it says how much is trained, and anytune's steps count rows, not packs"
         read.refuse(packing, why, (ours, "batch_size"))

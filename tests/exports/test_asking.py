@@ -79,7 +79,7 @@ def test_a_system_prompt_that_the_rows_share_is_in_every_export(recipe, tmp_path
             assert ('SYSTEM """a"""' in (out / "Modelfile").read_text("utf-8")) == bool(system)
 
 
-def test_an_older_runs_shared_prompt_is_read_from_its_data_or_asked_for(recipe, command, tmp_path):
+def test_an_older_runs_shared_prompt_is_read_from_its_data_or_its_record(recipe, tmp_path):
     rows = [{"messages": [{"role": "system", "content": "Be brief."}, *x["messages"]]} for x in tiny.chats(3)]
     run = anytune.train(**recipe | {"data": tiny.write_jsonl(recipe["data"], rows)}).path
     record = json.loads((run / "run.json").read_bytes())
@@ -88,9 +88,7 @@ def test_an_older_runs_shared_prompt_is_read_from_its_data_or_asked_for(recipe, 
     (run / "run.json").write_text(json.dumps(record | {"format_version": 1}), "utf-8")
     assert (cases.export(run, "peft") / "system.txt").read_bytes() == b"Be brief.\n"
     recipe["data"].unlink()
-    refused = command("export", run, to="peft", out=tmp_path / "again")
-    assert refused.code == 2 and "Pass the prompt with --system" in refused.err
-    assert command("export", run, to="peft", out=tmp_path / "again", system="Be brief.").code == 0
+    assert (anytune.export(run, to="peft", out=tmp_path / "again") / "system.txt").read_bytes() == b"Be brief.\n"
 
 
 def test_an_export_of_an_export_has_one_default_and_evaluates_as_its_run(recipe, output_of, tmp_path):

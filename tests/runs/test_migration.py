@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import anytune
+from anytune.runs.asking import read_public_keys
 from anytune.runs.record import read_system
 from anytune.runs.saved_recipe import read_run_recipe
 from tests import oracle, tiny
@@ -79,6 +80,7 @@ def test_a_finished_run_stays_finished(kind, command):
     for keys in (KEYS[kind], {}):
         outcome = command("train", "--resume", **keys, out=out)
         assert outcome.code == 0 and "already finished" in outcome.err and "not be compared" not in outcome.err
+    del files[next(name for name in files if str(name) == "run.json")]
     assert tiny.files_in(out).items() > files.items() and (out / ".gitignore").is_file()
     # This one names a model and data that are gone.
     shutil.copy(STORED / "format-1-killed-and-finished" / out / "recipe.yaml", out)
@@ -125,6 +127,7 @@ IN_GBK = "'data/alpaca.jsonl' is not UTF-8, and was read as Windows-936 (GBK). I
         ({"listings": [DAMAGED]}, "utf-8"),
         ({"listings": [DAMAGED | {"first": ["a, line 3: it is not JSON"]}]}, None),
         ({"remarks": [IN_GBK]}, "gb18030"),
+        ({"remarks": [IN_GBK.replace("Windows-936", "an unknown page")]}, None),
         ({"remarks": [IN_GBK.replace("alpaca.jsonl", "one-of-several.jsonl")]}, None),
     ],
 )
@@ -132,7 +135,7 @@ def test_its_encoding_is_the_one_that_its_audit_tells_of(audit, encoding):
     record = record_of(out := Path("alpaca-finished"))
     record["audit"] |= audit
     (out / "run.json").write_text(json.dumps(record), encoding="ascii")
-    assert read_run_recipe(out).get("encoding") == encoding
+    assert read_run_recipe(out).get("encoding") == encoding and read_run_recipe(out)["alpaca_preamble"]
 
 
 def test_a_run_whose_data_is_gone_exports_with_the_system_prompt_that_its_record_shows(capsys):
@@ -147,7 +150,82 @@ def test_the_system_prompt_that_its_chats_shared_is_recovered():
     assert read_system(Path("chats-finished")) == read_system(Path("chats-killed/checkpoints/step-000002")) == SYSTEM
     resumed = anytune.train(out="chats-killed", resume=True).path
     edit("chats.jsonl", "cook", "mate")
-    assert (read_system(resumed), read_system(Path("chats-finished"))) == (SYSTEM, None)
+    assert read_system(resumed) == read_system(Path("chats-finished")) == SYSTEM
+
+
+def test_a_run_that_starts_from_it_gets_that_prompt_without_its_data_or_is_refused():
+    Path("chats.jsonl").unlink()
+    keys = {"init_adapter": "chats-finished", "data": "held_out.jsonl", "samples": 0, "device": "cpu"}
+    assert read_system(anytune.train(**keys, out="next").path) == SYSTEM
+    edit("chats-finished/run.json", SYSTEM, "long " * 200)
+    with pytest.raises(anytune.InputError, match="which it did not save"):
+        anytune.train(**keys, out="lost")
+    assert read_system(anytune.train(**keys, out="none", system="").path) is None
+
+
+def test_a_long_prompt_is_read_from_hub_data_in_the_cache(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "hub")
+    (snapshot := Path("hub/datasets--owner--chats/snapshots/abc")).mkdir(parents=True)
+    edit("chats.jsonl", SYSTEM, long := "long " * 200)
+    Path("chats.jsonl").rename(snapshot / "train.jsonl")
+    edit("chats-finished/recipe.yaml", Path("chats.jsonl").absolute().as_posix(), "owner/chats")
+    edit("chats-finished/run.json", SYSTEM, long)
+    edit("chats-finished/run.json", "chats.jsonl, line", "owner/chats/train.jsonl, line")
+    assert read_system(Path("chats-finished")) == long
+
+
+def test_resuming_a_finished_run_gives_it_what_an_upload_needs_even_without_its_data(command):
+    for kind in KEYS:
+        Path(KEYS[kind]["data"]).rename(f"{kind}-moved.jsonl")
+        shutil.copy(STORED / f"format-1-killed-and-finished/{kind}-finished/recipe.yaml", f"{kind}-finished")
+        assert command("train", "--resume", out=f"{kind}-finished").code == 0
+        refusal = command("train", "--resume", out=f"{kind}-killed").err
+        assert "was not found" in refusal and "differently" not in refusal
+        shutil.copytree(f"{kind}-finished", kind, ignore=shutil.ignore_patterns("run.json", "recipe.yaml"))
+    assert read_system(Path("chats")) == SYSTEM and read_public_keys(Path("alpaca")) == {"alpaca_preamble": True}
+    anytune.train(**COMMON, data="held_out.jsonl", out="chats-finished", overwrite=True)
+    assert not Path("chats-finished/system.txt").exists()
+
+
+@pytest.mark.parametrize("lines", ["chat_template: qwen3", "deepspeed: my/zero.json"])
+def test_it_resumes_from_another_trainers_file_that_now_means_something_else(lines):
+    theirs = "base_model: model\nadapter: lora\nsequence_len: 256\nlearning_rate: 0.02\noutput_dir: chats-killed\n"
+    theirs += "datasets: [{path: chats.jsonl, type: chat_template}]\nwarmup_ratio: 0.03\nseed: 0\n"
+    Path("theirs.yaml").write_text(theirs + lines, "ascii")
+    keys = {key: value for key, value in KEYS["chats"].items() if key != "lr"} | {"resume": True}
+    for _ in ("killed", "finished"):
+        assert_is_the_unbroken_run(anytune.train("theirs.yaml", **keys), "chats")
+    edit("theirs.yaml", "0.02", "0.01")
+    with pytest.raises(anytune.InputError, match=r"lr was 0\.02 and is now 0\.01"):
+        anytune.train("theirs.yaml", **keys)
+
+
+@pytest.mark.parametrize("names", [("day.jsonl", "night_train.jsonl"), ("a.json", "a.jsonl")])
+def test_it_resumes_on_the_files_that_its_folder_gave_then(names):
+    lines, files = Path("chats.jsonl").read_bytes().splitlines(keepends=True), [Path("folder", x) for x in names]
+    Path("folder").mkdir()
+    for file, part in zip(files, (lines[:3], lines[3:]), strict=True):
+        file.write_bytes(b"".join(part))
+    for _ in ("killed", "finished"):
+        run = anytune.train(**KEYS["chats"] | {"data": "folder"}, out="chats-killed", resume=True)
+        assert_is_the_unbroken_run(run, "chats")
+    assert read_run_recipe(run.path)["data"] == [str(file.absolute()) for file in files]
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [({"system": ""}, {"empty_system_turn": True}), ({"template_args": {"mesages": 1}}, {"template_args": None})],
+    ids=str,
+)
+def test_a_value_that_now_means_another_thing_or_is_refused_stands_in_its_resume(then, now, capsys):
+    keys = COMMON | {"data": "held_out.jsonl", "out": "run"} | then
+    record = record_of(out := anytune.train(**keys | now).path)
+    record["identity"]["settings"] = {k: x for k, x in record["identity"]["settings"].items() if k not in now} | then
+    record["identity"]["settings"] |= {"max_length": 256}
+    record["identity"]["settings"].pop("blank_answers")
+    (out / "run.json").write_text(json.dumps(record | {"format_version": 1}), encoding="ascii")
+    anytune.train(**keys, resume=True)
+    assert "not be compared" not in capsys.readouterr().err
 
 
 def test_a_flag_that_contradicts_what_it_meant_is_refused():

@@ -79,6 +79,16 @@ def test_rows_that_eval_split_held_out_and_those_of_an_earlier_run(recipe, evalu
     assert [evaluate(name, data)["rows_trained_on"] for name in (first, checkpoint, second)] == [9, 9, 9]
 
 
+def test_an_earlier_runs_rows_are_known_under_any_wording_and_never_said_to_be_none(recipe, evaluate, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [*ROWS[:3], *(row | {"input": "at dawn"} for row in ALPACA)])
+    first = anytune.train(**recipe | {"data": data}, alpaca_preamble=True).path
+    keys = recipe | {"out": tmp_path / "second", "init_adapter": first, "overwrite": True}
+    assert evaluate(anytune.train(**keys, system="New.", chat_template="vicuna").path, data)["rows_trained_on"] == 7
+    (first / "trained_rows.bin").unlink()
+    unknown = evaluate(anytune.train(**keys).path, data)
+    assert "rows_trained_on" not in unknown and "are not at hand" in unknown["notes"]
+
+
 def test_a_run_without_digests_has_its_data_read_again(recipe, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     run = anytune.train(**recipe | {"data": data}, eval_split=0.25).path
@@ -110,12 +120,38 @@ def test_chat_has_the_system_prompt_that_the_rows_shared(recipe, prompt_in_chat,
     assert prompt_in_chat(run, system="Sing.").startswith("<|start|>system\nSing.<|end|>\n<|start|>user")
 
 
+def test_an_empty_system_prompt_asks_with_none(recipe, prompt_in_chat, evaluate, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    run = anytune.train(**recipe, system="Be brief.").path
+    merged = anytune.export(run, to="merged", out=tmp_path / "merged", precision="fp32")
+    bare = anytune.export(run, to="merged", out=tmp_path / "bare", system="", precision="fp32")
+    for name, keys in ((run, {"system": ""}), (merged, {"system": ""}), (bare, {})):
+        assert prompt_in_chat(name, **keys).startswith("<|start|>user")
+    without = evaluate(bare, data)["loss"]
+    assert evaluate(run, data, system="")["loss"] == pytest.approx(without, abs=1e-5) != evaluate(run, data)["loss"]
+
+
+def test_an_empty_system_turn_that_was_trained_is_asked_with(recipe, prompt_in_chat):
+    run = anytune.train(**recipe, system="", empty_system_turn=True).path
+    assert prompt_in_chat(run).startswith("<|start|>system\n<|end|>")
+    assert prompt_in_chat(run, system="").startswith("<|start|>user")
+
+
 @pytest.mark.parametrize(
-    ("rows", "preamble", "is_worded"), [(ALPACA, True, True), (ALPACA, False, False), (ROWS, True, False)]
+    ("rows", "keys", "is_worded"),
+    [
+        (ALPACA, {}, True),
+        (ALPACA, {"alpaca_preamble": False}, False),
+        (ROWS, {}, False),
+        (ROWS, {"columns": "instruction=prompt,response=completion"}, True),
+        (ROWS, {"columns": "prompt=completion,response=prompt"}, False),
+    ],
 )
-def test_chat_asks_with_alpacas_preamble_if_training_did(recipe, prompt_in_chat, rows, preamble, is_worded):
-    run = anytune.train(**recipe | {"data": rows}, alpaca_preamble=preamble).path
-    assert f"user\n{with_preamble('gulls') if is_worded else 'gulls'}<|end|>" in prompt_in_chat(run)
+def test_chat_asks_with_alpacas_preamble_if_training_did(recipe, prompt_in_chat, tmp_path, rows, keys, is_worded):
+    run = anytune.train(**recipe | {"data": rows, "alpaca_preamble": True} | keys).path
+    uploaded = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("run.json", "recipe.yaml"))
+    for name in (run, uploaded):
+        assert f"user\n{with_preamble('gulls') if is_worded else 'gulls'}<|end|>" in prompt_in_chat(name)
 
 
 def test_a_checkpoint_away_from_its_run_is_asked_as_it_was_trained(recipe, prompt_in_chat, evaluate, tmp_path):

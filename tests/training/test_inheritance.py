@@ -77,13 +77,15 @@ def test_a_run_whose_rows_differ_has_only_the_system_prompt_that_it_was_given(re
     assert read_system(keys["out"]) is None
 
 
-@pytest.mark.parametrize("start", ["run", "checkpoint", "stray checkpoint", "export"])
+@pytest.mark.parametrize("start", ["run", "checkpoint", "stray checkpoint", "export", "upload"])
 def test_init_adapter_goes_on_with_the_very_model_that_its_run_ended_with(parent, child, tmp_path, start):
     folder = parent.path / "checkpoints/step-000003" if "checkpoint" in start else parent.path
     if start == "stray checkpoint":
         folder = shutil.copytree(folder, tmp_path / "stray")
     if start == "export":
-        folder, child = anytune.export(folder, to="peft", out=tmp_path / "peft"), child | {"columns": COLUMNS}
+        folder = anytune.export(folder, to="peft", out=tmp_path / "peft")
+    if start == "upload":
+        folder = shutil.copytree(folder, tmp_path / "upload", ignore=shutil.ignore_patterns("run.json", "recipe.yaml"))
     run = anytune.train(**child, init_adapter=folder)
     assert brought(run) == brought(parent)
     assert first_eval_loss(run) == pytest.approx(parent.eval_loss, abs=1e-5)
@@ -104,6 +106,23 @@ def test_flags_say_otherwise(parent, child, tmp_path):
     keys = child | {"data": tiny.chats(2), "eval_data": None, "model": model, "overwrite": True}
     bare = brought(anytune.train(**keys, init_adapter=parent, inherit=False))
     assert bare == dict.fromkeys(BROUGHT) | {"model": str(model), "quantize": "none"}
+
+
+def test_flags_turn_off_its_rope_scaling_and_its_system_prompt(parent, child, tmp_path):
+    run = anytune.train(**child, init_adapter=parent, rope_scaling="none", system="")
+    assert read_system(run.path) is None and "context" not in record_of(run.path)["plan"]
+    assert anytune.load(parent.path, rope_scaling="none", device="cpu")[0].added_rope_scaling is None
+    asked = record_of(run.path)["audit"]
+    assert SYSTEM not in str(asked["example"]) and not asked["has_one_system"]
+    again = anytune.train(run.path / "recipe.yaml", out=tmp_path / "again")
+    assert again.eval_loss == run.eval_loss and first_eval_loss(run) != pytest.approx(parent.eval_loss, abs=1e-4)
+
+
+def test_its_columns_serve_held_out_rows_that_alone_have_them(parent, child):
+    child |= {"data": tiny.chats(4), "init_adapter": parent.path}
+    stop_after(1, **child)
+    run = anytune.train(**child, resume=True)
+    assert first_eval_loss(run) == pytest.approx(parent.eval_loss, abs=1e-5) and brought(run)["columns"] is None
 
 
 @pytest.mark.parametrize("rows", [tiny.chats(2), [{"prompt": "the ship", "completion": "sails", "body": ""}]])
@@ -131,6 +150,14 @@ def test_a_base_that_has_changed_is_not_taken_unasked(model_folder, child, tmp_p
     with pytest.raises(anytune.InputError, match="has changed since training"):
         anytune.train(**child, init_adapter=start, overwrite=True)
     assert anytune.train(**child, init_adapter=start, overwrite=True, model=model).steps == 3
+
+
+def test_a_resume_passes_over_a_key_of_the_bases_config_that_changes_nothing(model_folder, child, tmp_path):
+    child |= {"model": shutil.copytree(model_folder(), tmp_path / "model"), "columns": COLUMNS}
+    stop_after(1, **child)
+    config = json.loads((file := child["model"] / "config.json").read_bytes())
+    file.write_text(json.dumps(config | {"use_cache": not config["use_cache"]}), "utf-8")
+    assert anytune.train(**child, resume=True).steps == 3
 
 
 def test_a_plain_peft_folder_brings_its_base_or_says_why_not(model_folder, child, tmp_path):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -322,3 +323,13 @@ def test_long_chats_are_planned_whole_or_refused_with_the_rows_that_would_be_cut
 
 def test_a_runs_recipe_has_a_max_length_only_if_it_was_given(recipe):
     assert read_run_recipe(anytune.train(**recipe, max_steps=1).path)["max_length"] is None
+
+
+def test_a_peak_over_the_limit_while_the_data_was_read_is_told_with_the_longest_row(recipe, monkeypatch, capsys):
+    rows = [{"prompt": "ship", "completion": "sails " * length} for length in (1, 30, 2)]
+    for peak, is_told in ((3 << 30, False), (5 << 30, True)):
+        monkeypatch.setattr("anytune.hardware.memory.peak_bytes", lambda device, peak=peak: peak)
+        monkeypatch.setattr("anytune.hardware.memory.free_bytes", lambda device: 1 << 40)
+        monkeypatch.setattr("psutil.Process.memory_info", lambda self: SimpleNamespace(rss=1 << 28, vms=1 << 28))
+        anytune.train(**recipe | {"data": rows}, memory_limit="4GiB", overwrite=True)
+        assert ("A row is read whole, and the longest is row 2" in capsys.readouterr().err) == is_told

@@ -10,6 +10,7 @@ import anytune
 from anytune.data.grouping import Budget
 from anytune.hardware import precision
 from anytune.hardware.selection import named_device
+from anytune.recipe.kinds import BY_CONTENT, OF_DATA, OF_RUNNING
 from anytune.recipe.schema import Recipe
 from anytune.training import identity, job
 from tests import new_tokens, oracle, tiny
@@ -136,9 +137,9 @@ def test_out_and_resume_are_enough(keys, command, tmp_path):
 
 
 def test_every_key_is_of_one_kind():
-    kinds = [identity._FREE, identity._BY_CONTENT, identity._OF_DATA]
+    kinds = [OF_RUNNING, BY_CONTENT, OF_DATA]
     assert sum(map(len, kinds)) == len(set().union(*kinds)) and set().union(*kinds) <= Recipe.model_fields.keys()
-    assert CHANGES.keys() & identity._FREE == {"precision"}
+    assert CHANGES.keys() & OF_RUNNING == {"precision"}
 
 
 @pytest.mark.parametrize("is_finished", [False, True])

@@ -49,6 +49,7 @@ TESTED_ELSEWHERE = {
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
     *("resume", "save_every", "keep_checkpoints", "keep_best", "processes", "shard"),
     *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "eos_token", "classify"),
+    "empty_system_turn",
     *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),
     # They need a quantised base, and one with biases.
     *("init", "bias"),

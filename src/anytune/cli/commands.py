@@ -14,7 +14,7 @@ from anytune.errors import InputError
 from anytune.hardware.launcher import find_launch
 from anytune.notices import count, notify, printable, say
 from anytune.recipe.builtin import builtin_recipes, purpose
-from anytune.recipe.files import make_recipe, plain_values, require, to_yaml
+from anytune.recipe.files import make_recipe, plain_values, require, require_to_start, to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.saved_recipe import recipe_for
@@ -103,9 +103,7 @@ def plan(
 ) -> None:
     """Show what train would do and predict its peak memory, loading no weights."""
     checked = recipe_for(recipe, overrides, edits or ())
-    require(
-        checked, *["model"] * (checked.init_adapter is None), *["data"] * bool(checked.eval_data or checked.eval_split)
-    )
+    require_to_start(checked, *["data"] * bool(checked.eval_data or checked.eval_split))
     _check_one_device(profile, overrides)
     from anytune.cli.plan import show_plan
 

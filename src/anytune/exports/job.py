@@ -73,7 +73,7 @@ def export(options: Options, destination: Destination) -> Exported:
 def _details(subject: Subject, to: str, written: Written) -> dict[str, Any]:
     """For export.json."""
     figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
-    unusual = {"unverified": written.unverified, "alpaca_preamble": subject.trained.asks_with_preamble}
+    unusual = {"unverified": written.unverified, **subject.trained.public_keys}
     details = {"kind": to, "quant": written.quant, "anytune": __version__, "verification": figures}
     return details | {key: value for key, value in unusual.items() if value}
 

@@ -56,7 +56,7 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             raise InputError(
                 f"'{edits[0]}' would change a torchtune or Axolotl file, and there is none. Pass {instead}."
             )
-        return _checked({} if path is None or root is None else _own_values(path, root), overrides, {})
+        return checked_recipe({} if path is None or root is None else _own_values(path, root), overrides, {})
     # Start-up need not wait for their tables.
     from anytune.recipe.foreign.document import construct
     from anytune.recipe.foreign.trainers import translate
@@ -67,11 +67,26 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     with _explained(path):
         document = construct(root)
     translation = translate(trainer, document, edits, overrides)
-    recipe = _checked(dict(translation.values), overrides, translation.origins)
+    recipe = checked_recipe(dict(translation.values), overrides, translation.origins)
     translation.tell(str(path), recipe.model_fields_set)
     if repeated := dict.fromkeys(str(key.value) for key in repeated_keys(root)):
         notify(f"these are set twice, and as in Axolotl the last value counts: {', '.join(repeated)}.")
     return recipe
+
+
+def borrowed_values(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> dict[str, Any]:
+    """What a built-in recipe or another trainer's file says, less all that would be refused. Empty for any other."""
+    if not (str(file) in builtin_recipes() or os.path.isfile(Path(file).expanduser())):  # noqa: PTH113 (it never raises)
+        return {}
+    root = _root(path := _located(file))
+    if (trainer := _trainer_of(root)) is None:
+        return _own_values(path, root) if path in builtin_recipes().values() and not edits else {}
+    from anytune.recipe.foreign.document import construct
+    from anytune.recipe.foreign.trainers import translate
+
+    with _explained(path):
+        document = construct(root)
+    return translate(trainer, document, edits, flags, refuses=False).values
 
 
 def _located(file: str | os.PathLike[str]) -> Path:
@@ -95,7 +110,7 @@ def _trainer_of(root: yaml.MappingNode) -> str | None:
     return "Axolotl" if not is_ours and ("base_model" in keys or len(keys & _AXOLOTL_KEYS) > 1) else None
 
 
-def _checked(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> Recipe:
+def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> Recipe:
     """`origins` names the keys of another trainer that the values came from."""
     # These pairs say one thing in two ways, so an override of either replaces the file's choice.
     for pair in (("eval_data", "eval_split"), ("warmup_ratio", "warmup_steps")):
@@ -123,6 +138,11 @@ def _checked(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapp
 def require(recipe: Recipe, *keys: str) -> None:
     if missing := [key for key in keys if getattr(recipe, key) is None]:
         raise InputError(f"Missing {' and '.join(missing)}: pass {' and '.join(map(flag, missing))}, or a recipe.")
+
+
+def require_to_start(recipe: Recipe, *keys: str) -> None:
+    """As `require`, and a model too, unless init_adapter may name one."""
+    require(recipe, *["model"] * (recipe.init_adapter is None), *keys)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

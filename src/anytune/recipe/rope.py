@@ -37,6 +37,11 @@ def rope_scaling(value: Any) -> dict[str, Any]:
     return {"rope_type": kind, **given, "factor": float(given["factor"])}
 
 
+def or_none(value: Any) -> dict[str, Any]:
+    """Also takes `none`, which is empty. Unlike an unset key, it keeps a run's scaling from being inherited."""
+    return {} if value == {} or str(value).strip().lower() == "none" else rope_scaling(value)
+
+
 def _mapping(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, str) and (short := re.fullmatch(r"\s*(\w+)\s*:\s*(\d+(?:\.\d*)?)\s*", value, re.ASCII)):
         return {"rope_type": short[1], "factor": float(short[2])}

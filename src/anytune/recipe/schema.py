@@ -110,8 +110,8 @@ class Recipe(BaseModel):
     model: PathText | None = _key(None, "Model", "A Hub id or a folder.")
     revision: str | None = _key(None, "Model", "The Hub commit, branch or tag.")
     quantize: Literal["none", "nf4", "int8"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA, or in 8.")
-    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope.rope_scaling)] | None = _key(
-        None, "Model", "Stretch the context, such as linear:2 or yarn:4."
+    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope.or_none)] | None = _key(
+        None, "Model", "Stretch the context, such as linear:2 or yarn:4; or none."
     )
     trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")
 
@@ -131,8 +131,9 @@ class Recipe(BaseModel):
     eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)
     eval_every: Whole | None = _key(None, "Data", "Steps between evaluations; the last step has one.", ge=1)
     system: Annotated[str, AfterValidator(_encodable)] | None = _key(
-        None, "Data", "The system prompt for rows without one."
+        None, "Data", "The system prompt for rows without one. An empty one means none."
     )
+    empty_system_turn: bool = _key(False, "Data", "Write an empty system prompt as a turn with no text.")
     share_system: bool = _key(
         True, "Data", "Give held-out rows without a system prompt the one that all training rows share."
     )
@@ -218,6 +219,11 @@ class Recipe(BaseModel):
     @property
     def memory_limit_bytes(self) -> int | None:
         return None if self.memory_limit is None else _bytes_in(self.memory_limit)
+
+    @property
+    def system_prompt(self) -> str | None:
+        """The system turn of a chat that has none. An empty `system` gives none, even where a run has its own."""
+        return self.system if self.system or self.empty_system_turn else None
 
     @model_validator(mode="after")
     def _check_together(self) -> "Recipe":

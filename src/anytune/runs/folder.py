@@ -37,12 +37,10 @@ from anytune.runs.record import (
     RECORD_FILE,
     REPORT_FILE,
     START_FOLDER,
-    SYSTEM_FILE,
     result_files_of,
 )
 from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.saved_rows import json_lines, must_be_saved
-from anytune.runs.trained_rows import TRAINED_ROWS_FILE
 from anytune.version import __version__
 
 
@@ -55,10 +53,12 @@ class RunFolder:
         encoder: Encoder,
         rows: Mapping[str, Iterable[Item]],
         has_chats: bool,
-        system: str | None,
-        trained_rows: bytes,
+        files: Mapping[str, bytes],
     ) -> None:
-        """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved."""
+        """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved.
+
+        `files` are further ones to write, by name.
+        """
         self.path, self.checkpoints, self._source = path, Checkpoints(path), source
         # What the run's result is, as run.json and messages call it.
         self.result, self._result_files = (
@@ -77,9 +77,7 @@ class RunFolder:
             beside = licence_files(source) | code_and_processors(source, encoder.own_template)
             self._files = {name: file.read_bytes() for name, file in beside.items()} | self._files
         self._files[GENERATION_FILE] = json.dumps(generation).encode("ascii") + b"\n"
-        self._files[TRAINED_ROWS_FILE] = trained_rows
-        if system is not None:
-            self._files[SYSTEM_FILE] = system.encode("utf-8") + b"\n"
+        self._files |= files
         self.record: dict[str, Any] = {}
 
     def start(

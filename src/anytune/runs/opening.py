@@ -7,10 +7,10 @@ from anytune.models.folder_contents import holds_model
 from anytune.models.hub_files import hub_file, listed_files, newest_file
 from anytune.models.source import fetch_tokenizer_files, is_hub_id
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
-from anytune.runs.record import EXPORT_FILE, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
+from anytune.runs.record import ASKING_FILE, EXPORT_FILE, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
 
 # The system prompt, and the files that tell an export or an uploaded run from another's model.
-_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, "asking.json", ".gitignore")
+_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, ASKING_FILE, ".gitignore")
 _BESIDE_ADAPTER = (
     *_OF_ASKING,
     GENERATION_FILE,
@@ -56,7 +56,7 @@ def _on_hub(name: str, revision: str | None) -> Opened:
         return hub_file(name, folder.name, filename, trusts_cache=True) is not None
 
     if not fetched(CONFIG_FILE):
-        if {SYSTEM_FILE, EXPORT_FILE, "asking.json"} & set(listed_files(name, folder.name)):
+        if {SYSTEM_FILE, EXPORT_FILE, ASKING_FILE} & set(listed_files(name, folder.name)):
             for filename in _OF_ASKING:
                 fetched(filename)
         return Opened(folder, None, is_on_hub=True)

@@ -17,6 +17,8 @@ GENERATION_FILE = "generation_config.json"
 EXPORT_FILE = "export.json"
 # The system prompt of a run or an export.
 SYSTEM_FILE = "system.txt"
+# The other keys with which a run is asked.
+ASKING_FILE = "asking.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 START_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.
@@ -59,12 +61,12 @@ def is_our_result(folder: Path) -> bool:
 def read_system(folder: Path) -> str | None:
     """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
     file, record = (home := home_of(folder)) / SYSTEM_FILE, read_record(home)
-    if record is not None and record["format_version"] == 1:
+    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
+    if record is not None and record["format_version"] == 1 and is_users:
         # That module reads recipes and data, and imports this one.
-        from anytune.runs.migration import system_of_format_1
+        from anytune.runs.earlier_system import system_of_format_1
 
         return system_of_format_1(home, record)
-    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
     if is_users or not (os.path.isfile(file) and (is_our_result(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
         return None
     try:
@@ -73,6 +75,12 @@ def read_system(folder: Path) -> str | None:
         raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
     # It was written with a bare line feed at its end, so an editor or git has changed them all.
     return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
+
+
+def has_lost_its_system(folder: Path) -> bool:
+    """For a folder of which `read_system` gives none: whether it is a format-1 run whose chats did share one."""
+    record = read_record(home_of(folder)) or {}
+    return record.get("format_version") == 1 and bool((record.get("audit") or {}).get("has_one_system"))
 
 
 def check_format(folder: Path, record: dict[str, Any]) -> None:

@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from anytune.recipe.files import make_recipe, read_yaml
+from anytune.notices import notify
+from anytune.recipe.files import borrowed_values, checked_recipe, make_recipe, read_yaml
+from anytune.recipe.kinds import MIGRATED, OF_ENCODING, OF_TOKENIZER
 from anytune.recipe.schema import Recipe
-from anytune.runs.migration import implied_keys
+from anytune.runs.migration import began_in_format_1, implied_keys
 from anytune.runs.record import RECIPE_FILE, read_record
+
+_REWORDED = OF_TOKENIZER | OF_ENCODING - {"max_length"}
 
 
 def saved_rows_name(key: str) -> str:
@@ -28,7 +32,7 @@ def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edi
         file = saved if os.path.isfile(saved) else None  # noqa: PTH113 (it raises for no path)
     path = Path(file or "").expanduser().absolute()
     if path.name != RECIPE_FILE or not (record := read_record(path.parent)):
-        return _as_its_run_read_it(make_recipe(file, keys, edits), keys)
+        return (file and _as_its_run_read_it(file, keys, edits)) or make_recipe(file, keys, edits)
     values, moved = read_yaml(path), {"out": path.parent} if keys.get("resume") else {}
     for key in ("data", "eval_data"):
         is_replaced = key == "eval_data" and keys.get("eval_split") is not None
@@ -38,10 +42,18 @@ def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edi
     return make_recipe(path, {**migrated, **moved, **keys}, edits)
 
 
-def _as_its_run_read_it(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
-    """For a resume of a run that began in format 1, when no built-in or foreign recipe gave these keys."""
-    out = Path(recipe.out or "").expanduser()
-    if not recipe.resume or implied_keys(out, read_record(out) or {}).get("inherit", True):
-        return recipe
-    newer = {"long_rows", "eos_token", "classify"} - flags.keys()
-    return recipe.model_copy(update={key: Recipe.model_fields[key].default for key in newer})
+def _as_its_run_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> Recipe | None:
+    """For the resume of a run that began in format 1, from a built-in recipe or another trainer's file. Else None.
+
+    Those then gave other wordings, and were refused less often. Their other keys are compared with the run's as usual.
+    """
+    values = borrowed_values(file, flags, edits)
+    out, resumes = ({**values, **flags}.get(key) for key in ("out", "resume"))
+    if not (values and resumes and isinstance(out, (str, os.PathLike))):
+        return None
+    record = read_record(folder := Path(out).expanduser()) or {}
+    if not began_in_format_1(implied_keys(folder, record)):
+        return None
+    notify(f"'{file}' is read as it was when the run began, with the template and wording in '{folder / RECIPE_FILE}'.")
+    then = {key: x for key, x in record["identity"]["settings"].items() if key in _REWORDED - MIGRATED}
+    return checked_recipe({key: x for key, x in values.items() if key not in _REWORDED} | then, flags, {})

@@ -12,13 +12,15 @@ from anytune.runs.record import home_of
 
 TRAINED_ROWS_FILE = "trained_rows.bin"
 _DIGEST = "<u8"
+# Among the digests, it stands for the rows of an earlier run that left none.
+UNKNOWN_ROWS = np.zeros(1, np.uint64)
 
 
 def digests_file(training: Sequence[Example], earlier: Iterable[Path]) -> bytes:
     """The file's content, which takes in the rows of the `earlier` runs from which this one goes on."""
     assert isinstance(training, StoredExamples)
-    inherited = [digests for folder in earlier if (digests := read_digests(home_of(folder))) is not None]
-    return np.unique(np.concatenate([training.column("row_digest"), *inherited])).astype(_DIGEST).tobytes()
+    inherited = [UNKNOWN_ROWS if (x := read_digests(home_of(folder))) is None else x for folder in earlier]
+    return np.unique(np.concatenate([training.column("content_digest"), *inherited])).astype(_DIGEST).tobytes()
 
 
 def read_digests(run: Path) -> NDArray[np.uint64] | None:

@@ -41,7 +41,7 @@ def load(
     if kernels not in ("auto", "reference"):
         raise InputError(f"kernels is {kernels!r}, but should be 'auto' or 'reference'.")
     try:
-        scaling = None if rope_scaling is None else rope.rope_scaling(rope_scaling)
+        scaling = None if rope_scaling is None else rope.or_none(rope_scaling)
     except ValueError as error:
         raise InputError(f"rope_scaling is {rope_scaling!r}, but {error}.") from error
     if is_deepspeed_zero3_enabled():
@@ -58,9 +58,9 @@ def load(
             raise InputError(f"Adapter '{name}' does not name its base. Load the base, then call load_adapter.")
         # A Hub repository's revision has chosen the adapter, which names its base's.
         base, revision = adapter.base_model, adapter.revision if opened.is_on_hub else revision or adapter.revision
-        quantize, scaling = quantize or adapter.quantize, scaling or adapter.rope_scaling
+        quantize, scaling = quantize or adapter.quantize, adapter.rope_scaling if scaling is None else scaling
     with quiet_transformers():
-        source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling)
+        source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling or None)
         has_own_tokenizer = adapter is not None or (folder.is_dir() and not opened.is_on_hub)
         skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if has_own_tokenizer else None)
         # The caller writes the prompts, so a system prompt is not needed.

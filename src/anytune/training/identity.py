@@ -11,30 +11,14 @@ import xxhash
 
 from anytune.data.readers.sources import portable
 from anytune.errors import InputError
-from anytune.models.checkpoint import fingerprint
+from anytune.models.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
+from anytune.recipe.kinds import BY_CONTENT, MIGRATED, OF_DATA, OF_RUNNING
 from anytune.recipe.schema import Recipe
 from anytune.runs.migration import implied_keys
 from anytune.training.inputs import Splits
 
-# Where and how it runs, and what it reports. Every key that is in none of these three must stay as it was.
-_FREE = {
-    *("trust_remote_code", "precision", "device", "kernels", "tf32", "memory_limit", "recompute", "share_prefix"),
-    *("out", "overwrite", "resume", "save_every", "keep_checkpoints", "eval_every", "samples", "log_to"),
-    *("processes", "shard", "wandb_project", "wandb_entity", "wandb_name"),
-}
-# These name things that may move, so their contents are compared.
-_BY_CONTENT = {"model", "revision", "init_adapter", "targets", "data", "eval_data", "inherit"}
-# These matter only where they change a token or a label.
-_OF_DATA = {
-    *("split", "subset", "max_rows", "columns", "skip_bad_rows", "eval_split"),
-    *("system", "train_on", "chat_template", "template_args", "max_length"),
-    *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "share_system", "eos_token"),
-    "classify",
-}
-# A recipe of format 1 gains these when it is read, and its digests were made without them.
-_MIGRATED = {"encoding", "long_text", "blank_answers", "alpaca_preamble", "share_system", "inherit"}
 _LONGEST_SHOWN = 60
 
 
@@ -88,7 +72,10 @@ class Identity:
             if value != before[key]
         }
         differs = {name for name, value in now.fingerprints.items() if value != self.fingerprints.get(name)}
-        changes = [change for key, change in keys.items() if key not in _OF_DATA]
+        # A config also has keys that change nothing, such as use_cache.
+        if "computation" not in differs:
+            differs.discard("model")
+        changes = [change for key, change in keys.items() if key not in OF_DATA]
         if "model" in differs:
             changes.append("model has other weights or another config")
         if "init_adapter" in differs:
@@ -99,7 +86,7 @@ class Identity:
             # Rows that are held out of `data` change with it.
             rows = ["data"] if now.settings["eval_split"] else rows
             vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
-            changes += [change for key, change in keys.items() if key in _OF_DATA] or [vague]
+            changes += [change for key, change in keys.items() if key in OF_DATA] or [vague]
         if rows and if_misread:
             raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {if_misread}")
         if changes:
@@ -113,11 +100,12 @@ class Identity:
 def identify(
     asked: Recipe, recipe: Recipe, source: ModelSource, splits: Splits, start: Lora, started: datetime
 ) -> Identity:
-    settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _FREE | _BY_CONTENT}
+    settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in OF_RUNNING | BY_CONTENT}
     # It decides which states could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
         "model": fingerprint(source),
+        "computation": computation_fingerprint(source),
         "init_adapter": recipe.init_adapter and _of_adapter(start),
         "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules)).encode()),
         **splits.fingerprints,
@@ -129,7 +117,8 @@ def identify(
 
 def _of_recipe(recipe: Recipe) -> str | None:
     """None if it holds rows, and not just their names."""
-    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - _FREE - _MIGRATED}
+    # The digests of format 1 were made without the migrated keys.
+    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - OF_RUNNING - MIGRATED}
     for key in {"data", "eval_data"} & values.keys():
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None

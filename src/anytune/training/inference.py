@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
 from anytune.data.conversations import Conversation, RowError, Turn
-from anytune.data.dataset import Dataset, build_dataset
+from anytune.data.dataset import Dataset
 from anytune.data.examples import Example, lengths_of, targets_in
 from anytune.data.readers.splits import HELD_OUT
 from anytune.data.shapes.alpaca import with_preamble
@@ -28,9 +27,10 @@ from anytune.models.lora import Lora, attach
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
 from anytune.recipe.files import make_recipe
+from anytune.runs.asking import public_keys
 from anytune.runs.opening import open_adapter
 from anytune.runs.provenance import check_base_is_same, is_stray_checkpoint, record_of
-from anytune.runs.record import home_of, read_system
+from anytune.runs.record import has_lost_its_system, home_of
 from anytune.training.answering import Answerer, Prompt, tokens_that_fit
 from anytune.training.audit import report
 from anytune.training.evaluation import ROWS_AT_A_TIME, mean_loss
@@ -38,11 +38,11 @@ from anytune.training.exact_match import Question, exact_match, questions_in
 from anytune.training.generation import generate
 from anytune.training.inputs import Input, encoder_for, max_length_for, refuse_unusable
 from anytune.training.method import source_of
-from anytune.training.overlap import as_trained, count_trained_on, training_digests
+from anytune.training.overlap import count_trained_on, training_digests
 from anytune.training.predictions import check_predictions
 from anytune.training.sampling import Sampler
 from anytune.training.sizing import Sizing
-from anytune.training.trained_recipe import OF_TOKENIZER, recorded_system, trained_values
+from anytune.training.trained_recipe import LOST_SYSTEM, own_system, trained_values
 from anytune.training.workspace import Workspace
 
 
@@ -74,11 +74,15 @@ class Trained:
         elif opened.is_on_hub and self.adapter is not None:
             # It has chosen the adapter's commit, and the adapter names its base's.
             self._overrides.pop("revision", None)
-        self._values = trained_values(name, opened, self._record, overrides)
-        self._given_system = self._values.get("system")
-        if (system := read_system(self.folder)) is not None:
-            self._values["system"] = system
-        self.recipe = recipe = make_recipe(None, {"split": HELD_OUT, **self._values, **self._overrides})
+        values = trained_values(name, opened, self._record, overrides)
+        self._given_system = values.get("system")
+        if "system" not in overrides:
+            if (system := own_system(self.folder, values)) is None and has_lost_its_system(self.folder):
+                notify(f"'{name}' {LOST_SYSTEM}")
+            values["system"] = system
+        values["empty_system_turn"] = "system" not in overrides and values["system"] == ""
+        recipe = make_recipe(None, {"split": HELD_OUT, **values, **self._overrides})
+        self.recipe = recipe.model_copy(update={"system": recipe.system_prompt})
         if recipe.model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
         self.device = choose_device(recipe.device)
@@ -92,8 +96,6 @@ class Trained:
             is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, way_on)
             self.base_is_other = None if opened.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
-        if recipe.system is None and (system := recorded_system(self._record, self.encoder)) is not None:
-            self._values["system"], self.recipe = system, recipe.model_copy(update={"system": system})
         self._longest_row = max_length_for(recipe, self.source)
         self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None
@@ -102,14 +104,17 @@ class Trained:
         return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
 
     @property
+    def public_keys(self) -> dict[str, Any]:
+        """What an export must keep of the recipe, beside its tokenizer and its system prompt."""
+        keys = public_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
+        return {
+            key: x for key, x in keys.items() if key != "alpaca_preamble" or not writes_alpaca(self.encoder.tokenizer)
+        }
+
+    @property
     def asks_with_preamble(self) -> bool:
         """Whether a question is put in Alpaca's wording, as most of the training rows were."""
-        shapes = self._record.get("data", {}).get("shapes", {})
-        # An export has no record, and has the key only if its run was asked so.
-        is_alpaca = (
-            not shapes or "alpaca_preamble" in self._overrides or 2 * shapes.get("Alpaca", 0) > sum(shapes.values())
-        )
-        return self.recipe.alpaca_preamble and is_alpaca and not writes_alpaca(self.encoder.tokenizer)
+        return "alpaca_preamble" in self.public_keys
 
     def worded(self, turns: Sequence[Turn]) -> Conversation:
         """The chat as the model was trained to be asked. An Alpaca row's history has no preamble."""
@@ -174,7 +179,7 @@ class Trained:
         self._check_has_rows_for(dataset.added_ids)
         asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)
-        overlap = self._overlap(given, dataset) if self._record and not is_stray_checkpoint(self.folder) else {}
+        overlap = self._overlap(dataset) if self._record and not is_stray_checkpoint(self.folder) else {}
         self._longest_row = int(lengths_of(dataset.examples).max())
         loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
@@ -190,20 +195,9 @@ class Trained:
             result["exact_match"] = exact_match(answerer, asked, predictions)
         return result | overlap
 
-    def _overlap(self, given: Input, dataset: Dataset) -> dict[str, int]:
-        """How many of the rows the run was trained on, whatever the flags or today's date have made of their tokens."""
-        recipe = make_recipe(None, self._values)
-        is_changed = not self._overrides.keys().isdisjoint(OF_TOKENIZER)
-        started = (text := self._record.get("identity", {}).get("started")) and datetime.fromisoformat(text)
-        encoder = encoder_for(recipe, self._tokenizer() if is_changed else self.encoder.tokenizer, started)
-        if (digests := training_digests(self.home, self._record, self.source, encoder, self.recipe)) is None:
-            notify(f"the training rows of '{self.name}' are not at hand, so any of them among these are not counted.")
-            return {}
-        rows, again = dataset.examples, as_trained(given, recipe)
-        if again.settings != given.settings or encoder.identity() != self.encoder.identity():
-            # A row that only the run's template refuses was not trained on.
-            rows = build_dataset(again.sources, encoder, replace(again.settings, skip_bad_rows=True)).examples
-        return count_trained_on(self.name, dataset.examples, rows, digests)
+    def _overlap(self, dataset: Dataset) -> dict[str, int]:
+        digests = training_digests(self.home, self._record, self.source, self._tokenizer, self.recipe)
+        return count_trained_on(self.name, dataset.examples, digests)
 
     def _asked(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
         """A row that was cut for the loss may have its last answer beyond the context."""

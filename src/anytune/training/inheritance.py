@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from anytune.errors import InputError
 from anytune.notices import abridged, notify
 from anytune.recipe.files import make_recipe
+from anytune.recipe.kinds import OF_COLUMNS, OF_TOKENIZER
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, base_of
-from anytune.runs.provenance import stray_settings
-from anytune.runs.record import RECIPE_FILE, home_of, read_record, read_system
-from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.provenance import record_of
+from anytune.runs.record import has_lost_its_system
+from anytune.training.trained_recipe import LOST_SYSTEM, own_system, saved_values
 
 _LONGEST_SHOWN = 60
 
@@ -28,12 +30,12 @@ def unset_in(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:
 def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str, Any]:
     """The unset keys that init_adapter, or else a model that anytune trained, has a value for."""
     folder = Path(recipe.init_adapter or recipe.model or "").expanduser()
-    home = home_of(folder)
-    saved = read_run_recipe(home) if read_record(home) and (home / RECIPE_FILE).is_file() else {}
-    values = {"system": read_system(folder), "columns": saved.get("columns"), "classify": saved.get("classify")}
-    # A checkpoint that is out of its run has no tokenizer either.
-    stray = stray_settings(folder, _given(recipe))
-    values |= {key: stray[key] for key in (*values, "chat_template", "template_args", "eos_token") if key in stray}
+    saved = saved_values(folder, record_of(folder), _given(recipe))
+    values = {key: value for key, value in saved.items() if key in OF_COLUMNS | OF_TOKENIZER}
+    if recipe.system is None:
+        if (system := own_system(folder, saved)) is None and has_lost_its_system(folder):
+            raise InputError(f"'{folder}' {LOST_SYSTEM}")
+        values |= {"system": system, "empty_system_turn": system == ""}
     if adapter is not None:
         base, revision = base_of(folder, adapter)
         # A checkpoint names the base as it lay then, and the run's recipe as it lay last.

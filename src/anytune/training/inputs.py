@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.data.chat.choice import set_template
+from anytune.data.chat.default_system import without_default_system
 from anytune.data.chat.families import set_end_token
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
@@ -32,9 +33,12 @@ def max_length_for(recipe: Recipe, source: ModelSource) -> int:
     return recipe.max_length or min(USUAL_LENGTH, source.context_length or USUAL_LENGTH)
 
 
-def encoder_for(recipe: Recipe, tokenizer: Any, now: datetime | None = None) -> Encoder:
+def encoder_for(recipe: Recipe, tokenizer: Any, now: datetime | None = None, is_resumed: bool = False) -> Encoder:
     """The tokenizer gains the recipe's template, and any token that it needs."""
-    template = set_template(tokenizer, recipe.chat_template, recipe.template_args)
+    if recipe.system == "":
+        # An export's template gives its system prompt to chats that have none.
+        without_default_system(tokenizer)
+    template = set_template(tokenizer, recipe.chat_template, recipe.template_args, were_trained=is_resumed)
     set_end_token(tokenizer, recipe.eos_token)
     return Encoder(tokenizer, template, now)
 
@@ -52,7 +56,7 @@ class Input:
         assert data is not None
         settings = Settings(
             recipe.max_length,
-            recipe.system,
+            recipe.system_prompt,
             recipe.train_on,
             recipe.columns,
             needs_columns=needs_columns and not held_out,
@@ -157,10 +161,17 @@ class Splits:
     columns: Mapping[str, str] | None = None
     # Every row is a text that would go on in further rows, so that max_length cuts none.
     goes_on: bool = False
+    # The training or the held-out rows were read with the offered columns.
+    takes_columns: bool = False
 
     @property
     def longest_row(self) -> int:
         return int(max(lengths_of(rows).max(initial=0) for rows in (self.training, self.held_out)))
+
+
+def inputs_of(recipe: Recipe, source: ModelSource) -> list[Input]:
+    """`data`, and then any `eval_data`. Their files are found, and not yet read."""
+    return [Input.of(recipe, source, held_out) for held_out in (False, True)[: 2 if recipe.eval_data else 1]]
 
 
 def read_splits(
@@ -171,12 +182,15 @@ def read_splits(
     offered_columns: Mapping[str, str] | None = None,
 ) -> tuple[Splits, Audit]:
     """The training and held-out examples. Without `refuses`, data that has lost too many rows can still be audited."""
-    inputs = [Input.of(recipe, source, held_out) for held_out in (False, True)[: 2 if recipe.eval_data else 1]]
-    columns = offered_columns if offered_columns and inputs[0].has_columns(offered_columns) else recipe.columns
-    inputs = [given.with_settings(columns=columns) for given in inputs]
+    inputs = inputs_of(recipe, source)
+    # Held-out rows fall back on their own shape where they lack the training rows' columns.
+    first = next((i for i, x in enumerate(inputs) if offered_columns and x.has_columns(offered_columns)), len(inputs))
+    inputs[first:] = [given.with_settings(columns=offered_columns) for given in inputs[first:]]
+    columns = inputs[0].settings.columns
     data = inputs[0].read(source, encoder)
-    system = recipe.system if data.shared_system is None else data.shared_system
-    inputs[1:] = [given.with_settings(system=system if recipe.share_system else recipe.system) for given in inputs[1:]]
+    system = recipe.system_prompt if data.shared_system is None else data.shared_system
+    if recipe.share_system:
+        inputs[1:] = [given.with_settings(system=system) for given in inputs[1:]]
     datasets = [data, *(others := [given.read(source, encoder) for given in inputs[1:]])]
     if refuses or not all(dataset.examples for dataset in datasets):
         refuse_all_unusable(datasets, source)
@@ -193,7 +207,7 @@ def read_splits(
     fingerprints = {"data": record["data"]["fingerprint"], "eval_data": held_out.fingerprint() if held_out else None}
     files = frozenset(Path(x.name).resolve() for given in inputs for x in given.sources if type(x) is FileSource)
     goes_on = recipe.long_text == "split" and all(dataset.shapes.keys() == {"text"} for dataset in datasets)
-    about = record, read_again, fingerprints, files, system, columns, goes_on
+    about = record, read_again, fingerprints, files, system, columns, goes_on, first < len(inputs)
     return Splits(training, held_out or (), data.added_ids, *about), audit
 
 

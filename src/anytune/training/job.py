@@ -27,19 +27,21 @@ from anytune.models.source import ModelSource
 from anytune.models.stored import originals_of
 from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
-from anytune.recipe.files import require
+from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import Earlier, check_usable
+from anytune.runs.migration import began_in_format_1
 from anytune.runs.model_files import saved_weights
+from anytune.training import format_1
 from anytune.training import plan as plans
 from anytune.training.audit import Audit
 from anytune.training.decisions import Plan
 from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
 from anytune.training.inheritance import tell_of_inherited
-from anytune.training.inputs import Splits, encoder_for, read_splits
+from anytune.training.inputs import Splits, encoder_for, inputs_of, read_splits
 from anytune.training.method import method_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.planner import MemoryPlan, Planner
@@ -133,7 +135,7 @@ def check(recipe: Recipe) -> Job:
 
 
 def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
-    require(asked, *["model"] * (asked.init_adapter is None), "data", "out")
+    require_to_start(asked, "data", "out")
     out = check_usable(asked)
     before = Identity.of_run(out, earlier.record) if earlier and asked.resume else None
     started = datetime.fromisoformat(before.started) if before else datetime.now().replace(microsecond=0)
@@ -145,13 +147,20 @@ def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
     resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
     resolved |= {key: pinned(entries, commits) for key in ("data", "eval_data") if (entries := getattr(asked, key))}
     recipe = start.recipe.model_copy(update=resolved)
-    encoder, if_misread = encoder_for(recipe, tokenizer, started), _if_misread(out, earlier if before else None)
+    encoder = encoder_for(recipe, tokenizer, started, is_resumed=before is not None)
+    read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)
+    way_on = format_1.if_misread(out, earlier) if before and earlier else ""
     try:
-        splits, audit = read_splits(recipe, source, encoder, offered_columns=start.offered_columns)
+        if before and began_in_format_1(before.implied):
+            recipe, splits, audit = format_1.read_as_then(recipe, before.fingerprints, read)
+        else:
+            splits, audit = read(recipe)
     except InputError as error:
-        if not if_misread:
+        if not way_on or (earlier and earlier.is_finished) or isinstance(error.__cause__, OSError):
             raise
-        raise InputError(f"The run in '{out}' cannot be resumed: {error} {if_misread}") from error
+        # Data that is not found was not misread, and this raises its error as it is.
+        inputs_of(recipe, source)
+        raise InputError(f"The run in '{out}' cannot be resumed: {error} {way_on}") from error
     encoder.ask_as_trained(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     if before is None:
@@ -160,22 +169,8 @@ def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
     begins = start.lora, start.stored, start.folder, implied, commits
     inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, *begins)
     if before is not None:
-        before.refuse_changes(inputs.identity, out, if_misread)
+        before.refuse_changes(inputs.identity, out, way_on)
     return inputs
-
-
-def _if_misread(out: Path, resumed: Earlier | None) -> str:
-    """The way on for a run of format 1, some of whose rows would have been misread. Empty for any other."""
-    if resumed is None or resumed.record["format_version"] > 1:
-        return ""
-    cause = (
-        "If its data has changed, put that back. If not, this release "
-        "reads that data differently from the one that began the run"
-    )
-    if (weights := out if resumed.is_finished else resumed.checkpoint and resumed.checkpoint.path) is None:
-        return f"{cause}. It has saved nothing yet, so start it again with --overwrite."
-    result, flag = ("model", "--model") if resumed.record.get("result") == "model" else ("adapter", "--init-adapter")
-    return f"{cause}. Its {result} still opens, and a new run with another --out goes on from it: {flag} '{weights}'."
 
 
 def plan_for(inputs: Inputs, team: Team | None = None) -> Job:

@@ -22,7 +22,7 @@ def source_of(recipe: Recipe, revision: str | None = None) -> ModelSource:
     """The recipe's model, with its RoPE as the recipe scales it. `revision` stands in for the recipe's."""
     assert recipe.model is not None
     source = find_model(recipe.model, revision or recipe.revision, recipe.trust_remote_code)
-    return with_rope_scaling(source, recipe.rope_scaling)
+    return with_rope_scaling(source, recipe.rope_scaling or None)
 
 
 def checked_method(recipe: Recipe, source: ModelSource) -> Recipe:

@@ -10,11 +10,12 @@ from typing import Any
 
 from anytune.errors import TrainingError, first_line
 from anytune.notices import count, notify, say
+from anytune.runs.asking import asking_files, public_keys
 from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
-from anytune.runs.record import METRICS_FILE
-from anytune.runs.trained_rows import digests_file
+from anytune.runs.record import METRICS_FILE, home_of, is_our_result
+from anytune.runs.trained_rows import TRAINED_ROWS_FILE, digests_file
 from anytune.training import plan as plans
 from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.job import Job, Prepared
@@ -25,6 +26,19 @@ from anytune.training.samples import sample_answers
 from anytune.training.saver import CannotSaveError, Saver
 from anytune.training.state import Metrics, State
 from anytune.training.stopping import LostProcessError, Stop, StopRequestedError
+
+
+def _files_about_rows(job: Job) -> dict[str, bytes]:
+    recipe = job.recipe
+    record = {**job.splits.record, "identity": {"settings": job.identity.settings}}
+    # Any other model is a base, whose own training is never known.
+    starts = [Path(recipe.init_adapter)] if recipe.init_adapter else []
+    if is_our_result(home_of(model := Path(job.source.name))):
+        starts.append(model)
+    if job.checkpoint is not None and (job.out / TRAINED_ROWS_FILE).is_file():
+        starts = [job.out]
+    digests = {TRAINED_ROWS_FILE: digests_file(job.splits.training, starts)}
+    return asking_files(job.splits.system, public_keys(dict(recipe), record)) | digests
 
 
 class Running:
@@ -38,9 +52,8 @@ class Running:
         self._result_step: int | None = None
         self.stop, self._started = Stop(lambda: self.stepper.is_accumulating), time.perf_counter()
         self._divergence = Divergence(self.stepper, job.splits, self.schedule)
-        before = [Path(x) for x in (job.recipe.init_adapter, job.recipe.model) if x] + [job.out] * job.recipe.resume
-        rows = job.audit.encoder, job.splits.read_again, job.audit.has_chats, job.splits.system
-        self.folder = RunFolder(job.out, job.recipe, job.source, *rows, digests_file(job.splits.training, before))
+        rows = job.audit.encoder, job.splits.read_again, job.audit.has_chats
+        self.folder = RunFolder(job.out, job.recipe, job.source, *rows, _files_about_rows(job))
         if job.earlier is not None and job.checkpoint is not None:
             state.restore(job.checkpoint)
             for checkpoint, damage in job.earlier.damaged.items():

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anytune.data.store import StoredExamples
 from anytune.errors import InputError
 from anytune.hardware.device import Device
 from anytune.hardware.memory import Room, room_on
@@ -34,7 +35,7 @@ def starting_adapter(
     stored = stored.fitted_to(skeleton, origin)
     refuse_quantized_masters(recipe, source, stored.lora)
     stored.tell_if_base_differs(recipe.quantize, origin)
-    stored.tell_if_rope_differs(recipe.rope_scaling, origin)
+    stored.tell_if_rope_differs(recipe.rope_scaling or None, origin)
     lora, (rank, alpha) = stored.lora, usual_rank_and_alpha(stored.lora)
     own = {
         "method": "dora" if lora.is_dora else "lora",
@@ -73,6 +74,8 @@ def sizing_for(
     room = room or room_on(device, recipe.memory_limit_bytes, recipe.processes)
     if recipe.memory_limit is not None and not room.is_requested:
         notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
+    if device.is_cpu and room.is_requested and room.earlier_peak_bytes > room.limit_bytes:
+        _tell_of_peak(room, rows)
     if recipe.keep_best and device.is_cpu:
         # The best weights so far, and for a moment those that beat them.
         copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
@@ -103,6 +106,17 @@ def sizing_for(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
     return _spread_out(sizing, recipe.processes, recipe.shard)
+
+
+def _tell_of_peak(room: Room, rows: Splits) -> None:
+    """The plan covers only what comes after the data has been read."""
+    if isinstance(rows.training, StoredExamples):
+        store = rows.training.store
+        notify(
+            f"the process had taken {in_units(room.earlier_peak_bytes)} by the time the data was read, and "
+            f"memory_limit is {in_units(room.limit_bytes)}. A row is read whole, and the longest is "
+            f"{store.origin(int(store.index['full_length'].argmax()))}."
+        )
 
 
 def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:

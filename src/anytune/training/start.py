@@ -38,7 +38,7 @@ class Start:
 
     def implied_for(self, splits: Splits) -> Mapping[str, Any]:
         """`implied`, with the offered columns if the rows had them."""
-        return {**self.implied, "columns": splits.columns} if self.offered_columns and splits.columns else self.implied
+        return {**self.implied, "columns": self.offered_columns} if splits.takes_columns else self.implied
 
     def tokenizer(self) -> Any:
         """A run goes on with the template that it was trained with, and token rows mean what their tokenizer says."""
@@ -68,7 +68,9 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
     stored = None if folder is None else read_adapter(folder)
     if before is None and recipe.inherit:
         implied = offered_by_start(recipe, stored)
-    columns = implied.pop("columns", None) if before is None else None
+    columns = unset_in(recipe, implied).get("columns")
+    if columns is not None:
+        del implied["columns"]
     # A resume's commit is pinned apart, since it belongs to the model as that was named then.
     taken = unset_in(recipe, {key: x for key, x in implied.items() if before is None or key != "revision"})
     recipe = recipe.model_copy(update=taken)

@@ -14,12 +14,12 @@ from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memo
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify
-from anytune.recipe.files import require
+from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import Earlier, claimed, writable_out
-from anytune.runs.gitignore import ignore_private_files
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.result import Run
+from anytune.training import format_1
 from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
 from anytune.training.loggers import check_loggers
@@ -34,7 +34,7 @@ from anytune.training.schedule import advise_on_lr
 @memory_released()
 def train(recipe: Recipe, team: Team | None = None) -> Run:
     """Without a `team`, it starts the processes that the recipe asks for."""
-    require(recipe, *["model"] * (recipe.init_adapter is None), "data", "out")
+    require_to_start(recipe, "data", "out")
     out = writable_out(recipe)
     with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         if earlier is not None and earlier.is_finished:
@@ -69,9 +69,9 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[
             raise
         notify(f"the run's inputs could not be compared: {error}")
     notify(f"the run in '{out}' has already finished.")
-    # A run of format 1 has none.
-    with suppress(OSError):
-        ignore_private_files(out)
+    # The folder may be read-only, and its result is whole.
+    with suppress(OSError, InputError):
+        format_1.complete(out, finished)
     if not (out / REPORT_FILE).exists():
         _report(out)
     return finished.record["summary"]

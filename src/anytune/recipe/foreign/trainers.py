@@ -9,7 +9,10 @@ from anytune.recipe.foreign.interpolation import interpolate
 from anytune.recipe.foreign.translation import Translation
 
 
-def translate(trainer: str, document: Document, edits: Sequence[str], flags: Mapping[str, Any]) -> Translation:
+def translate(
+    trainer: str, document: Document, edits: Sequence[str], flags: Mapping[str, Any], refuses: bool = True
+) -> Translation:
+    """Without `refuses`, the keys that cannot be honoured are passed over."""
     edit(document, edits)
     if trainer == "torchtune":
         document, variables = interpolate(document)
@@ -19,5 +22,6 @@ def translate(trainer: str, document: Document, edits: Sequence[str], flags: Map
         read.unused("these serve only in ${...}", *own)
     else:
         axolotl.translate(read := Translation(trainer, document, flags))
-    read.finish()
+    if refuses:
+        read.finish()
     return read

@@ -87,3 +87,24 @@ def test_overwrite_keeps_an_edited_file_and_doubts_an_earlier_base(recipe, comma
 def test_words_stay_words_in_powershell():
     words = ["anytune", "C:\\R&D\\model", "it's $5", "\u2019;x", "a,b", ""]
     assert powershell_line(words) == "anytune 'C:\\R&D\\model' 'it''s $5' '\u2019\u2019;x' 'a,b' ''"
+
+
+def test_a_config_may_change_in_keys_that_change_no_prediction(recipe, tmp_path):
+    base = shutil.copytree(recipe["model"], tmp_path / "base")
+    run, config = anytune.train(**recipe | {"model": base}).path, json.loads((base / "config.json").read_bytes())
+    (base / "config.json").write_text(json.dumps(config | {"use_cache": False, "unsloth_fixed": True}))
+    assert Trained(str(run), {}).base_is_other is False
+    (base / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    with pytest.raises(anytune.InputError, match="has changed since training"):
+        Trained(str(run), {})
+
+
+def test_a_run_of_format_1_cannot_tell_and_goes_on(recipe, command, tmp_path):
+    base = shutil.copytree(recipe["model"], tmp_path / "base")
+    run, config = anytune.train(**recipe | {"model": base}).path, json.loads((base / "config.json").read_bytes())
+    record = json.loads((run / "run.json").read_bytes()) | {"format_version": 1}
+    record["identity"]["fingerprints"].pop("computation", None)
+    (run / "run.json").write_text(json.dumps(record))
+    (base / "config.json").write_text(json.dumps(config | {"use_cache": False}))
+    outcome = command("eval", run, data=recipe["data"])
+    assert outcome.code == 0 and "cannot tell which" in outcome.err

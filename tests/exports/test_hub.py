@@ -53,7 +53,7 @@ def test_files_that_arrive_during_the_export_are_not_replaced(command, adapter, 
 
 def test_overwrite_replaces_the_model_and_leaves_nothing_of_it_to_be_loaded(adapter, local_hub, tmp_path):
     earlier = ("README.md", "system.txt", "model-00001-of-00002.safetensors", "adapter_config.json", "notes.txt")
-    files = local_hub.repos["ada/parrot"] = dict.fromkeys(earlier, b"Earlier.")
+    files = local_hub.repos["ada/parrot"] = dict.fromkeys((*earlier, "run.json", "asking.json"), b"Earlier.")
     out = anytune.export(adapter, to="merged", out=tmp_path / "out", push="parrot", overwrite=True)
     assert files == {file.name: file.read_bytes() for file in out.iterdir()} | {"notes.txt": b"Earlier."}
 

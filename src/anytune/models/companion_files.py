@@ -34,7 +34,8 @@ def fetch_companions(source: ModelSource) -> None:
 
 def licence_files(source: ModelSource, holds_base: bool = True) -> dict[str, Path]:
     """An export that holds none of the base's weights can do without those that the Hub does not give."""
-    files, missed = {}, []
+    files: dict[str, Path] = {}
+    missed = []
     for name in _LICENCE_FILES:
         try:
             files |= _found(source, [name])

@@ -45,7 +45,14 @@ class Workload:
         """anytune's default recipe, in the file's order at a constant rate. Peers take rows and settings from it."""
         keys = {"model": self.model, "data": self.data, "quantize": self.quantize, "device": self.device}
         keys |= {"batch_size": self.batch_size, "max_length": self.max_length, "max_steps": self.steps + 1}
-        keys |= {"shuffle": False, "schedule": "constant", "warmup_steps": 0, "out": out} | self.changes
+        # A long text is cut, so that each step has one row of the named length.
+        keys |= {
+            "long_text": "cut",
+            "shuffle": False,
+            "schedule": "constant",
+            "warmup_steps": 0,
+            "out": out,
+        } | self.changes
         if self.memory_limit is not None:
             keys["memory_limit"] = self.memory_limit
         checked = job.check(make_recipe(None, keys))

@@ -43,6 +43,7 @@ def test_a_label_that_is_a_class_drops_nothing():
     assert (
         len(tokens_of([{"prompt": f"q{x}", "response": ["no", "yes"][x % 2], "label": x % 2} for x in range(4)])) == 4
     )
+    assert dataset_of([GOOD | {"label": "sums", "weight": 1}]).remarks() == ["columns not used: label."]
     named = {"prompt": "text", "response": "label"}
     assert marked({"text": "a", "label": False}, columns=named) == marked(chat("a", "false"))
 

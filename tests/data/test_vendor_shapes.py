@@ -37,6 +37,7 @@ def as_cells(row):
             "system": [{"text": SYSTEM}],
             "messages": said("content", ("user", {"text": "a"}), ("assistant", {"text": "b"})),
         },
+        {"system": SYSTEM, "contents": [{"parts": [{"text": "a"}]}, *said("parts", ("model", "b"))]},
         {"system": SYSTEM, "conversation": [{"human": "a", "assistant": "b"}]},
         {"conversation": [{"system": SYSTEM, "input": "a", "output": "b"}]},
         {"system": SYSTEM, "text_input": "a", "output": "b"},

@@ -13,7 +13,7 @@ from anytune.data.settings import Settings
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.interpreter import MAPPED, Interpreter
 from anytune.data.shapes.leftovers import LEAST_SHARE, has_roles, suspects
-from anytune.data.shapes.masks import ROW_MARKS
+from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.meaning import Meaning
 from anytune.data.shapes.misfits import MisfitError, lone_message
 from anytune.data.shapes.values import is_blank
@@ -142,7 +142,9 @@ class Entries:
             return BadRow(item.origin, lack)
         self.shapes[file.shape if file.shape and not maps_columns else meaning.shape] += 1
         if len(self.unused) < _MOST_COLUMNS_NAMED and (meaning.others or meaning.unused_keys):
-            marks = (meaning.marks.keys() & ROW_MARKS) - file.interpreter.conventions.classes
+            marks = {
+                name for name, x in meaning.marks.items() if is_mark(name, x)
+            } - file.interpreter.conventions.classes
             self.unused |= meaning.unused_keys | {name for name in meaning.others if plain_name(name) not in marks}
         return DroppedRow(item.origin, meaning.dropped) if meaning.dropped else Entry(item.origin, meaning.item)
 

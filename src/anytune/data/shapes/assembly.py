@@ -10,7 +10,7 @@ from anytune.data.conversations import Call, Conversation, RowError, ShapeError,
 from anytune.data.readers.rows import listed
 from anytune.data.shapes.answers import answer
 from anytune.data.shapes.choices import Choices, read_choices, take_choices
-from anytune.data.shapes.masks import is_verdict
+from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.meaning import Conventions
 from anytune.data.shapes.names import CONTEXTS, REASONINGS, RESPONSES, is_copied
 from anytune.data.shapes.parts import system_text
@@ -88,7 +88,7 @@ class Assembly:
     def _answer_beside(self, turns: list[Turn]) -> str:
         """The column that answers a chat's last question; "" if there is none."""
         has_answers = any(turn.role == "assistant" for turn in turns)
-        label = ("label",) * (not (has_answers and is_verdict(self.free.get("label"))))
+        label = ("label",) * (not (has_answers and is_mark("label", self.free.get("label"))))
         names = (*RESPONSES, "target", "ground_truth", *label)
         return next((x for x in names if x in self.free), next((x for x in RESPONSES if x in self.blank), ""))
 

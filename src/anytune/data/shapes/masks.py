@@ -42,8 +42,8 @@ def _truth(name: str, value: Any) -> bool | None:
     return text[0] == "y" if text in ("yes", "no", "y", "n") and "label" not in name else _TRUTHS.get(text)
 
 
-def is_verdict(label: Any) -> bool:
-    return _truth("label", label) is not None
+def is_mark(name: str, value: Any) -> bool:
+    return name in ROW_MARKS and _truth(name, value) is not None
 
 
 def _forbids(name: str, value: Any, way_out: str = "") -> bool:

@@ -171,7 +171,8 @@ class TurnReader:
         return Parts([("", True)]) if content is None and role != "user" and may_lack else read_parts(key, content)
 
     def _speaker(self, fields: Mapping[str, Any]) -> str:
-        if (given := first_of(fields, self._role_keys)) is None:
+        # Gemini lets a question go without a role.
+        if (given := "user" if fields.keys() == {"parts"} else first_of(fields, self._role_keys)) is None:
             raise RowError(
                 f"there is no '{self._role_keys[0]}', only {reprlib.repr(list(fields))}. "
                 "Name the keys of a turn with --columns role=KEY,content=KEY"

@@ -222,6 +222,11 @@ def test_a_copy_a_switch_or_a_reference_stays_out_of_the_chat(beside):
     assert marked({"question": ASK, "answer": REPLY} | beside) == marked(chat(ASK, REPLY))
 
 
+def test_human_as_a_label_or_a_source_is_no_role():
+    assert marked({"text": SHOP, "label": "human"}, classify=True) == marked(chat(SHOP, "human"))
+    assert marked({"text": SHOP, "source": "human"}) == marked({"text": SHOP})
+
+
 def test_a_blank_instruction_and_a_rendered_copy():
     row = {"instruction": "", "input": ASK, "output": REPLY, "text": f"### Input: {ASK} ### Response: {REPLY}"}
     assert marked(row) == marked(chat(ASK, REPLY))

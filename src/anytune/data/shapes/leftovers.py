@@ -13,7 +13,7 @@ from anytune.data.shapes.masks import ROW_MARKS, VERDICTS
 from anytune.data.shapes.meaning import Meaning
 from anytune.data.shapes.names import PARAGRAPH, SENTENCE, has_words, is_copied, looks_like_id, mostly, texts_in
 from anytune.data.shapes.prompts import PASSAGES
-from anytune.data.shapes.turns import ROLES, is_messages
+from anytune.data.shapes.turns import ROLE_KEYS, ROLES, is_messages
 
 # A column that fewer rows have is a remark on those rows.
 LEAST_SHARE = 0.1
@@ -106,7 +106,10 @@ def suspects(meanings: Sequence[Meaning]) -> list[Column]:
 
 
 def has_roles(column: Column) -> bool:
-    return plain_name(column.name) == "role" or mostly(plain_name(str(value)[:40]) in ROLES for value in column.values)
+    """Whether a column says who speaks. A label or a source may say "human" too."""
+    name = plain_name(column.name)
+    is_speaker = not {*ROLE_KEYS, "author", "sender", "who"}.isdisjoint(names.words_of(name))
+    return name == "role" or (is_speaker and mostly(plain_name(str(value)[:40]) in ROLES for value in column.values))
 
 
 def _may_be_label(column: Column, is_alone: bool) -> bool:

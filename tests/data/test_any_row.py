@@ -6,6 +6,7 @@ import re
 import pytest
 
 from anytune import InputError
+from anytune.data import entries
 from anytune.data.chat.named import FORMATS
 from tests import tiny
 from tests.data.labelling import dataset_of, runs_of, tool_chat
@@ -86,17 +87,33 @@ def mutated(draw, value):
 
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 @pytest.mark.parametrize("name", ["chatml", *TEMPLATES])
-def test_any_row_gives_examples_or_a_reason(name, train_on):
+def test_any_row_gives_examples_or_a_reason(name, train_on, monkeypatch):
     draw, tokenizer = random.Random(f"{name} {train_on}"), tiny.tokenizer(SOURCES.get(name))
     seeds = [tool_chat(), *tiny.chats(2), {"instruction": "ASK1", "output": "REPLY1", "history": [["a", "b"]]}]
     rows = [row if isinstance(row := mutated(draw, draw.choice(seeds)), dict) else {"text": row} for _ in range(250)]
     rows += [{draw.choice(KEYS[:11]): any_value(draw) for _ in range(3)} for _ in range(100)]
     settings = {"name": name if name in FORMATS else None, "train_on": train_on}
-    dataset = dataset_of(rows, tokenizer, skip_bad_rows=True, **settings)
+    # Such a jumble of columns may refuse the file as a whole, which would keep its rows from being tried.
+    with monkeypatch.context() as patch:
+        patch.setattr(entries, "suspects", lambda meanings: [])
+        dataset = dataset_of(rows, tokenizer, skip_bad_rows=True, **settings)
     origins = {x.origin for x in dataset.examples} | {x.partition(":")[0] for x in (*dataset.skipped, *dataset.dropped)}
     assert len(origins) == len(rows) and len(dataset.examples) > 40 and len(dataset.skipped) > 40
     with pytest.raises(InputError, match=r"^row \d+: "):
         dataset_of(rows, tokenizer, **settings)
+
+
+def test_any_few_rows_are_read_or_refused_with_a_row():
+    draw, tokenizer, refusals = random.Random(0), tiny.tokenizer(), 0
+    seeds = [{"text": "a"}, {"question": "a", "answer": "b"}, tiny.chats(1)[0]]
+    for _ in range(100):
+        rows = [draw.choice(seeds) | {draw.choice(KEYS): any_value(draw) for _ in range(2)} for _ in range(3)]
+        try:
+            dataset_of(rows, tokenizer, skip_bad_rows=True, classify=draw.random() < 0.2)
+        except InputError as error:
+            assert re.match(r"row \d: ", str(error))
+            refusals += 1
+    assert 10 < refusals < 90
 
 
 @pytest.mark.parametrize("name", [*FORMATS, *TEMPLATES])

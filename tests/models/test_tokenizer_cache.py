@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, constants
 from transformers import PreTrainedConfig
 
 from anytune import InputError
-from anytune.models import source, tokenizer_cache
+from anytune.models import hub_files, source, tokenizer_cache
 
 NAME, COMMIT = "owner/model", "ab" * 20
 
@@ -34,6 +34,8 @@ def hub(model_folder, tmp_path, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(tokenizer_cache, "cache_folder", lambda: tmp_path / "cache")
+    for module in (hub_files, source):
+        monkeypatch.setattr(module, "is_offline", lambda name: False)
     monkeypatch.setattr(HfApi, "model_info", model_info)
     monkeypatch.setattr(source.AutoTokenizer, "from_pretrained", watched)
     hub.asks = asks

@@ -117,7 +117,7 @@ class Entries:
             self.remarks.append(f"classify reads the rows as {flag_for(columns)} does.")
             file.interpreter, file.shape = replace(file.interpreter, columns=columns).fitted_to(rows), "text/label"
         elif found:
-            _refuse_leftovers(file, [column.name for column in found], isinstance(found[0].meanings[0].item, PlainText))
+            _refuse_leftovers(file, [column.name for column in found], found[0].meanings[0])
         elif self._settings.classify and is_text:
             raise InputError(
                 f"{sample[0].origin}: classify finds no one label beside the text. Name it with --columns."
@@ -186,9 +186,10 @@ def _sample_from(first: Item, items: Iterator[Item]) -> list[Item]:
     return sample
 
 
-def _refuse_leftovers(file: _File, names: list[str], is_beside_text: bool) -> None:
-    row = next(row for row in file.sample if not is_blank(row.fields.get(names[0])))
-    if is_beside_text:
+def _refuse_leftovers(file: _File, names: list[str], meaning: Meaning) -> None:
+    """`meaning` is that of a row which has the first of these columns."""
+    row = next(row for row in file.sample if row.fields is meaning.row)
+    if isinstance(meaning.item, PlainText):
         text = next(str(name) for name in row.fields if plain_name(str(name)) == "text")
         cause = f"'{text}' stands beside {listed(names)}, which plain text would not learn"
         raise InputError(f"{row.origin}: {cause}. {file.adviser(row).on_unknown_shape(text)}.")

@@ -143,7 +143,7 @@ class Interpreter:
             if name not in VERDICTS or (is_judged and not is_place):
                 meaning.marks[name] = free[name]
         meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        names = map(str, row) if free else ()
+        meaning.row, names = row, map(str, row) if free else ()
         meaning.others = {name: free[plain] for name in names if (plain := plain_name(name)) in free}
         return meaning
 

@@ -1,5 +1,6 @@
 """What one row was read as, and what its file's rows have in common."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Conventions:
 class Meaning:
     item: Content
     shape: str
+    row: Mapping[str, Any] = field(default_factory=dict)
     # The parts that the recipe names.
     named: frozenset[str] = frozenset()
     # The columns that hold something and are not used, by the file's own names.

@@ -35,7 +35,7 @@ def hub(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(tokenizer_cache, "cache_folder", lambda: tmp_path / "cache")
     for module in (hub_files, source):
-        monkeypatch.setattr(module, "is_offline", lambda name: False)
+        monkeypatch.setattr(module, "is_offline", lambda name: not hub.reachable)
     monkeypatch.setattr(HfApi, "model_info", model_info)
     monkeypatch.setattr(source.AutoTokenizer, "from_pretrained", watched)
     hub.asks = asks
@@ -51,7 +51,9 @@ def test_the_hub_is_asked_once_and_again_when_a_file_has_gone(hub):
 
 def test_nothing_is_noted_without_the_hubs_list(hub):
     hub.reachable = False
-    assert hub.asks() and hub.asks()
+    assert not hub.asks()
+    hub.reachable = True
+    assert hub.asks()
 
 
 @pytest.mark.parametrize("content", ["", "7", "[]", "[7]"])

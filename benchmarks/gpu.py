@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 import anytune
 from anytune.data.examples import Example
 from anytune.hardware.device import Device, wait_for
-from anytune.hardware.memory import is_out_of_memory, room_on
+from anytune.hardware.memory import free_memory_on, is_out_of_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
 from anytune.models.fused import join_weights
@@ -34,9 +34,9 @@ from anytune.models.network import prepare_network
 from anytune.models.targets import resolve_targets
 from anytune.nn.compute import Compute
 from anytune.ops.dora import row_norms
-from anytune.training.sizing import Sizing
+from anytune.planner.sizing import Sizing
+from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
-from anytune.training.workspace import Workspace
 from benchmarks.results import LOSS_TOLERANCE
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.task import VARIANTS
@@ -93,14 +93,14 @@ Trainer = Callable[[Any, Work, Setting], Step]
 def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
     """The steps of `anytune train`. Its planner chooses the setting."""
     storage, decoder = Storage(work.device.torch_device, work.dtype), model.get_decoder()
-    room, names = room_on(work.device, None), resolve_targets(model, work.target_modules)
+    free_memory, names = free_memory_on(work.device, None), resolve_targets(model, work.target_modules)
     # The weights are there already, and the planner counts them.
-    room = replace(room, limit_bytes=room.limit_bytes + sum(x.nbytes for x in model.parameters()))
+    free_memory = replace(free_memory, limit_bytes=free_memory.limit_bytes + sum(x.nbytes for x in model.parameters()))
     start, examples = new_lora(model, names, _RANK, _ALPHA, seed=0), _examples(_random_rows(work))
     if work.method == "dora":
         for name, weights in start.modules.items():
             start.modules[name] = replace(weights, magnitude=row_norms(model.get_submodule(name).weight, None))
-    sizing = Sizing(model, storage, work.device, room, start, examples, work.rows, work.length, work.dropout)
+    sizing = Sizing(model, storage, work.device, free_memory, start, examples, work.rows, work.length, work.dropout)
     adopt_model(model.requires_grad_(False), Compute(work.dtype))
     join_weights(decoder)
     attach(model, start, work.dropout)

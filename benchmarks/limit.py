@@ -42,7 +42,7 @@ def _distinct_prefixes(examples: Sequence[Example]) -> tuple[list[int], int]:
 
 def _routed_values(job: Job) -> int:
     """Of the routers, and of the experts that one token goes to."""
-    weights = [(name, x) for name, x in job.skeleton.get_decoder().named_parameters() if x.ndim > 1]
+    weights = [(name, x) for name, x in job.meta_model.get_decoder().named_parameters() if x.ndim > 1]
     experts = sum(x[0].numel() for name, x in weights if x.ndim == 3 and ".experts." in name)
     routers = sum(x.numel() for name, x in weights if name.endswith((".gate.weight", ".router.weight")))
     return routers + experts * job.source.text_config.num_experts_per_tok if experts else 0
@@ -51,10 +51,10 @@ def _routed_values(job: Job) -> int:
 def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False) -> float:
     """A frozen weight costs 4 FLOP a token (forward, and the input's gradient), and a trained one costs 6."""
     positions, targets = (_distinct_prefixes if shared else _each_row_alone)(examples)
-    frozen = sum(out * inner for out, inner in map(features, decoder_linears(job.skeleton).values()))
+    frozen = sum(out * inner for out, inner in map(features, decoder_linears(job.meta_model).values()))
     frozen += _routed_values(job)
     trained = sum(weights.a.numel() + weights.b.numel() for weights in job.start.modules.values())
-    head = job.skeleton.get_output_embeddings().weight.numel()
+    head = job.meta_model.get_output_embeddings().weight.numel()
     # Each pair of a query and a key that it sees takes two products forward and four backward.
     config = job.source.text_config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -88,7 +88,7 @@ def matmul_rate(job: Job, tokens: int, seconds: float = 0.3) -> float:
     """Sustained FLOP/s in the compute dtype, of whichever matmul and whichever of the model's shapes is fastest."""
     device, dtype, rates = job.device.torch_device, job.precision.compute, []
     tokens = min(tokens, _MOST_CPU_TOKENS) if job.device.is_cpu else tokens
-    for out, inner in {features(linear) for linear in decoder_linears(job.skeleton).values()}:
+    for out, inner in {features(linear) for linear in decoder_linears(job.meta_model).values()}:
         x, weight = (torch.randn(rows, inner, dtype=dtype, device=device) for rows in (tokens, out))
         for call in filter(None, (prepare(x, weight) for prepare in MATMULS)):
             rates.append(2 * tokens * out * inner * _calls_per_second(call, device, seconds))

@@ -12,8 +12,8 @@ from pathlib import Path
 def _row(flags: list[str], processes: int, shard: str) -> list[str]:
     """Each run has a new process, since a peak cannot be forgotten."""
     with tempfile.TemporaryDirectory() as out:
-        spread = ["--processes", str(processes), "--shard", shard, "--samples", "0", "--out", out]
-        subprocess.run([sys.executable, "-m", "anytune", "train", *flags, *spread], check=True, stdout=sys.stderr)
+        layout = ["--processes", str(processes), "--shard", shard, "--samples", "0", "--out", out]
+        subprocess.run([sys.executable, "-m", "anytune", "train", *flags, *layout], check=True, stdout=sys.stderr)
         record = json.loads(Path(out, "run.json").read_bytes())
     summary, plan = record["summary"], record["plan"]
     each = summary.get("processes", [summary])
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     args, flags = parser.parse_known_args(argv)
     rows = [["Processes", "shard", "Frozen weights, MiB", "Peak, MiB", "Predicted peak", "Last loss"], ["---"] * 6]
     try:
-        rows += [_row(flags, *spread) for spread in ((1, "none"), (args.processes, "none"), (args.processes, "fsdp"))]
+        rows += [_row(flags, *layout) for layout in ((1, "none"), (args.processes, "none"), (args.processes, "fsdp"))]
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))

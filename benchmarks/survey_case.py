@@ -28,7 +28,7 @@ from anytune.training import job
 from benchmarks.tiny_models import CLASSES, NotBuiltError, save_tiny
 from benchmarks.tiny_sizes import BY_TYPE
 
-Verdict = Literal["matches", "refused", "wrong", "not built"]
+SelfTestResult = Literal["matches", "refused", "wrong", "not built"]
 
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-5, 1e-3
 # Uneven, with a shared start, and longer than any window or chunk of the tiny models.
@@ -41,7 +41,7 @@ _CHATS = (
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Verdict
+    verdict: SelfTestResult
     # The path that ran and how near it came, or else the reason.
     detail: str
 
@@ -71,8 +71,8 @@ def examine(kind: str, folder: Path, quantize: str) -> Finding:
     result = ready.stepper.step(1, rows, lr=0.0)
     if result.loss is None:
         return Finding("wrong", f"the step was skipped: {result.skipped}")
-    path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.skeleton))
-    packed = list(weights_to_store(checked.skeleton)) if quantize == "nf4" else []
+    path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.meta_model))
+    packed = list(weights_to_store(checked.meta_model)) if quantize == "nf4" else []
     load = functools.partial(_loaded, model_class, base, packed)
     return _compared(load, adapter, ready.lora, rows, result.loss, path)
 
@@ -82,7 +82,7 @@ def _refusal_of_config(kind: str, folder: Path) -> Finding | None:
         config = CONFIG_MAPPING[kind](**BY_TYPE.get(kind, {}))
         config.architectures = [CLASSES[kind]]
         config.save_pretrained(folder)
-        find_model(str(folder)).skeleton()
+        find_model(str(folder)).meta_model()
     except Exception as error:  # A default config need not be a valid one.
         if isinstance(error, InputError) and error.__cause__ is None:
             raise

@@ -69,7 +69,7 @@ class Workload:
 
     def peer_task(self, checked: job.Job, folder: Path) -> Task:
         recipe, adapter = checked.recipe, folder / "start.safetensors"
-        start = new_lora(checked.skeleton, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
+        start = new_lora(checked.meta_model, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
         save_file({name: weights.a for name, weights in start.modules.items()}, adapter)
         return Task(
             model=checked.source.name,
@@ -85,7 +85,7 @@ class Workload:
             max_grad_norm=recipe.max_grad_norm,
             dropout=recipe.dropout,
             dora=recipe.method == "dora",
-            has_experts=any(map(holds_experts, checked.skeleton.modules())),
+            has_experts=any(map(holds_experts, checked.meta_model.modules())),
             batch_size=self.batch_size,
             rows=[{"input_ids": x.input_ids, "labels": x.labels} for rows in self.step_rows(checked) for x in rows],
         )

@@ -53,7 +53,7 @@ def forget_choices():
 
 def _attempt_until_it_passes(trial, *args):
     if (key := (trial, repr(args))) in _passed_trials:
-        return trials.Verdict("")
+        return trials.SelfTestResult("")
     if not (verdict := trials.attempt(trial, *args)).failure:
         _passed_trials.add(key)
     return verdict

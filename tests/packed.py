@@ -38,9 +38,9 @@ def in_fp8(weight, block):
     (rows, columns), (height, width) = weight.shape, block
     padded = F.pad(weight.float(), (0, -columns % width, 0, -rows % height))
     scales = padded.abs().unflatten(1, (-1, width)).unflatten(0, (-1, height)).amax((1, 3)) / 448
-    spread = torch.kron(scales, torch.ones(block))[:rows, :columns]
-    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
+    expanded = torch.kron(scales, torch.ones(block))[:rows, :columns]
+    codes = (weight / expanded).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * expanded
 
 
 def save_fp8(plain, folder, block=(4, 8)):

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from anytune.hardware import device as devices
 from anytune.hardware import trials
-from anytune.hardware.memory import room_on
+from anytune.hardware.memory import free_memory_on
 from anytune.hardware.profiles import PROFILES
 from anytune.kernels.triton.launch import rehearsing
 from anytune.models import fused, own_layers
@@ -34,9 +34,9 @@ from anytune.ops.attend import choice
 from anytune.ops.head_loss import LogitTransform
 from anytune.ops.inventory import LayerShape
 from anytune.ops.nf4 import BLOCK, GROUP, NF4Weight, code_tables
-from anytune.training.sizing import Sizing
+from anytune.planner.sizing import Sizing
+from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
-from anytune.training.workspace import Workspace
 
 GPU = torch.device("meta")
 RANK = 16
@@ -289,18 +289,20 @@ class SimulatedGpu(TorchDispatchMode):
 
     def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj", dora=False):
         """For a model with adapters on the linear layers whose names hold `adapted`."""
-        skeleton, lora = _skeleton(sizes, dtype), Lora()
-        for name, linear in decoder_linears(skeleton).items():
+        meta_model, lora = _meta_model(sizes, dtype), Lora()
+        for name, linear in decoder_linears(meta_model).items():
             if adapted in name:
                 out, inner = features(linear)
                 a, b = torch.empty(RANK, inner, device=GPU), torch.empty(out, RANK, device=GPU)
                 lora.modules[name] = LoraWeights(a, b, 32, torch.empty(out, device=GPU) if dora else None)
-        storage, room = Storage(GPU, dtype, "nf4" if nf4 else "none"), room_on(self.record, None)
-        return Sizing(skeleton, storage, self.record, room, lora, rows, len(rows), max(map(len, rows)), dropout)
+        storage, free_memory = Storage(GPU, dtype, "nf4" if nf4 else "none"), free_memory_on(self.record, None)
+        return Sizing(
+            meta_model, storage, self.record, free_memory, lora, rows, len(rows), max(map(len, rows)), dropout
+        )
 
     def load(self, sizes, sizing):
         """A stepper whose model is as loading leaves it."""
-        model = _skeleton(sizes, sizing.storage.compute).requires_grad_(False)
+        model = _meta_model(sizes, sizing.storage.compute).requires_grad_(False)
         if sizing.storage.is_quantized:
             for name, linear in decoder_linears(model).items():
                 model.set_submodule(name, QuantizedLinear(_quantised(features(linear)), None))
@@ -319,7 +321,7 @@ class SimulatedGpu(TorchDispatchMode):
         return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), settings)
 
 
-def _skeleton(sizes, dtype):
+def _meta_model(sizes, dtype):
     config = AutoConfig.for_model(
         sizes.family,
         hidden_size=sizes.layer.hidden,

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from anytune.training.answering import Answerer
-from anytune.training.sampling import sampler_for
+from anytune.inference.answering import Answerer
+from anytune.inference.sampling import sampler_for
 from tests import tiny
 
 ROWS = [{"prompt": prompt, "completion": "é"} for prompt in ("cold grey water at dawn", "the \x1b\u2028 ship", "gulls")]
@@ -36,7 +36,7 @@ def test_predictions_are_chats_answers_in_the_order_of_the_rows(evaluate, comman
 
 
 def test_predictions_replace_nothing_else_and_are_checked_first(evaluate, tmp_path, monkeypatch):
-    monkeypatch.setattr("anytune.training.inference.load_model", None)
+    monkeypatch.setattr("anytune.inference.trained_model.load_model", None)
     (tmp_path / "notes.txt").write_bytes(b"mine")
     earlier = tiny.write_jsonl(tmp_path / "earlier.jsonl", [{"origin": "x", **ROWS[0]}])
     before = tiny.files_in(tmp_path)

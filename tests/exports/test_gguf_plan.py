@@ -21,8 +21,8 @@ from anytune.models.lora import Lora, lora_shapes
 from anytune.models.source import ModelSource, find_model
 from anytune.models.targets import resolve_targets
 from anytune.models.token_rows import Rows, TokenRows
-from anytune.training.decisions import Decision
-from anytune.training.exportable import describe_exports
+from anytune.planner.decisions import Decision
+from anytune.planner.exportable import describe_exports
 from tests import new_tokens, tiny
 from tests.exports import gguf_cases as cases
 
@@ -30,7 +30,7 @@ from tests.exports import gguf_cases as cases
 def planned(family="llama", targets="all-linear", tokenizer=None, **config):
     sizes = {key: x for key, x in (tiny._SIZES | cases.SIZES | config).items() if x is not ...}
     source = ModelSource("model", None, AutoConfig.for_model(family, **sizes), False)
-    lora = lora_shapes(source.skeleton(), resolve_targets(source.skeleton(), targets), 4, 8)
+    lora = lora_shapes(source.meta_model(), resolve_targets(source.meta_model(), targets), 4, 8)
     return describe_exports(source, lora, tokenizer)["exports"]
 
 
@@ -146,7 +146,7 @@ def test_other_tokenizers_are_refused_rather_than_guessed():
 @pytest.mark.slow
 def test_planning_does_not_import_gguf():
     subprocess.run(
-        [sys.executable, "-c", "import sys, anytune.training.exportable; assert 'gguf' not in sys.modules"], check=True
+        [sys.executable, "-c", "import sys, anytune.planner.exportable; assert 'gguf' not in sys.modules"], check=True
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import anytune
 from anytune.exports.shell import powershell_line
-from anytune.training.inference import Trained
+from anytune.inference.trained_model import Trained
 from tests import tiny
 
 

@@ -95,7 +95,7 @@ def test_the_planner_knows_their_bytes(model_folder, quantize):
     source = find_model(str(folder := model_folder(**MODELS["gpt_oss"])))
     state = load(folder, quantize=quantize).state_dict()
     held = sum(x.nbytes for key, x in state.items() if ".experts." in key and not key.endswith("bias"))
-    planned = Storage.of(source, torch.device("cpu"), torch.float32, quantize).expert_bytes(source.skeleton())
+    planned = Storage.of(source, torch.device("cpu"), torch.float32, quantize).expert_bytes(source.meta_model())
     assert sum(planned.values()) == pytest.approx(held, rel=1e-3)
 
 

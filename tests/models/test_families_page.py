@@ -11,8 +11,8 @@ from anytune.models import families, gguf_families
 from anytune.models.loading import Storage
 from anytune.models.lora import Lora
 from anytune.models.source import find_model
-from anytune.training.exportable import describe_exports
-from anytune.training.sizing import Sizing
+from anytune.planner.exportable import describe_exports
+from anytune.planner.sizing import Sizing
 from tests import tiny
 from tests.families import FUSED, NEWER
 
@@ -30,8 +30,8 @@ def test_the_table_is_true(tmp_path):
         sizes = {key: x for key, x in (tiny._SIZES | given).items() if x is not ...}
         AutoConfig.for_model(kind := sizes.pop("family", "llama"), **sizes).save_pretrained(tmp_path / name)
         source = find_model(str(tmp_path / name))
-        decoder, storage = source.skeleton().get_decoder(), Storage(torch.device("cpu"), torch.float32)
-        sizing = Sizing(source.skeleton(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
+        decoder, storage = source.meta_model().get_decoder(), Storage(torch.device("cpu"), torch.float32)
+        sizing = Sizing(source.meta_model(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
         family, shape = families.described(decoder), families.layer_shape(decoder)
         for layer in decoder.layers:
             assert not families.why_own_mlp(family, layer)

@@ -83,11 +83,11 @@ def test_joining_lets_go_of_each_layers_separate_weights(model_folder, monkeypat
 
 def test_loading_leaves_the_shared_skeleton_as_it_was(model_folder):
     source = find_model(str(model_folder()))
-    skeleton = source.skeleton()
-    before = skeleton.config.to_dict()
+    meta_model = source.meta_model()
+    before = meta_model.config.to_dict()
     model = load_model(source, Storage(torch.device("cpu"), torch.bfloat16, quantize="nf4"))
-    assert source.skeleton() is skeleton and model.config is not skeleton.config
-    assert skeleton.config.to_dict() == before
+    assert source.meta_model() is meta_model and model.config is not meta_model.config
+    assert meta_model.config.to_dict() == before
 
 
 def test_nf4_is_the_same_whatever_the_compute_dtype(model_folder):

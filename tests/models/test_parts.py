@@ -14,7 +14,7 @@ CPU, IDS = torch.device("cpu"), torch.tensor([[5, 80, 7, 2]])
 )
 def test_each_process_loads_its_own_weights_alone_and_borrows_a_layer_at_a_time(model_folder, config, quantize):
     source, storage = find_model(str(model_folder(**config))), Storage(CPU, torch.float32, quantize)
-    everyone = [Parts(source.skeleton(), rank, 2, CPU) for rank in range(2)]
+    everyone = [Parts(source.meta_model(), rank, 2, CPU) for rank in range(2)]
     model, _ = (read_model(source, storage, False, False, parts) for parts in everyone)
     whole, kept = load_model(source, storage), everyone[0].kept | everyone[1].kept
 

@@ -8,19 +8,19 @@ from transformers import AutoConfig
 
 import anytune
 from anytune.exports import reference
-from anytune.hardware.memory import room_on
+from anytune.hardware.memory import free_memory_on
 from anytune.hardware.selection import named_device
+from anytune.inference import trained_model
 from anytune.models.blocks import Blockwise
 from anytune.models.loading import Storage, load_model
 from anytune.models.lora import Lora
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
 from anytune.models.source import find_model
-from anytune.training import inference
-from anytune.training.resident import resident_memory
+from anytune.planner.resident import resident_memory
 from tests import oracle, tiny
 from tests.families import NEWER
-from tests.training.test_planner import planner_for, rows_of
+from tests.planner.test_planner import planner_for, rows_of
 
 
 @pytest.mark.any_device
@@ -54,19 +54,19 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     assert "embed_tokens_per_layer stays in the host" in plan
 
     # A CPU needs room to read the table in fp32, and none in the bf16 that it is stored in.
-    skeleton, cpu = find_model(str(tmp_path)).skeleton(), named_device("cpu-avx2")
+    meta_model, cpu = find_model(str(tmp_path)).meta_model(), named_device("cpu-avx2")
     narrow, wide = (
-        resident_memory(skeleton, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", True, False).loading_bytes
+        resident_memory(meta_model, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", True, False).loading_bytes
         for dtype in (torch.bfloat16, torch.float32)
     )
-    assert narrow == 8 * skeleton.lm_head.weight.numel() and wide == narrow + 2 * table
+    assert narrow == 8 * meta_model.lm_head.weight.numel() and wide == narrow + 2 * table
 
     # Evaluation and chat must fit where training did.
     tiny.tokenizer().save_pretrained(tmp_path)
-    trained, gpu = inference.Trained(str(tmp_path), {"precision": "bf16"}), named_device("rtx4090")
+    trained, gpu = trained_model.Trained(str(tmp_path), {"precision": "bf16"}), named_device("rtx4090")
     trained.device = gpu
     assert not trained._placed().tables_in_host
-    monkeypatch.setattr(inference, "room_on", lambda *_: room_on(gpu, 3 << 30))
+    monkeypatch.setattr(trained_model, "free_memory_on", lambda *_: free_memory_on(gpu, 3 << 30))
     assert trained._placed().tables_in_host
 
 

@@ -39,7 +39,7 @@ def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
     for name, layer in find_linears(model).items():
         layer.register_forward_hook(functools.partial(watch, name))
     model(input_ids=torch.arange(5, 145)[None], use_cache=False).logits.square().sum().backward()
-    chosen = set(resolve_targets(find_model(str(tmp_path)).skeleton(), "all-linear"))
+    chosen = set(resolve_targets(find_model(str(tmp_path)).meta_model(), "all-linear"))
     assert chosen == {name for name in reached if name != "lm_head" and not name.endswith((".gate", ".router"))}
 
 

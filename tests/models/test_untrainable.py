@@ -51,7 +51,7 @@ def test_a_config_is_enough(kind, recipe, tmp_path, command):
     ids=lambda values: values["model_type"],
 )
 def test_their_causal_relatives_are_taken(values, tmp_path):
-    assert find_model(str(config_alone(tmp_path, num_hidden_layers=2, **values))).skeleton().can_generate()
+    assert find_model(str(config_alone(tmp_path, num_hidden_layers=2, **values))).meta_model().can_generate()
 
 
 _SEES_AHEAD = """

@@ -75,7 +75,7 @@ def test_weights_keep_their_bytes_and_decode_to_the_same_values(saved, form):
         held = [x for linear in decoder_linears(model).values() for x in linear.state_dict().values()]
         size = sum(x.nbytes for x in held if x.dim() == 2 or not x.is_floating_point())
         tables = sum(isinstance(x, QuantizedLinear) for x in model.modules()) * 4 * (16 + 256)
-        planned = Storage.of(source, CPU, torch.float32, "none").linear_bytes(source.skeleton())
+        planned = Storage.of(source, CPU, torch.float32, "none").linear_bytes(source.meta_model())
         assert planned == pytest.approx(size - tables, rel=0.005)
 
 

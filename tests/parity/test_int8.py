@@ -64,4 +64,4 @@ def test_a_run_is_loaded_planned_and_exported_on_its_int8_base(recipe, command, 
     assert "int8, " in command("plan", model=recipe["model"], quantize="int8").out
     source = find_model(str(recipe["model"]))
     held = sum(x.weight.nbytes + x.scales.nbytes for x in decoder_linears(model).values())
-    assert Storage.of(source, torch.device("cpu"), torch.float32, "int8").linear_bytes(source.skeleton()) == held
+    assert Storage.of(source, torch.device("cpu"), torch.float32, "int8").linear_bytes(source.meta_model()) == held

@@ -52,14 +52,14 @@ def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, fo
     assert "of its checkpoint" not in (said := capsys.readouterr().err) and "decoded" not in said
 
     source = find_model(str(folder))
-    storage = choose_storage(source, skeleton := source.skeleton(), device, torch.float32, "none")
-    weights = {name: model.get_parameter(name) for name in weights_to_store(skeleton)}
+    storage = choose_storage(source, meta_model := source.meta_model(), device, torch.float32, "none")
+    weights = {name: model.get_parameter(name) for name in weights_to_store(meta_model)}
     skips_attention = form in ("mxfp4", "fp8 in stacks", "fbgemm")
     assert all((x.dtype != torch.uint8) == (skips_attention and "self_attn" in name) for name, x in weights.items())
     held = sum(x.nbytes for x in weights.values()) + sum(
         x.nbytes for k, x in model.named_buffers() if k.endswith("scales")
     )
-    assert storage.linear_bytes(skeleton) + sum(storage.expert_bytes(skeleton).values()) == pytest.approx(
+    assert storage.linear_bytes(meta_model) + sum(storage.expert_bytes(meta_model).values()) == pytest.approx(
         held, rel=1e-3
     )
 

@@ -10,9 +10,9 @@ import anytune
 from anytune import InputError
 from anytune.data.chat.families import FAMILIES
 from anytune.data.chat.named import FORMATS
+from anytune.data.splits import Input, encoder_for
 from anytune.recipe.files import make_recipe
 from anytune.recipe.foreign.axolotl_templates import TEMPLATES
-from anytune.training.inputs import Input, encoder_for
 from anytune.training.method import source_of
 from tests import tiny
 from tests.recipe.theirs import TORCHTUNE

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import anytune
 from anytune import InputError
 from anytune.data.examples import Example
-from anytune.training.inference import Trained
+from anytune.inference.trained_model import Trained
 from tests import model_hub, oracle, tiny
 
 IDS = torch.arange(3, 20)[None]

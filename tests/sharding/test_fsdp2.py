@@ -205,7 +205,7 @@ def test_a_policy_that_loses_something_is_reported(files, method, precision, cas
 @on_two_ranks
 def test_an_overflow_in_one_process_repeats_no_pass(files):
     model = shard(anytune.speed_up(plain("full", files["tied"]), "fp16"), "in the root")
-    model.model.compute.may_widen = True
+    model.model.compute.may_upcast = True
     model(inputs_embeds=torch.full((1, 3, 48), torch.inf if dist.get_rank() else 1.0))
     assert was_told("cannot go on in fp32 while sharded") == bool(dist.get_rank())
     dist.barrier()

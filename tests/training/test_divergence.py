@@ -75,7 +75,7 @@ def test_a_head_that_is_bad(keys):
 
 @pytest.mark.parametrize("steps", [3, 6])
 def test_the_weights_that_an_update_ruined_are_not_the_last_good_state(keys, monkeypatch, capsys, steps):
-    monkeypatch.setattr("anytune.training.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr("anytune.planner.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
     with pytest.raises(anytune.TrainingError, match=r"first bad layer is 'model\.layers\.0\..*Try a lower --lr"):
         anytune.train(**keys, save_every=1, keep_checkpoints=1, max_steps=steps)
     assert (
@@ -87,7 +87,7 @@ def test_the_weights_that_an_update_ruined_are_not_the_last_good_state(keys, mon
 
 
 def test_with_keep_best_a_diverged_run_still_gives_its_best_state(keys, monkeypatch):
-    monkeypatch.setattr("anytune.training.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr("anytune.planner.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
     with pytest.raises(anytune.TrainingError):
         anytune.train(**keys, eval_data=[GOOD], keep_best=True)
     summary = record_of(keys["out"])["summary"]
@@ -117,6 +117,6 @@ def test_skips_that_are_not_in_a_row(keys, tmp_path, command, every, code, told)
 
 
 def test_a_stop_does_not_save_weights_that_a_skipped_step_has_shown_to_be_ruined(keys, monkeypatch):
-    monkeypatch.setattr("anytune.training.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr("anytune.planner.schedule.Schedule.lr", lambda _, step: 1e30 if step == 3 else 1e-3)
     stop_after(4, **keys, save_every=2)
     assert checkpoints_in(keys["out"]) == ["step-000002"] and not (keys["out"] / "adapter_config.json").exists()

@@ -78,7 +78,7 @@ def test_no_success_unless_the_weights_moved(recipe):
 
 
 def test_eval_and_chat_explain_a_lack_of_memory(recipe, command, monkeypatch):
-    monkeypatch.setattr("anytune.training.inference.load_model", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("anytune.inference.trained_model.load_model", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     for outcome in (
         command("eval", recipe["model"], data=recipe["data"]),
         command("chat", recipe["model"], prompt="a"),

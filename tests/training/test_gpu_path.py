@@ -338,6 +338,6 @@ def test_the_longest_row_that_is_promised_for_an_8b_qlora_fits_an_rtx4090():
         peaks = [x.predicted_and_simulated(rows_of([length - 1]), plan.recompute, plan.budget)[1] for x in (two, three)]
         assert peaks[1] <= peaks[0]
         resident = two.resident_bytes + (LLAMA_8B.layers - 2) * (three.resident_bytes - two.resident_bytes)
-        simulated = planner.room.taken_bytes + resident + peaks[0]
+        simulated = planner.free_memory.taken_bytes + resident + peaks[0]
         print(f"{length:,} tokens: predicted {plan.peak_bytes:,} bytes, simulated {simulated:,}")
-        assert plan.peak_bytes / 1.15 <= simulated <= planner.room.usable_bytes
+        assert plan.peak_bytes / 1.15 <= simulated <= planner.free_memory.usable_bytes

@@ -10,11 +10,11 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 import anytune
+from anytune.data.splits import Splits
 from anytune.errors import InputError, TrainingError
 from anytune.models.lora import Lora, attached_lora
 from anytune.training import job
 from anytune.training.divergence import check_learned
-from anytune.training.inputs import Splits
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from tests import new_tokens, oracle, tiny
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
@@ -104,7 +104,7 @@ def test_new_rows_start_apart_and_the_end_token_from_the_bases(recipe, tmp_path)
         end = ours.stepper.network.model.get_submodule(name).weight[2]
         assert [relative_error(row, end) < 0.2 for row in rows.values] == [False, False, True]
         assert relative_error(rows.values[0], rows.values[1]) > 0.5
-    assert ours.job.skeleton.config.vocab_size == BASE
+    assert ours.job.meta_model.config.vocab_size == BASE
 
 
 def test_a_row_that_only_the_embedding_never_learned_keeps_its_value_in_the_head(recipe, tmp_path):
@@ -158,8 +158,8 @@ def test_init_adapter_makes_nothing_else_trainable(recipe, tmp_path, monkeypatch
 
 def test_the_prediction_counts_a_resize(recipe):
     sizing = prepare(recipe).job.sizing
-    size, width = sizing.skeleton.get_input_embeddings().weight.shape
-    lora = with_room_for_new_tokens(sizing.skeleton, sizing.lora, frozenset({size + 9999}))
+    size, width = sizing.meta_model.get_input_embeddings().weight.shape
+    lora = with_room_for_new_tokens(sizing.meta_model, sizing.lora, frozenset({size + 9999}))
     plain, grown = (replace(sizing, lora=x).planner().footprint for x in (sizing.lora, lora))
     assert (
         grown.resident.weight_bytes - plain.resident.weight_bytes

@@ -16,8 +16,8 @@ def test_rows_add_no_wait_and_no_gradient_of_a_whole_table():
     for added in (0, 2):
         with simulated_gpu("h100") as gpu:
             sizing = gpu.sizing(sizes, rows)
-            last = len(sizing.skeleton.get_input_embeddings().weight) - 1 + added
-            sizing = replace(sizing, lora=with_room_for_new_tokens(sizing.skeleton, sizing.lora, frozenset({last})))
+            last = len(sizing.meta_model.get_input_embeddings().weight) - 1 + added
+            sizing = replace(sizing, lora=with_room_for_new_tokens(sizing.meta_model, sizing.lora, frozenset({last})))
             stepper = gpu.load(sizes, sizing)
             # It raises on a wait.
             gpu.step(stepper, rows)

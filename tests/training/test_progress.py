@@ -5,10 +5,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from anytune import progress
 from anytune.hardware.selection import choose_device
 from anytune.notices import notify
-from anytune.training import progress
-from anytune.training.progress import RowProgress, StepProgress
+from anytune.progress import RowProgress, StepProgress
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import torch
 from transformers import get_scheduler
 
 import anytune
+from anytune.planner.schedule import Schedule
 from anytune.recipe.files import make_recipe
 from anytune.recipe.schema import Recipe
-from anytune.training.schedule import Schedule
 from tests import tiny
 
 CHANGES = {

@@ -8,10 +8,10 @@ from typing import Any
 from anytune.data.conversations import RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
+from anytune.inference.sampling import Sampler
+from anytune.inference.trained_model import Trained
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify, printable
-from anytune.training.inference import Trained
-from anytune.training.sampling import Sampler
 
 
 def run_chat(

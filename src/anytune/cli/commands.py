@@ -12,13 +12,13 @@ from anytune.cli.export import export
 from anytune.cli.flags import SuggestingCommand, recipe_flags
 from anytune.errors import InputError
 from anytune.hardware.launcher import find_launch
+from anytune.inference.sampling import sampler_for
 from anytune.notices import count, notify, printable, say
 from anytune.recipe.builtin import builtin_recipes, purpose
 from anytune.recipe.files import make_recipe, plain_values, require, require_to_start, to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.saved_recipe import recipe_for
-from anytune.training.sampling import sampler_for
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 command = functools.partial(app.command, cls=SuggestingCommand)
@@ -157,8 +157,8 @@ def evaluate(
     generate = generate or predictions is not None
     if max_new_tokens is not None and not generate:
         notify("--max-new-tokens does nothing without --generate.")
+    from anytune.inference.trained_model import Trained
     from anytune.models.quiet import quiet_transformers
-    from anytune.training.inference import Trained
 
     with quiet_transformers():
         trained = Trained(run_or_model, overrides)

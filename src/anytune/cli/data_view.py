@@ -2,9 +2,9 @@
 
 import json
 
+from anytune.data.splits import encoder_for, read_splits, refuse_all_unusable
 from anytune.models.quiet import quiet_transformers
 from anytune.recipe.schema import Recipe
-from anytune.training.inputs import encoder_for, read_splits, refuse_all_unusable
 from anytune.training.start import find_start
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import anytune
 from anytune.cli.chat import stream_answer
 from anytune.data.conversations import Turn
+from anytune.inference.trained_model import Trained
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.runs.claim import check_usable
 from anytune.runs.record import REPORT_FILE
-from anytune.training.inference import Trained
 
 # The sample is model-written, and has none of the questions below.
 _RECIPE = {

@@ -17,8 +17,8 @@ from anytune.ops.attend.choice import Need, choose_attention
 from anytune.ops.inventory import DECODERS, kernel_uses
 from anytune.ops.method_kernels import method_uses
 from anytune.ops.rehearsal import MODELS, compile_kernels
+from anytune.planner.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.recipe.schema import Recipe
-from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 
 # Choices depend a little on the model, so the doctor assumes this one.
 _TYPICAL = "Llama 3 8B"

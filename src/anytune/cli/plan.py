@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from anytune.data.examples import Example
+from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
@@ -13,18 +14,17 @@ from anytune.models.source import ModelSource
 from anytune.notices import in_units, printable
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses
+from anytune.planner import summary as plans
+from anytune.planner.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
+from anytune.planner.exportable import describe_exports
+from anytune.planner.refusal import why_it_does_not_fit
+from anytune.planner.resident import Resident
+from anytune.planner.schedule import Schedule, advise_on_lr
+from anytune.planner.sizing import Sizing
 from anytune.recipe.schema import Recipe
-from anytune.training import plan as plans
-from anytune.training.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
-from anytune.training.exportable import describe_exports
 from anytune.training.inheritance import tell_of_inherited
-from anytune.training.inputs import Splits, encoder_for, max_length_for, read_splits
 from anytune.training.new_tokens import Untrained, special_tokens
-from anytune.training.refusal import why_it_does_not_fit
-from anytune.training.resident import Resident
-from anytune.training.schedule import Schedule, advise_on_lr
 from anytune.training.setup import sizing_for
-from anytune.training.sizing import Sizing
 from anytune.training.start import Start, find_start
 
 
@@ -32,7 +32,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     named = None if profile is None else named_device(profile)
     with quiet_transformers():
         start = find_start(recipe)
-        recipe, source, skeleton, lora = start.recipe, start.source, start.source.skeleton(), start.lora
+        recipe, source, meta_model, lora = start.recipe, start.source, start.source.meta_model(), start.lora
         if recipe.data:
             splits, tokenizer, tokens = _read_rows(start)
         else:
@@ -42,7 +42,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:
         check_tf32(device, precision)
-    sizing = sizing_for(recipe, source, skeleton, device, precision, lora, splits)
+    sizing = sizing_for(recipe, source, meta_model, device, precision, lora, splits)
     planner = sizing.planner()
     memory, longest = planner.plan(), planner.longest_row_that_fits()
     plan = {
@@ -52,8 +52,8 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         "precision": Decision(dtype_name(precision.compute), precision.reason),
         "weights": _describe_weights(sizing, planner.footprint.resident),
         **_describe_paths(sizing),
-        **plans.describe_experts(skeleton, lora, device, precision.compute, sizing.reference, sizing.storage),
-        **plans.describe_adapter(skeleton, lora),
+        **plans.describe_experts(meta_model, lora, device, precision.compute, sizing.reference, sizing.storage),
+        **plans.describe_adapter(meta_model, lora),
         **tokens,
     }
     if recipe.data:
@@ -68,10 +68,10 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(sizing, planner, splits))
     advise_on_lr(recipe)
     if wants_json:
-        figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.room.limit_bytes}
+        figures = {"peak_bytes": memory.peak_bytes, "fits": memory.fits, "limit_bytes": planner.free_memory.limit_bytes}
         sent = plans.sent_bytes(sizing, planner, memory)
-        spread = {"processes": recipe.processes, "shard": "fsdp" if sizing.spread.is_sharded else "none"}
-        print(json.dumps(as_json(device, plan) | figures | spread | {"longest_row": longest, "sent_bytes": sent}))
+        ranks = {"processes": recipe.processes, "shard": "fsdp" if sizing.parallelism.is_sharded else "none"}
+        print(json.dumps(as_json(device, plan) | figures | ranks | {"longest_row": longest, "sent_bytes": sent}))
     else:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
 
@@ -79,13 +79,13 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
 def _read_rows(start: Start) -> tuple[Splits, Any, Plan]:
     """Also the tokenizer, and the plan's line on new tokens. Only the weights could tell of untrained ones."""
     recipe, source, lora = start.recipe, start.source, start.lora
-    tokenizer, skeleton = start.tokenizer(), source.skeleton()
+    tokenizer, meta_model = start.tokenizer(), source.meta_model()
     known = len(tokenizer)
     splits, audit = read_splits(recipe, source, encoder_for(recipe, tokenizer), offered_columns=start.offered_columns)
-    special = special_tokens(skeleton, tokenizer, known, splits, lora, recipe.init_adapter)
+    special = special_tokens(meta_model, tokenizer, known, splits, lora, recipe.init_adapter)
     audit.report()
     untrained = Untrained(dict.fromkeys(special.new, "new"))
-    return splits, tokenizer, plans.describe_tokens(skeleton, tokenizer, lora, untrained)
+    return splits, tokenizer, plans.describe_tokens(meta_model, tokenizer, lora, untrained)
 
 
 def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
@@ -98,7 +98,7 @@ def _full_rows(recipe: Recipe, source: ModelSource) -> Splits:
 
 def _describe_weights(sizing: Sizing, resident: Resident) -> Decision:
     storage = sizing.storage
-    each = " in each process" * sizing.spread.is_sharded
+    each = " in each process" * sizing.parallelism.is_sharded
     if sizing.lora.whole.is_model:
         return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}{each}")
     stored = storage.quantize if storage.is_quantized else dtype_name(storage.narrow or storage.compute)
@@ -107,8 +107,8 @@ def _describe_weights(sizing: Sizing, resident: Resident) -> Decision:
 
 
 def _describe_paths(sizing: Sizing) -> Plan:
-    decoder, device, dtype = sizing.skeleton.get_decoder(), sizing.device, sizing.storage.compute
-    vocabulary = len(sizing.skeleton.get_input_embeddings().weight)
+    decoder, device, dtype = sizing.meta_model.get_decoder(), sizing.device, sizing.storage.compute
+    vocabulary = len(sizing.meta_model.get_input_embeddings().weight)
     uses = kernel_uses(layer_shape(decoder) if sizing.is_fused else None, vocabulary, [sizing.storage.quantize])
     kernels = Decision("reference", "as requested") if sizing.reference else describe_kernels(device, dtype, uses)
     if not sizing.is_fused:

@@ -21,10 +21,10 @@ class BaseWeights:
     """With quantised `storage`, linear weights and experts go through it and back, to the values that training saw."""
 
     def __init__(self, source: ModelSource, storage: Storage, reference: bool, with_towers: bool) -> None:
-        self.skeleton = source.skeleton()
-        self.stored = StoredModel(weight_files(source, with_towers), self.skeleton)
-        self._own = with_ties(self.stored.tensors, self.skeleton)
-        for name, parameter in self.skeleton.named_parameters(remove_duplicate=False):
+        self.meta_model = source.meta_model()
+        self.stored = StoredModel(weight_files(source, with_towers), self.meta_model)
+        self._own = with_ties(self.stored.tensors, self.meta_model)
+        for name, parameter in self.meta_model.named_parameters(remove_duplicate=False):
             if name not in self._own or self._own[name].shape != parameter.shape:
                 raise InputError(
                     f"The weights of '{source.name}' do not fit its config: '{name}' is missing or of another shape. "
@@ -38,16 +38,16 @@ class BaseWeights:
     @functools.cached_property
     def ties_hold(self) -> bool:
         """transformers does not tie two weights that the checkpoint holds with different values."""
-        pairs = [(self._own[one], self._own[other]) for one, other in self.skeleton.all_tied_weights_keys.items()]
+        pairs = [(self._own[one], self._own[other]) for one, other in self.meta_model.all_tied_weights_keys.items()]
         return all(x is y or all(map(torch.equal, x.blocks(), y.blocks())) for x, y in pairs)
 
     def tensors(self, tokens: TokenRows) -> dict[str, Blockwise]:
         """Every weight and saved buffer in the model's order, with room in the vocabulary for `tokens`."""
-        found = {name: self._own[name] for name in self.skeleton.state_dict() if name in self._own}
+        found = {name: self._own[name] for name in self.meta_model.state_dict() if name in self._own}
         found |= {name: self._quantized.decoded(name, found[name]) for name in self._quantized.names}
-        if tokens.resizes(self.skeleton):
-            (embedding, head), size = tables(self.skeleton), tokens.vocabulary_on(self.skeleton)
-            given = with_ties(tokens.resized, self.skeleton)
+        if tokens.resizes(self.meta_model):
+            (embedding, head), size = tables(self.meta_model), tokens.vocabulary_on(self.meta_model)
+            given = with_ties(tokens.resized, self.meta_model)
             for name in found.keys() & {f"{embedding}.weight", f"{head}.weight", f"{head}.bias"}:
                 found[name] = _resized(found[name], size, given.get(name))
         return found

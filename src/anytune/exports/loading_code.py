@@ -33,7 +33,7 @@ def why_not_bitsandbytes(subject: Subject) -> str:
         return ""
     if subject.kind != "nf4":
         return "its 8 bits also round activations"
-    model = subject.source.skeleton()
+    model = subject.source.meta_model()
     if expert_stacks(model):
         return "it leaves experts unquantised"
     linears = {f"{name}.weight" for name, x in find_linears(model).items() if x is not model.get_output_embeddings()}

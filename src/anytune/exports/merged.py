@@ -112,7 +112,7 @@ class _Layout:
 
     def _dtype_for(self, name: str, stored: torch.dtype) -> torch.dtype:
         """A tensor that the checkpoint or the model keeps wider than the rest stays so."""
-        model = self._base.skeleton
+        model = self._base.meta_model
         is_kept = any(
             x in name for x in (*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or ()))
         )

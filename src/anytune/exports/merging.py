@@ -21,17 +21,17 @@ class Merge:
     def __init__(self, base: BaseWeights, lora: Lora) -> None:
         self.base, self.lora = base, lora
         # A head shares what the embedding has only if the checkpoint bears out the config's tie.
-        self.rows = rows_by_table(base.skeleton, lora.tokens) if base.ties_hold else lora.tokens.trained
-        self.whole = lora.whole.by_every_name(base.skeleton) if base.ties_hold else lora.whole.values
+        self.rows = rows_by_table(base.meta_model, lora.tokens) if base.ties_hold else lora.tokens.trained
+        self.whole = lora.whole.by_every_name(base.meta_model) if base.ties_hold else lora.whole.values
 
     @property
     def unties(self) -> bool:
         """Whether weights that the base's config ties are no longer the same."""
-        ties = self.base.skeleton.all_tied_weights_keys.items()
+        ties = self.base.meta_model.all_tied_weights_keys.items()
         pairs = [(one.removesuffix(".weight"), other.removesuffix(".weight")) for one, other in ties]
         return (
             not self.base.ties_hold
-            or self.lora.whole.unties(self.base.skeleton)
+            or self.lora.whole.unties(self.base.meta_model)
             or any(
                 one in self.lora.modules or other in self.lora.modules or self.rows.get(one) is not self.rows.get(other)
                 for one, other in pairs
@@ -41,8 +41,8 @@ class Merge:
     def config(self, original: Any) -> Any:
         config = copy.deepcopy(original)
         text = config.get_text_config(decoder=True)
-        if self.lora.tokens.resizes(self.base.skeleton):
-            text.vocab_size = self.lora.tokens.vocabulary_on(self.base.skeleton)
+        if self.lora.tokens.resizes(self.base.meta_model):
+            text.vocab_size = self.lora.tokens.vocabulary_on(self.base.meta_model)
         if self.unties:
             config.tie_word_embeddings = text.tie_word_embeddings = False
         return config
@@ -55,7 +55,7 @@ class Merge:
         for name, owner in (self.lora.adapted_weights() | {f"{table}.weight": table for table in self.rows}).items():
             blocks = functools.partial(self._merged, owner, found[name])
             found[name] = Blockwise(found[name].shape, torch.float32, blocks)
-        tied = () if self.unties else self.base.skeleton.all_tied_weights_keys
+        tied = () if self.unties else self.base.meta_model.all_tied_weights_keys
         return {name: tensor for name, tensor in found.items() if name not in tied}
 
     def _merged(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:
@@ -72,7 +72,7 @@ class Merge:
             yield block * (gains if in_columns else gains[start : start + len(block), None])
 
     def _lies_transposed(self, owner: str) -> bool:
-        matrices, model = self.lora.modules[owner], self.base.skeleton
+        matrices, model = self.lora.modules[owner], self.base.meta_model
         if matrices.is_parameter:
             return lies_turned(model.get_submodule(owner.rpartition(".")[0]), matrices.a.ndim)
         return matrices.is_embedding or is_transposed(model.get_submodule(owner))

@@ -39,13 +39,13 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     base = None if request.repo is not None and source.commit is None else source.name
     quantize = subject.quantize if subject.decodes else trained.quantize and "none"
     stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, source.rope_scaling)
-    write_stored(request.staging, source.skeleton(), stored)
+    write_stored(request.staging, source.meta_model(), stored)
     companions.write_generation_config(subject, request.staging)
     companions.write_tokenizer(subject, request.staging)
 
     say("reading it back")
     try:
-        reloaded = read_adapter(request.staging).fitted_to(source.skeleton(), str(request.out)).lora
+        reloaded = read_adapter(request.staging).fitted_to(source.meta_model(), str(request.out)).lora
     except InputError as error:
         raise failure(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)

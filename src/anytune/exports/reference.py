@@ -13,12 +13,12 @@ from anytune.exports.change import Change
 from anytune.exports.on_demand import log_probabilities, run_head_in_blocks, supply
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.memory import return_freed_memory
+from anytune.inference.trained_model import Trained
 from anytune.models.blocks import Blockwise, split
 from anytune.models.linears import compute_of, is_transposed
 from anytune.models.loading import choose_storage, load_model
 from anytune.models.lora import Lora, attach, remove_matrices
 from anytune.nn.linear import AdaptableLinear
-from anytune.training.inference import Trained
 
 PROBE_TURNS = (
     Turn("user", "Why is the sea salty?"),
@@ -63,7 +63,7 @@ def probe_ids(trained: Trained, lora: Lora) -> list[int]:
     ids += encoder.tokenizer(_LAST_ANSWER, add_special_tokens=False)["input_ids"] + encoder.stop_ids()[:1]
     # Each is followed by a token, since its row in the embedding shows in later positions too.
     ids += [x for token in sorted(lora.tokens.ids - set(ids))[:_MOST_ADDED_TOKENS] for x in (token, ids[len(ids) // 2])]
-    size = lora.tokens.vocabulary_on(trained.source.skeleton())
+    size = lora.tokens.vocabulary_on(trained.source.meta_model())
     return [token for token in ids if token < size][-min(_MOST_TOKENS, trained.source.context_length or _MOST_TOKENS) :]
 
 
@@ -83,7 +83,7 @@ def record(trained: Trained, lora: Lora) -> Reference:
 def _load(trained: Trained) -> Any:
     """The base, stored as in training."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
-    storage = choose_storage(source, source.skeleton(), device, compute, trained.recipe.quantize)
+    storage = choose_storage(source, source.meta_model(), device, compute, trained.recipe.quantize)
     storage = replace(storage, narrow_vocabulary=storage.narrow is not None, tables_in_host=True)
     model = load_model(source, storage, reference=trained.recipe.kernels == "reference")
     if trained.adapter is not None:
@@ -96,7 +96,7 @@ def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     masters = set(attach(model, lora).whole.values.values())
     # An NF4 layer no longer knows how its weight lay.
-    layers = source.skeleton().named_modules(remove_duplicate=False)
+    layers = source.meta_model().named_modules(remove_duplicate=False)
     changes = {f"{name}.weight": Change.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}
     changes |= Change.of_parameters(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -92,7 +92,7 @@ def _limit_for(rank: int) -> int:
 
 
 def _refusal(subject: Subject, rank: int) -> str:
-    if extra := beyond_matrices(subject.source.skeleton(), subject.lora):
+    if extra := beyond_matrices(subject.source.meta_model(), subject.lora):
         return f"adapters with {extra}"
     if ids := subject.lora.tokens.ids:
         return f"adapters with rows for single tokens, and this one has rows for {count(len(ids), 'token')}"
@@ -103,7 +103,7 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
     warnings = []
     if rank > _DEFAULT_RANK_LIMIT:
         warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
-    if subject.lora.modules.keys() & tables(subject.source.skeleton()):
+    if subject.lora.modules.keys() & tables(subject.source.meta_model()):
         warnings.append(
             "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
             "--to merged always works."

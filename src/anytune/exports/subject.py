@@ -14,6 +14,7 @@ from anytune.exports.change import Change
 from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Reference, divergence, probe_ids, record
+from anytune.inference.trained_model import Trained
 from anytune.models.blocks import Blockwise
 from anytune.models.companion_files import generation_config_of
 from anytune.models.lora import Lora
@@ -21,7 +22,6 @@ from anytune.models.source import ModelSource
 from anytune.models.whole import text_parameters
 from anytune.notices import notify
 from anytune.runs.record import ADAPTER_FILES, read_record
-from anytune.training.inference import Trained
 
 
 class Subject:
@@ -58,7 +58,7 @@ class Subject:
     @property
     def vocabulary(self) -> int:
         """With any tokens that the adapter added."""
-        return self.lora.tokens.vocabulary_on(self.source.skeleton())
+        return self.lora.tokens.vocabulary_on(self.source.meta_model())
 
     @cached_property
     def companions(self) -> ModelSource:
@@ -98,7 +98,7 @@ class Subject:
     def trained_weights(self) -> set[str]:
         """The names of all that training may have moved, which an export rounds by chance."""
         if self.trained.is_full_run:
-            return set(text_parameters(self.source.skeleton()))
+            return set(text_parameters(self.source.meta_model()))
         return {*self.lora.adapted_weights(), *(f"{name}.weight" for name in self.merge.rows), *self.merge.whole}
 
     def merged_config(self) -> Any:

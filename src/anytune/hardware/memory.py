@@ -29,7 +29,7 @@ _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """The memory that a run may use: the process's on a CPU, and the device's on a GPU."""
 
     limit_bytes: int
@@ -54,7 +54,7 @@ class Room:
         return (peak + self.unseen_bytes) / _USABLE
 
 
-def room_on(device: Device, requested: int | None, sharers: int = 1) -> Room:
+def free_memory_on(device: Device, requested: int | None, sharers: int = 1) -> FreeMemory:
     """Call it before the weights load. `sharers` are the job's processes on this machine."""
     resident = psutil.Process().memory_info().rss if device.is_cpu else 0
     unseen = _CONTEXT_BYTES * device.has_own_memory
@@ -71,19 +71,19 @@ def room_on(device: Device, requested: int | None, sharers: int = 1) -> Room:
     taken = resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES
     # Nothing is known of a named device's host.
     host, earlier = (_free_in_host() // sharers, peak_bytes(device)) if device.present else (sys.maxsize, 0)
-    return Room(limit, is_requested, origin, taken, unseen, host, most, earlier)
+    return FreeMemory(limit, is_requested, origin, taken, unseen, host, most, earlier)
 
 
 @contextmanager
-def kept_within(device: Device, room: Room) -> Iterator[None]:
+def kept_within(device: Device, free_memory: FreeMemory) -> Iterator[None]:
     """Have a GPU's allocator refuse to pass a requested limit, so that the step runs again smaller instead."""
     backend = torch.get_device_module(device.torch_device)
-    if not (room.is_requested and device.has_own_memory and hasattr(backend, "get_per_process_memory_fraction")):
+    if not (free_memory.is_requested and device.has_own_memory and hasattr(backend, "get_per_process_memory_fraction")):
         yield
         return
     where = device.torch_device
     before = backend.get_per_process_memory_fraction(where)
-    share = (room.limit_bytes - room.unseen_bytes + backend.memory_allocated(where)) / device.memory_bytes
+    share = (free_memory.limit_bytes - free_memory.unseen_bytes + backend.memory_allocated(where)) / device.memory_bytes
     backend.set_per_process_memory_fraction(min(share, before), where)
     try:
         yield

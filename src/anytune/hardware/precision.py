@@ -28,7 +28,7 @@ class Precision:
     compute: torch.dtype
     reason: str
     # `auto` chose fp16, so a model that overflows it in forward may compute in fp32 instead.
-    may_widen: bool = False
+    may_upcast: bool = False
 
 
 def choose_precision(device: Device, request: str = "auto") -> Precision:
@@ -57,7 +57,7 @@ def _best_precision(device: Device) -> Precision:
     if failure := why_arithmetic_fails(device, torch.float16):
         notify_once(f"fp16 is off: {failure}")
         return Precision(torch.float32, f"{reason}; fp16 is off: {failure}")
-    return Precision(torch.float16, f"{reason}; the loss is scaled", may_widen=True)
+    return Precision(torch.float16, f"{reason}; the loss is scaled", may_upcast=True)
 
 
 def why_arithmetic_fails(device: Device, dtype: torch.dtype) -> str:

@@ -30,7 +30,7 @@ _VARIABLES = ("CC", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SelfTestResult:
     failure: str
     # False where the failure was of the moment, such as a lack of memory.
     lasting: bool = True
@@ -42,16 +42,16 @@ consulted: dict[str, str] = {}
 _saved_by_this_process: set[Path] = set()
 
 
-def attempt(trial: Callable[..., bool], *args: Any) -> Verdict:
+def attempt(trial: Callable[..., bool], *args: Any) -> SelfTestResult:
     """Run a trial in this process, whatever the caller's gradient mode."""
     # A checkpointed layer may be running, and would count the trial's saved tensors as its own.
     own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     try:
         with torch.inference_mode(False), torch.enable_grad(), own_saving:
-            return Verdict("" if trial(*args) else "its results differ from the reference's")
+            return SelfTestResult("" if trial(*args) else "its results differ from the reference's")
     except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
         of_the_moment = is_out_of_memory(error) or "busy or unavailable" in str(error)
-        return Verdict(f"its trial raised {type(error).__name__}: {first_line(error)}", not of_the_moment, True)
+        return SelfTestResult(f"its trial raised {type(error).__name__}: {first_line(error)}", not of_the_moment, True)
 
 
 def verdict(title: str, trial: Callable[..., bool], device: torch.device, *args: Any, keep_errors: bool = True) -> str:
@@ -79,22 +79,22 @@ def forget_verdicts() -> None:
     shutil.rmtree(cache_folder() / "trials", ignore_errors=True)
 
 
-def _try_apart(trial: Callable[..., bool], device: torch.device, *args: Any) -> Verdict:
+def _try_apart(trial: Callable[..., bool], device: torch.device, *args: Any) -> SelfTestResult:
     try:
         result = call_in_child(_attempt_on, trial, device, *args)
     except ChildDiedError as error:
-        return Verdict(f"its trial ended the process ({error})", lasting=not error.was_killed)
+        return SelfTestResult(f"its trial ended the process ({error})", lasting=not error.was_killed)
     except ChildUnavailableError as error:
         notify_once(f"trials run in this process, since a child could not run them ({error}).")
         with torch.autocast(device.type, enabled=False):
-            return Verdict(attempt(trial, device, *args).failure, lasting=False)
+            return SelfTestResult(attempt(trial, device, *args).failure, lasting=False)
     if result.failure:
         # A GPU's context stays broken after an error, and would fail the next trial too.
         dismiss_child()
     return result
 
 
-def _attempt_on(trial: Callable[..., bool], device: torch.device, *args: Any) -> Verdict:
+def _attempt_on(trial: Callable[..., bool], device: torch.device, *args: Any) -> SelfTestResult:
     if device.type in ("cuda", "xpu") and device.index is not None:
         # Libraries would otherwise open the first card too, which another process may need.
         torch.accelerator.set_device_index(device.index)

@@ -49,10 +49,10 @@ def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
 
 
 def _shards(source: ModelSource, index: Path, with_towers: bool) -> list[Path]:
-    skeleton = source.skeleton()
+    meta_model = source.meta_model()
     try:
         places = json.loads(index.read_bytes())["weight_map"]
-        names = sorted(set((places if with_towers else without_towers(places, skeleton)).values()))
+        names = sorted(set((places if with_towers else without_towers(places, meta_model)).values()))
         if not names:
             raise ValueError("it lists no tensor")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -13,7 +13,7 @@ from anytune.models import zero3
 from anytune.models.fused import FlatDecoder
 from anytune.models.layer_inputs import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
-from anytune.models.overflow import may_widen, widen
+from anytune.models.overflow import may_upcast, upcast
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.packed_rows import packed_rows, refuse_if_packed, run_apart
 from anytune.models.rotary import rotary_of
@@ -95,11 +95,11 @@ class DecoderEntry:
         output = self._answer(arguments)
         # A cache has taken in the overflow, so that call cannot be repeated.
         repeatable = all(arguments.get(name) is None for name in _CACHES)
-        if may_widen(self) and repeatable and not output[0].isfinite().all():
+        if may_upcast(self) and repeatable and not output[0].isfinite().all():
             if is_sharded(self):
                 # The other processes would not join a second pass.
                 notify_once("the model overflows fp16, and cannot go on in fp32 while sharded. Set precision='fp32'.")
-            elif widen(self):
+            elif upcast(self):
                 return self._answer(arguments)
         return output
 

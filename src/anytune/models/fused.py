@@ -18,7 +18,7 @@ from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
 from anytune.nn.compute import autocast_to
 from anytune.nn.halves import FlatContext
-from anytune.nn.held_keys import HeldKeys
+from anytune.nn.held_keys import PrefixKVCache
 from anytune.nn.instances import (
     class_name,
     extend,
@@ -61,7 +61,7 @@ class FlatDecoder:
         layout: Layout,
         keep: Tensor | None = None,
         recompute: Recompute | None = None,
-        held: HeldKeys | None = None,
+        held: PrefixKVCache | None = None,
         side: Tensor | None = None,
     ) -> Tensor:
         """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`.

@@ -178,7 +178,7 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
     kind = (source.text_config if source.config.model_type in _WITH_TOWERS else source.config).model_type
     if kind not in FAMILIES:
         return f"anytune has no GGUF layout for the family {kind}"
-    model, family = source.skeleton(), gguf_family(source)
+    model, family = source.meta_model(), gguf_family(source)
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own, which llama.cpp may not match"
     if not family.can_untie and (not is_tied(model) or _has_own_head(model, lora)):
@@ -188,7 +188,7 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
 
 def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     """What a GGUF adapter could not hold, given that the base can be exported."""
-    model = source.skeleton()
+    model = source.meta_model()
     if lora.whole.is_model:
         return "a full fine-tune has no adapter"
     if source.rope_scaling is not None:

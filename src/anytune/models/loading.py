@@ -81,13 +81,13 @@ class Storage:
         is_used = self.quantize == "nf4" and not self.packed_as
         return choose_quantizer(self.device, self.compute) if is_used and not reference else nf4_quantize
 
-    def linear_bytes(self, skeleton: Any) -> int:
+    def linear_bytes(self, meta_model: Any) -> int:
         """Of all the decoder's linear weights."""
-        return int(sum(self._bytes_of(name, features(linear)) for name, linear in decoder_linears(skeleton).items()))
+        return int(sum(self._bytes_of(name, features(linear)) for name, linear in decoder_linears(meta_model).items()))
 
-    def expert_bytes(self, skeleton: Any) -> dict[str, int]:
+    def expert_bytes(self, meta_model: Any) -> dict[str, int]:
         """By the name of each of the `expert_stacks`."""
-        shapes = {name: skeleton.get_parameter(name).shape for name in expert_stacks(skeleton)}
+        shapes = {name: meta_model.get_parameter(name).shape for name in expert_stacks(meta_model)}
         return {name: int(self._bytes_of(name.rpartition(".")[0], shape)) for name, shape in shapes.items()}
 
     def _bytes_of(self, module: str, shape: Sequence[int]) -> float:
@@ -120,11 +120,11 @@ class Storage:
 
 
 def choose_storage(
-    source: ModelSource, skeleton: Any, device: torch.device, compute: torch.dtype, quantize: str
+    source: ModelSource, meta_model: Any, device: torch.device, compute: torch.dtype, quantize: str
 ) -> Storage:
     """For training: widening a weight for each matmul costs little over a whole batch."""
     # A model's own layers are not offered it, since some take their compute dtype from a weight.
-    widens = not why_not_fused(skeleton.get_decoder())
+    widens = not why_not_fused(meta_model.get_decoder())
     is_narrower = compute == torch.float32 and source.checkpoint_dtype != torch.float32
     narrow = source.checkpoint_dtype if widens and is_narrower else None
     return replace(Storage.of(source, device, compute, quantize), narrow=narrow)
@@ -190,9 +190,9 @@ class _Storer(HfQuantizer, ConversionOps):
         return results
 
 
-def load_model(source: ModelSource, storage: Storage, may_widen: bool = False, reference: bool = False) -> Any:
+def load_model(source: ModelSource, storage: Storage, may_upcast: bool = False, reference: bool = False) -> Any:
     """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
-    probe_model(source, model := read_model(source, storage, may_widen, reference), storage)
+    probe_model(source, model := read_model(source, storage, may_upcast, reference), storage)
     return model
 
 
@@ -204,10 +204,10 @@ def probe_model(source: ModelSource, model: Any, storage: Storage) -> None:
 
 @collector_paused()
 def read_model(
-    source: ModelSource, storage: Storage, may_widen: bool, reference: bool, parts: Parts | None = None
+    source: ModelSource, storage: Storage, may_upcast: bool, reference: bool, parts: Parts | None = None
 ) -> Any:
     """Nothing has run on it yet. With `parts`, its layers have stand-ins for their large weights."""
-    skeleton = source.skeleton()
+    meta_model = source.meta_model()
     if storage.device.type != "cpu":
         # A GPU in exclusive mode takes one process at a time.
         dismiss_child()
@@ -215,14 +215,14 @@ def read_model(
     read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.is_quantized else storage.compute
     # SDPA has no soft cap.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
-    files, owners, quantize = weight_files(source), weights_to_store(skeleton), storage.quantizer(reference)
-    with lazy_tensors(files, unwidened=_keys_of(owners, skeleton, files)) as tensors:
+    files, owners, quantize = weight_files(source), weights_to_store(meta_model), storage.quantizer(reference)
+    with lazy_tensors(files, unwidened=_keys_of(owners, meta_model, files)) as tensors:
         taken = take_packed(source, tensors, owners, storage.device, read_as)
         packed = {name: parts.set_aside(name, weight) if parts else weight for name, weight in taken}
-        model, report = type(skeleton).from_pretrained(
+        model, report = type(meta_model).from_pretrained(
             None,
-            config=skeleton.config,
-            state_dict=without_towers(tensors, skeleton),
+            config=meta_model.config,
+            state_dict=without_towers(tensors, meta_model),
             dtype=read_as,
             quantization_config=_StorageConfig(storage, quantize, set(packed), parts),
             # On a GPU, transformers would otherwise download kernels that have had no trial.
@@ -233,12 +233,12 @@ def read_model(
         )
     storer = model.hf_quantizer
     # Some releases of transformers check no shapes when there is a quantiser.
-    shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters()}
+    shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
     misshapen = [name for name, x in model.named_parameters() if x.shape != shapes.get(name, x.shape)]
     _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
-    compute = Compute(storage.compute, may_widen, reference)
+    compute = Compute(storage.compute, may_upcast, reference)
     adopt_experts(model, compute)
     placed = _put_weights(model, storer.stored | packed)
     # Joining replaces weights, and these references would keep the old ones too.
@@ -261,10 +261,10 @@ def read_model(
     return model.eval()
 
 
-def _keys_of(names: Collection[str], skeleton: Any, files: list[Path]) -> set[str]:
+def _keys_of(names: Collection[str], meta_model: Any, files: list[Path]) -> set[str]:
     """With those of the files' tensors that transformers joins into stacks."""
-    stacks = expert_stacks(skeleton)
-    found = origins(skeleton, files_by_tensor(files)) if stacks else {}
+    stacks = expert_stacks(meta_model)
+    found = origins(meta_model, files_by_tensor(files)) if stacks else {}
     return {*names, *(key for name in stacks.keys() & found for key in found[name].all_keys)}
 
 

@@ -70,19 +70,21 @@ class Method:
         if names and self.init == "loftq":
             notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual.")
 
-    def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, skeleton: Any) -> Lora:
+    def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, meta_model: Any) -> Lora:
         """Values for `shapes`, on the CPU. `model` is the loaded base."""
         lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
         # Only these two read the base's weights.
         layers = [name for name, weights in lora.modules.items() if not weights.is_parameter]
         for name in layers if self.method == "dora" or self.init == "loftq" else ():
             with weights_present(model.get_submodule(name)):
-                lora.modules[name] = self._fitted(model, lora, name, seed, originals, skeleton)
+                lora.modules[name] = self._fitted(model, lora, name, seed, originals, meta_model)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
         names = _distinct_text_parameters(model) if shapes.whole.is_model else list(shapes.whole.values)
         return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
 
-    def _fitted(self, model: Any, lora: Lora, name: str, seed: int, originals: Originals, skeleton: Any) -> LoraWeights:
+    def _fitted(
+        self, model: Any, lora: Lora, name: str, seed: int, originals: Originals, meta_model: Any
+    ) -> LoraWeights:
         weights = lora.modules[name]
         module, scale = model.get_submodule(name), lora.scale(weights)
         weight = module.weight.T if weights.is_embedding else module.base_weight()
@@ -90,7 +92,7 @@ class Method:
         if is_corrected:
             original = originals(f"{name}.weight")
             # A quantised layer no longer knows how its weight lay.
-            original = original.T if is_transposed(skeleton.get_submodule(name)) else original
+            original = original.T if is_transposed(meta_model.get_submodule(name)) else original
             a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
             weights = replace(weights, a=a, b=b / scale)
         if self.method == "dora":

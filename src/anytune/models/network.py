@@ -15,7 +15,7 @@ from anytune.models.fused import fuse
 from anytune.models.layer_notes import notes_on_layers, why_layers_read_layout
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
-from anytune.nn.held_keys import HeldKeys
+from anytune.nn.held_keys import PrefixKVCache
 from anytune.nn.instances import running_device
 from anytune.nn.recompute import Recompute
 from anytune.ops.head_loss import LogitTransform, head_loss
@@ -55,7 +55,7 @@ class Network:
         batch: FlatBatch,
         loss_scale: float = 1.0,
         recompute: Recompute | None = None,
-        held: HeldKeys | None = None,
+        held: PrefixKVCache | None = None,
     ) -> Tensor:
         """The fp32 sum over the batch's targets. `loss_scale` announces the factor that backward will bring."""
         if self.packing != "flat":

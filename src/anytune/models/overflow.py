@@ -26,14 +26,14 @@ def keep_stream_in_range(model: Any) -> None:
     compute.large_stream = has_large_stream(model) and not compute.reference
 
 
-def may_widen(model: Any) -> bool:
+def may_upcast(model: Any) -> bool:
     compute = compute_of(model)
-    return compute.may_widen and compute.precision == torch.float16
+    return compute.may_upcast and compute.precision == torch.float16
 
 
-def widen(model: Any) -> bool:
+def upcast(model: Any) -> bool:
     """After an overflow in forward, switch to fp32 if that is allowed. Returns whether it did."""
-    if not may_widen(model):
+    if not may_upcast(model):
         return False
     compute_of(model).precision = torch.float32
     # Linear layers, experts and embeddings widen as they go, and a model's own code does not.
@@ -48,5 +48,5 @@ def widen(model: Any) -> bool:
 @torch.no_grad()
 def widen_if_probe_overflows(model: Any) -> None:
     keep_stream_in_range(model)
-    if may_widen(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
-        widen(model)
+    if may_upcast(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
+        upcast(model)

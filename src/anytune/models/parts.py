@@ -22,12 +22,12 @@ from anytune.ops.stacks import Quantized, Stack
 _Stored = TypeVar("_Stored", bound=Tensor | Quantized | Stack)
 
 
-def layer_weights(skeleton: Any) -> dict[str, list[str]]:
+def layer_weights(meta_model: Any) -> dict[str, list[str]]:
     """By the name of each layer of the decoder, those of its large weights that nothing else shares."""
-    uses = Counter(parameter for _, parameter in skeleton.named_parameters(remove_duplicate=False))
-    linears, inside = {x.weight for x in decoder_linears(skeleton).values()}, set(skeleton.get_decoder().modules())
+    uses = Counter(parameter for _, parameter in meta_model.named_parameters(remove_duplicate=False))
+    linears, inside = {x.weight for x in decoder_linears(meta_model).values()}, set(meta_model.get_decoder().modules())
     found: dict[str, list[str]] = {}
-    for path, stack in skeleton.named_modules():
+    for path, stack in meta_model.named_modules():
         if isinstance(stack, nn.ModuleList) and stack in inside and not any(path.startswith(f"{x}.") for x in found):
             for index, layer in stack.named_children():
                 own = layer.named_parameters(f"{path}.{index}")
@@ -42,15 +42,15 @@ def stand_in(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Parts:
-    def __init__(self, skeleton: Any, rank: int, size: int, home: torch.device) -> None:
+    def __init__(self, meta_model: Any, rank: int, size: int, home: torch.device) -> None:
         """This process's own weights wait on `home`."""
-        self.layers, self._rank, self._home = layer_weights(skeleton), rank, home
+        self.layers, self._rank, self._home = layer_weights(meta_model), rank, home
         self.keepers: dict[str, int] = {}
         self.kept: dict[str, Tensor] = {}
         loads = [0] * size
         for name in (name for names in self.layers.values() for name in names):
             self.keepers[name] = keeper = loads.index(min(loads))
-            loads[keeper] += skeleton.get_parameter(name).numel()
+            loads[keeper] += meta_model.get_parameter(name).numel()
 
     def set_aside(self, name: str, stored: _Stored) -> _Stored:
         """What goes on the model in its place."""

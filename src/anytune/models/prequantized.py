@@ -59,14 +59,14 @@ def _joined(weights: list[Any]) -> Quantized:
     return replace(first, packed=packed, scales=scales, group_scales=None, shape=shape)
 
 
-def origins(skeleton: Any, keys: Iterable[str]) -> dict[str, Origin]:
+def origins(meta_model: Any, keys: Iterable[str]) -> dict[str, Origin]:
     """By the model's names. Keys that it has no use for are left out."""
-    rules, own = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+    rules, own = get_model_conversion_mapping(meta_model), meta_model.state_dict()
     renamings, converters = ([x for x in rules if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     found: dict[str, Origin] = {}
     for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)
+        name, pattern = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, own)
         if name not in own and key in own:
             name, pattern = key, None
         if name in own:
@@ -78,11 +78,11 @@ def packed_weights(
     source: ModelSource, tensors: Mapping[str, Any], owners: Mapping[str, Any]
 ) -> dict[str, PackedWeight]:
     """Those of these linear weights and stacks, each given with its module, that can stay packed."""
-    skeleton, found = source.skeleton(), {}
-    for name, origin in origins(skeleton, (key for key, x in tensors.items() if isinstance(x, PackedTensor))).items():
+    meta_model, found = source.meta_model(), {}
+    for name, origin in origins(meta_model, (key for key, x in tensors.items() if isinstance(x, PackedTensor))).items():
         if name not in owners:
             continue
-        if (shape := skeleton.get_parameter(name).shape)[2:]:
+        if (shape := meta_model.get_parameter(name).shape)[2:]:
             if stack := _stack(origin, tensors, shape, owners[name].is_transposed):
                 found[name] = stack
         elif origin.converter is None and tensors[origin.all_keys[0]].shape == features(owners[name]):
@@ -113,16 +113,16 @@ def take_packed(
 ) -> Iterator[tuple[str, Quantized | Stack]]:
     """The `packed_weights`, by the model's names. `tensors` is left with stand-ins in `dtype` for them."""
     _check_is_as_configured(source, tensors)
-    skeleton = source.skeleton()
+    meta_model = source.meta_model()
     for name, weight in packed_weights(source, tensors, owners).items() if source.packed_as else ():
         yield name, weight.read(tensors, device)
-        (key, *others), shape = weight.keys, skeleton.get_parameter(name).shape
+        (key, *others), shape = weight.keys, meta_model.get_parameter(name).shape
         first, *_ = [tensors.pop(each) for each in weight.keys]
         # transformers may yet turn a stack that the checkpoint holds whole.
         stand_in = torch.zeros((), dtype=dtype).expand(first.shape if len(first.shape) == 3 else shape)
         tensors[name if others else key] = stand_in
     rest = [key for key, lazy in tensors.items() if isinstance(lazy, PackedTensor)]
-    if rest and (decoded := [key for origin in origins(skeleton, rest).values() for key in origin.all_keys]):
+    if rest and (decoded := [key for origin in origins(meta_model, rest).values() for key in origin.all_keys]):
         kind = tensors[decoded[0]].description
         notify(
             f"{count(len(decoded), f'{kind} weight')} of the checkpoint, such as '{decoded[0]}', will be decoded: "

@@ -17,9 +17,9 @@ from anytune.ops.stacks import Quantized, Stack
 
 class QuantizedBase:
     def __init__(self, source: ModelSource, storage: Storage, reference: bool) -> None:
-        self._storage, self._reference, skeleton = storage, reference, source.skeleton()
+        self._storage, self._reference, meta_model = storage, reference, source.meta_model()
         self._read_as = torch.promote_types(source.checkpoint_dtype, storage.compute)
-        self._owners: dict[str, Any] = weights_to_store(skeleton)
+        self._owners: dict[str, Any] = weights_to_store(meta_model)
         # By the model's names.
         self.names = list(self._owners) if storage.is_quantized else []
         if storage.packed_as:

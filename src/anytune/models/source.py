@@ -142,12 +142,12 @@ class ModelSource:
             tokenizer_cache.note_if_complete(where, commit, tokenizer)
         return tokenizer
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         """The model with no weights, for checks that must come before loading. Callers share it, and only read."""
-        return self._skeleton
+        return self._meta_model
 
     @functools.cached_property
-    def _skeleton(self) -> Any:
+    def _meta_model(self) -> Any:
         if reason := why_not_trainable(self.config):
             raise untrainable(self.name, self.config, reason)
         return self.build(self.config)

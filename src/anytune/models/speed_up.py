@@ -82,7 +82,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
                 f"precision 'fp32' cannot be used with {decoder.config._attn_implementation}, which takes only "
                 "16 bits. Load the model with attn_implementation='sdpa'."
             )
-        compute.precision, compute.may_widen = chosen.compute, chosen.may_widen and not is_flash
+        compute.precision, compute.may_upcast = chosen.compute, chosen.may_upcast and not is_flash
     adopt_model(model, compute)
     keep_stream_in_range(model)
     compute.scales_gradients = True

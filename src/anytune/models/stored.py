@@ -55,8 +55,8 @@ class Group:
 
 
 class StoredModel:
-    def __init__(self, files: list[Path], skeleton: Any) -> None:
-        self._skeleton, self._rules = skeleton, get_model_conversion_mapping(skeleton)
+    def __init__(self, files: list[Path], meta_model: Any) -> None:
+        self._meta_model, self._rules = meta_model, get_model_conversion_mapping(meta_model)
         self._files = files_by_tensor(files)
         with lazy_tensors(files) as found:
             self.on_disk = {key: _on_disk(key, lazy, self._files[key]) for key, lazy in found.items()}
@@ -66,7 +66,7 @@ class StoredModel:
         self.groups = self._grouped()
         alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
         for name, key in alone.items():
-            if key in packed and is_transposed(skeleton.get_submodule(name.rpartition(".")[0])):
+            if key in packed and is_transposed(meta_model.get_submodule(name.rpartition(".")[0])):
                 self.on_disk[key] = _transposed(self.on_disk[key])
         self.tensors: dict[str, Blockwise] = {}
         for first, group in self.groups.items():
@@ -76,19 +76,19 @@ class StoredModel:
 
     def as_on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole groups of the model's tensors, named and laid out as this checkpoint has them."""
-        model = copy.copy(self._skeleton)
+        model = copy.copy(self._meta_model)
         model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
         return revert_weight_conversion(model, dict(tensors))
 
     def beside_text(self) -> dict[str, Blockwise]:
         """What a multimodal checkpoint holds that the loaded model does not, by its keys."""
-        return {key: self.on_disk[key] for key in self.unused} if absent_towers(self._skeleton) else {}
+        return {key: self.on_disk[key] for key in self.unused} if absent_towers(self._meta_model) else {}
 
     def _grouped(self) -> dict[str, Group]:
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        own, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
+        own, prefix = self._meta_model.state_dict(), self._meta_model.base_model_prefix
         groups: dict[str, Group] = {}
         for key in sorted(self.on_disk, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, own)
@@ -110,7 +110,7 @@ class StoredModel:
                 stored = self.on_disk[key]
                 tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device) if device == "meta" else stored()
                 converter.add_tensor(first, key, pattern, tensor)
-            made = converter.convert(first, model=self._skeleton, config=self._skeleton.config)
+            made = converter.convert(first, model=self._meta_model, config=self._meta_model.config)
             return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
         def blocks(name: str) -> Iterator[Tensor]:
@@ -135,13 +135,13 @@ def originals_of(source: ModelSource) -> Callable[[str], Tensor]:
 
     @functools.cache
     def tensors() -> dict[str, Blockwise]:
-        return with_ties(StoredModel(weight_files(source), source.skeleton()).tensors, source.skeleton())
+        return with_ties(StoredModel(weight_files(source), source.meta_model()).tensors, source.meta_model())
 
     return lambda name: tensors()[name]()
 
 
 def whole_checkpoint(source: ModelSource) -> StoredModel:
-    return StoredModel(weight_files(source, with_towers=True), source.skeleton())
+    return StoredModel(weight_files(source, with_towers=True), source.meta_model())
 
 
 def _on_disk(key: str, lazy: Any, files: list[Path]) -> Blockwise:

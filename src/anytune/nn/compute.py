@@ -22,7 +22,7 @@ class Compute:
     # None follows the caller: autocast's dtype if that is on, else the weights'.
     precision: torch.dtype | None = None
     # Whether fp32 may take over if fp16 overflows in forward.
-    may_widen: bool = False
+    may_upcast: bool = False
     # Plain PyTorch everywhere.
     reference: bool = False
     # For a loop that is not ours, fp16 ops scale their own gradients. That takes fp32 activations between them,

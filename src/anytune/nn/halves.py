@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from anytune.hardware.arena import empty
 from anytune.hardware.device import drawing_again, random_state
-from anytune.nn.held_keys import HeldKeys
+from anytune.nn.held_keys import PrefixKVCache
 from anytune.nn.recompute import Recompute, recomputed
 from anytune.nn.stream import Inlet, Norm, Outlet, ThroughOutlet
 from anytune.nn.stretch import call_in
@@ -46,7 +46,7 @@ class FlatContext:
         angles: Angles | None = None,
         window: int | None = None,
         recompute: Recompute | None = None,
-        held: HeldKeys | None = None,
+        held: PrefixKVCache | None = None,
         layer: int = 0,
         keep: Tensor | None = None,
     ) -> None:

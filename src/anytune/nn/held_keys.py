@@ -6,11 +6,11 @@ from torch import Tensor
 from anytune.hardware.arena import empty
 
 
-class HeldKeys:
+class PrefixKVCache:
     """For one batch. `earlier` is that of the batch which it continues, and `holds` says that others continue it."""
 
-    def __init__(self, earlier: "HeldKeys | None", holds: bool) -> None:
-        self._before: tuple[HeldKeys, ...] = () if earlier is None else (*earlier._before, earlier)
+    def __init__(self, earlier: "PrefixKVCache | None", holds: bool) -> None:
+        self._before: tuple[PrefixKVCache, ...] = () if earlier is None else (*earlier._before, earlier)
         self._holds = holds
         # By layer, the keys and the values: each as computed, and as a leaf at which later batches' backward stops.
         self._held: dict[int, list[tuple[Tensor, Tensor]]] = {}

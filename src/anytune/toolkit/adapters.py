@@ -73,7 +73,7 @@ def add_lora(
     magnitudes = _magnitudes_of_partitioned(model, shapes)
     with _as_plain(model):
         speed_up(model, None)
-        lora = method.start(model, shapes, seed, originals, source.skeleton() if source else model)
+        lora = method.start(model, shapes, seed, originals, source.meta_model() if source else model)
         _attach(model, lora.holding(lora.trained_tensors() | magnitudes), dropout)
 
 

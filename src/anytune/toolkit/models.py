@@ -62,16 +62,16 @@ def load(
     with quiet_transformers():
         source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling or None)
         has_own_tokenizer = adapter is not None or (folder.is_dir() and not opened.is_on_hub)
-        skeleton, tokenizer = source.skeleton(), source.tokenizer(home_of(folder) if has_own_tokenizer else None)
+        meta_model, tokenizer = source.meta_model(), source.tokenizer(home_of(folder) if has_own_tokenizer else None)
         # The caller writes the prompts, so a system prompt is not needed.
         if (settings := stray_settings(folder, ["system"])).get("chat_template") or settings.get("template_args"):
             set_template(tokenizer, settings["chat_template"], settings["template_args"])
         if adapter is not None:
-            adapter = adapter.fitted_to(skeleton, name)
+            adapter = adapter.fitted_to(meta_model, name)
             way_on = "Load the base that you want, and call load_adapter"
             check_base_is_same(folder, source, is_base_chosen, way_on)
-        storage = choose_storage(source, skeleton, record.torch_device, chosen.compute, quantize or "none")
-        model = load_model(source, storage, chosen.may_widen, reference=kernels == "reference")
+        storage = choose_storage(source, meta_model, record.torch_device, chosen.compute, quantize or "none")
+        model = load_model(source, storage, chosen.may_upcast, reference=kernels == "reference")
     speed_up(model, None)
     keep_towers_when_saved(model, source)
     extend(model, SavesAdapter)

@@ -12,14 +12,14 @@ from torch import Tensor
 from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
+from anytune.data.splits import Splits
 from anytune.errors import TrainingError, first_line
 from anytune.models.lora import Lora
 from anytune.models.own_layers import target_hidden_states
 from anytune.models.vocabulary import tables
 from anytune.notices import count
-from anytune.training.inputs import Splits
+from anytune.planner.schedule import Schedule
 from anytune.training.loop import rows_after
-from anytune.training.schedule import Schedule
 from anytune.training.state import Metrics, Tally
 from anytune.training.stepper import Stepper
 

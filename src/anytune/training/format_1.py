@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from anytune.data.audit import Audit
+from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
@@ -13,8 +15,6 @@ from anytune.runs.earlier_files import with_files_named
 from anytune.runs.gitignore import ignore_private_files
 from anytune.runs.record import RECORD_FILE, read_system
 from anytune.runs.saved_recipe import read_run_recipe
-from anytune.training.audit import Audit
-from anytune.training.inputs import Splits
 
 
 def read_as_then(

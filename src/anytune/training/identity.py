@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 from anytune.data.readers.sources import portable
+from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.models.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.lora import Lora
@@ -17,7 +18,6 @@ from anytune.models.source import ModelSource
 from anytune.recipe.kinds import BY_CONTENT, MIGRATED, OF_DATA, OF_RUNNING
 from anytune.recipe.schema import Recipe
 from anytune.runs.migration import implied_keys
-from anytune.training.inputs import Splits
 
 _LONGEST_SHOWN = 60
 

@@ -13,7 +13,7 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, base_of
 from anytune.runs.provenance import record_of
 from anytune.runs.record import has_lost_its_system
-from anytune.training.trained_recipe import LOST_SYSTEM, own_system, saved_values
+from anytune.runs.trained_recipe import LOST_SYSTEM, own_system, saved_values
 
 _LONGEST_SHOWN = 60
 

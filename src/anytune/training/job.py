@@ -11,7 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from anytune.data.audit import Audit
 from anytune.data.readers.sources import pinned
+from anytune.data.splits import Splits, encoder_for, inputs_of, read_splits
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
@@ -22,11 +24,20 @@ from anytune.models.loading import load_model
 from anytune.models.lora import Lora, attach, attached_lora
 from anytune.models.methods import Originals
 from anytune.models.network import Network, prepare_network
-from anytune.models.overflow import widen
+from anytune.models.overflow import upcast
 from anytune.models.source import ModelSource
 from anytune.models.stored import originals_of
 from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
+from anytune.planner import summary as plans
+from anytune.planner.decisions import Plan
+from anytune.planner.exportable import describe_exports
+from anytune.planner.refusal import why_it_does_not_fit
+from anytune.planner.schedule import Schedule
+from anytune.planner.search import MemoryPlan, Planner
+from anytune.planner.sizing import Sizing
+from anytune.planner.stored_plan import reused_plan
+from anytune.planner.workspace import Workspace
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
@@ -35,26 +46,15 @@ from anytune.runs.claim import Earlier, check_usable
 from anytune.runs.migration import began_in_format_1
 from anytune.runs.model_files import saved_weights
 from anytune.training import format_1
-from anytune.training import plan as plans
-from anytune.training.audit import Audit
-from anytune.training.decisions import Plan
-from anytune.training.exportable import describe_exports
 from anytune.training.identity import Identity, identify
 from anytune.training.inheritance import tell_of_inherited
-from anytune.training.inputs import Splits, encoder_for, inputs_of, read_splits
 from anytune.training.method import method_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
-from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes import assembly
 from anytune.training.processes.team import Team
-from anytune.training.refusal import why_it_does_not_fit
-from anytune.training.schedule import Schedule
 from anytune.training.setup import sizing_for
-from anytune.training.sizing import Sizing
 from anytune.training.start import find_start
 from anytune.training.stepper import Stepper
-from anytune.training.stored_plan import reused_plan
-from anytune.training.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ class Inputs:
     data_commits: dict[str, str]
 
     @property
-    def skeleton(self) -> Any:
-        return self.source.skeleton()
+    def meta_model(self) -> Any:
+        return self.source.meta_model()
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -98,7 +98,7 @@ class Inputs:
         def read(name: str) -> Tensor:
             return self.start.whole.values[name] if name in unread else originals(name)
 
-        return method_of(self.recipe).start(model, self.start, self.recipe.seed, read, self.skeleton)
+        return method_of(self.recipe).start(model, self.start, self.recipe.seed, read, self.meta_model)
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -165,7 +165,7 @@ def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     if before is None:
         tell_of_inherited(recipe, implied)
-    special = special_tokens(source.skeleton(), tokenizer, known, splits, start.lora, recipe.init_adapter)
+    special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)
     begins = start.lora, start.stored, start.folder, implied, commits
     inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, *begins)
     if before is not None:
@@ -179,16 +179,18 @@ def plan_for(inputs: Inputs, team: Team | None = None) -> Job:
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
     if team is None:
-        device, room = choose_device(recipe.device), None
+        device, free_memory = choose_device(recipe.device), None
         precision = choose_precision(device, recipe.precision)
     else:
         if recipe.batch_size < team.size:
             notify(f"batch_size is {recipe.batch_size} over all {team.size} processes, so some will have no rows.")
         offer = assembly.common_offer(team, recipe)
-        device, precision, room = offer.device, offer.precision, offer.room
+        device, precision, free_memory = offer.device, offer.precision, offer.free_memory
     if recipe.tf32:
         check_tf32(device, precision)
-    sizing = sizing_for(recipe, inputs.source, inputs.skeleton, device, precision, inputs.start, inputs.splits, room)
+    sizing = sizing_for(
+        recipe, inputs.source, inputs.meta_model, device, precision, inputs.start, inputs.splits, free_memory
+    )
     planner = sizing.planner()
     if not (memory := planner.plan()).fits:
         raise InputError(why_it_does_not_fit(sizing, planner, inputs.splits))
@@ -211,7 +213,7 @@ def prepare(job: Job) -> Prepared:
         _tell_if_peft_would_tie(job.source, model, start)
         stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
         if stored_plan and stored_plan["is_widened"]:
-            widen(model)
+            upcast(model)
         start, lora, values = _adapt(model, start, job, away)
         network = prepare_network(model.eval())
         compute = plans.describe_compute(recipe, network, job.device, job.precision)
@@ -223,7 +225,7 @@ def prepare(job: Job) -> Prepared:
         "model": plans.describe_model(job.source),
         **plans.describe_context(job.source),
         **compute,
-        **plans.describe_adapter(job.skeleton, lora),
+        **plans.describe_adapter(job.meta_model, lora),
         **plans.describe_tokens(model, job.audit.encoder.tokenizer, lora, untrained),
         **plans.describe_steps(recipe, job.splits, schedule),
         **plans.describe_processes(recipe, job.sizing, planner, memory),
@@ -250,10 +252,12 @@ def _tell_if_peft_would_tie(source: ModelSource, model: Any, lora: Lora) -> None
 
 
 def _loaded(job: Job) -> AbstractContextManager[Any]:
-    source, storage, may_widen = job.source, job.sizing.storage, job.precision.may_widen
+    source, storage, may_upcast = job.source, job.sizing.storage, job.precision.may_upcast
     if job.team is None:
-        return nullcontext(load_model(source, storage, may_widen, reference=job.recipe.kernels == "reference"))
-    return assembly.loaded(job.team, source, storage, may_widen, job.sizing.spread, job.identity.fingerprints["model"])
+        return nullcontext(load_model(source, storage, may_upcast, reference=job.recipe.kernels == "reference"))
+    return assembly.loaded(
+        job.team, source, storage, may_upcast, job.sizing.parallelism, job.identity.fingerprints["model"]
+    )
 
 
 def _adapt(model: Any, start: Lora, job: Job, away: Set[str]) -> tuple[Lora, Lora, Originals]:
@@ -265,9 +269,9 @@ def _adapt(model: Any, start: Lora, job: Job, away: Set[str]) -> tuple[Lora, Lor
     if job.checkpoint is None:
         values = start.trained_tensors().__getitem__ if job.stored else originals_of(job.source)
     elif start.whole.is_model:
-        values = saved_weights(job.checkpoint.path, job.skeleton)
+        values = saved_weights(job.checkpoint.path, job.meta_model)
     else:
-        stored = read_adapter(job.checkpoint.path).fitted_to(job.skeleton, str(job.checkpoint.path)).lora
+        stored = read_adapter(job.checkpoint.path).fitted_to(job.meta_model, str(job.checkpoint.path)).lora
         if stored.tokens.ids != start.tokens.ids:
             # Another device may judge a doubtful token otherwise, and the checkpoint has the last word.
             start = dataclasses.replace(start, tokens=stored.tokens)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 
 from anytune.data.examples import Example
+from anytune.data.splits import Splits
 from anytune.hardware.device import wait_for
 from anytune.notices import count, notify
-from anytune.training.inputs import Splits
-from anytune.training.schedule import Schedule
+from anytune.planner.schedule import Schedule
 from anytune.training.state import Metrics
 from anytune.training.stepper import Stepper
 

@@ -37,7 +37,7 @@ def checked_method(recipe: Recipe, source: ModelSource) -> Recipe:
 
 def refuse_quantized_masters(recipe: Recipe, source: ModelSource, lora: Lora) -> None:
     is_quantized = source.quantization or recipe.quantize != "none"
-    if is_quantized and (both := lora.whole.values.keys() & weights_to_store(source.skeleton()).keys()):
+    if is_quantized and (both := lora.whole.values.keys() & weights_to_store(source.meta_model()).keys()):
         raise InputError(f"modules_to_save takes in '{min(both)}', which is quantised. Leave out one or the other.")
 
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from anytune.data.examples import IGNORED
+from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.models.lora import Lora, why_no_token_rows
 from anytune.models.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.untrained_rows import Table, is_expected
 from anytune.models.vocabulary import distinct_tables, tables, vocabulary_size, why_rows_cannot_train, with_rows
-from anytune.training.inputs import Splits
 
 _ROWS_READ, _LONGEST_CONTEXT = 64, 256
 
@@ -39,10 +39,10 @@ class Untrained:
 
 
 def special_tokens(
-    skeleton: Any, tokenizer: Any, known: int, splits: Splits, lora: Lora, origin: str | None
+    meta_model: Any, tokenizer: Any, known: int, splits: Splits, lora: Lora, origin: str | None
 ) -> SpecialTokens:
     """`known` is the tokenizer's length before a template added to it. `origin` names a stored `lora`."""
-    size = lora.tokens.vocabulary_on(skeleton)
+    size = lora.tokens.vocabulary_on(meta_model)
     beyond = {token for token in splits.added_ids if token >= size}
     if len(tokenizer) > size and not beyond:
         beyond = {token for row in splits.held_out if (token := max(row.input_ids)) >= size}
@@ -54,14 +54,14 @@ def special_tokens(
                 f"{fact} in the model or in adapter '{origin}'. init_adapter makes nothing else trainable: "
                 "use the chat template that the adapter was trained with, or train without it."
             )
-        if reason := why_rows_cannot_train(skeleton):
+        if reason := why_rows_cannot_train(meta_model):
             raise InputError(f"{fact}, and the model cannot take new tokens: {reason}. Use another chat template.")
-        if reason := why_no_token_rows(skeleton, lora):
-            both = ",".join(name.rpartition(".")[2] for name in tables(skeleton))
+        if reason := why_no_token_rows(meta_model, lora):
+            both = ",".join(name.rpartition(".")[2] for name in tables(meta_model))
             raise InputError(f"{fact}, and can get no rows of its own: {reason}. Set modules_to_save to {both}.")
     used = splits.added_ids - lora.tokens.ids
     new = {token for token in used if token >= known}.union(range(size, len(tokenizer)) if beyond else ())
-    old = {token for token in used - new if token < vocabulary_size(skeleton)}
+    old = {token for token in used - new if token < vocabulary_size(meta_model)}
     contexts: dict[int, list[int]] = {}
     for row in sorted((splits.training[x] for x in range(min(len(splits.training), _ROWS_READ))), key=len):
         last = max((index for index, label in enumerate(row.labels) if label != IGNORED), default=0)
@@ -70,13 +70,16 @@ def special_tokens(
     return SpecialTokens(frozenset(new), frozenset(old), contexts)
 
 
-def with_room_for_new_tokens(skeleton: Any, lora: Lora, used: frozenset[int]) -> Lora:
+def with_room_for_new_tokens(meta_model: Any, lora: Lora, used: frozenset[int]) -> Lora:
     """For planning: with rows, that have no values, up to the last token that lies beyond the embedding."""
-    if not (ids := tuple(range(lora.tokens.vocabulary_on(skeleton), max(used, default=-1) + 1))) or lora.tokens.trained:
+    if (
+        not (ids := tuple(range(lora.tokens.vocabulary_on(meta_model), max(used, default=-1) + 1)))
+        or lora.tokens.trained
+    ):
         return lora
-    widths = {name: table.weight.shape[1] for name, table in distinct_tables(skeleton).items()}
+    widths = {name: table.weight.shape[1] for name, table in distinct_tables(meta_model).items()}
     trained = {name: Rows(ids, torch.empty(len(ids), width, device="meta")) for name, width in widths.items()}
-    return _with_rows(skeleton, lora, trained)
+    return _with_rows(meta_model, lora, trained)
 
 
 def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: bool) -> tuple[Lora, Untrained]:

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import TrainingError, first_line
+from anytune.inference.samples import sample_answers
 from anytune.notices import count, notify, say
+from anytune.planner import summary as plans
+from anytune.progress import StepProgress
 from anytune.runs.asking import asking_files, public_keys
 from anytune.runs.checkpoints import checksums_in
 from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
 from anytune.runs.record import METRICS_FILE, home_of, is_our_result
 from anytune.runs.trained_rows import TRAINED_ROWS_FILE, digests_file
-from anytune.training import plan as plans
 from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.job import Job, Prepared
 from anytune.training.loggers import Loggers, logger_files, open_loggers
 from anytune.training.loop import run_steps
-from anytune.training.progress import StepProgress
-from anytune.training.samples import sample_answers
 from anytune.training.saver import CannotSaveError, Saver
 from anytune.training.state import Metrics, State
 from anytune.training.stopping import LostProcessError, Stop, StopRequestedError
@@ -110,7 +110,12 @@ class Running:
             return False
         job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
         if samples := sample_answers(
-            *models, job.splits, job.audit.encoder, self.recipe.samples, self._seconds(), job.sizing.room.usable_bytes
+            *models,
+            job.splits,
+            job.audit.encoder,
+            self.recipe.samples,
+            self._seconds(),
+            job.sizing.free_memory.usable_bytes,
         ):
             try:
                 self.folder.update(samples=samples)

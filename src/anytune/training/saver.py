@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from anytune.errors import TrainingError, first_line
 from anytune.models.lora import Lora
 from anytune.notices import in_units, notify, notify_once
+from anytune.planner.stored_plan import plan_to_store
 from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
 from anytune.runs.checkpoints import Checkpoint
@@ -16,7 +17,6 @@ from anytune.runs.folder import RunFolder
 from anytune.runs.metrics_log import MetricsLog
 from anytune.training.state import State, checkpoint_bytes
 from anytune.training.stopping import LostProcessError
-from anytune.training.stored_plan import plan_to_store
 
 # One failure may pass. After more, training on would only add to what is lost.
 _MOST_FAILURES_IN_A_ROW = 2

@@ -4,35 +4,37 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anytune.data.splits import Splits
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError
 from anytune.hardware.device import Device
-from anytune.hardware.memory import Room, room_on
+from anytune.hardware.memory import FreeMemory, free_memory_on
 from anytune.hardware.precision import Precision
 from anytune.models.loading import choose_storage
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
 from anytune.models.targets import short_names
 from anytune.notices import in_units, notify
+from anytune.planner.parallelism import Parallelism, why_not_sharded
+from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter
 from anytune.runs.peft_format import usual_rank_and_alpha
-from anytune.training.inputs import Splits
 from anytune.training.method import checked_method, method_of, refuse_quantized_masters
 from anytune.training.new_tokens import with_room_for_new_tokens
-from anytune.training.sizing import Sizing, reads_stored_weights
-from anytune.training.spread import Spread, why_not_sharded
 
 
 def starting_adapter(
     recipe: Recipe, source: ModelSource, stored: StoredAdapter | None = None, is_resumed: bool = False
 ) -> tuple[Recipe, Lora, StoredAdapter | None]:
     """The recipe with what a stored adapter decides, the adapter that trains, and the stored one fitted to the base."""
-    recipe, skeleton = checked_method(recipe, source), source.skeleton()
+    recipe, meta_model = checked_method(recipe, source), source.meta_model()
     if stored is None or (origin := recipe.init_adapter) is None:
-        refuse_quantized_masters(recipe, source, shapes := method_of(recipe).shapes(skeleton, source.checkpoint_dtype))
+        refuse_quantized_masters(
+            recipe, source, shapes := method_of(recipe).shapes(meta_model, source.checkpoint_dtype)
+        )
         return recipe, shapes, None
-    stored = stored.fitted_to(skeleton, origin)
+    stored = stored.fitted_to(meta_model, origin)
     refuse_quantized_masters(recipe, source, stored.lora)
     stored.tell_if_base_differs(recipe.quantize, origin)
     stored.tell_if_rope_differs(recipe.rope_scaling or None, origin)
@@ -41,10 +43,10 @@ def starting_adapter(
         "method": "dora" if lora.is_dora else "lora",
         "rank": rank,
         "alpha": alpha,
-        "targets": tuple(short_names(skeleton, lora.modules)),
+        "targets": tuple(short_names(meta_model, lora.modules)),
         "rslora": lora.rslora,
         "init": "default",
-        "modules_to_save": tuple(short_names(skeleton, lora.whole.modules)) or None,
+        "modules_to_save": tuple(short_names(meta_model, lora.whole.modules)) or None,
         "bias": lora.whole.bias,
     }
     overruled = [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]
@@ -64,32 +66,34 @@ def starting_adapter(
 def sizing_for(
     recipe: Recipe,
     source: ModelSource,
-    skeleton: Any,
+    meta_model: Any,
     device: Device,
     precision: Precision,
     lora: Lora,
     rows: Splits,
-    room: Room | None = None,
+    free_memory: FreeMemory | None = None,
 ) -> Sizing:
-    room = room or room_on(device, recipe.memory_limit_bytes, recipe.processes)
-    if recipe.memory_limit is not None and not room.is_requested:
-        notify(f"memory_limit is {recipe.memory_limit}, but there is only {in_units(room.limit_bytes)} to plan with.")
-    if device.is_cpu and room.is_requested and room.earlier_peak_bytes > room.limit_bytes:
-        _tell_of_peak(room, rows)
+    free_memory = free_memory or free_memory_on(device, recipe.memory_limit_bytes, recipe.processes)
+    if recipe.memory_limit is not None and not free_memory.is_requested:
+        notify(
+            f"memory_limit is {recipe.memory_limit}, but there is only {in_units(free_memory.limit_bytes)} to plan with."
+        )
+    if device.is_cpu and free_memory.is_requested and free_memory.earlier_peak_bytes > free_memory.limit_bytes:
+        _tell_of_peak(free_memory, rows)
     if recipe.keep_best and device.is_cpu:
         # The best weights so far, and for a moment those that beat them.
         copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
-        room = replace(room, taken_bytes=room.taken_bytes + copies)
-    storage = choose_storage(source, skeleton, device.torch_device, precision.compute, recipe.quantize)
+        free_memory = replace(free_memory, taken_bytes=free_memory.taken_bytes + copies)
+    storage = choose_storage(source, meta_model, device.torch_device, precision.compute, recipe.quantize)
     reference = recipe.kernels == "reference"
     # Any other matmul would widen the whole head for each pass.
     narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
     sizing = Sizing(
-        skeleton,
+        meta_model,
         replace(storage, narrow_vocabulary=narrow),
         device,
-        room,
-        with_room_for_new_tokens(skeleton, lora, rows.added_ids),
+        free_memory,
+        with_room_for_new_tokens(meta_model, lora, rows.added_ids),
         rows.training,
         recipe.batch_size,
         longest_row=rows.longest_row,
@@ -101,20 +105,20 @@ def sizing_for(
         rank=recipe.rank if recipe.init_adapter is None and lora.modules else None,
         optimizer=recipe.optimizer,
     )
-    if recipe.recompute == "all" and not (sizing.is_fused or skeleton.supports_gradient_checkpointing):
+    if recipe.recompute == "all" and not (sizing.is_fused or meta_model.supports_gradient_checkpointing):
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
     return _spread_out(sizing, recipe.processes, recipe.shard)
 
 
-def _tell_of_peak(room: Room, rows: Splits) -> None:
+def _tell_of_peak(free_memory: FreeMemory, rows: Splits) -> None:
     """The plan covers only what comes after the data has been read."""
     if isinstance(rows.training, StoredExamples):
         store = rows.training.store
         notify(
-            f"the process had taken {in_units(room.earlier_peak_bytes)} by the time the data was read, and "
-            f"memory_limit is {in_units(room.limit_bytes)}. A row is read whole, and the longest is "
+            f"the process had taken {in_units(free_memory.earlier_peak_bytes)} by the time the data was read, and "
+            f"memory_limit is {in_units(free_memory.limit_bytes)}. A row is read whole, and the longest is "
             f"{store.origin(int(store.index['full_length'].argmax()))}."
         )
 
@@ -125,7 +129,10 @@ def _spread_out(sizing: Sizing, processes: int, shard: str) -> Sizing:
         if shard == "fsdp":
             notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to share it out.")
         return sizing.with_tables_placed()
-    sizing, obstacle = replace(sizing, spread=Spread(processes)), why_not_sharded(sizing.skeleton, sizing.storage)
+    sizing, obstacle = (
+        replace(sizing, parallelism=Parallelism(processes)),
+        why_not_sharded(sizing.meta_model, sizing.storage),
+    )
     if obstacle and shard == "fsdp":
         raise InputError(f"shard 'fsdp' cannot be used: {obstacle}.")
     whole = sizing.with_tables_placed()

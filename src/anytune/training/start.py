@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.models.lora import Lora
 from anytune.models.source import ModelSource
@@ -16,7 +17,6 @@ from anytune.runs.provenance import check_base_is_same
 from anytune.runs.record import START_FOLDER, home_of, is_our_result, read_record
 from anytune.training.identity import Identity
 from anytune.training.inheritance import offered_by_start, unset_in
-from anytune.training.inputs import Splits
 from anytune.training.method import source_of
 from anytune.training.setup import starting_adapter
 
@@ -49,7 +49,7 @@ class Start:
             return source.tokenizer(self.copied_in)
         home = home_of(Path(given))
         is_trained = is_our_result(home) if recipe.inherit else read_record(home)
-        return source.tokenizer(home if is_trained or tokens.trained or tokens.resizes(source.skeleton()) else None)
+        return source.tokenizer(home if is_trained or tokens.trained or tokens.resizes(source.meta_model()) else None)
 
 
 def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None = None) -> Start:

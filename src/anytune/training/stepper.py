@@ -19,14 +19,14 @@ from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import describe, seed_dropout
 from anytune.hardware.memory import peak_bytes
 from anytune.hardware.precision import dtype_name
+from anytune.inference.passes import Passes
+from anytune.inference.scoring import mean_loss
 from anytune.models.blocks import Blockwise
-from anytune.models.overflow import widen
+from anytune.models.overflow import upcast
 from anytune.notices import notify
 from anytune.ops.layout import FlatBatch
-from anytune.training.evaluation import mean_loss
+from anytune.planner.workspace import Workspace
 from anytune.training.optimizers import make_optimizer
-from anytune.training.passes import Passes
-from anytune.training.workspace import Workspace
 
 # The scale multiplies a sum, whose gradient at a logit is at most 1, so it is smaller than a mean's usually is.
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**7, 2.0**-10, 2.0**14
@@ -110,7 +110,7 @@ class Stepper:
             if math.isfinite(loss_sum):
                 if math.isfinite(grad_norm) or not self._lower_scale(number):
                     break
-            elif widen(self.network.model):
+            elif upcast(self.network.model):
                 # The same activations now take twice the memory.
                 self.workspace.shrink()
             else:

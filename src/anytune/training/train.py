@@ -14,6 +14,8 @@ from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memo
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.quiet import quiet_transformers
 from anytune.notices import notify
+from anytune.planner.schedule import advise_on_lr
+from anytune.planner.summary import print_plan
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import Earlier, claimed, writable_out
@@ -23,12 +25,10 @@ from anytune.training import format_1
 from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
 from anytune.training.loggers import check_loggers
-from anytune.training.plan import print_plan
 from anytune.training.processes.follower import follow
 from anytune.training.processes.meeting import join
 from anytune.training.processes.team import Team, team_of
 from anytune.training.running import Running
-from anytune.training.schedule import advise_on_lr
 
 
 @memory_released()
@@ -84,7 +84,7 @@ def _run(job: Job) -> dict[str, Any]:
         planned_arithmetic(job.device, job.recipe.tf32),
         own_random_state(job.device),
         _explained_failures(job),
-        kept_within(job.device, job.sizing.room),
+        kept_within(job.device, job.sizing.free_memory),
     ):
         prepared = prepare(job)
         print_plan(prepared.plan)
@@ -114,7 +114,7 @@ def _report(out: Path) -> None:
 def _explained_failures(job: Job) -> Iterator[None]:
     smaller = " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
     advice = "a shorter --max-length" + smaller * (job.sizing.storage.quantize in ("none", "int8"))
-    if job.sizing.spread.is_sharded:
+    if job.sizing.parallelism.is_sharded:
         advice = f"a lower --memory-limit, more processes, or {advice}"
     try:
         with explaining_lack_of_memory(job.device, advice):

@@ -40,7 +40,7 @@ def plain_row(origin: Origin, fields: Any, *, drops_nulls: bool = False) -> Row 
 
 class _Converter:
     def __init__(self) -> None:
-        self._room = MOST_CHARACTERS
+        self._free_memory = MOST_CHARACTERS
         self._column: object = None
 
     def mapping(self, fields: Mapping[Any, Any], level: int, drops_nulls: bool) -> dict[str, Any]:
@@ -58,8 +58,8 @@ class _Converter:
         return converted
 
     def _spend(self, characters: int) -> None:
-        self._room -= characters
-        if self._room < 0:
+        self._free_memory -= characters
+        if self._free_memory < 0:
             raise UnreadableRowError(TOO_LONG)
 
     def _value(self, value: Any, level: int, drops_nulls: bool) -> Any:

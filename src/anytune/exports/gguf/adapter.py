@@ -30,7 +30,7 @@ _QUANT = "f32"
 
 def write_adapter(subject: Subject, request: Request) -> Written:
     usage, source, path = Usage(subject), subject.source, request.staging / file_name(ADAPTER_FILE, _QUANT, request)
-    places = places_of(source, subject.vocabulary, is_tied(source.skeleton()))
+    places = places_of(source, subject.vocabulary, is_tied(source.meta_model()))
     base, commands = describe_base(subject, usage, places, request)
 
     weights = subject.base.tensors(subject.lora.tokens)

@@ -39,7 +39,7 @@ def check_base(subject: Subject, request: Request) -> None:
         raise InputError(f"A Modelfile cannot name the path '{path}'. Use one of ordinary characters.")
     if request.base_file is None:
         return
-    file, model = _opened(path), subject.source.skeleton()
+    file, model = _opened(path), subject.source.meta_model()
     architecture, found = gguf_family(subject.source).architecture, file.metadata
     if found.get("general.type") == "adapter":
         raise _misfit(path, "it is an adapter")

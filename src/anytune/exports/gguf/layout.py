@@ -98,7 +98,7 @@ class Place:
 
 def places_of(source: ModelSource, vocabulary: int, is_tied: bool) -> dict[str, Place]:
     """By transformers' names. A tied head has no place, and nor has a vision tower."""
-    model, family = source.skeleton(), gguf_family(source)
+    model, family = source.meta_model(), gguf_family(source)
     decoder = model.get_decoder()
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     weights = decoder.state_dict().items()

@@ -56,13 +56,16 @@ class _Model:
     def __init__(self, subject: Subject, usage: Usage) -> None:
         source, family = subject.source, gguf_family(subject.source)
         self.subject, self.config = subject, subject.merged_config()
-        text, tied = self.config.get_text_config(decoder=True), is_tied(source.skeleton()) and not subject.merge.unties
+        text, tied = (
+            self.config.get_text_config(decoder=True),
+            is_tied(source.meta_model()) and not subject.merge.unties,
+        )
         if not (tied or family.can_untie):
             raise InputError(f"The head of '{source.name}' is not its embedding, as llama.cpp needs. Use --to merged.")
         self.limits = ["a GGUF holds only the text model, so this one will not read images."] * (
             text is not self.config
         )
-        decoder = source.skeleton().get_decoder()
+        decoder = source.meta_model().get_decoder()
         self.places, self.rope = places_of(source, subject.vocabulary, tied), rope_tensors(text, decoder, family)
         self.shapes = stored_shapes(self.places) | {name: tuple(x.shape) for name, x in self.rope.items()}
         self.metadata: dict[str, Any] = {

@@ -19,13 +19,13 @@ from anytune.models.network import Network
 from anytune.models.parts import borrowing
 from anytune.models.source import ModelSource
 from anytune.notices import notify
+from anytune.planner.parallelism import Parallelism
+from anytune.planner.search import MemoryPlan, Planner
 from anytune.recipe.schema import Recipe
-from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes.leader import Leader
 from anytune.training.processes.links import is_loopback
 from anytune.training.processes.member import Member, Offer, Setup
 from anytune.training.processes.team import Team
-from anytune.training.spread import Spread
 
 
 def common_offer(team: Team, recipe: Recipe) -> Offer:
@@ -42,24 +42,32 @@ def common_offer(team: Team, recipe: Recipe) -> Offer:
             f"Process 0 has {own.device}, and process {others[0]} has {offers[others[0]].device}. They cannot train "
             "together. Give every process a device of one make, or pass --device cpu."
         )
-    room = min((offer.room for offer in offers), key=lambda room: room.usable_bytes - room.taken_bytes)
-    room = replace(room, host_bytes=min(offer.room.host_bytes for offer in offers))
+    free_memory = min(
+        (offer.free_memory for offer in offers),
+        key=lambda free_memory: free_memory.usable_bytes - free_memory.taken_bytes,
+    )
+    free_memory = replace(free_memory, host_bytes=min(offer.free_memory.host_bytes for offer in offers))
     precision = own.precision
     if len(dtypes := {offer.precision.compute for offer in offers}) > 1:
         dtype = torch.float32 if torch.float32 in dtypes else torch.float16
-        precision = Precision(dtype, f"all the devices have {dtype_name(dtype)}", may_widen=dtype == torch.float16)
-    return Offer(own.device, precision, room)
+        precision = Precision(dtype, f"all the devices have {dtype_name(dtype)}", may_upcast=dtype == torch.float16)
+    return Offer(own.device, precision, free_memory)
 
 
 @contextmanager
 def loaded(
-    team: Team, source: ModelSource, storage: Storage, may_widen: bool, spread: Spread, fingerprint: str | None
+    team: Team,
+    source: ModelSource,
+    storage: Storage,
+    may_upcast: bool,
+    parallelism: Parallelism,
+    fingerprint: str | None,
 ) -> Iterator[Any]:
     """The leader's model, which it can try out as if it were alone."""
     # Sharded experts that run their own code could not change their dtype.
-    stacks = {name for name, weight in source.skeleton().named_parameters() if is_experts(weight)}
-    may_widen = may_widen and not (spread.is_sharded and stacks - expert_stacks(source.skeleton()).keys())
-    team.each(Member.load, storage, may_widen, spread, fingerprint)
+    stacks = {name for name, weight in source.meta_model().named_parameters() if is_experts(weight)}
+    may_upcast = may_upcast and not (parallelism.is_sharded and stacks - expert_stacks(source.meta_model()).keys())
+    team.each(Member.load, storage, may_upcast, parallelism, fingerprint)
     addresses = [link.own_address for link in team.meeting.links.values()]
     team.each(Member.connect, next((x for x in addresses if not is_loopback(x)), addresses[0]))
     model, parts = team.member.model, team.member.parts
@@ -75,8 +83,8 @@ def assemble(
 ) -> Leader:
     """`away` reads the weights that train and are not on the leader's model."""
     compute = compute_of(network.model)
-    is_widened = compute.may_widen and compute.precision == torch.float32
-    setup = Setup(_without_values(start), replace(network, model=None), is_widened, planner, memory)
+    is_upcast = compute.may_upcast and compute.precision == torch.float32
+    setup = Setup(_without_values(start), replace(network, model=None), is_upcast, planner, memory)
     own, *others = team.each(Member.adapt, setup)
     for rank, plan in enumerate(others, start=1):
         for topic in ("attention", "kernels"):

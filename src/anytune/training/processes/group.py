@@ -14,8 +14,8 @@ from anytune.errors import InputError, TrainingError, first_line
 from anytune.hardware.collectives import backend_for, gloo_listening_at
 from anytune.hardware.device import Device
 from anytune.notices import notify
+from anytune.planner.parallelism import BUCKET_BYTES
 from anytune.training.processes.meeting import Seat
-from anytune.training.spread import BUCKET_BYTES
 
 # A death is told over the links, so this need only outlast the slowest process's share of a step.
 _TIMEOUT = timedelta(hours=2)

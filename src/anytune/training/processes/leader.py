@@ -8,13 +8,13 @@ from torch import Tensor
 
 from anytune.data.examples import Example, targets_in
 from anytune.data.shares import share_out
+from anytune.inference.scoring import ROWS_AT_A_TIME
 from anytune.models.blocks import Blockwise, split
 from anytune.notices import notify
-from anytune.training.evaluation import ROWS_AT_A_TIME
+from anytune.planner.parallelism import rows_by_process
 from anytune.training.processes.member import Member
 from anytune.training.processes.team import Team
 from anytune.training.processes.worker import Worker
-from anytune.training.spread import rows_by_process
 from anytune.training.stepper import Stepper, StepResult, Stored
 
 # A round of evaluation has the rows of so many steps, and takes about as long as one. A stop waits for its end.
@@ -44,7 +44,7 @@ class Leader(Worker):
             before_each()
             shares = self._share_out(examples[start : start + most])
             total += sum(self._on_each(Worker.loss_of_share, [(share,) for share in shares]))
-        if not torch.tensor(total).isfinite() and self._team.each(Member.widen)[0]:
+        if not torch.tensor(total).isfinite() and self._team.each(Member.upcast)[0]:
             return self.mean_loss(examples, before_each)
         return total / targets_in(examples)
 

@@ -14,27 +14,34 @@ from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.collectives import device_of_process, sharing_cores
 from anytune.hardware.device import Device, own_random_state
-from anytune.hardware.memory import Room, kept_within, map_large_blocks, peak_bytes, return_freed_memory, room_on
+from anytune.hardware.memory import (
+    FreeMemory,
+    free_memory_on,
+    kept_within,
+    map_large_blocks,
+    peak_bytes,
+    return_freed_memory,
+)
 from anytune.hardware.precision import Precision, choose_precision, planned_arithmetic
 from anytune.models.checkpoint import fingerprint
 from anytune.models.fused import put_on_halves
 from anytune.models.loading import Storage, read_model
 from anytune.models.lora import Lora, attach, attached_lora
 from anytune.models.network import Network
-from anytune.models.overflow import widen
+from anytune.models.overflow import upcast
 from anytune.models.parts import Parts
 from anytune.models.whole import make_master
+from anytune.planner.decisions import Plan
+from anytune.planner.parallelism import Parallelism, can_shard
+from anytune.planner.search import MemoryPlan, Planner
+from anytune.planner.summary import describe_compute
+from anytune.planner.workspace import Workspace
 from anytune.recipe.schema import Recipe
-from anytune.training.decisions import Plan
 from anytune.training.method import source_of
-from anytune.training.plan import describe_compute
-from anytune.training.planner import MemoryPlan, Planner
 from anytune.training.processes.group import Group
 from anytune.training.processes.links import is_loopback
 from anytune.training.processes.meeting import Seat
 from anytune.training.processes.worker import Worker
-from anytune.training.spread import Spread, can_shard
-from anytune.training.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Offer:
 
     device: Device
     precision: Precision
-    room: Room
+    free_memory: FreeMemory
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Setup:
     # It has no values but those of token rows, and the network no model.
     lora: Lora
     network: Network
-    is_widened: bool
+    is_upcast: bool
     planner: Planner
     memory: MemoryPlan
 
@@ -62,7 +69,7 @@ class Member:
     recipe: Recipe
     device: Device
     group: Group
-    spread: Spread
+    parallelism: Parallelism
     model: Any
     worker: Worker
 
@@ -81,25 +88,25 @@ class Member:
         self._stack.enter_context(sharing_cores(on_cores))
         self.device = device_of_process(recipe.device, self.seat.local_rank, self.seat.launcher == "Slurm")
         self._precision = choose_precision(self.device, recipe.precision)
-        self._room = room_on(self.device, recipe.memory_limit_bytes, on_machine)
-        return Offer(self.device, self._precision, self._room)
+        self._free_memory = free_memory_on(self.device, recipe.memory_limit_bytes, on_machine)
+        return Offer(self.device, self._precision, self._free_memory)
 
-    def load(self, storage: Storage, may_widen: bool, spread: Spread, expected: str | None) -> None:
+    def load(self, storage: Storage, may_upcast: bool, parallelism: Parallelism, expected: str | None) -> None:
         """`expected` is the fingerprint of the leader's model."""
-        recipe, where, self.spread = self.recipe, self.device.torch_device, spread
+        recipe, where, self.parallelism = self.recipe, self.device.torch_device, parallelism
         source = source_of(recipe)
         if self.seat.rank:
             if fingerprint(source) != expected:
                 raise InputError(f"Its '{source.name}' has other weights or another config than that of process 0.")
             self._stack.enter_context(planned_arithmetic(self.device, recipe.tf32))
             self._stack.enter_context(own_random_state(self.device))
-            self._stack.enter_context(kept_within(self.device, self._room))
-        if spread.is_sharded:
+            self._stack.enter_context(kept_within(self.device, self._free_memory))
+        if parallelism.is_sharded:
             map_large_blocks(self.device)
-            home = torch.device("cpu") if spread.in_host else where
-            self.parts = Parts(source.skeleton(), self.seat.rank, self.seat.size, home)
+            home = torch.device("cpu") if parallelism.in_host else where
+            self.parts = Parts(source.meta_model(), self.seat.rank, self.seat.size, home)
         self.model = read_model(
-            source, replace(storage, device=where), may_widen, recipe.kernels == "reference", self.parts
+            source, replace(storage, device=where), may_upcast, recipe.kernels == "reference", self.parts
         )
 
     def connect(self, leader_address: str) -> None:
@@ -117,8 +124,8 @@ class Member:
     def adapt(self, setup: Setup) -> Plan:
         """A follower makes its model like the leader's, but for the values of what trains, and tries its kernels."""
         if self.seat.rank:
-            if setup.is_widened:
-                widen(self.model)
+            if setup.is_upcast:
+                upcast(self.model)
             attach(self.model, setup.lora, self.recipe.dropout)
             if setup.network.packing == "flat":
                 put_on_halves(self.model.get_decoder())
@@ -148,8 +155,8 @@ class Member:
         """Also this process's peak."""
         return method(self.worker, *args), peak_bytes(self.device)
 
-    def widen(self) -> bool:
-        if widened := widen(self.model):
+    def upcast(self) -> bool:
+        if widened := upcast(self.model):
             self.worker.workspace.shrink()
         return widened
 
@@ -195,7 +202,7 @@ class Member:
         from anytune.training.processes.sharding import Sharder
 
         rule = partial(can_shard, lora=self._setup.lora, optimizer=self.recipe.optimizer, processes=self.seat.size)
-        sharder = Sharder(network, self.group, self.spread.in_host, rule)
+        sharder = Sharder(network, self.group, self.parallelism.in_host, rule)
         self._take_from_leader([name for name in trained if name not in parts.keepers], None)
         for layer, names in parts.layers.items():
             for name in names:

@@ -9,13 +9,13 @@ from anytune.data.collating import collate
 from anytune.data.examples import Example
 from anytune.data.grouping import Group as Rows
 from anytune.hardware.device import wait_for
-from anytune.nn.held_keys import HeldKeys
+from anytune.inference.passes import Passes
+from anytune.inference.scoring import micro_batches
+from anytune.nn.held_keys import PrefixKVCache
 from anytune.ops.layout import FlatBatch
-from anytune.training.evaluation import micro_batches
-from anytune.training.passes import Passes
+from anytune.planner.workspace import Workspace
 from anytune.training.processes.group import Group
 from anytune.training.stepper import Settings, Stepper, StepResult
-from anytune.training.workspace import Workspace
 
 _IDLE_ROW = Example("", [1, 2], [1, 2])
 
@@ -63,7 +63,7 @@ class Worker(Stepper):
         idle = self._group.largest(len(batches)) - len(batches) if self.network.is_sharded else 0
         total = passes.summed_loss(batches) if batches else torch.zeros((), device=self.device)
         for _ in range(idle):
-            loss = self.network.summed_loss(self._idle, 1.0, passes.recompute, HeldKeys(None, holds=False))
+            loss = self.network.summed_loss(self._idle, 1.0, passes.recompute, PrefixKVCache(None, holds=False))
             if loss.requires_grad:
                 loss.backward(torch.zeros_like(loss))
         for name, parameter in self.sharded.items():

@@ -1,0 +1,1 @@
+"""Generation, sampling and scoring with a trained model."""

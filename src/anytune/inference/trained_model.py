@@ -1,0 +1,246 @@
+"""Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anytune.data.audit import report
+from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
+from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.dataset import Dataset
+from anytune.data.examples import Example, lengths_of, targets_in
+from anytune.data.readers.splits import HELD_OUT
+from anytune.data.shapes.alpaca import with_preamble
+from anytune.data.splits import Input, encoder_for, max_length_for, refuse_unusable
+from anytune.errors import InputError, TrainingError
+from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
+from anytune.hardware.precision import choose_precision
+from anytune.hardware.selection import choose_device
+from anytune.inference.answering import Answerer, Prompt, tokens_that_fit
+from anytune.inference.exact_match import Question, exact_match, questions_in
+from anytune.inference.generation import generate
+from anytune.inference.overlap import count_trained_on, training_digests
+from anytune.inference.predictions import check_predictions
+from anytune.inference.sampling import Sampler
+from anytune.inference.scoring import ROWS_AT_A_TIME, mean_loss
+from anytune.models.causality import refuse_if_not_causal
+from anytune.models.folder_contents import ADAPTER_CONFIG_FILE, holds_model
+from anytune.models.loading import Storage, load_model
+from anytune.models.lora import Lora, attach
+from anytune.models.network import Network, prepare_network
+from anytune.notices import count, notify, notify_once
+from anytune.planner.sizing import Sizing
+from anytune.planner.workspace import Workspace
+from anytune.recipe.files import make_recipe
+from anytune.runs.asking import public_keys
+from anytune.runs.opening import open_adapter
+from anytune.runs.provenance import check_base_is_same, is_stray_checkpoint, record_of
+from anytune.runs.record import has_lost_its_system, home_of
+from anytune.runs.trained_recipe import LOST_SYSTEM, own_system, trained_values
+from anytune.training.method import source_of
+
+
+class _ContextIsFullError(InputError):
+    pass
+
+
+def _check_names_base(name: str, is_adapter: bool, base: str) -> None:
+    if ((folder := Path(base).expanduser()) / ADAPTER_CONFIG_FILE).is_file() and not holds_model(folder):
+        raise InputError(
+            f"'{base}' holds an adapter, and --model takes a model. To use that adapter, give it in place of '{name}'."
+        )
+    if not is_adapter:
+        raise InputError(f"--model names the base of an adapter, but '{name}' is no adapter. Leave it out.")
+
+
+class Trained:
+    """Reading it checks everything; weights load on first use."""
+
+    def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
+        self.name, self._overrides = name, dict(overrides)
+        opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
+        # The folder that was named, and the one with its tokenizer and its recipe.
+        self.adapter, self.folder, self.home = opened.adapter, opened.folder, home_of(opened.folder)
+        self._record = {} if opened.is_on_hub and self.adapter is None else record_of(self.folder)
+        self.is_full_run = bool(self._record) and self.adapter is None
+        if "model" in overrides:
+            _check_names_base(name, self.adapter is not None, str(overrides["model"]))
+        elif opened.is_on_hub and self.adapter is not None:
+            # It has chosen the adapter's commit, and the adapter names its base's.
+            self._overrides.pop("revision", None)
+        values = trained_values(name, opened, self._record, overrides)
+        self._given_system = values.get("system")
+        if "system" not in overrides:
+            if (system := own_system(self.folder, values)) is None and has_lost_its_system(self.folder):
+                notify(f"'{name}' {LOST_SYSTEM}")
+            values["system"] = system
+        values["empty_system_turn"] = "system" not in overrides and values["system"] == ""
+        recipe = make_recipe(None, {"split": HELD_OUT, **values, **self._overrides})
+        self.recipe = recipe.model_copy(update={"system": recipe.system_prompt})
+        if recipe.model is None:
+            raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
+        self.device = choose_device(recipe.device)
+        self.precision = choose_precision(self.device, recipe.precision)
+        self.source = source_of(recipe)
+        self.base_is_other = None
+        if self.adapter is not None:
+            self.adapter = self.adapter.fitted_to(self.source.meta_model(), name)
+            is_named = not self._overrides.keys().isdisjoint({"model", "revision"})
+            way_on = "Give the original with --model, or name this one there to use it anyway"
+            is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, way_on)
+            self.base_is_other = None if opened.has_own_base and not is_named else is_other
+        self.encoder = encoder_for(recipe, self._tokenizer())
+        self._longest_row = max_length_for(recipe, self.source)
+        self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
+        self._network: Network | None = None
+
+    def _tokenizer(self) -> Any:
+        return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
+
+    @property
+    def public_keys(self) -> dict[str, Any]:
+        """What an export must keep of the recipe, beside its tokenizer and its system prompt."""
+        keys = public_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
+        return {
+            key: x for key, x in keys.items() if key != "alpaca_preamble" or not writes_alpaca(self.encoder.tokenizer)
+        }
+
+    @property
+    def asks_with_preamble(self) -> bool:
+        """Whether a question is put in Alpaca's wording, as most of the training rows were."""
+        return "alpaca_preamble" in self.public_keys
+
+    def worded(self, turns: Sequence[Turn]) -> Conversation:
+        """The chat as the model was trained to be asked. An Alpaca row's history has no preamble."""
+        *earlier, last = turns
+        asked = replace(last, content=with_preamble(last.content)) if self.asks_with_preamble else last
+        return Conversation((*earlier, asked))
+
+    def tell_if_template_is_ours(self) -> None:
+        if self.encoder.template_name == FOR_BASE_MODELS:
+            notify(NO_TEMPLATE)
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        return explaining_lack_of_memory(
+            self.device, "--quantize nf4" if self.storage.quantize in ("none", "int8") else "--device cpu"
+        )
+
+    def network(self) -> Network:
+        if self._network is None:
+            reuse_freed_memory(self.device)
+            self.storage = self._placed()
+            model = load_model(self.source, self.storage, self.precision.may_upcast, self.recipe.kernels == "reference")
+            refuse_if_not_causal(self.source, model)
+            if self.adapter is not None:
+                self.adapter.check_base(model, self.name)
+                attach(model, self.adapter.lora)
+            self._network = prepare_network(model.eval())
+        return self._network
+
+    def _placed(self) -> Storage:
+        """A large table stays in the host wherever training one row would leave it there."""
+        ids, lora = [0] * self._longest_row, self.adapter.lora if self.adapter else Lora()
+        model = self.source.meta_model(), self.storage, self.device, free_memory_on(self.device, None), lora
+        return Sizing(*model, [Example("", ids, ids)], 1, len(ids)).with_tables_placed().storage
+
+    def _workspace(self, rows: Sequence[Example]) -> Workspace:
+        """Planned as for training, which needs more. If even that does not fit, it is tried a row at a time."""
+        model = self.source.meta_model(), self.storage, self.device, free_memory_on(self.device, None), Lora()
+        planner = Sizing(*model, rows, ROWS_AT_A_TIME, int(lengths_of(rows).max())).planner(self.network())
+        return Workspace(self.network(), planner, planner.plan())
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return (self.adapter.lora if self.adapter else Lora()).tokens.vocabulary_on(self.source.meta_model())
+
+    def _check_has_rows_for(self, ids: Iterable[int]) -> None:
+        if (highest := max(ids, default=0)) >= (size := self._vocabulary):
+            token = self.encoder.tokenizer.convert_ids_to_tokens(highest)
+            raise InputError(
+                f"Token {token!r} has id {highest:,}, but '{self.name}' has only {size:,} embeddings. "
+                "Use the chat template that it was trained with."
+            )
+
+    def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
+        if predictions is not None:
+            check_predictions(predictions, self.recipe)
+        recipe = self.recipe
+        if not (recipe.share_system or "system" in self._overrides):
+            recipe = recipe.model_copy(update={"system": self._given_system})
+        given = Input.of(recipe, self.source, needs_columns="columns" in self._overrides)
+        dataset = given.read(self.source, self.encoder)
+        refuse_unusable(dataset, self.source)
+        self._check_has_rows_for(dataset.added_ids)
+        asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
+        report(dataset)
+        overlap = self._overlap(dataset) if self._record and not is_stray_checkpoint(self.folder) else {}
+        self._longest_row = int(lengths_of(dataset.examples).max())
+        loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
+        # Beyond this, the perplexity is not a number that JSON can hold.
+        if not loss < 700:
+            advice = (
+                "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
+            )
+            raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
+        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": targets_in(dataset.examples)}
+        if generates:
+            most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
+            answerer = Answerer(self.network(), self.encoder.replies, most_tokens)
+            result["exact_match"] = exact_match(answerer, asked, predictions)
+        return result | overlap
+
+    def _overlap(self, dataset: Dataset) -> dict[str, int]:
+        digests = training_digests(self.home, self._record, self.source, self._tokenizer, self.recipe)
+        return count_trained_on(self.name, dataset.examples, digests)
+
+    def _asked(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
+        """A row that was cut for the loss may have its last answer beyond the context."""
+        asked, refusals = [], []
+        for question in questions:
+            try:
+                asked.append((question, self._prompt(question.origin, question.chat, max_new_tokens, set())))
+            except _ContextIsFullError as error:
+                refusals.append(error)
+        if not asked:
+            raise refusals[0]
+        if refusals:
+            notify(f"exact_match leaves out {count(len(refusals), 'row')}, such as {refusals[0]}")
+        return asked
+
+    def _prompt(self, origin: str, chat: Conversation, max_new_tokens: int, remarks: set[str]) -> Prompt:
+        try:
+            ids = self.encoder.prompt_ids(chat, remarks)
+        except RowError as error:
+            raise InputError(f"{origin}: {error}.") from error
+        self._check_has_rows_for(ids)
+        context = self.source.context_length or len(ids) + max_new_tokens
+        if len(ids) >= context:
+            raise _ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
+        return Prompt(ids, min(max_new_tokens, context - len(ids)))
+
+    def answer(
+        self,
+        origin: str,
+        chat: Conversation,
+        max_new_tokens: int,
+        on_text: Callable[[str], None] | None = None,
+        sampler: Sampler | None = None,
+    ) -> tuple[Turn, bool]:
+        """The answer, greedy without `sampler`, and whether the model ended it. With `on_text`, remarks are told."""
+        remarks: set[str] = set()
+        prompt = self._prompt(origin, chat, max_new_tokens, remarks)
+        for remark in sorted(remarks) if on_text else ():
+            notify_once(f"{remark}.")
+        input_ids, replies = torch.tensor([prompt.ids], device=self.device.torch_device), self.encoder.replies
+        written = generate(self.network().model, input_ids, replies, prompt.most_new_tokens, on_text, sampler)
+        return replies.turn(written.text), written.finished
+
+    def opening(self) -> list[Turn]:
+        """The turns with which a new chat starts."""
+        return [] if self.recipe.system is None else [Turn("system", self.recipe.system)]

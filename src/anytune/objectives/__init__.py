@@ -1,0 +1,1 @@
+"""What a run minimises. An objective is a source of steps and a loss."""

@@ -1,0 +1,1 @@
+"""The memory model, the search for a plan, and how a plan is shown."""

@@ -1,0 +1,40 @@
+"""Which exports a run will allow, known before it trains."""
+
+from typing import Any
+
+from anytune.models.gguf_families import exact_context, gguf_family, long_rope_start, why_not_gguf, why_not_gguf_adapter
+from anytune.models.gguf_tokenizers import gguf_tokenizer
+from anytune.models.lora import Lora
+from anytune.models.source import ModelSource
+from anytune.planner.decisions import Decision, Plan
+
+
+def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> Plan:
+    """`lora` may be shapes alone. Without a tokenizer, only the model and the adapter are judged."""
+    obstacle = why_not_gguf(source, lora) or ("" if tokenizer is None else gguf_tokenizer(tokenizer).obstacle)
+    kinds, reasons = "merged" if lora.whole.is_model else "merged, peft", []
+    if obstacle:
+        return {"exports": Decision(kinds, f"no GGUF: {obstacle}")}
+    kinds += ", gguf"
+    if obstacle := why_not_gguf_adapter(source, lora) or _why_tokens_are_new(lora, tokenizer):
+        reasons.append(f"no gguf-adapter: {obstacle}")
+    else:
+        kinds += ", gguf-adapter"
+    context, why_shorter = exact_context(source.text_config, gguf_family(source))
+    if why_shorter:
+        reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
+    elif start := long_rope_start(source.text_config):
+        reasons.append(
+            f"a GGUF's context is {start:,} tokens: llama.cpp cannot switch RoPE factors as a text grows, "
+            "so with a longer one it takes the long factors for every text"
+        )
+    return {"exports": Decision(kinds, "; ".join(reasons))}
+
+
+def _why_tokens_are_new(lora: Lora, tokenizer: Any | None) -> str:
+    """A template's tokens may take spare rows of the embedding, which then does not grow."""
+    if tokenizer is None or not lora.tokens.trained:
+        return ""
+    loaded = set(map(int, tokenizer.init_kwargs.get("added_tokens_decoder") or ()))
+    is_new = any(tokenizer.vocab_size <= x < len(tokenizer) and x not in loaded for x in lora.tokens.ids)
+    return "the tokenizer gains tokens, and a GGUF adapter cannot add any" if is_new else ""

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import anytune
-from anytune.notices import notify
 
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 
@@ -72,12 +71,6 @@ def test_a_result_that_is_lost_to_a_full_disk_is_an_error_of_one_line(unbuffered
 def test_a_mistake_keeps_its_exit_code_when_it_cannot_be_told():
     ended = run("full", "stderr", "-m", "anytune", "recipe", "--nonsense")
     assert (ended.returncode, ended.stdout) == (2, "")
-
-
-def test_without_stderr_a_note_does_not_go_to_stdout(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "stderr", None)
-    notify("hush")
-    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import os
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,7 +96,8 @@ def _serve(rank, port, cache, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     disable_progress_bar()
-    trials.cache_folder, trials._try_apart, notices.say = lambda: cache, trials.attempt, told.append
+    trials.cache_folder, trials._try_apart = lambda: cache, trials.attempt
+    notices.stderr = lambda: SimpleNamespace(write=lambda line: told.append(line.removesuffix("\n")))
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120))
     while True:

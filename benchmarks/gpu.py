@@ -26,12 +26,12 @@ from anytune.hardware.device import Device, wait_for
 from anytune.hardware.memory import free_memory_on, is_out_of_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
-from anytune.models.fused import join_weights
+from anytune.models.adapters.lora import attach, new_lora
+from anytune.models.adapters.targets import resolve_targets
+from anytune.models.fused.decoder import join_weights
 from anytune.models.linears import adopt_model
-from anytune.models.loading import Storage
-from anytune.models.lora import attach, new_lora
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
-from anytune.models.targets import resolve_targets
 from anytune.nn.compute import Compute
 from anytune.ops.dora import row_norms
 from anytune.planner.sizing import Sizing

@@ -12,7 +12,7 @@ import torch
 from anytune.errors import AnytuneError, InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.precision import dtype_name
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
 from benchmarks.race import parse_setting

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from anytune.hardware.precision import planned_arithmetic
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.training import job
 from anytune.training.loop import run_steps
 from benchmarks.turns import Turns

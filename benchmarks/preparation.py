@@ -34,7 +34,7 @@ def write_rows(source: Path, target: Path, count: int) -> None:
 
 def ours(model: str, data: str) -> Callable[[], Callable[[], int]]:
     from anytune.data.splits import encoder_for, read_splits
-    from anytune.models.source import find_model
+    from anytune.models.loading.source import find_model
     from anytune.recipe.files import make_recipe
 
     recipe, source = make_recipe(None, {"data": data, "max_length": MAX_LENGTH}), find_model(model)

@@ -16,7 +16,7 @@ import torch
 from anytune.errors import AnytuneError, InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.precision import dtype_name
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
 from benchmarks.heats import Changes, fastest_setting, trl_changes, unsloth_changes

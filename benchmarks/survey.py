@@ -21,7 +21,7 @@ import transformers
 
 from anytune.errors import did_you_mean, first_line
 from anytune.hardware.child import dismiss_child
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from benchmarks.survey_case import Finding, examine
 from benchmarks.tiny_models import CAUSAL, CLASSES
 

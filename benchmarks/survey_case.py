@@ -17,10 +17,10 @@ from transformers import CONFIG_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import InputError, first_line
+from anytune.models.adapters.lora import Lora
 from anytune.models.experts import own_experts
-from anytune.models.loading import weights_to_store
-from anytune.models.lora import Lora
-from anytune.models.source import find_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import weights_to_store
 from anytune.ops.nf4 import nf4_quantize
 from anytune.recipe.files import make_recipe
 from anytune.runs.adapter_files import write_adapter

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from anytune.data.examples import Example
 from anytune.hardware.precision import dtype_name
+from anytune.models.adapters.lora import new_lora
 from anytune.models.experts import holds_experts
-from anytune.models.lora import new_lora
 from anytune.recipe.files import make_recipe
 from anytune.training import job
 from benchmarks.task import Task

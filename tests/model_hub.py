@@ -52,7 +52,7 @@ def serving(monkeypatch, cache):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr("anytune.models.tokenizer_cache.cache_folder", lambda: cache.with_name("anytune-cache"))
+    monkeypatch.setattr("anytune.models.loading.hub.cache_folder", lambda: cache.with_name("anytune-cache"))
     # It keeps the address that it was made with.
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     look_up, strays = socket.getaddrinfo, []

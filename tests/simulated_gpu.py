@@ -21,10 +21,11 @@ from anytune.hardware import trials
 from anytune.hardware.memory import free_memory_on
 from anytune.hardware.profiles import PROFILES
 from anytune.kernels.triton.launch import rehearsing
-from anytune.models import fused, own_layers
+from anytune.models import own_layers
+from anytune.models.adapters.lora import Lora, LoraWeights, attach
+from anytune.models.fused import decoder
 from anytune.models.linears import adopt_model, decoder_linears, features
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora, LoraWeights, attach
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
 from anytune.models.overflow import keep_stream_in_range
 from anytune.nn.compute import Compute
@@ -310,7 +311,7 @@ class SimulatedGpu(TorchDispatchMode):
             code_tables(GPU)
         adopt_model(model, Compute(sizing.storage.compute))
         keep_stream_in_range(model)
-        fused.join_weights(model.get_decoder())
+        decoder.join_weights(model.get_decoder())
         attach(model, sizing.lora, sizing.dropout)
         network = prepare_network(model.eval())
         assert network.packing == "flat"
@@ -366,11 +367,11 @@ def simulated_gpu(profile):
         mock.patch.object(devices, "read_report", lambda x: PROFILES[profile] if x == GPU else report(x)),
         # Trials compare values.
         mock.patch.object(trials, "verdict", lambda *_, **__: ""),
-        mock.patch.object(fused, "matches_own_code", lambda *_: True),
+        mock.patch.object(decoder, "matches_own_code", lambda *_: True),
         mock.patch.object(own_layers, "probe_head", lambda _: (LogitTransform(), "")),
         # To the fused layers, a weight on the meta device is an offloaded one.
         mock.patch.object(torch.nn.Parameter, "is_meta", False),
-        mock.patch.object(fused, "autocast_to", lambda *_: nullcontext()),
+        mock.patch.object(decoder, "autocast_to", lambda *_: nullcontext()),
         mock.patch.object(torch, "is_autocast_enabled", lambda *_: False),
         mock.patch.object(torch, "meta", module, create=True),
         mock.patch.object(Tensor, "pin_memory", lambda tensor: gpu.pin(tensor.detach())),

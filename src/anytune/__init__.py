@@ -145,7 +145,7 @@ def add_lora(
 
     Its `save_pretrained` then writes the adapter. Without `seed`, the start follows `torch.manual_seed`.
     """
-    from anytune.models.methods import Method
+    from anytune.models.adapters.methods import Method
     from anytune.toolkit import adapters
 
     chosen = Method(method, rank, alpha, targets, rslora, init, modules_to_save, bias)

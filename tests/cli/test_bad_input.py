@@ -62,7 +62,7 @@ MISTAKES = {
 
 @pytest.fixture
 def refused(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("anytune.models.loading.lazy_tensors", lambda files: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("anytune.models.loading.load.lazy_tensors", lambda files: pytest.fail("weights were loaded"))
 
     def run(*args, **keys):
         before = tiny.files_in(tmp_path), sorted(tmp_path.rglob("*"))

@@ -17,7 +17,7 @@ import anytune
 from anytune.hardware import precision, trials
 from anytune.hardware.launcher import find_launch
 from anytune.hardware.selection import named_device
-from anytune.models import fused
+from anytune.models.fused import decoder
 from anytune.models.network import Network
 from anytune.planner import search
 from anytune.planner.parallelism import Parallelism
@@ -91,7 +91,7 @@ def counting(counts):
     with pytest.MonkeyPatch.context() as patch:
         step.__qualname__, step.__module__ = step_on_share.__qualname__, step_on_share.__module__
         patch.setattr(Worker, "step_on_share", step)
-        count(fused, "run_halves", lambda *_: 0)
+        count(decoder, "run_halves", lambda *_: 0)
         count(dist, "all_reduce", lambda x, *_, **__: 2 * x.nbytes * (size - 1) / size)
         for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
             count(dist, name, lambda output, *_, **__: output.nbytes * (size - 1) / size)

@@ -1,13 +1,13 @@
 import pytest
 
-from anytune.models import blocks
+from anytune.models.loading import stored
 from tests.exports import cases
 
 
 @pytest.fixture
 def several_blocks(monkeypatch):
     """Even a tiny model's tensors are cut into blocks of rows."""
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 4000)
+    monkeypatch.setattr(stored, "_BLOCK_VALUES", 4000)
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def local_hub(tmp_path, monkeypatch):
         }
         for setting in settings.items():
             monkeypatch.setattr(constants, *setting)
-        monkeypatch.setattr("anytune.models.tokenizer_cache.cache_folder", lambda: tmp_path / "tokenizers")
+        monkeypatch.setattr("anytune.models.loading.hub.cache_folder", lambda: tmp_path / "tokenizers")
         # These two clients keep the address that they were made with.
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from anytune.errors import InputError, TrainingError
 from anytune.exports.gguf import adapter as gguf_adapter
 from anytune.exports.gguf import layout
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from tests import new_tokens, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports.gguf_cases import export

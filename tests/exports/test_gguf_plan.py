@@ -16,11 +16,11 @@ from transformers import (
 )
 
 from anytune.errors import InputError
+from anytune.models.adapters.lora import Lora, lora_shapes
+from anytune.models.adapters.targets import resolve_targets
+from anytune.models.adapters.token_rows import Rows, TokenRows
 from anytune.models.gguf_tokenizers import GgufTokenizer, gguf_tokenizer
-from anytune.models.lora import Lora, lora_shapes
-from anytune.models.source import ModelSource, find_model
-from anytune.models.targets import resolve_targets
-from anytune.models.token_rows import Rows, TokenRows
+from anytune.models.loading.source import ModelSource, find_model
 from anytune.planner.decisions import Decision
 from anytune.planner.exportable import describe_exports
 from tests import new_tokens, tiny

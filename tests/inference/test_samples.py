@@ -4,11 +4,12 @@ import torch
 import anytune
 from anytune.data.splits import encoder_for, read_splits
 from anytune.inference import samples
-from anytune.models.loading import Storage, load_model
-from anytune.models.lora import attach, new_lora
+from anytune.models.adapters.lora import attach, new_lora
+from anytune.models.adapters.targets import resolve_targets
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
-from anytune.models.source import find_model
-from anytune.models.targets import resolve_targets
 from anytune.recipe.files import make_recipe
 from tests import new_tokens, oracle, tiny
 from tests.resuming import record_of

@@ -13,11 +13,11 @@ from transformers import MixtralConfig
 
 import anytune
 from anytune.errors import InputError
+from anytune.models.adapters.targets import resolve_targets
 from anytune.models.experts import adopt_experts, find_experts, own_experts
 from anytune.models.linears import decoder_linears
-from anytune.models.loading import Storage
-from anytune.models.source import find_model
-from anytune.models.targets import resolve_targets
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.nn.compute import Compute
 from anytune.nn.experts import FastExperts
 from anytune.ops.clamped import clamped_backward

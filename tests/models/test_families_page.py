@@ -8,9 +8,9 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from anytune.hardware.selection import named_device
 from anytune.models import families, gguf_families
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora
-from anytune.models.source import find_model
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.planner.exportable import describe_exports
 from anytune.planner.sizing import Sizing
 from tests import tiny
@@ -32,7 +32,7 @@ def test_the_table_is_true(tmp_path):
         source = find_model(str(tmp_path / name))
         decoder, storage = source.meta_model().get_decoder(), Storage(torch.device("cpu"), torch.float32)
         sizing = Sizing(source.meta_model(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
-        family, shape = families.described(decoder), families.layer_shape(decoder)
+        family, shape = families.known_family(decoder), families.layer_shape(decoder)
         for layer in decoder.layers:
             assert not families.why_own_mlp(family, layer)
             if families.is_mixture(family, layer) or families.has_experts_beside(layer):

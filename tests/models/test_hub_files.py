@@ -9,7 +9,7 @@ from huggingface_hub.utils import get_session, httpx
 
 import anytune
 from anytune import InputError
-from anytune.models.source import find_model
+from anytune.models.loading.source import find_model
 from tests import model_hub
 
 NAME = "owner/model"

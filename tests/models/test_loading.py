@@ -6,10 +6,11 @@ import safetensors.torch
 import torch
 
 from anytune import InputError
-from anytune.models import loading
-from anytune.models.loading import Storage, load_model
+from anytune.models.loading import load as loading
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
-from anytune.models.source import find_model
 from tests import oracle, tiny
 
 IDS = torch.arange(3, 23)[None]
@@ -139,6 +140,6 @@ def test_rounding_alone_does_not_turn_the_fused_halves_off(model_folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_wrong_half_is_turned_off(model_folder, monkeypatch, dtype):
-    monkeypatch.setattr("anytune.models.layer_halves.mlp_half", lambda x, *_: x)
+    monkeypatch.setattr("anytune.models.fused.layer.mlp_half", lambda x, *_: x)
     network = prepare_network(load(model_folder(), dtype))
     assert network.packing == "padded" and "fused halves are off" in network.layers_reason

@@ -13,11 +13,12 @@ from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 import anytune
 from anytune import InputError
-from anytune.models import meta_weights
 from anytune.models.gguf_tokenizers import gguf_tokenizer
-from anytune.models.loading import Storage, load_model
-from anytune.models.meta_tokenizer import MetaTokenizer
-from anytune.models.source import find_model
+from anytune.models.loading import original_llama
+from anytune.models.loading.load import load_model
+from anytune.models.loading.original_llama import OriginalTokenizer
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from tests import tiny
 from tests.meta_format import meta_logits, save_meta, sentencepiece_model, tiktoken_ranks
 
@@ -49,7 +50,7 @@ def texts():
     ids=["2", "3", "3.1", "3.2"],
 )
 def test_one_shard_and_two_give_the_logits_that_meta_defines(tmp_path, monkeypatch, release, factor, context):
-    monkeypatch.setattr(meta_weights, "_MOST_MAPPED_BYTES", 100_000)
+    monkeypatch.setattr(original_llama, "_MOST_MAPPED_BYTES", 100_000)
     one, two = (save_meta(tmp_path / str(shards), shards, **release) for shards in (1, 2))
     torch.testing.assert_close(logits(one), meta_logits(one, IDS, factor), rtol=1e-4, atol=1e-4)
     assert torch.equal(logits(two), logits(one))
@@ -97,7 +98,7 @@ def test_text_is_cut_as_sentencepiece_cuts_it(tmp_path, rules):
     file = save_meta(tmp_path) / "tokenizer.model"
     if rules == "default":
         file.write_bytes(sentencepiece_model({}))
-    ours, theirs = MetaTokenizer(file, False).build(), sentencepiece.SentencePieceProcessor(str(file))
+    ours, theirs = OriginalTokenizer(file, False).build(), sentencepiece.SentencePieceProcessor(str(file))
     assert ours(texts()).input_ids == theirs.encode(texts(), add_bos=True)
     assert ours("dawn</s><s>at").input_ids == [1, *theirs.encode("dawn"), 2, 1, *theirs.encode("at")]
     if rules == "llama":

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from anytune.models.loading import Storage, load_model, read_model
+from anytune.models.loading.load import load_model, read_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.models.parts import Parts, borrowing
-from anytune.models.source import find_model
 from tests import methods
 
 CPU, IDS = torch.device("cpu"), torch.tensor([[5, 80, 7, 2]])

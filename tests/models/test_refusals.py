@@ -9,8 +9,9 @@ import torch
 from huggingface_hub import constants
 
 from anytune import InputError
-from anytune.models.loading import Storage, load_model
-from anytune.models.source import find_model
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from tests import model_hub
 
 FOUR_BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True}

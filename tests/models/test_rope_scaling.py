@@ -5,9 +5,8 @@ import torch
 from transformers import AutoConfig
 
 from anytune.errors import InputError
-from anytune.models.config_file import config_file
-from anytune.models.rope_scaling import with_rope_scaling
-from anytune.models.source import find_model
+from anytune.models.loading.config import config_file, with_rope_scaling
+from anytune.models.loading.source import find_model
 from anytune.recipe.rope import rope_scaling
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 4096, "rope_theta": 500.0}

@@ -11,12 +11,13 @@ from anytune.exports import reference
 from anytune.hardware.memory import free_memory_on
 from anytune.hardware.selection import named_device
 from anytune.inference import trained_model
-from anytune.models.blocks import Blockwise
-from anytune.models.loading import Storage, load_model
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
+from anytune.models.loading.stored import Blockwise
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
-from anytune.models.source import find_model
 from anytune.planner.resident import resident_memory
 from tests import oracle, tiny
 from tests.families import NEWER

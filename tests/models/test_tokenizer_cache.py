@@ -8,7 +8,9 @@ from huggingface_hub import HfApi, constants
 from transformers import PreTrainedConfig
 
 from anytune import InputError
-from anytune.models import hub_files, source, tokenizer_cache
+from anytune.models.loading import hub as hub_files
+from anytune.models.loading import hub as tokenizer_cache
+from anytune.models.loading import source
 
 NAME, COMMIT = "owner/model", "ab" * 20
 

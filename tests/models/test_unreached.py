@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import anytune
+from anytune.models.adapters.targets import resolve_targets
 from anytune.models.linears import find_linears
-from anytune.models.source import find_model
-from anytune.models.targets import resolve_targets
+from anytune.models.loading.source import find_model
 from benchmarks import tiny_models
 from tests.multimodal import quick_only_for
 
@@ -54,6 +54,6 @@ def test_a_weight_that_the_model_also_reads_is_not_quantised(kind, tmp_path):
 @pytest.mark.slow
 def test_a_model_that_casts_an_input_to_packed_bytes_is_refused(tmp_path, monkeypatch):
     tiny_models.save_tiny("deepseek_v32", tmp_path)
-    monkeypatch.setattr("anytune.models.unreached._ALSO_READ", {})
+    monkeypatch.setattr("anytune.models.linears._ALSO_READ", {})
     with pytest.raises(anytune.InputError, match="casts a layer's input"):
         anytune.load(tmp_path, quantize="nf4", device="cpu")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import anytune
-from anytune.models.source import find_model
+from anytune.models.loading.source import find_model
 
 _DRAFTER = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 REFUSED = {

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from transformers import LlamaModel
 
 import anytune
-from anytune.models.fused import put_on_halves
+from anytune.models.fused.decoder import use_fused_blocks
 from anytune.models.network import Network
 from anytune.models.own_layers import probe_batch
 from anytune.nn.recompute import Recompute
@@ -44,7 +44,7 @@ def test_a_runs_recomputed_layers_replay_their_masks(model, packing):
     loss = functools.partial(network.summed_loss, probe_batch(model, 9, 5))
     # A run's decoder has no entry for other loops, which would see to the masks itself.
     model.get_decoder().__class__ = LlamaModel
-    put_on_halves(model.get_decoder())
+    use_fused_blocks(model.get_decoder())
     expected, next_draw = after_backward(model, loss)
     assert after_backward(model, lambda: loss(recompute=Recompute(layers=2, mlps=2)))[1] == next_draw
     assert_same_gradients(model, expected)

@@ -130,7 +130,7 @@ def test_peft_and_the_exports_give_a_runs_logits(
     recipe, model_folder, tmp_path, monkeypatch, device, name, targets, quantize
 ):
     # A stack is then several blocks, and the last is short.
-    monkeypatch.setattr("anytune.models.blocks._BLOCK_VALUES", 7000)
+    monkeypatch.setattr("anytune.models.loading.stored._BLOCK_VALUES", 7000)
     base, nf4 = model_folder(**MODELS[name]), quantize == "nf4"
     # Of these, only gpt-oss's router has a bias.
     keys = {"model": base, "bias": "lora_only" if name == "gpt_oss" else "none"}

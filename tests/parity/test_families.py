@@ -8,10 +8,11 @@ from transformers import CONFIG_MAPPING
 
 import anytune
 from anytune.models import families, gguf_families
-from anytune.models.loading import Storage, load_model
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
 from anytune.models.rotary import angles_of
-from anytune.models.source import find_model
 from anytune.nn.attention import Heads
 from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm

@@ -13,8 +13,9 @@ import torch
 import anytune
 from anytune import InputError
 from anytune.models.linears import decoder_linears, is_transposed
-from anytune.models.loading import Storage, load_model
-from anytune.models.source import find_model
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.nn.quantized import QuantizedLinear
 from tests import oracle
 from tests.exports import cases

@@ -6,8 +6,8 @@ from bitsandbytes import functional
 
 import anytune
 from anytune.models.linears import decoder_linears
-from anytune.models.loading import Storage
-from anytune.models.source import find_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.ops.int8 import int8_quantize
 from tests import oracle
 from tests.exports import cases

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anytune
 from anytune.errors import TrainingError
 from anytune.exports import merged
-from anytune.models import source
+from anytune.models.loading import source
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.training import job

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from anytune.data.grouping import Budget
-from anytune.models import families, layer_trial
-from anytune.models.loading import Storage, load_model
+from anytune.models import families
+from anytune.models.fused import self_test
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
-from anytune.models.source import find_model
 from anytune.ops.layout import FlatBatch, Layout
 from tests import oracle, tiny
 from tests.families import NEWER, linear_targets, quick_only_for
@@ -146,11 +148,11 @@ def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_
     tiny.skip_unless_supported(device, torch.bfloat16)
     decoder = load_model(find_model(str(model_folder(**NEWER[name]))), Storage(device, torch.bfloat16)).get_decoder()
     # As if ours and theirs had routed differently, and attention were sharp too: only fp32 can then judge.
-    monkeypatch.setattr(layer_trial, "agree", lambda *_: False)
-    trials = [layer_trial._LayerTrial(decoder, families.described(decoder), index) for index in (0, 1)]
+    monkeypatch.setattr(self_test, "agree", lambda *_: False)
+    trials = [self_test._LayerTrial(decoder, families.known_family(decoder), index) for index in (0, 1)]
     modules = list(decoder.modules())
     assert all(trial.passes() for trial in trials) and list(decoder.modules()) == modules
-    monkeypatch.setattr("anytune.models.layer_halves.mixer_half", lambda _, __, x, *___: x)
+    monkeypatch.setattr("anytune.models.fused.layer.mixer_block", lambda _, __, x, *___: x)
     assert not any(trial.passes() for trial in trials)
 
 

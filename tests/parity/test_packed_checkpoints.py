@@ -8,8 +8,8 @@ import torch
 
 import anytune
 from anytune.errors import InputError
-from anytune.models.loading import choose_storage, weights_to_store
-from anytune.models.source import find_model
+from anytune.models.loading.source import find_model
+from anytune.models.loading.storage import choose_storage, weights_to_store
 from benchmarks import tiny_models
 from tests import mixtures, multimodal, oracle, packed
 from tests.exports import cases

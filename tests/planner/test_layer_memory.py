@@ -128,7 +128,7 @@ def test_on_a_simulated_gpu_a_step_never_waits_and_takes_what_was_predicted(monk
     from tests.simulated_gpu import Sizes, simulated_gpu
     from tests.training.test_gpu_path import Trainer, rows_of
 
-    monkeypatch.setattr("anytune.models.layer_reading.autocast_to", lambda *_: nullcontext())
+    monkeypatch.setattr("anytune.models.fused.reading.autocast_to", lambda *_: nullcontext())
     (shape, layers, options), rows = ON_A_GPU[family], rows_of([250] * 32)
     with simulated_gpu("h100") as gpu:
         trainer = Trainer(gpu, Sizes(shape, layers, 262_144, True, family, options), layers)

@@ -17,8 +17,8 @@ from anytune.data.splits import Splits
 from anytune.hardware import memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import named_device
+from anytune.models.loading.source import find_model
 from anytune.models.network import Network
-from anytune.models.source import find_model
 from anytune.planner import workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.saved_recipe import read_run_recipe

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 import anytune
-from anytune.models import layer_halves
+from anytune.models.fused import layer
 from tests.sharding.common import (
     assert_learned_the_same,
     assert_ran_fused,
@@ -66,7 +66,7 @@ def test_the_fused_loss_with_a_sharded_head(files, kind, head, use_orig_params):
 @on_two_ranks
 def test_activation_checkpointing(files, how):
     model = checkpoint_layers(wrap(fast("full", files["tied"])), how)
-    with mock.patch.object(layer_halves, "mlp_half", wraps=layer_halves.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
         losses = train(model)
     assert half.call_count == 3 * 2 * 2, half.call_count
     assert_learned_the_same(losses, whole_weights(model), trained_alone(plain("full", files["tied"])))
@@ -77,7 +77,7 @@ def test_activation_checkpointing(files, how):
 def test_mixed_precision(files, use_orig_params):
     policy = MixedPrecision(param_dtype=torch.bfloat16, cast_forward_inputs=True)
     model = wrap(fast("full", files["tied"]), mixed_precision=policy, use_orig_params=use_orig_params)
-    with mock.patch.object(layer_halves, "mlp_half", wraps=layer_halves.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
         losses = train(model)
     contexts = [call.args[3] for call in half.call_args_list]
     assert {(x.dtype, x.angles.cos.dtype) for x in contexts} == {(torch.bfloat16, torch.float32)}

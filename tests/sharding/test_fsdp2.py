@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import anytune
-from anytune.models import layer_halves
+from anytune.models.fused import layer
 from anytune.toolkit import meeting
 from tests import new_tokens, oracle
 from tests.sharding.common import (
@@ -90,7 +90,7 @@ def test_speed_up_after_sharding(files, route, kind):
 @on_two_ranks
 def test_activation_checkpointing(files, tmp_path, how):
     model = shard(checkpoint_layers(fast("add_lora", files["untied"]), how), "with the norm")
-    with mock.patch.object(layer_halves, "mlp_half", wraps=layer_halves.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
         losses = train(model)
     assert half.call_count == 3 * 2 * 2 and not told, (half.call_count, told)
     anytune.save_adapter(model, tmp_path)
@@ -180,7 +180,7 @@ def test_a_model_without_a_precision_computes_in_the_policys(files):
     model = shard(
         fast("full", files["tied"]), mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.bfloat16)
     )
-    with mock.patch.object(layer_halves, "mlp_half", wraps=layer_halves.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
         losses = train(model)
     assert {call.args[3].dtype for call in half.call_args_list} == {torch.bfloat16}
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]))[0], rel=1e-2)

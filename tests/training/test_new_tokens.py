@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import anytune
 from anytune.data.splits import Splits
 from anytune.errors import InputError, TrainingError
-from anytune.models.lora import Lora, attached_lora
+from anytune.models.adapters.lora import Lora, attached_lora
 from anytune.training import job
 from anytune.training.divergence import check_learned
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens

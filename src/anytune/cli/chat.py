@@ -10,7 +10,7 @@ from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
 from anytune.inference.sampling import Sampler
 from anytune.inference.trained_model import Trained
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, printable
 
 

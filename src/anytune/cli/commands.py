@@ -158,7 +158,7 @@ def evaluate(
     if max_new_tokens is not None and not generate:
         notify("--max-new-tokens does nothing without --generate.")
     from anytune.inference.trained_model import Trained
-    from anytune.models.quiet import quiet_transformers
+    from anytune.models.loading.source import quiet_transformers
 
     with quiet_transformers():
         trained = Trained(run_or_model, overrides)

@@ -3,7 +3,7 @@
 import json
 
 from anytune.data.splits import encoder_for, read_splits, refuse_all_unusable
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.recipe.schema import Recipe
 from anytune.training.start import find_start
 

@@ -10,7 +10,7 @@ import anytune
 from anytune.cli.chat import stream_answer
 from anytune.data.conversations import Turn
 from anytune.inference.trained_model import Trained
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import printable
 from anytune.recipe.files import make_recipe
 from anytune.runs.claim import check_usable

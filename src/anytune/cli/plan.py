@@ -8,9 +8,8 @@ from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, named_device
 from anytune.models.families import attention_need, layer_shape, why_not_fused
-from anytune.models.layer_notes import notes_on_layers
-from anytune.models.quiet import quiet_transformers
-from anytune.models.source import ModelSource
+from anytune.models.fused.decoder import notes_on_layers
+from anytune.models.loading.source import ModelSource, quiet_transformers
 from anytune.notices import in_units, printable
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.inventory import kernel_uses

@@ -22,8 +22,8 @@ from anytune.data.settings import USUAL_LENGTH, Settings
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.values import by_plain_name
 from anytune.errors import InputError
+from anytune.models.loading.source import ModelSource
 from anytune.models.rotary import rope_kinds
-from anytune.models.source import ModelSource
 from anytune.progress import RowProgress
 from anytune.recipe.schema import Recipe
 

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.models.blocks import Blockwise, block_rows, split
-from anytune.models.checkpoint import weight_files
-from anytune.models.loading import Storage
-from anytune.models.quantized_base import QuantizedBase
-from anytune.models.source import ModelSource
-from anytune.models.stored import StoredModel, with_ties
-from anytune.models.token_rows import TokenRows
-from anytune.models.vocabulary import tables
+from anytune.models.adapters.token_rows import TokenRows
+from anytune.models.loading.checkpoint import weight_files
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.storage import Storage
+from anytune.models.loading.stored import Blockwise, QuantizedBase, StoredModel, block_rows, split, with_ties
+from anytune.models.vocabulary import embedding_and_head
 
 
 class BaseWeights:
@@ -46,7 +44,7 @@ class BaseWeights:
         found = {name: self._own[name] for name in self.meta_model.state_dict() if name in self._own}
         found |= {name: self._quantized.decoded(name, found[name]) for name in self._quantized.names}
         if tokens.resizes(self.meta_model):
-            (embedding, head), size = tables(self.meta_model), tokens.vocabulary_on(self.meta_model)
+            (embedding, head), size = embedding_and_head(self.meta_model), tokens.vocabulary_on(self.meta_model)
             given = with_ties(tokens.resized, self.meta_model)
             for name in found.keys() & {f"{embedding}.weight", f"{head}.weight", f"{head}.bias"}:
                 found[name] = _resized(found[name], size, given.get(name))

@@ -15,9 +15,9 @@ from anytune.exports.loading_code import loading_code
 from anytune.exports.origin import Origin
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.companion_files import CARD_FILE
-from anytune.models.lora import Lora
-from anytune.models.targets import last_names
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.targets import last_names
+from anytune.models.loading.companion_files import CARD_FILE
 from anytune.notices import printable
 from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import read_record

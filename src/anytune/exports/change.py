@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise
+from anytune.models.loading.stored import Blockwise
 from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.linear import AdaptableLinear
 from anytune.nn.parameters import AdaptableParameters, lies_turned

@@ -15,8 +15,8 @@ from anytune.exports.comparison import failure
 from anytune.exports.reference import PROBE_TURNS
 from anytune.exports.subject import Subject
 from anytune.exports.templates import as_trained, exported_templates
-from anytune.models.companion_files import as_ids, code_and_processors, generation_values
-from anytune.models.source import PROCESSOR_TEMPLATE_FILE
+from anytune.models.loading.companion_files import as_ids, code_and_processors, generation_values
+from anytune.models.loading.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic
 from anytune.runs.record import GENERATION_FILE, SYSTEM_FILE
 

@@ -18,8 +18,7 @@ from anytune.exports.change import Change
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import divergence
 from anytune.exports.subject import Subject
-from anytune.models.blocks import Blockwise, Reader
-from anytune.models.stored import with_ties
+from anytune.models.loading.stored import Blockwise, Reader, with_ties
 from anytune.notices import count
 
 # What another order of fp32 sums may change, as a share of a block's largest value.

@@ -18,8 +18,8 @@ from anytune.exports.origin import origin_of
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
 from anytune.hardware.device import own_random_state
-from anytune.models.companion_files import licence_files
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.companion_files import licence_files
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
 from anytune.runs.provenance import is_stray_checkpoint

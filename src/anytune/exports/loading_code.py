@@ -7,8 +7,8 @@ from anytune.exports.subject import Subject
 from anytune.exports.written import Request
 from anytune.models.experts import expert_stacks
 from anytune.models.linears import find_linears
-from anytune.models.loading import weights_to_store
-from anytune.models.model_class import auto_class
+from anytune.models.loading.model_class import auto_class
+from anytune.models.loading.storage import weights_to_store
 
 
 def loading_code(subject: Subject, to: str, request: Request) -> str:

@@ -15,10 +15,9 @@ from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.shards import write_shards
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.blocks import Blockwise, split
-from anytune.models.config_file import config_file
-from anytune.models.source import ModelSource
-from anytune.models.stored import Group, StoredModel, whole_checkpoint
+from anytune.models.loading.config import config_file
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise, Group, StoredModel, complete_checkpoint, split
 from anytune.notices import notify, say
 from anytune.runs import atomic
 
@@ -59,7 +58,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
-        written = whole_checkpoint(reloaded)
+        written = complete_checkpoint(reloaded)
     except (InputError, OSError, ValueError) as error:
         raise failure(f"it does not load: {first_line(error)}") from error
     _require_carried(subject.base.stored, written)

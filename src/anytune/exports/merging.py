@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from anytune.exports.base import BaseWeights
-from anytune.models.blocks import Blockwise, split
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.token_rows import rows_by_table
 from anytune.models.linears import is_transposed
-from anytune.models.lora import Lora
-from anytune.models.token_rows import rows_by_table
+from anytune.models.loading.stored import Blockwise, split
 from anytune.nn.parameters import lies_turned
 
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anytune.models.blocks import Blockwise, Reader
-from anytune.models.source import ModelSource
-from anytune.models.tables import large_tables
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise, Reader
+from anytune.models.vocabulary import large_tables
 
 
 class _Parameters(dict[str, Any]):

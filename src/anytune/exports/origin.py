@@ -10,8 +10,8 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from anytune.errors import InputError
 from anytune.exports.subject import Subject
-from anytune.models.companion_files import CARD_FILE
-from anytune.models.source import ModelSource
+from anytune.models.loading.companion_files import CARD_FILE
+from anytune.models.loading.source import ModelSource
 from anytune.notices import notify
 from anytune.recipe import yaml_text
 from anytune.runs.provenance import record_of

@@ -14,7 +14,7 @@ from anytune.exports.loading_code import why_not_bitsandbytes
 from anytune.exports.merging import Merge
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
 

@@ -14,10 +14,11 @@ from anytune.exports.on_demand import log_probabilities, run_head_in_blocks, sup
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.memory import return_freed_memory
 from anytune.inference.trained_model import Trained
-from anytune.models.blocks import Blockwise, split
+from anytune.models.adapters.lora import Lora, attach, remove_matrices
 from anytune.models.linears import compute_of, is_transposed
-from anytune.models.loading import choose_storage, load_model
-from anytune.models.lora import Lora, attach, remove_matrices
+from anytune.models.loading.load import load_model
+from anytune.models.loading.storage import choose_storage
+from anytune.models.loading.stored import Blockwise, split
 from anytune.nn.linear import AdaptableLinear
 
 PROBE_TURNS = (

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise
+from anytune.models.loading.stored import Blockwise
 
 _EXPONENT_BITS = 0x7F800000
 # So few that adding a draw to a count of fp16's steps is exact in fp32.

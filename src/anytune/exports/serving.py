@@ -8,10 +8,10 @@ from typing import Any
 from anytune.exports.companions import trained_stop_ids
 from anytune.exports.subject import Subject
 from anytune.exports.written import Command, Request
-from anytune.models.companion_files import as_ids
+from anytune.models.adapters.lora import beyond_plain_lora
 from anytune.models.gguf_families import rope_of
-from anytune.models.lora import beyond_matrices
-from anytune.models.vocabulary import tables
+from anytune.models.loading.companion_files import as_ids
+from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 
 # The values that --max-lora-rank takes.
@@ -92,7 +92,7 @@ def _limit_for(rank: int) -> int:
 
 
 def _refusal(subject: Subject, rank: int) -> str:
-    if extra := beyond_matrices(subject.source.meta_model(), subject.lora):
+    if extra := beyond_plain_lora(subject.source.meta_model(), subject.lora):
         return f"adapters with {extra}"
     if ids := subject.lora.tokens.ids:
         return f"adapters with rows for single tokens, and this one has rows for {count(len(ids), 'token')}"
@@ -103,7 +103,7 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
     warnings = []
     if rank > _DEFAULT_RANK_LIMIT:
         warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
-    if subject.lora.modules.keys() & tables(subject.source.meta_model()):
+    if subject.lora.modules.keys() & embedding_and_head(subject.source.meta_model()):
         warnings.append(
             "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
             "--to merged always works."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise
+from anytune.models.loading.stored import Blockwise
 from anytune.notices import in_units, say
 from anytune.runs import atomic
 from anytune.runs.tensor_files import stream_tensors

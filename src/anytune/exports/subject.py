@@ -15,11 +15,11 @@ from anytune.exports.merging import Merge
 from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import Reference, divergence, probe_ids, record
 from anytune.inference.trained_model import Trained
-from anytune.models.blocks import Blockwise
-from anytune.models.companion_files import generation_config_of
-from anytune.models.lora import Lora
-from anytune.models.source import ModelSource
-from anytune.models.whole import text_parameters
+from anytune.models.adapters.full_weights import text_parameters
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.companion_files import generation_config_of
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise
 from anytune.notices import notify
 from anytune.runs.record import ADAPTER_FILES, read_record
 

@@ -20,7 +20,7 @@ from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.samples import agree
 from anytune.hardware.trials import attempt
 from anytune.inference.generation import Stops, Written, generate
-from anytune.models.layer_sizes import largest
+from anytune.models.families import largest_over_layers
 from anytune.models.network import Network
 from anytune.models.overflow import may_upcast, upcast
 from anytune.models.rotary import depends_on_length
@@ -107,9 +107,9 @@ def why_not_batched(network: Network) -> str:
 def tokens_that_fit(network: Network, spare_bytes: int) -> int:
     """Their keys and values take a quarter of those bytes, which leaves room for activations and copies."""
     config = network.model.config.get_text_config(decoder=True)
-    heads = largest(config, "num_attention_heads", 1)
-    head_size = largest(config, "head_dim", largest(config, "hidden_size", 4096) // heads)
-    width = largest(config, "num_key_value_heads", heads) * head_size
+    heads = largest_over_layers(config, "num_attention_heads", 1)
+    head_size = largest_over_layers(config, "head_dim", largest_over_layers(config, "hidden_size", 4096) // heads)
+    width = largest_over_layers(config, "num_key_value_heads", heads) * head_size
     return spare_bytes // 4 // (2 * width * getattr(config, "num_hidden_layers", 32) * torch.float32.itemsize)
 
 

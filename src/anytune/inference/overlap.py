@@ -15,7 +15,7 @@ from anytune.data.readers.rows import Origin
 from anytune.data.splits import Input, encoder_for
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError
-from anytune.models.source import ModelSource
+from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
 from anytune.recipe.kinds import OF_TOKENIZER
 from anytune.recipe.schema import Recipe

@@ -17,7 +17,7 @@ from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import free_memory_on, peak_bytes
 from anytune.inference.answering import Answerer, Prompt, shared_start, tokens_that_fit
 from anytune.inference.generation import Written
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from anytune.models.network import Network
 from anytune.nn.instances import running_device
 from anytune.notices import abridged, notify

@@ -29,10 +29,10 @@ from anytune.inference.overlap import count_trained_on, training_digests
 from anytune.inference.predictions import check_predictions
 from anytune.inference.sampling import Sampler
 from anytune.inference.scoring import ROWS_AT_A_TIME, mean_loss
-from anytune.models.causality import refuse_if_not_causal
-from anytune.models.folder_contents import ADAPTER_CONFIG_FILE, holds_model
-from anytune.models.loading import Storage, load_model
-from anytune.models.lora import Lora, attach
+from anytune.models.adapters.lora import Lora, attach
+from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
+from anytune.models.loading.load import load_model, refuse_if_not_causal
+from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
 from anytune.planner.sizing import Sizing

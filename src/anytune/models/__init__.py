@@ -1,1 +1,1 @@
-"""Loading transformers models and putting them on the fast path."""
+"""Model families and the forward pass, with loading, the fused layers and adapters beneath."""

@@ -1,29 +1,29 @@
 """How a model answers calls from a loop that is not ours, with transformers' arguments and outputs."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from anytune.errors import InputError
-from anytune.models import zero3
-from anytune.models.fused import FlatDecoder
-from anytune.models.layer_inputs import needs_side_input, side_input_of
+from anytune.models.fused.decoder import FlatDecoder
+from anytune.models.fused.layer import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_upcast, upcast
 from anytune.models.own_layers import why_attention_is_quadratic
-from anytune.models.packed_rows import packed_rows, refuse_if_packed, run_apart
 from anytune.models.rotary import rotary_of
-from anytune.models.unpadding import Unpadded, along_one_axis, unpad
+from anytune.models.unpadding import Unpadded, along_one_axis, packed_rows, refuse_if_packed, run_apart, unpad
 from anytune.nn.foreign import refuse_stacked_adapters
 from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import AdaptableLinear, FastLinear
 from anytune.nn.recompute import replay_dropout
-from anytune.nn.sharders import has_zero3_hooks, is_sharded, unwrapped, weight_of
+from anytune.nn.sharders import GATHERED_BY_LAYER, has_zero3_hooks, is_sharded, unwrapped, weight_of
 from anytune.notices import notify_once
 from anytune.ops.head_loss import LogitTransform
 
@@ -162,9 +162,9 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
 
 
 def _rows_under_zero3(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
-    zero3.gather_layers_whole(decoder)
+    gather_layers_whole(decoder)
     rows = _flat_rows(decoder, arguments)
-    is_flat = zero3.holds_everywhere(decoder, isinstance(rows, Unpadded))
+    is_flat = holds_everywhere(decoder, isinstance(rows, Unpadded))
     return rows if is_flat or isinstance(rows, str) else "another process's call needs them"
 
 
@@ -256,3 +256,23 @@ def _why_loss_needs_logits(model: Any, head: Any, arguments: dict[str, Any]) -> 
     if not is_linear or is_watched(head):
         return "the head has a hook, or is more than a linear layer with plain LoRA"
     return ""
+
+
+# MERGED from anytune.models.entry: What the fused halves need under DeepSpeed's ZeRO-3, which otherwise gathers each projection around its own call.
+def gather_layers_whole(decoder: Any) -> None:
+    """DeepSpeed's leaf modules would do it too, but reduce a gradient once for each forward pass that it sums."""
+    for layer in map(unwrapped, decoder.layers):
+        if GATHERED_BY_LAYER in vars(layer):
+            continue
+        for weight in layer.parameters():
+            sys.modules["deepspeed"].zero.register_external_parameter(layer, weight)
+        for module in layer.modules():
+            vars(module)[GATHERED_BY_LAYER] = module is not layer
+
+
+def holds_everywhere(decoder: Any, fact: bool) -> bool:
+    """DeepSpeed prefetches by the order in which modules are called, so all processes have to take the same path."""
+    weight = next(decoder.parameters())
+    flag = torch.tensor(int(fact), device=weight.device)
+    dist.all_reduce(flag, dist.ReduceOp.MIN, weight.ds_process_group)
+    return bool(flag)

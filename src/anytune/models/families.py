@@ -14,7 +14,7 @@ from anytune.ops.inventory import LayerShape
 
 
 @dataclass(frozen=True)
-class HalfNames:
+class BlockNames:
     """Where a half's modules are. The half computes `x + dropout(after(block(before(x))))`."""
 
     # These four are attributes of the layer,
@@ -27,18 +27,18 @@ class HalfNames:
     output: str
 
 
-_ATTENTION = HalfNames("self_attn", "input_layernorm", None, None, ("q_proj", "k_proj", "v_proj"), "o_proj")
-_MLP = HalfNames("mlp", "post_attention_layernorm", None, None, ("gate_proj", "up_proj"), "down_proj")
+_ATTENTION = BlockNames("self_attn", "input_layernorm", None, None, ("q_proj", "k_proj", "v_proj"), "o_proj")
+_MLP = BlockNames("mlp", "post_attention_layernorm", None, None, ("gate_proj", "up_proj"), "down_proj")
 
 
 @dataclass(frozen=True)
 class Family:
     """The defaults are Llama's. Sizes, biases, attention's scale and RoPE are read from the model."""
 
-    attention: HalfNames = _ATTENTION
-    mlp: HalfNames = _MLP
+    attention: BlockNames = _ATTENTION
+    mlp: BlockNames = _MLP
     # A hybrid's other token mixer, which the layers without attention have.
-    recurrent: HalfNames | None = None
+    recurrent: BlockNames | None = None
     recurrence: Literal["delta", "delta by key head", "convolution"] = "delta"
     # None for a SiLU that is no module.
     activation: str | None = "act_fn"
@@ -75,7 +75,7 @@ class Family:
     # The decoder's argument for what layers may need of each token beside the stream: an embedding, or its id.
     side_input: Literal["per_layer_inputs", "ple_input_ids"] | None = None
 
-    def mixer(self, layer: Any) -> HalfNames:
+    def mixer(self, layer: Any) -> BlockNames:
         return self.attention if self.recurrent is None or hasattr(layer, self.attention.block) else self.recurrent
 
     def window(self, config: Any, layer: int) -> int | None:
@@ -116,9 +116,9 @@ _QWEN4 = replace(
 )
 _LFM2 = Family(
     attention=replace(_ATTENTION, before="operator_norm", output="out_proj"),
-    recurrent=HalfNames("conv", "operator_norm", None, None, ("in_proj",), "out_proj"),
+    recurrent=BlockNames("conv", "operator_norm", None, None, ("in_proj",), "out_proj"),
     recurrence="convolution",
-    mlp=HalfNames("feed_forward", "ffn_norm", None, None, ("w1", "w3"), "w2"),
+    mlp=BlockNames("feed_forward", "ffn_norm", None, None, ("w1", "w3"), "w2"),
     activation=None,
     last="embedding_norm",
     head_norms=("q_layernorm", "k_layernorm"),
@@ -172,7 +172,7 @@ def family_of(decoder: Any) -> Family | None:
     return vars(decoder).get("family") or (None if package else _FAMILIES.get(name))
 
 
-def described(decoder: Any) -> Family:
+def known_family(decoder: Any) -> Family:
     """For a decoder that is known to have a family."""
     family = family_of(decoder)
     assert family is not None
@@ -228,13 +228,13 @@ def reuses_keys(family: Family, layer: Any) -> bool:
     return family.shares_keys and layer.self_attn.is_kv_shared_layer
 
 
-def hands_on_keys(family: Family, layer: Any) -> bool:
+def exports_keys(family: Family, layer: Any) -> bool:
     if not family.shares_keys:
         return False
     return layer.self_attn.store_full_length_kv and bool(layer.self_attn.config.num_kv_shared_layers)
 
 
-def input_names(names: HalfNames, layer: Any) -> list[str]:
+def input_names(names: BlockNames, layer: Any) -> list[str]:
     """A layer may lack the projection of its values, or those of its keys too."""
     block = getattr(layer, names.block)
     return [name for name in names.inputs if getattr(block, name, None) is not None]
@@ -257,7 +257,7 @@ def layers_of(decoder: Any) -> list[Any]:
 
 def is_recurrent(decoder: Any) -> bool:
     """Whether some layer carries a state along a row, which rows that share a prefix would have to share too."""
-    family = described(decoder)
+    family = known_family(decoder)
     return family.recurrent is not None and any(family.mixer(x) is family.recurrent for x in layers_of(decoder))
 
 
@@ -271,7 +271,7 @@ def dense_width(family: Family, layer: Any) -> int:
 
 def layer_shape(decoder: Any, index: int | None = None) -> LayerShape:
     """Of one layer, or else of the first that has each part. Sizes of a part that is missing are 0."""
-    family, layers = described(decoder), layers_of(decoder)
+    family, layers = known_family(decoder), layers_of(decoder)
     layers = layers if index is None else [layers[index]]
     width = next(filter(None, (dense_width(family, layer) for layer in layers)), 0)
     shape = LayerShape(decoder.config.hidden_size, width, 0, 0, 0)
@@ -291,6 +291,13 @@ def layer_shape(decoder: Any, index: int | None = None) -> LayerShape:
 
 def attention_need(decoder: Any, dtype: torch.dtype, shared: bool = False, index: int | None = None) -> Need:
     """`index` is as for `layer_shape`."""
-    family, config = described(decoder), decoder.config
+    family, config = known_family(decoder), decoder.config
     head_dim = layer_shape(decoder, index).head_dim or config.hidden_size // config.num_attention_heads
     return Need(dtype, head_dim, family.has_windows(config), family.cap(config) is not None, shared, family.has_sinks)
+
+
+# MERGED from anytune.models.families: Reads a size that a config may give each layer apart, and then refuses to give for the whole model.
+def largest_over_layers(config: Any, name: str, default: int) -> int:
+    """Of any layer. `default` stands in where the config has none."""
+    varies = name in (getattr(config, "per_layer_attributes", None) or ())
+    return max(getattr(x, name, None) or default for x in (config.per_layer_config if varies else [config]))

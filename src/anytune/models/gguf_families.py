@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anytune.models.lora import Lora, beyond_matrices
-from anytune.models.source import ModelSource
-from anytune.models.vocabulary import is_tied, tables, vocabulary_size
+from anytune.models.adapters.lora import Lora, beyond_plain_lora
+from anytune.models.loading.source import ModelSource
+from anytune.models.vocabulary import embedding_and_head, is_tied, vocabulary_size
 
 # Dynamic scaling starts only beyond the model's context.
 _USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
@@ -193,7 +193,7 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return "a full fine-tune has no adapter"
     if source.rope_scaling is not None:
         return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
-    if extra := beyond_matrices(model, lora):
+    if extra := beyond_plain_lora(model, lora):
         return f"llama.cpp takes no adapter with {extra}"
     if lora.adapts_parameters:
         return "anytune writes no GGUF adapter for experts or routers"
@@ -201,9 +201,9 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return f"llama.cpp would ignore the adapter on {passed[0].rpartition('.')[2]}"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
-    if (lora.tokens.trained or list(tables(model))[-1] in lora.modules) and is_tied(model):
+    if (lora.tokens.trained or list(embedding_and_head(model))[-1] in lora.modules) and is_tied(model):
         return "a tied head is trained, and llama.cpp applies no adapter to one"
-    if next(iter(tables(model))) in lora.modules and is_tied(model):
+    if next(iter(embedding_and_head(model))) in lora.modules and is_tied(model):
         return "a tied embedding is adapted, and llama.cpp cannot tell it from the head"
     return ""
 
@@ -229,7 +229,7 @@ def long_rope_start(config: Any) -> int | None:
 
 
 def _has_own_head(model: Any, lora: Lora) -> bool:
-    embedding, head = tables(model)
+    embedding, head = embedding_and_head(model)
     first, second = lora.tokens.trained.get(embedding), lora.tokens.trained.get(head)
     is_untied = bool(lora.modules.keys() & {embedding, head}) or lora.whole.unties(model)
     return is_untied or (second is not None and (first is None or first.ids != second.ids))

@@ -10,9 +10,8 @@ from torch import Tensor
 from anytune.hardware.device import describe
 from anytune.hardware.trials import attempt
 from anytune.models import own_layers
-from anytune.models.families import described, why_not_fused
-from anytune.models.fused import fuse
-from anytune.models.layer_notes import notes_on_layers, why_layers_read_layout
+from anytune.models.families import known_family, why_not_fused
+from anytune.models.fused.decoder import fuse, notes_on_layers, why_layers_read_layout
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.held_keys import PrefixKVCache
@@ -99,7 +98,7 @@ def prepare_network(model: Any) -> Network:
     layers_reason = why_not_fused(decoder)
     # A probe runs the whole model several times, so it is spared where the family's own head is known to be plain.
     is_own_head = type(model).__module__ == type(decoder).__module__
-    is_plain = not layers_reason and is_own_head and not described(decoder).transforms_logits
+    is_plain = not layers_reason and is_own_head and not known_family(decoder).transforms_logits
     transform, head_reason = (LogitTransform(), "") if is_plain else own_layers.probe_head(model)
     if not layers_reason:
         layers_reason = "flat batches need the fused head" if transform is None else fuse(decoder)

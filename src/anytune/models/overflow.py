@@ -46,7 +46,7 @@ def upcast(model: Any) -> bool:
 
 
 @torch.no_grad()
-def widen_if_probe_overflows(model: Any) -> None:
+def upcast_if_probe_overflows(model: Any) -> None:
     keep_stream_in_range(model)
     if may_upcast(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
         upcast(model)

@@ -15,12 +15,12 @@ from anytune.hardware.trials import attempt
 from anytune.models import own_layers
 from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused
-from anytune.models.fused import FlatDecoder, fuse
+from anytune.models.fused.decoder import FlatDecoder, fuse
 from anytune.models.linears import adopt_model, bare_weights, compute_of
 from anytune.models.overflow import keep_stream_in_range
-from anytune.models.packed_rows import carries_state
-from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
-from anytune.models.trl_trainers import MeetsTrl
+from anytune.models.stand_ins import as_plain_model, is_shard, random_like, weights_by_name
+from anytune.models.trl_trainers import TrlSupport
+from anytune.models.unpadding import carries_state
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import class_name, extend, running_device
 from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
@@ -34,18 +34,18 @@ _MASKING_WRAPPERS = (
 )
 
 
-def shells_of(model: Any) -> list[Any]:
+def wrapper_chain(model: Any) -> list[Any]:
     """From the outside in: whatever torch.compile, DDP, DeepSpeed and FSDP1 have put around a model, and the model."""
     if "_orig_mod" in getattr(model, "_modules", ()):
-        return [model, *shells_of(model._orig_mod)]
+        return [model, *wrapper_chain(model._orig_mod)]
     if is_engine(model):
-        return [model, *shells_of(model.module)]
-    return [model, *shells_of(unwrapped(model))] if is_wrapper(model) else [model]
+        return [model, *wrapper_chain(model.module)]
+    return [model, *wrapper_chain(unwrapped(model))] if is_wrapper(model) else [model]
 
 
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
-    model = shells_of(model)[-1]
+    model = wrapper_chain(model)[-1]
     inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
     if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise InputError(
@@ -63,7 +63,7 @@ def speed_up(model: Any, precision: str | None) -> None:
     if any(map(_is_tensor_parallel, shards.values())):
         raise InputError("The model is split by tensor parallelism, which anytune does not run. Shard it with FSDP2.")
     # Trials test code, which any values will do for.
-    with holding(model, random_like(shards)):
+    with as_plain_model(model, random_like(shards)):
         _speed_up_whole(model, precision)
 
 
@@ -101,7 +101,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
         if is_first_call and is_causal_lm(model):
             model.logit_transform = _fusable_head(model)
             extend(model, LossEntry)
-            extend(model, MeetsTrl)
+            extend(model, TrlSupport)
 
 
 def is_causal_lm(model: Any) -> bool:

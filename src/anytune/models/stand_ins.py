@@ -49,7 +49,7 @@ def is_shard(weight: Tensor) -> bool:
     return is_partitioned(weight) or is_dtensor(weight)
 
 
-def whole_shape(weight: Any) -> torch.Size:
+def unsharded_shape(weight: Any) -> torch.Size:
     return weight.ds_shape if is_partitioned(weight) else weight.shape
 
 
@@ -59,11 +59,11 @@ def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
     devices = {
         name: torch.device(x.device_mesh.device_type) if is_dtensor(x) else x.device for name, x in weights.items()
     }
-    size = max((whole_shape(x).numel() for x in weights.values()), default=0) + _SHIFT * len(weights)
+    size = max((unsharded_shape(x).numel() for x in weights.values()), default=0) + _SHIFT * len(weights)
     pools: dict[tuple[torch.device, torch.dtype], Tensor] = {}
     made = {}
     for index, (name, weight) in enumerate(weights.items()):
-        shape, (device, dtype) = whole_shape(weight), (kind := (devices[name], weight.dtype))
+        shape, (device, dtype) = unsharded_shape(weight), (kind := (devices[name], weight.dtype))
         if not dtype.is_floating_point:
             made[name] = torch.zeros((), dtype=dtype, device=device).expand(shape)
             continue
@@ -77,7 +77,7 @@ def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+def as_plain_model(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
     """Meanwhile the model has no wrappers and no sharder's hooks, and `values` in place of the weights so named.
 
     What is done to its modules stays, and so do new parameters, new hooks and a change of `requires_grad`.

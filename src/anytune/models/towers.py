@@ -12,8 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from anytune.errors import InputError
-from anytune.models.lookups import mend_lookups
-from anytune.nn.instances import package_of
+from anytune.nn.instances import extend, package_of
 
 # By class. These lie beside the decoder, but every call runs them.
 _READ_BY_TEXT = ("Gemma3nMultimodalEmbedder",)
@@ -112,3 +111,27 @@ def without_towers(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """`tensors` are by their keys in the checkpoint."""
     is_of_tower = tower_key_test(model)
     return {key: tensor for key, tensor in tensors.items() if not is_of_tower(key)}
+
+
+# MERGED from anytune.models.towers: transformers finds a model's decoder and head by the names of attributes, which mislead it in a few families.
+class _HoldsCausalLm:
+    """For a wrapper that takes the whole language model inside it for its decoder, and so finds no head."""
+
+    def get_decoder(self: Any) -> Any:
+        return self.language_model.get_decoder()
+
+    def get_output_embeddings(self: Any) -> Any:
+        return self.language_model.get_output_embeddings()
+
+
+class _CallsItsHeadDecoder:
+    def get_decoder(self: Any) -> Any:
+        return self.base_model
+
+
+def mend_lookups(model: Any) -> None:
+    head = model.get_output_embeddings()
+    if head is None and hasattr(getattr(model, "language_model", None), "lm_head"):
+        extend(model, _HoldsCausalLm)
+    elif model.get_decoder() is head:
+        extend(model, _CallsItsHeadDecoder)

@@ -12,10 +12,10 @@ from torch import nn
 from transformers import TrainerCallback
 
 from anytune.errors import InputError
+from anytune.models.adapters.lora import attached_lora
 from anytune.models.linears import quantization_of
-from anytune.models.lora import attached_lora
 from anytune.models.stand_ins import is_shard
-from anytune.models.vocabulary import tables
+from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.quantized import HoldsScales
 from anytune.nn.sharders import is_sharded
 from anytune.nn.token_rows import token_adapter_of
@@ -23,7 +23,7 @@ from anytune.nn.token_rows import token_adapter_of
 _MERGE = "Merge the adapter with 'anytune export --to merged', load the result, and give that a new adapter."
 
 
-class MeetsTrl:
+class TrlSupport:
     def add_model_tags(self: Any, tags: list[str] | str) -> None:
         """A TRL trainer tags its model once it has a reference, and before it prepares or runs that reference."""
         super().add_model_tags(tags)  # type: ignore[misc]
@@ -81,7 +81,7 @@ def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
 
 def _refuse_what_trl_would_miss(model: Any, settings: Any) -> None:
     lora, reads_head = attached_lora(model), "TRL computes the loss from the head's weight, and would leave out"
-    if (head := list(tables(model))[-1]) in lora.modules:
+    if (head := list(embedding_and_head(model))[-1]) in lora.modules:
         raise InputError(
             f"{reads_head} the adapter on '{head}'. For a new adapter, move '{head}' from targets to modules_to_save. "
             f"For a trained one: {_MERGE}"

@@ -1,11 +1,13 @@
 """Turns a batch as transformers takes it, padded or packed, into a flat one."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from anytune.errors import InputError
 from anytune.ops.layout import Layout
 
 
@@ -73,3 +75,131 @@ def unpad(
     reaches = tuple((positions[bounds[1:].long() - 1] + 1).tolist())
     layout = Layout(tuple(bounds.diff().tolist()), bounds, positions, reaches=reaches).to(device)
     return Unpadded(layout, None if is_full else places.to(device))
+
+
+# MERGED from anytune.models.unpadding: Runs a packed batch through a recurrent model's own layers, which would carry one row's state into the next.
+_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+# Arguments that describe the packed batch, and mean nothing once its rows lie apart.
+_OF_PACKING = (
+    *("attention_mask", "position_ids", "cache_position", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
+_REFUSAL = "Packed rows cannot be kept apart in this model's recurrent layers, since {}. Pad the rows instead."
+
+
+def carries_state(decoder: Any) -> bool:
+    """Whether a token reaches later ones other than by attention, so that no mask keeps rows apart."""
+    config = decoder.config
+    is_listed = not _STATEFUL_LAYERS.isdisjoint(getattr(config, "layer_types", None) or ())
+    has_convolution = any(isinstance(module, nn.Conv1d) for module in decoder.modules())
+    return is_listed or has_convolution or config.model_type in ("rwkv", "xlstm")
+
+
+def packed_rows(arguments: dict[str, Any], has_cache: bool, is_flash: bool) -> Sequence[Tensor]:
+    """Where each row's tokens lie among the flattened positions. Empty unless rows share a line of the batch."""
+    tokens = _tokens(arguments)
+    if tokens is None or tokens.ndim < 2 or tokens.shape[1] == 1:
+        return ()
+    shape, marks = tokens.shape[:2], {name: arguments.get(name) for name in _OF_PACKING}
+    if (positions := marks["position_ids"]) is not None:
+        # Of four axes, the first counts a row's tokens whatever they are.
+        positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else along_one_axis(positions)
+        marks["position_ids"] = positions if positions.ndim == 2 else None
+    mask = marks["attention_mask"]
+    mask = mask.get("full_attention", mask) if isinstance(mask, Mapping) and not has_cache else mask
+    if is_square := isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2:] == (shape[1], shape[1]):
+        sees = (mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0].bool()).expand(shape[0], -1, -1)
+        marks |= _marks_in(sees)
+    if isinstance(found := unpad(marks, shape, torch.device("cpu"), False, True, is_flash), str):
+        if marks["seq_idx"] is not None and marks["seq_idx"].diff().any():
+            raise InputError(_REFUSAL.format(found))
+        return ()
+    rows = (torch.arange(shape.numel()) if found.places is None else found.places).split(list(found.layout.lengths))
+    if len({int(row[0]) // shape[1] for row in rows}) == len(rows):
+        return ()
+    if has_cache:
+        raise InputError(_REFUSAL.format("the call asks for a cache, which holds one state for each line of the batch"))
+    if is_square and not _is_causal_by_row(sees, marks):
+        raise InputError(_REFUSAL.format("its 4-D mask does more than separate causal rows"))
+    return rows
+
+
+def refuse_if_packed(model: nn.Module, arguments: dict[str, Any]) -> None:
+    """For a recurrent model that takes no `position_ids`, as Mamba and RWKV: its decoder may never see the marks."""
+    if packed_rows(arguments, has_cache=False, is_flash=False):
+        raise InputError(_REFUSAL.format(f"{type(model).__name__} takes no position_ids"))
+
+
+def _tokens(arguments: dict[str, Any]) -> Any:
+    return arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+
+
+def _marks_in(sees: Tensor) -> dict[str, Tensor]:
+    """`sees` is [batch, queries, keys]. Padding does not see itself, nor a row's first token the one before it."""
+    is_token, goes_on = sees.diagonal(0, 1, 2), nn.functional.pad(sees.diagonal(-1, 1, 2), (1, 0))
+    return {"attention_mask": is_token, "seq_idx": (is_token & ~goes_on).cumsum(1)}
+
+
+def _is_causal_by_row(sees: Tensor, marks: dict[str, Any]) -> bool:
+    is_token, numbers = marks["attention_mask"], marks["seq_idx"]
+    expected = ((numbers[:, :, None] == numbers[:, None]) & is_token[:, None]).tril()
+    return torch.equal(sees[is_token], expected[is_token])
+
+
+def run_apart(forward: Callable[..., Any], arguments: dict[str, Any], rows: Sequence[Tensor], at_once: bool) -> Any:
+    """The decoder's output for the packed batch, from right-padded batches of its rows.
+
+    Rows of like length share a call, so padding at most doubles the work. A sharded model needs them `at_once`, since
+    every process has to make as many calls.
+    """
+    groups: dict[int, list[Tensor]] = {}
+    for row in rows:
+        groups.setdefault(0 if at_once else len(row).bit_length(), []).append(row)
+    shape, outputs, places = _tokens(arguments).shape[:2], [], []
+    for group in groups.values():
+        places.append(nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1))
+        outputs.append(forward(**_of_rows(arguments, shape, places[-1]) | {"return_dict": True}))
+
+    def joined(name: str, parts: Sequence[Any]) -> Any:
+        if isinstance(parts[0], tuple | list):
+            return tuple(joined(name, of_layer) for of_layer in zip(*parts, strict=True))
+        if not isinstance(parts[0], Tensor):
+            return None
+        return (_packed_attention if name == "attentions" else _packed)(parts, places, shape)
+
+    return type(outputs[0])(**{name: joined(name, [x[name] for x in outputs]) for name in outputs[0]})
+
+
+def _of_rows(arguments: dict[str, Any], shape: torch.Size, places: Tensor) -> dict[str, Any]:
+    """`places` is [rows, longest], and -1 in padding. That repeats a row's last token, and needs no mask."""
+    taken, past_end = places.cummax(dim=1).values, (places < 0).cumsum(dim=1)
+    given = {
+        name: x.flatten(0, 1)[taken] if isinstance(x, Tensor) and x.shape[:2] == shape else x
+        for name, x in arguments.items()
+        if name not in _OF_PACKING
+    }
+    if (positions := arguments.get("position_ids")) is not None:
+        positions = positions.expand(*positions.shape[:-2], *shape).flatten(-2)
+        given["position_ids"] = positions[..., taken] + past_end.to(positions.device)
+    return given
+
+
+def _packed(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor:
+    """Each part is [rows, longest, ...], or as routers' logits are, [tokens, experts]."""
+    is_flat = parts[0].ndim == 2
+    values = torch.cat([x if is_flat else x.flatten(0, 1) for x in parts])
+    where = torch.cat([x.flatten() for x in places]).to(values.device)
+    packed = values.new_zeros(shape.numel(), *values.shape[1:]).index_copy(0, where[where >= 0], values[where >= 0])
+    return packed if is_flat else packed.view(*shape, *values.shape[1:]).clone()
+
+
+def _packed_attention(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor | None:
+    """Each part is [rows, heads, queries, keys]. Some recurrent layers give their state in its place."""
+    if any(x.shape[2:] != (where.shape[1],) * 2 for x, where in zip(parts, places, strict=True)):
+        return None
+    packed = parts[0].new_zeros(shape[0], parts[0].shape[1], shape[1], shape[1])
+    for part, of_part in zip(parts, places, strict=True):
+        for weights, where in zip(part, of_part, strict=True):
+            (line, start), length = divmod(int(where[0]), shape[1]), int((where >= 0).sum())
+            packed[line, :, start : start + length, start : start + length] = weights[:, :length, :length]
+    return packed

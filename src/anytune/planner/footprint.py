@@ -10,12 +10,11 @@ from typing import Any
 from anytune.data.shares import Costs
 from anytune.hardware.device import Device
 from anytune.hardware.offload import PIECE_BYTES
+from anytune.models.adapters.lora import Lora
 from anytune.models.experts import find_experts, is_experts
-from anytune.models.families import described, layer_shape
-from anytune.models.layer_sizes import largest
+from anytune.models.families import known_family, largest_over_layers, layer_shape
 from anytune.models.linears import decoder_linears, features
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora
+from anytune.models.loading.storage import Storage
 from anytune.models.rotary import rope_of_layer
 from anytune.nn.recompute import Recompute
 from anytune.ops.head_loss import chunk_rows
@@ -58,7 +57,7 @@ class Footprint:
         self.hidden = model.get_input_embeddings().weight.shape[1]
         self.vocabulary, self.token_rows = lora.tokens.vocabulary_on(model), len(lora.tokens.ids)
         self.layers: int = getattr(config, "num_hidden_layers", None) or 1
-        self.heads = largest(config, "num_attention_heads", 1)
+        self.heads = largest_over_layers(config, "num_attention_heads", 1)
         self.shape: LayerShape | None = layer_shape(decoder) if paths.fused_layers else None
         self.stream_size = 4 if paths.wide_stream else self.size
         self.can_recompute = paths.fused_layers or bool(model.supports_gradient_checkpointing)
@@ -89,7 +88,7 @@ class Footprint:
         self.kinds: list[LayerKind] = []
         self.layer_input = self._stream
         if paths.fused_layers:
-            family = described(decoder)
+            family = known_family(decoder)
             # Both halves of a family are alike in these.
             norms = bool(family.mlp.before), bool(family.mlp.after), bool(family.mlp.dropout and config.resid_pdrop)
             streams = config.hc_count if family.connections else 0

@@ -7,17 +7,10 @@ from typing import Any
 import torch
 
 from anytune.hardware.device import Device
+from anytune.models.adapters.lora import Lora
 from anytune.models.experts import holds_experts, is_experts
-from anytune.models.families import (
-    attention_need,
-    described,
-    hands_on_keys,
-    layer_shape,
-    layers_of,
-    reuses_keys,
-    why_own_mlp,
-)
-from anytune.models.lora import Lora
+from anytune.models.families import attention_need, known_family, layer_shape, layers_of, reuses_keys, why_own_mlp
+from anytune.models.families import exports_keys as hands_on_keys
 from anytune.nn.experts import gated_kernel_for
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.delta.choice import choose_delta_rule
@@ -56,7 +49,7 @@ def layer_kinds(
     model: Any, ends: Ends, device: Device, dtype: torch.dtype, kernels: bool, lora: Lora
 ) -> list[LayerKind]:
     decoder = model.get_decoder()
-    family, config, ranks = described(decoder), decoder.config, dict[Any, int]()
+    family, config, ranks = known_family(decoder), decoder.config, dict[Any, int]()
     for name, weights in lora.modules.items():
         if weights.is_parameter:
             owner = model.get_submodule(name.rpartition(".")[0])

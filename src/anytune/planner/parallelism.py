@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from anytune.models.adapters.lora import Lora
 from anytune.models.linears import decoder_linears, features
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora
+from anytune.models.loading.storage import Storage
 from anytune.models.parts import layer_weights
-from anytune.models.vocabulary import is_tied, tables
+from anytune.models.vocabulary import embedding_and_head, is_tied
 from anytune.ops.adamw8bit import BLOCK
 
 # Gradients are summed over the processes in pieces of this size.
@@ -74,7 +74,7 @@ class Shards:
         linears = {f"{name}.weight": math.prod(features(x)) for name, x in decoder_linears(meta_model).items()}
         per_linear_value = storage.linear_bytes(meta_model) / max(sum(linears.values()), 1)
         stacks = storage.expert_bytes(meta_model)
-        ends = [f"{name}.weight" for name in tables(meta_model)]
+        ends = [f"{name}.weight" for name in embedding_and_head(meta_model)]
 
         def unit(names: Collection[str]) -> Unit:
             frozen = trained = 0.0

@@ -7,9 +7,9 @@ import numpy as np
 
 from anytune.data.examples import first_targets_of, lengths_of
 from anytune.data.splits import Splits
-from anytune.models.lora import lora_shapes
+from anytune.models.adapters.lora import lora_shapes
+from anytune.models.adapters.targets import resolve_targets
 from anytune.models.network import Network
-from anytune.models.targets import resolve_targets
 from anytune.notices import count, in_units
 from anytune.planner.parallelism import why_not_sharded
 from anytune.planner.search import Planner

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from anytune.hardware.device import Device
+from anytune.models.adapters.lora import Lora
 from anytune.models.linears import decoder_linears, features
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora
-from anytune.models.tables import large_tables
-from anytune.models.vocabulary import is_tied
+from anytune.models.loading.storage import Storage
+from anytune.models.vocabulary import is_tied, large_tables
 from anytune.ops.grouped import MOST_DECODED_BYTES
 from anytune.planner.parallelism import BUCKET_BYTES, Parallelism, Shards
 from anytune.training.optimizers import state_bytes

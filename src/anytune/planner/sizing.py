@@ -15,13 +15,13 @@ from anytune.data.shares import Costs, share_out
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.kernels import why_no_kernels
-from anytune.models.families import attention_need, described, is_recurrent, why_not_fused
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
+from anytune.models.families import attention_need, is_recurrent, known_family, why_not_fused
+from anytune.models.loading.storage import Storage
 from anytune.models.network import Network
 from anytune.models.overflow import has_large_stream
 from anytune.models.rotary import depends_on_length
-from anytune.models.tables import large_tables
+from anytune.models.vocabulary import large_tables
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.planner.footprint import Footprint, Paths
@@ -72,7 +72,7 @@ class Sizing:
             return "only the fused layers share prefixes"
         if is_recurrent(decoder := self.meta_model.get_decoder()):
             return "its recurrent layers start each row from an empty state"
-        if described(decoder).picks_keys:
+        if known_family(decoder).picks_keys:
             return "its sparse attention takes whole rows"
         return "its RoPE depends on a row's length" if self._depends_on_length(self.longest_row) else ""
 

@@ -13,18 +13,18 @@ from anytune.hardware.collectives import backend_name
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, dtype_name
 from anytune.models import overflow
+from anytune.models.adapters.full_weights import text_parameters
+from anytune.models.adapters.lora import Lora, adapter_shape, attached_lora
+from anytune.models.adapters.targets import last_names
 from anytune.models.experts import expert_stacks, find_experts, own_experts
 from anytune.models.families import attention_need, layer_shape
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
-from anytune.models.loading import Storage
-from anytune.models.lora import Lora, adapter_shape, attached_lora
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.storage import Storage
 from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
-from anytune.models.source import ModelSource
-from anytune.models.targets import last_names
 from anytune.models.towers import absent_towers
 from anytune.models.vocabulary import base_vocabulary_size
-from anytune.models.whole import text_parameters
 from anytune.nn.quantized import HoldsScales
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
-from anytune.models.adapter_names import by_own_names, with_own_names
-from anytune.models.folder_contents import holds_model, refuse_mlx_adapter
+from anytune.models.adapters.full_weights import FullWeights, text_parameters
+from anytune.models.adapters.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
+from anytune.models.adapters.targets import by_own_names, with_own_names
 from anytune.models.linears import find_linears, quantization_of
-from anytune.models.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
+from anytune.models.loading.folders import holds_model, refuse_mlx_adapter
 from anytune.models.towers import in_absent_tower
-from anytune.models.vocabulary import base_vocabulary_size, is_tied, tables
-from anytune.models.whole import Whole, text_parameters
+from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, is_tied
 from anytune.notices import abridged, notify
 from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
@@ -59,7 +59,7 @@ class StoredAdapter:
         return replace(self, lora=lora, base_weights=base_weights, unresolved=None)._fitted_to(model, origin)
 
     def _fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
-        ends, size, whole = list(tables(model)), base_vocabulary_size(model), self.lora.whole
+        ends, size, whole = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
         if others := [name for name in self.base_weights if name.rpartition(".")[0] not in ends]:
             raise InputError(f"Adapter '{origin}' holds '{others[0]}', which its config does not account for.")
         resized = {name: x for name, x in self.base_weights.items() if len(x) != size}
@@ -79,7 +79,7 @@ class StoredAdapter:
         lora = replace(self.lora, modules=self._without_idle_towers(model, origin), tokens=tokens, whole=whole)
         check_fit(model, lora, origin)
         # The model may hold an earlier adapter's tensors.
-        known = whole.by_every_name(model).keys() | replace(attached_lora(model), whole=Whole()).trained_tensors()
+        known = whole.by_every_name(model).keys() | replace(attached_lora(model), whole=FullWeights()).trained_tensors()
         for name in text_parameters(model):
             if name not in known and any(f".{entry}." in f".{name}" for entry in self.modules_to_save):
                 raise InputError(f"Adapter '{origin}' is damaged: it lacks '{name}', which its modules_to_save names.")

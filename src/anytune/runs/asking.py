@@ -7,7 +7,7 @@ from typing import Any
 
 from anytune.data.chat.named import ALPACA_PREAMBLES
 from anytune.data.shapes.interpreter import MAPPED
-from anytune.models.folder_contents import json_values
+from anytune.models.loading.folders import json_values
 from anytune.recipe.kinds import PUBLIC
 from anytune.runs.record import ASKING_FILE, EXPORT_FILE, SYSTEM_FILE, is_our_result
 

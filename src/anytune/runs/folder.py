@@ -14,11 +14,10 @@ from anytune.data.chat.choice import portable_template
 from anytune.data.encoder import Encoder
 from anytune.data.readers.rows import Item
 from anytune.data.readers.sources import portable
-from anytune.models.blocks import Blockwise
-from anytune.models.companion_files import code_and_processors, generation_values, licence_files
-from anytune.models.lora import Lora
-from anytune.models.source import ModelSource
-from anytune.models.stored import whole_checkpoint
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.companion_files import code_and_processors, generation_values, licence_files
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise, complete_checkpoint
 from anytune.notices import notify
 from anytune.recipe.files import to_yaml
 from anytune.recipe.schema import Recipe
@@ -71,7 +70,7 @@ class RunFolder:
             self._files.pop("chat_template.jinja", None)
         generation = {"eos_token_id": encoder.stop_ids()}
         # Now, since its towers may have to be downloaded.
-        self._base = whole_checkpoint(source) if self.result == "model" else None
+        self._base = complete_checkpoint(source) if self.result == "model" else None
         if self.result == "model":
             generation = generation_values(source, encoder.stop_ids())
             beside = licence_files(source) | code_and_processors(source, encoder.own_template)

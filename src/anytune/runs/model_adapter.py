@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from anytune.errors import InputError
-from anytune.models.folder_contents import ADAPTER_CONFIG_FILE, holds_model
+from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import read_adapter
 from anytune.runs.opening import open_adapter

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise, split
-from anytune.models.config_file import config_file
-from anytune.models.source import ModelSource
-from anytune.models.stored import StoredModel
+from anytune.models.loading.config import config_file
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise, StoredModel, split
 from anytune.runs import atomic
 from anytune.runs.record import MODEL_FILES
 from anytune.runs.tensor_files import write_tensors
@@ -31,7 +30,7 @@ def write_model(
         name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied
     }
     on_disk = _layer_by_layer(base, tensors) if sharded else base.as_on_disk(tensors)
-    write_tensors(folder / WEIGHTS_FILE, {**base.beside_text(), **on_disk})
+    write_tensors(folder / WEIGHTS_FILE, {**base.tower_tensors(), **on_disk})
     # The config comes last: a folder that has one has a whole model.
     values = config_file(source, model.config, torch.float32)
     atomic.write_bytes(folder / CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")

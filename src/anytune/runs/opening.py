@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anytune.models.folder_contents import holds_model
-from anytune.models.hub_files import hub_file, listed_files, newest_file
-from anytune.models.source import fetch_tokenizer_files, is_hub_id
+from anytune.models.loading.folders import holds_model
+from anytune.models.loading.hub import hub_file, listed_files, newest_file
+from anytune.models.loading.source import fetch_tokenizer_files, is_hub_id
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
 from anytune.runs.record import ASKING_FILE, EXPORT_FILE, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
 

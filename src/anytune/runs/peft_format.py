@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from anytune.models.adapters.full_weights import FullWeights
+from anytune.models.adapters.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraWeights
+from anytune.models.adapters.targets import matches_target, short_names
+from anytune.models.adapters.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.linears import is_transposed
-from anytune.models.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraWeights
-from anytune.models.targets import matches, short_names
-from anytune.models.token_rows import Rows, TokenRows, rows_by_table
-from anytune.models.whole import Whole
 from anytune.runs.peft_parameters import alpha_of, by_pattern, flat_matrices, wrappers_around
 
 _PREFIX = "base_model.model."
@@ -111,7 +111,7 @@ def disagreement(config: dict[str, Any], lora: Lora) -> str:
         if isinstance(targets, str):
             is_target = targets == "all-linear" or re.fullmatch(targets, name) is not None
         else:
-            is_target = not targets or any(matches(name, target) for target in targets)
+            is_target = not targets or any(matches_target(name, target) for target in targets)
         # PEFT lists only the embedding, and gives a tied head its adapter too.
         is_tied_end = config.get("ensure_weight_tying") and not re.search(r"\.\d+\.", name)
         if not (is_target or is_tied_end):
@@ -162,14 +162,14 @@ def _take_magnitude(name: str, width: int, tensors: dict[str, Tensor]) -> Tensor
 
 def _take_whole(
     config: dict[str, Any], tensors: dict[str, Tensor], adapted: Collection[str], also: Collection[str]
-) -> Whole:
+) -> FullWeights:
     entries, bias = tuple(config.get("modules_to_save") or ()), config.get("bias") or "none"
     modules: dict[str, None] = {}
     for parts in (name.split(".") for name in tensors):
         owners = (".".join(parts[:end]) for end in range(1, len(parts)))
         if outermost := next((owner for owner in owners if owner.endswith(entries)), None):
             modules[outermost] = None
-    whole = Whole({}, tuple(modules), bias, bool(config.get("ensure_weight_tying")))
+    whole = FullWeights({}, tuple(modules), bias, bool(config.get("ensure_weight_tying")))
 
     def is_trained(name: str) -> bool:
         owner, _, kind = name.rpartition(".")

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.models.adapter_names import own_name
+from anytune.models.adapters.lora import MATRICES, Lora, LoraWeights, adapter_shape
+from anytune.models.adapters.targets import matches_target, own_name
 from anytune.models.experts import routers
 from anytune.models.linears import find_linears
-from anytune.models.lora import MATRICES, Lora, LoraWeights, adapter_shape
-from anytune.models.targets import matches
 from anytune.nn.parameters import as_stacks
 
 _WRAPPED = ".base_layer"
@@ -67,12 +66,12 @@ def on_parameters(model: Any, lora: Lora, config: Mapping[str, Any]) -> Lora:
             # A router was a linear layer in transformers 4.
             wanted = [*targets, *["weight"] * (owners[owner] in routing)]
             own = [name for name, x in owners[owner]._parameters.items() if x is not None]
-            adapted = [name for name in own if any(matches(f"{given}.{name}", x) for x in wanted)]
+            adapted = [name for name in own if any(matches_target(f"{given}.{name}", x) for x in wanted)]
             if depth < len(adapted) and len(shape := adapter_shape(model, f"{owner}.{adapted[-1 - depth]}")) >= 2:
                 key = f"{given}.{adapted[-1 - depth]}"
-                alpha = alpha_of(config, key) if any(matches(key, x) for x in targets) else weights.alpha
+                alpha = alpha_of(config, key) if any(matches_target(key, x) for x in targets) else weights.alpha
                 weights, shapes[key] = _stacked(replace(weights, alpha=alpha, is_parameter=True), shape), shape
-        elif any(matches(f"{key}.weight", x) for x in targets):
+        elif any(matches_target(f"{key}.weight", x) for x in targets):
             weights = replace(weights, alpha=alpha_of(config, f"{key}.weight"))
         modules[key] = weights
     return replace(lora, modules=modules | _turned_back(modules, shapes))

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.models.checkpoint import computation_fingerprint, fingerprint
-from anytune.models.folder_contents import json_values
-from anytune.models.source import ModelSource
+from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
+from anytune.models.loading.folders import json_values
+from anytune.models.loading.source import ModelSource
 from anytune.notices import notify
 from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE, checksums_in
 from anytune.runs.record import RECORD_FILE, home_of, read_record, result_files_in

@@ -10,8 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from anytune.models.blocks import Blockwise
-from anytune.models.stored import SAFETENSORS_DTYPES
+from anytune.models.loading.stored import SAFETENSORS_DTYPES, Blockwise
 from anytune.runs import atomic
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}

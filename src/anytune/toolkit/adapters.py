@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.models.adapters.lora import MAGNITUDE, Lora, attach, attached_lora
+from anytune.models.adapters.methods import Method, check_loftq
 from anytune.models.linears import is_transposed, quantization_of
-from anytune.models.lora import MAGNITUDE, Lora, attach, attached_lora
-from anytune.models.methods import Method, check_loftq
-from anytune.models.source import ModelSource, find_model
-from anytune.models.speed_up import is_causal_lm, shells_of, speed_up, transformers_model
-from anytune.models.stand_ins import holding, is_shard, random_like, weights_by_name
-from anytune.models.stored import originals_of
-from anytune.models.vocabulary import tables
+from anytune.models.loading.source import ModelSource, find_model
+from anytune.models.loading.stored import checkpoint_reader
+from anytune.models.speed_up import is_causal_lm, speed_up, transformers_model, wrapper_chain
+from anytune.models.stand_ins import as_plain_model, is_shard, random_like, weights_by_name
+from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.instances import extend
 from anytune.nn.sharders import (
     has_zero3_hooks,
@@ -63,7 +63,7 @@ def add_lora(
         raise InputError(f"modules_to_save takes in '{quantized[0]}', which is quantised. Leave out one or the other.")
     leave_whole(model, [weights[name] for name in shapes.whole.values])
     source = _source_for_loftq(model) if method.init == "loftq" else None
-    from_files = source and originals_of(source)
+    from_files = source and checkpoint_reader(source)
 
     def originals(name: str) -> Tensor:
         return from_files(name) if from_files and name not in shapes.whole.values else model.get_parameter(name).data
@@ -92,13 +92,13 @@ def _as_plain(
 ) -> AbstractContextManager[None]:
     """Without wrappers, and with stand-ins for shards and for the weights in `also`: `known`, or else random ones."""
     weights = {name: x for name, x in weights_by_name(model).items() if is_shard(x) or name in also}
-    return holding(model, random_like(weights) | dict(known or {}))
+    return as_plain_model(model, random_like(weights) | dict(known or {}))
 
 
 def _is_managed(wrapped: Any) -> bool:
     """Whether DDP, FSDP or DeepSpeed has settled which parameters it keeps in step. `zero.Init` alone has not."""
     model = transformers_model(wrapped)
-    if any(map(is_engine, shells_of(wrapped))) or has_zero3_hooks(model) or is_under_fsdp1(model):
+    if any(map(is_engine, wrapper_chain(wrapped))) or has_zero3_hooks(model) or is_under_fsdp1(model):
         return True
     return any(map(is_fsdp_unit, model.modules())) or any(is_dtensor(x) or has_master(x) for x in model.parameters())
 
@@ -161,7 +161,7 @@ def _count_load(model: Any) -> None:
 
 def _read_or_changed(model: Any, stored: StoredAdapter) -> list[str]:
     """The base's weights whose values matter to putting this adapter on."""
-    lora, ends = stored.lora, tables(model)
+    lora, ends = stored.lora, embedding_and_head(model)
     touches_tables = lora.tokens.trained or lora.tokens.resized or lora.tokens.resizes(model) or stored.base_weights
     of_tables = [name for name in weights_by_name(model) if name.rpartition(".")[0] in ends] if touches_tables else []
     return [*lora.whole.values, *of_tables]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
-from anytune.models.lora import Lora, attached_lora
+from anytune.models.adapters.lora import Lora, attached_lora
 from anytune.models.speed_up import transformers_model
-from anytune.models.stand_ins import holding, weights_by_name
-from anytune.models.vocabulary import base_vocabulary_size, tables, vocabulary_size
+from anytune.models.stand_ins import as_plain_model, weights_by_name
+from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, vocabulary_size
 from anytune.runs import atomic
 from anytune.runs.adapter_files import write_adapter
 
@@ -31,7 +31,7 @@ class Contents:
         weights = weights_by_name(model)
         self._model = model
         self._blanks = {name: torch.empty(x, dtype=weights[name].dtype, device="meta") for name, x in shapes.items()}
-        with holding(model, self._blanks):
+        with as_plain_model(model, self._blanks):
             self.names = self._names_of_pefts() if has_pefts(model) else list(_stored(_with_other_changes(model)))
 
     def _names_of_pefts(self) -> list[str]:
@@ -43,7 +43,7 @@ class Contents:
 
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         """`tensors` has a whole one for each of `names`."""
-        with holding(self._model, self._blanks | tensors):
+        with as_plain_model(self._model, self._blanks | tensors):
             if has_pefts(transformers_model(self._model)):
                 state = dict(self._model.named_buffers()) | weights_by_name(self._model)
                 self._model.save_pretrained(folder, state_dict={name: x.detach() for name, x in state.items()})
@@ -90,5 +90,5 @@ def _resized_weights(model: Any) -> list[str]:
     from_adapter = vocabulary_size(model) - base_vocabulary_size(model)
     if stored + from_adapter == model.config.get_text_config().vocab_size:
         return []
-    ends = {f"{name}.{kind}" for name in tables(model) for kind in ("weight", "bias")}
+    ends = {f"{name}.{kind}" for name in embedding_and_head(model) for kind in ("weight", "bias")}
     return [name for name, _ in model.named_parameters() if name in ends]

@@ -11,10 +11,10 @@ from anytune.data.chat.choice import set_template
 from anytune.errors import InputError, first_line
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
-from anytune.models.loading import choose_storage, load_model
-from anytune.models.quiet import quiet_transformers
-from anytune.models.rope_scaling import with_rope_scaling
-from anytune.models.source import find_model
+from anytune.models.loading.config import with_rope_scaling
+from anytune.models.loading.load import load_model
+from anytune.models.loading.source import find_model, quiet_transformers
+from anytune.models.loading.storage import choose_storage
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.recipe import rope

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, TrainingError, first_line
-from anytune.models.lora import attached_lora
-from anytune.models.speed_up import shells_of, transformers_model
-from anytune.models.stand_ins import is_shard, weights_by_name, whole_shape
-from anytune.models.vocabulary import tables
+from anytune.models.adapters.lora import attached_lora
+from anytune.models.speed_up import transformers_model, wrapper_chain
+from anytune.models.stand_ins import is_shard, unsharded_shape, weights_by_name
+from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.quantized import HoldsScales
 from anytune.nn.sharders import has_zero3_hooks, is_fsdp1_unit, is_sharded, is_under_fsdp1
 from anytune.notices import notify, notify_once
@@ -66,7 +66,7 @@ class SavesAdapter:
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        lora, ends = attached_lora(self), tables(self)
+        lora, ends = attached_lora(self), embedding_and_head(self)
         if any(name in lora.modules or f"{name}.weight" in lora.whole.values for name in ends):
             raise InputError("Resizing would drop the adapter on the embedding or the head. Resize before add_lora.")
         if lora.tokens.trained:
@@ -98,12 +98,12 @@ def _checked(wrapped: Any) -> Any:
         raise InputError("PEFT's adapter lies on top of one of anytune's, and one folder cannot hold both.")
     if not (has_pefts(model) or has_adapter(model)):
         raise InputError("The model has no adapter to save. Call add_lora first.")
-    return shells_of(wrapped)[-1]
+    return wrapper_chain(wrapped)[-1]
 
 
 def save_adapter(wrapped: Any, path: _Path) -> None:
     model, folder = _checked(wrapped), Path(path).expanduser()
-    root, sharded = next(filter(is_fsdp1_unit, shells_of(wrapped)), None), is_sharded(model)
+    root, sharded = next(filter(is_fsdp1_unit, wrapper_chain(wrapped)), None), is_sharded(model)
     if root is None and is_under_fsdp1(model):
         raise InputError("Only FSDP1's outermost wrapper can gather the adapter. Pass that to save_adapter.")
     if sharded:
@@ -150,7 +150,7 @@ def _write_from(model: Any, folder: Path, state: Mapping[str, Tensor]) -> None:
     weights, is_flat = weights_by_name(model), is_under_fsdp1(model)
     whole = {name: x for name, x in state.items() if name in weights and _is_whole(x, weights[name], is_flat)}
     shards = {name: x for name, x in weights.items() if is_flat or is_shard(x)}
-    contents = Contents(model, {name: whole_shape(whole.get(name, x)) for name, x in shards.items()})
+    contents = Contents(model, {name: unsharded_shape(whole.get(name, x)) for name, x in shards.items()})
     # FSDP1's shards do not tell the size of the vocabulary.
     needed = [*contents.names, *(weights if is_flat else ())]
     if lacking := [name for name in needed if name not in whole and (name in shards or name in state)]:
@@ -163,4 +163,4 @@ def _write_from(model: Any, folder: Path, state: Mapping[str, Tensor]) -> None:
 
 def _is_whole(given: Tensor, own: Tensor, is_flat: bool) -> bool:
     is_plain = type(given) in (Tensor, torch.nn.Parameter) and not given.is_meta
-    return is_plain and (bool(given.numel()) if is_flat else given.shape == whole_shape(own))
+    return is_plain and (bool(given.numel()) if is_flat else given.shape == unsharded_shape(own))

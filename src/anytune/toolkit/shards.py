@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.models.stand_ins import is_shard, weights_by_name, whole_shape
+from anytune.models.stand_ins import is_shard, unsharded_shape, weights_by_name
 from anytune.nn.sharders import is_dtensor, is_fsdp1_unit, is_partitioned, without_wrappers
 
 
@@ -67,7 +67,7 @@ def _in_each_fsdp1_unit(root: Any, model: nn.Module) -> Iterator[tuple[str, Tens
 def whole_shapes(model: nn.Module, fsdp1_root: nn.Module | None) -> dict[str, torch.Size]:
     """Of the weights that are sharded."""
     if fsdp1_root is None:
-        return {name: whole_shape(x) for name, x in weights_by_name(model).items() if is_shard(x)}
+        return {name: unsharded_shape(x) for name, x in weights_by_name(model).items() if is_shard(x)}
     return {name: weight.shape for name, weight in _in_each_fsdp1_unit(fsdp1_root, model)}
 
 

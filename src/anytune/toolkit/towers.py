@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from anytune.models.source import ModelSource, find_model
-from anytune.models.stored import whole_checkpoint
+from anytune.models.loading.source import ModelSource, find_model
+from anytune.models.loading.stored import complete_checkpoint
 from anytune.models.towers import absent_towers
 from anytune.nn.instances import extend
 from anytune.toolkit.contents import has_pefts
@@ -23,7 +23,7 @@ class _SavesTowers:
     ) -> None:
         if is_main_process and not has_pefts(self):
             towers = {
-                key: read() for key, read in whole_checkpoint(find_model(*self.towers_from)).beside_text().items()
+                key: read() for key, read in complete_checkpoint(find_model(*self.towers_from)).tower_tensors().items()
             }
             state_dict = {**towers, **(self.state_dict() if state_dict is None else state_dict)}
         super().save_pretrained(save_directory, is_main_process, state_dict, **options)  # type: ignore[misc]

@@ -14,9 +14,9 @@ from anytune.data.examples import Example
 from anytune.data.grouping import Budget, StepRows
 from anytune.data.splits import Splits
 from anytune.errors import TrainingError, first_line
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from anytune.models.own_layers import target_hidden_states
-from anytune.models.vocabulary import tables
+from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 from anytune.planner.schedule import Schedule
 from anytune.training.loop import rows_after
@@ -116,7 +116,7 @@ def _first_bad_layer(stepper: Stepper, example: Example) -> str:
     for run in (lambda: target_hidden_states(model, batch), lambda: workspace.network.summed_loss(batch)):
         if name := _first_bad_output(model, run):
             return f"'{name}'"
-    return f"'{list(tables(model))[-1]}', or the loss after it"
+    return f"'{list(embedding_and_head(model))[-1]}', or the loss after it"
 
 
 def _largest(grad: Tensor | None) -> float:

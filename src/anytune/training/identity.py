@@ -12,9 +12,9 @@ import xxhash
 from anytune.data.readers.sources import portable
 from anytune.data.splits import Splits
 from anytune.errors import InputError
-from anytune.models.checkpoint import computation_fingerprint, fingerprint
-from anytune.models.lora import Lora
-from anytune.models.source import ModelSource
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
+from anytune.models.loading.source import ModelSource
 from anytune.recipe.kinds import BY_CONTENT, MIGRATED, OF_DATA, OF_RUNNING
 from anytune.recipe.schema import Recipe
 from anytune.runs.migration import implied_keys

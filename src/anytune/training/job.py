@@ -19,14 +19,13 @@ from anytune.hardware.child import dismiss_child
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, check_tf32, choose_precision
 from anytune.hardware.selection import choose_device
-from anytune.models.causality import refuse_if_not_causal
-from anytune.models.loading import load_model
-from anytune.models.lora import Lora, attach, attached_lora
-from anytune.models.methods import Originals
+from anytune.models.adapters.lora import Lora, attach, attached_lora
+from anytune.models.adapters.methods import Originals
+from anytune.models.loading.load import load_model, refuse_if_not_causal
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import checkpoint_reader
 from anytune.models.network import Network, prepare_network
 from anytune.models.overflow import upcast
-from anytune.models.source import ModelSource
-from anytune.models.stored import originals_of
 from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
 from anytune.planner import summary as plans
@@ -93,7 +92,7 @@ class Inputs:
         """`model` is the loaded base. Whole weights that are `unread` keep just their shapes."""
         if self.stored:
             return self.start
-        originals = originals_of(self.source)
+        originals = checkpoint_reader(self.source)
 
         def read(name: str) -> Tensor:
             return self.start.whole.values[name] if name in unread else originals(name)
@@ -267,7 +266,7 @@ def _adapt(model: Any, start: Lora, job: Job, away: Set[str]) -> tuple[Lora, Lor
     """
     values: Originals
     if job.checkpoint is None:
-        values = start.trained_tensors().__getitem__ if job.stored else originals_of(job.source)
+        values = start.trained_tensors().__getitem__ if job.stored else checkpoint_reader(job.source)
     elif start.whole.is_model:
         values = saved_weights(job.checkpoint.path, job.meta_model)
     else:

@@ -3,11 +3,11 @@
 import dataclasses
 
 from anytune.errors import InputError
-from anytune.models.loading import weights_to_store
-from anytune.models.lora import Lora
-from anytune.models.methods import Method, check_loftq
-from anytune.models.rope_scaling import with_rope_scaling
-from anytune.models.source import ModelSource, find_model
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.methods import Method, check_loftq
+from anytune.models.loading.config import with_rope_scaling
+from anytune.models.loading.source import ModelSource, find_model
+from anytune.models.loading.storage import weights_to_store
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 

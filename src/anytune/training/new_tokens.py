@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from anytune.data.examples import IGNORED
 from anytune.data.splits import Splits
 from anytune.errors import InputError
-from anytune.models.lora import Lora, why_no_token_rows
-from anytune.models.token_rows import Rows, TokenRows, rows_by_table
-from anytune.models.untrained_rows import Table, is_expected
-from anytune.models.vocabulary import distinct_tables, tables, vocabulary_size, why_rows_cannot_train, with_rows
+from anytune.models.adapters.lora import Lora, why_no_token_rows
+from anytune.models.adapters.token_rows import Rows, TokenRows, TokenTable, is_likely_after, rows_by_table
+from anytune.models.vocabulary import distinct_embedding_and_head, vocabulary_size, why_rows_cannot_train, with_rows
+from anytune.models.vocabulary import embedding_and_head as tables
 
 _ROWS_READ, _LONGEST_CONTEXT = 64, 256
 
@@ -77,7 +77,7 @@ def with_room_for_new_tokens(meta_model: Any, lora: Lora, used: frozenset[int]) 
         or lora.tokens.trained
     ):
         return lora
-    widths = {name: table.weight.shape[1] for name, table in distinct_tables(meta_model).items()}
+    widths = {name: table.weight.shape[1] for name, table in distinct_embedding_and_head(meta_model).items()}
     trained = {name: Rows(ids, torch.empty(len(ids), width, device="meta")) for name, width in widths.items()}
     return _with_rows(meta_model, lora, trained)
 
@@ -90,7 +90,7 @@ def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: b
     signs = {name: table.untrained(sorted(special.old)) for name, table in own.items()}
     doubted = {token: sign for found in signs.values() for token, sign in found.items()}
     # Tuning may move a row very little. A base that ends an answer with such a token has learned its template.
-    ends = {x: is_expected(model, x, context) for x, context in special.ends.items() if x in doubted}
+    ends = {x: is_likely_after(model, x, context) for x, context in special.ends.items() if x in doubted}
     learned = {token for end, expected in ends.items() if expected for token in (*special.ends[end], end)}
     reasons = {token: f"never trained, {sign}" for token, sign in doubted.items() if token not in learned}
     if not (reasons := reasons | dict.fromkeys(special.new, "new")):
@@ -131,19 +131,19 @@ def _with_rows(model: Any, lora: Lora, rows: dict[str, Rows]) -> Lora:
     return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.whole, values=whole))
 
 
-def _tables(model: Any) -> dict[str, Table]:
+def _tables(model: Any) -> dict[str, TokenTable]:
     deviation, size = (
         getattr(model.config.get_text_config(decoder=True), "initializer_range", None),
         vocabulary_size(model),
     )
     return {
-        name: Table(module.weight, deviation, getattr(module, "padding_idx", None))
-        for name, module in distinct_tables(model).items()
+        name: TokenTable(module.weight, deviation, getattr(module, "padding_idx", None))
+        for name, module in distinct_embedding_and_head(model).items()
         if isinstance(module, (torch.nn.Embedding, torch.nn.Linear)) and len(module.weight) == size
     }
 
 
-def _trained_end(model: Any, tables: dict[str, Table]) -> int | None:
+def _trained_end(model: Any, tables: dict[str, TokenTable]) -> int | None:
     """The base's own end token. One that starts from its row already has a chance wherever a text may end."""
     named = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
     ids = [

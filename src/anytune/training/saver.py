@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from anytune.errors import TrainingError, first_line
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from anytune.notices import in_units, notify, notify_once
 from anytune.planner.stored_plan import plan_to_store
 from anytune.recipe.interval import Interval

@@ -10,10 +10,10 @@ from anytune.errors import InputError
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory, free_memory_on
 from anytune.hardware.precision import Precision
-from anytune.models.loading import choose_storage
-from anytune.models.lora import Lora
-from anytune.models.source import ModelSource
-from anytune.models.targets import short_names
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.targets import short_names
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.storage import choose_storage
 from anytune.notices import in_units, notify
 from anytune.planner.parallelism import Parallelism, why_not_sharded
 from anytune.planner.sizing import Sizing, reads_stored_weights

@@ -7,8 +7,8 @@ from typing import Any
 
 from anytune.data.splits import Splits
 from anytune.errors import InputError
-from anytune.models.lora import Lora
-from anytune.models.source import ModelSource
+from anytune.models.adapters.lora import Lora
+from anytune.models.loading.source import ModelSource
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter

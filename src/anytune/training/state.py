@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from anytune.models.lora import Lora
+from anytune.models.adapters.lora import Lora
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Checkpoint

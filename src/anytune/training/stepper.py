@@ -21,7 +21,7 @@ from anytune.hardware.memory import peak_bytes
 from anytune.hardware.precision import dtype_name
 from anytune.inference.passes import Passes
 from anytune.inference.scoring import mean_loss
-from anytune.models.blocks import Blockwise
+from anytune.models.loading.stored import Blockwise
 from anytune.models.overflow import upcast
 from anytune.notices import notify
 from anytune.ops.layout import FlatBatch

@@ -12,7 +12,7 @@ from anytune.hardware.device import own_random_state
 from anytune.hardware.launcher import Launch
 from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memory_released
 from anytune.hardware.precision import planned_arithmetic
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify
 from anytune.planner.schedule import advise_on_lr
 from anytune.planner.summary import print_plan

@@ -94,14 +94,14 @@ def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
 def suspects(meanings: Sequence[Meaning]) -> list[Column]:
     """The unused columns that may hold what is to be learned. Whoever names a part has chosen what it leaves out."""
     unchosen = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]
-    beside_text = _columns([meaning for meaning in unchosen if isinstance(meaning.item, PlainText)])
+    tower_tensors = _columns([meaning for meaning in unchosen if isinstance(meaning.item, PlainText)])
     beside_chats = _columns([meaning for meaning in unchosen if isinstance(meaning.item, Conversation)])
 
     def is_common(column: Column) -> bool:
         return len(column.values) >= LEAST_SHARE * len(meanings)
 
-    is_alone = sum(not names.is_metadata(column.name) for column in beside_text) == 1
-    labels = [x for x in beside_text if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
+    is_alone = sum(not names.is_metadata(column.name) for column in tower_tensors) == 1
+    labels = [x for x in tower_tensors if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
     return labels + [column for column in beside_chats if is_common(column) and _may_carry_task(column)]
 
 

@@ -19,10 +19,10 @@ from anytune.exports.gguf.quants import Kind
 from anytune.exports.gguf.usage import ADAPTER_FILE, Usage, file_name
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.blocks import Blockwise
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.token_rows import Rows
 from anytune.models.gguf_families import gguf_family
-from anytune.models.lora import Lora
-from anytune.models.token_rows import Rows
+from anytune.models.loading.stored import Blockwise
 from anytune.models.vocabulary import is_tied
 
 _QUANT = "f32"

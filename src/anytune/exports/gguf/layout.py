@@ -10,11 +10,11 @@ from torch import Tensor
 from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.names import stored_names
 from anytune.exports.gguf.quants import dtype_read_from
-from anytune.models.blocks import Blockwise, block_rows, split
 from anytune.models.gguf_families import GgufFamily, gguf_family, head_size
 from anytune.models.linears import is_transposed
-from anytune.models.source import ModelSource
-from anytune.models.vocabulary import tables
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.stored import Blockwise, block_rows, split
+from anytune.models.vocabulary import embedding_and_head
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
@@ -105,7 +105,7 @@ def places_of(source: ModelSource, vocabulary: int, is_tied: bool) -> dict[str, 
     places = {f"{prefix}.{name}": _place(decoder, name, x.shape, family, vocabulary) for name, x in weights}
     if not is_tied:
         shape = vocabulary, decoder.config.hidden_size
-        places[f"{list(tables(model))[-1]}.weight"] = Place((HEAD,), shape, torch.Size(shape))
+        places[f"{list(embedding_and_head(model))[-1]}.weight"] = Place((HEAD,), shape, torch.Size(shape))
     return places
 
 

@@ -23,8 +23,8 @@ from anytune.exports.gguf.vocabulary import vocabulary_metadata
 from anytune.exports.rounding import rounded_by_chance
 from anytune.exports.subject import Subject
 from anytune.exports.written import Request, Written
-from anytune.models.blocks import Blockwise
 from anytune.models.gguf_families import gguf_family
+from anytune.models.loading.stored import Blockwise
 from anytune.models.vocabulary import is_tied
 from anytune.notices import count, notify, say
 

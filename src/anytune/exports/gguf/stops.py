@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from anytune.data.encoder import Encoder
 from anytune.exports.subject import Subject
-from anytune.models.companion_files import as_ids
+from anytune.models.loading.companion_files import as_ids
 
 # A file can name three tokens that end generation.
 KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.hardware.precision import Precision, dtype_name
+from anytune.models.adapters.lora import ROWS_PARAMETER, Lora
 from anytune.models.experts import expert_stacks, is_experts
 from anytune.models.linears import compute_of
-from anytune.models.loading import Storage, probe_model
-from anytune.models.lora import ROWS_PARAMETER, Lora
+from anytune.models.loading.load import probe_model
+from anytune.models.loading.source import ModelSource
+from anytune.models.loading.storage import Storage
 from anytune.models.network import Network
 from anytune.models.parts import borrowing
-from anytune.models.source import ModelSource
 from anytune.notices import notify
 from anytune.planner.parallelism import Parallelism
 from anytune.planner.search import MemoryPlan, Planner

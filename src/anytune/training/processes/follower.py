@@ -16,7 +16,7 @@ import torch
 
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.memory import is_out_of_memory
-from anytune.models.quiet import quiet_transformers
+from anytune.models.loading.source import quiet_transformers
 from anytune.notices import overhearing, say, stderr
 from anytune.training.processes.group import cause_of, tells_of_another_process
 from anytune.training.processes.links import End, Link

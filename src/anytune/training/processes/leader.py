@@ -9,7 +9,7 @@ from torch import Tensor
 from anytune.data.examples import Example, targets_in
 from anytune.data.shares import share_out
 from anytune.inference.scoring import ROWS_AT_A_TIME
-from anytune.models.blocks import Blockwise, split
+from anytune.models.loading.stored import Blockwise, split
 from anytune.notices import notify
 from anytune.planner.parallelism import rows_by_process
 from anytune.training.processes.member import Member

@@ -23,14 +23,15 @@ from anytune.hardware.memory import (
     return_freed_memory,
 )
 from anytune.hardware.precision import Precision, choose_precision, planned_arithmetic
-from anytune.models.checkpoint import fingerprint
-from anytune.models.fused import put_on_halves
-from anytune.models.loading import Storage, read_model
-from anytune.models.lora import Lora, attach, attached_lora
+from anytune.models.adapters.full_weights import make_master
+from anytune.models.adapters.lora import Lora, attach, attached_lora
+from anytune.models.fused.decoder import use_fused_blocks
+from anytune.models.loading.checkpoint import fingerprint
+from anytune.models.loading.load import read_model
+from anytune.models.loading.storage import Storage
 from anytune.models.network import Network
 from anytune.models.overflow import upcast
 from anytune.models.parts import Parts
-from anytune.models.whole import make_master
 from anytune.planner.decisions import Plan
 from anytune.planner.parallelism import Parallelism, can_shard
 from anytune.planner.search import MemoryPlan, Planner
@@ -128,7 +129,7 @@ class Member:
                 upcast(self.model)
             attach(self.model, setup.lora, self.recipe.dropout)
             if setup.network.packing == "flat":
-                put_on_halves(self.model.get_decoder())
+                use_fused_blocks(self.model.get_decoder())
         self._setup = replace(setup, network=replace(setup.network, model=self.model))
         plan = describe_compute(self.recipe, self._setup.network, self.device, self._precision)
         dismiss_child()

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from anytune.models.network import Network
-from anytune.models.vocabulary import tables
+from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.quantized import HoldsScales, Packing
 from anytune.training.processes.group import Group
 
@@ -64,7 +64,7 @@ class Sharder:
         self._shard(layer, weights, is_kept=False)
 
     def finish(self) -> ShardedNetwork:
-        names = [f"{name}.weight" for name in tables(self._model)]
+        names = [f"{name}.weight" for name in embedding_and_head(self._model)]
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         # A model's own code may read the embedding's weight anywhere.
         if embedding.weight is not head.weight and self._network.packing == "flat":

@@ -1,0 +1,1 @@
+"""What trains on a model: LoRA matrices, rows of single tokens and fully trained weights."""

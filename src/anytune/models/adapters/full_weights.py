@@ -1,0 +1,128 @@
+"""Weights that train whole, as fp32 masters: those of `modules_to_save`, biases, or all of the text model's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.models.linears import compute_of
+from anytune.models.vocabulary import embedding_and_head, is_tied
+from anytune.nn.embedding import AdaptableEmbedding
+from anytune.nn.instances import extend, running_device
+from anytune.nn.linear import AdaptableLinear
+from anytune.nn.masters import CastsMasters, ComputesAsFrozen
+
+
+@dataclass(frozen=True)
+class FullWeights:
+    # By the parameter's name. One that stays tied is there once.
+    values: dict[str, Tensor] = field(default_factory=dict)
+    # PEFT's settings, the first as whole names. Each of these modules gets a weight of its own, unless the tie is kept.
+    modules: tuple[str, ...] = ()
+    bias: str = "none"
+    keeps_tie: bool = False
+    # A full fine-tune, whose result is a model and not an adapter.
+    is_model: bool = False
+
+    def holds(self, name: str) -> bool:
+        """Whether a module or parameter is among `modules`, or inside one."""
+        return any(name == module or name.startswith(f"{module}.") for module in self.modules)
+
+    def unties(self, model: Any) -> bool:
+        return is_tied(model) and not self.keeps_tie and any(map(self.holds, embedding_and_head(model)))
+
+    def by_every_name(self, model: Any) -> dict[str, Tensor]:
+        """With a tied head's name too. `model` is as the base has it, and may be a skeleton."""
+        if not is_tied(model) or self.unties(model):
+            return self.values
+        names = [f"{table}.weight" for table in embedding_and_head(model)]
+        shared = next((self.values[name] for name in names if name in self.values), None)
+        return self.values if shared is None else self.values | dict.fromkeys(names, shared)
+
+
+def text_parameters(model: Any) -> dict[str, Tensor]:
+    """Those of the decoder and the head, under each of their names."""
+    # Some models have a norm or a dense layer between the two, and no tower beside them.
+    is_text_only = model.config.get_text_config(decoder=True) is model.config
+    parts = [model] if is_text_only else [model.get_decoder(), model.get_output_embeddings()]
+    inside = {parameter for part in parts for parameter in part.parameters()}
+    return {name: x for name, x in model.named_parameters(remove_duplicate=False) if x in inside}
+
+
+def biases_of(model: Any, kind: str, adapted: Collection[str]) -> list[str]:
+    """The parameters that PEFT's `bias` setting trains."""
+    names = [name for name in text_parameters(model) if name.endswith(".bias")]
+    # A router's adapter goes by the name of its weight.
+    owners = {name.removesuffix(".weight") for name in adapted}
+    return [x for x in names if kind == "all" or (kind == "lora_only" and x.removesuffix(".bias") in owners)]
+
+
+def why_full_weights_do_not_fit(model: Any, whole: FullWeights, vocabulary: int) -> str:
+    """`model` may be a skeleton."""
+    own, resized = dict(model.named_parameters(remove_duplicate=False)), embedding_and_head(model)
+    for name, value in whole.values.items():
+        if name not in own:
+            return f"trains '{name}', which this model does not have"
+        if not own[name].is_floating_point() or hasattr(own[name], "quant_state"):
+            return f"trains '{name}' whole, which is quantised in this model"
+        shape = (vocabulary, *own[name].shape[1:]) if name.rpartition(".")[0] in resized else tuple(own[name].shape)
+        if value.shape != shape:
+            return f"expects '{name}' to be {tuple(value.shape)}, but it is {shape}"
+    if kept := attached_full_weights(model).by_every_name(model).keys() - whole.by_every_name(model).keys():
+        return f"needs the base's '{min(kept)}', which an earlier adapter has replaced"
+    return ""
+
+
+def attach_full_weights(model: Any, whole: FullWeights) -> None:
+    """One at a time, so that each frozen weight goes as its master comes. One without values is left for later."""
+    if whole.unties(model):
+        _untie(model)
+    for name, value in whole.values.items():
+        if not value.is_meta or model.get_parameter(name).is_meta:
+            make_master(model, name, value)
+    model.fully_trained = tuple(whole.values), replace(whole, values={})
+
+
+def make_master(model: Any, name: str, value: Tensor) -> None:
+    owner, _, kind = name.rpartition(".")
+    module, parameter = model.get_submodule(owner), model.get_parameter(name)
+    _prepare_for_master(model, module, kind, parameter.dtype)
+    # The parameter stays the same object, which a tied module or an optimiser may hold.
+    parameter.data = value.detach().to(running_device(module), torch.float32, copy=True).contiguous()
+    parameter.requires_grad = True
+
+
+def attached_full_weights(model: Any) -> FullWeights:
+    """It holds the model's own parameters."""
+    names, whole = getattr(model, "trained_whole", ((), FullWeights()))
+    return replace(whole, values={name: model.get_parameter(name) for name in names})
+
+
+def _untie(model: Any) -> None:
+    """The two share their memory until either is replaced."""
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.data, requires_grad=False)
+    # Otherwise transformers would tie them again.
+    model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
+
+
+def _prepare_for_master(model: Any, module: Any, kind: str, dtype: torch.dtype) -> None:
+    if dtype == torch.float32:
+        return
+    embedding = model.get_input_embeddings()
+    for linear in (module, model.get_output_embeddings()):
+        if isinstance(linear, AdaptableLinear) and getattr(module, kind) is linear.weight:
+            extend(linear, ComputesAsFrozen)
+            linear.register_buffer("like_frozen", linear.weight.new_empty(0), persistent=False)
+    if isinstance(embedding, nn.Embedding) and getattr(module, kind) is embedding.weight:
+        extend(embedding, AdaptableEmbedding)
+        embedding.frozen_dtype = dtype  # type: ignore[assignment]
+    elif not isinstance(module, AdaptableLinear):
+        extend(module, CastsMasters)
+        module.compute, module.frozen_dtypes = compute_of(model), getattr(module, "frozen_dtypes", {}) | {kind: dtype}
+        if isinstance(module, nn.Conv1d) and kind == "bias" and module.weight.dtype == dtype:
+            # A mixer reads both without calling the module, and they must be of one dtype.
+            module.weight.data, module.frozen_dtypes["weight"] = module.weight.data.float(), dtype

@@ -1,0 +1,155 @@
+"""What a method trains on a model, and the values from which it starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.models.adapters.full_weights import FullWeights, biases_of, text_parameters
+from anytune.models.adapters.lora import Lora, LoraWeights, generator_for, lora_shapes, new_lora
+from anytune.models.adapters.targets import last_names, resolve_modules_to_save, resolve_targets
+from anytune.models.linears import is_transposed
+from anytune.models.loading.source import ModelSource
+from anytune.models.parts import weights_present
+from anytune.notices import notify
+from anytune.ops.dora import row_norms
+from anytune.ops.matmul import multiply
+from anytune.ops.projection import Adapter
+from anytune.ops.weights import PackedWeight
+
+# Reads a parameter of the base, by its name, as the checkpoint has it.
+Originals = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    """The recipe's keys of the same names."""
+
+    method: str
+    rank: int
+    alpha: float
+    targets: str | Sequence[str]
+    rslora: bool
+    init: str
+    modules_to_save: Sequence[str] | None
+    bias: str
+
+    def shapes(self, model: Any, stored: torch.dtype = torch.float32) -> Lora:
+        """It has no values, and `model` may be a skeleton. Whole weights are read as `stored`."""
+        own = text_parameters(model)
+        if self.method == "full":
+            lora, whole = Lora(), FullWeights(is_model=True)
+            names = _distinct_text_parameters(model)
+        else:
+            whole = FullWeights(modules=resolve_modules_to_save(model, self.modules_to_save or ()), bias=self.bias)
+            adapted = self._adapted(model, whole)
+            lora = lora_shapes(model, adapted, self.rank, self.alpha, dora=self.method == "dora")
+            self._check_parameters(lora)
+            biases = biases_of(model, self.bias, adapted)
+            if self.bias != "none" and not biases:
+                notify(f"bias '{self.bias}' trains nothing, since those layers have no biases.")
+            names = [name for name in own if whole.holds(name) or name in biases]
+            _refuse_buffers(model, whole)
+        values = {name: torch.empty(own[name].shape, dtype=stored, device="meta") for name in names}
+        return replace(lora, rslora=self.rslora and bool(lora.modules), whole=replace(whole, values=values))
+
+    def _adapted(self, model: Any, whole: FullWeights) -> list[str]:
+        names = resolve_targets(model, self.targets)
+        if not (adapted := [name for name in names if not whole.holds(name)]):
+            raise InputError("Every target is among modules_to_save, so nothing is adapted. Use --method full instead.")
+        if both := [name for name in names if whole.holds(name)]:
+            notify(f"{', '.join(last_names(both))} in modules_to_save will train whole, and get no adapter.")
+        return adapted
+
+    def _check_parameters(self, lora: Lora) -> None:
+        names = " and ".join(last_names([name for name, x in lora.modules.items() if x.is_parameter]))
+        if names and self.method == "dora":
+            raise InputError(f"PEFT could not load DoRA on {names}. Use method 'lora', or leave them out of targets.")
+        if names and self.init == "loftq":
+            notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual.")
+
+    def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, meta_model: Any) -> Lora:
+        """Values for `shapes`, on the CPU. `model` is the loaded base."""
+        lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
+        # Only these two read the base's weights.
+        layers = [name for name, weights in lora.modules.items() if not weights.is_parameter]
+        for name in layers if self.method == "dora" or self.init == "loftq" else ():
+            with weights_present(model.get_submodule(name)):
+                lora.modules[name] = self._fitted(model, lora, name, seed, originals, meta_model)
+        # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
+        names = _distinct_text_parameters(model) if shapes.whole.is_model else list(shapes.whole.values)
+        return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
+
+    def _fitted(
+        self, model: Any, lora: Lora, name: str, seed: int, originals: Originals, meta_model: Any
+    ) -> LoraWeights:
+        weights = lora.modules[name]
+        module, scale = model.get_submodule(name), lora.scale(weights)
+        weight = module.weight.T if weights.is_embedding else module.base_weight()
+        is_corrected = self.init == "loftq" and not isinstance(weight, Tensor)
+        if is_corrected:
+            original = originals(f"{name}.weight")
+            # A quantised layer no longer knows how its weight lay.
+            original = original.T if is_transposed(meta_model.get_submodule(name)) else original
+            a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
+            weights = replace(weights, a=a, b=b / scale)
+        if self.method == "dora":
+            adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
+            weights = replace(weights, magnitude=row_norms(weight, adapter).cpu())
+        return weights
+
+
+def check_loftq(source: ModelSource, is_quantized: bool) -> None:
+    if source.quantization:
+        raise InputError(
+            f"init 'loftq' needs unquantised weights, and '{source.name}' has only {source.quantization.upper()} ones. "
+            "Give the unquantised model, with quantize 'nf4'."
+        )
+    if not is_quantized:
+        raise InputError("init 'loftq' undoes the error of quantising, but the base is not quantised. Set quantize.")
+
+
+def _distinct_text_parameters(model: Any) -> list[str]:
+    own = text_parameters(model)
+    return [name for name, _ in model.named_parameters() if name in own]
+
+
+def _refuse_buffers(model: Any, whole: FullWeights) -> None:
+    """PEFT would expect them in the adapter's file."""
+    saved = model.state_dict().keys() if whole.modules else ()
+    if buffers := [name for name, _ in model.named_buffers() if name in saved and whole.holds(name)]:
+        raise InputError(f"modules_to_save takes in '{buffers[0]}', which is not a weight. Name the modules beside it.")
+
+
+# MERGED from anytune.models.adapters.methods: LoftQ's start: the adapter is the best low-rank match to what quantising a weight has lost. It is one round, in which the quantised weight stays as it is. So the adapter loads on any copy of that base.
+# The error is close to noise, whose singular values lie so near one another that they part slowly.
+_ITERATIONS, _SPARE_DIRECTIONS = 8, 16
+
+
+@torch.no_grad()
+def loftq_start(
+    original: Tensor, stored: PackedWeight, usual_a: Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """A and B, on the CPU, whose product is the match. A's rows keep `usual_a`'s lengths, to suit the usual rate."""
+    error = stored.decode_into(torch.empty(stored.shape, dtype=torch.float32, device=stored.device))
+    error.neg_().add_(original.to(error.device))
+
+    def times(matrix: Tensor, thin: Tensor) -> Tensor:
+        """Only this runs on the device, since not every one has QR or SVD."""
+        return multiply(matrix.new_empty(len(matrix), thin.shape[1]), matrix, thin.contiguous().to(matrix)).cpu()
+
+    count = min(len(usual_a) + _SPARE_DIRECTIONS, *error.shape)
+    basis = torch.randn(error.shape[1], count, dtype=torch.float32, generator=generator)
+    for _ in range(_ITERATIONS):
+        basis = torch.linalg.qr(times(error.T, times(error, basis))).Q
+    left, values, right = torch.linalg.svd(times(error, basis), full_matrices=False)
+
+    # A rank above the weight's own leaves rows that start as usual.
+    rank, a, b = min(len(usual_a), count), usual_a.clone(), usual_a.new_zeros(len(error), len(usual_a))
+    lengths = usual_a[:rank].norm(dim=1)
+    a[:rank] = (right @ basis.T)[:rank] * lengths[:, None]
+    b[:, :rank] = (left * values)[:, :rank] / lengths
+    return a, b

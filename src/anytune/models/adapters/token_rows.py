@@ -1,0 +1,217 @@
+"""Puts an adapter's rows for single tokens on a model, whose vocabulary grows to hold them."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.errors import InputError
+from anytune.models.vocabulary import (
+    base_vocabulary_size,
+    distinct_embedding_and_head,
+    embedding_and_head,
+    is_tied,
+    resize_vocabulary,
+    vocabulary_size,
+    why_rows_cannot_train,
+)
+from anytune.nn.embedding import AdaptableEmbedding
+from anytune.nn.instances import extend, parameter_names, running_device
+from anytune.nn.token_rows import TokenAdapter, token_adapter_of
+
+
+@dataclass(frozen=True)
+class Rows:
+    ids: tuple[int, ...]
+    values: Tensor  # [ids, width]
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    # By the name of the embedding or the head. A tied head with none of its own has the embedding's.
+    trained: dict[str, Rows] = field(default_factory=dict)
+    # Whole parameters by name, which PEFT stores for a resized model. They give the added rows that are not trained.
+    resized: dict[str, Tensor] = field(default_factory=dict)
+    # The vocabulary, where whole tables state it; otherwise 0.
+    size: int = 0
+
+    @property
+    def ids(self) -> set[int]:
+        return {token for rows in self.trained.values() for token in rows.ids}
+
+    @property
+    def value_count(self) -> int:
+        return sum(rows.values.numel() for rows in self.trained.values())
+
+    def vocabulary_on(self, model: Any) -> int:
+        """The size of the model's vocabulary once it has these rows."""
+        stated = max([self.size, *map(len, self.resized.values())])
+        return max(stated or base_vocabulary_size(model), max(self.ids, default=-1) + 1)
+
+    def resizes(self, model: Any) -> bool:
+        return self.vocabulary_on(model) != base_vocabulary_size(model)
+
+
+def why_rows_do_not_fit(model: Any, tokens: TokenRows, whole: Collection[str]) -> str:
+    """`whole` names the parameters that train whole. `model` may be a skeleton."""
+    if not (tokens.trained or tokens.resized or tokens.resizes(model)):
+        return ""
+    if reason := why_rows_cannot_train(model):
+        return f"has rows for single tokens or another vocabulary, which this model cannot take: {reason}"
+    own, base, size = embedding_and_head(model), base_vocabulary_size(model), tokens.vocabulary_on(model)
+    for name, rows in tokens.trained.items():
+        if name not in own:
+            return f"has token rows for '{name}', which is neither this model's embedding nor its head"
+        if rows.values.shape[1] != (width := own[name].weight.shape[1]):
+            return f"has token rows of {rows.values.shape[1]:,} values, but those of '{name}' have {width:,}"
+    for name, stored in tokens.resized.items():
+        table, _, kind = name.rpartition(".")
+        parameter = getattr(own.get(table), kind, None)
+        if parameter is None or stored.shape != (size, *parameter.shape[1:]):
+            return f"carries a '{name}' that fits neither this model's embedding nor its head"
+    used, shares = rows_by_table(model, tokens), is_tied(model) and any(x.endswith(".weight") for x in tokens.resized)
+    for name in own:
+        added = sum(token >= base for token in used[name].ids) if name in used else 0
+        if added < size - base and not shares and f"{name}.weight" not in {*tokens.resized, *whole}:
+            return f"needs a vocabulary of {size:,}, but '{name}' has {base:,} rows and it does not bring all the rest"
+    return ""
+
+
+def rows_by_table(model: Any, tokens: TokenRows) -> dict[str, Rows]:
+    """The rows that the embedding and the head use, by name. A tied head that shares them has the very same."""
+    found = dict(tokens.trained)
+    if found and is_tied(model):
+        embedding, head = embedding_and_head(model)
+        if embedding in found and found.get(head, found[embedding]).ids == found[embedding].ids:
+            found[head] = found[embedding]
+    return found
+
+
+def attach_rows(model: Any, tokens: TokenRows, whole: Collection[str]) -> None:
+    """In place of any that the model had."""
+    if not (tokens.trained or attached_rows(model).trained or tokens.vocabulary_on(model) != vocabulary_size(model)):
+        return
+    if reason := why_rows_do_not_fit(model, tokens, whole):
+        raise InputError(f"The adapter {reason}.")
+    base = base_vocabulary_size(model)
+    resize_vocabulary(model, tokens.vocabulary_on(model), tokens.resized)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    wanted = {module: tokens.trained.get(name) for name, module in embedding_and_head(model).items()}
+    first, second = wanted[embedding], wanted[head]
+    shares = is_tied(model) and first is not None and (second is None or second.ids == first.ids)
+    embedding.token_adapter = _adapter(embedding, first, vocabulary_size(model))
+    head.token_adapter = embedding.token_adapter if shares else _adapter(head, second, vocabulary_size(model))
+    extend(embedding, AdaptableEmbedding)
+    embedding.resized_names = tuple(tokens.resized)
+    for name, module in distinct_embedding_and_head(model).items():
+        if (rows := wanted[module]) is not None and f"{name}.weight" not in tokens.resized:
+            _fill_added_rows(module.weight.data, rows, base)
+
+
+def _adapter(table: Any, rows: Rows | None, vocabulary: int) -> TokenAdapter | None:
+    if rows is None:
+        return None
+    adapter = token_adapter_of(table)
+    if adapter is None or adapter.token_ids != rows.ids or len(adapter.slots) != vocabulary:
+        return TokenAdapter(rows.ids, rows.values, vocabulary, running_device(table))
+    # An optimiser may already hold this parameter.
+    adapter.trainable_tokens_delta.data.copy_(rows.values)
+    return adapter
+
+
+def _fill_added_rows(weight: Tensor, rows: Rows, base: int) -> None:
+    """For code that reads the weight itself."""
+    ids = torch.tensor(rows.ids)
+    weight[ids[ids >= base]] = rows.values.detach()[ids >= base].to(weight)
+
+
+def attached_rows(model: Any) -> TokenRows:
+    """The rows on a model, holding the model's own parameters."""
+    trained = {
+        name.removesuffix(".token_adapter"): Rows(module.token_ids, module.trainable_tokens_delta)
+        for name, module in model.named_modules()
+        if isinstance(module, TokenAdapter)
+    }
+    resized = getattr(model.get_input_embeddings(), "resized_names", ())
+    return TokenRows(trained, {name: model.get_parameter(name) for name in resized}, vocabulary_size(model))
+
+
+# MERGED from anytune.models.adapters.token_rows: Tells from an embedding or a head which tokens it never learned, and where such a row should start. Only a few hundred rows are ever read.
+_SAMPLE = 256
+# Reserved and spare rows lie at the ends of a vocabulary, or around the special tokens.
+_AT_EACH_END, _AROUND, _AT_A_TIME = 128, 8, 32
+# Of the typical norm. Trained rows of GPT-2 and SmolLM2 have more than half of it.
+_NEAR_ZERO = 0.1
+# Of the typical distance from the mean. Unused rows are within 0.07 of each other, and tuned ones 0.14 or more away.
+_NEAR_COPY = 0.1
+# One copy may be a token that was started from a trained one.
+_LEAST_COPIES = 2
+# Of each dimension's deviation: enough to tell rows apart, or to keep the meaning of the row that was copied.
+_NOISE_ON_MEAN, _NOISE_ON_COPY = 0.5, 0.1
+# Training pushes a token that it never sees far below an even share of the probability.
+_EVEN_SHARES = 10
+
+
+class TokenTable:
+    """An embedding's or a head's weight, and what its ordinary rows look like."""
+
+    def __init__(self, weight: Tensor, initial_deviation: float | None = None, padding_id: int | None = None) -> None:
+        self._weight, self._padding_id = weight.detach(), padding_id
+        sample = self.rows(range(0, len(weight), -(-len(weight) // _SAMPLE)))
+        self._mean, self._deviation = sample.mean(0), sample.std(0)
+        self._norm = float(sample.norm(dim=1).median())
+        self._spread = float((sample - self._mean).norm(dim=1).median())
+        self._initial_norm = (initial_deviation or 0.0) * math.sqrt(weight.shape[1])
+
+    def rows(self, ids: Iterable[int]) -> Tensor:
+        return self._weight[list(ids)].to("cpu", torch.float32)
+
+    def untrained(self, ids: Sequence[int]) -> dict[int, str]:
+        """Those of the tokens that were never trained, each with the sign of it."""
+        signs: dict[int, str] = {}
+        for start in range(0, len(ids), _AT_A_TIME):
+            some = ids[start : start + _AT_A_TIME]
+            rows = self.rows(some)
+            found = zip(some, rows.norm(dim=1).tolist(), self._copies(some, rows), strict=True)
+            signs |= {token: sign for token, norm, copies in found if (sign := self._sign(token, norm, copies))}
+        return signs
+
+    def _copies(self, ids: Sequence[int], rows: Tensor) -> list[int]:
+        """How many other rows each nearly equals."""
+        size = len(self._weight)
+        around = {token + step for token in ids for step in range(-_AROUND, _AROUND + 1)}
+        others = sorted(x for x in {*range(_AT_EACH_END), *range(size - _AT_EACH_END, size), *around} if 0 <= x < size)
+        distances = torch.cdist(rows - self._mean, self.rows(others) - self._mean)
+        return ((distances < _NEAR_COPY * self._spread).sum(1) - 1).tolist()
+
+    def _sign(self, token: int, norm: float, copies: int) -> str:
+        # torch keeps this row at zero on purpose.
+        if token == self._padding_id and not norm:
+            return ""
+        if norm < _NEAR_ZERO * self._norm:
+            return "near zero"
+        if copies >= _LEAST_COPIES:
+            return "a near copy of unused rows"
+        # A random row's norm varies by 1 / sqrt(2 * width) of itself. In a model that never trained, all rows have it.
+        is_initial = abs(norm - self._initial_norm) < 4 * self._initial_norm / math.sqrt(2 * len(self._mean))
+        return "still at its random start" if is_initial and self._norm > 2 * self._initial_norm else ""
+
+    def start(self, token: int, like: int | None = None) -> Tensor:
+        """Near the row of the token `like`, or else near the mean. It depends on nothing but the model."""
+        noise = torch.randn(len(self._mean), generator=torch.Generator().manual_seed(token)) * self._deviation
+        return self._mean + _NOISE_ON_MEAN * noise if like is None else self.rows([like])[0] + _NOISE_ON_COPY * noise
+
+
+@torch.no_grad()
+def is_likely_after(model: Any, token: int, context: Sequence[int]) -> bool:
+    """Whether the model gives the token a real chance after the context."""
+    size = vocabulary_size(model)
+    if not (known := [x for x in context if x < size]):
+        return False
+    input_ids = torch.tensor([known], device=running_device(model.get_input_embeddings()))
+    only_last = {"logits_to_keep": 1} if "logits_to_keep" in parameter_names(model) else {}
+    logits = model(input_ids=input_ids, use_cache=False, **only_last).logits[0, -1]
+    return bool(logits.float().softmax(0)[token] > _EVEN_SHARES / size)

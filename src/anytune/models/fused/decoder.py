@@ -1,0 +1,218 @@
+"""Puts one decoder instance on the fused halves.
+
+It gains a path for flat batches. Every other call, such as generation with a cache, still runs transformers' code.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anytune.hardware.device import Device
+from anytune.hardware.trials import attempt
+from anytune.models.families import (
+    Family,
+    attention_need,
+    has_experts_beside,
+    input_names,
+    is_mixture,
+    is_recurrent,
+    known_family,
+    layer_shape,
+    layers_of,
+    reuses_keys,
+    why_not_fused,
+    why_own_mlp,
+)
+from anytune.models.fused.layer import (
+    convolution_of,
+    needs_side_input,
+    run_layer,
+    side_input_of,
+    side_inputs_by_layer,
+    start_stream,
+)
+from anytune.models.fused.reading import normed
+from anytune.models.fused.self_test import matches_own_code
+from anytune.models.linears import matmul_dtype
+from anytune.models.rotary import angles_of, depends_on_length, rope_of_layer, rotary_of
+from anytune.models.vocabulary import large_tables, tables_in_host
+from anytune.nn.compute import autocast_to
+from anytune.nn.halves import FlatContext
+from anytune.nn.held_keys import PrefixKVCache
+from anytune.nn.instances import (
+    class_name,
+    extend,
+    has_foreign_forward,
+    has_hooks,
+    is_watched,
+    must_be_called,
+    package_of,
+)
+from anytune.nn.linear import join_storage
+from anytune.nn.recompute import Recompute
+from anytune.nn.sharders import unwrapped
+from anytune.ops.attend.choice import choose_attention
+from anytune.ops.delta.choice import choose_delta_rule
+from anytune.ops.layout import FlatBatch, Layout
+
+# Their hooks on a layer shard it or move it, and do not read its activations.
+_SHARDERS = ("transformers.", "torch.", "deepspeed.", "accelerate.")
+
+
+class _FlatLayer:
+    family: Family
+
+    def forward(self, *args: Any, flat: FlatContext | None = None, **kwargs: Any) -> Any:
+        if flat is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        return run_layer(self, self.family, flat, *args)
+
+
+class FlatDecoder:
+    def forward(self: Any, *args: Any, flat_batch: FlatBatch | None = None, **kwargs: Any) -> Any:
+        """With `flat_batch`, the final hidden states of the positions that have a target."""
+        if flat_batch is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        ids = flat_batch.input_ids
+        x, side = self.embed_tokens(ids), side_input_of(self, self.family, ids)
+        return self.run_flat(x, flat_batch.layout, flat_batch.target_positions, side=side, **kwargs)
+
+    def run_flat(
+        self: Any,
+        x: Tensor,
+        layout: Layout,
+        keep: Tensor | None = None,
+        recompute: Recompute | None = None,
+        held: PrefixKVCache | None = None,
+        side: Tensor | None = None,
+    ) -> Tensor:
+        """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`.
+
+        `side` is the family's side input, with the tokens along one dimension.
+        """
+        dtype, family, recompute = matmul_dtype(self), self.family, recompute or Recompute()
+        assert side is not None or not needs_side_input(self, family), f"its layers need {family.side_input}"
+        x, layers = start_stream(self, family, x, dtype), list(self.layers)[: self.config.num_hidden_layers]
+        ropes = [rope_of_layer(self, index) for index in range(len(layers))]
+        angles = {rope: angles_of(rotary_of(self), rope, layout) for rope in dict.fromkeys(ropes)}
+        # By the type of layer. They go in as arguments, where checkpointing and sharding look for tensors.
+        keys: dict[str | None, list[Tensor]] = {}
+        with autocast_to(x.device, None):
+            sides = side_inputs_by_layer(self, family, x, side)
+            for index, (layer, rope) in enumerate(zip(layers, ropes, strict=True)):
+                # Nothing reads the last layer's output at a position without a target.
+                window, kept = family.window(self.config, index), keep if index == len(layers) - 1 else None
+                flat = FlatContext(layout, dtype, angles[rope], window, recompute, held, index, kept)
+                more = (
+                    (sides[index], *keys[rope])
+                    if reuses_keys(family, layer)
+                    else ()
+                    if side is None
+                    else (sides[index],)
+                )
+                if isinstance(x := layer(x, *more, flat=flat), tuple):
+                    x, *keys[rope] = x
+            return normed(self, family.last, family, x) if family.connections is None else getattr(self, family.last)(x)
+
+    def why_not_flat(self: Any, drops_padding: bool) -> str:
+        """The model may have changed since its trial, and hooks must see the shapes and calls that they expect."""
+        attention, family = self.config._attn_implementation, self.family
+        if attention not in ("eager", "sdpa", "flex_attention", self.tested_attention) and "flash" not in attention:
+            return f"its attention has been changed to {attention}"
+        if is_watched(rotary_of(self)) or (drops_padding and has_hooks(getattr(self, family.last), _SHARDERS)):
+            return "its rotary embedding or its last norm has a hook"
+        for layer in map(unwrapped, self.layers):
+            if _FlatLayer not in type(layer).__mro__:
+                return f"a layer has been replaced by a {class_name(layer)}"
+            mixer, mlp = getattr(layer, (names := family.mixer(layer)).block), getattr(layer, family.mlp.block)
+            if package_of(unwrapped(mixer)) != package_of(self):
+                return f"a layer's attention has been replaced by a {class_name(mixer)}"
+            if names is family.recurrent and not _is_readable(family, mixer):
+                return "a layer's convolution or gated norm is offloaded, has a hook, or has been replaced"
+            # A mixture is called, whatever has been done to it.
+            is_mlp_watched = must_be_called(mlp) and not is_mixture(family, layer)
+            if has_foreign_forward(layer) or must_be_called(mixer) or is_mlp_watched:
+                return "a layer, its attention or its MLP has a hook, a wrapper or a forward of someone else's"
+            if drops_padding and any(has_hooks(module, _SHARDERS) for module in layer.modules()):
+                return "a hook inside a layer would not see the padding"
+        return why_not_fused(self)
+
+
+def _is_readable(family: Family, mixer: Any) -> bool:
+    """The parts of a recurrent mixer that cannot be called on flat rows."""
+    conv, norm = convolution_of(family, mixer), getattr(mixer, "norm", mixer)
+    # By name, since one that trains in fp32 has a mixin of ours.
+    is_own = class_name(conv) == "torch.nn.modules.conv.Conv1d" and package_of(norm) == package_of(mixer)
+    return is_own and not (must_be_called(conv) or must_be_called(norm) or conv.weight.is_meta)
+
+
+def join_weights(decoder: Any) -> None:
+    """For a model that we loaded, and whose storage is therefore ours."""
+    family = known_family(decoder)
+    for layer in decoder.layers:
+        for names in (family.mixer(layer), family.mlp):
+            if len(inputs := input_names(names, layer)) > 1:
+                join_storage([getattr(getattr(layer, names.block), name) for name in inputs])
+
+
+def fuse(decoder: Any) -> str:
+    """Switch a described decoder to the fused halves if they pass their trial. Returns why not, or "".
+
+    The kernels have trials of their own. This one is of the instance, so its verdict is not kept.
+    """
+    family = known_family(decoder)
+    if failure := attempt(matches_own_code, decoder, family).failure:
+        return f"the fused halves are off: {failure}"
+    use_fused_blocks(decoder)
+    return ""
+
+
+def use_fused_blocks(decoder: Any) -> None:
+    """For a decoder that has passed its trial, here or in another process."""
+    family = known_family(decoder)
+    for layer in decoder.layers:
+        extend(layer, _FlatLayer)
+        layer.family = family
+    extend(decoder, FlatDecoder)
+    decoder.family, decoder.tested_attention = family, decoder.config._attn_implementation
+
+
+# MERGED from anytune.models.fused.decoder: What the plan and the training loop should know of a fused decoder's layers.
+def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype, moves_tables: bool = False) -> str:
+    """Empty where all of each layer is fused, and attention has one back end.
+
+    `moves_tables` is for a skeleton, whose large tables are still to be placed.
+    """
+    family, layers, shape, notes = known_family(decoder), layers_of(decoder), layer_shape(decoder), []
+    if reason := next(filter(None, (why_own_mlp(family, layer) for layer in layers)), ""):
+        notes.append(f"the MLP runs its own code, since {reason}")
+    if shape.delta is not None:
+        rule, why = choose_delta_rule(device, dtype, shape.delta)
+        notes.append(f"the delta rule runs in {rule.backend}" + f", {why}" * bool(why))
+    if family.picks_keys and shape.heads:
+        notes.append(
+            f"rows of more than {decoder.config.indexer_budget:,} tokens take the model's own sparse attention"
+        )
+    if shape.heads and layer_shape(decoder, -1).head_dim not in (0, shape.head_dim):
+        needs = attention_need(decoder, dtype), attention_need(decoder, dtype, index=-1)
+        first, last = (choose_attention(device, need).backend for need in needs)
+        notes += [f"heads of {needs[1].head_dim} take {last} attention"] * (first != last)
+    if tables := list(large_tables(decoder)) if moves_tables else tables_in_host(decoder):
+        notes.append(f"{tables[0].rpartition('.')[2]} stays in the host, since the device's memory is short")
+    return "; ".join(notes)
+
+
+def why_layers_read_layout(decoder: Any, longest_row: int) -> str:
+    """Why the ops that run depend on more of a batch than its sizes, its positions and attention's own tables."""
+    family, config = known_family(decoder), decoder.config
+    if is_recurrent(decoder):
+        return "its recurrent layers follow the lengths of rows"
+    if any(is_mixture(family, layer) or has_experts_beside(layer) for layer in layers_of(decoder)):
+        return "its experts get other numbers of tokens in each batch"
+    if needs_side_input(decoder, family):
+        return "its layers look each batch's tokens up in a table of their own"
+    grows = family.scales_queries and longest_row > config.rope_parameters["original_max_position_embeddings"]
+    if grows or family.picks_keys or depends_on_length(config):
+        return "its attention depends on the lengths of rows"
+    return ""

@@ -1,0 +1,101 @@
+"""Reads a half's tensors from its modules, or else calls those modules one by one."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.models.families import BlockNames, Family, input_names
+from anytune.nn.compute import autocast_to
+from anytune.nn.foreign import projection_of
+from anytune.nn.halves import FlatContext, Half
+from anytune.nn.instances import must_be_called, package_of
+from anytune.nn.stream import Norm, Outlet
+from anytune.notices import notify_once
+from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.norms import RmsNorm
+
+
+class UnreadableError(Exception):
+    """A module has to be called; the message says why."""
+
+    def tell(self, half: str) -> None:
+        notify_once(f"{half} calls its own modules, which is slower: {self}.")
+
+
+@functools.cache
+def _ones(width: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(width, dtype=torch.float32, device=device)
+
+
+def norm_of(module: Any, owner: Any, family: Family, like: Norm | None = None) -> Norm | None:
+    """None if the module has to be called: it is offloaded, watched, or not the class that its family uses.
+
+    One without a weight is as wide as `like`.
+    """
+    if package_of(module) != package_of(owner) or must_be_called(module):
+        return None
+    eps = module.variance_epsilon if "variance_epsilon" in vars(module) else module.eps
+    if like is not None and not vars(module).get("with_scale", True):
+        return Norm(_ones(len(like.weight), like.weight.device), eps, 0.0)
+    return None if module.weight.is_meta else Norm(module.weight, eps, family.norm_offset)
+
+
+def read_norm(owner: Any, name: str, family: Family, like: Norm | None = None) -> Norm:
+    if (norm := norm_of(getattr(owner, name), owner, family, like)) is None:
+        raise UnreadableError(f"{name} is offloaded, has a hook, or has been replaced")
+    return norm
+
+
+def normed(owner: Any, name: str, family: Family, x: Tensor) -> Tensor:
+    """Through our kernel if the module can be read."""
+    module = getattr(owner, name)
+    if (norm := norm_of(module, owner, family)) is None or norm.weight.device != x.device:
+        return module(x)
+    return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps, norm.offset).view(x.shape)
+
+
+def _multiplier(layer: Any, family: Family) -> float:
+    return layer.residual_multiplier if family.has_multipliers else 1.0
+
+
+def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> Half:
+    block, projections, rate = getattr(layer, names.block), [], 0.0
+    for name in (*(input_names(names, layer) if family.shares_keys else names.inputs), names.output):
+        if (projection := projection_of(getattr(block, name))) is None:
+            raise UnreadableError(f"{name} is offloaded, has a hook or a wrapper, or holds an adapter of another kind")
+        projections.append(projection)
+    before, after = (read_norm(layer, name, family) if name else None for name in (names.before, names.after))
+    if names.dropout:
+        if type(dropout := getattr(layer, names.dropout)) is not nn.Dropout or must_be_called(dropout):
+            raise UnreadableError(f"{names.dropout} has a hook, or has been replaced")
+        rate = dropout.p if dropout.training else 0.0
+    return Half(before, projections[:-1], projections[-1], Outlet(after, _multiplier(layer, family), rate, adds))
+
+
+def _is_wide(x: Tensor, flat: FlatContext) -> bool:
+    return flat.dtype == torch.float32 or is_scaled(x.dtype, flat.dtype)
+
+
+def between_modules(x: Tensor, flat: FlatContext) -> torch.dtype:
+    """The dtype of activations between modules that are called one by one, beside this stream."""
+    return x.dtype if _is_wide(x, flat) else flat.dtype
+
+
+def calling_modules(x: Tensor, flat: FlatContext) -> AbstractContextManager[Any]:
+    return autocast_to(x.device, None if _is_wide(x, flat) else flat.dtype)
+
+
+def through(layer: Any, x: Tensor, *names: str | None) -> Tensor:
+    for name in filter(None, names):
+        x = getattr(layer, name)(x)
+    return x
+
+
+def end_by_modules(layer: Any, family: Family, names: BlockNames, x: Tensor, y: Tensor, adds: bool) -> Tensor:
+    """`y` is the block's output, [1, tokens, width]."""
+    y = through(layer, y.to(x.dtype), names.after, names.dropout)[0].to(x)
+    return x.add(y, alpha=_multiplier(layer, family)) if adds else y

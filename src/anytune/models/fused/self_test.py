@@ -1,0 +1,229 @@
+"""Compares the fused halves with a loaded decoder's own code, on a few tokens."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anytune.hardware.samples import Samples, agree
+from anytune.models.families import Family, exports_keys, has_experts_beside, is_mixture, reuses_keys
+from anytune.models.fused.layer import (
+    convolution_of,
+    needs_side_input,
+    run_layer,
+    side_input_of,
+    side_inputs_by_layer,
+    sparse_mask,
+    start_stream,
+)
+from anytune.models.linears import matmul_dtype
+from anytune.models.parts import weights_present
+from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
+from anytune.nn.compute import autocast_to
+from anytune.nn.halves import FlatContext
+from anytune.nn.instances import parameter_names, running_device
+from anytune.ops.layout import Layout
+
+_ROWS = (11, 5)
+
+
+class _ReachedError(Exception):
+    """Ends a pass at the first layer."""
+
+
+def _kind_of(decoder: Any, family: Family, index: int) -> tuple[Any, ...]:
+    layer = decoder.layers[index]
+    keys, modules = (reuses_keys(family, layer), exports_keys(family, layer)), frozenset(layer._modules)
+    return family.window(decoder.config, index), rope_of_layer(decoder, index), is_mixture(family, layer), keys, modules
+
+
+def matches_own_code(decoder: Any, family: Family) -> bool:
+    """The first layer of each kind is tried: of each mixer and MLP, with and without a window, and with each RoPE."""
+    kinds = {_kind_of(decoder, family, index): index for index in reversed(range(decoder.config.num_hidden_layers))}
+
+    def matches(index: int) -> bool:
+        with weights_present(decoder.layers[index]):
+            return _LayerTrial(decoder, family, index).passes()
+
+    return _starts_alike(decoder, family) and all(map(matches, kinds.values()))
+
+
+@torch.no_grad()
+def _starts_alike(decoder: Any, family: Family) -> bool:
+    """Whether the decoder does nothing more to the embedded tokens than its family says."""
+    dtype, seen = matmul_dtype(decoder), list[Tensor]()
+    ids = torch.arange(4, device=running_device(decoder.embed_tokens))
+    ours = [start_stream(decoder, family, decoder.embed_tokens(ids[None]), dtype)]
+    if family.side_input == "per_layer_inputs" and (side := side_input_of(decoder, family, ids)) is not None:
+        ours += [x[None] for x in side_inputs_by_layer(decoder, family, ours[0], side)[:1] if x is not None]
+
+    def stop(_: Any, args: tuple[Tensor, ...]) -> None:
+        seen.extend(args[: len(ours)])
+        raise _ReachedError
+
+    with decoder.layers[0].register_forward_pre_hook(stop, prepend=True), suppress(_ReachedError):
+        decoder(input_ids=ids[None], use_cache=False)
+    return agree(ours, seen, dtype)
+
+
+@contextmanager
+def _running_own(decoder: Any, layer: Any, stream: torch.dtype, dtype: torch.dtype) -> Iterator[None]:
+    device = running_device(layer)
+    with ExitStack() as stack:
+        stack.enter_context(decoder.compute.around_own_layers(decoder.embed_tokens.weight.dtype, dtype, device))
+        # A norm that trains is in fp32, and may hand attention queries that are wider than its values.
+        if stream != torch.float32 and any(x.dtype == torch.float32 for x in layer.parameters() if x.ndim != 2):
+            stack.enter_context(autocast_to(device, dtype))
+        yield
+
+
+class _Unrouted(nn.Module):
+    """Stands in for a mixture. Rounding may send a token to another expert, and no tolerance allows for that."""
+
+    experts = None
+
+    def __init__(self, in_pair: bool) -> None:
+        super().__init__()
+        self.in_pair = in_pair
+
+    def forward(self, x: Tensor, *_: Tensor) -> Any:
+        y = x.roll(1, -1).tanh()
+        return (y, None) if self.in_pair else y
+
+
+@contextmanager
+def _swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before, table[name] = table[name], value
+    try:
+        yield
+    finally:
+        table[name] = before
+
+
+def _is_as_near(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> bool:
+    errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
+    return all(our_error <= 1.5 * their_error < torch.inf for our_error, their_error in errors)
+
+
+class _LayerTrial:
+    """Runs two rows through a layer both ways, and compares what it gives and the gradients of what it takes."""
+
+    def __init__(self, decoder: Any, family: Family, index: int) -> None:
+        self.decoder, self.family, self.layer, config = decoder, family, decoder.layers[index], decoder.config
+        self.dtype, device = matmul_dtype(decoder), running_device(self.layer)
+        self.window, self.rope = family.window(config, index), rope_of_layer(decoder, index)
+        self.is_recurrent = family.mixer(self.layer) is not family.attention
+        make = Samples(device, decoder.compute.stream(decoder.embed_tokens.weight.dtype, self.dtype, fused=False))
+        rows = [min(row, config.indexer_budget) for row in _ROWS] if family.picks_keys else _ROWS
+        self.layout = Layout.of(rows, device)
+        tokens, width = self.layout.tokens, config.hidden_size * (config.hc_count if family.connections else 1)
+        self.x, self.grad, self.make = make.normal(tokens, width).requires_grad_(), make.normal(tokens, width), make
+        self.side, self.keys = None, []
+        if family.side_input == "per_layer_inputs" and needs_side_input(decoder, family):
+            self.side = make.normal(tokens, decoder.hidden_size_per_layer_input)
+        elif getattr(self.layer, "ple", None) is not None:
+            self.side = make.integers(config.vocab_size, tokens)
+        if reuses_keys(family, self.layer):
+            mixer = self.layer.self_attn
+            shape = tokens, config.num_attention_heads // mixer.num_key_value_groups, mixer.head_dim
+            # Its scores are not scaled.
+            self.keys = [make.normal(*shape) / mixer.head_dim**0.5, make.normal(*shape)]
+
+    def passes(self) -> bool:
+        """A head of the delta rule may give almost zero, whose rounding its norm magnifies. A fault fails any draw."""
+        for _ in range(3 if self.is_recurrent and self.dtype != torch.float32 else 1):
+            if self._draw_passes():
+                return True
+            self.x = self.make.normal(*self.x.shape).requires_grad_()
+        return False
+
+    def _draw_passes(self) -> bool:
+        layer, family = self.layer, self.family
+        # Where fla is installed, the model's own delta rule is fla's. It rounds fp32, and may have no backward pass.
+        through_fla = self.is_recurrent and not self.x.is_cpu and "fla" in sys.modules
+        try:
+            theirs = self._own(self.x.dtype, self.dtype)
+        except RuntimeError:
+            if not through_fla:
+                raise
+            self.x.requires_grad_(False)
+            theirs = self._own(self.x.dtype, self.dtype)
+        if self.dtype == torch.float32:
+            return agree(self._ours(), theirs, torch.float16 if through_fla else self.dtype)
+        if agree(self._ours(), theirs, self.dtype):
+            return True
+        with ExitStack() as stack:
+            if has_experts_beside(layer) or is_mixture(family, layer):
+                name = "experts" if has_experts_beside(layer) else family.mlp.block
+                with torch.no_grad(), autocast_to(self.x.device, self.dtype):
+                    in_pair = name != "experts" and isinstance(layer._modules[name](self._mlp_input()), tuple)
+                stack.enter_context(_swapped(layer._modules, name, _Unrouted(in_pair)))
+            ours, theirs = self._ours(), self._own(self.x.dtype, self.dtype)
+            if agree(ours, theirs, self.dtype):
+                return True
+            # Beside an fp32 stream the model's own attention is in fp32 too, which ours is not.
+            others = [theirs] if self.x.dtype == self.dtype else [theirs, self._own(self.dtype, self.dtype)]
+            # Sharp attention magnifies rounding on both sides, so ask which is nearer to fp32.
+            stack.enter_context(self.decoder.compute.switched_to(torch.float32))
+            if self.is_recurrent:
+                held = convolution_of(family, getattr(layer, family.mixer(layer).block))._parameters
+                for name in [name for name, weight in held.items() if weight is not None]:
+                    stack.enter_context(_swapped(held, name, held[name].float()))
+            exact = self._own(torch.float32, torch.float32)
+        return any(_is_as_near(ours, other, exact) for other in others)
+
+    def _mlp_input(self) -> Tensor:
+        return self.grad[None, :1, : self.decoder.config.hidden_size].to(self.dtype, copy=True)
+
+    def _with_gradient(self, out: Tensor, *others: Tensor) -> list[Tensor]:
+        return [out, *others, *(torch.autograd.grad(out, self.x, self.grad.to(out)) if self.x.requires_grad else ())]
+
+    def _ours(self) -> list[Tensor]:
+        angles = angles_of(rotary_of(self.decoder), self.rope, self.layout)
+        flat = FlatContext(self.layout, self.dtype, angles, self.window)
+        with autocast_to(self.x.device, None):
+            result = run_layer(self.layer, self.family, flat, self.x, self.side, *self.keys)
+            return self._with_gradient(*result if isinstance(result, tuple) else [result])
+
+    def _own(self, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
+        ends = self.layout.bounds.tolist()
+        rows = [self._own_row(slice(*pair), stream, dtype) for pair in itertools.pairwise(ends)]
+        return self._with_gradient(*map(torch.cat, zip(*rows, strict=True)))
+
+    def _own_row(self, tokens: slice, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
+        layer, family, row = self.layer, self.family, self.x[None, tokens].to(stream)
+        positions, rotary = torch.arange(row.shape[1], device=row.device)[None], rotary_of(self.decoder)
+        # A multimodal RoPE takes a position along each of an image's three axes.
+        along = positions.expand(3, -1, -1) if hasattr(rotary, "mrope_section") else positions
+        given = {
+            "attention_mask": self._mask(row),
+            "position_embeddings": rotary(row, along, *filter(None, [self.rope])),
+        }
+        if "position_ids" in parameter_names(layer):
+            given["position_ids"] = positions
+        if self.side is not None:
+            side = self.side[None, tokens]
+            given |= {"per_layer_input": side.to(stream)} if side.is_floating_point() else {"ple_input_ids": side}
+        shared: dict[str, Any] = {}
+        if family.shares_keys:
+            given["shared_kv_states"] = shared
+            shared[layer.self_attn.layer_type] = [x[None, tokens].transpose(1, 2).to(stream) for x in self.keys]
+        with _running_own(self.decoder, layer, stream, dtype):
+            out = layer(row, **given)[0]
+        handed = shared[layer.self_attn.layer_type] if exports_keys(family, layer) else ()
+        return [out, *(x[0].transpose(0, 1) for x in handed)]
+
+    def _mask(self, row: Tensor) -> Tensor | None:
+        # Flash attention takes no such mask, and is causal by itself.
+        if self.is_recurrent or "flash" in self.decoder.config._attn_implementation:
+            return None
+        if self.family.picks_keys:
+            return sparse_mask(self.layer.self_attn, row)
+        positions = torch.arange(row.shape[1], device=row.device)
+        distance = positions[:, None] - positions
+        hidden = (distance < 0) | (distance >= (self.window or len(positions)))
+        return row.new_zeros(1, 1, *hidden.shape).masked_fill_(hidden, torch.finfo(row.dtype).min)

@@ -1,0 +1,176 @@
+"""Opens a checkpoint's files so that each tensor is read only when it is asked for."""
+
+import json
+import pickle
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from anytune.errors import InputError, first_line
+from anytune.models.loading import original_llama
+from anytune.models.loading.original_llama import PARAMS_FILE, original_shards, original_tensors
+from anytune.models.loading.packed_tensors import PackedTensor, weight_name, with_parts_joined
+from anytune.models.loading.quantization import refuse_other_tensors
+from anytune.models.loading.source import ModelSource, refuse_other_files
+from anytune.models.towers import without_towers
+
+_PIECES, _PIECE_BYTES = 64, 1 << 14
+# A config's keys for who wrote it, what a call returns, and how text is sampled and ended.
+_IDLE_KEY = re.compile(
+    r"_?name_or_path|transformers_version|unsloth_\w+|_attn_implementation\w*|initializer_range|gradient_checkpointing|"
+    r"use_cache|return_dict|output_(attentions|hidden_states)|(bos|eos|pad)_token_id|"
+    r"do_sample|temperature|top_p|repetition_penalty|max_length"
+)
+
+
+def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
+    """A shard that holds nothing but towers is downloaded only `with_towers`."""
+    if source.meta:
+        return source.meta.shards
+    for filename in ("model.safetensors", "pytorch_model.bin"):
+        if single := source.file(filename, trusts_cache=True):
+            return [single]
+        if index := source.file(f"{filename}.index.json", trusts_cache=True):
+            return _shards(source, index, with_towers)
+    if source.commit is None and (
+        found := original_shards(Path(source.name)) or original_shards(Path(source.name, "original"))
+    ):
+        raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")
+    if source.commit is None:
+        refuse_other_files(Path(source.name))
+    offline = "" if source.commit is None else f" If it has them, go online and run 'hf download {source.name}'."
+    raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
+
+
+def _shards(source: ModelSource, index: Path, with_towers: bool) -> list[Path]:
+    meta_model = source.meta_model()
+    try:
+        places = json.loads(index.read_bytes())["weight_map"]
+        names = sorted(set((places if with_towers else without_towers(places, meta_model)).values()))
+        if not names:
+            raise ValueError("it lists no tensor")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"'{index}' is damaged: {first_line(error)}. Download the model again.") from error
+    shards = []
+    for name in names:
+        if (shard := source.file(name)) is None:
+            raise InputError(f"Model '{source.name}' lacks its shard '{name}'. Download the model again.")
+        shards.append(shard)
+    return shards
+
+
+class _WholeReader:
+    """A safetensors slice copies what it has read once more, and `get_tensor` does not."""
+
+    def __init__(self, handle: Any, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._handle.get_tensor(self._name)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle.get_slice(self._name), name)
+
+
+class _StaysNarrow(Tensor):
+    """Answers transformers' cast with a plain tensor, which is not widened from 16 bits to fp32."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        tensor = self.as_subclass(Tensor)
+        if kwargs.get("dtype") == torch.float32 and tensor.dtype in (torch.bfloat16, torch.float16):
+            kwargs["dtype"] = tensor.dtype
+        return tensor.to(*args, **kwargs)
+
+
+class _NarrowReader:
+    def __init__(self, lazy: Any) -> None:
+        self._lazy = lazy
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._lazy[index].as_subclass(_StaysNarrow)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lazy, name)
+
+
+@contextmanager
+def lazy_tensors(files: list[Path], unwidened: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """Each tensor by name, as an object that `[...]` reads. A 4-bit weight is one tensor, which that decodes.
+
+    Those in `unwidened` stay in 16 bits when transformers asks for fp32, for a caller who will cast them itself.
+    """
+    with ExitStack() as stack:
+        tensors: dict[str, Any]
+        if _is_meta_format(files):
+            tensors = original_tensors(files)
+        else:
+            tensors = {name: lazy for file in files for name, lazy in _opened(file, stack).items()}
+            refuse_other_tensors(str(files[0].parent), tensors)
+            tensors = with_parts_joined(tensors, files[0].parent)
+        narrow = {name for name in tensors.keys() & unwidened if not isinstance(tensors[name], PackedTensor)}
+        yield {name: _NarrowReader(lazy) if name in narrow else lazy for name, lazy in tensors.items()}
+
+
+def files_by_tensor(files: list[Path]) -> dict[str, list[Path]]:
+    """Those that `lazy_tensors` needs for each. Meta's shards share every tensor, and others may a 4-bit one."""
+    if _is_meta_format(files):
+        return dict.fromkeys(original_tensors(files), files)
+    found: dict[str, list[Path]] = {}
+    with ExitStack() as stack:
+        for file in files:
+            for name in set(map(weight_name, _opened(file, stack))):
+                found.setdefault(name, []).append(file)
+    return found
+
+
+def _is_meta_format(files: list[Path]) -> bool:
+    return any(file.suffix in original_llama.SUFFIXES and file.with_name(PARAMS_FILE).is_file() for file in files)
+
+
+def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
+    try:
+        if file.suffix != ".safetensors":
+            # Files from before torch 1.6 cannot be mapped.
+            return torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True)
+        # A memory map would keep every page that it has read in the process until the end.
+        handle = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
+        return {name: _WholeReader(handle, name) for name in handle.keys()}  # noqa: SIM118
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
+        raise InputError(f"'{file}' cannot be read: {first_line(error)}. Download it again.") from error
+
+
+def fingerprint(source: ModelSource) -> str:
+    config = source.read_json("config.json")
+    return _digest(
+        source, {key: x for key, x in config.items() if key not in ("transformers_version", "_name_or_path")}
+    )
+
+
+def computation_fingerprint(source: ModelSource) -> str:
+    """As `fingerprint`, without the config's keys that cannot change a prediction."""
+
+    def computing(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {key.removeprefix("torch_"): x for key, x in config.items() if not _IDLE_KEY.fullmatch(key)}
+        return {key: computing(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+    return _digest(source, computing(source.read_json("config.json")))
+
+
+def _digest(source: ModelSource, config: dict[str, Any]) -> str:
+    """From pieces of each file, since reading all of a large model again would take minutes."""
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+    for path in weight_files(source):
+        size = path.stat().st_size
+        with path.open("rb") as weights:
+            for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+                weights.seek(start)
+                digest.update(weights.read(_PIECE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,101 @@
+"""What a trained model takes from its base, beside weights and tokenizer: licence, code and generation settings."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+from transformers.dynamic_module_utils import get_relative_imports
+
+from anytune.errors import InputError
+from anytune.models.loading.source import PROCESSOR_TEMPLATE_FILE, ModelSource
+from anytune.notices import notify, notify_once
+
+CARD_FILE = "README.md"
+_GENERATION_FILE = "generation_config.json"
+_LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+
+
+def fetch_companions(source: ModelSource) -> None:
+    """Caches a Hub model's small files, for a later export with no connection. That export reports what it lacks."""
+    if source.commit is not None:
+        with suppress(InputError):
+            _found(source, (*_LICENCE_FILES, PROCESSOR_TEMPLATE_FILE))
+            _with_code(source, _found(source, _PROCESSOR_FILES))
+            source.file(CARD_FILE)
+
+
+def licence_files(source: ModelSource, holds_base: bool = True) -> dict[str, Path]:
+    """An export that holds none of the base's weights can do without those that the Hub does not give."""
+    files: dict[str, Path] = {}
+    missed = []
+    for name in _LICENCE_FILES:
+        try:
+            files |= _found(source, [name])
+        except InputError:
+            if holds_base:
+                raise
+            missed.append(name)
+    if missed:
+        notify(f"the Hub did not give the base's licence files, so the adapter may lack some, such as {missed[0]}.")
+    return files
+
+
+def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
+    """Nothing is imported. `template` is the chat template that the model was trained with."""
+    files = _found(source, _PROCESSOR_FILES)
+    if files and template != source.tokenizer().chat_template:
+        notify_once("the processor now has the chat template that was trained, which may have no place for images.")
+    elif files:
+        # A processor takes this one over the tokenizer's.
+        files |= _found(source, [PROCESSOR_TEMPLATE_FILE])
+    return _with_code(source, files)
+
+
+def _with_code(source: ModelSource, files: dict[str, Path]) -> dict[str, Path]:
+    configs = [source.read_json(name) for name in ("config.json", "tokenizer_config.json", *files)]
+    waiting, seen = {module for config in configs for module in _own_modules(config)}, set()
+    while waiting:
+        seen |= waiting
+        files |= (code := _found(source, (f"{module}.py" for module in waiting if module.isidentifier())))
+        waiting = {module for file in code.values() for module in get_relative_imports(file)} - seen
+    return files
+
+
+def _own_modules(config: dict[str, Any]) -> Iterator[str]:
+    classes = config.get("auto_map") or {}
+    for entry in classes.values() if isinstance(classes, dict) else [classes]:
+        # "owner/name--module.Class" lies in another repository, and is fetched from there.
+        yield from (x.rpartition(".")[0] for x in ([entry] if isinstance(entry, str) else entry) if x and "--" not in x)
+
+
+def _found(source: ModelSource, names: Iterable[str]) -> dict[str, Path]:
+    return {name: file for name in names if (file := source.file(name))}
+
+
+def as_ids(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
+
+
+def generation_config_of(source: ModelSource) -> Any:
+    if file := source.file(_GENERATION_FILE, trusts_cache=True):
+        return GenerationConfig.from_pretrained(file.parent)
+    return GenerationConfig.from_model_config(source.config)
+
+
+def generation_values(source: ModelSource, stop_ids: Iterable[int]) -> dict[str, Any]:
+    """The base's generation_config.json, which also stops where training taught the model to."""
+    base = generation_config_of(source)
+    values = source.read_json(_GENERATION_FILE, trusts_cache=True) or base.to_diff_dict()
+    # With this mark, transformers would take the model's config over the file.
+    values.pop("_from_model_config", None)
+    if stops := list(dict.fromkeys([*stop_ids, *as_ids(base.eos_token_id)])):
+        values["eos_token_id"] = stops
+    return values

@@ -1,0 +1,94 @@
+"""Stretches a model's context, by changing its config's RoPE before the model is built."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from anytune.errors import InputError, first_line
+from anytune.models.loading.source import ModelSource
+
+# transformers reads the context before scaling from this key, for the kinds that need it.
+_ORIGINAL = "original_max_position_embeddings"
+_DEFAULTS: dict[str, dict[str, float]] = {"llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
+# What says which angles a model has before any scaling.
+_UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+
+def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any] | None) -> ModelSource:
+    """`scaling` is the recipe's. Its factor counts from the context that the model has with no scaling at all."""
+    if scaling is None:
+        return source
+    config = copy.deepcopy(source.config)
+    text = config.get_text_config(decoder=True)
+    own, kind = _scaled_set(getattr(text, "rope_parameters", None)), scaling["rope_type"]
+    if not own or source.context_length is None:
+        raise InputError(f"rope_scaling cannot be used: model '{source.name}' has no RoPE that transformers scales.")
+    if (before := own.get("rope_type", "default")) not in ("default", kind):
+        advice = "Leave it out" if before == "longrope" else f"Leave it out, or give {before} another factor"
+        raise InputError(
+            f"rope_scaling '{kind}' would replace the {before} scaling that '{source.name}' was trained with, "
+            f"for a context of {source.context_length:,}. {advice}."
+        )
+    context = _unscaled_context({**own, **scaling} if _ORIGINAL in scaling else own, source.context_length)
+    # Another factor leaves the rest of a model's own scaling as it is.
+    kept = own if before == kind else {key: own[key] for key in _UNSCALED if key in own}
+    scaled = (
+        _DEFAULTS.get(kind, {}) | kept | dict(scaling) | ({_ORIGINAL: context} if kind in ("yarn", "llama3") else {})
+    )
+    own.clear()
+    own.update(scaled)
+    if kind != "dynamic":
+        text.max_position_embeddings = int(context * scaling["factor"])
+    try:
+        text.validate()
+    except Exception as error:  # Each model's config validates its fields in its own way.
+        cause = first_line(error.__cause__ or error)
+        raise InputError(f"rope_scaling '{kind}' cannot be used with model '{source.name}': {cause}.") from error
+    return replace(source, config=config, rope_scaling=dict(scaling))
+
+
+def _scaled_set(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Where each kind of layer has a set, those with a window never see far enough to need scaling."""
+    is_by_layer = parameters is not None and any(isinstance(value, dict) for value in parameters.values())
+    return parameters.get("full_attention") if parameters and is_by_layer else parameters
+
+
+def _unscaled_context(parameters: Mapping[str, Any], context: int) -> int:
+    if parameters.get(_ORIGINAL):
+        return int(parameters[_ORIGINAL])
+    return int(context / parameters["factor"]) if parameters.get("rope_type") == "linear" else context
+
+
+def rope_keys(text_config: Any, file: Mapping[str, Any]) -> dict[str, Any]:
+    """What a text config's `file` needs for the scaling, in the form, older or newer, that it already has."""
+    keys = {"max_position_embeddings": text_config.max_position_embeddings}
+    if "rope_parameters" in file:
+        return keys | {"rope_parameters": text_config.rope_parameters}
+    scaled = _scaled_set(text_config.rope_parameters) or {}
+    return keys | {"rope_scaling": {key: value for key, value in scaled.items() if key not in _UNSCALED[:2]}}
+
+
+# MERGED from anytune.models.loading.config: The config.json of a trained model.
+def config_file(source: ModelSource, config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """The base's own file, with what differs in `config`.
+
+    Saved anew, it would have keys that older readers pass over in silence.
+    """
+    values, text = source.read_json("config.json"), config.get_text_config(decoder=True)
+    parts = [(getattr(config, key, None), x) for key, x in values.items() if isinstance(x, dict)]
+    text_values = next((x for part, x in parts if part is text), values)
+    if text.vocab_size != source.text_config.vocab_size:
+        text_values[text.attribute_map.get("vocab_size", "vocab_size")] = text.vocab_size
+    if source.says_tied and not config.tie_word_embeddings:
+        values["tie_word_embeddings"] = text_values["tie_word_embeddings"] = False
+    if source.rope_scaling is not None:
+        text_values |= rope_keys(text, text_values)
+    name = str(dtype).removeprefix("torch.")
+    for part in (values, *(x for _, x in parts)):
+        for key in ("_name_or_path", "quantization_config"):
+            part.pop(key, None)
+        part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, name)
+    return values if "torch_dtype" in values else values | {"dtype": name}

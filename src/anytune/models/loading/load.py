@@ -1,0 +1,259 @@
+"""Loads a model tensor by tensor, and puts its linear layers and experts on our ops.
+
+transformers knows each family's checkpoint names, so it drives the loading. A quantiser in its public
+registry hands us each linear weight and stack of experts as it is read, and only its stored form is kept.
+"""
+
+import re
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from anytune.errors import InputError
+from anytune.hardware.child import dismiss_child
+from anytune.hardware.collector import collector_paused
+from anytune.hardware.trials import attempt
+from anytune.models.experts import adopt_experts, expert_stacks
+from anytune.models.families import why_not_fused
+from anytune.models.fused.decoder import join_weights
+from anytune.models.linears import adopt_model, find_linears
+from anytune.models.loading.checkpoint import files_by_tensor, lazy_tensors, weight_files
+from anytune.models.loading.companion_files import fetch_companions
+from anytune.models.loading.model_class import SEES_AHEAD
+from anytune.models.loading.source import ModelSource, untrainable
+from anytune.models.loading.storage import Storage, StoredWeight, origins, take_packed, weights_to_store
+from anytune.models.overflow import keep_stream_in_range, upcast_if_probe_overflows
+from anytune.models.own_layers import probe_batch, runs
+from anytune.models.parts import Parts
+from anytune.models.towers import leave_out_towers, without_towers
+from anytune.models.vocabulary import hold_tables
+from anytune.nn.compute import Compute
+from anytune.nn.quantized import QuantizedLinear
+from anytune.notices import count, notify
+from anytune.ops.nf4_quantizer import Quantizer
+from anytune.ops.stacks import Stack
+
+_METHOD = "anytune"
+
+
+@register_quantization_config(_METHOD)
+class _StorageConfig(QuantizationConfigMixin):
+    def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str], parts: Parts | None) -> None:
+        self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
+        # A function, since transformers copies a config deeply.
+        self.set_aside = lambda name, stored: parts.set_aside(name, stored) if parts else stored
+        self.in_parts = set(parts.keepers if parts else ())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+@register_quantizer(_METHOD)
+class _Storer(HfQuantizer, ConversionOps):
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        leave_out_towers(model)
+        self.waiting = weights_to_store(model)
+        self.shapes = {name: model.get_parameter(name).shape for name in self.waiting}
+        self.stored: dict[str, StoredWeight] = {}
+        self.misshapen: list[str] = []
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.waiting or param_name in self.quantization_config.in_parts
+
+    def get_quantize_ops(self) -> "_Storer":
+        return self
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        results, config = {}, self.quantization_config
+        for name, value in input_dict.items():
+            weight = value[0] if isinstance(value, list) else value
+            if name in self.waiting:
+                if weight.shape != self.shapes[name]:
+                    self.misshapen.append(name)
+                elif name not in config.packed:
+                    stored = config.storage.store(self.waiting[name], weight, config.quantize)
+                    self.stored[name] = config.set_aside(name, stored)
+                # A stand-in of the right shape that takes no memory.
+                weight = weight.new_zeros(()).expand(self.shapes[name])
+            elif name in config.in_parts:
+                self.stored[name] = config.set_aside(name, weight.to(config.storage.device, config.storage.compute))
+                weight = weight.new_zeros(()).expand(weight.shape)
+            results[name] = weight
+        return results
+
+
+def load_model(source: ModelSource, storage: Storage, may_upcast: bool = False, reference: bool = False) -> Any:
+    """The frozen model, on its device and in evaluation mode. The last two arguments are those of `Compute`."""
+    probe_model(source, model := read_model(source, storage, may_upcast, reference), storage)
+    return model
+
+
+def probe_model(source: ModelSource, model: Any, storage: Storage) -> None:
+    if storage.is_quantized and why_not_fused(model.get_decoder()):
+        _check_runs_quantized(source, model, storage.quantize)
+    upcast_if_probe_overflows(model)
+
+
+@collector_paused()
+def read_model(
+    source: ModelSource, storage: Storage, may_upcast: bool, reference: bool, parts: Parts | None = None
+) -> Any:
+    """Nothing has run on it yet. With `parts`, its layers have stand-ins for their large weights."""
+    meta_model = source.meta_model()
+    if storage.device.type != "cpu":
+        # A GPU in exclusive mode takes one process at a time.
+        dismiss_child()
+    # Quantised weights are made from the checkpoint's own values, so they are the same for any compute dtype.
+    read_as = torch.promote_types(source.checkpoint_dtype, storage.compute) if storage.is_quantized else storage.compute
+    # SDPA has no soft cap.
+    capped = getattr(source.text_config, "attn_logit_softcapping", None)
+    files, owners, quantize = weight_files(source), weights_to_store(meta_model), storage.quantizer(reference)
+    with lazy_tensors(files, unwidened=_keys_of(owners, meta_model, files)) as tensors:
+        taken = take_packed(source, tensors, owners, storage.device, read_as)
+        packed = {name: parts.set_aside(name, weight) if parts else weight for name, weight in taken}
+        model, report = type(meta_model).from_pretrained(
+            None,
+            config=meta_model.config,
+            state_dict=without_towers(tensors, meta_model),
+            dtype=read_as,
+            quantization_config=_StorageConfig(storage, quantize, set(packed), parts),
+            # On a GPU, transformers would otherwise download kernels that have had no trial.
+            use_kernels=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **({"attn_implementation": "eager"} if capped else {}),
+        )
+    storer = model.hf_quantizer
+    # Some releases of transformers check no shapes when there is a quantiser.
+    shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
+    misshapen = [name for name, x in model.named_parameters() if x.shape != shapes.get(name, x.shape)]
+    _check_complete(source, report, storer.misshapen + misshapen)
+    storer.remove_quantization_config(model)
+    model.requires_grad_(False)
+    compute = Compute(storage.compute, may_upcast, reference)
+    adopt_experts(model, compute)
+    placed = _put_weights(model, storer.stored | packed)
+    # Joining replaces weights, and these references would keep the old ones too.
+    storer.stored.clear()
+    adopt_model(model, compute)
+    _place_the_rest(model, read_as, storage, placed)
+    if storage.narrow_vocabulary:
+        for weight in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+            weight.data = storage.narrowed(weight.data)
+    if parts is None and not why_not_fused(model.get_decoder()):
+        join_weights(model.get_decoder())
+    model.config.name_or_path = model.name_or_path = source.name
+    model.config._commit_hash, model.added_rope_scaling = source.commit, source.rope_scaling
+    # Saving compares with it, and Meta's format has no config to read it from again.
+    model.stored_vocabulary_size = getattr(source.text_config, "vocab_size", None)
+    if file := source.file("generation_config.json", trusts_cache=True):
+        model.generation_config = GenerationConfig.from_pretrained(file.parent)
+    fetch_companions(source)
+    keep_stream_in_range(model)
+    return model.eval()
+
+
+def _keys_of(names: Collection[str], meta_model: Any, files: list[Path]) -> set[str]:
+    """With those of the files' tensors that transformers joins into stacks."""
+    stacks = expert_stacks(meta_model)
+    found = origins(meta_model, files_by_tensor(files)) if stacks else {}
+    return {*names, *(key for name in stacks.keys() & found for key in found[name].all_keys)}
+
+
+def _check_complete(source: ModelSource, report: dict[str, Any], misshapen: list[str]) -> None:
+    """transformers would fill a gap with random numbers and carry on."""
+    wrong = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"]), *misshapen])
+    if wrong:
+        raise InputError(
+            f"The weights of '{source.name}' do not fit its config: {count(len(wrong), 'tensor')} missing or of "
+            f"another shape, such as '{wrong[0]}'. Use a complete checkpoint of a causal language model."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        notify(f"the model has no use for {count(len(unused), 'tensor')} of its checkpoint, such as '{unused[0]}'.")
+
+
+def _put_weights(model: Any, stored: dict[str, StoredWeight]) -> set[Tensor]:
+    """Returns the parameters that now hold them."""
+    quantized = {}
+    for name, weight in stored.items():
+        owner, _, last = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if isinstance(weight, Tensor):
+            setattr(module, last, nn.Parameter(weight, requires_grad=False))
+        elif isinstance(weight, Stack):
+            module.hold(last, weight)
+        else:
+            quantized[module] = weight
+    # A module may have several names.
+    modules: dict[str, Any] = find_linears(model)
+    for name, module in modules.items():
+        if module in quantized:
+            model.set_submodule(name, QuantizedLinear(quantized[module], module.bias))
+    return {model.get_parameter(name) for name in stored}
+
+
+def _check_runs_quantized(source: ModelSource, model: Any, kind: str) -> None:
+    """A model's own code may read a weight instead of calling its layer, and would find the packed bytes."""
+    if failure := attempt(_runs_on_floats, model).failure:
+        advice = "Use the unquantised model" if source.quantization else "Leave out quantize"
+        raise InputError(f"Model '{source.name}' does not run on {kind.upper()} weights: {failure}. {advice}.")
+
+
+def _runs_on_floats(model: Any) -> bool:
+    """Code that casts a layer's input to its weight's dtype would go on without an error."""
+
+    def check(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and not inputs[0].is_floating_point():
+            raise TypeError("the model casts a layer's input to the dtype of its packed weight")
+
+    with ExitStack() as hooks:
+        for layer in (x for x in model.modules() if isinstance(x, QuantizedLinear)):
+            hooks.enter_context(layer.register_forward_pre_hook(check))
+        return runs(model)
+
+
+def _place_the_rest(model: Any, read_as: torch.dtype, storage: Storage, done: set[Tensor]) -> None:
+    keep_fp32 = set(model._keep_in_fp32_modules_strict or ())
+    if storage.compute == torch.float16:
+        keep_fp32 |= set(model._keep_in_fp32_modules or ())
+    for name, parameter in model.named_parameters():
+        if parameter not in done and parameter.dtype == read_as and not any(re.search(x, name) for x in keep_fp32):
+            parameter.data = parameter.data.to(storage.compute)
+    hold_tables(model, storage.tables_in_host, storage.narrowed if storage.narrow_vocabulary else None)
+    model.to(storage.device)
+
+
+# MERGED from anytune.models.loading.load: Checks a loaded model for what its config need not tell, as when it brings code of its own.
+def refuse_if_not_causal(source: ModelSource, model: Any) -> None:
+    """Such a model's loss would fall fast, and mean nothing. A probe that raises proves nothing either way."""
+    if why_not_fused(model.get_decoder()) and not attempt(_sees_ahead, model).failure:
+        raise untrainable(source.name, source.config, SEES_AHEAD)
+
+
+def _sees_ahead(model: Any) -> bool:
+    """Whether early logits depend on later tokens. Rounding cannot make a gradient where there is no path."""
+    input_ids, embedded = probe_batch(model, 8).input_ids[None], []
+
+    def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch):
+        logits = model(input_ids=input_ids, use_cache=False).logits
+    (gradient,) = torch.autograd.grad(F.cross_entropy(logits[0, :4].float(), input_ids[0, 1:5]), embedded[0])
+    earlier, later = gradient.float().reshape(2, 4 * gradient.shape[-1]).norm(dim=1)
+    return bool(later > 1e-3 * earlier)

@@ -17,7 +17,7 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 from anytune import notices
-from anytune.data import cache
+from anytune.data import store
 from anytune.hardware import child, trials
 from anytune.hardware.device import describe
 from anytune.hardware.selection import choose_device
@@ -63,7 +63,7 @@ def _attempt_until_it_passes(trial, *args):
 def _quick_trials(request, monkeypatch, tmp_path_factory):
     """A child takes seconds to start and would not see a test's stand-ins, so trials run here unless marked."""
     notices.notify_once.cache_clear()
-    monkeypatch.setattr(cache, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("tokens")))
+    monkeypatch.setattr(store, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("tokens")))
     if request.config.getoption("--gpu"):
         yield
         return

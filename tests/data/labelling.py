@@ -6,9 +6,9 @@ from anytune.data.chat.choice import set_template
 from anytune.data.conversations import Conversation
 from anytune.data.dataset import build_dataset
 from anytune.data.encoder import Encoder, Entry
+from anytune.data.entries import Settings
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.readers.sources import find_sources
-from anytune.data.settings import Settings
 from tests import tiny
 
 WEATHER = {

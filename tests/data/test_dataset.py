@@ -6,7 +6,7 @@ import time
 import pytest
 
 from anytune import InputError
-from anytune.data import cache
+from anytune.data import store
 from anytune.data.dataset import count_shared, hold_out
 from tests import tiny
 from tests.data.labelling import chat, dataset_of, tokens_of
@@ -97,7 +97,7 @@ def file(tmp_path):
 
 
 def cached_files():
-    return sorted((cache.cache_folder() / "tokens").iterdir())
+    return sorted((store.cache_folder() / "tokens").iterdir())
 
 
 def test_a_second_start_gives_the_same_examples_and_account_from_the_cache(file):
@@ -133,7 +133,7 @@ def test_a_damaged_cache_is_made_again(file, capsys, damage):
 
 def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch, capsys):
     expected = tokens_of([file])
-    monkeypatch.setattr(cache, "cache_folder", lambda: file)
+    monkeypatch.setattr(store, "cache_folder", lambda: file)
     assert tokens_of([file]) == expected and "temporary file" in capsys.readouterr().err
 
 

@@ -8,7 +8,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from anytune.data import encoder, pieces
+from anytune.data import encoder, tokenising
 from anytune.data.chat.template import Template
 from anytune.data.conversations import Call, PlainText, RowError, Turn
 from anytune.data.readers.rows import Origin
@@ -110,19 +110,19 @@ def trained_tokenizer(request):
 
 @pytest.mark.parametrize("kind", texts(9))
 def test_pieces_have_the_tokens_and_offsets_of_the_whole(monkeypatch, trained_tokenizer, kind):
-    monkeypatch.setattr(pieces, "WINDOW", 4000)
+    monkeypatch.setattr(tokenising, "WINDOW", 4000)
     text = texts(12_000)[kind]
     whole = trained_tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    found = list(pieces.in_pieces(text, BatchTokenizer(trained_tokenizer).one))
+    found = list(tokenising.in_pieces(text, BatchTokenizer(trained_tokenizer).one))
     assert len(found) > 3 and [token for piece in found for token in piece.ids] == whole["input_ids"]
     assert [tuple(x) for piece in found for x in piece.offsets().tolist()] == whole["offset_mapping"]
 
 
 def test_a_text_that_no_seam_can_split_is_refused(monkeypatch):
-    monkeypatch.setattr(pieces, "WINDOW", 4000)
+    monkeypatch.setattr(tokenising, "WINDOW", 4000)
     core = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     with pytest.raises(RowError, match="Split it into shorter rows"):
-        list(pieces.in_pieces("a" * 9000, BatchTokenizer(PreTrainedTokenizerFast(tokenizer_object=core)).one))
+        list(tokenising.in_pieces("a" * 9000, BatchTokenizer(PreTrainedTokenizerFast(tokenizer_object=core)).one))
 
 
 @pytest.mark.parametrize("kind", ["words", "no spaces"])
@@ -136,7 +136,7 @@ def test_a_long_row_gets_the_same_labels_from_calls_of_a_bounded_size(monkeypatc
         return whole(self, batch, **options)
 
     monkeypatch.setattr(BatchTokenizer, "whole", measuring)
-    for module in (pieces, encoder):
+    for module in (tokenising, encoder):
         monkeypatch.setattr(module, "WINDOW", 4000)
     # Another max_length keeps the cache from answering.
     assert tokens_of(rows, tiny.tokenizer(adds_bos=True), max_length=99_999) == expected
@@ -153,7 +153,7 @@ def test_a_long_chats_tokens_past_the_cut_are_counted_and_not_kept(monkeypatch, 
         return dataset.examples.store.index.tolist(), dataset.examples.store.notes["reasons"]
 
     expected = read()
-    for module in (pieces, encoder):
+    for module in (tokenising, encoder):
         monkeypatch.setattr(module, "WINDOW", 4000)
     # Another setting keeps the cache from answering.
     assert read(skip_bad_rows=True) == expected

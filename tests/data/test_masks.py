@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from anytune.data.chat.masks import subtract
+from anytune.data.chat.spans import subtract
 from anytune.data.conversations import Call, Turn
 from tests import tiny
 from tests.data.labelling import encoded, marked_turns

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from anytune import InputError
-from anytune.data import cache, encoder
+from anytune.data import encoder, store
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
 from tests.data.labelling import dataset_of, tokens_of
@@ -69,7 +69,7 @@ def test_the_size_of_a_batch_changes_nothing(monkeypatch, tmp_path, train_on):
     datasets = []
     for characters in (1, 500, 1 << 20):
         monkeypatch.setattr(encoder, "_BATCH_CHARACTERS", characters)
-        monkeypatch.setattr(cache, "cache_folder", lambda size=characters: tmp_path / str(size))
+        monkeypatch.setattr(store, "cache_folder", lambda size=characters: tmp_path / str(size))
         datasets.append(tokens_of(rows, tiny.tokenizer(adds_bos=True), system="be brief", train_on=train_on))
     assert datasets[0] == datasets[1] == datasets[2]
 

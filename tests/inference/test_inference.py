@@ -8,7 +8,7 @@ import pytest
 
 import anytune
 from anytune import InputError
-from anytune.data.shapes.alpaca import with_preamble
+from anytune.data.chat.named import with_preamble
 from anytune.inference import trained_model
 from tests import tiny
 

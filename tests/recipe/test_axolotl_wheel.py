@@ -8,8 +8,7 @@ from pathlib import PurePosixPath
 import pytest
 from transformers import AutoTokenizer
 
-from anytune.data.chat.choice import set_template
-from anytune.data.chat.families import FAMILIES, for_this_model
+from anytune.data.chat.choice import FAMILIES, for_this_model, set_template
 from anytune.recipe.foreign.axolotl_templates import TEMPLATES
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import anytune
 from anytune import InputError
-from anytune.data.chat.families import FAMILIES
+from anytune.data.chat.choice import FAMILIES
 from anytune.data.chat.named import FORMATS
 from anytune.data.splits import Input, encoder_for
 from anytune.recipe.files import make_recipe

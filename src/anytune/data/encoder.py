@@ -17,20 +17,16 @@ from typing import Any, cast
 import numpy as np
 import xxhash
 
-from anytune.data.chat.asking import asking_as_trained
 from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
 from anytune.data.chat.control import Labelled, control_tokens
+from anytune.data.chat.generation import Replies, asking_as_trained
 from anytune.data.chat.labeller import Labeller
-from anytune.data.chat.masks import without_masks
-from anytune.data.chat.replies import Replies
-from anytune.data.chat.spans import OTHER_PROMPT
+from anytune.data.chat.spans import OTHER_PROMPT, without_masks
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
 from anytune.data.examples import IGNORED, Example, Uncut
-from anytune.data.pieces import WINDOW, in_pieces
 from anytune.data.readers.rows import BadRow, Origin
-from anytune.data.spelling import Speller
-from anytune.data.tokenising import BatchTokenizer, Tokens
+from anytune.data.tokenising import WINDOW, BatchTokenizer, Speller, Tokens, in_pieces
 from anytune.errors import InputError
 
 # Tokenised at a time: enough for the tokenizer's threads, whose records take about 50 bytes for each character.

@@ -2,27 +2,61 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, Reading, Row, Source, listed, plain_name
-from anytune.data.settings import Settings
 from anytune.data.shapes.advice import Adviser, flag_for
+from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.interpreter import MAPPED, Interpreter
 from anytune.data.shapes.leftovers import LEAST_SHARE, has_roles, suspects
 from anytune.data.shapes.masks import is_mark
-from anytune.data.shapes.meaning import Meaning
-from anytune.data.shapes.misfits import MisfitError, lone_message
+from anytune.data.shapes.names import MisfitError, lone_message
 from anytune.data.shapes.values import is_blank
 from anytune.errors import InputError
+
+# Without max_length, plain text goes on in a further row after so many tokens.
+USUAL_LENGTH = 2048
+# Stands for the context of a model that has no limit. The store counts tokens in 32 bits.
+_UNLIMITED = 2**31
 
 _NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
 _MOST_COLUMNS_NAMED = 50
 # A file's conventions are found from a sample of its rows, and advice is tried on them.
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 256, 2_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_length: int | None
+    system: str | None = None
+    train_on: str = "assistant"
+    columns: Mapping[str, str] | None = None
+    # Off where the columns were named for other data, such as those of a run.
+    needs_columns: bool = True
+    max_rows: int | None = None
+    skip_bad_rows: bool = False
+    encoding: str | None = None
+    classify: bool = False
+    long_rows: str = "cut"
+    long_text: str = "split"
+    blank_answers: str = "drop"
+    alpaca_preamble: bool = False
+    # The model's, if it has a limit.
+    context: int | None = None
+
+    @property
+    def cut_at(self) -> int:
+        """The most tokens that a row keeps."""
+        return self.max_length or self.context or _UNLIMITED
+
+    @property
+    def text_length(self) -> int:
+        """The tokens in each row of a text that goes on in further rows."""
+        return self.max_length or min(USUAL_LENGTH, self.cut_at)
 
 
 @dataclass(frozen=True, slots=True)

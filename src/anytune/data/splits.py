@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from anytune.data.audit import Audit
-from anytune.data.chat.choice import set_template
-from anytune.data.chat.default_system import without_default_system
-from anytune.data.chat.families import set_end_token
+from anytune.data.chat.choice import set_end_token, set_template
+from anytune.data.chat.named import without_default_system
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
-from anytune.data.entries import Entries
+from anytune.data.entries import USUAL_LENGTH, Entries, Settings
 from anytune.data.examples import Example, lengths_of
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, Reading, Row, Source, plain_name
 from anytune.data.readers.sources import find_sources
-from anytune.data.settings import USUAL_LENGTH, Settings
-from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.interpreter import Columns
 from anytune.data.shapes.values import by_plain_name
 from anytune.errors import InputError
 from anytune.models.loading.source import ModelSource

@@ -2,14 +2,25 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import AddedToken, Tokenizer
 
-from anytune.data.conversations import Span
+from anytune.data.chat.template import any_of
+from anytune.data.conversations import RowError, Span
+
+# In characters. An overlap is three margins long, and windows are compared in the middle one.
+WINDOW, _MARGIN = 1 << 17, 512
+# In a run such as "aaaa", where tokens fall depends on where a window starts. So many starts are tried.
+_STARTS = 256
+
+# The last of Unicode's private planes.
+_FIRST_ALIAS = 0x100000
 
 
 def as_array(spans: Sequence[Span]) -> NDArray[np.int64]:
@@ -98,3 +109,85 @@ class BatchTokenizer:
             return False
         is_part_of_another = sum(text in other.content for other in self._added.values()) > 1
         return text == token.content == text.strip() and not is_part_of_another
+
+
+class _Window:
+    def __init__(self, text: str, start: int, length: int, tokenise: Callable[[str], Tokens]) -> None:
+        tokens = tokenise(text[start : start + length])
+        self.end, self.ids, self.offsets = start + length, tokens.ids, tokens.offsets() + start
+
+    def index_at(self, position: int) -> int:
+        """Of the first token that starts at this character or later."""
+        later = np.flatnonzero(self.offsets[:, 0] >= position)
+        return int(later[0]) if len(later) else len(self.ids)
+
+    def tokens(self, start: int, end: int) -> Tokens:
+        indices = slice(self.index_at(start), self.index_at(end))
+        return Tokens(self.ids[indices], None, self.offsets[indices])
+
+    def agrees(self, other: "_Window", position: int) -> bool:
+        ours, theirs = (window.tokens(position, position + _MARGIN) for window in (self, other))
+        return bool(ours.ids) and ours.ids == theirs.ids and np.array_equal(ours.offsets(), theirs.offsets())
+
+
+def in_pieces(text: str, tokenise: Callable[[str], Tokens]) -> Iterator[Tokens]:
+    """The text's tokens in order, with their offsets in the whole text."""
+    window, done = _Window(text, 0, WINDOW, tokenise), 0
+    while window.end < len(text):
+        seam = window.end - 2 * _MARGIN
+        starts = range(seam - _MARGIN, seam - _MARGIN - _STARTS, -1)
+        fitting = (x for x in starts if window.agrees(_Window(text, x, window.end - x, tokenise), seam))
+        following = _Window(text, next(fitting, starts[0]), WINDOW, tokenise)
+        if not window.agrees(following, seam):
+            raise RowError(
+                f"a text of over {WINDOW:,} characters is tokenised in pieces, and near character {seam:,} this one "
+                "has no place where that gives the same tokens. Split it into shorter rows"
+            )
+        yield window.tokens(done, seam)
+        window, done = following, seam
+    yield window.tokens(done, len(text) + 1)
+
+
+class Speller:
+    def __init__(self, tokenizer: Any, control: Mapping[str, int]) -> None:
+        backend = tokenizer.backend_tokenizer
+        self._twin = twin = Tokenizer(backend.model)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            if getattr(backend, stage) is not None:
+                setattr(twin, stage, getattr(backend, stage))
+        self._aliases = {text: chr(_FIRST_ALIAS + number) * len(text) for number, text in enumerate(control)}
+        added = {
+            index: AddedToken(
+                self._aliases.get(x.content, x.content), lstrip=x.lstrip, rstrip=x.rstrip, normalized=x.normalized
+            )
+            for index, x in tokenizer.added_tokens_decoder.items()
+        }
+        twin.add_tokens(list(added.values()))
+        self._own_ids = {twin.token_to_id(token.content): index for index, token in added.items()}
+        self._control = any_of(control)
+        self._control_ids = set(control.values()) - {tokenizer.unk_token_id}
+
+    def pieces(self, text: str, typed: Sequence[Span]) -> Iterator[Tokens]:
+        starts = {start for start, _ in typed}
+
+        def aliased(match: re.Match[str]) -> str:
+            return match[0] if match.start() in starts else self._aliases[match[0]]
+
+        if any(alias in text for alias in self._aliases.values()):
+            raise RowError("it has a control token beside a run of private-use characters. Remove either")
+        return in_pieces(self._control.sub(aliased, text), self._tokens)
+
+    def _tokens(self, text: str) -> Tokens:
+        encoding = self._twin.encode(text, add_special_tokens=False)
+        ids: list[int] = []
+        offsets: list[Span] = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._control_ids and token not in self._own_ids:
+                # The vocabulary itself holds the control token as a word, so it is spelled a letter at a time.
+                letters = [x.id for letter in text[start:end].strip() for x in self._twin.model.tokenize(letter)]
+                ids += letters
+                offsets += [(start, end)] * len(letters)
+            else:
+                ids.append(self._own_ids.get(token, token))
+                offsets.append((start, end))
+        return Tokens(ids, None, as_array(offsets))

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from anytune.data.shapes.alpaca import with_preamble
+from anytune.data.chat.named import with_preamble
 from anytune.exports.comparison import Agreement
 from anytune.exports.loading_code import loading_code
 from anytune.exports.origin import Origin

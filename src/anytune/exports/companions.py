@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anytune.data.chat.default_system import as_chat_template
+from anytune.data.chat.named import as_chat_template
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from anytune.data.chat.default_system import without_default_system
+from anytune.data.chat.named import without_default_system
 from anytune.data.encoder import Encoder
 from anytune.exports.base import BaseWeights
 from anytune.exports.change import Change

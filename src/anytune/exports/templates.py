@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from anytune.data.chat.default_system import DEFAULT_SYSTEM, by_name
+from anytune.data.chat.named import DEFAULT_SYSTEM, by_name
 from anytune.data.chat.template import Template
 from anytune.data.encoder import Encoder
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from anytune.data.chat.replies import Replies
+from anytune.data.chat.generation import Replies
 from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.samples import agree
 from anytune.hardware.trials import attempt

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria, TextStreamer
 
-from anytune.data.chat.replies import Replies
+from anytune.data.chat.generation import Replies
 from anytune.inference.sampling import Sampler
 from anytune.models.overflow import may_upcast, upcast
 from anytune.models.rotary import forget_longer_rows

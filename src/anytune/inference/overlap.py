@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from anytune.data.dataset import build_dataset, hold_out
 from anytune.data.readers.hub import hub_id
-from anytune.data.readers.paths import is_pipe
 from anytune.data.readers.rows import Origin
+from anytune.data.readers.sources import is_pipe
 from anytune.data.splits import Input, encoder_for
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError

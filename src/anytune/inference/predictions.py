@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
+from anytune.data.readers.file_names import Request
 from anytune.data.readers.hub import hub_id
-from anytune.data.readers.paths import find_files
-from anytune.data.readers.splits import Request
+from anytune.data.readers.sources import find_files
 from anytune.errors import InputError, TrainingError
 from anytune.notices import count, notify, printable
 from anytune.recipe.schema import Recipe

@@ -12,11 +12,11 @@ import torch
 
 from anytune.data.audit import report
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
+from anytune.data.chat.named import with_preamble
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.dataset import Dataset
 from anytune.data.examples import Example, lengths_of, targets_in
-from anytune.data.readers.splits import HELD_OUT
-from anytune.data.shapes.alpaca import with_preamble
+from anytune.data.readers.file_names import HELD_OUT
 from anytune.data.splits import Input, encoder_for, max_length_for, refuse_unusable
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from anytune.data.readers.files import format_by_name
+from anytune.data.readers.file_names import format_by_name, is_about_the_data, kind_of_split
 from anytune.data.readers.hub import hub_id
 from anytune.data.readers.layouts import is_hidden
-from anytune.data.readers.manifests import is_about_the_data
-from anytune.data.readers.paths import expanded, is_glob
-from anytune.data.readers.splits import kind_of_split
+from anytune.data.readers.sources import expanded, is_glob
 from anytune.recipe.schema import Recipe
 
 # The kinds of split that may have been read. None stands for the files that are named after no split.

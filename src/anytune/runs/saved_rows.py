@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from anytune.data.readers.paths import is_pipe
 from anytune.data.readers.rows import Item, Passage, Row, WrittenFloat
+from anytune.data.readers.sources import is_pipe
 
 
 def must_be_saved(data: Sequence[Any]) -> bool:

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from anytune import InputError
-from anytune.data.readers import streams, texts
+from anytune.data.readers import decoding
 from anytune.data.readers.rows import MOST_CHARACTERS, BadRow, Passage, Reading, Row
 from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import WIDE_ENCODINGS, fields_of, read, write
@@ -73,14 +73,14 @@ def test_wide_encodings_are_found_with_little_ascii(tmp_path, encoding, text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk", "cp1251"])
 def test_the_first_letters_beyond_ascii_decide_however_late_they_come(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 50_000)
     text = "Где находится библиотека" if encoding == "cp1251" else "图书馆在咖啡馆的旁边。孩子们喜欢读书。"
     rows, remarks = read(write(tmp_path / "a.csv", ("text\n" + f"{'a' * 999}\n" * 1040 + text).encode(encoding)))
     assert (rows[-1].fields, len(remarks)) == ({"text": text}, encoding != "utf-8")
 
 
 def test_detection_holds_only_the_start_of_a_large_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 10_000)
     path = write(tmp_path / "a.jsonl", f'{{"text": "é{"a" * 5000}"}}\n' * 2000)
     (source,) = find_sources((str(path),))
     next(source.read(Reading(print)))
@@ -113,7 +113,7 @@ def test_a_damaged_line_of_text_is_a_bad_row(tmp_path):
 
 @pytest.mark.parametrize(("unit", "ending"), [("a line\n", "\n"), ("word ", "word"), ("x", "x")])
 def test_a_large_text_comes_in_parts(tmp_path, unit, ending):
-    text = unit * (5 * texts.PART_CHARACTERS // 2 // len(unit))
+    text = unit * (5 * decoding.PART_CHARACTERS // 2 // len(unit))
     parts, _ = read(write(tmp_path / "a.txt", text.replace("\n", "\r\n")))
     assert "".join(part.text for part in parts) == text
     assert [(type(part), part.is_last) for part in parts] == [(Passage, False), (Passage, False), (Passage, True)]
@@ -214,7 +214,7 @@ def test_a_run_of_blank_lines_stays_in_its_quoted_cell(tmp_path):
 
 
 def test_blank_parts_of_a_text_are_not_passed_on(tmp_path):
-    blanks = "\n" * (3 * texts.PART_CHARACTERS)
+    blanks = "\n" * (3 * decoding.PART_CHARACTERS)
     parts, _ = read(write(tmp_path / "a.txt", f"a{blanks}z"))
     assert [part.text.strip() for part in parts] == ["a", "z"]
     with pytest.raises(InputError, match="has no rows"):
@@ -237,7 +237,7 @@ def test_junk_that_unpacks_far_is_refused_at_its_start(tmp_path, name, junk):
 
 @pytest.mark.parametrize("layout", ["[%s]", '{"data": [%s]}'])
 def test_an_array_is_streamed(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 50_000)
     path = write(tmp_path / "a.json", layout % ",".join([json.dumps({"text": "a" * 5000})] * 2000))
     (source,) = find_sources((str(path),))
     count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(Reading(lambda remark: None))))

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from anytune import InputError
+from anytune.data.readers.file_names import HELD_OUT
 from anytune.data.readers.rows import BadRow, Row
-from anytune.data.readers.splits import HELD_OUT
 from tests.data.readers.saved import fields_of, parquet, read, workbook, write
 
 

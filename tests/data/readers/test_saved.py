@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from anytune import InputError
-from anytune.data.readers import streams
-from anytune.data.readers.files import FORMATS
+from anytune.data.readers import decoding
+from anytune.data.readers.file_names import FORMATS
 from anytune.data.readers.rows import BadRow, Passage, Row
 from tests.data.readers.saved import fields_of, read, saved_texts, saved_ways, write
 
@@ -46,7 +46,7 @@ def test_the_way_a_text_was_saved_does_not_change_it(tmp_path):
 
 @pytest.mark.parametrize("size", [257, 300, 331])
 def test_rows_may_cross_blocks_anywhere(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 4 * size)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 4 * size)
     rows = PAIRS * 12
     ways = {name: path for name, path in saved_ways(rows, tmp_path) if "xlsx" not in name}
     assert {name: found for name, path in ways.items() if (found := outcome(path)) != rows} == {}

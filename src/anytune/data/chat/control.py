@@ -9,9 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anytune.data.chat.endings import Endings, any_of
 from anytune.data.chat.marks import CALL, STEM, Part
-from anytune.data.chat.template import ANSWER, QUESTION, TOOL_CHAT, Template
+from anytune.data.chat.template import ANSWER, QUESTION, TOOL_CHAT, Endings, Template, any_of
 from anytune.data.conversations import Conversation, Span, Turn
 
 _PLACEHOLDER = re.compile(rf"{STEM}P(\d+)Z")

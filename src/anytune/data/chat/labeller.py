@@ -8,12 +8,9 @@ from datetime import datetime
 from typing import Any
 
 from anytune.data.chat.control import Escaped, Escaper, Labelled, structure_tokens, without_placeholders
-from anytune.data.chat.endings import find_endings
-from anytune.data.chat.form import unmarked
-from anytune.data.chat.marks import CALL, REASONING, TEXT
-from anytune.data.chat.masks import subtract, trains_text
-from anytune.data.chat.spans import Finder, Rendering
-from anytune.data.chat.template import Template
+from anytune.data.chat.marks import CALL, REASONING, TEXT, unmarked
+from anytune.data.chat.spans import Finder, Rendering, subtract, trains_text
+from anytune.data.chat.template import Template, find_endings
 from anytune.data.conversations import Conversation, RowError, Span, Turn
 from anytune.data.readers.rows import MOST_CHARACTERS
 

@@ -19,6 +19,60 @@ _VICUNA_PREAMBLE = (
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
 )
 
+# llama.cpp's Jinja cannot map a filter over a list, as the templates that older runs stored do.
+_OLD_TOOL_LIST = r"{%- set listed = tools | map('tojson') | join('\n') -%}"
+_TOOL_LIST = r"""{%- set lines = namespace(text='') -%}
+    {%- for tool in tools -%}
+        {%- set lines.text = lines.text ~ ('' if loop.first else '\n') ~ (tool | tojson) -%}
+    {%- endfor -%}
+    {%- set listed = lines.text -%}"""
+
+_TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
+{%- set system = messages[0].content if has_system else DEFAULT_SYSTEM -%}
+{%- if tools -%}
+    TOOL_LIST
+    {%- set system = system ~ ('\n\n' if system else '') ~ 'You can call these tools:\n<tools>\n' ~ listed
+        ~ '\n</tools>\nTo call one, write its name and arguments as JSON between <tool_call> and </tool_call>.' -%}
+{%- endif -%}
+{{- START -}}
+{%- set turns = messages[1 if has_system else 0:] -%}
+{%- if system -%}{{- OPENING -}}{%- endif -%}
+{%- for message in turns -%}
+    {%- set text = message.content or '' -%}
+    {%- if message.role == 'assistant' -%}
+        {%- set turn = namespace(text=text) -%}
+        {%- for call in message.tool_calls or [] -%}
+            {%- set call = call.function or call -%}
+            {%- set arguments = call.arguments if call.arguments is string else call.arguments | tojson -%}
+            {%- set turn.text = turn.text ~ ('\n' if turn.text else '') ~ '<tool_call>\n{"name": "' ~ call.name
+                ~ '", "arguments": ' ~ arguments ~ '}\n</tool_call>' -%}
+        {%- endfor -%}
+        {{- ASSISTANT_TURN -}}
+    {%- elif message.role == 'system' -%}
+        {{- SYSTEM_TURN -}}
+    {%- else -%}
+        {%- set text = '<tool_response>\n' ~ text ~ '\n</tool_response>' if message.role == 'tool' else text -%}
+        {{- USER_TURN -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- HEADER -}}{%- endif -%}
+"""
+
+# For a format that reasons: a count of the turns after the last question, an answer's text, and the header's end.
+_SINCE_QUESTION = """{%- set since = namespace(turns=0) -%}
+{%- for message in messages -%}{%- set since.turns = 0 if message.role == 'user' else since.turns + 1 -%}{%- endfor -%}
+"""
+_REASONED_TEXT = r"""('<think>\n' ~ (message.reasoning_content or '') ~ '\n</think>\n\n'
+            if loop.revindex0 < since.turns and (loop.last or message.reasoning_content) else '') ~ turn.text"""
+_NO_REASONING = r" ~ ('<think>\n\n</think>\n\n' if enable_thinking is defined and not enable_thinking else '')"
+
+# The prompt goes between the two.
+DEFAULT_SYSTEM = (
+    "{% if not messages or messages[0].role not in ['system', 'developer'] %}"
+    "{% set messages = [{'role': 'system', 'content': ",
+    "}] + messages %}{% endif %}\n",
+)
+
 
 def literal(value: Any) -> str:
     """A JSON value as a Jinja expression."""
@@ -90,53 +144,6 @@ FORMATS = {
     ),
 }
 
-# llama.cpp's Jinja cannot map a filter over a list, as the templates that older runs stored do.
-_OLD_TOOL_LIST = r"{%- set listed = tools | map('tojson') | join('\n') -%}"
-_TOOL_LIST = r"""{%- set lines = namespace(text='') -%}
-    {%- for tool in tools -%}
-        {%- set lines.text = lines.text ~ ('' if loop.first else '\n') ~ (tool | tojson) -%}
-    {%- endfor -%}
-    {%- set listed = lines.text -%}"""
-
-_TEMPLATE = r"""{%- set has_system = messages[0].role == 'system' -%}
-{%- set system = messages[0].content if has_system else DEFAULT_SYSTEM -%}
-{%- if tools -%}
-    TOOL_LIST
-    {%- set system = system ~ ('\n\n' if system else '') ~ 'You can call these tools:\n<tools>\n' ~ listed
-        ~ '\n</tools>\nTo call one, write its name and arguments as JSON between <tool_call> and </tool_call>.' -%}
-{%- endif -%}
-{{- START -}}
-{%- set turns = messages[1 if has_system else 0:] -%}
-{%- if system -%}{{- OPENING -}}{%- endif -%}
-{%- for message in turns -%}
-    {%- set text = message.content or '' -%}
-    {%- if message.role == 'assistant' -%}
-        {%- set turn = namespace(text=text) -%}
-        {%- for call in message.tool_calls or [] -%}
-            {%- set call = call.function or call -%}
-            {%- set arguments = call.arguments if call.arguments is string else call.arguments | tojson -%}
-            {%- set turn.text = turn.text ~ ('\n' if turn.text else '') ~ '<tool_call>\n{"name": "' ~ call.name
-                ~ '", "arguments": ' ~ arguments ~ '}\n</tool_call>' -%}
-        {%- endfor -%}
-        {{- ASSISTANT_TURN -}}
-    {%- elif message.role == 'system' -%}
-        {{- SYSTEM_TURN -}}
-    {%- else -%}
-        {%- set text = '<tool_response>\n' ~ text ~ '\n</tool_response>' if message.role == 'tool' else text -%}
-        {{- USER_TURN -}}
-    {%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- HEADER -}}{%- endif -%}
-"""
-
-# For a format that reasons: a count of the turns after the last question, an answer's text, and the header's end.
-_SINCE_QUESTION = """{%- set since = namespace(turns=0) -%}
-{%- for message in messages -%}{%- set since.turns = 0 if message.role == 'user' else since.turns + 1 -%}{%- endfor -%}
-"""
-_REASONED_TEXT = r"""('<think>\n' ~ (message.reasoning_content or '') ~ '\n</think>\n\n'
-            if loop.revindex0 < since.turns and (loop.last or message.reasoning_content) else '') ~ turn.text"""
-_NO_REASONING = r" ~ ('<think>\n\n</think>\n\n' if enable_thinking is defined and not enable_thinking else '')"
-
 
 def _expression(turn: str, text: str) -> str:
     before, _, after = turn.partition("{}")
@@ -167,3 +174,31 @@ def source_of(name: str, starts_with_bos: bool) -> str:
 def upgraded(source: str) -> str:
     """The present source of a named template that an older run stored. It renders the same text."""
     return source.replace(_OLD_TOOL_LIST, _TOOL_LIST)
+
+
+def by_name(template: Any) -> dict[str, str]:
+    """A tokenizer's `chat_template`, which is one source, several by name, or None."""
+    return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
+
+
+def as_chat_template(sources: dict[str, str]) -> Any:
+    """The inverse of `by_name`."""
+    return sources if sources.keys() - {"default"} else sources.get("default")
+
+
+def without_default_system(tokenizer: Any) -> Any:
+    """Takes from the tokenizer's templates the system prompt that an earlier export gave them."""
+    sources = by_name(tokenizer.chat_template)
+    if given := {name: x.partition("\n")[2] for name, x in sources.items() if x.startswith(DEFAULT_SYSTEM[0])}:
+        tokenizer.chat_template = as_chat_template(sources | given)
+    return tokenizer
+
+
+def task_of(instruction: str, given: str) -> str:
+    """The user's turn for a chat template that writes the rest of the wording itself."""
+    return instruction + (ALPACA_INPUT + given) * bool(given.strip())
+
+
+def with_preamble(instruction: str, given: str = "") -> str:
+    task = task_of(instruction, given)
+    return f"{ALPACA_PREAMBLES[task != instruction]}\n\n### Instruction:\n{task}\n\n### Response:\n"

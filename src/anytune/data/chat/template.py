@@ -2,18 +2,31 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
+from transformers.utils import chat_template_utils
 
-from anytune.data.chat.form import HIDDEN_TAGS, THINK_TAGS, Form, Message, unmarked
-from anytune.data.chat.jinja import Runner
-from anytune.data.chat.marks import CALL, GENERATION_MARKS, REASONING, Layout, Part, layout_of, marked
+from anytune.data.chat.marks import (
+    CALL,
+    GENERATION_MARKS,
+    HIDDEN_TAGS,
+    REASONING,
+    THINK_TAGS,
+    Form,
+    Layout,
+    Message,
+    Part,
+    layout_of,
+    marked,
+    unmarked,
+)
 from anytune.data.conversations import Call, Conversation, RowError, Turn
 from anytune.errors import InputError, first_line
 
@@ -35,6 +48,11 @@ TOOL_CHAT = Conversation(
 )
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*((?:end)?generation)\s*([-+]?%\})")
+
+_Render = Callable[[list[Message], list[Any] | None, bool], str]
+
+# A template may be used with a tokenizer that lacks its tokens, and spells them out.
+_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
 
 
 def _with_mark(tag: re.Match[str]) -> str:
@@ -166,3 +184,146 @@ class Template:
             if reasoned.text[start] in "<[" and reasoned.text[:start] + reasoned.text[start + size :] == without.text:
                 return reasoned.text[start : thought.start], reasoned.text[thought.end : start + size]
         return None
+
+
+class Runner:
+    def __init__(self, tokenizer: Any, source: str, now: datetime) -> None:
+        """`now` is the date for every row, even if midnight passes."""
+        self._tokenizer, self._source, self._now = tokenizer, source, now
+        self._direct: _Render | None = None
+        self._is_tried = False
+
+    def __call__(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], as_prompt: bool, **variables: Any
+    ) -> str:
+        given = list(tools) or None
+        if self._direct is not None and messages and not variables:
+            return self._direct(messages, given, as_prompt)
+        text: str = self._tokenizer.apply_chat_template(
+            messages, given, chat_template=self._source, add_generation_prompt=as_prompt, tokenize=False, **variables
+        )
+        if not (self._is_tried or variables):
+            # That text has today's date, which a resumed run's rows have not.
+            self._is_tried, today = True, self._compiled(datetime.now())
+            if today and today(messages, given, as_prompt) == text and (direct := self._compiled(self._now)):
+                self._direct = direct
+                return direct(messages, given, as_prompt)
+        return text
+
+    def _compiled(self, now: datetime) -> _Render | None:
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
+        is_standard = type(self._tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
+        if compile_template is None or not is_standard:
+            return None
+        template = _with_early_exits(compile_template(self._source), self._source)
+        constants = {**template.globals, **self._tokenizer.special_tokens_map, "documents": None}
+        constants["strftime_now"] = now.strftime
+
+        def render(messages: list[Message], tools: list[Any] | None, as_prompt: bool) -> str:
+            variables = {**constants, "messages": messages, "tools": tools, "add_generation_prompt": as_prompt}
+            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+
+        return render
+
+
+@lru_cache
+def _with_early_exits(template: jinja2.Template, source: str) -> jinja2.Template:
+    """The same template, whose loops end as soon as a flag has turned their body off.
+
+    Gemma 4's looks for each turn's neighbour in a loop that idles through the rest of the chat, in quadratic time.
+    """
+    tree, is_changed = template.environment.parse(source), False
+    for loop in list(tree.find_all(nodes.For)):
+        if loop.else_ or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+            continue
+        flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+            continue
+        is_fixed = isinstance(loop.target, nodes.Name) and flag.node.name not in ("loop", loop.target.name)
+        # Only the body could change the flag, so a pass that does nothing is followed by no other kind.
+        idle = branch.else_ if branch.body and not branch.elif_ else branch.body
+        if is_fixed and not idle:
+            idle.append(nodes.Break(lineno=branch.lineno))
+            is_changed = True
+    return template.environment.from_string(tree) if is_changed else template
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """The longest that matches. With no texts, it never does."""
+    return re.compile("|".join(map(re.escape, sorted(set(texts) - {""}, key=lambda x: (-len(x), x)))) or "(?!)")
+
+
+@dataclass(frozen=True)
+class Endings:
+    # Each is "" where the template writes none.
+    before_user: str
+    at_end: str
+    after_call: str
+    # Where generation should stop: a token, or text where the tokenizer has no such token.
+    stops: tuple[str, ...]
+
+    @property
+    def added(self) -> str:
+        """What ends a last answer that the template leaves open: one of `stops`, or "" if there is none."""
+        usual = (x for x in self.stops if x in self.before_user + self.at_end)
+        return next(usual, self.stops[-1] if self.stops else "")
+
+
+class _Markers:
+    def __init__(self, tokens: Iterable[str], eos: str | None) -> None:
+        self.tokens, self.eos = any_of(tokens), eos or ""
+        self.pattern = re.compile(f"{self.tokens.pattern}|{_TAG}")
+
+    def leading(self, text: str) -> list[re.Match[str]]:
+        """Those with which the text starts, white space apart."""
+        found: list[re.Match[str]] = []
+        for match in self.pattern.finditer(text):
+            if text[found[-1].end() if found else 0 : match.start()].strip():
+                break
+            found.append(match)
+        return found
+
+    def last(self, text: str) -> str:
+        return ["", *self.pattern.findall(text)][-1]
+
+    def of_answer(self, before_user: str, at_end: str) -> tuple[str, str]:
+        middle, final = self.leading(before_user), self.leading(at_end)
+        pairs = zip(final, middle, strict=False)
+        common = [x for x, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)]
+        # Some close the text and then the turn. Others go straight on to a header, which is not part of the turn.
+        if len(common) > 1 and not at_end[common[-1].end() :].replace(self.eos, "").strip():
+            closing = next((x for x in common if x[0] == self.eos), common[-1])
+            return (at_end[common[0].start() : closing.end()],) * 2
+        # After words of the template's own, only a real token counts.
+        late = self.tokens.search(at_end)
+        ending = final[0][0] if final else late[0] if late else ""
+        return middle[0][0] if middle else ending * (ending in before_user), ending
+
+
+def find_endings(template: Template, tokens: Iterable[str], eos: str | None) -> Endings:
+    markers = _Markers(tokens, eos)
+
+    def after(part: Part, chat: Conversation) -> str:
+        layout = template.trial(chat)
+        return layout.after(part) if layout.find(part) else ""
+
+    pair = Conversation((QUESTION, ANSWER))
+    before_user, at_end = markers.of_answer(after(Part(1), Conversation(pair.turns * 2)), after(Part(1), pair))
+
+    after_call = ""
+    before_result = after(Part(1, CALL), TOOL_CHAT) if template.writes_calls else ""
+    if before_result and not any_of([before_user, at_end]).search(before_result):
+        alone = after(Part(1, CALL), replace(TOOL_CHAT, turns=TOOL_CHAT.turns[:2]))
+        # Where an answer ends only with the next turn's header, so does a call.
+        following = markers.leading(before_result.removeprefix(alone) * before_result.startswith(alone))
+        after_call = following[0][0] if following and not at_end else markers.last(alone)
+
+    # The token that ends an earlier answer may also end the reasoning inside one.
+    inside = after(Part(1, REASONING), Conversation((QUESTION, THOUGHT)))
+    stops = [
+        markers.last(at_end),
+        after_call,
+        *(x for x in [markers.last(before_user)] if x not in inside),
+        markers.eos,
+    ]
+    return Endings(before_user, at_end, after_call, tuple(dict.fromkeys(filter(None, stops))))

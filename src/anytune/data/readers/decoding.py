@@ -1,14 +1,26 @@
 """From a file's bytes to its text and lines."""
 
 import codecs
+import contextlib
+import gzip
 import io
 import itertools
 import re
+import tempfile
+import zlib
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from anytune.data.readers.rows import MOST_CHARACTERS, Reading, listed
-from anytune.data.readers.streams import DataFile
+from anytune.data.readers.rows import MOST_CHARACTERS, BadRow, Origin, Passage, Reading, listed
 from anytune.errors import InputError, first_line
+
+BLOCK_BYTES = 1 << 20
+# Text packs about 4 to 1, and chats that share a long system prompt about 100 to 1.
+MOST_EXPANSION = 500
+# Beyond that expansion, a block may hold only so many lines and brackets, since readers take them one at a time.
+_MOST_ENTRIES = 100_000
+_KINDS_OF_BYTE = bytes(ord("\n" if x in b"\r\n" else "[" if x in b"[{`" else "x") for x in range(256))
 
 BOM = "\ufeff"
 DAMAGED = "it holds bytes that are not text in the file's encoding. Mend them, or name the encoding with --encoding"
@@ -24,6 +36,80 @@ _MANY_LINES = 50_000
 # No decoder gives half a surrogate pair, so it can stand for damage until the row around it is known.
 _MARK_DAMAGE = "anytune.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
+
+PART_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    # What messages call it. Its ending suggests the format.
+    name: str
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedIOBase]:
+        try:
+            with self.path.open("rb") as stored:
+                if stored.peek(2).startswith(b"\x1f\x8b"):
+                    with gzip.GzipFile(fileobj=stored) as unpacked:
+                        yield unpacked
+                else:
+                    yield stored
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise InputError(
+                f"Data file '{self.name}' is a damaged gzip file: {first_line(error)}. Copy or download it again."
+            ) from error
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+
+    def start(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.open() as stream:
+            unpacked = 0
+            while block := stream.read(BLOCK_BYTES):
+                unpacked += len(block)
+                if isinstance(stream, gzip.GzipFile):
+                    check_expansion(self.name, stream.fileobj.tell(), unpacked)  # type: ignore[union-attr]
+                    if _entries(block) > _MOST_ENTRIES and len(block) > MOST_EXPANSION * len(zlib.compress(block)):
+                        raise _expands_too_far(self.name)
+                yield block
+
+    @contextlib.contextmanager
+    def seekable(self) -> Iterator[io.BufferedIOBase]:
+        """For formats whose index is at the end: gzip would unpack from the start at each jump back."""
+        with self.open() as stream:
+            if not isinstance(stream, gzip.GzipFile):
+                yield stream
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                unpacked.writelines(self.blocks())
+                unpacked.seek(0)
+                yield unpacked
+
+
+def _entries(block: bytes) -> int:
+    """The lines that are not blank, and the opening brackets."""
+    kinds = block.translate(_KINDS_OF_BYTE, b" \t,\0")
+    return kinds.count(b"[") + (kinds.count(b"x\n") if b"x" in kinds and b"\n" in kinds else 0)
+
+
+def check_expansion(name: str, stored: int, unpacked: int) -> None:
+    if unpacked > max(4 * MOST_CHARACTERS, MOST_EXPANSION * stored):
+        raise _expands_too_far(name)
+
+
+def _expands_too_far(name: str) -> InputError:
+    return InputError(
+        f"Data file '{name}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. "
+        "If it is real data, store it without compression."
+    )
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    return InputError(f"Data '{name}' cannot be read: {error.strerror or first_line(error)}.")
 
 
 def is_damaged(text: str) -> bool:
@@ -118,3 +204,36 @@ def lines_of(blocks: Iterable[str], blanks: str) -> Iterator[tuple[int, str | No
     if 0 < size <= MOST_CHARACTERS:
         line, pieces = "".join(pieces).lstrip(BOM), []
         yield number, line
+
+
+def read_text(name: str, blocks: Iterable[str]) -> Iterator[Passage | BadRow]:
+    place, line, has_text = f"{name}, line", 1, False
+    for part, is_last in _parts(with_line_feeds(blocks)):
+        kept = part
+        if is_damaged(part):
+            lines = [text + "\n" for text in part.split("\n")]
+            lines[-1] = lines[-1].removesuffix("\n")
+            for number, text in enumerate(lines, start=line):
+                if is_damaged(text):
+                    yield BadRow(Origin(place, number), DAMAGED)
+            kept = "".join(text for text in lines if not is_damaged(text))
+        is_blank = not kept.strip()
+        has_text |= not is_blank
+        # A million blanks in a row teach nothing, and are slow to tokenise. The last part still ends the text.
+        if not is_blank or (is_last and has_text):
+            # Files joined with `cat` keep their byte-order marks.
+            yield Passage(Origin(place, line), kept.lstrip(BOM).replace("\n" + BOM, "\n"), is_last)
+        line += part.count("\n")
+
+
+def _parts(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Cuts after a line end; failing that, before a space, where tokenizers cut; failing that, anywhere."""
+    held = ""
+    for block in blocks:
+        held += block
+        while len(held) > PART_CHARACTERS:
+            end = held.rfind("\n", 0, PART_CHARACTERS) + 1 or max(held.rfind(" ", 0, PART_CHARACTERS), 0)
+            end = end or PART_CHARACTERS
+            yield held[:end], False
+            held = held[end:]
+    yield held, True

@@ -9,36 +9,24 @@ import tempfile
 import weakref
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import xxhash
 
-from anytune.data.readers.arrow import read_arrow_file
-from anytune.data.readers.class_labels import Classes, with_class_names
-from anytune.data.readers.decoding import text_blocks
-from anytune.data.readers.delimited import read_delimited
-from anytune.data.readers.dialects import find_dialect
-from anytune.data.readers.headers import known_count
-from anytune.data.readers.json_files import is_json, read_json
-from anytune.data.readers.json_values import BLANK
-from anytune.data.readers.manifests import has_known_column, is_about_the_data, is_named_as_manifest
-from anytune.data.readers.rows import BadRow, Item, Reading, Row, listed
-from anytune.data.readers.splits import Request
-from anytune.data.readers.squad import by_question
-from anytune.data.readers.streams import BLOCK_BYTES, DataFile, unreadable
-from anytune.data.readers.texts import read_text
+from anytune.data.readers.decoding import BLOCK_BYTES, DataFile, read_text, text_blocks, unreadable
+from anytune.data.readers.file_names import (
+    Request,
+    format_by_name,
+    is_about_the_data,
+    is_named_as_manifest,
+    stem_and_ending,
+)
+from anytune.data.readers.json_files import BLANK, is_json, read_json
+from anytune.data.readers.objects import read_arrow_file
+from anytune.data.readers.rows import BadRow, Item, Reading, Row, is_turn, listed, plain_name
+from anytune.data.readers.tables import find_dialect, known_count, read_delimited
+from anytune.data.readers.values import Classes, by_question, with_class_names
 from anytune.errors import InputError
-
-_ENDINGS = {
-    "JSON": (".jsonl", ".json", ".ndjson", ".jsonlines"),
-    "CSV": (".csv",),
-    "TSV": (".tsv", ".tab"),
-    "Excel": (".xlsx", ".xlsm", ".xls", ".ods"),
-    "Parquet": (".parquet", ".pq"),
-    "Arrow": (".arrow", ".feather"),
-    "text": (".txt", ".md", ".markdown", ".text"),
-}
-FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
 
 _BINARY = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "Excel"}
 _TITLE_LINES = 5
@@ -51,17 +39,6 @@ _REFUSED = {
     b"\x1f\x8b": "is packed with gzip twice. Unpack it first",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run 'git lfs pull'",
 }
-
-
-def stem_and_ending(name: str) -> tuple[str, str]:
-    """'d/A.CSV.gz' gives 'd/A' and '.csv'."""
-    unpacked = re.sub(r"\.(gz|zst|xz|bz2)$", "", name, flags=re.IGNORECASE)
-    ending = PurePath(unpacked).suffix
-    return unpacked.removesuffix(ending), ending.lower()
-
-
-def format_by_name(name: str) -> str | None:
-    return FORMATS.get(stem_and_ending(name)[1])
 
 
 def digest_of(*parts: object) -> str:
@@ -240,3 +217,11 @@ def _has_titled_header(head: str, known: frozenset[str]) -> bool:
 
 def _is_web_page(head: str) -> bool:
     return head.lstrip()[:14].lower().startswith(("<!doctype html", "<html"))
+
+
+def has_known_column(row: Row, known: frozenset[str]) -> bool:
+    """Whether a row has a column that could be trained on: one of a known name, or one that holds turns."""
+    return any(
+        plain_name(name) in known or (isinstance(value, list) and any(map(is_turn, value[:1])))
+        for name, value in row.fields.items()
+    )

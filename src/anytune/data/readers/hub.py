@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from anytune.data.readers.cards import CARD_FILE, matching, read_card
-from anytune.data.readers.files import FORMATS, FileSource, digest_of
-from anytune.data.readers.layouts import Choice, choose_files, choose_matches
-from anytune.data.readers.splits import Request
+from anytune.data.readers.file_names import FORMATS, Request
+from anytune.data.readers.files import FileSource, digest_of
+from anytune.data.readers.layouts import CARD_FILE, Choice, choose_files, choose_matches, matching, read_card
 from anytune.errors import InputError, did_you_mean, first_line
 
 if TYPE_CHECKING:

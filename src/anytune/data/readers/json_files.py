@@ -7,12 +7,26 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from anytune.data.readers.decoding import DAMAGED, is_damaged, lines_of, with_line_feeds
-from anytune.data.readers.json_cursor import Cursor, may_be_cut_off
-from anytune.data.readers.json_values import BLANK, DECODER, DECODING_ERRORS, SKIMMER, is_turn, reason_for, row_from
-from anytune.data.readers.rows import TOO_LONG, BadRow, Origin, Reading, Row, listed, plain_name
-from anytune.data.readers.splits import kind_of_split, words_of
+from anytune.data.readers.file_names import kind_of_split, words_of
+from anytune.data.readers.rows import (
+    MOST_CHARACTERS,
+    MOST_LEVELS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRow,
+    Origin,
+    Reading,
+    Row,
+    UnreadableRowError,
+    WrittenFloat,
+    is_turn,
+    listed,
+    plain_name,
+)
 from anytune.errors import InputError
 
+# Whitespace, and the byte-order marks that `cat` leaves and the end-of-file mark that `copy` does.
+BLANK = " \t\r\n\ufeff\x1a"
 _FENCE = re.compile(r"```+[A-Za-z0-9]*")
 _BEFORE_A_VALUE = re.compile(f"[{BLANK}]*(?:{_FENCE.pattern}[{BLANK}]*)?")
 _BETWEEN_ROWS = re.compile(f"[{BLANK},]*")
@@ -29,6 +43,182 @@ _FOR_EVERY_ROW = {
     "template",
     "tools",
 }
+
+
+_CONTAINERS = frozenset({dict, list})
+_KINDS = {list: "array", str: "string", bool: "boolean", type(None): "null"}
+
+# A Markdown fence is blank too: answers copied from a chat have one around them.
+_BLANKS = re.compile(f"[{BLANK}]+|```+[A-Za-z0-9]*")
+# Longer than a fence, and than any word or escape that a block's end could cut in two.
+_LOOKAHEAD = 32
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise UnreadableRowError(f"{listed([key])} is given twice. Keep one")
+            seen.add(key)
+    return fields
+
+
+def _constant(written: str) -> WrittenFloat | None:
+    # Python writes a data frame's missing value as NaN.
+    return None if written == "NaN" else WrittenFloat(written)
+
+
+# Not strict: a tab or form feed typed into a string can mean nothing else.
+DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats, parse_float=WrittenFloat, parse_constant=_constant, strict=False
+)
+
+# Finds a value's shape and its end, whatever is wrong with its keys and numbers.
+SKIMMER = json.JSONDecoder(parse_int=str, strict=False)
+
+DECODING_ERRORS = (ValueError, RecursionError, UnreadableRowError)
+
+
+def row_from(value: Any, written: str, origin: Origin) -> Row | BadRow:
+    if is_damaged(written):
+        return BadRow(origin, DAMAGED)
+    if type(value) is not dict:
+        kind = _KINDS.get(type(value), "number")
+        example = '{"messages": [...]}' if kind == "array" else '{"text": "..."}'
+        return BadRow(origin, f"found a JSON {kind}. Each row must be one JSON object, such as {example}")
+    if len(written) > 2 * MOST_LEVELS and _is_too_deep(value, MOST_LEVELS):
+        return BadRow(origin, TOO_DEEP)
+    return Row(origin, value)
+
+
+def _is_too_deep(container: Any, levels_left: int) -> bool:
+    if not levels_left:
+        return True
+    # This runs for every row, and any() is slower.
+    for member in container.values() if type(container) is dict else container:
+        if type(member) in _CONTAINERS and _is_too_deep(member, levels_left - 1):
+            return True
+    return False
+
+
+def reason_for(error: Exception, column: int | None = None) -> str:
+    """One of DECODING_ERRORS in a user's words."""
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')}, column {column or error.pos + 1}"
+        if error.doc[error.pos : error.pos + 1] in ("'", "\u201c", "\u201d"):
+            return f'not valid JSON ({cause}). Use straight double quotes, as in {{"text": "..."}}'
+        if re.search(r",\s*[\]}]", error.doc[max(error.pos - 20, 0) : error.pos + 2]):
+            return f"not valid JSON ({cause}). Remove the comma before the closing bracket"
+        if error.doc.startswith(("//", "/*", "#"), error.pos):
+            return f"not valid JSON ({cause}). JSON has no comments, so remove this one"
+        return f"not valid JSON ({cause}). Each row must be one JSON object; check its quotes, commas and brackets"
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if isinstance(error, UnreadableRowError):
+        return str(error)
+    return "a number has thousands of digits. Put it in quotes"
+
+
+class Cursor:
+    def __init__(self, name: str, blocks: Iterable[str]) -> None:
+        self.name = name
+        self.line = 1
+        self._blocks = iter(blocks)
+        self._text = ""
+        self._position = 0
+        self._dropped_columns = 0
+
+    def peek(self) -> str:
+        """The next character that is not blank, or "" at the end."""
+        while True:
+            if self._position + _LOOKAHEAD > len(self._text) and self._read_more():
+                continue
+            blank = _BLANKS.match(self._text, self._position)
+            if blank is None:
+                return self._text[self._position : self._position + 1]
+            self._move_to(blank.end())
+
+    def takes(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self._position += is_next
+        return is_next
+
+    def value(self) -> tuple[Any, str]:
+        """The next value and its text. In place of one that is well formed but refused stands the exception."""
+        self.peek()
+        decoder, refusal = DECODER, None
+        while True:
+            try:
+                value, end = decoder.raw_decode(self._text, self._position)
+                # A number may go on in the next block.
+                if end + _LOOKAHEAD <= len(self._text) or not self._read_more():
+                    break
+            except json.JSONDecodeError as error:
+                if not (may_be_cut_off(error) and self._read_more()):
+                    raise self._invalid(error) from error
+            except DECODING_ERRORS as error:
+                if decoder is SKIMMER:
+                    raise self.error(reason_for(error)) from error
+                decoder, refusal = SKIMMER, error
+        if end - self._position > MOST_CHARACTERS:
+            raise self.error(TOO_LONG)
+        written = self._text[self._position : end]
+        self._move_to(end)
+        return refusal or value, written
+
+    def members(self, closer: str) -> Iterator[None]:
+        """After an opening bracket, stops before each member, which the caller then takes."""
+        while not self.takes(closer):
+            if not self.peek():
+                raise self.error(f"the file ends before its closing '{closer}'. Copy or export it again")
+            yield
+            if not self.takes(",") and self.peek() not in (closer, ""):
+                raise self.error(f"not valid JSON (expecting ',' or '{closer}'). Add what is missing")
+
+    def key(self) -> str:
+        key, _ = self.value()
+        if not isinstance(key, str) or not self.takes(":"):
+            raise self.error("not valid JSON (expecting a name in quotes and ':'). Add what is missing")
+        return key
+
+    def error(self, reason: str) -> InputError:
+        return InputError(f"{self.name}, line {self.line}: {reason}.")
+
+    def _invalid(self, error: json.JSONDecodeError) -> InputError:
+        first_line = self.line
+        self._move_to(error.pos)
+        reason = reason_for(error, self._column() + 1)
+        return self.error(reason + (f". The row starts on line {first_line}" if first_line < self.line else ""))
+
+    def _column(self) -> int:
+        line_start = self._text.rfind("\n", 0, self._position) + 1
+        return self._position - line_start + (0 if line_start else self._dropped_columns)
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long value is decoded only a few times. At the end, changes nothing."""
+        held = len(self._text) - self._position
+        if held > MOST_CHARACTERS + _LOOKAHEAD:
+            raise self.error(f"{TOO_LONG}. From pandas, save with orient='records'")
+        pieces, size = [], 0
+        for block in self._blocks:
+            pieces.append(block)
+            size += len(block)
+            if size > min(held, MOST_CHARACTERS + _LOOKAHEAD - held):
+                break
+        if size:
+            self._dropped_columns = self._column()
+            self._text, self._position = "".join([self._text[self._position :], *pieces]), 0
+        return size > 0
+
+
+def may_be_cut_off(error: json.JSONDecodeError) -> bool:
+    return error.pos + _LOOKAHEAD > len(error.doc) or error.msg.startswith("Unterminated string")
 
 
 def is_json(head: str) -> bool:

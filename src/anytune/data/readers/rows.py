@@ -99,3 +99,9 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     """Names for a message, quoted, and cut short if they are many or long."""
     texts = [repr(text if len(text) <= 80 else text[:77] + "...") for text in map(str, names)]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def is_turn(value: Any) -> bool:
+    """A list of turns is one conversation, not a list of rows."""
+    names = {name.casefold() for name in value} if isinstance(value, dict) else set()
+    return names >= {"role", "content"} or names >= {"from", "value"}

@@ -11,12 +11,12 @@ from typing import Any
 from anytune.data.conversations import Conversation
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes import choices, names
+from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.interpreter import Interpreter
 from anytune.data.shapes.leftovers import is_answer, suspects
-from anytune.data.shapes.meaning import Meaning
-from anytune.data.shapes.misfits import CHOSEN, REJECTED
-from anytune.data.shapes.turns import ROLE_KEYS, ROLES, is_messages
-from anytune.data.shapes.values import is_blank
+from anytune.data.shapes.names import CHOSEN, REJECTED, ROLE_KEYS
+from anytune.data.shapes.turns import ROLES, is_messages
+from anytune.data.shapes.values import SENTENCE, has_words, is_blank, looks_like_id, mostly
 from anytune.recipe import pairs
 
 Columns = dict[str, str]
@@ -132,8 +132,8 @@ class Adviser:
             if names.is_id(name) or plain_name(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
                 return False
             if names.is_metadata(name) or names.is_label(name):
-                return _last_word(name) in _ASKS | _ANSWERS and names.mostly(names.has_words(x, 3) for x in values)
-            return not names.mostly(map(names.looks_like_id, values))
+                return _last_word(name) in _ASKS | _ANSWERS and mostly(has_words(x, 3) for x in values)
+            return not mostly(map(looks_like_id, values))
 
         return [name for name, values in self._values.items() if is_text(name, values)]
 
@@ -145,7 +145,7 @@ class Adviser:
         def has_classes(name: str, values: list[Any]) -> bool:
             if names.is_metadata(name) or _last_word(name) in _ASKS or plain_name(name) in _NOT_SAID:
                 return False
-            is_short = not names.mostly(names.has_words(x, 4) or names.looks_like_id(x) for x in values)
+            is_short = not mostly(has_words(x, 4) or looks_like_id(x) for x in values)
             return 1 < len(set(values)) <= len(values) / 2 or (is_short and len(set(values)) == len(values) < _FEW)
 
         found = [name for name in scalars if names.is_label(name) and not names.is_id(name)]
@@ -213,7 +213,7 @@ def _teach_answers(meanings: Sequence[Meaning], rows: int) -> bool:
     chats = [(meaning, meaning.item.turns) for meaning in meanings if isinstance(meaning.item, Conversation)]
 
     def is_lost(name: str, value: Any) -> bool:
-        return name in names.CONTEXTS and names.has_words(value, names.SENTENCE)
+        return name in names.CONTEXTS and has_words(value, SENTENCE)
 
     for meaning, turns in chats:
         others = {plain_name(name): value for name, value in meaning.others.items()}

@@ -6,22 +6,67 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anytune.data.conversations import Call, Conversation, RowError, ShapeError, Turn
+from anytune.data.conversations import Call, Content, Conversation, RowError, ShapeError, Turn
 from anytune.data.readers.rows import listed
-from anytune.data.shapes.answers import answer
-from anytune.data.shapes.choices import Choices, read_choices, take_choices
-from anytune.data.shapes.masks import is_mark
-from anytune.data.shapes.meaning import Conventions
-from anytune.data.shapes.names import CONTEXTS, REASONINGS, RESPONSES, is_copied
-from anytune.data.shapes.parts import system_text
-from anytune.data.shapes.prompts import passage_text, prompt_pieces, take_passages
-from anytune.data.shapes.tools import read_calls, read_tools, with_schema
-from anytune.data.shapes.turns import CALL_KEYS, ROLE_KEYS, TurnReader, is_messages
-from anytune.data.shapes.values import as_text, is_blank, parsed
+from anytune.data.shapes.choices import ANY_NUMBERING, Choices, Numbering, read_choices, take_choices
+from anytune.data.shapes.masks import answer, is_mark
+from anytune.data.shapes.names import CHATS, CONTEXTS, REASONINGS, RESPONSES, ROLE_KEYS
+from anytune.data.shapes.parts import read_calls, read_tools, system_text, with_schema
+from anytune.data.shapes.turns import CALL_KEYS, TurnReader, is_messages
+from anytune.data.shapes.values import as_text, is_blank, is_copied, parsed, passage_text
 
 # Beside a whole chat, the other names of a context are as often notes on how the chat was made.
 _CONTEXTS_OF_A_CHAT = CONTEXTS[: CONTEXTS.index("article") + 1]
 _KEYS_OF_SQUAD = {"text", "answer_start", "answer_end", "answer_id", "id"}
+
+# In the order in which they are written.
+PASSAGES = ("instruction", *CONTEXTS, *CHATS, "text", "prompt", "problem", "question", "query", "input")
+# Any other of them may hold ids, or the whole row once more.
+_CERTAIN = ("instruction", "context", "passage", "question", "input")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a sample of a file shows, and one row alone cannot."""
+
+    # The columns that are named like a context or like reasoning, and hold such a thing.
+    passages: frozenset[str] = frozenset()
+    # The columns whose 0 is a class or a score, and no verdict on the row.
+    classes: frozenset[str] = frozenset()
+    # How answers number the choices; None while that is being found out.
+    numbering: Numbering | None = ANY_NUMBERING
+
+
+@dataclass(slots=True)
+class Meaning:
+    item: Content
+    shape: str
+    row: Mapping[str, Any] = field(default_factory=dict)
+    # The parts that the recipe names.
+    named: frozenset[str] = frozenset()
+    # The columns that hold something and are not used, by the file's own names.
+    others: dict[str, Any] = field(default_factory=dict)
+    # The same for keys of turns.
+    unused_keys: set[str] = field(default_factory=set)
+    # Why the row must not train; "" if it may.
+    dropped: str = ""
+    is_chat: bool = False
+    # Whether the chat has its own answer, so that no column gave one.
+    is_whole_chat: bool = False
+    # As the row gives it, without context or wording.
+    question: str = ""
+    marks: dict[str, Any] = field(default_factory=dict)
+    # The row's choices, and its answer as given.
+    choice: tuple[Choices, str] | None = None
+
+    @property
+    def prompt(self) -> str:
+        """The text of all turns but the last."""
+        return "\n".join(turn.content for turn in self.item.turns[:-1]) if isinstance(self.item, Conversation) else ""
+
+    @property
+    def answer(self) -> str:
+        return self.item.turns[-1].content if isinstance(self.item, Conversation) else ""
 
 
 @dataclass
@@ -246,3 +291,26 @@ def _ending_in(solution: str, final: str) -> str:
     # LaTeX may be spaced in any way.
     stated = r"(?<!\w)" + r"\s*".join(map(re.escape, "".join(final.split())[:200])) + r"(?!\w)"
     return solution if is_copied(final, solution) or re.search(stated, solution) else f"{solution}\n\n{final}"
+
+
+def take_passages(free: dict[str, Any], names: tuple[str, ...], said: str, known: frozenset[str]) -> dict[str, str]:
+    """The texts in these columns that `said` does not have yet. The columns that are read leave `free`.
+
+    `known` are the columns that the file's sample has shown to hold passages.
+    """
+    found: dict[str, str] = {}
+    for name in (name for name in names if name in free and (name in _CERTAIN or name in known)):
+        text = passage_text(name, free[name])
+        if not any(is_copied(text, other) for other in (said, *found.values())):
+            found[name] = text
+            del free[name]
+    return found
+
+
+def prompt_pieces(column: str, text: str, free: dict[str, Any], known: frozenset[str]) -> list[str]:
+    """`text`, which `column` holds, among the other columns that belong in the prompt. Those leave `free`."""
+    # Beside a question, a query is as often its SQL.
+    names = tuple(name for name in PASSAGES if name != "query" or column == "instruction")
+    pieces = take_passages(free, names, text, known)
+    pieces[column if column in PASSAGES else "question"] = text
+    return [pieces[name] for name in PASSAGES if name in pieces]

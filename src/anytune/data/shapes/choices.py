@@ -10,8 +10,7 @@ from typing import Any
 
 from anytune.data.conversations import RowError, ShapeError
 from anytune.data.readers.rows import plain_name
-from anytune.data.shapes.names import has_words
-from anytune.data.shapes.values import as_text, by_plain_name, parsed
+from anytune.data.shapes.values import as_text, by_plain_name, has_words, parsed
 
 LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
 # A column that holds one choice: its stem, and its letter or number.

@@ -1,32 +1,137 @@
 """Turns each row into a conversation, a plain text or tokens, and says how it read it."""
 
-from collections.abc import Mapping, Sequence
+import re
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from anytune.data.conversations import PlainText, RowError, ShapeError
-from anytune.data.media import TEXT_ALONE, media_field, placeholder_in
+from anytune.data.chat.named import task_of, with_preamble
+from anytune.data.conversations import (
+    TEXT_ALONE,
+    Content,
+    Conversation,
+    PlainText,
+    RowError,
+    ShapeError,
+    Tokenised,
+    media_field,
+    placeholder_in,
+)
+from anytune.data.examples import IGNORED
 from anytune.data.readers.rows import plain_name
-from anytune.data.shapes.alpaca import task_of, with_preamble
-from anytune.data.shapes.assembly import Assembly
-from anytune.data.shapes.blanks import why_blank
+from anytune.data.shapes.assembly import Assembly, Conventions, Meaning
 from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
-from anytune.data.shapes.columns import Columns
-from anytune.data.shapes.detection import KNOWN_COLUMNS, Shape, detect
 from anytune.data.shapes.leftovers import passages_among
 from anytune.data.shapes.masks import NUMBERS, VERDICTS, classes_among, may_be_mark, why_not_trained
-from anytune.data.shapes.meaning import Conventions, Meaning
-from anytune.data.shapes.misfits import MisfitError, columns_of, refuse_pairs, why_no_shape
-from anytune.data.shapes.names import CHATS, is_label
-from anytune.data.shapes.tokens import LABEL_COLUMNS, take_tokens
+from anytune.data.shapes.names import (
+    CHATS,
+    KNOWN_COLUMNS,
+    MisfitError,
+    Shape,
+    columns_of,
+    detect,
+    is_label,
+    refuse_pairs,
+    why_no_shape,
+    word_set,
+)
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
-from anytune.data.shapes.values import as_text, by_plain_name, is_blank
+from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
 from anytune.errors import did_you_mean
+from anytune.recipe.pairs import COLUMN_IN_TEMPLATE, NOT_PARTS
+
+_ABSENT = object()
+# Between the alternatives of a template.
+_OR = re.compile(r"(?<!\{)\{\|\}")
 
 MAPPED = "the named columns"
 TOKENS = "token ids"
+
+# Each has a 1 for every token that may train.
+_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+LABEL_COLUMNS = ("labels", *_MASKS)
+# What a tokenizer returns beside the ids.
+_DERIVED = ("token_type_ids", "special_tokens_mask", "offset_mapping", "tokens", "seq_lengths")
+_PACKED = "it holds several packed rows. Give them one to a row: anytune packs rows itself, and keeps them apart"
+
+# Excel's, Sheets' and LibreOffice's, and the commonest as Excel saves them in other languages.
+_ERRORS = word_set(
+    "#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR! #FIELD! #BLOCKED! #BUSY! #CONNECT! "
+    "#UNKNOWN! #GETTING_DATA Err:502 Err:504 Err:508 Err:522 #NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #NOMBRE! #N/D "
+    "#N/B #¡VALOR! #¡REF! #¡DIV/0! #¿NOMBRE? #VALOR! #VALORE! #RIF! #NOME? #WAARDE! #VERW! #NAAM? "
+    "#Н/Д #ЗНАЧ! #ССЫЛКА! #ИМЯ? #ДЕЛ/0!"  # noqa: RUF001
+)
+_LONGEST_ERROR = 40
+_TO_KEEP = "--blank-answers train would keep it"
+
+
+class Columns:
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.parts = {use: text for use, text in given.items() if use not in NOT_PARTS}
+        self.ignored = (
+            {plain_name(name): name.strip() for name in given["ignore"].split(",")} if "ignore" in given else {}
+        )
+        self._templates = {use: _OR.split(text) for use, text in self.parts.items() if _names_in(text)}
+        listed = {use: self._templates.get(use, [f"{{{text}}}"]) for use, text in self.parts.items()}
+        self.names = list(dict.fromkeys(x for texts in listed.values() for text in texts for x in _names_in(text)))
+        self._needed = [name for texts in listed.values() for name in _names_in(texts[-1])]
+
+    def without_ignored(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """`fields` are by plain name, here and below."""
+        return {name: x for name, x in fields.items() if name not in self.ignored} if self.ignored else fields
+
+    def missing(self, fields: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._needed if _look_up(fields, name) is _ABSENT]
+
+    def used(self, fields: Mapping[str, Any]) -> set[str]:
+        return {plain_name(x if plain_name(x) in fields else x.partition(".")[0]) for x in self.names}
+
+    def fill(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        def written(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return match[0][0]
+            value = _look_up(fields, match[1])
+            return "" if value is None else as_json_text(match[1], value)
+
+        def are_filled(template: str) -> list[bool]:
+            return [(x := _look_up(fields, name)) is not _ABSENT and not is_blank(x) for name in _names_in(template)]
+
+        def filled(use: str, templates: list[str]) -> str:
+            template = next((x for x in templates[:-1] if all(are_filled(x))), templates[-1])
+            # The words around a blank answer do not make it an answer.
+            is_blank_answer = use == "response" and not any(are_filled(template) or [True])
+            return "" if is_blank_answer else COLUMN_IN_TEMPLATE.sub(written, template)
+
+        return {
+            use: filled(use, self._templates[use]) if use in self._templates else _look_up(fields, text)
+            for use, text in self.parts.items()
+        }
+
+
+def _names_in(template: str) -> list[str]:
+    return [name for name in COLUMN_IN_TEMPLATE.findall(template) if name]
+
+
+def _look_up(fields: Mapping[str, Any], name: str) -> Any:
+    """A column, or a path into one such as `answers.text.0` or `messages.-1.content`."""
+    if (whole := plain_name(name)) in fields:
+        return fields[whole]
+    value: Any = fields
+    for step in name.split("."):
+        if isinstance(value, Mapping):
+            value = by_plain_name(value).get(plain_name(step), _ABSENT)
+        elif (
+            isinstance(value, (list, tuple))
+            and re.fullmatch(r"-?[0-9]{1,9}", step)
+            and -len(value) <= int(step) < len(value)
+        ):
+            value = value[int(step)]
+        else:
+            return _ABSENT
+    return value
 
 
 @dataclass(frozen=True)
@@ -158,3 +263,69 @@ class Interpreter:
         if self.alpaca_preamble:
             return with_preamble(instruction, given)
         return "\n\n".join(text for text in (instruction, given) if text.strip())
+
+
+def take_tokens(free: dict[str, Any], vocabulary: int) -> Tokenised:
+    """The ids and labels as given, less any padding. The columns that are read leave `free`."""
+    if "label" in free and not isinstance(free["label"], bool):
+        raise ShapeError("token ids stand beside a 'label', which they would not teach. Give the texts instead")
+    ids = _numbers("input_ids", free.pop("input_ids"))
+    if strangers := [token for token in ids if not 0 <= token < vocabulary]:
+        raise RowError(
+            f"'input_ids' has {strangers[0]}, but the model's vocabulary has the ids 0 to {vocabulary - 1:,}. "
+            "Tokenise the rows with this model's tokenizer, or give their text"
+        )
+
+    def column(name: str, default: list[int]) -> list[int]:
+        if len(numbers := _numbers(name, free.pop(name, default))) != len(ids):
+            raise RowError(f"'{name}' has {len(numbers):,} entries, and 'input_ids' {len(ids):,}. Give one for each")
+        return numbers
+
+    labels, is_real = column("labels", ids), column("attention_mask", [1] * len(ids))
+    for name in (name for name in _MASKS if name in free):
+        if not set(mask := column(name, ids)) <= {0, 1}:
+            raise RowError(f"'{name}' should hold only 0 and 1, since every trained token has the same weight")
+        labels = [label if trains else IGNORED for label, trains in zip(labels, mask, strict=True)]
+    kept = [index for index, flag in enumerate(is_real) if flag]
+    positions = column("position_ids", list(range(len(ids))))
+    restarts = any(positions[index] == 0 for index in kept[1:])
+    for name, value in free.items():
+        if name not in _DERIVED and (
+            name.startswith("prompt_len") or (isinstance(value, list) and len(value) == len(ids))
+        ):
+            raise ShapeError(
+                f"'{name}' may say which tokens train. Write that as 'labels', with {IGNORED} for the rest"
+            )
+    if restarts or max(is_real) > 1 or len(_numbers("seq_lengths", free.pop("seq_lengths", [1]))) > 1:
+        raise RowError(_PACKED)
+    if (other := next((index for index in kept if labels[index] not in (IGNORED, ids[index])), None)) is not None:
+        raise RowError(
+            f"label {other} is {labels[other]}, but should be that token's id, {ids[other]}, or {IGNORED}. "
+            "Give labels unshifted, as transformers takes them"
+        )
+    return Tokenised([ids[index] for index in kept], [labels[index] for index in kept])
+
+
+def _numbers(name: str, value: Any) -> list[int]:
+    numbers = parsed(name, value)
+    is_list = isinstance(numbers, (list, tuple)) and numbers
+    if not (is_list and all(isinstance(x, int) or (isinstance(x, float) and x.is_integer()) for x in numbers)):
+        raise RowError(f"'{name}' should be a list of whole numbers, but is {reprlib.repr(value)}")
+    return list(map(int, numbers))
+
+
+def why_blank(item: Content, cells: Iterable[Any]) -> str:
+    """Why a row that was read from these cells is dropped; "" if it is not."""
+    turns = item.turns if isinstance(item, Conversation) else ()
+    # An answer that the next one continues may be reasoning alone.
+    roles_after = [*(turn.role for turn in turns[1:]), None]
+    answers = [turn for turn, after in zip(turns, roles_after, strict=False) if turn.is_answer and after != "assistant"]
+    for text in (*cells, *(turn.content for turn in answers)):
+        if isinstance(text, str) and len(text) <= _LONGEST_ERROR and text.strip() in _ERRORS:
+            return f"it has the spreadsheet error {text.strip()}; {_TO_KEEP}"
+    is_silent = any(is_blank(turn.content) and not turn.calls for turn in answers)
+    if is_silent:
+        return f"an answer is blank; {_TO_KEEP}"
+    questions = [turn for turn in turns if turn.role == "user"]
+    is_unasked = len(questions) == 1 and questions[0].use == "context" and is_blank(questions[0].content)
+    return f"its prompt is blank; {_TO_KEEP}" if is_unasked else ""

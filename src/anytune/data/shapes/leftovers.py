@@ -9,11 +9,11 @@ from typing import Any
 from anytune.data.conversations import Conversation, PlainText
 from anytune.data.readers.rows import plain_name
 from anytune.data.shapes import names
+from anytune.data.shapes.assembly import PASSAGES, Meaning
 from anytune.data.shapes.masks import ROW_MARKS, VERDICTS
-from anytune.data.shapes.meaning import Meaning
-from anytune.data.shapes.names import PARAGRAPH, SENTENCE, has_words, is_copied, looks_like_id, mostly, texts_in
-from anytune.data.shapes.prompts import PASSAGES
-from anytune.data.shapes.turns import ROLE_KEYS, ROLES, is_messages
+from anytune.data.shapes.names import ROLE_KEYS
+from anytune.data.shapes.turns import ROLES, is_messages
+from anytune.data.shapes.values import PARAGRAPH, SENTENCE, has_words, is_copied, looks_like_id, mostly, texts_in
 
 # A column that fewer rows have is a remark on those rows.
 LEAST_SHARE = 0.1

@@ -6,16 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from anytune.data.conversations import Role, RowError, Turn
-from anytune.data.media import TEXT_ALONE, media_field
+from anytune.data.conversations import TEXT_ALONE, Role, RowError, Turn, media_field
 from anytune.data.readers.rows import plain_name
-from anytune.data.shapes.answers import answer, masked_answer, untrained_spans
-from anytune.data.shapes.masks import TURN_MARKS, asks_to_train, detailed, is_trained
-from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES
-from anytune.data.shapes.parts import Parts, first_of, optional_text, read_parts, result_text
-from anytune.data.shapes.prompts import passage_text
-from anytune.data.shapes.tools import read_calls
-from anytune.data.shapes.values import as_text, by_plain_name, is_blank, parsed
+from anytune.data.shapes.masks import (
+    TURN_MARKS,
+    answer,
+    asks_to_train,
+    detailed,
+    is_trained,
+    masked_answer,
+    untrained_spans,
+)
+from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES, ROLE_KEYS
+from anytune.data.shapes.parts import Parts, first_of, optional_text, read_calls, read_parts, result_text
+from anytune.data.shapes.values import as_text, by_plain_name, is_blank, parsed, passage_text
 from anytune.errors import did_you_mean
 
 # An agent's trace has some hundreds.
@@ -30,7 +34,6 @@ ROLES: dict[str, Role] = {
     ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-ROLE_KEYS = ("role", "from", "speaker")
 CALL_KEYS = ("tool_calls", "function_call")
 _REASONING = REASONINGS[:5]
 _CONTEXTS = (*CONTEXTS, "attachment", "attachments")

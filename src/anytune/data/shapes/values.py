@@ -1,11 +1,12 @@
 """Reads one value of a row as text, or as the JSON that a cell holds."""
 
 import ast
+import itertools
 import json
 import re
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -102,3 +103,55 @@ def parsed(name: str, value: Any) -> Any:
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         pass
     raise RowError(f"'{name}' should be JSON, but is {reprlib.repr(value)} ({fault})")
+
+
+_ID = re.compile(
+    r"(?=.*\d)[!-~]{3,}|\d{4}-\d\d-\d\d[ T][!-~ ]+|\w+://\S+|\S+\.[a-z]{2,5}|[A-Z][a-z]+\.? \d+"
+    r"|.{1,80}\.(pdf|docx?|txt|html?|md|csv|xlsx?|pptx?)"
+)
+_NO_SPACES = str.maketrans("", "", " \t\r\n")
+_MOST_TEXTS = 32
+_WIDE = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
+# A sentence has at least so many words. A title, a citation or a reviewer's note may be one, but is seldom a paragraph.
+SENTENCE, PARAGRAPH = 5, 30
+
+
+def mostly(facts: Iterable[object]) -> bool:
+    truths = list(map(bool, facts))
+    return 2 * sum(truths) > len(truths)
+
+
+def looks_like_id(value: Any) -> bool:
+    """Such as `q17`, a date, an address, a file's name or a measurement. A class's number has two digits at most."""
+    return isinstance(value, (int, float, str)) and _ID.fullmatch(str(value)[:2000]) is not None
+
+
+def texts_in(value: Any) -> list[str]:
+    """The first few, however deeply they are nested."""
+
+    def every(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, (Mapping, list, tuple)):
+            for entry in value.values() if isinstance(value, Mapping) else value:
+                yield from every(entry)
+
+    return list(itertools.islice(every(value), _MOST_TEXTS))
+
+
+def has_words(value: Any, least: int) -> bool:
+    """In a script without spaces, two characters count as a word."""
+    starts = (text[: 100 * least] for text in texts_in(value))
+    return any(len(text.split()) + len(_WIDE.findall(text)) // 2 >= least for text in starts)
+
+
+def is_copied(text: str, into: str) -> bool:
+    """Whether `into` has the text already. A few characters may be there by chance."""
+    text, into = text.translate(_NO_SPACES), into.translate(_NO_SPACES)
+    return text == into or (len(text) >= 12 and text in into)
+
+
+def passage_text(name: str, value: Any) -> str:
+    """Passages stand apart by a blank line, and anything else that is nested is written as JSON."""
+    is_passages = name != "input" and isinstance(value, (list, tuple)) and all(isinstance(x, str) for x in value)
+    return "\n\n".join(as_text(name, x) for x in value) if is_passages else as_json_text(name, value)

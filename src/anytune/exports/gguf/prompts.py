@@ -7,11 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from anytune.data.chat.control import control_tokens
-from anytune.data.chat.default_system import by_name
-from anytune.data.chat.form import unmarked
 from anytune.data.chat.labeller import Labeller
-from anytune.data.chat.marks import STEM
-from anytune.data.chat.named import literal
+from anytune.data.chat.marks import STEM, unmarked
+from anytune.data.chat.named import by_name, literal
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.encoder import Encoder
 from anytune.exports.templates import exported_templates

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from anytune.data.chat.endings import any_of
 from anytune.data.chat.named import literal
+from anytune.data.chat.template import any_of
 from anytune.exports.gguf.prompts import Prompts
 from anytune.models.gguf_tokenizers import gguf_tokenizer
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import replace
 
-from anytune.data.chat.form import Form, unmarked
+from anytune.data.chat.marks import Form, unmarked
 from anytune.data.chat.template import TOOL_CHAT
 from anytune.data.conversations import Conversation, Turn
 from anytune.errors import InputError

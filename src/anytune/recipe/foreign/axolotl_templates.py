@@ -2,7 +2,7 @@
 
 from anytune.recipe.foreign.translation import Translation
 
-# Our `chat_template` for each of their names. `data/chat/families.py` checks a family's against the model's own.
+# Our `chat_template` for each of their names. `data/chat/choice.py` checks a family's against the model's own.
 TEMPLATES = {
     **{name: name for name in ("chatml", "llama3", "llama4", "gemma", "qwen3", "jamba", "exaone", "exaone4")},
     **dict.fromkeys(("gemma3", "gemma3n"), "gemma3"),

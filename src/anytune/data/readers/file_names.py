@@ -1,18 +1,116 @@
-"""Sorts files into splits by their names. Paths are relative, with forward slashes."""
+"""Files that describe a data set and hold none of its rows."""
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
+from dataclasses import dataclass
+from pathlib import PurePath, PurePosixPath
 from typing import TypeAlias
 
-from anytune.data.readers.files import format_by_name, stem_and_ending
-from anytune.data.readers.splits import kind_of_split, words_of
+from anytune.data.readers.rows import listed
+from anytune.errors import InputError
+
+_ENDINGS = {
+    "JSON": (".jsonl", ".json", ".ndjson", ".jsonlines"),
+    "CSV": (".csv",),
+    "TSV": (".tsv", ".tab"),
+    "Excel": (".xlsx", ".xlsm", ".xls", ".ods"),
+    "Parquet": (".parquet", ".pq"),
+    "Arrow": (".arrow", ".feather"),
+    "text": (".txt", ".md", ".markdown", ".text"),
+}
+FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
+
+# Programs and conventions fix these names.
+_NEVER_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements)(\.\w\w)?(\.md|\.txt|\.rst)?"
+    r"|(dataset_infos?|dataset_dict|state|config|dataset-metadata|datapackage|croissant)\.json"
+    r"|cache-\w+\.arrow|_success|_(common_)?metadata",
+    re.IGNORECASE,
+)
+# A table that stands alone under such a name may be the data itself.
+_SELDOM_DATA = re.compile(
+    r"(metadata|manifest|checksums?)\.(jsonl?|csv|tsv)"
+    r"|(.*[._-])?(metadata|manifest|meta|schema|stats|statistics)\.json|(info|index)\.json",
+    re.IGNORECASE,
+)
+
+# As a split's name: validation, or else test, or else what training would read. Data without splits is read whole.
+HELD_OUT = "held-out"
+
+_WORDS = {
+    "test": {"test", "testing", "testset", "eval", "evaluation"},
+    "validation": {"validation", "valid", "val", "dev", "holdout", "heldout"},
+    "train": {"train", "training", "trainset"},
+}
 
 # The files of each split. Those under None belong to no split.
 Splits: TypeAlias = Mapping[str | None, list[str]]
 
 _SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _WORDS_FOR_DATA = {"data", "dataset", "set", "split", "rows", "examples", "samples"}
+
+
+def stem_and_ending(name: str) -> tuple[str, str]:
+    """'d/A.CSV.gz' gives 'd/A' and '.csv'."""
+    unpacked = re.sub(r"\.(gz|zst|xz|bz2)$", "", name, flags=re.IGNORECASE)
+    ending = PurePath(unpacked).suffix
+    return unpacked.removesuffix(ending), ending.lower()
+
+
+def format_by_name(name: str) -> str | None:
+    return FORMATS.get(stem_and_ending(name)[1])
+
+
+def is_about_the_data(path: str) -> bool:
+    return bool(_NEVER_DATA.fullmatch(PurePath(path).name))
+
+
+def is_named_as_manifest(path: str) -> bool:
+    return is_about_the_data(path) or bool(_SELDOM_DATA.fullmatch(PurePath(path).name))
+
+
+@dataclass(frozen=True)
+class Request:
+    split: str = "train"
+    subset: str | None = None
+    # The rows are for evaluation, and `split` and `subset` were given for the training data.
+    held_out: bool = False
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def kind_of_split(name: str) -> str | None:
+    """A name that speaks of two is held out: that mistake costs less."""
+    words = words_of(name)
+    return next((kind for kind, own in _WORDS.items() if own.intersection(words)), None)
+
+
+def choose_split(name: str, splits: Sequence[str], request: Request, flag: str = "--split") -> str:
+    evaluates = request.held_out or request.split == HELD_OUT
+    order = ["validation", "test"] if evaluates else [request.split]
+    for wanted in order if request.held_out or not evaluates else [*order, "train"]:
+        if wanted in splits:
+            return wanted
+        kind = next((kind for kind, own in _WORDS.items() if wanted in own), None)
+        alike = [split for split in splits if kind is not None and kind_of_split(split) == kind]
+        if len(alike) == 1 or (alike and evaluates):
+            return alike[0]
+    if not evaluates:
+        raise InputError(f"Data '{name}' has no split '{request.split}', only {listed(splits)}. Choose with {flag}.")
+    if len(splits) != 1:
+        fix = "Name a file" if request.held_out else f"Choose with {flag}"
+        raise InputError(f"Data '{name}' has no validation or test split to hold out, only {listed(splits)}. {fix}.")
+    return splits[0]
+
+
+def split_remark(name: str, chosen: str, splits: Sequence[str], request: Request) -> list[str]:
+    others = [split for split in splits if split != chosen]
+    if not others and not request.held_out and request.split != HELD_OUT:
+        return []
+    use = "held out" if request.held_out else "read"
+    return [f"Of '{name}', split '{chosen}' was {use}" + (f", and not {listed(others)}." if others else ".")]
 
 
 def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> Splits:

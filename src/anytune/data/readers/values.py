@@ -1,0 +1,243 @@
+"""From Python's values, and numpy's, to JSON's."""
+
+import datetime
+import decimal
+import enum
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from anytune.data.conversations import TEXT_ALONE, is_media_name
+from anytune.data.readers.rows import (
+    MOST_CHARACTERS,
+    MOST_LEVELS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRow,
+    Item,
+    Origin,
+    Row,
+    UnreadableRowError,
+    WrittenFloat,
+    listed,
+    plain_name,
+)
+
+# What a list or dict counts towards the limit, so that a row made of one list used over and over is refused soon.
+_CONTAINER_CHARACTERS = 64
+
+# For each field, its class names, or those of the fields inside it. Lists around either make no difference.
+Classes: TypeAlias = Mapping[str, "tuple[str, ...] | Classes"]
+
+_UNLABELLED = -1
+
+_LEVELS = ("data", "paragraphs", "qas")
+
+
+def plain_row(origin: Origin, fields: Any, *, drops_nulls: bool = False) -> Row | BadRow:
+    """`drops_nulls` is for tables, whose one schema gives every nested object the keys of all the others."""
+    if not isinstance(fields, Mapping):
+        return BadRow(origin, f"found a {type(fields).__name__}. Each row must be a dict")
+    try:
+        return Row(origin, _Converter().mapping(fields, 1, drops_nulls))
+    except UnreadableRowError as error:
+        return BadRow(origin, str(error))
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._free_memory = MOST_CHARACTERS
+        self._column: object = None
+
+    def mapping(self, fields: Mapping[Any, Any], level: int, drops_nulls: bool) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, value in fields.items():
+            if level == 1:
+                self._column = key
+            name = str(key)
+            if name in converted:
+                raise UnreadableRowError(f"{listed([name])} is given twice. Keep one")
+            self._spend(len(name))
+            plain = self._value(value, level + 1, drops_nulls)
+            if plain is not None or not drops_nulls or level == 1:
+                converted[name] = plain
+        return converted
+
+    def _spend(self, characters: int) -> None:
+        self._free_memory -= characters
+        if self._free_memory < 0:
+            raise UnreadableRowError(TOO_LONG)
+
+    def _value(self, value: Any, level: int, drops_nulls: bool) -> Any:
+        if type(value) is str:
+            self._spend(len(value))
+            return value
+        if value is None or type(value) in (bool, int, WrittenFloat):
+            return value
+        if not isinstance(value, (Mapping, list, tuple)) and not getattr(value, "ndim", 0):
+            return self._scalar(value, level)
+        if level > MOST_LEVELS:
+            raise UnreadableRowError(f"{TOO_DEEP}, and check that it does not hold itself")
+        self._spend(_CONTAINER_CHARACTERS + 2 * len(value))
+        if isinstance(value, Mapping):
+            return self.mapping(value, level, drops_nulls)
+        if not isinstance(value, (list, tuple)):
+            if not hasattr(value, "tolist"):
+                raise self._refusal(f"a {type(value).__name__}")
+            # Objects come in arrays where a data frame was made from an Arrow table.
+            value, drops_nulls = value.tolist(), True
+        return [self._value(member, level + 1, drops_nulls) for member in value]
+
+    def _scalar(self, value: Any, level: int) -> Any:
+        kind = type(value).__name__
+        if kind in ("NAType", "NaTType") or (kind in ("datetime64", "timedelta64") and str(value) == "NaT"):
+            return None
+        if isinstance(value, enum.Enum):
+            return self._value(value.value, level, drops_nulls=False)
+        if isinstance(value, decimal.Decimal):
+            return None if value.is_nan() else WrittenFloat(str(value))
+        if isinstance(value, float) or kind in ("float16", "float32", "longdouble"):
+            # A float32 prints as 0.1, but widens to 0.10000000149.
+            return None if math.isnan(value) else WrittenFloat(str(value))
+        if isinstance(value, int):
+            return int(value)
+        if isinstance(value, (bytes, bytearray)):
+            try:
+                value = value.decode()
+            except UnicodeDecodeError as error:
+                raise self._refusal("binary data") from error
+        as_text = (str, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, os.PathLike)
+        if isinstance(value, as_text) or kind in ("datetime64", "timedelta64"):
+            return self._value(str(value), level, drops_nulls=False)
+        if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+            return self._value(value.item(), level, drops_nulls=False)
+        raise self._refusal(f"a {kind}")
+
+    def _refusal(self, what: str) -> UnreadableRowError:
+        if is_media_name(plain_name(str(self._column))):
+            return UnreadableRowError(f"{listed([self._column])} holds {what}, and {TEXT_ALONE}")
+        return UnreadableRowError(
+            f"{listed([self._column])} holds {what}, not text, a number, a list or a dict. Convert or remove it"
+        )
+
+
+def classes_in_schema(schema: Any) -> Classes:
+    """The class names that `datasets` wrote into an Arrow schema's metadata."""
+    try:
+        return classes_in_features(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return {}
+
+
+def classes_in_features(features: Any) -> Classes:
+    """The class names in features as `Features.to_dict` gives them."""
+    if not isinstance(features, dict):
+        return {}
+    return {name: found for name, feature in features.items() if (found := _of_feature(feature))}
+
+
+def _of_feature(feature: Any) -> "tuple[str, ...] | Classes":
+    if isinstance(feature, list):
+        return _of_feature(feature[0]) if feature else {}
+    if not isinstance(feature, dict) or not isinstance(feature.get("_type"), str):
+        return classes_in_features(feature)
+    if feature["_type"] == "ClassLabel":
+        return tuple(map(str, feature.get("names") or ()))
+    return _of_feature(feature.get("feature"))
+
+
+def classes_in_card(fields: Any) -> Classes:
+    """The class names in the `features` of a data set's card."""
+    named = [field for field in fields if isinstance(field, dict)] if isinstance(fields, list) else []
+    return {str(field.get("name")): found for field in named if (found := _of_card_type(field))}
+
+
+def _of_card_type(kind: Any) -> "tuple[str, ...] | Classes":
+    if not isinstance(kind, dict):
+        return classes_in_card(kind)
+    if isinstance(kind.get("class_label"), dict):
+        names = kind["class_label"].get("names")
+        if isinstance(names, dict):
+            by_number = {str(number): name for number, name in names.items()}
+            names = [by_number.get(str(number), number) for number in range(len(names))]
+        return tuple(map(str, names)) if isinstance(names, list) else ()
+    inner = next((kind[key] for key in ("dtype", "list", "large_list", "sequence", "struct") if key in kind), None)
+    return _of_card_type(inner)
+
+
+def with_class_names(item: Item, classes: Classes, *, numbers_are_text: bool = False) -> Item:
+    """`numbers_are_text` is for the cells of a CSV file or a sheet."""
+    if not classes or not isinstance(item, Row):
+        return item
+    try:
+        return Row(item.origin, _named(item.fields, classes, "", numbers_are_text))
+    except UnreadableRowError as error:
+        return BadRow(item.origin, str(error))
+
+
+def _named(value: Any, classes: "tuple[str, ...] | Classes", column: str, numbers_are_text: bool) -> Any:
+    if isinstance(value, list):
+        return [_named(member, classes, column, numbers_are_text) for member in value]
+    if not isinstance(classes, tuple):
+        if not isinstance(value, Mapping):
+            return value
+        return {
+            name: _named(member, classes[name], name, numbers_are_text) if name in classes else member
+            for name, member in value.items()
+        }
+    if numbers_are_text and isinstance(value, str) and len(value) < 10 and value.removeprefix("-").isdecimal():
+        # A cell may also spell the name itself, and a name may be a number.
+        value = value if value in classes and int(value) >= len(classes) else int(value)
+    if isinstance(value, float) and value.is_integer():
+        # A data frame writes a column of numbers that has a gap as floats.
+        value = int(value)
+    if type(value) is not int:
+        return value
+    if not _UNLABELLED <= value < len(classes):
+        raise UnreadableRowError(
+            f"{listed([column])} is class {value}, but only classes 0 to {len(classes) - 1} have names: "
+            f"{listed(classes)}. Mend the row, or the data set's features"
+        )
+    return None if value == _UNLABELLED else classes[value]
+
+
+def by_question(items: Iterable[Item]) -> Iterator[Item]:
+    """Items of any other layout pass unchanged."""
+    for item in items:
+        if isinstance(item, Row) and _holds_questions(item.fields):
+            place = f"{item.origin}, question"
+            for number, fields in enumerate(_questions(item.fields), start=1):
+                yield Row(Origin(place, number), fields)
+        else:
+            yield item
+
+
+def _members(fields: Mapping[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+    """The name of the next level down and its objects. The name is empty if there is no such level."""
+    for level in _LEVELS:
+        members = fields.get(level)
+        if isinstance(members, list) and all(isinstance(member, dict) for member in members):
+            return level, members
+    return "", []
+
+
+def _holds_questions(fields: Mapping[str, Any]) -> bool:
+    level, members = _members(fields)
+    if level == "qas":
+        return "context" in fields and all("question" in member for member in members)
+    return any(map(_holds_questions, members)) or (level == "paragraphs" and not members and len(fields) <= 2)
+
+
+def _questions(fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    level, members = _members(fields)
+    own = {name: value for name, value in fields.items() if name not in (level, "version")}
+    if not level:
+        # These are the wrong answers that make an unanswerable question hard.
+        own.pop("plausible_answers", None)
+        yield own
+    for member in members:
+        for question in _questions(member):
+            yield own | question

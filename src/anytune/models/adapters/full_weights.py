@@ -96,7 +96,7 @@ def make_master(model: Any, name: str, value: Tensor) -> None:
 
 def attached_full_weights(model: Any) -> FullWeights:
     """It holds the model's own parameters."""
-    names, whole = getattr(model, "trained_whole", ((), FullWeights()))
+    names, whole = getattr(model, "fully_trained", ((), FullWeights()))
     return replace(whole, values={name: model.get_parameter(name) for name in names})
 
 

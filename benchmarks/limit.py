@@ -19,7 +19,7 @@ _MOST_CPU_TOKENS = 2048
 def _each_row_alone(examples: Sequence[Example]) -> tuple[list[int], int]:
     """The position in its row of each token that is computed, and how many of them the head reads."""
     positions = [position for example in examples for position in range(len(example))]
-    return positions, sum(example.target_count for example in examples)
+    return positions, sum(example.label_count for example in examples)
 
 
 def _distinct_prefixes(examples: Sequence[Example]) -> tuple[list[int], int]:

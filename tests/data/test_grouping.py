@@ -6,17 +6,18 @@ from collections import Counter
 import pytest
 import torch
 
+from anytune.data.batching import Limits, Packing, StepRows, every_micro_batch
 from anytune.data.collating import collate
 from anytune.data.examples import Example
-from anytune.data.grouping import Budget, Packing, StepRows, every_group
 from tests.tiny import random_tree
 
 CPU = torch.device("cpu")
 SHARING = Packing("flat", shares=True, whole_rows=False)
 
 
-def predictions(batch, held=()):
+def predictions(collated, held=()):
     """Each target with the tokens that the layout lets its position see, and how often it counts."""
+    batch = collated.tensors
     keys = [*held, *batch.input_ids.tolist()]
     assert batch.layout.held == len(held)
     contexts = []
@@ -24,11 +25,11 @@ def predictions(batch, held=()):
         row = [keys[index] for span in spans for index in span]
         contexts += [tuple(row[: end + 1]) for end in range(len(row) - len(spans[-1]), len(row))]
     assert [len(context) - 1 for context in contexts] == batch.layout.positions.tolist()
-    counts = [1] * len(batch.targets) if batch.target_counts is None else batch.target_counts.tolist()
+    counts = [1] * len(batch.labels) if batch.label_counts is None else batch.label_counts.tolist()
     found = Counter()
-    for position, target, count in zip(batch.target_positions.tolist(), batch.targets.tolist(), counts, strict=True):
+    for position, target, count in zip(batch.label_positions.tolist(), batch.labels.tolist(), counts, strict=True):
         found[contexts[position], target] += count
-    return sum((predictions(later, keys) for later in batch.continuations), found)
+    return sum((predictions(later, keys) for later in collated.continuations), found)
 
 
 def most_live(groups):
@@ -44,7 +45,7 @@ def test_random_trees(packing):
     draw = random.Random(0)
     for _ in range(300):
         rows = random_tree(draw)
-        budget = Budget(draw.choice([1, 9, 30, 70, 999]), draw.choice([0, 5, 999]), draw.choice([0, 10]))
+        budget = Limits(draw.choice([1, 9, 30, 70, 999]), draw.choice([0, 5, 999]), draw.choice([0, 10]))
         groups = StepRows(rows, packing).groups(budget)
         expected = Counter(
             (tuple(x.input_ids[:i]), x.labels[i]) for x in rows for i in range(1, len(x)) if x.labels[i] != -100
@@ -52,7 +53,7 @@ def test_random_trees(packing):
         assert sum((predictions(collate(group, CPU)) for group in groups), Counter()) == expected
         # What the planner counts on.
         assert most_live(groups) <= max(budget.tokens + budget.held, *map(len, rows))
-        assert all(group.tokens <= max(budget.tokens, *map(len, rows)) for group in every_group(groups))
+        assert all(group.tokens <= max(budget.tokens, *map(len, rows)) for group in every_micro_batch(groups))
         if packing.kind == "padded":
             assert all(len(x.rows) == 1 or len(x.rows) * max(x.ends) <= budget.tokens for x in groups)
 
@@ -63,7 +64,9 @@ def test_a_tree_of_any_size_is_computed_once_when_passes_are_free():
         rows = random_tree(draw)
         if (step := StepRows(rows, SHARING)).longest_shared:
             for tokens in (1, 999):
-                assert sum(x.tokens for x in every_group(step.groups(Budget(tokens, held=999)))) == tree_size(rows)
+                assert sum(x.tokens for x in every_micro_batch(step.groups(Limits(tokens, held=999)))) == tree_size(
+                    rows
+                )
 
 
 def chats_after(prefix, count, length):
@@ -72,7 +75,7 @@ def chats_after(prefix, count, length):
 
 
 def test_a_long_prefix_is_held_and_a_short_one_repeated():
-    budget = Budget(100, held=999, pass_cost=24)
+    budget = Limits(100, held=999, pass_cost=24)
     (trunk,) = chats_after(500, 8, 26).groups(budget)
     assert [x.tokens for x in (trunk, *trunk.continuations)] == [500, 100, 100]
     assert [x.tokens for x in chats_after(6, 4, 46).groups(budget)] == [96, 96]
@@ -84,6 +87,6 @@ def test_a_slight_saving_is_not_taken():
 
 def test_a_chain_of_a_thousand_forks_needs_no_deep_recursion():
     rows = [Example("", row := [1] * length + [2, 3], row) for length in range(1200)]
-    for budget in (Budget(2000), Budget(1, held=2000)):
+    for budget in (Limits(2000), Limits(1, held=2000)):
         groups = StepRows(rows, SHARING).groups(budget)
-        assert sum(len(group.rows) for group in every_group(groups) if not group.continuations) == len(rows)
+        assert sum(len(group.rows) for group in every_micro_batch(groups) if not group.continuations) == len(rows)

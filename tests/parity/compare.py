@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits
 from anytune.recipe.files import make_recipe
 from anytune.training import job
 from tests import oracle
@@ -37,7 +37,7 @@ def prepare(recipe, **keys):
     ready = job.prepare(checked)
     # Small, so that most steps are cut into several micro-batches.
     prepared = Prepared(checked, ready.stepper, ready.plan)
-    prepared.replan(budget=Budget(120, held=120))
+    prepared.replan(budget=Limits(120, held=120))
     return prepared
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits
 from anytune.models import families
 from anytune.models.fused import self_test
 from anytune.models.loading.load import load_model
@@ -106,7 +106,7 @@ def test_long_rows_take_the_models_own_sparse_attention(recipe, model_folder, tm
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name] | {"indexer_budget": 8})
     assert "more than 8 tokens" in ours.plan["layers"].reason
     with own_code_calls(ours.stepper.network.model, "self_attn") as own_calls:
-        check_trees(ours, theirs, [0], [(False, "cheap ops", Budget(999)), (False, "all layers", Budget(45))])
+        check_trees(ours, theirs, [0], [(False, "cheap ops", Limits(999)), (False, "all layers", Limits(45))])
     assert own_calls and "sparse attention runs row by row" in capsys.readouterr().err
 
 
@@ -188,7 +188,7 @@ def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels):
     use_kernels("none")
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER["qwen3_5"])
     assert "chunked PyTorch" in ours.plan["layers"].reason
-    check_trees(ours, theirs, [0], [(False, "cheap ops", Budget(999))])
+    check_trees(ours, theirs, [0], [(False, "cheap ops", Limits(999))])
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from anytune.data.grouping import Budget, StepRows, every_group
+from anytune.data.batching import Limits, StepRows, every_micro_batch
 from anytune.nn import halves
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
@@ -29,7 +29,7 @@ LEVELS = {
     "tiles": Recompute(mlps=2, layers=2, tile=7),
     "offload": Recompute(mlps=2, layers=2, tile=16, offload=True),
 }
-BUDGETS = [Budget(1, held=999), Budget(20, held=9), Budget(45, held=999, pass_cost=8), Budget(45), Budget(999)]
+BUDGETS = [Limits(1, held=999), Limits(20, held=9), Limits(45, held=999, pass_cost=8), Limits(45), Limits(999)]
 WINDOW = {"family": "mistral", "sliding_window": 7}
 
 
@@ -62,11 +62,11 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
             error = worst_error(ours, rows, expected)
             assert error <= GRADIENT_TOLERANCE, (seed, shares, level, budget)
             worst = max(worst, error)
-            for group in every_group(StepRows(rows, workspace.packing).groups(budget)):
+            for group in every_micro_batch(StepRows(rows, workspace.packing).groups(budget)):
                 seen["held"] += bool(group.continuations)
                 seen["held in turn"] += bool(group.continuations and group.starts[0])
                 seen["shared inside"] += max(group.starts) > group.starts[0] and not group.continuations
-            seen["shared targets"] += any(x.target_counts is not None for x in ours.stepper._batches(rows))
+            seen["shared targets"] += any(x.tensors.label_counts is not None for x in ours.stepper._batches(rows))
     print(f"worst gradient error {worst:.1e}; {dict(seen)}")
     return seen
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits
 from tests import new_tokens, oracle
 from tests.families import FUSED, quick_only_for
 from tests.new_tokens import CLOSE, GROWN, OPEN, UNUSED
@@ -81,10 +81,10 @@ def test_shared_prefixes_and_recomputation(recipe, tmp_path):
     counted = held = 0
     for seed in range(3):
         expected = expected_of(theirs, rows := random_tree(random.Random(seed)))
-        for level, budget in itertools.product(("cheap ops", "offload"), (Budget(1, held=999), Budget(999))):
+        for level, budget in itertools.product(("cheap ops", "offload"), (Limits(1, held=999), Limits(999))):
             ours.replan(budget=budget, recompute=LEVELS[level])
             assert worst_error(ours, rows, expected) <= GRADIENT_TOLERANCE
-            counted += any(batch.target_counts is not None for batch in ours.stepper._batches(rows))
+            counted += any(batch.tensors.label_counts is not None for batch in ours.stepper._batches(rows))
             held += any(batch.continuations for batch in ours.stepper._batches(rows))
     assert counted and held
 

@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits, MicroBatch
+from anytune.data.collating import CollatedBatch
 from anytune.inference.passes import Passes
 from anytune.nn.recompute import Recompute
 from anytune.ops.inventory import LayerShape
@@ -66,7 +67,8 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     ours = prepare(recipe, model=model_folder(**config), **keys)
     network, footprint = ours.stepper.network, ours.stepper.workspace.planner.footprint
     ids, ratios = token_ids(sum(LENGTHS)), {}
-    batch = FlatBatch(ids, Layout.of(LENGTHS, ids.device), torch.arange(len(ids)), ids)
+    tensors = FlatBatch(ids, Layout.of(LENGTHS, ids.device), torch.arange(len(ids)), ids)
+    batch = CollatedBatch(MicroBatch(), tensors, len(ids), ())
     # It makes the gradients, which are counted elsewhere, and runs the trials.
     Passes(network).summed_loss([batch])
     for level, recompute in LEVELS.items():
@@ -133,6 +135,6 @@ def test_on_a_simulated_gpu_a_step_never_waits_and_takes_what_was_predicted(monk
     with simulated_gpu("h100") as gpu:
         trainer = Trainer(gpu, Sizes(shape, layers, 262_144, True, family, options), layers)
         for recompute in (Recompute(cheap_ops=False), Recompute(mlps=layers, layers=layers, tile=4096)):
-            predicted, simulated = trainer.predicted_and_simulated(rows, recompute, Budget(1 << 20))
+            predicted, simulated = trainer.predicted_and_simulated(rows, recompute, Limits(1 << 20))
             print("ratios", family, round(predicted / simulated, 2))
             assert 0.95 <= predicted / simulated <= 1.15

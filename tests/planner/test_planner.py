@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import anytune
+from anytune.data.batching import Limits, every_micro_batch
 from anytune.data.examples import Example
-from anytune.data.grouping import Budget, every_group
 from anytune.data.splits import Splits
 from anytune.hardware import memory
 from anytune.hardware.precision import choose_precision
@@ -82,7 +82,7 @@ def test_a_cpu_gives_up_no_speed_to_hold_a_prefix_that_saves_little_memory(confi
 def test_it_would_rather_recompute_than_give_up_a_long_shared_prefix(configs):
     planner = planner_for(configs["llama3-8b"], "rtx4090", rows_of(1500, prefix=12_000), quantize="nf4")
     plan = planner.plan()
-    computed = sum(group.tokens for group in every_group(planner.demand.samples[0].groups(plan.budget)))
+    computed = sum(group.tokens for group in every_micro_batch(planner.demand.samples[0].groups(plan.budget)))
     assert plan.fits and computed == 12_000 + 16 * 1499 and plan.recompute.mlps
 
 
@@ -264,7 +264,7 @@ def test_a_failure_halfway_through_leaves_no_gradient_behind(recipe, monkeypatch
     calm, failing = prepare(recipe), prepare(recipe)
     rows, calls = [row for seed in range(4) for row in tiny.random_tree(random.Random(seed))], iter(range(999))
     expected = calm.stepper.step(1, rows, 1e-3)
-    failing.replan(budget=Budget(30, held=99))
+    failing.replan(budget=Limits(30, held=99))
     short_of_memory(monkeypatch, lambda *_: next(calls) == 2)
     assert failing.stepper.step(1, rows, 1e-3).grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
     assert next(calls) > 4

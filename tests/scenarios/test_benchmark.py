@@ -40,7 +40,7 @@ def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, model_fold
     model.set_experts_implementation("eager")
     embedded = model.get_input_embeddings()(torch.tensor([row.input_ids])).requires_grad_()
     with FlopCounterMode(display=False) as counter:
-        model(inputs_embeds=embedded, logits_to_keep=row.target_count).logits.sum().backward()
+        model(inputs_embeds=embedded, logits_to_keep=row.label_count).logits.sum().backward()
     # Eager attention also computes the pairs that its mask hides.
     hidden_pairs = len(row) * (len(row) - 1) // 2
     wasted = 12 * hidden_pairs * model.config.hidden_size * model.config.num_hidden_layers

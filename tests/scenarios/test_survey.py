@@ -38,13 +38,13 @@ def _head_taken_for_plain(patch):
 
 
 def _gradient_off_by_a_hundredth(patch):
-    own = own_layers.target_hidden_states
+    own = own_layers.label_hidden_states
 
     def faulty(*arguments):
         hidden = own(*arguments)
         return hidden + (hidden - hidden.detach()) / 100
 
-    patch.setattr(own_layers, "target_hidden_states", faulty)
+    patch.setattr(own_layers, "label_hidden_states", faulty)
 
 
 FAULTS = {

@@ -9,8 +9,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from anytune.data.batching import Limits, StepRows
 from anytune.data.examples import IGNORED, Example
-from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import send
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.gathered import keeping_no_copies
@@ -22,7 +22,7 @@ from tests.oracle import textbook_attention
 from tests.simulated_gpu import GPU, LLAMA_8B, QWEN_06B, Sizes, SynchronisedError, simulated_gpu
 
 SIZES = {"8B": LLAMA_8B, "0.6B": QWEN_06B}
-WHOLE_STEP = Budget(1 << 20)
+WHOLE_STEP = Limits(1 << 20)
 
 
 def levels(layers, tile=4096):
@@ -106,9 +106,9 @@ def test_the_simulation_notices_a_wait(gpu, name):
 )
 def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
     trainer = Trainer(gpu, QWEN_06B, 2, dtype=dtype, nf4=nf4, dropout=dropout)
-    held = Budget(64, held=100)
+    held = Limits(64, held=100)
     cases = [
-        (rows_of([40, 50]), Budget(64)),
+        (rows_of([40, 50]), Limits(64)),
         (rows_of([30] * 3, 100), WHOLE_STEP),
         (rows_of([30] * 3, 100, prefix_is_target=False), held),
     ]
@@ -245,10 +245,10 @@ def test_keys_that_backward_gathers_again_give_the_same_gradients():
 
 # The planner allows for the fullest micro-batch that a budget admits, so each of these has one.
 LOADS = {
-    "short rows": (rows_of([512] * 4), Budget(2048)),
-    "a long row": (rows_of([12_000]), Budget(1)),
-    "a shared prefix": (rows_of([448] * 16, 1024), Budget(8192)),
-    "a held prefix": (rows_of([*[256] * 16, 2048], 1024), Budget(4096, held=1024)),
+    "short rows": (rows_of([512] * 4), Limits(2048)),
+    "a long row": (rows_of([12_000]), Limits(1)),
+    "a shared prefix": (rows_of([448] * 16, 1024), Limits(8192)),
+    "a held prefix": (rows_of([*[256] * 16, 2048], 1024), Limits(4096, held=1024)),
 }
 
 
@@ -319,7 +319,7 @@ def test_memory_grows_at_most_linearly(gpu, level):
     def peaks(length):
         # The last step's gradients go when this one starts, which would count as a saving.
         trainer.stepper.optimizer.zero_grad()
-        return trainer.predicted_and_simulated(rows_of([length]), recompute, Budget(1))
+        return trainer.predicted_and_simulated(rows_of([length]), recompute, Limits(1))
 
     short, long = peaks(10_000), peaks(100_000)
     assert long[0] <= 10 * short[0] and long[1] <= 10 * short[1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anytune
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits
 from anytune.hardware import precision
 from anytune.hardware.selection import named_device
 from anytune.recipe.kinds import BY_CONTENT, OF_DATA, OF_RUNNING
@@ -94,7 +94,7 @@ def test_a_model_that_went_over_to_fp32_stays_there(keys, tmp_path, monkeypatch,
 
 def test_a_plan_that_changed_on_the_way_is_the_one_reused(keys):
     def shrink(stepper):
-        stepper.workspace.memory = stepper.workspace.planner.priced(Budget(40), stepper.workspace.memory.recompute)
+        stepper.workspace.memory = stepper.workspace.planner.priced(Limits(40), stepper.workspace.memory.recompute)
 
     plain = outcome_of(anytune.train(**keys | {"out": keys["out"].with_name("plain")}).path)
     with before_step(2, shrink):
@@ -258,7 +258,7 @@ def test_running_it_another_way_is_told_and_learns_the_same(recipe, tmp_path, ca
 
 def test_a_stored_plan_that_no_longer_fits_gives_way(keys, monkeypatch, capsys):
     stop_after(2, **keys)
-    stored = Budget(**json.loads(next(keys["out"].rglob("state.json")).read_bytes())["plan"]["budget"])
+    stored = Limits(**json.loads(next(keys["out"].rglob("state.json")).read_bytes())["plan"]["budget"])
     priced = job.Planner.priced
     monkeypatch.setattr(
         job.Planner, "priced", lambda self, budget, x: replace(priced(self, budget, x), fits=budget != stored)

@@ -12,7 +12,7 @@ from rich.text import Text
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
-from anytune.data.examples import IGNORED, Counts, Example, targets_in
+from anytune.data.examples import IGNORED, Counts, Example, labels_in
 from anytune.data.store import StoredExamples
 from anytune.notices import abridged, count, notify, printable, stderr
 
@@ -71,7 +71,7 @@ class Audit:
                 listings.append({"heading": heading, "rows": len(listing), "first": first})
         return {
             "tokens": int(lengths.sum()),
-            "target_tokens": targets_in(self.training),
+            "target_tokens": labels_in(self.training),
             "lengths": dict(zip(("least", "median", "p95", "most"), _spread(lengths), strict=True)),
             "histogram": [list(one) for one in _bins(lengths, _BINS_RECORDED)],
             "example": {
@@ -129,7 +129,7 @@ class Audit:
             console.print(Text(line))
 
     def _counts(self) -> Iterator[str]:
-        data, tokens, targets = self.datasets[0], int(self.training.lengths().sum()), targets_in(self.training)
+        data, tokens, targets = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
         skipped = f"; {len(data.skipped):,} skipped" * bool(data.skipped)
         shared = f", {self.shared:,} of them also trained on" * bool(self.held_out)
         yield (

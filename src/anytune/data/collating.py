@@ -1,39 +1,79 @@
-"""From a micro-batch's rows to its tensors."""
+"""Turns the units of a step into micro-batches of tensors on a device."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from anytune.data.examples import IGNORED
-from anytune.data.grouping import Group
+from anytune.data.batching import Limits, MicroBatch, Packing, StepUnits
+from anytune.data.examples import IGNORED, Example, Unit
 from anytune.hardware.device import send
 from anytune.ops.layout import FlatBatch, Layout
 
+# A position in the flat batch, and the token that it should predict.
+_Prediction = tuple[int, int]
 
-def collate(group: Group, device: torch.device) -> FlatBatch:
-    """A row that ends inside the one before it brings targets, but no segment."""
-    held = group.starts[0]
+
+@dataclass(frozen=True, eq=False)
+class CollatedBatch:
+    """A micro-batch with its tensors."""
+
+    source: MicroBatch
+    tensors: FlatBatch
+    # The labels that are predicted here. A label that several rows share counts once for each.
+    label_count: int
+    # If this batch is a cached prefix, the batches that run between its forward and its backward.
+    continuations: tuple["CollatedBatch", ...]
+
+    def label_indices(self) -> list[list[int]]:
+        """For each row, which of `tensors.labels` are its own, in the row's order."""
+        indices: dict[_Prediction, int] = {}
+        return [[indices.setdefault(x, len(indices)) for x in of_row] for of_row in _predictions(self.source)]
+
+
+def lay_out(units: Sequence[Unit], packing: Packing, limits: Limits, device: torch.device) -> list[CollatedBatch]:
+    """The micro-batches of these units. Nothing here waits for the device."""
+    return [collate(batch, device) for batch in StepUnits(units, packing).micro_batches(limits)]
+
+
+def collate(batch: MicroBatch, device: torch.device) -> CollatedBatch:
     input_ids: list[int] = []
-    # Where the current row's tokens lie, from the first that is not held.
-    places: list[int] = []
-    targets: Counter[tuple[int, int]] = Counter()
-    for row, start, end in zip(group.rows, group.starts, group.ends, strict=True):
-        places[start - held :] = range(len(input_ids), len(input_ids) + end - start)
+    for row, start, end in _pieces(batch):
         input_ids += row.input_ids[start:end]
-        # Each row is shifted by itself, so that its last token never predicts the next row's first.
-        pairs = zip(places, row.labels[held + 1 : end + 1], strict=False)
-        targets.update(pair for pair in pairs if pair[1] != IGNORED)
+    predictions: Counter[_Prediction] = Counter()
+    for of_row in _predictions(batch):
+        predictions.update(of_row)
 
     def tensor(values: list[int], dtype: torch.dtype = torch.int64) -> Tensor:
         return send(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
-    segments = [(end - start, start) for start, end in zip(group.starts, group.ends, strict=True) if end > start]
-    return FlatBatch(
-        tensor(input_ids),
-        Layout.of([length for length, _ in segments], device, [start for _, start in segments]),
-        tensor([place for place, _ in targets]),
-        tensor([target for _, target in targets]),
-        tensor(list(targets.values()), torch.float32) if targets.total() > len(targets) else None,
-        tuple(collate(continuation, device) for continuation in group.continuations),
+    # A row that ends inside the one before it brings labels, but no segment.
+    segments = [(start, end) for _, start, end in _pieces(batch) if end > start]
+    label_count = predictions.total()
+    tensors = FlatBatch(
+        input_ids=tensor(input_ids),
+        layout=Layout.of([end - start for start, end in segments], device, [start for start, _ in segments]),
+        label_positions=tensor([position for position, _ in predictions]),
+        labels=tensor([label for _, label in predictions]),
+        label_counts=tensor(list(predictions.values()), torch.float32) if label_count > len(predictions) else None,
     )
+    return CollatedBatch(batch, tensors, label_count, tuple(collate(later, device) for later in batch.continuations))
+
+
+def _pieces(batch: MicroBatch) -> Iterator[tuple[Example, int, int]]:
+    return zip(batch.rows, batch.starts, batch.ends, strict=True)
+
+
+def _predictions(batch: MicroBatch) -> Iterator[list[_Prediction]]:
+    """For each row, the labels that this micro-batch predicts, with the positions that predict them."""
+    cached, computed = batch.starts[0], 0
+    # Where the current row's tokens lie, from the first that is not in a KV cache.
+    positions: list[int] = []
+    for row, start, end in _pieces(batch):
+        positions[start - cached :] = range(computed, computed + end - start)
+        computed += end - start
+        # Each row is shifted by itself, so that its last token never predicts the next row's first.
+        pairs = zip(positions, row.labels[cached + 1 : end + 1], strict=False)
+        yield [pair for pair in pairs if pair[1] != IGNORED]

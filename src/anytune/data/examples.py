@@ -1,12 +1,14 @@
-"""A row as tokens and labels."""
+"""A row as token ids and labels, and the units of rows that a loss needs together."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+# The label of a token that is not trained.
 IGNORED = -100
 
 Counts = NDArray[np.int64]
@@ -14,16 +16,17 @@ Counts = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Uncut:
-    """What is known of a chat whose tokens past the cut were not kept."""
+    """What is known of a whole chat when its tokens past max_length were not kept."""
 
     length: int
-    # Of all its token ids, as `store.digest_of_tokens` gives it.
+    # The hash of all its token ids, from `digest_of_tokens`.
     digest: int
     has_target: bool
 
 
 @dataclass(frozen=True)
 class Example:
+    # Where the row comes from, for messages: a file and a line, for instance.
     origin: str
     input_ids: list[int]
     # Unshifted: a token's own id where it is trained, else IGNORED.
@@ -34,10 +37,27 @@ class Example:
         return len(self.input_ids)
 
     @property
-    def target_count(self) -> int:
-        """Nothing predicts the first token, so its label does not count."""
+    def label_count(self) -> int:
+        """The number of trained tokens. Nothing predicts the first token, so its label does not count."""
         predicted = self.labels[1:]
         return len(predicted) - predicted.count(IGNORED)
+
+
+# Rows that a loss needs together, such as a chosen and a rejected answer. Batching and ranks never part them.
+Unit = tuple[Example, ...]
+
+
+@dataclass(frozen=True)
+class OneRowUnits(Sequence[Unit]):
+    """Each row as a unit of its own. A row is read only when its unit is asked for."""
+
+    rows: Sequence[Example]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [(row,) for row in self.rows[index]] if isinstance(index, slice) else (self.rows[index],)
 
 
 class CountedExamples(Sequence[Example]):
@@ -47,25 +67,26 @@ class CountedExamples(Sequence[Example]):
     def lengths(self) -> Counts: ...
 
     @abstractmethod
-    def target_counts(self) -> Counts: ...
+    def label_counts(self) -> Counts: ...
 
     @abstractmethod
-    def first_targets(self) -> Counts: ...
+    def first_labels(self) -> Counts: ...
 
 
 def lengths_of(examples: Sequence[Example]) -> Counts:
     return examples.lengths() if isinstance(examples, CountedExamples) else np.fromiter(map(len, examples), np.int64)
 
 
-def first_targets_of(examples: Sequence[Example]) -> Counts:
-    """Where each example's first target lies."""
+def first_labels_of(examples: Sequence[Example]) -> Counts:
+    """The position of each example's first trained token."""
     if isinstance(examples, CountedExamples):
-        return examples.first_targets()
+        return examples.first_labels()
     firsts = (next((i for i, label in enumerate(x.labels) if i and label != IGNORED), len(x)) for x in examples)
     return np.fromiter(firsts, np.int64)
 
 
-def targets_in(examples: Sequence[Example]) -> int:
+def labels_in(examples: Sequence[Example]) -> int:
+    """The number of trained tokens in all the examples."""
     if isinstance(examples, CountedExamples):
-        return int(examples.target_counts().sum())
-    return sum(example.target_count for example in examples)
+        return int(examples.label_counts().sum())
+    return sum(example.label_count for example in examples)

@@ -190,10 +190,10 @@ class StoredExamples(CountedExamples):
     def lengths(self) -> Counts:
         return self.column("length").astype(np.int64)
 
-    def target_counts(self) -> Counts:
+    def label_counts(self) -> Counts:
         return self.column("targets").astype(np.int64)
 
-    def first_targets(self) -> Counts:
+    def first_labels(self) -> Counts:
         return self.column("first_target").astype(np.int64)
 
     def row_digests(self) -> NDArray[np.uint64]:

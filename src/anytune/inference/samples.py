@@ -10,7 +10,7 @@ import numpy as np
 
 from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
-from anytune.data.examples import IGNORED, Example, first_targets_of, lengths_of
+from anytune.data.examples import IGNORED, Example, first_labels_of, lengths_of
 from anytune.data.splits import Splits
 from anytune.errors import first_line
 from anytune.hardware.device import Device, describe
@@ -149,7 +149,7 @@ def _shared_end(first: list[int], second: list[int]) -> list[int]:
 
 def _choose(rows: Sequence[Example], count: int, frame: _Frame) -> list[_Case]:
     """Different prompts, spread over the half of the rows whose answers start soonest, or else are shortest."""
-    order = np.lexsort((lengths_of(rows), first_targets_of(rows)))
+    order = np.lexsort((lengths_of(rows), first_labels_of(rows)))
     parallelism = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)
     # The others stand in for copies.
     spare = np.linspace(0, len(order) - 1, 8 * count).astype(int)

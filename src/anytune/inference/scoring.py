@@ -1,4 +1,4 @@
-"""Loss on rows that are not trained on."""
+"""The next-token loss, and its mean over rows that are not trained on."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,43 +6,71 @@ from dataclasses import replace
 
 import torch
 
-from anytune.data.collating import collate
-from anytune.data.examples import Example, targets_in
-from anytune.data.grouping import StepRows
-from anytune.inference.passes import Passes
+from anytune.data.batching import StepUnits
+from anytune.data.collating import CollatedBatch, collate
+from anytune.data.examples import Example, OneRowUnits, Unit
+from anytune.inference.passes import Loss, LossSums, Scores, run_passes
 from anytune.models.overflow import upcast
-from anytune.ops.layout import FlatBatch
 from anytune.planner.workspace import Workspace
 
-# These are laid out together, and so share their prefixes.
+# An evaluation lays out this many units together, so that they can share prefixes.
 ROWS_AT_A_TIME = 256
 
 
-def micro_batches(workspace: Workspace, examples: Sequence[Example]) -> Iterator[FlatBatch]:
-    budget = workspace.memory.budget
+class NextTokenLoss:
+    """Cross-entropy, summed over the trained tokens."""
+
+    metrics: tuple[str, ...] = ()
+    reads_logprobs = False
+    idle_unit: Unit = (Example("", [1, 2], [1, 2]),)
+
+    def loss(self, scores: Scores) -> LossSums:
+        total, label_count = scores.cross_entropy()
+        return LossSums(total, label_count)
+
+
+def evaluation_batches(workspace: Workspace, units: Sequence[Unit]) -> Iterator[CollatedBatch]:
+    """Micro-batches for passes without gradients, each made when it is asked for."""
+    limits = workspace.memory.budget
     if not workspace.memory.recompute.layers:
-        # Any row's keys and values then take less than a step keeps of it.
-        budget = replace(budget, held=workspace.planner.demand.longest_row)
-    for start in range(0, len(examples), ROWS_AT_A_TIME):
-        for group in StepRows(examples[start : start + ROWS_AT_A_TIME], workspace.packing).groups(budget):
-            yield collate(group, workspace.device)
+        # Any row's keys and values then take less memory than a training step keeps of that row.
+        limits = replace(limits, held=workspace.planner.demand.longest_row)
+    for start in range(0, len(units), ROWS_AT_A_TIME):
+        for batch in StepUnits(units[start : start + ROWS_AT_A_TIME], workspace.packing).micro_batches(limits):
+            yield collate(batch, workspace.device)
 
 
 @torch.no_grad()
+def evaluate(
+    workspace: Workspace, loss: Loss, units: Sequence[Unit], before_each: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """The mean of the loss, as "loss", and of each of its metrics, with dropout off.
+
+    `before_each` is called before each micro-batch, and may raise to give up.
+    """
+    network = workspace.network
+    network.model.eval()
+
+    def means() -> list[float]:
+        batches = evaluation_batches(workspace, units)
+        totals = [run_passes(network, loss, [batch], before_each=before_each) for batch in batches]
+        terms = sum(each.terms for each in totals)
+        # The host adds them, in double precision.
+        return [sum(values) / terms for values in torch.stack([each.sums for each in totals], dim=1).tolist()]
+
+    result = dict(zip(("loss", *loss.metrics), workspace.run("an evaluation", means), strict=True))
+    if not math.isfinite(result["loss"]) and upcast(network.model):
+        workspace.shrink()
+        return evaluate(workspace, loss, units, before_each)
+    return result
+
+
 def mean_loss(
     workspace: Workspace, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None
 ) -> float:
-    """The mean over all targets, with dropout off. `before_each` micro-batch may raise, to give it up."""
-    network = workspace.network
-    network.model.eval()
-    passes = Passes(network, before_each=before_each)
+    """The mean next-token loss over all trained tokens."""
+    return evaluate(workspace, NextTokenLoss(), OneRowUnits(examples), before_each)["loss"]
 
-    def summed_loss() -> float:
-        sums = [passes.summed_loss([batch]) for batch in micro_batches(workspace, examples)]
-        return sum(torch.stack(sums).tolist())
 
-    total = workspace.run("an evaluation", summed_loss)
-    if not math.isfinite(total) and upcast(network.model):
-        workspace.shrink()
-        return mean_loss(workspace, examples, before_each)
-    return total / targets_in(examples)
+def micro_batches(workspace: Workspace, examples: Sequence[Example]) -> Iterator[CollatedBatch]:
+    return evaluation_batches(workspace, OneRowUnits(examples))

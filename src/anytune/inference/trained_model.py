@@ -15,7 +15,7 @@ from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
 from anytune.data.chat.named import with_preamble
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.dataset import Dataset
-from anytune.data.examples import Example, lengths_of, targets_in
+from anytune.data.examples import Example, labels_in, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
 from anytune.data.splits import Input, encoder_for, max_length_for, refuse_unusable
 from anytune.errors import InputError, TrainingError
@@ -188,7 +188,7 @@ class Trained:
                 "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
             )
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
-        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": targets_in(dataset.examples)}
+        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(dataset.examples)}
         if generates:
             most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
             answerer = Answerer(self.network(), self.encoder.replies, most_tokens)

@@ -1,5 +1,6 @@
 """A loaded model and the fastest proven way from a batch to its summed loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,6 +46,14 @@ class Network:
         assert precision is not None
         return precision
 
+    @property
+    def device(self) -> torch.device:
+        return running_device(self.model.get_input_embeddings())
+
+    def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
+        """Every use of the model and its head goes through here, so that a subclass can gather sharded weights."""
+        return work()
+
     def reads_only_positions(self, longest_row: int) -> bool:
         """Whether the layers know a batch's layout only through `positions` and `attend`, and never wait for a size."""
         return self.packing == "flat" and not why_layers_read_layout(self.model.get_decoder(), longest_row)
@@ -57,19 +66,24 @@ class Network:
         held: PrefixKVCache | None = None,
     ) -> Tensor:
         """The fp32 sum over the batch's targets. `loss_scale` announces the factor that backward will bring."""
+        return self.run_pass(lambda: self._summed_loss(batch, loss_scale, recompute, held))
+
+    def _summed_loss(
+        self, batch: FlatBatch, loss_scale: float, recompute: Recompute | None, held: PrefixKVCache | None
+    ) -> Tensor:
         if self.packing != "flat":
             forget_longer_rows(self.model, batch.layout.longest)
             if recompute is not None and recompute.layers:
                 own_layers.recompute_layers(self.model)
         if self.logit_transform is None:
-            logits = own_layers.target_logits(self.model, batch)
-            return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
+            logits = own_layers.label_logits(self.model, batch)
+            return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
         if self.packing == "flat":
             hidden = self.model.get_decoder()(flat_batch=batch, recompute=recompute, held=held)
         else:
-            hidden = own_layers.target_hidden_states(self.model, batch)
+            hidden = own_layers.label_hidden_states(self.model, batch)
         head = Joined([self.model.get_output_embeddings().projection()], self.dtype)
-        return head_loss(hidden, head, batch.targets, self.logit_transform, loss_scale, batch.target_counts)
+        return head_loss(hidden, head, batch.labels, self.logit_transform, loss_scale, batch.label_counts)
 
     def kept_bytes(self, tokens: int) -> int:
         """What training on one row of this length keeps for backward, beside the model's own tensors."""

@@ -7,7 +7,7 @@ from torch import nn
 
 from anytune.models.families import family_of
 from anytune.models.linears import compute_of
-from anytune.models.own_layers import probe_batch, target_logits
+from anytune.models.own_layers import label_logits, probe_batch
 from anytune.nn.experts import FastExperts
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify
@@ -48,5 +48,5 @@ def upcast(model: Any) -> bool:
 @torch.no_grad()
 def upcast_if_probe_overflows(model: Any) -> None:
     keep_stream_in_range(model)
-    if may_upcast(model) and not target_logits(model, probe_batch(model, 16)).isfinite().all():
+    if may_upcast(model) and not label_logits(model, probe_batch(model, 16)).isfinite().all():
         upcast(model)

@@ -25,16 +25,16 @@ def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:
     # In training, Molmo 2 insists on being told which tokens are an image's.
     kinds = {"mm_token_type_ids": torch.zeros_like(input_ids)} if model.config.model_type == "molmo2" else {}
     logits = model(input_ids=input_ids, attention_mask=is_token.long(), use_cache=False, **kinds).logits
-    rows = torch.bucketize(batch.target_positions, layout.bounds[1:].long(), right=True)
-    return logits, rows * layout.longest + layout.positions[batch.target_positions]
+    rows = torch.bucketize(batch.label_positions, layout.bounds[1:].long(), right=True)
+    return logits, rows * layout.longest + layout.positions[batch.label_positions]
 
 
-def target_logits(model: Any, batch: FlatBatch) -> Tensor:
+def label_logits(model: Any, batch: FlatBatch) -> Tensor:
     logits, places = _run_padded(model, batch)
     return logits.flatten(0, 1).index_select(0, places.to(logits.device))
 
 
-def target_hidden_states(model: Any, batch: FlatBatch) -> Tensor:
+def label_hidden_states(model: Any, batch: FlatBatch) -> Tensor:
     """What the head would read at each position with a target. The head itself sees one position a row."""
     taken = []
 
@@ -74,7 +74,7 @@ def read_logit_transform(model: Any) -> LogitTransform:
             return torch.full_like(output, values, dtype=torch.float32)
 
         with model.get_output_embeddings().register_forward_hook(replace):
-            return target_logits(model, probe_batch(model, 2))[0, 0].item()
+            return label_logits(model, probe_batch(model, 2))[0, 0].item()
 
     tiny, huge = 2.0**-14, 2.0**30
     scale, limit = through_model(tiny) / tiny, through_model(huge)
@@ -95,14 +95,14 @@ def head_is_separable(model: Any, transform: LogitTransform) -> bool:
         return output.float() * (100 / output.float().abs().amax(dim=-1, keepdim=True))
 
     with head.register_forward_hook(amplify):
-        ours, own = transform(head(target_hidden_states(model, batch))), target_logits(model, batch)
+        ours, own = transform(head(label_hidden_states(model, batch))), label_logits(model, batch)
     return not _ruled_out(own).any() and agree([ours], [own], matmul_dtype(model.get_decoder()))
 
 
 @torch.no_grad()
 def padding_isolates_rows(model: Any) -> bool:
     """Whether a row's logits stay the same when it is padded beside a longer row."""
-    beside, alone = (target_logits(model, probe_batch(model, *lengths)) for lengths in ((5, 12), (5,)))
+    beside, alone = (label_logits(model, probe_batch(model, *lengths)) for lengths in ((5, 12), (5,)))
     beside, alone = (logits.masked_fill(_ruled_out(logits), 0) for logits in (beside, alone))
     return agree([beside], [alone], matmul_dtype(model.get_decoder()))
 

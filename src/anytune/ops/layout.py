@@ -109,13 +109,11 @@ def _bounds(lengths: Sequence[int]) -> Tensor:
 class FlatBatch:
     input_ids: Tensor  # [tokens]
     layout: Layout
-    # The tokens whose successor is trained, and those successors.
-    target_positions: Tensor  # [targets]
-    targets: Tensor  # [targets]
-    # How many rows share each target; None if none is shared.
-    target_counts: Tensor | None = None  # fp32 [targets]
-    # Batches whose rows all start with this one's tokens. They run between its forward and its backward.
-    continuations: tuple["FlatBatch", ...] = ()
+    # The positions that predict a trained token, and those tokens. A position where rows fork may come twice.
+    label_positions: Tensor  # [labels]
+    labels: Tensor  # [labels]
+    # How many rows share each label; None if no label is shared.
+    label_counts: Tensor | None = None  # fp32 [labels]
 
 
 def even_slices(tokens: int, most: int) -> list[slice]:

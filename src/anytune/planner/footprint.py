@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from anytune.data.shares import Costs
+from anytune.data.batching import Costs
 from anytune.hardware.device import Device
 from anytune.hardware.offload import PIECE_BYTES
 from anytune.models.adapters.lora import Lora

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anytune.data.examples import first_targets_of, lengths_of
+from anytune.data.examples import first_labels_of, lengths_of
 from anytune.data.splits import Splits
 from anytune.models.adapters.lora import lora_shapes
 from anytune.models.adapters.targets import resolve_targets
@@ -64,7 +64,7 @@ def _smaller_runs(sizing: Sizing, planner: Planner, splits: Splits, network: Net
 def _shorter_rows(splits: Splits, planner: Planner) -> list[str]:
     longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
     length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
-    emptied = int((first_targets_of(splits.training) >= length).sum())
+    emptied = int((first_labels_of(splits.training) >= length).sum())
     if length < 16 or emptied == len(splits.training):
         return []
     # A plan without data has made its rows up.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from anytune.data.grouping import Budget, Group, Packing, StepRows, every_group
+from anytune.data.batching import Limits, MicroBatch, Packing, StepRows, every_micro_batch
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.nn.recompute import Recompute
@@ -33,7 +33,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    budget: Budget
+    budget: Limits
     recompute: Recompute
     summary: str
     activation_bytes: int
@@ -51,7 +51,7 @@ class Planner:
     free_memory: FreeMemory
     # The recipe's `recompute`.
     request: str = "auto"
-    _sampled: dict[Budget, list[Group]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _sampled: dict[Limits, list[MicroBatch]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def plan(self) -> MemoryPlan:
         """The best plan. If none fits, the smallest."""
@@ -70,7 +70,7 @@ class Planner:
         """One row at a time, recomputing all that may be."""
         alone = replace(self, demand=replace(self.demand, longest_row=row_length, samples=()))
         # The host may have no room for offloading.
-        plans = [alone.priced(Budget(1), recompute) for recompute in self._levels()[:-3:-1]]
+        plans = [alone.priced(Limits(1), recompute) for recompute in self._levels()[:-3:-1]]
         return min(plans, key=lambda plan: (not plan.fits, plan.peak_bytes))
 
     def longest_row_that_fits(self) -> int:
@@ -107,22 +107,22 @@ class Planner:
         levels.append(replace(levels[-1], tile=tile // 4))
         return levels + [replace(levels[-1], offload=True)] * self.device.has_own_memory
 
-    def _groups(self, budget: Budget) -> list[Group]:
+    def _groups(self, budget: Limits) -> list[MicroBatch]:
         """The micro-batches of the sampled steps."""
         if budget not in self._sampled:
-            self._sampled[budget] = [x for step in self.demand.samples for x in every_group(step.groups(budget))]
+            self._sampled[budget] = [x for step in self.demand.samples for x in every_micro_batch(step.groups(budget))]
         return self._sampled[budget]
 
-    def passes(self, budget: Budget) -> float:
+    def passes(self, budget: Limits) -> float:
         """In a step, on average."""
         return len(self._groups(budget)) / len(self.demand.samples)
 
-    def _budgets(self) -> Iterator[tuple[Budget, float]]:
+    def _budgets(self) -> Iterator[tuple[Limits, float]]:
         """Each that is worth a thought, with its time in tokens."""
         samples = self.demand.samples
         for held in {0, self.demand.packing.holds * max(step.longest_shared for step in samples)}:
             for tokens in _BUDGETS:
-                budget = Budget(tokens, held, self._pass_cost)
+                budget = Limits(tokens, held, self._pass_cost)
                 groups = self._groups(budget)
                 if self.demand.packing.kind == "flat":
                     computed = sum(group.tokens for group in groups)
@@ -145,7 +145,7 @@ class Planner:
         usual, lean = (_leanest(timed, slack) for slack in (_SLACK, _CPU_SLACK))
         return lean if self.device.is_cpu and lean.activation_bytes <= _WORTH_MORE * usual.activation_bytes else usual
 
-    def _load(self, budget: Budget) -> Load:
+    def _load(self, budget: Limits) -> Load:
         demand = self.demand
         tokens = min(budget.tokens, demand.largest_step) if demand.packing.kind != "single" else 0
         running, live = max(demand.longest_row, tokens), max(demand.longest_row, budget.held + tokens)
@@ -154,7 +154,7 @@ class Planner:
         gathered = max((sum(group.ends) for group in sharing), default=0)
         return Load(demand.longest_row, running, live, budget.held, gathered)
 
-    def priced(self, budget: Budget, recompute: Recompute) -> MemoryPlan:
+    def priced(self, budget: Limits, recompute: Recompute) -> MemoryPlan:
         footprint, load = self.footprint, self._load(budget)
         activations = footprint.activation_bytes(load, recompute)
         training, loading = (

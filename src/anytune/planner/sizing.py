@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from anytune.data.batching import step_rows, steps_per_epoch
+from anytune.data.batching import Costs, Packing, StepRows, share_out_rows, step_rows, steps_per_epoch
 from anytune.data.examples import Example, lengths_of
-from anytune.data.grouping import Packing, StepRows
-from anytune.data.shares import Costs, share_out
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.kernels import why_no_kernels
@@ -152,7 +150,9 @@ class Sizing:
         processes = self.parallelism.processes
         rows = [[self.rows[index] for index in step[: _SAMPLE_ROWS * processes]] for step in steps]
         # A step takes as long as its largest share.
-        samples = [StepRows(share_out(x, processes, packing, costs)[-1] if processes > 1 else x, packing) for x in rows]
+        samples = [
+            StepRows(share_out_rows(x, processes, packing, costs)[-1] if processes > 1 else x, packing) for x in rows
+        ]
         lengths = np.sort(lengths_of(self.rows))[::-1][:size].tolist()
         return Demand(packing, self.longest_row, sum(lengths) if packing.kind == "flat" else size * lengths[0], samples)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anytune.data.grouping import Budget
+from anytune.data.batching import Limits
 from anytune.hardware.precision import dtype_name
 from anytune.models.linears import compute_of
 from anytune.models.network import Network
@@ -34,7 +34,7 @@ def reused_plan(stored: dict[str, Any], recipe: Recipe, planner: Planner, networ
     changes = {key: f"{key} was {before[key]} and is now {now[key]}" for key in before if now[key] != before[key]}
     reasons, memory = list(changes.values()), None
     if not changes.keys() & set(_DECIDE_THE_PLAN):
-        memory = planner.priced(Budget(**stored["budget"]), Recompute(**stored["recompute"]))
+        memory = planner.priced(Limits(**stored["budget"]), Recompute(**stored["recompute"]))
         if not memory.fits:
             reasons.append(f"it needs {in_units(memory.peak_bytes)}, and a margin beside")
             memory = None

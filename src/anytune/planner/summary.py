@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from anytune.data.examples import lengths_of, targets_in
-from anytune.data.grouping import every_group
+from anytune.data.batching import every_micro_batch
+from anytune.data.examples import labels_in, lengths_of
 from anytune.data.splits import Splits
 from anytune.hardware.collectives import backend_name
 from anytune.hardware.device import Device
@@ -193,7 +193,7 @@ def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained
 
 
 def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
-    tokens, targets = int(lengths_of(splits.training).sum()), targets_in(splits.training)
+    tokens, targets = int(lengths_of(splits.training).sum()), labels_in(splits.training)
     optimizer = "8-bit AdamW" if recipe.optimizer == "adamw8bit" else "AdamW"
     held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
     return {
@@ -247,7 +247,7 @@ def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Pla
     elif not any(step.longest_shared for step in samples):
         sharing = Decision("on", "no gain is expected from it")
     else:
-        computed = sum(group.tokens for step in samples for group in every_group(step.groups(memory.budget)))
+        computed = sum(group.tokens for step in samples for group in every_micro_batch(step.groups(memory.budget)))
         sharing = Decision(
             "on", f"about {computed / sum(step.row_tokens for step in samples):.0%} of the tokens are computed"
         )

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anytune.data.batching import Limits, StepRows
 from anytune.data.collating import collate
 from anytune.data.examples import Example
-from anytune.data.grouping import Budget, StepRows
 from anytune.data.splits import Splits
 from anytune.errors import TrainingError, first_line
 from anytune.models.adapters.lora import Lora
-from anytune.models.own_layers import target_hidden_states
+from anytune.models.own_layers import label_hidden_states
 from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 from anytune.planner.schedule import Schedule
@@ -110,10 +110,10 @@ def _first_bad_layer(stepper: Stepper, example: Example) -> str:
             bad = [max(stepper.parameters, key=lambda name: _largest(stepper.parameters[name].grad))]
         return f"'{bad[-1].partition('.lora_')[0].partition('.token_adapter')[0]}', in backward"
     workspace = stepper.workspace
-    (group,) = StepRows([example], workspace.packing).groups(Budget(1))
-    batch = collate(group, workspace.device)
+    (group,) = StepRows([example], workspace.packing).groups(Limits(1))
+    batch = collate(group, workspace.device).tensors
     # The model's own code calls every module, and the fused halves only each layer.
-    for run in (lambda: target_hidden_states(model, batch), lambda: workspace.network.summed_loss(batch)):
+    for run in (lambda: label_hidden_states(model, batch), lambda: workspace.network.summed_loss(batch)):
         if name := _first_bad_output(model, run):
             return f"'{name}'"
     return f"'{list(embedding_and_head(model))[-1]}', or the loss after it"

@@ -31,7 +31,7 @@ def run_steps(stepper: Stepper, splits: Splits, schedule: Schedule, done: int = 
             "grad_norm": result.grad_norm,
             "lr": schedule.lr(step),
             "tokens": sum(map(len, examples)),
-            "target_tokens": sum(example.target_count for example in examples),
+            "target_tokens": sum(example.label_count for example in examples),
             "seconds": time.perf_counter() - started,
             "peak_bytes": stepper.peak_bytes(),
         }

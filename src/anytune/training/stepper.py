@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from anytune.data.collating import collate
+from anytune.data.batching import Limits, StepRows
+from anytune.data.collating import CollatedBatch, collate
 from anytune.data.examples import Example
-from anytune.data.grouping import Budget, StepRows
 from anytune.hardware.device import describe, seed_dropout
 from anytune.hardware.memory import peak_bytes
 from anytune.hardware.precision import dtype_name
@@ -24,7 +24,6 @@ from anytune.inference.scoring import mean_loss
 from anytune.models.loading.stored import Blockwise
 from anytune.models.overflow import upcast
 from anytune.notices import notify
-from anytune.ops.layout import FlatBatch
 from anytune.planner.workspace import Workspace
 from anytune.training.optimizers import make_optimizer
 
@@ -77,7 +76,7 @@ class Stepper:
         # While this is a step that has not returned, the weights may be changed in part.
         self.last_update_begun = 0
         self.is_accumulating = False
-        self._laid_out: tuple[list[Example], Budget, list[FlatBatch]] | None = None
+        self._laid_out: tuple[list[Example], Limits, list[CollatedBatch]] | None = None
 
     @property
     def scales_loss(self) -> bool:
@@ -181,7 +180,7 @@ class Stepper:
         self.optimizer.state.clear()
         self.workspace.free()
 
-    def _batches(self, examples: Sequence[Example]) -> list[FlatBatch]:
+    def _batches(self, examples: Sequence[Example]) -> list[CollatedBatch]:
         rows, budget = list(examples), self.workspace.memory.budget
         if self._laid_out is None or self._laid_out[:2] != (rows, budget):
             groups = StepRows(rows, self.workspace.packing).groups(budget)
@@ -206,12 +205,12 @@ class Stepper:
     def _dropout_key(self, index: int) -> int:
         return index
 
-    def _summed_loss(self, passes: Passes, batches: Sequence[FlatBatch]) -> Tensor:
+    def _summed_loss(self, passes: Passes, batches: Sequence[CollatedBatch]) -> Tensor:
         return passes.summed_loss(batches)
 
     def _over_all_processes(self, total: Tensor, examples: Sequence[Example]) -> tuple[Tensor, int]:
         """The step's loss and its targets. Counting reads every label, so it waits until the device has work."""
-        return total, sum(example.target_count for example in examples)
+        return total, sum(example.label_count for example in examples)
 
     def _grad_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([x.grad for x in self.parameters.values() if x.grad is not None])

@@ -76,7 +76,7 @@ class FlatDecoder:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         ids = flat_batch.input_ids
         x, side = self.embed_tokens(ids), side_input_of(self, self.family, ids)
-        return self.run_flat(x, flat_batch.layout, flat_batch.target_positions, side=side, **kwargs)
+        return self.run_flat(x, flat_batch.layout, flat_batch.label_positions, side=side, **kwargs)
 
     def run_flat(
         self: Any,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.data.examples import Example, targets_in
-from anytune.data.shares import share_out
+from anytune.data.batching import share_out_rows
+from anytune.data.examples import Example, labels_in
 from anytune.inference.scoring import ROWS_AT_A_TIME
 from anytune.models.loading.stored import Blockwise, split
 from anytune.notices import notify
@@ -33,7 +33,7 @@ class Leader(Worker):
 
     def step(self, number: int, examples: Sequence[Example], lr: float, upcoming: Sequence[Example] = ()) -> StepResult:
         shares = self._upcoming[1] if self._upcoming[0] == list(examples) else self._share_out(examples)
-        self._upcoming, targets = (list(upcoming), self._share_out(upcoming)), targets_in(examples)
+        self._upcoming, targets = (list(upcoming), self._share_out(upcoming)), labels_in(examples)
         pairs = zip(shares, self._upcoming[1], strict=True)
         return self._on_each(Worker.step_on_share, [(number, now, lr, later, targets) for now, later in pairs])[0]
 
@@ -46,7 +46,7 @@ class Leader(Worker):
             total += sum(self._on_each(Worker.loss_of_share, [(share,) for share in shares]))
         if not torch.tensor(total).isfinite() and self._team.each(Member.upcast)[0]:
             return self.mean_loss(examples, before_each)
-        return total / targets_in(examples)
+        return total / labels_in(examples)
 
     def fault_in(self, examples: Sequence[Example]) -> str:
         if not self.network.is_sharded:
@@ -108,7 +108,7 @@ class Leader(Worker):
             self._team.each(Member.match_leader)
 
     def _share_out(self, examples: Sequence[Example]) -> list[list[Example]]:
-        return share_out(examples, self._team.size, self.workspace.packing, self.workspace.planner.footprint.costs)
+        return share_out_rows(examples, self._team.size, self.workspace.packing, self.workspace.planner.footprint.costs)
 
     def _on_each(self, method: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         replies = self._team.each_with(Member.on_worker, [(method, *own) for own in arguments])

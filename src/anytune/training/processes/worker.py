@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from anytune.data.collating import collate
+from anytune.data.batching import MicroBatch as Rows
+from anytune.data.collating import CollatedBatch, collate
 from anytune.data.examples import Example
-from anytune.data.grouping import Group as Rows
 from anytune.hardware.device import wait_for
 from anytune.inference.passes import Passes
 from anytune.inference.scoring import micro_batches
 from anytune.nn.held_keys import PrefixKVCache
-from anytune.ops.layout import FlatBatch
 from anytune.planner.workspace import Workspace
 from anytune.training.processes.group import Group
 from anytune.training.stepper import Settings, Stepper, StepResult
@@ -30,7 +29,7 @@ class Worker(Stepper):
         self.sharded = {name: x for name, x in trained.items() if hasattr(x, "to_local")}
         pieces = {name: nn.Parameter(x.to_local().detach()) for name, x in self.sharded.items()}
         super().__init__(workspace, settings, trained | pieces)
-        self._idle = collate(Rows([_IDLE_ROW], [0], [len(_IDLE_ROW)]), self.device)
+        self._idle = collate(Rows([], [_IDLE_ROW], [0], [len(_IDLE_ROW)]), self.device).tensors
 
     @property
     def replicated(self) -> dict[str, nn.Parameter]:
@@ -58,7 +57,7 @@ class Worker(Stepper):
         self._check()
         return index * self._group.size + self._group.rank
 
-    def _summed_loss(self, passes: Passes, batches: Sequence[FlatBatch]) -> Tensor:
+    def _summed_loss(self, passes: Passes, batches: Sequence[CollatedBatch]) -> Tensor:
         """Every pass gathers sharded weights from all processes, so those with fewer run idle ones."""
         idle = self._group.largest(len(batches)) - len(batches) if self.network.is_sharded else 0
         total = passes.summed_loss(batches) if batches else torch.zeros((), device=self.device)

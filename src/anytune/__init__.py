@@ -52,8 +52,8 @@ def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
 
     Under torchrun or srun, every process calls it, and gets the same result.
     """
+    from anytune.distributed.environment import find_launch
     from anytune.hardware.collector import collector_paused
-    from anytune.hardware.launcher import find_launch
     from anytune.runs.saved_recipe import recipe_for
 
     if launch := find_launch():

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 import anytune
+from anytune.distributed.environment import find_launch
 from anytune.hardware import precision, trials
-from anytune.hardware.launcher import find_launch
 from anytune.hardware.selection import named_device
 from anytune.models.fused import decoder
 from anytune.models.network import Network

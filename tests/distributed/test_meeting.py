@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from anytune.hardware.launcher import Launch, find_launch
+from anytune.distributed.environment import Launch, find_launch
 from anytune.training.processes import meeting
 from anytune.training.processes.meeting import Meeting, join
 from tests.distributed.launching import free_port

@@ -10,8 +10,8 @@ import typer
 import anytune
 from anytune.cli.export import export
 from anytune.cli.flags import SuggestingCommand, recipe_flags
+from anytune.distributed.environment import find_launch
 from anytune.errors import InputError
-from anytune.hardware.launcher import find_launch
 from anytune.inference.sampling import sampler_for
 from anytune.notices import count, notify, printable, say
 from anytune.recipe.builtin import builtin_recipes, purpose

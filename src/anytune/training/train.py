@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from anytune.distributed.environment import Launch
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.hardware.device import own_random_state
-from anytune.hardware.launcher import Launch
 from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers

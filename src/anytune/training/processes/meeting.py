@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from anytune.distributed.environment import Launch
 from anytune.errors import InputError, TrainingError, first_line
 from anytune.hardware.collectives import machine
-from anytune.hardware.launcher import Launch
 from anytune.notices import say
 from anytune.training.processes.links import TOKEN_BYTES, Link, listen_for
 from anytune.version import __version__

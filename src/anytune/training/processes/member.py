@@ -200,7 +200,7 @@ class Member:
         self, network: Network, parts: Parts, trained: Collection[str], away: Callable[[str], Tensor] | None
     ) -> Network:
         # FSDP takes a second to import.
-        from anytune.training.processes.sharding import Sharder
+        from anytune.distributed.sharding import Sharder
 
         rule = partial(can_shard, lora=self._setup.lora, optimizer=self.recipe.optimizer, processes=self.seat.size)
         sharder = Sharder(network, self.group, self.parallelism.in_host, rule)

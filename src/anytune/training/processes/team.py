@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from anytune.distributed.environment import Launch
 from anytune.errors import AnytuneError, InputError, TrainingError, first_line
-from anytune.hardware.launcher import Launch
 from anytune.notices import notify, overhearing, stderr
 from anytune.training.processes.follower import Reply
 from anytune.training.processes.group import tells_of_another_process

@@ -1,7 +1,7 @@
 import pytest
 
+from anytune.distributed.environment import Launch, find_launch, first_host
 from anytune.errors import InputError
-from anytune.hardware.launcher import Launch, find_launch, first_host
 
 TORCHRUN = {"WORLD_SIZE": "16", "RANK": "9", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": "True"}

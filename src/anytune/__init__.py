@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from anytune.errors import AnytuneError, InputError, TrainingError
-from anytune.runs.result import Run
+from anytune.runs.record import Run
 from anytune.version import __version__
 
 __all__ = [

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import anytune
-from anytune.exports.subject import Subject
+from anytune.exports.subject import ExportSubject
 from tests import new_tokens, oracle
 
 GPT2 = {"family": "gpt2", "head_dim": ..., "num_key_value_heads": ...}
@@ -48,7 +48,7 @@ def with_rows(tmp_path, name, **options):
 
 
 def subject(folder, **overrides):
-    return Subject(str(folder), {"device": "cpu", "precision": "fp32", **overrides})
+    return ExportSubject(str(folder), {"device": "cpu", "precision": "fp32", **overrides})
 
 
 def export(folder, to="merged", **keys):

@@ -11,7 +11,7 @@ from transformers.models.qwen3_5 import tokenization_qwen3_5 as qwen3_5
 from anytune.exports import job
 from anytune.exports.destination import Destination
 from anytune.exports.gguf import programs
-from anytune.exports.gguf.prompts import AWKWARD
+from anytune.exports.gguf.tokenizer import AWKWARD_TEXT
 from anytune.exports.options import Options
 from benchmarks import tiny_models
 from tests import oracle, tiny
@@ -125,7 +125,7 @@ def save_adapter(base, folder, **options):
 # With combining marks.
 MARKED = "\u0928\u092e\u0938\u094d\u0924\u0947"
 TEXTS = (
-    AWKWARD,
+    AWKWARD_TEXT,
     "1 12 123 1234 12345  67 3.14159 \u00b2\u00bd \u0663\u0664",
     "He's here, WE'LL see; they'RE camelCase/HTTPServer/\n/x",
     " leading,   inner\u00a0and trailing  ",

@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 import anytune
 from anytune.data.chat.named import ALPACA_PREAMBLES
 from anytune.data.encoder import Encoder
+from anytune.exports.companions import as_trained
 from anytune.exports.gguf.files import GgufFile
-from anytune.exports.gguf.prompts import Prompts, chat_of
-from anytune.exports.templates import as_trained
+from anytune.exports.gguf.tokenizer import Prompts, chat_of
 from tests import tiny
 from tests.exports import cases, gguf_cases, llama_cpp
 

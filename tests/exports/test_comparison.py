@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 from anytune.errors import TrainingError
-from anytune.exports.comparison import compare, require_exact
+from anytune.exports.verification import compare, require_exact
 from tests import oracle
 from tests.exports import cases
 

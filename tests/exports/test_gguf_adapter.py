@@ -123,6 +123,6 @@ def test_verification_catches_faults(adapter, tmp_path, monkeypatch, fault):
     if fault == "no scale":
         monkeypatch.setattr(gguf_adapter, "_matrices", lambda lora, *rest: matrices(Unscaled(lora.modules), *rest))
     else:
-        monkeypatch.setattr(layout.Place, "in_stored_order", lambda self, rows: rows)
+        monkeypatch.setattr(layout.Placement, "in_stored_order", lambda self, rows: rows)
     with pytest.raises(TrainingError, match="differs by more than rounding"):
         export_adapter(adapter, tmp_path / "out")

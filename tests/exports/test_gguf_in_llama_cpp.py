@@ -12,10 +12,9 @@ from anytune.data.chat.choice import set_template
 from anytune.data.chat.named import FORMATS
 from anytune.data.encoder import Encoder
 from anytune.errors import TrainingError
-from anytune.exports.gguf.files import GgufFile
-from anytune.exports.gguf.prompts import chat_of
-from anytune.exports.gguf.quants import BY_LLAMA_CPP
-from anytune.models import gguf_tokenizers
+from anytune.exports.gguf.files import BY_LLAMA_CPP, GgufFile
+from anytune.exports.gguf.tokenizer import chat_of
+from anytune.models import gguf_families
 from tests import multimodal, new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
@@ -236,7 +235,7 @@ def test_each_type_of_the_quantiser_passes_verification(tmp_path, quant):
 
 
 def test_a_wrong_splitter_is_caught_by_llama_tokenize(tmp_path, monkeypatch):
-    monkeypatch.setitem(gguf_tokenizers.SPLITTERS, "gpt-2", gguf_tokenizers.SPLITTERS["qwen2"])
+    monkeypatch.setitem(gguf_families.PRE_TOKENIZERS, "gpt-2", gguf_families.PRE_TOKENIZERS["qwen2"])
     base = cases.save_model(tmp_path / "base", cases.byte_level(*cases.SPLITTERS["qwen2"]))
     with pytest.raises(TrainingError, match=r"llama\.cpp cuts a prompt into"):
         export(base, tmp_path / "out")

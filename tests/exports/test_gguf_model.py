@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM
 from anytune.errors import InputError, TrainingError
 from anytune.exports import merging
 from anytune.exports.gguf import layout, model, programs
-from anytune.exports.gguf.files import GgufFile, Stored, write_file
-from anytune.exports.gguf.quants import Kind
+from anytune.exports.gguf.files import GgmlType, GgufFile, TensorInfo, write_file
 from tests import new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports.gguf_cases import export
@@ -107,7 +106,7 @@ def lose_the_update(monkeypatch):
 
 
 def forget_to_interleave(monkeypatch):
-    monkeypatch.setattr(layout.Place, "in_stored_order", lambda self, rows: rows)
+    monkeypatch.setattr(layout.Placement, "in_stored_order", lambda self, rows: rows)
 
 
 def cut_the_file_short(monkeypatch):
@@ -131,7 +130,7 @@ def test_verification_catches_faults(adapter, tmp_path, monkeypatch, quant, faul
 def test_the_quantisers_file_is_checked_tensor_by_tensor(adapter, tmp_path, monkeypatch, is_broken):
     def quantise(source, target, quant):
         file = GgufFile(source)
-        index = {name: Stored(x.shape, Kind.Q4_0 if x.shape[1:] else x.kind) for name, x in file.index.items()}
+        index = {name: TensorInfo(x.shape, GgmlType.Q4_0 if x.shape[1:] else x.kind) for name, x in file.index.items()}
         blocks = [(name, file.read(name).float().roll(int(is_broken and "1.attn_v" in name), 0)) for name in index]
         write_file(target, {key: x for key, x in file.metadata.items() if not key.startswith("GGUF.")}, index, blocks)
         return ""

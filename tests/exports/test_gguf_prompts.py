@@ -10,12 +10,8 @@ from transformers import GenerationConfig
 from anytune.data.chat.choice import set_template
 from anytune.data.chat.named import FORMATS, literal
 from anytune.data.encoder import Encoder
-from anytune.exports.gguf.modelfile import make_modelfile
-from anytune.exports.gguf.ollama_template import frame_of, go_literal
-from anytune.exports.gguf.prompts import Prompts
-from anytune.exports.gguf.reading import reading_of, remarks_on
-from anytune.exports.gguf.stops import stops_of
-from anytune.exports.gguf.vocabulary import vocabulary_metadata
+from anytune.exports.gguf.tokenizer import Prompts, stops_of, tokenization_notes, tokenization_of, vocabulary_metadata
+from anytune.exports.gguf.usage import go_literal, make_modelfile, turn_markup_of
 from tests import tiny
 from tests.exports import gguf_cases as cases
 
@@ -23,7 +19,7 @@ from tests.exports import gguf_cases as cases
 def described(tokenizer, own_stops=None):
     prompts = Prompts(Encoder(tokenizer))
     subject = SimpleNamespace(vocabulary=len(tokenizer), generation_config=GenerationConfig(eos_token_id=own_stops))
-    return prompts, reading_of(prompts), stops_of(prompts.encoder, subject)
+    return prompts, tokenization_of(prompts), stops_of(prompts.encoder, subject)
 
 
 def modelfile(tokenizer, system=None):
@@ -96,7 +92,7 @@ def test_each_named_template_can_be_restated(name):
     set_template(tokenizer, name, None)
     messages = [{"role": role, "content": x} for role, x in zip(("user", "assistant", "user"), turns, strict=True)]
     expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert frame_of(Prompts(Encoder(tokenizer)), None).prompt(None, turns) == expected
+    assert turn_markup_of(Prompts(Encoder(tokenizer)), None).prompt(None, turns) == expected
     # Ollama adds the BOS token itself.
     assert expected.startswith("<s>") and "<s>" not in modelfile(tokenizer).text
 
@@ -170,4 +166,4 @@ def test_tokens_that_llama_cpp_cannot_match_are_told_of():
         (cases.sentence_piece("never", cases.WITH_BOS, rstrip=True), "white space beside <|end|>"),
     ):
         prompts, reading, _ = described(tokenizer)
-        assert flaw in remarks_on(reading, prompts)[0]
+        assert flaw in tokenization_notes(reading, prompts)[0]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import anytune
 from anytune.cli.demo import _RECIPE
 from anytune.data.encoder import Encoder
-from anytune.exports.gguf.prompts import chat_of
+from anytune.exports.gguf.tokenizer import chat_of
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
 

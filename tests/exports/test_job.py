@@ -13,7 +13,8 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 import anytune
-from anytune.exports import merged, portable
+from anytune.exports import adapter as portable
+from anytune.exports import merged
 from anytune.exports.destination import Destination
 from anytune.exports.merging import Merge
 from tests import tiny

@@ -7,7 +7,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import anytune
-from anytune.exports import merged, reference, shards
+from anytune.exports import merged, reference
 from tests import new_tokens, oracle, tiny
 from tests.exports import cases
 from tests.exports.cases import on_disk
@@ -23,7 +23,7 @@ def assert_same(actual, expected):
     ("name", "quantize"), [*((name, "none") for name in cases.CASES), ("qwen2", "nf4"), ("mixtral", "nf4")]
 )
 def test_transformers_loads_it_and_predicts_as_peft_does(model_folder, tmp_path, monkeypatch, name, quantize):
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 90_000)
+    monkeypatch.setattr(merged, "_SHARD_BYTES", 90_000)
     base = model_folder(**cases.CASES[name][0])
     adapter = cases.adapter(base, tmp_path / "adapter", **cases.CASES[name][1])
     out = cases.export(adapter, quantize=quantize)
@@ -31,7 +31,7 @@ def test_transformers_loads_it_and_predicts_as_peft_does(model_folder, tmp_path,
     assert_same(cases.logits(cases.loaded(out)), cases.logits(expected))
     untied = {"lm_head.weight"} if name == "tied head" else set()
     assert on_disk(out).keys() == on_disk(base).keys() | untied
-    assert len(set(json.loads((out / shards.INDEX_FILE).read_bytes())["weight_map"].values())) > 1
+    assert len(set(json.loads((out / merged.INDEX_FILE).read_bytes())["weight_map"].values())) > 1
     if untied:
         assert not AutoConfig.from_pretrained(out).tie_word_embeddings
 

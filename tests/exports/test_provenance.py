@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import anytune
-from anytune.exports.shell import powershell_line
+from anytune.exports.options import powershell_line
 from anytune.inference.trained_model import Trained
 from tests import tiny
 

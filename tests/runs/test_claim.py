@@ -6,13 +6,15 @@ import sys
 import pytest
 
 import anytune
-from anytune.hardware import file_lock
+from anytune.runs import atomic
 from tests import oracle, tiny
 from tests.resuming import before_step, checkpoints_in, stop_after
 
+needs_flock = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no flock")
+
 HOLD = """
 import pathlib, sys
-from anytune.hardware.file_lock import locked
+from anytune.runs.atomic import locked
 with locked(pathlib.Path(sys.argv[1]), "the first"):
     print(flush=True)
     sys.stdin.read()
@@ -45,21 +47,51 @@ def test_a_killed_trainer_leaves_no_lock(recipe):
     assert (recipe["out"] / ".anytune.lock").exists() and anytune.train(**recipe).steps == 3
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows removes no open file")
+@needs_flock
 def test_a_lock_on_a_file_that_its_last_holder_removed_is_taken_again(tmp_path, monkeypatch):
-    lock, removals = file_lock._lock, [(tmp_path / "lock").unlink]
-    monkeypatch.setattr(file_lock, "_lock", lambda descriptor: (removals and removals.pop()(), lock(descriptor)))
-    with file_lock.locked(tmp_path / "lock", "a"), pytest.raises(file_lock.LockHeldError):
-        file_lock.locked(tmp_path / "lock", "b").__enter__()
+    import fcntl
+
+    flock, removals = fcntl.flock, [(tmp_path / "lock").unlink]
+    monkeypatch.setattr(fcntl, "flock", lambda *args: (removals and removals.pop()(), flock(*args)))
+    with atomic.locked(tmp_path / "lock", "a"), pytest.raises(atomic.LockHeldError):
+        atomic.locked(tmp_path / "lock", "b").__enter__()
 
 
-def test_a_file_system_without_locks_is_told(recipe, command, monkeypatch):
-    def unsupported(_):
-        raise OSError(errno.ENOLCK, "No locks available")
+@needs_flock
+def test_a_plain_flock_as_earlier_releases_take_excludes_and_is_excluded(tmp_path):
+    import fcntl
 
-    monkeypatch.setattr(file_lock, "_lock", unsupported)
-    outcome = command("train", **recipe)
+    with (path := tmp_path / "lock").open("wb", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.write(b"the first\n")
+        with pytest.raises(atomic.LockHeldError, match=r"^the first$"):
+            atomic.locked(path, "the second").__enter__()
+    with atomic.locked(path, "b"), path.open("rb") as file:
+        assert file.readline() == b"b\n"
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@needs_flock
+def test_a_lock_file_that_cannot_be_opened_is_not_taken_for_a_file_system_without_locks(recipe, tmp_path):
+    recipe["out"].mkdir()
+    (mine := tmp_path / "mine").write_bytes(b"mine")
+    (recipe["out"] / ".anytune.lock").symlink_to(mine)
+    with pytest.raises(anytune.InputError, match="cannot be used"):
+        anytune.train(**recipe)
+    assert mine.read_bytes() == b"mine"
+
+
+@needs_flock
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_is_told(recipe, command, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    outcome = command("train", **recipe, max_steps=1)
     assert outcome.code == 0 and "has no locks (No locks available)" in outcome.err
+    assert not (recipe["out"] / ".anytune.lock").exists()
 
 
 def test_a_mistake_leaves_no_new_folder(recipe, tmp_path):

@@ -9,9 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import anytune
-from anytune.runs.asking import read_public_keys
-from anytune.runs.record import read_system
 from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.trained_recipe import read_prompt_keys, read_system
 from tests import oracle, tiny
 from tests.resuming import record_of, stop_after
 
@@ -182,7 +181,7 @@ def test_resuming_a_finished_run_gives_it_what_an_upload_needs_even_without_its_
         refusal = command("train", "--resume", out=f"{kind}-killed").err
         assert "was not found" in refusal and "differently" not in refusal
         shutil.copytree(f"{kind}-finished", kind, ignore=shutil.ignore_patterns("run.json", "recipe.yaml"))
-    assert read_system(Path("chats")) == SYSTEM and read_public_keys(Path("alpaca")) == {"alpaca_preamble": True}
+    assert read_system(Path("chats")) == SYSTEM and read_prompt_keys(Path("alpaca")) == {"alpaca_preamble": True}
     anytune.train(**COMMON, data="held_out.jsonl", out="chats-finished", overwrite=True)
     assert not Path("chats-finished/system.txt").exists()
 

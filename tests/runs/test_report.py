@@ -5,8 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from anytune.runs.report.curves import smoothed, thinned
-from anytune.runs.report.numbers import counting_axis, linear_axis, log_axis
+from anytune.runs.report.plots import counting_axis, linear_axis, log_axis, smoothed, thinned
 from tests.runs.reports import HOSTILE, SHOWN, Page, save_run, step
 
 PLOTS = ("loss", "eval_loss", "grad_norm", "lr", "speed", "peak_bytes")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import anytune
-from anytune.runs.record import read_system
+from anytune.runs.trained_recipe import read_system
 from tests import oracle, tiny
 from tests.resuming import stop_after
 

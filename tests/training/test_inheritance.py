@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import anytune
-from anytune.runs.record import read_system
 from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.trained_recipe import read_system
 from tests import oracle, tiny
 from tests.resuming import outcome_of, record_of, stop_after
 

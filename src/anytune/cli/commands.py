@@ -204,9 +204,9 @@ def report(
     ] = None,
 ) -> None:
     """Write one offline page about a run, even one that is under way, or compare several."""
-    from anytune.runs.report.page import report_on
+    from anytune.runs.report.page import report_command
 
-    print(printable(str(report_on([run.expanduser() for run in runs], out and out.expanduser()))))
+    print(printable(str(report_command([run.expanduser() for run in runs], out and out.expanduser()))))
 
 
 @command()

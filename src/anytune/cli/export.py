@@ -5,8 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from anytune.cli.flags import recipe_flags
-from anytune.exports.options import KINDS, LOADING_KEYS, Options
-from anytune.exports.shell import shell_line
+from anytune.exports.options import KINDS, LOADING_KEYS, Options, shell_line
 from anytune.hardware.collector import collector_paused
 from anytune.notices import printable
 
@@ -37,10 +36,10 @@ def export(
     destination = Destination(out, overwrite)
     with collector_paused():
         from anytune.exports import job
-        from anytune.exports.card import describe
+        from anytune.exports.card import describe_agreement
 
     done = job.export(options, destination)
-    figures, unverified = describe(done.written.agreement), done.written.unverified
+    figures, unverified = describe_agreement(done.written.agreement), done.written.unverified
     verdict = f"The weights match ({figures}), but {unverified}." if unverified else f"Verified: {figures}."
     lines = [f"Exported to {done.path}", verdict]
     lines += [f"Uploaded to {done.address}"] * (done.address is not None)

@@ -3,24 +3,29 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from anytune.data.chat.named import with_preamble
-from anytune.exports.comparison import Agreement
-from anytune.exports.loading_code import loading_code
-from anytune.exports.origin import Origin
-from anytune.exports.subject import Subject
-from anytune.exports.written import Request, Written
+from anytune.errors import InputError
+from anytune.exports.options import ExportRequest
+from anytune.exports.serving import loading_code
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import Agreement, ExportResult
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.targets import last_names
 from anytune.models.loading.companion_files import CARD_FILE
-from anytune.notices import printable
+from anytune.models.loading.source import ModelSource
+from anytune.notices import notify, printable
+from anytune.recipe import yaml_text
+from anytune.runs.opening import record_of
 from anytune.runs.peft_format import usual_rank_and_alpha
-from anytune.runs.record import read_record
+from anytune.runs.record import MODEL_FILES, read_record, result_files_of
 from anytune.runs.saved_recipe import read_run_recipe
 from anytune.version import __version__
 
@@ -42,7 +47,16 @@ _SUMMARY = {
 }
 
 
-def describe(agreement: Agreement) -> str:
+@dataclass(frozen=True)
+class Origin:
+    # A Hub id, or a path if there is no commit.
+    name: str
+    commit: str | None
+    # The keys of the model's own card that give its licence.
+    licence: dict[str, Any]
+
+
+def describe_agreement(agreement: Agreement) -> str:
     without = f" ({agreement.base_divergence:.2g} without the adapter)" if agreement.base_divergence else ""
     return (
         f"KL divergence {agreement.divergence:.2g}{without}, "
@@ -50,7 +64,7 @@ def describe(agreement: Agreement) -> str:
     )
 
 
-def write_card(subject: Subject, to: str, request: Request, written: Written, origin: Origin) -> None:
+def write_card(subject: ExportSubject, to: str, request: ExportRequest, written: ExportResult, origin: Origin) -> None:
     library, relation, what = _KINDS[to]
     if subject.trained.is_full_run:
         what = "A full fine-tune of {}"
@@ -79,7 +93,7 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, or
         *_training(subject),
         "## Verification",
         "The files were read back and compared with the model that they were made from, weight by weight and on a "
-        f"short chat: {describe(written.agreement)}."
+        f"short chat: {describe_agreement(written.agreement)}."
         + f" But {_escaped(written.unverified)}."
         * bool(written.unverified),
     ]
@@ -89,7 +103,7 @@ def write_card(subject: Subject, to: str, request: Request, written: Written, or
     (request.staging / CARD_FILE).write_bytes((printable("\n\n".join(parts)) + "\n").encode("utf-8"))
 
 
-def _use(subject: Subject, to: str, request: Request, written: Written) -> list[str]:
+def _use(subject: ExportSubject, to: str, request: ExportRequest, written: ExportResult) -> list[str]:
     parts = ["## Use", "From this folder:"]
     for purpose, command in written.commands:
         line = shlex.join(_without_paths(command, subject, request))
@@ -111,7 +125,7 @@ def _use(subject: Subject, to: str, request: Request, written: Written) -> list[
     return parts
 
 
-def _without_paths(command: Sequence[str], subject: Subject, request: Request) -> list[str]:
+def _without_paths(command: Sequence[str], subject: ExportSubject, request: ExportRequest) -> list[str]:
     """Paths start from the export's folder, and anything outside it keeps just its last part."""
     outside = [request.base_file, None if subject.source.commit else Path(subject.source.name)]
     names = {
@@ -124,7 +138,7 @@ def _without_paths(command: Sequence[str], subject: Subject, request: Request) -
     return [word.replace(os.sep, "/") if is_path else word for word, is_path in words]
 
 
-def _training(subject: Subject) -> list[str]:
+def _training(subject: ExportSubject) -> list[str]:
     lora = subject.lora
     if not (lora.modules or subject.trained.is_full_run):
         return []
@@ -173,3 +187,43 @@ def _code(text: str) -> str:
 
 def _fenced(text: str, language: str) -> str:
     return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def origin_of(subject: ExportSubject) -> Origin:
+    """A full fine-tune is loaded from its own folder, which has no card, so its licence is that of its base."""
+    line = list(_lineage(subject.source))
+    base = line[:2][-1] if subject.trained.is_full_run else line[0]
+    return Origin(base.name, base.commit, _licence(line[-1]))
+
+
+def _lineage(source: ModelSource) -> Iterator[ModelSource]:
+    """The model, and then where to find the files of each full fine-tune's base in turn."""
+    seen = set()
+    while source.name not in seen:
+        yield source
+        seen.add(source.name)
+        record = {} if source.commit else record_of(Path(source.name))
+        if result_files_of(record) != MODEL_FILES or "base" not in record:
+            return
+        source = replace(source, name=record["base"]["model"], commit=record["base"]["revision"])
+
+
+def _licence(source: ModelSource) -> dict[str, Any]:
+    if source.commit is None and not Path(source.name).exists():
+        notify(f"the base '{source.name}' is gone, so the card says that its licence holds, and cannot name it.")
+    try:
+        if (file := source.file(CARD_FILE)) is None:
+            return {}
+        header = REGEX_YAML_BLOCK.search(file.read_text("utf-8-sig"))
+        metadata = dict((header and yaml_text.load(header[2])) or {})
+    except (InputError, ValueError, TypeError, yaml.YAMLError):
+        notify("the base's model card cannot be read, so this one says that its licence holds, and cannot name it.")
+        return {}
+    return {key: metadata[key] for key in _LICENCE_KEYS if _is_text_or_texts(metadata.get(key))}
+
+
+def _is_text_or_texts(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(x, str) for x in value))

@@ -1,20 +1,21 @@
 """The files that go with the weights: the tokenizer, the stop tokens, and the base's licence and code."""
 
 import copy
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anytune.data.chat.named import as_chat_template
+from anytune.data.chat.named import DEFAULT_SYSTEM, as_chat_template, by_name
+from anytune.data.chat.template import Template
 from anytune.data.conversations import Conversation, RowError
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
-from anytune.exports.comparison import failure
 from anytune.exports.reference import PROBE_TURNS
-from anytune.exports.subject import Subject
-from anytune.exports.templates import as_trained, exported_templates
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import verification_error
 from anytune.models.loading.companion_files import as_ids, code_and_processors, generation_values
 from anytune.models.loading.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic
@@ -29,27 +30,27 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
-def write_system_prompt(subject: Subject, folder: Path) -> None:
+def write_system_prompt(subject: ExportSubject, folder: Path) -> None:
     if subject.recipe.system is not None:
         # Readers drop the last line break.
         (folder / SYSTEM_FILE).write_bytes(subject.recipe.system.encode("utf-8") + b"\n")
 
 
-def trained_stop_ids(subject: Subject) -> list[int]:
+def trained_stop_ids(subject: ExportSubject) -> list[int]:
     encoder = subject.encoder
     ids = encoder.stop_ids() if subject.encoder.has_own_template else as_ids(encoder.tokenizer.eos_token_id)
     return [token for token in ids if token < subject.vocabulary]
 
 
-def write_generation_config(subject: Subject, folder: Path) -> None:
+def write_generation_config(subject: ExportSubject, folder: Path) -> None:
     atomic.write_json(folder / GENERATION_FILE, generation_values(subject.companions, trained_stop_ids(subject)))
 
 
-def processor_files(subject: Subject) -> dict[str, Path]:
+def processor_files(subject: ExportSubject) -> dict[str, Path]:
     return code_and_processors(subject.companions, subject.encoder.own_template)
 
 
-def write_code_and_processors(subject: Subject, folder: Path) -> None:
+def write_code_and_processors(subject: ExportSubject, folder: Path) -> None:
     copy_files(files := processor_files(subject), folder)
     values = subject.companions.read_json(PROCESSOR_TEMPLATE_FILE) if PROCESSOR_TEMPLATE_FILE in files else {}
     if source := values.get("chat_template"):
@@ -59,7 +60,7 @@ def write_code_and_processors(subject: Subject, folder: Path) -> None:
             atomic.write_json(folder / PROCESSOR_TEMPLATE_FILE, values | {"chat_template": template})
 
 
-def write_tokenizer(subject: Subject, folder: Path) -> None:
+def write_tokenizer(subject: ExportSubject, folder: Path) -> None:
     """Write it, read it back and compare. Any config must be there already, since it can choose the class."""
     if subject.encoder.has_own_template:
         tokenizer = copy.copy(subject.encoder.tokenizer)
@@ -73,7 +74,7 @@ def write_tokenizer(subject: Subject, folder: Path) -> None:
     try:
         reloaded = replace(subject.source, name=str(folder), commit=None, meta=None).tokenizer()
     except InputError as error:
-        raise failure(f"its tokenizer does not load: {first_line(error.__cause__ or error)}") from error
+        raise verification_error(f"its tokenizer does not load: {first_line(error.__cause__ or error)}") from error
     text = " ".join([*(x.content for x in PROBE_TURNS), _AWKWARD_TEXT, *tokenizer.get_added_vocab()])
     traits = {
         "vocabulary": lambda x: x.get_vocab(),
@@ -83,12 +84,12 @@ def write_tokenizer(subject: Subject, folder: Path) -> None:
     }
     for trait, read in traits.items():
         if read(reloaded) != read(tokenizer):
-            raise failure(f"its tokenizer differs in its {trait}")
+            raise verification_error(f"its tokenizer differs in its {trait}")
     if subject.encoder.has_own_template and subject.recipe.system is not None:
         _require_default_system(subject, reloaded)
 
 
-def _require_default_system(subject: Subject, exported: Any) -> None:
+def _require_default_system(subject: ExportSubject, exported: Any) -> None:
     asked = Conversation(PROBE_TURNS[:1])
     try:
         expected = subject.encoder.prompt_ids(Conversation((*subject.trained.opening(), *asked.turns)), set())
@@ -97,10 +98,10 @@ def _require_default_system(subject: Subject, exported: Any) -> None:
     encoder = Encoder(exported)
     # As text, since training spells out a control token that is typed in a turn, and other programs do not.
     if exported.decode(encoder.prompt_ids(asked, set())) != exported.decode(expected):
-        raise failure("its chat template does not write the system prompt as training did")
+        raise verification_error("its chat template does not write the system prompt as training did")
 
 
-def limits(subject: Subject) -> list[str]:
+def limits(subject: ExportSubject) -> list[str]:
     """What callers must add, since a transformers folder cannot hold it."""
     encoder = subject.encoder
     if not encoder.has_own_template:
@@ -109,3 +110,51 @@ def limits(subject: Subject) -> list[str]:
         endings = " or ".join(map(repr, texts))
         return [f"answers end with the text {endings}, which is no token. Pass it as a stop string."]
     return []
+
+
+# The named templates that training renders with.
+_TRAINED = ("default", "tool_use")
+# Each preface is one line. Jinja drops the line break after a block, and the template then starts a line as before.
+_FOLD_SYSTEM = (
+    "{% if messages | length > 1 and messages[0].role == 'system' and messages[1].role == 'user' %}"
+    "{% set opening_text = messages[0].content %}{% set first_question = messages[1].content %}"
+    "{% if opening_text is not string %}{% set opening_text = opening_text | map(attribute='text') | join %}{% endif %}"
+    "{% set opening_text = opening_text ~ ('\\n\\n' if opening_text else '') %}"
+    "{% if first_question is string %}{% set first_question = opening_text ~ first_question %}"
+    "{% elif first_question and first_question[0].type == 'text' %}"
+    "{% set first_question = [{'type': 'text', 'text': opening_text ~ first_question[0].text}] + first_question[1:] %}"
+    "{% else %}{% set first_question = [{'type': 'text', 'text': opening_text}] + first_question %}{% endif %}"
+    "{% set messages = [{'role': 'user', 'content': first_question}] + messages[2:] %}{% endif %}\n"
+)
+# llama.cpp knows no numeric escapes, so every other character stands as it is.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+
+
+def text_literal(text: str) -> str:
+    """A Jinja expression for any text. Tags in it are cut in two, since programs search a template for them."""
+    pieces = [f'"{piece.translate(_ESCAPES)}"' for piece in re.split(r"(?<=\{)(?=[%#{])|(?<=<)(?=\|)", text)]
+    return f"([{', '.join(pieces)}] | join)" if pieces[1:] else pieces[0]
+
+
+def exported_templates(encoder: Encoder, system: str | None) -> dict[str, str]:
+    """The trained templates by name. `system` is for chats that bring no system prompt."""
+    return {
+        name: as_trained(encoder.tokenizer, source, system) if name in _TRAINED else source
+        for name, source in by_name(encoder.own_template).items()
+    }
+
+
+def as_trained(tokenizer: Any, source: str, system: str | None) -> str:
+    """`source` with a default system prompt, and where it lacks them a system role and a generation prompt."""
+    template = Template(tokenizer, source, "the chat template")
+    if header := template.missing_header:
+        # Jinja drops a line break at a template's very end.
+        source = source.removesuffix("\n") + f"{{{{ {text_literal(header)} if add_generation_prompt else '' }}}}"
+    if not template.keeps_system:
+        source = _FOLD_SYSTEM + source
+    if system is None:
+        return source
+    content = text_literal(system)
+    if template.form.content_in_parts:
+        content = f"[{{'type': 'text', 'text': {content} }}]"
+    return f"{content} ".join(DEFAULT_SYSTEM) + source

@@ -13,9 +13,9 @@ from typing import Any
 import xxhash
 
 from anytune.errors import InputError, TrainingError
-from anytune.hardware.file_lock import LockHeldError, locked
 from anytune.notices import in_units, notify
 from anytune.runs import atomic
+from anytune.runs.atomic import LockHeldError, locked
 from anytune.runs.record import EXPORT_FILE
 
 _FORMAT_VERSION = 1

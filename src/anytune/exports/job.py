@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.exports import hub, merged, portable
-from anytune.exports.card import write_card
+from anytune.exports import adapter as portable
+from anytune.exports import hub, merged
+from anytune.exports.card import origin_of, write_card
 from anytune.exports.companions import copy_files, write_system_prompt
-from anytune.exports.comparison import Agreement
 from anytune.exports.destination import Destination
-from anytune.exports.options import Options
-from anytune.exports.origin import origin_of
-from anytune.exports.subject import Subject
-from anytune.exports.written import Request, Written
+from anytune.exports.options import ExportRequest, Options
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import Agreement, ExportResult
 from anytune.hardware.device import own_random_state
 from anytune.models.loading.companion_files import licence_files
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, say
 from anytune.runs.adapter_files import CONFIG_FILE
-from anytune.runs.provenance import is_stray_checkpoint
+from anytune.runs.opening import is_detached_checkpoint
 from anytune.version import __version__
 
 # For the tokenizer and the other small files.
@@ -34,14 +33,14 @@ _MOST_ROUNDING_SHARE = 0.05
 @dataclass(frozen=True)
 class Exported:
     path: Path
-    written: Written
+    written: ExportResult
     # Of the repository, if it was pushed.
     address: str | None
 
 
 def export(options: Options, destination: Destination) -> Exported:
     repo = None if options.push is None else hub.check_repo(options.push, options.to, destination.overwrite)
-    request = Request(destination.staging, destination.path, options.plain_quant, options.base_file, repo)
+    request = ExportRequest(destination.staging, destination.path, options.plain_quant, options.base_file, repo)
     with quiet_transformers():
         subject = _open(options)
         _refuse_unknown_prompts(subject)
@@ -70,7 +69,7 @@ def export(options: Options, destination: Destination) -> Exported:
     return Exported(destination.path, written, address)
 
 
-def _details(subject: Subject, to: str, written: Written) -> dict[str, Any]:
+def _details(subject: ExportSubject, to: str, written: ExportResult) -> dict[str, Any]:
     """For export.json."""
     figures = {key: x for key, x in asdict(written.agreement).items() if isinstance(x, float)}
     unusual = {"unverified": written.unverified, **subject.trained.public_keys}
@@ -78,9 +77,9 @@ def _details(subject: Subject, to: str, written: Written) -> dict[str, Any]:
     return details | {key: value for key, value in unusual.items() if value}
 
 
-def _open(options: Options) -> Subject:
+def _open(options: Options) -> ExportSubject:
     try:
-        return Subject(options.run, options.overrides, with_towers=options.to == "merged")
+        return ExportSubject(options.run, options.overrides, with_towers=options.to == "merged")
     except InputError as error:
         # Other commands name an adapter's base with --model.
         message = re.sub(r"(?<!\S)--model\b", "--base", str(error))
@@ -91,12 +90,12 @@ def _open(options: Options) -> Subject:
         raise InputError(message) from error
 
 
-def _refuse_unknown_prompts(subject: Subject) -> None:
-    if is_stray_checkpoint(subject.folder):
+def _refuse_unknown_prompts(subject: ExportSubject) -> None:
+    if is_detached_checkpoint(subject.folder):
         raise InputError(f"'{subject.name}' needs its run's tokenizer. Put it back in that run's checkpoints folder.")
 
 
-def _kind_for(subject: Subject, to: str) -> Any:
+def _kind_for(subject: ExportSubject, to: str) -> Any:
     if subject.trained.is_full_run and to not in ("merged", "gguf"):
         raise InputError(f"'{subject.name}' is a full fine-tune, so it has no adapter. Use --to merged or --to gguf.")
     if subject.trained.adapter is None and not subject.trained.is_full_run and to != "gguf":
@@ -104,10 +103,10 @@ def _kind_for(subject: Subject, to: str) -> Any:
             f"'{subject.name}' is a model with no adapter, so --to {to} has nothing to export. "
             "Give a run or an adapter folder. A plain model can go --to gguf."
         )
-    return {"merged": merged, "peft": portable}.get(to) or importlib.import_module("anytune.exports.gguf.job")
+    return {"merged": merged, "peft": portable}.get(to) or importlib.import_module("anytune.exports.gguf.model")
 
 
-def _size(to: str, subject: Subject, request: Request) -> int:
+def _size(to: str, subject: ExportSubject, request: ExportRequest) -> int:
     if to != "gguf":
         return (merged if to == "merged" else portable).size(subject, request)
     # llama.cpp's types are made from a 16-bit file, which needs room too.
@@ -116,21 +115,21 @@ def _size(to: str, subject: Subject, request: Request) -> int:
     return int(per_value * sum(x.shape.numel() for x in subject.merge.tensors().values()))
 
 
-def _tell_of_subject(subject: Subject, options: Options) -> None:
+def _tell_of_subject(subject: ExportSubject, options: Options) -> None:
     adapter, source = subject.trained.adapter, subject.source
     if adapter is None:
         if not subject.decodes and subject.recipe.precision != "auto":
             notify("--precision has no effect: a plain model is read a layer at a time, and runs in fp32.")
         return
     if subject.decodes:
-        adapter.tell_if_base_differs(subject.quantize, options.run)
+        adapter.note_if_base_differs(subject.quantize, options.run)
     names_other = (source.name, source.commit) != (adapter.base_model, adapter.revision or source.commit)
     if options.chooses_base and names_other and subject.trained.base_is_other is None:
         base = f"'{source.name}'" + (f" at {source.commit[:7]}" if source.commit else "")
         notify(f"the adapter is put on {base} and checked there, though it names another base.")
 
 
-def _tell_of_use(subject: Subject, written: Written) -> None:
+def _tell_of_use(subject: ExportSubject, written: ExportResult) -> None:
     for limit in written.limits:
         notify(limit)
     if written.unverified:
@@ -139,7 +138,7 @@ def _tell_of_use(subject: Subject, written: Written) -> None:
         notify("questions were trained in Alpaca's wording, which callers must use too. README.md gives it.")
 
 
-def _tell_of_drift(subject: Subject) -> None:
+def _tell_of_drift(subject: ExportSubject) -> None:
     reference, quantize = subject.reference, subject.recipe.quantize
     if reference.drift is not None:
         notify(

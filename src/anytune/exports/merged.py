@@ -1,8 +1,10 @@
 """A plain transformers folder, with the adapter added to the weights."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,21 +12,21 @@ from transformers import AutoConfig
 
 from anytune.errors import InputError, TrainingError, did_you_mean, first_line
 from anytune.exports import companions, serving
-from anytune.exports.comparison import compare, failure, require_exact
-from anytune.exports.rounding import rounded_by_chance
-from anytune.exports.shards import write_shards
-from anytune.exports.subject import Subject
-from anytune.exports.written import Request, Written
+from anytune.exports.merging import stochastically_rounded
+from anytune.exports.options import ExportRequest
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
 from anytune.models.loading.config import config_file
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.stored import Blockwise, Group, StoredModel, complete_checkpoint, split
-from anytune.notices import notify, say
+from anytune.notices import in_units, notify, say
 from anytune.runs import atomic
+from anytune.runs.tensor_files import stream_tensors
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
-def check(subject: Subject, to: str, request: Request) -> str:
+def check(subject: ExportSubject, to: str, request: ExportRequest) -> str:
     _dtype_named(request.quant)
     # The Hub may fail to give them, which must show before the weights are read.
     companions.processor_files(subject)
@@ -40,11 +42,11 @@ def _dtype_named(quant: str | None) -> torch.dtype | None:
     return None if quant is None else _DTYPES[quant]
 
 
-def size(subject: Subject, request: Request) -> int:
+def size(subject: ExportSubject, request: ExportRequest) -> int:
     return sum(tensor.nbytes for tensor in _Layout(subject, _dtype_named(request.quant)).tensors().values())
 
 
-def write(subject: Subject, to: str, request: Request) -> Written:
+def write(subject: ExportSubject, to: str, request: ExportRequest) -> ExportResult:
     folder, source, layout = request.staging, subject.source, _Layout(subject, _dtype_named(request.quant))
     if subject.merge.unties:
         notify("the head no longer equals the embedding, so the export stores each of them.")
@@ -60,12 +62,12 @@ def write(subject: Subject, to: str, request: Request) -> Written:
         reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
         written = complete_checkpoint(reloaded)
     except (InputError, OSError, ValueError) as error:
-        raise failure(f"it does not load: {first_line(error)}") from error
+        raise verification_error(f"it does not load: {first_line(error)}") from error
     _require_carried(subject.base.stored, written)
     require_exact(agreement := compare(subject, config, written.tensors, by_chance=True))
     commands, limits = serving.for_model(subject, request)
     quant = next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None)
-    return Written(agreement, commands, quant, [*companions.limits(subject), *limits])
+    return ExportResult(agreement, commands, quant, [*companions.limits(subject), *limits])
 
 
 def _require_carried(base: StoredModel, written: StoredModel) -> None:
@@ -73,17 +75,17 @@ def _require_carried(base: StoredModel, written: StoredModel) -> None:
     for key in base.unused:
         before, after = base.on_disk[key], written.on_disk.get(key)
         if after is None or after.shape != before.shape:
-            raise failure(f"it lacks the base's '{key}'")
+            raise verification_error(f"it lacks the base's '{key}'")
         for one, other in zip(before.blocks(), after.blocks(), strict=True):
             # As bytes, since NaN equals nothing.
             if not torch.equal(*(x.to(after.dtype).contiguous().view(torch.uint8) for x in (one, other))):
-                raise failure(f"its '{key}' is not the base's")
+                raise verification_error(f"its '{key}' is not the base's")
 
 
 class _Layout:
     """The merged tensors as the base's files have theirs: under the same keys, split alike and in the same dtypes."""
 
-    def __init__(self, subject: Subject, wanted: torch.dtype | None) -> None:
+    def __init__(self, subject: ExportSubject, wanted: torch.dtype | None) -> None:
         self._base, self._stored, self._merged = subject.base, subject.base.stored, subject.merge.tensors()
         sizes = Counter[torch.dtype]()
         for tensor in self._stored.tensors.values():
@@ -92,7 +94,7 @@ class _Layout:
         self.dtype = wanted or self._usual
         for name in subject.trained_weights & self._merged.keys():
             dtype = self._dtype_for(name, self._base.stored_dtype(name))
-            self._merged[name] = rounded_by_chance(name, self._merged[name], dtype)
+            self._merged[name] = stochastically_rounded(name, self._merged[name], dtype)
         # One group may be hundreds of keys, as experts are, and they are written one after another.
         self._last_group = functools.lru_cache(maxsize=1)(self._converted)
 
@@ -149,3 +151,50 @@ def _cast(key: str, tensor: Blockwise, dtype: torch.dtype) -> Blockwise:
             yield narrow
 
     return Blockwise(tensor.shape, dtype, blocks)
+
+
+INDEX_FILE = "model.safetensors.index.json"
+_SHARD_BYTES = 5 * 10**9
+_SECONDS_BETWEEN_LINES = 10
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Blockwise]) -> list[Path]:
+    """As transformers does, it writes an index only for several shards."""
+    shards = _shards_of(tensors)
+    total, done, last_line = sum(x.nbytes for x in tensors.values()), 0, time.monotonic()
+
+    def blocks(shard: Mapping[str, Blockwise]) -> Iterator[Tensor]:
+        nonlocal done, last_line
+        for tensor in shard.values():
+            yield from tensor.blocks()
+            done += tensor.nbytes
+            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                say(f"written {in_units(done)} of {in_units(total)}")
+
+    for name, shard in shards.items():
+        stream_tensors(folder / name, {key: (x.dtype, x.shape) for key, x in shard.items()}, blocks(shard))
+    if len(shards) > 1:
+        places = {key: name for name, shard in shards.items() for key in shard}
+        atomic.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
+    return [folder / name for name in shards]
+
+
+def _shards_of(tensors: Mapping[str, Blockwise]) -> dict[str, dict[str, Blockwise]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for key, tensor in tensors.items():
+        if size and size + tensor.nbytes > _SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(key)
+        size += tensor.nbytes
+    count = len(shards)
+    names = (
+        [f"model-{x + 1:05}-of-{count:05}.safetensors" for x in range(count)] if count > 1 else ["model.safetensors"]
+    )
+    # With the widest dtypes first, every tensor is aligned for readers that map the file.
+    return {
+        name: {key: tensors[key] for key in sorted(keys, key=lambda key: -tensors[key].dtype.itemsize)}
+        for name, keys in zip(names, shards, strict=True)
+    }

@@ -1,7 +1,9 @@
 """What the user asks of an export, checked as far as it can be without torch."""
 
+import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,3 +63,31 @@ class Options:
         """As recipe keys."""
         keys = {**self.loading, "model": None if self.base_file else self.base}
         return {key: value for key, value in keys.items() if value is not None}
+
+
+_PLAIN_IN_POWERSHELL = re.compile(r"[\w=:./\\-]+", re.ASCII)
+# It takes typographic quotes for plain ones.
+_QUOTES_IN_POWERSHELL = re.compile("['\u2018-\u201b]")
+
+
+def shell_line(command: Sequence[str]) -> str:
+    return powershell_line(command) if os.name == "nt" else shlex.join(command)
+
+
+def powershell_line(command: Sequence[str]) -> str:
+    def quoted(word: str) -> str:
+        return "'" + _QUOTES_IN_POWERSHELL.sub(lambda quote: quote[0] * 2, word) + "'"
+
+    return " ".join(word if _PLAIN_IN_POWERSHELL.fullmatch(word) else quoted(word) for word in command)
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    # Where files are written. They move to `out` once they have been verified.
+    staging: Path
+    out: Path
+    quant: str | None
+    # A GGUF file that `--base` names.
+    base_file: Path | None = None
+    # The Hub repository that the files will go to, where paths of this machine mean nothing.
+    repo: str | None = None

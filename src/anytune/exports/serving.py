@@ -3,14 +3,20 @@
 import copy
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from anytune.exports.companions import trained_stop_ids
-from anytune.exports.subject import Subject
-from anytune.exports.written import Command, Request
+from anytune.exports.options import ExportRequest
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import Command
 from anytune.models.adapters.lora import beyond_plain_lora
+from anytune.models.experts import expert_stacks
 from anytune.models.gguf_families import rope_of
+from anytune.models.linears import find_linears
 from anytune.models.loading.companion_files import as_ids
+from anytune.models.loading.model_class import auto_class
+from anytune.models.loading.storage import weights_to_store
 from anytune.models.vocabulary import embedding_and_head
 from anytune.notices import count
 
@@ -20,7 +26,7 @@ _DEFAULT_RANK_LIMIT = 16
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
-def for_model(subject: Subject, request: Request) -> tuple[list[Command], list[str]]:
+def for_model(subject: ExportSubject, request: ExportRequest) -> tuple[list[Command], list[str]]:
     """The commands that use a merged model, and their limits."""
     named = [str(request.out), *["--trust-remote-code"] * subject.source.trust_remote_code]
     flags, limits = _without_dynamic_rope(subject) if _is_dynamic(subject) else ([], [])
@@ -28,7 +34,7 @@ def for_model(subject: Subject, request: Request) -> tuple[list[Command], list[s
     return [("Talk to it", ["anytune", "chat", *named]), serve], limits
 
 
-def for_adapter(subject: Subject, request: Request, rank: int) -> tuple[list[Command], list[str]]:
+def for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tuple[list[Command], list[str]]:
     """The commands that use an adapter, and their limits. There is none for vLLM if it would refuse the adapter."""
     source, out = subject.source, str(request.out)
     trust = ["--trust-remote-code"] * source.trust_remote_code
@@ -62,18 +68,18 @@ def for_adapter(subject: Subject, request: Request, rank: int) -> tuple[list[Com
     return [("Talk to it", chat), (purpose, serve)], limits + _warnings(subject, rank)
 
 
-def _rope_flags(subject: Subject, parameters: dict[str, Any]) -> list[str]:
+def _rope_flags(subject: ExportSubject, parameters: dict[str, Any]) -> list[str]:
     config, text = subject.source.config, subject.source.text_config
     values: dict[str, Any] = {"rope_parameters": parameters, "max_position_embeddings": text.max_position_embeddings}
     nested = next(({key: values} for key, part in vars(config).items() if part is text), values)
     return ["--hf-overrides", json.dumps(nested), "--max-model-len", str(text.max_position_embeddings)]
 
 
-def _is_dynamic(subject: Subject) -> bool:
+def _is_dynamic(subject: ExportSubject) -> bool:
     return rope_of(subject.source.text_config).get("rope_type") == "dynamic"
 
 
-def _without_dynamic_rope(subject: Subject) -> tuple[list[str], list[str]]:
+def _without_dynamic_rope(subject: ExportSubject) -> tuple[list[str], list[str]]:
     """Within the model's own context, dynamic scaling changes no angle in transformers."""
     text = subject.source.text_config
     parameters = copy.deepcopy(text.rope_parameters)
@@ -91,7 +97,7 @@ def _limit_for(rank: int) -> int:
     return min(limit for limit in _RANK_LIMITS if limit >= max(rank, _DEFAULT_RANK_LIMIT))
 
 
-def _refusal(subject: Subject, rank: int) -> str:
+def _refusal(subject: ExportSubject, rank: int) -> str:
     if extra := beyond_plain_lora(subject.source.meta_model(), subject.lora):
         return f"adapters with {extra}"
     if ids := subject.lora.tokens.ids:
@@ -99,7 +105,7 @@ def _refusal(subject: Subject, rank: int) -> str:
     return f"ranks over {_RANK_LIMITS[-1]}, and this adapter's is {rank:,}" if rank > _RANK_LIMITS[-1] else ""
 
 
-def _warnings(subject: Subject, rank: int) -> list[str]:
+def _warnings(subject: ExportSubject, rank: int) -> list[str]:
     warnings = []
     if rank > _DEFAULT_RANK_LIMIT:
         warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
@@ -121,3 +127,74 @@ def _warnings(subject: Subject, rank: int) -> list[str]:
     if subject.base_has_adapter:
         warnings.append("the base's folder holds an adapter too. Give vLLM a copy of it without the adapter's files.")
     return warnings
+
+
+def loading_code(subject: ExportSubject, to: str, request: ExportRequest) -> str:
+    source, folder = subject.source, json.dumps(request.repo or ".")
+    where = folder + ", trust_remote_code=True" * source.trust_remote_code
+    tokenizer, loader = f"tokenizer = AutoTokenizer.from_pretrained({where})", auto_class(source.config).__name__
+    if to == "merged":
+        imports, lines = [loader], [f"model = {loader}.from_pretrained({where})"]
+        libraries = []
+    elif why_not_bitsandbytes(subject):
+        imports, lines, libraries = [], _with_anytune(subject), ["import anytune"]
+    else:
+        (imports, lines), libraries = _base_in_transformers(subject, loader), ["from peft import PeftModel"]
+        lines.append(f"model = PeftModel.from_pretrained(base, {folder})")
+    libraries.append(f"from transformers import {', '.join(sorted([*imports, 'AutoTokenizer']))}")
+    return "\n".join([*libraries, "", tokenizer, *lines])
+
+
+def why_not_bitsandbytes(subject: ExportSubject) -> str:
+    """Why transformers with bitsandbytes would not quantise the base as training did; "" if it would."""
+    if not subject.decodes or subject.source.quantization:
+        return ""
+    if subject.kind != "nf4":
+        return "its 8 bits also round activations"
+    model = subject.source.meta_model()
+    if expert_stacks(model):
+        return "it leaves experts unquantised"
+    linears = {f"{name}.weight" for name, x in find_linears(model).items() if x is not model.get_output_embeddings()}
+    return "it quantises other layers" if linears != weights_to_store(model).keys() else ""
+
+
+def _base_arguments(subject: ExportSubject) -> list[str]:
+    source = subject.source
+    path = f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta)
+    named = [json.dumps(source.name), f'revision="{source.commit}"'] if source.commit else [json.dumps(path)]
+    return named + ["trust_remote_code=True"] * source.trust_remote_code
+
+
+def _with_anytune(subject: ExportSubject) -> list[str]:
+    options = [*_base_arguments(subject), f'quantize="{subject.kind}"']
+    if (scaling := subject.source.rope_scaling) is not None:
+        options.append(f"rope_scaling={scaling!r}")
+    return [f"base, _ = anytune.load({', '.join(options)})", 'model = anytune.load_adapter(base, ".").eval()']
+
+
+def _base_in_transformers(subject: ExportSubject, loader: str) -> tuple[list[str], list[str]]:
+    """The names to import, and the lines that make `base`."""
+    source, options, imports, lines = subject.source, _base_arguments(subject), [loader], []
+    if subject.lora.tokens.trained and (source.is_falsely_tied or not subject.base.ties_hold):
+        # PEFT goes by the config, and would give the head the embedding's token rows.
+        options.append("tie_word_embeddings=False")
+    if source.rope_scaling is not None:
+        text = source.text_config
+        imports.append("AutoConfig")
+        lines += [
+            f"config = AutoConfig.from_pretrained({', '.join(options)})",
+            f"config.get_text_config().rope_parameters = {text.rope_parameters!r}",
+            f"config.get_text_config().max_position_embeddings = {text.max_position_embeddings}",
+        ]
+        # A given config takes no more settings.
+        options = [*(x for x in options if not x.startswith("tie_")), "config=config"]
+    if subject.kind == "nf4" and not source.quantization:
+        imports.append("BitsAndBytesConfig")
+        lines.append(
+            'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+        )
+        options.append("quantization_config=nf4")
+    lines.append(f"base = {loader}.from_pretrained({', '.join(options)})")
+    if subject.vocabulary != source.text_config.vocab_size:
+        lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
+    return imports, lines

@@ -9,11 +9,17 @@ from torch import Tensor
 
 from anytune.data.chat.named import without_default_system
 from anytune.data.encoder import Encoder
-from anytune.exports.base import BaseWeights
-from anytune.exports.change import Change
-from anytune.exports.merging import Merge
-from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
-from anytune.exports.reference import Reference, divergence, probe_ids, record
+from anytune.exports.merging import BaseWeights, Merge
+from anytune.exports.reference import (
+    Reference,
+    WeightDelta,
+    empty_model,
+    kl_divergence,
+    log_probabilities,
+    probe_ids,
+    read_on_demand,
+    record_reference,
+)
 from anytune.inference.trained_model import Trained
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora
@@ -24,7 +30,7 @@ from anytune.notices import notify
 from anytune.runs.record import ADAPTER_FILES, read_record
 
 
-class Subject:
+class ExportSubject:
     """Reading it checks everything but the weights, and it never keeps them.
 
     The base of a QLoRA adapter is its quantised weights, decoded. If `overrides` names a model, or sets `quantize` to
@@ -105,7 +111,7 @@ class Subject:
         """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""
         return self.merge.config(self.source.config)
 
-    def expected(self, changes: Mapping[str, Change]) -> dict[str, Blockwise]:
+    def expected(self, changes: Mapping[str, WeightDelta]) -> dict[str, Blockwise]:
         """Every weight of the trained model, the tied ones too."""
         base = self.base.tensors(self.lora.tokens)
         return {name: changes[name].on(tensor) if name in changes else tensor for name, tensor in base.items()}
@@ -116,14 +122,14 @@ class Subject:
         if not (self.lora.modules or self.decodes):
             ids = probe_ids(self.trained, self.lora)
             return Reference(ids, self._streamed(ids, {}), {})
-        loaded = record(self.trained, self.lora)
+        loaded = record_reference(self.trained, self.lora)
         if self.kind == self.trained.storage.quantize:
             return loaded
         predicted = self._streamed(loaded.ids, loaded.changes)
-        drift = divergence(loaded.log_probabilities, predicted)
+        drift = kl_divergence(loaded.log_probabilities, predicted)
         return replace(loaded, log_probabilities=predicted, is_rounded=False, drift=drift)
 
-    def _streamed(self, ids: list[int], changes: Mapping[str, Change]) -> Tensor:
+    def _streamed(self, ids: list[int], changes: Mapping[str, WeightDelta]) -> Tensor:
         device = self.trained.storage.device
         model = empty_model(self.source, self.merged_config(), device)
         read_on_demand(model, self.expected(changes), device)

@@ -19,10 +19,10 @@ from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
 from anytune.recipe.kinds import OF_TOKENIZER
 from anytune.recipe.schema import Recipe
-from anytune.runs.earlier_files import with_files_named
+from anytune.runs.folder import UNKNOWN_ROWS, read_digests
+from anytune.runs.format_1 import candidate_recipes
 from anytune.runs.record import RECIPE_FILE
 from anytune.runs.saved_recipe import recipe_for
-from anytune.runs.trained_rows import UNKNOWN_ROWS, read_digests
 
 
 def training_digests(
@@ -39,7 +39,7 @@ def training_digests(
     # The tokenizer has the template as it was trained.
     encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(OF_TOKENIZER)), tokenizer(), started)
     recipe = recipe.model_copy(update={"eval_data": None})
-    for candidate in (recipe, *with_files_named(recipe), recipe.model_copy(update={"data": evaluated.data})):
+    for candidate in (recipe, *candidate_recipes(recipe), recipe.model_copy(update={"data": evaluated.data})):
         data = candidate.data
         # A pipe gives its rows once, and a Hub data set's training split may take long to download.
         if not all(isinstance(entry, str) and hub_id(entry) is None and not is_pipe(entry) for entry in data or [None]):

@@ -38,11 +38,9 @@ from anytune.notices import count, notify, notify_once
 from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.recipe.files import make_recipe
-from anytune.runs.asking import public_keys
-from anytune.runs.opening import open_adapter
-from anytune.runs.provenance import check_base_is_same, is_stray_checkpoint, record_of
-from anytune.runs.record import has_lost_its_system, home_of
-from anytune.runs.trained_recipe import LOST_SYSTEM, own_system, trained_values
+from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
+from anytune.runs.record import run_folder_of
+from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, prompt_keys, trained_system, trained_values
 from anytune.training.method import source_of
 
 
@@ -66,7 +64,7 @@ class Trained:
         self.name, self._overrides = name, dict(overrides)
         opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
         # The folder that was named, and the one with its tokenizer and its recipe.
-        self.adapter, self.folder, self.home = opened.adapter, opened.folder, home_of(opened.folder)
+        self.adapter, self.folder, self.home = opened.adapter, opened.folder, run_folder_of(opened.folder)
         self._record = {} if opened.is_on_hub and self.adapter is None else record_of(self.folder)
         self.is_full_run = bool(self._record) and self.adapter is None
         if "model" in overrides:
@@ -77,7 +75,7 @@ class Trained:
         values = trained_values(name, opened, self._record, overrides)
         self._given_system = values.get("system")
         if "system" not in overrides:
-            if (system := own_system(self.folder, values)) is None and has_lost_its_system(self.folder):
+            if (system := trained_system(self.folder, values)) is None and is_system_lost(self.folder):
                 notify(f"'{name}' {LOST_SYSTEM}")
             values["system"] = system
         values["empty_system_turn"] = "system" not in overrides and values["system"] == ""
@@ -106,7 +104,7 @@ class Trained:
     @property
     def public_keys(self) -> dict[str, Any]:
         """What an export must keep of the recipe, beside its tokenizer and its system prompt."""
-        keys = public_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
+        keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
         return {
             key: x for key, x in keys.items() if key != "alpaca_preamble" or not writes_alpaca(self.encoder.tokenizer)
         }
@@ -179,7 +177,7 @@ class Trained:
         self._check_has_rows_for(dataset.added_ids)
         asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)
-        overlap = self._overlap(dataset) if self._record and not is_stray_checkpoint(self.folder) else {}
+        overlap = self._overlap(dataset) if self._record and not is_detached_checkpoint(self.folder) else {}
         self._longest_row = int(lengths_of(dataset.examples).max())
         loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
         # Beyond this, the perplexity is not a number that JSON can hold.

@@ -22,11 +22,9 @@ from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, 
 from anytune.notices import abridged, notify
 from anytune.recipe.rope import rope_scaling
 from anytune.runs import atomic
-from anytune.runs.checkpoints import Checkpoints
-from anytune.runs.peft_format import as_pefts, check_values, disagreement, from_pefts, unsupported_options
-from anytune.runs.peft_parameters import on_parameters
-from anytune.runs.provenance import check_weights
-from anytune.runs.record import ADAPTER_FILES, check_format, read_record, result_files_of
+from anytune.runs.checkpoints import CHECKSUMS_FILE, Checkpoints, checksums_in
+from anytune.runs.peft_format import check_values, disagreement, from_peft, on_parameters, to_peft, unsupported_options
+from anytune.runs.record import ADAPTER_FILES, RECORD_FILE, check_format, read_record, result_files_in, result_files_of
 from anytune.runs.tensor_files import write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
@@ -97,11 +95,11 @@ class StoredAdapter:
         notify(f"'{origin}' has untrained adapters outside the text model, as on '{min(idle)}'. They are left out.")
         return {name: weights for name, weights in modules.items() if name not in idle}
 
-    def tell_if_base_differs(self, quantize: str, origin: str) -> None:
+    def note_if_base_differs(self, quantize: str, origin: str) -> None:
         if self.quantize not in (None, quantize):
             notify(f"'{origin}' was trained with quantize '{self.quantize}', and this base has '{quantize}'.")
 
-    def tell_if_rope_differs(self, scaling: dict[str, Any] | None, origin: str) -> None:
+    def note_if_rope_differs(self, scaling: dict[str, Any] | None, origin: str) -> None:
         if self.rope_scaling not in (None, scaling):
             here = json.dumps(scaling) if scaling else "none"
             notify(
@@ -123,12 +121,12 @@ def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
     """`lora` is on the model."""
     base = model.name_or_path or None, getattr(model.config, "_commit_hash", None), quantization_of(model)
     dropout = attached_dropout(model)
-    write_stored(folder, model, StoredAdapter(lora, *base, dropout, getattr(model, "added_rope_scaling", None)))
+    write_stored_adapter(folder, model, StoredAdapter(lora, *base, dropout, getattr(model, "added_rope_scaling", None)))
 
 
-def write_stored(folder: Path, model: Any, adapter: StoredAdapter) -> None:
+def write_stored_adapter(folder: Path, model: Any, adapter: StoredAdapter) -> None:
     """`model` may be a skeleton. The base's own weights are left out."""
-    own, tensors = as_pefts(model, adapter.lora)
+    own, tensors = to_peft(model, adapter.lora)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -195,7 +193,7 @@ def read_adapter(folder: Path) -> StoredAdapter:
             )
         check_values(config)
         tensors, metadata = _read_tensors(folder)
-        lora, rest = from_pefts(config, tensors, metadata.get(_WHOLE_KEY, "").split())
+        lora, rest = from_peft(config, tensors, metadata.get(_WHOLE_KEY, "").split())
         if strays := [name for name in rest if ".lora_" in name or not name.endswith((".weight", ".bias"))]:
             raise InputError(f"Adapter '{folder}' holds '{strays[0]}', which its config does not account for.")
         if not lora.modules:
@@ -223,3 +221,18 @@ def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     with safetensors.safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def check_weights(folder: Path) -> None:
+    """A damaged file may still parse. The config is not checked, since users edit it when a base moves."""
+    is_checkpoint, recorded = (folder / CHECKSUMS_FILE).is_file(), (read_record(folder) or {}).get("checksums")
+    known = (folder / CHECKSUMS_FILE).read_text("ascii", "replace") if is_checkpoint else str(recorded or "")
+    weights = result_files_in(folder)[1]
+    if weights not in known or checksums_in(folder, [weights]).decode("ascii").strip() in known:
+        return
+    if is_checkpoint:
+        raise InputError(f"Checkpoint '{folder}' is damaged: {weights} does not match its checksum. Use another.")
+    raise InputError(
+        f"'{folder / weights}' is not as the run wrote it. If it is damaged, 'anytune train --resume' mends it. "
+        f'If you changed it on purpose, remove "checksums" from {RECORD_FILE}.'
+    )

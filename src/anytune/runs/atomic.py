@@ -1,4 +1,4 @@
-"""Writes a file so that a reader, or a crash, finds either the old one or the whole new one."""
+"""Safe writing: files that a reader or a crash finds either old or complete, and a lock that keeps out other writers."""
 
 import json
 import os
@@ -16,7 +16,7 @@ def partial_of(path: Path) -> Path:
 
 
 def rename(source: Path, target: Path) -> None:
-    """On Windows, a virus scanner or an indexer holds a new file for a moment."""
+    """Replaces `target`, with retries: on Windows a virus scanner or an indexer holds a new file for a moment."""
     for seconds in (0.02, 0.2, 1):
         with suppress(PermissionError):
             source.replace(target)
@@ -27,6 +27,7 @@ def rename(source: Path, target: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file that replaces `path` only once it is complete and on the disk."""
     partial = partial_of(path)
     try:
         with partial.open("wb") as file:
@@ -48,10 +49,53 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Make its renames outlast a power cut. Windows and some network file systems have no such call."""
+    """Makes a folder's renames survive a power cut. Windows and some network file systems have no such call."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+class LockHeldError(Exception):
+    """Another process holds the lock. The message names that process, if its name could be read."""
+
+
+@contextmanager
+def locked(path: Path, holder: str) -> Iterator[str]:
+    """Locks `path` in the name of `holder`, and removes it afterwards. The system frees the lock of a killed process.
+
+    Yields "", or the reason if the file system has no locks. A network mount with `localflock` or `nolock` gives no
+    such reason, and keeps out only the processes of one machine.
+    """
+    from filelock import FileLock, Timeout
+
+    def write_name(descriptor: int) -> None:
+        # A full disk still has room for a lock.
+        with suppress(OSError):
+            os.write(descriptor, holder.encode("utf-8", "replace") + b"\n")
+
+    # The short wait outlasts a holder that is just removing the file. The soft fallback is a marker file, which would
+    # outlive a kill.
+    lock, failure = FileLock(path, timeout=0.1, fallback_to_soft=False, on_acquired=write_name), ""
+    try:
+        lock.acquire()
+    except Timeout:
+        name = ""
+        # Windows lets nobody read a locked file.
+        with suppress(OSError):
+            name = path.read_text("utf-8", "replace").partition("\n")[0]
+        raise LockHeldError(name) from None
+    except OSError as error:
+        # An error that names the file came from opening it, not from locking it.
+        if error.filename is not None:
+            raise
+        failure = str(error.strerror)
+    try:
+        yield failure
+    finally:
+        # The file goes while it is locked, or a second process could lock it too. On Windows, `release` removes it.
+        with suppress(OSError):
+            path.unlink()
+        lock.release()

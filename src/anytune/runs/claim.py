@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.hardware.file_lock import LockHeldError, locked
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
+from anytune.runs.atomic import LockHeldError, locked
 from anytune.runs.checkpoints import Checkpoint, Checkpoints, checksums_in
 from anytune.runs.record import (
     ADAPTER_FILES,
     CHECKPOINTS_FOLDER,
+    INIT_ADAPTER_FOLDER,
     METRICS_FILE,
     MODEL_FILES,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
-    START_FOLDER,
     check_format,
     read_record,
     result_files_of,
@@ -39,7 +39,7 @@ _NEEDED = {"id": str, "resumed_at": list, "files": list, "base": dict, "identity
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierRun:
     """The run in a folder."""
 
     record: dict[str, Any]
@@ -48,7 +48,7 @@ class Earlier:
     damaged: dict[Checkpoint, str] = field(default_factory=dict)
     is_finished: bool = False
     # It had finished, and its adapter is no longer the one that it wrote.
-    has_spoiled_adapter: bool = False
+    has_damaged_result: bool = False
 
     @property
     def files(self) -> list[str]:
@@ -57,7 +57,7 @@ class Earlier:
 
 
 @contextmanager
-def claimed(recipe: Recipe) -> Iterator[Earlier | None]:
+def claim_folder(recipe: Recipe) -> Iterator[EarlierRun | None]:
     """Keeps other trainers out of `recipe.out`. A folder that was made for this, and is left empty, goes again."""
     path = writable_out(recipe)
     with ExitStack() as stack:
@@ -89,7 +89,7 @@ def check_usable(recipe: Recipe) -> Path:
     return path
 
 
-def refuse_to_replace(path: Path, names: Iterable[str], earlier: Earlier | None) -> None:
+def refuse_to_replace(path: Path, names: Iterable[str], earlier: EarlierRun | None) -> None:
     """Raises if writing these files would replace one that no run wrote."""
     own = {RECORD_FILE, *earlier.files} if earlier else set()
     if foreign := [name for name in names if name not in own and (path / name).exists()]:
@@ -122,7 +122,7 @@ def writable_out(recipe: Recipe) -> Path:
         raise InputError(f"out '{recipe.out}' also holds the model, which a run would replace. Choose another.")
     start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
     if start is not None and (
-        start == path or start.parent == Checkpoints(path).folder or start == path / START_FOLDER
+        start == path or start.parent == Checkpoints(path).folder or start == path / INIT_ADAPTER_FOLDER
     ):
         raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")
     return path
@@ -132,15 +132,15 @@ def _checkpoints_in(path: Path) -> list[Path]:
     return [checkpoint.path for checkpoint in Checkpoints(path).newest_first()]
 
 
-def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
+def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
     record, checkpoints = read_record(path), Checkpoints(path).newest_first()
     if record is not None and not recipe.resume:
-        return Earlier(record)
+        return EarlierRun(record)
     if record is not None:
         check_format(path, record)
         record = record if _is_whole(record) else None
     if record is not None and _is_finished(path, record, bool(checkpoints)):
-        return Earlier(record, is_finished=True)
+        return EarlierRun(record, is_finished=True)
     damaged: dict[Checkpoint, str] = {}
     for checkpoint in checkpoints:
         if damage := checkpoint.damage():
@@ -153,7 +153,9 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
         elif copy["id"] != record["id"]:
             raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
         is_spoiled = record is not None and _has_finished(record) and not _has_its_adapter(path, record)
-        return Earlier(copy | {"files": (record or copy)["files"]}, checkpoint, damaged, has_spoiled_adapter=is_spoiled)
+        return EarlierRun(
+            copy | {"files": (record or copy)["files"]}, checkpoint, damaged, has_damaged_result=is_spoiled
+        )
     if record is None:
         names = RECORD_FILE, *ADAPTER_FILES, *MODEL_FILES, *FIXED_FILES
         refuse_to_replace(path, (*names, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
@@ -164,7 +166,7 @@ def _earlier_run(path: Path, recipe: Recipe) -> Earlier | None:
             f"Run '{path}' has no whole checkpoint to resume from: {problems}. "
             "Restore one from a copy, or pass --overwrite instead of --resume to start again."
         )
-    return Earlier(record)
+    return EarlierRun(record)
 
 
 def _is_whole(record: dict[str, Any]) -> bool:
@@ -192,7 +194,7 @@ def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> boo
     if not _has_finished(record):
         return False
     # The report is made again without a checkpoint, and the others cannot be made again.
-    needed = [name for name in Earlier(record).files if name not in (REPORT_FILE, METRICS_FILE)]
+    needed = [name for name in EarlierRun(record).files if name not in (REPORT_FILE, METRICS_FILE)]
     lost = [name for name in needed if not (name.startswith("saved_") or (path / name).exists())]
     has_adapter = _has_its_adapter(path, record)
     if has_adapter and not lost:

@@ -2,18 +2,24 @@
 
 import itertools
 import json
+import math
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from anytune.data.chat.choice import portable_template
 from anytune.data.encoder import Encoder
-from anytune.data.readers.rows import Item
-from anytune.data.readers.sources import portable
+from anytune.data.examples import Example
+from anytune.data.readers.rows import Item, Passage, Row, WrittenFloat
+from anytune.data.readers.sources import is_pipe, portable
+from anytune.data.store import StoredExamples
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.companion_files import code_and_processors, generation_values, licence_files
 from anytune.models.loading.source import ModelSource
@@ -24,22 +30,22 @@ from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.adapter_files import write_adapter
 from anytune.runs.checkpoints import Checkpoints
-from anytune.runs.claim import FIXED_FILES, Earlier, refuse_to_replace
-from anytune.runs.gitignore import ignore_private_files
-from anytune.runs.model_files import write_model
+from anytune.runs.claim import FIXED_FILES, EarlierRun, refuse_to_replace
 from anytune.runs.record import (
     ADAPTER_FILES,
     FORMAT_VERSION,
     GENERATION_FILE,
+    INIT_ADAPTER_FOLDER,
     MODEL_FILES,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
-    START_FOLDER,
+    ignore_private_files,
     result_files_of,
+    run_folder_of,
 )
 from anytune.runs.saved_recipe import saved_rows_name
-from anytune.runs.saved_rows import json_lines, must_be_saved
+from anytune.runs.tensor_files import write_model
 from anytune.version import __version__
 
 
@@ -82,7 +88,7 @@ class RunFolder:
     def start(
         self,
         details: Mapping[str, Any],
-        earlier: Earlier | None,
+        earlier: EarlierRun | None,
         logs: Iterable[Path],
         read: Collection[Path],
         init_adapter: Path | None,
@@ -91,7 +97,7 @@ class RunFolder:
         if init_adapter is not None:
             # It may be gone by the time of a resume, as another run's checkpoints are. The config comes last.
             own = (init_adapter / name for name in ("adapter_model.bin", *ADAPTER_FILES[::-1]))
-            self._files |= {f"{START_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
+            self._files |= {f"{INIT_ADAPTER_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
         refuse_to_replace(self.path, (*self._files, *self._result_files), earlier)
         kept: list[str] = []
         if earlier is not None:
@@ -102,13 +108,13 @@ class RunFolder:
             self._remove([*logs, *(name for name in earlier.files if name not in kept)])
         self._write({"id": uuid.uuid4().hex, "resumed_at": [], **details}, kept)
 
-    def resume(self, details: Mapping[str, Any], earlier: Earlier) -> None:
+    def resume(self, details: Mapping[str, Any], earlier: EarlierRun) -> None:
         assert earlier.checkpoint is not None
         refuse_to_replace(self.path, self._files, earlier)
         self.checkpoints.remove_unfinished()
         for checkpoint in earlier.damaged:
             checkpoint.set_aside("damaged")
-        if earlier.has_spoiled_adapter:
+        if earlier.has_damaged_result:
             self.set_result_aside()
         # It tells of a run that has ended.
         with suppress(OSError):
@@ -184,3 +190,49 @@ def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
         tokenizer.save_pretrained(scratch)
         files = [file for file in Path(scratch).rglob("*") if file.is_file()]
         return {file.relative_to(scratch).as_posix(): file.read_bytes() for file in files}
+
+
+def must_be_saved(data: Sequence[Any]) -> bool:
+    return not isinstance(data[0], str) or any(map(is_pipe, data))
+
+
+def json_lines(items: Iterable[Item], encoding: str | None = None) -> bytes:
+    """`encoding` is the recipe's, in which the rows will be read back."""
+    return "".join(_written(_fields(item)) + "\n" for item in items).encode(encoding or "ascii")
+
+
+def _fields(item: Item) -> Mapping[str, Any] | None:
+    """A row that could not be read stays one, so that the others keep their numbers."""
+    return item.fields if isinstance(item, Row) else {"text": item.text} if isinstance(item, Passage) else None
+
+
+def _written(value: Any) -> str:
+    """As `json.dumps`, but a number keeps its spelling."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{json.dumps(str(key))}: {_written(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_written, value))}]"
+    if isinstance(value, WrittenFloat):
+        return value.written if math.isfinite(value) else json.dumps(value.written)
+    return json.dumps(value)
+
+
+TRAINED_ROWS_FILE = "trained_rows.bin"
+_DIGEST = "<u8"
+# Among the digests, it stands for the rows of an earlier run that left none.
+UNKNOWN_ROWS = np.zeros(1, np.uint64)
+
+
+def digests_file(training: Sequence[Example], earlier: Iterable[Path]) -> bytes:
+    """The file's content, which takes in the rows of the `earlier` runs from which this one goes on."""
+    assert isinstance(training, StoredExamples)
+    inherited = [UNKNOWN_ROWS if (x := read_digests(run_folder_of(folder))) is None else x for folder in earlier]
+    return np.unique(np.concatenate([training.column("content_digest"), *inherited])).astype(_DIGEST).tobytes()
+
+
+def read_digests(run: Path) -> NDArray[np.uint64] | None:
+    """None if the folder has no such file that can be read."""
+    try:
+        return np.frombuffer((run / TRAINED_ROWS_FILE).read_bytes(), _DIGEST)
+    except (OSError, ValueError):
+        return None

@@ -1,16 +1,31 @@
 """Finds the adapter that a name stands for, and its base, by the rules of transformers' `from_pretrained`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from anytune.models.loading.folders import holds_model
+from anytune.errors import InputError
+from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
+from anytune.models.loading.folders import holds_model, json_values
 from anytune.models.loading.hub import hub_file, listed_files, newest_file
-from anytune.models.loading.source import fetch_tokenizer_files, is_hub_id
+from anytune.models.loading.source import ModelSource, fetch_tokenizer_files, is_hub_id
+from anytune.notices import notify
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
-from anytune.runs.record import ASKING_FILE, EXPORT_FILE, GENERATION_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
+from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE
+from anytune.runs.record import (
+    EXPORT_FILE,
+    GENERATION_FILE,
+    PROMPT_KEYS_FILE,
+    RECIPE_FILE,
+    RECORD_FILE,
+    SYSTEM_FILE,
+    read_record,
+    run_folder_of,
+)
 
 # The system prompt, and the files that tell an export or an uploaded run from another's model.
-_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, ASKING_FILE, ".gitignore")
+_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, ".gitignore")
 _BESIDE_ADAPTER = (
     *_OF_ASKING,
     GENERATION_FILE,
@@ -56,7 +71,7 @@ def _on_hub(name: str, revision: str | None) -> Opened:
         return hub_file(name, folder.name, filename, trusts_cache=True) is not None
 
     if not fetched(CONFIG_FILE):
-        if {SYSTEM_FILE, EXPORT_FILE, ASKING_FILE} & set(listed_files(name, folder.name)):
+        if {SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE} & set(listed_files(name, folder.name)):
             for filename in _OF_ASKING:
                 fetched(filename)
         return Opened(folder, None, is_on_hub=True)
@@ -69,3 +84,72 @@ def _on_hub(name: str, revision: str | None) -> Opened:
     if adapter is not None and adapter.base_model == name:
         adapter = replace(adapter, revision=folder.name)
     return Opened(folder, adapter, is_on_hub=True)
+
+
+def is_detached_checkpoint(folder: Path) -> bool:
+    """Its tokenizer, template and recipe are in the run that it was taken from."""
+    return (
+        (folder / OPTIMIZER_FILE).is_file() and (folder / CHECKSUMS_FILE).is_file() and run_folder_of(folder) == folder
+    )
+
+
+def record_of(folder: Path) -> dict[str, Any]:
+    """The run.json of a run or of a checkpoint's run, of which a stray checkpoint has a copy. Empty for all else."""
+    if is_detached_checkpoint(folder):
+        return json_values(folder / STATE_FILE).get("record") or {}
+    return read_record(run_folder_of(folder)) or {}
+
+
+def detached_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
+    """The recipe's values for a checkpoint that is not in its run; empty for any other folder.
+
+    Refuses if only the run knows the template or the system prompt, unless that key is among those `given`.
+    """
+    if not is_detached_checkpoint(folder):
+        return {}
+    record = record_of(folder)
+    identity = record.get("identity") or {}
+    settings = identity.get("settings") or {}
+    if (system := (record.get("template") or {}).get("system")) is not None:
+        settings = settings | {"system": system}
+    is_lost = {
+        "chat_template": not settings or identity.get("init_adapter"),
+        "system": not settings or (record.get("audit") or {}).get("has_one_system"),
+    }
+    if lost := [key for key in is_lost if is_lost[key] and settings.get(key) is None and key not in given]:
+        what = " and the ".join("system prompt" if key == "system" else "chat template" for key in lost)
+        raise InputError(
+            f"Checkpoint '{folder}' is not in its run, which alone knows the {what} that it was "
+            "trained with. Put it back in that run's checkpoints folder, or pass "
+            f"{' and '.join('--' + key.replace('_', '-') for key in lost)}."
+        )
+    return settings
+
+
+def check_base_is_same(adapter: Path, source: ModelSource, is_chosen: bool, way_on: str) -> bool | None:
+    """Returns whether the base differs from the one that the adapter's run trained on; None if that is not known.
+
+    Such a base is refused, with the `way_on`, unless it `is_chosen` by the user. A run of format 1 cannot tell an
+    edit that changes nothing from another base, so it only gets a note.
+    """
+    try:
+        record = record_of(adapter)
+        known, commit = record["identity"]["fingerprints"], record["identity"]["commit"]
+        key, of = ("computation", computation_fingerprint) if "computation" in known else ("model", fingerprint)
+        is_other = (source.commit is None or source.commit != commit) and known[key] != of(source)
+    except (KeyError, TypeError):
+        return None
+    if is_other and not is_chosen and key == "model" and record.get("format_version") == 1:
+        notify(
+            f"the config or the weights of '{source.name}' have changed since '{adapter}' was trained, and a run that "
+            f"old cannot tell which. If it was more than a setting such as use_cache: {way_on}."
+        )
+        return None
+    if is_other and not is_chosen:
+        raise InputError(
+            f"The base of '{adapter}' has changed since training: '{source.name}' has other weights, or another "
+            f"config. {way_on}."
+        )
+    if is_other:
+        notify(f"'{source.name}' has other weights, or another config, than '{adapter}' was trained on.")
+    return is_other

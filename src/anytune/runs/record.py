@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anytune.errors import InputError, first_line
-from anytune.runs.gitignore import has_runs_gitignore
+from anytune.errors import InputError
+from anytune.notices import count, notify
+from anytune.runs import atomic
 
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
@@ -18,9 +21,9 @@ EXPORT_FILE = "export.json"
 # The system prompt of a run or an export.
 SYSTEM_FILE = "system.txt"
 # The other keys with which a run is asked.
-ASKING_FILE = "asking.json"
+PROMPT_KEYS_FILE = "asking.json"
 CHECKPOINTS_FOLDER = "checkpoints"
-START_FOLDER = "saved_init_adapter"
+INIT_ADAPTER_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so that a folder which has it has a whole adapter.
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # A full fine-tune has these in their place.
@@ -46,41 +49,16 @@ def result_files_in(folder: Path) -> tuple[str, str]:
     return MODEL_FILES if has_model and not has_adapter else ADAPTER_FILES
 
 
-def home_of(adapter: Path) -> Path:
+def run_folder_of(adapter: Path) -> Path:
     """The folder with an adapter's tokenizer and recipe. A checkpoint has its run's."""
     above = adapter.resolve().parent
     return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
 
 
-def is_our_result(folder: Path) -> bool:
+def is_anytune_output(folder: Path) -> bool:
     """Whether the folder is a run, an uploaded run or an export, whose tokenizer and system prompt are as trained."""
     is_export = os.path.isfile(folder / EXPORT_FILE)  # noqa: PTH113 (it never raises)
     return is_export or read_record(folder) is not None or has_runs_gitignore(folder)
-
-
-def read_system(folder: Path) -> str | None:
-    """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
-    file, record = (home := home_of(folder)) / SYSTEM_FILE, read_record(home)
-    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
-    if record is not None and record["format_version"] == 1 and is_users:
-        # That module reads recipes and data, and imports this one.
-        from anytune.runs.earlier_system import system_of_format_1
-
-        return system_of_format_1(home, record)
-    if is_users or not (os.path.isfile(file) and (is_our_result(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
-        return None
-    try:
-        text = file.read_bytes().decode("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
-    # It was written with a bare line feed at its end, so an editor or git has changed them all.
-    return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
-
-
-def has_lost_its_system(folder: Path) -> bool:
-    """For a folder of which `read_system` gives none: whether it is a format-1 run whose chats did share one."""
-    record = read_record(home_of(folder)) or {}
-    return record.get("format_version") == 1 and bool((record.get("audit") or {}).get("has_one_system"))
 
 
 def check_format(folder: Path, record: dict[str, Any]) -> None:
@@ -97,9 +75,96 @@ def parse_step(line: bytes) -> dict[str, Any] | None:
     return metrics if isinstance(metrics, dict) and type(metrics.get("step")) is int else None
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Run:
+    """A finished run. Its path is what `PeftModel.from_pretrained` and the commands take."""
+
+    path: Path
+    # Updates applied.
+    steps: int
+    # The mean loss over the last step's targets.
+    loss: float
+    # The held-out loss of the result, if there were held-out rows.
+    eval_loss: float | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+_FILE = ".gitignore"
+_HEADING = b"# anytune: these hold training rows, or paths of the machine that trained."
+_PRIVATE = b"""
+recipe.yaml
+run.json
+report.html
+trained_rows.bin
+saved_data.jsonl
+saved_eval_data.jsonl
+saved_init_adapter/
+checkpoints/
+earlier-adapter-*/
+earlier-model-*/
+tensorboard/
+wandb/
+.anytune.lock
+*.partial
+"""
+
+
+def ignore_private_files(folder: Path) -> None:
+    """A .gitignore of the user's own keeps its lines, and so does one that they have edited."""
+    if not has_runs_gitignore(folder):
+        own = file.read_bytes() + b"\n" if (file := folder / _FILE).exists() else b""
+        atomic.write_bytes(file, own + _HEADING + _PRIVATE)
+
+
+def has_runs_gitignore(folder: Path) -> bool:
+    """An uploaded run has no run.json, and is known by this."""
     try:
-        with (folder / METRICS_FILE).open("rb") as file:
-            return [metrics for line in file if (metrics := parse_step(line))]
-    except FileNotFoundError:
-        return []
+        return _HEADING in (folder / _FILE).read_bytes()
+    except (OSError, ValueError):
+        return False
+
+
+class MetricsLog:
+    def __init__(self, path: Path, steps: int) -> None:
+        """Keeps the lines of the first `steps` steps. Later ones are about to be trained again."""
+        self._path, self._waiting, self._size = path, b"", 0
+        found, read = 0, 0
+        with path.open("a+b") as file:
+            file.seek(0)
+            for line in file:
+                read += len(line)
+                if line.endswith(b"\n") and (metrics := parse_step(line)):
+                    if metrics["step"] > steps:
+                        break
+                    found, self._size = found + 1, read
+            file.truncate(self._size)
+        if found < steps:
+            notify(f"{path.name} has lost the lines of {count(steps - found, 'step')}. Training does not need them.")
+
+    def append(self, metrics: Mapping[str, Any]) -> None:
+        """A line that cannot be written waits for the next call."""
+        is_behind = bool(self._waiting)
+        self._waiting += json.dumps(metrics, allow_nan=False).encode("ascii") + b"\n"
+        try:
+            self._write()
+        except OSError as error:
+            if not is_behind:
+                notify(f"{self._path.name} cannot be written: {error.strerror}. Its lines wait until it can.")
+
+    def sync(self) -> None:
+        """Raises unless every line is on the disk."""
+        self._write(syncs=True)
+
+    def _write(self, syncs: bool = False) -> None:
+        with self._path.open("ab") as file:
+            # A write that failed may have left part of a line.
+            if file.tell() > self._size:
+                file.truncate(self._size)
+            file.write(self._waiting)
+            file.flush()
+            if syncs:
+                os.fsync(file.fileno())
+            size = os.fstat(file.fileno()).st_size
+        self._size, self._waiting = size, b""

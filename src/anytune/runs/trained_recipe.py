@@ -1,16 +1,29 @@
 """The recipe keys with which a run, an adapter or a model is opened again."""
 
+import json
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from anytune.recipe.kinds import OF_ENCODING, OF_PLACE, OF_TOKENIZER, OF_WEIGHTS
-from anytune.runs.asking import read_public_keys
-from anytune.runs.migration import implied_keys
-from anytune.runs.opening import Opened
-from anytune.runs.provenance import is_stray_checkpoint, stray_settings
-from anytune.runs.record import RECIPE_FILE, has_lost_its_system, home_of, read_system
-from anytune.runs.saved_recipe import read_run_recipe
+from anytune.errors import InputError, first_line
+from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model, json_values
+from anytune.recipe.kinds import OF_ENCODING, OF_PLACE, OF_TOKENIZER, OF_WEIGHTS, PUBLIC
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import read_adapter
+from anytune.runs.format_1 import system_of_format_1
+from anytune.runs.opening import Opened, detached_settings, is_detached_checkpoint, open_adapter
+from anytune.runs.record import (
+    ADAPTER_FILES,
+    EXPORT_FILE,
+    PROMPT_KEYS_FILE,
+    RECIPE_FILE,
+    SYSTEM_FILE,
+    is_anytune_output,
+    read_record,
+    run_folder_of,
+)
+from anytune.runs.saved_recipe import alpaca_share, implied_keys, read_run_recipe
 
 LOST_SYSTEM = (
     "was trained on chats that shared a system prompt, which it did not save and its data no longer gives. "
@@ -34,19 +47,91 @@ def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Col
 
 def saved_values(folder: Path, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     """All that a run, a checkpoint or an export says of its recipe, but for what its tokenizer has."""
-    if is_stray_checkpoint(home := home_of(folder)):
-        return implied_keys(home, record) | stray_settings(home, given)
+    if is_detached_checkpoint(home := run_folder_of(folder)):
+        return implied_keys(home, record) | detached_settings(home, given)
     if record and (home / RECIPE_FILE).is_file():
         saved = read_run_recipe(home)
     elif record:
         saved = implied_keys(home, record) | record.get("identity", {}).get("settings", {})
     else:
-        saved = read_public_keys(home)
+        saved = read_prompt_keys(home)
     return {key: value for key, value in saved.items() if key not in OF_TOKENIZER}
 
 
-def own_system(folder: Path, saved: Mapping[str, Any]) -> str | None:
+def trained_system(folder: Path, saved: Mapping[str, Any]) -> str | None:
     """The system prompt with which a run is asked. It is empty only if its chats opened with an empty turn."""
-    if (system := read_system(folder)) is not None or has_lost_its_system(folder):
+    if (system := read_system(folder)) is not None or is_system_lost(folder):
         return system
     return saved.get("system") or ("" if saved.get("empty_system_turn") and saved.get("system") == "" else None)
+
+
+def prompt_keys(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a recipe's `values` that asking needs. A question gets the preamble if most of the run's rows did."""
+    is_worded = values.get("alpaca_preamble") and (not record or alpaca_share(record) > 0.5)
+    return {key: x for key, x in {**values, "alpaca_preamble": is_worded}.items() if key in PUBLIC and x}
+
+
+def prompt_files(system: str | None, keys: Mapping[str, Any]) -> dict[str, bytes]:
+    files = {} if system is None else {SYSTEM_FILE: system.encode("utf-8") + b"\n"}
+    return files | ({PROMPT_KEYS_FILE: json.dumps(keys).encode("ascii") + b"\n"} if keys else {})
+
+
+def read_prompt_keys(folder: Path) -> dict[str, Any]:
+    """Those of an export or an uploaded run; empty for any other folder."""
+    found = (
+        json_values(folder / PROMPT_KEYS_FILE) | json_values(folder / EXPORT_FILE) if is_anytune_output(folder) else {}
+    )
+    return prompt_keys(found, {})
+
+
+def with_adapter_of_model(recipe: Recipe) -> Recipe:
+    """The recipe, with the adapter that transformers loads with its `model` as init_adapter, on that adapter's base."""
+    if (name := recipe.model) is None:
+        return recipe
+    if (path := Path(name).expanduser()).exists() and not (holds_model(path) and (path / ADAPTER_CONFIG_FILE).exists()):
+        return recipe
+    if (opened := open_adapter(name, recipe.revision)).adapter is None:
+        return recipe
+    if recipe.method == "full":
+        raise InputError(
+            f"Model '{name}' comes with an adapter, from which method 'full' cannot start. Merge the two with "
+            "'anytune export --to merged', and give the result as the model."
+        )
+    if recipe.init_adapter is not None:
+        start = Path(recipe.init_adapter).expanduser().resolve()
+        # As an adapter's base, a model is its bare weights, to transformers too.
+        if start == opened.folder.resolve() or read_adapter(start).base_model in (name, str(path.resolve())):
+            return recipe
+        raise InputError(
+            f"Model '{name}' comes with an adapter, and init_adapter '{recipe.init_adapter}' is another. Leave out "
+            "init_adapter to train the model's, or give a copy of the model without its adapter's files."
+        )
+    if opened.adapter.base_model is None:
+        raise InputError(
+            f"'{name}' holds an adapter that does not name its base. "
+            f"Pass '{opened.folder}' as --init-adapter, and the base as --model."
+        )
+    base = {"model": opened.adapter.base_model, "revision": opened.adapter.revision}
+    return recipe.model_copy(update={**base, "init_adapter": str(opened.folder)})
+
+
+def read_system(folder: Path) -> str | None:
+    """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
+    file, record = (home := run_folder_of(folder)) / SYSTEM_FILE, read_record(home)
+    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
+    if record is not None and record["format_version"] == 1 and is_users:
+        return system_of_format_1(home, record)
+    if is_users or not (os.path.isfile(file) and (is_anytune_output(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
+        return None
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
+    # It was written with a bare line feed at its end, so an editor or git has changed them all.
+    return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
+
+
+def is_system_lost(folder: Path) -> bool:
+    """For a folder of which `read_system` gives none: whether it is a format-1 run whose chats did share one."""
+    record = read_record(run_folder_of(folder)) or {}
+    return record.get("format_version") == 1 and bool((record.get("audit") or {}).get("has_one_system"))

@@ -198,8 +198,8 @@ def _outline(model: Any, lora: Lora) -> tuple[Any, ...]:
 
 def _check_against_base(model: Any, stored: StoredAdapter, folder: Path) -> None:
     stored.check_base(model, str(folder))
-    stored.tell_if_base_differs(quantization_of(model), str(folder))
-    stored.tell_if_rope_differs(getattr(model, "added_rope_scaling", None), str(folder))
+    stored.note_if_base_differs(quantization_of(model), str(folder))
+    stored.note_if_rope_differs(getattr(model, "added_rope_scaling", None), str(folder))
 
 
 def _checked(model: Any) -> Any:

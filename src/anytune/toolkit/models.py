@@ -18,9 +18,8 @@ from anytune.models.loading.storage import choose_storage
 from anytune.models.speed_up import speed_up
 from anytune.nn.instances import extend
 from anytune.recipe import rope
-from anytune.runs.opening import open_adapter
-from anytune.runs.provenance import check_base_is_same, stray_settings
-from anytune.runs.record import GENERATION_FILE, home_of
+from anytune.runs.opening import check_base_is_same, detached_settings, open_adapter
+from anytune.runs.record import GENERATION_FILE, run_folder_of
 from anytune.toolkit.adapters import put_adapter
 from anytune.toolkit.saving import SavesAdapter
 from anytune.toolkit.towers import keep_towers_when_saved
@@ -62,9 +61,12 @@ def load(
     with quiet_transformers():
         source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling or None)
         has_own_tokenizer = adapter is not None or (folder.is_dir() and not opened.is_on_hub)
-        meta_model, tokenizer = source.meta_model(), source.tokenizer(home_of(folder) if has_own_tokenizer else None)
+        meta_model, tokenizer = (
+            source.meta_model(),
+            source.tokenizer(run_folder_of(folder) if has_own_tokenizer else None),
+        )
         # The caller writes the prompts, so a system prompt is not needed.
-        if (settings := stray_settings(folder, ["system"])).get("chat_template") or settings.get("template_args"):
+        if (settings := detached_settings(folder, ["system"])).get("chat_template") or settings.get("template_args"):
             set_template(tokenizer, settings["chat_template"], settings["template_args"])
         if adapter is not None:
             adapter = adapter.fitted_to(meta_model, name)
@@ -77,8 +79,8 @@ def load(
     extend(model, SavesAdapter)
     if adapter is not None:
         put_adapter(model, adapter, folder)
-    if adapter is not None or home_of(folder) != folder:
-        _add_stop_tokens(model, home_of(folder) / GENERATION_FILE)
+    if adapter is not None or run_folder_of(folder) != folder:
+        _add_stop_tokens(model, run_folder_of(folder) / GENERATION_FILE)
     return model, tokenizer
 
 

@@ -9,19 +9,18 @@ from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
-from anytune.runs.asking import asking_files, public_keys
-from anytune.runs.claim import Earlier
-from anytune.runs.earlier_files import with_files_named
-from anytune.runs.gitignore import ignore_private_files
-from anytune.runs.record import RECORD_FILE, read_system
+from anytune.runs.claim import EarlierRun
+from anytune.runs.format_1 import candidate_recipes
+from anytune.runs.record import RECORD_FILE, ignore_private_files
 from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.trained_recipe import prompt_files, prompt_keys, read_system
 
 
 def read_as_then(
     recipe: Recipe, fingerprints: Mapping[str, str | None], read: Callable[[Recipe], tuple[Splits, Audit]]
 ) -> tuple[Recipe, Splits, Audit]:
     """The recipe that gives rows with the run's `fingerprints`, and those rows. If none does, `recipe` as it is."""
-    for candidate in (recipe, *with_files_named(recipe)):
+    for candidate in (recipe, *candidate_recipes(recipe)):
         with suppress(InputError):
             splits, audit = read(candidate)
             if splits.fingerprints.items() <= fingerprints.items():
@@ -29,7 +28,7 @@ def read_as_then(
     return recipe, *read(recipe)
 
 
-def if_misread(out: Path, resumed: Earlier) -> str:
+def if_misread(out: Path, resumed: EarlierRun) -> str:
     """The way on for a run of format 1, some of whose rows would have been misread. Empty for any other."""
     if resumed.record["format_version"] > 1:
         return ""
@@ -43,12 +42,12 @@ def if_misread(out: Path, resumed: Earlier) -> str:
     return f"{cause}. Its {result} still opens, and a new run with another --out goes on from it: {flag} '{weights}'."
 
 
-def complete(out: Path, finished: Earlier) -> None:
+def complete(out: Path, finished: EarlierRun) -> None:
     """Gives a finished run of format 1 the files with which it can be uploaded, and asked without its data."""
     if (record := finished.record)["format_version"] > 1:
         return
     ignore_private_files(out)
-    files = asking_files(read_system(out), public_keys(read_run_recipe(out), record))
+    files = prompt_files(read_system(out), prompt_keys(read_run_recipe(out), record))
     # A file of such a name that is there already may be the user's.
     if lacking := [name for name in files if not (out / name).exists()]:
         for name in lacking:

@@ -17,7 +17,7 @@ from anytune.models.loading.checkpoint import computation_fingerprint, fingerpri
 from anytune.models.loading.source import ModelSource
 from anytune.recipe.kinds import BY_CONTENT, MIGRATED, OF_DATA, OF_RUNNING
 from anytune.recipe.schema import Recipe
-from anytune.runs.migration import implied_keys
+from anytune.runs.saved_recipe import implied_keys
 
 _LONGEST_SHOWN = 60
 

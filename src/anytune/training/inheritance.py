@@ -11,9 +11,8 @@ from anytune.recipe.files import make_recipe
 from anytune.recipe.kinds import OF_COLUMNS, OF_TOKENIZER
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, base_of
-from anytune.runs.provenance import record_of
-from anytune.runs.record import has_lost_its_system
-from anytune.runs.trained_recipe import LOST_SYSTEM, own_system, saved_values
+from anytune.runs.opening import record_of
+from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, saved_values, trained_system
 
 _LONGEST_SHOWN = 60
 
@@ -33,7 +32,7 @@ def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str,
     saved = saved_values(folder, record_of(folder), _given(recipe))
     values = {key: value for key, value in saved.items() if key in OF_COLUMNS | OF_TOKENIZER}
     if recipe.system is None:
-        if (system := own_system(folder, saved)) is None and has_lost_its_system(folder):
+        if (system := trained_system(folder, saved)) is None and is_system_lost(folder):
             raise InputError(f"'{folder}' {LOST_SYSTEM}")
         values |= {"system": system, "empty_system_turn": system == ""}
     if adapter is not None:

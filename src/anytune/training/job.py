@@ -41,9 +41,9 @@ from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, read_adapter
 from anytune.runs.checkpoints import Checkpoint
-from anytune.runs.claim import Earlier, check_usable
-from anytune.runs.migration import began_in_format_1
-from anytune.runs.model_files import saved_weights
+from anytune.runs.claim import EarlierRun, check_usable
+from anytune.runs.saved_recipe import began_in_format_1
+from anytune.runs.tensor_files import saved_weights
 from anytune.training import format_1
 from anytune.training.identity import Identity, identify
 from anytune.training.inheritance import tell_of_inherited
@@ -64,7 +64,7 @@ class Inputs:
     recipe: Recipe
     out: Path
     # The run that is in `out`.
-    earlier: Earlier | None
+    earlier: EarlierRun | None
     started: datetime
     source: ModelSource
     splits: Splits
@@ -133,7 +133,7 @@ def check(recipe: Recipe) -> Job:
     return plan_for(read_inputs(recipe, None))
 
 
-def read_inputs(asked: Recipe, earlier: Earlier | None) -> Inputs:
+def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     require_to_start(asked, "data", "out")
     out = check_usable(asked)
     before = Identity.of_run(out, earlier.record) if earlier and asked.resume else None

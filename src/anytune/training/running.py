@@ -13,12 +13,10 @@ from anytune.inference.samples import sample_answers
 from anytune.notices import count, notify, say
 from anytune.planner import summary as plans
 from anytune.progress import StepProgress
-from anytune.runs.asking import asking_files, public_keys
 from anytune.runs.checkpoints import checksums_in
-from anytune.runs.folder import RunFolder
-from anytune.runs.metrics_log import MetricsLog
-from anytune.runs.record import METRICS_FILE, home_of, is_our_result
-from anytune.runs.trained_rows import TRAINED_ROWS_FILE, digests_file
+from anytune.runs.folder import TRAINED_ROWS_FILE, RunFolder, digests_file
+from anytune.runs.record import METRICS_FILE, MetricsLog, is_anytune_output, run_folder_of
+from anytune.runs.trained_recipe import prompt_files, prompt_keys
 from anytune.training.divergence import DivergedError, Divergence, check_learned
 from anytune.training.job import Job, Prepared
 from anytune.training.loggers import Loggers, logger_files, open_loggers
@@ -33,12 +31,12 @@ def _files_about_rows(job: Job) -> dict[str, bytes]:
     record = {**job.splits.record, "identity": {"settings": job.identity.settings}}
     # Any other model is a base, whose own training is never known.
     starts = [Path(recipe.init_adapter)] if recipe.init_adapter else []
-    if is_our_result(home_of(model := Path(job.source.name))):
+    if is_anytune_output(run_folder_of(model := Path(job.source.name))):
         starts.append(model)
     if job.checkpoint is not None and (job.out / TRAINED_ROWS_FILE).is_file():
         starts = [job.out]
     digests = {TRAINED_ROWS_FILE: digests_file(job.splits.training, starts)}
-    return asking_files(job.splits.system, public_keys(dict(recipe), record)) | digests
+    return prompt_files(job.splits.system, prompt_keys(dict(recipe), record)) | digests
 
 
 class Running:

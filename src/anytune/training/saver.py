@@ -14,7 +14,7 @@ from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.folder import RunFolder
-from anytune.runs.metrics_log import MetricsLog
+from anytune.runs.record import MetricsLog
 from anytune.training.state import State, checkpoint_bytes
 from anytune.training.stopping import LostProcessError
 

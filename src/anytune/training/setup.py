@@ -36,8 +36,8 @@ def starting_adapter(
         return recipe, shapes, None
     stored = stored.fitted_to(meta_model, origin)
     refuse_quantized_masters(recipe, source, stored.lora)
-    stored.tell_if_base_differs(recipe.quantize, origin)
-    stored.tell_if_rope_differs(recipe.rope_scaling or None, origin)
+    stored.note_if_base_differs(recipe.quantize, origin)
+    stored.note_if_rope_differs(recipe.rope_scaling or None, origin)
     lora, (rank, alpha) = stored.lora, usual_rank_and_alpha(stored.lora)
     own = {
         "method": "dora" if lora.is_dora else "lora",

@@ -12,9 +12,9 @@ from anytune.models.loading.source import ModelSource
 from anytune.recipe.files import require
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter
-from anytune.runs.model_adapter import with_adapter_of_model
-from anytune.runs.provenance import check_base_is_same
-from anytune.runs.record import START_FOLDER, home_of, is_our_result, read_record
+from anytune.runs.opening import check_base_is_same
+from anytune.runs.record import INIT_ADAPTER_FOLDER, is_anytune_output, read_record, run_folder_of
+from anytune.runs.trained_recipe import with_adapter_of_model
 from anytune.training.identity import Identity
 from anytune.training.inheritance import offered_by_start, unset_in
 from anytune.training.method import source_of
@@ -47,8 +47,8 @@ class Start:
         given = recipe.init_adapter or (source.name if source.commit is None else None)
         if self.copied_in is not None or given is None:
             return source.tokenizer(self.copied_in)
-        home = home_of(Path(given))
-        is_trained = is_our_result(home) if recipe.inherit else read_record(home)
+        home = run_folder_of(Path(given))
+        is_trained = is_anytune_output(home) if recipe.inherit else read_record(home)
         return source.tokenizer(home if is_trained or tokens.trained or tokens.resizes(source.meta_model()) else None)
 
 
@@ -63,8 +63,8 @@ def find_start(recipe: Recipe, before: Identity | None = None, out: Path | None 
             "and give the result as the model."
         )
     folder, copied_in = Path(recipe.init_adapter).expanduser() if recipe.init_adapter else None, None
-    if before and out and before.began_at(recipe.init_adapter) and (out / START_FOLDER / CONFIG_FILE).is_file():
-        folder, copied_in = out / START_FOLDER, out
+    if before and out and before.began_at(recipe.init_adapter) and (out / INIT_ADAPTER_FOLDER / CONFIG_FILE).is_file():
+        folder, copied_in = out / INIT_ADAPTER_FOLDER, out
     stored = None if folder is None else read_adapter(folder)
     if before is None and recipe.inherit:
         implied = offered_by_start(recipe, stored)

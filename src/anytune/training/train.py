@@ -18,9 +18,8 @@ from anytune.planner.schedule import advise_on_lr
 from anytune.planner.summary import print_plan
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
-from anytune.runs.claim import Earlier, claimed, writable_out
-from anytune.runs.record import REPORT_FILE
-from anytune.runs.result import Run
+from anytune.runs.claim import EarlierRun, claim_folder, writable_out
+from anytune.runs.record import REPORT_FILE, Run
 from anytune.training import format_1
 from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
@@ -36,7 +35,7 @@ def train(recipe: Recipe, team: Team | None = None) -> Run:
     """Without a `team`, it starts the processes that the recipe asks for."""
     require_to_start(recipe, "data", "out")
     out = writable_out(recipe)
-    with claimed(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
+    with claim_folder(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
         if earlier is not None and earlier.is_finished:
             summary = _summary_if_unchanged(recipe, out, earlier)
         else:
@@ -60,7 +59,7 @@ def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) 
     return team.result
 
 
-def _summary_if_unchanged(recipe: Recipe, out: Path, finished: Earlier) -> dict[str, Any]:
+def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> dict[str, Any]:
     try:
         read_inputs(recipe, finished)
     except InputError as error:

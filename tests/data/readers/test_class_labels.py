@@ -6,7 +6,7 @@ from datasets import ClassLabel, Features, List, Value
 
 from anytune import InputError
 from anytune.data.readers.sources import find_sources
-from anytune.runs.saved_rows import json_lines
+from anytune.runs.folder import json_lines
 from tests.data.readers.saved import fields_of, parquet, read, write
 from tests.data.readers.stand_in_hub import hub as hub
 

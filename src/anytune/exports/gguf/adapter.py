@@ -1,7 +1,9 @@
 """An adapter as a GGUF file, which llama.cpp applies to a base."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,28 +11,48 @@ import torch.nn.functional as F
 from gguf import LlamaFileType
 from torch import Tensor
 
-from anytune.exports.change import Change
-from anytune.exports.comparison import Agreement, compare, require_exact
-from anytune.exports.gguf.adapter_base import describe_base
-from anytune.exports.gguf.checks import read_back
-from anytune.exports.gguf.files import GgufFile, Stored, write_file
-from anytune.exports.gguf.layout import EMBEDDING, Place, places_of
-from anytune.exports.gguf.quants import Kind
-from anytune.exports.gguf.usage import ADAPTER_FILE, Usage, file_name
-from anytune.exports.subject import Subject
-from anytune.exports.written import Request, Written
+from anytune.data.encoder import Encoder
+from anytune.errors import InputError, first_line
+from anytune.exports.gguf.files import GgmlType, GgufFile, TensorInfo, excess_error, read_back, write_file
+from anytune.exports.gguf.layout import EMBEDDING, Placement, placements_of, stored_shapes
+from anytune.exports.gguf.tokenizer import (
+    ADDS_BOS,
+    ADDS_SPACES,
+    PRE_TOKENIZER,
+    TEMPLATE,
+    TOKENS,
+    Prompts,
+    prompt_metadata,
+    stops_of,
+    tokenization_of,
+)
+from anytune.exports.gguf.usage import (
+    ADAPTER_FILE,
+    MODEL_FILE,
+    GgufBase,
+    Usage,
+    can_quote,
+    file_name,
+    name_in_modelfile,
+)
+from anytune.exports.options import ExportRequest
+from anytune.exports.reference import WeightDelta
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import Agreement, Command, ExportResult, compare, require_exact
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.token_rows import Rows
-from anytune.models.gguf_families import gguf_family
+from anytune.models.gguf_families import gguf_family, gguf_tokenizer, why_not_gguf_adapter
 from anytune.models.loading.stored import Blockwise
-from anytune.models.vocabulary import is_tied
+from anytune.models.vocabulary import is_tied, vocabulary_size
+from anytune.notices import notify
+from anytune.runs.trained_recipe import read_system
 
 _QUANT = "f32"
 
 
-def write_adapter(subject: Subject, request: Request) -> Written:
+def write_adapter(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     usage, source, path = Usage(subject), subject.source, request.staging / file_name(ADAPTER_FILE, _QUANT, request)
-    places = places_of(source, subject.vocabulary, is_tied(source.meta_model()))
+    places = placements_of(source, subject.vocabulary, is_tied(source.meta_model()))
     base, commands = describe_base(subject, usage, places, request)
 
     weights = subject.base.tensors(subject.lora.tokens)
@@ -44,7 +66,7 @@ def write_adapter(subject: Subject, request: Request) -> Written:
         "adapter.lora.alpha": 0.0,
     }
     shapes = {name: tuple(matrix.shape) for name, matrix in matrices.items()}
-    write_file(path, metadata, {name: Stored(x, Kind.F32) for name, x in shapes.items()}, matrices.items())
+    write_file(path, metadata, {name: TensorInfo(x, GgmlType.F32) for name, x in shapes.items()}, matrices.items())
 
     file = read_back(path, metadata, shapes)
     require_exact(agreement := _compared(subject, file, places, weights))
@@ -58,16 +80,18 @@ def write_adapter(subject: Subject, request: Request) -> Written:
             f"That moves its predictions by a KL divergence of {found.divergence:.2g}; leaving the adapter out moves "
             f"them by {found.base_divergence:.2g}. For the very model that was trained, leave out --base."
         )
-    return Written(agreement, [*commands, *using], limits=limits)
+    return ExportResult(agreement, [*commands, *using], limits=limits)
 
 
-def _compared(subject: Subject, file: GgufFile, places: dict[str, Place], base: dict[str, Blockwise]) -> Agreement:
+def _compared(
+    subject: ExportSubject, file: GgufFile, places: dict[str, Placement], base: dict[str, Blockwise]
+) -> Agreement:
     """The adapter in `file`, on the weights of `base`."""
     applied = {name: _applied(file, place, base[name]) for name, place in places.items()}
     return compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
 
 
-def _matrices(lora: Lora, name: str, place: Place, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
+def _matrices(lora: Lora, name: str, place: Placement, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
     """Nothing, unless the weight is trained."""
     module, stored, pairs = name.removesuffix(".weight"), place.names[0], []
     if (own := lora.modules.get(module)) is not None:
@@ -91,7 +115,7 @@ def _as_product(rows: Rows, table: Blockwise) -> tuple[Tensor, Tensor]:
     return F.one_hot(ids, table.shape[0]).T.float(), changes
 
 
-def _applied(file: GgufFile, place: Place, weight: Blockwise) -> Blockwise:
+def _applied(file: GgufFile, place: Placement, weight: Blockwise) -> Blockwise:
     """The base's weight with what llama.cpp would add to it."""
     stored = place.names[0]
     if f"{stored}.lora_a" not in file.index:
@@ -99,4 +123,138 @@ def _applied(file: GgufFile, place: Place, weight: Blockwise) -> Blockwise:
     a, b = (file.read(f"{stored}.lora_{letter}").float() for letter in "ab")
     left, right = (a, b.T) if stored == EMBEDDING else place.of_product(b, a, back=True)
     alpha = file.metadata["adapter.lora.alpha"]
-    return Change({}, (right.T, left.T) if place.transposed else (left, right), alpha / len(right) or 1.0).on(weight)
+    return WeightDelta({}, (right.T, left.T) if place.transposed else (left, right), alpha / len(right) or 1.0).on(
+        weight
+    )
+
+
+# The most that each format changes a weight by, as a share of its norm. For NF4 a tenth is usual.
+_MOST_ERROR = {"nf4": 0.15, "fp4": 0.2, "int8": 0.05}
+# Where a file does not say, these splitters and SentencePiece have llama.cpp add a BOS token.
+_ADD_BOS_UNASKED = ("llama-bpe", "llama3", "llama-v3", "tekken")
+_ADVICE = "Leave out --base, and the export prints the command that makes the right one."
+
+
+def check_base(subject: ExportSubject, request: ExportRequest) -> None:
+    """All that can be told without weights."""
+    path = _path_of(request)
+    if not can_quote(name_in_modelfile(request, path)):
+        raise InputError(f"A Modelfile cannot name the path '{path}'. Use one of ordinary characters.")
+    if request.base_file is None:
+        return
+    file, model = _opened(path), subject.source.meta_model()
+    architecture, found = gguf_family(subject.source).architecture, file.metadata
+    if found.get("general.type") == "adapter":
+        raise _misfit(path, "it is an adapter")
+    if found.get("split.count", 1) > 1:
+        raise InputError(f"--base '{path}' is one part of a model. Join the parts with 'llama-gguf-split --merge'.")
+    if (other := found.get("general.architecture")) != architecture:
+        raise _misfit(path, f"its architecture is {other}, not {architecture}")
+    for name, shape in stored_shapes(placements_of(subject.source, vocabulary_size(model), is_tied(model))).items():
+        if name not in file.index or file.index[name].shape != shape:
+            raise _misfit(path, f"it has no '{name}' of {shape}")
+    # Layers that only draft tokens come last.
+    layers = found.get(f"{architecture}.block_count", 0) - found.get(f"{architecture}.nextn_predict_layers", 0)
+    if layers != subject.source.text_config.num_hidden_layers:
+        raise _misfit(path, f"it has {layers} layers")
+    tokens = found.get(TOKENS, [])
+    for index, token in subject.encoder.tokenizer.added_tokens_decoder.items():
+        if token.special and index < vocabulary_size(model) and tokens[index : index + 1] != [token.content]:
+            raise _misfit(path, f"its token {index:,} is not {token.content}")
+
+
+def describe_base(
+    subject: ExportSubject, usage: Usage, places: Mapping[str, Placement], request: ExportRequest
+) -> tuple[GgufBase, list[Command]]:
+    """Also the command that makes it, if it does not exist."""
+    path, commands, is_unquantised = _path_of(request), [], False
+    if request.base_file is None:
+        given, commands = _metadata_to_come(subject), [_making(subject, path.parent)]
+    else:
+        file = _opened(path)
+        is_unquantised = _holds_originals(subject, file, places)
+        is_spm = file.metadata.get("tokenizer.ggml.model") == "llama"
+        given = {ADDS_BOS: is_spm or file.metadata.get(PRE_TOKENIZER) in _ADD_BOS_UNASKED, ADDS_SPACES: is_spm}
+        given |= file.metadata
+
+    needed = prompt_metadata(usage.prompts, usage.reading, usage.stops)
+    if (kind := gguf_tokenizer(subject.encoder.tokenizer)).model == "gpt2" and PRE_TOKENIZER in given:
+        needed[PRE_TOKENIZER] = kind.splitter
+    differing = {key: value for key, value in needed.items() if given.get(key) != value}
+    overrides = {key: value for key, value in differing.items() if not key.startswith(TEMPLATE)}
+    reading = replace(usage.reading, adds_bos=given[ADDS_BOS], adds_spaces=given[ADDS_SPACES])
+    return GgufBase(path, reading, overrides, differing.get(TEMPLATE), is_unquantised), commands
+
+
+def _path_of(request: ExportRequest) -> Path:
+    return request.base_file or request.out / "base" / MODEL_FILE
+
+
+def _opened(path: Path) -> GgufFile:
+    try:
+        return GgufFile(path)
+    except GgufFile.ERRORS as error:
+        raise InputError(f"--base '{path}' cannot be read as a GGUF file: {first_line(error)}. {_ADVICE}") from error
+
+
+def _misfit(path: Path, cause: str) -> InputError:
+    return InputError(f"--base '{path}' is not the model that the adapter was trained on: {cause}. {_ADVICE}")
+
+
+def _holds_originals(subject: ExportSubject, file: GgufFile, places: Mapping[str, Placement]) -> bool:
+    """Whether the file has the weights from before training's quantisation. Any other difference is refused."""
+    weights = subject.base.tensors(subject.lora.tokens)
+
+    def excess(slack: float) -> str:
+        blocks = itertools.chain(*(place.stored(weights[name]) for name, place in places.items()))
+        try:
+            return excess_error(file, blocks, slack)
+        except NotImplementedError as error:
+            raise InputError(f"--base '{file.path}' cannot be checked: {first_line(error)}. {_ADVICE}") from error
+
+    if not (cause := excess(0.0)):
+        return False
+    if not subject.decodes or (cause := excess(_MOST_ERROR[subject.kind])):
+        raise _misfit(file.path, cause)
+    return True
+
+
+def _metadata_to_come(subject: ExportSubject) -> dict[str, Any]:
+    encoder = Encoder(subject.source.tokenizer())
+    prompts = Prompts(encoder, read_system(Path(subject.source.name)))
+    return prompt_metadata(prompts, tokenization_of(prompts), stops_of(encoder, subject))
+
+
+def _making(subject: ExportSubject, folder: Path) -> Command:
+    source = subject.source
+    flags = ["--quantize", subject.quantize] * (subject.quantize != "none")
+    flags += ["--trust-remote-code"] * source.trust_remote_code
+    if source.commit is not None:
+        flags += ["--revision", source.commit]
+    if (folder / MODEL_FILE).exists():
+        notify(
+            f"'{folder}' is from an earlier export, and may be another base. Make it again, or check it with --base."
+        )
+        flags.append("--overwrite")
+    return "Make its base", ["anytune", "export", source.name, "--to", "gguf", *flags, "--out", str(folder)]
+
+
+def check_adapter(subject: ExportSubject, request: ExportRequest) -> None:
+    if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
+        raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
+    if request.quant not in (None, "f32"):
+        raise InputError(
+            f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
+        )
+    if subject.base_has_adapter and request.base_file is None:
+        raise InputError(
+            f"The base '{subject.source.name}' comes with an adapter, which a GGUF of it would include. Use --to gguf, "
+            "or give --base a copy of it without the adapter's files."
+        )
+    check_base(subject, request)
+
+
+def _why_tokens_differ(subject: ExportSubject) -> str:
+    own = subject.source.tokenizer().get_added_vocab()
+    new = [token for token, index in subject.encoder.tokenizer.get_added_vocab().items() if own.get(token) != index]
+    return f"the base's tokenizer lacks {new[0]}, and a GGUF adapter cannot add tokens" if new else ""

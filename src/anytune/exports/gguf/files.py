@@ -1,17 +1,97 @@
 """Writes and reads GGUF files, some rows of a tensor at a time."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, GGUFWriter
+import torch
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFValueType,
+    GGUFWriter,
+    LlamaFileType,
+    dequantize,
+    quantize,
+)
 from torch import Tensor
 
-from anytune.errors import TrainingError
-from anytune.exports.gguf.quants import Kind, decoded, encoded
+from anytune.errors import InputError, TrainingError, did_you_mean, first_line
+from anytune.exports.verification import verification_error
+
+GgmlType = GGMLQuantizationType
+
+# It rounds an eighth as much as bf16, and an adapter's update is small.
+DEFAULT = "f16"
+NATIVE = {
+    "f32": (GgmlType.F32, LlamaFileType.ALL_F32),
+    "f16": (GgmlType.F16, LlamaFileType.MOSTLY_F16),
+    "bf16": (GgmlType.BF16, LlamaFileType.MOSTLY_BF16),
+    "q8_0": (GgmlType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+}
+# Those that llama.cpp's quantiser makes without an importance matrix.
+BY_LLAMA_CPP = (
+    *("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
+    *("q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k"),
+)
+_ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+_FLOATS = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
+# llama.cpp adds these, routes by them or convolves with them, in fp32.
+_NEVER_NARROWED = ("position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
+
+
+def quant_named(name: str | None, known: tuple[str, ...], default: str) -> str:
+    quant = default if name is None else _ALIASES.get(name, name)
+    if quant not in known:
+        raise InputError(f"--quant '{name}' is not one of {', '.join(known)}.{did_you_mean(quant, known)}")
+    return quant
+
+
+def kinds_for(shapes: Mapping[str, tuple[int, ...]], quant: str) -> dict[str, GgmlType]:
+    wanted = NATIVE[quant][0]
+
+    def kind(name: str, shape: tuple[int, ...]) -> GgmlType:
+        if len(shape) == 1 or name.endswith(_NEVER_NARROWED):
+            return GgmlType.F32
+        return GgmlType.F16 if shape[-1] % GGML_QUANT_SIZES[wanted][0] else wanted
+
+    return {name: kind(name, shape) for name, shape in shapes.items()}
+
+
+def encoded(rows: Tensor, kind: GgmlType, name: str) -> bytes:
+    largest = rows.abs().max().item()
+    if not np.isfinite(largest):
+        raise TrainingError(f"'{name}' holds values that are not finite. The model's weights may have diverged.")
+    # q8_0 keeps each block's scale in f16.
+    if largest > torch.finfo(_FLOATS.get(kind, torch.float16)).max * (1 if kind in _FLOATS else 127):
+        raise TrainingError(f"'{name}' holds {largest:.3g}, which overflows {kind.name.lower()}. Pass --quant bf16.")
+    if kind in _FLOATS:
+        return rows.to(_FLOATS[kind]).contiguous().view(torch.uint8).numpy().tobytes()
+    return quantize(rows.contiguous().numpy(), kind).tobytes()
+
+
+def dtype_read_from(kind: GgmlType) -> torch.dtype:
+    return _FLOATS.get(kind, torch.float32)
+
+
+def decoded(raw: np.ndarray, kind: GgmlType) -> Tensor:
+    """From the bytes of whole rows, [rows, bytes]."""
+    return torch.from_numpy(raw).view(_FLOATS[kind]) if kind in _FLOATS else torch.from_numpy(dequantize(raw, kind))
+
+
+def largest_error(kind: GgmlType) -> float:
+    """The most by which rounding changes a tensor, relative to its norm. Misplaced rows change it by more than 1."""
+    if kind in _FLOATS:
+        return torch.finfo(_FLOATS[kind]).eps
+    values, size = GGML_QUANT_SIZES[kind]
+    # About four times the error on normally distributed weights.
+    return min(2 ** (3 - 8 * size / values), 0.7)
+
 
 _TYPES = {
     bool: GGUFValueType.BOOL,
@@ -23,9 +103,9 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorInfo:
     shape: tuple[int, ...]
-    kind: Kind
+    kind: GgmlType
 
     @property
     def row_bytes(self) -> int:
@@ -38,7 +118,7 @@ class Stored:
 
 
 def write_file(
-    path: Path, metadata: Mapping[str, Any], index: Mapping[str, Stored], blocks: Iterable[tuple[str, Tensor]]
+    path: Path, metadata: Mapping[str, Any], index: Mapping[str, TensorInfo], blocks: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Each block holds the next rows of the tensor that it names. Tensors may come in any order."""
     alignment = _write_header(path, metadata, index)
@@ -55,7 +135,7 @@ def write_file(
         raise TrainingError(f"The model's weight for '{wrong[0]}' is not {index[wrong[0]].shape}, as its config says.")
 
 
-def _write_header(path: Path, metadata: Mapping[str, Any], index: Mapping[str, Stored]) -> int:
+def _write_header(path: Path, metadata: Mapping[str, Any], index: Mapping[str, TensorInfo]) -> int:
     """Returns the file's alignment."""
     writer = GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
@@ -87,7 +167,7 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         self.path, reader = path, _Reader(path)
         self.metadata: dict[str, Any] = {key: field.contents() for key, field in reader.fields.items()}
-        self.index = {x.name: Stored(tuple(x.shape.tolist()[::-1]), x.tensor_type) for x in reader.tensors}
+        self.index = {x.name: TensorInfo(tuple(x.shape.tolist()[::-1]), x.tensor_type) for x in reader.tensors}
         self._starts = {x.name: int(x.data_offset) for x in reader.tensors}
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> Tensor:
@@ -97,3 +177,58 @@ class GgufFile:
         raw = np.fromfile(self.path, np.uint8, count * step, offset=self._starts[name] + start * step)
         rows = raw.reshape(-1, stored.row_bytes) if stored.shape[1:] else raw[None]
         return decoded(rows, stored.kind).view(count, *stored.shape[1:])
+
+
+Blocks = Iterable[tuple[str, Tensor]]
+
+# Blocks keep their scales in f16, so values near zero are rounded by up to this much.
+_FLOOR = 1e-5
+# Half a step, and what f16 does to a scale that is multiplied by up to 127.
+_Q8_STEPS = 0.5 + 127 * 2.0**-11 + 1e-3
+
+
+def read_back(path: Path, metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> GgufFile:
+    try:
+        file = GgufFile(path)
+    except GgufFile.ERRORS as error:
+        raise verification_error(f"'{path.name}' cannot be read back ({first_line(error)})") from error
+    for key, value in metadata.items():
+        if file.metadata.get(key) != (float(np.float32(value)) if isinstance(value, float) else value):
+            raise verification_error(f"its '{key}' reads back as another value")
+    found = {name: stored.shape for name, stored in file.index.items()}
+    if wrong := sorted(name for name, _ in found.items() ^ shapes.items()):
+        raise verification_error(f"'{wrong[0]}' is missing, misshapen or surplus")
+    return file
+
+
+def _beside(file: GgufFile, expected: Blocks) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each expected block, and how the file differs from it."""
+    rows: Counter[str] = Counter()
+    for name, block in expected:
+        yield name, block, file.read(name, rows[name], len(block)).float() - block
+        rows[name] += len(block)
+
+
+def require_own_rounding(file: GgufFile, expected: Blocks) -> None:
+    """For q8_0 and fp32. Each value is held to its own step, which shows even a small update that was lost."""
+    for name, block, error in _beside(file, expected):
+        if file.index[name].kind == GgmlType.Q8_0:
+            block, error = (x.reshape(-1, GGML_QUANT_SIZES[GgmlType.Q8_0][0]) for x in (block, error))
+            allowed = block.abs().amax(1, keepdim=True) / 127 * _Q8_STEPS + _FLOOR
+        else:
+            allowed = block.abs() * largest_error(file.index[name].kind) + _FLOOR / 100
+        if not (error.abs() <= allowed).all():
+            raise verification_error(f"in '{name}' it differs by more than rounding")
+
+
+def excess_error(file: GgufFile, expected: Blocks, slack: float = 0.0) -> str:
+    """Describes a tensor that is further from its values than its type and `slack` explain; "" if there is none."""
+    sums: dict[str, Any] = defaultdict(lambda: np.zeros(3))
+    for name, block, error in _beside(file, expected):
+        sums[name] += error.square().sum().item(), block.square().sum().item(), block.numel()
+    for name, (errors, values, count) in sums.items():
+        kind, size = file.index[name].kind, math.sqrt(values)
+        if not math.sqrt(errors) <= (largest_error(kind) + slack) * size + _FLOOR * math.sqrt(count):
+            share, most = math.sqrt(errors) / (size or 1), largest_error(kind)
+            return f"'{name}' is off by {share:.1%}, and {kind.name.lower()} explains {most:.1%}"
+    return ""

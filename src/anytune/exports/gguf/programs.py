@@ -1,14 +1,33 @@
 """llama.cpp's own programs, where they are installed."""
 
+import http.client
+import itertools
 import json
+import operator
+import os
 import shutil
+import socket
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from gguf import TokenType
+
+from anytune.data.chat.marks import Form, unmarked
+from anytune.data.chat.template import TOOL_CHAT
+from anytune.data.conversations import Conversation, Turn
 from anytune.errors import InputError, TrainingError
+from anytune.exports.gguf import programs
+from anytune.exports.gguf.files import GgmlType, TensorInfo, write_file
+from anytune.exports.gguf.tokenizer import ADDS_BOS, PROBE, Prompts, Tokenization, chat_of, template_metadata
+from anytune.exports.verification import verification_error
+from anytune.notices import notify, say
 
 QUANTISER, TOKENISER, SERVER = "llama-quantize", "llama-tokenize", "llama-server"
 
@@ -64,3 +83,160 @@ def _run(program: str, *arguments: str, text: str = "") -> subprocess.CompletedP
             f"{program} failed with status {result.returncode}: {cause}. An old llama.cpp may need updating."
         )
     return result
+
+
+_HOST, _WIDTH, _PATIENCE_SECONDS = "127.0.0.1", 32, 120
+
+
+class TemplateError(Exception):
+    """llama.cpp cannot run the template. The message is llama.cpp's."""
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self._port = port
+
+    def prompt(self, **request: Any) -> str:
+        """The text that the model would be given for this request to /v1/chat/completions."""
+        try:
+            reply = self._ask("POST", "/apply-template", json.dumps(request))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise TemplateError(f"{programs.SERVER} stopped answering ({error})") from error
+        if "prompt" not in reply:
+            raise TemplateError(_last_line(reply["error"]["message"]))
+        return reply["prompt"]
+
+    def is_ready(self) -> bool:
+        with suppress(OSError, ValueError, http.client.HTTPException):
+            return self._ask("GET", "/health").get("status") == "ok"
+        return False
+
+    def _ask(self, method: str, path: str, body: str | None = None) -> Any:
+        connection = http.client.HTTPConnection(_HOST, self._port, timeout=_PATIENCE_SECONDS)
+        try:
+            connection.request(method, path, body)
+            return json.loads(connection.getresponse().read())
+        finally:
+            connection.close()
+
+
+@contextmanager
+def rendering(settings: Mapping[str, Any], bos: str, eos: str) -> Iterator[Server]:
+    """`settings` are a GGUF's keys for its templates and its BOS token."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+        _write_stand_in(model := Path(folder, "model.gguf"), settings, bos, eos)
+        flags = ["-m", str(model), "--host", _HOST, "--port", str(port)]
+        flags += ["--jinja", "--no-warmup", "-ngl", "0", "-t", "1"]
+        # These variables would give the server the user's own template or key.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+        server, deadline = Server(port), time.monotonic() + _PATIENCE_SECONDS
+        with programs.start(
+            programs.SERVER, *flags, stdout=output, stderr=subprocess.STDOUT, env=environment
+        ) as process:
+            try:
+                while not server.is_ready():
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise _why_not_started(log.read_text("utf-8", "replace"))
+                    time.sleep(0.02)
+                yield server
+            finally:
+                process.kill()
+
+
+def _why_not_started(log: str) -> Exception:
+    _, is_template, rest = log.partition("chat template parsing error:")
+    if is_template:
+        return TemplateError(_last_line(rest.partition("please consider")[0].rpartition("\n")[0]))
+    return TrainingError(f"{programs.SERVER} did not start: {_last_line(log)}. An old llama.cpp may need updating.")
+
+
+def _last_line(text: str) -> str:
+    """llama.cpp quotes the template before it gives the cause."""
+    return text.strip().rpartition("\n")[2].strip(". ")[:300]
+
+
+def _write_stand_in(path: Path, settings: Mapping[str, Any], bos: str, eos: str) -> None:
+    named = list(dict.fromkeys((bos, eos)))
+    tokens = [*named, *(f"<0x{byte:02X}>" for byte in range(256))]
+    metadata = {
+        "general.architecture": "llama",
+        "llama.context_length": 256,
+        **{f"llama.{key}": _WIDTH for key in ("embedding_length", "feed_forward_length")},
+        **{f"llama.{key}": 1 for key in ("block_count", "attention.head_count")},
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [int(TokenType.CONTROL)] * len(named) + [int(TokenType.BYTE)] * 256,
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": len(named) - 1,
+        **settings,
+    }
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes: dict[str, tuple[int, ...]] = {f"blk.0.{name}": (_WIDTH, _WIDTH) for name in matrices}
+    shapes |= dict.fromkeys(("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"), (_WIDTH,))
+    shapes["token_embd"] = len(tokens), _WIDTH
+    index = {f"{name}.weight": TensorInfo(shape, GgmlType.F32) for name, shape in shapes.items()}
+    write_file(path, metadata, index, ((name, torch.ones(stored.shape)) for name, stored in index.items()))
+
+
+_CHATS = (chat_of(None, "Why?"), PROBE, chat_of("Be brief.", "Why?"))
+# Before a call, and after its result.
+_CHATS_WITH_TOOLS = tuple(replace(TOOL_CHAT, turns=TOOL_CHAT.turns[:end]) for end in (1, 3))
+_OPENAI = Form(arguments_as_text=True, needs_call_ids=True)
+_SHOWN = 40
+
+
+def check_template(prompts: Prompts, reading: Tokenization) -> str:
+    """Refuses a template with which llama.cpp cannot chat as trained. Returns why it cannot with tools, or ""."""
+    if not prompts.has_template:
+        return ""
+    if not programs.is_installed(programs.SERVER):
+        notify(f"{programs.SERVER} is not on PATH, so the chat template was not tried in llama.cpp.")
+        return ""
+    settings, eos = {ADDS_BOS: reading.adds_bos, **template_metadata(prompts, reading)}, prompts.tokenizer.eos_token
+    try:
+        with rendering(settings, prompts.tokenizer.bos_token or eos or "<s>", eos or "</s>") as server:
+            _require_same(server, prompts, reading, _CHATS)
+            try:
+                _require_same(server, prompts, reading, _CHATS_WITH_TOOLS)
+            except TemplateError as error:
+                return f"llama.cpp cannot run the chat template with tools: {error}"
+    except TemplateError as error:
+        raise InputError(
+            f"llama.cpp cannot run the chat template as it was trained: {error}. Update llama.cpp, rewrite that part "
+            "of the folder's chat_template.jinja so that it gives the same text, or use --to merged."
+        ) from error
+    return ""
+
+
+def _require_same(server: Server, prompts: Prompts, reading: Tokenization, chats: Iterable[Conversation]) -> None:
+    for chat in chats:
+        needs_system = prompts.system is not None and chat.turns[0].role != "system"
+        opening = [Turn("system", prompts.system or "")] * needs_system
+        # What training would refuse was never trained.
+        if (text := prompts.text(replace(chat, turns=(*opening, *chat.turns)))) is None:
+            continue
+        tools = {"tools": chat.tools} if chat.tools else {}
+        ours = reading.typed(text, prompts.tokenizer)
+        if (theirs := server.prompt(messages=_OPENAI.messages(chat.turns, unmarked), **tools)) != ours:
+            start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, ours, theirs)))
+            where = slice(start, start + _SHOWN)
+            raise TemplateError(f"it writes {theirs[where]!r} where training has {ours[where]!r}")
+
+
+def check_token_ids(path: Path, prompts: Prompts, reading: Tokenization) -> None:
+    if not programs.is_installed(programs.TOKENISER):
+        notify(f"{programs.TOKENISER} is not on PATH, so llama.cpp's own token ids were not checked.")
+        return
+    text, ours = prompts.probe
+    theirs = programs.token_ids(path, reading.typed(text, prompts.tokenizer))
+    if theirs == ours:
+        say(f"{programs.TOKENISER} gives an awkward prompt the same {len(ours):,} tokens as training would.")
+    elif not reading.flaw:
+        first = next((index for index, (x, y) in enumerate(zip(ours, theirs, strict=False)) if x != y), None)
+        where = slice(min(len(ours), len(theirs)) if first is None else first, None)
+        raise verification_error(
+            f"llama.cpp cuts a prompt into {theirs[where][:4]} where training has {ours[where][:4]}"
+        )

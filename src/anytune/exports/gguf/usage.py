@@ -1,19 +1,30 @@
 """The files and commands with which llama.cpp and Ollama run an export as it was trained."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from anytune.exports.gguf.modelfile import MODELFILE, Modelfile, make_modelfile
-from anytune.exports.gguf.prompts import Prompts
-from anytune.exports.gguf.reading import Reading, reading_of, remarks_on
-from anytune.exports.gguf.stops import stops_of
-from anytune.exports.gguf.vocabulary import SPLITTER
-from anytune.exports.subject import Subject
-from anytune.exports.written import Command, Request
+from anytune.data.chat.choice import writes_alpaca
+from anytune.data.chat.marks import STEM
+from anytune.exports.gguf.tokenizer import (
+    AWKWARD_TEXT,
+    PRE_TOKENIZER,
+    Prompts,
+    Stops,
+    Tokenization,
+    chat_of,
+    stops_of,
+    tokenization_notes,
+    tokenization_of,
+)
+from anytune.exports.options import ExportRequest
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import Command
 from anytune.models.gguf_families import exact_context, gguf_family, long_rope_start, rope_of
 from anytune.notices import notify
 
@@ -28,11 +39,11 @@ _OLLAMAS_OWN = ("gemma3", "gemma4", "lfm2", "lfm2moe", "mistral3", "qwen3", "qwe
 
 
 @dataclass(frozen=True)
-class Base:
+class GgufBase:
     """The GGUF that an adapter is applied to."""
 
     path: Path
-    reading: Reading
+    reading: Tokenization
     # The keys in which it differs from what the adapter was trained with.
     overrides: Mapping[str, Any] = field(default_factory=dict)
     template: str | None = None
@@ -40,21 +51,76 @@ class Base:
     is_unquantised: bool = False
 
 
-def file_name(usual: str, quant: str, request: Request) -> str:
+@dataclass(frozen=True)
+class Modelfile:
+    text: str
+    has_template: bool
+    remarks: tuple[str, ...]
+    # The text of each by its name: `template`, `system` and `params`.
+    hub_files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class TurnMarkup:
+    """What stands around the texts of a prompt."""
+
+    before_system: str
+    after_system: str
+    # All that comes before the first question, where the chat brings no system prompt.
+    usual_opening: str
+    before_answer: str
+    before_question: str
+    ending: str
+
+    def prompt(self, system: str | None, texts: Sequence[str]) -> str:
+        """What `go_source` writes."""
+        opening = self.before_system + system + self.after_system if system else self.usual_opening
+        joints = (self.before_answer if index % 2 else self.before_question for index in range(1, len(texts)))
+        return opening + texts[0] + "".join(x + text for x, text in zip(joints, texts[1:], strict=True)) + self.ending
+
+    def go_source(self) -> str:
+        """Every text is a string literal, so none is read as part of the template or the Modelfile."""
+        before_system, after_system, usual_opening, before_answer, before_question, ending = map(
+            go_literal, vars(self).values()
+        )
+        lines = (
+            f"{{{{- if .System }}}}{{{{ {before_system} }}}}{{{{ .System }}}}{{{{ {after_system} }}}}",
+            f"{{{{- else }}}}{{{{ {usual_opening} }}}}",
+            "{{- end }}",
+            '{{- $last := "none" }}',
+            "{{- range .Messages }}",
+            '{{- if eq .Role "assistant" }}',
+            f"{{{{- {before_answer} }}}}{{{{ .Content }}}}{{{{ $last = .Role }}}}",
+            '{{- else if ne .Role "system" }}',
+            f'{{{{- if eq $last "assistant" }}}}{{{{ {before_question} }}}}',
+            r'{{- else if ne $last "none" }}{{ "\n\n" }}',
+            "{{- end }}{{ .Content }}{{ $last = .Role }}",
+            "{{- end }}",
+            "{{- end }}",
+            f'{{{{- if ne $last "assistant" }}}}{{{{ {ending} }}}}{{{{ end }}}}',
+        )
+        return "\n".join(lines)
+
+    def starting(self, without: str, lead: str) -> "TurnMarkup":
+        before_system, opening = (lead + x.removeprefix(without) for x in (self.before_system, self.usual_opening))
+        return replace(self, before_system=before_system, usual_opening=opening)
+
+
+def file_name(usual: str, quant: str, request: ExportRequest) -> str:
     """On the Hub, Ollama and llama.cpp choose a GGUF by the type in its name."""
     return usual if request.repo is None else usual.replace(".gguf", f"-{quant.upper()}.gguf")
 
 
 class Usage:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ExportSubject) -> None:
         self.prompts = Prompts(subject.encoder, subject.recipe.system)
-        self.reading = reading_of(self.prompts)
+        self.reading = tokenization_of(self.prompts)
         source = subject.source
         self.stops, self.family = stops_of(subject.encoder, subject), gguf_family(source)
         longest, why_shorter = exact_context(source.text_config, self.family)
         # Twice the longest row leaves room for a longer answer.
         self.context = min(longest, max(subject.recipe.max_length or 2 * subject.longest_row, _USUAL_CONTEXT))
-        self._remarks = [*remarks_on(self.reading, self.prompts), *self.stops.remarks()]
+        self._remarks = [*tokenization_notes(self.reading, self.prompts), *self.stops.remarks()]
         self._overrides: dict[str, Any] = {}
         if start := long_rope_start(source.text_config):
             self._choose_rope_factors(start, longest, subject.longest_row)
@@ -81,7 +147,9 @@ class Usage:
             f"transformers only for texts that long. The commands choose the {chosen} ones. {other}."
         )
 
-    def write(self, request: Request, quant: str, base: Base | None = None) -> tuple[list[Command], list[str]]:
+    def write(
+        self, request: ExportRequest, quant: str, base: GgufBase | None = None
+    ) -> tuple[list[Command], list[str]]:
         """Returns the commands, and their limits."""
         name = file_name(MODEL_FILE if base is None else ADAPTER_FILE, quant, request)
         modelfile = self._write_modelfile(request, name, base)
@@ -95,7 +163,7 @@ class Usage:
                 commands.append(("Run it from the Hub", ["ollama", "run", f"hf.co/{request.repo}:{quant.upper()}"]))
         return commands, limits
 
-    def _for_llama_cpp(self, request: Request, name: str, base: Base | None) -> list[Command]:
+    def _for_llama_cpp(self, request: ExportRequest, name: str, base: GgufBase | None) -> list[Command]:
         flags = ["-m", str(base.path if base else request.out / name), "-c", str(self.context)]
         flags += [word for stop in self.stops.texts for word in ("-r", stop)]
         flags += ["--lora", _list_item(request.out / name)] if base else []
@@ -107,7 +175,7 @@ class Usage:
         text = "Continue a text in llama.cpp", ["llama-completion", *flags, "-n", "64", "-p", "Once upon a time"]
         return [chat if self.prompts.has_template else text, ("Serve it with llama.cpp", ["llama-server", *flags])]
 
-    def _write_modelfile(self, request: Request, name: str, base: Base | None) -> Modelfile:
+    def _write_modelfile(self, request: ExportRequest, name: str, base: GgufBase | None) -> Modelfile:
         files = {"FROM": f"./{name}"}
         if base is not None:
             files = {"FROM": name_in_modelfile(request, base.path), "ADAPTER": f"./{name}"}
@@ -121,15 +189,15 @@ class Usage:
             notify(f"the Modelfile is uploaded, so it looks for '{request.base_file.name}' in its own folder.")
         return modelfile
 
-    def _why_not_ollama(self, base: Base) -> str:
+    def _why_not_ollama(self, base: GgufBase) -> str:
         if self.family.architecture in _OLLAMAS_OWN:
             return f"Ollama 0.24 applies no adapter to {self.family.architecture}"
-        if SPLITTER in base.overrides:
+        if PRE_TOKENIZER in base.overrides:
             return f"'{base.path.name}' cuts words otherwise than training did, which a Modelfile cannot change"
         return ""
 
 
-def name_in_modelfile(request: Request, file: Path) -> str:
+def name_in_modelfile(request: ExportRequest, file: Path) -> str:
     """Never a bare name, which Ollama would take for a model to download."""
     if request.repo is not None and not file.is_relative_to(request.out):
         return f"./{file.name}"
@@ -152,3 +220,118 @@ def _list_item(path: Path) -> str:
 
 def _write_text(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", newline="")
+
+
+MODELFILE = "Modelfile"
+_PLAIN_TEXT = "{{ .Prompt }}"
+
+
+def can_quote(text: str) -> bool:
+    """Ollama has no escapes. It ends a value at three quotes, and drops characters that it cannot print."""
+    # An old Unicode, so that whatever it knows, Ollama's knows too.
+    kinds = {unicodedata.ucd_3_2_0.category(x)[0] for x in text if x not in " \t\n"}
+    return bool(text) and '"""' not in text and '"' not in (text[0], text[-1]) and kinds <= set("LMNPS")
+
+
+def _quoted(text: str) -> str:
+    return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'
+
+
+def make_modelfile(
+    files: dict[str, str],
+    prompts: Prompts,
+    readings: tuple[Tokenization, Tokenization],
+    stops: Stops,
+    system: str | None,
+    context: int,
+) -> Modelfile:
+    """`files` are by their keywords. `readings` are the one that the prompts need, and the one that the model has."""
+    lines = [f"{keyword} {_quoted(path) if set(path) & set(' #') else path}" for keyword, path in files.items()]
+    frame, obstacle = _fitting_frame(prompts, *readings, system) if prompts.has_template else (None, "")
+    remarks = list(_differences(prompts)) if frame else []
+    hub_files = {}
+    if obstacle:
+        lines.append(f"# There is no TEMPLATE, since {obstacle}. Ollama would guess one: write your own here.")
+        remarks.append(
+            f"the Modelfile has no TEMPLATE, since {obstacle}. Write one before using Ollama, or use llama.cpp."
+        )
+    else:
+        hub_files["template"] = frame.go_source() if frame else _PLAIN_TEXT
+        lines.append(f'TEMPLATE """{hub_files["template"]}"""')
+
+    def is_as_trained(text: str) -> bool:
+        return frame is None or frame.prompt(text, ["?"]) == frame.prompt(None, ["?"])
+
+    # A template may trim the system prompt, and Ollama's cannot.
+    if system and (fitting := next(filter(is_as_trained, (system, system.strip())), None)):
+        hub_files["system"] = fitting
+    if system is not None and is_as_trained(system) and can_quote(system):
+        lines.append(f'SYSTEM """{system}"""')
+    elif system is not None:
+        instead = "The TEMPLATE writes it for chats that bring none" if frame else "Send it with each chat"
+        remarks.append(f"a Modelfile's SYSTEM cannot hold this system prompt as it was trained. {instead}.")
+
+    for stop in (endings := [*stops.tokens.values(), *stops.texts]):
+        if can_quote(stop):
+            lines.append(f"PARAMETER stop {_quoted(stop)}")
+        else:
+            remarks.append(f"a Modelfile cannot hold the stop {stop!r}. Send it with each request to Ollama.")
+    # Ollama's own penalty on repeated tokens would change even a greedy answer.
+    numbers = {"num_ctx": context, "repeat_penalty": 1}
+    lines += [f"PARAMETER {name} {value}" for name, value in numbers.items()]
+    hub_files["params"] = json.dumps({"stop": endings, **numbers}, indent=2) + "\n"
+    return Modelfile("\n".join(lines) + "\n", not obstacle, tuple(remarks), hub_files)
+
+
+def _fitting_frame(
+    prompts: Prompts, needed: Tokenization, given: Tokenization, system: str | None
+) -> tuple[TurnMarkup | None, str]:
+    if given.adds_spaces != needed.adds_spaces or (given.adds_bos and not needed.adds_bos):
+        return None, "the base starts a prompt otherwise than training did, which a Modelfile cannot change"
+    if (frame := turn_markup_of(prompts, system)) is None:
+        return None, "the chat template does not write the same text around each turn"
+    return frame.starting(prompts.tokenizer.bos_token if given.adds_bos else "", needed.lead), ""
+
+
+def _differences(prompts: Prompts) -> Iterator[str]:
+    if prompts.text(chat_of(None, " Hello\n")) == prompts.text(chat_of(None, "Hello")):
+        yield "the chat template trims the white space around a turn's text, and Ollama's cannot."
+    if "strftime_now" in prompts.sources["default"]:
+        yield "the chat template writes the date, and the Modelfile's always writes today's."
+    if writes_alpaca(prompts.tokenizer) and prompts.system is None:
+        yield "the Modelfile always writes Alpaca's preamble for a task without an input."
+
+
+_MARKS = tuple(f"{STEM}{letter}" for letter in "STUV")
+_GO_ESCAPES = {"\n": r"\n", "\t": r"\t", "\\": r"\\", '"': r"\x22"}
+
+
+def go_literal(text: str) -> str:
+    """In ASCII, since Ollama drops from a Modelfile any character that it holds to be unprintable."""
+
+    def escaped(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return _GO_ESCAPES.get(match[0]) or (f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}")
+
+    return '"' + re.sub(r'[^ -~]|["\\]', escaped, text) + '"'
+
+
+def turn_markup_of(prompts: Prompts, system: str | None) -> TurnMarkup | None:
+    """None unless it gives the template's own prompts. `system` is for chats that bring none."""
+    with_system = _between_marks(prompts.text(chat_of(*_MARKS)), _MARKS)
+    usual = _between_marks(prompts.text(chat_of(system, _MARKS[1])), _MARKS[1:2])
+    if with_system is None or usual is None:
+        return None
+    before_system, after_system, before_answer, before_question, ending = with_system
+    frame = TurnMarkup(before_system, after_system, usual[0], before_answer, before_question, ending)
+    texts = (AWKWARD_TEXT, "Hi.", "Why?", "It is so.", "Go on.")
+    for given in (None, "Be brief."):
+        for length in (1, 3, 5):
+            if frame.prompt(given, texts[:length]) != prompts.text(chat_of(given or system, *texts[:length])):
+                return None
+    return frame
+
+
+def _between_marks(text: str | None, marks: tuple[str, ...]) -> list[str] | None:
+    pieces = re.split(f"({'|'.join(_MARKS)})", text or "")
+    return pieces[::2] if tuple(pieces[1::2]) == marks else None

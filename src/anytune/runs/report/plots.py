@@ -1,25 +1,149 @@
-"""Lays out the plots. Places are percentages, so that a plot stretches to any width while its text does not."""
+"""Lays out the report's plots for templates/plots.html: smoothing, axes, curves and the histogram of lengths.
 
+Coordinates are percentages, so that a plot stretches to any width while its text does not. The page can then be inline
+SVG with no script, which follows the reader's dark mode and shows values under the pointer.
+"""
+
+import bisect
+import itertools
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from anytune.runs.report.curves import smoothed, thinned, window_for
-from anytune.runs.report.history import Values
-from anytune.runs.report.numbers import Axis, counting_axis, figure, linear_axis, log_axis
-from anytune.runs.report.subject import Subject
+from anytune.runs.report.inputs import History, Values
 
-# A curve with so few points shows each as a dot. A pointer can read this many steps.
-_MOST_DOTS, _READINGS = 40, 40
+# A curve with at most this many points shows each as a dot.
+_MOST_DOTS = 40
+# A tooltip appears under the pointer, for this many steps of each plot.
+_TOOLTIPS = 40
 # More values would not fit on a line.
-_MOST_RUNS_READ = 6
+_MOST_RUNS_IN_TOOLTIP = 6
 # A linear axis would flatten a curve whose highest value is this many times its median.
 _SPIKE = 12
 
 
+Point = tuple[float, float]
+
+
+_BUCKETS = 400  # About one for each pixel of a plot's width.
+
+# The most gaps between ticks.
+_MOST_Y_INTERVALS, _MOST_X_INTERVALS = 5, 6.9
+
+
+def format_number(value: float) -> str:
+    """The value with about four significant digits."""
+    size = abs(value)
+    if size and not 1e-3 <= size < 1e9:
+        return _scientific(value, 3)
+    return f"{value:,.{4 if size < 10 else 2 if size < 100 else 0}f}" if size else "0"
+
+
+def _scientific(value: float, digits: int) -> str:
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
+def smoothing_window(points: int) -> int:
+    """The odd number of points to average: about a fifteenth of a short run, and less of a long one."""
+    return 1 if points < 20 else 2 * max(min(points // 30, 20), points // 100, 2) + 1
+
+
+def smoothed(values: Values) -> Values:
+    """A centred moving average, which does not lag. Its window grows from the start, where a loss falls fastest."""
+    places = np.arange(len(values))
+    reach = np.minimum(smoothing_window(len(values)) // 2, (places + 1) // 2)
+    starts, ends = places - reach, np.minimum(places + reach + 1, len(values))
+    # One huge value would otherwise swamp the sums' digits for the rest of the run.
+    is_huge = np.abs(values) > 1e6 * np.median(np.abs(values))
+    sums = [np.concatenate([[0], np.cumsum(np.where(is_huge == kind, values, 0))]) for kind in (False, True)]
+    return sum(running[ends] - running[starts] for running in sums) / (ends - starts)
+
+
+def thinned(steps: Values, values: Values) -> tuple[Values, Values]:
+    """Downsamples a curve to its ends and each bucket's minimum and maximum, so that no spike is lost."""
+    if len(steps) <= 2 * _BUCKETS:
+        return steps, values
+    kept = {0, len(steps) - 1}
+    for start, end in itertools.pairwise(np.linspace(0, len(steps), _BUCKETS + 1).astype(int).tolist()):
+        kept |= {start + int(values[start:end].argmin()), start + int(values[start:end].argmax())}
+    return steps[sorted(kept)], values[sorted(kept)]
+
+
 @dataclass(frozen=True)
-class _Kind:
+class Axis:
+    low: float
+    high: float
+    # Each tick's value and label.
+    ticks: list[tuple[float, str]]
+    is_log: bool = False
+
+    def percent(self, values: Values | float) -> Values:
+        """The position of each value, from 0 at the low end to 100 at the high end."""
+        clipped = np.clip(values, self.low, self.high)
+        if self.is_log:
+            return 100 * ((np.log(clipped) - math.log(self.low)) / (math.log(self.high) - math.log(self.low)))
+        return 100 * np.asarray((clipped - self.low) / (self.high - self.low))
+
+    def x(self, values: Values | float) -> Values:
+        return np.round(self.percent(values), 2)
+
+    def y(self, values: Values | float) -> Values:
+        """SVG measures from the top."""
+        return np.round(100 - self.percent(values), 1)
+
+
+def _tick_interval(span: float, most: float) -> float:
+    """The smallest of 1, 2 or 5 times a power of ten that cuts `span` into at most `most` parts."""
+    power = 10.0 ** math.floor(math.log10(span / most))
+    return next(power * x for x in (1, 2, 5, 10) if span / (power * x) <= most + 1e-9)
+
+
+def _labelled_ticks(first: int, last: int, interval: float) -> list[tuple[float, str]]:
+    values = [index * interval for index in range(first, last + 1)]
+    largest = max(map(abs, values))
+    if not 5e-3 <= largest < 1e12:
+        return [(x, _scientific(x, 6) if x else "0") for x in values]
+    unit, suffix = next(((x, s) for x, s in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if interval >= x / 2), (1, ""))
+    if largest < 1e4 or unit == 1:
+        decimals = max(-math.floor(math.log10(interval) + 1e-9), 0)
+        return [(x, f"{x:,.{decimals}f}" if x else "0") for x in values]
+    return [(x, f"{x / unit:,g}{suffix}" if x else "0") for x in values]
+
+
+def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
+    """An axis that starts and ends on a round tick. With `whole`, the ticks are integers."""
+    if high - low <= max(1e-4 * abs(high), 1e-30):
+        margin = abs(high) / 10 if abs(high) > 1e-30 else 1.0
+        low, high = low - margin if low else 0, high + margin
+    interval = max(_tick_interval(high - low, _MOST_Y_INTERVALS), float(whole))
+    ticks = _labelled_ticks(math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9), interval)
+    return Axis(ticks[0][0], ticks[-1][0], ticks)
+
+
+def counting_axis(low: int, high: int) -> Axis:
+    """An axis of steps or tokens, which spans exactly the data."""
+    high = max(high, low + 1)
+    interval = max(_tick_interval(high - low, _MOST_X_INTERVALS), 1.0)
+    return Axis(low, high, _labelled_ticks(math.ceil(low / interval), math.floor(high / interval), interval))
+
+
+def log_axis(low: float, high: float) -> Axis:
+    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    if last - first <= 3:
+        values = [x * 10.0**power for power in range(first, last + 1) for x in (1, 3)]
+        values = values[bisect.bisect(values, low * 1.001) - 1 : bisect.bisect_left(values, high) + 1]
+    else:
+        stride = math.ceil((last - first) / _MOST_Y_INTERVALS)
+        values = [10.0**power for power in range(first, last + stride, stride)]
+    ticks = [(x, f"{x:,g}" if 1e-3 <= x < 1e5 else _scientific(x, 1)) for x in values]
+    return Axis(values[0], values[-1], ticks, is_log=True)
+
+
+@dataclass(frozen=True)
+class _Metric:
     column: str
     title: str
     note: str = ""
@@ -27,33 +151,30 @@ class _Kind:
     from_zero: bool = True
 
 
-_KINDS = (
-    _Kind("loss", "Loss", is_noisy=True, from_zero=False),
-    _Kind("eval_loss", "Held-out loss", from_zero=False),
-    _Kind("grad_norm", "Gradient norm", "before clipping", is_noisy=True),
-    _Kind("lr", "Learning rate"),
-    _Kind("speed", "Speed", "tokens/s", is_noisy=True),
-    _Kind("peak_bytes", "Memory", "peak so far"),
+_METRICS = (
+    _Metric("loss", "Loss", is_noisy=True, from_zero=False),
+    _Metric("eval_loss", "Held-out loss", from_zero=False),
+    _Metric("grad_norm", "Gradient norm", "before clipping", is_noisy=True),
+    _Metric("lr", "Learning rate"),
+    _Metric("speed", "Speed", "tokens/s", is_noisy=True),
+    _Metric("peak_bytes", "Memory", "peak so far"),
 )
-
-Place = tuple[float, float]
-Tick = tuple[float, str]
 
 
 @dataclass(frozen=True)
 class Line:
     run: int
     path: str
-    # The values before smoothing, if there was any.
+    # The SVG path of the values before smoothing; "" if they were not smoothed.
     raw_path: str
-    dots: list[Place]
-    # Of the step whose weights are the result, where that is not the last.
-    result: Place | None
+    dots: list[Point]
+    # The step whose weights are the run's result, if that is not the last step.
+    result: Point | None
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a pointer shows between `left` and `right`."""
+class Tooltip:
+    """The values of one step, shown while the pointer is between `left` and `right`."""
 
     left: float
     right: float
@@ -64,93 +185,80 @@ class Reading:
 
 @dataclass(frozen=True)
 class Plot:
-    name: str
-    title: str
-    note: str
-    x_ticks: Sequence[Tick] = ()
-    y_ticks: Sequence[Tick] = ()
-    lines: list[Line] = field(default_factory=list)
-    readings: Sequence[Reading] = ()
-
-
-def _across(axis: Axis, values: Values | float) -> Values:
-    return np.round(100 * axis.share(values), 2)
-
-
-def _down(axis: Axis, values: Values | float) -> Values:
-    return np.round(100 - 100 * axis.share(values), 1)
+    metric: _Metric
+    note: str = ""
+    axis: Axis | None = None
+    lines: Sequence[Line] = ()
+    tooltips: Sequence[Tooltip] = ()
 
 
 class Plots:
-    """They share one axis of steps."""
+    """A plot of each metric, with a line for each run. All share one axis of steps."""
 
-    def __init__(self, subjects: Sequence[Subject]) -> None:
-        self._subjects, self._steps = subjects, counting_axis(0, max(x.history.last_step for x in subjects))
-        self.skipped = self._marks([subject.history.skipped for subject in subjects])
-        self.resumes = self._marks([np.array(subject.record.resumed_at, np.float64) for subject in subjects])
-        self.all = [self._plot(kind) for kind in _KINDS]
+    def __init__(self, histories: Sequence[History]) -> None:
+        self._histories, self.steps = histories, counting_axis(0, max(x.last_step for x in histories))
+        self.skipped = self._marks([history.skipped for history in histories])
+        self.resumes = self._marks([np.array(history.record.resumed_at, np.float64) for history in histories])
+        self.all = [self._plot(metric) for metric in _METRICS]
 
     def _marks(self, steps_of_runs: Sequence[Values]) -> list[tuple[int, float]]:
-        """Each mark's run and place. Those that would cover each other are drawn once."""
+        """The run and x position of a mark for each step. Marks that would overlap are drawn once."""
         marks = []
         for run, steps in enumerate(steps_of_runs):
-            places = _across(self._steps, steps)
+            places = self.steps.x(steps)
             marks += [(run, x) for x in places[np.unique(np.round(2 * places), return_index=True)[1]].tolist()]
         return marks
 
-    def _plot(self, kind: _Kind) -> Plot:
-        curves = {run: x for run, subject in enumerate(self._subjects) if len((x := subject.curve(kind.column))[0])}
+    def _plot(self, metric: _Metric) -> Plot:
+        curves = {run: x for run, history in enumerate(self._histories) if len((x := history.curve(metric.column))[0])}
         if not curves:
-            return Plot(kind.column, kind.title, "")
-        notes = [kind.note]
-        if kind.column == "peak_bytes":
+            return Plot(metric)
+        notes = [metric.note] if metric.note else []
+        if metric.column == "peak_bytes":
             unit, size = ("GiB", 2**30) if max(x.max() for _, x in curves.values()) >= 2**30 else ("MiB", 2**20)
             curves, notes = {run: (steps, x / size) for run, (steps, x) in curves.items()}, [unit, *notes]
-        axis = _axis_for(kind, np.concatenate([values for _, values in curves.values()]))
-        if kind.is_noisy and any(window_for(len(steps)) > 1 for steps, _ in curves.values()):
+        axis = _axis_for(metric, np.concatenate([values for _, values in curves.values()]))
+        lines = [self._line(metric, axis, run, *curve) for run, curve in curves.items()]
+        if any(line.raw_path for line in lines):
             notes.append("raw and smoothed")
-        return Plot(
-            kind.column,
-            kind.title,
-            ", ".join(filter(None, [*notes, "log scale" * axis.is_log])),
-            [(float(_across(self._steps, value)), label) for value, label in self._steps.ticks],
-            [(float(_down(axis, value)), label) for value, label in axis.ticks],
-            [self._line(kind, axis, run, *curve) for run, curve in curves.items()],
-            self._readings(curves),
-        )
+        if axis.is_log:
+            notes.append("log scale")
+        return Plot(metric, ", ".join(notes), axis, lines, self._tooltips(curves))
 
-    def _line(self, kind: _Kind, axis: Axis, run: int, steps: Values, values: Values) -> Line:
-        def places(steps: Values, values: Values) -> list[Place]:
-            return list(zip(_across(self._steps, steps).tolist(), _down(axis, values).tolist(), strict=True))
+    def _line(self, metric: _Metric, axis: Axis, run: int, steps: Values, values: Values) -> Line:
+        def points(steps: Values, values: Values) -> list[Point]:
+            return list(zip(self.steps.x(steps).tolist(), axis.y(values).tolist(), strict=True))
 
         def path(values: Values) -> str:
-            return "M" + " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(places(*thinned(steps, values))))
+            return "M" + " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(points(*thinned(steps, values))))
 
-        is_result = (np.arange(len(steps)) == self._subjects[run].result_evaluation) & (kind.column == "eval_loss")
-        result = next(iter(places(steps[is_result], values[is_result])), None)
-        if kind.is_noisy and window_for(len(steps)) > 1:
+        is_result = (np.arange(len(steps)) == self._histories[run].result_evaluation) & (metric.column == "eval_loss")
+        result = next(iter(points(steps[is_result], values[is_result])), None)
+        if metric.is_noisy and smoothing_window(len(steps)) > 1:
             # On a log scale, a plain mean would turn one spike into a plateau.
             mean = np.exp(smoothed(np.log(values.clip(axis.low)))) if axis.is_log else smoothed(values)
             return Line(run, path(mean), path(values), [], result)
-        has_dots = len(steps) <= (_MOST_DOTS if kind.column == "eval_loss" else _MOST_DOTS // 4)
-        return Line(run, path(values), "", places(steps, values) if has_dots else [], result)
+        has_dots = len(steps) <= (_MOST_DOTS if metric.column == "eval_loss" else _MOST_DOTS // 4)
+        return Line(run, path(values), "", points(steps, values) if has_dots else [], result)
 
-    def _readings(self, curves: dict[int, tuple[Values, Values]]) -> list[Reading]:
+    def _tooltips(self, curves: dict[int, tuple[Values, Values]]) -> list[Tooltip]:
         known = np.unique(np.concatenate([steps for steps, _ in curves.values()]))
-        chosen = known[np.unique(np.linspace(0, len(known) - 1, _READINGS).round().astype(int))]
+        chosen = known[np.unique(np.linspace(0, len(known) - 1, _TOOLTIPS).round().astype(int))]
         middles = (chosen[1:] + chosen[:-1]) / 2
-        edges, bounds = [0.0, *_across(self._steps, middles).tolist(), 100.0], [-np.inf, *middles, np.inf]
-        readings = []
+        edges, bounds = [0.0, *self.steps.x(middles).tolist(), 100.0], [-np.inf, *middles, np.inf]
+        tooltips = []
         for index, middle in enumerate(chosen):
             step = _spike_between(curves.values(), bounds[index], bounds[index + 1]) or middle
-            values = [(run, figure(value)) for run, (steps, x) in curves.items() for value in x[steps == step]]
-            place = float(_across(self._steps, step))
-            readings.append(Reading(edges[index], edges[index + 1], place, f"{step:,.0f}", values[:_MOST_RUNS_READ]))
-        return readings
+            values = [(run, format_number(value)) for run, (steps, x) in curves.items() for value in x[steps == step]]
+            place = float(self.steps.x(step))
+            tooltips.append(
+                Tooltip(edges[index], edges[index + 1], place, f"{step:,.0f}", values[:_MOST_RUNS_IN_TOOLTIP])
+            )
+        return tooltips
 
 
 def _spike_between(curves: Iterable[tuple[Values, Values]], low: float, high: float) -> float | None:
-    """The step of a value that is over twice those around it, which is what a reader points at."""
+    """The step of a value over twice the median of its neighbours, which a reader is likely pointing at."""
     for steps, values in curves:
         within = slice(*np.searchsorted(steps, [low, high]))
         if len(near := values[within]) > 2 and near.max() > 2 * np.median(near):
@@ -158,37 +266,14 @@ def _spike_between(curves: Iterable[tuple[Values, Values]], low: float, high: fl
     return None
 
 
-def _axis_for(kind: _Kind, values: Values) -> Axis:
+def _axis_for(metric: _Metric, values: Values) -> Axis:
     median, high = float(np.median(values)), float(values.max())
-    if kind.column not in ("lr", "peak_bytes") and high > _SPIKE * median > 1e-20:
+    if metric.column not in ("lr", "peak_bytes") and high > _SPIKE * median > 1e-20:
         return log_axis(max(float(values[values > 0].min()), median / 1e4), high)
-    return linear_axis(min(float(values.min()), 0.0 if kind.from_zero else np.inf), high)
+    return linear_axis(min(float(values.min()), 0.0 if metric.from_zero else np.inf), high)
 
 
-@dataclass(frozen=True)
-class Bar:
-    left: float
-    width: float
-    top: float
-    title: str
-
-
-@dataclass(frozen=True)
-class Histogram:
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
-    bars: list[Bar]
-
-
-def histogram(bins: Sequence[tuple[int, int, int]]) -> Histogram:
-    """Of lengths. Each bin is its least and greatest length, and its rows."""
+def histogram_axes(bins: Sequence[tuple[int, int, int]]) -> tuple[Axis, Axis]:
+    """The axes of lengths and of rows. Each bin is its shortest length, longest length and number of rows."""
     lengths = counting_axis(min(low for low, _, _ in bins) - 1, max(high for _, high, _ in bins) + 1)
-    counts, bars = linear_axis(0, max(rows for _, _, rows in bins), whole=True), []
-    for low, high, rows in bins:
-        left, right = float(_across(lengths, low - 0.5)), float(_across(lengths, high + 0.5))
-        span = f"{low:,} to {high:,}" if high > low else f"{low:,}"
-        # One long row among a million must still show.
-        top = min(float(_down(counts, rows)), 98.5)
-        bars += [Bar(left, round(right - left, 2), top, f"{span} tokens: {rows:,}")] * bool(rows)
-    x_ticks = [(float(_across(lengths, value)), label) for value, label in lengths.ticks]
-    return Histogram(x_ticks, [(float(_down(counts, value)), label) for value, label in counts.ticks], bars)
+    return lengths, linear_axis(0, max(rows for _, _, rows in bins), whole=True)

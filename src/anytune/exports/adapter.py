@@ -9,17 +9,17 @@ import torch.nn.functional as F
 
 from anytune.errors import InputError, first_line
 from anytune.exports import companions, serving
-from anytune.exports.comparison import compare, failure, require_exact
-from anytune.exports.loading_code import why_not_bitsandbytes
 from anytune.exports.merging import Merge
-from anytune.exports.subject import Subject
-from anytune.exports.written import Request, Written
+from anytune.exports.options import ExportRequest
+from anytune.exports.serving import why_not_bitsandbytes
+from anytune.exports.subject import ExportSubject
+from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
 from anytune.models.adapters.lora import Lora
 from anytune.notices import notify, say
-from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored
+from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored_adapter
 
 
-def check(subject: Subject, to: str, request: Request) -> str:
+def check(subject: ExportSubject, to: str, request: ExportRequest) -> str:
     if request.repo is not None and subject.source.commit is None:
         notify(
             "the base is a folder of this machine, so the pushed adapter names none. "
@@ -28,18 +28,18 @@ def check(subject: Subject, to: str, request: Request) -> str:
     return ""
 
 
-def size(subject: Subject, request: Request) -> int:
+def size(subject: ExportSubject, request: ExportRequest) -> int:
     lora = _folded(subject)
     return sum(x.nbytes for x in (*lora.trained_tensors().values(), *lora.tokens.resized.values()))
 
 
-def write(subject: Subject, to: str, request: Request) -> Written:
+def write(subject: ExportSubject, to: str, request: ExportRequest) -> ExportResult:
     source, lora, trained = subject.source, _folded(subject), subject.trained.adapter
     assert trained is not None
     base = None if request.repo is not None and source.commit is None else source.name
     quantize = subject.quantize if subject.decodes else trained.quantize and "none"
     stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, source.rope_scaling)
-    write_stored(request.staging, source.meta_model(), stored)
+    write_stored_adapter(request.staging, source.meta_model(), stored)
     companions.write_generation_config(subject, request.staging)
     companions.write_tokenizer(subject, request.staging)
 
@@ -47,7 +47,7 @@ def write(subject: Subject, to: str, request: Request) -> Written:
     try:
         reloaded = read_adapter(request.staging).fitted_to(source.meta_model(), str(request.out)).lora
     except InputError as error:
-        raise failure(f"it does not load: {first_line(error)}") from error
+        raise verification_error(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)
     require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
     commands, limits = serving.for_adapter(subject, request, _rank(lora))
@@ -56,14 +56,14 @@ def write(subject: Subject, to: str, request: Request) -> Written:
             f"bitsandbytes cannot give the {subject.kind.upper()} base that was trained, since {cause}. "
             "Load the base with anytune, as the card does, or export with --to merged."
         )
-    return Written(agreement, commands, limits=[*companions.limits(subject), *limits])
+    return ExportResult(agreement, commands, limits=[*companions.limits(subject), *limits])
 
 
 def _rank(lora: Lora) -> int:
     return max(weights.rank for weights in lora.modules.values())
 
 
-def _folded(subject: Subject) -> Lora:
+def _folded(subject: ExportSubject) -> Lora:
     lora, rank = subject.lora, _rank(subject.lora)
     modules = {}
     for name, x in lora.modules.items():

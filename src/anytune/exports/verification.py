@@ -5,7 +5,7 @@ Predictions alone would miss a small adapter among the rounding, and weights alo
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from anytune.errors import TrainingError
-from anytune.exports import rounding
-from anytune.exports.change import Change
-from anytune.exports.on_demand import empty_model, log_probabilities, read_on_demand
-from anytune.exports.reference import divergence
-from anytune.exports.subject import Subject
+from anytune.exports import merging
+from anytune.exports.reference import WeightDelta, empty_model, log_probabilities, read_on_demand
+from anytune.exports.reference import kl_divergence as divergence
+from anytune.exports.subject import ExportSubject
 from anytune.models.loading.stored import Blockwise, Reader, with_ties
 from anytune.notices import count
 
@@ -51,7 +50,7 @@ class Agreement:
         return self.is_rounded and self.weight_error > _FP32_SLACK
 
 
-def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
+def compare(subject: ExportSubject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
     """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
 
     It only measures, unless a tensor is missing or misshapen. `by_chance` says that trained weights in 16 bits were
@@ -64,11 +63,11 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_cha
     is_rounded = reference.is_rounded
     for name, base in subject.base.tensors(subject.lora.tokens).items():
         if name not in found or name not in own:
-            raise failure(f"it lacks '{name}'")
+            raise verification_error(f"it lacks '{name}'")
         written = Blockwise.of(found[name])
         if not written.shape == base.shape == own[name].shape:
             shapes = tuple(written.shape), tuple(own[name].shape), tuple(base.shape)
-            raise failure("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
+            raise verification_error("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
         # A tied head was rounded as the embedding.
         drawn = model.all_tied_weights_keys.get(name, name) if by_chance and name in subject.trained_weights else None
         measured = _measure(written, base, reference.changes.get(name), drawn)
@@ -91,7 +90,7 @@ def compare(subject: Subject, config: Any, tensors: Mapping[str, Reader], by_cha
     )
 
 
-def _measure(written: Blockwise, base: Blockwise, change: Change | None, drawn: str | None) -> Counter[str]:
+def _measure(written: Blockwise, base: Blockwise, change: WeightDelta | None, drawn: str | None) -> Counter[str]:
     """`drawn` is the name under which it was rounded by chance, if it was."""
     sums: Any = Counter()
     changed = None if change is None else change.on(base).blocks()
@@ -100,7 +99,7 @@ def _measure(written: Blockwise, base: Blockwise, change: Change | None, drawn: 
             continue
         expected = before.float() if changed is None else next(changed)
         error = block.float() - expected
-        draws = rounding.draws_for(drawn, start, block.shape) if drawn and block.dtype.itemsize == 2 else None
+        draws = merging.rounding_noise(drawn, start, block.shape) if drawn and block.dtype.itemsize == 2 else None
         sums["strays"] += not _is_rounding_of(expected, block, draws)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
         if change is not None and change.factors is not None:
@@ -113,7 +112,7 @@ def _is_rounding_of(expected: Tensor, block: Tensor, draws: Tensor | None) -> bo
     slack = expected.abs().max() * _FP32_SLACK
     least, most = expected - slack, expected + slack
     if draws is not None:
-        least, most = (rounding.by_chance(x, block.dtype, draws) for x in (least, most))
+        least, most = (merging.stochastic_round(x, block.dtype, draws) for x in (least, most))
     return bool(((least.to(block.dtype) <= block) & (block <= most.to(block.dtype))).all())
 
 
@@ -124,7 +123,7 @@ def _dot(one: Tensor, other: Tensor) -> float:
 def require_exact(agreement: Agreement) -> None:
     """For formats that may round values to their dtype, and lose nothing else."""
     if agreement.inexact:
-        raise failure(
+        raise verification_error(
             f"in {count(len(agreement.inexact), 'tensor')}, such as '{agreement.inexact[0]}', "
             "it differs by more than rounding"
         )
@@ -133,8 +132,27 @@ def require_exact(agreement: Agreement) -> None:
     if not agreement.divergence <= allowed:
         flag = "--quant f32" if agreement.is_narrowed else "--precision fp32"
         advice = f" If rounding is the cause, {flag} avoids it." * agreement.is_rounded
-        raise failure(f"its predictions are {agreement.divergence:.2g} nats away, and {allowed:.2g} is allowed", advice)
+        raise verification_error(
+            f"its predictions are {agreement.divergence:.2g} nats away, and {allowed:.2g} is allowed", advice
+        )
 
 
-def failure(cause: str, advice: str = "") -> TrainingError:
+def verification_error(cause: str, advice: str = "") -> TrainingError:
     return TrainingError(f"The export is not the trained model: {cause}. Nothing was kept.{advice}")
+
+
+# A purpose, and the words of a shell command.
+Command = tuple[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    agreement: Agreement
+    # Shell commands that use the result in `Request.out`, each with its purpose.
+    commands: Sequence[Command] = ()
+    # The type of a whole model's weights.
+    quant: str | None = None
+    # Where a program will not give the trained model, or needs more than the files. The card has them: no paths.
+    limits: Sequence[str] = ()
+    # Why the export cannot be called verified, although its weights are; "" if it can.
+    unverified: str = ""

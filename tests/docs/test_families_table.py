@@ -1,4 +1,4 @@
-"""The table in docs/families.md says what a plan would. The parity tests show that runs then take those paths."""
+"""The table of families in docs/models.md agrees with the planner. Parity tests show that runs take those paths."""
 
 import re
 from pathlib import Path
@@ -18,37 +18,36 @@ from tests.families import FUSED, NEWER
 
 
 def documented():
-    page = (Path(__file__).parents[2] / "docs" / "families.md").read_text(encoding="utf-8")
-    table = re.search(r"\| Family \| `model_type` \| Fused mixers .*?\n\n", page, re.DOTALL)[0]
+    """The table's token mixers and GGUF cell for each model type that this transformers has."""
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    table = re.search(r"\| Family \| `model_type` \|.*?\n\n", page, re.DOTALL)[0]
     rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in table.strip().splitlines()[2:]]
     return {kind: cells for kinds, *cells in rows for kind in re.findall("`(.+?)`", kinds) if kind in CONFIG_MAPPING}
 
 
 def test_the_table_is_true(tmp_path):
-    found, mlps = {}, {}
+    found = {}
     for name, given in (FUSED | NEWER).items():
         sizes = {key: x for key, x in (tiny._SIZES | given).items() if x is not ...}
-        AutoConfig.for_model(kind := sizes.pop("family", "llama"), **sizes).save_pretrained(tmp_path / name)
+        kind = sizes.pop("family", "llama")
+        AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path / name)
         source = find_model(str(tmp_path / name))
         decoder, storage = source.meta_model().get_decoder(), Storage(torch.device("cpu"), torch.float32)
         sizing = Sizing(source.meta_model(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
         family, shape = families.known_family(decoder), families.layer_shape(decoder)
-        for layer in decoder.layers:
-            assert not families.why_own_mlp(family, layer)
-            if families.is_mixture(family, layer) or families.has_experts_beside(layer):
-                mlps[kind] = "Fused, beside experts" if families.dense_width(family, layer) else "Experts"
-        mixers = "Attention" + ", DeltaNet" * bool(shape.delta) + ", convolution" * shape.convolves
-        rows, shares = "Flat" if sizing.is_fused else "Padded", "No" if sizing.why_nothing_is_shared(True) else "Yes"
+        assert sizing.is_fused and not any(families.why_own_mlp(family, layer) for layer in decoder.layers)
+
+        mixers = ["Attention"]
+        if shape.delta:
+            mixers.append("DeltaNet")
+        if shape.convolves:
+            mixers.append("convolution")
+        # The page says that only hybrids cannot share prefixes.
+        assert bool(sizing.why_nothing_is_shared(True)) == (len(mixers) > 1)
+
         # Some options of these configs rule GGUF out. Every family that has a layout is run in llama.cpp elsewhere.
-        planned = describe_exports(source, Lora(), None)["exports"].value
-        exports = (
-            "merged, peft, gguf, gguf-adapter" if source.text_config.model_type in gguf_families.FAMILIES else planned
-        )
-        found[kind] = [
-            mixers,
-            mlps.get(kind, "Fused"),
-            rows,
-            shares,
-            exports,
-        ]
+        has_gguf = source.text_config.model_type in gguf_families.FAMILIES
+        if not has_gguf:
+            has_gguf = "gguf" in describe_exports(source, Lora(), None)["exports"].value
+        found[kind] = [", ".join(mixers), "Yes" if has_gguf else "No"]
     assert documented() == found

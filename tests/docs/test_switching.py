@@ -1,4 +1,4 @@
-"""Our lines in the pages for people who come from other trainers."""
+"""The commands and programs in docs/switching work."""
 
 import re
 import shlex

@@ -21,7 +21,7 @@ from anytune.hardware.precision import DTYPES, choose_precision, dtype_name, pla
 from anytune.hardware.selection import choose_device
 from anytune.ops import gated, int8, losses, nf4, norms, rotation
 from anytune.ops.dispatch import Op
-from anytune.ops.head_loss import chunk_rows
+from anytune.ops.losses import chunk_rows
 from anytune.ops.matmul import multiply
 from anytune.ops.nf4_quantizer import choose_quantizer
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference

@@ -29,11 +29,11 @@ from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
 from anytune.models.overflow import keep_stream_in_range
 from anytune.nn.compute import Compute
-from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.linear import QuantizedLinear
 from anytune.ops import dispatch
 from anytune.ops.attend import choice
-from anytune.ops.head_loss import LogitTransform
 from anytune.ops.inventory import LayerShape
+from anytune.ops.losses import LogitTransform
 from anytune.ops.nf4 import BLOCK, GROUP, NF4Weight, code_tables
 from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace

@@ -12,7 +12,7 @@ from anytune.hardware.samples import Samples
 from anytune.ops import dora
 from anytune.ops.dora import LoopBuffers, row_norms
 from anytune.ops.dropout import kept_by
-from anytune.ops.head_loss import LogitTransform, head_loss
+from anytune.ops.losses import LogitTransform, head_loss
 from anytune.ops.nf4 import nf4_quantize
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
 from anytune.ops.replaced_rows import ReplacedRows

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anytune.hardware.device import describe
 from anytune.hardware.samples import Samples
-from anytune.ops.head_loss import LogitTransform, chunk_rows, head_loss
+from anytune.ops.losses import LogitTransform, chunk_rows, head_loss
 from anytune.ops.projection import Adapter, Joined, Projection, project_reference
 from tests.tiny import relative_error
 

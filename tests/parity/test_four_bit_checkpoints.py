@@ -16,7 +16,7 @@ from anytune.models.linears import decoder_linears, is_transposed
 from anytune.models.loading.load import load_model
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
-from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.linear import QuantizedLinear
 from tests import oracle
 from tests.exports import cases
 from tests.parity.compare import assert_learns_alike, prepare

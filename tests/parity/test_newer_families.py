@@ -125,7 +125,7 @@ FAULTS = {
     "a convolution across rows": ("lfm2", "nn.recurrent.offsets_of", as_one_row),
     "the order of heads": ("qwen3_next", "nn.recurrent.DeltaNet.ungrouped", lambda _, x: x),
     "the gate of attention": ("qwen3_5", "nn.attention._SigmoidGated.apply", lambda x, _: x),
-    "sinks": ("gpt_oss", "nn.attention.entered", lambda x, _: x - 9),
+    "sinks": ("gpt_oss", "nn.attention.enter_scaled", lambda x, _: x - 9),
     "the per-layer input": ("gemma4", "models.layer_halves._with_layer_input", lambda _, __, x, *___: x),
     "shared keys": (
         "gemma4",

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from anytune.data.batching import Limits, StepRows, every_micro_batch
-from anytune.nn import halves
+from anytune.nn import blocks
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
 from tests import oracle, stand_ins
@@ -150,8 +150,8 @@ def test_a_level_recomputes_what_it_names_and_no_more(recipe, level, attentions,
     ours = prepare(recipe)
     ours.replan(recompute=LEVELS[level])
     with (
-        mock.patch.object(halves, "attend", wraps=halves.attend) as attend,
-        mock.patch.object(halves._Mlp, "activate", autospec=True, side_effect=halves._Mlp.activate) as activate,
+        mock.patch.object(blocks, "attend", wraps=blocks.attend) as attend,
+        mock.patch.object(blocks._Mlp, "activate", autospec=True, side_effect=blocks._Mlp.activate) as activate,
     ):
         ours.stepper.step(1, ours.steps[0][:1], 1e-3)
     assert (attend.call_count, activate.call_count) == (attentions, first_projections)

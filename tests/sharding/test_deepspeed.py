@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import anytune
 from anytune.models.fused import layer
-from anytune.nn import halves
+from anytune.nn import blocks
 from tests import new_tokens, oracle
 from tests.sharding.common import (
     Files,
@@ -213,7 +213,7 @@ def test_bf16(files, tmp_path, set_up):
         else oracle.base_model(own.model, torch.bfloat16)
     )
     engine = engine_of(anytune.add_lora(base, init_adapter=own.adapter).train(), config)
-    with mock.patch.object(halves, "attend", wraps=halves.attend) as attend:
+    with mock.patch.object(blocks, "attend", wraps=blocks.attend) as attend:
         losses = train_engine(engine)
     assert {call.args[0].dtype for call in attend.call_args_list} == {torch.bfloat16}
     anytune.save_adapter(engine, tmp_path)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from anytune.models.network import Network
 from anytune.models.vocabulary import embedding_and_head
-from anytune.nn.quantized import HoldsScales, Packing
+from anytune.nn.linear import HoldsScales, StackScales
 from anytune.training.processes.group import Group
 
 
@@ -57,7 +57,7 @@ class Sharder:
         """The weights of these names must be on it."""
         layer, weights = self._model.get_submodule(path), self._weights(names)
         for module in list(layer.modules()):
-            if isinstance(module, HoldsScales) and (isinstance(module, Packing) or module.weight in weights):
+            if isinstance(module, HoldsScales) and (isinstance(module, StackScales) or module.weight in weights):
                 # FSDP leaves buffers whole.
                 module.scales = nn.Parameter(module.scales, requires_grad=False)
                 weights.add(module.scales)

@@ -19,7 +19,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import Storage
 from anytune.models.loading.stored import Blockwise, QuantizedBase, StoredModel, block_rows, split, with_ties
 from anytune.models.vocabulary import embedding_and_head
-from anytune.nn.parameters import lies_turned
+from anytune.nn.experts import is_stored_transposed
 
 
 class BaseWeights:
@@ -133,7 +133,7 @@ class Merge:
     def _lies_transposed(self, owner: str) -> bool:
         matrices, model = self.lora.modules[owner], self.base.meta_model
         if matrices.is_parameter:
-            return lies_turned(model.get_submodule(owner.rpartition(".")[0]), matrices.a.ndim)
+            return is_stored_transposed(model.get_submodule(owner.rpartition(".")[0]), matrices.a.ndim)
         return matrices.is_embedding or is_transposed(model.get_submodule(owner))
 
     def _summed(self, owner: str, weight: Blockwise) -> Iterator[Tensor]:

@@ -22,10 +22,9 @@ from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import choose_storage
 from anytune.models.loading.stored import Blockwise, Reader, split
 from anytune.models.vocabulary import large_tables
-from anytune.nn.embedding import AdaptableEmbedding
+from anytune.nn.embedding import AdaptableEmbedding, token_adapter_of
+from anytune.nn.experts import AdaptableParameters, is_stored_transposed
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.parameters import AdaptableParameters, lies_turned
-from anytune.nn.token_rows import token_adapter_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class WeightDelta:
         for path, module in model.named_modules():
             for name in module.adapted_parameters if isinstance(module, AdaptableParameters) else ():
                 a, b = (matrix.detach().cpu() for matrix in (module.adapter(name).a, module.adapter(name).b))
-                factors = (a.mT, b.mT) if lies_turned(module, a.ndim) else (b, a)
+                factors = (a.mT, b.mT) if is_stored_transposed(module, a.ndim) else (b, a)
                 changes[f"{path}.{name}"] = cls(factors=factors, scale=module.adapter(name).scale)
         return changes
 

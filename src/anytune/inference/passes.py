@@ -14,7 +14,7 @@ from anytune.data.batching import Limits, Packing
 from anytune.data.collating import CollatedBatch, lay_out
 from anytune.data.examples import Unit
 from anytune.models.network import Network
-from anytune.nn.held_keys import PrefixKVCache
+from anytune.nn.blocks import PrefixKVCache
 from anytune.nn.recompute import Recompute
 
 

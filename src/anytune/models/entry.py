@@ -19,13 +19,12 @@ from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.rotary import rotary_of
 from anytune.models.unpadding import Unpadded, along_one_axis, packed_rows, refuse_if_packed, run_apart, unpad
 from anytune.nn.foreign import refuse_stacked_adapters
-from anytune.nn.head import LossRequest, requesting
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
-from anytune.nn.linear import AdaptableLinear, FastLinear
+from anytune.nn.linear import AdaptableLinear, FastLinear, LossRequest, requesting
 from anytune.nn.recompute import replay_dropout
 from anytune.nn.sharders import GATHERED_BY_LAYER, has_zero3_hooks, is_sharded, unwrapped, weight_of
 from anytune.notices import notify_once
-from anytune.ops.head_loss import LogitTransform
+from anytune.ops.losses import LogitTransform
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 # These ask for nothing while they are off.

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from anytune.models.experts import adopt_experts, routers
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
+from anytune.nn.embedding import TokenAdapter
 from anytune.nn.experts import FastExperts
 from anytune.nn.foreign import (
     FourBitLinear,
@@ -21,10 +22,8 @@ from anytune.nn.foreign import (
     wraps_parameter,
 )
 from anytune.nn.instances import extend, running_device
-from anytune.nn.linear import AdaptableLinear
-from anytune.nn.quantized import HoldsScales
+from anytune.nn.linear import AdaptableLinear, HoldsScales
 from anytune.nn.sharders import gathered_dtype, is_fsdp_unit, weight_of
-from anytune.nn.token_rows import TokenAdapter
 
 
 def find_linears(model: nn.Module) -> dict[str, nn.Module]:

@@ -15,21 +15,21 @@ from anytune.models.families import known_family, why_not_fused
 from anytune.models.fused.decoder import fuse, notes_on_layers, why_layers_read_layout
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
-from anytune.nn.held_keys import PrefixKVCache
+from anytune.nn.blocks import PrefixKVCache
 from anytune.nn.instances import running_device
 from anytune.nn.recompute import Recompute
-from anytune.ops.head_loss import LogitTransform, head_loss
 from anytune.ops.layout import FlatBatch
+from anytune.ops.losses import LogitTransform, head_loss
 from anytune.ops.projection import Joined
 
-Packing = Literal["flat", "padded", "single"]
+PackingKind = Literal["flat", "padded", "single"]
 
 
 @dataclass(frozen=True)
 class Network:
     model: Any
     # Rows lie end to end through the fused halves; otherwise the model's own layers run.
-    packing: Packing
+    packing: PackingKind
     # None where the loss must be taken from the model's own logits.
     logit_transform: LogitTransform | None
     layers_reason: str
@@ -128,5 +128,5 @@ def prepare_network(model: Any) -> Network:
         packing_reason = f"a padded batch is off: {failure}"
     else:
         packing_reason = ""
-    packing: Packing = "single" if packing_reason else "padded"
+    packing: PackingKind = "single" if packing_reason else "padded"
     return Network(model, packing, transform, layers_reason, packing_reason, head_reason)

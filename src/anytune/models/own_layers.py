@@ -13,8 +13,8 @@ from anytune.models.linears import matmul_dtype
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear
 from anytune.nn.recompute import replay_dropout
-from anytune.ops.head_loss import LogitTransform
 from anytune.ops.layout import FlatBatch, Layout
+from anytune.ops.losses import LogitTransform
 
 
 def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.instances import class_name, extend, running_device
 from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
 from anytune.notices import notify
-from anytune.ops.head_loss import LogitTransform
+from anytune.ops.losses import LogitTransform
 
 _MASKING_WRAPPERS = (
     "gemma3.modeling_gemma3.Gemma3Model",

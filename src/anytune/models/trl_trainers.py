@@ -16,9 +16,9 @@ from anytune.models.adapters.lora import attached_lora
 from anytune.models.linears import quantization_of
 from anytune.models.stand_ins import is_shard
 from anytune.models.vocabulary import embedding_and_head
-from anytune.nn.quantized import HoldsScales
+from anytune.nn.embedding import token_adapter_of
+from anytune.nn.linear import HoldsScales
 from anytune.nn.sharders import is_sharded
-from anytune.nn.token_rows import token_adapter_of
 
 _MERGE = "Merge the adapter with 'anytune export --to merged', load the result, and give that a new adapter."
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.nn.halves import FlatContext, Half, through_output
-from anytune.nn.stream import Inlet, Norm
-from anytune.nn.stretch import entered, left
+from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
+from anytune.nn.compute import enter_scaled, leave_scaled
+from anytune.nn.stream import Norm, NormProjection
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.function import Function
 from anytune.ops.norms import head_norm_backward_, head_norm_forward
@@ -80,30 +80,32 @@ class SharedKeys:
     pair: tuple[Tensor, Tensor] | None = None
 
     def instead_of(self, k: Tensor, v: Tensor, flat: FlatContext) -> tuple[Tensor, Tensor]:
-        self.pair = self.pair or flat.with_held(k, v)
+        self.pair = self.pair or flat.after_prefix(k, v)
         return self.pair
 
 
-def attention_half(
-    x: Tensor, half: Half, heads: Heads, scoring: Scoring, flat: FlatContext, shared: SharedKeys | None = None
+def attention_block(
+    x: Tensor, half: BlockWeights, heads: Heads, scoring: Scoring, flat: FlatContext, shared: SharedKeys | None = None
 ) -> Tensor:
     is_apart = shared is not None and shared.pair is None and flat.scales_gradients(x)
     inlet, output = half.joined(flat, is_apart)
     parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
     q, k, v, gate, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
     if is_apart:
-        q, k, v = left(torch.cat([q, k, v], dim=1), inlet.joined.scale).split(list(heads.counts), dim=1)
-    k, v = flat.with_held(k, v) if shared is None else shared.instead_of(k, v, flat)
+        q, k, v = leave_scaled(torch.cat([q, k, v], dim=1), inlet.joined.scale).split(list(heads.counts), dim=1)
+    k, v = flat.after_prefix(k, v) if shared is None else shared.instead_of(k, v, flat)
     if k.dtype != flat.dtype:
-        q, k, v = (part if part.dtype == flat.dtype else entered(part, output.scale, flat.dtype) for part in (q, k, v))
+        q, k, v = (
+            part if part.dtype == flat.dtype else enter_scaled(part, output.scale, flat.dtype) for part in (q, k, v)
+        )
     if heads.query_scales is not None:
         q = (q * heads.query_scales).to(q.dtype)
     if scoring.sinks is not None:
-        scoring = replace(scoring, sinks=entered(scoring.sinks, output.scale))
+        scoring = replace(scoring, sinks=enter_scaled(scoring.sinks, output.scale))
     mixed = flat.attend(q, k, v, scoring)
     if heads.is_gated:
         mixed = _SigmoidGated.apply(mixed, flat.kept(gate.flatten(1)))
-    return through_output(mixed, output, half.outlet, flat.kept(skip))
+    return project_onto_stream(mixed, output, half.outlet, flat.kept(skip))
 
 
 class _ToHeads(Function):
@@ -111,7 +113,13 @@ class _ToHeads(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, inlet: Inlet, heads: Heads, angles: Angles | None, cheap_ops: bool, *parameters: Tensor
+        ctx: Any,
+        x: Tensor,
+        inlet: NormProjection,
+        heads: Heads,
+        angles: Angles | None,
+        cheap_ops: bool,
+        *parameters: Tensor,
     ) -> tuple[Tensor | None, ...]:
         projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
         qkv, (queries, keys, values) = heads.in_order(projected), heads.counts

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.fp16_scale import GradScale, is_scaled
+from anytune.ops.function import Function
 from anytune.ops.weights import DecodeBuffers
 
 _in_own_layers = ContextVar("in_own_layers", default=False)
@@ -108,3 +109,88 @@ class AnyDtypeLayerNorm:
         dtype = input.dtype if self.weight is None else torch.promote_types(input.dtype, self.weight.dtype)
         weight, bias = (None if x is None else x.to(dtype) for x in (self.weight, self.bias))
         return F.layer_norm(input.to(dtype), self.normalized_shape, weight, bias, self.eps).to(input.dtype)
+
+
+# MERGED from anytune.nn.compute: Lets a module's own code run in 16 bits on weights that train in fp32.
+class ComputesAsFrozen:
+    """For our linear layers, which follow their weight's dtype where no precision is set."""
+
+    # It is empty. As a buffer, it follows `model.to(dtype)` as the frozen weight would have.
+    like_frozen: Tensor
+
+    def stored_dtype(self) -> torch.dtype:
+        return self.like_frozen.dtype
+
+
+class CastsMasters:
+    """For modules that our ops do not stand in for, such as experts. Gradients flow back through the cast."""
+
+    # By name, the dtype that each master had while it was frozen.
+    frozen_dtypes: dict[str, torch.dtype]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if self.compute.precision == torch.float32 or (first is not None and first.dtype == torch.float32):
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        narrow = copy.copy(self)
+        vars(narrow).update({name: getattr(self, name).to(dtype) for name, dtype in self.frozen_dtypes.items()})
+        return super(CastsMasters, narrow).forward(*args, **kwargs)  # type: ignore[misc]
+
+
+# MERGED from anytune.nn.compute: Lets code that knows nothing of `GradScale` run inside a stretch of fp16 ops.
+class _Enter(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: GradScale, dtype: torch.dtype) -> Tensor:
+        ctx.scale, ctx.dtype = scale, x.dtype
+        return x.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.scale.restore(grad, ctx.dtype), None, None
+
+
+class _Leave(Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, scale: GradScale) -> Tensor:
+        ctx.scale = scale
+        return y.float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.scale.narrow(grad, torch.float16), None
+
+
+def enter_scaled(x: Tensor, scale: GradScale, dtype: torch.dtype = torch.float32) -> Tensor:
+    """For use inside a stretch. Its gradient comes out unscaled."""
+    return _Enter.apply(x, scale, dtype) if x.requires_grad else x.to(dtype)
+
+
+def leave_scaled(y: Tensor, scale: GradScale) -> Tensor:
+    """In fp32, at the end of a stretch."""
+    return _Leave.apply(y, scale)
+
+
+def call_in(dtype: torch.dtype, scale: GradScale | None, module: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
+    """The first output of a module that computes in `dtype`. With `scale`, the call is one stretch of fp16 ops."""
+    # Where its weights are in fp32, or some are, autocast brings them to the input's dtype.
+    with autocast_to(x.device, None if dtype == torch.float32 else dtype):
+        if scale is None:
+            y = module(x.to(dtype), *more)
+        else:
+            inputs = enter_scaled(x, scale, dtype), *(enter_scaled(each, scale, each.dtype) for each in more)
+            trained = {
+                name: enter_scaled(w, scale, w.dtype) for name, w in module.named_parameters() if w.requires_grad
+            }
+            y = torch.func.functional_call(module, trained, inputs)
+    y = y[0] if isinstance(y, tuple) else y
+    return y if scale is None else leave_scaled(y, scale)
+
+
+def trainable_copy(value: Tensor | None, device: torch.device, held: nn.Parameter | None) -> nn.Parameter | None:
+    """An fp32 parameter. It is `held` if that has the shape, since an optimiser may already have it."""
+    if value is None:
+        return None
+    if held is None or held.shape != value.shape:
+        return nn.Parameter(value.detach().to(device, torch.float32, copy=True).contiguous())
+    held.data.copy_(value)
+    return held

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from anytune.errors import InputError
-from anytune.nn.experts import FastExperts, stack_names
+from anytune.nn.experts import FastExperts, as_stacks, stack_names
 from anytune.nn.instances import class_name, must_be_called, package_of
 from anytune.nn.linear import AdaptableLinear, FastLinear
-from anytune.nn.parameters import as_stacks
 from anytune.nn.sharders import weight_of
 from anytune.ops.projection import Adapter, Projection
 

@@ -1,21 +1,73 @@
 """Our linear layers: a weight and an optional LoRA or DoRA adapter."""
 
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anytune.nn.compute import Compute
-from anytune.nn.head import open_request
+from anytune.nn.compute import Compute, trainable_copy
+from anytune.nn.embedding import token_adapter_of
 from anytune.nn.instances import must_be_called
 from anytune.nn.sharders import weight_of
-from anytune.nn.token_rows import token_adapter_of
 from anytune.notices import notify_once
 from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.losses import LogitTransform, head_loss, rows_with_targets
 from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
+from anytune.ops.stacks import Quantized
 from anytune.ops.weights import Weight
 
+# Lifts small probabilities clear of fp16's underflow. A head that trains sums over rows, and has no room for it.
+_FP16_SCALE = 16.0
 
+
+@dataclass
+class LossRequest:
+    head: object
+    # The target of each position, so already shifted.
+    labels: Tensor
+    ignore_index: int
+    transform: LogitTransform
+    # The head fills these in.
+    total: Tensor | None = None
+    targets: int = 0
+
+    def serve(self, hidden: Tensor, head: Joined) -> Tensor:
+        """Compute the summed loss. The result stands in for the logits of one position."""
+        rows, targets = rows_with_targets(self.labels.to(hidden.device), head.widths[0], self.ignore_index)
+        scale = _FP16_SCALE if head.dtype == torch.float16 and not head.parameters else 1.0
+        self.total = head_loss(hidden.flatten(0, -2).index_select(0, rows), head, targets, self.transform, scale)
+        self.targets = len(targets)
+        return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0]) + _link_to(self.total)
+
+    def total_behind(self, stand_in: Tensor) -> Tensor:
+        """The summed loss, whose backward first passes what the head returned. Sharders hook that to gather it."""
+        assert self.total is not None
+        return self.total + _link_to(stand_in).to(self.total)
+
+
+def _link_to(x: Tensor) -> Tensor:
+    """Zero whatever `x` holds, with a gradient of zero, but after `x` in the graph."""
+    return x.flatten()[:0].sum()
+
+
+open_request: ContextVar[LossRequest | None] = ContextVar("open_request", default=None)
+
+
+@contextmanager
+def requesting(request: LossRequest) -> Iterator[None]:
+    token = open_request.set(request)
+    try:
+        yield
+    finally:
+        open_request.reset(token)
+
+
+# MERGED from anytune.nn.linear: Our linear layers: a weight and an optional LoRA or DoRA adapter.
 class FastLinear(nn.Module):
     """A module that our ops can stand in for, as long as `projection` can say what it computes."""
 
@@ -37,16 +89,6 @@ class FastLinear(nn.Module):
         if request is not None and request.head is self and request.labels.shape == input.shape[:-1]:
             return request.serve(input, joined)
         return project(input, joined, input.dtype if is_scaled(input.dtype, joined.dtype) else joined.dtype)
-
-
-def trainable_copy(value: Tensor | None, device: torch.device, held: nn.Parameter | None) -> nn.Parameter | None:
-    """An fp32 parameter. It is `held` if that has the shape, since an optimiser may already have it."""
-    if value is None:
-        return None
-    if held is None or held.shape != value.shape:
-        return nn.Parameter(value.detach().to(device, torch.float32, copy=True).contiguous())
-    held.data.copy_(value)
-    return held
 
 
 class LoraMatrix(nn.Module):
@@ -132,3 +174,55 @@ def join_storage(linears: list[AdaptableLinear]) -> None:
         rows = torch.cat([weight.data for weight in weights]).split([len(weight) for weight in weights])
         for weight, view in zip(weights, rows, strict=True):
             weight.data = view
+
+
+# MERGED from anytune.nn.linear: Modules that hold quantised weights.
+class HoldsScales(nn.Module):
+    """Has all of a quantised weight but its bytes. Floats are held as integers, which `model.to(dtype)` skips."""
+
+    # As the plan names it.
+    kind: str
+    scales: Tensor
+
+    def _hold(self, weight: Quantized) -> None:
+        self.kind, self._form = weight.kind, type(weight)
+        self._settings = {x.name: getattr(weight, x.name) for x in dataclasses.fields(weight) if x.name != "packed"}
+        if tables := self._settings.get("tables"):
+            self._settings["tables"] = torch.cat(tables)
+        self._tensors = {name: x.dtype for name, x in self._settings.items() if isinstance(x, Tensor)}
+        for name, dtype in self._tensors.items():
+            self.register_buffer(name, self._settings.pop(name).view(torch.int32 if dtype == torch.float32 else dtype))
+
+    def around(self, packed: Tensor) -> Quantized:
+        held: dict[str, Any] = {name: _viewed(getattr(self, name), dtype) for name, dtype in self._tensors.items()}
+        if "tables" in held:
+            held["tables"] = held["tables"].split_with_sizes((16, 256))
+        return self._form(packed, **self._settings, **held)
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+class QuantizedLinear(HoldsScales, AdaptableLinear, nn.Linear):  # type: ignore[misc]
+    def __init__(self, weight: Quantized, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(weight.packed, requires_grad=False)
+        self.register_parameter("bias", bias)
+        self.out_features, self.in_features = weight.shape
+        self._hold(weight)
+
+    def stored_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def base_weight(self) -> Quantized:
+        return self.around(self.weight)
+
+
+class StackScales(HoldsScales):
+    """For a stack of experts, whose own module has the bytes."""
+
+    def __init__(self, weight: Quantized, is_turned: bool) -> None:
+        super().__init__()
+        self.is_turned = is_turned
+        self._hold(weight)

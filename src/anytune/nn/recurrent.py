@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.nn.halves import FlatContext, Half, through_output
-from anytune.nn.stream import ThroughInlet
+from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
+from anytune.nn.stream import ApplyNormProjection
 from anytune.ops.delta.choice import delta_rule_for
 from anytune.ops.delta.heads import DeltaHeads
 from anytune.ops.fp16_scale import GradScale
@@ -32,10 +32,10 @@ from anytune.ops.short_conv import (
 Mix = Callable[[Tensor, GradScale], Tensor]
 
 
-def recurrent_half(x: Tensor, half: Half, mix: Mix, flat: FlatContext) -> Tensor:
+def recurrent_block(x: Tensor, half: BlockWeights, mix: Mix, flat: FlatContext) -> Tensor:
     inlet, output = half.joined(flat)
-    projected, skip = ThroughInlet.apply(x, inlet, flat.recompute.cheap_ops, *inlet.parameters)
-    return through_output(flat.kept(mix(projected, output.scale)), output, half.outlet, flat.kept(skip))
+    projected, skip = ApplyNormProjection.apply(x, inlet, flat.recompute.cheap_ops, *inlet.parameters)
+    return project_onto_stream(flat.kept(mix(projected, output.scale)), output, half.outlet, flat.kept(skip))
 
 
 def _convolved(x: Tensor, taps: Tensor, bias: Tensor | None, layout: Layout, silu: bool) -> Tensor:

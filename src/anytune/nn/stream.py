@@ -50,7 +50,7 @@ class Normed(Function):
 
 
 @dataclass(frozen=True)
-class Inlet:
+class NormProjection:
     """`joined(norm(x))`."""
 
     norm: Norm | None
@@ -81,11 +81,13 @@ class Inlet:
         return x_grad, of_norm + grads
 
 
-class ThroughInlet(Function):
+class ApplyNormProjection(Function):
     """Like `Normed`, it gives `x` again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, inlet: Inlet, cheap_ops: bool, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, inlet: NormProjection, cheap_ops: bool, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
         projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
         ctx.save_for_backward(x, *saved)
         ctx.inlet = inlet
@@ -99,7 +101,7 @@ class ThroughInlet(Function):
 
 
 @dataclass(frozen=True)
-class Outlet:
+class ResidualAdd:
     """`x + scale * dropout(norm(y))`, in the dtype of the stream `x`."""
 
     norm: Norm | None = None
@@ -146,9 +148,9 @@ class Outlet:
         return self.norm.backward(y.to(grad.dtype), grad) if self.norm else (grad, [])
 
 
-class ThroughOutlet(Function):
+class ApplyResidualAdd(Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, outlet: Outlet, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, outlet: ResidualAdd, *parameters: Tensor) -> Tensor:
         out, saved = outlet.forward(y, x)
         ctx.save_for_backward(*saved)
         ctx.outlet = outlet

@@ -11,9 +11,8 @@ from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.function import without_autocast
 from anytune.ops.gated import Gated
-from anytune.ops.head_loss import LogitTransform, head_loss
 from anytune.ops.layout import Layout
-from anytune.ops.losses import CrossEntropy, rows_with_targets
+from anytune.ops.losses import CrossEntropy, LogitTransform, head_loss, rows_with_targets
 from anytune.ops.norms import RmsNorm
 from anytune.ops.projection import Adapter, Joined, Projection, project
 from anytune.ops.rotation import Rope

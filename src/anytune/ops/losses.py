@@ -1,14 +1,19 @@
 """Cross-entropy that overwrites the logits with their gradient."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.hardware.arena import empty
+from anytune.hardware.device import Device, describe
 from anytune.hardware.samples import Samples
 from anytune.ops.dispatch import with_kernel
 from anytune.ops.function import Function
+from anytune.ops.layout import even_slices
+from anytune.ops.projection import Joined
 
 
 def _examples(make: Samples, width: int) -> list[tuple[Any, ...]]:
@@ -64,3 +69,86 @@ class CrossEntropy(Function):
         # The caller's factor is applied before rounding, so that a loss scale can save small values.
         cross_entropy_(wide := logits.to(torch.float32, copy=True), targets, 1.0, ctx.cap, 1.0)
         return wide.mul_(grad).to(logits.dtype), None, None
+
+
+# MERGED from anytune.ops.losses: The head and the loss in one op, which never holds more than a chunk of logits. Each chunk's gradients are computed while its logits exist, so backward only scales them.
+# The head's weight is read twice per chunk; with fewer rows the matmuls wait on memory.
+_CPU_CHUNK_ROWS = 256
+_GPU_CHUNK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: `cap * tanh(logits * scale / cap)`. A cap of 0 means none."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return torch.tanh(logits * self.scale / self.cap) * self.cap if self.cap else logits * self.scale
+
+
+def chunk_rows(device: Device) -> int:
+    return _CPU_CHUNK_ROWS if device.is_cpu else _GPU_CHUNK_ROWS
+
+
+def head_loss(
+    hidden: Tensor,
+    head: Joined,
+    targets: Tensor,
+    transform: LogitTransform,
+    loss_scale: float = 1.0,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """The fp32 sum of the losses of `hidden` [positions, width], each of which has a target.
+
+    With `counts`, each loss is counted that many times.
+
+    The gradients made in advance are those of the sum times `loss_scale`, which can keep small probabilities from
+    underflowing in fp16. Backward replaces that factor with the caller's, in fp32.
+    """
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden, *head.parameters))
+    return _HeadLoss.apply(hidden, targets, counts, head, transform, loss_scale if trains else 0.0, *head.parameters)
+
+
+class _HeadLoss(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        counts: Tensor | None,
+        head: Joined,
+        transform: LogitTransform,
+        grad_scale: float,
+        *parameters: Tensor,
+    ) -> Tensor:
+        matrices = head.matrices()
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad = empty(hidden, hidden.shape) if grad_scale and ctx.needs_input_grad[0] else None
+        sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters] if grad_scale else []
+        for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
+            logits, saved = head.forward(hidden[rows], matrices)
+            losses = cross_entropy_(logits, targets[rows], transform.scale, transform.cap, grad_scale)
+            total += (losses if counts is None else losses * counts[rows]).sum()
+            if grad_scale:
+                if counts is not None and parameters:
+                    logits.mul_(counts[rows, None])
+                x_grad, _ = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices, sums)
+                if hidden_grad is not None and x_grad is not None:
+                    # With a frozen head, counts can wait for this much narrower gradient.
+                    hidden_grad[rows] = x_grad if counts is None or parameters else x_grad.mul_(counts[rows, None])
+            # Otherwise this chunk would still be held while the next is made.
+            del logits, saved
+        ctx.save_for_backward(hidden_grad, *sums)
+        ctx.grad_scale = grad_scale
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad / ctx.grad_scale
+        # Autograd rounds each to its input's dtype.
+        hidden_grad, *sums = ctx.saved_tensors
+        if hidden_grad is not None:
+            hidden_grad = empty(hidden_grad, hidden_grad.shape, torch.float32).copy_(hidden_grad).mul_(factor)
+        return hidden_grad, None, None, None, None, None, *(total * factor for total in sums)

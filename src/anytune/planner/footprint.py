@@ -17,8 +17,8 @@ from anytune.models.linears import decoder_linears, features
 from anytune.models.loading.storage import Storage
 from anytune.models.rotary import rope_of_layer
 from anytune.nn.recompute import Recompute
-from anytune.ops.head_loss import chunk_rows
 from anytune.ops.inventory import LayerShape
+from anytune.ops.losses import chunk_rows
 from anytune.planner.layer_kinds import LayerKind, chosen_experts, layer_kinds
 from anytune.planner.layer_memory import Attention, Ends, Load
 from anytune.planner.resident import Resident

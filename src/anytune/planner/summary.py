@@ -25,7 +25,7 @@ from anytune.models.network import Network
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.towers import absent_towers
 from anytune.models.vocabulary import base_vocabulary_size
-from anytune.nn.quantized import HoldsScales
+from anytune.nn.linear import HoldsScales
 from anytune.notices import count, in_units, say
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.experts import ClampedKernel

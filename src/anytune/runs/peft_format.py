@@ -16,7 +16,7 @@ from anytune.models.adapters.targets import matches_target, own_name, short_name
 from anytune.models.adapters.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.experts import routers
 from anytune.models.linears import find_linears, is_transposed
-from anytune.nn.parameters import as_stacks
+from anytune.nn.experts import as_stacks
 
 _PREFIX = "base_model.model."
 # The config's fields that anytune honours, or that leave what the stored matrices compute as it is. Any other, such as

@@ -15,7 +15,7 @@ from anytune.models.adapters.lora import attached_lora
 from anytune.models.speed_up import transformers_model, wrapper_chain
 from anytune.models.stand_ins import is_shard, unsharded_shape, weights_by_name
 from anytune.models.vocabulary import embedding_and_head
-from anytune.nn.quantized import HoldsScales
+from anytune.nn.linear import HoldsScales
 from anytune.nn.sharders import has_zero3_hooks, is_fsdp1_unit, is_sharded, is_under_fsdp1
 from anytune.notices import notify, notify_once
 from anytune.toolkit.contents import Contents, has_pefts

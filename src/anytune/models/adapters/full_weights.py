@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from anytune.models.linears import compute_of
 from anytune.models.vocabulary import embedding_and_head, is_tied
+from anytune.nn.compute import CastsMasters, ComputesAsFrozen
 from anytune.nn.embedding import AdaptableEmbedding
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.masters import CastsMasters, ComputesAsFrozen
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,9 @@ from anytune.models.linears import features, find_linears
 from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import embedding_and_head, is_tied, vocabulary_size
 from anytune.nn.embedding import AdaptableEmbedding
-from anytune.nn.experts import FastExperts, stack_names
+from anytune.nn.experts import AdaptableParameters, FastExperts, is_stored_transposed, stack_names
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
-from anytune.nn.parameters import AdaptableParameters, lies_turned
 from anytune.notices import notify_once
 from anytune.ops.projection import Adapter
 
@@ -117,7 +116,7 @@ def adapter_shape(model: Any, name: str) -> tuple[int, ...]:
     module, shape = model.get_submodule(owner), tuple(model.get_parameter(name).shape)
     if isinstance(module, FastExperts) and last in stack_names(module):
         return module.num_experts, *module.stack(last).features
-    return (shape[0], shape[2], shape[1]) if lies_turned(module, len(shape)) else shape
+    return (shape[0], shape[2], shape[1]) if is_stored_transposed(module, len(shape)) else shape
 
 
 def generator_for(seed: int, name: str) -> torch.Generator:

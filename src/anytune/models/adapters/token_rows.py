@@ -18,9 +18,8 @@ from anytune.models.vocabulary import (
     vocabulary_size,
     why_rows_cannot_train,
 )
-from anytune.nn.embedding import AdaptableEmbedding
+from anytune.nn.embedding import AdaptableEmbedding, TokenAdapter, token_adapter_of
 from anytune.nn.instances import extend, parameter_names, running_device
-from anytune.nn.token_rows import TokenAdapter, token_adapter_of
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,8 @@ from anytune.models.fused.self_test import matches_own_code
 from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, depends_on_length, rope_of_layer, rotary_of
 from anytune.models.vocabulary import large_tables, tables_in_host
+from anytune.nn.blocks import FlatContext, PrefixKVCache
 from anytune.nn.compute import autocast_to
-from anytune.nn.halves import FlatContext
-from anytune.nn.held_keys import PrefixKVCache
 from anytune.nn.instances import (
     class_name,
     extend,

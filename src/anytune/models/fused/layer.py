@@ -34,13 +34,13 @@ from anytune.models.fused.reading import (
     through,
 )
 from anytune.models.rotary import query_scales
-from anytune.nn.attention import Heads, SharedKeys, attention_half
-from anytune.nn.halves import FlatContext, mlp_half
+from anytune.nn.attention import Heads, SharedKeys, attention_block
+from anytune.nn.blocks import FlatContext, mlp_block
+from anytune.nn.compute import enter_scaled
 from anytune.nn.instances import must_be_called, package_of
 from anytune.nn.recompute import recomputed
-from anytune.nn.recurrent import DeltaNet, GatedConv, GatedDeltaNet, Mix, recurrent_half
+from anytune.nn.recurrent import DeltaNet, GatedConv, GatedDeltaNet, Mix, recurrent_block
 from anytune.nn.stream import Norm, Normed
-from anytune.nn.stretch import entered
 from anytune.notices import notify_once
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.fp16_scale import GradScale
@@ -59,7 +59,7 @@ def _dense_half(
     except UnreadableError as error:
         error.tell("an MLP half")
     else:
-        return mlp_half(x, half, is_geglu(family, layer), flat, is_replay)
+        return mlp_block(x, half, is_geglu(family, layer), flat, is_replay)
     with calling_modules(x, flat):
         return end_by_modules(layer, family, names, x, mlp(through(layer, x[None], names.before)), adds)
 
@@ -190,7 +190,7 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, sh
         error.tell("an attention half")
     else:
         heads = Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(half.inputs) == 2)
-        return attention_half(x, half, heads, scoring, flat, shared)
+        return attention_block(x, half, heads, scoring, flat, shared)
 
     with calling_modules(x, flat):
         normed, inputs = through(layer, x[None], names.before), input_names(names, layer)
@@ -207,7 +207,7 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, sh
         q, k = flat.angles.rotated(q), flat.angles.rotated(k) if counts[1] else k
     if scales is not None:
         q = (q * scales).to(q.dtype)
-    k, v = flat.with_held(k, v) if shared is None else shared.instead_of(k, v, flat)
+    k, v = flat.after_prefix(k, v) if shared is None else shared.instead_of(k, v, flat)
     mixed = flat.attend(q, k.to(q.dtype), v.to(q.dtype), scoring)
     if gate:
         mixed = mixed * flat.kept(gate[0].flatten(1)).sigmoid()
@@ -247,13 +247,13 @@ def _mix_of(family: Family, mixer: Any, flat: FlatContext) -> Mix:
     conv = convolution_of(family, mixer)
 
     def mix(projected: Tensor, scale: GradScale) -> Tensor:
-        taps = entered(conv.weight, scale)[:, 0].T.contiguous()
-        bias = None if conv.bias is None else entered(conv.bias, scale)
+        taps = enter_scaled(conv.weight, scale)[:, 0].T.contiguous()
+        bias = None if conv.bias is None else enter_scaled(conv.bias, scale)
         if family.recurrence == "convolution":
             return GatedConv.apply(projected, taps, bias, flat.layout)
         norm = mixer.norm
         net = DeltaNet(delta_heads(mixer), norm.variance_epsilon, vars(norm).get("activation") != "sigmoid")
-        weights = (entered(weight, scale) for weight in (mixer.A_log, mixer.dt_bias, norm.weight))
+        weights = (enter_scaled(weight, scale) for weight in (mixer.A_log, mixer.dt_bias, norm.weight))
         in_order = net.ungrouped(projected) if family.recurrence == "delta by key head" else projected
         return GatedDeltaNet.apply(in_order, taps, bias, *weights, net, flat.layout)
 
@@ -268,7 +268,7 @@ def _recurrent_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) ->
     except UnreadableError as error:
         error.tell("a recurrent half")
     else:
-        return recurrent_half(x, half, _mix_of(family, mixer, flat), flat)
+        return recurrent_block(x, half, _mix_of(family, mixer, flat), flat)
     with calling_modules(x, flat):
         normed = through(layer, x[None], names.before)
         projected = torch.cat([getattr(mixer, name)(normed)[0] for name in names.inputs], dim=1)

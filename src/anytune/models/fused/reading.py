@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from anytune.models.families import BlockNames, Family, input_names
+from anytune.nn.blocks import BlockWeights, FlatContext
 from anytune.nn.compute import autocast_to
 from anytune.nn.foreign import projection_of
-from anytune.nn.halves import FlatContext, Half
 from anytune.nn.instances import must_be_called, package_of
-from anytune.nn.stream import Norm, Outlet
+from anytune.nn.stream import Norm, ResidualAdd
 from anytune.notices import notify_once
 from anytune.ops.fp16_scale import is_scaled
 from anytune.ops.norms import RmsNorm
@@ -62,7 +62,7 @@ def _multiplier(layer: Any, family: Family) -> float:
     return layer.residual_multiplier if family.has_multipliers else 1.0
 
 
-def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> Half:
+def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> BlockWeights:
     block, projections, rate = getattr(layer, names.block), [], 0.0
     for name in (*(input_names(names, layer) if family.shares_keys else names.inputs), names.output):
         if (projection := projection_of(getattr(block, name))) is None:
@@ -73,7 +73,9 @@ def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> Hal
         if type(dropout := getattr(layer, names.dropout)) is not nn.Dropout or must_be_called(dropout):
             raise UnreadableError(f"{names.dropout} has a hook, or has been replaced")
         rate = dropout.p if dropout.training else 0.0
-    return Half(before, projections[:-1], projections[-1], Outlet(after, _multiplier(layer, family), rate, adds))
+    return BlockWeights(
+        before, projections[:-1], projections[-1], ResidualAdd(after, _multiplier(layer, family), rate, adds)
+    )
 
 
 def _is_wide(x: Tensor, flat: FlatContext) -> bool:

@@ -23,8 +23,8 @@ from anytune.models.fused.layer import (
 from anytune.models.linears import matmul_dtype
 from anytune.models.parts import weights_present
 from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
+from anytune.nn.blocks import FlatContext
 from anytune.nn.compute import autocast_to
-from anytune.nn.halves import FlatContext
 from anytune.nn.instances import parameter_names, running_device
 from anytune.ops.layout import Layout
 

@@ -37,7 +37,7 @@ from anytune.models.parts import Parts
 from anytune.models.towers import leave_out_towers, without_towers
 from anytune.models.vocabulary import hold_tables
 from anytune.nn.compute import Compute
-from anytune.nn.quantized import QuantizedLinear
+from anytune.nn.linear import QuantizedLinear
 from anytune.notices import count, notify
 from anytune.ops.nf4_quantizer import Quantizer
 from anytune.ops.stacks import Stack

@@ -11,7 +11,7 @@ from anytune.data.examples import Example
 from anytune.hardware.device import wait_for
 from anytune.inference.passes import Passes
 from anytune.inference.scoring import micro_batches
-from anytune.nn.held_keys import PrefixKVCache
+from anytune.nn.blocks import PrefixKVCache
 from anytune.planner.workspace import Workspace
 from anytune.training.processes.group import Group
 from anytune.training.stepper import Settings, Stepper, StepResult

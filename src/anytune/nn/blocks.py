@@ -1,8 +1,4 @@
-"""What the fused halves of a decoder layer have in common, and the MLP half.
-
-Each takes and returns the residual stream, [tokens, width]. Matmuls run in the compute dtype, and the
-stream may be wider.
-"""
+"""Carries a shared prefix's keys and values to the batches that continue it, and their gradients back."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,10 +10,9 @@ from torch import Tensor, nn
 
 from anytune.hardware.arena import empty
 from anytune.hardware.device import drawing_again, random_state
-from anytune.nn.held_keys import PrefixKVCache
+from anytune.nn.compute import call_in
 from anytune.nn.recompute import Recompute, recomputed
-from anytune.nn.stream import Inlet, Norm, Outlet, ThroughOutlet
-from anytune.nn.stretch import call_in
+from anytune.nn.stream import ApplyResidualAdd, Norm, NormProjection, ResidualAdd
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.fp16_scale import GradScale, is_scaled
@@ -28,6 +23,41 @@ from anytune.ops.projection import Joined, Projection, project
 from anytune.ops.rotation import Angles
 
 
+class PrefixKVCache:
+    """For one batch. `earlier` is that of the batch which it continues, and `holds` says that others continue it."""
+
+    def __init__(self, earlier: "PrefixKVCache | None", holds: bool) -> None:
+        self._before: tuple[PrefixKVCache, ...] = () if earlier is None else (*earlier._before, earlier)
+        self._holds = holds
+        # By layer, the keys and the values: each as computed, and as a leaf at which later batches' backward stops.
+        self._held: dict[int, list[tuple[Tensor, Tensor]]] = {}
+
+    def join(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """This batch's keys and values, after those of the batches that it continues."""
+        # A recomputed layer comes here twice.
+        if self._holds and layer not in self._held:
+            self._held[layer] = [_with_leaf(k), _with_leaf(v)]
+        if not self._before:
+            return k, v
+        keys, values = ([earlier._held[layer][part][1] for earlier in self._before] for part in (0, 1))
+        return torch.cat([*keys, k]), torch.cat([*values, v])
+
+    def release(self) -> list[tuple[Tensor, Tensor]]:
+        """Each held tensor that later batches left a gradient for, with that gradient."""
+        pairs = [pair for layer in self._held.values() for pair in layer]
+        self._held, self._holds = {}, False
+        return [(computed, leaf.grad) for computed, leaf in pairs if leaf.grad is not None]
+
+
+def _with_leaf(heads: Tensor) -> tuple[Tensor, Tensor]:
+    # The view would keep the queries alive too.
+    computed = empty(heads, heads.shape).copy_(heads)
+    leaf = computed.detach().requires_grad_(computed.requires_grad)
+    leaf.grad_dtype = torch.float32
+    return computed, leaf
+
+
+# MERGED from anytune.nn.blocks: What the fused halves of a decoder layer have in common, and the MLP half. Each takes and returns the residual stream, [tokens, width]. Matmuls run in the compute dtype, and the stream may be wider.
 class _LoopsOwnScale(GradScale):
     def narrow(self, grad: Tensor, compute: torch.dtype) -> Tensor:
         return grad.to(compute)
@@ -84,7 +114,7 @@ class FlatContext:
             return recomputed(lambda x, _: run(x), x, offload=False)
         return run(x)
 
-    def with_held(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def after_prefix(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return (k, v) if self.held is None else self.held.join(self.layer, k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -96,30 +126,30 @@ class FlatContext:
 
 
 @dataclass(frozen=True)
-class Half:
+class BlockWeights:
     """The tensors that both halves have, read from their modules for one call."""
 
     norm: Norm | None
     # Side by side, their outputs are q, k and v, or the gate and up.
     inputs: Sequence[Projection]
     output: Projection
-    outlet: Outlet
+    outlet: ResidualAdd
 
-    def joined(self, flat: FlatContext, apart: bool = False) -> tuple[Inlet, Joined]:
+    def joined(self, flat: FlatContext, apart: bool = False) -> tuple[NormProjection, Joined]:
         """They are in one stretch of fp16 ops, unless they are `apart`."""
         scale = flat.grad_scale()
-        inlet = Inlet(self.norm, Joined(self.inputs, flat.dtype, scale))
+        inlet = NormProjection(self.norm, Joined(self.inputs, flat.dtype, scale))
         return inlet, Joined([self.output], flat.dtype, flat.grad_scale() if apart else scale)
 
 
-def through_output(mixed: Tensor, output: Joined, outlet: Outlet, skip: Tensor) -> Tensor:
+def project_onto_stream(mixed: Tensor, output: Joined, outlet: ResidualAdd, skip: Tensor) -> Tensor:
     """The end of a token mixer's half."""
     if outlet.only_adds:
         return project(mixed, output, skip.dtype, skip)
-    return ThroughOutlet.apply(project(mixed, output, skip.dtype), skip, outlet, *outlet.parameters)
+    return ApplyResidualAdd.apply(project(mixed, output, skip.dtype), skip, outlet, *outlet.parameters)
 
 
-def mlp_half(x: Tensor, half: Half, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
+def mlp_block(x: Tensor, half: BlockWeights, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
     """In a replay of a recomputed layer, the output is not computed."""
     mlp, recompute = _Mlp(*half.joined(flat), half.outlet, gelu), flat.recompute
     if flat.layer < recompute.mlps:
@@ -129,9 +159,9 @@ def mlp_half(x: Tensor, half: Half, gelu: bool, flat: FlatContext, is_replay: bo
 
 @dataclass(frozen=True)
 class _Mlp:
-    inlet: Inlet
+    inlet: NormProjection
     down: Joined
-    outlet: Outlet
+    outlet: ResidualAdd
     gelu: bool
 
     @property

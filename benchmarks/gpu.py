@@ -34,7 +34,7 @@ from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
 from anytune.nn.compute import Compute
 from anytune.ops.dora import row_norms
-from anytune.planner.sizing import Sizing
+from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
 from benchmarks.results import LOSS_TOLERANCE

@@ -35,7 +35,7 @@ from anytune.ops.attend import choice
 from anytune.ops.inventory import LayerShape
 from anytune.ops.losses import LogitTransform
 from anytune.ops.nf4 import BLOCK, GROUP, NF4Weight, code_tables
-from anytune.planner.sizing import Sizing
+from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
 

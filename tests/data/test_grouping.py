@@ -45,17 +45,17 @@ def test_random_trees(packing):
     draw = random.Random(0)
     for _ in range(300):
         rows = random_tree(draw)
-        budget = Limits(draw.choice([1, 9, 30, 70, 999]), draw.choice([0, 5, 999]), draw.choice([0, 10]))
-        groups = StepRows(rows, packing).groups(budget)
+        limits = Limits(draw.choice([1, 9, 30, 70, 999]), draw.choice([0, 5, 999]), draw.choice([0, 10]))
+        groups = StepRows(rows, packing).groups(limits)
         expected = Counter(
             (tuple(x.input_ids[:i]), x.labels[i]) for x in rows for i in range(1, len(x)) if x.labels[i] != -100
         )
         assert sum((predictions(collate(group, CPU)) for group in groups), Counter()) == expected
         # What the planner counts on.
-        assert most_live(groups) <= max(budget.tokens + budget.held, *map(len, rows))
-        assert all(group.tokens <= max(budget.tokens, *map(len, rows)) for group in every_micro_batch(groups))
+        assert most_live(groups) <= max(limits.tokens + limits.held, *map(len, rows))
+        assert all(group.tokens <= max(limits.tokens, *map(len, rows)) for group in every_micro_batch(groups))
         if packing.kind == "padded":
-            assert all(len(x.rows) == 1 or len(x.rows) * max(x.ends) <= budget.tokens for x in groups)
+            assert all(len(x.rows) == 1 or len(x.rows) * max(x.ends) <= limits.tokens for x in groups)
 
 
 def test_a_tree_of_any_size_is_computed_once_when_passes_are_free():
@@ -75,10 +75,10 @@ def chats_after(prefix, count, length):
 
 
 def test_a_long_prefix_is_held_and_a_short_one_repeated():
-    budget = Limits(100, held=999, pass_cost=24)
-    (trunk,) = chats_after(500, 8, 26).groups(budget)
+    limits = Limits(100, held=999, pass_cost=24)
+    (trunk,) = chats_after(500, 8, 26).groups(limits)
     assert [x.tokens for x in (trunk, *trunk.continuations)] == [500, 100, 100]
-    assert [x.tokens for x in chats_after(6, 4, 46).groups(budget)] == [96, 96]
+    assert [x.tokens for x in chats_after(6, 4, 46).groups(limits)] == [96, 96]
 
 
 def test_a_slight_saving_is_not_taken():
@@ -87,6 +87,6 @@ def test_a_slight_saving_is_not_taken():
 
 def test_a_chain_of_a_thousand_forks_needs_no_deep_recursion():
     rows = [Example("", row := [1] * length + [2, 3], row) for length in range(1200)]
-    for budget in (Limits(2000), Limits(1, held=2000)):
-        groups = StepRows(rows, SHARING).groups(budget)
+    for limits in (Limits(2000), Limits(1, held=2000)):
+        groups = StepRows(rows, SHARING).groups(limits)
         assert sum(len(group.rows) for group in every_micro_batch(groups) if not group.continuations) == len(rows)

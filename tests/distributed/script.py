@@ -39,10 +39,10 @@ def at_step(patch, number, action):
 def apply(trick, patch, is_last):
     """What goes wrong does so in the last process alone."""
     if trick == "small passes":
-        patch.setattr(search, "_BUDGETS", [32])
+        patch.setattr(search, "_MAX_TOKENS_TRIED", [32])
     elif trick == "in host":
         in_host = lambda sizing, size, _: replace(sizing, parallelism=Parallelism(size, True, True))  # noqa: E731
-        patch.setattr(setup, "_spread_out", in_host)
+        patch.setattr(setup, "_with_parallelism", in_host)
     elif trick == "fp16 by choice":
         best = precision._best_precision
         patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))

@@ -18,7 +18,7 @@ from anytune.models.loading.storage import Storage
 from anytune.models.loading.stored import Blockwise
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
-from anytune.planner.resident import resident_memory
+from anytune.planner.footprint import resident_memory
 from tests import oracle, tiny
 from tests.families import NEWER
 from tests.planner.test_planner import planner_for, rows_of

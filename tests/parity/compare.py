@@ -37,7 +37,7 @@ def prepare(recipe, **keys):
     ready = job.prepare(checked)
     # Small, so that most steps are cut into several micro-batches.
     prepared = Prepared(checked, ready.stepper, ready.plan)
-    prepared.replan(budget=Limits(120, held=120))
+    prepared.replan(limits=Limits(120, held=120))
     return prepared
 
 

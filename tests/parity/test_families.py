@@ -139,8 +139,8 @@ def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path)
     ours, theirs = fused_pair(recipe, with_a_large_stream(tmp_path / "model"), tmp_path, precision="fp16")
     rows = random_tree(random.Random(0))
     expected = expected_of(theirs, rows)
-    for _, level, budget in SOME[::2]:
-        ours.replan(budget=budget, recompute=LEVELS[level])
+    for _, level, limits in SOME[::2]:
+        ours.replan(limits=limits, recompute=LEVELS[level])
         assert worst_error(ours, rows, expected, loss_tolerance=5e-3) < TOLERANCES["fp16"]
     assert ours.stepper.network.dtype == torch.float16
 

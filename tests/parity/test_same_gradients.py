@@ -56,13 +56,13 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
     for seed in seeds:
         rows = random_tree(random.Random(seed))
         expected = expected_of(theirs, rows)
-        for shares, level, budget in settings[seed % turns :: turns]:
+        for shares, level, limits in settings[seed % turns :: turns]:
             workspace.packing = replace(workspace.packing, shares=shares)
-            ours.replan(budget=budget, recompute=LEVELS[level])
+            ours.replan(limits=limits, recompute=LEVELS[level])
             error = worst_error(ours, rows, expected)
-            assert error <= GRADIENT_TOLERANCE, (seed, shares, level, budget)
+            assert error <= GRADIENT_TOLERANCE, (seed, shares, level, limits)
             worst = max(worst, error)
-            for group in every_micro_batch(StepRows(rows, workspace.packing).groups(budget)):
+            for group in every_micro_batch(StepRows(rows, workspace.packing).groups(limits)):
                 seen["held"] += bool(group.continuations)
                 seen["held in turn"] += bool(group.continuations and group.starts[0])
                 seen["shared inside"] += max(group.starts) > group.starts[0] and not group.continuations
@@ -80,7 +80,7 @@ def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypat
     assert own_calls == [] and len(+seen) == 4
 
 
-SOME = [(True, level, budget) for level, budget in zip(LEVELS, itertools.cycle(BUDGETS))]
+SOME = [(True, level, limits) for level, limits in zip(LEVELS, itertools.cycle(BUDGETS))]
 VARIANTS = {
     "nf4": ({"attention_bias": True, "mlp_bias": True}, {"quantize": "nf4"}),
     "bf16 checkpoint": ({"dtype": torch.bfloat16}, {}),
@@ -118,8 +118,8 @@ def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkey
     ours, theirs = pair(recipe, model_folder(dtype=torch.float16, **WINDOW), tmp_path, precision="fp16")
     rows = random_tree(random.Random(0))
     handed.clear()
-    for _, level, budget in SOME:
-        ours.replan(budget=budget, recompute=LEVELS[level])
+    for _, level, limits in SOME:
+        ours.replan(limits=limits, recompute=LEVELS[level])
         assert worst_error(ours, rows, expected_of(theirs, rows), loss_tolerance=5e-3) < 2e-2
     assert set(handed) == {torch.float16}
 
@@ -131,7 +131,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss_that_forward_drew(re
 
 
 def assert_gradient_is_slope(ours, level):
-    ours.replan(budget=BUDGETS[0], recompute=LEVELS[level])
+    ours.replan(limits=BUDGETS[0], recompute=LEVELS[level])
     rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
     norm = ours.stepper.step(1, rows, lr=0.0).grad_norm
     direction, losses = [parameter.grad / norm for parameter in parameters], []

@@ -81,8 +81,8 @@ def test_shared_prefixes_and_recomputation(recipe, tmp_path):
     counted = held = 0
     for seed in range(3):
         expected = expected_of(theirs, rows := random_tree(random.Random(seed)))
-        for level, budget in itertools.product(("cheap ops", "offload"), (Limits(1, held=999), Limits(999))):
-            ours.replan(budget=budget, recompute=LEVELS[level])
+        for level, limits in itertools.product(("cheap ops", "offload"), (Limits(1, held=999), Limits(999))):
+            ours.replan(limits=limits, recompute=LEVELS[level])
             assert worst_error(ours, rows, expected) <= GRADIENT_TOLERANCE
             counted += any(batch.tensors.label_counts is not None for batch in ours.stepper._batches(rows))
             held += any(batch.continuations for batch in ours.stepper._batches(rows))

@@ -14,7 +14,7 @@ from anytune.inference.passes import Passes
 from anytune.nn.recompute import Recompute
 from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import FlatBatch, Layout
-from anytune.planner.footprint import Load
+from anytune.planner.layer_memory import TokenCounts
 from tests.families import NEWER, quick_only_for
 from tests.parity.compare import prepare
 from tests.toolkit.common import token_ids
@@ -74,7 +74,7 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     for level, recompute in LEVELS.items():
         with Counter() as counter:
             Passes(network, recompute=recompute).summed_loss([batch])
-        predicted = footprint.activation_bytes(Load(max(LENGTHS), len(ids), len(ids)), recompute)
+        predicted = footprint.activation_bytes(TokenCounts(max(LENGTHS), len(ids), len(ids)), recompute)
         ratios[level] = round(predicted / counter.peak, 2)
     print("ratios", name, keys, ratios)
     return ratios

@@ -19,10 +19,10 @@ from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import named_device
 from anytune.models.loading.source import find_model
 from anytune.models.network import Network
-from anytune.planner import workspace
+from anytune.planner import fitting, workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.saved_recipe import read_run_recipe
-from anytune.training.setup import sizing_for, starting_adapter
+from anytune.training.setup import starting_adapter
 from benchmarks.shapes import SHAPES
 from tests import tiny
 from tests.parity.compare import prepare
@@ -47,7 +47,7 @@ def planner_for(folder, profile, rows, held_out=(), **keys):
     source, device = find_model(str(folder)), named_device(profile)
     recipe, lora, _ = starting_adapter(make_recipe(None, keys), source)
     splits = Splits(rows, list(held_out))
-    return sizing_for(recipe, source, source.meta_model(), device, choose_precision(device), lora, splits).planner()
+    return fitting.planner_for(recipe, source, device, choose_precision(device), lora, splits)
 
 
 @pytest.mark.slow
@@ -70,19 +70,19 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
 def test_with_memory_to_spare_it_takes_the_smallest_budget_near_full_speed(configs, shape, profile, slack):
     planner = planner_for(configs[shape], profile, rows_of(300, count=64), batch_size=64)
     plan, times = planner.plan(), dict(planner._budgets())
-    near = [budget.tokens for budget, time in times.items() if time <= slack * min(times.values())]
-    assert plan.budget.tokens == min(near) < max(near) and not plan.recompute.mlps
+    near = [limits.tokens for limits, time in times.items() if time <= slack * min(times.values())]
+    assert plan.limits.tokens == min(near) < max(near) and not plan.recompute.mlps
 
 
 def test_a_cpu_gives_up_no_speed_to_hold_a_prefix_that_saves_little_memory(configs):
     planner = planner_for(configs["smollm2-135m"], "cpu-avx2", rows_of(25, prefix=570))
-    assert len(planner._groups(planner.plan().budget)) == 1
+    assert len(planner._groups(planner.plan().limits)) == 1
 
 
 def test_it_would_rather_recompute_than_give_up_a_long_shared_prefix(configs):
     planner = planner_for(configs["llama3-8b"], "rtx4090", rows_of(1500, prefix=12_000), quantize="nf4")
     plan = planner.plan()
-    computed = sum(group.tokens for group in every_micro_batch(planner.demand.samples[0].groups(plan.budget)))
+    computed = sum(group.tokens for group in every_micro_batch(planner.workload.samples[0].groups(plan.limits)))
     assert plan.fits and computed == 12_000 + 16 * 1499 and plan.recompute.mlps
 
 
@@ -167,7 +167,7 @@ def test_no_way_out_is_named_that_would_fail(configs, command, tmp_path):
 
 def test_a_large_step_still_shares_when_memory_is_tight(configs):
     planner = planner_for(configs["llama3-8b"], "rx6600", rows_of(25, 570, 128), quantize="nf4", rank=2, batch_size=128)
-    assert sum(group.tokens for group in planner._groups(planner.plan().budget)) < 0.2 * 128 * 595
+    assert sum(group.tokens for group in planner._groups(planner.plan().limits)) < 0.2 * 128 * 595
 
 
 def test_own_layers_that_turn_out_too_large_for_a_requested_limit_are_refused(recipe, model_folder, monkeypatch):
@@ -232,7 +232,7 @@ def test_the_estimate_for_a_models_own_layers_covers_what_they_keep(recipe, mode
         recipe, model=model_folder(family, num_hidden_layers=8), data=[{"text": "the ship " * 120}], dropout=0.1
     )
     planner, network = ours.stepper.workspace.planner, ours.stepper.network
-    kept = network.kept_bytes(planner.demand.longest_row)
+    kept = network.kept_bytes(planner.workload.longest_row)
     assert kept < planner.plan().activation_bytes < 2 * kept
 
 
@@ -264,7 +264,7 @@ def test_a_failure_halfway_through_leaves_no_gradient_behind(recipe, monkeypatch
     calm, failing = prepare(recipe), prepare(recipe)
     rows, calls = [row for seed in range(4) for row in tiny.random_tree(random.Random(seed))], iter(range(999))
     expected = calm.stepper.step(1, rows, 1e-3)
-    failing.replan(budget=Limits(30, held=99))
+    failing.replan(limits=Limits(30, held=99))
     short_of_memory(monkeypatch, lambda *_: next(calls) == 2)
     assert failing.stepper.step(1, rows, 1e-3).grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
     assert next(calls) > 4

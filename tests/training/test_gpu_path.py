@@ -56,17 +56,17 @@ class Trainer:
         self.run(first)
         self.resident_bytes = gpu.live_bytes - before
 
-    def run(self, rows, recompute=None, budget=WHOLE_STEP, upcoming=()):
+    def run(self, rows, recompute=None, limits=WHOLE_STEP, upcoming=()):
         workspace = self.stepper.workspace
-        workspace.memory = replace(workspace.memory, budget=budget, recompute=recompute or Recompute())
+        workspace.memory = replace(workspace.memory, limits=limits, recompute=recompute or Recompute())
         return self.gpu.step(self.stepper, rows, upcoming)
 
-    def predicted_and_simulated(self, rows, recompute, budget):
+    def predicted_and_simulated(self, rows, recompute, limits):
         """The peak's bytes beyond those that are there between steps."""
         sizing = replace(self.sizing, rows=rows, batch_size=len(rows), longest_row=max(map(len, rows)))
         before = self.gpu.live_bytes
-        self.run(rows, recompute, budget)
-        return sizing.planner().priced(budget, recompute).activation_bytes, self.gpu.peak_bytes - before
+        self.run(rows, recompute, limits)
+        return sizing.planner().plan_with(limits, recompute).activation_bytes, self.gpu.peak_bytes - before
 
 
 @pytest.fixture
@@ -113,8 +113,8 @@ def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
         (rows_of([30] * 3, 100, prefix_is_target=False), held),
     ]
     assert StepRows(cases[2][0], trainer.stepper.workspace.packing).groups(held)[0].continuations
-    for recompute, (rows, budget) in itertools.product(levels(2, tile=100).values(), cases):
-        names = [event.name for event in trainer.run(rows, recompute, budget, upcoming=rows_of([9]))]
+    for recompute, (rows, limits) in itertools.product(levels(2, tile=100).values(), cases):
+        names = [event.name for event in trainer.run(rows, recompute, limits, upcoming=rows_of([9]))]
         assert names.count("read") == 1 and names[-1] == "read"
         assert "upload" in names[names.index("_fused_adamw_") :]
         assert "_varlen_attn_backward" in names and ("masked_kernel" in names) == bool(dropout)
@@ -257,11 +257,11 @@ LOADS = {
 @pytest.mark.slow
 def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     """Weights and activations are held to it apart, so that neither hides an error in the other."""
-    trainer, (rows, budget) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
+    trainer, (rows, limits) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
     assert trainer.sizing.planner().footprint.resident.total_bytes == pytest.approx(trainer.resident_bytes, rel=0.01)
     ratios = {}
     for level, recompute in levels(4).items():
-        predicted, simulated = trainer.predicted_and_simulated(rows, recompute, budget)
+        predicted, simulated = trainer.predicted_and_simulated(rows, recompute, limits)
         ratios[level] = round(predicted / simulated, 3)
     print(name, load, ratios)
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
@@ -291,10 +291,10 @@ SHAPES = {
 @pytest.mark.slow
 def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
     """The step also runs with no wait, which the simulation would refuse."""
-    (sizes, dtype), (rows, budget) = SHAPES[name], LOADS[load]
+    (sizes, dtype), (rows, limits) = SHAPES[name], LOADS[load]
     trainer, ratios = Trainer(gpu, sizes, 4, dtype=dtype), {}
     for level, recompute in levels(4).items():
-        predicted, simulated = trainer.predicted_and_simulated(rows, recompute, budget)
+        predicted, simulated = trainer.predicted_and_simulated(rows, recompute, limits)
         ratios[level] = round(predicted / simulated, 3)
     print(name, load, ratios)
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
@@ -335,7 +335,7 @@ def test_the_longest_row_that_is_promised_for_an_8b_qlora_fits_an_rtx4090():
         assert length > 100_000 and plan.recompute.offload and plan.recompute.layers == LLAMA_8B.layers
         # A further layer adds its weights and nothing else, since its input is in the host. That spares running 32.
         two, three = (Trainer(gpu, LLAMA_8B, layers, nf4=True) for layers in (2, 3))
-        peaks = [x.predicted_and_simulated(rows_of([length - 1]), plan.recompute, plan.budget)[1] for x in (two, three)]
+        peaks = [x.predicted_and_simulated(rows_of([length - 1]), plan.recompute, plan.limits)[1] for x in (two, three)]
         assert peaks[1] <= peaks[0]
         resident = two.resident_bytes + (LLAMA_8B.layers - 2) * (three.resident_bytes - two.resident_bytes)
         simulated = planner.free_memory.taken_bytes + resident + peaks[0]

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from anytune.cli.demo import _RECIPE
 from anytune.errors import InputError
 from anytune.ops.adamw8bit import decoded
-from anytune.training.optimizers import AdamW8bit, make_optimizer, state_bytes
+from anytune.planner.footprint import state_bytes
+from anytune.training.optimizers import AdamW8bit, make_optimizer
 from tests import tiny
 from tests.parity.compare import prepare
 from tests.tiny import relative_error

@@ -94,7 +94,7 @@ def test_a_model_that_went_over_to_fp32_stays_there(keys, tmp_path, monkeypatch,
 
 def test_a_plan_that_changed_on_the_way_is_the_one_reused(keys):
     def shrink(stepper):
-        stepper.workspace.memory = stepper.workspace.planner.priced(Limits(40), stepper.workspace.memory.recompute)
+        stepper.workspace.memory = stepper.workspace.planner.plan_with(Limits(40), stepper.workspace.memory.recompute)
 
     plain = outcome_of(anytune.train(**keys | {"out": keys["out"].with_name("plain")}).path)
     with before_step(2, shrink):
@@ -259,9 +259,9 @@ def test_running_it_another_way_is_told_and_learns_the_same(recipe, tmp_path, ca
 def test_a_stored_plan_that_no_longer_fits_gives_way(keys, monkeypatch, capsys):
     stop_after(2, **keys)
     stored = Limits(**json.loads(next(keys["out"].rglob("state.json")).read_bytes())["plan"]["budget"])
-    priced = job.Planner.priced
+    plan_with = job.Planner.plan_with
     monkeypatch.setattr(
-        job.Planner, "priced", lambda self, budget, x: replace(priced(self, budget, x), fits=budget != stored)
+        job.Planner, "priced", lambda self, limits, x: replace(plan_with(self, limits, x), fits=limits != stored)
     )
     assert anytune.train(**keys, resume=True).steps == 6
     assert "plan cannot be reused: it needs" in capsys.readouterr().err

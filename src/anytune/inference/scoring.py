@@ -31,10 +31,10 @@ class NextTokenLoss:
 
 def evaluation_batches(workspace: Workspace, units: Sequence[Unit]) -> Iterator[CollatedBatch]:
     """Micro-batches for passes without gradients, each made when it is asked for."""
-    limits = workspace.memory.budget
+    limits = workspace.memory.limits
     if not workspace.memory.recompute.layers:
         # Any row's keys and values then take less memory than a training step keeps of that row.
-        limits = replace(limits, held=workspace.planner.demand.longest_row)
+        limits = replace(limits, held=workspace.planner.workload.longest_row)
     for start in range(0, len(units), ROWS_AT_A_TIME):
         for batch in StepUnits(units[start : start + ROWS_AT_A_TIME], workspace.packing).micro_batches(limits):
             yield collate(batch, workspace.device)

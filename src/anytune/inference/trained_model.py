@@ -35,7 +35,7 @@ from anytune.models.loading.load import load_model, refuse_if_not_causal
 from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
-from anytune.planner.sizing import Sizing
+from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of

@@ -1,13 +1,25 @@
-"""Choices with their reasons, as the plan and the doctor show them."""
+"""A plan as topics, each a choice with its reason, and the ways to print one: whole, as JSON, or in brief."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from anytune.hardware.device import Device
+from anytune.hardware.speed import matmul_flops
+from anytune.notices import count, notify, say
 from anytune.ops.inventory import Uses
 from anytune.ops.matmul import choose_matmul
+
+# `anytune doctor` uses this module, and loads no transformers.
+if TYPE_CHECKING:
+    from anytune.planner.search import MemoryPlan, Planner
+    from anytune.planner.workspace import Workspace
+
+OWN_CODE = "the model's own"
+_HARDWARE = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
+# A step runs at about this share of a bare matmul's rate, as profiled for SmolLM2-135M in fp32 on a CPU.
+_SHARE_OF_MATMUL_RATE = 0.6
 
 
 @dataclass(frozen=True)
@@ -15,22 +27,24 @@ class Decision:
     value: str
     reason: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.value}  [{self.reason}]" if self.reason else self.value
+
 
 Plan = dict[str, Decision]
-_RECORD = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
 
 
 def lines_of(plan: Plan) -> list[str]:
-    return [f"  {topic:<10} {x.value}{f'  [{x.reason}]' if x.reason else ''}" for topic, x in plan.items()]
+    return [f"  {topic:<10} {decision}" for topic, decision in plan.items()]
 
 
 def as_json(device: Device, plan: Plan) -> dict[str, Any]:
-    """The fields that `doctor` and `plan` have in common."""
+    """The fields that `doctor --json` and `plan --json` have in common."""
     return {
         **{topic: plan[topic].value for topic in ("precision", "attention", "kernels")},
         "device": str(device.torch_device),
         "reasons": {topic: decision.reason for topic, decision in plan.items()},
-        "hardware": {field: getattr(device, field) for field in _RECORD},
+        "hardware": {field: getattr(device, field) for field in _HARDWARE},
     }
 
 
@@ -42,13 +56,56 @@ def describe_device(device: Device, request: str) -> Decision:
 
 def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses) -> Decision:
     choices = [op.choose(device, dtype, sizes) for op, sizes in uses.items()]
-    # torch's own matmul is no fallback where there is none of ours.
+    # Where anytune has no matmul kernel, torch's matmul is no fallback and is not listed.
     if (matmul := choose_matmul(device, dtype)).backend == "C" or matmul.reason:
         choices.append(matmul)
     backends = " and ".join(sorted({choice.backend for choice in choices})) or "PyTorch"
     if reasons := dict.fromkeys(choice.reason for choice in choices if choice.reason):
         return Decision(backends, "; ".join(reasons))
     if device.present:
-        return Decision(backends, "each passed its trial here" if choices else "")
+        return Decision(backends, "each passed its self-test here" if choices else "")
     needs = "a C compiler" if device.is_cpu else "anytune's 'windows' extra" if device.system == "Windows" else "Triton"
-    return Decision(backends, f"given {needs}, and once each has passed its trial")
+    return Decision(backends, f"given {needs}, and once each has passed its self-test")
+
+
+def describe_time(planner: "Planner", memory: "MemoryPlan", steps: int, dtype: torch.dtype) -> Decision:
+    """A rough time for so many steps on a device that is present. Loading, evaluation and saving come on top."""
+    rate = matmul_flops(planner.device, dtype)
+    seconds = steps * planner.flops_per_step(memory) / (_SHARE_OF_MATMUL_RATE * rate)
+    if seconds < 50:
+        time = "under a minute"
+    elif seconds < 90 * 60:
+        time = count(round(seconds / 60), "minute")
+    else:
+        time = f"{seconds / 3600:,.1f} hours"
+    return Decision(time, f"a rough guess, from the arithmetic and {rate / 1e9:,.0f} GFLOP/s measured here")
+
+
+def print_plan(plan: Plan, workspace: "Workspace", steps_left: int) -> None:
+    """Print the topics that a user decides on, as `train` starts. Any other that they should know of becomes a note."""
+    lora, dtype = workspace.planner.sizing.lora, workspace.network.dtype
+    if lora.whole.is_model:
+        method = plan["method"].value
+    else:
+        adapter = plan["adapter"].value
+        # The adapted modules are the longest part, and the recipe names them.
+        method = f"{'' if lora.is_dora or lora.rslora else 'LoRA, '}{adapter.partition(' on ')[0]}:"
+        method += f"{adapter.rpartition(':')[2]}; base in {plan['weights'].value}"
+    brief = {
+        "model": plan["model"].value,
+        "method": method,
+        "data": plan["data"].value,
+        "device": f"{plan['device'].value}, {plan['precision'].value}",
+        **({"processes": plan["processes"].value} if "processes" in plan else {}),
+        "steps": plan["steps"].value,
+        "memory": plan["memory"].reason,
+    }
+    time = describe_time(workspace.planner, workspace.memory, steps_left, dtype)
+    lines = lines_of({topic: Decision(value) for topic, value in brief.items()} | {"time": time})
+    say("\n".join(["Plan (in full: 'anytune plan', or the run's report)", *lines]))
+    for note in _notes(plan, workspace):
+        notify(f"{note}.")
+
+
+def _notes(plan: Plan, workspace: "Workspace") -> list[str]:
+    return []

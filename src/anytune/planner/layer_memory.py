@@ -1,51 +1,68 @@
-"""What each kind of fused half keeps for backward, and needs beside that while its backward runs, in bytes.
+"""The bytes that each kind of fused block saves for backward, and needs beside those while its backward runs.
 
-Each formula counts the tensors that the code in `nn` and `ops` holds at one moment, so a change there belongs here too.
+A layer is a token mixer (attention, or a recurrent block) and an MLP block. Each formula counts the tensors that the
+code in `nn` and `ops` holds at one moment, so a change there belongs here too.
+A flag used as a factor counts as 0 or 1.
 """
 
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
+from anytune.hardware.device import Device
 from anytune.kernels.cpu.delta_rule import work_floats
+from anytune.model_types import CausalLM, ModelConfig
+from anytune.models.adapters.lora import Lora
+from anytune.models.experts import holds_experts, is_experts
+from anytune.models.families import attention_need, known_family, layer_shape, layers_of, reuses_keys, why_own_mlp
+from anytune.models.families import exports_keys as hands_on_keys
+from anytune.nn.experts import gated_kernel_for
 from anytune.nn.recompute import Recompute
+from anytune.ops.attend.choice import choose_attention
 from anytune.ops.attend.gathered import MOST_KEPT
+from anytune.ops.delta.choice import choose_delta_rule
 from anytune.ops.delta.chunked import CHUNK, heads_at_once
 from anytune.ops.delta.heads import DeltaHeads
 from anytune.ops.inventory import LayerShape
 
-# Attention back ends that keep copies of their inputs, and our own, which copy nothing.
+# Attention back ends that save copies of their inputs, and anytune's own, which copy nothing.
 _COPYING, _OURS = ("SDPA", "tiled", "flex"), ("C", "Triton")
 
 
 @dataclass(frozen=True)
-class Load:
+class TokenCounts:
     """The most tokens that are in memory at once."""
 
     longest_row: int
-    # In the micro-batch that runs; in it and the prefixes held for it; and in those prefixes.
+    # Tokens of the micro-batch that is running.
     running: int
+    # Tokens of that micro-batch and of the prefix KV cache together.
     live: int
-    held: int = 0
-    # Keys of the running rows, when each row has its own copy of a shared prefix.
+    # Tokens of the prefix KV cache.
+    cached: int = 0
+    # Keys of the running rows, for back ends that give each row its own copy of a shared prefix.
     gathered: int = 0
 
 
 @dataclass(frozen=True)
-class Ends:
-    """What all halves of a model have in common. Sizes are in bytes, for one token."""
+class Residual:
+    """What surrounds every block of a model: the residual stream, norms, dropout and adapters. Bytes are per token."""
 
     hidden: int
-    # Of a value in the compute dtype, and of one of the stream.
+    # Bytes of a value in the compute dtype, and of a value of the residual stream.
     size: int
     stream_size: int
     norms_input: bool
     norms_output: bool
     drops_output: bool
-    # How many streams lie side by side, where connections join the halves; else 0.
+    # The number of parallel residual streams in a model with hyper-connections; 0 in any other.
     streams: int
-    # Adapters' products with A, and DoRA's outputs from before their scaling, of which backward makes so many copies.
+    # Bytes of the adapters' products with A, in one block.
     adapters: float
+    # Bytes of DoRA's outputs from before their scaling, and how many copies of those backward makes.
     dora_in_mixer: float
     dora_in_mlp: float
     dora_copies: float
@@ -59,35 +76,35 @@ class Ends:
         return self.stream * max(self.streams, 1)
 
     @property
-    def connection(self) -> int:
-        """The model's own code keeps the streams in fp32, their norm and their weights; and we the half's result."""
-        return self.streams and self.streams * self.hidden * (4 + 2 * self.stream_size) + self.stream
+    def connection_saved(self) -> int:
+        """A hyper-connection saves the streams in fp32, their norm, their weights and the block's result."""
+        return self.streams * self.hidden * (4 + 2 * self.stream_size) + self.stream if self.streams else 0
 
     @property
     def connection_work(self) -> int:
-        """The backward pass of its norm, in fp32."""
+        """The backward pass of a hyper-connection's norm, in fp32."""
         return self.streams * self.hidden * (4 * 4 + self.stream_size)
 
-    def kept(self, keeps_normed: bool, output_size: int) -> float:
-        """By one half: its input, and where it has them, what its norms, its dropout and its adapters need."""
-        inputs = self.stream * (1 + (keeps_normed and self.norms_input))
+    def saved(self, saves_normed: bool, output_size: int) -> float:
+        """A block's input, and what its norms, its dropout and its adapters save."""
+        inputs = self.stream * (2 if saves_normed and self.norms_input else 1)
         return inputs + self.hidden * (self.norms_output * output_size + self.drops_output) + self.adapters
 
-    def of_mixer(self, recompute: Recompute) -> float:
-        return self.kept(not recompute.cheap_ops, self.stream_size) + self.dora_in_mixer + self.connection
+    def saved_around_mixer(self, recompute: Recompute) -> float:
+        return self.saved(not recompute.cheap_ops, self.stream_size) + self.dora_in_mixer + self.connection_saved
 
 
 @dataclass(frozen=True)
 class Attention:
-    ends: Ends
+    residual: Residual
     shape: LayerShape
     backend: str
-    is_gated: bool = False
-    norms_values: bool = False
-    reuses_keys: bool = False
-    # Longer rows take the model's own sparse attention, whose indexer has so many scores for each pair of tokens.
-    budget: int | None = None
-    indexer_scores: float = 0
+    is_gated: bool
+    norms_values: bool
+    reuses_keys: bool
+    # Longer rows than this take the model's own sparse attention, whose indexer has so many scores per pair of tokens.
+    longest_dense_row: int | None
+    indexer_scores: float
 
     @property
     def queries(self) -> int:
@@ -101,69 +118,70 @@ class Attention:
     def own_keys(self) -> int:
         return 0 if self.reuses_keys else self.keys_and_values
 
+    def saved(self, tokens: TokenCounts, recompute: Recompute) -> float:
+        """The block's input, q, k and v, attention's output and the softmax's log-sum-exp."""
+        # A gate is saved too, and so is the gated output.
+        values = tokens.live * ((2 + 2 * self.is_gated) * self.queries + self.own_keys)
+        if self.shape.query_norm:
+            # q and k, and v if it has a norm, are saved from before their norms too.
+            values += tokens.live * (self.queries + (self.own_keys if self.norms_values else self.own_keys // 2))
+        if tokens.cached:
+            values += tokens.live * self.own_keys
+        if self.backend in _COPYING:
+            # These back ends also copy the output, and flex copies the queries.
+            values += 2 * tokens.live * self.queries + self._copied_keys(tokens.live)
+            # No other back end saves copies of a shared prefix.
+            values += self._copied_keys(min(tokens.gathered, MOST_KEPT * tokens.running))
+        size = self.residual.size
+        # The model's own sparse attention has a mask for each row, and norms in fp32.
+        sparse = tokens.longest_row * size + 4 * 3 * self.queries if self._is_sparse(tokens) else 0
+        around = self.residual.saved_around_mixer(recompute)
+        return values * size + tokens.live * (around + 4 * self.shape.heads + sparse)
+
+    def in_replay(self, tokens: TokenCounts) -> tuple[float, float]:
+        """The bytes that a recomputed layer does not save, and those that it holds instead for a while."""
+        if self.backend in (*_OURS, *_COPYING) or tokens.gathered <= tokens.live:
+            return 0, 0
+        # Flash attention saves each row's copy of the keys, and not the keys joined with cached ones.
+        size, joined = self.residual.size, tokens.running * self.own_keys if tokens.cached else 0
+        return joined * size, self._copied_keys(tokens.gathered) * size
+
+    def work(self, tokens: TokenCounts) -> float:
+        """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
+        residual, shape, size, running = self.residual, self.shape, self.residual.size, tokens.running
+        qkv, keys = self.queries + self.keys_and_values, max(tokens.gathered, running)
+        copies = 1 if self.backend == "Triton" and not tokens.cached else 2
+        joined = running * (3 * residual.stream + copies * qkv * size + residual.dora_copies * residual.dora_in_mixer)
+        joined += self.is_gated * running * qkv * size
+        apart = running * (residual.stream + (self.queries + qkv) * size)
+        if self.backend == "C":
+            apart += tokens.live * shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
+        elif self.backend == "Triton":
+            apart += 4 * shape.heads * running + tokens.cached * self.keys_and_values * size
+        else:
+            # Flash attention sums the queries' gradient in fp32, and gives grouped keys a gradient for each query head.
+            is_grouped = shape.kv_heads < shape.heads or self.backend in _COPYING
+            apart += self.queries * (4 * running + is_grouped * 2 * size * keys)
+            # Backward has a sum for each query, and autograd fills in a gradient for the log-sum-exp.
+            apart += 2 * 4 * shape.heads * running
+            apart += 2 * self._copied_keys(tokens.gathered) * size
+        if self.backend == "tiled":
+            apart += 4 * 4 * shape.heads * min(512, running, tokens.longest_row) * tokens.longest_row
+        sparse = tokens.longest_row**2 * (2 * 4 * self.indexer_scores + 2 * size) if self._is_sparse(tokens) else 0
+        return max(joined, apart) + sparse
+
     def _copied_keys(self, keys: int) -> int:
-        """Values that a back end copies for so many keys. Those that run row by row repeat them for each query head."""
+        """The values copied for so many keys. Back ends that run row by row repeat them for each query head."""
         return keys * (2 * self.queries if self.backend in ("SDPA", "tiled") else self.keys_and_values)
 
-    def _is_sparse(self, load: Load) -> bool:
-        return self.budget is not None and load.longest_row > self.budget
-
-    def kept(self, load: Load, recompute: Recompute) -> float:
-        """Its input, q, k and v, attention's output and its softmax's totals."""
-        # A gate is kept too, and so is the gated output.
-        values = load.live * ((2 + 2 * self.is_gated) * self.queries + self.own_keys)
-        if self.shape.query_norm:
-            # They are kept from before their norms too.
-            values += load.live * (self.queries + self.own_keys // (2 - self.norms_values))
-        if load.held:
-            values += load.live * self.own_keys
-        if self.backend in _COPYING:
-            # They also copy the output, and flex the queries.
-            values += 2 * load.live * self.queries + self._copied_keys(load.live)
-            # Only they keep copies of a shared prefix.
-            values += self._copied_keys(min(load.gathered, MOST_KEPT * load.running))
-        # The model's own code has a mask for each row, and norms in fp32.
-        own = self._is_sparse(load) * (load.longest_row * self.ends.size + 4 * 3 * self.queries)
-        return values * self.ends.size + load.live * (self.ends.of_mixer(recompute) + 4 * self.shape.heads + own)
-
-    def in_replay(self, load: Load) -> tuple[float, float]:
-        """What a recomputed layer keeps less of, and what it keeps instead until attention's backward."""
-        if self.backend in (*_OURS, *_COPYING) or load.gathered <= load.live:
-            return 0, 0
-        # Flash attention keeps each row's copy of the keys, and not those joined with held ones.
-        size = self.ends.size
-        return bool(load.held) * load.running * self.own_keys * size, self._copied_keys(load.gathered) * size
-
-    def work(self, load: Load) -> float:
-        """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
-        ends, shape, size = self.ends, self.shape, self.ends.size
-        qkv, keys = self.queries + self.keys_and_values, max(load.gathered, load.running)
-        copies = 1 if self.backend == "Triton" and not load.held else 2
-        joined = load.running * (3 * ends.stream + copies * qkv * size + ends.dora_copies * ends.dora_in_mixer)
-        joined += self.is_gated * load.running * qkv * size
-        apart = load.running * (ends.stream + (self.queries + qkv) * size)
-        if self.backend == "C":
-            apart += load.live * shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
-        elif self.backend == "Triton":
-            apart += 4 * shape.heads * load.running + load.held * self.keys_and_values * size
-        else:
-            # Flash attention sums the queries' gradient in fp32, and gives each query head its own of grouped keys.
-            is_grouped = shape.kv_heads < shape.heads or self.backend in _COPYING
-            apart += self.queries * (4 * load.running + is_grouped * 2 * size * keys)
-            # It has a sum for each query, and autograd fills in a gradient for the softmax's totals.
-            apart += 2 * 4 * shape.heads * load.running
-            apart += 2 * self._copied_keys(load.gathered) * size
-        if self.backend == "tiled":
-            apart += 4 * 4 * shape.heads * min(512, load.running, load.longest_row) * load.longest_row
-        return max(joined, apart) + self._is_sparse(load) * load.longest_row**2 * (
-            2 * 4 * self.indexer_scores + 2 * size
-        )
+    def _is_sparse(self, tokens: TokenCounts) -> bool:
+        return self.longest_dense_row is not None and tokens.longest_row > self.longest_dense_row
 
 
 @dataclass(frozen=True)
 class Recurrent:
-    ends: Ends
-    # None for a gated convolution.
+    residual: Residual
+    # The heads of a gated delta rule; None for a gated convolution.
     delta: DeltaHeads | None
     backend: str
     is_cpu: bool
@@ -172,128 +190,198 @@ class Recurrent:
     @property
     def _projected(self) -> int:
         delta = self.delta
-        return 3 * self.ends.hidden if delta is None else delta.width + delta.values + 2 * delta.value_heads
+        return 3 * self.residual.hidden if delta is None else delta.width + delta.values + 2 * delta.value_heads
 
-    def kept(self, load: Load, recompute: Recompute) -> float:
-        """Its input, the projections and the output. The delta rule's is kept from before the gated norm too."""
-        outputs = self.ends.hidden if self.delta is None else 2 * self.delta.values
+    def saved(self, tokens: TokenCounts, recompute: Recompute) -> float:
+        """The block's input, projections and output. The delta rule's output is saved from before its norm too."""
+        outputs = self.residual.hidden if self.delta is None else 2 * self.delta.values
         decays = 0 if self.delta is None else 2 * 4 * self.delta.value_heads
-        return load.live * ((self._projected + outputs) * self.ends.size + decays + self.ends.of_mixer(recompute))
+        around = self.residual.saved_around_mixer(recompute)
+        return tokens.live * ((self._projected + outputs) * self.residual.size + decays + around)
 
-    def in_replay(self, load: Load) -> tuple[float, float]:
+    def in_replay(self, tokens: TokenCounts) -> tuple[float, float]:
         return 0, 0
 
-    def work(self, load: Load) -> float:
-        """The output's gradient takes the output's place."""
-        ends, delta = self.ends, self.delta
-        each = ends.stream + self._projected * ends.size + ends.dora_copies * ends.dora_in_mixer
-        # Plain ops make temporaries in fp32.
-        plain = (not self.kernels) * load.running * 3 * 4 * (ends.hidden if delta is None else delta.width)
+    def work(self, tokens: TokenCounts) -> float:
+        """The gradients of the stream and the projections. The output's gradient takes the output's place."""
+        residual, delta, running = self.residual, self.delta, tokens.running
+        each = residual.stream + self._projected * residual.size + residual.dora_copies * residual.dora_in_mixer
+        # Without kernels, PyTorch's ops make temporaries in fp32.
+        plain = 0 if self.kernels else running * 3 * 4 * (residual.hidden if delta is None else delta.width)
         if delta is None:
-            return load.running * (each + ends.hidden * ends.size) + plain
-        # The convolution again and its gradient, and that of the rule's output.
-        each += (2 * delta.width + delta.values) * ends.size
-        return load.running * each + max(self._in_rule(delta, load), plain)
+            return running * (each + residual.hidden * residual.size) + plain
+        # The recomputed convolution, its gradient, and the gradient of the delta rule's output.
+        each += (2 * delta.width + delta.values) * residual.size
+        return running * each + max(self._delta_rule_work(delta, tokens), plain)
 
-    def _in_rule(self, delta: DeltaHeads, load: Load) -> float:
+    def _delta_rule_work(self, delta: DeltaHeads, tokens: TokenCounts) -> float:
         if self.backend == "C":
-            return 4 * torch.get_num_threads() * work_floats(load.longest_row, delta.key_dim, delta.value_dim, True)
+            return 4 * torch.get_num_threads() * work_floats(tokens.longest_row, delta.key_dim, delta.value_dim, True)
         states = delta.key_dim * delta.value_dim / CHUNK
         if self.backend == "fla":
-            # Counted from its code: copies of the inputs, each chunk's state and its gradient, and sums in fp32.
+            # Counted from fla's code: copies of the inputs, each chunk's state and its gradient, and sums in fp32.
             each = 9 * delta.key_dim + 6 * delta.value_dim + 2 * states + 3 * CHUNK
-            return load.running * delta.value_heads * each * self.ends.size
-        # Rows are filled up to whole chunks, and with more tokens, fewer heads may run at once.
-        most = max(x * heads_at_once(x, delta, self.is_cpu) for x in (load.running, int(1.25 * load.running) + CHUNK))
+            return tokens.running * delta.value_heads * each * self.residual.size
+        # Rows are padded to whole chunks, and with more tokens, fewer heads may run at once.
+        lengths = tokens.running, int(1.25 * tokens.running) + CHUNK
+        most = max(length * heads_at_once(length, delta, self.is_cpu) for length in lengths)
         return 4 * most * delta.group * (8 * delta.key_dim + 6 * delta.value_dim + states + 5 * CHUNK)
 
 
 @dataclass(frozen=True)
-class Routed:
-    """A mixture of experts. Widths are those of one expert."""
+class Experts:
+    """A mixture of experts. Bytes are per token."""
 
     count: int
-    chosen: int
-    wide: int
+    per_token: int
+    # The widths of one expert: its up projection's output, gate included, and its down projection's input.
+    up: int
     inner: int
-    # Whether our kernel has their activation.
-    is_gated_kernel: bool
-    # Of all an expert's adapters together.
+    # Whether anytune has a kernel for the experts' activation.
+    has_gated_kernel: bool
+    # The summed rank of one expert's adapters.
     rank: int
-    # Of an MLP that the mixture runs for every token.
+    # The width of a shared expert, which runs for every token; 0 without one.
     shared: int
 
-    def values(self, hidden: int) -> int:
-        """Of the weights that a token meets."""
-        return hidden * (self.chosen * (self.wide + self.inner) + 3 * self.shared)
+    def weights_per_token(self, hidden: int) -> int:
+        return hidden * (self.per_token * (self.up + self.inner) + 3 * self.shared)
 
-    def kept(self, ends: Ends) -> int:
-        """For a token: the up projection's outputs, the router's scores, and what a shared MLP's own code keeps."""
-        values = self.chosen * (self.wide + self.rank) + ends.hidden * bool(self.rank or self.shared)
-        values += 4 * self.shared + ends.hidden * bool(self.shared)
-        return values * ends.size + 4 * self.count + 32 * self.chosen
+    def saved(self, residual: Residual) -> int:
+        """The up projection's outputs, the router's scores, and what a shared expert's own code saves."""
+        values = self.per_token * (self.up + self.rank) + residual.hidden * bool(self.rank or self.shared)
+        values += 4 * self.shared + residual.hidden * bool(self.shared)
+        return values * residual.size + 4 * self.count + 32 * self.per_token
 
-    def work(self, ends: Ends) -> int:
-        rows = ends.hidden + self.wide + max(2 * self.inner, bool(self.rank) * ends.hidden)
-        rows = max(rows, (not self.is_gated_kernel) * (self.wide + 8 * self.inner))
-        # The gradient of a shared MLP's output waits meanwhile, and so does its gate's.
-        return (self.chosen * rows + 2 * ends.hidden * bool(self.shared)) * ends.size + 2 * ends.stream
+    def work(self, residual: Residual) -> int:
+        values = residual.hidden + self.up + max(2 * self.inner, residual.hidden if self.rank else 0)
+        if not self.has_gated_kernel:
+            values = max(values, self.up + 8 * self.inner)
+        # The gradients of a shared expert's output and of its gate wait meanwhile.
+        waiting = 2 * residual.hidden if self.shared else 0
+        return (self.per_token * values + waiting) * residual.size + 2 * residual.stream
 
 
 @dataclass(frozen=True)
 class Mlp:
-    ends: Ends
-    # Of the dense MLP; 0 without one.
+    residual: Residual
+    # The width of the dense MLP; 0 without one.
     inner: int
     is_fused: bool
     kernels: bool
-    routed: Routed | None = None
-    # The width of a per-layer input.
-    side: int = 0
+    experts: Experts | None
+    # The width of the layer's own embedding input, as in Gemma 4; 0 without one.
+    per_layer_input: int
 
-    def _dense_kept(self, recompute: Recompute) -> float:
-        ends, whole = self.ends, not (self.is_fused and recompute.cheap_ops)
-        if not self.inner:
-            return ends.kept(False, 0)
-        values = self.inner * (2 + whole)
+    def saved(self, tokens: TokenCounts, recompute: Recompute, is_recomputed: bool) -> float:
+        residual = self.residual
+        # Never recomputed: a hyper-connection, the sum of a dense MLP and experts, and a per-layer input's modules.
+        always = residual.connection_saved + bool(self.inner and self.experts) * residual.stream
+        always += self._per_layer_input_saved
+        inside = residual.stream if is_recomputed else self._dense_saved(recompute) + self._experts_saved
+        return tokens.live * (always + inside)
+
+    def work(self, tokens: TokenCounts, recompute: Recompute, is_recomputed: bool) -> float:
+        residual, size, running = self.residual, self.residual.size, tokens.running
+        routed = running * (self.experts.work(residual) + is_recomputed * self._experts_saved) if self.experts else 0
+        # Without kernels, PyTorch's ops make temporaries of the same width.
+        inner, scaled = self.inner * (1 if self.kernels else 2), residual.dora_copies * residual.dora_in_mlp
+        dense = running * (max(3 * inner * size, 2 * inner * size + scaled) + 2 * residual.stream)
         if not self.is_fused:
-            values += 3 * ends.hidden * (ends.norms_input + ends.norms_output) + self.inner
-        return values * ends.size + ends.kept(whole, ends.size) + ends.dora_in_mlp
-
-    @property
-    def _routed_kept(self) -> int:
-        if self.routed is None:
-            return 0
-        # Beside a dense MLP, the experts have a norm after them, and their router one in fp32.
-        return self.routed.kept(self.ends) + bool(self.inner) * (
-            self.ends.stream + 4 * self.ends.hidden * (self.ends.size < 4)
-        )
-
-    @property
-    def _side_kept(self) -> int:
-        return self.side and 2 * self.ends.stream + 3 * self.side * self.ends.size
-
-    def kept(self, load: Load, recompute: Recompute, is_recomputed: bool) -> float:
-        ends = self.ends
-        # These are outside of what is recomputed: a sum before its norm, and a per-layer input's modules.
-        always = ends.connection + bool(self.inner and self.routed) * ends.stream
-        always += self._side_kept
-        return load.live * (
-            always + (ends.stream if is_recomputed else self._dense_kept(recompute) + self._routed_kept)
-        )
-
-    def work(self, load: Load, recompute: Recompute, is_recomputed: bool) -> float:
-        ends, size = self.ends, self.ends.size
-        routed = (
-            0 if self.routed is None else load.running * (self.routed.work(ends) + is_recomputed * self._routed_kept)
-        )
-        # Plain ops make temporaries of this width too.
-        inner, scaled = self.inner * (1 if self.kernels else 2), ends.dora_copies * ends.dora_in_mlp
-        dense = load.running * (max(3 * inner * size, 2 * inner * size + scaled) + 2 * ends.stream)
-        if not self.is_fused:
-            dense += load.live * self._dense_kept(recompute)
+            dense += tokens.live * self._dense_saved(recompute)
         elif is_recomputed:
-            each = max(5 * inner * size, 4 * inner * size + scaled) + ends.dora_in_mlp + 2 * ends.stream
-            dense = min(recompute.tile, load.running) * each + load.running * 2 * ends.stream
-        # What the per-layer input kept has gone by then.
-        return max(dense, routed) - load.running * self._side_kept
+            each = max(5 * inner * size, 4 * inner * size + scaled) + residual.dora_in_mlp + 2 * residual.stream
+            dense = min(recompute.tile, running) * each + running * 2 * residual.stream
+        # What the per-layer input saved has been freed by then.
+        return max(dense, routed) - running * self._per_layer_input_saved
+
+    def _dense_saved(self, recompute: Recompute) -> float:
+        residual, saves_cheap_ops = self.residual, not (self.is_fused and recompute.cheap_ops)
+        if not self.inner:
+            return residual.saved(False, 0)
+        values = self.inner * (3 if saves_cheap_ops else 2)
+        if not self.is_fused:
+            values += 3 * residual.hidden * (residual.norms_input + residual.norms_output) + self.inner
+        return values * residual.size + residual.saved(saves_cheap_ops, residual.size) + residual.dora_in_mlp
+
+    @property
+    def _experts_saved(self) -> int:
+        if self.experts is None:
+            return 0
+        residual = self.residual
+        # Beside a dense MLP, the experts have a norm after them, and their router has one in fp32.
+        norms = residual.stream + 4 * residual.hidden * (residual.size < 4) if self.inner else 0
+        return self.experts.saved(residual) + norms
+
+    @property
+    def _per_layer_input_saved(self) -> int:
+        width = self.per_layer_input
+        return 2 * self.residual.stream + 3 * width * self.residual.size if width else 0
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """The layers of a model that take the same memory."""
+
+    mixer: Attention | Recurrent
+    mlp: Mlp
+    # Whether later layers reuse these layers' keys and values.
+    hands_on_keys: bool
+    has_n_grams: bool
+    indices: tuple[int, ...]
+
+    def count_before(self, index: int) -> int:
+        """How many layers of this kind come before layer `index`."""
+        return bisect_left(self.indices, index)
+
+
+def layer_kinds(
+    model: CausalLM, residual: Residual, device: Device, dtype: torch.dtype, kernels: bool, lora: Lora
+) -> list[LayerKind]:
+    """Sort the layers of a meta model that can be fused into kinds."""
+    decoder = model.get_decoder()
+    family, config, expert_ranks = known_family(decoder), decoder.config, Counter[nn.Module]()
+    for name, weights in lora.modules.items():
+        if weights.is_parameter:
+            expert_ranks[model.get_submodule(name.rpartition(".")[0])] += weights.rank
+    backends: dict[LayerShape, str] = {}
+    found: dict[tuple[Attention | Recurrent, Mlp, bool, bool], list[int]] = {}
+    for index, layer in enumerate(layers_of(decoder)):
+        shape = layer_shape(decoder, index)
+        if shape not in backends and shape.heads:
+            backends[shape] = choose_attention(device, attention_need(decoder, dtype, index=index)).backend
+        elif shape not in backends:
+            backends[shape] = "" if shape.delta is None else choose_delta_rule(device, dtype, shape.delta)[0].backend
+        mixer: Attention | Recurrent
+        if shape.heads:
+            mixer = Attention(
+                residual,
+                shape,
+                backends[shape],
+                is_gated=family.gates_attention,
+                norms_values=len(family.head_norms) == 3,
+                reuses_keys=reuses_keys(family, layer),
+                longest_dense_row=config.indexer_budget if family.picks_keys else None,
+                indexer_scores=config.indexer_n_heads / config.indexer_compress_ratio if family.picks_keys else 0,
+            )
+        else:
+            mixer = Recurrent(residual, shape.delta, backends[shape], device.is_cpu, kernels)
+        experts, own_input = _experts_of(layer, config, expert_ranks), getattr(layer, "hidden_size_per_layer_input", 0)
+        mlp = Mlp(residual, shape.intermediate, not why_own_mlp(family, layer), kernels, experts, own_input)
+        key = mixer, mlp, hands_on_keys(family, layer), getattr(layer, "ple", None) is not None
+        found.setdefault(key, []).append(index)
+    return [LayerKind(*key, tuple(indices)) for key, indices in found.items()]
+
+
+def experts_per_token(config: ModelConfig) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
+
+
+def _experts_of(layer: nn.Module, config: ModelConfig, ranks: Counter[nn.Module]) -> Experts | None:
+    if (experts := next(filter(holds_experts, layer.modules()), None)) is None:
+        return None
+    stacks = [weight for weight in experts.parameters() if is_experts(weight) or weight.ndim == 3]
+    up, down = (stack.numel() // (len(stack) * config.hidden_size) for stack in stacks)
+    shared = next((x.down_proj.in_features for name, x in layer.named_modules() if name.endswith("shared_expert")), 0)
+    has_kernel = gated_kernel_for(experts) is not None
+    return Experts(len(stacks[0]), experts_per_token(config), up, down, has_kernel, ranks[experts], shared)

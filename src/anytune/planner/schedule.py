@@ -13,8 +13,9 @@ _EVALUATIONS_FOR_BEST = 10
 
 
 def advise_on_lr(recipe: Recipe) -> None:
-    """Full fine-tuning takes a tenth of LoRA's rate, and a recipe for one is often copied for the other."""
-    lr, (usual, name) = recipe.lr, (2e-5, "full fine-tuning") if recipe.method == "full" else (2e-4, "LoRA")
+    """Note a learning rate that is ten times off. A recipe for LoRA is often copied for full fine-tuning, or back."""
+    lr = recipe.lr
+    usual, name = (2e-5, "full fine-tuning") if recipe.method == "full" else (2e-4, "LoRA")
     if (ratio := round(max(lr / usual, usual / lr), 6)) >= 10:
         side, risk = ("above", "diverge") if lr > usual else ("below", "learn very little")
         notify(f"lr {lr:g} is {ratio:,.0f} times {side} the usual {usual:g} for {name}, so the run may {risk}.")
@@ -28,7 +29,7 @@ class Schedule:
     warmup: int
     per_epoch: int
     batch_size: int
-    # None keeps the rows in their order.
+    # The seed that shuffles the rows; None keeps their order.
     order_seed: int | None
     eval_every: int | None
 
@@ -44,7 +45,7 @@ class Schedule:
         return cls(recipe.schedule, recipe.lr, steps, warmup, per_epoch, recipe.batch_size, seed, eval_every)
 
     def rows(self, count: int, done: int) -> Iterator[list[int]]:
-        """Which of `count` rows make each step after step `done`."""
+        """The indices of each step's rows, out of `count`, for the steps after step `done`."""
         epoch, within = divmod(done, self.per_epoch)
         order = step_rows(count, self.batch_size, self.per_epoch, self.order_seed, epoch)
         return itertools.islice(order, within, within + self.steps - done)
@@ -53,7 +54,7 @@ class Schedule:
         return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
 
     def lr(self, step: int) -> float:
-        """The rate of a step, counted from 1. No step has a rate of zero, so each one learns."""
+        """The learning rate of a step, counted from 1. No step has a rate of zero, so each one learns."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
         done = (step - 1 - self.warmup) / (self.steps - self.warmup)

@@ -33,14 +33,13 @@ from anytune.ops.grouped import choose_groups_for
 from anytune.ops.inventory import kernel_uses
 from anytune.ops.method_kernels import method_uses
 from anytune.planner.decisions import Decision, Plan, describe_device, describe_kernels, lines_of
+from anytune.planner.description import UntrainedTokens
+from anytune.planner.footprint import checkpoint_bytes
 from anytune.planner.parallelism import bytes_sent
 from anytune.planner.schedule import Schedule
-from anytune.planner.search import MemoryPlan, Planner
-from anytune.planner.sizing import Sizing
+from anytune.planner.search import MemoryPlan, Planner, Sizing
 from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
-from anytune.training.new_tokens import Untrained
-from anytune.training.state import checkpoint_bytes
 
 _TOKENS_NAMED = 6
 
@@ -169,7 +168,7 @@ def _left_unadapted(meta_model: Any, lora: Lora) -> list[str]:
     return [f"{note}, in all {values[0] / values[1]:.0%} of the model's weights", *advice]
 
 
-def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: Untrained) -> Plan:
+def describe_tokens(model: Any, tokenizer: Any, lora: Lora, untrained: UntrainedTokens) -> Plan:
     """Nothing, unless a token has rows or needs them. `model` may be a skeleton."""
     reasons = dict.fromkeys(lora.tokens.ids, "from init_adapter") | untrained.reasons
     if not reasons:
@@ -207,7 +206,7 @@ def describe_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
 
 def describe_saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Plan:
     every = count(recipe.save_every, "step") if isinstance(recipe.save_every, int) else recipe.save_every
-    size = in_units(checkpoint_bytes(lora, recipe))
+    size = in_units(checkpoint_bytes(lora, recipe.optimizer, recipe.keep_best))
     best = (
         f"; the result is the best of an evaluation every {count(schedule.eval_every or 1, 'step')}" * recipe.keep_best
     )
@@ -215,8 +214,8 @@ def describe_saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Plan:
 
 
 def sent_bytes(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> int:
-    shards = sizing.shards(planner.demand.packing.kind == "flat")
-    return bytes_sent(shards, sizing.lora, sizing.parallelism.processes, planner.passes(memory.budget))
+    shards = sizing.shards(planner.workload.packing.kind == "flat")
+    return bytes_sent(shards, sizing.lora, sizing.parallelism.processes, planner.passes_per_step(memory.limits))
 
 
 def describe_processes(recipe: Recipe, sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:
@@ -230,7 +229,7 @@ def describe_processes(recipe: Recipe, sizing: Sizing, planner: Planner, memory:
     reasons.append("the shards would not fit on the devices" * parallelism.in_host)
     layout = "the model is sharded" if parallelism.is_sharded else "each has the whole model"
     layout += ", and waits in the host" * parallelism.in_host
-    passes = f"; passes that gather the weights: {planner.passes(memory.budget):.3g}" * parallelism.is_sharded
+    passes = f"; passes that gather the weights: {planner.passes_per_step(memory.limits):.3g}" * parallelism.is_sharded
     sent = in_units(sent_bytes(sizing, planner, memory))
     return {
         "processes": Decision(
@@ -241,13 +240,15 @@ def describe_processes(recipe: Recipe, sizing: Sizing, planner: Planner, memory:
 
 
 def describe_memory(sizing: Sizing, planner: Planner, memory: MemoryPlan) -> Plan:
-    samples, free_memory = planner.demand.samples, planner.free_memory
-    if reason := sizing.why_nothing_is_shared(planner.demand.packing.kind == "flat"):
+    samples, free_memory = planner.workload.samples, planner.free_memory
+    if reason := sizing.why_nothing_is_shared(planner.workload.packing.kind == "flat"):
         sharing = Decision("off", reason)
     elif not any(step.longest_shared for step in samples):
         sharing = Decision("on", "no gain is expected from it")
     else:
-        computed = sum(group.tokens for step in samples for group in every_micro_batch(step.groups(memory.budget)))
+        computed = sum(
+            group.tokens for step in samples for group in every_micro_batch(step.micro_batches(memory.limits))
+        )
         sharing = Decision(
             "on", f"about {computed / sum(step.row_tokens for step in samples):.0%} of the tokens are computed"
         )

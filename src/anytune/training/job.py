@@ -31,12 +31,10 @@ from anytune.notices import notify
 from anytune.planner import summary as plans
 from anytune.planner.decisions import Plan
 from anytune.planner.exportable import describe_exports
-from anytune.planner.refusal import why_it_does_not_fit
+from anytune.planner.fitting import why_it_does_not_fit
 from anytune.planner.schedule import Schedule
-from anytune.planner.search import MemoryPlan, Planner
-from anytune.planner.sizing import Sizing
-from anytune.planner.stored_plan import reused_plan
-from anytune.planner.workspace import Workspace
+from anytune.planner.search import MemoryPlan, Planner, Sizing
+from anytune.planner.workspace import Workspace, reused_plan
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, read_adapter

@@ -1,6 +1,6 @@
 """Decides which special tokens get trainable rows: those that are new, and those that the base never learned."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from anytune.models.adapters.lora import Lora, why_no_token_rows
 from anytune.models.adapters.token_rows import Rows, TokenRows, TokenTable, is_likely_after, rows_by_table
 from anytune.models.vocabulary import distinct_embedding_and_head, vocabulary_size, why_rows_cannot_train, with_rows
 from anytune.models.vocabulary import embedding_and_head as tables
+from anytune.planner.description import UntrainedTokens
 
 _ROWS_READ, _LONGEST_CONTEXT = 64, 256
 
@@ -27,15 +28,6 @@ class SpecialTokens:
     old: frozenset[int]
     # Those that end an answer, each with the tokens before it in a short row.
     ends: dict[int, list[int]]
-
-
-@dataclass(frozen=True)
-class Untrained:
-    """The tokens that need rows, each with the reason."""
-
-    reasons: dict[int, str] = field(default_factory=dict)
-    # Why they get none, if so.
-    obstacle: str = ""
 
 
 def special_tokens(
@@ -82,10 +74,10 @@ def with_room_for_new_tokens(meta_model: Any, lora: Lora, used: frozenset[int]) 
     return _with_rows(meta_model, lora, trained)
 
 
-def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: bool) -> tuple[Lora, Untrained]:
+def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: bool) -> tuple[Lora, UntrainedTokens]:
     """The adapter to start from, given the loaded base."""
     if not (special.new or special.old):
-        return lora, Untrained()
+        return lora, UntrainedTokens()
     own = _tables(model)
     signs = {name: table.untrained(sorted(special.old)) for name, table in own.items()}
     doubted = {token: sign for found in signs.values() for token, sign in found.items()}
@@ -94,12 +86,12 @@ def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: b
     learned = {token for end, expected in ends.items() if expected for token in (*special.ends[end], end)}
     reasons = {token: f"never trained, {sign}" for token, sign in doubted.items() if token not in learned}
     if not (reasons := reasons | dict.fromkeys(special.new, "new")):
-        return lora, Untrained()
+        return lora, UntrainedTokens()
     if is_stored and _trains_both_tables(model, lora):
-        return lora, Untrained()
+        return lora, UntrainedTokens()
     obstacle = why_rows_cannot_train(model) or why_no_token_rows(model, lora)
     if obstacle := "init_adapter makes nothing else trainable" if is_stored else obstacle:
-        return lora, Untrained(reasons, obstacle)
+        return lora, UntrainedTokens(reasons, obstacle)
 
     ids, own_end, trained = tuple(sorted(reasons)), _trained_end(model, own), {}
     for name, table in own.items():
@@ -109,7 +101,7 @@ def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: b
             table.start(x, own_end if x in special.ends else None) if x in fresh else table.rows([x])[0] for x in ids
         ]
         trained[name] = Rows(ids, torch.stack(rows))
-    return _with_rows(model, lora, trained), Untrained(reasons)
+    return _with_rows(model, lora, trained), UntrainedTokens(reasons)
 
 
 def _trains_both_tables(model: Any, lora: Lora) -> bool:

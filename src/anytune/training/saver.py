@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from anytune.errors import TrainingError, first_line
 from anytune.models.adapters.lora import Lora
 from anytune.notices import in_units, notify, notify_once
-from anytune.planner.stored_plan import plan_to_store
+from anytune.planner.footprint import checkpoint_bytes
+from anytune.planner.workspace import plan_to_store
 from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.folder import RunFolder
 from anytune.runs.record import MetricsLog
-from anytune.training.state import State, checkpoint_bytes
+from anytune.training.state import State
 from anytune.training.stopping import LostProcessError
 
 # One failure may pass. After more, training on would only add to what is lost.
@@ -41,7 +42,7 @@ class Saver:
         return next(iter(self._folder.checkpoints.newest_first()), None)
 
     def warn_if_disk_is_small(self, lora: Lora) -> None:
-        each = checkpoint_bytes(lora, self._recipe)
+        each = checkpoint_bytes(lora, self._recipe.optimizer, self._recipe.keep_best)
         # Older ones go only once the newest is whole.
         coming = max(self._keep + 1 - len(self._folder.checkpoints.newest_first()), 1)
         if (needed := coming * each) > (free := shutil.disk_usage(self._folder.path).free):

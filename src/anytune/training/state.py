@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from anytune.models.adapters.lora import Lora
+from anytune.planner.footprint import state_bytes
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Checkpoint
 from anytune.runs.folder import RunFolder
 from anytune.runs.tensor_files import read_tensors, write_tensors
-from anytune.training.optimizers import state_bytes
 from anytune.training.stepper import Stepper, Stored
 
 Metrics = dict[str, Any]

@@ -181,10 +181,10 @@ class Stepper:
         self.workspace.free()
 
     def _batches(self, examples: Sequence[Example]) -> list[CollatedBatch]:
-        rows, budget = list(examples), self.workspace.memory.budget
-        if self._laid_out is None or self._laid_out[:2] != (rows, budget):
-            groups = StepRows(rows, self.workspace.packing).groups(budget)
-            self._laid_out = rows, budget, [collate(group, self.device) for group in groups]
+        rows, limits = list(examples), self.workspace.memory.limits
+        if self._laid_out is None or self._laid_out[:2] != (rows, limits):
+            groups = StepRows(rows, self.workspace.packing).groups(limits)
+            self._laid_out = rows, limits, [collate(group, self.device) for group in groups]
         return self._laid_out[2]
 
     def _accumulate(self, number: int, examples: Sequence[Example], loss_scale: float) -> Tensor:

@@ -7,11 +7,16 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from anytune import notices  # noqa: F401 (sets up the logger "anytune" before the user's program can configure it)
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.runs.record import Run
 from anytune.version import __version__
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 __all__ = [
     "AnytuneError",
@@ -28,7 +33,7 @@ __all__ = [
     "train",
 ]
 
-_Model = TypeVar("_Model")
+_Model = TypeVar("_Model", bound="torch.nn.Module")
 _Path = str | os.PathLike[str]
 _Precision = Literal["auto", "bf16", "fp16", "fp32"]
 _Quantize = Literal["none", "nf4", "int8"]
@@ -82,7 +87,7 @@ def export(
     revision: str | None = None,
     quantize: _Quantize | None = None,
     precision: _Precision = "auto",
-    device: Any = "auto",
+    device: "str | torch.device" = "auto",
     kernels: Literal["auto", "reference"] = "auto",
     trust_remote_code: bool = False,
 ) -> Path:
@@ -111,19 +116,19 @@ def load(
     quantize: _Quantize | None = None,
     rope_scaling: str | Mapping[str, Any] | None = None,
     precision: _Precision = "auto",
-    device: Any = "auto",
+    device: "str | torch.device" = "auto",
     kernels: Literal["auto", "reference"] = "auto",
     trust_remote_code: bool = False,
-) -> tuple[Any, Any]:
-    """A frozen transformers model on the fast path, in evaluation mode, and its tokenizer.
+) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    """Load a frozen transformers model on the fast path, in evaluation mode, and its tokenizer.
 
     `model` is a Hub id or a folder. A run or an adapter folder gives its base with the adapter on it, quantised
     and scaled as in training unless `quantize` or `rope_scaling` says otherwise. The keywords are the recipe's.
     """
-    from anytune.toolkit import models
+    from anytune.toolkit import loading
 
     name = os.fspath(model)
-    return models.load(name, revision, quantize, precision, str(device), kernels, trust_remote_code, rope_scaling)
+    return loading.load(name, revision, quantize, precision, str(device), kernels, trust_remote_code, rope_scaling)
 
 
 def add_lora(
@@ -143,7 +148,8 @@ def add_lora(
 ) -> _Model:
     """Freeze a transformers model, give it a trainable fp32 adapter and put it on the fast path, all in place.
 
-    Its `save_pretrained` then writes the adapter. Without `seed`, the start follows `torch.manual_seed`.
+    The model's `save_pretrained` then writes the adapter. Without `seed`, the adapter's initial weights follow
+    `torch.manual_seed`. The other keywords are the recipe's.
     """
     from anytune.models.adapters.methods import Method
     from anytune.toolkit import adapters
@@ -153,7 +159,7 @@ def add_lora(
     return model
 
 
-def save_adapter(model: Any, path: _Path) -> None:
+def save_adapter(model: "torch.nn.Module", path: _Path) -> None:
     """Write the model's adapter to a folder that `PeftModel.from_pretrained` loads."""
     from anytune.toolkit import saving
 
@@ -171,7 +177,8 @@ def load_adapter(model: _Model, path: _Path) -> _Model:
 def speed_up(model: _Model, precision: _Precision | None = None) -> _Model:
     """Put a loaded transformers or PEFT model on the fast path, in place. No parameter or other instance changes.
 
-    It computes in `precision`; without one, in autocast's dtype when that is on, and otherwise in its weights'.
+    The model computes in `precision`. Without one, it computes in autocast's dtype when autocast is on, and
+    otherwise in its weights' dtype.
     """
     from anytune.models import speed_up as fast
 

@@ -1,4 +1,4 @@
-"""Errors raised on purpose. A message gives the value, the cause and the fix."""
+"""The errors that anytune raises on purpose. Each message gives the value, the cause and the fix."""
 
 import difflib
 from collections.abc import Iterable

@@ -18,13 +18,15 @@ from anytune.notices import say, stderr
 
 
 class _Lines:
+    """Plain lines, for a log file or a pipe."""
+
     seconds_between_frames = 10.0
 
     def show(self, line: str, done: int) -> None:
         say(line)
 
     def close(self) -> None:
-        """A line that has been written stays."""
+        """Lines need no closing."""
 
 
 class _TerminalBar:
@@ -48,7 +50,7 @@ class _TerminalBar:
 
 
 class _NotebookBar:
-    """An output of its own, so that notices appear below it and never inside it. It needs no widgets."""
+    """A bar in a notebook output of its own, so that notes appear below the bar. It needs no widgets."""
 
     seconds_between_frames = 0.5
 
@@ -72,14 +74,19 @@ class _NotebookBar:
 
 
 def _in_notebook() -> bool:
-    """Jupyter's and Colab's shells have a kernel, and IPython in a terminal has none."""
+    # Jupyter's and Colab's shells have a kernel, and IPython in a terminal has none.
     return "IPython" in sys.modules and getattr(sys.modules["IPython"].get_ipython(), "kernel", None) is not None
 
 
 class _Progress:
+    """Picks the display for where the program runs. A `transient` bar is erased when the work ends."""
+
     def __init__(self, total: int | None, transient: bool) -> None:
-        bar = _NotebookBar if _in_notebook() else _TerminalBar if stderr().isatty() else None
-        self._display = _Lines() if bar is None else bar(total, transient)
+        self._display: _NotebookBar | _TerminalBar | _Lines
+        if _in_notebook():
+            self._display = _NotebookBar(total, transient)
+        else:
+            self._display = _TerminalBar(total, transient) if stderr().isatty() else _Lines()
         self._started = self._last_frame = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -98,12 +105,12 @@ class _Progress:
 
 
 class RowProgress(_Progress):
-    """Of work on rows. It shows nothing unless that takes a while."""
+    """Progress through rows, such as while tokenising. Nothing is shown for work that ends quickly."""
 
-    _QUIET_SECONDS, _TELLING_ROWS = 0.5, 100
+    _QUIET_SECONDS, _ROWS_FOR_AN_ESTIMATE = 0.5, 100
 
     def __init__(self, most_rows: int | None, doing: str = "tokenising", is_exact: bool = False) -> None:
-        """`is_exact` says that there will be just `most_rows`."""
+        """`is_exact` says that there will be exactly `most_rows` rows, so that the time left can be shown."""
         super().__init__(most_rows, transient=True)
         self._doing, self._rows, self._total = doing, 0, most_rows if is_exact else None
 
@@ -117,14 +124,16 @@ class RowProgress(_Progress):
         else:
             figures = f"{self._rows:,}/{self._total:,} rows"
             # Rows end a batch at a time, so the first few say little of the rate.
-            if self._rows >= min(self._total / 5, self._TELLING_ROWS):
+            if self._rows >= min(self._total / 5, self._ROWS_FOR_AN_ESTIMATE):
                 figures += f"  {self._time_left(now, self._rows, self._total - self._rows)}"
         self._display.show(f"{self._doing}  {figures}", self._rows)
 
 
 class StepProgress(_Progress):
+    """Progress through training: the step, the loss, speed, memory and the time left."""
+
     def __init__(self, steps: int, device: Device, done_steps: int = 0) -> None:
-        """Speed and time left come from the steps after `done_steps`, which are those that this process runs."""
+        """`done_steps` were trained before a resume, and so do not count for the speed and the time left."""
         super().__init__(steps, transient=False)
         self.steps, self.device, self._done_before = steps, device, done_steps
         self._tokens = self._seconds = 0.0
@@ -142,6 +151,7 @@ class StepProgress(_Progress):
         super().__exit__()
 
     def update(self, metrics: Mapping[str, Any]) -> None:
+        """Take in a step's line of metrics.jsonl. An objective's further metrics are not shown."""
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
         self._unshown, eval_loss = metrics, metrics.get("eval_loss")

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import anytune
-from anytune.cli import demo
+from anytune.cli import chat
 from anytune.data.examples import Example
 from tests import oracle, tiny
 
@@ -68,7 +68,7 @@ def test_a_run_from_a_newer_anytune_is_refused(command, recipe):
 
 
 def test_the_demo_never_reuses_a_folder(command, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_RECIPE", demo._RECIPE | {"model": str(model_folder()), "max_steps": 2})
+    monkeypatch.setattr(chat, "DEMO_RECIPE", chat.DEMO_RECIPE | {"model": str(model_folder()), "max_steps": 2})
     monkeypatch.chdir(tmp_path)
     (tmp_path / "anytune-demo").mkdir()
     outcome = command("demo")

@@ -7,7 +7,7 @@ import yaml
 from peft import PeftModel
 
 import anytune
-from anytune.recipe.builtin import builtin_recipes
+from anytune.recipe.files import builtin_recipes
 from anytune.recipe.schema import Recipe
 from tests import oracle, tiny
 from tests.meta_format import save_meta

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import anytune
-from anytune.cli.demo import _RECIPE
+from anytune.cli.chat import DEMO_RECIPE
 from anytune.data.encoder import Encoder
 from anytune.exports.gguf.tokenizer import chat_of
 from tests.exports import gguf_cases as cases
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, llama_cpp.needed, pytest.mark.usefixtures("onlin
 
 # The sample does not have it.
 QUESTION, MOST_TOKENS = "What is the capital of Italy?", 48
-MESSAGES = [{"role": "system", "content": _RECIPE["system"]}, {"role": "user", "content": QUESTION}]
+MESSAGES = [{"role": "system", "content": DEMO_RECIPE["system"]}, {"role": "user", "content": QUESTION}]
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def exported(output_of, run, tmp_path):
 @pytest.fixture(scope="module")
 def run(online, tmp_path_factory):
     # In fp32, every CPU trains the same model.
-    keys = _RECIPE | {"epochs": 2, "samples": 0, "precision": "fp32"}
+    keys = DEMO_RECIPE | {"epochs": 2, "samples": 0, "precision": "fp32"}
     return anytune.train(**keys, out=tmp_path_factory.mktemp("real") / "run").path
 
 
@@ -49,7 +49,7 @@ def assert_runs_as_trained(commands, run, answer):
     tokenizer = AutoTokenizer.from_pretrained(run)
     with llama_cpp.serving(*commands["llama-server"]) as server:
         ours = [*tokenizer(cases.TEXTS)["input_ids"]]
-        ours.append(Encoder(tokenizer).prompt_ids(chat_of(_RECIPE["system"], QUESTION), set()))
+        ours.append(Encoder(tokenizer).prompt_ids(chat_of(DEMO_RECIPE["system"], QUESTION), set()))
         theirs = [server.token_ids(text, add_special=True) for text in (*cases.TEXTS, server.prompt(MESSAGES))]
         reply = server.chat(MESSAGES, MOST_TOKENS)
     print(f"  same ids on {len(ours)} texts ({sum(map(len, ours))} tokens): {theirs == ours}")

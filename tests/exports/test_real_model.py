@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from anytune.cli.demo import _RECIPE
+from anytune.cli.chat import DEMO_RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
 
@@ -14,10 +14,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
 
 @pytest.mark.parametrize("method", ["--quantize none", "--quantize nf4", "--method full --lr 2e-5"])
 def test_a_merged_run_keeps_its_held_out_loss_in_plain_transformers(output_of, tmp_path, method):
-    rows, run, out = tiny.read_jsonl(Path(_RECIPE["data"])), tmp_path / "run", tmp_path / "merged"
+    rows, run, out = tiny.read_jsonl(Path(DEMO_RECIPE["data"])), tmp_path / "run", tmp_path / "merged"
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
-    reading = ("--model", _RECIPE["model"], "--system", _RECIPE["system"])
+    reading = ("--model", DEMO_RECIPE["model"], "--system", DEMO_RECIPE["system"])
     # At the default rate, most of the update is too small for the nearest value in bf16 to keep.
     training = (*method.split(), "--batch-size", 4, "--samples", 0, "--precision", "fp32")
     output_of("train", *reading, *training, "--data", data, "--eval-data", held_out, "--out", run)

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from anytune.errors import InputError
 from anytune.models.loading.config import config_file, with_rope_scaling
 from anytune.models.loading.source import find_model
-from anytune.recipe.rope import rope_scaling
+from anytune.recipe.values import parse_rope_scaling
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 4096, "rope_theta": 500.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0}
@@ -18,7 +18,7 @@ LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 
 def scaled(folder, values, scaling):
     (folder / "config.json").write_text(json.dumps(values))
-    return with_rope_scaling(find_model(str(folder)), rope_scaling(scaling))
+    return with_rope_scaling(find_model(str(folder)), parse_rope_scaling(scaling))
 
 
 @pytest.mark.parametrize("is_resaved", [False, True], ids=["older file", "newer file"])
@@ -40,7 +40,7 @@ def test_transformers_reads_the_written_config_as_it_was_trained(tmp_path, value
     text = AutoConfig.from_pretrained(tmp_path).get_text_config()
     assert (text.rope_parameters, text.max_position_embeddings) == (source.text_config.rope_parameters, context)
     by_layer = text.rope_parameters
-    assert rope_scaling(scaling).items() <= by_layer.get("full_attention", by_layer).items()
+    assert parse_rope_scaling(scaling).items() <= by_layer.get("full_attention", by_layer).items()
     assert by_layer.get("sliding_attention", {"rope_type": "default"})["rope_type"] == "default"
 
 

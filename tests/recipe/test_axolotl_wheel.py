@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import FAMILIES, for_this_model, set_template
-from anytune.recipe.foreign.axolotl_templates import TEMPLATES
+from anytune.recipe.foreign.axolotl_data import TEMPLATES
 
 pytestmark = pytest.mark.slow
 

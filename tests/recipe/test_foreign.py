@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from anytune import InputError
-from anytune.recipe.foreign.trainers import translate
+from anytune.recipe.foreign import translate
 from tests.recipe import test_axolotl, test_torchtune
 from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
 
@@ -54,6 +54,12 @@ def test_a_files_text_cannot_drive_the_terminal(resolve, capsys):
     assert "\x1b" not in capsys.readouterr().err
 
 
+def checked(trainer, document, edits):
+    translation = translate(trainer, document, edits, {})
+    translation.raise_refusals()
+    return translation
+
+
 @pytest.mark.parametrize("trainer", ["torchtune", "Axolotl"])
 def test_any_value_anywhere_is_read_or_refused(trainer):
     draw = random.Random(0)
@@ -64,7 +70,7 @@ def test_any_value_anywhere_is_read_or_refused(trainer):
         cases = [(yaml.safe_load(AXOLOTL + x), []) for x in test_axolotl.HONOURED]
     outcomes = set()
     for document, edits in cases:
-        document = translate(trainer, document, edits, {}).document
+        document = checked(trainer, document, edits).document
         for _ in range(8):
             holder = changed = copy.deepcopy(document)
             *path, last = draw.choice([place for place, _ in places(document)])
@@ -72,7 +78,7 @@ def test_any_value_anywhere_is_read_or_refused(trainer):
                 holder = holder[name]
             holder[last] = copy.deepcopy(draw.choice(odd))
             try:
-                outcomes.add(type(translate(trainer, changed, [], {})))
+                outcomes.add(type(checked(trainer, changed, [])))
             except InputError:
                 outcomes.add(InputError)
     assert len(outcomes) == 2

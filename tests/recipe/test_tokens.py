@@ -12,7 +12,7 @@ from anytune.data.chat.choice import FAMILIES
 from anytune.data.chat.named import FORMATS
 from anytune.data.splits import Input, encoder_for
 from anytune.recipe.files import make_recipe
-from anytune.recipe.foreign.axolotl_templates import TEMPLATES
+from anytune.recipe.foreign.axolotl_data import TEMPLATES
 from anytune.training.method import source_of
 from tests import tiny
 from tests.recipe.theirs import TORCHTUNE

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import anytune
-from anytune.recipe.interval import Interval
+from anytune.recipe.values import Interval
 from anytune.runs.tensor_files import write_tensors
 from tests import tiny
 from tests.families import quick_only_for

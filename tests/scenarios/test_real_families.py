@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import anytune
-from anytune.cli.demo import _RECIPE
+from anytune.cli.chat import DEMO_RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
 
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
     ],
 )
 def test_the_held_out_loss_falls(tmp_path, model, layers, reason):
-    keys = {"model": model, "data": str(_RECIPE["data"]), "out": str(tmp_path / "run"), "eval_split": 0.1}
+    keys = {"model": model, "data": str(DEMO_RECIPE["data"]), "out": str(tmp_path / "run"), "eval_split": 0.1}
     keys |= {"max_steps": 5, "batch_size": 2, "lr": 1e-3, "warmup_steps": 0, "samples": 0}
     anytune.train(**keys)
     record = json.loads((tmp_path / "run/run.json").read_bytes())
@@ -32,7 +32,7 @@ def test_the_held_out_loss_falls(tmp_path, model, layers, reason):
 
 
 def test_peft_measures_the_same_loss_on_a_real_qlora_run(output_of, tmp_path):
-    model, data = _RECIPE["model"], _RECIPE["data"]
+    model, data = DEMO_RECIPE["model"], DEMO_RECIPE["data"]
     data, run = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.read_jsonl(Path(data))[:12]), tmp_path / "run"
     anytune.train(model=model, data=data, out=run, quantize="nf4", max_steps=3, batch_size=4, lr=1e-3, samples=0)
     before, after = (

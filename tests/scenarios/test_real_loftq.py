@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anytune
-from anytune.cli.demo import _RECIPE
+from anytune.cli.chat import DEMO_RECIPE
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 
 @torch.no_grad()
 def predictions(quantize, **adapter):
-    model, tokenizer = anytune.load(_RECIPE["model"], quantize=quantize, precision="fp32", device="cpu")
+    model, tokenizer = anytune.load(DEMO_RECIPE["model"], quantize=quantize, precision="fp32", device="cpu")
     model = anytune.add_lora(model, seed=0, **adapter) if adapter else model
-    rows = tiny.read_jsonl(Path(_RECIPE["data"]))[:16]
+    rows = tiny.read_jsonl(Path(DEMO_RECIPE["data"]))[:16]
     turns = [zip(("user", "assistant"), row.values(), strict=True) for row in rows]
     chats = [[{"role": role, "content": text} for role, text in chat] for chat in turns]
     ids = [torch.tensor([tokenizer.apply_chat_template(chat, return_dict=False)]) for chat in chats]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import anytune
-from anytune.toolkit import contents, saving
+from anytune.toolkit import saving
 from tests.sharding.common import (
     assert_learned_the_same,
     assert_ran_fused,
@@ -72,7 +72,9 @@ def test_adapters_after_wrapping(files):
 def test_one_process_writes_when_all_save(files, tmp_path, route):
     train(model := DistributedDataParallel(fast(route, files["tied"])), steps()[:1])
     with (
-        mock.patch.object(contents.Contents, "write", autospec=True, side_effect=contents.Contents.write) as write,
+        mock.patch.object(
+            saving._AdapterWriter, "write", autospec=True, side_effect=saving._AdapterWriter.write
+        ) as write,
         mock.patch.object(saving, "_SECONDS_FOR_REPLICAS", 60),
     ):
         anytune.save_adapter(model, tmp_path)

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import anytune
 from anytune.models.fused import layer
-from anytune.toolkit import meeting
+from anytune.toolkit import shards
 from tests import new_tokens, oracle
 from tests.sharding.common import (
     Files,
@@ -248,7 +248,7 @@ def test_save_pretrained(files, tmp_path):
 @on_two_ranks
 def test_saving_from_one_process_is_refused_and_spoils_no_later_call(files, tmp_path):
     model = shard(fast("add_lora", files["tied"]))
-    with mock.patch.object(meeting, "SECONDS_FOR_ALL", 0.1):
+    with mock.patch.object(shards, "SECONDS_FOR_ALL", 0.1):
         if dist.get_rank() == 0:
             assert_refused("Call it in every process", anytune.save_adapter, model, tmp_path / "alone")
     dist.barrier()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anytune.cli.demo import _RECIPE
+from anytune.cli.chat import DEMO_RECIPE
 from anytune.errors import InputError
 from anytune.ops.adamw8bit import decoded
 from anytune.planner.footprint import state_bytes
@@ -107,10 +107,19 @@ def test_a_state_of_another_size_is_refused():
 
 @pytest.mark.slow
 def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(online, output_of, tmp_path):
-    rows, losses, sizes = tiny.read_jsonl(Path(_RECIPE["data"])), {}, {}
+    rows, losses, sizes = tiny.read_jsonl(Path(DEMO_RECIPE["data"])), {}, {}
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [row for row in rows if row not in rows[::5]])
-    flags = ("--model", _RECIPE["model"], "--system", _RECIPE["system"], "--data", data, "--eval-data", held_out)
+    flags = (
+        "--model",
+        DEMO_RECIPE["model"],
+        "--system",
+        DEMO_RECIPE["system"],
+        "--data",
+        data,
+        "--eval-data",
+        held_out,
+    )
     flags += ("--batch-size", 4, "--samples", 0, "--precision", "fp32", "--save-every", 7)
     for optimizer in OPTIMIZERS:
         output_of("train", *flags, "--optimizer", optimizer, "--out", run := tmp_path / optimizer)

@@ -10,7 +10,7 @@ import anytune
 from anytune.data.batching import Limits
 from anytune.hardware import precision
 from anytune.hardware.selection import named_device
-from anytune.recipe.kinds import BY_CONTENT, OF_DATA, OF_RUNNING
+from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, RUNTIME_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.training import identity, job
 from tests import new_tokens, oracle, tiny
@@ -137,9 +137,9 @@ def test_out_and_resume_are_enough(keys, command, tmp_path):
 
 
 def test_every_key_is_of_one_kind():
-    kinds = [OF_RUNNING, BY_CONTENT, OF_DATA]
+    kinds = [RUNTIME_KEYS, COMPARED_BY_CONTENT, DATA_KEYS]
     assert sum(map(len, kinds)) == len(set().union(*kinds)) and set().union(*kinds) <= Recipe.model_fields.keys()
-    assert CHANGES.keys() & OF_RUNNING == {"precision"}
+    assert CHANGES.keys() & RUNTIME_KEYS == {"precision"}
 
 
 @pytest.mark.parametrize("is_finished", [False, True])

@@ -1,10 +1,14 @@
-"""The chat command."""
+"""The commands that stream a model's answers to stdout: `chat`, and `demo`, which trains between two rounds."""
 
 import io
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+import anytune
 from anytune.data.conversations import RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
@@ -12,6 +16,22 @@ from anytune.inference.sampling import Sampler
 from anytune.inference.trained_model import Trained
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, printable
+from anytune.recipe.files import make_recipe
+from anytune.runs.claim import check_usable
+from anytune.runs.record import REPORT_FILE
+
+# The sample is model-written, and has none of the questions below.
+DEMO_RECIPE = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": str(files("anytune.cli") / "demo_sample.jsonl"),
+    # The model's default system prompt would take up half of each row.
+    "system": "You are a helpful assistant.",
+    "batch_size": 4,
+    "epochs": 3,
+    "lr": 1e-3,
+}
+_DEMO_QUESTIONS = ("What is the capital of Italy?", "How can I learn to swim?", "Why do cats purr?")
+_DEMO_MAX_NEW_TOKENS = 40
 
 
 def run_chat(
@@ -32,15 +52,17 @@ def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int, sam
             turns.append(Turn("user", checked_text("prompt", text)))
         except RowError as error:
             raise InputError(f"The chat: {error}.") from error
-        answer, finished = stream_answer(trained, turns, max_new_tokens, sampler)
+        answer, finished = _stream_answer(trained, turns, max_new_tokens, sampler)
         turns.append(answer)
         if not finished:
             notify(f"the answer was cut off, at --max-new-tokens {max_new_tokens} or the model's context.")
 
 
-def stream_answer(
+def _stream_answer(
     trained: Trained, turns: list[Turn], max_new_tokens: int, sampler: Sampler | None = None
 ) -> tuple[Turn, bool]:
+    """Print the answer as it is generated. Returns it, and whether it ended before the token limit."""
+
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
@@ -51,7 +73,7 @@ def stream_answer(
 
 def _typed_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        # Not the system's code page. Bytes that are not UTF-8 get through, to be refused with a message.
+        # Piped input is UTF-8, whatever the system's code page. Other bytes get through, to be refused with a message.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     while True:
         if sys.stdin.isatty():
@@ -64,3 +86,24 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.rstrip("\r\n")
+
+
+def run_demo(overrides: Mapping[str, Any]) -> None:
+    names = itertools.chain(["anytune-demo"], (f"anytune-demo-{number}" for number in itertools.count(2)))
+    recipe = {**DEMO_RECIPE, "out": next(name for name in names if not Path(name).exists()), **overrides}
+    check_usable(make_recipe(None, recipe))
+    settings = {key: value for key, value in recipe.items() if key in ("system", "precision", "device", "kernels")}
+    _show_answers("Before training", recipe["model"], settings)
+    run = anytune.train(**recipe)
+    _show_answers(f"After {run.steps} steps of training", str(run.path), settings)
+    print(printable(f'\nTalk to it: anytune chat "{run.path}"\nSee how it trained: {run.path / REPORT_FILE}'))
+
+
+def _show_answers(title: str, name: str, settings: Mapping[str, Any]) -> None:
+    with quiet_transformers():
+        trained = Trained(name, settings)
+        trained.network()
+        print(f"\n{title}")
+        for question in _DEMO_QUESTIONS:
+            print(f"\nQ: {question}\nA: ", end="", flush=True)
+            _stream_answer(trained, [*trained.opening(), Turn("user", question)], _DEMO_MAX_NEW_TOKENS)

@@ -1,4 +1,4 @@
-"""The commands. Each imports torch only once its arguments are known to be sound."""
+"""The commands. Each imports torch only after it has checked its arguments."""
 
 import functools
 import json
@@ -9,19 +9,19 @@ import typer
 
 import anytune
 from anytune.cli.export import export
-from anytune.cli.flags import SuggestingCommand, recipe_flags
+from anytune.cli.flags import AnytuneCommand, recipe_flags
 from anytune.distributed.environment import find_launch
 from anytune.errors import InputError
 from anytune.inference.sampling import sampler_for
 from anytune.notices import count, notify, printable, say
-from anytune.recipe.builtin import builtin_recipes, purpose
-from anytune.recipe.files import make_recipe, plain_values, require, require_to_start, to_yaml
+from anytune.recipe.files import builtin_purposes, make_recipe, plain_values, require, require_to_start, to_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.saved_recipe import recipe_for
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-command = functools.partial(app.command, cls=SuggestingCommand)
+# Rich's tables cut off long flags and examples in a narrow terminal, so help is plain text.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+command = functools.partial(app.command, cls=AnytuneCommand)
 
 _TEMPLATE_KEYS = ("system", "chat_template", "template_args")
 _DATA_KEYS = (
@@ -32,20 +32,25 @@ _HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
 _MAX_NEW_TOKENS = 256
 
-RunOrModel = Annotated[str, typer.Argument(help="A run, a PEFT adapter or a model, in a folder or on the Hub.")]
+RunOrModel = Annotated[
+    str, typer.Argument(metavar="RUN_OR_MODEL", help="A run, a PEFT adapter or a model, in a folder or on the Hub.")
+]
 MaxNewTokens = Annotated[
-    int | None, typer.Option(min=1, help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
+    int | None, typer.Option(min=1, metavar="N", help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RecipeFile = Annotated[
     str | None,
-    typer.Argument(help="A built-in recipe, or a YAML file of anytune, torchtune or Axolotl. Flags override it."),
+    typer.Argument(
+        metavar="RECIPE", help="A built-in recipe, or a YAML file of anytune, torchtune or Axolotl. Flags override it."
+    ),
 ]
 Edits = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to a torchtune or Axolotl file.")
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Changes to a torchtune or Axolotl file, such as model.lora_rank=16."),
 ]
 Profile = Annotated[
-    str | None, typer.Option("--as", metavar="DEVICE", help="A named device, such as t4 or mi300x, instead.")
+    str | None, typer.Option("--as", metavar="DEVICE", help="Assume a named device, such as t4 or mi300x.")
 ]
 
 
@@ -66,7 +71,7 @@ def _anytune(
 @recipe_flags("out", "overwrite", *_HARDWARE_KEYS)
 def demo(overrides: dict[str, Any]) -> None:
     """Teach a small model to talk like a pirate, and show its answers before and after."""
-    from anytune.cli.demo import run_demo
+    from anytune.cli.chat import run_demo
 
     run_demo(overrides)
 
@@ -103,7 +108,8 @@ def plan(
 ) -> None:
     """Show what train would do and predict its peak memory, loading no weights."""
     checked = recipe_for(recipe, overrides, edits or ())
-    require_to_start(checked, *["data"] * bool(checked.eval_data or checked.eval_split))
+    needed = ["data"] if checked.eval_data or checked.eval_split else []
+    require_to_start(checked, *needed)
     _check_one_device(profile, overrides)
     from anytune.cli.plan import show_plan
 
@@ -115,9 +121,9 @@ def plan(
 def show_recipe(
     overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None, as_json: AsJson = False
 ) -> None:
-    """List the built-in recipes, or print a recipe with every key resolved. It reads no model and no data."""
+    """List the built-in recipes, or print a recipe with every key resolved."""
     if recipe is None and not overrides:
-        purposes = {name: purpose(file) for name, file in builtin_recipes().items()}
+        purposes = builtin_purposes()
         print(json.dumps(purposes) if as_json else "\n".join(f"{name:<10} {text}" for name, text in purposes.items()))
         return
     checked = recipe_for(recipe, overrides, edits or ())
@@ -128,16 +134,29 @@ def show_recipe(
 @recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *_DATA_KEYS)
 def data(
     overrides: dict[str, Any],
-    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE...")],
-    show: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 3,
+    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE")],
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many rows to print.")] = 3,
     as_json: AsJson = False,
 ) -> None:
     """Show which tokens would be trained, how long the rows are, and every row that would be cut or dropped."""
     recipe = make_recipe(None, {**overrides, "data": files})
     require(recipe, "model")
-    from anytune.cli.data_view import show_data
+    from anytune.data.splits import encoder_for, read_splits, refuse_all_unusable
+    from anytune.models.loading.source import quiet_transformers
+    from anytune.training.start import find_start
 
-    show_data(recipe, show, as_json)
+    with quiet_transformers():
+        start = find_start(recipe)
+        encoder = encoder_for(start.recipe, start.tokenizer())
+        splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
+    audit.report(in_full=True)
+    if as_json:
+        for example in splits.training:
+            print(json.dumps({"input_ids": example.input_ids, "labels": example.labels}))
+    else:
+        audit.print_in_full(show)
+    # This comes last, so that the rows which cause the refusal have been listed.
+    refuse_all_unusable(audit.datasets, start.source)
 
 
 @command("eval")
@@ -152,7 +171,7 @@ def evaluate(
     max_new_tokens: MaxNewTokens = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure loss and perplexity. A run brings its own base, quantisation and data settings."""
+    """Measure loss and perplexity, for a run with its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
     generate = generate or predictions is not None
     if max_new_tokens is not None and not generate:
@@ -179,16 +198,17 @@ def evaluate(
 def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
-    prompt: Annotated[str | None, typer.Option(help="Answer this and exit.")] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this prompt and exit.")] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0.0,
     top_p: Annotated[
-        float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that make up this share.")
+        float | None,
+        typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to this probability."),
     ] = None,
     top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from this many likeliest tokens.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampled answers repeat.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampled answers reproducible.")] = None,
 ) -> None:
-    """Stream answers, greedy by default. Without --prompt, talk until Ctrl-D or Ctrl-C."""
+    """Talk to a model until Ctrl-D or Ctrl-C, or answer one --prompt. Answers are greedy by default."""
     sampler = sampler_for(temperature, top_p, top_k, seed)
     from anytune.cli.chat import run_chat
 
@@ -197,13 +217,18 @@ def chat(
 
 @command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders. Several share the plots.", metavar="RUN...")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="Run folders. Several are compared in the same plots.", metavar="RUN")
+    ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Default: report.html in the run's folder, or here for several runs."),
+        typer.Option(
+            metavar="FILE",
+            help="The page to write. Default: report.html in the run's folder, or in the current one for several runs.",
+        ),
     ] = None,
 ) -> None:
-    """Write one offline page about a run, even one that is under way, or compare several."""
+    """Write an offline HTML page about a run, finished or not, or compare several runs."""
     from anytune.runs.report.page import report_command
 
     print(printable(str(report_command([run.expanduser() for run in runs], out and out.expanduser()))))
@@ -215,11 +240,11 @@ def doctor(
     overrides: dict[str, Any],
     profile: Profile = None,
     compiles: Annotated[
-        bool, typer.Option("--compile", help="Compile every Triton kernel for it, and check each launch.")
+        bool, typer.Option("--compile", help="Compile every Triton kernel for the device, and check its launch limits.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what this machine will use and why, after running every trial again."""
+    """Run every self-test again, and show what this machine will use and why."""
     recipe = make_recipe(None, overrides)
     _check_one_device(profile, overrides)
     from anytune.cli.doctor import run_doctor

@@ -1,4 +1,4 @@
-"""The doctor command."""
+"""The `doctor` command: runs the self-tests again, and shows what anytune chooses for a device and why."""
 
 import json
 from typing import Any
@@ -21,18 +21,18 @@ from anytune.planner.decisions import Decision, Plan, as_json, describe_device, 
 from anytune.recipe.schema import Recipe
 
 # Choices depend a little on the model, so the doctor assumes this one.
-_TYPICAL = "Llama 3 8B"
+_TYPICAL_MODEL = "Llama 3 8B"
 
 
 def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: bool) -> None:
     if profile is None:
         if recipe.device != "auto":
-            # A mistake must not cost the saved verdicts.
+            # A mistyped device must not cost the cached self-test results.
             find_device(recipe.device)
         trials.forget_verdicts()
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)
-    layer, vocabulary = MODELS[_TYPICAL]
+    layer, vocabulary = MODELS[_TYPICAL_MODEL]
     kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, DECODERS) | method_uses())
     attention = choose_attention(device, Need(precision.compute, layer.head_dim))
     plan = {
@@ -41,9 +41,9 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
         "attention": Decision(attention.backend, attention.reason or "the fastest for this device"),
         "kernels": kernels,
     }
-    tried = dict(trials.consulted) if device.present else {}
+    self_tests = dict(trials.consulted) if device.present else {}
     launches = _compile(device, precision.compute) if compiles else None
-    (_print_json if wants_json else _print_text)(device, plan, tried, launches)
+    (_print_json if wants_json else _print_text)(device, plan, self_tests, launches)
     if failed := [launch for launch in launches or () if launch["failure"]]:
         raise TrainingError(
             f"{len(failed)} of the launches would fail on {device.name}. "
@@ -71,16 +71,16 @@ def _compile(device: Device, dtype: torch.dtype) -> list[dict[str, Any]]:
     return launches
 
 
-def _print_json(device: Device, plan: Plan, tried: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+def _print_json(device: Device, plan: Plan, self_tests: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
     result = as_json(device, plan)
-    result["trials"] = [{"trial": title, "failure": failure or None} for title, failure in tried.items()]
+    result["trials"] = [{"trial": title, "failure": failure or None} for title, failure in self_tests.items()]
     print(json.dumps(result if launches is None else result | {"launches": launches}))
 
 
-def _print_text(device: Device, plan: Plan, tried: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+def _print_text(device: Device, plan: Plan, self_tests: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
     lines = [f"torch {torch.__version__}; {device.system}; {device.memory_bytes / 2**30:.0f} GiB", *lines_of(plan)]
-    if tried:
-        lines += ["Trials", *(f"  {title:<22} {failure or 'passed'}" for title, failure in tried.items())]
+    if self_tests:
+        lines += ["Self-tests", *(f"  {title:<22} {failure or 'passed'}" for title, failure in self_tests.items())]
     if launches:
         lines.append(f"Launches, with at most {device.max_threads:,} threads and {device.shared_bytes:,} shared bytes")
     for kernel in dict.fromkeys(launch["kernel"] for launch in launches or ()):

@@ -1,7 +1,10 @@
-"""Gives a command one flag for each recipe key, straight from the recipe's schema."""
+"""Gives a command one flag for each recipe key, straight from the recipe's schema, and lays out its `--help`."""
 
 import functools
 import inspect
+import re
+import textwrap
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -15,46 +18,72 @@ from anytune.recipe.synonyms import advice_on, is_needless, our_key
 Command = Callable[..., None]
 
 _REPEATABLE = ("data", "eval_data", "targets", "modules_to_save", "log_to")
+_HELP_COLUMN = 26
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 
 
-class SuggestingCommand(TyperCommand):
-    """Answers another trainer's flag with ours."""
+class AnytuneCommand(TyperCommand):
+    """A command that answers another trainer's flag with anytune's, and whose help cuts nothing off."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
         except Exception as error:  # Which package has NoSuchOption depends on typer's version.
             option = getattr(error, "option_name", "")
-            ours = our_key(option.lstrip("-"))
-            if is_needless(option.lstrip("-")) or any(parameter.name == ours for parameter in self.params):
-                raise InputError(f"Unknown flag '{option}'.{advice_on(option.lstrip('-'), as_flag=True)}") from None
+            name = option.lstrip("-")
+            if is_needless(name) or any(parameter.name == our_key(name) for parameter in self.params):
+                raise InputError(f"Unknown flag '{option}'.{advice_on(name, as_flag=True)}") from None
             raise
+
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """The command's line in `anytune --help`, which typer would cut to `limit` characters."""
+        return self.help or ""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
+            sections[title].append(parameter.get_help_record(ctx))
+        for title, entries in sections.items():
+            formatter.write(f"\n{title}:\n")
+            for names, text in filter(None, entries):
+                formatter.write(_help_entry(names, text, formatter.width))
+
+
+def _help_entry(names: str, text: str, width: int) -> str:
+    """A flag beside its help. Lines break only at spaces, and never inside a quoted example."""
+    text = re.sub(r"(?<!\w)'[^']*'", lambda quoted: quoted[0].replace(" ", _NO_BREAK_SPACE), text)
+    lines = textwrap.wrap(text, width - _HELP_COLUMN, break_long_words=False, break_on_hyphens=False)
+    # typer puts an argument's Python type after its name.
+    names = names.partition(" <")[0]
+    head, indent = f"  {names}  ".ljust(_HELP_COLUMN), "\n" + " " * _HELP_COLUMN
+    if len(head) > _HELP_COLUMN:
+        head = head.rstrip() + indent
+    return head + indent.join(lines).replace(_NO_BREAK_SPACE, " ") + "\n"
 
 
 def _parameter(key: str) -> inspect.Parameter:
+    """The parameter from which typer makes the flag for a recipe key."""
     field = Recipe.model_fields[key]
-    names, metavar = flag(key), None
+    names, metavar = flag(key), "TEXT"
     # Values stay text, so that the recipe checks flags and files alike and with the same messages.
     kind: Any = list[str] if key in _REPEATABLE else str
     if field.annotation is bool:
         kind, names = bool, f"{names}/--no-{names[2:]}"
     elif get_origin(field.annotation) is Literal:
         metavar = "|".join(get_args(field.annotation))
-    else:
-        metavar = (
-            "N" if field.metadata and any(hasattr(x, "ge") or hasattr(x, "gt") for x in field.metadata) else "TEXT"
-        )
-    default = "" if field.default is None or field.default is False else f" Default: {field.default}."
-    option = typer.Option(
-        names, help=f"{field.description}{default}", metavar=metavar, rich_help_panel=field.title, show_default=False
-    )
+    elif any(hasattr(limit, "ge") or hasattr(limit, "gt") for limit in field.metadata) or field.annotation is int:
+        metavar = "N"
+    default = "true" if field.default is True else field.default
+    text = field.description if default is None or default is False else f"{field.description} Default: {default}."
+    option = typer.Option(names, help=text, metavar=metavar, rich_help_panel=field.title, show_default=False)
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
 
 
 def recipe_flags(*keys: str) -> Callable[[Command], Command]:
-    """The command's `overrides` parameter receives the flags that the user gave, and no others."""
+    """Add flags for these recipe keys to a command, whose `overrides` parameter receives those that the user gave."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

@@ -17,7 +17,7 @@ from anytune.data.store import StoredExamples
 from anytune.errors import InputError
 from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
-from anytune.recipe.kinds import OF_TOKENIZER
+from anytune.recipe import TOKENIZER_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs.folder import UNKNOWN_ROWS, read_digests
 from anytune.runs.format_1 import candidate_recipes
@@ -37,7 +37,7 @@ def training_digests(
     recipe = recipe_for(run / RECIPE_FILE, {})
     started = (text := record.get("identity", {}).get("started")) and datetime.fromisoformat(text)
     # The tokenizer has the template as it was trained.
-    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(OF_TOKENIZER)), tokenizer(), started)
+    encoder = encoder_for(recipe.model_copy(update=dict.fromkeys(TOKENIZER_KEYS)), tokenizer(), started)
     recipe = recipe.model_copy(update={"eval_data": None})
     for candidate in (recipe, *candidate_recipes(recipe), recipe.model_copy(update={"data": evaluated.data})):
         data = candidate.data

@@ -1,4 +1,4 @@
-"""Recipes from YAML, ours or another trainer's, and overrides; and back to YAML."""
+"""Makes a recipe from a YAML file (built in, the user's or another trainer's) and overrides, and writes one as YAML."""
 
 import os
 import re
@@ -6,91 +6,85 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import ValidationError
 
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
-from anytune.recipe.builtin import builtin_recipes
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
 from anytune.recipe.yaml_text import AliasError, compose, repeated_keys
 
+if TYPE_CHECKING:
+    from anytune.recipe.foreign.translation import Translation
+
 # Permissions that a user gives to one command, and that a saved recipe must not give again.
 _NOT_SAVED = {"resume", "overwrite", "trust_remote_code"}
+# Keys whose values stay text, whatever YAML would make of them.
 _TEXT_KEYS = {
-    "model",
-    "revision",
-    "system",
-    "out",
-    "init_adapter",
-    "data",
-    "eval_data",
-    "split",
-    "subset",
-    "chat_template",
-    "eos_token",
-    "encoding",
-    "wandb_project",
-    "wandb_entity",
-    "wandb_name",
+    *("model", "revision", "system", "out", "init_adapter", "data", "eval_data", "split", "subset", "chat_template"),
+    *("eos_token", "encoding", "wandb_project", "wandb_entity", "wandb_name"),
 }
 _AXOLOTL_KEYS = {"base_model", "datasets", "lora_r", "micro_batch_size", "sequence_len"}
 
 
 def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], edits: Sequence[str] = ()) -> Recipe:
-    """`file` may be a built-in recipe's name. `edits` change another trainer's file, as its command line does."""
+    """The recipe that a file and its overrides give. `file` may also be a built-in recipe's name.
+
+    `edits`, such as "model.lora_rank=16", change another trainer's file as that trainer's command line does.
+    """
     if file is not None and re.match(r"[\w.]+=", str(file)) and not os.path.lexists(file):
         file, edits = None, [str(file), *edits]
-    path = None if file is None else _located(file)
-    root = None if path is None else _root(path)
-    if path is None or root is None or (trainer := _trainer_of(root)) is None:
-        if root is not None:
-            refuse_unreadable_kinds(str(path), dict.fromkeys(str(key.value) for key, _ in root.value))
-        if edits:
-            key, _, value = edits[0].partition("=")
-            key = our_key(key) or key
-            instead = f"{flag(key)} {value}" if key in Recipe.model_fields else "flags"
-            raise InputError(
-                f"'{edits[0]}' would change a torchtune or Axolotl file, and there is none. Pass {instead}."
-            )
-        return checked_recipe({} if path is None or root is None else _own_values(path, root), overrides, {})
-    # Start-up need not wait for their tables.
-    from anytune.recipe.foreign.document import construct
-    from anytune.recipe.foreign.trainers import translate
-
-    # Axolotl takes a key's last value, and torchtune refuses the file.
+    if file is None:
+        _refuse_edits(edits)
+        return checked_recipe({}, overrides, {})
+    path = _locate(file)
+    root = _read_tree(path)
+    if (trainer := _trainer_of(root)) is None:
+        refuse_unreadable_kinds(str(path), dict.fromkeys(str(key.value) for key, _ in root.value))
+        _refuse_edits(edits)
+        return checked_recipe(_own_values(path, root), overrides, {})
+    # Axolotl takes a repeated key's last value, and torchtune refuses the file.
     if trainer == "torchtune":
         _refuse_repeats(path, root)
-    with _explained(path):
-        document = construct(root)
-    translation = translate(trainer, document, edits, overrides)
+    translation = _translate(trainer, path, root, edits, overrides)
+    translation.raise_refusals()
     recipe = checked_recipe(dict(translation.values), overrides, translation.origins)
-    translation.tell(str(path), recipe.model_fields_set)
+    translation.report(str(path), recipe.model_fields_set)
     if repeated := dict.fromkeys(str(key.value) for key in repeated_keys(root)):
         notify(f"these are set twice, and as in Axolotl the last value counts: {', '.join(repeated)}.")
     return recipe
 
 
 def borrowed_values(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> dict[str, Any]:
-    """What a built-in recipe or another trainer's file says, less all that would be refused. Empty for any other."""
+    """The values of a built-in recipe or another trainer's file, skipping keys that `make_recipe` would refuse.
+
+    Any other file gives no values.
+    """
     if not (str(file) in builtin_recipes() or os.path.isfile(Path(file).expanduser())):  # noqa: PTH113 (it never raises)
         return {}
-    root = _root(path := _located(file))
-    if (trainer := _trainer_of(root)) is None:
-        return _own_values(path, root) if path in builtin_recipes().values() and not edits else {}
-    from anytune.recipe.foreign.document import construct
-    from anytune.recipe.foreign.trainers import translate
-
-    with _explained(path):
-        document = construct(root)
-    return translate(trainer, document, edits, flags, refuses=False).values
+    path = _locate(file)
+    root = _read_tree(path)
+    if trainer := _trainer_of(root):
+        return _translate(trainer, path, root, edits, flags).values
+    return _own_values(path, root) if path in builtin_recipes().values() and not edits else {}
 
 
-def _located(file: str | os.PathLike[str]) -> Path:
-    """A file wins over the built-in recipe of its name."""
+def builtin_recipes() -> dict[str, Path]:
+    """The files of the recipes for common jobs, by name."""
+    return {file.stem: file for file in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
+
+
+def builtin_purposes() -> dict[str, str]:
+    """What each built-in recipe is for, from the comment on its first line."""
+    texts = {name: file.read_text(encoding="utf-8") for name, file in builtin_recipes().items()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+
+
+def _locate(file: str | os.PathLike[str]) -> Path:
+    """The recipe's path. A file wins over the built-in recipe of the same name."""
     path, named = Path(file).expanduser(), builtin_recipes()
     if str(file) in named and not path.is_file():
         return named[str(file)]
@@ -101,6 +95,7 @@ def _located(file: str | os.PathLike[str]) -> Path:
 
 
 def _trainer_of(root: yaml.MappingNode) -> str | None:
+    """The name of the other trainer whose file this is, or None for a recipe of anytune."""
     sections = [node for _, node in root.value if isinstance(node, yaml.MappingNode)]
     if any(key.value == "_component_" for section in sections for key, _ in section.value):
         return "torchtune"
@@ -110,8 +105,28 @@ def _trainer_of(root: yaml.MappingNode) -> str | None:
     return "Axolotl" if not is_ours and ("base_model" in keys or len(keys & _AXOLOTL_KEYS) > 1) else None
 
 
+def _translate(
+    trainer: str, path: Path, root: yaml.MappingNode, edits: Sequence[str], flags: Mapping[str, Any]
+) -> "Translation":
+    # Imported late, so that anytune's own recipes do not wait for the other trainers' tables.
+    from anytune.recipe.foreign import translate
+    from anytune.recipe.foreign.document import construct
+
+    with _explaining_errors(path):
+        document = construct(root)
+    return translate(trainer, document, edits, flags)
+
+
+def _refuse_edits(edits: Sequence[str]) -> None:
+    if edits:
+        key, _, value = edits[0].partition("=")
+        key = our_key(key) or key
+        instead = f"{flag(key)} {value}" if key in Recipe.model_fields else "flags"
+        raise InputError(f"'{edits[0]}' would change a torchtune or Axolotl file, and there is none. Pass {instead}.")
+
+
 def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> Recipe:
-    """`origins` names the keys of another trainer that the values came from."""
+    """Validate a file's values with their overrides. `origins` has another trainer's names for keys, for messages."""
     # These pairs say one thing in two ways, so an override of either replaces the file's choice.
     for pair in (("eval_data", "eval_split"), ("warmup_ratio", "warmup_steps")):
         if any(overrides.get(key) is not None for key in pair):
@@ -131,26 +146,31 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
         if not problem["loc"]:
             raise InputError(f"{cause}.") from None
         key = str(problem["loc"][0])
-        key += f" (from {origins[key]})" if origins.get(key, key) != key and key not in overrides else ""
+        if origins.get(key, key) != key and key not in overrides:
+            key += f" (from {origins[key]})"
         raise InputError(f"{key} is {reprlib.repr(problem['input'])}, but {cause}.") from None
 
 
 def require(recipe: Recipe, *keys: str) -> None:
+    """Raise `InputError` if any of these keys is not set."""
     if missing := [key for key in keys if getattr(recipe, key) is None]:
         raise InputError(f"Missing {' and '.join(missing)}: pass {' and '.join(map(flag, missing))}, or a recipe.")
 
 
 def require_to_start(recipe: Recipe, *keys: str) -> None:
-    """As `require`, and a model too, unless init_adapter may name one."""
-    require(recipe, *["model"] * (recipe.init_adapter is None), *keys)
+    """Require these keys and `model`, which may be left out if `init_adapter` can name the base."""
+    if recipe.init_adapter is None:
+        keys = ("model", *keys)
+    require(recipe, *keys)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    return _own_values(path, _root(path))
+    """The values in one of anytune's own recipe files, not yet validated."""
+    return _own_values(path, _read_tree(path))
 
 
-def _root(path: Path) -> yaml.MappingNode:
-    with _explained(path):
+def _read_tree(path: Path) -> yaml.MappingNode:
+    with _explaining_errors(path):
         root = compose(path.read_bytes())
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"Recipe '{path}' should be YAML with one 'key: value' on each line.")
@@ -170,13 +190,13 @@ def _own_values(path: Path, root: yaml.MappingNode) -> dict[str, Any]:
         key = str(key_node.value)
         # YAML would read the folder 2024-05-01 as a date, and the commit 0123456 as an octal number.
         is_text = key in _TEXT_KEYS and isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
-        with _explained(path):
+        with _explaining_errors(path):
             values[key] = node.value if is_text else loader.construct_object(node, deep=True)
     return values
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -193,7 +213,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def plain_values(recipe: Recipe) -> dict[str, Any]:
-    """Every key, as a file would give it."""
+    """Every key's value, as a recipe file would give it."""
     values = {key: getattr(recipe, key) for key in Recipe.model_fields}
     for key in ("data", "eval_data"):
         if values[key] is not None and len(values[key]) == 1:

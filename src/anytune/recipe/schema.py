@@ -1,4 +1,4 @@
-"""Every recipe key, once. Flags, their help and YAML all come from here."""
+"""Every recipe key with its type, default and help. The flags and the YAML keys all come from here."""
 
 import os
 import re
@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from anytune.recipe import pairs, rope
-from anytune.recipe.interval import interval
+from anytune.recipe.values import parse_columns, parse_interval, parse_rope_scaling_or_none, parse_template_args
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
@@ -19,7 +18,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 def _is_table(value: Any) -> bool:
-    """A data set or a data frame. The readers, which lie above this package, have the last word."""
+    """Whether a value looks like a Dataset or a data frame. The readers in `anytune.data` check it fully."""
     return any(hasattr(value, name) for name in ("collect_schema", "column_names", "columns"))
 
 
@@ -27,7 +26,8 @@ def _data(value: Any) -> Data:
     entries = value if isinstance(value, (list, tuple)) else [value]
     entries = tuple(map(_path_as_text, entries))
     are_rows = bool(entries) and isinstance(value, (list, tuple)) and isinstance(entries[0], Mapping)
-    if not (are_rows or (entries and (all(isinstance(x, str) for x in entries) or all(map(_is_table, entries))))):
+    are_names = all(isinstance(entry, str) for entry in entries)
+    if not entries or not (are_rows or are_names or all(map(_is_table, entries))):
         raise ValueError("should be a file, a list of files, a list of rows, a Dataset or a data frame")
     return entries
 
@@ -61,7 +61,7 @@ def _not_a_boolean(value: Any) -> Any:
 
 
 def _encodable(text: str) -> str:
-    """Python turns an argument's undecodable bytes into lone surrogates, which no tokenizer takes."""
+    # Python turns an argument's undecodable bytes into lone surrogates, which no tokenizer takes.
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise ValueError("should be UTF-8 text")
     return text
@@ -79,17 +79,20 @@ def _bytes_in(size: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])(i?)B?|B)", size.strip(), re.IGNORECASE | re.ASCII)
     if match is None or not float(match[1]):
         raise ValueError("should be a size with its unit, such as 2GB, 1.5GiB or 900MB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()))
+    number, prefix, is_binary = match.groups()
+    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
 def _size(value: Any) -> str:
-    # So large a number can only be bytes, and a small one could be any unit.
+    # A bare number from a million up can only be bytes. A smaller one could be in any unit, and is refused.
     text = f"{value}B" if re.fullmatch(r"[1-9][0-9]{6,14}(\.[0-9]*)?", str(value)) else str(value).strip()
     _bytes_in(text)
     return text
 
 
 def flag(key: str) -> str:
+    """The command-line flag for a recipe key."""
     return "--" + key.replace("_", "-")
 
 
@@ -105,110 +108,141 @@ def _key(default: Any, group: str, description: str, **limits: Any) -> Any:
 
 
 class Recipe(BaseModel):
+    """The settings of a run, validated. A field's title is its section in `--help`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    model: PathText | None = _key(None, "Model", "A Hub id or a folder.")
+    model: PathText | None = _key(None, "Model", "The base model: a Hub id or a folder.")
     revision: str | None = _key(None, "Model", "The Hub commit, branch or tag.")
-    quantize: Literal["none", "nf4", "int8"] = _key("none", "Model", "Keep the base in 4 bits, for QLoRA, or in 8.")
-    rope_scaling: Annotated[dict[str, Any], PlainValidator(rope.or_none)] | None = _key(
-        None, "Model", "Stretch the context, such as linear:2 or yarn:4; or none."
+    quantize: Literal["none", "nf4", "int8"] = _key(
+        "none", "Model", "Store the frozen base model in 4 bits (nf4, for QLoRA) or in 8 bits."
     )
-    trust_remote_code: bool = _key(False, "Model", "Let the model run Python code of its own.")
+    rope_scaling: Annotated[dict[str, Any], PlainValidator(parse_rope_scaling_or_none)] | None = _key(
+        None, "Model", "Extend the context by RoPE scaling, such as linear:2 or yarn:4; or none."
+    )
+    trust_remote_code: bool = _key(False, "Model", "Allow Python code from the model's repository to run.")
 
     data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
-    split: PathText = _key("train", "Data", "The split of a Hub data set or a folder.")
+    split: PathText = _key("train", "Data", "Which split of a Hub data set or a folder to train on.")
     subset: PathText | None = _key(None, "Data", "A data set's configuration, or a workbook's sheet.")
     encoding: Annotated[str, AfterValidator(_encoding)] | None = _key(
         None, "Data", "The text files' encoding, such as utf-8 or gbk. Default: detected."
     )
-    max_rows: Whole | None = _key(None, "Data", "Read only the first rows.", ge=1, le=10**18)
-    columns: Annotated[dict[str, str], PlainValidator(pairs.columns)] | None = _key(
-        None, "Data", "Such as prompt=text,response=category, or 'prompt={subject}: {body}'. Default: detected."
+    max_rows: Whole | None = _key(None, "Data", "Read only this many rows, from the start.", ge=1, le=10**18)
+    columns: Annotated[dict[str, str], PlainValidator(parse_columns)] | None = _key(
+        None,
+        "Data",
+        "Which columns to read, such as prompt=text,response=category or 'prompt={subject}: {body}'. "
+        "Default: detected.",
     )
-    classify: bool = _key(False, "Data", "Read a text beside a label as a prompt and its answer.")
-    skip_bad_rows: bool = _key(False, "Data", "Leave out and count the rows that cannot be read or labelled.")
-    eval_data: DataField | None = _key(None, "Data", "Held-out rows, in any form that data takes.")
-    eval_split: Real | None = _key(None, "Data", "The share of data to hold out instead.", gt=0, lt=1)
-    eval_every: Whole | None = _key(None, "Data", "Steps between evaluations; the last step has one.", ge=1)
+    classify: bool = _key(False, "Data", "Train a classifier: a row's text is the prompt, and its label the answer.")
+    skip_bad_rows: bool = _key(False, "Data", "Skip and count unusable rows, instead of stopping.")
+    eval_data: DataField | None = _key(None, "Data", "Held-out rows to evaluate on, in any form that --data takes.")
+    eval_split: Real | None = _key(
+        None, "Data", "The fraction of the data to hold out for evaluation, such as 0.05.", gt=0, lt=1
+    )
+    eval_every: Whole | None = _key(None, "Data", "Steps between evaluations. The last step is always evaluated.", ge=1)
     system: Annotated[str, AfterValidator(_encodable)] | None = _key(
-        None, "Data", "The system prompt for rows without one. An empty one means none."
+        None, "Data", "The system prompt for rows that lack one. Empty text means none."
     )
     empty_system_turn: bool = _key(False, "Data", "Write an empty system prompt as a turn with no text.")
     share_system: bool = _key(
-        True, "Data", "Give held-out rows without a system prompt the one that all training rows share."
+        True, "Data", "If all training rows have the same system prompt, give it to held-out rows that lack one."
     )
-    train_on: Literal["assistant", "last", "all"] = _key("assistant", "Data", "Which turns are targets.")
+    train_on: Literal["assistant", "last", "all"] = _key(
+        "assistant", "Data", "Train on every assistant turn, only the last one, or all tokens."
+    )
     chat_template: PathText | None = _key(
         None, "Data", "A Jinja file, or a name such as chatml, llama3, vicuna or alpaca. Default: the model's."
     )
-    template_args: Annotated[dict[str, Any], PlainValidator(pairs.template_args)] | None = _key(
-        None, "Data", "The template's variables, such as enable_thinking=false."
+    template_args: Annotated[dict[str, Any], PlainValidator(parse_template_args)] | None = _key(
+        None, "Data", "The chat template's variables, such as enable_thinking=false."
     )
     eos_token: Name | None = _key(None, "Data", "The special token that ends a text. Default: the tokenizer's.")
-    max_length: Whole | None = _key(None, "Data", "Cut rows to this many tokens. Default: the model's context.", ge=2)
-    long_rows: Literal["cut", "drop"] = _key("cut", "Data", "What becomes of a row that is longer than that.")
-    long_text: Literal["split", "cut"] = _key("split", "Data", "Whether a long row of text goes on in further rows.")
-    blank_answers: Literal["drop", "train"] = _key("drop", "Data", "'train' teaches a blank answer as an empty reply.")
-    alpaca_preamble: bool = _key(False, "Data", "Word Alpaca rows as Alpaca did: 'Below is an instruction...'.")
+    max_length: Whole | None = _key(None, "Data", "The most tokens in a row. Default: the model's context.", ge=2)
+    long_rows: Literal["cut", "drop"] = _key("cut", "Data", "Cut or drop a row that is longer than --max-length.")
+    long_text: Literal["split", "cut"] = _key(
+        "split", "Data", "Split a long row of plain text into several rows, or cut it."
+    )
+    blank_answers: Literal["drop", "train"] = _key(
+        "drop", "Data", "Drop rows whose answer is blank, or train them as empty replies."
+    )
+    alpaca_preamble: bool = _key(False, "Data", "Wrap Alpaca rows in Alpaca's own prompt and headings.")
 
-    method: Literal["lora", "dora", "full"] = _key("lora", "Adapter", "An adapter, or with 'full' every weight.")
+    method: Literal["lora", "dora", "full"] = _key(
+        "lora", "Adapter", "Train a LoRA or DoRA adapter, or with 'full' every weight."
+    )
     rank: Whole = _key(16, "Adapter", "LoRA rank.", ge=1, le=16_384)
-    alpha: Real = _key(32.0, "Adapter", "The update is scaled by alpha / rank.", gt=0, le=1e6)
+    alpha: Real = _key(32.0, "Adapter", "LoRA alpha. The update is scaled by alpha / rank.", gt=0, le=1e6)
     dropout: Real = _key(0.0, "Adapter", "Dropout on each adapter's input.", ge=0, lt=1)
     targets: Annotated[str | tuple[str, ...], PlainValidator(_targets)] = _key(
         "all-linear", "Adapter", "Layers to adapt, such as q_proj,v_proj,lm_head or all-linear,experts."
     )
-    rslora: bool = _key(False, "Adapter", "Scale the update by alpha / sqrt(rank) instead.")
-    init: Literal["default", "loftq"] = _key("default", "Adapter", "'loftq' starts by undoing quantisation's error.")
+    rslora: bool = _key(False, "Adapter", "Rank-stabilised LoRA: scale the update by alpha / sqrt(rank).")
+    init: Literal["default", "loftq"] = _key(
+        "default", "Adapter", "How the adapter starts. 'loftq' makes it offset the quantisation error."
+    )
     modules_to_save: Annotated[tuple[str, ...], PlainValidator(_names)] | None = _key(
-        None, "Adapter", "Modules to train whole beside the adapter, such as embed_tokens,lm_head."
+        None, "Adapter", "Modules to train fully beside the adapter, such as embed_tokens,lm_head."
     )
     bias: Literal["none", "all", "lora_only"] = _key("none", "Adapter", "Which of the model's biases train too.")
     init_adapter: PathText | None = _key(
         None, "Adapter", "A PEFT adapter folder to start from. Its rank, alpha and targets win."
     )
-    inherit: bool = _key(True, "Adapter", "Take the keys that are not set from the run that training starts from.")
+    inherit: bool = _key(True, "Adapter", "When starting from an earlier run, take unset keys from that run.")
 
-    batch_size: Whole = _key(16, "Optimisation", "Rows per update.", ge=1)
+    batch_size: Whole = _key(16, "Optimisation", "Rows per optimiser step, over all processes.", ge=1)
     epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
-    max_steps: Whole | None = _key(None, "Optimisation", "The number of updates. It wins over epochs.", ge=1)
-    max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many.", ge=1)
-    seed: Whole = _key(0, "Optimisation", "Fixes the adapter's start, the rows' order and dropout.")
+    max_steps: Whole | None = _key(None, "Optimisation", "The number of optimiser steps. Overrides --epochs.", ge=1)
+    max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many steps.", ge=1)
+    seed: Whole = _key(0, "Optimisation", "Seeds the adapter's initial weights, the row order and dropout.")
     shuffle: bool = _key(True, "Optimisation", "Shuffle the rows in each epoch.")
     lr: Real = _key(2e-4, "Optimisation", "The peak learning rate.", gt=0)
-    schedule: Literal["cosine", "linear", "constant"] = _key("cosine", "Optimisation", "The rate after warm-up.")
-    warmup_ratio: Real = _key(0.03, "Optimisation", "The share of steps spent warming up.", ge=0, le=1)
-    warmup_steps: Whole | None = _key(None, "Optimisation", "Warm-up steps. They win over the ratio.", ge=0)
+    schedule: Literal["cosine", "linear", "constant"] = _key(
+        "cosine", "Optimisation", "The learning-rate schedule after warm-up."
+    )
+    warmup_ratio: Real = _key(0.03, "Optimisation", "The fraction of steps spent warming up.", ge=0, le=1)
+    warmup_steps: Whole | None = _key(
+        None, "Optimisation", "The number of warm-up steps. Overrides --warmup-ratio.", ge=0
+    )
     optimizer: Literal["adamw", "adamw8bit"] = _key(
-        "adamw", "Optimisation", "AdamW with torch's betas and eps; its state may be in 8 bits."
+        "adamw", "Optimisation", "AdamW with torch's betas and eps. 'adamw8bit' keeps its state in 8 bits."
     )
     weight_decay: Real = _key(0.0, "Optimisation", "AdamW's weight decay.", ge=0)
     max_grad_norm: Real = _key(1.0, "Optimisation", "Clip gradients to this norm; 0 turns that off.", ge=0)
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = _key("auto", "Hardware", "The compute dtype.")
     device: str = _key("auto", "Hardware", "auto, cpu, cuda, cuda:1, mps or xpu.")
-    kernels: Literal["auto", "reference"] = _key("auto", "Hardware", "'reference' turns every fast path off.")
-    tf32: bool = _key(False, "Hardware", "Round fp32 matmuls to tf32: faster, and lossy.")
-    processes: Whole = _key(1, "Hardware", "Train in so many processes here, with a GPU each.", ge=1, le=65_536)
+    kernels: Literal["auto", "reference"] = _key(
+        "auto", "Hardware", "'reference' turns off all custom kernels and fused layers."
+    )
+    tf32: bool = _key(False, "Hardware", "Run fp32 matmuls in tf32, which is faster and less exact.")
+    processes: Whole = _key(
+        1, "Hardware", "Train in this many processes on this machine, one per GPU.", ge=1, le=65_536
+    )
     shard: Literal["auto", "none", "fsdp"] = _key(
-        "auto", "Hardware", "'fsdp' shares the model out among the processes; 'auto' does if it would not fit."
+        "auto", "Hardware", "'fsdp' shards the model across the processes. 'auto' does so if it would not fit."
     )
 
     memory_limit: Annotated[str, PlainValidator(_size)] | None = _key(
-        None, "Memory", "Such as 2GB: the process's peak on a CPU, the device's on a GPU. Default: what is free."
+        None, "Memory", "The most RAM to use on a CPU, or device memory on a GPU, such as 2GB. Default: what is free."
     )
-    recompute: Literal["auto", "none", "all"] = _key("auto", "Memory", "What backward computes again to save memory.")
-    share_prefix: bool = _key(True, "Memory", "Compute the tokens with which rows of a step start alike only once.")
+    recompute: Literal["auto", "none", "all"] = _key(
+        "auto", "Memory", "Activation checkpointing, which trades time for memory. 'auto' uses as little as fits."
+    )
+    share_prefix: bool = _key(True, "Memory", "Compute a prefix that several rows of a step share only once.")
 
-    out: PathText | None = _key(None, "Run folder", "Where the adapter and metrics go.")
-    resume: bool = _key(False, "Run folder", "Go on with the run in that folder, or start it if there is none.")
-    overwrite: bool = _key(False, "Run folder", "Replace the run that is in that folder.")
-    save_every: Annotated[int | str, PlainValidator(interval)] = _key(
-        "10m", "Run folder", "Between checkpoints: steps such as 200, a time such as 30s or 2h, or 'epoch'."
+    out: PathText | None = _key(None, "Run folder", "The run folder, for the adapter, checkpoints and metrics.")
+    resume: bool = _key(False, "Run folder", "Continue the run in --out, or start it if there is none.")
+    overwrite: bool = _key(False, "Run folder", "Replace the run that is in --out.")
+    save_every: Annotated[int | str, PlainValidator(parse_interval)] = _key(
+        "10m", "Run folder", "How often to save a checkpoint: steps such as 200, a time such as 30s or 2h, or 'epoch'."
     )
-    keep_checkpoints: Whole = _key(2, "Run folder", "How many of the newest checkpoints stay.", ge=1)
-    keep_best: bool = _key(False, "Run folder", "Make the state with the best held-out loss the result.")
-    samples: Whole = _key(3, "Run folder", "Prompts that the report answers before and after training.", ge=0, le=100)
+    keep_checkpoints: Whole = _key(2, "Run folder", "How many of the newest checkpoints to keep.", ge=1)
+    keep_best: bool = _key(False, "Run folder", "End with the weights that had the lowest held-out loss.")
+    samples: Whole = _key(
+        3, "Run folder", "How many prompts the report answers before and after training.", ge=0, le=100
+    )
     log_to: Annotated[tuple[str, ...], PlainValidator(_loggers)] | None = _key(
         None, "Run folder", "Also send the metrics to tensorboard, wandb or both."
     )
@@ -222,7 +256,7 @@ class Recipe(BaseModel):
 
     @property
     def system_prompt(self) -> str | None:
-        """The system turn of a chat that has none. An empty `system` gives none, even where a run has its own."""
+        """The system prompt for chats that lack one. An empty `system` gives None, even if a run has its own."""
         return self.system if self.system or self.empty_system_turn else None
 
     @model_validator(mode="after")

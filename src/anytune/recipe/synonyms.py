@@ -1,4 +1,7 @@
-"""What other trainers call our keys: transformers, TRL, PEFT, Unsloth, LLaMA-Factory, Axolotl, mlx-lm and ms-swift."""
+"""Other trainers' names for anytune's keys, so that an unknown key or flag gets the right suggestion.
+
+The names come from transformers, TRL, PEFT, Unsloth, LLaMA-Factory, Axolotl, mlx-lm and ms-swift.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -6,22 +9,15 @@ from anytune.errors import InputError, did_you_mean
 from anytune.notices import abridged
 from anytune.recipe.schema import Recipe, flag
 
-_PARTS_OF_A_STEP = (
+_BATCH_FACTOR_KEYS = (
     *("per_device_train_batch_size", "micro_batch_size", "gradient_accumulation_steps", "grad_accumulation_steps"),
     "gradient_accumulation",
 )
+_BIT_WIDTH_KEYS = ("load_in_4bit", "load_in_8bit", "quantization_bit", "quant_bits", "bits", "q_lora")
 _THEIRS = {
     "model": ("model_name_or_path", "model_name", "model_id", "model_path", "base_model"),
     "revision": ("model_revision", "revision_of_model"),
-    "quantize": (
-        "load_in_4bit",
-        "load_in_8bit",
-        "quantization_bit",
-        "quantization_method",
-        "quant_bits",
-        "bits",
-        "q_lora",
-    ),
+    "quantize": (*_BIT_WIDTH_KEYS, "quantization_method"),
     "data": ("dataset", "datasets", "dataset_name", "dataset_dir", "data_path", "train_dataset", "train_file"),
     "split": ("dataset_train_split",),
     "subset": ("dataset_config", "dataset_config_name"),
@@ -48,7 +44,7 @@ _THEIRS = {
     "modules_to_save": ("additional_target", "lora_modules_to_save"),
     "bias": ("lora_bias",),
     "init_adapter": ("adapter_name_or_path", "lora_model_dir", "resume_adapter_file"),
-    "batch_size": ("train_batch_size", "global_batch_size", *_PARTS_OF_A_STEP),
+    "batch_size": ("train_batch_size", "global_batch_size", *_BATCH_FACTOR_KEYS),
     "epochs": ("num_train_epochs", "num_epochs", "n_epochs"),
     "max_steps": ("iters", "steps", "num_steps"),
     "seed": ("random_state", "data_seed"),
@@ -72,12 +68,10 @@ _THEIRS = {
     "wandb_name": ("run_name",),
 }
 _OURS = {theirs: ours for ours, names in _THEIRS.items() for theirs in names}
-# Where the value cannot simply be carried over.
-_HOW = {
-    **dict.fromkeys(_PARTS_OF_A_STEP, "all rows of an update: the batch times the accumulation steps times the GPUs"),
-    **dict.fromkeys(
-        ("load_in_4bit", "load_in_8bit", "quantization_bit", "quant_bits", "bits", "q_lora"), "nf4 or int8"
-    ),
+# What anytune's key takes, where the other trainer's value cannot simply be carried over.
+_VALUE_HINTS = {
+    **dict.fromkeys(_BATCH_FACTOR_KEYS, "all rows of an update: the batch times the accumulation steps times the GPUs"),
+    **dict.fromkeys(_BIT_WIDTH_KEYS, "nf4 or int8"),
     **dict.fromkeys(("bf16", "fp16"), "bf16, fp16 or fp32"),
     **dict.fromkeys(("dataset", "dataset_dir"), "a file, a folder or a Hub data set"),
     **dict.fromkeys(("lora_target", "lora_target_linear"), "all-linear, or the layers' names"),
@@ -88,7 +82,7 @@ _NEEDLESS = {
     *("flash_attn", "flash_attention", "attn_implementation", "plot_loss", "overwrite_cache", "ddp_timeout"),
     *("preprocessing_num_workers", "dataloader_num_workers", "dataset_num_proc", "remove_unused_columns"),
 }
-_OF_LLAMA_FACTORY = {"stage", "finetuning_type", "cutoff_len", "lora_target", "dataset_dir", "template"}
+_LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "cutoff_len", "lora_target", "dataset_dir", "template"}
 _MOST_LISTED, _LONGEST_KEY = 60, 80
 
 
@@ -101,15 +95,16 @@ def is_needless(theirs: str) -> bool:
 
 
 def advice_on(key: str, as_flag: bool = False) -> str:
-    """A sentence to append to a message about a key that is not ours, or nothing."""
+    """A sentence to append to a message about an unknown key, or nothing."""
     name = key.lower().replace("-", "_")
     if ours := our_key(name):
-        return f" Did you mean '{flag(ours) if as_flag else ours}'?" + f" It takes {_HOW.get(name)}." * (name in _HOW)
+        takes = f" It takes {_VALUE_HINTS[name]}." if name in _VALUE_HINTS else ""
+        return f" Did you mean '{flag(ours) if as_flag else ours}'?{takes}"
     if name in _NEEDLESS:
         return " anytune needs no such setting: leave it out."
-    return (
-        did_you_mean(flag(name), map(flag, Recipe.model_fields)) if as_flag else did_you_mean(name, Recipe.model_fields)
-    )
+    if as_flag:
+        return did_you_mean(flag(name), map(flag, Recipe.model_fields))
+    return did_you_mean(name, Recipe.model_fields)
 
 
 def refuse_unknown(keys: Iterable[str]) -> None:
@@ -119,22 +114,27 @@ def refuse_unknown(keys: Iterable[str]) -> None:
 
 
 def refuse_unreadable_kinds(file: str, keys: Collection[str]) -> None:
-    """Names the files of other programs that anytune does not read."""
+    """Refuse a config of DeepSpeed or LLaMA-Factory by its name, and say what to do instead."""
     if "zero_optimization" in keys:
         raise InputError(
             f"'{file}' is a config of DeepSpeed, and not a recipe. anytune shards by itself, with --processes. "
             "An Axolotl file may name it as 'deepspeed', and a Trainer of your own may take it."
         )
-    if "model" in keys or len(_OF_LLAMA_FACTORY.intersection(keys)) + ("model_name_or_path" in keys) < 2:
+    if "model" in keys or len(_LLAMA_FACTORY_KEYS.intersection(keys)) + ("model_name_or_path" in keys) < 2:
         return
     matched = {key: ours for key in keys if (ours := key if key in Recipe.model_fields else _OURS.get(key))}
-    lines = [f"  {key:<28} -> {ours}" + f" ({_HOW.get(key)})" * (key in _HOW) for key, ours in matched.items()]
-    needless = [key for key in keys if key in _NEEDLESS]
-    others = [key for key in keys if key not in {*matched, *needless, "stage"}][:_MOST_LISTED]
-    lines += [f"These are not needed: {', '.join(needless)}."] * bool(needless)
-    lines += [f"These have no match: {', '.join(abridged(key, _LONGEST_KEY) for key in others)}."] * bool(others)
-    lines += ["anytune trains the stages sft and pt, and tells them apart by the rows."] * ("stage" in keys)
-    lines += ["For data, give the file_name that dataset_info.json has for the data set."] * ("dataset" in keys)
+    lines = [
+        f"  {key:<28} -> {ours}" + (f" ({_VALUE_HINTS[key]})" if key in _VALUE_HINTS else "")
+        for key, ours in matched.items()
+    ]
+    if needless := [key for key in keys if key in _NEEDLESS]:
+        lines.append(f"These are not needed: {', '.join(needless)}.")
+    if others := [key for key in keys if key not in {*matched, *needless, "stage"}][:_MOST_LISTED]:
+        lines.append(f"These have no match: {', '.join(abridged(key, _LONGEST_KEY) for key in others)}.")
+    if "stage" in keys:
+        lines.append("anytune trains the stages sft and pt, and tells them apart by the rows.")
+    if "dataset" in keys:
+        lines.append("For data, give the file_name that dataset_info.json has for the data set.")
     raise InputError(
         f"'{file}' is a recipe of LLaMA-Factory, which anytune does not read. "
         "Write one of anytune's, or pass flags, with the keys that match:\n" + "\n".join(lines)

@@ -1,11 +1,11 @@
-"""Reads YAML that someone else may have written. Aliases can make a small text stand for an endless one."""
+"""Reads untrusted YAML, whose aliases can make a small text expand without bound."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-# What all the aliases of one text may add to it.
+# The most that all the aliases of one text may add to it.
 MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000
 
 
@@ -14,7 +14,7 @@ class AliasError(yaml.YAMLError):
 
 
 def compose(text: str | bytes) -> yaml.Node | None:
-    """The text's tree, which is safe to walk. From bytes, YAML finds UTF-8 or UTF-16 by itself."""
+    """Parse the text into a tree of nodes that is safe to walk. From bytes, YAML detects UTF-8 or UTF-16."""
     root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     seen: set[int] = set()
     waiting, values, characters = [root] if root else [], 0, 0
@@ -23,10 +23,10 @@ def compose(text: str | bytes) -> yaml.Node | None:
         is_repeat = id(node) in seen
         seen.add(id(node))
         if isinstance(node, yaml.ScalarNode):
-            characters += is_repeat * len(node.value)
+            characters += len(node.value) if is_repeat else 0
         else:
             below = [x for pair in node.value for x in pair] if isinstance(node, yaml.MappingNode) else node.value
-            values += is_repeat * len(below)
+            values += len(below) if is_repeat else 0
             waiting += below
         if values > MOST_VALUES or characters > MOST_CHARACTERS:
             amount = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_CHARACTERS:,} characters"
@@ -35,7 +35,7 @@ def compose(text: str | bytes) -> yaml.Node | None:
 
 
 def repeated_keys(node: yaml.Node) -> Iterator[yaml.Node]:
-    """Each key that its mapping has already. YAML's readers differ on which value counts."""
+    """Each key that repeats an earlier key of its mapping. YAML readers differ on which value counts."""
     if isinstance(node, yaml.MappingNode):
         seen: set[str] = set()
         for key, value in node.value:

@@ -20,7 +20,7 @@ from anytune.models.loading.folders import holds_model, refuse_mlx_adapter
 from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, is_tied
 from anytune.notices import abridged, notify
-from anytune.recipe.rope import rope_scaling
+from anytune.recipe.values import parse_rope_scaling as rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import CHECKSUMS_FILE, Checkpoints, checksums_in
 from anytune.runs.peft_format import check_values, disagreement, from_peft, on_parameters, to_peft, unsupported_options

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from anytune.notices import notify
+from anytune.recipe import LABELLING_KEYS, MIGRATED_KEYS, TOKENIZER_KEYS
 from anytune.recipe.files import borrowed_values, checked_recipe, make_recipe, read_yaml
-from anytune.recipe.kinds import MIGRATED, OF_ENCODING, OF_TOKENIZER
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import RECIPE_FILE, read_record
 
-_REWORDED = OF_TOKENIZER | OF_ENCODING - {"max_length"}
+_REWORDED = TOKENIZER_KEYS | LABELLING_KEYS - {"max_length"}
 
 
 def saved_rows_name(key: str) -> str:
@@ -57,7 +57,7 @@ def _as_its_run_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], 
     if not began_in_format_1(implied_keys(folder, record)):
         return None
     notify(f"'{file}' is read as it was when the run began, with the template and wording in '{folder / RECIPE_FILE}'.")
-    then = {key: x for key, x in record["identity"]["settings"].items() if key in _REWORDED - MIGRATED}
+    then = {key: x for key, x in record["identity"]["settings"].items() if key in _REWORDED - MIGRATED_KEYS}
     return checked_recipe({key: x for key, x in values.items() if key not in _REWORDED} | then, flags, {})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from anytune.errors import InputError, first_line
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model, json_values
-from anytune.recipe.kinds import OF_ENCODING, OF_PLACE, OF_TOKENIZER, OF_WEIGHTS, PUBLIC
+from anytune.recipe import BASE_MODEL_KEYS, BASE_VARIANT_KEYS, LABELLING_KEYS, PUBLISHED_KEYS, TOKENIZER_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import read_adapter
 from anytune.runs.format_1 import system_of_format_1
@@ -34,14 +34,16 @@ LOST_SYSTEM = (
 def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     """`record` is the run.json, if `name` is a run's. The caller overrides the keys that are `given`."""
     values: dict[str, Any] = {"model": name}
-    inherited = OF_ENCODING
+    inherited = LABELLING_KEYS
     # A full fine-tune is its own base.
     if (adapter := opened.adapter) is not None:
         values = {"model": adapter.base_model, "revision": adapter.revision}
         values |= {"quantize": adapter.quantize or "none", "rope_scaling": adapter.rope_scaling}
-        inherited |= OF_WEIGHTS if opened.has_own_base or opened.is_on_hub else OF_WEIGHTS | OF_PLACE
+        inherited |= (
+            BASE_VARIANT_KEYS if opened.has_own_base or opened.is_on_hub else BASE_VARIANT_KEYS | BASE_MODEL_KEYS
+        )
     saved = saved_values(opened.folder, record, given)
-    values |= {key: value for key, value in saved.items() if key in inherited | OF_TOKENIZER}
+    values |= {key: value for key, value in saved.items() if key in inherited | TOKENIZER_KEYS}
     return values | {"revision": None} if "model" in given else values
 
 
@@ -55,7 +57,7 @@ def saved_values(folder: Path, record: dict[str, Any], given: Collection[str]) -
         saved = implied_keys(home, record) | record.get("identity", {}).get("settings", {})
     else:
         saved = read_prompt_keys(home)
-    return {key: value for key, value in saved.items() if key not in OF_TOKENIZER}
+    return {key: value for key, value in saved.items() if key not in TOKENIZER_KEYS}
 
 
 def trained_system(folder: Path, saved: Mapping[str, Any]) -> str | None:
@@ -68,7 +70,7 @@ def trained_system(folder: Path, saved: Mapping[str, Any]) -> str | None:
 def prompt_keys(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a recipe's `values` that asking needs. A question gets the preamble if most of the run's rows did."""
     is_worded = values.get("alpaca_preamble") and (not record or alpaca_share(record) > 0.5)
-    return {key: x for key, x in {**values, "alpaca_preamble": is_worded}.items() if key in PUBLIC and x}
+    return {key: x for key, x in {**values, "alpaca_preamble": is_worded}.items() if key in PUBLISHED_KEYS and x}
 
 
 def prompt_files(system: str | None, keys: Mapping[str, Any]) -> dict[str, bytes]:

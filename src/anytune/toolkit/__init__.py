@@ -1,1 +1,1 @@
-"""Models and adapters for a loop that is not ours. It needs only torch and transformers."""
+"""The library for users' own training loops: models and adapters. It needs only torch and transformers."""

@@ -15,7 +15,7 @@ from anytune.errors import InputError
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.loading.source import ModelSource
-from anytune.recipe.kinds import BY_CONTENT, MIGRATED, OF_DATA, OF_RUNNING
+from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs.saved_recipe import implied_keys
 
@@ -75,7 +75,7 @@ class Identity:
         # A config also has keys that change nothing, such as use_cache.
         if "computation" not in differs:
             differs.discard("model")
-        changes = [change for key, change in keys.items() if key not in OF_DATA]
+        changes = [change for key, change in keys.items() if key not in DATA_KEYS]
         if "model" in differs:
             changes.append("model has other weights or another config")
         if "init_adapter" in differs:
@@ -86,7 +86,7 @@ class Identity:
             # Rows that are held out of `data` change with it.
             rows = ["data"] if now.settings["eval_split"] else rows
             vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
-            changes += [change for key, change in keys.items() if key in OF_DATA] or [vague]
+            changes += [change for key, change in keys.items() if key in DATA_KEYS] or [vague]
         if rows and if_misread:
             raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {if_misread}")
         if changes:
@@ -100,7 +100,9 @@ class Identity:
 def identify(
     asked: Recipe, recipe: Recipe, source: ModelSource, splits: Splits, start: Lora, started: datetime
 ) -> Identity:
-    settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in OF_RUNNING | BY_CONTENT}
+    settings = {
+        key: getattr(recipe, key) for key in Recipe.model_fields if key not in RUNTIME_KEYS | COMPARED_BY_CONTENT
+    }
     # It decides which states could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
@@ -118,7 +120,7 @@ def identify(
 def _of_recipe(recipe: Recipe) -> str | None:
     """None if it holds rows, and not just their names."""
     # The digests of format 1 were made without the migrated keys.
-    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - OF_RUNNING - MIGRATED}
+    values = {key: getattr(recipe, key) for key in recipe.model_fields_set - RUNTIME_KEYS - MIGRATED_KEYS}
     for key in {"data", "eval_data"} & values.keys():
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None

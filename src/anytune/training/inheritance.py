@@ -7,8 +7,8 @@ from typing import Any
 
 from anytune.errors import InputError
 from anytune.notices import abridged, notify
+from anytune.recipe import COLUMN_KEYS, TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe
-from anytune.recipe.kinds import OF_COLUMNS, OF_TOKENIZER
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter, base_of
 from anytune.runs.opening import record_of
@@ -30,7 +30,7 @@ def offered_by_start(recipe: Recipe, adapter: StoredAdapter | None) -> dict[str,
     """The unset keys that init_adapter, or else a model that anytune trained, has a value for."""
     folder = Path(recipe.init_adapter or recipe.model or "").expanduser()
     saved = saved_values(folder, record_of(folder), _given(recipe))
-    values = {key: value for key, value in saved.items() if key in OF_COLUMNS | OF_TOKENIZER}
+    values = {key: value for key, value in saved.items() if key in COLUMN_KEYS | TOKENIZER_KEYS}
     if recipe.system is None:
         if (system := trained_system(folder, saved)) is None and is_system_lost(folder):
             raise InputError(f"'{folder}' {LOST_SYSTEM}")

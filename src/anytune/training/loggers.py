@@ -1,4 +1,4 @@
-"""Sends each step's figures to TensorBoard and Weights & Biases. Neither is given a row or a local path."""
+"""Sends each step's metrics to TensorBoard and Weights & Biases. Neither is given a row or a local path."""
 
 import importlib
 import os
@@ -13,32 +13,27 @@ from anytune.errors import InputError, first_line
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
 
-_TAGS = {
-    "loss": "train/loss",
-    "grad_norm": "train/grad_norm",
-    "lr": "train/lr",
-    "tokens": "train/tokens",
-    "target_tokens": "train/target_tokens",
-    "eval_loss": "eval/loss",
-    "peak_bytes": "system/peak_bytes",
-}
-# These may hold rows, or text that goes into each row.
+# Recipe keys that may hold rows, or text that goes into each row.
 _PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out"}
-# These may hold a local path, of which only the last name is sent.
+# Recipe keys that may hold a local path, of which only the last name is sent.
 _PATH_KEYS = {"model", "init_adapter", "chat_template"}
-# What is left then waits for 'wandb sync'.
+# Whatever wandb has not uploaded by then waits for 'wandb sync'.
 _MOST_SECONDS_TO_UPLOAD = 120.0
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
 
 
 class _Logger(Protocol):
-    def log(self, step: int, figures: Mapping[str, float]) -> None: ...
+    def log(self, step: int, scalars: Mapping[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
-    """Writes events itself, with no thread, so that a logged step is in the file and a failure is seen."""
+    """Writes an event file with TensorBoard's own record writer.
+
+    TensorBoard's `EventFileWriter` names its file by the clock and the host, which can put a resumed run's file
+    before the one that it corrects. It also writes in a thread, whose failure prints a traceback.
+    """
 
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
         self._events = importlib.import_module("tensorboard.compat.proto.event_pb2")
@@ -48,15 +43,15 @@ class _TensorBoard:
         name = f"events.out.tfevents.{len(_event_files(folder, run_id)) + 1:06}.{run_id}"
         self._writer = records.RecordWriter((folder / "tensorboard" / name).open("wb"))
         self._write(file_version="brain.Event:2")
-        # Readers forget what earlier files say from this step on.
-        self._write(step=done_steps + bool(done_steps), session_log={"status": "START"})
+        # This event makes readers forget what earlier files say from its step on. Step 0 is the first evaluation.
+        self._write(step=done_steps + 1 if done_steps else 0, session_log={"status": "START"})
 
     def _write(self, **fields: Any) -> None:
         self._writer.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
         self._writer.flush()
 
-    def log(self, step: int, figures: Mapping[str, float]) -> None:
-        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in figures.items()]})
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
 
     def close(self, failed: bool) -> None:
         self._writer.close()
@@ -66,7 +61,7 @@ class _Wandb:
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
         wandb = importlib.import_module("wandb")
         is_offline = _wandb_mode(wandb) == "offline"
-        # The console and the command line may quote the data. They, the code and the list of packages name paths.
+        # Keep wandb from uploading the console, command line, code and package list, which may hold data or paths.
         settings = wandb.Settings(
             console="off", save_code=False, disable_git=True, x_disable_meta=True, x_save_requirements=False, quiet=True
         )
@@ -79,28 +74,29 @@ class _Wandb:
             dir=str(folder),
             config=_public_settings(recipe),
             resume=None if is_offline else "allow",
-            # A run of the caller's own stays as it is.
+            # A wandb run that the caller has started stays as it is.
             reinit="create_new",
             settings=settings,
         )
-        # wandb cannot forget steps, so those that are run again are not sent again. Offline, no server knows them.
-        self._mark = _next_step_file(folder, run_id) if is_offline else None
+        # wandb cannot forget steps, so steps that a resume repeats are not sent again. Offline, a file tracks them.
+        self._step_file = _next_step_file(folder, run_id) if is_offline else None
         self._next_step = self._run.step
-        if self._mark is not None:
+        if self._step_file is not None:
             with suppress(FileNotFoundError, ValueError):
-                self._next_step = int(self._mark.read_bytes())
+                self._next_step = int(self._step_file.read_bytes())
 
-    def log(self, step: int, figures: Mapping[str, float]) -> None:
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
         if step >= self._next_step:
-            self._run.log(dict(figures), step=step, commit=True)
-            if self._mark is not None:
-                self._mark.write_bytes(b"%d" % (step + 1))
+            self._run.log(dict(scalars), step=step, commit=True)
+            if self._step_file is not None:
+                self._step_file.write_bytes(b"%d" % (step + 1))
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
 
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's values, without rows, prompts or local paths."""
     settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS}
     for key in _PATH_KEYS:
         name = settings[key] or ""
@@ -120,6 +116,7 @@ def _wandb_mode(wandb: Any) -> str:
 
 
 def check_loggers(recipe: Recipe) -> None:
+    """Raise `InputError`, before any weights load, if a logger is not installed or has no login."""
     for name in recipe.log_to or ():
         try:
             package = importlib.import_module(name)
@@ -136,7 +133,7 @@ def _check_login(wandb: Any) -> None:
     try:
         mode = _wandb_mode(wandb)
         is_ready = mode in ("offline", "disabled") or wandb.run is not None or wandb.login(prompt=False, verify=False)
-    except Exception as error:  # Its settings and its service raise errors of many packages.
+    except Exception as error:  # wandb's settings and its service raise errors of many packages.
         raise InputError(f"log_to wandb cannot start: {first_line(error)}. Check its settings.") from error
     if not is_ready:
         raise InputError("log_to wandb has no login. Run 'wandb login', or set WANDB_MODE=offline.")
@@ -144,8 +141,20 @@ def _check_login(wandb: Any) -> None:
         notify("log_to has wandb, but wandb's mode is 'disabled', so it will record nothing.")
 
 
+def _by_tag(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers in a line of metrics, an objective's own included, under tags such as train/loss and eval/loss."""
+    tagged = {}
+    for key, value in metrics.items():
+        if key not in ("step", "seconds") and isinstance(value, (int, float)):
+            section = "eval" if key.startswith("eval_") else "system" if key == "peak_bytes" else "train"
+            tagged[f"{section}/{key.removeprefix('eval_')}"] = value
+    if metrics.get("seconds") and "tokens" in metrics:
+        tagged["system/tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
+    return tagged
+
+
 class Loggers:
-    """One that fails is told of once, and left out from then on."""
+    """The loggers of a run. A logger that fails gets one note, and is left out from then on."""
 
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
         self._open: dict[str, _Logger] = {}
@@ -154,13 +163,11 @@ class Loggers:
                 self._open[name] = _LOGGERS[name](recipe, folder, run_id, done_steps)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        """A line of metrics.jsonl, or any part of one that has its step."""
-        figures = {tag: metrics[key] for key, tag in _TAGS.items() if metrics.get(key) is not None}
-        if metrics.get("seconds") and "tokens" in metrics:
-            figures["system/tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
+        """Send a line of metrics.jsonl, or any part of one that has its step."""
+        scalars = _by_tag(metrics)
         for name, logger in list(self._open.items()):
             with self._surviving(name, f"failed at step {metrics['step']}"):
-                logger.log(metrics["step"], figures)
+                logger.log(metrics["step"], scalars)
 
     def close(self, failed: bool) -> None:
         for name in list(self._open):
@@ -180,6 +187,7 @@ class Loggers:
 
 @contextmanager
 def open_loggers(recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> Iterator[Loggers]:
+    """The loggers that `log_to` names, for a run that continues after `done_steps`."""
     loggers, failed = Loggers(recipe, folder, run_id, done_steps), True
     try:
         yield loggers

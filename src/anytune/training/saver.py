@@ -11,8 +11,8 @@ from anytune.models.adapters.lora import Lora
 from anytune.notices import in_units, notify, notify_once
 from anytune.planner.footprint import checkpoint_bytes
 from anytune.planner.workspace import plan_to_store
-from anytune.recipe.interval import Interval
 from anytune.recipe.schema import Recipe
+from anytune.recipe.values import Interval
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.folder import RunFolder
 from anytune.runs.record import MetricsLog

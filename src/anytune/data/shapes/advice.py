@@ -17,7 +17,7 @@ from anytune.data.shapes.leftovers import is_answer, suspects
 from anytune.data.shapes.names import CHOSEN, REJECTED, ROLE_KEYS
 from anytune.data.shapes.turns import ROLES, is_messages
 from anytune.data.shapes.values import SENTENCE, has_words, is_blank, looks_like_id, mostly
-from anytune.recipe import pairs
+from anytune.recipe.values import parse_columns
 
 Columns = dict[str, str]
 
@@ -102,7 +102,7 @@ class Adviser:
         for candidate in candidates:
             with suppress(ValueError):
                 ignored = ",".join(x["ignore"] for x in (own, candidate) if "ignore" in x)
-                columns = pairs.columns(_written({**own, **candidate} | ({"ignore": ignored} if ignored else {})))
+                columns = parse_columns(_written({**own, **candidate} | ({"ignore": ignored} if ignored else {})))
                 meanings = replace(self.interpreter, columns=columns).fitted_to(self.rows).meanings(self.rows)
                 if _teach_answers(meanings, len(self.rows)):
                     return columns

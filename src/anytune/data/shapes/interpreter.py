@@ -41,7 +41,7 @@ from anytune.data.shapes.names import (
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
 from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
 from anytune.errors import did_you_mean
-from anytune.recipe.pairs import COLUMN_IN_TEMPLATE, NOT_PARTS
+from anytune.recipe.values import COLUMN_IN_TEMPLATE, NOT_PARTS
 
 _ABSENT = object()
 # Between the alternatives of a template.

@@ -1,229 +1,318 @@
-"""Axolotl's files. Its defaults, and those of the Trainer beneath it, stand in for the keys that a file leaves out."""
+"""Translates an Axolotl recipe. The defaults of Axolotl, and of the Trainer beneath it, apply to keys left out.
+
+`axolotl_data.py` translates the data sets, chat templates and added tokens.
+"""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from anytune.recipe.foreign import axolotl_keys as known
 from anytune.recipe.foreign.axolotl_data import read_data
-from anytune.recipe.foreign.data_sets import read_packing
-from anytune.recipe.foreign.translation import REPORTING, SPEED, Translation, shown
+from anytune.recipe.foreign.translation import FROM_THE_MODEL, REPORTING, SPEED, Translation, read_packing, shown
 
 # `axolotl fetch deepspeed_configs` writes these, so files name them without having them.
 _STOCK_DEEPSPEED = re.compile(r"(.*[/\\])?zero[123](_bf16|_cpuoffload_(all|params)|_torch_compile)*\.json")
 
+_OTHER_KINDS = {
+    "rl": "a {} recipe",
+    "qat": "a quantisation-aware training (QAT) recipe",
+    "kd_trainer": "a knowledge distillation (KD) recipe",
+    "reward_model": "a recipe for a reward model",
+    "process_reward_model": "a recipe for a reward model",
+    "processor_type": "a vision or audio recipe",
+    "pretraining_dataset": "a recipe for streamed pre-training",
+}
 
-def translate(read: Translation) -> None:
-    for key, kind in known.OTHER_KINDS.items():
-        if read.get(key):
-            read.refuse_kind(key, kind.format(str(read.get(key)).upper()))
-    for key, (usual, why) in known.UNSUPPORTED.items():
-        read.only(key, usual, why)
-    _model(read)
-    _adapter(read)
-    read_data(read)
-    _steps(read)
-    _optimizer(read)
-    _deepspeed(read)
-    _precision(read)
-    _evaluation(read)
-    _run(read)
-    if not all(name.rpartition(".")[2] in known.SPEED_PLUGINS for name in read.names("plugins", ())):
-        read.refuse("plugins", "anytune imports no code that a recipe names")
-    read.unused(SPEED, "plugins", *known.SPEED)
-    read.unused(REPORTING, *known.REPORTING)
+_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"), "adamw"),
+    **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "adamw_torch_8bit"), "adamw8bit"),
+}
+_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+
+_OFF: tuple[Any, ...] = (False, [], {})
 
 
-def _model(read: Translation) -> None:
-    model = read.text("base_model")
-    read.set("base_model", model=model)
+def _lacks(what: str, *keys: str) -> dict[str, tuple[tuple[Any, ...], str]]:
+    return dict.fromkeys(keys, (_OFF, f"anytune has no {what}"))
+
+
+# Keys that change what is learned. For each: the values that leave it off, and why any other value is refused.
+_UNSUPPORTED = {
+    "adam_beta1": ((0.9,), "anytune's first beta is 0.9"),
+    "adam_beta2": ((0.999,), "anytune's second beta is 0.999"),
+    "adam_epsilon": ((1e-8,), "anytune's eps is 1e-8"),
+    "peft_autocast_adapter_dtype": ((True,), "anytune keeps adapters in fp32"),
+    **_lacks("further optimiser settings", "optim_args", "optim_target_modules"),
+    **_lacks("other shapes of schedule", "lr_scheduler_kwargs", "lr_quadratic_warmup", "lr_div_factor"),
+    **_lacks("floor or plateau in its cosine", "cosine_min_lr_ratio", "cosine_constant_lr_ratio"),
+    **_lacks("separate learning rates", "loraplus_lr_ratio", "embedding_lr", "embedding_lr_scale", "lr_groups"),
+    **_lacks("NEFTune", "neftune_noise_alpha", "noisy_embedding_alpha"),
+    **_lacks("ReLoRA", "relora", "relora_steps", "jagged_restart_steps"),
+    **_lacks("LISA", "lisa_n_layers"),
+    **_lacks("early stopping; --keep-best keeps the best state", "early_stopping_patience"),
+    **_lacks("GPTQ", "gptq"),
+    **_lacks("streaming, and keeps tokens in a file instead", "streaming"),
+    **_lacks("support for this", "tokenizer_use_mistral_common", "shrink_embeddings"),
+    **_lacks("fp8", "fp8"),
+    **_lacks("sparse or rescaled attention", "s2_attention", "scaling_softmax", "use_pose"),
+    **_lacks("weighted loss", "use_eaft", "liger_use_token_scaling"),
+    **_lacks("choice of single parameters", "unfrozen_parameters"),
+    **_lacks("choice of layers by number", "peft_layers_to_transform", "peft_layer_replication"),
+    **_lacks("rank or alpha by layer, except in --init-adapter", "lora_rank_pattern", "lora_alpha_pattern"),
+    **_lacks("choice of tokens to train", "peft_trainable_token_indices", "added_tokens_overrides"),
+    **_lacks("removal of duplicates; 'anytune data' counts them", "dataset_exact_deduplication"),
+    **_lacks("sharding of data sets", "dataset_shard_num", "dataset_shard_idx"),
+    **_lacks("way to leave out a short last step", "dataloader_drop_last"),
+    **_lacks("way to start from random weights", "reinit_weights"),
+}
+
+_MODEL_FILE_KEYS = (
+    *("model_type", "type_of_model", "tokenizer_type", "tokenizer_use_fast", "tokenizer_legacy", "is_*_derived_model"),
+    *("lora_fan_in_fan_out", "resize_token_embeddings_to_32x", "eot_tokens"),
+)
+
+_SPEED_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
+_SPEED_KEYS = (
+    *("sample_packing*", "eval_sample_packing", "multipack_real_batches", "batch_flattening", "group_by_length"),
+    *("pad_to_sequence_len", "pad_to_multiple_of", "eval_batch_size", "auto_find_batch_size"),
+    *("gradient_checkpointing*", "selective_checkpointing", "activation_*", "layer_offloading"),
+    *(f"{kind}_attention" for kind in ("flash", "sdp", "xformers", "flex", "sage", "eager")),
+    *("attn_implementation", "flash_attn_*", "flex_attn_*", "flash_optimum", "sdpa_varlen", "fused_attn_kernel"),
+    *("experts_implementation", "torch_compile*", "liger_*", "unsloth_*", "lora_*_kernel", "use_kernels"),
+    *("cut_cross_entropy", "chunked_cross_entropy*", "tiled_mlp*", "embeddings_skip_upcast"),
+    *("deepspeed", "deepcompile", "fsdp*", "ddp*", "dp_*_size", "*_parallel_size", "sequence_parallel_degree"),
+    *("heads_k_stride", "ring_attn_func", "local_rank", "world_size", "device_map", "qlora_sharded_model_loading"),
+    *("max_memory", "gpu_memory_limit", "low_cpu_mem_usage", "lora_on_cpu", "gc_*steps", "torch_empty_cache_steps"),
+    *("dataset_prepared_path", "dataset_processes", "dataset_num_proc", "dataset_keep_in_memory", "dataloader_*"),
+    *("skip_prepare_dataset", "remove_unused_columns", "use_ray", "ray_*", "resources_per_worker"),
+)
+_EVALUATION_KEYS = ("eval_steps", "evals_per_epoch", "eval_strategy", "evaluation_strategy")
+_REPORTING_KEYS = (
+    *("logging_steps", "wandb_*", "use_wandb", "use_tensorboard", "*mlflow*", "*comet*", "*trackio*", "*otel_*"),
+    *("save_*", "saves_per_epoch", "hub_*", "hf_use_auth_token", "push_dataset_to_hub", "tokenizer_save_jinja_files"),
+    *("eval_table_*", "eval_max_new_tokens", "*causal_lm_*", "*bench_*", "generate_samples", "*generation_*"),
+    *("metric_for_best_model", "greater_is_better", "loss_watchdog_*", "profiler_*", "include_t*", "debug", "strict"),
+)
+
+
+def translate(file: Translation) -> None:
+    for key, kind in _OTHER_KINDS.items():
+        if file.get(key):
+            file.refuse_kind(key, kind.format(str(file.get(key)).upper()))
+    for key, (usual, why) in _UNSUPPORTED.items():
+        file.only(key, usual, why)
+    _model(file)
+    _adapter(file)
+    read_data(file)
+    _steps(file)
+    _optimizer(file)
+    _deepspeed(file)
+    _precision(file)
+    _evaluation(file)
+    _run(file)
+    if not all(name.rpartition(".")[2] in _SPEED_PLUGINS for name in file.names("plugins", ())):
+        file.refuse("plugins", "anytune imports no code that a recipe names")
+    file.unused(SPEED, "plugins", *_SPEED_KEYS)
+    file.unused(REPORTING, *_REPORTING_KEYS)
+
+
+def _model(file: Translation) -> None:
+    model = file.text("base_model")
+    file.set("base_model", model=model)
     for key in ("base_model_config", "tokenizer_config"):
-        read.only(key, (model,), "the config and the tokenizer are the model's own", ("model",))
+        file.only(key, (model,), "the config and the tokenizer are the model's own", ("model",))
     for key in ("revision_of_model", "model_revision"):
-        read.copy(key, "revision", read.text)
-    read.set("trust_remote_code", trust_remote_code=read.boolean("trust_remote_code") or None)
+        file.copy(key, "revision", file.text)
+    file.set("trust_remote_code", trust_remote_code=file.boolean("trust_remote_code") or None)
     for key in ("model_type", "type_of_model"):
-        if not read.text(key, "ForCausalLM").endswith(("ForCausalLM", "LMHeadModel")):
-            read.refuse(key, "anytune trains causal language models")
-    read.unused("the model's own files settle these", *known.FROM_THE_MODEL)
-    for holder in ("", "overrides_of_model_config.", "model_config."):
-        given = read.mapping(f"{holder}rope_scaling").items()
-        read.set(f"{holder}rope_scaling", rope_scaling={name: x for name, x in given if x is not None} or None)
-    quantize = "nf4" if read.boolean("load_in_4bit") else "int8" if read.boolean("load_in_8bit") else "none"
-    read.set("load_in_4bit", "load_in_8bit", quantize=quantize)
-    read.only("bnb_config_kwargs.bnb_4bit_quant_type", ("nf4",), "anytune quantises to NF4", ("quantize",))
-    read.only("bnb_config_kwargs.bnb_4bit_use_double_quant", (True,), "anytune's scales are quantised", ("quantize",))
-    read.unused("anytune quantises experts whenever it quantises the base", "quantize_moe_experts")
-    read.unused(SPEED, "bnb_config_kwargs.bnb_4bit_quant_storage", "bnb_config_kwargs.llm_int8_has_fp16_weight")
+        if not file.text(key, "ForCausalLM").endswith(("ForCausalLM", "LMHeadModel")):
+            file.refuse(key, "anytune trains causal language models")
+    file.unused(FROM_THE_MODEL, *_MODEL_FILE_KEYS)
+    for section in ("", "overrides_of_model_config.", "model_config."):
+        given = file.mapping(f"{section}rope_scaling").items()
+        file.set(f"{section}rope_scaling", rope_scaling={name: x for name, x in given if x is not None} or None)
+    quantize = "nf4" if file.boolean("load_in_4bit") else "int8" if file.boolean("load_in_8bit") else "none"
+    file.set("load_in_4bit", "load_in_8bit", quantize=quantize)
+    file.only("bnb_config_kwargs.bnb_4bit_quant_type", ("nf4",), "anytune quantises to NF4", ("quantize",))
+    file.only("bnb_config_kwargs.bnb_4bit_use_double_quant", (True,), "anytune's scales are quantised", ("quantize",))
+    file.unused("anytune quantises experts whenever it quantises the base", "quantize_moe_experts")
+    file.unused(SPEED, "bnb_config_kwargs.bnb_4bit_quant_storage", "bnb_config_kwargs.llm_int8_has_fp16_weight")
 
 
-def _adapter(read: Translation) -> None:
-    adapter = read.text("adapter")
-    if adapter is None and "method" not in read.flags:
-        read.set("adapter", method="full")
-        read.unused("without an adapter, these do nothing", "lora_*", "peft*")
+def _adapter(file: Translation) -> None:
+    adapter = file.text("adapter")
+    if adapter is None and "method" not in file.flags:
+        file.set("adapter", method="full")
+        file.unused("without an adapter, these do nothing", "lora_*", "peft*")
         return
     if adapter not in ("lora", "qlora", None):
-        read.refuse("adapter", "anytune has LoRA, QLoRA and DoRA", ("method",))
-    if adapter == "qlora" and not read.boolean("load_in_4bit"):
-        read.refuse("load_in_4bit", "QLoRA needs it to be true", ("quantize",))
-    read.set("adapter", "peft_use_dora", method="dora" if read.boolean("peft_use_dora") else "lora")
-    read.copy("lora_r", "rank", read.whole)
-    read.copy("lora_alpha", "alpha", read.number)
-    read.copy("lora_dropout", "dropout", read.number, 0)
-    read.set("peft_use_rslora", rslora=read.boolean("peft_use_rslora", None))
-    read.set("lora_modules_to_save", modules_to_save=read.names("lora_modules_to_save") or None)
-    read.copy("lora_model_dir", "init_adapter", read.text)
-    _targets(read)
-    if read.get("peft.loftq_config.loftq_bits") == 4 or read.get("peft_init_lora_weights") == "loftq":
-        read.set("peft.loftq_config.loftq_bits", "peft_init_lora_weights", init="loftq", quantize="nf4")
-    read.only("peft.loftq_config.loftq_bits", (4,), "anytune's LoftQ is for 4 bits", ("init",))
-    read.only("peft_init_lora_weights", (True, "loftq"), "anytune starts as PEFT does, or with LoftQ", ("init",))
+        file.refuse("adapter", "anytune has LoRA, QLoRA and DoRA", ("method",))
+    if adapter == "qlora" and not file.boolean("load_in_4bit"):
+        file.refuse("load_in_4bit", "QLoRA needs it to be true", ("quantize",))
+    file.set("adapter", "peft_use_dora", method="dora" if file.boolean("peft_use_dora") else "lora")
+    file.copy("lora_r", "rank", file.whole)
+    file.copy("lora_alpha", "alpha", file.number)
+    file.copy("lora_dropout", "dropout", file.number, 0)
+    file.set("peft_use_rslora", rslora=file.boolean("peft_use_rslora", None))
+    file.set("lora_modules_to_save", modules_to_save=file.names("lora_modules_to_save") or None)
+    file.copy("lora_model_dir", "init_adapter", file.text)
+    _targets(file)
+    if file.get("peft.loftq_config.loftq_bits") == 4 or file.get("peft_init_lora_weights") == "loftq":
+        file.set("peft.loftq_config.loftq_bits", "peft_init_lora_weights", init="loftq", quantize="nf4")
+    file.only("peft.loftq_config.loftq_bits", (4,), "anytune's LoftQ is for 4 bits", ("init",))
+    file.only("peft_init_lora_weights", (True, "loftq"), "anytune starts as PEFT does, or with LoftQ", ("init",))
 
 
-def _targets(read: Translation) -> None:
+def _targets(file: Translation) -> None:
     key = "lora_target_modules"
-    names, is_all = read.names(key, []), read.boolean("lora_target_linear")
-    # Alone, PEFT reads one string as a pattern.
-    if isinstance(read.get(key), str) and not re.fullmatch(r"[\w-]+", names[0]):
-        read.refuse(key, "anytune takes names, and no pattern", ("targets",))
+    names, is_all = file.names(key, []), file.boolean("lora_target_linear")
+    # PEFT reads a single string, unlike a list, as a regular expression.
+    if isinstance(file.get(key), str) and not re.fullmatch(r"[\w-]+", names[0]):
+        file.refuse(key, "anytune takes names, and no pattern", ("targets",))
     if is_all:
         names = ["all-linear", *(name for name in names if re.search("head|embed|wte", name))]
-    names += read.names("lora_target_parameters", [])
-    if names or read.get("lora_model_dir") or read.get("adapter") is None:
-        read.set("lora_target_linear", key, "lora_target_parameters", targets=names or None)
+    names += file.names("lora_target_parameters", [])
+    if names or file.get("lora_model_dir") or file.get("adapter") is None:
+        file.set("lora_target_linear", key, "lora_target_parameters", targets=names or None)
     else:
-        read.refuse(key, "it or lora_target_linear must say what to adapt", ("targets",))
-        read.unused("--targets replaces these", "lora_target_linear", "lora_target_parameters")
+        file.refuse(key, "it or lora_target_linear must say what to adapt", ("targets",))
+        file.unused("--targets replaces these", "lora_target_linear", "lora_target_parameters")
 
 
-def _steps(read: Translation) -> None:
-    rows = read.count("micro_batch_size", 1) * read.count("gradient_accumulation_steps", 1)
-    read.set("micro_batch_size", "gradient_accumulation_steps", "batch_size", batch_size=read.whole("batch_size", rows))
-    read.differs("batch_size is not multiplied by the number of GPUs")
-    read_packing(read, "sample_packing", "max_steps", "max_steps")
-    if read.boolean("group_by_length"):
-        read.differs("a step's rows are drawn at random, whatever their lengths")
-    steps = read.whole("max_steps", -1)
-    read.set("max_steps", max_steps=steps if steps > 0 else None)
-    if isinstance(epochs := read.number("num_epochs", 1), int):
-        read.set("num_epochs", epochs=epochs)
+def _steps(file: Translation) -> None:
+    rows = file.count("micro_batch_size", 1) * file.count("gradient_accumulation_steps", 1)
+    file.set("micro_batch_size", "gradient_accumulation_steps", "batch_size", batch_size=file.whole("batch_size", rows))
+    file.differs("batch_size is not multiplied by the number of GPUs")
+    read_packing(file, "sample_packing", "max_steps", "max_steps")
+    if file.boolean("group_by_length"):
+        file.differs("a step's rows are drawn at random: grouping by length saves padding, and anytune has none")
+    steps = file.whole("max_steps", -1)
+    file.set("max_steps", max_steps=steps if steps > 0 else None)
+    if isinstance(epochs := file.number("num_epochs", 1), int):
+        file.set("num_epochs", epochs=epochs)
     elif steps > 0:
-        read.unused("max_steps wins over these", "num_epochs")
+        file.unused("as in Axolotl, max_steps wins over these", "num_epochs")
     else:
-        read.refuse("num_epochs", "anytune counts whole epochs", ("epochs", "max_steps"))
-    read.copy("seed", "seed", read.whole, 42)
-    read.set("curriculum_sampling", shuffle=False if read.boolean("curriculum_sampling") else None)
-    read.unused("anytune shuffles all rows together in each epoch, whatever these say", "shuffle_*")
+        file.refuse("num_epochs", "anytune counts whole epochs", ("epochs", "max_steps"))
+    file.copy("seed", "seed", file.whole, 42)
+    file.set("curriculum_sampling", shuffle=False if file.boolean("curriculum_sampling") else None)
+    file.unused("anytune shuffles all rows together in each epoch, whatever these say", "shuffle_*")
 
 
-def _optimizer(read: Translation) -> None:
-    if (name := read.text("optimizer", "adamw_torch_fused")) in known.OPTIMIZERS:
-        read.set("optimizer", optimizer=known.OPTIMIZERS[name])
+def _optimizer(file: Translation) -> None:
+    if (name := file.text("optimizer", "adamw_torch_fused")) in _OPTIMIZERS:
+        file.set("optimizer", optimizer=_OPTIMIZERS[name])
     else:
-        read.refuse("optimizer", "anytune has AdamW, with its state in 32 or 8 bits", ("optimizer",))
-    read.copy("learning_rate", "lr", read.number)
-    read.copy("weight_decay", "weight_decay", read.number, 0)
-    read.copy("max_grad_norm", "max_grad_norm", read.number, 1)
-    if (schedule := read.text("lr_scheduler", "cosine")) in known.SCHEDULES:
-        read.set("lr_scheduler", schedule=known.SCHEDULES[schedule])
+        file.refuse("optimizer", "anytune has AdamW, with its state in 32 or 8 bits", ("optimizer",))
+    file.copy("learning_rate", "lr", file.number)
+    file.copy("weight_decay", "weight_decay", file.number, 0)
+    file.copy("max_grad_norm", "max_grad_norm", file.number, 1)
+    if (schedule := file.text("lr_scheduler", "cosine")) in _SCHEDULES:
+        file.set("lr_scheduler", schedule=_SCHEDULES[schedule])
     else:
-        read.refuse("lr_scheduler", f"anytune has {', '.join(known.SCHEDULES)}", ("schedule",))
-    if schedule == "constant" and "schedule" not in read.flags:
-        # In transformers, only constant_with_warmup has one.
-        read.set("lr_scheduler", "warmup_steps", "warmup_ratio", warmup_steps=0)
-    elif 0 < read.number("warmup_steps", 0) < 1:
-        read.set("warmup_steps", "warmup_ratio", warmup_ratio=read.number("warmup_steps"))
-    elif read.get("warmup_steps") is not None:
-        read.set("warmup_steps", "warmup_ratio", warmup_steps=read.whole("warmup_steps"))
+        file.refuse("lr_scheduler", f"anytune has {', '.join(_SCHEDULES)}", ("schedule",))
+    if schedule == "constant" and "schedule" not in file.flags:
+        # In transformers, the constant schedule has no warm-up. Only constant_with_warmup has.
+        file.set("lr_scheduler", "warmup_steps", "warmup_ratio", warmup_steps=0)
+    elif 0 < file.number("warmup_steps", 0) < 1:
+        file.set("warmup_steps", "warmup_ratio", warmup_ratio=file.number("warmup_steps"))
+    elif file.get("warmup_steps") is not None:
+        file.set("warmup_steps", "warmup_ratio", warmup_steps=file.whole("warmup_steps"))
     else:
-        read.copy("warmup_ratio", "warmup_ratio", read.number, 0.03)
-        limit = " and has no limit of 100 steps" * (read.get("warmup_ratio") is None)
-        read.differs(f"the warm-up's length is rounded up{limit}")
-    if read.values.get("warmup_steps") or read.values.get("warmup_ratio"):
-        read.differs("warm-up starts one step in, and not at a rate of zero")
+        file.copy("warmup_ratio", "warmup_ratio", file.number, 0.03)
+        limit = " and has no limit of 100 steps" if file.get("warmup_ratio") is None else ""
+        file.differs(f"the warm-up's length is rounded up{limit}")
+    if file.values.get("warmup_steps") or file.values.get("warmup_ratio"):
+        file.differs("warm-up starts one step in, since a rate of zero would waste the first step")
 
 
-def _deepspeed(read: Translation) -> None:
-    """Beside sharding, its config may have an optimiser, a schedule or a norm that wins over the file's."""
-    config = read.get("deepspeed") or {}
+def _deepspeed(file: Translation) -> None:
+    """Refuse a DeepSpeed config that does more than shard: its optimiser, schedule or clipping overrides the file's."""
+    config = file.get("deepspeed") or {}
     try:
         config = dict(json.loads(Path(config).expanduser().read_bytes()) if isinstance(config, str) else config)
     except (OSError, ValueError, TypeError):
         if _STOCK_DEEPSPEED.fullmatch(str(config)):
-            read.unused("these name Axolotl's stock DeepSpeed config, which only shards", "deepspeed")
+            file.unused(
+                "these name Axolotl's stock DeepSpeed config, which shards and sets no optimiser or schedule",
+                "deepspeed",
+            )
         else:
-            read.refuse("deepspeed", "that config cannot be read, and may have an optimiser or a schedule of its own")
+            file.refuse("deepspeed", "that config cannot be read, and may have an optimiser or a schedule of its own")
         return
-    if not _is_left_to_the_file(config.get("optimizer") or {}):
-        read.refuse("deepspeed", "that config has optimiser settings of its own", ("optimizer",))
+    if not _is_automatic_adamw(config.get("optimizer") or {}):
+        file.refuse("deepspeed", "that config has optimiser settings of its own", ("optimizer",))
     if config.get("scheduler"):
-        read.refuse("deepspeed", "that config has a scheduler, which wins over lr_scheduler", ("schedule",))
-    if (norm := config.get("gradient_clipping", "auto")) not in ("auto", read.values["max_grad_norm"]):
-        read.refuse("deepspeed", f"that config has a gradient_clipping of {shown(norm)}", ("max_grad_norm",))
+        file.refuse("deepspeed", "that config has a scheduler, which wins over lr_scheduler", ("schedule",))
+    if (norm := config.get("gradient_clipping", "auto")) not in ("auto", file.values["max_grad_norm"]):
+        file.refuse("deepspeed", f"that config has a gradient_clipping of {shown(norm)}", ("max_grad_norm",))
 
 
-def _is_left_to_the_file(optimizer: Any) -> bool:
+def _is_automatic_adamw(optimizer: Any) -> bool:
+    """Whether DeepSpeed's optimiser section leaves every setting to the Axolotl file."""
     is_adamw = isinstance(optimizer, dict) and optimizer.get("type", "AdamW") == "AdamW"
     settings = optimizer.get("params", {}) if is_adamw else None
     return isinstance(settings, dict) and all(value == "auto" for value in settings.values())
 
 
-def _precision(read: Translation) -> None:
+def _precision(file: Translation) -> None:
     keys = "bf16", "bfloat16", "fp16", "float16", "float32"
-    is_auto = read.get("bf16", "auto") == "auto"
-    bf16 = read.boolean("bfloat16") or (not is_auto and (read.get("bf16") == "full" or read.boolean("bf16")))
-    fp16 = read.boolean("fp16") or read.boolean("float16")
-    precision = "bf16" if bf16 else "fp16" if fp16 else "auto" if is_auto and not read.boolean("float32") else "fp32"
-    read.set(*keys, precision=precision)
-    # It rounds only fp32 matmuls, of which a 16-bit run has next to none.
-    if read.flags.get("precision", precision) == precision == "fp32" and read.get("tf32") != "auto":
-        read.set("tf32", tf32=read.boolean("tf32", None))
-    read.unused(SPEED, "tf32")
+    is_auto = file.get("bf16", "auto") == "auto"
+    bf16 = file.boolean("bfloat16") or (not is_auto and (file.get("bf16") == "full" or file.boolean("bf16")))
+    fp16 = file.boolean("fp16") or file.boolean("float16")
+    if bf16 or fp16:
+        precision = "bf16" if bf16 else "fp16"
+    else:
+        precision = "auto" if is_auto and not file.boolean("float32") else "fp32"
+    file.set(*keys, precision=precision)
+    # tf32 rounds only fp32 matmuls, of which a 16-bit run has next to none.
+    if file.flags.get("precision", precision) == precision == "fp32" and file.get("tf32") != "auto":
+        file.set("tf32", tf32=file.boolean("tf32", None))
+    file.unused(SPEED, "tf32")
 
 
-def _evaluation(read: Translation) -> None:
-    share = read.number("val_set_size", 0)
+def _evaluation(file: Translation) -> None:
+    share = file.number("val_set_size", 0)
     if share >= 1:
-        read.refuse("val_set_size", "anytune holds out a share of the rows", ("eval_split", "eval_data"))
-    elif "eval_data" not in read.values:
-        read.set("val_set_size", eval_split=share or None)
-    read.unused("test_datasets wins over these", "val_set_size")
-    if "eval_split" in read.values:
-        read.differs("held-out rows are chosen by their content, and not by the seed")
-    if not {"eval_data", "eval_split"} & {*read.values, *read.flags}:
-        read.unused("without held-out rows, these do nothing", *known.EVALUATION, "load_best_model_at_end")
+        file.refuse("val_set_size", "anytune holds out a share of the rows", ("eval_split", "eval_data"))
+    elif "eval_data" not in file.values:
+        file.set("val_set_size", eval_split=share or None)
+    file.unused("as in Axolotl, test_datasets wins over these", "val_set_size")
+    if "eval_split" in file.values:
+        file.differs("held-out rows are chosen by their content, and not by the seed")
+    if not {"eval_data", "eval_split"} & {*file.values, *file.flags}:
+        file.unused("without held-out rows, these do nothing", *_EVALUATION_KEYS, "load_best_model_at_end")
         return
-    if isinstance(steps := read.number("eval_steps"), int) and steps > 0:
-        read.set("eval_steps", eval_every=steps)
-    read.set("load_best_model_at_end", keep_best=read.boolean("load_best_model_at_end", None))
-    read.only("metric_for_best_model", ("loss", "eval_loss"), "the best state is that with the lowest loss")
-    read.only("greater_is_better", (False,), "the best state is that with the lowest loss")
+    if isinstance(steps := file.number("eval_steps"), int) and steps > 0:
+        file.set("eval_steps", eval_every=steps)
+    file.set("load_best_model_at_end", keep_best=file.boolean("load_best_model_at_end", None))
+    file.only("metric_for_best_model", ("loss", "eval_loss"), "the best state is that with the lowest loss")
+    file.only("greater_is_better", (False,), "the best state is that with the lowest loss")
     reason = "anytune evaluates before the first step, after the last and as --eval-every says, in place of these"
-    read.unused(reason, *known.EVALUATION)
+    file.unused(reason, *_EVALUATION_KEYS)
 
 
-def _run(read: Translation) -> None:
-    read.copy("output_dir", "out", read.text, "model-out")
-    if isinstance(steps := read.number("save_steps"), int) and steps > 0:
-        read.set("save_steps", save_every=steps)
-    elif read.number("saves_per_epoch") == 1 or read.get("save_strategy") == "epoch":
-        read.set("saves_per_epoch", "save_strategy", save_every="epoch")
-    read.copy("save_total_limit", "keep_checkpoints", read.whole)
+def _run(file: Translation) -> None:
+    file.copy("output_dir", "out", file.text, "model-out")
+    if isinstance(steps := file.number("save_steps"), int) and steps > 0:
+        file.set("save_steps", save_every=steps)
+    elif file.number("saves_per_epoch") == 1 or file.get("save_strategy") == "epoch":
+        file.set("saves_per_epoch", "save_strategy", save_every="epoch")
+    file.copy("save_total_limit", "keep_checkpoints", file.whole)
     why = "anytune resumes only its own runs, and starts only from PEFT's adapters"
-    read.only("resume_from_checkpoint", (False,), why, ("resume", "init_adapter"))
-    read.set("auto_resume_from_checkpoints", resume=read.boolean("auto_resume_from_checkpoints") or None)
-    uses_wandb = read.boolean("use_wandb", bool(read.get("wandb_project"))) and read.get("wandb_mode") != "disabled"
-    loggers = ["tensorboard"] * read.boolean("use_tensorboard") + ["wandb"] * uses_wandb
-    if uses_wandb and read.get("wandb_mode") == "offline" and "log_to" not in read.flags:
-        # Nothing may be uploaded that the file keeps at home.
-        read.refuse("wandb_mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
-    if uses_wandb or read.flags.get("log_to"):
+    file.only("resume_from_checkpoint", (False,), why, ("resume", "init_adapter"))
+    file.set("auto_resume_from_checkpoints", resume=file.boolean("auto_resume_from_checkpoints") or None)
+    uses_wandb = file.boolean("use_wandb", bool(file.get("wandb_project"))) and file.get("wandb_mode") != "disabled"
+    uses = {"tensorboard": file.boolean("use_tensorboard"), "wandb": uses_wandb}
+    if uses_wandb and file.get("wandb_mode") == "offline" and "log_to" not in file.flags:
+        # A file that logs offline must not have its metrics uploaded.
+        file.refuse("wandb_mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
+    if uses_wandb or file.flags.get("log_to"):
         for key in ("wandb_project", "wandb_entity"):
-            read.set(key, **{key: read.text(key) or None})
-        read.set("wandb_name", "wandb_run_id", wandb_name=read.text("wandb_name") or read.text("wandb_run_id") or None)
-    if loggers:
-        read.set("use_tensorboard", "use_wandb", "wandb_project", log_to=loggers)
-    if read.get("hub_model_id"):
-        read.differs("nothing is uploaded to the Hub until 'anytune export --push'")
+            file.set(key, **{key: file.text(key) or None})
+        file.set("wandb_name", "wandb_run_id", wandb_name=file.text("wandb_name") or file.text("wandb_run_id") or None)
+    if loggers := [name for name, is_used in uses.items() if is_used]:
+        file.set("use_tensorboard", "use_wandb", "wandb_project", log_to=loggers)
+    if file.get("hub_model_id"):
+        file.differs("nothing is uploaded to the Hub until 'anytune export --push'")

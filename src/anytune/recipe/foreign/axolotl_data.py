@@ -1,137 +1,170 @@
-"""Axolotl's data sets."""
+"""Translates an Axolotl recipe's data sets, their chat templates, and the tokens that the file adds."""
 
 import re
 
-from anytune.recipe.foreign.axolotl_templates import conversation_of, read_tokens, template_of
-from anytune.recipe.foreign.data_sets import DataSet, set_data
-from anytune.recipe.foreign.translation import SPEED, Translation
+from anytune.recipe.foreign.translation import ALREADY_SO, SPEED, DataSet, Translation, set_data
 
 _CHAT_TYPES = ("chat_template", "sharegpt")
 _HELD_OUT_SPLITS = ("test", "validation")
 _USUAL_ROLES = {"user": {"user", "human"}, "assistant": {"assistant", "gpt", "model"}, "system": {"system"}}
 _USUAL_ROLES |= {"tool": {"tool"}}
-# The keys of a turn that the reader of rows honours.
+# The keys by which a turn may say whether it is trained, and which anytune's reader honours.
 _TURN_MARKS, _TURN_DETAILS = ("train", "training", "weight", "loss", "loss_scale"), ("train_detail", "training_detail")
 # Separates a column template's alternatives, of which a row takes the first whose columns it has.
 _OR_ELSE = "{|}"
 
+# anytune's `chat_template` for each of Axolotl's. A family's name is later checked against the model's own template.
+TEMPLATES = {
+    **{name: name for name in ("chatml", "llama3", "llama4", "gemma", "qwen3", "jamba", "exaone", "exaone4")},
+    **dict.fromkeys(("gemma3", "gemma3n"), "gemma3"),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), "gemma4"),
+    **dict.fromkeys(("phi_3", "phi_35"), "phi3"),
+    **dict.fromkeys(("mistral_v1", "inst"), "mistral"),
+    **dict.fromkeys(("mistral_v3_tekken", "pixtral"), "mistral-tekken"),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek"),
+    **dict.fromkeys(("cohere", "aya"), "cohere"),
+    **dict.fromkeys(("command_a", "command_a_tool_use", "command_a_rag"), "command-a"),
+    # Axolotl's alpaca template has no preamble.
+    "alpaca": "instruct",
+    "falcon_h1": "falcon-h1",
+    "llama3_2_vision": "llama3.2",
+    "mistral_v2v3": "mistral-v3",
+    "mistral_v7_tekken": "mistral-small3",
+    "nemotron_h": "chatml",
+    "phi_4": "phi4-reasoning",
+    "qwen_25": "qwen2.5",
+    "qwen2_vl": "qwen2-vl",
+    "qwen3_5": "qwen3",
+}
+# The `conversation` of the type `sharegpt`, which later releases dropped.
+_CONVERSATIONS = TEMPLATES | {"llama-3": "llama3", "llama-2": "llama2", "vicuna_v1.1": "vicuna"}
+_CONVERSATIONS |= {name: name for name in ("mistral", "alpaca", "zephyr")}
+_MODELS_OWN = "tokenizer_default"
+# The tokens that anytune's templates add to a tokenizer. The last becomes the end token.
+_CHATML, _GEMMA = ["<|im_start|>", "<|im_end|>"], ["<start_of_turn>", "<end_of_turn>"]
+_TOKENS = {"chatml": _CHATML, "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], "gemma": _GEMMA}
+# These templates add their tokens only if the model's own template is not used.
+_TOKENS_IF_WRITTEN = {f"own_or_{name}": tokens for name, tokens in _TOKENS.items()}
+_TOKENS_IF_WRITTEN |= {"qwen3": _CHATML, "qwen2.5": _CHATML, "gemma3": _GEMMA}
+# Files often repeat the tokens that their model has anyway.
+_USUAL_TOKENS = ("<s>", "<unk>", "<bos>", "<|endoftext|>", "<|begin_of_text|>")
 
-def read_data(read: Translation) -> None:
-    data_sets = _data_sets(read, "datasets", "data")
-    set_data(read, data_sets)
-    _held_out(read, data_sets)
-    trains_all = read.boolean("train_on_inputs")
-    read.set("train_on_inputs", train_on="all" if trains_all else "assistant")
-    if not data_sets or any(read.get(f"{x.key}.type") in _CHAT_TYPES for x in data_sets):
-        read.copy("default_system_message", "system", read.text)
-    read.unused("these are for chats, and the data has none", "default_system_message")
-    read.set("chat_template_kwargs", template_args=read.mapping("chat_template_kwargs") or None)
+
+def read_data(file: Translation) -> None:
+    data_sets = _data_sets(file, "datasets", "data")
+    set_data(file, data_sets)
+    _held_out(file, data_sets)
+    trains_all = file.boolean("train_on_inputs")
+    file.set("train_on_inputs", train_on="all" if trains_all else "assistant")
+    if not data_sets or any(file.get(f"{x.key}.type") in _CHAT_TYPES for x in data_sets):
+        file.copy("default_system_message", "system", file.text)
+    file.unused("these are for chats, and the data has none", "default_system_message")
+    file.set("chat_template_kwargs", template_args=file.mapping("chat_template_kwargs") or None)
     if not data_sets:
-        read.set("chat_template", "chat_template_jinja", chat_template=template_of(read, ""))
-    read.unused("these are for the type chat_template, which no data set has", "chat_template", "chat_template_jinja")
-    read.copy("sequence_len", "max_length", read.whole, 512)
-    # Only the type completion goes on in further rows, as anytune's text does by default.
-    if (strategy := read.text("excess_length_strategy", "drop").lower()) in ("drop", "truncate"):
-        read.set("excess_length_strategy", long_rows="drop" if strategy == "drop" else "cut")
+        file.set("chat_template", "chat_template_jinja", chat_template=_template_of(file, ""))
+    file.unused("these are for the type chat_template, which no data set has", "chat_template", "chat_template_jinja")
+    file.copy("sequence_len", "max_length", file.whole, 512)
+    # Axolotl splits only rows of the type completion, as anytune splits plain text by default.
+    if (strategy := file.text("excess_length_strategy", "drop").lower()) in ("drop", "truncate"):
+        file.set("excess_length_strategy", long_rows="drop" if strategy == "drop" else "cut")
     else:
-        read.refuse("excess_length_strategy", "anytune cuts or drops a row that is too long", ("long_rows",))
-    read_tokens(read)
+        file.refuse("excess_length_strategy", "anytune cuts or drops a row that is too long", ("long_rows",))
+    _added_tokens(file)
 
 
-def _data_sets(read: Translation, key: str, ours: str) -> list[DataSet]:
-    listed = read.get(key, [])
+def _data_sets(file: Translation, key: str, ours: str) -> list[DataSet]:
+    listed = file.get(key, [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
-        read.refuse(key, "it should be a list of entries with a path and a type", (ours,))
+        file.refuse(key, "it should be a list of entries with a path and a type", (ours,))
         return []
-    data_sets = [DataSet(read, f"{key}.{index}") for index in range(len(listed))]
+    data_sets = [DataSet(file, f"{key}.{index}") for index in range(len(listed))]
     for data_set in data_sets:
         entry = data_set.key
-        data_set.locate(f"{entry}.path", read.text(f"{entry}.path"), ours, is_axolotl=True)
-        kind = read.get(f"{entry}.type")
+        data_set.locate(f"{entry}.path", file.text(f"{entry}.path"), ours)
+        kind = file.get(f"{entry}.type")
         if kind in _CHAT_TYPES:
             _chat(data_set)
         elif kind in ("alpaca", "alpaca:instruct"):
             data_set.set(f"{entry}.type", chat_template="alpaca")
             data_set.worded_as_alpaca_by = f"{entry}.type"
         elif kind == "completion":
-            data_set.set(f"{entry}.type", f"{entry}.field", columns={"text": read.text(f"{entry}.field", "text")})
+            data_set.set(f"{entry}.type", f"{entry}.field", columns={"text": file.text(f"{entry}.field", "text")})
         elif isinstance(kind, dict):
             _own_format(data_set)
         else:
             why = "anytune reads the types chat_template, sharegpt, alpaca and completion, and formats of your own"
-            read.refuse(f"{entry}.type", why, ("columns", ours))
-        read.only(f"{entry}.shards", (1,), "anytune reads all rows, or the first", ("max_rows",))
-        read.unused("a file's name and content settle these", f"{entry}.ds_type")
-        read.unused(SPEED, f"{entry}.preprocess_shards")
-        read.only(f"{entry}.trust_remote_code", (False,), "anytune runs no data set's code", (ours,))
+            file.refuse(f"{entry}.type", why, ("columns", ours))
+        file.only(f"{entry}.shards", (1,), "anytune reads all rows, or the first", ("max_rows",))
+        file.unused("a file's name and content settle these", f"{entry}.ds_type")
+        file.unused(SPEED, f"{entry}.preprocess_shards")
+        file.only(f"{entry}.trust_remote_code", (False,), "anytune runs no data set's code", (ours,))
     return data_sets
 
 
 def _chat(data_set: DataSet) -> None:
-    read, key = data_set.translation, data_set.key
-    is_old = read.get(f"{key}.type") == "sharegpt"
+    file, key = data_set.translation, data_set.key
+    is_sharegpt = file.get(f"{key}.type") == "sharegpt"
     keys = [f"{key}.type", f"{key}.field_messages"]
-    columns = {"messages": read.text(keys[1], "conversations" if is_old else "messages")}
+    columns = {"messages": file.text(keys[1], "conversations" if is_sharegpt else "messages")}
     for part in ("role", "content"):
         keys += [f"{key}.message_property_mappings.{part}", f"{key}.message_field_{part}"]
-        if name := read.text(keys[-2], read.text(keys[-1])):
+        if name := file.text(keys[-2], file.text(keys[-1])):
             columns[part] = name
-    if (tools := read.text(f"{key}.field_tools", "tools")) != "tools":
+    if (tools := file.text(f"{key}.field_tools", "tools")) != "tools":
         columns["tools"] = tools
     data_set.set(*keys, f"{key}.field_tools", columns=columns)
     own = [f"{key}.chat_template", f"{key}.chat_template_jinja", f"{key}.conversation"]
-    if is_old:
-        template = conversation_of(read, key)
-        if template == "chatml" and "chat_template" not in read.flags:
+    if is_sharegpt:
+        template = _conversation_of(file, key)
+        if template == "chatml" and "chat_template" not in file.flags:
             data_set.set("default_system_message", system="You are a helpful assistant.")
     else:
-        template = template_of(read, f"{key}." if any(map(read.get, own[:2])) else "")
+        template = _template_of(file, f"{key}." if any(map(file.get, own[:2])) else "")
     data_set.set(*own, "chat_template", "chat_template_jinja", chat_template=template)
 
-    roles = {role: set(read.names(f"{key}.roles.{role}", ())) for role in read.mapping(f"{key}.roles")}
+    roles = {role: set(file.names(f"{key}.roles.{role}", ())) for role in file.mapping(f"{key}.roles")}
     if not all(names <= _USUAL_ROLES.get(role, set()) for role, names in roles.items()):
-        read.refuse(f"{key}.roles", "anytune knows only the usual names of roles. Rename them in the data")
-    read.unused("these ask for what anytune does anyway", f"{key}.roles")
-    read.unused("anytune finds reasoning between <think> tags by itself, and keeps other tags", f"{key}.split_thinking")
-    read.only(f"{key}.drop_system_message", (False,), "anytune keeps a chat's system prompt")
+        file.refuse(f"{key}.roles", "anytune knows only the usual names of roles. Rename them in the data")
+    file.unused(ALREADY_SO, f"{key}.roles")
+    file.unused("anytune finds reasoning between <think> tags by itself, and keeps other tags", f"{key}.split_thinking")
+    file.only(f"{key}.drop_system_message", (False,), "anytune keeps a chat's system prompt")
     fields = ("reasoning_content", "thinking", "reasoning")
-    read.only(f"{key}.field_thinking", fields, "anytune reads reasoning_content. Rename it in the data")
-    _trained_turns(read, key)
+    file.only(f"{key}.field_thinking", fields, "anytune reads reasoning_content. Rename it in the data")
+    _trained_turns(file, key)
 
 
-def _trained_turns(read: Translation, key: str) -> None:
+def _trained_turns(file: Translation, key: str) -> None:
     for name, usual in (("message_field_training", _TURN_MARKS), ("message_field_training_detail", _TURN_DETAILS)):
-        read.only(f"{key}.{name}", usual, f"anytune reads a turn's {' or '.join(usual)}. Rename it in the data")
+        file.only(f"{key}.{name}", usual, f"anytune reads a turn's {' or '.join(usual)}. Rename it in the data")
     # With train_on_inputs, Axolotl trains every role's turns, and so their ends.
-    trains_all, roles = read.boolean("train_on_inputs"), read.names(f"{key}.roles_to_train", ["assistant"])
+    trains_all, roles = file.boolean("train_on_inputs"), file.names(f"{key}.roles_to_train", ["assistant"])
     if not trains_all and not (roles and set(roles) <= _USUAL_ROLES["assistant"]):
         why = "anytune trains either everything, or each answer that is not marked 'train: false'"
-        read.refuse(f"{key}.roles_to_train", why, ("train_on",))
-    read.unused("these ask for what anytune does anyway", f"{key}.roles_to_train")
+        file.refuse(f"{key}.roles_to_train", why, ("train_on",))
+    file.unused(ALREADY_SO, f"{key}.roles_to_train")
+    endings = ("turn", "all") if trains_all else ("turn",)
     for name in ("train_on_eos", "train_on_eot"):
-        read.only(
-            f"{key}.{name}", ("turn", *["all"] * trains_all), "anytune trains the end of each turn that it trains"
-        )
+        file.only(f"{key}.{name}", endings, "anytune trains the end of each turn that it trains")
 
 
 def _own_format(data_set: DataSet) -> None:
-    """A prompt that the file words itself, with the answer straight after it."""
-    read, key = data_set.translation, f"{data_set.key}.type"
-    fields = {name: read.text(f"{key}.field_{name}", name) for name in ("instruction", "input", "output", "system")}
+    """Translate a data set whose `type` is a prompt format of the user's own, with the answer straight after it."""
+    file, key = data_set.translation, f"{data_set.key}.type"
+    fields = {name: file.text(f"{key}.field_{name}", name) for name in ("instruction", "input", "output", "system")}
 
     def with_columns(wording: str) -> str:
         return re.sub(r"\{(instruction|input|system)\}", lambda match: f"{{{fields[match[1]]}}}", wording)
 
-    with_input, plain = read.text(f"{key}.format", "{instruction} {input} "), read.text(f"{key}.no_input_format")
+    with_input, plain = file.text(f"{key}.format", "{instruction} {input} "), file.text(f"{key}.no_input_format")
     if "{input}" in with_input:
         wording = with_input + _OR_ELSE + (plain or "{instruction} ")
     else:
         wording = plain or with_input
-        if wording != with_input and read.get(f"{key}.field_input"):
-            read.refuse(f"{key}.format", "it differs from no_input_format, and has no {input}", ("columns",))
-    read.differs("a prompt and its answer are tokenised as one text")
+        if wording != with_input and file.get(f"{key}.field_input"):
+            file.refuse(f"{key}.format", "it differs from no_input_format, and has no {input}", ("columns",))
+    file.differs("a prompt and its answer are tokenised as one text")
     columns = {"prompt": with_columns(wording), "response": fields["output"]}
-    frame, system = read.text(f"{key}.system_format", "{system}"), read.text(f"{key}.system_prompt")
+    frame, system = file.text(f"{key}.system_format", "{system}"), file.text(f"{key}.system_prompt")
     # A column called system is found by itself. A row without one gets system_prompt.
     if with_columns(frame) != "{system}":
         columns["system"] = with_columns(frame) + _OR_ELSE
@@ -142,22 +175,76 @@ def _own_format(data_set: DataSet) -> None:
     data_set.set(f"{key}.format", chat_template="bare")
 
 
-def _held_out(read: Translation, training: list[DataSet]) -> None:
-    """They are read with the training data's settings, so they must ask for no others."""
-    held_out = _data_sets(read, "test_datasets", "eval_data")
+def _held_out(file: Translation, training: list[DataSet]) -> None:
+    """Translate `test_datasets`. anytune reads them with the training data's settings, so they must need no others."""
+    held_out = _data_sets(file, "test_datasets", "eval_data")
     for data_set in held_out:
         for name, value in data_set.settings.items():
             # anytune takes a held-out data set's validation or test split by itself.
             usual = (None, *_HELD_OUT_SPLITS) if name == "split" else [x.settings.get(name) for x in training]
             is_found = name == "columns" and data_set.has_usual_columns
-            if value not in usual and not is_found and not (name == "chat_template" and name in read.flags):
+            if value not in usual and not is_found and not (name == "chat_template" and name in file.flags):
                 why = f"held-out rows cannot have a {name} of their own"
-                read.refuse(data_set.key, why, ("eval_data", "eval_split"))
+                file.refuse(data_set.key, why, ("eval_data", "eval_split"))
         if any(x.data == data_set.data and x.settings.get("split") in _HELD_OUT_SPLITS for x in training if x.data):
             why = "anytune would hold out its validation or test split, and one of those is trained on"
-            read.refuse(f"{data_set.key}.path", why, ("eval_data", "eval_split"))
-        read.set(*data_set.origins.pop("data", [data_set.key]), eval_data=data_set.data or None)
+            file.refuse(f"{data_set.key}.path", why, ("eval_data", "eval_split"))
+        file.set(*data_set.origins.pop("data", [data_set.key]), eval_data=data_set.data or None)
         reason = "held-out rows are read as the training rows are, from a validation or else a test split"
-        read.unused(reason, *(key for keys in data_set.origins.values() for key in keys))
+        file.unused(reason, *(key for keys in data_set.origins.values() for key in keys))
     if names := [name for data_set in held_out for name in data_set.data]:
-        read.values["eval_data"] = names
+        file.values["eval_data"] = names
+
+
+def _template_of(file: Translation, prefix: str) -> str | None:
+    """The chat template, or None for the model's own. `prefix` is a data set's key and a dot, or empty for the file."""
+    name, jinja = file.text(f"{prefix}chat_template"), file.text(f"{prefix}chat_template_jinja")
+    if name != "jinja" and (name or not jinja):
+        return _template_named(file, f"{prefix}chat_template", name or _MODELS_OWN, TEMPLATES)
+    if not (text := jinja or file.text("chat_template_jinja")):
+        file.refuse(f"{prefix}chat_template_jinja", "chat_template is jinja, which needs it", ("chat_template",))
+    return text or None
+
+
+def _conversation_of(file: Translation, entry: str) -> str | None:
+    """The chat template of a data set of the type `sharegpt`: its `conversation`, or else the file's template."""
+    key = f"{entry}.conversation" if file.get(f"{entry}.conversation") else "chat_template"
+    return _template_named(file, key, file.text(key, "vicuna_v1.1"), _CONVERSATIONS)
+
+
+def _template_named(file: Translation, key: str, name: str, known: dict[str, str]) -> str | None:
+    theirs = name.removeprefix(f"{_MODELS_OWN}_fallback_")
+    if theirs in known:
+        return known[theirs] if theirs == name else f"own_or_{known[theirs]}"
+    if name != _MODELS_OWN:
+        file.refuse(key, "anytune cannot write a template of that name", ("chat_template",))
+    return None
+
+
+def _added_tokens(file: Translation) -> None:
+    """Account for the tokens that the file adds or renames. anytune adds only those of its own templates."""
+    template = str(file.flags.get("chat_template", file.values.get("chat_template")))
+    added = (_TOKENS | _TOKENS_IF_WRITTEN).get(template, [])
+    why = "anytune adds only the tokens of the templates chatml, llama3 and gemma"
+    for key in ("tokens", "special_tokens.additional_special_tokens"):
+        if not set(file.names(key, ())) <= set(added):
+            file.refuse(key, why)
+        file.unused("the chat template adds these", key)
+    if "model" in file.flags:
+        file.unused("--model replaces these", *(f"special_tokens.{name}_token" for name in ("bos", "eos", "unk")))
+    else:
+        _special_tokens(file, has_own_ending=template in _TOKENS)
+    file.unused("anytune pads nothing, and does not need these", "special_tokens.pad_token")
+
+
+def _special_tokens(file: Translation, has_own_ending: bool) -> None:
+    if has_own_ending:
+        file.unused(
+            "the chat template ends each answer with its own token, in place of these", "special_tokens.eos_token"
+        )
+    else:
+        file.copy("special_tokens.eos_token", "eos_token", file.text)
+    for key in ("special_tokens.bos_token", "special_tokens.unk_token"):
+        if file.text(key) not in (None, *_USUAL_TOKENS):
+            file.refuse(key, "anytune starts a row as the model's own tokenizer does")
+        file.unused("the tokenizer's own tokens are used, which as a rule are these", key)

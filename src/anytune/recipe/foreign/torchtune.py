@@ -1,4 +1,7 @@
-"""torchtune's recipes, from March 2024 to 0.6.1. Its defaults stand in for the keys that a file leaves out."""
+"""Translates a torchtune recipe, from March 2024 to 0.6.1. torchtune's defaults apply to keys that a file leaves out.
+
+`torchtune_data.py` translates the data sets and the tokenizer.
+"""
 
 import filecmp
 import math
@@ -6,17 +9,15 @@ import os
 import re
 from pathlib import Path
 
-from anytune.recipe.foreign import torchtune_components as known
-from anytune.recipe.foreign.torchtune_components import look_up
-from anytune.recipe.foreign.torchtune_data import read_data
-from anytune.recipe.foreign.translation import REPORTING, SPEED, Translation
+from anytune.recipe.foreign.torchtune_data import look_up, read_data
+from anytune.recipe.foreign.translation import ALREADY_SO, FROM_THE_MODEL, REPORTING, SPEED, Translation
 
 _OTHER_KINDS = {
     "teacher_model": "a knowledge distillation (KD) recipe",
     "policy_model": "a PPO recipe",
 }
 _WITHOUT_TRAINING = {"tasks": "a recipe for evaluation", "prompt": "a recipe for generation"}
-# The arguments of a builder that names no size.
+# The arguments of a model builder whose name gives no size.
 _ARCHITECTURE = (
     *("vocab_size", "num_layers", "num_heads", "num_kv_heads", "head_dim", "embed_dim", "intermediate_dim"),
     *("max_seq_len", "norm_eps", "rope_base", "scale_factor", "tie_word_embeddings"),
@@ -33,25 +34,83 @@ _JOINED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
 _JOINED |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 _USUAL_WEIGHT_FILE = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin|consolidated\.\d+\.pth)")
 
+# What each `_component_` stands for.
+_SIZES = {
+    "llama2": ("7b", "13b", "70b"),
+    "code_llama2": ("7b", "13b", "70b"),
+    "llama3": ("8b", "70b"),
+    "llama3_1": ("8b", "70b", "405b"),
+    "llama3_2": ("1b", "3b"),
+    "llama3_3": ("70b",),
+    "mistral": ("7b",),
+    "gemma": ("2b", "7b"),
+    "gemma2": ("2b", "9b", "27b"),
+    "phi3": ("mini",),
+    "phi4": ("14b",),
+    "qwen2": ("0_5b", "1_5b", "7b"),
+    "qwen2_5": (
+        *("0_5b", "3b"),
+        *(f"{size}_{kind}" for size in ("1_5b", "7b", "14b", "32b", "72b") for kind in ("base", "instruct")),
+    ),
+}
+# For each model builder: the family, the method, and whether the builder's name gives the size.
+_MODELS = {
+    f"torchtune.models.{family}.{prefix}{family}{size and '_'}{size}": (family, kind, bool(size))
+    for family, sizes in _SIZES.items()
+    for size in ("", *sizes)
+    for prefix, kind in (("", "full"), ("lora_", "lora"), ("qlora_", "qlora"))
+}
+# transformers keeps these families' projections joined, and so it and PEFT load only adapters that are joined too.
+_JOINED_FAMILIES = ("phi3", "phi4")
 
-def translate(read: Translation) -> None:
-    _refuse_other_kinds(read)
+_CHECKPOINTERS = {
+    f"torchtune.{package}.FullModel{name}Checkpointer": name.lower()
+    for package in ("utils", "training")
+    for name in ("HF", "Meta")
+}
+
+_OPTIMIZERS = {
+    "torch.optim.Adam": "adam",
+    "torch.optim.AdamW": "adamw",
+    **{f"bitsandbytes.optim.{paged}AdamW{bits}": "adamw" for paged in ("", "Paged") for bits in ("", "32bit")},
+    **{f"bitsandbytes.optim.{paged}AdamW8bit": "adamw8bit" for paged in ("", "Paged")},
+    **{f"torchao.{package}.AdamW8bit": "adamw8bit" for package in ("optim", "prototype.low_bit_optim")},
+}
+
+_SCHEDULES = {
+    f"torchtune.{package}.get_cosine_schedule_with_warmup": "cosine"
+    for package in ("modules", "training", "training.lr_schedulers")
+}
+
+_LOSSES = dict.fromkeys(("torch.nn.CrossEntropyLoss", "torchtune.modules.loss.CEWithChunkedOutputLoss"), True)
+
+# anytune's `log_to` for each logger. Empty means only metrics.jsonl, which every run writes.
+_LOG_TO = {"Disk": "", "Stdout": "", "Comet": "", "MLFlow": "", "WandB": "wandb", "TensorBoard": "tensorboard"}
+_LOGGERS = {
+    f"torchtune.{package}.metric_logging.{name}Logger": ours
+    for package in ("utils", "training")
+    for name, ours in _LOG_TO.items()
+}
+
+
+def translate(file: Translation) -> None:
+    _refuse_other_kinds(file)
     # Release 0.3 moved the checkpointers, and changed the defaults of dropout and of prompts.
-    is_early = read.text("checkpointer._component_", "").startswith("torchtune.utils.")
-    _checkpoint(read)
-    _adapter(read, is_early)
-    read_data(read, is_early)
-    _optimizer(read)
-    _steps(read)
-    _run(read)
-    read.unused(SPEED, *_SPEED_KEYS)
-    read.unused(REPORTING, *_REPORTING_KEYS)
+    is_early = file.text("checkpointer._component_", "").startswith("torchtune.utils.")
+    _checkpoint(file)
+    _adapter(file, is_early)
+    read_data(file, is_early)
+    _optimizer(file)
+    _steps(file)
+    _run(file)
+    file.unused(SPEED, *_SPEED_KEYS)
+    file.unused(REPORTING, *_REPORTING_KEYS)
 
 
-def _refuse_other_kinds(read: Translation) -> None:
-    for key, kind in (_OTHER_KINDS | ({} if read.get("optimizer") else _WITHOUT_TRAINING)).items():
-        if read.get(key) is not None:
-            read.refuse_kind(f"{key}._component_" if read.get(f"{key}._component_") else key, kind)
+def _refuse_other_kinds(file: Translation) -> None:
+    for key, kind in (_OTHER_KINDS | ({} if file.get("optimizer") else _WITHOUT_TRAINING)).items():
+        if file.get(key) is not None:
+            file.refuse_kind(f"{key}._component_" if file.get(f"{key}._component_") else key, kind)
     for key, word, kind in (
         ("loss._component_", "DPO", "a DPO recipe"),
         ("loss._component_", "rlhf", "a recipe for preference tuning"),
@@ -61,128 +120,133 @@ def _refuse_other_kinds(read: Translation) -> None:
         ("model._component_", "reward", "a recipe for a reward model"),
         ("model._component_", "classifier", "a recipe for a classifier head"),
     ):
-        if word in read.text(key, ""):
-            read.refuse_kind(key, kind)
+        if word in file.text(key, ""):
+            file.refuse_kind(key, kind)
 
 
-def _checkpoint(read: Translation) -> None:
+def _checkpoint(file: Translation) -> None:
     key, files_key = "checkpointer.checkpoint_dir", "checkpointer.checkpoint_files"
-    folder, layout = read.text(key), look_up(read, "checkpointer", known.CHECKPOINTERS, unless=("model",))
-    listed = [read.text(f"{files_key}.filename_format", "")] if isinstance(read.get(files_key), dict) else None
-    files = listed or read.names(files_key, [])
+    folder, layout = file.text(key), look_up(file, "checkpointer", _CHECKPOINTERS, unless=("model",))
+    listed = [file.text(f"{files_key}.filename_format", "")] if isinstance(file.get(files_key), dict) else None
+    files = listed or file.names(files_key, [])
     if all(map(_USUAL_WEIGHT_FILE.fullmatch, files)):
-        read.set(key, model=folder)
+        file.set(key, model=folder)
     elif layout == "meta" and len(files) == 1 and folder:
-        read.set(key, files_key, model=str(Path(folder, files[0])))
+        file.set(key, files_key, model=str(Path(folder, files[0])))
     else:
-        read.set(key, model=folder)
-        read.refuse(files_key, "anytune reads a model's usual weight files, and these have other names", ("model",))
-    _tokenizer_files(read, folder)
+        file.set(key, model=folder)
+        file.refuse(files_key, "anytune reads a model's usual weight files, and these have other names", ("model",))
+    _tokenizer_files(file, folder)
     own = (f"checkpointer.{name}" for name in ("_component_", "checkpoint_files", "model_type"))
-    read.unused("the model's own files settle these", *own, *(f"model.{name}" for name in _ARCHITECTURE))
-    read.only("model.attn_dropout", (0,), "anytune has no dropout in attention")
-    read.unused(REPORTING, "checkpointer.output_dir", "checkpointer.safe_serialization")
+    file.unused(FROM_THE_MODEL, *own, *(f"model.{name}" for name in _ARCHITECTURE))
+    file.only("model.attn_dropout", (0,), "anytune has no dropout in attention")
+    file.unused(REPORTING, "checkpointer.output_dir", "checkpointer.safe_serialization")
     why = "anytune resumes only its own runs, and starts only from PEFT's adapters"
-    read.only("resume_from_checkpoint", (False,), why, ("resume", "init_adapter"))
-    read.only("checkpointer.adapter_checkpoint", (), why, ("init_adapter",))
-    read.unused("these are for resuming torchtune's runs", "checkpointer.recipe_checkpoint")
+    file.only("resume_from_checkpoint", (False,), why, ("resume", "init_adapter"))
+    file.only("checkpointer.adapter_checkpoint", (), why, ("init_adapter",))
+    file.unused("these are for resuming torchtune's runs", "checkpointer.recipe_checkpoint")
 
 
-def _tokenizer_files(read: Translation, folder: str | None) -> None:
-    """anytune takes the tokenizer that lies with the model, so a file that is known to be another is refused."""
+def _tokenizer_files(file: Translation, folder: str | None) -> None:
+    """anytune uses the tokenizer in the model's folder, so refuse a tokenizer file that is found to differ from it."""
     keys = [f"tokenizer.{name}" for name in ("path", "vocab_path", "merges_file", "merges_path")]
     for key in keys:
-        if folder and "model" not in read.flags and (file := read.text(key)) and os.path.isfile(file):  # noqa: PTH113
-            name = Path(file).name
+        if folder and "model" not in file.flags and (path := file.text(key)) and os.path.isfile(path):  # noqa: PTH113
+            name = Path(path).name
             beside = [Path(folder, where, name) for where in (".", "..", "original")]
             own = next(filter(os.path.isfile, beside), None)
-            if own and not filecmp.cmp(file, own, shallow=False):
-                read.refuse(key, f"anytune would use '{own}', which differs. Put this one in its place")
-    read.unused("the tokenizer that lies with the model is used, in place of these", *keys)
-    read.only("tokenizer.special_tokens_path", (), "the model's own special tokens are used")
+            if own and not filecmp.cmp(path, own, shallow=False):
+                file.refuse(key, f"anytune would use '{own}', which differs. Put this one in its place")
+    file.unused(
+        "the tokenizer in the model's folder is used in place of these, none of which was found to differ", *keys
+    )
+    file.only("tokenizer.special_tokens_path", (), "the model's own special tokens are used")
 
 
-def _adapter(read: Translation, is_early: bool) -> None:
-    builder = look_up(read, "model", known.MODELS)
+def _adapter(file: Translation, is_early: bool) -> None:
+    builder = look_up(file, "model", _MODELS)
     if builder is None:
-        read.unused("the model is not known", "model")
+        file.unused("the model is not known", "model")
         return
     family, kind, has_size = builder
     if kind == "full":
-        read.set("model._component_", method="full")
+        file.set("model._component_", method="full")
         return
-    read.set("model._component_", "model.use_dora", method="dora" if read.boolean("model.use_dora") else "lora")
-    is_quantised = read.boolean("model.quantize_base", kind == "qlora")
-    read.set("model._component_", "model.quantize_base", quantize="nf4" if is_quantised else "none")
-    read.copy("model.lora_rank", "rank", read.whole, 8)
-    read.copy("model.lora_alpha", "alpha", read.number, 16)
-    read.copy("model.lora_dropout", "dropout", read.number, 0.05 if is_early and has_size else 0)
-    keys = "model.lora_attn_modules", "model.apply_lora_to_mlp", "model.apply_lora_to_output"
-    attention = read.names(keys[0], [])
-    if read.get(keys[0]) is None or not set(attention) <= _ATTENTION.keys():
-        read.refuse(keys[0], f"it should list some of {', '.join(_ATTENTION)}", ("targets",))
+    file.set("model._component_", "model.use_dora", method="dora" if file.boolean("model.use_dora") else "lora")
+    is_quantised = file.boolean("model.quantize_base", kind == "qlora")
+    file.set("model._component_", "model.quantize_base", quantize="nf4" if is_quantised else "none")
+    file.copy("model.lora_rank", "rank", file.whole, 8)
+    file.copy("model.lora_alpha", "alpha", file.number, 16)
+    file.copy("model.lora_dropout", "dropout", file.number, 0.05 if is_early and has_size else 0)
+    key = "model.lora_attn_modules"
+    attention = file.names(key, [])
+    if file.get(key) is None or not set(attention) <= _ATTENTION.keys():
+        file.refuse(key, f"it should list some of {', '.join(_ATTENTION)}", ("targets",))
     targets = [ours for theirs, ours in _ATTENTION.items() if theirs in attention]
-    targets += ["gate_proj", "up_proj", "down_proj"] * read.boolean(keys[1]) + ["lm_head"] * read.boolean(keys[2])
-    if family in known.JOINED_FAMILIES and _JOINED.keys() & targets and "targets" not in read.flags:
+    if file.boolean("model.apply_lora_to_mlp"):
+        targets += ["gate_proj", "up_proj", "down_proj"]
+    if file.boolean("model.apply_lora_to_output"):
+        targets.append("lm_head")
+    if family in _JOINED_FAMILIES and _JOINED.keys() & targets and "targets" not in file.flags:
         targets = list(dict.fromkeys(_JOINED.get(name, name) for name in targets))
-        read.differs("Phi's q, k and v are one matrix with one adapter, and so are its gate and up")
-    read.set(*keys, targets=targets)
+        file.differs("Phi's q, k and v share one adapter, as do its gate and up, since PEFT loads no other form")
+    file.set(key, "model.apply_lora_to_mlp", "model.apply_lora_to_output", targets=targets)
 
 
-def _optimizer(read: Translation) -> None:
-    name = look_up(read, "optimizer", known.OPTIMIZERS, unless=("optimizer",))
+def _optimizer(file: Translation) -> None:
+    name = look_up(file, "optimizer", _OPTIMIZERS, unless=("optimizer",))
     if name == "adam":
-        # Without decay, the two are the same.
-        read.only("optimizer.weight_decay", (0,), "Adam's decay is not AdamW's", ("optimizer",))
-    read.set("optimizer._component_", optimizer="adamw" if name == "adam" else name)
-    read.copy("optimizer.lr", "lr", read.number, 1e-3)
-    read.copy("optimizer.weight_decay", "weight_decay", read.number, 0.01 if name in ("adamw", "adamw8bit") else 0)
-    if read.values.get("method") == "full" and read.values["weight_decay"]:
-        read.differs("norms and biases do not decay")
-    read.only("optimizer.betas", ([0.9, 0.999],), "anytune's betas are 0.9 and 0.999")
-    read.only("optimizer.eps", (1e-8,), "anytune's eps is 1e-8")
-    read.only("optimizer.amsgrad", (False,), "anytune has no AMSGrad")
-    norm = read.number("clip_grad_norm", 0)
-    read.set("clip_grad_norm", max_grad_norm=0 if norm == math.inf else norm)
-    if read.get("lr_scheduler") is None:
-        read.set("lr_scheduler", schedule="constant", warmup_steps=0)
+        # Without weight decay, Adam and AdamW are the same.
+        file.only("optimizer.weight_decay", (0,), "Adam's decay is not AdamW's", ("optimizer",))
+    file.set("optimizer._component_", optimizer="adamw" if name == "adam" else name)
+    file.copy("optimizer.lr", "lr", file.number, 1e-3)
+    file.copy("optimizer.weight_decay", "weight_decay", file.number, 0.01 if name in ("adamw", "adamw8bit") else 0)
+    if file.values.get("method") == "full" and file.values["weight_decay"]:
+        file.differs("norms and biases do not decay")
+    file.only("optimizer.betas", ([0.9, 0.999],), "anytune's betas are 0.9 and 0.999")
+    file.only("optimizer.eps", (1e-8,), "anytune's eps is 1e-8")
+    file.only("optimizer.amsgrad", (False,), "anytune has no AMSGrad")
+    norm = file.number("clip_grad_norm", 0)
+    file.set("clip_grad_norm", max_grad_norm=0 if norm == math.inf else norm)
+    if file.get("lr_scheduler") is None:
+        file.set("lr_scheduler", schedule="constant", warmup_steps=0)
     else:
-        read.set("lr_scheduler._component_", schedule=look_up(read, "lr_scheduler", known.SCHEDULES, ("schedule",)))
-        read.copy("lr_scheduler.num_warmup_steps", "warmup_steps", read.whole, 0)
-        read.only("lr_scheduler.num_cycles", (0.5,), "anytune's cosine is half a cycle", ("schedule",))
-        if read.values["warmup_steps"]:
-            read.differs("warm-up starts one step in, and not at a rate of zero")
-    look_up(read, "loss", known.LOSSES)
-    read.unused("these ask for what anytune does anyway", "loss._component_")
-    read.only("loss.ignore_index", (-100,), "anytune marks untrained tokens with -100")
-    read.only("loss.label_smoothing", (0,), "anytune has no label smoothing")
+        file.set("lr_scheduler._component_", schedule=look_up(file, "lr_scheduler", _SCHEDULES, ("schedule",)))
+        file.copy("lr_scheduler.num_warmup_steps", "warmup_steps", file.whole, 0)
+        file.only("lr_scheduler.num_cycles", (0.5,), "anytune's cosine is half a cycle", ("schedule",))
+        if file.values["warmup_steps"]:
+            file.differs("warm-up starts one step in, since a rate of zero would waste the first step")
+    look_up(file, "loss", _LOSSES)
+    file.unused(ALREADY_SO, "loss._component_")
+    file.only("loss.ignore_index", (-100,), "anytune marks untrained tokens with -100")
+    file.only("loss.label_smoothing", (0,), "anytune has no label smoothing")
 
 
-def _steps(read: Translation) -> None:
-    rows = read.count("batch_size", 1) * read.count("gradient_accumulation_steps", 1)
-    read.set("batch_size", "gradient_accumulation_steps", batch_size=rows)
-    read.differs("batch_size is not multiplied by the number of GPUs, and an epoch's last, short step is trained")
-    read.copy("epochs", "epochs", read.whole)
-    read.copy("max_steps_per_epoch", "max_steps_per_epoch", read.whole)
-    read.copy("shuffle", "shuffle", read.boolean)
-    read.copy("seed", "seed", read.whole)
-    if read.get("seed") is None and "seed" not in read.flags:
-        read.differs("a run without a seed has seed 0, and not a random one")
+def _steps(file: Translation) -> None:
+    rows = file.count("batch_size", 1) * file.count("gradient_accumulation_steps", 1)
+    file.set("batch_size", "gradient_accumulation_steps", batch_size=rows)
+    file.differs("batch_size is not multiplied by the number of GPUs, and an epoch's last, short step is trained")
+    file.copy("epochs", "epochs", file.whole)
+    file.copy("max_steps_per_epoch", "max_steps_per_epoch", file.whole)
+    file.copy("shuffle", "shuffle", file.boolean)
+    file.copy("seed", "seed", file.whole)
+    if file.get("seed") is None and "seed" not in file.flags:
+        file.differs("a run without a seed has seed 0, and not a random one")
 
 
-def _run(read: Translation) -> None:
-    read.copy("device", "device", read.text)
-    read.copy("dtype", "precision", read.text)
-    if read.flags.get("precision", read.get("dtype")) != "fp32":
-        read.differs("trained weights are kept in fp32, whatever the dtype")
-    read.copy("output_dir", "out", read.text)
-    if logger := look_up(read, "metric_logger", known.LOGGERS, unless=("log_to",)):
-        read.set("metric_logger._component_", log_to=logger)
+def _run(file: Translation) -> None:
+    file.copy("device", "device", file.text)
+    file.copy("dtype", "precision", file.text)
+    if file.flags.get("precision", file.get("dtype")) != "fp32":
+        file.differs("trained weights are kept in fp32, whatever the dtype")
+    file.copy("output_dir", "out", file.text)
+    if logger := look_up(file, "metric_logger", _LOGGERS, unless=("log_to",)):
+        file.set("metric_logger._component_", log_to=logger)
     if logger != "wandb":
         return
-    if read.text("metric_logger.mode", "online") != "online" and "log_to" not in read.flags:
-        # Nothing may be uploaded that the file keeps at home.
-        read.refuse("metric_logger.mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
-    read.copy("metric_logger.project", "wandb_project", read.text, "torchtune")
-    read.copy("metric_logger.entity", "wandb_entity", read.text)
-    read.copy("metric_logger.name", "wandb_name", read.text)
+    if file.text("metric_logger.mode", "online") != "online" and "log_to" not in file.flags:
+        # A file that logs offline must not have its metrics uploaded.
+        file.refuse("metric_logger.mode", "anytune leaves that to the variable WANDB_MODE", ("log_to",))
+    file.copy("metric_logger.project", "wandb_project", file.text, "torchtune")
+    file.copy("metric_logger.entity", "wandb_entity", file.text)
+    file.copy("metric_logger.name", "wandb_name", file.text)

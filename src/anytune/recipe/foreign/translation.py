@@ -1,12 +1,15 @@
-"""The account of one reading: every key of the file is honoured, noted or refused."""
+"""What the readers of other trainers' files share: the record of what became of each key, and of the data sets."""
 
 import functools
 import json
 import math
+import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, NoReturn
 
 from anytune.errors import InputError, did_you_mean
@@ -14,15 +17,32 @@ from anytune.notices import abridged, notify, say
 from anytune.recipe.foreign.document import Document, entry_of
 from anytune.recipe.schema import Recipe, flag
 
+# Reasons why a key is not used.
 SPEED = "these change only speed or memory, which anytune plans itself"
 REPORTING = "these change only what is logged or saved, and are not used"
+ALREADY_SO = "these ask for what anytune does anyway"
+FROM_THE_MODEL = "the model's own files settle these"
 
-_COLUMN = 28
+_REPORT_COLUMN = 28
 _LONGEST_SHOWN = 120
 _MOST_REFUSALS = 40
 
+# `datasets.load_dataset` takes these in place of a data set's name, beside `data_files`.
+_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
+# Uses and columns that anytune detects, so that data which replaces the file's need not have these columns.
+_DETECTED_COLUMNS = {
+    *(("messages", "messages"), ("messages", "conversations"), ("role", "role"), ("role", "from")),
+    *(("content", "content"), ("content", "value"), ("text", "text"), ("instruction", "instruction")),
+    *(("input", "input"), ("prompt", "input"), ("response", "output")),
+}
+# Keys that describe the file's own data, and so mean nothing once --data replaces it.
+_SOURCE_KEYS = ("split", "subset", "max_rows")
+# A limit of so few steps is a smoke test, and teaches nothing in either trainer.
+_SMOKE_TEST_STEPS = 20
+
 
 def shown(value: Any) -> str:
+    """A value from the file, on one short line for a message."""
     if isinstance(value, list) and value:
         value = ",".join(map(shown, value))
     is_plain = isinstance(value, str) and value.isprintable() and value
@@ -30,23 +50,27 @@ def shown(value: Any) -> str:
 
 
 def if_misspelt(word: str, known: Collection[str], likeness: float) -> str:
-    """Dotted names share most of their letters, so a hint needs them to be more alike than usual."""
+    """`did_you_mean` with a higher cutoff, since dotted names share most of their letters."""
     return did_you_mean(word, get_close_matches(word, list(known), cutoff=likeness))
 
 
 class Translation:
-    """Keys are dotted paths. Reading one does not account for it: only saying what became of it does."""
+    """Another trainer's file while its keys, which are dotted paths, are turned into anytune's.
+
+    Every key must be accounted for: translated by `set` or `copy`, passed over by `unused`, or rejected by `refuse`.
+    Reading a key does not account for it. `raise_refusals` refuses any key that is left, so none is silently ignored.
+    """
 
     def __init__(self, trainer: str, document: Document, flags: Mapping[str, Any]) -> None:
         self.trainer, self.document, self.flags = trainer, document, flags
-        # Our keys, and the key of theirs that each came from.
+        # The values of anytune's keys, and for messages the other trainer's keys that each came from.
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
+        # The keys that have been read, and the sections that hold them.
         self._asked: set[str] = set()
-        # The keys inside which any other has been asked for.
         self._sections: set[str] = set()
         self._accounted: set[tuple[str, ...]] = set()
-        self._reasons: dict[str, list[str]] = {}
+        self._sources: dict[str, list[str]] = {}
         self._unused: dict[str, list[str]] = {}
         self._differences: list[str] = []
         self._refusals: list[str] = []
@@ -62,8 +86,8 @@ class Translation:
 
     def has(self, key: str) -> bool:
         """Whether the file has the key, even as null."""
-        holder, _, name = key.rpartition(".")
-        return name in dict(_entries(self.get(holder) if holder else self.document))
+        section, _, name = key.rpartition(".")
+        return name in dict(_entries(self.get(section) if section else self.document))
 
     def text(self, key: str, default: Any = None) -> Any:
         return self._typed(key, default, "text", lambda x: str(x) if type(x) in (str, int, float) else None)
@@ -94,7 +118,7 @@ class Translation:
         return converted
 
     def set(self, *keys: str, **ours: Any) -> None:
-        """Their keys, or the defaults of those that are absent, mean these keys of ours."""
+        """Set anytune's keys `ours` from the file's `keys`, or from those keys' defaults. None sets nothing."""
         ours = {name: value for name, value in ours.items() if value is not None}
         given = [key for key in keys if self.get(key) is not None]
         if not ours:
@@ -104,52 +128,56 @@ class Translation:
         self.origins |= dict.fromkeys(ours, " and ".join(given or keys[:1]))
         self._account(*given)
         for name in ours:
-            self._reasons.setdefault(name, []).extend(given or keys[:1])
+            self._sources.setdefault(name, []).extend(given or keys[:1])
 
-    def copy(self, key: str, ours: str, read: Callable[[str, Any], Any], default: Any = None) -> None:
-        self.set(key, **{ours: read(key, default)})
+    def copy(self, key: str, ours: str, getter: Callable[[str, Any], Any], default: Any = None) -> None:
+        """Set anytune's key `ours` to the value of the file's `key`."""
+        self.set(key, **{ours: getter(key, default)})
 
     def unused(self, reason: str, *patterns: str) -> None:
-        """A pattern's last part may have a `*`."""
+        """Pass over the keys that match, with a note that gives the reason. A pattern's last part may have a `*`."""
         for pattern in patterns:
-            holder, dot, last = pattern.rpartition(".")
-            for name, value in _entries(self.get(holder) if holder else self.document):
-                key = holder + dot + name
+            section, dot, last = pattern.rpartition(".")
+            for name, value in _entries(self.get(section) if section else self.document):
+                key = section + dot + name
                 if fnmatchcase(name, last) and value is not None and not self._is_accounted(tuple(key.split("."))):
                     self._account(key)
                     self._unused.setdefault(reason, []).append(key)
             self.get(pattern)
 
     def differs(self, how: str) -> None:
+        """Note a way in which anytune will train differently from the other trainer."""
         if how not in self._differences:
             self._differences.append(how)
 
     def refuse(self, key: str, why: str, unless: Collection[str] = ()) -> None:
-        """`unless` lists keys of ours whose flags say what to do instead."""
+        """Reject a key, unless the user has passed the flag for one of anytune's keys in `unless` to replace it."""
         if given := [name for name in unless if name in self.flags]:
             self.unused(f"{flag(given[0])} replaces these", key)
             return
         self._account(key)
         fix = f" Pass {' or '.join(map(flag, unless))} instead." if unless else ""
-        self._refusals.append(f"{key} is {shown(self.get(key, 'not set'))}, but {why}{'.' * (why[-1] != '?')}{fix}")
+        stop = "" if why.endswith("?") else "."
+        self._refusals.append(f"{key} is {shown(self.get(key, 'not set'))}, but {why}{stop}{fix}")
 
     def only(self, key: str, usual: Collection[Any], why: str, unless: Collection[str] = ()) -> None:
-        """The key is refused, unless it asks for what anytune does anyway."""
+        """Refuse a key whose value is not one of `usual`, the values that ask for what anytune does anyway."""
         value = self.get(key)
         numbers = list(map(_number, value)) if isinstance(value, list) else _number(value)
         if value is None or value in usual or (numbers is not None and numbers in usual):
-            self.unused("these ask for what anytune does anyway", key)
+            self.unused(ALREADY_SO, key)
         else:
             self.refuse(key, why, unless)
 
     def refuse_kind(self, key: str, kind: str) -> NoReturn:
+        """Refuse the whole file at once, because `key` shows that it is for another kind of training."""
         raise InputError(
             f"This is {kind} ({key} is {shown(self.get(key))}). anytune does supervised fine-tuning on text only."
         )
 
-    def finish(self) -> None:
-        """Refuses what nothing has accounted for, and raises every refusal at once."""
-        for path, value in self._left(self.document, ()):
+    def raise_refusals(self) -> None:
+        """Refuse the keys that are not accounted for, and raise all refusals in one `InputError`."""
+        for path, value in self._unaccounted(self.document, ()):
             if len(self._refusals) >= _MOST_REFUSALS:
                 break
             key = ".".join(path)
@@ -167,17 +195,17 @@ class Translation:
                 "To do without a key, delete it, or put '~KEY' after the file's name."
             )
 
-    def tell(self, file: str, kept: Collection[str]) -> None:
-        """`kept` are the keys that the recipe has, once flags have replaced those that they contradict."""
-        say(f"'{file}' is read as a recipe of {self.trainer}:")
-        for name, keys in self._reasons.items():
+    def report(self, path: str, kept: Collection[str]) -> None:
+        """Print what became of each key. `kept` are the recipe's keys, less those that a flag contradicted."""
+        say(f"'{path}' is read as a recipe of {self.trainer}:")
+        for name, keys in self._sources.items():
             ours = f"{name}: {shown(self.values[name])}"
             theirs = ", ".join(
                 f"{key} is not set" if self.get(key) is None else f"{key}: {shown(self.get(key))}"
                 for key in dict.fromkeys(keys)
             )
-            replaced = " (a flag replaces it)" * (name in self.flags or name not in kept)
-            say(f"  {ours + replaced:<{_COLUMN}}  <- {theirs}")
+            replaced = " (a flag replaces it)" if name in self.flags or name not in kept else ""
+            say(f"  {ours + replaced:<{_REPORT_COLUMN}}  <- {theirs}")
         for reason, keys in self._unused.items():
             notify(f"{reason}: {', '.join(keys)}.")
         for difference in self._differences:
@@ -189,13 +217,13 @@ class Translation:
     def _is_accounted(self, path: tuple[str, ...]) -> bool:
         return any(path[:length] in self._accounted for length in range(1, len(path) + 1))
 
-    def _left(self, holder: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-        """The outermost keys of which nothing has been said."""
-        for name, value in _entries(holder):
+    def _unaccounted(self, section: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+        """The outermost keys that are not accounted for, with their values."""
+        for name, value in _entries(section):
             if (path := (*place, name)) in self._accounted:
                 continue
             if ".".join(path) in self._sections and value and isinstance(value, (dict, list)) and "." not in name:
-                yield from self._left(value, path)
+                yield from self._unaccounted(value, path)
             else:
                 yield path, value
 
@@ -207,16 +235,131 @@ def _entries(value: Any) -> list[tuple[str, Any]]:
 
 
 def _number(value: Any) -> float | None:
-    """YAML reads 3e-4 as text."""
+    """The value as a number, or None. It may be text, since YAML reads 3e-4 as text."""
     if type(value) is int or (isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}", value)):
         return int(value)
     try:
         number = float(value) if type(value) in (str, float) else math.nan
     except ValueError:
         return None
-    return None if math.isnan(number) else int(number) if number.is_integer() else number
+    if math.isnan(number):
+        return None
+    return int(number) if number.is_integer() else number
 
 
 def _names(value: Any) -> list[str] | None:
     entries = value if isinstance(value, list) else [value]
     return entries if all(isinstance(entry, str) for entry in entries) else None
+
+
+@dataclass
+class DataSet:
+    """One of a file's data sets, and the values of anytune's keys that it needs.
+
+    A key of anytune applies to all data, so `set_data` compares the data sets before it sets any key.
+    """
+
+    translation: Translation
+    key: str
+    data: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    # For each of anytune's keys, the file's keys that it came from.
+    origins: dict[str, list[str]] = field(default_factory=dict)
+    # The file's key that asks for Alpaca's preamble and headings, if one does.
+    worded_as_alpaca_by: str | None = None
+
+    def set(self, *keys: str, **ours: Any) -> None:
+        self.settings |= ours
+        for name in ours:
+            self.origins[name] = list(dict.fromkeys([*self.origins.get(name, ()), *keys]))
+
+    def locate(self, source_key: str, source: str | None, replaced_by: str = "data") -> None:
+        """Find the data from the arguments of `datasets.load_dataset`, unless the flag for `replaced_by` is given.
+
+        Axolotl, unlike torchtune, does not look for `data_files` inside a local `source`.
+        """
+        file, key, is_axolotl = self.translation, self.key, self.translation.trainer == "Axolotl"
+        own = [f"{key}.{name}" for name in ("data_files", "data_dir", "split", "name", "revision")]
+        if replaced_by in file.flags:
+            file.unused(f"{flag(replaced_by)} replaces these", source_key, *own)
+            return
+        split = file.text(f"{key}.split", "train")
+        if first := re.fullmatch(r"(\w+)\[0?:(\d+)\]", split):
+            self.set(f"{key}.split", max_rows=int(first[2]))
+            split = first[1]
+        elif re.search(r"[\[+]", split):
+            file.refuse(f"{key}.split", "only a whole split or its first rows can be read", ("split", "max_rows"))
+            split = split.partition("[")[0]
+        files = file.get(f"{key}.data_files")
+        files = file.names(f"{key}.data_files.{split}" if isinstance(files, dict) else f"{key}.data_files")
+        folder = file.text(f"{key}.data_dir")
+        if source is None:
+            file.refuse(source_key, "a data set needs it", (replaced_by,))
+        elif is_axolotl and os.path.isfile(source):  # noqa: PTH113
+            self.data = [source]
+        elif (source in _FILE_FORMATS and (files or folder)) or (is_axolotl and files and os.path.lexists(source)):
+            self.data = [str(PurePosixPath(folder or "", name)) if folder else name for name in files or [""]]
+        elif (files or folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.lexists(source):
+            why = "single files of a Hub data set cannot be chosen. Download them"
+            file.refuse(own[0] if files else own[1], why, (replaced_by,))
+        elif files or folder:
+            self.data = [_path_inside(source, folder, name) for name in files or [""]]
+        else:
+            self.data = [source]
+        if source == "text" or file.get(f"{key}.ds_type") == "text" or any(x.endswith(".txt") for x in self.data):
+            why = "each line of a text file would be a row, and anytune reads the file as one text. Make it JSON Lines"
+            file.refuse(source_key, why, (replaced_by,))
+        self.origins["data"] = [source_key, *own[:2]]
+        # Files that are named one by one are their split.
+        self.set(f"{key}.split", split=None if files or split == "train" else split)
+        self.set(f"{key}.name", subset=file.text(f"{key}.name", self.settings.get("subset")))
+        file.only(f"{key}.revision", ("main",), "only a data set's newest commit is read", (replaced_by,))
+
+    @property
+    def has_usual_columns(self) -> bool:
+        return set((self.settings.get("columns") or {}).items()) <= _DETECTED_COLUMNS
+
+
+def _path_inside(source: str, folder: str | None, name: str) -> str:
+    is_absolute = PureWindowsPath(name).anchor or "://" in name
+    return name if is_absolute else "/".join(filter(None, (source.rstrip("/"), folder, name)))
+
+
+def set_data(file: Translation, data_sets: Sequence[DataSet]) -> None:
+    """Set `data` and the keys that the data sets need, and refuse a key on which they disagree."""
+    is_replaced = "data" in file.flags
+    are_mixed = any(x.settings.get("columns") != data_sets[0].settings.get("columns") for x in data_sets)
+    for data_set in data_sets:
+        if not is_replaced:
+            file.set(*data_set.origins.get("data", [data_set.key]), data=data_set.data or None)
+        if (is_replaced or are_mixed) and data_set.settings.get("columns") and data_set.has_usual_columns:
+            file.unused("anytune finds these columns by itself", *data_set.origins.pop("columns"))
+            del data_set.settings["columns"]
+    if data := [name for data_set in data_sets for name in data_set.data]:
+        file.values["data"] = data
+    for name in dict.fromkeys(name for data_set in data_sets for name in data_set.settings):
+        if is_replaced and name in _SOURCE_KEYS:
+            continue
+        # A file that lacks the named columns keeps its own shape.
+        asking = [x for x in data_sets if name != "columns" or x.settings.get(name)]
+        values = [data_set.settings.get(name) for data_set in asking]
+        disagree = any(value != values[0] for value in values) or (name == "max_rows" and len(values) > 1)
+        if disagree and name not in file.flags:
+            key, wanted = asking[0].key.rpartition(".")[0], ", ".join(shown(x or "none") for x in values)
+            file.refuse(key, f"one {name} applies to all data, and these need {wanted}", (name,))
+        for data_set in data_sets:
+            file.set(*data_set.origins.get(name, ()), **{name: data_set.settings.get(name)})
+    # The alpaca template has that wording itself, and so gives it to chat and exports too.
+    asking_keys = [x.worded_as_alpaca_by for x in data_sets if x.worded_as_alpaca_by]
+    if asking_keys and str(file.flags.get("chat_template", file.values.get("chat_template"))).lower() != "alpaca":
+        file.set(*asking_keys, alpaca_preamble=True)
+
+
+def read_packing(file: Translation, packing: str, limit: str, ours: str) -> None:
+    """Refuse packing with a step limit: a step of packs holds many more rows, so as many steps would train fewer."""
+    if not file.boolean(packing):
+        return
+    file.differs("a step has batch_size rows, and not as many packs, so an epoch trains the same tokens in more steps")
+    if file.whole(limit, 0) > _SMOKE_TEST_STEPS:
+        why = f"with {limit} it says how much is trained, and anytune's steps count rows, not packs"
+        file.refuse(packing, why, (ours, "batch_size"))

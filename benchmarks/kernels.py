@@ -19,12 +19,13 @@ from anytune.hardware.device import describe, wait_for
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name, planned_arithmetic
 from anytune.hardware.selection import choose_device
-from anytune.ops import gated, int8, losses, nf4, norms, rotation
+from anytune.ops import activations, losses, norms, quantized, rotation
+from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.dispatch import Op
 from anytune.ops.losses import chunk_rows
 from anytune.ops.matmul import multiply
-from anytune.ops.nf4_quantizer import choose_quantizer
-from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
+from anytune.ops.projection import Joined, project, project_reference
+from anytune.ops.quantized import choose_quantizer
 from benchmarks.shapes import SHAPES, Shape
 
 _RANK = 16
@@ -92,13 +93,13 @@ def rope_rotate(on: Bench) -> Case:
 @benchmark
 def gated_forward(on: Bench) -> Case:
     gate_up = on.normal(on.tokens, 2 * on.shape.intermediate)
-    return _of_op(gated.gated_forward, gate_up, False, moved=gate_up.nbytes * 3 // 2)
+    return _of_op(activations.gated_forward, gate_up, False, moved=gate_up.nbytes * 3 // 2)
 
 
 @benchmark
 def gated_backward(on: Bench) -> Case:
     gate_up, grad = on.normal(on.tokens, 2 * on.shape.intermediate), on.normal(on.tokens, on.shape.intermediate)
-    return _of_op(gated.gated_backward, gate_up, grad, False, moved=2 * gate_up.nbytes + grad.nbytes)
+    return _of_op(activations.gated_backward, gate_up, grad, False, moved=2 * gate_up.nbytes + grad.nbytes)
 
 
 @benchmark
@@ -112,16 +113,16 @@ def cross_entropy_(on: Bench) -> Case:
 @benchmark
 def nf4_decode(on: Bench) -> Case:
     out = on.normal(on.shape.intermediate, on.shape.hidden)
-    weight = nf4.nf4_quantize(out)
+    weight = quantized.nf4_quantize(out)
     moved = out.nbytes + weight.packed.nbytes + weight.scales.nbytes
-    return _of_op(nf4.nf4_decode, out, *weight.kernel_arguments(), moved=moved)
+    return _of_op(quantized.nf4_decode, out, *weight.kernel_arguments(), moved=moved)
 
 
 @benchmark
 def int8_decode(on: Bench) -> Case:
     out = on.normal(on.shape.intermediate, on.shape.hidden)
-    weight = int8.int8_quantize(out)
-    return _of_op(int8.int8_decode, out, *weight.kernel_arguments(), moved=out.nbytes + weight.packed.nbytes)
+    weight = quantized.int8_quantize(out)
+    return _of_op(quantized.int8_decode, out, *weight.kernel_arguments(), moved=out.nbytes + weight.packed.nbytes)
 
 
 def _attention(on: Bench, backward: bool) -> Case:
@@ -169,7 +170,9 @@ def matmul(on: Bench) -> Case:
 @benchmark
 def nf4_quantize(on: Bench) -> Case:
     weight, quantize = on.normal(on.shape.intermediate, on.shape.hidden), choose_quantizer(on.device, on.dtype)
-    return Case(lambda: quantize(weight), lambda: nf4.nf4_quantize(weight), moved=weight.nbytes + weight.numel() // 2)
+    return Case(
+        lambda: quantize(weight), lambda: quantized.nf4_quantize(weight), moved=weight.nbytes + weight.numel() // 2
+    )
 
 
 def _projection(on: Bench, store: Callable[[Tensor], Any]) -> Case:
@@ -200,7 +203,7 @@ def projection_bf16(on: Bench) -> Case:
 
 @benchmark
 def projection_nf4(on: Bench) -> Case:
-    return _projection(on, nf4.nf4_quantize)
+    return _projection(on, quantized.nf4_quantize)
 
 
 def seconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:

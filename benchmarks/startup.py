@@ -41,7 +41,7 @@ class ImportClock:
 def measure(launched: float, flags: list[str]) -> None:
     """Run the command in this process as far as step 1, print the figures and end the process."""
     from anytune.cli import main
-    from anytune.hardware.collector import collector_paused
+    from anytune.hardware.host import collector_paused
 
     # As `anytune.train` imports it.
     with collector_paused():

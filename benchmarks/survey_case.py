@@ -21,7 +21,7 @@ from anytune.models.adapters.lora import Lora
 from anytune.models.experts import own_experts
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import weights_to_store
-from anytune.ops.nf4 import nf4_quantize
+from anytune.ops.quantized import nf4_quantize
 from anytune.recipe.files import make_recipe
 from anytune.runs.adapter_files import write_adapter
 from anytune.training import job

@@ -18,13 +18,13 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 from anytune import notices
 from anytune.data import store
-from anytune.hardware import child, trials
+from anytune.hardware import child, self_tests
 from anytune.hardware.device import describe
 from anytune.hardware.selection import choose_device
 from anytune.kernels import KernelUnavailableError
 from anytune.ops import dispatch, matmul
 from anytune.ops.attend import choice
-from anytune.ops.delta.choice import delta_rule_for
+from anytune.ops.delta_rule import delta_rule_for
 from tests import tiny
 
 _passed_trials = set()
@@ -47,14 +47,14 @@ def device(pytestconfig):
 
 
 def forget_choices():
-    for cached in (dispatch._chosen, choice._chosen, delta_rule_for, matmul._is_own, describe, trials._identity):
+    for cached in (dispatch._chosen, choice._chosen, delta_rule_for, matmul._is_own, describe, self_tests._identity):
         cached.cache_clear()
 
 
 def _attempt_until_it_passes(trial, *args):
     if (key := (trial, repr(args))) in _passed_trials:
-        return trials.SelfTestResult("")
-    if not (verdict := trials.attempt(trial, *args)).failure:
+        return self_tests.SelfTestResult("")
+    if not (verdict := self_tests.attempt(trial, *args)).failure:
         _passed_trials.add(key)
     return verdict
 
@@ -67,12 +67,12 @@ def _quick_trials(request, monkeypatch, tmp_path_factory):
     if request.config.getoption("--gpu"):
         yield
         return
-    monkeypatch.setattr(trials, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(self_tests, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
     if not request.node.get_closest_marker("real_trials"):
         # Tests of whole models share their passes, unless they may have put a stand-in in a kernel's place.
         may_patch = {"monkeypatch", "use_kernels", "gpu"} & inspect.signature(request.function).parameters.keys()
         shares = "model_folder" in request.fixturenames and not may_patch
-        monkeypatch.setattr(trials, "_try_apart", _attempt_until_it_passes if shares else trials.attempt)
+        monkeypatch.setattr(self_tests, "_attempt_in_child", _attempt_until_it_passes if shares else self_tests.attempt)
     yield
     child.dismiss_child()
     forget_choices()

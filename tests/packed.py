@@ -76,12 +76,12 @@ def save_fbgemm(plain, folder):
     return rewrite(plain, folder / "packed", tensors, config), _with_values(plain, folder / "twin", values)
 
 
-def save_fp8_stacks(plain, folder, block=(16, 32), is_turned=False):
+def save_fp8_stacks(plain, folder, block=(16, 32), is_transposed=False):
     """Experts in whole stacks, with a grid of scales for each. The twin is made here."""
     tensors, values = tensors_of(plain), tensors_of(plain)
     for key in [key for key in tensors if key.endswith("_proj")]:
         parts = zip(
-            *(in_fp8(matrix, block) for matrix in (tensors[key].mT if is_turned else tensors[key])), strict=True
+            *(in_fp8(matrix, block) for matrix in (tensors[key].mT if is_transposed else tensors[key])), strict=True
         )
         tensors[key], tensors[f"{key}_scale_inv"], values[key] = map(torch.stack, parts)
     config = {"quant_method": "fp8", "weight_block_size": block, "modules_to_not_convert": ["self_attn"]}

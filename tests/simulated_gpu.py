@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from anytune.hardware import device as devices
-from anytune.hardware import trials
+from anytune.hardware import self_tests
 from anytune.hardware.memory import free_memory_on
-from anytune.hardware.profiles import PROFILES
-from anytune.kernels.triton.launch import rehearsing
+from anytune.hardware.selection import PROFILES
+from anytune.kernels.triton.launch import intercepting_launches
 from anytune.models import own_layers
 from anytune.models.adapters.lora import Lora, LoraWeights, attach
 from anytune.models.fused import decoder
@@ -34,7 +34,7 @@ from anytune.ops import dispatch
 from anytune.ops.attend import choice
 from anytune.ops.inventory import LayerShape
 from anytune.ops.losses import LogitTransform
-from anytune.ops.nf4 import BLOCK, GROUP, NF4Weight, code_tables
+from anytune.ops.quantized import BLOCK, GROUP, NF4Weight, code_tables
 from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
@@ -275,7 +275,7 @@ class SimulatedGpu(TorchDispatchMode):
     def running(self):
         with (
             self,
-            rehearsing(self.record, self.launch_triton),
+            intercepting_launches(self.record, self.launch_triton),
             mock.patch.object(torch, "tensor", _only_in_the_host(torch.tensor)),
             mock.patch.object(torch, "as_tensor", _only_in_the_host(torch.as_tensor)),
         ):
@@ -366,7 +366,7 @@ def simulated_gpu(profile):
     stand_ins = [
         mock.patch.object(devices, "read_report", lambda x: PROFILES[profile] if x == GPU else report(x)),
         # Trials compare values.
-        mock.patch.object(trials, "verdict", lambda *_, **__: ""),
+        mock.patch.object(self_tests, "why_fails", lambda *_, **__: ""),
         mock.patch.object(decoder, "matches_own_code", lambda *_: True),
         mock.patch.object(own_layers, "probe_head", lambda _: (LogitTransform(), "")),
         # To the fused layers, a weight on the meta device is an offloaded one.

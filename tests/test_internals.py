@@ -50,12 +50,11 @@ IN_FILES = {
     "transformers/utils/chat_template_utils.py": "_compile_jinja_template",
     "accelerate/hooks.py": "_hf_hook _old_forward",
     "accelerate/accelerator.py": "_original_forward _is_accelerate_prepared",
+    "kernels/_internals/layer/layer.py": "_kernel_repo",
     "trl/trainer/base_trainer.py": "_tag_names",
     "deepspeed/utils/tensor_fragment.py": "_hp_mapping _z3_optimizer",
 }
-# The optional kernels package sets this one, in releases that the tests do not install.
-UNCHECKED = {"_kernel_repo"}
-LISTED = {name for names in (*IN_TORCH, *IN_FILES.values()) for name in re.split(r"[. ]", names)} | UNCHECKED
+LISTED = {name for names in (*IN_TORCH, *IN_FILES.values()) for name in re.split(r"[. ]", names)}
 # Documented parts of the standard library.
 PUBLIC = {"_exit", "_replace", "_asdict", "_fields"}
 

@@ -58,7 +58,7 @@ def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
     Under torchrun or srun, every process calls it, and gets the same result.
     """
     from anytune.distributed.environment import find_launch
-    from anytune.hardware.collector import collector_paused
+    from anytune.hardware.host import collector_paused
     from anytune.runs.saved_recipe import recipe_for
 
     if launch := find_launch():

@@ -207,12 +207,12 @@ def mark_initialized(item: Any, is_initialized: bool = True) -> None:
 
 def set_weight_conversions(model: "PreTrainedModel", conversions: list[Any]) -> None:
     """Tell `revert_weight_conversion` which conversions to undo. It takes no argument for them."""
-    model._weight_conversions = conversions  # type: ignore[assignment]
+    model._weight_conversions = conversions
 
 
 def set_keys_not_saved(model: "PreTrainedModel", keys: list[str]) -> None:
     """Keep Trainer from listing these weights as missing when it resumes. It has no option for that."""
-    model._keys_to_ignore_on_save = keys  # type: ignore[assignment]
+    model._keys_to_ignore_on_save = keys
 
 
 def mark_as_adapted(model: "PreTrainedModel") -> None:

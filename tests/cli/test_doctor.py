@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from anytune.hardware.profiles import PROFILES
-from anytune.hardware.selection import named_device
+from anytune.hardware.selection import PROFILES, named_device
 
 KERNELS = {
     *("masked_kernel", "scale_columns_kernel", "scale_columns_backward_kernel", "adamw8bit_kernel"),

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import anytune
 from anytune.distributed.environment import find_launch
-from anytune.hardware import precision, trials
+from anytune.hardware import precision, self_tests
 from anytune.hardware.selection import named_device
 from anytune.models.fused import decoder
 from anytune.models.network import Network
@@ -103,7 +103,7 @@ def counting(counts):
 def main(folder):
     launch, outcomes = find_launch(), {}
     # A child for each process would double the time that this takes.
-    trials._try_apart = trials.attempt
+    self_tests._attempt_in_child = self_tests.attempt
     for name, keys in json.loads((folder / "jobs.json").read_bytes()).items():
         counts, told = Counter(), io.StringIO()
         with counting(counts) as patch, redirect_stderr(told):

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from anytune.hardware.collector import collector_paused
+from anytune.hardware.host import collector_paused
 
 
 def test_the_collector_runs_again_after_an_error_and_nothing_stays_frozen():

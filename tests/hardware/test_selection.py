@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from anytune import InputError
-from anytune.hardware import unused_gpu
+from anytune.hardware import selection
 from anytune.hardware.device import describe, record_of
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
-from anytune.hardware.profiles import PROFILES
-from anytune.hardware.selection import choose_device, named_device
+from anytune.hardware.selection import PROFILES, choose_device, named_device
 from tests import stand_ins
 
 
@@ -108,7 +107,7 @@ def cpu_build(monkeypatch, tmp_path):
     for name in ("cuda", "hip", "xpu"):
         monkeypatch.setattr(torch.version, name, None)
     monkeypatch.setattr("anytune.hardware.selection.device_counts", lambda: {"cuda": 0, "cpu": 1})
-    monkeypatch.setattr(unused_gpu, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(selection, "_PCI_DEVICES", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
@@ -126,7 +125,7 @@ def test_a_gpu_on_the_bus_that_torch_cannot_use(cpu_build, tmp_path, ids, vendor
     (tmp_path / "card").mkdir()
     for name, value in zip(("class", "vendor", "device"), ids, strict=True):
         (tmp_path / "card" / name).write_text(value + "\n", encoding="ascii")
-    advice = unused_gpu.advice_on_unused_gpu()
+    advice = selection.advice_on_unused_gpu()
     assert f"an {vendor} GPU" in advice if vendor else not advice
 
 
@@ -153,8 +152,8 @@ def test_a_gpu_that_a_fitting_torch_cannot_open(cpu_build, monkeypatch, capsys):
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "init", old_driver)
-    monkeypatch.setattr(unused_gpu, "_vendors_on_pci", lambda: {"NVIDIA"})
-    monkeypatch.setattr(unused_gpu, "_VISIBILITY", ())
+    monkeypatch.setattr(selection, "_vendors_on_pci", lambda: {"NVIDIA"})
+    monkeypatch.setattr(selection, "_VISIBILITY", ())
     assert choose_device().is_cpu and "cannot open it: The NVIDIA driver" in capsys.readouterr().err
 
 

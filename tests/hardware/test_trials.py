@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from anytune.hardware import child, memory, trials
+from anytune.hardware import child, memory, self_tests
 from anytune.hardware.selection import named_device
 
 pytestmark = pytest.mark.real_trials
@@ -31,7 +31,7 @@ def trial(device, outcome, log):
 @pytest.fixture
 def ask(tmp_path):
     def ask(outcome):
-        return trials.verdict(outcome, trial, CPU, outcome, str(tmp_path / "log"))
+        return self_tests.why_fails(outcome, trial, CPU, outcome, str(tmp_path / "log"))
 
     ask.processes = lambda: list(map(int, (tmp_path / "log").read_bytes().split()))
     return ask
@@ -39,13 +39,13 @@ def ask(tmp_path):
 
 def test_each_verdict_is_reached_once_and_in_a_child(ask):
     expected = {"pass": "", "abort": "LLVM ERROR: cannot select", "wrong": "results differ", "raise": "no such kernel"}
-    for suffix in ("", "'anytune doctor' tries again)"):
+    for suffix in ("", "'anytune doctor' tests it again)"):
         for outcome, reason in expected.items():
             failure = ask(outcome)
             assert reason in failure and failure.endswith(suffix) if reason else not failure
             assert ask(outcome) == failure
         # As in a later start.
-        trials._saved_by_this_process.clear()
+        self_tests._saved_by_this_process.clear()
     assert len(ask.processes()) == 4 and os.getpid() not in ask.processes()
     assert ask.processes()[0] == ask.processes()[1]
 
@@ -56,33 +56,33 @@ def test_a_failure_of_the_moment_is_not_kept(ask, monkeypatch):
     child.call_in_child(trial, CPU, "pass", os.devnull)
     monkeypatch.setattr(child, "_SECONDS_FOR_A_CALL", 1)
     assert "ended the process" in ask("hang")
-    assert not list(trials.cache_folder().rglob("*.json"))
+    assert not list(self_tests.cache_folder().rglob("*.json"))
 
 
 def test_a_damaged_verdict_or_another_version_means_a_new_trial(ask, monkeypatch):
     ask("pass")
-    next(trials.cache_folder().rglob("*.json")).write_bytes(b"{")
+    next(self_tests.cache_folder().rglob("*.json")).write_bytes(b"{")
     ask("pass")
     monkeypatch.setattr(torch, "__version__", "99.0")
-    trials._identity.cache_clear()
+    self_tests._identity.cache_clear()
     assert not ask("pass") and len(ask.processes()) == 3
 
 
 def test_without_a_child_or_a_cache_trials_still_run(ask, monkeypatch, tmp_path, capsys):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(trials, "cache_folder", lambda: tmp_path / "file")
-    assert not ask("pass") and "verdicts cannot be saved" in capsys.readouterr().err
+    monkeypatch.setattr(self_tests, "cache_folder", lambda: tmp_path / "file")
+    assert not ask("pass") and "self-tests run at each start" in capsys.readouterr().err
     child.dismiss_child()
     monkeypatch.setattr("sys.executable", str(tmp_path / "no python"))
     assert "results differ" in ask("wrong") and ask.processes()[-1] == os.getpid()
-    assert "trials run in this process" in capsys.readouterr().err
+    assert "self-tests run in this process" in capsys.readouterr().err
 
 
 def test_a_trial_makes_its_card_the_current_one_before_it_touches_it(monkeypatch):
     calls = []
     monkeypatch.setattr("torch.accelerator.set_device_index", calls.append)
     monkeypatch.setattr("torch.empty", lambda *_, device: calls.append(str(device)))
-    assert not trials._attempt_on(lambda _: True, torch.device("cuda", 2)).failure
+    assert not self_tests._attempt_on(lambda _: True, torch.device("cuda", 2)).failure
     assert calls == [2, "cuda:2"]
 
 

@@ -7,15 +7,21 @@ import pytest
 import torch
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
 from anytune.kernels import KernelUnavailableError, kernels_for
-from anytune.ops.clamped import clamped_backward, clamped_forward
-from anytune.ops.fp8 import Fp8Weight, fp8_decode, levels_of
-from anytune.ops.gated import gated_backward, gated_forward
-from anytune.ops.int8 import int8_decode, int8_quantize
+from anytune.ops.activations import clamped_backward, clamped_forward, gated_backward, gated_forward
 from anytune.ops.losses import cross_entropy_
-from anytune.ops.nf4 import nf4_decode, nf4_quantize, sample_of_checkpoint
 from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
+from anytune.ops.quantized import (
+    Fp8Weight,
+    fp8_decode,
+    int8_decode,
+    int8_quantize,
+    levels_of,
+    nf4_decode,
+    nf4_quantize,
+    sample_of_checkpoint,
+)
 from anytune.ops.rotation import rope_rotate
 from tests import tiny
 

@@ -5,8 +5,8 @@ import torch
 
 from anytune.ops import adamw8bit
 from anytune.ops.adamw8bit import adamw8bit_
-from anytune.ops.dropout import kept_by, masked
-from anytune.ops.magnitudes import scale_columns, scale_columns_backward
+from anytune.ops.adapters import kept_by, masked
+from anytune.ops.dora import scale_columns, scale_columns_backward
 from tests.kernels import test_against_plain
 
 bench, widened = test_against_plain.bench, test_against_plain.widened

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
 from anytune.hardware.selection import named_device
+from anytune.hardware.self_tests import Samples
 from anytune.kernels import KernelUnavailableError, kernels_for
-from anytune.ops import nf4_quantizer
-from anytune.ops.nf4 import code_tables, nf4_quantize
-from anytune.ops.nf4_quantizer import are_identical, c_quantizer, choose_quantizer
+from anytune.ops import quantized
+from anytune.ops.quantized import are_identical, c_quantizer, choose_quantizer, code_tables, nf4_quantize
 
 CPU = torch.device("cpu")
 
@@ -59,7 +58,7 @@ def test_one_wrong_bit_turns_the_kernel_off(build, monkeypatch, capsys):
         result.packed[-1] ^= 1
         return result
 
-    monkeypatch.setattr(nf4_quantizer, "c_quantizer", lambda _: wrong)
+    monkeypatch.setattr(quantized, "c_quantizer", lambda _: wrong)
     assert choose_quantizer(CPU, build) is nf4_quantize
     assert "nf4_quantize is off: its results differ" in capsys.readouterr().err
 
@@ -68,12 +67,12 @@ def test_without_a_compiler_the_plain_form_runs_and_says_so(monkeypatch, capsys)
     def absent(*_):
         raise KernelUnavailableError("no C compiler was found")
 
-    monkeypatch.setattr(nf4_quantizer, "kernels_for", absent)
+    monkeypatch.setattr(quantized, "kernels_for", absent)
     assert choose_quantizer(CPU, torch.float32) is nf4_quantize
     assert "no C compiler was found" in capsys.readouterr().err
 
 
 def test_a_gpu_keeps_the_plain_form_without_a_notice(monkeypatch, capsys):
-    monkeypatch.setattr(nf4_quantizer, "describe", lambda _: named_device("t4"))
+    monkeypatch.setattr(quantized, "describe", lambda _: named_device("t4"))
     assert choose_quantizer(torch.device("cuda"), torch.float16) is nf4_quantize
     assert not capsys.readouterr().err

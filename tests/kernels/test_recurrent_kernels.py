@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anytune.ops import gated_norm, short_conv
+from anytune.ops import norms, short_conv
 from anytune.ops.layout import Layout
 from tests.kernels.test_against_plain import bench as bench
 
@@ -48,11 +48,11 @@ def test_the_gated_norm(bench, layout, heads, width, silu):
     leaves = [each.to(torch.float32, copy=True).requires_grad_() for each in (x, gate, weight)]
     out = F.rms_norm(leaves[0], [width], leaves[2], 0.1) * (F.silu if silu else F.sigmoid)(leaves[1])
     *expected, weight_grad = out.detach(), *torch.autograd.grad(out, leaves, grad.float())
-    both = forms(bench, gated_norm.gated_norm_forward), forms(bench, gated_norm.gated_norm_backward)
+    both = forms(bench, norms.gated_norm_forward), forms(bench, norms.gated_norm_backward)
     for forward, backward in zip(*both, strict=True):
         results = [bench.laid_out(layout, *x.shape) for _ in range(3)]
         forward(x, gate, weight, 0.1, silu, results[0])
         backward(x, gate, weight, 0.1, silu, grad, *results[1:])
         for result, wanted in zip(results, expected, strict=True):
             bench.close(result, wanted)
-    bench.close(gated_norm.gated_norm_weight_grad(x, gate, 0.1, silu, grad), weight_grad)
+    bench.close(norms.gated_norm_weight_grad(x, gate, 0.1, silu, grad), weight_grad)

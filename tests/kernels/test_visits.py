@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from anytune.kernels.visits import JOB_FIELDS, SLOTS, Sight
+from anytune.kernels.visits import JOB_FIELDS, SLOTS, Visibility
 from anytune.ops.layout import Layout
 
 
@@ -44,7 +44,7 @@ def followed(table, count, mask, own, visited):
 def test_each_pair_that_is_seen_is_added_once_and_no_other(window):
     cuts = 0
     for layout in map(random_layout, range(40)):
-        sight, expected = Sight.of(layout.spans, window), written_out(layout, window)
+        sight, expected = Visibility.of(layout.spans, window), written_out(layout, window)
         queries, keys = np.arange(layout.tokens)[:, None], np.arange(expected.shape[1])
         mask = (keys - layout.held <= queries) & (queries < sight.ends)
         mask &= sight.depths[layout.held :, None] - sight.depths < (window or np.inf)

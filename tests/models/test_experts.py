@@ -20,7 +20,7 @@ from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.nn.compute import Compute
 from anytune.nn.experts import FastExperts
-from anytune.ops.clamped import clamped_backward
+from anytune.ops.activations import clamped_backward
 from tests import mixtures, oracle, tiny
 from tests.mixtures import MODELS, logits
 from tests.tiny import relative_error

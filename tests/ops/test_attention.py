@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
 from anytune.hardware.selection import named_device
+from anytune.hardware.self_tests import Samples
 from anytune.kernels import visits, why_no_kernels
-from anytune.ops.attend import choice, flex, plain
+from anytune.ops.attend import choice, fast, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
-from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
-from anytune.ops.attend.own import triton_attention
+from anytune.ops.attend.fast import flash_attn_attention, triton_attention, varlen_attention
 from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.layout import Layout
 from tests import stand_ins
@@ -191,11 +190,11 @@ def test_flash_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, s
 def test_flex_attention_forward(monkeypatch, scoring):
     """It has no backward on a CPU."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(flex, "_compiled", flex._compiled.__wrapped__)
+    monkeypatch.setattr(fast, "_compiled_flex", fast._compiled_flex.__wrapped__)
     q, k, v = Samples(CPU, torch.float32).normal(sum(LENGTHS), 10, 16).split([6, 2, 2], dim=1)
     expected = textbook_attention(q, k, v, LENGTHS, scoring.scale, scoring.window, scoring.cap)
-    assert relative_error(flex.flex_attention(q, k, v, Layout.of(LENGTHS, CPU), scoring), expected) < 1e-5
-    check_tree(flex.flex_attention, scoring, gradients=False)
+    assert relative_error(fast.flex_attention(q, k, v, Layout.of(LENGTHS, CPU), scoring), expected) < 1e-5
+    check_tree(fast.flex_attention, scoring, gradients=False)
 
 
 @pytest.mark.parametrize("window", [None, 1, 129, 300])
@@ -205,7 +204,7 @@ def test_flex_attention_forward(monkeypatch, scoring):
 def test_flex_attention_visits_the_blocks_that_torch_finds_in_its_mask(rows, window):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    mask = flex.block_mask(Layout.of(device=CPU, **rows), window)
+    mask = fast.block_mask(Layout.of(device=CPU, **rows), window)
     ours, needed = mask.to_dense(), create_block_mask(mask.mask_mod, 1, 1, *mask.shape[2:], CPU).to_dense()
     # Between two rows' windows may lie keys that neither sees.
     assert (ours >= needed).all() if window and "shared" in rows else torch.equal(ours, needed)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
-from anytune.ops.delta import choice, chunked
-from anytune.ops.delta.heads import DeltaHeads
+from anytune.hardware.self_tests import Samples
+from anytune.ops import delta_rule
+from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.layout import Layout
 from tests.tiny import relative_error
 
@@ -53,7 +53,7 @@ def worst_error(rule, device, dtype, heads, lengths, rate):
 
 
 def fast_rule(device, dtype, heads):
-    rule, reason = choice.choose_delta_rule(describe(device), dtype, heads)
+    rule, reason = delta_rule.choose_delta_rule(describe(device), dtype, heads)
     assert "differ" not in reason
     if reason:
         pytest.skip(reason)
@@ -62,12 +62,12 @@ def fast_rule(device, dtype, heads):
 
 @pytest.fixture(params=["chunked", "fast"])
 def rule(request, device):
-    return choice.CHUNKED if request.param == "chunked" else fast_rule(device, torch.float32, HEADS)
+    return delta_rule.CHUNKED if request.param == "chunked" else fast_rule(device, torch.float32, HEADS)
 
 
 @pytest.mark.parametrize("rate", [0.01, 20], ids=["slow decay", "fast decay"])
 def test_output_and_gradients(rule, device, rate, monkeypatch, several_threads):
-    monkeypatch.setattr(chunked, "heads_at_once", lambda *_: 2)
+    monkeypatch.setattr(delta_rule, "heads_at_once", lambda *_: 2)
     assert worst_error(rule, device, torch.float32, HEADS, LENGTHS, rate) < (1e-5 if rate < 1 else 5e-5)
 
 
@@ -91,9 +91,9 @@ def test_not_even_nan_passes_from_one_row_to_another(rule, device):
 
 def test_the_trial_notices_state_that_crosses_rows(device, monkeypatch):
     def leaking(qkv, g, beta, heads, layout):
-        return chunked.chunked_forward(qkv, g, beta, heads, Layout.of([layout.tokens], device))
+        return delta_rule.chunked_forward(qkv, g, beta, heads, Layout.of([layout.tokens], device))
 
-    monkeypatch.setitem(choice._FAST, "fla", choice.CHUNKED)
-    assert choice._matches_reference(device, "fla", torch.bfloat16, HEADS)
-    monkeypatch.setitem(choice._FAST, "fla", choice.DeltaRule("fla", leaking, chunked.chunked_backward))
-    assert not choice._matches_reference(device, "fla", torch.bfloat16, HEADS)
+    monkeypatch.setitem(delta_rule._FAST, "fla", delta_rule.CHUNKED)
+    assert delta_rule._matches_reference(device, "fla", torch.bfloat16, HEADS)
+    monkeypatch.setitem(delta_rule._FAST, "fla", delta_rule.DeltaRule("fla", leaking, delta_rule.chunked_backward))
+    assert not delta_rule._matches_reference(device, "fla", torch.bfloat16, HEADS)

@@ -8,14 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
 from anytune.ops import dora
+from anytune.ops.adapters import Adapter, Projection, ReplacedRows, kept_by
 from anytune.ops.dora import LoopBuffers, row_norms
-from anytune.ops.dropout import kept_by
 from anytune.ops.losses import LogitTransform, head_loss
-from anytune.ops.nf4 import nf4_quantize
-from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
-from anytune.ops.replaced_rows import ReplacedRows
+from anytune.ops.projection import Joined, project, project_reference
+from anytune.ops.quantized import nf4_quantize
 from tests.tiny import relative_error
 
 WIDTH = 64

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from anytune.ops.dropout import draw_key, kept_by
+from anytune.ops.adapters import draw_key, kept_by
 
 ROWS, WIDTH = 1024, 512
 # Five standard deviations of a mean over one mask.

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from anytune.hardware.device import describe
 from anytune.ops import experts as op
 from anytune.ops import grouped
+from anytune.ops.activations import GatedKernel
 from anytune.ops.adapters import Adapter
-from anytune.ops.experts import ExpertProjection, Experts, GatedKernel, mix
-from anytune.ops.int8 import int8_quantize
-from anytune.ops.nf4 import nf4_quantize
-from anytune.ops.stacks import Stack
+from anytune.ops.experts import ExpertProjection, Experts, mix
+from anytune.ops.grouped import Stack
+from anytune.ops.quantized import int8_quantize, nf4_quantize
 from tests.tiny import relative_error, skip_unless_supported
 
 pytestmark = pytest.mark.any_device
@@ -27,13 +27,13 @@ def swiglu(wide):
     return F.silu(wide[:, :INNER]) * wide[:, INNER:]
 
 
-def projection(device, shape, rank, quantize, is_turned):
-    weight = torch.randn(COUNT, *shape[:: -1 if is_turned else 1], device=device) / shape[1] ** 0.5
-    stack = Stack(quantize(weight.flatten(0, 1)) if quantize else weight, COUNT, is_turned)
+def projection(device, shape, rank, quantize, is_transposed):
+    weight = torch.randn(COUNT, *shape[:: -1 if is_transposed else 1], device=device) / shape[1] ** 0.5
+    stack = Stack(quantize(weight.flatten(0, 1)) if quantize else weight, COUNT, is_transposed)
     a, b = (
         (0.1 * torch.randn(COUNT, *x, device=device)).requires_grad_() for x in ((rank, shape[1]), (shape[0], rank))
     )
-    bias = torch.randn(COUNT, shape[0], device=device) if is_turned else None
+    bias = torch.randn(COUNT, shape[0], device=device) if is_transposed else None
     return ExpertProjection(stack, bias, Adapter(a, b, 1.5) if rank else None)
 
 
@@ -54,9 +54,9 @@ def textbook(x, chosen, weights, experts, activation):
     )
 
 
-@pytest.mark.parametrize("kind", [grouped.EachExpert, grouped.InC, grouped.AllExperts])
+@pytest.mark.parametrize("kind", [grouped.ExpertLoop, grouped.CGroupedMatmul, grouped.TorchGroupedMatmul])
 @pytest.mark.parametrize(
-    ("dtype", "ranks", "quantize", "is_turned"),
+    ("dtype", "ranks", "quantize", "is_transposed"),
     [
         (torch.float32, (3, 70), None, False),
         (torch.float32, (0, 5), nf4_quantize, True),
@@ -65,15 +65,19 @@ def textbook(x, chosen, weights, experts, activation):
         (torch.float16, (3, 8), None, True),
     ],
 )
-def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, quantize, is_turned):
+def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, quantize, is_transposed):
     skip_unless_supported(device, dtype)
-    if kind not in (grouped.EachExpert, grouped._chosen(device, dtype), device.type == "cpu" and grouped.AllExperts):
+    if kind not in (
+        grouped.ExpertLoop,
+        grouped._chosen(device, dtype),
+        device.type == "cpu" and grouped.TorchGroupedMatmul,
+    ):
         pytest.skip("this device has no such matmul in this dtype")
     monkeypatch.setattr(op, "groups_for", lambda *_: kind)
     torch.manual_seed(0)
     shapes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
-    up, down = (projection(device, *x, quantize, is_turned) for x in zip(shapes, ranks, strict=True))
-    experts = Experts(up, down, interleaved if is_turned else GatedKernel(False))
+    up, down = (projection(device, *x, quantize, is_transposed) for x in zip(shapes, ranks, strict=True))
+    experts = Experts(up, down, interleaved if is_transposed else GatedKernel(False))
     # The first, the last and one between get no token.
     chosen = torch.tensor([1, 2, 4], device=device)[torch.rand(19, 3, device=device).topk(2).indices]
     x, weights = (torch.randn(19, width, device=device, requires_grad=True) for width in (HIDDEN, 2))
@@ -81,18 +85,18 @@ def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, 
     # Without a scale, this would vanish in fp16.
     grad = 1e-9 * torch.randn(19, HIDDEN, device=device)
     found = mix(x, chosen, weights, experts, dtype)
-    expected = textbook(x, chosen, weights, experts, interleaved if is_turned else swiglu)
+    expected = textbook(x, chosen, weights, experts, interleaved if is_transposed else swiglu)
     pairs = zip(*([y, *torch.autograd.grad(y, leaves, grad.to(y))] for y in (found, expected)), strict=True)
     assert max(relative_error(*pair) for pair in pairs) < TOLERANCE[dtype]
 
 
 def test_grouped_matmuls_read_no_value_on_the_host(monkeypatch):
     """Meta tensors have none, and their grouped matmul asks for the strides that a GPU's does."""
-    monkeypatch.setattr(op, "groups_for", lambda *_: grouped.AllExperts)
+    monkeypatch.setattr(op, "groups_for", lambda *_: grouped.TorchGroupedMatmul)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     meta = torch.device("meta")
-    for is_turned in (False, True):
-        up, down = (projection(meta, shape, 3, None, is_turned) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
+    for is_transposed in (False, True):
+        up, down = (projection(meta, shape, 3, None, is_transposed) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
         x, weights = (torch.empty(19, width, device=meta, requires_grad=True) for width in (HIDDEN, 3))
         chosen = torch.empty(19, 3, dtype=torch.int64, device=meta)
         mix(x, chosen, weights, Experts(up, down, interleaved), torch.bfloat16).sum().backward()
@@ -114,7 +118,7 @@ def test_grouped_matmuls_get_only_what_a_gpus_kernel_takes(monkeypatch):
         return F.pad(x.detach().flatten(), (1, 0))[1:].view(x.shape).requires_grad_()
 
     monkeypatch.setattr(F, "grouped_mm", strict)
-    monkeypatch.setattr(grouped, "_chosen", lambda *_: grouped.AllExperts)
+    monkeypatch.setattr(grouped, "_chosen", lambda *_: grouped.TorchGroupedMatmul)
     for count in (COUNT, 1024):
         stack, a, b = (torch.randn(count, 8, 8) for _ in range(3))
         own = ExpertProjection(Stack(stack, count), None, Adapter(in_a_flat_buffer(a), in_a_flat_buffer(b), 1.5))
@@ -158,14 +162,14 @@ def test_c_gives_the_same_bits_on_any_number_of_threads(several_threads):
     def results(groups):
         return torch.cat([groups.times(x, stack).flatten(), groups.outer(x[:, :16], x).flatten()])
 
-    shared = results(grouped.InC(ends))
-    assert relative_error(shared, results(grouped.EachExpert(ends))) < 1e-6
+    shared = results(grouped.CGroupedMatmul(ends))
+    assert relative_error(shared, results(grouped.ExpertLoop(ends))) < 1e-6
     torch.set_num_threads(1)
-    assert torch.equal(shared, results(grouped.InC(ends)))
+    assert torch.equal(shared, results(grouped.CGroupedMatmul(ends)))
 
 
 def test_the_trial_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
     cpu, right = torch.device("cpu"), F.grouped_mm
-    assert all(grouped._matches_loop(cpu, dtype, grouped.AllExperts) for dtype in TOLERANCE)
+    assert all(grouped._matches_loop(cpu, dtype, grouped.TorchGroupedMatmul) for dtype in TOLERANCE)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))
-    assert not grouped._matches_loop(cpu, torch.float32, grouped.AllExperts)
+    assert not grouped._matches_loop(cpu, torch.float32, grouped.TorchGroupedMatmul)

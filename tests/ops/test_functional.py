@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import anytune
 from anytune import ops
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
 from tests.oracle import textbook_attention
 from tests.tiny import relative_error, skip_unless_supported
 

@@ -4,9 +4,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
+from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.losses import LogitTransform, chunk_rows, head_loss
-from anytune.ops.projection import Adapter, Joined, Projection, project_reference
+from anytune.ops.projection import Joined, project_reference
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")

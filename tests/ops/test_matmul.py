@@ -7,14 +7,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import Samples
 from anytune.hardware.selection import named_device
+from anytune.hardware.self_tests import Samples
 from anytune.kernels import why_no_kernels
 from anytune.kernels.cpu import build
 from anytune.ops import matmul
-from anytune.ops.int8 import int8_quantize
 from anytune.ops.matmul import multiply, transposed
-from anytune.ops.nf4 import BLOCK_SIZES, nf4_quantize, sample_of_checkpoint
+from anytune.ops.quantized import BLOCK_SIZES, int8_quantize, nf4_quantize, sample_of_checkpoint
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")

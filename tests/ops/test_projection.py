@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from anytune.hardware.samples import Samples
-from anytune.ops.dropout import kept_by
-from anytune.ops.projection import Adapter, Joined, Projection, project
+from anytune.hardware.self_tests import Samples
+from anytune.ops.adapters import Adapter, Projection, kept_by
+from anytune.ops.projection import Joined, project
 from tests.tiny import relative_error
 
 

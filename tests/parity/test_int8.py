@@ -8,7 +8,7 @@ import anytune
 from anytune.models.linears import decoder_linears
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
-from anytune.ops.int8 import int8_quantize
+from anytune.ops.quantized import int8_quantize
 from tests import oracle
 from tests.exports import cases
 from tests.parity.compare import assert_learns_alike, prepare

@@ -4,7 +4,7 @@ import pytest
 import torch
 from bitsandbytes import functional
 
-from anytune.ops.nf4 import code_tables, nf4_quantize
+from anytune.ops.quantized import code_tables, nf4_quantize
 from tests import oracle
 
 SHAPES = [(64, 64), (576, 192), (1, 1), (3, 5), (7, 65), (131, 129), (257, 64), (1030, 1021)]

@@ -89,7 +89,7 @@ def test_fp8_beside_a_tower_stays_packed(tmp_path, device, kind):
     else:
         # Its stacks are published the other way round, and transformers turns them.
         model.save_pretrained(plain, save_original_format=False)
-        folder, twin = packed.save_fp8_stacks(plain, tmp_path, is_turned=True)
+        folder, twin = packed.save_fp8_stacks(plain, tmp_path, is_transposed=True)
     ours, _ = anytune.load(folder, precision="fp32", device=str(device))
     assert all(x.dtype == torch.uint8 for name, x in ours.named_parameters() if ".mlp." in name and "_proj" in name)
     assert relative_error(logits(ours, multimodal.IDS), multimodal.logits(multimodal.loaded(twin))) < 1e-5

@@ -73,7 +73,7 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
 
 @pytest.mark.parametrize("config", [pytest.param({}, marks=pytest.mark.slow), WINDOW], ids=["llama", "sliding window"])
 def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypatch, config):
-    monkeypatch.setattr("anytune.hardware.offload.PIECE_BYTES", 1000)
+    monkeypatch.setattr("anytune.hardware.memory.PIECE_BYTES", 1000)
     ours, theirs = pair(recipe, model_folder(**config), tmp_path)
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head") as own_calls:
         seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, BUDGETS)), turns=4)

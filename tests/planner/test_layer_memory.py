@@ -106,7 +106,7 @@ def test_the_predicted_peak_with_other_keys(recipe, model_folder, name, keys):
 @pytest.mark.slow
 def test_the_predicted_peak_of_the_chunked_delta_rule(recipe, model_folder, monkeypatch):
     """Its estimate allows for rows that fill their last chunk less well than these."""
-    monkeypatch.setattr("anytune.ops.delta.choice.why_no_kernels", lambda *_: "it is left out")
+    monkeypatch.setattr("anytune.ops.delta_rule.why_no_kernels", lambda *_: "it is left out")
     ratios = ratios_of(recipe, model_folder, "qwen3_5")
     assert all(1 <= ratio <= 1.3 for ratio in ratios.values()), ratios
 

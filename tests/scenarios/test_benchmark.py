@@ -159,7 +159,7 @@ def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
 def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
     bare = without("pydantic", "typer", "rich", "trl", "datasets", "peft", "accelerate")
     # A child process for the trials would only add seconds.
-    bare += "from anytune.hardware import trials; trials._try_apart = trials.attempt; "
+    bare += "from anytune.hardware import self_tests; self_tests._attempt_in_child = self_tests.attempt; "
     output = python("-c", bare + "from benchmarks import gpu, kernels; gpu.main()", *TINY_GPU_RUN)
     assert "timed alone" in output and "tokens/s" in output
 

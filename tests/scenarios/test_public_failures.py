@@ -102,15 +102,16 @@ def test_unsloth_own_loop_on_a_v100_without_autocast_and_with_a_scaler(monkeypat
 @pytest.mark.parametrize("gcn", ["gfx90a:sramecc+:xnack-", "gfx942"])
 def test_liger_no_launch_has_2048_threads_on_64_lanes(monkeypatch, gcn):
     pytest.importorskip("triton")
-    from anytune.hardware.samples import Samples
+    from anytune.hardware.self_tests import Samples
     from anytune.kernels import triton
-    from anytune.kernels.triton.launch import rehearsing
-    from anytune.ops.inventory import kernel_uses
-    from anytune.ops.rehearsal import MODELS
+    from anytune.kernels.triton.launch import intercepting_launches
+    from anytune.ops.inventory import MODELS, kernel_uses
 
     stand_ins.gpu(monkeypatch, **MI250X | {"gcn": gcn})
     device, threads = choose_device(), []
-    with rehearsing(device, lambda kernel, args, constants, options: threads.append(options["num_warps"] * 64)):
+    with intercepting_launches(
+        device, lambda kernel, args, constants, options: threads.append(options["num_warps"] * 64)
+    ):
         for shapes in MODELS.values():
             for op, sizes in kernel_uses(*shapes, ["nf4"]).items():
                 for args in op.examples(Samples(torch.device("cpu"), torch.bfloat16), *sizes):

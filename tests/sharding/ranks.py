@@ -19,7 +19,7 @@ import torch.distributed as dist
 from transformers.utils.logging import disable_progress_bar
 
 from anytune import notices
-from anytune.hardware import trials
+from anytune.hardware import self_tests
 
 RANKS = 2
 _SECONDS_FOR_A_TEST = 300
@@ -96,7 +96,7 @@ def _serve(rank, port, cache, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     disable_progress_bar()
-    trials.cache_folder, trials._try_apart = lambda: cache, trials.attempt
+    self_tests.cache_folder, self_tests._attempt_in_child = lambda: cache, self_tests.attempt
     notices.stderr = lambda: SimpleNamespace(write=lambda line: told.append(line.removesuffix("\n")))
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120))

@@ -8,7 +8,7 @@ import torch
 
 import anytune
 from anytune.hardware.precision import DTYPES
-from anytune.ops.dropout import kept_by
+from anytune.ops.adapters import kept_by
 from anytune.ops.projection import Joined
 from tests import oracle, tiny
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids

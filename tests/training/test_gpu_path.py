@@ -13,9 +13,8 @@ from anytune.data.batching import Limits, StepRows
 from anytune.data.examples import IGNORED, Example
 from anytune.hardware.device import send
 from anytune.nn.recompute import Recompute
-from anytune.ops.attend.gathered import keeping_no_copies
-from anytune.ops.attend.plain import Scoring, tiled_attention
-from anytune.ops.function import Function
+from anytune.ops.attend.plain import Scoring, keeping_no_copies, tiled_attention
+from anytune.ops.autograd import Function
 from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import Layout
 from tests.oracle import textbook_attention

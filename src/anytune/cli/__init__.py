@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from anytune.errors import AnytuneError, InputError
-from anytune.hardware.collector import collector_paused
+from anytune.hardware.host import collector_paused
 from anytune.notices import notify, say
 
 # The results of these commands are files, and what they print only sums those up.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from anytune.errors import InputError, TrainingError
-from anytune.hardware import trials
+from anytune.hardware import self_tests as trials
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child
 from anytune.hardware.device import Device
 from anytune.hardware.precision import choose_precision, dtype_name
@@ -14,9 +14,7 @@ from anytune.hardware.selection import choose_device, find_device, named_device
 from anytune.kernels import KernelUnavailableError, triton_kernels
 from anytune.notices import count, notify, printable, say
 from anytune.ops.attend.choice import Need, choose_attention
-from anytune.ops.inventory import DECODERS, kernel_uses
-from anytune.ops.method_kernels import method_uses
-from anytune.ops.rehearsal import MODELS, compile_kernels
+from anytune.ops.inventory import DECODERS, MODELS, compile_kernels, kernel_uses, method_uses
 from anytune.planner.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.recipe.schema import Recipe
 

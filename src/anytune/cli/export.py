@@ -6,7 +6,7 @@ import typer
 
 from anytune.cli.flags import recipe_flags
 from anytune.exports.options import KINDS, LOADING_KEYS, Options, shell_line
-from anytune.hardware.collector import collector_paused
+from anytune.hardware.host import collector_paused
 from anytune.notices import printable
 
 _QUANT_HELP = (

@@ -16,7 +16,7 @@ from anytune.exports.destination import Destination
 from anytune.exports.options import ExportRequest, Options
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Agreement, ExportResult
-from anytune.hardware.device import own_random_state
+from anytune.hardware.device import forked_random_state
 from anytune.models.loading.companion_files import licence_files
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, say
@@ -53,7 +53,7 @@ def export(options: Options, destination: Destination) -> Exported:
         licences = licence_files(subject.companions, holds_base=options.to in ("merged", "gguf"))
         origin = origin_of(subject)
         destination.check_space(_size(options.to, subject, request) + _SPARE_BYTES)
-        with destination.claimed(), subject.trained.explaining_failures(), own_random_state(subject.trained.device):
+        with destination.claimed(), subject.trained.explaining_failures(), forked_random_state(subject.trained.device):
             copy_files(licences, request.staging)
             write_system_prompt(subject, request.staging)
             say("running the model that the export must equal")

@@ -1,1 +1,1 @@
-"""What the device is and which dtypes suit it. Only this package knows vendors and operating systems."""
+"""Devices, their dtypes, their memory and their self-tests. Only this package knows vendors and operating systems."""

@@ -18,14 +18,15 @@ from torch import Tensor
 
 # Pages take no memory until they are written.
 _SLAB_BYTES = 512 << 20
-_LEAST_BYTES = 8 << 10
+# Smaller tensors are left to malloc.
+_MIN_BYTES = 8 << 10
 _ALIGNMENT = 64
 # A slab's number, and a range of bytes in it.
 _Block = tuple[int, int, int]
 
 
 class Arena:
-    """First fit by address, so that each pass writes the pages that the last one did."""
+    """An allocator that takes the first fit by address, so that each pass writes the pages that the last one did."""
 
     def __init__(self) -> None:
         self._slabs: list[memoryview] = []
@@ -35,7 +36,7 @@ class Arena:
         self._returned: deque[object] = deque()
 
     def take(self, wanted: int) -> memoryview:
-        """The bytes are free again once nothing refers to the result."""
+        """A buffer of `wanted` bytes, which return to the arena once nothing refers to the buffer."""
         size = wanted + -wanted % _ALIGNMENT
         while self._returned:
             self._release(self._lent.pop(id(self._returned.popleft()))[1])
@@ -51,6 +52,7 @@ class Arena:
         return view
 
     def _release(self, block: _Block) -> None:
+        """Put a block back on the sorted free list, merged with its free neighbours."""
         slab, start, end = block
         low = high = bisect.bisect(self._free, block)
         if high < len(self._free) and self._free[high][:2] == (slab, end):
@@ -61,6 +63,7 @@ class Arena:
 
 
 def _slab(size: int, least: int) -> memoryview:
+    """Map `size` bytes, or as few as `least` if the process is short of address space."""
     try:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
@@ -85,8 +88,8 @@ def allocating_from(arena: Arena) -> Iterator[None]:
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, for an activation or work space."""
+    """`like.new_empty` for an activation or work space, which comes from the current arena on a CPU."""
     arena, dtype = _current.get(), dtype or like.dtype
-    if arena is None or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
+    if arena is None or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
         return like.new_empty(shape, dtype=dtype)
     return torch.frombuffer(arena.take(size), dtype=dtype).resize_(shape)

@@ -1,4 +1,4 @@
-"""Calls a function in a child process, so that a driver or compiler that aborts takes only the child.
+"""Calls a function in a child process, so that a driver or compiler that aborts kills only the child.
 
 One child serves a burst of calls, since starting it costs an import of torch. multiprocessing is no use here: it
 would run the user's script again.
@@ -30,11 +30,13 @@ class ChildUnavailableError(Exception):
 
 
 class ChildDiedError(Exception):
-    def __init__(self, status: int, last_words: str) -> None:
+    """The child exited during a call."""
+
+    def __init__(self, status: int, last_output: str) -> None:
         names = {-number.value: number.name for number in signal.Signals}
         cause = names.get(status, f"exit status {status}")
-        super().__init__(f"{cause}: {last_words}" if last_words else cause)
-        # Such as by the system when memory ran out, which says nothing about the call.
+        super().__init__(f"{cause}: {last_output}" if last_output else cause)
+        # A kill from outside, as when the system runs out of memory, says nothing about the call.
         self.was_killed = cause in ("SIGKILL", "SIGTERM", "SIGHUP")
 
 
@@ -42,7 +44,7 @@ class _Child:
     def __init__(self) -> None:
         self.parent = os.getpid()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        # The interpreter would stand in for the compiler that is being tried.
+        # Triton's interpreter would run in place of the compiler that a self-test is meant to test.
         variables = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
         command, pipe = [sys.executable, "-c", _START, *map(str, sys.path)], subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.log, env=variables)
@@ -85,7 +87,7 @@ def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
 
 
 def call_in_child(function: Callable[..., R], *args: Any) -> R:
-    """`function` must be importable by its name, and should catch its own errors."""
+    """Return `function(*args)` from the child. `function` must be importable by name, and catch its own errors."""
     global _child, _idle
     with _lock:
         if _idle is not None:
@@ -107,7 +109,7 @@ def call_in_child(function: Callable[..., R], *args: Any) -> R:
 
 @atexit.register
 def dismiss_child() -> None:
-    """Free the child's memory, on the device too. The next call starts another."""
+    """End the child to free its memory, on the device too. The next call starts another child."""
     global _child
     with _lock:
         if _child is not None and _child.parent == os.getpid():
@@ -116,6 +118,7 @@ def dismiss_child() -> None:
 
 
 def serve() -> None:
+    """The child's main loop, which answers the calls that arrive on stdin until the parent closes it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
         import resource

@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anytune.errors import InputError
-from anytune.hardware.device import Device
-from anytune.hardware.report import device_counts
+from anytune.hardware.device import Device, device_counts
 from anytune.hardware.selection import choose_device
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"

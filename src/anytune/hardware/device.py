@@ -1,28 +1,51 @@
 """The device record: every fact that a choice of dtype, kernel or batch size depends on.
 
-Abilities come from the architecture, never from a proxy such as a CUDA version or NCCL. torch's own
-`is_bf16_supported` is no guide either: it says yes on every AMD card, and on those that only emulate bf16.
+What torch reports of a device becomes a `Report`, and a `Device` adds what follows from it. Abilities come from the
+architecture, never from a proxy such as a CUDA version or NCCL. torch's own `is_bf16_supported` is no guide either: it
+says yes on every AMD card, and on those that only emulate bf16.
 """
 
 import functools
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import psutil
 import torch
+from torch import Tensor
 
 from anytune.hardware.host import limit_matmul_caches
-from anytune.hardware.report import Report, read_report
 
 Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel", "other"]
 
 
 @dataclass(frozen=True)
+class Report:
+    """What torch reports of a device. Real devices and named profiles both start as a `Report`."""
+
+    # torch's device type. AMD GPUs are "cuda" too.
+    kind: str
+    name: str
+    memory_bytes: int
+    # sm_90, gfx90a, AVX2 or a macOS version.
+    architecture: str = ""
+    system: str = "Linux"
+    warp_size: int = 0
+    max_threads: int = 1024
+    shared_bytes: int = 0
+    # Such as "rocm", "flash", "matrix units", "onednn", and a CPU's instruction sets.
+    features: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Device:
+    """A device and its abilities."""
+
     torch_device: torch.device
-    # A named profile is not present, so nothing can be tried on it.
+    # False for a named profile, on which nothing can run.
     present: bool
     name: str
     architecture: str
@@ -50,7 +73,7 @@ class Device:
 
     @property
     def has_own_memory(self) -> bool:
-        """Whether it is apart from the host: copies then go through pinned memory, and offloading frees some."""
+        """Whether its memory is apart from the host's, so that copies are pinned and offloading frees some."""
         return self.vendor in ("nvidia", "amd", "intel")
 
     @property
@@ -60,12 +83,12 @@ class Device:
 
     @property
     def has_warp_groups(self) -> bool:
-        """Hopper's wide matrix instructions, which Triton uses and FlashAttention 2 does not."""
+        """Whether it has Hopper's wide matrix instructions, which Triton uses and FlashAttention 2 does not."""
         return self.architecture == "sm_90"
 
     @property
     def multiplies_into_views(self) -> bool:
-        """Apple's matmul may write nothing, or write to the wrong place, when its output is part of a tensor."""
+        """Whether a matmul may write into part of a tensor. Apple's may write nothing, or to the wrong place."""
         return self.vendor != "apple"
 
     def __str__(self) -> str:
@@ -74,16 +97,92 @@ class Device:
 
 @functools.cache
 def describe(device: torch.device) -> Device:
+    """The record of a device in this machine."""
     if device.type == "cpu":
         limit_matmul_caches()
     return record_of(read_report(device), device, present=True)
 
 
+def device_counts() -> dict[str, int]:
+    """How many devices of each kind torch sees, the best kind first."""
+    return {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "xpu": torch.xpu.device_count() if torch.xpu.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+
+
+def read_report(device: torch.device) -> Report:
+    readers = {"cuda": _read_cuda, "xpu": _read_xpu, "mps": _read_mps, "cpu": _read_cpu}
+    if device.type not in readers:
+        return Report(device.type, device.type, 0, "unknown", platform.system())
+    return readers[device.type](device)
+
+
+def _features(**features: object) -> frozenset[str]:
+    return frozenset(name.replace("_", " ") for name, present in features.items() if present)
+
+
+def _read_cuda(device: torch.device) -> Report:
+    card = torch.cuda.get_device_properties(device)
+    # A ROCm build also gives a capability, which only looks like NVIDIA's.
+    rocm = torch.version.hip is not None
+    return Report(
+        "cuda",
+        card.name,
+        card.total_memory,
+        card.gcnArchName.split(":")[0] if rocm else f"sm_{card.major}{card.minor}",
+        platform.system(),
+        card.warp_size,
+        getattr(card, "max_threads_per_block", 1024),
+        # ROCm has no larger size of shared memory that a kernel can opt in to.
+        getattr(card, "shared_memory_per_block_optin", 0) or getattr(card, "shared_memory_per_block", 48 << 10),
+        _features(rocm=rocm, flash=torch.backends.cuda.is_flash_attention_available()),
+    )
+
+
+def _read_xpu(device: torch.device) -> Report:
+    card = torch.xpu.get_device_properties(device)
+    features = _features(matrix_units=card.has_subgroup_matrix_multiply_accumulate)
+    return Report(
+        "xpu",
+        card.name,
+        card.total_memory,
+        "Xe",
+        platform.system(),
+        warp_size=max(card.sub_group_sizes),
+        max_threads=card.max_work_group_size,
+        shared_bytes=getattr(card, "local_mem_size", 64 << 10),
+        features=features,
+    )
+
+
+def _read_mps(device: torch.device) -> Report:
+    memory = torch.mps.recommended_max_memory()
+    features = _features(bf16=torch.backends.mps.is_macos_or_newer(14, 0))
+    return Report("mps", "Apple GPU", memory, f"macOS {platform.mac_ver()[0]}", "Darwin", features=features)
+
+
+def _read_cpu(device: torch.device) -> Report:
+    capabilities = torch.cpu.get_capabilities()
+    instructions = frozenset(name for name, value in capabilities.items() if value is True)
+    return Report(
+        "cpu",
+        str(capabilities.get("cpu_name") or platform.machine()),
+        psutil.virtual_memory().total,
+        torch.backends.cpu.get_cpu_capability(),
+        platform.system(),
+        features=instructions | _features(onednn=torch.backends.mkldnn.is_available()),
+    )
+
+
 def record_of(report: Report, device: torch.device, present: bool) -> Device:
+    """Derive a device's abilities from its report."""
     tables = {"cuda": _amd if "rocm" in report.features else _nvidia, "xpu": _intel, "mps": _apple, "cpu": _cpu}
     abilities = tables[report.kind](report) if report.kind in tables else {"vendor": "other", "native_bf16": False}
-    limits = report.memory_bytes, report.warp_size, report.max_threads, report.shared_bytes
-    return Device(device, present, report.name, report.architecture, report.system, *limits, **abilities)
+    copied = "name", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes"
+    return Device(device, present, **{name: getattr(report, name) for name in copied}, **abilities)
 
 
 def _nvidia(report: Report) -> dict[str, Any]:
@@ -138,24 +237,24 @@ def wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor.to(device)`. From ordinary memory, that would wait for all the device's queued work."""
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)` through pinned memory. A plain copy would wait for all the device's queued work."""
     if tensor.is_cpu and device.type != "cpu" and describe(device).has_own_memory:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def random_state(device: torch.device) -> torch.Tensor:
+def random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
 @contextmanager
-def drawing_again(device: torch.device, state: torch.Tensor | None) -> Iterator[None]:
-    """Draw the numbers that followed a `random_state`, and then go on as before."""
+def replaying_random_state(device: torch.device, state: Tensor | None) -> Iterator[None]:
+    """Draw the numbers that followed a saved `random_state` again, and then restore the current state."""
     if state is None:
         yield
         return
-    with own_random_state(describe(device)):
+    with forked_random_state(describe(device)):
         if device.type == "cpu":
             torch.set_rng_state(state)
         else:
@@ -163,8 +262,8 @@ def drawing_again(device: torch.device, state: torch.Tensor | None) -> Iterator[
         yield
 
 
-def own_random_state(device: Device) -> AbstractContextManager[None]:
-    """Give the caller's random state back afterwards."""
+def forked_random_state(device: Device) -> AbstractContextManager[None]:
+    """Restore the random state of the CPU and the device when the block ends."""
     if device.is_cpu:
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device.torch_device], device_type=device.torch_device.type)

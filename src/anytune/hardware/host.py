@@ -1,8 +1,11 @@
-"""Facts about the operating system and processor that runs the program."""
+"""Facts about the host, and settings of this process. Nothing here imports torch."""
 
+import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -19,9 +22,27 @@ def native_compiler_flags() -> tuple[str, ...]:
 
 
 def limit_matmul_caches() -> None:
-    """torch's 16-bit matmuls on a CPU keep code for the last 1,024 shapes, and each micro-batch brings new ones.
+    """Cap the code that torch caches for 16-bit matmuls on a CPU.
 
-    That grows to most of a gigabyte. oneDNN and torch's wrapper of it each read their limit once, on first use.
+    By default it keeps code for the last 1,024 shapes. Each micro-batch brings new shapes, so that grows to most of a
+    gigabyte. oneDNN and torch's wrapper of it each read their limit once, on first use.
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's cycle collector for imports and loading, which make a million objects and almost no garbage."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves all objects to the oldest generation unscanned. It would also undo a caller's own freeze.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()

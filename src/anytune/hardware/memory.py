@@ -1,4 +1,4 @@
-"""Reading and tuning memory on each kind of device."""
+"""Measures free and peak memory on each kind of device, tunes the allocators, and offloads tensors to the host."""
 
 import ctypes
 import gc
@@ -11,21 +11,24 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from anytune.errors import TrainingError, first_line
 from anytune.hardware.child import dismiss_child
-from anytune.hardware.device import Device
+from anytune.hardware.device import Device, describe
 
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 # The share of a limit that a plan may fill. The rest covers fragmentation and the prediction's error.
 _USABLE = 0.94
-# A GPU's context, which is no tensor, and the work spaces of its matmul library, which are.
+# A GPU's context, which torch's peak does not count, and the work spaces of its matmul library, which it does.
 _CONTEXT_BYTES, _GPU_LIBRARY_BYTES = 600 << 20, 64 << 20
 # What the process gains between planning and its first step, beside tensors: code, threads and Python's objects.
 _CPU_LIBRARY_BYTES = 60 << 20
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Tensors are offloaded in pieces, since torch rounds pinned memory up to a power of two and reuses only equal sizes.
+PIECE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,17 @@ class FreeMemory:
 
     limit_bytes: int
     is_requested: bool
-    # What the limit is, as the subject of a sentence.
+    # Where the limit comes from, worded as the subject of a sentence.
     origin: str
-    # Part of the peak before any weight loads.
+    # Memory in use before any weight loads, which is part of the peak.
     taken_bytes: int
-    # Under the limit, but no part of the peak.
+    # Memory that counts against the limit but not in the measured peak: a GPU's context.
     unseen_bytes: int
-    # Free in the host, for offloading.
+    # The host's free memory, for offloading.
     host_bytes: int
     # The limit if none were requested.
     most_bytes: int
+    # The peak that this process had reached before the run.
     earlier_peak_bytes: int = 0
 
     @property
@@ -51,27 +55,38 @@ class FreeMemory:
         return int(self.limit_bytes * _USABLE) - self.unseen_bytes
 
     def limit_for(self, peak: int) -> float:
+        """The smallest limit under which a plan with this peak would fit."""
         return (peak + self.unseen_bytes) / _USABLE
 
 
 def free_memory_on(device: Device, requested: int | None, sharers: int = 1) -> FreeMemory:
-    """Call it before the weights load. `sharers` are the job's processes on this machine."""
+    """The memory that a run may use, measured before its weights load.
+
+    `requested` is the user's `memory_limit`, and `sharers` the number of the job's processes on this machine.
+    """
     resident = psutil.Process().memory_info().rss if device.is_cpu else 0
-    unseen = _CONTEXT_BYTES * device.has_own_memory
+    context = _CONTEXT_BYTES if device.has_own_memory else 0
     if device.present:
-        # Our context is there already.
-        limit, origin = resident + free_bytes(device) + unseen, "The free memory"
+        # This process's GPU context already exists, so the free memory leaves it out.
+        limit, origin = resident + free_bytes(device) + context, "The free memory"
         if device.is_cpu and sharers > 1:
             limit, origin = resident + (limit - resident) // sharers, "A process's share of the free memory"
     else:
         limit, origin = device.memory_bytes, "Its memory"
-    most, is_requested = limit, requested is not None and requested <= limit
-    if requested is not None and is_requested:
-        limit, origin = requested, "memory_limit"
-    taken = resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES
-    # Nothing is known of a named device's host.
-    host, earlier = (_free_in_host() // sharers, peak_bytes(device)) if device.present else (sys.maxsize, 0)
-    return FreeMemory(limit, is_requested, origin, taken, unseen, host, most, earlier)
+    most, is_requested = limit, False
+    if requested is not None and requested <= limit:
+        limit, origin, is_requested = requested, "memory_limit", True
+    return FreeMemory(
+        limit,
+        is_requested,
+        origin,
+        taken_bytes=resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES,
+        unseen_bytes=context,
+        # Nothing is known of a named profile's host.
+        host_bytes=_free_in_host() // sharers if device.present else sys.maxsize,
+        most_bytes=most,
+        earlier_peak_bytes=peak_bytes(device) if device.present else 0,
+    )
 
 
 @contextmanager
@@ -92,14 +107,15 @@ def kept_within(device: Device, free_memory: FreeMemory) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's and Intel's allocators have an error class for it. CPUs, Apple GPUs and cuBLAS have just a text."""
+    """Whether an error is a lack of memory. CPUs, Apple GPUs and cuBLAS tell that only by the error's text."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-    is_told = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
-    return is_told or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    has_phrase = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return has_phrase or isinstance(error, (torch.OutOfMemoryError, MemoryError))
 
 
 @contextmanager
 def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a `TrainingError` that ends with `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -111,7 +127,7 @@ def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
 def free_bytes(device: Device) -> int:
     """Memory that could be allocated on the device now."""
     if device.has_own_memory:
-        # The trials' child holds some, and on a GPU in exclusive mode would keep this process out.
+        # The self-tests' child process holds some memory, and on a GPU in exclusive mode would keep this process out.
         dismiss_child()
         backend = torch.get_device_module(device.torch_device)
         where = device.torch_device
@@ -123,7 +139,7 @@ def free_bytes(device: Device) -> int:
 
 
 def _free_in_host() -> int:
-    """The machine's figure knows nothing of a container's or a cluster job's limit."""
+    """The host's free memory, within any limit on this process, its container or its cluster job."""
     free = [psutil.virtual_memory().available]
     if sys.platform == "linux" and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) >= 0:
         free.append(addresses - psutil.Process().memory_info().vms)
@@ -135,7 +151,7 @@ def _free_in_host() -> int:
 
 
 def _control_groups() -> Iterator[tuple[Path, str, str]]:
-    """This process's and those above it, each with the names of its limit and of what it cannot give back."""
+    """This process's cgroups and their ancestors: each folder, its limit's file, and its count of memory in use."""
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text("utf-8", "replace").splitlines():
             _, controllers, path = line.split(":", 2)
@@ -154,7 +170,7 @@ def peak_bytes(device: Device) -> int:
         return torch.get_device_module(device.torch_device).max_memory_allocated(device.torch_device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
-    # Linux's ru_maxrss starts from that of the process which started this one.
+    # On Linux, ru_maxrss starts from the parent process's peak, so /proc comes first.
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) << 10
     import resource
@@ -175,13 +191,16 @@ def reuse_freed_memory(device: Device) -> None:
 
 
 def map_large_blocks(device: Device) -> None:
-    """Have glibc return each at once. Gathered weights would leave holes in its heap that add up to twice the model."""
+    """Have glibc return each large block to the system as soon as it is freed.
+
+    Gathering sharded weights would otherwise leave holes in the heap that add up to twice the model.
+    """
     if device.is_cpu and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def return_freed_memory() -> None:
-    """Loading leaves holes in glibc's heap that activations would never fill."""
+    """Have glibc return its free memory to the system. Loading leaves holes that activations would never fill."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -197,3 +216,24 @@ def memory_released() -> Iterator[None]:
     finally:
         gc.collect()
         return_freed_memory()
+
+
+class Offloaded:
+    """A device's tensor, kept in the host's memory until it is needed. The host waits for neither copy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._device, self._pinned = tensor.shape, tensor.device, describe(tensor.device).has_own_memory
+        self._pieces = []
+        for piece in _pieces_of(tensor.detach()):
+            copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=self._pinned)
+            self._pieces.append(copy.copy_(piece, non_blocking=self._pinned))
+
+    def restored(self) -> Tensor:
+        tensor = torch.empty(self._shape, dtype=self._pieces[0].dtype, device=self._device)
+        for piece, copy in zip(_pieces_of(tensor), self._pieces, strict=True):
+            piece.copy_(copy, non_blocking=self._pinned)
+        return tensor
+
+
+def _pieces_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.flatten().split(PIECE_BYTES // tensor.element_size())

@@ -1,4 +1,4 @@
-"""The one owner of dtypes.
+"""Chooses the dtype that a run computes in.
 
 Trainable weights, their gradients, loss sums, norms' statistics and RoPE angles are always fp32. Only the
 compute dtype is a choice, and it is made here.
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from anytune.errors import InputError
-from anytune.hardware import trials
+from anytune.hardware import self_tests
 from anytune.hardware.device import Device
-from anytune.hardware.samples import Samples, agree
+from anytune.hardware.self_tests import Samples, agree
 from anytune.notices import notify_once
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,6 +25,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Precision:
+    """The compute dtype, and why it was chosen."""
+
     compute: torch.dtype
     reason: str
     # `auto` chose fp16, so a model that overflows it in forward may compute in fp32 instead.
@@ -61,12 +63,13 @@ def _best_precision(device: Device) -> Precision:
 
 
 def why_arithmetic_fails(device: Device, dtype: torch.dtype) -> str:
-    # fp32 on the CPU is what every trial is compared with.
+    """Why the device cannot train in `dtype`, or "" if it passes the self-test."""
+    # fp32 on the CPU is the reference that the other self-tests compare with.
     if not device.present or (device.is_cpu and dtype == torch.float32):
         return ""
-    # A card that another job has filled raises all sorts of errors, and must not be given up for good.
+    # A GPU that another job has filled raises all sorts of errors, so an error here is not cached.
     title = f"{dtype_name(dtype)} arithmetic"
-    return trials.verdict(title, _trains_a_layer, device.torch_device, dtype, keep_errors=False)
+    return self_tests.why_fails(title, _trains_a_layer, device.torch_device, dtype, keep_errors=False)
 
 
 def _trains_a_layer(device: torch.device, dtype: torch.dtype) -> bool:
@@ -94,7 +97,7 @@ def check_tf32(device: Device, precision: Precision) -> None:
 
 @contextmanager
 def planned_arithmetic(device: Device, tf32: bool = False) -> Iterator[None]:
-    """Shut out the caller's autocast and tf32 settings, and restore them afterwards."""
+    """Turn the caller's autocast off and set tf32 as planned, and restore both afterwards."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     matmul.fp32_precision = "tf32" if tf32 else "ieee"

@@ -17,8 +17,7 @@ from transformers import DynamicCache
 
 from anytune.data.chat.generation import Replies
 from anytune.hardware.memory import is_out_of_memory
-from anytune.hardware.samples import agree
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import agree, attempt
 from anytune.inference.generation import Stops, Written, generate
 from anytune.models.families import largest_over_layers
 from anytune.models.network import Network

@@ -1,4 +1,4 @@
-"""Triton and C kernels. Each has the name and signature of a plain function in `anytune.ops`."""
+"""Triton kernels for GPUs and C kernels for CPUs. Each has the name and signature of a plain function in `ops`."""
 
 import importlib
 from types import ModuleType
@@ -37,7 +37,7 @@ def kernels_for(device: Device, dtype: torch.dtype) -> ModuleType:
 
 
 def why_no_kernels(device: Device, dtype: torch.dtype) -> str:
-    """A named profile is judged from its record alone."""
+    """Why the device has no kernels for `dtype`, or "" if it has. A named profile is judged by its record alone."""
     try:
         (kernels_for if device.present else backend_for)(device, dtype)
     except KernelUnavailableError as error:

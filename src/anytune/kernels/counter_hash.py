@@ -1,6 +1,6 @@
 """Random bits that are a function of a counter, for dropout's masks and stochastic rounding.
 
-`cpu/counter_hash.h` and `triton/counter_hash.py` give the same bits.
+`cpu/csrc/counter_hash.h` and `triton/common.py` give the same bits.
 """
 
 from torch import Tensor
@@ -12,11 +12,11 @@ SECOND = 0x846CA68B - 2**32
 
 
 def mixed(bits: Tensor, salt: Tensor | int) -> Tensor:
-    """Products wrap around. torch shifts an int32's sign in, and the masks take it out again."""
+    """Hash int32 values. Products wrap around, and the masks remove the sign bits that torch's shift brings in."""
     bits = (bits >> 16).bitwise_and_(0xFFFF).bitwise_xor_(bits).mul_(FIRST).bitwise_xor_(salt)
     return bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(SECOND)
 
 
-def least_kept(rate: float) -> int:
-    """Dropout drops a value whose bits, as a signed number, are lower."""
+def drop_threshold(rate: float) -> int:
+    """Dropout drops each value whose hash, as a signed number, is below this."""
     return int(rate * 2**32) - 2**31

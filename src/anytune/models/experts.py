@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.hardware.samples import Samples, agree
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import Samples, agree, attempt
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.experts import FastExperts, experts_of, gated_kernel_for, own_activation, stack_names
 from anytune.nn.instances import extend, parameter_names
 from anytune.nn.sharders import own_class
 from anytune.ops.experts import mix_reference
-from anytune.ops.stacks import Stack
+from anytune.ops.grouped import Stack
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "num_experts")
 _ROUTERS = ("gate", "router")

@@ -9,7 +9,7 @@ from anytune.models.rotary import rotary_of
 from anytune.nn.instances import class_name, package_of
 from anytune.nn.sharders import unwrapped
 from anytune.ops.attend.choice import Need
-from anytune.ops.delta.heads import DeltaHeads
+from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.inventory import LayerShape
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.device import describe
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import attempt
 from anytune.models import own_layers
 from anytune.models.families import known_family, why_not_fused
 from anytune.models.fused.decoder import fuse, notes_on_layers, why_layers_read_layout

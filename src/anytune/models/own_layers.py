@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.device import describe
-from anytune.hardware.samples import agree
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import agree, attempt
 from anytune.models.linears import matmul_dtype
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from anytune.models.experts import is_experts
 from anytune.models.linears import decoder_linears
-from anytune.ops.stacks import Quantized, Stack
+from anytune.ops.grouped import Quantized, Stack
 
 _Stored = TypeVar("_Stored", bound=Tensor | Quantized | Stack)
 

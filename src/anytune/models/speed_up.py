@@ -11,7 +11,7 @@ from anytune.errors import InputError
 from anytune.hardware.device import describe
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import attempt
 from anytune.models import own_layers
 from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused

@@ -12,7 +12,7 @@ from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
 from anytune.nn.compute import enter_scaled, leave_scaled
 from anytune.nn.stream import Norm, NormProjection
 from anytune.ops.attend.plain import Scoring
-from anytune.ops.function import Function
+from anytune.ops.autograd import Function
 from anytune.ops.norms import head_norm_backward_, head_norm_forward
 from anytune.ops.rotation import Angles
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from anytune.hardware.arena import empty
-from anytune.hardware.device import drawing_again, random_state
+from anytune.hardware.device import random_state, replaying_random_state
 from anytune.nn.compute import call_in
 from anytune.nn.recompute import Recompute, recomputed
 from anytune.nn.stream import ApplyResidualAdd, Norm, NormProjection, ResidualAdd
+from anytune.ops.activations import gated_backward, gated_forward
+from anytune.ops.adapters import Projection
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
-from anytune.ops.fp16_scale import GradScale, is_scaled
-from anytune.ops.function import Function
-from anytune.ops.gated import gated_backward, gated_forward
+from anytune.ops.autograd import Function, GradScale, is_scaled
 from anytune.ops.layout import Layout, even_slices
-from anytune.ops.projection import Joined, Projection, project
+from anytune.ops.projection import Joined, project
 from anytune.ops.rotation import Angles
 
 
@@ -239,7 +239,7 @@ class _TiledMlp(Function):
 
         x_grad = empty(x, x.shape) if needs_input else None
         sums: list[Tensor] = []
-        with drawing_again(x.device, ctx.random):
+        with replaying_random_state(x.device, ctx.random):
             for rows in ctx.tiles:
                 part, *grads = of_tile(rows)
                 if x_grad is not None:

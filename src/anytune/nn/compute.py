@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anytune.ops.fp16_scale import GradScale, is_scaled
-from anytune.ops.function import Function
-from anytune.ops.weights import DecodeBuffers
+from anytune.ops.autograd import Function, GradScale, is_scaled
+from anytune.ops.matmul import DecodeBuffers
 
 _in_own_layers = ContextVar("in_own_layers", default=False)
 

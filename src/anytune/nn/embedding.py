@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anytune.nn.compute import trainable_copy
+from anytune.ops.adapters import Adapter, ReplacedRows
 from anytune.ops.dora import row_norms
-from anytune.ops.projection import Adapter
-from anytune.ops.replaced_rows import ReplacedRows
 
 
 class TokenAdapter(nn.Module):

@@ -11,11 +11,10 @@ from anytune.nn.compute import Compute, trainable_copy
 from anytune.nn.instances import by_name, has_hooks, must_be_called, parameter_names
 from anytune.nn.linear import StackScales
 from anytune.notices import notify_once
+from anytune.ops.activations import ActivationKernel, ClampedKernel, GatedKernel, clamped_forward, gated_forward
 from anytune.ops.adapters import Adapter
-from anytune.ops.clamped import clamped_forward
-from anytune.ops.experts import ActivationKernel, ClampedKernel, ExpertProjection, Experts, GatedKernel, mix
-from anytune.ops.gated import gated_forward
-from anytune.ops.stacks import Stack
+from anytune.ops.experts import ExpertProjection, Experts, mix
+from anytune.ops.grouped import Stack
 
 
 class LoraMatrices(nn.Module):
@@ -148,7 +147,7 @@ class FastExperts(AdaptableParameters):
         """Put a quantised stack in a parameter's place. Its bytes keep the name."""
         assert not isinstance(stack.stored, Tensor)
         setattr(self, name, nn.Parameter(stack.stored.packed, requires_grad=False))
-        self.add_module(f"{name}_packing", StackScales(stack.stored, stack.is_turned))
+        self.add_module(f"{name}_packing", StackScales(stack.stored, stack.is_transposed))
 
     def packing(self, name: str) -> StackScales | None:
         return self._modules.get(f"{name}_packing")  # type: ignore[return-value]
@@ -156,7 +155,7 @@ class FastExperts(AdaptableParameters):
     def stack(self, name: str) -> Stack:
         if (packing := self.packing(name)) is None:
             return Stack(getattr(self, name), self.num_experts, self.is_transposed)
-        return Stack(packing.around(getattr(self, name)), self.num_experts, packing.is_turned)
+        return Stack(packing.around(getattr(self, name)), self.num_experts, packing.is_transposed)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.forward_with(self.adapters_of_call(), *args, **kwargs)

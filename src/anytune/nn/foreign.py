@@ -12,7 +12,7 @@ from anytune.nn.experts import FastExperts, as_stacks, stack_names
 from anytune.nn.instances import class_name, must_be_called, package_of
 from anytune.nn.linear import AdaptableLinear, FastLinear
 from anytune.nn.sharders import weight_of
-from anytune.ops.projection import Adapter, Projection
+from anytune.ops.adapters import Adapter, Projection
 
 
 def is_peft_lora(module: nn.Module) -> bool:

@@ -15,11 +15,12 @@ from anytune.nn.embedding import token_adapter_of
 from anytune.nn.instances import must_be_called
 from anytune.nn.sharders import weight_of
 from anytune.notices import notify_once
-from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.adapters import Adapter, Projection
+from anytune.ops.autograd import is_scaled
+from anytune.ops.grouped import Quantized
 from anytune.ops.losses import LogitTransform, head_loss, rows_with_targets
-from anytune.ops.projection import Adapter, Joined, Projection, project, project_reference
-from anytune.ops.stacks import Quantized
-from anytune.ops.weights import Weight
+from anytune.ops.matmul import Weight
+from anytune.ops.projection import Joined, project, project_reference
 
 # Lifts small probabilities clear of fp16's underflow. A head that trains sums over rows, and has no room for it.
 _FP16_SCALE = 16.0
@@ -222,7 +223,7 @@ class QuantizedLinear(HoldsScales, AdaptableLinear, nn.Linear):  # type: ignore[
 class StackScales(HoldsScales):
     """For a stack of experts, whose own module has the bytes."""
 
-    def __init__(self, weight: Quantized, is_turned: bool) -> None:
+    def __init__(self, weight: Quantized, is_transposed: bool) -> None:
         super().__init__()
-        self.is_turned = is_turned
+        self.is_transposed = is_transposed
         self._hold(weight)

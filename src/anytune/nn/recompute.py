@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from anytune.hardware.device import drawing_again, random_state
-from anytune.hardware.offload import Offloaded
+from anytune.hardware.device import random_state, replaying_random_state
+from anytune.hardware.memory import Offloaded
 
 R = TypeVar("R")
 
@@ -57,7 +57,7 @@ def _with_same_draws(run: Callable[..., R], device: torch.device) -> Callable[..
         if not states:
             states.append(random_state(device))
             return run(*args, **kwargs)
-        with drawing_again(device, states[0]):
+        with replaying_random_state(device, states[0]):
             return run(*args, **kwargs)
 
     return replayable

@@ -14,12 +14,10 @@ from torch import Tensor
 from anytune.hardware.arena import empty
 from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
 from anytune.nn.stream import ApplyNormProjection
-from anytune.ops.delta.choice import delta_rule_for
-from anytune.ops.delta.heads import DeltaHeads
-from anytune.ops.fp16_scale import GradScale
-from anytune.ops.function import Function
-from anytune.ops.gated_norm import gated_norm_backward, gated_norm_forward, gated_norm_weight_grad
+from anytune.ops.autograd import Function, GradScale
+from anytune.ops.delta_rule import DeltaHeads, delta_rule_for
 from anytune.ops.layout import Layout
+from anytune.ops.norms import gated_norm_backward, gated_norm_forward, gated_norm_weight_grad
 from anytune.ops.short_conv import (
     offsets_of,
     short_conv_backward,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.ops.function import Function
+from anytune.ops.autograd import Function
 from anytune.ops.norms import rms_norm_backward, rms_norm_forward, rms_norm_weight_grad
 from anytune.ops.projection import Joined
 

@@ -1,4 +1,4 @@
-"""AdamW's update, with each moment kept as a byte a value and an fp32 scale for each block of 256.
+"""AdamW's update with 8-bit moments: one byte for each value, and an fp32 scale for each block of 256.
 
 A first moment is its block's largest magnitude times (code / 127)^4, with the code's sign, and a second moment is its
 block's largest times (code / 255)^8. So steps are a few percent near the largest, and nine decades of gradients fit.
@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.hardware.samples import Samples, agree
+from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels.counter_hash import STRIDE, mixed
 from anytune.ops.dispatch import with_kernel
 
 BLOCK = 256
-# The least scale. It keeps a block of zeros from giving NaN.
+# The smallest scale, which keeps a block of zeros from giving NaN.
 _FLOOR = 1e-20
 # Values that the plain form updates at a time, which bounds its fp32 temporaries.
 _PIECE = 1 << 20
@@ -54,7 +54,7 @@ def _examples(make: Samples) -> list[tuple[Any, ...]]:
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    """A value on the edge between two codes may take either."""
+    """Compare for the self-test, allowing that a value on the edge between two codes may take either."""
     return all(
         agree([a], [b], torch.float32) if a.is_floating_point() else (a.int() - b.int()).square().sum() <= len(a) / 500
         for a, b in zip(actual, expected, strict=True)
@@ -85,9 +85,8 @@ def adamw8bit_(
         part, blocks = slice(start, start + _PIECE), slice(start // BLOCK, (start + _PIECE) // BLOCK)
         (mean, square), g = decoded(first[part], second[part], scales[blocks]), _blocks(grad[part])
         mean, square = mean.lerp_(g, 1 - beta1), square.lerp_(g * g, 1 - beta2)
-        updated = _blocks(values[part]) * (1 - lr * weight_decay) - step_size * mean / (
-            square.sqrt() * correction + eps
-        )
+        change = step_size * mean / (square.sqrt() * correction + eps)
+        updated = _blocks(values[part]) * (1 - lr * weight_decay) - change
         places = torch.arange(start, start + g.numel(), device=g.device).int().view_as(g)
         codes = _encoded(mean, square, mixed(places * STRIDE, 0) + step.int() * STRIDE)
         olds = values[part], first[part], second[part], scales[blocks]

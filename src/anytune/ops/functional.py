@@ -1,4 +1,4 @@
-"""The public ops. Kernels trust the sizes that they are given, so these check them."""
+"""The public ops. Kernels trust the sizes that they are given, so these functions check every size first."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.ops.activations import Gated
+from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
-from anytune.ops.function import without_autocast
-from anytune.ops.gated import Gated
+from anytune.ops.autograd import without_autocast
 from anytune.ops.layout import Layout
 from anytune.ops.losses import CrossEntropy, LogitTransform, head_loss, rows_with_targets
 from anytune.ops.norms import RmsNorm
-from anytune.ops.projection import Adapter, Joined, Projection, project
+from anytune.ops.projection import Joined, project
 from anytune.ops.rotation import Rope
 
 Reduction = Literal["mean", "sum"]
 
 
-def _expect(first: Tensor, **shapes: tuple[Tensor | None, Sequence[int]]) -> None:
+def _check_shapes(first: Tensor, **shapes: tuple[Tensor | None, Sequence[int]]) -> None:
+    """Each keyword is an argument with the shape that it must have. All must be on the device of `first`."""
     if first.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"The first argument is {first.dtype}, but should be fp32, bf16 or fp16.")
     for name, (tensor, shape) in shapes.items():
@@ -43,7 +45,7 @@ def _reduce(total: Tensor, count: int, reduction: Reduction) -> Tensor:
 @without_autocast
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last dimension."""
-    _expect(x, weight=(weight, x.shape[-1:]))
+    _check_shapes(x, weight=(weight, x.shape[-1:]))
     return RmsNorm.apply(_rows(x), weight, float(eps)).view(x.shape)
 
 
@@ -57,12 +59,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         raise InputError(f"x is {tuple(x.shape)}, but should be [tokens, heads, dim] with an even dim.")
     if cos.requires_grad or sin.requires_grad:
         raise InputError("rope gives no gradient to cos and sin. Detach them.")
-    _expect(x, cos=(cos, (len(x), x.shape[-1] // 2)), sin=(sin, cos.shape))
+    _check_shapes(x, cos=(cos, (len(x), x.shape[-1] // 2)), sin=(sin, cos.shape))
     return Rope.apply(x, cos.float(), sin.float())
 
 
 def _gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-    _expect(gate, up=(up, gate.shape))
+    _check_shapes(gate, up=(up, gate.shape))
     return Gated.apply(torch.cat([_rows(gate), _rows(up).to(gate.dtype)], dim=1), gelu).view(gate.shape)
 
 
@@ -87,8 +89,8 @@ def cross_entropy(
     reduction: Reduction = "mean",
     soft_cap: float | None = None,
 ) -> Tensor:
-    """The fp32 loss of `logits` [..., vocabulary] against `targets` [...], with no shift."""
-    _expect(logits, targets=(targets, logits.shape[:-1]))
+    """The fp32 loss of `logits` [..., vocabulary] against `targets` [...]. The targets are not shifted."""
+    _check_shapes(logits, targets=(targets, logits.shape[:-1]))
     rows, chosen = rows_with_targets(targets, logits.shape[-1], ignore_index)
     return _reduce(CrossEntropy.apply(_rows(logits)[rows], chosen, float(soft_cap or 0)), len(chosen), reduction)
 
@@ -106,7 +108,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(hidden, weight, bias), targets)`, holding only a chunk of the logits at a time."""
     shapes = {"weight": (weight, (len(weight), hidden.shape[-1])), "bias": (bias, weight.shape[:1])}
-    _expect(hidden, targets=(targets, hidden.shape[:-1]), **shapes)
+    _check_shapes(hidden, targets=(targets, hidden.shape[:-1]), **shapes)
     rows, chosen = rows_with_targets(targets, len(weight), ignore_index)
     head, transform = Joined([Projection(weight, bias)], hidden.dtype), LogitTransform(cap=soft_cap or 0.0)
     return _reduce(head_loss(_rows(hidden)[rows], head, chosen, transform), len(chosen), reduction)
@@ -128,7 +130,7 @@ def lora_linear(
     if not 0 <= dropout < 1:
         raise InputError(f"dropout is {dropout}, but should be at least 0 and below 1.")
     out, inner, rank = len(weight), x.shape[-1], len(a)
-    _expect(x, weight=(weight, (out, inner)), a=(a, (rank, inner)), b=(b, (out, rank)), bias=(bias, (out,)))
+    _check_shapes(x, weight=(weight, (out, inner)), a=(a, (rank, inner)), b=(b, (out, rank)), bias=(bias, (out,)))
     return project(x, Joined([Projection(weight, bias, Adapter(a, b, scale, dropout))], x.dtype), x.dtype)
 
 
@@ -153,7 +155,7 @@ def attention(
             f"q is {tuple(q.shape)} and k is {tuple(k.shape)}, but both should be [tokens, heads, dim], "
             "and q's heads a multiple of k's."
         )
-    _expect(q, k=(k, (len(q), k.shape[1], q.shape[2])), v=(v, k.shape))
+    _check_shapes(q, k=(k, (len(q), k.shape[1], q.shape[2])), v=(v, k.shape))
     lengths = [len(q)] if lengths is None else list(map(int, lengths))
     if sum(lengths) != len(q) or min(lengths, default=0) < 1:
         raise InputError(f"lengths should be positive and add up to the {len(q)} tokens, but are {lengths}.")

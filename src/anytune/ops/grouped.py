@@ -1,36 +1,114 @@
-"""Matmuls of rows that lie sorted by expert, each against its own expert's matrix."""
+"""Grouped matmuls for a mixture of experts: rows are sorted by expert, and each meets its own expert's matrix.
+
+Three back ends share one interface. Each is made from `ends`, the int32 index at which each expert's rows end.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.hardware import trials
+from anytune.hardware import self_tests
 from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
-from anytune.hardware.samples import Samples, agree
-from anytune.kernels.cpu.grouped import grouped_matmul, grouped_outer
+from anytune.hardware.self_tests import Samples, agree
+from anytune.internals import has_dispatch_mode
+from anytune.kernels.cpu.matmuls import grouped_matmul, grouped_outer
 from anytune.notices import in_units, notify_once
 from anytune.ops.dispatch import Choice
-from anytune.ops.int8 import int8_quantize
-from anytune.ops.matmul import choose_matmul, multiply, multiply_updated, reads_as_stored
-from anytune.ops.nf4 import NF4Weight, nf4_quantize, sample_of_checkpoint
-from anytune.ops.stacks import Quantized, Stack
+from anytune.ops.matmul import (
+    Matrix,
+    QuantizedWeight,
+    choose_matmul,
+    multiply,
+    multiply_updated,
+    reads_as_stored,
+    transposed,
+)
+from anytune.ops.quantized import Fp8Weight, NF4Weight, int8_quantize, nf4_quantize, sample_of_checkpoint
 
+Quantized = QuantizedWeight | Fp8Weight
 # A grouped matmul needs all of a stack decoded at once. Beyond this size, each expert's matmul fills a GPU anyway.
-MOST_DECODED_BYTES = 1 << 30
+MAX_DECODED_BYTES = 1 << 30
 # What torch's grouped matmul asks for on a GPU.
-_ALIGNED_BYTES, _MOST_GROUPS = 16, 1023
+_ALIGNED_BYTES, _MAX_GROUPS = 16, 1023
 
 
-class EachExpert:
-    """A matmul for each expert that has rows. The host has to learn where those end, once."""
+@dataclass(frozen=True)
+class Stack:
+    """One matrix for each expert, dense or quantised.
+
+    Views are made for each use, since FSDP or ZeRO may give a parameter other memory between forward and backward.
+    """
+
+    # [count, rows, columns], or quantised as one matrix of [count * rows, columns].
+    stored: Tensor | Quantized
+    count: int
+    # Each matrix is stored as [in, out], and not as a linear layer's [out, in].
+    is_transposed: bool = False
+
+    @classmethod
+    def of_packed(cls, weight: Quantized, count: int, is_transposed: bool) -> "Stack":
+        """A stack of a quantised weight. Its bytes are flattened, so that PEFT refuses to adapt them as a matrix."""
+        return cls(replace(weight, packed=weight.packed.flatten()), count, is_transposed)
+
+    @property
+    def T(self) -> "Stack":
+        return replace(self, is_transposed=not self.is_transposed)
+
+    @property
+    def _matrix_shape(self) -> tuple[int, int]:
+        rows, columns = self.stored.shape[-2:]
+        return rows if isinstance(self.stored, Tensor) else rows // self.count, columns
+
+    @property
+    def features(self) -> tuple[int, int]:
+        """Each expert's (out, in), however its matrix is stored."""
+        rows, columns = self._matrix_shape
+        return (columns, rows) if self.is_transposed else (rows, columns)
+
+    def bytes_to_decode(self, dtype: torch.dtype) -> int:
+        """The bytes that `whole` allocates."""
+        is_ready = isinstance(self.stored, Tensor) and self.stored.dtype == dtype
+        return 0 if is_ready else self.count * math.prod(self.features) * dtype.itemsize
+
+    def whole(self, dtype: torch.dtype, reference: bool = False) -> Tensor:
+        """All the matrices, dense and in `dtype`, as [count, in, out]."""
+        if isinstance(stored := self.stored, Tensor):
+            dense = stored.to(dtype)
+        else:
+            dense = stored.decode_into(stored.packed.new_empty(stored.shape, dtype=dtype), reference)
+            dense = dense.view(self.count, *self._matrix_shape)
+        return dense if self.is_transposed else dense.mT
+
+    def part(self, start: int, stop: int) -> "Stack":
+        """The experts from `start` up to `stop`."""
+        if isinstance(self.stored, Tensor):
+            return replace(self, stored=self.stored[start:stop], count=stop - start)
+        rows = self.stored.rows(start * self._matrix_shape[0], stop * self._matrix_shape[0])
+        stored = rows.unflatten(0, (stop - start, -1)) if isinstance(rows, Tensor) else rows
+        return replace(self, stored=stored, count=stop - start)
+
+    def matrix(self, index: int, dtype: torch.dtype) -> Matrix:
+        """One expert's matrix as [in, out]. It is decoded only if `multiply` cannot read it as stored."""
+        if isinstance(stored := self.stored, Tensor):
+            own: Tensor | Quantized = stored[index]
+        else:
+            rows = self._matrix_shape[0]
+            own = stored.rows(index * rows, (index + 1) * rows)
+        if isinstance(own, Fp8Weight) or not (isinstance(own, Tensor) or reads_as_stored(own, dtype)):
+            own = own.decode_into(empty(own.packed, own.shape, dtype))
+        return own if self.is_transposed else transposed(own)
+
+
+class ExpertLoop:
+    """One matmul for each expert that has rows. The host waits for the device once, to read `ends`."""
 
     rank_multiple = 1
 
@@ -42,7 +120,7 @@ class EachExpert:
     def times(
         self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        """`a @ W' + bias + low @ up`, for a bias of [experts, out] and an update of `low` and [experts, rank, out]."""
+        """`a @ W.T + bias + low @ up`. `bias` is [experts, out], and `update` is `low` and [experts, rank, out]."""
         out = empty(a, (len(a), stack.features[0]))
         lows = self._parts(update[0]) if update else ()
         for place, (index, rows, part) in enumerate(zip(self._used, self._parts(out), self._parts(a), strict=True)):
@@ -51,7 +129,7 @@ class EachExpert:
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
-        """`a' b` over each expert's rows: [experts, a's width, b's width]."""
+        """`a.T @ b` over each expert's rows, as [experts, a's width, b's width]."""
         out = a.new_zeros(self._count, a.shape[1], b.shape[1])
         for index, left, right in zip(self._used, self._parts(a), self._parts(b), strict=True):
             multiply(out[index], left.T, right)
@@ -61,8 +139,8 @@ class EachExpert:
         return rows.split_with_sizes(self._sizes)
 
 
-class InC:
-    """The same in one call of C, whose threads take whole experts. It is for fp32, and reads weights as stored."""
+class CGroupedMatmul:
+    """All experts in one call of our C kernel, whose threads take whole experts. It computes in fp32 only."""
 
     rank_multiple = 1
 
@@ -78,12 +156,12 @@ class InC:
         else:
             is_read = not (isinstance(stored, NF4Weight) and width * depth % stored.block)
         if not (is_read and reads_as_stored(stored, a.dtype)):
-            return EachExpert(self._ends).times(a, stack, bias, update)
+            return ExpertLoop(self._ends).times(a, stack, bias, update)
         fits = a.shape == (int(self._ends[-1]), depth) and stack.count == len(self._ends)
         if not fits or (update and update[1].shape != (stack.count, update[0].shape[1], width)):
             raise RuntimeError(f"{tuple(a.shape)} cannot be multiplied by {stack.count} experts of {stack.features}")
         out, b = empty(a, (len(a), width)), stored if isinstance(stored, Tensor) else stored.kernel_arguments()
-        grouped_matmul(out, a, self._ends, b, not stack.is_turned, bias, update)
+        grouped_matmul(out, a, self._ends, b, not stack.is_transposed, bias, update)
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -91,8 +169,11 @@ class InC:
         return out
 
 
-class AllExperts:
-    """The same with one launch of torch's grouped matmul, which reads the ends on the device."""
+class TorchGroupedMatmul:
+    """All experts in one call of torch's grouped matmul, which reads `ends` on the device.
+
+    torch has a real kernel only for bf16 on Hopper and B200. Elsewhere it loops, and waits for the device in each call.
+    """
 
     rank_multiple = _ALIGNED_BYTES // 2
 
@@ -121,51 +202,57 @@ class AllExperts:
         return F.grouped_mm(a, b, offs=self._ends)
 
 
-Groups = EachExpert | InC | AllExperts
-_LOOP = Choice(EachExpert, "a matmul for each expert")
+Groups = ExpertLoop | CGroupedMatmul | TorchGroupedMatmul
+_LOOP = Choice(ExpertLoop, "a matmul for each expert")
 
 
 def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: torch.dtype) -> type[Groups]:
+    """The back end for one call on `rows` sorted rows."""
     kind = _chosen(device, dtype)
-    # A dispatch mode would not see a call of C.
-    if kind is not AllExperts:
-        return EachExpert if torch._C._len_torch_dispatch_stack() else kind
+    if kind is not TorchGroupedMatmul:
+        # A dispatch mode would not see a call into C.
+        return ExpertLoop if has_dispatch_mode() else kind
     is_decoded = any(stack.bytes_to_decode(dtype) for stack in stacks)
     # A few tokens, as in generation, leave most experts idle, and those need no decoding.
     if rows < (stacks[0].count if is_decoded else 1):
-        return EachExpert
-    return EachExpert if _why_not_all([(x.count, *x.features) for x in stacks], is_decoded, dtype) else kind
+        return ExpertLoop
+    return ExpertLoop if _why_not_torch([(x.count, *x.features) for x in stacks], is_decoded, dtype) else kind
 
 
-def _why_not_all(shapes: Sequence[Sequence[int]], is_decoded: bool, dtype: torch.dtype) -> str:
+def _why_not_torch(shapes: Sequence[Sequence[int]], is_decoded: bool, dtype: torch.dtype) -> str:
+    """Why torch's grouped matmul does not suit stacks of these shapes, or "" if it does."""
     if any(size * dtype.itemsize % _ALIGNED_BYTES for shape in shapes for size in shape[1:]):
         return f"their widths are not multiples of {_ALIGNED_BYTES} bytes"
-    if any(shape[0] > _MOST_GROUPS for shape in shapes):
-        return f"there are over {_MOST_GROUPS:,} of them"
-    if is_decoded and max(map(math.prod, shapes)) * dtype.itemsize > MOST_DECODED_BYTES:
-        return f"a stack would decode to over {in_units(MOST_DECODED_BYTES)}"
+    if any(shape[0] > _MAX_GROUPS for shape in shapes):
+        return f"there are over {_MAX_GROUPS:,} of them"
+    if is_decoded and max(map(math.prod, shapes)) * dtype.itemsize > MAX_DECODED_BYTES:
+        return f"a stack would decode to over {in_units(MAX_DECODED_BYTES)}"
     return ""
 
 
 def choose_groups_for(
     device: Device, dtype: torch.dtype, shapes: Sequence[Sequence[int]], is_decoded: bool, is_fp8: bool
 ) -> Choice:
-    """The way that a model's stacks of these shapes take in training."""
-    choice = choose_groups(device, dtype)
-    if choice.function is AllExperts and (reason := _why_not_all(shapes, is_decoded, dtype)):
+    """The back end that training uses for a model's stacks of these shapes, for the plan to show."""
+    choice = _choose_groups(device, dtype)
+    if choice.function is TorchGroupedMatmul and (reason := _why_not_torch(shapes, is_decoded, dtype)):
         return replace(_LOOP, reason=reason)
-    return replace(_LOOP, reason="C does not read FP8 as it is stored") if choice.function is InC and is_fp8 else choice
+    return (
+        replace(_LOOP, reason="C does not read FP8 as it is stored")
+        if choice.function is CGroupedMatmul and is_fp8
+        else choice
+    )
 
 
-def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
-    """On a CPU, torch's grouped matmul is a loop too, and one that reads no weight as stored."""
+def _choose_groups(device: Device, dtype: torch.dtype) -> Choice:
+    """The device's best back end. On a CPU, torch's grouped matmul is only a loop, and reads no weight as stored."""
     if device.has_own_memory:
-        fast = Choice(AllExperts, "torch's grouped matmul")
+        fast = Choice(TorchGroupedMatmul, "torch's grouped matmul")
     elif choose_matmul(device, dtype).backend == "C":
-        fast = Choice(InC, "a grouped matmul in C")
+        fast = Choice(CGroupedMatmul, "a grouped matmul in C")
     else:
         return _LOOP
-    failure = device.present and trials.verdict(
+    failure = device.present and self_tests.why_fails(
         "grouped matmul", _matches_loop, device.torch_device, dtype, fast.function
     )
     return replace(_LOOP, reason=f"{fast.backend} is off: {failure}") if failure else fast
@@ -173,30 +260,30 @@ def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
 
 @functools.cache
 def _chosen(device: torch.device, dtype: torch.dtype) -> Any:
-    choice = choose_groups(describe(device), dtype)
+    choice = _choose_groups(describe(device), dtype)
     if choice.reason:
-        notify_once(f"{choice.reason}. Each expert has a matmul of its own instead.")
+        notify_once(f"{choice.reason}. Each expert has a matmul of its own instead, with the same results.")
     return choice.function
 
 
 @torch.no_grad()
 def _matches_loop(device: torch.device, dtype: torch.dtype, kind: type[Groups]) -> bool:
-    """Every layout that the experts' op uses, with groups of odd sizes and idle experts first, between and last."""
+    """A back end's self-test: every layout in use, with odd sizes and idle experts first, between and last."""
     make, ends = Samples(device, dtype), torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=device)
     x, low, bias = make.normal(141, 72), make.normal(141, 8), make.normal(6, 40)
     stacks = []
-    for is_turned, shape in ((False, (40, 72)), (True, (72, 40))):
+    for is_transposed, shape in ((False, (40, 72)), (True, (72, 40))):
         dense = make.normal(6, *shape)
         forms: list[Tensor | Quantized] = [dense]
-        if kind is InC:
+        if kind is CGroupedMatmul:
             forms += [dense.bfloat16(), nf4_quantize(rows := dense.flatten(0, 1)), int8_quantize(rows)]
             forms.append(sample_of_checkpoint(make, (len(rows), shape[1]), 32, False))
-        stacks += [Stack(form, 6, is_turned) for form in forms]
-    thin = Stack(make.normal(6, 8, 72), 6), Stack(make.normal(6, 72, 8), 6, is_turned=True)
+        stacks += [Stack(form, 6, is_transposed) for form in forms]
+    thin = Stack(make.normal(6, 8, 72), 6), Stack(make.normal(6, 72, 8), 6, is_transposed=True)
     ups = make.normal(6, 8, 40), make.normal(6, 40, 8).mT
 
     def results(groups: Groups) -> list[Tensor]:
         wide = [groups.times(x, stack, bias, (low, up)) for stack in stacks for up in ups]
         return [*wide, *(groups.times(x, stack) for stack in thin), groups.outer(low, x)]
 
-    return agree(results(kind(ends)), results(EachExpert(ends)), dtype)
+    return agree(results(kind(ends)), results(ExpertLoop(ends)), dtype)

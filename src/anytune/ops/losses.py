@@ -9,9 +9,9 @@ from torch import Tensor
 from anytune.errors import InputError
 from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
+from anytune.ops.autograd import Function
 from anytune.ops.dispatch import with_kernel
-from anytune.ops.function import Function
 from anytune.ops.layout import even_slices
 from anytune.ops.projection import Joined
 

@@ -1,8 +1,8 @@
-"""Projections with LoRA adapters: y = x W' + b + scale * dropout(x) A' B', with a hand-written backward.
+"""Linear layers with LoRA adapters: y = x W.T + b + scale * dropout(x) A.T B.T, with a hand-written backward.
 
 Projections that read the same input are joined: one matmul serves their weights, and one their A matrices.
 Everything is computed in one given dtype. A trained weight's gradient is summed and returned in fp32.
-DoRA's magnitudes then scale the output, as `ops/magnitudes.py` says.
+DoRA's magnitudes then scale the output, as `ops/dora.py` describes.
 """
 
 import itertools
@@ -10,27 +10,54 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.ops.adapters import Adapter, AdapterGroup
-from anytune.ops.dropout import masked
-from anytune.ops.fp16_scale import GradScale
-from anytune.ops.function import Function
-from anytune.ops.magnitudes import Change, Magnitudes
-from anytune.ops.matmul import Update, multiply, multiply_updated, reads_as_stored, transposed
-from anytune.ops.plain_projection import Projection, project_reference
-from anytune.ops.weight_grad import weight_grad
-from anytune.ops.weights import Matrices, matrices_of
+from anytune.ops.adapters import AdapterGroup, Projection, masked
+from anytune.ops.autograd import Function, GradScale
+from anytune.ops.dora import DropoutChange, Magnitudes, inverse_norms
+from anytune.ops.matmul import (
+    Matrices,
+    Update,
+    matrices_of,
+    multiply,
+    multiply_updated,
+    reads_as_stored,
+    transposed,
+    weight_grad,
+)
 
-__all__ = ["Adapter", "Joined", "Projection", "project", "project_reference"]
+
+def project_reference(x: Tensor, projection: Projection) -> Tensor:
+    """What `project` computes for one projection, in plain PyTorch and with autograd's own backward."""
+    weight, bias, adapter, rows = projection.weight, projection.bias, projection.adapter, projection.rows
+    dense = weight if isinstance(weight, Tensor) else weight.decode_into(x.new_empty(weight.shape), reference=True)
+
+    def base(x: Tensor, bias: Tensor | None) -> Tensor:
+        y = F.linear(x, dense.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        if rows is None:
+            return y
+        own_bias = None if bias is None else bias[rows.ids].to(rows.values.dtype)
+        return y.index_copy(-1, rows.ids, F.linear(x.to(rows.values.dtype), rows.values, own_bias).to(y.dtype))
+
+    y = base(x, bias)
+    if adapter is None:
+        return y
+    dropped = F.dropout(x.to(adapter.a.dtype), adapter.dropout)
+    update = F.linear(F.linear(dropped, adapter.a), adapter.b) * adapter.scale
+    if adapter.magnitude is not None:
+        factors = adapter.magnitude * inverse_norms(dense, dense, adapter, rows, None, torch.float32)
+        unbiased = base(dropped.to(x.dtype), None) if adapter.dropout or bias is not None else y
+        update = (factors - 1) * unbiased + factors * update
+    return (y + update).to(x.dtype)
 
 
 class Joined:
-    """One call of projections that share an input, with their outputs side by side."""
+    """One call of the projections that share an input, such as q, k and v. Their outputs lie side by side."""
 
     def __init__(self, projections: Sequence[Projection], dtype: torch.dtype, scale: GradScale | None = None) -> None:
-        """Calls in one stretch of fp16 ops must share `scale`."""
+        """All calls in one stretch of fp16 ops must share one `scale`."""
         self.projections, self.dtype, self.scale = projections, dtype, scale or GradScale()
         self.widths = [projection.weight.shape[0] for projection in projections]
         ends = itertools.accumulate(self.widths)
@@ -38,8 +65,8 @@ class Joined:
         adapted = [(projection.adapter, columns) for projection, columns in placed if projection.adapter is not None]
         # Each adapter has its own dropout mask, so only those without dropout can share an input.
         self.has_dropout = any(adapter.dropout for adapter, _ in adapted)
-        groups = [[one] for one in adapted] if self.has_dropout or not adapted else [adapted]
-        self._groups = [AdapterGroup(group) for group in groups]
+        groups = [[one] for one in adapted] if self.has_dropout else [adapted]
+        self._groups = [AdapterGroup(group) for group in groups if group]
         self._trained = [
             (tensor, columns)
             for projection, columns in placed
@@ -50,7 +77,8 @@ class Joined:
         self._magnitudes = Magnitudes.of(placed, dtype)
         # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
-        self.parameters += [] if self._magnitudes is None else self._magnitudes.parameters
+        if self._magnitudes is not None:
+            self.parameters += self._magnitudes.parameters
         self.parameters += [tensor for tensor, _ in self._trained]
         if self._rows is not None:
             self.parameters.append(self._rows.values)
@@ -76,7 +104,7 @@ class Joined:
     def _output(self, x: Tensor, matrices: Matrices, updates: dict[int, Update], bias: Tensor | None) -> Tensor:
         y, start = empty(x, (x.shape[0], sum(self.widths))), 0
         if updates and isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
-            # Our kernel folds in one update a call, and gains nothing from a joined weight.
+            # The C kernel adds one adapter's update in each call, and gains nothing from a joined weight.
             matrices = joined.split_with_sizes(self.widths) if reads_as_stored(joined, self.dtype) else matrices
         for matrix in matrices:
             columns = slice(start, start := start + matrix.shape[0])
@@ -104,25 +132,35 @@ class Joined:
 
     def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
-        self._input_dtype, x, matrices = x.dtype, x.to(self.dtype), matrices or self.matrices()
+        self._input_dtype = x.dtype
+        x, matrices = x.to(self.dtype), matrices or self.matrices()
         results = [group.forward(x) for group in self._groups]
-        updates = {start: update for _, of_group in results for start, update in of_group.items()}
-        saved = [tensor for of_group, _ in results for tensor in of_group]
+        updates = {start: update for _, from_group in results for start, update in from_group.items()}
+        # For each group, its dropout key and then its product with the As.
+        saved = [tensor for from_group, _ in results for tensor in from_group]
         if self._magnitudes is None:
             return self._output(x, matrices, updates, self._bias(x)), saved
         z = self._output(x, matrices, updates, None)
         return self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
-        """What an earlier `forward` gave for `backward`, without the output. It draws the same random numbers."""
+        """The tensors that an earlier `forward` saved for `backward`. It draws the same random numbers again."""
         if self._magnitudes is not None:
             return self.forward(x)[1]
         return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
 
     def _base_grads(
-        self, outer: Tensor, grad: Tensor, x: Tensor, changes: Sequence[tuple[Change, Tensor]], sums: Sequence[Tensor]
+        self,
+        outer: Tensor,
+        grad: Tensor,
+        x: Tensor,
+        changes: Sequence[tuple[DropoutChange, Tensor]],
+        sums: Sequence[Tensor],
     ) -> list[Tensor]:
-        """Of trained weights, biases and rows. `outer` is the output's gradient, and `grad` that before DoRA."""
+        """The gradients of trained weights, biases and rows.
+
+        `outer` is the gradient of the output, and `grad` that of the output before DoRA scales it.
+        """
         grads = []
         for (tensor, columns), total in zip(self._trained, sums or itertools.repeat(None), strict=False):
             if tensor.ndim == 1:
@@ -151,25 +189,25 @@ class Joined:
         matrices: Matrices | None = None,
         sums: Sequence[Tensor] = (),
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradient of `x` if it is needed, and those of `parameters`, which alone need `x` itself.
+        """The gradient of `x` if `needs_input`, and the gradients of `parameters`. Only the latter need `x` itself.
 
-        With fp32 `sums`, one for each parameter, its gradient is added to that.
+        With fp32 `sums`, one for each parameter, each gradient is added to its sum.
         """
         grad = outer = self.scale.narrow(grad, self.dtype)
         grads: list[Tensor] = []
         updates: list[Update] = []
-        changes: list[tuple[Change, Tensor]] = []
+        changes: list[tuple[DropoutChange, Tensor]] = []
         keys = saved[0 : 2 * len(self._groups) : 2]
         if self.parameters:
             assert x is not None
-            x, of_magnitudes = x.to(self.dtype), list[Tensor]()
+            x, magnitude_grads = x.to(self.dtype), list[Tensor]()
             if self._magnitudes is not None:
-                grad, of_magnitudes, changes = self._magnitudes.backward(outer, saved[-1], keys, self.scale)
+                grad, magnitude_grads, changes = self._magnitudes.backward(outer, saved[-1], keys, self.scale)
             for group, key, low in zip(self._groups, keys, saved[1::2], strict=True):
-                of_group, update = group.backward(grad, x, key, low, self.scale)
-                grads += of_group
+                from_group, update = group.backward(grad, x, key, low, self.scale)
+                grads += from_group
                 updates.append(update)
-            grads += of_magnitudes
+            grads += magnitude_grads
             grads += self._base_grads(outer, grad, x, changes, sums[len(grads) :])
             if sums:
                 grads = [total if own is total else total.add_(own) for total, own in zip(sums, grads, strict=True)]
@@ -178,12 +216,12 @@ class Joined:
         x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys)
         for change, d_grad in changes:
             change.add_input_grad(x_grad, d_grad, matrices)
-        # An input in the compute dtype lies inside the stretch, where gradients stay scaled.
+        # An input in the compute dtype lies inside the stretch of fp16 ops, where gradients stay scaled.
         return x_grad if self._input_dtype == self.dtype else self.scale.restore(x_grad, self._input_dtype), grads
 
 
 def project(x: Tensor, joined: Joined, out_dtype: torch.dtype, skip: Tensor | None = None) -> Tensor:
-    """`skip`, [tokens, out], is added to the output."""
+    """The joined projections of `x` [..., in], with a gradient. `skip` [tokens, out] is added to the output."""
     y = _Project.apply(x.reshape(-1, x.shape[-1]), skip, joined, out_dtype, *joined.parameters)
     return y.view(*x.shape[:-1], y.shape[-1])
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
+from anytune.ops.autograd import Function
 from anytune.ops.dispatch import with_kernel
-from anytune.ops.function import Function
 
 
 def _examples(make: Samples, heads: int, head_dim: int) -> Iterator[tuple[Any, ...]]:
     for inverse in (False, True):
-        # A slice of wider rows, rotated in place, as the attention half does it. Some models turn part of each head.
+        # A slice of wider rows, rotated in place, as in the attention block. Some models rotate part of a head.
         x = make.normal(5, heads + 2, head_dim + 16 * inverse)[:, :heads, :head_dim]
         yield x, *(make.normal(5, head_dim // 2, dtype=torch.float32) for _ in range(2)), x, inverse
 
@@ -34,7 +34,7 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
 
 @dataclass(frozen=True)
 class Angles:
-    """They turn the first 2 * `pairs` values of each head, and leave any others as they are."""
+    """RoPE's angles for a batch. They rotate the first 2 * pairs values of each head, and leave the rest alone."""
 
     cos: Tensor  # fp32 [tokens, pairs]
     sin: Tensor
@@ -43,14 +43,15 @@ class Angles:
         return Angles(self.cos.to(device), self.sin.to(device))
 
     def rotate_(self, heads: Tensor, inverse: bool = False) -> None:
-        turned = heads[..., : 2 * self.cos.shape[1]]
-        rope_rotate(turned, self.cos, self.sin, turned, inverse)
+        """Rotate [tokens, heads, dim] in place, outside autograd."""
+        rotated = heads[..., : 2 * self.cos.shape[1]]
+        rope_rotate(rotated, self.cos, self.sin, rotated, inverse)
 
     def rotated(self, heads: Tensor) -> Tensor:
-        """With a gradient."""
+        """A rotated copy of `heads`, which autograd can differentiate."""
         width = 2 * self.cos.shape[1]
-        turned = Rope.apply(heads[..., :width], self.cos, self.sin)
-        return turned if width == heads.shape[2] else torch.cat([turned, heads[..., width:]], dim=2)
+        rotated = Rope.apply(heads[..., :width], self.cos, self.sin)
+        return rotated if width == heads.shape[2] else torch.cat([rotated, heads[..., width:]], dim=2)
 
 
 class Rope(Function):

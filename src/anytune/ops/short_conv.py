@@ -1,6 +1,6 @@
-"""A causal convolution of a few taps along each column of [tokens, width]. It never reads across rows.
+"""The short causal convolution of recurrent layers, along each column of [tokens, width]. It never crosses rows.
 
-`taps` is fp32 [count, width], and the last of them weighs a token itself. `offsets` count from each row's start.
+`taps` is fp32 [count, width], and the last tap weighs a token itself. `offsets` is each token's place in its row.
 """
 
 import weakref
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anytune.hardware.samples import Samples
+from anytune.hardware.self_tests import Samples
 from anytune.ops.dispatch import with_kernel
 from anytune.ops.layout import Layout
 
@@ -18,7 +18,7 @@ _offsets: weakref.WeakKeyDictionary[Layout, Tensor] = weakref.WeakKeyDictionary(
 
 
 def offsets_of(layout: Layout) -> Tensor:
-    """They differ from the positions where a caller chose those."""
+    """Each token's place in its row. That is its position too, unless a caller chose the positions."""
     assert not layout.shared
     if not layout.reaches:
         return layout.positions
@@ -30,7 +30,7 @@ def offsets_of(layout: Layout) -> Tensor:
 
 
 def _lagged(x: Tensor, offsets: Tensor, lag: int) -> Tensor:
-    """For each token from `lag` on, the one that far before it; or zero, if that is of another row."""
+    """For each token from `lag` on, the token that far before it, or zero if that belongs to another row."""
     return x[:-lag].where(offsets[lag:, None] >= lag, 0) if lag else x
 
 
@@ -49,7 +49,7 @@ def _example(make: Samples, width: int, count: int, has_bias: bool) -> tuple[Any
     return x, taps, bias if has_bias else None, offsets, out
 
 
-@with_kernel(lambda make, width: [(*_example(make, width, 3 + silu, not silu), silu) for silu in (False, True)])
+@with_kernel(lambda make, width: [(*_example(make, width, 3, True), False), (*_example(make, width, 4, False), True)])
 def short_conv_forward(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor, silu: bool) -> None:
     total = _convolved(x, taps, bias, offsets)
     out.copy_(F.silu(total, inplace=True) if silu else total)
@@ -57,17 +57,18 @@ def short_conv_forward(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Te
 
 @with_kernel(lambda make, width: [_example(make, width, 4, False)])
 def short_conv_silu_backward_(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor, grad: Tensor) -> None:
-    """Turn the gradient of the SiLU's output into that of its input."""
+    """Overwrite `grad`, the gradient of the SiLU's output, with the gradient of the SiLU's input."""
     grad.copy_(torch.ops.aten.silu_backward(grad.float(), _convolved(x, taps, bias, offsets)))
 
 
 def _backward_examples(make: Samples, width: int) -> list[tuple[Any, ...]]:
-    return [(x, taps, *rest) for x, taps, _, *rest in (_example(make, width, count, False) for count in (3, 4))]
+    examples = (_example(make, width, count, False) for count in (3, 4))
+    return [(x, taps, offsets, out) for x, taps, _, offsets, out in examples]
 
 
 @with_kernel(_backward_examples)
 def short_conv_backward(grad: Tensor, taps: Tensor, offsets: Tensor, out: Tensor) -> None:
-    """From the gradient of the convolution, before any SiLU, to that of its input."""
+    """Write the input's gradient into `out`. `grad` is that of the convolution's output, before any SiLU."""
     total = grad * taps[-1]
     for lag in range(1, len(taps)):
         total[:-lag].addcmul_(grad[lag:].where(offsets[lag:, None] >= lag, 0), taps[-1 - lag])
@@ -75,5 +76,5 @@ def short_conv_backward(grad: Tensor, taps: Tensor, offsets: Tensor, out: Tensor
 
 
 def taps_grad(x: Tensor, grad: Tensor, offsets: Tensor, count: int) -> Tensor:
-    """In fp32."""
+    """The gradient of the taps, in fp32."""
     return torch.stack([(grad[lag:].float() * _lagged(x, offsets, lag)).sum(0) for lag in reversed(range(count))])

@@ -29,11 +29,10 @@ from anytune.models.towers import absent_towers
 from anytune.models.vocabulary import base_vocabulary_size
 from anytune.nn.linear import HoldsScales
 from anytune.notices import count, in_units
+from anytune.ops.activations import ClampedKernel
 from anytune.ops.attend.choice import choose_attention
-from anytune.ops.experts import ClampedKernel
 from anytune.ops.grouped import choose_groups_for
-from anytune.ops.inventory import kernel_uses
-from anytune.ops.method_kernels import method_uses
+from anytune.ops.inventory import kernel_uses, method_uses
 from anytune.planner.decisions import OWN_CODE, Decision, Plan, describe_device, describe_kernels
 from anytune.planner.exportable import describe_exports
 from anytune.planner.footprint import checkpoint_bytes

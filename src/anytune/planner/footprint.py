@@ -14,7 +14,7 @@ import torch
 
 from anytune.data.batching import Costs
 from anytune.hardware.device import Device
-from anytune.hardware.offload import PIECE_BYTES
+from anytune.hardware.memory import PIECE_BYTES
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import find_experts, is_experts
@@ -25,7 +25,7 @@ from anytune.models.rotary import rope_of_layer
 from anytune.models.vocabulary import is_tied, large_tables
 from anytune.nn.recompute import Recompute
 from anytune.ops.adamw8bit import BLOCK
-from anytune.ops.grouped import MOST_DECODED_BYTES
+from anytune.ops.grouped import MAX_DECODED_BYTES
 from anytune.ops.losses import chunk_rows
 from anytune.planner.layer_memory import Attention, LayerKind, Residual, TokenCounts, experts_per_token, layer_kinds
 from anytune.planner.parallelism import BUCKET_BYTES, Parallelism, Shards
@@ -162,7 +162,7 @@ def _decoded_expert_bytes(stacks: list[torch.Size], size: int, device: Device, r
     if reference or not stacks:
         return size * sum(shape.numel() for shape in stacks)
     stack = max(stacks, key=torch.Size.numel)
-    is_grouped = device.has_own_memory and size * stack.numel() <= MOST_DECODED_BYTES
+    is_grouped = device.has_own_memory and size * stack.numel() <= MAX_DECODED_BYTES
     return size * (stack if is_grouped else stack[1:]).numel()
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from anytune.hardware.device import Device
-from anytune.kernels.cpu.delta_rule import work_floats
+from anytune.kernels.cpu.recurrent import work_floats
 from anytune.model_types import CausalLM, ModelConfig
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import holds_experts, is_experts
@@ -22,10 +22,8 @@ from anytune.models.families import exports_keys as hands_on_keys
 from anytune.nn.experts import gated_kernel_for
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.choice import choose_attention
-from anytune.ops.attend.gathered import MOST_KEPT
-from anytune.ops.delta.choice import choose_delta_rule
-from anytune.ops.delta.chunked import CHUNK, heads_at_once
-from anytune.ops.delta.heads import DeltaHeads
+from anytune.ops.attend.plain import MAX_KEPT_COPIES
+from anytune.ops.delta_rule import CHUNK, DeltaHeads, choose_delta_rule, heads_at_once
 from anytune.ops.inventory import LayerShape
 
 # Attention back ends that save copies of their inputs, and anytune's own, which copy nothing.
@@ -131,7 +129,7 @@ class Attention:
             # These back ends also copy the output, and flex copies the queries.
             values += 2 * tokens.live * self.queries + self._copied_keys(tokens.live)
             # No other back end saves copies of a shared prefix.
-            values += self._copied_keys(min(tokens.gathered, MOST_KEPT * tokens.running))
+            values += self._copied_keys(min(tokens.gathered, MAX_KEPT_COPIES * tokens.running))
         size = self.residual.size
         # The model's own sparse attention has a mask for each row, and norms in fp32.
         sparse = tokens.longest_row * size + 4 * 3 * self.queries if self._is_sparse(tokens) else 0

@@ -9,7 +9,7 @@ import torch
 
 from anytune.distributed.environment import Launch
 from anytune.errors import AnytuneError, InputError, TrainingError
-from anytune.hardware.device import own_random_state
+from anytune.hardware.device import forked_random_state
 from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
@@ -81,7 +81,7 @@ def _run(job: Job) -> dict[str, Any]:
     advise_on_lr(job.recipe)
     with (
         planned_arithmetic(job.device, job.recipe.tf32),
-        own_random_state(job.device),
+        forked_random_state(job.device),
         _explained_failures(job),
         kept_within(job.device, job.sizing.free_memory),
     ):

@@ -1,4 +1,4 @@
-"""Wrappers of the C attention."""
+"""Wrappers of the C kernels for attention."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.build import built_kernels
-from anytune.kernels.cpu.calls import as_dense, call, with_token_stride
+from anytune.kernels.cpu.build import as_dense, built_kernels, call, with_token_stride
 
 
 def attention_tables(spans: Sequence[Sequence[range]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The kernels' tiles of queries and spans of keys, from the keys that each segment sees, its own last."""
+    """The kernels' tiles of queries and spans of keys. `spans` has the keys that each segment sees, its own last."""
     size = built_kernels(dtype).attention_tile_size()
     tiles, token, first_span = [], 0, 0
     for *earlier, own in spans:
@@ -32,6 +31,7 @@ def _attend(
     cap: float,
     *rest: Tensor,
 ) -> None:
+    """Call an attention kernel with work space for so many fp32 `matrices`, each of one head's keys."""
     (tokens, heads, dim), (keys, kv_heads, _), dtype = qkv[0].shape, qkv[1].shape, qkv[0].dtype
     padded = dim + -dim % built_kernels(dtype).attention_tile_size()
     work = empty(qkv[0], (matrices, keys, padded), torch.float32)

@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this CPU on first use, and caches the library."""
+"""Compiles the C kernels for this CPU on first use, caches the library, and calls into it."""
 
 import ctypes
 import functools
@@ -10,18 +10,20 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from anytune.hardware.host import cache_folder, native_compiler_flags
 from anytune.kernels import KernelUnavailableError
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).parent / "csrc"
 _ELEMENT = {torch.float32: "-DELEMENT_FP32", torch.bfloat16: "-DELEMENT_BF16"}
 # No -ffast-math: an overflow must stay visible as inf or NaN.
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp")
+_NUMBERS = (int, float, bool)
 
 
 def built_kernels(dtype: torch.dtype) -> ctypes.CDLL:
-    """The kernels for one element type."""
+    """The library of kernels for one element type."""
     result = _load(dtype)
     if isinstance(result, str):
         raise KernelUnavailableError(result)
@@ -50,7 +52,7 @@ def _digest(library: Path) -> bytes:
 
 
 def _is_intact(path: Path) -> bool:
-    """The loader maps a library without checking its length, so a truncated one kills the process with SIGBUS."""
+    """Whether the cached library is whole. Loading a truncated library would kill the process with SIGBUS."""
     try:
         return path.with_suffix(".sha256").read_bytes() == _digest(path)
     except FileNotFoundError:
@@ -73,3 +75,23 @@ def _compile(flags: list[str], path: Path) -> None:
             raise KernelUnavailableError(f"{compiler} failed: {next((x for x in lines if 'error' in x), lines[0])}")
         path.with_suffix(".sha256").write_bytes(_digest(built))
         built.replace(path)
+
+
+def call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> None:
+    """Call a kernel with the number of threads and then `args`. A tensor is passed as its address, and None as null."""
+    values = [x if type(x) in _NUMBERS else 0 if x is None else x.data_ptr() for x in args]  # type: ignore[union-attr]
+    function = getattr(built_kernels(dtype), name)
+    if function.argtypes is None:
+        # Pointers and sizes are both 64 bits.
+        function.argtypes = [ctypes.c_float if type(x) is float else ctypes.c_int64 for x in (0, *values)]
+    function(torch.get_num_threads(), *values)
+
+
+def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype).contiguous()
+
+
+def with_token_stride(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """[tokens, heads, dim] with dense heads, and its first stride. A slice of a joined projection needs no copy."""
+    heads = heads.to(dtype) if heads[:1].is_contiguous() else as_dense(heads, dtype)
+    return heads, heads.stride(0)

@@ -1,10 +1,11 @@
-"""Wrappers of the C kernels that work a row at a time."""
+"""Wrappers of the C kernels that work a row or a value at a time: norms, RoPE, activations, loss, dropout, AdamW."""
 
 import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.calls import as_dense, call, with_token_stride
+from anytune.kernels.counter_hash import drop_threshold
+from anytune.kernels.cpu.build import as_dense, call, with_token_stride
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
@@ -73,3 +74,53 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, gr
     if dense is not logits:
         logits.copy_(dense)
     return losses
+
+
+def clamped_forward(pairs: Tensor, steepness: float, limit: float) -> Tensor:
+    out = empty(pairs, (len(pairs), pairs.shape[1] // 2))
+    call("clamped_forward", out.dtype, pairs.contiguous(), out, out.numel(), steepness, limit)
+    return out
+
+
+def clamped_backward(pairs: Tensor, grad: Tensor, steepness: float, limit: float) -> Tensor:
+    out, inputs = empty(pairs, pairs.shape), (pairs.contiguous(), as_dense(grad, pairs.dtype))
+    call("clamped_backward", out.dtype, *inputs, out, grad.numel(), steepness, limit)
+    return out
+
+
+def masked(x: Tensor, key: Tensor, rate: float, if_kept: float, if_dropped: float, onto: Tensor | None) -> Tensor:
+    out = empty(x, x.shape) if onto is None else onto
+    choice = (drop_threshold(rate), float(if_kept), float(if_dropped))
+    call("masked", x.dtype, x.contiguous(), out, key, *x.shape, *choice, onto is not None)
+    return out
+
+
+def scale_columns(x: Tensor, factors: Tensor, bias: Tensor | None) -> Tensor:
+    out, bias = empty(x, x.shape), None if bias is None else as_dense(bias, x.dtype)
+    call("scale_columns", x.dtype, x.contiguous(), as_dense(factors, torch.float32), bias, out, *x.shape)
+    return out
+
+
+def scale_columns_backward(grad: Tensor, x: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    x_grad, sums = empty(grad, grad.shape), grad.new_empty(grad.shape[1], dtype=torch.float32)
+    inputs = (grad.contiguous(), as_dense(x, grad.dtype), as_dense(factors, torch.float32))
+    call("scale_columns_backward", grad.dtype, *inputs, x_grad, sums, *grad.shape)
+    return x_grad, sums
+
+
+def adamw8bit_(
+    values: Tensor,
+    grad: Tensor,
+    first: Tensor,
+    second: Tensor,
+    scales: Tensor,
+    step: Tensor,
+    skip: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    numbers = map(float, (lr, 1 - beta1, 1 - beta2, eps, 1 - lr * weight_decay))
+    call("adamw8bit", values.dtype, values, grad, first, second, scales, step, skip, len(values), *numbers)

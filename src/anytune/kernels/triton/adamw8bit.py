@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anytune.kernels.triton.counter_hash import STRIDE, mixed
+from anytune.kernels.triton.common import STRIDE, mixed
 from anytune.kernels.triton.launch import launch, tile_for
 
 _BLOCK = 256

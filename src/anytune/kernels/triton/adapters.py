@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from anytune.kernels import counter_hash
-from anytune.kernels.triton.counter_hash import STRIDE, mixed
+from anytune.kernels.triton.common import STRIDE, mixed
 from anytune.kernels.triton.launch import launch, tile_for
 
 _TILE = 1024
-# A program of DoRA's backward sums over so many rows.
+# A program of DoRA's backward sums over this many rows.
 _ROWS = 32
 
 
@@ -20,7 +20,7 @@ def masked_kernel(
     out_ptr: tl.tensor,
     key_ptr: tl.tensor,
     width: tl.tensor,
-    least_kept: tl.tensor,
+    threshold: tl.tensor,
     if_kept: tl.tensor,
     if_dropped: tl.tensor,
     ACCUMULATE: tl.constexpr,
@@ -29,7 +29,7 @@ def masked_kernel(
     row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     first, second = tl.load(key_ptr), tl.load(key_ptr + 1)
     start, salt = mixed(row * STRIDE + first, second), mixed(row * STRIDE + second, first)
-    factors = tl.where(mixed(start + columns * STRIDE, salt) >= least_kept, if_kept, if_dropped)
+    factors = tl.where(mixed(start + columns * STRIDE, salt) >= threshold, if_kept, if_dropped)
     at, present = row.to(tl.int64) * width + columns, columns < width
     values = tl.load(x_ptr + at, mask=present).to(tl.float32) * factors
     if ACCUMULATE:
@@ -80,7 +80,7 @@ def scale_columns_backward_kernel(
 def masked(x: Tensor, key: Tensor, rate: float, if_kept: float, if_dropped: float, onto: Tensor | None) -> Tensor:
     (rows, width), tile = x.shape, tile_for(x, _TILE)
     out = x.new_empty(x.shape) if onto is None else onto
-    inputs = (x.contiguous(), out, key, width, counter_hash.least_kept(rate), float(if_kept), float(if_dropped))
+    inputs = (x.contiguous(), out, key, width, counter_hash.drop_threshold(rate), float(if_kept), float(if_dropped))
     launch(masked_kernel, (rows, triton.cdiv(width, tile)), tile, *inputs, ACCUMULATE=onto is not None, TILE=tile)
     return out
 
@@ -93,7 +93,7 @@ def scale_columns(x: Tensor, factors: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def scale_columns_backward(grad: Tensor, x: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-    """Each strip of rows has sums of its own. Atomic additions would give other bits each time."""
+    """Each strip of rows gets sums of its own, since atomic additions would give other bits on each run."""
     (rows, width), tile = grad.shape, tile_for(grad, 64 * _ROWS)
     grid = (triton.cdiv(rows, _ROWS), triton.cdiv(width, tile // _ROWS))
     x_grad, sums = grad.new_empty(grad.shape), grad.new_empty((grid[0], width), dtype=torch.float32)

@@ -1,7 +1,7 @@
 """Flash attention on a flat batch, with grouped heads, shared prefixes, a window, a soft cap and sinks.
 
-`kernels/visits.py` says which tiles a program visits. No sum is atomic, so the bits are the same each time.
-Scores are in units of log 2.
+`kernels/visits.py` says which tiles a program visits. No sum is atomic, so the bits are the same on each run.
+Scores are base-2 logarithms. The first `cached` keys come from the prefix KV cache, and have no queries.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,18 +18,20 @@ from anytune.kernels.triton.launch import Tiling, attention_tilings, launch, lau
 
 _FIELDS = tl.constexpr(visits.JOB_FIELDS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-# They change with each batch, and Triton would compile again for each that is 1 or a multiple of 16.
-_COUNTS = ["tokens", "held", "window"]
+# These arguments change with each batch, and Triton would compile again whenever one is 1 or a multiple of 16.
+_COUNTS = ["tokens", "cached", "window"]
 
 
 @triton.jit
-def _places(ptr: tl.tensor, start: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    return ptr + start.to(tl.int64) * stride + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, WIDE)[None, :])
+def _places(ptr: tl.tensor, start: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    return ptr + start.to(tl.int64) * stride + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, PADDED)[None, :])
 
 
 @triton.jit
-def _inside(start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    return (start + tl.arange(0, ROWS)[:, None] < count) & (tl.arange(0, WIDE)[None, :] < DIM)
+def _inside(
+    start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    return (start + tl.arange(0, ROWS)[:, None] < count) & (tl.arange(0, PADDED)[None, :] < DIM)
 
 
 @triton.jit
@@ -40,12 +42,12 @@ def _load(
     count: tl.tensor,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE: tl.constexpr,
+    PADDED: tl.constexpr,
     CHECKED: tl.constexpr,
 ) -> tl.tensor:
-    places = _places(ptr, start, stride, ROWS, WIDE)
-    if CHECKED or DIM != WIDE:
-        values = tl.load(places, mask=_inside(start, count, ROWS, DIM, WIDE), other=0.0)
+    places = _places(ptr, start, stride, ROWS, PADDED)
+    if CHECKED or DIM != PADDED:
+        values = tl.load(places, mask=_inside(start, count, ROWS, DIM, PADDED), other=0.0)
     else:
         values = tl.load(places)
     return values
@@ -56,13 +58,13 @@ def _store(
     ptr: tl.tensor, start: tl.tensor, stride: tl.tensor, count: tl.tensor, values: tl.tensor, DIM: tl.constexpr
 ) -> None:
     ROWS: tl.constexpr = values.shape[0]
-    WIDE: tl.constexpr = values.shape[1]
-    tl.store(_places(ptr, start, stride, ROWS, WIDE), values, mask=_inside(start, count, ROWS, DIM, WIDE))
+    PADDED: tl.constexpr = values.shape[1]
+    tl.store(_places(ptr, start, stride, ROWS, PADDED), values, mask=_inside(start, count, ROWS, DIM, PADDED))
 
 
 @triton.jit
 def _scores(products: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Also the cap's slope at each."""
+    """The scores of these products, and the soft cap's slope at each."""
     if CAPPED:
         bent = 2 * tl.sigmoid(products * (2 * scale / cap)) - 1
         scores, slope = bent * (cap * _LOG2_E), 1 - bent * bent
@@ -77,15 +79,15 @@ def _sees(
     keys: tl.tensor,
     marks_ptr: tl.tensor,
     tokens: tl.tensor,
-    held: tl.tensor,
+    cached: tl.tensor,
     window: tl.tensor,
     WINDOWED: tl.constexpr,
 ) -> tl.tensor:
-    """One of the two indices is a column, and the other a row."""
-    count = held + tokens
-    seen = (keys - held <= queries) & (queries < tl.load(marks_ptr + keys, mask=keys < count, other=0))
+    """The mask of which query sees which key. One of `queries` and `keys` is a column, and the other a row."""
+    count = cached + tokens
+    seen = (keys - cached <= queries) & (queries < tl.load(marks_ptr + keys, mask=keys < count, other=0))
     if WINDOWED:
-        depth = tl.load(marks_ptr + count + held + queries, mask=queries < tokens, other=0)
+        depth = tl.load(marks_ptr + count + cached + queries, mask=queries < tokens, other=0)
         seen &= depth - window < tl.load(marks_ptr + count + keys, mask=keys < count, other=0)
     return seen
 
@@ -100,7 +102,7 @@ def attention_forward_kernel(
     v_stride: tl.tensor,
     marks_ptr: tl.tensor,
     tokens: tl.tensor,
-    held: tl.tensor,
+    cached: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -111,7 +113,7 @@ def attention_forward_kernel(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE: tl.constexpr,
+    PADDED: tl.constexpr,
     WINDOWED: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
@@ -122,21 +124,21 @@ def attention_forward_kernel(
     first = tl.load(job) * OWN
     queries = first + tl.arange(0, OWN)
     k_ptr, v_ptr = k_ptr + head // GROUP * DIM, v_ptr + head // GROUP * DIM
-    q = _load(q_ptr + head * DIM, first, q_stride, tokens, OWN, DIM, WIDE, True)
-    # Not minus infinity, since a query may see nothing of its first tile.
+    q = _load(q_ptr + head * DIM, first, q_stride, tokens, OWN, DIM, PADDED, True)
+    # `largest` does not start at minus infinity, since a query may see nothing of its first tile.
     largest, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
     if SINKS:
         largest, total = total + tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E, total + 1
-    mixed = tl.zeros([OWN, WIDE], tl.float32)
+    mixed = tl.zeros([OWN, PADDED], tl.float32)
     for MASKED in tl.static_range(2):
         for visit in range(tl.load(job + 1 + 2 * MASKED), tl.load(job + 2 + 2 * MASKED)):
             start = (tl.load(table_ptr + visit) if MASKED else visit) * VISITED
-            k = _load(k_ptr, start, k_stride, held + tokens, VISITED, DIM, WIDE, MASKED)
-            v = _load(v_ptr, start, v_stride, held + tokens, VISITED, DIM, WIDE, MASKED)
+            k = _load(k_ptr, start, k_stride, cached + tokens, VISITED, DIM, PADDED, MASKED)
+            v = _load(v_ptr, start, v_stride, cached + tokens, VISITED, DIM, PADDED, MASKED)
             scores = _scores(tl.dot(q, tl.trans(k)), scale, cap, CAPPED)[0]
             if MASKED:
                 keys = start + tl.arange(0, VISITED)
-                seen = _sees(queries[:, None], keys[None, :], marks_ptr, tokens, held, window, WINDOWED)
+                seen = _sees(queries[:, None], keys[None, :], marks_ptr, tokens, cached, window, WINDOWED)
                 scores = tl.where(seen, scores, float("-inf"))
             new_largest = tl.maximum(largest, tl.max(scores, axis=1))
             weights, fading = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
@@ -157,7 +159,7 @@ def attention_queries_backward_kernel(
     v_stride: tl.tensor,
     marks_ptr: tl.tensor,
     tokens: tl.tensor,
-    held: tl.tensor,
+    cached: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -171,34 +173,34 @@ def attention_queries_backward_kernel(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE: tl.constexpr,
+    PADDED: tl.constexpr,
     WINDOWED: tl.constexpr,
     CAPPED: tl.constexpr,
     OWN: tl.constexpr,
     VISITED: tl.constexpr,
 ) -> None:
-    """It also stores `means`: for each query, the weighted mean of its weights' gradients."""
+    """The queries' gradient. It also stores `means`: for each query, the weighted mean of its weights' gradients."""
     head, job = tl.program_id(0) % HEADS, table_ptr + tl.program_id(0) // HEADS * _FIELDS
     first = tl.load(job) * OWN
     queries = first + tl.arange(0, OWN)
     k_ptr, v_ptr = k_ptr + head // GROUP * DIM, v_ptr + head // GROUP * DIM
-    q = _load(q_ptr + head * DIM, first, q_stride, tokens, OWN, DIM, WIDE, True)
-    grad = _load(grad_ptr + head * DIM, first, HEADS * DIM, tokens, OWN, DIM, WIDE, True)
-    out = _load(out_ptr + head * DIM, first, HEADS * DIM, tokens, OWN, DIM, WIDE, True)
+    q = _load(q_ptr + head * DIM, first, q_stride, tokens, OWN, DIM, PADDED, True)
+    grad = _load(grad_ptr + head * DIM, first, HEADS * DIM, tokens, OWN, DIM, PADDED, True)
+    out = _load(out_ptr + head * DIM, first, HEADS * DIM, tokens, OWN, DIM, PADDED, True)
     means, at = tl.sum(out.to(tl.float32) * grad.to(tl.float32), axis=1), head.to(tl.int64) * tokens + queries
     tl.store(means_ptr + at, means, mask=queries < tokens)
     log_totals = tl.load(log_totals_ptr + at, mask=queries < tokens, other=0.0)
-    q_grad = tl.zeros([OWN, WIDE], tl.float32)
+    q_grad = tl.zeros([OWN, PADDED], tl.float32)
     for MASKED in tl.static_range(2):
         for visit in range(tl.load(job + 1 + 2 * MASKED), tl.load(job + 2 + 2 * MASKED)):
             start = (tl.load(table_ptr + visit) if MASKED else visit) * VISITED
-            k = _load(k_ptr, start, k_stride, held + tokens, VISITED, DIM, WIDE, MASKED)
-            v = _load(v_ptr, start, v_stride, held + tokens, VISITED, DIM, WIDE, MASKED)
+            k = _load(k_ptr, start, k_stride, cached + tokens, VISITED, DIM, PADDED, MASKED)
+            v = _load(v_ptr, start, v_stride, cached + tokens, VISITED, DIM, PADDED, MASKED)
             scores, slope = _scores(tl.dot(q, tl.trans(k)), scale, cap, CAPPED)
             weight_grads = tl.dot(grad, tl.trans(v))
             if MASKED:
                 keys = start + tl.arange(0, VISITED)
-                seen = _sees(queries[:, None], keys[None, :], marks_ptr, tokens, held, window, WINDOWED)
+                seen = _sees(queries[:, None], keys[None, :], marks_ptr, tokens, cached, window, WINDOWED)
                 scores = tl.where(seen, scores, float("-inf"))
             score_grads = tl.exp2(scores - log_totals[:, None]) * (weight_grads - means[:, None]) * slope
             q_grad = tl.dot(score_grads.to(k.dtype), k, q_grad)
@@ -215,7 +217,7 @@ def attention_keys_backward_kernel(
     v_stride: tl.tensor,
     marks_ptr: tl.tensor,
     tokens: tl.tensor,
-    held: tl.tensor,
+    cached: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -229,43 +231,43 @@ def attention_keys_backward_kernel(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE: tl.constexpr,
+    PADDED: tl.constexpr,
     WINDOWED: tl.constexpr,
     CAPPED: tl.constexpr,
     OWN: tl.constexpr,
     VISITED: tl.constexpr,
 ) -> None:
-    """A row of `kv_grad` and of `parts` has the gradients of a token's keys, and then of its values."""
+    """The gradients of keys and values. A row of `kv_grad` or `parts` has a token's keys, and then its values."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
     kv_head, job = tl.program_id(0) % KV_HEADS, table_ptr + tl.program_id(0) // KV_HEADS * _FIELDS
     first = tl.load(job) * OWN
     if first < 0:
         return
     keys = first + tl.arange(0, OWN)
-    k = _load(k_ptr + kv_head * DIM, first, k_stride, held + tokens, OWN, DIM, WIDE, True)
-    v = _load(v_ptr + kv_head * DIM, first, v_stride, held + tokens, OWN, DIM, WIDE, True)
-    k_grad, v_grad = tl.zeros([OWN, WIDE], tl.float32), tl.zeros([OWN, WIDE], tl.float32)
+    k = _load(k_ptr + kv_head * DIM, first, k_stride, cached + tokens, OWN, DIM, PADDED, True)
+    v = _load(v_ptr + kv_head * DIM, first, v_stride, cached + tokens, OWN, DIM, PADDED, True)
+    k_grad, v_grad = tl.zeros([OWN, PADDED], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
     for MASKED in tl.static_range(2):
         # One loop over the tiles and the heads of the group keeps the pipeline full.
         for step in range(tl.load(job + 1 + 2 * MASKED) * GROUP, tl.load(job + 2 + 2 * MASKED) * GROUP):
             start = (tl.load(table_ptr + step // GROUP) if MASKED else step // GROUP) * VISITED
             head, queries = kv_head * GROUP + step % GROUP, start + tl.arange(0, VISITED)
-            q = _load(q_ptr + head * DIM, start, q_stride, tokens, VISITED, DIM, WIDE, MASKED)
-            grad = _load(grad_ptr + head * DIM, start, HEADS * DIM, tokens, VISITED, DIM, WIDE, MASKED)
+            q = _load(q_ptr + head * DIM, start, q_stride, tokens, VISITED, DIM, PADDED, MASKED)
+            grad = _load(grad_ptr + head * DIM, start, HEADS * DIM, tokens, VISITED, DIM, PADDED, MASKED)
             at = head.to(tl.int64) * tokens + (tl.minimum(queries, tokens - 1) if MASKED else queries)
             log_totals, means = tl.load(log_totals_ptr + at), tl.load(means_ptr + at)
             scores, slope = _scores(tl.dot(k, tl.trans(q)), scale, cap, CAPPED)
             weight_grads = tl.dot(v, tl.trans(grad))
             if MASKED:
-                seen = _sees(queries[None, :], keys[:, None], marks_ptr, tokens, held, window, WINDOWED)
+                seen = _sees(queries[None, :], keys[:, None], marks_ptr, tokens, cached, window, WINDOWED)
                 scores = tl.where(seen, scores, float("-inf"))
             weights = tl.exp2(scores - log_totals[None, :])
             v_grad = tl.dot(weights.to(grad.dtype), grad, v_grad)
             k_grad = tl.dot((weights * (weight_grads - means[None, :]) * slope).to(q.dtype), q, k_grad)
     slot = tl.load(job + 5) * OWN
     if slot < 0:
-        _store(kv_grad_ptr + kv_head * DIM, first, kv_grad_stride, held + tokens, k_grad * scale, DIM)
-        _store(kv_grad_ptr + (KV_HEADS + kv_head) * DIM, first, kv_grad_stride, held + tokens, v_grad, DIM)
+        _store(kv_grad_ptr + kv_head * DIM, first, kv_grad_stride, cached + tokens, k_grad * scale, DIM)
+        _store(kv_grad_ptr + (KV_HEADS + kv_head) * DIM, first, kv_grad_stride, cached + tokens, v_grad, DIM)
     else:
         _store(parts_ptr + kv_head * DIM, slot, 2 * KV_HEADS * DIM, slot + OWN, k_grad * scale, DIM)
         _store(parts_ptr + (KV_HEADS + kv_head) * DIM, slot, 2 * KV_HEADS * DIM, slot + OWN, v_grad, DIM)
@@ -296,7 +298,9 @@ def attention_parts_kernel(
 
 @dataclass(frozen=True)
 class Call:
-    # Gives what a method of `visits.Sight` does, on the device, from its name and its arguments.
+    """The settings that the forward and the backward of one attention call share."""
+
+    # Calls a method of `visits.Visibility` by name, and returns its table on the device.
     table: Callable[..., Tensor]
     is_shared: bool
     scale: float
@@ -309,12 +313,12 @@ class Call:
         (tokens, heads, dim), (keys, kv_heads, _) = qkv[0].shape, qkv[1].shape
         inputs: list[Any] = [value for x in qkv for value in (x, x.stride(0))]
         inputs += [self.table("marks"), tokens, keys - tokens, self.window or 0, self.scale, float(self.cap or 0)]
-        more |= {"HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "WIDE": _wide(dim)}
+        more |= {"HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "PADDED": _padded(dim)}
         more |= {"WINDOWED": self.window is not None, "CAPPED": self.cap is not None}
         launch_tiled(kernel, (programs,), tiling, *inputs, *rest, **more, OWN=tiling.own, VISITED=tiling.visited)
 
 
-def _wide(dim: int) -> int:
+def _padded(dim: int) -> int:
     return max(1 << (dim - 1).bit_length(), 16)
 
 
@@ -323,10 +327,10 @@ def _with_dense_tokens(qkv: Sequence[Tensor]) -> list[Tensor]:
 
 
 def attention_forward(qkv: Sequence[Tensor], sinks: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
-    """The output, and log 2 of each softmax's denominator as [heads, tokens]."""
+    """The output, and the base-2 logarithm of each softmax's denominator as [heads, tokens]."""
     q, _, _ = qkv = _with_dense_tokens(qkv)
     (tokens, heads, dim), out = q.shape, q.new_empty(q.shape)
-    tiling, log_totals = attention_tilings(q, _wide(dim))[0], q.new_empty((heads, tokens), dtype=torch.float32)
+    tiling, log_totals = attention_tilings(q, _padded(dim))[0], q.new_empty((heads, tokens), dtype=torch.float32)
     rest = call.table("by_query", tiling.own, tiling.visited), out, log_totals, out if sinks is None else sinks
     call.launch(attention_forward_kernel, -(-tokens // tiling.own) * heads, tiling, qkv, *rest, SINKS=sinks is not None)
     return out, log_totals
@@ -335,23 +339,27 @@ def attention_forward(qkv: Sequence[Tensor], sinks: Tensor | None, call: Call) -
 def attention_backward(
     qkv: Sequence[Tensor], out: Tensor, log_totals: Tensor, grad: Tensor, call: Call
 ) -> tuple[list[Tensor], Tensor]:
-    """The gradients of q, k and v, side by side in one tensor unless keys are held. Also `means`, like `log_totals`."""
+    """The gradients of q, k and v, and `means` as [heads, tokens].
+
+    Without cached keys, the three gradients lie side by side in one tensor.
+    """
     q, k, _ = qkv = _with_dense_tokens(qkv)
     (tokens, heads, dim), (keys, kv_heads, _), means = q.shape, k.shape, torch.empty_like(log_totals)
     if keys == tokens:
         q_grad, kv_grad = q.new_empty(tokens, heads + 2 * kv_heads, dim).split_with_sizes([heads, 2 * kv_heads], 1)
     else:
         q_grad, kv_grad = q.new_empty(q.shape), q.new_empty(keys, 2 * kv_heads, dim)
-    (_, of_queries, of_keys), shared = attention_tilings(q, _wide(dim)), (grad.contiguous(), log_totals, means)
+    _, query_tiling, key_tiling = attention_tilings(q, _padded(dim))
+    shared = grad.contiguous(), log_totals, means
 
-    table, jobs = call.table("by_query", of_queries.own, of_queries.visited), -(-tokens // of_queries.own)
+    table, jobs = call.table("by_query", query_tiling.own, query_tiling.visited), -(-tokens // query_tiling.own)
     rest = table, *shared, out, q_grad, q_grad.stride(0)
-    call.launch(attention_queries_backward_kernel, jobs * heads, of_queries, qkv, *rest)
+    call.launch(attention_queries_backward_kernel, jobs * heads, query_tiling, qkv, *rest)
 
-    slots, width, own = visits.SLOTS * call.is_shared, 2 * kv_heads * dim, of_keys.own
-    table, jobs = call.table("by_key", own, of_keys.visited, slots), -(-keys // own) + slots
+    slots, width, own = visits.SLOTS * call.is_shared, 2 * kv_heads * dim, key_tiling.own
+    table, jobs = call.table("by_key", own, key_tiling.visited, slots), -(-keys // own) + slots
     parts, results = q.new_empty((max(slots * own, 1), width), dtype=torch.float32), (kv_grad, kv_grad.stride(0))
-    call.launch(attention_keys_backward_kernel, jobs * kv_heads, of_keys, qkv, table, *shared, *results, parts)
+    call.launch(attention_keys_backward_kernel, jobs * kv_heads, key_tiling, qkv, table, *shared, *results, parts)
     if slots:
         grid, sizes = (jobs, -(-width // 32)), {"WIDTH": width, "OWN": own, "COLUMNS": 32}
         launch(attention_parts_kernel, grid, own * 32, parts, table, *results, keys, **sizes)

@@ -1,6 +1,6 @@
 """Compiles a launch for a device that need not be present, and checks it against that device's limits.
 
-Triton's compiler does not check them: it builds a kernel of 2,048 threads without complaint.
+Triton's compiler does not check those limits: it builds a kernel of 2,048 threads without complaint.
 """
 
 from typing import Any
@@ -32,7 +32,7 @@ def compile_launch(
 
 
 def _specialised(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
-    """As a real launch does it: an integer 1 becomes a constant, and multiples of 16 are marked."""
+    """Specialise a kernel as a real launch does: an integer 1 becomes a constant, and multiples of 16 are marked."""
     signature, constants, attributes = {}, dict(constants), {}
     for index, (name, value) in enumerate(zip(kernel.arg_names, args, strict=False)):
         if isinstance(value, int) and value == 1:

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from anytune.kernels.triton.common import load_row
 from anytune.kernels.triton.launch import launch, tile_for
-from anytune.kernels.triton.rows import load_row
 
 
 @triton.jit

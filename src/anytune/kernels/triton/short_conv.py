@@ -44,8 +44,8 @@ def short_conv_kernel(
     if MODE == "silu":
         total *= tl.sigmoid(total)
     if MODE == "silu backward":
-        opened = tl.sigmoid(total)
-        total = tl.load(out_ptr, mask=inside, other=0.0).to(tl.float32) * opened * (1 + total * (1 - opened))
+        sigmoid = tl.sigmoid(total)
+        total = tl.load(out_ptr, mask=inside, other=0.0).to(tl.float32) * sigmoid * (1 + total * (1 - sigmoid))
         # Threads that hold copies of one element must all read it before any writes it.
         tl.debug_barrier()
     tl.store(out_ptr, total, mask=inside)

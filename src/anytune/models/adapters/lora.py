@@ -25,7 +25,7 @@ from anytune.nn.experts import AdaptableParameters, FastExperts, is_stored_trans
 from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify_once
-from anytune.ops.projection import Adapter
+from anytune.ops.adapters import Adapter
 
 ROWS_PARAMETER = "token_adapter.trainable_tokens_delta"
 MAGNITUDE = "lora_magnitude_vector"

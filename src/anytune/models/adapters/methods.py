@@ -15,10 +15,9 @@ from anytune.models.linears import is_transposed
 from anytune.models.loading.source import ModelSource
 from anytune.models.parts import weights_present
 from anytune.notices import notify
+from anytune.ops.adapters import Adapter
 from anytune.ops.dora import row_norms
-from anytune.ops.matmul import multiply
-from anytune.ops.projection import Adapter
-from anytune.ops.weights import PackedWeight
+from anytune.ops.matmul import PackedWeight, multiply
 
 # Reads a parameter of the base, by its name, as the checkpoint has it.
 Originals = Callable[[str], Tensor]

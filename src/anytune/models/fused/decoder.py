@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.device import Device
-from anytune.hardware.trials import attempt
+from anytune.hardware.self_tests import attempt
 from anytune.models.families import (
     Family,
     attention_need,
@@ -52,7 +52,7 @@ from anytune.nn.linear import join_storage
 from anytune.nn.recompute import Recompute
 from anytune.nn.sharders import unwrapped
 from anytune.ops.attend.choice import choose_attention
-from anytune.ops.delta.choice import choose_delta_rule
+from anytune.ops.delta_rule import choose_delta_rule
 from anytune.ops.layout import FlatBatch, Layout
 
 # Their hooks on a layer shard it or move it, and do not read its activations.

@@ -43,7 +43,7 @@ from anytune.nn.recurrent import DeltaNet, GatedConv, GatedDeltaNet, Mix, recurr
 from anytune.nn.stream import Norm, Normed
 from anytune.notices import notify_once
 from anytune.ops.attend.plain import Scoring
-from anytune.ops.fp16_scale import GradScale
+from anytune.ops.autograd import GradScale
 
 
 def _dense_half(

@@ -14,7 +14,7 @@ from anytune.nn.foreign import projection_of
 from anytune.nn.instances import must_be_called, package_of
 from anytune.nn.stream import Norm, ResidualAdd
 from anytune.notices import notify_once
-from anytune.ops.fp16_scale import is_scaled
+from anytune.ops.autograd import is_scaled
 from anytune.ops.norms import RmsNorm
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.hardware.samples import Samples, agree
+from anytune.hardware.self_tests import Samples, agree
 from anytune.models.families import Family, exports_keys, has_experts_beside, is_mixture, reuses_keys
 from anytune.models.fused.layer import (
     convolution_of,

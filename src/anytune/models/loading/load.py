@@ -20,8 +20,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
-from anytune.hardware.collector import collector_paused
-from anytune.hardware.trials import attempt
+from anytune.hardware.host import collector_paused
+from anytune.hardware.self_tests import attempt
 from anytune.models.experts import adopt_experts, expert_stacks
 from anytune.models.families import why_not_fused
 from anytune.models.fused.decoder import join_weights
@@ -39,8 +39,8 @@ from anytune.models.vocabulary import hold_tables
 from anytune.nn.compute import Compute
 from anytune.nn.linear import QuantizedLinear
 from anytune.notices import count, notify
-from anytune.ops.nf4_quantizer import Quantizer
-from anytune.ops.stacks import Stack
+from anytune.ops.grouped import Stack
+from anytune.ops.quantized import Quantizer
 
 _METHOD = "anytune"
 

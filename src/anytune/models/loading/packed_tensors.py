@@ -14,8 +14,7 @@ from torch import Tensor
 
 from anytune.errors import InputError, first_line
 from anytune.models.loading.quantization import read_format, unsupported_quantization
-from anytune.ops.fp8 import Fp8Weight, levels_of
-from anytune.ops.nf4 import BLOCK_SIZES, GROUP, NF4Weight, code_tables
+from anytune.ops.quantized import BLOCK_SIZES, GROUP, Fp8Weight, NF4Weight, code_tables, levels_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}

@@ -10,7 +10,7 @@ from typing import Any
 
 from anytune.errors import InputError
 from anytune.notices import abridged
-from anytune.ops.nf4 import bytes_per_value
+from anytune.ops.quantized import bytes_per_value
 
 # Where a config describes its quantisation. The second is an early name of compressed-tensors', and the third MLX's.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")

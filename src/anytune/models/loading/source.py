@@ -16,7 +16,7 @@ from transformers.utils import is_mistral_common_available
 from transformers.utils import logging as transformers_logging
 
 from anytune.errors import InputError, first_line
-from anytune.hardware.collector import collector_paused
+from anytune.hardware.host import collector_paused
 from anytune.models.loading import hub
 from anytune.models.loading.folders import (
     has_only_unquantized_weights,

@@ -21,10 +21,8 @@ from anytune.models.loading.packed_tensors import PackedTensor, is_in_8_bit_floa
 from anytune.models.loading.quantization import PackedFormat
 from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
-from anytune.ops.int8 import int8_quantize
-from anytune.ops.nf4 import NF4Weight, bytes_per_value, nf4_quantize
-from anytune.ops.nf4_quantizer import Quantizer, choose_quantizer
-from anytune.ops.stacks import Quantized, Stack
+from anytune.ops.grouped import Quantized, Stack
+from anytune.ops.quantized import NF4Weight, Quantizer, bytes_per_value, choose_quantizer, int8_quantize, nf4_quantize
 
 StoredWeight = Tensor | Quantized | Stack
 
@@ -139,12 +137,12 @@ class PrequantizedWeight:
     keys: list[str]
     # The number of experts, for a stack.
     count: int | None = None
-    is_turned: bool = False
+    is_transposed: bool = False
 
     def read(self, tensors: Mapping[str, Any], device: torch.device) -> Quantized | Stack:
         weights = [tensors[key].packed(device) for key in self.keys]
         weight = _joined(weights) if weights[1:] else weights[0]
-        return weight if self.count is None else Stack.of_packed(weight, self.count, self.is_turned)
+        return weight if self.count is None else Stack.of_packed(weight, self.count, self.is_transposed)
 
 
 def _joined(weights: list[Any]) -> Quantized:
@@ -188,15 +186,17 @@ def packed_weights(
     return found
 
 
-def _stack(origin: Origin, tensors: Mapping[str, Any], shape: torch.Size, is_turned: bool) -> PrequantizedWeight | None:
+def _stack(
+    origin: Origin, tensors: Mapping[str, Any], shape: torch.Size, is_transposed: bool
+) -> PrequantizedWeight | None:
     steps = origin.converter.operations if origin.converter else []
     names, keys = [type(step).__name__ for step in steps], origin.all_keys
     first = tensors[keys[0]]
     if len(keys) == 1 and names in ([], ["Transpose"]):
         flips = bool(steps) and not (steps[0].check_dims and first.shape == shape)
         fits = first.shape == ((shape[0], shape[2], shape[1]) if flips else shape)
-        return PrequantizedWeight(keys, shape[0], is_turned ^ flips ^ first.is_stored_turned) if fits else None
-    if names not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or is_turned:
+        return PrequantizedWeight(keys, shape[0], is_transposed ^ flips ^ first.is_stored_turned) if fits else None
+    if names not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or is_transposed:
         return None
     columns = [origin.keys[pattern] for pattern in origin.converter.source_patterns]
     wanted = (shape[1] // len(columns), shape[2])

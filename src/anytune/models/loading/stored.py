@@ -27,7 +27,7 @@ from anytune.models.loading.packed_tensors import PackedTensor
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import Storage, packed_weights, weights_to_store
 from anytune.models.towers import absent_towers
-from anytune.ops.stacks import Quantized, Stack
+from anytune.ops.grouped import Quantized, Stack
 
 _BLOCK_VALUES = 1 << 21
 

@@ -1,4 +1,4 @@
-"""Picks the best attention back end that is right for a device, a dtype, a head size, a window and a soft cap."""
+"""Chooses the fastest attention back end that suits the device and the model, and passes its self-test."""
 
 import dataclasses
 import functools
@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from anytune.hardware import trials
+from anytune.hardware import self_tests
 from anytune.hardware.device import Device, describe
-from anytune.hardware.samples import Samples, agree
+from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels import why_no_kernels
 from anytune.notices import notify_once
-from anytune.ops.attend.flash import flash_attn_attention, varlen_attention
-from anytune.ops.attend.flex import flex_attention
-from anytune.ops.attend.own import c_attention, triton_attention
+from anytune.ops.attend.fast import (
+    c_attention,
+    flash_attn_attention,
+    flex_attention,
+    triton_attention,
+    varlen_attention,
+)
 from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.dispatch import Choice
 from anytune.ops.layout import Layout
@@ -30,6 +34,8 @@ _NO_MATRIX_UNITS = "Triton would use no matrix units here"
 
 @dataclass(frozen=True)
 class Need:
+    """What a model's attention asks of a back end."""
+
     dtype: torch.dtype
     head_dim: int
     windowed: bool = False
@@ -40,9 +46,9 @@ class Need:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    """`q`, `k` and `v` are in the compute dtype, and only a back end that takes that dtype is chosen."""
-    features = scoring.window is not None, scoring.cap is not None, bool(layout.shared), scoring.sinks is not None
-    function = _chosen(q.device, Need(q.dtype, q.shape[-1], *features))
+    """Attention on the best back end. `q`, `k` and `v` are in the compute dtype, which no back end changes."""
+    windowed, capped, sinks = scoring.window is not None, scoring.cap is not None, scoring.sinks is not None
+    function = _chosen(q.device, Need(q.dtype, q.shape[-1], windowed, capped, bool(layout.shared), sinks))
     if scoring.window is not None and scoring.window >= layout.longest:
         scoring = dataclasses.replace(scoring, window=None)
     return function(q, k, v, layout, scoring)
@@ -57,7 +63,7 @@ def _why_not_triton(device: Device, need: Need) -> str:
         return _ONLY_16_BITS
     if need.head_dim > 512:
         return f"it cannot train heads of {need.head_dim}"
-    # Without them its tiles fit neither the registers nor the shared memory.
+    # Without matrix units, the kernel's tiles fit neither the registers nor the shared memory.
     return why_no_kernels(device, need.dtype) or ("" if device.native_bf16 else _NO_MATRIX_UNITS)
 
 
@@ -85,6 +91,7 @@ def _why_not_flash_attn(device: Device, need: Need) -> str:
 def _why_not_flex(device: Device, need: Need) -> str:
     if need.head_dim < 16:
         return "it needs heads of at least 16"
+    # Where Triton would use no matrix units, flex attention serves only what SDPA's own kernels cannot.
     uses_matrix_units = device.native_bf16 and need.dtype != torch.float32
     if not (uses_matrix_units or _why_not_sdpa(device, need)):
         return _NO_MATRIX_UNITS
@@ -97,7 +104,7 @@ def _why_not_sdpa(device: Device, need: Need) -> str:
     return _NO_CAP if need.capped else _NO_SINKS if need.sinks else ""
 
 
-# Each with the test of whether it is worth a trial.
+# Each back end, with the function that says why it is not even worth a self-test.
 _BACKENDS: dict[str, tuple[Callable[..., Tensor], Callable[[Device, Need], str]]] = {
     "C": (c_attention, _why_not_c),
     "varlen_attn": (varlen_attention, _why_not_varlen),
@@ -112,20 +119,20 @@ def _best_first(device: Device) -> tuple[str, ...]:
     return ("C", "SDPA") if device.is_cpu else ("varlen_attn", "flash-attn", "Triton", "flex", "SDPA")
 
 
-def why_not_backend(name: str, device: Device, need: Need) -> str:
-    """A device that is present puts it to its trial."""
+def _why_not_backend(name: str, device: Device, need: Need) -> str:
+    """Why a back end cannot be used, or "" if it can. On a device that is present, this runs its self-test."""
     reason = _BACKENDS[name][1](device, need)
     if not reason and device.present:
-        title = f"{name} attention{' with shared prefixes' * need.shared}"
-        if reason := trials.verdict(title, _matches_reference, device.torch_device, name, need):
-            notify_once(f"{title} is off: {reason}.")
+        title = f"{name} attention with shared prefixes" if need.shared else f"{name} attention"
+        if reason := self_tests.why_fails(title, _matches_reference, device.torch_device, name, need):
+            notify_once(f"{title} is off: {reason}. Another back end runs instead, with the same results.")
     return reason
 
 
 def choose_attention(device: Device, need: Need) -> Choice:
     declined: list[str] = []
     for name in _best_first(device):
-        if not (reason := why_not_backend(name, device, need)):
+        if not (reason := _why_not_backend(name, device, need)):
             return Choice(_BACKENDS[name][0], name, "; ".join(declined))
         declined.append(f"not {name}: {reason}")
     return Choice(tiled_attention, "tiled", "; ".join(declined))
@@ -137,16 +144,16 @@ def _chosen(device: torch.device, need: Need) -> Callable[..., Tensor]:
 
 
 def _matches_reference(device: torch.device, name: str, need: Need) -> bool:
-    """Compare output and gradients on uneven rows with grouped queries, in batches of two sizes.
+    """A back end's self-test: output and gradients on uneven rows with grouped queries, in batches of two sizes.
 
-    A shared prefix gets a long row after it, since our kernel then cuts its work into parts.
+    A shared prefix gets a long row after it, since our Triton kernel then cuts its work into parts.
     """
     make = Samples(device, need.dtype)
     # SDPA must manage without its math kernel, whose memory is quadratic.
     fused_only = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    shared = [(0, 130, 3), (70, 72)] if need.shared else [(), ()]
-    for lengths, prefixes, window in (((137, 1, 9 + 900 * need.shared), shared[0], None), ((5, 270), shared[1], 20)):
-        layout = Layout.of(lengths, device, prefixes)
+    batches = [((137, 1, 909 if need.shared else 9), (0, 130, 3), None), ((5, 270), (70, 72), 20)]
+    for lengths, prefixes, window in batches:
+        layout = Layout.of(lengths, device, prefixes if need.shared else ())
         sinks = make.normal(4) + 2 if need.sinks else None
         scoring = Scoring(need.head_dim**-0.5, window if need.windowed else None, 2.0 if need.capped else None, sinks)
         joined = make.normal(layout.held + layout.tokens, 8, need.head_dim).requires_grad_()

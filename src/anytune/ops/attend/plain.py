@@ -1,22 +1,33 @@
-"""Attention from PyTorch's own ops, one row at a time."""
+"""Attention from PyTorch's own ops, one row at a time, and shared prefixes for back ends that know only whole rows."""
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from anytune.ops.attend.gathered import on_whole_rows
+from anytune.internals import has_saved_tensor_hooks
+from anytune.ops.autograd import Function
 from anytune.ops.layout import Layout
 
+P = ParamSpec("P")
+Attention = Callable[Concatenate[Tensor, Tensor, Tensor, Layout, P], Tensor]
+
+# Gathered keys are kept for backward while there are at most this many for each token. Beyond that, attention reruns.
+MAX_KEPT_COPIES = 2
 # Queries per call wherever a mask or the scores must exist.
 _TILE = 512
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """How attention turns the products of queries and keys into weights."""
+
     scale: float
     # A token sees this many tokens, itself included.
     window: int | None = None
@@ -26,6 +37,68 @@ class Scoring:
     sinks: Tensor | None = None
 
 
+def on_whole_rows(attend: Attention[P]) -> Attention[P]:
+    """Let `attend` serve shared prefixes, by giving each row its own copy of the keys that it sees.
+
+    A row's queries are then the last tokens of those keys. Merging two calls would need no copy, but flash attention's
+    log-sum-exp carries no gradient.
+    """
+
+    @functools.wraps(attend)
+    def call(q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        def gathered(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            k, v = _Gather.apply(layout.key_index, k, v)
+            return attend(q, k, v, layout, *args, **kwargs)
+
+        if len(layout.shared) < 2:
+            return attend(q, k, v, layout, *args, **kwargs)
+        if sum(layout.row_lengths) <= MAX_KEPT_COPIES * layout.tokens:
+            return gathered(q, k, v)
+        return checkpoint(gathered, q, k, v, use_reentrant=False, preserve_rng_state=False)
+
+    return call
+
+
+def keeping_no_copies(attend: Attention[P]) -> Attention[P]:
+    """`on_whole_rows` for a kernel that saves the very keys and values it is given. Backward gathers them again."""
+
+    @functools.wraps(attend)
+    def call(q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if len(layout.shared) < 2:
+            return attend(q, k, v, layout, *args, **kwargs)
+        copies = _Gather.apply(layout.key_index, k, v)
+        # A recomputed layer keeps nothing anyway, and our hooks would hide the saved tensors from its own.
+        if has_saved_tensor_hooks():
+            return attend(q, copies[0], copies[1], layout, *args, **kwargs)
+        sources = [(weakref.ref(copy), source.detach()) for copy, source in zip(copies, (k, v), strict=True)]
+
+        def pack(x: Tensor) -> tuple[Tensor, bool]:
+            return next(((source, True) for copy, source in sources if copy() is x), (x.detach(), False))
+
+        def unpack(packed: tuple[Tensor, bool]) -> Tensor:
+            kept, is_source = packed
+            return kept.index_select(0, layout.key_index) if is_source else kept
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return attend(q, copies[0], copies[1], layout, *args, **kwargs)
+
+    return call
+
+
+class _Gather(Function):
+    """`index_select`, but the copies' gradients are summed in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.index, ctx.shape = index, k.shape
+        return k.index_select(0, index), v.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        sums = (x.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, x.float()) for x in grads)
+        return None, *(total.to(grads[0].dtype) for total in sums)
+
+
 def repeat_heads(heads: Tensor, count: int) -> Tensor:
     if heads.shape[1] == count:
         return heads
@@ -33,7 +106,7 @@ def repeat_heads(heads: Tensor, count: int) -> Tensor:
 
 
 def _row_by_row(attend: Callable[..., Iterator[Tensor]], q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """`attend` takes one row's [1, heads, tokens, head_dim], and yields its output piece by piece."""
+    """Run `attend` on each row. It takes [1, heads, tokens, head_dim], and yields its output piece by piece."""
     # With enable_gqa, some devices silently take the path whose memory is quadratic.
     k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     sizes = zip((q, k, v), (layout.lengths, layout.row_lengths, layout.row_lengths), strict=True)
@@ -50,7 +123,7 @@ def _tiles(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Iterator[tupl
 
 
 def _band(q: Tensor, k: Tensor, window: int | None) -> Tensor:
-    """Which keys each query of a tile sees. The last key is the last query's own."""
+    """The mask of the keys that each query of a tile sees. The last key is the last query's own."""
     lag = k.shape[2] - q.shape[2]
     band = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril_(lag)
     return band if window is None else band.triu_(lag - window + 1)

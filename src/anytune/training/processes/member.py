@@ -13,7 +13,7 @@ from torch import Tensor
 from anytune.errors import InputError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.collectives import device_of_process, sharing_cores
-from anytune.hardware.device import Device, own_random_state
+from anytune.hardware.device import Device, forked_random_state
 from anytune.hardware.memory import (
     FreeMemory,
     free_memory_on,
@@ -100,7 +100,7 @@ class Member:
             if fingerprint(source) != expected:
                 raise InputError(f"Its '{source.name}' has other weights or another config than that of process 0.")
             self._stack.enter_context(planned_arithmetic(self.device, recipe.tf32))
-            self._stack.enter_context(own_random_state(self.device))
+            self._stack.enter_context(forked_random_state(self.device))
             self._stack.enter_context(kept_within(self.device, self._free_memory))
         if parallelism.is_sharded:
             map_large_blocks(self.device)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from anytune.inference.answering import Answerer
+from anytune.inference.generation import BatchGenerator
 from anytune.inference.sampling import sampler_for
 from tests import tiny
 
@@ -53,13 +53,13 @@ def test_predictions_replace_nothing_else_and_are_checked_first(evaluate, tmp_pa
 
 
 def test_ctrl_c_keeps_every_answer_so_far(evaluate, tmp_path, monkeypatch):
-    answers = Answerer.answers
+    answers = BatchGenerator.completions
 
     def interrupted(*args):
         yield from (pair for pair in answers(*args) if pair[0] != 1)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Answerer, "answers", interrupted)
+    monkeypatch.setattr(BatchGenerator, "completions", interrupted)
     outcome = evaluate(tmp_path / "out.jsonl")
     assert outcome.code == 130 and "answers to 2 of 3 rows" in outcome.err
     assert [line["origin"][-1] for line in tiny.read_jsonl(tmp_path / "out.jsonl")] == ["1", "3"]

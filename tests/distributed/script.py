@@ -21,7 +21,7 @@ from anytune.models.fused import decoder
 from anytune.models.network import Network
 from anytune.planner import search
 from anytune.planner.parallelism import Parallelism
-from anytune.training import setup
+from anytune.training import start
 from anytune.training.processes.worker import Worker
 
 
@@ -42,7 +42,7 @@ def apply(trick, patch, is_last):
         patch.setattr(search, "_MAX_TOKENS_TRIED", [32])
     elif trick == "in host":
         in_host = lambda sizing, size, _: replace(sizing, parallelism=Parallelism(size, True, True))  # noqa: E731
-        patch.setattr(setup, "_with_parallelism", in_host)
+        patch.setattr(start, "_with_parallelism", in_host)
     elif trick == "fp16 by choice":
         best = precision._best_precision
         patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))

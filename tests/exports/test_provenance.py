@@ -7,7 +7,7 @@ import pytest
 
 import anytune
 from anytune.exports.options import powershell_line
-from anytune.inference.trained_model import Trained
+from anytune.inference.trained_model import TrainedModel
 from tests import tiny
 
 
@@ -63,7 +63,7 @@ def test_the_system_prompt_goes_with_every_export(recipe, command, tmp_path):
 def test_a_system_prompt_that_windows_has_saved_again_is_the_same(recipe, tmp_path):
     out = anytune.export(anytune.train(**recipe, system="Be\nbrief."), to="peft", out=tmp_path / "peft")
     (out / "system.txt").write_bytes(b"\xef\xbb\xbfBe\r\nbrief.\r\n")
-    assert Trained(str(out), {}).recipe.system == "Be\nbrief."
+    assert TrainedModel(str(out), {}).recipe.system == "Be\nbrief."
 
 
 @pytest.mark.parametrize("has_chats", [False, True])
@@ -93,10 +93,10 @@ def test_a_config_may_change_in_keys_that_change_no_prediction(recipe, tmp_path)
     base = shutil.copytree(recipe["model"], tmp_path / "base")
     run, config = anytune.train(**recipe | {"model": base}).path, json.loads((base / "config.json").read_bytes())
     (base / "config.json").write_text(json.dumps(config | {"use_cache": False, "unsloth_fixed": True}))
-    assert Trained(str(run), {}).base_is_other is False
+    assert TrainedModel(str(run), {}).base_is_other is False
     (base / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
     with pytest.raises(anytune.InputError, match="has changed since training"):
-        Trained(str(run), {})
+        TrainedModel(str(run), {})
 
 
 def test_a_run_of_format_1_cannot_tell_and_goes_on(recipe, command, tmp_path):

@@ -34,7 +34,7 @@ class Ended:
         model.train()
 
     def samples(self, count=2, seconds=1e4, limit=1 << 40):
-        return samples.sample_answers(
+        return samples.generate_samples(
             self.network, self.start, self.result, self.splits, self.encoder, count, seconds, limit
         )
 

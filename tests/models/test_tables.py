@@ -64,7 +64,7 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
 
     # Evaluation and chat must fit where training did.
     tiny.tokenizer().save_pretrained(tmp_path)
-    trained, gpu = trained_model.Trained(str(tmp_path), {"precision": "bf16"}), named_device("rtx4090")
+    trained, gpu = trained_model.TrainedModel(str(tmp_path), {"precision": "bf16"}), named_device("rtx4090")
     trained.device = gpu
     assert not trained._placed().tables_in_host
     monkeypatch.setattr(trained_model, "free_memory_on", lambda *_: free_memory_on(gpu, 3 << 30))

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from anytune.data.batching import Limits, MicroBatch
 from anytune.data.collating import CollatedBatch
-from anytune.inference.passes import Passes
+from anytune.inference.passes import run_passes
+from anytune.inference.scoring import NextTokenLoss
 from anytune.nn.recompute import Recompute
 from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import FlatBatch, Layout
@@ -70,10 +71,10 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     tensors = FlatBatch(ids, Layout.of(LENGTHS, ids.device), torch.arange(len(ids)), ids)
     batch = CollatedBatch(MicroBatch(), tensors, len(ids), ())
     # It makes the gradients, which are counted elsewhere, and runs the trials.
-    Passes(network).summed_loss([batch])
+    run_passes(network, NextTokenLoss(), [batch])
     for level, recompute in LEVELS.items():
         with Counter() as counter:
-            Passes(network, recompute=recompute).summed_loss([batch])
+            run_passes(network, NextTokenLoss(), [batch], recompute=recompute)
         predicted = footprint.activation_bytes(TokenCounts(max(LENGTHS), len(ids), len(ids)), recompute)
         ratios[level] = round(predicted / counter.peak, 2)
     print("ratios", name, keys, ratios)

@@ -17,12 +17,11 @@ from anytune.data.splits import Splits
 from anytune.hardware import memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import named_device
-from anytune.models.loading.source import find_model
 from anytune.models.network import Network
 from anytune.planner import fitting, workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.saved_recipe import read_run_recipe
-from anytune.training.setup import starting_adapter
+from anytune.training.start import find_start
 from benchmarks.shapes import SHAPES
 from tests import tiny
 from tests.parity.compare import prepare
@@ -44,10 +43,9 @@ def rows_of(length, prefix=0, count=16):
 
 
 def planner_for(folder, profile, rows, held_out=(), **keys):
-    source, device = find_model(str(folder)), named_device(profile)
-    recipe, lora, _ = starting_adapter(make_recipe(None, keys), source)
+    start, device = find_start(make_recipe(None, {"model": folder, **keys})), named_device(profile)
     splits = Splits(rows, list(held_out))
-    return fitting.planner_for(recipe, source, device, choose_precision(device), lora, splits)
+    return fitting.planner_for(start.recipe, start.source, device, choose_precision(device), start.lora, splits)
 
 
 @pytest.mark.slow

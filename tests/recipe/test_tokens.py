@@ -13,7 +13,7 @@ from anytune.data.chat.named import FORMATS
 from anytune.data.splits import Input, encoder_for
 from anytune.recipe.files import make_recipe
 from anytune.recipe.foreign.axolotl_data import TEMPLATES
-from anytune.training.method import source_of
+from anytune.training.start import source_of
 from tests import tiny
 from tests.recipe.theirs import TORCHTUNE
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import anytune
 from anytune import InputError
 from anytune.data.examples import Example
-from anytune.inference.trained_model import Trained
+from anytune.inference.trained_model import TrainedModel
 from tests import model_hub, oracle, tiny
 
 IDS = torch.arange(3, 20)[None]
@@ -121,7 +121,7 @@ def test_an_uploaded_run_brings_its_template_and_its_system_prompt(hub, recipe, 
     }
     assert loss_in_eval("owner/run") == loss_in_eval(run)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert Trained("owner/run", {}).recipe.system == "Be brief."
+    assert TrainedModel("owner/run", {}).recipe.system == "Be brief."
     out = anytune.export("owner/run", to="merged", out=tmp_path / "merged")
     assert (out / "system.txt").read_bytes() == b"Be brief.\n"
 

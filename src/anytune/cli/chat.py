@@ -13,7 +13,7 @@ from anytune.data.conversations import RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
 from anytune.inference.sampling import Sampler
-from anytune.inference.trained_model import Trained
+from anytune.inference.trained_model import TrainedModel
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, printable
 from anytune.recipe.files import make_recipe
@@ -38,14 +38,14 @@ def run_chat(
     name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int, sampler: Sampler | None
 ) -> None:
     with quiet_transformers():
-        trained = Trained(name, overrides)
-        trained.tell_if_template_is_ours()
+        trained = TrainedModel(name, overrides)
+        trained.note_if_template_is_default()
         with trained.explaining_failures():
             trained.network()
             _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampler)
 
 
-def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int, sampler: Sampler | None) -> None:
+def _converse(trained: TrainedModel, prompts: Iterable[str], max_new_tokens: int, sampler: Sampler | None) -> None:
     turns = trained.opening()
     for text in prompts:
         try:
@@ -59,14 +59,14 @@ def _converse(trained: Trained, prompts: Iterable[str], max_new_tokens: int, sam
 
 
 def _stream_answer(
-    trained: Trained, turns: list[Turn], max_new_tokens: int, sampler: Sampler | None = None
+    trained: TrainedModel, turns: list[Turn], max_new_tokens: int, sampler: Sampler | None = None
 ) -> tuple[Turn, bool]:
     """Print the answer as it is generated. Returns it, and whether it ended before the token limit."""
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer("The chat", trained.worded(turns), max_new_tokens, show, sampler)
+    result = trained.answer("The chat", trained.chat_as_trained(turns), max_new_tokens, show, sampler)
     print(flush=True)
     return result
 
@@ -101,7 +101,7 @@ def run_demo(overrides: Mapping[str, Any]) -> None:
 
 def _show_answers(title: str, name: str, settings: Mapping[str, Any]) -> None:
     with quiet_transformers():
-        trained = Trained(name, settings)
+        trained = TrainedModel(name, settings)
         trained.network()
         print(f"\n{title}")
         for question in _DEMO_QUESTIONS:

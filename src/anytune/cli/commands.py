@@ -176,12 +176,12 @@ def evaluate(
     generate = generate or predictions is not None
     if max_new_tokens is not None and not generate:
         notify("--max-new-tokens does nothing without --generate.")
-    from anytune.inference.trained_model import Trained
+    from anytune.inference.trained_model import TrainedModel
     from anytune.models.loading.source import quiet_transformers
 
     with quiet_transformers():
-        trained = Trained(run_or_model, overrides)
-        trained.tell_if_template_is_ours()
+        trained = TrainedModel(run_or_model, overrides)
+        trained.note_if_template_is_default()
         with trained.explaining_failures():
             result = trained.evaluate(
                 generate, max_new_tokens or _MAX_NEW_TOKENS, predictions and predictions.expanduser()

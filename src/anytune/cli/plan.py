@@ -15,9 +15,8 @@ from anytune.planner.fitting import planner_for, why_not_fitting
 from anytune.planner.schedule import Schedule, advise_on_lr
 from anytune.planner.search import Planner
 from anytune.recipe.schema import Recipe
-from anytune.training.inheritance import tell_of_inherited
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
-from anytune.training.start import Start, find_start
+from anytune.training.start import Start, find_start, note_inherited
 
 
 def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
@@ -29,7 +28,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
             splits, tokenizer, untrained = _read_rows(start)
         else:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
-    tell_of_inherited(recipe, start.implied_for(splits))
+    note_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
     precision = choose_precision(device, recipe.precision)
     if recipe.tf32:

@@ -14,7 +14,7 @@ from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.errors import TrainingError
 from anytune.hardware.child import dismiss_child
 from anytune.hardware.memory import return_freed_memory
-from anytune.inference.trained_model import Trained
+from anytune.inference.trained_model import TrainedModel
 from anytune.models.adapters.lora import Lora, attach, remove_matrices
 from anytune.models.linears import compute_of, is_transposed
 from anytune.models.loading.load import load_model
@@ -134,7 +134,7 @@ def kl_divergence(expected: Tensor, found: Tensor) -> float:
     return torch.stack(sums).mean().clamp(min=0).item()
 
 
-def probe_ids(trained: Trained, lora: Lora) -> list[int]:
+def probe_ids(trained: TrainedModel, lora: Lora) -> list[int]:
     """A chat as the model was trained to see it, and then the tokens that the adapter has rows for."""
     encoder, turns = trained.encoder, (*trained.opening(), *PROBE_TURNS)
     try:
@@ -150,7 +150,7 @@ def probe_ids(trained: Trained, lora: Lora) -> list[int]:
     return [token for token in ids if token < size][-min(_MOST_TOKENS, trained.source.context_length or _MOST_TOKENS) :]
 
 
-def record_reference(trained: Trained, lora: Lora) -> Reference:
+def record_reference(trained: TrainedModel, lora: Lora) -> Reference:
     model = _load(trained)
     reference = _run(model, trained, lora)
     # The model is full of cycles, and would otherwise last until Python next collects them.
@@ -163,7 +163,7 @@ def record_reference(trained: Trained, lora: Lora) -> Reference:
     return reference
 
 
-def _load(trained: Trained) -> Any:
+def _load(trained: TrainedModel) -> Any:
     """The base, stored as in training."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     storage = choose_storage(source, source.meta_model(), device, compute, trained.recipe.quantize)
@@ -174,7 +174,7 @@ def _load(trained: Trained) -> Any:
     return model
 
 
-def _run(model: Any, trained: Trained, lora: Lora) -> Reference:
+def _run(model: Any, trained: TrainedModel, lora: Lora) -> Reference:
     """It computes in fp32, so that its own rounding hides no fault."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
     masters = set(attach(model, lora).whole.values.values())

@@ -20,7 +20,7 @@ from anytune.exports.reference import (
     read_on_demand,
     record_reference,
 )
-from anytune.inference.trained_model import Trained
+from anytune.inference.trained_model import TrainedModel
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.companion_files import generation_config_of
@@ -41,7 +41,7 @@ class ExportSubject:
     def __init__(self, name: str, overrides: Mapping[str, Any], with_towers: bool = False) -> None:
         self._with_towers = with_towers
         as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
-        self.trained = trained = Trained(name, as_trained)
+        self.trained = trained = TrainedModel(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
         # The second has its tokenizer and its recipe.
         self.folder, self.home = trained.folder, trained.home

@@ -1,4 +1,8 @@
-"""Answers to a few prompts before and after training, for the report."""
+"""Generates the report's samples: greedy completions of a few prompts, before and after training.
+
+The prompts come from the held-out rows, or else from the training rows. A chat is prompted for its first answer, and a
+plain text is continued.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -15,18 +19,19 @@ from anytune.data.splits import Splits
 from anytune.errors import first_line
 from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import free_memory_on, peak_bytes
-from anytune.inference.answering import Answerer, Prompt, shared_start, tokens_that_fit
-from anytune.inference.generation import Written
+from anytune.inference.generation import BatchGenerator, Completion, Prompt, common_prefix, tokens_that_fit
 from anytune.models.adapters.lora import Lora
 from anytune.models.network import Network
 from anytune.nn.instances import running_device
 from anytune.notices import abridged, notify
 
-# A continuation starts from this many tokens of a text. An answer may be twice the expected one, within these bounds.
-_OPENING_TOKENS, _LEAST_NEW_TOKENS, _MOST_NEW_TOKENS = 48, 24, 160
-# Keys and values for so few tokens take less memory than the optimiser gave back.
-_LEAST_HELD_TOKENS = 256
-_CHARACTERS = 1200
+# A plain text is continued after at most this many tokens.
+_OPENING_TOKENS = 48
+# A completion may be twice as long as the expected one, within these bounds.
+_LEAST_NEW_TOKENS, _MOST_NEW_TOKENS = 24, 160
+# A KV cache of so few tokens takes less memory than the optimiser has given back.
+_LEAST_CACHE_TOKENS = 256
+_CHARACTERS_SHOWN = 1200
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,11 @@ class _Case:
 
 
 def seconds_allowed(seconds_trained: float) -> float:
-    """A tenth of a short run, up to 4 s; a fiftieth of a long one, up to a minute."""
+    """The time for samples: a tenth of a short run, up to 4 s, or a fiftieth of a long one, up to a minute."""
     return max(min(seconds_trained / 10, 4.0), min(seconds_trained / 50, 60.0))
 
 
-def sample_answers(
+def generate_samples(
     network: Network,
     start: Lora,
     result: Lora,
@@ -56,32 +61,32 @@ def sample_answers(
     seconds_trained: float,
     limit_bytes: int,
 ) -> list[dict[str, Any]]:
-    """`result` is on the model, and is there again afterwards. A failure is told, and costs only the samples."""
+    """The `samples` of run.json. `result` is the adapter on the model. A failure is noted, and never raised."""
     samples: list[dict[str, Any]] = []
     if not count:
         return samples
     seconds, started, was_training = seconds_allowed(seconds_trained), time.monotonic(), network.model.training
     try:
-        frame = _Frame(encoder)
-        cases = _choose(splits.held_out or splits.training, count, frame)
-        most_tokens = max(tokens_that_fit(network, limit_bytes - _held_bytes(network)), _LEAST_HELD_TOKENS)
-        if too_long := [case for case in cases if len(case.ids) + case.prompt.most_new_tokens > most_tokens]:
+        markup = _ChatMarkup(encoder)
+        cases = _choose(splits.held_out or splits.training, count, markup)
+        max_tokens = max(tokens_that_fit(network, limit_bytes - _used_bytes(network)), _LEAST_CACHE_TOKENS)
+        if too_long := [case for case in cases if len(case.ids) + case.prompt.max_new_tokens > max_tokens]:
             notify(
-                f"{len(too_long)} of {len(cases)} sample prompts are too long to answer in the memory that there is."
+                f"{len(too_long)} of {len(cases)} sample prompts are too long for the free memory, and are left out."
             )
             cases = [case for case in cases if case not in too_long]
-        samples += [frame.sample(case, held_out=bool(splits.held_out)) for case in cases]
-        answerer = Answerer(
-            network, encoder.replies, max(tokens_that_fit(network, _spare_bytes(network)), _LEAST_HELD_TOKENS)
+        samples += [markup.sample(case, held_out=bool(splits.held_out)) for case in cases]
+        generator = BatchGenerator(
+            network, encoder.replies, max(tokens_that_fit(network, _spare_bytes(network)), _LEAST_CACHE_TOKENS)
         )
-        prompts = [_within_context(case.prompt, answerer.context) for case in cases]
-        for index, written in answerer.answers(prompts, seconds * 2 / 3):
-            samples[index]["after"] = frame.answer(written)
+        prompts = [_within_context(case.prompt, generator.context) for case in cases]
+        for index, completion in generator.completions(prompts, seconds * 2 / 3):
+            samples[index]["after"] = markup.answer(completion)
         answered = [index for index, sample in enumerate(samples) if sample["after"]]
         with _starting_weights(start, result):
             seconds_left = max(seconds - (time.monotonic() - started), seconds / 3)
-            for index, written in answerer.answers([prompts[index] for index in answered], seconds_left):
-                samples[answered[index]]["before"] = frame.answer(written)
+            for index, completion in generator.completions([prompts[index] for index in answered], seconds_left):
+                samples[answered[index]]["before"] = markup.answer(completion)
         if len(answered) < len(cases):
             notify(f"there was time for {len(answered)} of {len(cases)} sample answers; 'anytune eval' gives more.")
     except Exception as error:  # The adapter is saved, and any model's own code may run here.
@@ -91,8 +96,8 @@ def sample_answers(
     return [sample for sample in samples if sample["after"]]
 
 
-class _Frame:
-    """What the template writes around a question, found by rendering small chats."""
+class _ChatMarkup:
+    """The markup that the chat template puts around a question, found by rendering small chats."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.replies = encoder.replies
@@ -102,9 +107,9 @@ class _Frame:
             (Turn("user", "x"), Turn("assistant", "y"), Turn("user", "7")),
         ]
         first, second, longer = (encoder.prompt_ids(Conversation(turns), set()) for turns in chats)
-        self._before_answer = _shared_end(first, second)
+        self._before_answer = _common_suffix(first, second)
         self._after_question = self.replies.decoded(self._before_answer)
-        around = self.replies.decoded(_shared_end(first, longer))
+        around = self.replies.decoded(_common_suffix(first, longer))
         self._before_question = around.removesuffix(self._after_question).removesuffix("7").strip()
 
     def case(self, example: Example) -> _Case:
@@ -118,9 +123,8 @@ class _Frame:
                 return _Case(example.origin, ids[:start], ids[start : start + _OPENING_TOKENS], is_chat=False)
         stops = (i + 1 for i in range(start, len(ids)) if ids[i] in self.replies.stop_ids)
         untrained = (i for i in range(start, len(ids)) if labels[i] == IGNORED)
-        return _Case(
-            example.origin, ids[:start], ids[start : min(next(stops, len(ids)), next(untrained, len(ids)))], True
-        )
+        end = min(next(stops, len(ids)), next(untrained, len(ids)))
+        return _Case(example.origin, ids[:start], ids[start:end], is_chat=True)
 
     def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
         prompt = self.replies.decoded(case.ids)
@@ -136,26 +140,26 @@ class _Frame:
             "after": None,
         }
 
-    def answer(self, written: Written) -> dict[str, Any]:
-        return {"text": self._shown(written.text), "finished": written.finished}
+    def answer(self, completion: Completion) -> dict[str, Any]:
+        return {"text": self._shown(completion.text), "finished": completion.finished}
 
     def _shown(self, text: str) -> str:
-        return abridged(self.replies.shown(text).strip(), _CHARACTERS)
+        return abridged(self.replies.shown(text).strip(), _CHARACTERS_SHOWN)
 
 
-def _shared_end(first: list[int], second: list[int]) -> list[int]:
-    return shared_start([first[::-1], second[::-1]])[::-1]
+def _common_suffix(first: list[int], second: list[int]) -> list[int]:
+    return common_prefix([first[::-1], second[::-1]])[::-1]
 
 
-def _choose(rows: Sequence[Example], count: int, frame: _Frame) -> list[_Case]:
-    """Different prompts, spread over the half of the rows whose answers start soonest, or else are shortest."""
+def _choose(rows: Sequence[Example], count: int, markup: _ChatMarkup) -> list[_Case]:
+    """Distinct prompts, evenly spaced over the half of the rows that have the shortest prompts."""
     order = np.lexsort((lengths_of(rows), first_labels_of(rows)))
-    parallelism = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)
-    # The others stand in for copies.
+    preferred = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)
+    # Further rows take the place of duplicates.
     spare = np.linspace(0, len(order) - 1, 8 * count).astype(int)
     cases: dict[tuple[int, ...], _Case] = {}
-    for place in dict.fromkeys([*parallelism.tolist(), *spare.tolist()]):
-        case = frame.case(rows[order[place]])
+    for place in dict.fromkeys([*preferred.tolist(), *spare.tolist()]):
+        case = markup.case(rows[order[place]])
         cases.setdefault(tuple(case.ids), case)
         if len(cases) == count:
             break
@@ -166,7 +170,7 @@ def _device_of(network: Network) -> Device:
     return describe(running_device(network.model.get_input_embeddings()))
 
 
-def _held_bytes(network: Network) -> int:
+def _used_bytes(network: Network) -> int:
     model, device = network.model, _device_of(network)
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return free_memory_on(device, None).taken_bytes if device.is_cpu else weights
@@ -174,18 +178,18 @@ def _held_bytes(network: Network) -> int:
 
 def _spare_bytes(network: Network) -> int:
     """How far memory may grow before it passes training's peak."""
-    return peak_bytes(_device_of(network)) - _held_bytes(network)
+    return peak_bytes(_device_of(network)) - _used_bytes(network)
 
 
 def _within_context(prompt: Prompt, context: float) -> Prompt:
-    """With dynamic RoPE, a prompt may be longer than the context that the config names."""
-    free_memory = context - len(prompt.ids)
-    return Prompt(prompt.ids, int(min(prompt.most_new_tokens, free_memory))) if free_memory > 0 else prompt
+    """Stop at the end of the context. A prompt that is already beyond it, as dynamic RoPE allows, is not limited."""
+    left = context - len(prompt.ids)
+    return Prompt(prompt.ids, int(min(prompt.max_new_tokens, left))) if left > 0 else prompt
 
 
 @contextmanager
 def _starting_weights(start: Lora, result: Lora) -> Iterator[None]:
-    """The trained values are set aside and never written to, so nothing that happens here can harm them."""
+    """Run the model as it was before step 1. The trained values are set aside, and never written to."""
     parameters, first = result.trained_tensors(), start.trained_tensors()
     trained = {name: parameter.data for name, parameter in parameters.items()}
     try:

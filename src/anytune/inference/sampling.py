@@ -1,4 +1,4 @@
-"""Draws tokens at a temperature. It imports no torch, so that bad settings are refused at once."""
+"""Samples tokens with a temperature, top-k and top-p. No torch is imported, so bad flags are refused at once."""
 
 import math
 import random
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Sampler:
-    """It has a random state of its own, on the host, so a seed draws alike on every device."""
+    """Draws tokens from a random state of its own, on the host, so that a seed draws alike on every device."""
 
     def __init__(self, temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> None:
         self.temperature, self.top_p, self.top_k = temperature, top_p or 1.0, top_k
@@ -19,7 +19,7 @@ class Sampler:
         self._random = random.Random(None if seed is None else str(seed))
 
     def draw(self, logits: "Tensor") -> int:
-        """One token for [vocabulary]. Top-k applies first, and top-p to what it leaves."""
+        """One token from `logits` [vocabulary]. Top-k applies first, and top-p to what it leaves."""
         logits, tokens = logits.cpu().double().sort(descending=True, stable=True)
         summed = ((logits[: self.top_k] - logits[0]) / self.temperature).exp().cumsum(0)
         kept = summed[: int((summed < self.top_p * summed[-1]).sum()) + 1]
@@ -27,7 +27,7 @@ class Sampler:
 
 
 def sampler_for(temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> Sampler | None:
-    """None for greedy answers."""
+    """The sampler for these flags, or None for greedy generation."""
     if not 0 <= temperature < math.inf:
         raise InputError(f"--temperature is {temperature}, but should be 0 for greedy answers, or a number above it.")
     if top_p is not None and not 0 < top_p <= 1:

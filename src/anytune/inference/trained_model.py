@@ -22,16 +22,23 @@ from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
-from anytune.inference.answering import Answerer, Prompt, tokens_that_fit
-from anytune.inference.exact_match import Question, exact_match, questions_in
-from anytune.inference.generation import generate
-from anytune.inference.overlap import count_trained_on, training_digests
-from anytune.inference.predictions import check_predictions
+from anytune.inference.evaluation import (
+    Question,
+    check_predictions,
+    count_trained_on,
+    exact_match,
+    questions_in,
+    training_digests,
+)
+from anytune.inference.generation import BatchGenerator, Prompt, generate, tokens_that_fit
 from anytune.inference.sampling import Sampler
 from anytune.inference.scoring import ROWS_AT_A_TIME, mean_loss
+from anytune.model_types import Tokenizer
 from anytune.models.adapters.lora import Lora, attach
+from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
 from anytune.models.loading.load import load_model, refuse_if_not_causal
+from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
@@ -41,11 +48,10 @@ from anytune.recipe.files import make_recipe
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
 from anytune.runs.record import run_folder_of
 from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, prompt_keys, trained_system, trained_values
-from anytune.training.method import source_of
 
 
 class _ContextIsFullError(InputError):
-    pass
+    """A prompt leaves no space in the model's context for a completion."""
 
 
 def _check_names_base(name: str, is_adapter: bool, base: str) -> None:
@@ -57,20 +63,20 @@ def _check_names_base(name: str, is_adapter: bool, base: str) -> None:
         raise InputError(f"--model names the base of an adapter, but '{name}' is no adapter. Leave it out.")
 
 
-class Trained:
-    """Reading it checks everything; weights load on first use."""
+class TrainedModel:
+    """A model with the adapter, tokenizer and recipe of its run. It is checked at once, and loads on first use."""
 
     def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
         self.name, self._overrides = name, dict(overrides)
         opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
-        # The folder that was named, and the one with its tokenizer and its recipe.
+        # `folder` is the one that was named, such as a checkpoint. `home` has its tokenizer and its recipe.
         self.adapter, self.folder, self.home = opened.adapter, opened.folder, run_folder_of(opened.folder)
         self._record = {} if opened.is_on_hub and self.adapter is None else record_of(self.folder)
         self.is_full_run = bool(self._record) and self.adapter is None
         if "model" in overrides:
             _check_names_base(name, self.adapter is not None, str(overrides["model"]))
         elif opened.is_on_hub and self.adapter is not None:
-            # It has chosen the adapter's commit, and the adapter names its base's.
+            # The revision has chosen the adapter's commit, and the adapter names its base's.
             self._overrides.pop("revision", None)
         values = trained_values(name, opened, self._record, overrides)
         self._given_system = values.get("system")
@@ -85,25 +91,27 @@ class Trained:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
         self.device = choose_device(recipe.device)
         self.precision = choose_precision(self.device, recipe.precision)
-        self.source = source_of(recipe)
+        source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
+        self.source = with_rope_scaling(source, recipe.rope_scaling or None)
+        # Whether the base differs from the one that the adapter was trained on; None if that is unknown.
         self.base_is_other = None
         if self.adapter is not None:
             self.adapter = self.adapter.fitted_to(self.source.meta_model(), name)
             is_named = not self._overrides.keys().isdisjoint({"model", "revision"})
-            way_on = "Give the original with --model, or name this one there to use it anyway"
-            is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, way_on)
+            advice = "Give the original with --model, or name this one there to use it anyway"
+            is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, advice)
             self.base_is_other = None if opened.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
         self._longest_row = max_length_for(recipe, self.source)
         self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
         self._network: Network | None = None
 
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> Tokenizer:
         return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
 
     @property
     def public_keys(self) -> dict[str, Any]:
-        """What an export must keep of the recipe, beside its tokenizer and its system prompt."""
+        """The recipe keys that an export needs to be prompted as trained, beside its tokenizer and system prompt."""
         keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
         return {
             key: x for key, x in keys.items() if key != "alpaca_preamble" or not writes_alpaca(self.encoder.tokenizer)
@@ -114,13 +122,13 @@ class Trained:
         """Whether a question is put in Alpaca's wording, as most of the training rows were."""
         return "alpaca_preamble" in self.public_keys
 
-    def worded(self, turns: Sequence[Turn]) -> Conversation:
-        """The chat as the model was trained to be asked. An Alpaca row's history has no preamble."""
+    def chat_as_trained(self, turns: Sequence[Turn]) -> Conversation:
+        """The chat, with Alpaca's preamble on its last turn if training had that. Earlier turns never have it."""
         *earlier, last = turns
         asked = replace(last, content=with_preamble(last.content)) if self.asks_with_preamble else last
         return Conversation((*earlier, asked))
 
-    def tell_if_template_is_ours(self) -> None:
+    def note_if_template_is_default(self) -> None:
         if self.encoder.template_name == FOR_BASE_MODELS:
             notify(NO_TEMPLATE)
 
@@ -142,22 +150,28 @@ class Trained:
         return self._network
 
     def _placed(self) -> Storage:
-        """A large table stays in the host wherever training one row would leave it there."""
-        ids, lora = [0] * self._longest_row, self.adapter.lora if self.adapter else Lora()
-        model = self.source.meta_model(), self.storage, self.device, free_memory_on(self.device, None), lora
-        return Sizing(*model, [Example("", ids, ids)], 1, len(ids)).with_tables_placed().storage
+        """The storage, with large embedding tables in host memory if training one row would leave them there."""
+        ids = [0] * self._longest_row
+        return self._sizing(self._lora, [Example("", ids, ids)], batch_size=1).with_tables_placed().storage
 
     def _workspace(self, rows: Sequence[Example]) -> Workspace:
-        """Planned as for training, which needs more. If even that does not fit, it is tried a row at a time."""
-        model = self.source.meta_model(), self.storage, self.device, free_memory_on(self.device, None), Lora()
-        planner = Sizing(*model, rows, ROWS_AT_A_TIME, int(lengths_of(rows).max())).planner(self.network())
+        """Evaluation is planned like training, which needs more memory. If no plan fits, the smallest is tried."""
+        planner = self._sizing(Lora(), rows, ROWS_AT_A_TIME).planner(self.network())
         return Workspace(self.network(), planner, planner.plan())
+
+    def _sizing(self, lora: Lora, rows: Sequence[Example], batch_size: int) -> Sizing:
+        free_memory, longest = free_memory_on(self.device, None), int(lengths_of(rows).max())
+        return Sizing(self.source.meta_model(), self.storage, self.device, free_memory, lora, rows, batch_size, longest)
+
+    @property
+    def _lora(self) -> Lora:
+        return self.adapter.lora if self.adapter else Lora()
 
     @cached_property
     def _vocabulary(self) -> int:
-        return (self.adapter.lora if self.adapter else Lora()).tokens.vocabulary_on(self.source.meta_model())
+        return self._lora.tokens.vocabulary_on(self.source.meta_model())
 
-    def _check_has_rows_for(self, ids: Iterable[int]) -> None:
+    def _check_in_vocabulary(self, ids: Iterable[int]) -> None:
         if (highest := max(ids, default=0)) >= (size := self._vocabulary):
             token = self.encoder.tokenizer.convert_ids_to_tokens(highest)
             raise InputError(
@@ -166,6 +180,7 @@ class Trained:
             )
 
     def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
+        """The fields of `anytune eval`'s result, on the recipe's data."""
         if predictions is not None:
             check_predictions(predictions, self.recipe)
         recipe = self.recipe
@@ -174,8 +189,8 @@ class Trained:
         given = Input.of(recipe, self.source, needs_columns="columns" in self._overrides)
         dataset = given.read(self.source, self.encoder)
         refuse_unusable(dataset, self.source)
-        self._check_has_rows_for(dataset.added_ids)
-        asked = self._asked(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
+        self._check_in_vocabulary(dataset.added_ids)
+        asked = self._with_prompts(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)
         overlap = self._overlap(dataset) if self._record and not is_detached_checkpoint(self.folder) else {}
         self._longest_row = int(lengths_of(dataset.examples).max())
@@ -188,17 +203,17 @@ class Trained:
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
         result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(dataset.examples)}
         if generates:
-            most_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
-            answerer = Answerer(self.network(), self.encoder.replies, most_tokens)
-            result["exact_match"] = exact_match(answerer, asked, predictions)
+            cache_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
+            generator = BatchGenerator(self.network(), self.encoder.replies, cache_tokens)
+            result["exact_match"] = exact_match(generator, asked, predictions)
         return result | overlap
 
     def _overlap(self, dataset: Dataset) -> dict[str, int]:
         digests = training_digests(self.home, self._record, self.source, self._tokenizer, self.recipe)
         return count_trained_on(self.name, dataset.examples, digests)
 
-    def _asked(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
-        """A row that was cut for the loss may have its last answer beyond the context."""
+    def _with_prompts(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
+        """Each question with its prompt. Those whose prompt fills the model's context are left out, with a note."""
         asked, refusals = [], []
         for question in questions:
             try:
@@ -208,7 +223,9 @@ class Trained:
         if not asked:
             raise refusals[0]
         if refusals:
-            notify(f"exact_match leaves out {count(len(refusals), 'row')}, such as {refusals[0]}")
+            notify(
+                f"exact_match leaves out {count(len(refusals), 'row')} with too long a prompt, such as {refusals[0]}"
+            )
         return asked
 
     def _prompt(self, origin: str, chat: Conversation, max_new_tokens: int, remarks: set[str]) -> Prompt:
@@ -216,7 +233,7 @@ class Trained:
             ids = self.encoder.prompt_ids(chat, remarks)
         except RowError as error:
             raise InputError(f"{origin}: {error}.") from error
-        self._check_has_rows_for(ids)
+        self._check_in_vocabulary(ids)
         context = self.source.context_length or len(ids) + max_new_tokens
         if len(ids) >= context:
             raise _ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
@@ -230,14 +247,14 @@ class Trained:
         on_text: Callable[[str], None] | None = None,
         sampler: Sampler | None = None,
     ) -> tuple[Turn, bool]:
-        """The answer, greedy without `sampler`, and whether the model ended it. With `on_text`, remarks are told."""
+        """The model's next turn, and whether the model ended it. With `on_text`, remarks on the chat become notes."""
         remarks: set[str] = set()
         prompt = self._prompt(origin, chat, max_new_tokens, remarks)
         for remark in sorted(remarks) if on_text else ():
             notify_once(f"{remark}.")
         input_ids, replies = torch.tensor([prompt.ids], device=self.device.torch_device), self.encoder.replies
-        written = generate(self.network().model, input_ids, replies, prompt.most_new_tokens, on_text, sampler)
-        return replies.turn(written.text), written.finished
+        completion = generate(self.network().model, input_ids, replies, prompt.max_new_tokens, on_text, sampler)
+        return replies.turn(completion.text), completion.finished
 
     def opening(self) -> list[Turn]:
         """The turns with which a new chat starts."""

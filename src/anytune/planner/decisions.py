@@ -1,5 +1,6 @@
 """A plan as topics, each a choice with its reason, and the ways to print one: whole, as JSON, or in brief."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 OWN_CODE = "the model's own"
 _HARDWARE = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
+_BRIEF_TOPICS = ("model", "context", "method", "data", "device", "processes", "steps", "memory")
 # A step runs at about this share of a bare matmul's rate, as profiled for SmolLM2-135M in fp32 on a CPU.
 _SHARE_OF_MATMUL_RATE = 0.6
 
@@ -75,37 +77,60 @@ def describe_time(planner: "Planner", memory: "MemoryPlan", steps: int, dtype: t
     if seconds < 50:
         time = "under a minute"
     elif seconds < 90 * 60:
-        time = count(round(seconds / 60), "minute")
+        time = f"about {count(round(seconds / 60), 'minute')}"
     else:
-        time = f"{seconds / 3600:,.1f} hours"
-    return Decision(time, f"a rough guess, from the arithmetic and {rate / 1e9:,.0f} GFLOP/s measured here")
+        time = f"about {seconds / 3600:,.1f} hours"
+    return Decision(time, f"rough: from the arithmetic, at {rate / 1e9:,.0f} GFLOP/s measured here")
 
 
 def print_plan(plan: Plan, workspace: "Workspace", steps_left: int) -> None:
-    """Print the topics that a user decides on, as `train` starts. Any other that they should know of becomes a note."""
-    lora, dtype = workspace.planner.sizing.lora, workspace.network.dtype
+    """Print the topics that a user decides on, as `train` starts. What else the user should know follows as notes."""
+    lora = workspace.planner.sizing.lora
     if lora.whole.is_model:
         method = plan["method"].value
     else:
-        adapter = plan["adapter"].value
-        # The adapted modules are the longest part, and the recipe names them.
-        method = f"{'' if lora.is_dora or lora.rslora else 'LoRA, '}{adapter.partition(' on ')[0]}:"
-        method += f"{adapter.rpartition(':')[2]}; base in {plan['weights'].value}"
-    brief = {
-        "model": plan["model"].value,
+        rank = max((weights.rank for weights in lora.modules.values()), default=0)
+        values = sum(tensor.numel() for tensor in lora.trained_tensors().values())
+        method = f"{'DoRA' if lora.is_dora else 'LoRA'} of rank {rank}, {count(values, 'trainable value')}"
+        method += f"; base in {plan['weights'].value}"
+    values_of = {topic: decision.value for topic, decision in plan.items()} | {
         "method": method,
-        "data": plan["data"].value,
-        "device": f"{plan['device'].value}, {plan['precision'].value}",
-        **({"processes": plan["processes"].value} if "processes" in plan else {}),
-        "steps": plan["steps"].value,
+        "device": f"{plan['device'].value}, in {plan['precision'].value}",
         "memory": plan["memory"].reason,
     }
-    time = describe_time(workspace.planner, workspace.memory, steps_left, dtype)
-    lines = lines_of({topic: Decision(value) for topic, value in brief.items()} | {"time": time})
-    say("\n".join(["Plan (in full: 'anytune plan', or the run's report)", *lines]))
+    brief = {topic: Decision(values_of[topic]) for topic in _BRIEF_TOPICS if topic in values_of}
+    brief["time"] = describe_time(workspace.planner, workspace.memory, steps_left, workspace.network.dtype)
+    # A run that cannot become a GGUF may not be worth starting.
+    if "gguf" not in plan["exports"].value:
+        brief["exports"] = plan["exports"]
+    say("\n".join(["Plan ('anytune plan' and the run's report have the details)", *lines_of(brief)]))
     for note in _notes(plan, workspace):
         notify(f"{note}.")
 
 
-def _notes(plan: Plan, workspace: "Workspace") -> list[str]:
-    return []
+def _notes(plan: Plan, workspace: "Workspace") -> Iterator[str]:
+    """What changes the result, or makes the run slow, and is not in the brief plan. Kernels note their own failures."""
+    sizing, recompute = workspace.planner.sizing, workspace.memory.recompute
+    if plan["model"].reason:
+        yield plan["model"].reason
+    if "tokens" in plan:
+        yield f"special tokens ({plan['tokens'].reason}): {plan['tokens'].value}"
+    # A dense model's unadapted layers are the head, or the user's own choice.
+    is_unusual = "experts" in plan or sizing.lora.whole.unties(sizing.meta_model)
+    if is_unusual and "adapter" in plan and plan["adapter"].reason:
+        yield plan["adapter"].reason
+    if sizing.recompute == "auto" and (recompute.mlps or recompute.layers):
+        yield f"memory is short, so steps are slower: {workspace.memory.summary}"
+    if sizing.reference:
+        return
+    for topic in ("layers", "experts", "head"):
+        if topic in plan and plan[topic].value.startswith(OWN_CODE):
+            yield f"the {topic} will be {plan[topic].value}, which is slower: {plan[topic].reason}"
+    if workspace.network.packing == "flat":
+        if plan["layers"].reason:
+            yield plan["layers"].reason
+        return
+    if plan["rows"].reason:
+        yield f"rows run one at a time, which is slower: {plan['rows'].reason}"
+    if plan["attention"].reason:
+        yield f"the model's own attention runs, and {plan['attention'].reason}"

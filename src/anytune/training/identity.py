@@ -1,6 +1,11 @@
-"""What makes a run the run that it is, so that `--resume` goes on only with that one."""
+"""A run's identity: the settings and inputs that must be unchanged for `--resume` to continue the run.
+
+The last three functions serve runs that began in format 1 of the run folder, whose release read some data differently.
+"""
 
 import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +14,7 @@ from typing import Any
 import torch
 import xxhash
 
+from anytune.data.audit import Audit
 from anytune.data.readers.sources import portable
 from anytune.data.splits import Splits
 from anytune.errors import InputError
@@ -17,31 +23,40 @@ from anytune.models.loading.checkpoint import computation_fingerprint, fingerpri
 from anytune.models.loading.source import ModelSource
 from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
 from anytune.recipe.schema import Recipe
-from anytune.runs.saved_recipe import implied_keys
+from anytune.runs import atomic
+from anytune.runs.claim import EarlierRun
+from anytune.runs.format_1 import candidate_recipes
+from anytune.runs.record import RECORD_FILE, ignore_private_files
+from anytune.runs.saved_recipe import implied_keys, read_run_recipe
+from anytune.runs.trained_recipe import prompt_files, prompt_keys, read_system
 
 _LONGEST_SHOWN = 60
 
 
 class ChangedError(InputError):
-    pass
+    """A resume was refused, since the recipe or its inputs differ from the run's."""
 
 
 @dataclass(frozen=True)
 class Identity:
+    """run.json stores these fields by name."""
+
+    # The recipe keys that decide what is learned.
     settings: dict[str, Any]
+    # Digests of the model, the starting adapter, the adapted modules and the tokenised rows.
     fingerprints: dict[str, str | None]
-    # A template that writes the date writes this one.
+    # When the run first started. A chat template that writes the date gets this date on every resume.
     started: str
-    # Where its inputs were found.
+    # Where the base model and the starting adapter were found.
     model: str
     commit: str | None
     init_adapter: str | None
     asked_revision: str | None
     # Digests of the recipe, as it was given and as it was resolved.
     recipes: list[str | None]
-    # The values that it took for keys which its command did not set: inherited ones, or those that format 1 meant.
+    # Values for keys that the run's command did not set: inherited ones, or those that format 1 implied.
     implied: dict[str, Any] = field(default_factory=dict)
-    # The commit that each branch of its Hub data was at.
+    # The commit that each branch of the run's Hub data was at.
     data_commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -52,18 +67,18 @@ class Identity:
             raise InputError(f"The run.json of '{out}' is damaged. Remove it, to resume from a checkpoint.") from None
 
     def pinned(self, model: str, revision: str | None) -> str | None:
-        """A branch may have moved since the run began."""
+        """The revision to resume with: the run's commit, since a branch may have moved, unless another is given."""
         return self.commit if model == self.model and revision in (None, self.asked_revision) else revision
 
     def began_at(self, init_adapter: str | None) -> bool:
         return init_adapter is not None and str(Path(init_adapter).expanduser().resolve()) == self.init_adapter
 
     def was_given(self, recipe: Recipe) -> bool:
-        """Whether the recipe names the same things as before, whatever has become of them."""
-        return (digest := _of_recipe(recipe)) is not None and digest in self.recipes
+        """Whether the recipe names the same inputs as the run's did, even if those have since changed or gone."""
+        return (digest := _recipe_digest(recipe)) is not None and digest in self.recipes
 
-    def refuse_changes(self, now: "Identity", out: Path, if_misread: str) -> None:
-        """`if_misread` is the way on for a run whose rows this release may read differently, and else empty."""
+    def refuse_changes(self, now: "Identity", out: Path, advice: str) -> None:
+        """Raise ChangedError, naming each difference from `now`. `advice` is the run's `format_1_advice`."""
         # A key that is newer than the run had its default, unless its migration says otherwise.
         before = {key: Recipe.model_fields[key].default for key in now.settings} | self.implied | self.settings
         keys = {
@@ -85,10 +100,10 @@ class Identity:
         if rows := [name for name in ("data", "eval_data") if name in differs]:
             # Rows that are held out of `data` change with it.
             rows = ["data"] if now.settings["eval_split"] else rows
-            vague = f"{' and '.join(rows)} now give{'s' * (len(rows) == 1)} other rows, tokens or labels"
+            vague = f"{' and '.join(rows)} now {'gives' if len(rows) == 1 else 'give'} other rows, tokens or labels"
             changes += [change for key, change in keys.items() if key in DATA_KEYS] or [vague]
-        if rows and if_misread:
-            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {if_misread}")
+        if rows and advice:
+            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {advice}")
         if changes:
             flag = "--model" if self.settings.get("method") == "full" else "--init-adapter"
             raise ChangedError(
@@ -100,25 +115,34 @@ class Identity:
 def identify(
     asked: Recipe, recipe: Recipe, source: ModelSource, splits: Splits, start: Lora, started: datetime
 ) -> Identity:
+    """`asked` is the recipe as the user gave it, and `recipe` the resolved one."""
     settings = {
         key: getattr(recipe, key) for key in Recipe.model_fields if key not in RUNTIME_KEYS | COMPARED_BY_CONTENT
     }
-    # It decides which states could be the best.
+    # With keep_best, eval_every decides which steps could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
         "model": fingerprint(source),
         "computation": computation_fingerprint(source),
-        "init_adapter": recipe.init_adapter and _of_adapter(start),
+        "init_adapter": recipe.init_adapter and _adapter_digest(start),
         "targets": xxhash.xxh3_64_hexdigest(" ".join(sorted(start.modules)).encode()),
         **splits.fingerprints,
     }
-    as_stored = json.loads(json.dumps(settings, default=str))
-    places = source.name, source.commit, recipe.init_adapter, asked.revision
-    return Identity(as_stored, fingerprints, started.isoformat(), *places, [_of_recipe(asked), _of_recipe(recipe)])
+    return Identity(
+        # Through JSON, so that they compare equal with the stored settings.
+        settings=json.loads(json.dumps(settings, default=str)),
+        fingerprints=fingerprints,
+        started=started.isoformat(),
+        model=source.name,
+        commit=source.commit,
+        init_adapter=recipe.init_adapter,
+        asked_revision=asked.revision,
+        recipes=[_recipe_digest(asked), _recipe_digest(recipe)],
+    )
 
 
-def _of_recipe(recipe: Recipe) -> str | None:
-    """None if it holds rows, and not just their names."""
+def _recipe_digest(recipe: Recipe) -> str | None:
+    """None if the recipe holds rows themselves, and not just the names of files."""
     # The digests of format 1 were made without the migrated keys.
     values = {key: getattr(recipe, key) for key in recipe.model_fields_set - RUNTIME_KEYS - MIGRATED_KEYS}
     for key in {"data", "eval_data"} & values.keys():
@@ -134,8 +158,50 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 
-def _of_adapter(lora: Lora) -> str:
+def _adapter_digest(lora: Lora) -> str:
     digest = xxhash.xxh3_128(repr(sorted((name, lora.scale(x)) for name, x in lora.modules.items())).encode())
     for _, tensor in sorted(lora.trained_tensors().items()):
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def read_as_in_format_1(
+    recipe: Recipe, fingerprints: Mapping[str, str | None], read: Callable[[Recipe], tuple[Splits, Audit]]
+) -> tuple[Recipe, Splits, Audit]:
+    """The recipe whose rows have the run's `fingerprints`, and those rows. If there is none, `recipe` and its rows.
+
+    Format 1 chose more files from a folder or a glob, so the candidates list those files by name.
+    """
+    for candidate in (recipe, *candidate_recipes(recipe)):
+        with suppress(InputError):
+            splits, audit = read(candidate)
+            if splits.fingerprints.items() <= fingerprints.items():
+                return candidate, splits, audit
+    return recipe, *read(recipe)
+
+
+def format_1_advice(out: Path, resumed: EarlierRun) -> str:
+    """What to do if a run of format 1 cannot be resumed since its rows read differently; "" for any other run."""
+    if resumed.record["format_version"] > 1:
+        return ""
+    cause = (
+        "If its data has changed, put that back. If not, this release "
+        "reads that data differently from the one that began the run"
+    )
+    if (weights := out if resumed.is_finished else resumed.checkpoint and resumed.checkpoint.path) is None:
+        return f"{cause}. It has saved nothing yet, so start it again with --overwrite."
+    result, flag = ("model", "--model") if resumed.record.get("result") == "model" else ("adapter", "--init-adapter")
+    return f"{cause}. Its {result} still opens, and a new run with another --out goes on from it: {flag} '{weights}'."
+
+
+def upgrade_finished_run(out: Path, finished: EarlierRun) -> None:
+    """Give a finished run of format 1 the files that let it be uploaded, and be prompted without its data."""
+    if (record := finished.record)["format_version"] > 1:
+        return
+    ignore_private_files(out)
+    files = prompt_files(read_system(out), prompt_keys(read_run_recipe(out), record))
+    # A file of such a name that is there already may be the user's.
+    if lacking := [name for name in files if not (out / name).exists()]:
+        for name in lacking:
+            atomic.write_bytes(out / name, files[name])
+        atomic.write_json(out / RECORD_FILE, record | {"files": sorted({*record["files"], *lacking})})

@@ -42,15 +42,12 @@ from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import EarlierRun, check_usable
 from anytune.runs.saved_recipe import began_in_format_1
 from anytune.runs.tensor_files import saved_weights
-from anytune.training import format_1
+from anytune.training import identity as format_1
 from anytune.training.identity import Identity, identify
-from anytune.training.inheritance import tell_of_inherited
-from anytune.training.method import method_of
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_token_rows
 from anytune.training.processes import assembly
 from anytune.training.processes.team import Team
-from anytune.training.setup import sizing_for
-from anytune.training.start import find_start
+from anytune.training.start import find_start, method_of, note_inherited, sizing_for
 from anytune.training.stepper import Stepper
 
 
@@ -146,10 +143,10 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     recipe = start.recipe.model_copy(update=resolved)
     encoder = encoder_for(recipe, tokenizer, started, is_resumed=before is not None)
     read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)
-    way_on = format_1.if_misread(out, earlier) if before and earlier else ""
+    way_on = format_1.format_1_advice(out, earlier) if before and earlier else ""
     try:
         if before and began_in_format_1(before.implied):
-            recipe, splits, audit = format_1.read_as_then(recipe, before.fingerprints, read)
+            recipe, splits, audit = format_1.read_as_in_format_1(recipe, before.fingerprints, read)
         else:
             splits, audit = read(recipe)
     except InputError as error:
@@ -161,7 +158,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     encoder.ask_as_trained(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     if before is None:
-        tell_of_inherited(recipe, implied)
+        note_inherited(recipe, implied)
     special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)
     begins = start.lora, start.stored, start.folder, implied, commits
     inputs = Inputs(asked, recipe, out, earlier, started, source, splits, audit, special, *begins)

@@ -1,7 +1,9 @@
-"""Decides which special tokens get trainable rows: those that are new, and those that the base never learned."""
+"""Decides which special tokens get trainable rows in the embedding and the head, and the values that those start from.
+
+A token gets rows if it is new to the base, or if the base has rows for it that were never trained.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,31 +11,33 @@ import torch.nn.functional as F
 from anytune.data.examples import IGNORED
 from anytune.data.splits import Splits
 from anytune.errors import InputError
+from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, why_no_token_rows
 from anytune.models.adapters.token_rows import Rows, TokenRows, TokenTable, is_likely_after, rows_by_table
 from anytune.models.vocabulary import distinct_embedding_and_head, vocabulary_size, why_rows_cannot_train, with_rows
 from anytune.models.vocabulary import embedding_and_head as tables
 from anytune.planner.description import UntrainedTokens
 
+# A context for each end token is taken from the first rows of the data, and cut to this many tokens.
 _ROWS_READ, _LONGEST_CONTEXT = 64, 256
 
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """What is known of the tokens that the rows use, before any weights load."""
+    """The special tokens that the training rows use, as far as they can be judged before any weights load."""
 
-    # Those with no row in the base, or only a spare one. Every row that the vocabulary grows by is among them.
+    # Tokens with no row in the base, or only a spare one. Every id that the vocabulary grows by is among them.
     new: frozenset[int]
-    # Only the weights can tell whether these were trained.
+    # Tokens that the base has. Only its weights can tell whether they were trained.
     old: frozenset[int]
-    # Those that end an answer, each with the tokens before it in a short row.
+    # Tokens that end an answer, each with the tokens that come before it in a short row.
     ends: dict[int, list[int]]
 
 
 def special_tokens(
-    meta_model: Any, tokenizer: Any, known: int, splits: Splits, lora: Lora, origin: str | None
+    meta_model: CausalLM, tokenizer: Tokenizer, known: int, splits: Splits, lora: Lora, origin: str | None
 ) -> SpecialTokens:
-    """`known` is the tokenizer's length before a template added to it. `origin` names a stored `lora`."""
+    """`known` is the tokenizer's length before a template added to it. `origin` is the init_adapter, if any."""
     size = lora.tokens.vocabulary_on(meta_model)
     beyond = {token for token in splits.added_ids if token >= size}
     if len(tokenizer) > size and not beyond:
@@ -62,40 +66,40 @@ def special_tokens(
     return SpecialTokens(frozenset(new), frozenset(old), contexts)
 
 
-def with_room_for_new_tokens(meta_model: Any, lora: Lora, used: frozenset[int]) -> Lora:
-    """For planning: with rows, that have no values, up to the last token that lies beyond the embedding."""
-    if (
-        not (ids := tuple(range(lora.tokens.vocabulary_on(meta_model), max(used, default=-1) + 1)))
-        or lora.tokens.trained
-    ):
+def with_room_for_new_tokens(meta_model: CausalLM, lora: Lora, used: frozenset[int]) -> Lora:
+    """The adapter to plan memory for: with meta rows up to the last `used` token that lies beyond the embedding."""
+    ids = tuple(range(lora.tokens.vocabulary_on(meta_model), max(used, default=-1) + 1))
+    if not ids or lora.tokens.trained:
         return lora
     widths = {name: table.weight.shape[1] for name, table in distinct_embedding_and_head(meta_model).items()}
     trained = {name: Rows(ids, torch.empty(len(ids), width, device="meta")) for name, width in widths.items()}
     return _with_rows(meta_model, lora, trained)
 
 
-def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: bool) -> tuple[Lora, UntrainedTokens]:
-    """The adapter to start from, given the loaded base."""
+def with_token_rows(
+    model: CausalLM, lora: Lora, special: SpecialTokens, is_stored: bool
+) -> tuple[Lora, UntrainedTokens]:
+    """`lora` with starting rows for the tokens that need them, judged on the loaded base, and those tokens."""
     if not (special.new or special.old):
         return lora, UntrainedTokens()
-    own = _tables(model)
-    signs = {name: table.untrained(sorted(special.old)) for name, table in own.items()}
+    tables = _tables(model)
+    signs = {name: table.untrained(sorted(special.old)) for name, table in tables.items()}
     doubted = {token: sign for found in signs.values() for token, sign in found.items()}
-    # Tuning may move a row very little. A base that ends an answer with such a token has learned its template.
+    # Instruction tuning may barely move a row. A base that ends an answer with such a token knows its template.
     ends = {x: is_likely_after(model, x, context) for x, context in special.ends.items() if x in doubted}
     learned = {token for end, expected in ends.items() if expected for token in (*special.ends[end], end)}
     reasons = {token: f"never trained, {sign}" for token, sign in doubted.items() if token not in learned}
-    if not (reasons := reasons | dict.fromkeys(special.new, "new")):
+    reasons |= dict.fromkeys(special.new, "new")
+    if not reasons or (is_stored and _trains_both_tables(model, lora)):
         return lora, UntrainedTokens()
-    if is_stored and _trains_both_tables(model, lora):
-        return lora, UntrainedTokens()
-    obstacle = why_rows_cannot_train(model) or why_no_token_rows(model, lora)
-    if obstacle := "init_adapter makes nothing else trainable" if is_stored else obstacle:
+    if is_stored:
+        return lora, UntrainedTokens(reasons, "init_adapter makes nothing else trainable")
+    if obstacle := why_rows_cannot_train(model) or why_no_token_rows(model, lora):
         return lora, UntrainedTokens(reasons, obstacle)
 
-    ids, own_end, trained = tuple(sorted(reasons)), _trained_end(model, own), {}
-    for name, table in own.items():
-        # An old row is given up only where the base has shown that it does not know the template.
+    ids, own_end, trained = tuple(sorted(reasons)), _trained_end(model, tables), {}
+    for name, table in tables.items():
+        # An old row is initialised afresh only where the base has shown that it does not know the template.
         fresh = special.new.union(signs[name] if ends and not learned else ())
         rows = [
             table.start(x, own_end if x in special.ends else None) if x in fresh else table.rows([x])[0] for x in ids
@@ -104,12 +108,12 @@ def with_token_rows(model: Any, lora: Lora, special: SpecialTokens, is_stored: b
     return _with_rows(model, lora, trained), UntrainedTokens(reasons)
 
 
-def _trains_both_tables(model: Any, lora: Lora) -> bool:
+def _trains_both_tables(model: CausalLM, lora: Lora) -> bool:
     return {f"{name}.weight" for name in tables(model)} <= lora.whole.by_every_name(model).keys()
 
 
-def _with_rows(model: Any, lora: Lora, rows: dict[str, Rows]) -> Lora:
-    """All that has the vocabulary's size grows with it. A table that trains whole takes its rows in."""
+def _with_rows(model: CausalLM, lora: Lora, rows: dict[str, Rows]) -> Lora:
+    """`lora` with these rows, and every tensor grown to the new vocabulary. A fully trained table absorbs its rows."""
     tokens, modules, whole = TokenRows(rows), dict(lora.modules), dict(lora.whole.values)
     size, used = tokens.vocabulary_on(model), rows_by_table(model, tokens)
     for table in tables(model):
@@ -123,11 +127,9 @@ def _with_rows(model: Any, lora: Lora, rows: dict[str, Rows]) -> Lora:
     return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.whole, values=whole))
 
 
-def _tables(model: Any) -> dict[str, TokenTable]:
-    deviation, size = (
-        getattr(model.config.get_text_config(decoder=True), "initializer_range", None),
-        vocabulary_size(model),
-    )
+def _tables(model: CausalLM) -> dict[str, TokenTable]:
+    deviation = getattr(model.config.get_text_config(decoder=True), "initializer_range", None)
+    size = vocabulary_size(model)
     return {
         name: TokenTable(module.weight, deviation, getattr(module, "padding_idx", None))
         for name, module in distinct_embedding_and_head(model).items()
@@ -135,8 +137,8 @@ def _tables(model: Any) -> dict[str, TokenTable]:
     }
 
 
-def _trained_end(model: Any, tables: dict[str, TokenTable]) -> int | None:
-    """The base's own end token. One that starts from its row already has a chance wherever a text may end."""
+def _trained_end(model: CausalLM, tables: dict[str, TokenTable]) -> int | None:
+    """The base's own end token. A new end token that starts from its row is already likely wherever a text may end."""
     named = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
     ids = [
         x for x in (named if isinstance(named, list) else [named]) if x is not None and 0 <= x < vocabulary_size(model)

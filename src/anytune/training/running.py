@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.errors import TrainingError, first_line
-from anytune.inference.samples import sample_answers
+from anytune.inference.samples import generate_samples
 from anytune.notices import count, notify, say
 from anytune.planner import summary as plans
 from anytune.progress import StepProgress
@@ -107,7 +107,7 @@ class Running:
             notify("the report has no sample answers, since each token would gather the whole sharded model.")
             return False
         job, models = self.job, (self.stepper.network, self.prepared.start, self.state.lora)
-        if samples := sample_answers(
+        if samples := generate_samples(
             *models,
             job.splits,
             job.audit.encoder,

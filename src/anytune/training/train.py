@@ -20,7 +20,7 @@ from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
 from anytune.runs.record import REPORT_FILE, Run
-from anytune.training import format_1
+from anytune.training import identity
 from anytune.training.identity import ChangedError, Identity
 from anytune.training.job import Job, plan_for, prepare, read_inputs
 from anytune.training.loggers import check_loggers
@@ -70,7 +70,7 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> di
     notify(f"the run in '{out}' has already finished.")
     # The folder may be read-only, and its result is whole.
     with suppress(OSError, InputError):
-        format_1.complete(out, finished)
+        identity.upgrade_finished_run(out, finished)
     if not (out / REPORT_FILE).exists():
         _report(out)
     return finished.record["summary"]

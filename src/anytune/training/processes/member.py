@@ -38,11 +38,11 @@ from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.summary import describe_compute
 from anytune.planner.workspace import Workspace
 from anytune.recipe.schema import Recipe
-from anytune.training.method import source_of
 from anytune.training.processes.group import Group
 from anytune.training.processes.links import is_loopback
 from anytune.training.processes.meeting import Seat
 from anytune.training.processes.worker import Worker
+from anytune.training.start import source_of
 
 
 @dataclass(frozen=True)

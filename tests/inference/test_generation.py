@@ -1,13 +1,14 @@
+"""Generation in batches gives the text of each prompt alone, also when memory, time or fp16 run out."""
+
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from anytune.inference import answering
-from anytune.inference.answering import Answerer, Prompt
-from anytune.inference.generation import generate
-from anytune.inference.trained_model import Trained
+from anytune.inference import generation
+from anytune.inference.generation import BatchGenerator, Prompt, generate
+from anytune.inference.trained_model import TrainedModel
 from anytune.models.linears import compute_of
 from tests import tiny
 from tests.training.test_overflow import RARE, overflowing
@@ -16,7 +17,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
 
 
 def opened(folder, **keys):
-    trained = Trained(str(folder), {"device": "cpu", "precision": "fp32", **keys})
+    trained = TrainedModel(str(folder), {"device": "cpu", "precision": "fp32", **keys})
     return trained.network(), trained.encoder.replies
 
 
@@ -29,7 +30,7 @@ def prompts(shared=20, rows=5):
 
 
 def alone(network, replies, asked):
-    return {i: generate(network.model, torch.tensor([x.ids]), replies, x.most_new_tokens) for i, x in enumerate(asked)}
+    return {i: generate(network.model, torch.tensor([x.ids]), replies, x.max_new_tokens) for i, x in enumerate(asked)}
 
 
 @pytest.mark.parametrize(
@@ -43,28 +44,28 @@ def alone(network, replies, asked):
         ("mamba", {}, "linear_attention"),
     ],
 )
-def test_answers_are_those_of_each_row_alone(model_folder, family, config, why_not):
+def test_completions_are_those_of_each_row_alone(model_folder, family, config, why_not):
     network, replies = opened(model_folder(family, **config))
-    answerer = Answerer(network, replies, most_tokens=200)
-    assert why_not in answerer.why_not_batched and bool(why_not) == bool(answerer.why_not_batched)
+    generator = BatchGenerator(network, replies, cache_tokens=200)
+    assert why_not in generator.why_not_batched and bool(why_not) == bool(generator.why_not_batched)
     asked = prompts()
-    assert dict(answerer.answers(asked)) == alone(network, replies, asked)
+    assert dict(generator.completions(asked)) == alone(network, replies, asked)
 
 
 def test_rows_that_share_nothing_and_prompts_read_in_parts(model_folder, monkeypatch):
-    monkeypatch.setattr(answering, "_TOKENS_IN_A_CALL", 20)
-    monkeypatch.setattr(answering, "_ROWS_SORTED", 3)
+    monkeypatch.setattr(generation, "_TOKENS_IN_A_CALL", 20)
+    monkeypatch.setattr(generation, "_ROWS_SORTED", 3)
     network, replies = opened(model_folder())
     asked = prompts(shared=0)
-    assert dict(Answerer(network, replies, 1000).answers(asked)) == alone(network, replies, asked)
+    assert dict(BatchGenerator(network, replies, 1000).completions(asked)) == alone(network, replies, asked)
 
 
-def test_a_shared_start_is_computed_once_and_a_batch_stays_within_its_tokens(model_folder):
+def test_a_shared_prefix_is_computed_once_and_a_batch_stays_within_its_tokens(model_folder):
     network, replies = opened(model_folder())
     shapes = []
     network.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
     asked = [Prompt([*range(3, 103), 110 + row], 1) for row in range(9)]
-    assert len(list(Answerer(network, replies, most_tokens=4 * 102).answers(asked))) == 9
+    assert len(list(BatchGenerator(network, replies, cache_tokens=4 * 102).completions(asked))) == 9
     assert shapes == [(1, 100), (4, 1), (4, 1), (1, 1)]
 
 
@@ -78,39 +79,39 @@ def test_a_lack_of_memory_takes_fewer_rows(model_folder, capsys):
             raise torch.OutOfMemoryError("out of memory")
 
     network.model.get_input_embeddings().register_forward_pre_hook(refuse)
-    assert dict(Answerer(network, replies, 1000).answers(asked)) == expected
+    assert dict(BatchGenerator(network, replies, 1000).completions(asked)) == expected
     assert "ran out of memory" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_when_time_is_up_answers_are_cut_and_no_more_begin(model_folder, kernels):
+def test_when_time_is_up_completions_are_cut_and_no_more_begin(model_folder, kernels):
     network, replies = opened(model_folder(), kernels=kernels)
     asked = [Prompt([5, 6, 7 + row], 100) for row in range(3)]
-    ((index, written),) = Answerer(network, replies, most_tokens=1).answers(asked, seconds=0)
-    assert not written.finished and {index: written} == alone(network, replies, [Prompt(asked[0].ids, 12)])
+    ((index, completion),) = BatchGenerator(network, replies, cache_tokens=1).completions(asked, seconds=0)
+    assert not completion.finished and {index: completion} == alone(network, replies, [Prompt(asked[0].ids, 12)])
 
 
-def test_a_model_that_fails_the_trial_answers_a_row_at_a_time(model_folder):
+def test_a_model_that_fails_the_self_test_generates_a_row_at_a_time(model_folder):
     network, _ = opened(model_folder("gpt2"))
     network.model.register_forward_pre_hook(lambda _, x, keys: (x, keys | {"position_ids": None}), with_kwargs=True)
-    assert "results differ" in answering.why_not_batched(network)
+    assert "results differ" in generation.why_not_batched(network)
 
 
 def test_a_batch_that_overflows_fp16_starts_again_in_fp32(tmp_path, capsys):
     network, replies = opened(overflowing(tmp_path, always=False), precision="fp16")
     compute_of(network.model).may_upcast = True
     asked = [Prompt(replies.tokenizer(text)["input_ids"], 3) for text in (f"the {RARE}", "the ship")]
-    answers = dict(Answerer(network, replies, 1000).answers(asked))
+    answers = dict(BatchGenerator(network, replies, 1000).completions(asked))
     assert "overflows fp16" in capsys.readouterr().err and answers == alone(network, replies, asked)
 
 
-def test_an_overflow_in_the_middle_of_an_answer_goes_on_in_fp32(tmp_path):
+def test_an_overflow_in_the_middle_of_a_completion_goes_on_in_fp32(tmp_path):
     network, replies = opened(overflowing(tmp_path, always=False), precision="fp16")
     compute_of(network.model).may_upcast = True
     tokens, shown = iter(replies.tokenizer(f"the {RARE} ship sails")["input_ids"]), []
     scripted = SimpleNamespace(draw=lambda scores: next(tokens, 2) if scores.isfinite().all() else pytest.fail())
-    written = generate(network.model, torch.tensor([[5, 6]]), replies, 20, shown.append, scripted)
-    assert written == (f"the {RARE} ship sails<|end|>", True) and "".join(shown) == f"the {RARE} ship sails"
+    completion = generate(network.model, torch.tensor([[5, 6]]), replies, 20, shown.append, scripted)
+    assert completion == (f"the {RARE} ship sails<|end|>", True) and "".join(shown) == f"the {RARE} ship sails"
     assert network.dtype == torch.float32
 
 
@@ -118,4 +119,4 @@ def test_padding_does_not_take_a_batch_past_the_context(model_folder):
     sizes = {"head_dim": ..., "num_key_value_heads": ..., "attention_types": [[["global"], 2]], "num_layers": 2}
     network, replies = opened(model_folder("gpt_neo", max_position_embeddings=32, **sizes))
     asked = [Prompt([7, 8], 12), Prompt(list(range(3, 33)), 2)]
-    assert dict(Answerer(network, replies, 1000).answers(asked)) == alone(network, replies, asked)
+    assert dict(BatchGenerator(network, replies, 1000).completions(asked)) == alone(network, replies, asked)

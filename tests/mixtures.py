@@ -52,7 +52,7 @@ def adapter(name, base, folder):
 
 
 def loaded_by_peft(base, folder, nf4=False):
-    """It must hold just the tensors that the file does."""
+    """The base with the adapter on it, which must hold exactly the tensors of the file."""
     with warnings.catch_warnings(action="ignore"):
         model = PeftModel.from_pretrained(oracle.base_model(base, nf4=nf4), folder, is_trainable=True).eval()
     stored, held = safetensors.torch.load_file(folder / "adapter_model.safetensors"), get_peft_model_state_dict(model)

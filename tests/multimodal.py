@@ -48,7 +48,7 @@ def quick_only_for(*kinds, among=LAYOUTS):
 
 
 def save(kind, folder):
-    """Its towers have a shard of their own."""
+    """Save a tiny checkpoint of this kind, with its towers in a shard of their own."""
     if kind not in tiny_models.CLASSES:
         pytest.skip("this transformers lacks the family")
     model = tiny_models.save_tiny(kind, folder)
@@ -78,7 +78,7 @@ def own_class(folder):
 
 
 def loaded(folder):
-    """As the class that its config names, which must find every tensor and no others."""
+    """Load the folder as the class that its config names, which must find every tensor and no others."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, report = own_class(folder).from_pretrained(folder, **options)
     assert not any(report.values()), report

@@ -38,7 +38,7 @@ def resized_base(folder, **options):
 
 
 def save_adapter(model_folder, folder, indices, targets="all-linear"):
-    """Written by PEFT. Its B is not zero, and its rows are not the base's."""
+    """Have PEFT write an adapter whose B is not zero, and whose token rows differ from the base's."""
     torch.manual_seed(1)
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=targets, r=4, trainable_token_indices=indices)
     with warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""What transformers, PEFT and bitsandbytes would learn, running each row alone. It uses no code of ours."""
+"""What transformers, PEFT and bitsandbytes would learn, running each row alone. Uses no code of anytune's."""
 
 import re
 
@@ -19,7 +19,7 @@ def base_model(folder, dtype=torch.float32, nf4=False):
 
 
 def decoder_weights(model):
-    """Each linear layer's as [out, in], less the routers', and each stack of experts as it lies."""
+    """The decoder's linear weights as [out, in], less the routers', and each stack of experts as stored."""
     for name, module in model.get_decoder().named_modules():
         if isinstance(module, (torch.nn.Linear, Conv1D)) and not re.search(r"\.(gate|router)(\.|$)", name):
             yield module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
@@ -66,7 +66,7 @@ def adapted_model(model_folder, adapter_folder, dtype=torch.float32, nf4=False):
 
 
 def trainable(model):
-    """By the names that the modules have without PEFT."""
+    """The trainable parameters, by the names that the modules have without PEFT."""
     wrappers = r"^base_model\.model\.|\.base_layer|\.modules_to_save|(?<=magnitude_vector)\.default\.weight|\.default"
     return {
         re.sub(wrappers, "", _with_parameter(model, name)): x for name, x in model.named_parameters() if x.requires_grad
@@ -74,13 +74,13 @@ def trainable(model):
 
 
 def _with_parameter(model, name):
-    """The adapter of a bare parameter goes by that one's name."""
+    """The name of an adapter's matrix; that of a bare parameter's adapter includes the parameter's name."""
     layer = model.get_submodule(name.rpartition(".lora_")[0])
     return re.sub(r"weight$", layer.parameter_name, name) if hasattr(layer, "parameter_name") else name
 
 
 def laid_out_as(own, tensor):
-    """One of ours as PEFT's `own`, which for a stack of experts is flat."""
+    """One of anytune's tensors in the layout of PEFT's `own`, which is flat for a stack of experts."""
     if tensor.ndim == own.ndim:
         return tensor
     is_a = own.shape == (tensor.shape[0] * tensor.shape[1], tensor.shape[2])
@@ -113,7 +113,7 @@ def textbook_attention(q, k, v, lengths, scale, window=None, cap=None, key_lengt
 
 
 def set_checkpointing(model, on, **options):
-    """transformers is renaming these methods."""
+    """Switch activation checkpointing, by whichever name this transformers has for it."""
     name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     if on:
         getattr(model, f"{name}_checkpointing_enable")(options or None)

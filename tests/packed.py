@@ -15,7 +15,7 @@ _LAYERS = re.compile(r"layers\.\d+\.(self_attn|mlp|block_sparse_moe)\..*(_proj|\
 
 
 def rewrite(plain, folder, tensors, quantization, **changes):
-    """In two shards, which part each weight from its scales."""
+    """Save the tensors in two shards, which separate each weight from its scales."""
     shutil.copytree(plain, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     places = {key: f"model-{int('scale' in key)}.safetensors" for key in tensors}
     for file in set(places.values()):

@@ -37,6 +37,13 @@ class ModelConfig(Protocol):
     def __setattr__(self, name: str, value: Any) -> None: ...
 
 
+class DecoderLayer(Module):
+    """One layer of a decoder. Its submodules differ between families, so they are untyped."""
+
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: Any) -> None: ...
+
+
 class TextDecoder(Module):
     """The embedding, layers and final norm of a causal LM, without its head: what `model.get_decoder()` returns.
 
@@ -45,10 +52,24 @@ class TextDecoder(Module):
 
     config: ModelConfig
     embed_tokens: nn.Embedding
-    layers: nn.ModuleList
+    layers: Sequence[DecoderLayer]
     norm: nn.Module
     rotary_emb: nn.Module
     get_input_embeddings: Callable[[], nn.Embedding]
+    # Granite's.
+    embedding_multiplier: float
+    # Gemma 4's.
+    hidden_size_per_layer_input: int
+    get_per_layer_inputs: Callable[..., torch.Tensor]
+    project_per_layer_inputs: Callable[..., torch.Tensor]
+    # Added by anytune: the model's `Compute`, and whether it has recurrent layers.
+    compute: Any
+    carries_state: bool
+    # Added with the fused blocks: the `Family`, the attention that passed the self-test, and `FlatDecoder`'s methods.
+    family: Any
+    tested_attention: str
+    run_flat: Callable[..., torch.Tensor]
+    why_not_flat: Callable[..., str]
 
 
 class CausalLM(Module):
@@ -71,6 +92,10 @@ class CausalLM(Module):
     save_pretrained: Callable[..., None]
     gradient_checkpointing_enable: Callable[..., None]
     disable_input_require_grads: Callable[[], None]
+    from_pretrained: Callable[..., Any]
+    # Added by anytune: the `FullWeights` that train, and the head's `LogitTransform` after `speed_up`.
+    fully_trained: Any
+    logit_transform: Any
 
 
 class Tokenizer(Protocol):

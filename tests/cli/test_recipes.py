@@ -10,7 +10,7 @@ import anytune
 from anytune.recipe.files import builtin_recipes
 from anytune.recipe.schema import Recipe
 from tests import oracle, tiny
-from tests.meta_format import save_meta
+from tests.original_llama import save_original_llama
 from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
 
 
@@ -27,7 +27,7 @@ def save(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_an_early_torchtune_file_trains_a_model_in_metas_format(command, save, tmp_path, dtype):
-    save_meta(tmp_path / "bases/early")
+    save_original_llama(tmp_path / "bases/early")
     rows = [{"instruction": f"the {x}", "input": "north" * (len(x) % 2), "output": f"at {x}"} for x in tiny.WORDS]
     data = tiny.write_jsonl(tmp_path / "alpaca.jsonl", rows)
     outcome = command("train", save(EARLY_TORCHTUNE), "device=cpu", f"dtype={dtype}", data=data, samples=0)

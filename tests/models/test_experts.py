@@ -110,7 +110,7 @@ def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):
 @pytest.mark.parametrize(
     ("inner", "quantize", "way"),
     [
-        (14_336, "none", "torch's grouped matmul adapter"),
+        (14_336, "none", "torch's grouped matmul"),
         (14_336, "nf4", "a matmul for each expert [a stack would decode to over 1.00 GiB]"),
         (100, "none", "a matmul for each expert [their widths are not multiples of 16 bytes]"),
     ],
@@ -118,7 +118,8 @@ def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):
 def test_the_plan_names_the_way_that_these_experts_take(tmp_path, output_of, inner, quantize, way):
     MixtralConfig(intermediate_size=inner, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path)
     said = output_of("plan", "--model", tmp_path, "--as", "h100", "--quantize", quantize)
-    assert f"sorted by expert, with {way}" in " ".join(said.split())
+    _, found, after = " ".join(said.split()).partition(f"sorted by expert, with {way} ")
+    assert found and not after.startswith("[")
 
 
 def test_an_older_pefts_adapter_with_inputs_and_outputs_swapped_loads(model_folder, tmp_path):

@@ -42,7 +42,7 @@ def test_rows_run_alone_where_rope_depends_on_the_longest(recipe, model_folder, 
 
 def test_the_plan_says_so_before_any_weights_load(recipe, model_folder, command):
     planned = command("plan", **recipe | {"model": model_folder("gpt2", **FAMILIES["gpt2"])})
-    assert "layers     the model's own  [there are no fused halves for gpt2]" in planned.out
+    assert "layers     the model's own  [there are no fused blocks for gpt2]" in planned.out
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

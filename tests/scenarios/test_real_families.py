@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
 @pytest.mark.parametrize(
     ("model", "layers", "reason"),
     [
-        ("gpt2", "the model's own", "there are no fused halves for gpt2"),
+        ("gpt2", "the model's own", "there are no fused blocks for gpt2"),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", "fused", ""),
     ],
 )

@@ -54,7 +54,7 @@ def test_each_half_falls_back_alone_and_says_why(model_folder, name, hooked, hal
     with own_code_calls(fast, "o_proj", "down_proj") as own_calls:
         assert compare(*models, batch((12, 12)))
     assert own_calls == ["model.layers.1." + ("self_attn.o_proj" if half == "attention" else "mlp.down_proj")]
-    told = f"{half} half calls its own modules, which is slower: {hooked.rpartition('.')[2]}"
+    told = f"{half} block calls its own modules, which is slower: {hooked.rpartition('.')[2]}"
     assert told in capsys.readouterr().err
 
 

@@ -84,11 +84,11 @@ def test_a_convolution_that_trains_in_a_16_bit_model_stays_fused(model_folder):
 @pytest.mark.parametrize(
     ("name", "hooked", "half"),
     [
-        ("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent half"),
-        ("qwen3_5", "1.self_attn.q_norm", "an attention half"),
-        ("gemma4", "2.self_attn.q_proj", "an attention half"),
-        ("gemma4 with experts", "1.self_attn.k_proj", "an attention half"),
-        ("gpt_oss", "0.post_attention_layernorm", "an MLP half"),
+        ("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent block"),
+        ("qwen3_5", "1.self_attn.q_norm", "an attention block"),
+        ("gemma4", "2.self_attn.q_proj", "an attention block"),
+        ("gemma4 with experts", "1.self_attn.k_proj", "an attention block"),
+        ("gpt_oss", "0.post_attention_layernorm", "an MLP block"),
     ],
 )
 def test_each_half_falls_back_alone_and_says_why(model_folder, name, hooked, half, capsys):

@@ -129,7 +129,7 @@ def test_keys_that_a_method_cannot_use_are_named(recipe, command, model_folder):
     told = command("plan", model=recipe["model"], method="full", rank=8, dropout=0.1).err
     assert "does not use the recipe's rank, dropout" in told and "10 times above the usual 2e-05" in told
     plan = command("plan", model=model_folder(**methods.TIED), bias="all", modules_to_save="lm_head,o_proj")
-    assert "bias 'all' trains nothing" in plan.err and "o_proj in modules_to_save will train whole" in plan.err
+    assert "bias 'all' trains nothing" in plan.err and "o_proj in modules_to_save will be fully trained" in plan.err
     assert "lm_head, o_proj whole" in plan.out and "no longer tied" in plan.out
 
 

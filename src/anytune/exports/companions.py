@@ -72,7 +72,7 @@ def write_tokenizer(subject: ExportSubject, folder: Path) -> None:
     except Exception as error:  # tokenizers reports a full disk with a plain Exception.
         raise OSError(f"the tokenizer was not saved: {first_line(error)}") from error
     try:
-        reloaded = replace(subject.source, name=str(folder), commit=None, meta=None).tokenizer()
+        reloaded = replace(subject.source, name=str(folder), commit=None, original_llama=None).tokenizer()
     except InputError as error:
         raise verification_error(f"its tokenizer does not load: {first_line(error.__cause__ or error)}") from error
     text = " ".join([*(x.content for x in PROBE_TURNS), _AWKWARD_TEXT, *tokenizer.get_added_vocab()])

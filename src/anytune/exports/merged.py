@@ -16,9 +16,10 @@ from anytune.exports.merging import stochastically_rounded
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
+from anytune.models.loading.checkpoint import KeyGroup
 from anytune.models.loading.config import config_file
 from anytune.models.loading.source import ModelSource
-from anytune.models.loading.stored import Blockwise, Group, StoredModel, complete_checkpoint, split
+from anytune.models.loading.stored import Blockwise, StoredModel, complete_checkpoint, split
 from anytune.notices import in_units, notify, say
 from anytune.runs import atomic
 from anytune.runs.tensor_files import stream_tensors
@@ -101,7 +102,7 @@ class _Layout:
     def tensors(self) -> dict[str, Blockwise]:
         found: dict[str, Blockwise] = {}
         # A head that has become a tensor of its own is in none of the base's groups.
-        new = [Group(names=[name]) for name in self._merged if name not in self._stored.tensors]
+        new = [KeyGroup(names=[name]) for name in self._merged if name not in self._stored.tensors]
         for group in (*self._stored.groups.values(), *new):
             if names := [name for name in group.names if name in self._merged]:
                 dtype = self._dtype_for(names[0], self._base.stored_dtype(names[0]))
@@ -121,7 +122,7 @@ class _Layout:
             return stored
         return self.dtype if stored == self._usual or self.dtype.itemsize > stored.itemsize else stored
 
-    def _on_disk(self, group: Group, names: list[str]) -> Mapping[str, Blockwise]:
+    def _on_disk(self, group: KeyGroup, names: list[str]) -> Mapping[str, Blockwise]:
         stored, merged = self._stored, {name: self._merged[name] for name in names}
         if group.keys and all(merged[name] is stored.tensors[name] for name in names):
             return {key: stored.on_disk[key] for key in group.keys}

@@ -160,7 +160,7 @@ def why_not_bitsandbytes(subject: ExportSubject) -> str:
 
 def _base_arguments(subject: ExportSubject) -> list[str]:
     source = subject.source
-    path = f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.meta)
+    path = f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.original_llama)
     named = [json.dumps(source.name), f'revision="{source.commit}"'] if source.commit else [json.dumps(path)]
     return named + ["trust_remote_code=True"] * source.trust_remote_code
 

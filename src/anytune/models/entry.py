@@ -1,4 +1,7 @@
-"""How a model answers calls from a loop that is not ours, with transformers' arguments and outputs."""
+"""Mixins through which a model answers calls from other training loops, with transformers' arguments and outputs.
+
+`DecoderEntry` lays the batch flat for the fused blocks, and `LossEntry` computes the loss without all the logits.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -11,6 +14,8 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from anytune.errors import InputError
+from anytune.internals import attention_implementation, has_custom_loss
+from anytune.model_types import CausalLM, TextDecoder
 from anytune.models.fused.decoder import FlatDecoder
 from anytune.models.fused.layer import needs_side_input, side_input_of
 from anytune.models.linears import adopt, compute_of, matmul_dtype
@@ -27,84 +32,72 @@ from anytune.notices import notify_once
 from anytune.ops.losses import LogitTransform
 
 _CACHES = ("cache", "past_key_values", "cache_params")
-# These ask for nothing while they are off.
+# Arguments that the flat path supports only while they are false.
 _SWITCHES = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 # Arguments that the flat path honours, or that mean nothing to a decoder.
 _UNDERSTOOD = {
-    *(
-        "input_ids",
-        "inputs_embeds",
-        "attention_mask",
-        "position_ids",
-        "return_dict",
-        "cache_position",
-        "logits_to_keep",
-    ),
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids"),
+    *("return_dict", "cache_position", "logits_to_keep"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
     *("num_items_in_batch", "shift_labels", "ignore_index"),
 }
 
 
-def _without_default_cache(module: Any, arguments: dict[str, Any]) -> None:
-    """transformers makes a KV cache unless it is told not to, which would send every call the slow way."""
-    asked = arguments.get("use_cache") is not None or any(arguments.get(name) is not None for name in _CACHES)
-    if not asked and "use_cache" in parameter_names(module):
+def _disable_default_cache(module: Any, arguments: dict[str, Any]) -> None:
+    """Turn the KV cache off unless the caller asked for one. With a cache, no call could be fused."""
+    if arguments.get("use_cache") is None and not _passes_cache(arguments) and "use_cache" in parameter_names(module):
         arguments["use_cache"] = False
 
 
 @dataclass
 class _FlatOutput(BaseModelOutputWithPast):
-    """Some families' heads read these, which a flat call is never asked for."""
+    """The decoder's output, with the fields that some families' heads read and a flat call never fills."""
 
     router_logits: None = None
     shared_kv_states: None = None
 
 
-class _UnmadeMasks(dict[str, Any]):
-    """Takes a caller's mask through a wrapper, which hands on any dict as if it held finished masks."""
+class _RawMask(dict[str, Any]):
+    """Carries the caller's mask through a multimodal wrapper, which passes any dict on as finished masks."""
 
 
 class WrapperEntry:
-    """Gemma's wrappers make [positions, positions] masks for their decoder, which only images need."""
+    """Mixin that keeps Gemma's multimodal wrappers from building square masks, which only images need."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(self, args, kwargs)
-        mask, kinds = (
-            arguments.get("attention_mask"),
-            arguments.get("token_type_ids", arguments.get("mm_token_type_ids")),
-        )
-        has_cache = any(arguments.get(name) is not None for name in _CACHES)
-        if not (has_cache or isinstance(mask, dict) or (kinds is not None and kinds.any())):
-            arguments["attention_mask"] = _UnmadeMasks(given=mask)
+        mask = arguments.get("attention_mask")
+        kinds = arguments.get("token_type_ids", arguments.get("mm_token_type_ids"))
+        if not (_passes_cache(arguments) or isinstance(mask, dict) or (kinds is not None and kinds.any())):
+            arguments["attention_mask"] = _RawMask(given=mask)
         return super().forward(**arguments)  # type: ignore[misc]
 
 
 class DecoderEntry:
-    """Trainers such as TRL's call the decoder directly, so dtypes and flattening are settled here."""
+    """Mixin that settles dtypes and flattens the batch in the decoder, since TRL calls the decoder directly."""
 
     @torch.compiler.disable
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(self, args, kwargs)
-        if isinstance(mask := arguments.get("attention_mask"), _UnmadeMasks):
+        if isinstance(mask := arguments.get("attention_mask"), _RawMask):
             arguments["attention_mask"] = mask["given"]
         if self.training and torch.is_grad_enabled():
-            _without_default_cache(self, arguments)
+            _disable_default_cache(self, arguments)
             refuse_stacked_adapters(self)
             replay_dropout(self, running_device(self.get_input_embeddings()))
-        output = self._answer(arguments)
+        output = self._run(arguments)
         # A cache has taken in the overflow, so that call cannot be repeated.
-        repeatable = all(arguments.get(name) is None for name in _CACHES)
-        if may_upcast(self) and repeatable and not output[0].isfinite().all():
+        if may_upcast(self) and not _passes_cache(arguments) and not output[0].isfinite().all():
             if is_sharded(self):
                 # The other processes would not join a second pass.
                 notify_once("the model overflows fp16, and cannot go on in fp32 while sharded. Set precision='fp32'.")
             elif upcast(self):
-                return self._answer(arguments)
+                return self._run(arguments)
         return output
 
-    def _answer(self: Any, arguments: dict[str, Any]) -> Any:
+    def _run(self: Any, arguments: dict[str, Any]) -> Any:
         trains = torch.is_grad_enabled() and self.training
-        if isinstance(self, FlatDecoder):
+        if issubclass(type(self), FlatDecoder):
             rows = (_rows_under_zero3 if has_zero3_hooks(self) else _flat_rows)(self, arguments)
             if isinstance(rows, Unpadded):
                 return _run_flat(self, arguments, rows)
@@ -118,29 +111,30 @@ class DecoderEntry:
             arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
         with self.compute.around_own_layers(embedded, dtype, running_device(embedding)):
             forward = super().forward  # type: ignore[misc]
-            if not (self.carries_state and (apart := packed_rows(arguments, _has_cache(arguments), _is_flash(self)))):
+            has_cache = bool(arguments.get("use_cache")) or _passes_cache(arguments)
+            if not (self.carries_state and (apart := packed_rows(arguments, has_cache, _is_flash(self)))):
                 return forward(**arguments)
-            _without_default_cache(self, arguments := dict(arguments))
-            return _as_asked(run_apart(forward, arguments, apart, at_once=is_sharded(self)), self, arguments)
+            _disable_default_cache(self, arguments := dict(arguments))
+            return _dict_or_tuple(run_apart(forward, arguments, apart, at_once=is_sharded(self)), self, arguments)
 
 
-def _has_cache(arguments: dict[str, Any]) -> bool:
-    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in _CACHES)
+def _passes_cache(arguments: dict[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in _CACHES)
 
 
-def _is_flash(decoder: Any) -> bool:
-    return "flash" in str(decoder.config._attn_implementation)
+def _is_flash(decoder: TextDecoder) -> bool:
+    return "flash" in attention_implementation(decoder.config)
 
 
-def _tell_limits_of_own_layers(decoder: Any, embedded: torch.dtype, dtype: torch.dtype) -> None:
+def _tell_limits_of_own_layers(decoder: TextDecoder, embedded: torch.dtype, dtype: torch.dtype) -> None:
     if reason := why_attention_is_quadratic(decoder):
         notify_once(f"the model's own attention runs, and {reason}.")
     if dtype == torch.float16 and not decoder.compute.runs_in_fp32(embedded, dtype):
         notify_once("this model's own layers cannot scale their fp16 gradients. Use a GradScaler.")
 
 
-def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
-    """The call's rows, or why it needs the model's own layers."""
+def _flat_rows(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | str:
+    """The layout of the call's rows, or the reason why the call needs the model's own layers."""
     family, given = decoder.family, {name: getattr(decoder.config, name, None) for name in _SWITCHES}
     given |= {name: value for name, value in arguments.items() if value is not None}
     given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
@@ -160,14 +154,36 @@ def _flat_rows(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
     return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
 
 
-def _rows_under_zero3(decoder: Any, arguments: dict[str, Any]) -> Unpadded | str:
-    gather_layers_whole(decoder)
+def _rows_under_zero3(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | str:
+    _gather_by_layer(decoder)
     rows = _flat_rows(decoder, arguments)
-    is_flat = holds_everywhere(decoder, isinstance(rows, Unpadded))
+    is_flat = _is_true_on_all_ranks(decoder, isinstance(rows, Unpadded))
     return rows if is_flat or isinstance(rows, str) else "another process's call needs them"
 
 
-def _side_input(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Tensor | None:
+def _gather_by_layer(decoder: TextDecoder) -> None:
+    """Have ZeRO-3 gather a layer's weights around the layer's call, since fused blocks call no projection.
+
+    DeepSpeed's leaf modules would do that too, but they reduce a gradient once for each forward pass that is summed.
+    """
+    for layer in map(unwrapped, decoder.layers):
+        if GATHERED_BY_LAYER in vars(layer):
+            continue
+        for weight in layer.parameters():
+            sys.modules["deepspeed"].zero.register_external_parameter(layer, weight)
+        for module in layer.modules():
+            vars(module)[GATHERED_BY_LAYER] = module is not layer
+
+
+def _is_true_on_all_ranks(decoder: TextDecoder, fact: bool) -> bool:
+    """Agree on `fact` across ranks. DeepSpeed prefetches by call order, so all must take the same path."""
+    weight: Any = next(decoder.parameters())
+    flag = torch.tensor(int(fact), device=weight.device)
+    dist.all_reduce(flag, dist.ReduceOp.MIN, weight.ds_process_group)
+    return bool(flag)
+
+
+def _side_input(decoder: TextDecoder, arguments: dict[str, Any], rows: Unpadded) -> Tensor | None:
     if not needs_side_input(decoder, family := decoder.family):
         return None
     given = arguments.get(family.side_input)
@@ -176,7 +192,7 @@ def _side_input(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Tens
     return side_input_of(decoder, family, tokens) if given is None else tokens
 
 
-def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
+def _run_flat(decoder: TextDecoder, arguments: dict[str, Any], rows: Unpadded) -> Any:
     x = arguments.get("inputs_embeds")
     x = (decoder.embed_tokens(arguments["input_ids"]) if x is None else x).to(rows.layout.positions.device)
     if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and not x.requires_grad:
@@ -189,16 +205,16 @@ def _run_flat(decoder: Any, arguments: dict[str, Any], rows: Unpadded) -> Any:
         flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout, side=side)
         # In place, since a CPU's bf16 autocast refuses fp16 in the other form.
         hidden = flat.new_zeros(x.flatten(0, 1).shape).index_copy_(0, rows.places.to(flat.device), flat).view(x.shape)
-    return _as_asked(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
+    return _dict_or_tuple(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
 
 
-def _as_asked(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
+def _dict_or_tuple(output: Any, module: Any, arguments: dict[str, Any]) -> Any:
     wants_dict = module.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     return output if wants_dict else output.to_tuple()
 
 
 class LossEntry:
-    """In training mode, a call with labels gets its loss from the fused head, and no logits."""
+    """Mixin for a causal LM. In training, a call with labels gets its loss from the fused head, and no logits."""
 
     # None where the loss must come from the model's own logits.
     logit_transform: LogitTransform | None
@@ -212,9 +228,9 @@ class LossEntry:
             refuse_if_packed(self, arguments)
         if (labels := arguments.get("labels")) is None:
             return super().forward(**arguments)  # type: ignore[misc]
-        _without_default_cache(self, arguments)
+        _disable_default_cache(self, arguments)
         ignored = arguments.get("ignore_index", -100)
-        arguments["labels"] = labels = _without_targets_of_padding(labels, arguments.get("attention_mask"), ignored)
+        arguments["labels"] = labels = _ignore_labels_after_padding(labels, arguments.get("attention_mask"), ignored)
         if not self.training or self.logit_transform is None:
             return super().forward(**arguments)  # type: ignore[misc]
         if reason := _why_loss_needs_logits(self, head, arguments):
@@ -229,22 +245,22 @@ class LossEntry:
         if request.total is None:
             raise InputError(f"labels are {tuple(labels.shape)}, which is not the shape of the input.")
         if (count := arguments.get("num_items_in_batch")) is None and not (count := request.targets):
-            notify_once("a batch has no target, so its loss is 0.")
+            notify_once("a batch has no trained token, so its loss is 0.")
         loss = request.total_behind(output.logits) / torch.as_tensor(count, device=request.total.device).clamp(min=1)
         output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
-        return _as_asked(output, self, arguments)
+        return _dict_or_tuple(output, self, arguments)
 
 
-def _without_targets_of_padding(labels: Tensor, mask: Any, ignored: int) -> Tensor:
-    """A left-padded row's first token would be predicted from padding, whose output means nothing."""
+def _ignore_labels_after_padding(labels: Tensor, mask: Any, ignored: int) -> Tensor:
+    """Drop the label of a left-padded row's first token, which would be predicted from padding."""
     if not isinstance(mask, Tensor) or mask.shape != labels.shape:
         return labels
     return labels.masked_fill(F.pad(mask[..., :-1] == 0, (1, 0)).to(labels.device), ignored)
 
 
-def _why_loss_needs_logits(model: Any, head: Any, arguments: dict[str, Any]) -> str:
+def _why_loss_needs_logits(model: CausalLM, head: Any, arguments: dict[str, Any]) -> str:
     routed = arguments.get("output_router_logits")
-    if "_loss_function" in vars(model):
+    if has_custom_loss(model):
         return "the model has a loss_function of its own"
     if routed or (routed is None and getattr(model.config.get_text_config(), "output_router_logits", False)):
         return "it includes an expert-balancing loss"
@@ -255,23 +271,3 @@ def _why_loss_needs_logits(model: Any, head: Any, arguments: dict[str, Any]) -> 
     if not is_linear or is_watched(head):
         return "the head has a hook, or is more than a linear layer with plain LoRA"
     return ""
-
-
-# MERGED from anytune.models.entry: What the fused halves need under DeepSpeed's ZeRO-3, which otherwise gathers each projection around its own call.
-def gather_layers_whole(decoder: Any) -> None:
-    """DeepSpeed's leaf modules would do it too, but reduce a gradient once for each forward pass that it sums."""
-    for layer in map(unwrapped, decoder.layers):
-        if GATHERED_BY_LAYER in vars(layer):
-            continue
-        for weight in layer.parameters():
-            sys.modules["deepspeed"].zero.register_external_parameter(layer, weight)
-        for module in layer.modules():
-            vars(module)[GATHERED_BY_LAYER] = module is not layer
-
-
-def holds_everywhere(decoder: Any, fact: bool) -> bool:
-    """DeepSpeed prefetches by the order in which modules are called, so all processes have to take the same path."""
-    weight = next(decoder.parameters())
-    flag = torch.tensor(int(fact), device=weight.device)
-    dist.all_reduce(flag, dist.ReduceOp.MIN, weight.ds_process_group)
-    return bool(flag)

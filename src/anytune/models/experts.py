@@ -1,7 +1,7 @@
-"""Finds a model's experts and their routers, and puts the experts on our op. The model may be a skeleton.
+"""Finds a model's experts and their routers, and puts the experts on anytune's op. Meta models work too.
 
-transformers gives most families' experts one form, which a few flags describe. A module of that form is ours once a
-small copy of it has agreed with its own `forward`.
+transformers gives most families' experts one form, which a few flags describe. A module of that form is taken over once
+the op has matched a small copy of the module's own `forward`.
 """
 
 import copy
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from anytune.hardware.self_tests import Samples, agree, attempt
+from anytune.internals import is_expert_parallel, own_children
+from anytune.model_types import CausalLM
 from anytune.nn.compute import Compute, autocast_to
 from anytune.nn.experts import FastExperts, experts_of, gated_kernel_for, own_activation, stack_names
 from anytune.nn.instances import extend, parameter_names
@@ -22,61 +24,61 @@ from anytune.ops.grouped import Stack
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "num_experts")
 _ROUTERS = ("gate", "router")
-# By a module's class and its plain settings.
-_verdicts: dict[tuple[Any, ...], str] = {}
+# By a module's class and its numeric settings; "" if the self-test passed.
+_self_test_failures: dict[tuple[Any, ...], str] = {}
 
 
 def is_experts(weight: Tensor) -> bool:
-    """A convolution's weight has three dimensions too, of which one is short."""
+    """Whether a weight is a stack of experts' matrices. A convolution's weight is 3-D too, with one short side."""
     return weight.ndim == 3 and min(weight.shape[1:]) > 8
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """In any form, ours or not."""
+    """Whether the module holds experts' weights, whether or not anytune's op can run them."""
     if isinstance(module, FastExperts) or all(flag in vars(module) for flag in _FLAGS):
         return True
     return "Expert" in type(module).__name__ and any(map(is_experts, module.parameters(recurse=False)))
 
 
-def _in_decoder(model: Any) -> dict[str, nn.Module]:
+def _in_decoder(model: CausalLM) -> dict[str, nn.Module]:
     inside = set(model.get_decoder().modules())
     return {name: module for name, module in model.named_modules() if module in inside and holds_experts(module)}
 
 
-def find_experts(model: Any) -> dict[str, Any]:
-    """By name, the text decoder's experts that our op can run."""
-    return {name: module for name, module in _in_decoder(model).items() if not why_own_experts(module)}
+def find_experts(model: CausalLM) -> dict[str, Any]:
+    """By name, the text decoder's blocks of experts that anytune's op can run."""
+    return {name: module for name, module in _in_decoder(model).items() if not _why_own_experts(module)}
 
 
-def own_experts(model: Any) -> dict[str, str]:
-    """By name, why each of the others runs its own code, unquantised."""
-    return {name: reason for name, module in _in_decoder(model).items() if (reason := why_own_experts(module))}
+def own_experts(model: CausalLM) -> dict[str, str]:
+    """By name, the blocks of experts that run their own code, unquantised, each with the reason."""
+    return {name: reason for name, module in _in_decoder(model).items() if (reason := _why_own_experts(module))}
 
 
-def expert_stacks(model: Any) -> dict[str, Any]:
-    """By the name of each stacked weight of `find_experts`, its module."""
+def expert_stacks(model: CausalLM) -> dict[str, Any]:
+    """By name, each stacked weight of `find_experts`, with the module that owns it."""
     return {f"{path}.{name}": module for path, module in find_experts(model).items() for name in stack_names(module)}
 
 
 def routers(root: nn.Module) -> set[nn.Module]:
-    """With all that is inside them."""
-    blocks = [block for block in root.modules() if "experts" in block._modules]
+    """The routers under `root`, and all their submodules."""
+    blocks = [block for block in root.modules() if "experts" in own_children(block)]
     found = [child for block in blocks for name, child in block.named_children() if name in _ROUTERS]
     return {module for router in found for module in router.modules()}
 
 
-def adopt_experts(model: Any, compute: Compute) -> None:
+def adopt_experts(model: CausalLM, compute: Compute) -> None:
     for module in find_experts(model).values():
         extend(module, FastExperts)
         module.compute, module.gated_kernel = compute, gated_kernel_for(module)
 
 
-def why_own_experts(module: Any) -> str:
+def _why_own_experts(module: Any) -> str:
     if isinstance(module, FastExperts):
         return ""
     if not all(flag in vars(module) for flag in _FLAGS) or len(parameter_names(module)) != 3:
         return "they do not have transformers' usual form"
-    if getattr(module, "_is_expert_parallel", False):
+    if is_expert_parallel(module):
         return "they are split between processes"
     stacks = stack_names(module)
     known = {*stacks, *(f"{name}_bias" for name in stacks if module.has_bias)}
@@ -88,22 +90,27 @@ def why_own_experts(module: Any) -> str:
     if any(not x.is_floating_point() or x.element_size() < 2 for x in held.values()):
         return "another package has quantised them"
     settings = [(name, x) for name, x in vars(module).items() if isinstance(x, (int, float)) and name != "training"]
-    if (key := (own_class(module), *map(type, module.children()), *settings)) not in _verdicts:
-        _verdicts[key] = attempt(_matches_own_forward, module).failure
-    return _verdicts[key] and f"anytune's op is off for them: {_verdicts[key]}"
+    key = (own_class(module), *map(type, module.children()), *settings)
+    if key not in _self_test_failures:
+        _self_test_failures[key] = attempt(_matches_own_forward, module).failure
+    failure = _self_test_failures[key]
+    return f"anytune's op is off for them: {failure}" if failure else ""
 
 
 @torch.no_grad()
 def _matches_own_forward(module: Any) -> bool:
-    """Values are large enough to meet a clamp, and the weights of a token's experts do not sum to one."""
+    """Compare the op with the module's `forward` on a small copy with random weights.
+
+    The inputs are large enough to meet any clamp, and the routing weights of a token do not sum to one.
+    """
     cpu, small = torch.device("cpu"), copy.copy(module)
     make, hidden, inner, count = Samples(cpu, torch.float32), 12, 10, module.num_experts
     state = vars(small)
     state.update({name: hidden for name in state if re.fullmatch("hidden_(size|dim)", name)})
     state.update({name: inner for name in state if re.fullmatch("(moe_)?intermediate_(size|dim)", name)})
-    shapes = (inner * (1 + module.has_gate), hidden), (hidden, inner)
+    shapes = (2 * inner if module.has_gate else inner, hidden), (hidden, inner)
     for name, shape in zip(stack_names(module), shapes, strict=True):
-        state[name] = make.normal(count, *shape[:: -1 if module.is_transposed else 1])
+        state[name] = make.normal(count, *(shape[::-1] if module.is_transposed else shape))
         state[f"{name}_bias"] = make.normal(count, shape[0]) if module.has_bias else None
     chosen = make.normal(7, count).topk(min(2, count)).indices
     call = 3 * make.normal(7, hidden), chosen, make.normal(*chosen.shape)

@@ -1,10 +1,19 @@
-"""Descriptions of the families whose decoder layers train through the fused halves."""
+"""Describes the model families whose decoder layers train through the fused attention and MLP blocks.
+
+A decoder layer is a token mixer (attention, or a hybrid's recurrent block) and an MLP block. A `Family` says where
+their modules are, and how they differ from Llama's.
+
+To add a family, describe it in `_FAMILIES`, give it a tiny config in tests/families.py, and a row in the table of
+docs/models.md. The tests then compare its loss and gradients with transformers and PEFT.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 
+from anytune.internals import own_children
+from anytune.model_types import DecoderLayer, ModelConfig, TextDecoder
 from anytune.models.rotary import rotary_of
 from anytune.nn.instances import class_name, package_of
 from anytune.nn.sharders import unwrapped
@@ -15,14 +24,14 @@ from anytune.ops.inventory import LayerShape
 
 @dataclass(frozen=True)
 class BlockNames:
-    """Where a half's modules are. The half computes `x + dropout(after(block(before(x))))`."""
+    """The attribute names of a block's modules. The block computes `x + dropout(after(block(before(x))))`."""
 
-    # These four are attributes of the layer,
+    # Attributes of the decoder layer. `before` and `after` are norms.
     block: str
     before: str | None
     after: str | None
     dropout: str | None
-    # and the projections are attributes of the block.
+    # The projections, which are attributes of `block`.
     inputs: tuple[str, ...]
     output: str
 
@@ -33,16 +42,16 @@ _MLP = BlockNames("mlp", "post_attention_layernorm", None, None, ("gate_proj", "
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults are Llama's. Sizes, biases, attention's scale and RoPE are read from the model."""
+    """How a family's layers differ from Llama's. Sizes, biases, attention's scale and RoPE are read from the model."""
 
     attention: BlockNames = _ATTENTION
     mlp: BlockNames = _MLP
-    # A hybrid's other token mixer, which the layers without attention have.
+    # In a hybrid, the token mixer of the layers that have no attention, and what it computes.
     recurrent: BlockNames | None = None
     recurrence: Literal["delta", "delta by key head", "convolution"] = "delta"
-    # None for a SiLU that is no module.
+    # The MLP's activation module; None if the MLP calls SiLU as a function.
     activation: str | None = "act_fn"
-    # The decoder's module after its layers.
+    # The decoder's module after its last layer, usually the final norm.
     last: str = "norm"
     # Norms of the queries, the keys and perhaps the values, in the attention block.
     head_norms: tuple[str, ...] = ()
@@ -52,11 +61,11 @@ class Family:
     windows: Literal["none", "all", "by layer_types"] = "none"
     # Whether attention honours `config.attn_logit_softcapping`.
     caps_scores: bool = False
-    # Whether the embedding, and each half's result, are multiplied before they join the stream.
+    # Whether the embedding, and each block's result, are multiplied before they join the residual stream.
     has_multipliers: bool = False
     # Whether the head's output may be scaled or capped.
     transforms_logits: bool = False
-    # Whether the stream outgrows fp16, though what the matmuls read and write does not.
+    # Whether the residual stream overflows fp16, although the inputs and outputs of matmuls do not.
     large_stream: bool = False
     # Whether queries grow with their position, as `llama_4_scaling_beta` says.
     scales_queries: bool = False
@@ -68,30 +77,34 @@ class Family:
     picks_keys: bool = False
     # Whether later layers may read the keys and values of an earlier one.
     shares_keys: bool = False
-    # The layer's modules that make each half's input from several streams, and weigh its result for each.
+    # The layer's modules that make each block's input from several residual streams, and weight its output.
     connections: tuple[str, str] | None = None
     # A buffer of each layer, by which its output is multiplied.
     layer_scale: str | None = None
-    # The decoder's argument for what layers may need of each token beside the stream: an embedding, or its id.
+    # The decoder's argument for an extra input of each token that layers read: a per-layer embedding, or its id.
     side_input: Literal["per_layer_inputs", "ple_input_ids"] | None = None
 
-    def mixer(self, layer: Any) -> BlockNames:
+    def mixer(self, layer: DecoderLayer) -> BlockNames:
+        """The names of this layer's token mixer: attention, or the recurrent block."""
         return self.attention if self.recurrent is None or hasattr(layer, self.attention.block) else self.recurrent
 
-    def window(self, config: Any, layer: int) -> int | None:
+    def window(self, config: ModelConfig, layer: int) -> int | None:
+        """The sliding window of the layer with this index; None for full attention."""
         by_type = self.windows == "by layer_types" and config.layer_types[layer] == "sliding_attention"
         return config.sliding_window if by_type or self.windows == "all" else None
 
-    def has_windows(self, config: Any) -> bool:
+    def has_windows(self, config: ModelConfig) -> bool:
         return any(self.window(config, layer) is not None for layer in range(config.num_hidden_layers))
 
-    def cap(self, config: Any) -> float | None:
+    def cap(self, config: ModelConfig) -> float | None:
+        """The soft cap on attention scores, if any."""
         return config.attn_logit_softcapping if self.caps_scores else None
 
 
 _MIXED_WINDOWS = Family(windows="by layer_types")
 _QK = ("q_norm", "k_norm")
 _GEMMA = Family(norm_offset=1.0)
+# Gemma 2 and later have a norm after each block as well as before it.
 _SANDWICH = replace(
     _GEMMA,
     attention=replace(_ATTENTION, after="post_attention_layernorm"),
@@ -123,7 +136,7 @@ _LFM2 = Family(
     last="embedding_norm",
     head_norms=("q_layernorm", "k_layernorm"),
 )
-# Keyed by the decoder's exact class: a subclass or a model's own code may compute something else.
+# Keyed by the decoder's exact class: a subclass or remote code may compute something else.
 _FAMILIES = {
     "llama.modeling_llama.LlamaModel": Family(),
     "mistral.modeling_mistral.MistralModel": Family(windows="all"),
@@ -167,48 +180,49 @@ _SILU = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActiv
 _TANH_GELU = ("transformers.activations.GELUTanh", "transformers.activations.NewGELUActivation")
 
 
-def family_of(decoder: Any) -> Family | None:
+def family_of(decoder: TextDecoder) -> Family | None:
+    """The decoder's family; None if it has no fused blocks."""
     package, _, name = class_name(decoder).partition("transformers.models.")
     return vars(decoder).get("family") or (None if package else _FAMILIES.get(name))
 
 
-def known_family(decoder: Any) -> Family:
-    """For a decoder that is known to have a family."""
+def known_family(decoder: TextDecoder) -> Family:
+    """The family of a decoder that is known to have one."""
     family = family_of(decoder)
     assert family is not None
     return family
 
 
-def why_not_fused(decoder: Any) -> str:
+def why_not_fused(decoder: TextDecoder) -> str:
     """Why this decoder cannot take flat batches through fused token mixers; "" if it can."""
     config = decoder.config
     if (family := family_of(decoder)) is None:
         if not class_name(decoder).startswith("transformers.models."):
             return f"this {config.model_type} runs code of its own"
-        return f"there are no fused halves for {config.model_type}"
+        return f"there are no fused blocks for {config.model_type}"
     if getattr(config, "attention_dropout", 0):
-        return "the fused attention half has no attention dropout"
+        return "the fused attention block has no attention dropout"
     # Gemma 4 may look both ways among an image's tokens alone.
     both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if both_ways or not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if family.recurrent is not None and family.recurrence != "convolution" and config.hidden_act != "silu":
-        return f"its linear attention has the activation {config.hidden_act}, and the fused half only silu"
+        return f"its linear attention has the activation {config.hidden_act}, and the fused block has only silu"
     return ""
 
 
-def is_mixture(family: Family, layer: Any) -> bool:
-    """Whether the layer's MLP routes to experts. It is then called as it is, behind our norm."""
+def is_mixture(family: Family, layer: DecoderLayer) -> bool:
+    """Whether the layer's MLP is a mixture of experts, which is called as a module behind the fused norm."""
     return hasattr(getattr(layer, family.mlp.block), "experts")
 
 
-def has_experts_beside(layer: Any) -> bool:
-    """As in Gemma 4, where they run beside a dense MLP."""
-    return "experts" in layer._modules
+def has_experts_beside(layer: DecoderLayer) -> bool:
+    """Whether the layer runs experts beside a dense MLP, as in Gemma 4."""
+    return "experts" in own_children(layer)
 
 
-def why_own_mlp(family: Family, layer: Any) -> str:
-    """Why this layer's MLP is no SwiGLU, GeGLU or mixture of its family's; "" if it is."""
+def why_own_mlp(family: Family, layer: DecoderLayer) -> str:
+    """Why this layer's MLP cannot be fused; "" for a SwiGLU, a GeGLU or a mixture of experts."""
     if is_mixture(family, layer):
         return ""
     if package_of(mlp := getattr(layer, family.mlp.block)) != package_of(layer):
@@ -218,30 +232,31 @@ def why_own_mlp(family: Family, layer: Any) -> str:
     return ""
 
 
-def is_geglu(family: Family, layer: Any) -> bool:
+def is_geglu(family: Family, layer: DecoderLayer) -> bool:
     mlp = getattr(layer, family.mlp.block)
     return family.activation is not None and class_name(getattr(mlp, family.activation)) in _TANH_GELU
 
 
-def reuses_keys(family: Family, layer: Any) -> bool:
-    """Whether it has no keys and values of its own, and reads those that an earlier layer of its type hands on."""
+def reuses_keys(family: Family, layer: DecoderLayer) -> bool:
+    """Whether the layer has no keys and values of its own, and reads those of an earlier layer of its type."""
     return family.shares_keys and layer.self_attn.is_kv_shared_layer
 
 
-def exports_keys(family: Family, layer: Any) -> bool:
+def exports_keys(family: Family, layer: DecoderLayer) -> bool:
+    """Whether later layers read this layer's keys and values."""
     if not family.shares_keys:
         return False
     return layer.self_attn.store_full_length_kv and bool(layer.self_attn.config.num_kv_shared_layers)
 
 
-def input_names(names: BlockNames, layer: Any) -> list[str]:
-    """A layer may lack the projection of its values, or those of its keys too."""
+def input_names(names: BlockNames, layer: DecoderLayer) -> list[str]:
+    """The block's input projections that this layer has. It may lack that of the values, or of the keys too."""
     block = getattr(layer, names.block)
     return [name for name in names.inputs if getattr(block, name, None) is not None]
 
 
-def head_counts(family: Family, layer: Any) -> tuple[int, int, int]:
-    """Of the queries, keys and values that an attention layer makes."""
+def head_counts(family: Family, layer: DecoderLayer) -> tuple[int, int, int]:
+    """The numbers of query, key and value heads that an attention layer projects."""
     queries = layer.self_attn.config.num_attention_heads
     keys = 0 if reuses_keys(family, layer) else queries // layer.self_attn.num_key_value_groups
     return queries, keys, keys
@@ -251,26 +266,27 @@ def delta_heads(mixer: Any) -> DeltaHeads:
     return DeltaHeads(mixer.num_k_heads, mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
 
 
-def layers_of(decoder: Any) -> list[Any]:
+def layers_of(decoder: TextDecoder) -> list[DecoderLayer]:
+    """The decoder's layers that run, without any wrappers of FSDP or activation checkpointing."""
     return [unwrapped(layer) for layer in list(decoder.layers)[: decoder.config.num_hidden_layers]]
 
 
-def is_recurrent(decoder: Any) -> bool:
-    """Whether some layer carries a state along a row, which rows that share a prefix would have to share too."""
+def is_recurrent(decoder: TextDecoder) -> bool:
+    """Whether some layer carries a state along a row. Rows can then share no prefix."""
     family = known_family(decoder)
     return family.recurrent is not None and any(family.mixer(x) is family.recurrent for x in layers_of(decoder))
 
 
-def dense_width(family: Family, layer: Any) -> int:
-    """Of the layer's MLP; 0 for a mixture."""
+def dense_width(family: Family, layer: DecoderLayer) -> int:
+    """The inner width of the layer's MLP; 0 for a mixture of experts."""
     if is_mixture(family, layer):
         return 0
     down = getattr(getattr(layer, family.mlp.block), family.mlp.output, None)
     return getattr(down, "in_features", 0)
 
 
-def layer_shape(decoder: Any, index: int | None = None) -> LayerShape:
-    """Of one layer, or else of the first that has each part. Sizes of a part that is missing are 0."""
+def layer_shape(decoder: TextDecoder, index: int | None = None) -> LayerShape:
+    """The sizes of the layer at `index`, or else of the first layer that has each block. Missing sizes are 0."""
     family, layers = known_family(decoder), layers_of(decoder)
     layers = layers if index is None else [layers[index]]
     width = next(filter(None, (dense_width(family, layer) for layer in layers)), 0)
@@ -280,24 +296,26 @@ def layer_shape(decoder: Any, index: int | None = None) -> LayerShape:
         heads, rotary = decoder.config.num_attention_heads, dict(rotary_of(decoder).named_buffers())
         own = rotary.get(f"{getattr(mixer, 'layer_type', '')}_inv_freq")
         pairs = max(len(x) for name, x in rotary.items() if name.endswith("inv_freq")) if own is None else len(own)
-        normed = len(getattr(mixer, family.head_norms[0]).weight) if family.head_norms else 0
-        sizes = heads, heads // mixer.num_key_value_groups, mixer.head_dim, normed, 2 * pairs
-        shape = LayerShape(shape.hidden, width, *sizes)
+        norm_width = len(getattr(mixer, family.head_norms[0]).weight) if family.head_norms else 0
+        key_heads = heads // mixer.num_key_value_groups
+        shape = LayerShape(shape.hidden, width, heads, key_heads, mixer.head_dim, norm_width, 2 * pairs)
     for mixer in mixers.values():
         is_delta = family.recurrence != "convolution"
         shape = replace(shape, delta=delta_heads(mixer) if is_delta else None, convolves=not is_delta)
     return shape
 
 
-def attention_need(decoder: Any, dtype: torch.dtype, shared: bool = False, index: int | None = None) -> Need:
-    """`index` is as for `layer_shape`."""
+def attention_need(decoder: TextDecoder, dtype: torch.dtype, shared: bool = False, index: int | None = None) -> Need:
+    """What an attention back end must support for the layer at `index`, or else for the first layer."""
     family, config = known_family(decoder), decoder.config
     head_dim = layer_shape(decoder, index).head_dim or config.hidden_size // config.num_attention_heads
     return Need(dtype, head_dim, family.has_windows(config), family.cap(config) is not None, shared, family.has_sinks)
 
 
-# MERGED from anytune.models.families: Reads a size that a config may give each layer apart, and then refuses to give for the whole model.
-def largest_over_layers(config: Any, name: str, default: int) -> int:
-    """Of any layer. `default` stands in where the config has none."""
+def largest_over_layers(config: ModelConfig, name: str, default: int) -> int:
+    """The largest value of a config field in any layer, or `default` where the config has none.
+
+    A config whose layers differ in a field refuses to give that field for the whole model.
+    """
     varies = name in (getattr(config, "per_layer_attributes", None) or ())
     return max(getattr(x, name, None) or default for x in (config.per_layer_config if varies else [config]))

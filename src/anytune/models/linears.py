@@ -1,4 +1,4 @@
-"""Finds the linear layers of a transformers model, and puts them on our ops."""
+"""Finds the linear layers of a transformers model, and puts them on anytune's ops."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from anytune.model_types import CausalLM, TextDecoder
 from anytune.models.experts import adopt_experts, routers
 from anytune.nn.compute import AnyDtypeLayerNorm, Compute, StreamEmbedding
 from anytune.nn.embedding import TokenAdapter
@@ -25,25 +26,37 @@ from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear, HoldsScales
 from anytune.nn.sharders import gathered_dtype, is_fsdp_unit, weight_of
 
+# Layers whose weights the model reads without calling them, by a pattern of the parent's class. State-space mixers
+# hand these weights to their kernels.
+_READ_NOT_CALLED = {
+    r"Mamba.*Mixer|BambaMixer|FalconH1Mixer|MambaLayer$": ("x_proj", "dt_proj", "out_proj"),
+    r"AltUp$": ("correction_coefs",),
+}
+# Layers that are called and also read: Gemma 3n clamps the weight, and the others cast their input to its dtype.
+_ALSO_READ = {r"AltUp$": ("prediction_coefs",), r"Indexer$": ("weights_proj",), r"LoopMessageGate$": ("down_proj",)}
+# Blocks without a gradient: an indexer or a patcher only chooses tokens, and cross-attention is idle on text.
+_NO_GRADIENT_CLASSES = r"Indexer$|^BltPatcher$|^MllamaCrossAttentionDecoderLayer$"
+_NO_GRADIENT_NAMES = ("encoder_attn", "crossattention", "pooler")
+
 
 def find_linears(model: nn.Module) -> dict[str, nn.Module]:
     """By name, every module that computes just `x W' + b`. A shared module is listed under each of its names."""
-    verdicts: dict[type, bool] = {nn.Linear: True, Conv1D: True}
+    is_linear: dict[type, bool] = {nn.Linear: True, Conv1D: True}
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, AdaptableLinear) or is_bitsandbytes_4bit(module):
             found[name] = module
         # Other weights belong to a quantiser or a sharder, and PEFT's own matrices are read through their layer.
         elif isinstance(module, (nn.Linear, Conv1D)) and type(module.weight) is nn.Parameter and ".lora_" not in name:
-            if type(module) not in verdicts:
-                verdicts[type(module)] = _acts_as_linear(module)
-            if verdicts[type(module)]:
+            if type(module) not in is_linear:
+                is_linear[type(module)] = _acts_as_linear(module)
+            if is_linear[type(module)]:
                 found[name] = module
     return found
 
 
 def _acts_as_linear(module: Any) -> bool:
-    """Some subclasses only restate nn.Linear; others, such as routers, do more and must be left alone."""
+    """Test whether a subclass of nn.Linear computes just that. Some, such as routers, do more."""
     x, weight = torch.linspace(-2, 3, 6).view(2, 3), torch.linspace(-1, 2, 12).view(4, 3)
     bias = None if module.bias is None else torch.linspace(1, 2, 4)
     tensors = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
@@ -55,18 +68,19 @@ def _acts_as_linear(module: Any) -> bool:
 
 
 def is_transposed(module: nn.Module) -> bool:
+    """Whether the layer keeps its weight as [in, out], as GPT-2's do."""
     return isinstance(module, Conv1D)
 
 
 def features(module: Any) -> tuple[int, int]:
-    """(out, in)."""
+    """A linear layer's (out, in) sizes."""
     return (module.nf, module.nx) if isinstance(module, Conv1D) else (module.out_features, module.in_features)
 
 
-def decoder_linears(model: Any) -> dict[str, nn.Module]:
-    """The linear layers of the text decoder, which leaves out the head, routers and any vision tower."""
+def decoder_linears(model: CausalLM) -> dict[str, nn.Module]:
+    """The text decoder's linear layers by name, without the head, routers, or layers that are never called."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()} - routers(model)
-    inside -= read_not_called(model.get_decoder())
+    inside -= _read_not_called(model.get_decoder())
     return {name: module for name, module in find_linears(model).items() if module in inside}
 
 
@@ -86,30 +100,32 @@ def adopt(root: nn.Module, compute: Compute) -> None:
             extend(module, AnyDtypeLayerNorm)
 
 
-def adopt_model(model: Any, compute: Compute) -> None:
-    """Adopt the text decoder and the head. The decoder keeps `compute`, where `compute_of` finds it."""
+def adopt_model(model: CausalLM, compute: Compute) -> None:
+    """Apply `adopt` to the text decoder, its experts and the head, and record `compute` for `compute_of`."""
     decoder, embedding = model.get_decoder(), model.get_input_embeddings()
     for root in (decoder, model.get_output_embeddings()):
         if root is not None:
             adopt(root, compute)
     adopt_experts(model, compute)
     extend(embedding, StreamEmbedding)
-    decoder.compute = embedding.compute = compute
+    decoder.compute = vars(embedding)["compute"] = compute
 
 
-def compute_of(model: Any) -> Compute:
+def compute_of(model: CausalLM) -> Compute:
+    """The dtype settings that all the model's modules share."""
     return model.get_decoder().compute
 
 
-def quantization_of(model: Any) -> str:
-    """The `quantize` key that gives this model's base. No key gives the formats that only a checkpoint brings."""
-    kinds = {module.weight.quant_type for module in model.modules() if is_bitsandbytes_4bit(module)}
+def quantization_of(model: CausalLM) -> str:
+    """The `quantize` value that reproduces this model's base. FP4, FP8 and MXFP4 come only from a checkpoint."""
+    four_bit: list[Any] = [module.weight for module in model.modules() if is_bitsandbytes_4bit(module)]
+    kinds = {weight.quant_type for weight in four_bit}
     kinds |= {module.kind for module in model.modules() if isinstance(module, HoldsScales)}
     return next((kind for kind in ("nf4", "int8") if kind in kinds), "none")
 
 
-def matmul_dtype(decoder: Any) -> torch.dtype:
-    """The compute dtype of this call. The layers' weights count, since an embedding is often kept wider."""
+def matmul_dtype(decoder: TextDecoder) -> torch.dtype:
+    """The dtype of this call's matmuls. The layers' weights decide, since an embedding is often kept in fp32."""
     embedding, cast = decoder.get_input_embeddings(), None
     stored = weight_of(embedding).dtype
     for module in decoder.modules():
@@ -120,8 +136,8 @@ def matmul_dtype(decoder: Any) -> torch.dtype:
     return decoder.compute.dtype(cast or stored, running_device(embedding))
 
 
-def bare_weights(model: Any) -> dict[str, torch.dtype]:
-    """The decoder's modules whose own code multiplies by their matrices, as routers do."""
+def bare_weights(model: CausalLM) -> dict[str, torch.dtype]:
+    """The dtype of each decoder module that multiplies by a matrix in its own code, as routers do, by name."""
     return {
         name: parameter.dtype
         for name, module in model.get_decoder().named_modules()
@@ -131,27 +147,13 @@ def bare_weights(model: Any) -> dict[str, torch.dtype]:
     }
 
 
-# MERGED from anytune.models.linears: The linear layers of a decoder on which an adapter would learn nothing, or that cannot be quantised.
-_STATE_SPACE = ("x_proj", "dt_proj", "out_proj")
-# By the class of their owner. State-space mixers hand these weights to their kernels.
-_NEVER_CALLED = {
-    r"Mamba.*Mixer|BambaMixer|FalconH1Mixer|MambaLayer$": _STATE_SPACE,
-    r"AltUp$": ("correction_coefs",),
-}
-# Gemma 3n clamps the weight in place. The others cast their input to its dtype, which packed would be bytes.
-_ALSO_READ = {r"AltUp$": ("prediction_coefs",), r"Indexer$": ("weights_proj",), r"LoopMessageGate$": ("down_proj",)}
-# An indexer or a patcher only chooses tokens, and cross-attention has nothing to read in a text.
-_NO_GRADIENT_CLASSES = r"Indexer$|^BltPatcher$|^MllamaCrossAttentionDecoderLayer$"
-_NO_GRADIENT_NAMES = ("encoder_attn", "crossattention", "pooler")
-
-
-def read_not_called(decoder: nn.Module) -> set[nn.Module]:
-    """The model reads their weights, so these can be neither adapted nor quantised."""
-    return _children(decoder, _NEVER_CALLED)
+def _read_not_called(decoder: nn.Module) -> set[nn.Module]:
+    """The layers whose weights the model reads directly, and which can be neither adapted nor quantised."""
+    return _children(decoder, _READ_NOT_CALLED)
 
 
 def read_and_called(decoder: nn.Module) -> set[nn.Module]:
-    """These can be adapted, but not quantised."""
+    """The layers whose weights the model also reads directly, and which can be adapted but not quantised."""
     return _children(decoder, _ALSO_READ)
 
 
@@ -167,7 +169,7 @@ def _children(decoder: nn.Module, table: Mapping[str, tuple[str, ...]]) -> set[n
 
 
 def without_gradient(decoder: nn.Module) -> set[nn.Module]:
-    """The loss of a text does not depend on their weights, or not smoothly."""
+    """The modules that get no gradient from a text's loss. `all-linear` leaves them out."""
     return {
         module
         for name, block in decoder.named_modules()

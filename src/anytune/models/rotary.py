@@ -1,4 +1,4 @@
-"""RoPE angles for a flat batch, in fp32."""
+"""Computes RoPE angles for a flat batch, in fp32."""
 
 import functools
 import math
@@ -9,55 +9,57 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from anytune.hardware.device import send
+from anytune.internals import own_children
+from anytune.model_types import CausalLM, ModelConfig, TextDecoder
 from anytune.ops.layout import Layout
 from anytune.ops.rotation import Angles
 
 
-def _parameter_sets(config: Any) -> list[dict[str, Any]]:
+def _parameter_sets(config: ModelConfig) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     # Some families keep one set of parameters for each kind of layer.
     return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 
 
-def rope_kinds(config: Any) -> set[str]:
+def rope_kinds(config: ModelConfig) -> set[str]:
     return {entry["rope_type"] for entry in _parameter_sets(config) if "rope_type" in entry}
 
 
-def _steady_length(config: Any, parameters: dict[str, Any]) -> float:
-    """Rows of up to this many tokens all get the same frequencies."""
+def _fixed_up_to(config: ModelConfig, parameters: dict[str, Any]) -> float:
+    """The row length up to which RoPE's frequencies do not depend on the length."""
     if (kind := parameters.get("rope_type")) == "dynamic":
         return config.max_position_embeddings
     return parameters["original_max_position_embeddings"] if kind == "longrope" else math.inf
 
 
-def depends_on_length(config: Any, longest_row: int | None = None) -> bool:
-    """Among rows of any length, or of at most `longest_row` tokens."""
-    steady = min(_steady_length(config, parameters) for parameters in _parameter_sets(config))
-    return steady < (longest_row or math.inf)
+def depends_on_length(config: ModelConfig, longest_row: int | None = None) -> bool:
+    """Whether RoPE's frequencies differ between rows of at most `longest_row` tokens, or of any length."""
+    limit = min(_fixed_up_to(config, parameters) for parameters in _parameter_sets(config))
+    return limit < (longest_row or math.inf)
 
 
-def forget_longer_rows(model: Any, length: int) -> None:
-    """transformers' dynamic RoPE keeps the angles of the longest row so far, until a short row resets them."""
+def forget_longer_rows(model: CausalLM, length: int) -> None:
+    """Reset transformers' dynamic RoPE, which keeps the angles of the longest row until a short row runs."""
     config = model.config.get_text_config(decoder=True)
     if "dynamic" in rope_kinds(config) and length >= config.max_position_embeddings:
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
 
 
-def rotary_of(decoder: Any) -> Any:
-    """Before transformers settled on one name, LFM2's mixtures had another."""
-    return decoder.rotary_emb if "rotary_emb" in decoder._modules else decoder.pos_emb
+def rotary_of(decoder: TextDecoder) -> Any:
+    """The decoder's rotary embedding, which LFM2-MoE calls `pos_emb` in transformers 5.17."""
+    return decoder.rotary_emb if "rotary_emb" in own_children(decoder) else decoder.pos_emb
 
 
-def rope_of_layer(decoder: Any, index: int) -> str | None:
-    """The layer's type where each type has its own RoPE, else "". None for a layer without RoPE."""
+def rope_of_layer(decoder: TextDecoder, index: int) -> str | None:
+    """Which RoPE a layer uses: its layer type if each type has its own, "" for the only one, or None."""
     if (mixer := getattr(decoder.layers[index], "self_attn", None)) is None or not vars(mixer).get("use_rope", True):
         return None
     return decoder.config.layer_types[index] if isinstance(rotary_of(decoder).rope_type, dict) else ""
 
 
-def query_scales(config: Any, layout: Layout) -> Tensor | None:
-    """[tokens, 1, 1], for a family whose queries grow with their position. None while all are 1."""
+def query_scales(config: ModelConfig, layout: Layout) -> Tensor | None:
+    """Each token's factor on its queries, [tokens, 1, 1], if they grow with position. None while all are 1."""
     span, rate = (config.rope_parameters[x] for x in ("original_max_position_embeddings", "llama_4_scaling_beta"))
     if max(layout.reaches or layout.row_lengths) <= span:
         return None
@@ -65,16 +67,16 @@ def query_scales(config: Any, layout: Layout) -> Tensor | None:
 
 
 def angles_of(rotary: Any, rope: str | None, layout: Layout) -> Angles | None:
-    """Each row gets those that it would have alone, which matters where they depend on its length."""
+    """The angles of each token. Where they depend on a row's length, each row gets those that it would have alone."""
     if rope is None:
         return None
     config, prefix, device = rotary.config, f"{rope}_" if rope else "", layout.positions.device
     kind = rotary.rope_type[rope] if rope else rotary.rope_type
     if kind in ("dynamic", "longrope"):
-        steady = int(_steady_length(config, config.rope_parameters[rope] if rope else config.rope_parameters))
-        reaches = [max(reach, steady) for reach in layout.reaches or layout.row_lengths]
+        limit = int(_fixed_up_to(config, config.rope_parameters[rope] if rope else config.rope_parameters))
+        reaches = [max(reach, limit) for reach in layout.reaches or layout.row_lengths]
         # LongRoPE has one more set of frequencies, for all longer rows.
-        reaches = [min(reach, steady + 1) for reach in reaches] if kind == "longrope" else reaches
+        reaches = [min(reach, limit + 1) for reach in reaches] if kind == "longrope" else reaches
         compute = functools.partial(ROPE_INIT_FUNCTIONS[kind], config, layer_type=rope or None)
         by_reach = {reach: send(compute(seq_len=reach)[0], device) for reach in set(reaches)}
         rows = zip(reaches, layout.lengths, strict=True)

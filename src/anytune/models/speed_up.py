@@ -1,4 +1,4 @@
-"""Puts a loaded transformers or PEFT model on the fast path, for a loop that is not ours."""
+"""Puts a loaded transformers or PEFT model on the fast path, for other people's training loops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,8 @@ from anytune.hardware.device import describe
 from anytune.hardware.memory import reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.self_tests import attempt
+from anytune.internals import attention_implementation, compiled_module
+from anytune.model_types import CausalLM
 from anytune.models import own_layers
 from anytune.models.entry import DecoderEntry, LossEntry, WrapperEntry
 from anytune.models.families import why_not_fused
@@ -27,6 +29,7 @@ from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrappe
 from anytune.notices import notify
 from anytune.ops.losses import LogitTransform
 
+# Multimodal wrappers that build square attention masks for their decoder.
 _MASKING_WRAPPERS = (
     "gemma3.modeling_gemma3.Gemma3Model",
     "gemma4.modeling_gemma4.Gemma4Model",
@@ -34,52 +37,52 @@ _MASKING_WRAPPERS = (
 )
 
 
-def wrapper_chain(model: Any) -> list[Any]:
-    """From the outside in: whatever torch.compile, DDP, DeepSpeed and FSDP1 have put around a model, and the model."""
-    if "_orig_mod" in getattr(model, "_modules", ()):
-        return [model, *wrapper_chain(model._orig_mod)]
-    if is_engine(model):
-        return [model, *wrapper_chain(model.module)]
-    return [model, *wrapper_chain(unwrapped(model))] if is_wrapper(model) else [model]
+def wrapper_chain(wrapped: Any) -> list[Any]:
+    """The wrappers of torch.compile, DDP, DeepSpeed and FSDP1 from the outside in, and last the model."""
+    if (compiled := compiled_module(wrapped)) is not None:
+        return [wrapped, *wrapper_chain(compiled)]
+    if is_engine(wrapped):
+        return [wrapped, *wrapper_chain(wrapped.module)]
+    return [wrapped, *wrapper_chain(unwrapped(wrapped))] if is_wrapper(wrapped) else [wrapped]
 
 
-def transformers_model(model: Any) -> Any:
-    """The model itself, or the one inside a PEFT model."""
-    model = wrapper_chain(model)[-1]
-    inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+def transformers_model(model: object) -> CausalLM:
+    """The transformers model inside any wrappers and any PEFT model."""
+    bare = wrapper_chain(model)[-1]
+    inner = bare.get_base_model() if hasattr(bare, "peft_config") and hasattr(bare, "get_base_model") else bare
     if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise InputError(
-            f"A {type(model).__name__} is not a decoder-only transformers model, or a PEFT model around one. "
+            f"A {type(bare).__name__} is not a decoder-only transformers model, or a PEFT model around one. "
             "Pass the model before anything else wraps it."
         )
     return inner
 
 
-def speed_up(model: Any, precision: str | None) -> None:
-    """`model` is a transformers model. A second call only adopts new layers and sets a given precision."""
+def speed_up(model: CausalLM, precision: str | None) -> None:
+    """Change a transformers model in place. A second call only adopts new layers and sets a given precision."""
     if is_under_fsdp1(model):
         raise InputError("FSDP1 has already flattened the model's weights. Call speed_up before it wraps the model.")
     shards = {name: weight for name, weight in weights_by_name(model).items() if is_shard(weight)}
     if any(map(_is_tensor_parallel, shards.values())):
         raise InputError("The model is split by tensor parallelism, which anytune does not run. Shard it with FSDP2.")
-    # Trials test code, which any values will do for.
+    # Self-tests check code, not weights, so random values stand in for shards that would need gathering.
     with as_plain_model(model, random_like(shards)):
-        _speed_up_whole(model, precision)
+        _speed_up_plain(model, precision)
 
 
 def _is_tensor_parallel(shard: Any) -> bool:
     return is_dtensor(shard) and "tp" in (shard.device_mesh.mesh_dim_names or ())
 
 
-def _speed_up_whole(model: Any, precision: str | None) -> None:
+def _speed_up_plain(model: CausalLM, precision: str | None) -> None:
     decoder, device = model.get_decoder(), describe(running_device(model.get_input_embeddings()))
     compute = vars(decoder).get("compute") or Compute()
-    is_flash = "flash" in decoder.config._attn_implementation
+    is_flash = "flash" in attention_implementation(decoder.config)
     if precision is not None:
         chosen = choose_precision(device, precision)
         if chosen.compute == torch.float32 and is_flash:
             raise InputError(
-                f"precision 'fp32' cannot be used with {decoder.config._attn_implementation}, which takes only "
+                f"precision 'fp32' cannot be used with {attention_implementation(decoder.config)}, which takes only "
                 "16 bits. Load the model with attn_implementation='sdpa'."
             )
         compute.precision, compute.may_upcast = chosen.compute, chosen.may_upcast and not is_flash
@@ -95,7 +98,7 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
         decoder.carries_state = carries_state(decoder)
         extend(decoder, DecoderEntry)
         if not isinstance(decoder, FlatDecoder):
-            _settle_for_what_runs(model, precision)
+            _fall_back_to_working_dtypes(model, precision)
         elif class_name(model.base_model).removeprefix("transformers.models.") in _MASKING_WRAPPERS:
             extend(model.base_model, WrapperEntry)
         if is_first_call and is_causal_lm(model):
@@ -104,12 +107,12 @@ def _speed_up_whole(model: Any, precision: str | None) -> None:
             extend(model, TrlSupport)
 
 
-def is_causal_lm(model: Any) -> bool:
+def is_causal_lm(model: CausalLM) -> bool:
     return model.get_output_embeddings() is not None and model.can_generate()
 
 
-def _settle_for_what_runs(model: Any, request: str | None) -> None:
-    """A model's own code may insist that activations have its weights' dtype."""
+def _fall_back_to_working_dtypes(model: CausalLM, request: str | None) -> None:
+    """Give up dtype choices until the model runs. Its code may insist on its weights' dtype."""
     compute = compute_of(model)
     asked = compute.precision, compute.own_layers_take_fp32
     if not (failure := attempt(own_layers.runs, model).failure):
@@ -127,7 +130,8 @@ def _settle_for_what_runs(model: Any, request: str | None) -> None:
         raise InputError(f"precision '{request}' cannot be used with this model: {failure}. Load it in that dtype.")
 
 
-def _fusable_head(model: Any) -> LogitTransform | None:
+def _fusable_head(model: CausalLM) -> LogitTransform | None:
+    """The model's scale and soft cap on its logits; None if its loss cannot come from the fused head."""
     if compute_of(model).reference:
         return None
     transform, reason = own_layers.probe_head(model)
@@ -139,7 +143,7 @@ def _fusable_head(model: Any) -> LogitTransform | None:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: CausalLM) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     # Not model.eval(), which also swaps the Hub's kernels.
     for module in modes:

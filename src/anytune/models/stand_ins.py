@@ -1,4 +1,4 @@
-"""Lets code that knows only plain models inspect, try and change one that is wrapped or sharded."""
+"""Makes a wrapped or sharded model look like a plain one for a while, for code that inspects, tests or changes it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.internals import FORWARD_HOOKS_KEYS, PARAMETERS_KEY, flat_parameter_views, own_children, own_parameters
 from anytune.nn.sharders import (
     FLAT_PARAMETER,
     SHARDING_PACKAGES,
@@ -19,13 +20,12 @@ from anytune.nn.sharders import (
     without_wrappers,
 )
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-# Values by which one random weight is shifted against the last. It keeps them aligned.
+# Random weights are views of one pool, each this many values after the last, which keeps them aligned in memory.
 _SHIFT = 64
 
 
 def weights_by_name(model: nn.Module) -> dict[str, Tensor]:
-    """Each parameter as it is between passes, under every name that it has without wrappers."""
+    """Each parameter in its state between passes, under every name that it has without wrappers."""
     for module in model.modules():
         # FSDP2 may have left gathered copies in their place, in another dtype.
         if is_fsdp2_class(type(module)):
@@ -35,12 +35,12 @@ def weights_by_name(model: nn.Module) -> dict[str, Tensor]:
 
 def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each weight's name, the module and the attribute that hold it, and the weight."""
-    flat: list[Any] = [x for module in model.modules() if (x := module._parameters.get(FLAT_PARAMETER)) is not None]
+    flat: list[Any] = [x for module in model.modules() if (x := own_parameters(module).get(FLAT_PARAMETER)) is not None]
     # Without use_orig_params, FSDP1 leaves plain attributes where the parameters were.
-    views = {(x.module, x.param_name) for each in flat for x in (*each._param_infos, *each._shared_param_infos)}
+    views = {view for each in flat for view in flat_parameter_views(each)}
     for prefix, module in model.named_modules(remove_duplicate=False):
         held = {name: x for name, x in vars(module).items() if (module, name) in views}
-        for attribute, weight in (dict(module._parameters.items()) | held).items():
+        for attribute, weight in (dict(own_parameters(module).items()) | held).items():
             if weight is not None and attribute != FLAT_PARAMETER:
                 yield without_wrappers(f"{prefix}.{attribute}".lstrip(".")), module, attribute, weight
 
@@ -54,7 +54,7 @@ def unsharded_shape(weight: Any) -> torch.Size:
 
 
 def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Whole weights to run trials with, which take the memory of the largest and need no other process."""
+    """Unsharded random weights for self-tests. Together they take the memory of the largest, and no collective."""
     # Shards may be offloaded.
     devices = {
         name: torch.device(x.device_mesh.device_type) if is_dtensor(x) else x.device for name, x in weights.items()
@@ -63,14 +63,14 @@ def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
     pools: dict[tuple[torch.device, torch.dtype], Tensor] = {}
     made = {}
     for index, (name, weight) in enumerate(weights.items()):
-        shape, (device, dtype) = unsharded_shape(weight), (kind := (devices[name], weight.dtype))
+        shape, device, dtype = unsharded_shape(weight), devices[name], weight.dtype
         if not dtype.is_floating_point:
             made[name] = torch.zeros((), dtype=dtype, device=device).expand(shape)
             continue
-        if kind not in pools:
+        if (device, dtype) not in pools:
             generator = torch.Generator(device).manual_seed(0)
-            pools[kind] = torch.empty(size, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
-        values = pools[kind][index * _SHIFT :][: shape.numel()].view(shape)
+            pools[device, dtype] = torch.empty(size, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
+        values = pools[device, dtype][index * _SHIFT :][: shape.numel()].view(shape)
         # A norm of nearly zero would hide all that follows it.
         made[name] = values + 1 if len(shape) == 1 else values
     return made
@@ -78,9 +78,9 @@ def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
 
 @contextmanager
 def as_plain_model(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """Meanwhile the model has no wrappers and no sharder's hooks, and `values` in place of the weights so named.
+    """Meanwhile the model has no wrappers or sharding hooks, and `values` replace the weights of those names.
 
-    What is done to its modules stays, and so do new parameters, new hooks and a change of `requires_grad`.
+    Changes to its modules last beyond the context, as do new parameters, new hooks and a change of `requires_grad`.
     """
     with ExitStack() as undo:
         stand_ins: dict[Tensor, nn.Parameter] = {}
@@ -101,22 +101,22 @@ def as_plain_model(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[N
 @contextmanager
 def _plain(module: Any, parameters: dict[str, nn.Parameter]) -> Iterator[None]:
     state = vars(module)
-    own = {name: state.pop(name) for name in ("_parameters", *_HOOKS, *parameters) if name in state}
-    wrappers = {name: child for name, child in module._modules.items() if is_wrapper(child)}
-    module._modules.update({name: unwrapped(child) for name, child in wrappers.items()})
-    for kind in _HOOKS:
+    own = {name: state.pop(name) for name in (PARAMETERS_KEY, *FORWARD_HOOKS_KEYS, *parameters) if name in state}
+    wrappers = {name: child for name, child in own_children(module).items() if is_wrapper(child)}
+    own_children(module).update({name: unwrapped(child) for name, child in wrappers.items()})
+    for kind in FORWARD_HOOKS_KEYS:
         state[kind] = type(own[kind])(
             (key, hook) for key, hook in own[kind].items() if not comes_from(hook, SHARDING_PACKAGES)
         )
-    before = {name: x for name, x in own["_parameters"].items() if name != FLAT_PARAMETER} | parameters
-    state["_parameters"] = dict(before)
+    before = {name: x for name, x in own[PARAMETERS_KEY].items() if name != FLAT_PARAMETER} | parameters
+    state[PARAMETERS_KEY] = dict(before)
     try:
         yield
     finally:
-        own["_parameters"].update(
-            {k: x for k, x in state["_parameters"].items() if k not in before or x is not before[k]}
+        own[PARAMETERS_KEY].update(
+            {k: x for k, x in state[PARAMETERS_KEY].items() if k not in before or x is not before[k]}
         )
-        for kind in _HOOKS:
+        for kind in FORWARD_HOOKS_KEYS:
             own[kind].update(state[kind])
         state.update(own)
-        module._modules.update(wrappers)
+        own_children(module).update(wrappers)

@@ -1,9 +1,9 @@
-"""Leaves out the parts of a multimodal model that text never reaches: its towers, and what joins them to the decoder.
+"""Leaves out the parts of a multimodal model that text never reaches: its vision and audio towers, and projectors.
 
-The model keeps its class, and so the names that PEFT and vLLM know its decoder by.
+The model keeps its class, and so the module names by which PEFT and vLLM know its decoder.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -12,25 +12,29 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from anytune.errors import InputError
+from anytune.internals import own_children
+from anytune.model_types import CausalLM
 from anytune.nn.instances import extend, package_of
 
-# By class. These lie beside the decoder, but every call runs them.
+# Classes that lie beside the decoder like a tower, but that text needs too.
 _READ_BY_TEXT = ("Gemma3nMultimodalEmbedder",)
-# These lie inside it.
+# Classes of towers that lie inside the decoder.
 _INNER_TOWERS = ("Phi4MultimodalImageEmbedding", "Phi4MultimodalAudioEmbedding", "GitVisionModel", "GitProjection")
 
 
 class _AbsentError(InputError, AttributeError):
-    """`hasattr` takes it for a no, and anyone else is told why."""
+    """Raised on any use of a tower that was left out. As an AttributeError, it makes `hasattr` return false."""
 
 
-class AbsentTower(nn.Module):
-    # Qwen2-Audio asks before it knows whether a call has audio.
+class _AbsentTower(nn.Module):
+    """Takes the place of a tower, and remembers the tower's module names and size."""
+
+    # Qwen2-Audio reads its tower's device before it knows whether a call has audio.
     device = torch.device("cpu")
 
     def __init__(self, name: str, tower: nn.Module) -> None:
         super().__init__()
-        # An adapter's targets must match none of these when someone puts it on the whole model.
+        # An adapter's targets must match none of these when the adapter is loaded on the full model.
         self.module_names = tuple(inner for inner, _ in tower.named_modules(prefix=name, remove_duplicate=False))
         self.left_out_values = sum(parameter.numel() for parameter in tower.parameters())
 
@@ -44,78 +48,74 @@ class AbsentTower(nn.Module):
         self.forward()
 
 
-def _tower_names(model: Any) -> list[str]:
-    """Code of a model's own may call anything, so it is taken to have none."""
+def _tower_names(model: CausalLM) -> list[str]:
+    """The names of the model's towers. Remote code may call any module, so it is taken to have none."""
     if not package_of(model).startswith("transformers.models."):
         return []
     inner = [name for name, module in model.named_modules() if type(module).__name__ in _INNER_TOWERS]
     if model.config.get_text_config(decoder=True) is model.config:
         return inner
     text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    return inner + list(_beside(text, model, ""))
+    return inner + list(_names_beside(text, model, ""))
 
 
-def _beside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iterator[str]:
+def _names_beside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iterator[str]:
+    """The names of the largest modules with weights under `parent` that contain none of the `text` modules."""
     for name, child in parent.named_children():
         if child in text or type(child).__name__ in _READ_BY_TEXT:
             continue
         if text.intersection(child.modules()):
-            yield from _beside(text, child, f"{prefix}{name}.")
+            yield from _names_beside(text, child, f"{prefix}{name}.")
         elif next(child.parameters(), None) is not None:
             yield prefix + name
 
 
-def leave_out_towers(model: Any) -> None:
-    """Before its weights load."""
-    mend_lookups(model)
+def leave_out_towers(model: CausalLM) -> None:
+    """Replace the towers with placeholders. Call this before the weights load."""
+    _fix_lookups(model)
     for name in (names := _tower_names(model)):
-        model.set_submodule(name, AbsentTower(name, model.get_submodule(name)))
+        model.set_submodule(name, _AbsentTower(name, model.get_submodule(name)))
     if names:
         ties = model.all_tied_weights_keys.items()
         model.all_tied_weights_keys = {one: other for one, other in ties if not in_absent_tower(model, one)}
 
 
-def absent_towers(model: Any) -> dict[str, AbsentTower]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, AbsentTower)}
+def absent_towers(model: CausalLM) -> dict[str, _AbsentTower]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, _AbsentTower)}
 
 
-def absent_modules(model: Any) -> list[str]:
-    """The names of the modules that the whole model has, and this one has not."""
+def absent_modules(model: CausalLM) -> list[str]:
+    """The names of all modules inside the towers that were left out."""
     return [name for tower in absent_towers(model).values() for name in tower.module_names]
 
 
-def in_absent_tower(model: Any, name: str) -> bool:
-    """`name` is a module's or a parameter's."""
+def in_absent_tower(model: nn.Module, name: str) -> bool:
+    """Whether the module or parameter with this name lies in a tower that was left out."""
+    module: nn.Module | None = model
     for part in name.split("."):
-        if (model := model._modules.get(part)) is None or isinstance(model, AbsentTower):
-            return model is not None
+        module = own_children(module).get(part)
+        if isinstance(module, _AbsentTower):
+            return True
     return False
 
 
-def tower_key_test(model: Any) -> Callable[[str], bool]:
-    """Whether a key of the model's checkpoint belongs to a tower that it has left out."""
+def without_towers(tensors: Mapping[str, Any], model: CausalLM) -> dict[str, Any]:
+    """The entries of a mapping by checkpoint key, less those of the towers that the model has left out."""
     if not absent_towers(model):
-        return lambda key: False
+        return dict(tensors)
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
-    def test(key: str) -> bool:
+    def is_in_tower(key: str) -> bool:
         names = key, rename_source_key(key, renamings, converters)[0]
         return any(in_absent_tower(model, x) for name in names for x in (name, f"{model.base_model_prefix}.{name}"))
 
-    return test
+    return {key: tensor for key, tensor in tensors.items() if not is_in_tower(key)}
 
 
-def without_towers(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """`tensors` are by their keys in the checkpoint."""
-    is_of_tower = tower_key_test(model)
-    return {key: tensor for key, tensor in tensors.items() if not is_of_tower(key)}
-
-
-# MERGED from anytune.models.towers: transformers finds a model's decoder and head by the names of attributes, which mislead it in a few families.
 class _HoldsCausalLm:
-    """For a wrapper that takes the whole language model inside it for its decoder, and so finds no head."""
+    """Mixin for a wrapper that mistakes the causal LM inside it for its decoder, and so finds no head."""
 
     def get_decoder(self: Any) -> Any:
         return self.language_model.get_decoder()
@@ -125,12 +125,15 @@ class _HoldsCausalLm:
 
 
 class _CallsItsHeadDecoder:
+    """Mixin for a model whose head is named `decoder`, which `get_decoder` would return."""
+
     def get_decoder(self: Any) -> Any:
         return self.base_model
 
 
-def mend_lookups(model: Any) -> None:
-    head = model.get_output_embeddings()
+def _fix_lookups(model: CausalLM) -> None:
+    """Correct `get_decoder` and `get_output_embeddings`, which go by attribute names and fail in a few families."""
+    head: nn.Module | None = model.get_output_embeddings()
     if head is None and hasattr(getattr(model, "language_model", None), "lm_head"):
         extend(model, _HoldsCausalLm)
     elif model.get_decoder() is head:

@@ -1,6 +1,6 @@
-"""Sets right what TRL's trainers assume of a model that is not a `PeftModel`. TRL itself is never imported.
+"""Corrects what TRL's trainers assume of a model that is not a `PeftModel`. TRL itself is never imported.
 
-They load their reference from the base's files, so without the adapter, the quantisation and the RoPE scaling.
+The trainers load their reference model from the base's files, so without the adapter, quantisation and RoPE scaling.
 """
 
 import copy
@@ -12,6 +12,8 @@ from torch import nn
 from transformers import TrainerCallback
 
 from anytune.errors import InputError
+from anytune.internals import PREPARED_KEYS, is_trl_trainer
+from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import attached_lora
 from anytune.models.linears import quantization_of
 from anytune.models.stand_ins import is_shard
@@ -25,17 +27,17 @@ _MERGE = "Merge the adapter with 'anytune export --to merged', load the result, 
 
 class TrlSupport:
     def add_model_tags(self: Any, tags: list[str] | str) -> None:
-        """A TRL trainer tags its model once it has a reference, and before it prepares or runs that reference."""
+        """Correct the calling TRL trainer, which tags its model after loading a reference and before using it."""
         super().add_model_tags(tags)  # type: ignore[misc]
         frame: Any = inspect.currentframe()
         caller = frame.f_back.f_locals
         del frame
-        if hasattr(trainer := caller.get("self"), "_tag_names") and "trl" in tags:
-            _fit(trainer, self, has_given_reference=caller.get("ref_model") is not None)
+        if is_trl_trainer(trainer := caller.get("self")) and "trl" in tags:
+            _correct_trainer(trainer, self, has_given_reference=caller.get("ref_model") is not None)
 
 
 class _NeedsTrainableWeights(TrainerCallback):
-    """Under checkpointing, a frozen model's loss has a gradient, so TRL would run every step and change nothing."""
+    """Refuses a frozen model. Under checkpointing its loss has a gradient, so TRL would train nothing."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not any(weight.requires_grad for weight in kwargs["model"].parameters()):
@@ -43,9 +45,9 @@ class _NeedsTrainableWeights(TrainerCallback):
 
 
 class _NeedsSameStart(TrainerCallback):
-    """The reference, or its log-probabilities, come from the model as it was when the trainer was made."""
+    """Refuses an adapter that was loaded after the trainer took its reference from the model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._model, self._loads = model, getattr(model, "adapters_loaded", 0)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -56,7 +58,7 @@ class _NeedsSameStart(TrainerCallback):
             )
 
 
-def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
+def _correct_trainer(trainer: Any, model: CausalLM, has_given_reference: bool) -> None:
     trainer.add_callback(_NeedsTrainableWeights)
     _refuse_what_trl_would_miss(model, trainer.args)
     reference = getattr(trainer, "ref_model", None)
@@ -75,11 +77,11 @@ def _fit(trainer: Any, model: Any, has_given_reference: bool) -> None:
     if is_sharded(model):
         _require_plain_base(model)
     else:
-        # These three write to the reference's weights, or take them apart.
+        # Syncing writes to the reference's weights, and DeepSpeed and FSDP shard them, so none can be shared.
         _become_copy(reference, model, not (is_synced or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled))
 
 
-def _refuse_what_trl_would_miss(model: Any, settings: Any) -> None:
+def _refuse_what_trl_would_miss(model: CausalLM, settings: Any) -> None:
     lora, reads_head = attached_lora(model), "TRL computes the loss from the head's weight, and would leave out"
     if (head := list(embedding_and_head(model))[-1]) in lora.modules:
         raise InputError(
@@ -99,15 +101,15 @@ def _is_quantised(model: nn.Module) -> bool:
     return any(isinstance(module, HoldsScales) for module in model.modules())
 
 
-def _disable_dropout(model: Any) -> None:
-    """TRL looks only for `nn.Dropout` modules."""
+def _disable_dropout(model: CausalLM) -> None:
+    """Turn off the adapters' dropout, which TRL misses since it looks only for `nn.Dropout` modules."""
     for module in model.modules():
         if isinstance(vars(module).get("lora_dropout"), float | int):
-            module.lora_dropout = 0.0
+            vars(module)["lora_dropout"] = 0.0
 
 
-def _require_plain_base(model: Any) -> None:
-    """Shards cannot be copied here, so the model has to compute what its base's files do."""
+def _require_plain_base(model: CausalLM) -> None:
+    """Refuse a sharded model that differs from its base's files, since it cannot be copied as the reference."""
     lora = attached_lora(model)
     zeros = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
     is_trained = lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in zeros)
@@ -126,7 +128,7 @@ def _become_copy(reference: nn.Module, model: nn.Module, shares_frozen: bool) ->
         if not weight.requires_grad:
             shared[id(weight)] = nn.Parameter(weight.data, False) if type(weight) is nn.Parameter else weight
     # Trainers and accelerate bind these to the model itself.
-    bound = ("forward", "_original_forward", "_is_accelerate_prepared")
+    bound = ("forward", *PREPARED_KEYS)
     state = {name: x for name, x in vars(model).items() if name not in bound}
     with torch.no_grad():
         state = copy.deepcopy(state, shared | {id(model): reference})

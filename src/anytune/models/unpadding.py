@@ -1,4 +1,8 @@
-"""Turns a batch as transformers takes it, padded or packed, into a flat one."""
+"""Finds the rows in a batch as transformers takes it, padded or packed.
+
+`unpad` lays the rows flat for the fused blocks. `run_apart` runs packed rows through a recurrent model's own layers,
+which would otherwise carry one row's state into the next.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from anytune.errors import InputError
+from anytune.model_types import TextDecoder
 from anytune.ops.layout import Layout
+
+_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+# Arguments that describe the packed batch, and mean nothing once its rows lie apart.
+_PACKING_ARGUMENTS = (
+    *("attention_mask", "position_ids", "cache_position", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
+_REFUSAL = "Packed rows cannot be kept apart in this model's recurrent layers, since {}. Pad the rows instead."
 
 
 @dataclass(frozen=True)
@@ -19,7 +32,7 @@ class Unpadded:
 
 
 def along_one_axis(positions: Tensor) -> Tensor:
-    """A multimodal RoPE's [axes, batch, positions] without the axes, if they agree, as they do in a text."""
+    """Reduce multimodal position ids, [axes, batch, positions], to one axis if all agree, as for text."""
     return positions[0] if positions.ndim == 3 and (positions == positions[0]).all() else positions
 
 
@@ -40,7 +53,7 @@ def unpad(
         return "its attention mask is not [batch, positions]"
     if position_ids is not None and position_ids.shape not in (shape, (1, shape[1])):
         return "its position ids are not [batch, positions]"
-    # Only a hybrid's layers read these numbers of rows.
+    # `seq_idx` numbers the packed rows. Only a hybrid's layers read it.
     numbers = arguments.get("seq_idx") if is_hybrid else None
     if numbers is not None and numbers.shape != shape:
         return "its seq_idx is not [batch, positions]"
@@ -57,8 +70,8 @@ def unpad(
         positions = torch.arange(shape[1]) - is_first.int().argmax(dim=1, keepdim=True)
     else:
         positions = position_ids.cpu().expand(shape)
-    # transformers reads packed rows from these when there is no mask. Flash attention and a hybrid's layers do so
-    # beside one that hides nothing too.
+    # transformers finds packed rows from `cu_seq_lens_q` or the positions when there is no mask. Flash attention and
+    # a hybrid's layers also do so beside a mask that hides nothing.
     is_full, bounds = len(places) == shape.numel(), arguments.get("cu_seq_lens_q")
     if bounds is not None and (mask is None or (is_full and (is_flash or is_hybrid))):
         is_first.view(-1)[bounds[bounds < shape.numel()].cpu().long()] = True
@@ -77,17 +90,7 @@ def unpad(
     return Unpadded(layout, None if is_full else places.to(device))
 
 
-# MERGED from anytune.models.unpadding: Runs a packed batch through a recurrent model's own layers, which would carry one row's state into the next.
-_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
-# Arguments that describe the packed batch, and mean nothing once its rows lie apart.
-_OF_PACKING = (
-    *("attention_mask", "position_ids", "cache_position", "seq_idx"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-)
-_REFUSAL = "Packed rows cannot be kept apart in this model's recurrent layers, since {}. Pad the rows instead."
-
-
-def carries_state(decoder: Any) -> bool:
+def carries_state(decoder: TextDecoder) -> bool:
     """Whether a token reaches later ones other than by attention, so that no mask keeps rows apart."""
     config = decoder.config
     is_listed = not _STATEFUL_LAYERS.isdisjoint(getattr(config, "layer_types", None) or ())
@@ -96,20 +99,20 @@ def carries_state(decoder: Any) -> bool:
 
 
 def packed_rows(arguments: dict[str, Any], has_cache: bool, is_flash: bool) -> Sequence[Tensor]:
-    """Where each row's tokens lie among the flattened positions. Empty unless rows share a line of the batch."""
+    """The flattened positions of each row's tokens. Empty unless several rows share a line of the batch."""
     tokens = _tokens(arguments)
     if tokens is None or tokens.ndim < 2 or tokens.shape[1] == 1:
         return ()
-    shape, marks = tokens.shape[:2], {name: arguments.get(name) for name in _OF_PACKING}
+    shape, marks = tokens.shape[:2], {name: arguments.get(name) for name in _PACKING_ARGUMENTS}
     if (positions := marks["position_ids"]) is not None:
-        # Of four axes, the first counts a row's tokens whatever they are.
+        # Where position ids have four axes, the first counts a row's tokens, whether text or image.
         positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else along_one_axis(positions)
         marks["position_ids"] = positions if positions.ndim == 2 else None
     mask = marks["attention_mask"]
     mask = mask.get("full_attention", mask) if isinstance(mask, Mapping) and not has_cache else mask
     if is_square := isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2:] == (shape[1], shape[1]):
         sees = (mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0].bool()).expand(shape[0], -1, -1)
-        marks |= _marks_in(sees)
+        marks |= _boundaries_in_mask(sees)
     if isinstance(found := unpad(marks, shape, torch.device("cpu"), False, True, is_flash), str):
         if marks["seq_idx"] is not None and marks["seq_idx"].diff().any():
             raise InputError(_REFUSAL.format(found))
@@ -125,7 +128,7 @@ def packed_rows(arguments: dict[str, Any], has_cache: bool, is_flash: bool) -> S
 
 
 def refuse_if_packed(model: nn.Module, arguments: dict[str, Any]) -> None:
-    """For a recurrent model that takes no `position_ids`, as Mamba and RWKV: its decoder may never see the marks."""
+    """Refuse packed rows for a model such as Mamba, whose decoder is never told where a row starts."""
     if packed_rows(arguments, has_cache=False, is_flash=False):
         raise InputError(_REFUSAL.format(f"{type(model).__name__} takes no position_ids"))
 
@@ -134,10 +137,13 @@ def _tokens(arguments: dict[str, Any]) -> Any:
     return arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
 
 
-def _marks_in(sees: Tensor) -> dict[str, Tensor]:
-    """`sees` is [batch, queries, keys]. Padding does not see itself, nor a row's first token the one before it."""
-    is_token, goes_on = sees.diagonal(0, 1, 2), nn.functional.pad(sees.diagonal(-1, 1, 2), (1, 0))
-    return {"attention_mask": is_token, "seq_idx": (is_token & ~goes_on).cumsum(1)}
+def _boundaries_in_mask(sees: Tensor) -> dict[str, Tensor]:
+    """The 2-D mask and `seq_idx` that a [batch, queries, keys] mask implies.
+
+    Padding does not see itself, and a row's first token does not see the token before it.
+    """
+    is_token, continues = sees.diagonal(0, 1, 2), nn.functional.pad(sees.diagonal(-1, 1, 2), (1, 0))
+    return {"attention_mask": is_token, "seq_idx": (is_token & ~continues).cumsum(1)}
 
 
 def _is_causal_by_row(sees: Tensor, marks: dict[str, Any]) -> bool:
@@ -147,10 +153,10 @@ def _is_causal_by_row(sees: Tensor, marks: dict[str, Any]) -> bool:
 
 
 def run_apart(forward: Callable[..., Any], arguments: dict[str, Any], rows: Sequence[Tensor], at_once: bool) -> Any:
-    """The decoder's output for the packed batch, from right-padded batches of its rows.
+    """Run packed rows as right-padded batches, and return the decoder's output in the packed shape.
 
-    Rows of like length share a call, so padding at most doubles the work. A sharded model needs them `at_once`, since
-    every process has to make as many calls.
+    Rows of like length share a call, so padding at most doubles the work. A sharded model runs all rows `at_once`,
+    since every rank has to make the same number of calls.
     """
     groups: dict[int, list[Tensor]] = {}
     for row in rows:
@@ -158,25 +164,28 @@ def run_apart(forward: Callable[..., Any], arguments: dict[str, Any], rows: Sequ
     shape, outputs, places = _tokens(arguments).shape[:2], [], []
     for group in groups.values():
         places.append(nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1))
-        outputs.append(forward(**_of_rows(arguments, shape, places[-1]) | {"return_dict": True}))
+        outputs.append(forward(**_arguments_for_rows(arguments, shape, places[-1]) | {"return_dict": True}))
 
     def joined(name: str, parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tuple | list):
             return tuple(joined(name, of_layer) for of_layer in zip(*parts, strict=True))
         if not isinstance(parts[0], Tensor):
             return None
-        return (_packed_attention if name == "attentions" else _packed)(parts, places, shape)
+        return (_repacked_attention if name == "attentions" else _repacked)(parts, places, shape)
 
     return type(outputs[0])(**{name: joined(name, [x[name] for x in outputs]) for name in outputs[0]})
 
 
-def _of_rows(arguments: dict[str, Any], shape: torch.Size, places: Tensor) -> dict[str, Any]:
-    """`places` is [rows, longest], and -1 in padding. That repeats a row's last token, and needs no mask."""
+def _arguments_for_rows(arguments: dict[str, Any], shape: torch.Size, places: Tensor) -> dict[str, Any]:
+    """The call's arguments for the rows at `places`, which is [rows, longest] with -1 for padding.
+
+    Padding repeats a row's last token, and needs no mask.
+    """
     taken, past_end = places.cummax(dim=1).values, (places < 0).cumsum(dim=1)
     given = {
         name: x.flatten(0, 1)[taken] if isinstance(x, Tensor) and x.shape[:2] == shape else x
         for name, x in arguments.items()
-        if name not in _OF_PACKING
+        if name not in _PACKING_ARGUMENTS
     }
     if (positions := arguments.get("position_ids")) is not None:
         positions = positions.expand(*positions.shape[:-2], *shape).flatten(-2)
@@ -184,8 +193,8 @@ def _of_rows(arguments: dict[str, Any], shape: torch.Size, places: Tensor) -> di
     return given
 
 
-def _packed(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor:
-    """Each part is [rows, longest, ...], or as routers' logits are, [tokens, experts]."""
+def _repacked(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor:
+    """Put outputs back in the packed shape. Each is [rows, longest, ...], or [tokens, experts] from a router."""
     is_flat = parts[0].ndim == 2
     values = torch.cat([x if is_flat else x.flatten(0, 1) for x in parts])
     where = torch.cat([x.flatten() for x in places]).to(values.device)
@@ -193,8 +202,11 @@ def _packed(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size
     return packed if is_flat else packed.view(*shape, *values.shape[1:]).clone()
 
 
-def _packed_attention(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor | None:
-    """Each part is [rows, heads, queries, keys]. Some recurrent layers give their state in its place."""
+def _repacked_attention(parts: Sequence[Tensor], places: Sequence[Tensor], shape: torch.Size) -> Tensor | None:
+    """Put attention weights, each [rows, heads, queries, keys], back in the packed shape.
+
+    Returns None for the recurrent layers that give their state in place of attention weights.
+    """
     if any(x.shape[2:] != (where.shape[1],) * 2 for x, where in zip(parts, places, strict=True)):
         return None
     packed = parts[0].new_zeros(shape[0], parts[0].shape[1], shape[1], shape[1])

@@ -1,4 +1,4 @@
-"""The embedding and the head, whose sizes change together."""
+"""The embedding and the head, whose sizes change together, and the other large lookup tables of a few families."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -9,35 +9,40 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anytune.hardware.device import send
+from anytune.internals import PinsWeight
+from anytune.model_types import CausalLM
 from anytune.models.linears import find_linears
 from anytune.nn.instances import extend
 
+_LARGE_TABLES = (".embed_tokens_per_layer", ".ngram_embedding")
 
-def is_tied(model: Any) -> bool:
+
+def is_tied(model: CausalLM) -> bool:
     return model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None)
 
 
-def embedding_and_head(model: Any) -> dict[str, Any]:
+def embedding_and_head(model: CausalLM) -> dict[str, Any]:
     """The embedding and then the head, by name."""
     names = {module: name for name, module in model.named_modules()}
     return {names[x]: x for x in (model.get_input_embeddings(), model.get_output_embeddings()) if x is not None}
 
 
-def distinct_embedding_and_head(model: Any) -> dict[str, Any]:
-    """Without the head, if its weight is the embedding's."""
+def distinct_embedding_and_head(model: CausalLM) -> dict[str, Any]:
+    """Like `embedding_and_head`, but without a head that is tied to the embedding."""
     return dict(list(embedding_and_head(model).items())[: 1 if is_tied(model) else 2])
 
 
-def vocabulary_size(model: Any) -> int:
+def vocabulary_size(model: CausalLM) -> int:
     return len(model.get_input_embeddings().weight)
 
 
-def base_vocabulary_size(model: Any) -> int:
-    """Without the rows that an adapter has added."""
+def base_vocabulary_size(model: CausalLM) -> int:
+    """The size of the vocabulary without the rows that an adapter has added."""
     return vocabulary_size(model) - int(getattr(model.get_input_embeddings(), "added_rows", 0))
 
 
-def why_rows_cannot_train(model: Any) -> str:
+def why_rows_cannot_train(model: CausalLM) -> str:
+    """Why the embedding and head rows of single tokens cannot be trained on this model; "" if they can."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding):
         return "its embedding is not a lookup table"
@@ -56,16 +61,16 @@ def with_rows(table: Tensor, size: int) -> Tensor:
     return torch.cat([table, added.copy_(table.mean(dtype=torch.float32)) if table.ndim == 1 else added])
 
 
-def resize_vocabulary(model: Any, size: int, whole: Mapping[str, Tensor]) -> None:
-    """Give the base's own rows more, or cut them. `whole` holds parameters, by name, from which to take them.
+def resize_vocabulary(model: CausalLM, size: int, stored: Mapping[str, Tensor]) -> None:
+    """Grow or cut the embedding and head to `size` rows. `stored` may give the added rows, by parameter.
 
     transformers' own resizing would draw random numbers for every row, and replace the head.
     """
     base, before = min(base_vocabulary_size(model), size), vocabulary_size(model)
     if size == base == before:
         return
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    given = {model.get_parameter(name): value for name, value in whole.items()}
+    embedding, head = embedding_and_head(model).values()
+    given = {model.get_parameter(name): value for name, value in stored.items()}
     for parameter in {embedding.weight, head.weight, head.bias} - {None}:
         parameter.data = with_rows(parameter.data[:base], size)
         if parameter in given:
@@ -77,26 +82,19 @@ def resize_vocabulary(model: Any, size: int, whole: Mapping[str, Tensor]) -> Non
             owner.vocab_size = size
 
 
-# MERGED from anytune.models.vocabulary: Large tables of which a batch reads a few rows: Gemma 4's per-layer embedding, and Qwen4's of n-grams.
-_NAMES = (".embed_tokens_per_layer", ".ngram_embedding")
-
-
 def large_tables(model: nn.Module) -> dict[str, nn.Embedding]:
-    return {name: x for name, x in model.named_modules() if isinstance(x, nn.Embedding) and f".{name}".endswith(_NAMES)}
+    """By name, Gemma 4's per-layer embedding and Qwen4's n-gram embeddings, of which a batch reads few rows."""
+    return {
+        name: x
+        for name, x in model.named_modules()
+        if isinstance(x, nn.Embedding) and f".{name}".endswith(_LARGE_TABLES)
+    }
 
 
-class HeldTable:
-    """Its weight may be narrower than the rows that it gives, and may stay in the host whatever the model does."""
+class _LargeTable(PinsWeight):
+    """Mixin for an embedding whose weight may be kept in 16 bits, or in host memory, whatever the model's are."""
 
     rows_dtype: torch.dtype
-    in_host: bool
-
-    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        held = {"weight": self._parameters.pop("weight")} if self.in_host else {}
-        try:
-            return super()._apply(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            self._parameters.update(held)
 
     def forward(self: Any, input_ids: Tensor) -> Tensor:
         rows = F.embedding(input_ids.flatten().to(self.weight.device), self.weight, self.padding_idx)
@@ -104,18 +102,20 @@ class HeldTable:
         small = copy.copy(self)
         vars(small).update(weight=send(rows, input_ids.device).to(self.rows_dtype), padding_idx=None)
         places = torch.arange(len(rows), device=input_ids.device).view(input_ids.shape)
-        return super(HeldTable, small).forward(places)  # type: ignore[misc]
+        return super(_LargeTable, small).forward(places)  # type: ignore[misc]
 
 
 def hold_tables(model: nn.Module, in_host: bool, narrowed: Callable[[Tensor], Tensor] | None) -> None:
-    """Before a loaded model moves to its device."""
+    """Keep the large tables in host memory or in 16 bits. Call this before the model moves to its device."""
     table: Any
     for table in large_tables(model).values() if in_host or narrowed else ():
-        extend(table, HeldTable)
-        table.rows_dtype, table.in_host = table.weight.dtype, in_host
+        extend(table, _LargeTable)
+        table.rows_dtype, table.is_weight_pinned = table.weight.dtype, in_host
         if narrowed is not None:
             table.weight.data = narrowed(table.weight.data)
 
 
 def tables_in_host(model: nn.Module) -> list[str]:
-    return [name for name, table in large_tables(model).items() if isinstance(table, HeldTable) and table.in_host]
+    return [
+        name for name, table in large_tables(model).items() if isinstance(table, _LargeTable) and table.is_weight_pinned
+    ]

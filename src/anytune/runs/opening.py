@@ -8,8 +8,8 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.loading.folders import holds_model, json_values
-from anytune.models.loading.hub import hub_file, listed_files, newest_file
-from anytune.models.loading.source import ModelSource, fetch_tokenizer_files, is_hub_id
+from anytune.models.loading.hub import fetch_tokenizer_files, hub_file, listed_files, newest_file
+from anytune.models.loading.source import ModelSource, is_hub_id
 from anytune.notices import notify
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
 from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE

@@ -1,4 +1,4 @@
-"""Weights that train whole, as fp32 masters: those of `modules_to_save`, biases, or all of the text model's."""
+"""Fully trained weights, kept as fp32 master copies: `modules_to_save`, biases, or all of a full fine-tune."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.model_types import CausalLM
 from anytune.models.linears import compute_of
 from anytune.models.vocabulary import embedding_and_head, is_tied
 from anytune.nn.compute import CastsMasters, ComputesAsFrozen
@@ -17,24 +18,27 @@ from anytune.nn.linear import AdaptableLinear
 
 @dataclass(frozen=True)
 class FullWeights:
-    # By the parameter's name. One that stays tied is there once.
+    """The part of an adapter that replaces base weights outright, instead of adding low-rank matrices to them."""
+
+    # By the parameter's name. A weight that stays tied is listed once.
     values: dict[str, Tensor] = field(default_factory=dict)
-    # PEFT's settings, the first as whole names. Each of these modules gets a weight of its own, unless the tie is kept.
+    # PEFT's `modules_to_save`, as full names. A tied module among them gets its own weight, unless `keeps_tie`.
     modules: tuple[str, ...] = ()
     bias: str = "none"
     keeps_tie: bool = False
-    # A full fine-tune, whose result is a model and not an adapter.
+    # Whether this is a full fine-tune, whose result is a model and not an adapter.
     is_model: bool = False
 
     def holds(self, name: str) -> bool:
         """Whether a module or parameter is among `modules`, or inside one."""
         return any(name == module or name.startswith(f"{module}.") for module in self.modules)
 
-    def unties(self, model: Any) -> bool:
+    def unties(self, model: CausalLM) -> bool:
+        """Whether these weights give a tied head a weight of its own."""
         return is_tied(model) and not self.keeps_tie and any(map(self.holds, embedding_and_head(model)))
 
-    def by_every_name(self, model: Any) -> dict[str, Tensor]:
-        """With a tied head's name too. `model` is as the base has it, and may be a skeleton."""
+    def by_every_name(self, model: CausalLM) -> dict[str, Tensor]:
+        """The values, with a tied weight under both its names. `model` is the base or its meta model."""
         if not is_tied(model) or self.unties(model):
             return self.values
         names = [f"{table}.weight" for table in embedding_and_head(model)]
@@ -42,8 +46,8 @@ class FullWeights:
         return self.values if shared is None else self.values | dict.fromkeys(names, shared)
 
 
-def text_parameters(model: Any) -> dict[str, Tensor]:
-    """Those of the decoder and the head, under each of their names."""
+def text_parameters(model: CausalLM) -> dict[str, Tensor]:
+    """The parameters of the text decoder and the head, under each of their names."""
     # Some models have a norm or a dense layer between the two, and no tower beside them.
     is_text_only = model.config.get_text_config(decoder=True) is model.config
     parts = [model] if is_text_only else [model.get_decoder(), model.get_output_embeddings()]
@@ -51,7 +55,7 @@ def text_parameters(model: Any) -> dict[str, Tensor]:
     return {name: x for name, x in model.named_parameters(remove_duplicate=False) if x in inside}
 
 
-def biases_of(model: Any, kind: str, adapted: Collection[str]) -> list[str]:
+def biases_of(model: CausalLM, kind: str, adapted: Collection[str]) -> list[str]:
     """The parameters that PEFT's `bias` setting trains."""
     names = [name for name in text_parameters(model) if name.endswith(".bias")]
     # A router's adapter goes by the name of its weight.
@@ -59,33 +63,37 @@ def biases_of(model: Any, kind: str, adapted: Collection[str]) -> list[str]:
     return [x for x in names if kind == "all" or (kind == "lora_only" and x.removesuffix(".bias") in owners)]
 
 
-def why_full_weights_do_not_fit(model: Any, whole: FullWeights, vocabulary: int) -> str:
-    """`model` may be a skeleton."""
+def why_full_weights_do_not_fit(model: CausalLM, full: FullWeights, vocabulary: int) -> str:
+    """Why a model or meta model cannot take these weights; "" if it can."""
     own, resized = dict(model.named_parameters(remove_duplicate=False)), embedding_and_head(model)
-    for name, value in whole.values.items():
+    for name, value in full.values.items():
         if name not in own:
             return f"trains '{name}', which this model does not have"
         if not own[name].is_floating_point() or hasattr(own[name], "quant_state"):
-            return f"trains '{name}' whole, which is quantised in this model"
+            return f"fully trains '{name}', which is quantised in this model"
         shape = (vocabulary, *own[name].shape[1:]) if name.rpartition(".")[0] in resized else tuple(own[name].shape)
         if value.shape != shape:
             return f"expects '{name}' to be {tuple(value.shape)}, but it is {shape}"
-    if kept := attached_full_weights(model).by_every_name(model).keys() - whole.by_every_name(model).keys():
+    if kept := attached_full_weights(model).by_every_name(model).keys() - full.by_every_name(model).keys():
         return f"needs the base's '{min(kept)}', which an earlier adapter has replaced"
     return ""
 
 
-def attach_full_weights(model: Any, whole: FullWeights) -> None:
-    """One at a time, so that each frozen weight goes as its master comes. One without values is left for later."""
-    if whole.unties(model):
+def attach_full_weights(model: CausalLM, full: FullWeights) -> None:
+    """Make the weights trainable one at a time, so that each frozen one is freed as its master is made.
+
+    A meta value is skipped, for the caller to fill in with `make_master`.
+    """
+    if full.unties(model):
         _untie(model)
-    for name, value in whole.values.items():
+    for name, value in full.values.items():
         if not value.is_meta or model.get_parameter(name).is_meta:
             make_master(model, name, value)
-    model.fully_trained = tuple(whole.values), replace(whole, values={})
+    model.fully_trained = tuple(full.values), replace(full, values={})
 
 
-def make_master(model: Any, name: str, value: Tensor) -> None:
+def make_master(model: CausalLM, name: str, value: Tensor) -> None:
+    """Give a parameter an fp32 copy of `value` to train. Its module still computes in the frozen dtype."""
     owner, _, kind = name.rpartition(".")
     module, parameter = model.get_submodule(owner), model.get_parameter(name)
     _prepare_for_master(model, module, kind, parameter.dtype)
@@ -94,14 +102,14 @@ def make_master(model: Any, name: str, value: Tensor) -> None:
     parameter.requires_grad = True
 
 
-def attached_full_weights(model: Any) -> FullWeights:
-    """It holds the model's own parameters."""
-    names, whole = getattr(model, "fully_trained", ((), FullWeights()))
-    return replace(whole, values={name: model.get_parameter(name) for name in names})
+def attached_full_weights(model: CausalLM) -> FullWeights:
+    """The fully trained weights that are on a model. They are the model's live parameters, not copies."""
+    names, full = getattr(model, "fully_trained", ((), FullWeights()))
+    return replace(full, values={name: model.get_parameter(name) for name in names})
 
 
-def _untie(model: Any) -> None:
-    """The two share their memory until either is replaced."""
+def _untie(model: CausalLM) -> None:
+    """Give the head its own parameter, which shares the embedding's memory until either is replaced."""
     head = model.get_output_embeddings()
     head.weight = nn.Parameter(head.weight.data, requires_grad=False)
     # Otherwise transformers would tie them again.
@@ -109,7 +117,7 @@ def _untie(model: Any) -> None:
     model.all_tied_weights_keys = {}
 
 
-def _prepare_for_master(model: Any, module: Any, kind: str, dtype: torch.dtype) -> None:
+def _prepare_for_master(model: CausalLM, module: Any, kind: str, dtype: torch.dtype) -> None:
     if dtype == torch.float32:
         return
     embedding = model.get_input_embeddings()

@@ -1,4 +1,4 @@
-"""An adapter apart from any model, and how it is put on one."""
+"""`Lora` holds everything that trains, apart from any model. The functions here make one, and put it on a model."""
 
 import math
 import random
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from anytune.errors import InputError
+from anytune.internals import own_parameters
+from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import (
     FullWeights,
     attach_full_weights,
@@ -29,19 +31,21 @@ from anytune.ops.adapters import Adapter
 
 ROWS_PARAMETER = "token_adapter.trainable_tokens_delta"
 MAGNITUDE = "lora_magnitude_vector"
-# The names of A and B, on a linear layer and on an embedding.
+# The names of A and B, by whether the module is an embedding.
 MATRICES = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_A", "lora_embedding_B")}
 
 
 @dataclass(frozen=True)
 class LoraWeights:
+    """The low-rank matrices of one adapted module or parameter."""
+
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
     alpha: float
     magnitude: Tensor | None = None  # DoRA's, [out]
-    # Then `in` is the vocabulary.
+    # On an embedding, `in` is the size of the vocabulary.
     is_embedding: bool = False
-    # It is for a bare parameter, whose name it goes by. For a stack of experts, A and B are stacks too.
+    # Whether this adapts a bare parameter, and goes by its name. For a stack of experts, A and B are stacks too.
     is_parameter: bool = False
 
     @property
@@ -49,6 +53,7 @@ class LoraWeights:
         return self.a.shape[-2]
 
     def named(self, module: str) -> dict[str, Tensor]:
+        """The tensors by the names that they have on a model, given the name of the adapted module."""
         if self.is_parameter:
             owner, _, name = module.rpartition(".")
             return {f"{owner}.lora_A.{name}": self.a, f"{owner}.lora_B.{name}": self.b}
@@ -58,7 +63,10 @@ class LoraWeights:
 
 @dataclass(frozen=True)
 class Lora:
-    """All that trains: the matrices of each adapted module by its name, rows of single tokens, and whole weights."""
+    """All that trains: each adapted module's matrices by its name, rows of single tokens, and fully trained weights.
+
+    A full fine-tune has only fully trained weights.
+    """
 
     modules: dict[str, LoraWeights] = field(default_factory=dict)
     rslora: bool = False
@@ -74,11 +82,11 @@ class Lora:
         return any(weights.is_parameter for weights in self.modules.values())
 
     def adapted_weights(self) -> dict[str, str]:
-        """By the name of each weight that has matrices, its key in `modules`."""
+        """Maps the name of each adapted base weight to its key in `modules`."""
         return {name if x.is_parameter else f"{name}.weight": name for name, x in self.modules.items()}
 
     def trained_tensors(self) -> dict[str, Tensor]:
-        """By the names that they have on a model."""
+        """Every tensor that trains, by the name that it has on a model."""
         matrices = {name: x for module, weights in self.modules.items() for name, x in weights.named(module).items()}
         rows = {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
         return matrices | rows | self.whole.values
@@ -90,25 +98,20 @@ class Lora:
             a, b, *magnitude = (tensors[name] for name in weights.named(module))
             modules[module] = replace(weights, a=a, b=b, magnitude=next(iter(magnitude), None))
         rows = {name: Rows(x.ids, tensors[f"{name}.{ROWS_PARAMETER}"]) for name, x in self.tokens.trained.items()}
-        whole = replace(self.whole, values={name: tensors[name] for name in self.whole.values})
-        return Lora(modules, self.rslora, replace(self.tokens, trained=rows), whole)
-
-    @torch.no_grad()
-    def take_values(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, own in self.trained_tensors().items():
-            own.copy_(tensors[name])
+        full = replace(self.whole, values={name: tensors[name] for name in self.whole.values})
+        return Lora(modules, self.rslora, replace(self.tokens, trained=rows), full)
 
     def scale(self, weights: LoraWeights) -> float:
         return weights.alpha / (math.sqrt(weights.rank) if self.rslora else weights.rank)
 
 
-def _is_parameter(model: Any, name: str) -> bool:
+def _is_parameter(model: CausalLM, name: str) -> bool:
     owner, _, last = name.rpartition(".")
-    return model.get_submodule(owner)._parameters.get(last) is not None
+    return own_parameters(model.get_submodule(owner)).get(last) is not None
 
 
-def adapter_shape(model: Any, name: str) -> tuple[int, ...]:
-    """(out, in), after the number of experts for a stack. An embedding is a linear layer on one-hot rows."""
+def adapter_shape(model: CausalLM, name: str) -> tuple[int, ...]:
+    """The (out, in) of a module or parameter, or (experts, out, in). An embedding's `in` is its vocabulary."""
     if not _is_parameter(model, name):
         module = model.get_submodule(name)
         return (module.embedding_dim, module.num_embeddings) if isinstance(module, nn.Embedding) else features(module)
@@ -120,12 +123,12 @@ def adapter_shape(model: Any, name: str) -> tuple[int, ...]:
 
 
 def generator_for(seed: int, name: str) -> torch.Generator:
-    """On the CPU, so that a start is the same on any device."""
+    """A random generator for one named tensor. It is on the CPU, so that values are the same on any device."""
     return torch.Generator().manual_seed(random.Random(f"{seed}:{name}").getrandbits(63))
 
 
-def new_lora(model: Any, names: Sequence[str], rank: int, alpha: float, seed: int) -> Lora:
-    """PEFT's initialisation, drawn from the seed and the module's name."""
+def new_lora(model: CausalLM, names: Sequence[str], rank: int, alpha: float, seed: int) -> Lora:
+    """A new adapter with PEFT's initialisation, drawn from the seed and each module's name."""
     lora = lora_shapes(model, names, rank, alpha)
     for name, shapes in lora.modules.items():
         a, b = (torch.zeros(matrix.shape, dtype=torch.float32) for matrix in (shapes.a, shapes.b))
@@ -138,46 +141,43 @@ def new_lora(model: Any, names: Sequence[str], rank: int, alpha: float, seed: in
     return lora
 
 
-def lora_shapes(model: Any, names: Sequence[str], rank: int, alpha: float, dora: bool = False) -> Lora:
-    """An adapter without values, for planning."""
+def lora_shapes(model: CausalLM, names: Sequence[str], rank: int, alpha: float, dora: bool = False) -> Lora:
+    """An adapter of meta tensors, for planning."""
     lora = Lora()
     for name in names:
-        (*count, out, inner), is_parameter = adapter_shape(model, name), _is_parameter(model, name)
-        a, b, magnitude = (torch.empty(*count, *x, device="meta") for x in ((rank, inner), (out, rank), (out,)))
+        *experts, out, inner = adapter_shape(model, name)
+        a, b, magnitude = (torch.empty(*experts, *x, device="meta") for x in ((rank, inner), (out, rank), (out,)))
+        is_parameter = _is_parameter(model, name)
         is_embedding = not is_parameter and isinstance(model.get_submodule(name), nn.Embedding)
         lora.modules[name] = LoraWeights(a, b, alpha, magnitude if dora else None, is_embedding, is_parameter)
     return lora
 
 
-def why_no_token_rows(model: Any, lora: Lora) -> str:
-    """Why this adapter cannot have rows for single tokens beside it. `model` may be a skeleton."""
-    names, whole = list(embedding_and_head(model)), lora.whole.by_every_name(model)
+def why_no_token_rows(model: CausalLM, lora: Lora) -> str:
+    """Why this adapter cannot have rows for single tokens beside it. `model` may be a meta model."""
+    names, full = list(embedding_and_head(model)), lora.whole.by_every_name(model)
     if names[0] in lora.modules:
         return "PEFT could not load them beside an adapter on the embedding"
     if lora.is_dora and names[-1] in lora.modules:
         return "DoRA on the head would rescale them"
-    if is_tied(model) and len({f"{name}.weight" in whole for name in names}) > 1:
+    if is_tied(model) and len({f"{name}.weight" in full for name in names}) > 1:
         return "modules_to_save has only one of its tied embedding and head"
     return ""
 
 
-def beyond_plain_lora(model: Any, lora: Lora) -> str:
-    """What it has that servers of plain LoRA cannot apply, apart from rows for single tokens."""
+def beyond_plain_lora(model: CausalLM, lora: Lora) -> str:
+    """What the adapter has, apart from token rows, that servers of plain LoRA cannot apply; "" if nothing."""
     if lora.is_dora:
         return "DoRA"
     if lora.whole.values:
-        return (
-            "modules_to_save"
-            if lora.whole.modules
-            else "trained biases"
-            if lora.whole.bias != "none"
-            else "whole weights"
-        )
+        if lora.whole.modules:
+            return "modules_to_save"
+        return "fully trained weights" if lora.whole.bias == "none" else "trained biases"
     return "a resized vocabulary" if lora.tokens.resizes(model) and not lora.tokens.trained else ""
 
 
-def check_fit(model: Any, lora: Lora, origin: str) -> None:
-    """Refuse an adapter that was made for another model. `model` may be a skeleton."""
+def check_fit(model: CausalLM, lora: Lora, origin: str) -> None:
+    """Refuse an adapter that was made for another model. `model` may be a meta model."""
     of_text = {*model.get_decoder().modules(), *embedding_and_head(model).values()}
     beside = [name for name, x in find_linears(model).items() if x not in of_text]
     owners = {name.rpartition(".")[0]: name for name, weights in lora.modules.items() if weights.is_parameter}
@@ -191,12 +191,12 @@ def check_fit(model: Any, lora: Lora, origin: str) -> None:
         raise InputError(f"Adapter '{origin}' {reason}. Use the model that the adapter was trained on.")
 
 
-def _why_it_does_not_fit(model: Any, lora: Lora) -> str:
+def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
     size, ends = lora.tokens.vocabulary_on(model), embedding_and_head(model)
     if lora.tokens.trained and (reason := why_no_token_rows(model, lora)):
         return f"has rows for single tokens, which anytune cannot load, since {reason}"
-    whole = lora.whole.by_every_name(model)
-    if reason := why_rows_do_not_fit(model, lora.tokens, whole) or why_full_weights_do_not_fit(model, lora.whole, size):
+    full = lora.whole.by_every_name(model)
+    if reason := why_rows_do_not_fit(model, lora.tokens, full) or why_full_weights_do_not_fit(model, lora.whole, size):
         return reason
     linears, parameters = find_linears(model), dict(model.named_parameters())
     for name, weights in lora.modules.items():
@@ -207,15 +207,16 @@ def _why_it_does_not_fit(model: Any, lora: Lora) -> str:
         elif module is None or isinstance(module, nn.Embedding) != weights.is_embedding:
             kind = "not the token embedding" if weights.is_embedding else "no linear layer"
             return f"adapts '{name}', which is {kind} of this model"
-        (*count, out, inner), grown = adapter_shape(model, name), (size - vocabulary_size(model)) * (name in ends)
-        own = (out, inner + grown) if weights.is_embedding else (*count, out + grown, inner)
+        *experts, out, inner = adapter_shape(model, name)
+        grown = size - vocabulary_size(model) if name in ends else 0
+        own = (out, inner + grown) if weights.is_embedding else (*experts, out + grown, inner)
         if (shape := (*weights.b.shape[:-1], weights.a.shape[-1])) != own:
             return f"expects '{name}' to be {shape}, but it is {own}"
     return ""
 
 
-def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
-    """Adapt the model, in place of any adapter that it had. The result follows training."""
+def attach(model: CausalLM, lora: Lora, dropout: float = 0.0) -> Lora:
+    """Put the adapter on the model in place of any other. The result holds the model's live parameters."""
     attach_rows(model, lora.tokens, lora.whole.by_every_name(model))
     attach_full_weights(model, lora.whole)
     remove_matrices(model, keep=lora.modules)
@@ -225,7 +226,7 @@ def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
         if weights.is_parameter:
             _adapt_parameter(model, name, lora)
             continue
-        module = model.get_submodule(name)
+        module: Any = model.get_submodule(name)
         if weights.is_embedding:
             extend(module, AdaptableEmbedding)
         module.adapt(
@@ -235,16 +236,18 @@ def attach(model: Any, lora: Lora, dropout: float = 0.0) -> Lora:
     return attached_lora(model)
 
 
-def _adapt_parameter(model: Any, name: str, lora: Lora) -> None:
-    """It has no dropout, as in PEFT."""
+def _adapt_parameter(model: CausalLM, name: str, lora: Lora) -> None:
+    """Adapt a bare parameter, without dropout, as PEFT does."""
     owner, _, last = name.rpartition(".")
-    module, weights = model.get_submodule(owner), lora.modules[name]
+    module: Any = model.get_submodule(owner)
+    weights = lora.modules[name]
     extend(module, AdaptableParameters)
     module.adapt(last, Adapter(weights.a, weights.b, lora.scale(weights)), weights.alpha, running_device(module))
     module.lora_rslora = lora.rslora
 
 
-def remove_matrices(model: Any, keep: Collection[str] = ()) -> None:
+def remove_matrices(model: CausalLM, keep: Collection[str] = ()) -> None:
+    """Take the LoRA matrices off every module and parameter whose name is not in `keep`."""
     for path, module in _adapted_modules(model).items():
         if isinstance(module, AdaptableParameters):
             for name in module.adapted_parameters:
@@ -254,12 +257,12 @@ def remove_matrices(model: Any, keep: Collection[str] = ()) -> None:
             module.remove_adapter()
 
 
-def attached_dropout(model: Any) -> float:
+def attached_dropout(model: CausalLM) -> float:
     return next((x.lora_dropout for x in _adapted_modules(model).values() if hasattr(x, "lora_dropout")), 0.0)
 
 
-def attached_lora(model: Any) -> Lora:
-    """The adapter on a model, holding the model's own parameters."""
+def attached_lora(model: CausalLM) -> Lora:
+    """The adapter that is on a model. It holds the model's live parameters, not copies."""
     modules, adapted = {}, _adapted_modules(model)
     for name, module in adapted.items():
         if isinstance(module, AdaptableParameters):
@@ -274,6 +277,6 @@ def attached_lora(model: Any) -> Lora:
     )
 
 
-def _adapted_modules(model: Any) -> dict[str, Any]:
+def _adapted_modules(model: CausalLM) -> dict[str, Any]:
     kinds = AdaptableLinear, AdaptableEmbedding, AdaptableParameters
     return {name: module for name, module in model.named_modules() if isinstance(module, kinds) and module.is_adapted}

@@ -1,4 +1,4 @@
-"""What a method trains on a model, and the values from which it starts."""
+"""Turns the recipe's method (LoRA, DoRA or full) into the tensors that train, and gives them their initial values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import FullWeights, biases_of, text_parameters
 from anytune.models.adapters.lora import Lora, LoraWeights, generator_for, lora_shapes, new_lora
 from anytune.models.adapters.targets import last_names, resolve_modules_to_save, resolve_targets
@@ -21,11 +22,13 @@ from anytune.ops.matmul import PackedWeight, multiply
 
 # Reads a parameter of the base, by its name, as the checkpoint has it.
 Originals = Callable[[str], Tensor]
+# For LoftQ's randomised SVD. The error is close to noise, whose similar singular values separate slowly.
+_ITERATIONS, _SPARE_DIRECTIONS = 8, 16
 
 
 @dataclass(frozen=True)
 class Method:
-    """The recipe's keys of the same names."""
+    """The recipe's keys that decide what trains, under the same names."""
 
     method: str
     rank: int
@@ -36,31 +39,31 @@ class Method:
     modules_to_save: Sequence[str] | None
     bias: str
 
-    def shapes(self, model: Any, stored: torch.dtype = torch.float32) -> Lora:
-        """It has no values, and `model` may be a skeleton. Whole weights are read as `stored`."""
+    def shapes(self, model: CausalLM, stored: torch.dtype = torch.float32) -> Lora:
+        """What trains, as meta tensors. Fully trained weights have the dtype `stored`. Meta models work too."""
         own = text_parameters(model)
         if self.method == "full":
-            lora, whole = Lora(), FullWeights(is_model=True)
+            lora, full = Lora(), FullWeights(is_model=True)
             names = _distinct_text_parameters(model)
         else:
-            whole = FullWeights(modules=resolve_modules_to_save(model, self.modules_to_save or ()), bias=self.bias)
-            adapted = self._adapted(model, whole)
+            full = FullWeights(modules=resolve_modules_to_save(model, self.modules_to_save or ()), bias=self.bias)
+            adapted = self._adapted(model, full)
             lora = lora_shapes(model, adapted, self.rank, self.alpha, dora=self.method == "dora")
             self._check_parameters(lora)
             biases = biases_of(model, self.bias, adapted)
             if self.bias != "none" and not biases:
-                notify(f"bias '{self.bias}' trains nothing, since those layers have no biases.")
-            names = [name for name in own if whole.holds(name) or name in biases]
-            _refuse_buffers(model, whole)
+                notify(f"bias '{self.bias}' trains nothing, since those layers have no biases. PEFT would do the same.")
+            names = [name for name in own if full.holds(name) or name in biases]
+            _refuse_buffers(model, full)
         values = {name: torch.empty(own[name].shape, dtype=stored, device="meta") for name in names}
-        return replace(lora, rslora=self.rslora and bool(lora.modules), whole=replace(whole, values=values))
+        return replace(lora, rslora=self.rslora and bool(lora.modules), whole=replace(full, values=values))
 
-    def _adapted(self, model: Any, whole: FullWeights) -> list[str]:
+    def _adapted(self, model: CausalLM, full: FullWeights) -> list[str]:
         names = resolve_targets(model, self.targets)
-        if not (adapted := [name for name in names if not whole.holds(name)]):
+        if not (adapted := [name for name in names if not full.holds(name)]):
             raise InputError("Every target is among modules_to_save, so nothing is adapted. Use --method full instead.")
-        if both := [name for name in names if whole.holds(name)]:
-            notify(f"{', '.join(last_names(both))} in modules_to_save will train whole, and get no adapter.")
+        if both := [name for name in names if full.holds(name)]:
+            notify(f"{', '.join(last_names(both))} in modules_to_save will be fully trained, and get no adapter.")
         return adapted
 
     def _check_parameters(self, lora: Lora) -> None:
@@ -68,32 +71,33 @@ class Method:
         if names and self.method == "dora":
             raise InputError(f"PEFT could not load DoRA on {names}. Use method 'lora', or leave them out of targets.")
         if names and self.init == "loftq":
-            notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual.")
+            notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual, and still train.")
 
-    def start(self, model: Any, shapes: Lora, seed: int, originals: Originals, meta_model: Any) -> Lora:
-        """Values for `shapes`, on the CPU. `model` is the loaded base."""
+    def start(self, model: CausalLM, shapes: Lora, seed: int, originals: Originals, meta_model: CausalLM) -> Lora:
+        """Initial values for `shapes`, on the CPU. `model` is the loaded base."""
         lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
-        # Only these two read the base's weights.
+        # Only DoRA and LoftQ read the base's weights.
         layers = [name for name, weights in lora.modules.items() if not weights.is_parameter]
         for name in layers if self.method == "dora" or self.init == "loftq" else ():
             with weights_present(model.get_submodule(name)):
-                lora.modules[name] = self._fitted(model, lora, name, seed, originals, meta_model)
+                lora.modules[name] = self._initialised_from_base(model, lora, name, seed, originals, meta_model)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
         names = _distinct_text_parameters(model) if shapes.whole.is_model else list(shapes.whole.values)
         return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
 
-    def _fitted(
-        self, model: Any, lora: Lora, name: str, seed: int, originals: Originals, meta_model: Any
+    def _initialised_from_base(
+        self, model: CausalLM, lora: Lora, name: str, seed: int, originals: Originals, meta_model: CausalLM
     ) -> LoraWeights:
+        module: Any = model.get_submodule(name)
         weights = lora.modules[name]
-        module, scale = model.get_submodule(name), lora.scale(weights)
+        scale = lora.scale(weights)
         weight = module.weight.T if weights.is_embedding else module.base_weight()
         is_corrected = self.init == "loftq" and not isinstance(weight, Tensor)
         if is_corrected:
             original = originals(f"{name}.weight")
-            # A quantised layer no longer knows how its weight lay.
+            # A quantised layer does not record whether its weight was transposed.
             original = original.T if is_transposed(meta_model.get_submodule(name)) else original
-            a, b = loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
+            a, b = _loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
             weights = replace(weights, a=a, b=b / scale)
         if self.method == "dora":
             adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
@@ -111,33 +115,32 @@ def check_loftq(source: ModelSource, is_quantized: bool) -> None:
         raise InputError("init 'loftq' undoes the error of quantising, but the base is not quantised. Set quantize.")
 
 
-def _distinct_text_parameters(model: Any) -> list[str]:
+def _distinct_text_parameters(model: CausalLM) -> list[str]:
     own = text_parameters(model)
     return [name for name, _ in model.named_parameters() if name in own]
 
 
-def _refuse_buffers(model: Any, whole: FullWeights) -> None:
-    """PEFT would expect them in the adapter's file."""
-    saved = model.state_dict().keys() if whole.modules else ()
-    if buffers := [name for name, _ in model.named_buffers() if name in saved and whole.holds(name)]:
+def _refuse_buffers(model: CausalLM, full: FullWeights) -> None:
+    """Refuse a module in `modules_to_save` that has buffers, which PEFT would expect in the adapter's file."""
+    saved = model.state_dict().keys() if full.modules else ()
+    if buffers := [name for name, _ in model.named_buffers() if name in saved and full.holds(name)]:
         raise InputError(f"modules_to_save takes in '{buffers[0]}', which is not a weight. Name the modules beside it.")
 
 
-# MERGED from anytune.models.adapters.methods: LoftQ's start: the adapter is the best low-rank match to what quantising a weight has lost. It is one round, in which the quantised weight stays as it is. So the adapter loads on any copy of that base.
-# The error is close to noise, whose singular values lie so near one another that they part slowly.
-_ITERATIONS, _SPARE_DIRECTIONS = 8, 16
-
-
 @torch.no_grad()
-def loftq_start(
+def _loftq_start(
     original: Tensor, stored: PackedWeight, usual_a: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """A and B, on the CPU, whose product is the match. A's rows keep `usual_a`'s lengths, to suit the usual rate."""
+    """LoftQ's A and B, on the CPU: the best low-rank match to what quantising a weight has lost.
+
+    There is one round, in which the quantised weight stays as it is, so the adapter loads on any copy of that base. A's
+    rows keep the lengths of `usual_a`'s, to suit the usual learning rate.
+    """
     error = stored.decode_into(torch.empty(stored.shape, dtype=torch.float32, device=stored.device))
     error.neg_().add_(original.to(error.device))
 
     def times(matrix: Tensor, thin: Tensor) -> Tensor:
-        """Only this runs on the device, since not every one has QR or SVD."""
+        """Multiply on the device. The rest runs on the CPU, since not every device has QR or SVD."""
         return multiply(matrix.new_empty(len(matrix), thin.shape[1]), matrix, thin.contiguous().to(matrix)).cpu()
 
     count = min(len(usual_a) + _SPARE_DIRECTIONS, *error.shape)

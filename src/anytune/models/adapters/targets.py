@@ -1,12 +1,14 @@
-"""From the short names that users give to a model's modules, and back. The model may be a skeleton."""
+"""Converts between the module names that users and adapter files give, and the model's own. Meta models work too."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from anytune.errors import InputError, did_you_mean
+from anytune.internals import own_parameters
+from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import expert_stacks, own_experts, routers
@@ -14,16 +16,23 @@ from anytune.models.linears import decoder_linears, find_linears, without_gradie
 from anytune.models.towers import absent_modules, in_absent_tower
 from anytune.models.vocabulary import embedding_and_head
 
-_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+_Value = TypeVar("_Value")
+# The decoder's path in a multimodal class, in such a class of transformers 4, and in a text-only class.
+_DECODERS = ("model.language_model.", "language_model.model.", "model.")
+_HEADS = ("lm_head", "language_model.lm_head")
 
 
 def matches_target(name: str, target: str) -> bool:
-    """PEFT's rule: a target is a module's whole name, or its last parts."""
+    """Whether a target selects a module by PEFT's rule: it is the module's full name, or its last parts."""
     return name == target or name.endswith(f".{target}")
 
 
-def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
-    """The whole names of the modules to adapt, and then of the parameters."""
+def resolve_targets(model: CausalLM, targets: str | Sequence[str]) -> list[str]:
+    """The full names of the modules that the targets select, and then of the parameters.
+
+    `all-linear` selects the decoder's linear layers that get a gradient, and so neither the head, routers nor experts.
+    """
     in_decoder, linears, stacks = decoder_linears(model), find_linears(model), expert_stacks(model)
     routing = routers(model.get_decoder())
     ends = [
@@ -33,10 +42,10 @@ def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
     ]
     modules = dict(model.named_modules(remove_duplicate=False))
     offered = [x for x in modules if x in in_decoder or x in ends or (x in linears and modules[x] in routing)]
-    # Each parameter, with the name of what it belongs to. `down_proj` alone means linear layers.
+    # Each adaptable parameter with its module's name. A bare `down_proj` selects linear layers, never experts.
     parameters = {name: name.rpartition(".")[0] for name in (*stacks, *_routers_weights(modules, routing, linears))}
-    unreached = without_gradient(model.get_decoder())
-    learning = [name for name, module in in_decoder.items() if module not in unreached]
+    no_gradient = without_gradient(model.get_decoder())
+    learning = [name for name, module in in_decoder.items() if module not in no_gradient]
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
         found = list(learning) if target == "all-linear" else [x for x in offered if matches_target(x, target)]
@@ -51,7 +60,7 @@ def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
                 raise InputError(f"Target 'experts' cannot be used: '{min(own)}' takes no adapter, as {own[min(own)]}.")
         if not found:
             choices = _choices(target, [*offered, *parameters.values()])
-            if stacks and target in _OF_EXPERTS:
+            if stacks and target in _EXPERT_PROJECTIONS:
                 choices = f" Its experts have that projection, and the target 'experts' adapts them.{choices}"
             raise InputError(f"Target '{target}' matches no linear layer of the model.{choices}")
         chosen.update(found)
@@ -59,12 +68,14 @@ def resolve_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
 
 
 def _routers_weights(modules: dict[str, nn.Module], routing: set[nn.Module], linears: Collection[str]) -> list[str]:
-    weights = {name: x._parameters.get("weight") for name, x in modules.items() if x in routing and name not in linears}
+    weights = {
+        name: own_parameters(x).get("weight") for name, x in modules.items() if x in routing and name not in linears
+    }
     return [f"{name}.weight" for name, weight in weights.items() if weight is not None and weight.ndim == 2]
 
 
-def resolve_modules_to_save(model: Any, wanted: Sequence[str]) -> tuple[str, ...]:
-    """The whole names of `modules_to_save`, less those that lie inside another."""
+def resolve_modules_to_save(model: CausalLM, wanted: Sequence[str]) -> tuple[str, ...]:
+    """The full names of the modules that `modules_to_save` selects, less any inside another."""
     parts = [name.split(".") for name in text_parameters(model)]
     offered = list(dict.fromkeys(".".join(name[:end]) for name in parts for end in range(1, len(name))))
     for entry in wanted:
@@ -81,39 +92,35 @@ def _choices(given: str, offered: Sequence[str]) -> str:
     return f"{did_you_mean(given, known)} It may be any of: {', '.join(known)}."
 
 
-def short_names(model: Any, chosen: Collection[str]) -> list[str]:
-    """Names such as `q_proj` where they select just the chosen modules or parameters, and whole names elsewhere."""
+def short_names(model: CausalLM, chosen: Collection[str]) -> list[str]:
+    """Names such as `q_proj` where they select just the chosen modules or parameters, and full names elsewhere."""
     modules = dict(model.named_modules())
-    # PEFT takes these for the experts' too, so they need their parent's name.
-    widened = _OF_EXPERTS if any(name.endswith(".experts") for name in modules) else ()
+    # PEFT applies these names to experts too, so a linear layer's needs its parent's name.
+    ambiguous = _EXPERT_PROJECTIONS if any(name.endswith(".experts") for name in modules) else ()
 
     def ending(name: str) -> str:
         parts = name.split(".")
-        return ".".join(parts[-1 if name in modules and parts[-1] not in widened else -2 :])
+        return ".".join(parts[-1 if name in modules and parts[-1] not in ambiguous else -2 :])
 
     others = [
         name for name in (*modules, *dict(model.named_parameters()), *absent_modules(model)) if name not in chosen
     ]
-    # Older releases of PEFT match any ending, so that `norm` would take `input_layernorm` too.
+    # Older PEFT releases, which may load this adapter, match any ending: `norm` would select `input_layernorm`.
     exact = {last for last in set(map(ending, chosen)) if not any(other.endswith(last) for other in others)}
     return sorted(exact | {name for name in chosen if ending(name) not in exact})
 
 
 def last_names(names: Collection[str]) -> list[str]:
-    """For people. A weight goes by its module's name, and a stack of experts by both names."""
+    """Short names for messages. A weight goes by its module's name, and a stack of experts by both names."""
     ends = (name.removesuffix(".weight").split(".")[-2:] for name in names)
     return sorted({".".join(end) if end[0] == "experts" else end[-1] for end in ends})
 
 
-# MERGED from anytune.models.adapters.targets: An adapter names modules as the class that it was trained on does, and a multimodal checkpoint loads as several.
-_Value = TypeVar("_Value")
-# Where the decoder is beside a tower, where transformers 4 had it there, and where the text-only classes have it.
-_DECODERS = ("model.language_model.", "language_model.model.", "model.")
-_HEADS = ("lm_head", "language_model.lm_head")
+def own_name(model: CausalLM, name: str) -> str:
+    """The model's name for a module or parameter that an adapter names; unchanged if the model has none.
 
-
-def own_name(model: Any, name: str) -> str:
-    """What `model` calls a module or a parameter of its checkpoint. Any other name stays as it is."""
+    An adapter uses the names of the class that it was trained on, and a multimodal checkpoint loads as several classes.
+    """
     if _has(model, name):
         return name
     if in_absent_tower(model, in_base := f"{model.base_model_prefix}.{name}"):
@@ -128,19 +135,20 @@ def own_name(model: Any, name: str) -> str:
     return next((new for new in moved if _has(model, new)), name)
 
 
-def _has(model: Any, name: str) -> bool:
+def _has(owner: object, name: str) -> bool:
     for part in name.split("."):
-        model = getattr(model, part, None)
-    return model is not None
+        owner = getattr(owner, part, None)
+    return owner is not None
 
 
-def by_own_names(model: Any, values: dict[str, _Value]) -> dict[str, _Value]:
+def by_own_names(model: CausalLM, values: dict[str, _Value]) -> dict[str, _Value]:
     return {own_name(model, name): value for name, value in values.items()}
 
 
-def with_own_names(model: Any, lora: Lora) -> Lora:
-    tokens, whole = lora.tokens, lora.whole
+def with_own_names(model: CausalLM, lora: Lora) -> Lora:
+    """The adapter with `own_name` applied to every name in it."""
+    tokens, full = lora.tokens, lora.whole
     tokens = replace(tokens, trained=by_own_names(model, tokens.trained), resized=by_own_names(model, tokens.resized))
-    modules = tuple(own_name(model, name) for name in whole.modules)
-    whole = replace(whole, values=by_own_names(model, whole.values), modules=modules)
-    return replace(lora, modules=by_own_names(model, lora.modules), tokens=tokens, whole=whole)
+    modules = tuple(own_name(model, name) for name in full.modules)
+    full = replace(full, values=by_own_names(model, full.values), modules=modules)
+    return replace(lora, modules=by_own_names(model, lora.modules), tokens=tokens, whole=full)

@@ -1,4 +1,7 @@
-"""Puts an adapter's rows for single tokens on a model, whose vocabulary grows to hold them."""
+"""Trains the embedding and head rows of single tokens, and finds the tokens that a model never learned.
+
+The model's vocabulary grows to hold the rows of new tokens.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.model_types import CausalLM
 from anytune.models.vocabulary import (
     base_vocabulary_size,
     distinct_embedding_and_head,
@@ -21,6 +25,22 @@ from anytune.models.vocabulary import (
 from anytune.nn.embedding import AdaptableEmbedding, TokenAdapter, token_adapter_of
 from anytune.nn.instances import extend, parameter_names, running_device
 
+# Rows sampled to learn what an ordinary row looks like.
+_SAMPLE = 256
+# Reserved and spare rows lie at the ends of a vocabulary, or around the special tokens.
+_AT_EACH_END, _AROUND, _AT_A_TIME = 128, 8, 32
+# A row is near zero below this share of the median norm. Trained rows of GPT-2 and SmolLM2 have over 0.5.
+_NEAR_ZERO = 0.1
+# Two rows are near copies within this share of the median distance from the mean. Unused rows are within 0.07 of each
+# other, and trained ones are 0.14 or more apart.
+_NEAR_COPY = 0.1
+# A single copy proves nothing, since a new token may have been initialised from a trained one.
+_LEAST_COPIES = 2
+# Noise on a new row, as a share of each dimension's deviation: enough to tell rows apart, yet keep a copy's meaning.
+_NOISE_ON_MEAN, _NOISE_ON_COPY = 0.5, 0.1
+# A token is likely above this many times 1 / vocabulary. Training pushes unseen tokens far below that.
+_EVEN_SHARES = 10
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -30,32 +50,30 @@ class Rows:
 
 @dataclass(frozen=True)
 class TokenRows:
+    """The part of an adapter that trains single rows of the embedding and head, or resizes them."""
+
     # By the name of the embedding or the head. A tied head with none of its own has the embedding's.
     trained: dict[str, Rows] = field(default_factory=dict)
-    # Whole parameters by name, which PEFT stores for a resized model. They give the added rows that are not trained.
+    # Complete parameters by name, which PEFT stores for a resized model. They give the added rows that do not train.
     resized: dict[str, Tensor] = field(default_factory=dict)
-    # The vocabulary, where whole tables state it; otherwise 0.
+    # The size of the vocabulary, where a fully trained embedding or head states it; otherwise 0.
     size: int = 0
 
     @property
     def ids(self) -> set[int]:
         return {token for rows in self.trained.values() for token in rows.ids}
 
-    @property
-    def value_count(self) -> int:
-        return sum(rows.values.numel() for rows in self.trained.values())
-
-    def vocabulary_on(self, model: Any) -> int:
+    def vocabulary_on(self, model: CausalLM) -> int:
         """The size of the model's vocabulary once it has these rows."""
         stated = max([self.size, *map(len, self.resized.values())])
         return max(stated or base_vocabulary_size(model), max(self.ids, default=-1) + 1)
 
-    def resizes(self, model: Any) -> bool:
+    def resizes(self, model: CausalLM) -> bool:
         return self.vocabulary_on(model) != base_vocabulary_size(model)
 
 
-def why_rows_do_not_fit(model: Any, tokens: TokenRows, whole: Collection[str]) -> str:
-    """`whole` names the parameters that train whole. `model` may be a skeleton."""
+def why_rows_do_not_fit(model: CausalLM, tokens: TokenRows, fully_trained: Collection[str]) -> str:
+    """Why a model or meta model cannot take these rows; or "". `fully_trained` names parameters."""
     if not (tokens.trained or tokens.resized or tokens.resizes(model)):
         return ""
     if reason := why_rows_cannot_train(model):
@@ -74,13 +92,13 @@ def why_rows_do_not_fit(model: Any, tokens: TokenRows, whole: Collection[str]) -
     used, shares = rows_by_table(model, tokens), is_tied(model) and any(x.endswith(".weight") for x in tokens.resized)
     for name in own:
         added = sum(token >= base for token in used[name].ids) if name in used else 0
-        if added < size - base and not shares and f"{name}.weight" not in {*tokens.resized, *whole}:
+        if added < size - base and not shares and f"{name}.weight" not in {*tokens.resized, *fully_trained}:
             return f"needs a vocabulary of {size:,}, but '{name}' has {base:,} rows and it does not bring all the rest"
     return ""
 
 
-def rows_by_table(model: Any, tokens: TokenRows) -> dict[str, Rows]:
-    """The rows that the embedding and the head use, by name. A tied head that shares them has the very same."""
+def rows_by_table(model: CausalLM, tokens: TokenRows) -> dict[str, Rows]:
+    """The rows that the embedding and the head use, by name. A tied head shares the embedding's object."""
     found = dict(tokens.trained)
     if found and is_tied(model):
         embedding, head = embedding_and_head(model)
@@ -89,15 +107,15 @@ def rows_by_table(model: Any, tokens: TokenRows) -> dict[str, Rows]:
     return found
 
 
-def attach_rows(model: Any, tokens: TokenRows, whole: Collection[str]) -> None:
-    """In place of any that the model had."""
+def attach_rows(model: CausalLM, tokens: TokenRows, fully_trained: Collection[str]) -> None:
+    """Put the rows on the model in place of any others, and resize its vocabulary to fit."""
     if not (tokens.trained or attached_rows(model).trained or tokens.vocabulary_on(model) != vocabulary_size(model)):
         return
-    if reason := why_rows_do_not_fit(model, tokens, whole):
+    if reason := why_rows_do_not_fit(model, tokens, fully_trained):
         raise InputError(f"The adapter {reason}.")
     base = base_vocabulary_size(model)
     resize_vocabulary(model, tokens.vocabulary_on(model), tokens.resized)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = embedding_and_head(model).values()
     wanted = {module: tokens.trained.get(name) for name, module in embedding_and_head(model).items()}
     first, second = wanted[embedding], wanted[head]
     shares = is_tied(model) and first is not None and (second is None or second.ids == first.ids)
@@ -122,13 +140,13 @@ def _adapter(table: Any, rows: Rows | None, vocabulary: int) -> TokenAdapter | N
 
 
 def _fill_added_rows(weight: Tensor, rows: Rows, base: int) -> None:
-    """For code that reads the weight itself."""
+    """Copy the rows of new tokens into the base weight, for code that reads that weight directly."""
     ids = torch.tensor(rows.ids)
     weight[ids[ids >= base]] = rows.values.detach()[ids >= base].to(weight)
 
 
-def attached_rows(model: Any) -> TokenRows:
-    """The rows on a model, holding the model's own parameters."""
+def attached_rows(model: CausalLM) -> TokenRows:
+    """The token rows that are on a model. They hold the model's live parameters, not copies."""
     trained = {
         name.removesuffix(".token_adapter"): Rows(module.token_ids, module.trainable_tokens_delta)
         for name, module in model.named_modules()
@@ -138,24 +156,8 @@ def attached_rows(model: Any) -> TokenRows:
     return TokenRows(trained, {name: model.get_parameter(name) for name in resized}, vocabulary_size(model))
 
 
-# MERGED from anytune.models.adapters.token_rows: Tells from an embedding or a head which tokens it never learned, and where such a row should start. Only a few hundred rows are ever read.
-_SAMPLE = 256
-# Reserved and spare rows lie at the ends of a vocabulary, or around the special tokens.
-_AT_EACH_END, _AROUND, _AT_A_TIME = 128, 8, 32
-# Of the typical norm. Trained rows of GPT-2 and SmolLM2 have more than half of it.
-_NEAR_ZERO = 0.1
-# Of the typical distance from the mean. Unused rows are within 0.07 of each other, and tuned ones 0.14 or more away.
-_NEAR_COPY = 0.1
-# One copy may be a token that was started from a trained one.
-_LEAST_COPIES = 2
-# Of each dimension's deviation: enough to tell rows apart, or to keep the meaning of the row that was copied.
-_NOISE_ON_MEAN, _NOISE_ON_COPY = 0.5, 0.1
-# Training pushes a token that it never sees far below an even share of the probability.
-_EVEN_SHARES = 10
-
-
 class TokenTable:
-    """An embedding's or a head's weight, and what its ordinary rows look like."""
+    """An embedding's or a head's weight, with statistics of its ordinary rows. Only a few hundred rows are read."""
 
     def __init__(self, weight: Tensor, initial_deviation: float | None = None, padding_id: int | None = None) -> None:
         self._weight, self._padding_id = weight.detach(), padding_id
@@ -169,24 +171,29 @@ class TokenTable:
         return self._weight[list(ids)].to("cpu", torch.float32)
 
     def untrained(self, ids: Sequence[int]) -> dict[int, str]:
-        """Those of the tokens that were never trained, each with the sign of it."""
-        signs: dict[int, str] = {}
+        """The tokens among `ids` that look untrained, each with a description of its row.
+
+        Such a row is near zero, a near copy of several others, or still has the norm of its random initialisation.
+        """
+        symptoms: dict[int, str] = {}
         for start in range(0, len(ids), _AT_A_TIME):
             some = ids[start : start + _AT_A_TIME]
             rows = self.rows(some)
             found = zip(some, rows.norm(dim=1).tolist(), self._copies(some, rows), strict=True)
-            signs |= {token: sign for token, norm, copies in found if (sign := self._sign(token, norm, copies))}
-        return signs
+            symptoms |= {
+                token: symptom for token, norm, copies in found if (symptom := self._symptom(token, norm, copies))
+            }
+        return symptoms
 
     def _copies(self, ids: Sequence[int], rows: Tensor) -> list[int]:
-        """How many other rows each nearly equals."""
+        """For each row, the number of other rows that nearly equal it."""
         size = len(self._weight)
         around = {token + step for token in ids for step in range(-_AROUND, _AROUND + 1)}
         others = sorted(x for x in {*range(_AT_EACH_END), *range(size - _AT_EACH_END, size), *around} if 0 <= x < size)
         distances = torch.cdist(rows - self._mean, self.rows(others) - self._mean)
         return ((distances < _NEAR_COPY * self._spread).sum(1) - 1).tolist()
 
-    def _sign(self, token: int, norm: float, copies: int) -> str:
+    def _symptom(self, token: int, norm: float, copies: int) -> str:
         # torch keeps this row at zero on purpose.
         if token == self._padding_id and not norm:
             return ""
@@ -199,13 +206,13 @@ class TokenTable:
         return "still at its random start" if is_initial and self._norm > 2 * self._initial_norm else ""
 
     def start(self, token: int, like: int | None = None) -> Tensor:
-        """Near the row of the token `like`, or else near the mean. It depends on nothing but the model."""
+        """An initial row for `token`: near the row of token `like`, or else the mean. No run's seed affects it."""
         noise = torch.randn(len(self._mean), generator=torch.Generator().manual_seed(token)) * self._deviation
         return self._mean + _NOISE_ON_MEAN * noise if like is None else self.rows([like])[0] + _NOISE_ON_COPY * noise
 
 
 @torch.no_grad()
-def is_likely_after(model: Any, token: int, context: Sequence[int]) -> bool:
+def is_likely_after(model: CausalLM, token: int, context: Sequence[int]) -> bool:
     """Whether the model gives the token a real chance after the context."""
     size = vocabulary_size(model)
     if not (known := [x for x in context if x < size]):

@@ -1,6 +1,6 @@
-"""Puts one decoder instance on the fused halves.
+"""Puts one decoder instance on the fused blocks.
 
-It gains a path for flat batches. Every other call, such as generation with a cache, still runs transformers' code.
+The decoder gains a path for flat batches. Every other call, such as generation with a cache, runs transformers' code.
 """
 
 from typing import Any
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from anytune.hardware.device import Device
 from anytune.hardware.self_tests import attempt
+from anytune.internals import attention_implementation
+from anytune.model_types import TextDecoder
 from anytune.models.families import (
     Family,
     attention_need,
@@ -55,22 +57,26 @@ from anytune.ops.attend.choice import choose_attention
 from anytune.ops.delta_rule import choose_delta_rule
 from anytune.ops.layout import FlatBatch, Layout
 
-# Their hooks on a layer shard it or move it, and do not read its activations.
+# Packages whose hooks only shard or move a layer, and do not read its activations.
 _SHARDERS = ("transformers.", "torch.", "deepspeed.", "accelerate.")
 
 
 class _FlatLayer:
+    """Mixin for a decoder layer. The fused path runs inside its `forward`, so that sharding hooks fire."""
+
     family: Family
 
-    def forward(self, *args: Any, flat: FlatContext | None = None, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, flat: FlatContext | None = None, **kwargs: Any) -> Any:
         if flat is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         return run_layer(self, self.family, flat, *args)
 
 
 class FlatDecoder:
+    """Mixin for a decoder that has passed the self-test of the fused blocks."""
+
     def forward(self: Any, *args: Any, flat_batch: FlatBatch | None = None, **kwargs: Any) -> Any:
-        """With `flat_batch`, the final hidden states of the positions that have a target."""
+        """With `flat_batch`, return the final hidden states of the positions that have a label."""
         if flat_batch is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         ids = flat_batch.input_ids
@@ -95,28 +101,28 @@ class FlatDecoder:
         x, layers = start_stream(self, family, x, dtype), list(self.layers)[: self.config.num_hidden_layers]
         ropes = [rope_of_layer(self, index) for index in range(len(layers))]
         angles = {rope: angles_of(rotary_of(self), rope, layout) for rope in dict.fromkeys(ropes)}
-        # By the type of layer. They go in as arguments, where checkpointing and sharding look for tensors.
+        # Shared keys and values by layer type. Layers get them as arguments, where checkpointing and FSDP look.
         keys: dict[str | None, list[Tensor]] = {}
         with autocast_to(x.device, None):
             sides = side_inputs_by_layer(self, family, x, side)
             for index, (layer, rope) in enumerate(zip(layers, ropes, strict=True)):
-                # Nothing reads the last layer's output at a position without a target.
+                # Nothing reads the last layer's output at a position without a label.
                 window, kept = family.window(self.config, index), keep if index == len(layers) - 1 else None
                 flat = FlatContext(layout, dtype, angles[rope], window, recompute, held, index, kept)
-                more = (
-                    (sides[index], *keys[rope])
-                    if reuses_keys(family, layer)
-                    else ()
-                    if side is None
-                    else (sides[index],)
-                )
+                if reuses_keys(family, layer):
+                    more = [sides[index], *keys[rope]]
+                else:
+                    more = [] if side is None else [sides[index]]
                 if isinstance(x := layer(x, *more, flat=flat), tuple):
                     x, *keys[rope] = x
             return normed(self, family.last, family, x) if family.connections is None else getattr(self, family.last)(x)
 
     def why_not_flat(self: Any, drops_padding: bool) -> str:
-        """The model may have changed since its trial, and hooks must see the shapes and calls that they expect."""
-        attention, family = self.config._attn_implementation, self.family
+        """Why this call must run the model's own layers; "" if it need not.
+
+        The model may have changed since its self-test, and hooks must see the shapes and calls that they expect.
+        """
+        attention, family = attention_implementation(self.config), self.family
         if attention not in ("eager", "sdpa", "flex_attention", self.tested_attention) and "flash" not in attention:
             return f"its attention has been changed to {attention}"
         if is_watched(rotary_of(self)) or (drops_padding and has_hooks(getattr(self, family.last), _SHARDERS)):
@@ -139,15 +145,15 @@ class FlatDecoder:
 
 
 def _is_readable(family: Family, mixer: Any) -> bool:
-    """The parts of a recurrent mixer that cannot be called on flat rows."""
+    """Whether a recurrent mixer's convolution and norm can be read. They cannot be called on flat rows."""
     conv, norm = convolution_of(family, mixer), getattr(mixer, "norm", mixer)
-    # By name, since one that trains in fp32 has a mixin of ours.
+    # Compared by name, since a fully trained convolution has gained a mixin.
     is_own = class_name(conv) == "torch.nn.modules.conv.Conv1d" and package_of(norm) == package_of(mixer)
     return is_own and not (must_be_called(conv) or must_be_called(norm) or conv.weight.is_meta)
 
 
-def join_weights(decoder: Any) -> None:
-    """For a model that we loaded, and whose storage is therefore ours."""
+def join_weights(decoder: TextDecoder) -> None:
+    """Store each block's input projections side by side. Only for models that anytune loaded itself."""
     family = known_family(decoder)
     for layer in decoder.layers:
         for names in (family.mixer(layer), family.mlp):
@@ -155,40 +161,39 @@ def join_weights(decoder: Any) -> None:
                 join_storage([getattr(getattr(layer, names.block), name) for name in inputs])
 
 
-def fuse(decoder: Any) -> str:
-    """Switch a described decoder to the fused halves if they pass their trial. Returns why not, or "".
+def fuse(decoder: TextDecoder) -> str:
+    """Switch a decoder of a known family to the fused blocks if they pass their self-test. Returns why not, or "".
 
-    The kernels have trials of their own. This one is of the instance, so its verdict is not kept.
+    The kernels have self-tests of their own. This one tests the instance, so its result is not cached.
     """
     family = known_family(decoder)
     if failure := attempt(matches_own_code, decoder, family).failure:
-        return f"the fused halves are off: {failure}"
+        return f"the fused blocks are off: {failure}"
     use_fused_blocks(decoder)
     return ""
 
 
-def use_fused_blocks(decoder: Any) -> None:
-    """For a decoder that has passed its trial, here or in another process."""
+def use_fused_blocks(decoder: TextDecoder) -> None:
+    """Switch a decoder to the fused blocks, after it has passed their self-test here or on another rank."""
     family = known_family(decoder)
     for layer in decoder.layers:
         extend(layer, _FlatLayer)
         layer.family = family
     extend(decoder, FlatDecoder)
-    decoder.family, decoder.tested_attention = family, decoder.config._attn_implementation
+    decoder.family, decoder.tested_attention = family, attention_implementation(decoder.config)
 
 
-# MERGED from anytune.models.fused.decoder: What the plan and the training loop should know of a fused decoder's layers.
-def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype, moves_tables: bool = False) -> str:
-    """Empty where all of each layer is fused, and attention has one back end.
+def notes_on_layers(decoder: TextDecoder, device: Device, dtype: torch.dtype, moves_tables: bool = False) -> str:
+    """The plan's remarks on a fused decoder; empty if all is fused and attention has one back end.
 
-    `moves_tables` is for a skeleton, whose large tables are still to be placed.
+    `moves_tables` says that the large tables of a meta model will be kept in host memory.
     """
     family, layers, shape, notes = known_family(decoder), layers_of(decoder), layer_shape(decoder), []
     if reason := next(filter(None, (why_own_mlp(family, layer) for layer in layers)), ""):
         notes.append(f"the MLP runs its own code, since {reason}")
     if shape.delta is not None:
         rule, why = choose_delta_rule(device, dtype, shape.delta)
-        notes.append(f"the delta rule runs in {rule.backend}" + f", {why}" * bool(why))
+        notes.append(f"the delta rule runs in {rule.backend}" + (f", {why}" if why else ""))
     if family.picks_keys and shape.heads:
         notes.append(
             f"rows of more than {decoder.config.indexer_budget:,} tokens take the model's own sparse attention"
@@ -196,14 +201,15 @@ def notes_on_layers(decoder: Any, device: Device, dtype: torch.dtype, moves_tabl
     if shape.heads and layer_shape(decoder, -1).head_dim not in (0, shape.head_dim):
         needs = attention_need(decoder, dtype), attention_need(decoder, dtype, index=-1)
         first, last = (choose_attention(device, need).backend for need in needs)
-        notes += [f"heads of {needs[1].head_dim} take {last} attention"] * (first != last)
+        if first != last:
+            notes.append(f"heads of {needs[1].head_dim} take {last} attention")
     if tables := list(large_tables(decoder)) if moves_tables else tables_in_host(decoder):
         notes.append(f"{tables[0].rpartition('.')[2]} stays in the host, since the device's memory is short")
     return "; ".join(notes)
 
 
-def why_layers_read_layout(decoder: Any, longest_row: int) -> str:
-    """Why the ops that run depend on more of a batch than its sizes, its positions and attention's own tables."""
+def why_layers_read_layout(decoder: TextDecoder, longest_row: int) -> str:
+    """Why the ops of a pass depend on more than a batch's sizes, positions and attention tables; or ""."""
     family, config = known_family(decoder), decoder.config
     if is_recurrent(decoder):
         return "its recurrent layers follow the lengths of rows"

@@ -1,6 +1,6 @@
-"""Runs one decoder layer on a flat batch, as its family describes it.
+"""Runs one decoder layer on a flat batch, as its family describes it: a token mixer, and then an MLP block.
 
-A half whose tensors can be read from its modules is fused. Any other calls its modules one by one, and says why.
+A block whose tensors can be read from its modules is fused. Any other block calls its modules one by one, and says why.
 """
 
 import sys
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anytune.internals import untracked_view
+from anytune.model_types import DecoderLayer, TextDecoder
 from anytune.models.families import (
     BlockNames,
     Family,
@@ -46,88 +48,8 @@ from anytune.ops.attend.plain import Scoring
 from anytune.ops.autograd import GradScale
 
 
-def _dense_half(
-    layer: Any, family: Family, names: BlockNames, x: Tensor, flat: FlatContext, adds: bool, is_replay: bool = False
-) -> Tensor:
-    mlp = getattr(layer, names.block)
-    try:
-        if reason := why_own_mlp(family, layer):
-            raise UnreadableError(reason)
-        if family.activation and must_be_called(getattr(mlp, family.activation)):
-            raise UnreadableError("its activation has a hook")
-        half = read_block(layer, family, names, adds)
-    except UnreadableError as error:
-        error.tell("an MLP half")
-    else:
-        return mlp_block(x, half, is_geglu(family, layer), flat, is_replay)
-    with calling_modules(x, flat):
-        return end_by_modules(layer, family, names, x, mlp(through(layer, x[None], names.before)), adds)
-
-
-def _mixture_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
-    names = family.mlp
-    if names.before is None:
-        return flat.call(getattr(layer, names.block), x[None])[0].to(x)
-    try:
-        norm = read_norm(layer, names.before, family)
-    except UnreadableError as error:
-        error.tell("an MLP half")
-        routed = through(layer, x[None], names.before)[0]
-    else:
-        routed, x = Normed.apply(x, norm, *norm.parameters)
-    return x + flat.call(getattr(layer, names.block), routed[None])[0].to(x)
-
-
-def _dense_and_experts_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
-    """Each of the two has norms of its own. The router reads the stream itself."""
-
-    def experts(x: Tensor) -> Tensor:
-        with calling_modules(x, flat):
-            _, weights, chosen = layer.router(x)
-        y = flat.call(layer.experts, normed(layer, "pre_feedforward_layernorm_2", family, x), chosen, weights)
-        return normed(layer, "post_feedforward_layernorm_2", family, y.to(x))
-
-    dense = _dense_half(layer, family, replace(family.mlp, after="post_feedforward_layernorm_1"), x, flat, adds=False)
-    return x + normed(layer, "post_feedforward_layernorm", family, dense + flat.as_mlp(experts, x)).to(x)
-
-
-def _mlp_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
-    is_routed, is_both = is_mixture(family, layer), has_experts_beside(layer)
-    if not (is_routed or is_both):
-        return _dense_half(layer, family, family.mlp, x, flat, family.connections is None, is_replay)
-    # A batch may have no target, and a mixture has no way to reshape no tokens.
-    if not len(x):
-        return x
-    if is_both:
-        return _dense_and_experts_half(layer, family, x, flat)
-    return flat.as_mlp(lambda x: _mixture_half(layer, family, x, flat), x)
-
-
-def _connected(connection: Any, half: Callable[[Tensor], Tensor], x: Tensor, flat: FlatContext) -> Tensor:
-    """`x` is several streams, side by side. A mixer's half gives only the kept positions."""
-    with calling_modules(x, flat):
-        mixed, _, weights = (each[0] for each in connection(x[None]))
-    y = half(mixed.to(x.dtype))
-    if len(y) != len(x):
-        x, weights = flat.kept(x), flat.kept(weights)
-    return torch.addcmul(x.unflatten(1, (-1, y.shape[1])), weights[..., None].to(x), y[:, None]).flatten(1)
-
-
-def _with_n_grams(layer: Any, x: Tensor, ids: Tensor, flat: FlatContext) -> Tensor:
-    """Row by row, since the module hashes earlier tokens and convolves along them."""
-    rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, ids)), strict=True)
-    with calling_modules(x, flat):
-        return x + torch.cat([layer.ple(*row, None) for row in rows], dim=1)[0].to(x)
-
-
-def _with_layer_input(layer: Any, family: Family, x: Tensor, embedded: Tensor, flat: FlatContext) -> Tensor:
-    with calling_modules(x, flat):
-        y = layer.per_layer_projection(layer.act_fn(layer.per_layer_input_gate(x[None])) * embedded)
-    return x + normed(layer, "post_per_layer_input_norm", family, y.to(x))[0].to(x)
-
-
 def run_layer(
-    layer: Any,
+    layer: DecoderLayer,
     family: Family,
     flat: FlatContext,
     x: Tensor,
@@ -135,26 +57,30 @@ def run_layer(
     k: Tensor | None = None,
     v: Tensor | None = None,
 ) -> Any:
-    """The stream; and from a layer that hands on its keys and values, those too.
+    """The layer's output; or a tuple of that, its keys and its values, if later layers read those.
 
-    `side` is this layer's side input, and `k` and `v` are an earlier layer's.
+    `side` is this layer's side input, and `k` and `v` are an earlier layer's keys and values.
     """
-    flat, hands_on = flat.on(x.device), exports_keys(family, layer)
+    flat, is_exporting = flat.on(x.device), exports_keys(family, layer)
 
     def run(x: Tensor, is_replay: bool) -> tuple[Tensor, ...]:
-        shared = SharedKeys() if hands_on else None if k is None or v is None else SharedKeys((k, v))
+        shared = None
+        if is_exporting:
+            shared = SharedKeys()
+        elif k is not None and v is not None:
+            shared = SharedKeys((k, v))
         if family.connections is not None:
             x = x if side is None else _with_n_grams(layer, x, side, flat)
             first, second = (getattr(layer, name) for name in family.connections)
-            x = _connected(first, lambda x: mixer_block(layer, family, x, flat), x, flat)
-            return (_connected(second, lambda x: _mlp_half(layer, family, x, flat), x, flat),)
-        # A replay may skip the MLP's output only if nothing after it is kept for backward.
-        x = _mlp_half(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
+            x = _hyper_connected(first, lambda x: mixer_block(layer, family, x, flat), x, flat)
+            return (_hyper_connected(second, lambda x: _any_mlp(layer, family, x, flat), x, flat),)
+        # Recomputation may skip the MLP's output only if nothing after it is kept for backward.
+        x = _any_mlp(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
         if side is not None:
             x = _with_layer_input(layer, family, x, flat.kept(side), flat)
         if family.layer_scale is not None:
             x = x * getattr(layer, family.layer_scale).to(x)
-        return (x, *shared.pair) if hands_on and shared and shared.pair else (x,)
+        return (x, *shared.pair) if is_exporting and shared and shared.pair else (x,)
 
     if flat.layer < flat.recompute.layers and torch.is_grad_enabled():
         out, *keys = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
@@ -162,42 +88,42 @@ def run_layer(
         out, *keys = run(x.flatten(0, -2), False)
     # FSDP2 warns of a layer that returns a view.
     if flat.keep is None and (x.ndim > 2 or family.connections is not None):
-        out = torch.ops.aten._unsafe_view(out, x.shape)
-    return (out, *keys) if hands_on else out
+        out = untracked_view(out, x.shape)
+    return (out, *keys) if is_exporting else out
 
 
-# MERGED from anytune.models.fused.layer: Runs the first half of a decoder layer: attention, or a hybrid's recurrent mixer.
-def mixer_block(layer: Any, family: Family, x: Tensor, flat: FlatContext, shared: SharedKeys | None = None) -> Tensor:
-    """Where the layer's connections join the result to the stream, `x` is not added."""
+def mixer_block(
+    layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, shared: SharedKeys | None = None
+) -> Tensor:
+    """Run the layer's token mixer. The result includes `x`, unless the family has several residual streams."""
     if family.mixer(layer) is not family.attention:
-        return _recurrent_half(layer, family, x, flat)
+        return _recurrent(layer, family, x, flat)
     if family.picks_keys and flat.layout.longest > layer.self_attn.config.indexer_budget:
         return _sparse_attention(layer.self_attn, x, flat)
-    return _attention_half(layer, family, x, flat, shared)
+    return _attention(layer, family, x, flat, shared)
 
 
-def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, shared: SharedKeys | None) -> Tensor:
+def _attention(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, shared: SharedKeys | None) -> Tensor:
     mixer, names, config = layer.self_attn, family.attention, layer.self_attn.config
     scoring = Scoring(mixer.scaling, flat.window, family.cap(config), mixer.sinks if family.has_sinks else None)
     counts, adds = head_counts(family, layer), family.connections is None
     scales = query_scales(config, flat.layout) if family.scales_queries else None
     norm_names = family.head_norms if counts[1] else family.head_norms[:1]
     try:
-        half, norms = read_block(layer, family, names, adds), list[Norm]()
+        block, norms = read_block(layer, family, names, adds), list[Norm]()
         for name in norm_names:
             norms.append(read_norm(mixer, name, family, norms[0] if norms else None))
     except UnreadableError as error:
-        error.tell("an attention half")
+        error.tell("an attention block")
     else:
-        heads = Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(half.inputs) == 2)
-        return attention_block(x, half, heads, scoring, flat, shared)
+        heads = Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(block.inputs) == 2)
+        return attention_block(x, block, heads, scoring, flat, shared)
 
     with calling_modules(x, flat):
-        normed, inputs = through(layer, x[None], names.before), input_names(names, layer)
+        hidden, inputs = through(layer, x[None], names.before), input_names(names, layer)
         heads = Heads(counts, mixer.head_dim, (), None, family.gates_attention, len(inputs) == 2)
-        projected = torch.cat([getattr(mixer, name)(normed) for name in inputs], dim=-1).unflatten(
-            -1, (-1, mixer.head_dim)
-        )
+        projected = torch.cat([getattr(mixer, name)(hidden) for name in inputs], dim=-1)
+        projected = projected.unflatten(-1, (-1, mixer.head_dim))
         parts = [projected.index_select(2, places) for places in heads.places(x.device)]
         for index, norm in enumerate(getattr(mixer, name) for name in norm_names):
             is_per_head = len(getattr(mixer, norm_names[0]).weight) == mixer.head_dim
@@ -216,22 +142,22 @@ def _attention_half(layer: Any, family: Family, x: Tensor, flat: FlatContext, sh
 
 
 def sparse_mask(mixer: Any, row: Tensor) -> Tensor:
-    """What attention with an indexer takes as its mask, for one row of [1, tokens, width]."""
-    # In older releases of transformers it takes a plain causal mask.
+    """The mask that attention with an indexer takes, for one row of [1, tokens, width]."""
+    # In transformers 5.17 that is a plain causal mask.
     if (create := vars(sys.modules[package_of(mixer)]).get("create_compression_mask")) is None:
         return row.new_full((1, 1, row.shape[1], row.shape[1]), torch.finfo(row.dtype).min).triu_(1)
     return create(config=mixer.config, inputs_embeds=row, attention_mask=None, cache=None)
 
 
 def _sparse_attention(mixer: Any, x: Tensor, flat: FlatContext) -> Tensor:
-    """Up to the indexer's budget it would pick every key, which is plain attention."""
+    """Run the model's own sparse attention row by row. Only rows above the indexer's budget need it."""
     notify_once(
         f"in a batch with a row of more than {mixer.config.indexer_budget:,} tokens, the model's own sparse attention "
         "runs row by row. Its memory grows with the square of a row's length."
     )
     assert flat.angles is not None
     angles = (
-        torch.cat([half, half], dim=1).to(between_modules(x, flat)) for half in (flat.angles.cos, flat.angles.sin)
+        torch.cat([each, each], dim=1).to(between_modules(x, flat)) for each in (flat.angles.cos, flat.angles.sin)
     )
     rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, *angles)), strict=True)
     with calling_modules(x, flat):
@@ -243,7 +169,8 @@ def convolution_of(family: Family, mixer: Any) -> Any:
     return mixer.conv if family.recurrence == "convolution" else mixer.conv1d
 
 
-def _mix_of(family: Family, mixer: Any, flat: FlatContext) -> Mix:
+def _recurrence_of(family: Family, mixer: Any, flat: FlatContext) -> Mix:
+    """The function that a recurrent mixer computes between its input and output projections."""
     conv = convolution_of(family, mixer)
 
     def mix(projected: Tensor, scale: GradScale) -> Tensor:
@@ -260,47 +187,134 @@ def _mix_of(family: Family, mixer: Any, flat: FlatContext) -> Mix:
     return mix
 
 
-def _recurrent_half(layer: Any, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
+def _recurrent(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
     names, adds = family.mixer(layer), family.connections is None
     mixer = getattr(layer, names.block)
     try:
-        half = read_block(layer, family, names, adds)
+        block = read_block(layer, family, names, adds)
     except UnreadableError as error:
-        error.tell("a recurrent half")
+        error.tell("a recurrent block")
     else:
-        return recurrent_block(x, half, _mix_of(family, mixer, flat), flat)
+        return recurrent_block(x, block, _recurrence_of(family, mixer, flat), flat)
     with calling_modules(x, flat):
-        normed = through(layer, x[None], names.before)
-        projected = torch.cat([getattr(mixer, name)(normed)[0] for name in names.inputs], dim=1)
-    mixed = flat.kept(_mix_of(family, mixer, flat)(projected.to(between_modules(x, flat)), GradScale()))
+        hidden = through(layer, x[None], names.before)
+        projected = torch.cat([getattr(mixer, name)(hidden)[0] for name in names.inputs], dim=1)
+    mixed = flat.kept(_recurrence_of(family, mixer, flat)(projected.to(between_modules(x, flat)), GradScale()))
     with calling_modules(x, flat):
         return end_by_modules(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
 
 
-# MERGED from anytune.models.fused.layer: What a decoder hands its layers: the start of the stream, and each layer's side input.
-def start_stream(decoder: Any, family: Family, embedded: Tensor, dtype: torch.dtype) -> Tensor:
-    """What the first layer reads."""
+def _dense_mlp(
+    layer: DecoderLayer,
+    family: Family,
+    names: BlockNames,
+    x: Tensor,
+    flat: FlatContext,
+    adds: bool,
+    is_replay: bool = False,
+) -> Tensor:
+    mlp = getattr(layer, names.block)
+    try:
+        if reason := why_own_mlp(family, layer):
+            raise UnreadableError(reason)
+        if family.activation and must_be_called(getattr(mlp, family.activation)):
+            raise UnreadableError("its activation has a hook")
+        block = read_block(layer, family, names, adds)
+    except UnreadableError as error:
+        error.tell("an MLP block")
+    else:
+        return mlp_block(x, block, is_geglu(family, layer), flat, is_replay)
+    with calling_modules(x, flat):
+        return end_by_modules(layer, family, names, x, mlp(through(layer, x[None], names.before)), adds)
+
+
+def _mixture_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
+    names = family.mlp
+    if names.before is None:
+        return flat.call(getattr(layer, names.block), x[None])[0].to(x)
+    try:
+        norm = read_norm(layer, names.before, family)
+    except UnreadableError as error:
+        error.tell("an MLP block")
+        routed = through(layer, x[None], names.before)[0]
+    else:
+        routed, x = Normed.apply(x, norm, *norm.parameters)
+    return x + flat.call(getattr(layer, names.block), routed[None])[0].to(x)
+
+
+def _dense_and_experts_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
+    """Gemma 4's dense MLP plus its experts, each with its own norms. The router reads the raw stream."""
+
+    def experts(x: Tensor) -> Tensor:
+        with calling_modules(x, flat):
+            _, weights, chosen = layer.router(x)
+        y = flat.call(layer.experts, normed(layer, "pre_feedforward_layernorm_2", family, x), chosen, weights)
+        return normed(layer, "post_feedforward_layernorm_2", family, y.to(x))
+
+    dense = _dense_mlp(layer, family, replace(family.mlp, after="post_feedforward_layernorm_1"), x, flat, adds=False)
+    return x + normed(layer, "post_feedforward_layernorm", family, dense + flat.as_mlp(experts, x)).to(x)
+
+
+def _any_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
+    is_routed, is_both = is_mixture(family, layer), has_experts_beside(layer)
+    if not (is_routed or is_both):
+        return _dense_mlp(layer, family, family.mlp, x, flat, family.connections is None, is_replay)
+    # The last layer keeps no token if the batch has no label, and a mixture cannot reshape an empty input.
+    if not len(x):
+        return x
+    if is_both:
+        return _dense_and_experts_mlp(layer, family, x, flat)
+    return flat.as_mlp(lambda x: _mixture_mlp(layer, family, x, flat), x)
+
+
+def _hyper_connected(connection: Any, block: Callable[[Tensor], Tensor], x: Tensor, flat: FlatContext) -> Tensor:
+    """Run a block on a mix of the residual streams that lie side by side in `x`, and add its output to each."""
+    with calling_modules(x, flat):
+        mixed, _, weights = (each[0] for each in connection(x[None]))
+    y = block(mixed.to(x.dtype))
+    # The last layer's mixer gives only the kept positions.
+    if len(y) != len(x):
+        x, weights = flat.kept(x), flat.kept(weights)
+    return torch.addcmul(x.unflatten(1, (-1, y.shape[1])), weights[..., None].to(x), y[:, None]).flatten(1)
+
+
+def _with_n_grams(layer: DecoderLayer, x: Tensor, ids: Tensor, flat: FlatContext) -> Tensor:
+    """Add Qwen4's n-gram embeddings, row by row, since the module hashes and convolves over earlier tokens."""
+    rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, ids)), strict=True)
+    with calling_modules(x, flat):
+        return x + torch.cat([layer.ple(*row, None) for row in rows], dim=1)[0].to(x)
+
+
+def _with_layer_input(layer: DecoderLayer, family: Family, x: Tensor, embedded: Tensor, flat: FlatContext) -> Tensor:
+    """Add Gemma 4's per-layer embedding to the residual stream."""
+    with calling_modules(x, flat):
+        y = layer.per_layer_projection(layer.act_fn(layer.per_layer_input_gate(x[None])) * embedded)
+    return x + normed(layer, "post_per_layer_input_norm", family, y.to(x))[0].to(x)
+
+
+def start_stream(decoder: TextDecoder, family: Family, embedded: Tensor, dtype: torch.dtype) -> Tensor:
+    """The residual stream that the first layer reads, made from the embedded tokens."""
     x = embedded.to(decoder.compute.stream(embedded.dtype, dtype, fused=True))
     if family.connections is not None:
         return x.tile(decoder.config.hc_count)
     return x * decoder.embedding_multiplier if family.has_multipliers else x
 
 
-def needs_side_input(decoder: Any, family: Family) -> bool:
+def needs_side_input(decoder: TextDecoder, family: Family) -> bool:
     if family.side_input == "per_layer_inputs":
         return bool(decoder.hidden_size_per_layer_input)
     return family.side_input is not None and bool(decoder.config.ple_layer_ids)
 
 
-def side_input_of(decoder: Any, family: Family, ids: Tensor) -> Tensor | None:
-    """What a caller could have given as the family's `side_input`, for tokens of any shape."""
+def side_input_of(decoder: TextDecoder, family: Family, ids: Tensor) -> Tensor | None:
+    """Compute the decoder's argument that `family.side_input` names, from token ids of any shape."""
     if not needs_side_input(decoder, family):
         return None
     return decoder.get_per_layer_inputs(ids, None) if family.side_input == "per_layer_inputs" else ids
 
 
-def side_inputs_by_layer(decoder: Any, family: Family, x: Tensor, side: Tensor | None) -> list[Tensor | None]:
-    """`x` is the start of the stream, and `side` has its tokens along one dimension."""
+def side_inputs_by_layer(decoder: TextDecoder, family: Family, x: Tensor, side: Tensor | None) -> list[Tensor | None]:
+    """Each layer's side input. `x` is the first layer's input, and `side` has its tokens in one dimension."""
     if side is None:
         return [None] * len(decoder.layers)
     if family.side_input == "per_layer_inputs":

@@ -1,4 +1,7 @@
-"""Reads a half's tensors from its modules, or else calls those modules one by one."""
+"""Reads a block's tensors from its modules for the fused ops, and helps to call the modules where that cannot be done.
+
+Weights are read on every call, so that no copy goes stale when the model is moved, sharded or changed.
+"""
 
 import functools
 from contextlib import AbstractContextManager
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.model_types import DecoderLayer
 from anytune.models.families import BlockNames, Family, input_names
 from anytune.nn.blocks import BlockWeights, FlatContext
 from anytune.nn.compute import autocast_to
@@ -19,10 +23,10 @@ from anytune.ops.norms import RmsNorm
 
 
 class UnreadableError(Exception):
-    """A module has to be called; the message says why."""
+    """A module must be called, since reading its weights would skip something. The message says why."""
 
-    def tell(self, half: str) -> None:
-        notify_once(f"{half} calls its own modules, which is slower: {self}.")
+    def tell(self, block: str) -> None:
+        notify_once(f"{block} calls its own modules, which is slower: {self}. The result is the same.")
 
 
 @functools.cache
@@ -31,10 +35,10 @@ def _ones(width: int, device: torch.device) -> Tensor:
         return torch.ones(width, dtype=torch.float32, device=device)
 
 
-def norm_of(module: Any, owner: Any, family: Family, like: Norm | None = None) -> Norm | None:
-    """None if the module has to be called: it is offloaded, watched, or not the class that its family uses.
+def _norm_of(module: Any, owner: Any, family: Family, like: Norm | None = None) -> Norm | None:
+    """A norm module's tensors; None if it is offloaded, has a hook, or is not its family's class.
 
-    One without a weight is as wide as `like`.
+    A norm without a weight gets ones, as wide as the weight of `like`.
     """
     if package_of(module) != package_of(owner) or must_be_called(module):
         return None
@@ -45,24 +49,25 @@ def norm_of(module: Any, owner: Any, family: Family, like: Norm | None = None) -
 
 
 def read_norm(owner: Any, name: str, family: Family, like: Norm | None = None) -> Norm:
-    if (norm := norm_of(getattr(owner, name), owner, family, like)) is None:
+    if (norm := _norm_of(getattr(owner, name), owner, family, like)) is None:
         raise UnreadableError(f"{name} is offloaded, has a hook, or has been replaced")
     return norm
 
 
 def normed(owner: Any, name: str, family: Family, x: Tensor) -> Tensor:
-    """Through our kernel if the module can be read."""
+    """Apply the norm `owner.name` to `x`, through anytune's kernel if the module can be read."""
     module = getattr(owner, name)
-    if (norm := norm_of(module, owner, family)) is None or norm.weight.device != x.device:
+    if (norm := _norm_of(module, owner, family)) is None or norm.weight.device != x.device:
         return module(x)
     return RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.eps, norm.offset).view(x.shape)
 
 
-def _multiplier(layer: Any, family: Family) -> float:
+def _multiplier(layer: DecoderLayer, family: Family) -> float:
     return layer.residual_multiplier if family.has_multipliers else 1.0
 
 
-def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> BlockWeights:
+def read_block(layer: DecoderLayer, family: Family, names: BlockNames, adds: bool) -> BlockWeights:
+    """The projections, norms and dropout of one block. `adds` says whether it adds its input to its output."""
     block, projections, rate = getattr(layer, names.block), [], 0.0
     for name in (*(input_names(names, layer) if family.shares_keys else names.inputs), names.output):
         if (projection := projection_of(getattr(block, name))) is None:
@@ -78,26 +83,28 @@ def read_block(layer: Any, family: Family, names: BlockNames, adds: bool) -> Blo
     )
 
 
-def _is_wide(x: Tensor, flat: FlatContext) -> bool:
+def _keeps_stream_dtype(x: Tensor, flat: FlatContext) -> bool:
     return flat.dtype == torch.float32 or is_scaled(x.dtype, flat.dtype)
 
 
 def between_modules(x: Tensor, flat: FlatContext) -> torch.dtype:
-    """The dtype of activations between modules that are called one by one, beside this stream."""
-    return x.dtype if _is_wide(x, flat) else flat.dtype
+    """The dtype of activations between modules that are called one by one. `x` is the residual stream."""
+    return x.dtype if _keeps_stream_dtype(x, flat) else flat.dtype
 
 
 def calling_modules(x: Tensor, flat: FlatContext) -> AbstractContextManager[Any]:
-    return autocast_to(x.device, None if _is_wide(x, flat) else flat.dtype)
+    """The autocast context in which modules are called one by one. `x` is the residual stream."""
+    return autocast_to(x.device, None if _keeps_stream_dtype(x, flat) else flat.dtype)
 
 
-def through(layer: Any, x: Tensor, *names: str | None) -> Tensor:
+def through(layer: DecoderLayer, x: Tensor, *names: str | None) -> Tensor:
+    """Call the layer's named modules on `x` in turn, and skip names that are None."""
     for name in filter(None, names):
         x = getattr(layer, name)(x)
     return x
 
 
-def end_by_modules(layer: Any, family: Family, names: BlockNames, x: Tensor, y: Tensor, adds: bool) -> Tensor:
-    """`y` is the block's output, [1, tokens, width]."""
+def end_by_modules(layer: DecoderLayer, family: Family, names: BlockNames, x: Tensor, y: Tensor, adds: bool) -> Tensor:
+    """Finish a block by calling its closing norm and dropout on `y`, [1, tokens, width], and adding `x`."""
     y = through(layer, y.to(x.dtype), names.after, names.dropout)[0].to(x)
     return x.add(y, alpha=_multiplier(layer, family)) if adds else y

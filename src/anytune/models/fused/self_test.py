@@ -1,4 +1,4 @@
-"""Compares the fused halves with a loaded decoder's own code, on a few tokens."""
+"""The self-test of the fused blocks: compares them with a loaded decoder's own code, on a few tokens."""
 
 import itertools
 import sys
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from anytune.hardware.self_tests import Samples, agree
+from anytune.internals import attention_implementation, own_children, own_parameters
+from anytune.model_types import DecoderLayer, TextDecoder
 from anytune.models.families import Family, exports_keys, has_experts_beside, is_mixture, reuses_keys
 from anytune.models.fused.layer import (
     convolution_of,
@@ -28,32 +30,33 @@ from anytune.nn.compute import autocast_to
 from anytune.nn.instances import parameter_names, running_device
 from anytune.ops.layout import Layout
 
-_ROWS = (11, 5)
+_ROW_LENGTHS = (11, 5)
 
 
 class _ReachedError(Exception):
-    """Ends a pass at the first layer."""
+    """Ends a forward pass when it reaches the first layer."""
 
 
-def _kind_of(decoder: Any, family: Family, index: int) -> tuple[Any, ...]:
+def _kind_of(decoder: TextDecoder, family: Family, index: int) -> tuple[Any, ...]:
+    """What sets a layer apart from others. One layer of each kind is tested."""
     layer = decoder.layers[index]
-    keys, modules = (reuses_keys(family, layer), exports_keys(family, layer)), frozenset(layer._modules)
+    keys, modules = (reuses_keys(family, layer), exports_keys(family, layer)), frozenset(own_children(layer))
     return family.window(decoder.config, index), rope_of_layer(decoder, index), is_mixture(family, layer), keys, modules
 
 
-def matches_own_code(decoder: Any, family: Family) -> bool:
-    """The first layer of each kind is tried: of each mixer and MLP, with and without a window, and with each RoPE."""
+def matches_own_code(decoder: TextDecoder, family: Family) -> bool:
+    """Whether the fused blocks match the first layer of each kind of mixer, MLP, window and RoPE."""
     kinds = {_kind_of(decoder, family, index): index for index in reversed(range(decoder.config.num_hidden_layers))}
 
     def matches(index: int) -> bool:
         with weights_present(decoder.layers[index]):
-            return _LayerTrial(decoder, family, index).passes()
+            return _LayerTest(decoder, family, index).passes()
 
     return _starts_alike(decoder, family) and all(map(matches, kinds.values()))
 
 
 @torch.no_grad()
-def _starts_alike(decoder: Any, family: Family) -> bool:
+def _starts_alike(decoder: TextDecoder, family: Family) -> bool:
     """Whether the decoder does nothing more to the embedded tokens than its family says."""
     dtype, seen = matmul_dtype(decoder), list[Tensor]()
     ids = torch.arange(4, device=running_device(decoder.embed_tokens))
@@ -71,17 +74,17 @@ def _starts_alike(decoder: Any, family: Family) -> bool:
 
 
 @contextmanager
-def _running_own(decoder: Any, layer: Any, stream: torch.dtype, dtype: torch.dtype) -> Iterator[None]:
+def _running_own(decoder: TextDecoder, layer: DecoderLayer, stream: torch.dtype, dtype: torch.dtype) -> Iterator[None]:
     device = running_device(layer)
     with ExitStack() as stack:
         stack.enter_context(decoder.compute.around_own_layers(decoder.embed_tokens.weight.dtype, dtype, device))
-        # A norm that trains is in fp32, and may hand attention queries that are wider than its values.
+        # A norm that trains is in fp32, and may hand attention fp32 queries beside 16-bit values.
         if stream != torch.float32 and any(x.dtype == torch.float32 for x in layer.parameters() if x.ndim != 2):
             stack.enter_context(autocast_to(device, dtype))
         yield
 
 
-class _Unrouted(nn.Module):
+class _FakeMixture(nn.Module):
     """Stands in for a mixture. Rounding may send a token to another expert, and no tolerance allows for that."""
 
     experts = None
@@ -105,20 +108,21 @@ def _swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 
 
 def _is_as_near(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> bool:
+    """Whether the fused results are about as near to the fp32 results as the model's own are."""
     errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
     return all(our_error <= 1.5 * their_error < torch.inf for our_error, their_error in errors)
 
 
-class _LayerTrial:
-    """Runs two rows through a layer both ways, and compares what it gives and the gradients of what it takes."""
+class _LayerTest:
+    """Runs two rows through a layer both ways, and compares the outputs and the gradient of the input."""
 
-    def __init__(self, decoder: Any, family: Family, index: int) -> None:
+    def __init__(self, decoder: TextDecoder, family: Family, index: int) -> None:
         self.decoder, self.family, self.layer, config = decoder, family, decoder.layers[index], decoder.config
         self.dtype, device = matmul_dtype(decoder), running_device(self.layer)
         self.window, self.rope = family.window(config, index), rope_of_layer(decoder, index)
         self.is_recurrent = family.mixer(self.layer) is not family.attention
         make = Samples(device, decoder.compute.stream(decoder.embed_tokens.weight.dtype, self.dtype, fused=False))
-        rows = [min(row, config.indexer_budget) for row in _ROWS] if family.picks_keys else _ROWS
+        rows = [min(row, config.indexer_budget) for row in _ROW_LENGTHS] if family.picks_keys else _ROW_LENGTHS
         self.layout = Layout.of(rows, device)
         tokens, width = self.layout.tokens, config.hidden_size * (config.hc_count if family.connections else 1)
         self.x, self.grad, self.make = make.normal(tokens, width).requires_grad_(), make.normal(tokens, width), make
@@ -130,11 +134,15 @@ class _LayerTrial:
         if reuses_keys(family, self.layer):
             mixer = self.layer.self_attn
             shape = tokens, config.num_attention_heads // mixer.num_key_value_groups, mixer.head_dim
-            # Its scores are not scaled.
+            # This family does not scale its attention scores, so the keys are made small.
             self.keys = [make.normal(*shape) / mixer.head_dim**0.5, make.normal(*shape)]
 
     def passes(self) -> bool:
-        """A head of the delta rule may give almost zero, whose rounding its norm magnifies. A fault fails any draw."""
+        """Whether the two ways agree. A recurrent layer in 16 bits gets three draws of inputs.
+
+        A head of the delta rule may give almost zero, and its norm then magnifies the rounding. A real fault fails
+        every draw.
+        """
         for _ in range(3 if self.is_recurrent and self.dtype != torch.float32 else 1):
             if self._draw_passes():
                 return True
@@ -160,8 +168,8 @@ class _LayerTrial:
             if has_experts_beside(layer) or is_mixture(family, layer):
                 name = "experts" if has_experts_beside(layer) else family.mlp.block
                 with torch.no_grad(), autocast_to(self.x.device, self.dtype):
-                    in_pair = name != "experts" and isinstance(layer._modules[name](self._mlp_input()), tuple)
-                stack.enter_context(_swapped(layer._modules, name, _Unrouted(in_pair)))
+                    in_pair = name != "experts" and isinstance(own_children(layer)[name](self._mlp_input()), tuple)
+                stack.enter_context(_swapped(own_children(layer), name, _FakeMixture(in_pair)))
             ours, theirs = self._ours(), self._own(self.x.dtype, self.dtype)
             if agree(ours, theirs, self.dtype):
                 return True
@@ -170,7 +178,7 @@ class _LayerTrial:
             # Sharp attention magnifies rounding on both sides, so ask which is nearer to fp32.
             stack.enter_context(self.decoder.compute.switched_to(torch.float32))
             if self.is_recurrent:
-                held = convolution_of(family, getattr(layer, family.mixer(layer).block))._parameters
+                held = own_parameters(convolution_of(family, getattr(layer, family.mixer(layer).block)))
                 for name in [name for name, weight in held.items() if weight is not None]:
                     stack.enter_context(_swapped(held, name, held[name].float()))
             exact = self._own(torch.float32, torch.float32)
@@ -219,7 +227,7 @@ class _LayerTrial:
 
     def _mask(self, row: Tensor) -> Tensor | None:
         # Flash attention takes no such mask, and is causal by itself.
-        if self.is_recurrent or "flash" in self.decoder.config._attn_implementation:
+        if self.is_recurrent or "flash" in attention_implementation(self.decoder.config):
             return None
         if self.family.picks_keys:
             return sparse_mask(self.layer.self_attn, row)

@@ -1,4 +1,4 @@
-"""What a trained model takes from its base, beside weights and tokenizer: licence, code and generation settings."""
+"""The files that a trained model takes from its base beside weights and tokenizer: licence, code and settings."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -24,21 +24,21 @@ _PROCESSOR_FILES = (
 
 
 def fetch_companions(source: ModelSource) -> None:
-    """Caches a Hub model's small files, for a later export with no connection. That export reports what it lacks."""
+    """Cache a Hub model's small files, so that a later export works offline. The export reports any failure."""
     if source.commit is not None:
         with suppress(InputError):
-            _found(source, (*_LICENCE_FILES, PROCESSOR_TEMPLATE_FILE))
-            _with_code(source, _found(source, _PROCESSOR_FILES))
+            _existing(source, (*_LICENCE_FILES, PROCESSOR_TEMPLATE_FILE))
+            _with_code(source, _existing(source, _PROCESSOR_FILES))
             source.file(CARD_FILE)
 
 
 def licence_files(source: ModelSource, holds_base: bool = True) -> dict[str, Path]:
-    """An export that holds none of the base's weights can do without those that the Hub does not give."""
+    """The base's licence files by name. A failed download is an error only if the export `holds_base` weights."""
     files: dict[str, Path] = {}
     missed = []
     for name in _LICENCE_FILES:
         try:
-            files |= _found(source, [name])
+            files |= _existing(source, [name])
         except InputError:
             if holds_base:
                 raise
@@ -49,34 +49,38 @@ def licence_files(source: ModelSource, holds_base: bool = True) -> dict[str, Pat
 
 
 def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
-    """Nothing is imported. `template` is the chat template that the model was trained with."""
-    files = _found(source, _PROCESSOR_FILES)
+    """The base's processor configs and remote code by file name. None of the code is imported.
+
+    `template` is the chat template that the model was trained with.
+    """
+    files = _existing(source, _PROCESSOR_FILES)
     if files and template != source.tokenizer().chat_template:
-        notify_once("the processor now has the chat template that was trained, which may have no place for images.")
+        notify_once("the processor gets the chat template of training, which may have no place for images.")
     elif files:
-        # A processor takes this one over the tokenizer's.
-        files |= _found(source, [PROCESSOR_TEMPLATE_FILE])
+        # A processor prefers this template to the tokenizer's.
+        files |= _existing(source, [PROCESSOR_TEMPLATE_FILE])
     return _with_code(source, files)
 
 
 def _with_code(source: ModelSource, files: dict[str, Path]) -> dict[str, Path]:
+    """The files, and the Python modules that any of the model's configs name, with all that those import."""
     configs = [source.read_json(name) for name in ("config.json", "tokenizer_config.json", *files)]
-    waiting, seen = {module for config in configs for module in _own_modules(config)}, set()
+    waiting, seen = {module for config in configs for module in _remote_modules(config)}, set()
     while waiting:
         seen |= waiting
-        files |= (code := _found(source, (f"{module}.py" for module in waiting if module.isidentifier())))
+        files |= (code := _existing(source, (f"{module}.py" for module in waiting if module.isidentifier())))
         waiting = {module for file in code.values() for module in get_relative_imports(file)} - seen
     return files
 
 
-def _own_modules(config: dict[str, Any]) -> Iterator[str]:
+def _remote_modules(config: dict[str, Any]) -> Iterator[str]:
     classes = config.get("auto_map") or {}
     for entry in classes.values() if isinstance(classes, dict) else [classes]:
         # "owner/name--module.Class" lies in another repository, and is fetched from there.
         yield from (x.rpartition(".")[0] for x in ([entry] if isinstance(entry, str) else entry) if x and "--" not in x)
 
 
-def _found(source: ModelSource, names: Iterable[str]) -> dict[str, Path]:
+def _existing(source: ModelSource, names: Iterable[str]) -> dict[str, Path]:
     return {name: file for name in names if (file := source.file(name))}
 
 
@@ -91,7 +95,7 @@ def generation_config_of(source: ModelSource) -> Any:
 
 
 def generation_values(source: ModelSource, stop_ids: Iterable[int]) -> dict[str, Any]:
-    """The base's generation_config.json, which also stops where training taught the model to."""
+    """The base's generation_config.json, with the tokens added at which training taught the model to stop."""
     base = generation_config_of(source)
     values = source.read_json(_GENERATION_FILE, trusts_cache=True) or base.to_diff_dict()
     # With this mark, transformers would take the model's config over the file.

@@ -1,4 +1,4 @@
-"""Tells what a model's folder really holds, so that a message can name the cause of a failure."""
+"""Inspects what a model's folder really holds, so that an error can name its cause. Imports no torch."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from anytune.errors import InputError
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = (
+_WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -22,7 +22,7 @@ _UNQUANTIZED_DTYPES = {"F16", "BF16", "F32", "F64", "I64", "BOOL"}
 
 
 def json_values(file: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged, which its real reader then reports."""
+    """A JSON file's values; empty if the file is missing or damaged, which the code that needs it reports."""
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError):
@@ -30,8 +30,8 @@ def json_values(file: Path) -> dict[str, Any]:
 
 
 def holds_model(folder: Path) -> bool:
-    """Some trainers save the base's config.json beside an adapter, so a config alone is no model."""
-    return (folder / "config.json").is_file() and any((folder / name).is_file() for name in WEIGHT_FILES)
+    """Whether the folder has a config and weights. Some trainers save the base's config beside an adapter."""
+    return (folder / "config.json").is_file() and any((folder / name).is_file() for name in _WEIGHT_FILES)
 
 
 def is_vocabulary(filename: str) -> bool:
@@ -49,7 +49,7 @@ def refuse_mlx_adapter(folder: Path) -> None:
 
 
 def refuse_adapter_as_model(folder: Path) -> None:
-    """For a folder that holds no model."""
+    """Raise if a folder that was given as the model holds an adapter instead."""
     refuse_mlx_adapter(folder)
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         base = json_values(folder / ADAPTER_CONFIG_FILE).get("base_model_name_or_path")
@@ -60,7 +60,7 @@ def refuse_adapter_as_model(folder: Path) -> None:
 
 
 def has_only_unquantized_weights(folder: Path) -> bool:
-    """Read from the safetensors files' headers. False if there are none, or one cannot be read."""
+    """Whether the folder's safetensors headers show no quantised tensor; false if none can be read."""
     dtypes: set[str] = set()
     with suppress(SafetensorError, OSError):
         for file in folder.glob("model*.safetensors"):
@@ -71,6 +71,7 @@ def has_only_unquantized_weights(folder: Path) -> bool:
 
 
 def leftover_quantization(model: str, key: str = "quantization_config") -> InputError:
+    """The error for a config that claims a quantisation which the weights do not have."""
     return InputError(
         f"The config.json of model '{model}' has a leftover {key}: it says that the model is quantised, but none of "
         f"its weights is. Remove {key} from that file. --quantize nf4 then trains in 4 bits."

@@ -1,11 +1,14 @@
-"""Fetches a Hub model's files. A file counts as absent only if the Hub has said so, now or earlier."""
+"""Fetches a model's files from the Hugging Face Hub, and explains failures.
+
+A file counts as absent only if the Hub has said so, now or on an earlier start. Otherwise a dropped connection could
+train a model without its chat template, or export it without its licence.
+"""
 
 import functools
 import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import (
     HfApi,
@@ -30,11 +33,21 @@ from huggingface_hub.utils import httpx
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.host import cache_folder
+from anytune.model_types import Tokenizer
 from anytune.models.loading.quantization import unsupported_quantization
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
 def is_offline(name: str) -> bool:
-    """Whether only the cache can give a model's files. The Hub's client would retry each for half a minute."""
+    """Whether the Hub is switched off or unreachable. The Hub's client would retry each file for half a minute."""
     return constants.HF_HUB_OFFLINE or _cannot_connect(name)
 
 
@@ -48,7 +61,7 @@ def _cannot_connect(name: str) -> bool:
 
 
 def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
-    """The first of these files that the repository has. Its folder in the Hub's cache is named by the commit."""
+    """Download the first of these files that the repository has. The file's folder is named by the commit."""
     # Each opening of a model starts here, and the connection may have come or gone since the last.
     _cannot_connect.cache_clear()
     with suppress(HFValidationError):
@@ -60,15 +73,16 @@ def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
             return Path(hf_hub_download(name, filename, revision=revision))
         except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
             if not _says_absent(error):
-                raise explained(name, revision, filename, error) from error
+                raise _explained(name, revision, filename, error) from error
             errors.append(error)
-    raise explained(name, revision, filenames[0], errors[0]) from errors[0]
+    raise _explained(name, revision, filenames[0], errors[0]) from errors[0]
 
 
 def hub_file(name: str, commit: str, filename: str, trusts_cache: bool = False) -> Path | None:
-    """The file, downloaded if need be; None if the commit has no such file.
+    """The path of a file of a commit, downloaded if need be; None if the commit has no such file.
 
-    With `trusts_cache` and no connection, a cache counts as complete unless it is known not to be, as in transformers.
+    Offline and without the commit's list of files, an uncached file may or may not exist. That is an error, unless
+    `trusts_cache` says to take the file as absent, as transformers does.
     """
     if (cached := try_to_load_from_cache(name, filename, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
@@ -80,11 +94,11 @@ def hub_file(name: str, commit: str, filename: str, trusts_cache: bool = False) 
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
         if _says_absent(error):
             return None
-        raise explained(name, commit, filename, error, is_offline(name)) from error
+        raise _explained(name, commit, filename, error, is_offline(name)) from error
 
 
 def listed_files(name: str, commit: str) -> list[str]:
-    """Every file of a commit; empty if that is not known. The list is kept beside the files, for use offline."""
+    """The names of a commit's files; empty if unknown. The list is stored in the Hub's cache, for use offline."""
     with suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(name, revision=commit)]
     kept = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), ".anytune", f"{commit}.json")
@@ -101,20 +115,65 @@ def listed_files(name: str, commit: str) -> list[str]:
     return files
 
 
+def fetch_tokenizer_files(name: str, commit: str) -> None:
+    """Download a tokenizer's files or raise. transformers would skip a failed download, even the chat template's."""
+    templates = [file for file in listed_files(name, commit) if file.startswith(_TEMPLATE_FOLDER)]
+    for filename in (*_TOKENIZER_FILES, *templates):
+        hub_file(name, commit, filename, trusts_cache=True)
+
+
+def is_tokenizer_cached(name: str, commit: str) -> bool:
+    """Whether an earlier start recorded this commit's tokenizer files, and all are still cached.
+
+    The tokenizer can then load offline. transformers would otherwise send the Hub several requests at every start, for
+    files that a tokenizer might have.
+    """
+    try:
+        return _are_cached(name, commit, json.loads(_tokenizer_record(name, commit).read_bytes()))
+    except (OSError, ValueError, TypeError, AttributeError):
+        return False
+
+
+def remember_cached_tokenizer(name: str, commit: str, tokenizer: Tokenizer) -> None:
+    """Record the tokenizer's files, if the cache has all that the commit lists.
+
+    A successful load does not prove that: offline, transformers skips a chat template that is not cached.
+    """
+    wanted = {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}
+    # Without the record, the next start only asks the Hub again, so a failure needs no message.
+    with suppress(OSError):
+        files = [file for file in listed_files(name, commit) if file in wanted or file.startswith(_TEMPLATE_FOLDER)]
+        # Vocabularies under other names are found by listing the Hub's files, so those tokenizers keep asking.
+        if "tokenizer.json" in files and _are_cached(name, commit, files):
+            _tokenizer_record(name, commit).parent.mkdir(parents=True, exist_ok=True)
+            _tokenizer_record(name, commit).write_text(json.dumps(files), encoding="ascii")
+
+
+def _tokenizer_record(name: str, commit: str) -> Path:
+    return cache_folder() / "tokenizers" / f"{hashlib.sha256(f'{name}@{commit}'.encode()).hexdigest()[:24]}.json"
+
+
+def _are_cached(name: str, commit: str, files: list[str]) -> bool:
+    return bool(files) and all(_is_cached(name, commit, file) for file in files)
+
+
 def _is_cached(name: str, revision: str | None, filename: str) -> bool:
     return isinstance(try_to_load_from_cache(name, filename, revision=revision), str)
 
 
 def _says_absent(error: Exception) -> bool:
-    """A mirror may answer 404 without the Hub's error code, which the client wraps in an error about its cache."""
+    """Whether the Hub answered that the file does not exist, as opposed to the repository or the revision."""
+    # A mirror may answer 404 without the Hub's error code, which the client wraps in an error about its cache.
     answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
     if not isinstance(answer, HfHubHTTPError) or isinstance(answer, (RepositoryNotFoundError, RevisionNotFoundError)):
         return False
     return answer.response.status_code == 404
 
 
-# MERGED from anytune.models.loading.hub: Says why the Hub did not give a model, and what to do about it.
-def explained(name: str, revision: str | None, filename: str, error: Exception, is_offline: bool = False) -> InputError:
+def _explained(
+    name: str, revision: str | None, filename: str, error: Exception, is_offline: bool = False
+) -> InputError:
+    """The error that says why a download failed, and what to do about it."""
     # The client wraps what it could not fetch in an error about its cache.
     cause = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
     download = f"hf download {name}" + (f" --revision {revision}" if revision else "")
@@ -149,6 +208,7 @@ def explained(name: str, revision: str | None, filename: str, error: Exception, 
 
 
 def _without_config(name: str, revision: str | None, download: str) -> InputError:
+    """The error for a repository without a config.json, which says what the repository holds instead."""
     files = []
     # The list only makes the message more exact.
     with suppress(Exception):
@@ -161,38 +221,3 @@ def _without_config(name: str, revision: str | None, download: str) -> InputErro
     if "adapter_config.json" in files:
         return InputError(f"{start}, since it is an adapter. {fetch}, and pass DIR as --init-adapter.")
     return InputError(f"{start}. Give a repository that transformers can load.")
-
-
-# MERGED from anytune.models.loading.hub: Remembers that the Hub's cache holds all of a commit's tokenizer. transformers asks the Hub about each file that a tokenizer might have, at every start. A commit never changes, so once its list of files has been compared with the cache, those questions can be left out.
-USUAL_FILES = (
-    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    "chat_template.jinja",
-)
-TEMPLATE_FOLDER = "additional_chat_templates/"
-
-
-def _note(name: str, commit: str) -> Path:
-    return cache_folder() / "tokenizers" / f"{hashlib.sha256(f'{name}@{commit}'.encode()).hexdigest()[:24]}.json"
-
-
-def _are_cached(name: str, commit: str, files: list[str]) -> bool:
-    return bool(files) and all(isinstance(try_to_load_from_cache(name, x, revision=commit), str) for x in files)
-
-
-def is_complete(name: str, commit: str) -> bool:
-    try:
-        return _are_cached(name, commit, json.loads(_note(name, commit).read_bytes()))
-    except (OSError, ValueError, TypeError, AttributeError):
-        return False
-
-
-def note_if_complete(name: str, commit: str, tokenizer: Any) -> None:
-    """That it loaded is not enough: without a connection, transformers passes over a chat template that it lacks."""
-    wanted = {*USUAL_FILES, *tokenizer.vocab_files_names.values()}
-    # Without a note the next start only asks the Hub again, so no failure here is worth a word.
-    with suppress(OSError):
-        files = [file for file in listed_files(name, commit) if file in wanted or file.startswith(TEMPLATE_FOLDER)]
-        # Vocabularies under other names are found by listing the Hub's files, so those tokenizers keep asking.
-        if "tokenizer.json" in files and _are_cached(name, commit, files):
-            _note(name, commit).parent.mkdir(parents=True, exist_ok=True)
-            _note(name, commit).write_text(json.dumps(files), encoding="ascii")

@@ -1,10 +1,12 @@
-"""Which of transformers' classes a checkpoint is, and whether it is one that anytune can train. The config tells."""
+"""Tells from a config which transformers class builds the model, and whether anytune can train it."""
 
 import re
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto import modeling_auto
+
+from anytune.model_types import ModelConfig
 
 _CAUSAL, _MULTIMODAL = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -13,7 +15,7 @@ _CAUSAL, _MULTIMODAL = (
 SEES_AHEAD = "its attention is not causal, so each token would see the one that it is to predict"
 _DIFFUSION = "it is a diffusion model, which learns to fill in masked tokens"
 _DRAFTER = "it drafts tokens for a larger model, and runs only on that model's states. Train the larger model"
-# What a model's type or class says of it. Many of these bring code of their own, under the type of their base.
+# Reasons by the name of the architecture. Many such models have remote code, and the `model_type` of their base.
 _BY_NAME = {
     r"Diffusion|LLaDA|^Dream|^SDAR": _DIFFUSION,
     r"Assistant|Draft|Eagle3|ForCausalLMEagle|^Eagle\w*ForCausalLM$|Medusa|Speculator|MTPModel": _DRAFTER,
@@ -29,6 +31,7 @@ _NEED_IMAGES = (
     "pi0",
     "pi05",
 )
+# Reasons by `model_type`.
 _BY_TYPE = {
     **dict.fromkeys(_NEED_IMAGES, "it answers only about an image"),
     **dict.fromkeys(("voxtral_realtime", "kyutai_speech_to_text"), "it reads audio at every step"),
@@ -43,21 +46,30 @@ _BY_TYPE = {
 }
 
 
-def auto_class(config: Any) -> Any:
-    """For some multimodal checkpoints AutoModelForCausalLM builds a class with other names, and for most none."""
+def auto_class(config: ModelConfig) -> Any:
+    """The auto class that builds the model with the module names of its checkpoint.
+
+    For some multimodal checkpoints AutoModelForCausalLM builds a text-only class with other names, and for most it
+    fails.
+    """
     kind, named = config.model_type, config.architectures or ()
-    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and not _is_built_in(config)
+    has_own_code = names_remote_code(config) and not _is_built_in(config)
     is_multimodal = kind in _MULTIMODAL and (kind not in _CAUSAL or _MULTIMODAL[kind] in named)
     is_other = is_multimodal and _MULTIMODAL[kind] != _CAUSAL.get(kind)
     return AutoModelForMultimodalLM if is_other and not has_own_code else AutoModelForCausalLM
 
 
-def _is_built_in(config: Any) -> bool:
+def names_remote_code(config: ModelConfig) -> bool:
+    """Whether the config points to a causal LM class in the model's own repository."""
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+
+
+def _is_built_in(config: ModelConfig) -> bool:
     return type(config).__module__.startswith("transformers.")
 
 
-def why_not_trainable(config: Any) -> str:
-    """Why next-token prediction on text alone is not this model's task; "" if it is."""
+def why_not_trainable(config: ModelConfig) -> str:
+    """Why this model's task is not next-token prediction on text alone; "" if it is."""
     kind, text = config.model_type, config.get_text_config(decoder=True)
     names = config.architectures or [_CAUSAL.get(kind) or _MULTIMODAL.get(kind) or ""]
     for pattern, reason in _BY_NAME.items():
@@ -76,18 +88,17 @@ def why_not_trainable(config: Any) -> str:
     return _why_it_has_no_head(config) if _is_built_in(config) else ""
 
 
-def _is_masked(config: Any) -> bool:
-    """BERT and its like become causal by a switch."""
+def _is_masked(config: ModelConfig) -> bool:
+    """Whether this is an encoder such as BERT, whose config does not switch it to causal attention."""
     switch = "causal" if hasattr(type(config), "causal") else "is_decoder"
     is_encoder = config.model_type in {*modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
     return is_encoder and not getattr(config, switch, False)
 
 
-def _why_it_has_no_head(config: Any) -> str:
+def _why_it_has_no_head(config: ModelConfig) -> str:
     kind = config.model_type
     if kind not in _CAUSAL and kind not in _MULTIMODAL:
-        has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        return "" if has_own_code else "transformers has no causal language model of this type"
+        return "" if names_remote_code(config) else "transformers has no causal language model of this type"
     # With a tied head, the checkpoint of a classifier or a bare decoder has every weight of the language model.
     is_tied = any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config(decoder=True)))
     bare = modeling_auto.MODEL_MAPPING_NAMES.get(kind)

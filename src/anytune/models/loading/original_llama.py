@@ -1,4 +1,7 @@
-"""A Llama in Meta's own format: `consolidated.NN.pth`, `params.json` and `tokenizer.model`."""
+"""Reads the original Llama format, as Meta publishes it: `consolidated.NN.pth`, `params.json` and `tokenizer.model`.
+
+The shards are presented as the tensors of a transformers Llama, with the config and tokenizer to go with them.
+"""
 
 import base64
 import json
@@ -21,19 +24,19 @@ from anytune.notices import count, notify_once
 
 PARAMS_FILE, _TOKENIZER_FILE = "params.json", "tokenizer.model"
 _SHARD = re.compile(r"consolidated\.(\d+)\.pth")
-_REQUIRED = ("dim", "n_layers", "n_heads")
-_KINDS: dict[str, type] = {
-    **dict.fromkeys((*_REQUIRED, "n_kv_heads"), int),
+_REQUIRED_PARAMS = ("dim", "n_layers", "n_heads")
+_PARAM_TYPES: dict[str, type] = {
+    **dict.fromkeys((*_REQUIRED_PARAMS, "n_kv_heads"), int),
     **dict.fromkeys(("norm_eps", "rope_theta", "rope_scaling_factor"), float),
     "use_scaled_rope": bool,
 }
 # The weights' own shapes give the first three, and the others size the cache of Meta's program.
-_UNREAD = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_seq_len", "max_batch_size")
+_IGNORED_PARAMS = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_seq_len", "max_batch_size")
 # Embeddings may be padded so that shards divide them. More spare rows mean a tokenizer that is cut off or another's.
 _MOST_PADDING = 128
 SUFFIXES = (".pth", ".pt")
-EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
-# Meta's module, transformers', and the axis along which shards cut its weight. Each shard has the whole of a norm.
+_EMBEDDING, _HEAD = "tok_embeddings.weight", "output.weight"
+# For each original module: transformers' name, and the axis along which shards split it. Norms are not split.
 _MODULES = {
     "tok_embeddings": ("model.embed_tokens", 0),
     "norm": ("model.norm", None),
@@ -59,7 +62,7 @@ _STOPS = ("end_of_text", "eom_id", "eot_id")
 
 
 class _Shard:
-    """A map keeps every page that it has read in the process, so it is made anew now and then."""
+    """One memory-mapped file. A map keeps every page that it has read in the process, so it is remade now and then."""
 
     def __init__(self, file: Path) -> None:
         self.file, self._bytes_read = file, 0
@@ -84,15 +87,15 @@ class _Shard:
                 "it is cut off, a Git LFS pointer, or in torch's form before 1.6" if is_foreign else first_line(error)
             )
             raise InputError(f"'{self.file}' cannot be read: {cause}. Download it again.") from error
-        if not (isinstance(found, dict) and EMBEDDING in found and all(isinstance(x, Tensor) for x in found.values())):
+        if not (isinstance(found, dict) and _EMBEDDING in found and all(isinstance(x, Tensor) for x in found.values())):
             raise InputError(
-                f"'{self.file}' is not a Llama in Meta's format, which has '{EMBEDDING}' and only tensors."
+                f"'{self.file}' is not a Llama in Meta's format, which has '{_EMBEDDING}' and only tensors."
             )
         return {key: tensor for key, tensor in found.items() if not key.endswith("rope.freqs")}
 
 
-class JoinedTensor:
-    """One tensor of all the shards, which `[...]` reads."""
+class _JoinedTensor:
+    """A lazy tensor that `[...]` reads from all the shards and joins."""
 
     def __init__(self, shards: list[_Shard], key: str, axis: int | None, head_size: int | None) -> None:
         self._shards = shards[:1] if axis is None else shards
@@ -102,15 +105,18 @@ class JoinedTensor:
         self.shape = torch.Size(x * len(self._shards) if i == axis else x for i, x in enumerate(part.shape))
 
     def __getitem__(self, index: Any) -> Tensor:
-        whole = torch.cat([shard.read(self._key) for shard in self._shards], self._axis)
+        joined = torch.cat([shard.read(self._key) for shard in self._shards], self._axis)
         if self._head_size is not None:
             # Meta rotates neighbouring rows of a head, and transformers each row with the one half a head further.
-            whole = whole.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).reshape(self.shape)
-        return whole[index]
+            joined = joined.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).reshape(self.shape)
+        return joined[index]
 
 
 class OriginalTokenizer:
-    """`is_3_1` is true from Llama 3.1 on, which named three more special tokens."""
+    """Reads `tokenizer.model`, which is SentencePiece's file up to Llama 2 and tiktoken's from Llama 3.
+
+    `is_3_1` is true from Llama 3.1 on, which named three more special tokens.
+    """
 
     def __init__(self, file: Path, is_3_1: bool) -> None:
         self._file, self._named = file, _LLAMA_3_1 if is_3_1 else _LLAMA_3
@@ -122,7 +128,7 @@ class OriginalTokenizer:
                 self.size, self.bos_id = len(self._lines) + _SPECIAL_COUNT, len(self._lines)
                 self.stop_ids = [self.bos_id + place for place, x in sorted(self._named.items()) if x in _STOPS]
             else:
-                self._proto = _parsed(content)
+                self._proto = _parse_sentencepiece(content)
                 self.size, self.bos_id = len(self._proto.pieces), self._proto.trainer_spec.bos_id
                 self.stop_ids = [self._proto.trainer_spec.eos_id]
         except ImportError as error:
@@ -132,8 +138,8 @@ class OriginalTokenizer:
                 f"'{file}' is neither SentencePiece's file nor tiktoken's: {first_line(error)}. Download it again."
             ) from error
 
-    def build(self) -> Any:
-        backend = self._from_ranks() if self.is_tiktoken else _from_pieces(self._proto)
+    def build(self) -> PreTrainedTokenizerFast:
+        backend = self._from_tiktoken() if self.is_tiktoken else _from_sentencepiece(self._proto)
         bos, eos = backend.id_to_token(self.bos_id), backend.id_to_token(self.stop_ids[0])
         backend.post_processor = processors.TemplateProcessing(
             single=f"{bos} $A", pair=f"{bos} $A {bos}:1 $B:1", special_tokens=[(bos, self.bos_id)]
@@ -143,7 +149,7 @@ class OriginalTokenizer:
             tokenizer_object=backend, bos_token=bos, eos_token=eos, clean_up_tokenization_spaces=False, **unknown
         )
 
-    def _from_ranks(self) -> Tokenizer:
+    def _from_tiktoken(self) -> Tokenizer:
         from transformers.convert_slow_tokenizer import TikTokenConverter
 
         ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, self._lines)}
@@ -151,7 +157,7 @@ class OriginalTokenizer:
             raise ValueError("its ranks have gaps or repeats")
         reserved = (f"reserved_special_token_{number}" for number in range(_SPECIAL_COUNT))
         special = [f"<|{self._named.get(place) or next(reserved)}|>" for place in range(_SPECIAL_COUNT)]
-        # Its default pattern is Llama 3's.
+        # The converter's default pattern for splitting text is Llama 3's.
         converter = TikTokenConverter(str(self._file), extra_special_tokens=special)
         # tiktoken's own reader keeps a copy for each path, and would give a replaced file's old tokens.
         converter.load_tiktoken_bpe = lambda _: ranks
@@ -163,17 +169,17 @@ class OriginalLlama:
     shards: list[Path]
     tokenizer_file: Path
     tokenizer: OriginalTokenizer
-    # The config.json of its transformers twin.
+    # The config.json that the same model would have in transformers' format.
     config: dict[str, Any]
 
     @property
     def folders(self) -> list[Path]:
-        """Meta's Llama 2 download has the tokenizer and the licence above each model's folder."""
+        """Where to look for files. Meta's Llama 2 download has the tokenizer and licence one folder up."""
         return [self.shards[0].parent, self.tokenizer_file.parent]
 
 
 def original_shards(path: Path) -> list[Path]:
-    """Those of a folder, or those that go with a file. There are none if it is not in Meta's format."""
+    """The shards in a folder, or those that belong with a file; empty if `path` is in another format."""
     if path.is_file() and not _SHARD.fullmatch(path.name):
         return [path] if path.suffix in SUFFIXES else []
     folder = path.parent if path.is_file() else path
@@ -183,12 +189,14 @@ def original_shards(path: Path) -> list[Path]:
     return [numbered[number] for number in sorted(numbered)] or list(folder.glob("consolidated.pth"))
 
 
-def original_tensors(shards: list[Path]) -> dict[str, JoinedTensor]:
+def original_tensors(shards: list[Path]) -> dict[str, _JoinedTensor]:
+    """The shards' lazy tensors, under transformers' names."""
     params = _read_params(shards[0].parent / PARAMS_FILE)
-    return joined_tensors(shards, params["dim"], params["n_heads"])
+    return _joined_tensors(shards, params["dim"], params["n_heads"])
 
 
 def read_original_llama(shards: list[Path]) -> OriginalLlama:
+    """Check the shards against params.json and the tokenizer, and infer the model's config."""
     folder = shards[0].parent
     params, tensors = _read_params(folder / PARAMS_FILE), original_tensors(shards)
     _check_fit(shards, params, tensors)
@@ -221,24 +229,27 @@ def _read_params(file: Path) -> dict[str, Any]:
     given = given.get("model", given) if isinstance(given, dict) else None
     if not isinstance(given, dict):
         raise InputError(f"'{file}' should hold one object, with keys such as 'dim'. Download it again.")
-    params = {key: value for key, value in given.items() if key not in _UNREAD and value is not None}
+    params = {key: value for key, value in given.items() if key not in _IGNORED_PARAMS and value is not None}
     for key, value in params.items():
-        if key not in _KINDS:
-            advice = did_you_mean(key, (*_KINDS, *_UNREAD)) or " Use the unquantised model, in transformers' format."
+        if key not in _PARAM_TYPES:
+            advice = (
+                did_you_mean(key, (*_PARAM_TYPES, *_IGNORED_PARAMS))
+                or " Use the unquantised model, in transformers' format."
+            )
             raise InputError(f"'{file}' has '{key}', which no plain text model from Llama 1 to 3.3 has.{advice}")
-        kind = _KINDS[key]
+        kind = _PARAM_TYPES[key]
         is_kind = type(value) is kind or (kind is float and type(value) is int)
         if not is_kind or (kind is not bool and not 0 < value < math.inf):
             wanted = {bool: "true or false", int: "a whole number above 0", float: "a number above 0"}[kind]
             raise InputError(f"'{file}' has {key} {json.dumps(value)}, which should be {wanted}.")
-    if missing := [key for key in _REQUIRED if key not in params]:
+    if missing := [key for key in _REQUIRED_PARAMS if key not in params]:
         raise InputError(f"'{file}' lacks '{missing[0]}'. Download it again.")
     if params["dim"] % (2 * params["n_heads"]):
         raise InputError(f"'{file}' has a dim that its n_heads do not cut into heads of even size. Download it again.")
     return {"n_kv_heads": params["n_heads"], "norm_eps": 1e-5, "rope_theta": 1e4, "use_scaled_rope": False} | params
 
 
-def _check_fit(shards: list[Path], params: dict[str, Any], tensors: dict[str, JoinedTensor]) -> None:
+def _check_fit(shards: list[Path], params: dict[str, Any], tensors: dict[str, _JoinedTensor]) -> None:
     width, layers = params["dim"], sum(name.endswith("gate_proj.weight") for name in tensors)
     rows = {"q_proj": width, "k_proj": width // params["n_heads"] * params["n_kv_heads"]}
     cause = "" if layers == params["n_layers"] else f"there are {count(layers, 'layer')}, not {params['n_layers']}"
@@ -247,8 +258,8 @@ def _check_fit(shards: list[Path], params: dict[str, Any], tensors: dict[str, Jo
         if tensor is None or tensor.shape != (wanted, width):
             cause = f"{module} is {tensor and list(tensor.shape)}, not {[wanted, width]}"
     # Only Llama 3.2 ties its head, and so may be saved without one.
-    if "lm_head.weight" not in tensors and not (params["use_scaled_rope"] or has_head(shards[0])):
-        cause = f"{HEAD} is missing"
+    if "lm_head.weight" not in tensors and not (params["use_scaled_rope"] or _HEAD in _Shard(shards[0]).tensors):
+        cause = f"{_HEAD} is missing"
     if cause or "model.layers.0.mlp.gate_proj.weight" not in tensors:
         raise InputError(
             f"The {count(len(shards), 'shard')} in '{shards[0].parent}' and its {PARAMS_FILE} do not fit: "
@@ -256,12 +267,16 @@ def _check_fit(shards: list[Path], params: dict[str, Any], tensors: dict[str, Jo
         )
 
 
-def _config(params: dict[str, Any], tensors: dict[str, JoinedTensor], tokenizer: OriginalTokenizer) -> dict[str, Any]:
-    """What params.json leaves out follows from the release, as in the configs that Meta publishes for transformers."""
+def _config(params: dict[str, Any], tensors: dict[str, _JoinedTensor], tokenizer: OriginalTokenizer) -> dict[str, Any]:
+    """The transformers config. What params.json leaves out follows from the release, as in Meta's own configs.
+
+    Scaled RoPE means Llama 3.1 or later, with a context of 131,072. Otherwise tiktoken means Llama 3 (8,192), a large
+    `rope_theta` means Code Llama (16,384), and the rest is taken for Llama 2 (4,096).
+    """
     embedding, is_tied = tensors["model.embed_tokens.weight"], "lm_head.weight" not in tensors
     scaling = None
     if params["use_scaled_rope"]:
-        # Only Llama 3.2 ties its head.
+        # Llama 3.2 scales by 32, and is the only release that ties its head. The others scale by 8.
         factor = float(params.get("rope_scaling_factor", 32 if is_tied else 8))
         scaling = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         scaling["original_max_position_embeddings"] = 8192
@@ -287,11 +302,8 @@ def _config(params: dict[str, Any], tensors: dict[str, JoinedTensor], tokenizer:
     }
 
 
-# MERGED from anytune.models.loading.original_llama: Meta's `consolidated.NN.pth` shards, read as the tensors of a transformers Llama.
-
-
-def joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, JoinedTensor]:
-    """By transformers' names. A head that equals the embedding is left out, as a tied one is."""
+def _joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, _JoinedTensor]:
+    """The lazy tensors by transformers' names. A head that equals the embedding is tied, and left out."""
     shards = [_Shard(file) for file in files]
     first = shards[0].tensors
     for shard in shards[1:]:
@@ -299,7 +311,7 @@ def joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, Joine
             raise InputError(
                 f"'{shard.file}' and '{files[0].name}' are shards of different models. Download them again."
             )
-    is_tied = all(HEAD not in x.tensors or _are_equal(x.tensors[HEAD], x.tensors[EMBEDDING]) for x in shards)
+    is_tied = all(_HEAD not in x.tensors or _are_equal(x.tensors[_HEAD], x.tensors[_EMBEDDING]) for x in shards)
     found = {}
     for key, part in first.items():
         if (match := _KEY.fullmatch(key)) is None or not part.is_floating_point() or part.element_size() < 2:
@@ -308,30 +320,22 @@ def joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, Joine
                 "Use the unquantised model, in transformers' format."
             )
         name, axis = _MODULES[match[2]]
-        if key == EMBEDDING and part.shape[-1] != width:
+        if key == _EMBEDDING and part.shape[-1] != width:
             # Llama 2 cuts it by columns, and Llama 3 by rows.
             axis = 1
         head_size = width // heads if match[2] in ("attention.wq", "attention.wk") else None
-        if not (key == HEAD and is_tied):
-            found[f"{'model.' + match[1] if match[1] else ''}{name}.weight"] = JoinedTensor(
-                shards, key, axis, head_size
-            )
+        if not (key == _HEAD and is_tied):
+            prefix = f"model.{match[1]}" if match[1] else ""
+            found[f"{prefix}{name}.weight"] = _JoinedTensor(shards, key, axis, head_size)
     return found
 
 
-def has_head(file: Path) -> bool:
-    return HEAD in _Shard(file).tensors
-
-
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    """Without reading all of two tensors that are one, or that differ."""
+    """Compare two tensors, without reading them in full if they share storage or their first rows differ."""
     return one.is_set_to(other) or (torch.equal(one[:1], other[:1]) and torch.equal(one, other))
 
 
-# MERGED from anytune.models.loading.original_llama: Meta's `tokenizer.model` as a transformers tokenizer: SentencePiece's file up to Llama 2, and tiktoken's after.
-
-
-def _parsed(content: bytes) -> Any:
+def _parse_sentencepiece(content: bytes) -> Any:
     from transformers.convert_slow_tokenizer import import_protobuf
 
     proto = import_protobuf().ModelProto.FromString(content)
@@ -343,8 +347,8 @@ def _parsed(content: bytes) -> Any:
     return proto
 
 
-def _from_pieces(proto: Any) -> Tokenizer:
-    """transformers' own conversion orders merges by id, not by score, and so cuts runs of spaces otherwise."""
+def _from_sentencepiece(proto: Any) -> Tokenizer:
+    """Convert a SentencePiece model. transformers orders merges by id, not score, which splits spaces wrongly."""
     from transformers.tokenization_utils_base import generate_merges
 
     spec, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
@@ -359,13 +363,13 @@ def _from_pieces(proto: Any) -> Tokenizer:
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
-    # Meta encodes the text between special tokens apart, so each stretch of it gets the leading space.
-    steps += [normalizers.Prepend(_SPACE)] * rules.add_dummy_prefix
+    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if rules.add_dummy_prefix:
+        # Meta encodes each stretch of text between special tokens separately, so each gets the leading space.
+        steps.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    unprefixed = [decoders.Strip(" ", left=1)] * rules.add_dummy_prefix
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *unprefixed]
-    )
-    whole = [x for x in pieces if x.type in (x.UNKNOWN, x.CONTROL, x.USER_DEFINED)]
-    backend.add_tokens([AddedToken(x.piece, normalized=False, special=x.type != x.USER_DEFINED) for x in whole])
+    backend.decoder = decoders.Sequence(decoding)
+    added = [x for x in pieces if x.type in (x.UNKNOWN, x.CONTROL, x.USER_DEFINED)]
+    backend.add_tokens([AddedToken(x.piece, normalized=False, special=x.type != x.USER_DEFINED) for x in added])
     return backend

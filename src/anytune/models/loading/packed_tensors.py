@@ -19,26 +19,26 @@ from anytune.ops.quantized import BLOCK_SIZES, GROUP, Fp8Weight, NF4Weight, code
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _STACK = r".+\.(?:gate_up|up|down)_proj"
-# For servers that quantise activations too, which training does not.
-_OF_ACTIVATIONS = re.compile(rf"(.+)\.(?:activation_scale|input_scale(?:_ub)?)|({_STACK})_activation_scale")
+# Scales of activations, which only servers use.
+_ACTIVATION_SCALES = re.compile(rf"(.+)\.(?:activation_scale|input_scale(?:_ub)?)|({_STACK})_activation_scale")
 
 
 @dataclass(frozen=True)
 class _Settings:
-    """What the tensors of some formats leave to the config beside them."""
+    """What FP8 and MXFP4 tensors do not state themselves, and config.json does."""
 
     dtype: torch.dtype
     block: tuple[int, int] | None
 
 
 class PackedTensor:
-    """A weight that `packed` reads as it is stored, and `[...]` decodes to the dtype that it was made from."""
+    """A quantised weight in a checkpoint. `packed` reads it as stored, and `[...]` decodes it."""
 
     description: str
-    # From a key, the weight's name and the part's.
+    # Matches the keys of this format. The groups are the weight's name and the part's name.
     parts: re.Pattern[str]
-    # Each matrix of a stack is stored as the transpose of what `shape` says.
-    is_stored_turned = False
+    # Whether each matrix of a stack is stored as the transpose of what `shape` says.
+    is_stored_transposed = False
 
     def __init__(self, name: str, parts: dict[str, Any], folder: Path, settings: Callable[[], _Settings]) -> None:
         self._name, self._parts, self._folder, self._settings = name, parts, folder, settings
@@ -52,19 +52,19 @@ class PackedTensor:
         return self._settings().dtype
 
     @property
-    def form(self) -> tuple[Any, ...] | None:
-        """Matrices of one form can be joined, each below the last."""
+    def join_key(self) -> tuple[Any, ...] | None:
+        """Matrices with equal keys can be concatenated without decoding. None if this one cannot."""
         return None
 
     def packed(self, device: torch.device) -> NF4Weight | Fp8Weight:
-        """A stack's matrices lie one below the other."""
+        """The weight, still quantised. A stack's matrices are concatenated along their rows."""
         raise NotImplementedError
 
     def __getitem__(self, index: Any) -> Tensor:
         weight = self.packed(torch.device("cpu"))
         rows = weight.decode_into(torch.empty(weight.shape, dtype=self.dtype), True)
         stacked = rows.view(*self.shape[:-2], -1, rows.shape[1])
-        return (stacked.mT.contiguous() if self.is_stored_turned else stacked)[index]
+        return (stacked.mT.contiguous() if self.is_stored_transposed else stacked)[index]
 
     def _lazy(self, part: str) -> Any:
         if part not in self._parts:
@@ -83,7 +83,9 @@ class PackedTensor:
 
 
 @dataclass(frozen=True)
-class _State:
+class _QuantState:
+    """The JSON that bitsandbytes stores beside a 4-bit weight."""
+
     kind: str
     block: int
     dtype: torch.dtype
@@ -92,7 +94,7 @@ class _State:
     offset: float | None
 
 
-class BitsandbytesTensor(PackedTensor):
+class _BitsandbytesTensor(PackedTensor):
     description = "4-bit"
     parts = re.compile(r"(.+\.weight)\.((?:nested_)?(?:absmax|quant_map)|quant_state(?=\.bitsandbytes__\w+$)).*")
 
@@ -106,12 +108,12 @@ class BitsandbytesTensor(PackedTensor):
         return self._state.dtype
 
     @property
-    def form(self) -> tuple[Any, ...] | None:
+    def join_key(self) -> tuple[Any, ...] | None:
         block = self._state.block
         return None if math.prod(self.shape) % block else (block, *self._read("quant_map").tolist())
 
     def packed(self, device: torch.device) -> NF4Weight:
-        """Kernels trust these sizes, so each is checked."""
+        """Read the weight, and check the size of each part, since kernels trust those sizes."""
         state, values = self._state, math.prod(self.shape)
         blocks = -(-values // state.block)
 
@@ -136,7 +138,7 @@ class BitsandbytesTensor(PackedTensor):
         return NF4Weight(packed, scales, groups, state.offset or 0.0, state.shape, state.block, tables, state.kind)
 
     @functools.cached_property
-    def _state(self) -> _State:
+    def _state(self) -> _QuantState:
         try:
             values = json.loads(self._read("quant_state").numpy().tobytes())
             kind, block, (height, width) = values["quant_type"], values["blocksize"], values["shape"]
@@ -150,13 +152,13 @@ class BitsandbytesTensor(PackedTensor):
             if not all(type(size) is int and size > 0 for size in (height, width, block)):
                 raise ValueError("its sizes are not whole numbers")
             offset = float(values["nested_offset"]) if is_nested else None
-            return _State(kind, block, _DTYPES[values["dtype"]], (height, width), offset)
+            return _QuantState(kind, block, _DTYPES[values["dtype"]], (height, width), offset)
         except (ValueError, KeyError, TypeError) as error:
             raise self._damage(f"its quant_state cannot be read ({first_line(error)})") from error
 
 
-class Fp8Tensor(PackedTensor):
-    """Whatever its name says, the scale multiplies."""
+class _Fp8Tensor(PackedTensor):
+    """An FP8 weight. Its scale always multiplies, even where it is named `scale_inv`."""
 
     description = "FP8"
     parts = re.compile(rf"(.+\.weight|{_STACK}(?=_scale_inv))_(scale)(?:_inv)?")
@@ -170,12 +172,12 @@ class Fp8Tensor(PackedTensor):
         return shape
 
     @property
-    def form(self) -> tuple[Any, ...]:
+    def join_key(self) -> tuple[Any, ...]:
         return _dtype_of(self._lazy("weight")), self._block
 
     @functools.cached_property
     def _grid(self) -> tuple[int, ...]:
-        """The shape of its scales, with as many dimensions as it has."""
+        """The shape of the scales, padded to as many dimensions as the weight has."""
         given = self._shape_of("scale")
         grid = (1,) * len(self.shape) if math.prod(given) == 1 else (*given, *[1] * (len(self.shape) - len(given)))
         if len(grid) != len(self.shape) or grid[:-2] not in (self.shape[:-2], (1,)) or not all(grid):
@@ -204,12 +206,12 @@ class Fp8Tensor(PackedTensor):
         return Fp8Weight(packed, levels, by_row, run, (len(by_row), columns))
 
 
-class Mxfp4Tensor(PackedTensor):
-    """gpt-oss's stacks: 4-bit floats, and a power of two for each 32. NF4's layout holds them exactly."""
+class _Mxfp4Tensor(PackedTensor):
+    """gpt-oss's experts: 4-bit floats with a power of two for each 32 values, which fit NF4's layout exactly."""
 
     description = "MXFP4"
     parts = re.compile(rf"({_STACK})_(blocks|scales)")
-    is_stored_turned = True
+    is_stored_transposed = True
     _BLOCK, _LEVELS = 32, (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
     @property
@@ -232,11 +234,11 @@ class Mxfp4Tensor(PackedTensor):
         return NF4Weight(packed, scales.flatten().to(device), groups, 0.0, shape, self._BLOCK, tables, "mxfp4")
 
 
-_KINDS = BitsandbytesTensor, Fp8Tensor, Mxfp4Tensor
+_KINDS = _BitsandbytesTensor, _Fp8Tensor, _Mxfp4Tensor
 
 
 def _powers_of_two() -> Tensor:
-    """What each byte means as an exponent."""
+    """The value of each E8M0 byte, which is a bare exponent."""
     return torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=torch.float64, device="cpu").float()
 
 
@@ -245,36 +247,40 @@ def _dtype_of(lazy: Any) -> Any:
 
 
 def is_in_8_bit_floats(lazy: Any) -> bool:
-    """Of a tensor that is not yet joined with its scales."""
+    """Whether a lazy tensor is in FP8, and has not been joined with scales."""
     return not isinstance(lazy, PackedTensor) and _dtype_of(lazy) in _FP8.values()
 
 
 @functools.cache
 def _part(key: str) -> tuple[type[PackedTensor], str, str] | None:
-    """Cached, since an export opens a file of thousands of keys again for each of them."""
+    """The format, weight name and part name of a key; None for an ordinary tensor.
+
+    Cached, since an export opens a file of thousands of keys again for each of them.
+    """
     return next(((kind, match[1], match[2]) for kind in _KINDS if (match := kind.parts.fullmatch(key))), None)
 
 
 def weight_name(key: str) -> str:
-    """Of the tensor that this one is a part of, or else its own."""
+    """The name of the quantised weight that this key is a part of; otherwise the key itself."""
     return found[1] if (found := _part(key)) else key
 
 
 def with_parts_joined(tensors: dict[str, Any], folder: Path) -> dict[str, Any]:
-    whole: dict[str, Any] = {}
+    """The lazy tensors, with the parts of each quantised weight replaced by one `PackedTensor`."""
+    joined: dict[str, Any] = {}
     parts: dict[tuple[type[PackedTensor], str], dict[str, Any]] = {}
     for key, lazy in tensors.items():
         if found := _part(key):
             parts.setdefault(found[:2], {})[found[2]] = lazy
         else:
-            whole[key] = lazy
+            joined[key] = lazy
     settings = functools.cache(lambda: _settings_in(folder))
     for (kind, name), own in parts.items():
-        whole[name] = kind(name, own | ({"weight": whole[name]} if name in whole else {}), folder, settings)
-    for match in filter(None, map(_OF_ACTIVATIONS.fullmatch, [key for key in whole if "_scale" in key])):
-        if isinstance(whole.get(match[2] or f"{match[1]}.weight"), Fp8Tensor):
-            del whole[match[0]]
-    return whole
+        joined[name] = kind(name, own | ({"weight": joined[name]} if name in joined else {}), folder, settings)
+    for match in filter(None, map(_ACTIVATION_SCALES.fullmatch, [key for key in joined if "_scale" in key])):
+        if isinstance(joined.get(match[2] or f"{match[1]}.weight"), _Fp8Tensor):
+            del joined[match[0]]
+    return joined
 
 
 def _settings_in(folder: Path) -> _Settings:

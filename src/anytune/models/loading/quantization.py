@@ -1,4 +1,7 @@
-"""Tells how a checkpoint is quantised. FP8, MXFP4 and bitsandbytes' 4 bits train; others are refused by name."""
+"""Reads from config.json how a checkpoint is quantised.
+
+FP8, MXFP4 and bitsandbytes' 4-bit formats can be trained on. Other formats are refused by name.
+"""
 
 import functools
 import json
@@ -14,7 +17,7 @@ from anytune.ops.quantized import bytes_per_value
 
 # Where a config describes its quantisation. The second is an early name of compressed-tensors', and the third MLX's.
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
-# For checkpoints whose config does not say.
+# Unsupported formats by the ending of a tensor's name, for checkpoints whose config names no format.
 _TENSOR_ENDINGS = {
     "qweight": "gptq or awq",
     "q_weight": "exl2",
@@ -27,10 +30,12 @@ _TENSOR_ENDINGS = {
 
 @dataclass(frozen=True)
 class PackedFormat:
-    """What a config says. It serves for planning; in loading, each tensor says how it is stored."""
+    """A checkpoint's quantisation as its config states it, for planning. Loading goes by the tensors themselves."""
 
     kind: str
+    # Patterns of the modules that were left unquantised.
     skipped: tuple[str, ...]
+    # Whether bitsandbytes quantised the scales too.
     is_nested: bool = True
     # In FP8, the rows and columns that share a scale, unless that is a whole row or tensor.
     block: tuple[int, int] | None = None
@@ -38,10 +43,11 @@ class PackedFormat:
     has_experts: bool = True
 
     def keeps_packed(self, module: str, is_stack: bool) -> bool:
+        """Whether the checkpoint has this module's weight quantised. A stack is all experts' matrices in one."""
         return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skipping.match(module)
 
     def bytes_of(self, shape: Sequence[int]) -> float:
-        """For a weight that it keeps packed."""
+        """The memory that a quantised weight of this shape takes once loaded."""
         if self.kind == "fp8":
             return math.prod(shape[:-1]) * (shape[-1] + 4 * (-(-shape[-1] // self.block[1]) if self.block else 1))
         if self.kind == "mxfp4":
@@ -51,8 +57,8 @@ class PackedFormat:
 
     @functools.cached_property
     def _skipping(self) -> re.Pattern[str]:
-        """There may be hundreds of entries. To transformers, each is a pattern of a name's start, or its end."""
-        # Older releases matched any part of a name, and nested a text model under other prefixes.
+        """One pattern for all of `skipped`, whose entries match the start or the end of a module's name."""
+        # Checkpoints from transformers 4 name any part of a module's path, and nest the text model differently.
         tails = (re.escape(re.sub(r"^(model\.|language_model\.)+", "", entry)) for entry in self.skipped)
         forms = [f"(?:{entry})|.*{re.escape(entry)}$" for entry in self.skipped] + [rf"(.*\.)?{x}(\.|$)" for x in tails]
         return re.compile("|".join(forms) or "(?!)")
@@ -71,16 +77,24 @@ def refuse_other_tensors(model: str, keys: Iterable[str]) -> None:
             raise unsupported_quantization(model, method)
 
 
+def _stated_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config's quantisation entries, in order of precedence. The outer config wins over its text config."""
+    parts = [part for part in (config.get("text_config"), config) if isinstance(part, dict)]
+    return {key: part[key] for key in _CONFIG_KEYS for part in parts if part.get(key)}
+
+
+def quantization_key(config: Mapping[str, Any]) -> str | None:
+    """The key under which the values of config.json state a quantisation, if they do."""
+    return next(iter(_stated_quantization(config)), None)
+
+
 def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
-    """From the values of config.json. None if the model is not quantised."""
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    found = {key: part[key] for part in reversed(parts) for key in _CONFIG_KEYS if part.get(key)}
-    if not found:
+    """The quantisation that the values of config.json state; None if the model is not quantised."""
+    if not (found := _stated_quantization(config)):
         return None
-    key = next(key for key in _CONFIG_KEYS if key in found)
-    if not isinstance(values := found[key], dict):
+    if not isinstance(values := next(iter(found.values())), dict):
         raise unsupported_quantization(model, str(values))
-    # A config from before there were other methods names none.
+    # Early bitsandbytes configs have no quant_method.
     is_4_bit, is_8_bit = (values.get(flag, values.get(f"_{flag}")) for flag in ("load_in_4bit", "load_in_8bit"))
     method = values.get("quant_method") or ("bitsandbytes" if is_4_bit or is_8_bit else None)
     if method in ("fp8", "fbgemm_fp8", "mxfp4"):
@@ -88,7 +102,7 @@ def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
         return PackedFormat(
             method.removeprefix("fbgemm_"), _skipped(model, values, "modules_to_not_convert"), block=block
         )
-    if method == "compressed-tensors" and (weights := _in_fp8(values)):
+    if method == "compressed-tensors" and (weights := _fp8_settings(values)):
         return PackedFormat("fp8", _skipped(model, values, "ignore"), block=_block(model, weights, "block_structure"))
     if not str(method).startswith("bitsandbytes"):
         raise unsupported_quantization(
@@ -97,23 +111,23 @@ def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
     if is_8_bit is True:
         raise unsupported_quantization(model, "bitsandbytes 8-bit")
     if is_4_bit is not True or is_8_bit:
-        raise _wrong(model, values, *(("load_in_8bit", "false") if is_8_bit else ("load_in_4bit", "true")))
+        raise _bad_value(model, values, *(("load_in_8bit", "false") if is_8_bit else ("load_in_4bit", "true")))
     if (kind := values.get("bnb_4bit_quant_type", "fp4")) not in ("nf4", "fp4"):
-        raise _wrong(model, values, "bnb_4bit_quant_type", '"nf4" or "fp4"')
+        raise _bad_value(model, values, "bnb_4bit_quant_type", '"nf4" or "fp4"')
     if not isinstance(is_nested := values.get("bnb_4bit_use_double_quant", False), bool):
-        raise _wrong(model, values, "bnb_4bit_use_double_quant", "true or false")
+        raise _bad_value(model, values, "bnb_4bit_use_double_quant", "true or false")
     has_experts = str(config.get("transformers_version")).startswith("4.")
     return PackedFormat(kind, _skipped(model, values, "llm_int8_skip_modules"), is_nested, has_experts=has_experts)
 
 
-def _wrong(model: str, values: Mapping[str, Any], key: str, wanted: str) -> InputError:
+def _bad_value(model: str, values: Mapping[str, Any], key: str, wanted: str) -> InputError:
     return InputError(
         f"The quantization_config of model '{model}' has {key} {abridged(json.dumps(values.get(key)), 80)}, "
         f"which should be {wanted}. Download its config.json again."
     )
 
 
-def _in_fp8(values: Mapping[str, Any]) -> dict[str, Any] | None:
+def _fp8_settings(values: Mapping[str, Any]) -> dict[str, Any] | None:
     """compressed-tensors' settings for weights, if all are 8-bit floats with scales and nothing else."""
     try:
         groups = [group["weights"] for group in values["config_groups"].values()]
@@ -128,13 +142,13 @@ def _block(model: str, values: Mapping[str, Any], key: str) -> tuple[int, int] |
     if (block := values.get(key)) is None:
         return None
     if not (isinstance(block, list) and len(block) == 2 and all(type(x) is int and x > 0 for x in block)):
-        raise _wrong(model, values, key, "two whole numbers")
+        raise _bad_value(model, values, key, "two whole numbers")
     return block[0], block[1]
 
 
 def _skipped(model: str, values: Mapping[str, Any], key: str) -> tuple[str, ...]:
     if not (isinstance(skipped := values.get(key) or [], list) and all(map(_is_pattern, skipped))):
-        raise _wrong(model, values, key, "a list of modules' names")
+        raise _bad_value(model, values, key, "a list of modules' names")
     return tuple(entry.removeprefix("re:") for entry in skipped)
 
 

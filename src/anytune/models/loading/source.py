@@ -17,7 +17,7 @@ from transformers.utils import logging as transformers_logging
 
 from anytune.errors import InputError, first_line
 from anytune.hardware.host import collector_paused
-from anytune.models.loading import hub
+from anytune.model_types import CausalLM, ModelConfig, Tokenizer
 from anytune.models.loading.folders import (
     has_only_unquantized_weights,
     holds_model,
@@ -26,56 +26,70 @@ from anytune.models.loading.folders import (
     leftover_quantization,
     refuse_adapter_as_model,
 )
-from anytune.models.loading.hub import hub_file, is_offline, listed_files, newest_file
-from anytune.models.loading.model_class import auto_class, why_not_trainable
+from anytune.models.loading.hub import (
+    fetch_tokenizer_files,
+    hub_file,
+    is_offline,
+    is_tokenizer_cached,
+    listed_files,
+    newest_file,
+    remember_cached_tokenizer,
+)
+from anytune.models.loading.model_class import auto_class, names_remote_code, why_not_trainable
 from anytune.models.loading.original_llama import OriginalLlama, original_shards, read_original_llama
-from anytune.models.loading.quantization import PackedFormat, read_format, unsupported_quantization
+from anytune.models.loading.quantization import PackedFormat, quantization_key, read_format, unsupported_quantization
+from anytune.models.rotary import rope_kinds
 from anytune.models.towers import leave_out_towers
 from anytune.notices import notify_once
 
 # Where older multimodal checkpoints have their chat template, which only a processor reads.
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
-# A tokenizer that needs no file has a token for each byte.
-_FEWEST_TOKENS = 255
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# A tokenizer that needs no vocabulary file, such as ByT5's, has a token for each byte.
+_BYTE_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    # A Hub id, or the absolute path of a folder or of a file in Meta's format.
+    """A model's location and config, from which its tokenizer, files and meta model are read on demand."""
+
+    # A Hub id, or the absolute path of a folder or of a `consolidated.NN.pth` file.
     name: str
     # The Hub commit that every file is read from; None for a folder.
     commit: str | None
-    config: Any
+    config: ModelConfig
     trust_remote_code: bool
-    meta: OriginalLlama | None = None
-    # How the checkpoint is quantised, which `config` no longer says.
+    # Set for a checkpoint in the original Llama format, which has no config.json.
+    original_llama: OriginalLlama | None = None
+    # How the checkpoint is quantised. `config` has its quantization_config removed.
     packed_as: PackedFormat | None = None
-    # The recipe's, which `config` has and the model's files do not.
+    # The recipe's `rope_scaling`, which is applied to `config` but is not in the model's files.
     rope_scaling: dict[str, Any] | None = None
-    # Its config.json ties a head that the checkpoint holds apart, which `config` no longer does.
+    # Whether config.json ties the head although the checkpoint has a separate one. `config` is corrected.
     is_falsely_tied: bool = False
 
     @property
     def quantization(self) -> str | None:
-        """The kind that the checkpoint itself is stored in: "nf4", "fp4", "fp8", "mxfp4" or None."""
+        """The checkpoint's own quantisation: "nf4", "fp4", "fp8", "mxfp4" or None."""
         return self.packed_as.kind if self.packed_as else None
 
     def quantize_for(self, asked: str) -> str:
-        """The recipe's `quantize` as it applies to this model. A quantised one keeps its own, key or no key."""
+        """The recipe's `quantize` as it applies to this model. A quantised checkpoint keeps its own format."""
         if (own := self.quantization) is None:
             return asked
         if asked not in ("none", own):
-            notify_once(f"quantize is '{asked}', but '{self.name}' is already in {own.upper()}, and stays so.")
+            notify_once(
+                f"quantize is '{asked}', but '{self.name}' is already in {own.upper()}, and stays so. "
+                "Quantising it again could only lose precision."
+            )
         return "nf4" if own == "nf4" else "none"
 
     @property
-    def text_config(self) -> Any:
+    def text_config(self) -> ModelConfig:
         return self.config.get_text_config(decoder=True)
 
     @property
     def says_tied(self) -> bool:
-        """What transformers reads from the model's own config.json."""
+        """Whether the model's config.json ties the head to the embedding, rightly or not."""
         return bool(self.is_falsely_tied or getattr(self.config, "tie_word_embeddings", False))
 
     @property
@@ -84,22 +98,27 @@ class ModelSource:
         return length if isinstance(length, int) and length > 0 else None
 
     @property
+    def max_row_tokens(self) -> int | None:
+        """The longest row that the model takes, or None if it has no limit. Dynamic RoPE runs past the context."""
+        return None if "dynamic" in rope_kinds(self.text_config) else self.context_length
+
+    @property
     def checkpoint_dtype(self) -> torch.dtype:
-        # gpt-oss's config names none, and no one quantises a model only to leave the rest in fp32.
+        # gpt-oss's config names no dtype, and no one quantises a model only to leave the rest in fp32.
         dtype = self.config.dtype or self.text_config.dtype or (self.packed_as and torch.bfloat16)
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
     def file(self, filename: str, trusts_cache: bool = False) -> Path | None:
         """One of the model's files, downloaded if need be; None if the model has no such file. See `hub_file`."""
         if self.commit is None:
-            folders = self.meta.folders if self.meta else [Path(self.name)]
+            folders = self.original_llama.folders if self.original_llama else [Path(self.name)]
             return next((folder / filename for folder in folders if (folder / filename).is_file()), None)
         return hub_file(self.name, self.commit, filename, trusts_cache)
 
     def read_json(self, filename: str, trusts_cache: bool = False) -> dict[str, Any]:
-        """Empty if the model has no such file. Meta's format has the config.json of its transformers twin."""
-        if self.meta and filename == "config.json":
-            return copy.deepcopy(self.meta.config)
+        """The values of one of the model's JSON files; empty if the model has no such file."""
+        if self.original_llama and filename == "config.json":
+            return copy.deepcopy(self.original_llama.config)
         if (file := self.file(filename, trusts_cache)) is None:
             return {}
         try:
@@ -107,56 +126,56 @@ class ModelSource:
         except (ValueError, TypeError) as error:
             raise InputError(f"'{file}' is damaged: {first_line(error)}. Download the model again.") from error
 
-    def tokenizer(self, folder: Path | None = None) -> Any:
+    def tokenizer(self, folder: Path | None = None) -> Tokenizer:
         """The tokenizer saved in `folder` if there is one, and otherwise the model's."""
         is_saved = folder is not None and (folder / "tokenizer_config.json").is_file()
         where, revision = (str(folder), None) if is_saved else (self.name, self.commit)
-        # Code of the model's own may read any file.
+        # Remote code may read any file, so its tokenizer is never known to be fully cached.
         commit = None if self.trust_remote_code else revision
-        is_cached = commit is not None and hub.is_complete(where, commit)
+        is_cached = commit is not None and is_tokenizer_cached(where, commit)
         is_local = is_cached or (revision is not None and is_offline(where))
         options = {"revision": revision, "trust_remote_code": self.trust_remote_code, "local_files_only": is_local}
         if is_mistral_common_available():
-            # vLLM installs it. transformers would then read tekken.json into a tokenizer with no template or offsets.
+            # With mistral_common, which vLLM installs, transformers builds a tokenizer without template or offsets.
             options["mistral_format"] = False
         if revision is not None and not is_cached:
             fetch_tokenizer_files(where, revision)
-        # Code of the model's own may keep its vocabulary under any name.
+        # Remote code may keep its vocabulary under any name.
         files = listed_files(where, revision) if revision else [file.name for file in Path(where).glob("*")]
         lacks_files = bool(files) and not self.trust_remote_code and not any(map(is_vocabulary, files))
         try:
             with collector_paused():
-                if self.meta and not is_saved:
-                    return self.meta.tokenizer.build()
+                if self.original_llama and not is_saved:
+                    return self.original_llama.tokenizer.build()
                 tokenizer = AutoTokenizer.from_pretrained(where, **options)
         except Exception as error:  # transformers and tokenizers raise many kinds for a damaged file.
             if lacks_files:
                 raise _no_tokenizer(where) from error
             raise InputError(f"The tokenizer of '{where}' cannot be read: {first_line(error)}.") from error
         # Without the files, transformers builds a tokenizer that has little more than its special tokens.
-        if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_TOKENS * lacks_files + 1:
+        if len(tokenizer) - len(tokenizer.added_tokens_decoder) < (_BYTE_TOKENS if lacks_files else 1):
             raise _no_tokenizer(where)
         if not tokenizer.chat_template and self.text_config is not self.config:
             tokenizer.chat_template = self.read_json(PROCESSOR_TEMPLATE_FILE, trusts_cache=True).get("chat_template")
         if is_local:
-            # It would otherwise be saved with the tokenizer.
+            # save_pretrained would otherwise write this option into tokenizer_config.json.
             tokenizer.init_kwargs["local_files_only"] = False
         elif commit is not None:
-            hub.note_if_complete(where, commit, tokenizer)
+            remember_cached_tokenizer(where, commit, tokenizer)
         return tokenizer
 
-    def meta_model(self) -> Any:
-        """The model with no weights, for checks that must come before loading. Callers share it, and only read."""
+    def meta_model(self) -> CausalLM:
+        """The model on the meta device, for checks before loading. Callers share it and must not change it."""
         return self._meta_model
 
     @functools.cached_property
-    def _meta_model(self) -> Any:
+    def _meta_model(self) -> CausalLM:
         if reason := why_not_trainable(self.config):
             raise untrainable(self.name, self.config, reason)
         return self.build(self.config)
 
-    def build(self, config: Any, **options: Any) -> Any:
-        """A new model with no weights and no towers, from this model's config or a changed copy of it."""
+    def build(self, config: ModelConfig, **options: Any) -> CausalLM:
+        """A new meta model without towers, from this model's config or a changed copy of it."""
         options["trust_remote_code"] = self.trust_remote_code
         code_revision = {"code_revision": self.commit} if self.trust_remote_code and _fetches_code(config) else {}
         try:
@@ -171,13 +190,6 @@ class ModelSource:
         return model
 
 
-def fetch_tokenizer_files(name: str, commit: str) -> None:
-    """transformers passes over a file that fails to download, and would go on without a chat template."""
-    templates = [file for file in listed_files(name, commit) if file.startswith(hub.TEMPLATE_FOLDER)]
-    for filename in (*hub.USUAL_FILES, *templates):
-        hub_file(name, commit, filename, trusts_cache=True)
-
-
 def _no_tokenizer(where: str) -> InputError:
     return InputError(
         f"'{where}' has no tokenizer files, such as tokenizer.json. Save the model's tokenizer in its folder, "
@@ -185,33 +197,37 @@ def _no_tokenizer(where: str) -> InputError:
     )
 
 
-def untrainable(name: str, config: Any, reason: str) -> InputError:
+def untrainable(name: str, config: ModelConfig, reason: str) -> InputError:
+    """The error for a model whose task is not next-token prediction on text."""
     return InputError(
         f"Model '{name}' ({config.model_type}) is not a causal language model that trains on text: {reason}."
     )
 
 
-def _fetches_code(config: Any) -> bool:
-    """Otherwise transformers hands `code_revision` to the model, which refuses it. It fetches a class only once."""
+def _fetches_code(config: ModelConfig) -> bool:
+    """Whether building the model fetches remote code, which transformers does only once for each class.
+
+    Otherwise transformers hands `code_revision` to the model's constructor, which refuses it.
+    """
     known = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_fetched = known is not None and not known.__module__.startswith("transformers.")
-    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and not is_fetched
+    return names_remote_code(config) and not is_fetched
 
 
 def is_hub_id(name: str) -> bool:
-    """False for whatever is, or looks meant to be, a local path."""
+    """Whether `name` is a Hub id: false for whatever is, or looks meant to be, a local path."""
     path = Path(name).expanduser()
     return not (path.exists() or path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1)
 
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
-    """The bare weights, as an adapter's base is read. `runs/opening.py` finds an adapter that comes with them."""
+    """Locate the model that `name` gives, and read its config. Any adapter beside its weights is ignored."""
     folder = Path(name).expanduser()
     if folder.exists() and revision is not None:
         kind = "a folder" if folder.is_dir() else "a file"
         raise InputError(f"revision '{revision}' names a Hub commit, but model '{name}' is {kind}. Leave it out.")
     if folder.exists() and not (folder / "config.json").is_file() and original_shards(folder):
-        return _meta_source(folder, trust_remote_code)
+        return _original_llama_source(folder, trust_remote_code)
     if folder.is_dir():
         name, commit, config_file = str(folder.resolve()), None, _folder_config(folder)
     elif folder.is_file() and folder.suffix.lower() == ".gguf":
@@ -227,7 +243,7 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
         # The Hub's cache names each snapshot's folder by its commit.
         commit = config_file.parent.name
     values = json_values(config_file)
-    if commit is None and (key := _quantization_key(values)) and has_only_unquantized_weights(folder):
+    if commit is None and (key := quantization_key(values)) and has_only_unquantized_weights(folder):
         raise leftover_quantization(name, key)
     packed_as = read_format(name, values)
     config = _read_config(name, commit, config_file, trust_remote_code)
@@ -237,13 +253,8 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return _without_false_tie(ModelSource(name, commit, config, trust_remote_code, packed_as=packed_as))
 
 
-def _quantization_key(config: dict[str, Any]) -> str | None:
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    return next((key for key in _QUANTIZATION_KEYS for part in parts if part.get(key)), None)
-
-
 def _without_false_tie(source: ModelSource) -> ModelSource:
-    """Mistral 3's wrapper ties by default, even around a decoder that has a head of its own, as Mistral Small's has."""
+    """Untie the head if only a multimodal wrapper's default ties it, as around Mistral Small's decoder."""
     outer, inner = (getattr(x, "tie_word_embeddings", None) for x in (source.config, source.text_config))
     if not outer or inner is not False:
         return source
@@ -255,18 +266,18 @@ def _without_false_tie(source: ModelSource) -> ModelSource:
     return replace(source, is_falsely_tied=True)
 
 
-def _meta_source(path: Path, trust_remote_code: bool) -> ModelSource:
+def _original_llama_source(path: Path, trust_remote_code: bool) -> ModelSource:
     # In the Hub's cache a file is a link to a blob, which has neither its name nor its neighbours.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    meta = read_original_llama(original_shards(path))
-    folder = meta.shards[0].parent
-    is_folders_model = not (folder / "config.json").exists() and original_shards(folder) == meta.shards
-    config = AutoConfig.for_model(**copy.deepcopy(meta.config))
-    return ModelSource(str(folder if is_folders_model else meta.shards[0]), None, config, trust_remote_code, meta)
+    llama = read_original_llama(original_shards(path))
+    folder = llama.shards[0].parent
+    is_only_model = not (folder / "config.json").exists() and original_shards(folder) == llama.shards
+    config = AutoConfig.for_model(**copy.deepcopy(llama.config))
+    return ModelSource(str(folder if is_only_model else llama.shards[0]), None, config, trust_remote_code, llama)
 
 
 def refuse_other_files(folder: Path) -> None:
-    """For a folder that lacks the files of a transformers model, in case it holds a quantised one under other names."""
+    """Refuse by name a folder that holds a GGUF, GPTQ or EXL2 model instead of transformers' files."""
     for pattern, method in {"*.gguf": "gguf", "quantize_config.json": "gptq", "output*.safetensors": "exl2"}.items():
         if any(folder.glob(pattern)):
             raise unsupported_quantization(str(folder), method)
@@ -284,7 +295,7 @@ def _folder_config(folder: Path) -> Path:
     )
 
 
-def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_code: bool) -> Any:
+def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_code: bool) -> ModelConfig:
     try:
         return AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each model's config validates its fields in its own way.
@@ -297,9 +308,9 @@ def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_
         raise InputError(f"The config of model '{name}' cannot be read: {first_line(cause)}.") from error
 
 
-# MERGED from anytune.models.loading.source: Keeps transformers' reports out of ours, which say the same things once.
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings and progress bars meanwhile, since anytune reports the same things."""
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     hook = transformers_logging.set_tqdm_hook(_without_bar) if bars else None

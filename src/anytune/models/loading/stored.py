@@ -1,10 +1,13 @@
-"""Tensors that are read or made a block of rows at a time, since one fp32 copy of an embedding can take gigabytes."""
+"""Reads a checkpoint's tensors under the model's own names, without loading the model. Saving and exports use this.
+
+Tensors are read a block of rows at a time, since one fp32 copy of an embedding can take gigabytes.
+"""
 
 import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
 from anytune.errors import InputError
+from anytune.internals import set_weight_conversions
+from anytune.model_types import CausalLM
 from anytune.models.linears import is_transposed
-from anytune.models.loading.checkpoint import files_by_tensor, lazy_tensors, weight_files
+from anytune.models.loading.checkpoint import KeyGroup, files_by_tensor, group_keys, lazy_tensors, weight_files
 from anytune.models.loading.packed_tensors import PackedTensor
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import Storage, packed_weights, weights_to_store
@@ -32,10 +31,22 @@ from anytune.ops.grouped import Quantized, Stack
 _BLOCK_VALUES = 1 << 21
 
 Reader = Callable[[], Tensor]
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 def block_rows(shape: Sequence[int]) -> int:
-    """It depends on a row's size alone, so the blocks of two tensors line up."""
+    """The number of rows in a block. It depends only on a row's size, so the blocks of two tensors line up."""
     return max(1, _BLOCK_VALUES // max(1, math.prod(shape[1:])))
 
 
@@ -45,7 +56,7 @@ def split(tensor: Tensor) -> Iterator[Tensor]:
 
 @dataclass(frozen=True)
 class Blockwise:
-    """A reader that need not hold its whole tensor."""
+    """A lazy tensor, which `blocks` yields in blocks of rows and a call reads in full."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -63,51 +74,32 @@ class Blockwise:
         return self.shape.numel() * self.dtype.itemsize
 
     def numbered(self) -> Iterator[tuple[int, Tensor]]:
-        """Each block after the number of its first row."""
+        """Yield the index of each block's first row, and the block."""
         return ((index * block_rows(self.shape), block) for index, block in enumerate(self.blocks()))
 
     def __call__(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
-        whole = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
-        for rows, block in zip(split(whole), self.blocks(), strict=True):
+        tensor = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
+        for rows, block in zip(split(tensor), self.blocks(), strict=True):
             rows.copy_(block)
-        return whole
-
-
-# MERGED from anytune.models.loading.stored: A checkpoint's tensors under the names that the model gives them, each read only when it is asked for. transformers' own rules rename them, and join or split some, such as experts.
-SAFETENSORS_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-
-
-@dataclass
-class Group:
-    """Tensors of the files, and those of the model that are made from them."""
-
-    converter: Any = None
-    # Each key in the files, with the converter's pattern that it matched.
-    keys: dict[str, str | None] = field(default_factory=dict)
-    names: list[str] = field(default_factory=list)
+        return tensor
 
 
 class StoredModel:
-    def __init__(self, files: list[Path], meta_model: Any) -> None:
+    """A checkpoint's lazy tensors: `on_disk` by the files' keys, and `tensors` by the model's names.
+
+    transformers' own rules rename the tensors, and join or split some, such as experts.
+    """
+
+    def __init__(self, files: list[Path], meta_model: CausalLM) -> None:
         self._meta_model, self._rules = meta_model, get_model_conversion_mapping(meta_model)
         self._files = files_by_tensor(files)
         with lazy_tensors(files) as found:
             self.on_disk = {key: _on_disk(key, lazy, self._files[key]) for key, lazy in found.items()}
             packed = {key for key, lazy in found.items() if isinstance(lazy, PackedTensor)}
+        self.groups = group_keys(meta_model, self.on_disk, self._rules)
+        used = {key for group in self.groups.values() for key in group.keys}
         # Keys that the model has no use for, such as those of the towers that it leaves out.
-        self.unused: list[str] = []
-        self.groups = self._grouped()
+        self.unused = sorted((key for key in self.on_disk if key not in used), key=dot_natural_key)
         alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
         for name, key in alone.items():
             if key in packed and is_transposed(meta_model.get_submodule(name.rpartition(".")[0])):
@@ -119,32 +111,16 @@ class StoredModel:
             self.tensors |= made
 
     def as_on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole groups of the model's tensors, named and laid out as this checkpoint has them."""
+        """Convert the model's tensors back to this checkpoint's keys and layout. Groups must be complete."""
         model = copy.copy(self._meta_model)
-        model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
+        set_weight_conversions(model, [rule for rule in self._rules if rule.was_used()])
         return revert_weight_conversion(model, dict(tensors))
 
     def tower_tensors(self) -> dict[str, Blockwise]:
-        """What a multimodal checkpoint holds that the loaded model does not, by its keys."""
+        """By key, the tensors of a multimodal checkpoint that the loaded text model leaves out."""
         return {key: self.on_disk[key] for key in self.unused} if absent_towers(self._meta_model) else {}
 
-    def _grouped(self) -> dict[str, Group]:
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        own, prefix = self._meta_model.state_dict(), self._meta_model.base_model_prefix
-        groups: dict[str, Group] = {}
-        for key in sorted(self.on_disk, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, own)
-            if name not in own and key in own:
-                name, pattern = key, None
-            if name in own:
-                groups.setdefault(name, Group(by_pattern.get(pattern))).keys[key] = pattern
-            else:
-                self.unused.append(key)
-        return groups
-
-    def _made_from(self, first: str, group: Group) -> dict[str, Blockwise]:
+    def _made_from(self, first: str, group: KeyGroup) -> dict[str, Blockwise]:
         if group.converter is None:
             return {first: self.on_disk[next(iter(group.keys))]}
 
@@ -165,8 +141,8 @@ class StoredModel:
         }
 
 
-def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """Of weights that the model ties, a checkpoint holds just one, which then stands for the others too."""
+def with_ties(tensors: Mapping[str, Any], model: CausalLM) -> dict[str, Any]:
+    """The tensors under the names of tied weights too. A checkpoint stores only one weight of a tied pair."""
     result, ties = dict(tensors), model.all_tied_weights_keys
     for one, other in [*((source, tied) for tied, source in ties.items()), *ties.items()]:
         if one not in result and other in result:
@@ -175,7 +151,7 @@ def with_ties(tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
 
 
 def checkpoint_reader(source: ModelSource) -> Callable[[str], Tensor]:
-    """Reads a parameter of the model, by its name, as the checkpoint has it. No file is opened before that."""
+    """A function that reads a parameter by name, as the checkpoint has it. Its first call opens the files."""
 
     @functools.cache
     def tensors() -> dict[str, Blockwise]:
@@ -185,6 +161,7 @@ def checkpoint_reader(source: ModelSource) -> Callable[[str], Tensor]:
 
 
 def complete_checkpoint(source: ModelSource) -> StoredModel:
+    """The checkpoint with all its shards, including those that hold only towers."""
     return StoredModel(weight_files(source, with_towers=True), source.meta_model())
 
 
@@ -196,7 +173,7 @@ def _on_disk(key: str, lazy: Any, files: list[Path]) -> Blockwise:
     shape = torch.Size(lazy.get_shape() if is_slice else lazy.shape)
     if is_slice and shape and shape[0] > block_rows(shape):
         return Blockwise(shape, dtype, functools.partial(_read_in_blocks, files[-1], key, shape))
-    return Blockwise(shape, dtype, functools.partial(_read_whole, files, key))
+    return Blockwise(shape, dtype, functools.partial(_read_at_once, files, key))
 
 
 def _transposed(matrix: Blockwise) -> Blockwise:
@@ -204,7 +181,7 @@ def _transposed(matrix: Blockwise) -> Blockwise:
 
 
 def _read_in_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]:
-    """No file stays open between reads, so that Windows can move it."""
+    """Yield a tensor's blocks. No file stays open between reads, so that Windows can move the file."""
     rows = block_rows(shape)
     for start in range(0, shape[0], rows):
         # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
@@ -213,19 +190,20 @@ def _read_in_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]
         yield block
 
 
-def _read_whole(files: list[Path], key: str) -> Iterator[Tensor]:
+def _read_at_once(files: list[Path], key: str) -> Iterator[Tensor]:
     with lazy_tensors(files) as tensors:
-        whole = tensors[key][...]
-    yield from split(whole)
+        tensor = tensors[key][...]
+    yield from split(tensor)
 
 
-# MERGED from anytune.models.loading.stored: The values that training sees in a base's quantised weights, read from its files a weight at a time.
 class QuantizedBase:
+    """The values that training sees in a quantised base, read from the base's files one weight at a time."""
+
     def __init__(self, source: ModelSource, storage: Storage, reference: bool) -> None:
         self._storage, self._reference, meta_model = storage, reference, source.meta_model()
         self._read_as = torch.promote_types(source.checkpoint_dtype, storage.compute)
         self._owners: dict[str, Any] = weights_to_store(meta_model)
-        # By the model's names.
+        # The model's names of the weights that are quantised in training.
         self.names = list(self._owners) if storage.is_quantized else []
         if storage.packed_as:
             self._files = files_by_tensor(files := weight_files(source))
@@ -234,7 +212,10 @@ class QuantizedBase:
             self.names = list(self._packed)
 
     def decoded(self, name: str, original: Blockwise) -> Blockwise:
-        """In fp32, and laid out as the model's own parameter. `original` is the checkpoint's."""
+        """A weight after quantising and decoding, in fp32 and in the layout of the model's parameter.
+
+        `original` is the same weight as the checkpoint has it.
+        """
         return Blockwise(original.shape, torch.float32, lambda: self._blocks(name, original))
 
     def _blocks(self, name: str, original: Blockwise) -> Iterator[Tensor]:

@@ -20,7 +20,7 @@ from anytune.models.loading.original_llama import OriginalTokenizer
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from tests import tiny
-from tests.meta_format import meta_logits, save_meta, sentencepiece_model, tiktoken_ranks
+from tests.original_llama import original_logits, save_original_llama, sentencepiece_model, tiktoken_ranks
 
 IDS = torch.arange(3, 203)
 LLAMA_3_WORDS = (
@@ -51,8 +51,8 @@ def texts():
 )
 def test_one_shard_and_two_give_the_logits_that_meta_defines(tmp_path, monkeypatch, release, factor, context):
     monkeypatch.setattr(original_llama, "_MOST_MAPPED_BYTES", 100_000)
-    one, two = (save_meta(tmp_path / str(shards), shards, **release) for shards in (1, 2))
-    torch.testing.assert_close(logits(one), meta_logits(one, IDS, factor), rtol=1e-4, atol=1e-4)
+    one, two = (save_original_llama(tmp_path / str(shards), shards, **release) for shards in (1, 2))
+    torch.testing.assert_close(logits(one), original_logits(one, IDS, factor), rtol=1e-4, atol=1e-4)
     assert torch.equal(logits(two), logits(one))
     source = find_model(str(two))
     assert (source.context_length, source.config.tie_word_embeddings) == (context, factor == 32)
@@ -62,7 +62,7 @@ def test_one_shard_and_two_give_the_logits_that_meta_defines(tmp_path, monkeypat
 @pytest.mark.parametrize("shards", [1, 2])
 def test_it_gives_the_logits_of_its_transformers_twin(tmp_path, shards):
     """Made by gguf's table of both sets of names, and by transformers' reader of GGUF, whose rows are Meta's."""
-    one = save_meta(tmp_path / "one", version=3)
+    one = save_original_llama(tmp_path / "one", version=3)
     stored = torch.load(one / "consolidated.00.pth")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
     by_gguf_name = {names.get_name(key, try_suffixes=[".weight"]): x for key, x in stored.items()}
@@ -72,18 +72,18 @@ def test_it_gives_the_logits_of_its_transformers_twin(tmp_path, shards):
     for name, parameter in twin.named_parameters():
         key = names.get_name(name, try_suffixes=[".weight"])
         parameter.data = torch.from_numpy(rows.process(by_gguf_name[key].numpy(), key).weights)
-    actual = logits(save_meta(tmp_path / "cut", shards, version=3))
+    actual = logits(save_original_llama(tmp_path / "cut", shards, version=3))
     torch.testing.assert_close(actual, twin(IDS[None]).logits[0], rtol=1e-5, atol=1e-5)
 
 
 def test_the_places_and_names_that_downloads_have(tmp_path):
-    folder = save_meta(tmp_path / "llama-2-13b", shards=2)
+    folder = save_original_llama(tmp_path / "llama-2-13b", shards=2)
     expected = logits(folder)
     shutil.move(folder / "tokenizer.model", tmp_path)
     assert find_model(str(folder / "consolidated.01.pth")).name == str(folder)
     assert torch.equal(logits(folder), expected)
 
-    single = save_meta(tmp_path / "single")
+    single = save_original_llama(tmp_path / "single")
     (single / "consolidated.00.pth").rename(single / "consolidated.pth")
     assert torch.equal(logits(single), expected)
     # Beside a config.json, only the file's own name means Meta's format.
@@ -95,7 +95,7 @@ def test_the_places_and_names_that_downloads_have(tmp_path):
 
 @pytest.mark.parametrize("rules", ["llama", "default"])
 def test_text_is_cut_as_sentencepiece_cuts_it(tmp_path, rules):
-    file = save_meta(tmp_path) / "tokenizer.model"
+    file = save_original_llama(tmp_path) / "tokenizer.model"
     if rules == "default":
         file.write_bytes(sentencepiece_model({}))
     ours, theirs = OriginalTokenizer(file, False).build(), sentencepiece.SentencePieceProcessor(str(file))
@@ -109,7 +109,7 @@ def test_text_is_cut_as_sentencepiece_cuts_it(tmp_path, rules):
 def test_text_is_cut_as_tiktoken_cuts_it(tmp_path):
     ranks = tiktoken_ranks()
     theirs = tiktoken.Encoding("tiny", pat_str=LLAMA_3_WORDS, mergeable_ranks=ranks, special_tokens={})
-    source, first = find_model(str(save_meta(tmp_path, version=3.1))), len(ranks)
+    source, first = find_model(str(save_original_llama(tmp_path, version=3.1))), len(ranks)
     ours = source.tokenizer()
     assert ours(texts()).input_ids == [[first, *theirs.encode(text)] for text in texts()]
     # Llama 3.1's ids, less the 128,000 ranks.
@@ -119,10 +119,15 @@ def test_text_is_cut_as_tiktoken_cuts_it(tmp_path):
     assert gguf_tokenizer(ours).splitter == "llama-bpe"
 
 
-@pytest.mark.parametrize("release", [{"version": 2}, {"version": 3.1, "tied": True}], ids=["2", "3.2"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "release",
+    [
+        pytest.param({"version": 2}, id="2", marks=pytest.mark.full),
+        pytest.param({"version": 3.1, "tied": True}, id="3.2", marks=pytest.mark.slow),
+    ],
+)
 def test_every_command_takes_it_and_the_export_is_a_transformers_model(tmp_path, recipe, command, release):
-    folder, run = save_meta(tmp_path / "meta", shards=2, **release), recipe["out"]
+    folder, run = save_original_llama(tmp_path / "llama", shards=2, **release), recipe["out"]
     anytune.train(**recipe | {"model": folder / "consolidated.00.pth", "max_steps": 2})
     for args in (
         ("plan", "--model", folder),
@@ -141,7 +146,7 @@ def test_every_command_takes_it_and_the_export_is_a_transformers_model(tmp_path,
 
 
 def test_an_adapter_from_the_library_holds_nothing_else(tmp_path):
-    model = anytune.add_lora(anytune.load(save_meta(tmp_path / "meta"), precision="fp32", device="cpu")[0])
+    model = anytune.add_lora(anytune.load(save_original_llama(tmp_path / "llama"), precision="fp32", device="cpu")[0])
     anytune.save_adapter(model, tmp_path / "adapter")
     assert {x.name for x in (tmp_path / "adapter").iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
 
@@ -162,7 +167,7 @@ def without_head(folder):
 def with_smaller_tokenizer(folder):
     """Llama 3's weights find Llama 2's tokenizer in the folder above."""
     shutil.copy(folder / "tokenizer.model", folder.parent)
-    (save_meta(folder, shards=2, version=3) / "tokenizer.model").unlink()
+    (save_original_llama(folder, shards=2, version=3) / "tokenizer.model").unlink()
 
 
 def cut_short(name):
@@ -178,8 +183,8 @@ def cut_short(name):
         (lambda x: (x / "tokenizer.model").unlink(), "has no tokenizer.model"),
         (lambda x: torch.save({"step": Fraction(1)}, x / "consolidated.01.pth"), "holds more than tensors"),
         (lambda x: torch.save([1], x / "consolidated.00.pth"), "not a Llama in Meta's format"),
-        (lambda x: save_meta(x, shards=1), "shards of different models"),
-        (lambda x: shutil.copy(save_meta(x / "3", version=3) / "tokenizer.model", x), "has embeddings for"),
+        (lambda x: save_original_llama(x, shards=1), "shards of different models"),
+        (lambda x: shutil.copy(save_original_llama(x / "3", version=3) / "tokenizer.model", x), "has embeddings for"),
         (cut_short("consolidated.01.pth"), "01.pth' cannot be read: it is cut off"),
         (without_head, "output.weight is missing"),
         (with_smaller_tokenizer, "has embeddings for"),
@@ -193,6 +198,6 @@ def cut_short(name):
     ],
 )
 def test_a_damaged_download_is_named(tmp_path, damage, message):
-    damage(folder := save_meta(tmp_path / "meta", shards=2))
+    damage(folder := save_original_llama(tmp_path / "llama", shards=2))
     with pytest.raises(InputError, match=message):
         find_model(str(folder))

@@ -35,7 +35,14 @@ def config_alone(folder, **values):
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_a_config_is_enough(kind, recipe, tmp_path, command):
+def test_a_config_is_enough(kind, tmp_path):
+    values, reason = REFUSED[kind]
+    with pytest.raises(anytune.InputError, match=reason):
+        find_model(str(config_alone(tmp_path, model_type=kind, **values))).meta_model()
+
+
+@pytest.mark.parametrize("kind", [x if x == "t5" else pytest.param(x, marks=pytest.mark.full) for x in REFUSED])
+def test_train_refuses_before_it_makes_a_run(kind, recipe, tmp_path, command):
     values, reason = REFUSED[kind]
     outcome = command("train", **recipe | {"model": config_alone(tmp_path, model_type=kind, **values)})
     assert outcome.code == 2 and reason in outcome.err and not recipe["out"].exists()

@@ -10,23 +10,13 @@ from anytune.models.adapters.targets import resolve_targets
 from anytune.models.linears import find_linears
 from anytune.models.loading.source import find_model
 from benchmarks import tiny_models
-from tests.multimodal import quick_only_for
 
-KINDS = (
-    "qwen4_text",
-    "deepseek_v32",
-    "deepseek_v4",
-    "kolibri1_1",
-    "minimax_m3_vl_text",
-    "glm5_next",
-    "gemma3n_text",
-    "mllama",
-    "bart",
-    "blt",
+MORE_KINDS = ("qwen4_text", "deepseek_v4", "kolibri1_1", "minimax_m3_vl_text", "glm5_next", "mllama", "bart", "blt")
+
+
+@pytest.mark.parametrize(
+    "kind", ["deepseek_v32", "gemma3n_text", *(pytest.param(x, marks=pytest.mark.full) for x in MORE_KINDS)]
 )
-
-
-@pytest.mark.parametrize("kind", quick_only_for("deepseek_v32", "gemma3n_text", among=KINDS))
 def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
     if kind not in tiny_models.CLASSES:
         pytest.skip("this transformers lacks the family")

@@ -1,4 +1,4 @@
-"""Models that cannot be used: other quantised formats, and those that the Hub does not give."""
+"""Quantised formats that cannot be trained on are refused by name."""
 
 import json
 import shutil
@@ -6,19 +6,17 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
 
 from anytune import InputError
 from anytune.models.loading.load import load_model
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
-from tests import model_hub
 
 FOUR_BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 
-def load(name, revision=None):
-    source = find_model(str(name), revision)
+def load(folder):
+    source = find_model(str(folder))
     return load_model(source, Storage.of(source, torch.device("cpu"), torch.float32, "none"))
 
 
@@ -81,62 +79,3 @@ def test_a_gguf_file_or_a_folder_of_them(model_folder, tmp_path):
     shutil.copy(model_folder() / "config.json", tmp_path)
     with pytest.raises(InputError, match=r"already quantised \(gguf\)"):
         load(tmp_path)
-
-
-@pytest.fixture
-def files(model_folder, tmp_path, monkeypatch):
-    """Those of 'owner/model'."""
-    with model_hub.serving(monkeypatch, tmp_path / "hub") as repositories:
-        yield repositories.setdefault("owner/model", model_hub.files_of(model_folder()))
-
-
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-@pytest.mark.parametrize(
-    ("answer", "message"),
-    [
-        ((401, "GatedRepo"), r"is gated\. Accept its terms at https://huggingface.co/owner/model, .*hf auth login"),
-        ((403, ""), "refused access.*a token that may read it"),
-    ],
-    ids=["gated", "narrow token"],
-)
-def test_a_refused_file_says_how_to_get_access(files, name, answer, message):
-    files[name] = answer
-    with pytest.raises(InputError, match=message):
-        load("owner/model")
-
-
-def test_a_missing_model_or_revision(files):
-    with pytest.raises(InputError, match=r"no model of that name.*a private model needs 'hf auth login'"):
-        load("owner/modle")
-    with pytest.raises(InputError, match="has no revision 'v2'"):
-        load("owner/model", "v2")
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("model.Q8_0.gguf", r"already quantised \(gguf\)"),
-        ("params.json", "Meta's format. Run 'hf download owner/model --local-dir DIR'"),
-        ("adapter_config.json", "--init-adapter"),
-        ("README.md", "has no config.json. Give"),
-    ],
-)
-def test_a_repository_without_a_config_is_told_by_its_files(files, name, message):
-    files.clear()
-    files[name] = b"-"
-    with pytest.raises(InputError, match=message):
-        load("owner/model")
-
-
-def test_offline_mode_uses_the_cache_or_says_how_to_fill_it(files, monkeypatch):
-    def offline():
-        with monkeypatch.context() as patch:
-            patch.setattr(constants, "HF_HUB_OFFLINE", True)
-            return load("owner/model")
-
-    with pytest.raises(InputError, match=r"HF_HUB_OFFLINE is set.*'hf download owner/model'"):
-        offline()
-    find_model("owner/model")
-    with pytest.raises(InputError, match="go online and run 'hf download owner/model'"):
-        offline()
-    assert torch.equal(load("owner/model").lm_head.weight, offline().lm_head.weight)

@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 import anytune
 from anytune import InputError
+from anytune.models.loading.source import find_model
 from anytune.runs.adapter_files import read_adapter
 from tests import oracle, tiny
 
@@ -25,7 +26,7 @@ def adapter(model_folder, tmp_path):
 
 @pytest.fixture
 def errors_as_model(command, recipe):
-    """What each command that takes --model says of this one."""
+    """A function that returns the error of each command that takes a folder as --model."""
 
     def run(folder):
         given = {"model": folder, "data": recipe["data"]}
@@ -39,7 +40,7 @@ def errors_as_model(command, recipe):
 
 @pytest.fixture
 def errors_as_subject(command, recipe):
-    """What each command that opens a run or a model says of this one, and the library."""
+    """A function that returns the error of each command that opens a folder, and of `anytune.load`."""
 
     def run(folder):
         outcomes = [command("eval", folder, data=recipe["data"]), command("chat", folder, prompt="a")]
@@ -54,8 +55,14 @@ def errors_as_subject(command, recipe):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "mistral"])
 @pytest.mark.parametrize("lost", ["tokenizer*", "tokenizer.json"])
-def test_a_model_without_a_tokenizer(model_folder, tmp_path, errors_as_model, errors_as_subject, family, lost):
+def test_a_lost_tokenizer_is_noticed_in_each_family(model_folder, tmp_path, family, lost):
     folder = shutil.copytree(model_folder(family), tmp_path / "model", ignore=shutil.ignore_patterns(lost))
+    with pytest.raises(InputError, match="has no tokenizer files"):
+        find_model(str(folder)).tokenizer()
+
+
+def test_every_command_reports_a_lost_tokenizer(model_folder, tmp_path, errors_as_model, errors_as_subject):
+    folder = shutil.copytree(model_folder(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     for error in errors_as_model(folder) + errors_as_subject(folder):
         assert "has no tokenizer files" in error
 
@@ -77,9 +84,9 @@ def test_an_adapter_of_mlx_lm(recipe, tmp_path, errors_as_model, errors_as_subje
     "leftover",
     [
         {"quant_method": "bitsandbytes", "load_in_4bit": True},
-        {"quant_method": "bitsandbytes", "load_in_8bit": True},
+        pytest.param({"quant_method": "bitsandbytes", "load_in_8bit": True}, marks=pytest.mark.full),
         {"quant_method": "gptq"},
-        {"quant_method": "fp8"},
+        pytest.param({"quant_method": "fp8"}, marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -90,7 +97,7 @@ def test_a_leftover_quantization_config(model_folder, tmp_path, errors_as_model,
         assert "a leftover quantization_config" in error and "Remove quantization_config" in error
 
 
-@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("has_config", [pytest.param(False, marks=pytest.mark.full), True])
 def test_an_adapter_given_as_the_model(adapter, recipe, command, errors_as_model, has_config):
     if has_config:
         shutil.copy(recipe["model"] / "config.json", adapter)

@@ -18,7 +18,7 @@ from anytune.models.loading.storage import Storage
 from anytune.models.loading.stored import Blockwise
 from anytune.models.network import prepare_network
 from anytune.models.own_layers import probe_batch
-from anytune.planner.footprint import resident_memory
+from anytune.planner.footprint import CodePaths, resident_memory
 from tests import oracle, tiny
 from tests.families import NEWER
 from tests.planner.test_planner import planner_for, rows_of
@@ -41,13 +41,14 @@ def test_a_table_in_the_host_gives_the_same_loss_and_stays_there(model_folder, d
     assert table.is_cpu and table.dtype == torch.bfloat16 and decoder.embed_tokens.weight.is_meta
 
 
+@pytest.mark.slow
 def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_of, monkeypatch):
     sizes = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 12, "num_kv_shared_layers": 6}
     AutoConfig.for_model("gemma4_text", **sizes, dtype="bfloat16").save_pretrained(tmp_path)
     table = 262_144 * 12 * 256 * 2
-    roomy = planner_for(tmp_path, "rtx4090", rows_of(200, count=1)).plan()
-    short = planner_for(tmp_path, "rtx4090", rows_of(200, count=1), memory_limit=roomy.peak_bytes - table // 4).plan()
-    assert (roomy.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits
+    ample = planner_for(tmp_path, "rtx4090", rows_of(200, count=1)).plan()
+    short = planner_for(tmp_path, "rtx4090", rows_of(200, count=1), memory_limit=ample.peak_bytes - table // 4).plan()
+    assert (ample.offloaded_bytes, short.offloaded_bytes) == (0, table) and short.fits
     plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3GB")
     assert "embed_tokens_per_layer stays in the host" in plan and "heads of 512 take Triton attention" in plan
     # Several processes do the same before they think of sharding.
@@ -57,7 +58,7 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     # A CPU needs room to read the table in fp32, and none in the bf16 that it is stored in.
     meta_model, cpu = find_model(str(tmp_path)).meta_model(), named_device("cpu-avx2")
     narrow, wide = (
-        resident_memory(meta_model, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", True, False).loading_bytes
+        resident_memory(meta_model, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", CodePaths()).loading_bytes
         for dtype in (torch.bfloat16, torch.float32)
     )
     assert narrow == 8 * meta_model.lm_head.weight.numel() and wide == narrow + 2 * table

@@ -11,6 +11,7 @@ from anytune.models.loading.load import load_model
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
+from anytune.ops.quantized import choose_quantizer
 from tests import oracle, tiny
 
 IDS = torch.arange(3, 23)[None]
@@ -40,20 +41,20 @@ def test_shards_and_pickled_weights(tmp_path):
 
 
 def test_each_full_precision_weight_is_let_go_once_it_is_quantised(model_folder, monkeypatch):
-    quantize, seen, alive = loading.choose_quantizer(torch.device("cpu"), torch.float32), [], []
+    quantize, seen, alive = choose_quantizer(torch.device("cpu"), torch.float32), [], []
 
     def watched(weight):
         seen.append(weakref.ref(weight.untyped_storage()))
         alive.append(sum(storage() is not None for storage in seen))
         return quantize(weight)
 
-    monkeypatch.setattr(loading, "choose_quantizer", lambda *_: watched)
+    monkeypatch.setattr("anytune.models.loading.storage.choose_quantizer", lambda *_: watched)
     model = load(model_folder(), quantize="nf4")
     assert alive == [1] * 14
     assert_same_logits(model, oracle.base_model(model_folder(), nf4=True))
 
 
-def test_16_bit_weights_reach_their_storage_without_being_widened(model_folder, monkeypatch):
+def test_16_bit_weights_reach_their_storage_without_being_upcast(model_folder, monkeypatch):
     store, seen, folder = Storage.store, set(), model_folder(dtype=torch.bfloat16)
     monkeypatch.setattr(Storage, "store", lambda *args: seen.add((type(args[2]), args[2].dtype)) or store(*args))
     narrow, wide = load(folder, narrow=torch.bfloat16), load(folder)
@@ -82,7 +83,7 @@ def test_joining_lets_go_of_each_layers_separate_weights(model_folder, monkeypat
     assert alive == [False]
 
 
-def test_loading_leaves_the_shared_skeleton_as_it_was(model_folder):
+def test_loading_leaves_the_shared_meta_model_as_it_was(model_folder):
     source = find_model(str(model_folder()))
     meta_model = source.meta_model()
     before = meta_model.config.to_dict()
@@ -132,14 +133,14 @@ def test_a_cut_off_file_is_named(model_folder, tmp_path):
         load(file.parent)
 
 
-def test_rounding_alone_does_not_turn_the_fused_halves_off(model_folder):
+def test_rounding_alone_does_not_turn_the_fused_blocks_off(model_folder):
     """This model's attention is so sharp that two right bf16 results are 5% apart."""
     folder = model_folder(hidden_size=256, head_dim=64, intermediate_size=512)
     assert prepare_network(load(folder, torch.bfloat16)).packing == "flat"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_wrong_half_is_turned_off(model_folder, monkeypatch, dtype):
-    monkeypatch.setattr("anytune.models.fused.layer.mlp_half", lambda x, *_: x)
+def test_a_wrong_block_is_turned_off(model_folder, monkeypatch, dtype):
+    monkeypatch.setattr("anytune.models.fused.layer.mlp_block", lambda x, *_: x)
     network = prepare_network(load(model_folder(), dtype))
-    assert network.packing == "padded" and "fused halves are off" in network.layers_reason
+    assert network.packing == "padded" and "fused blocks are off" in network.layers_reason

@@ -1,4 +1,4 @@
-"""Tiny random Llamas in Meta's own format, and their logits as Meta defines them."""
+"""Tiny random Llamas in the original format that Meta publishes, and their logits as Meta defines them."""
 
 import base64
 import io
@@ -36,7 +36,7 @@ def tiktoken_ranks():
     return {token: rank for rank, token in enumerate(tokens)}
 
 
-def save_meta(folder, shards=1, version=2, dtype=torch.float32, tied=False, **params):
+def save_original_llama(folder, shards=1, version=2, dtype=torch.float32, tied=False, **params):
     """`version` is 2, 3 or 3.1, and `params` go to params.json. The weights do not depend on `shards`."""
     folder.mkdir(parents=True, exist_ok=True)
     usual = {"dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 32, "norm_eps": 1e-5}
@@ -85,8 +85,8 @@ def _weights(params, tokens, tied):
     return weights | ({"output.weight": weights["tok_embeddings.weight"]} if tied else {})
 
 
-def meta_logits(folder, ids, factor=None):
-    """Of a checkpoint in one shard. Neighbouring values of a head are one complex number, which RoPE turns."""
+def original_logits(folder, ids, factor=None):
+    """The logits of a checkpoint in one shard. RoPE rotates a head's neighbouring values as complex numbers."""
     params = json.loads((folder / "params.json").read_bytes())
     weights = {key.removesuffix(".weight"): x.float() for key, x in torch.load(folder / "consolidated.00.pth").items()}
     size = params["dim"] // params["n_heads"]

@@ -1,5 +1,6 @@
 """Turns the units of a step into micro-batches of tensors on a device."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,10 +28,21 @@ class CollatedBatch:
     # If this batch is a cached prefix, the batches that run between its forward and its backward.
     continuations: tuple["CollatedBatch", ...]
 
-    def label_indices(self) -> list[list[int]]:
-        """For each row, which of `tensors.labels` are its own, in the row's order."""
+    def by_row(self, values: Tensor, rows: Sequence[Example]) -> list[Tensor]:
+        """From a value for each of `tensors.labels`, the values of each of `rows`, in the order of its tokens.
+
+        A label that several rows share goes to each of them.
+        """
+        indices = [self._label_indices[id(row)] for row in rows]
+        gather = torch.tensor([index for of_row in indices for index in of_row], dtype=torch.int64, device="cpu")
+        return list(values.index_select(0, send(gather, values.device)).split(list(map(len, indices))))
+
+    @functools.cached_property
+    def _label_indices(self) -> dict[int, list[int]]:
+        """By the `id` of each row, which of `tensors.labels` are its own."""
         indices: dict[_Prediction, int] = {}
-        return [[indices.setdefault(x, len(indices)) for x in of_row] for of_row in _predictions(self.source)]
+        of_rows = ([indices.setdefault(x, len(indices)) for x in of_row] for of_row in _predictions(self.source))
+        return dict(zip(map(id, self.source.rows), of_rows, strict=True))
 
 
 def lay_out(units: Sequence[Unit], packing: Packing, limits: Limits, device: torch.device) -> list[CollatedBatch]:

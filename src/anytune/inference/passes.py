@@ -13,8 +13,9 @@ from torch import Tensor
 from anytune.data.batching import Limits, Packing
 from anytune.data.collating import CollatedBatch, lay_out
 from anytune.data.examples import Unit
+from anytune.models.adapters.switch import WhichAdapter, using_adapter
 from anytune.models.network import Network
-from anytune.nn.blocks import PrefixKVCache
+from anytune.nn.blocks import PrefixKVCache, with_leaf
 from anytune.nn.recompute import Recompute
 
 
@@ -65,7 +66,10 @@ class Scores:
     ) -> None:
         self._network, self._batch, self._prefix = network, batch, prefix
         self._loss_scale, self._recompute = loss_scale, recompute
-        self._cache: PrefixKVCache = PrefixKVCache(prefix._cache if prefix else None, holds=bool(batch.continuations))
+        self._has_gradients = torch.is_grad_enabled()
+        self._kv_caches: dict[WhichAdapter, PrefixKVCache] = {}
+        # The log-probabilities of this micro-batch's labels: as computed, and as a leaf for continuations to read.
+        self._logprobs: dict[WhichAdapter, tuple[Tensor, Tensor]] = {}
 
     @property
     def units(self) -> list[Unit]:
@@ -78,12 +82,46 @@ class Scores:
         Labels in a cached prefix belong to the prefix's micro-batch. The head makes its gradient during this call,
         which saves the matmul that `logprobs` repeats in backward.
         """
-        total = self._network.summed_loss(self._batch.tensors, self._loss_scale, self._recompute, self._cache)
+        cache = self._kv_cache("current")
+        total = self._network.summed_loss(self._batch.tensors, self._loss_scale, self._recompute, cache)
         return total if self._batch.label_count else total.detach(), self._batch.label_count
+
+    def logprobs(self, adapter: WhichAdapter = "current") -> list[list[Tensor]]:
+        """For each row of each of `units`, the fp32 log-probabilities of all its labels, those in a cached prefix too.
+
+        With the "start" adapter or "none", they are the reference policy's, and have no gradient.
+        """
+        rows = [row for unit in self.units for row in unit]
+        pieces = [self._batch.by_row(self._run_model(adapter)[0], rows)]
+        prefix = self._prefix
+        while prefix is not None:
+            pieces.insert(0, prefix._batch.by_row(prefix._run_model(adapter)[1], rows))
+            prefix = prefix._prefix
+        by_row = iter(pieces[0]) if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
+        return [[next(by_row) for _ in unit] for unit in self.units]
+
+    def _run_model(self, adapter: WhichAdapter) -> tuple[Tensor, Tensor]:
+        if adapter not in self._logprobs:
+            if self._prefix is not None:
+                # This fills the prefix's KV cache.
+                self._prefix._run_model(adapter)
+            with torch.set_grad_enabled(self._has_gradients), using_adapter(self._network.model, adapter):
+                computed = self._network.logprobs(self._batch.tensors, self._recompute, self._kv_cache(adapter))
+            self._logprobs[adapter] = with_leaf(computed)
+        return self._logprobs[adapter]
+
+    def _kv_cache(self, adapter: WhichAdapter) -> PrefixKVCache:
+        if adapter not in self._kv_caches:
+            earlier = None if self._prefix is None else self._prefix._kv_cache(adapter)
+            self._kv_caches[adapter] = PrefixKVCache(earlier, bool(self._batch.continuations))
+        return self._kv_caches[adapter]
 
     def release(self) -> list[tuple[Tensor, Tensor]]:
         """Free what was kept for continuations. Returns each tensor that they left a gradient for, with that."""
-        return self._cache.release()
+        pairs = [pair for cache in self._kv_caches.values() for pair in cache.release()]
+        pairs += [(computed, leaf.grad) for computed, leaf in self._logprobs.values() if leaf.grad is not None]
+        self._logprobs.clear()
+        return pairs
 
 
 def run_passes(

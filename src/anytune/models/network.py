@@ -1,25 +1,26 @@
-"""A loaded model and the fastest proven way from a batch to its summed loss."""
+"""A loaded model, and the fastest self-tested way from a micro-batch to its loss or log-probabilities."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.device import describe
-from anytune.hardware.self_tests import attempt
+from anytune.model_types import CausalLM, TextDecoder
 from anytune.models import own_layers
-from anytune.models.families import known_family, why_not_fused
+from anytune.models.families import is_recurrent, known_family, why_not_fused
 from anytune.models.fused.decoder import fuse, notes_on_layers, why_layers_read_layout
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.blocks import PrefixKVCache
 from anytune.nn.instances import running_device
+from anytune.nn.linear import AdaptableLinear
 from anytune.nn.recompute import Recompute
 from anytune.ops.layout import FlatBatch
-from anytune.ops.losses import LogitTransform, head_loss
+from anytune.ops.losses import LogitTransform, head_logprobs, head_loss
 from anytune.ops.projection import Joined
 
 PackingKind = Literal["flat", "padded", "single"]
@@ -27,11 +28,14 @@ PackingKind = Literal["flat", "padded", "single"]
 
 @dataclass(frozen=True)
 class Network:
-    model: Any
-    # Rows lie end to end through the fused halves; otherwise the model's own layers run.
+    """A model as our trainer and evaluation run it."""
+
+    model: CausalLM
+    # With "flat", rows lie end to end and run through the fused blocks. Otherwise the model's own layers run.
     packing: PackingKind
     # None where the loss must be taken from the model's own logits.
     logit_transform: LogitTransform | None
+    # For the plan: why the layers, the packing and the head are not on their fastest path. Empty if they are.
     layers_reason: str
     packing_reason: str
     head_reason: str
@@ -54,39 +58,60 @@ class Network:
         """Every use of the model and its head goes through here, so that a subclass can gather sharded weights."""
         return work()
 
-    def reads_only_positions(self, longest_row: int) -> bool:
-        """Whether the layers know a batch's layout only through `positions` and `attend`, and never wait for a size."""
-        return self.packing == "flat" and not why_layers_read_layout(self.model.get_decoder(), longest_row)
-
     def summed_loss(
         self,
         batch: FlatBatch,
         loss_scale: float = 1.0,
         recompute: Recompute | None = None,
-        held: PrefixKVCache | None = None,
+        prefix_cache: PrefixKVCache | None = None,
     ) -> Tensor:
-        """The fp32 sum over the batch's targets. `loss_scale` announces the factor that backward will bring."""
-        return self.run_pass(lambda: self._summed_loss(batch, loss_scale, recompute, held))
+        """The fp32 cross-entropy, summed over the labels. `loss_scale` is the factor that backward will bring."""
 
-    def _summed_loss(
-        self, batch: FlatBatch, loss_scale: float, recompute: Recompute | None, held: PrefixKVCache | None
+        def work() -> Tensor:
+            outputs = self._outputs_at_labels(batch, recompute, prefix_cache)
+            if self.logit_transform is None:
+                return F.cross_entropy(outputs.float(), batch.labels, reduction="sum")
+            return head_loss(outputs, self._head(), batch.labels, self.logit_transform, loss_scale, batch.label_counts)
+
+        return self.run_pass(work)
+
+    def logprobs(
+        self, batch: FlatBatch, recompute: Recompute | None = None, prefix_cache: PrefixKVCache | None = None
     ) -> Tensor:
-        if self.packing != "flat":
-            forget_longer_rows(self.model, batch.layout.longest)
-            if recompute is not None and recompute.layers:
-                own_layers.recompute_layers(self.model)
-        if self.logit_transform is None:
-            logits = own_layers.label_logits(self.model, batch)
-            return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+        """The fp32 log-probability of each of the batch's labels."""
+
+        def work() -> Tensor:
+            outputs = self._outputs_at_labels(batch, recompute, prefix_cache)
+            if self.logit_transform is None:
+                return -F.cross_entropy(outputs.float(), batch.labels, reduction="none")
+            return head_logprobs(outputs, self._head(), batch.labels, self.logit_transform)
+
+        return self.run_pass(work)
+
+    def _head(self) -> Joined:
+        return Joined([cast(AdaptableLinear, self.model.get_output_embeddings()).projection()], self.dtype)
+
+    def _outputs_at_labels(
+        self, batch: FlatBatch, recompute: Recompute | None, prefix_cache: PrefixKVCache | None
+    ) -> Tensor:
+        """The final hidden states of the positions that predict a label; their logits if the head is not fused."""
         if self.packing == "flat":
-            hidden = self.model.get_decoder()(flat_batch=batch, recompute=recompute, held=held)
-        else:
-            hidden = own_layers.label_hidden_states(self.model, batch)
-        head = Joined([self.model.get_output_embeddings().projection()], self.dtype)
-        return head_loss(hidden, head, batch.labels, self.logit_transform, loss_scale, batch.label_counts)
+            return self.model.get_decoder()(flat_batch=batch, recompute=recompute, held=prefix_cache)
+        if recompute is not None and recompute.layers:
+            own_layers.recompute_layers(self.model)
+        read = own_layers.label_logits if self.logit_transform is None else own_layers.label_hidden_states
+        outputs = []
+        for part in own_layers.single_rows(batch) if self.packing == "single" else [batch]:
+            forget_longer_rows(self.model, part.layout.longest)
+            outputs.append(read(self.model, part))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def reads_only_positions(self, longest_row: int) -> bool:
+        """Whether the layers know a batch's layout only through `positions` and `attend`, and never wait for a size."""
+        return self.packing == "flat" and not why_layers_read_layout(self.model.get_decoder(), longest_row)
 
     def kept_bytes(self, tokens: int) -> int:
-        """What training on one row of this length keeps for backward, beside the model's own tensors."""
+        """The bytes that training on one row of this length keeps for backward, beside the model's own tensors."""
         own = {x.untyped_storage() for x in (*self.model.parameters(), *self.model.buffers())}
         kept: set[torch.UntypedStorage] = set()
         was_training = self.model.training
@@ -102,8 +127,8 @@ class Network:
         return sum(sizes)
 
 
-def prepare_network(model: Any) -> Network:
-    """Try each fast path on this model, which must be in evaluation mode, and keep those that pass."""
+def prepare_network(model: CausalLM) -> Network:
+    """Self-test each fast path on this model, which must be in evaluation mode, and keep those that pass."""
     if compute_of(model).reference:
         reason = "kernels is 'reference'"
         return Network(model, "single", None, reason, reason, reason)
@@ -122,11 +147,16 @@ def prepare_network(model: Any) -> Network:
 
     if is_plain:
         transform, head_reason = own_layers.probe_head(model)
-    if depends_on_length(model.config.get_text_config(decoder=True)):
-        packing_reason = "its RoPE depends on the longest row of a batch"
-    elif failure := attempt(own_layers.padding_isolates_rows, model).failure:
-        packing_reason = f"a padded batch is off: {failure}"
-    else:
-        packing_reason = ""
-    packing: PackingKind = "single" if packing_reason else "padded"
-    return Network(model, packing, transform, layers_reason, packing_reason, head_reason)
+    packing_reason = own_layers.why_no_padding(model)
+    return Network(
+        model, "single" if packing_reason else "padded", transform, layers_reason, packing_reason, head_reason
+    )
+
+
+def why_no_sharing(decoder: TextDecoder, longest_row: int) -> str:
+    """Why a fused decoder cannot compute a prefix once for several rows, or "" if it can."""
+    if is_recurrent(decoder):
+        return "its recurrent layers start each row from an empty state"
+    if known_family(decoder).picks_keys:
+        return "its sparse attention takes whole rows"
+    return "its RoPE depends on a row's length" if depends_on_length(decoder.config, longest_row) else ""

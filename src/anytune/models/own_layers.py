@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from anytune.hardware.device import describe
 from anytune.hardware.self_tests import agree, attempt
+from anytune.internals import attention_implementation
+from anytune.model_types import CausalLM, TextDecoder
 from anytune.models.linears import matmul_dtype
+from anytune.models.rotary import depends_on_length
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear
 from anytune.nn.recompute import replay_dropout
@@ -16,39 +19,54 @@ from anytune.ops.layout import FlatBatch, Layout
 from anytune.ops.losses import LogitTransform
 
 
-def _run_padded(model: Any, batch: FlatBatch) -> tuple[Tensor, Tensor]:
-    """The logits of the right-padded rows, and where each target lies among their flattened positions."""
+def padded_inputs(model: CausalLM, batch: FlatBatch) -> tuple[dict[str, Any], Tensor]:
+    """The model's arguments for the right-padded rows, and the flattened position that predicts each label."""
     layout = batch.layout
     is_token = torch.arange(layout.longest, device=layout.bounds.device) < layout.bounds.diff()[:, None]
     input_ids = batch.input_ids.new_zeros(is_token.shape).masked_scatter_(is_token, batch.input_ids)
-    # In training, Molmo 2 insists on being told which tokens are an image's.
-    kinds = {"mm_token_type_ids": torch.zeros_like(input_ids)} if model.config.model_type == "molmo2" else {}
-    logits = model(input_ids=input_ids, attention_mask=is_token.long(), use_cache=False, **kinds).logits
+    arguments = {"input_ids": input_ids, "attention_mask": is_token.long(), "use_cache": False}
+    if model.config.model_type == "molmo2":
+        # In training, Molmo 2 insists on being told which tokens are an image's.
+        arguments["mm_token_type_ids"] = torch.zeros_like(input_ids)
     rows = torch.bucketize(batch.label_positions, layout.bounds[1:].long(), right=True)
-    return logits, rows * layout.longest + layout.positions[batch.label_positions]
+    return arguments, rows * layout.longest + layout.positions[batch.label_positions]
 
 
-def label_logits(model: Any, batch: FlatBatch) -> Tensor:
-    logits, places = _run_padded(model, batch)
+def single_rows(batch: FlatBatch) -> list[FlatBatch]:
+    """A batch for each row, for a model that cannot take padding. The rows must share no prefix."""
+    layout = batch.layout
+    if len(layout.lengths) == 1:
+        return [batch]
+    counts = torch.searchsorted(batch.label_positions, layout.bounds.long()).diff().tolist()
+    positions = layout.positions[batch.label_positions].split(counts)
+    rows = zip(batch.input_ids.split(list(layout.lengths)), positions, batch.labels.split(counts), strict=True)
+    return [FlatBatch(ids, Layout.of([len(ids)], ids.device), places, labels) for ids, places, labels in rows]
+
+
+def label_logits(model: CausalLM, batch: FlatBatch) -> Tensor:
+    """The model's own logits at each position that predicts a label."""
+    arguments, places = padded_inputs(model, batch)
+    logits = model(**arguments).logits
     return logits.flatten(0, 1).index_select(0, places.to(logits.device))
 
 
-def label_hidden_states(model: Any, batch: FlatBatch) -> Tensor:
-    """What the head would read at each position with a target. The head itself sees one position a row."""
+def label_hidden_states(model: CausalLM, batch: FlatBatch) -> Tensor:
+    """The head's input at each position that predicts a label. The head itself runs on one position a row."""
     taken = []
 
-    def take(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+    def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
         taken.append(inputs[0])
         return (inputs[0][:, :1].detach(),)
 
+    arguments, places = padded_inputs(model, batch)
     with model.get_output_embeddings().register_forward_pre_hook(take):
-        _, places = _run_padded(model, batch)
+        model(**arguments)
     (hidden,) = taken
     return hidden.flatten(0, 1).index_select(0, places.to(hidden.device))
 
 
-def probe_batch(model: Any, *lengths: int) -> FlatBatch:
-    """Rows of ordinary tokens, in which every position of the first row has a target."""
+def probe_batch(model: CausalLM, *lengths: int) -> FlatBatch:
+    """Rows of ordinary tokens, in which every position of the first row has a label."""
     embedding = model.get_input_embeddings()
     device = running_device(embedding)
     # An embedding may have rows, such as an image's, that the head does not predict.
@@ -58,18 +76,18 @@ def probe_batch(model: Any, *lengths: int) -> FlatBatch:
     return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])
 
 
-def runs(model: Any) -> bool:
-    """A trial that fails only by raising."""
+def runs(model: CausalLM) -> bool:
+    """A self-test that the model runs at all. It fails only by raising."""
     model(input_ids=probe_batch(model, 4).input_ids[None], use_cache=False)
     return True
 
 
 @torch.no_grad()
-def read_logit_transform(model: Any) -> LogitTransform:
+def _read_logit_transform(model: CausalLM) -> LogitTransform:
     """The scale and soft cap that the model puts on its head's output, measured since configs name them variously."""
 
     def through_model(values: float) -> float:
-        def replace(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        def replace(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
             return torch.full_like(output, values, dtype=torch.float32)
 
         with model.get_output_embeddings().register_forward_hook(replace):
@@ -81,16 +99,16 @@ def read_logit_transform(model: Any) -> LogitTransform:
 
 
 def _ruled_out(logits: Tensor) -> Tensor:
-    """Some models give image tokens the lowest value that there is, beside which any two tensors would agree."""
+    """Which logits a model has set to its dtype's lowest value. Beside those, any two tensors would seem to agree."""
     return logits < -6e4
 
 
 @torch.no_grad()
-def head_is_separable(model: Any, transform: LogitTransform) -> bool:
+def _head_is_separable(model: CausalLM, transform: LogitTransform) -> bool:
     """Whether the logits are just the transform of the head's output, for large values too."""
     head, batch = model.get_output_embeddings(), probe_batch(model, 3, 4)
 
-    def amplify(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+    def amplify(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         return output.float() * (100 / output.float().abs().amax(dim=-1, keepdim=True))
 
     with head.register_forward_hook(amplify):
@@ -99,39 +117,48 @@ def head_is_separable(model: Any, transform: LogitTransform) -> bool:
 
 
 @torch.no_grad()
-def padding_isolates_rows(model: Any) -> bool:
+def _padding_isolates_rows(model: CausalLM) -> bool:
     """Whether a row's logits stay the same when it is padded beside a longer row."""
     beside, alone = (label_logits(model, probe_batch(model, *lengths)) for lengths in ((5, 12), (5,)))
     beside, alone = (logits.masked_fill(_ruled_out(logits), 0) for logits in (beside, alone))
     return agree([beside], [alone], matmul_dtype(model.get_decoder()))
 
 
+def why_no_padding(model: CausalLM) -> str:
+    """Why the model's own layers must take one row at a time, or "" if they can take a padded batch."""
+    if depends_on_length(model.config.get_text_config(decoder=True)):
+        return "its RoPE depends on the longest row of a batch"
+    failure = attempt(_padding_isolates_rows, model).failure
+    return f"a padded batch is off: {failure}" if failure else ""
+
+
 @torch.no_grad()
-def loss_is_next_token_cross_entropy(model: Any) -> bool:
+def loss_is_next_token_cross_entropy(model: CausalLM) -> bool:
+    """Whether the model's own loss is the one that the fused head computes."""
     input_ids = probe_batch(model, 6).input_ids[None]
     output = model(input_ids=input_ids, labels=input_ids, use_cache=False)
     expected = F.cross_entropy(output.logits[0, :-1].float(), input_ids[0, 1:].to(output.logits.device))
     return agree([output.loss.float()], [expected], matmul_dtype(model.get_decoder()))
 
 
-def probe_head(model: Any) -> tuple[LogitTransform | None, str]:
+def probe_head(model: CausalLM) -> tuple[LogitTransform | None, str]:
     """What the model does to its head's output; or None, and why the head cannot be fused with the loss."""
     if not isinstance(model.get_output_embeddings(), FastLinear):
         return None, "the model's head is not a linear layer"
     found = []
 
-    def trial() -> bool:
-        found.append(read_logit_transform(model))
-        return head_is_separable(model, found[0])
+    def self_test() -> bool:
+        found.append(_read_logit_transform(model))
+        return _head_is_separable(model, found[0])
 
-    failure = attempt(trial).failure
+    failure = attempt(self_test).failure
     return (None, f"the fused head is off: {failure}") if failure else (found[0], "")
 
 
-def why_attention_is_quadratic(model: Any) -> str:
+def why_attention_is_quadratic(model: CausalLM | TextDecoder) -> str:
     """Why the memory of the model's own attention grows with the square of a row's length; "" if it does not."""
     device = describe(running_device(model.get_input_embeddings()))
-    if model.get_decoder().config._attn_implementation == "eager":
+    if attention_implementation(model.config.get_text_config(decoder=True)) == "eager":
         cause = "it is transformers' eager attention"
     elif not device.fused_sdpa:
         cause = f"torch has no fused SDPA for {device.architecture}"
@@ -140,7 +167,8 @@ def why_attention_is_quadratic(model: Any) -> str:
     return f"its memory grows with the square of a row's length, since {cause}"
 
 
-def recompute_layers(model: Any) -> None:
+def recompute_layers(model: CausalLM) -> None:
+    """Turn on transformers' activation checkpointing, unless it is on."""
     if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
         return
     # transformers is renaming this method.

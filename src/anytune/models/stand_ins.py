@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anytune.internals import FORWARD_HOOKS_KEYS, PARAMETERS_KEY, flat_parameter_views, own_children, own_parameters
-from anytune.nn.sharders import (
+from anytune.internals import (
     FLAT_PARAMETER,
+    FORWARD_HOOKS_KEYS,
+    PARAMETERS_KEY,
+    flat_parameter_views,
+    own_children,
+    own_parameters,
+)
+from anytune.nn.sharders import (
     SHARDING_PACKAGES,
     comes_from,
     is_dtensor,

@@ -1,1 +1,1 @@
-"""Modules and fused blocks built from the ops."""
+"""Modules and fused blocks built from the ops: adapted linear layers, experts, attention and MLP blocks."""

@@ -1,4 +1,4 @@
-"""The attention half of a decoder layer, fused."""
+"""The fused attention block of a decoder layer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
+from anytune.internals import view_base
 from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
 from anytune.nn.compute import enter_scaled, leave_scaled
 from anytune.nn.stream import Norm, NormProjection
@@ -19,10 +20,12 @@ from anytune.ops.rotation import Angles
 
 @dataclass(frozen=True)
 class Heads:
-    # Of queries, keys and values.
+    """How a layer's input projections divide into attention heads, and what is done to those before attention."""
+
+    # The numbers of query, key and value heads.
     counts: tuple[int, int, int]
     head_dim: int
-    # Those of the first so many of these. Each is as wide as one head, or as all of its heads.
+    # The norms of queries, keys and values, as far as they have any. Each is as wide as one head, or as all.
     norms: Sequence[Norm] = ()
     # fp32 [tokens, 1, 1], by which the queries are multiplied.
     query_scales: Tensor | None = None
@@ -31,8 +34,13 @@ class Heads:
     # Whether the keys' projection gives the values too.
     keys_are_values: bool = False
 
+    @property
+    def gate_counts(self) -> list[int]:
+        """The number of gate heads as a list, which is empty without gates."""
+        return [self.counts[0]] if self.is_gated else []
+
     def in_order(self, projected: Tensor) -> Tensor:
-        """[tokens, heads, head_dim]: the queries, keys and values, and then any gates."""
+        """The projections' output as [tokens, heads, head_dim]: the queries, keys, values and then any gates."""
         heads, queries = projected.unflatten(1, (-1, self.head_dim)), self.counts[0]
         if self.is_gated:
             parts = [heads[:, : 2 * queries : 2], heads[:, 2 * queries :], heads[:, 1 : 2 * queries : 2]]
@@ -43,14 +51,14 @@ class Heads:
         return torch.cat(parts, dim=1, out=empty(heads, (len(heads), sum(x.shape[1] for x in parts), self.head_dim)))
 
     def places(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Where each of those parts lies among the projected heads."""
-        queries, keys, values = self.counts
-        count = queries * (1 + self.is_gated) + keys + values * (not self.keys_are_values)
-        numbers = replace(self, head_dim=1).in_order(torch.arange(count, device=device)[None])
-        return numbers.flatten().split([*self.counts, *[queries] * self.is_gated])
+        """The indices of the queries, keys, values and any gates among the projected heads."""
+        sizes = [*self.counts, *self.gate_counts]
+        projected = sum(sizes) - (self.counts[2] if self.keys_are_values else 0)
+        indices = replace(self, head_dim=1).in_order(torch.arange(projected, device=device)[None])
+        return indices.flatten().split(sizes)
 
     def projected_grad(self, grad: Tensor, gate_grad: Tensor) -> Tensor:
-        """The backward pass of `in_order`, from the gradient of all but the gates, and theirs."""
+        """The backward pass of `in_order`, from the gradient of queries, keys and values, and that of the gates."""
         queries, keys, _ = self.counts
         if self.is_gated:
             out = empty(grad, (len(grad), queries + grad.shape[1], self.head_dim))
@@ -72,7 +80,7 @@ class Heads:
 
 @dataclass
 class SharedKeys:
-    """Keys and values, held ones included, that pass from layer to layer. A layer that finds none leaves its own.
+    """Keys and values, a cached prefix's included, that later layers reuse. A layer that finds none leaves its own.
 
     Their gradients are never scaled, since each layer has its own factor.
     """
@@ -85,14 +93,15 @@ class SharedKeys:
 
 
 def attention_block(
-    x: Tensor, half: BlockWeights, heads: Heads, scoring: Scoring, flat: FlatContext, shared: SharedKeys | None = None
+    x: Tensor, block: BlockWeights, heads: Heads, scoring: Scoring, flat: FlatContext, shared: SharedKeys | None = None
 ) -> Tensor:
+    # Keys that other layers reuse must leave this layer's fp16 gradient scale.
     is_apart = shared is not None and shared.pair is None and flat.scales_gradients(x)
-    inlet, output = half.joined(flat, is_apart)
-    parameters = inlet.parameters + [weight for norm in heads.norms for weight in norm.parameters]
-    q, k, v, gate, skip = _ToHeads.apply(x, inlet, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
+    norm_proj, output = block.joined(flat, is_apart)
+    parameters = norm_proj.parameters + [weight for norm in heads.norms for weight in norm.parameters]
+    q, k, v, gate, skip = _ToHeads.apply(x, norm_proj, heads, flat.angles, flat.recompute.cheap_ops, *parameters)
     if is_apart:
-        q, k, v = leave_scaled(torch.cat([q, k, v], dim=1), inlet.joined.scale).split(list(heads.counts), dim=1)
+        q, k, v = leave_scaled(torch.cat([q, k, v], dim=1), norm_proj.joined.scale).split(list(heads.counts), dim=1)
     k, v = flat.after_prefix(k, v) if shared is None else shared.instead_of(k, v, flat)
     if k.dtype != flat.dtype:
         q, k, v = (
@@ -105,7 +114,7 @@ def attention_block(
     mixed = flat.attend(q, k, v, scoring)
     if heads.is_gated:
         mixed = _SigmoidGated.apply(mixed, flat.kept(gate.flatten(1)))
-    return project_onto_stream(mixed, output, half.outlet, flat.kept(skip))
+    return project_onto_stream(mixed, output, block.residual, flat.kept(skip))
 
 
 class _ToHeads(Function):
@@ -115,16 +124,16 @@ class _ToHeads(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        inlet: NormProjection,
+        norm_proj: NormProjection,
         heads: Heads,
         angles: Angles | None,
         cheap_ops: bool,
         *parameters: Tensor,
     ) -> tuple[Tensor | None, ...]:
-        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
+        projected, saved = norm_proj.forward(x, keeps_normed=not cheap_ops)
         qkv, (queries, keys, values) = heads.in_order(projected), heads.counts
         del projected
-        qk, v, *gate = qkv.split([queries + keys, values, *[queries] * heads.is_gated], dim=1)
+        qk, v, *gate = qkv.split([queries + keys, values, *heads.gate_counts], dim=1)
         if heads.norms:
             normed = empty(qkv, (len(x), sum(heads.counts[: len(heads.norms)]), heads.head_dim))
             for norm, part, out in heads.normed_parts(qkv, normed):
@@ -133,30 +142,38 @@ class _ToHeads(Function):
         if angles is not None:
             angles.rotate_(qk)
         ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
-        ctx.inlet, ctx.heads, ctx.angles = inlet, heads, angles
+        ctx.norm_proj, ctx.heads, ctx.angles = norm_proj, heads, angles
         return *qk.split([queries, keys], dim=1), v, gate[0] if gate else None, x
 
     @staticmethod
     def backward(
         ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, gate_grad: Tensor, skip: Tensor
     ) -> tuple[Any, ...]:
-        (x, qkv, *saved), inlet, heads = ctx.saved_tensors, ctx.inlet, ctx.heads
+        (x, qkv, *saved), norm_proj, heads = ctx.saved_tensors, ctx.norm_proj, ctx.heads
         grad = _side_by_side(q_grad, k_grad, v_grad)
         if ctx.angles is not None:
             ctx.angles.rotate_(grad[:, : sum(heads.counts[:2])], inverse=True)
         of_norms = []
         for norm, part, part_grad in heads.normed_parts(qkv, grad):
-            of_norms += [inlet.joined.scale.restore(each, torch.float32) for each in norm.weight_grads(part, part_grad)]
+            of_norms += [
+                norm_proj.joined.scale.restore(each, torch.float32) for each in norm.weight_grads(part, part_grad)
+            ]
             head_norm_backward_(part, norm.weight, norm.eps, norm.offset, part_grad)
         grad = heads.projected_grad(grad, gate_grad)
-        x_grad, grads = inlet.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
+        x_grad, grads = norm_proj.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
         return x_grad, None, None, None, None, *grads, *of_norms
 
 
 def _side_by_side(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """A back end may have written them into one tensor already, which is then ours to change."""
-    shape, base = (len(q), q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]), q._base
-    if base is not None and base is k._base and base is v._base and base.shape == shape and base.is_contiguous():
+    """The three gradients as one tensor that may be overwritten. A back end may have written them so already."""
+    shape, base = (len(q), q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]), view_base(q)
+    if (
+        base is not None
+        and base is view_base(k)
+        and base is view_base(v)
+        and base.shape == shape
+        and base.is_contiguous()
+    ):
         starts = [(x.storage_offset() - base.storage_offset()) // shape[2] for x in (q, k, v)]
         if starts == [0, q.shape[1], q.shape[1] + k.shape[1]]:
             return base
@@ -164,7 +181,7 @@ def _side_by_side(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class _SigmoidGated(Function):
-    """Keeps only its inputs, which attention and the heads' norms keep anyway."""
+    """`x * sigmoid(gate)`. It keeps only its inputs, which attention and the heads' norms keep anyway."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:

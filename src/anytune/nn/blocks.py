@@ -1,4 +1,8 @@
-"""Carries a shared prefix's keys and values to the batches that continue it, and their gradients back."""
+"""What the fused blocks of a decoder layer have in common, and the MLP block.
+
+Each block takes and returns the residual stream, [tokens, width]. Matmuls run in the compute dtype, and the stream may
+be in fp32.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,6 +14,7 @@ from torch import Tensor, nn
 
 from anytune.hardware.arena import empty
 from anytune.hardware.device import random_state, replaying_random_state
+from anytune.internals import foreach_add_
 from anytune.nn.compute import call_in
 from anytune.nn.recompute import Recompute, recomputed
 from anytune.nn.stream import ApplyResidualAdd, Norm, NormProjection, ResidualAdd
@@ -24,41 +29,45 @@ from anytune.ops.rotation import Angles
 
 
 class PrefixKVCache:
-    """For one batch. `earlier` is that of the batch which it continues, and `holds` says that others continue it."""
+    """Carries a shared prefix's keys and values to the micro-batches that continue it, and their gradients back.
+
+    Each micro-batch has one. `earlier` belongs to the micro-batch that this one continues.
+    """
 
     def __init__(self, earlier: "PrefixKVCache | None", holds: bool) -> None:
-        self._before: tuple[PrefixKVCache, ...] = () if earlier is None else (*earlier._before, earlier)
-        self._holds = holds
-        # By layer, the keys and the values: each as computed, and as a leaf at which later batches' backward stops.
-        self._held: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._earlier: tuple[PrefixKVCache, ...] = () if earlier is None else (*earlier._earlier, earlier)
+        self._is_continued = holds
+        # By layer, the keys and the values: each as computed, and as a leaf at which a continuation's backward stops.
+        self._layers: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def join(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """This batch's keys and values, after those of the batches that it continues."""
+        """This micro-batch's keys and values, after those of the micro-batches that it continues."""
         # A recomputed layer comes here twice.
-        if self._holds and layer not in self._held:
-            self._held[layer] = [_with_leaf(k), _with_leaf(v)]
-        if not self._before:
+        if self._is_continued and layer not in self._layers:
+            # A view would keep the queries alive too.
+            self._layers[layer] = [with_leaf(empty(heads, heads.shape).copy_(heads)) for heads in (k, v)]
+        if not self._earlier:
             return k, v
-        keys, values = ([earlier._held[layer][part][1] for earlier in self._before] for part in (0, 1))
+        keys, values = ([earlier._layers[layer][part][1] for earlier in self._earlier] for part in (0, 1))
         return torch.cat([*keys, k]), torch.cat([*values, v])
 
     def release(self) -> list[tuple[Tensor, Tensor]]:
-        """Each held tensor that later batches left a gradient for, with that gradient."""
-        pairs = [pair for layer in self._held.values() for pair in layer]
-        self._held, self._holds = {}, False
+        """Empty the cache. Returns each tensor that continuations left a gradient for, with that gradient."""
+        pairs = [pair for layer in self._layers.values() for pair in layer]
+        self._layers, self._is_continued = {}, False
         return [(computed, leaf.grad) for computed, leaf in pairs if leaf.grad is not None]
 
 
-def _with_leaf(heads: Tensor) -> tuple[Tensor, Tensor]:
-    # The view would keep the queries alive too.
-    computed = empty(heads, heads.shape).copy_(heads)
+def with_leaf(computed: Tensor) -> tuple[Tensor, Tensor]:
+    """The tensor, and a detached alias that sums in fp32 the gradients of several backward passes."""
     leaf = computed.detach().requires_grad_(computed.requires_grad)
     leaf.grad_dtype = torch.float32
     return computed, leaf
 
 
-# MERGED from anytune.nn.blocks: What the fused halves of a decoder layer have in common, and the MLP half. Each takes and returns the residual stream, [tokens, width]. Matmuls run in the compute dtype, and the stream may be wider.
-class _LoopsOwnScale(GradScale):
+class _TrainersScale(GradScale):
+    """Adds no factor, since our trainer scales the loss itself."""
+
     def narrow(self, grad: Tensor, compute: torch.dtype) -> Tensor:
         return grad.to(compute)
 
@@ -66,7 +75,7 @@ class _LoopsOwnScale(GradScale):
 class FlatContext:
     """What a layer needs to know about a flat batch.
 
-    It is no dataclass, since FSDP looks inside those among a layer's arguments, and would round the angles.
+    This is not a dataclass, since FSDP looks inside those among a layer's arguments, and would round the angles.
     """
 
     def __init__(
@@ -76,7 +85,7 @@ class FlatContext:
         angles: Angles | None = None,
         window: int | None = None,
         recompute: Recompute | None = None,
-        held: PrefixKVCache | None = None,
+        prefix_cache: PrefixKVCache | None = None,
         layer: int = 0,
         keep: Tensor | None = None,
     ) -> None:
@@ -84,8 +93,8 @@ class FlatContext:
         self.recompute = recompute or Recompute()
         # None in a layer without RoPE.
         self.angles = angles
-        # Only our own loop has them.
-        self.held = held
+        # Set only by our own trainer.
+        self.prefix_cache = prefix_cache
         # The positions at which this layer's output is read; None for all.
         self.keep = keep
 
@@ -97,28 +106,29 @@ class FlatContext:
         return moved
 
     def grad_scale(self) -> GradScale:
-        """Held keys carry gradients between batches, so there the loop's loss scale must be the only factor."""
-        return GradScale() if self.held is None else _LoopsOwnScale()
+        """A prefix KV cache carries gradients between micro-batches, so with one the loss scale is the only factor."""
+        return GradScale() if self.prefix_cache is None else _TrainersScale()
 
     def scales_gradients(self, x: Tensor) -> bool:
-        """Whether each stretch of fp16 ops that reads this stream has a factor of its own."""
-        return self.held is None and is_scaled(x.dtype, self.dtype)
+        """Whether each region of fp16 ops that reads the stream `x` scales its gradients by a factor of its own."""
+        return self.prefix_cache is None and is_scaled(x.dtype, self.dtype)
 
     def call(self, module: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
-        """One of the model's own modules, in the compute dtype."""
+        """Call one of the model's own modules in the compute dtype."""
         return call_in(self.dtype, GradScale() if self.scales_gradients(x) else None, module, x, *more)
 
     def as_mlp(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Runs an MLP half that cannot be cut into tiles, and keeps only `x` if the plan says so."""
+        """Run an MLP block that cannot be cut into tiles, and keep only `x` if the plan says so."""
         if self.recompute.layers <= self.layer < self.recompute.mlps and torch.is_grad_enabled():
             return recomputed(lambda x, _: run(x), x, offload=False)
         return run(x)
 
     def after_prefix(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return (k, v) if self.held is None else self.held.join(self.layer, k, v)
+        """These keys and values, after those of any cached prefix."""
+        return (k, v) if self.prefix_cache is None else self.prefix_cache.join(self.layer, k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """[kept tokens, heads * head_dim]. `k` and `v` include the held ones."""
+        """Attention's output, [kept tokens, heads * head_dim]. `k` and `v` include those of a cached prefix."""
         return self.kept(attend(q, k, v, self.layout, scoring).flatten(1))
 
     def kept(self, x: Tensor) -> Tensor:
@@ -127,31 +137,31 @@ class FlatContext:
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """The tensors that both halves have, read from their modules for one call."""
+    """The tensors of an attention, recurrent or MLP block, read from their modules for one call."""
 
     norm: Norm | None
     # Side by side, their outputs are q, k and v, or the gate and up.
     inputs: Sequence[Projection]
     output: Projection
-    outlet: ResidualAdd
+    residual: ResidualAdd
 
     def joined(self, flat: FlatContext, apart: bool = False) -> tuple[NormProjection, Joined]:
-        """They are in one stretch of fp16 ops, unless they are `apart`."""
+        """The input and output projections. In fp16 they share a gradient scale, unless they are `apart`."""
         scale = flat.grad_scale()
-        inlet = NormProjection(self.norm, Joined(self.inputs, flat.dtype, scale))
-        return inlet, Joined([self.output], flat.dtype, flat.grad_scale() if apart else scale)
+        norm_proj = NormProjection(self.norm, Joined(self.inputs, flat.dtype, scale))
+        return norm_proj, Joined([self.output], flat.dtype, flat.grad_scale() if apart else scale)
 
 
-def project_onto_stream(mixed: Tensor, output: Joined, outlet: ResidualAdd, skip: Tensor) -> Tensor:
-    """The end of a token mixer's half."""
-    if outlet.only_adds:
+def project_onto_stream(mixed: Tensor, output: Joined, residual: ResidualAdd, skip: Tensor) -> Tensor:
+    """The end of an attention or recurrent block: its output projection, added to the stream `skip`."""
+    if residual.only_adds:
         return project(mixed, output, skip.dtype, skip)
-    return ApplyResidualAdd.apply(project(mixed, output, skip.dtype), skip, outlet, *outlet.parameters)
+    return ApplyResidualAdd.apply(project(mixed, output, skip.dtype), skip, residual, *residual.parameters)
 
 
-def mlp_block(x: Tensor, half: BlockWeights, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
-    """In a replay of a recomputed layer, the output is not computed."""
-    mlp, recompute = _Mlp(*half.joined(flat), half.outlet, gelu), flat.recompute
+def mlp_block(x: Tensor, block: BlockWeights, gelu: bool, flat: FlatContext, is_replay: bool = False) -> Tensor:
+    """The fused MLP block. When a checkpointed layer runs again (`is_replay`), the output is not computed."""
+    mlp, recompute = _Mlp(*block.joined(flat), block.residual, gelu), flat.recompute
     if flat.layer < recompute.mlps:
         return _TiledMlp.apply(x, mlp, recompute.tile, is_replay, *mlp.parameters)
     return _WholeMlp.apply(x, mlp, recompute.cheap_ops, *mlp.parameters)
@@ -159,27 +169,30 @@ def mlp_block(x: Tensor, half: BlockWeights, gelu: bool, flat: FlatContext, is_r
 
 @dataclass(frozen=True)
 class _Mlp:
-    inlet: NormProjection
+    norm_proj: NormProjection
     down: Joined
-    outlet: ResidualAdd
+    residual: ResidualAdd
     gelu: bool
 
     @property
     def parameters(self) -> list[Tensor]:
-        return self.inlet.parameters + self.down.parameters + self.outlet.parameters
+        return self.norm_proj.parameters + self.down.parameters + self.residual.parameters
 
     def activate(self, x: Tensor, keeps_normed: bool = True) -> tuple[Tensor, list[Any]]:
-        """The gated activation. Also its input, and what the inlet's backward needs."""
-        gate_up, saved = self.inlet.forward(x, keeps_normed)
+        """The gated activation, and a list of its input and of what `norm_proj.backward` needs."""
+        gate_up, saved = self.norm_proj.forward(x, keeps_normed)
         return gated_forward(gate_up, self.gelu), [gate_up, *saved]
 
     def backward(
         self, x: Tensor, grad: Tensor, needs_input: bool, first: Sequence[Any], second: list[Any], last: list[Any]
     ) -> list[Any]:
-        """The lists are what `activate`, the down projection and the outlet left. The second starts with its input,
-        or with None to compute that again."""
+        """The gradients of `x` and of `parameters`.
+
+        The lists are what `activate`, the down projection and the residual add saved. `second` starts with the down
+        projection's input, or with None to compute that again.
+        """
         gate_up, *first = first
-        out_grad, of_outlet = self.outlet.backward(last, grad)
+        out_grad, of_residual = self.residual.backward(last, grad)
         last.clear()
         if (activated := second.pop(0)) is None and self.down.parameters:
             activated = gated_forward(gate_up, self.gelu)
@@ -188,8 +201,10 @@ class _Mlp:
         del activated, out_grad
         gate_up_grad = gated_backward(gate_up, activated_grad, self.gelu)
         del activated_grad
-        x_grad, of_inlet = self.inlet.backward(x, first, gate_up_grad, grad if self.outlet.adds else None, needs_input)
-        return [x_grad, *of_inlet, *of_down, *of_outlet]
+        x_grad, of_norm_proj = self.norm_proj.backward(
+            x, first, gate_up_grad, grad if self.residual.adds else None, needs_input
+        )
+        return [x_grad, *of_norm_proj, *of_down, *of_residual]
 
 
 class _WholeMlp(Function):
@@ -197,7 +212,7 @@ class _WholeMlp(Function):
     def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
         activated, first = mlp.activate(x, keeps_normed=not cheap_ops)
         y, second = mlp.down.forward(activated)
-        out, last = mlp.outlet.forward(y, x, y if mlp.outlet.only_adds and y.dtype == x.dtype else None)
+        out, last = mlp.residual.forward(y, x, y if mlp.residual.only_adds and y.dtype == x.dtype else None)
         ctx.save_for_backward(x, *first, None if cheap_ops else activated, *second, *last)
         ctx.mlp, ctx.cuts = mlp, (len(first), -len(last))
         return out
@@ -217,13 +232,13 @@ class _TiledMlp(Function):
     def forward(ctx: Any, x: Tensor, mlp: _Mlp, tile: int, is_replay: bool, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(x)
         ctx.mlp, ctx.tiles = mlp, even_slices(len(x), tile)
-        draws = mlp.inlet.joined.has_dropout or mlp.down.has_dropout or mlp.outlet.dropout
+        draws = mlp.norm_proj.joined.has_dropout or mlp.down.has_dropout or mlp.residual.dropout
         ctx.random = random_state(x.device) if draws else None
         if is_replay:
             return x
         out = empty(x, x.shape)
         for rows in ctx.tiles:
-            mlp.outlet.forward(mlp.down.forward(mlp.activate(x[rows])[0])[0], x[rows], out[rows])
+            mlp.residual.forward(mlp.down.forward(mlp.activate(x[rows])[0])[0], x[rows], out[rows])
         return out
 
     @staticmethod
@@ -232,8 +247,8 @@ class _TiledMlp(Function):
 
         def of_tile(rows: slice) -> list[Any]:
             activated, first = mlp.activate(x[rows])
-            y, saved = mlp.down.forward(activated) if mlp.outlet.norm else (None, mlp.down.replay(activated))
-            second, last = [activated, *saved], mlp.outlet.kept(y, x[rows])
+            y, saved = mlp.down.forward(activated) if mlp.residual.norm else (None, mlp.down.replay(activated))
+            second, last = [activated, *saved], mlp.residual.kept(y, x[rows])
             del activated, y, saved
             return mlp.backward(x[rows], grad[rows], needs_input, first, second, last)
 
@@ -247,6 +262,6 @@ class _TiledMlp(Function):
                 # Otherwise it would still be held at the next tile's peak.
                 del part
                 if sums:
-                    torch._foreach_add_(sums, grads)
+                    foreach_add_(sums, grads)
                 sums = sums or grads
         return x_grad, None, None, None, *sums

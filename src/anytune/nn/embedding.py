@@ -1,4 +1,4 @@
-"""An embedding that trains: whole, in the rows of single tokens, or through a LoRA adapter."""
+"""An embedding that trains: all of it, the rows of single tokens, or a LoRA adapter on it."""
 
 import copy
 from collections.abc import Sequence
@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anytune.nn.compute import trainable_copy
+from anytune.internals import own_children, set_own_parameters
+from anytune.nn.compute import AdapterSwitch, trainable_copy
 from anytune.ops.adapters import Adapter, ReplacedRows
 from anytune.ops.dora import row_norms
 
 
-class TokenAdapter(nn.Module):
-    """Holds the rows under PEFT's names. Despite its name, the parameter is the rows themselves."""
+class TokenAdapter(AdapterSwitch, nn.Module):
+    """Trained rows of single tokens, which take the place of those in a frozen embedding or head.
+
+    The parameter has PEFT's name, but holds the rows themselves and not a delta.
+    """
 
     ids: Tensor
     # For each token of the vocabulary, its place among the rows, or -1.
@@ -34,13 +38,12 @@ class TokenAdapter(nn.Module):
 
 
 def token_adapter_of(module: nn.Module) -> TokenAdapter | None:
-    adapter = module._modules.get("token_adapter")
-    return adapter if isinstance(adapter, TokenAdapter) else None
+    adapter = own_children(module).get("token_adapter")
+    return adapter if isinstance(adapter, TokenAdapter) and adapter.is_adapter_on else None
 
 
-# MERGED from anytune.nn.embedding: An embedding that trains: whole, in the rows of single tokens, or through a LoRA adapter.
-class AdaptableEmbedding:
-    """To LoRA it is a linear layer on one-hot rows, so A is [rank, vocabulary] and B [width, rank]."""
+class AdaptableEmbedding(AdapterSwitch):
+    """To LoRA an embedding is a linear layer on one-hot rows, so A is [rank, vocabulary] and B [width, rank]."""
 
     # If the weight is an fp32 master, the dtype that it had before.
     frozen_dtype: torch.dtype | None = None
@@ -50,7 +53,7 @@ class AdaptableEmbedding:
         return hasattr(self, "lora_embedding_A")
 
     def adapt(self: Any, adapter: Adapter, device: torch.device) -> None:
-        """As in PEFT, a lookup has no dropout."""
+        """Train fp32 copies of the adapter's tensors. As in PEFT, a lookup has no dropout."""
         tensors = {"lora_embedding_A": adapter.a, "lora_embedding_B": adapter.b}
         for name, value in (tensors | {"lora_magnitude_vector": adapter.magnitude}).items():
             self.register_parameter(name, trainable_copy(value, device, getattr(self, name, None)))
@@ -74,8 +77,8 @@ class AdaptableEmbedding:
         stream = self.compute.stream(stored, self.compute.dtype(stored, rows.device), fused=False)
         # The embedding's own code runs over these rows alone, so that they get whatever it does, such as a scale.
         small = copy.copy(self)
-        small._parameters, small.padding_idx = {}, None
-        vars(small)["weight"] = rows.to(stream)
+        set_own_parameters(small, {})
+        vars(small).update(weight=rows.to(stream), padding_idx=None)
         places = torch.arange(len(rows), device=rows.device).view(input_ids.shape)
         return super(AdaptableEmbedding, small).forward(places)  # type: ignore[misc]
 
@@ -86,7 +89,7 @@ class AdaptableEmbedding:
             slots = tokens.slots[ids]
             trained = F.embedding(slots.clamp(min=0), tokens.trainable_tokens_delta, padding)
             rows = torch.where(slots[:, None] >= 0, trained, rows)
-        if (adapter := self.adapter()) is None:
+        if not self.is_adapter_on or (adapter := self.adapter()) is None:
             return rows
         with torch.autocast(rows.device.type, enabled=False):
             rows = rows + F.embedding(ids, adapter.a.T, self.padding_idx) @ adapter.b.T * adapter.scale

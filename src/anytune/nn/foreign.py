@@ -1,8 +1,8 @@
-"""Reads PEFT's and bitsandbytes' layers as projections. Neither package is imported here."""
+"""Runs PEFT's and bitsandbytes' layers on our ops, by reading their tensors. Neither package is imported here."""
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +14,26 @@ from anytune.nn.linear import AdaptableLinear, FastLinear
 from anytune.nn.sharders import weight_of
 from anytune.ops.adapters import Adapter, Projection
 
+# PEFT's layers are known by their class names and attributes, so they have no static type.
+_PeftLayer: TypeAlias = Any
+
 
 def is_peft_lora(module: nn.Module) -> bool:
     return class_name(module) in ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 
 
 def refuse_stacked_adapters(model: nn.Module) -> None:
-    """PEFT would save its adapter as one for the bare base, on which it was not trained."""
+    """Refuse PEFT's adapter on top of ours: PEFT would save it as an adapter for the bare base."""
     modules = list(model.modules())
-    if any(package_of(x).startswith("peft.") for x in modules) and any(
-        getattr(x, "is_adapted", False) for x in modules
-    ):
+    has_peft = any(package_of(module).startswith("peft.") for module in modules)
+    if has_peft and any(getattr(module, "is_adapted", False) for module in modules):
         raise InputError(
             "PEFT's adapter lies on top of one of anytune's, which PEFT would not save. Leave out PEFT and train on "
             "the adapter that the model has, or merge that one with 'anytune export --to merged' and load the result."
         )
 
 
-def is_bitsandbytes_4bit(module: Any) -> bool:
+def is_bitsandbytes_4bit(module: nn.Module) -> bool:
     if class_name(module) != "bitsandbytes.nn.modules.Linear4bit":
         return False
     # On some CPUs, a call in evaluation mode repacks the weight into a form that only its own kernel reads.
@@ -54,6 +56,8 @@ class _FourBitWeight:
 
 
 class FourBitLinear(AdaptableLinear):
+    """A mixin for bitsandbytes' `Linear4bit`."""
+
     def stored_dtype(self: Any) -> torch.dtype:
         return self.compute_dtype or weight_of(self).quant_state.dtype
 
@@ -62,6 +66,8 @@ class FourBitLinear(AdaptableLinear):
 
 
 class PeftLinear(FastLinear):
+    """A mixin for PEFT's LoRA layer."""
+
     def stored_dtype(self: Any) -> torch.dtype:
         return self.base_layer.stored_dtype()
 
@@ -69,8 +75,8 @@ class PeftLinear(FastLinear):
         return _peft_projection(self)
 
 
-def _peft_projection(layer: Any) -> Projection | None:
-    """None for whatever is more than one LoRA or DoRA adapter."""
+def _peft_projection(layer: _PeftLayer) -> Projection | None:
+    """The tensors of PEFT's layer, or None if the layer does more than apply one LoRA or DoRA adapter."""
     if not isinstance(layer.base_layer, AdaptableLinear) or (base := projection_of(layer.base_layer)) is None:
         return None
     if base.adapter is not None:
@@ -105,7 +111,7 @@ def wraps_parameter(module: nn.Module) -> bool:
 
 
 class PeftExperts(nn.Module):
-    """PEFT's own code would add each adapter to a copy of its whole stack, and differentiate through that."""
+    """A mixin for PEFT's wrapper of experts, whose own code adds each adapter to a copy of the whole stack."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if "adapter_names" in kwargs or (found := _peft_experts(self)) is None:
@@ -113,8 +119,8 @@ class PeftExperts(nn.Module):
         return found[0].forward_with(found[1], x, *args, **kwargs)
 
 
-def _peft_experts(layer: Any) -> tuple[FastExperts, dict[str, Adapter]] | None:
-    """None for whatever is more than one plain adapter on each stack."""
+def _peft_experts(layer: _PeftLayer) -> tuple[FastExperts, dict[str, Adapter]] | None:
+    """The experts inside PEFT's wrappers with their adapters, or None unless each stack has at most one plain one."""
     adapters, experts = {}, layer.get_base_layer()
     if not isinstance(experts, FastExperts) or experts.is_adapted or experts.compute.reference:
         return None
@@ -128,9 +134,7 @@ def _peft_experts(layer: Any) -> tuple[FastExperts, dict[str, Adapter]] | None:
         ):
             return None
         a, b = layer.lora_A[active[0]], layer.lora_B[active[0]]
-        # Older releases of PEFT have A and B the other way round, unless the stack is transposed.
-        is_usual = experts.is_transposed or getattr(layer, "_did_swap_in_out_features", False)
-        if any(map(must_be_called, (a, b, layer.base_layer))) or a.weight.is_meta or not is_usual:
+        if any(map(must_be_called, (a, b, layer.base_layer))) or a.weight.is_meta:
             return None
         adapters[layer.parameter_name] = Adapter(
             *as_stacks(a.weight, b.weight, experts.num_experts), layer.scaling[active[0]]
@@ -140,7 +144,7 @@ def _peft_experts(layer: Any) -> tuple[FastExperts, dict[str, Adapter]] | None:
 
 
 def projection_of(module: nn.Module) -> Projection | None:
-    """What a module computes, read from outside it. None if it has to be called, as when its weight is offloaded."""
+    """A linear layer's tensors, read without calling it. None if it has to be called, as when it is offloaded."""
     if must_be_called(module):
         return None
     if is_peft_lora(module):

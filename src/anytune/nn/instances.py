@@ -1,12 +1,15 @@
-"""Changes how one module behaves, and no other instance of its class."""
+"""Changes how one module behaves, and no other instance of its class. Also tells who else has changed a module."""
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from anytune.internals import HOOKED_FORWARD_KEY, accelerate_hook, has_accelerate_hook, has_hub_kernel, hooks_of
 from anytune.nn.sharders import (
     GATHERED_BY_LAYER,
     SHARDING_PACKAGES,
@@ -47,7 +50,7 @@ def _blank(original: type, mixins: tuple[type, ...]) -> nn.Module:
 
 
 def extend(module: nn.Module, mixin: type) -> None:
-    """Put `mixin`'s methods in front of the module's own. It can still be copied and pickled."""
+    """Put `mixin`'s methods in front of the module's own. The module can still be copied and pickled."""
     if isinstance(module, mixin):
         return
     before: Any = type(module)
@@ -59,13 +62,13 @@ def extend(module: nn.Module, mixin: type) -> None:
         after = type(before.__name__, (before.__bases__[0], after), members)
     module.__class__ = after
     # accelerate's hooks keep the method that was there when they were added.
-    for name in ("forward", "_old_forward"):
+    for name in ("forward", HOOKED_FORWARD_KEY):
         if getattr(vars(module).get(name), "__func__", None) is before.forward:
             setattr(module, name, type(module).forward.__get__(module))
 
 
 def package_of(module: object) -> str:
-    """Where its class is defined."""
+    """The Python module that defines this object's class."""
     return own_class(module).__module__
 
 
@@ -88,39 +91,52 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether someone has put a `forward` of their own on this instance. accelerate's only moves tensors."""
+    """Whether someone has put a `forward` of their own on this instance. accelerate's does not count."""
     # On a GPU, transformers puts a kernel from the Hub on each norm and activation. It computes the same thing.
-    if "_kernel_repo" in vars(module):
+    if has_hub_kernel(module):
         return False
-    replaced = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    replaced = vars(module).get(HOOKED_FORWARD_KEY if has_accelerate_hook(module) else "forward")
     return replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward
 
 
 def has_hooks(module: nn.Module, ignoring: tuple[str, ...] = ("transformers.",)) -> bool:
-    """Whether a hook from outside the `ignoring` packages watches it. transformers' act only on calls that ask."""
-    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(not comes_from(x, ignoring) for kind in kinds for x in kind.values())
+    """Whether the module has a hook from outside the `ignoring` packages. transformers' act only when asked to."""
+    return any(not comes_from(hook, ignoring) for hook in hooks_of(module))
 
 
 def must_be_called(module: nn.Module) -> bool:
-    """Whether reading the module's weights instead of calling it would pass by someone's code."""
+    """Whether reading the module's weights instead of calling it would skip someone's code."""
     if is_wrapper(module):
         return True
-    return (
-        is_watched(module) if vars(module).get(GATHERED_BY_LAYER) else has_hooks(module) or has_foreign_forward(module)
-    )
+    if vars(module).get(GATHERED_BY_LAYER):
+        return is_watched(module)
+    return has_hooks(module) or has_foreign_forward(module)
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether someone's code reads what the module takes or gives. A sharder's only brings its weights."""
+    """Whether someone's code reads the module's input or output. A sharder's hook only gathers its weights."""
     return has_hooks(module, ("transformers.", *SHARDING_PACKAGES)) or has_foreign_forward(module)
 
 
-def running_device(module: Any) -> torch.device:
-    """Where a module computes, which for an offloaded one is not where its weights are."""
-    if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
+def running_device(module: nn.Module) -> torch.device:
+    """The device on which a module computes. If it is offloaded, its weights are elsewhere."""
+    if (device := getattr(accelerate_hook(module), "execution_device", None)) is not None:
         return torch.device(device)
     if is_fsdp_unit(module):
         return gathering_device(module)
     # DataParallel's replicas have weights but no parameters.
     return (next(module.parameters()) if (weight := weight_of(module)) is None else weight).device
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put each module in evaluation mode, and afterwards back in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    # Not model.eval(), which also swaps the Hub's kernels.
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,16 +1,20 @@
-"""Our linear layers: a weight and an optional LoRA or DoRA adapter."""
+"""Our linear layers: a dense or quantised weight, and an optional LoRA or DoRA adapter.
+
+A layer that is a model's head can be asked for a loss or for log-probabilities instead of logits.
+"""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anytune.nn.compute import Compute, trainable_copy
+from anytune.internals import own_children
+from anytune.nn.compute import AdapterSwitch, Compute, trainable_copy
 from anytune.nn.embedding import token_adapter_of
 from anytune.nn.instances import must_be_called
 from anytune.nn.sharders import weight_of
@@ -18,37 +22,77 @@ from anytune.notices import notify_once
 from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.autograd import is_scaled
 from anytune.ops.grouped import Quantized
-from anytune.ops.losses import LogitTransform, head_loss, rows_with_targets
+from anytune.ops.layout import Layout
+from anytune.ops.losses import LogitTransform, fp16_head_scale, head_logprobs, head_loss, rows_with_targets
 from anytune.ops.matmul import Weight
 from anytune.ops.projection import Joined, project, project_reference
 
-# Lifts small probabilities clear of fp16's underflow. A head that trains sums over rows, and has no room for it.
-_FP16_SCALE = 16.0
+# The request that the current call of a model should answer.
+open_request: ContextVar["HeadRequest | None"] = ContextVar("open_request", default=None)
 
 
-@dataclass
-class LossRequest:
-    head: object
-    # The target of each position, so already shifted.
-    labels: Tensor
-    ignore_index: int
-    transform: LogitTransform
-    # The head fills these in.
-    total: Tensor | None = None
-    targets: int = 0
+class HeadRequest(ABC):
+    """Has a model's head compute something in place of its logits.
+
+    That happens inside the head's own forward, where sharders have gathered its weight.
+    """
+
+    # Set if the caller has laid its rows end to end itself. A fused decoder then uses it.
+    layout: Layout | None = None
+    # Set once the head has served the request.
+    result: Tensor | None = None
+
+    def __init__(self, head: nn.Module | None, shape: torch.Size) -> None:
+        """`shape` is that of the head's input, without its width."""
+        self.head, self.shape = head, shape
+
+    @abstractmethod
+    def compute(self, hidden: Tensor, head: Joined) -> Tensor:
+        """The result, from the hidden states of all positions, [positions, width]."""
 
     def serve(self, hidden: Tensor, head: Joined) -> Tensor:
-        """Compute the summed loss. The result stands in for the logits of one position."""
-        rows, targets = rows_with_targets(self.labels.to(hidden.device), head.widths[0], self.ignore_index)
-        scale = _FP16_SCALE if head.dtype == torch.float16 and not head.parameters else 1.0
-        self.total = head_loss(hidden.flatten(0, -2).index_select(0, rows), head, targets, self.transform, scale)
-        self.targets = len(targets)
-        return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0]) + _link_to(self.total)
+        """Compute the result, and return a stand-in for the logits of one position."""
+        self.result = self.compute(hidden.flatten(0, -2), head)
+        return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0]) + _link_to(self.result)
 
     def total_behind(self, stand_in: Tensor) -> Tensor:
-        """The summed loss, whose backward first passes what the head returned. Sharders hook that to gather it."""
-        assert self.total is not None
-        return self.total + _link_to(stand_in).to(self.total)
+        """The result, whose backward first passes the stand-in. Sharders hook that tensor to gather weights."""
+        assert self.result is not None
+        return self.result + _link_to(stand_in).to(self.result)
+
+
+class LossRequest(HeadRequest):
+    """Asks for the summed cross-entropy. `labels` are already shifted: each is the token after its position."""
+
+    # How many labels the sum has.
+    targets = 0
+
+    def __init__(self, head: nn.Module, labels: Tensor, ignore_index: int, transform: LogitTransform) -> None:
+        super().__init__(head, labels.shape)
+        self._labels, self._ignore_index, self._transform = labels, ignore_index, transform
+
+    @property
+    def total(self) -> Tensor | None:
+        return self.result
+
+    def compute(self, hidden: Tensor, head: Joined) -> Tensor:
+        positions, labels = rows_with_targets(self._labels.to(hidden.device), head.widths[0], self._ignore_index)
+        self.targets = len(labels)
+        return head_loss(hidden.index_select(0, positions), head, labels, self._transform, fp16_head_scale(head))
+
+
+class LogprobRequest(HeadRequest):
+    """Asks for the log-probability of each of `labels` after its flattened position."""
+
+    def __init__(
+        self, head: nn.Module | None, shape: torch.Size, positions: Tensor, labels: Tensor, transform: LogitTransform
+    ) -> None:
+        super().__init__(head, shape)
+        self._positions, self._labels, self._transform = positions, labels, transform
+
+    def compute(self, hidden: Tensor, head: Joined) -> Tensor:
+        hidden = hidden.index_select(0, self._positions.to(hidden.device))
+        return head_logprobs(hidden, head, self._labels.to(hidden.device), self._transform)
 
 
 def _link_to(x: Tensor) -> Tensor:
@@ -56,11 +100,8 @@ def _link_to(x: Tensor) -> Tensor:
     return x.flatten()[:0].sum()
 
 
-open_request: ContextVar[LossRequest | None] = ContextVar("open_request", default=None)
-
-
 @contextmanager
-def requesting(request: LossRequest) -> Iterator[None]:
+def requesting(request: HeadRequest) -> Iterator[None]:
     token = open_request.set(request)
     try:
         yield
@@ -68,9 +109,8 @@ def requesting(request: LossRequest) -> Iterator[None]:
         open_request.reset(token)
 
 
-# MERGED from anytune.nn.linear: Our linear layers: a weight and an optional LoRA or DoRA adapter.
 class FastLinear(nn.Module):
-    """A module that our ops can stand in for, as long as `projection` can say what it computes."""
+    """A linear layer that runs on our ops whenever `projection` can describe what it computes."""
 
     compute = Compute()
 
@@ -87,13 +127,13 @@ class FastLinear(nn.Module):
             return project_reference(input, projection)
         joined = Joined([projection], self.compute.dtype(self.stored_dtype(), input.device))
         request = open_request.get()
-        if request is not None and request.head is self and request.labels.shape == input.shape[:-1]:
+        if request is not None and request.head is self and request.shape == input.shape[:-1]:
             return request.serve(input, joined)
         return project(input, joined, input.dtype if is_scaled(input.dtype, joined.dtype) else joined.dtype)
 
 
 class LoraMatrix(nn.Module):
-    """Holds one matrix, so that its name in the state dict is PEFT's."""
+    """Holds A or B, so that its name in the state dict is PEFT's."""
 
     weight: Any
 
@@ -102,8 +142,8 @@ class LoraMatrix(nn.Module):
         return self.weight.clone()
 
 
-class AdaptableLinear(FastLinear):
-    """A base layer, which takes an adapter of ours. It also extends torch's Linear and GPT-2's Conv1D in place."""
+class AdaptableLinear(AdapterSwitch, FastLinear):
+    """A layer of the base model that can take our adapter. As a mixin, it extends torch's Linear and GPT-2's Conv1D."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -115,17 +155,17 @@ class AdaptableLinear(FastLinear):
 
     @property
     def is_adapted(self) -> bool:
-        return "lora_A" in self._modules
+        return "lora_A" in own_children(self)
 
     def adapt(self, adapter: Adapter, device: torch.device) -> None:
-        """Train fp32 copies of its tensors."""
+        """Train fp32 copies of the adapter's tensors."""
         # Sharders keep hold of the modules, as optimisers do of the parameters.
         if not self.is_adapted:
             self.lora_A, self.lora_B = LoraMatrix(), LoraMatrix()
         for matrix, value in ((self.lora_A, adapter.a), (self.lora_B, adapter.b)):
             matrix.weight = trainable_copy(value, device, getattr(matrix, "weight", None))
-        held = getattr(self, "lora_magnitude_vector", None)
-        self.register_parameter("lora_magnitude_vector", trainable_copy(adapter.magnitude, device, held))
+        existing = getattr(self, "lora_magnitude_vector", None)
+        self.register_parameter("lora_magnitude_vector", trainable_copy(adapter.magnitude, device, existing))
         self.lora_scale, self.lora_dropout = adapter.scale, adapter.dropout
 
     def remove_adapter(self) -> None:
@@ -148,17 +188,17 @@ class AdaptableLinear(FastLinear):
         return Projection(self.base_weight(), self.bias, self._adapter_of_call(), self.compute.buffers, rows)
 
     def _adapter_of_call(self) -> Adapter | None:
-        if not self.is_adapted:
+        if not (self.is_adapted and self.is_adapter_on):
             return None
         a, b = (matrix() if must_be_called(matrix) else matrix.weight for matrix in (self.lora_A, self.lora_B))
         adapter = self._adapter_with(a, b)
         if a.dtype != torch.float32 and self.training:
-            _tell_what_a_cast_loses(adapter, self.compute.precision)
+            _warn_about_cast(adapter, self.compute.precision)
         return adapter
 
 
-def _tell_what_a_cast_loses(adapter: Adapter, precision: torch.dtype | None) -> None:
-    """The matrices are cast for each matmul anyway, so a cast to the compute dtype loses nothing of them."""
+def _warn_about_cast(adapter: Adapter, precision: torch.dtype | None) -> None:
+    """Say what is lost when an adapter is not in fp32. A and B are cast to the compute dtype for each matmul anyway."""
     cast = f"something, such as FSDP's param_dtype or DeepSpeed's config, casts the fp32 adapter to {adapter.a.dtype}"
     if precision not in (None, adapter.a.dtype):
         notify_once(f"{cast}, which rounds it though the model computes in {precision}.")
@@ -177,11 +217,10 @@ def join_storage(linears: list[AdaptableLinear]) -> None:
             weight.data = view
 
 
-# MERGED from anytune.nn.linear: Modules that hold quantised weights.
 class HoldsScales(nn.Module):
-    """Has all of a quantised weight but its bytes. Floats are held as integers, which `model.to(dtype)` skips."""
+    """Holds a quantised weight's scales and settings. Floats are viewed as integers, which `model.to(dtype)` skips."""
 
-    # As the plan names it.
+    # The format, as the plan names it: "nf4", for instance.
     kind: str
     scales: Tensor
 
@@ -195,10 +234,11 @@ class HoldsScales(nn.Module):
             self.register_buffer(name, self._settings.pop(name).view(torch.int32 if dtype == torch.float32 else dtype))
 
     def around(self, packed: Tensor) -> Quantized:
-        held: dict[str, Any] = {name: _viewed(getattr(self, name), dtype) for name, dtype in self._tensors.items()}
-        if "tables" in held:
-            held["tables"] = held["tables"].split_with_sizes((16, 256))
-        return self._form(packed, **self._settings, **held)
+        """The whole quantised weight, given its packed bytes."""
+        tensors: dict[str, Any] = {name: _viewed(getattr(self, name), dtype) for name, dtype in self._tensors.items()}
+        if "tables" in tensors:
+            tensors["tables"] = tensors["tables"].split_with_sizes((16, 256))
+        return self._form(packed, **self._settings, **tensors)
 
 
 def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -221,7 +261,7 @@ class QuantizedLinear(HoldsScales, AdaptableLinear, nn.Linear):  # type: ignore[
 
 
 class StackScales(HoldsScales):
-    """For a stack of experts, whose own module has the bytes."""
+    """The scales of a quantised stack of experts. The experts' module holds the packed bytes."""
 
     def __init__(self, weight: Quantized, is_transposed: bool) -> None:
         super().__init__()

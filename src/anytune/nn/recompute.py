@@ -1,4 +1,4 @@
-"""What backward computes again instead of keeping. It changes time and memory, and never a result."""
+"""Activation checkpointing: what backward computes again instead of keeping. It never changes a result."""
 
 import itertools
 from collections.abc import Callable
@@ -12,20 +12,23 @@ from torch.utils.checkpoint import checkpoint
 
 from anytune.hardware.device import random_state, replaying_random_state
 from anytune.hardware.memory import Offloaded
+from anytune.internals import CHECKPOINT_FUNCTION_KEY
 
 R = TypeVar("R")
 
 
 @dataclass(frozen=True)
 class Recompute:
-    # The norms and the gated activation, which cost no matmul.
+    """How much a plan recomputes. Checkpoints store these fields by name."""
+
+    # Whether the norms and the gated activation, which cost no matmul, are computed again.
     cheap_ops: bool = True
-    # So many layers, from the first, keep only their MLP's input. It then runs in tiles of this many tokens.
+    # The first `mlps` layers keep only their MLP's input, and run that MLP in tiles of `tile` tokens.
     mlps: int = 0
     tile: int = 1024
-    # So many of those keep only the layer's input,
+    # The first `layers` of those keep only the input of the whole layer.
     layers: int = 0
-    # and keep it in the host's memory.
+    # Whether the layers' inputs are kept in the host's memory.
     offload: bool = False
 
     def describe(self, layer_count: int) -> str:
@@ -35,7 +38,7 @@ class Recompute:
         parts = [some(self.layers, "layers")] if self.layers else []
         parts += [f"{some(self.mlps, 'MLPs')} in tiles of {self.tile:,} tokens"] if self.mlps else []
         text = ", ".join(parts) or ("norms and activations" if self.cheap_ops else "nothing")
-        return text + ", with layers' inputs offloaded to the host" * self.offload
+        return f"{text}, with layers' inputs offloaded to the host" if self.offload else text
 
 
 def recomputed(run: Callable[[Tensor, bool], R], x: Tensor, offload: bool) -> R:
@@ -47,7 +50,7 @@ def recomputed(run: Callable[[Tensor, bool], R], x: Tensor, offload: bool) -> R:
 
 
 def _with_same_draws(run: Callable[..., R], device: torch.device) -> Callable[..., R]:
-    """`run`, whose later calls draw the random numbers of its first.
+    """Wrap `run` so that its later calls draw the same random numbers as its first.
 
     torch's checkpoint restores a device's generator only if its module has `_initialized`, which `torch.mps` lacks.
     """
@@ -75,6 +78,6 @@ class _CheckpointWithSameDraws:
 def replay_dropout(model: nn.Module, device: torch.device) -> None:
     """Have the layers that transformers checkpoints draw the same dropout masks when backward runs them again."""
     for module in model.modules():
-        if (own := vars(module).get("_gradient_checkpointing_func")) is not None:
+        if (own := vars(module).get(CHECKPOINT_FUNCTION_KEY)) is not None:
             own = own.checkpoint if isinstance(own, _CheckpointWithSameDraws) else own
-            vars(module)["_gradient_checkpointing_func"] = _CheckpointWithSameDraws(own, device)
+            vars(module)[CHECKPOINT_FUNCTION_KEY] = _CheckpointWithSameDraws(own, device)

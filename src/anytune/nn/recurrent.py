@@ -1,6 +1,6 @@
-"""The token mixers of hybrid layers, between their projections. No state passes from one row to the next.
+"""The fused recurrent blocks of hybrid models: gated convolutions and gated delta nets.
 
-Each keeps little more than its input for backward. Weights are in fp32.
+No state passes from one row to the next. Each op keeps little more than its input for backward. Weights are in fp32.
 """
 
 from collections.abc import Callable
@@ -26,14 +26,15 @@ from anytune.ops.short_conv import (
     taps_grad,
 )
 
-# From the input projections, side by side, to what the output projection reads. It runs in the given stretch.
+# From the input projections, side by side, to what the output projection reads. In fp16, its gradients
+# carry the given scale.
 Mix = Callable[[Tensor, GradScale], Tensor]
 
 
-def recurrent_block(x: Tensor, half: BlockWeights, mix: Mix, flat: FlatContext) -> Tensor:
-    inlet, output = half.joined(flat)
-    projected, skip = ApplyNormProjection.apply(x, inlet, flat.recompute.cheap_ops, *inlet.parameters)
-    return project_onto_stream(flat.kept(mix(projected, output.scale)), output, half.outlet, flat.kept(skip))
+def recurrent_block(x: Tensor, block: BlockWeights, mix: Mix, flat: FlatContext) -> Tensor:
+    norm_proj, output = block.joined(flat)
+    projected, skip = ApplyNormProjection.apply(x, norm_proj, flat.recompute.cheap_ops, *norm_proj.parameters)
+    return project_onto_stream(flat.kept(mix(projected, output.scale)), output, block.residual, flat.kept(skip))
 
 
 def _convolved(x: Tensor, taps: Tensor, bias: Tensor | None, layout: Layout, silu: bool) -> Tensor:
@@ -42,14 +43,14 @@ def _convolved(x: Tensor, taps: Tensor, bias: Tensor | None, layout: Layout, sil
 
 
 def _conv_backward(ctx: Any, x: Tensor, taps: Tensor, grad: Tensor, out: Tensor) -> tuple[Tensor | None, ...]:
-    """Writes the gradient of `x`, and returns those of the taps and the bias, which are a function's next inputs."""
+    """Write the gradient of `x` to `out`. Returns those of the taps and the bias: the function's inputs 1 and 2."""
     short_conv_backward(grad, taps, offsets := offsets_of(ctx.layout), out)
     of_taps = taps_grad(x, grad, offsets, len(taps)) if ctx.needs_input_grad[1] else None
     return of_taps, grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
 
 
 class GatedConv(Function):
-    """LFM2's: of three equal parts, the second times the convolution of the others' product."""
+    """LFM2's mixer. The input has three equal parts, and the output is `second * conv(first * third)`."""
 
     @staticmethod
     def forward(ctx: Any, projected: Tensor, taps: Tensor, bias: Tensor | None, layout: Layout) -> Tensor:
@@ -74,8 +75,10 @@ class GatedConv(Function):
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """The sizes and settings of a gated delta net."""
+
     heads: DeltaHeads
-    # Of the output's norm, whose gate is a SiLU or else a sigmoid.
+    # The epsilon of the output's norm, and whether that norm's gate is a SiLU instead of a sigmoid.
     eps: float
     silu: bool
 
@@ -86,7 +89,7 @@ class DeltaNet:
         return qkv, gate.unflatten(1, (-1, heads.value_dim)), b, a
 
     def ungrouped(self, projected: Tensor) -> Tensor:
-        """From two projections that each hold all that belongs to a key head, head after head."""
+        """Reorder two projections that are stored key head by key head into the order that `split` reads."""
         heads = self.heads
         wide, narrow = projected.split([heads.width + heads.values, 2 * heads.value_heads], dim=1)
         sizes = [heads.key_dim] * 2 + [heads.group * heads.value_dim] * 2

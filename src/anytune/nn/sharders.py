@@ -5,32 +5,42 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anytune.internals import (
+    CHECKPOINT_CHILD,
+    FSDP1_CHILD,
+    forward_pre_hooks_of,
+    fsdp2_device,
+    fsdp2_param_dtype,
+    is_flattened_by_fsdp1,
+    is_fsdp2_mixin,
+    own_children,
+    own_parameters,
+)
+
 # Hooks from these packages gather a module's weights around its call, and read no activations.
 SHARDING_PACKAGES = ("torch.distributed.fsdp.", "deepspeed.")
-_FSDP1, _CHECKPOINTED = "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
-# Under FSDP1, the parameter that holds all of a unit's weights.
-FLAT_PARAMETER = "_flat_param"
 # True on a module whose weights ZeRO-3 gathers for the call of the layer around it.
 GATHERED_BY_LAYER = "is_gathered_by_layer"
 
 
 def is_fsdp2_class(kind: type) -> bool:
     """`fully_shard` gives a module a subclass, whose bases are its own mixin and the class that the module had."""
-    return len(kind.__bases__) == 2 and hasattr(kind.__bases__[0], "_get_fsdp_state")
+    return len(kind.__bases__) == 2 and is_fsdp2_mixin(kind.__bases__[0])
 
 
 def own_class(module: object) -> Any:
+    """The class that the module had before FSDP2 gave it a subclass."""
     kind = type(module)
     return kind.__bases__[1] if is_fsdp2_class(kind) else kind
 
 
-def _wrapped_by(module: Any) -> nn.Module | None:
-    children = getattr(module, "_modules", {})
-    return children.get(_FSDP1, children.get(_CHECKPOINTED))
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    children = own_children(module)
+    return children.get(FSDP1_CHILD, children.get(CHECKPOINT_CHILD))
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """FSDP1's, or torch's for checkpointing. Each hands on any call, and any attribute that it lacks."""
+    """Whether this is FSDP1's wrapper, or torch's for checkpointing. Both pass on calls and unknown attributes."""
     return _wrapped_by(module) is not None
 
 
@@ -40,15 +50,15 @@ def unwrapped(module: Any) -> Any:
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in (_FSDP1, _CHECKPOINTED))
+    return ".".join(part for part in name.split(".") if part not in (FSDP1_CHILD, CHECKPOINT_CHILD))
 
 
 def is_fsdp1_unit(module: nn.Module) -> bool:
-    return _FSDP1 in module._modules
+    return FSDP1_CHILD in own_children(module)
 
 
 def is_engine(module: object) -> bool:
-    """DDP or DeepSpeed, which holds the model as its `module`."""
+    """Whether this is DDP's or DeepSpeed's wrapper, which holds the model as its `module`."""
     names = {f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__}
     return not names.isdisjoint(
         ("torch.nn.parallel.distributed.DistributedDataParallel", "deepspeed.runtime.engine.DeepSpeedEngine")
@@ -60,12 +70,12 @@ def comes_from(hook: object, packages: tuple[str, ...]) -> bool:
 
 
 def has_zero3_hooks(module: Any) -> bool:
-    """`deepspeed.initialize` adds them. `zero.Init` only partitions the weights."""
-    return any(comes_from(hook, ("deepspeed.runtime.zero.",)) for hook in module._forward_pre_hooks.values())
+    """Whether `deepspeed.initialize` has hooked the module for ZeRO-3. `zero.Init` only partitions the weights."""
+    return any(comes_from(hook, ("deepspeed.runtime.zero.",)) for hook in forward_pre_hooks_of(module))
 
 
 def is_partitioned(weight: Tensor) -> bool:
-    """By ZeRO-3."""
+    """Whether ZeRO-3 has partitioned this weight."""
     return hasattr(weight, "ds_id")
 
 
@@ -74,8 +84,8 @@ def is_dtensor(weight: Tensor) -> bool:
 
 
 def is_under_fsdp1(model: nn.Module) -> bool:
-    """The wrapper of the root may lie outside `model`, but it marks the parameters."""
-    return any(getattr(weight, "_fsdp_flattened", False) for weight in model.parameters())
+    """Whether FSDP1 manages any of the weights. Its root wrapper may lie outside `model`."""
+    return any(is_flattened_by_fsdp1(weight) for weight in model.parameters())
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -83,12 +93,13 @@ def is_sharded(model: nn.Module) -> bool:
     return has_shards or is_under_fsdp1(model) or any(is_fsdp2_class(type(x)) for x in model.modules())
 
 
-def weight_of(module: Any) -> Any:
-    """If it has one, for its dtype and device. Under ZeRO-3, `module.weight` would gather it for the whole pass."""
+def weight_of(module: nn.Module) -> Any:
+    """The module's weight or None, to read its dtype and device. Under ZeRO-3, `module.weight` would gather it."""
     module = unwrapped(module)
-    if (weight := module._parameters.get("weight")) is not None:
+    if (weight := own_parameters(module).get("weight")) is not None:
         return weight
-    return weight_of(module.base_layer) if "base_layer" in module._modules else getattr(module, "weight", None)
+    base_layer = own_children(module).get("base_layer")
+    return getattr(module, "weight", None) if base_layer is None else weight_of(base_layer)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -97,9 +108,9 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 def gathered_dtype(unit: Any) -> torch.dtype | None:
     """What FSDP casts a unit's weights to as it gathers them."""
-    return (unit.mixed_precision if is_fsdp1_unit(unit) else unit._get_fsdp_state()._mp_policy).param_dtype
+    return unit.mixed_precision.param_dtype if is_fsdp1_unit(unit) else fsdp2_param_dtype(unit)
 
 
 def gathering_device(unit: Any) -> torch.device:
     """Where FSDP gathers a unit's weights, whose shards may be offloaded."""
-    return unit.compute_device if is_fsdp1_unit(unit) else unit._get_fsdp_state()._device
+    return unit.compute_device if is_fsdp1_unit(unit) else fsdp2_device(unit)

@@ -1,4 +1,4 @@
-"""How a half of a layer reads the residual stream, and how its result joins it.
+"""How an attention or MLP block reads the residual stream, and how its result is added to it.
 
 Like `Joined`, each part lists the `parameters` that train, and its backward gives their gradients in that order.
 """
@@ -51,7 +51,7 @@ class Normed(Function):
 
 @dataclass(frozen=True)
 class NormProjection:
-    """`joined(norm(x))`."""
+    """The start of a block: `joined(norm(x))`."""
 
     norm: Norm | None
     joined: Joined
@@ -61,13 +61,14 @@ class NormProjection:
         return (self.norm.parameters if self.norm else []) + self.joined.parameters
 
     def forward(self, x: Tensor, keeps_normed: bool) -> tuple[Tensor, list[Tensor | None]]:
+        """The output, and the tensors that `backward` needs beside `x`."""
         out, saved = self.joined.forward(normed := self.norm(x) if self.norm else x)
         return out, [normed if keeps_normed and self.norm else None, *saved]
 
     def backward(
         self, x: Tensor, saved: Sequence[Any], grad: Tensor, skip: Tensor | None, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradient of `x` includes `skip`, which came round the half."""
+        """The gradients of `x` and of `parameters`. That of `x` includes `skip`, the residual connection's."""
         norm, (normed, *saved) = self.norm, saved
         if normed is None and self.joined.parameters:
             normed = norm(x) if norm else x
@@ -82,33 +83,33 @@ class NormProjection:
 
 
 class ApplyNormProjection(Function):
-    """Like `Normed`, it gives `x` again."""
+    """Gives the projection and, like `Normed`, `x` again."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, inlet: NormProjection, cheap_ops: bool, *parameters: Tensor
+        ctx: Any, x: Tensor, norm_proj: NormProjection, cheap_ops: bool, *parameters: Tensor
     ) -> tuple[Tensor, Tensor]:
-        projected, saved = inlet.forward(x, keeps_normed=not cheap_ops)
+        projected, saved = norm_proj.forward(x, keeps_normed=not cheap_ops)
         ctx.save_for_backward(x, *saved)
-        ctx.inlet = inlet
+        ctx.norm_proj = norm_proj
         return projected, x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, skip: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        x_grad, grads = ctx.inlet.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
+        x_grad, grads = ctx.norm_proj.backward(x, saved, grad, skip, ctx.needs_input_grad[0])
         return x_grad, None, None, *grads
 
 
 @dataclass(frozen=True)
 class ResidualAdd:
-    """`x + scale * dropout(norm(y))`, in the dtype of the stream `x`."""
+    """The end of a block: `x + scale * dropout(norm(y))`, in the dtype of the stream `x`."""
 
     norm: Norm | None = None
     scale: float = 1.0
     # The rate for this call: zero outside training.
     dropout: float = 0.0
-    # If not, `x` is left out, and the caller joins the result to the stream.
+    # If False, `x` is left out, and the caller adds the result to the stream.
     adds: bool = True
 
     @property
@@ -150,13 +151,13 @@ class ResidualAdd:
 
 class ApplyResidualAdd(Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, outlet: ResidualAdd, *parameters: Tensor) -> Tensor:
-        out, saved = outlet.forward(y, x)
+    def forward(ctx: Any, y: Tensor, x: Tensor, residual: ResidualAdd, *parameters: Tensor) -> Tensor:
+        out, saved = residual.forward(y, x)
         ctx.save_for_backward(*saved)
-        ctx.outlet = outlet
+        ctx.residual = residual
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        y_grad, grads = ctx.outlet.backward(ctx.saved_tensors, grad)
-        return y_grad, grad if ctx.outlet.adds else None, None, *grads
+        y_grad, grads = ctx.residual.backward(ctx.saved_tensors, grad)
+        return y_grad, grad if ctx.residual.adds else None, None, *grads

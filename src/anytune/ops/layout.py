@@ -18,7 +18,7 @@ class Layout:
     """Segments laid end to end, one for each row. A token sees the earlier tokens of its own row.
 
     A row may start with tokens of the row before it, and its segment then holds only the rest. What the first row
-    shares was computed earlier: those keys and values come first, before the segments' own.
+    shares is in a prefix KV cache: those keys and values come first, before the segments' own.
     """
 
     # Lengths stay on the host, so that no op waits for the device to learn a size.
@@ -45,7 +45,7 @@ class Layout:
 
     @property
     def held(self) -> int:
-        """How many keys come from earlier batches."""
+        """How many keys come from a prefix KV cache."""
         return self.shared[0] if self.shared else 0
 
     @functools.cached_property
@@ -58,7 +58,7 @@ class Layout:
 
     @functools.cached_property
     def spans(self) -> list[list[range]]:
-        """Where the keys of each row lie, in order. The last span is its segment."""
+        """For each row, the ranges of keys that it sees, in order. The last range is the row's own segment."""
         rows, end = [[range(self.held)]], self.held
         for length, wanted in zip(self.lengths, self.shared or itertools.repeat(0), strict=False):
             starts = itertools.accumulate(map(len, rows[-1]), initial=0)
@@ -73,13 +73,13 @@ class Layout:
 
     @functools.cached_property
     def key_index(self) -> Tensor:
-        """Gathers the keys of whole rows, end to end."""
+        """The indices that gather the keys of whole rows, end to end."""
         spans = itertools.chain.from_iterable(self.spans)
         return send(torch.cat([torch.arange(span.start, span.stop) for span in spans]), self.bounds.device)
 
     @functools.cached_property
     def key_bounds(self) -> Tensor:
-        """`bounds` for those gathered keys."""
+        """Like `bounds`, for the keys that `key_index` gathers."""
         return send(_bounds(self.row_lengths), self.bounds.device) if self.shared else self.bounds
 
 
@@ -107,6 +107,8 @@ def _bounds(lengths: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class FlatBatch:
+    """The tensors of one micro-batch."""
+
     input_ids: Tensor  # [tokens]
     layout: Layout
     # The positions that predict a trained token, and those tokens. A position where rows fork may come twice.
@@ -117,6 +119,6 @@ class FlatBatch:
 
 
 def even_slices(tokens: int, most: int) -> list[slice]:
-    """The fewest that hold at most `most` tokens each, and at least one."""
+    """The fewest slices of nearly equal size that hold at most `most` tokens each. There is always at least one."""
     count = max(-(-tokens // most), 1)
     return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]

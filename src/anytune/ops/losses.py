@@ -1,19 +1,31 @@
-"""Cross-entropy that overwrites the logits with their gradient."""
+"""Cross-entropy, and a model's head fused with it.
+
+The fused ops never hold more than a chunk of logits. `head_loss` computes each chunk's gradients while its logits
+exist, so backward only scales them. `head_logprobs` cannot know each label's weight then, and computes the logits again
+in backward.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.hardware.arena import empty
-from anytune.hardware.device import Device, describe
+from anytune.hardware.device import Device, describe, random_state, replaying_random_state
 from anytune.hardware.self_tests import Samples
 from anytune.ops.autograd import Function
 from anytune.ops.dispatch import with_kernel
 from anytune.ops.layout import even_slices
 from anytune.ops.projection import Joined
+
+# The head's weight is read twice per chunk; with fewer rows the matmuls wait on memory.
+_CPU_CHUNK_ROWS = 256
+_GPU_CHUNK_ROWS = 1024
+# Lifts small probabilities clear of fp16's underflow.
+_FP16_SCALE = 16.0
 
 
 def _examples(make: Samples, width: int) -> list[tuple[Any, ...]]:
@@ -41,7 +53,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, gr
 
 
 def rows_with_targets(labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The flattened positions that have a target, and those targets. A GPU kernel would not notice a bad one."""
+    """The flattened positions that have a label, and those labels. A GPU kernel would not notice one out of range."""
     if labels.is_floating_point():
         raise InputError(f"Labels are {labels.dtype}, but should be token ids.")
     labels = labels.flatten()
@@ -55,7 +67,7 @@ def rows_with_targets(labels: Tensor, vocabulary: int, ignore_index: int) -> tup
 
 
 class CrossEntropy(Function):
-    """The sum of the losses."""
+    """The summed cross-entropy of logits that the caller has made."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
@@ -67,14 +79,8 @@ class CrossEntropy(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets = ctx.saved_tensors
         # The caller's factor is applied before rounding, so that a loss scale can save small values.
-        cross_entropy_(wide := logits.to(torch.float32, copy=True), targets, 1.0, ctx.cap, 1.0)
-        return wide.mul_(grad).to(logits.dtype), None, None
-
-
-# MERGED from anytune.ops.losses: The head and the loss in one op, which never holds more than a chunk of logits. Each chunk's gradients are computed while its logits exist, so backward only scales them.
-# The head's weight is read twice per chunk; with fewer rows the matmuls wait on memory.
-_CPU_CHUNK_ROWS = 256
-_GPU_CHUNK_ROWS = 1024
+        cross_entropy_(upcast := logits.to(torch.float32, copy=True), targets, 1.0, ctx.cap, 1.0)
+        return upcast.mul_(grad).to(logits.dtype), None, None
 
 
 @dataclass(frozen=True)
@@ -89,18 +95,24 @@ class LogitTransform:
 
 
 def chunk_rows(device: Device) -> int:
+    """The most positions whose logits exist at once."""
     return _CPU_CHUNK_ROWS if device.is_cpu else _GPU_CHUNK_ROWS
+
+
+def fp16_head_scale(head: Joined) -> float:
+    """A factor for the logits' gradient where no loss scale is known. A head that trains sums over rows, so gets 1."""
+    return _FP16_SCALE if head.dtype == torch.float16 and not head.parameters else 1.0
 
 
 def head_loss(
     hidden: Tensor,
     head: Joined,
-    targets: Tensor,
+    labels: Tensor,
     transform: LogitTransform,
     loss_scale: float = 1.0,
     counts: Tensor | None = None,
 ) -> Tensor:
-    """The fp32 sum of the losses of `hidden` [positions, width], each of which has a target.
+    """The fp32 sum of the losses of `hidden` [positions, width], each of which has a label.
 
     With `counts`, each loss is counted that many times.
 
@@ -108,7 +120,7 @@ def head_loss(
     underflowing in fp16. Backward replaces that factor with the caller's, in fp32.
     """
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden, *head.parameters))
-    return _HeadLoss.apply(hidden, targets, counts, head, transform, loss_scale if trains else 0.0, *head.parameters)
+    return _HeadLoss.apply(hidden, labels, counts, head, transform, loss_scale if trains else 0.0, *head.parameters)
 
 
 class _HeadLoss(Function):
@@ -116,7 +128,7 @@ class _HeadLoss(Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        targets: Tensor,
+        labels: Tensor,
         counts: Tensor | None,
         head: Joined,
         transform: LogitTransform,
@@ -129,7 +141,7 @@ class _HeadLoss(Function):
         sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters] if grad_scale else []
         for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
             logits, saved = head.forward(hidden[rows], matrices)
-            losses = cross_entropy_(logits, targets[rows], transform.scale, transform.cap, grad_scale)
+            losses = cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
             total += (losses if counts is None else losses * counts[rows]).sum()
             if grad_scale:
                 if counts is not None and parameters:
@@ -152,3 +164,49 @@ class _HeadLoss(Function):
         if hidden_grad is not None:
             hidden_grad = empty(hidden_grad, hidden_grad.shape, torch.float32).copy_(hidden_grad).mul_(factor)
         return hidden_grad, None, None, None, None, None, *(total * factor for total in sums)
+
+
+def head_logprobs(hidden: Tensor, head: Joined, labels: Tensor, transform: LogitTransform) -> Tensor:
+    """The fp32 log-probability of each label, [positions], from `hidden` [positions, width]."""
+    return _HeadLogprobs.apply(hidden, labels, head, transform, *head.parameters)
+
+
+class _HeadLogprobs(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, labels: Tensor, head: Joined, transform: LogitTransform, *parameters: Tensor
+    ) -> Tensor:
+        # Saving the parameters makes autograd notice if they change before backward computes the logits again.
+        ctx.save_for_backward(hidden, labels, *parameters)
+        ctx.head, ctx.transform = head, transform
+        ctx.random = random_state(hidden.device) if head.has_dropout else None
+        matrices, losses = head.matrices(), hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
+            logits = head.forward(hidden[rows], matrices)[0]
+            losses[rows] = cross_entropy_(logits, labels[rows], transform.scale, transform.cap, 0.0)
+            del logits
+        return losses.neg_()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, labels, *parameters), head, transform = ctx.saved_tensors, ctx.head, ctx.transform
+        matrices, grad_scale = head.matrices(), fp16_head_scale(head)
+        # The weight of each position's cross-entropy. It is applied in fp32, since it may be far outside fp16's range.
+        weights = grad[:, None] / -grad_scale
+        if parameters:
+            # The head's own gradients sum over positions, so the logits' gradient must carry the relative weights.
+            largest = F.pad(weights.abs(), (0, 0, 0, 1), value=torch.finfo(torch.float32).tiny).amax()
+            relative, weights = weights / largest, largest.expand_as(weights)
+        hidden_grad = empty(hidden, hidden.shape, torch.float32) if ctx.needs_input_grad[0] else None
+        sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
+        with replaying_random_state(hidden.device, ctx.random):
+            for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
+                logits, saved = head.forward(hidden[rows], matrices)
+                cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
+                if parameters:
+                    logits.mul_(relative[rows])
+                x_grad, _ = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices, sums)
+                if hidden_grad is not None and x_grad is not None:
+                    torch.mul(x_grad, weights[rows], out=hidden_grad[rows])
+                del logits, saved
+        return hidden_grad, None, None, None, *(total.mul_(largest) for total in sums)

@@ -1,0 +1,122 @@
+"""`anytune.logprobs`: per-token log-probabilities, for a user's own objective."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anytune.data.batching import Limits, Packing
+from anytune.data.collating import lay_out
+from anytune.data.examples import IGNORED, Example
+from anytune.errors import InputError
+from anytune.model_types import CausalLM
+from anytune.models import own_layers
+from anytune.models.adapters.switch import WhichAdapter, using_adapter
+from anytune.models.fused.decoder import FlatDecoder
+from anytune.models.linears import compute_of
+from anytune.models.network import why_no_sharing
+from anytune.models.rotary import depends_on_length, forget_longer_rows
+from anytune.models.speed_up import transformers_model
+from anytune.nn.instances import evaluating, is_watched, running_device
+from anytune.nn.linear import LogprobRequest, requesting
+from anytune.nn.sharders import has_zero3_hooks, unwrapped
+from anytune.ops.layout import FlatBatch
+from anytune.ops.losses import LogitTransform
+
+Rows = Sequence[Sequence[int] | Tensor]
+
+
+def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAdapter) -> list[Tensor]:
+    """All rows go through one call of `wrapped`, so that DDP or a sharder around the model sees a usual pass."""
+    model = transformers_model(wrapped)
+    if "logit_transform" not in vars(model):
+        raise InputError(
+            "logprobs needs a causal language model from anytune.load, add_lora or speed_up, but got a plain "
+            f"{type(model).__name__}."
+        )
+    if adapter not in get_args(WhichAdapter):
+        raise InputError(f"adapter is {adapter!r}, but should be 'current', 'start' or 'none'.")
+    rows = _checked_rows(model, input_ids, labels)
+    if not rows:
+        return []
+    packing = _packing(model, max(map(len, rows)))
+    # As one unit, the rows make one micro-batch however many they are.
+    (batch,) = lay_out([tuple(rows)], packing, Limits(1), running_device(model.get_input_embeddings()))
+    parts = own_layers.single_rows(batch.tensors) if packing.kind == "single" else [batch.tensors]
+    with using_adapter(model, adapter):
+        values = torch.cat([_label_logprobs(wrapped, model, part, packing.kind == "flat") for part in parts])
+    return batch.by_row(values, rows)
+
+
+def _packing(model: CausalLM, longest_row: int) -> Packing:
+    decoder = model.get_decoder()
+    # Under ZeRO-3 all ranks decide together which layers run, so the rows must suit the model's own layers too.
+    if _takes_flat_rows(decoder) and not has_zero3_hooks(decoder):
+        return Packing("flat", not why_no_sharing(decoder, longest_row), depends_on_length(decoder.config, longest_row))
+    if "takes_padding" not in vars(model):
+        with evaluating(model):
+            vars(model)["takes_padding"] = not (compute_of(model).reference or own_layers.why_no_padding(model))
+    return Packing("padded" if vars(model)["takes_padding"] else "single")
+
+
+def _takes_flat_rows(decoder: object) -> bool:
+    return isinstance(decoder, FlatDecoder) and not decoder.why_not_flat(drops_padding=True)
+
+
+def _label_logprobs(wrapped: nn.Module, model: CausalLM, batch: FlatBatch, is_flat: bool) -> Tensor:
+    """The log-probability of each of the batch's labels. The head computes them where it can, and makes no logits."""
+    arguments: dict[str, Any]
+    if is_flat:
+        arguments, positions = {"input_ids": batch.input_ids[None], "use_cache": False}, batch.label_positions
+    else:
+        forget_longer_rows(model, batch.layout.longest)
+        arguments, positions = own_layers.padded_inputs(model, batch)
+    head, transform = unwrapped(model.get_output_embeddings()), vars(model)["logit_transform"]
+    # A hook on the head must see real logits.
+    is_fused = transform is not None and not is_watched(head)
+    shape = arguments["input_ids"].shape
+    request = LogprobRequest(head if is_fused else None, shape, positions, batch.labels, transform or LogitTransform())
+    request.layout = batch.layout if is_flat else None
+    with requesting(request):
+        logits = wrapped(**arguments, return_dict=True).logits
+    if request.result is not None:
+        return request.total_behind(logits)
+    logits = logits.flatten(0, 1).index_select(0, positions.to(logits.device))
+    return -F.cross_entropy(logits.float(), batch.labels.to(logits.device), reduction="none")
+
+
+def _checked_rows(model: CausalLM, input_ids: Rows, labels: Rows) -> list[Example]:
+    """A GPU kernel would not notice an id that is out of range."""
+    all_ids, all_labels = _as_lists("input_ids", input_ids), _as_lists("labels", labels)
+    if len(all_ids) != len(all_labels):
+        raise InputError(f"input_ids has {len(all_ids):,} rows, but labels has {len(all_labels):,}.")
+    embedded = model.get_input_embeddings().num_embeddings
+    predicted = getattr(model.get_output_embeddings(), "out_features", embedded)
+    rows = [Example(f"row {index}", *pair) for index, pair in enumerate(zip(all_ids, all_labels, strict=True))]
+    for index, row in enumerate(rows):
+        if not row.input_ids:
+            raise InputError(f"input_ids[{index}] is empty. Each row needs at least one token.")
+        if len(row.labels) != len(row):
+            raise InputError(
+                f"labels[{index}] has {len(row.labels):,} values, but input_ids[{index}] has {len(row):,}. Give each "
+                f"token a label, unshifted: its own id, or {IGNORED} to leave it out."
+            )
+        if outside := [token for token in row.input_ids if not 0 <= token < embedded]:
+            raise InputError(f"input_ids[{index}] has {outside[0]}, which is none of the {embedded:,} token ids.")
+        if outside := [label for label in row.labels if label != IGNORED and not 0 <= label < predicted]:
+            raise InputError(
+                f"labels[{index}] has {outside[0]}, which is neither {IGNORED} nor one of the {predicted:,} token ids."
+            )
+    return rows
+
+
+def _as_lists(name: str, rows: Any) -> list[list[int]]:
+    try:
+        return [list(map(operator.index, row.tolist() if isinstance(row, Tensor) else row)) for row in rows]
+    except TypeError as error:
+        raise InputError(
+            f"{name} should be a list of rows, each a list of integers or a 1-D tensor of them, but {error}."
+        ) from None

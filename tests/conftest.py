@@ -47,7 +47,14 @@ def device(pytestconfig):
 
 
 def forget_choices():
-    for cached in (dispatch._chosen, choice._chosen, delta_rule_for, matmul._is_own, describe, self_tests._identity):
+    for cached in (
+        dispatch._chosen,
+        choice._chosen,
+        delta_rule_for,
+        matmul._has_c_matmul,
+        describe,
+        self_tests._identity,
+    ):
         cached.cache_clear()
 
 

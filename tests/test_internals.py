@@ -29,7 +29,6 @@ IN_FILES = {
     "torch/nn/modules/module.py": (
         "_parameters _modules _apply _forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
     ),
-    "torch/distributed/distributed_c10d.py": "_get_default_store",
     "torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py": "_checkpoint_wrapped_module",
     "torch/distributed/fsdp/_common_utils.py": "_fsdp_wrapped_module _fsdp_flattened",
     "torch/distributed/fsdp/_flat_param.py": "_param_infos _shared_param_infos",

@@ -146,11 +146,6 @@ def fsdp2_device(unit: Any) -> torch.device:
     return unit._get_fsdp_state()._device
 
 
-def default_store() -> Any:
-    """The key-value store of the default process group, for which torch 2.11 has no public getter."""
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 # transformers
 
 

@@ -65,7 +65,7 @@ def test_bf16_is_refused_with_the_condition_although_torch_claims_it(monkeypatch
 @pytest.mark.parametrize(
     ("broken", "expected"), [([torch.bfloat16], "fp16"), ([torch.bfloat16, torch.float16], "fp32")]
 )
-def test_a_dtype_that_fails_its_trial_is_passed_over_or_refused(monkeypatch, capsys, broken, expected):
+def test_a_dtype_that_fails_its_self_test_is_passed_over_or_refused(monkeypatch, capsys, broken, expected):
     stand_ins.gpu(monkeypatch, "NVIDIA A100", (8, 0), arithmetic=lambda device, dtype: dtype not in broken)
     assert auto(choose_device()) == expected
     assert "bf16 is off: its results differ" in capsys.readouterr().err

@@ -1,15 +1,12 @@
-"""Each kernel against its plain form. Without a GPU, Triton's run under its interpreter."""
-
-import importlib
-import os
+"""Each kernel against its plain PyTorch form."""
 
 import pytest
 import torch
 
-from anytune.hardware.device import describe
-from anytune.hardware.self_tests import Samples
-from anytune.kernels import KernelUnavailableError, kernels_for
+from anytune.ops import dispatch
 from anytune.ops.activations import clamped_backward, clamped_forward, gated_backward, gated_forward
+from anytune.ops.delta_rule import DeltaHeads
+from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses, method_uses
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
 from anytune.ops.quantized import (
@@ -23,63 +20,23 @@ from anytune.ops.quantized import (
     sample_of_checkpoint,
 )
 from anytune.ops.rotation import rope_rotate
-from tests import tiny
+from tests.kernels.conftest import upcast
 
 pytestmark = pytest.mark.any_device
 
 # The last is wider than a Triton tile.
 WIDTHS = [1, 7, 64, 577, 4099]
-# A 16-bit result may be one step from the fp32 reference: the interpreter cuts bf16 off where a GPU rounds.
-RELATIVE = {torch.float32: 2e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-BACKENDS = [("triton", dtype) for dtype in RELATIVE] + [("cpu", torch.float32), ("cpu", torch.bfloat16)]
+LAYER = LayerShape(24, 40, 4, 2, 16, query_norm=16, delta=DeltaHeads(1, 2, 8, 8))
+# Dense inputs are what the tests of whole ops and models give.
+layouts = pytest.mark.parametrize("layout", [pytest.param("dense", marks=pytest.mark.full), "sliced", "transposed"])
 
 
-class Bench(Samples):
-    def __init__(self, package, device, dtype):
-        super().__init__(device, dtype)
-        self.kernels = importlib.import_module(f"anytune.kernels.{package}")
-
-    def laid_out(self, layout, *shape):
-        if layout == "sliced":
-            return self.normal(*(size + 3 for size in shape))[tuple(slice(1, size + 1) for size in shape)]
-        if layout == "transposed":
-            return self.normal(*shape[::-1]).permute(*range(len(shape))[::-1])
-        return self.normal(*shape)
-
-    def close(self, actual, expected):
-        floor = 2e-6 * expected.abs().max().item() + 1e-7
-        torch.testing.assert_close(actual.float(), expected, rtol=RELATIVE[actual.dtype], atol=floor)
-
-    def check(self, op, *args):
-        before = [widened(value) for value in args]
-        result = getattr(self.kernels, op.name)(*args)
-        assert result.dtype == self.dtype
-        self.close(result, op.plain(*before))
-        assert all(torch.equal(x.float(), y) for x, y in zip(args, before, strict=True) if torch.is_tensor(x))
-
-
-def widened(value):
-    return value.to(torch.float32, copy=True) if torch.is_tensor(value) else value
-
-
-@pytest.fixture(params=BACKENDS, ids=lambda x: f"{x[0]}-{str(x[1])[6:]}")
-def bench(request, device, several_threads):
-    package, dtype = request.param
-    if package == "triton" and device.type == "cpu":
-        if "TRITON_INTERPRET" not in os.environ:
-            pytest.skip("Triton compiles for this machine's GPU; run with --gpu")
-        pytest.importorskip("triton")
-    else:
-        device = device if package == "triton" else torch.device("cpu")
-        tiny.skip_unless_supported(device, dtype)
-        try:
-            kernels_for(describe(device), dtype)
-        except KernelUnavailableError as error:
-            pytest.skip(str(error))
-    return Bench(package, device, dtype)
-
-
-layouts = pytest.mark.parametrize("layout", ["dense", "sliced", "transposed"])
+@pytest.mark.parametrize("bench", [("triton", torch.bfloat16)], indirect=True, ids=str)
+@pytest.mark.parametrize("op", kernel_uses(LAYER, 101, DECODERS) | method_uses(), ids=lambda op: op.name)
+def test_each_triton_kernel_passes_its_self_test_in_bf16(bench, op, monkeypatch):
+    monkeypatch.setattr(dispatch, "kernels_for", lambda *_: bench.kernels)
+    sizes = kernel_uses(LAYER, 101, DECODERS).get(op, ())
+    assert dispatch._matches_plain(bench.device, bench.dtype, op.plain.__module__, op.name, sizes)
 
 
 @layouts
@@ -104,8 +61,8 @@ def test_a_norms_weight_and_its_offset_are_added_in_fp32(bench):
 def test_head_norm(bench, layout, heads, width):
     x, weight = bench.laid_out(layout, 3, heads, width), bench.normal(width)
     for op in (head_norm_forward, head_norm_backward_):
-        expected = widened(out := bench.laid_out(layout, 3, heads, width))
-        op.plain(widened(x), widened(weight), 1e-2, 1.0, expected)
+        expected = upcast(out := bench.laid_out(layout, 3, heads, width))
+        op.plain(upcast(x), upcast(weight), 1e-2, 1.0, expected)
         getattr(bench.kernels, op.name)(x, weight, 1e-2, 1.0, out)
         bench.close(out, expected)
 
@@ -131,8 +88,8 @@ def test_swiglu_and_geglu(bench, layout, width, gelu):
 def test_rope(bench, layout, inverse, heads, head_dim):
     x, out = bench.laid_out(layout, 3, heads, head_dim), bench.laid_out(layout, 3, heads, head_dim)
     cos, sin = bench.normal(3, head_dim // 2, 2, dtype=torch.float32).unbind(-1)
-    expected = widened(x)
-    rope_rotate.plain(widened(x), cos, sin, expected, inverse)
+    expected = upcast(x)
+    rope_rotate.plain(upcast(x), cos, sin, expected, inverse)
     for target in (out, x):
         bench.kernels.rope_rotate(x, cos, sin, target, inverse)
         bench.close(target, expected)
@@ -151,7 +108,7 @@ def test_rope_in_place_leaves_the_other_heads_and_values_alone(bench):
 def test_cross_entropy(bench, layout, width, scale, cap):
     logits = bench.laid_out(layout, 3, width).mul_(3)
     targets = torch.tensor([0, width - 1, width // 2], device=bench.device)
-    expected_grad = widened(logits)
+    expected_grad = upcast(logits)
     expected = cross_entropy_.plain(expected_grad, targets, scale, cap, 8.0)
 
     before = logits.clone()
@@ -207,10 +164,10 @@ def check_decode(bench, op, weight):
     arguments, shape = weight.kernel_arguments(), weight.shape
     expected = torch.empty(shape, device=bench.device)
     op.plain(expected, *arguments)
-    room = torch.full((expected.numel() + 64,), 7.0, dtype=bench.dtype, device=bench.device)
-    getattr(bench.kernels, op.name)(room[:-64].view(shape), *arguments)
-    bench.close(room[:-64].view(shape), expected)
-    assert (room[-64:] == 7).all()
+    buffer = torch.full((expected.numel() + 64,), 7.0, dtype=bench.dtype, device=bench.device)
+    getattr(bench.kernels, op.name)(buffer[:-64].view(shape), *arguments)
+    bench.close(buffer[:-64].view(shape), expected)
+    assert (buffer[-64:] == 7).all()
 
 
 def test_no_rows(bench):

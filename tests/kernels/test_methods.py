@@ -7,9 +7,8 @@ from anytune.ops import adamw8bit
 from anytune.ops.adamw8bit import adamw8bit_
 from anytune.ops.adapters import kept_by, masked
 from anytune.ops.dora import scale_columns, scale_columns_backward
-from tests.kernels import test_against_plain
+from tests.kernels.conftest import upcast
 
-bench, widened = test_against_plain.bench, test_against_plain.widened
 pytestmark = pytest.mark.any_device
 shapes = pytest.mark.parametrize(
     ("layout", "rows", "width"), [("dense", 1, 1), ("sliced", 35, 77), ("transposed", 3, 1030), ("dense", 17, 1030)]
@@ -21,7 +20,7 @@ def test_dropout(bench, layout, rows, width):
     x, key = bench.laid_out(layout, rows, width), (bench.integers(2**32, 2) - 2**31).int()
     assert torch.equal(bench.kernels.masked(x, key, 0.3, 1.0, 0.0, None), x * kept_by(key, rows, width, 0.3))
     onto = bench.normal(rows, width)
-    expected = masked.plain(widened(x), key, 0.9, 0.5, -1.0, widened(onto))
+    expected = masked.plain(upcast(x), key, 0.9, 0.5, -1.0, upcast(onto))
     bench.kernels.masked(x, key, 0.9, 0.5, -1.0, onto)
     bench.close(onto, expected)
 
@@ -32,7 +31,7 @@ def test_scaling_of_columns(bench, layout, rows, width):
     factors = bench.normal(2 * width, dtype=torch.float32)[::2]
     for bias in (None, bench.normal(width)):
         bench.check(scale_columns, x, factors, bias)
-    expected = scale_columns_backward.plain(widened(grad), widened(x), factors)
+    expected = scale_columns_backward.plain(upcast(grad), upcast(x), factors)
     for ours, exact in zip(bench.kernels.scale_columns_backward(grad, x, factors), expected, strict=True):
         bench.close(ours, exact)
 

@@ -44,12 +44,12 @@ def followed(table, count, mask, own, visited):
 def test_each_pair_that_is_seen_is_added_once_and_no_other(window):
     cuts = 0
     for layout in map(random_layout, range(40)):
-        sight, expected = Visibility.of(layout.spans, window), written_out(layout, window)
+        visibility, expected = Visibility.of(layout.spans, window), written_out(layout, window)
         queries, keys = np.arange(layout.tokens)[:, None], np.arange(expected.shape[1])
-        mask = (keys - layout.held <= queries) & (queries < sight.ends)
-        mask &= sight.depths[layout.held :, None] - sight.depths < (window or np.inf)
-        assert np.array_equal(followed(sight.by_query(8, 4), -(-len(queries) // 8), mask, 8, 4)[0], expected)
-        times, jobs = followed(sight.by_key(8, 4, SLOTS), -(-len(keys) // 8) + SLOTS, mask.T, 8, 4)
+        mask = (keys - layout.held <= queries) & (queries < visibility.ends)
+        mask &= visibility.depths[layout.held :, None] - visibility.depths < (window or np.inf)
+        assert np.array_equal(followed(visibility.by_query(8, 4), -(-len(queries) // 8), mask, 8, 4)[0], expected)
+        times, jobs = followed(visibility.by_key(8, 4, SLOTS), -(-len(keys) // 8) + SLOTS, mask.T, 8, 4)
         assert np.array_equal(times, expected.T)
         for tile, *_, slot, parts in jobs[jobs[:, -1] > 0]:
             assert sorted(jobs[jobs[:, 0] == tile, -2]) == list(range(slot, slot + parts)) and slot + parts <= SLOTS

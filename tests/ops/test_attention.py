@@ -1,5 +1,6 @@
 """Each attention back end against the textbook formula in fp64, and the choice among them."""
 
+import itertools
 import sys
 import types
 
@@ -23,7 +24,7 @@ CPU = torch.device("cpu")
 # Longer than the kernels' tiles, a single token, and a tile's edge.
 LENGTHS = (203, 1, 33, 96)
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
-# Rows as their tokens. The first 70 of each are held, and they go on to fork at many depths.
+# Rows as their tokens. The first 70 of each are in the prefix KV cache, and the rows fork at many depths.
 TREE = [
     [0] * 200 + [1] * 40,
     [0] * 200 + [2],
@@ -32,6 +33,11 @@ TREE = [
     [0] * 70 + [5] * 3,
 ]
 TREE_LAYOUT = {"lengths": (170, 1, 170, 9, 3), "shared": (70, 200, 101, 118, 70)}
+
+
+def grid(*axes, quick):
+    """Every combination of the axes. Those that are not in `quick` run only in the full tier."""
+    return [case if case in quick else pytest.param(*case, marks=pytest.mark.full) for case in itertools.product(*axes)]
 
 
 def check_tree(function, scoring, device=CPU, dtype=torch.float32, gradients=True, counts=(6, 2, 2)):
@@ -71,9 +77,16 @@ def check(function, scoring, device=CPU, dtype=torch.float32, shape=(6, 2, 16)):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("window", [None, 2, 150])
-@pytest.mark.parametrize("shape", [(4, 4, 64), (6, 2, 22), (3, 1, 136)], ids=str)
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "shape", "window"),
+    grid(
+        TOLERANCES,
+        [(4, 4, 64), (6, 2, 22), (3, 1, 136)],
+        [None, 2, 150],
+        quick=[(torch.float32, (6, 2, 22), None), (torch.float32, (3, 1, 136), 150), (torch.bfloat16, (4, 4, 64), 2)],
+    ),
+    ids=str,
+)
 @pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
 def test_output_and_gradients(device, function, dtype, shape, window, monkeypatch, several_threads):
     skip_unless_supported(device, dtype)
@@ -82,20 +95,20 @@ def test_output_and_gradients(device, function, dtype, shape, window, monkeypatc
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("window", [None, 2, 110])
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "window"), grid(TOLERANCES, [None, 2, 110], quick=[(torch.float32, 110), (torch.bfloat16, None)]), ids=str
+)
 @pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
-def test_shared_and_held_prefixes(device, function, dtype, window, monkeypatch, several_threads):
+def test_shared_and_cached_prefixes(device, function, dtype, window, monkeypatch, several_threads):
     skip_unless_supported(device, dtype)
     monkeypatch.setattr(plain, "_TILE", 64)
     check_tree(function, Scoring(0.2, window), device, dtype)
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("window", [None, 40])
-@pytest.mark.parametrize("cap", [1.5, 50.0])
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "window", "cap"), grid(TOLERANCES, [None, 40], [1.5, 50.0], quick=[(torch.float32, 40, 1.5)]), ids=str
+)
 def test_a_soft_cap(device, dtype, window, cap):
     skip_unless_supported(device, dtype)
     check(attend, Scoring(0.3, window, cap), device, dtype)
@@ -158,7 +171,7 @@ def test_sinks(device, function, dtype):
     assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in [(out, expected), *pairs])
 
 
-def test_the_c_kernel_passes_its_trial_with_a_soft_cap():
+def test_the_c_kernel_passes_its_self_test_with_a_soft_cap():
     if reason := why_no_kernels(describe(CPU), torch.float32):
         pytest.skip(reason)
     assert choose_attention(describe(CPU), Need(torch.float32, 16, True, True, True)).backend == "C"

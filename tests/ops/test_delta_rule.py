@@ -89,7 +89,7 @@ def test_not_even_nan_passes_from_one_row_to_another(rule, device):
         assert torch.equal(old[:71], new[:71]) and torch.equal(old[202:], new[202:]) and new[71:202].isnan().any()
 
 
-def test_the_trial_notices_state_that_crosses_rows(device, monkeypatch):
+def test_the_self_test_notices_state_that_crosses_rows(device, monkeypatch):
     def leaking(qkv, g, beta, heads, layout):
         return delta_rule.chunked_forward(qkv, g, beta, heads, Layout.of([layout.tokens], device))
 

@@ -168,7 +168,7 @@ def test_c_gives_the_same_bits_on_any_number_of_threads(several_threads):
     assert torch.equal(shared, results(grouped.CGroupedMatmul(ends)))
 
 
-def test_the_trial_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
+def test_the_self_test_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
     cpu, right = torch.device("cpu"), F.grouped_mm
     assert all(grouped._matches_loop(cpu, dtype, grouped.TorchGroupedMatmul) for dtype in TOLERANCE)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 SIZES = [1, 2, 5, 6, 15, 16, 17, 64, 97, 193, 577, 1153]
 
 
-@pytest.fixture(params=[None, 4, 16], ids=["own vectors", "4 lanes", "16 lanes"])
+@pytest.fixture(params=[None, *(pytest.param(x, marks=pytest.mark.full) for x in (4, 16))], ids=["own", "4", "16"])
 def lanes(request, monkeypatch):
     """The compiler splits or pads a vector that the CPU lacks, so other CPUs' tiles can run here."""
     if reason := why_no_kernels(describe(CPU), torch.float32):
@@ -44,8 +44,8 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
         stored = draw.choice([lambda x: x, torch.Tensor.bfloat16, nf4_quantize, int8_quantize, of_checkpoint])(exact)
         exact = stored if torch.is_tensor(stored) else stored.decode_into(torch.empty(exact.shape), reference=True)
         a = draw.choice([make.normal(m, k + 1)[:, 1:], make.normal(k, m).T, make.normal(1, 1).expand(m, k)])
-        room = make.normal(m + 1, n + 20)
-        before, out = room.clone(), room[:m, 2 : n + 2]
+        buffer = make.normal(m + 1, n + 20)
+        before, out = buffer.clone(), buffer[:m, 2 : n + 2]
         onto = draw.choice([None, out, make.normal(n)])
         rank = draw.choice([0, 1, 16, 64])
         low, up = make.normal(m, rank + 2)[:, 2:], draw.choice([make.normal(rank, n), make.normal(n, rank).T])
@@ -58,7 +58,7 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
         )
         assert (out - expected).abs().max() <= 1e-5 * max(expected.abs().max(), k**0.5), (m, n, k)
         before[:m, 2 : n + 2] = out
-        assert torch.equal(room, before)
+        assert torch.equal(buffer, before)
 
 
 def test_the_number_of_threads_changes_no_bit(several_threads):
@@ -87,8 +87,8 @@ def test_an_apple_gpu_never_multiplies_into_part_of_a_tensor(monkeypatch):
     monkeypatch.setattr(matmul, "describe", lambda device: named_device("apple-m2"))
     monkeypatch.setattr(torch, "addmm", addmm)
     make = Samples(CPU, torch.float32)
-    a, b, room = make.normal(4, 5), make.normal(5, 6), make.normal(9, 6)
-    for out in (room[5:], room[:6, :4].T):
+    a, b, buffer = make.normal(4, 5), make.normal(5, 6), make.normal(9, 6)
+    for out in (buffer[5:], buffer[:6, :4].T):
         expected = out + a @ b
         torch.testing.assert_close(multiply(out, a, b, out), expected)
 

@@ -27,7 +27,7 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
         if recipe.device != "auto":
             # A mistyped device must not cost the cached self-test results.
             find_device(recipe.device)
-        trials.forget_verdicts()
+        trials.forget_results()
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL_MODEL]

@@ -26,6 +26,7 @@ from anytune.hardware.host import cache_folder
 from anytune.hardware.memory import is_out_of_memory
 from anytune.notices import notify_once
 
+_CACHE_NAME = "trials"
 # The packages and environment variables that can change a result.
 _PACKAGES = ("triton", "triton-windows", "triton-rocm", "triton-xpu", "flash-attn")
 _VARIABLES = ("CC", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL")
@@ -90,7 +91,7 @@ def why_fails(title: str, test: Callable[..., bool], device: torch.device, *args
     not cached, and runs again at the next start.
     """
     key = hashlib.sha256(repr((test.__module__, test.__name__, args)).encode()).hexdigest()[:24]
-    file = cache_folder() / "trials" / _identity(device) / f"{key}.json"
+    file = cache_folder() / _CACHE_NAME / _identity(device) / f"{key}.json"
     try:
         failure = json.loads(file.read_bytes())["failure"]
         if failure and file not in _saved_by_this_process:
@@ -107,7 +108,7 @@ def why_fails(title: str, test: Callable[..., bool], device: torch.device, *args
 def forget_results() -> None:
     """Delete the cached results, so that every self-test runs again."""
     consulted.clear()
-    shutil.rmtree(cache_folder() / "trials", ignore_errors=True)
+    shutil.rmtree(cache_folder() / _CACHE_NAME, ignore_errors=True)
 
 
 def _attempt_in_child(test: Callable[..., bool], device: torch.device, *args: Any) -> SelfTestResult:

@@ -1,7 +1,7 @@
 """Matmuls into a given output, and weights in the form that those matmuls take.
 
-In fp32 on a CPU the matmul is our own C kernel, which reads bf16, NF4 and int8 weights as they are stored. Everywhere
-else it is torch's, and weights are first cast or decoded to the compute dtype.
+In fp32 on most CPUs the matmul is our own C kernel, which reads bf16, NF4 and int8 weights as they are stored.
+Elsewhere it is torch's, and weights are first cast or decoded to the compute dtype.
 """
 
 import functools
@@ -102,9 +102,9 @@ def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:
     """Whether `multiply` takes this weight with no copy in the compute dtype."""
     if isinstance(matrix, Tensor):
         is_plain = type(matrix) in _PLAIN_TYPES and matrix.is_cpu and 1 in matrix.stride()
-        return is_plain and matrix.dtype in STORED_DTYPES and _is_own(dtype)
+        return is_plain and matrix.dtype in STORED_DTYPES and _has_c_matmul(dtype)
     weight = matrix.weight if isinstance(matrix, Transposed) else matrix
-    return isinstance(weight, QuantizedWeight) and weight.packed.is_cpu and _is_own(dtype)
+    return isinstance(weight, QuantizedWeight) and weight.packed.is_cpu and _has_c_matmul(dtype)
 
 
 def _multiply_in_c(
@@ -138,7 +138,7 @@ def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
 
 
 @functools.cache
-def _is_own(dtype: torch.dtype) -> bool:
+def _has_c_matmul(dtype: torch.dtype) -> bool:
     """Whether our C kernel does the CPU's matmuls in this dtype."""
     choice = choose_matmul(describe(torch.device("cpu")), dtype)
     if choice.reason:
@@ -198,8 +198,8 @@ class DecodeBuffers:
     def decoded(self, weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
         key = dtype, weights[0].device, *(tuple(weight.shape) for weight in weights)
         sources = [_place(x if isinstance(x, Tensor) else x.packed) for x in weights]
-        buffer, held = self._buffers.pop(key, (None, None))
-        if buffer is None or held != sources:
+        buffer, contents = self._buffers.pop(key, (None, None))
+        if buffer is None or contents != sources:
             buffer = _decoded(weights, dtype, buffer)
         self._buffers[key] = buffer, sources
         return buffer

@@ -1,4 +1,4 @@
-"""The C quantiser gives the plain one's bytes."""
+"""The C quantiser for NF4 gives the same bytes as the plain one."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_a_weight_that_is_not_finite_stays_so(build, bad):
     assert not ours.decode_into(torch.empty(4, 64), reference=True).isfinite().any()
 
 
-def test_the_kernel_is_chosen_after_its_trial(build, capsys):
+def test_the_kernel_is_chosen_after_its_self_test(build, capsys):
     assert choose_quantizer(CPU, build) is not nf4_quantize
     assert not capsys.readouterr().err
 

@@ -1,3 +1,5 @@
+"""The statistics of the dropout masks."""
+
 import pytest
 import torch
 

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from anytune.ops import norms, short_conv
 from anytune.ops.layout import Layout
-from tests.kernels.test_against_plain import bench as bench
 
 pytestmark = pytest.mark.any_device
 

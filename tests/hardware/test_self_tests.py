@@ -14,7 +14,7 @@ pytestmark = pytest.mark.real_trials
 CPU = torch.device("cpu")
 
 
-def trial(device, outcome, log):
+def self_test(device, outcome, log):
     with open(log, "a", encoding="ascii") as file:  # noqa: PTH123
         print(os.getpid(), file=file)
     print("noise on stdout", flush=True)
@@ -31,35 +31,43 @@ def trial(device, outcome, log):
 @pytest.fixture
 def ask(tmp_path):
     def ask(outcome):
-        return self_tests.why_fails(outcome, trial, CPU, outcome, str(tmp_path / "log"))
+        return self_tests.why_fails(outcome, self_test, CPU, outcome, str(tmp_path / "log"))
 
     ask.processes = lambda: list(map(int, (tmp_path / "log").read_bytes().split()))
     return ask
 
 
-def test_each_verdict_is_reached_once_and_in_a_child(ask):
-    expected = {"pass": "", "abort": "LLVM ERROR: cannot select", "wrong": "results differ", "raise": "no such kernel"}
+# Each failure ends a child, and the next one takes seconds to start.
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.full)])
+def test_each_self_test_runs_once_and_in_a_child(ask, count):
+    reasons = {"pass": "", "abort": "LLVM ERROR: cannot select", "wrong": "results differ", "raise": "no such kernel"}
     for suffix in ("", "'anytune doctor' tests it again)"):
-        for outcome, reason in expected.items():
+        for outcome, reason in list(reasons.items())[:count]:
             failure = ask(outcome)
             assert reason in failure and failure.endswith(suffix) if reason else not failure
             assert ask(outcome) == failure
         # As in a later start.
         self_tests._saved_by_this_process.clear()
-    assert len(ask.processes()) == 4 and os.getpid() not in ask.processes()
+    assert len(ask.processes()) == count and os.getpid() not in ask.processes()
     assert ask.processes()[0] == ask.processes()[1]
 
 
-@pytest.mark.slow
-def test_a_failure_of_the_moment_is_not_kept(ask, monkeypatch):
+def test_a_lack_of_memory_is_not_cached(ask, monkeypatch):
+    monkeypatch.setattr(self_tests, "_attempt_in_child", self_tests.attempt)
     assert "out of memory" in ask("no memory")
-    child.call_in_child(trial, CPU, "pass", os.devnull)
+    assert not list(self_tests.cache_folder().rglob("*.json"))
+
+
+@pytest.mark.slow
+def test_a_self_test_that_hangs_is_ended_and_not_cached(ask, monkeypatch):
+    child.call_in_child(self_test, CPU, "pass", os.devnull)
     monkeypatch.setattr(child, "_SECONDS_FOR_A_CALL", 1)
     assert "ended the process" in ask("hang")
     assert not list(self_tests.cache_folder().rglob("*.json"))
 
 
-def test_a_damaged_verdict_or_another_version_means_a_new_trial(ask, monkeypatch):
+def test_a_damaged_result_or_another_version_means_a_new_self_test(ask, monkeypatch):
+    monkeypatch.setattr(self_tests, "_attempt_in_child", self_tests.attempt)
     ask("pass")
     next(self_tests.cache_folder().rglob("*.json")).write_bytes(b"{")
     ask("pass")
@@ -68,17 +76,18 @@ def test_a_damaged_verdict_or_another_version_means_a_new_trial(ask, monkeypatch
     assert not ask("pass") and len(ask.processes()) == 3
 
 
-def test_without_a_child_or_a_cache_trials_still_run(ask, monkeypatch, tmp_path, capsys):
+def test_without_a_child_or_a_cache_self_tests_still_run(ask, monkeypatch, tmp_path, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setattr(self_tests, "cache_folder", lambda: tmp_path / "file")
-    assert not ask("pass") and "self-tests run at each start" in capsys.readouterr().err
-    child.dismiss_child()
+    with monkeypatch.context() as patch:
+        patch.setattr(self_tests, "_attempt_in_child", self_tests.attempt)
+        assert not ask("pass") and "self-tests run at each start" in capsys.readouterr().err
     monkeypatch.setattr("sys.executable", str(tmp_path / "no python"))
     assert "results differ" in ask("wrong") and ask.processes()[-1] == os.getpid()
     assert "self-tests run in this process" in capsys.readouterr().err
 
 
-def test_a_trial_makes_its_card_the_current_one_before_it_touches_it(monkeypatch):
+def test_a_self_test_makes_its_card_the_current_one_before_it_touches_it(monkeypatch):
     calls = []
     monkeypatch.setattr("torch.accelerator.set_device_index", calls.append)
     monkeypatch.setattr("torch.empty", lambda *_, device: calls.append(str(device)))

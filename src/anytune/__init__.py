@@ -28,6 +28,7 @@ __all__ = [
     "export",
     "load",
     "load_adapter",
+    "logprobs",
     "save_adapter",
     "speed_up",
     "train",
@@ -184,3 +185,23 @@ def speed_up(model: _Model, precision: _Precision | None = None) -> _Model:
 
     fast.speed_up(fast.transformers_model(model), precision)
     return model
+
+
+def logprobs(
+    model: "torch.nn.Module",
+    input_ids: "Sequence[Sequence[int] | torch.Tensor]",
+    labels: "Sequence[Sequence[int] | torch.Tensor]",
+    *,
+    adapter: Literal["current", "start", "none"] = "current",
+) -> "list[torch.Tensor]":
+    """For each row, a differentiable fp32 tensor of the log-probabilities of its labelled tokens, in order.
+
+    `model` comes from `load`, `add_lora` or `speed_up`. Rows have no padding, and `labels` are unshifted, with -100
+    for each token to leave out. A prefix that rows share is computed once, and the logits are never all in memory.
+
+    `adapter="start"` uses the adapter as `add_lora` or `load_adapter` put it on, and `"none"` the bare base. Both
+    run without dropout or gradients, and so give a reference policy without a second model.
+    """
+    from anytune.toolkit.logprobs import logprobs as compute
+
+    return compute(model, input_ids, labels, adapter)

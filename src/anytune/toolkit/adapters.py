@@ -17,6 +17,7 @@ from anytune.internals import commit_hash, has_zero_master_copy, mark_as_adapted
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import MAGNITUDE, Lora, attach, attached_lora
 from anytune.models.adapters.methods import Method, check_loftq
+from anytune.models.adapters.switch import remember_start
 from anytune.models.linears import is_transposed, quantization_of
 from anytune.models.loading.source import ModelSource, find_model
 from anytune.models.loading.stored import checkpoint_reader
@@ -237,6 +238,7 @@ def _attach(model: CausalLM, lora: Lora, dropout: float) -> None:
     # Weights that the user has unfrozen beside an earlier adapter stay trainable.
     if not attached_lora(model).modules:
         model.requires_grad_(False)
+    remember_start(model, lora)
     trained = attach(model, lora, dropout).trained_tensors()
     for parameter in trained.values():
         parameter.requires_grad = True

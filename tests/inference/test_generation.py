@@ -11,6 +11,7 @@ from anytune.inference.generation import BatchGenerator, Prompt, generate
 from anytune.inference.trained_model import TrainedModel
 from anytune.models.linears import compute_of
 from tests import tiny
+from tests.tiers import tiered
 from tests.training.test_overflow import RARE, overflowing
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
@@ -35,14 +36,18 @@ def alone(network, replies, asked):
 
 @pytest.mark.parametrize(
     ("family", "config", "why_not"),
-    [
-        ("llama", {}, ""),
-        ("mistral", {"sliding_window": 7}, ""),
-        ("gemma2", {"sliding_window": 7}, ""),
-        ("gpt2", {}, ""),
-        ("llama", {"rope_parameters": DYNAMIC}, "RoPE"),
-        ("mamba", {}, "linear_attention"),
-    ],
+    tiered(
+        [
+            ("llama", {}, ""),
+            ("mistral", {"sliding_window": 7}, ""),
+            ("gemma2", {"sliding_window": 7}, ""),
+            ("gpt2", {}, ""),
+            ("llama", {"rope_parameters": DYNAMIC}, "RoPE"),
+            ("mamba", {}, "linear_attention"),
+        ],
+        quick=[1, 4],
+        slow=[3],
+    ),
 )
 def test_completions_are_those_of_each_row_alone(model_folder, family, config, why_not):
     network, replies = opened(model_folder(family, **config))
@@ -52,6 +57,7 @@ def test_completions_are_those_of_each_row_alone(model_folder, family, config, w
     assert dict(generator.completions(asked)) == alone(network, replies, asked)
 
 
+@pytest.mark.slow
 def test_rows_that_share_nothing_and_prompts_read_in_parts(model_folder, monkeypatch):
     monkeypatch.setattr(generation, "_TOKENS_IN_A_CALL", 20)
     monkeypatch.setattr(generation, "_ROWS_SORTED", 3)

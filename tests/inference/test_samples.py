@@ -1,3 +1,5 @@
+"""The report's samples: completions before and after training."""
+
 import pytest
 import torch
 
@@ -69,6 +71,7 @@ def test_a_text_is_continued_and_a_chat_trained_whole_is_answered(model_folder):
     assert (chat["kind"], chat["prompt"], chat["expected"]) == ("answer", "the ship", "ship at dawn")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:An output with one or more elements was resized")
 def test_an_adapted_head_that_grew_with_the_vocabulary_answers_before_and_after(recipe, tmp_path):
     keys = {"model": new_tokens.save_model(tmp_path / "model"), "targets": "lm_head,q_proj", "samples": 1}
@@ -76,7 +79,7 @@ def test_an_adapted_head_that_grew_with_the_vocabulary_answers_before_and_after(
     assert sample["before"] and sample["after"]
 
 
-def test_a_failure_is_told_and_keeps_the_weights_and_what_there_is(model_folder, capsys):
+def test_a_failure_is_noted_and_keeps_the_weights_and_what_there_is(model_folder, capsys):
     ended = Ended(model_folder())
     weights, head = ended.weights(), ended.network.model.lm_head
 
@@ -89,7 +92,7 @@ def test_a_failure_is_told_and_keeps_the_weights_and_what_there_is(model_folder,
     assert ended.weights() == weights and "ValueError: no such luck" in capsys.readouterr().err
 
 
-def test_answers_that_there_is_no_time_for_are_told_of(model_folder, capsys, monkeypatch):
+def test_answers_that_there_is_no_time_for_are_noted(model_folder, capsys, monkeypatch):
     # They then take several batches, whatever this process has held before.
     monkeypatch.setattr(samples, "_spare_bytes", lambda _: 0)
     ended = Ended(model_folder(), kernels="reference", system="cold " * 100)
@@ -104,6 +107,7 @@ def test_the_time_allowed(trained, allowed):
     assert samples.seconds_allowed(trained) == pytest.approx(allowed)
 
 
+@pytest.mark.full
 def test_a_prompt_too_long_for_the_memory_limit_is_left_out(model_folder, capsys):
     ended = Ended(model_folder(max_position_embeddings=512), system="cold " * 250)
     assert ended.samples(1, seconds=0) and ended.samples(1, seconds=0, limit=1) == []

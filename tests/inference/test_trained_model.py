@@ -11,6 +11,7 @@ from anytune import InputError
 from anytune.data.chat.named import with_preamble
 from anytune.inference import trained_model
 from tests import tiny
+from tests.tiers import tiered
 
 ROWS = [{"prompt": f"ship {number}", "completion": "sails north and gulls follow"} for number in range(12)]
 ALPACA = [{"instruction": row["prompt"], "output": "north"} for row in ROWS[:4]]
@@ -55,6 +56,7 @@ def test_eval_takes_the_held_out_split_unless_one_is_named(recipe, evaluate, tmp
     assert "was trained on 1 of these 5 rows" in result["notes"]
 
 
+@pytest.mark.full
 def test_trained_rows_are_known_whatever_the_flags_and_the_date(recipe, evaluate, tmp_path, monkeypatch):
     (template := tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + tiny.CHATML, encoding="ascii")
 
@@ -71,6 +73,7 @@ def test_trained_rows_are_known_whatever_the_flags_and_the_date(recipe, evaluate
     assert unseen["rows_trained_on"] == 0 and "trained on" not in unseen["notes"]
 
 
+@pytest.mark.slow
 def test_rows_that_eval_split_held_out_and_those_of_an_earlier_run(recipe, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     first = anytune.train(**recipe | {"data": data}, eval_split=0.25, save_every=1).path
@@ -79,6 +82,7 @@ def test_rows_that_eval_split_held_out_and_those_of_an_earlier_run(recipe, evalu
     assert [evaluate(name, data)["rows_trained_on"] for name in (first, checkpoint, second)] == [9, 9, 9]
 
 
+@pytest.mark.full
 def test_an_earlier_runs_rows_are_known_under_any_wording_and_never_said_to_be_none(recipe, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [*ROWS[:3], *(row | {"input": "at dawn"} for row in ALPACA)])
     first = anytune.train(**recipe | {"data": data}, alpaca_preamble=True).path
@@ -89,6 +93,7 @@ def test_an_earlier_runs_rows_are_known_under_any_wording_and_never_said_to_be_n
     assert "rows_trained_on" not in unknown and "are not at hand" in unknown["notes"]
 
 
+@pytest.mark.slow
 def test_a_run_without_digests_has_its_data_read_again(recipe, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     run = anytune.train(**recipe | {"data": data}, eval_split=0.25).path
@@ -101,7 +106,9 @@ def test_a_run_without_digests_has_its_data_read_again(recipe, evaluate, tmp_pat
     assert "rows_trained_on" not in unknown and "are not at hand" in unknown["notes"]
 
 
-@pytest.mark.parametrize("keys", [{}, {"max_length": 40}, {"max_length": 40, "long_text": "cut"}], ids=str)
+@pytest.mark.parametrize(
+    "keys", tiered([{}, {"max_length": 40}, {"max_length": 40, "long_text": "cut"}], quick=[1]), ids=str
+)
 def test_eval_cuts_rows_as_training_did(model_folder, recipe, evaluate, tmp_path, keys):
     text = " ".join(tiny.WORDS * 170)
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"prompt": "a", "completion": text}, {"text": text[:400]}])
@@ -120,6 +127,7 @@ def test_chat_has_the_system_prompt_that_the_rows_shared(recipe, prompt_in_chat,
     assert prompt_in_chat(run, system="Sing.").startswith("<|start|>system\nSing.<|end|>\n<|start|>user")
 
 
+@pytest.mark.full
 def test_an_empty_system_prompt_asks_with_none(recipe, prompt_in_chat, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     run = anytune.train(**recipe, system="Be brief.").path
@@ -131,6 +139,7 @@ def test_an_empty_system_prompt_asks_with_none(recipe, prompt_in_chat, evaluate,
     assert evaluate(run, data, system="")["loss"] == pytest.approx(without, abs=1e-5) != evaluate(run, data)["loss"]
 
 
+@pytest.mark.slow
 def test_an_empty_system_turn_that_was_trained_is_asked_with(recipe, prompt_in_chat):
     run = anytune.train(**recipe, system="", empty_system_turn=True).path
     assert prompt_in_chat(run).startswith("<|start|>system\n<|end|>")
@@ -139,13 +148,16 @@ def test_an_empty_system_turn_that_was_trained_is_asked_with(recipe, prompt_in_c
 
 @pytest.mark.parametrize(
     ("rows", "keys", "is_worded"),
-    [
-        (ALPACA, {}, True),
-        (ALPACA, {"alpaca_preamble": False}, False),
-        (ROWS, {}, False),
-        (ROWS, {"columns": "instruction=prompt,response=completion"}, True),
-        (ROWS, {"columns": "prompt=completion,response=prompt"}, False),
-    ],
+    tiered(
+        [
+            (ALPACA, {}, True),
+            (ALPACA, {"alpaca_preamble": False}, False),
+            (ROWS, {}, False),
+            (ROWS, {"columns": "instruction=prompt,response=completion"}, True),
+            (ROWS, {"columns": "prompt=completion,response=prompt"}, False),
+        ],
+        quick=[0],
+    ),
 )
 def test_chat_asks_with_alpacas_preamble_if_training_did(recipe, prompt_in_chat, tmp_path, rows, keys, is_worded):
     run = anytune.train(**recipe | {"data": rows, "alpaca_preamble": True} | keys).path
@@ -154,6 +166,7 @@ def test_chat_asks_with_alpacas_preamble_if_training_did(recipe, prompt_in_chat,
         assert f"user\n{with_preamble('gulls') if is_worded else 'gulls'}<|end|>" in prompt_in_chat(name)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_away_from_its_run_is_asked_as_it_was_trained(recipe, prompt_in_chat, evaluate, tmp_path):
     run = anytune.train(**recipe, system="Be brief.", chat_template="vicuna", max_length=60, save_every=1).path
     checkpoint = max((run / "checkpoints").iterdir())
@@ -163,6 +176,7 @@ def test_a_checkpoint_away_from_its_run_is_asked_as_it_was_trained(recipe, promp
     assert anytune.load(stray, device="cpu")[1].chat_template == anytune.load(run, device="cpu")[1].chat_template
 
 
+@pytest.mark.full
 def test_such_a_checkpoint_is_refused_if_only_its_run_knows_its_template(recipe, command, prompt_in_chat, tmp_path):
     first = anytune.train(**recipe, chat_template="vicuna").path
     run = anytune.train(**recipe | {"out": tmp_path / "second"}, init_adapter=first, save_every=1).path

@@ -16,8 +16,9 @@ from anytune.nn.recompute import Recompute
 from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import FlatBatch, Layout
 from anytune.planner.layer_memory import TokenCounts
-from tests.families import NEWER, quick_only_for
+from tests.families import NEWER
 from tests.parity.compare import prepare
+from tests.tiers import tiered
 from tests.toolkit.common import token_ids
 
 LEVELS = {
@@ -39,7 +40,7 @@ _WHERE_GIVEN = {
 
 
 class Counter(TorchDispatchMode):
-    """Of the storages that ops make while it is on."""
+    """Tracks the live and peak bytes of the storages that ops make while it is active."""
 
     def __init__(self):
         super().__init__()
@@ -70,7 +71,7 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     ids, ratios = token_ids(sum(LENGTHS)), {}
     tensors = FlatBatch(ids, Layout.of(LENGTHS, ids.device), torch.arange(len(ids)), ids)
     batch = CollatedBatch(MicroBatch(), tensors, len(ids), ())
-    # It makes the gradients, which are counted elsewhere, and runs the trials.
+    # The first pass makes the gradients, which are counted elsewhere, and runs the self-tests.
     run_passes(network, NextTokenLoss(), [batch])
     for level, recompute in LEVELS.items():
         with Counter() as counter:
@@ -81,17 +82,17 @@ def ratios_of(recipe, model_folder, name, changes=None, **keys):
     return ratios
 
 
-# Between them they have every kind of half.
-_UNLIKE = ("gpt_oss", "qwen3_next", "qwen4_moe", "lfm2", "gemma4", "gemma4 with experts")
+# Between them they have every kind of block.
+_UNLIKE = ("qwen3_next", "gemma4 with experts", "gpt_oss", "qwen4_moe", "lfm2", "gemma4")
 
 
-@pytest.mark.parametrize("name", quick_only_for("qwen3_next", among=[x for x in _UNLIKE if x in NEWER]))
+@pytest.mark.parametrize("name", tiered([x for x in _UNLIKE if x in NEWER], quick=[0], slow=[1]))
 def test_the_predicted_peak(recipe, model_folder, name):
     ratios = ratios_of(recipe, model_folder, name)
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -104,7 +105,7 @@ def test_the_predicted_peak_with_other_keys(recipe, model_folder, name, keys):
     assert all(0.95 <= ratio <= 1.15 for ratio in ratios.values()), ratios
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_predicted_peak_of_the_chunked_delta_rule(recipe, model_folder, monkeypatch):
     """Its estimate allows for rows that fill their last chunk less well than these."""
     monkeypatch.setattr("anytune.ops.delta_rule.why_no_kernels", lambda *_: "it is left out")
@@ -124,8 +125,7 @@ ON_A_GPU = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ON_A_GPU)
+@pytest.mark.parametrize("family", tiered(ON_A_GPU, slow=[0]))
 def test_on_a_simulated_gpu_a_step_never_waits_and_takes_what_was_predicted(monkeypatch, family):
     pytest.importorskip("triton")
     from tests.simulated_gpu import Sizes, simulated_gpu

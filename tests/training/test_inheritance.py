@@ -12,6 +12,7 @@ from anytune.runs.saved_recipe import read_run_recipe
 from anytune.runs.trained_recipe import read_system
 from tests import oracle, tiny
 from tests.resuming import outcome_of, record_of, stop_after
+from tests.tiers import tiered
 
 SYSTEM = "Sort the tickets."
 COLUMNS = {"prompt": "body", "response": "queue"}
@@ -69,6 +70,7 @@ def test_a_system_prompt_that_all_rows_share_is_the_runs_and_its_held_out_rows(r
     assert anytune.train(**keys, eval_data=held_out, share_system=False).eval_loss != asked_with_it
 
 
+@pytest.mark.full
 def test_a_run_whose_rows_differ_has_only_the_system_prompt_that_it_was_given(recipe):
     keys = recipe | {"data": with_system(tiny.chats(2)) + tiny.chats(2), "overwrite": True}
     assert read_system(anytune.train(**keys, system="Be brief.").path) == "Be brief."
@@ -77,7 +79,9 @@ def test_a_run_whose_rows_differ_has_only_the_system_prompt_that_it_was_given(re
     assert read_system(keys["out"]) is None
 
 
-@pytest.mark.parametrize("start", ["run", "checkpoint", "stray checkpoint", "export", "upload"])
+@pytest.mark.parametrize(
+    "start", tiered(["run", "checkpoint", "stray checkpoint", "export", "upload"], quick=[0], slow=[4])
+)
 def test_init_adapter_goes_on_with_the_very_model_that_its_run_ended_with(parent, child, tmp_path, start):
     folder = parent.path / "checkpoints/step-000003" if "checkpoint" in start else parent.path
     if start == "stray checkpoint":
@@ -108,6 +112,7 @@ def test_flags_say_otherwise(parent, child, tmp_path):
     assert bare == dict.fromkeys(BROUGHT) | {"model": str(model), "quantize": "none"}
 
 
+@pytest.mark.full
 def test_flags_turn_off_its_rope_scaling_and_its_system_prompt(parent, child, tmp_path):
     run = anytune.train(**child, init_adapter=parent, rope_scaling="none", system="")
     assert read_system(run.path) is None and "context" not in record_of(run.path)["plan"]
@@ -118,6 +123,7 @@ def test_flags_turn_off_its_rope_scaling_and_its_system_prompt(parent, child, tm
     assert again.eval_loss == run.eval_loss and first_eval_loss(run) != pytest.approx(parent.eval_loss, abs=1e-4)
 
 
+@pytest.mark.full
 def test_its_columns_serve_held_out_rows_that_alone_have_them(parent, child):
     child |= {"data": tiny.chats(4), "init_adapter": parent.path}
     stop_after(1, **child)
@@ -125,12 +131,15 @@ def test_its_columns_serve_held_out_rows_that_alone_have_them(parent, child):
     assert first_eval_loss(run) == pytest.approx(parent.eval_loss, abs=1e-5) and brought(run)["columns"] is None
 
 
-@pytest.mark.parametrize("rows", [tiny.chats(2), [{"prompt": "the ship", "completion": "sails", "body": ""}]])
+@pytest.mark.parametrize(
+    "rows", tiered([tiny.chats(2), [{"prompt": "the ship", "completion": "sails", "body": ""}]], quick=[1])
+)
 def test_its_columns_are_left_where_the_new_rows_lack_any(parent, child, rows):
     run = anytune.train(**child | {"data": rows, "eval_data": None}, init_adapter=parent)
     assert brought(run) == brought(parent) | {"columns": None}
 
 
+@pytest.mark.slow
 def test_a_run_that_inherited_resumes_without_its_start_and_its_recipe_repeats_it(parent, child, tmp_path):
     child |= {"init_adapter": shutil.copytree(parent.path, tmp_path / "start")}
     stop_after(1, **child)
@@ -142,6 +151,7 @@ def test_a_run_that_inherited_resumes_without_its_start_and_its_recipe_repeats_i
         anytune.train(**child, resume=True, quantize="none")
 
 
+@pytest.mark.slow
 def test_a_base_that_has_changed_is_not_taken_unasked(model_folder, child, tmp_path):
     model = shutil.copytree(model_folder(), tmp_path / "model")
     start = anytune.train(**child | {"out": tmp_path / "start"}, model=model, columns=COLUMNS)
@@ -152,6 +162,7 @@ def test_a_base_that_has_changed_is_not_taken_unasked(model_folder, child, tmp_p
     assert anytune.train(**child, init_adapter=start, overwrite=True, model=model).steps == 3
 
 
+@pytest.mark.slow
 def test_a_resume_passes_over_a_key_of_the_bases_config_that_changes_nothing(model_folder, child, tmp_path):
     child |= {"model": shutil.copytree(model_folder(), tmp_path / "model"), "columns": COLUMNS}
     stop_after(1, **child)
@@ -170,6 +181,7 @@ def test_a_plain_peft_folder_brings_its_base_or_says_why_not(model_folder, child
             anytune.train(**child, init_adapter=start, overwrite=True)
 
 
+@pytest.mark.full
 def test_a_full_fine_tune_given_as_the_model_brings_the_same_and_is_never_overwritten(model_folder, child, tmp_path):
     keys = {"system": SYSTEM, "columns": COLUMNS, "rope_scaling": "linear:2", "out": tmp_path / "full"}
     full = anytune.train(**child | keys, model=model_folder(), method="full")
@@ -185,6 +197,7 @@ def test_weights_that_the_adapter_lacks_are_not_left_untrained_in_silence(parent
         anytune.train(**child | key, init_adapter=parent)
 
 
+@pytest.mark.slow
 def test_a_model_folder_with_an_adapter_trains_from_both(model_folder, tmp_path, command):
     both = oracle.save_adapter(model_folder(), shutil.copytree(model_folder(), tmp_path / "both"))
     data = tiny.write_jsonl(tmp_path / "text.jsonl", [{"text": "the ship sails north"}])

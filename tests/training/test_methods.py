@@ -14,6 +14,7 @@ from tests import methods, new_tokens, oracle
 from tests.exports import cases
 from tests.parity.compare import LOSS_TOLERANCE, prepare
 from tests.resuming import outcome_of, record_of, stop_after
+from tests.tiers import tiered
 from tests.tiny import relative_error
 
 FULL = {"method": "full", "rank": 16, "alpha": 32, "lr": 1e-3}
@@ -25,7 +26,9 @@ def held_out_loss(model, recipe, tmp_path, /, **keys):
     return oracle.mean_loss(model, rows).item()
 
 
-@pytest.mark.parametrize("base", [methods.TIED, MIXTRAL, methods.GPT2], ids=["tied", "mixtral", "gpt2"])
+@pytest.mark.parametrize(
+    "base", tiered([methods.TIED, MIXTRAL, methods.GPT2], quick=[0]), ids=["tied", "mixtral", "gpt2"]
+)
 def test_a_full_run_is_a_transformers_model_in_its_bases_layout(recipe, model_folder, tmp_path, command, base):
     folder = model_folder(**base, dtype=torch.bfloat16)
     run = anytune.train(**recipe | FULL | {"model": folder}, eval_data=recipe["data"], train_on="last")
@@ -41,6 +44,7 @@ def test_a_full_run_is_a_transformers_model_in_its_bases_layout(recipe, model_fo
         assert abs(json.loads(result.out)["loss"] - run.eval_loss) <= LOSS_TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_full_run_is_exported_trained_on_and_replaced(recipe, tmp_path):
     keys = recipe | FULL
     run = anytune.train(**keys).path
@@ -60,14 +64,22 @@ def test_a_full_run_is_exported_trained_on_and_replaced(recipe, tmp_path):
 
 @pytest.mark.parametrize(
     "keys",
-    [
-        FULL | {"optimizer": "adamw8bit", "keep_best": True, "eval_split": 0.2, "chat_template": "chatml"},
-        {"method": "dora", "quantize": "nf4", "init": "loftq", "dropout": 0.2, "targets": "all-linear,embed_tokens"},
-        {"modules_to_save": "embed_tokens,lm_head,norm", "chat_template": "chatml", "rope_scaling": "yarn:2"},
-    ],
+    tiered(
+        [
+            FULL | {"optimizer": "adamw8bit", "keep_best": True, "eval_split": 0.2, "chat_template": "chatml"},
+            {
+                "method": "dora",
+                "quantize": "nf4",
+                "init": "loftq",
+                "dropout": 0.2,
+                "targets": "all-linear,embed_tokens",
+            },
+            {"modules_to_save": "embed_tokens,lm_head,norm", "chat_template": "chatml", "rope_scaling": "yarn:2"},
+        ],
+        slow=[0, 1],
+    ),
     ids=["full", "dora", "modules"],
 )
-@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits(recipe, model_folder, tmp_path, keys):
     base = model_folder(**methods.TIED, vocab_size=new_tokens.BASE)
     keys = recipe | {"model": base, "epochs": 2, "samples": 1} | keys
@@ -82,16 +94,18 @@ def test_a_resumed_run_has_the_same_bits(recipe, model_folder, tmp_path, keys):
 
 @pytest.mark.parametrize(
     ("base", "keys"),
-    [
-        (methods.TIED, FULL),
-        ({"family": "phi"}, FULL),
-        (methods.TIED, {"modules_to_save": methods.TABLES}),
-        ({"family": "phi"}, {"modules_to_save": ["lm_head"]}),
-        ({"family": "phi"}, {"bias": "all"}),
-    ],
+    tiered(
+        [
+            (methods.TIED, FULL),
+            ({"family": "phi"}, FULL),
+            (methods.TIED, {"modules_to_save": methods.TABLES}),
+            ({"family": "phi"}, {"modules_to_save": ["lm_head"]}),
+            ({"family": "phi"}, {"bias": "all"}),
+        ],
+        slow=[2],
+    ),
     ids=["full, tied", "full", "both tables", "the head", "the head's bias"],
 )
-@pytest.mark.slow
 def test_new_tokens_go_with_each_method(recipe, tmp_path, base, keys):
     folder = new_tokens.save_model(tmp_path / "model", **base)
     run = anytune.train(**recipe | keys | {"model": folder}, eval_data=recipe["data"])
@@ -130,9 +144,10 @@ def test_keys_that_a_method_cannot_use_are_named(recipe, command, model_folder):
     assert "does not use the recipe's rank, dropout" in told and "10 times above the usual 2e-05" in told
     plan = command("plan", model=model_folder(**methods.TIED), bias="all", modules_to_save="lm_head,o_proj")
     assert "bias 'all' trains nothing" in plan.err and "o_proj in modules_to_save will be fully trained" in plan.err
-    assert "lm_head, o_proj whole" in plan.out and "no longer tied" in plan.out
+    assert "lm_head, o_proj fully trained" in plan.out and "no longer tied" in plan.out
 
 
+@pytest.mark.slow
 def test_a_run_takes_its_rope_scaling_everywhere(recipe, model_folder, tmp_path, command, capsys):
     short, parameters = model_folder(max_position_embeddings=32), {"rope_theta": 10000.0, "rope_type": "linear"}
     twin = model_folder(max_position_embeddings=128, rope_parameters=parameters | {"factor": 4.0})
@@ -150,6 +165,7 @@ def test_a_run_takes_its_rope_scaling_everywhere(recipe, model_folder, tmp_path,
     assert "rope_scaling" in command("export", run.path, to="gguf-adapter", out=tmp_path / "gguf").err
 
 
+@pytest.mark.full
 def test_answers_before_training_are_the_bases(recipe, tmp_path):
     keys = recipe | {"samples": 1, "precision": "bf16", "lr": 0.05}
     runs = [anytune.train(**keys | extra | {"out": tmp_path / str(len(extra))}) for extra in ({}, FULL | {"lr": 0.05})]

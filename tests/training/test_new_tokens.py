@@ -19,6 +19,7 @@ from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from tests import new_tokens, oracle, tiny
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
 from tests.parity.compare import LOSS_TOLERANCE, prepare
+from tests.tiers import tiered
 from tests.tiny import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -40,16 +41,18 @@ def rows_of(prepared):
 
 @pytest.mark.parametrize(
     ("model", "targets"),
-    [
-        (TIED, "all-linear"),
-        ({"family": "phi"}, "all-linear"),
-        (TIED, "lm_head,q_proj"),
-        ({}, "lm_head,q_proj"),
-        ({"vocab_size": GROWN, "change": zero_rows}, "all-linear"),
-    ],
+    tiered(
+        [
+            (TIED, "all-linear"),
+            ({"family": "phi"}, "all-linear"),
+            (TIED, "lm_head,q_proj"),
+            ({}, "lm_head,q_proj"),
+            ({"vocab_size": GROWN, "change": zero_rows}, "all-linear"),
+        ],
+        slow=[0],
+    ),
     ids=["tied", "untied with a bias", "LoRA on a tied head", "LoRA on the head", "never trained"],
 )
-@pytest.mark.slow
 def test_a_run_loads_everywhere_with_the_same_logits(recipe, tmp_path, model, targets):
     folder, run = new_tokens.save_model(tmp_path / "model", **model), recipe["out"]
     result = anytune.train(**recipe | {"model": folder, "targets": targets, "eval_data": recipe["data"]})
@@ -77,6 +80,7 @@ def test_a_run_loads_everywhere_with_the_same_logits(recipe, tmp_path, model, ta
         assert relative_error(logits(loaded), logits(theirs)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_commands_read_the_rows_and_init_adapter_continues_them(recipe, tmp_path, command):
     folder, run = new_tokens.save_model(tmp_path / "model"), recipe["out"]
     first = anytune.train(**recipe | {"model": folder, "eval_data": recipe["data"]})
@@ -179,3 +183,24 @@ def test_rows_count_as_learning_and_must_be_finite(recipe, tmp_path):
     rows[0, 0] = torch.nan
     with pytest.raises(TrainingError, match="not finite"):
         check_learned(start, result)
+
+
+def test_on_a_simulated_gpu_rows_add_no_wait_and_no_gradient_of_a_whole_table():
+    pytest.importorskip("triton")
+    from tests.simulated_gpu import LLAMA_8B, simulated_gpu
+    from tests.training.test_gpu_path import rows_of as rows_of_lengths
+
+    sizes, rows, peaks, trained = replace(LLAMA_8B, layers=2), rows_of_lengths([300, 200]), [], []
+    for added in (0, 2):
+        with simulated_gpu("h100") as gpu:
+            sizing = gpu.sizing(sizes, rows)
+            last = len(sizing.meta_model.get_input_embeddings().weight) - 1 + added
+            sizing = replace(sizing, lora=with_room_for_new_tokens(sizing.meta_model, sizing.lora, frozenset({last})))
+            stepper = gpu.load(sizes, sizing)
+            # The step raises if the host waits for the device.
+            gpu.step(stepper, rows)
+            peaks.append(gpu.peak_bytes)
+            trained.append(len(stepper.parameters))
+    assert trained[1] > trained[0]
+    # A whole table is about 1 GiB.
+    assert peaks[1] - peaks[0] < 32 << 20

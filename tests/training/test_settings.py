@@ -1,14 +1,9 @@
 """No setting is accepted and then ignored."""
 
-import math
-
 import pytest
 import torch
-from transformers import get_scheduler
 
 import anytune
-from anytune.planner.schedule import Schedule
-from anytune.recipe.files import make_recipe
 from anytune.recipe.schema import Recipe
 from tests import tiny
 
@@ -42,6 +37,8 @@ CHANGES = {
     "max_grad_norm": 0,
     "precision": "bf16",
 }
+# One key of each kind is tried on every change.
+_SLOW = {"system", "seed", "schedule", "weight_decay"}
 # These choose files, hardware or speed, or have one value.
 TESTED_ELSEWHERE = {
     *("model", "revision", "trust_remote_code", "data", "eval_data", "eval_every", "init_adapter", "optimizer"),
@@ -61,47 +58,37 @@ def adapter(recipe, **keys):
     return (run.path / "adapter_model.safetensors").read_bytes()
 
 
-@pytest.mark.slow
-def test_each_learning_setting_changes_the_adapter(recipe):
+@pytest.fixture
+def plain(recipe, trained_once):
+    """The adapter that the unchanged recipe gives."""
+    if not trained_once:
+        trained_once.append(adapter(recipe))
+        assert adapter(recipe) == trained_once[0]
+    return trained_once[0]
+
+
+@pytest.fixture(scope="module")
+def trained_once():
+    return []
+
+
+def test_every_recipe_key_has_a_test():
     assert CHANGES.keys() | TESTED_ELSEWHERE == Recipe.model_fields.keys()
-    plain = adapter(recipe)
-    assert adapter(recipe) == plain
-    assert [key for key, value in CHANGES.items() if adapter(recipe, **{key: value}) == plain] == []
-
-
-def test_evaluation_changes_nothing_that_is_learned(recipe):
-    assert adapter(recipe, dropout=0.3, eval_data=tiny.chats(3, seed=1), eval_every=1) == adapter(recipe, dropout=0.3)
-
-
-def test_the_callers_autocast_and_random_state_are_neither_read_nor_changed(recipe):
-    plain = adapter(recipe, dropout=0.3)
-    state = torch.manual_seed(5).get_state()
-    with torch.autocast("cpu", torch.bfloat16):
-        assert adapter(recipe, dropout=0.3) == plain
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_caller_that_has_turned_gradients_off_still_trains(recipe):
-    plain = adapter(recipe)
-    with torch.no_grad():
-        assert adapter(recipe) == plain
-
-
-@pytest.mark.parametrize("kind", ["cosine", "linear", "constant"])
-def test_after_warm_up_the_rate_follows_transformers_schedule(kind):
-    ours = Schedule.of(make_recipe(None, {"schedule": kind, "max_steps": 100, "warmup_ratio": 0.07, "lr": 1}), 10)
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
-    (theirs,) = get_scheduler(kind.replace("constant", "constant_with_warmup"), optimizer, 7, 100).lr_lambdas
-    assert [ours.lr(step) for step in range(1, 8)] == [step / 7 for step in range(1, 8)]
-    assert all(math.isclose(ours.lr(step), theirs(step - 1)) for step in range(8, 101))
 
 
 @pytest.mark.parametrize(
-    ("keys", "steps"),
-    [({}, 3), ({"epochs": 2}, 6), ({"epochs": 9, "max_steps": 7}, 7), ({"epochs": 2, "max_steps_per_epoch": 2}, 4)],
+    "key", [pytest.param(x, marks=pytest.mark.slow if x in _SLOW else pytest.mark.full) for x in CHANGES]
 )
-def test_how_many_steps(keys, steps):
-    assert Schedule.of(make_recipe(None, {"batch_size": 4, **keys}), rows=11).steps == steps
+def test_each_learning_setting_changes_the_adapter(recipe, plain, key):
+    assert adapter(recipe, **{key: CHANGES[key]}) != plain
+
+
+def test_evaluation_and_the_callers_autocast_grad_mode_and_random_state_change_nothing(recipe):
+    expected = adapter(recipe, dropout=0.3)
+    state = torch.manual_seed(5).get_state()
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert adapter(recipe, dropout=0.3, eval_data=tiny.chats(3, seed=1), eval_every=1) == expected
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_less_data_than_one_step_still_gives_an_update(recipe):

@@ -30,9 +30,9 @@ from anytune.internals import attention_implementation
 from anytune.kernels import why_no_kernels
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
-from anytune.models.families import is_recurrent, known_family, why_not_fused
+from anytune.models.families import why_not_fused
 from anytune.models.loading.storage import Storage
-from anytune.models.network import Network
+from anytune.models.network import Network, why_no_sharing
 from anytune.models.overflow import has_large_stream
 from anytune.models.rotary import depends_on_length
 from anytune.models.vocabulary import large_tables
@@ -90,11 +90,7 @@ class Sizing:
             return "share_prefix is off"
         if not flat:
             return "only the fused layers share prefixes"
-        if is_recurrent(decoder := self.meta_model.get_decoder()):
-            return "its recurrent layers start each row from an empty state"
-        if known_family(decoder).picks_keys:
-            return "its sparse attention takes whole rows"
-        return "its RoPE depends on a row's length" if self._depends_on_length(self.longest_row) else ""
+        return why_no_sharing(self.meta_model.get_decoder(), self.longest_row)
 
     def planner(self, network: Network | None = None) -> "Planner":
         """The planner for the code that the loaded `network` runs, or without one, that the config suggests."""

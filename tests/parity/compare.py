@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 from anytune.data.batching import Limits
@@ -12,6 +13,17 @@ from tests.tiny import relative_error
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
+SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def tiered(cases, quick=(), slow=None):
+    """The cases as a test's parameters. Those that are not `quick` are `slow`, or `full` if `slow` names others."""
+    assert {*quick, *(slow or ())} <= set(cases)
+
+    def marks(case):
+        return [] if case in quick else [pytest.mark.slow if slow is None or case in slow else pytest.mark.full]
+
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=marks(case)) for case in cases]
 
 
 @dataclass
@@ -64,3 +76,26 @@ def assert_learns_alike(ours, theirs):
         for name, grad in found.items():
             expected[name].grad.copy_(grad)
         optimizer.step()
+
+
+def row_logprobs(model, rows):
+    """From the logits of each row alone, the log-probabilities of its labels."""
+    found = []
+    for row in rows:
+        # Dynamic RoPE remembers the longest row that it has seen; a short row makes it forget.
+        if "dynamic" in str(getattr(model.config, "rope_parameters", "")):
+            model(input_ids=torch.tensor([[0]]))
+        logits = model(input_ids=torch.tensor([row.input_ids])).logits[0, :-1].float()
+        labels = torch.tensor(row.labels[1:], dtype=torch.int64)
+        found.append(logits.log_softmax(dim=1)[labels != -100].gather(1, labels[labels != -100, None])[:, 0])
+    return found
+
+
+def assert_same_logprobs(found, expected):
+    torch.testing.assert_close([row.cpu() for row in found], [row.cpu() for row in expected], atol=1e-4, rtol=0)
+
+
+def weighted_sum(rows):
+    """Each value has its own weight, of either sign, so a gradient that reaches the wrong token shows."""
+    values = torch.cat(rows)
+    return values @ torch.randn(len(values), generator=torch.Generator().manual_seed(0)).to(values.device)

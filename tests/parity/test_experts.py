@@ -1,5 +1,6 @@
 """Mixtures of experts against transformers + PEFT, with adapters going both ways."""
 
+import itertools
 import json
 
 import pytest
@@ -17,13 +18,12 @@ from anytune.ops.layout import FlatBatch, Layout
 from tests import families, mixtures, multimodal, oracle, tiny
 from tests.exports import cases, gguf_cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import assert_learns_alike, prepare, tiered
 from tests.quantized import save_int8_twin
 from tests.tiny import relative_error
 from tests.training.test_resume import assert_resumes_to_the_same_bits
 
 pytestmark = pytest.mark.any_device
-slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -45,12 +45,18 @@ def load(name, device, **keys):
 
 @pytest.mark.parametrize(
     ("name", "quantize"),
-    [
-        ("qwen3_moe", "none"),
-        ("gpt_oss", "nf4"),
-        *(pytest.param(*x, marks=slow) for x in [("mixtral", "nf4"), ("gpt_oss", "none"), ("qwen2_moe", "none")]),
-        pytest.param("gpt_oss", "int8", marks=slow),
-    ],
+    tiered(
+        [
+            ("qwen3_moe", "none"),
+            ("gpt_oss", "nf4"),
+            ("mixtral", "nf4"),
+            ("gpt_oss", "none"),
+            ("qwen2_moe", "none"),
+            ("gpt_oss", "int8"),
+        ],
+        quick=[("gpt_oss", "nf4")],
+        slow=[("qwen3_moe", "none"), ("qwen2_moe", "none")],
+    ),
 )
 def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_code, name, quantize):
     base = model_folder(**MODELS[name])
@@ -61,7 +67,7 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_
     assert ours.plan["experts"].value.startswith("sorted by expert") and not own_code
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("gpt_oss", marks=slow)])
+@pytest.mark.parametrize("name", tiered(["qwen3_moe", "gpt_oss"], quick=["qwen3_moe"], slow=[]))
 def test_changing_one_row_never_changes_anothers_loss(model_folder, tmp_path, device, name):
     """The new row has one token throughout, so it crowds a few experts and moves every other row in their order."""
     model = load(model_folder(**MODELS[name]), device, quantize="nf4")
@@ -86,10 +92,10 @@ def with_moved_adapter(model, folder, targets):
     return folder
 
 
-@slow
 @pytest.mark.parametrize(
     ("name", "router"), [("qwen3_next", "gate"), ("lfm2_moe", "gate"), ("gemma4 with experts", "router.proj")]
 )
+@pytest.mark.full
 def test_other_families_adapters_learn_in_peft_as_here(recipe, model_folder, tmp_path, device, own_code, name, router):
     base = model_folder(**families.NEWER[name])
     adapter = with_moved_adapter(load(base, device), tmp_path / "adapter", f"all-linear,experts,{router}")
@@ -98,7 +104,7 @@ def test_other_families_adapters_learn_in_peft_as_here(recipe, model_folder, tmp
     assert ours.plan["layers"].value == "fused" and not own_code
 
 
-@slow
+@pytest.mark.full
 def test_experts_beside_a_tower_go_to_peft_and_into_a_merge(tmp_path, device):
     base = multimodal.save("qwen3_5_moe", tmp_path / "base")
     adapter = with_moved_adapter(model := load(base, device), tmp_path / "adapter", "all-linear,experts,gate")
@@ -108,7 +114,7 @@ def test_experts_beside_a_tower_go_to_peft_and_into_a_merge(tmp_path, device):
         assert relative_error(logits(other, multimodal.IDS), logits(model, multimodal.IDS)) < 1e-5
 
 
-@slow
+@pytest.mark.slow
 def test_the_reference_learns_alike_through_the_experts_own_code(recipe, model_folder, tmp_path, own_code):
     base = model_folder(**MODELS["gpt_oss"])
     adapter = mixtures.adapter("gpt_oss", base, tmp_path / "adapter")
@@ -120,10 +126,10 @@ def test_the_reference_learns_alike_through_the_experts_own_code(recipe, model_f
 @pytest.mark.parametrize(
     ("name", "targets", "quantize"),
     [
-        ("qwen3_moe", "all-linear,experts,gate", "nf4"),
-        pytest.param("gpt_oss", "all-linear,experts,router", "none", marks=slow),
-        pytest.param("mixtral", "experts.down_proj", "none", marks=slow),
-        pytest.param("qwen2_moe", "all-linear", "nf4", marks=slow),
+        pytest.param("qwen3_moe", "all-linear,experts,gate", "nf4", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "all-linear,experts,router", "none", marks=pytest.mark.full),
+        pytest.param("mixtral", "experts.down_proj", "none", marks=pytest.mark.full),
+        pytest.param("qwen2_moe", "all-linear", "nf4", marks=pytest.mark.full),
     ],
 )
 def test_peft_and_the_exports_give_a_runs_logits(
@@ -148,7 +154,7 @@ def test_peft_and_the_exports_give_a_runs_logits(
     assert relative_error(logits(loaded_by_peft(base, portable, nf4)), ours) < 1e-5
 
 
-@slow
+@pytest.mark.slow
 def test_gguf_takes_adapted_experts_only_merged(tmp_path):
     base = gguf_cases.save_model(tmp_path / "base", **gguf_cases.FAMILIES["mixtral"])
     adapter = mixtures.adapter("mixtral", base, tmp_path / "adapter")
@@ -158,7 +164,7 @@ def test_gguf_takes_adapted_experts_only_merged(tmp_path):
         cases.export(adapter, to="gguf-adapter", out=tmp_path / "refused")
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("name", tiered(["qwen3_moe", "mixtral", "qwen2_moe"], quick=["qwen3_moe"], slow=["mixtral"]))
 def test_all_linear_leaves_experts_and_routers_alone_here_and_in_peft(model_folder, tmp_path, device, name):
     base = model_folder(**MODELS[name])
     anytune.save_adapter(model := anytune.add_lora(load(base, device), rank=2), tmp_path)
@@ -168,7 +174,7 @@ def test_all_linear_leaves_experts_and_routers_alone_here_and_in_peft(model_fold
     assert any(".mlp." in key for key in trained) == (name != "mixtral")
 
 
-@pytest.mark.parametrize("name", ["mixtral", pytest.param("gpt_oss", marks=slow)])
+@pytest.mark.parametrize("name", tiered(["mixtral", "gpt_oss"], quick=["mixtral"], slow=[]))
 def test_an_adapter_of_pefts_is_saved_again_as_it_was(model_folder, tmp_path, device, name):
     base = model_folder(**MODELS[name])
     adapter = mixtures.adapter(name, base, tmp_path / "adapter")
@@ -243,15 +249,16 @@ def test_nf4_experts_take_under_three_tenths_of_bf16(model_folder, device, name)
     assert 0.25 < held / in_bf16 < 0.3
 
 
-@slow
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_bits(recipe, model_folder):
     keys = {"model": model_folder(**MODELS["qwen3_moe"]), "targets": "q_proj,experts,gate", "quantize": "nf4"}
     assert_resumes_to_the_same_bits(recipe | keys | {"epochs": 2, "dropout": 0.1}, stops=(2,))
 
 
-@slow
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    tiered(list(itertools.product(["qwen3_moe", "gpt_oss"], ["bf16", "fp16"])), slow=[("gpt_oss", "fp16")]),
+)
 def test_16_bits_stay_near(model_folder, tmp_path, device, name, precision):
     """Every token has every expert, since rounding may change a choice among them."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float16

@@ -1,4 +1,4 @@
-"""Each family through the fused halves, against transformers + PEFT running each row alone."""
+"""Each family through the fused blocks, against transformers + PEFT running each row alone."""
 
 import random
 
@@ -18,8 +18,8 @@ from anytune.nn.instances import class_name
 from anytune.nn.stream import Norm
 from tests import oracle, tiny
 from tests.exports import gguf_cases
-from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope, quick_only_for
-from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
+from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope
+from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, tiered
 from tests.parity.test_same_gradients import (
     LEVELS,
     SOME,
@@ -48,7 +48,7 @@ def test_every_described_family_is_tested_here_and_in_llama_cpp():
     assert in_llama_cpp == set(gguf_families.FAMILIES)
 
 
-@pytest.mark.parametrize("name", quick_only_for("llama", "qwen3", "gemma2", "gemma3", "phi4", "granite", "olmo2"))
+@pytest.mark.parametrize("name", tiered(FUSED, quick=["llama", "gemma3"]))
 def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path)
     assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"
@@ -58,7 +58,7 @@ def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, m
     assert own_calls == []
 
 
-@pytest.mark.parametrize("name", quick_only_for("gemma3 with vision", "phi3"))
+@pytest.mark.parametrize("name", tiered(FUSED, slow=["gemma3 with vision", "phi3"]))
 def test_peft_reads_the_adapter_of_a_run(recipe, model_folder, name):
     """The other direction starts each test above."""
     folder, ids = model_folder(**FUSED[name]), token_ids(1, 20)
@@ -72,6 +72,7 @@ def test_peft_reads_the_adapter_of_a_run(recipe, model_folder, name):
     assert own_calls == []
 
 
+@pytest.mark.slow
 def test_long_rope_is_chosen_for_each_row(recipe, model_folder, tmp_path):
     ours, theirs = fused_pair(recipe, model_folder(**long_rope(32)), tmp_path)
     assert {len(row) > 32 for row in ours.steps[0]} == {True, False}
@@ -79,7 +80,7 @@ def test_long_rope_is_chosen_for_each_row(recipe, model_folder, tmp_path):
     assert ours.plan["sharing"].reason == "its RoPE depends on a row's length"
 
 
-@pytest.mark.parametrize(("kind", "context"), [("dynamic", 32), ("yarn", 256)])
+@pytest.mark.parametrize(("kind", "context"), tiered([("dynamic", 32), ("yarn", 256)], slow=[("dynamic", 32)]))
 def test_each_type_of_layer_follows_its_own_rope(recipe, model_folder, tmp_path, kind, context):
     config = FUSED["gemma3"]
     scaled = {"rope_type": kind, "rope_theta": 900.0, "factor": 4.0}
@@ -88,33 +89,33 @@ def test_each_type_of_layer_follows_its_own_rope(recipe, model_folder, tmp_path,
     assert_learns_alike(*fused_pair(recipe, folder, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "granite"])
+@pytest.mark.parametrize("name", tiered(["gemma2", "gemma3", "granite"], slow=["gemma2"]))
 def test_a_16_bit_checkpoint_is_scaled_in_fp32(recipe, model_folder, tmp_path, name):
     assert_learns_alike(*fused_pair(recipe, model_folder(dtype=torch.bfloat16, **FUSED[name]), tmp_path))
 
 
-@pytest.mark.parametrize("level", ["nothing", "tiles"])
+@pytest.mark.parametrize("level", tiered(["nothing", "tiles"], slow=["tiles"]))
 def test_residual_dropout_is_drawn_again_as_forward_drew_it(recipe, model_folder, tmp_path, level):
     ours, _ = fused_pair(recipe, model_folder("phi3", resid_pdrop=0.3), tmp_path, dropout=0.2)
     assert_gradient_is_slope(ours, level)
 
 
 FAULTS = {
-    "a layer without RoPE": ("smollm3", "models.layer_trial.angles_of", lambda *_: None),
-    "a norm's offset": ("gemma", "models.layer_reading.Norm", lambda weight, eps, _: Norm(weight, eps)),
-    "the embedding's multiplier": ("granite", "models.layer_trial.start_stream", lambda _, __, x, dtype: x),
+    "a layer without RoPE": ("smollm3", "models.fused.self_test.angles_of", lambda *_: None),
+    "a norm's offset": ("gemma", "models.fused.reading.Norm", lambda weight, eps, _: Norm(weight, eps)),
+    "the embedding's multiplier": ("granite", "models.fused.self_test.start_stream", lambda _, __, x, dtype: x),
     "the soft cap": ("gemma2", "models.families.Family.cap", lambda *_: None),
-    "the norms of heads": ("qwen3", "models.layer_mixers.Heads", lambda counts, width, *_: Heads(counts, width)),
+    "the norms of heads": ("qwen3", "models.fused.layer.Heads", lambda counts, width, *_: Heads(counts, width)),
     "a later layer's RoPE": (
         "gemma3",
-        "models.layer_trial.angles_of",
+        "models.fused.self_test.angles_of",
         lambda rotary, _, layout: angles_of(rotary, "sliding_attention", layout),
     ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
+def test_the_self_test_notices_a_wrong_option(model_folder, monkeypatch, fault):
     name, target, wrong = FAULTS[fault]
     monkeypatch.setattr(f"anytune.{target}", wrong)
     network = prepare_network(
@@ -124,7 +125,7 @@ def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
 
 
 def with_a_large_stream(folder):
-    """As in the real Gemma 3, the norms after each half have weights in the thousands."""
+    """As in the real Gemma 3, the norms after each block have weights in the thousands."""
     model = tiny.model(**FUSED["gemma3"])
     for layer in model.model.layers:
         layer.post_attention_layernorm.weight.data.fill_(3e4)
@@ -135,6 +136,7 @@ def with_a_large_stream(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path):
     ours, theirs = fused_pair(recipe, with_a_large_stream(tmp_path / "model"), tmp_path, precision="fp16")
     rows = random_tree(random.Random(0))
@@ -145,16 +147,15 @@ def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path)
     assert ours.stepper.network.dtype == torch.float16
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", tiered(FUSED, slow=["phi3"]))
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path, quantize="nf4")
     assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, [0], SOME)["held"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.full
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, name, precision, dtype):
     tiny.skip_unless_supported(torch.device(recipe["device"]), dtype)
     folder = model_folder(dtype=dtype, **FUSED[name])
@@ -170,9 +171,12 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
     assert ratio <= 1.5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "kernels"), [("gemma3", "triton"), ("phi4", "triton"), *((x, "none") for x in ("gemma2", "olmo2", "phi4"))]
+    ("name", "kernels"),
+    tiered(
+        [("gemma3", "triton"), ("phi4", "triton"), ("gemma2", "none"), ("olmo2", "none"), ("phi4", "none")],
+        slow=[("gemma2", "none")],
+    ),
 )
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, name, kernels):
     use_kernels(kernels)

@@ -19,7 +19,7 @@ from anytune.models.loading.storage import Storage
 from anytune.nn.linear import QuantizedLinear
 from tests import oracle
 from tests.exports import cases
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import assert_learns_alike, prepare, tiered
 from tests.quantized import save_four_bit
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def load(folder, quantize="none"):
     return load_model(source, Storage.of(source, CPU, torch.float32, quantize))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", tiered(FORMS, quick=["nf4", "fp4 with plain scales", "skip list in shards"]))
 def test_weights_keep_their_bytes_and_decode_to_the_same_values(saved, form):
     folder, twin = saved(form)
     model, expected = load(folder), oracle.base_model(twin)
@@ -81,7 +81,11 @@ def test_weights_keep_their_bytes_and_decode_to_the_same_values(saved, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "stored"), [("fp4 with plain scales", "fp4"), ("skip list in shards", "bf16 and nf4")]
+    ("form", "stored"),
+    tiered(
+        [("fp4 with plain scales", "fp4"), ("skip list in shards", "bf16 and nf4")],
+        slow=[("skip list in shards", "bf16 and nf4")],
+    ),
 )
 def test_it_learns_as_peft_does_on_the_fused_path(saved, recipe, tmp_path, form, stored):
     folder, twin = saved(form)
@@ -91,7 +95,7 @@ def test_it_learns_as_peft_does_on_the_fused_path(saved, recipe, tmp_path, form,
     assert_learns_alike(ours, oracle.adapted_model(twin, adapter))
 
 
-@pytest.mark.parametrize("form", ["skip list in shards", "quantised head", "gpt2"])
+@pytest.mark.parametrize("form", tiered(["skip list in shards", "quantised head", "gpt2"], slow=["quantised head"]))
 def test_a_merged_export_is_a_plain_model_of_the_decoded_weights(saved, tmp_path, form):
     folder, twin = saved(form)
     adapter = cases.adapter(twin, tmp_path / "adapter")
@@ -101,6 +105,7 @@ def test_a_merged_export_is_a_plain_model_of_the_decoded_weights(saved, tmp_path
     torch.testing.assert_close(cases.logits(cases.loaded(tmp_path / "out")), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.full
 def test_every_command_keeps_the_checkpoints_format(saved, recipe, command, tmp_path):
     (folder, twin), run = saved("fp4 with plain scales"), recipe["out"]
     told = command("train", **recipe | {"model": folder, "quantize": "nf4", "max_steps": 1})

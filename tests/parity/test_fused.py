@@ -1,11 +1,12 @@
-"""The fused halves against transformers + PEFT running each row alone."""
+"""The fused blocks against transformers + PEFT running each row alone."""
+
+import itertools
 
 import pytest
 import torch
 
 from tests import oracle
-from tests.families import quick_only_for
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare, tiered
 from tests.tiny import WORDS, own_code_calls, relative_error, skip_unless_supported
 
 pytestmark = pytest.mark.any_device
@@ -69,40 +70,47 @@ def test_every_rope_kind_is_covered():
     }
 
 
-_QUICK = ("grouped queries", "biases", "tied head", "sliding window", "yarn rope", "longrope", "bf16 checkpoint")
+_SLOW = ["one key for all, and odd widths", "dynamic rope", "proportional rope", "bf16 checkpoint"]
 
 
-@pytest.mark.parametrize("name", quick_only_for(*_QUICK, among=MODELS))
+@pytest.mark.parametrize("name", tiered(MODELS, quick=["grouped queries"], slow=_SLOW))
 def test_models(recipe, model_folder, tmp_path, name):
     folder = model_folder(**MODELS[name])
     check_fused(recipe, folder, oracle.save_adapter(folder, tmp_path / "start"))
 
 
 @pytest.mark.filterwarnings("ignore:.*embedding")
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("name", tiered(ADAPTERS, quick=["head and more"], slow=["k and up", "ranks that differ"]))
 def test_adapters(recipe, model_folder, tmp_path, name):
     folder = model_folder(**MODELS["biases"], **MODELS["tied head"])
     check_fused(recipe, folder, oracle.save_adapter(folder, tmp_path / "start", **ADAPTERS[name]))
 
 
-@pytest.mark.parametrize("name", ["biases", "sliding window", "bf16 checkpoint", "one key for all, and odd widths"])
+@pytest.mark.parametrize(
+    "name",
+    tiered(["biases", "sliding window", "bf16 checkpoint", "one key for all, and odd widths"], ["biases"], slow=[]),
+)
 def test_nf4(recipe, model_folder, tmp_path, name):
     folder = model_folder(**MODELS[name])
     ours = check_fused(recipe, folder, oracle.save_adapter(folder, tmp_path / "start"), quantize="nf4")
     assert ours.plan["weights"].value.startswith("nf4,")
 
 
-@pytest.mark.parametrize("keys", [{"max_grad_norm": 0}, {"weight_decay": 5}, {"train_on": "all"}], ids=str)
-def test_settings(recipe, tmp_path, keys):
-    check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"), **keys)
-
-
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
 @pytest.mark.parametrize(
-    ("kernels", "backend"), [pytest.param("triton", "PyTorch and Triton", marks=pytest.mark.slow), ("none", "PyTorch")]
+    ("key", "value"),
+    tiered([("max_grad_norm", 0), ("weight_decay", 5), ("train_on", "all")], slow=[("weight_decay", 5)]),
 )
-def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, backend, quantize):
+def test_settings(recipe, tmp_path, key, value):
+    check_fused(recipe, recipe["model"], oracle.save_adapter(recipe["model"], tmp_path / "start"), **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("kernels", "quantize"),
+    tiered(list(itertools.product(["triton", "none"], ["none", "nf4"])), slow=[("none", "nf4")]),
+)
+def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, quantize):
     use_kernels(kernels)
+    backend = "PyTorch and Triton" if kernels == "triton" else "PyTorch"
     folder = model_folder(**MODELS["sliding window"])
     adapter = oracle.save_adapter(folder, tmp_path / "start")
     # The interpreter takes a tenth of a second for each token.
@@ -111,7 +119,8 @@ def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, b
     assert (ours.plan["kernels"].value, ours.plan["attention"].value) == (backend, "SDPA")
 
 
-def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder, tmp_path):
+@pytest.mark.slow
+def test_another_activation_keeps_the_fused_attention_block(recipe, model_folder, tmp_path):
     folder = model_folder(hidden_act="gelu")
     adapter = oracle.save_adapter(folder, tmp_path / "start")
     ours = prepare(recipe, model=folder, init_adapter=adapter)
@@ -121,9 +130,12 @@ def test_another_activation_keeps_the_fused_attention_half(recipe, model_folder,
     assert "gelu" in ours.plan["layers"].reason
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, precision, dtype, quantize):
+@pytest.mark.parametrize(
+    ("precision", "quantize"),
+    tiered(list(itertools.product(SIXTEEN_BITS, ["none", "nf4"])), [("bf16", "none")], [("fp16", "nf4")]),
+)
+def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, precision, quantize):
+    dtype = SIXTEEN_BITS[precision]
     skip_unless_supported(torch.device(recipe["device"]), dtype)
     folder, nf4 = model_folder(dtype=dtype), quantize == "nf4"
     adapter = oracle.save_adapter(folder, tmp_path / "start")

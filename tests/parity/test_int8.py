@@ -36,10 +36,12 @@ def test_a_row_of_zeros_decodes_exactly():
 
 @pytest.mark.parametrize(
     ("config", "kernels", "layers"),
-    [({}, "C", "fused"), ({}, "none", "fused"), (GPT2, "C", "the model's own")],
-    ids=["llama", "llama without kernels", "gpt2"],
+    [
+        pytest.param({}, "C", "fused", id="llama", marks=pytest.mark.slow),
+        pytest.param({}, "none", "fused", id="llama without kernels", marks=pytest.mark.full),
+        pytest.param(GPT2, "C", "the model's own", id="gpt2", marks=pytest.mark.full),
+    ],
 )
-@pytest.mark.slow
 def test_it_learns_as_peft_does_on_the_rounded_weights(
     model_folder, recipe, tmp_path, use_kernels, config, kernels, layers
 ):
@@ -52,6 +54,7 @@ def test_it_learns_as_peft_does_on_the_rounded_weights(
     assert_learns_alike(ours, oracle.adapted_model(twin, adapter))
 
 
+@pytest.mark.slow
 def test_a_run_is_loaded_planned_and_exported_on_its_int8_base(recipe, command, tmp_path):
     anytune.train(**recipe, quantize="int8", max_steps=2)
     run, twin = recipe["out"], save_int8_twin(recipe["model"], tmp_path / "twin")

@@ -1,13 +1,14 @@
 """Each method against transformers + PEFT, with adapters going both ways."""
 
+import itertools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import anytune
 from tests import methods, oracle, tiny
-from tests.families import quick_only_for
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare, tiered
 from tests.tiny import own_code_calls, relative_error
 
 pytestmark = pytest.mark.any_device
@@ -32,10 +33,7 @@ def assert_on_its_path(ours, theirs, is_fused):
     ]
 
 
-_QUICK = ("rslora", "dora", "dora on nf4", "embedding and head", "whole tables that were tied", "all biases")
-
-
-@pytest.mark.parametrize("name", quick_only_for(*_QUICK, among=methods.CASES | methods.FOREIGN))
+@pytest.mark.parametrize("name", tiered(methods.CASES | methods.FOREIGN, quick=["dora", "whole tables that were tied"]))
 def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, name):
     case = (methods.CASES | methods.FOREIGN)[name]
     base = model_folder(**case.base)
@@ -44,8 +42,7 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, name
     assert_on_its_path(ours, case.oracle(base, adapter), is_fused=case.base is not methods.GPT2)
 
 
-@pytest.mark.parametrize("name", methods.CASES)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", tiered(methods.CASES, slow=["dora on nf4", "whole tables"]))
 def test_a_run_starts_at_its_base_and_peft_loads_its_result(recipe, model_folder, tmp_path, name):
     case, base = methods.CASES[name], model_folder(**methods.CASES[name].base)
     keys = recipe | case.keys | {"model": base, "quantize": case.quantize}
@@ -65,12 +62,11 @@ def test_a_run_starts_at_its_base_and_peft_loads_its_result(recipe, model_folder
 @pytest.mark.parametrize(
     ("base", "is_fused"),
     [
-        (methods.BIASES, True),
-        ({"family": "gemma3_text", "dtype": torch.bfloat16}, True),
-        (methods.GPT2, False),
-        ({"family": "mixtral", "num_local_experts": 3}, True),
+        pytest.param(methods.BIASES, True, id="llama"),
+        pytest.param({"family": "gemma3_text", "dtype": torch.bfloat16}, True, id="gemma3", marks=pytest.mark.full),
+        pytest.param(methods.GPT2, False, id="gpt2", marks=pytest.mark.slow),
+        pytest.param({"family": "mixtral", "num_local_experts": 3}, True, id="mixtral", marks=pytest.mark.slow),
     ],
-    ids=["llama", "gemma3", "gpt2", "mixtral"],
 )
 def test_full_fine_tuning_learns_as_transformers_does(recipe, model_folder, base, is_fused):
     folder = model_folder(**base)
@@ -78,17 +74,15 @@ def test_full_fine_tuning_learns_as_transformers_does(recipe, model_folder, base
     assert_on_its_path(prepare(recipe, model=folder, method="full", max_length=256), theirs, is_fused)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "base",
-    [{"family": "qwen3"}, methods.GPT2, {"family": "phi"}],
-    ids=lambda base: base["family"],
+    ("family", "precision"),
+    tiered(list(itertools.product(["qwen3", "gpt2", "phi"], SIXTEEN_BITS)), slow=[("qwen3", "bf16"), ("gpt2", "fp16")]),
 )
 def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(
-    recipe, model_folder, device, base, precision
+    recipe, model_folder, device, family, precision
 ):
-    tiny.skip_unless_supported(device, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
-    folder = model_folder(**base)
+    tiny.skip_unless_supported(device, SIXTEEN_BITS[precision])
+    folder = model_folder(**methods.GPT2) if family == "gpt2" else model_folder(family)
     ours, theirs = (
         prepare(recipe, model=folder, method="full", precision=precision, max_grad_norm=0),
         oracle.base_model(folder),
@@ -106,15 +100,17 @@ def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(
     assert all(not torch.equal(x.cpu(), expected[name]) for name, x in ours.stepper.parameters.items() if x.ndim == 2)
 
 
-@pytest.mark.parametrize(
-    ("scaling", "expected", "context"),
-    [
-        ("linear:3", {"rope_type": "linear", "factor": 3.0}, 96),
-        ("dynamic:3", {"rope_type": "dynamic", "factor": 3.0}, 32),
-        ("yarn:4", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
-    ],
-)
-def test_rope_scaling_is_transformers_own(recipe, model_folder, tmp_path, scaling, expected, context):
+# Each key's RoPE parameters in transformers, and its context.
+SCALINGS = {
+    "linear:3": ({"rope_type": "linear", "factor": 3.0}, 96),
+    "dynamic:3": ({"rope_type": "dynamic", "factor": 3.0}, 32),
+    "yarn:4": ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+}
+
+
+@pytest.mark.parametrize("scaling", tiered(SCALINGS, slow=["yarn:4"]))
+def test_rope_scaling_is_transformers_own(recipe, model_folder, tmp_path, scaling):
+    expected, context = SCALINGS[scaling]
     short = model_folder(max_position_embeddings=32)
     twin = model_folder(max_position_embeddings=context, rope_parameters={"rope_theta": 10000.0, **expected})
     adapter = oracle.save_adapter(short, tmp_path / "adapter")

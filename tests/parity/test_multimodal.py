@@ -20,7 +20,8 @@ from anytune.recipe.files import make_recipe
 from anytune.training import job
 from tests import multimodal, oracle, tiny
 from tests.exports.cases import export, on_disk
-from tests.multimodal import TOWER_SHARD, logits, quick_only_for
+from tests.multimodal import TOWER_SHARD, logits
+from tests.parity.compare import tiered
 from tests.tiny import relative_error
 
 CHATS = [
@@ -51,7 +52,7 @@ def ours(folder, device="cpu"):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", quick_only_for("qwen3_5", "mistral3"))
+@pytest.mark.parametrize("kind", tiered(multimodal.LAYOUTS, slow=["qwen3_5", "mistral3"]))
 def test_a_run_works_on_the_checkpoints_own_class(kind, checkpoint, keys, device, output_of):
     base = checkpoint(kind)
     targets = "all-linear,experts" if kind == "qwen3_5_moe" else "all-linear"
@@ -79,8 +80,8 @@ def test_a_run_works_on_the_checkpoints_own_class(kind, checkpoint, keys, device
     assert output_of("chat", run, "--prompt", "Tide?", *flags).strip() == printable(answer).strip()
 
 
-@pytest.mark.parametrize("kind", quick_only_for("qwen2_5_vl", among=("qwen2_5_vl", "qwen3_5_moe")))
-def test_a_full_fine_tune_is_a_whole_checkpoint(kind, checkpoint, keys):
+@pytest.mark.parametrize("kind", tiered(["qwen2_5_vl", "qwen3_5_moe"], slow=["qwen2_5_vl"]))
+def test_a_full_fine_tune_is_a_complete_checkpoint(kind, checkpoint, keys):
     base = checkpoint(kind)
     run = anytune.train(**keys | {"model": base, "method": "full", "rank": 16, "alpha": 32}).path
     for result in (run, export(run)):
@@ -88,6 +89,7 @@ def test_a_full_fine_tune_is_a_whole_checkpoint(kind, checkpoint, keys):
         assert relative_error(logits(multimodal.loaded(result)), logits(ours(run))) < 1e-5
 
 
+@pytest.mark.slow
 def test_only_a_merged_export_needs_the_towers_shard(checkpoint, keys, tmp_path, capsys):
     whole, base = multimodal.loaded(checkpoint("gemma3")), shutil.copytree(checkpoint("gemma3"), tmp_path / "base")
     (base / TOWER_SHARD).unlink()
@@ -103,6 +105,7 @@ def test_only_a_merged_export_needs_the_towers_shard(checkpoint, keys, tmp_path,
         export(run, out=tmp_path / "merged")
 
 
+@pytest.mark.slow
 def test_an_adapter_of_the_text_only_class_gets_the_checkpoints_names(checkpoint, tmp_path, monkeypatch):
     base, folder = checkpoint("qwen3_5"), tmp_path / "adapter"
     config = LoraConfig(target_modules=["q_proj", "up_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
@@ -120,7 +123,7 @@ def test_an_adapter_of_the_text_only_class_gets_the_checkpoints_names(checkpoint
         export(folder, out=tmp_path / "merged")
 
 
-@pytest.mark.parametrize("kind", quick_only_for("gemma3", among=("gemma3", "qwen2_5_vl", "qwen3_5")))
+@pytest.mark.parametrize("kind", tiered(["gemma3", "qwen2_5_vl", "qwen3_5"], quick=["gemma3"], slow=[]))
 def test_a_loaded_model_refuses_images_and_still_saves_its_towers(kind, checkpoint, tmp_path):
     model = ours(base := checkpoint(kind))
     with pytest.raises(anytune.InputError, match="loads only the text model"):
@@ -144,7 +147,7 @@ def test_an_adapter_from_transformers_4_loads(checkpoint, tmp_path):
     assert relative_error(logits(anytune.load_adapter(ours(base), tmp_path)), logits(theirs)) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_head_that_the_wrappers_default_would_tie_stays_apart(checkpoint, keys, tmp_path, capsys):
     """As in Mistral Small, whose config says nothing of a tie."""
     base, head = shutil.copytree(checkpoint("mistral3"), tmp_path / "base"), "language_model.lm_head.weight"
@@ -181,6 +184,7 @@ def test_mistrals_own_tokenizer_is_not_taken_where_its_package_is_installed(chec
     assert source.find_model(str(checkpoint("mistral3"))).tokenizer().is_fast and asked["mistral_format"] is False
 
 
+@pytest.mark.slow
 def test_the_processors_old_template_does_not_hide_the_one_that_was_trained(checkpoint, keys, capsys):
     out = export(anytune.train(**keys | {"model": checkpoint("mistral3"), "chat_template": "vicuna"}).path)
     assert (out / "processor_config.json").exists() and not (out / "chat_template.json").exists()
@@ -201,7 +205,7 @@ def test_a_text_with_an_images_placeholder_is_refused(checkpoint, keys, tmp_path
             anytune.train(**keys | {"model": base, "data": data})
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_merged_export_still_reads_images(checkpoint, keys, tmp_path):
     image = pytest.importorskip("PIL.Image").new("RGB", (40, 30), "teal")
     base = shutil.copytree(checkpoint("gemma3"), tmp_path / "base", ignore=lambda *_: multimodal.PROCESSOR_FILES)

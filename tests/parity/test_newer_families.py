@@ -14,8 +14,8 @@ from anytune.models.loading.storage import Storage
 from anytune.models.network import prepare_network
 from anytune.ops.layout import FlatBatch, Layout
 from tests import oracle, tiny
-from tests.families import NEWER, linear_targets, quick_only_for
-from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare
+from tests.families import NEWER, linear_targets
+from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare, tiered
 from tests.parity.test_same_gradients import SOME, assert_gradient_is_slope, check_trees, expected_of, pair
 from tests.tiny import own_code_calls, random_tree, relative_error
 from tests.toolkit.common import token_ids
@@ -23,7 +23,7 @@ from tests.toolkit.common import token_ids
 pytestmark = pytest.mark.any_device
 
 HYBRIDS = [name for name in NEWER if name.startswith(("qwen3_5", "qwen3_next", "qwen4", "lfm2"))]
-# What the fused halves stand in for in every one of these families.
+# What the fused blocks stand in for in every one of these families.
 MIXERS = ("self_attn", "linear_attn", ".conv", "attn.conv1d", "q_proj", "in_proj", "in_proj_z", "o_proj", "out_proj")
 FUSED_CODE = (*MIXERS, "input_layernorm", "operator_norm", "q_norm", "mlp.down_proj", "feed_forward.w2", "lm_head")
 
@@ -51,7 +51,7 @@ def network_of(folder, device, dtype=torch.float32):
     return prepare_network(load_model(find_model(str(folder)), Storage(device, dtype)))
 
 
-@pytest.mark.parametrize("name", quick_only_for("gpt_oss", "qwen3_5", "lfm2", "gemma4", among=NEWER))
+@pytest.mark.parametrize("name", tiered(NEWER, quick=["qwen3_5", "gemma4"]))
 def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     shares = name not in HYBRIDS
@@ -63,7 +63,7 @@ def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder,
 
 
 @pytest.mark.parametrize(
-    "name", quick_only_for("qwen3_5", among=some("qwen3_5", "qwen4_moe", "lfm2_moe", "gpt_oss", "gemma4"))
+    "name", tiered(some("qwen3_5", "qwen4_moe", "lfm2_moe", "gpt_oss", "gemma4"), quick=["qwen3_5"], slow=["lfm2_moe"])
 )
 def test_changing_one_row_never_changes_anothers_loss(model_folder, device, name):
     network, lengths = network_of(model_folder(**NEWER[name]), device), (70, 9, 33)
@@ -82,7 +82,7 @@ def test_changing_one_row_never_changes_anothers_loss(model_folder, device, name
 
 @pytest.mark.parametrize(
     "name",
-    quick_only_for("qwen3_next", among=some("qwen3_next", "qwen4", "lfm2", "gpt_oss", "gemma4", "gemma4 with experts")),
+    tiered(some("qwen3_next", "qwen4", "lfm2", "gpt_oss", "gemma4", "gemma4 with experts"), slow=["qwen3_next"]),
 )
 def test_full_fine_tuning(recipe, model_folder, name):
     folder, rows = model_folder(**NEWER[name]), random_tree(random.Random(0))
@@ -102,6 +102,7 @@ def test_full_fine_tuning(recipe, model_folder, name):
 
 
 @pytest.mark.parametrize("name", some("qwen4") or some("qwen4_exp"))
+@pytest.mark.slow
 def test_long_rows_take_the_models_own_sparse_attention(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name] | {"indexer_budget": 8})
     assert "more than 8 tokens" in ours.plan["layers"].reason
@@ -110,8 +111,8 @@ def test_long_rows_take_the_models_own_sparse_attention(recipe, model_folder, tm
     assert own_calls and "sparse attention runs row by row" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("level", ["some MLPs"])
+@pytest.mark.slow
 def test_a_routers_jitter_is_drawn_again_as_forward_drew_it(recipe, model_folder, tmp_path, level):
     config = NEWER["mixtral"] | {"router_jitter_noise": 0.2, "num_experts_per_tok": 4}
     assert_gradient_is_slope(newer_pair(recipe, model_folder, tmp_path, config)[0], level)
@@ -126,7 +127,7 @@ FAULTS = {
     "the order of heads": ("qwen3_next", "nn.recurrent.DeltaNet.ungrouped", lambda _, x: x),
     "the gate of attention": ("qwen3_5", "nn.attention._SigmoidGated.apply", lambda x, _: x),
     "sinks": ("gpt_oss", "nn.attention.enter_scaled", lambda x, _: x - 9),
-    "the per-layer input": ("gemma4", "models.layer_halves._with_layer_input", lambda _, __, x, *___: x),
+    "the per-layer input": ("gemma4", "models.fused.layer._with_layer_input", lambda _, __, x, *___: x),
     "shared keys": (
         "gemma4",
         "nn.attention.SharedKeys.instead_of",
@@ -135,38 +136,38 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", quick_only_for("a convolution across rows", among=FAULTS))
-def test_the_trial_notices_a_wrong_option(model_folder, monkeypatch, fault):
+@pytest.mark.parametrize("fault", tiered(FAULTS, quick=["a convolution across rows"], slow=["shared keys"]))
+def test_the_self_test_notices_a_wrong_option(model_folder, monkeypatch, fault):
     name, target, wrong = FAULTS[fault]
     monkeypatch.setattr(f"anytune.{target}", wrong)
     network = network_of(model_folder(**NEWER[name]), torch.device("cpu"))
     assert network.packing == "padded" and "its results differ" in network.layers_reason
 
 
-@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "gemma4 with experts"]))
-def test_the_trial_outlasts_a_token_that_rounding_sends_to_another_expert(model_folder, device, monkeypatch, name):
+@pytest.mark.parametrize("name", tiered(["gpt_oss", "gemma4 with experts"], slow=["gpt_oss"]))
+def test_the_self_test_outlasts_a_token_that_rounding_sends_to_another_expert(model_folder, device, monkeypatch, name):
     tiny.skip_unless_supported(device, torch.bfloat16)
     decoder = load_model(find_model(str(model_folder(**NEWER[name]))), Storage(device, torch.bfloat16)).get_decoder()
     # As if ours and theirs had routed differently, and attention were sharp too: only fp32 can then judge.
     monkeypatch.setattr(self_test, "agree", lambda *_: False)
-    trials = [self_test._LayerTrial(decoder, families.known_family(decoder), index) for index in (0, 1)]
+    tests = [self_test._LayerTest(decoder, families.known_family(decoder), index) for index in (0, 1)]
     modules = list(decoder.modules())
-    assert all(trial.passes() for trial in trials) and list(decoder.modules()) == modules
+    assert all(test.passes() for test in tests) and list(decoder.modules()) == modules
     monkeypatch.setattr("anytune.models.fused.layer.mixer_block", lambda _, __, x, *___: x)
-    assert not any(trial.passes() for trial in trials)
+    assert not any(test.passes() for test in tests)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", some("qwen3_5"))
+@pytest.mark.full
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name], quantize="nf4")
     assert ours.plan["weights"].value.startswith("nf4,")
     check_trees(ours, theirs, [0], [(name not in HYBRIDS, *rest) for _, *rest in SOME[1::4]])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @pytest.mark.parametrize("name", some("gpt_oss", "qwen3_5", "lfm2_moe", "gemma4"))
+@pytest.mark.full
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, name, precision, dtype):
     tiny.skip_unless_supported(torch.device(recipe["device"]), dtype)
     config = steady(name)
@@ -191,8 +192,8 @@ def test_with_no_kernels(recipe, model_folder, tmp_path, use_kernels):
     check_trees(ours, theirs, [0], [(False, "cheap ops", Limits(999))])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+@pytest.mark.full
 def test_full_fine_tuning_of_a_16_bit_checkpoint_in_bf16(recipe, model_folder, name):
     tiny.skip_unless_supported(torch.device(recipe["device"]), torch.bfloat16)
     folder, rows = model_folder(dtype=torch.bfloat16, **steady(name)), random_tree(random.Random(0))

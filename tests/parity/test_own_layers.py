@@ -3,7 +3,7 @@
 import pytest
 
 from tests import oracle
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import assert_learns_alike, prepare, tiered
 from tests.tiny import own_code_calls
 
 pytestmark = pytest.mark.any_device
@@ -20,7 +20,10 @@ FAMILIES = {
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize(("family", "quantize"), [*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("olmo", "nf4")])
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    tiered([*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("olmo", "nf4")], quick=[("gpt2", "nf4")]),
+)
 def test_families(recipe, model_folder, tmp_path, family, quantize):
     folder = model_folder(family, **FAMILIES[family])
     adapter = oracle.save_adapter(folder, tmp_path / "start")
@@ -31,6 +34,7 @@ def test_families(recipe, model_folder, tmp_path, family, quantize):
     assert ours.stepper.network.packing == "padded"
 
 
+@pytest.mark.slow
 def test_rows_run_alone_where_rope_depends_on_the_longest(recipe, model_folder, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}
     folder = model_folder("olmo", max_position_embeddings=32, rope_parameters=rope)
@@ -45,7 +49,7 @@ def test_the_plan_says_so_before_any_weights_load(recipe, model_folder, command)
     assert "layers     the model's own  [there are no fused blocks for gpt2]" in planned.out
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("quantize", tiered(["none", "nf4"], quick=["nf4"], slow=[]))
 def test_reference_kernels_run_the_models_own_code(recipe, tmp_path, quantize):
     adapter = oracle.save_adapter(recipe["model"], tmp_path / "start")
     ours = prepare(recipe, init_adapter=adapter, kernels="reference", quantize=quantize)

@@ -14,7 +14,7 @@ from benchmarks import tiny_models
 from tests import mixtures, multimodal, oracle, packed
 from tests.exports import cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
-from tests.parity.compare import assert_learns_alike, prepare
+from tests.parity.compare import assert_learns_alike, prepare, tiered
 from tests.tiny import relative_error
 
 pytestmark = pytest.mark.any_device
@@ -42,7 +42,7 @@ def checkpoint(model_folder, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", tiered(FORMS, quick=["fp8 in blocks", "mxfp4"]))
 def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, form):
     folder, twin = checkpoint(form)
     expected = logits(oracle.base_model(twin))
@@ -64,8 +64,9 @@ def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, fo
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("form", "name"), [("fp8 in blocks", "qwen3_moe"), ("mxfp4", "gpt_oss")])
+@pytest.mark.parametrize(
+    ("form", "name"), tiered([("fp8 in blocks", "qwen3_moe"), ("mxfp4", "gpt_oss")], slow=[("mxfp4", "gpt_oss")])
+)
 def test_it_learns_and_merges_as_its_twin(recipe, checkpoint, tmp_path, device, form, name):
     folder, twin = checkpoint(form)
     adapter = mixtures.adapter(name, twin, tmp_path / "adapter")
@@ -80,8 +81,8 @@ def test_it_learns_and_merges_as_its_twin(recipe, checkpoint, tmp_path, device, 
     assert cases.on_disk(merged).keys() == cases.on_disk(twin).keys()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mistral3", "qwen3_vl_moe"])
+@pytest.mark.full
 def test_fp8_beside_a_tower_stays_packed(tmp_path, device, kind):
     model = tiny_models.save_tiny(kind, plain := tmp_path / "plain")
     if kind == "mistral3":

@@ -1,4 +1,4 @@
-"""Sharing, recomputation and the token budget change no gradient. The oracle is PEFT, running each row alone."""
+"""Sharing, recomputation and micro-batches change no gradient. The oracle is PEFT, running each row alone."""
 
 import itertools
 import random
@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from anytune.data.batching import Limits, StepRows, every_micro_batch
+from anytune.data.batching import Limits, StepUnits, every_micro_batch
+from anytune.data.examples import OneRowUnits
 from anytune.nn import blocks
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
 from tests import oracle, stand_ins
-from tests.families import quick_only_for
-from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare
+from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare, tiered
 from tests.tiny import own_code_calls, random_tree, relative_error
 
 pytestmark = pytest.mark.any_device
@@ -29,7 +29,7 @@ LEVELS = {
     "tiles": Recompute(mlps=2, layers=2, tile=7),
     "offload": Recompute(mlps=2, layers=2, tile=16, offload=True),
 }
-BUDGETS = [Limits(1, held=999), Limits(20, held=9), Limits(45, held=999, pass_cost=8), Limits(45), Limits(999)]
+LIMITS = [Limits(1, held=999), Limits(20, held=9), Limits(45, held=999, pass_cost=8), Limits(45), Limits(999)]
 WINDOW = {"family": "mistral", "sliding_window": 7}
 
 
@@ -62,25 +62,29 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
             error = worst_error(ours, rows, expected)
             assert error <= GRADIENT_TOLERANCE, (seed, shares, level, limits)
             worst = max(worst, error)
-            for group in every_micro_batch(StepRows(rows, workspace.packing).groups(limits)):
-                seen["held"] += bool(group.continuations)
-                seen["held in turn"] += bool(group.continuations and group.starts[0])
-                seen["shared inside"] += max(group.starts) > group.starts[0] and not group.continuations
+            for batch in every_micro_batch(StepUnits(OneRowUnits(rows), workspace.packing).micro_batches(limits)):
+                seen["held"] += bool(batch.continuations)
+                seen["held in turn"] += bool(batch.continuations and batch.starts[0])
+                seen["shared inside"] += max(batch.starts) > batch.starts[0] and not batch.continuations
             seen["shared targets"] += any(x.tensors.label_counts is not None for x in ours.stepper._batches(rows))
     print(f"worst gradient error {worst:.1e}; {dict(seen)}")
     return seen
 
 
-@pytest.mark.parametrize("config", [pytest.param({}, marks=pytest.mark.slow), WINDOW], ids=["llama", "sliding window"])
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param({}, marks=pytest.mark.full), pytest.param(WINDOW, marks=pytest.mark.slow)],
+    ids=["llama", "sliding window"],
+)
 def test_every_setting_on_random_trees(recipe, model_folder, tmp_path, monkeypatch, config):
     monkeypatch.setattr("anytune.hardware.memory.PIECE_BYTES", 1000)
     ours, theirs = pair(recipe, model_folder(**config), tmp_path)
     with own_code_calls(ours.stepper.network.model, "self_attn", "mlp", "layernorm", "lm_head") as own_calls:
-        seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, BUDGETS)), turns=4)
+        seen = check_trees(ours, theirs, range(8), list(itertools.product([True, False], LEVELS, LIMITS)), turns=4)
     assert own_calls == [] and len(+seen) == 4
 
 
-SOME = [(True, level, limits) for level, limits in zip(LEVELS, itertools.cycle(BUDGETS))]
+SOME = [(True, level, limits) for level, limits in zip(LEVELS, itertools.cycle(LIMITS))]
 VARIANTS = {
     "nf4": ({"attention_bias": True, "mlp_bias": True}, {"quantize": "nf4"}),
     "bf16 checkpoint": ({"dtype": torch.bfloat16}, {}),
@@ -93,17 +97,18 @@ VARIANTS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*embedding")
-@pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", tiered(VARIANTS, slow=["keys that need no gradient", "the head alone"]))
 def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
     config, keys = VARIANTS[name]
     assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME, turns=2)["held"]
 
 
-@pytest.mark.parametrize("backend", ["SDPA", "tiled"])
-@pytest.mark.parametrize("config", [{}, WINDOW], ids=["llama", "sliding window"])
-@pytest.mark.slow
-def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels, monkeypatch, config, backend):
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    tiered(list(itertools.product(["llama", "mistral"], ["SDPA", "tiled"])), slow=[("mistral", "tiled")]),
+)
+def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels, monkeypatch, family, backend):
+    config = WINDOW if family == "mistral" else {}
     use_kernels("none")
     if backend == "tiled":
         monkeypatch.setitem(choice._BACKENDS, "SDPA", (None, lambda device, need: "it is left out"))
@@ -111,6 +116,7 @@ def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels,
     assert ours.plan["attention"].value == backend and check_trees(ours, theirs, range(20, 25), SOME, turns=2)["held"]
 
 
+@pytest.mark.slow
 def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkeypatch):
     use_kernels("none")
     handed = stand_ins.flash_kernel(monkeypatch)
@@ -124,14 +130,14 @@ def test_varlen_attn_in_fp16(recipe, model_folder, tmp_path, use_kernels, monkey
     assert set(handed) == {torch.float16}
 
 
-@pytest.mark.parametrize("level", quick_only_for("nothing", "some layers", "tiles", among=LEVELS))
+@pytest.mark.parametrize("level", tiered(LEVELS, quick=["tiles"], slow=["nothing", "some layers"]))
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss_that_forward_drew(recipe, tmp_path, level):
     """A recomputation that drew other masks would give the gradient of another function."""
     assert_gradient_is_slope(pair(recipe, recipe["model"], tmp_path, dropout=0.4)[0], level)
 
 
 def assert_gradient_is_slope(ours, level):
-    ours.replan(limits=BUDGETS[0], recompute=LEVELS[level])
+    ours.replan(limits=LIMITS[0], recompute=LEVELS[level])
     rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
     norm = ours.stepper.step(1, rows, lr=0.0).grad_norm
     direction, losses = [parameter.grad / norm for parameter in parameters], []

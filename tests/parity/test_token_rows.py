@@ -9,9 +9,9 @@ import torch
 
 from anytune.data.batching import Limits
 from tests import new_tokens, oracle
-from tests.families import FUSED, quick_only_for
+from tests.families import FUSED
 from tests.new_tokens import CLOSE, GROWN, OPEN, UNUSED
-from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, prepare
+from tests.parity.compare import GRADIENT_TOLERANCE, SIXTEEN_BITS, assert_learns_alike, prepare, tiered
 from tests.parity.test_own_layers import FAMILIES
 from tests.parity.test_same_gradients import LEVELS, expected_of, worst_error
 from tests.tiny import VOCABULARY, random_tree, relative_error, skip_unless_supported
@@ -58,7 +58,9 @@ def pair(recipe, tmp_path, model, indices, targets="all-linear", **keys):
     return ours, new_tokens.adapted_model(folder, adapter, nf4="quantize" in keys)
 
 
-@pytest.mark.parametrize("name", quick_only_for("tied", "untied", "LoRA on a tied head", "nf4", "a bias", among=CASES))
+@pytest.mark.parametrize(
+    "name", tiered(CASES, quick=["LoRA on a tied head"], slow=["untied", "nf4", "a bias", "reference"])
+)
 def test_losses_and_every_gradient(recipe, tmp_path, name):
     model, indices, targets, keys, layers = CASES[name]
     ours, theirs = pair(recipe, tmp_path, model, indices, targets, **keys)
@@ -68,12 +70,14 @@ def test_losses_and_every_gradient(recipe, tmp_path, name):
     assert any("trainable_tokens" in name for name in ours.gradients())
 
 
+@pytest.mark.slow
 def test_a_models_own_logits(recipe, tmp_path):
     ours, theirs = pair(recipe, tmp_path, GEMMA, IDS)
     ours.stepper.network = replace(ours.stepper.network, logit_transform=None)
     assert_learns_alike(ours, theirs)
 
 
+@pytest.mark.slow
 def test_shared_prefixes_and_recomputation(recipe, tmp_path):
     # Random rows use every token, so a third of them get rows.
     model = TIED | {"vocab_size": VOCABULARY}
@@ -89,7 +93,7 @@ def test_shared_prefixes_and_recomputation(recipe, tmp_path):
     assert counted and held
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(("precision", "dtype"), tiered(SIXTEEN_BITS.items(), slow=[("fp16", torch.float16)]))
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, tmp_path, precision, dtype):
     skip_unless_supported(torch.device(recipe["device"]), dtype)
     ours, exact = pair(recipe, tmp_path, {"dtype": dtype}, BOTH, precision=precision, max_grad_norm=0)

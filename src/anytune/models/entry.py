@@ -25,7 +25,7 @@ from anytune.models.rotary import rotary_of
 from anytune.models.unpadding import Unpadded, along_one_axis, packed_rows, refuse_if_packed, run_apart, unpad
 from anytune.nn.foreign import refuse_stacked_adapters
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
-from anytune.nn.linear import AdaptableLinear, FastLinear, LossRequest, requesting
+from anytune.nn.linear import AdaptableLinear, FastLinear, LossRequest, open_request, requesting
 from anytune.nn.recompute import replay_dropout
 from anytune.nn.sharders import GATHERED_BY_LAYER, has_zero3_hooks, is_sharded, unwrapped, weight_of
 from anytune.notices import notify_once
@@ -135,6 +135,9 @@ def _tell_limits_of_own_layers(decoder: TextDecoder, embedded: torch.dtype, dtyp
 
 def _flat_rows(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | str:
     """The layout of the call's rows, or the reason why the call needs the model's own layers."""
+    if (request := open_request.get()) is not None and request.layout is not None:
+        # `anytune.logprobs` has laid the rows out itself, with their shared prefixes.
+        return Unpadded(request.layout, None)
     family, given = decoder.family, {name: getattr(decoder.config, name, None) for name in _SWITCHES}
     given |= {name: value for name, value in arguments.items() if value is not None}
     given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
@@ -242,11 +245,11 @@ class LossEntry:
         request = LossRequest(head, shifted, ignored, self.logit_transform)
         with requesting(request):
             output = super().forward(**arguments | {"labels": None, "return_dict": True})  # type: ignore[misc]
-        if request.total is None:
+        if request.result is None:
             raise InputError(f"labels are {tuple(labels.shape)}, which is not the shape of the input.")
-        if (count := arguments.get("num_items_in_batch")) is None and not (count := request.targets):
+        if (count := arguments.get("num_items_in_batch")) is None and not (count := request.label_count):
             notify_once("a batch has no trained token, so its loss is 0.")
-        loss = request.total_behind(output.logits) / torch.as_tensor(count, device=request.total.device).clamp(min=1)
+        loss = request.result_behind(output.logits) / torch.as_tensor(count, device=request.result.device).clamp(min=1)
         output = type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})
         return _dict_or_tuple(output, self, arguments)
 

@@ -96,7 +96,7 @@ class Network:
     ) -> Tensor:
         """The final hidden states of the positions that predict a label; their logits if the head is not fused."""
         if self.packing == "flat":
-            return self.model.get_decoder()(flat_batch=batch, recompute=recompute, held=prefix_cache)
+            return self.model.get_decoder()(flat_batch=batch, recompute=recompute, prefix_cache=prefix_cache)
         if recompute is not None and recompute.layers:
             own_layers.recompute_layers(self.model)
         read = own_layers.label_logits if self.logit_transform is None else own_layers.label_hidden_states

@@ -1,7 +1,5 @@
 """Puts a loaded transformers or PEFT model on the fast path, for other people's training loops."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ from anytune.models.stand_ins import as_plain_model, is_shard, random_like, weig
 from anytune.models.trl_trainers import TrlSupport
 from anytune.models.unpadding import carries_state
 from anytune.nn.compute import Compute, autocast_to
-from anytune.nn.instances import class_name, extend, running_device
+from anytune.nn.instances import class_name, evaluating, extend, running_device
 from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
 from anytune.notices import notify
 from anytune.ops.losses import LogitTransform
@@ -92,7 +90,7 @@ def _speed_up_plain(model: CausalLM, precision: str | None) -> None:
     compute.own_layers_take_fp32 = not is_flash and set(bare_weights(model).values()) <= {torch.float32}
     is_first_call = not isinstance(decoder, DecoderEntry)
     reuse_freed_memory(device)
-    with _evaluating(model), autocast_to(device.torch_device, None):
+    with evaluating(model), autocast_to(device.torch_device, None):
         if is_first_call and not compute.reference and (reason := why_not_fused(decoder) or fuse(decoder)):
             notify(f"the model's own layers run, with anytune's linear layers: {reason}.")
         decoder.carries_state = carries_state(decoder)
@@ -140,16 +138,3 @@ def _fusable_head(model: CausalLM) -> LogitTransform | None:
     if reason:
         notify(f"the loss is computed from all the logits: {reason}.")
     return transform
-
-
-@contextmanager
-def _evaluating(model: CausalLM) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    # Not model.eval(), which also swaps the Hub's kernels.
-    for module in modes:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -55,7 +55,7 @@ class HeadRequest(ABC):
         self.result = self.compute(hidden.flatten(0, -2), head)
         return hidden.new_zeros(*hidden.shape[:-2], 1, head.widths[0]) + _link_to(self.result)
 
-    def total_behind(self, stand_in: Tensor) -> Tensor:
+    def result_behind(self, stand_in: Tensor) -> Tensor:
         """The result, whose backward first passes the stand-in. Sharders hook that tensor to gather weights."""
         assert self.result is not None
         return self.result + _link_to(stand_in).to(self.result)
@@ -65,19 +65,15 @@ class LossRequest(HeadRequest):
     """Asks for the summed cross-entropy. `labels` are already shifted: each is the token after its position."""
 
     # How many labels the sum has.
-    targets = 0
+    label_count = 0
 
     def __init__(self, head: nn.Module, labels: Tensor, ignore_index: int, transform: LogitTransform) -> None:
         super().__init__(head, labels.shape)
         self._labels, self._ignore_index, self._transform = labels, ignore_index, transform
 
-    @property
-    def total(self) -> Tensor | None:
-        return self.result
-
     def compute(self, hidden: Tensor, head: Joined) -> Tensor:
         positions, labels = rows_with_targets(self._labels.to(hidden.device), head.widths[0], self._ignore_index)
-        self.targets = len(labels)
+        self.label_count = len(labels)
         return head_loss(hidden.index_select(0, positions), head, labels, self._transform, fp16_head_scale(head))
 
 

@@ -83,7 +83,7 @@ def _label_logprobs(wrapped: nn.Module, model: CausalLM, batch: FlatBatch, is_fl
     with requesting(request):
         logits = wrapped(**arguments, return_dict=True).logits
     if request.result is not None:
-        return request.total_behind(logits)
+        return request.result_behind(logits)
     logits = logits.flatten(0, 1).index_select(0, positions.to(logits.device))
     return -F.cross_entropy(logits.float(), batch.labels.to(logits.device), reduction="none")
 

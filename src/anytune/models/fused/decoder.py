@@ -89,7 +89,7 @@ class FlatDecoder:
         layout: Layout,
         keep: Tensor | None = None,
         recompute: Recompute | None = None,
-        held: PrefixKVCache | None = None,
+        prefix_cache: PrefixKVCache | None = None,
         side: Tensor | None = None,
     ) -> Tensor:
         """From embedded tokens, [..., width], to final hidden states: all of them, or those at `keep`.
@@ -108,7 +108,7 @@ class FlatDecoder:
             for index, (layer, rope) in enumerate(zip(layers, ropes, strict=True)):
                 # Nothing reads the last layer's output at a position without a label.
                 window, kept = family.window(self.config, index), keep if index == len(layers) - 1 else None
-                flat = FlatContext(layout, dtype, angles[rope], window, recompute, held, index, kept)
+                flat = FlatContext(layout, dtype, angles[rope], window, recompute, prefix_cache, index, kept)
                 if reuses_keys(family, layer):
                     more = [sides[index], *keys[rope]]
                 else:

@@ -1,16 +1,26 @@
-"""Rows in, and their tokens and targets out, in forms that tests can read."""
+"""Helpers that turn rows into tokens and labels, in forms that tests can read."""
 
+import importlib.util
 import itertools
+from pathlib import Path
 
 from anytune.data.chat.choice import set_template
-from anytune.data.conversations import Conversation
+from anytune.data.conversations import Conversation, Turn
 from anytune.data.dataset import build_dataset
 from anytune.data.encoder import Encoder, Entry
-from anytune.data.entries import Settings
+from anytune.data.entries import DataSettings
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.readers.sources import find_sources
 from tests import tiny
 
+# The chat templates that TRL ships, by name.
+_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(_TEMPLATES.glob("*.jinja"))}
+# Like Qwen3's, it keeps reasoning in the last turn alone.
+FORGETFUL = tiny.CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+)
 WEATHER = {
     "type": "function",
     "function": {
@@ -44,7 +54,7 @@ def dataset_of(data, tokenizer=None, name=None, arguments=None, max_length=100_0
     tokenizer = tokenizer or tiny.tokenizer()
     encoder = Encoder(tokenizer, set_template(tokenizer, name, arguments))
     sources = find_sources([x if isinstance(x, dict) else str(x) for x in data])
-    return build_dataset(sources, encoder, Settings(max_length, **settings))
+    return build_dataset(sources, encoder, DataSettings(max_length, **settings))
 
 
 def tokens_of(data, tokenizer=None, **settings):
@@ -80,3 +90,10 @@ def marked(row, template=tiny.CHATML, adds_bos=False, **settings):
     tokenizer = tiny.tokenizer(template, adds_bos)
     (example,) = dataset_of([row], tokenizer, **settings).examples
     return shown(example, tokenizer)
+
+
+def after_training(tokenizer, answers, train_on="assistant"):
+    """An encoder whose generation prompt has been matched to chats with these answers."""
+    encoder, entries = Encoder(tokenizer), [encoded([Turn("user", "a"), x], tokenizer, train_on) for x in answers]
+    encoder.match_generation_prompt(lambda remark: sum(remark in entry.remarks for entry in entries) / len(entries))
+    return encoder

@@ -9,8 +9,7 @@ from anytune import InputError
 from anytune.data import entries
 from anytune.data.chat.named import FORMATS
 from tests import tiny
-from tests.data.labelling import dataset_of, runs_of, tool_chat
-from tests.data.test_real_templates import SOURCES
+from tests.data.labelling import SOURCES, dataset_of, runs_of, tool_chat
 
 TEMPLATES = [
     "qwen3",

@@ -8,21 +8,12 @@ from transformers import AutoTokenizer
 from anytune import InputError
 from anytune.data.chat.choice import set_template
 from anytune.data.conversations import Conversation, Turn
-from anytune.data.encoder import Encoder
 from tests import tiny
-from tests.data.labelling import encoded, shown
-from tests.data.test_real_templates import SOURCES
+from tests.data.labelling import SOURCES, after_training, encoded, shown
 from tests.exports import gguf_cases
 
 ASKED, PLAIN, REASONED = Turn("user", "a"), Turn("assistant", "b"), Turn("assistant", "b", "hm")
 OPENS_REASONING = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
-
-
-def after_training(tokenizer, answers, train_on="assistant"):
-    """The encoder, once it has seen a chat for each answer."""
-    encoder, entries = Encoder(tokenizer), [encoded([ASKED, x], tokenizer, train_on) for x in answers]
-    encoder.ask_as_trained(lambda remark: sum(remark in entry.remarks for entry in entries) / len(entries))
-    return encoder
 
 
 def prompt_of(tokenizer):

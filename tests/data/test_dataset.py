@@ -9,8 +9,7 @@ from anytune import InputError
 from anytune.data import store
 from anytune.data.dataset import count_shared, hold_out
 from tests import tiny
-from tests.data.labelling import chat, dataset_of, tokens_of
-from tests.data.test_labels import FORGETFUL
+from tests.data.labelling import FORGETFUL, chat, dataset_of, tokens_of
 
 LONG_QUESTION = chat("ship " * 50, "b")
 
@@ -22,7 +21,7 @@ def test_every_cut_and_dropped_row_is_listed_with_its_reason():
     assert [(example.origin, len(example)) for example in dataset.examples] == [("row 1", 12), ("row 2", 30)]
     assert list(dataset.cut) == ["row 2: 64 tokens, and max_length is 30"]
     assert list(dataset.dropped) == [
-        "row 3: max_length 30 cuts off all its targets; it needs 64",
+        "row 3: max_length 30 cuts off all its trained tokens; it needs 64",
         "row 4: it has no assistant turn to train on",
         "row 5: it has no text to train on",
     ]

@@ -6,14 +6,9 @@ from anytune import InputError
 from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
 from tests import tiny
-from tests.data.labelling import chat, dataset_of, marked, shown, tool_chat
+from tests.data.labelling import FORGETFUL, chat, dataset_of, marked, shown, tool_chat
 
 TWO_ANSWERS = "<|start|>user\na<|end|>\n<|start|>assistant\n{}\n<|start|>user\nc<|end|>\n<|start|>assistant\n{}\n"
-# Like Qwen3's, it keeps reasoning in the last turn alone.
-FORGETFUL = tiny.CHATML.replace(
-    "{{ m.content }}",
-    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
-)
 
 
 def remarks_on(row, template=tiny.CHATML, **settings):
@@ -44,7 +39,9 @@ def test_answers_inside_a_prompt_are_context():
 
 def test_a_trailing_user_turn_changes_nothing_and_is_reported():
     assert marked(chat("a", "b", "c")) == marked(chat("a", "b"))
-    assert "a user turn after the last answer is left out (row 1)" in remarks_on(chat("a", "b", "c"))
+    assert "a user turn after the last answer is left out, since nothing after it is trained (row 1)" in remarks_on(
+        chat("a", "b", "c")
+    )
 
 
 def test_a_chat_that_the_assistant_opens():

@@ -15,9 +15,7 @@ from anytune.data.readers.rows import Origin
 from anytune.data.store import packed
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
-from tests.data.labelling import chat, dataset_of, encoded, tokens_of
-from tests.data.test_labels import FORGETFUL
-from tests.data.test_real_templates import SOURCES
+from tests.data.labelling import FORGETFUL, SOURCES, chat, dataset_of, encoded, tokens_of
 
 ASKED, ANSWER = Turn("user", "the ship"), Turn("assistant", "sails north")
 STEP = Turn("assistant", "", calls=(Call("weather", {"port": "Oslo"}),)), Turn("tool", "Calm")

@@ -8,8 +8,7 @@ import pytest
 from anytune.data.chat.spans import subtract
 from anytune.data.conversations import Call, Turn
 from tests import tiny
-from tests.data.labelling import encoded, marked_turns
-from tests.data.test_labels import FORGETFUL
+from tests.data.labelling import FORGETFUL, encoded, marked_turns
 
 ASKED = Turn("user", "a")
 OSLO, ROME = (Call("weather", {"port": port}) for port in ("Oslo", "Rome"))

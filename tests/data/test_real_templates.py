@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import importlib.util
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
@@ -16,12 +14,10 @@ from anytune.data.examples import Example
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
-from tests.data.labelling import chat, runs_of, tool_chat
+from tests.data.labelling import SOURCES, chat, runs_of, tool_chat
 
 pytestmark = pytest.mark.slow
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
 TAG = re.compile(
     r"<(?:[|\uff5c][^<>\s'\"]+|[^<>\s'\"]+\||/?think|/?(?:user|assistant|tool_call)|\w+_of_\w+)>|\[/?[A-Z_]{3,}\]"
 )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from anytune import InputError
-from anytune.data.shapes.turns import MOST_TURNS
+from anytune.data.shapes.turns import MAX_TURNS
 from anytune.recipe.files import make_recipe
 from tests import tiny
 from tests.data.labelling import WEATHER, chat, dataset_of, marked, tokens_of, tool_chat
@@ -221,7 +221,7 @@ def nested(levels):
         ({"image_name": "x.png", "q": "a", "a": "b"}, "'image_name', and anytune trains on text alone"),
         (chat("<image>\nWhat is it?", "b") | {"file": "x.png"}, "the placeholder <image>"),
         (chat("a", "b") | {"image": {"bytes": b"\x89PNG"}}, "binary data, and anytune trains on text alone"),
-        (chat(*"a" * (MOST_TURNS + 1)), "the limit is 10,000"),
+        (chat(*"a" * (MAX_TURNS + 1)), "the limit is 10,000"),
         ({"text": "half \ud83d"}, "half of a character"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

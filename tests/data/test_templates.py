@@ -7,8 +7,7 @@ from anytune.data.chat.choice import portable_template, set_template
 from anytune.data.chat.named import FORMATS, source_of
 from anytune.recipe.files import make_recipe
 from tests import tiny
-from tests.data.labelling import chat, dataset_of, marked, runs_of, tool_chat
-from tests.data.test_real_templates import SOURCES
+from tests.data.labelling import SOURCES, chat, dataset_of, marked, runs_of, tool_chat
 
 WRITTEN = {
     "plain": "<s>System:\nS\nUser:\na\nAssistant:\n[the<|end|>]\n",

@@ -6,9 +6,9 @@ from anytune import InputError
 from anytune.data.conversations import Call, Turn
 from anytune.data.encoder import Encoder
 from tests import tiny
-from tests.data.labelling import chat, encoded, marked, marked_turns, tool_chat
-from tests.data.test_labels import FORGETFUL, TWO_ANSWERS
-from tests.data.test_real_templates import SOURCES, Case
+from tests.data.labelling import FORGETFUL, SOURCES, chat, encoded, marked, marked_turns, tool_chat
+from tests.data.test_labels import TWO_ANSWERS
+from tests.data.test_real_templates import Case
 
 ASKED, ANSWER = Turn("user", "a"), Turn("assistant", "b")
 CALL = Turn("assistant", "Wait.", calls=(Call("weather", {"port": "Oslo"}),))

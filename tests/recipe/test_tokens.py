@@ -10,7 +10,7 @@ import anytune
 from anytune import InputError
 from anytune.data.chat.choice import FAMILIES
 from anytune.data.chat.named import FORMATS
-from anytune.data.splits import Input, encoder_for
+from anytune.data.splits import DataInput, encoder_for
 from anytune.recipe.files import make_recipe
 from anytune.recipe.foreign.axolotl_data import TEMPLATES
 from anytune.training.start import source_of
@@ -60,7 +60,7 @@ def texts():
         recipe = make_recipe(file, flags, edits)
         source = source_of(recipe)
         encoder = encoder_for(recipe, tokenizer := source.tokenizer())
-        rows = Input.of(recipe, source).read(source, encoder).examples
+        rows = DataInput.of(recipe, source).read(source, encoder).examples
         return [tokenizer.decode(row.input_ids).removeprefix(tokenizer.bos_token) for row in rows]
 
     return read

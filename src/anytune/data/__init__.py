@@ -1,1 +1,1 @@
-"""From files to rows, labelled tokens and batches. It is handed a tokenizer and imports no model."""
+"""Turns files into rows, labelled tokens and batches. The package is handed a tokenizer, and imports no model."""

@@ -1,6 +1,7 @@
-"""What the data will teach, for the terminal and for run.json."""
+"""Shows what the data will train: a sample row, counts, lengths and remarks, for the terminal and run.json."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,32 +17,34 @@ from anytune.data.examples import IGNORED, Counts, Example, labels_in
 from anytune.data.store import StoredExamples
 from anytune.notices import abridged, count, notify, printable, stderr
 
-# How many rows a short audit names before it only counts, and how much of a row it shows.
+# A short audit names this many rows of a listing, and shows this many runs of one row, each this long.
 _NAMED, _RUNS_SHOWN, _CHARACTERS_SHOWN = 3, 4, 160
 _BINS, _SHORT_BINS, _BAR_WIDTH = 10, 4, 40
-# The same for run.json: entries in a list, characters in a text, and bins.
+# The limits for run.json: entries in a list, characters in a text, and bins.
 _RECORDED, _CHARACTERS_RECORDED, _BINS_RECORDED = 10, 600, 30
 
 
 def report(dataset: Dataset, in_full: bool = False, kind: str = "row") -> None:
-    """Tell of every decision and every row that is not trained as it stands."""
+    """Prints a note for each remark, and for the rows that were cut, dropped or skipped."""
     for remark in dataset.remarks():
         notify(remark)
-    for listing in (dataset.cut, dataset.dropped, dataset.skipped):
-        if listing:
-            shown = list(itertools.islice(listing, None if in_full else _NAMED))
-            more = [f"and {len(listing) - len(shown):,} more; 'anytune data' lists them"] * (len(shown) < len(listing))
-            notify("\n  ".join([f"{count(len(listing), kind)} {listing.heading}", *shown, *more]))
+    for listing in filter(None, dataset.listings):
+        lines = list(itertools.islice(listing, None if in_full else _NAMED))
+        if more := len(listing) - len(lines):
+            lines.append(f"and {more:,} more; 'anytune data' lists them")
+        notify("\n  ".join([f"{count(len(listing), kind)} {listing.heading}", *lines]))
 
 
 @dataclass(frozen=True)
 class Audit:
+    """A job's data sets after reading, and the ways to show them."""
+
     encoder: Encoder
-    # The recipe's data, and its eval_data if it has any.
+    # The recipe's `data`, and then its `eval_data` if it has any.
     datasets: Sequence[Dataset]
     training: StoredExamples
     held_out: int
-    # Held-out rows that are trained on too.
+    # The number of held-out rows that are in the training data too.
     shared: int
 
     @property
@@ -49,8 +52,9 @@ class Audit:
         return self.datasets[0].shapes.keys() != {"text"}
 
     def record(self) -> dict[str, Any]:
+        """The fields of run.json that describe the data and its template."""
         data = self.datasets[0]
-        counts = {f"rows_{listing.verb}": len(listing) for listing in (data.cut, data.dropped, data.skipped)}
+        counts = {f"rows_{listing.verb}": len(listing) for listing in data.listings}
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
         sizes = {"rows": len(self.training), "rows_held_out": self.held_out}
         return {
@@ -60,19 +64,20 @@ class Audit:
         }
 
     def _for_report(self) -> dict[str, Any]:
+        """The figures and excerpts that the run's HTML report shows."""
         lengths, example = self.training.lengths(), self.training[0]
         pieces = list(itertools.islice(self._pieces(example), _RECORDED + 1))
         remarks, listings = list(self._warnings()), []
         for dataset, kind in self._kinds():
             remarks += dataset.remarks()
-            for listing in filter(None, (dataset.cut, dataset.dropped, dataset.skipped)):
+            for listing in filter(None, dataset.listings):
                 first = [abridged(row, _CHARACTERS_RECORDED) for row in itertools.islice(listing, _RECORDED)]
                 heading = f"{count(len(listing), kind)} {listing.heading.removesuffix(':')}"
                 listings.append({"heading": heading, "rows": len(listing), "first": first})
         return {
             "tokens": int(lengths.sum()),
             "target_tokens": labels_in(self.training),
-            "lengths": dict(zip(("least", "median", "p95", "most"), _spread(lengths), strict=True)),
+            "lengths": dict(zip(("least", "median", "p95", "most"), _percentiles(lengths), strict=True)),
             "histogram": [list(one) for one in _bins(lengths, _BINS_RECORDED)],
             "example": {
                 "origin": example.origin,
@@ -87,51 +92,56 @@ class Audit:
         }
 
     def _kinds(self) -> Iterator[tuple[Dataset, str]]:
+        """Each data set, with the noun for its rows."""
         return zip(self.datasets, ("row", "held-out row"), strict=False)
 
     def _warnings(self) -> Iterator[str]:
         if self.encoder.template_name == FOR_BASE_MODELS and self.has_chats:
             yield NO_TEMPLATE
         if self.shared:
-            yield f"the training data also has {count(self.shared, 'held-out row')}, so the held-out loss will flatter."
+            rows = count(self.shared, "held-out row")
+            yield f"the training data also has {rows}, so the held-out loss will look better than it is."
 
     def report(self, in_full: bool = False) -> None:
+        """Prints the notes about all data sets. `in_full` names every affected row, not only the first few."""
         shapes = self.datasets[0].shapes
         read = ", ".join(f"{count(rows, 'row')} as {shape}" for shape, rows in shapes.items())
-        notify(f"read {read}{' (from the token cache)' * self.datasets[0].was_cached}.")
+        notify(f"read {read}{' (from the token cache)' if self.datasets[0].was_cached else ''}.")
         for dataset, kind in self._kinds():
             report(dataset, in_full, kind)
         for warning in self._warnings():
             notify(warning)
 
     def print_in_short(self) -> None:
+        """What `anytune train` shows before it starts, on stderr."""
         self.report()
         console = Console(file=stderr(), soft_wrap=True, force_jupyter=False)
         console.print(Text(printable(f"Data, such as {self.training[0].origin}"), style="bold"))
         console.print(Text("  ") + self._marked(self.training[0], in_short=True))
-        for line in (*self._counts(), *histogram(self.training.lengths(), _SHORT_BINS)):
+        for line in (*self._counts(), *_histogram(self.training.lengths(), _SHORT_BINS)):
             console.print(Text(f"  {line}"))
 
     def print_in_full(self, rows_shown: int) -> None:
+        """What `anytune data` shows, on stdout."""
         console = Console(soft_wrap=True)
         for example in self.training[:rows_shown]:
             console.print(Text(printable(f"--- {example.origin}"), style="bold"))
             console.print(self._marked(example))
         lengths = self.training.lengths()
-        least, median, high, most = _spread(lengths)
-        parallelism = f"Tokens in a row: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
+        least, median, high, most = _percentiles(lengths)
+        summary = f"Tokens in a row: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
         for line in (
             "--- Trained tokens are between [[ and ]].",
             *self._counts(),
-            parallelism,
-            *histogram(lengths, _BINS),
+            summary,
+            *_histogram(lengths, _BINS),
         ):
             console.print(Text(line))
 
     def _counts(self) -> Iterator[str]:
         data, tokens, targets = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
-        skipped = f"; {len(data.skipped):,} skipped" * bool(data.skipped)
-        shared = f", {self.shared:,} of them also trained on" * bool(self.held_out)
+        skipped = f"; {len(data.skipped):,} skipped" if data.skipped else ""
+        shared = f", {self.shared:,} of them also trained on" if self.held_out else ""
         yield (
             f"{count(len(self.training), 'row')} kept, {len(data.cut):,} of them cut; {len(data.dropped):,} dropped"
             f"{skipped}; {count(data.duplicates(), 'duplicate')}; {self.held_out:,} held out{shared}"
@@ -139,35 +149,36 @@ class Audit:
         yield f"{tokens:,} tokens, {targets:,} of them trained ({targets / tokens:.0%})"
 
     def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:
-        """The row's stretches of trained and untrained text, in turn."""
+        """Yields an example's runs of trained and untrained tokens as text, each with whether it is trained."""
         pairs = zip(example.input_ids, example.labels, strict=True)
         for trained, run in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED):
             yield trained, self.encoder.tokenizer.decode([x for x, _ in run], clean_up_tokenization_spaces=False)
 
     def _marked(self, example: Example, in_short: bool = False) -> Text:
+        """An example as text, with its trained tokens between [[ and ]]."""
         pieces, text = list(self._pieces(example)), Text()
         for trained, piece in pieces[: _RUNS_SHOWN if in_short else None]:
             piece = printable(abridged(piece, _CHARACTERS_SHOWN).replace("\n", "\\n") if in_short else piece)
             # Brackets as well as colour, so that a log or a pipe shows it too.
             text.append(f"[[{piece}]]" if trained else piece, style="green" if trained else "dim")
-        return text.append(" ..." * (in_short and len(pieces) > _RUNS_SHOWN))
+        return text.append(" ...") if in_short and len(pieces) > _RUNS_SHOWN else text
 
 
-def _spread(lengths: Counts) -> list[int]:
-    """The least, the median, the 95th percentile and the most."""
+def _percentiles(lengths: Counts) -> list[int]:
+    """The minimum, the median, the 95th percentile and the maximum."""
     return np.percentile(lengths, [0, 50, 95, 100], method="lower").tolist()
 
 
-def _bins(lengths: Counts, most_bins: int) -> Iterator[tuple[int, int, int]]:
-    """Each bin's least and greatest length, and its rows."""
+def _bins(lengths: Counts, max_bins: int) -> Iterator[tuple[int, int, int]]:
+    """Yields each bin of a histogram: its lowest and highest length, and its number of rows."""
     least, most = int(lengths.min()), int(lengths.max())
-    width = (most - least) // most_bins + 1
+    width = (most - least) // max_bins + 1
     for index, rows in enumerate(np.bincount((lengths - least) // width).tolist()):
         yield (low := least + index * width), min(low + width - 1, most), rows
 
 
-def histogram(lengths: Counts, most_bins: int) -> Iterator[str]:
-    bins = list(_bins(lengths, most_bins))
+def _histogram(lengths: Counts, max_bins: int) -> Iterator[str]:
+    bins = list(_bins(lengths, max_bins))
     digits, fullest = len(f"{bins[-1][1]:,}"), max(rows for _, _, rows in bins)
     for low, high, rows in bins:
-        yield f"{low:>{digits},} to {high:>{digits},} tokens |{'#' * -(-rows * _BAR_WIDTH // fullest)} {rows:,}"
+        yield f"{low:>{digits},} to {high:>{digits},} tokens |{'#' * math.ceil(rows * _BAR_WIDTH / fullest)} {rows:,}"

@@ -1,38 +1,45 @@
-"""What a row means, whatever its shape: a conversation or a plain text."""
+"""The content of a row, whatever its shape: a conversation, a plain text or token ids.
+
+Also finds images, audio and video in a row. Such a row is refused, because its answer is about something that the model
+is not shown.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from anytune.errors import InputError
 
 Role = Literal["system", "user", "assistant", "tool"]
-# The start and the end of some characters.
+# A range of characters: its start and its exclusive end.
 Span = tuple[int, int]
 
 TEXT_ALONE = "anytune trains on text alone"
-# The name of a field that holds one, or says where it is. `image_id` and `video_title` do neither.
-_NAME = re.compile(
+# Names of fields that hold media or point to it. `image_id` and `video_title` do neither.
+_MEDIA_NAME = re.compile(
     r"((input|output|decoded)_)?(image|img|picture|photo|screenshot|audio|video)s?"
     r"(_?(url|uri|link|src|path|file|name|data|bytes|base64|b64|\d+)s?){0,2}|pixel_values"
 )
-_KEYS_OF_A_PART = {"type", "text", "source", "data", "mimeType", "mime_type", "url", "path", "detail", "index"}
+_PART_KEYS = {"type", "text", "source", "data", "mimeType", "mime_type", "url", "path", "detail", "index"}
 _PLACEHOLDER = re.compile(r"<(image|video|audio)>")
-# As LLaVA's data has it. A question about markup has the tag among words, or closes it.
+# LLaVA's data puts the tag on a line of its own. A question about markup has it among words, or closes it.
 _LONE_PLACEHOLDER = re.compile(r"\A\s*<image>\r?\n|\n<image>\s*\Z")
 
 
 class RowError(InputError):
-    """A fault of one row. Its message follows the row's origin, and has no full stop."""
+    """An error in one row. The message is printed after the row's origin, and has no full stop."""
 
 
 class ShapeError(RowError):
-    """A fault of a row's columns, which as a rule is so of the whole file."""
+    """An error in a row's columns, which the other rows of its file usually share."""
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A tool call in an assistant's turn."""
+
     name: str
     arguments: Mapping[str, Any]
     id: str | None = None
@@ -41,18 +48,20 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One message of a conversation, and which of its parts are trained."""
+
     role: Role
     content: str
     reasoning: str = ""
-    # What stood before and after the reasoning, where the row wrote it into the text with think tags.
+    # The text before and after the reasoning, if the row wrote the reasoning between think tags in `content`.
     think_tags: tuple[str, str] | None = None
     calls: tuple[Call, ...] = ()
-    # The speaker, or the tool whose result this is.
+    # The speaker's name, or the name of the tool whose result this turn is.
     name: str | None = None
     call_id: str | None = None
-    # An answer inside a prompt is context. One with a weight of 0 is masked, even where all other tokens are trained.
+    # "context" is a turn inside a prompt. "masked" is one with a weight of 0, which even `train_on: all` skips.
     use: Literal["answer", "context", "masked"] = "answer"
-    # Masks inside a turn that is otherwise trained: sorted, disjoint spans of `content`; the reasoning; the end token.
+    # Masks inside a trained turn: sorted, disjoint spans of `content`; the reasoning; the end token.
     untrained: tuple[Span, ...] = ()
     trains_reasoning: bool = True
     trains_ending: bool = True
@@ -65,56 +74,58 @@ class Turn:
 @dataclass(frozen=True, slots=True)
 class Conversation:
     turns: tuple[Turn, ...]
-    # In OpenAI's form.
+    # Tool definitions, in OpenAI's format.
     tools: tuple[Mapping[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class PlainText:
     text: str
-    # Of a text file, which goes on in further rows whatever `long_text` says.
+    # True for a text file, which is split into several rows whatever `long_text` says.
     is_document: bool = False
+    # False for the earlier parts of a large file, which get no end token.
     ends: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Tokenised:
-    """A row that brings its own tokens."""
+    """A row that is already tokenised."""
 
     input_ids: list[int]
-    # Unshifted, as an Example's are.
+    # Unshifted, like `Example.labels`.
     labels: list[int]
 
 
 Content = Conversation | PlainText | Tokenised
 
 
+@lru_cache(maxsize=4096)
 def is_media_name(name: str) -> bool:
-    """`name` is a plain one."""
-    return _NAME.fullmatch(name) is not None
+    """Whether a normalised field name, such as `image_url`, says that the field holds media or points to it."""
+    return _MEDIA_NAME.fullmatch(name) is not None
 
 
 def media_field(fields: Mapping[str, Any]) -> str:
-    """The name of the first that holds some; "" if none does."""
+    """The name of the first field that holds media, or "" if none does."""
     return next((key for key, value in fields.items() if is_media_name(key) and _holds_anything(value)), "")
 
 
 def _holds_anything(value: Any) -> bool:
-    """A table gives its rows without an image the column too, in the form that the others have."""
+    """In a table with an image column, rows without an image have empty values of the same structure."""
     if isinstance(value, (Mapping, list, tuple)):
         return any(map(_holds_anything, value.values() if isinstance(value, Mapping) else value))
     return value is not None and value is not False and value not in ("", "[]")
 
 
 def is_media_part(value: Any) -> bool:
-    """Tells a part of a message from data that only mentions one, as a search result does."""
+    """Whether a value is a media part of a message, and not data that mentions media, such as a search result."""
     if not (isinstance(value, Mapping) and is_media_name(str(value.get("type")))):
         return False
-    return all(key in _KEYS_OF_A_PART or is_media_name(key) or x is None for key, x in value.items())
+    return all(key in _PART_KEYS or is_media_name(key) or x is None for key, x in value.items())
 
 
 def placeholder_in(prompts: Iterable[str], has_media: bool) -> str:
-    """The tag that marks where one belongs; "" if there is none."""
+    """The first tag, such as `<image>`, that marks the place of media in these prompts, or "" if none does."""
     for text in prompts:
         if has_media and (found := _PLACEHOLDER.search(text)):
             return found[0]

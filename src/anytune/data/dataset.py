@@ -1,4 +1,7 @@
-"""The examples that train, with an account of everything cut, dropped or left unused."""
+"""Tokenises a data set into a store, and reports every row that was cut, dropped or skipped.
+
+All remarks go into the store beside the tokens, so a start from the cache reports just what the first start did.
+"""
 
 import itertools
 from array import array
@@ -14,39 +17,48 @@ from numpy.typing import NDArray
 from anytune.data.chat.named import ALPACA_INPUT, ALPACA_PREAMBLES
 from anytune.data.conversations import Content, Conversation, PlainText, Tokenised
 from anytune.data.encoder import Encoder, Entry
-from anytune.data.entries import DroppedRow, Entries, Settings
+from anytune.data.entries import DataSettings, DroppedRow, EntryStream
 from anytune.data.examples import Uncut
 from anytune.data.readers.rows import BadRow, Source
-from anytune.data.store import Store, StoredExamples, StoreWriter, cached_store, digest_of_tokens, has_target, packed
+from anytune.data.store import (
+    RowDigests,
+    Store,
+    StoredExamples,
+    StoreWriter,
+    cached_store,
+    digest_of_tokens,
+    has_target,
+    packed,
+)
 from anytune.errors import InputError
 from anytune.notices import count
 
-# Cutting may take the answers of this share of the rows, or of this few, before the data is refused.
-_MOST_CUT_OFF_SHARE, _FEW = 0.1, 4
+# The data is refused if max_length cuts off the whole answer of more than this share and this number of rows.
+_MAX_CUT_OFF_SHARE, _MAX_CUT_OFF_ROWS = 0.1, 4
 
-# The reason for a row that cutting leaves without a target.
-CUT_OFF = "cut off"
-# Starts the reason for a bad row.
-SKIPPED = "skipped, since "
+# The stored reason for a row that has no trained token left after cutting.
+_CUT_OFF = "cut off"
+# The prefix of a bad row's stored reason.
+_SKIPPED = "skipped, since "
 
-# What stands around an Alpaca row's texts depends on the recipe and the template.
+# The wording around an Alpaca row's texts, which depends on the recipe and the template.
 _WORDING = (*ALPACA_PREAMBLES, "### Instruction:", ALPACA_INPUT.strip(), "### Response:", "\n")
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Rows that share a fate."""
+    """The rows that were cut, dropped or skipped, as `verb` says."""
 
     verb: str
     rows: StoredExamples
-    settings: Settings
+    settings: DataSettings
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def heading(self) -> str:
-        """What follows the count of rows."""
+        """The words that follow the number of rows in a report."""
         if self.verb != "cut":
             return f"{self.verb}:"
         longest, context = self.rows.column("full_length").max(), self.settings.context
@@ -55,44 +67,48 @@ class Listing:
         return f"cut (the longest needs --max-length {longest}):"
 
     def __iter__(self) -> Iterator[str]:
-        """Each row's origin, and the reason."""
-        store, limit, most = self.rows.store, _limit_of(self.settings), self.settings.cut_at
+        """Yields a line for each row, with its origin and the reason."""
+        store, cut_at = self.rows.store, self.settings.cut_at
+        limit = "max_length" if self.settings.max_length else "the model's context of"
         for record in self.rows.records:
             reason, length = store.notes["reasons"][store.index["reason"][record]], store.index["full_length"][record]
-            if reason == CUT_OFF:
-                reason = f"{limit} {most:,} cuts off all its targets; it needs {length:,}"
-            reason = reason.removeprefix(SKIPPED) or f"{length:,} tokens, and {limit.removesuffix(' of')} is {most:,}"
+            if reason == _CUT_OFF:
+                reason = f"{limit} {cut_at:,} cuts off all its trained tokens; it needs {length:,}"
+            reason = (
+                reason.removeprefix(_SKIPPED) or f"{length:,} tokens, and {limit.removesuffix(' of')} is {cut_at:,}"
+            )
             yield f"{store.origin(record)}: {reason}"
 
 
-def _limit_of(settings: Settings) -> str:
-    return "max_length" if settings.max_length else "the model's context of"
-
-
 class Dataset:
-    def __init__(self, store: Store, settings: Settings, was_cached: bool) -> None:
+    """The examples that train, and an account of the rows that do not train as they stand."""
+
+    def __init__(self, store: Store, settings: DataSettings, was_cached: bool) -> None:
         self.settings, self.was_cached, self._notes = settings, was_cached, store.notes
         every = StoredExamples(store, np.arange(len(store.index)))
         reasons, numbers = store.notes["reasons"], store.index["reason"]
-        is_bad = np.array([reason.startswith(SKIPPED) for reason in reasons])[numbers]
+        is_bad = np.array([reason.startswith(_SKIPPED) for reason in reasons])[numbers]
         self.examples = every.where(numbers == 0)
-        self._cut_off = every.where(np.array([reason == CUT_OFF for reason in reasons])[numbers])
+        self._cut_off = every.where(np.array([reason == _CUT_OFF for reason in reasons])[numbers])
         cut = self.examples.where(self.examples.column("full_length") > self.examples.column("length"))
         self.cut = Listing("cut", cut, settings)
         self.dropped = Listing("dropped", every.where((numbers > 0) & ~is_bad), settings)
         self.skipped = Listing("skipped", every.where(is_bad), settings)
+        self.listings = self.cut, self.dropped, self.skipped
 
     @property
     def shapes(self) -> dict[str, int]:
+        """The number of rows of each shape."""
         return self._notes["shapes"]
 
     @property
     def added_ids(self) -> frozenset[int]:
+        """The ids of the special and added tokens that the rows use."""
         return frozenset(self._notes["added_ids"])
 
     @property
     def shared_system(self) -> str | None:
-        """The system prompt with which all its chats open, if there is one."""
+        """The system prompt with which every chat opens, or None if they have no single one."""
         return self._notes["shared_system"]
 
     def share_with(self, remark: str) -> float:
@@ -101,22 +117,30 @@ class Dataset:
         return self._notes["about_rows"].get(remark, [0])[0] / max(chats, 1)
 
     def duplicates(self) -> int:
+        """The number of rows that have the same tokens as an earlier row."""
         digests = self.examples.row_digests()
         return len(digests) - len(np.unique(digests))
 
     def remarks(self) -> list[str]:
         remarks = list(dict.fromkeys(self._notes["about_files"]))
+        # Metadata, copies and ignored columns. A column that may carry the task has refused its file.
         if unused := self._notes["unused"]:
             remarks.append(f"columns not used: {', '.join(unused)}.")
         for remark, (rows, first) in self._notes["about_rows"].items():
-            remarks.append(f"{remark} ({first}" + f", and {count(rows - 1, 'more row')}" * (rows > 1) + ").")
+            more = f", and {count(rows - 1, 'more row')}" if rows > 1 else ""
+            remarks.append(f"{remark} ({first}{more}).")
         return remarks
 
+    def require_usable(self, about: str = "") -> None:
+        """Raises InputError, with `about` before the reason, if the data cannot be trained on."""
+        if reason := self.why_unusable():
+            raise InputError(about + reason)
+
     def why_unusable(self) -> str:
-        """Empty if the data can be trained on."""
+        """Why the data cannot be trained on, or "" if it can."""
         context = self.settings.context
         lost, kept, needed = len(self._cut_off), len(self.examples), self._cut_off.column("full_length")
-        is_many = lost > kept or (lost > _FEW and lost > _MOST_CUT_OFF_SHARE * (lost + kept))
+        is_many = lost > kept or (lost > _MAX_CUT_OFF_ROWS and lost > _MAX_CUT_OFF_SHARE * (lost + kept))
         if not kept and not lost:
             first = next(iter(self.skipped or self.dropped), "The data has no rows")
             return f"No row has a trainable token. {first.rstrip('.')}."
@@ -126,25 +150,23 @@ class Dataset:
             return ""
         advice = f"Pass --max-length {needed.max()} to keep them whole"
         if context and needed.max() > context:
-            fitting = needed[needed <= context]
-            advice = f"They need up to {needed.max():,} tokens, and the model's context is {context:,}. " + (
-                f"Pass --max-length {fitting.max()} to keep {len(fitting):,} of them"
-                if len(fitting)
-                else "Shorten them"
-            )
-        return (
-            f"{'' if kept else 'No row has a trainable token: '}max_length {self.settings.cut_at:,} cuts off the "
-            f"whole answer of {lost:,} of {count(lost + kept, 'row')}, such as "
-            f"{self._cut_off.store.origin(self._cut_off.records[0])}. {advice}"
-            f"{', or pass --skip-bad-rows to leave them out' * bool(kept)}."
+            fit = needed[needed <= context]
+            fix = f"Pass --max-length {fit.max()} to keep {len(fit):,} of them" if len(fit) else "Shorten them"
+            advice = f"They need up to {needed.max():,} tokens, and the model's context is {context:,}. {fix}"
+        cause = (
+            f"max_length {self.settings.cut_at:,} cuts off the whole answer of {lost:,} of "
+            f"{count(lost + kept, 'row')}, such as {self._cut_off.store.origin(self._cut_off.records[0])}"
         )
+        if kept:
+            return f"{cause}. {advice}, or pass --skip-bad-rows to leave them out."
+        return f"No row has a trainable token: {cause}. {advice}."
 
     def _why_too_long(self) -> str:
-        """Nobody asked for the cut that the model's context makes."""
+        """Without max_length the user asked for no cut, so the model's context may cut only a few rows."""
         store, context = self.examples.store, self.settings.context
         records = np.sort(np.concatenate([self.cut.rows.records, self._cut_off.records]))
         cut, rows = store.count_rows(records), store.count_rows(np.concatenate([records, self.examples.records]))
-        if cut <= _MOST_CUT_OFF_SHARE * rows:
+        if cut <= _MAX_CUT_OFF_SHARE * rows:
             return ""
         cut_them = f"Pass --max-length {context} to cut them, or use" if self.examples else "Shorten them, or use"
         return (
@@ -156,18 +178,19 @@ class Dataset:
 
 
 def build_dataset(
-    sources: Sequence[Source], encoder: Encoder, settings: Settings, on_row: Callable[[], None] = lambda: None
+    sources: Sequence[Source], encoder: Encoder, settings: DataSettings, on_row: Callable[[], None] = lambda: None
 ) -> Dataset:
+    """Reads and tokenises the sources, or takes their tokens from the cache. `on_row` reports progress."""
     identity = encoder.identity()
     store, was_cached = cached_store(
         lambda: ascii(([source.digest() for source in sources], identity, settings)),
-        lambda writer: Preparation(sources, encoder, settings).write(writer, on_row),
+        lambda writer: _Preparation(sources, encoder, settings).write(writer, on_row),
     )
     return Dataset(store, settings, was_cached)
 
 
 def hold_out(examples: StoredExamples, share: float) -> tuple[StoredExamples, StoredExamples]:
-    """Split by content, so that the seed and the order do not matter and copies of a row stay together."""
+    """Splits off held-out examples by their hash, so seed and order do not matter and duplicates stay together."""
     digests = examples.column("row_digest")
     distinct = np.unique(digests)
     if len(distinct) < 2:
@@ -177,19 +200,20 @@ def hold_out(examples: StoredExamples, share: float) -> tuple[StoredExamples, St
 
 
 def count_shared(training: StoredExamples, held_out: StoredExamples) -> int:
+    """The number of held-out examples whose row is in the training data too."""
     return int(np.isin(held_out.column("row_digest"), training.row_digests()).sum())
 
 
-class Preparation:
-    """One pass over the data."""
+class _Preparation:
+    """One pass over the data, which writes its tokens and remarks into a store."""
 
-    def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: Settings) -> None:
-        self._entries, self._encoder, self._settings = Entries(sources, encoder, settings), encoder, settings
+    def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: DataSettings) -> None:
+        self._entries, self._encoder, self._settings = EntryStream(sources, encoder, settings), encoder, settings
         self._added_ids = frozenset(encoder.tokenizer.added_tokens_decoder)
         self._used_ids: set[int] = set()
-        # For each remark about rows: how many it fits, and the first.
+        # For each remark about rows: the number of rows that got it, and the first one's origin.
         self._about_rows: dict[str, list[Any]] = {}
-        # Up to two of those with which chats open. None stands for no system prompt.
+        # Up to two of the system prompts with which chats open. None stands for a chat without one.
         self._systems: set[str | None] = set()
 
     def write(self, writer: StoreWriter, on_row: Callable[[], None]) -> None:
@@ -199,7 +223,7 @@ class Preparation:
             for row in rows:
                 if isinstance(row, BadRow):
                     entries.refuse_unless_skipping(row)
-                    writer.leave_out(row.origin, row.reason if isinstance(row, DroppedRow) else SKIPPED + row.reason)
+                    writer.leave_out(row.origin, row.reason if isinstance(row, DroppedRow) else _SKIPPED + row.reason)
                 else:
                     self._write_entry(writer, row)
                 on_row()
@@ -215,8 +239,8 @@ class Preparation:
 
     def _write_entry(self, writer: StoreWriter, row: Entry) -> None:
         settings, item = self._settings, row.item
-        goes_on = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
-        kept = None if goes_on else settings.cut_at
+        is_split = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
+        kept = None if is_split else settings.cut_at
         for example in row.examples:
             self._used_ids |= self._added_ids.intersection(itertools.islice(example.input_ids, kept))
         pieces = list(map(packed, row.examples))
@@ -225,12 +249,12 @@ class Preparation:
                 row.remarks.add("system and train_on apply to chats; plain text and token ids train as they are")
         elif pieces and len(self._systems) < 2:
             self._systems.add(item.turns[0].content if item.turns[0].role == "system" else None)
-        content = content_digest(item)
+        content = _content_digest(item)
         if not pieces:
             lack = "text" if isinstance(item, PlainText) else "assistant turn"
             writer.leave_out(row.origin, f"it has no {lack} to train on")
-        elif goes_on and len(pieces[0]) > settings.text_length:
-            row.remarks.add(f"a text of over {settings.text_length:,} tokens goes on in further rows")
+        elif is_split and len(pieces[0]) > settings.text_length:
+            row.remarks.add(f"a text of over {settings.text_length:,} tokens is split into several rows")
             for window in self._windows(pieces[0]):
                 self._write_pieces(writer, row, content, [window], [None])
         else:
@@ -239,7 +263,7 @@ class Preparation:
             self._about_rows.setdefault(remark, [0, str(row.origin)])[0] += 1
 
     def _windows(self, tokens: NDArray[np.uint32]) -> Iterator[NDArray[np.uint32]]:
-        """Each token is a target once. What stands before a window's first target is BOS, or else the token before."""
+        """Splits a long text so that each token is trained once. A window opens with BOS, or the token before."""
         step = self._settings.text_length - 1
         for start in range(1, len(tokens), step):
             first = 0 if self._encoder.adds_bos else start - 1
@@ -248,21 +272,28 @@ class Preparation:
     def _write_pieces(
         self, writer: StoreWriter, row: Entry, content: int, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
     ) -> None:
-        most, starts_row = self._settings.cut_at, True
-        wholes = [y or Uncut(len(x), digest_of_tokens(x), has_target(x)) for x, y in zip(pieces, known, strict=True)]
-        for tokens, whole in zip(pieces, wholes, strict=True):
-            if not whole.has_target:
+        """Cuts and writes a row's packed examples. `known` describes those that the encoder has cut already."""
+        cut_at, starts_row = self._settings.cut_at, True
+        uncuts = [y or Uncut(len(x), digest_of_tokens(x), has_target(x)) for x, y in zip(pieces, known, strict=True)]
+        digests = RowDigests(uncuts[-1].digest, content)
+        for tokens, uncut in zip(pieces, uncuts, strict=True):
+            is_cut = uncut.length > cut_at
+            if not uncut.has_target:
                 writer.leave_out(row.origin, "it has no token to train on")
-            elif whole.length > most and self._settings.long_rows == "drop":
-                writer.leave_out(row.origin, f"it has over {most:,} tokens, and long_rows is 'drop'", whole.length)
-            elif not has_target(tokens[:most]):
-                writer.leave_out(row.origin, CUT_OFF, whole.length)
+            elif is_cut and self._settings.long_rows == "drop":
+                writer.leave_out(row.origin, f"it has over {cut_at:,} tokens, and long_rows is 'drop'", uncut.length)
+            elif is_cut and not has_target(tokens[:cut_at]):
+                writer.leave_out(row.origin, _CUT_OFF, uncut.length)
             else:
-                writer.keep(row.origin, tokens[:most], whole.length, (wholes[-1].digest, content), starts_row)
+                writer.keep(row.origin, tokens[:cut_at], uncut.length, digests, starts_row)
                 starts_row = False
 
 
-def content_digest(item: Content) -> int:
+def _content_digest(item: Content) -> int:
+    """A hash of what a row says, under any chat template, system prompt, Alpaca wording or cut.
+
+    Runs store these hashes to recognise the rows that they were trained on, so the definition is fixed.
+    """
     if isinstance(item, Tokenised):
         return xxhash.xxh3_64_intdigest(array("q", item.input_ids).tobytes())
     if isinstance(item, PlainText):

@@ -1,7 +1,7 @@
-"""The one encoder, shared by training, evaluation and chat.
+"""Turns conversations and texts into tokens and labels, for training, evaluation and chat alike.
 
-A conversation is rendered whole with the model's template, and gets the tokens of that whole text. Targets are then
-found by character span, so they need no marker strings for each model.
+A conversation is rendered whole with the model's template, and that whole text is tokenised. The trained tokens are
+then found by their spans of characters, so no model needs marker strings of its own.
 """
 
 import hashlib
@@ -12,52 +12,55 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import xxhash
 
 from anytune.data.chat.choice import FOR_BASE_MODELS, INLINE, OWN, adds_bos
-from anytune.data.chat.control import Labelled, control_tokens
-from anytune.data.chat.generation import Replies, asking_as_trained
+from anytune.data.chat.control import LabelledText, control_tokens
+from anytune.data.chat.generation import ReplyParser, with_trained_prompt
 from anytune.data.chat.labeller import Labeller
+from anytune.data.chat.named import by_name
 from anytune.data.chat.spans import OTHER_PROMPT, without_masks
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
 from anytune.data.examples import IGNORED, Example, Uncut
 from anytune.data.readers.rows import BadRow, Origin
-from anytune.data.tokenising import WINDOW, BatchTokenizer, Speller, Tokens, in_pieces
+from anytune.data.tokenising import WINDOW, BatchTokenizer, LiteralTokenizer, Tokens, in_pieces
 from anytune.errors import InputError
+from anytune.model_types import Tokenizer
 
-# Tokenised at a time: enough for the tokenizer's threads, whose records take about 50 bytes for each character.
+# A batch is large enough to keep the tokenizer's threads busy. Its encodings take about 50 bytes a character.
 _BATCH_CHARACTERS = 1 << 17
 _BATCH_ROWS = 1024
 
 
 @dataclass(slots=True)
 class Entry:
-    """A row on its way through the encoder."""
+    """One row on its way through the encoder, which fills in `renderings` and then `examples`."""
 
     origin: Origin
     item: Content
     remarks: set[str] = field(default_factory=set)
-    renderings: list[Labelled] = field(default_factory=list)
-    # A chat with nothing to train on has none, and one whose earlier reasoning is trained may have several.
-    # Only a chat that is tokenised in pieces is cut already.
+    renderings: list[LabelledText] = field(default_factory=list)
+    # Empty for a chat with nothing to train on. A chat whose earlier reasoning is trained may have several examples.
+    # Examples are uncut, except those of a chat that was tokenised in pieces.
     examples: list[Example] = field(default_factory=list)
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template_name: str = OWN, now: datetime | None = None) -> None:
-        """`now` is the time that a template is told."""
+    """A tokenizer with its chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, template_name: str = OWN, now: datetime | None = None) -> None:
+        """`now` is the time that templates see, for those that write the date."""
         if not getattr(tokenizer, "is_fast", False):
             raise InputError(
                 f"{type(tokenizer).__name__} does not say where each token lies in the text, which labels need. "
                 "Use a copy of the model that has a tokenizer.json."
             )
         self.tokenizer, self.template_name, self._batches = tokenizer, template_name, BatchTokenizer(tokenizer)
-        template = tokenizer.chat_template or {}
-        self._sources: dict[str, str] = template if isinstance(template, dict) else {"default": template}
+        self._sources = by_name(tokenizer.chat_template)
         self._control = control_tokens(tokenizer, self._sources.values())
         self._control_ids = frozenset(self._control.values()) - {tokenizer.unk_token_id}
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -66,9 +69,9 @@ class Encoder:
         self._labellers: dict[str, Labeller] = {}
 
     def identity(self) -> str:
-        """Changes with anything about the tokenizer that could change a token, such as the date in a template."""
+        """A hash of everything about the tokenizer that could change a token, such as the date in a template."""
         tokenizer = self.tokenizer
-        sample = self._labeller().template.trial(Conversation((QUESTION, ANSWER))).text if self.has_template else ""
+        sample = self._labeller().template.probe(Conversation((QUESTION, ANSWER))).text if self.has_template else ""
         settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         described = repr((settings, self.template_name, self._sources, sample)) + tokenizer.backend_tokenizer.to_str()
         return hashlib.sha256(described.encode("utf-8", "surrogatepass")).hexdigest()
@@ -79,11 +82,11 @@ class Encoder:
 
     @property
     def has_own_template(self) -> bool:
-        """Not the default for a model without one."""
+        """False if the model has no template, or only the default that anytune gives to base models."""
         return self.has_template and self.template_name != FOR_BASE_MODELS
 
     @property
-    def own_template(self) -> Any:
+    def own_template(self) -> str | dict[str, str] | None:
         return self.tokenizer.chat_template if self.has_own_template else None
 
     def _labeller(self, for_tools: bool = False) -> Labeller:
@@ -96,54 +99,52 @@ class Encoder:
             self._labellers[key] = Labeller(self.tokenizer, self._sources[key], name, list(self._control), self._now)
         return self._labellers[key]
 
-    def ask_as_trained(self, share_with: Callable[[str], float]) -> None:
-        """Changes the tokenizer's generation prompt, if most of the trained answers do not follow it.
+    def match_generation_prompt(self, share_with: Callable[[str], float]) -> None:
+        """Changes the tokenizer's generation prompt if most of the trained answers start differently from it.
 
-        `share_with` gives the share of the training chats that got a remark.
+        `share_with` takes a remark, and returns the share of the training chats that got it.
         """
         shares = {has_reasoning: share_with(remark) for has_reasoning, remark in OTHER_PROMPT.items()}
         if max(shares.values()) <= 1 - sum(shares.values()):
             return
         for key in self._sources.keys() & {"default", "tool_use"}:
-            self._sources[key] = asking_as_trained(self._labeller(key == "tool_use"), shares[True] > shares[False])
+            self._sources[key] = with_trained_prompt(self._labeller(key == "tool_use"), shares[True] > shares[False])
         is_single = isinstance(self.tokenizer.chat_template, str)
         self.tokenizer.chat_template = self._sources["default"] if is_single else self._sources
         self._labellers.clear()
         vars(self).pop("replies", None)
 
     @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self.tokenizer, self._control)
+    def _literal_tokenizer(self) -> LiteralTokenizer:
+        return LiteralTokenizer(self.tokenizer, self._control)
 
     @cached_property
-    def replies(self) -> Replies:
-        return Replies(self.tokenizer, self._labeller(), self._control)
+    def replies(self) -> ReplyParser:
+        return ReplyParser(self.tokenizer, self._labeller(), self._control)
 
     def stops(self) -> list[str]:
-        """The tokens, or texts, that end what the model writes."""
+        """The tokens, or texts, that end a completion."""
         return list(self._labeller().endings.stops if self.has_template else filter(None, [self.tokenizer.eos_token]))
 
     def stop_ids(self) -> list[int]:
         return [self._control[stop] for stop in self.stops() if stop in self._control]
 
     def prompt_ids(self, chat: Conversation, remarks: set[str]) -> list[int]:
-        """The tokens after which the model writes its answer."""
+        """The tokens of the chat and the generation prompt, after which the model generates its answer."""
         prompt = self._labeller(bool(chat.tools)).prompt(chat, remarks)
         ids = [token for piece in self._pieces(prompt) for token in piece.ids]
-        return ids[self._surplus_starts(ids) :]
+        return ids[self._repeated_bos(ids) :]
 
     def last_answer(self, chat: Conversation) -> str:
-        """What the model writes in the chat's last answer, masked or not."""
-        turns = tuple(map(without_masks, chat.turns))
-        rendering = self._labeller(bool(chat.tools)).label(
-            replace(chat, turns=turns), "last", set(), trains_blank=True
-        )[-1]
+        """The text that the model would generate for the chat's last answer, masked parts included."""
+        unmasked = replace(chat, turns=tuple(map(without_masks, chat.turns)))
+        rendering = self._labeller(bool(chat.tools)).label(unmasked, "last", set(), trains_blank=True)[-1]
         return "".join(rendering.text[start:end] for start, end in rendering.spans)
 
     def encode_all(
         self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int, trains_blank: bool = False
     ) -> Generator[Entry | BadRow]:
-        """Fills in each entry's examples, in order. One batch is rendered while the one before it is tokenised."""
+        """Yields the rows in order, with their examples. One batch is rendered while the one before it is tokenised."""
         with ThreadPoolExecutor(1, thread_name_prefix="anytune-tokeniser") as tokeniser:
             running = None
             for batch in self._rendered_batches(rows, train_on, max_length, trains_blank):
@@ -155,11 +156,12 @@ class Encoder:
         self, rows: Iterable[Entry | BadRow], train_on: str, max_length: int, trains_blank: bool
     ) -> Iterator[list[Entry | BadRow]]:
         def cut_of(text: str) -> int:
-            room = max_length
+            """The character at which `max_length` cuts the text."""
+            tokens_left = max_length
             for piece in in_pieces(text, self._batches.one) if len(text) > max_length else ():
-                if len(piece.ids) > room:
-                    return int(piece.offsets()[room, 1])
-                room -= len(piece.ids)
+                if len(piece.ids) > tokens_left:
+                    return int(piece.offsets()[tokens_left, 1])
+                tokens_left -= len(piece.ids)
             return len(text)
 
         batch: list[Entry | BadRow] = []
@@ -207,20 +209,20 @@ class Encoder:
 
         return [filled(row) if isinstance(row, Entry) else row for row in batch]
 
-    def _pieces(self, rendering: Labelled) -> Iterator[Tokens]:
+    def _pieces(self, rendering: LabelledText) -> Iterator[Tokens]:
         if rendering.typed:
-            return self._speller.pieces(rendering.text, rendering.typed)
+            return self._literal_tokenizer.pieces(rendering.text, rendering.typed)
         return in_pieces(rendering.text, self._batches.one)
 
-    def _labelled(self, rendering: Labelled, pieces: Iterable[Tokens]) -> Iterator[tuple[list[int], list[int]]]:
-        """The ids and the labels of each piece."""
+    def _labelled(self, rendering: LabelledText, pieces: Iterable[Tokens]) -> Iterator[tuple[list[int], list[int]]]:
+        """Yields the ids and the labels of each piece."""
         for number, piece in enumerate(pieces):
             labels = [IGNORED] * len(piece.ids)
             for index in piece.overlapping(rendering.spans):
                 labels[index] = piece.ids[index]
             for index in piece.overlapping(rendering.masked):
                 labels[index] = IGNORED
-            first = 0 if number else self._surplus_starts(piece.ids)
+            first = 0 if number else self._repeated_bos(piece.ids)
             yield piece.ids[first:], labels[first:]
 
     def _long_text_ids(self, text: str) -> list[int]:
@@ -233,15 +235,18 @@ class Encoder:
         if not item.text.strip():
             return []
         # The text may already spell out what the tokenizer adds.
-        del ids[: self._surplus_starts(ids)]
+        del ids[: self._repeated_bos(ids)]
         while ids and ids[-1] == self._eos:
             ids.pop()
-        if not self._control_ids.isdisjoint(itertools.islice(ids, self._bos in ids[:1], None)):
+        after_bos = itertools.islice(ids, 1 if self._bos in ids[:1] else 0, None)
+        if not self._control_ids.isdisjoint(after_bos):
             row.remarks.add("a plain text has control tokens, which keep their meaning there")
-        ids.extend([self._eos] * (item.ends and self._eos is not None))
+        if item.ends and self._eos is not None:
+            ids.append(self._eos)
         return [Example(str(row.origin), ids, ids)]
 
-    def _surplus_starts(self, ids: list[int]) -> int:
+    def _repeated_bos(self, ids: list[int]) -> int:
+        """How many BOS tokens to drop from the start of `ids` so that only one is left."""
         count = 0
         while count + 1 < len(ids) and ids[count] == ids[count + 1] == self._bos:
             count += 1
@@ -249,25 +254,25 @@ class Encoder:
 
 
 def _is_long(row: Entry) -> bool:
-    """Whether a row is tokenised in pieces, and not with its batch."""
+    """Whether a row is so long that it is tokenised in pieces, apart from its batch."""
     text = row.item.text if isinstance(row.item, PlainText) else ""
     return len(text) + sum(len(rendering.text) for rendering in row.renderings) > WINDOW
 
 
-def _cut_example(origin: str, parts: Iterable[tuple[list[int], list[int]]], most: int) -> Example:
-    """A long chat's first tokens. The rest are only counted."""
+def _cut_example(origin: str, parts: Iterable[tuple[list[int], list[int]]], max_length: int) -> Example:
+    """Keeps a long chat's first `max_length` tokens, and only counts and hashes the rest."""
     kept_ids, kept_labels, length, digest, has_target = _compact(), _compact(), 0, xxhash.xxh3_64(), False
     for ids, labels in parts:
-        kept_ids.extend(ids[: most - len(kept_ids)])
-        kept_labels.extend(labels[: most - len(kept_labels)])
+        kept_ids.extend(ids[: max_length - len(kept_ids)])
+        kept_labels.extend(labels[: max_length - len(kept_labels)])
         # Nothing predicts the first token.
-        has_target = has_target or max(labels[not length :], default=IGNORED) != IGNORED
+        has_target = has_target or max(labels[0 if length else 1 :], default=IGNORED) != IGNORED
         length += len(ids)
         digest.update(np.array(ids, "<u4").data)
-    uncut = Uncut(length, digest.intdigest(), has_target) if length > most else None
+    uncut = Uncut(length, digest.intdigest(), has_target) if length > max_length else None
     return Example(origin, kept_ids, kept_labels, uncut)
 
 
 def _compact() -> list[int]:
-    """Serves as a long row's list of tokens, in a tenth of the memory."""
+    """An empty array that stands in for a long row's list of tokens, in a tenth of the memory."""
     return cast("list[int]", array("i"))

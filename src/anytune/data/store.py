@@ -1,4 +1,8 @@
-"""Examples in one memory-mapped file: their tokens, an index, and notes in JSON."""
+"""Tokenised rows in one memory-mapped file, and the cache that keeps such files between runs.
+
+A store holds the tokens, an index with a record for each example or omitted row, notes in JSON, and a trailer. Its name
+in the cache is a hash of everything that the tokens depend on.
+"""
 
 import functools
 import hashlib
@@ -11,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, overload
+from typing import IO, Any, NamedTuple, overload
 
 import numpy as np
 import tokenizers
@@ -29,48 +33,54 @@ from anytune.notices import notify
 _TRAINED = 1 << 31
 _FIELDS = {
     "start": "Q",
-    # As kept, and before cutting.
+    # The number of tokens kept, and the number before cutting.
     "length": "I",
     "full_length": "I",
     "targets": "I",
     "first_target": "I",
-    # The origin.
+    # The row's origin: an index into the notes' "places", and a line or row number.
     "place": "I",
     "number": "Q",
-    # Why the row was left out; 0 if it was not.
+    # An index into the notes' "reasons" for leaving a row out. 0 is for a row that is kept.
     "reason": "I",
-    # Of the tokens and labels. Examples that come from one row share the second, which is of its uncut tokens.
+    # Hashes of this example's tokens and labels, and of its row's uncut tokens, which the row's examples share.
     "digest": "Q",
     "row_digest": "Q",
-    # Of what the row says, before it is rendered.
+    # A hash of the row's content, before any template renders it.
     "content_digest": "Q",
     "starts_row": "B",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
-# The bytes of tokens and of index, and a checksum of all before it.
+# The size in bytes of the tokens and of the index, and a checksum of everything before the trailer.
 _TRAILER = struct.Struct("<QQQ")
 _CHUNK = 1 << 20
 # Pages that were read count towards the process's memory until they are handed back.
 _READS_BETWEEN_RELEASES = 128
 
-# Beyond either, the files that were used longest ago are removed.
-_MOST_BYTES = 20 * 10**9
-_MOST_DAYS = 30
+# Past either limit, the cache loses the files that were used longest ago.
+_MAX_BYTES = 20 * 10**9
+_MAX_DAYS = 30
 _SUFFIX, _UNFINISHED = ".tokens", ".unfinished"
 
 
 class DamagedStoreError(Exception):
-    pass
+    """A store's file is cut short, or does not match its checksum."""
+
+
+class RowDigests(NamedTuple):
+    tokens: int
+    content: int
 
 
 def packed(example: Example) -> NDArray[np.uint32]:
-    """A long example's ids lie in an array, which this takes over, since a copy might not fit in memory."""
+    """An example's ids with the trained bit set. A long example's array is changed in place, to save memory."""
     ids = np.asarray(example.input_ids, "<i4").view("<u4")
     return np.bitwise_or(ids, _TRAINED, out=ids, where=np.asarray(example.labels, np.int32) != IGNORED)
 
 
 def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
+    """A hash of packed tokens that ignores which of them are trained."""
     digest = xxhash.xxh3_64()
     for start in range(0, len(tokens), _CHUNK):
         digest.update((tokens[start : start + _CHUNK] & (_TRAINED - 1)).data)
@@ -78,30 +88,32 @@ def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
 
 
 def has_target(tokens: NDArray[np.uint32]) -> bool:
-    """Nothing predicts the first token."""
+    """Whether any of these packed tokens is trained. The first does not count, since nothing predicts it."""
     return bool(tokens[1:].max(initial=0) >= _TRAINED)
 
 
 class StoreWriter:
     def __init__(self, file: IO[bytes], scratch: IO[bytes]) -> None:
-        """The index waits in `scratch` until the tokens end."""
+        """The index is collected in `scratch`, and copied into `file` after the tokens."""
         self._file, self._index, self._checksum = file, scratch, xxhash.xxh3_64()
         self._tokens = 0
         self._places: dict[str, int] = {}
         self._reasons = {"": 0}
 
     def keep(
-        self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: tuple[int, int], starts_row: bool
+        self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: RowDigests, starts_row: bool
     ) -> None:
-        """`row` has the digests of the row's tokens and of its content."""
-        targets, content = np.flatnonzero(tokens[1:] >= _TRAINED) + 1, tokens.tobytes()
-        sizes = self._tokens, len(tokens), full_length, len(targets), targets[0]
-        digests = xxhash.xxh3_64_intdigest(content), *row, starts_row
-        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests))
+        """Adds an example. `starts_row` is true for the first example that a row gives."""
+        is_trained, content = tokens[1:] >= _TRAINED, tokens.tobytes()
+        # In the order of _FIELDS.
+        sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), is_trained.argmax() + 1
+        digests = xxhash.xxh3_64_intdigest(content), row.tokens, row.content
+        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, starts_row))
         self._write(content)
         self._tokens += len(tokens)
 
     def leave_out(self, origin: Origin, reason: str, full_length: int = 0) -> None:
+        """Records why a row is not trained."""
         number = self._reasons.setdefault(reason, len(self._reasons))
         self._index.write(_RECORD.pack(0, 0, full_length, 0, 0, self._place(origin), origin.number, number, 0, 0, 0, 0))
 
@@ -124,7 +136,7 @@ class StoreWriter:
 
 class Store:
     def __init__(self, file: IO[bytes]) -> None:
-        """The file may be closed, or removed, afterwards."""
+        """Checks and maps the file, which may then be closed or removed."""
         if (size := file.seek(0, 2) - _TRAILER.size) < 0:
             raise DamagedStoreError
         file.seek(0)
@@ -145,7 +157,7 @@ class Store:
         return Origin(self.notes["places"][self.index["place"][record]], int(self.index["number"][record]))
 
     def count_rows(self, records: NDArray[np.intp]) -> int:
-        """The rows of the files that these records come from."""
+        """The number of distinct source rows that these records come from."""
         return len(np.unique(self.index[["place", "number"]][records]))
 
     def example(self, record: int) -> Example:
@@ -159,7 +171,7 @@ class Store:
 
 
 class StoredExamples(CountedExamples):
-    """Some of a store's records."""
+    """A selection of a store's records, as a sequence of examples."""
 
     def __init__(self, store: Store, records: NDArray[np.intp]) -> None:
         self.store, self.records = store, records
@@ -197,17 +209,17 @@ class StoredExamples(CountedExamples):
         return self.column("first_target").astype(np.int64)
 
     def row_digests(self) -> NDArray[np.uint64]:
-        """One for each row that these examples come from."""
+        """One digest for each source row that these examples come from."""
         return self.column("row_digest")[self.column("starts_row") > 0]
 
     def fingerprint(self) -> str:
-        """Changes whenever a token, a label or the order does."""
+        """A hash of all tokens and labels, in order. Runs store it to check a resume, so its definition is fixed."""
         return hashlib.sha256(self.column("digest").tobytes()).hexdigest()
 
 
 @functools.cache
-def _code() -> str:
-    """A change to how rows are read must never meet tokens from before it, between releases too."""
+def _source_hash() -> str:
+    """A hash of this package's source, so that no change to it ever reuses older tokens, even within a release."""
     digest = hashlib.sha256(f"{transformers.__version__} {tokenizers.__version__}".encode())
     for file in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())
@@ -215,9 +227,9 @@ def _code() -> str:
 
 
 def cached_store(describe: Callable[[], str], write: Callable[[StoreWriter], None]) -> tuple[Store, bool]:
-    """The store, and whether it was already there. `describe` gives all that `write` depends on."""
+    """Returns the cached store, or writes it, and whether it was cached. `describe` lists what `write` reads."""
     description, folder = describe(), cache_folder() / "tokens"
-    path = folder / (hashlib.sha256(f"{_code()} {description}".encode()).hexdigest()[:32] + _SUFFIX)
+    path = folder / (hashlib.sha256(f"{_source_hash()} {description}".encode()).hexdigest()[:32] + _SUFFIX)
     try:
         with path.open("rb") as file:
             store = Store(file)
@@ -235,7 +247,7 @@ def cached_store(describe: Callable[[], str], write: Callable[[StoreWriter], Non
             raise InputError("The data changed while it was being read. Start again once it is complete.")
 
     try:
-        return _saved(path, write_unchanged), False
+        return _write_to_cache(path, write_unchanged), False
     except OSError as error:
         notify(f"tokens cannot be cached in '{folder}' ({error.strerror}), so they go to a temporary file.")
     try:
@@ -246,15 +258,15 @@ def cached_store(describe: Callable[[], str], write: Callable[[StoreWriter], Non
         raise InputError(f"The tokens cannot be written to '{tempfile.gettempdir()}': {error.strerror}.") from error
 
 
-def _saved(path: Path, write: Callable[[StoreWriter], None]) -> Store:
+def _write_to_cache(path: Path, write: Callable[[StoreWriter], None]) -> Store:
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_old(path.parent)
-    # Readable by its owner alone, since the text can be had back from it.
+    # mkstemp makes the file readable by its owner alone, which matters since tokens can be decoded to the text.
     descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file, tempfile.TemporaryFile(dir=path.parent) as scratch:
             write(StoreWriter(file, scratch))
-        # Windows refuses while another process has the same file mapped, and then that one will do.
+        # Windows refuses while another process has a file of this name mapped. That file has the same tokens.
         with suppress(PermissionError):
             Path(unfinished).replace(path)
     finally:
@@ -276,7 +288,7 @@ def _remove_old(folder: Path) -> None:
         total += status.st_size
         days = (time.time() - status.st_mtime) / 86_400
         # An unfinished file may be another process's work in progress.
-        is_old = days > 1 if path.suffix == _UNFINISHED else days > _MOST_DAYS or (total > _MOST_BYTES and days > 1)
+        is_old = days > 1 if path.suffix == _UNFINISHED else days > _MAX_DAYS or (total > _MAX_BYTES and days > 1)
         if is_old and path.suffix in (_SUFFIX, _UNFINISHED):
             with suppress(OSError):
                 path.unlink()

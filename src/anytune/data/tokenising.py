@@ -1,4 +1,8 @@
-"""Tokenises many texts at once, to exactly the tokens that each would get alone."""
+"""Fast ways to tokenise, each of which gives exactly the tokens that one call on the whole text would.
+
+`BatchTokenizer` takes many texts at once, `in_pieces` takes a very long text, and `LiteralTokenizer` takes a text in
+which some control tokens must stay ordinary characters.
+"""
 
 import bisect
 import itertools
@@ -8,30 +12,33 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer
 
 from anytune.data.chat.template import any_of
 from anytune.data.conversations import RowError, Span
+from anytune.model_types import Tokenizer
 
-# In characters. An overlap is three margins long, and windows are compared in the middle one.
+# Sizes in characters. Windows overlap by three margins, and are compared in the middle one.
 WINDOW, _MARGIN = 1 << 17, 512
-# In a run such as "aaaa", where tokens fall depends on where a window starts. So many starts are tried.
+# In a run such as "aaaa", token boundaries depend on where a window starts, so this many starts are tried.
 _STARTS = 256
 
-# The last of Unicode's private planes.
+# Aliases come from the last of Unicode's private planes.
 _FIRST_ALIAS = 0x100000
 
 
 def as_array(spans: Sequence[Span]) -> NDArray[np.int64]:
-    """[spans, 2]"""
+    """The spans as an array of shape [spans, 2]."""
     return np.fromiter(itertools.chain.from_iterable(spans), np.int64, 2 * len(spans)).reshape(-1, 2)
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """A text's token ids, and where each token lies in the text."""
+
     ids: list[int]
-    # The tokenizer's record of the text after the head, which other texts share; None if the head is all of it.
+    # The tokenizer's `Encoding` of the text after the shared prefix, or None if `head_offsets` covers all the text.
     encoding: Any
     head_offsets: NDArray[np.int64] = field(default_factory=lambda: as_array(()))
     head_characters: int = 0
@@ -43,29 +50,31 @@ class Tokens:
         return np.concatenate([self.head_offsets, as_array(self.encoding.offsets) + self.head_characters])
 
     def overlapping(self, spans: Sequence[Span]) -> list[int]:
-        """The tokens that end after the start of some span of characters, and begin before its end."""
+        """The indices of the tokens that overlap any of these spans of characters."""
         if not spans:
             return []
-        # It is the spans that are searched: where a tokenizer trims spaces from its offsets, those are not in order.
+        # Search the spans, not the offsets: a tokenizer that trims spaces leaves its offsets out of order.
         (starts, ends), (lefts, rights) = as_array([(-1, -1), *sorted(spans)]).T, self.offsets().T
         furthest = np.maximum.accumulate(ends)[starts.searchsorted(rights) - 1]
         return (furthest > lefts).nonzero()[0].tolist()
 
 
 def _shared_beginning(texts: Sequence[str]) -> str:
-    # What the first and the last in sorted order share, all share.
+    """The longest prefix of all the texts, which is that of the first and the last in sorted order."""
     low, high = min(texts), max(texts)
     return low[: bisect.bisect_left(range(len(low)), True, key=lambda end: not high.startswith(low[: end + 1]))]
 
 
 class BatchTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from anytune.internals import has_standard_encoding
+
         self._tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder
-        # A model's own code may treat one text unlike a list of them, as Code Llama's does.
-        entries = (getattr(type(tokenizer), name, None) for name in ("__call__", "_encode_plus"))
-        self._is_standard = all(x and x.__module__.startswith("transformers.tokenization_utils") for x in entries)
+        # A model's own code may tokenise one text differently from a list of texts, as Code Llama's does.
+        self._is_standard = has_standard_encoding(tokenizer)
 
     def whole(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[Tokens]:
+        """Tokenises each text in full, in one call if the tokenizer allows that."""
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
         if not (self._is_standard and texts):
             alone = (self._tokenizer(text, **options) for text in texts)
@@ -83,10 +92,10 @@ class BatchTokenizer:
         return tokens.ids[: own[0]], tokens.ids[own[-1] + 1 :]
 
     def sharing_head(self, texts: Sequence[str]) -> list[Tokens]:
-        """As `whole`, but a beginning that all the texts have, such as a system prompt, is tokenised once.
+        """Like `whole`, but tokenises a prefix that all the texts share, such as a system prompt, only once.
 
-        A tokenizer first splits its text at control tokens, and then treats each part by itself. So a cut just
-        before one changes nothing, where any other cut might.
+        A tokenizer first splits its text at control tokens, and then treats each part alone. So a cut just before a
+        control token changes no token, whereas any other cut might.
         """
         if len(texts) < 2 or not self._is_standard or self._tokenizer.split_special_tokens:
             return self.whole(texts)
@@ -103,7 +112,7 @@ class BatchTokenizer:
         return [first, *self.whole(texts[1:])]
 
     def _always_splits(self, token_id: int, text: str) -> bool:
-        """Whether this is a control token that is found whatever stands before and after it."""
+        """Whether this is a control token that the tokenizer matches whatever stands before and after it."""
         token = self._added.get(token_id)
         if token is None or token.normalized or token.lstrip or token.single_word:
             return False
@@ -112,12 +121,14 @@ class BatchTokenizer:
 
 
 class _Window:
+    """The tokens of a slice of a long text, with their offsets in the whole text."""
+
     def __init__(self, text: str, start: int, length: int, tokenise: Callable[[str], Tokens]) -> None:
         tokens = tokenise(text[start : start + length])
         self.end, self.ids, self.offsets = start + length, tokens.ids, tokens.offsets() + start
 
     def index_at(self, position: int) -> int:
-        """Of the first token that starts at this character or later."""
+        """The index of the first token that starts at or after this character."""
         later = np.flatnonzero(self.offsets[:, 0] >= position)
         return int(later[0]) if len(later) else len(self.ids)
 
@@ -131,7 +142,11 @@ class _Window:
 
 
 def in_pieces(text: str, tokenise: Callable[[str], Tokens]) -> Iterator[Tokens]:
-    """The text's tokens in order, with their offsets in the whole text."""
+    """Tokenises a long text one window at a time. The pieces' offsets refer to the whole text.
+
+    A tokenizer needs some hundreds of bytes of memory for each character. Tokens near a window's edge may be wrong, so
+    windows overlap, and the next takes over only in a stretch where both give the same tokens.
+    """
     window, done = _Window(text, 0, WINDOW, tokenise), 0
     while window.end < len(text):
         seam = window.end - 2 * _MARGIN
@@ -139,6 +154,7 @@ def in_pieces(text: str, tokenise: Callable[[str], Tokens]) -> Iterator[Tokens]:
         fitting = (x for x in starts if window.agrees(_Window(text, x, window.end - x, tokenise), seam))
         following = _Window(text, next(fitting, starts[0]), WINDOW, tokenise)
         if not window.agrees(following, seam):
+            # A Unigram tokenizer comes here on a long run of one character.
             raise RowError(
                 f"a text of over {WINDOW:,} characters is tokenised in pieces, and near character {seam:,} this one "
                 "has no place where that gives the same tokens. Split it into shorter rows"
@@ -148,16 +164,23 @@ def in_pieces(text: str, tokenise: Callable[[str], Tokens]) -> Iterator[Tokens]:
     yield window.tokens(done, len(text) + 1)
 
 
-class Speller:
-    def __init__(self, tokenizer: Any, control: Mapping[str, int]) -> None:
+class LiteralTokenizer:
+    """Tokenises a text in which some control tokens are read as ordinary characters.
+
+    A twin of the tokenizer shares its vocabulary, but knows each control token under an alias of the same length. The
+    tokens that should act are swapped for their aliases. The rest of the text is then tokenised as if no control token
+    existed, and every offset still fits the original text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control: Mapping[str, int]) -> None:
         backend = tokenizer.backend_tokenizer
-        self._twin = twin = Tokenizer(backend.model)
+        self._twin = twin = tokenizers.Tokenizer(backend.model)
         for stage in ("normalizer", "pre_tokenizer", "post_processor"):
             if getattr(backend, stage) is not None:
                 setattr(twin, stage, getattr(backend, stage))
         self._aliases = {text: chr(_FIRST_ALIAS + number) * len(text) for number, text in enumerate(control)}
         added = {
-            index: AddedToken(
+            index: tokenizers.AddedToken(
                 self._aliases.get(x.content, x.content), lstrip=x.lstrip, rstrip=x.rstrip, normalized=x.normalized
             )
             for index, x in tokenizer.added_tokens_decoder.items()
@@ -168,6 +191,7 @@ class Speller:
         self._control_ids = set(control.values()) - {tokenizer.unk_token_id}
 
     def pieces(self, text: str, typed: Sequence[Span]) -> Iterator[Tokens]:
+        """Like `in_pieces`. The control tokens at the `typed` spans stay text."""
         starts = {start for start, _ in typed}
 
         def aliased(match: re.Match[str]) -> str:

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from anytune.data.conversations import Conversation
 from anytune.data.dataset import Dataset, build_dataset, hold_out
 from anytune.data.encoder import Encoder, Entry
-from anytune.data.entries import Entries
-from anytune.data.readers.file_names import Request
+from anytune.data.entries import EntryStream
+from anytune.data.readers.file_names import SplitRequest
 from anytune.data.readers.hub import hub_id
 from anytune.data.readers.rows import Origin
 from anytune.data.readers.sources import find_files, is_pipe
-from anytune.data.splits import Input, encoder_for
+from anytune.data.splits import DataInput, encoder_for
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError, TrainingError
 from anytune.inference.generation import BatchGenerator, Prompt
@@ -50,10 +50,10 @@ class Question:
     expected: str
 
 
-def questions_in(given: Input, dataset: Dataset, encoder: Encoder) -> list[Question]:
+def questions_in(given: DataInput, dataset: Dataset, encoder: Encoder) -> list[Question]:
     """A question for each row that the dataset kept."""
     kept, questions = set(map(dataset.examples.store.origin, dataset.examples.records)), []
-    for row in Entries(given.sources, encoder, given.settings):
+    for row in EntryStream(given.sources, encoder, given.settings):
         if isinstance(row, Entry) and row.origin in kept:
             turns = row.item.turns if isinstance(row.item, Conversation) else ()
             last = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)
@@ -128,7 +128,7 @@ def _is_stdout(file: Path) -> bool:
 def _data_files(recipe: Recipe) -> Iterable[str]:
     for entry in recipe.data or ():
         if isinstance(entry, str) and hub_id(entry) is None:
-            yield from find_files(entry, Request(recipe.split, recipe.subset)).files
+            yield from find_files(entry, SplitRequest(recipe.split, recipe.subset)).files
 
 
 class _PredictionsFile:
@@ -204,7 +204,7 @@ def training_digests(
         if not all(isinstance(entry, str) and hub_id(entry) is None and not is_pipe(entry) for entry in data or [None]):
             continue
         try:
-            given = Input.of(candidate, source)
+            given = DataInput.of(candidate, source)
             rows = build_dataset(given.sources, encoder, given.settings).examples
             rows = rows if recipe.eval_split is None else hold_out(rows, recipe.eval_split)[0]
         except InputError:

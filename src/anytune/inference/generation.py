@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria, TextStreamer
 
-from anytune.data.chat.generation import Replies
+from anytune.data.chat.generation import ReplyParser
 from anytune.hardware.memory import is_out_of_memory
 from anytune.hardware.self_tests import agree, attempt
 from anytune.inference.sampling import Sampler
@@ -51,7 +51,7 @@ class Completion(NamedTuple):
 class _Stops:
     """The tokens and strings that end a completion: the chat template's, and the checkpoint's end tokens."""
 
-    def __init__(self, model: CausalLM, replies: Replies) -> None:
+    def __init__(self, model: CausalLM, replies: ReplyParser) -> None:
         own = model.generation_config.eos_token_id
         self.replies = replies
         self.ids = sorted((replies.stop_ids | set(own if isinstance(own, list) else [own])) - {None})
@@ -71,7 +71,7 @@ class _Stops:
 def generate(
     model: CausalLM,
     prompt: Tensor,
-    replies: Replies,
+    replies: ReplyParser,
     max_new_tokens: int,
     on_text: Callable[[str], None] | None = None,
     sampler: Sampler | None = None,
@@ -240,7 +240,7 @@ class _UpcastError(Exception):
 class BatchGenerator:
     """Greedy completions of many prompts, each the same as if its prompt ran alone."""
 
-    def __init__(self, network: Network, replies: Replies, cache_tokens: int) -> None:
+    def __init__(self, network: Network, replies: ReplyParser, cache_tokens: int) -> None:
         """A batch's KV cache holds at most `cache_tokens`, unless one row alone needs more."""
         self.model, self.replies, self._cache_tokens = network.model.eval(), replies, cache_tokens
         self.why_not_batched, self._stops = why_not_batched(network), _Stops(network.model, replies)

@@ -11,7 +11,7 @@ from anytune.data.conversations import Conversation, Turn
 from anytune.data.readers.file_names import format_by_name, is_about_the_data, kind_of_split
 from anytune.data.readers.hub import hub_id
 from anytune.data.readers.layouts import is_hidden
-from anytune.data.readers.rows import Reading, Row
+from anytune.data.readers.rows import ReadOptions, Row
 from anytune.data.readers.sources import expanded, find_sources, is_glob
 from anytune.data.shapes.interpreter import Interpreter
 from anytune.errors import InputError
@@ -47,7 +47,7 @@ def _candidates(folder: Path, settings: dict[str, Any], origin: str) -> Iterator
         if hub_id(entry) is not None:
             entry, choice = _cached_file(origin), ("train", None)
         interpreter = Interpreter(settings["columns"], settings["system"])
-        reading = Reading(lambda remark: None, frozenset(interpreter.known_columns))
+        reading = ReadOptions(lambda remark: None, frozenset(interpreter.known_columns))
         row = next(find_sources([entry], *choice)[0].read(reading), None)
         chat = interpreter.interpret(row.fields).item if isinstance(row, Row) else None
         if isinstance(chat, Conversation) and chat.turns[0].role == "system":

@@ -155,7 +155,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
         # Data that is not found was not misread, and this raises its error as it is.
         inputs_of(recipe, source)
         raise InputError(f"The run in '{out}' cannot be resumed: {error} {way_on}") from error
-    encoder.ask_as_trained(audit.datasets[0].share_with)
+    encoder.match_generation_prompt(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     if before is None:
         note_inherited(recipe, implied)

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anytune.data.readers.rows import Reading, Row, plain_name
+from anytune.data.readers.rows import ReadOptions, Row, normalised
 from anytune.data.readers.sources import find_sources
 
 KNOWN = frozenset({"messages", "conversations", "prompt", "completion", "response", "text", "system", "tools"})
@@ -22,13 +22,13 @@ def read(*data, known=KNOWN, encoding=None, **keys):
     """Everything that the data yields, and the remarks."""
     remarks = []
     sources = find_sources(tuple(str(entry) if isinstance(entry, Path) else entry for entry in data), **keys)
-    return [item for source in sources for item in source.read(Reading(remarks.append, known, encoding))], remarks
+    return [item for source in sources for item in source.read(ReadOptions(remarks.append, known, encoding))], remarks
 
 
 def fields_of(*data, **keys):
     items, _ = read(*data, **keys)
     assert all(isinstance(item, Row) for item in items), items
-    return [{plain_name(name): value for name, value in item.fields.items()} for item in items]
+    return [{normalised(name): value for name, value in item.fields.items()} for item in items]
 
 
 def write(path, content):

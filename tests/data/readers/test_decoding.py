@@ -9,7 +9,7 @@ import pytest
 
 from anytune import InputError
 from anytune.data.readers import decoding
-from anytune.data.readers.rows import MOST_CHARACTERS, BadRow, Passage, Reading, Row
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, Passage, ReadOptions, Row
 from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import WIDE_ENCODINGS, fields_of, read, write
 
@@ -83,8 +83,8 @@ def test_detection_holds_only_the_start_of_a_large_file(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 10_000)
     path = write(tmp_path / "a.jsonl", f'{{"text": "é{"a" * 5000}"}}\n' * 2000)
     (source,) = find_sources((str(path),))
-    next(source.read(Reading(print)))
-    count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(Reading(print))))
+    next(source.read(ReadOptions(print)))
+    count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(ReadOptions(print))))
     assert count == 2000
     assert peak < path.stat().st_size / 5
 
@@ -160,9 +160,9 @@ def peak_of(action):
 def test_a_row_beyond_the_limit_is_passed_without_being_held(tmp_path, name, start, end):
     path = write(tmp_path / f"{name}.gz", packed(start, 100, end))
     ((bad, good), _), peak = peak_of(lambda: read(path))
-    assert f"more than {MOST_CHARACTERS:,} characters" in bad.reason
+    assert f"more than {MAX_ROW_CHARACTERS:,} characters" in bad.reason
     assert good.fields == {"text": "z"}
-    assert peak < 1.5 * MOST_CHARACTERS
+    assert peak < 1.5 * MAX_ROW_CHARACTERS
 
 
 @pytest.mark.parametrize(
@@ -240,6 +240,6 @@ def test_an_array_is_streamed(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 50_000)
     path = write(tmp_path / "a.json", layout % ",".join([json.dumps({"text": "a" * 5000})] * 2000))
     (source,) = find_sources((str(path),))
-    count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(Reading(lambda remark: None))))
+    count, peak = peak_of(lambda: sum(isinstance(row, Row) for row in source.read(ReadOptions(lambda remark: None))))
     assert count == 2000
     assert peak < path.stat().st_size / 10

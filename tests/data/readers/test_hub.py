@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants
 
 from anytune import InputError
-from anytune.data.readers.rows import Reading
+from anytune.data.readers.rows import ReadOptions
 from anytune.data.readers.sources import find_sources, pinned, portable
 from tests.data.readers.saved import fields_of, parquet, read, write
 from tests.data.readers.stand_in_hub import hub as hub
@@ -52,7 +52,7 @@ def test_a_file_is_downloaded_only_when_it_is_read(hub):
     first, second = find_sources(("owner/chats",), subset="en")
     assert first.digest() != second.digest()
     assert hub.asked.isdisjoint(PATHS)
-    next(first.read(Reading(print)))
+    next(first.read(ReadOptions(print)))
     assert hub.asked.intersection(PATHS) == {PATHS[0]}
     hub.publish(FILES, {"configs": CONFIGS})
     assert find_sources(("owner/chats",), subset="en")[1].digest() != second.digest()
@@ -90,7 +90,7 @@ def test_what_was_read_once_is_read_without_the_hub(hub, commit, monkeypatch, is
 
 
 def test_a_file_that_was_never_read_is_not_left_out_offline(monkeypatch):
-    next(find_sources(("owner/chats",), subset="en")[0].read(Reading(print)))
+    next(find_sources(("owner/chats",), subset="en")[0].read(ReadOptions(print)))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match=r"a-1.parquet' is not in the cache, and HF_HUB_OFFLINE is set"):
         texts(subset="en")

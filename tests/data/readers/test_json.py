@@ -3,7 +3,7 @@ import json
 import pytest
 
 from anytune import InputError
-from anytune.data.readers.rows import MOST_LEVELS, BadRow, Row
+from anytune.data.readers.rows import MAX_DEPTH, BadRow, Row
 from tests.data.readers.saved import fields_of, read, write
 
 GOOD = '{"text": "fine"}'
@@ -36,7 +36,7 @@ def test_numbers_keep_their_spelling(tmp_path):
         ('[{"role": "user", "content": "a"}]', '{"messages": [...]}'),
         ('{"text": "a", "text": "b"}', "'text' is given twice"),
         ('{"text": ' + "1" * 5000 + "}", "thousands of digits"),
-        (nested(MOST_LEVELS + 1), "levels deep"),
+        (nested(MAX_DEPTH + 1), "levels deep"),
         ("[" * 100_000, "levels deep"),
     ],
     ids=lambda value: value[:20],
@@ -52,7 +52,7 @@ def test_a_bad_line_is_named_and_the_others_are_read(tmp_path, line, cause, numb
 
 
 def test_nesting_up_to_the_limit_is_read(tmp_path):
-    assert fields_of(write(tmp_path / "a.jsonl", nested(MOST_LEVELS))) == [json.loads(nested(MOST_LEVELS))]
+    assert fields_of(write(tmp_path / "a.jsonl", nested(MAX_DEPTH))) == [json.loads(nested(MAX_DEPTH))]
 
 
 def test_rows_of_an_array_have_their_lines(tmp_path):

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pytest
 
 from anytune import InputError
-from anytune.data.readers.rows import MOST_CHARACTERS, Reading
-from anytune.data.readers.sources import find_sources, is_table
+from anytune.data.readers.objects import is_table
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS, ReadOptions
+from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import fields_of, parquet, read, write
 
 ROWS = [
@@ -54,7 +55,7 @@ def test_a_transform_of_a_dataset_is_applied():
 def test_an_endless_stream_gives_its_first_rows():
     (source,) = find_sources((datasets.IterableDataset.from_generator(lambda: ({"n": n} for n in itertools.count())),))
     assert source.digest() == source.digest()
-    assert [row.fields["n"] for row in itertools.islice(source.read(Reading(print)), 2)] == [0, 1]
+    assert [row.fields["n"] for row in itertools.islice(source.read(ReadOptions(print)), 2)] == [0, 1]
 
 
 def test_splits_of_a_dataset_dict_and_of_its_folder(tmp_path):
@@ -92,7 +93,7 @@ def test_rows_that_json_could_not_hold_are_bad_rows():
     looped["text"] = [looped, looped]
     for _ in range(60):
         doubled = [doubled, doubled]
-    rows = [looped, {"text": doubled}, {"text": "a" * (MOST_CHARACTERS + 1)}, {"a": {1}}, {"b": b"\xff"}, "text"]
+    rows = [looped, {"text": doubled}, {"text": "a" * (MAX_ROW_CHARACTERS + 1)}, {"a": {1}}, {"b": b"\xff"}, "text"]
     causes = ["hold itself", "characters", "characters", "'a' holds a set", "'b' holds binary data", "found a str"]
     for number, (bad, cause) in enumerate(zip(read(*rows)[0], causes, strict=True), start=1):
         assert str(bad.origin) == f"row {number}"

@@ -95,10 +95,10 @@ def test_json_lines_need_no_heavy_library(tmp_path):
     heavy = {"torch", "numpy", "pyarrow", "pandas", "openpyxl", "datasets", "huggingface_hub"}
     script = f"""
 import sys
-from anytune.data.readers.rows import Reading
+from anytune.data.readers.rows import ReadOptions
 from anytune.data.readers.sources import find_sources
 (source,) = find_sources((sys.argv[1],))
-print(bool(source.digest()), len(list(source.read(Reading(print)))), sorted({heavy} & sys.modules.keys()))
+print(bool(source.digest()), len(list(source.read(ReadOptions(print)))), sorted({heavy} & sys.modules.keys()))
 """
     path = write(tmp_path / "rows.jsonl", '{"text": "café"}')
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == "True 1 []"

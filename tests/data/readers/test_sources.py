@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from anytune import InputError
-from anytune.data.readers.rows import Reading
+from anytune.data.readers.rows import ReadOptions
 from anytune.data.readers.sources import find_sources, portable
 from tests.data.readers.saved import KNOWN, fields_of, read, saved_ways, write
 
@@ -138,14 +138,14 @@ def test_a_pipe_can_be_read_again():
     (source,) = find_sources(("pipe",))
     threading.Thread(target=make, args=["pipe"], daemon=True).start()
     assert source.digest() == source.digest()
-    assert [row.fields for _ in range(2) for row in source.read(Reading(print))] == [{"text": "pipe"}] * 2
+    assert [row.fields for _ in range(2) for row in source.read(ReadOptions(print))] == [{"text": "pipe"}] * 2
 
 
 def test_stopping_early_closes_the_file(tmp_path):
     process = psutil.Process()
     for name, path in saved_ways([{"text": "a"}, {"text": "b"}], tmp_path):
         if "clean" in name or "gzip" in name:
-            rows = find_sources((str(path),))[0].read(Reading(print, KNOWN))
+            rows = find_sources((str(path),))[0].read(ReadOptions(print, KNOWN))
             assert next(rows).fields == {"text": "a"}
             rows.close()
             assert str(path) not in [file.path for file in process.open_files()], name

@@ -1,1 +1,1 @@
-"""Writes a conversation with a chat template, and finds which characters are the assistant's."""
+"""Renders a conversation with a chat template, and finds the characters that the assistant generates."""

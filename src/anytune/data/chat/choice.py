@@ -1,4 +1,8 @@
-"""Gives a tokenizer the template that the recipe asks for. Saved with the run, it then renders as in training."""
+"""Gives a tokenizer the chat template that the recipe asks for. The run saves it, so later use matches training.
+
+`chat_template` may be a built-in template's name, a model family's name, a file or Jinja itself. For a family's name,
+the model's own template is kept if it writes that format, since it also knows the family's tools and reasoning.
+"""
 
 import difflib
 import re
@@ -7,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from anytune.data.chat.generation import was_made_from
-from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, literal, source_of, upgraded
+from anytune.data.chat.named import ALPACA_PREAMBLES, DEFAULT, FORMATS, by_name, literal, source_of, upgraded
 from anytune.errors import InputError, did_you_mean
+from anytune.model_types import Tokenizer
 from anytune.notices import notify
 
 OWN = "the model's own"
 INLINE = "the recipe's own"
 FOR_BASE_MODELS = f"{DEFAULT} (the default)"
 NO_TEMPLATE = "the model has no chat template, so turns are written as 'User:' and 'Assistant:' lines."
-# A variable is taken for a misspelling of one that is at least this like it.
+# A name in `template_args` is taken for a misspelling if it is this similar to one that the template reads.
 _MISSPELLED = 0.8
 
 _OWN, _OWN_OR = "own", "own_or_"
@@ -49,11 +54,11 @@ _WRITTEN_AS = {"gemma3": "gemma", "falcon-h1": "chatml"}
 
 
 def set_template(
-    tokenizer: Any, choice: str | None, arguments: Mapping[str, Any] | None, were_trained: bool = False
+    tokenizer: Tokenizer, choice: str | None, arguments: Mapping[str, Any] | None, were_trained: bool = False
 ) -> str:
-    """Returns what to call the template: a name, a file, OWN, INLINE or FOR_BASE_MODELS.
+    """Sets the tokenizer's template, and returns its name: a built-in name, a file, OWN, INLINE or FOR_BASE_MODELS.
 
-    Arguments that `were_trained` are a resumed run's, which must keep them even if one is misspelled.
+    `were_trained` says that the arguments are a resumed run's, which must keep them even if one is misspelled.
     """
     choice, stored = for_this_model(tokenizer, choice), str(tokenizer.chat_template)
     if choice is None and not tokenizer.chat_template and tokenizer.eos_token is not None:
@@ -75,21 +80,22 @@ def set_template(
 
 
 def portable_template(choice: str) -> str:
-    """As it means the same from any working folder."""
-    is_file = not (choice.lower() in FORMATS or depends_on_the_model(choice) or _is_inline(choice))
+    """The `chat_template` value with any file's path made absolute, so that it works from any folder."""
+    is_file = not (choice.lower() in FORMATS or _depends_on_the_model(choice) or _is_inline(choice))
     return str(Path(choice).expanduser().resolve()) if is_file else choice
 
 
 def _is_inline(choice: str) -> bool:
-    """Whether `chat_template` holds Jinja itself."""
+    """Whether the `chat_template` value is Jinja source, and not a name or a path."""
     return bool(re.search(r"\{[{%]", choice)) and not choice.endswith(".jinja")
 
 
-def writes_alpaca(tokenizer: Any) -> bool:
+def writes_alpaca(tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer's template writes Alpaca's preamble itself."""
     return ALPACA_PREAMBLES[0] in str(tokenizer.chat_template)
 
 
-def _set_named(tokenizer: Any, name: str) -> None:
+def _set_named(tokenizer: Tokenizer, name: str) -> None:
     form = FORMATS[name]
     if form.needs_end_token and tokenizer.eos_token is None:
         raise InputError(
@@ -98,11 +104,12 @@ def _set_named(tokenizer: Any, name: str) -> None:
     tokenizer.chat_template = source_of(name, adds_bos(tokenizer))
     if form.tokens:
         tokenizer.add_tokens(list(form.tokens), special_tokens=True)
-        # It is where other programs stop generating.
+        # Other programs stop generating at the end token.
         tokenizer.eos_token = form.tokens[-1]
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer puts BOS before a text."""
     return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 
@@ -127,13 +134,13 @@ def _checked(text: str, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str, were_trained: bool) -> None:
-    """The arguments become the template's defaults, so that a program which passes none gets them too.
+def _set_arguments(tokenizer: Tokenizer, arguments: Mapping[str, Any], stored: str, were_trained: bool) -> None:
+    """Makes `template_args` the template's defaults, so that a program which passes none gets them too.
 
-    `stored` is the template that the tokenizer came with. A run's has the arguments that it was trained with.
+    `stored` is the template that the tokenizer came with. That of a run has the arguments that it was trained with.
     """
-    template = tokenizer.chat_template
-    words = set(re.findall(r"\w+", "\n".join(template.values()) if isinstance(template, dict) else template))
+    template = tokenizer.chat_template or ""
+    words = set(re.findall(r"\w+", "\n".join(by_name(template).values())))
     for name in sorted(arguments.keys() - words):
         meant = difflib.get_close_matches(name, words, n=1, cutoff=_MISSPELLED)
         if meant and not were_trained and f"{{% set {name} = " not in stored:
@@ -145,20 +152,21 @@ def _set_arguments(tokenizer: Any, arguments: Mapping[str, Any], stored: str, we
     # The empty expression keeps a line break at the template's start from being trimmed.
     defaults = "".join(f"{{% set {x} = {x} if {x} is defined else {literal(arguments[x])} %}}" for x in arguments)
     defaults += "{{ '' }}"
-    # A run's own tokenizer has them already.
+    # A run's saved tokenizer has these defaults already.
     if isinstance(template, dict):
         tokenizer.chat_template = {name: defaults + source.removeprefix(defaults) for name, source in template.items()}
     else:
         tokenizer.chat_template = defaults + template.removeprefix(defaults)
 
 
-def depends_on_the_model(choice: str) -> bool:
+def _depends_on_the_model(choice: str) -> bool:
+    """Whether a `chat_template` value is `own`, `own_or_NAME` or a family's name."""
     return (name := choice.lower()) == _OWN or name in FAMILIES or bool(re.fullmatch(rf"{_OWN_OR}[\w-]+(\.\d)?", name))
 
 
-def for_this_model(tokenizer: Any, choice: str | None) -> str | None:
-    """The name of the format to write, or None for the model's own template. Any other choice comes back as it is."""
-    if choice is None or not depends_on_the_model(choice):
+def for_this_model(tokenizer: Tokenizer, choice: str | None) -> str | None:
+    """Resolves a value that depends on the model to a built-in name, or to None for the model's own template."""
+    if choice is None or not _depends_on_the_model(choice):
         return choice
     name, known = choice.lower().removeprefix(_OWN_OR), [*FORMATS, *FAMILIES]
     if name not in (_OWN, *known):
@@ -169,14 +177,15 @@ def for_this_model(tokenizer: Any, choice: str | None) -> str | None:
         return None
     if (written := _WRITTEN_AS.get(name, name)) in FORMATS:
         return written
-    has, way_on = ("another", "own for this model's, ") if tokenizer.chat_template else ("none", "")
+    has, option = ("another", "own for this model's, ") if tokenizer.chat_template else ("none", "")
     raise InputError(
         f"chat_template asks for the format {name}, which anytune can write only with that family's own template, and "
-        f"this model has {has}. Pass --chat-template with {way_on}a Jinja file, or one of {', '.join(FORMATS)}."
+        f"this model has {has}. Pass --chat-template with {option}a Jinja file, or one of {', '.join(FORMATS)}."
     )
 
 
-def _writes(tokenizer: Any, start: str) -> bool:
+def _writes(tokenizer: Tokenizer, start: str) -> bool:
+    """Whether the tokenizer's template starts to write the probe chat with this text."""
     try:
         text = tokenizer.apply_chat_template(_PROBE, tokenize=False)
     except Exception:  # A template is a program, and may raise anything.
@@ -185,7 +194,7 @@ def _writes(tokenizer: Any, start: str) -> bool:
     return re.match(pattern, text.lstrip().removeprefix(tokenizer.bos_token or ""), re.DOTALL) is not None
 
 
-def set_end_token(tokenizer: Any, token: str | None) -> None:
+def set_end_token(tokenizer: Tokenizer, token: str | None) -> None:
     """Applies the recipe's `eos_token`, once the template has added its own tokens."""
     if token is None or token == tokenizer.eos_token:
         return

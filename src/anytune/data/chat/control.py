@@ -1,4 +1,4 @@
-"""Keeps a control token that is typed inside a turn from acting as one.
+"""Escapes control tokens that are typed inside a turn, so that they stay text and cannot open or close turns.
 
 Each is swapped for a placeholder while the template runs, so that its place in the rendering is known afterwards.
 """
@@ -12,18 +12,19 @@ from typing import Any
 from anytune.data.chat.marks import CALL, STEM, Part
 from anytune.data.chat.template import ANSWER, QUESTION, TOOL_CHAT, Endings, Template, any_of
 from anytune.data.conversations import Conversation, Span, Turn
+from anytune.model_types import Tokenizer
 
 _PLACEHOLDER = re.compile(rf"{STEM}P(\d+)Z")
 
 
 @dataclass(frozen=True, slots=True)
-class Labelled:
-    """A rendered chat. A token is trained if it touches one of `spans` and none of `masked`."""
+class LabelledText:
+    """A rendered chat. A token is trained if it overlaps one of `spans` and none of `masked`."""
 
     text: str
     spans: list[Span]
     masked: list[Span] = field(default_factory=list)
-    # Control tokens that stay text.
+    # The spans of control tokens that must be tokenised as ordinary text.
     typed: list[Span] = field(default_factory=list)
 
 
@@ -31,8 +32,8 @@ def without_placeholders(text: str) -> str:
     return _PLACEHOLDER.sub("", text)
 
 
-def control_tokens(tokenizer: Any, sources: Iterable[str]) -> dict[str, int]:
-    """The special tokens, and the other added tokens that a template writes."""
+def control_tokens(tokenizer: Tokenizer, sources: Iterable[str]) -> dict[str, int]:
+    """The ids of the special tokens, and of the other added tokens that a template writes, by their text."""
     written = "\n".join(sources)
     return {
         token.content: index
@@ -41,33 +42,31 @@ def control_tokens(tokenizer: Any, sources: Iterable[str]) -> dict[str, int]:
     }
 
 
-def structure_tokens(template: Template, endings: Endings, tokenizer: Any, tokens: Iterable[str]) -> set[str]:
-    """Those that open and close turns, as against tags that an assistant writes inside one."""
-    turns = (Turn("system", "Be brief"),) * template.keeps_system + (QUESTION, ANSWER) * 2
-    frame = template.trial(Conversation(turns)).text + endings.after_call
+def structure_tokens(template: Template, endings: Endings, tokenizer: Tokenizer, tokens: Iterable[str]) -> set[str]:
+    """The control tokens that open and close turns, unlike tags such as <think> that occur inside a turn."""
+    system = (Turn("system", "Be brief"),) if template.keeps_system else ()
+    frame = template.probe(Conversation(system + (QUESTION, ANSWER) * 2)).text + endings.after_call
     if template.writes_calls:
-        frame += any_of([endings.before_user, endings.after_call]).split(
-            template.trial(TOOL_CHAT).after(Part(1, CALL)), maxsplit=1
-        )[-1]
+        after_call = template.probe(TOOL_CHAT).after(Part(1, CALL))
+        frame += any_of([endings.before_user, endings.after_call]).split(after_call, maxsplit=1)[-1]
     named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
     # A template may also write the tags, as an empty block or to explain them.
     framing = {x for x in any_of(tokens).findall(frame) if not re.search("think|tool_call", x, re.IGNORECASE)}
-    return framing | named.intersection(tokens)
+    return framing | {token for token in tokens if token in named}
 
 
 class Escaper:
+    """The patterns of what to escape: every control token, or only those that structure the chat."""
+
     def __init__(self, tokens: Iterable[str], structure: Iterable[str], endings: Endings) -> None:
         self.tokens = set(tokens)
-        # An ending that is no token must be set aside too, or one inside a call's arguments would end the turn.
+        # An ending that is no token is escaped too, or one inside a call's arguments would end the turn.
         always = [STEM, *endings.stops, *structure]
         self.every, self.structure = any_of([*always, *self.tokens]), any_of(always)
 
-    def escape(self, chat: Conversation) -> "Escaped":
-        return Escaped(self, chat)
-
 
 class Escaped:
-    """One conversation with its placeholders."""
+    """A conversation whose control tokens are placeholders, and the way back to the real text."""
 
     def __init__(self, escaper: Escaper, chat: Conversation) -> None:
         self._escaper = escaper
@@ -92,7 +91,7 @@ class Escaped:
         return replace(turn, content=content, untrained=untrained, reasoning=text(turn.reasoning), calls=calls, **names)
 
     def _moved(self, spans: Iterable[Span], escaped: str) -> tuple[Span, ...]:
-        """Spans of a text, as they lie once it is escaped. One that covers part of a control token covers all of it."""
+        """Maps spans of a text to its escaped form. A span that covers part of a control token covers all of it."""
         starts, ends, shifts = list[int](), list[int](), [0]
         for match in _PLACEHOLDER.finditer(escaped):
             starts.append(match.start() - shifts[-1])
@@ -107,11 +106,13 @@ class Escaped:
         return tuple(moved)
 
     def _own_text(self, text: str) -> str:
+        """Escapes an answer or a system prompt, in which tags such as <think> keep their meaning."""
         text = self._escaper.structure.sub(self._placeholder, text)
         self.kept.update(self._escaper.tokens.intersection(self._escaper.every.findall(text)))
         return text
 
     def _value(self, value: Any) -> Any:
+        """Escapes every control token in a text, or in the strings of a JSON value."""
         if isinstance(value, str):
             return self._escaper.every.sub(self._placeholder, value)
         if isinstance(value, Mapping):
@@ -123,10 +124,10 @@ class Escaped:
         self.typed.update(self._escaper.tokens & {match[0]})
         return f"{STEM}P{len(self._originals) - 1}Z"
 
-    def restore(self, text: str, spans: list[Span], masked: list[Span]) -> Labelled:
-        """The text without placeholders, and its spans as they then lie."""
+    def restore(self, text: str, spans: list[Span], masked: list[Span]) -> LabelledText:
+        """Puts the original texts back into a rendering, and moves its spans to match."""
         if not self._originals:
-            return Labelled(text, spans, masked)
+            return LabelledText(text, spans, masked)
         typed: list[Span] = []
         ends, shifts = [0], [0]
 
@@ -143,4 +144,4 @@ class Escaped:
 
         text = _PLACEHOLDER.sub(original, text)
         spans, masked = ([(moved(start), moved(end)) for start, end in x] for x in (spans, masked))
-        return Labelled(text, spans, masked, typed)
+        return LabelledText(text, spans, masked, typed)

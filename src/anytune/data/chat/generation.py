@@ -1,14 +1,9 @@
-"""Gives a template the generation prompt after which its answers were trained.
-
-Some open a block of reasoning in the prompt, and write an answer that has no reasoning without one; others do the
-reverse. A model that was trained on such answers would be asked in a way that it never saw.
-"""
+"""A chat template at generation time: the prompt that asks for an answer, and how to read the completion."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from anytune.data.chat.labeller import Labeller
 from anytune.data.chat.marks import REASONING, Part, unmarked
@@ -16,7 +11,9 @@ from anytune.data.chat.named import literal
 from anytune.data.chat.template import ANSWER, QUESTION, THOUGHT, TOOL_CHAT, any_of
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.errors import InputError
+from anytune.model_types import Tokenizer
 
+# Jinja that goes before and after a template's source. Runs store it, and `_EARLIER` finds it there.
 _BEFORE = (
     "{{% set trained_headers = {} %}}"
     "{{% set has_header = add_generation_prompt and messages[-1].role in trained_headers %}}"
@@ -26,8 +23,12 @@ _AFTER = "{{ trained_headers[messages[-1].role] if has_header else '' }}"
 _EARLIER = re.compile(r"\{% set trained_headers = .*? and not has_header %\}\{\{ '' \}\}")
 
 
-def asking_as_trained(labeller: Labeller, with_reasoning: bool) -> str:
-    """The template's source, with a generation prompt that such an answer follows. Chats render as they did."""
+def with_trained_prompt(labeller: Labeller, with_reasoning: bool) -> str:
+    """The template's source, changed so that its generation prompt is the one that trained answers follow.
+
+    Some templates open a block of reasoning in the prompt, but write an answer that has no reasoning without the block;
+    others do the reverse. The model would then be prompted in a way that it never saw. Whole chats render unchanged.
+    """
     template, answer, headers = labeller.template, THOUGHT if with_reasoning else ANSWER, {}
     for asked in (Conversation((QUESTION,)), Conversation(TOOL_CHAT.turns[:-1])):
         with suppress(RowError):
@@ -38,7 +39,7 @@ def asking_as_trained(labeller: Labeller, with_reasoning: bool) -> str:
                 headers[asked.turns[-1].role] = prompt.removeprefix(before).rstrip(" ")
     if "user" not in headers:
         raise InputError(
-            f"{template.title} starts an answer otherwise than its generation prompt does, so the model would be asked "
+            f"{template.title} starts an answer differently from its generation prompt, so the model would be asked "
             "in a way that it was not trained on. Correct the template, or pass --chat-template chatml."
         )
     # Jinja drops a line break at a template's very end.
@@ -47,12 +48,14 @@ def asking_as_trained(labeller: Labeller, with_reasoning: bool) -> str:
 
 
 def was_made_from(stored: str, source: str) -> bool:
-    """Whether a run's template is this source, with the generation prompt of its training."""
+    """Whether a run's stored template is this source after `with_trained_prompt` changed it."""
     return stored.endswith(source.removesuffix("\n") + _AFTER)
 
 
-class Replies:
-    def __init__(self, tokenizer: Any, labeller: Labeller, control: Mapping[str, int]) -> None:
+class ReplyParser:
+    """Finds where a completion ends, and parses it into a turn."""
+
+    def __init__(self, tokenizer: Tokenizer, labeller: Labeller, control: Mapping[str, int]) -> None:
         self.tokenizer, template, endings = tokenizer, labeller.template, labeller.endings
         self.stop_ids = {control[stop] for stop in endings.stops if stop in control}
         # Endings that the tokenizer has to spell out.
@@ -60,30 +63,32 @@ class Replies:
         self._endings = any_of([*endings.stops, endings.before_user, endings.at_end])
         self._hidden = any_of(labeller.structure)
 
-        prompt = template.trial(Conversation((QUESTION,)), as_prompt=True).text
-        plain, reasoned = (template.trial(Conversation((QUESTION, turn))) for turn in (ANSWER, THOUGHT))
-        # What the template writes, and so the model too, before an answer and around reasoning.
+        prompt = template.probe(Conversation((QUESTION,)), as_prompt=True).text
+        plain, reasoned = (template.probe(Conversation((QUESTION, turn))) for turn in (ANSWER, THOUGHT))
+        # The text that the template, and so the model too, writes before an answer and around reasoning.
         self._lead = self._opening = self._closing = ""
         if (answer := plain.find(Part(1))) and plain.text.startswith(prompt):
             self._lead = plain.text[len(prompt) : answer.start].strip()
         if thought := reasoned.find(Part(1, REASONING)):
             self._closing = reasoned.after(thought.part).strip()
-            self._opening = reasoned.text[len(prompt) : thought.start].strip() * reasoned.text.startswith(prompt)
+            if reasoned.text.startswith(prompt):
+                self._opening = reasoned.text[len(prompt) : thought.start].strip()
 
     def decoded(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
-        """Whether these tokens, which had not stopped before the last of them, now spell an ending."""
+        """Whether the last of these tokens completes an ending that the tokenizer spells out as text."""
         return any(stop in self.decoded(ids[-len(stop.encode()) - 1 :]) for stop in self.stop_texts)
 
-    def shown(self, written: str) -> str:
-        """Without the tokens that frame turns. Think and tool-call tags are part of the reply."""
-        return self._hidden.sub("", any_of(self.stop_texts).split(written, maxsplit=1)[0])
+    def shown(self, completion: str) -> str:
+        """The completion without the tokens that frame turns. Think and tool-call tags stay."""
+        return self._hidden.sub("", any_of(self.stop_texts).split(completion, maxsplit=1)[0])
 
-    def turn(self, written: str) -> Turn:
-        closing = self._closing if self._closing and self._closing in written else "</think>"
-        thought, _, text = written.rpartition(closing)
+    def turn(self, completion: str) -> Turn:
+        """The completion as an assistant's turn, with its reasoning apart from its text."""
+        closing = self._closing if self._closing and self._closing in completion else "</think>"
+        thought, _, text = completion.rpartition(closing)
         thought = thought.strip().removeprefix(self._opening).removeprefix("<think>")
         text = self._endings.split(text.strip().removeprefix(self._lead), maxsplit=1)[0]
         return Turn("assistant", self.shown(text).strip(), self.shown(thought).strip())

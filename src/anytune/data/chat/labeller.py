@@ -1,24 +1,24 @@
-"""Renders a conversation, and says which of its characters are trained."""
+"""Renders a conversation with a template, and decides which of its characters are trained."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
-from anytune.data.chat.control import Escaped, Escaper, Labelled, structure_tokens, without_placeholders
+from anytune.data.chat.control import Escaped, Escaper, LabelledText, structure_tokens, without_placeholders
 from anytune.data.chat.marks import CALL, REASONING, TEXT, unmarked
-from anytune.data.chat.spans import Finder, Rendering, subtract, trains_text
+from anytune.data.chat.spans import Rendering, SpanFinder, subtract, trains_text
 from anytune.data.chat.template import Template, find_endings
 from anytune.data.conversations import Conversation, RowError, Span, Turn
-from anytune.data.readers.rows import MOST_CHARACTERS
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS
+from anytune.model_types import Tokenizer
 
-# Each answer costs a rendering of its header. Beyond this many, it pays to find out first where the row is cut.
+# Each answer costs a rendering of its header. With more answers than this, it pays to find the row's cut first.
 _MANY_ANSWERS = 16
 _TOOLS_ADVICE = "Pass --chat-template chatml, or another template that knows tools"
 _ENDING = "ending"
-# By what a rendering lacks of an earlier answer.
+# The remark for each kind of part that a rendering may lack of an earlier answer.
 _OWN_ROW = {
     REASONING: "the chat template drops earlier reasoning, so each answer that has some is a row of its own",
     TEXT: "the chat template drops the text beside earlier tool calls, so each such answer is a row of its own",
@@ -29,13 +29,21 @@ _Lost = dict[int, set[str]]
 
 
 class Labeller:
-    def __init__(self, tokenizer: Any, source: str, name: str, tokens: list[str], now: datetime | None = None) -> None:
+    """Labels conversations for one template. `tokens` are the tokenizer's control tokens."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, name: str, tokens: list[str], now: datetime | None = None
+    ) -> None:
         self.template = Template(tokenizer, source, name, now)
         self.endings = find_endings(self.template, tokens, tokenizer.eos_token)
         self.structure = structure_tokens(self.template, self.endings, tokenizer, tokens)
-        self._escaper, self._finder = Escaper(tokens, self.structure, self.endings), Finder(self.template, self.endings)
+        self._escaper, self._finder = (
+            Escaper(tokens, self.structure, self.endings),
+            SpanFinder(self.template, self.endings),
+        )
 
-    def prompt(self, chat: Conversation, remarks: set[str]) -> Labelled:
+    def prompt(self, chat: Conversation, remarks: set[str]) -> LabelledText:
+        """Renders the chat with the generation prompt after it, and with nothing trained."""
         escaped = self._prepared(chat, remarks)
         messages = self.template.form.messages(escaped.chat.turns, unmarked)
         return escaped.restore(self.template.render(messages, escaped.chat.tools, as_prompt=True), [], [])
@@ -47,38 +55,40 @@ class Labeller:
         remarks: set[str],
         cut_of: Callable[[str], int] = len,
         trains_blank: bool = False,
-    ) -> list[Labelled]:
-        """One rendering, unless the template drops a part of earlier answers, such as their reasoning. Each of those
-        is then trained in a rendering that ends with it, as the model will see it when it writes it.
+    ) -> list[LabelledText]:
+        """Renders the chat, with the spans that `train_on` trains.
 
-        `remarks` gains what the user should know. `cut_of` gives the character at which a text will be cut.
+        There is one rendering, unless the template drops a part of earlier answers, such as their reasoning. Each such
+        answer is then trained in a rendering that ends with it, as the model will see it when it generates it.
+
+        Notes for the user are added to `remarks`. `cut_of` gives the character at which a text will be cut.
         """
         chat = chat if train_on == "all" else _without_last_question(chat, remarks)
         escaped = self._prepared(_with_one_answer(chat) if train_on == "last" else chat, remarks, trains_blank)
         chat = escaped.chat
         rendering, lost = self._render(chat)
         uses = ("answer", "context") if train_on == "all" else ("answer",)
-        waiting = [index for index, turn in enumerate(chat.turns) if turn.role == "assistant" and turn.use in uses]
-        if len(waiting) > _MANY_ANSWERS:
-            # Leaving out what the placeholders stand for can only put the cut too late.
+        pending = [index for index, turn in enumerate(chat.turns) if turn.role == "assistant" and turn.use in uses]
+        if len(pending) > _MANY_ANSWERS:
+            # Leaving out the escaped texts can only make the cut seem later than it is, which is safe.
             bare = without_placeholders(rendering.text)
             cut = cut_of(bare) + len(rendering.text) - len(bare)
-            waiting = [x for x in waiting if x in (waiting[0], waiting[-1]) or rendering.earliest_start(x) < cut]
+            pending = [x for x in pending if x in (pending[0], pending[-1]) or rendering.earliest_start(x) < cut]
 
-        results: list[Labelled] = []
-        lacking = _lacking(rendering, lost, waiting)
+        results: list[LabelledText] = []
+        lacking = _lacking(rendering, lost, pending)
         if train_on == "all":
             masked = (x for x, turn in enumerate(chat.turns) if turn.use == "masked" or x in lacking)
             holes = [span for turn in masked for span in rendering.spans(turn)]
             holes += [span for turn in range(len(chat.turns)) for span in rendering.holes(turn)]
             results.append(_labelled(escaped, rendering.text, [(0, len(rendering.text))], holes))
-            if waiting[-1:] == [len(chat.turns) - 1]:
+            if pending[-1:] == [len(chat.turns) - 1]:
                 # Placing the last answer shows whether it follows the generation prompt.
                 with suppress(RowError):
-                    rendering.spans(waiting[-1])
+                    rendering.spans(pending[-1])
                 remarks.update(rendering.remarks)
-        elif whole := [turn for turn in waiting if turn not in lacking]:
-            results.append(_answers(escaped, rendering, whole, remarks))
+        elif complete := [turn for turn in pending if turn not in lacking]:
+            results.append(_answers(escaped, rendering, complete, remarks))
         if lacking:
             # The answers to one question may share a rendering.
             asked = itertools.accumulate(turn.role == "user" for turn in chat.turns)
@@ -88,26 +98,29 @@ class Labeller:
             results += self._own_rows(escaped, list(lacking), remarks)
         return results[::-1]
 
-    def _own_rows(self, escaped: Escaped, waiting: list[int], remarks: set[str]) -> Iterator[Labelled]:
-        """Renderings in which these answers are whole, from the last answer to the first."""
+    def _own_rows(self, escaped: Escaped, pending: list[int], remarks: set[str]) -> Iterator[LabelledText]:
+        """Yields renderings in which these answers are complete, from the last answer to the first."""
         characters = 0
-        while waiting:
-            rendering, lost = self._render_up_to(escaped.chat, waiting[-1])
+        while pending:
+            rendering, lost = self._render_up_to(escaped.chat, pending[-1])
             self._check_size(characters := characters + len(rendering.text))
-            lacking = _lacking(rendering, lost, waiting[:-1])
-            yield _answers(escaped, rendering, [turn for turn in waiting if turn not in lacking], remarks)
-            waiting = list(lacking)
+            lacking = _lacking(rendering, lost, pending[:-1])
+            yield _answers(escaped, rendering, [turn for turn in pending if turn not in lacking], remarks)
+            pending = list(lacking)
 
     def _check_size(self, characters: int) -> None:
-        if characters > MOST_CHARACTERS:
+        if characters > MAX_ROW_CHARACTERS:
             raise RowError(
                 f"{self.template.name} drops a part of earlier answers, so each needs a row of its own, and those rows "
-                f"have over {MOST_CHARACTERS:,} characters, which is the limit. Split the chat, or pass --max-length "
-                "or --train-on last"
+                f"have over {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split the chat, or pass "
+                "--max-length or --train-on last"
             )
 
     def _render_up_to(self, chat: Conversation, index: int) -> tuple[Rendering, _Lost]:
-        """With all of the turn. Some templates end a call only as they start its results, so those are kept."""
+        """Renders the chat so that it ends with this answer, complete.
+
+        Some templates end a call only as they start its results, so those are kept if that helps.
+        """
         turn, name = chat.turns[index], self.template.name
         results = len(list(itertools.takewhile(lambda x: x.role == "tool", chat.turns[index + 1 :])))
         for end in dict.fromkeys((index + 1 + results, index + 1)):
@@ -130,6 +143,7 @@ class Labeller:
         return rendering, lost
 
     def _prepared(self, chat: Conversation, remarks: set[str], trains_blank: bool = True) -> Escaped:
+        """Refuses a chat that the template cannot write, adapts one that it can, and escapes it."""
         template, turns = self.template, chat.turns
         if not template.writes_calls and any(turn.calls for turn in turns):
             raise RowError(f"{template.name} cannot write tool calls. {_TOOLS_ADVICE}")
@@ -152,34 +166,31 @@ class Labeller:
             remarks.add("the chat template has no generation prompt, so the header of an answer serves as one")
         if any(turn.think_tags and "<think>" not in turn.think_tags[0] for turn in turns):
             remarks.add("an answer has </think> without <think>, and what comes before it is read as reasoning")
-        escaped = self._escaper.escape(self._without_typed_endings(chat, remarks, trains_blank))
+        turns = tuple(self._without_typed_ending(turn, remarks, trains_blank) for turn in chat.turns)
+        escaped = Escaped(self._escaper, Conversation(turns, chat.tools))
         remarks.update(f"the control token {token} is typed in a turn, and stays text" for token in escaped.typed)
         remarks.update(f"{token} in an answer or a system prompt is read as that token" for token in escaped.kept)
         return escaped
 
-    def _without_typed_endings(self, chat: Conversation, remarks: set[str], trains_blank: bool) -> Conversation:
-        """Data that was made for other trainers often has the end token written out, and the template adds it."""
-
-        def without(turn: Turn) -> Turn:
-            text, stops = turn.content.rstrip(), self.endings.stops
-            if turn.role != "assistant" or not text.endswith(stops):
-                return turn
-            remarks.add("an answer already ends with the end token, which is written once")
-            end = len(text)
-            while stop := next((x for x in stops if text.endswith(x, 0, end)), ""):
-                end -= len(stop)
-            text = text[:end].rstrip()
-            untrained = tuple((start, min(end, len(text))) for start, end in turn.untrained if start < len(text))
-            turn = replace(turn, content=text, untrained=untrained)
-            if text or turn.calls or turn.reasoning.strip() or trains_blank:
-                return turn
-            remarks.add("an answer holds nothing but the end token, so it is blank and is not trained")
-            return replace(turn, use="masked")
-
-        return Conversation(tuple(map(without, chat.turns)), chat.tools)
+    def _without_typed_ending(self, turn: Turn, remarks: set[str], trains_blank: bool) -> Turn:
+        """Strips end tokens from an answer. Data made for other trainers often has one, and the template adds it."""
+        stops = self.endings.stops
+        if turn.role != "assistant" or not (text := turn.content.rstrip()).endswith(stops):
+            return turn
+        remarks.add("an answer already ends with the end token, which is written once")
+        end = len(text)
+        while stop := next((x for x in stops if text.endswith(x, 0, end)), ""):
+            end -= len(stop)
+        text = text[:end].rstrip()
+        untrained = tuple((start, min(end, len(text))) for start, end in turn.untrained if start < len(text))
+        turn = replace(turn, content=text, untrained=untrained)
+        if text or turn.calls or turn.reasoning.strip() or trains_blank:
+            return turn
+        remarks.add("an answer holds nothing but the end token, so it is blank and is not trained")
+        return replace(turn, use="masked")
 
     def _render(self, chat: Conversation) -> tuple[Rendering, _Lost]:
-        """A template may drop reasoning, and text beside a call. To drop anything else would change the row."""
+        """Renders the chat. A template may drop reasoning, or text beside a call; any other loss is refused."""
         rendering = Rendering(self._finder, chat)
         lost: _Lost = {}
         for part in rendering.left_out():
@@ -193,19 +204,20 @@ class Labeller:
 
 
 def _lacking(rendering: Rendering, lost: _Lost, answers: Iterable[int]) -> _Lost:
-    """The answers that are not whole in a rendering, each with what it lacks."""
+    """The answers that are incomplete in a rendering, each with the kinds of part that it lacks."""
     lacks = ((x, lost.get(x, set()) | (set() if rendering.has_ending(x) else {_ENDING})) for x in answers)
     return {turn: kinds for turn, kinds in lacks if kinds}
 
 
-def _answers(escaped: Escaped, rendering: Rendering, turns: list[int], remarks: set[str]) -> Labelled:
+def _answers(escaped: Escaped, rendering: Rendering, turns: list[int], remarks: set[str]) -> LabelledText:
+    """The rendering with these turns trained."""
     spans = sorted(span for turn in turns for span in rendering.spans(turn))
     remarks.update(rendering.remarks)
     return _labelled(escaped, rendering.text, spans, [span for turn in turns for span in rendering.holes(turn)])
 
 
-def _labelled(escaped: Escaped, text: str, spans: list[Span], holes: list[Span]) -> Labelled:
-    """White space at a hole's edge may share a token with trained text, as the space before a word does."""
+def _labelled(escaped: Escaped, text: str, spans: list[Span], holes: list[Span]) -> LabelledText:
+    """Takes the masked spans out of the trained ones. White space at a mask's edge may share a trained token."""
     cores = [
         (end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip()))
         for start, end in holes
@@ -215,7 +227,7 @@ def _labelled(escaped: Escaped, text: str, spans: list[Span], holes: list[Span])
 
 
 def _joined(system: Turn, question: Turn) -> Turn:
-    """One user turn that holds both texts, and the masks of both."""
+    """Joins a system prompt and the first question into one user turn, with the masks of both."""
     joined = "\n\n".join(turn.content for turn in (system, question) if turn.content)
     if system.use == question.use == "masked":
         return replace(question, content=joined)
@@ -229,18 +241,18 @@ def _joined(system: Turn, question: Turn) -> Turn:
 
 
 def _with_one_answer(chat: Conversation) -> Conversation:
-    """The answers before the last become context."""
+    """Turns all answers but the last into context, for `train_on: last`."""
     last = max((index for index, turn in enumerate(chat.turns) if turn.is_answer), default=0)
     earlier = (replace(turn, use="context") if turn.is_answer else turn for turn in chat.turns[:last])
     return replace(chat, turns=(*earlier, *chat.turns[last:]))
 
 
 def _without_last_question(chat: Conversation, remarks: set[str]) -> Conversation:
-    """It has no target, and with it a template would write the last answer as an earlier one."""
+    """Drops unanswered user turns at the end. They train nothing, and would make the last answer an earlier one."""
     end = len(chat.turns)
     while end > 1 and chat.turns[end - 1].role == "user":
         end -= 1
     if end == len(chat.turns) or not any(turn.is_answer for turn in chat.turns):
         return chat
-    remarks.add("a user turn after the last answer is left out")
+    remarks.add("a user turn after the last answer is left out, since nothing after it is trained")
     return replace(chat, turns=chat.turns[:end])

@@ -1,7 +1,7 @@
-"""Marks around each text of a chat, which show where a template puts it.
+"""Writes turns as a template's messages, with marks around each text that show where the template puts it.
 
-They are only ever inserted, so a marked rendering less its marks must be the real one. They are capitals and digits,
-which pass through a template's JSON, quoting and trimming unchanged.
+Marks are only ever inserted, so a marked rendering without its marks must equal the real one. They consist of capitals
+and digits, which pass unchanged through a template's JSON, quoting and trimming.
 """
 
 import itertools
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from anytune.data.conversations import Call, Span, Turn
 
-# Text that happens to hold this is set aside before rendering, as control tokens are.
+# The start of every mark. A row that happens to contain it is escaped before rendering, as control tokens are.
 STEM = "QZ7XJ"
-# Where a template's own `{% generation %}` block starts and ends.
+# Marks for the start and the end of a template's own `{% generation %}` block.
 GENERATION_MARKS = {"generation": f"{STEM}G0T0Z", "endgeneration": f"{STEM}H0T0Z"}
 
 TEXT, REASONING, CALL = "T", "R", "C"
@@ -26,12 +26,14 @@ _MARK = re.compile(rf"{STEM}([SEGHUV])(\d+)([TRC])(\d+)Z")
 Message = dict[str, Any]
 
 THINK_TAGS = ("<think>\n", "\n</think>\n\n")
-# They get reasoning past a template that removes it from an answer's text.
+# Stand-ins for the think tags, which get reasoning past a template that strips it from an answer's text.
 HIDDEN_TAGS = (f"{STEM}OPEN", f"{STEM}CLOSE")
+# Templates read reasoning under any of these.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Part(NamedTuple):
-    """A turn's text, its reasoning, or the name in one of its calls."""
+    """One text of a chat: a turn's content, its reasoning, or the name in one of its calls."""
 
     turn: int
     kind: str = TEXT
@@ -42,13 +44,15 @@ class Part(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """The range of characters at which a part lies in a rendering."""
+
     start: int
     end: int
     part: Part
 
 
 def marked(text: str, part: Part, untrained: Sequence[Span] = ()) -> str:
-    """White space stays outside the marks, where a template can trim it."""
+    """Puts marks around a text and its untrained spans. White space stays outside, where a template can trim it."""
     if not (core := text.strip()):
         return text
     start = len(text) - len(text.lstrip())
@@ -62,11 +66,13 @@ def marked(text: str, part: Part, untrained: Sequence[Span] = ()) -> str:
 
 
 @dataclass
-class Layout:
+class Placement:
+    """A rendering without its marks, and what the marks showed."""
+
     text: str
-    # In the text's order.
+    # The parts, in the order in which the text has them.
     placed: list[Placed] = field(default_factory=list)
-    # Of the blocks that are not empty.
+    # Where each `{% generation %}` block starts, unless it is empty.
     generation_starts: list[int] = field(default_factory=list)
     # The masked characters inside the turns' texts.
     untrained: list[Placed] = field(default_factory=list)
@@ -75,7 +81,7 @@ class Layout:
         return next((placed for placed in self.placed if placed.part == part), None)
 
     def after(self, part: Part) -> str:
-        """What the template writes between this part and the next."""
+        """The text that the template writes between this part and the next."""
         end = next(placed.end for placed in self.placed if placed.part == part)
         return self.text[end : next((x.start for x in self.placed if x.start >= end), len(self.text))]
 
@@ -84,52 +90,58 @@ def without_marks(rendering: str) -> str:
     return _MARK.sub("", rendering)
 
 
-def layout_of(rendering: str) -> Layout:
+def placement_of(rendering: str) -> Placement:
+    """Takes the marks out of a marked rendering, and records where they were."""
     pieces = _MARK.split(rendering)
-    layout, position = Layout("".join(pieces[::5])), 0
+    placement, position = Placement("".join(pieces[::5])), 0
     starts: dict[Part, int] = {}
     calls, mask_start = set(), 0
     for index in range(0, len(pieces) - 1, 5):
         before, edge, turn, kind, number = pieces[index : index + 5]
         part, position = Part(int(turn), kind, int(number)), position + len(before)
         if edge == "G":
-            layout.generation_starts.append(position)
+            placement.generation_starts.append(position)
         elif edge == "H":
-            if layout.generation_starts[-1:] == [position]:
-                layout.generation_starts.pop()
+            if placement.generation_starts[-1:] == [position]:
+                placement.generation_starts.pop()
         elif edge == "U":
             mask_start = position
         elif edge == "V":
-            layout.untrained.append(Placed(mask_start, position, part))
+            placement.untrained.append(Placed(mask_start, position, part))
         elif edge == "S":
             starts[part] = position
         # A template may repeat a call's name, as in the header of its result.
         elif part in starts and part not in calls:
-            layout.placed.append(Placed(starts.pop(part), position, part))
+            placement.placed.append(Placed(starts.pop(part), position, part))
             if kind == CALL:
                 calls.add(part)
-    return layout
+    return placement
 
 
 Marker = Callable[[str, Part], str]
 
 
 def unmarked(text: str, part: Part) -> str:
+    """The marker that adds no marks."""
     return text
 
 
 @dataclass(frozen=True)
-class Form:
+class MessageFormat:
+    """The format in which one template expects its messages."""
+
     content_in_parts: bool = False
     arguments_as_text: bool = False
-    # In a turn with calls.
+    # Whether a message with tool calls and no text leaves out its "content" key.
     omits_empty_content: bool = False
     needs_call_ids: bool = False
-    # "field", "tags" or "either". With "last", only the last turn has it, between tags that the template cannot see.
-    # "last or call" is the same for a template that reads the field, but only in a turn with calls.
+    # Where reasoning goes: in its own "field", between think "tags" in the content, or "either" as the row has it.
+    # "last" writes only the last turn's, between hidden tags.
+    # "last or call" is like "last", for a template that also reads the field in a turn with calls.
     reasoning: str = "field"
 
     def messages(self, turns: Sequence[Turn], mark: Marker) -> list[Message]:
+        """The turns as messages. `mark` is `marked`, `unmarked` or a mixture, and is applied to each text."""
         turns = _with_call_ids(turns) if self.needs_call_ids else turns
         return [self._message(turn, index, index == len(turns) - 1, mark) for index, turn in enumerate(turns)]
 
@@ -141,7 +153,7 @@ class Form:
             if self.reasoning == "tags" or (self.reasoning == "either" and turn.think_tags):
                 content = reasoning.join(turn.think_tags or THINK_TAGS) + content
             elif self.reasoning in ("field", "either") or (self.reasoning == "last or call" and turn.calls):
-                message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning") * bool(reasoning), reasoning)
+                message |= dict.fromkeys(_REASONING_KEYS if reasoning else (), reasoning)
             elif is_last:
                 content = reasoning.join(HIDDEN_TAGS) + content
         if content or not (turn.calls and self.omits_empty_content):
@@ -163,7 +175,7 @@ class Form:
 
 
 def _with_call_ids(turns: Sequence[Turn]) -> list[Turn]:
-    """Of nine letters and digits, as Mistral's templates demand. Results answer the calls in order."""
+    """Gives calls ids of nine letters and digits, as Mistral's templates demand. Results take them in order."""
     identifiers = (f"call{number:05}" for number in itertools.count(1))
     result: list[Turn] = []
     waiting: list[str | None] = []

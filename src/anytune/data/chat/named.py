@@ -1,12 +1,17 @@
-"""The templates that `chat_template` can name. All write tools as Hermes and Qwen do."""
+"""The built-in chat templates that `chat_template` can name, and helpers for a template's Jinja source.
+
+All built-in templates write tools as Hermes and Qwen do. Runs store the source, so its text must stay the same.
+"""
 
 import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from anytune.model_types import Tokenizer
+
 DEFAULT = "plain"
 
-# Without and with an input.
+# For a row without an input, and for a row with one.
 ALPACA_PREAMBLES = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.",
     "Below is an instruction that describes a task, paired with an input that provides further context. "
@@ -66,7 +71,7 @@ _REASONED_TEXT = r"""('<think>\n' ~ (message.reasoning_content or '') ~ '\n</thi
             if loop.revindex0 < since.turns and (loop.last or message.reasoning_content) else '') ~ turn.text"""
 _NO_REASONING = r" ~ ('<think>\n\n</think>\n\n' if enable_thinking is defined and not enable_thinking else '')"
 
-# The prompt goes between the two.
+# An exported template gives chats a default system prompt with this line. The prompt goes between the parts.
 DEFAULT_SYSTEM = (
     "{% if not messages or messages[0].role not in ['system', 'developer'] %}"
     "{% set messages = [{'role': 'system', 'content': ",
@@ -85,17 +90,17 @@ def literal(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Format:
-    """Each role's turn has `{}` where its text goes, and `{eos}` for the tokenizer's end token."""
+    """A built-in template. Each role's text has `{}` for the turn's content, and `{eos}` for the end token."""
 
     # None puts the system prompt at the start of the first user turn.
     system: str | None
     user: str
     assistant: str
-    # The special tokens that it needs. The last ends an answer.
+    # The special tokens that the format needs. The last one ends an answer.
     tokens: tuple[str, ...] = ()
-    # A Jinja expression.
+    # A Jinja expression for the system prompt of a chat that has none.
     default_system: str = "''"
-    # Where `system` is None, how the system prompt is written in the first user turn.
+    # How the system prompt is written in the first user turn, if `system` is None.
     folded_system: str = "{}\n\n"
     # Whether the answers since the last question start with a block of reasoning, as Qwen3's do.
     reasons: bool = False
@@ -106,6 +111,7 @@ class Format:
 
 
 def _alike(turn: str, *tokens: str) -> Format:
+    """A format in which the roles differ only by their names."""
     system, user, assistant = (turn.replace("ROLE", role) for role in ("system", "user", "assistant"))
     return Format(system, user, assistant, tokens)
 
@@ -121,7 +127,9 @@ FORMATS = {
     "phi3": _alike("<|ROLE|>\n{}<|end|>\n", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     "llama3": _alike(
         "<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>",
-        *("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        "<|eot_id|>",
     ),
     "zephyr": _alike("<|ROLE|>\n{}{eos}\n"),
     "gemma": Format(
@@ -146,11 +154,13 @@ FORMATS = {
 
 
 def _expression(turn: str, text: str) -> str:
+    """A Jinja expression that writes the expression `text` in the place of a turn's `{}`."""
     before, _, after = turn.partition("{}")
     return f"{literal(before)} ~ {text} ~ " + " ~ eos_token ~ ".join(map(literal, after.split("{eos}")))
 
 
 def source_of(name: str, starts_with_bos: bool) -> str:
+    """The Jinja source of a built-in template."""
     form = FORMATS[name]
     opening = _expression(form.folded_system, "system")
     folded = "text" if form.system else f"({opening} if system and loop.first else '') ~ text"
@@ -163,31 +173,31 @@ def source_of(name: str, starts_with_bos: bool) -> str:
         "USER_TURN": _expression(form.user, folded),
         "ASSISTANT_TURN": _expression(form.assistant, _REASONED_TEXT if form.reasons else "turn.text"),
         # A space belongs to the answer's first token.
-        "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")) + _NO_REASONING * form.reasons,
+        "HEADER": literal(form.assistant.partition("{}")[0].rstrip(" ")) + (_NO_REASONING if form.reasons else ""),
     }
-    source = _SINCE_QUESTION * form.reasons + _TEMPLATE.replace("TOOL_LIST", _TOOL_LIST)
+    source = (_SINCE_QUESTION if form.reasons else "") + _TEMPLATE.replace("TOOL_LIST", _TOOL_LIST)
     for placeholder, expression in parts.items():
         source = source.replace(f" {placeholder} ", f" {expression} ")
     return source
 
 
 def upgraded(source: str) -> str:
-    """The present source of a named template that an older run stored. It renders the same text."""
+    """The current source of a built-in template that an older run stored. Both render the same text."""
     return source.replace(_OLD_TOOL_LIST, _TOOL_LIST)
 
 
-def by_name(template: Any) -> dict[str, str]:
-    """A tokenizer's `chat_template`, which is one source, several by name, or None."""
+def by_name(template: str | dict[str, str] | None) -> dict[str, str]:
+    """A tokenizer's `chat_template` as sources by name. A single source is named "default"."""
     return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
 
 
-def as_chat_template(sources: dict[str, str]) -> Any:
+def as_chat_template(sources: dict[str, str]) -> str | dict[str, str] | None:
     """The inverse of `by_name`."""
     return sources if sources.keys() - {"default"} else sources.get("default")
 
 
-def without_default_system(tokenizer: Any) -> Any:
-    """Takes from the tokenizer's templates the system prompt that an earlier export gave them."""
+def without_default_system(tokenizer: Tokenizer) -> Tokenizer:
+    """Removes the default system prompt that an export wrote into the tokenizer's templates."""
     sources = by_name(tokenizer.chat_template)
     if given := {name: x.partition("\n")[2] for name, x in sources.items() if x.startswith(DEFAULT_SYSTEM[0])}:
         tokenizer.chat_template = as_chat_template(sources | given)
@@ -195,10 +205,11 @@ def without_default_system(tokenizer: Any) -> Any:
 
 
 def task_of(instruction: str, given: str) -> str:
-    """The user's turn for a chat template that writes the rest of the wording itself."""
-    return instruction + (ALPACA_INPUT + given) * bool(given.strip())
+    """An Alpaca row's instruction and input, for a chat template that writes the rest of Alpaca's wording."""
+    return instruction + ALPACA_INPUT + given if given.strip() else instruction
 
 
 def with_preamble(instruction: str, given: str = "") -> str:
+    """An Alpaca row's whole prompt, in Alpaca's own wording."""
     task = task_of(instruction, given)
     return f"{ALPACA_PREAMBLES[task != instruction]}\n\n### Instruction:\n{task}\n\n### Response:\n"

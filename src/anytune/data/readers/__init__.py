@@ -1,1 +1,1 @@
-"""From files, the Hub and Python objects to rows."""
+"""Finds the data that a user names, and streams its rows. `sources.find_sources` is the way in."""

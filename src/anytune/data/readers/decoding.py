@@ -1,4 +1,7 @@
-"""From a file's bytes to its text and lines."""
+"""Reads a file as bytes, as text, as lines or as passages of plain text, one block at a time.
+
+gzip unpacks a file that starts with its magic number, whatever the file's name. chardet names the encoding.
+"""
 
 import codecs
 import contextlib
@@ -12,28 +15,28 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from anytune.data.readers.rows import MOST_CHARACTERS, BadRow, Origin, Passage, Reading, listed
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, Origin, Passage, ReadOptions, quoted
 from anytune.errors import InputError, first_line
 
 BLOCK_BYTES = 1 << 20
 # Text packs about 4 to 1, and chats that share a long system prompt about 100 to 1.
-MOST_EXPANSION = 500
-# Beyond that expansion, a block may hold only so many lines and brackets, since readers take them one at a time.
-_MOST_ENTRIES = 100_000
+_MAX_EXPANSION = 500
+# Past that expansion, a block may hold only this many lines and brackets, since each costs a reader time.
+_MAX_ENTRIES = 100_000
 _KINDS_OF_BYTE = bytes(ord("\n" if x in b"\r\n" else "[" if x in b"[{`" else "x") for x in range(256))
 
 BOM = "\ufeff"
-DAMAGED = "it holds bytes that are not text in the file's encoding. Mend them, or name the encoding with --encoding"
+DAMAGED = "it holds bytes that are not text in the file's encoding. Fix them, or name the encoding with --encoding"
 
-# chardet is shown this many blocks, from the first that is not plain ASCII.
+# chardet gets this many blocks, starting with the first that is not plain ASCII.
 _DETECTED_BLOCKS = 16
-# chardet judges by the start of what it is shown, so more ASCII than this is left off there.
-_MOST_LEADING_ASCII = 4096
-# UTF-16 brings zero bytes, and ISO-2022 escapes.
+# chardet takes GBK or Cyrillic after a long ASCII start for cp1252, so a start longer than this is cut off.
+_MAX_LEADING_ASCII = 4096
+# Bytes that plain ASCII text lacks. UTF-16 has zero bytes, and ISO-2022 has escapes.
 _NOT_PLAIN = re.compile(rb"[\0\x1b\x80-\xff]")
 # A block with more lines than this is mostly blank, or its lines are very short.
 _MANY_LINES = 50_000
-# No decoder gives half a surrogate pair, so it can stand for damage until the row around it is known.
+# Undecodable bytes become half a surrogate pair, which no decoder gives, until the row around them is known.
 _MARK_DAMAGE = "anytune.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
@@ -42,8 +45,10 @@ PART_CHARACTERS = 1_000_000
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file on disk, which may be gzipped."""
+
     path: Path
-    # What messages call it. Its ending suggests the format.
+    # What messages call the file. Its ending suggests the format.
     name: str
 
     @contextlib.contextmanager
@@ -63,23 +68,25 @@ class DataFile:
             raise unreadable(self.name, error) from error
 
     def start(self, size: int) -> bytes:
+        """The first bytes of the unpacked content."""
         with self.open() as stream:
             return stream.read(size)
 
     def blocks(self) -> Iterator[bytes]:
+        """Yields the unpacked content in blocks, and refuses a file that unpacks too far."""
         with self.open() as stream:
             unpacked = 0
             while block := stream.read(BLOCK_BYTES):
                 unpacked += len(block)
                 if isinstance(stream, gzip.GzipFile):
                     check_expansion(self.name, stream.fileobj.tell(), unpacked)  # type: ignore[union-attr]
-                    if _entries(block) > _MOST_ENTRIES and len(block) > MOST_EXPANSION * len(zlib.compress(block)):
+                    if _count_entries(block) > _MAX_ENTRIES and len(block) > _MAX_EXPANSION * len(zlib.compress(block)):
                         raise _expands_too_far(self.name)
                 yield block
 
     @contextlib.contextmanager
     def seekable(self) -> Iterator[io.BufferedIOBase]:
-        """For formats whose index is at the end: gzip would unpack from the start at each jump back."""
+        """Opens the content for a format with an index at its end. Seeking back in gzip would unpack it all again."""
         with self.open() as stream:
             if not isinstance(stream, gzip.GzipFile):
                 yield stream
@@ -90,20 +97,21 @@ class DataFile:
                 yield unpacked
 
 
-def _entries(block: bytes) -> int:
-    """The lines that are not blank, and the opening brackets."""
+def _count_entries(block: bytes) -> int:
+    """Counts the lines that are not blank, and the opening brackets."""
     kinds = block.translate(_KINDS_OF_BYTE, b" \t,\0")
     return kinds.count(b"[") + (kinds.count(b"x\n") if b"x" in kinds and b"\n" in kinds else 0)
 
 
 def check_expansion(name: str, stored: int, unpacked: int) -> None:
-    if unpacked > max(4 * MOST_CHARACTERS, MOST_EXPANSION * stored):
+    """Refuses compressed content that would unpack to far more than real data does."""
+    if unpacked > max(4 * MAX_ROW_CHARACTERS, _MAX_EXPANSION * stored):
         raise _expands_too_far(name)
 
 
 def _expands_too_far(name: str) -> InputError:
     return InputError(
-        f"Data file '{name}' unpacks to more than {MOST_EXPANSION} times its size, which is the limit. "
+        f"Data file '{name}' unpacks to more than {_MAX_EXPANSION} times its size, which is the limit. "
         "If it is real data, store it without compression."
     )
 
@@ -113,12 +121,17 @@ def unreadable(name: str, error: OSError) -> InputError:
 
 
 def is_damaged(text: str) -> bool:
+    """Whether the text came from bytes that its encoding could not decode."""
     return "\udcff" in text
 
 
-def text_blocks(file: DataFile, reading: Reading) -> Generator[str, None, None]:
-    """A file's text in pieces, without its byte-order mark, and with line ends as they are."""
-    blocks, encoding = file.blocks(), reading.encoding
+def text_blocks(file: DataFile, options: ReadOptions) -> Generator[str, None, None]:
+    """Yields a file's text in blocks, without its byte-order mark, and with its line ends unchanged.
+
+    Plain ASCII reads the same in every encoding that is detected, so detection waits for the first block that is not
+    ASCII.
+    """
+    blocks, encoding = file.blocks(), options.encoding
     if encoding is None:
         for block in blocks:
             if not block.isascii() or b"\0" in block or b"\x1b" in block:
@@ -127,7 +140,7 @@ def text_blocks(file: DataFile, reading: Reading) -> Generator[str, None, None]:
         else:
             return
         ahead = [block, *itertools.islice(blocks, _DETECTED_BLOCKS - 1)]
-        blocks, encoding = itertools.chain(ahead, blocks), _detected(ahead)
+        blocks, encoding = itertools.chain(ahead, blocks), _detect_encoding(ahead)
     decoder = codecs.getincrementaldecoder(encoding)(_MARK_DAMAGE)
     is_remarked = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
     for index, block in enumerate(itertools.chain(blocks, [b""])):
@@ -139,26 +152,27 @@ def text_blocks(file: DataFile, reading: Reading) -> Generator[str, None, None]:
             ) from error
         if not is_remarked and text.encode("utf-8", "replace") != block:
             is_remarked = True
-            reading.remark(
-                f"'{file.name}' was read as {encoding}, in which a line reads {listed([_telling_line(text)])}. "
+            options.remark(
+                f"'{file.name}' was read as {encoding}, in which a line reads {quoted([_sample_line(text)])}. "
                 "If that is wrong, name the encoding with --encoding (utf-8 for a damaged UTF-8 file)."
             )
         yield text.lstrip(BOM) if index == 0 else text
 
 
-def _detected(blocks: list[bytes]) -> str:
+def _detect_encoding(blocks: list[bytes]) -> str:
+    """The encoding of these blocks, the first of which is not plain ASCII."""
     import chardet
 
     # A multiple of four bytes keeps UTF-16 and UTF-32 in step.
     start = _NOT_PLAIN.search(blocks[0]).start() // 4 * 4  # type: ignore[union-attr]
-    sample = b"".join([blocks[0][start if start > _MOST_LEADING_ASCII else 0 :], *blocks[1:]])
+    sample = b"".join([blocks[0][start if start > _MAX_LEADING_ASCII else 0 :], *blocks[1:]])
     era = chardet.EncodingEra.MODERN_WEB
     name = chardet.detect(sample, encoding_era=era, max_bytes=len(sample), prefer_superset=True, compat_names=False)
     return name["encoding"] or "utf-8"
 
 
-def _telling_line(text: str) -> str:
-    """The first line that is not all ASCII, from shortly before its first such character; else the first line."""
+def _sample_line(text: str) -> str:
+    """A line that shows whether the encoding is right: the first that is not ASCII, or else the first."""
     text = text.lstrip(BOM).lstrip()
     at = found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0
     before, after = text[max(at - 30, 0) : at], text[at : at + 200]
@@ -166,7 +180,7 @@ def _telling_line(text: str) -> str:
 
 
 def with_line_feeds(blocks: Iterable[str]) -> Iterator[str]:
-    """CRLF and CR become LF."""
+    """Translates CRLF and CR to LF."""
     translator = io.IncrementalNewlineDecoder(None, translate=True)
     for block in blocks:
         yield translator.decode(block)
@@ -174,19 +188,19 @@ def with_line_feeds(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def lines_of(blocks: Iterable[str], blanks: str) -> Iterator[tuple[int, str | None]]:
-    """Numbered lines without their line feeds. One beyond the limit is None, and is never held.
+    """Yields numbered lines without their line feeds. A line past the limit comes as None, and is never held.
 
-    Where there are very many, a run of lines that have nothing but `blanks` comes as one, with its inner line feeds.
+    In a block of very many lines, a run of lines with nothing but `blanks` comes as one, with its inner line feeds.
     """
     run_or_line = re.compile(f"([{re.escape(blanks)}\\n]*|.*)\\n")
     pieces: list[str] = []
     size, number = 0, 1
     for block in blocks:
         first, line_feed, rest = block.partition("\n")
-        if size <= MOST_CHARACTERS:
+        if size <= MAX_ROW_CHARACTERS:
             pieces.append(first)
             size += len(first)
-            if size > MOST_CHARACTERS:
+            if size > MAX_ROW_CHARACTERS:
                 pieces = []
                 yield number, None
         if not line_feed:
@@ -201,12 +215,13 @@ def lines_of(blocks: Iterable[str], blanks: str) -> Iterator[tuple[int, str | No
         for line in run_or_line.findall(rest, 0, end) if has_runs else rest.split("\n")[:-1]:
             yield number, line.lstrip(BOM)
             number += 1 + (line.count("\n") if has_runs else 0)
-    if 0 < size <= MOST_CHARACTERS:
+    if 0 < size <= MAX_ROW_CHARACTERS:
         line, pieces = "".join(pieces).lstrip(BOM), []
         yield number, line
 
 
 def read_text(name: str, blocks: Iterable[str]) -> Iterator[Passage | BadRow]:
+    """Yields a text file as passages of up to a million characters, and each damaged line as a bad row."""
     place, line, has_text = f"{name}, line", 1, False
     for part, is_last in _parts(with_line_feeds(blocks)):
         kept = part
@@ -227,7 +242,7 @@ def read_text(name: str, blocks: Iterable[str]) -> Iterator[Passage | BadRow]:
 
 
 def _parts(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Cuts after a line end; failing that, before a space, where tokenizers cut; failing that, anywhere."""
+    """Yields each part, and whether it is the last. Cuts after a line end, or else before a space, or anywhere."""
     held = ""
     for block in blocks:
         held += block

@@ -1,4 +1,7 @@
-"""Files that describe a data set and hold none of its rows."""
+"""What a file's name says: its format, whether it only describes the data, and which split it belongs to.
+
+Paths are relative, with forward slashes.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePath, PurePosixPath
 from typing import TypeAlias
 
-from anytune.data.readers.rows import listed
+from anytune.data.readers.rows import quoted
 from anytune.errors import InputError
 
 _ENDINGS = {
@@ -20,7 +23,7 @@ _ENDINGS = {
 }
 FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
 
-# Programs and conventions fix these names.
+# Programs and conventions give these names to files that hold no rows.
 _NEVER_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements)(\.\w\w)?(\.md|\.txt|\.rst)?"
     r"|(dataset_infos?|dataset_dict|state|config|dataset-metadata|datapackage|croissant)\.json"
@@ -34,24 +37,24 @@ _SELDOM_DATA = re.compile(
     re.IGNORECASE,
 )
 
-# As a split's name: validation, or else test, or else what training would read. Data without splits is read whole.
+# A split's name that asks for validation, or else test, or else train. Data without splits is read whole.
 HELD_OUT = "held-out"
 
-_WORDS = {
+_SPLIT_WORDS = {
     "test": {"test", "testing", "testset", "eval", "evaluation"},
     "validation": {"validation", "valid", "val", "dev", "holdout", "heldout"},
     "train": {"train", "training", "trainset"},
 }
 
 # The files of each split. Those under None belong to no split.
-Splits: TypeAlias = Mapping[str | None, list[str]]
+FilesBySplit: TypeAlias = Mapping[str | None, list[str]]
 
 _SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _WORDS_FOR_DATA = {"data", "dataset", "set", "split", "rows", "examples", "samples"}
 
 
 def stem_and_ending(name: str) -> tuple[str, str]:
-    """'d/A.CSV.gz' gives 'd/A' and '.csv'."""
+    """Splits a name, without any compression's ending: 'd/A.CSV.gz' gives 'd/A' and '.csv'."""
     unpacked = re.sub(r"\.(gz|zst|xz|bz2)$", "", name, flags=re.IGNORECASE)
     ending = PurePath(unpacked).suffix
     return unpacked.removesuffix(ending), ending.lower()
@@ -62,18 +65,22 @@ def format_by_name(name: str) -> str | None:
 
 
 def is_about_the_data(path: str) -> bool:
+    """Whether a file, such as a README or dataset_info.json, never holds rows."""
     return bool(_NEVER_DATA.fullmatch(PurePath(path).name))
 
 
 def is_named_as_manifest(path: str) -> bool:
+    """Whether a file, such as metadata.csv, seldom or never holds rows."""
     return is_about_the_data(path) or bool(_SELDOM_DATA.fullmatch(PurePath(path).name))
 
 
 @dataclass(frozen=True)
-class Request:
+class SplitRequest:
+    """The split and the subset that the recipe asks for."""
+
     split: str = "train"
     subset: str | None = None
-    # The rows are for evaluation, and `split` and `subset` were given for the training data.
+    # Whether the rows are for evaluation. `split` and `subset` were then given for the training data.
     held_out: bool = False
 
 
@@ -82,39 +89,50 @@ def words_of(name: str) -> list[str]:
 
 
 def kind_of_split(name: str) -> str | None:
-    """A name that speaks of two is held out: that mistake costs less."""
+    """ "train", "validation" or "test" if the name has a word for that split, and otherwise None.
+
+    A name with words for two splits is held out, since that mistake costs less.
+    """
     words = words_of(name)
-    return next((kind for kind, own in _WORDS.items() if own.intersection(words)), None)
+    return next((kind for kind, own in _SPLIT_WORDS.items() if own.intersection(words)), None)
 
 
-def choose_split(name: str, splits: Sequence[str], request: Request, flag: str = "--split") -> str:
+def choose_split(name: str, splits: Sequence[str], request: SplitRequest, flag: str = "--split") -> str:
+    """The split to read among those that data `name` has. `flag` is the option that a message suggests."""
     evaluates = request.held_out or request.split == HELD_OUT
     order = ["validation", "test"] if evaluates else [request.split]
-    for wanted in order if request.held_out or not evaluates else [*order, "train"]:
+    if request.split == HELD_OUT and not request.held_out:
+        order.append("train")
+    for wanted in order:
         if wanted in splits:
             return wanted
-        kind = next((kind for kind, own in _WORDS.items() if wanted in own), None)
+        kind = next((kind for kind, own in _SPLIT_WORDS.items() if wanted in own), None)
         alike = [split for split in splits if kind is not None and kind_of_split(split) == kind]
         if len(alike) == 1 or (alike and evaluates):
             return alike[0]
     if not evaluates:
-        raise InputError(f"Data '{name}' has no split '{request.split}', only {listed(splits)}. Choose with {flag}.")
+        raise InputError(f"Data '{name}' has no split '{request.split}', only {quoted(splits)}. Choose with {flag}.")
     if len(splits) != 1:
         fix = "Name a file" if request.held_out else f"Choose with {flag}"
-        raise InputError(f"Data '{name}' has no validation or test split to hold out, only {listed(splits)}. {fix}.")
+        raise InputError(f"Data '{name}' has no validation or test split to hold out, only {quoted(splits)}. {fix}.")
     return splits[0]
 
 
-def split_remark(name: str, chosen: str, splits: Sequence[str], request: Request) -> list[str]:
+def split_remark(name: str, chosen: str, splits: Sequence[str], request: SplitRequest) -> list[str]:
+    """The remark that says which split was taken, in a list that is empty if there was no choice."""
     others = [split for split in splits if split != chosen]
     if not others and not request.held_out and request.split != HELD_OUT:
         return []
     use = "held out" if request.held_out else "read"
-    return [f"Of '{name}', split '{chosen}' was {use}" + (f", and not {listed(others)}." if others else ".")]
+    return [f"In '{name}', split '{chosen}' was {use}" + (f", and not {quoted(others)}." if others else ".")]
 
 
-def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> Splits:
-    """As in `datasets`, shards in data/ come first, then the names of folders, then those of files."""
+def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> FilesBySplit:
+    """Sorts a folder's files into splits. As in `datasets`, shards in data/ win, then folders' names, then files'.
+
+    Unlike `datasets`, this takes chats.jsonl for the train split beside chats_val.jsonl, knows split words in any case,
+    holds out training_data/test.jsonl, and keeps shards of different names apart outside data/ too.
+    """
     if is_saved_dict:
         return _grouped({path: path.split("/")[0] if "/" in path else None for path in paths})
     shards = {path: _shard_name(path) if str(PurePosixPath(path).parent) == "data" else None for path in paths}
@@ -142,8 +160,8 @@ def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> 
     return _grouped(_with_shards_apart(found))
 
 
-def splits_of_matches(paths: Sequence[str], wanted: str) -> Splits:
-    """For a glob's matches and for documents, which are all wanted unless their names plainly say otherwise."""
+def splits_of_matches(paths: Sequence[str], wanted: str) -> FilesBySplit:
+    """Sorts a glob's matches or documents into splits. All are wanted, unless their names plainly say otherwise."""
     found = {path: _split_by_name(path, wanted) for path in paths}
     kinds = {kind_of_split(split) for split in found.values() if split}
     if None in found.values() and not ("train" in kinds and len(kinds) > 1):
@@ -151,7 +169,7 @@ def splits_of_matches(paths: Sequence[str], wanted: str) -> Splits:
     return _grouped(_with_a_train_split(found))
 
 
-def _grouped(found: Mapping[str, str | None]) -> Splits:
+def _grouped(found: Mapping[str, str | None]) -> FilesBySplit:
     splits: dict[str | None, list[str]] = {}
     for path, split in found.items():
         splits.setdefault(split, []).append(path)
@@ -159,6 +177,7 @@ def _grouped(found: Mapping[str, str | None]) -> Splits:
 
 
 def _with_a_train_split(found: dict[str, str | None]) -> dict[str, str | None]:
+    """If only held-out splits are named, the files of no split become the train split."""
     named = set(filter(None, found.values()))
     if not named or any(kind_of_split(split) == "train" for split in named):
         return found
@@ -166,7 +185,7 @@ def _with_a_train_split(found: dict[str, str | None]) -> dict[str, str | None]:
 
 
 def _with_shards_apart(found: dict[str, str | None]) -> dict[str, str | None]:
-    """Shards of several names in one folder, such as good-* and bad-*, are splits wherever that folder is."""
+    """Makes a split of each name that shards in one folder have, such as good-* and bad-*."""
     pooled = "train" if any(found.values()) else None
     shards = {path: name for path, split in found.items() if split == pooled and (name := _shard_name(path))}
     sets = {(PurePosixPath(path).parent, name) for path, name in shards.items()}
@@ -179,7 +198,7 @@ def _shard_name(path: str) -> str | None:
 
 
 def _names_a_topic(path: str) -> bool:
-    """'training' and 'dev' are everyday words too, as in strength_training.csv and dev_tools.csv."""
+    """Whether 'training' or 'dev' is an everyday word in this name, as in strength_training.csv or dev_tools.csv."""
     names = [words_of(name) for name in stem_and_ending(path)[0].split("/") if kind_of_split(name)]
     return bool(names) and all(
         len(words) > 1 and _WORDS_FOR_DATA.isdisjoint(words) and (words[-1] == "training" or words[0] == "dev")
@@ -188,7 +207,7 @@ def _names_a_topic(path: str) -> bool:
 
 
 def _names_a_split_alone(path: str, split: str) -> bool:
-    """Whether a name is no more than a word for train, or ends in a word for a held-out split."""
+    """Whether a name is just a word for train, or ends in a word for a held-out split."""
     *folders, file = path.split("/")
     names = [words_of(name) for name in (*folders, re.sub(r"-\d{5}-of-.*|\..*", "", file))]
     most = 1 if kind_of_split(split) == "train" else len(path)

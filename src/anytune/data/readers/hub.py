@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub. Their files are read like any others, so no type is inferred and no null added."""
+"""Finds data sets on the Hugging Face Hub. Their files are read like local ones, so no type or null is inferred."""
 
 import contextlib
 import difflib
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from anytune.data.readers.file_names import FORMATS, Request
+from anytune.data.readers.file_names import FORMATS, SplitRequest
 from anytune.data.readers.files import FileSource, digest_of
-from anytune.data.readers.layouts import CARD_FILE, Choice, choose_files, choose_matches, matching, read_card
+from anytune.data.readers.layouts import CARD_FILE, FileSelection, choose_files, choose_matches, matching, read_card
 from anytune.errors import InputError, did_you_mean, first_line
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _ID = re.compile(r"((\w[\w.-]*)/\w[\w.-]*)(@.+)?", re.ASCII)
 
 
 def hub_id(entry: str) -> str | None:
-    """An entry's `owner/name[@revision][/path]`. None for whatever is, or looks meant to be, a local path."""
+    """The `owner/name[@revision][/path]` of an entry of `data`, or None if it is or looks like a local path."""
     if entry.startswith(_PREFIX):
         return entry.removeprefix(_PREFIX)
     parts = _ID.fullmatch(entry)
@@ -51,13 +51,13 @@ class HubFile(FileSource):
 
 
 def pinned_entry(entry: str, commits: dict[str, str]) -> str:
-    """A Hub entry with its commit, which is taken from `commits`, or else asked of the Hub and added there."""
+    """The entry with its commit written out. A commit that `commits` lacks is asked of the Hub, and added."""
     address, commit = _resolved(entry, commits)
     return f"{_PREFIX}{address.id}@{commit}/{address.path_in_repo}".removesuffix("/")
 
 
-def find_on_hub(entry: str, request: Request) -> tuple[str, str, Choice]:
-    """A Hub entry's repository, its commit, and the wanted files in that commit."""
+def find_on_hub(entry: str, request: SplitRequest) -> tuple[str, str, FileSelection]:
+    """Returns a Hub entry's repository, its commit, and the wanted files in that commit."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -72,18 +72,19 @@ def find_on_hub(entry: str, request: Request) -> tuple[str, str, Choice]:
     if not inner:
         return name, commit, choose_files(name, paths, card, request)
     if inner in paths:
-        choice = Choice([inner])
+        selection = FileSelection([inner])
     elif any(path.startswith(f"{inner}/") for path in paths):
-        choice = choose_files(f"{name}/{inner}", paths, None, request, inner)
+        selection = choose_files(f"{name}/{inner}", paths, None, request, inner)
     elif matches := matching(paths, inner):
-        choice = choose_matches(f"{name}/{inner}", matches, request)
+        selection = choose_matches(f"{name}/{inner}", matches, request)
     else:
         raise InputError(f"Data '{name}' has no file '{inner}'.{did_you_mean(inner, paths) or ' Check its path.'}")
-    choice.classes = card.classes_of_file(choice.files[0])
-    return name, commit, choice
+    selection.classes = card.classes_of_file(selection.files[0])
+    return name, commit, selection
 
 
 def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
+    """Parses an entry, and resolves its revision to a commit."""
     from huggingface_hub import HfApi, constants, parse_hf_uri
 
     try:
@@ -104,6 +105,7 @@ def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
 
 @contextlib.contextmanager
 def _asking_the_hub(repository: str, revision: str, what: str) -> Iterator[None]:
+    """Turns any failure of the Hub's client into an InputError about `what`."""
     try:
         yield
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.

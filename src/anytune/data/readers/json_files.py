@@ -1,4 +1,8 @@
-"""JSON Lines and JSON. The content, not the file's name, says which it is."""
+"""Reads JSON Lines and JSON. The file's content, not its name, says which of the two it is.
+
+Every value is decoded by the standard library. `_Cursor` only steps over the brackets and commas between rows, so that
+a large array streams. Streaming parsers refuse NaN, raw tabs and trailing commas, and give no line numbers.
+"""
 
 import itertools
 import json
@@ -9,48 +13,39 @@ from typing import Any
 from anytune.data.readers.decoding import DAMAGED, is_damaged, lines_of, with_line_feeds
 from anytune.data.readers.file_names import kind_of_split, words_of
 from anytune.data.readers.rows import (
-    MOST_CHARACTERS,
-    MOST_LEVELS,
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
     BadRow,
     Origin,
-    Reading,
+    ReadOptions,
     Row,
     UnreadableRowError,
     WrittenFloat,
     is_turn,
-    listed,
-    plain_name,
+    normalised,
+    quoted,
+    word_set,
 )
 from anytune.errors import InputError
 
-# Whitespace, and the byte-order marks that `cat` leaves and the end-of-file mark that `copy` does.
+# White space, the byte-order marks that `cat` leaves, and the end-of-file mark that `copy` leaves.
 BLANK = " \t\r\n\ufeff\x1a"
 _FENCE = re.compile(r"```+[A-Za-z0-9]*")
 _BEFORE_A_VALUE = re.compile(f"[{BLANK}]*(?:{_FENCE.pattern}[{BLANK}]*)?")
 _BETWEEN_ROWS = re.compile(f"[{BLANK},]*")
 _OBJECT_ON_A_LINE = re.compile(r"[\r\n]\ufeff?\{[^\r\n]*\}[ \t]*(?:[\r\n]|$)")
-# Beside a list of rows, a key with such a word is no metadata.
-_FOR_EVERY_ROW = {
-    "system",
-    "prompt",
-    "instruction",
-    "instructions",
-    "prefix",
-    "suffix",
-    "definition",
-    "template",
-    "tools",
-}
+# Beside a list of rows, a key with one of these words may belong to every row, so it is no metadata.
+_FOR_EVERY_ROW = word_set("system prompt instruction instructions prefix suffix definition template tools")
 
 
 _CONTAINERS = frozenset({dict, list})
 _KINDS = {list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 # A Markdown fence is blank too: answers copied from a chat have one around them.
-_BLANKS = re.compile(f"[{BLANK}]+|```+[A-Za-z0-9]*")
-# Longer than a fence, and than any word or escape that a block's end could cut in two.
+_BLANKS = re.compile(f"[{BLANK}]+|{_FENCE.pattern}")
+# This many characters are longer than a fence, and than any word or escape that a block's end could cut in two.
 _LOOKAHEAD = 32
 
 
@@ -60,7 +55,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:
-                raise UnreadableRowError(f"{listed([key])} is given twice. Keep one")
+                raise UnreadableRowError(f"{quoted([key])} is given twice. Keep one")
             seen.add(key)
     return fields
 
@@ -70,25 +65,26 @@ def _constant(written: str) -> WrittenFloat | None:
     return None if written == "NaN" else WrittenFloat(written)
 
 
-# Not strict: a tab or form feed typed into a string can mean nothing else.
+# Not strict, since a tab or a form feed that is typed into a string can mean nothing else.
 DECODER = json.JSONDecoder(
     object_pairs_hook=_without_repeats, parse_float=WrittenFloat, parse_constant=_constant, strict=False
 )
 
-# Finds a value's shape and its end, whatever is wrong with its keys and numbers.
-SKIMMER = json.JSONDecoder(parse_int=str, strict=False)
+# Finds a value's shape and its end, even if `DECODER` refuses its keys or numbers.
+_SKIMMER = json.JSONDecoder(parse_int=str, strict=False)
 
 DECODING_ERRORS = (ValueError, RecursionError, UnreadableRowError)
 
 
-def row_from(value: Any, written: str, origin: Origin) -> Row | BadRow:
+def _row_from(value: Any, written: str, origin: Origin) -> Row | BadRow:
+    """Checks a decoded value, whose source text is `written`, and makes it a row."""
     if is_damaged(written):
         return BadRow(origin, DAMAGED)
     if type(value) is not dict:
         kind = _KINDS.get(type(value), "number")
         example = '{"messages": [...]}' if kind == "array" else '{"text": "..."}'
         return BadRow(origin, f"found a JSON {kind}. Each row must be one JSON object, such as {example}")
-    if len(written) > 2 * MOST_LEVELS and _is_too_deep(value, MOST_LEVELS):
+    if len(written) > 2 * MAX_DEPTH and _is_too_deep(value, MAX_DEPTH):
         return BadRow(origin, TOO_DEEP)
     return Row(origin, value)
 
@@ -104,7 +100,7 @@ def _is_too_deep(container: Any, levels_left: int) -> bool:
 
 
 def reason_for(error: Exception, column: int | None = None) -> str:
-    """One of DECODING_ERRORS in a user's words."""
+    """Explains one of `DECODING_ERRORS` to a user, with the fix."""
     if isinstance(error, json.JSONDecodeError):
         cause = f"{error.msg.removesuffix(' at')}, column {column or error.pos + 1}"
         if error.doc[error.pos : error.pos + 1] in ("'", "\u201c", "\u201d"):
@@ -121,7 +117,9 @@ def reason_for(error: Exception, column: int | None = None) -> str:
     return "a number has thousands of digits. Put it in quotes"
 
 
-class Cursor:
+class _Cursor:
+    """Walks through a JSON document that may not fit in memory, and decodes one value at a time."""
+
     def __init__(self, name: str, blocks: Iterable[str]) -> None:
         self.name = name
         self.line = 1
@@ -141,12 +139,13 @@ class Cursor:
             self._move_to(blank.end())
 
     def takes(self, character: str) -> bool:
+        """Steps over the next character if it is this one, and returns whether it was."""
         is_next = self.peek() == character
-        self._position += is_next
+        self._position += 1 if is_next else 0
         return is_next
 
     def value(self) -> tuple[Any, str]:
-        """The next value and its text. In place of one that is well formed but refused stands the exception."""
+        """Returns the next value and its text. For a value that is valid JSON but refused, it returns the exception."""
         self.peek()
         decoder, refusal = DECODER, None
         while True:
@@ -156,20 +155,20 @@ class Cursor:
                 if end + _LOOKAHEAD <= len(self._text) or not self._read_more():
                     break
             except json.JSONDecodeError as error:
-                if not (may_be_cut_off(error) and self._read_more()):
+                if not (_may_be_cut_off(error) and self._read_more()):
                     raise self._invalid(error) from error
             except DECODING_ERRORS as error:
-                if decoder is SKIMMER:
+                if decoder is _SKIMMER:
                     raise self.error(reason_for(error)) from error
-                decoder, refusal = SKIMMER, error
-        if end - self._position > MOST_CHARACTERS:
+                decoder, refusal = _SKIMMER, error
+        if end - self._position > MAX_ROW_CHARACTERS:
             raise self.error(TOO_LONG)
         written = self._text[self._position : end]
         self._move_to(end)
         return refusal or value, written
 
     def members(self, closer: str) -> Iterator[None]:
-        """After an opening bracket, stops before each member, which the caller then takes."""
+        """Call after an opening bracket. Yields before each member, which the caller must then read."""
         while not self.takes(closer):
             if not self.peek():
                 raise self.error(f"the file ends before its closing '{closer}'. Copy or export it again")
@@ -201,15 +200,15 @@ class Cursor:
         self._position = position
 
     def _read_more(self) -> bool:
-        """Doubles what is held, so that a long value is decoded only a few times. At the end, changes nothing."""
+        """Doubles the buffer, so that a long value is decoded only a few times. Returns False at the file's end."""
         held = len(self._text) - self._position
-        if held > MOST_CHARACTERS + _LOOKAHEAD:
+        if held > MAX_ROW_CHARACTERS + _LOOKAHEAD:
             raise self.error(f"{TOO_LONG}. From pandas, save with orient='records'")
         pieces, size = [], 0
         for block in self._blocks:
             pieces.append(block)
             size += len(block)
-            if size > min(held, MOST_CHARACTERS + _LOOKAHEAD - held):
+            if size > min(held, MAX_ROW_CHARACTERS + _LOOKAHEAD - held):
                 break
         if size:
             self._dropped_columns = self._column()
@@ -217,34 +216,36 @@ class Cursor:
         return size > 0
 
 
-def may_be_cut_off(error: json.JSONDecodeError) -> bool:
+def _may_be_cut_off(error: json.JSONDecodeError) -> bool:
+    """Whether decoding may have failed only because the text ends too soon."""
     return error.pos + _LOOKAHEAD > len(error.doc) or error.msg.startswith("Unterminated string")
 
 
 def is_json(head: str) -> bool:
-    """Whether a file's first megabyte shows objects, and no prose around them."""
+    """Whether a file's first megabyte holds JSON objects, with no prose around them."""
     text = _from_first_value(head)
     if not re.match(r'(\[\s*)?\{\s*"', text):
         return False
     try:
-        _, end = SKIMMER.raw_decode(text)
+        _, end = _SKIMMER.raw_decode(text)
     except json.JSONDecodeError as error:
-        return may_be_cut_off(error)
+        return _may_be_cut_off(error)
     except RecursionError:
         return True
     return _from_first_value(text[end:])[:1] in ("", "{", "[", ",")
 
 
-def read_json(name: str, head: str, rest: Iterable[str], reading: Reading) -> Iterator[Row | BadRow]:
+def read_json(name: str, head: str, rest: Iterable[str], options: ReadOptions) -> Iterator[Row | BadRow]:
+    """Reads a file whose text is `head` and then `rest`. The head decides the layout."""
     blocks = itertools.chain([head], rest)
     text = _from_first_value(head)
-    wrapper = _wrapping_key(name, text, reading)
+    wrapper = _wrapping_key(name, text, options)
     if wrapper is None and _has_a_row_per_line(name, text):
         # A CR is blank to JSON, so it ends lines only in a file that has no line feeds.
         is_old_mac = "\r" in text and "\n" not in text.rstrip()
         return _read_lines(name, with_line_feeds(blocks) if is_old_mac else blocks)
-    cursor = Cursor(name, with_line_feeds(blocks))
-    return _read_values(cursor, reading) if wrapper is None else _read_wrapped(cursor, wrapper, reading)
+    cursor = _Cursor(name, with_line_feeds(blocks))
+    return _read_values(cursor, options) if wrapper is None else _read_wrapped(cursor, wrapper, options)
 
 
 def _from_first_value(text: str) -> str:
@@ -252,8 +253,9 @@ def _from_first_value(text: str) -> str:
 
 
 def _has_a_row_per_line(name: str, text: str) -> bool:
+    """Whether a file that starts with this text is JSON Lines."""
     try:
-        first, end = SKIMMER.raw_decode(text)
+        first, end = _SKIMMER.raw_decode(text)
     except RecursionError:
         return True
     except json.JSONDecodeError as error:
@@ -261,7 +263,7 @@ def _has_a_row_per_line(name: str, text: str) -> bool:
             return False
         # The first row is broken, or longer than the text.
         is_one_long_line = "\n" not in text.rstrip() and ".jsonl" in name.lower()
-        return is_one_long_line or not may_be_cut_off(error) or bool(_OBJECT_ON_A_LINE.search(text))
+        return is_one_long_line or not _may_be_cut_off(error) or bool(_OBJECT_ON_A_LINE.search(text))
     if isinstance(first, list) and _holds_rows(first[:1] or [{}]):
         return False
     is_one_line = "\n" not in text[:end] and ("\r" not in text[:end] or "\n" in text.rstrip())
@@ -284,7 +286,7 @@ def _read_lines(name: str, blocks: Iterable[str]) -> Iterator[Row | BadRow]:
                 if start == len(line):
                     break
                 value, end = DECODER.raw_decode(line, start)
-                rows.append(row_from(value, line[start:end], origin))
+                rows.append(_row_from(value, line[start:end], origin))
                 if type(rows[-1]) is BadRow:
                     rows = rows[-1:]
                     break
@@ -295,8 +297,8 @@ def _read_lines(name: str, blocks: Iterable[str]) -> Iterator[Row | BadRow]:
         yield from rows
 
 
-def _read_values(cursor: Cursor, reading: Reading) -> Iterator[Row | BadRow]:
-    """Arrays of rows, and rows, one after another."""
+def _read_values(cursor: _Cursor, options: ReadOptions) -> Iterator[Row | BadRow]:
+    """Reads arrays of rows, and single rows, that follow one another."""
     is_first = True
     while cursor.peek():
         if cursor.takes("["):
@@ -304,7 +306,7 @@ def _read_values(cursor: Cursor, reading: Reading) -> Iterator[Row | BadRow]:
         else:
             row = _next_row(cursor, Origin(f"{cursor.name}, line", cursor.line))
             if is_first and isinstance(row, Row) and not cursor.peek() and (records := _from_columns(row)):
-                reading.remark(f"'{cursor.name}' was read as a data frame saved column by column.")
+                options.remark(f"'{cursor.name}' was read as a data frame saved column by column.")
                 yield from records
             else:
                 yield row
@@ -312,7 +314,7 @@ def _read_values(cursor: Cursor, reading: Reading) -> Iterator[Row | BadRow]:
         is_first = False
 
 
-def _read_array(cursor: Cursor) -> Iterator[Row | BadRow]:
+def _read_array(cursor: _Cursor) -> Iterator[Row | BadRow]:
     place, previous_line = f"{cursor.name}, line", cursor.line
     for index, _ in enumerate(cursor.members("]"), start=1):
         line = cursor.line
@@ -321,13 +323,13 @@ def _read_array(cursor: Cursor) -> Iterator[Row | BadRow]:
         previous_line = line
 
 
-def _next_row(cursor: Cursor, origin: Origin) -> Row | BadRow:
+def _next_row(cursor: _Cursor, origin: Origin) -> Row | BadRow:
     value, written = cursor.value()
-    return BadRow(origin, reason_for(value)) if isinstance(value, Exception) else row_from(value, written, origin)
+    return BadRow(origin, reason_for(value)) if isinstance(value, Exception) else _row_from(value, written, origin)
 
 
 def _from_columns(row: Row) -> list[Row]:
-    """The rows of pandas' default layout, {"column": {"0": value, "1": value}}; none if it is not that."""
+    """The rows of pandas' default layout, {"column": {"0": value, "1": value}}. Empty for any other object."""
     columns = list(row.fields.values())
     if not columns or not all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
         return []
@@ -344,15 +346,15 @@ def _holds_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_turn(value[0])
 
 
-def _wrapping_key(name: str, text: str, reading: Reading) -> str | None:
+def _wrapping_key(name: str, text: str, options: ReadOptions) -> str | None:
     """The key of the rows in a file such as {"data": [...]}, judged by the file's first megabyte."""
-    cursor, lists = Cursor(name, [text]), []
+    cursor, lists = _Cursor(name, [text]), []
     if not cursor.takes("{"):
         return None
     try:
         for _ in cursor.members("}"):
             key = cursor.key()
-            if plain_name(key) in reading.known_columns:
+            if normalised(key) in options.known_columns:
                 return None
             if not cursor.takes("["):
                 cursor.value()
@@ -371,8 +373,9 @@ def _wrapping_key(name: str, text: str, reading: Reading) -> str | None:
     return lists[0] if lists else None
 
 
-def _read_wrapped(cursor: Cursor, wrapper: str, reading: Reading) -> Iterator[Row | BadRow]:
-    reading.remark(f"'{cursor.name}' is one object, so its rows were taken from {listed([wrapper])} alone.")
+def _read_wrapped(cursor: _Cursor, wrapper: str, options: ReadOptions) -> Iterator[Row | BadRow]:
+    """Reads the rows under `wrapper`. The object's other keys must be metadata."""
+    options.remark(f"'{cursor.name}' is one object, so its rows were taken from {quoted([wrapper])} alone.")
     cursor.takes("{")
     is_read = False
     for _ in cursor.members("}"):
@@ -382,17 +385,17 @@ def _read_wrapped(cursor: Cursor, wrapper: str, reading: Reading) -> Iterator[Ro
             is_read = True
         elif _holds_rows(value := cursor.value()[0]):
             raise _several_lists(cursor.name, [wrapper, key])
-        elif value and (plain_name(key) in reading.known_columns or _FOR_EVERY_ROW.intersection(words_of(key))):
+        elif value and (normalised(key) in options.known_columns or _FOR_EVERY_ROW.intersection(words_of(key))):
             raise InputError(
-                f"Data file '{cursor.name}' has {listed([key])} beside the rows under {listed([wrapper])}, and it may "
+                f"Data file '{cursor.name}' has {quoted([key])} beside the rows under {quoted([wrapper])}, and it may "
                 "belong to each of them. Put it into the rows, or save the list as a file of its own."
             )
     if cursor.peek():
-        raise cursor.error(f"more follows the object that holds {listed([wrapper])}. Save each as a file of its own")
+        raise cursor.error(f"more follows the object that holds {quoted([wrapper])}. Save each as a file of its own")
 
 
 def _several_lists(name: str, keys: list[str]) -> InputError:
     return InputError(
-        f"Data file '{name}' keeps rows under {listed(keys)}, so it is unclear which to use. "
+        f"Data file '{name}' keeps rows under {quoted(keys)}, so it is unclear which to use. "
         "Save the list that you want as a file of its own."
     )

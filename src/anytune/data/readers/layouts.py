@@ -1,6 +1,7 @@
-"""Which files of a folder or a Hub repository hold the wanted rows. Paths are relative, with forward slashes.
+"""Chooses the files of a folder or a Hub repository that hold the wanted rows. Paths are relative, with slashes.
 
-Splits and formats are chosen by the rules of `datasets`, with more words for a held-out split.
+The steps follow `datasets`: drop hidden files and manifests; take the subset and the split from the data set's card, or
+else from the files' names; keep only the commonest format; and read no table twice under another ending.
 """
 
 import fnmatch
@@ -13,8 +14,8 @@ from typing import Any
 
 from anytune.data.readers.file_names import (
     FORMATS,
-    Request,
-    Splits,
+    FilesBySplit,
+    SplitRequest,
     choose_split,
     format_by_name,
     is_about_the_data,
@@ -25,39 +26,41 @@ from anytune.data.readers.file_names import (
     splits_of_matches,
     stem_and_ending,
 )
-from anytune.data.readers.rows import listed
+from anytune.data.readers.rows import quoted
 from anytune.data.readers.values import Classes, classes_in_card
 from anytune.errors import InputError, did_you_mean, first_line
 
 CARD_FILE = "README.md"
 
-# Of endings that are equally common, the first wins.
+# Among endings that are equally common, the first here wins.
 _PREFERRED = list(dict.fromkeys([".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".ndjson", *FORMATS]))
-# These are read together with CSV files.
+# These formats count as one with CSV.
 _GRIDS = {"TSV": "CSV", "Excel": "CSV"}
 
 
 @dataclass(frozen=True)
 class Card:
-    # Both are by the subset's name.
+    """A data set's card: the YAML at the top of its README, which names its subsets, their files and classes."""
+
+    # Both are keyed by the subset's name.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     classes: dict[str, Classes] = field(default_factory=dict)
 
     def classes_of(self, subset: str | None) -> Classes:
-        """None stands for the data of a card that lists no subsets."""
+        """The class names of a subset. None stands for the data of a card that lists no subsets."""
         if subset in self.classes:
             return self.classes[subset]
         return next(iter(self.classes.values())) if len(self.classes) == 1 and len(self.configs) <= 1 else {}
 
     def classes_of_file(self, path: str) -> Classes:
         for subset, config in self.configs.items():
-            if declared_splits(config, [path]) or path.startswith(f"{folder_of(config)}/"):
+            if _declared_splits(config, [path]) or path.startswith(f"{_folder_of(config)}/"):
                 return self.classes_of(subset)
         return self.classes_of(None)
 
 
 def read_card(file: Path, name: str) -> Card:
-    """`name` is the data set's, for messages."""
+    """Reads a README's card, which is empty if there is none. `name` is the data set's, for messages."""
     text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
     top = re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)
     if top is None or not re.search("configs:|class_label:", top[1]):
@@ -70,7 +73,7 @@ def read_card(file: Path, name: str) -> Card:
         metadata = load(top[1])
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(
-            f"The top of the {CARD_FILE} of data '{name}' is not usable YAML: {first_line(error)}. Mend it."
+            f"The top of the {CARD_FILE} of data '{name}' is not usable YAML: {first_line(error)}. Fix it."
         ) from error
     if not isinstance(metadata, dict):
         return Card()
@@ -86,27 +89,27 @@ def _by_subset(entries: Any) -> dict[str, dict[str, Any]]:
     return {str(entry.get("config_name", "default")): entry for entry in entries if isinstance(entry, dict)}
 
 
-def folder_of(config: dict[str, Any]) -> str:
+def _folder_of(config: dict[str, Any]) -> str:
     return "/".join(PurePosixPath(str(config.get("data_dir") or "").strip("/")).parts)
 
 
-def declared_splits(config: dict[str, Any], paths: Sequence[str]) -> dict[str | None, list[str]]:
+def _declared_splits(config: dict[str, Any], paths: Sequence[str]) -> dict[str | None, list[str]]:
     """The files that a subset's `data_files` gives to each split. A file that two patterns match comes once."""
     declared = config.get("data_files") or []
     if isinstance(declared, dict):
         declared = [{"split": split, "path": path} for split, path in declared.items()]
     splits: dict[str, list[str]] = {}
     for entry in declared if isinstance(declared, list) else [declared]:
-        split, patterns = (
-            (entry.get("split", "train"), entry.get("path")) if isinstance(entry, dict) else ("train", entry)
-        )
+        entry = entry if isinstance(entry, dict) else {"path": entry}
+        split, patterns = entry.get("split", "train"), entry.get("path")
         for pattern in patterns if isinstance(patterns, list) else [patterns]:
-            found = matching(paths, str(PurePosixPath(folder_of(config), str(pattern))))
+            found = matching(paths, str(PurePosixPath(_folder_of(config), str(pattern))))
             splits.setdefault(str(split), []).extend(found)
     return {split: list(dict.fromkeys(files)) for split, files in splits.items() if files}
 
 
 def matching(paths: Sequence[str], pattern: str) -> list[str]:
+    """The paths that a glob pattern matches."""
     parts = PurePosixPath(pattern).parts
     return [path for path in paths if _matches(path.split("/"), parts)]
 
@@ -120,28 +123,30 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 @dataclass
-class Choice:
+class FileSelection:
+    """The files chosen for one entry of `data`, with the remarks about that choice."""
+
     files: list[str]
     remarks: list[str] = field(default_factory=list)
     uses_split: bool = False
     uses_subset: bool = False
     # The class names that the card gives.
     classes: Classes = field(default_factory=dict)
-    # False for a file that was named itself.
+    # Whether a folder or a glob found the files. False for a file that the user named.
     is_search: bool = False
     # Tables that were left out for their format. If what is read turns out to be a manifest, these are the data.
     other_formats: list[str] = field(default_factory=list)
 
     def keep(self, files: Sequence[str], remark: str) -> None:
-        """Narrows the choice to `files`. The remark is followed by the names of those left out."""
+        """Narrows the choice to `files`. If that leaves any out, `remark` is recorded with their names."""
         kept = set(files)
         if others := [file for file in self.files if file not in kept]:
-            self.remarks.append(f"{remark}: {listed(others)}. Name one to read it.")
+            self.remarks.append(f"{remark}: {quoted(others)}. Name one to read it.")
         self.files = [file for file in self.files if file in kept]
 
 
 def is_hidden(name: str) -> bool:
-    """Also what editors and file managers leave behind."""
+    """Whether a file is hidden, or was left behind by an editor or a file manager."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
@@ -151,74 +156,78 @@ def _visible_in_order(paths: Sequence[str]) -> list[str]:
 
 
 def _in_order(paths: Sequence[str]) -> list[str]:
-    """part2 comes before part10, on every system."""
+    """Sorts paths so that part2 comes before part10, on every system."""
     return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
 
 
-def choose_files(name: str, paths: Sequence[str], card: Card | None, request: Request, folder: str = "") -> Choice:
-    """The wanted files of a folder or repository, or of the `folder` inside it."""
+def choose_files(
+    name: str, paths: Sequence[str], card: Card | None, request: SplitRequest, folder: str = ""
+) -> FileSelection:
+    """Chooses the wanted files of a folder or a repository, or of the `folder` inside it."""
     card, paths = card or Card(), _visible_in_order(paths)
-    choice = Choice([], is_search=True)
-    subset = _choose_subset(name, card, request, choice)
-    choice.classes = card.classes_of(subset or request.subset)
+    selection = FileSelection([], is_search=True)
+    subset = _choose_subset(name, card, request, selection)
+    selection.classes = card.classes_of(subset or request.subset)
     if subset is not None and card.configs[subset].get("data_files"):
-        splits = declared_splits(card.configs[subset], [path for path in paths if not is_about_the_data(path)])
+        splits = _declared_splits(card.configs[subset], [path for path in paths if not is_about_the_data(path)])
         if not splits:
             raise InputError(f"The card ({CARD_FILE}) of data '{name}' lists no file that is there. Name the files.")
-        _take_split(name, splits, request, choice)
+        _take_split(name, splits, request, selection)
     else:
-        inner = folder_of(card.configs[subset]) if subset is not None else (request.subset or "").strip("/")
+        inner = _folder_of(card.configs[subset]) if subset is not None else (request.subset or "").strip("/")
         if inner and _inside(paths, str(PurePosixPath(folder, inner))):
-            folder, choice.uses_subset = str(PurePosixPath(folder, inner)), True
+            folder, selection.uses_subset = str(PurePosixPath(folder, inner)), True
         elif inner and subset is not None:
             raise InputError(f"The card ({CARD_FILE}) of data '{name}' names a folder '{inner}' that is not there.")
-        _search(name, _inside(paths, folder), folder, request, choice)
-    _keep_one_format(name, choice)
-    _drop_copies(name, choice)
-    return choice
+        _search(name, _inside(paths, folder), folder, request, selection)
+    _keep_one_format(name, selection)
+    _drop_copies(name, selection)
+    return selection
 
 
-def choose_matches(pattern: str, paths: Sequence[str], request: Request) -> Choice:
-    """The wanted files among those that a glob matches. They may be of several formats."""
-    choice = Choice(_in_order([path for path in paths if not is_hidden(PurePosixPath(path).name)]), is_search=True)
-    if all(map(is_about_the_data, choice.files)):
+def choose_matches(pattern: str, paths: Sequence[str], request: SplitRequest) -> FileSelection:
+    """Chooses the wanted files among a glob's matches, which may be of several formats."""
+    selection = FileSelection(
+        _in_order([path for path in paths if not is_hidden(PurePosixPath(path).name)]), is_search=True
+    )
+    if all(map(is_about_the_data, selection.files)):
         raise InputError(f"No data file matches '{pattern}', and none has that name. Check the pattern and its folder.")
-    choice.keep(_without_manifests(choice.files), f"Of '{pattern}', these were not taken for data")
-    splits = splits_of_matches(choice.files, request.split)
+    selection.keep(_without_manifests(selection.files), f"In '{pattern}', these were not taken for data")
+    splits = splits_of_matches(selection.files, request.split)
     # A pattern that finds one split has chosen it.
     if len(splits) > 1 or request.split in splits:
-        _take_split(pattern, splits, request, choice)
-    _drop_copies(pattern, choice)
-    return choice
+        _take_split(pattern, splits, request, selection)
+    _drop_copies(pattern, selection)
+    return selection
 
 
 def _inside(paths: Sequence[str], folder: str) -> list[str]:
     return [path for path in paths if not folder or path.startswith(f"{folder}/")]
 
 
-def _search(name: str, paths: Sequence[str], folder: str, request: Request, choice: Choice) -> None:
-    """Chooses by the files' names, where no card lists them."""
-    choice.files = [path for path in paths if not is_about_the_data(path)]
-    readable = _without_manifests([path for path in choice.files if format_by_name(path)])
+def _search(name: str, paths: Sequence[str], folder: str, request: SplitRequest, selection: FileSelection) -> None:
+    """Chooses files by their names, for data whose card does not list them."""
+    selection.files = [path for path in paths if not is_about_the_data(path)]
+    readable = _without_manifests([path for path in selection.files if format_by_name(path)])
     if not readable:
-        found = f"only {listed(paths)}" if paths else "nor any other"
+        found = f"only {quoted(paths)}" if paths else "nor any other"
         raise InputError(
             f"Data '{name}' has no JSON, CSV, TSV, Excel, Parquet, Arrow or text files, {found}. "
             "Name a file itself, or give it such an ending."
         )
     # Beside tables, a text file is a note or a prompt.
     tables = [path for path in readable if format_by_name(path) != "text"]
-    choice.keep(tables or readable, f"In '{name}', these were not taken for data")
+    selection.keep(tables or readable, f"In '{name}', these were not taken for data")
     prefix = f"{folder}/" if folder else ""
-    inner = [path.removeprefix(prefix) for path in choice.files]
+    inner = [path.removeprefix(prefix) for path in selection.files]
     splits = splits_of_folder(inner, request.split, is_saved_dict=f"{prefix}dataset_dict.json" in paths)
     texts = [path for path in readable if stem_and_ending(path)[1] == ".txt"]
     if len(texts) > len(tables) > 0 and splits.keys() == {None}:
         raise InputError(
-            f"Data '{name}' has more text files ({listed(texts, 3)}) than tables ({listed(tables, 3)}), so it is "
+            f"Data '{name}' has more text files ({quoted(texts, 3)}) than tables ({quoted(tables, 3)}), so it is "
             f"unclear which are the data. Name the files, or give a pattern such as '{name}/**/*.txt'."
         )
-    _take_split(name, {split: [prefix + x for x in files] for split, files in splits.items()}, request, choice)
+    _take_split(name, {split: [prefix + x for x in files] for split, files in splits.items()}, request, selection)
 
 
 def _without_manifests(paths: Sequence[str]) -> list[str]:
@@ -228,7 +237,7 @@ def _without_manifests(paths: Sequence[str]) -> list[str]:
     return others if has_data else [path for path in paths if not is_about_the_data(path)]
 
 
-def _take_split(name: str, splits: Splits, request: Request, choice: Choice) -> None:
+def _take_split(name: str, splits: FilesBySplit, request: SplitRequest, selection: FileSelection) -> None:
     named = {split: files for split, files in splits.items() if split is not None}
     unnamed = splits.get(None, [])
     if not named:
@@ -237,16 +246,19 @@ def _take_split(name: str, splits: Splits, request: Request, choice: Choice) -> 
     if trains and unnamed and all(kind_of_split(split) in ("validation", "test") for split in named):
         held = [file for files in named.values() for file in files]
         raise InputError(
-            f"In '{name}', {listed(held, 3)} may be held out or not, and no file is named as the train split. "
-            f"Name the files to train on, such as {listed(unnamed, 3)}."
+            f"In '{name}', {quoted(held, 3)} may be held out or not, and no file is named as the train split. "
+            f"Name the files to train on, such as {quoted(unnamed, 3)}."
         )
     chosen = choose_split(name, list(named), request)
-    choice.files, choice.uses_split = named[chosen], True
+    selection.files, selection.uses_split = named[chosen], True
     others = [file for split, files in named.items() if split != chosen for file in files]
     for remark in split_remark(name, chosen, list(named), request):
-        choice.remarks.append(remark + (f" That leaves out {listed(others, 4)}." if others else ""))
+        selection.remarks.append(remark + (f" That leaves out {quoted(others, 4)}." if others else ""))
     if unnamed:
-        choice.remarks.append(f"In '{name}', files named after no split were passed over: {listed(unnamed)}.")
+        selection.remarks.append(
+            f"In '{name}', files named after no split were passed over: {quoted(unnamed)}. "
+            "They may be raw copies that hold the held-out rows too."
+        )
 
 
 def _family(path: str) -> str | None:
@@ -254,41 +266,42 @@ def _family(path: str) -> str | None:
     return _GRIDS.get(kind or "", kind)
 
 
-def _keep_one_format(name: str, choice: Choice) -> None:
-    """A repository often has the same rows in several formats. The format of the commonest ending is read."""
-    counts = Counter(ending for path in choice.files if (ending := stem_and_ending(path)[1]) in FORMATS)
+def _keep_one_format(name: str, selection: FileSelection) -> None:
+    """Keeps the format of the commonest ending, since a repository often has its rows in several formats."""
+    counts = Counter(ending for path in selection.files if (ending := stem_and_ending(path)[1]) in FORMATS)
     if counts:
         family = _family("file" + min(counts, key=lambda ending: (-counts[ending], _PREFERRED.index(ending))))
-        kept = [path for path in choice.files if _family(path) == family]
-        choice.other_formats += [path for path in choice.files if _family(path) not in (family, "text", None)]
-        choice.keep(kept, f"Of '{name}', only the commonest format was read, and not")
+        kept = [path for path in selection.files if _family(path) == family]
+        selection.other_formats += [path for path in selection.files if _family(path) not in (family, "text", None)]
+        selection.keep(kept, f"In '{name}', only the commonest format was read, as these may repeat its rows")
 
 
-def _drop_copies(name: str, choice: Choice) -> None:
-    """Tables whose names differ only in their endings, as a.json, a.jsonl and a.jsonl.gz do, are one table."""
+def _drop_copies(name: str, selection: FileSelection) -> None:
+    """Keeps one of the tables whose names differ only in their endings, such as a.json and a.jsonl.gz."""
     best: dict[str, str] = {}
-    tables = [path for path in choice.files if format_by_name(path) not in (None, "text")]
+    tables = [path for path in selection.files if format_by_name(path) not in (None, "text")]
     for path in sorted(tables, key=lambda path: (_PREFERRED.index(stem_and_ending(path)[1]), len(path))):
         best.setdefault(stem_and_ending(path)[0], path)
     copies = set(tables) - set(best.values())
-    choice.other_formats += sorted(copies)
-    kept = [path for path in choice.files if path not in copies]
-    choice.keep(kept, f"Of '{name}', these were taken for copies of a file with another ending")
+    selection.other_formats += sorted(copies)
+    kept = [path for path in selection.files if path not in copies]
+    selection.keep(kept, f"In '{name}', these were taken for copies of a file with another ending")
 
 
-def _choose_subset(name: str, card: Card, request: Request, choice: Choice) -> str | None:
+def _choose_subset(name: str, card: Card, request: SplitRequest, selection: FileSelection) -> str | None:
+    """The card's subset to read, or None if the card lists none."""
     configs = card.configs
     if not configs:
         return None
     if request.subset in configs:
-        choice.uses_subset = True
+        selection.uses_subset = True
         return request.subset
     if request.subset is not None and not request.held_out:
         hint = did_you_mean(request.subset, configs)
-        raise InputError(f"Data '{name}' has no subset '{request.subset}', only {listed(configs, 20)}.{hint}")
+        raise InputError(f"Data '{name}' has no subset '{request.subset}', only {quoted(configs, 20)}.{hint}")
     defaults = [key for key, entry in configs.items() if entry.get("default") or key == "default" or len(configs) == 1]
     if not defaults:
-        raise InputError(f"Data '{name}' has several subsets: {listed(configs, 20)}. Choose one with --subset.")
+        raise InputError(f"Data '{name}' has several subsets: {quoted(configs, 20)}. Choose one with --subset.")
     if others := [key for key in configs if key != defaults[0]]:
-        choice.remarks.append(f"Of '{name}', the default subset '{defaults[0]}' was read, and not {listed(others)}.")
+        selection.remarks.append(f"In '{name}', the default subset '{defaults[0]}' was read, and not {quoted(others)}.")
     return defaults[0]

@@ -1,21 +1,23 @@
-"""What every reader yields, and what it is given."""
+"""The types that all readers share: the items that they yield, the options that they take, and their limits."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-# A million tokens are about 4 million characters.
-MOST_CHARACTERS = 32_000_000
+# A million tokens are about 4 million characters. Tokenising takes about 230 bytes of memory for each character.
+MAX_ROW_CHARACTERS = 32_000_000
 # A tool's schema is seldom ten levels deep.
-MOST_LEVELS = 100
+MAX_DEPTH = 100
 
-TOO_LONG = f"the row has more than {MOST_CHARACTERS:,} characters, which is the limit. Split it into shorter rows"
-TOO_DEEP = f"the row is nested more than {MOST_LEVELS} levels deep, which is the limit. Flatten it"
+TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split it into shorter rows"
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it"
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """Where a row comes from, for messages."""
+
     # Such as "chats.jsonl, line" or "row". Many rows share it.
     place: str
     number: int
@@ -25,7 +27,7 @@ class Origin:
 
 
 class WrittenFloat(float):
-    """Remembers its spelling, so that 1.50 stays 1.50 where it is read as text."""
+    """A float that remembers its spelling, so that 1.50 stays 1.50 when it is read as text."""
 
     written: str
 
@@ -47,7 +49,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """A text file, or one part of a large one."""
+    """A text file, or one part of a large text file."""
 
     origin: Origin
     text: str
@@ -56,7 +58,7 @@ class Passage:
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
-    """A row that cannot be read, in a file that can be read on after it."""
+    """A row that cannot be read. The rest of its file still can."""
 
     origin: Origin
     # The cause and the fix, as sentences that follow "<origin>: ", with no full stop at the end.
@@ -67,41 +69,47 @@ Item = Row | Passage | BadRow
 
 
 class UnreadableRowError(Exception):
-    """Carries a BadRow's reason to the code that knows its origin. It never leaves the readers."""
+    """Carries a BadRow's reason up to the code that knows the row's origin. It never leaves the readers."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    # Takes each thing that a reader decided or passed over, as a sentence that can follow "Note: ".
-    remark: Callable[[str], None]
-    # The `plain_name` of each column that might be wanted, by which a header is told from a title or from data.
+class ReadOptions:
+    """What every reader is given."""
+
+    # Is called with each thing that a reader decided or skipped, as a sentence that can follow "Note: ".
+    remark: Callable[[str], None] = lambda remark: None
+    # The normalised names of the columns that might be wanted. They tell a header from a title or from data.
     known_columns: frozenset[str] = frozenset()
-    # The Python codec of text files. None has it detected.
+    # The Python codec of text files, or None to detect it.
     encoding: str | None = None
 
 
 class Source(Protocol):
-    """One file, or one collection of rows."""
+    """One file, or one collection of rows from Python."""
 
     def digest(self) -> str:
-        """Changes whenever `read` would yield or remark anything else."""
+        """A hash that changes whenever `read` would yield or remark anything else."""
 
-    def read(self, reading: Reading) -> Iterator[Row | Passage | BadRow]:
-        """Streams. It can be called again, and raises InputError where the source as a whole cannot be read."""
+    def read(self, options: ReadOptions) -> Iterator[Item]:
+        """Streams the rows, and can be called again. Raises InputError if the source as a whole cannot be read."""
 
 
-def plain_name(name: str) -> str:
-    """Names match in any case, and whatever stands between their words."""
+def normalised(name: str) -> str:
+    """A column's name in lower case with underscores between its words, which is how names are compared."""
     return re.sub(r"[\s_\-\ufeff]+", "_", name.casefold()).strip("_")
 
 
-def listed(names: Iterable[object], most: int = 8) -> str:
-    """Names for a message, quoted, and cut short if they are many or long."""
+def quoted(names: Iterable[object], limit: int = 8) -> str:
+    """Quotes and joins names for a message, and shortens them if they are many or long."""
     texts = [repr(text if len(text) <= 80 else text[:77] + "...") for text in map(str, names)]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def is_turn(value: Any) -> bool:
-    """A list of turns is one conversation, not a list of rows."""
+    """Whether a value is a chat message. A list of messages is one conversation, and not a list of rows."""
     names = {name.casefold() for name in value} if isinstance(value, dict) else set()
     return names >= {"role", "content"} or names >= {"from", "value"}
+
+
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())

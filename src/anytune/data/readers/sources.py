@@ -1,4 +1,4 @@
-"""From what a user gave as data to sources, without reading any rows yet."""
+"""Turns what a user gave as data into sources, without reading any rows: files, folders, globs, Hub ids or tables."""
 
 import glob
 import os
@@ -10,21 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from anytune.data.readers.decoding import unreadable
-from anytune.data.readers.file_names import HELD_OUT, Request, choose_split, format_by_name, kind_of_split, split_remark
+from anytune.data.readers.file_names import (
+    HELD_OUT,
+    SplitRequest,
+    choose_split,
+    format_by_name,
+    kind_of_split,
+    split_remark,
+)
 from anytune.data.readers.files import FileSource, PipeSource, digest_of
 from anytune.data.readers.hub import HubFile, find_on_hub, hub_id, pinned_entry
-from anytune.data.readers.layouts import CARD_FILE, Choice, choose_files, choose_matches, is_hidden, read_card
-from anytune.data.readers.objects import PythonRows, has_splits, is_table, table_source
-from anytune.data.readers.rows import Item, Reading, Source, listed
+from anytune.data.readers.layouts import CARD_FILE, FileSelection, choose_files, choose_matches, is_hidden, read_card
+from anytune.data.readers.objects import PythonRows, has_splits, table_source
+from anytune.data.readers.rows import Item, ReadOptions, Source, quoted
 from anytune.errors import InputError, did_you_mean
 
-__all__ = ["find_sources", "is_table", "pinned", "portable"]
-
-_MOST_PEERS = 4
+# How many files are opened to tell whether another one is a manifest.
+_MAX_PEERS = 4
 
 
 @dataclass
 class _Found:
+    """The sources found so far, and whether any of them made use of `split` and `subset`."""
+
     sources: list[Source] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     uses_split: bool = False
@@ -33,23 +41,25 @@ class _Found:
 
 @dataclass(frozen=True)
 class _Remarked:
+    """A source from Python, with remarks that are passed on before it is read."""
+
     source: Source
     remarks: tuple[str, ...]
 
     def digest(self) -> str:
         return digest_of(self.source.digest(), self.remarks)
 
-    def read(self, reading: Reading) -> Iterator[Item]:
+    def read(self, options: ReadOptions) -> Iterator[Item]:
         for remark in self.remarks:
-            reading.remark(remark)
-        yield from self.source.read(reading)
+            options.remark(remark)
+        yield from self.source.read(options)
 
 
 def find_sources(
     data: Sequence[Any], split: str = "train", subset: str | None = None, held_out: bool = False
 ) -> list[Source]:
-    """`data` holds names (files, folders, globs, Hub ids), or rows, or tables. `held_out` is for evaluation data."""
-    request, found = Request(split, subset, held_out), _Found()
+    """The sources of `data`, which holds names, rows or tables. `held_out` is true for evaluation data."""
+    request, found = SplitRequest(split, subset, held_out), _Found()
     if not data:
         raise InputError("The data is an empty list. Give at least one file or row.")
     if all(isinstance(entry, str) for entry in data):
@@ -61,7 +71,7 @@ def find_sources(
             _add_table(table, f"table {number}, row" if len(data) > 1 else "row", request, found)
     if not held_out:
         _refuse_unused(data, request, found)
-    # On the first source, since reading may stop before any other.
+    # The remarks go with the first source, since reading may stop before any other.
     first, remarks = found.sources[0], tuple(found.remarks)
     if remarks:
         found.sources[0] = (
@@ -71,7 +81,7 @@ def find_sources(
 
 
 def portable(entry: str) -> str:
-    """The entry as it means the same from any working folder."""
+    """An entry of `data` with its path made absolute, so that it works from any folder."""
     if hub_id(entry) is not None:
         return entry
     # Links stay: a target may have a name with no ending. A glob's folders that exist are taken literally, so
@@ -80,11 +90,11 @@ def portable(entry: str) -> str:
 
 
 def pinned(data: Sequence[Any], commits: dict[str, str]) -> tuple[Any, ...]:
-    """The data, with each Hub data set at a commit. `commits` has those resolved before, and gains the others."""
+    """The data with each Hub data set fixed at a commit. `commits` holds those resolved before, and gains the rest."""
     return tuple(pinned_entry(x, commits) if isinstance(x, str) and hub_id(x) is not None else x for x in data)
 
 
-def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
+def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> None:
     files: list[FileSource] = []
     unread: list[FileSource] = []
     # For each file, the names under which it is read, and all files of the first folder or glob that found it.
@@ -92,14 +102,14 @@ def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
     searches: dict[object, frozenset[object]] = {}
     passed_over: list[str] = []
     for entry in entries:
-        choice, sources = _files_of(entry, request, found)
-        sources, others = sources[: len(choice.files)], sources[len(choice.files) :]
+        selection, sources = _files_of(entry, request, found)
+        sources, others = sources[: len(selection.files)], sources[len(selection.files) :]
         unread += others
         identities = list(map(_identity, sources))
         own, seen = frozenset(identities), set()
         for identity, source in zip(identities, sources, strict=True):
             # Naming a file, or the very same files again, asks for more of those rows. An overlap does not.
-            earlier = searches.setdefault(identity, own) if choice.is_search else own
+            earlier = searches.setdefault(identity, own) if selection.is_search else own
             if identity in seen or (earlier is not own and earlier != own):
                 passed_over.append(source.name)
                 continue
@@ -107,38 +117,38 @@ def _add_names(entries: Sequence[str], request: Request, found: _Found) -> None:
             readings.setdefault(identity, []).append(source.name)
             files.append(source)
     if passed_over:
-        found.remarks.append(f"Found more than once, and not read again: {listed(passed_over)}.")
+        found.remarks.append(f"Found more than once, and not read again: {quoted(passed_over)}.")
     if repeated := [names[-1] for names in readings.values() if len(names) > 1]:
         if pipes := [name for name in repeated if is_pipe(name)]:
-            raise InputError(f"Data {listed(pipes)} is a pipe, which can be read only once. Name it once.")
-        found.remarks.append(f"Named more than once, and read each time: {listed(repeated)}.")
-    # A file is compared only with these, and only if it has no known column. A pipe is not opened for that.
-    peers = tuple(file for file in (*files, *unread) if type(file) is not PipeSource)[:_MOST_PEERS]
+            raise InputError(f"Data {quoted(pipes)} is a pipe, which can be read only once. Name it once.")
+        found.remarks.append(f"Named more than once, and read each time: {quoted(repeated)}.")
+    # A file with no known column is compared with these. A pipe is not opened for that.
+    peers = tuple(file for file in (*files, *unread) if type(file) is not PipeSource)[:_MAX_PEERS]
     found.sources += [replace(file, peers=peers) for file in files]
 
 
-def _files_of(entry: str, request: Request, found: _Found) -> tuple[Choice, list[FileSource]]:
-    """The choice among an entry's files, and a source for each of its `files`, then of its `other_formats`."""
+def _files_of(entry: str, request: SplitRequest, found: _Found) -> tuple[FileSelection, list[FileSource]]:
+    """Chooses an entry's files. Returns a source for each of the choice's `files`, and then its `other_formats`."""
     is_local = hub_id(entry) is None
-    repository, commit, choice = ("", "", find_files(entry, request)) if is_local else find_on_hub(entry, request)
-    found.remarks += choice.remarks
-    found.uses_split |= choice.uses_split
-    found.uses_subset |= choice.uses_subset
+    repository, commit, selection = ("", "", find_files(entry, request)) if is_local else find_on_hub(entry, request)
+    found.remarks += selection.remarks
+    found.uses_split |= selection.uses_split
+    found.uses_subset |= selection.uses_subset
     sources: list[FileSource] = []
-    for path in (*choice.files, *choice.other_formats[:_MOST_PEERS]):
+    for path in (*selection.files, *selection.other_formats[:_MAX_PEERS]):
         # A subset that no folder or card took is a sheet.
-        sheet = request.subset if format_by_name(path) == "Excel" and not choice.uses_subset else None
-        found.uses_subset |= sheet is not None and path in choice.files
-        own = Request(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
+        sheet = request.subset if format_by_name(path) == "Excel" and not selection.uses_subset else None
+        found.uses_subset |= sheet is not None and path in selection.files
+        own = SplitRequest(HELD_OUT if request.split == HELD_OUT else "train", sheet, request.held_out)
         if is_local:
-            sources.append((PipeSource if is_pipe(path) else FileSource)(path, own, classes=choice.classes))
+            sources.append((PipeSource if is_pipe(path) else FileSource)(path, own, classes=selection.classes))
         else:
-            sources.append(HubFile(f"{repository}/{path}", own, repository, commit, path, classes=choice.classes))
-    return choice, sources
+            sources.append(HubFile(f"{repository}/{path}", own, repository, commit, path, classes=selection.classes))
+    return selection, sources
 
 
 def _identity(source: FileSource) -> object:
-    """The same for all names of one file, links included."""
+    """A value that is the same for all names of one file, links included."""
     if isinstance(source, HubFile):
         return source.name, source.commit
     status = Path(source.name).stat()
@@ -146,7 +156,7 @@ def _identity(source: FileSource) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else Path(source.name).resolve()
 
 
-def _add_table(table: Any, place: str, request: Request, found: _Found) -> None:
+def _add_table(table: Any, place: str, request: SplitRequest, found: _Found) -> None:
     if has_splits(table):
         name, splits = type(table).__name__, {str(split): rows for split, rows in table.items()}
         chosen = choose_split(name, list(splits), request)
@@ -155,8 +165,9 @@ def _add_table(table: Any, place: str, request: Request, found: _Found) -> None:
     found.sources.append(table_source(table, place))
 
 
-def _refuse_unused(data: Sequence[Any], request: Request, found: _Found) -> None:
-    what = listed(data) if isinstance(data[0], str) else "the data from Python"
+def _refuse_unused(data: Sequence[Any], request: SplitRequest, found: _Found) -> None:
+    """Refuses a `split` or a `subset` that none of the data could use."""
+    what = quoted(data) if isinstance(data[0], str) else "the data from Python"
     if request.split not in ("train", HELD_OUT) and not found.uses_split:
         raise InputError(
             f"split is '{request.split}', but there are no splits in {what}. Leave it out: it is for Hub data sets "
@@ -175,16 +186,17 @@ def expanded(entry: str) -> str:
 
 
 def is_glob(path: str) -> bool:
-    """A file that has such a name wins."""
+    """Whether a path is a pattern. An existing file of that very name wins."""
     return bool(re.search(r"[*?\[]", path)) and not os.path.lexists(path)
 
 
 def is_pipe(path: str) -> bool:
-    # On macOS, even a file behind these names cannot be read from its start again.
+    # On macOS, not even a file behind these names can be read from its start again.
     return path.startswith(("/dev/stdin", "/dev/fd/")) or Path(path).is_fifo()
 
 
-def find_files(entry: str, request: Request) -> Choice:
+def find_files(entry: str, request: SplitRequest) -> FileSelection:
+    """Chooses the local files that a file's name, a folder or a glob stands for."""
     if not entry.strip() or "\0" in entry:
         raise InputError(f"Data {entry!r} is not a file name. Give a file, a folder or a Hub data set.")
     if "://" in entry:
@@ -204,7 +216,7 @@ def find_files(entry: str, request: Request) -> Choice:
         raise InputError(f"Data {entry!a} is not a name that this system's files can have. Check it.") from error
     if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
         raise InputError(f"Data '{entry}' is a terminal or a device. Give a file, or pipe one in.")
-    return Choice([path])
+    return FileSelection([path])
 
 
 def _not_found(entry: str, path: Path) -> InputError:
@@ -219,6 +231,8 @@ def _holds_a_run(folder: Path) -> bool:
 
 
 def _files_under(folder: str) -> list[Path]:
+    """Every visible file under a folder, following links and skipping run folders."""
+
     def fail(error: OSError) -> None:
         raise error
 
@@ -238,13 +252,13 @@ def _folders_above(path: str, top: str) -> list[Path]:
     return [Path(top, above) for above in Path(path).relative_to(top).parents]
 
 
-def _in_folder(folder: str, request: Request) -> Choice:
+def _in_folder(folder: str, request: SplitRequest) -> FileSelection:
     paths = [file.relative_to(folder).as_posix() for file in _files_under(folder)]
-    choice = choose_files(folder, paths, read_card(Path(folder, CARD_FILE), folder), request)
-    return _located(folder, Path(folder), choice)
+    selection = choose_files(folder, paths, read_card(Path(folder, CARD_FILE), folder), request)
+    return _located(folder, Path(folder), selection)
 
 
-def _in_glob(pattern: str, request: Request) -> Choice:
+def _in_glob(pattern: str, request: SplitRequest) -> FileSelection:
     # A folder that exists is meant as it is written, brackets and all.
     base = next(parent for parent in Path(pattern).parents if os.path.lexists(parent) or parent == parent.parent)
     matches = glob.glob(str(Path(pattern).relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
@@ -253,19 +267,20 @@ def _in_glob(pattern: str, request: Request) -> Choice:
         for path in (base / match for match in matches)
         for file in (_files_under(str(path)) if path.is_dir() else [path])
     }
-    choice = choose_matches(pattern, [file.relative_to(base).as_posix() for file in files], request)
-    return _located(pattern, base, choice)
+    selection = choose_matches(pattern, [file.relative_to(base).as_posix() for file in files], request)
+    return _located(pattern, base, selection)
 
 
-def _located(name: str, base: Path, choice: Choice) -> Choice:
-    choice.files = [str(base / path) for path in choice.files]
-    choice.other_formats = [str(base / path) for path in choice.other_formats]
-    empty = [file for file in choice.files if not (Path(file).is_file() and Path(file).stat().st_size)]
+def _located(name: str, base: Path, selection: FileSelection) -> FileSelection:
+    """Joins the chosen paths to `base`, and drops empty files."""
+    selection.files = [str(base / path) for path in selection.files]
+    selection.other_formats = [str(base / path) for path in selection.other_formats]
+    empty = [file for file in selection.files if not (Path(file).is_file() and Path(file).stat().st_size)]
     if missing := [file for file in empty if not Path(file).exists()]:
-        raise InputError(f"In '{name}', {listed(missing)} is a link to nothing. Mend or remove it.")
-    if len(empty) == len(choice.files):
-        raise InputError(f"Every data file of '{name}' is empty: {listed(empty)}. Export them again.")
+        raise InputError(f"In '{name}', {quoted(missing)} is a link to nothing. Fix or remove it.")
+    if len(empty) == len(selection.files):
+        raise InputError(f"Every data file of '{name}' is empty: {quoted(empty)}. Export them again.")
     if empty:
-        choice.remarks.append(f"In '{name}', empty files were passed over: {listed(empty)}.")
-        choice.files = [file for file in choice.files if file not in empty]
-    return choice
+        selection.remarks.append(f"In '{name}', empty files were passed over: {quoted(empty)}.")
+        selection.files = [file for file in selection.files if file not in empty]
+    return selection

@@ -1,4 +1,7 @@
-"""From a grid of cells, as CSV files and sheets are, to rows under their header."""
+"""Reads CSV and TSV, and turns any grid of cells into rows under its header, a workbook's sheet included.
+
+The csv module parses the cells. This module finds the separator and the header, and names the line of a broken row.
+"""
 
 import contextlib
 import csv
@@ -11,15 +14,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anytune.data.readers.decoding import BOM, DAMAGED, is_damaged, lines_of, with_line_feeds
-from anytune.data.readers.rows import MOST_CHARACTERS, TOO_LONG, BadRow, Origin, Reading, Row, listed, plain_name
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Origin, ReadOptions, Row, normalised, quoted
 from anytune.errors import InputError
 
 # The header is looked for among this many rows.
 TOP_ROWS = 50
 _LONGEST_NAME = 200
 
-# Excel leaves commas unquoted in a lone column where its separator is the semicolon, so nothing may cut those.
-NO_SEPARATOR = "\udc80"
+# For a table of one column, whose commas Excel leaves unquoted if its own separator is the semicolon.
+_NO_SEPARATOR = "\udc80"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w\n"])"?[,;\t ]*\n', re.IGNORECASE)
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
@@ -28,20 +31,24 @@ _BLANKS = " \t" + BOM
 
 
 class Record(NamedTuple):
+    """A line or a sheet's row, with its number."""
+
     number: int
     cells: list[str]
 
 
 def filled(cells: Sequence[str]) -> int:
+    """The number of cells that are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def known_count(cells: Sequence[str], known: frozenset[str]) -> int:
-    return len(known.intersection(plain_name(cell) for cell in cells if len(cell) <= _LONGEST_NAME))
+    """The number of known column names among these cells."""
+    return len(known.intersection(normalised(cell) for cell in cells if len(cell) <= _LONGEST_NAME))
 
 
-def find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | None:
-    """The header's index among the first rows, or None if they are all empty."""
+def _find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | None:
+    """The index of the header among a table's first rows, or None if they are all empty."""
     widths = [filled(cells) for cells in top]
     if not any(widths):
         return None
@@ -53,7 +60,7 @@ def find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | No
         is_plausible = (
             count > 1 or not any(widths[:index]) or (is_below_title and not any(map(_looks_like_data, cells)))
         )
-        # So is a line such as "User,Bob", if an empty row sets it apart from a row of several known names.
+        # A line such as "User,Bob" is a title too, if an empty row sets it apart from a row of several known names.
         follows_notes = best_count == 1 and not widths[index - 1] and count == widths[index]
         if count > best_count and is_plausible and (best is None or widths[index] > widths[best] or follows_notes):
             best, best_count = index, count
@@ -64,13 +71,16 @@ def find_header(top: Sequence[Sequence[str]], known: frozenset[str]) -> int | No
 
 
 def rows_under_header(
-    name: str, unit: str, records: Iterable[Record | BadRow], reading: Reading, *, is_ragged: bool = False
+    name: str, unit: str, records: Iterable[Record | BadRow], options: ReadOptions, *, is_ragged: bool = False
 ) -> Iterator[Row | BadRow]:
-    """`unit` is "line" or "row". A ragged grid leaves out the empty cells at the end of a row."""
+    """Finds the header, and yields the rows below it. `unit` is "line" or "row".
+
+    A ragged grid, such as a sheet, leaves out the empty cells at the end of a row.
+    """
     place = f"{name}, {unit}"
     records = itertools.dropwhile(lambda record: isinstance(record, Record) and not filled(record.cells), records)
     top = list(itertools.islice(records, TOP_ROWS))
-    index = find_header([record.cells if isinstance(record, Record) else [] for record in top], reading.known_columns)
+    index = _find_header([record.cells if isinstance(record, Record) else [] for record in top], options.known_columns)
     for record in top[:index]:
         if isinstance(record, BadRow):
             raise InputError(f"{record.origin}: {record.reason}.")
@@ -78,26 +88,27 @@ def rows_under_header(
         return
     header = top[index]
     assert isinstance(header, Record)
-    names = _names(header.cells, Origin(place, header.number), reading.known_columns)
+    names = _column_names(header.cells, Origin(place, header.number), options.known_columns)
     if titles := [record for record in top[:index] if isinstance(record, Record) and filled(record.cells)]:
-        starts = listed(next(cell for cell in title.cells if cell.strip()) for title in titles)
-        reading.remark(f"{place} {header.number} is the header. What stands above it was passed over: {starts}.")
+        starts = quoted(next(cell for cell in title.cells if cell.strip()) for title in titles)
+        options.remark(f"{place} {header.number} is the header. What stands above it was passed over: {starts}.")
     below = itertools.chain(top[index + 1 :], records)
-    yield from _rows(place, names, below, reading, is_ragged)
+    yield from _rows(place, names, below, options, is_ragged)
 
 
-def _names(cells: Sequence[str], origin: Origin, known: frozenset[str]) -> list[str]:
+def _column_names(cells: Sequence[str], origin: Origin, known: frozenset[str]) -> list[str]:
+    """The column names in a header. Refuses a row of data, and a name that occurs twice."""
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
     if not known_count(names, known) and any(map(_looks_like_data, names)):
         raise InputError(
-            f"{origin}: there seems to be no header, since the table starts with {listed(names)}. "
+            f"{origin}: there seems to be no header, since the table starts with {quoted(names)}. "
             "Add a first row that names the columns, or name these with --columns if they are its names."
         )
-    counts = Counter(plain_name(name) for name in names if name)
-    if repeated := [name for name in names if name and counts[plain_name(name)] > 1]:
-        raise InputError(f"{origin}: the header has the same name twice: {listed(repeated)}. Rename or remove one.")
+    counts = Counter(normalised(name) for name in names if name)
+    if repeated := [name for name in names if name and counts[normalised(name)] > 1]:
+        raise InputError(f"{origin}: the header has the same name twice: {quoted(repeated)}. Rename or remove one.")
     return names
 
 
@@ -106,10 +117,10 @@ def _looks_like_data(cell: str) -> bool:
 
 
 def _rows(
-    place: str, names: list[str], records: Iterable[Record | BadRow], reading: Reading, is_ragged: bool
+    place: str, names: list[str], records: Iterable[Record | BadRow], options: ReadOptions, is_ragged: bool
 ) -> Iterator[Row | BadRow]:
     width = len(names)
-    plain_names = sorted(plain_name(name) for name in names if name)
+    plain_names = sorted(normalised(name) for name in names if name)
     longest = max(map(len, names)) + 4
     has_repeated = has_index = False
     for record in records:
@@ -119,12 +130,12 @@ def _rows(
         origin, cells = Origin(place, record.number), record.cells
         if not any(map(str.strip, cells)):
             continue
-        if max(map(len, cells)) <= longest and sorted(filter(None, map(plain_name, cells))) == plain_names:
+        if max(map(len, cells)) <= longest and sorted(filter(None, map(normalised, cells))) == plain_names:
             if not has_repeated:
-                reading.remark(f"{origin} repeats the header, as joined files do. Such rows were passed over.")
+                options.remark(f"{origin} repeats the header, as joined files do. Such rows were passed over.")
             # The next file may have its columns in another order.
-            spelled = {plain_name(name): name for name in names}
-            names = [spelled.get(plain_name(cell), "") for cell in cells]
+            spelled = {normalised(name): name for name in names}
+            names = [spelled.get(normalised(cell), "") for cell in cells]
             while not names[-1]:
                 names.pop()
             has_repeated, width = True, len(names)
@@ -141,7 +152,7 @@ def _rows(
                 unnamed = {at: x for at, x in enumerate(cells[:width], start=1) if x.strip() and not names[at - 1]}
                 if len(unnamed.get(1, "").split()) == 1:
                     if not has_index:
-                        reading.remark(f"{origin} starts with an index, in a column with no name. It was passed over.")
+                        options.remark(f"{origin} starts with an index, in a column with no name. It was passed over.")
                     has_index = bool(unnamed.pop(1))
                 fields = {f"column {at}": cell for at, cell in unnamed.items()} | fields
             yield Row(origin, fields)
@@ -149,9 +160,12 @@ def _rows(
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a text table separates and quotes its cells."""
+
     separator: str
+    # Whether the file starts with Excel's `sep=` line.
     has_separator_line: bool
-    # As in `prompt, response`.
+    # Whether a space follows each separator, as in `prompt, response`.
     has_spaces: bool
     # False for a tab-separated file whose quotes are part of its text.
     has_quoting: bool
@@ -160,9 +174,9 @@ class Dialect:
 
 
 @contextlib.contextmanager
-def large_cells() -> Iterator[None]:
-    """The csv module's limit is the whole process's, so it is put back."""
-    before = csv.field_size_limit(2 * MOST_CHARACTERS)
+def _large_cells() -> Iterator[None]:
+    """Raises the csv module's limit on a cell, and restores it, since it holds for the whole process."""
+    before = csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
     try:
         yield
     finally:
@@ -170,27 +184,30 @@ def large_cells() -> Iterator[None]:
 
 
 def find_dialect(head: str, known: frozenset[str], usual: str = ",") -> Dialect:
-    """`usual` wins where nothing tells separators apart."""
+    """Finds a table's dialect from its first megabyte. `usual` is the separator that wins a tie."""
     head = head.replace("\r\n", "\n").replace("\r", "\n")
     declared = _SEPARATOR_LINE.match(head)
     text = head[declared.end() if declared else 0 :].lstrip("\n")
     separators = declared[1] if declared else usual + ",;\t|".replace(usual, "")
-    tried = [_try(text, separator, known, bool(declared)) for separator in separators]
+    tried = [_score_separator(text, separator, known, bool(declared)) for separator in separators]
     return max(tried, key=lambda pair: pair[0])[1]
 
 
-def _try(text: str, separator: str, known: frozenset[str], is_declared: bool) -> tuple[tuple[int, float], Dialect]:
+def _score_separator(
+    text: str, separator: str, known: frozenset[str], is_declared: bool
+) -> tuple[tuple[int, float], Dialect]:
+    """Reads the text with one separator, and scores it by its known names and then by how even its rows are."""
     lines = io.StringIO(text).readlines()
-    with large_cells():
+    with _large_cells():
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
         numbered = [(cells, reader.line_num) for cells in itertools.islice(reader, TOP_ROWS)]
     top = [cells for cells, _ in numbered]
-    index = find_header(top, known)
+    index = _find_header(top, known)
     if index is None:
         return (0, 0.0), Dialect(separator, is_declared, False, True, 1, 0)
     width, count = len(top[index]), known_count(top[index], known)
     if width == 1:
-        return (count, 0.5), Dialect(NO_SEPARATOR, is_declared, False, True, 1, count)
+        return (count, 0.5), Dialect(_NO_SEPARATOR, is_declared, False, True, 1, count)
     widths = [len(cells) for cells in top[index:] if filled(cells)]
     table = lines[numbered[index][1] - 1 :]
     spaces = table[0].rstrip(separator + " \n").count(separator + " ")
@@ -212,20 +229,23 @@ def _has_bare_quotes(lines: list[str], width: int) -> bool:
     )
 
 
-def read_delimited(name: str, head: str, rest: Iterable[str], reading: Reading, usual: str) -> Iterator[Row | BadRow]:
-    dialect = find_dialect(head, reading.known_columns, usual)
+def read_delimited(
+    name: str, head: str, rest: Iterable[str], options: ReadOptions, usual: str
+) -> Iterator[Row | BadRow]:
+    """Reads a CSV or TSV file whose text is `head` and then `rest`."""
+    dialect = find_dialect(head, options.known_columns, usual)
     if not dialect.has_quoting:
-        reading.remark(f"'{name}' does not quote its cells, so its double quotes were kept as text.")
+        options.remark(f"'{name}' does not quote its cells, so its double quotes were kept as text.")
     lines = lines_of(with_line_feeds(itertools.chain([head], rest)), _BLANKS + dialect.separator)
-    records = _records(f"{name}, line", lines, dialect, reading, is_fenced=head.lstrip().startswith("```"))
-    return rows_under_header(name, "line", records, reading)
+    records = _records(f"{name}, line", lines, dialect, options, is_fenced=head.lstrip().startswith("```"))
+    return rows_under_header(name, "line", records, options)
 
 
 def _records(
-    place: str, lines: Iterator[tuple[int, str | None]], dialect: Dialect, reading: Reading, is_fenced: bool
+    place: str, lines: Iterator[tuple[int, str | None]], dialect: Dialect, options: ReadOptions, is_fenced: bool
 ) -> Iterator[Record | BadRow]:
-    numbered = itertools.islice(lines, dialect.has_separator_line, None)
-    is_doubted = False
+    numbered = itertools.islice(lines, 1 if dialect.has_separator_line else 0, None)
+    has_remarked = False
     for number, line in numbered:
         if line is None:
             yield BadRow(Origin(place, number), TOO_LONG)
@@ -239,13 +259,13 @@ def _records(
             if _are_whole_rows(taken, dialect):
                 # Prose may have a comma on each line, but seldom a tab.
                 if dialect.separator == "\t":
-                    raise _swallows(origin, taken)
-                if not is_doubted:
-                    reading.remark(
+                    raise _unclosed_quote(origin, taken)
+                if not has_remarked:
+                    options.remark(
                         f"{origin} starts a quoted cell of {len(taken)} lines that each look like a row. "
                         "It was read as one cell; if they are rows, a quote is not closed."
                     )
-                is_doubted = True
+                has_remarked = True
             yield record
         elif is_damaged(line):
             yield BadRow(Origin(place, number), DAMAGED)
@@ -257,27 +277,27 @@ def _records(
 def _quoted_record(
     origin: Origin, first: str, following: Iterator[tuple[int, str | None]], dialect: Dialect
 ) -> tuple[Record | BadRow, list[str]]:
-    """The record and its lines, for which it takes from `following` while a quote is open."""
+    """Parses a line with quotes, and further lines while a quote is open. Returns the record and its lines."""
     taken = [first]
 
     def feed() -> Iterator[str]:
         size = len(first)
         yield first + "\n"
         for _, line in following:
-            size += 1 + (MOST_CHARACTERS if line is None else len(line))
-            if line is None or size > MOST_CHARACTERS:
+            size += 1 + (MAX_ROW_CHARACTERS if line is None else len(line))
+            if line is None or size > MAX_ROW_CHARACTERS:
                 raise InputError(f"{origin}: a quote is not closed, or {TOO_LONG}.")
             taken.append(line)
             yield line + "\n"
 
     reader = csv.reader(feed(), delimiter=dialect.separator, skipinitialspace=dialect.has_spaces, strict=True)
     try:
-        with large_cells():
+        with _large_cells():
             cells = next(reader)
     except csv.Error as error:
         if len(taken) > 1:
             # Which of these lines start rows cannot be known, so none after them can be trusted.
-            raise _swallows(origin, taken) from error
+            raise _unclosed_quote(origin, taken) from error
         cells = first.split("\t")
         if dialect.separator != "\t" or len(cells) != dialect.width:
             return BadRow(origin, f"a cell starts with a quote that is not closed at its end. {_QUOTING}"), taken
@@ -285,7 +305,7 @@ def _quoted_record(
 
 
 def _are_whole_rows(lines: list[str], dialect: Dialect) -> bool:
-    """Two stray quotes make one valid cell of the rows between them."""
+    """Whether each line of a quoted cell looks like a row. Two stray quotes make one cell of the rows between."""
     # A quote alone at a line's edge belongs to a cell that starts or ends with a line end.
     if len(lines) == 1 or dialect.width == 1 or lines[0].endswith('"') or lines[-1].startswith('"'):
         return False
@@ -293,7 +313,7 @@ def _are_whole_rows(lines: list[str], dialect: Dialect) -> bool:
     return not is_prose and all(line.count(dialect.separator) == dialect.width - 1 for line in lines)
 
 
-def _swallows(origin: Origin, lines: list[str]) -> InputError:
+def _unclosed_quote(origin: Origin, lines: list[str]) -> InputError:
     last = origin.number + "\n".join(lines).count("\n")
     return InputError(
         f"{origin}: a quote opens a cell and is not closed properly, so it takes in the rows down to line "

@@ -1,4 +1,8 @@
-"""From Python's values, and numpy's, to JSON's."""
+"""Brings rows from any reader into one form.
+
+`plain_row` turns Python and numpy values into JSON's types. `with_class_names` replaces the numbers in `datasets`'
+ClassLabel columns by their names. `by_question` flattens SQuAD's nested layout.
+"""
 
 import datetime
 import decimal
@@ -12,8 +16,8 @@ from typing import Any, TypeAlias
 
 from anytune.data.conversations import TEXT_ALONE, is_media_name
 from anytune.data.readers.rows import (
-    MOST_CHARACTERS,
-    MOST_LEVELS,
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
     BadRow,
@@ -22,23 +26,26 @@ from anytune.data.readers.rows import (
     Row,
     UnreadableRowError,
     WrittenFloat,
-    listed,
-    plain_name,
+    normalised,
+    quoted,
 )
 
-# What a list or dict counts towards the limit, so that a row made of one list used over and over is refused soon.
+# What a list or dict counts towards the limit, so that a row which repeats one list many times is refused soon.
 _CONTAINER_CHARACTERS = 64
 
-# For each field, its class names, or those of the fields inside it. Lists around either make no difference.
+# Each field's class names, or those of the fields inside it. Lists around a field make no difference.
 Classes: TypeAlias = Mapping[str, "tuple[str, ...] | Classes"]
 
 _UNLABELLED = -1
 
-_LEVELS = ("data", "paragraphs", "qas")
+_SQUAD_LEVELS = ("data", "paragraphs", "qas")
 
 
 def plain_row(origin: Origin, fields: Any, *, drops_nulls: bool = False) -> Row | BadRow:
-    """`drops_nulls` is for tables, whose one schema gives every nested object the keys of all the others."""
+    """A row of JSON's types from a mapping of Python values.
+
+    `drops_nulls` is for tables, whose one schema gives every nested object the keys of all the others, as nulls.
+    """
     if not isinstance(fields, Mapping):
         return BadRow(origin, f"found a {type(fields).__name__}. Each row must be a dict")
     try:
@@ -48,8 +55,10 @@ def plain_row(origin: Origin, fields: Any, *, drops_nulls: bool = False) -> Row 
 
 
 class _Converter:
+    """Converts one row, and counts its size against the limit."""
+
     def __init__(self) -> None:
-        self._free_memory = MOST_CHARACTERS
+        self._characters_left = MAX_ROW_CHARACTERS
         self._column: object = None
 
     def mapping(self, fields: Mapping[Any, Any], level: int, drops_nulls: bool) -> dict[str, Any]:
@@ -59,7 +68,7 @@ class _Converter:
                 self._column = key
             name = str(key)
             if name in converted:
-                raise UnreadableRowError(f"{listed([name])} is given twice. Keep one")
+                raise UnreadableRowError(f"{quoted([name])} is given twice. Keep one")
             self._spend(len(name))
             plain = self._value(value, level + 1, drops_nulls)
             if plain is not None or not drops_nulls or level == 1:
@@ -67,8 +76,8 @@ class _Converter:
         return converted
 
     def _spend(self, characters: int) -> None:
-        self._free_memory -= characters
-        if self._free_memory < 0:
+        self._characters_left -= characters
+        if self._characters_left < 0:
             raise UnreadableRowError(TOO_LONG)
 
     def _value(self, value: Any, level: int, drops_nulls: bool) -> Any:
@@ -79,7 +88,7 @@ class _Converter:
             return value
         if not isinstance(value, (Mapping, list, tuple)) and not getattr(value, "ndim", 0):
             return self._scalar(value, level)
-        if level > MOST_LEVELS:
+        if level > MAX_DEPTH:
             raise UnreadableRowError(f"{TOO_DEEP}, and check that it does not hold itself")
         self._spend(_CONTAINER_CHARACTERS + 2 * len(value))
         if isinstance(value, Mapping):
@@ -100,7 +109,7 @@ class _Converter:
         if isinstance(value, decimal.Decimal):
             return None if value.is_nan() else WrittenFloat(str(value))
         if isinstance(value, float) or kind in ("float16", "float32", "longdouble"):
-            # A float32 prints as 0.1, but widens to 0.10000000149.
+            # A float32 prints as 0.1, but as a Python float it is 0.10000000149.
             return None if math.isnan(value) else WrittenFloat(str(value))
         if isinstance(value, int):
             return int(value)
@@ -117,10 +126,10 @@ class _Converter:
         raise self._refusal(f"a {kind}")
 
     def _refusal(self, what: str) -> UnreadableRowError:
-        if is_media_name(plain_name(str(self._column))):
-            return UnreadableRowError(f"{listed([self._column])} holds {what}, and {TEXT_ALONE}")
+        if is_media_name(normalised(str(self._column))):
+            return UnreadableRowError(f"{quoted([self._column])} holds {what}, and {TEXT_ALONE}")
         return UnreadableRowError(
-            f"{listed([self._column])} holds {what}, not text, a number, a list or a dict. Convert or remove it"
+            f"{quoted([self._column])} holds {what}, not text, a number, a list or a dict. Convert or remove it"
         )
 
 
@@ -133,7 +142,7 @@ def classes_in_schema(schema: Any) -> Classes:
 
 
 def classes_in_features(features: Any) -> Classes:
-    """The class names in features as `Features.to_dict` gives them."""
+    """The class names in the result of `Features.to_dict`."""
     if not isinstance(features, dict):
         return {}
     return {name: found for name, feature in features.items() if (found := _of_feature(feature))}
@@ -169,23 +178,23 @@ def _of_card_type(kind: Any) -> "tuple[str, ...] | Classes":
 
 
 def with_class_names(item: Item, classes: Classes, *, numbers_are_text: bool = False) -> Item:
-    """`numbers_are_text` is for the cells of a CSV file or a sheet."""
+    """Replaces class numbers by their names. `numbers_are_text` is for the cells of a CSV file or a sheet."""
     if not classes or not isinstance(item, Row):
         return item
     try:
-        return Row(item.origin, _named(item.fields, classes, "", numbers_are_text))
+        return Row(item.origin, _with_names(item.fields, classes, "", numbers_are_text))
     except UnreadableRowError as error:
         return BadRow(item.origin, str(error))
 
 
-def _named(value: Any, classes: "tuple[str, ...] | Classes", column: str, numbers_are_text: bool) -> Any:
+def _with_names(value: Any, classes: "tuple[str, ...] | Classes", column: str, numbers_are_text: bool) -> Any:
     if isinstance(value, list):
-        return [_named(member, classes, column, numbers_are_text) for member in value]
+        return [_with_names(member, classes, column, numbers_are_text) for member in value]
     if not isinstance(classes, tuple):
         if not isinstance(value, Mapping):
             return value
         return {
-            name: _named(member, classes[name], name, numbers_are_text) if name in classes else member
+            name: _with_names(member, classes[name], name, numbers_are_text) if name in classes else member
             for name, member in value.items()
         }
     if numbers_are_text and isinstance(value, str) and len(value) < 10 and value.removeprefix("-").isdecimal():
@@ -198,16 +207,16 @@ def _named(value: Any, classes: "tuple[str, ...] | Classes", column: str, number
         return value
     if not _UNLABELLED <= value < len(classes):
         raise UnreadableRowError(
-            f"{listed([column])} is class {value}, but only classes 0 to {len(classes) - 1} have names: "
-            f"{listed(classes)}. Mend the row, or the data set's features"
+            f"{quoted([column])} is class {value}, but only classes 0 to {len(classes) - 1} have names: "
+            f"{quoted(classes)}. Fix the row, or the data set's features"
         )
     return None if value == _UNLABELLED else classes[value]
 
 
 def by_question(items: Iterable[Item]) -> Iterator[Item]:
-    """Items of any other layout pass unchanged."""
+    """Flattens SQuAD's articles and paragraphs into a row for each question. Other items pass unchanged."""
     for item in items:
-        if isinstance(item, Row) and _holds_questions(item.fields):
+        if isinstance(item, Row) and not item.fields.keys().isdisjoint(_SQUAD_LEVELS) and _holds_questions(item.fields):
             place = f"{item.origin}, question"
             for number, fields in enumerate(_questions(item.fields), start=1):
                 yield Row(Origin(place, number), fields)
@@ -216,8 +225,8 @@ def by_question(items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _members(fields: Mapping[str, Any]) -> tuple[str, list[dict[str, Any]]]:
-    """The name of the next level down and its objects. The name is empty if there is no such level."""
-    for level in _LEVELS:
+    """The name of the next level down in SQuAD's layout, and its objects. The name is "" if there is none."""
+    for level in _SQUAD_LEVELS:
         members = fields.get(level)
         if isinstance(members, list) and all(isinstance(member, dict) for member in members):
             return level, members

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks with openpyxl. Each cell becomes the text that Excel shows, for the usual number formats."""
 
 import contextlib
 import datetime
@@ -11,32 +11,33 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import openpyxl
+from openpyxl import Workbook
 
 from anytune.data.readers.decoding import DataFile, check_expansion
-from anytune.data.readers.file_names import Request, choose_split, kind_of_split
-from anytune.data.readers.rows import MOST_CHARACTERS, TOO_LONG, BadRow, Origin, Reading, Row, listed, plain_name
+from anytune.data.readers.file_names import SplitRequest, choose_split, kind_of_split
+from anytune.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Origin, ReadOptions, Row, normalised, quoted
 from anytune.data.readers.tables import TOP_ROWS, Record, filled, known_count, rows_under_header
 from anytune.errors import InputError, did_you_mean, first_line
 
-_MOST_SHEET_ROWS = 1 << 20
+_MAX_SHEET_ROWS = 1 << 20
 
-# Quoted and escaped text, a currency, padding, a colour or condition, and any other character.
+# A piece of a number format: quoted or escaped text, a currency, padding, a colour or condition, or a character.
 _PIECE = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|[_*].|\[[^\]]*\]|(.)', re.DOTALL)
 _DIGITS = re.compile(r"([#,]*[0,]*)(?:\.(0*)(#*))?")
 _DATE_PIECE = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|am/pm|y+|m+|d+|h+|s+|.', re.IGNORECASE | re.DOTALL)
-# These two stand for "as this computer writes dates", which the file does not record.
+# These two formats mean "as this computer writes dates", which the file does not record.
 _LOCAL_DATES = ("mm-dd-yy", "m/d/yy h:mm")
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
 
-def read_workbook(file: DataFile, request: Request, reading: Reading) -> Iterator[Row | BadRow]:
+def read_workbook(file: DataFile, request: SplitRequest, options: ReadOptions) -> Iterator[Row | BadRow]:
     with _workbook(file, with_formulas=False) as book:
-        title = _choose_sheet(file.name, book, request, reading)
+        title = _choose_sheet(file.name, book, request, options)
         name = f"{file.name}, sheet '{title}'" if len(book.worksheets) > 1 else file.name
         with contextlib.closing(_formula_cells(file, title)) as formulas:
             records = _records(name, _cells(file.name, book[title]), formulas)
-            yield from rows_under_header(name, "row", records, reading, is_ragged=True)
+            yield from rows_under_header(name, "row", records, options, is_ragged=True)
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def _reading_excel(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _workbook(file: DataFile, with_formulas: bool) -> Iterator[Any]:
+def _workbook(file: DataFile, with_formulas: bool) -> Iterator[Workbook]:
     with file.seekable() as stream:
         with _reading_excel(file.name):
             with zipfile.ZipFile(stream) as archive:
@@ -67,16 +68,16 @@ def _workbook(file: DataFile, with_formulas: bool) -> Iterator[Any]:
 
 
 def _cells(name: str, sheet: Any) -> Iterator[list[tuple[str, str | None]]]:
-    """Each cell's type and text. The text is None for a cell that is stored without a value."""
+    """Yields each row as its cells' types and texts. The text is None for a cell that is stored without a value."""
     # Some programs record too small a size, which would cut rows off.
     sheet.reset_dimensions()
-    rows = itertools.islice(sheet.iter_rows(), _MOST_SHEET_ROWS + 1)
+    rows = itertools.islice(sheet.iter_rows(), _MAX_SHEET_ROWS + 1)
     count = 0
     while True:
         with _reading_excel(name):
             batch = [list(map(_typed_text, cells)) for cells in itertools.islice(rows, TOP_ROWS)]
             count += len(batch)
-            if count > _MOST_SHEET_ROWS:
+            if count > _MAX_SHEET_ROWS:
                 raise ValueError("a sheet has more rows than Excel allows")
         if not batch:
             return
@@ -85,11 +86,11 @@ def _cells(name: str, sheet: Any) -> Iterator[list[tuple[str, str | None]]]:
 
 def _typed_text(cell: Any) -> tuple[str, str | None]:
     is_stored_empty = cell.value is None and cell.data_type == "n" and hasattr(cell, "row")
-    return cell.data_type, None if is_stored_empty else cell_text(cell.value, cell.number_format or "General")
+    return cell.data_type, None if is_stored_empty else _cell_text(cell.value, cell.number_format or "General")
 
 
 def _formula_cells(file: DataFile, title: str) -> Generator[tuple[int, list[bool]], None, None]:
-    """A second reading of the sheet, which starts only if a cell has no value."""
+    """Yields which cells of each row are formulas. This second reading starts only if a cell has no value."""
     with _workbook(file, with_formulas=True) as book:
         for number, cells in enumerate(_cells(file.name, book[title]), start=1):
             yield number, [kind == "f" for kind, _ in cells]
@@ -106,39 +107,42 @@ def _records(
             if any(flag and text is None for flag, (_, text) in zip(is_formula, cells, strict=False)):
                 yield BadRow(origin, "a formula has no saved result. Open the workbook in Excel and save it")
                 continue
-        yield BadRow(origin, TOO_LONG) if sum(map(len, texts)) > MOST_CHARACTERS else Record(number, texts)
+        yield BadRow(origin, TOO_LONG) if sum(map(len, texts)) > MAX_ROW_CHARACTERS else Record(number, texts)
 
 
-def _choose_sheet(name: str, book: Any, request: Request, reading: Reading) -> str:
+def _choose_sheet(name: str, book: Workbook, request: SplitRequest, options: ReadOptions) -> str:
+    """The sheet that `subset` names, or else the only visible one with data, or else the wanted split's."""
     titles: list[str] = [sheet.title for sheet in book.worksheets]
-    named = [title for title in titles if request.subset and plain_name(title) == plain_name(request.subset)]
+    named = [title for title in titles if request.subset and normalised(title) == normalised(request.subset)]
     if request.subset is not None and not request.held_out:
         if not named:
             hint = did_you_mean(request.subset, titles)
-            raise InputError(f"Data file '{name}' has no sheet '{request.subset}', only {listed(titles)}.{hint}")
+            raise InputError(f"Data file '{name}' has no sheet '{request.subset}', only {quoted(titles)}.{hint}")
         return request.subset if request.subset in named else named[0]
     tops = {title: _top(name, book[title]) for title in titles if book[title].sheet_state == "visible"}
     used = [title for title, top in tops.items() if any(map(filled, top))]
     if not used:
         raise InputError(f"Data file '{name}' is empty: no visible sheet has cells near its top.")
-    headed = [title for title in used if any(known_count(cells, reading.known_columns) for cells in tops[title])]
+    headed = [title for title in used if any(known_count(cells, options.known_columns) for cells in tops[title])]
     candidates = headed or used
     if len(candidates) > 1 and all(map(kind_of_split, candidates)):
         candidates = [choose_split(name, candidates, request, flag="--subset")]
     if len(candidates) > 1 and not named:
         fix = "Save the held-out one as a file of its own" if request.held_out else "Choose one with --subset"
-        raise InputError(f"Data file '{name}' has several sheets with data: {listed(candidates)}. {fix}.")
+        raise InputError(f"Data file '{name}' has several sheets with data: {quoted(candidates)}. {fix}.")
     chosen = candidates[0] if len(candidates) == 1 else named[0]
     if others := [title for title in titles if title != chosen and (title in used or title not in tops)]:
-        reading.remark(f"Of '{name}', sheet '{chosen}' was read, and not {listed(others)}.")
+        options.remark(f"In '{name}', sheet '{chosen}' was read, and not {quoted(others)}. --subset chooses another.")
     return chosen
 
 
 def _top(name: str, sheet: Any) -> list[list[str]]:
+    """The texts in a sheet's first rows."""
     return [[text or "" for _, text in cells] for cells in itertools.islice(_cells(name, sheet), TOP_ROWS)]
 
 
-def cell_text(value: Any, number_format: str) -> str:
+def _cell_text(value: Any, number_format: str) -> str:
+    """A cell's value as Excel shows it in this number format. openpyxl gives only the raw value."""
     if value is None:
         return ""
     if isinstance(value, str):
@@ -166,7 +170,7 @@ def _number(value: float, number_format: str) -> str:
     sections = number_format.split(";")
     has_own_sign = value < 0 and len(sections) > 1
     before, digits, after, scale = "", "", "", 1
-    for piece in _PIECE.finditer(sections[has_own_sign]):
+    for piece in _PIECE.finditer(sections[1 if has_own_sign else 0]):
         code = piece[4] or ""
         if code and code in "#0,." and not after:
             digits += code

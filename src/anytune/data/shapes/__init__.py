@@ -1,1 +1,1 @@
-"""From a row of any shape to a conversation or a plain text."""
+"""Interprets a row of any shape, such as Alpaca's or ShareGPT's, as a conversation, a plain text or token ids."""

@@ -1,4 +1,7 @@
-"""Finds the `--columns` that would read a file, and tries them on its rows before they are suggested."""
+"""Finds the `--columns` that would read a refused file, and tries each on the file's rows before suggesting it.
+
+The `on_` methods return the sentences that follow a refusal's cause, with no full stop at the end.
+"""
 
 import re
 import shlex
@@ -9,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from anytune.data.conversations import Conversation
-from anytune.data.readers.rows import plain_name
+from anytune.data.readers.rows import normalised, word_set
 from anytune.data.shapes import choices, names
 from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.interpreter import Interpreter
@@ -19,50 +22,51 @@ from anytune.data.shapes.turns import ROLES, is_messages
 from anytune.data.shapes.values import SENTENCE, has_words, is_blank, looks_like_id, mostly
 from anytune.recipe.values import parse_columns
 
-Columns = dict[str, str]
+ColumnMap = dict[str, str]
 
 # A column's name speaks of a prompt or of an answer if its last word is one of these.
-_ASKS = {*names.PROMPTS, *names.CONTEXTS, *names.CHATS} | names.word_set(
+_ASKS = {*names.PROMPTS, *names.CONTEXTS, *names.CHATS} | word_set(
     "instruction text sentence premise hypothesis subject title body message review tweet email mail q ask request "
     "human customer patient source src original before comment content description inputs ctx"
 )
-_ANSWERS = {*names.RESPONSES} | names.word_set(
+_ANSWERS = {*names.RESPONSES} | word_set(
     "a reply target tgt summary highlights translation sql code bot agent doctor after targets outputs"
 )
 _UNWANTED = re.compile("reject|dispreferred|non_preferred|distractor|wrong|incorrect|negative|bad|worse|los(er|ing)")
 _THOUGHTS = {*names.REASONINGS, "trajectory", "trajectories"}
 _NOT_SAID = ("system", "system_prompt", "tools")
 # Advice must read this share of the rows that it is tried on.
-_LEAST_READ = 0.9
-_MOST_COLUMNS, _MOST_JOINED = 64, 3
-# Too few rows for a label's values to repeat.
+_MIN_READ = 0.9
+_MAX_COLUMNS, _MAX_JOINED = 64, 3
+# With fewer rows than this, a label's values need not repeat.
 _FEW = 4
 # Double quotes work in every shell, as long as nothing in them is special.
 _PLAIN_IN_QUOTES = re.compile(r"(?:[^\\\"`$!%]|\\n)*")
 
 
-def flag_for(columns: Columns) -> str:
+def flag_for(columns: ColumnMap) -> str:
+    """The `--columns` flag for these columns, quoted for a shell."""
     text = _written(columns)
     return f'--columns "{text}"' if _PLAIN_IN_QUOTES.fullmatch(text) else f"--columns {shlex.quote(text)}"
 
 
-def _written(columns: Columns) -> str:
+def _written(columns: ColumnMap) -> str:
     return ",".join(f"{use}={text}" for use, text in columns.items()).replace("\\", "\\\\").replace("\n", "\\n")
 
 
 @dataclass(frozen=True)
 class Adviser:
     interpreter: Interpreter
-    # A file's rows that have the same columns.
+    # The rows of the file's sample that have the same columns.
     rows: Sequence[Mapping[str, Any]]
 
     def on_pairs(self) -> str:
-        """Here and below: the sentences that follow a refusal's cause, with no full stop at the end."""
+        """Advice for preference pairs."""
         found = self._tried(self._chosen_alone())
         return f"To train on the better answers, {f'pass {flag_for(found)}' if found else 'give a file of just those'}"
 
     def on_unknown_shape(self, text: str = "") -> str:
-        """`text` is a column that would otherwise be read as plain text."""
+        """Advice for rows of no known shape. `text` is a column that would otherwise be read as plain text."""
         found = self._tried([*self._chats(), *self._exchanges()])
         how = f"pass {flag_for(found)}" if found else "name the prompt's column and the response's with --columns"
         texts = [text] if text else [] if found else self._texts
@@ -71,18 +75,16 @@ class Adviser:
         return f"To train on them, {how}"
 
     def on_leftovers(self, columns: list[str]) -> str:
-        """How to use columns that the shape has no place for, and how to leave them out."""
-        name, chats = columns[0], [name for name in self._values if plain_name(name) in names.CHATS]
+        """Advice for columns that the shape has no place for: how to use them, and how to leave them out."""
+        name, chats = columns[0], [name for name in self._values if normalised(name) in names.CHATS]
         if is_answer(name):
             use, candidates = "To train on it instead", [{"response": name}]
         elif not _THOUGHTS.isdisjoint(names.words_of(name)):
             use, candidates = "To train it as reasoning", [{"reasoning": name}]
         else:
-            chats += [name] * is_messages(self._values.get(name, [None])[0])
-            use, candidates = (
-                "If the prompt should have it",
-                [*({"history": chat} for chat in chats), {"context": name}],
-            )
+            if is_messages(self._values.get(name, [None])[0]):
+                chats.append(name)
+            use, candidates = "If the prompt should have it", [{"history": x} for x in chats] + [{"context": name}]
         found = self._tried(candidates) if len(columns) == 1 else None
         using = (
             f"{use}, pass {flag_for(found)}" if found else "Name what is needed as context or reasoning in --columns"
@@ -90,27 +92,27 @@ class Adviser:
         without = self._tried([{"ignore": ",".join(columns)}])
         return f"{using}. To do without, pass {flag_for(without)}" if without else using
 
-    def as_classes(self) -> Columns | None:
-        """The columns that read a text and its label, if the rows have just that."""
+    def as_classes(self) -> ColumnMap | None:
+        """The columns that read a text and its label, or None if the rows do not have just those."""
         labels = self._labels or [x for x in self._values if not names.is_id(x) and _last_word(x) not in _ASKS]
-        prompt = self._prompt(labels[0]) if len(labels) == 1 and plain_name(labels[0]) not in ROLE_KEYS else ""
+        prompt = self._prompt(labels[0]) if len(labels) == 1 and normalised(labels[0]) not in ROLE_KEYS else ""
         return self._tried([{"prompt": prompt, "response": labels[0]}]) if prompt else None
 
-    def _tried(self, candidates: Iterable[Columns]) -> Columns | None:
-        """The first that reads the rows, as it would arrive from the command line, and with the recipe's own."""
+    def _tried(self, candidates: Iterable[ColumnMap]) -> ColumnMap | None:
+        """The first candidate that reads the rows, merged with the recipe's `columns` and parsed as a flag would be."""
         own = self.interpreter.columns or {}
         for candidate in candidates:
             with suppress(ValueError):
                 ignored = ",".join(x["ignore"] for x in (own, candidate) if "ignore" in x)
                 columns = parse_columns(_written({**own, **candidate} | ({"ignore": ignored} if ignored else {})))
-                meanings = replace(self.interpreter, columns=columns).fitted_to(self.rows).meanings(self.rows)
+                _, meanings = replace(self.interpreter, columns=columns).fit(self.rows)
                 if _teach_answers(meanings, len(self.rows)):
                     return columns
         return None
 
     @cached_property
     def _values(self) -> dict[str, list[Any]]:
-        """Of each column, and of each key of a column that holds objects. Answers that are marked bad are left out."""
+        """The values of each column, and of each key of a column of objects. Rejected answers are left out."""
         found: dict[str, list[Any]] = {}
         for row in self.rows:
             for name, value in row.items():
@@ -118,18 +120,18 @@ class Adviser:
                 inner = {f"{name}.{key}": x for key, x in value.items()} if is_object else {str(name): value}
                 if not (is_object and names.is_metadata(str(name))):
                     for path, x in inner.items():
-                        if not is_blank(x) and (path in found or len(found) < _MOST_COLUMNS):
+                        if not is_blank(x) and (path in found or len(found) < _MAX_COLUMNS):
                             found.setdefault(path, []).append(x)
         ignored = self.interpreter.named.ignored
-        wanted = (x for x in found if not _UNWANTED.search(plain_name(x)) and not REJECTED.fullmatch(plain_name(x)))
-        return {name: found[name] for name in wanted if plain_name(name) not in ignored}
+        wanted = (x for x in found if not _UNWANTED.search(normalised(x)) and not REJECTED.fullmatch(normalised(x)))
+        return {name: found[name] for name in wanted if normalised(name) not in ignored}
 
     @cached_property
     def _texts(self) -> list[str]:
         """The columns that hold words, and no ids or other metadata."""
 
         def is_text(name: str, values: list[Any]) -> bool:
-            if names.is_id(name) or plain_name(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
+            if names.is_id(name) or normalised(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
                 return False
             if names.is_metadata(name) or names.is_label(name):
                 return _last_word(name) in _ASKS | _ANSWERS and mostly(has_words(x, 3) for x in values)
@@ -139,11 +141,11 @@ class Adviser:
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Those that are named as labels; else those that have a few short values. Names beat numbers."""
+        """The columns named as labels, or else those with a few short values. Class names win over class numbers."""
         scalars = {name: x for name, x in self._values.items() if all(isinstance(y, (str, int, float)) for y in x)}
 
         def has_classes(name: str, values: list[Any]) -> bool:
-            if names.is_metadata(name) or _last_word(name) in _ASKS or plain_name(name) in _NOT_SAID:
+            if names.is_metadata(name) or _last_word(name) in _ASKS or normalised(name) in _NOT_SAID:
                 return False
             is_short = not mostly(has_words(x, 4) or looks_like_id(x) for x in values)
             return 1 < len(set(values)) <= len(values) / 2 or (is_short and len(set(values)) == len(values) < _FEW)
@@ -154,19 +156,20 @@ class Adviser:
         found = [x for x in found if not all(re.fullmatch(r"[-\d.]+", str(y)) for y in scalars[x])] or found
         return [name for name in found if "label" in names.words_of(name)] or found
 
-    def _chats(self) -> Iterator[Columns]:
+    def _chats(self) -> Iterator[ColumnMap]:
+        """Yields candidates that read a column as messages."""
         for name, (first, *_) in self._values.items():
             if isinstance(first, list) and isinstance(turn := first[0], Mapping):
                 yield {"messages": name}
-                roles = [key for key, x in turn.items() if isinstance(x, str) and plain_name(x) in ROLES]
+                roles = [key for key, x in turn.items() if isinstance(x, str) and normalised(x) in ROLES]
                 texts = [key for key, x in turn.items() if isinstance(x, str) and not names.is_metadata(str(key))]
                 if len(roles) == 1 and len(texts := [key for key in texts if key != roles[0]]) == 1:
                     yield {"messages": name, "role": roles[0], "content": texts[0]}
             elif isinstance(first, str) and re.match(r"\s*(\[\s*\{|Human:)", first):
                 yield {"messages": name}
 
-    def _exchanges(self) -> Iterator[Columns]:
-        """A prompt and an answer, where names or the lack of any other text say which is which."""
+    def _exchanges(self) -> Iterator[ColumnMap]:
+        """Yields candidates for a prompt and an answer, if names or the lack of other texts say which is which."""
         own = self.interpreter.columns or {}
         answers = [own["response"]] if "response" in own else [x for x in self._texts if _last_word(x) in _ANSWERS]
         answers = answers or [name for name in self._labels if name not in own.values()]
@@ -176,52 +179,49 @@ class Adviser:
             # The other parts are still found, a context or choices among them.
             yield {"response": answer}
             if prompt := own.get("prompt") or self._prompt(answer):
-                lists = [name for name in self._values if plain_name(name) in choices.LISTS]
+                lists = [name for name in self._values if normalised(name) in choices.LISTS]
                 yield {"prompt": prompt, "response": answer} | ({"choices": lists[0]} if lists else {})
 
     def _prompt(self, answer: str) -> str:
-        """Every other text, so that no context is lost; "" if one of them may as well be an answer."""
+        """A prompt of all texts but `answer`, so that no context is lost. "" if one of them may be an answer too."""
         if len(texts := [name for name in self._texts if name != answer]) == 1:
-            return texts[0] * (_last_word(texts[0]) not in _ANSWERS)
-        is_clear = len(texts) <= _MOST_JOINED and all(_last_word(name) in _ASKS for name in texts)
-        return "\n\n".join(f"{{{name}}}" for name in texts) * is_clear
+            return "" if _last_word(texts[0]) in _ANSWERS else texts[0]
+        is_clear = len(texts) <= _MAX_JOINED and all(_last_word(name) in _ASKS for name in texts)
+        return "\n\n".join(f"{{{name}}}" for name in texts) if is_clear else ""
 
-    def _chosen_alone(self) -> Iterator[Columns]:
-        plain = {plain_name(name): name for name in self._values}
+    def _chosen_alone(self) -> Iterator[ColumnMap]:
+        """Yields candidates that read only the better answer of a preference pair."""
+        plain = {normalised(name): name for name in self._values}
         better = [name for key, name in plain.items() if CHOSEN.fullmatch(key)]
         if not better:
             # Beside a rejected answer, the row's own is the chosen one.
-            worse = [str(name) for name in self.rows[0] if REJECTED.fullmatch(plain_name(str(name)))]
-            yield from [{"ignore": ",".join(worse)}] * bool(worse)
+            worse = [str(name) for name in self.rows[0] if REJECTED.fullmatch(normalised(str(name)))]
+            if worse:
+                yield {"ignore": ",".join(worse)}
         for chosen in better[:1]:
             yield {"messages": chosen}
             yield {"response": chosen}
             yield from (chat | {"response": chosen} for chat in self._chats() if chat["messages"] != chosen)
-            yield from [{"prompt": prompt, "response": chosen}] if (prompt := self._prompt(chosen)) else ()
+            if prompt := self._prompt(chosen):
+                yield {"prompt": prompt, "response": chosen}
 
 
 def _last_word(name: str) -> str:
-    """`q` and `a` count only as whole names, since `answer_a` is one of several."""
+    """A name's last word. `q` and `a` count only as whole names, since `answer_a` is one of several answers."""
     *before, last = names.words_of(name) or ("",)
     return "" if before and len(last) == 1 else last
 
 
 def _teach_answers(meanings: Sequence[Meaning], rows: int) -> bool:
-    """Whether nearly all the rows were read as a question and its answer, with nothing of the task left out."""
-    if len(meanings) < _LEAST_READ * rows or all(meaning.dropped for meaning in meanings) or suspects(meanings):
+    """Whether nearly all rows were read as a question and its answer, with nothing of the task left out."""
+    if len(meanings) < _MIN_READ * rows or all(meaning.dropped for meaning in meanings) or suspects(meanings):
         return False
-    chats = [(meaning, meaning.item.turns) for meaning in meanings if isinstance(meaning.item, Conversation)]
+    return all(_is_whole_exchange(x, x.item) for x in meanings if isinstance(x.item, Conversation))
 
-    def is_lost(name: str, value: Any) -> bool:
-        return name in names.CONTEXTS and has_words(value, SENTENCE)
 
-    for meaning, turns in chats:
-        others = {plain_name(name): value for name, value in meaning.others.items()}
-        is_exchange = turns[-1].role == "assistant" and any(turn.role == "user" for turn in turns)
-        if (
-            not is_exchange
-            or any(map(is_lost, others, others.values()))
-            or choices.take_choices(others, meaning.answer)
-        ):
-            return False
-    return True
+def _is_whole_exchange(meaning: Meaning, chat: Conversation) -> bool:
+    """Whether a chat has a question and ends with its answer, and its row has no context or choices left over."""
+    others = {normalised(name): value for name, value in meaning.others.items()}
+    is_exchange = chat.turns[-1].role == "assistant" and any(turn.role == "user" for turn in chat.turns)
+    has_context = any(has_words(others.get(name), SENTENCE) for name in names.CONTEXTS)
+    return is_exchange and not has_context and not choices.take_choices(others, meaning.answer)

@@ -1,4 +1,8 @@
-"""Turns each row into a conversation, a plain text or tokens, and says how it read it."""
+"""Interprets each row as a conversation, a plain text or token ids, and records how it did so.
+
+`Interpreter.interpret` fills the parts that the recipe's `columns` names, detects the rest from the columns' names, and
+has `Assembly` build the conversation.
+"""
 
 import re
 import reprlib
@@ -21,7 +25,7 @@ from anytune.data.conversations import (
     placeholder_in,
 )
 from anytune.data.examples import IGNORED
-from anytune.data.readers.rows import plain_name
+from anytune.data.readers.rows import normalised, word_set
 from anytune.data.shapes.assembly import Assembly, Conventions, Meaning
 from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
 from anytune.data.shapes.leftovers import passages_among
@@ -36,28 +40,29 @@ from anytune.data.shapes.names import (
     is_label,
     refuse_pairs,
     why_no_shape,
-    word_set,
 )
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
-from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, is_blank, parsed
+from anytune.data.shapes.values import as_json_text, as_text, is_blank, normalise_keys, parsed
 from anytune.errors import did_you_mean
 from anytune.recipe.values import COLUMN_IN_TEMPLATE, NOT_PARTS
 
 _ABSENT = object()
-# Between the alternatives of a template.
+# `{|}` separates the alternatives of a template in `columns`.
 _OR = re.compile(r"(?<!\{)\{\|\}")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
 
+# Names of shapes, which run.json records.
 MAPPED = "the named columns"
-TOKENS = "token ids"
+_TOKEN_IDS = "token ids"
 
-# Each has a 1 for every token that may train.
+# Columns that have a 1 for every token that may train.
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
-LABEL_COLUMNS = ("labels", *_MASKS)
+_LABEL_COLUMNS = ("labels", *_MASKS)
 # What a tokenizer returns beside the ids.
 _DERIVED = ("token_type_ids", "special_tokens_mask", "offset_mapping", "tokens", "seq_lengths")
 _PACKED = "it holds several packed rows. Give them one to a row: anytune packs rows itself, and keeps them apart"
 
-# Excel's, Sheets' and LibreOffice's, and the commonest as Excel saves them in other languages.
+# The errors that Excel, Sheets and LibreOffice show in a cell, with the commonest in Excel's other languages.
 _ERRORS = word_set(
     "#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR! #FIELD! #BLOCKED! #BUSY! #CONNECT! "
     "#UNKNOWN! #GETTING_DATA Err:502 Err:504 Err:508 Err:522 #NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #NOMBRE! #N/D "
@@ -69,27 +74,34 @@ _TO_KEEP = "--blank-answers train would keep it"
 
 
 class Columns:
+    """The recipe's `columns`: for each part, a column's name or a template such as "{title}: {body}".
+
+    The methods take a row's fields under their normalised names.
+    """
+
     def __init__(self, given: Mapping[str, str]) -> None:
         self.parts = {use: text for use, text in given.items() if use not in NOT_PARTS}
-        self.ignored = (
-            {plain_name(name): name.strip() for name in given["ignore"].split(",")} if "ignore" in given else {}
-        )
+        ignored = given["ignore"].split(",") if "ignore" in given else []
+        self.ignored = {normalised(name): name.strip() for name in ignored}
         self._templates = {use: _OR.split(text) for use, text in self.parts.items() if _names_in(text)}
-        listed = {use: self._templates.get(use, [f"{{{text}}}"]) for use, text in self.parts.items()}
-        self.names = list(dict.fromkeys(x for texts in listed.values() for text in texts for x in _names_in(text)))
-        self._needed = [name for texts in listed.values() for name in _names_in(texts[-1])]
+        by_part = {use: self._templates.get(use, [f"{{{text}}}"]) for use, text in self.parts.items()}
+        self.names = list(dict.fromkeys(x for texts in by_part.values() for text in texts for x in _names_in(text)))
+        self._needed = [name for texts in by_part.values() for name in _names_in(texts[-1])]
 
     def without_ignored(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """`fields` are by plain name, here and below."""
         return {name: x for name, x in fields.items() if name not in self.ignored} if self.ignored else fields
 
     def missing(self, fields: Mapping[str, Any]) -> list[str]:
+        """The named columns that the row lacks."""
         return [name for name in self._needed if _look_up(fields, name) is _ABSENT]
 
     def used(self, fields: Mapping[str, Any]) -> set[str]:
-        return {plain_name(x if plain_name(x) in fields else x.partition(".")[0]) for x in self.names}
+        """The row's columns that the named parts read."""
+        return {normalised(x if normalised(x) in fields else x.partition(".")[0]) for x in self.names}
 
     def fill(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each named part."""
+
         def written(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0][0]
@@ -116,18 +128,14 @@ def _names_in(template: str) -> list[str]:
 
 
 def _look_up(fields: Mapping[str, Any], name: str) -> Any:
-    """A column, or a path into one such as `answers.text.0` or `messages.-1.content`."""
-    if (whole := plain_name(name)) in fields:
+    """The value of a column, or of a path into one such as `answers.text.0`. `_ABSENT` if there is none."""
+    if (whole := normalised(name)) in fields:
         return fields[whole]
     value: Any = fields
     for step in name.split("."):
         if isinstance(value, Mapping):
-            value = by_plain_name(value).get(plain_name(step), _ABSENT)
-        elif (
-            isinstance(value, (list, tuple))
-            and re.fullmatch(r"-?[0-9]{1,9}", step)
-            and -len(value) <= int(step) < len(value)
-        ):
+            value = normalise_keys(value).get(normalised(step), _ABSENT)
+        elif isinstance(value, (list, tuple)) and _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value):
             value = value[int(step)]
         else:
             return _ABSENT
@@ -136,6 +144,8 @@ def _look_up(fields: Mapping[str, Any], name: str) -> Any:
 
 @dataclass(frozen=True)
 class Interpreter:
+    """The recipe's settings for reading rows, and the conventions of one file."""
+
     columns: Mapping[str, str] | None
     system: str | None
     alpaca_preamble: bool = False
@@ -157,21 +167,26 @@ class Interpreter:
 
     @property
     def known_columns(self) -> frozenset[str]:
-        return KNOWN_COLUMNS | set(map(plain_name, self.named.names))
+        return KNOWN_COLUMNS | set(map(normalised, self.named.names))
 
-    def fitted_to(self, rows: Sequence[Mapping[str, Any]]) -> "Interpreter":
-        """For the file of which these rows are a sample. What earlier samples have shown still holds."""
+    def fit(self, rows: Sequence[Mapping[str, Any]]) -> tuple["Interpreter", list[Meaning]]:
+        """Learns a file's conventions from a sample, on top of what earlier samples have shown.
+
+        Returns an interpreter for the file, and its meanings of the sample.
+        """
         known = self.conventions
         meanings = replace(self, conventions=replace(known, numbering=None)).meanings(rows)
-        classes = classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
-        first = (self.columns or {}).get("first_choice")
-        numbering = frozenset({int(first)}) if first else known.numbering or ANY_NUMBERING
-        numbering = numbering_of((meaning.choice for meaning in meanings if meaning.choice), numbering)
         passages = known.passages | passages_among(meanings)
-        return replace(self, conventions=Conventions(passages, known.classes | classes, numbering))
+        classes = known.classes | classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
+        answers = [meaning.choice for meaning in meanings if meaning.choice]
+        first = (self.columns or {}).get("first_choice")
+        numbering = numbering_of(answers, frozenset({int(first)}) if first else known.numbering or ANY_NUMBERING)
+        fitted = replace(self, conventions=Conventions(passages, classes, numbering))
+        is_unchanged = not answers and passages == known.passages and classes == known.classes
+        return fitted, meanings if is_unchanged else fitted.meanings(rows)
 
     def meanings(self, rows: Sequence[Mapping[str, Any]]) -> list[Meaning]:
-        """Of the rows that can be read."""
+        """Interprets the rows, and leaves out those that cannot be read."""
         meanings = []
         for row in rows:
             with suppress(RowError):
@@ -179,81 +194,89 @@ class Interpreter:
         return meanings
 
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
-        fields = self.named.without_ignored(by_plain_name(row))
-        missing = self.named.missing(fields)
-        mapped = {} if missing else self.named.fill(fields)
+        """Interprets one row, or raises RowError."""
+        fields = self.named.without_ignored(normalise_keys(row))
+        missing = self.named.missing(fields) if self.columns else []
+        mapped = self.named.fill(fields) if self.columns and not missing else {}
         used = self.named.used(fields) if mapped else set()
-        # Each reader below takes the columns that it uses out of these.
-        free = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
-        blank = frozenset(fields.keys() - free.keys() - used)
-        shape = detect(frozenset(x for x in free if x not in CHATS or is_chat(free[x])), blank, frozenset(mapped))
+        # Each step below removes the columns that it uses from `unread`.
+        unread = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
+        blank = frozenset(fields.keys() - unread.keys() - used)
+        shape = detect(frozenset(x for x in unread if x not in CHATS or is_chat(unread[x])), blank, frozenset(mapped))
         # Another file may have a shape of its own, but half of the named columns is a mistake.
         if missing and (shape is None or self._is_half_named(shape, fields)):
             raise ShapeError(self.lack_of_column(row))
-        # To name the column that trains is to choose what is left out.
+        # A user who names the column that trains has chosen to leave out media and rejected answers.
         if mapped.keys().isdisjoint({"messages", "response", "text"}):
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
-            refuse_pairs(free)
-        if not mapped and "input_ids" in free and (shape is None or not free.keys().isdisjoint(LABEL_COLUMNS)):
-            return self._marked(Meaning(take_tokens(free, self.vocabulary), TOKENS), row, free)
+            refuse_pairs(unread)
+        if not mapped and "input_ids" in unread and (shape is None or not unread.keys().isdisjoint(_LABEL_COLUMNS)):
+            return self._marked(Meaning(_take_tokens(unread, self.vocabulary), _TOKEN_IDS), row, unread)
         if shape is None:
-            raise MisfitError(why_no_shape(row, free, mapped))
+            raise MisfitError(why_no_shape(row, unread, mapped))
         parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
         parts |= {part: (self.named.parts[part], value) for part, value in mapped.items()}
-        free = {name: value for name, value in free.items() if name not in shape.columns.values()}
+        unread = {name: value for name, value in unread.items() if name not in shape.columns.values()}
         if "text" in parts:
             meaning = Meaning(PlainText("" if parts["text"][1] is None else as_text(*parts["text"])), shape.name)
         else:
-            meaning = self._of_chat(
-                row, shape, Assembly(self._turns, parts, frozenset(mapped), free, blank, self.conventions)
-            )
+            assembly = Assembly(self._turns, parts, frozenset(mapped), unread, blank, self.conventions)
+            meaning = self._of_chat(row, shape, assembly)
         meaning.shape, meaning.named = MAPPED if mapped else meaning.shape, frozenset(mapped)
         if not self.keeps_blanks:
-            meaning.dropped = why_blank(meaning.item, (value for x, value in fields.items() if x not in free))
-        # A verdict is on an answer. Beside a plain text or another label, it is a class.
+            meaning.dropped = _why_blank(meaning.item, (value for x, value in fields.items() if x not in unread))
+        # A column such as `label` judges an answer. Beside a plain text or another label, it is a class.
         is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
-        return self._marked(meaning, row, free, is_judged)
+        return self._marked(meaning, row, unread, is_judged)
 
     def _is_half_named(self, shape: Shape, fields: Mapping[str, Any]) -> bool:
+        """Whether a row that lacks a named column has another one, or a label that plain text would lose."""
         is_labelled_text = shape.name == "text" and any(map(is_label, fields))
         return is_labelled_text or not self.named.used(fields).isdisjoint(shape.columns.values())
 
     def _of_chat(self, row: Mapping[str, Any], shape: Shape, assembly: Assembly) -> Meaning:
-        chat, free = assembly.conversation(self.system, self._alpaca), assembly.free
+        chat, unread = assembly.conversation(self.system, self._alpaca), assembly.unread
         if shape.name == "multiple choice" and assembly.choice is None:
-            raise MisfitError(why_no_shape(row, free, assembly.named))
-        if "chat_template_kwargs" in free:
+            raise MisfitError(why_no_shape(row, unread, assembly.named))
+        if "chat_template_kwargs" in unread:
             raise ShapeError(
                 "it has chat_template_kwargs, but a run has one template. Give them for all rows with --template-args, "
                 'and pass --columns "ignore=chat_template_kwargs"'
             )
         if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
-            refuse_pairs(free)
+            refuse_pairs(unread)
         prompts = (turn.content for turn in chat.turns if turn.role == "user")
-        if tag := placeholder_in(prompts, has_media=bool(assembly.named and media_field(by_plain_name(row)))):
+        if tag := placeholder_in(prompts, has_media=bool(assembly.named and media_field(normalise_keys(row)))):
             raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
-        meaning = Meaning(
-            chat, shape.name, unused_keys=assembly.unused, question=assembly.question, choice=assembly.choice
+        return Meaning(
+            chat,
+            shape.name,
+            unused_keys=assembly.unused,
+            is_chat="messages" in assembly.parts,
+            is_whole_chat=assembly.is_whole_chat,
+            question=assembly.question,
+            choice=assembly.choice,
         )
-        meaning.is_chat, meaning.is_whole_chat = "messages" in assembly.parts, assembly.is_whole_chat
-        return meaning
 
     def _marked(
-        self, meaning: Meaning, row: Mapping[str, Any], free: dict[str, Any], is_judged: bool = True
+        self, meaning: Meaning, row: Mapping[str, Any], unread: dict[str, Any], is_judged: bool = True
     ) -> Meaning:
-        """With the columns that are left, and what they say about training the row."""
-        for name in filter(may_be_mark, free):
-            # Beside choices, a number may be a choice's place.
-            is_place = meaning.choice and str(free[name]).strip() in NUMBERS
+        """Completes a meaning with the columns that are left, and with what they say about training the row."""
+        meaning.row = row
+        if not unread:
+            return meaning
+        for name in filter(may_be_mark, unread):
+            # Beside choices, a number may be a choice's index.
+            is_place = meaning.choice and str(unread[name]).strip() in NUMBERS
             if name not in VERDICTS or (is_judged and not is_place):
-                meaning.marks[name] = free[name]
+                meaning.marks[name] = unread[name]
         meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        meaning.row, names = row, map(str, row) if free else ()
-        meaning.others = {name: free[plain] for name in names if (plain := plain_name(name)) in free}
+        meaning.others = {name: unread[key] for name in map(str, row) if (key := normalised(name)) in unread}
         return meaning
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:
-        name = self.named.missing(self.named.without_ignored(by_plain_name(row)))[0]
+        """The reason for refusing a row that lacks a named column."""
+        name = self.named.missing(self.named.without_ignored(normalise_keys(row)))[0]
         hint = did_you_mean(name, map(str, row))
         return f"columns names '{name}', but the row has {columns_of(row)}.{hint}".removesuffix(".")
 
@@ -265,38 +288,40 @@ class Interpreter:
         return "\n\n".join(text for text in (instruction, given) if text.strip())
 
 
-def take_tokens(free: dict[str, Any], vocabulary: int) -> Tokenised:
-    """The ids and labels as given, less any padding. The columns that are read leave `free`."""
-    if "label" in free and not isinstance(free["label"], bool):
+def _take_tokens(unread: dict[str, Any], vocabulary: int) -> Tokenised:
+    """Reads a row that is already tokenised, as TRL, Axolotl and Trainer take it, and drops its padding.
+
+    The columns that are read are removed from `unread`.
+    """
+    if "label" in unread and not isinstance(unread["label"], bool):
         raise ShapeError("token ids stand beside a 'label', which they would not teach. Give the texts instead")
-    ids = _numbers("input_ids", free.pop("input_ids"))
-    if strangers := [token for token in ids if not 0 <= token < vocabulary]:
+    ids = _numbers("input_ids", unread.pop("input_ids"))
+    if unknown := [token for token in ids if not 0 <= token < vocabulary]:
         raise RowError(
-            f"'input_ids' has {strangers[0]}, but the model's vocabulary has the ids 0 to {vocabulary - 1:,}. "
+            f"'input_ids' has {unknown[0]}, but the model's vocabulary has the ids 0 to {vocabulary - 1:,}. "
             "Tokenise the rows with this model's tokenizer, or give their text"
         )
 
     def column(name: str, default: list[int]) -> list[int]:
-        if len(numbers := _numbers(name, free.pop(name, default))) != len(ids):
+        if len(numbers := _numbers(name, unread.pop(name, default))) != len(ids):
             raise RowError(f"'{name}' has {len(numbers):,} entries, and 'input_ids' {len(ids):,}. Give one for each")
         return numbers
 
     labels, is_real = column("labels", ids), column("attention_mask", [1] * len(ids))
-    for name in (name for name in _MASKS if name in free):
+    for name in (name for name in _MASKS if name in unread):
         if not set(mask := column(name, ids)) <= {0, 1}:
             raise RowError(f"'{name}' should hold only 0 and 1, since every trained token has the same weight")
         labels = [label if trains else IGNORED for label, trains in zip(labels, mask, strict=True)]
     kept = [index for index, flag in enumerate(is_real) if flag]
     positions = column("position_ids", list(range(len(ids))))
     restarts = any(positions[index] == 0 for index in kept[1:])
-    for name, value in free.items():
-        if name not in _DERIVED and (
-            name.startswith("prompt_len") or (isinstance(value, list) and len(value) == len(ids))
-        ):
+    for name, value in unread.items():
+        is_per_token = isinstance(value, list) and len(value) == len(ids)
+        if name not in _DERIVED and (is_per_token or name.startswith("prompt_len")):
             raise ShapeError(
                 f"'{name}' may say which tokens train. Write that as 'labels', with {IGNORED} for the rest"
             )
-    if restarts or max(is_real) > 1 or len(_numbers("seq_lengths", free.pop("seq_lengths", [1]))) > 1:
+    if restarts or max(is_real) > 1 or len(_numbers("seq_lengths", unread.pop("seq_lengths", [1]))) > 1:
         raise RowError(_PACKED)
     if (other := next((index for index in kept if labels[index] not in (IGNORED, ids[index])), None)) is not None:
         raise RowError(
@@ -314,8 +339,8 @@ def _numbers(name: str, value: Any) -> list[int]:
     return list(map(int, numbers))
 
 
-def why_blank(item: Content, cells: Iterable[Any]) -> str:
-    """Why a row that was read from these cells is dropped; "" if it is not."""
+def _why_blank(item: Content, cells: Iterable[Any]) -> str:
+    """Why a row with a blank or a spreadsheet's error for its answer or prompt is dropped, or "" if it has none."""
     turns = item.turns if isinstance(item, Conversation) else ()
     # An answer that the next one continues may be reasoning alone.
     roles_after = [*(turn.role for turn in turns[1:]), None]
@@ -323,8 +348,7 @@ def why_blank(item: Content, cells: Iterable[Any]) -> str:
     for text in (*cells, *(turn.content for turn in answers)):
         if isinstance(text, str) and len(text) <= _LONGEST_ERROR and text.strip() in _ERRORS:
             return f"it has the spreadsheet error {text.strip()}; {_TO_KEEP}"
-    is_silent = any(is_blank(turn.content) and not turn.calls for turn in answers)
-    if is_silent:
+    if any(is_blank(turn.content) and not turn.calls for turn in answers):
         return f"an answer is blank; {_TO_KEEP}"
     questions = [turn for turn in turns if turn.role == "user"]
     is_unasked = len(questions) == 1 and questions[0].use == "context" and is_blank(questions[0].content)

@@ -1,4 +1,8 @@
-"""Judges, from a sample of a file, the columns that its shape has no place for."""
+"""Judges the columns that a file's shape has no place for, from a sample of its rows.
+
+`passages_among` finds those that belong in the prompt or the reasoning. `suspects` finds those that may carry the task,
+for which the file is refused. The rest are metadata or copies, and are only named in a note.
+"""
 
 import re
 from collections import defaultdict
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anytune.data.conversations import Conversation, PlainText
-from anytune.data.readers.rows import plain_name
+from anytune.data.readers.rows import normalised, word_set
 from anytune.data.shapes import names
 from anytune.data.shapes.assembly import PASSAGES, Meaning
 from anytune.data.shapes.masks import ROW_MARKS, VERDICTS
@@ -15,23 +19,25 @@ from anytune.data.shapes.names import ROLE_KEYS
 from anytune.data.shapes.turns import ROLES, is_messages
 from anytune.data.shapes.values import PARAGRAPH, SENTENCE, has_words, is_copied, looks_like_id, mostly, texts_in
 
-# A column that fewer rows have is a remark on those rows.
-LEAST_SHARE = 0.1
+# A column that is filled in a smaller share of the rows is a remark on those rows, and is not judged.
+MIN_SHARE = 0.1
 _SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high|(en|dis)abled|[\d.]+", re.IGNORECASE)
-_GRADES = names.word_set("score rating grade verdict judgement judgment")
+_GRADES = word_set("score rating grade verdict judgement judgment")
 # A whole chat needs nothing beside it as a rule, so only these words make a column suspect there.
-_BESIDE_A_CHAT = {*names.CONTEXTS, *names.PROMPTS} | names.word_set(
+_BESIDE_A_CHAT = {*names.CONTEXTS, *names.PROMPTS} | word_set(
     "instruction knowledge persona retrieved chunks reference references attachment attachments facts"
 )
-# Under these names, even two words are what an instruction speaks of.
-_INPUTS = names.word_set("sentence phrase snippet tweet review email body content")
+# Under these names, even two words may be the input that an instruction speaks of.
+_INPUTS = word_set("sentence phrase snippet tweet review email body content")
 _ANSWER_WORDS = {*names.RESPONSES, "truth", "chosen"} - {"assistant"}
 
 
 @dataclass(frozen=True)
 class Column:
+    """One unused column in the sample."""
+
     name: str
-    # Of the rows that have it.
+    # The column's value in each row that has one, and those rows' meanings.
     values: list[Any]
     meanings: list[Meaning]
 
@@ -49,15 +55,16 @@ class Column:
 
     @property
     def is_copy(self) -> bool:
-        """Published data often has each row once more in the wording of some template, or its answer alone."""
+        """Whether the column repeats each row in some template's wording, or repeats the answer alone."""
         return mostly(isinstance(value, str) and self._renders(value, meaning) for value, meaning in self.rows)
 
     def _renders(self, value: str, meaning: Meaning) -> bool:
+        """Whether one value is a copy of its row."""
         text, answer = _letters(value[:100_000]), meaning.answer.strip()
         asked, answered = (_letters(x.strip()[:200].partition("\n")[0])[:60] for x in (meaning.question, answer))
         if not (asked and asked in text):
             return bool(answer) and answer in value and len(value) <= len(answer) + 12
-        is_prompt = plain_name(self.name) in ("text", "prompt") and len(asked) >= 12
+        is_prompt = normalised(self.name) in ("text", "prompt") and len(asked) >= 12
         return is_prompt or (answered in text and (len(asked) >= 8 or len(text) <= len(asked + answered) + 200))
 
 
@@ -76,7 +83,7 @@ def _columns(meanings: Sequence[Meaning]) -> list[Column]:
 
 
 def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
-    """The columns that hold a context or reasoning, as their names say, and no id, switch, copy or grader's note."""
+    """The columns that are named like a context or reasoning, and hold no id, switch, copy or grader's note."""
     columns = _columns(meanings)
     is_graded = any(not _GRADES.isdisjoint(names.words_of(column.name)) for column in columns)
 
@@ -88,17 +95,17 @@ def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
         is_text = any(isinstance(x, (dict, list)) or has_words(x, 2) for x in column.values)
         return is_text and not mostly(map(looks_like_id, column.values)) and not column.is_copy
 
-    return frozenset(name for column in columns if is_passage(column, name := plain_name(column.name)))
+    return frozenset(name for column in columns if is_passage(column, name := normalised(column.name)))
 
 
 def suspects(meanings: Sequence[Meaning]) -> list[Column]:
-    """The unused columns that may hold what is to be learned. Whoever names a part has chosen what it leaves out."""
+    """The unused columns that may hold part of the task. A user who names the prompt has chosen to omit them."""
     unchosen = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]
     tower_tensors = _columns([meaning for meaning in unchosen if isinstance(meaning.item, PlainText)])
     beside_chats = _columns([meaning for meaning in unchosen if isinstance(meaning.item, Conversation)])
 
     def is_common(column: Column) -> bool:
-        return len(column.values) >= LEAST_SHARE * len(meanings)
+        return len(column.values) >= MIN_SHARE * len(meanings)
 
     is_alone = sum(not names.is_metadata(column.name) for column in tower_tensors) == 1
     labels = [x for x in tower_tensors if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
@@ -106,24 +113,23 @@ def suspects(meanings: Sequence[Meaning]) -> list[Column]:
 
 
 def has_roles(column: Column) -> bool:
-    """Whether a column says who speaks. A label or a source may say "human" too."""
-    name = plain_name(column.name)
+    """Whether a column says who speaks. A label or a source may say "human" too, so the name must fit as well."""
+    name = normalised(column.name)
     is_speaker = not {*ROLE_KEYS, "author", "sender", "who"}.isdisjoint(names.words_of(name))
-    return name == "role" or (is_speaker and mostly(plain_name(str(value)[:40]) in ROLES for value in column.values))
+    return name == "role" or (is_speaker and mostly(normalised(str(value)[:40]) in ROLES for value in column.values))
 
 
 def _may_be_label(column: Column, is_alone: bool) -> bool:
-    """`is_alone` says that the text has no other column beside it but metadata."""
-    name, rows = plain_name(column.name), len(column.values)
+    """Whether a column beside a plain text may be its label. `is_alone` says that all others are metadata."""
+    name, rows = normalised(column.name), len(column.values)
     if has_roles(column):
         return True
     if names.is_metadata(column.name) or name in ROW_MARKS - VERDICTS or name in ("input_ids", "attention_mask"):
         return False
     if column.has_numbers:
         # A class has a small whole number. One or two rows are too few to show whether it repeats.
-        return all(re.fullmatch(r"-?\d\d?(\.0)?", str(x)) for x in column.values) and (
-            column.distinct < rows or rows < 3
-        )
+        is_small = all(re.fullmatch(r"-?\d\d?(\.0)?", str(x)) for x in column.values)
+        return is_small and (column.distinct < rows or rows < 3)
     if mostly(map(looks_like_id, column.values)):
         return 1 < column.distinct <= rows / 2
 
@@ -136,15 +142,13 @@ def _may_be_label(column: Column, is_alone: bool) -> bool:
 
 
 def _may_carry_task(column: Column) -> bool:
+    """Whether a column beside a conversation may be a second answer, or something that the answer depends on."""
     words, first = names.words_of(column.name), column.meanings[0]
-    if plain_name(column.name) in ROW_MARKS or (first.is_whole_chat and _BESIDE_A_CHAT.isdisjoint(words)):
+    if normalised(column.name) in ROW_MARKS or (first.is_whole_chat and _BESIDE_A_CHAT.isdisjoint(words)):
         return False
     if is_answer(column.name) and not column.has_numbers and not first.is_whole_chat:
-        return (
-            "response" not in first.named
-            and not first.choice
-            and mostly(map(_differs, *zip(*column.rows, strict=True)))
-        )
+        is_open = "response" not in first.named and not first.choice
+        return is_open and mostly(_differs(value, meaning) for value, meaning in column.rows)
     if column.is_copy:
         return False
     is_described = (names.is_metadata(column.name) or names.is_label(column.name)) and _BESIDE_A_CHAT.isdisjoint(words)
@@ -163,12 +167,13 @@ def _may_carry_task(column: Column) -> bool:
 
 
 def is_answer(name: str) -> bool:
+    """Whether a column is named as an answer."""
     words = names.words_of(name)
     return not _ANSWER_WORDS.isdisjoint(words[-1:]) and words[0] != "original"
 
 
 def _differs(value: Any, meaning: Meaning) -> bool:
-    """Whether a second answer says something else than the one that trains."""
+    """Whether a second answer says something other than the answer that trains."""
     answer = _letters(meaning.answer)
     others = [_letters(text) for text in texts_in(value)]
     return bool(others) and not any(

@@ -1,4 +1,7 @@
-"""Marks that keep a row, a turn or a stretch of its text from being trained."""
+"""Reads the marks that keep a row, a turn or a part of its text from being trained, and builds answers with them.
+
+A mark is a field such as `weight: 0`, `train: false` or `masked: true`, as other trainers and vendors write them.
+"""
 
 import itertools
 import re
@@ -10,8 +13,8 @@ from functools import lru_cache
 from typing import Any
 
 from anytune.data.conversations import Call, RowError, Span, Turn
-from anytune.data.shapes.names import word_set
-from anytune.data.shapes.values import by_plain_name, is_blank, parsed
+from anytune.data.readers.rows import word_set
+from anytune.data.shapes.values import is_blank, normalise_keys, parsed
 
 # A stretch of a turn's text, and whether it is trained.
 Piece = tuple[str, bool]
@@ -21,7 +24,7 @@ _SWITCHES = (
     *("train", "training", "trainable", "use_for_training", "learn", "include"),
     *("loss", "loss_mask", "step_loss_mask"),
 )
-# These may also hold a class or a score, which is no mark.
+# These columns say whether the answer is good, unless they hold a class or a score.
 VERDICTS = word_set("label labels kto_tag correct correct? is_correct is_good desirable thumbs_up approved accepted")
 _EXCLUSIONS = word_set("masked rejected is_rejected deleted is_deleted skip exclude ignore do_not_train")
 _DETAILS = ("train_detail", "training_detail", "train_details")
@@ -37,31 +40,32 @@ _TRUTHS = {
 NUMBERS = ("1", "1.0", "0", "0.0", "-1")
 
 
-def _truth(name: str, value: Any) -> bool | None:
-    """None for a value that is neither. Spreadsheets write true and false in their own language."""
+def _as_bool(name: str, value: Any) -> bool | None:
+    """A mark's value as true or false, or None if it is neither. Spreadsheets write both in their own language."""
     text = str(value).strip().lower() if isinstance(value, (str, int, float)) else ""
     # A label of "no" is a class.
     return text[0] == "y" if text in ("yes", "no", "y", "n") and "label" not in name else _TRUTHS.get(text)
 
 
 def is_mark(name: str, value: Any) -> bool:
-    return name in ROW_MARKS and _truth(name, value) is not None
+    """Whether a field has a mark's name, and is true or false."""
+    return name in ROW_MARKS and _as_bool(name, value) is not None
 
 
-def _forbids(name: str, value: Any, way_out: str = "") -> bool:
-    """Whether a field says not to train. One that says something else about training is refused."""
-    if name in ROW_MARKS and (truth := _truth(name, value)) is not None:
+def _forbids(name: str, value: Any, advice: str = "") -> bool:
+    """Whether a field says not to train. A field that says something else about training is refused."""
+    if name in ROW_MARKS and (truth := _as_bool(name, value)) is not None:
         return truth is (name in _EXCLUSIONS)
     if name in _SCALES and (name != "weight" or re.fullmatch(r"[\d.,e+-]+", str(value))):
         raise RowError(
             f"the {name} is {reprlib.repr(value)}, but anytune gives every trained token the same weight. Make it 1 "
-            f"to train, or 0 not to{way_out}"
+            f"to train, or 0 not to{advice}"
         )
-    is_switch = isinstance(value, (list, tuple)) or _truth(name, value) is not None or str(value).startswith("[")
+    is_switch = isinstance(value, (list, tuple)) or _as_bool(name, value) is not None or str(value).startswith("[")
     if is_switch and _LIKE_A_MARK.search(name):
         raise RowError(
             f"'{name}' seems to say what trains, in a form that anytune does not know. Give each turn a true or false "
-            f"'train'{way_out}"
+            f"'train'{advice}"
         )
     return False
 
@@ -73,18 +77,18 @@ def is_trained(fields: Mapping[str, Any]) -> bool:
 
 
 def asks_to_train(fields: Mapping[str, Any]) -> bool:
-    """Whether Axolotl would train some of this turn, whatever its role. Other trainers' marks only take away."""
+    """Whether Axolotl would train some of this turn, whatever its role. Other trainers' marks only mask."""
     details = (x for name in _DETAILS if not is_blank(fields.get(name)) for x in parsed(name, fields[name]))
-    return any(_truth(name, marks.get(name)) for marks in (fields, *details) for name in ("train", "training"))
+    return any(_as_bool(name, marks.get(name)) for marks in (fields, *details) for name in ("train", "training"))
 
 
-def detailed(pieces: list[Piece], fields: Mapping[str, Any]) -> list[Piece]:
-    """A turn's text, cut by Axolotl's `train_detail`. Its ranges include their end, and nothing outside them trains."""
+def split_by_detail(pieces: list[Piece], fields: Mapping[str, Any]) -> list[Piece]:
+    """Splits a turn's text by Axolotl's `train_detail`, whose ranges include their end. The rest is masked."""
     if not (name := next((name for name in _DETAILS if not is_blank(fields.get(name))), "")):
         return pieces
     text, details = "".join(text for text, _ in pieces), parsed(name, fields[name])
     try:
-        ranges = sorted((x["begin_offset"], x["end_offset"] + 1, is_trained(x)) for x in map(by_plain_name, details))
+        ranges = sorted((x["begin_offset"], x["end_offset"] + 1, is_trained(x)) for x in map(normalise_keys, details))
         edges = [0, *(edge for start, end, _ in ranges for edge in (start, min(end, len(text)))), len(text)]
         cut = [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
     except (AttributeError, KeyError, TypeError):
@@ -106,9 +110,9 @@ def may_be_mark(name: str) -> bool:
 
 
 def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozenset[str]:
-    """The columns whose 0 is a class or a score, given each row's marks, prompt and answer.
+    """The columns in which 0 is a class or a score, and not a mark, from each row's marks, prompt and answer.
 
-    Such a column has other numbers too, or just numbers a few answers of one word.
+    Such a column has other numbers than 0 and 1 too, or it just numbers a few answers of one word.
     """
     asked: defaultdict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for marks, prompt, answer in rows:
@@ -125,17 +129,17 @@ def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozens
 
 
 def why_not_trained(marks: Mapping[str, Any], classes: frozenset[str]) -> str:
-    """Why the marks among a row's columns drop it; "" if they do not."""
+    """Why the marks among a row's columns drop the row, or "" if they do not."""
     for name, value in marks.items():
         text = str(value)[:40].strip().lower()
-        way_out = f'; or if it means something else, pass --columns "ignore={name}"' * name.isidentifier()
-        if not (name in classes and text in NUMBERS) and _forbids(name, value, way_out):
+        advice = f'; or if it means something else, pass --columns "ignore={name}"' if name.isidentifier() else ""
+        if not (name in classes and text in NUMBERS) and _forbids(name, value, advice):
             return f"its {name} is {text}"
     return ""
 
 
 def answer(content: str, reasoning: str = "") -> Turn:
-    """An assistant's turn, whose reasoning may also stand in its text. A prompt may have opened the tag for it."""
+    """An assistant's turn, with any reasoning before `</think>` taken out of `content`. `<think>` may be absent."""
     before, closing, after = content.partition("</think>")
     thought = before.lstrip().removeprefix("<think>").strip()
     if not closing and before.lstrip().startswith("<think>"):
@@ -152,7 +156,7 @@ def answer(content: str, reasoning: str = "") -> Turn:
 
 
 def untrained_spans(pieces: Sequence[Piece], start: int = 0, end: int | None = None) -> tuple[Span, ...]:
-    """Those within the characters from `start` to `end`, counted from `start`."""
+    """The masked spans of the joined pieces between `start` and `end`, counted from `start`."""
     spans, position = [], 0
     for trains, run in itertools.groupby((piece for piece in pieces if piece[0]), key=lambda piece: piece[1]):
         first, position = max(position, start), position + sum(len(text) for text, _ in run)
@@ -162,7 +166,7 @@ def untrained_spans(pieces: Sequence[Piece], start: int = 0, end: int | None = N
 
 
 def masked_answer(texts: Sequence[Piece], thoughts: Sequence[Piece], calls: Sequence[Call]) -> Turn:
-    """The end token trains if what comes just before it does."""
+    """An assistant's turn from pieces that may be masked. The end token trains if the piece before it does."""
     if len(texts) == 1 and texts[0][1] and not (thoughts or calls):
         return answer(texts[0][0])
     content = "".join(text for text, _ in texts)

@@ -1,4 +1,7 @@
-"""What a column's name and value say about it: whether it is metadata, a label, or text that may carry the task."""
+"""What the names of a row's columns say: the row's shape, which columns are metadata, and why a row has no shape.
+
+A shape has parts, such as a prompt and a response. Each part is found under one of several usual column names.
+"""
 
 import re
 import reprlib
@@ -8,10 +11,10 @@ from functools import lru_cache
 from typing import Any
 
 from anytune.data.conversations import ShapeError
-from anytune.data.readers.rows import listed, plain_name
+from anytune.data.readers.rows import normalised, quoted, word_set
 from anytune.data.shapes import choices
 
-# What the model reads before the question.
+# Columns that the model reads before the question.
 CONTEXTS = (
     *("context", "contexts", "ctxs", "passage", "passages", "paragraph", "paragraphs", "document", "documents", "docs"),
     *("article", "story", "background", "evidence", "schema", "table", "retrieved_context", "retrieved_contexts"),
@@ -23,10 +26,31 @@ RESPONSES = (
     *("completion", "response", "worked_solution", "solution", "answer", "output", "assistant", "answers"),
     "output_text",
 )
-# The first three are also read beside a whole chat, where the others are as often a grader's.
+# Only the first three are read beside a whole chat, where the others are as often a grader's reasoning.
 REASONINGS = (
     *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "chain_of_thought", "cot", "complex_cot"),
     *("rationale", "explanation", "exp", "steps", "solution_steps", "reasoning_steps", "reasoning_trace"),
+)
+
+# A name is judged by its last word, so `context_id` is an id and `source_text` is not a source.
+_IDS = word_set(
+    "id ids idx index uid uuid guid hash sha md5 key no number unnamed url urls uri link path file filename version "
+    "date time timestamp at created updated year month day length len count size tokens words chars seconds ms "
+    "row wordcount"
+)
+_PROVENANCE = word_set(
+    "meta metadata info attributes source sources origin dataset subset split dump author authors publisher site "
+    "domain repo model teacher generator annotator reviewer user temperature int_score language_score language_script"
+)
+# However long their values are, these columns only speak about a row or how it was made.
+_COMMENTARY = word_set("license licence copyright citation seed reason feedback critique tests cases remark remarks")
+_DESCRIPTIONS = word_set(
+    "lang language locale title name page line chunk chapter section book volume format ext extension perplexity "
+    "note notes comment comments"
+)
+_LABELS = word_set(
+    "label labels class classes category categories intent intents sentiment emotion polarity topic topics tag tags "
+    "target rating stars grade priority type genre subject level difficulty annotations entities toxicity similarity"
 )
 
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
@@ -39,71 +63,46 @@ _CHAT_PARTS = {
 _ANSWER_PARTS = _CHAT_PARTS | {"history": ("history", "chat_history")}
 _CHAT_NAMES = {"conversations": "ShareGPT", "contents": "Gemini"}
 
-# A cell of a file without a header may well hold one of the others.
+# Names by which readers recognise a header. The other names are left out, since a cell of data may well hold one.
 KNOWN_COLUMNS = frozenset(
     {"input_ids", "chosen", "rejected", "context", "text", "instruction", "tools", "functions", "history", "system"}
     | {*CHATS, *PROMPTS, *RESPONSES, *REASONINGS[:3], "system_prompt"}
 )
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _OF_AN_ANSWER = "(responses?|answer|output|completion|messages|conversation|text|reply|summary)"
 _WORSE = "(rejected|reject|dispreferred|non_preferred|bad|worse|losing|loser|negative|wrong|incorrect)"
 _BETTER = "(chosen|preferred|good|better|winning|winner|accepted|positive|best|correct)"
 REJECTED = re.compile(f"(rejected|reject|dispreferred)|{_WORSE}_{_OF_AN_ANSWER}|{_OF_AN_ANSWER}_({_WORSE}|k|l)")
 CHOSEN = re.compile(f"(chosen|preferred|accepted)|{_BETTER}_{_OF_AN_ANSWER}|{_OF_AN_ANSWER}_({_BETTER}|j|w)")
-# Two answers and a vote, as an arena collects them.
+# Names for two rival answers, and for the vote between them, as an arena collects them.
 _RIVAL = re.compile(f"{_OF_AN_ANSWER}_?[a-j0-9]")
 _VOTE = re.compile("winner|prefer|better|chosen|label|vote|choice")
 
 
-def word_set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-# A name is judged by its last word, so `context_id` is an id and `source_text` is not a source.
-_IDS = word_set(
-    "id ids idx index uid uuid guid hash sha md5 key no number unnamed url urls uri link path file filename version "
-    "date time timestamp at created updated year month day length len count size tokens words chars seconds ms "
-    "row wordcount"
-)
-_PROVENANCE = word_set(
-    "meta metadata info attributes source sources origin dataset subset split dump author authors publisher site "
-    "domain repo model teacher generator annotator reviewer user temperature int_score language_score language_script"
-)
-# However long these are, they speak about a row, or about how it was made.
-_COMMENTARY = word_set("license licence copyright citation seed reason feedback critique tests cases remark remarks")
-_DESCRIPTIONS = word_set(
-    "lang language locale title name page line chunk chapter section book volume format ext extension perplexity "
-    "note notes comment comments"
-)
-_LABELS = word_set(
-    "label labels class classes category categories intent intents sentiment emotion polarity topic topics tag tags "
-    "target rating stars grade priority type genre subject level difficulty annotations entities toxicity similarity"
-)
-
-
 @lru_cache(maxsize=4096)
 def words_of(name: str) -> tuple[str, ...]:
-    """Of `answerKey` and `sentence_1` alike, without numbers."""
+    """The words in a name, without numbers: `answerKey` gives "answer" and "key", and `sentence_1` "sentence"."""
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def is_id(name: str) -> bool:
-    """An identifier, an address, a time or a count. A data frame's index has no name."""
+    """Whether a column holds an identifier, an address, a time or a count. A data frame's index has no name."""
     words = words_of(name)
     return not name.strip() or not _IDS.isdisjoint(words[-1:]) or (len(words) > 1 and words[0] in ("n", "num", "index"))
 
 
 def _is_among(name: str, words: frozenset[str]) -> bool:
-    return not words.isdisjoint((plain_name(name), *words_of(name)[-1:]))
+    return not words.isdisjoint((normalised(name), *words_of(name)[-1:]))
 
 
 def is_provenance(name: str) -> bool:
+    """Whether a column says where a row came from."""
     return _is_among(name, _PROVENANCE)
 
 
 def is_commentary(name: str) -> bool:
-    """A question or an answer as it was before it was rewritten counts too."""
+    """Whether a column speaks about a row, or holds its question or answer from before a rewrite."""
     first, *rest = words_of(name) or ("",)
     return _is_among(name, _COMMENTARY) or (
         first in ("original", "seed") and "".join(rest) in ("instruction", *PROMPTS, *RESPONSES)
@@ -114,8 +113,9 @@ def is_metadata(name: str) -> bool:
     return is_id(name) or is_provenance(name) or is_commentary(name) or _is_among(name, _DESCRIPTIONS)
 
 
+@lru_cache(maxsize=4096)
 def is_label(name: str) -> bool:
-    """`label_id` and `category_name` are labels too, but `file_type` and `target_language` are not."""
+    """Whether a column is named as a label. `label_id` is, but `file_type` and `target_language` are not."""
     words = words_of(name)
     if words[:1] == ("target",) and len(words) > 1:
         words = words[1:]
@@ -124,13 +124,15 @@ def is_label(name: str) -> bool:
 
 @dataclass(frozen=True)
 class _Kind:
+    """A shape that anytune knows, with the parts that it needs and those that it may have."""
+
     name: str
     # For each part, the columns that may hold it, the likeliest first.
     needs: Mapping[str, tuple[str, ...]]
     takes: Mapping[str, tuple[str, ...]]
 
 
-# In order, since published data often has a column of the same rows as `text` too.
+# The first kind that fits wins. "text" is last, since published data often has each row once more under that name.
 _KINDS = (
     _Kind("messages", {"messages": CHATS}, _CHAT_PARTS),
     _Kind(
@@ -150,6 +152,8 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class Shape:
+    """The shape of one row."""
+
     name: str
     # The column of each part that the recipe does not map.
     columns: Mapping[str, str]
@@ -157,10 +161,10 @@ class Shape:
 
 @lru_cache(maxsize=1024)
 def detect(filled: frozenset[str], blank: frozenset[str], mapped: frozenset[str]) -> Shape | None:
-    """For a row with these columns, and with these parts mapped by the recipe."""
+    """The shape of a row with these filled and blank columns, given the parts that `columns` maps, or None."""
     kinds = [kind for kind in _KINDS if mapped <= {*kind.needs, *kind.takes}]
     if "answers" in filled and not filled.isdisjoint(choices.KEYS):
-        # Beside the right one, the answers are choices.
+        # Beside a column with the right answer, `answers` holds the choices.
         filled = filled - {"answers"} | {"choices"}
     elif any(map(choices.may_hold_choices, filled)):
         filled |= {"choices"}
@@ -175,6 +179,7 @@ def detect(filled: frozenset[str], blank: frozenset[str], mapped: frozenset[str]
 
 
 def _shape(kind: _Kind, present: frozenset[str], filled: frozenset[str], mapped: frozenset[str]) -> Shape | None:
+    """Matches one kind against the `present` columns. Returns None if a part that it needs is missing."""
     needed = {part: _first(names, present) for part, names in kind.needs.items() if part not in mapped}
     if None in needed.values():
         return None
@@ -193,13 +198,14 @@ def _first(names: tuple[str, ...], present: frozenset[str]) -> str | None:
 
 
 def _name(kind: _Kind, columns: Mapping[str, str]) -> str:
+    """What reports call the shape."""
     if "prompt" in columns and "response" in columns and "choices" not in kind.needs:
         return f"{columns['prompt']}/{columns['response']}"
     return _CHAT_NAMES.get(columns.get("messages", ""), kind.name)
 
 
 class MisfitError(ShapeError):
-    """A row whose columns the user has to name, for which advice may be found."""
+    """A row that cannot be trained until the user names its columns, so that advice on `--columns` applies."""
 
     def __init__(self, cause: str, has_pairs: bool = False) -> None:
         super().__init__(cause)
@@ -207,35 +213,39 @@ class MisfitError(ShapeError):
 
 
 def columns_of(row: Mapping[str, Any]) -> str:
-    names = [reprlib.repr(str(name)) + " (null)" * (value is None) for name, value in list(row.items())[:_MOST_NAMED]]
-    return ", ".join(names) + " and more" * (len(row) > _MOST_NAMED) or "no columns"
+    """A row's column names, for a message."""
+    first = list(row.items())[:_MAX_NAMED]
+    names = [reprlib.repr(str(name)) + (" (null)" if value is None else "") for name, value in first]
+    return ", ".join(names) + (" and more" if len(row) > _MAX_NAMED else "") or "no columns"
 
 
-def refuse_pairs(free: Mapping[str, Any]) -> None:
-    """A set that has its chosen chat once more as `messages` has made that choice for supervised training."""
-    names = [name for name, x in free.items() if REJECTED.fullmatch(name) and str(x).lower() not in ("true", "false")]
-    names = [name for name in names if not isinstance(free[name], (int, float))]
-    if not names and len(rivals := list(filter(_RIVAL.fullmatch, free))) == 2 and any(map(_VOTE.search, free)):
+def refuse_pairs(unread: Mapping[str, Any]) -> None:
+    """Refuses preference pairs, unless the row has its chosen chat once more as `messages`."""
+    names = [name for name in filter(REJECTED.fullmatch, unread) if not isinstance(unread[name], (int, float))]
+    names = [name for name in names if str(unread[name]).lower() not in ("true", "false")]
+    if not names and len(rivals := list(filter(_RIVAL.fullmatch, unread))) == 2 and any(map(_VOTE.search, unread)):
         names = rivals
-    if names and not ("messages" in free and free["messages"] == free.get("chosen")):
-        cause = f"the rows are preference pairs ({listed(names)}), and supervised training learns one answer alone"
+    if names and not ("messages" in unread and unread["messages"] == unread.get("chosen")):
+        cause = f"the rows are preference pairs ({quoted(names)}), and supervised training learns one answer alone"
         raise MisfitError(cause, has_pairs=True)
 
 
 def lone_message(name: str, role: Any) -> str:
+    """The reason for refusing a file that has one chat message in each row."""
     return (
         f"it is one message of a chat, whose '{name}' is {reprlib.repr(role)}, and it would be trained apart from the "
         "others. Gather each chat's messages into one row, as a list under 'messages'"
     )
 
 
-def why_no_shape(row: Mapping[str, Any], free: Mapping[str, Any], mapped: Collection[str]) -> str:
+def why_no_shape(row: Mapping[str, Any], unread: Mapping[str, Any], mapped: Collection[str]) -> str:
+    """The reason for refusing a row that has no known shape."""
     if {"prompt", "instruction", "response"}.intersection(mapped):
         lack = "prompt" if "response" in mapped else "response"
         return f"columns gives no {lack}, and the row has {columns_of(row)}"
-    if not free.keys().isdisjoint(("content", "value", "message", "utterance")):
-        for name in (name for name in (*ROLE_KEYS, "sender") if name in free):
-            raise ShapeError(lone_message(name, free[name]))
-    if name := next((name for name in CHATS if name in free), ""):
-        return f"'{name}' should be a list of messages, but is {reprlib.repr(free[name])}"
+    speaker = next((name for name in (*ROLE_KEYS, "sender") if name in unread), "")
+    if speaker and not unread.keys().isdisjoint(("content", "value", "message", "utterance")):
+        raise ShapeError(lone_message(speaker, unread[speaker]))
+    if name := next((name for name in CHATS if name in unread), ""):
+        return f"'{name}' should be a list of messages, but is {reprlib.repr(unread[name])}"
     return f"its columns are {columns_of(row)}, which make no shape that anytune knows"

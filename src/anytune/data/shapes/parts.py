@@ -1,4 +1,7 @@
-"""A message's content as a list of parts, as OpenAI, Anthropic, Gemini and Bedrock write it."""
+"""Reads the parts of a message: its texts, reasoning, tool calls and results, and a row's tool definitions.
+
+The formats are those of OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and xLAM.
+"""
 
 import re
 import reprlib
@@ -7,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anytune.data.conversations import TEXT_ALONE, Call, RowError, Turn, is_media_part, media_field
-from anytune.data.shapes.masks import TURN_MARKS, Piece, detailed, is_trained
-from anytune.data.shapes.values import as_json_text, as_text, by_plain_name, checked_json, is_blank, parsed
+from anytune.data.shapes.masks import TURN_MARKS, Piece, is_trained, split_by_detail
+from anytune.data.shapes.values import as_json_text, as_text, checked_json, is_blank, normalise_keys, parsed
 
-# Without underscores, since Gemini and Bedrock write camelCase. A part has its kind as its `type`, or as a key.
+# The kind of each part's `type` or key. Names have no underscores, since Gemini and Bedrock write camelCase.
 _KINDS = {
     **dict.fromkeys(("text", "inputtext", "outputtext", "refusal"), "text"),
     **dict.fromkeys(("reasoningcontent", "thinking", "reasoning"), "reasoning"),
@@ -26,12 +29,15 @@ _ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
 _WRAPPERS = ("tools", "functionDeclarations", "function_declarations", "toolSpec")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema")
 _IDS = ("id", "tooluseid")
+_CALL_FIELDS = {"name", "type", "index", *_IDS, *TURN_MARKS}
 _JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 _JSON_TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
 
 
 @dataclass
 class Parts:
+    """The content of one message, sorted by kind."""
+
     texts: list[Piece] = field(default_factory=list)
     thoughts: list[Piece] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
@@ -44,11 +50,12 @@ class Parts:
 
 
 def read_parts(key: str, content: Any) -> Parts:
+    """Reads a message's content, which is a text or a list of parts. `key` is its field's name, for errors."""
     if not isinstance(content, (list, tuple)):
         return Parts([(as_text(key, content), True)])
     parts = Parts()
     for part in content:
-        given = by_plain_name(part) if isinstance(part, Mapping) else {"text": part}
+        given = normalise_keys(part) if isinstance(part, Mapping) else {"text": part}
         fields = {name.replace("_", ""): value for name, value in given.items() if value is not None}
         name = media_field(given) or as_text("type", given.get("type") or _named_by_key(fields)).lower()
         if (kind := _KINDS.get(name.replace("_", ""))) is None:
@@ -57,28 +64,30 @@ def read_parts(key: str, content: Any) -> Parts:
         if kind == "call":
             parts.calls += [replace(x, is_trained=trains and x.is_trained) for x in read_calls(name, body or part)]
         elif kind == "result":
-            parts.results.append(_result(by_plain_name(body) if isinstance(body, Mapping) else given))
+            parts.results.append(_result(normalise_keys(body) if isinstance(body, Mapping) else given))
         elif kind == "reasoning" or fields.get("thought") is True:
             parts.thoughts.append((_text_of(name, fields if body is None else body), trains))
         elif kind == "text":
             text = as_text("text", first_of(fields, ("text", "value", "content", "refusal")))
-            parts.texts += [(piece, trains and flag) for piece, flag in detailed([(text, True)], given)]
+            parts.texts += [(piece, trains and flag) for piece, flag in split_by_detail([(text, True)], given)]
     return parts
 
 
 def _named_by_key(fields: Mapping[str, Any]) -> str:
+    """The kind of a part that has no `type`, and names its kind with a key."""
     known = [name for name in fields if name in _KINDS and not is_blank(fields[name])]
     return next(iter(known), "text" if "text" in fields else next(iter(fields), "text"))
 
 
 def _text_of(name: str, body: Any) -> str:
-    """Bedrock nests a reasoning's text."""
+    """The text of a reasoning part, which Bedrock nests."""
     while isinstance(body, Mapping):
-        body = first_of(by_plain_name(body), ("text", "reasoningtext", "reasoning_text"))
+        body = first_of(normalise_keys(body), ("text", "reasoningtext", "reasoning_text"))
     return as_text(name, body)
 
 
 def _result(fields: Mapping[str, Any]) -> Turn:
+    """A tool's turn from a result part."""
     content = first_of(fields, ("content", "response"))
     if isinstance(content, list) and all(isinstance(x, Mapping) for x in content) and "content" in fields:
         texts = (as_json_text("json", x["json"]) if "json" in x else read_parts("content", [x]).text for x in content)
@@ -88,7 +97,7 @@ def _result(fields: Mapping[str, Any]) -> Turn:
 
 
 def result_text(key: str, content: Any) -> str:
-    """A tool's result is data, unless it is a list of text parts or has a picture among them."""
+    """A tool's result as text. It is written as JSON, unless it is a list of text parts or has a picture."""
     entries = content if isinstance(content, list) else []
     is_text = entries and all(isinstance(x, dict) and x.keys() == {"type", "text"} for x in entries)
     if is_text or any(map(is_media_part, entries)):
@@ -97,16 +106,17 @@ def result_text(key: str, content: Any) -> str:
 
 
 def system_text(name: str, value: Any) -> str:
-    """A system prompt as text, as Bedrock's list of parts, or as Gemini's message."""
+    """A system prompt's text, from a string, Bedrock's list of parts or Gemini's message."""
     if isinstance(value, str) and _PARTS_IN_A_CELL.match(value):
         value = parsed(name, value)
     if isinstance(value, Mapping):
-        value = first_of(by_plain_name(value), ("parts", "content", "text")) or value
+        value = first_of(normalise_keys(value), ("parts", "content", "text")) or value
     parts = read_parts(name, value)
     return "\n".join(text for text, _ in parts.texts)
 
 
 def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """The value of the first of these keys that is not null, or None."""
     for key in keys:
         if (value := fields.get(key)) is not None:
             return value
@@ -118,7 +128,7 @@ def optional_text(value: Any) -> str | None:
 
 
 def _objects(name: str, value: Any) -> list[Mapping[str, Any]]:
-    """One object or a list of them. The list, and each object, may be JSON in a string."""
+    """Reads one object or a list of objects. The list, and each object, may be JSON in a string."""
     value = None if is_blank(value) else parsed(name, value)
     entries = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
     objects = [parsed(name, entry) for entry in entries]
@@ -132,9 +142,9 @@ def _function(entry: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _declared(name: str, entries: list[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
-    """Gemini and Bedrock wrap their definitions, and Bedrock and Anthropic have another word for the parameters."""
+    """Yields tool definitions without Gemini's and Bedrock's wrappers, and with their schema under "parameters"."""
     for entry in entries:
-        if wrapper := next((key for key in _WRAPPERS if key in entry), "") * ("name" not in entry):
+        if "name" not in entry and (wrapper := next((key for key in _WRAPPERS if key in entry), "")):
             yield from _declared(name, _objects(name, entry[wrapper]))
         elif key := next((key for key in _SCHEMAS if isinstance(entry.get(key), Mapping)), ""):
             yield {k: x for k, x in entry.items() if k != key} | {"parameters": entry[key].get("json", entry[key])}
@@ -143,13 +153,10 @@ def _declared(name: str, entries: list[Mapping[str, Any]]) -> Iterator[Mapping[s
 
 
 def with_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """xLAM lists a tool's parameters by name, with Python's types, where templates read a JSON schema."""
+    """Converts xLAM's parameters, which are listed by name with Python's types, to a JSON schema."""
     given = tool["function"].get("parameters")
-    if (
-        not isinstance(given, Mapping)
-        or not all(isinstance(x, Mapping) for x in given.values())
-        or "properties" in given
-    ):
+    is_by_name = isinstance(given, Mapping) and all(isinstance(x, Mapping) for x in given.values())
+    if not is_by_name or "properties" in given:
         return tool
     kinds = {name: str(x.get("type", "str")).lower() for name, x in given.items()}
     properties = {name: {**x, "type": _json_type(kinds[name])} for name, x in given.items()}
@@ -159,13 +166,12 @@ def with_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _json_type(annotation: str) -> str:
-    words = re.findall("[a-z]+", annotation)
-    return next(
-        (_JSON_TYPES.get(word, word) for word in words if word in {*_JSON_TYPES, *_JSON_TYPES.values()}), "string"
-    )
+    kinds = (_JSON_TYPES.get(word, word) for word in re.findall("[a-z]+", annotation))
+    return next((kind for kind in kinds if kind in _JSON_TYPES.values()), "string")
 
 
 def read_tools(name: str, value: Any) -> tuple[Mapping[str, Any], ...]:
+    """A row's tool definitions, in OpenAI's format."""
     tools = []
     for tool in _declared(name, checked_json(name, _objects(name, value))):
         if not isinstance(_function(tool).get("name"), str):
@@ -177,19 +183,15 @@ def read_tools(name: str, value: Any) -> tuple[Mapping[str, Any], ...]:
 
 
 def read_calls(name: str, value: Any) -> tuple[Call, ...]:
-    return tuple(_call(name, by_plain_name(entry)) for entry in _objects(name, value))
+    return tuple(_call(name, normalise_keys(entry)) for entry in _objects(name, value))
 
 
 def _call(name: str, entry: Mapping[str, Any]) -> Call:
-    function = by_plain_name(_function(entry))
+    function = normalise_keys(_function(entry))
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise RowError(f"a call in '{name}' has no 'name': {reprlib.repr(entry)}")
     given: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
-    others = [
-        key
-        for key, x in function.items()
-        if key not in ("name", "type", "index", *_IDS, *TURN_MARKS) and not is_blank(x)
-    ]
+    others = [key for key, x in function.items() if key not in _CALL_FIELDS and not is_blank(x)]
     if others and function.keys().isdisjoint(_ARGUMENTS):
         raise RowError(f"a call in '{name}' has '{others[0]}', but no 'arguments'")
     if not isinstance(arguments := parsed("arguments", given), Mapping):

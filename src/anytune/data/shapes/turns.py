@@ -1,4 +1,4 @@
-"""A list of messages, as OpenAI, ShareGPT, Anthropic, Gemini, Bedrock or ms-swift writes it."""
+"""Reads a list of messages as turns, in the formats of OpenAI, ShareGPT, Anthropic, Gemini, Bedrock and ms-swift."""
 
 import re
 import reprlib
@@ -7,23 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import TEXT_ALONE, Role, RowError, Turn, media_field
-from anytune.data.readers.rows import plain_name
+from anytune.data.readers.rows import normalised
 from anytune.data.shapes.masks import (
     TURN_MARKS,
     answer,
     asks_to_train,
-    detailed,
     is_trained,
     masked_answer,
+    split_by_detail,
     untrained_spans,
 )
 from anytune.data.shapes.names import CONTEXTS, PROMPTS, REASONINGS, RESPONSES, ROLE_KEYS
 from anytune.data.shapes.parts import Parts, first_of, optional_text, read_calls, read_parts, result_text
-from anytune.data.shapes.values import as_text, by_plain_name, is_blank, parsed, passage_text
+from anytune.data.shapes.values import as_text, is_blank, normalise_keys, parsed, passage_text
 from anytune.errors import did_you_mean
 
-# An agent's trace has some hundreds.
-MOST_TURNS = 10_000
+# The limit on a chat's turns. An agent's trace has some hundreds.
+MAX_TURNS = 10_000
 
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -35,23 +35,24 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 CALL_KEYS = ("tool_calls", "function_call")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
 _REASONING = REASONINGS[:5]
 _CONTEXTS = (*CONTEXTS, "attachment", "attachments")
 _WRAPPED_RESULT = re.compile("<tool_response>((?:(?!<tool_response>).)*?)</tool_response>", re.DOTALL)
 _MESSAGES_IN_A_CELL = re.compile(
     r"""\[\s*\{\s*(?=["'](?:role|content)["'])(?=.*?["']role["']:\s*["'](?:system|user|assistant)["'])""", re.DOTALL
 )
-# HH-RLHF's chats are text.
+# HH-RLHF writes a chat as one text, with a speaker's name before each turn.
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a value under a chat's name is meant as messages, and not as a text."""
+    """Whether a value in a column that is named as a chat holds messages, and not a plain text."""
     return not isinstance(value, str) or value.lstrip().startswith(("[", "Human:"))
 
 
 def is_messages(value: Any) -> bool:
-    """Whether a value under any other name is a list of messages."""
+    """Whether a value in any other column is a list of messages."""
     if isinstance(value, str):
         return _MESSAGES_IN_A_CELL.match(value) is not None
     is_list = isinstance(value, (list, tuple)) and bool(value) and all(isinstance(x, Mapping) for x in value)
@@ -60,29 +61,27 @@ def is_messages(value: Any) -> bool:
 
 class TurnReader:
     def __init__(self, role_key: str | None = None, content_key: str | None = None, trains_all: bool = False) -> None:
-        """`trains_all` is `train_on: all`."""
+        """The keys are those that `columns` names, if any. `trains_all` is `train_on: all`."""
         self._trains_all = trains_all
-        self._role_keys = (plain_name(role_key),) if role_key else ROLE_KEYS
-        self._content_keys = (
-            (plain_name(content_key),) if content_key else ("content", "value", "text", "parts", "message", "refusal")
-        )
+        self._role_keys = (normalised(role_key),) if role_key else ROLE_KEYS
+        self._content_keys = (normalised(content_key),) if content_key else _CONTENT_KEYS
         self._known = {*self._role_keys, *self._content_keys, *_REASONING, *CALL_KEYS, *TURN_MARKS}
         self._known |= {"name", "tool_call_id"}
 
     def read(self, name: str, value: Any, unused: set[str]) -> list[Turn]:
-        """`unused` gains the keys that turns have and training does not use."""
+        """Reads the messages in column `name`. Keys that training does not use are added to `unused`."""
         messages = self._messages(name, value)
-        if len(messages) > MOST_TURNS:
-            raise RowError(f"'{name}' has {len(messages):,} turns, and the limit is {MOST_TURNS:,}")
+        if len(messages) > MAX_TURNS:
+            raise RowError(f"'{name}' has {len(messages):,} turns, and the limit is {MAX_TURNS:,}")
         turns: list[Turn] = []
-        # Of the last turn, if it is an answer that a call may yet join.
+        # The parts of the last turn, if it is an answer that a call may yet join.
         last = None
         for number, message in enumerate(messages, start=1):
             try:
-                for fields in self._one_speaker_each(by_plain_name(message)):
+                for fields in self._one_speaker_each(normalise_keys(message)):
                     last = self._add(turns, fields, last)
                     if others := fields.keys() - self._known:
-                        others -= set(_CONTEXTS * (turns[-1].role == "user"))
+                        others -= set(_CONTEXTS if turns[-1].role == "user" else ())
                         unused.update(f"{name}.{key}" for key in others if not is_blank(fields[key]))
             except RowError as error:
                 raise RowError(f"in turn {number}, {error}") from error
@@ -101,7 +100,7 @@ class TurnReader:
         return list(messages)
 
     def _one_speaker_each(self, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """ms-swift and XTuner put a question and its answer into one object."""
+        """Yields a message for each speaker. ms-swift and XTuner put a question and its answer in one."""
         role, content = self._role_keys[0], self._content_keys[0]
         if fields.keys().isdisjoint(self._role_keys):
             asks = [name for name in ("instruction", "human", *PROMPTS) if name in fields]
@@ -115,13 +114,13 @@ class TurnReader:
         yield fields
 
     def _add(self, turns: list[Turn], fields: Mapping[str, Any], last: Parts | None) -> Parts | None:
-        """Returns the parts of the turn if it is an answer. `last` is what the turn before it returned."""
+        """Adds a message to `turns`. Returns its parts if it is an answer, and gets those of the last one as `last`."""
         spoken_by = self._speaker(fields)
         if "candidates" in fields:
             raise RowError("it has candidates, so the rows are preference pairs. Give the better one as its content")
         role, is_plain = ROLES[spoken_by], len(fields) == 2 and not fields.keys().isdisjoint(self._content_keys)
         if is_plain and role in ("user", "system") and isinstance(text := first_of(fields, self._content_keys), str):
-            # The commonest turns, and the cheapest to read.
+            # The commonest turns have only a role and a text, and need none of the checks below.
             turns.append(Turn(role, as_text(self._content_keys[0], text)))
             return None
         parts, trains = self._parts(spoken_by, fields), is_plain or is_trained(fields)
@@ -142,17 +141,13 @@ class TurnReader:
         else:
             turn = masked_answer(parts.texts, parts.thoughts, parts.calls)
         if not is_plain:
-            turn = replace(
-                turn, name=optional_text(fields.get("name")), call_id=optional_text(fields.get("tool_call_id"))
-            )
+            name, call_id = optional_text(fields.get("name")), optional_text(fields.get("tool_call_id"))
+            turn = replace(turn, name=name, call_id=call_id)
         if role == "assistant" and parts.results:
             raise RowError("an answer has a tool's result, which belongs in the turn after it")
         turns += parts.results
-        if (
-            role == "tool"
-            and (results := _WRAPPED_RESULT.split(turn.content))[1:]
-            and not "".join(results[::2]).strip()
-        ):
+        results = _WRAPPED_RESULT.split(turn.content) if role == "tool" else []
+        if results[1:] and not "".join(results[::2]).strip():
             # The template writes these tags itself.
             turns += [replace(turn, content=result.strip()) for result in results[1::2]]
         elif spoken_by == "observation" and not turn.name and turns and len(turns[-1].calls) == 1:
@@ -174,13 +169,14 @@ class TurnReader:
         return Parts([("", True)]) if content is None and role != "user" and may_lack else read_parts(key, content)
 
     def _speaker(self, fields: Mapping[str, Any]) -> str:
+        """The message's role as its format spells it: a key of `ROLES`."""
         # Gemini lets a question go without a role.
         if (given := "user" if fields.keys() == {"parts"} else first_of(fields, self._role_keys)) is None:
             raise RowError(
                 f"there is no '{self._role_keys[0]}', only {reprlib.repr(list(fields))}. "
                 "Name the keys of a turn with --columns role=KEY,content=KEY"
             )
-        if isinstance(given, str) and (speaker := given if given in ROLES else plain_name(given)) in ROLES:
+        if isinstance(given, str) and (speaker := given if given in ROLES else normalised(given)) in ROLES:
             return speaker
         raise RowError(
             f"the role is {reprlib.repr(given)}, but should be system, user, assistant or tool."
@@ -189,9 +185,9 @@ class TurnReader:
 
 
 def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bool) -> None:
-    """What a message has beside its role and its content."""
+    """Adds to `parts` what a message has beside its role and content: calls, reasoning, contexts and masks."""
     refuse_media(fields)
-    parts.texts = detailed(parts.texts, fields)
+    parts.texts = split_by_detail(parts.texts, fields)
     parts.calls += [call for name in CALL_KEYS if name in fields for call in read_calls(name, fields[name])]
     if name := next((name for name in _REASONING if not is_blank(fields.get(name))), ""):
         reasoning = read_parts(name, fields[name])
@@ -200,9 +196,8 @@ def _add_details(parts: Parts, role: Role, fields: Mapping[str, Any], trains: bo
         contexts = [passage_text(name, fields[name]) for name in _CONTEXTS if not is_blank(fields.get(name))]
         parts.texts[:0] = [(f"{text}\n\n", True) for text in contexts if text not in parts.text]
     if not trains:
-        parts.texts, parts.thoughts = (
-            [(text, False) for text, _ in pieces] for pieces in (parts.texts, parts.thoughts)
-        )
+        parts.texts = [(text, False) for text, _ in parts.texts]
+        parts.thoughts = [(text, False) for text, _ in parts.thoughts]
         parts.calls = [replace(call, is_trained=False) for call in parts.calls]
 
 

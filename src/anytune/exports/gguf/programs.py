@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from gguf import TokenType
 
-from anytune.data.chat.marks import Form, unmarked
+from anytune.data.chat.marks import MessageFormat, unmarked
 from anytune.data.chat.template import TOOL_CHAT
 from anytune.data.conversations import Conversation, Turn
 from anytune.errors import InputError, TrainingError
@@ -184,7 +184,7 @@ def _write_stand_in(path: Path, settings: Mapping[str, Any], bos: str, eos: str)
 _CHATS = (chat_of(None, "Why?"), PROBE, chat_of("Be brief.", "Why?"))
 # Before a call, and after its result.
 _CHATS_WITH_TOOLS = tuple(replace(TOOL_CHAT, turns=TOOL_CHAT.turns[:end]) for end in (1, 3))
-_OPENAI = Form(arguments_as_text=True, needs_call_ids=True)
+_OPENAI = MessageFormat(arguments_as_text=True, needs_call_ids=True)
 _SHOWN = 40
 
 

@@ -11,6 +11,7 @@ import anytune
 from anytune.exports import job, reference
 from tests.exports import gguf_cases
 from tests.exports import local_hub as stand_in
+from tests.runs.tiers import grid, slow
 
 local_hub, adapter, without_llama_cpp = stand_in.local_hub, gguf_cases.adapter, gguf_cases.without_llama_cpp
 pytestmark = pytest.mark.usefixtures("without_llama_cpp")
@@ -46,7 +47,7 @@ def test_a_repository_that_cannot_be_listed_is_not_taken_for_empty(command, adap
 
 def test_files_that_arrive_during_the_export_are_not_replaced(command, adapter, local_hub, tmp_path):
     files = local_hub.repos["ada/parrot"] = {".gitattributes": b""}
-    with mock.patch.object(job, "_tell_of_drift", lambda subject: files.update({"README.md": b"Mine."})):
+    with mock.patch.object(job, "_note_drift", lambda subject: files.update({"README.md": b"Mine."})):
         result = command("export", adapter, to="peft", out=tmp_path / "out", push="parrot")
     assert result.code == 1 and "has gained 'README.md'" in result.err and files["README.md"] == b"Mine."
 
@@ -73,18 +74,39 @@ def test_a_pushed_gguf_has_its_type_in_its_name_and_ollamas_files(command, adapt
     assert not {"system", "system.txt"} & files.keys()
 
 
-@pytest.mark.parametrize("to", ["gguf", "gguf-adapter", "gguf-adapter on a file"])
-def test_a_pushed_gguf_holds_no_local_path(adapter, local_hub, tmp_path, to):
+@pytest.fixture
+def telltale_adapter(adapter, tmp_path):
+    """Its base was saved by an older transformers, which wrote the paths of its files into their settings."""
+    base = shutil.copytree(adapter.parent / "base", tmp_path / "base")
+    paths = {
+        "config.json": ["_name_or_path"],
+        "tokenizer_config.json": ["name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file"],
+    }
+    for name, keys in paths.items():
+        values = json.loads((base / name).read_bytes()) | {key: str(base / "file") for key in keys}
+        (base / name).write_text(json.dumps(values), "utf-8")
+    return gguf_cases.save_adapter(base, tmp_path / "adapter")
+
+
+@grid("to", ["merged", "peft", "gguf", "gguf-adapter", "gguf-adapter on a file"], keep=3, rest=slow)
+def test_a_pushed_export_holds_no_local_path(telltale_adapter, local_hub, tmp_path, to):
     base = None
     if to.endswith("file"):
-        base = anytune.export(adapter.parent / "base", to="gguf", out=tmp_path / "base") / "model.gguf"
-    anytune.export(adapter, to=to.split()[0], out=tmp_path / "out", push="parrot", base=base, quantize="nf4")
+        base = anytune.export(tmp_path / "base", to="gguf", out=tmp_path / "gguf") / "model.gguf"
+    anytune.export(telltale_adapter, to=to.split()[0], out=tmp_path / "out", push="parrot", base=base, quantize="nf4")
     files = local_hub.repos["ada/parrot"]
-    assert ("model-F16.gguf" if to == "gguf" else "adapter-F32.gguf") in files
+    weights = {"merged": "model.safetensors", "peft": "adapter_model.safetensors", "gguf": "model-F16.gguf"}
+    assert weights.get(to, "adapter-F32.gguf") in files
     assert not [name for name, content in files.items() if tmp_path.parent.name.encode() in content]
 
 
-@pytest.mark.parametrize("missed", ["LICENSE", "preprocessor_config.json"])
+def test_an_adapter_that_is_not_pushed_keeps_its_bases_path_in_one_file_and_says_so(telltale_adapter, tmp_path, capsys):
+    out = anytune.export(telltale_adapter, to="peft", out=tmp_path / "out")
+    assert [x.name for x in out.iterdir() if tmp_path.parent.name.encode() in x.read_bytes()] == ["adapter_config.json"]
+    assert "adapter_config.json has the path of the base's folder" in capsys.readouterr().err
+
+
+@grid("missed", ["LICENSE", "preprocessor_config.json"])
 def test_a_file_that_the_hub_fails_to_give_is_not_left_out(
     command, recipe, hub_base, local_hub, tmp_path, no_weights_load, missed
 ):
@@ -105,6 +127,7 @@ def test_the_card_and_the_config_name_a_hub_base_and_its_licence(peft_adapter, h
     assert (config["base_model_name_or_path"], config["revision"]) == (hub_base, stand_in.COMMIT)
 
 
+@slow
 def test_an_offline_export_has_what_training_fetched(recipe, hub_base, local_hub, tmp_path):
     run = anytune.train(**recipe | {"model": hub_base, "max_steps": 1}).path
     local_hub.set_offline(True)
@@ -113,7 +136,7 @@ def test_an_offline_export_has_what_training_fetched(recipe, hub_base, local_hub
     assert ModelCard.load(out / "README.md").data.license == "other"
 
 
-@pytest.mark.parametrize(("part", "to"), [(".", "merged"), ("checkpoints/step-000002", "merged"), (".", "gguf")])
+@grid(("part", "to"), [(".", "merged"), ("checkpoints/step-000002", "merged"), (".", "gguf")])
 def test_a_full_fine_tunes_card_has_its_base_and_licence(recipe, hub_base, local_hub, tmp_path, part, to):
     run = anytune.train(**recipe | {"model": hub_base, "method": "full", "save_every": 2}).path
     local_hub.set_offline(True)
@@ -124,6 +147,7 @@ def test_a_full_fine_tunes_card_has_its_base_and_licence(recipe, hub_base, local
     assert (out / "preprocessor_config.json").exists() == (to == "merged")
 
 
+@slow
 def test_the_licence_follows_a_line_of_local_full_fine_tunes_or_is_said_to_be_unknown(recipe, tmp_path):
     base = shutil.copytree(recipe["model"], tmp_path / "ancestor")
     (base / "README.md").write_bytes(CARD)

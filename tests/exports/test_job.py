@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 import anytune
-from anytune.exports import adapter as portable
+from anytune.exports import adapter as peft_format
 from anytune.exports import merged
 from anytune.exports.destination import Destination
 from anytune.exports.merging import Merge
@@ -105,7 +105,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_export_whole(peft_adapter, mon
 
 def test_a_killed_export_does_not_block_the_next_and_a_running_one_does(peft_adapter, tmp_path):
     running = Destination(str(tmp_path / "out"), overwrite=False)
-    with running.claimed():
+    with running.staged():
         with pytest.raises(anytune.InputError, match="being written by another export"):
             cases.export(peft_adapter, "peft")
         assert running.staging.is_dir()
@@ -130,7 +130,7 @@ def damaging_disk(patch, write=merged.write_shards):
 
 
 def rounding_the_update_away(patch):
-    patch.setattr(merged, "rounded_by_chance", lambda name, weight, dtype: weight)
+    patch.setattr(merged, "stochastically_rounded", lambda name, weight, dtype: weight)
 
 
 def losing_the_template(patch, save=PreTrainedTokenizerFast.save_pretrained):
@@ -142,7 +142,7 @@ def losing_the_template(patch, save=PreTrainedTokenizerFast.save_pretrained):
 
 
 def forgetting_rslora(patch):
-    patch.setattr(portable, "_folded", lambda subject: replace(subject.lora, rslora=False))
+    patch.setattr(peft_format, "_folded", lambda subject: replace(subject.lora, rslora=False))
 
 
 @pytest.mark.parametrize(

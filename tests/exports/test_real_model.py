@@ -9,7 +9,7 @@ from anytune.cli.chat import DEMO_RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("online")]
 
 
 @pytest.mark.parametrize("method", ["--quantize none", "--quantize nf4", "--method full --lr 2e-5"])

@@ -13,8 +13,8 @@ import anytune
 from anytune.recipe.values import Interval
 from anytune.runs.tensor_files import write_tensors
 from tests import tiny
-from tests.families import quick_only_for
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
+from tests.runs.tiers import grid, slow
 
 FILES = ["SHA256SUMS", "adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "state.json"]
 
@@ -24,9 +24,17 @@ def keys(recipe):
     return recipe | {"epochs": 2, "dropout": 0.2, "save_every": 2}
 
 
+@pytest.fixture(scope="module")
+def _outcomes():
+    return []
+
+
 @pytest.fixture
-def whole(keys, tmp_path):
-    return outcome_of(anytune.train(**keys | {"out": tmp_path / "whole"}).path)
+def unbroken(keys, tmp_path, _outcomes):
+    """The outcome of a run that nothing interrupts. `keys` trains alike in every test, so it is trained once."""
+    if not _outcomes:
+        _outcomes.append(outcome_of(anytune.train(**keys | {"out": tmp_path / "unbroken"}).path))
+    return _outcomes[0]
 
 
 def test_tensor_files_are_what_the_library_writes(tmp_path):
@@ -43,7 +51,7 @@ def test_a_checkpoint_has_no_pickle_and_a_checksum_for_each_file(keys):
     assert set((folder / "SHA256SUMS").read_text("ascii").splitlines()) == sums
 
 
-@pytest.mark.parametrize(
+@grid(
     ("settings", "steps"),
     [
         ({"save_every": "10m"}, [6]),
@@ -54,6 +62,7 @@ def test_a_checkpoint_has_no_pickle_and_a_checksum_for_each_file(keys):
         ({"save_every": "0.000001s", "keep_checkpoints": 9}, [1, 2, 3, 4, 5, 6]),
     ],
     ids=str,
+    keep=2,
 )
 def test_which_checkpoints_are_kept(keys, settings, steps):
     assert checkpoints_in(anytune.train(**keys | settings).path) == [f"step-{step:06}" for step in steps]
@@ -76,15 +85,15 @@ def flip_a_bit(file):
 DAMAGE = {"flipped": flip_a_bit, "cut": lambda file: os.truncate(file, 70), "lost": os.unlink}
 
 
-@pytest.mark.parametrize("damage", quick_only_for("flipped", among=DAMAGE))
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(keys, whole, tmp_path, command, damage):
+@grid("damage", DAMAGE)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(keys, unbroken, tmp_path, command, damage):
     stop_after(5, **keys)
     for name in FILES:
         out = shutil.copytree(keys["out"], tmp_path / name)
         DAMAGE[damage](out / "checkpoints/step-000005" / name)
         outcome = command("train", "--resume", **keys | {"out": out})
         assert "checkpoint step-000005 is damaged" in outcome.err and "resuming after step 4" in outcome.err
-        assert outcome_of(out) == whole and "step-000005.damaged" in checkpoints_in(out)
+        assert outcome_of(out) == unbroken and "step-000005.damaged" in checkpoints_in(out)
 
 
 def test_with_every_checkpoint_damaged_nothing_is_changed(keys, command):
@@ -96,33 +105,34 @@ def test_with_every_checkpoint_damaged_nothing_is_changed(keys, command):
     assert tiny.files_in(keys["out"]) == files
 
 
-def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, whole, command):
+@slow
+def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, unbroken, command):
     stop_after(3, **keys)
     shutil.rmtree(keys["out"] / "checkpoints")
     adapter = (keys["out"] / "adapter_model.safetensors").read_bytes()
-    assert "starts again" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
+    assert "starts again" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == unbroken
     assert (keys["out"] / "earlier-adapter-1/adapter_model.safetensors").read_bytes() == adapter
 
 
 @pytest.mark.parametrize("name", ["run.json", "adapter_model.safetensors", "adapter_config.json"])
-@pytest.mark.parametrize("damage", ["cut", "lost"])
-@pytest.mark.slow
-def test_resume_mends_a_finished_run(keys, whole, command, name, damage):
+@grid("damage", ["cut", "lost"], kept=slow)
+def test_resume_mends_a_finished_run(keys, unbroken, command, name, damage):
     DAMAGE[damage](anytune.train(**keys).path / name)
-    assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
+    assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == unbroken
 
 
-def test_resume_notices_a_finished_run_that_still_opens(keys, whole, command):
+@slow
+def test_resume_notices_a_finished_run_that_still_opens(keys, unbroken, command):
     out = anytune.train(**keys).path
     flip_a_bit(out / "adapter_model.safetensors")
-    assert "its adapter is damaged" in command("train", "--resume", **keys).err and outcome_of(out) == whole
+    assert "its adapter is damaged" in command("train", "--resume", **keys).err and outcome_of(out) == unbroken
     (out / "tokenizer.json").unlink()
     assert command("train", "--resume", **keys).code == 0 and (out / "tokenizer.json").exists()
     assert [folder.name for folder in out.glob("earlier-*")] == ["earlier-adapter-1"]
     for key in ("id", "identity", "summary"):
         (out / "run.json").write_text(json.dumps(record_of(out) | {key: 7}), encoding="ascii")
         assert "so the copy in step-000006 is used" in command("train", "--resume", **keys).err
-    assert outcome_of(out) == whole
+    assert outcome_of(out) == unbroken
 
 
 def test_a_finished_run_is_never_trained_again_unasked(keys, command):
@@ -135,6 +145,7 @@ def test_a_finished_run_is_never_trained_again_unasked(keys, command):
     assert outcome.code == 2 and "pass --overwrite to train again" in outcome.err and tiny.files_in(out) == files
 
 
+@slow
 def test_a_report_on_a_run_under_way_outlasts_its_checkpoints(keys, command):
     page, seen = keys["out"] / "report.html", []
     with before_step(2, lambda _: command("report", keys["out"])), before_step(6, lambda _: seen.append(page.exists())):
@@ -142,13 +153,14 @@ def test_a_report_on_a_run_under_way_outlasts_its_checkpoints(keys, command):
     assert seen == [True]
 
 
-def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, whole, command, monkeypatch):
+@slow
+def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, unbroken, command, monkeypatch):
     def is_open(_):
         raise PermissionError(errno.EACCES, "It is being used by another process")
 
     stop_after(1, **keys)
     monkeypatch.setattr("anytune.runs.folder.RunFolder.remove_result", is_open)
-    assert "could not be removed" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == whole
+    assert "could not be removed" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == unbroken
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
@@ -160,15 +172,16 @@ def test_pruning_does_not_follow_a_link_into_an_archive(keys, tmp_path):
     assert sorted(file.name for file in archive.iterdir()) == FILES and not link.exists()
 
 
-def test_a_torn_line_of_metrics_goes_and_lost_lines_are_told(keys, whole, command):
+@slow
+def test_a_torn_line_of_metrics_goes_and_lost_lines_are_told(keys, unbroken, command):
     stop_after(2, **keys)
     with (keys["out"] / "metrics.jsonl").open("ab") as file:
         file.write(b'{"step": 3, "loss": 9.0}\n{"step": 4, "lo')
     stop_after(3, **keys, resume=True)
-    assert tiny.read_jsonl(keys["out"] / "metrics.jsonl")[2]["loss"] == whole[0][3]["loss"]
+    assert tiny.read_jsonl(keys["out"] / "metrics.jsonl")[2]["loss"] == unbroken[0][3]["loss"]
     (keys["out"] / "metrics.jsonl").unlink()
     assert "lost the lines of 3 steps" in command("train", "--resume", **keys).err
-    assert record_of(keys["out"])["summary"]["tokens"] == whole[0][0]["tokens"]
+    assert record_of(keys["out"])["summary"]["tokens"] == unbroken[0][0]["tokens"]
 
 
 def test_a_checkpoint_of_another_run_is_refused(keys, tmp_path):
@@ -188,8 +201,8 @@ def limit_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize("size", [0, 450, 20_000, 40_000])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(keys, whole, command, limit_files, size):
+@grid("size", [0, 450, 20_000, 40_000], keep=[20_000])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(keys, unbroken, command, limit_files, size):
     last, held = keys["out"] / "checkpoints/step-000002", {}
     with before_step(3, lambda _: (held.update(tiny.files_in(last)), limit_files(size))):
         outcome = command("train", **keys, keep_checkpoints=1)
@@ -197,14 +210,15 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(keys, whole, command, limi
     assert outcome.code == 1 and "That of step 2 is whole" in outcome.err and "pass --resume" in outcome.err
     assert tiny.files_in(last) == held and checkpoints_in(keys["out"]) == [last.name]
     assert not list(keys["out"].rglob("*.partial"))
-    assert command("train", "--resume", **keys).code == 0 and outcome_of(keys["out"]) == whole
+    assert command("train", "--resume", **keys).code == 0 and outcome_of(keys["out"]) == unbroken
 
 
-def test_a_disk_that_is_full_for_a_while_loses_nothing(keys, whole, command, limit_files):
+@slow
+def test_a_disk_that_is_full_for_a_while_loses_nothing(keys, unbroken, command, limit_files):
     with before_step(3, lambda _: limit_files(450)), before_step(5, lambda _: limit_files(None)):
         outcome = command("train", **keys)
     assert outcome.code == 0 and "metrics.jsonl cannot be written" in outcome.err
-    assert "checkpoint of step 4 could not be saved" in outcome.err and outcome_of(keys["out"]) == whole
+    assert "checkpoint of step 4 could not be saved" in outcome.err and outcome_of(keys["out"]) == unbroken
 
 
 @pytest.mark.parametrize(("room", "code", "steps"), [(2, 0, [4, 6]), (1, 1, [2])])

@@ -25,7 +25,7 @@ def export(
     quant: Annotated[str | None, typer.Option(metavar="TYPE", help=_QUANT_HELP)] = None,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help=_BASE_HELP)] = None,
     push: Annotated[
-        str | None, typer.Option(metavar="REPO", help="Upload it to the Hub. A new one is private.")
+        str | None, typer.Option(metavar="REPO", help="Upload the export to this Hub repository. A new one is private.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE_HELP)] = False,
 ) -> None:
@@ -40,8 +40,9 @@ def export(
 
     done = job.export(options, destination)
     figures, unverified = describe_agreement(done.written.agreement), done.written.unverified
-    verdict = f"The weights match ({figures}), but {unverified}." if unverified else f"Verified: {figures}."
-    lines = [f"Exported to {done.path}", verdict]
-    lines += [f"Uploaded to {done.address}"] * (done.address is not None)
+    lines = [f"Exported to {done.path}"]
+    lines.append(f"The weights match ({figures}), but {unverified}." if unverified else f"Verified: {figures}.")
+    if done.address is not None:
+        lines.append(f"Uploaded to {done.address}")
     lines += [f"\n{purpose}:\n  {shell_line(command)}" for purpose, command in done.written.commands]
     print(printable("\n".join(lines)))

@@ -1,1 +1,1 @@
-"""A trained model in the forms that other programs load, each checked against it."""
+"""Writes a trained model in the formats that other programs load, and verifies each export against that model."""

@@ -1,6 +1,7 @@
-"""A PEFT adapter that every reader scales rightly.
+"""The `peft` format: an adapter that every reader scales correctly.
 
-Some readers ignore rsLoRA and the patterns of ranks and alphas. So every module gets one rank, and a scale of 1.
+Some readers ignore rsLoRA, `rank_pattern` and `alpha_pattern`. So every module is padded to one rank, and its scale is
+folded into B.
 """
 
 from dataclasses import replace
@@ -16,14 +17,19 @@ from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
 from anytune.models.adapters.lora import Lora
 from anytune.notices import notify, say
-from anytune.runs.adapter_files import StoredAdapter, read_adapter, write_stored_adapter
+from anytune.runs.adapter_files import CONFIG_FILE, StoredAdapter, read_adapter, write_stored_adapter
 
 
-def check(subject: ExportSubject, to: str, request: ExportRequest) -> str:
-    if request.repo is not None and subject.source.commit is None:
+def check(subject: ExportSubject, request: ExportRequest) -> str:
+    if subject.source.commit is None and request.repo is not None:
         notify(
             "the base is a folder of this machine, so the pushed adapter names none. "
             "If the base is on the Hub, give its id with --base."
+        )
+    elif subject.source.commit is None:
+        notify(
+            f"{CONFIG_FILE} has the path of the base's folder, since PEFT finds the base by it. To publish the adapter "
+            "without that path, use --push, or give the base's Hub id with --base."
         )
     return ""
 
@@ -33,27 +39,27 @@ def size(subject: ExportSubject, request: ExportRequest) -> int:
     return sum(x.nbytes for x in (*lora.trained_tensors().values(), *lora.tokens.resized.values()))
 
 
-def write(subject: ExportSubject, to: str, request: ExportRequest) -> ExportResult:
+def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     source, lora, trained = subject.source, _folded(subject), subject.trained.adapter
     assert trained is not None
     base = None if request.repo is not None and source.commit is None else source.name
-    quantize = subject.quantize if subject.decodes else trained.quantize and "none"
+    quantize = subject.quantize if subject.is_quantized else trained.quantize and "none"
     stored = StoredAdapter(lora, base, source.commit, quantize, trained.dropout, source.rope_scaling)
     write_stored_adapter(request.staging, source.meta_model(), stored)
     companions.write_generation_config(subject, request.staging)
     companions.write_tokenizer(subject, request.staging)
 
-    say("reading it back")
+    say("reading the export back")
     try:
         reloaded = read_adapter(request.staging).fitted_to(source.meta_model(), str(request.out)).lora
     except InputError as error:
         raise verification_error(f"it does not load: {first_line(error)}") from error
     merge = Merge(subject.base, reloaded)
     require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
-    commands, limits = serving.for_adapter(subject, request, _rank(lora))
+    commands, limits = serving.commands_for_adapter(subject, request, _rank(lora))
     if cause := why_not_bitsandbytes(subject):
         limits.append(
-            f"bitsandbytes cannot give the {subject.kind.upper()} base that was trained, since {cause}. "
+            f"bitsandbytes cannot give the {subject.quantization.upper()} base that was trained, since {cause}. "
             "Load the base with anytune, as the card does, or export with --to merged."
         )
     return ExportResult(agreement, commands, limits=[*companions.limits(subject), *limits])

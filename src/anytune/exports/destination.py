@@ -1,7 +1,6 @@
-"""The folder that an export goes to. Files reach it only once they are verified, and all of them or none."""
+"""The folder that an export goes to. Files reach it only once they are verified, and either all of them do or none."""
 
 import errno
-import itertools
 import json
 import os
 import shutil
@@ -15,14 +14,14 @@ import xxhash
 from anytune.errors import InputError, TrainingError
 from anytune.notices import in_units, notify
 from anytune.runs import atomic
-from anytune.runs.atomic import LockHeldError, locked
 from anytune.runs.record import EXPORT_FILE
 
 _FORMAT_VERSION = 1
-_MOST_EDITED_BYTES = 1 << 20
-# Inside `out`, which may be a disk of its own, so that moving a file never copies it.
+# Only files up to this size get a digest, by which --overwrite notices a user's edits.
+_MOST_DIGESTED_BYTES = 1 << 20
+# This lies inside `out`, which may be a disk of its own, so that moving a file never copies it.
 _WORK_FOLDER = ".anytune-partial"
-# Loaders start from these, so they leave first and arrive last.
+# Loaders start from these files, so they are removed first and moved in last.
 _ENTRY_FILES = ("config.json", "adapter_config.json", "Modelfile")
 
 
@@ -31,7 +30,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 class Destination:
-    """Making one checks the folder, and changes nothing."""
+    """The `--out` folder. Constructing a Destination checks the folder, and changes nothing."""
 
     def __init__(self, out: str, overwrite: bool) -> None:
         self._name, self.overwrite = out, overwrite
@@ -52,6 +51,7 @@ class Destination:
         return InputError(f"--out '{self._name}' {cause}. Choose another.")
 
     def _earlier_files(self) -> list[str]:
+        """The files of the export that the folder already holds. Refuses a folder that may not be replaced."""
         if not self.path.is_dir() or all(entry.name == _WORK_FOLDER for entry in self.path.iterdir()):
             return []
         try:
@@ -64,13 +64,11 @@ class Destination:
         inside = [file for file in listed if file.is_file() and file.parent.resolve().is_relative_to(self.path)]
         return sorted({(file.parent.resolve() / file.name).relative_to(self.path).as_posix() for file in inside})
 
-    def check_spares(self, what: str, source: Path) -> None:
-        """Refuse to replace what the export is made from."""
-        if source.exists() and any(x.exists() and x.samefile(source) for x in self._replaced()):
+    def check_not_replaced(self, what: str, source: Path) -> None:
+        """Refuses to replace `source`, which the export is made from. `what` names it in the message."""
+        replaced = [self.path, *(self.path / name for name in self._earlier)]
+        if source.exists() and any(x.exists() and x.samefile(source) for x in replaced):
             raise self._refusal(f"would replace {what}, '{source}'")
-
-    def _replaced(self) -> list[Path]:
-        return [self.path, *(self.path / name for name in self._earlier)]
 
     def check_space(self, needed: int) -> None:
         # What a killed export left is removed before this one writes.
@@ -82,13 +80,13 @@ class Destination:
             )
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Inside, `staging` is an empty folder. Leaving removes all that was not committed."""
+    def staged(self) -> Iterator[None]:
+        """Locks the folder and makes an empty `staging` folder. On leaving, all that was not committed is removed."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         is_ours = True
         try:
             self._work.mkdir(parents=True, exist_ok=True)
-            with locked(self._work / "lock", "an export"):
+            with atomic.locked(self._work / "lock", "an export"):
                 try:
                     # Another export may have ended since the first look.
                     self._earlier = self._earlier_files()
@@ -97,7 +95,7 @@ class Destination:
                     yield
                 finally:
                     self._clear_work()
-        except LockHeldError as error:
+        except atomic.LockHeldError as error:
             is_ours = False
             raise self._refusal("is being written by another export") from error
         except OSError as error:
@@ -147,21 +145,20 @@ class Destination:
                 atomic.write_bytes(manifest, before)
             raise
         for name, kept in edited.items():
-            notify(f"{name} had been edited, so it is kept as {kept.name}.")
+            notify(f"{name} had been edited, so it is kept as {kept.name}. The export has a new {name}.")
         return [*names, EXPORT_FILE]
 
     def _edited(self, manifest: bytes | None) -> dict[str, Path]:
-        """The earlier export's files that the user has changed, each with a free place."""
+        """The earlier export's files that the user has changed, each with an unused path to keep it under."""
         written, edited = json.loads(manifest or "{}").get("digests"), {}
         for name, digest in _digests(self.path, self._earlier).items():
             if isinstance(written, dict) and written.get(name, digest) != digest:
-                places = (self.path / f"{name}.edited{f'-{x}' * (x > 1)}" for x in itertools.count(1))
-                edited[name] = next(place for place in places if not os.path.lexists(place))
+                edited[name] = atomic.unused_path(self.path / f"{name}.edited", first_number=2)
         return edited
 
 
 def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    small = [name for name in names if (folder / name).stat().st_size <= _MOST_EDITED_BYTES]
+    small = [name for name in names if (folder / name).stat().st_size <= _MOST_DIGESTED_BYTES]
     return {name: xxhash.xxh3_64_hexdigest((folder / name).read_bytes()) for name in small}
 
 

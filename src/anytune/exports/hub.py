@@ -13,22 +13,22 @@ from anytune.exports.options import shell_line
 from anytune.notices import count, notify, say
 from anytune.runs.record import ADAPTER_FILES, PROMPT_KEYS_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
 
-# The Hub puts it in every new repository.
+# The Hub puts this file in every new repository.
 _IN_AN_EMPTY_REPOSITORY = {".gitattributes"}
-_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
-_OF_A_TOKENIZER = ["chat_template.*", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json"]
-_OF_A_RUN = [SYSTEM_FILE, RECORD_FILE, RECIPE_FILE, PROMPT_KEYS_FILE]
+_WEIGHT_FILES = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
+_TOKENIZER_FILES = ["chat_template.*", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json"]
+_RUN_FILES = [SYSTEM_FILE, RECORD_FILE, RECIPE_FILE, PROMPT_KEYS_FILE]
 # By the kind of export: the files of an earlier model that would be loaded with, or in place of, the new ones.
 _STALE = {
-    "merged": [*_WEIGHTS, *_OF_A_TOKENIZER, *_OF_A_RUN],
-    "peft": [*_OF_A_TOKENIZER, *_OF_A_RUN],
+    "merged": [*_WEIGHT_FILES, *_TOKENIZER_FILES, *_RUN_FILES],
+    "peft": [*_TOKENIZER_FILES, *_RUN_FILES],
     "gguf": ["template", "system", "params", SYSTEM_FILE],
     "gguf-adapter": [SYSTEM_FILE],
 }
 
 
 def check_repo(repo: str, to: str, overwrite: bool) -> str:
-    """The repository's whole id, if the user may write there. Nothing is created."""
+    """The repository's full id, if the user may upload there. Nothing is created."""
     try:
         validate_repo_id(repo)
     except HFValidationError as error:
@@ -65,13 +65,13 @@ def check_repo(repo: str, to: str, overwrite: bool) -> str:
 
 
 def _files_of(repo: str) -> list[str] | None:
-    """None if there is no such repository."""
+    """The repository's files, or None if there is no such repository."""
     api = HfApi()
     return sorted(set(api.list_repo_files(repo)) - _IN_AN_EMPTY_REPOSITORY) if api.repo_exists(repo) else None
 
 
 def push(repo: str, to: str, folder: Path, files: list[str], overwrite: bool) -> str:
-    """Upload these files and no others. Returns the repository's address."""
+    """Uploads these files and no others, and returns the repository's address."""
     api, patterns, stale = HfApi(), [glob.escape(name) for name in files], _STALE[to]
     try:
         held = _files_of(repo)
@@ -93,11 +93,12 @@ def push(repo: str, to: str, folder: Path, files: list[str], overwrite: bool) ->
             commit_message="Upload an anytune export",
         )
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
-        retry = ["hf", "upload", repo, str(folder), ".", "--private", *(x for y in stale for x in ("--delete", y))]
+        retry = ["hf", "upload", repo, str(folder), ".", "--private"]
+        retry += [x for pattern in stale for x in ("--delete", pattern)]
         if files_in(folder) != sorted(files):
             retry += [x for pattern in patterns for x in ("--include", pattern)]
         raise TrainingError(
-            f"The upload to '{repo}' failed: {first_line(error)}. The export is whole in '{folder}'. "
+            f"The upload to '{repo}' failed: {first_line(error)}. The complete export is in '{folder}'. "
             f"To try again, run: {shell_line(retry)}"
         ) from error
     return str(address)

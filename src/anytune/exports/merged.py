@@ -1,9 +1,10 @@
-"""A plain transformers folder, with the adapter added to the weights."""
+"""The `merged` format: a plain transformers folder, with the adapter added to the weights."""
 
 import functools
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,20 +17,25 @@ from anytune.exports.merging import stochastically_rounded
 from anytune.exports.options import ExportRequest
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
+from anytune.internals import modules_kept_in_fp32
 from anytune.models.loading.checkpoint import KeyGroup
 from anytune.models.loading.config import config_file
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.stored import Blockwise, StoredModel, complete_checkpoint, split
 from anytune.notices import in_units, notify, say
 from anytune.runs import atomic
-from anytune.runs.tensor_files import stream_tensors
+from anytune.runs.tensor_files import write_tensors_in_order
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
+INDEX_FILE = "model.safetensors.index.json"
+_SHARD_BYTES = 5 * 10**9
+_SECONDS_BETWEEN_LINES = 10
 
-def check(subject: ExportSubject, to: str, request: ExportRequest) -> str:
+
+def check(subject: ExportSubject, request: ExportRequest) -> str:
     _dtype_named(request.quant)
-    # The Hub may fail to give them, which must show before the weights are read.
+    # The Hub may fail to give these files, which should show before the weights are read.
     companions.processor_files(subject)
     return ""
 
@@ -44,35 +50,35 @@ def _dtype_named(quant: str | None) -> torch.dtype | None:
 
 
 def size(subject: ExportSubject, request: ExportRequest) -> int:
-    return sum(tensor.nbytes for tensor in _Layout(subject, _dtype_named(request.quant)).tensors().values())
+    return sum(tensor.nbytes for tensor in _CheckpointLayout(subject, _dtype_named(request.quant)).tensors().values())
 
 
-def write(subject: ExportSubject, to: str, request: ExportRequest) -> ExportResult:
-    folder, source, layout = request.staging, subject.source, _Layout(subject, _dtype_named(request.quant))
+def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
+    folder, source, layout = request.staging, subject.source, _CheckpointLayout(subject, _dtype_named(request.quant))
     if subject.merge.unties:
-        notify("the head no longer equals the embedding, so the export stores each of them.")
+        notify("the head no longer equals the embedding, so the export stores both, which keeps it exact.")
     atomic.write_json(folder / "config.json", config_file(source, subject.merged_config(), layout.dtype))
     companions.write_code_and_processors(subject, folder)
     companions.write_generation_config(subject, folder)
     companions.write_tokenizer(subject, folder)
     write_shards(folder, layout.tensors())
 
-    say("reading it back")
+    say("reading the export back")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         reloaded = ModelSource(str(folder), None, config, source.trust_remote_code)
         written = complete_checkpoint(reloaded)
     except (InputError, OSError, ValueError) as error:
         raise verification_error(f"it does not load: {first_line(error)}") from error
-    _require_carried(subject.base.stored, written)
-    require_exact(agreement := compare(subject, config, written.tensors, by_chance=True))
-    commands, limits = serving.for_model(subject, request)
+    _require_towers_copied(subject.base.stored, written)
+    require_exact(agreement := compare(subject, config, written.tensors, is_stochastic=True))
+    commands, limits = serving.commands_for_model(subject, request)
     quant = next((x for x in _DTYPES if _DTYPES[x] == layout.dtype), None)
     return ExportResult(agreement, commands, quant, [*companions.limits(subject), *limits])
 
 
-def _require_carried(base: StoredModel, written: StoredModel) -> None:
-    """The model that is compared has no towers, so nothing else would miss them."""
+def _require_towers_copied(base: StoredModel, written: StoredModel) -> None:
+    """Checks the base's tensors that the text model does not use, such as a vision tower. `compare` skips them."""
     for key in base.unused:
         before, after = base.on_disk[key], written.on_disk.get(key)
         if after is None or after.shape != before.shape:
@@ -83,7 +89,7 @@ def _require_carried(base: StoredModel, written: StoredModel) -> None:
                 raise verification_error(f"its '{key}' is not the base's")
 
 
-class _Layout:
+class _CheckpointLayout:
     """The merged tensors as the base's files have theirs: under the same keys, split alike and in the same dtypes."""
 
     def __init__(self, subject: ExportSubject, wanted: torch.dtype | None) -> None:
@@ -91,8 +97,8 @@ class _Layout:
         sizes = Counter[torch.dtype]()
         for tensor in self._stored.tensors.values():
             sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
-        self._usual = sizes.most_common(1)[0][0]
-        self.dtype = wanted or self._usual
+        self._main_dtype = sizes.most_common(1)[0][0]
+        self.dtype = wanted or self._main_dtype
         for name in subject.trained_weights & self._merged.keys():
             dtype = self._dtype_for(name, self._base.stored_dtype(name))
             self._merged[name] = stochastically_rounded(name, self._merged[name], dtype)
@@ -114,13 +120,10 @@ class _Layout:
 
     def _dtype_for(self, name: str, stored: torch.dtype) -> torch.dtype:
         """A tensor that the checkpoint or the model keeps wider than the rest stays so."""
-        model = self._base.meta_model
-        is_kept = any(
-            x in name for x in (*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or ()))
-        )
+        is_kept = any(part in name for part in modules_kept_in_fp32(self._base.meta_model, in_fp16=True))
         if not stored.is_floating_point or (stored == torch.float32 and is_kept):
             return stored
-        return self.dtype if stored == self._usual or self.dtype.itemsize > stored.itemsize else stored
+        return self.dtype if stored == self._main_dtype or self.dtype.itemsize > stored.itemsize else stored
 
     def _on_disk(self, group: KeyGroup, names: list[str]) -> Mapping[str, Blockwise]:
         stored, merged = self._stored, {name: self._merged[name] for name in names}
@@ -145,57 +148,41 @@ class _Layout:
 def _cast(key: str, tensor: Blockwise, dtype: torch.dtype) -> Blockwise:
     def blocks() -> Iterator[Tensor]:
         for block in tensor.blocks():
-            narrow = block.to(dtype)
-            if narrow is not block and not narrow.isfinite().all() and (narrow.isinf() & block.isfinite()).any():
+            cast = block.to(dtype)
+            if cast is not block and not cast.isfinite().all() and (cast.isinf() & block.isfinite()).any():
                 largest, name = block.abs().max().item(), str(dtype).removeprefix("torch.")
                 raise TrainingError(f"'{key}' holds {largest:.3g}, which overflows {name}. Pass --quant bf16 or f32.")
-            yield narrow
+            yield cast
 
     return Blockwise(tensor.shape, dtype, blocks)
 
 
-INDEX_FILE = "model.safetensors.index.json"
-_SHARD_BYTES = 5 * 10**9
-_SECONDS_BETWEEN_LINES = 10
-
-
 def write_shards(folder: Path, tensors: Mapping[str, Blockwise]) -> list[Path]:
-    """As transformers does, it writes an index only for several shards."""
-    shards = _shards_of(tensors)
+    """Writes the tensors in files of up to 5 GB, with an index if there are several, as transformers does."""
     total, done, last_line = sum(x.nbytes for x in tensors.values()), 0, time.monotonic()
 
-    def blocks(shard: Mapping[str, Blockwise]) -> Iterator[Tensor]:
+    def with_progress(tensor: Blockwise) -> Iterator[Tensor]:
         nonlocal done, last_line
-        for tensor in shard.values():
-            yield from tensor.blocks()
-            done += tensor.nbytes
-            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                say(f"written {in_units(done)} of {in_units(total)}")
+        yield from tensor.blocks()
+        done += tensor.nbytes
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(f"written {in_units(done)} of {in_units(total)}")
 
-    for name, shard in shards.items():
-        stream_tensors(folder / name, {key: (x.dtype, x.shape) for key, x in shard.items()}, blocks(shard))
-    if len(shards) > 1:
-        places = {key: name for name, shard in shards.items() for key in shard}
-        atomic.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places})
-    return [folder / name for name in shards]
-
-
-def _shards_of(tensors: Mapping[str, Blockwise]) -> dict[str, dict[str, Blockwise]]:
-    shards: list[list[str]] = [[]]
+    shards: list[dict[str, Blockwise]] = [{}]
     size = 0
     for key, tensor in tensors.items():
         if size and size + tensor.nbytes > _SHARD_BYTES:
-            shards.append([])
+            shards.append({})
             size = 0
-        shards[-1].append(key)
+        shards[-1][key] = replace(tensor, blocks=functools.partial(with_progress, tensor))
         size += tensor.nbytes
-    count = len(shards)
-    names = (
-        [f"model-{x + 1:05}-of-{count:05}.safetensors" for x in range(count)] if count > 1 else ["model.safetensors"]
-    )
-    # With the widest dtypes first, every tensor is aligned for readers that map the file.
-    return {
-        name: {key: tensors[key] for key in sorted(keys, key=lambda key: -tensors[key].dtype.itemsize)}
-        for name, keys in zip(names, shards, strict=True)
-    }
+    if len(shards) == 1:
+        write_tensors_in_order(folder / "model.safetensors", shards[0])
+        return [folder / "model.safetensors"]
+    by_name = {f"model-{x:05}-of-{len(shards):05}.safetensors": shard for x, shard in enumerate(shards, 1)}
+    for name, shard in by_name.items():
+        write_tensors_in_order(folder / name, shard)
+    weight_map = {key: name for name, shard in by_name.items() for key in shard}
+    atomic.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    return [folder / name for name in by_name]

@@ -1,16 +1,20 @@
-"""Adds an adapter to its base's weights, in fp32 and a block of rows at a time."""
+"""Adds an adapter to its base's weights, in fp32 and a block of rows at a time, and rounds the result to 16 bits.
+
+Most of an update is smaller than half of bf16's step, so rounding to nearest would give the base's weight again.
+Stochastic rounding keeps the update on average.
+"""
 
 import copy
 import functools
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.model_types import ModelConfig
 from anytune.models.adapters.lora import Lora
 from anytune.models.adapters.token_rows import TokenRows, rows_by_table
 from anytune.models.linears import is_transposed
@@ -21,9 +25,16 @@ from anytune.models.loading.stored import Blockwise, QuantizedBase, StoredModel,
 from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.experts import is_stored_transposed
 
+_EXPONENT_BITS = 0x7F800000
+# With so few levels, adding the noise to a number of fp16's steps is exact in fp32.
+_NOISE_LEVELS = 2048
+
 
 class BaseWeights:
-    """With quantised `storage`, linear weights and experts go through it and back, to the values that training saw."""
+    """The base's weights, read from its checkpoint as they are needed.
+
+    With quantised `storage`, linear weights and experts are quantised and dequantised, to the values that training saw.
+    """
 
     def __init__(self, source: ModelSource, storage: Storage, reference: bool, with_towers: bool) -> None:
         self.meta_model = source.meta_model()
@@ -42,7 +53,7 @@ class BaseWeights:
 
     @functools.cached_property
     def ties_hold(self) -> bool:
-        """transformers does not tie two weights that the checkpoint holds with different values."""
+        """Whether the weights that the config ties are equal. transformers does not tie them if they differ on disk."""
         pairs = [(self._own[one], self._own[other]) for one, other in self.meta_model.all_tied_weights_keys.items()]
         return all(x is y or all(map(torch.equal, x.blocks(), y.blocks())) for x, y in pairs)
 
@@ -58,13 +69,13 @@ class BaseWeights:
         return found
 
 
-def _resized(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:
-    """New rows are those of `whole`, or else zero. New biases are the mean."""
+def _resized(table: Blockwise, size: int, given: Tensor | None) -> Blockwise:
+    """The embedding or head with `size` rows. New rows come from `given`, or else are zero. New biases are the mean."""
     base, rest = min(table.shape[0], size), table.shape[1:]
 
     def blocks() -> Iterator[Tensor]:
-        if whole is not None:
-            added = whole[base:].float()
+        if given is not None:
+            added = given[base:].float()
         else:
             added = torch.zeros(size - base, *rest) if rest else table(torch.float32).mean().expand(size - base)
         for start, block in table.numbered():
@@ -77,11 +88,13 @@ def _resized(table: Blockwise, size: int, whole: Tensor | None) -> Blockwise:
 
 
 class Merge:
+    """The base with the adapter merged in. Nothing is computed until a tensor's blocks are read."""
+
     def __init__(self, base: BaseWeights, lora: Lora) -> None:
         self.base, self.lora = base, lora
-        # A head shares what the embedding has only if the checkpoint bears out the config's tie.
+        # The head shares the embedding's trained values only if the checkpoint has the tie that the config claims.
         self.rows = rows_by_table(base.meta_model, lora.tokens) if base.ties_hold else lora.tokens.trained
-        self.whole = lora.whole.by_every_name(base.meta_model) if base.ties_hold else lora.whole.values
+        self.full = lora.whole.by_every_name(base.meta_model) if base.ties_hold else lora.whole.values
 
     @property
     def unties(self) -> bool:
@@ -97,7 +110,7 @@ class Merge:
             )
         )
 
-    def config(self, original: Any) -> Any:
+    def config(self, original: ModelConfig) -> ModelConfig:
         config = copy.deepcopy(original)
         text = config.get_text_config(decoder=True)
         if self.lora.tokens.resizes(self.base.meta_model):
@@ -107,9 +120,9 @@ class Merge:
         return config
 
     def tensors(self) -> dict[str, Blockwise]:
-        """By the model's names, less those that stay tied to another. Unchanged ones keep their stored dtype."""
+        """The merged weights by the model's names, without those that stay tied. Unchanged ones keep their dtype."""
         found = self.base.tensors(self.lora.tokens)
-        for name, value in self.whole.items():
+        for name, value in self.full.items():
             found[name] = Blockwise(value.shape, value.dtype, functools.partial(split, value))
         for name, owner in (self.lora.adapted_weights() | {f"{table}.weight": table for table in self.rows}).items():
             blocks = functools.partial(self._merged, owner, found[name])
@@ -122,15 +135,15 @@ class Merge:
         if matrices is None or matrices.magnitude is None:
             yield from self._summed(owner, weight)
             return
-        # DoRA's lengths are those of each output's weights, which a first pass must find if they lie in columns.
-        in_columns = self._lies_transposed(owner)
+        # DoRA needs the norm of each output's weights, which takes a first pass over the blocks.
+        in_columns = self._is_transposed(owner)
         squares = [block.double().square().sum(int(not in_columns)) for block in self._summed(owner, weight)]
-        lengths = (torch.stack(squares).sum(0) if in_columns else torch.cat(squares)).sqrt()
-        gains = (matrices.magnitude / lengths).masked_fill_(lengths == 0, 0).float()
+        norms = (torch.stack(squares).sum(0) if in_columns else torch.cat(squares)).sqrt()
+        gains = (matrices.magnitude / norms).masked_fill_(norms == 0, 0).float()
         for start, block in replace(weight, blocks=functools.partial(self._summed, owner, weight)).numbered():
             yield block * (gains if in_columns else gains[start : start + len(block), None])
 
-    def _lies_transposed(self, owner: str) -> bool:
+    def _is_transposed(self, owner: str) -> bool:
         matrices, model = self.lora.modules[owner], self.base.meta_model
         if matrices.is_parameter:
             return is_stored_transposed(model.get_submodule(owner.rpartition(".")[0]), matrices.a.ndim)
@@ -140,7 +153,7 @@ class Merge:
         rows, matrices = self.rows.get(owner), self.lora.modules.get(owner)
         if matrices is not None:
             left, right = matrices.b.float() * self.lora.scale(matrices), matrices.a.float()
-            if self._lies_transposed(owner):
+            if self._is_transposed(owner):
                 left, right = right.mT, left.mT
         for start, stored in weight.numbered():
             block = stored.to(torch.float32, copy=True)
@@ -149,33 +162,28 @@ class Merge:
                 inside = (places >= 0) & (places < len(block))
                 block[places[inside]] = rows.values[inside].float()
             if matrices is not None:
-                # A stack's blocks are whole experts.
+                # For stacked experts, a block is some whole experts.
                 own = slice(start, start + len(block))
                 block += left[own] @ (right[own] if right.ndim == 3 else right)
             yield block
 
 
-_EXPONENT_BITS = 0x7F800000
-# So few that adding a draw to a count of fp16's steps is exact in fp32.
-_DRAWS = 2048
-
-
 def rounding_noise(name: str, start: int, shape: torch.Size) -> Tensor:
-    """In (0, 1), and the same for the same rows of a weight, so that an export can be repeated and checked."""
+    """Uniform noise in (0, 1), always the same for the same rows of a weight, so that an export can be checked."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{name}:{start}".encode()))
-    return torch.randint(_DRAWS, shape, generator=generator, dtype=torch.float32).add_(0.5).div_(_DRAWS)
+    return torch.randint(_NOISE_LEVELS, shape, generator=generator, dtype=torch.float32).add_(0.5).div_(_NOISE_LEVELS)
 
 
-def stochastic_round(values: Tensor, dtype: torch.dtype, draws: Tensor) -> Tensor:
-    """fp32 values, each moved to one of its two neighbours in `dtype`. A larger value never gives a smaller one."""
+def stochastic_round(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Moves each fp32 value to one of its two neighbours in `dtype`. For a given noise, this is monotonic."""
     limits = torch.finfo(dtype)
     powers = (values.contiguous().view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     steps = powers.mul_(limits.eps).clamp_(min=max(limits.tiny * limits.eps, torch.finfo(torch.float32).tiny))
-    return (values / steps).add_(draws).floor_().mul_(steps)
+    return (values / steps).add_(noise).floor_().mul_(steps)
 
 
 def stochastically_rounded(name: str, weight: Blockwise, dtype: torch.dtype) -> Blockwise:
-    """It stays in fp32, and a cast to `dtype` is then exact."""
+    """The weight rounded to a 16-bit `dtype`, and still in fp32, so that a later cast is exact. Wider dtypes pass."""
 
     def blocks() -> Iterator[Tensor]:
         return (

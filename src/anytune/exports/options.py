@@ -1,4 +1,4 @@
-"""What the user asks of an export, checked as far as it can be without torch."""
+"""An export's options, checked as far as they can be without torch, and the quoting of the commands that it prints."""
 
 import os
 import re
@@ -15,9 +15,15 @@ KINDS = ("merged", "peft", "gguf", "gguf-adapter")
 # The recipe keys that say how the trained model is loaded.
 LOADING_KEYS = ("revision", "quantize", "trust_remote_code", "system", "precision", "device", "kernels")
 
+_PLAIN_IN_POWERSHELL = re.compile(r"[\w=:./\\-]+", re.ASCII)
+# PowerShell takes typographic quotes for plain ones.
+_QUOTES_IN_POWERSHELL = re.compile("['\u2018-\u201b]")
+
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `anytune export`. `loading` has the values of `LOADING_KEYS`."""
+
     run: str
     to: str
     out: str
@@ -46,43 +52,27 @@ class Options:
 
     @property
     def plain_quant(self) -> str | None:
-        """In lower case, and with "f16" for "fp16"."""
+        """`quant` in lower case, and with "f16" for "fp16"."""
         return self.quant and re.sub("^fp", "f", self.quant.lower())
 
     @property
-    def chooses_base(self) -> bool:
-        return "model" in self.overrides or "revision" in self.overrides
-
-    @property
     def base_file(self) -> Path | None:
+        """The path in `base`, if that names a GGUF file and not a model."""
         path = Path(self.base or "").expanduser()
         return path.resolve() if path.suffix.lower() == ".gguf" and not path.is_dir() else None
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """As recipe keys."""
+        """The recipe keys that the options set."""
         keys = {**self.loading, "model": None if self.base_file else self.base}
         return {key: value for key, value in keys.items() if value is not None}
 
 
-_PLAIN_IN_POWERSHELL = re.compile(r"[\w=:./\\-]+", re.ASCII)
-# It takes typographic quotes for plain ones.
-_QUOTES_IN_POWERSHELL = re.compile("['\u2018-\u201b]")
-
-
-def shell_line(command: Sequence[str]) -> str:
-    return powershell_line(command) if os.name == "nt" else shlex.join(command)
-
-
-def powershell_line(command: Sequence[str]) -> str:
-    def quoted(word: str) -> str:
-        return "'" + _QUOTES_IN_POWERSHELL.sub(lambda quote: quote[0] * 2, word) + "'"
-
-    return " ".join(word if _PLAIN_IN_POWERSHELL.fullmatch(word) else quoted(word) for word in command)
-
-
 @dataclass(frozen=True)
 class ExportRequest:
+    """What the writer of a format is asked to make, and where."""
+
+    to: str
     # Where files are written. They move to `out` once they have been verified.
     staging: Path
     out: Path
@@ -91,3 +81,15 @@ class ExportRequest:
     base_file: Path | None = None
     # The Hub repository that the files will go to, where paths of this machine mean nothing.
     repo: str | None = None
+
+
+def shell_line(command: Sequence[str]) -> str:
+    """The command as the user would type it: in a POSIX shell, or on Windows in PowerShell."""
+    return powershell_line(command) if os.name == "nt" else shlex.join(command)
+
+
+def powershell_line(command: Sequence[str]) -> str:
+    def quoted(word: str) -> str:
+        return "'" + _QUOTES_IN_POWERSHELL.sub(lambda quote: quote[0] * 2, word) + "'"
+
+    return " ".join(word if _PLAIN_IN_POWERSHELL.fullmatch(word) else quoted(word) for word in command)

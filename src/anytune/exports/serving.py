@@ -1,4 +1,4 @@
-"""How vLLM serves an export, and what it would refuse or get wrong."""
+"""How other programs load a `merged` or `peft` export: commands for vLLM, Python for the card, and their limits."""
 
 import copy
 import json
@@ -26,30 +26,33 @@ _DEFAULT_RANK_LIMIT = 16
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
-def for_model(subject: ExportSubject, request: ExportRequest) -> tuple[list[Command], list[str]]:
+def commands_for_model(subject: ExportSubject, request: ExportRequest) -> tuple[list[Command], list[str]]:
     """The commands that use a merged model, and their limits."""
-    named = [str(request.out), *["--trust-remote-code"] * subject.source.trust_remote_code]
+    named = [str(request.out), *trust_flags(subject)]
     flags, limits = _without_dynamic_rope(subject) if _is_dynamic(subject) else ([], [])
     serve = "Serve it with vLLM", ["vllm", "serve", *named, *flags]
     return [("Talk to it", ["anytune", "chat", *named]), serve], limits
 
 
-def for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tuple[list[Command], list[str]]:
+def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tuple[list[Command], list[str]]:
     """The commands that use an adapter, and their limits. There is none for vLLM if it would refuse the adapter."""
     source, out = subject.source, str(request.out)
-    trust = ["--trust-remote-code"] * source.trust_remote_code
+    trust = trust_flags(subject)
     chat = ["anytune", "chat", out, *trust]
     if request.repo is not None and source.commit is None:
         chat += ["--model", source.name]
-    limits = [
-        "PEFT's files cannot hold rope_scaling. anytune, the card's code and the command for vLLM apply it; any other "
-        f"program must be given {json.dumps(source.rope_scaling)} for the base. --to merged puts it in the config."
-    ] * (source.rope_scaling is not None)
-    if refusal := _refusal(subject, rank):
+    limits = []
+    if source.rope_scaling is not None:
+        limits.append(
+            "PEFT's files cannot hold rope_scaling. anytune, the card's code and the command for vLLM apply it; any "
+            f"other program must be given {json.dumps(source.rope_scaling)} for the base. "
+            "--to merged puts it in the config."
+        )
+    if refusal := _why_vllm_refuses(subject, rank):
         return [("Talk to it", chat)], [*limits, f"vLLM refuses {refusal}. To serve it, export it with --to merged."]
     name = re.sub(r"[^\w.-]+", "-", request.out.name, flags=re.ASCII).strip("-") or "adapter"
     serve = ["vllm", "serve", source.name, *(["--revision", source.commit] if source.commit else []), *trust]
-    serve += ["--enable-lora", "--max-lora-rank", str(_limit_for(rank)), "--lora-modules", f"{name}={out}"]
+    serve += ["--enable-lora", "--max-lora-rank", str(_rank_limit_for(rank)), "--lora-modules", f"{name}={out}"]
     # vLLM reads none of these from an adapter's folder.
     serve += ["--tokenizer", out]
     if (request.staging / _TEMPLATE_FILE).exists():
@@ -58,14 +61,18 @@ def for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tu
     if not known.issuperset(trained_stop_ids(subject)):
         serve += ["--generation-config", out]
     if _is_dynamic(subject):
-        flags, told = _without_dynamic_rope(subject)
-        serve, limits = serve + flags, limits + told
+        flags, rope_limits = _without_dynamic_rope(subject)
+        serve, limits = serve + flags, limits + rope_limits
     elif source.rope_scaling is not None:
         serve += _rope_flags(subject, source.text_config.rope_parameters)
     purpose = f"Serve it with vLLM, as the model '{name}'"
-    if subject.decodes and not source.quantization:
-        purpose += f", though not on the {subject.kind.upper()} weights that it was trained against"
-    return [("Talk to it", chat), (purpose, serve)], limits + _warnings(subject, rank)
+    if subject.is_quantized and not source.quantization:
+        purpose += f", though not on the {subject.quantization.upper()} weights that it was trained against"
+    return [("Talk to it", chat), (purpose, serve)], limits + _vllm_warnings(subject, rank)
+
+
+def trust_flags(subject: ExportSubject) -> list[str]:
+    return ["--trust-remote-code"] if subject.source.trust_remote_code else []
 
 
 def _rope_flags(subject: ExportSubject, parameters: dict[str, Any]) -> list[str]:
@@ -80,7 +87,10 @@ def _is_dynamic(subject: ExportSubject) -> bool:
 
 
 def _without_dynamic_rope(subject: ExportSubject) -> tuple[list[str], list[str]]:
-    """Within the model's own context, dynamic scaling changes no angle in transformers."""
+    """vLLM's flags that turn dynamic RoPE off, and the limit that this brings.
+
+    In transformers, dynamic scaling changes nothing within the model's own context.
+    """
     text = subject.source.text_config
     parameters = copy.deepcopy(text.rope_parameters)
     scaled = parameters.get("full_attention", parameters)
@@ -93,11 +103,11 @@ def _without_dynamic_rope(subject: ExportSubject) -> tuple[list[str], list[str]]
     ]
 
 
-def _limit_for(rank: int) -> int:
+def _rank_limit_for(rank: int) -> int:
     return min(limit for limit in _RANK_LIMITS if limit >= max(rank, _DEFAULT_RANK_LIMIT))
 
 
-def _refusal(subject: ExportSubject, rank: int) -> str:
+def _why_vllm_refuses(subject: ExportSubject, rank: int) -> str:
     if extra := beyond_plain_lora(subject.source.meta_model(), subject.lora):
         return f"adapters with {extra}"
     if ids := subject.lora.tokens.ids:
@@ -105,10 +115,10 @@ def _refusal(subject: ExportSubject, rank: int) -> str:
     return f"ranks over {_RANK_LIMITS[-1]}, and this adapter's is {rank:,}" if rank > _RANK_LIMITS[-1] else ""
 
 
-def _warnings(subject: ExportSubject, rank: int) -> list[str]:
+def _vllm_warnings(subject: ExportSubject, rank: int) -> list[str]:
     warnings = []
     if rank > _DEFAULT_RANK_LIMIT:
-        warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_limit_for(rank)}.")
+        warnings.append(f"vLLM refuses rank {rank} unless it is started with --max-lora-rank {_rank_limit_for(rank)}.")
     if subject.lora.modules.keys() & embedding_and_head(subject.source.meta_model()):
         warnings.append(
             "vLLM takes an adapter on the head or the embedding for some families only, such as Llama. "
@@ -116,28 +126,29 @@ def _warnings(subject: ExportSubject, rank: int) -> list[str]:
         )
     if subject.lora.adapts_parameters:
         warnings.append(
-            "the adapter has PEFT's target_parameters, which vLLM may refuse or pass over, by its release and the "
-            "family. --to merged always works."
+            "the adapter has PEFT's target_parameters, which vLLM may refuse or ignore, depending on its release "
+            "and the family. --to merged always works."
         )
-    if subject.decodes and not subject.source.quantization:
+    if subject.is_quantized and not subject.source.quantization:
         warnings.append(
-            f"the adapter was trained against {subject.kind.upper()} weights, and vLLM would put it on the base's own, "
-            "which answer differently. For the very model that was trained, export it with --to merged."
+            f"the adapter was trained against {subject.quantization.upper()} weights, and vLLM would put it on the "
+            "base's own, which answer differently. For the model as it was trained, export it with --to merged."
         )
     if subject.base_has_adapter:
         warnings.append("the base's folder holds an adapter too. Give vLLM a copy of it without the adapter's files.")
     return warnings
 
 
-def loading_code(subject: ExportSubject, to: str, request: ExportRequest) -> str:
+def loading_code(subject: ExportSubject, request: ExportRequest) -> str:
+    """The Python code with which the model card loads the export."""
     source, folder = subject.source, json.dumps(request.repo or ".")
-    where = folder + ", trust_remote_code=True" * source.trust_remote_code
+    where = f"{folder}, trust_remote_code=True" if source.trust_remote_code else folder
     tokenizer, loader = f"tokenizer = AutoTokenizer.from_pretrained({where})", auto_class(source.config).__name__
-    if to == "merged":
+    if request.to == "merged":
         imports, lines = [loader], [f"model = {loader}.from_pretrained({where})"]
         libraries = []
     elif why_not_bitsandbytes(subject):
-        imports, lines, libraries = [], _with_anytune(subject), ["import anytune"]
+        imports, lines, libraries = [], _loading_with_anytune(subject), ["import anytune"]
     else:
         (imports, lines), libraries = _base_in_transformers(subject, loader), ["from peft import PeftModel"]
         lines.append(f"model = PeftModel.from_pretrained(base, {folder})")
@@ -147,9 +158,9 @@ def loading_code(subject: ExportSubject, to: str, request: ExportRequest) -> str
 
 def why_not_bitsandbytes(subject: ExportSubject) -> str:
     """Why transformers with bitsandbytes would not quantise the base as training did; "" if it would."""
-    if not subject.decodes or subject.source.quantization:
+    if not subject.is_quantized or subject.source.quantization:
         return ""
-    if subject.kind != "nf4":
+    if subject.quantization != "nf4":
         return "its 8 bits also round activations"
     model = subject.source.meta_model()
     if expert_stacks(model):
@@ -160,13 +171,13 @@ def why_not_bitsandbytes(subject: ExportSubject) -> str:
 
 def _base_arguments(subject: ExportSubject) -> list[str]:
     source = subject.source
-    path = f"path/to/{Path(source.name).name}" + "-in-transformers-format" * bool(source.original_llama)
+    path = f"path/to/{Path(source.name).name}" + ("-in-transformers-format" if source.original_llama else "")
     named = [json.dumps(source.name), f'revision="{source.commit}"'] if source.commit else [json.dumps(path)]
-    return named + ["trust_remote_code=True"] * source.trust_remote_code
+    return [*named, "trust_remote_code=True"] if source.trust_remote_code else named
 
 
-def _with_anytune(subject: ExportSubject) -> list[str]:
-    options = [*_base_arguments(subject), f'quantize="{subject.kind}"']
+def _loading_with_anytune(subject: ExportSubject) -> list[str]:
+    options = [*_base_arguments(subject), f'quantize="{subject.quantization}"']
     if (scaling := subject.source.rope_scaling) is not None:
         options.append(f"rope_scaling={scaling!r}")
     return [f"base, _ = anytune.load({', '.join(options)})", 'model = anytune.load_adapter(base, ".").eval()']
@@ -186,15 +197,15 @@ def _base_in_transformers(subject: ExportSubject, loader: str) -> tuple[list[str
             f"config.get_text_config().rope_parameters = {text.rope_parameters!r}",
             f"config.get_text_config().max_position_embeddings = {text.max_position_embeddings}",
         ]
-        # A given config takes no more settings.
+        # from_pretrained takes no further settings beside a config.
         options = [*(x for x in options if not x.startswith("tie_")), "config=config"]
-    if subject.kind == "nf4" and not source.quantization:
+    if subject.quantization == "nf4" and not source.quantization:
         imports.append("BitsAndBytesConfig")
         lines.append(
             'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
         )
         options.append("quantization_config=nf4")
     lines.append(f"base = {loader}.from_pretrained({', '.join(options)})")
-    if subject.vocabulary != source.text_config.vocab_size:
-        lines.append(f"base.resize_token_embeddings({subject.vocabulary})")
+    if subject.vocab_size != source.text_config.vocab_size:
+        lines.append(f"base.resize_token_embeddings({subject.vocab_size})")
     return imports, lines

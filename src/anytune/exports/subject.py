@@ -1,4 +1,4 @@
-"""The trained model that an export must equal."""
+"""The trained model that is being exported: its base, adapter and tokenizer, and what it predicts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationConfig
 
 from anytune.data.chat.named import without_default_system
 from anytune.data.encoder import Encoder
@@ -21,6 +22,7 @@ from anytune.exports.reference import (
     record_reference,
 )
 from anytune.inference.trained_model import TrainedModel
+from anytune.model_types import ModelConfig
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.companion_files import generation_config_of
@@ -31,11 +33,11 @@ from anytune.runs.record import ADAPTER_FILES, read_record
 
 
 class ExportSubject:
-    """Reading it checks everything but the weights, and it never keeps them.
+    """The run, adapter or model to export. Constructing it checks everything but the weights, which it never keeps.
 
-    The base of a QLoRA adapter is its quantised weights, decoded. If `overrides` names a model, or sets `quantize` to
-    "none", it is that model's own weights instead, unless they also set `quantize` to a format.
-    A model that is stored in 4 bits has only those.
+    The base of a QLoRA adapter is its quantised weights, dequantised. If `overrides` names a model, or sets `quantize`
+    to "none", the base is that model's own weights instead, unless `overrides` also sets `quantize` to a format. A
+    model that is stored in 4 bits has only those weights.
     """
 
     def __init__(self, name: str, overrides: Mapping[str, Any], with_towers: bool = False) -> None:
@@ -43,27 +45,30 @@ class ExportSubject:
         as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
         self.trained = trained = TrainedModel(name, as_trained)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
-        # The second has its tokenizer and its recipe.
+        # The folder that was named, and the one with its tokenizer and recipe. They differ for a checkpoint.
         self.folder, self.home = trained.folder, trained.home
         if self.recipe.system is not None:
             self.encoder = Encoder(without_default_system(self.encoder.tokenizer), self.encoder.template_name)
-        # It has no modules if the subject is a plain model.
+        # `lora` has no modules if the subject is a plain model.
         self.lora = trained.adapter.lora if trained.adapter else Lora()
         # The `quantize` key that gives the export's base.
         asked = overrides.get("quantize", "none" if "model" in overrides else self.recipe.quantize)
         self.quantize = self.source.quantize_for(asked)
-        # The format that its linear weights are decoded from, or "none".
-        self.kind = self.source.quantization or self.quantize
+        # The format from which the base's linear weights are dequantised, or "none".
+        self.quantization = self.source.quantization or self.quantize
         if self.source.quantization and overrides.get("quantize") == "none":
-            notify(f"'{self.source.name}' has only {self.kind.upper()} weights. --base can name the unquantised model.")
+            notify(
+                f"'{self.source.name}' has only {self.quantization.upper()} weights, which are those that training "
+                "saw. --base can name the unquantised model."
+            )
 
     @property
-    def decodes(self) -> bool:
-        return self.kind != "none"
+    def is_quantized(self) -> bool:
+        return self.quantization != "none"
 
     @property
-    def vocabulary(self) -> int:
-        """With any tokens that the adapter added."""
+    def vocab_size(self) -> int:
+        """The rows of the embedding, with any tokens that the adapter added."""
         return self.lora.tokens.vocabulary_on(self.source.meta_model())
 
     @cached_property
@@ -72,19 +77,15 @@ class ExportSubject:
         return replace(self.source, name=str(self.home.resolve())) if self.trained.is_full_run else self.source
 
     @cached_property
-    def generation_config(self) -> Any:
-        """The base's."""
+    def generation_config(self) -> GenerationConfig:
+        """The base's generation config."""
         return generation_config_of(self.companions)
-
-    @cached_property
-    def audit(self) -> dict[str, Any]:
-        """What the run recorded of its rows; empty if the subject is no run."""
-        return (read_record(self.home) or {}).get("audit") or {}
 
     @property
     def longest_row(self) -> int:
-        """The tokens in the longest training row; 0 if no run says."""
-        return self.audit.get("lengths", {}).get("most", 0)
+        """The tokens in the longest training row; 0 if the subject is not a run."""
+        audit = (read_record(self.home) or {}).get("audit") or {}
+        return audit.get("lengths", {}).get("most", 0)
 
     @cached_property
     def base_has_adapter(self) -> bool:
@@ -93,7 +94,7 @@ class ExportSubject:
 
     @cached_property
     def base(self) -> BaseWeights:
-        storage = replace(self.trained.storage, quantize=self.kind)
+        storage = replace(self.trained.storage, quantize=self.quantization)
         return BaseWeights(self.source, storage, self.recipe.kernels == "reference", self._with_towers)
 
     @cached_property
@@ -102,35 +103,35 @@ class ExportSubject:
 
     @cached_property
     def trained_weights(self) -> set[str]:
-        """The names of all that training may have moved, which an export rounds by chance."""
+        """The names of the weights that training may have changed, which an export rounds stochastically."""
         if self.trained.is_full_run:
             return set(text_parameters(self.source.meta_model()))
-        return {*self.lora.adapted_weights(), *(f"{name}.weight" for name in self.merge.rows), *self.merge.whole}
+        return {*self.lora.adapted_weights(), *(f"{name}.weight" for name in self.merge.rows), *self.merge.full}
 
-    def merged_config(self) -> Any:
-        """With the vocabulary as it has grown, and the head untied if it no longer is the embedding."""
+    def merged_config(self) -> ModelConfig:
+        """The base's config, with any new tokens, and untied if the head no longer equals the embedding."""
         return self.merge.config(self.source.config)
 
-    def expected(self, changes: Mapping[str, WeightDelta]) -> dict[str, Blockwise]:
-        """Every weight of the trained model, the tied ones too."""
+    def expected(self, deltas: Mapping[str, WeightDelta]) -> dict[str, Blockwise]:
+        """Every weight of the trained model, tied ones included, computed without `merge` so as to check it."""
         base = self.base.tensors(self.lora.tokens)
-        return {name: changes[name].on(tensor) if name in changes else tensor for name, tensor in base.items()}
+        return {name: deltas[name].on(tensor) if name in deltas else tensor for name, tensor in base.items()}
 
     @cached_property
     def reference(self) -> Reference:
-        """The first use loads the model as training did, and lets it go again."""
-        if not (self.lora.modules or self.decodes):
+        """The trained model's predictions. The first use loads the model as training did, and frees it again."""
+        if not (self.lora.modules or self.is_quantized):
             ids = probe_ids(self.trained, self.lora)
-            return Reference(ids, self._streamed(ids, {}), {})
+            return Reference(ids, self._predict_from_disk(ids, {}), {})
         loaded = record_reference(self.trained, self.lora)
-        if self.kind == self.trained.storage.quantize:
+        if self.quantization == self.trained.storage.quantize:
             return loaded
-        predicted = self._streamed(loaded.ids, loaded.changes)
+        predicted = self._predict_from_disk(loaded.ids, loaded.deltas)
         drift = kl_divergence(loaded.log_probabilities, predicted)
         return replace(loaded, log_probabilities=predicted, is_rounded=False, drift=drift)
 
-    def _streamed(self, ids: list[int], changes: Mapping[str, WeightDelta]) -> Tensor:
+    def _predict_from_disk(self, ids: list[int], deltas: Mapping[str, WeightDelta]) -> Tensor:
         device = self.trained.storage.device
         model = empty_model(self.source, self.merged_config(), device)
-        read_on_demand(model, self.expected(changes), device)
+        read_on_demand(model, self.expected(deltas), device)
         return log_probabilities(model, ids, device)

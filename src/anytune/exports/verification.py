@@ -1,6 +1,6 @@
-"""Compares exported weights with the trained model's, and runs them to compare what they predict.
+"""Compares an export's weights with the trained model's, and runs them to compare the predictions.
 
-Predictions alone would miss a small adapter among the rounding, and weights alone would miss a wrong config.
+Predictions alone would miss a small adapter among the rounding errors, and weights alone would miss a wrong config.
 """
 
 import math
@@ -17,17 +17,23 @@ from anytune.exports import merging
 from anytune.exports.reference import WeightDelta, empty_model, log_probabilities, read_on_demand
 from anytune.exports.reference import kl_divergence as divergence
 from anytune.exports.subject import ExportSubject
+from anytune.model_types import ModelConfig
 from anytune.models.loading.stored import Blockwise, Reader, with_ties
 from anytune.notices import count
 
-# What another order of fp32 sums may change, as a share of a block's largest value.
+# How far another order of fp32 sums may move a value, as a share of its block's largest value.
 _FP32_SLACK = 2.0**-19
-# In nats, beyond what a lost part of the update explains.
+# The KL divergence allowed, in nats, beyond what a lost part of the update explains.
 _MOST_DIVERGENCE_IN_FP32, _MOST_DIVERGENCE_IN_16_BITS = 1e-4, 0.03
+
+# A purpose, and the words of a shell command.
+Command = tuple[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """How closely an export matches the trained model. export.json stores the float fields under these names."""
+
     # The mean KL divergence from the trained model's predictions, in nats.
     divergence: float
     # The share of positions with the same likeliest token.
@@ -39,22 +45,40 @@ class Agreement:
     # The largest error of any tensor, as a share of its norm, and that tensor.
     weight_error: float = 0.0
     worst_weight: str = ""
-    # Tensors that are not the trained ones rounded to the dtype in which they were read. Quantised ones never are.
+    # Tensors that differ from the trained ones by more than rounding to their dtype. Quantised ones always do.
     inexact: tuple[str, ...] = ()
     # Whether either model had values rounded to 16 bits.
     is_rounded: bool = False
 
     @property
-    def is_narrowed(self) -> bool:
-        """Whether it was the export that was rounded."""
+    def export_is_rounded(self) -> bool:
+        """Whether the export's weights were rounded, and not only those of the reference."""
         return self.is_rounded and self.weight_error > _FP32_SLACK
 
 
-def compare(subject: ExportSubject, config: Any, tensors: Mapping[str, Reader], by_chance: bool = False) -> Agreement:
-    """`tensors` reads each weight back from the export, by transformers' name. No two layers are held at once.
+@dataclass(frozen=True)
+class ExportResult:
+    """What the writer of a format reports about the files that it wrote."""
 
-    It only measures, unless a tensor is missing or misshapen. `by_chance` says that trained weights in 16 bits were
-    rounded by `rounding.py`, and not to the nearest value.
+    agreement: Agreement
+    # Shell commands that use the export in `ExportRequest.out`, each with its purpose.
+    commands: Sequence[Command] = ()
+    # The type of the weights, for a merged model.
+    quant: str | None = None
+    # Cases in which a program will not give the trained model, or needs more than the files. They go in the model card,
+    # so they name no paths.
+    limits: Sequence[str] = ()
+    # Why the export cannot be called verified, although its weights are; "" if it can.
+    unverified: str = ""
+
+
+def compare(
+    subject: ExportSubject, config: ModelConfig, tensors: Mapping[str, Reader], is_stochastic: bool = False
+) -> Agreement:
+    """Measures an export's agreement with the trained model, and raises only for a missing or misshapen tensor.
+
+    `tensors` reads each weight back from the export, by transformers' name; no two layers are held at once.
+    `is_stochastic` says that trained weights in 16 bits were rounded stochastically, and not to nearest.
     """
     reference, device = subject.reference, subject.trained.storage.device
     model = empty_model(subject.source, config, device)
@@ -66,13 +90,18 @@ def compare(subject: ExportSubject, config: Any, tensors: Mapping[str, Reader], 
             raise verification_error(f"it lacks '{name}'")
         written = Blockwise.of(found[name])
         if not written.shape == base.shape == own[name].shape:
-            shapes = tuple(written.shape), tuple(own[name].shape), tuple(base.shape)
-            raise verification_error("'{}' is {}, its config says {}, and the model's is {}".format(name, *shapes))
+            raise verification_error(
+                f"'{name}' is {tuple(written.shape)}, its config says {tuple(own[name].shape)}, "
+                f"and the model's is {tuple(base.shape)}"
+            )
         # A tied head was rounded as the embedding.
-        drawn = model.all_tied_weights_keys.get(name, name) if by_chance and name in subject.trained_weights else None
-        measured = _measure(written, base, reference.changes.get(name), drawn)
+        noise_name = (
+            model.all_tied_weights_keys.get(name, name) if is_stochastic and name in subject.trained_weights else None
+        )
+        measured = _measure(written, base, reference.deltas.get(name), noise_name)
         errors[name] = math.sqrt(measured["error"] / (measured["size"] or 1))
-        inexact += [name] * bool(measured["strays"])
+        if measured["inexact_blocks"]:
+            inexact.append(name)
         is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
         sums.update(measured)
     read_on_demand(model, found, device)
@@ -90,29 +119,31 @@ def compare(subject: ExportSubject, config: Any, tensors: Mapping[str, Reader], 
     )
 
 
-def _measure(written: Blockwise, base: Blockwise, change: WeightDelta | None, drawn: str | None) -> Counter[str]:
-    """`drawn` is the name under which it was rounded by chance, if it was."""
+def _measure(written: Blockwise, base: Blockwise, delta: WeightDelta | None, noise_name: str | None) -> Counter[str]:
+    """Sums of squares for one tensor. `noise_name` seeded its stochastic rounding, if it had any."""
     sums: Any = Counter()
-    changed = None if change is None else change.on(base).blocks()
+    changed = None if delta is None else delta.on(base).blocks()
     for (start, before), block in zip(base.numbered(), written.blocks(), strict=True):
-        if change is None and block.dtype == before.dtype and torch.equal(block, before):
+        if delta is None and block.dtype == before.dtype and torch.equal(block, before):
             continue
         expected = before.float() if changed is None else next(changed)
         error = block.float() - expected
-        draws = merging.rounding_noise(drawn, start, block.shape) if drawn and block.dtype.itemsize == 2 else None
-        sums["strays"] += not _is_rounding_of(expected, block, draws)
+        noise = (
+            merging.rounding_noise(noise_name, start, block.shape) if noise_name and block.dtype.itemsize == 2 else None
+        )
+        sums["inexact_blocks"] += not _is_rounding_of(expected, block, noise)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
-        if change is not None and change.factors is not None:
-            update = expected - change.replaced(start, before)
+        if delta is not None and delta.factors is not None:
+            update = expected - delta.replaced(start, before)
             sums.update({"update": _dot(update, update), "kept": _dot(update + error, update)})
     return sums
 
 
-def _is_rounding_of(expected: Tensor, block: Tensor, draws: Tensor | None) -> bool:
+def _is_rounding_of(expected: Tensor, block: Tensor, noise: Tensor | None) -> bool:
     slack = expected.abs().max() * _FP32_SLACK
     least, most = expected - slack, expected + slack
-    if draws is not None:
-        least, most = (merging.stochastic_round(x, block.dtype, draws) for x in (least, most))
+    if noise is not None:
+        least, most = (merging.stochastic_round(x, block.dtype, noise) for x in (least, most))
     return bool(((least.to(block.dtype) <= block) & (block <= most.to(block.dtype))).all())
 
 
@@ -121,7 +152,7 @@ def _dot(one: Tensor, other: Tensor) -> float:
 
 
 def require_exact(agreement: Agreement) -> None:
-    """For formats that may round values to their dtype, and lose nothing else."""
+    """Refuses an export that lost more than rounding to its dtype explains."""
     if agreement.inexact:
         raise verification_error(
             f"in {count(len(agreement.inexact), 'tensor')}, such as '{agreement.inexact[0]}', "
@@ -130,8 +161,8 @@ def require_exact(agreement: Agreement) -> None:
     allowed = _MOST_DIVERGENCE_IN_16_BITS if agreement.is_rounded else _MOST_DIVERGENCE_IN_FP32
     allowed += agreement.base_divergence * abs(1 - agreement.update_kept)
     if not agreement.divergence <= allowed:
-        flag = "--quant f32" if agreement.is_narrowed else "--precision fp32"
-        advice = f" If rounding is the cause, {flag} avoids it." * agreement.is_rounded
+        flag = "--quant f32" if agreement.export_is_rounded else "--precision fp32"
+        advice = f" If rounding is the cause, {flag} avoids it." if agreement.is_rounded else ""
         raise verification_error(
             f"its predictions are {agreement.divergence:.2g} nats away, and {allowed:.2g} is allowed", advice
         )
@@ -139,20 +170,3 @@ def require_exact(agreement: Agreement) -> None:
 
 def verification_error(cause: str, advice: str = "") -> TrainingError:
     return TrainingError(f"The export is not the trained model: {cause}. Nothing was kept.{advice}")
-
-
-# A purpose, and the words of a shell command.
-Command = tuple[str, Sequence[str]]
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    agreement: Agreement
-    # Shell commands that use the result in `Request.out`, each with its purpose.
-    commands: Sequence[Command] = ()
-    # The type of a whole model's weights.
-    quant: str | None = None
-    # Where a program will not give the trained model, or needs more than the files. The card has them: no paths.
-    limits: Sequence[str] = ()
-    # Why the export cannot be called verified, although its weights are; "" if it can.
-    unverified: str = ""

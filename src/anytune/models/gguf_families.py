@@ -1,17 +1,22 @@
-"""The families that llama.cpp computes as transformers does, and the options with which it would not."""
+"""The model families and tokenizers that llama.cpp computes as transformers does, and the options that it ignores.
+
+The plan reads these tables to say which exports a run will allow, so they live here and not in `exports`. A tokenizer
+is recognised by its structure, never by its name.
+"""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from anytune.model_types import CausalLM, ModelConfig, Tokenizer
 from anytune.models.adapters.lora import Lora, beyond_plain_lora
 from anytune.models.loading.source import ModelSource
 from anytune.models.vocabulary import embedding_and_head, is_tied, vocabulary_size
 
 # Dynamic scaling starts only beyond the model's context.
 _USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
-# They differ by less than llama.cpp rounds its own.
+# These differ from each other by less than llama.cpp's rounding of its own GELU.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 # llama.cpp's YaRN has these values built in.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
@@ -19,111 +24,95 @@ _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": 
 _WITH_TOWERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
-def _no_oddities(config: Any) -> Iterator[str]:
-    yield from ()
-
-
 @dataclass(frozen=True)
 class GgufFamily:
-    # llama.cpp's name for it.
+    """What llama.cpp does with one family of models."""
+
+    # llama.cpp's name for the family.
     architecture: str
-    # Whether its RoPE turns neighbouring values together, where transformers pairs the halves of a head.
-    interleaves: bool = False
+    # Whether llama.cpp's RoPE rotates neighbouring values together, where transformers pairs the two halves of a head.
+    interleaved_rope: bool = False
     # What transformers adds to the weight of each norm.
     norm_offset: float = 0.0
     activations: tuple[str, ...] = ("silu", "swish")
     rope_kinds: tuple[str, ...] = _USUAL_ROPE
     takes_bias_options: bool = False
     has_window: bool = False
-    # Every so many layers see everything, and the others the window. With 0, the file lists them.
+    # Every so many layers have full attention, and the others a sliding window. With 0, the file lists them.
     window_period: int = 0
     can_untie: bool = True
     # Whether llama.cpp takes the heads to add up to the model's width.
     square_attention: bool = False
-    turns_part_of_head: bool = False
-    # Whether it reads YaRN's `mscale_all_dim`.
+    takes_partial_rope: bool = False
+    # Whether llama.cpp reads YaRN's `mscale_all_dim`.
     takes_mscale: bool = False
-    # Further options that llama.cpp would ignore.
-    oddities: Callable[[Any], Iterator[str]] = _no_oddities
+    # The config's fields whose values llama.cpp has built in.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    # Describes any other option that llama.cpp would ignore.
+    check: Callable[[ModelConfig], Iterator[str]] | None = None
 
 
-def head_size(config: Any) -> int:
-    """Not for Gemma 4, whose layers differ in it."""
+def head_size(config: ModelConfig) -> int:
+    """The size of an attention head. It does not apply to Gemma 4, whose layers differ in it."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
+def rope_of(config: ModelConfig, layer_type: str = "full_attention") -> dict[str, Any]:
     parameters = getattr(config, "rope_parameters", None) or {}
     return parameters.get(layer_type, parameters)
 
 
-def _differing(config: Any, **expected: Any) -> Iterator[str]:
+def _differing(config: ModelConfig, **expected: Any) -> Iterator[str]:
     for name, value in expected.items():
         if (actual := getattr(config, name, value)) != value:
             yield f"{name} is {actual}, and llama.cpp always uses {value}"
 
 
-def _out_of_turn(config: Any, period: int) -> Iterator[str]:
+def _irregular_layers(config: ModelConfig, period: int) -> Iterator[str]:
     if any((x == "full_attention") != (i % period == period - 1) for i, x in enumerate(config.layer_types)):
         yield f"its layer_types do not end each group of {period} with full attention, as llama.cpp assumes"
 
 
-def _gemma_scale(config: Any, layers_of_27b: int) -> Iterator[str]:
-    """llama.cpp tells the one model that scales otherwise by its depth."""
+def _gemma_scale(config: ModelConfig, layers_of_27b: int) -> Iterator[str]:
+    """Only Gemma's 27B model scales attention differently, and llama.cpp recognises that model by its depth."""
     is_27b = config.num_hidden_layers == layers_of_27b
     scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
     return _differing(config, query_pre_attn_scalar=scalar)
 
 
-def _gemma2(config: Any) -> Iterator[str]:
+def _gemma2(config: ModelConfig) -> Iterator[str]:
     yield from _gemma_scale(config, 46)
     if not (config.attn_logit_softcapping and config.final_logit_softcapping):
         yield "it lacks a soft cap, and llama.cpp always applies both"
 
 
-def _gemma3(config: Any) -> Iterator[str]:
+def _gemma3(config: ModelConfig) -> Iterator[str]:
     yield from _gemma_scale(config, 62)
     yield from _differing(config, attn_logit_softcapping=None)
     yield from _unscaled_windows(config)
 
 
-def _unscaled_windows(config: Any) -> Iterator[str]:
+def _unscaled_windows(config: ModelConfig) -> Iterator[str]:
     if rope_of(config, "sliding_attention").get("rope_type", "default") != "default":
         yield "its windowed layers scale RoPE, and llama.cpp's do not"
 
 
-def _gpt2(config: Any) -> Iterator[str]:
-    return _differing(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-
-
-def _smollm3(config: Any) -> Iterator[str]:
+def _smollm3(config: ModelConfig) -> Iterator[str]:
     if any(bool(config.no_rope_layers[x]) == (x % 4 == 3) for x in range(config.num_hidden_layers)):
         yield "no_rope_layers is not every fourth layer, as llama.cpp assumes"
 
 
-def _qwen3_moe(config: Any) -> Iterator[str]:
-    return _differing(config, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
-
-
-def delta_period(config: Any) -> int:
-    """Every so many layers have attention."""
+def attention_interval(config: ModelConfig) -> int:
+    """In a hybrid model, every so many layers have full attention."""
     return [*config.layer_types, "full_attention"].index("full_attention") + 1
 
 
-def _qwen3_5(config: Any) -> Iterator[str]:
+def _qwen3_5(config: ModelConfig) -> Iterator[str]:
     yield from _differing(config, linear_value_head_dim=config.linear_key_head_dim)
-    yield from _out_of_turn(config, delta_period(config))
+    yield from _irregular_layers(config, attention_interval(config))
 
 
-def _lfm2(config: Any) -> Iterator[str]:
-    return _differing(config, conv_bias=False)
-
-
-def _lfm2_moe(config: Any) -> Iterator[str]:
-    return _differing(config, conv_bias=False, norm_topk_prob=True, use_expert_bias=True, routed_scaling_factor=1)
-
-
-def _gemma4(config: Any) -> Iterator[str]:
+def _gemma4(config: ModelConfig) -> Iterator[str]:
     yield from _unscaled_windows(config)
     own = config.layer_types[: len(config.layer_types) - config.num_kv_shared_layers]
     if config.num_kv_shared_layers and own[-2:] != ["sliding_attention", "full_attention"]:
@@ -132,45 +121,48 @@ def _gemma4(config: Any) -> Iterator[str]:
         yield from _differing(config, vocab_size_per_layer_input=config.vocab_size)
 
 
-_LLAMA = GgufFamily("llama", interleaves=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
+_LLAMA = GgufFamily("llama", interleaved_rope=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
 _GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _GELU, "rope_kinds": ("default", "linear")}
 _GEMMA4 = GgufFamily(
     "gemma4",
     activations=_GELU,
     rope_kinds=("default", "proportional"),
     has_window=True,
-    oddities=_gemma4,
+    check=_gemma4,
 )
-_QWEN3_5: dict[str, Any] = {"norm_offset": 1.0, "turns_part_of_head": True, "oddities": _qwen3_5}
+_QWEN3_5: dict[str, Any] = {"norm_offset": 1.0, "takes_partial_rope": True, "check": _qwen3_5}
+_QWEN3_MOE = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+_LFM2_MOE = {"conv_bias": False, "norm_topk_prob": True, "use_expert_bias": True, "routed_scaling_factor": 1}
+_GPT2_ATTENTION = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
 # By the `model_type` of the text decoder.
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral": _LLAMA,
-    "ministral3": GgufFamily("mistral3", interleaves=True, takes_mscale=True),
+    "ministral3": GgufFamily("mistral3", interleaved_rope=True, takes_mscale=True),
     "mixtral": _LLAMA,
-    "granite": GgufFamily("granite", interleaves=True, takes_bias_options=True),
-    "smollm3": GgufFamily("smollm3", interleaves=True, oddities=_smollm3),
+    "granite": GgufFamily("granite", interleaved_rope=True, takes_bias_options=True),
+    "smollm3": GgufFamily("smollm3", interleaved_rope=True, check=_smollm3),
     "qwen2": GgufFamily("qwen2", square_attention=True),
     "qwen3": GgufFamily("qwen3"),
-    "qwen3_moe": GgufFamily("qwen3moe", oddities=_qwen3_moe),
+    "qwen3_moe": GgufFamily("qwen3moe", fixed=_QWEN3_MOE),
     "qwen3_5_text": GgufFamily("qwen35", **_QWEN3_5),
     "qwen3_5_moe_text": GgufFamily("qwen35moe", **_QWEN3_5),
-    "lfm2": GgufFamily("lfm2", square_attention=True, oddities=_lfm2),
-    "lfm2_moe": GgufFamily("lfm2moe", square_attention=True, oddities=_lfm2_moe),
+    "lfm2": GgufFamily("lfm2", square_attention=True, fixed={"conv_bias": False}),
+    "lfm2_moe": GgufFamily("lfm2moe", square_attention=True, fixed=_LFM2_MOE),
     "gemma": GgufFamily("gemma", **_GEMMA, can_untie=False),
-    "gemma2": GgufFamily("gemma2", **_GEMMA, has_window=True, window_period=2, can_untie=False, oddities=_gemma2),
-    "gemma3_text": GgufFamily("gemma3", **_GEMMA, has_window=True, window_period=6, oddities=_gemma3),
+    "gemma2": GgufFamily("gemma2", **_GEMMA, has_window=True, window_period=2, can_untie=False, check=_gemma2),
+    "gemma3_text": GgufFamily("gemma3", **_GEMMA, has_window=True, window_period=6, check=_gemma3),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
-    "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True, turns_part_of_head=True),
+    "phi3": GgufFamily("phi3", rope_kinds=("default", "longrope"), square_attention=True, takes_partial_rope=True),
     "olmo2": GgufFamily("olmo2", square_attention=True),
-    "gpt2": GgufFamily("gpt2", activations=_GELU, oddities=_gpt2),
+    "gpt2": GgufFamily("gpt2", activations=_GELU, fixed=_GPT2_ATTENTION),
 }
 
 
 def gguf_family(source: ModelSource) -> GgufFamily:
-    """Of a model that `why_not_gguf` has passed."""
+    """The family of a model that `why_not_gguf` has accepted."""
     return FAMILIES[source.text_config.model_type]
 
 
@@ -188,7 +180,7 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
 
 
 def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
-    """What a GGUF adapter could not hold, given that the base can be exported."""
+    """Why a GGUF adapter could not hold `lora`, given that its base can be exported; "" if it can."""
     model = source.meta_model()
     if lora.whole.is_model:
         return "a full fine-tune has no adapter"
@@ -198,8 +190,8 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
         return f"llama.cpp takes no adapter with {extra}"
     if lora.adapts_parameters:
         return "anytune writes no GGUF adapter for experts or routers"
-    if passed := [x for x in lora.modules if x.endswith(("per_layer_model_projection", "embed_tokens_per_layer"))]:
-        return f"llama.cpp would ignore the adapter on {passed[0].rpartition('.')[2]}"
+    if ignored := [x for x in lora.modules if x.endswith(("per_layer_model_projection", "embed_tokens_per_layer"))]:
+        return f"llama.cpp would ignore the adapter on {ignored[0].rpartition('.')[2]}"
     if lora.tokens.vocabulary_on(model) > vocabulary_size(model):
         return "the vocabulary grows, and a GGUF adapter cannot add tokens"
     if (lora.tokens.trained or list(embedding_and_head(model))[-1] in lora.modules) and is_tied(model):
@@ -209,7 +201,7 @@ def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     return ""
 
 
-def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
+def exact_context(config: ModelConfig, family: GgufFamily) -> tuple[int, str]:
     """The most tokens on which llama.cpp agrees with transformers, and the reason if the model itself takes more."""
     rope = rope_of(config)
     stretches = "llama.cpp has no dynamic RoPE for longer texts" if rope.get("rope_type") == "dynamic" else ""
@@ -222,21 +214,21 @@ def exact_context(config: Any, family: GgufFamily) -> tuple[int, str]:
     return min(limits)
 
 
-def long_rope_start(config: Any) -> int | None:
+def long_rope_start(config: ModelConfig) -> int | None:
     """The length beyond which LongRoPE takes its long factors; None for a model that never does."""
     rope = rope_of(config)
     start = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     return start if start and start < config.max_position_embeddings else None
 
 
-def _has_own_head(model: Any, lora: Lora) -> bool:
+def _has_own_head(model: CausalLM, lora: Lora) -> bool:
     embedding, head = embedding_and_head(model)
     first, second = lora.tokens.trained.get(embedding), lora.tokens.trained.get(head)
     is_untied = bool(lora.modules.keys() & {embedding, head}) or lora.whole.unties(model)
     return is_untied or (second is not None and (first is None or first.ids != second.ids))
 
 
-def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
+def _differences(config: ModelConfig, family: GgufFamily) -> Iterator[str]:
     names = ("hidden_activation", "hidden_act", "activation_function")
     # LFM2 has no such key.
     activation = next((getattr(config, name) for name in names if hasattr(type(config), name)), "silu")
@@ -247,16 +239,18 @@ def _differences(config: Any, family: GgufFamily) -> Iterator[str]:
     if family.square_attention and head_size(config) * config.num_attention_heads != config.hidden_size:
         yield f"head_dim is {head_size(config)}, and llama.cpp divides hidden_size among the heads"
     if family.window_period:
-        yield from _out_of_turn(config, family.window_period)
+        yield from _irregular_layers(config, family.window_period)
     yield from _rope_differences(rope_of(config), family)
-    yield from family.oddities(config)
+    yield from _differing(config, **family.fixed)
+    if family.check is not None:
+        yield from family.check(config)
 
 
 def _rope_differences(rope: dict[str, Any], family: GgufFamily) -> Iterator[str]:
     if (kind := rope.get("rope_type", "default")) not in family.rope_kinds:
         yield f"its RoPE is of the kind {kind}, which llama.cpp lacks for {family.architecture}"
-    if rope.get("partial_rotary_factor", 1) != 1 and not (family.turns_part_of_head or kind == "proportional"):
-        yield f"partial_rotary_factor is {rope['partial_rotary_factor']}, and llama.cpp turns whole heads"
+    if rope.get("partial_rotary_factor", 1) != 1 and not (family.takes_partial_rope or kind == "proportional"):
+        yield f"partial_rotary_factor is {rope['partial_rotary_factor']}, and llama.cpp rotates whole heads"
     built_in = _YARN | {"mscale": 1 if family.takes_mscale else None}
     for name, value in built_in.items() if kind == "yarn" else ():
         if rope.get(name) not in (None, value):
@@ -280,7 +274,7 @@ def _words(*alternatives: str) -> str:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _words(_CONTRACTION, _LEAD + r"\p{L}+", _DIGITS, _SIGNS)
-# By llama.cpp's name: the patterns that cut a text in turn, and whether a word in the vocabulary skips the merges.
+# By llama.cpp's name: the patterns that split a text in turn, and the tokenizer's `ignore_merges`.
 PRE_TOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "gpt-2": ((_GPT2,), False),
     "smollm": ((_DIGIT, _GPT2), False),
@@ -298,18 +292,20 @@ _PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
 
 @dataclass(frozen=True)
 class GgufTokenizer:
+    """The tokenizer of llama.cpp's that matches a given one."""
+
     # "gpt2" is byte-level BPE, and "llama" is SentencePiece's BPE with byte fallback.
     model: str = ""
-    splitter: str = "default"
-    # Where a space is put before a text: "never", "first", or after each added token too. There "always" adds none to
-    # a text that has one, and "regardless" does.
+    pre_tokenizer: str = "default"
+    # Where a space is put before a text: "never", "first" (only at the start), or also after each added token. In that
+    # case "always" adds none to a text that has one, and "regardless" does.
     space_prefix: str = "never"
     composes_accents: bool = False
     # Why llama.cpp has no such tokenizer.
     obstacle: str = ""
 
 
-def gguf_tokenizer(tokenizer: Any) -> GgufTokenizer:
+def gguf_tokenizer(tokenizer: Tokenizer) -> GgufTokenizer:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return GgufTokenizer(obstacle="its tokenizer has no tokenizer.json")
@@ -318,7 +314,7 @@ def gguf_tokenizer(tokenizer: Any) -> GgufTokenizer:
         return GgufTokenizer(obstacle=f"its tokenizer is {type(model).__name__}, and only BPE is exported")
     if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         return GgufTokenizer(obstacle="its tokenizer marks parts of words or drops merges, and llama.cpp's does not")
-    normalisers, splits = _steps(backend.normalizer), _steps(backend.pre_tokenizer)
+    normalisers, splits = _pipeline_steps(backend.normalizer), _pipeline_steps(backend.pre_tokenizer)
     if splits and splits[-1]["type"] == "ByteLevel":
         return _byte_level(normalisers, splits, model.ignore_merges)
     if not model.byte_fallback or model.ignore_merges:
@@ -326,7 +322,7 @@ def gguf_tokenizer(tokenizer: Any) -> GgufTokenizer:
     return _sentence_piece(normalisers, splits)
 
 
-def _steps(stage: Any) -> list[dict[str, Any]]:
+def _pipeline_steps(stage: Any) -> list[dict[str, Any]]:
     def flat(step: dict[str, Any]) -> list[dict[str, Any]]:
         if step["type"] != "Sequence":
             return [step]
@@ -340,7 +336,7 @@ def _steps(stage: Any) -> list[dict[str, Any]]:
 
 def _unknown(stage: str, steps: list[dict[str, Any]]) -> GgufTokenizer:
     kinds = ", ".join(step["type"] for step in steps) or "none"
-    return GgufTokenizer(obstacle=f"its tokenizer's {stage} ({kinds}) is none that llama.cpp is known to match")
+    return GgufTokenizer(obstacle=f"its tokenizer's {stage} ({kinds}) is not one that llama.cpp is known to match")
 
 
 def _byte_level(normalisers: list[dict[str, Any]], splits: list[dict[str, Any]], ignores_merges: bool) -> GgufTokenizer:
@@ -349,7 +345,7 @@ def _byte_level(normalisers: list[dict[str, Any]], splits: list[dict[str, Any]],
     *earlier, last = splits
     if last["add_prefix_space"]:
         return GgufTokenizer(obstacle="its tokenizer puts a space before each text, and llama.cpp's does not")
-    patterns = (*map(_pattern, earlier), *[_GPT2] * last["use_regex"])
+    patterns = (*map(_pattern, earlier), *([_GPT2] if last["use_regex"] else []))
     name = next((name for name, known in PRE_TOKENIZERS.items() if known == (patterns, ignores_merges)), None)
     if name is None:
         return _unknown("way of cutting words", splits)
@@ -362,13 +358,13 @@ def _pattern(step: dict[str, Any]) -> str | None:
     if step["type"] != "Split":
         return None
     pattern, how = step["pattern"].get("Regex"), (step["behavior"], step["invert"])
-    # To keep only the matches is the same, where they cover any text.
+    # Keeping only the matches gives the same pieces, for a pattern that covers all text.
     return pattern if how == ("Isolated", False) or (how == ("Removed", True) and pattern != _DIGIT) else None
 
 
 def _sentence_piece(normalisers: list[dict[str, Any]], splits: list[dict[str, Any]]) -> GgufTokenizer:
     if normalisers in ([_MARK_SPACES], [_PREPEND, _MARK_SPACES]):
-        # Gemma's cuts at spaces, of which none is left by then.
+        # Gemma's pre-tokenizer splits at spaces, of which its normaliser leaves none.
         if all(step.get("pattern") == {"String": " "} and not step["invert"] for step in splits):
             return GgufTokenizer("llama", space_prefix="regardless" if _PREPEND in normalisers else "never")
     elif normalisers:

@@ -1,7 +1,6 @@
-"""Which exports a run will allow, known before it trains."""
+"""Which export formats a run will allow, as a line of the plan, so that the user knows before training."""
 
-from typing import Any
-
+from anytune.model_types import Tokenizer
 from anytune.models.adapters.lora import Lora
 from anytune.models.gguf_families import (
     exact_context,
@@ -15,17 +14,17 @@ from anytune.models.loading.source import ModelSource
 from anytune.planner.decisions import Decision, Plan
 
 
-def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> Plan:
-    """`lora` may be shapes alone. Without a tokenizer, only the model and the adapter are judged."""
+def describe_exports(source: ModelSource, lora: Lora, tokenizer: Tokenizer | None) -> Plan:
+    """`lora` may hold meta tensors. Without a tokenizer, only the model and the adapter are judged."""
     obstacle = why_not_gguf(source, lora) or ("" if tokenizer is None else gguf_tokenizer(tokenizer).obstacle)
-    kinds, reasons = "merged" if lora.whole.is_model else "merged, peft", []
+    formats, reasons = "merged" if lora.whole.is_model else "merged, peft", []
     if obstacle:
-        return {"exports": Decision(kinds, f"no GGUF: {obstacle}")}
-    kinds += ", gguf"
+        return {"exports": Decision(formats, f"no GGUF: {obstacle}")}
+    formats += ", gguf"
     if obstacle := why_not_gguf_adapter(source, lora) or _why_tokens_are_new(lora, tokenizer):
         reasons.append(f"no gguf-adapter: {obstacle}")
     else:
-        kinds += ", gguf-adapter"
+        formats += ", gguf-adapter"
     context, why_shorter = exact_context(source.text_config, gguf_family(source))
     if why_shorter:
         reasons.append(f"a GGUF's context is {context:,} tokens: {why_shorter}")
@@ -34,11 +33,11 @@ def describe_exports(source: ModelSource, lora: Lora, tokenizer: Any | None) -> 
             f"a GGUF's context is {start:,} tokens: llama.cpp cannot switch RoPE factors as a text grows, "
             "so with a longer one it takes the long factors for every text"
         )
-    return {"exports": Decision(kinds, "; ".join(reasons))}
+    return {"exports": Decision(formats, "; ".join(reasons))}
 
 
-def _why_tokens_are_new(lora: Lora, tokenizer: Any | None) -> str:
-    """A template's tokens may take spare rows of the embedding, which then does not grow."""
+def _why_tokens_are_new(lora: Lora, tokenizer: Tokenizer | None) -> str:
+    """A template's new tokens may take spare rows of the embedding, so `why_not_gguf_adapter` sees no growth."""
     if tokenizer is None or not lora.tokens.trained:
         return ""
     loaded = set(map(int, tokenizer.init_kwargs.get("added_tokens_decoder") or ()))

@@ -1,4 +1,4 @@
-"""Adapters on disk, in PEFT's format."""
+"""Reads and writes adapters in PEFT's format, and checks that one fits its base model."""
 
 import json
 import pickle
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError, first_line
+from anytune.internals import commit_hash
+from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import FullWeights, text_parameters
 from anytune.models.adapters.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
 from anytune.models.adapters.targets import by_own_names, with_own_names
@@ -29,13 +31,16 @@ from anytune.runs.tensor_files import write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 
-# In the metadata of the weights' file, since PEFT warns of fields in the config that it does not know.
-_QUANTIZE_KEY, _ROPE_KEY, _WHOLE_KEY = "anytune_quantize", "anytune_rope_scaling", "anytune_whole"
+# These go in the metadata of the weights' file, since PEFT warns of unknown fields in the config.
+_QUANTIZE_KEY, _ROPE_KEY, _FULL_WEIGHTS_KEY = "anytune_quantize", "anytune_rope_scaling", "anytune_whole"
 _DROPOUT_KEY = "anytune_dropout"
+_BAD_VALUES = (ValueError, TypeError, KeyError, AttributeError, RuntimeError, re.error)
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
+    """An adapter as its files describe it. One that was read must be `fitted_to` its base before use."""
+
     lora: Lora
     base_model: str | None
     revision: str | None
@@ -43,38 +48,44 @@ class StoredAdapter:
     quantize: str | None
     dropout: float
     rope_scaling: dict[str, Any] | None = None
-    # PEFT stores the base's embedding and head beside an adapter on either, and after a resize.
+    # Copies of the base's embedding and head, which PEFT saves when either is adapted or resized.
     base_weights: dict[str, Tensor] = field(default_factory=dict)
-    # As its config has them. PEFT passes over those that match nothing.
+    # The config's entries. PEFT ignores those that match no module.
     modules_to_save: tuple[str, ...] = ()
-    # PEFT's config, until the base has told which of the matrices are for bare parameters.
-    unresolved: dict[str, Any] | None = None
+    # Kept until `fitted_to` has found which of the matrices are for `target_parameters`.
+    peft_config: dict[str, Any] | None = None
 
-    def fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
-        """With what only the base can tell: which weights are its tables, and tied. Refuses one that does not fit."""
-        lora = self.lora if self.unresolved is None else on_parameters(model, self.lora, self.unresolved)
+    def fitted_to(self, model: CausalLM, origin: str) -> "StoredAdapter":
+        """The adapter under the model's own names, with its ties and vocabulary settled. Refuses a misfit.
+
+        `origin` names the adapter in messages.
+        """
+        lora = self.lora if self.peft_config is None else on_parameters(model, self.lora, self.peft_config)
         lora, base_weights = with_own_names(model, lora), by_own_names(model, self.base_weights)
-        return replace(self, lora=lora, base_weights=base_weights, unresolved=None)._fitted_to(model, origin)
+        return replace(self, lora=lora, base_weights=base_weights, peft_config=None)._with_tables_of(model, origin)
 
-    def _fitted_to(self, model: Any, origin: str) -> "StoredAdapter":
-        ends, size, whole = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
-        if others := [name for name in self.base_weights if name.rpartition(".")[0] not in ends]:
+    def _with_tables_of(self, model: CausalLM, origin: str) -> "StoredAdapter":
+        """Sorts the stored embedding and head into resized ones, fully trained ones and copies of the base's."""
+        tables, size, whole = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
+        if others := [name for name in self.base_weights if name.rpartition(".")[0] not in tables]:
             raise InputError(f"Adapter '{origin}' holds '{others[0]}', which its config does not account for.")
         resized = {name: x for name, x in self.base_weights.items() if len(x) != size}
         copies = {name: x for name, x in self.base_weights.items() if name not in resized}
-        if whole.keeps_tie and is_tied(model) and f"{ends[0]}.weight" in whole.values:
-            head = f"{ends[1]}.weight"
-            resized, copies, values = (
-                {k: x for k, x in of.items() if k != head} for of in (resized, copies, whole.values)
-            )
-            whole = replace(whole, values=values)
+        if whole.keeps_tie and is_tied(model) and f"{tables[0]}.weight" in whole.values:
+            head = f"{tables[1]}.weight"
+            resized.pop(head, None)
+            copies.pop(head, None)
+            whole = replace(whole, values={name: x for name, x in whole.values.items() if name != head})
         elif whole.keeps_tie:
-            if is_tied(model) and self.lora.modules.keys() >= set(ends):
-                notify(f"'{origin}' has one adapter for the embedding and the head. Here each trains a copy of it.")
+            if is_tied(model) and self.lora.modules.keys() >= set(tables):
+                notify(
+                    f"'{origin}' has one adapter for the embedding and the head. Here each gets a copy, which computes "
+                    "the same until further training lets the copies differ."
+                )
             whole = replace(whole, keeps_tie=False)
-        stated = max((len(x) for name, x in whole.values.items() if name.rpartition(".")[0] in ends), default=0)
-        tokens = replace(self.lora.tokens, resized=self.lora.tokens.resized | resized, size=stated)
-        lora = replace(self.lora, modules=self._without_idle_towers(model, origin), tokens=tokens, whole=whole)
+        stored_size = max((len(x) for name, x in whole.values.items() if name.rpartition(".")[0] in tables), default=0)
+        tokens = replace(self.lora.tokens, resized=self.lora.tokens.resized | resized, size=stored_size)
+        lora = replace(self.lora, modules=self._without_untrained_towers(model, origin), tokens=tokens, whole=whole)
         check_fit(model, lora, origin)
         # The model may hold an earlier adapter's tensors.
         known = whole.by_every_name(model).keys() | replace(attached_lora(model), whole=FullWeights()).trained_tensors()
@@ -83,17 +94,20 @@ class StoredAdapter:
                 raise InputError(f"Adapter '{origin}' is damaged: it lacks '{name}', which its modules_to_save names.")
         return replace(self, lora=lora, base_weights=copies)
 
-    def _without_idle_towers(self, model: Any, origin: str) -> dict[str, LoraWeights]:
-        """In PEFT, `q_proj` takes in a vision tower's too. Text never reaches those, so their B stays zero."""
+    def _without_untrained_towers(self, model: CausalLM, origin: str) -> dict[str, LoraWeights]:
+        """Drops adapters on a vision tower, which PEFT's `q_proj` matches too. Text leaves their B at zero."""
         modules, text = self.lora.modules, {name.rpartition(".")[0] for name in text_parameters(model)}
         beside = find_linears(model).keys() - text
-        idle = {
+        untrained = {
             name for name, x in modules.items() if (name in beside or in_absent_tower(model, name)) and not x.b.any()
         }
-        if not idle or idle == modules.keys():
+        if not untrained or untrained == modules.keys():
             return modules
-        notify(f"'{origin}' has untrained adapters outside the text model, as on '{min(idle)}'. They are left out.")
-        return {name: weights for name, weights in modules.items() if name not in idle}
+        notify(
+            f"'{origin}' has untrained adapters outside the text model, as on '{min(untrained)}'. "
+            "They are left out, which changes nothing since their B matrices are zero."
+        )
+        return {name: weights for name, weights in modules.items() if name not in untrained}
 
     def note_if_base_differs(self, quantize: str, origin: str) -> None:
         if self.quantize not in (None, quantize):
@@ -106,7 +120,8 @@ class StoredAdapter:
                 f"'{origin}' was trained with rope_scaling {json.dumps(self.rope_scaling)}, and this base has {here}."
             )
 
-    def check_base(self, model: Any, origin: str) -> None:
+    def check_base(self, model: CausalLM, origin: str) -> None:
+        """Refuses a model whose embedding or head is not the copy that PEFT saved with the adapter."""
         for name, stored in (self.base_weights | self.lora.tokens.resized).items():
             rows = min(base_vocabulary_size(model), len(stored))
             stored, own = stored[:rows], model.get_parameter(name)[:rows]
@@ -117,22 +132,28 @@ class StoredAdapter:
                 )
 
 
-def write_adapter(folder: Path, model: Any, lora: Lora) -> None:
-    """`lora` is on the model."""
-    base = model.name_or_path or None, getattr(model.config, "_commit_hash", None), quantization_of(model)
-    dropout = attached_dropout(model)
-    write_stored_adapter(folder, model, StoredAdapter(lora, *base, dropout, getattr(model, "added_rope_scaling", None)))
+def write_adapter(folder: Path, model: CausalLM, lora: Lora) -> None:
+    """Saves `lora`, with the base, quantisation and dropout of the model that it is attached to."""
+    adapter = StoredAdapter(
+        lora,
+        base_model=model.name_or_path or None,
+        revision=commit_hash(model.config),
+        quantize=quantization_of(model),
+        dropout=attached_dropout(model),
+        rope_scaling=getattr(model, "added_rope_scaling", None),
+    )
+    write_stored_adapter(folder, model, adapter)
 
 
-def write_stored_adapter(folder: Path, model: Any, adapter: StoredAdapter) -> None:
-    """`model` may be a skeleton. The base's own weights are left out."""
+def write_stored_adapter(folder: Path, model: CausalLM, adapter: StoredAdapter) -> None:
+    """Saves the adapter without its `base_weights`. `model` may be a meta model."""
     own, tensors = to_peft(model, adapter.lora)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base_model,
         "revision": adapter.revision,
-        # PEFT loads no adapter that has both.
+        # PEFT refuses dropout together with target_parameters, so the metadata keeps it then.
         "lora_dropout": 0.0 if adapter.lora.adapts_parameters else adapter.dropout,
         **own,
         "inference_mode": True,
@@ -142,10 +163,10 @@ def write_stored_adapter(folder: Path, model: Any, adapter: StoredAdapter) -> No
     metadata = {
         _QUANTIZE_KEY: adapter.quantize,
         _ROPE_KEY: adapter.rope_scaling and json.dumps(adapter.rope_scaling),
-        _WHOLE_KEY: " ".join(unlisted),
-        _DROPOUT_KEY: config["lora_dropout"] != adapter.dropout and str(adapter.dropout),
+        _FULL_WEIGHTS_KEY: " ".join(unlisted),
+        _DROPOUT_KEY: str(adapter.dropout) if config["lora_dropout"] != adapter.dropout else None,
     }
-    # The config comes last: a folder that has one has a whole adapter.
+    # The config comes last, so a folder with the config has a complete adapter.
     write_tensors(folder / WEIGHTS_FILE, tensors, {key: text for key, text in metadata.items() if text})
     atomic.write_json(folder / CONFIG_FILE, config)
 
@@ -159,21 +180,21 @@ def find_adapter(folder: Path) -> StoredAdapter | None:
     status, files = summary.get("status", "still going, or was killed"), result_files_of(record)
     result = "adapter" if files == ADAPTER_FILES else "model"
     if status != "finished" and not (folder / files[0]).is_file():
-        whole = (x.path for x in Checkpoints(folder).newest_first() if not x.damage())
-        saved = f" Or give its checkpoint, '{newest}'." if (newest := next(whole, None)) else ""
-        raise InputError(f"Run '{folder}' has no {result} ({status}). 'anytune train --resume' goes on with it.{saved}")
+        intact = (x.path for x in Checkpoints(folder).newest_first() if not x.damage())
+        saved = f" Or give its checkpoint, '{newest}'." if (newest := next(intact, None)) else ""
+        raise InputError(f"Run '{folder}' has no {result} ({status}). 'anytune train --resume' continues it.{saved}")
     if status != "finished":
         notify(f"run '{folder}' did not finish ({status}). This is the {result} that it saved last.")
     return read_adapter(folder) if files == ADAPTER_FILES or (folder / CONFIG_FILE).is_file() else None
 
 
 def base_of(folder: Path, adapter: StoredAdapter) -> tuple[str | None, str | None]:
-    """The model and the revision that a folder's adapter goes on: the weights beside it, or else the base it names."""
+    """The model and revision that a folder's adapter goes on: the weights beside it, or else the base that it names."""
     return (str(folder.resolve()), None) if holds_model(folder) else (adapter.base_model, adapter.revision)
 
 
 def read_adapter(folder: Path) -> StoredAdapter:
-    """It is `fitted_to` its base before use."""
+    """Reads and validates the adapter in a folder. The result must be `fitted_to` its base before use."""
     refuse_mlx_adapter(folder.parent if folder.is_file() else folder)
     if folder.is_file():
         raise InputError(f"'{folder}' is a file, and an adapter is a folder with its {CONFIG_FILE}. Give that folder.")
@@ -193,9 +214,9 @@ def read_adapter(folder: Path) -> StoredAdapter:
             )
         check_values(config)
         tensors, metadata = _read_tensors(folder)
-        lora, rest = from_peft(config, tensors, metadata.get(_WHOLE_KEY, "").split())
-        if strays := [name for name in rest if ".lora_" in name or not name.endswith((".weight", ".bias"))]:
-            raise InputError(f"Adapter '{folder}' holds '{strays[0]}', which its config does not account for.")
+        lora, rest = from_peft(config, tensors, metadata.get(_FULL_WEIGHTS_KEY, "").split())
+        if unknown := [name for name in rest if ".lora_" in name or not name.endswith((".weight", ".bias"))]:
+            raise InputError(f"Adapter '{folder}' holds '{unknown[0]}', which its config does not account for.")
         if not lora.modules:
             raise InputError(f"Adapter '{folder}' holds no LoRA matrices.")
         if cause := disagreement(config, lora):
@@ -203,14 +224,18 @@ def read_adapter(folder: Path) -> StoredAdapter:
                 f"The config of adapter '{folder}' does not match its weights: {cause}. Put the {CONFIG_FILE} that "
                 "was saved with them beside them, or correct this one."
             )
-        base = config.get("base_model_name_or_path") or None, config.get("revision"), metadata.get(_QUANTIZE_KEY)
-        scaling = rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None
-        dropout = float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0))
-        return StoredAdapter(lora, *base, dropout, scaling, rest, tuple(config.get("modules_to_save") or ()), config)
-    except (
-        *(OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError),
-        *(re.error, pickle.UnpicklingError, safetensors.SafetensorError),
-    ) as error:
+        return StoredAdapter(
+            lora,
+            base_model=config.get("base_model_name_or_path") or None,
+            revision=config.get("revision"),
+            quantize=metadata.get(_QUANTIZE_KEY),
+            rope_scaling=rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None,
+            dropout=float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0)),
+            base_weights=rest,
+            modules_to_save=tuple(config.get("modules_to_save") or ()),
+            peft_config=config,
+        )
+    except (*_BAD_VALUES, OSError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise InputError(f"Adapter '{folder}' is damaged: {type(error).__name__}: {first_line(error)}.") from error
 
 
@@ -224,7 +249,10 @@ def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def check_weights(folder: Path) -> None:
-    """A damaged file may still parse. The config is not checked, since users edit it when a base moves."""
+    """Refuses weights that do not match the checksum of their run or checkpoint, since a damaged file may parse.
+
+    The config is not checked: users edit it when a base moves.
+    """
     is_checkpoint, recorded = (folder / CHECKSUMS_FILE).is_file(), (read_record(folder) or {}).get("checksums")
     known = (folder / CHECKSUMS_FILE).read_text("ascii", "replace") if is_checkpoint else str(recorded or "")
     weights = result_files_in(folder)[1]
@@ -233,6 +261,6 @@ def check_weights(folder: Path) -> None:
     if is_checkpoint:
         raise InputError(f"Checkpoint '{folder}' is damaged: {weights} does not match its checksum. Use another.")
     raise InputError(
-        f"'{folder / weights}' is not as the run wrote it. If it is damaged, 'anytune train --resume' mends it. "
+        f"'{folder / weights}' is not as the run wrote it. If it is damaged, 'anytune train --resume' restores it. "
         f'If you changed it on purpose, remove "checksums" from {RECORD_FILE}.'
     )

@@ -1,5 +1,6 @@
-"""Safe writing: files that a reader or a crash finds either old or complete, and a lock that keeps out other writers."""
+"""Safe writing: files that a reader or a crash finds old or complete, and a lock that keeps out other writers."""
 
+import itertools
 import json
 import os
 import time
@@ -13,6 +14,12 @@ PARTIAL_SUFFIX = ".partial"
 
 def partial_of(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL_SUFFIX)
+
+
+def unused_path(path: Path, first_number: int) -> Path:
+    """`path` if nothing has that name, and otherwise the first free name that adds "-" and a number to it."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(first_number))
+    return next(x for x in itertools.chain([path], numbered) if not os.path.lexists(x))
 
 
 def rename(source: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""A run's checkpoints: folders that are whole once they have their name, and that carry their checksums."""
+"""A run's checkpoints: folders that get their name only once they are complete, and that carry their checksums."""
 
 import hashlib
 import json
@@ -19,18 +19,18 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 BEST_FILE = "best.safetensors"
 CHECKSUMS_FILE = "SHA256SUMS"
 
-_BESIDE_THE_WEIGHTS = (OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
+_TRAIN_STATE_FILES = (OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
 _NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.(?:damaged|diverged|old)(?:-[0-9]+)?)?")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    # The last step that it has applied.
+    # The last step that the checkpoint's weights include.
     step: int
 
     def damage(self) -> str:
-        """What is wrong with it; "" if nothing is. A file that cannot be read for now raises instead."""
+        """Describes the checkpoint's damage, or returns "". A read that fails raises OSError, since it may pass."""
         if not (self.path / CHECKSUMS_FILE).is_file():
             return f"it lacks {CHECKSUMS_FILE}"
         stored, actual = (self.path / CHECKSUMS_FILE).read_bytes().splitlines(), checksums_in(self.path).splitlines()
@@ -43,7 +43,7 @@ class Checkpoint:
 
     def remove(self) -> None:
         if self.path.is_symlink():
-            # What it points to is the user's copy.
+            # The link's target is the user's copy.
             self.path.unlink()
             return
         for name in (CHECKSUMS_FILE, *_own_files(self.path)):
@@ -52,10 +52,8 @@ class Checkpoint:
             self.path.rmdir()
 
     def set_aside(self, why: Literal["damaged", "diverged", "old"]) -> Path:
-        """Out of the run's way, and still there for whoever wants to look."""
-        taken = {path.name for path in self.path.parent.iterdir()}
-        names = (f"{self.path.name}.{why}{f'-{x}' * (x > 0)}" for x in range(len(taken) + 1))
-        aside = self.path.with_name(next(name for name in names if name not in taken))
+        """Renames the checkpoint so that the run ignores it and the user can still inspect it. Returns the new path."""
+        aside = atomic.unused_path(self.path.with_name(f"{self.path.name}.{why}"), first_number=1)
         atomic.rename(self.path, aside)
         return aside
 
@@ -65,9 +63,9 @@ class Checkpoints:
         self.folder = run / CHECKPOINTS_FOLDER
 
     def newest_first(self) -> list[Checkpoint]:
-        # One that holds only the user's files has been removed.
+        # A folder with only the user's files is what a removed checkpoint leaves.
         named = [checkpoint for checkpoint, suffix in self._entries() if not suffix]
-        found = [x for x in named if any((x.path / name).exists() for name in (*ADAPTER_FILES, *_BESIDE_THE_WEIGHTS))]
+        found = [x for x in named if any((x.path / name).exists() for name in (*ADAPTER_FILES, *_TRAIN_STATE_FILES))]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
     @contextmanager
@@ -96,7 +94,7 @@ class Checkpoints:
             if suffix == atomic.PARTIAL_SUFFIX:
                 shutil.rmtree(checkpoint.path)
             elif not suffix:
-                # Only an empty folder goes, which a kill at the end of a removal leaves.
+                # This removes only an empty folder, which a kill at the end of a removal leaves.
                 with suppress(OSError):
                     checkpoint.path.rmdir()
 
@@ -108,18 +106,19 @@ class Checkpoints:
             self.folder.rmdir()
 
     def _entries(self) -> list[tuple[Checkpoint, str]]:
+        """Each folder that is named like a checkpoint, with its suffix, such as ".partial" or ".damaged"."""
         paths = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
         named = [(path, _NAME.fullmatch(path.name)) for path in paths if path.is_dir()]
         return [(Checkpoint(path, int(match[1])), match[2] or "") for path, match in named if match]
 
 
 def _own_files(folder: Path) -> tuple[str, ...]:
-    """In the order in which they are summed. The rest of a checkpoint's folder is the user's."""
-    return *result_files_in(folder), *_BESIDE_THE_WEIGHTS
+    """The files that a checkpoint may have, in the order of SHA256SUMS. Any others in its folder are the user's."""
+    return *result_files_in(folder), *_TRAIN_STATE_FILES
 
 
 def checksums_in(folder: Path, names: Iterable[str] = ()) -> bytes:
-    """Of a result or a checkpoint, or else of `names`, as `sha256sum` prints them."""
+    """What `sha256sum` prints for the files in `names`, or by default for those of a result or a checkpoint."""
     lines = []
     for name in names or _own_files(folder):
         with suppress(FileNotFoundError), (folder / name).open("rb") as file:

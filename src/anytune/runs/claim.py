@@ -1,4 +1,4 @@
-"""Takes a run folder for one trainer, and finds what an earlier one left there."""
+"""Checks and locks a run folder for one trainer, and finds the earlier run in it that may be resumed or replaced."""
 
 import json
 import os
@@ -29,43 +29,43 @@ from anytune.runs.record import (
     result_files_of,
 )
 
-LOCK_FILE = ".anytune.lock"
+_LOCK_FILE = ".anytune.lock"
 FIXED_FILES = (REPORT_FILE, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
-_TRACES = {LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
-
-
-_NEEDED = {"id": str, "resumed_at": list, "files": list, "base": dict, "identity": dict}
+_LEFT_BY_AN_EARLY_KILL = {_LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
+# What a resume needs of run.json.
+_RECORD_FIELDS = {"id": str, "resumed_at": list, "files": list, "base": dict, "identity": dict}
 
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """The run in a folder."""
+    """The run that was already in the folder."""
 
     record: dict[str, Any]
-    # The newest whole checkpoint, and newer ones with what is wrong with them. Only for a run that is to go on.
+    # For a resume: the newest intact checkpoint, and each newer one with its damage.
     checkpoint: Checkpoint | None = None
     damaged: dict[Checkpoint, str] = field(default_factory=dict)
     is_finished: bool = False
-    # It had finished, and its adapter is no longer the one that it wrote.
+    # The run had finished, but its adapter or model is no longer the one that it wrote.
     has_damaged_result: bool = False
 
     @property
     def files(self) -> list[str]:
+        """The names of the files that the run wrote."""
         listed = self.record.get("files")
         return [*result_files_of(self.record), *FIXED_FILES, *(map(str, listed) if isinstance(listed, list) else ())]
 
 
 @contextmanager
 def claim_folder(recipe: Recipe) -> Iterator[EarlierRun | None]:
-    """Keeps other trainers out of `recipe.out`. A folder that was made for this, and is left empty, goes again."""
+    """Locks `recipe.out` and yields the run that is in it, if any. A folder made here and left empty is removed."""
     path = writable_out(recipe)
     with ExitStack() as stack:
         try:
             for folder in reversed([x for x in (path, *path.parents) if not x.exists()]):
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)
-            failure = stack.enter_context(locked(path / LOCK_FILE, f"process {os.getpid()} on {platform.node()}"))
+            failure = stack.enter_context(locked(path / _LOCK_FILE, f"process {os.getpid()} on {platform.node()}"))
             check_usable(recipe)
             earlier = _earlier_run(path, recipe)
         except LockHeldError as holder:
@@ -83,7 +83,11 @@ def claim_folder(recipe: Recipe) -> Iterator[EarlierRun | None]:
 def check_usable(recipe: Recipe) -> Path:
     """The absolute path of `recipe.out`, if a run may be written there. Nothing on disk changes."""
     path = writable_out(recipe)
-    if path.is_dir() and not (recipe.overwrite or recipe.resume) and {x.name for x in path.iterdir()} - _TRACES:
+    if (
+        path.is_dir()
+        and not (recipe.overwrite or recipe.resume)
+        and {x.name for x in path.iterdir()} - _LEFT_BY_AN_EARLY_KILL
+    ):
         ways = "--resume to go on with its run, or --overwrite to replace it" if read_record(path) else "--overwrite"
         raise InputError(f"out '{recipe.out}' is already in use. Choose a new folder, or pass {ways}.")
     return path
@@ -100,6 +104,7 @@ def refuse_to_replace(path: Path, names: Iterable[str], earlier: EarlierRun | No
 
 
 def writable_out(recipe: Recipe) -> Path:
+    """The absolute path of `recipe.out`, if it is writable and holds neither the model nor `init_adapter`."""
     assert recipe.out is not None
     path = Path(recipe.out).expanduser().resolve()
     try:
@@ -114,22 +119,17 @@ def writable_out(recipe: Recipe) -> Path:
         raise InputError(
             f"out '{recipe.out}' has a file named '{CHECKPOINTS_FOLDER}', where a folder must go. Move it."
         )
-    # A checkpoint has a copy of a run.json that is lost.
-    is_run = result_files_of(read_record(path)) == MODEL_FILES or (recipe.resume and Checkpoints(path).newest_first())
+    # If run.json is lost, a resume takes the copy in a checkpoint.
+    checkpoints = [checkpoint.path for checkpoint in Checkpoints(path).newest_first()]
+    is_run = result_files_of(read_record(path)) == MODEL_FILES or (recipe.resume and checkpoints)
     if (path / MODEL_FILES[0]).exists() and not is_run:
         raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
-    if recipe.model and Path(os.path.realpath(Path(recipe.model).expanduser())) in (path, *_checkpoints_in(path)):
+    if recipe.model and Path(os.path.realpath(Path(recipe.model).expanduser())) in (path, *checkpoints):
         raise InputError(f"out '{recipe.out}' also holds the model, which a run would replace. Choose another.")
     start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
-    if start is not None and (
-        start == path or start.parent == Checkpoints(path).folder or start == path / INIT_ADAPTER_FOLDER
-    ):
+    if start and (start in (path, path / INIT_ADAPTER_FOLDER) or start.parent == path / CHECKPOINTS_FOLDER):
         raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")
     return path
-
-
-def _checkpoints_in(path: Path) -> list[Path]:
-    return [checkpoint.path for checkpoint in Checkpoints(path).newest_first()]
 
 
 def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
@@ -138,7 +138,7 @@ def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
         return EarlierRun(record)
     if record is not None:
         check_format(path, record)
-        record = record if _is_whole(record) else None
+        record = record if _is_complete(record) else None
     if record is not None and _is_finished(path, record, bool(checkpoints)):
         return EarlierRun(record, is_finished=True)
     damaged: dict[Checkpoint, str] = {}
@@ -152,10 +152,8 @@ def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
             notify(f"'{path / RECORD_FILE}' is damaged or missing, so the copy in {checkpoint.path.name} is used.")
         elif copy["id"] != record["id"]:
             raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
-        is_spoiled = record is not None and _has_finished(record) and not _has_its_adapter(path, record)
-        return EarlierRun(
-            copy | {"files": (record or copy)["files"]}, checkpoint, damaged, has_damaged_result=is_spoiled
-        )
+        is_result_damaged = record is not None and _has_finished(record) and not _has_intact_result(path, record)
+        return EarlierRun(copy | {"files": (record or copy)["files"]}, checkpoint, damaged, is_result_damaged)
     if record is None:
         names = RECORD_FILE, *ADAPTER_FILES, *MODEL_FILES, *FIXED_FILES
         refuse_to_replace(path, (*names, *(f"checkpoints/{x.path.name}" for x in damaged)), None)
@@ -163,24 +161,26 @@ def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
     if damaged:
         problems = "; ".join(f"in {x.path.name}, {damage}" for x, damage in damaged.items())
         raise InputError(
-            f"Run '{path}' has no whole checkpoint to resume from: {problems}. "
+            f"Run '{path}' has no intact checkpoint to resume from: {problems}. "
             "Restore one from a copy, or pass --overwrite instead of --resume to start again."
         )
     return EarlierRun(record)
 
 
-def _is_whole(record: dict[str, Any]) -> bool:
+def _is_complete(record: dict[str, Any]) -> bool:
     summary = record.get("summary", ...)
     has_summary = isinstance(summary, dict) and {"status", "steps", "loss", "eval_loss"} <= summary.keys()
-    return (summary is None or has_summary) and all(isinstance(record.get(x), kind) for x, kind in _NEEDED.items())
+    return (summary is None or has_summary) and all(
+        isinstance(record.get(x), kind) for x, kind in _RECORD_FIELDS.items()
+    )
 
 
 def _has_finished(record: dict[str, Any]) -> bool:
     return record["summary"] is not None and record["summary"]["status"] == "finished"
 
 
-def _has_its_adapter(path: Path, record: dict[str, Any]) -> bool:
-    """The config need only parse, since users edit it when a base moves."""
+def _has_intact_result(path: Path, record: dict[str, Any]) -> bool:
+    """Whether the weights match their checksum. The config need only parse: users edit it when a base moves."""
     config, weights = result_files_of(record)
     try:
         json.loads((path / config).read_bytes())
@@ -189,22 +189,22 @@ def _has_its_adapter(path: Path, record: dict[str, Any]) -> bool:
     return (path / weights).is_file() and checksums_in(path, [weights]).decode() in str(record.get("checksums"))
 
 
-def _is_finished(path: Path, record: dict[str, Any], can_be_mended: bool) -> bool:
-    """A run whose result is damaged has that still to write."""
+def _is_finished(path: Path, record: dict[str, Any], has_checkpoint: bool) -> bool:
+    """Whether a resume has nothing to do. A finished run with damaged files writes them again from a checkpoint."""
     if not _has_finished(record):
         return False
-    # The report is made again without a checkpoint, and the others cannot be made again.
+    # The report is made again without a checkpoint, and the metrics and saved inputs cannot be.
     needed = [name for name in EarlierRun(record).files if name not in (REPORT_FILE, METRICS_FILE)]
     lost = [name for name in needed if not (name.startswith("saved_") or (path / name).exists())]
-    has_adapter = _has_its_adapter(path, record)
-    if has_adapter and not lost:
+    is_intact = _has_intact_result(path, record)
+    if is_intact and not lost:
         return True
     what = lost[0] if lost else f"its {record.get('result', 'adapter')}"
     fact = f"run in '{path}' had finished, but {what} is damaged or missing"
-    if not (has_adapter or can_be_mended):
+    if not (is_intact or has_checkpoint):
         raise InputError(f"The {fact}, and it has no checkpoint. Put that back, or pass --overwrite to train again.")
-    notify(f"the {fact}. {'It is written again' if can_be_mended else 'There is no checkpoint to mend it from'}.")
-    return not can_be_mended
+    notify(f"the {fact}. {'It is written again' if has_checkpoint else 'There is no checkpoint to restore it from'}.")
+    return not has_checkpoint
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Writes the files that describe a run, in a folder that has been claimed."""
+"""Writes a run's files in the folder that `claim_folder` has locked: its recipe, tokenizer, result and rows."""
 
 import itertools
 import json
@@ -20,6 +20,7 @@ from anytune.data.examples import Example
 from anytune.data.readers.rows import Item, Passage, Row, WrittenFloat
 from anytune.data.readers.sources import is_pipe, portable
 from anytune.data.store import StoredExamples
+from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.companion_files import code_and_processors, generation_values, licence_files
 from anytune.models.loading.source import ModelSource
@@ -48,8 +49,15 @@ from anytune.runs.saved_recipe import saved_rows_name
 from anytune.runs.tensor_files import write_model
 from anytune.version import __version__
 
+TRAINED_ROWS_FILE = "trained_rows.bin"
+_DIGEST_DTYPE = "<u8"
+# This digest stands for the rows of an earlier run that saved no digests.
+UNKNOWN_ROWS = np.zeros(1, np.uint64)
+
 
 class RunFolder:
+    """The folder of the run that is training. `record` is its run.json as last written."""
+
     def __init__(
         self,
         path: Path,
@@ -60,22 +68,22 @@ class RunFolder:
         has_chats: bool,
         files: Mapping[str, bytes],
     ) -> None:
-        """Nothing is written yet. `rows` gives those of `data` and `eval_data` again, in case they must be saved.
+        """Gathers the run's small files in memory, and writes nothing yet.
 
-        `files` are further ones to write, by name.
+        `rows` gives the rows of `data` and `eval_data`, in case they must be saved. `files` are more files, by name.
         """
         self.path, self.checkpoints, self._source = path, Checkpoints(path), source
-        # What the run's result is, as run.json and messages call it.
+        # `result` is what run.json and messages call the trained weights.
         self.result, self._result_files = (
             ("model", MODEL_FILES) if recipe.method == "full" else ("adapter", ADAPTER_FILES)
         )
         self._recipe, self._files = self._repeatable(recipe, rows)
         self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(self._recipe).encode("utf-8")}
         if not (has_chats or encoder.has_own_template):
-            # The model has learned nothing of the default.
+            # No chat was trained, so the model has not learned the default template.
             self._files.pop("chat_template.jinja", None)
         generation = {"eos_token_id": encoder.stop_ids()}
-        # Now, since its towers may have to be downloaded.
+        # A multimodal model's towers may have to be downloaded, which should fail before training.
         self._base = complete_checkpoint(source) if self.result == "model" else None
         if self.result == "model":
             generation = generation_values(source, encoder.stop_ids())
@@ -93,15 +101,15 @@ class RunFolder:
         read: Collection[Path],
         init_adapter: Path | None,
     ) -> None:
-        """In place of the earlier run, whose files and `logs` go, and no others. Those that this one `read` stay."""
+        """Starts a new run in place of `earlier`, whose files and `logs` are removed, except those in `read`."""
         if init_adapter is not None:
-            # It may be gone by the time of a resume, as another run's checkpoints are. The config comes last.
+            # A resume needs a copy, since the original may be a checkpoint that is pruned. The config comes last.
             own = (init_adapter / name for name in ("adapter_model.bin", *ADAPTER_FILES[::-1]))
             self._files |= {f"{INIT_ADAPTER_FOLDER}/{file.name}": file.read_bytes() for file in own if file.is_file()}
         refuse_to_replace(self.path, (*self._files, *self._result_files), earlier)
         kept: list[str] = []
         if earlier is not None:
-            # run.json goes last, so after a kill it still tells whose the files that are left are.
+            # run.json is replaced last, so after a kill it still lists the files that are left.
             self._remove(result_files_of(earlier.record))
             self.checkpoints.remove_all()
             kept = [name for name in earlier.files if (self.path / name).resolve() in read]
@@ -109,6 +117,7 @@ class RunFolder:
         self._write({"id": uuid.uuid4().hex, "resumed_at": [], **details}, kept)
 
     def resume(self, details: Mapping[str, Any], earlier: EarlierRun) -> None:
+        """Continues `earlier` from its checkpoint, and sets aside whatever of it is damaged."""
         assert earlier.checkpoint is not None
         refuse_to_replace(self.path, self._files, earlier)
         self.checkpoints.remove_unfinished()
@@ -116,7 +125,7 @@ class RunFolder:
             checkpoint.set_aside("damaged")
         if earlier.has_damaged_result:
             self.set_result_aside()
-        # It tells of a run that has ended.
+        # The report describes a run that had ended.
         with suppress(OSError):
             self._remove([REPORT_FILE])
         resumed_at = [*earlier.record["resumed_at"], earlier.checkpoint.step]
@@ -126,8 +135,11 @@ class RunFolder:
         self.record |= fields
         atomic.write_json(self.path / RECORD_FILE, self.record)
 
-    def write_result(self, folder: Path, model: Any, lora: Lora, sharded: Mapping[str, Blockwise]) -> None:
-        """`folder` is the run's, or a checkpoint's. `sharded` reads the weights of which `lora` has only a piece."""
+    def write_result(self, folder: Path, model: CausalLM, lora: Lora, sharded: Mapping[str, Blockwise]) -> None:
+        """Writes the adapter or the model into the run's folder or a checkpoint's.
+
+        `sharded` has a reader for each weight of which `lora` holds only this rank's shard.
+        """
         if self._base is not None:
             write_model(folder, model, self._source, sharded, self._base)
         else:
@@ -138,13 +150,13 @@ class RunFolder:
         self._remove(self._result_files)
 
     def set_result_aside(self) -> None:
-        """It is about to be replaced, and is not known to be worse."""
+        """Moves the saved result to a subfolder, since it is about to be replaced and may be the better one."""
         if files := [self.path / name for name in self._result_files if (self.path / name).exists()]:
             folders = (self.path / f"earlier-{self.result}-{number}" for number in itertools.count(1))
             (aside := next(folder for folder in folders if not folder.exists())).mkdir()
             for file in files:
                 file.rename(aside / file.name)
-            notify(f"the {self.result} that it had saved is now in '{aside}'.")
+            notify(f"the {self.result} that the run had saved is now in '{aside}'.")
 
     def _write(self, details: Mapping[str, Any], other_files: Iterable[str]) -> None:
         versions = {"anytune": __version__, **{name: version(name) for name in ("torch", "transformers")}}
@@ -161,6 +173,7 @@ class RunFolder:
         self._files.clear()
 
     def _remove(self, names: Iterable[str | Path]) -> None:
+        """Removes these files, and any folders that this leaves empty. It never reaches outside the run."""
         for file in (self.path / name for name in names):
             if file.parent.resolve().is_relative_to(self.path) and (file.is_symlink() or not file.is_dir()):
                 file.unlink(missing_ok=True)
@@ -170,12 +183,12 @@ class RunFolder:
                         (self.path / folder).rmdir()
 
     def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
-        """Rows from Python or a pipe are saved and paths made absolute, so that the recipe repeats the run anywhere."""
+        """The recipe with absolute paths, and files for rows from Python or a pipe, so that it repeats the run."""
         files: dict[str, bytes] = {}
         changes: dict[str, Any] = {"chat_template": recipe.chat_template and portable_template(recipe.chat_template)}
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
-            if entries and must_be_saved(entries):
+            if entries and (not isinstance(entries[0], str) or any(map(is_pipe, entries))):
                 files[saved_rows_name(key)] = json_lines(rows[key], recipe.encoding)
                 entries = [str(self.path / saved_rows_name(key))]
                 # The saved rows are that split alone.
@@ -185,54 +198,47 @@ class RunFolder:
         return recipe.model_copy(update=changes), files
 
 
-def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [file for file in Path(scratch).rglob("*") if file.is_file()]
         return {file.relative_to(scratch).as_posix(): file.read_bytes() for file in files}
 
 
-def must_be_saved(data: Sequence[Any]) -> bool:
-    return not isinstance(data[0], str) or any(map(is_pipe, data))
-
-
 def json_lines(items: Iterable[Item], encoding: str | None = None) -> bytes:
-    """`encoding` is the recipe's, in which the rows will be read back."""
-    return "".join(_written(_fields(item)) + "\n" for item in items).encode(encoding or "ascii")
+    """The rows as JSON Lines. `encoding` is the recipe's, in which they will be read back."""
+    return "".join(_as_json(_fields_of(item)) + "\n" for item in items).encode(encoding or "ascii")
 
 
-def _fields(item: Item) -> Mapping[str, Any] | None:
-    """A row that could not be read stays one, so that the others keep their numbers."""
+def _fields_of(item: Item) -> Mapping[str, Any] | None:
+    """None for a row that could not be read, which is saved as null so that later rows keep their numbers."""
     return item.fields if isinstance(item, Row) else {"text": item.text} if isinstance(item, Passage) else None
 
 
-def _written(value: Any) -> str:
-    """As `json.dumps`, but a number keeps its spelling."""
+def _as_json(value: Any) -> str:
+    """Like `json.dumps`, but a number keeps the spelling that it had in the data."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{json.dumps(str(key))}: {_written(x)}" for key, x in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(str(key))}: {_as_json(x)}" for key, x in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_written, value))}]"
+        return f"[{', '.join(map(_as_json, value))}]"
     if isinstance(value, WrittenFloat):
         return value.written if math.isfinite(value) else json.dumps(value.written)
     return json.dumps(value)
 
 
-TRAINED_ROWS_FILE = "trained_rows.bin"
-_DIGEST = "<u8"
-# Among the digests, it stands for the rows of an earlier run that left none.
-UNKNOWN_ROWS = np.zeros(1, np.uint64)
-
-
 def digests_file(training: Sequence[Example], earlier: Iterable[Path]) -> bytes:
-    """The file's content, which takes in the rows of the `earlier` runs from which this one goes on."""
+    """The content of trained_rows.bin: a digest of each training row, by which `eval` recognises those rows.
+
+    The digests of the `earlier` runs that this run continues are included.
+    """
     assert isinstance(training, StoredExamples)
     inherited = [UNKNOWN_ROWS if (x := read_digests(run_folder_of(folder))) is None else x for folder in earlier]
-    return np.unique(np.concatenate([training.column("content_digest"), *inherited])).astype(_DIGEST).tobytes()
+    return np.unique(np.concatenate([training.column("content_digest"), *inherited])).astype(_DIGEST_DTYPE).tobytes()
 
 
 def read_digests(run: Path) -> NDArray[np.uint64] | None:
-    """None if the folder has no such file that can be read."""
+    """The digests of a run's training rows, or None if its trained_rows.bin cannot be read."""
     try:
-        return np.frombuffer((run / TRAINED_ROWS_FILE).read_bytes(), _DIGEST)
+        return np.frombuffer((run / TRAINED_ROWS_FILE).read_bytes(), _DIGEST_DTYPE)
     except (OSError, ValueError):
         return None

@@ -1,4 +1,4 @@
-"""The system prompt that the chats of a format-1 run shared, which that format did not save."""
+"""Recovers what a run of format 1 did not save: the system prompt that its chats shared, and the files that it read."""
 
 import itertools
 import re
@@ -20,29 +20,34 @@ from anytune.runs.saved_recipe import saved_entries
 
 # The audit keeps at least this much of the start of its example, after what a template puts before it.
 _CHARACTERS_RECORDED = 60
-# It has so many characters of a text whole, and of a longer one half as many from each end.
-_WHOLE = 600
-_MARK = "QZ7"
+# The audit keeps a text of up to this many characters, and of a longer one half as many from each end.
+_EXAMPLE_CHARACTERS = 600
+_PLACEHOLDER = "QZ7"
 # What a damaged record, or data that is gone, raises.
-_NOT_AT_HAND = (LookupError, TypeError, ValueError, OSError, InputError)
+_UNAVAILABLE = (LookupError, TypeError, ValueError, OSError, InputError)
+
+# The kinds of split that may have been read. None stands for the files that are named after no split.
+_TRAINING_SPLITS = ({None, "train"}, {"train"}, {None}, {None, "train", "validation", "test"})
+_HELD_OUT_SPLITS = ({"validation"}, {"test"}, {None, "train", "validation", "test"})
 
 
 def system_of_format_1(folder: Path, record: dict[str, Any]) -> str | None:
-    """The shared prompt, from the run's data or else its record. If its chats shared none, the one it was given."""
-    with suppress(*_NOT_AT_HAND):
+    """The system prompt that the run's chats shared, from its data or else its record; or else the recipe's."""
+    with suppress(*_UNAVAILABLE):
         settings, audit = record["identity"]["settings"], record["audit"]
         if not audit["has_one_system"]:
             return settings["system"]
         shown = audit["example"]["pieces"][0]["text"]
-        for system in _candidates(folder, settings, audit["example"]["origin"]):
+        for system in _candidate_systems(folder, settings, audit["example"]["origin"]):
             if system is not None and system.strip()[:_CHARACTERS_RECORDED] in shown:
                 return system
-        return _in_example(folder, shown)
+        return _system_in_example(folder, shown)
     return None
 
 
-def _candidates(folder: Path, settings: dict[str, Any], origin: str) -> Iterator[str | None]:
-    with suppress(*_NOT_AT_HAND):
+def _candidate_systems(folder: Path, settings: dict[str, Any], origin: str) -> Iterator[str | None]:
+    """The system prompt of the data's first row, if the data is still there, and then the recipe's."""
+    with suppress(*_UNAVAILABLE):
         entry, choice = saved_entries(folder, "data")[0], (settings["split"], settings["subset"])
         if hub_id(entry) is not None:
             entry, choice = _cached_file(origin), ("train", None)
@@ -56,7 +61,7 @@ def _candidates(folder: Path, settings: dict[str, Any], origin: str) -> Iterator
 
 
 def _cached_file(origin: str) -> str:
-    """The newest copy of the Hub file that a row came from. Opening a run downloads no data set."""
+    """The newest cached copy of the Hub file that a row came from. Opening a run downloads no data set."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     owner, name, path = origin.rpartition(", ")[0].split("/", 2)
@@ -64,31 +69,34 @@ def _cached_file(origin: str) -> str:
     return str(max((x / path for x in snapshots if (x / path).is_file()), key=lambda file: file.lstat().st_mtime))
 
 
-def _in_example(folder: Path, shown: str) -> str | None:
-    """What stands in the audit's one row where the run's template puts a system prompt."""
-    # Start-up need not wait for these.
+def _system_in_example(folder: Path, shown: str) -> str | None:
+    """The text in the audit's example row at the place where the run's template puts a system prompt."""
+    # Only a run whose data is gone needs these.
     from transformers import PreTrainedTokenizerFast
 
     from anytune.data.encoder import Encoder
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    ids = Encoder(tokenizer).prompt_ids(Conversation((Turn("system", _MARK), Turn("user", _MARK))), set())
-    before, between, _ = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).split(_MARK)
-    kept = shown if len(shown) <= _WHOLE else shown[: _WHOLE // 2]
-    # What comes earlier in a template may hold the date.
-    system, end, _ = kept[kept.index(before[-8:], max(len(before) - 16, 0)) + len(before[-8:]) :].partition(between)
+    ids = Encoder(tokenizer).prompt_ids(Conversation((Turn("system", _PLACEHOLDER), Turn("user", _PLACEHOLDER))), set())
+    before, between, _ = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).split(_PLACEHOLDER)
+    kept = shown if len(shown) <= _EXAMPLE_CHARACTERS else shown[: _EXAMPLE_CHARACTERS // 2]
+    # Only the last of the text before the prompt is matched, since the rest may hold the date.
+    anchor = before[-8:]
+    start = kept.index(anchor, max(len(before) - 16, 0)) + len(anchor)
+    system, end, _ = kept[start:].partition(between)
     return system if end.strip() else None
 
 
-# The kinds of split that may have been read. None stands for the files that are named after no split.
-_FOR_TRAINING = ({None, "train"}, {"train"}, {None}, {None, "train", "validation", "test"})
-_HELD_OUT = ({"validation"}, {"test"}, {None, "train", "validation", "test"})
-
-
 def candidate_recipes(recipe: Recipe) -> Iterator[Recipe]:
-    """The recipe, with each list of files that its folders and globs may have stood for. Fingerprints tell which."""
-    wanted = _FOR_TRAINING if recipe.split == "train" else ({kind_of_split(recipe.split)},)
-    lists = _lists(recipe.data, recipe.subset, wanted), _lists(recipe.eval_data, recipe.subset, _HELD_OUT)
+    """Yields the recipe with each list of files that its folders and globs may have stood for in format 1.
+
+    That format pooled more of a folder's files than are chosen now. The caller tells the right list by its fingerprint.
+    """
+    wanted = _TRAINING_SPLITS if recipe.split == "train" else ({kind_of_split(recipe.split)},)
+    lists = (
+        _file_lists(recipe.data, recipe.subset, wanted),
+        _file_lists(recipe.eval_data, recipe.subset, _HELD_OUT_SPLITS),
+    )
     for data, eval_data in itertools.islice(itertools.product(*lists), 1, None):
         # Files have no splits, and no subsets but a workbook's sheets.
         is_chosen, has_sheets = data != recipe.data, any(format_by_name(str(x)) == "Excel" for x in data or ())
@@ -96,8 +104,8 @@ def candidate_recipes(recipe: Recipe) -> Iterator[Recipe]:
         yield recipe.model_copy(update={"data": data, "eval_data": eval_data, **narrowed})
 
 
-def _lists(entries: Any, subset: str | None, choices: Sequence[set[Any]]) -> list[Any]:
-    """The entries as they are come first."""
+def _file_lists(entries: Any, subset: str | None, choices: Sequence[set[Any]]) -> list[Any]:
+    """The entries as they are, and then their files for each choice of splits."""
     if not entries or not all(isinstance(entry, str) for entry in entries):
         return [entries]
     found = [_files_by_split(entry, subset) for entry in entries]
@@ -109,17 +117,14 @@ def _of_kinds(files: dict[str, str | None], kinds: set[Any]) -> list[str]:
     return [file for file, kind in files.items() if kind in kinds] or list(files)
 
 
-def _subset_in(folder: Path, subset: str | None) -> Path:
-    return folder / subset if subset and (folder / subset).is_dir() else folder
-
-
 def _files_by_split(entry: str, subset: str | None) -> dict[str, str | None]:
-    """Each data file of a folder or a glob, in order, with the kind of split that its name speaks of."""
+    """Each data file of a folder or a glob, in order, with the kind of split that its name suggests."""
     path = Path(expanded(entry))
     if hub_id(entry) is not None or not (is_glob(str(path)) or path.is_dir()):
         return {entry: None}
     base = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    tops = base.glob(str(path.relative_to(base))) if base != path else [_subset_in(base, subset)]
+    narrowed = base / subset if subset and (base / subset).is_dir() else base
+    tops = base.glob(str(path.relative_to(base))) if base != path else [narrowed]
     found = {file.relative_to(base) for top in tops for file in (top, *top.rglob("*")) if file.is_file()}
     names = [x.as_posix() for x in found if not any(map(is_hidden, x.parts)) and (base / x).stat().st_size]
     names = [name for name in names if not is_about_the_data(name)]

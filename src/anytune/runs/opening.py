@@ -1,4 +1,7 @@
-"""Finds the adapter that a name stands for, and its base, by the rules of transformers' `from_pretrained`."""
+"""Finds the adapter that a name stands for and the base that it goes on, and checks that base against its run.
+
+The rules are those of transformers' `from_pretrained`.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,6 +19,7 @@ from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE
 from anytune.runs.record import (
     EXPORT_FILE,
     GENERATION_FILE,
+    GITIGNORE_FILE,
     PROMPT_KEYS_FILE,
     RECIPE_FILE,
     RECORD_FILE,
@@ -24,36 +28,29 @@ from anytune.runs.record import (
     run_folder_of,
 )
 
-# The system prompt, and the files that tell an export or an uploaded run from another's model.
-_OF_ASKING = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, ".gitignore")
-_BESIDE_ADAPTER = (
-    *_OF_ASKING,
-    GENERATION_FILE,
-    RECORD_FILE,
-    RECIPE_FILE,
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-)
+# These shape a prompt, and tell an export or an uploaded run from any other model.
+_PROMPT_FILES = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, GITIGNORE_FILE)
+_RUN_FILES = (GENERATION_FILE, RECORD_FILE, RECIPE_FILE)
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 
 
 @dataclass(frozen=True)
 class Opened:
-    """A run, an adapter or a model."""
+    """What a name stood for: a run, an adapter or a model."""
 
     # The folder that was named, or a Hub repository's in the cache.
     folder: Path
-    # It names the base that it is to be put on.
+    # None for a model. Its `base_model` is the base to load.
     adapter: StoredAdapter | None
     is_on_hub: bool = False
-    # The base is the weights that lie beside the adapter.
+    # Whether the base is the weights in the adapter's own folder.
     has_own_base: bool = False
 
 
 def open_adapter(name: str, revision: str | None) -> Opened:
-    """A folder's adapter goes on the weights beside it, if there are any. On the Hub, it goes on the base it names.
+    """Opens a folder, or a Hub repository at `revision`.
 
-    `revision` is that of a Hub repository.
+    A folder's adapter goes on the weights beside it, if there are any. On the Hub, it goes on the base that it names.
     """
     if is_hub_id(name):
         return _on_hub(name, revision)
@@ -72,12 +69,12 @@ def _on_hub(name: str, revision: str | None) -> Opened:
 
     if not fetched(CONFIG_FILE):
         if {SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE} & set(listed_files(name, folder.name)):
-            for filename in _OF_ASKING:
+            for filename in _PROMPT_FILES:
                 fetched(filename)
         return Opened(folder, None, is_on_hub=True)
     if not fetched(WEIGHTS_FILE):
         fetched("adapter_model.bin")
-    for filename in _BESIDE_ADAPTER:
+    for filename in (*_PROMPT_FILES, *_RUN_FILES, *_VOCABULARY_FILES):
         fetched(filename)
     fetch_tokenizer_files(name, folder.name)
     adapter = find_adapter(folder)
@@ -87,23 +84,23 @@ def _on_hub(name: str, revision: str | None) -> Opened:
 
 
 def is_detached_checkpoint(folder: Path) -> bool:
-    """Its tokenizer, template and recipe are in the run that it was taken from."""
+    """Whether the folder is a checkpoint outside its run, and so lacks the run's tokenizer, template and recipe."""
     return (
         (folder / OPTIMIZER_FILE).is_file() and (folder / CHECKSUMS_FILE).is_file() and run_folder_of(folder) == folder
     )
 
 
 def record_of(folder: Path) -> dict[str, Any]:
-    """The run.json of a run or of a checkpoint's run, of which a stray checkpoint has a copy. Empty for all else."""
+    """The run.json of a run or of a checkpoint's run; a detached checkpoint has a copy. Empty for any other folder."""
     if is_detached_checkpoint(folder):
         return json_values(folder / STATE_FILE).get("record") or {}
     return read_record(run_folder_of(folder)) or {}
 
 
 def detached_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
-    """The recipe's values for a checkpoint that is not in its run; empty for any other folder.
+    """The recipe's values for a checkpoint outside its run; empty for any other folder.
 
-    Refuses if only the run knows the template or the system prompt, unless that key is among those `given`.
+    Refuses if only the run knows the chat template or the system prompt, unless the user has `given` that key.
     """
     if not is_detached_checkpoint(folder):
         return {}
@@ -126,30 +123,33 @@ def detached_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
     return settings
 
 
-def check_base_is_same(adapter: Path, source: ModelSource, is_chosen: bool, way_on: str) -> bool | None:
-    """Returns whether the base differs from the one that the adapter's run trained on; None if that is not known.
+def check_base_is_same(adapter: Path, source: ModelSource, is_chosen: bool, advice: str) -> bool | None:
+    """Returns whether the base differs from the one that the adapter's run trained on, or None if that is unknown.
 
-    Such a base is refused, with the `way_on`, unless it `is_chosen` by the user. A run of format 1 cannot tell an
-    edit that changes nothing from another base, so it only gets a note.
+    A different base is refused, with `advice`, unless the user chose it. A run of format 1 cannot tell a harmless edit
+    of the config from another base, so it only gets a note.
     """
     try:
         record = record_of(adapter)
         known, commit = record["identity"]["fingerprints"], record["identity"]["commit"]
-        key, of = ("computation", computation_fingerprint) if "computation" in known else ("model", fingerprint)
-        is_other = (source.commit is None or source.commit != commit) and known[key] != of(source)
+        key, fingerprint_of = (
+            ("computation", computation_fingerprint) if "computation" in known else ("model", fingerprint)
+        )
+        is_other = (source.commit is None or source.commit != commit) and known[key] != fingerprint_of(source)
     except (KeyError, TypeError):
         return None
-    if is_other and not is_chosen and key == "model" and record.get("format_version") == 1:
+    if not is_other:
+        return False
+    if is_chosen:
+        notify(f"'{source.name}' has other weights, or another config, than '{adapter}' was trained on.")
+        return True
+    if key == "model" and record.get("format_version") == 1:
         notify(
             f"the config or the weights of '{source.name}' have changed since '{adapter}' was trained, and a run that "
-            f"old cannot tell which. If it was more than a setting such as use_cache: {way_on}."
+            f"old cannot tell which. If it was more than a setting such as use_cache: {advice}."
         )
         return None
-    if is_other and not is_chosen:
-        raise InputError(
-            f"The base of '{adapter}' has changed since training: '{source.name}' has other weights, or another "
-            f"config. {way_on}."
-        )
-    if is_other:
-        notify(f"'{source.name}' has other weights, or another config, than '{adapter}' was trained on.")
-    return is_other
+    raise InputError(
+        f"The base of '{adapter}' has changed since training: '{source.name}' has other weights, or another "
+        f"config. {advice}."
+    )

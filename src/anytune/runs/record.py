@@ -1,4 +1,7 @@
-"""Reads what a run says about itself. It needs no torch."""
+"""The names of a run folder's files, and those that describe the run: run.json, metrics.jsonl and .gitignore.
+
+`import anytune` loads this module, so it imports no torch.
+"""
 
 import json
 import os
@@ -20,80 +23,18 @@ GENERATION_FILE = "generation_config.json"
 EXPORT_FILE = "export.json"
 # The system prompt of a run or an export.
 SYSTEM_FILE = "system.txt"
-# The other keys with which a run is asked.
+# The other recipe keys that shape a prompt, such as `alpaca_preamble`.
 PROMPT_KEYS_FILE = "asking.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 INIT_ADAPTER_FOLDER = "saved_init_adapter"
-# The config is written last and removed first, so that a folder which has it has a whole adapter.
+# The config is written last and removed first, so a folder with the config has a complete adapter.
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-# A full fine-tune has these in their place.
+# A full fine-tune's result, in place of an adapter.
 MODEL_FILES = ("config.json", "model.safetensors")
 
-
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The run.json of a folder; None if it has no readable one."""
-    try:
-        record = json.loads((folder / RECORD_FILE).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
-
-
-def result_files_of(record: dict[str, Any] | None) -> tuple[str, str]:
-    return MODEL_FILES if record and record.get("result") == "model" else ADAPTER_FILES
-
-
-def result_files_in(folder: Path) -> tuple[str, str]:
-    """Of a run or a checkpoint. A model that lies beside an adapter is the user's."""
-    has_adapter, has_model = (any((folder / x).exists() for x in files) for files in (ADAPTER_FILES, MODEL_FILES))
-    return MODEL_FILES if has_model and not has_adapter else ADAPTER_FILES
-
-
-def run_folder_of(adapter: Path) -> Path:
-    """The folder with an adapter's tokenizer and recipe. A checkpoint has its run's."""
-    above = adapter.resolve().parent
-    return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
-
-
-def is_anytune_output(folder: Path) -> bool:
-    """Whether the folder is a run, an uploaded run or an export, whose tokenizer and system prompt are as trained."""
-    is_export = os.path.isfile(folder / EXPORT_FILE)  # noqa: PTH113 (it never raises)
-    return is_export or read_record(folder) is not None or has_runs_gitignore(folder)
-
-
-def check_format(folder: Path, record: dict[str, Any]) -> None:
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"Run '{folder}' has format {record['format_version']}, from a newer anytune. Upgrade.")
-
-
-def parse_step(line: bytes) -> dict[str, Any] | None:
-    """None for a line that is no step's, such as one that a crash has torn."""
-    try:
-        metrics = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return metrics if isinstance(metrics, dict) and type(metrics.get("step")) is int else None
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run. Its path is what `PeftModel.from_pretrained` and the commands take."""
-
-    path: Path
-    # Updates applied.
-    steps: int
-    # The mean loss over the last step's targets.
-    loss: float
-    # The held-out loss of the result, if there were held-out rows.
-    eval_loss: float | None
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-
-_FILE = ".gitignore"
-_HEADING = b"# anytune: these hold training rows, or paths of the machine that trained."
-_PRIVATE = b"""
+GITIGNORE_FILE = ".gitignore"
+_GITIGNORE_HEADING = b"# anytune: these hold training rows, or paths of the machine that trained."
+_PRIVATE_FILES = b"""
 recipe.yaml
 run.json
 report.html
@@ -111,24 +52,91 @@ wandb/
 """
 
 
-def ignore_private_files(folder: Path) -> None:
-    """A .gitignore of the user's own keeps its lines, and so does one that they have edited."""
-    if not has_runs_gitignore(folder):
-        own = file.read_bytes() + b"\n" if (file := folder / _FILE).exists() else b""
-        atomic.write_bytes(file, own + _HEADING + _PRIVATE)
+@dataclass(frozen=True)
+class Run:
+    """A finished run, as `anytune.train` returns it. `PeftModel.from_pretrained` and the commands take its path."""
+
+    path: Path
+    # Optimiser steps taken.
+    steps: int
+    # The mean loss over the last step's trained tokens.
+    loss: float
+    # The held-out loss of the result, if there were held-out rows.
+    eval_loss: float | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
-def has_runs_gitignore(folder: Path) -> bool:
-    """An uploaded run has no run.json, and is known by this."""
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The folder's run.json, or None if it has no readable one."""
     try:
-        return _HEADING in (folder / _FILE).read_bytes()
+        record = json.loads((folder / RECORD_FILE).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("format_version"), int) else None
+
+
+def result_files_of(record: dict[str, Any] | None) -> tuple[str, str]:
+    """The names of the config and the weights that a run with this record writes."""
+    return MODEL_FILES if record and record.get("result") == "model" else ADAPTER_FILES
+
+
+def result_files_in(folder: Path) -> tuple[str, str]:
+    """The names of the config and the weights in a run or a checkpoint. A model beside an adapter is the user's."""
+    has_adapter, has_model = (any((folder / x).exists() for x in files) for files in (ADAPTER_FILES, MODEL_FILES))
+    return MODEL_FILES if has_model and not has_adapter else ADAPTER_FILES
+
+
+def run_folder_of(adapter: Path) -> Path:
+    """The folder with an adapter's tokenizer and recipe: the run's for a checkpoint, and otherwise its own."""
+    above = adapter.resolve().parent
+    return above.parent if above.name == CHECKPOINTS_FOLDER and read_record(above.parent) else adapter
+
+
+def is_anytune_output(folder: Path) -> bool:
+    """Whether the folder is a run, an uploaded run or an export, whose tokenizer and system prompt are as trained."""
+    is_export = os.path.isfile(folder / EXPORT_FILE)  # noqa: PTH113 (Path.is_file can raise)
+    return is_export or read_record(folder) is not None or _has_runs_gitignore(folder)
+
+
+def check_format(folder: Path, record: dict[str, Any]) -> None:
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(f"Run '{folder}' has format {record['format_version']}, from a newer anytune. Upgrade.")
+
+
+def parse_step(line: bytes) -> dict[str, Any] | None:
+    """The metrics in a line of metrics.jsonl. None for any other line, such as one that a crash cut short."""
+    try:
+        metrics = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return metrics if isinstance(metrics, dict) and type(metrics.get("step")) is int else None
+
+
+def ignore_private_files(folder: Path) -> None:
+    """Writes the .gitignore that keeps training rows and local paths out of what git and `hf upload` send.
+
+    A .gitignore that the user wrote or edited keeps its lines.
+    """
+    if not _has_runs_gitignore(folder):
+        own = file.read_bytes() + b"\n" if (file := folder / GITIGNORE_FILE).exists() else b""
+        atomic.write_bytes(file, own + _GITIGNORE_HEADING + _PRIVATE_FILES)
+
+
+def _has_runs_gitignore(folder: Path) -> bool:
+    """Whether `ignore_private_files` wrote here. That identifies an uploaded run, which has no run.json."""
+    try:
+        return _GITIGNORE_HEADING in (folder / GITIGNORE_FILE).read_bytes()
     except (OSError, ValueError):
         return False
 
 
 class MetricsLog:
+    """Appends to metrics.jsonl, so that the file has each step once, through kills, resumes and a full disk."""
+
     def __init__(self, path: Path, steps: int) -> None:
-        """Keeps the lines of the first `steps` steps. Later ones are about to be trained again."""
+        """Keeps the lines of the first `steps` steps, and drops later ones, which are about to be trained again."""
         self._path, self._waiting, self._size = path, b"", 0
         found, read = 0, 0
         with path.open("a+b") as file:
@@ -144,27 +152,27 @@ class MetricsLog:
             notify(f"{path.name} has lost the lines of {count(steps - found, 'step')}. Training does not need them.")
 
     def append(self, metrics: Mapping[str, Any]) -> None:
-        """A line that cannot be written waits for the next call."""
+        """Writes a step's line. If the write fails, the line is kept and tried again by the next call."""
         is_behind = bool(self._waiting)
         self._waiting += json.dumps(metrics, allow_nan=False).encode("ascii") + b"\n"
         try:
             self._write()
         except OSError as error:
             if not is_behind:
-                notify(f"{self._path.name} cannot be written: {error.strerror}. Its lines wait until it can.")
+                notify(f"{self._path.name} cannot be written: {error.strerror}. Its lines are kept until it can be.")
 
     def sync(self) -> None:
-        """Raises unless every line is on the disk."""
-        self._write(syncs=True)
+        """Flushes every line to the disk, or raises OSError."""
+        self._write(to_disk=True)
 
-    def _write(self, syncs: bool = False) -> None:
+    def _write(self, to_disk: bool = False) -> None:
         with self._path.open("ab") as file:
             # A write that failed may have left part of a line.
             if file.tell() > self._size:
                 file.truncate(self._size)
             file.write(self._waiting)
             file.flush()
-            if syncs:
+            if to_disk:
                 os.fsync(file.fileno())
             size = os.fstat(file.fileno()).st_size
         self._size, self._waiting = size, b""

@@ -1,4 +1,8 @@
-"""A run's own recipe, read as that run means it wherever its folder now lies."""
+"""Reads a run's recipe.yaml so that it means what it meant to that run, even if the folder has moved.
+
+A recipe of format 1 lacks keys that were added later, so their values are inferred from the run's record. The run's
+files stay as they are until it is resumed. Commands import this module at start-up, so it imports no torch.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +18,12 @@ from anytune.recipe.files import borrowed_values, checked_recipe, make_recipe, r
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import RECIPE_FILE, read_record
 
-_REWORDED = TOKENIZER_KEYS | LABELLING_KEYS - {"max_length"}
+_PROMPT_KEYS = TOKENIZER_KEYS | LABELLING_KEYS - {"max_length"}
+
+# The words with which format 1's audit reports a row with damaged bytes, and a file in a code page.
+_DAMAGED, _IN_CODE_PAGE = "it holds bytes that are not text", "' is not UTF-8, and was read as "
+_CODECS = {f"Windows-{number}": f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))}
+_CODECS |= {"Windows-936": "gb18030", "Mac Roman": "mac_roman"}
 
 
 def saved_rows_name(key: str) -> str:
@@ -22,19 +31,19 @@ def saved_rows_name(key: str) -> str:
 
 
 def read_run_recipe(folder: Path) -> dict[str, Any]:
-    """The values in a run's recipe.yaml. Those of format 1 gain the keys that say what they meant then."""
+    """The values in a run's recipe.yaml, with its `implied_keys`."""
     return implied_keys(folder, read_record(folder) or {}) | read_yaml(folder / RECIPE_FILE)
 
 
 def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edits: Sequence[str] = ()) -> Recipe:
-    """As `make_recipe`. With `resume`, a run's folder and its recipe each stand for the other."""
+    """Like `make_recipe`, but aware of runs: with `resume`, either `out` or a run's recipe.yaml implies the other."""
     resumes = keys.get("resume") and isinstance(keys.get("out"), (str, os.PathLike))
     if file is None and resumes and not ("data" in keys and {"model", "init_adapter"} & keys.keys()):
         saved = Path(keys["out"]).expanduser() / RECIPE_FILE
-        file = saved if os.path.isfile(saved) else None  # noqa: PTH113 (it raises for no path)
+        file = saved if os.path.isfile(saved) else None  # noqa: PTH113 (Path.is_file can raise)
     path = Path(file or "").expanduser().absolute()
     if path.name != RECIPE_FILE or not (record := read_record(path.parent)):
-        return (file and _as_its_run_read_it(file, keys, edits)) or make_recipe(file, keys, edits)
+        return (file and _as_format_1_read_it(file, keys, edits)) or make_recipe(file, keys, edits)
     values, moved = read_yaml(path), {"out": path.parent} if keys.get("resume") else {}
     for key in ("data", "eval_data"):
         is_replaced = key == "eval_data" and keys.get("eval_split") is not None
@@ -44,10 +53,11 @@ def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edi
     return make_recipe(path, {**migrated, **moved, **keys}, edits)
 
 
-def _as_its_run_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> Recipe | None:
-    """For the resume of a run that began in format 1, from a built-in recipe or another trainer's file. Else None.
+def _as_format_1_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> Recipe | None:
+    """The recipe that resumes a format-1 run which began from a built-in recipe or another trainer's file, or None.
 
-    Those then gave other wordings, and were refused less often. Their other keys are compared with the run's as usual.
+    Those files then gave other templates and wordings, so these come from the run's record. The file's other keys are
+    compared with the run's as usual.
     """
     values = borrowed_values(file, flags, edits)
     out, resumes = ({**values, **flags}.get(key) for key in ("out", "resume"))
@@ -57,30 +67,27 @@ def _as_its_run_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], 
     if not began_in_format_1(implied_keys(folder, record)):
         return None
     notify(f"'{file}' is read as it was when the run began, with the template and wording in '{folder / RECIPE_FILE}'.")
-    then = {key: x for key, x in record["identity"]["settings"].items() if key in _REWORDED - MIGRATED_KEYS}
-    return checked_recipe({key: x for key, x in values.items() if key not in _REWORDED} | then, flags, {})
-
-
-# How format 1's audit tells of a row with damaged bytes, and of a file in a code page, which it names.
-_DAMAGED, _IN_CODE_PAGE = "it holds bytes that are not text", "' is not UTF-8, and was read as "
-_CODECS = {f"Windows-{number}": f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))}
-_CODECS |= {"Windows-936": "gb18030", "Mac Roman": "mac_roman"}
+    then = {key: x for key, x in record["identity"]["settings"].items() if key in _PROMPT_KEYS - MIGRATED_KEYS}
+    return checked_recipe({key: x for key, x in values.items() if key not in _PROMPT_KEYS} | then, flags, {})
 
 
 def implied_keys(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
-    """The values that a run took for keys that its command did not set. Empty for a damaged record."""
+    """The values that a run took for keys that its command did not set. Empty if the record is damaged."""
     with suppress(KeyError, TypeError, AttributeError):
         return _keys_of_format_1(folder, record) if record["format_version"] == 1 else {**record["identity"]["implied"]}
     return {}
 
 
 def began_in_format_1(implied: Mapping[str, Any]) -> bool:
-    """By a run's `implied_keys`. A resume gives it a newer format, and keeps those."""
+    """Whether a run with these `implied_keys` began in format 1. A resume raises its format and keeps those keys."""
     return "inherit" in implied
 
 
 def _keys_of_format_1(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
-    """Only those that may have mattered to the run. Its record does not say what shapes its eval_data had."""
+    """Format 1's behaviour as recipe keys, for only the keys that may have mattered to this run.
+
+    The record does not describe the rows of eval_data, so with eval_data any of them may have.
+    """
 
     identity, data, audit = record["identity"], record["data"], record["audit"]
     settings = identity["settings"]
@@ -100,21 +107,20 @@ def _keys_of_format_1(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _encoding(folder: Path, audit: dict[str, Any]) -> str | None:
-    """Where detection might now give another, and one encoding is right for all the run's files."""
+    """The encoding that format 1 used, if detection might give another and all of the run's files had the same one."""
     guesses = [remark.split(_IN_CODE_PAGE)[:2] for remark in audit["remarks"] if _IN_CODE_PAGE in remark]
     if not guesses:
         skipped = [listing for listing in audit["listings"] if listing["heading"].endswith("skipped")]
         may_be_damaged = any(_DAMAGED in str(x["first"]) or x["rows"] > len(x["first"]) for x in skipped)
         return "utf-8" if may_be_damaged else None
-    by_file = {Path(file[1:]).name: _CODECS.get(told.split(" (")[0].split(".")[0]) for file, told in guesses}
+    by_file = {Path(file[1:]).name: _CODECS.get(name.split(" (")[0].split(".")[0]) for file, name in guesses}
     codecs = {by_file.get(Path(entry).name) for key in ("data", "eval_data") for entry in saved_entries(folder, key)}
     return codecs.pop() if len(codecs) == 1 else None
 
 
 def saved_entries(folder: Path, key: str) -> list[str]:
-    """The names in `data` or `eval_data` of a run's recipe."""
+    """The paths or Hub ids under `data` or `eval_data` in a run's recipe."""
     try:
-        # Not by `read_yaml`, since the model library imports this module and does without pydantic.
         given = yaml.safe_load((folder / RECIPE_FILE).read_bytes()).get(key) or []
     except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
         return []

@@ -1,11 +1,14 @@
-"""Safetensors files, a piece at a time. The library's own writer needs all of a file in the host's memory."""
+"""Writes safetensors files a block at a time, and with them a full fine-tune's result.
+
+The safetensors library's own writer needs all of a file's tensors in host memory at once.
+"""
 
 import functools
 import json
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from anytune.model_types import CausalLM
 from anytune.models.loading.config import config_file
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.stored import SAFETENSORS_DTYPES, Blockwise, StoredModel, split
@@ -21,36 +25,32 @@ from anytune.runs.record import MODEL_FILES
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _ALIGNMENT = 8
+_CONFIG_FILE, _WEIGHTS_FILE = MODEL_FILES
 
 
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor | Blockwise], metadata: Mapping[str, str] | None = None
 ) -> None:
-    # Wide dtypes come first, so that every tensor is aligned.
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
-    kinds = {name: (tensors[name].dtype, tensors[name].shape) for name in names}
-    in_order = (tensors[name] for name in names)
-    pieces = (piece for x in in_order for piece in (x.blocks() if isinstance(x, Blockwise) else [x]))
-    stream_tensors(path, kinds, pieces, metadata)
+    """Writes the file that the safetensors library would, with the tensors in its order."""
+    write_tensors_in_order(path, {name: tensors[name] for name in sorted(tensors)}, metadata)
 
 
-def stream_tensors(
-    path: Path,
-    kinds: Mapping[str, tuple[torch.dtype, Sequence[int]]],
-    pieces: Iterable[Tensor],
-    metadata: Mapping[str, str] | None = None,
+def write_tensors_in_order(
+    path: Path, tensors: Mapping[str, Tensor | Blockwise], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """`pieces` are the values of the tensors in `kinds`, in that order: each whole, or some rows at a time."""
+    """Keeps the order of `tensors`, except that wider dtypes come first so that every tensor is aligned."""
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
-    for name, (dtype, shape) in kinds.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    for name, tensor in ordered.items():
+        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode("ascii")
     text += b" " * (-len(text) % _ALIGNMENT)
+    blocks = (block for x in ordered.values() for block in (x.blocks() if isinstance(x, Blockwise) else [x]))
     with atomic.writing(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        written = sum(file.write(x.detach().cpu().reshape(-1).view(torch.uint8).numpy().data) for x in pieces)
+        written = sum(file.write(x.detach().cpu().reshape(-1).view(torch.uint8).numpy().data) for x in blocks)
         assert written == end
 
 
@@ -61,27 +61,27 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
             yield name, file.get_tensor(name)
 
 
-CONFIG_FILE, WEIGHTS_FILE = MODEL_FILES
-
-
 def write_model(
-    folder: Path, model: Any, source: ModelSource, sharded: Mapping[str, Blockwise], base: StoredModel
+    folder: Path, model: CausalLM, source: ModelSource, sharded: Mapping[str, Blockwise], base: StoredModel
 ) -> None:
-    """Under the names, and in the layout, that the base's checkpoint has. `sharded` reads the weights that are."""
+    """Writes a full fine-tune in fp32 as a transformers model, with the names and layout of the base's checkpoint.
+
+    `sharded` has a reader for each weight that is sharded between ranks.
+    """
     own = dict(model.named_parameters())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - own.keys()
     tensors: dict[str, Any] = {
         name: sharded.get(name, tensor) for name, tensor in model.state_dict().items() if name not in tied
     }
     on_disk = _layer_by_layer(base, tensors) if sharded else base.as_on_disk(tensors)
-    write_tensors(folder / WEIGHTS_FILE, {**base.tower_tensors(), **on_disk})
-    # The config comes last: a folder that has one has a whole model.
+    write_tensors(folder / _WEIGHTS_FILE, {**base.tower_tensors(), **on_disk})
+    # The config comes last, so a folder with the config has a complete model.
     values = config_file(source, model.config, torch.float32)
-    atomic.write_bytes(folder / CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")
+    atomic.write_bytes(folder / _CONFIG_FILE, json.dumps(values, indent=2).encode("ascii") + b"\n")
 
 
 def _layer_by_layer(base: StoredModel, tensors: Mapping[str, Tensor | Blockwise]) -> dict[str, Blockwise]:
-    """A checkpoint may join or split the weights of a layer, so one layer at a time is read whole."""
+    """The tensors under the checkpoint's keys, gathered a layer at a time: a key may join or split its weights."""
     layers: dict[str, list[str]] = {}
     for name in tensors:
         layers.setdefault(match[0] if (match := re.match(r".*?\.\d+\.", name)) else name, []).append(name)
@@ -103,7 +103,7 @@ def _layer_by_layer(base: StoredModel, tensors: Mapping[str, Tensor | Blockwise]
     return stored
 
 
-def saved_weights(folder: Path, model: Any) -> Callable[[str], Tensor]:
-    """Reads what `write_model` wrote, by the model's names."""
-    stored = StoredModel([folder / WEIGHTS_FILE], model).tensors
+def saved_weights(folder: Path, model: CausalLM) -> Callable[[str], Tensor]:
+    """A reader of the weights that `write_model` wrote, by the model's parameter names."""
+    stored = StoredModel([folder / _WEIGHTS_FILE], model).tensors
     return lambda name: stored[name]()

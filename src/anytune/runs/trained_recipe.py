@@ -1,4 +1,7 @@
-"""The recipe keys with which a run, an adapter or a model is opened again."""
+"""The recipe keys with which a trained model is used again: its base, its system prompt and how it is prompted.
+
+A run has them in its recipe. An export or an uploaded run has only those that hold no rows and no paths.
+"""
 
 import json
 import os
@@ -32,7 +35,10 @@ LOST_SYSTEM = (
 
 
 def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """`record` is the run.json, if `name` is a run's. The caller overrides the keys that are `given`."""
+    """The recipe's values for using the run, adapter or model `name`.
+
+    `record` is its run.json, or empty. `given` are the keys that the caller will override.
+    """
     values: dict[str, Any] = {"model": name}
     inherited = LABELLING_KEYS
     # A full fine-tune is its own base.
@@ -48,7 +54,7 @@ def trained_values(name: str, opened: Opened, record: dict[str, Any], given: Col
 
 
 def saved_values(folder: Path, record: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """All that a run, a checkpoint or an export says of its recipe, but for what its tokenizer has."""
+    """What a run, a checkpoint or an export records of its recipe, without the keys that its tokenizer holds."""
     if is_detached_checkpoint(home := run_folder_of(folder)):
         return implied_keys(home, record) | detached_settings(home, given)
     if record and (home / RECIPE_FILE).is_file():
@@ -61,25 +67,49 @@ def saved_values(folder: Path, record: dict[str, Any], given: Collection[str]) -
 
 
 def trained_system(folder: Path, saved: Mapping[str, Any]) -> str | None:
-    """The system prompt with which a run is asked. It is empty only if its chats opened with an empty turn."""
+    """The system prompt to use with a run. It is "" only if the run's chats opened with an empty system turn."""
     if (system := read_system(folder)) is not None or is_system_lost(folder):
         return system
     return saved.get("system") or ("" if saved.get("empty_system_turn") and saved.get("system") == "" else None)
 
 
+def read_system(folder: Path) -> str | None:
+    """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
+    file, record = (home := run_folder_of(folder)) / SYSTEM_FILE, read_record(home)
+    # A system.txt that the run does not list is the user's own file.
+    is_unlisted = record is not None and SYSTEM_FILE not in str(record.get("files"))
+    if record is not None and record["format_version"] == 1 and is_unlisted:
+        return system_of_format_1(home, record)
+    if is_unlisted or not (os.path.isfile(file) and (is_anytune_output(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
+        return None
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
+    # The file was written with a bare line feed at its end. If that has changed, an editor or git changed all of them.
+    return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
+
+
+def is_system_lost(folder: Path) -> bool:
+    """Where `read_system` gives None: whether the folder is a format-1 run whose chats did share a system prompt."""
+    record = read_record(run_folder_of(folder)) or {}
+    return record.get("format_version") == 1 and bool((record.get("audit") or {}).get("has_one_system"))
+
+
 def prompt_keys(values: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a recipe's `values` that asking needs. A question gets the preamble if most of the run's rows did."""
-    is_worded = values.get("alpaca_preamble") and (not record or alpaca_share(record) > 0.5)
-    return {key: x for key, x in {**values, "alpaca_preamble": is_worded}.items() if key in PUBLISHED_KEYS and x}
+    """The keys among a recipe's `values` that shape a prompt. Alpaca's preamble counts if most of the rows had it."""
+    has_preamble = values.get("alpaca_preamble") and (not record or alpaca_share(record) > 0.5)
+    return {key: x for key, x in {**values, "alpaca_preamble": has_preamble}.items() if key in PUBLISHED_KEYS and x}
 
 
 def prompt_files(system: str | None, keys: Mapping[str, Any]) -> dict[str, bytes]:
+    """The content of system.txt and asking.json, by name. They hold no rows and no paths, so an upload sends them."""
     files = {} if system is None else {SYSTEM_FILE: system.encode("utf-8") + b"\n"}
     return files | ({PROMPT_KEYS_FILE: json.dumps(keys).encode("ascii") + b"\n"} if keys else {})
 
 
 def read_prompt_keys(folder: Path) -> dict[str, Any]:
-    """Those of an export or an uploaded run; empty for any other folder."""
+    """The `prompt_keys` of an export or an uploaded run; empty for any other folder."""
     found = (
         json_values(folder / PROMPT_KEYS_FILE) | json_values(folder / EXPORT_FILE) if is_anytune_output(folder) else {}
     )
@@ -87,7 +117,7 @@ def read_prompt_keys(folder: Path) -> dict[str, Any]:
 
 
 def with_adapter_of_model(recipe: Recipe) -> Recipe:
-    """The recipe, with the adapter that transformers loads with its `model` as init_adapter, on that adapter's base."""
+    """If `recipe.model` comes with an adapter, makes that adapter the `init_adapter` and its base the model."""
     if (name := recipe.model) is None:
         return recipe
     if (path := Path(name).expanduser()).exists() and not (holds_model(path) and (path / ADAPTER_CONFIG_FILE).exists()):
@@ -101,7 +131,7 @@ def with_adapter_of_model(recipe: Recipe) -> Recipe:
         )
     if recipe.init_adapter is not None:
         start = Path(recipe.init_adapter).expanduser().resolve()
-        # As an adapter's base, a model is its bare weights, to transformers too.
+        # As an adapter's base, a model means its weights without the adapter, as it does to transformers.
         if start == opened.folder.resolve() or read_adapter(start).base_model in (name, str(path.resolve())):
             return recipe
         raise InputError(
@@ -115,25 +145,3 @@ def with_adapter_of_model(recipe: Recipe) -> Recipe:
         )
     base = {"model": opened.adapter.base_model, "revision": opened.adapter.revision}
     return recipe.model_copy(update={**base, "init_adapter": str(opened.folder)})
-
-
-def read_system(folder: Path) -> str | None:
-    """The system prompt of a run, a checkpoint, an export or an adapter; None if it has none, and for other folders."""
-    file, record = (home := run_folder_of(folder)) / SYSTEM_FILE, read_record(home)
-    is_users = record is not None and SYSTEM_FILE not in str(record.get("files"))
-    if record is not None and record["format_version"] == 1 and is_users:
-        return system_of_format_1(home, record)
-    if is_users or not (os.path.isfile(file) and (is_anytune_output(home) or (home / ADAPTER_FILES[0]).is_file())):  # noqa: PTH113
-        return None
-    try:
-        text = file.read_bytes().decode("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"'{file}' cannot be read as UTF-8 text: {first_line(error)}.") from error
-    # It was written with a bare line feed at its end, so an editor or git has changed them all.
-    return (text.replace("\r\n", "\n") if text.endswith("\r\n") else text).removesuffix("\n")
-
-
-def is_system_lost(folder: Path) -> bool:
-    """For a folder of which `read_system` gives none: whether it is a format-1 run whose chats did share one."""
-    record = read_record(run_folder_of(folder)) or {}
-    return record.get("format_version") == 1 and bool((record.get("audit") or {}).get("has_one_system"))

@@ -116,7 +116,7 @@ def test_text_is_cut_as_tiktoken_cuts_it(tmp_path):
     special = {"end_of_text": 1, "start_header_id": 6, "eom_id": 8, "eot_id": 9, "reserved_special_token_247": 255}
     assert {name: ours.convert_tokens_to_ids(f"<|{name}|>") - first for name in special} == special
     assert [token - first for token in source.config.eos_token_id] == [1, 8, 9]
-    assert gguf_tokenizer(ours).splitter == "llama-bpe"
+    assert gguf_tokenizer(ours).pre_tokenizer == "llama-bpe"
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""GGUF files for llama.cpp and Ollama."""
+"""The `gguf` and `gguf-adapter` formats, for llama.cpp and Ollama."""

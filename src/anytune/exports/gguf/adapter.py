@@ -1,4 +1,7 @@
-"""An adapter as a GGUF file, which llama.cpp applies to a base."""
+"""The `gguf-adapter` format: an adapter that llama.cpp applies to a GGUF of its base.
+
+The base is either a file that `--base` names, which must fit, or one that a printed command will make.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,8 +16,11 @@ from torch import Tensor
 
 from anytune.data.encoder import Encoder
 from anytune.errors import InputError, first_line
+from anytune.exports import adapter as peft_format
 from anytune.exports.gguf.files import GgmlType, GgufFile, TensorInfo, excess_error, read_back, write_file
 from anytune.exports.gguf.layout import EMBEDDING, Placement, placements_of, stored_shapes
+from anytune.exports.gguf.model import check_gguf_support
+from anytune.exports.gguf.programs import check_template
 from anytune.exports.gguf.tokenizer import (
     ADDS_BOS,
     ADDS_SPACES,
@@ -37,6 +43,7 @@ from anytune.exports.gguf.usage import (
 )
 from anytune.exports.options import ExportRequest
 from anytune.exports.reference import WeightDelta
+from anytune.exports.serving import trust_flags
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Agreement, Command, ExportResult, compare, require_exact
 from anytune.models.adapters.lora import Lora
@@ -49,65 +56,102 @@ from anytune.runs.trained_recipe import read_system
 
 _QUANT = "f32"
 
+# The most that each format changes a weight by, as a share of its norm. For NF4 a tenth is usual.
+_MOST_ERROR = {"nf4": 0.15, "fp4": 0.2, "int8": 0.05}
+# If a file does not say, llama.cpp adds a BOS token with these pre-tokenizers and with SentencePiece.
+_ADD_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "tekken")
+_ADVICE = "Leave out --base, and the export prints the command that makes the right one."
 
-def write_adapter(subject: ExportSubject, request: ExportRequest) -> ExportResult:
+
+def check(subject: ExportSubject, request: ExportRequest) -> str:
+    prompts = check_gguf_support(subject)
+    if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
+        raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
+    if request.quant not in (None, "f32"):
+        raise InputError(
+            f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
+        )
+    if subject.base_has_adapter and request.base_file is None:
+        raise InputError(
+            f"The base '{subject.source.name}' comes with an adapter, which a GGUF of it would include. Use --to gguf, "
+            "or give --base a copy of it without the adapter's files."
+        )
+    _check_base(subject, request)
+    return check_template(prompts, tokenization_of(prompts))
+
+
+def _why_tokens_differ(subject: ExportSubject) -> str:
+    own = subject.source.tokenizer().get_added_vocab()
+    new = [token for token, index in subject.encoder.tokenizer.get_added_vocab().items() if own.get(token) != index]
+    return f"the base's tokenizer lacks {new[0]}, and a GGUF adapter cannot add tokens" if new else ""
+
+
+def size(subject: ExportSubject, request: ExportRequest) -> int:
+    return peft_format.size(subject, request)
+
+
+def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     usage, source, path = Usage(subject), subject.source, request.staging / file_name(ADAPTER_FILE, _QUANT, request)
-    places = placements_of(source, subject.vocabulary, is_tied(source.meta_model()))
-    base, commands = describe_base(subject, usage, places, request)
+    placements = placements_of(source, subject.vocab_size, is_tied(source.meta_model()))
+    base, commands = _describe_base(subject, usage, placements, request)
 
     weights = subject.base.tensors(subject.lora.tokens)
-    matrices = dict(x for name, place in places.items() for x in _matrices(subject.lora, name, place, weights[name]))
+    matrices = dict(
+        x for name, placement in placements.items() for x in _matrices(subject.lora, name, placement, weights[name])
+    )
     metadata: dict[str, Any] = {
         "general.architecture": gguf_family(source).architecture,
         "general.type": "adapter",
         "general.file_type": int(LlamaFileType.ALL_F32),
         "adapter.type": "lora",
-        # With this, llama.cpp does not divide by the rank, which may differ from layer to layer.
+        # With an alpha of 0, llama.cpp does not divide by the rank, which may differ from layer to layer.
         "adapter.lora.alpha": 0.0,
     }
     shapes = {name: tuple(matrix.shape) for name, matrix in matrices.items()}
     write_file(path, metadata, {name: TensorInfo(x, GgmlType.F32) for name, x in shapes.items()}, matrices.items())
 
     file = read_back(path, metadata, shapes)
-    require_exact(agreement := _compared(subject, file, places, weights))
-    using, limits = usage.write(request, _QUANT, base)
+    require_exact(agreement := _compared(subject, file, placements, weights))
+    usage_commands, limits = usage.write(request, _QUANT, base)
     if base.is_unquantised:
         given = GgufFile(base.path)
-        found = _compared(subject, file, places, {name: place.restored(given) for name, place in places.items()})
+        found = _compared(
+            subject, file, placements, {name: placement.restored(given) for name, placement in placements.items()}
+        )
         agreement = replace(agreement, divergence=found.divergence, same_token=found.same_token)
         limits.append(
-            f"the adapter was trained on {subject.kind.upper()} weights, and '{base.path.name}' holds the originals. "
-            f"That moves its predictions by a KL divergence of {found.divergence:.2g}; leaving the adapter out moves "
-            f"them by {found.base_divergence:.2g}. For the very model that was trained, leave out --base."
+            f"the adapter was trained on {subject.quantization.upper()} weights, and '{base.path.name}' holds the "
+            f"originals. That moves its predictions by a KL divergence of {found.divergence:.2g}; leaving the adapter "
+            f"out moves them by {found.base_divergence:.2g}. For the model as it was trained, leave out --base."
         )
-    return ExportResult(agreement, [*commands, *using], limits=limits)
+    return ExportResult(agreement, [*commands, *usage_commands], limits=limits)
 
 
 def _compared(
-    subject: ExportSubject, file: GgufFile, places: dict[str, Placement], base: dict[str, Blockwise]
+    subject: ExportSubject, file: GgufFile, placements: dict[str, Placement], base: dict[str, Blockwise]
 ) -> Agreement:
-    """The adapter in `file`, on the weights of `base`."""
-    applied = {name: _applied(file, place, base[name]) for name, place in places.items()}
+    """Compares the trained model with the adapter in `file` on the weights `base`."""
+    applied = {name: _applied(file, placement, base[name]) for name, placement in placements.items()}
     return compare(subject, subject.merged_config(), subject.merge.tensors() | applied)
 
 
-def _matrices(lora: Lora, name: str, place: Placement, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
-    """Nothing, unless the weight is trained."""
-    module, stored, pairs = name.removesuffix(".weight"), place.names[0], []
+def _matrices(lora: Lora, name: str, placement: Placement, weight: Blockwise) -> Iterator[tuple[str, Tensor]]:
+    """The file's two matrices for a weight, by name; nothing if the weight was not trained."""
+    module, stored, pairs = name.removesuffix(".weight"), placement.names[0], []
     if (own := lora.modules.get(module)) is not None:
         b, a = own.b.float() * lora.scale(own), own.a.float()
         pairs.append((a.T, b.T) if own.is_embedding else (b, a))
     if (rows := lora.tokens.trained.get(module)) is not None:
         pairs.append(_as_product(rows, weight))
     if pairs:
-        b, a = place.of_product(torch.cat([b for b, _ in pairs], 1), torch.cat([a for _, a in pairs]))
-        # An embedding's first matrix is the one that is looked up.
+        b, a = placement.permuted_factors(torch.cat([b for b, _ in pairs], 1), torch.cat([a for _, a in pairs]))
+        # For an embedding, llama.cpp looks tokens up in the first matrix.
         yield f"{stored}.lora_a", b if stored == EMBEDDING else a
         yield f"{stored}.lora_b", a.T if stored == EMBEDDING else b
 
 
 def _as_product(rows: Rows, table: Blockwise) -> tuple[Tensor, Tensor]:
-    """To replace some rows is to add a product: one matrix picks them, and the other holds their changes."""
+    """Trained token rows as a LoRA update: one matrix picks the rows, and the other holds their changes."""
     ids, changes = torch.tensor(rows.ids), rows.values.detach().to("cpu", torch.float32, copy=True)
     for start, block in table.numbered():
         inside = (ids >= start) & (ids < start + len(block))
@@ -115,29 +159,21 @@ def _as_product(rows: Rows, table: Blockwise) -> tuple[Tensor, Tensor]:
     return F.one_hot(ids, table.shape[0]).T.float(), changes
 
 
-def _applied(file: GgufFile, place: Placement, weight: Blockwise) -> Blockwise:
+def _applied(file: GgufFile, placement: Placement, weight: Blockwise) -> Blockwise:
     """The base's weight with what llama.cpp would add to it."""
-    stored = place.names[0]
+    stored = placement.names[0]
     if f"{stored}.lora_a" not in file.index:
         return weight
     a, b = (file.read(f"{stored}.lora_{letter}").float() for letter in "ab")
-    left, right = (a, b.T) if stored == EMBEDDING else place.of_product(b, a, back=True)
+    left, right = (a, b.T) if stored == EMBEDDING else placement.permuted_factors(b, a, back=True)
     alpha = file.metadata["adapter.lora.alpha"]
-    return WeightDelta({}, (right.T, left.T) if place.transposed else (left, right), alpha / len(right) or 1.0).on(
-        weight
-    )
+    factors = (right.T, left.T) if placement.transposed else (left, right)
+    return WeightDelta(factors=factors, scale=alpha / len(right) or 1.0).on(weight)
 
 
-# The most that each format changes a weight by, as a share of its norm. For NF4 a tenth is usual.
-_MOST_ERROR = {"nf4": 0.15, "fp4": 0.2, "int8": 0.05}
-# Where a file does not say, these splitters and SentencePiece have llama.cpp add a BOS token.
-_ADD_BOS_UNASKED = ("llama-bpe", "llama3", "llama-v3", "tekken")
-_ADVICE = "Leave out --base, and the export prints the command that makes the right one."
-
-
-def check_base(subject: ExportSubject, request: ExportRequest) -> None:
-    """All that can be told without weights."""
-    path = _path_of(request)
+def _check_base(subject: ExportSubject, request: ExportRequest) -> None:
+    """Checks the base's path and, for a file that exists, all that its metadata and shapes can tell."""
+    path = _base_path(request)
     if not can_quote(name_in_modelfile(request, path)):
         raise InputError(f"A Modelfile cannot name the path '{path}'. Use one of ordinary characters.")
     if request.base_file is None:
@@ -153,7 +189,7 @@ def check_base(subject: ExportSubject, request: ExportRequest) -> None:
     for name, shape in stored_shapes(placements_of(subject.source, vocabulary_size(model), is_tied(model))).items():
         if name not in file.index or file.index[name].shape != shape:
             raise _misfit(path, f"it has no '{name}' of {shape}")
-    # Layers that only draft tokens come last.
+    # Layers for multi-token prediction come last, and are not part of the model.
     layers = found.get(f"{architecture}.block_count", 0) - found.get(f"{architecture}.nextn_predict_layers", 0)
     if layers != subject.source.text_config.num_hidden_layers:
         raise _misfit(path, f"it has {layers} layers")
@@ -163,30 +199,30 @@ def check_base(subject: ExportSubject, request: ExportRequest) -> None:
             raise _misfit(path, f"its token {index:,} is not {token.content}")
 
 
-def describe_base(
-    subject: ExportSubject, usage: Usage, places: Mapping[str, Placement], request: ExportRequest
+def _describe_base(
+    subject: ExportSubject, usage: Usage, placements: Mapping[str, Placement], request: ExportRequest
 ) -> tuple[GgufBase, list[Command]]:
-    """Also the command that makes it, if it does not exist."""
-    path, commands, is_unquantised = _path_of(request), [], False
+    """The base, and the command that makes it unless `--base` named a file."""
+    path, commands, is_unquantised = _base_path(request), [], False
     if request.base_file is None:
-        given, commands = _metadata_to_come(subject), [_making(subject, path.parent)]
+        given, commands = _metadata_of_future_base(subject), [_command_for_base(subject, path.parent)]
     else:
         file = _opened(path)
-        is_unquantised = _holds_originals(subject, file, places)
+        is_unquantised = _has_unquantised_weights(subject, file, placements)
         is_spm = file.metadata.get("tokenizer.ggml.model") == "llama"
-        given = {ADDS_BOS: is_spm or file.metadata.get(PRE_TOKENIZER) in _ADD_BOS_UNASKED, ADDS_SPACES: is_spm}
+        given = {ADDS_BOS: is_spm or file.metadata.get(PRE_TOKENIZER) in _ADD_BOS_BY_DEFAULT, ADDS_SPACES: is_spm}
         given |= file.metadata
 
-    needed = prompt_metadata(usage.prompts, usage.reading, usage.stops)
+    needed = prompt_metadata(usage.prompts, usage.tokenization, usage.stops)
     if (kind := gguf_tokenizer(subject.encoder.tokenizer)).model == "gpt2" and PRE_TOKENIZER in given:
-        needed[PRE_TOKENIZER] = kind.splitter
+        needed[PRE_TOKENIZER] = kind.pre_tokenizer
     differing = {key: value for key, value in needed.items() if given.get(key) != value}
     overrides = {key: value for key, value in differing.items() if not key.startswith(TEMPLATE)}
-    reading = replace(usage.reading, adds_bos=given[ADDS_BOS], adds_spaces=given[ADDS_SPACES])
-    return GgufBase(path, reading, overrides, differing.get(TEMPLATE), is_unquantised), commands
+    tokenization = replace(usage.tokenization, adds_bos=given[ADDS_BOS], adds_spaces=given[ADDS_SPACES])
+    return GgufBase(path, tokenization, overrides, differing.get(TEMPLATE), is_unquantised), commands
 
 
-def _path_of(request: ExportRequest) -> Path:
+def _base_path(request: ExportRequest) -> Path:
     return request.base_file or request.out / "base" / MODEL_FILE
 
 
@@ -201,12 +237,12 @@ def _misfit(path: Path, cause: str) -> InputError:
     return InputError(f"--base '{path}' is not the model that the adapter was trained on: {cause}. {_ADVICE}")
 
 
-def _holds_originals(subject: ExportSubject, file: GgufFile, places: Mapping[str, Placement]) -> bool:
+def _has_unquantised_weights(subject: ExportSubject, file: GgufFile, placements: Mapping[str, Placement]) -> bool:
     """Whether the file has the weights from before training's quantisation. Any other difference is refused."""
     weights = subject.base.tensors(subject.lora.tokens)
 
     def excess(slack: float) -> str:
-        blocks = itertools.chain(*(place.stored(weights[name]) for name, place in places.items()))
+        blocks = itertools.chain(*(placement.stored(weights[name]) for name, placement in placements.items()))
         try:
             return excess_error(file, blocks, slack)
         except NotImplementedError as error:
@@ -214,21 +250,22 @@ def _holds_originals(subject: ExportSubject, file: GgufFile, places: Mapping[str
 
     if not (cause := excess(0.0)):
         return False
-    if not subject.decodes or (cause := excess(_MOST_ERROR[subject.kind])):
+    if not subject.is_quantized or (cause := excess(_MOST_ERROR[subject.quantization])):
         raise _misfit(file.path, cause)
     return True
 
 
-def _metadata_to_come(subject: ExportSubject) -> dict[str, Any]:
+def _metadata_of_future_base(subject: ExportSubject) -> dict[str, Any]:
+    """The prompt metadata that the base will have once the printed command has made it."""
     encoder = Encoder(subject.source.tokenizer())
     prompts = Prompts(encoder, read_system(Path(subject.source.name)))
     return prompt_metadata(prompts, tokenization_of(prompts), stops_of(encoder, subject))
 
 
-def _making(subject: ExportSubject, folder: Path) -> Command:
+def _command_for_base(subject: ExportSubject, folder: Path) -> Command:
     source = subject.source
-    flags = ["--quantize", subject.quantize] * (subject.quantize != "none")
-    flags += ["--trust-remote-code"] * source.trust_remote_code
+    flags = [] if subject.quantize == "none" else ["--quantize", subject.quantize]
+    flags += trust_flags(subject)
     if source.commit is not None:
         flags += ["--revision", source.commit]
     if (folder / MODEL_FILE).exists():
@@ -237,24 +274,3 @@ def _making(subject: ExportSubject, folder: Path) -> Command:
         )
         flags.append("--overwrite")
     return "Make its base", ["anytune", "export", source.name, "--to", "gguf", *flags, "--out", str(folder)]
-
-
-def check_adapter(subject: ExportSubject, request: ExportRequest) -> None:
-    if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
-        raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
-    if request.quant not in (None, "f32"):
-        raise InputError(
-            f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
-        )
-    if subject.base_has_adapter and request.base_file is None:
-        raise InputError(
-            f"The base '{subject.source.name}' comes with an adapter, which a GGUF of it would include. Use --to gguf, "
-            "or give --base a copy of it without the adapter's files."
-        )
-    check_base(subject, request)
-
-
-def _why_tokens_differ(subject: ExportSubject) -> str:
-    own = subject.source.tokenizer().get_added_vocab()
-    new = [token for token, index in subject.encoder.tokenizer.get_added_vocab().items() if own.get(token) != index]
-    return f"the base's tokenizer lacks {new[0]}, and a GGUF adapter cannot add tokens" if new else ""

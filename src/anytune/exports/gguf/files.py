@@ -1,4 +1,4 @@
-"""Writes and reads GGUF files, some rows of a tensor at a time."""
+"""Writes, reads and checks GGUF files, a block of rows at a time, and knows the types in which they store weights."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,44 +26,62 @@ from anytune.exports.verification import verification_error
 
 GgmlType = GGMLQuantizationType
 
-# It rounds an eighth as much as bf16, and an adapter's update is small.
-DEFAULT = "f16"
-NATIVE = {
+# f16 rounds an eighth as much as bf16, which matters since an adapter's update is small.
+DEFAULT_QUANT = "f16"
+# The types that anytune writes itself.
+NATIVE_QUANTS = {
     "f32": (GgmlType.F32, LlamaFileType.ALL_F32),
     "f16": (GgmlType.F16, LlamaFileType.MOSTLY_F16),
     "bf16": (GgmlType.BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (GgmlType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
 }
-# Those that llama.cpp's quantiser makes without an importance matrix.
-BY_LLAMA_CPP = (
+# The types that llama.cpp's quantiser makes without an importance matrix.
+LLAMA_CPP_QUANTS = (
     *("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
     *("q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k"),
 )
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 _FLOATS = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
-# llama.cpp adds these, routes by them or convolves with them, in fp32.
-_NEVER_NARROWED = ("position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
+# llama.cpp computes with these tensors only in fp32.
+_ALWAYS_FP32 = ("position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
+
+_VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+    list: GGUFValueType.ARRAY,
+}
+
+Blocks = Iterable[tuple[str, Tensor]]
+
+# Quantised blocks keep their scales in f16, so values near zero are rounded by up to this much.
+_SMALLEST_STEP = 1e-5
+# q8_0's error in steps: half a step, plus f16's rounding of a scale that is multiplied by up to 127.
+_Q8_STEPS = 0.5 + 127 * 2.0**-11 + 1e-3
 
 
-def quant_named(name: str | None, known: tuple[str, ...], default: str) -> str:
-    quant = default if name is None else _ALIASES.get(name, name)
+def quant_named(name: str | None) -> str:
+    """The type that `--quant` asks for."""
+    quant, known = DEFAULT_QUANT if name is None else _ALIASES.get(name, name), (*NATIVE_QUANTS, *LLAMA_CPP_QUANTS)
     if quant not in known:
         raise InputError(f"--quant '{name}' is not one of {', '.join(known)}.{did_you_mean(quant, known)}")
     return quant
 
 
-def kinds_for(shapes: Mapping[str, tuple[int, ...]], quant: str) -> dict[str, GgmlType]:
-    wanted = NATIVE[quant][0]
+def types_for(shapes: Mapping[str, tuple[int, ...]], quant: str) -> dict[str, GgmlType]:
+    """The type of each tensor. Vectors stay in f32, and matrices whose rows do not fill a quantised block in f16."""
+    wanted = NATIVE_QUANTS[quant][0]
 
     def kind(name: str, shape: tuple[int, ...]) -> GgmlType:
-        if len(shape) == 1 or name.endswith(_NEVER_NARROWED):
+        if len(shape) == 1 or name.endswith(_ALWAYS_FP32):
             return GgmlType.F32
         return GgmlType.F16 if shape[-1] % GGML_QUANT_SIZES[wanted][0] else wanted
 
     return {name: kind(name, shape) for name, shape in shapes.items()}
 
 
-def encoded(rows: Tensor, kind: GgmlType, name: str) -> bytes:
+def _encoded(rows: Tensor, kind: GgmlType, name: str) -> bytes:
     largest = rows.abs().max().item()
     if not np.isfinite(largest):
         raise TrainingError(f"'{name}' holds values that are not finite. The model's weights may have diverged.")
@@ -79,13 +97,13 @@ def dtype_read_from(kind: GgmlType) -> torch.dtype:
     return _FLOATS.get(kind, torch.float32)
 
 
-def decoded(raw: np.ndarray, kind: GgmlType) -> Tensor:
-    """From the bytes of whole rows, [rows, bytes]."""
+def _decoded(raw: np.ndarray, kind: GgmlType) -> Tensor:
+    """The values in `raw`, which has the bytes of whole rows as [rows, bytes]."""
     return torch.from_numpy(raw).view(_FLOATS[kind]) if kind in _FLOATS else torch.from_numpy(dequantize(raw, kind))
 
 
-def largest_error(kind: GgmlType) -> float:
-    """The most by which rounding changes a tensor, relative to its norm. Misplaced rows change it by more than 1."""
+def _largest_error(kind: GgmlType) -> float:
+    """The most that a type's rounding changes a tensor, relative to its norm. Misplaced rows change it by over 1."""
     if kind in _FLOATS:
         return torch.finfo(_FLOATS[kind]).eps
     values, size = GGML_QUANT_SIZES[kind]
@@ -93,17 +111,10 @@ def largest_error(kind: GgmlType) -> float:
     return min(2 ** (3 - 8 * size / values), 0.7)
 
 
-_TYPES = {
-    bool: GGUFValueType.BOOL,
-    int: GGUFValueType.UINT32,
-    float: GGUFValueType.FLOAT32,
-    str: GGUFValueType.STRING,
-    list: GGUFValueType.ARRAY,
-}
-
-
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's entry in a file's index. The shape is in torch's order."""
+
     shape: tuple[int, ...]
     kind: GgmlType
 
@@ -120,7 +131,10 @@ class TensorInfo:
 def write_file(
     path: Path, metadata: Mapping[str, Any], index: Mapping[str, TensorInfo], blocks: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """Each block holds the next rows of the tensor that it names. Tensors may come in any order."""
+    """Writes a GGUF file. Each of the `blocks` has the next rows of the tensor that it names, in any order of tensors.
+
+    The gguf package writes the header. Its writer of tensors needs each one whole in memory.
+    """
     alignment = _write_header(path, metadata, index)
     size, cursors, ends = GGUFWriter.ggml_pad(path.stat().st_size, alignment), {}, {}
     for name, stored in index.items():
@@ -130,7 +144,7 @@ def write_file(
         file.truncate(size)
         for name, block in blocks:
             file.seek(cursors[name])
-            cursors[name] += file.write(encoded(block, index[name].kind, name))
+            cursors[name] += file.write(_encoded(block, index[name].kind, name))
     if wrong := [name for name in index if cursors[name] != ends[name]]:
         raise TrainingError(f"The model's weight for '{wrong[0]}' is not {index[wrong[0]].shape}, as its config says.")
 
@@ -140,7 +154,7 @@ def _write_header(path: Path, metadata: Mapping[str, Any], index: Mapping[str, T
     writer = GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture":
-            writer.add_key_value(key, value, _TYPES[type(value)])
+            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
     for name, stored in index.items():
         writer.add_tensor_info(name, stored.shape, np.dtype(np.float32), stored.nbytes, stored.kind)
     try:
@@ -154,12 +168,12 @@ def _write_header(path: Path, metadata: Mapping[str, Any], index: Mapping[str, T
 
 class _Reader(GGUFReader):
     def __setattr__(self, name: str, value: Any) -> None:
-        # It takes two slices for each token, and those of a plain array cost far less than those of a memmap.
+        # GGUFReader takes two slices for each token, and slicing a plain array is far faster than a memmap.
         super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
 
 
 class GgufFile:
-    """It holds the file neither open nor mapped, so that Windows can move it."""
+    """A GGUF file's metadata and tensors. The file is kept neither open nor mapped, so that Windows can move it."""
 
     # What the reader raises for a file that is damaged, cut short or something else.
     ERRORS = (OSError, ValueError, IndexError, KeyError, OverflowError)
@@ -171,23 +185,16 @@ class GgufFile:
         self._starts = {x.name: int(x.data_offset) for x in reader.tensors}
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> Tensor:
-        """The tensor, or a part of its first dimension."""
+        """The tensor, or `count` of its rows from `start` on."""
         stored = self.index[name]
         count, step = stored.shape[0] if count is None else count, stored.nbytes // stored.shape[0]
         raw = np.fromfile(self.path, np.uint8, count * step, offset=self._starts[name] + start * step)
         rows = raw.reshape(-1, stored.row_bytes) if stored.shape[1:] else raw[None]
-        return decoded(rows, stored.kind).view(count, *stored.shape[1:])
-
-
-Blocks = Iterable[tuple[str, Tensor]]
-
-# Blocks keep their scales in f16, so values near zero are rounded by up to this much.
-_FLOOR = 1e-5
-# Half a step, and what f16 does to a scale that is multiplied by up to 127.
-_Q8_STEPS = 0.5 + 127 * 2.0**-11 + 1e-3
+        return _decoded(rows, stored.kind).view(count, *stored.shape[1:])
 
 
 def read_back(path: Path, metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> GgufFile:
+    """Opens a file that was just written, and checks its metadata and the shapes of its tensors."""
     try:
         file = GgufFile(path)
     except GgufFile.ERRORS as error:
@@ -201,8 +208,8 @@ def read_back(path: Path, metadata: Mapping[str, Any], shapes: Mapping[str, tupl
     return file
 
 
-def _beside(file: GgufFile, expected: Blocks) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each expected block, and how the file differs from it."""
+def _errors(file: GgufFile, expected: Blocks) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each expected block with its tensor's name and the file's difference from it."""
     rows: Counter[str] = Counter()
     for name, block in expected:
         yield name, block, file.read(name, rows[name], len(block)).float() - block
@@ -210,13 +217,13 @@ def _beside(file: GgufFile, expected: Blocks) -> Iterator[tuple[str, Tensor, Ten
 
 
 def require_own_rounding(file: GgufFile, expected: Blocks) -> None:
-    """For q8_0 and fp32. Each value is held to its own step, which shows even a small update that was lost."""
-    for name, block, error in _beside(file, expected):
+    """Checks each value in q8_0 or fp32 against its own rounding step, which shows even a small lost update."""
+    for name, block, error in _errors(file, expected):
         if file.index[name].kind == GgmlType.Q8_0:
             block, error = (x.reshape(-1, GGML_QUANT_SIZES[GgmlType.Q8_0][0]) for x in (block, error))
-            allowed = block.abs().amax(1, keepdim=True) / 127 * _Q8_STEPS + _FLOOR
+            allowed = block.abs().amax(1, keepdim=True) / 127 * _Q8_STEPS + _SMALLEST_STEP
         else:
-            allowed = block.abs() * largest_error(file.index[name].kind) + _FLOOR / 100
+            allowed = block.abs() * _largest_error(file.index[name].kind) + _SMALLEST_STEP / 100
         if not (error.abs() <= allowed).all():
             raise verification_error(f"in '{name}' it differs by more than rounding")
 
@@ -224,11 +231,11 @@ def require_own_rounding(file: GgufFile, expected: Blocks) -> None:
 def excess_error(file: GgufFile, expected: Blocks, slack: float = 0.0) -> str:
     """Describes a tensor that is further from its values than its type and `slack` explain; "" if there is none."""
     sums: dict[str, Any] = defaultdict(lambda: np.zeros(3))
-    for name, block, error in _beside(file, expected):
+    for name, block, error in _errors(file, expected):
         sums[name] += error.square().sum().item(), block.square().sum().item(), block.numel()
     for name, (errors, values, count) in sums.items():
         kind, size = file.index[name].kind, math.sqrt(values)
-        if not math.sqrt(errors) <= (largest_error(kind) + slack) * size + _FLOOR * math.sqrt(count):
-            share, most = math.sqrt(errors) / (size or 1), largest_error(kind)
+        if not math.sqrt(errors) <= (_largest_error(kind) + slack) * size + _SMALLEST_STEP * math.sqrt(count):
+            share, most = math.sqrt(errors) / (size or 1), _largest_error(kind)
             return f"'{name}' is off by {share:.1%}, and {kind.name.lower()} explains {most:.1%}"
     return ""

@@ -1,4 +1,8 @@
-"""The files and commands with which llama.cpp and Ollama run an export as it was trained."""
+"""The commands and files with which llama.cpp and Ollama run an export as it was trained.
+
+Ollama's Modelfile needs the chat template in Go's template language. That is derived from the text which the Jinja
+template writes around the turns of a few small chats.
+"""
 
 import json
 import os
@@ -30,12 +34,29 @@ from anytune.notices import notify
 
 MODEL_FILE, ADAPTER_FILE = "model.gguf", "adapter.gguf"
 TEMPLATE_FILE = "chat_template.jinja"
-# The cache for a model's whole context can outweigh the model.
+# The KV cache for a model's whole context can take more memory than the model.
 _USUAL_CONTEXT = 4096
 # llama.cpp rounds a context up to a multiple of this.
 _CONTEXT_STEP = 256
-# Ollama runs these without llama.cpp.
-_OLLAMAS_OWN = ("gemma3", "gemma4", "lfm2", "lfm2moe", "mistral3", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
+# Ollama 0.24 runs these with an engine of its own, which applies no adapters. Its window for Gemma 3 is one token wider
+# than training's.
+_OLLAMA_ENGINE_ARCHITECTURES = (
+    "gemma3",
+    "gemma4",
+    "lfm2",
+    "lfm2moe",
+    "mistral3",
+    "qwen3",
+    "qwen3moe",
+    "qwen35",
+    "qwen35moe",
+)
+
+MODELFILE = "Modelfile"
+_PLAIN_TEXT = "{{ .Prompt }}"
+
+_PLACEHOLDERS = tuple(f"{STEM}{letter}" for letter in "STUV")
+_GO_ESCAPES = {"\n": r"\n", "\t": r"\t", "\\": r"\\", '"': r"\x22"}
 
 
 @dataclass(frozen=True)
@@ -43,66 +64,68 @@ class GgufBase:
     """The GGUF that an adapter is applied to."""
 
     path: Path
-    reading: Tokenization
-    # The keys in which it differs from what the adapter was trained with.
+    tokenization: Tokenization
+    # The metadata, and the chat template, in which the file differs from what the adapter was trained with.
     overrides: Mapping[str, Any] = field(default_factory=dict)
     template: str | None = None
-    # Whether it has the base's own weights, where training had quantised ones.
+    # Whether the file has the base's unquantised weights, where training had quantised ones.
     is_unquantised: bool = False
 
 
 @dataclass(frozen=True)
 class Modelfile:
+    """Ollama's Modelfile, with notes on what it cannot express."""
+
     text: str
     has_template: bool
-    remarks: tuple[str, ...]
-    # The text of each by its name: `template`, `system` and `params`.
+    notes: tuple[str, ...]
+    # `template`, `system` and `params`, from which the Hub gives Ollama the same settings.
     hub_files: dict[str, str]
 
 
 @dataclass(frozen=True)
 class TurnMarkup:
-    """What stands around the texts of a prompt."""
+    """The text that a chat template writes around the turns of a prompt."""
 
     before_system: str
     after_system: str
-    # All that comes before the first question, where the chat brings no system prompt.
+    # Everything before the first question, for a chat with no system prompt.
     usual_opening: str
     before_answer: str
     before_question: str
     ending: str
 
     def prompt(self, system: str | None, texts: Sequence[str]) -> str:
-        """What `go_source` writes."""
+        """The prompt that Ollama writes with `go_source`."""
         opening = self.before_system + system + self.after_system if system else self.usual_opening
-        joints = (self.before_answer if index % 2 else self.before_question for index in range(1, len(texts)))
-        return opening + texts[0] + "".join(x + text for x, text in zip(joints, texts[1:], strict=True)) + self.ending
+        separators = (self.before_answer if index % 2 else self.before_question for index in range(1, len(texts)))
+        return (
+            opening + texts[0] + "".join(x + text for x, text in zip(separators, texts[1:], strict=True)) + self.ending
+        )
 
     def go_source(self) -> str:
-        """Every text is a string literal, so none is read as part of the template or the Modelfile."""
-        before_system, after_system, usual_opening, before_answer, before_question, ending = map(
-            go_literal, vars(self).values()
-        )
+        """The Go template. Every text is a string literal, so none is read as part of the template or the Modelfile."""
+        go = TurnMarkup(**{name: go_literal(text) for name, text in vars(self).items()})
         lines = (
-            f"{{{{- if .System }}}}{{{{ {before_system} }}}}{{{{ .System }}}}{{{{ {after_system} }}}}",
-            f"{{{{- else }}}}{{{{ {usual_opening} }}}}",
+            f"{{{{- if .System }}}}{{{{ {go.before_system} }}}}{{{{ .System }}}}{{{{ {go.after_system} }}}}",
+            f"{{{{- else }}}}{{{{ {go.usual_opening} }}}}",
             "{{- end }}",
             '{{- $last := "none" }}',
             "{{- range .Messages }}",
             '{{- if eq .Role "assistant" }}',
-            f"{{{{- {before_answer} }}}}{{{{ .Content }}}}{{{{ $last = .Role }}}}",
+            f"{{{{- {go.before_answer} }}}}{{{{ .Content }}}}{{{{ $last = .Role }}}}",
             '{{- else if ne .Role "system" }}',
-            f'{{{{- if eq $last "assistant" }}}}{{{{ {before_question} }}}}',
+            f'{{{{- if eq $last "assistant" }}}}{{{{ {go.before_question} }}}}',
             r'{{- else if ne $last "none" }}{{ "\n\n" }}',
             "{{- end }}{{ .Content }}{{ $last = .Role }}",
             "{{- end }}",
             "{{- end }}",
-            f'{{{{- if ne $last "assistant" }}}}{{{{ {ending} }}}}{{{{ end }}}}',
+            f'{{{{- if ne $last "assistant" }}}}{{{{ {go.ending} }}}}{{{{ end }}}}',
         )
         return "\n".join(lines)
 
-    def starting(self, without: str, lead: str) -> "TurnMarkup":
-        before_system, opening = (lead + x.removeprefix(without) for x in (self.before_system, self.usual_opening))
+    def with_start(self, without: str, prefix: str) -> "TurnMarkup":
+        before_system, opening = (prefix + x.removeprefix(without) for x in (self.before_system, self.usual_opening))
         return replace(self, before_system=before_system, usual_opening=opening)
 
 
@@ -112,24 +135,26 @@ def file_name(usual: str, quant: str, request: ExportRequest) -> str:
 
 
 class Usage:
+    """How llama.cpp and Ollama must run the subject: its prompts, tokenization, stops and context length."""
+
     def __init__(self, subject: ExportSubject) -> None:
         self.prompts = Prompts(subject.encoder, subject.recipe.system)
-        self.reading = tokenization_of(self.prompts)
+        self.tokenization = tokenization_of(self.prompts)
         source = subject.source
         self.stops, self.family = stops_of(subject.encoder, subject), gguf_family(source)
         longest, why_shorter = exact_context(source.text_config, self.family)
         # Twice the longest row leaves room for a longer answer.
         self.context = min(longest, max(subject.recipe.max_length or 2 * subject.longest_row, _USUAL_CONTEXT))
-        self._remarks = [*tokenization_notes(self.reading, self.prompts), *self.stops.remarks()]
+        self._notes = [*tokenization_notes(self.tokenization, self.prompts), *self.stops.notes()]
         self._overrides: dict[str, Any] = {}
         if start := long_rope_start(source.text_config):
             self._choose_rope_factors(start, longest, subject.longest_row)
         if why_shorter:
-            self._remarks.append(f"the GGUF's context is {longest:,} tokens: {why_shorter}.")
+            self._notes.append(f"the GGUF's context is {longest:,} tokens: {why_shorter}.")
         if self.family.architecture.startswith("qwen3") and rope_of(source.text_config).get("rope_type") == "yarn":
-            self._remarks.append("Ollama 0.24 computes this family's YaRN differently. llama.cpp runs it as trained.")
+            self._notes.append("Ollama 0.24 computes this family's YaRN differently. llama.cpp runs it as trained.")
         if self.family.architecture == "gemma4":
-            self._remarks.append("Ollama 0.24 writes Gemma 4's chats in Google's format, whatever the Modelfile says.")
+            self._notes.append("Ollama 0.24 writes Gemma 4's chats in Google's format, whatever the Modelfile says.")
 
     def _choose_rope_factors(self, start: int, longest: int, longest_row: int) -> None:
         """transformers takes the long factors for a text past `start`, and llama.cpp for any in a longer context."""
@@ -142,7 +167,7 @@ class Usage:
             if start % _CONTEXT_STEP:
                 rounded = start - start % _CONTEXT_STEP + _CONTEXT_STEP
                 self._overrides[f"{self.family.architecture}.rope.scaling.original_context_length"] = rounded
-        self._remarks.append(
+        self._notes.append(
             f"llama.cpp takes the long RoPE factors for every text if its context is over {start:,} tokens, and "
             f"transformers only for texts that long. The commands choose the {chosen} ones. {other}."
         )
@@ -150,10 +175,10 @@ class Usage:
     def write(
         self, request: ExportRequest, quant: str, base: GgufBase | None = None
     ) -> tuple[list[Command], list[str]]:
-        """Returns the commands, and their limits."""
+        """Writes the Modelfile and any template, and returns the commands that run the export, and their limits."""
         name = file_name(MODEL_FILE if base is None else ADAPTER_FILE, quant, request)
         modelfile = self._write_modelfile(request, name, base)
-        commands, limits = self._for_llama_cpp(request, name, base), [*self._remarks, *modelfile.remarks]
+        commands, limits = self._for_llama_cpp(request, name, base), [*self._notes, *modelfile.notes]
         if obstacle := base and self._why_not_ollama(base):
             limits.append(f"{obstacle}. For Ollama, use --to gguf.")
         elif modelfile.has_template:
@@ -179,8 +204,10 @@ class Usage:
         files = {"FROM": f"./{name}"}
         if base is not None:
             files = {"FROM": name_in_modelfile(request, base.path), "ADAPTER": f"./{name}"}
-        readings = self.reading, base.reading if base else self.reading
-        modelfile = make_modelfile(files, self.prompts, readings, self.stops, self.prompts.system, self.context)
+        given = base.tokenization if base else self.tokenization
+        modelfile = make_modelfile(
+            files, self.prompts, self.tokenization, given, self.stops, self.prompts.system, self.context
+        )
         # Ollama takes no adapter from the Hub.
         for_hub = modelfile.hub_files if request.repo is not None and base is None else {}
         for file, text in {MODELFILE: modelfile.text, **for_hub}.items():
@@ -190,15 +217,15 @@ class Usage:
         return modelfile
 
     def _why_not_ollama(self, base: GgufBase) -> str:
-        if self.family.architecture in _OLLAMAS_OWN:
+        if self.family.architecture in _OLLAMA_ENGINE_ARCHITECTURES:
             return f"Ollama 0.24 applies no adapter to {self.family.architecture}"
         if PRE_TOKENIZER in base.overrides:
-            return f"'{base.path.name}' cuts words otherwise than training did, which a Modelfile cannot change"
+            return f"'{base.path.name}' splits words differently from training, which a Modelfile cannot change"
         return ""
 
 
 def name_in_modelfile(request: ExportRequest, file: Path) -> str:
-    """Never a bare name, which Ollama would take for a model to download."""
+    """The file's path for a Modelfile. It is never a bare name, which Ollama would take for a model to download."""
     if request.repo is not None and not file.is_relative_to(request.out):
         return f"./{file.name}"
     try:
@@ -214,7 +241,7 @@ def _overrides(values: Mapping[str, Any]) -> list[str]:
 
 
 def _list_item(path: Path) -> str:
-    """llama.cpp reads this flag as a row of CSV."""
+    """The path as an item of `--lora`, which llama.cpp reads as a row of CSV."""
     return '"' + str(path).replace('"', '""') + '"' if "," in str(path) else str(path)
 
 
@@ -222,13 +249,12 @@ def _write_text(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", newline="")
 
 
-MODELFILE = "Modelfile"
-_PLAIN_TEXT = "{{ .Prompt }}"
-
-
 def can_quote(text: str) -> bool:
-    """Ollama has no escapes. It ends a value at three quotes, and drops characters that it cannot print."""
-    # An old Unicode, so that whatever it knows, Ollama's knows too.
+    """Whether a Modelfile can hold the text.
+
+    It has no escapes: three quotes end a value, and Ollama drops unprintables.
+    """
+    # An old version of Unicode, so that Ollama's knows every character that passes.
     kinds = {unicodedata.ucd_3_2_0.category(x)[0] for x in text if x not in " \t\n"}
     return bool(text) and '"""' not in text and '"' not in (text[0], text[-1]) and kinds <= set("LMNPS")
 
@@ -240,27 +266,28 @@ def _quoted(text: str) -> str:
 def make_modelfile(
     files: dict[str, str],
     prompts: Prompts,
-    readings: tuple[Tokenization, Tokenization],
+    needed: Tokenization,
+    given: Tokenization,
     stops: Stops,
     system: str | None,
     context: int,
 ) -> Modelfile:
-    """`files` are by their keywords. `readings` are the one that the prompts need, and the one that the model has."""
+    """`files` has the paths for FROM and ADAPTER. The prompts need one tokenization, and the GGUF gives the other."""
     lines = [f"{keyword} {_quoted(path) if set(path) & set(' #') else path}" for keyword, path in files.items()]
-    frame, obstacle = _fitting_frame(prompts, *readings, system) if prompts.has_template else (None, "")
-    remarks = list(_differences(prompts)) if frame else []
+    markup, obstacle = _fitting_markup(prompts, needed, given, system) if prompts.has_template else (None, "")
+    notes = list(_ollama_differences(prompts)) if markup else []
     hub_files = {}
     if obstacle:
         lines.append(f"# There is no TEMPLATE, since {obstacle}. Ollama would guess one: write your own here.")
-        remarks.append(
+        notes.append(
             f"the Modelfile has no TEMPLATE, since {obstacle}. Write one before using Ollama, or use llama.cpp."
         )
     else:
-        hub_files["template"] = frame.go_source() if frame else _PLAIN_TEXT
+        hub_files["template"] = markup.go_source() if markup else _PLAIN_TEXT
         lines.append(f'TEMPLATE """{hub_files["template"]}"""')
 
     def is_as_trained(text: str) -> bool:
-        return frame is None or frame.prompt(text, ["?"]) == frame.prompt(None, ["?"])
+        return markup is None or markup.prompt(text, ["?"]) == markup.prompt(None, ["?"])
 
     # A template may trim the system prompt, and Ollama's cannot.
     if system and (fitting := next(filter(is_as_trained, (system, system.strip())), None)):
@@ -268,32 +295,35 @@ def make_modelfile(
     if system is not None and is_as_trained(system) and can_quote(system):
         lines.append(f'SYSTEM """{system}"""')
     elif system is not None:
-        instead = "The TEMPLATE writes it for chats that bring none" if frame else "Send it with each chat"
-        remarks.append(f"a Modelfile's SYSTEM cannot hold this system prompt as it was trained. {instead}.")
+        instead = "The TEMPLATE writes it for chats that bring none" if markup else "Send it with each chat"
+        notes.append(
+            "a Modelfile's SYSTEM cannot hold this system prompt as it was trained, since Ollama has no escapes and "
+            f"does not trim it. {instead}."
+        )
 
     for stop in (endings := [*stops.tokens.values(), *stops.texts]):
         if can_quote(stop):
             lines.append(f"PARAMETER stop {_quoted(stop)}")
         else:
-            remarks.append(f"a Modelfile cannot hold the stop {stop!r}. Send it with each request to Ollama.")
+            notes.append(f"a Modelfile cannot hold the stop {stop!r}. Send it with each request to Ollama.")
     # Ollama's own penalty on repeated tokens would change even a greedy answer.
     numbers = {"num_ctx": context, "repeat_penalty": 1}
     lines += [f"PARAMETER {name} {value}" for name, value in numbers.items()]
     hub_files["params"] = json.dumps({"stop": endings, **numbers}, indent=2) + "\n"
-    return Modelfile("\n".join(lines) + "\n", not obstacle, tuple(remarks), hub_files)
+    return Modelfile("\n".join(lines) + "\n", not obstacle, tuple(notes), hub_files)
 
 
-def _fitting_frame(
+def _fitting_markup(
     prompts: Prompts, needed: Tokenization, given: Tokenization, system: str | None
 ) -> tuple[TurnMarkup | None, str]:
     if given.adds_spaces != needed.adds_spaces or (given.adds_bos and not needed.adds_bos):
-        return None, "the base starts a prompt otherwise than training did, which a Modelfile cannot change"
-    if (frame := turn_markup_of(prompts, system)) is None:
+        return None, "the base starts a prompt with other tokens than training did, which a Modelfile cannot change"
+    if (markup := turn_markup_of(prompts, system)) is None:
         return None, "the chat template does not write the same text around each turn"
-    return frame.starting(prompts.tokenizer.bos_token if given.adds_bos else "", needed.lead), ""
+    return markup.with_start(prompts.tokenizer.bos_token if given.adds_bos else "", needed.prefix), ""
 
 
-def _differences(prompts: Prompts) -> Iterator[str]:
+def _ollama_differences(prompts: Prompts) -> Iterator[str]:
     if prompts.text(chat_of(None, " Hello\n")) == prompts.text(chat_of(None, "Hello")):
         yield "the chat template trims the white space around a turn's text, and Ollama's cannot."
     if "strftime_now" in prompts.sources["default"]:
@@ -302,12 +332,8 @@ def _differences(prompts: Prompts) -> Iterator[str]:
         yield "the Modelfile always writes Alpaca's preamble for a task without an input."
 
 
-_MARKS = tuple(f"{STEM}{letter}" for letter in "STUV")
-_GO_ESCAPES = {"\n": r"\n", "\t": r"\t", "\\": r"\\", '"': r"\x22"}
-
-
 def go_literal(text: str) -> str:
-    """In ASCII, since Ollama drops from a Modelfile any character that it holds to be unprintable."""
+    """The text as a Go string in ASCII, since Ollama drops the characters of a Modelfile that it finds unprintable."""
 
     def escaped(match: re.Match[str]) -> str:
         code = ord(match[0])
@@ -317,21 +343,21 @@ def go_literal(text: str) -> str:
 
 
 def turn_markup_of(prompts: Prompts, system: str | None) -> TurnMarkup | None:
-    """None unless it gives the template's own prompts. `system` is for chats that bring none."""
-    with_system = _between_marks(prompts.text(chat_of(*_MARKS)), _MARKS)
-    usual = _between_marks(prompts.text(chat_of(system, _MARKS[1])), _MARKS[1:2])
+    """The template's markup, or None if no fixed markup gives its prompts. `system` is for chats that have none."""
+    with_system = _between_placeholders(prompts.text(chat_of(*_PLACEHOLDERS)), _PLACEHOLDERS)
+    usual = _between_placeholders(prompts.text(chat_of(system, _PLACEHOLDERS[1])), _PLACEHOLDERS[1:2])
     if with_system is None or usual is None:
         return None
     before_system, after_system, before_answer, before_question, ending = with_system
-    frame = TurnMarkup(before_system, after_system, usual[0], before_answer, before_question, ending)
+    markup = TurnMarkup(before_system, after_system, usual[0], before_answer, before_question, ending)
     texts = (AWKWARD_TEXT, "Hi.", "Why?", "It is so.", "Go on.")
     for given in (None, "Be brief."):
         for length in (1, 3, 5):
-            if frame.prompt(given, texts[:length]) != prompts.text(chat_of(given or system, *texts[:length])):
+            if markup.prompt(given, texts[:length]) != prompts.text(chat_of(given or system, *texts[:length])):
                 return None
-    return frame
+    return markup
 
 
-def _between_marks(text: str | None, marks: tuple[str, ...]) -> list[str] | None:
-    pieces = re.split(f"({'|'.join(_MARKS)})", text or "")
-    return pieces[::2] if tuple(pieces[1::2]) == marks else None
+def _between_placeholders(text: str | None, expected: tuple[str, ...]) -> list[str] | None:
+    pieces = re.split(f"({'|'.join(_PLACEHOLDERS)})", text or "")
+    return pieces[::2] if tuple(pieces[1::2]) == expected else None

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import set_template
@@ -14,8 +13,9 @@ from tests.data.labelling import WEATHER
 from tests.data.test_asking import PLAIN, after_training
 from tests.data.test_real_templates import SOURCES
 from tests.exports import gguf_cases, llama_cpp
+from tests.runs.tiers import full, grid, slow
 
-pytestmark = [pytest.mark.slow, llama_cpp.needed]
+pytestmark = llama_cpp.needed
 
 TOOLS = [
     WEATHER,
@@ -44,7 +44,7 @@ MESSAGES = [
 ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@grid("name", FORMATS, kept=slow)
 def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name):
     tokenizer = tiny.tokenizer(None, adds_bos=True)
     set_template(tokenizer, name, None)
@@ -61,6 +61,7 @@ def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name
             assert reply["choices"][0]["message"]["content"] == "a"
 
 
+@full
 def test_the_server_asks_with_the_prompt_that_a_run_gave_its_template(tmp_path):
     tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
     after_training(tokenizer, [PLAIN])

@@ -14,7 +14,7 @@ from anytune.exports.gguf.tokenizer import chat_of
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
 
-pytestmark = [pytest.mark.slow, llama_cpp.needed, pytest.mark.usefixtures("online")]
+pytestmark = [pytest.mark.full, llama_cpp.needed, pytest.mark.usefixtures("online")]
 
 # The sample does not have it.
 QUESTION, MOST_TOKENS = "What is the capital of Italy?", 48

@@ -18,13 +18,13 @@ from tests.exports import gguf_cases as cases
 
 def described(tokenizer, own_stops=None):
     prompts = Prompts(Encoder(tokenizer))
-    subject = SimpleNamespace(vocabulary=len(tokenizer), generation_config=GenerationConfig(eos_token_id=own_stops))
+    subject = SimpleNamespace(vocab_size=len(tokenizer), generation_config=GenerationConfig(eos_token_id=own_stops))
     return prompts, tokenization_of(prompts), stops_of(prompts.encoder, subject)
 
 
 def modelfile(tokenizer, system=None):
-    prompts, reading, stops = described(tokenizer)
-    return make_modelfile({"FROM": "./model.gguf"}, prompts, (reading, reading), stops, system, 2048)
+    prompts, tokenization, stops = described(tokenizer)
+    return make_modelfile({"FROM": "./model.gguf"}, prompts, tokenization, tokenization, stops, system, 2048)
 
 
 def metadata_of(tokenizer, size=None):
@@ -81,7 +81,7 @@ def test_users_text_stays_text(text):
     as_system = modelfile(tiny.tokenizer(), text)
     assert rf'{{{{- else }}}}{{{{ "<|start|>system\n{escaped}<|end|>' in as_system.text
     assert keywords_of(as_system.text) == ["FROM", "TEMPLATE", *["SYSTEM"] * fits, *usual]
-    assert (f'SYSTEM """{text}"""\n' in as_system.text) == fits == (not as_system.remarks)
+    assert (f'SYSTEM """{text}"""\n' in as_system.text) == fits == (not as_system.notes)
     in_template = modelfile(tiny.tokenizer(f"{{{{ {literal(text)} }}}}{tiny.CHATML}")).text
     assert f'"{escaped}<|start|>' in in_template and keywords_of(in_template) == ["FROM", "TEMPLATE", *usual]
 
@@ -100,25 +100,25 @@ def test_each_named_template_can_be_restated(name):
 def test_a_template_that_cannot_be_restated_is_left_out():
     made = modelfile(tiny.tokenizer(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")))
     assert not made.has_template and keywords_of(made.text)[:3] == ["FROM", "#", "PARAMETER"]
-    assert "does not write the same text around each turn" in made.remarks[0]
+    assert "does not write the same text around each turn" in made.notes[0]
 
 
 def test_a_system_prompt_that_the_template_trims_is_written_as_trained():
     made = modelfile(tiny.tokenizer(tiny.CHATML.replace("m.content", "m.content | trim")), " Be brief.\n")
     assert r"system\nBe brief.<|end|>" in made.text and "SYSTEM" not in keywords_of(made.text)
-    assert "trims the white space" in made.remarks[0]
+    assert "trims the white space" in made.notes[0]
 
 
 def test_a_spelled_ending_is_a_stop_parameter():
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("<|end|>", "<over>"))
     assert 'PARAMETER stop "<over>"\n' in modelfile(tokenizer).text
-    assert "answers end with the text '<over>'" in described(tokenizer)[2].remarks()[0]
+    assert "answers end with the text '<over>'" in described(tokenizer)[2].notes()[0]
 
 
 def test_trained_stops_come_before_the_checkpoints():
     stops = described(cases.byte_level(*cases.SPLITTERS["gpt-2"]), own_stops=[0, 2])[2]
     assert list(stops.tokens.values()) == ["</s>", "<|end|>", "<s>", "<|start|>"]
-    assert list(stops.metadata.values()) == [1, 3, 0] and "may not stop at <|start|>" in stops.remarks()[0]
+    assert list(stops.metadata.values()) == [1, 3, 0] and "may not stop at <|start|>" in stops.notes()[0]
 
 
 @pytest.mark.parametrize(
@@ -151,19 +151,22 @@ def test_variables_that_llama_cpp_would_override_are_fixed():
 
 
 def test_where_sentence_piece_gets_its_spaces():
-    readings = {name: described(cases.sentence_piece(*x))[1] for name, x in cases.SENTENCE_PIECES.items()}
-    assert [(x.adds_spaces, x.lead) for x in readings.values()] == [
+    tokenizations = {name: described(cases.sentence_piece(*x))[1] for name, x in cases.SENTENCE_PIECES.items()}
+    assert [(x.adds_spaces, x.prefix) for x in tokenizations.values()] == [
         *((False, ""), (False, ""), (False, " ")),
         *[(True, "")] * 4,
     ]
-    assert not any(x.flaw for x in readings.values())
-    assert readings["Phi-3's"].model_name("run") == "run (Phi-3)" and readings["Gemma's"].model_name("phi3") == "phi 3"
+    assert not any(x.mismatch for x in tokenizations.values())
+    assert (
+        tokenizations["Phi-3's"].model_name("run") == "run (Phi-3)"
+        and tokenizations["Gemma's"].model_name("phi3") == "phi 3"
+    )
 
 
 def test_tokens_that_llama_cpp_cannot_match_are_told_of():
-    for tokenizer, flaw in (
+    for tokenizer, mismatch in (
         (cases.sentence_piece("always", cases.WITH_BOS.replace("<|start|>", "<|start|> ")), "puts a space after every"),
         (cases.sentence_piece("never", cases.WITH_BOS, rstrip=True), "white space beside <|end|>"),
     ):
-        prompts, reading, _ = described(tokenizer)
-        assert flaw in tokenization_notes(reading, prompts)[0]
+        prompts, tokenization, _ = described(tokenizer)
+        assert mismatch in tokenization_notes(tokenization, prompts)[0]

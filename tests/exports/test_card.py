@@ -10,13 +10,17 @@ import anytune
 from anytune.exports import hub
 from tests import tiny
 from tests.exports import cases
+from tests.runs.tiers import grid
 
 SYSTEM = "Be brief.\n```\n<script>alert(1)</script> \x1b[31m"
 
 
 @pytest.fixture
 def api(monkeypatch):
-    made = mock.create_autospec(HfApi, instance=True)
+    made = mock.Mock(spec=HfApi)
+    # Checking the signatures of all the client's methods would take a second.
+    for name in ("whoami", "repo_exists", "file_exists", "list_repo_files", "create_repo", "upload_folder"):
+        setattr(made, name, mock.create_autospec(getattr(HfApi(), name)))
     made.whoami.return_value = {"name": "ada", "orgs": [{"name": "lab"}]}
     made.repo_exists.return_value = made.file_exists.return_value = False
     made.create_repo.return_value = "the address"
@@ -24,7 +28,7 @@ def api(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("to", ["merged", "peft"])
+@grid("to", ["merged", "peft"], keep=["peft"])
 def test_a_pushed_export_has_a_card_and_no_path_or_row(command, recipe, api, tmp_path, to):
     run = anytune.train(**recipe, system=SYSTEM, eval_split=0.3)
     result = command("export", run.path, to=to, out=(out := tmp_path / "out"), push="parrot")

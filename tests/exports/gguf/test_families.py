@@ -111,8 +111,8 @@ def test_the_export_refuses_for_the_same_reason(tmp_path):
 
 
 @pytest.mark.parametrize("name", cases.SPLITTERS)
-def test_a_splitter_is_known_by_its_structure(name):
-    assert gguf_tokenizer(cases.byte_level(*cases.SPLITTERS[name])).splitter == name
+def test_a_pre_tokenizer_is_known_by_its_structure(name):
+    assert gguf_tokenizer(cases.byte_level(*cases.SPLITTERS[name])).pre_tokenizer == name
 
 
 def test_the_tokenizers_that_transformers_builds_are_known():

@@ -90,7 +90,7 @@ def test_a_router_that_is_a_linear_layer_is_left_alone_unless_it_is_named():
     assert resolve_targets(model, "1.router.proj") == [router]
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4", "int8"])
+@pytest.mark.parametrize("quantize", ["nf4", *(pytest.param(x, marks=pytest.mark.full) for x in ("none", "int8"))])
 def test_the_planner_knows_their_bytes(model_folder, quantize):
     source = find_model(str(folder := model_folder(**MODELS["gpt_oss"])))
     state = load(folder, quantize=quantize).state_dict()

@@ -72,6 +72,7 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     assert trained._placed().tables_in_host
 
 
+@pytest.mark.slow
 def test_an_export_never_reads_the_whole_table_onto_the_device(model_folder, tmp_path, monkeypatch):
     base, shapes, read = model_folder(**NEWER["gemma4"]), set(), Blockwise.__call__
     monkeypatch.setattr(Blockwise, "__call__", lambda self, *x: shapes.add(self.shape) or read(self, *x))

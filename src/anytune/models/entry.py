@@ -269,7 +269,7 @@ def _why_loss_needs_logits(model: CausalLM, head: Any, arguments: dict[str, Any]
         return "it includes an expert-balancing loss"
     if isinstance(keep := arguments.get("logits_to_keep"), Tensor) or keep:
         return "the call asks for logits_to_keep"
-    # Our own layers always have a projection, and reading it here would make ZeRO-3 gather it.
+    # anytune's layers always have a projection, and reading it here would make ZeRO-3 gather it.
     is_linear = isinstance(head, AdaptableLinear) or (isinstance(head, FastLinear) and head.projection() is not None)
     if not is_linear or is_watched(head):
         return "the head has a hook, or is more than a linear layer with plain LoRA"

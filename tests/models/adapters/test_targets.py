@@ -11,12 +11,20 @@ from anytune.models.linears import find_linears
 from anytune.models.loading.source import find_model
 from benchmarks import tiny_models
 
-MORE_KINDS = ("qwen4_text", "deepseek_v4", "kolibri1_1", "minimax_m3_vl_text", "glm5_next", "mllama", "bart", "blt")
-
-
-@pytest.mark.parametrize(
-    "kind", ["deepseek_v32", "gemma3n_text", *(pytest.param(x, marks=pytest.mark.full) for x in MORE_KINDS)]
+MORE_KINDS = (
+    "qwen4_text",
+    "deepseek_v32",
+    "deepseek_v4",
+    "kolibri1_1",
+    "minimax_m3_vl_text",
+    "glm5_next",
+    "mllama",
+    "bart",
+    "blt",
 )
+
+
+@pytest.mark.parametrize("kind", ["gemma3n_text", *(pytest.param(x, marks=pytest.mark.full) for x in MORE_KINDS)])
 def test_all_linear_leaves_out_what_no_gradient_reaches(kind, tmp_path):
     if kind not in tiny_models.CLASSES:
         pytest.skip("this transformers lacks the family")

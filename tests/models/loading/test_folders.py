@@ -61,6 +61,7 @@ def test_a_lost_tokenizer_is_noticed_in_each_family(model_folder, tmp_path, fami
         find_model(str(folder)).tokenizer()
 
 
+@pytest.mark.full
 def test_every_command_reports_a_lost_tokenizer(model_folder, tmp_path, errors_as_model, errors_as_subject):
     folder = shutil.copytree(model_folder(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     for error in errors_as_model(folder) + errors_as_subject(folder):
@@ -85,7 +86,7 @@ def test_an_adapter_of_mlx_lm(recipe, tmp_path, errors_as_model, errors_as_subje
     [
         {"quant_method": "bitsandbytes", "load_in_4bit": True},
         pytest.param({"quant_method": "bitsandbytes", "load_in_8bit": True}, marks=pytest.mark.full),
-        {"quant_method": "gptq"},
+        pytest.param({"quant_method": "gptq"}, marks=pytest.mark.full),
         pytest.param({"quant_method": "fp8"}, marks=pytest.mark.full),
     ],
     ids=str,

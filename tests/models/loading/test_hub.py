@@ -40,7 +40,7 @@ def without_a_list_of_files(monkeypatch):
     monkeypatch.setattr(HfApi, "model_info", fail)
 
 
-@pytest.mark.parametrize("has_list", [True, False])
+@pytest.mark.parametrize("has_list", [pytest.param(True, marks=pytest.mark.full), False])
 @pytest.mark.parametrize(
     "name", ["chat_template.jinja", "tokenizer_config.json", "adapter_config.json", "generation_config.json"]
 )

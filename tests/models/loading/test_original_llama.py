@@ -43,8 +43,8 @@ def texts():
     ("release", "factor", "context"),
     [
         ({"version": 2, "n_kv_heads": None}, None, 4096),
-        ({"version": 3, "dtype": torch.bfloat16}, None, 8192),
-        ({"version": 3.1}, 8, 131072),
+        pytest.param({"version": 3, "dtype": torch.bfloat16}, None, 8192, marks=pytest.mark.full),
+        pytest.param({"version": 3.1}, 8, 131072, marks=pytest.mark.full),
         ({"version": 3.1, "tied": True}, 32, 131072),
     ],
     ids=["2", "3", "3.1", "3.2"],
@@ -59,7 +59,7 @@ def test_one_shard_and_two_give_the_logits_that_meta_defines(tmp_path, monkeypat
     assert source.checkpoint_dtype == release.get("dtype", torch.float32)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.full), 2])
 def test_it_gives_the_logits_of_its_transformers_twin(tmp_path, shards):
     """Made by gguf's table of both sets of names, and by transformers' reader of GGUF, whose rows are Meta's."""
     one = save_original_llama(tmp_path / "one", version=3)

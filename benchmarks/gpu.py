@@ -21,11 +21,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import anytune
-from anytune.data.examples import Example
+from anytune.data.examples import Example, OneRowUnits
 from anytune.hardware.device import Device, wait_for
 from anytune.hardware.memory import free_memory_on, is_out_of_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
+from anytune.inference.scoring import NextTokenLoss
 from anytune.models.adapters.lora import attach, new_lora
 from anytune.models.adapters.targets import resolve_targets
 from anytune.models.fused.decoder import join_weights
@@ -108,6 +109,7 @@ def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
     planner = sizing.planner(network := prepare_network(model.eval()))
     stepper = Stepper(
         Workspace(network, planner, planner.plan()),
+        NextTokenLoss(),
         SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.0, max_grad_norm=1.0),
     )
     print(f"  anytune: {stepper.workspace.memory.summary}; {network.layers_reason or 'fused layers'}", flush=True)
@@ -116,7 +118,7 @@ def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
         # As in a run, each step lays out the next one's rows. Another origin makes them count as new.
         nonlocal examples
         current, examples = examples, _examples(rows, f"after {examples[0].origin}")
-        result = stepper.step(1, current, _LR, upcoming=examples)
+        result = stepper.step(1, OneRowUnits(current), _LR, upcoming=OneRowUnits(examples))
         return (math.nan, math.nan) if result.skipped else (result.loss, result.grad_norm)
 
     return step

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
-from anytune.training import job
-from anytune.training.loop import run_steps
+from anytune.training.prepare import prepare
+from anytune.training.trainer import Trainer
 from benchmarks.turns import Turns
 from benchmarks.workload import Workload
 
@@ -18,10 +18,10 @@ def train(workload: Workload, turns: Turns) -> None:
     with tempfile.TemporaryDirectory() as out, quiet_transformers():
         checked = workload.checked_job(out)
         with planned_arithmetic(checked.device):
-            ready = job.prepare(checked)
+            ready = prepare(checked)
             predicted = ready.stepper.workspace.memory.peak_bytes
             turns.start(str(checked.device.torch_device), ["torch", "transformers"], predicted_bytes=predicted)
-            for metrics in run_steps(ready.stepper, checked.splits, ready.schedule):
+            for metrics in Trainer(ready.stepper, ready.objective, ready.schedule).steps():
                 turns.end_step(math.nan if metrics["loss"] is None else metrics["loss"])
 
 

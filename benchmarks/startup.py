@@ -45,7 +45,7 @@ def measure(launched: float, flags: list[str]) -> None:
 
     # As `anytune.train` imports it.
     with collector_paused():
-        from anytune.training import job, train  # noqa: F401
+        from anytune.training import stepper, train  # noqa: F401
 
     imported, clock = time.time(), ImportClock()
 
@@ -66,7 +66,7 @@ def measure(launched: float, flags: list[str]) -> None:
         print(json.dumps(figures), flush=True)
         os._exit(0)
 
-    job.Stepper.step = report
+    stepper.Stepper.step = report
     sys.argv = ["anytune", "train", *flags]
     main()
 

@@ -25,6 +25,7 @@ from anytune.ops.quantized import nf4_quantize
 from anytune.recipe.files import make_recipe
 from anytune.runs.adapter_files import write_adapter
 from anytune.training import job
+from anytune.training.prepare import prepare
 from benchmarks.tiny_models import CLASSES, NotBuiltError, save_tiny
 from benchmarks.tiny_sizes import BY_TYPE
 
@@ -58,7 +59,7 @@ def examine(kind: str, folder: Path, quantize: str) -> Finding:
             # A refusal needs no weights.
             return _refusal_of_config(kind, base) or unbuilt
         checked = job.check(make_recipe(None, _recipe(base, folder) | {"quantize": quantize}))
-        ready = job.prepare(checked)
+        ready = prepare(checked)
     except InputError as error:
         return Finding("refused", str(error).replace(str(base), kind))
     torch.manual_seed(1)
@@ -68,7 +69,7 @@ def examine(kind: str, folder: Path, quantize: str) -> Finding:
     (adapter := folder / "adapter").mkdir()
     write_adapter(adapter, ready.stepper.network.model, ready.lora)
     rows = list(checked.splits.training)
-    result = ready.stepper.step(1, rows, lr=0.0)
+    result = ready.stepper.step(1, [(row,) for row in rows], lr=0.0)
     if result.loss is None:
         return Finding("wrong", f"the step was skipped: {result.skipped}")
     path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.meta_model))

@@ -16,10 +16,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from anytune.data.examples import OneRowUnits
 from anytune.hardware import device as devices
 from anytune.hardware import self_tests
 from anytune.hardware.memory import free_memory_on
 from anytune.hardware.selection import PROFILES
+from anytune.inference.scoring import NextTokenLoss
 from anytune.kernels.triton.launch import intercepting_launches
 from anytune.models import own_layers
 from anytune.models.adapters.lora import Lora, LoraWeights, attach
@@ -285,7 +287,7 @@ class SimulatedGpu(TorchDispatchMode):
         """Returns the step's events. `peak_bytes` is then the step's own."""
         self.events, self.peak_bytes = [], self.live_bytes
         with self.running():
-            assert not stepper.step(1, rows, 1e-4, upcoming).skipped
+            assert not stepper.step(1, OneRowUnits(rows), 1e-4, OneRowUnits(upcoming)).skipped
         return self.events
 
     def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj", dora=False):
@@ -319,7 +321,7 @@ class SimulatedGpu(TorchDispatchMode):
             self.hold(tensor)
         planner = sizing.planner(network)
         settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.01, max_grad_norm=1.0)
-        return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), settings)
+        return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), NextTokenLoss(), settings)
 
 
 def _meta_model(sizes, dtype):

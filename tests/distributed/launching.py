@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from tests import tiny
 
 TOLERANCE = 1e-4
-SCRIPT = [str(Path(__file__).with_name("script.py"))]
+SCRIPT = ["-m", "tests.distributed.script"]
 _PATIENCE = 600
 
 
@@ -64,7 +64,12 @@ def started(launcher, command, folder):
             paths = folder / f"{index}.out", folder / f"{index}.err"
             out, err = (stack.enter_context(path.open("wb")) for path in paths)
             process = psutil.Popen(
-                [sys.executable, *start, *command], stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=variables
+                [sys.executable, *start, *command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=variables,
+                cwd=Path(__file__).parents[2],
             )
             process.out, process.err = (lambda path=path: path.read_text("utf-8") for path in paths)
             stack.callback(kill, process)

@@ -21,19 +21,20 @@ from anytune.models.fused import decoder
 from anytune.models.network import Network
 from anytune.planner import search
 from anytune.planner.parallelism import Parallelism
-from anytune.training import start
-from anytune.training.processes.worker import Worker
+from anytune.training import prepare, ranks, start
+from anytune.training.stepper import Stepper
+from tests import pairs
 
 
 def at_step(patch, number, action):
-    accumulate = Worker._accumulate
+    accumulate = Stepper._accumulate
 
     def watched(self, current, *args):
         if current == number:
             action(self)
         return accumulate(self, current, *args)
 
-    patch.setattr(Worker, "_accumulate", watched)
+    patch.setattr(Stepper, "_accumulate", watched)
 
 
 def apply(trick, patch, is_last):
@@ -46,12 +47,15 @@ def apply(trick, patch, is_last):
     elif trick == "fp16 by choice":
         best = precision._best_precision
         patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))
+    elif trick == "pairs":
+        for module in (prepare, ranks):
+            patch.setattr(module, "make_objective", pairs.Pairs)
     elif not is_last:
         return
     elif trick == "signal":
         at_step(patch, 2, lambda _: signal.raise_signal(signal.SIGTERM))
     elif trick == "drift":
-        at_step(patch, 1, lambda worker: next(iter(worker.replicated.values())).data.add_(1e-3))
+        at_step(patch, 1, lambda stepper: next(iter(stepper.weights.replicated.values())).data.add_(1e-3))
     elif trick in ("no memory", "not finite"):
         summed_loss, is_armed = Network.summed_loss, []
         at_step(patch, 2, lambda _: is_armed.append(trick == "not finite" or not is_armed))
@@ -68,7 +72,7 @@ def apply(trick, patch, is_last):
 
 @contextmanager
 def counting(counts):
-    """Calls of the fused halves and of collectives during steps, with the bytes that a ring would send."""
+    """Calls of the fused layers and of collectives during steps, with the bytes that a ring would send."""
 
     def count(owner, name, size):
         original = getattr(owner, name)
@@ -83,15 +87,14 @@ def counting(counts):
     def step(*args):
         is_in_step.append(True)
         try:
-            return step_on_share(*args)
+            return real_step(*args)
         finally:
             is_in_step.clear()
 
-    is_in_step, step_on_share, size = [], Worker.step_on_share, find_launch().size
+    is_in_step, real_step, size = [], Stepper.step, find_launch().size
     with pytest.MonkeyPatch.context() as patch:
-        step.__qualname__, step.__module__ = step_on_share.__qualname__, step_on_share.__module__
-        patch.setattr(Worker, "step_on_share", step)
-        count(decoder, "run_halves", lambda *_: 0)
+        patch.setattr(Stepper, "step", step)
+        count(decoder, "run_layer", lambda *_: 0)
         count(dist, "all_reduce", lambda x, *_, **__: 2 * x.nbytes * (size - 1) / size)
         for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
             count(dist, name, lambda output, *_, **__: output.nbytes * (size - 1) / size)

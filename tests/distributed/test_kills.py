@@ -40,26 +40,26 @@ def assert_resumes_in_one(keys, tmp_path):
 
 @pytest.mark.parametrize(("shard", "processes"), [("none", 3), ("fsdp", 2)])
 def test_a_killed_worker_ends_the_job(long, tmp_path, shard, processes):
-    with started(ALONE, train_command(**long, processes=processes, shard=shard), tmp_path) as (leader,):
-        wait_for_step(leader, long["out"], 12)
-        workers = workers_of(leader, "follow_parent")
+    with started(ALONE, train_command(**long, processes=processes, shard=shard), tmp_path) as (rank_0,):
+        wait_for_step(rank_0, long["out"], 12)
+        workers = workers_of(rank_0, "run_local_worker")
         workers[-1].kill()
-        print(f"the job ended {seconds_until_gone([leader, *workers]):.1f} s after the kill")
-        print(error := leader.err().splitlines()[-1])
-        assert leader.wait() == 1 and "Traceback" not in leader.err() and not leader.out()
-    assert error.startswith("Error: Process ") and "it was killed" in error
+        print(f"the job ended {seconds_until_gone([rank_0, *workers]):.1f} s after the kill")
+        print(error := rank_0.err().splitlines()[-1])
+        assert rank_0.wait() == 1 and "Traceback" not in rank_0.err() and not rank_0.out()
+    assert error.startswith("Error: Rank ") and "it was killed" in error
     assert record_of(long["out"])["summary"]["status"] == "interrupted"
     assert_resumes_in_one(long, tmp_path)
 
 
-def test_workers_do_not_outlive_a_killed_leader(long, tmp_path, monkeypatch):
+def test_workers_do_not_outlive_a_killed_rank_0(long, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     long |= {"quantize": "nf4"}
-    with started(ALONE, train_command(**long, processes=2, shard="fsdp"), tmp_path) as (leader,):
-        wait_for_step(leader, long["out"], 12)
-        (worker,) = workers_of(leader, "follow_parent")
+    with started(ALONE, train_command(**long, processes=2, shard="fsdp"), tmp_path) as (rank_0,):
+        wait_for_step(rank_0, long["out"], 12)
+        (worker,) = workers_of(rank_0, "run_local_worker")
         assert list(tmp_path.glob("anytune-*"))
-        leader.kill()
+        rank_0.kill()
         seconds_until_gone([worker])
     assert not list(tmp_path.glob("anytune-*"))
     assert_resumes_in_one(long, tmp_path)
@@ -70,7 +70,7 @@ def test_a_worker_killed_on_one_node_ends_the_other_node(long, tmp_path):
         wait_for_step(first, long["out"], 12)
         workers_of(second, "anytune")[0].kill()
         print(f"both nodes ended {seconds_until_gone([first, second]):.1f} s after the kill")
-        assert first.wait() and second.wait() and "Error: Process 1 of 2" in first.err()
+        assert first.wait() and second.wait() and "Error: Rank 1 of 2" in first.err()
     assert_resumes_in_one(long, tmp_path)
 
 

@@ -33,7 +33,7 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
             assert_same_run(jobs[job]["out"], alone.path, job)
             plan, is_fused = record_of(jobs[job]["out"])["plan"], record_of(alone.path)["plan"]["layers"]["value"]
             assert ("sharded" in plan["processes"]["value"]) == (shard == "fsdp"), job
-            assert all(("run_halves" in x["counts"]) == (is_fused == "fused") for x in outcomes[job]), job
+            assert all(("run_layer" in x["counts"]) == (is_fused == "fused") for x in outcomes[job]), job
             assert "calls its own modules" not in first["told"] and "drifted" not in first["told"], job
     return outcomes
 
@@ -54,8 +54,8 @@ def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_pat
     }
     outcomes = compare(cases, torchrun(1, 3), tmp_path)
     assert tiny.read_jsonl(tmp_path / "lora/alone/metrics.jsonl")[2]["tokens"] < 100
-    passes = {x["counts"]["run_halves"] for x in outcomes["uneven passes, shard none"]}
-    assert len(passes) > 1 and len({x["counts"]["run_halves"] for x in outcomes["uneven passes, shard fsdp"]}) == 1
+    passes = {x["counts"]["run_layer"] for x in outcomes["uneven passes, shard none"]}
+    assert len(passes) > 1 and len({x["counts"]["run_layer"] for x in outcomes["uneven passes, shard fsdp"]}) == 1
     assert all(x["counts"]["all_reduce"] == x["steps"] for x in outcomes["uneven passes, shard none"])
 
 
@@ -141,9 +141,9 @@ def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
     told = {name: first["told"] for name, (first, _) in outcomes.items()}
     errors = {name: [x.get("error", "") for x in both] for name, both in outcomes.items()}
 
-    assert "in process 1, step 2 ran out of memory, and runs again" in told["no memory"]
+    assert "on rank 1, step 2 ran out of memory, and runs again" in told["no memory"]
     assert_same_run(tmp_path / "no memory", anytune.train(**keys).path)
-    assert told["drift"].count("the weights of process 1 had drifted") == 1 and errors["drift"] == ["", ""]
+    assert told["drift"].count("the weights of rank 1 had drifted") == 1 and errors["drift"] == ["", ""]
     for name in ("not finite", "not finite, sharded"):
         assert "step 2 was skipped" in told[name] and record_of(tmp_path / name)["summary"]["status"] == "failed"
         assert all("3 steps in a row" in error or "diverged" in error for error in errors[name])
@@ -153,5 +153,5 @@ def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
     for name in ("overflow", "overflow, sharded"):
         assert "overflows fp16" in told[name]
         assert_same_run(tmp_path / name, in_fp32.path, name)
-    assert all("Process 1 of 2" in x and "ran out of memory" in x for x in errors["no memory, sharded"])
+    assert all("Rank 1 of 2" in x and "ran out of memory" in x for x in errors["no memory, sharded"])
     assert "--resume goes on after step 1" in told["no memory, sharded"]

@@ -17,14 +17,14 @@ def test_each_process_loads_its_own_weights_alone_and_borrows_a_layer_at_a_time(
     source, storage = find_model(str(model_folder(**config))), Storage(CPU, torch.float32, quantize)
     everyone = [Parts(source.meta_model(), rank, 2, CPU) for rank in range(2)]
     model, _ = (read_model(source, storage, False, False, parts) for parts in everyone)
-    whole, kept = load_model(source, storage), everyone[0].kept | everyone[1].kept
+    whole, kept = load_model(source, storage), everyone[0].owned | everyone[1].owned
 
     def on_model():
         return [name for name in kept if model.get_parameter(name).untyped_storage().nbytes() > 4]
 
     large = {name for name, x in whole.named_parameters() if x.ndim > 1 and (".layers." in name or ".h." in name)}
     assert kept.keys() == {name for name in large if "gate.weight" not in name} and not on_model()
-    first, second = (sum(x.nbytes for x in parts.kept.values()) for parts in everyone)
+    first, second = (sum(x.nbytes for x in parts.owned.values()) for parts in everyone)
     assert first + second == sum(whole.get_parameter(name).nbytes for name in kept) and 0.5 < first / second < 2
 
     def fetch(names):

@@ -8,6 +8,7 @@ import torch
 from anytune.data.batching import Limits
 from anytune.recipe.files import make_recipe
 from anytune.training import job
+from anytune.training.prepare import prepare as prepare_job
 from tests import oracle
 from tests.tiny import relative_error
 
@@ -37,6 +38,12 @@ class Prepared:
         rows, size = self.job.splits.training, self.job.recipe.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
+    def step(self, number, rows, lr):
+        return self.stepper.step(number, [(row,) for row in rows], lr)
+
+    def batches(self, rows):
+        return self.stepper._batches([(row,) for row in rows])
+
     def replan(self, **changes):
         self.stepper.workspace.memory = replace(self.stepper.workspace.memory, **changes)
 
@@ -46,7 +53,7 @@ class Prepared:
 
 def prepare(recipe, **keys):
     checked = job.check(make_recipe(None, recipe | keys))
-    ready = job.prepare(checked)
+    ready = prepare_job(checked)
     # Small, so that most steps are cut into several micro-batches.
     prepared = Prepared(checked, ready.stepper, ready.plan)
     prepared.replan(limits=Limits(120, held=120))
@@ -59,7 +66,7 @@ def assert_learns_alike(ours, theirs):
     optimizer = torch.optim.AdamW(expected.values(), lr=recipe.lr, weight_decay=recipe.weight_decay)
     assert len(ours.steps) > 2 and len(ours.steps[-1]) < len(ours.steps[0])
     for number, rows in enumerate(ours.steps, start=1):
-        result = ours.stepper.step(number, rows, recipe.lr)
+        result = ours.step(number, rows, recipe.lr)
         optimizer.zero_grad()
         loss = oracle.mean_loss(theirs, rows)
         loss.backward()

@@ -162,7 +162,7 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
     ours, exact = fused_pair(recipe, folder, tmp_path, precision=precision)
     rows, narrow = ours.job.splits.training, oracle.adapted_model(folder, tmp_path / "start", dtype)
     (oracle.mean_loss(narrow, rows) * 1024).backward()
-    ours.stepper.step(1, rows, lr=0.0)
+    ours.step(1, rows, lr=0.0)
     _, expected = expected_of(exact, rows)
     by_peft = {name: parameter.grad / 1024 for name, parameter in oracle.trainable(narrow).items()}
     joined = [torch.cat([x[name].flatten().cpu() for name in expected]) for x in (ours.gradients(), by_peft, expected)]

@@ -155,8 +155,8 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
         return relative_error(torch.tensor(losses), torch.tensor(exact_losses)), relative_error(*joined), worst
 
     exact_losses, exact_grads = by_peft(torch.float32)
-    our_losses = [ours.stepper.step(1, [row], lr=0.0).loss for row in rows]
-    ours.stepper.step(1, rows, lr=0.0)
+    our_losses = [ours.step(1, [row], lr=0.0).loss for row in rows]
+    ours.step(1, rows, lr=0.0)
     pairs = zip(errors(our_losses, ours.gradients()), errors(*by_peft(dtype)), strict=True)
     ratios = [mine / theirs for mine, theirs in pairs]
     print("our error over PEFT's: losses {:.2f}, all gradients {:.2f}, worst gradient {:.2f}".format(*ratios))

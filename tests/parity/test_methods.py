@@ -89,7 +89,7 @@ def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(
     )
     expected = oracle.trainable(theirs.eval())
     assert all(torch.equal(x.cpu(), expected[name]) for name, x in ours.stepper.parameters.items())
-    assert ours.stepper.step(1, ours.steps[0], 1e-7).loss is not None
+    assert ours.step(1, ours.steps[0], 1e-7).loss is not None
     oracle.mean_loss(theirs, ours.steps[0]).backward()
     grads = [
         torch.cat([of[name].flatten().cpu() for name in expected])

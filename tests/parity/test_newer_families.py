@@ -92,7 +92,7 @@ def test_full_fine_tuning(recipe, model_folder, name):
     )
     assert ours.plan["layers"].value == "fused"
     (loss := oracle.mean_loss(theirs.eval(), rows)).backward()
-    assert abs(ours.stepper.step(1, rows, lr=0.0).loss - loss.item()) <= LOSS_TOLERANCE
+    assert abs(ours.step(1, rows, lr=0.0).loss - loss.item()) <= LOSS_TOLERANCE
     for path, weight in oracle.trainable(theirs).items():
         grad = ours.gradients()[path]
         if ".indexer." in path:
@@ -175,7 +175,7 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder
     rows = ours.job.splits.training
     narrow = oracle.adapted_model(ours.job.recipe.model, tmp_path / "start", dtype)
     (oracle.mean_loss(narrow, rows) * 1024).backward()
-    ours.stepper.step(1, rows, lr=0.0)
+    ours.step(1, rows, lr=0.0)
     _, expected = expected_of(exact, rows)
     by_peft = {name: parameter.grad / 1024 for name, parameter in oracle.trainable(narrow).items()}
     joined = [torch.cat([x[name].flatten().cpu() for name in expected]) for x in (ours.gradients(), by_peft, expected)]
@@ -199,7 +199,7 @@ def test_full_fine_tuning_of_a_16_bit_checkpoint_in_bf16(recipe, model_folder, n
     folder, rows = model_folder(dtype=torch.bfloat16, **steady(name)), random_tree(random.Random(0))
     ours = prepare(recipe, model=folder, method="full", precision="bf16", max_length=256, max_grad_norm=0)
     assert ours.plan["layers"].value == "fused", ours.plan["layers"].reason
-    ours.stepper.step(1, rows, lr=0.0)
+    ours.step(1, rows, lr=0.0)
     narrow, exact = (expected_of(oracle.base_model(folder, x).eval(), rows)[1] for x in (torch.bfloat16, torch.float32))
     joined = [torch.cat([x[path].flatten().cpu() for path in exact]) for x in (ours.gradients(), narrow, exact)]
     ratio = relative_error(joined[0], joined[2]) / relative_error(joined[1], joined[2])

@@ -46,7 +46,7 @@ def expected_of(theirs, rows):
 
 def worst_error(ours, rows, expected, loss_tolerance=LOSS_TOLERANCE):
     loss, grads = expected
-    assert abs(ours.stepper.step(1, rows, lr=0.0).loss - loss) <= loss_tolerance
+    assert abs(ours.step(1, rows, lr=0.0).loss - loss) <= loss_tolerance
     return max(relative_error(grad, grads[name]) for name, grad in ours.gradients().items())
 
 
@@ -66,7 +66,7 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
                 seen["held"] += bool(batch.continuations)
                 seen["held in turn"] += bool(batch.continuations and batch.starts[0])
                 seen["shared inside"] += max(batch.starts) > batch.starts[0] and not batch.continuations
-            seen["shared targets"] += any(x.tensors.label_counts is not None for x in ours.stepper._batches(rows))
+            seen["shared targets"] += any(x.tensors.label_counts is not None for x in ours.batches(rows))
     print(f"worst gradient error {worst:.1e}; {dict(seen)}")
     return seen
 
@@ -139,12 +139,12 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss_that_forward_drew(re
 def assert_gradient_is_slope(ours, level):
     ours.replan(limits=LIMITS[0], recompute=LEVELS[level])
     rows, parameters = random_tree(random.Random(0)), list(ours.stepper.parameters.values())
-    norm = ours.stepper.step(1, rows, lr=0.0).grad_norm
+    norm = ours.step(1, rows, lr=0.0).grad_norm
     direction, losses = [parameter.grad / norm for parameter in parameters], []
     for distance in (2e-3, -4e-3):
         with torch.no_grad():
             torch._foreach_add_(parameters, direction, alpha=distance)
-        losses.append(ours.stepper.step(1, rows, lr=0.0).loss)
+        losses.append(ours.step(1, rows, lr=0.0).loss)
     assert (losses[0] - losses[1]) / 4e-3 == pytest.approx(norm, rel=2e-3)
 
 
@@ -159,7 +159,7 @@ def test_a_level_recomputes_what_it_names_and_no_more(recipe, level, attentions,
         mock.patch.object(blocks, "attend", wraps=blocks.attend) as attend,
         mock.patch.object(blocks._Mlp, "activate", autospec=True, side_effect=blocks._Mlp.activate) as activate,
     ):
-        ours.stepper.step(1, ours.steps[0][:1], 1e-3)
+        ours.step(1, ours.steps[0][:1], 1e-3)
     assert (attend.call_count, activate.call_count) == (attentions, first_projections)
 
 

@@ -88,8 +88,8 @@ def test_shared_prefixes_and_recomputation(recipe, tmp_path):
         for level, limits in itertools.product(("cheap ops", "offload"), (Limits(1, held=999), Limits(999))):
             ours.replan(limits=limits, recompute=LEVELS[level])
             assert worst_error(ours, rows, expected) <= GRADIENT_TOLERANCE
-            counted += any(batch.tensors.label_counts is not None for batch in ours.stepper._batches(rows))
-            held += any(batch.continuations for batch in ours.stepper._batches(rows))
+            counted += any(batch.tensors.label_counts is not None for batch in ours.batches(rows))
+            held += any(batch.continuations for batch in ours.batches(rows))
     assert counted and held
 
 
@@ -103,7 +103,7 @@ def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, tmp_path, pr
     )
     _, expected = expected_of(exact, rows)
     (oracle.mean_loss(theirs, rows) * 1024).backward()
-    ours.stepper.step(1, rows, lr=0.0)
+    ours.step(1, rows, lr=0.0)
     grads = {name: grad for name, grad in ours.gradients().items() if "trainable_tokens" in name}
     assert [grad.dtype for grad in grads.values()] == [torch.float32] * 2
     for name, grad in grads.items():

@@ -43,10 +43,10 @@ def test_a_step_that_runs_out_of_memory_runs_again_smaller_and_learns_the_same(r
 def test_a_failure_halfway_through_leaves_no_gradient_behind(recipe, monkeypatch):
     calm, failing = prepare(recipe), prepare(recipe)
     rows, calls = [row for seed in range(4) for row in tiny.random_tree(random.Random(seed))], iter(range(999))
-    expected = calm.stepper.step(1, rows, 1e-3)
+    expected = calm.step(1, rows, 1e-3)
     failing.replan(limits=Limits(30, held=99))
     short_of_memory(monkeypatch, lambda *_: next(calls) == 2)
-    assert failing.stepper.step(1, rows, 1e-3).grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
+    assert failing.step(1, rows, 1e-3).grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
     assert next(calls) > 4
 
 
@@ -70,5 +70,5 @@ def test_a_peak_over_the_limit_is_reported_and_the_plan_shrinks(recipe, monkeypa
 def test_a_models_own_layers_are_recomputed_when_the_plan_says_so(recipe, model_folder):
     ours = prepare(recipe, model=model_folder("helium"), recompute="all")
     with tiny.own_code_calls(ours.stepper.network.model, "self_attn") as calls:
-        ours.stepper.step(1, ours.steps[0][:1], 1e-3)
+        ours.step(1, ours.steps[0][:1], 1e-3)
     assert len(calls) == 4

@@ -228,7 +228,7 @@ def test_the_oldest_makes_room_but_never_the_last(keys, command, monkeypatch, ro
             raise OSError(errno.ENOSPC, "No space left on device")
         write_tensors(path, tensors)
 
-    monkeypatch.setattr("anytune.training.state.write_tensors", write)
+    monkeypatch.setattr("anytune.training.recorder.write_tensors", write)
     assert command("train", **keys).code == code
     assert checkpoints_in(keys["out"]) == [f"step-{step:06}" for step in steps]
 

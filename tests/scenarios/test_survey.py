@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from anytune.models import network, own_layers
-from anytune.training import job
-from benchmarks import survey
+from benchmarks import survey, survey_case
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="the survey forks")]
 
@@ -50,7 +49,7 @@ def _gradient_off_by_a_hundredth(patch):
 FAULTS = {
     "loss off by": _head_taken_for_plain,
     "gradients by 1e-02": _gradient_off_by_a_hundredth,
-    "ZeroDivisionError": lambda patch: patch.setattr(job, "prepare", lambda _: 1 / 0),
+    "ZeroDivisionError": lambda patch: patch.setattr(survey_case, "prepare", lambda _: 1 / 0),
     "died with status 9": lambda patch: patch.setattr(survey, "examine", lambda *_: os._exit(9)),
 }
 

@@ -39,7 +39,7 @@ def test_three_such_steps_end_the_run_with_exit_1_and_no_adapter(recipe, monkeyp
 def test_an_fp16_overflow_in_backward_runs_the_step_again_at_a_lower_scale(recipe, capsys):
     calm, overflowing = prepare(recipe, precision="fp16"), prepare(recipe, precision="fp16")
     overflowing.stepper.loss_scale = 2.0**20
-    expected, actual = (x.stepper.step(1, x.steps[0], 1e-3) for x in (calm, overflowing))
+    expected, actual = (x.step(1, x.steps[0], 1e-3) for x in (calm, overflowing))
     assert actual.loss == expected.loss and actual.grad_norm == pytest.approx(expected.grad_norm, rel=1e-2)
     assert overflowing.stepper.loss_scale < 2.0**16
     assert "overflowed fp16 in backward" in capsys.readouterr().err

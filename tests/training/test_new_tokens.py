@@ -13,7 +13,6 @@ import anytune
 from anytune.data.splits import Splits
 from anytune.errors import InputError, TrainingError
 from anytune.models.adapters.lora import Lora, attached_lora
-from anytune.training import job
 from anytune.training.divergence import check_learned
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from tests import new_tokens, oracle, tiny
@@ -96,7 +95,7 @@ def test_the_commands_read_the_rows_and_init_adapter_continues_them(recipe, tmp_
     tiny.tokenizer().save_pretrained(folder)
     ours = prepare(recipe, model=folder, init_adapter=run, out=tmp_path / "second")
     assert ours.plan["tokens"].reason == "from init_adapter"
-    assert abs(ours.stepper.step(1, ours.job.splits.training, 0.0).loss - first.eval_loss) <= LOSS_TOLERANCE
+    assert abs(ours.step(1, ours.job.splits.training, 0.0).loss - first.eval_loss) <= LOSS_TOLERANCE
 
 
 def test_new_rows_start_apart_and_the_end_token_from_the_bases(recipe, tmp_path):
@@ -155,13 +154,13 @@ def test_init_adapter_makes_nothing_else_trainable(recipe, tmp_path, monkeypatch
         "no trainable rows for <|open|>, <|close|>, since"
     )
 
-    monkeypatch.setattr(job, "load_model", pytest.fail)
+    monkeypatch.setattr("anytune.training.prepare.load_model", pytest.fail)
     with pytest.raises(InputError, match=r"token '<\|open\|>'.* has no embedding in the model or in adapter"):
         prepare(recipe, model=new_tokens.save_model(tmp_path / "small"), init_adapter=tmp_path / "start")
 
 
 def test_the_prediction_counts_a_resize(recipe):
-    sizing = prepare(recipe).job.sizing
+    sizing = prepare(recipe).job.planner.sizing
     size, width = sizing.meta_model.get_input_embeddings().weight.shape
     lora = with_room_for_new_tokens(sizing.meta_model, sizing.lora, frozenset({size + 9999}))
     plain, grown = (replace(sizing, lora=x).planner().footprint for x in (sizing.lora, lora))

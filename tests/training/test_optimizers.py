@@ -77,7 +77,7 @@ def test_a_models_own_norms_and_biases_do_not_decay(optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_planner_knows_the_size_of_the_state(recipe, optimizer):
     ours = prepare(recipe, optimizer=optimizer)
-    ours.stepper.step(1, ours.steps[0], 1e-3)
+    ours.step(1, ours.steps[0], 1e-3)
     held = sum(x.nbytes for name, x in ours.stepper.moments().items() if not name.endswith(".step"))
     assert held == state_bytes(optimizer, [x.numel() for x in ours.stepper.parameters.values()])
 
@@ -86,10 +86,10 @@ def test_the_planner_knows_the_size_of_the_state(recipe, optimizer):
 def test_an_fp16_overflow_leaves_no_trace_in_the_state(recipe):
     calm, overflowing = (prepare(recipe, precision="fp16", optimizer="adamw8bit") for _ in range(2))
     overflowing.stepper.loss_scale = 2.0**20
-    overflowing.stepper.step(1, overflowing.steps[0], 1e-3)
+    overflowing.step(1, overflowing.steps[0], 1e-3)
     assert overflowing.stepper.loss_scale < 2.0**20
     calm.stepper.loss_scale = overflowing.stepper.loss_scale
-    calm.stepper.step(1, calm.steps[0], 1e-3)
+    calm.step(1, calm.steps[0], 1e-3)
     expected, actual = ({**x.stepper.moments(), **x.stepper.parameters} for x in (calm, overflowing))
     torch.testing.assert_close(actual, expected)
 

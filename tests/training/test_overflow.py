@@ -47,7 +47,7 @@ def test_auto_keeps_the_storage_and_computes_in_fp32(recipe, tmp_path, family, q
     assert auto.plan["layers"] == exact.plan["layers"] and "overflows fp16" in capsys.readouterr().err
     linears = [x for x in auto.stepper.network.model.modules() if isinstance(x, AdaptableLinear)]
     assert all(linear.weight.element_size() <= 2 for linear in linears)
-    ours, expected = (x.stepper.step(1, x.steps[0], 1e-3) for x in (auto, exact))
+    ours, expected = (x.step(1, x.steps[0], 1e-3) for x in (auto, exact))
     assert (ours.loss, ours.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=1e-4)
 
 

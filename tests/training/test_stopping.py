@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import anytune
-from anytune.training import running, stopping
+from anytune.distributed import signals
+from anytune.progress import StepProgress
 from anytune.training.stepper import Stepper
 from tests import tiny
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
@@ -54,7 +55,7 @@ def test_a_second_ctrl_c_gives_the_step_up_and_saves_the_one_before(recipe, whol
     assert outcome_of(anytune.train(**recipe, resume=True).path) == whole
 
 
-@pytest.mark.parametrize("place", ["anytune.training.stepper.Stepper._update", "anytune.training.state.State.save"])
+@pytest.mark.parametrize("place", ["stepper.Stepper._update", "recorder.Recorder._save"])
 def test_a_second_ctrl_c_waits_for_an_update_or_a_save(recipe, monkeypatch, place):
     def pressing(*args):
         signal.raise_signal(signal.SIGINT)
@@ -64,7 +65,7 @@ def test_a_second_ctrl_c_waits_for_an_update_or_a_save(recipe, monkeypatch, plac
         monkeypatch.setattr(place, pressing)
         signal.raise_signal(signal.SIGINT)
 
-    real = pkgutil.resolve_name(place)
+    real = pkgutil.resolve_name(place := f"anytune.training.{place}")
     with before_step(2, press), pytest.raises(KeyboardInterrupt):
         anytune.train(**recipe)
     assert checkpoints_in(recipe["out"]) == ["step-000002"]
@@ -111,7 +112,7 @@ def test_a_launchers_own_handler_is_called_after_the_save(recipe):
 def test_a_long_evaluation_is_put_off_until_the_resume(recipe, tmp_path, monkeypatch, step):
     keys = recipe | {"eval_data": tiny.chats(3, seed=1), "eval_every": 2, "keep_best": True}
     whole = anytune.train(**keys | {"out": tmp_path / "whole"})
-    monkeypatch.setattr(stopping, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
     with before_step(step, sending(signal.SIGTERM)), pytest.raises(SystemExit):
         anytune.train(**keys)
     assert checkpoints_in(keys["out"]) == [f"step-00000{step}"]
@@ -121,7 +122,7 @@ def test_a_long_evaluation_is_put_off_until_the_resume(recipe, tmp_path, monkeyp
 
 def test_a_fault_that_is_not_in_the_weights_still_saves(recipe, whole, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(running.StepProgress, "update", lambda _, metrics: 1 / (metrics["step"] - 2))
+        patch.setattr(StepProgress, "update", lambda _, metrics: 1 / (metrics["step"] - 2))
         anytune.train(**recipe)
     assert checkpoints_in(recipe["out"]) == ["step-000002"]
     assert outcome_of(anytune.train(**recipe, resume=True).path) == whole

@@ -1,25 +1,31 @@
 """Hands a model that was loaded in parts to FSDP2, a layer at a time.
 
-Only large weights are sharded: the layers' and the two tables. Adapters, norms and biases stay whole in each process.
+Only large weights are sharded: the layers', the embedding and the head. Adapters, norms and biases are replicated.
 """
 
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from anytune.distributed.data_parallel import take_from_owner, take_from_rank_0
+from anytune.distributed.world import ConnectedWorld
+from anytune.hardware.memory import return_freed_memory
 from anytune.models.network import Network
+from anytune.models.parts import Parts
 from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.linear import HoldsScales, StackScales
-from anytune.training.processes.group import Group
+from anytune.planner.parallelism import can_shard
+from anytune.planner.search import Sizing
 
 
 class _Root(nn.Module):
-    """Its forward takes in the fused loss, which reads the head's weight."""
+    """FSDP's outermost module. Its forward includes the fused loss, which reads the head's weight."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -37,24 +43,52 @@ class ShardedNetwork(Network):
     def is_sharded(self) -> bool:
         return True
 
-    def summed_loss(self, *args: Any, **kwargs: Any) -> Tensor:
+    def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
         with warnings.catch_warnings():
-            # It fears that a layer's output may be changed in place, which no decoder does.
+            # FSDP fears that a layer's output may be changed in place, which no decoder does.
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-            loss = self.root(lambda: Network.summed_loss(self, *args, **kwargs))
+            loss = self.root(work)
         if not loss.requires_grad:
             self.root.reshard()
         return loss
 
 
-class Sharder:
-    def __init__(self, network: Network, group: Group, in_host: bool, can_shard: Callable[[str, Any], bool]) -> None:
-        self._network, self._model, self._can_shard = network, network.model, can_shard
-        self._mesh = DeviceMesh.from_group(group.handle, group.device.type)
-        self._offload = CPUOffloadPolicy(pin_memory=group.device.type != "cpu") if in_host else OffloadPolicy()
+def shard(
+    world: ConnectedWorld,
+    network: Network,
+    sizing: Sizing,
+    parts: Parts,
+    trained: Collection[str],
+    read_weight: Callable[[str], Tensor] | None,
+) -> ShardedNetwork:
+    """Each layer is whole on all ranks only while it is sharded. On rank 0, `read_weight` reads the `trained` ones."""
+    model, sharder = network.model, _Sharder(world, network, sizing)
+    for name in trained:
+        if name not in parts.owners:
+            take_from_rank_0(world, model, name)
+    for layer, names in parts.layers.items():
+        for name in names:
+            if name in trained:
+                take_from_rank_0(world, model, name, read_weight)
+            else:
+                model.get_parameter(name).data = take_from_owner(world, model, parts, name)
+            parts.owned.pop(name, None)
+        sharder.shard_layer(layer, names)
+        return_freed_memory()
+    return sharder.finish()
+
+
+class _Sharder:
+    def __init__(self, world: ConnectedWorld, network: Network, sizing: Sizing) -> None:
+        self._network, self._model = network, network.model
+        self._can_shard = partial(can_shard, lora=sizing.lora, optimizer=sizing.optimizer, processes=world.size)
+        self._mesh = DeviceMesh.from_group(world.device_group, world.device.type)
+        self._offload = OffloadPolicy()
+        if sizing.parallelism.in_host:
+            self._offload = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
 
     def shard_layer(self, path: str, names: Iterable[str]) -> None:
-        """The weights of these names must be on it."""
+        """The named weights must be whole on the layer."""
         layer, weights = self._model.get_submodule(path), self._weights(names)
         for module in list(layer.modules()):
             if isinstance(module, HoldsScales) and (isinstance(module, StackScales) or module.weight in weights):

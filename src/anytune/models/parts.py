@@ -1,6 +1,6 @@
 """A model that no process holds whole, from its loading until it is sharded.
 
-Each large weight of its layers has one keeper. On the model there is only a stand-in, which takes no memory, and a
+Each large weight of its layers has one owner rank. On the model there is only a stand-in, which takes no memory, and a
 process that must run a layer meanwhile borrows the weights.
 """
 
@@ -45,24 +45,24 @@ class Parts:
     def __init__(self, meta_model: Any, rank: int, size: int, home: torch.device) -> None:
         """This process's own weights wait on `home`."""
         self.layers, self._rank, self._home = layer_weights(meta_model), rank, home
-        self.keepers: dict[str, int] = {}
-        self.kept: dict[str, Tensor] = {}
+        self.owners: dict[str, int] = {}
+        self.owned: dict[str, Tensor] = {}
         loads = [0] * size
         for name in (name for names in self.layers.values() for name in names):
-            self.keepers[name] = keeper = loads.index(min(loads))
-            loads[keeper] += meta_model.get_parameter(name).numel()
+            self.owners[name] = owner = loads.index(min(loads))
+            loads[owner] += meta_model.get_parameter(name).numel()
 
     def set_aside(self, name: str, stored: _Stored) -> _Stored:
         """What goes on the model in its place."""
-        if name not in self.keepers:
+        if name not in self.owners:
             return stored
         weight: Any = stored
         if isinstance(weight, Stack):
             return replace(weight, stored=self.set_aside(name, weight.stored))  # type: ignore[return-value]
         if not isinstance(weight, Tensor):
             return replace(weight, packed=self.set_aside(name, weight.packed))
-        if self.keepers[name] == self._rank:
-            self.kept[name] = weight.to(self._home).contiguous()
+        if self.owners[name] == self._rank:
+            self.owned[name] = weight.to(self._home).contiguous()
         return stand_in(weight, weight.device)  # type: ignore[return-value]
 
 
@@ -71,7 +71,7 @@ def weights_present(module: nn.Module) -> AbstractContextManager[None]:
     return vars(module).get("borrowing", nullcontext)()
 
 
-def _by_owner(names: Collection[str]) -> dict[str, Collection[str]]:
+def _by_module(names: Collection[str]) -> dict[str, Collection[str]]:
     owners = {name: name.rpartition(".")[0] for name in names}
     return {owner: [name for name in names if owners[name] == owner] for owner in owners.values()}
 
@@ -98,7 +98,7 @@ def borrowing(
 
     with ExitStack() as stack, ExitStack() as running:
         for path, names in layers.items():
-            for owner, own in (_by_owner(names) | {path: names}).items():
+            for owner, own in (_by_module(names) | {path: names}).items():
                 vars(module := model.get_submodule(owner))["borrowing"] = functools.partial(borrowed, own)
                 stack.callback(vars(module).pop, "borrowing")
             layer = model.get_submodule(path)

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from anytune.data.examples import Unit
+from anytune.data.splits import Splits
 from anytune.inference.passes import Loss
+from anytune.objectives.sft import SFT
+from anytune.planner.schedule import Schedule
 
 
 class Objective(Loss, Protocol):
@@ -18,3 +21,8 @@ class Objective(Loss, Protocol):
     def steps(self, done: int) -> Iterator[list[Unit]]:
         """The units of each step that follows step number `done`. Only rank 0 calls this."""
         ...
+
+
+def make_objective(splits: Splits | None = None, schedule: Schedule | None = None) -> Objective:
+    """The objective of a run. A worker passes no data."""
+    return SFT(splits, schedule)

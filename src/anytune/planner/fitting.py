@@ -210,7 +210,3 @@ def _max_length_that_fits(planner: Planner, splits: Splits) -> str:
         named.append(f"and {cut - len(named):,} more")
     left = f" and leaves {count(emptied, 'row')} without a trained token" if emptied else ""
     return f"--max-length {length} (which cuts {cut:,} of {count(total, 'row')}{left}: {'; '.join(named)})"
-
-
-def why_it_does_not_fit(sizing: Any, planner: Planner, splits: Splits, network: Any = None) -> str:  # TEMPORARY
-    return why_not_fitting(planner, splits, network)

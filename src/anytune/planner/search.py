@@ -92,7 +92,7 @@ class Sizing:
             return "only the fused layers share prefixes"
         return why_no_sharing(self.meta_model.get_decoder(), self.longest_row)
 
-    def planner(self, network: Network | None = None) -> "Planner":
+    def planner(self, network: Network | None = None, measures: bool = True) -> "Planner":
         """The planner for the code that the loaded `network` runs, or without one, that the config suggests."""
         expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length() else "padded"
         kind = expected if network is None else network.packing
@@ -100,7 +100,7 @@ class Sizing:
         whole_rows = not flat or self._depends_on_length(self.longest_row)
         packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows, not self.parallelism.is_sharded)
         paths = self._code_paths(flat, not self.reference if network is None else network.logit_transform is not None)
-        if network is not None and not flat and self.lora.trained_tensors():
+        if network is not None and measures and not flat and self.lora.trained_tensors():
             paths = replace(paths, measured=_measure_saved_bytes(network, min(self.longest_row // 3, 24)))
         resident = resident_memory(self.meta_model, self.storage, self.device, self.lora, self.optimizer, paths)
         if self.parallelism.processes > 1:

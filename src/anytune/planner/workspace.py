@@ -138,11 +138,3 @@ def _conditions(planner: Planner, network: Network) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "the number of threads": torch.get_num_threads() if planner.device.is_cpu else None,
     }
-
-
-def plan_to_store(recipe: Any, workspace: Workspace) -> dict[str, Any]:  # TEMPORARY
-    return plan_to_json(workspace)
-
-
-def reused_plan(stored: Any, recipe: Any, planner: Planner, network: Network) -> MemoryPlan | None:  # TEMPORARY
-    return reusable_plan(stored, planner, network)

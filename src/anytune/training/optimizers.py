@@ -61,10 +61,3 @@ def make_optimizer(optimizer: str, parameters: Mapping[str, Tensor], weight_deca
         by_decay.setdefault(weight_decay if parameter.ndim > 1 or "lora_" in name else 0.0, []).append(parameter)
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     return AdamW8bit(groups) if optimizer == "adamw8bit" else torch.optim.AdamW(groups, fused=True)
-
-
-def state_bytes(optimizer: str, sizes: Iterable[int]) -> int:
-    """Of the moments, for parameters with so many values each."""
-    if optimizer == "adamw8bit":
-        return sum(2 * size + 8 * math.ceil(size / BLOCK) for size in sizes)
-    return 8 * sum(sizes)

@@ -21,7 +21,6 @@ from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.source import ModelSource, find_model
 from anytune.models.loading.storage import weights_to_store
 from anytune.notices import abridged, notify
-from anytune.planner.fitting import planner_for
 from anytune.recipe import COLUMN_KEYS, TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe, require
 from anytune.recipe.schema import Recipe
@@ -31,7 +30,6 @@ from anytune.runs.peft_format import usual_rank_and_alpha
 from anytune.runs.record import INIT_ADAPTER_FOLDER, is_anytune_output, read_record, run_folder_of
 from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, saved_values, trained_system, with_adapter_of_model
 from anytune.training.identity import Identity
-from anytune.training.new_tokens import with_room_for_new_tokens
 
 _METHOD_KEYS = tuple(field.name for field in dataclasses.fields(Method))
 _LONGEST_SHOWN = 60
@@ -221,8 +219,3 @@ def _with_keys_of_adapter(recipe: Recipe, source: ModelSource, stored: StoredAda
             "The recipe's values are not used."
         )
     return recipe.model_copy(update={**own, "init_adapter": str(Path(origin).expanduser().resolve())})
-
-
-def sizing_for(recipe, source, meta_model, device, precision, lora, rows, free_memory=None):  # TEMPORARY
-    lora = with_room_for_new_tokens(meta_model, lora, rows.added_ids)
-    return planner_for(recipe, source, device, precision, lora, rows, free_memory).sizing

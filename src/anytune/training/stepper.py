@@ -1,27 +1,28 @@
-"""One update: summed losses over micro-batches, one division, one fused optimiser step.
+"""One optimiser step: summed losses over micro-batches and ranks, one division, one fused update.
 
-All of it is queued on the device before the host reads anything back.
+In one process, all of it is queued on the device before the host reads anything back.
 """
 
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from anytune.data.batching import Limits, StepRows
-from anytune.data.collating import CollatedBatch, collate
-from anytune.data.examples import Example
-from anytune.hardware.device import describe, seed_dropout
-from anytune.hardware.memory import peak_bytes
+from anytune.data.batching import Limits, share_out
+from anytune.data.collating import CollatedBatch, lay_out
+from anytune.data.examples import Unit
+from anytune.distributed.data_parallel import TrainedWeights, scatter_units
+from anytune.distributed.world import World
+from anytune.hardware.device import describe, seed_dropout, wait_for
 from anytune.hardware.precision import dtype_name
-from anytune.inference.passes import Passes
-from anytune.inference.scoring import mean_loss
-from anytune.models.loading.stored import Blockwise
+from anytune.inference import scoring
+from anytune.inference.passes import Loss, Totals, run_idle_pass, run_passes
+from anytune.internals import foreach_mul_
 from anytune.models.overflow import upcast
 from anytune.notices import notify
 from anytune.planner.workspace import Workspace
@@ -30,9 +31,6 @@ from anytune.training.optimizers import make_optimizer
 # The scale multiplies a sum, whose gradient at a logit is at most 1, so it is smaller than a mean's usually is.
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**7, 2.0**-10, 2.0**14
 _STEPS_BEFORE_GROWTH = 200
-
-# Tensors for a file. Those that are sharded are gathered as they are written.
-Stored = Mapping[str, Tensor | Blockwise]
 
 
 class Settings(Protocol):
@@ -53,179 +51,185 @@ class Settings(Protocol):
 
 @dataclass(frozen=True)
 class StepResult:
-    # Both are None if the step was skipped.
+    # Both are None if the step was skipped, and `skipped` then says why.
     loss: float | None
     grad_norm: float | None
     skipped: str = ""
+    # The means of the objective's own metrics.
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Stepper:
-    """For one process. `training/processes` extends it to several."""
+    """Owns the optimiser and the loss scale. Every rank ends a step with the same sums, and so decides alike."""
 
-    def __init__(
-        self, workspace: Workspace, settings: Settings, parameters: dict[str, nn.Parameter] | None = None
-    ) -> None:
-        self.workspace, self.network, self.settings = workspace, workspace.network, settings
-        self.parameters = parameters or {
-            name: x for name, x in self.network.model.named_parameters() if x.requires_grad
-        }
-        self.device = workspace.device
+    def __init__(self, workspace: Workspace, loss: Loss, settings: Settings, world: World | None = None) -> None:
+        self.workspace, self.loss, self.settings, self.world = workspace, loss, settings, world or World()
+        self.network, self.device = workspace.network, workspace.device
+        self.weights = TrainedWeights(self.network.model, self.world)
+        self.parameters = self.weights.local
         self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
-        # While this is a step that has not returned, the weights may be changed in part.
+        # If this step has not returned, the weights may be changed in part.
         self.last_update_begun = 0
+        # True while an exception would leave the weights as they were.
         self.is_accumulating = False
-        self._laid_out: tuple[list[Example], Limits, list[CollatedBatch]] | None = None
+        self._laid_out: tuple[list[Unit], Limits, list[CollatedBatch]] | None = None
 
     @property
     def scales_loss(self) -> bool:
         return self.network.dtype == torch.float16
 
-    @property
-    def can_save(self) -> bool:
-        return True
+    def share(self, units: Sequence[Unit]) -> Sequence[Unit]:
+        """This rank's share of rank 0's units."""
+        if self.world.size == 1:
+            return units
+        costs = self.workspace.planner.footprint.costs
+        return scatter_units(self.world, share_out(units, self.world.size, self.workspace.packing, costs))
 
-    def step(self, number: int, examples: Sequence[Example], lr: float, upcoming: Sequence[Example] = ()) -> StepResult:
-        """Apply one update, unless its loss or gradient is not finite.
+    def step(self, number: int, units: Sequence[Unit], lr: float, upcoming: Sequence[Unit] = ()) -> StepResult:
+        """Apply one update from all ranks' `units`, unless its loss or gradient is not finite.
 
-        `upcoming`, the rows of the next step, are laid out while the device works on this one.
+        `upcoming`, this rank's units of the next step, are laid out while the device works on this one.
         """
         scale_before = self.loss_scale
         while True:
             self.is_accumulating = self.last_update_begun != number
             try:
-                total = self.workspace.run(
-                    f"step {number}", lambda: self._accumulate(number, examples, self.loss_scale)
-                )
+                totals = self.workspace.run(f"step {number}", lambda: self._accumulate(number, units, self.loss_scale))
             finally:
                 self.is_accumulating = False
-            total, targets = self._over_all_processes(total, examples)
+            if self.world.size > 1:
+                totals = self._sum_over_ranks(totals, upcoming)
             self.last_update_begun = number
-            results = self._update(total, targets, lr)
+            results = self._update(totals, lr)
             if upcoming:
                 self._batches(upcoming)
-            loss_sum, grad_norm = results.tolist()
-            if math.isfinite(loss_sum):
-                if math.isfinite(grad_norm) or not self._lower_scale(number):
-                    break
-            elif upcast(self.network.model):
-                # The same activations now take twice the memory.
-                self.workspace.shrink()
-            else:
-                break
-        if not (math.isfinite(loss_sum) and math.isfinite(grad_norm)):
-            # A smaller scale did not help, so later steps need not have it.
-            self.loss_scale = scale_before
-            return StepResult(None, None, f"its {'gradient' if math.isfinite(loss_sum) else 'loss'} is not finite")
-        self._grow_scale()
-        return StepResult(loss_sum / targets, grad_norm)
+            grad_norm, loss_sum, *metric_sums = results.tolist()
+            if math.isfinite(loss_sum) and math.isfinite(grad_norm):
+                self._grow_scale()
+                means = {name: x / totals.terms for name, x in zip(self.loss.metrics, metric_sums, strict=True)}
+                return StepResult(loss_sum / totals.terms, grad_norm, metrics=means)
+            if not (self._lower_scale(number) if math.isfinite(loss_sum) else self._upcast()):
+                # A smaller scale did not help, so later steps need not have it.
+                self.loss_scale = scale_before
+                return StepResult(None, None, f"its {'gradient' if math.isfinite(loss_sum) else 'loss'} is not finite")
 
-    def mean_loss(self, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None) -> float:
-        return mean_loss(self.workspace, examples, before_each)
+    def evaluate(self, units: Sequence[Unit], round_size: int, may_stop: Callable[[], None]) -> dict[str, float]:
+        """The means of the loss and its metrics over rank 0's `units`, with dropout off.
 
-    def peak_bytes(self) -> int:
-        """The largest of any process."""
-        return peak_bytes(self.workspace.planner.device)
+        `may_stop` may raise. It is called before each micro-batch, or with several ranks, before each round of units.
+        """
+        if self.world.size == 1:
+            return scoring.evaluate(self.workspace, self.loss, units, may_stop)
+        by_rank: list[list[float]] = []
+        for start in range(0, self.world.broadcast(len(units)), round_size):
+            may_stop()
+            by_rank += self.world.all_gather(self._evaluate_share(self.share(units[start : start + round_size])))
+        terms, *sums = map(sum, zip(*by_rank, strict=True))
+        if not math.isfinite(sums[0]) and self._upcast():
+            return self.evaluate(units, round_size, may_stop)
+        return {name: x / terms for name, x in zip(("loss", *self.loss.metrics), sums, strict=True)}
 
-    def processes(self) -> list[dict[str, Any]]:
-        """Figures of each, if there are several."""
-        return []
-
-    def copy_of_weights(self, stored: Iterable[tuple[str, Tensor]] | None = None) -> Stored:
-        """On the CPU: as they are now, or as `stored`. It takes the place of any earlier copy."""
-        now = ((name, x.detach().to("cpu", copy=True)) for name, x in self.parameters.items())
-        return dict(now if stored is None else stored)
-
-    @torch.no_grad()
-    def take_weights(self, copy: Stored) -> None:
-        for name, value in copy.items():
-            assert isinstance(value, Tensor)
-            self.parameters[name].copy_(value)
-
-    def sharded_weights(self) -> dict[str, Blockwise]:
-        return {}
-
-    def compare_replicas(self) -> None:
-        """One process has none."""
-
-    def fault_in(self, examples: Sequence[Example]) -> str:
+    def fault_in(self, unit: Unit) -> str:
         """Which of "loss" and "gradient" is the first not to be finite, or "". The gradients stay to be read."""
         scale = _LEAST_SCALE if self.scales_loss else 1.0
-        total = self.workspace.run("a row", lambda: self._accumulate(0, examples, scale))
-        norm = self._grad_norm()
-        return "loss" if not total.isfinite() else "" if norm.isfinite() else "gradient"
+        totals = self.workspace.run("a row", lambda: self._accumulate(0, [unit], scale))
+        norm = self.weights.grad_norm(self.device)
+        return "loss" if not totals.sums[0].isfinite() else "" if norm.isfinite() else "gradient"
 
-    def moments(self) -> Stored:
-        """The optimiser's state. A parameter that no gradient has reached has none."""
+    def moments(self) -> dict[str, Tensor]:
+        """This rank's optimiser state, by `NAME.KIND`. A parameter that no gradient has reached has none."""
         states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self.parameters.items()}
         return {f"{name}.{kind}": value for name, state in states.items() for kind, value in state.items()}
 
     @property
     def scaling(self) -> dict[str, Any]:
+        """The loss scale's state, as a checkpoint stores it."""
         precision = dtype_name(self.network.dtype)
         return {"precision": precision, "scale": self.loss_scale, "steps": self._steps_at_this_scale}
 
     def restore(self, moments: Iterable[tuple[str, Tensor]], scaling: Mapping[str, Any]) -> None:
-        for key, value in moments:
+        """Take a checkpoint's optimiser state, whose tensors are whole however the ranks had sharded them."""
+        for key, whole in moments:
             name, _, kind = key.rpartition(".")
+            parameter = self.parameters[name]
             # Both optimisers keep their count of steps on the device too.
-            self.optimizer.state[self.parameters[name]][kind] = value.to(self.parameters[name].device, copy=True)
+            self.optimizer.state[parameter][kind] = self.weights.own_part(name, whole).to(parameter.device, copy=True)
         if scaling["precision"] == dtype_name(self.network.dtype):
             self.loss_scale, self._steps_at_this_scale = scaling["scale"], scaling["steps"]
 
-    def finish(self) -> None:
-        """Free all that only steps need."""
+    def free(self) -> None:
+        """Release all that only steps need."""
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
         self.workspace.free()
 
-    def _batches(self, examples: Sequence[Example]) -> list[CollatedBatch]:
-        rows, limits = list(examples), self.workspace.memory.limits
-        if self._laid_out is None or self._laid_out[:2] != (rows, limits):
-            groups = StepRows(rows, self.workspace.packing).groups(limits)
-            self._laid_out = rows, limits, [collate(group, self.device) for group in groups]
+    def _batches(self, units: Sequence[Unit]) -> list[CollatedBatch]:
+        units, limits = list(units), self.workspace.memory.limits
+        if self._laid_out is None or self._laid_out[:2] != (units, limits):
+            self._laid_out = units, limits, lay_out(units, self.workspace.packing, limits, self.device)
         return self._laid_out[2]
 
-    def _accumulate(self, number: int, examples: Sequence[Example], loss_scale: float) -> Tensor:
-        """Leave the scaled sum's gradient on the parameters. Returns the loss's sum."""
+    def _accumulate(self, number: int, units: Sequence[Unit], loss_scale: float) -> Totals:
+        """Leave the gradient of this rank's summed loss, times `loss_scale`, on the parameters."""
         if not self.network.model.training:
             self.network.model.train()
         self.optimizer.zero_grad()
-        indices = itertools.count()
+        indices = itertools.count(self.world.rank, self.world.size)
 
-        def seed() -> None:
+        def before_each() -> None:
+            self.world.check()
             # Dropout then depends on nothing that ran before.
-            key = f"{self.settings.seed}:{number}:{self._dropout_key(next(indices))}"
-            seed_dropout(self.device, random.Random(key).getrandbits(63))
+            seed_dropout(self.device, random.Random(f"{self.settings.seed}:{number}:{next(indices)}").getrandbits(63))
 
-        passes = Passes(self.network, loss_scale, self.workspace.memory.recompute, seed)
-        return self._summed_loss(passes, self._batches(examples))
+        totals = self._run(self._batches(units), loss_scale, before_each)
+        self.weights.take_shard_gradients()
+        return totals
 
-    def _dropout_key(self, index: int) -> int:
-        return index
+    @torch.no_grad()
+    def _evaluate_share(self, units: Sequence[Unit]) -> list[float]:
+        """This rank's count of terms, and then its sums."""
+        self.network.model.eval()
 
-    def _summed_loss(self, passes: Passes, batches: Sequence[CollatedBatch]) -> Tensor:
-        return passes.summed_loss(batches)
+        def sums() -> list[float]:
+            totals = self._run(list(scoring.evaluation_batches(self.workspace, units)), 1.0, self.world.check)
+            return [totals.terms, *totals.sums.tolist()]
 
-    def _over_all_processes(self, total: Tensor, examples: Sequence[Example]) -> tuple[Tensor, int]:
-        """The step's loss and its targets. Counting reads every label, so it waits until the device has work."""
-        return total, sum(example.label_count for example in examples)
+        with self.world.communicating():
+            return self.workspace.run("an evaluation", sums)
 
-    def _grad_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([x.grad for x in self.parameters.values() if x.grad is not None])
+    def _run(self, batches: Sequence[CollatedBatch], loss_scale: float, before_each: Callable[[], None]) -> Totals:
+        recompute = self.workspace.memory.recompute if torch.is_grad_enabled() else None
+        # Each pass gathers sharded weights from all ranks, so all must run equally many.
+        passes = max(self.world.all_gather(len(batches))) if self.network.is_sharded else len(batches)
+        totals = run_passes(self.network, self.loss, batches, loss_scale, recompute, before_each)
+        for _ in range(passes - len(batches)):
+            run_idle_pass(self.network, self.loss, recompute)
+        return totals
 
-    def _update(self, total: Tensor, targets: int, lr: float) -> Tensor:
-        """Returns the loss's sum and the mean's gradient norm. Unless both are finite, nothing is updated."""
+    def _sum_over_ranks(self, totals: Totals, upcoming: Sequence[Unit]) -> Totals:
+        terms = totals.sums.new_full((), totals.terms)
+        reached = self.weights.sum_gradients([totals.sums, terms])
+        if upcoming:
+            self._batches(upcoming)
+        # A GPU's collective is only queued, and raises nothing if it is aborted. Its sums must then change no weight.
+        wait_for(self.device)
+        self.world.check()
+        self.weights.drop_unreached(reached)
+        return Totals(totals.sums, round(terms.item()))
+
+    def _update(self, totals: Totals, lr: float) -> Tensor:
+        """Returns the mean's gradient norm and then the sums. Unless the first two are finite, nothing is updated."""
         grads = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
         if not grads:
-            return torch.stack([total, torch.zeros_like(total)])
-        divisor, most = targets * self.loss_scale, self.settings.max_grad_norm
-        grad_norm = self._grad_norm() / divisor
+            return torch.cat([totals.sums.new_zeros(1), totals.sums])
+        divisor, most = totals.terms * self.loss_scale, self.settings.max_grad_norm
+        grad_norm = self.weights.grad_norm(self.device) / divisor
         clip = (most / (grad_norm + 1e-6)).clamp(max=1.0) if most else torch.ones_like(grad_norm)
-        torch._foreach_mul_(grads, clip / divisor)
-        results = torch.stack([total, grad_norm])
-        overflowed = results.isfinite().all().logical_not()
+        foreach_mul_(grads, clip / divisor)
+        results = torch.cat([grad_norm[None], totals.sums])
+        overflowed = results[:2].isfinite().all().logical_not()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         if describe(self.device).optimizer_skips:
@@ -236,8 +240,15 @@ class Stepper:
             self.optimizer.step()
         return results
 
+    def _upcast(self) -> bool:
+        """After an overflow in forward, go on in fp32 if that is allowed. Returns whether it is."""
+        if is_upcast := upcast(self.network.model):
+            # The same activations now take twice the memory.
+            self.workspace.shrink()
+        return is_upcast
+
     def _lower_scale(self, number: int) -> bool:
-        """After an overflow the step is run again, so fp16 trains on the same rows as any other precision."""
+        """After an overflow in backward the step runs again, so fp16 trains on the same rows as any other precision."""
         if not self.scales_loss or self.loss_scale <= _LEAST_SCALE:
             return False
         self.loss_scale, self._steps_at_this_scale = self.loss_scale / 4, 0

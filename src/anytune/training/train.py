@@ -1,62 +1,100 @@
-"""A whole training job, as `anytune.train` runs it."""
+"""`anytune.train`: claims the run folder, starts any other ranks, and takes each to the `Trainer`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anytune.distributed.environment import Launch
-from anytune.errors import AnytuneError, InputError, TrainingError
-from anytune.hardware.device import forked_random_state
-from anytune.hardware.memory import explaining_lack_of_memory, kept_within, memory_released
+from anytune.distributed.launch import run_launched, run_local
+from anytune.distributed.world import ConnectedWorld, World
+from anytune.errors import InputError, TrainingError
+from anytune.hardware.device import Device, forked_random_state
+from anytune.hardware.memory import FreeMemory, explaining_lack_of_memory, kept_within, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify
+from anytune.planner.decisions import print_plan
 from anytune.planner.schedule import advise_on_lr
-from anytune.planner.summary import print_plan
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
 from anytune.runs.record import REPORT_FILE, Run
-from anytune.training import identity
-from anytune.training.identity import ChangedError, Identity
-from anytune.training.job import Job, plan_for, prepare, read_inputs
+from anytune.training.identity import ChangedError, Identity, upgrade_finished_run
+from anytune.training.job import Job, plan_job, read_inputs
 from anytune.training.loggers import check_loggers
-from anytune.training.processes.follower import follow
-from anytune.training.processes.meeting import join
-from anytune.training.processes.team import Team, team_of
-from anytune.training.running import Running
+from anytune.training.prepare import prepare
+from anytune.training.ranks import agree_on_hardware, prepare_worker, share_recipe
+from anytune.training.recorder import Recorder, write_report
+from anytune.training.trainer import Trainer
+
+
+def train(recipe: Recipe) -> Run:
+    """Train in this process, with the further processes that the recipe asks for."""
+    return Run(**_with_path(_train(recipe, None)))
+
+
+def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) -> Run:
+    """Train in one of the processes that torchrun or Slurm has started. Only rank 0 reads the recipe."""
+
+    def program(world: ConnectedWorld) -> dict[str, Any] | None:
+        if not world.is_rank_0:
+            return _run_worker(world)
+        recipe = read_recipe()
+        if recipe.processes not in (1, world.size):
+            notify(f"processes is {recipe.processes}, but {launch.launcher} has started {world.size}, and those train.")
+        return _train(recipe.model_copy(update={"processes": world.size}), world)
+
+    return Run(**_with_path(run_launched(launch, job, program)))
 
 
 @memory_released()
-def train(recipe: Recipe, team: Team | None = None) -> Run:
-    """Without a `team`, it starts the processes that the recipe asks for."""
+def _train(recipe: Recipe, launched: World | None) -> dict[str, Any]:
+    """Rank 0's part. Returns the fields of the `Run` as JSON."""
     require_to_start(recipe, "data", "out")
     out = writable_out(recipe)
-    with claim_folder(recipe) as earlier, quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
+    with claim_folder(recipe) as earlier, _training_mode():
         if earlier is not None and earlier.is_finished:
             summary = _summary_if_unchanged(recipe, out, earlier)
         else:
             check_loggers(recipe)
-            with team_of(recipe.processes) if team is None and recipe.processes > 1 else nullcontext(team) as own:
-                summary = _run(plan_for(read_inputs(recipe, earlier), own))
-    return Run(out, summary["steps"], summary["loss"], summary["eval_loss"])
+            if launched is None and recipe.processes > 1:
+                summary = run_local(recipe.processes, lambda world: _run_rank_0(recipe, earlier, world), _run_worker)
+            else:
+                summary = _run_rank_0(recipe, earlier, launched or World())
+    return {"path": str(out), **{key: summary[key] for key in ("steps", "loss", "eval_loss")}}
 
 
-def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) -> Run:
-    """In each process that torchrun or Slurm has started. Only the first reads the recipe."""
-    if launch.rank:
-        return follow(*join(launch, job))
-    with team_of(launch.size, launch, job) as team:
-        recipe = read_recipe()
-        if recipe.processes not in (1, launch.size):
-            notify(
-                f"processes is {recipe.processes}, but {launch.launcher} has started {launch.size}, and those train."
-            )
-        team.result = train(recipe.model_copy(update={"processes": launch.size}), team)
-    return team.result
+def _run_rank_0(recipe: Recipe, earlier: EarlierRun | None, world: World) -> dict[str, Any]:
+    job = plan_job(read_inputs(recipe, earlier), world)
+    job.audit.print_in_short()
+    advise_on_lr(job.recipe)
+    with _using(job.device, job.recipe, job.planner.free_memory), _explained_failures(job):
+        prepared = prepare(job, world)
+        steps_left = prepared.schedule.steps - (job.checkpoint.step if job.checkpoint else 0)
+        print_plan(prepared.plan, prepared.stepper.workspace, steps_left)
+        recorder = Recorder(job, prepared)
+        trainer = Trainer(prepared.stepper, prepared.objective, prepared.schedule, job.recipe.keep_best)
+        trainer.run(recorder, job.checkpoint)
+        # All that matters is saved, so a signal need not wait for the samples.
+        recorder.add_samples()
+    return recorder.folder.record["summary"]
+
+
+@memory_released()
+def _run_worker(world: ConnectedWorld) -> None:
+    recipe = share_recipe(world)
+    with _training_mode():
+        device, precision, free_memory = agree_on_hardware(world, recipe)
+        with _using(device, recipe, free_memory):
+            stepper, objective, schedule = prepare_worker(world, recipe, device, precision, free_memory)
+            Trainer(stepper, objective, schedule, recipe.keep_best).run()
+
+
+def _with_path(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"path": Path(fields["path"])}
 
 
 def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> dict[str, Any]:
@@ -70,50 +108,32 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> di
     notify(f"the run in '{out}' has already finished.")
     # The folder may be read-only, and its result is whole.
     with suppress(OSError, InputError):
-        identity.upgrade_finished_run(out, finished)
+        upgrade_finished_run(out, finished)
     if not (out / REPORT_FILE).exists():
-        _report(out)
+        write_report(out)
     return finished.record["summary"]
 
 
-def _run(job: Job) -> dict[str, Any]:
-    job.audit.print_in_short()
-    advise_on_lr(job.recipe)
-    with (
-        planned_arithmetic(job.device, job.recipe.tf32),
-        forked_random_state(job.device),
-        _explained_failures(job),
-        kept_within(job.device, job.sizing.free_memory),
-    ):
-        prepared = prepare(job)
-        print_plan(prepared.plan)
-        running = Running(job, prepared)
-        with running.stop:
-            try:
-                running.run()
-            finally:
-                _report(job.out)
-        # All that matters is saved, so a signal need not wait for these.
-        if running.add_samples():
-            _report(job.out)
-    return running.folder.record["summary"]
+@contextmanager
+def _training_mode() -> Iterator[None]:
+    """The caller may have turned gradients off."""
+    with quiet_transformers(), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
-def _report(out: Path) -> None:
-    # Start-up need not wait for this import.
-    from anytune.runs.report.page import write_report
-
-    try:
-        write_report([out], out / REPORT_FILE)
-    except (OSError, AnytuneError) as error:
-        notify(f"{REPORT_FILE} could not be written: {error}. 'anytune report' tries again.")
+@contextmanager
+def _using(device: Device, recipe: Recipe, free_memory: FreeMemory) -> Iterator[None]:
+    """Set the process-wide state that training depends on, and restore the caller's afterwards."""
+    with planned_arithmetic(device, recipe.tf32), forked_random_state(device), kept_within(device, free_memory):
+        yield
 
 
 @contextmanager
 def _explained_failures(job: Job) -> Iterator[None]:
-    smaller = " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
-    advice = "a shorter --max-length" + smaller * (job.sizing.storage.quantize in ("none", "int8"))
-    if job.sizing.parallelism.is_sharded:
+    sizing, advice = job.planner.sizing, "a shorter --max-length"
+    if sizing.storage.quantize in ("none", "int8"):
+        advice += " or --method lora" if job.recipe.method == "full" else " or --quantize nf4"
+    if sizing.parallelism.is_sharded:
         advice = f"a lower --memory-limit, more processes, or {advice}"
     try:
         with explaining_lack_of_memory(job.device, advice):

@@ -129,7 +129,7 @@ class _StorageConfig(QuantizationConfigMixin):
         self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
         # A function, since transformers copies a config deeply.
         self.set_aside = lambda name, stored: parts.set_aside(name, stored) if parts else stored
-        self.in_parts = set(parts.keepers if parts else ())
+        self.in_parts = set(parts.owners if parts else ())
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}

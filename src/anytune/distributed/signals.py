@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, Self
 
-from anytune.errors import TrainingError
 from anytune.notices import notify
 
-# Each system has only some of them.
+# Each operating system has only some of these.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
 # A scheduler's kill may follow its warning within 30 s.
 _PATIENCE_SECONDS = 5
@@ -21,13 +20,9 @@ class StopRequestedError(Exception):
     pass
 
 
-class LostProcessError(TrainingError):
-    """Another process of the job has died or failed."""
-
-
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[dict[signal.Signals, Any]]:
-    """Gives the handlers that it has replaced."""
+    """Install `handler` for each stop signal, and yield the handlers that it replaces."""
     replaced = {}
     if threading.current_thread() is threading.main_thread():
         for name in _SIGNALS:
@@ -43,8 +38,8 @@ def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> I
             signal.signal(number, before)
 
 
-class Stop:
-    """On leaving, a signal that came has its usual effect: `KeyboardInterrupt`, or the end of the process."""
+class StopSignals:
+    """Holds a stop signal back during its block. On leaving, the signal has its usual effect."""
 
     def __init__(self, can_give_up: Callable[[], bool]) -> None:
         """`can_give_up` says whether an exception at this moment would cost only the step that is under way."""
@@ -61,7 +56,7 @@ class Stop:
         self._stack.close()
         if self.signal is None or kind not in (None, StopRequestedError):
             return
-        # It may be a job launcher's, which queues the job again.
+        # The earlier handler may be a job launcher's, which queues the job again.
         if callable(handler := self._handlers[self.signal]):
             handler(self.signal, None)
         raise (KeyboardInterrupt() if self.signal == signal.SIGINT else SystemExit(128 + self.signal)) from None
@@ -71,7 +66,7 @@ class Stop:
             raise StopRequestedError("Ctrl-C" if self.signal == signal.SIGINT else self.signal.name)
 
     def check_if_overdue(self) -> None:
-        """For work that may be long, and can be done again after a resume."""
+        """Like `check`, after some seconds of patience: for long work that a resume can do again."""
         if self._presses > 1 or time.monotonic() - self._since >= _PATIENCE_SECONDS:
             self.check()
 

@@ -1,1 +1,0 @@
-"""Training in several processes. The first leads: it alone reads the data, decides and writes."""

@@ -1,0 +1,230 @@
+"""The training loop: steps, evaluation, logging, saving and stopping. Every rank runs it.
+
+The objective supplies each step's units and the loss, the `Stepper` makes the update, and the `Recorder` writes the run
+folder. Only rank 0 has the data and a recorder.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeVar
+
+from torch import Tensor
+
+from anytune.data.examples import Unit, labels_in
+from anytune.distributed.data_parallel import scatter_units
+from anytune.distributed.signals import StopSignals
+from anytune.distributed.world import ConnectedWorld
+from anytune.hardware.device import wait_for
+from anytune.hardware.memory import peak_bytes
+from anytune.inference.scoring import ROWS_AT_A_TIME
+from anytune.notices import count, notify, say
+from anytune.objectives.objective import Objective
+from anytune.planner.schedule import Schedule
+from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, Checkpoint
+from anytune.runs.tensor_files import read_tensors
+from anytune.training import divergence
+from anytune.training.recorder import Recorder
+from anytune.training.state import Best, Metrics, TrainState
+from anytune.training.stepper import Stepper
+
+T = TypeVar("T")
+
+# Several ranks evaluate in rounds of so many steps' units, each about as long as a step. A stop waits for a round.
+_STEPS_IN_A_ROUND = 3
+
+
+class Trainer:
+    def __init__(self, stepper: Stepper, objective: Objective, schedule: Schedule, keep_best: bool = False) -> None:
+        self.stepper, self.objective, self.schedule, self.keep_best = stepper, objective, schedule, keep_best
+        self.world = stepper.world
+        self.state = TrainState()
+        self._stop = StopSignals(can_give_up=lambda: stepper.is_accumulating)
+        self._recorder: Recorder | None = None
+        self._has_held_out = self.world.broadcast(len(objective.held_out) > 0)
+
+    def run(self, recorder: Recorder | None = None, checkpoint: Checkpoint | None = None) -> None:
+        """Train from the start or from a checkpoint, and save however the run ends. A worker passes neither."""
+        self._recorder = recorder
+        if self.world.broadcast(checkpoint is not None):
+            self._restore(checkpoint)
+        elif self._has_held_out and (loss := self._evaluate()["eval_loss"]) is not None:
+            self.state = replace(self.state, first_eval_loss=loss)
+            say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
+
+        with ExitStack() as stack:
+            if recorder is not None:
+                # As late as can be: until the folder is opened, a failure has changed nothing.
+                recorder.open(self.state)
+                stack.enter_context(self._stop)
+                stack.enter_context(recorder.logging(self.state))
+            try:
+                self._train()
+            except BaseException as error:
+                if recorder is not None:
+                    recorder.close_early(self.state, error)
+                raise
+            self._on_rank_0(lambda recorder: recorder.finish(self.state))
+
+    def _train(self) -> None:
+        if not self.state.is_logged:
+            # The run was stopped during this step's evaluation.
+            self._end_step(self.state.last)
+        for metrics in self.steps(self.state.step):
+            self.state = self.state.after(metrics)
+            self._end_step(metrics)
+        # No later step shows what the last update did.
+        self._check_weights()
+        if not self.state.weights_are_good:
+            self._fail()
+        self.stepper.weights.match_rank_0(self.stepper.optimizer)
+        self._on_rank_0(lambda recorder: recorder.check_learned(self.state))
+
+    def steps(self, done: int = 0) -> Iterator[Metrics]:
+        """Make each step that follows step number `done`, and yield its metrics."""
+        source, stepper = self._units_after(done), self.stepper
+        upcoming = next(source, [])
+        upcoming_share = stepper.share(upcoming)
+        for number in range(done + 1, self.schedule.steps + 1):
+            started, lr = time.perf_counter(), self.schedule.lr(number)
+            units, share = upcoming, upcoming_share
+            upcoming = next(source, [])
+            upcoming_share = stepper.share(upcoming)
+            with self.world.communicating():
+                result = stepper.step(number, share, lr, upcoming_share)
+                wait_for(stepper.device)
+            rows = [row for unit in units for row in unit]
+            metrics: Metrics = {
+                "step": number,
+                "loss": result.loss,
+                "grad_norm": result.grad_norm,
+                "lr": lr,
+                "tokens": sum(map(len, rows)),
+                "target_tokens": labels_in(rows),
+                "seconds": time.perf_counter() - started,
+                "peak_bytes": self._gather_peaks(),
+                **result.metrics,
+            }
+            if result.skipped:
+                metrics["skipped"] = result.skipped
+                if rows:
+                    notify(f"step {number} was skipped: {result.skipped}. Its first row is {rows[0].origin}.")
+            elif number == 1:
+                self._tell_of_unreached_adapters()
+            yield metrics
+
+    def _end_step(self, metrics: Metrics) -> None:
+        """Evaluate, log, save and stop, as far as each is due."""
+        if len(self.state.skipped) == 1:
+            # A skipped step may be the first sign of ruined weights, which a stop must not save.
+            self._check_weights()
+        if self._has_held_out and self.schedule.evaluates(metrics["step"]):
+            metrics |= self._evaluate()
+            self._keep_if_best(metrics["eval_loss"])
+
+        self._on_rank_0(lambda recorder: recorder.append(metrics))
+        self.state = replace(self.state, is_logged=True)
+        self._on_rank_0(lambda recorder: recorder.show(metrics))
+
+        if divergence.has_come(self.state, self.schedule.steps):
+            self._fail()
+        if self._on_rank_0(lambda recorder: recorder.is_checkpoint_due(self.state)):
+            self.stepper.weights.match_rank_0(self.stepper.optimizer)
+            self._on_rank_0(lambda recorder: recorder.save_or_give_up(self.state))
+        if metrics["step"] < self.schedule.steps:
+            self._on_rank_0(lambda _: self._stop.check())
+
+    def _evaluate(self) -> Metrics:
+        """The held-out figures. One that is not finite is None."""
+        means = self._means(self.objective.held_out, self._stop.check_if_overdue)
+        if not math.isfinite(means["loss"]):
+            notify("the held-out loss is not finite.")
+        return {f"eval_{name}": mean if math.isfinite(mean) else None for name, mean in means.items()}
+
+    def _means(self, units: Sequence[Unit], may_stop: Callable[[], None] = lambda: None) -> dict[str, float]:
+        size = self.world.size
+        round_size = min(_STEPS_IN_A_ROUND * max(self.schedule.batch_size, size), ROWS_AT_A_TIME * size)
+        return self.stepper.evaluate(units, round_size, lambda: self._on_rank_0(lambda _: may_stop()))
+
+    def _keep_if_best(self, loss: float | None) -> None:
+        best = self.state.best
+        if self.keep_best and loss is not None and self.state.applied and (best is None or loss < best.eval_loss):
+            own = {
+                name: x.detach().to("cpu", copy=True)
+                for name, x in self.stepper.parameters.items()
+                if self._keeps(name)
+            }
+            self.state = replace(self.state, best=Best(self.state.step, loss, own))
+
+    def _keeps(self, name: str) -> bool:
+        """Whether this rank keeps its copy of a best weight. Of a replicated one, rank 0's copy is enough."""
+        return self.world.is_rank_0 or name in self.stepper.weights.sharded
+
+    def _restore(self, checkpoint: Checkpoint | None) -> None:
+        """Take all from rank 0's checkpoint but the weights and the plan, with which the model was prepared."""
+
+        def tensors_of(file: str) -> Iterator[tuple[str, Tensor]]:
+            return self.world.broadcast_tensors(read_tensors(checkpoint.path / file) if checkpoint else ())
+
+        stored = self.world.broadcast(checkpoint and checkpoint.state())
+        self.stepper.restore(tensors_of(OPTIMIZER_FILE), stored["loss_scale"])
+        best = tensors_of(BEST_FILE) if stored["best"] else ()
+        own = {name: self.stepper.weights.own_part(name, x).clone() for name, x in best if self._keeps(name)}
+        self.state = TrainState.from_json(stored, own)
+
+    def _check_weights(self) -> None:
+        """The weights are good if the shortest unit that their last update was made on still has a finite loss."""
+        if self.state.step:
+            units = sorted(next(self._units_after(self.state.step - 1)), key=lambda unit: sum(map(len, unit)))
+            self.state = replace(self.state, weights_are_good=math.isfinite(self._means(units[:1])["loss"]))
+
+    def _fail(self) -> None:
+        """End a run that has diverged, naming the rows and the layer at fault."""
+        state = self.state
+        steps = self._units_after(state.step if state.skipped else state.step - 1)
+        suspects = divergence.distinct(
+            unit for units in itertools.islice(steps, len(state.skipped) or 1) for unit in units
+        )
+        # Every rank runs each of them, since a sharded model needs all ranks for a pass.
+        cause = divergence.diagnose(self.stepper, scatter_units(self.world, [suspects] * self.world.size))
+
+        def fail(_: Recorder) -> None:
+            raise divergence.error(state, cause, is_fp16=self.stepper.scales_loss)
+
+        self._on_rank_0(fail)
+
+    def _units_after(self, done: int) -> Iterator[list[Unit]]:
+        return self.objective.steps(done) if self.world.is_rank_0 else itertools.repeat([])
+
+    def _on_rank_0(self, work: Callable[[Recorder], T]) -> T:
+        """Run `work` on rank 0, and return its result on every rank. Meanwhile the workers send shards on request."""
+        return self.world.on_rank_0(lambda: work(self._recorder), self._gather_shards)  # type: ignore[arg-type]
+
+    def _gather_shards(self, name: str, kind: str) -> Tensor:
+        """`kind` is "weight", "best", or one of the optimiser's moments."""
+        assert isinstance(self.world, ConnectedWorld)
+        parameter, best = self.stepper.parameters[name], self.state.best
+        own = {
+            "weight": parameter,
+            "best": best and best.weights[name],
+            **self.stepper.optimizer.state.get(parameter, {}),
+        }
+        return self.world.gather_rows(own[kind])
+
+    def _gather_peaks(self) -> int:
+        """The largest peak of any rank."""
+        peaks = self.world.all_gather(peak_bytes(self.stepper.workspace.planner.device))
+        if self._recorder is not None:
+            self._recorder.worker_peaks = peaks[1:]
+        return max(peaks)
+
+    def _tell_of_unreached_adapters(self) -> None:
+        """An expert may get no token, and some models read a layer's weight without calling the layer."""
+        if unreached := {name.partition(".lora_")[0] for name, x in self.stepper.parameters.items() if x.grad is None}:
+            notify(
+                f"no gradient reached {count(len(unreached), 'adapter')} in step 1, such as on '{min(unreached)}'. "
+                "Each trains in the steps that reach it."
+            )

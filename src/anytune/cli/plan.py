@@ -11,7 +11,7 @@ from anytune.models.loading.source import ModelSource, quiet_transformers
 from anytune.notices import in_units, printable
 from anytune.planner.decisions import Decision, as_json, describe_time, lines_of
 from anytune.planner.description import UntrainedTokens, describe_plan, sent_bytes
-from anytune.planner.fitting import planner_for, why_not_fitting
+from anytune.planner.fitting import planner_for, why_it_does_not_fit
 from anytune.planner.schedule import Schedule, advise_on_lr
 from anytune.planner.search import Planner
 from anytune.recipe.schema import Recipe
@@ -41,7 +41,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     if schedule is not None and device.present and memory.fits and not wants_json:
         plan["time"] = describe_time(planner, memory, schedule.steps, precision.compute)
     plan["longest"] = _describe_longest_row(planner, longest, source)
-    plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_not_fitting(planner, splits))
+    plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(planner, splits))
     advise_on_lr(recipe)
     if not wants_json:
         print(printable("\n".join(["Plan", *lines_of(plan)])))

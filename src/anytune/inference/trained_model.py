@@ -17,7 +17,7 @@ from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.dataset import Dataset
 from anytune.data.examples import Example, labels_in, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
-from anytune.data.splits import DataInput, encoder_for, max_length_for, refuse_unusable
+from anytune.data.splits import DataInput, encoder_for, max_length_for
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
@@ -188,7 +188,7 @@ class TrainedModel:
             recipe = recipe.model_copy(update={"system": self._given_system})
         given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
         dataset = given.read(self.source, self.encoder)
-        refuse_unusable(dataset, self.source)
+        dataset.require_usable()
         self._check_in_vocabulary(dataset.added_ids)
         asked = self._with_prompts(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
         report(dataset)

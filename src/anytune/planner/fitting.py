@@ -113,7 +113,7 @@ def workspace_for(
 def require_fit(planner: Planner, splits: Splits, network: Network | None = None) -> MemoryPlan:
     """The planner's best plan. Raises InputError if not even the smallest fits."""
     if not planner.plan().fits:
-        raise InputError(why_not_fitting(planner, splits, network))
+        raise InputError(why_it_does_not_fit(planner, splits, network))
     return planner.plan()
 
 
@@ -149,7 +149,7 @@ def _with_parallelism(sizing: Sizing, processes: int, shard: str) -> Sizing:
     return next((way for way in ways[:-1] if way.planner().plan().fits), ways[-1])
 
 
-def why_not_fitting(planner: Planner, splits: Splits, network: Network | None = None) -> str:
+def why_it_does_not_fit(planner: Planner, splits: Splits, network: Network | None = None) -> str:
     sizing, free_memory, needed = planner.sizing, planner.free_memory, planner.plan().peak_bytes
     ways = _flags_that_fit(planner, splits, network)
     limit = int(free_memory.limit_for(needed) * (1 + _LEEWAY))

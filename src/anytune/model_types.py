@@ -88,6 +88,7 @@ class CausalLM(Module):
     get_input_embeddings: Callable[[], nn.Embedding]
     get_output_embeddings: Callable[[], nn.Linear]
     can_generate: Callable[[], bool]
+    initialize_weights: Callable[[], None]
     generate: Callable[..., Any]
     save_pretrained: Callable[..., None]
     gradient_checkpointing_enable: Callable[..., None]

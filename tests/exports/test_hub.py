@@ -47,7 +47,7 @@ def test_a_repository_that_cannot_be_listed_is_not_taken_for_empty(command, adap
 
 def test_files_that_arrive_during_the_export_are_not_replaced(command, adapter, local_hub, tmp_path):
     files = local_hub.repos["ada/parrot"] = {".gitattributes": b""}
-    with mock.patch.object(job, "_note_drift", lambda subject: files.update({"README.md": b"Mine."})):
+    with mock.patch.object(job, "_note_drift", lambda *_: files.update({"README.md": b"Mine."})):
         result = command("export", adapter, to="peft", out=tmp_path / "out", push="parrot")
     assert result.code == 1 and "has gained 'README.md'" in result.err and files["README.md"] == b"Mine."
 

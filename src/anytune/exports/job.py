@@ -19,6 +19,7 @@ from anytune.exports.card import origin_of, write_card
 from anytune.exports.companions import copy_files, write_system_prompt
 from anytune.exports.destination import Destination
 from anytune.exports.options import ExportRequest, Options
+from anytune.exports.reference import Reference
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import Agreement, ExportResult
 from anytune.hardware.device import forked_random_state
@@ -29,7 +30,7 @@ from anytune.runs.adapter_files import CONFIG_FILE
 from anytune.runs.opening import is_detached_checkpoint
 from anytune.version import __version__
 
-# They are imported on use, since only the GGUF formats need the gguf package.
+# Each format's module. It is imported on use, since only the GGUF formats need the gguf package.
 _WRITERS = {"merged": "merged", "peft": "adapter", "gguf": "gguf.model", "gguf-adapter": "gguf.adapter"}
 # Disk space for the tokenizer and the other small files.
 _SPARE_BYTES = 64 << 20
@@ -65,7 +66,7 @@ def export(options: Options, destination: Destination) -> Exported:
             copy_files(licences, request.staging)
             write_system_prompt(subject, request.staging)
             say("running the trained model, to compare the export with it")
-            _note_drift(subject)
+            _note_drift(subject.reference, subject.recipe.quantize)
             say(f"writing {options.to}")
             written = replace(writer.write(subject, request), unverified=unverified)
             _note_limits(subject, written)
@@ -134,8 +135,7 @@ def _note_limits(subject: ExportSubject, written: ExportResult) -> None:
         notify("questions were trained in Alpaca's wording, which callers must use too. README.md gives it.")
 
 
-def _note_drift(subject: ExportSubject) -> None:
-    reference, quantize = subject.reference, subject.recipe.quantize
+def _note_drift(reference: Reference, quantize: str) -> None:
     if reference.drift is not None:
         notify(
             f"the adapter was trained against {quantize.upper()} weights, and goes on the base's own. That moves its "

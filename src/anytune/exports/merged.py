@@ -84,7 +84,7 @@ def _require_towers_copied(base: StoredModel, written: StoredModel) -> None:
         if after is None or after.shape != before.shape:
             raise verification_error(f"it lacks the base's '{key}'")
         for one, other in zip(before.blocks(), after.blocks(), strict=True):
-            # As bytes, since NaN equals nothing.
+            # The tensors are compared as bytes, since NaN equals nothing.
             if not torch.equal(*(x.to(after.dtype).contiguous().view(torch.uint8) for x in (one, other))):
                 raise verification_error(f"its '{key}' is not the base's")
 

@@ -126,7 +126,7 @@ class Reference:
     ids: list[int]
     # [tokens, vocabulary]
     log_probabilities: Tensor
-    # By the weight's name.
+    # The delta of each weight that training changed, by name.
     deltas: dict[str, WeightDelta]
     # The KL divergence of the model without its LoRA matrices from the trained model.
     base_divergence: float = 0.0

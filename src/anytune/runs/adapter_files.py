@@ -31,7 +31,7 @@ from anytune.runs.tensor_files import write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 
-# These go in the metadata of the weights' file, since PEFT warns of unknown fields in the config.
+# anytune's own keys go in the metadata of the weights' file, since PEFT warns of unknown fields in the config.
 _QUANTIZE_KEY, _ROPE_KEY, _FULL_WEIGHTS_KEY = "anytune_quantize", "anytune_rope_scaling", "anytune_whole"
 _DROPOUT_KEY = "anytune_dropout"
 _BAD_VALUES = (ValueError, TypeError, KeyError, AttributeError, RuntimeError, re.error)

@@ -28,7 +28,7 @@ from anytune.runs.record import (
     run_folder_of,
 )
 
-# These shape a prompt, and tell an export or an uploaded run from any other model.
+# The files that shape a prompt, and that tell an export or an uploaded run from any other model.
 _PROMPT_FILES = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, GITIGNORE_FILE)
 _RUN_FILES = (GENERATION_FILE, RECORD_FILE, RECIPE_FILE)
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")

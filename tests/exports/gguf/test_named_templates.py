@@ -6,12 +6,11 @@ from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import set_template
 from anytune.data.chat.named import FORMATS
+from anytune.data.conversations import Turn
 from anytune.data.encoder import Encoder
 from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
-from tests.data.labelling import WEATHER
-from tests.data.test_asking import PLAIN, after_training
-from tests.data.test_real_templates import SOURCES
+from tests.data.labelling import SOURCES, WEATHER, after_training
 from tests.exports import gguf_cases, llama_cpp
 from tests.runs.tiers import full, grid, slow
 
@@ -64,7 +63,7 @@ def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name
 @full
 def test_the_server_asks_with_the_prompt_that_a_run_gave_its_template(tmp_path):
     tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
-    after_training(tokenizer, [PLAIN])
+    after_training(tokenizer, [Turn("assistant", "b")])
     base = gguf_cases.save_model(tmp_path / "base", tokenizer, max_position_embeddings=2048)
     with llama_cpp.serving(*llama_cpp.flags_of(gguf_cases.export(base, tmp_path / "out"))) as server:
         assert server.prompt(MESSAGES[:2]).endswith("Can we sail?<|assistant|></think>")

@@ -22,15 +22,13 @@ _TOOLTIPS = 40
 _MOST_RUNS_IN_TOOLTIP = 6
 # A linear axis would flatten a curve whose highest value is this many times its median.
 _SPIKE = 12
+# A long curve is downsampled to this many buckets, about one for each pixel of a plot's width.
+_BUCKETS = 400
+# The most gaps between ticks.
+_MOST_Y_INTERVALS, _MOST_X_INTERVALS = 5, 6.9
 
 
 Point = tuple[float, float]
-
-
-_BUCKETS = 400  # About one for each pixel of a plot's width.
-
-# The most gaps between ticks.
-_MOST_Y_INTERVALS, _MOST_X_INTERVALS = 5, 6.9
 
 
 def format_number(value: float) -> str:

@@ -65,12 +65,18 @@ def label_hidden_states(model: CausalLM, batch: FlatBatch) -> Tensor:
     return hidden.flatten(0, 1).index_select(0, places.to(hidden.device))
 
 
+def vocabulary_sizes(model: CausalLM) -> tuple[int, int]:
+    """How many tokens the embedding takes, and how many the head predicts. The head may lack some, such as images'."""
+    embedding = model.get_input_embeddings()
+    # A sharder may have emptied the weight.
+    embedded = getattr(embedding, "num_embeddings", None) or len(embedding.weight)
+    return embedded, getattr(model.get_output_embeddings(), "out_features", embedded)
+
+
 def probe_batch(model: CausalLM, *lengths: int) -> FlatBatch:
     """Rows of ordinary tokens, in which every position of the first row has a label."""
-    embedding = model.get_input_embeddings()
-    device = running_device(embedding)
-    # An embedding may have rows, such as an image's, that the head does not predict.
-    size = min(len(embedding.weight), getattr(model.get_output_embeddings(), "out_features", len(embedding.weight)))
+    device = running_device(model.get_input_embeddings())
+    size = min(vocabulary_sizes(model))
     input_ids = (torch.arange(sum(lengths), device=device) * 7 + 11) % size
     positions = torch.arange(lengths[0], device=device)
     return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])

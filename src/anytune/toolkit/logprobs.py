@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.models.speed_up import transformers_model
 from anytune.nn.instances import evaluating, is_watched, running_device
 from anytune.nn.linear import LogprobRequest, requesting
-from anytune.nn.sharders import has_zero3_hooks, unwrapped
+from anytune.nn.sharders import has_zero3_hooks, is_under_fsdp1, unwrapped
 from anytune.ops.layout import FlatBatch
 from anytune.ops.losses import LogitTransform
 
@@ -42,7 +42,7 @@ def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAd
     rows = _checked_rows(model, input_ids, labels)
     if not rows:
         return []
-    packing = _packing(model, max(map(len, rows)))
+    packing = _packing(wrapped, model, max(map(len, rows)))
     # As one unit, the rows make one micro-batch however many they are.
     (batch,) = lay_out([tuple(rows)], packing, Limits(1), running_device(model.get_input_embeddings()))
     parts = own_layers.single_rows(batch.tensors) if packing.kind == "single" else [batch.tensors]
@@ -51,14 +51,17 @@ def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAd
     return batch.by_row(values, rows)
 
 
-def _packing(model: CausalLM, longest_row: int) -> Packing:
+def _packing(wrapped: nn.Module, model: CausalLM, longest_row: int) -> Packing:
+    """The fastest way to put rows together that this model allows. Whether it takes padding is tested once."""
     decoder = model.get_decoder()
     # Under ZeRO-3 all ranks decide together which layers run, so the rows must suit the model's own layers too.
     if _takes_flat_rows(decoder) and not has_zero3_hooks(decoder):
         return Packing("flat", not why_no_sharing(decoder, longest_row), depends_on_length(decoder.config, longest_row))
     if "takes_padding" not in vars(model):
+        # Only FSDP1's wrapper gathers the weights of its root.
+        probed = cast(CausalLM, wrapped) if is_under_fsdp1(model) else model
         with evaluating(model):
-            vars(model)["takes_padding"] = not (compute_of(model).reference or own_layers.why_no_padding(model))
+            vars(model)["takes_padding"] = not (compute_of(model).reference or own_layers.why_no_padding(probed))
     return Packing("padded" if vars(model)["takes_padding"] else "single")
 
 
@@ -93,8 +96,7 @@ def _checked_rows(model: CausalLM, input_ids: Rows, labels: Rows) -> list[Exampl
     all_ids, all_labels = _as_lists("input_ids", input_ids), _as_lists("labels", labels)
     if len(all_ids) != len(all_labels):
         raise InputError(f"input_ids has {len(all_ids):,} rows, but labels has {len(all_labels):,}.")
-    embedded = model.get_input_embeddings().num_embeddings
-    predicted = getattr(model.get_output_embeddings(), "out_features", embedded)
+    embedded, predicted = own_layers.vocabulary_sizes(model)
     rows = [Example(f"row {index}", *pair) for index, pair in enumerate(zip(all_ids, all_labels, strict=True))]
     for index, row in enumerate(rows):
         if not row.input_ids:

@@ -129,6 +129,7 @@ def test_a_gpu_on_the_bus_that_torch_cannot_use(cpu_build, tmp_path, ids, vendor
     assert f"an {vendor} GPU" in advice if vendor else not advice
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
 def test_doctor_and_train_give_the_install_command(cpu_build, tmp_path, command, recipe):
     from anytune.notices import notify_once

@@ -31,6 +31,7 @@ LAYER = LayerShape(24, 40, 4, 2, 16, query_norm=16, delta=DeltaHeads(1, 2, 8, 8)
 layouts = pytest.mark.parametrize("layout", [pytest.param("dense", marks=pytest.mark.full), "sliced", "transposed"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bench", [("triton", torch.bfloat16)], indirect=True, ids=str)
 @pytest.mark.parametrize("op", kernel_uses(LAYER, 101, DECODERS) | method_uses(), ids=lambda op: op.name)
 def test_each_triton_kernel_passes_its_self_test_in_bf16(bench, op, monkeypatch):

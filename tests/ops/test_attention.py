@@ -95,9 +95,7 @@ def test_output_and_gradients(device, function, dtype, shape, window, monkeypatc
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(
-    ("dtype", "window"), grid(TOLERANCES, [None, 2, 110], quick=[(torch.float32, 110), (torch.bfloat16, None)]), ids=str
-)
+@pytest.mark.parametrize(("dtype", "window"), grid(TOLERANCES, [None, 2, 110], quick=[(torch.float32, 110)]), ids=str)
 @pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
 def test_shared_and_cached_prefixes(device, function, dtype, window, monkeypatch, several_threads):
     skip_unless_supported(device, dtype)
@@ -177,14 +175,18 @@ def test_the_c_kernel_passes_its_self_test_with_a_soft_cap():
     assert choose_attention(describe(CPU), Need(torch.float32, 16, True, True, True)).backend == "C"
 
 
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.full), 40])
 def test_varlen_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, window):
     stand_ins.flash_kernel(monkeypatch)
     check(varlen_attention, Scoring(0.3, window), dtype=torch.float16)
     check_tree(varlen_attention, Scoring(0.3, window), dtype=torch.float16)
 
 
-@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 40, 1.5)], ids=["plain", "window and cap"])
+@pytest.mark.parametrize(
+    "scoring",
+    [pytest.param(Scoring(0.3), marks=pytest.mark.full), Scoring(0.3, 40, 1.5)],
+    ids=["plain", "window and cap"],
+)
 def test_flash_attn_is_asked_for_causal_rows_and_the_right_window(monkeypatch, scoring):
     def flash_attn_varlen_func(
         q, k, v, cu_q, cu_k, max_q, max_k, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0

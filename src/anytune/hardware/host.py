@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# Counting frozen objects walks them all, so a caller's `gc.freeze` is remembered once it has been seen.
+_caller_has_frozen = False
+
 
 def cache_folder() -> Path:
     variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
@@ -34,6 +37,7 @@ def limit_matmul_caches() -> None:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause Python's cycle collector for imports and loading, which make a million objects and almost no garbage."""
+    global _caller_has_frozen
     if not gc.isenabled():
         yield
         return
@@ -41,8 +45,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        _caller_has_frozen = _caller_has_frozen or gc.get_freeze_count() > 0
         # This moves all objects to the oldest generation unscanned. It would also undo a caller's own freeze.
-        if not gc.get_freeze_count():
+        if not _caller_has_frozen:
             gc.freeze()
             gc.unfreeze()
         gc.enable()

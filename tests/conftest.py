@@ -75,7 +75,7 @@ def _quick_trials(request, monkeypatch, tmp_path_factory):
         yield
         return
     monkeypatch.setattr(self_tests, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
-    if not request.node.get_closest_marker("real_trials"):
+    if not request.node.get_closest_marker("real_self_tests"):
         # Tests of whole models share their passes, unless they may have put a stand-in in a kernel's place.
         may_patch = {"monkeypatch", "use_kernels", "gpu"} & inspect.signature(request.function).parameters.keys()
         shares = "model_folder" in request.fixturenames and not may_patch

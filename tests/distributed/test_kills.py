@@ -10,8 +10,6 @@ import anytune
 from tests.distributed.launching import ALONE, assert_same_run, srun, started, torchrun, train_command, wait_for_step
 from tests.resuming import record_of
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def long(keys):
@@ -38,7 +36,10 @@ def assert_resumes_in_one(keys, tmp_path):
     assert_same_run(keys["out"], unbroken.path, f"resumed by one process after step {step} of 60")
 
 
-@pytest.mark.parametrize(("shard", "processes"), [("none", 3), ("fsdp", 2)])
+@pytest.mark.parametrize(
+    ("shard", "processes"),
+    [pytest.param("none", 3, marks=pytest.mark.slow), pytest.param("fsdp", 2, marks=pytest.mark.full)],
+)
 def test_a_killed_worker_ends_the_job(long, tmp_path, shard, processes):
     with started(ALONE, train_command(**long, processes=processes, shard=shard), tmp_path) as (rank_0,):
         wait_for_step(rank_0, long["out"], 12)
@@ -52,6 +53,7 @@ def test_a_killed_worker_ends_the_job(long, tmp_path, shard, processes):
     assert_resumes_in_one(long, tmp_path)
 
 
+@pytest.mark.full
 def test_workers_do_not_outlive_a_killed_rank_0(long, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     long |= {"quantize": "nf4"}
@@ -65,6 +67,7 @@ def test_workers_do_not_outlive_a_killed_rank_0(long, tmp_path, monkeypatch):
     assert_resumes_in_one(long, tmp_path)
 
 
+@pytest.mark.full
 def test_a_worker_killed_on_one_node_ends_the_other_node(long, tmp_path):
     with started(torchrun(2, 1), train_command(**long, shard="fsdp"), tmp_path) as (first, second):
         wait_for_step(first, long["out"], 12)
@@ -74,6 +77,7 @@ def test_a_worker_killed_on_one_node_ends_the_other_node(long, tmp_path):
     assert_resumes_in_one(long, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_schedulers_warning_saves_and_ends_every_task(long, tmp_path):
     with started(srun(2), train_command(**long), tmp_path) as tasks:
         wait_for_step(tasks[0], long["out"], 12)

@@ -6,14 +6,12 @@ import pytest
 import torch
 
 import anytune
-from tests import methods, new_tokens, oracle, tiny
+from tests import methods, new_tokens, oracle, pairs, tiny
 from tests.distributed.launching import assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.packed import save_compressed
 from tests.quantized import save_four_bit
 from tests.resuming import record_of, stop_after
 from tests.training.test_overflow import RARE, overflowing
-
-pytestmark = pytest.mark.slow
 
 
 def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
@@ -25,7 +23,10 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
     outcomes = run_jobs(launcher, jobs, tmp_path)
     for name, keys in cases.items():
         own = {key: value for key, value in keys.items() if key != "trick"}
-        alone = anytune.train(**own | {"out": tmp_path / name / "alone"})
+        with pytest.MonkeyPatch.context() as patch:
+            if keys.get("trick") == "pairs":
+                patch.setattr("anytune.training.prepare.make_objective", pairs.Pairs)
+            alone = anytune.train(**own | {"out": tmp_path / name / "alone"})
         for shard in shards:
             first, *others = outcomes[job := f"{name}, shard {shard}"]
             assert [x.get("error", x.get("steps")) for x in outcomes[job]] == [alone.steps] * len(outcomes[job]), job
@@ -38,10 +39,13 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
     return outcomes
 
 
-def test_two_nodes_train_as_one_process(keys, tmp_path):
-    compare({"qlora": keys | {"quantize": "nf4", "trick": "small passes"}}, torchrun(2, 1), tmp_path)
+@pytest.mark.slow
+def test_two_nodes_train_as_one_process_with_any_objective(keys, tmp_path):
+    cases = {"qlora": keys | {"quantize": "nf4", "trick": "small passes"}, "pairs": keys | {"trick": "pairs"}}
+    compare(cases, torchrun(2, 1), tmp_path)
 
 
+@pytest.mark.full
 def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_path):
     system = "the ship sails north and gulls follow over cold grey water at dawn"
     cases = {
@@ -59,6 +63,7 @@ def test_lora_qlora_and_full_train_as_in_one_process(keys, model_folder, tmp_pat
     assert all(x["counts"]["all_reduce"] == x["steps"] for x in outcomes["uneven passes, shard none"])
 
 
+@pytest.mark.full
 def test_every_method_and_kind_of_model_trains_as_in_one_process(keys, model_folder, tmp_path):
     keys |= {"epochs": 1}
     cases = {
@@ -84,6 +89,7 @@ def test_every_method_and_kind_of_model_trains_as_in_one_process(keys, model_fol
     compare(cases, srun(2), tmp_path, shards=["fsdp"])
 
 
+@pytest.mark.full
 def test_sharded_runs_resume_and_export_and_send_what_the_plan_says(keys, model_folder, tmp_path, command):
     aligned = model_folder(hidden_size=64, intermediate_size=128, head_dim=16, vocab_size=336)
     full = keys | {"method": "full", "lr": 1e-4, "model": aligned, "keep_best": True, "eval_every": 1}
@@ -121,6 +127,7 @@ def test_sharded_runs_resume_and_export_and_send_what_the_plan_says(keys, model_
         assert gaps(tmp_path / name, alone.path)[0] < 2e-2
 
 
+@pytest.mark.slow
 def test_what_befalls_one_process_is_told_and_dealt_with_in_all(keys, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rare.jsonl", [{"text": "the ship"}, {"text": f"the {RARE} ship"}] * 2)
     overflow = keys | {"model": overflowing(tmp_path / "model", always=False), "data": rows, "eval_data": None}

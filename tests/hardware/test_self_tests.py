@@ -10,7 +10,7 @@ import torch
 from anytune.hardware import child, memory, self_tests
 from anytune.hardware.selection import named_device
 
-pytestmark = pytest.mark.real_trials
+pytestmark = pytest.mark.real_self_tests
 CPU = torch.device("cpu")
 
 

@@ -69,6 +69,7 @@ def test_max_new_tokens_without_generate_is_told_of(command, model_folder, recip
     assert "does nothing" in command("eval", model_folder(), data=recipe["data"], max_new_tokens=2).err
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_an_answer_whatever_the_checkpoint_asks_for(command, model_folder, tmp_path):
     def chat(folder=None, **keys):
         return command("chat", folder or model_folder(), prompt="the ship", max_new_tokens=6, **keys).out

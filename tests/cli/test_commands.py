@@ -67,6 +67,7 @@ def test_a_run_from_a_newer_anytune_is_refused(command, recipe):
     assert "newer anytune" in command("chat", recipe["out"]).err
 
 
+@pytest.mark.slow
 def test_the_demo_never_reuses_a_folder(command, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(chat, "DEMO_RECIPE", chat.DEMO_RECIPE | {"model": str(model_folder()), "max_steps": 2})
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 import anytune
 from tests import tiny
 from tests.data.labelling import chat
+from tests.toolkit.tiers import full, slow
 
 TABLE = "Lessons\n\nTopic;Reply;Note\nthe ship;sails north;x\ngulls;at dawn;y\n"
 LEARNS = {"targets": "all-linear,lm_head", "max_steps": 60, "lr": 5e-3}
@@ -25,6 +26,7 @@ def table(tmp_path):
     return tmp_path / "lessons.csv"
 
 
+@pytest.mark.slow
 def test_a_table_trains_with_a_named_template_and_the_run_answers_without_being_told_again(command, recipe, table):
     outcome = command("train", **recipe | LEARNS | {"data": table, "rank": 16}, columns=COLUMNS, chat_template="chatml")
     assert outcome.code == 0
@@ -46,6 +48,7 @@ def test_a_table_trains_with_a_named_template_and_the_run_answers_without_being_
     assert tokenizer.eos_token_id in model.generation_config.eos_token_id
 
 
+@pytest.mark.slow
 def test_a_template_whose_ending_is_no_token_and_whose_variables_are_saved(command, recipe, table, monkeypatch):
     template = table.with_name("own.jinja")
     source = "{% for m in messages %}{{ m.role[0] }}{{ mark }}{{ m.content }}<done>{% endfor %}"
@@ -59,6 +62,7 @@ def test_a_template_whose_ending_is_no_token_and_whose_variables_are_saved(comma
     assert command("chat", first.path, prompt="the ship") == (0, "sails north\n", "")
 
 
+@pytest.mark.slow
 def test_exact_match_leaves_reasoning_aside(command, recipe):
     rows = [chat("gulls", {"content": "at dawn", "reasoning_content": "cold"})]
     run = anytune.train(**recipe | LEARNS | {"data": rows, "rank": 16, "max_steps": 90})
@@ -76,8 +80,8 @@ def test_a_plain_model_is_not_asked_with_tokens_that_it_lacks(command, model_fol
     "table_of",
     [
         pandas.DataFrame,
-        datasets.Dataset.from_list,
-        lambda rows: datasets.DatasetDict(dev=datasets.Dataset.from_list(rows)),
+        slow(datasets.Dataset.from_list),
+        full(lambda rows: datasets.DatasetDict(dev=datasets.Dataset.from_list(rows))),
     ],
     ids=["frame", "Dataset", "DatasetDict"],
 )
@@ -89,6 +93,7 @@ def test_tables_from_python_train_as_their_rows_do_and_the_recipe_repeats_them(r
     assert anytune.train(out / "table" / "recipe.yaml", out=out / "again").loss == expected
 
 
+@pytest.mark.slow
 def test_a_stream_is_read_once_and_saved_as_it_was_trained(recipe):
     once = iter([{"prompt": str(number), "completion": decimal.Decimal("1.50")} for number in range(9)])
     stream = datasets.IterableDataset.from_generator(lambda: once)
@@ -131,7 +136,7 @@ def test_a_max_length_that_takes_many_answers_stops_every_command(command, recip
     assert "line 6: max_length 30 cuts off" in outcomes[1].err and not recipe["out"].exists()
 
 
-@pytest.mark.parametrize(("lr", "advice"), [(2e-5, "10 times below"), (1e-3, None), (2e-3, "10 times above")])
+@pytest.mark.parametrize(("lr", "advice"), [(2e-5, "10 times below"), slow(1e-3, None), full(2e-3, "10 times above")])
 def test_advice_on_the_rate(command, recipe, lr, advice):
     told = command("train", **recipe | {"lr": lr}, max_steps=1).err
     assert advice in told if advice else "the usual" not in told

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from anytune.hardware.selection import PROFILES, named_device
+from tests.toolkit.tiers import grid
 
 KERNELS = {
     *("masked_kernel", "scale_columns_kernel", "scale_columns_backward_kernel", "adamw8bit_kernel"),
@@ -20,14 +21,14 @@ KERNELS = {
 
 
 @pytest.mark.any_device
-def test_every_trial_passes_on_this_device(command, device):
+def test_every_self_test_passes_on_this_device(command, device):
     report = json.loads(command("doctor", "--json", device=device).out)
     assert report["device"] == str(device) and all(report["reasons"].values())
-    assert report["trials"] and [trial for trial in report["trials"] if trial["failure"]] == []
+    assert report["trials"] and [self_test for self_test in report["trials"] if self_test["failure"]] == []
     assert "passed" in command("doctor", device=device).out
 
 
-@pytest.mark.parametrize("name", PROFILES)
+@grid(name=PROFILES, quick=["t4", "mi300x", "apple-m2", "cpu-avx2"])
 def test_every_profile_is_explained(command, name):
     report = json.loads(command("doctor", "--as", name, "--json").out)
     assert report["kernels"] == {"apple-m2": "PyTorch", "cpu-avx2": "C"}.get(name, "Triton")
@@ -48,8 +49,7 @@ def test_a_device_whose_kernels_cannot_be_built_ahead_says_so(command):
     assert (outcome.code, json.loads(outcome.out)["launches"]) == (0, []) and "nothing is compiled" in outcome.err
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["mi250x", "rx7900xt", "h100", "t4"])
+@grid(name=["mi250x", "rx7900xt", "h100", "t4"], slow=["h100"])
 def test_every_kernel_compiles_and_fits(command, name):
     pytest.importorskip("triton")
     outcome, device = command("doctor", "--as", name, "--compile", "--json"), named_device(name)

@@ -12,6 +12,7 @@ from anytune.recipe.schema import Recipe
 from tests import oracle, tiny
 from tests.original_llama import save_original_llama
 from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
+from tests.toolkit.tiers import grid
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def save(tmp_path, monkeypatch):
     return save
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@grid(dtype=["bf16", "fp32"], slow=["bf16"])
 def test_an_early_torchtune_file_trains_a_model_in_metas_format(command, save, tmp_path, dtype):
     save_original_llama(tmp_path / "bases/early")
     rows = [{"instruction": f"the {x}", "input": "north" * (len(x) % 2), "output": f"at {x}"} for x in tiny.WORDS]
@@ -93,7 +94,7 @@ def test_a_file_wins_over_a_built_in_recipe_and_a_folder_does_not(command, save,
     assert json.loads(command("recipe", "dora", "--json").out)["method"] == "dora"
 
 
-@pytest.mark.parametrize("name", builtin_recipes())
+@grid(name=builtin_recipes(), quick=["qlora"], slow=["full", "classify"])
 def test_a_built_in_recipe_trains(command, recipe, name):
     keys = {key: recipe[key] for key in ("model", "data", "out", "device", "precision", "samples")}
     outcome = command("train", name, **keys, max_steps=1)

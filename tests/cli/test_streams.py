@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import anytune
+from tests.toolkit.tiers import full, grid
 
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 
@@ -49,19 +50,21 @@ def run(kind, streams, *arguments, **variables):
         return subprocess.run(command, **given, text=True, env=os.environ | variables, check=False)
 
 
-@pytest.mark.parametrize("kind", ["pipe", "full", "closed"])
+@grid(kind=["pipe", "full", "closed"], quick=["pipe"], slow=["full", "closed"])
 def test_a_run_goes_on_and_succeeds_without_its_streams(kind, tmp_path):
     ended = run(kind, "stdout stderr", "-c", TRAINS, "train", "--out", tmp_path / "result")
     assert (ended.returncode, (tmp_path / "result").read_text()) == (0, "saved as True")
 
 
-@pytest.mark.parametrize(("kind", "arguments"), [("pipe", ["recipe"]), ("pipe", ["--help"]), ("closed", ["recipe"])])
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [("pipe", ["recipe"]), full("pipe", ["--help"]), full("closed", ["recipe"])]
+)
 def test_a_reader_that_has_left_is_no_error(kind, arguments):
     ended = run(kind, "stdout", "-m", "anytune", *arguments)
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("unbuffered", ["", full("1")])
 def test_a_result_that_is_lost_to_a_full_disk_is_an_error_of_one_line(unbuffered):
     ended = run("full", "stdout", "-m", "anytune", "recipe", "chat", PYTHONUNBUFFERED=unbuffered)
     assert ended.returncode == 1
@@ -73,8 +76,7 @@ def test_a_mistake_keeps_its_exit_code_when_it_cannot_be_told():
     assert (ended.returncode, ended.stdout) == (2, "")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["pipe", "full"])
+@grid(kind=["pipe", "full"], slow=["pipe"])
 def test_a_real_run_ends_with_its_adapter(kind, recipe):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in recipe.items()]
     assert run(kind, "stdout stderr", "-m", "anytune", "train", *flags).returncode == 0

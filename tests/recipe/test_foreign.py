@@ -60,6 +60,7 @@ def checked(trainer, document, edits):
     return translation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["torchtune", "Axolotl"])
 def test_any_value_anywhere_is_read_or_refused(trainer):
     draw = random.Random(0)

@@ -6,6 +6,7 @@ import anytune
 from anytune import InputError
 from anytune.recipe import synonyms
 from anytune.recipe.schema import Recipe, flag
+from tests.toolkit.tiers import grid
 
 OURS = {
     "r": "rank",
@@ -31,8 +32,9 @@ neftune_noise_alpha: 5
 """
 
 
-@pytest.mark.parametrize(("theirs", "ours"), OURS.items())
-def test_their_key_suggests_ours_in_a_file_a_keyword_a_flag_and_an_edit(resolve, command, theirs, ours):
+@grid(theirs=OURS, quick=["r", "per_device_train_batch_size"])
+def test_their_key_suggests_ours_in_a_file_a_keyword_a_flag_and_an_edit(resolve, command, theirs):
+    ours = OURS[theirs]
     with pytest.raises(InputError, match=f"'{theirs}'. Did you mean '{ours}'"):
         resolve(f"model: a/b\n{theirs}: 3")
     with pytest.raises(InputError, match=f"'{theirs}'. Did you mean '{ours}'"):

@@ -87,7 +87,7 @@ def train(model, schedule=None, update=None):
 
 
 def weights(model):
-    """Copies of those that train, by the names that they have without any wrapper."""
+    """Copies of the trainable weights, by the names that they have without any wrapper."""
     wrappers = r"_(fsdp|checkpoint)_wrapped_module\.|^module\."
     named = {
         re.sub(wrappers, "", name).removeprefix("base_model.model."): x for name, x in oracle.trainable(model).items()
@@ -96,7 +96,7 @@ def weights(model):
 
 
 def saved_weights(files, folder):
-    """As PEFT reads them."""
+    """The weights of a saved adapter, as PEFT reads them."""
     return weights(oracle.adapted_model(files.model, folder))
 
 

@@ -10,8 +10,8 @@ from tests.sharding.ranks import Pair
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
     if sys.platform != "linux":
-        pytest.skip("the processes meet on Linux's loopback interface")
-    started = Pair(tmp_path_factory.mktemp("verdicts"))
+        pytest.skip("the processes connect over Linux's loopback interface")
+    started = Pair(tmp_path_factory.mktemp("self-tests"))
     yield started
     started.stop()
 

@@ -26,7 +26,7 @@ _SECONDS_FOR_A_TEST = 300
 
 
 def on_two_ranks(body):
-    """Its arguments are pickled. Both processes have to pass."""
+    """Run a test's body in both processes, each of which has to pass. The test's arguments are pickled."""
 
     @functools.wraps(body)
     def test(pair, **arguments):

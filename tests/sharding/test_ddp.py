@@ -1,5 +1,7 @@
 """Under `DistributedDataParallel`, and saving from replicas."""
 
+import random
+import time
 from unittest import mock
 
 import pytest
@@ -7,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import anytune
-from anytune.toolkit import saving
+from anytune.toolkit import saving, shards
 from tests.sharding.common import (
     assert_learned_the_same,
     assert_ran_fused,
@@ -24,17 +26,16 @@ from tests.sharding.common import (
     weights,
 )
 from tests.sharding.ranks import on_two_ranks, told
-
-pytestmark = pytest.mark.slow
+from tests.toolkit.tiers import full, slow
 
 
 @pytest.mark.parametrize(
     ("route", "kind", "options"),
     [
-        ("add_lora", "untied", {}),
-        ("nf4", "tied", {"gradient_as_bucket_view": True}),
-        ("peft", "tied", {"find_unused_parameters": True}),
-        ("full", "tied", {"static_graph": True}),
+        slow("add_lora", "untied", {}),
+        full("nf4", "tied", {"gradient_as_bucket_view": True}),
+        full("peft", "tied", {"find_unused_parameters": True}),
+        full("full", "tied", {"static_graph": True}),
     ],
 )
 @on_two_ranks
@@ -47,6 +48,7 @@ def test_training(files, route, kind, options):
     assert not told
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_speed_up_after_wrapping_and_checkpoint_wrappers(files):
     model = anytune.speed_up(DistributedDataParallel(checkpoint_layers(plain("peft", files["tied"]), "wrapper")))
@@ -56,6 +58,7 @@ def test_speed_up_after_wrapping_and_checkpoint_wrappers(files):
     assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", files["tied"])))
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_adapters_after_wrapping(files):
     own = files["tied"]
@@ -67,7 +70,7 @@ def test_adapters_after_wrapping(files):
     assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", own)))
 
 
-@pytest.mark.parametrize("route", ["add_lora", "peft"])
+@pytest.mark.parametrize("route", [slow("add_lora"), full("peft")])
 @on_two_ranks
 def test_one_process_writes_when_all_save(files, tmp_path, route):
     train(model := DistributedDataParallel(fast(route, files["tied"])), steps()[:1])
@@ -82,9 +85,9 @@ def test_one_process_writes_when_all_save(files, tmp_path, route):
     assert_same_adapter(files["tied"], tmp_path, weights(model))
 
 
-@pytest.mark.parametrize("savers", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("savers", [full((0,)), full((1,)), slow((0, 1))])
 @on_two_ranks
-def test_processes_that_do_not_meet_each_write(files, tmp_path, savers):
+def test_processes_that_save_at_different_times_each_write(files, tmp_path, savers):
     model = fast("add_lora", files["tied"])
     for rank in savers:
         if dist.get_rank() == rank:
@@ -95,6 +98,7 @@ def test_processes_that_do_not_meet_each_write(files, tmp_path, savers):
         dist.barrier()
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_replicas_that_have_drifted_apart_are_noticed(files, tmp_path):
     """The adapter comes after the wrapper, behind its back."""
@@ -105,3 +109,27 @@ def test_replicas_that_have_drifted_apart_are_noticed(files, tmp_path):
     assert was_told("the adapter of process 1 is not that of process 0")
     dist.broadcast_object_list(of_first := [weights(model)])
     assert_same_adapter(files["tied"], tmp_path, of_first[0])
+
+
+@pytest.mark.slow
+@on_two_ranks
+def test_ranks_agree_on_whether_all_came_even_if_one_comes_as_the_other_gives_up():
+    delays, results = random.Random(dist.get_rank()), []
+    for attempt in range(60):
+        time.sleep(delays.uniform(0, 0.03))
+        results.append(shards.try_all_gather("race", f"{attempt} of {dist.get_rank()}", 0.01 if attempt else 60))
+        dist.barrier()
+    dist.all_gather_object(of_each := [None, None], results)
+    assert of_each[0] == of_each[1] and results[0] is not None
+    assert all(texts in (None, [f"{n} of 0", f"{n} of 1"]) for n, texts in enumerate(results))
+
+
+@pytest.mark.slow
+@on_two_ranks
+def test_ranks_take_turns_and_a_failure_ends_a_turn(tmp_path):
+    for _ in range(5):
+        with pytest.raises(KeyError), shards.one_rank_at_a_time("turns"):
+            (tmp_path / "busy").touch(exist_ok=False)
+            time.sleep(0.02)
+            (tmp_path / "busy").unlink()
+            raise KeyError

@@ -34,7 +34,7 @@ from tests.sharding.zero import ZERO2, ZERO3, ZERO3_OF_ALL, deepspeed, engine_of
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")]
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")]
 
 
 def assert_saves_what_one_process_learns(engine, files, folder, route="peft", schedule=None, layers=2):
@@ -150,9 +150,9 @@ def test_zero3_holds_one_layer_at_a_time(files):
     config["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
     engine, present = engine_of(fast("add_lora", files["untied"]), config), set()
 
-    def note(*args, half=layer.mlp_half):
+    def note(*args, block=layer.mlp_half):
         present.update([frozenset(name[:14] for name, x in engine.module.named_parameters() if x.numel())])
-        return half(*args)
+        return block(*args)
 
     with mock.patch.object(layer, "mlp_half", note):
         train_engine(engine)

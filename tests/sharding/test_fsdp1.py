@@ -28,8 +28,7 @@ from tests.sharding.common import (
     weights,
 )
 from tests.sharding.ranks import on_two_ranks, told
-
-pytestmark = pytest.mark.slow
+from tests.toolkit.tiers import full, slow
 
 
 def wrap(model, *endings, **options):
@@ -46,6 +45,7 @@ def whole_weights(model):
         return weights(model)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @pytest.mark.parametrize(("kind", "head"), [("untied", "alone"), ("untied", "in the root"), ("tied", "in the root")])
 @on_two_ranks
@@ -62,29 +62,31 @@ def test_the_fused_loss_with_a_sharded_head(files, kind, head, use_orig_params):
     assert not told
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["transformers", "checkpoint_wrapper"])
 @on_two_ranks
 def test_activation_checkpointing(files, how):
     model = checkpoint_layers(wrap(fast("full", files["tied"])), how)
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
         losses = train(model)
-    assert half.call_count == 3 * 2 * 2, half.call_count
+    assert block.call_count == 3 * 2 * 2, block.call_count
     assert_learned_the_same(losses, whole_weights(model), trained_alone(plain("full", files["tied"])))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @on_two_ranks
 def test_mixed_precision(files, use_orig_params):
     policy = MixedPrecision(param_dtype=torch.bfloat16, cast_forward_inputs=True)
     model = wrap(fast("full", files["tied"]), mixed_precision=policy, use_orig_params=use_orig_params)
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
         losses = train(model)
-    contexts = [call.args[3] for call in half.call_args_list]
+    contexts = [call.args[3] for call in block.call_args_list]
     assert {(x.dtype, x.angles.cos.dtype) for x in contexts} == {(torch.bfloat16, torch.float32)}
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]))[0], rel=1e-2)
 
 
-@pytest.mark.parametrize("set_up", ["use_orig_params", "a unit for each matrix", "PEFT's policy"])
+@pytest.mark.parametrize("set_up", [slow("use_orig_params"), full("a unit for each matrix"), full("PEFT's policy")])
 @on_two_ranks
 def test_an_adapter_trains_and_is_saved_whole(files, tmp_path, set_up):
     own = files["tied"]
@@ -109,6 +111,7 @@ def test_an_adapter_trains_and_is_saved_whole(files, tmp_path, set_up):
     assert train(model, steps()[:1])[0] > 0
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_what_comes_too_late_is_refused(files):
     for use_orig_params in (False, True):

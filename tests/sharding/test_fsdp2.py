@@ -38,13 +38,15 @@ from tests.sharding.common import (
 )
 from tests.sharding.ranks import RANKS, on_two_ranks, told
 from tests.tiny import relative_error
+from tests.toolkit.tiers import grid
 
-pytestmark = pytest.mark.slow
 
-
-@pytest.mark.parametrize("head", ["alone", "with the norm", "in the root"])
-@pytest.mark.parametrize("kind", ["untied", "tied"])
-@pytest.mark.parametrize("route", ["full", "add_lora"])
+@grid(
+    head=["alone", "with the norm", "in the root"],
+    kind=["untied", "tied"],
+    route=["full", "add_lora"],
+    slow=[("alone", "tied", "add_lora")],
+)
 @on_two_ranks
 def test_the_fused_loss_with_a_sharded_head(files, route, kind, head):
     model = shard(fast(route, files[kind]), head)
@@ -57,6 +59,7 @@ def test_the_fused_loss_with_a_sharded_head(files, route, kind, head):
     assert not told
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("route", "kind"), [("nf4", "untied"), ("peft", "tied"), ("full", "gemma2"), ("add_lora", "gpt2")]
 )
@@ -71,6 +74,7 @@ def test_other_models(files, route, kind):
     assert_learned_the_same(losses, weights(model), trained_alone(plain(route, files[kind])))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("route", "kind"), [("full", "tied"), ("peft", "untied"), ("full", "gpt2")])
 @on_two_ranks
 def test_speed_up_after_sharding(files, route, kind):
@@ -86,13 +90,14 @@ def test_speed_up_after_sharding(files, route, kind):
     assert_learned_the_same(losses, weights(model), trained_alone(plain(route, files[kind])))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["transformers", "transformers, re-entrant", "checkpoint_wrapper"])
 @on_two_ranks
 def test_activation_checkpointing(files, tmp_path, how):
     model = shard(checkpoint_layers(fast("add_lora", files["untied"]), how), "with the norm")
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
         losses = train(model)
-    assert half.call_count == 3 * 2 * 2 and not told, (half.call_count, told)
+    assert block.call_count == 3 * 2 * 2 and not told, (block.call_count, told)
     anytune.save_adapter(model, tmp_path)
     assert_learned_the_same(
         losses, saved_weights(files["untied"], tmp_path), trained_alone(plain("peft", files["untied"]))
@@ -100,6 +105,7 @@ def test_activation_checkpointing(files, tmp_path, how):
     assert "q_proj" in json.loads((tmp_path / "adapter_config.json").read_bytes())["target_modules"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("adapter", ["dora, the head and whole norms", "token rows"])
 @on_two_ranks
 def test_other_adapters_are_loaded_trained_and_saved(files, tmp_path, adapter):
@@ -118,6 +124,7 @@ def test_other_adapters_are_loaded_trained_and_saved(files, tmp_path, adapter):
     assert_learned_the_same(losses, saved_weights(own, tmp_path / "out"), trained_alone(plain("peft", own)))
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_evaluating_and_generating_between_steps(files):
     model, alone = shard(fast("nf4", files["tied"]), "with the norm"), plain("nf4", files["tied"])
@@ -125,6 +132,7 @@ def test_evaluating_and_generating_between_steps(files):
     assert_answers_the_same(model, alone)
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_one_process_runs_the_models_own_layers(files):
     model, schedule = shard(fast("full", files["untied"])), steps()
@@ -135,6 +143,7 @@ def test_one_process_runs_the_models_own_layers(files):
     assert_learned_the_same(losses, weights(model), trained_alone(plain("full", files["untied"])))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ending", "notice"), [("mlp", "own layers"), ("v_proj", "own modules"), ("lora_A", "")])
 @on_two_ranks
 def test_units_inside_a_layer(files, ending, notice):
@@ -149,6 +158,7 @@ def test_units_inside_a_layer(files, ending, notice):
     assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", files["untied"])))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
 @on_two_ranks
 def test_mixed_precision_rounds_nothing_that_bf16_compute_would_not(files, quantize):
@@ -175,17 +185,19 @@ def test_mixed_precision_rounds_nothing_that_bf16_compute_would_not(files, quant
     assert not was_told("casts")
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_a_model_without_a_precision_computes_in_the_policys(files):
     model = shard(
         fast("full", files["tied"]), mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.bfloat16)
     )
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as half:
+    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
         losses = train(model)
-    assert {call.args[3].dtype for call in half.call_args_list} == {torch.bfloat16}
+    assert {call.args[3].dtype for call in block.call_args_list} == {torch.bfloat16}
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]))[0], rel=1e-2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("method", "precision", "cast", "notice"),
     [
@@ -202,6 +214,7 @@ def test_a_policy_that_loses_something_is_reported(files, method, precision, cas
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]), steps()[:1])[0], rel=1e-2)
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_an_overflow_in_one_process_repeats_no_pass(files):
     model = shard(anytune.speed_up(plain("full", files["tied"]), "fp16"), "in the root")
@@ -211,6 +224,7 @@ def test_an_overflow_in_one_process_repeats_no_pass(files):
     dist.barrier()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("route", ["add_lora", "nf4", "peft"])
 @on_two_ranks
 def test_saving_gathers_the_fp32_adapter(files, tmp_path, route):
@@ -223,6 +237,7 @@ def test_saving_gathers_the_fp32_adapter(files, tmp_path, route):
     assert train(model, steps()[:1])[0] > 0
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_save_pretrained(files, tmp_path):
     """With a weight in the root, which a pass without backward leaves gathered in bf16."""
@@ -245,6 +260,7 @@ def test_save_pretrained(files, tmp_path):
         assert not (tmp_path / "partial").exists()
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_saving_from_one_process_is_refused_and_spoils_no_later_call(files, tmp_path):
     model = shard(fast("add_lora", files["tied"]))
@@ -259,6 +275,7 @@ def test_saving_from_one_process_is_refused_and_spoils_no_later_call(files, tmp_
     assert_same_adapter(files["tied"], tmp_path, weights(model))
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_loading_into_the_shards(files):
     own = files["untied"]
@@ -270,6 +287,7 @@ def test_loading_into_the_shards(files):
     assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", own)))
 
 
+@pytest.mark.full
 @on_two_ranks
 def test_what_comes_too_late_is_refused(files):
     own = files["untied"]

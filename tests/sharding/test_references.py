@@ -14,7 +14,7 @@ from tests.sharding.test_trainer import arguments, as_on_gpus, needs_deepspeed
 from tests.sharding.zero import AS_PLAIN_SGD, ZERO2, ZERO3_OF_ALL, deepspeed
 from tests.toolkit.test_references import ROWS, assert_starts_at_its_reference
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def config_for(sharder, out):

@@ -35,7 +35,7 @@ from tests.sharding.common import (
 from tests.sharding.ranks import on_two_ranks
 from tests.sharding.zero import AS_PLAIN_SGD, ZERO2, ZERO3_OF_ALL, deepspeed
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 _BATCHES = [batch for step in steps() for batch in step]
 

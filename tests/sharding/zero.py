@@ -1,4 +1,4 @@
-"""DeepSpeed's configs and engines. It is imported only in the two processes, and only by tests that need it."""
+"""DeepSpeed's configs and engines. DeepSpeed is imported only in the two processes, and only by tests that need it."""
 
 import copy
 import functools

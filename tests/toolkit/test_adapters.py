@@ -9,6 +9,7 @@ from tests import oracle
 from tests.parity.test_own_layers import FAMILIES
 from tests.tiny import relative_error
 from tests.toolkit.common import batch, token_ids
+from tests.toolkit.tiers import grid
 
 IDS = token_ids(2, 9)
 
@@ -28,8 +29,9 @@ def assert_same_logits(model, expected):
     assert relative_error(model(IDS).logits, expected(IDS).logits) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("base", ["none", "nf4", "transformers"])
+@grid(
+    family=["llama", "gpt2"], base=["none", "nf4", "transformers"], quick=[("llama", "nf4"), ("gpt2", "transformers")]
+)
 def test_a_saved_adapter_gives_the_same_model_everywhere(model_folder, tmp_path, family, base):
     folder = model_folder(family, **FAMILIES.get(family, {}))
     model = trained(oracle.base_model(folder) if base == "transformers" else load(folder, quantize=base), dropout=0.1)
@@ -58,6 +60,7 @@ def test_load_adapter_replaces_the_adapter_and_keeps_the_parameters_that_fit(mod
     assert_same_logits(model, oracle.adapted_model(model_folder(), tmp_path))
 
 
+@pytest.mark.slow
 def test_the_start_follows_torchs_seed_or_the_given_one(model_folder):
     def start(torch_seed, **keys):
         model = load(model_folder())
@@ -68,6 +71,7 @@ def test_the_start_follows_torchs_seed_or_the_given_one(model_folder):
     assert start(0, seed=5) == start(1, seed=5) != start(1, seed=6)
 
 
+@pytest.mark.slow
 def test_an_unfrozen_weight_and_a_grown_vocabulary_are_not_lost(model_folder, tmp_path, command):
     model = load(model_folder())
     model.resize_token_embeddings(340, mean_resizing=False)

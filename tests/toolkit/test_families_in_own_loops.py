@@ -5,10 +5,11 @@ import torch
 
 import anytune
 from tests import oracle
-from tests.families import FUSED, OWN_CODE, TARGETS, quick_only_for
+from tests.families import FUSED, OWN_CODE, TARGETS
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import compare, pair
+from tests.toolkit.tiers import full, grid
 
 WITH_MORE_NORMS = ["qwen3", "gemma3", "olmo2"]
 
@@ -23,8 +24,11 @@ def families_pair(model_folder, name, lora=None):
     return models
 
 
-@pytest.mark.parametrize("lora", [{"target_modules": TARGETS}, None], ids=["lora", "full"])
-@pytest.mark.parametrize("name", quick_only_for("qwen3", "gemma3 with vision", "phi4", "granite", "olmo2"))
+@grid(
+    lora=[{"target_modules": TARGETS}, None],
+    name=FUSED,
+    quick=[({"target_modules": TARGETS}, "qwen3"), (None, "gemma3 with vision"), ({"target_modules": TARGETS}, "phi4")],
+)
 def test_a_padded_batch(model_folder, name, lora, capsys):
     fast, untouched = families_pair(model_folder, name, lora)
     with own_code_calls(fast, *OWN_CODE[:-1]) as own_calls:
@@ -34,32 +38,31 @@ def test_a_padded_batch(model_folder, name, lora, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "hooked", "half"),
+    ("name", "hooked", "block"),
     [
         ("qwen3", "self_attn.k_norm", "attention"),
-        ("olmo2", "self_attn.q_norm", "attention"),
-        ("gemma2", "post_attention_layernorm", "attention"),
+        full("olmo2", "self_attn.q_norm", "attention"),
+        full("gemma2", "post_attention_layernorm", "attention"),
         ("gemma3", "post_feedforward_layernorm", "MLP"),
-        ("olmo2", "mlp.up_proj", "MLP"),
-        ("phi4", "self_attn.qkv_proj", "attention"),
-        ("phi3", "resid_mlp_dropout", "MLP"),
-        ("granite", "self_attn.o_proj", "attention"),
-        ("smollm3", "self_attn.q_proj", "attention"),
+        full("olmo2", "mlp.up_proj", "MLP"),
+        full("phi4", "self_attn.qkv_proj", "attention"),
+        full("phi3", "resid_mlp_dropout", "MLP"),
+        full("granite", "self_attn.o_proj", "attention"),
+        full("smollm3", "self_attn.q_proj", "attention"),
     ],
 )
-def test_each_half_falls_back_alone_and_says_why(model_folder, name, hooked, half, capsys):
+def test_each_block_falls_back_alone_and_says_why(model_folder, name, hooked, block, capsys):
     fast, _ = models = families_pair(model_folder, name)
     for model in models:
         model.model.layers[1].get_submodule(hooked).register_forward_hook(lambda _, __, output: output * 2 + 1)
     with own_code_calls(fast, "o_proj", "down_proj") as own_calls:
         assert compare(*models, batch((12, 12)))
-    assert own_calls == ["model.layers.1." + ("self_attn.o_proj" if half == "attention" else "mlp.down_proj")]
-    told = f"{half} block calls its own modules, which is slower: {hooked.rpartition('.')[2]}"
+    assert own_calls == ["model.layers.1." + ("self_attn.o_proj" if block == "attention" else "mlp.down_proj")]
+    told = f"{block} block calls its own modules, which is slower: {hooked.rpartition('.')[2]}"
     assert told in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", WITH_MORE_NORMS)
+@grid(precision=["bf16", "fp16"], name=WITH_MORE_NORMS, quick=[("fp16", "qwen3")])
 def test_fp32_norms_train_beside_16_bit_activations(model_folder, name, precision):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     folder = model_folder(dtype=dtype, **FUSED[name])
@@ -100,7 +103,7 @@ def test_images_and_generation_still_go_through_gemma_3s_own_code(model_folder):
     assert torch.equal(*(model.eval().generate(token_ids(1, 12), **options) for model in models))
 
 
-@pytest.mark.parametrize("name", quick_only_for("gemma3"))
+@grid(name=FUSED, quick=["gemma3"])
 def test_training_logits_are_those_of_cached_generation(model_folder, name):
     model, _ = anytune.load(model_folder(**FUSED[name]), precision="fp32", device="cpu")
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 2}

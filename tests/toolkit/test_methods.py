@@ -13,6 +13,7 @@ from tests import families, methods, oracle, tiny
 from tests.exports import cases
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch
+from tests.toolkit.tiers import grid
 
 
 def load(name, **keys):
@@ -23,10 +24,10 @@ def assert_same_logits(model, expected):
     assert relative_error(cases.logits(model), cases.logits(expected)) < 1e-5
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize(
-    "name",
-    ["dora on a scaled, tied embedding", "whole tables", "whole norms and an mlp", "biases and whole layer norms"],
+@grid(
+    precision=["fp32", "fp16", "bf16"],
+    name=["dora on a scaled, tied embedding", "whole tables", "whole norms and an mlp", "biases and whole layer norms"],
+    quick=[("fp32", "dora on a scaled, tied embedding"), ("fp16", "whole norms and an mlp")],
 )
 def test_gradients_are_pefts_with_no_scaler_and_no_autocast(model_folder, tmp_path, name, precision):
     case, base = methods.CASES[name], model_folder(**methods.CASES[name].base)
@@ -43,6 +44,7 @@ def test_gradients_are_pefts_with_no_scaler_and_no_autocast(model_folder, tmp_pa
     assert model.eval().generate(torch.tensor([[5, 6]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 4)
 
 
+@pytest.mark.slow
 def test_loftq_reads_the_original_weights_of_a_loaded_model(model_folder):
     exact, plain = (cases.logits(load(model_folder(), quantize=kind)) for kind in ("none", "nf4"))
     model = anytune.add_lora(load(model_folder(), quantize="nf4"), rank=48, init="loftq", method="dora")
@@ -68,19 +70,19 @@ def test_an_adapter_does_not_take_the_place_of_one_that_changed_the_base(model_f
         anytune.load_adapter(model, oracle.save_adapter(model_folder(), tmp_path))
 
 
-@pytest.mark.parametrize("size", [tiny.VOCABULARY + 9, tiny.VOCABULARY - 9])
-@pytest.mark.parametrize(
-    ("base", "options"),
-    [
-        ({}, {}),
-        (methods.TIED, {"target_modules": ["lm_head", "q_proj"]}),
-        ({}, {"modules_to_save": methods.TABLES}),
-        (methods.TIED, {"modules_to_save": ["embed_tokens"]}),
-    ],
-    ids=["frozen", "adapted", "whole", "one whole"],
-)
-@pytest.mark.slow
-def test_an_adapter_of_a_resized_model_loads_on_the_plain_base(model_folder, tmp_path, base, options, size):
+# What becomes of the resized embedding and head: the base's config, and the adapter's.
+RESIZED = {
+    "frozen": ({}, {}),
+    "adapted": (methods.TIED, {"target_modules": ["lm_head", "q_proj"]}),
+    "both trained": ({}, {"modules_to_save": methods.TABLES}),
+    "one trained": (methods.TIED, {"modules_to_save": ["embed_tokens"]}),
+}
+
+
+@grid(case=RESIZED, added=[9, -9], slow=[("adapted", 9), ("both trained", -9)])
+def test_an_adapter_of_a_resized_model_loads_on_the_plain_base(model_folder, tmp_path, case, added):
+    (base, options), size = RESIZED[case], tiny.VOCABULARY + added
+
     def resized():
         (model := oracle.base_model(model_folder(**base))).resize_token_embeddings(size, mean_resizing=False)
         return model
@@ -116,6 +118,7 @@ def test_a_linear_layer_that_trains_whole_computes_as_the_rest_of_the_model(mode
         model.float()
 
 
+@pytest.mark.slow
 def test_adapters_on_a_vision_tower_are_left_out_only_if_untrained(model_folder, tmp_path, capsys):
     base = oracle.base_model(model_folder(**families.FUSED["gemma3 with vision"]))
     theirs = get_peft_model(base, LoraConfig(target_modules=["q_proj"]))

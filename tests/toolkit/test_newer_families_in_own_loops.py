@@ -8,11 +8,12 @@ from transformers import AutoModelForImageTextToText
 import anytune
 from benchmarks.tiny_models import save_tiny
 from tests import oracle
-from tests.families import NEWER, linear_targets, quick_only_for
+from tests.families import NEWER, linear_targets
 from tests.parity.test_newer_families import FUSED_CODE, some, steady
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import pair, with_lora
+from tests.toolkit.tiers import full, grid, slow
 
 
 def newer_pair(model_folder, name):
@@ -37,7 +38,7 @@ def assert_alike(fast, untouched, rows, given=None, tolerance=1e-4, factor=1):
     assert_same_gradients(fast, untouched, tolerance)
 
 
-@pytest.mark.parametrize("name", quick_only_for("gemma4", among=some("qwen4_moe", "lfm2", "gemma4")))
+@grid(name=some("qwen4_moe", "lfm2", "gemma4"), slow=["gemma4", "lfm2"])
 def test_left_padding_under_re_entrant_checkpointing(model_folder, name, capsys):
     fast, untouched = newer_pair(model_folder, name)
     oracle.set_checkpointing(fast, True, use_reentrant=True)
@@ -66,6 +67,7 @@ def test_packed_rows_share_no_state_however_they_are_marked(model_folder):
     assert fast(**packed | jumps).loss == joined[1]
 
 
+@pytest.mark.slow
 def test_a_convolutions_bias_trains_in_a_16_bit_model_that_runs_its_own_layers(model_folder):
     model = anytune.load(model_folder(**NEWER["lfm2"]), precision="bf16", device="cpu")[0]
     anytune.add_lora(model, bias="all")
@@ -80,25 +82,24 @@ def test_a_convolution_that_trains_in_a_16_bit_model_stays_fused(model_folder):
     assert own_calls == [] and model.get_decoder().layers[0].linear_attn.conv1d.weight.grad.any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "hooked", "half"),
+    ("name", "hooked", "block"),
     [
-        ("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent block"),
-        ("qwen3_5", "1.self_attn.q_norm", "an attention block"),
-        ("gemma4", "2.self_attn.q_proj", "an attention block"),
-        ("gemma4 with experts", "1.self_attn.k_proj", "an attention block"),
-        ("gpt_oss", "0.post_attention_layernorm", "an MLP block"),
+        slow("qwen3_5", "0.linear_attn.in_proj_z", "a recurrent block"),
+        full("qwen3_5", "1.self_attn.q_norm", "an attention block"),
+        slow("gemma4", "2.self_attn.q_proj", "an attention block"),
+        full("gemma4 with experts", "1.self_attn.k_proj", "an attention block"),
+        full("gpt_oss", "0.post_attention_layernorm", "an MLP block"),
     ],
 )
-def test_each_half_falls_back_alone_and_says_why(model_folder, name, hooked, half, capsys):
+def test_each_block_falls_back_alone_and_says_why(model_folder, name, hooked, block, capsys):
     fast, _ = models = newer_pair(model_folder, name)
     for model in models:
         model.get_decoder().layers.get_submodule(hooked).register_forward_hook(lambda _, __, output: output * 2 + 1)
     with own_code_calls(fast, "self_attn", "linear_attn") as own_calls:
         assert_alike(*models, batch((12, 12)))
     assert own_calls == []
-    assert f"{half} calls its own modules, which is slower: {hooked.rpartition('.')[2]}" in capsys.readouterr().err
+    assert f"{block} calls its own modules, which is slower: {hooked.rpartition('.')[2]}" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -122,7 +123,7 @@ def with_small_weights_training(model):
     return model.train()
 
 
-@pytest.mark.parametrize("name", quick_only_for(among=["gpt_oss", "qwen3_5_moe", "gemma4", "gemma4 with experts"]))
+@grid(name=["gpt_oss", "qwen3_5_moe", "gemma4", "gemma4 with experts"], slow=["qwen3_5_moe"])
 def test_fp16_without_a_scaler_loses_no_small_gradient(model_folder, name):
     config = steady(name)
     folder, targets = model_folder(dtype=torch.float16, **config), linear_targets(config)
@@ -136,7 +137,7 @@ def test_fp16_without_a_scaler_loses_no_small_gradient(model_folder, name):
     assert own_calls == []
 
 
-@pytest.mark.parametrize("name", quick_only_for(among=["qwen3_5", "gemma4"]))
+@grid(name=["qwen3_5", "gemma4"], slow=["qwen3_5"])
 def test_training_logits_are_those_of_cached_generation(model_folder, name):
     model, _ = anytune.load(model_folder(**NEWER[name]), precision="fp32", device="cpu")
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 2}
@@ -146,8 +147,7 @@ def test_training_logits_are_those_of_cached_generation(model_folder, name):
     assert own_calls == [] and relative_error(logits, torch.stack(answer.logits, dim=1)) < 1e-5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5"])
+@grid(kind=["gemma4", "qwen3_5"], slow=["qwen3_5"])
 def test_text_goes_flat_through_a_multimodal_wrapper(tmp_path, kind, capsys):
     save_tiny(kind, tmp_path)
     lora = {"target_modules": r".*language_model.*\.(q_proj|down_proj|per_layer_projection|in_proj_qkv)"}

@@ -12,6 +12,7 @@ from anytune.ops.adapters import kept_by
 from anytune.ops.projection import Joined
 from tests import oracle, tiny
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids
+from tests.toolkit.tiers import grid
 
 pytestmark = pytest.mark.any_device
 
@@ -60,11 +61,13 @@ def reference_gradients(folder, adapter, base, ids, masks, dropout):
     return gradients(model)
 
 
-@pytest.mark.parametrize("dropout", [0, 0.05])
-@pytest.mark.parametrize("compute", DTYPES)
-@pytest.mark.parametrize("base", BASES)
-@pytest.mark.parametrize("route", ["load", "speed_up", "own layers"])
-@pytest.mark.slow
+@grid(
+    dropout=[0, 0.05],
+    compute=DTYPES,
+    base=BASES,
+    route=["load", "speed_up", "own layers"],
+    slow=[(0.05, "fp16", "nf4", "load"), (0, "bf16", "16-bit", "speed_up"), (0.05, "fp32", "fp32", "own layers")],
+)
 def test_every_combination(model_folder, tmp_path, device, route, base, compute, dropout):
     tiny.skip_unless_supported(device, DTYPES[compute])
     folder, ids = model_folder("helium" if route == "own layers" else "llama", BASES[base]), token_ids(2, 11)
@@ -83,9 +86,7 @@ def test_every_combination(model_folder, tmp_path, device, route, base, compute,
     print(f"{len(errors)} combinations, worst gradient off by {max(errors):.1e}")
 
 
-@pytest.mark.parametrize("family", ["llama", "helium"])
-@pytest.mark.parametrize("through", ["logits", "labels"])
-@pytest.mark.slow
+@grid(family=["llama", "helium"], through=["logits", "labels"], slow=[("llama", "labels")])
 def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, device, family, through):
     """Each logit's gradient is 1.5e-8, which fp16 rounds to zero."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1}
@@ -98,8 +99,7 @@ def test_fp16_without_a_scaler_at_32000_by_2048_logits(model_folder, tmp_path, d
     print(f"worst gradient off by {assert_same_gradients(model, expected, TOLERANCES['fp16']):.1e}")
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["llama", "helium", "mixtral"])
+@grid(checkpointing=[False, True], family=["llama", "helium", "mixtral"], quick=[(True, "llama"), (False, "mixtral")])
 def test_fp16_by_the_callers_autocast_without_a_scaler(model_folder, tmp_path, device, family, checkpointing):
     folder, ids = model_folder(family), token_ids(2, 11)
     adapter = oracle.save_adapter(folder, tmp_path, ["q_proj", "k_proj", "o_proj"])
@@ -112,9 +112,12 @@ def test_fp16_by_the_callers_autocast_without_a_scaler(model_folder, tmp_path, d
     assert assert_same_gradients(model, expected, TOLERANCES["fp16"]) > 1e-5
 
 
-@pytest.mark.parametrize("compute", ["fp32", "fp16"])
-@pytest.mark.parametrize("family", ["llama", "helium"])
-@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "re-entrant"])
+@grid(
+    compute=["fp32", "fp16"],
+    family=["llama", "helium"],
+    reentrant=[None, False, True],
+    quick=[("fp16", "llama", False), ("fp32", "helium", True)],
+)
 def test_two_padded_batches_with_factors_and_a_penalty_in_one_backward(
     model_folder, tmp_path, device, family, compute, reentrant
 ):

@@ -11,6 +11,7 @@ from tests.families import NEWER
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import batch, token_ids
 from tests.toolkit.test_newer_families_in_own_loops import assert_alike, newer_pair
+from tests.toolkit.tiers import grid
 
 LENGTHS = (19, 7, 17, 2)
 IDS = token_ids(1, sum(LENGTHS)) % 90 + 5
@@ -35,7 +36,7 @@ def assert_same_logits(output, rows):
     assert relative_error(output.logits, torch.cat([row.logits for row in rows], dim=1)) < 1e-4
 
 
-@pytest.mark.parametrize("marks", MARKS)
+@grid(marks=MARKS, quick=["position_ids"])
 def test_every_output_is_that_of_the_rows_alone(model_folder, marks):
     fast, untouched = newer_pair(model_folder, "qwen3_5_moe")
     asked = {"output_hidden_states": True, "output_attentions": True}
@@ -49,7 +50,7 @@ def test_every_output_is_that_of_the_rows_alone(model_folder, marks):
     assert relative_error(output.attentions[0][0, 1], torch.block_diag(*(x.attentions[0][0, 1] for x in rows))) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
+@grid(name=["qwen3_5", "lfm2"], quick=["lfm2"])
 def test_gradients_under_checkpointing_with_padding_after_the_packed_rows(model_folder, name):
     rows, (fast, untouched) = batch(LENGTHS), newer_pair(model_folder, name)
     oracle.set_checkpointing(fast, True, use_reentrant=False)
@@ -68,8 +69,7 @@ def test_rows_of_like_length_share_a_call_and_a_sharded_model_makes_one(model_fo
     assert_same_logits(output, alone(model))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bamba", "falcon_h1", "jamba", "minimax", "nemotron_h", "recurrent_gemma", "zamba2"])
+@grid(kind=["bamba", "falcon_h1", "jamba", "minimax", "nemotron_h", "recurrent_gemma", "zamba2"], slow=["bamba"])
 def test_families_without_fused_layers(tmp_path, kind):
     save_tiny(kind, tmp_path)
     fast, untouched = (oracle.base_model(tmp_path).eval() for _ in range(2))
@@ -84,7 +84,7 @@ def test_what_cannot_be_kept_apart_is_refused(model_folder):
         model(IDS, attention_mask=SEES | SEES.mT)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "rwkv"])
+@grid(kind=["mamba", "rwkv"], quick=["mamba"])
 def test_a_model_without_position_ids_is_refused_but_its_decoder_keeps_rows_apart(tmp_path, kind):
     save_tiny(kind, tmp_path)
     model = anytune.speed_up(oracle.base_model(tmp_path).eval())

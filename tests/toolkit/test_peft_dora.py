@@ -12,6 +12,7 @@ from tests.parity.test_own_layers import FAMILIES
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import compare, pair
+from tests.toolkit.tiers import full, grid
 
 NF4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"), "device_map": "cpu"}
 BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -36,8 +37,8 @@ def dora_pair(folder, lora, **options):
     return models
 
 
+@grid(case=CASES, quick=["biases", "4 bits"])
 @pytest.mark.filterwarnings("ignore:.*embedding")
-@pytest.mark.parametrize("case", CASES)
 def test_the_loss_and_every_gradient_are_pefts_with_none_of_its_code(model_folder, case):
     config, lora, options = CASES[case]
     fast, untouched = dora_pair(model_folder(**config), lora, **options)
@@ -46,7 +47,7 @@ def test_the_loss_and_every_gradient_are_pefts_with_none_of_its_code(model_folde
         assert fast(**batch()).logits is None
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(("precision", "dtype"), [full("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_under_autocast_with_checkpointing(model_folder, precision, dtype):
     fast, untouched = dora_pair(model_folder(**BIASES), {"bias": "all"})
     oracle.set_checkpointing(fast, True)

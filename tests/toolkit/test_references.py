@@ -15,6 +15,7 @@ from tests import oracle, tiny
 from tests.tiny import relative_error
 from tests.toolkit.common import token_ids
 from tests.toolkit.test_trainers import trainer_for
+from tests.toolkit.tiers import full, grid, slow
 
 SETTINGS = {"max_steps": 2, "learning_rate": 1e-2, "logging_steps": 1, "per_device_train_batch_size": 4}
 SETTINGS |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
@@ -61,7 +62,7 @@ def assert_starts_at_its_reference(kind, trainer):
     assert first == pytest.approx(value, abs=1e-5) and second != pytest.approx(value, abs=1e-5)
 
 
-@pytest.mark.parametrize("kind", AT_START)
+@grid(kind=AT_START, quick=["DPO"], slow=["KTO", "GRPO", "RLOO"])
 def test_each_trainer_after_sft_on_nf4_with_dropout(trainer, load, adapter, kind):
     model = anytune.add_lora(load(quantize="nf4"), init_adapter=adapter, dropout=0.3)
     before = model.eval()(token_ids(1, 9)).logits
@@ -70,9 +71,20 @@ def test_each_trainer_after_sft_on_nf4_with_dropout(trainer, load, adapter, kind
     assert relative_error(model.eval()(token_ids(1, 9)).logits, before) > 1e-3
 
 
-@pytest.mark.parametrize(
-    "route",
-    ["int8", "rope", "load", "load_adapter", "bitsandbytes", "whole", "SFTTrainer", "speed_up", "peft", "peft_config"],
+@grid(
+    route=[
+        "int8",
+        "rope",
+        "load",
+        "load_adapter",
+        "bitsandbytes",
+        "whole",
+        "SFTTrainer",
+        "speed_up",
+        "peft",
+        "peft_config",
+    ],
+    slow=["load_adapter", "whole", "peft"],
 )
 def test_each_way_to_a_policy(trainer, load, adapter, model_folder, tmp_path, route):
     def after_sft(model):
@@ -99,16 +111,18 @@ def test_each_way_to_a_policy(trainer, load, adapter, model_folder, tmp_path, ro
     assert_starts_at_its_reference("DPO", trainer("DPO", model, given))
 
 
-@pytest.mark.parametrize("settings", [{"precompute_ref_log_probs": True}, {"bf16": True}], ids=str)
+@pytest.mark.parametrize("settings", [slow({"precompute_ref_log_probs": True}), full({"bf16": True})], ids=str)
 def test_other_settings(trainer, load, adapter, settings):
     assert_starts_at_its_reference("DPO", trainer("DPO", load(adapter, quantize="nf4"), **settings))
 
 
+@pytest.mark.full
 def test_fp16_under_trls_default_bf16_autocast(trainer, adapter):
     model, _ = anytune.load(adapter, precision="fp16", device="cpu")
     assert trainer("DPO", model, bf16=True, max_steps=1).train().training_loss == pytest.approx(math.log(2), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_reference_of_step_1(trainer, load, adapter, tmp_path):
     whole, resumed = (trainer("DPO", load(adapter), save_strategy="steps", save_steps=1) for _ in range(2))
     whole.train()
@@ -116,6 +130,7 @@ def test_resuming_keeps_the_reference_of_step_1(trainer, load, adapter, tmp_path
     assert resumed.state.log_history[1]["loss"] == pytest.approx(whole.state.log_history[1]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_whole_curve_is_that_of_peft(trainer, load, adapter, model_folder):
     curves = []
     for model in (load(adapter, quantize="nf4"), oracle.adapted_model(model_folder(), adapter, nf4=True)):
@@ -130,6 +145,7 @@ def test_the_reference_holds_no_second_base(trainer, load, adapter):
     assert all((x.data_ptr() == theirs[name].data_ptr()) != x.requires_grad for name, x in model.named_parameters())
 
 
+@pytest.mark.slow
 def test_a_given_reference_stays(trainer, load, adapter):
     model = load(adapter, quantize="nf4")
     assert_starts_at_its_reference("DPO", trainer("DPO", model, {"ref_model": copy.deepcopy(model)}))
@@ -137,6 +153,7 @@ def test_a_given_reference_stays(trainer, load, adapter):
     assert not any("lora" in name for name, _ in made.ref_model.named_parameters())
 
 
+@pytest.mark.slow
 def test_a_synced_reference_leaves_the_base_alone(trainer, load, adapter):
     model, synced = load(adapter), {"sync_ref_model": True, "ref_model_sync_steps": 1}
     base = {name: x.clone() for name, x in model.named_parameters() if not x.requires_grad}
@@ -146,7 +163,7 @@ def test_a_synced_reference_leaves_the_base_alone(trainer, load, adapter):
         trainer("DPO", load(adapter, quantize="nf4"), **synced)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_adapter_on_the_head_is_refused_and_its_merged_export_trains(trainer, load, recipe, tmp_path):
     run = anytune.train(**recipe, targets=["q_proj", "lm_head"], max_steps=2)
     with pytest.raises(anytune.InputError, match="would leave out the adapter on 'lm_head'"):
@@ -155,12 +172,14 @@ def test_an_adapter_on_the_head_is_refused_and_its_merged_export_trains(trainer,
     assert_starts_at_its_reference("DPO", trainer("DPO", anytune.add_lora(load(merged))))
 
 
+@pytest.mark.slow
 def test_vllm_is_refused_since_it_would_sample_from_the_base(trainer, load, adapter, monkeypatch):
     monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **_: None)
     with pytest.raises(anytune.InputError, match="use_vllm=False"):
         trainer("GRPO", load(adapter), use_vllm=True)
 
 
+@pytest.mark.slow
 def test_a_frozen_model_evaluates_and_does_not_train(trainer, load):
     made = trainer("DPO", load(quantize="nf4"), {"eval_dataset": Dataset.from_dict(ROWS["DPO"])})
     assert made.evaluate()["eval_loss"] == pytest.approx(math.log(2))
@@ -168,6 +187,7 @@ def test_a_frozen_model_evaluates_and_does_not_train(trainer, load):
         made.train()
 
 
+@pytest.mark.slow
 def test_pefts_adapter_does_not_train_on_top_of_a_loaded_one(trainer, load):
     made = trainer(
         "DPO", anytune.add_lora(load(), targets="v_proj"), {"peft_config": LoraConfig(target_modules=["q_proj"])}
@@ -176,6 +196,7 @@ def test_pefts_adapter_does_not_train_on_top_of_a_loaded_one(trainer, load):
         made.train()
 
 
+@pytest.mark.slow
 def test_an_adapter_with_token_rows_is_refused(trainer, load, model_folder, tmp_path):
     rows = {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [5]}}
     model = load(oracle.save_adapter(model_folder(), tmp_path / "rows", **rows))
@@ -183,7 +204,7 @@ def test_an_adapter_with_token_rows_is_refused(trainer, load, model_folder, tmp_
         trainer("DPO", model)
 
 
-@pytest.mark.parametrize("precomputes", [False, True])
+@pytest.mark.parametrize("precomputes", [slow(False), full(True)])
 def test_an_adapter_that_is_loaded_after_the_reference_was_taken_is_refused(trainer, load, adapter, precomputes):
     made = trainer("DPO", model := anytune.add_lora(load()), precompute_ref_log_probs=precomputes)
     anytune.load_adapter(model, adapter)

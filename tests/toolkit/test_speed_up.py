@@ -19,6 +19,10 @@ from tests import oracle, tiny
 from tests.parity.test_own_layers import FAMILIES
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
+from tests.toolkit.tiers import full, grid
+
+TIED_WITH_BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+WINDOWED = {"family": "mistral", "sliding_window": 5}
 
 
 def with_lora(base, **options):
@@ -35,7 +39,7 @@ def pair(folder, lora=None, **options):
 
 
 def compare(fast, untouched, arguments=None, tolerance=1e-4):
-    """Returns whether the fused halves ran."""
+    """Returns whether the fused blocks ran."""
     arguments = batch() if arguments is None else arguments
     with own_code_calls(fast, "self_attn", ".attn", ".attention") as own_calls:
         losses = [model(**arguments).loss for model in (fast, untouched)]
@@ -46,22 +50,18 @@ def compare(fast, untouched, arguments=None, tolerance=1e-4):
     return not own_calls
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-        {"family": "mistral", "sliding_window": 5},
-    ],
-    ids=["llama", "mistral"],
+@grid(
+    side=["left", "right"],
+    lora=[{}, None],
+    config=[TIED_WITH_BIASES, WINDOWED],
+    quick=[("left", {}, WINDOWED), ("right", None, TIED_WITH_BIASES)],
 )
 def test_a_padded_batch_with_its_loss_times_minus_three(model_folder, config, lora, side):
     assert compare(*pair(model_folder(**config), lora), batch(side=side))
 
 
+@grid(family=["gpt2", "opt", "vaultgemma", "cohere"], quick=["gpt2"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["gpt2", "opt", "vaultgemma", "cohere"])
 def test_other_families_get_the_fused_loss(model_folder, family, capsys):
     fast, untouched = pair(model_folder(family, **FAMILIES[family]), {}, attn_implementation="eager")
     assert not compare(fast, untouched)
@@ -86,18 +86,18 @@ def test_parameters_names_and_other_instances_stay_as_they_were(model_folder):
     assert other(**batch()).logits is not None
 
 
-@pytest.mark.filterwarnings("ignore:.*embedding")
 @pytest.mark.parametrize(
     "lora",
     [
-        {"use_dora": True},
+        full({"use_dora": True}),
         {"lora_bias": True, "use_rslora": True},
-        {"bias": "all"},
-        {"target_modules": ["lm_head", "embed_tokens", "v_proj"]},
+        full({"bias": "all"}),
+        full({"target_modules": ["lm_head", "embed_tokens", "v_proj"]}),
         {"modules_to_save": ["lm_head", "embed_tokens", "norm", "input_layernorm"]},
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*embedding")
 def test_peft_options(model_folder, lora):
     assert compare(*pair(model_folder(attention_bias=True, mlp_bias=True), lora))
 
@@ -125,14 +125,14 @@ def test_peft_on_top_of_a_loaded_nf4_model(model_folder):
     assert compare(with_lora(model).train(), with_lora(oracle.base_model(model_folder(), nf4=True)).train())
 
 
-@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), full("fp4", False)])
 def test_a_bitsandbytes_base(model_folder, kind, nested):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested)
     assert compare(*pair(model_folder(intermediate_size=128), {}, quantization_config=config, device_map={"": "cpu"}))
 
 
 @pytest.mark.parametrize(
-    "offloaded", [[], ["model.layers.0"], ["model.embed_tokens", "model.norm", "lm_head"]], ids=str
+    "offloaded", [full([]), ["model.layers.0"], full(["model.embed_tokens", "model.norm", "lm_head"])], ids=str
 )
 def test_a_device_map(model_folder, tmp_path, offloaded):
     from accelerate import dispatch_model
@@ -150,9 +150,12 @@ def test_a_device_map(model_folder, tmp_path, offloaded):
     assert fast(**batch()).logits is None
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("autocast", ["bf16", "fp16"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@grid(
+    stored=[torch.float32, torch.bfloat16],
+    autocast=["bf16", "fp16"],
+    family=["llama", "gpt2"],
+    quick=[(torch.float32, "fp16", "llama"), (torch.bfloat16, "bf16", "gpt2")],
+)
 def test_without_a_precision_it_follows_autocast(model_folder, family, autocast, stored):
     folder, dtype = (
         model_folder(family, stored, **FAMILIES.get(family, {})),
@@ -171,7 +174,7 @@ def test_without_a_precision_it_follows_autocast(model_folder, family, autocast,
     assert TOLERANCES[autocast] / 100 < assert_same_gradients(fast, exact, TOLERANCES[autocast])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", full("gpt2")])
 @pytest.mark.parametrize(
     ("stored", "precision"), [(torch.float32, "fp16"), (torch.float32, "bf16"), (torch.bfloat16, "fp32")]
 )
@@ -232,13 +235,14 @@ def test_bad_labels(model_folder, capsys):
     assert fast(ids, labels=torch.full_like(ids, -100), num_items_in_batch=torch.tensor(0)).loss == 0
     loss = fast(ids, labels=torch.full_like(ids, -100)).loss
     loss.backward()
-    assert loss == 0 and "no target" in capsys.readouterr().err
+    assert loss == 0 and "no trained token" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "where", ["layers.0", "0.self_attn", "0.self_attn.q_proj", "1.mlp.act_fn", "1.input_layernorm", "lm_head", ".norm"]
+@grid(
+    where=["layers.0", "0.self_attn", "0.self_attn.q_proj", "1.mlp.act_fn", "1.input_layernorm", "lm_head", ".norm"],
+    lengths=[(6, 6), (6, 3)],
+    quick=[("0.self_attn.q_proj", (6, 3)), ("lm_head", (6, 6)), ("layers.0", (6, 3))],
 )
-@pytest.mark.parametrize("lengths", [(6, 6), (6, 3)], ids=["dense", "padded"])
 def test_a_hook_still_changes_the_result(model_folder, where, lengths, capsys):
     def doubled(module, args, output):
         return (output[0] * 2, *output[1:]) if isinstance(output, tuple) else output * 2
@@ -260,7 +264,7 @@ def test_a_loss_function_of_the_users_and_a_grown_vocabulary(model_folder):
     compare(*models)
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("use_cache", [True, full(False)])
 def test_generate(model_folder, use_cache):
     prompts = {name: value for name, value in batch((6, 3), "left").items() if name != "labels"}
     options = {"max_new_tokens": 8, "do_sample": False, "use_cache": use_cache, "pad_token_id": 2}
@@ -295,7 +299,8 @@ def test_what_is_not_a_model_is_refused():
         anytune.speed_up(torch.nn.Linear(2, 2))
 
 
-def test_kernels_that_transformers_took_from_the_hub_do_not_turn_the_halves_off(model_folder):
+@pytest.mark.slow
+def test_kernels_that_transformers_took_from_the_hub_do_not_turn_the_fused_blocks_off(model_folder):
     fast, untouched = pair(model_folder(), {})
     for name, module in fast.named_modules():
         if name.endswith(("norm", "act_fn")):
@@ -318,7 +323,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@grid(name=CHANGES, quick=["another window", "another attention"])
 def test_a_change_after_speed_up_takes_effect(model_folder, name):
     AttentionInterface.register("uniform", uniform_attention)
     models = pair(model_folder("mistral"))
@@ -337,6 +342,7 @@ def test_a_second_derivative_is_refused(model_folder):
         torch.autograd.grad(fast(**batch()).loss, list(fast.parameters()), create_graph=True)
 
 
+@pytest.mark.slow
 def test_own_layers_that_take_only_their_weights_dtype(model_folder, monkeypatch, capsys):
     folder = model_folder("olmoe")
     with pytest.raises(anytune.InputError, match="precision 'fp32' cannot be used with this model"):

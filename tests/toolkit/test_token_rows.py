@@ -12,15 +12,16 @@ from tests import new_tokens, oracle
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients
+from tests.toolkit.tiers import full
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 IDS = [OPEN, UNUSED, CLOSE]
 
 
-@pytest.fixture
-def base(tmp_path):
-    return new_tokens.save_model(tmp_path / "model", tie_word_embeddings=True)
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return new_tokens.save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def change_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_bytes()) | changes))
 
 
-@pytest.mark.parametrize("model", [{"tie_word_embeddings": True}, {"family": "phi"}], ids=["tied", "untied"])
+@pytest.mark.parametrize("model", [{"tie_word_embeddings": True}, full({"family": "phi"})], ids=["tied", "untied"])
 def test_added_rows_that_peft_left_frozen_are_read_and_written_again(tmp_path, model):
     folder = new_tokens.save_model(tmp_path / "model", **model)
     adapter = new_tokens.save_adapter(folder, tmp_path / "adapter", [OPEN])
@@ -44,7 +45,7 @@ def test_added_rows_that_peft_left_frozen_are_read_and_written_again(tmp_path, m
         assert relative_error(logits(loaded), expected) < 1e-5
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", full("fp16")])
 def test_another_loop_gets_pefts_gradients_also_from_a_copy(base, adapter, precision):
     ours = copy.deepcopy(anytune.load(adapter, precision=precision, device="cpu")[0]).train()
     theirs, input_ids = new_tokens.adapted_model(base, adapter), torch.tensor([[OPEN, 9, 70, CLOSE, OPEN, 33, CLOSE]])

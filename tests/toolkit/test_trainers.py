@@ -9,6 +9,7 @@ import anytune
 from tests import oracle, tiny
 from tests.data.labelling import dataset_of
 from tests.tiny import own_code_calls, relative_error
+from tests.toolkit.tiers import full, grid, slow
 
 SETTINGS = {
     "per_device_train_batch_size": 3,
@@ -64,9 +65,11 @@ def build(model_folder, tmp_path):
     return build
 
 
-@pytest.mark.parametrize("route", ["add_lora", "speed_up"])
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
-@pytest.mark.slow
+@grid(
+    route=["add_lora", "speed_up"],
+    kind=["Trainer", "SFTTrainer"],
+    slow=[("add_lora", "Trainer"), ("speed_up", "SFTTrainer")],
+)
 def test_training_evaluation_saving_and_resuming(build, model_folder, tmp_path, kind, route):
     untouched = trainer_for(kind, build("untouched", nf4=True), tmp_path / "untouched")
     fast = trainer_for(kind, build(route, nf4=True), tmp_path / "fast")
@@ -98,10 +101,9 @@ def test_the_best_checkpoint_is_loaded_at_the_end(build, model_folder, tmp_path)
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({"padding_free": True}, 1e-4), ({"packing": True}, 1e-4), ({"bf16": True}, 5e-2)],
+    [slow({"padding_free": True}, 1e-4), full({"packing": True}, 1e-4), full({"bf16": True}, 5e-2)],
     ids=["padding-free", "packing", "bf16 autocast"],
 )
-@pytest.mark.slow
 def test_sft_trainers_other_modes(build, tmp_path, settings, tolerance):
     results = []
     for route in ("untouched", "speed_up"):
@@ -113,8 +115,7 @@ def test_sft_trainers_other_modes(build, tmp_path, settings, tolerance):
     assert results[1] == pytest.approx(results[0], rel=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
-@pytest.mark.slow
+@grid(kind=["Trainer", "SFTTrainer"], slow=["Trainer"])
 def test_a_full_fine_tune(model_folder, tmp_path, kind):
     models = anytune.speed_up(oracle.base_model(model_folder())), oracle.base_model(model_folder())
     fast, untouched = (trainer_for(kind, model, tmp_path / str(id(model))) for model in models)
@@ -123,6 +124,7 @@ def test_a_full_fine_tune(model_folder, tmp_path, kind):
     assert curves(fast) == pytest.approx(curves(untouched), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_add_lora_on_a_bitsandbytes_base(model_folder, tmp_path):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = AutoModelForCausalLM.from_pretrained(model_folder(), quantization_config=config, device_map={"": "cpu"})

@@ -53,6 +53,14 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     assert logger_files(tmp_path, "*") == []
 
 
+def test_an_objectives_own_metrics_are_sent_too(wandb, tmp_path):
+    line = {"step": 1, "loss": None, "skipped": "why", "margin": 0.5, "eval_accuracy": 1, "peak_bytes": 8, "seconds": 2}
+    with open_loggers(recipe_for("wandb"), tmp_path, RUN_ID, 0) as logger:
+        logger.log(line)
+    expected = {"train/margin": 0.5, "eval/accuracy": 1, "system/peak_bytes": 8}
+    wandb.init.return_value.log.assert_called_once_with(expected, step=1, commit=True)
+
+
 def test_wandb_resumes_its_run_and_is_sent_no_data(wandb, tmp_path):
     run = wandb.init.return_value
     run.step = 6

@@ -35,7 +35,7 @@ def run_steps(clock, steps, done, last, seconds, **more):
 
 
 def test_time_left_and_speed_after_a_resume(clock, capsys):
-    run_steps(clock, 1000, done=900, last=907, seconds=2.0)
+    run_steps(clock, 1000, done=900, last=907, seconds=2.0, margin=0.5, eval_accuracy=1.0)
     lines = [line.split("  ") for line in capsys.readouterr().err.splitlines()]
     assert [(x[0], x[2], x[4]) for x in lines] == [
         ("step 901/1000", "50 tokens/s", "0:03:18 left"),

@@ -27,6 +27,7 @@ from anytune.hardware.memory import free_memory_on, is_out_of_memory
 from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.hardware.selection import choose_device
 from anytune.inference.scoring import NextTokenLoss
+from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import attach, new_lora
 from anytune.models.adapters.targets import resolve_targets
 from anytune.models.fused.decoder import join_weights
@@ -91,7 +92,7 @@ Step = Callable[[Tensor], tuple[Any, Any]]
 Trainer = Callable[[Any, Work, Setting], Step]
 
 
-def anytune_trainer(model: Any, work: Work, setting: Setting) -> Step:
+def anytune_trainer(model: CausalLM, work: Work, setting: Setting) -> Step:
     """The steps of `anytune train`. Its planner chooses the setting."""
     storage, decoder = Storage(work.device.torch_device, work.dtype), model.get_decoder()
     free_memory, names = free_memory_on(work.device, None), resolve_targets(model, work.target_modules)
@@ -133,7 +134,7 @@ def _random_rows(work: Work) -> Tensor:
     return torch.randint(work.shape.vocabulary, (work.rows, work.length), generator=torch.Generator().manual_seed(0))
 
 
-def peft_trainer(model: Any, work: Work, setting: Setting) -> Step:
+def peft_trainer(model: CausalLM, work: Work, setting: Setting) -> Step:
     from peft import LoraConfig, get_peft_model
 
     method = {"use_dora": work.method == "dora", "lora_dropout": work.dropout, "target_modules": work.target_modules}
@@ -144,7 +145,7 @@ def peft_trainer(model: Any, work: Work, setting: Setting) -> Step:
 
 
 @torch.no_grad()
-def _set_start(model: Any) -> None:
+def _set_start(model: CausalLM) -> None:
     """The same A matrices for both trainers, whose names sort alike. Each B starts at zero."""
     generator = torch.Generator().manual_seed(0)
     for name, a in sorted(model.named_parameters()):
@@ -152,7 +153,7 @@ def _set_start(model: Any) -> None:
             a.copy_((torch.rand(a.shape, generator=generator) * 2 - 1) / math.sqrt(a.shape[1]))
 
 
-def _own_loop(model: Any, work: Work, setting: Setting) -> Step:
+def _own_loop(model: CausalLM, work: Work, setting: Setting) -> Step:
     device, parameters = work.device.torch_device, [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=_LR, weight_decay=0.0, fused=True)
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=work.dtype == torch.float16)

@@ -218,7 +218,7 @@ def seconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device
         return (time.perf_counter() - started) / times
 
     for call in calls:
-        call()  # Trials and compilation.
+        call()  # Self-tests and compilation.
     repeats = [math.ceil(seconds / _ROUNDS / timed(call, 1)) for call in calls]
     rounds = [[timed(call, times) for call, times in zip(calls, repeats, strict=True)] for _ in range(_ROUNDS)]
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]

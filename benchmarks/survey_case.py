@@ -29,7 +29,7 @@ from anytune.training.prepare import prepare
 from benchmarks.tiny_models import CLASSES, NotBuiltError, save_tiny
 from benchmarks.tiny_sizes import BY_TYPE
 
-SelfTestResult = Literal["matches", "refused", "wrong", "not built"]
+Verdict = Literal["matches", "refused", "wrong", "not built"]
 
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-5, 1e-3
 # Uneven, with a shared start, and longer than any window or chunk of the tiny models.
@@ -42,7 +42,7 @@ _CHATS = (
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: SelfTestResult
+    verdict: Verdict
     # The path that ran and how near it came, or else the reason.
     detail: str
 

@@ -27,7 +27,7 @@ from anytune.ops.attend import choice
 from anytune.ops.delta_rule import delta_rule_for
 from tests import tiny
 
-_passed_trials = set()
+_passed_self_tests = set()
 
 
 def pytest_addoption(parser):
@@ -58,17 +58,17 @@ def forget_choices():
         cached.cache_clear()
 
 
-def _attempt_until_it_passes(trial, *args):
-    if (key := (trial, repr(args))) in _passed_trials:
+def _attempt_until_it_passes(self_test, *args):
+    if (key := (self_test, repr(args))) in _passed_self_tests:
         return self_tests.SelfTestResult("")
-    if not (verdict := self_tests.attempt(trial, *args)).failure:
-        _passed_trials.add(key)
-    return verdict
+    if not (result := self_tests.attempt(self_test, *args)).failure:
+        _passed_self_tests.add(key)
+    return result
 
 
 @pytest.fixture(autouse=True)
-def _quick_trials(request, monkeypatch, tmp_path_factory):
-    """A child takes seconds to start and would not see a test's stand-ins, so trials run here unless marked."""
+def _quick_self_tests(request, monkeypatch, tmp_path_factory):
+    """A child takes seconds to start and would not see a test's stand-ins, so self-tests run here unless marked."""
     notices.notify_once.cache_clear()
     monkeypatch.setattr(store, "cache_folder", functools.cache(lambda: tmp_path_factory.mktemp("tokens")))
     if request.config.getoption("--gpu"):

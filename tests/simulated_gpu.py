@@ -367,7 +367,7 @@ def simulated_gpu(profile):
 
     stand_ins = [
         mock.patch.object(devices, "read_report", lambda x: PROFILES[profile] if x == GPU else report(x)),
-        # Trials compare values.
+        # Self-tests compare values.
         mock.patch.object(self_tests, "why_fails", lambda *_, **__: ""),
         mock.patch.object(decoder, "matches_own_code", lambda *_: True),
         mock.patch.object(own_layers, "probe_head", lambda _: (LogitTransform(), "")),

@@ -128,7 +128,7 @@ def test_every_kernel_benchmark_runs(device, capsys, monkeypatch):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == list(kernels.BENCHMARKS)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_the_same(capsys, monkeypatch):
     def cramped(model, work, setting, trainer=gpu.peft_trainer):
         if not setting.checkpointing or setting.rows > 1:
@@ -142,7 +142,7 @@ def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_t
 
 
 @pytest.mark.parametrize("variant", ["dropout", "subset", "dora"])
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gpu_benchmark_runs_each_variant(capsys, variant):
     gpu.main([*TINY_GPU_RUN, "--variant", variant])
     assert ("losses are not compared" if variant == "dropout" else "losses agree") in capsys.readouterr().out
@@ -164,7 +164,7 @@ def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
     assert "timed alone" in output and "tokens/s" in output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     flags = ["--model", recipe["model"], "--data", recipe["data"], "--workload", "long", "--max-length", "200"]
     flags += ["--batch-size", "2", "--steps", "2", "--warm-up-tokens", "8", "--device", "cpu", "--speed-up"]
@@ -176,7 +176,7 @@ def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     assert "Ratio:" in output and "losses agree" in output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_methods_race_and_dora_learns_as_pefts_does(recipe):
     flags = ["--model", recipe["model"], "--data", recipe["data"], "--batch-size", "2", "--steps", "2"]
     output = python("-m", "benchmarks.methods", *flags, "--device", "cpu", "--peer", "dora")

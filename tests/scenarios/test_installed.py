@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 CHECKOUT = Path(__file__).parents[2]
 # conftest.py sets these for the tests' own process.

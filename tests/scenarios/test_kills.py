@@ -14,8 +14,6 @@ from tests import tiny
 from tests.resuming import checkpoints_in, outcome_of, record_of
 from tests.scenarios.killer import train_and_exit
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def flags(recipe):
@@ -24,6 +22,7 @@ def flags(recipe):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.full
 def test_killed_just_before_a_change_to_the_folder(flags, tmp_path):
     flags += ["--max-steps", "4", "--save-every", "2", "--keep-checkpoints", "1", "--keep-best"]
     command = [sys.executable, "-m", "tests.scenarios.killer", tmp_path, *flags]
@@ -54,6 +53,7 @@ def exit_status(process):
     return process.exitcode
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_random_moments(flags, tmp_path):
     steps, per_epoch, draw, out = 150, 3, random.Random(0), tmp_path / "run"
     flags += ["--max-steps", str(steps), "--save-every", "2", "--resume"]

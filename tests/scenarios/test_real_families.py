@@ -10,7 +10,7 @@ from anytune.cli.chat import DEMO_RECIPE
 from anytune.data.examples import Example
 from tests import oracle, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("online")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("online")]
 
 
 @pytest.mark.parametrize(

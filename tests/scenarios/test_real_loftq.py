@@ -9,7 +9,7 @@ import anytune
 from anytune.cli.chat import DEMO_RECIPE
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import pytest
 from anytune.models import network, own_layers
 from benchmarks import survey, survey_case
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="the survey forks")]
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not hasattr(os, "fork"), reason="the survey forks")]
 
 
 def test_each_type_matches_or_is_refused():

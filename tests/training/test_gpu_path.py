@@ -242,7 +242,7 @@ def test_keys_that_backward_gathers_again_give_the_same_gradients():
     torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), grad) for out in outputs))
 
 
-# The planner allows for the fullest micro-batch that a budget admits, so each of these has one.
+# The planner allows for the fullest micro-batch that its limits admit, so each of these has one.
 LOADS = {
     "short rows": (rows_of([512] * 4), Limits(2048)),
     "a long row": (rows_of([12_000]), Limits(1)),
@@ -253,7 +253,7 @@ LOADS = {
 
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("name", SIZES)
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     """Weights and activations are held to it apart, so that neither hides an error in the other."""
     trainer, (rows, limits) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
@@ -287,7 +287,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_predicted_peak_of_each_shape_of_layer(gpu, name, load):
     """The step also runs with no wait, which the simulation would refuse."""
     (sizes, dtype), (rows, limits) = SHAPES[name], LOADS[load]
@@ -325,7 +325,7 @@ def test_memory_grows_at_most_linearly(gpu, level):
     assert long[0] == pytest.approx(long[1], rel=0.15)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_longest_row_that_is_promised_for_an_8b_qlora_fits_an_rtx4090():
     with simulated_gpu("rtx4090") as gpu:
         planner = gpu.sizing(LLAMA_8B, rows_of([8]), nf4=True).planner()

@@ -105,7 +105,7 @@ def test_a_state_of_another_size_is_refused():
         optimizer.step()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(online, output_of, tmp_path):
     rows, losses, sizes = tiny.read_jsonl(Path(DEMO_RECIPE["data"])), {}, {}
     held_out = tiny.write_jsonl(tmp_path / "held.jsonl", rows[::5])

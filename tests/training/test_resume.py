@@ -63,11 +63,13 @@ def test_with_a_models_own_layers_and_their_own_dropout(keys, model_folder):
     assert_resumes_to_the_same_bits(keys | {"model": model_folder("gpt2", head_dim=..., num_key_value_heads=...)})
 
 
+@pytest.mark.slow
 def test_with_new_tokens(keys, tmp_path):
     assert_resumes_to_the_same_bits(keys | {"model": new_tokens.save_model(tmp_path / "model")})
     assert json.loads((keys["out"] / "adapter_config.json").read_bytes())["trainable_token_indices"]
 
 
+@pytest.mark.slow
 def test_from_a_stored_adapter(keys, tmp_path):
     options = {"rank_pattern": {"k_proj": 3}, "use_rslora": True}
     start = oracle.save_adapter(keys["model"], tmp_path / "start", ["k_proj", "up_proj"], **options)
@@ -103,6 +105,7 @@ def test_a_plan_that_changed_on_the_way_is_the_one_reused(keys):
     assert outcome_of(anytune.train(**keys, resume=True).path) == outcome_of(whole.path) != plain
 
 
+@pytest.mark.slow
 def test_a_template_that_writes_the_date_keeps_the_first_days(keys, tmp_path, monkeypatch):
     class LastYear(datetime):
         @classmethod
@@ -143,6 +146,7 @@ def test_every_key_is_of_one_kind():
 
 
 @pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.slow
 def test_each_changed_learning_setting_is_refused_by_name(recipe, is_finished):
     anytune.train(**recipe) if is_finished else stop_after(1, **recipe)
     files = tiny.files_in(recipe["out"])
@@ -180,6 +184,7 @@ def test_changed_contents_are_refused_by_name(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
+@pytest.mark.slow
 def test_the_adapter_that_it_started_from_may_be_gone(keys, tmp_path, has_checkpoint):
     template = tmp_path / "greeting.jinja"
     template.write_text("{{ greeting }}" + tiny.CHATML, encoding="utf-8")
@@ -206,6 +211,7 @@ def test_a_finished_run_stays_finished_when_its_inputs_are_gone(recipe, command,
     assert command("train", "--resume", **keys, epochs=2).code == 2
 
 
+@pytest.mark.slow
 def test_a_moved_run_finds_its_saved_rows_and_its_recipe_finds_it(keys, tmp_path):
     whole = anytune.train(**keys | {"out": tmp_path / "whole"})
     stop_after(2, **keys | {"data": tiny.chats(11)})
@@ -214,6 +220,7 @@ def test_a_moved_run_finds_its_saved_rows_and_its_recipe_finds_it(keys, tmp_path
     assert record_of(moved)["resumed_at"] == [2] and not keys["out"].exists()
 
 
+@pytest.mark.slow
 def test_eval_every_may_change_unless_it_chooses_the_result(recipe):
     keys = recipe | {"eval_split": 0.2, "resume": True}
     stop_after(1, **keys, keep_best=True, eval_every=1)
@@ -247,6 +254,7 @@ def test_the_run_its_model_and_its_data_may_move(keys, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("change", [{"kernels": "reference"}, {"recompute": "all"}, {"precision": "fp16"}], ids=str)
+@pytest.mark.slow
 def test_running_it_another_way_is_told_and_learns_the_same(recipe, tmp_path, capsys, change):
     whole = anytune.train(**recipe | {"out": tmp_path / "whole"}, epochs=2)
     stop_after(2, **recipe, epochs=2)

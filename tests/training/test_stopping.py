@@ -19,9 +19,16 @@ def sending(*numbers):
     return lambda _: [signal.raise_signal(number) for number in numbers]
 
 
+@pytest.fixture(scope="module")
+def unbroken():
+    return []
+
+
 @pytest.fixture
-def whole(recipe, tmp_path):
-    return outcome_of(anytune.train(**recipe | {"out": tmp_path / "whole"}).path)
+def whole(recipe, tmp_path, unbroken):
+    if not unbroken:
+        unbroken.append(outcome_of(anytune.train(**recipe | {"out": tmp_path / "whole"}).path))
+    return unbroken[0]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from anytune.errors import InputError
 
-# Below the ports that Linux hands out by itself.
+# Slurm jobs get a port below those that Linux hands out by itself.
 _FIRST_PORT, _PORTS = 15_000, 15_000
 
 
@@ -16,16 +16,16 @@ class Launch:
     launcher: str
     rank: int
     size: int
-    # Among the processes of this machine.
+    # The rank among this machine's processes.
     local_rank: int
-    # Of the store at which they meet. torchrun serves it itself, and otherwise process 0 does.
+    # The rendezvous store's address. With `has_store` the launcher serves it, and otherwise rank 0 does.
     host: str
     port: int
     has_store: bool = False
 
 
 def find_launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
-    """None for a process that is alone."""
+    """What the launcher's environment variables say, or None for a process that is alone."""
 
     def number(name: str, default: int | None = None) -> int:
         text = variables.get(name, "").strip()
@@ -63,7 +63,7 @@ def find_launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
 
 
 def first_host(nodes: str) -> str:
-    """Of a list such as `gpu[07-09,12],cpu3`."""
+    """The first machine in a Slurm node list such as `gpu[07-09,12],cpu3`."""
     if not (host := re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0].strip()):
         raise InputError("Slurm has not said which machines the step runs on. Set MASTER_ADDR to the first.")
     return host

@@ -18,7 +18,7 @@ _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def device_of_process(request: str, local_rank: int, may_see_one: bool) -> Device:
-    """`may_see_one` says that a scheduler may have hidden all but this process's own."""
+    """The device of one process among several. With `may_see_one`, a scheduler may have hidden the others' GPUs."""
     counts = device_counts()
     kind = request if request != "auto" else next((x for x, count in counts.items() if count and x != "cpu"), "cpu")
     if kind == "mps":
@@ -34,15 +34,13 @@ def device_of_process(request: str, local_rank: int, may_see_one: bool) -> Devic
         raise InputError(
             f"Each process needs a GPU of its own, and this machine has {count}. Start no more than that on it."
         )
-    # First, since a card in exclusive mode would refuse this process while the child that has tried it lives.
+    # First, since a card in exclusive mode would refuse this process while the child that ran its self-tests lives.
     torch.accelerator.set_device_index(index := min(local_rank, count - 1))
     return choose_device(f"{kind}:{index}")
 
 
 def backend_for(device: Device) -> str:
-    """As torch names it. Its "nccl" is RCCL on AMD."""
-    if device.present and not dist.is_available():
-        raise InputError(f"torch {torch.__version__} was built without torch.distributed. Leave out --processes.")
+    """The torch.distributed back end for this device. On AMD, "nccl" is RCCL."""
     if device.vendor == "intel":
         if device.present and not dist.is_xccl_available():
             raise InputError("This torch has no XCCL, which several Intel GPUs need. Leave out --processes.")
@@ -57,14 +55,14 @@ def backend_name(device: Device) -> str:
 
 
 def machine() -> tuple[str, tuple[int, ...]]:
-    """Its name, and the cores that this process may use."""
+    """This machine's name, and the cores that this process may use."""
     process = psutil.Process()
     return platform.node(), tuple(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else ()
 
 
 @contextmanager
 def sharing_cores(processes: int) -> Iterator[None]:
-    """Threads that wait by spinning would starve those of the other processes."""
+    """Divide torch's threads among the processes, since threads that wait by spinning would starve the others."""
     before = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(before // processes, 1))
@@ -76,7 +74,7 @@ def sharing_cores(processes: int) -> Iterator[None]:
 
 @contextmanager
 def gloo_listening_at(address: str) -> Iterator[None]:
-    """By itself it takes what the machine's name resolves to, which other machines often cannot reach."""
+    """Choose gloo's interface. Its default is what the machine's name resolves to, which others often cannot reach."""
     names = [name for name, own in psutil.net_if_addrs().items() if any(x.address == address for x in own)]
     if _INTERFACE in os.environ or not names or sys.platform == "win32":
         yield

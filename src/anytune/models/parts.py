@@ -1,7 +1,7 @@
-"""A model that no process holds whole, from its loading until it is sharded.
+"""A model that no rank holds whole, from its loading until it is sharded.
 
 Each large weight of its layers has one owner rank. On the model there is only a stand-in, which takes no memory, and a
-process that must run a layer meanwhile borrows the weights.
+rank that must run a layer meanwhile borrows the weights.
 """
 
 import functools
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from anytune.model_types import CausalLM
 from anytune.models.experts import is_experts
 from anytune.models.linears import decoder_linears
 from anytune.ops.grouped import Quantized, Stack
@@ -22,8 +23,8 @@ from anytune.ops.grouped import Quantized, Stack
 _Stored = TypeVar("_Stored", bound=Tensor | Quantized | Stack)
 
 
-def layer_weights(meta_model: Any) -> dict[str, list[str]]:
-    """By the name of each layer of the decoder, those of its large weights that nothing else shares."""
+def layer_weights(meta_model: CausalLM) -> dict[str, list[str]]:
+    """For each decoder layer, the names of its large weights that no other module shares."""
     uses = Counter(parameter for _, parameter in meta_model.named_parameters(remove_duplicate=False))
     linears, inside = {x.weight for x in decoder_linears(meta_model).values()}, set(meta_model.get_decoder().modules())
     found: dict[str, list[str]] = {}
@@ -36,14 +37,14 @@ def layer_weights(meta_model: Any) -> dict[str, list[str]]:
 
 
 def stand_in(tensor: Tensor, device: torch.device) -> Tensor:
-    """Code that forgets to borrow gets NaN."""
+    """A tensor of the same shape that takes no memory. Code that forgets to borrow the real one gets NaN."""
     value = math.nan if tensor.is_floating_point() else 0
     return torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
 
 
 class Parts:
-    def __init__(self, meta_model: Any, rank: int, size: int, home: torch.device) -> None:
-        """This process's own weights wait on `home`."""
+    def __init__(self, meta_model: CausalLM, rank: int, size: int, home: torch.device) -> None:
+        """Assigns each large weight an owner rank. The weights that this rank owns wait on `home`."""
         self.layers, self._rank, self._home = layer_weights(meta_model), rank, home
         self.owners: dict[str, int] = {}
         self.owned: dict[str, Tensor] = {}
@@ -53,7 +54,7 @@ class Parts:
             loads[owner] += meta_model.get_parameter(name).numel()
 
     def set_aside(self, name: str, stored: _Stored) -> _Stored:
-        """What goes on the model in its place."""
+        """Keep a weight if this rank owns it, and return what goes on the model in its place."""
         if name not in self.owners:
             return stored
         weight: Any = stored
@@ -78,9 +79,9 @@ def _by_module(names: Collection[str]) -> dict[str, Collection[str]]:
 
 @contextmanager
 def borrowing(
-    model: Any, layers: Mapping[str, Collection[str]], fetch: Callable[[Sequence[str]], Sequence[Tensor]]
+    model: CausalLM, layers: Mapping[str, Collection[str]], fetch: Callable[[Sequence[str]], Sequence[Tensor]]
 ) -> Iterator[None]:
-    """Meanwhile the model runs forward, a layer at a time."""
+    """Lets the model run forward inside the block, by fetching one layer's weights at a time."""
     present: set[str] = set()
 
     @contextmanager

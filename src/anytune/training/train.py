@@ -33,7 +33,7 @@ from anytune.training.trainer import Trainer
 
 def train(recipe: Recipe) -> Run:
     """Train in this process, with the further processes that the recipe asks for."""
-    return Run(**_with_path(_train(recipe, None)))
+    return _as_run(_claim_and_run(recipe, None))
 
 
 def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) -> Run:
@@ -45,13 +45,13 @@ def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) 
         recipe = read_recipe()
         if recipe.processes not in (1, world.size):
             notify(f"processes is {recipe.processes}, but {launch.launcher} has started {world.size}, and those train.")
-        return _train(recipe.model_copy(update={"processes": world.size}), world)
+        return _claim_and_run(recipe.model_copy(update={"processes": world.size}), world)
 
-    return Run(**_with_path(run_launched(launch, job, program)))
+    return _as_run(run_launched(launch, job, program))
 
 
 @memory_released()
-def _train(recipe: Recipe, launched: World | None) -> dict[str, Any]:
+def _claim_and_run(recipe: Recipe, launched: World | None) -> dict[str, Any]:
     """Rank 0's part. Returns the fields of the `Run` as JSON."""
     require_to_start(recipe, "data", "out")
     out = writable_out(recipe)
@@ -93,8 +93,8 @@ def _run_worker(world: ConnectedWorld) -> None:
             Trainer(stepper, objective, schedule, recipe.keep_best).run()
 
 
-def _with_path(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"path": Path(fields["path"])}
+def _as_run(fields: dict[str, Any]) -> Run:
+    return Run(**fields | {"path": Path(fields["path"])})
 
 
 def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> dict[str, Any]:

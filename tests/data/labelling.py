@@ -1,5 +1,6 @@
 """Helpers that turn rows into tokens and labels, in forms that tests can read."""
 
+import functools
 import importlib.util
 import itertools
 from pathlib import Path
@@ -49,12 +50,24 @@ def tool_chat(arguments=None):
     return {"messages": messages, "tools": [WEATHER]}
 
 
-def dataset_of(data, tokenizer=None, name=None, arguments=None, max_length=100_000, **settings):
-    """`data` is a list of rows, or of files."""
-    tokenizer = tokenizer or tiny.tokenizer()
-    encoder = Encoder(tokenizer, set_template(tokenizer, name, arguments))
+@functools.cache
+def _shared_encoder(template, adds_bos, name):
+    """Building a tokenizer and probing its template take longer than most tests do."""
+    tokenizer = tiny.tokenizer(template, adds_bos)
+    return Encoder(tokenizer, set_template(tokenizer, name, None))
+
+
+def _dataset(data, encoder, max_length=100_000, **settings):
     sources = find_sources([x if isinstance(x, dict) else str(x) for x in data])
     return build_dataset(sources, encoder, DataSettings(max_length, **settings))
+
+
+def dataset_of(data, tokenizer=None, name=None, arguments=None, **settings):
+    """`data` is a list of rows, or of files."""
+    if tokenizer is None and arguments is None:
+        return _dataset(data, _shared_encoder(tiny.CHATML, False, name), **settings)
+    tokenizer = tokenizer or tiny.tokenizer()
+    return _dataset(data, Encoder(tokenizer, set_template(tokenizer, name, arguments)), **settings)
 
 
 def tokens_of(data, tokenizer=None, **settings):
@@ -68,7 +81,7 @@ def runs_of(example, tokenizer):
 
 
 def shown(example, tokenizer):
-    """As text, with the trained tokens in brackets."""
+    """An example as text, with its trained tokens in brackets."""
     return "".join(f"[{text}]" if trained else text for trained, text in runs_of(example, tokenizer))
 
 
@@ -86,10 +99,15 @@ def marked_turns(*turns, template=tiny.CHATML, name=None, **options):
     return entry.reason if isinstance(entry, BadRow) else [shown(example, tokenizer) for example in entry.examples]
 
 
-def marked(row, template=tiny.CHATML, adds_bos=False, **settings):
-    tokenizer = tiny.tokenizer(template, adds_bos)
-    (example,) = dataset_of([row], tokenizer, **settings).examples
-    return shown(example, tokenizer)
+def marked(row, template=tiny.CHATML, adds_bos=False, name=None, arguments=None, **settings):
+    """A row's only example, as `shown` gives it."""
+    if arguments is None and not isinstance(template, dict):
+        encoder = _shared_encoder(template, adds_bos, name)
+    else:
+        tokenizer = tiny.tokenizer(template, adds_bos)
+        encoder = Encoder(tokenizer, set_template(tokenizer, name, arguments))
+    (example,) = _dataset([row], encoder, **settings).examples
+    return shown(example, encoder.tokenizer)
 
 
 def after_training(tokenizer, answers, train_on="assistant"):

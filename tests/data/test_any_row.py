@@ -1,5 +1,6 @@
 """Seeded properties of the shapes and the labeller."""
 
+import itertools
 import random
 import re
 
@@ -10,6 +11,7 @@ from anytune.data import entries
 from anytune.data.chat.named import FORMATS
 from tests import tiny
 from tests.data.labelling import SOURCES, dataset_of, runs_of, tool_chat
+from tests.tiers import tiered
 
 TEMPLATES = [
     "qwen3",
@@ -21,39 +23,12 @@ TEMPLATES = [
     "deepseek_r1_distill",
     "smolvlm",
 ]
-SCRAPS = [
-    *(
-        "",
-        " ",
-        "\n",
-        "the",
-        "\U0001f600",
-        "\x00",
-        "\u2028",
-        "{{ 1 }}",
-        "{% x",
-        '"',
-        "\\",
-        "{",
-        "[1]",
-        "QZ7XJ",
-        "\ud83d",
-    ),
-    *("<|end|>", "<|start|>", "<s>", "<|im_end|>", "<think>", "</think>", "<tool_response>", "assistant", "\U00100001"),
-]
+SCRAPS = ["", " ", "\n", "the", "\U0001f600", "\x00", "\u2028", "{{ 1 }}", "{% x", '"', "\\", "{", "[1]", "QZ7XJ"]
+SCRAPS += ["\ud83d", "<|end|>", "<|start|>", "<s>", "<|im_end|>", "<think>", "</think>", "<tool_response>", "assistant"]
+SCRAPS += ["\U00100001"]
 KEYS = [
-    *(
-        "messages",
-        "conversations",
-        "prompt",
-        "completion",
-        "text",
-        "instruction",
-        "input",
-        "output",
-        "history",
-        "tools",
-    ),
+    *("messages", "conversations", "prompt", "completion", "text", "instruction", "input", "output", "history"),
+    "tools",
     *("system", "role", "from", "content", "value", "type", "weight", "tool_calls", "function", "name", "arguments"),
     *("thinking", "id", "tool_call_id", "Role", ""),
     *("context", "question", "answer", "answers", "solution", "choices", "label", "chosen", "rejected", "input_ids"),
@@ -84,8 +59,10 @@ def mutated(draw, value):
     return value + "".join(draw.choices(SCRAPS[:14] + SCRAPS[15:], k=2)) if value in ("ASK1", "REPLY1") else value
 
 
-@pytest.mark.parametrize("train_on", ["assistant", "all"])
-@pytest.mark.parametrize("name", ["chatml", *TEMPLATES])
+@pytest.mark.parametrize(
+    ("name", "train_on"),
+    tiered(itertools.product(["chatml", *TEMPLATES], ["assistant", "all"]), quick=[0], slow=[3]),
+)
 def test_any_row_gives_examples_or_a_reason(name, train_on, monkeypatch):
     draw, tokenizer = random.Random(f"{name} {train_on}"), tiny.tokenizer(SOURCES.get(name))
     seeds = [tool_chat(), *tiny.chats(2), {"instruction": "ASK1", "output": "REPLY1", "history": [["a", "b"]]}]
@@ -102,6 +79,7 @@ def test_any_row_gives_examples_or_a_reason(name, train_on, monkeypatch):
         dataset_of(rows, tokenizer, **settings)
 
 
+@pytest.mark.slow
 def test_any_few_rows_are_read_or_refused_with_a_row():
     draw, tokenizer, refusals = random.Random(0), tiny.tokenizer(), 0
     seeds = [{"text": "a"}, {"question": "a", "answer": "b"}, tiny.chats(1)[0]]
@@ -115,7 +93,7 @@ def test_any_few_rows_are_read_or_refused_with_a_row():
     assert 10 < refusals < 90
 
 
-@pytest.mark.parametrize("name", [*FORMATS, *TEMPLATES])
+@pytest.mark.parametrize("name", tiered([*FORMATS, *TEMPLATES], quick=[0, 1, len(FORMATS)]))
 def test_whatever_the_turns_say_just_the_answers_are_trained(name):
     draw, tokenizer = random.Random(name), tiny.tokenizer(SOURCES.get(name))
     scraps = [x for x in SCRAPS if x not in ("\ud83d", "<think>", "</think>", "\U00100001")]

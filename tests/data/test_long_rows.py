@@ -16,6 +16,7 @@ from anytune.data.store import packed
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
 from tests.data.labelling import FORGETFUL, SOURCES, chat, dataset_of, encoded, tokens_of
+from tests.tiers import tiered
 
 ASKED, ANSWER = Turn("user", "the ship"), Turn("assistant", "sails north")
 STEP = Turn("assistant", "", calls=(Call("weather", {"port": "Oslo"}),)), Turn("tool", "Calm")
@@ -39,7 +40,7 @@ def rendered(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", CHATS)
+@pytest.mark.parametrize("kind", tiered(CHATS, quick=[0]))
 def test_four_times_the_turns_take_four_times_the_rendering(rendered, kind):
     tokenizer, work = tiny.tokenizer(SOURCES["qwen2_5"]), []
     for size in (50, 200):
@@ -52,6 +53,7 @@ def test_four_times_the_turns_take_four_times_the_rendering(rendered, kind):
     assert work[1] < 4.5 * work[0]
 
 
+@pytest.mark.slow
 def test_a_templates_own_search_for_a_neighbouring_turn_ends_when_it_has_found_it(monkeypatch):
     tokenizer, reads, work = tiny.tokenizer(SOURCES["gemma4"]), [], []
     read = SandboxedEnvironment.getattr
@@ -90,7 +92,7 @@ def texts(length):
     return made | {kind: "x" + part * (length // len(part)) + "y" for kind, part in repeated.items()}
 
 
-@pytest.fixture(scope="module", params=["bytes", "groups of digits", "metaspace"])
+@pytest.fixture(scope="module", params=tiered(["bytes", "groups of digits", "metaspace"], quick=[0]))
 def trained_tokenizer(request):
     core = Tokenizer(models.BPE(unk_token="?"))
     core.normalizer = normalizers.NFKC()
@@ -123,7 +125,7 @@ def test_a_text_that_no_seam_can_split_is_refused(monkeypatch):
         list(tokenising.in_pieces("a" * 9000, BatchTokenizer(PreTrainedTokenizerFast(tokenizer_object=core)).one))
 
 
-@pytest.mark.parametrize("kind", ["words", "no spaces"])
+@pytest.mark.parametrize("kind", tiered(["words", "no spaces"], quick=[0]))
 def test_a_long_row_gets_the_same_labels_from_calls_of_a_bounded_size(monkeypatch, kind):
     text, sizes, whole = texts(20_000)[kind], [], BatchTokenizer.whole
     rows = [{"text": f"<s>{text}"}, chat(text, text, "a", "b"), chat(f"{text}<|end|>", text), *tiny.chats(2)]

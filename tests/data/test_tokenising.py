@@ -1,5 +1,6 @@
 """A batch gets the tokens and spans that each of its texts gets alone."""
 
+import itertools
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from anytune.data import encoder, store
 from anytune.data.tokenising import BatchTokenizer
 from tests import tiny
 from tests.data.labelling import dataset_of, tokens_of
+from tests.tiers import tiered
 
 PIECES = ["the", " ship", "s", " ", "  ", "\n", "e\u0301", "\ufb01", "\U0001f600", "<a>", "<a>", "<b>", "x", ">"]
 CONTROLS = {
@@ -34,8 +36,9 @@ def tokenizer_of(kind, controls):
     return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
-@pytest.mark.parametrize("controls", CONTROLS)
-@pytest.mark.parametrize("kind", ["bytes", "metaspace"])
+@pytest.mark.parametrize(
+    ("kind", "controls"), tiered(itertools.product(["bytes", "metaspace"], CONTROLS), quick=[0, 7])
+)
 def test_random_texts_that_begin_alike(kind, controls):
     tokenizer, draw, shared = tokenizer_of(kind, CONTROLS[controls]), random.Random(0), 0
     batches = BatchTokenizer(tokenizer)

@@ -98,7 +98,6 @@ class Dataset:
 
     @property
     def shapes(self) -> dict[str, int]:
-        """The number of rows of each shape."""
         return self._notes["shapes"]
 
     @property

@@ -215,7 +215,6 @@ class Encoder:
         return in_pieces(rendering.text, self._batches.one)
 
     def _labelled(self, rendering: LabelledText, pieces: Iterable[Tokens]) -> Iterator[tuple[list[int], list[int]]]:
-        """Yields the ids and the labels of each piece."""
         for number, piece in enumerate(pieces):
             labels = [IGNORED] * len(piece.ids)
             for index in piece.overlapping(rendering.spans):

@@ -145,10 +145,6 @@ def _refuse_placeholders(dataset: Dataset, source: ModelLimits, tokenizer: Token
             )
 
 
-def refuse_unusable(dataset: Dataset, source: object) -> None:
-    dataset.require_usable()
-
-
 @dataclass(frozen=True)
 class Splits:
     """A job's training and held-out examples, and what its run records about them."""
@@ -200,10 +196,10 @@ def read_splits(
     `offered_columns` are those of the run that this one starts from, and apply to data that has them.
     """
     inputs, takes_columns = inputs_of(recipe, source), False
-    for index, given in enumerate(inputs if offered_columns else ()):
+    for index, given in enumerate(inputs):
         # Held-out rows get the training rows' columns, and fall back on their own shape if they lack those.
-        if takes_columns := takes_columns or given.has_columns(offered_columns or {}):
-            inputs[index] = given.with_settings(columns=offered_columns)
+        if offered_columns and (takes_columns or given.has_columns(offered_columns)):
+            inputs[index], takes_columns = given.with_settings(columns=offered_columns), True
 
     data = inputs[0].read(source, encoder)
     system = recipe.system_prompt if data.shared_system is None else data.shared_system

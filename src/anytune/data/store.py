@@ -64,7 +64,7 @@ _MAX_DAYS = 30
 _SUFFIX, _UNFINISHED = ".tokens", ".unfinished"
 
 
-class DamagedStoreError(Exception):
+class _DamagedStoreError(Exception):
     """A store's file is cut short, or does not match its checksum."""
 
 
@@ -113,7 +113,6 @@ class StoreWriter:
         self._tokens += len(tokens)
 
     def leave_out(self, origin: Origin, reason: str, full_length: int = 0) -> None:
-        """Records why a row is not trained."""
         number = self._reasons.setdefault(reason, len(self._reasons))
         self._index.write(_RECORD.pack(0, 0, full_length, 0, 0, self._place(origin), origin.number, number, 0, 0, 0, 0))
 
@@ -138,20 +137,20 @@ class Store:
     def __init__(self, file: IO[bytes]) -> None:
         """Checks and maps the file, which may then be closed or removed."""
         if (size := file.seek(0, 2) - _TRAILER.size) < 0:
-            raise DamagedStoreError
+            raise _DamagedStoreError
         file.seek(0)
         checksum = xxhash.xxh3_64()
         while file.tell() < size:
             checksum.update(file.read(min(_CHUNK, size - file.tell())))
         token_bytes, index_bytes, expected = _TRAILER.unpack(file.read(_TRAILER.size))
         if checksum.intdigest() != expected or token_bytes + index_bytes > size:
-            raise DamagedStoreError
+            raise _DamagedStoreError
         self._map, self._reads = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
         try:
             self.index = np.frombuffer(self._map, _INDEX, index_bytes // _INDEX.itemsize, token_bytes)
             self.notes: dict[str, Any] = json.loads(self._map[token_bytes + index_bytes : size])
         except ValueError as error:
-            raise DamagedStoreError from error
+            raise _DamagedStoreError from error
 
     def origin(self, record: int) -> Origin:
         return Origin(self.notes["places"][self.index["place"][record]], int(self.index["number"][record]))
@@ -236,7 +235,7 @@ def cached_store(describe: Callable[[], str], write: Callable[[StoreWriter], Non
         with suppress(OSError):
             path.touch()
         return store, True
-    except DamagedStoreError:
+    except _DamagedStoreError:
         notify(f"the cached tokens in '{path}' are damaged, and are made again.")
     except OSError:
         pass
@@ -274,7 +273,7 @@ def _write_to_cache(path: Path, write: Callable[[StoreWriter], None]) -> Store:
     with path.open("rb") as finished:
         try:
             return Store(finished)
-        except DamagedStoreError as error:
+        except _DamagedStoreError as error:
             raise OSError(0, "a damaged file there cannot be replaced") from error
 
 

@@ -4,8 +4,8 @@
 which some control tokens must stay ordinary characters.
 """
 
-import bisect
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,8 +28,7 @@ _STARTS = 256
 _FIRST_ALIAS = 0x100000
 
 
-def as_array(spans: Sequence[Span]) -> NDArray[np.int64]:
-    """The spans as an array of shape [spans, 2]."""
+def _as_array(spans: Sequence[Span]) -> NDArray[np.int64]:
     return np.fromiter(itertools.chain.from_iterable(spans), np.int64, 2 * len(spans)).reshape(-1, 2)
 
 
@@ -40,29 +39,23 @@ class Tokens:
     ids: list[int]
     # The tokenizer's `Encoding` of the text after the shared prefix, or None if `head_offsets` covers all the text.
     encoding: Any
-    head_offsets: NDArray[np.int64] = field(default_factory=lambda: as_array(()))
+    head_offsets: NDArray[np.int64] = field(default_factory=lambda: _as_array(()))
     head_characters: int = 0
 
     def offsets(self) -> NDArray[np.int64]:
         """[tokens, 2]: the characters at which each token starts and ends."""
         if self.encoding is None:
             return self.head_offsets
-        return np.concatenate([self.head_offsets, as_array(self.encoding.offsets) + self.head_characters])
+        return np.concatenate([self.head_offsets, _as_array(self.encoding.offsets) + self.head_characters])
 
     def overlapping(self, spans: Sequence[Span]) -> list[int]:
         """The indices of the tokens that overlap any of these spans of characters."""
         if not spans:
             return []
         # Search the spans, not the offsets: a tokenizer that trims spaces leaves its offsets out of order.
-        (starts, ends), (lefts, rights) = as_array([(-1, -1), *sorted(spans)]).T, self.offsets().T
+        (starts, ends), (lefts, rights) = _as_array([(-1, -1), *sorted(spans)]).T, self.offsets().T
         furthest = np.maximum.accumulate(ends)[starts.searchsorted(rights) - 1]
         return (furthest > lefts).nonzero()[0].tolist()
-
-
-def _shared_beginning(texts: Sequence[str]) -> str:
-    """The longest prefix of all the texts, which is that of the first and the last in sorted order."""
-    low, high = min(texts), max(texts)
-    return low[: bisect.bisect_left(range(len(low)), True, key=lambda end: not high.startswith(low[: end + 1]))]
 
 
 class BatchTokenizer:
@@ -100,12 +93,12 @@ class BatchTokenizer:
         if len(texts) < 2 or not self._is_standard or self._tokenizer.split_special_tokens:
             return self.whole(texts)
         (first,) = self.whole(texts[:1])
-        offsets, shared = first.encoding.offsets, _shared_beginning(texts)
+        offsets, shared = first.encoding.offsets, os.path.commonprefix(texts)  # noqa: RUF071 (no paths)
         for count in reversed(range(1, len(offsets))):
             cut, end = offsets[count]
             if end <= len(shared) and self._always_splits(first.ids[count], shared[cut:end]):
                 tails = self.whole([text[cut:] for text in texts])
-                head, head_offsets = first.ids[:count], as_array(offsets[:count])
+                head, head_offsets = first.ids[:count], _as_array(offsets[:count])
                 if head + tails[0].ids == first.ids:
                     return [Tokens(head + tail.ids, tail.encoding, head_offsets, cut) for tail in tails]
                 break
@@ -121,8 +114,6 @@ class BatchTokenizer:
 
 
 class _Window:
-    """The tokens of a slice of a long text, with their offsets in the whole text."""
-
     def __init__(self, text: str, start: int, length: int, tokenise: Callable[[str], Tokens]) -> None:
         tokens = tokenise(text[start : start + length])
         self.end, self.ids, self.offsets = start + length, tokens.ids, tokens.offsets() + start
@@ -214,4 +205,4 @@ class LiteralTokenizer:
             else:
                 ids.append(self._own_ids.get(token, token))
                 offsets.append((start, end))
-        return Tokens(ids, None, as_array(offsets))
+        return Tokens(ids, None, _as_array(offsets))

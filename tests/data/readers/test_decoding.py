@@ -12,6 +12,7 @@ from anytune.data.readers import decoding
 from anytune.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, Passage, ReadOptions, Row
 from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import WIDE_ENCODINGS, fields_of, read, write
+from tests.tiers import tiered
 
 SENTENCES = [
     ("cp1252", "It\u2019s “free” \u2013 or €5…"),
@@ -155,7 +156,8 @@ def peak_of(action):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "end"), [("a.jsonl", b'{"text": "', b'"}\n{"text": "z"}'), ("a.csv", b"text\n", b"\nz")]
+    ("name", "start", "end"),
+    tiered([("a.jsonl", b'{"text": "', b'"}\n{"text": "z"}'), ("a.csv", b"text\n", b"\nz")], slow=[0, 1]),
 )
 def test_a_row_beyond_the_limit_is_passed_without_being_held(tmp_path, name, start, end):
     path = write(tmp_path / f"{name}.gz", packed(start, 100, end))
@@ -167,11 +169,15 @@ def test_a_row_beyond_the_limit_is_passed_without_being_held(tmp_path, name, sta
 
 @pytest.mark.parametrize(
     ("name", "start", "cause"),
-    [
-        ("a.json", b'[{"text": "', "more than 32,000,000 characters"),
-        ("a.csv", b'text,n\n"a\n', "quote is not closed"),
-        ("a.jsonl", '{"text": "é'.encode(), "unpacks to more than"),
-    ],
+    tiered(
+        [
+            ("a.json", b'[{"text": "', "more than 32,000,000 characters"),
+            ("a.csv", b'text,n\n"a\n', "quote is not closed"),
+            ("a.jsonl", '{"text": "é'.encode(), "unpacks to more than"),
+        ],
+        quick=[0],
+        slow=[1, 2],
+    ),
 )
 def test_a_file_that_unpacks_without_end_is_refused(tmp_path, name, start, cause):
     with pytest.raises(InputError, match=cause):
@@ -190,13 +196,16 @@ def steps_of(action):
 
 @pytest.mark.parametrize(
     ("name", "start", "blank", "end"),
-    [
-        ("a.jsonl", '{"text": "a"}\n', "\n", '{"text": "z"}'),
-        ("a.jsonl", '{"text": "a"}\n', " ,\r\n", '{"text": "z"}'),
-        ("a.json", '[{"text": "a"},\n', "\n", '{"text": "z"}]'),
-        ("a.csv", "text\na\n", "\r\n", "z"),
-        ("a.csv", "text,n\na,1\n", " ,\n", "z,2"),
-    ],
+    tiered(
+        [
+            ("a.jsonl", '{"text": "a"}\n', "\n", '{"text": "z"}'),
+            ("a.jsonl", '{"text": "a"}\n', " ,\r\n", '{"text": "z"}'),
+            ("a.json", '[{"text": "a"},\n', "\n", '{"text": "z"}]'),
+            ("a.csv", "text\na\n", "\r\n", "z"),
+            ("a.csv", "text,n\na,1\n", " ,\n", "z,2"),
+        ],
+        quick=[0, 2, 3],
+    ),
 )
 def test_blank_lines_are_passed_in_runs(tmp_path, name, start, blank, end):
     lines = 2_000_000

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 from anytune import InputError
-from anytune.data.readers.objects import is_table
-from anytune.data.readers.rows import MAX_ROW_CHARACTERS, ReadOptions
+from anytune.data.readers import values
+from anytune.data.readers.rows import ReadOptions
 from anytune.data.readers.sources import find_sources
 from tests.data.readers.saved import fields_of, parquet, read, write
 
@@ -41,7 +41,6 @@ def digest(*data):
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_table_gives_the_rows_that_it_was_made_from(kind):
     table = TABLES[kind](ROWS)
-    assert is_table(table)
     assert fields_of(table) == ROWS
     assert digest(table) != digest(TABLES[kind](ROWS[::-1]))
     assert (digest(table) == digest(TABLES[kind](ROWS))) == (kind != "IterableDataset")
@@ -88,12 +87,13 @@ def test_arrow_types_become_plain(tmp_path):
     assert fields_of(path) == [{"map": {"k": 1}, "json": {"default": None}, "single": 0.1, "category": "a"}]
 
 
-def test_rows_that_json_could_not_hold_are_bad_rows():
+def test_rows_that_json_could_not_hold_are_bad_rows(monkeypatch):
+    monkeypatch.setattr(values, "MAX_ROW_CHARACTERS", limit := 100_000)
     looped, doubled = {}, ["a"]
     looped["text"] = [looped, looped]
     for _ in range(60):
         doubled = [doubled, doubled]
-    rows = [looped, {"text": doubled}, {"text": "a" * (MAX_ROW_CHARACTERS + 1)}, {"a": {1}}, {"b": b"\xff"}, "text"]
+    rows = [looped, {"text": doubled}, {"text": "a" * (limit + 1)}, {"a": {1}}, {"b": b"\xff"}, "text"]
     causes = ["hold itself", "characters", "characters", "'a' holds a set", "'b' holds binary data", "found a str"]
     for number, (bad, cause) in enumerate(zip(read(*rows)[0], causes, strict=True), start=1):
         assert str(bad.origin) == f"row {number}"

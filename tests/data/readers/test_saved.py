@@ -9,6 +9,7 @@ from anytune.data.readers import decoding
 from anytune.data.readers.file_names import FORMATS
 from anytune.data.readers.rows import BadRow, Passage, Row
 from tests.data.readers.saved import fields_of, read, saved_texts, saved_ways, write
+from tests.tiers import tiered
 
 PAIRS = [
     {"prompt": "Où est le café, s\u2019il vous plaît ?", "completion": "À côté; très près"},
@@ -31,7 +32,7 @@ def outcome(path):
         return str(error)
 
 
-@pytest.mark.parametrize("rows", [PAIRS, TEXTS, CHATS], ids=["pairs", "texts", "chats"])
+@pytest.mark.parametrize("rows", tiered([PAIRS, TEXTS, CHATS], quick=[0], slow=[1, 2]), ids=["pairs", "texts", "chats"])
 def test_the_way_rows_were_saved_does_not_change_them(tmp_path, rows):
     outcomes = {name: outcome(path) for name, path in saved_ways(rows, tmp_path)}
     assert len(outcomes) > 60
@@ -44,7 +45,7 @@ def test_the_way_a_text_was_saved_does_not_change_it(tmp_path):
         assert [(passage.text, passage.is_last) for passage in read(path)[0]] == [(text, True)], name
 
 
-@pytest.mark.parametrize("size", [257, 300, 331])
+@pytest.mark.parametrize("size", tiered([257, 300, 331], quick=[0]))
 def test_rows_may_cross_blocks_anywhere(tmp_path, monkeypatch, size):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 4 * size)
     rows = PAIRS * 12
@@ -69,7 +70,7 @@ PIECES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", tiered(range(2), slow=[0]))
 class TestAnyInput:
     def test_any_bytes_under_any_ending(self, tmp_path, seed):
         rng = random.Random(seed)

@@ -118,7 +118,7 @@ def placement_of(rendering: str) -> Placement:
     return placement
 
 
-Marker = Callable[[str, Part], str]
+_Marker = Callable[[str, Part], str]
 
 
 def unmarked(text: str, part: Part) -> str:
@@ -140,12 +140,12 @@ class MessageFormat:
     # "last or call" is like "last", for a template that also reads the field in a turn with calls.
     reasoning: str = "field"
 
-    def messages(self, turns: Sequence[Turn], mark: Marker) -> list[Message]:
+    def messages(self, turns: Sequence[Turn], mark: _Marker) -> list[Message]:
         """The turns as messages. `mark` is `marked`, `unmarked` or a mixture, and is applied to each text."""
         turns = _with_call_ids(turns) if self.needs_call_ids else turns
         return [self._message(turn, index, index == len(turns) - 1, mark) for index, turn in enumerate(turns)]
 
-    def _message(self, turn: Turn, index: int, is_last: bool, mark: Marker) -> Message:
+    def _message(self, turn: Turn, index: int, is_last: bool, mark: _Marker) -> Message:
         message: Message = {"role": turn.role}
         content = mark(turn.content, Part(index))
         if turn.reasoning or turn.think_tags:

@@ -68,7 +68,6 @@ class DataFile:
             raise unreadable(self.name, error) from error
 
     def start(self, size: int) -> bytes:
-        """The first bytes of the unpacked content."""
         with self.open() as stream:
             return stream.read(size)
 

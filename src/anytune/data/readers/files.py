@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
@@ -43,14 +44,11 @@ _REFUSED = {
 
 
 def digest_of(*parts: object) -> str:
-    """A hash of these values' representations."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
 @dataclass(frozen=True)
 class FileSource:
-    """A local file."""
-
     name: str
     # Chooses a workbook's sheet. Other formats have no parts to choose from.
     request: SplitRequest
@@ -69,14 +67,11 @@ class FileSource:
         return digest_of(self.name, self.request, self.classes, self.remarks, self.content_digest())
 
     def content_digest(self) -> str:
-        content = xxhash.xxh3_128()
         try:
             with self.locate().open("rb") as stream:
-                while block := stream.read(BLOCK_BYTES):
-                    content.update(block)
+                return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
         except OSError as error:
             raise unreadable(self.name, error) from error
-        return content.hexdigest()
 
     def read(self, options: ReadOptions) -> Generator[Item, None, None]:
         for remark in self.remarks:
@@ -109,10 +104,8 @@ class FileSource:
         return f"{cause} other files. Give those as the data" if is_manifest else ""
 
     def _starts_with_known_column(self, options: ReadOptions) -> bool:
-        with (
-            contextlib.suppress(InputError),
-            contextlib.closing(self._items(replace(options, remark=lambda remark: None))) as items,
-        ):
+        silent = ReadOptions(known_columns=options.known_columns, encoding=options.encoding)
+        with contextlib.suppress(InputError), contextlib.closing(self._items(silent)) as items:
             first = next(items, None)
             return isinstance(first, Row) and _has_known_column(first, options.known_columns)
         return False

@@ -84,7 +84,6 @@ def find_on_hub(entry: str, request: SplitRequest) -> tuple[str, str, FileSelect
 
 
 def _resolved(entry: str, commits: dict[str, str]) -> tuple["HfUri", str]:
-    """Parses an entry, and resolves its revision to a commit."""
     from huggingface_hub import HfApi, constants, parse_hf_uri
 
     try:

@@ -7,6 +7,7 @@ a large array streams. Streaming parsers refuse NaN, raw tabs and trailing comma
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -39,24 +40,19 @@ _OBJECT_ON_A_LINE = re.compile(r"[\r\n]\ufeff?\{[^\r\n]*\}[ \t]*(?:[\r\n]|$)")
 # Beside a list of rows, a key with one of these words may belong to every row, so it is no metadata.
 _FOR_EVERY_ROW = word_set("system prompt instruction instructions prefix suffix definition template tools")
 
-
 _CONTAINERS = frozenset({dict, list})
 _KINDS = {list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 # A Markdown fence is blank too: answers copied from a chat have one around them.
 _BLANKS = re.compile(f"[{BLANK}]+|{_FENCE.pattern}")
-# This many characters are longer than a fence, and than any word or escape that a block's end could cut in two.
+# More characters than a fence has, or than any word or escape that a block's end could cut in two.
 _LOOKAHEAD = 32
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise UnreadableRowError(f"{quoted([key])} is given twice. Keep one")
-            seen.add(key)
+    if len(fields := dict(pairs)) < len(pairs):
+        repeated = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        raise UnreadableRowError(f"{quoted([repeated])} is given twice. Keep one")
     return fields
 
 
@@ -249,7 +245,7 @@ def read_json(name: str, head: str, rest: Iterable[str], options: ReadOptions) -
 
 
 def _from_first_value(text: str) -> str:
-    return text[_BEFORE_A_VALUE.match(text).end() :]  # type: ignore[union-attr]
+    return _BEFORE_A_VALUE.sub("", text, count=1)
 
 
 def _has_a_row_per_line(name: str, text: str) -> bool:

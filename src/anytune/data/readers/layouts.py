@@ -124,7 +124,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 @dataclass
 class FileSelection:
-    """The files chosen for one entry of `data`, with the remarks about that choice."""
+    """The files chosen for one entry of `data`, with the remarks about how they were chosen."""
 
     files: list[str]
     remarks: list[str] = field(default_factory=list)
@@ -138,7 +138,7 @@ class FileSelection:
     other_formats: list[str] = field(default_factory=list)
 
     def keep(self, files: Sequence[str], remark: str) -> None:
-        """Narrows the choice to `files`. If that leaves any out, `remark` is recorded with their names."""
+        """Narrows the selection to `files`. If that leaves any out, `remark` is recorded with their names."""
         kept = set(files)
         if others := [file for file in self.files if file not in kept]:
             self.remarks.append(f"{remark}: {quoted(others)}. Name one to read it.")

@@ -10,7 +10,7 @@ import tempfile
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +73,7 @@ class PythonRows:
         return by_question(with_class_names(row, self.classes) for row in rows)
 
 
-class StreamedRows:
+class _StreamedRows:
     """A source for a stream, which may be endless or differ each time. Rows are read once, into a temporary file."""
 
     def __init__(self, place: str, rows: Callable[[], Iterable[Any]], classes: Classes) -> None:
@@ -102,9 +102,7 @@ class StreamedRows:
 
 
 @dataclass(frozen=True)
-class ArrowRows:
-    """A source of Arrow tables or record batches."""
-
+class _ArrowRows:
     place: str
     # Returns the tables from their start, on each call.
     tables: Callable[[], Iterable[Any]]
@@ -135,37 +133,26 @@ def has_splits(value: object) -> bool:
     return _is(value, "datasets", "DatasetDict", "IterableDatasetDict")
 
 
-def is_table(value: object) -> bool:
-    """Whether `find_sources` takes this value for a collection of rows, and not for one row."""
-    return has_splits(value) or (not isinstance(value, (str, Mapping)) and _source(value, "row") is not None)
-
-
 def table_source(table: Any, place: str) -> Source:
-    source = _source(table, place)
-    if source is None:
-        raise InputError(
-            f"Data of type {type(table).__name__} cannot be read. "
-            "Give file names, a list of dicts, a datasets.Dataset, a data frame or a pyarrow Table."
-        )
-    return source
-
-
-def _source(table: Any, place: str) -> Source | None:
+    """The source for a `datasets` object, an Arrow table or a data frame."""
     if _is(table, "datasets", "IterableDataset"):
-        return StreamedRows(place, lambda: table.with_format(None), _classes_of(table))
+        return _StreamedRows(place, lambda: table.with_format(None), _classes_of(table))
     if _is(table, "datasets", "Dataset"):
         if table.format["type"] == "custom":
             # A custom transform runs only as rows are taken.
             return PythonRows(place, lambda: table, drops_nulls=True, classes=_classes_of(table))
         as_arrow = table.with_format("arrow", table.format["columns"])
-        return ArrowRows(place, lambda: as_arrow.iter(4 * _BATCH_ROWS), _classes_of(table))
+        return _ArrowRows(place, lambda: as_arrow.iter(4 * _BATCH_ROWS), _classes_of(table))
     if _is(table, "pyarrow", "Table", "RecordBatch"):
-        return ArrowRows(place, lambda: (table.slice(at, _BATCH_ROWS) for at in range(0, len(table), _BATCH_ROWS)))
+        return _ArrowRows(place, lambda: (table.slice(at, _BATCH_ROWS) for at in range(0, len(table), _BATCH_ROWS)))
     if _is(table, "pandas", "DataFrame"):
         return PythonRows(place, lambda: _pandas_rows(table))
     if _is(table, "polars", "DataFrame", "LazyFrame"):
         return PythonRows(place, lambda: table.lazy().collect().iter_rows(named=True), drops_nulls=True)
-    return None
+    raise InputError(
+        f"Data of type {type(table).__name__} cannot be read. "
+        "Give file names, a list of dicts, a datasets.Dataset, a data frame or a pyarrow Table."
+    )
 
 
 def _classes_of(dataset: Any) -> Classes:

@@ -128,7 +128,7 @@ def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> 
 
 
 def _files_of(entry: str, request: SplitRequest, found: _Found) -> tuple[FileSelection, list[FileSource]]:
-    """Chooses an entry's files. Returns a source for each of the choice's `files`, and then its `other_formats`."""
+    """Chooses an entry's files. Returns a source for each of the selection's `files`, and then its `other_formats`."""
     is_local = hub_id(entry) is None
     repository, commit, selection = ("", "", find_files(entry, request)) if is_local else find_on_hub(entry, request)
     found.remarks += selection.remarks
@@ -239,17 +239,13 @@ def _files_under(folder: str) -> list[Path]:
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         # A link may lead back to a folder above it. Another name of a folder counts only if it names a split.
-        place = Path(parent).resolve()
+        place, above = Path(parent).resolve(), Path(parent).relative_to(folder).parents
         key = place, kind_of_split(Path(parent).name)
-        is_new = key not in seen and all(above.resolve() != place for above in _folders_above(parent, folder))
+        is_new = key not in seen and all(Path(folder, x).resolve() != place for x in above)
         seen.add(key)
         folders[:] = sorted(x for x in folders if is_new and not is_hidden(x) and not _holds_a_run(Path(parent, x)))
         files += [Path(parent, name) for name in names if is_new and not is_hidden(name)]
     return files
-
-
-def _folders_above(path: str, top: str) -> list[Path]:
-    return [Path(top, above) for above in Path(path).relative_to(top).parents]
 
 
 def _in_folder(folder: str, request: SplitRequest) -> FileSelection:

@@ -137,7 +137,6 @@ def _choose_sheet(name: str, book: Workbook, request: SplitRequest, options: Rea
 
 
 def _top(name: str, sheet: Any) -> list[list[str]]:
-    """The texts in a sheet's first rows."""
     return [[text or "" for _, text in cells] for cells in itertools.islice(_cells(name, sheet), TOP_ROWS)]
 
 

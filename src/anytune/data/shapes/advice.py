@@ -61,7 +61,6 @@ class Adviser:
     rows: Sequence[Mapping[str, Any]]
 
     def on_pairs(self) -> str:
-        """Advice for preference pairs."""
         found = self._tried(self._chosen_alone())
         return f"To train on the better answers, {f'pass {flag_for(found)}' if found else 'give a file of just those'}"
 

@@ -31,7 +31,7 @@ class Conventions:
 
     # The columns that are named like a context or like reasoning, and whose values bear that out.
     passages: frozenset[str] = frozenset()
-    # The columns whose 0 is a class or a score, and no verdict on the row.
+    # The columns whose 0 is a class or a score, and does not mark the row as bad.
     classes: frozenset[str] = frozenset()
     # How answers number the choices. None while the sample is first read, to find that out.
     numbering: Numbering | None = ANY_NUMBERING
@@ -43,8 +43,8 @@ class Meaning:
 
     item: Content
     shape: str
-    row: Mapping[str, Any] = field(default_factory=dict)
-    # The parts that the recipe names.
+    row: Mapping[str, Any]
+    # The parts that the recipe's `columns` names. No other column is added to those.
     named: frozenset[str] = frozenset()
     # The columns that hold something and are not used, by the file's own names.
     others: dict[str, Any] = field(default_factory=dict)
@@ -52,6 +52,7 @@ class Meaning:
     unused_keys: set[str] = field(default_factory=set)
     # Why the row must not be trained, or "" if it may.
     dropped: str = ""
+    # Whether the row has a list of messages.
     is_chat: bool = False
     # Whether the messages include the answer, so that no other column gave it.
     is_whole_chat: bool = False
@@ -79,19 +80,12 @@ class Assembly:
     reader: TurnReader
     # Each part's column, and its value.
     parts: dict[str, tuple[str, Any]]
-    # The parts that the recipe's `columns` names. No other column is added to those.
-    named: frozenset[str]
     # The other columns that hold something. Each is removed once it turns out to carry the task.
     unread: dict[str, Any]
     blank: frozenset[str]
     conventions: Conventions
-    # Keys of turns that are not used.
-    unused: set[str] = field(default_factory=set)
-    # The row's choices and its answer as given.
-    choice: tuple[Choices, str] | None = None
-    is_whole_chat: bool = False
-    # The question as the row gives it, without context or Alpaca's wording.
-    question: str = ""
+    # The result, whose fields are filled in on the way.
+    meaning: Meaning
 
     def conversation(self, system: str | None, alpaca: Callable[[str, str], str]) -> Conversation:
         """`system` is for a row without a system prompt. `alpaca` joins an Alpaca row's instruction and input."""
@@ -115,18 +109,26 @@ class Assembly:
             tools = ()
         return Conversation(tuple(turns), tools)
 
+    def _read(self, name: str, messages: Any) -> list[Turn]:
+        return self.reader.read(name, messages, self.meaning.unused_keys)
+
+    def _is_named(self, *parts: str) -> bool:
+        """Whether the recipe's `columns` names any of these parts."""
+        return not self.meaning.named.isdisjoint(parts)
+
     def _of_chat(self) -> list[Turn]:
         """The turns of a row that has a list of messages."""
-        turns = self.reader.read(*self.parts["messages"], self.unused)
+        turns = self._read(*self.parts["messages"])
         is_open = turns[-1].role != "assistant"
         if is_open and "response" not in self.parts and (name := self._answer_beside(turns)):
             self.parts["response"] = name, self.unread.pop(name, None)
-        self.is_whole_chat = "response" not in self.parts
-        if not (self.is_whole_chat or is_open):
+        self.meaning.is_chat = True
+        self.meaning.is_whole_chat = is_whole = "response" not in self.parts
+        if not (is_whole or is_open):
             raise RowError(f"the chat ends with an answer, so '{self.parts['response'][0]}' cannot be its next one")
-        if not ("messages" in self.named and self.is_whole_chat):
-            self._find_reasoning(REASONINGS[: 3 if self.is_whole_chat else None])
-        if not self.is_whole_chat:
+        if not (is_whole and self._is_named("messages")):
+            self._find_reasoning(REASONINGS[: 3 if is_whole else None])
+        if not is_whole:
             return self._exchange(turns)
         turns = self._with_choices(self._with_passages(turns, _CONTEXTS_OF_A_CHAT))
         return turns if is_open or "reasoning" not in self.parts else [*turns[:-1], self._with_reasoning(turns[-1])]
@@ -148,20 +150,20 @@ class Assembly:
         if "history" not in self.parts and is_messages(self.unread.get("context")):
             self.parts["history"] = "context", self.unread.pop("context")
         history = self._history(*self.parts["history"]) if "history" in self.parts else []
-        if "response" not in self.named or self.named.isdisjoint(("prompt", "instruction")):
+        if not self._is_named("response") or not self._is_named("prompt", "instruction"):
             self._find_reasoning(REASONINGS)
         is_alpaca = "instruction" in self.parts
         name, value = self.parts["instruction" if is_alpaca else "prompt"]
         if not is_alpaca and is_messages(value):
-            return history + self._exchange(self.reader.read(name, value, self.unused))
-        self.question = _text("prompt", name, value)
-        pieces = [self.question]
-        if self.unread and self.named.isdisjoint(("prompt", "instruction")):
-            pieces = _prompt_pieces(name, self.question, self.unread, self.conventions.passages)
+            return history + self._exchange(self._read(name, value))
+        self.meaning.question = _text("prompt", name, value)
+        pieces = [self.meaning.question]
+        if self.unread and not self._is_named("prompt", "instruction"):
+            pieces = _prompt_pieces(name, self.meaning.question, self.unread, self.conventions.passages)
         column, given = self.parts.get("input", ("", None))
         if not is_blank(given):
             pieces.insert(1 if column == "context" else len(pieces), passage_text(column, given))
-            self.question = self.question or passage_text(column, given)
+            self.meaning.question = self.meaning.question or passage_text(column, given)
         # An Alpaca row's instruction stays first.
         start = 1 if is_alpaca else 0
         pieces[start:start] = self._named_context()
@@ -187,11 +189,11 @@ class Assembly:
     def _with_passages(self, turns: list[Turn], names: tuple[str, ...]) -> list[Turn]:
         """Puts the row's context passages before the first question."""
         passages = self._named_context()
-        if self.named.isdisjoint(("prompt", "messages")) and not self.unread.keys().isdisjoint(names):
+        if not self._is_named("prompt", "messages") and not self.unread.keys().isdisjoint(names):
             said = "\n".join(turn.content for turn in turns)
             passages += _take_passages(self.unread, names, said, self.conventions.passages).values()
         turns, first = list(turns), next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
-        self.question = "" if first is None else turns[first].content
+        self.meaning.question = "" if first is None else turns[first].content
         if passages and first is not None:
             opening, turn = "".join(f"{passage}\n\n" for passage in passages), turns[first]
             untrained = tuple((start + len(opening), end + len(opening)) for start, end in turn.untrained)
@@ -207,11 +209,11 @@ class Assembly:
         if "choices" in self.parts:
             choices = read_choices(*self.parts["choices"])
         else:
-            is_named = not self.named.isdisjoint(("prompt", "instruction", "messages"))
+            is_named = self._is_named("prompt", "instruction", "messages")
             choices = None if is_named or not self.unread else take_choices(self.unread, self._given_answer)
         if choices is None:
             return []
-        self.choice = choices, ""
+        self.meaning.choice = choices, ""
         return [] if choices.are_in(prompt) else ["\n".join(choices.lines)]
 
     def _response(self, prompt: list[Turn]) -> list[Turn]:
@@ -221,13 +223,13 @@ class Assembly:
         if name == "answers" and not is_messages(value):
             value, calls = self._first_answer(value)
         elif is_message or is_messages(value):
-            turns = self.reader.read(name, [value] if is_message else value, self.unused)
+            turns = self._read(name, [value] if is_message else value)
             # A preference pair's answer is often the whole chat once more.
             turns = turns[len(prompt) :] if turns[: len(prompt)] == prompt and turns[len(prompt) :] else turns
             return [*turns[:-1], self._with_reasoning(turns[-1])]
         text = "" if is_blank(value) and not isinstance(value, str) else _text("response", name, value)
         finals = [x for x in ("answer", "final_answer") if isinstance(self.unread.get(x), (str, int, float))]
-        if finals and "solution" in name and "response" not in self.named:
+        if finals and "solution" in name and not self._is_named("response"):
             final = self._named_choice(finals[0], as_text(finals[0], self.unread.pop(finals[0])))
             text = _ending_in(text if isinstance(value, str) else "", final)
         else:
@@ -251,11 +253,11 @@ class Assembly:
 
     def _named_choice(self, column: str, text: str) -> str:
         """Records the answer of a multiple-choice row, and returns the text to train for it."""
-        if self.choice is None:
+        if self.meaning.choice is None:
             return text
-        self.choice = self.choice[0], text.strip()
+        self.meaning.choice = self.meaning.choice[0], text.strip()
         numbering = self.conventions.numbering
-        return text if numbering is None else self.choice[0].named(column, text, numbering)
+        return text if numbering is None else self.meaning.choice[0].named(column, text, numbering)
 
     def _with_reasoning(self, turn: Turn) -> Turn:
         name, value = self.parts.get("reasoning", ("", None))
@@ -271,7 +273,7 @@ class Assembly:
     def _history(self, name: str, value: Any) -> list[Turn]:
         pairs = [] if is_blank(value) else parsed(name, value)
         if is_messages(pairs):
-            return _as_context(self.reader.read(name, pairs, self.unused))
+            return _as_context(self._read(name, pairs))
         if not isinstance(pairs, (list, tuple)) or not all(isinstance(x, (list, tuple)) and len(x) == 2 for x in pairs):
             raise RowError(
                 f"'{name}' should be a list of messages or of [prompt, response] pairs, but is {reprlib.repr(value)}. "

@@ -33,8 +33,6 @@ _NUMBER = re.compile(r"-?\d{1,9}(\.0)?")
 
 @dataclass(frozen=True)
 class Choices:
-    """The choices of one row."""
-
     # The choices as the prompt shows them.
     lines: list[str]
     # Empty if the row has the choices as one text.

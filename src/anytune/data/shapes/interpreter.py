@@ -54,6 +54,7 @@ _INDEX = re.compile(r"-?[0-9]{1,9}")
 # Names of shapes, which run.json records.
 MAPPED = "the named columns"
 _TOKEN_IDS = "token ids"
+_NO_CONTENT = PlainText("")
 
 # Columns that have a 1 for every token that may train.
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -211,58 +212,47 @@ class Interpreter:
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
             refuse_pairs(unread)
         if not mapped and "input_ids" in unread and (shape is None or not unread.keys().isdisjoint(_LABEL_COLUMNS)):
-            return self._marked(Meaning(_take_tokens(unread, self.vocabulary), _TOKEN_IDS), row, unread)
+            return self._marked(Meaning(_take_tokens(unread, self.vocabulary), _TOKEN_IDS, row), unread)
         if shape is None:
             raise MisfitError(why_no_shape(row, unread, mapped))
         parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
         parts |= {part: (self.named.parts[part], value) for part, value in mapped.items()}
         unread = {name: value for name, value in unread.items() if name not in shape.columns.values()}
+        meaning = Meaning(_NO_CONTENT, MAPPED if mapped else shape.name, row, frozenset(mapped))
         if "text" in parts:
-            meaning = Meaning(PlainText("" if parts["text"][1] is None else as_text(*parts["text"])), shape.name)
+            meaning.item = PlainText("" if parts["text"][1] is None else as_text(*parts["text"]))
         else:
-            assembly = Assembly(self._turns, parts, frozenset(mapped), unread, blank, self.conventions)
-            meaning = self._of_chat(row, shape, assembly)
-        meaning.shape, meaning.named = MAPPED if mapped else meaning.shape, frozenset(mapped)
+            meaning.item = self._chat(shape, Assembly(self._turns, parts, unread, blank, self.conventions, meaning))
         if not self.keeps_blanks:
             meaning.dropped = _why_blank(meaning.item, (value for x, value in fields.items() if x not in unread))
         # A column such as `label` judges an answer. Beside a plain text or another label, it is a class.
         is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
-        return self._marked(meaning, row, unread, is_judged)
+        return self._marked(meaning, unread, is_judged)
 
     def _is_half_named(self, shape: Shape, fields: Mapping[str, Any]) -> bool:
         """Whether a row that lacks a named column has another one, or a label that plain text would lose."""
         is_labelled_text = shape.name == "text" and any(map(is_label, fields))
         return is_labelled_text or not self.named.used(fields).isdisjoint(shape.columns.values())
 
-    def _of_chat(self, row: Mapping[str, Any], shape: Shape, assembly: Assembly) -> Meaning:
-        chat, unread = assembly.conversation(self.system, self._alpaca), assembly.unread
-        if shape.name == "multiple choice" and assembly.choice is None:
-            raise MisfitError(why_no_shape(row, unread, assembly.named))
+    def _chat(self, shape: Shape, assembly: Assembly) -> Conversation:
+        """Builds the row's conversation, and refuses one that would teach something other than the row means."""
+        chat, unread, meaning = assembly.conversation(self.system, self._alpaca), assembly.unread, assembly.meaning
+        if shape.name == "multiple choice" and meaning.choice is None:
+            raise MisfitError(why_no_shape(meaning.row, unread, meaning.named))
         if "chat_template_kwargs" in unread:
             raise ShapeError(
                 "it has chat_template_kwargs, but a run has one template. Give them for all rows with --template-args, "
                 'and pass --columns "ignore=chat_template_kwargs"'
             )
-        if assembly.is_whole_chat and chat.turns[-1].role != "assistant":
+        if meaning.is_whole_chat and chat.turns[-1].role != "assistant":
             refuse_pairs(unread)
         prompts = (turn.content for turn in chat.turns if turn.role == "user")
-        if tag := placeholder_in(prompts, has_media=bool(assembly.named and media_field(normalise_keys(row)))):
+        if tag := placeholder_in(prompts, has_media=bool(meaning.named and media_field(normalise_keys(meaning.row)))):
             raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
-        return Meaning(
-            chat,
-            shape.name,
-            unused_keys=assembly.unused,
-            is_chat="messages" in assembly.parts,
-            is_whole_chat=assembly.is_whole_chat,
-            question=assembly.question,
-            choice=assembly.choice,
-        )
+        return chat
 
-    def _marked(
-        self, meaning: Meaning, row: Mapping[str, Any], unread: dict[str, Any], is_judged: bool = True
-    ) -> Meaning:
+    def _marked(self, meaning: Meaning, unread: dict[str, Any], is_judged: bool = True) -> Meaning:
         """Completes a meaning with the columns that are left, and with what they say about training the row."""
-        meaning.row = row
         if not unread:
             return meaning
         for name in filter(may_be_mark, unread):
@@ -271,7 +261,7 @@ class Interpreter:
             if name not in VERDICTS or (is_judged and not is_place):
                 meaning.marks[name] = unread[name]
         meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        meaning.others = {name: unread[key] for name in map(str, row) if (key := normalised(name)) in unread}
+        meaning.others = {name: unread[key] for name in map(str, meaning.row) if (key := normalised(name)) in unread}
         return meaning
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:

@@ -152,8 +152,6 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class Shape:
-    """The shape of one row."""
-
     name: str
     # The column of each part that the recipe does not map.
     columns: Mapping[str, str]
@@ -213,7 +211,6 @@ class MisfitError(ShapeError):
 
 
 def columns_of(row: Mapping[str, Any]) -> str:
-    """A row's column names, for a message."""
     first = list(row.items())[:_MAX_NAMED]
     names = [reprlib.repr(str(name)) + (" (null)" if value is None else "") for name, value in first]
     return ", ".join(names) + (" and more" if len(row) > _MAX_NAMED else "") or "no columns"

@@ -87,7 +87,6 @@ def _text_of(name: str, body: Any) -> str:
 
 
 def _result(fields: Mapping[str, Any]) -> Turn:
-    """A tool's turn from a result part."""
     content = first_of(fields, ("content", "response"))
     if isinstance(content, list) and all(isinstance(x, Mapping) for x in content) and "content" in fields:
         texts = (as_json_text("json", x["json"]) if "json" in x else read_parts("content", [x]).text for x in content)

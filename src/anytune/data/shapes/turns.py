@@ -119,10 +119,12 @@ class TurnReader:
         if "candidates" in fields:
             raise RowError("it has candidates, so the rows are preference pairs. Give the better one as its content")
         role, is_plain = ROLES[spoken_by], len(fields) == 2 and not fields.keys().isdisjoint(self._content_keys)
-        if is_plain and role in ("user", "system") and isinstance(text := first_of(fields, self._content_keys), str):
+        is_call = spoken_by.endswith("_call")
+        if is_plain and role != "tool" and not is_call and isinstance(x := first_of(fields, self._content_keys), str):
             # The commonest turns have only a role and a text, and need none of the checks below.
-            turns.append(Turn(role, as_text(self._content_keys[0], text)))
-            return None
+            text = as_text(self._content_keys[0], x)
+            turns.append(answer(text) if role == "assistant" else Turn(role, text))
+            return Parts([(text, True)]) if role == "assistant" else None
         parts, trains = self._parts(spoken_by, fields), is_plain or is_trained(fields)
         if not is_plain:
             _add_details(parts, role, fields, trains)
@@ -133,7 +135,7 @@ class TurnReader:
                 raise RowError(f"a {role} turn is marked to be trained. Pass --train-on all, or remove the mark")
             turn = Turn(role, parts.text, use="answer" if trains else "masked")
             turn = replace(turn, untrained=masks) if trains and (masks := untrained_spans(parts.texts)) else turn
-        elif spoken_by.endswith("_call") and last is not None and not (parts.text or parts.thoughts):
+        elif is_call and last is not None and not (parts.text or parts.thoughts):
             # ShareGPT gives a call a message of its own, where templates expect it in the assistant's turn.
             last.calls += parts.calls
             turns[-1] = replace(masked_answer(last.texts, last.thoughts, last.calls), name=turns[-1].name)

@@ -9,6 +9,7 @@ from anytune.data.chat.spans import subtract
 from anytune.data.conversations import Call, Turn
 from tests import tiny
 from tests.data.labelling import FORGETFUL, encoded, marked_turns
+from tests.tiers import tiered
 
 ASKED = Turn("user", "a")
 OSLO, ROME = (Call("weather", {"port": port}) for port in ("Oslo", "Rome"))
@@ -114,7 +115,7 @@ def test_masks_hold_in_each_of_a_chats_renderings():
     assert early.endswith("\n<think>hm</think>[b<|end|>]\n") and late.endswith("\n[<think>so</think>]x[y<|end|>]\n")
 
 
-@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize("train_on", tiered(["assistant", "all"], quick=[0]))
 def test_random_masks(train_on):
     """Tokens are single characters here, so the labels must spell just what is not masked."""
     tokenizer, draw = tiny.tokenizer(), random.Random(0)

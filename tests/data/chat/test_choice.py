@@ -8,6 +8,7 @@ from anytune.data.chat.named import FORMATS, source_of
 from anytune.recipe.files import make_recipe
 from tests import tiny
 from tests.data.labelling import SOURCES, chat, dataset_of, marked, runs_of, tool_chat
+from tests.tiers import tiered
 
 WRITTEN = {
     "plain": "<s>System:\nS\nUser:\na\nAssistant:\n[the<|end|>]\n",
@@ -33,7 +34,7 @@ def test_a_named_template_writes_what_the_published_one_does_with_tokens_of_its_
     assert example.labels.count(tokenizer.eos_token_id) == 2 and tokenizer.eos_token == FORMATS[name].tokens[-1]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", tiered(FORMATS, quick=[0, 1, 7]))
 def test_every_named_template_knows_tools(name):
     tokenizer = tiny.tokenizer()
     (example,) = dataset_of([tool_chat()], tokenizer, name=name).examples

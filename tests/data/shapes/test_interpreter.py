@@ -7,9 +7,9 @@ import pytest
 from anytune import InputError
 from anytune.data.shapes.turns import MAX_TURNS
 from anytune.recipe.files import make_recipe
-from tests import tiny
 from tests.data.labelling import WEATHER, chat, dataset_of, marked, tokens_of, tool_chat
 from tests.data.readers.saved import saved_texts, saved_ways
+from tests.tiers import tiered
 
 CLEAN = chat("the ship", "42")
 ALIKE = {
@@ -237,18 +237,17 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("rows", [PAIRS, [chat(*pair.values()) for pair in PAIRS]], ids=["pairs", "chats"])
+@pytest.mark.parametrize(
+    "rows", tiered([PAIRS, [chat(*pair.values()) for pair in PAIRS]], slow=[0]), ids=["pairs", "chats"]
+)
 def test_the_way_a_file_was_saved_does_not_change_its_tokens(tmp_path, rows):
-    tokenizer, ways = tiny.tokenizer(), dict(saved_ways(rows, tmp_path))
-    expected = tokens_of(rows, tokenizer)
+    ways, expected = dict(saved_ways(rows, tmp_path)), tokens_of(rows)
     # Three accents are too few for any detector to know a code page by.
     named = {name: "cp1252" if name.endswith("cp1252") else None for name in ways}
-    assert [name for name, path in ways.items() if tokens_of([path], tokenizer, encoding=named[name]) != expected] == []
-    print(len(ways), "files")
+    assert [name for name, path in ways.items() if tokens_of([path], encoding=named[name]) != expected] == []
 
 
-def test_nor_those_of_a_text(tmp_path):
-    tokenizer, text = tiny.tokenizer(), "Le caf\u00e9 est d\u00e9j\u00e0 ferm\u00e9.\n\nThe ship sails.\n"
-    ways, expected = dict(saved_texts(text, tmp_path)), tokens_of([{"text": text}], tokenizer)
-    assert [name for name, path in ways.items() if tokens_of([path], tokenizer) != expected] == []
-    print(len(ways), "files")
+def test_the_way_a_text_was_saved_does_not_change_its_tokens(tmp_path):
+    text = "Le caf\u00e9 est d\u00e9j\u00e0 ferm\u00e9.\n\nThe ship sails.\n"
+    ways, expected = dict(saved_texts(text, tmp_path)), tokens_of([{"text": text}])
+    assert [name for name, path in ways.items() if tokens_of([path]) != expected] == []

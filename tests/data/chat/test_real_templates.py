@@ -15,12 +15,15 @@ from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
 from tests.data.labelling import SOURCES, chat, runs_of, tool_chat
-
-pytestmark = pytest.mark.slow
+from tests.tiers import tiered
 
 TAG = re.compile(
     r"<(?:[|\uff5c][^<>\s'\"]+|[^<>\s'\"]+\||/?think|/?(?:user|assistant|tool_call)|\w+_of_\w+)>|\[/?[A-Z_]{3,}\]"
 )
+FAMILIES = [name for name in SOURCES if not re.search(r"_v\d|_training", name)]
+# Common families, and TRL's marked copies of them, are checked on every change. The others are in the full tier.
+COMMON = {"qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma3", "gemma4", "gptoss", "glm4moe", "mistral_nemo"}
+COMMON |= {"deepseek_r1_distill", "deepseekv3", "phi3", "cohere", "smolvlm"}
 
 PLAIN = {
     "one answer": chat("ASK1", "REPLY1"),
@@ -78,7 +81,7 @@ class Case:
         return Example(example.origin, theirs, example.labels[: len(theirs)])
 
     def check_against_mask(self, row, example, source, ignored="(?!)"):
-        """Our targets are the mask, less each turn's header and what follows the token that ends it."""
+        """We train transformers' mask, less each turn's header and what follows the token that ends it."""
         options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
         theirs = self.theirs(row, chat_template=source, **options)
         ours = [label != -100 for label in example.labels]
@@ -97,16 +100,21 @@ class Case:
             assert not trailer or self.tokenizer.decode(example.input_ids[: run.start(2)]).endswith((">", "]"))
 
 
+def by_tier(names):
+    names = list(names)
+    return tiered(names, slow=[i for i, name in enumerate(names) if name.removesuffix("_training") in COMMON])
+
+
 def has_markers(name):
     return "endgeneration" in SOURCES[name]
 
 
-@pytest.fixture(scope="module", params=SOURCES)
+@pytest.fixture(scope="module", params=by_tier(SOURCES))
 def case(request):
     return Case(request.param, has_tokens=True)
 
 
-@pytest.fixture(scope="module", params=[x for x in SOURCES if not re.search(r"_v\d|_training", x)])
+@pytest.fixture(scope="module", params=by_tier(FAMILIES))
 def family(request):
     return Case(request.param, has_tokens=True)
 
@@ -162,8 +170,8 @@ def test_the_last_answer_ends_where_generation_stops(family, text, calls):
     if isinstance(entry, BadRow):
         assert re.search("tool.calls?|tool call", entry.reason)
         return
-    (written,) = family.trained(entry.examples[0])
-    assert written.endswith(tuple(family.encoder.stops())) and text in written
+    (completion,) = family.trained(entry.examples[0])
+    assert completion.endswith(tuple(family.encoder.stops())) and text in completion
 
 
 def test_a_mask_inside_an_answer_changes_only_its_labels(family):
@@ -218,6 +226,6 @@ def test_each_answer_is_trained_once_with_its_reasoning_after_the_prompt_that_ge
     assert (read_back.content, read_back.reasoning) == ("REPLY2", "WHY2")
 
 
-@pytest.mark.parametrize("name", [x for x in SOURCES if not re.search(r"_v\d", x)])
+@pytest.mark.parametrize("name", by_tier(x for x in SOURCES if not re.search(r"_v\d", x)))
 def test_a_tokenizer_that_spells_the_templates_tags_out(name):
     check_plain_chats(Case(name, has_tokens=False))

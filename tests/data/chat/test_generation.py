@@ -1,4 +1,4 @@
-"""A run's template asks in the way that its answers were trained."""
+"""A run's generation prompt is the one that its trained answers followed."""
 
 import json
 
@@ -11,6 +11,7 @@ from anytune.data.conversations import Conversation, Turn
 from tests import tiny
 from tests.data.labelling import SOURCES, after_training, encoded, shown
 from tests.exports import gguf_cases
+from tests.tiers import tiered
 
 ASKED, PLAIN, REASONED = Turn("user", "a"), Turn("assistant", "b"), Turn("assistant", "b", "hm")
 OPENS_REASONING = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
@@ -23,7 +24,11 @@ def prompt_of(tokenizer):
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 @pytest.mark.parametrize(
     ("name", "answer"),
-    [("deepseek_r1_distill", PLAIN), ("glm4_7", PLAIN), ("gemma4_v7", PLAIN), ("qwen3_5_nothink", REASONED)],
+    tiered(
+        [("deepseek_r1_distill", PLAIN), ("glm4_7", PLAIN), ("gemma4_v7", PLAIN), ("qwen3_5_nothink", REASONED)],
+        quick=[0],
+        slow=[3],
+    ),
 )
 def test_the_prompt_becomes_what_stood_before_the_trained_tokens(name, answer, train_on):
     tokenizer = tiny.tokenizer(SOURCES[name])
@@ -62,6 +67,7 @@ def test_a_template_whose_prompt_cannot_be_set_right_is_refused():
         after_training(tiny.tokenizer("{{ messages | length }}" + OPENS_REASONING), [PLAIN])
 
 
+@pytest.mark.slow
 def test_a_run_and_its_export_ask_and_stop_as_trained(command, tmp_path):
     tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
     tokenizer.add_tokens(["<|user|>", "<|assistant|>", "<|observation|>"], special_tokens=True)

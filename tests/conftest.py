@@ -10,6 +10,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 import torch
+import typer.main
 
 # Triton and the Hub's client each read their variable once, on import.
 if not (torch.cuda.is_available() or torch.xpu.is_available()):
@@ -28,6 +29,8 @@ from anytune.ops.delta_rule import delta_rule_for
 from tests import tiny
 
 _passed_self_tests = set()
+# Typer would build every command's flags anew for each call.
+_build_commands_once = functools.cache(typer.main.get_command)
 
 
 def pytest_addoption(parser):
@@ -135,6 +138,8 @@ def recipe(model_folder, tmp_path, device):
 def command(capsys, monkeypatch):
     """Runs `anytune ARGS --KEY VALUE` in this process."""
     from anytune.cli import main
+
+    monkeypatch.setattr(typer.main, "get_command", _build_commands_once)
 
     def run(*args, **keys):
         flags = [text for key, value in keys.items() for text in ("--" + key.replace("_", "-"), value)]

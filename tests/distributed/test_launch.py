@@ -149,18 +149,17 @@ def test_a_rank_that_is_gone_is_named_before_any_collective_is_aborted(fate):
 
 def test_an_abort_that_does_not_end_holds_nothing_up(monkeypatch, capsys):
     """NCCL's may wait for the other ranks."""
-    released, calls = threading.Event(), []
+    released, destroyed = threading.Event(), threading.Event()
     monkeypatch.setattr(world, "_SECONDS_TO_SHUT_DOWN", 0.05)
-    monkeypatch.setattr(dist, "destroy_process_group", lambda _: calls.append("destroy"))
+    monkeypatch.setattr(dist, "destroy_process_group", lambda _: destroyed.set())
     lost = SimpleNamespace(finish=lambda *_: None, error=LostRankError())
     counts = {"local_rank": 0, "ranks_on_machine": 1, "ranks_on_cores": 1}
     own = world.ConnectedWorld(groups_of(1)[0], lost, None, "", launcher="", **counts)
     own.device_group, own._backend, own._is_default = SimpleNamespace(abort=lambda: released.wait(10)), "nccl", True
     own.end()
-    assert not calls and "nccl does not shut down" in capsys.readouterr().err
+    assert not destroyed.is_set() and "nccl does not shut down" in capsys.readouterr().err
     released.set()
-    with own._shutting_down:
-        assert calls == ["destroy"]
+    assert destroyed.wait(10)
 
 
 def test_a_store_that_nobody_serves_is_a_clear_error(monkeypatch):

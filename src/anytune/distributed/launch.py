@@ -110,10 +110,10 @@ def run_local_worker(rank: str, size: str, store_file: str, program: str) -> Non
         os.dup2(2, 1)
 
     def leave() -> None:
-        # A rank 0 that was killed could not remove the store's folder.
         with suppress(psutil.TimeoutExpired):
-            if os.getppid() == parent.pid:
-                parent.wait(1)
+            parent.wait(1)
+        if os.getppid() != parent.pid or not parent.is_running():
+            # A rank 0 that was killed could not remove the store's folder.
             shutil.rmtree(Path(store_file).parent, ignore_errors=True)
         os._exit(0)
 
@@ -141,11 +141,11 @@ def _run(world: ConnectedWorld, program: Program, ignored_signals: tuple[str, ..
             with ExitStack() if world.is_rank_0 else world.communicating():
                 result = program(world)
         except BaseException as error:
+            if not world.is_rank_0 and _is_a_bug(error):
+                stderr().write("".join(traceback.format_exception(error)))
             world.end(error=error)
             if world.is_rank_0:
                 raise
-            if _is_a_bug(error):
-                stderr().write("".join(traceback.format_exception(error)))
         else:
             world.end(result)
     if world.is_rank_0:

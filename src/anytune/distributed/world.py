@@ -105,7 +105,7 @@ class ConnectedWorld(World):
         self._cpu_group, self.watchdog, self._store, self._address = group, watchdog, store, address
         self._are_answering, self._is_out_of_step = False, False
         self._answer: Callable[..., object] | None = None
-        self._shutting_down = threading.Lock()
+        self._aborting, self._is_aborted = threading.Lock(), False
 
     @property
     def can_request(self) -> bool:
@@ -126,6 +126,7 @@ class ConnectedWorld(World):
             was_in_step, self._is_out_of_step = not self._is_out_of_step, True
             is_echo = isinstance(error, RuntimeError) and any(x in str(error).lower() for x in _SIGNS_OF_A_LOST_RANK)
             if was_in_step and (is_echo or isinstance(error, dist.DistError)):
+                # The error may only echo another rank's, which is then the one to report.
                 self.watchdog.check(_SECONDS_FOR_A_CAUSE)
             raise
 
@@ -210,7 +211,7 @@ class ConnectedWorld(World):
                     self.device_group = dist.new_group(timeout=_DEVICE_TIMEOUT, backend=self._backend)
             if self._backend != "gloo":
                 # A GPU would wait for a dead rank for ever, while gloo sees its connection close.
-                self.watchdog.on_failure.append(lambda: _within_limit(self._shut_down_devices))
+                self.watchdog.on_failure.append(lambda: _within_limit(self._abort))
                 self.watchdog.may_exit = True
             self.sum_([total := torch.tensor(self.rank + 1.0, device=self.device)])
             if total.item() != self.size * (self.size + 1) / 2:
@@ -239,13 +240,19 @@ class ConnectedWorld(World):
             notify(f"{self._backend} does not shut down, and keeps its hold on the device until this process ends.")
         _within_limit(lambda: vars(self).pop("_cpu_group"))
 
-    def _shut_down_devices(self, has_failed: bool = True) -> None:
-        with self._shutting_down, suppress(RuntimeError, ValueError):
-            if (group := self.device_group) is not None:
-                if has_failed:
-                    group.abort()
-                dist.destroy_process_group(None if self._is_default else group)
-                self.device_group = None
+    def _abort(self) -> None:
+        """Break any collective on the devices. The watchdog's thread and the main one may both call this."""
+        with self._aborting, suppress(RuntimeError):
+            if not self._is_aborted and self.device_group is not None:
+                self._is_aborted = True
+                self.device_group.abort()
+
+    def _shut_down_devices(self, has_failed: bool) -> None:
+        if has_failed:
+            self._abort()
+        with suppress(RuntimeError, ValueError):
+            dist.destroy_process_group(None if self._is_default else self.device_group)
+        self.device_group = None
 
     def _all_to_all(self, outgoing: Sequence[Any]) -> list[Any]:
         """Send each rank its JSON value, and return the value that each has sent."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anytune.errors import InputError
+from anytune.internals import foreach_add_
 from anytune.ops.adamw8bit import BLOCK, adamw8bit_
 
 
@@ -27,7 +28,7 @@ class AdamW8bit(torch.optim.Optimizer):
                 continue
             states = [self._state_of(parameter) for parameter in reached]
             skip = reached[0].new_zeros(()) if self.found_inf is None else self.found_inf
-            torch._foreach_add_([state["step"] for state in states], [1 - skip] * len(states))
+            foreach_add_([state["step"] for state in states], [1 - skip] * len(states))
             numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
             for parameter, state in zip(reached, states, strict=True):
                 dense, moments = parameter.contiguous(), (state["first"], state["second"], state["scales"])

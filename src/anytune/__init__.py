@@ -97,13 +97,12 @@ def export(
     Raises `InputError` for a mistake in the input, and `TrainingError` if writing, verifying or uploading fails.
     """
     from anytune.exports.destination import Destination
-    from anytune.exports.options import LOADING_KEYS, Options
+    from anytune.exports.options import Options
 
-    values = revision, quantize, trust_remote_code, system, precision, str(device), kernels
-    loading = dict(zip(LOADING_KEYS, values, strict=True))
-    options = Options(
-        os.fspath(run), to, os.fspath(out), quant, None if base is None else os.fspath(base), push, loading
-    )
+    loading = {"revision": revision, "quantize": quantize, "trust_remote_code": trust_remote_code, "system": system}
+    hardware = {"precision": precision, "device": str(device), "kernels": kernels}
+    base = None if base is None else os.fspath(base)
+    options = Options(os.fspath(run), to, os.fspath(out), quant, base, push, loading | hardware)
     destination = Destination(options.out, overwrite)
     from anytune.exports import job
 

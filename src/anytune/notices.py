@@ -7,7 +7,7 @@ import functools
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO, cast
 
@@ -104,20 +104,6 @@ def collecting_notes(quiet: bool = False) -> Iterator[list[str]]:
     finally:
         _to_stderr.removeFilter(prints)
         _logger.removeHandler(collector)
-
-
-@contextmanager
-def overhearing(listener: Callable[[str], None], silences: bool = False) -> Iterator[None]:
-    def hear(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING:
-            listener(record.getMessage())
-        return not silences
-
-    _logger.filters.insert(0, hear)
-    try:
-        yield
-    finally:
-        _logger.removeFilter(hear)
 
 
 def abridged(text: str, most: int) -> str:

@@ -150,11 +150,11 @@ def test_zero3_holds_one_layer_at_a_time(files):
     config["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
     engine, present = engine_of(fast("add_lora", files["untied"]), config), set()
 
-    def note(*args, block=layer.mlp_half):
+    def note(*args, block=layer.mlp_block):
         present.update([frozenset(name[:14] for name, x in engine.module.named_parameters() if x.numel())])
         return block(*args)
 
-    with mock.patch.object(layer, "mlp_half", note):
+    with mock.patch.object(layer, "mlp_block", note):
         train_engine(engine)
     assert present == {frozenset(["model.layers.0"]), frozenset(["model.layers.1"])}, present
 

@@ -67,7 +67,7 @@ def test_the_fused_loss_with_a_sharded_head(files, kind, head, use_orig_params):
 @on_two_ranks
 def test_activation_checkpointing(files, how):
     model = checkpoint_layers(wrap(fast("full", files["tied"])), how)
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
+    with mock.patch.object(layer, "mlp_block", wraps=layer.mlp_block) as block:
         losses = train(model)
     assert block.call_count == 3 * 2 * 2, block.call_count
     assert_learned_the_same(losses, whole_weights(model), trained_alone(plain("full", files["tied"])))
@@ -79,7 +79,7 @@ def test_activation_checkpointing(files, how):
 def test_mixed_precision(files, use_orig_params):
     policy = MixedPrecision(param_dtype=torch.bfloat16, cast_forward_inputs=True)
     model = wrap(fast("full", files["tied"]), mixed_precision=policy, use_orig_params=use_orig_params)
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
+    with mock.patch.object(layer, "mlp_block", wraps=layer.mlp_block) as block:
         losses = train(model)
     contexts = [call.args[3] for call in block.call_args_list]
     assert {(x.dtype, x.angles.cos.dtype) for x in contexts} == {(torch.bfloat16, torch.float32)}

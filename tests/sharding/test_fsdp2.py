@@ -95,7 +95,7 @@ def test_speed_up_after_sharding(files, route, kind):
 @on_two_ranks
 def test_activation_checkpointing(files, tmp_path, how):
     model = shard(checkpoint_layers(fast("add_lora", files["untied"]), how), "with the norm")
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
+    with mock.patch.object(layer, "mlp_block", wraps=layer.mlp_block) as block:
         losses = train(model)
     assert block.call_count == 3 * 2 * 2 and not told, (block.call_count, told)
     anytune.save_adapter(model, tmp_path)
@@ -191,7 +191,7 @@ def test_a_model_without_a_precision_computes_in_the_policys(files):
     model = shard(
         fast("full", files["tied"]), mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.bfloat16)
     )
-    with mock.patch.object(layer, "mlp_half", wraps=layer.mlp_half) as block:
+    with mock.patch.object(layer, "mlp_block", wraps=layer.mlp_block) as block:
         losses = train(model)
     assert {call.args[3].dtype for call in block.call_args_list} == {torch.bfloat16}
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]))[0], rel=1e-2)

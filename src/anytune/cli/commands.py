@@ -156,7 +156,7 @@ def data(
     else:
         audit.print_in_full(show)
     # This comes last, so that the rows which cause the refusal have been listed.
-    refuse_all_unusable(audit.datasets, start.source)
+    refuse_all_unusable(audit.datasets)
 
 
 @command("eval")

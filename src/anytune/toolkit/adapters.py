@@ -111,9 +111,8 @@ def _is_wrapped_or_sharded(wrapped: nn.Module) -> bool:
     model = transformers_model(wrapped)
     if any(map(is_engine, wrapper_chain(wrapped))) or has_zero3_hooks(model) or is_under_fsdp1(model):
         return True
-    return any(map(is_fsdp_unit, model.modules())) or any(
-        is_dtensor(x) or has_zero_master_copy(x) for x in model.parameters()
-    )
+    has_managed_weight = any(is_dtensor(x) or has_zero_master_copy(x) for x in model.parameters())
+    return has_managed_weight or any(map(is_fsdp_unit, model.modules()))
 
 
 def _check_values(method: Method, dropout: float) -> None:

@@ -317,7 +317,3 @@ class StepRows(StepUnits):
         super().__init__(OneRowUnits(examples), packing)
 
     groups = StepUnits.micro_batches
-
-
-def share_out_rows(examples: Sequence[Example], processes: int, packing: Packing, costs: Costs) -> list[list[Example]]:
-    return [[row for (row,) in share] for share in share_out(OneRowUnits(examples), processes, packing, costs)]

@@ -192,17 +192,3 @@ class _Passes:
         if roots:
             torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
         return sums
-
-
-@dataclass(frozen=True)
-class Passes:
-    network: Network
-    loss_scale: float = 1.0
-    recompute: Recompute | None = None
-    before_each: Callable[[], None] = lambda: None
-
-    def summed_loss(self, batches: Sequence[CollatedBatch]) -> Tensor:
-        from anytune.inference.scoring import NextTokenLoss
-
-        totals = run_passes(self.network, NextTokenLoss(), batches, self.loss_scale, self.recompute, self.before_each)
-        return totals.sums[0]

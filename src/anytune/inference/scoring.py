@@ -65,12 +65,6 @@ def evaluate(
     return result
 
 
-def mean_loss(
-    workspace: Workspace, examples: Sequence[Example], before_each: Callable[[], None] = lambda: None
-) -> float:
+def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
     """The mean next-token loss over all trained tokens."""
-    return evaluate(workspace, NextTokenLoss(), OneRowUnits(examples), before_each)["loss"]
-
-
-def micro_batches(workspace: Workspace, examples: Sequence[Example]) -> Iterator[CollatedBatch]:
-    return evaluation_batches(workspace, OneRowUnits(examples))
+    return evaluate(workspace, NextTokenLoss(), OneRowUnits(examples))["loss"]

@@ -34,9 +34,9 @@ class PrefixKVCache:
     Each micro-batch has one. `earlier` belongs to the micro-batch that this one continues.
     """
 
-    def __init__(self, earlier: "PrefixKVCache | None", holds: bool) -> None:
+    def __init__(self, earlier: "PrefixKVCache | None", is_continued: bool) -> None:
         self._earlier: tuple[PrefixKVCache, ...] = () if earlier is None else (*earlier._earlier, earlier)
-        self._is_continued = holds
+        self._is_continued = is_continued
         # By layer, the keys and the values: each as computed, and as a leaf at which a continuation's backward stops.
         self._layers: dict[int, list[tuple[Tensor, Tensor]]] = {}
 

@@ -236,7 +236,7 @@ def read_splits(
     return splits, audit
 
 
-def refuse_all_unusable(datasets: Sequence[Dataset], source: object = None) -> None:
+def refuse_all_unusable(datasets: Sequence[Dataset]) -> None:
     """Raises InputError if `data` or `eval_data` has lost too many rows."""
     for dataset, about in zip(datasets, ("", "In eval_data: "), strict=False):
         dataset.require_usable(about)

@@ -121,7 +121,6 @@ def test_resume_mends_a_finished_run(keys, unbroken, command, name, damage):
     assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == unbroken
 
 
-@slow
 def test_resume_notices_a_finished_run_that_still_opens(keys, unbroken, command):
     out = anytune.train(**keys).path
     flip_a_bit(out / "adapter_model.safetensors")

@@ -153,7 +153,8 @@ def _earlier_run(path: Path, recipe: Recipe) -> EarlierRun | None:
         elif copy["id"] != record["id"]:
             raise InputError(f"'{checkpoint.path}' belongs to another run. Move it, or pass --overwrite.")
         is_result_damaged = record is not None and _has_finished(record) and not _has_intact_result(path, record)
-        return EarlierRun(copy | {"files": (record or copy)["files"]}, checkpoint, damaged, is_result_damaged)
+        restored = copy | {"files": (record or copy)["files"]}
+        return EarlierRun(restored, checkpoint, damaged, has_damaged_result=is_result_damaged)
     if record is None:
         names = RECORD_FILE, *ADAPTER_FILES, *MODEL_FILES, *FIXED_FILES
         refuse_to_replace(path, (*names, *(f"checkpoints/{x.path.name}" for x in damaged)), None)

@@ -320,7 +320,8 @@ def _fitting_markup(
         return None, "the base starts a prompt with other tokens than training did, which a Modelfile cannot change"
     if (markup := turn_markup_of(prompts, system)) is None:
         return None, "the chat template does not write the same text around each turn"
-    return markup.with_start(prompts.tokenizer.bos_token if given.adds_bos else "", needed.prefix), ""
+    bos = prompts.tokenizer.bos_token if given.adds_bos else None
+    return markup.with_start(bos or "", needed.prefix), ""
 
 
 def _ollama_differences(prompts: Prompts) -> Iterator[str]:

@@ -57,7 +57,7 @@ def test_completions_are_those_of_each_row_alone(model_folder, family, config, w
     assert dict(generator.completions(asked)) == alone(network, replies, asked)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_rows_that_share_nothing_and_prompts_read_in_parts(model_folder, monkeypatch):
     monkeypatch.setattr(generation, "_TOKENS_IN_A_CALL", 20)
     monkeypatch.setattr(generation, "_ROWS_SORTED", 3)
@@ -121,6 +121,7 @@ def test_an_overflow_in_the_middle_of_a_completion_goes_on_in_fp32(tmp_path):
     assert network.dtype == torch.float32
 
 
+@pytest.mark.full
 def test_padding_does_not_take_a_batch_past_the_context(model_folder):
     sizes = {"head_dim": ..., "num_key_value_heads": ..., "attention_types": [[["global"], 2]], "num_layers": 2}
     network, replies = opened(model_folder("gpt_neo", max_position_embeddings=32, **sizes))

@@ -63,6 +63,7 @@ def test_before_is_the_base_and_after_is_the_result_which_stays_as_it_was(model_
     assert found[0]["before"] != found[0]["after"]
 
 
+@pytest.mark.slow
 def test_a_text_is_continued_and_a_chat_trained_whole_is_answered(model_folder):
     (text,) = Ended(model_folder(), [{"text": "the ship sails north and gulls follow"}] * 3).samples(seconds=0)
     assert (text["kind"], text["held_out"]) == ("continuation", False)

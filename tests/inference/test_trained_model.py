@@ -73,7 +73,7 @@ def test_trained_rows_are_known_whatever_the_flags_and_the_date(recipe, evaluate
     assert unseen["rows_trained_on"] == 0 and "trained on" not in unseen["notes"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_rows_that_eval_split_held_out_and_those_of_an_earlier_run(recipe, evaluate, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     first = anytune.train(**recipe | {"data": data}, eval_split=0.25, save_every=1).path

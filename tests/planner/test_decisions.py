@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anytune.hardware.device import describe
 from anytune.hardware.speed import matmul_flops
+from anytune.ops.matmul import multiply
 from anytune.planner import decisions
 from anytune.runs.saved_recipe import read_run_recipe
 from tests import new_tokens, tiny
@@ -94,5 +95,6 @@ def test_the_time_follows_from_the_measured_rate(configs, monkeypatch, seconds, 
 
 def test_measuring_the_rate_draws_no_random_number_and_a_named_device_gets_no_time(recipe, command):
     state = torch.get_rng_state()
-    assert matmul_flops(describe(torch.device("cpu")), torch.float32) > 0 and torch.equal(torch.get_rng_state(), state)
+    assert matmul_flops(describe(torch.device("cpu")), torch.float32, multiply) > 0
+    assert torch.equal(torch.get_rng_state(), state)
     assert "time" not in topics_in(command("plan", "--as", "h100", model=recipe["model"], data=recipe["data"]).out)

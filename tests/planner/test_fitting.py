@@ -25,6 +25,7 @@ def test_plan_needs_only_a_config_and_finds_the_longest_row_that_fits(configs, c
     assert [plan(quantize="nf4", max_length=usual["longest_row"] + more)["fits"] for more in (0, 1)] == [True, False]
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_before_loading_and_each_way_out_works(configs, command, tmp_path, monkeypatch):
     """The folder has no weights, so loading would fail in another way."""
     folder = configs["qwen3-0.6b"]
@@ -52,7 +53,7 @@ def test_recompute_none_is_kept_to_and_named_as_the_cause(configs, command):
     assert re.search("fits +no .*--recompute auto", command("plan", "--as", "rtx4090", **keys, recompute="none").out)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_no_way_out_is_named_that_would_fail(configs, command, tmp_path):
     def advice(profile, **keys):
         outcome = command("plan", "--json", "--as", profile, model=configs["llama3-8b"], **keys)

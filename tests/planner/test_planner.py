@@ -83,6 +83,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_activations(configs, p
     assert short < long <= 10 * short
 
 
+@pytest.mark.full
 def test_a_large_step_still_shares_when_memory_is_tight(configs):
     planner = planner_for(configs["llama3-8b"], "rx6600", rows_of(25, 570, 128), quantize="nf4", rank=2, batch_size=128)
     assert sum(batch.tokens for batch in planner.micro_batches(planner.plan().limits)) < 0.2 * 128 * 595

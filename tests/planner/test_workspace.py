@@ -50,6 +50,7 @@ def test_a_failure_halfway_through_leaves_no_gradient_behind(recipe, monkeypatch
     assert next(calls) > 4
 
 
+@pytest.mark.slow
 def test_when_no_plan_is_small_enough_the_run_stops_with_advice(recipe, monkeypatch, command):
     tried = []
     short_of_memory(monkeypatch, lambda batch, recompute: not tried.append(recompute))

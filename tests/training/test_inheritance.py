@@ -102,6 +102,7 @@ def test_plan_takes_the_same_from_it(parent, command, tmp_path):
     assert all(planned(parent, topic) in words_of(outcome) for topic in ("data", "context", "adapter"))
 
 
+@pytest.mark.slow
 def test_flags_say_otherwise(parent, child, tmp_path):
     model = shutil.copytree(brought(parent)["model"], tmp_path / "copy")
     flags = {"model": str(model), "quantize": "none", "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
@@ -171,6 +172,7 @@ def test_a_resume_passes_over_a_key_of_the_bases_config_that_changes_nothing(mod
     assert anytune.train(**child, resume=True).steps == 3
 
 
+@pytest.mark.slow
 def test_a_plain_peft_folder_brings_its_base_or_says_why_not(model_folder, child, tmp_path):
     start, child = oracle.save_adapter(model_folder(), tmp_path / "start"), child | {"columns": COLUMNS}
     config = json.loads((start / "adapter_config.json").read_bytes())

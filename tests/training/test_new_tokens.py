@@ -184,6 +184,7 @@ def test_rows_count_as_learning_and_must_be_finite(recipe, tmp_path):
         check_learned(start, result)
 
 
+@pytest.mark.full
 def test_on_a_simulated_gpu_rows_add_no_wait_and_no_gradient_of_a_whole_table():
     pytest.importorskip("triton")
     from tests.simulated_gpu import LLAMA_8B, simulated_gpu

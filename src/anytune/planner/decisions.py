@@ -10,7 +10,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.speed import matmul_flops
 from anytune.notices import count, notify, say
 from anytune.ops.inventory import Uses
-from anytune.ops.matmul import choose_matmul
+from anytune.ops.matmul import choose_matmul, multiply
 
 # `anytune doctor` uses this module, and loads no transformers.
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses) -> Decision
 
 def describe_time(planner: "Planner", memory: "MemoryPlan", steps: int, dtype: torch.dtype) -> Decision:
     """A rough time for so many steps on a device that is present. Loading, evaluation and saving come on top."""
-    rate = matmul_flops(planner.device, dtype)
+    # anytune's own matmul may be much faster than torch's, but `kernels: reference` must not even compile it.
+    rate = matmul_flops(planner.device, dtype, _torch_multiply if planner.sizing.reference else multiply)
     seconds = steps * planner.flops_per_step(memory) / (_SHARE_OF_MATMUL_RATE * rate)
     if seconds < 50:
         time = "under a minute"
@@ -81,6 +82,10 @@ def describe_time(planner: "Planner", memory: "MemoryPlan", steps: int, dtype: t
     else:
         time = f"about {seconds / 3600:,.1f} hours"
     return Decision(time, f"rough: from the arithmetic, at {rate / 1e9:,.0f} GFLOP/s measured here")
+
+
+def _torch_multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.mm(a, b, out=out)
 
 
 def print_plan(plan: Plan, workspace: "Workspace", steps_left: int) -> None:

@@ -169,17 +169,23 @@ def test_a_store_that_nobody_serves_is_a_clear_error(monkeypatch):
 
 
 WITHOUT_DISTRIBUTED = """
-import sys, torch._C
-if True:
-    import torch, torch.distributed as dist
-    # As such a build has it: the package is there, with almost nothing in it.
-    for name in [x for x in vars(dist) if x[0].isupper() or x in ("is_initialized", "get_world_size", "get_rank")]:
-        delattr(dist, name)
-    dist.is_available = lambda: False
-    dist.ProcessGroup = type("ProcessGroup", (), {})
+import sys
+
+class AsIfBuiltWithout:
+    def find_spec(self, name, *_):
+        if name == "torch.distributed":
+            # torch looks for this function to tell how it was built.
+            for init in ("_c10d_init", "_rpc_init", "_dist_autograd_init", "_faulty_agent_init"):
+                vars(sys.modules["torch._C"]).pop(init, None)
+
+sys.meta_path.insert(0, AsIfBuiltWithout())
+# Only tests have these, and they import torch.distributed's names.
+sys.modules.update(dict.fromkeys(["deepspeed", "accelerate", "peft"]))
 import anytune
 keys = dict(model=sys.argv[1], data=sys.argv[2], device="cpu", kernels="reference", max_steps=1, samples=0)
-print(anytune.train(**keys, out=sys.argv[3]).steps)
+run = anytune.train(**keys, out=sys.argv[3])
+anytune.save_adapter(anytune.load(run, device="cpu", kernels="reference")[0], sys.argv[3] + "-saved")
+print(run.steps)
 try:
     anytune.train(**keys, out=sys.argv[3] + "2", processes=2)
 except anytune.InputError as error:
@@ -191,4 +197,4 @@ except anytune.InputError as error:
 def test_one_process_trains_on_a_torch_without_distributed(recipe):
     paths = [str(recipe[key]) for key in ("model", "data", "out")]
     ended = subprocess.run([sys.executable, "-c", WITHOUT_DISTRIBUTED, *paths], capture_output=True, text=True)
-    assert ended.stdout.startswith("1\nThis torch was built without torch.distributed"), ended.stderr
+    assert ended.stdout.startswith("1\nThis torch was built without torch.distributed"), ended.stderr[-3000:]

@@ -24,7 +24,7 @@ def test_train_prints_its_plan_and_progress_to_stderr_and_its_result_to_stdout(c
     outcome = command("train", "--no-shuffle", **recipe)
     assert outcome.code == 0
     assert outcome.out.startswith("Trained 3 steps") and outcome.out.count("\n") == 1
-    assert all(text in outcome.err for text in ("fp32  [as requested]", "step 3/3  loss", "tokens/s", "GiB", "left"))
+    assert all(text in outcome.err for text in (", in fp32", "step 3/3  loss", "tokens/s", "GiB", "left"))
     assert "\x1b" not in outcome.err and "\r" not in outcome.err
     assert "shuffle: false" in (recipe["out"] / "recipe.yaml").read_text(encoding="utf-8")
 

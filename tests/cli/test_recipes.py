@@ -32,7 +32,7 @@ def test_an_early_torchtune_file_trains_a_model_in_metas_format(command, save, t
     rows = [{"instruction": f"the {x}", "input": "north" * (len(x) % 2), "output": f"at {x}"} for x in tiny.WORDS]
     data = tiny.write_jsonl(tmp_path / "alpaca.jsonl", rows)
     outcome = command("train", save(EARLY_TORCHTUNE), "device=cpu", f"dtype={dtype}", data=data, samples=0)
-    assert outcome.code == 0 and f"{dtype}  [as requested]" in outcome.err, outcome.err
+    assert outcome.code == 0 and f", in {dtype}" in outcome.err, outcome.err
     steps = tiny.read_jsonl(tmp_path / "runs/early/metrics.jsonl")
     assert [step["lr"] for step in steps] == pytest.approx([5e-4 * step for step in range(1, 9)])
     assert steps[-1]["loss"] < steps[0]["loss"]

@@ -35,7 +35,8 @@ def planner_for(folder, profile, rows, held_out=(), **keys):
 def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_limit(configs):
     planner, levels = planner_for(configs["llama3-8b"], "b200", rows_of(16_384, count=2), quantize="nf4"), []
     for limit in range(170 << 30, 0, -(1 << 28)):
-        if not (plan := replace(planner, free_memory=replace(planner.free_memory, limit_bytes=limit)).plan()).fits:
+        sizing = replace(planner.sizing, free_memory=replace(planner.free_memory, limit_bytes=limit))
+        if not (plan := replace(planner, sizing=sizing).plan()).fits:
             break
         assert plan.peak_bytes < limit
         levels.append(re.sub(r"\d+ of 32", "some", plan.recompute.describe(32)))

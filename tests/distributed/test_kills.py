@@ -68,6 +68,18 @@ def test_workers_do_not_outlive_a_killed_rank_0(long, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
+def test_workers_do_not_outlive_a_rank_0_that_is_killed_as_they_start(long, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with started(ALONE, train_command(**long, processes=2), tmp_path) as (rank_0,):
+        while not (workers := workers_of(rank_0, "run_local_worker")):
+            assert rank_0.poll() is None
+            time.sleep(0.05)
+        rank_0.kill()
+        seconds_until_gone(workers)
+    assert not list(tmp_path.glob("anytune-*"))
+
+
+@pytest.mark.full
 def test_a_worker_killed_on_one_node_ends_the_other_node(long, tmp_path):
     with started(torchrun(2, 1), train_command(**long, shard="fsdp"), tmp_path) as (first, second):
         wait_for_step(first, long["out"], 12)

@@ -12,7 +12,7 @@ from anytune.distributed.world import ConnectedWorld
 from anytune.training.stepper import Stepper
 from tests import tiny
 from tests.distributed.launching import assert_same_run
-from tests.resuming import record_of
+from tests.resuming import checkpoints_in, record_of
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +59,20 @@ def test_a_signal_puts_a_long_evaluation_off(keys, tmp_path, monkeypatch):
     assert summary["steps"] == 1
     alone = anytune.train(**keys | {"out": tmp_path / "alone", "max_steps": 1, "epochs": 1})
     assert summary["first_eval_loss"] == pytest.approx(record_of(alone.path)["first_eval_loss"], abs=1e-5)
+
+
+def test_a_worker_that_dies_just_after_an_update_does_not_cost_that_step(keys, monkeypatch):
+    update = Stepper._update
+
+    def killing(stepper, *args):
+        results = update(stepper, *args)
+        if stepper.last_update_begun == 2:
+            next(x for x in psutil.Process().children() if "run_local_worker" in " ".join(x.cmdline())).kill()
+            with suppress(anytune.TrainingError):
+                stepper.world.watchdog.check(30)
+        return results
+
+    monkeypatch.setattr(Stepper, "_update", killing)
+    with pytest.raises(anytune.TrainingError, match=r"Rank 1 of 2.*it was killed"):
+        anytune.train(**keys, processes=2)
+    assert checkpoints_in(keys["out"]) == ["step-000002"]

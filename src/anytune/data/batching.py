@@ -11,7 +11,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from anytune.data.examples import IGNORED, Example, OneRowUnits, Unit
+from anytune.data.examples import IGNORED, Example, Unit
 
 # A padded micro-batch ends rather than take a row shorter than this fraction of its longest.
 _LEAST_FILL = 0.7
@@ -310,10 +310,3 @@ def _consecutive_shares(costs: list[float], saved: list[float], world_size: int)
         low, high = (low, middle) if len(shares_under(middle)) <= world_size else (middle, high)
     shares = shares_under(high)
     return shares + [[] for _ in range(world_size - len(shares))]
-
-
-class StepRows(StepUnits):
-    def __init__(self, examples: Sequence[Example], packing: Packing) -> None:
-        super().__init__(OneRowUnits(examples), packing)
-
-    groups = StepUnits.micro_batches

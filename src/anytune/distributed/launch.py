@@ -8,12 +8,14 @@ import functools
 import ipaddress
 import json
 import logging
+import math
 import os
 import pkgutil
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -40,15 +42,16 @@ from anytune.version import __version__
 Program = Callable[[ConnectedWorld], Any]
 
 _ARRIVAL_SECONDS, _QUIET_SECONDS = 600, 30
-# After this silence, a rank's machine has vanished. Local workers cannot, and Ctrl-Z may stop rank 0 for any time.
-_SILENCE, _NO_LIMIT = timedelta(seconds=40), timedelta(days=20)
+# After this silence, a rank's machine has vanished. It is long, since a live rank may stall in swap or a debugger.
+# A local rank has no limit: it cannot vanish, and Ctrl-Z may stop rank 0 for any time.
+_SILENCE, _NO_LIMIT = timedelta(minutes=5), timedelta(days=20)
 _LOOPBACK = "127.0.0.1"
-_UNREACHABLE = "it was killed, or its machine cannot be reached"
+_UNREACHABLE = "it was killed, or has been silent for minutes"
 # A command, since a function as the launcher's entry point would run the user's script again in each worker.
 # On Windows, Ctrl-C reaches the workers too, and it is rank 0's to answer.
 _WORKER_COMMAND = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[5:]; "
-    "from anytune.distributed.launch import run_local_worker; run_local_worker(*sys.argv[1:5])"
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[6:]; "
+    "from anytune.distributed.launch import run_local_worker; run_local_worker(*sys.argv[1:6])"
 )
 
 
@@ -60,7 +63,8 @@ def run_launched(launch: Launch, job: str, program: Program) -> Any:
         # A script may train again, and torchrun keeps its store when it restarts a job, so each start has new keys.
         own = dist.PrefixStore(f"anytune/{store.add('anytune/starts', 0)}", store)
         try:
-            ranks = _announce(own, launch.rank, launch.size, {"job": job, **_route_to_store(launch.port)})
+            details = {"job": job, **_route_to_store(launch.port)}
+            ranks = _announce(own, launch.rank, launch.size, details, _ARRIVAL_SECONDS)
             world = _connect(own, launch.rank, ranks, lambda _: _UNREACHABLE, launch)
         finally:
             store.add("anytune/starts", launch.rank == 0)
@@ -78,8 +82,8 @@ def run_launched(launch: Launch, job: str, program: Program) -> Any:
     return _run(world, checked_program)
 
 
-def run_local(size: int, program: Program, worker_program: Program) -> Any:
-    """Run `program` here as rank 0. The workers import `worker_program` by its name."""
+def run_local(size: int, make_program: Callable[[], Program], worker_program: Program) -> Any:
+    """Run a program here as rank 0. `make_program` runs while the workers start, which import theirs by its name."""
     _require_distributed()
     if dist.is_initialized():
         raise InputError("processes cannot be used after torch.distributed has been set up. Use torchrun instead.")
@@ -94,35 +98,43 @@ def run_local(size: int, program: Program, worker_program: Program) -> Any:
                     worker.wait(0)
                     raise TrainingError(f"Rank {rank} of {size} ended as it started: {_why_gone(worker)}.")
 
-        ranks = _announce(store := dist.FileStore(store_file, -1), 0, size, {}, check_workers)
-        world = _connect(store, 0, ranks, lambda rank: _why_gone(workers[rank]))
+        with collecting_notes() as earlier_notes:
+            program = make_program()
+        try:
+            check_workers()
+            ranks = _announce(store := dist.FileStore(store_file, -1), 0, size, {}, _ARRIVAL_SECONDS, check_workers)
+            world = _connect(store, 0, ranks, lambda rank: _why_gone(workers[rank]))
+        except RuntimeError as error:
+            check_workers()
+            raise TrainingError(f"The {size} processes cannot connect: {first_line(error)}.") from error
         # Once the workers are dead, gloo's collectives fail by themselves, and a notebook keeps its kernel.
         world.watchdog.on_failure.append(lambda: _kill(workers))
-        world.watchdog.may_exit = False
+        world.notes = earlier_notes
         return _run(world, program)
 
 
-def run_local_worker(rank: str, size: str, store_file: str, program: str) -> None:
-    """The main function of a worker that `run_local` has started. Rank 0 tells the user what goes wrong."""
-    parent = psutil.Process(os.getppid())
+def run_local_worker(rank: str, size: str, store_file: str, program_name: str, parent: str) -> None:
+    """The main function of a worker that `run_local` has started. It lasts until rank 0 kills it, or dies."""
+
+    def end_with_parent() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(parent))
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.25)
+        shutil.rmtree(Path(store_file).parent, ignore_errors=True)
+        os._exit(1)
+
+    (watcher := threading.Thread(target=end_with_parent, daemon=True)).start()
     # NCCL_DEBUG's lines go to stdout, which is rank 0's alone.
     with suppress(OSError):
         os.dup2(2, 1)
-
-    def leave() -> None:
-        with suppress(psutil.TimeoutExpired):
-            parent.wait(1)
-        if os.getppid() != parent.pid or not parent.is_running():
-            # A rank 0 that was killed could not remove the store's folder.
-            shutil.rmtree(Path(store_file).parent, ignore_errors=True)
-        os._exit(0)
-
-    with suppress(AnytuneError, RuntimeError, KeyboardInterrupt, SystemExit):
-        ranks = _announce(store := dist.FileStore(store_file, -1), int(rank), int(size), {})
-        world = _connect(store, int(rank), ranks, lambda _: "it was killed")
-        world.watchdog.on_failure.append(leave)
-        _run(world, lambda world: pkgutil.resolve_name(program)(world), ("SIGINT", "SIGBREAK"))
-    leave()
+    program = pkgutil.resolve_name(program_name)
+    ranks = _announce(store := dist.FileStore(store_file, -1), int(rank), int(size), {}, math.inf)
+    world = _connect(store, int(rank), ranks, lambda _: "it was killed")
+    # Rank 0 tells the user what goes wrong, and gets Ctrl-C itself.
+    with suppress(AnytuneError, KeyboardInterrupt, SystemExit):
+        _run(world, program, ignored_signals=("SIGINT", "SIGBREAK"))
+    watcher.join()
 
 
 def _run(world: ConnectedWorld, program: Program, ignored_signals: tuple[str, ...] = ()) -> Any:
@@ -134,7 +146,8 @@ def _run(world: ConnectedWorld, program: Program, ignored_signals: tuple[str, ..
 
     with ExitStack() as stack:
         stack.enter_context(sharing_cores(world.ranks_on_cores))
-        world.notes = stack.enter_context(collecting_notes(quiet=not world.is_rank_0))
+        earlier_notes, world.notes = world.notes, stack.enter_context(collecting_notes(quiet=not world.is_rank_0))
+        world.notes += earlier_notes
         if not world.is_rank_0:
             stack.enter_context(handling_stop_signals(forward))
         try:
@@ -166,7 +179,12 @@ def _require_distributed() -> None:
 
 
 def _announce(
-    store: Any, rank: int, size: int, details: dict[str, str], check: Callable[[], None] = lambda: None
+    store: Any,
+    rank: int,
+    size: int,
+    details: dict[str, str],
+    most_seconds: float,
+    check: Callable[[], None] = lambda: None,
 ) -> list[dict[str, Any]]:
     """Put this rank's details in the store, and return every rank's once all are there."""
     host, cores = machine()
@@ -174,7 +192,7 @@ def _announce(
     store.set(keys[rank], json.dumps({"host": host, "cores": cores, "version": __version__, **details}))
     while not store.check(keys):
         check()
-        if (waited := time.monotonic() - started) > (_ARRIVAL_SECONDS if has_told else _QUIET_SECONDS):
+        if (waited := time.monotonic() - started) > (most_seconds if has_told else _QUIET_SECONDS):
             missing = ", ".join(str(other) for other, key in enumerate(keys) if not store.check([key]))
             if has_told:
                 raise TrainingError(f"Rank {missing} did not come in {waited:.0f} s. Start the command for each rank.")
@@ -195,6 +213,7 @@ def _connect(
         heartbeats = dist.ProcessGroupGloo(dist.PrefixStore("heartbeats", store), rank, size, _SILENCE)
         cpu_group = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), rank, size, _NO_LIMIT)
     watchdog = Watchdog(heartbeats, [other["host"] for other in ranks], _SILENCE if launch else _NO_LIMIT, why_gone)
+    watchdog.may_exit = launch is not None
     neighbours = [other["cores"] for other in ranks if other["host"] == own["host"]]
     return ConnectedWorld(
         cpu_group,
@@ -244,7 +263,7 @@ def _local_workers(size: int, store_file: str, program: Program) -> Iterator[dic
     """The workers' processes by rank. None outlives the block."""
     from torch.distributed.elastic import multiprocessing as launcher
 
-    common = size, store_file, f"{program.__module__}:{program.__name__}", *sys.path
+    common = size, store_file, f"{program.__module__}:{program.__name__}", os.getpid(), *sys.path
     arguments = {index: ("-c", _WORKER_COMMAND, index + 1, *common) for index in range(size - 1)}
     variables: dict[int, dict[str, str]] = {index: {} for index in arguments}
     logs, log = launcher.DefaultLogsSpecs(log_dir=os.devnull), logging.getLogger(launcher.api.__name__)

@@ -99,7 +99,9 @@ class _Sharder:
 
     def finish(self) -> ShardedNetwork:
         names = [f"{name}.weight" for name in embedding_and_head(self._model)]
-        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        # FSDP gives it further methods.
+        embedding: Any = self._model.get_input_embeddings()
+        head = self._model.get_output_embeddings()
         # A model's own code may read the embedding's weight anywhere.
         if embedding.weight is not head.weight and self._network.packing == "flat":
             self._shard(embedding, self._weights([names.pop(0)]), is_kept=False)

@@ -212,7 +212,7 @@ class ConnectedWorld(World):
             if self._backend != "gloo":
                 # A GPU would wait for a dead rank for ever, while gloo sees its connection close.
                 self.watchdog.on_failure.append(lambda: _within_limit(self._abort))
-                self.watchdog.may_exit = True
+                self.watchdog.may_exit |= self.is_rank_0
             self.sum_([total := torch.tensor(self.rank + 1.0, device=self.device)])
             if total.item() != self.size * (self.size + 1) / 2:
                 raise TrainingError(f"{self._backend} added the numbers from 1 to {self.size} up to {total.item()}.")
@@ -234,11 +234,13 @@ class ConnectedWorld(World):
 
     def end(self, result: Any = None, error: BaseException | None = None) -> None:
         """Share how this rank's program has ended, and close the groups, which releases any rank blocked on them."""
-        self.watchdog.finish(result, None if isinstance(error, JobFinishedError) else error)
-        self._answer, has_failed = None, self.watchdog.error is not None or (self.is_rank_0 and error is not None)
-        if self.device_group is not None and not _within_limit(lambda: self._shut_down_devices(has_failed)):
-            notify(f"{self._backend} does not shut down, and keeps its hold on the device until this process ends.")
-        _within_limit(lambda: vars(self).pop("_cpu_group"))
+        try:
+            self.watchdog.finish(result, None if isinstance(error, JobFinishedError) else error)
+        finally:
+            self._answer, has_failed = None, self.watchdog.error is not None or (self.is_rank_0 and error is not None)
+            if self.device_group is not None and not _within_limit(lambda: self._shut_down_devices(has_failed)):
+                notify(f"{self._backend} does not shut down, and keeps its hold on the device until this process ends.")
+            _within_limit(lambda: vars(self).pop("_cpu_group"))
 
     def _abort(self) -> None:
         """Break any collective on the devices. The watchdog's thread and the main one may both call this."""

@@ -19,7 +19,10 @@ class Objective(Loss, Protocol):
         ...
 
     def steps(self, done: int) -> Iterator[list[Unit]]:
-        """The units of each step that follows step number `done`. Only rank 0 calls this."""
+        """The units of each step that follows step number `done`. Only rank 0 calls this.
+
+        The trainer takes a step's units before it makes the update of the step before, to lay them out meanwhile.
+        """
         ...
 
 

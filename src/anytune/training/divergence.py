@@ -35,7 +35,7 @@ class _FoundError(Exception):
     pass
 
 
-def has_come(state: TrainState, total_steps: int) -> bool:
+def has_diverged(state: TrainState, total_steps: int) -> bool:
     """Whether so many steps have been skipped that the run should end."""
     is_often = state.steps_skipped >= _FEW_SKIPS and state.steps_skipped > _MOST_SKIPPED_SHARE * state.steps_run
     return bool(state.skipped) and (is_often or len(state.skipped) >= min(_MOST_SKIPS_IN_A_ROW, total_steps))

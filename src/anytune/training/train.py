@@ -1,5 +1,6 @@
 """`anytune.train`: claims the run folder, starts any other ranks, and takes each to the `Trainer`."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from anytune.distributed.environment import Launch
-from anytune.distributed.launch import run_launched, run_local
+from anytune.distributed.launch import Program, run_launched, run_local
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.device import Device, forked_random_state
@@ -23,7 +24,7 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
 from anytune.runs.record import REPORT_FILE, Run
 from anytune.training.identity import ChangedError, Identity, upgrade_finished_run
-from anytune.training.job import Job, plan_job, read_inputs
+from anytune.training.job import Inputs, Job, plan_job, read_inputs
 from anytune.training.loggers import check_loggers
 from anytune.training.prepare import prepare
 from anytune.training.ranks import agree_on_hardware, prepare_worker, share_recipe
@@ -60,15 +61,19 @@ def _claim_and_run(recipe: Recipe, launched: World | None) -> dict[str, Any]:
             summary = _summary_if_unchanged(recipe, out, earlier)
         else:
             check_loggers(recipe)
+
+            def read() -> Program:
+                return functools.partial(_run_rank_0, read_inputs(recipe, earlier))
+
             if launched is None and recipe.processes > 1:
-                summary = run_local(recipe.processes, lambda world: _run_rank_0(recipe, earlier, world), _run_worker)
+                summary = run_local(recipe.processes, read, _run_worker)
             else:
-                summary = _run_rank_0(recipe, earlier, launched or World())
+                summary = _run_rank_0(read_inputs(recipe, earlier), launched or World())
     return {"path": str(out), **{key: summary[key] for key in ("steps", "loss", "eval_loss")}}
 
 
-def _run_rank_0(recipe: Recipe, earlier: EarlierRun | None, world: World) -> dict[str, Any]:
-    job = plan_job(read_inputs(recipe, earlier), world)
+def _run_rank_0(inputs: Inputs, world: World) -> dict[str, Any]:
+    job = plan_job(inputs, world)
     job.audit.print_in_short()
     advise_on_lr(job.recipe)
     with _using(job.device, job.recipe, job.planner.free_memory), _explained_failures(job):
@@ -94,7 +99,7 @@ def _run_worker(world: ConnectedWorld) -> None:
 
 
 def _as_run(fields: dict[str, Any]) -> Run:
-    return Run(**fields | {"path": Path(fields["path"])})
+    return Run(Path(fields["path"]), fields["steps"], fields["loss"], fields["eval_loss"])
 
 
 def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> dict[str, Any]:

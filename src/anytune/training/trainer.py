@@ -17,6 +17,7 @@ from torch import Tensor
 from anytune.data.examples import Unit, labels_in
 from anytune.distributed.data_parallel import scatter_units
 from anytune.distributed.signals import StopSignals
+from anytune.distributed.watchdog import LostRankError
 from anytune.distributed.world import ConnectedWorld
 from anytune.hardware.device import wait_for
 from anytune.hardware.memory import peak_bytes
@@ -44,12 +45,13 @@ class Trainer:
         self.state = TrainState()
         self._stop = StopSignals(can_give_up=lambda: stepper.is_accumulating)
         self._recorder: Recorder | None = None
-        self._has_held_out = self.world.broadcast(len(objective.held_out) > 0)
+        self._has_held_out = False
 
     def run(self, recorder: Recorder | None = None, checkpoint: Checkpoint | None = None) -> None:
         """Train from the start or from a checkpoint, and save however the run ends. A worker passes neither."""
         self._recorder = recorder
-        if self.world.broadcast(checkpoint is not None):
+        resumes, self._has_held_out = self.world.broadcast([checkpoint is not None, len(self.objective.held_out) > 0])
+        if resumes:
             self._restore(checkpoint)
         elif self._has_held_out and (loss := self._evaluate()["eval_loss"]) is not None:
             self.state = replace(self.state, first_eval_loss=loss)
@@ -67,7 +69,12 @@ class Trainer:
                 if recorder is not None:
                     recorder.close_early(self.state, error)
                 raise
-            self._on_rank_0(lambda recorder: recorder.finish(self.state))
+            try:
+                self._on_rank_0(lambda recorder: recorder.finish(self.state))
+            except LostRankError:
+                # A worker that dies once the result is whole has cost nothing.
+                if not (recorder and recorder.folder.record["summary"]):
+                    raise
 
     def _train(self) -> None:
         if not self.state.is_logged:
@@ -75,11 +82,12 @@ class Trainer:
             self._end_step(self.state.last)
         for metrics in self.steps(self.state.step):
             self.state = self.state.after(metrics)
+            metrics["peak_bytes"] = self._largest_peak(metrics["peak_bytes"])
             self._end_step(metrics)
         # No later step shows what the last update did.
         self._check_weights()
         if not self.state.weights_are_good:
-            self._fail()
+            self._raise_diverged()
         self.stepper.weights.match_rank_0(self.stepper.optimizer)
         self._on_rank_0(lambda recorder: recorder.check_learned(self.state))
 
@@ -105,7 +113,7 @@ class Trainer:
                 "tokens": sum(map(len, rows)),
                 "target_tokens": labels_in(rows),
                 "seconds": time.perf_counter() - started,
-                "peak_bytes": self._gather_peaks(),
+                "peak_bytes": peak_bytes(stepper.workspace.planner.device),
                 **result.metrics,
             }
             if result.skipped:
@@ -124,27 +132,30 @@ class Trainer:
         if self._has_held_out and self.schedule.evaluates(metrics["step"]):
             metrics |= self._evaluate()
             self._keep_if_best(metrics["eval_loss"])
-
-        self._on_rank_0(lambda recorder: recorder.append(metrics))
-        self.state = replace(self.state, is_logged=True)
-        self._on_rank_0(lambda recorder: recorder.show(metrics))
-
-        if divergence.has_come(self.state, self.schedule.steps):
-            self._fail()
-        if self._on_rank_0(lambda recorder: recorder.is_checkpoint_due(self.state)):
+        is_checkpoint_due = self._on_rank_0(lambda recorder: self._log(recorder, metrics))
+        if divergence.has_diverged(self.state, self.schedule.steps):
+            self._raise_diverged()
+        if is_checkpoint_due:
             self.stepper.weights.match_rank_0(self.stepper.optimizer)
             self._on_rank_0(lambda recorder: recorder.save_or_give_up(self.state))
         if metrics["step"] < self.schedule.steps:
             self._on_rank_0(lambda _: self._stop.check())
 
+    def _log(self, recorder: Recorder, metrics: Metrics) -> bool:
+        """Returns whether a checkpoint is due, which only rank 0's clock decides."""
+        recorder.append(metrics)
+        self.state = replace(self.state, is_logged=True)
+        recorder.show(metrics)
+        return recorder.is_checkpoint_due(self.state)
+
     def _evaluate(self) -> Metrics:
         """The held-out figures. One that is not finite is None."""
-        means = self._means(self.objective.held_out, self._stop.check_if_overdue)
+        means = self._mean_metrics(self.objective.held_out, self._stop.check_if_overdue)
         if not math.isfinite(means["loss"]):
             notify("the held-out loss is not finite.")
         return {f"eval_{name}": mean if math.isfinite(mean) else None for name, mean in means.items()}
 
-    def _means(self, units: Sequence[Unit], may_stop: Callable[[], None] = lambda: None) -> dict[str, float]:
+    def _mean_metrics(self, units: Sequence[Unit], may_stop: Callable[[], None] = lambda: None) -> dict[str, float]:
         size = self.world.size
         round_size = min(_STEPS_IN_A_ROUND * max(self.schedule.batch_size, size), ROWS_AT_A_TIME * size)
         return self.stepper.evaluate(units, round_size, lambda: self._on_rank_0(lambda _: may_stop()))
@@ -179,9 +190,9 @@ class Trainer:
         """The weights are good if the shortest unit that their last update was made on still has a finite loss."""
         if self.state.step:
             units = sorted(next(self._units_after(self.state.step - 1)), key=lambda unit: sum(map(len, unit)))
-            self.state = replace(self.state, weights_are_good=math.isfinite(self._means(units[:1])["loss"]))
+            self.state = replace(self.state, weights_are_good=math.isfinite(self._mean_metrics(units[:1])["loss"]))
 
-    def _fail(self) -> None:
+    def _raise_diverged(self) -> None:
         """End a run that has diverged, naming the rows and the layer at fault."""
         state = self.state
         steps = self._units_after(state.step if state.skipped else state.step - 1)
@@ -214,9 +225,8 @@ class Trainer:
         }
         return self.world.gather_rows(own[kind])
 
-    def _gather_peaks(self) -> int:
-        """The largest peak of any rank."""
-        peaks = self.world.all_gather(peak_bytes(self.stepper.workspace.planner.device))
+    def _largest_peak(self, own: int) -> int:
+        peaks = self.world.all_gather(own)
         if self._recorder is not None:
             self._recorder.worker_peaks = peaks[1:]
         return max(peaks)

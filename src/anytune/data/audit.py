@@ -17,7 +17,7 @@ from anytune.data.examples import IGNORED, Counts, Example, labels_in
 from anytune.data.store import StoredExamples
 from anytune.notices import abridged, count, notify, printable, stderr
 
-# A short audit names this many rows of a listing, and shows this many runs of one row, each this long.
+# The limits of a short audit: rows named in a listing, runs of tokens shown of one row, and characters in a run.
 _NAMED, _RUNS_SHOWN, _CHARACTERS_SHOWN = 3, 4, 160
 _BINS, _SHORT_BINS, _BAR_WIDTH = 10, 4, 40
 # The limits for run.json: entries in a list, characters in a text, and bins.
@@ -78,7 +78,7 @@ class Audit:
             "tokens": int(lengths.sum()),
             "target_tokens": labels_in(self.training),
             "lengths": dict(zip(("least", "median", "p95", "most"), _percentiles(lengths), strict=True)),
-            "histogram": [list(one) for one in _bins(lengths, _BINS_RECORDED)],
+            "histogram": list(map(list, _bins(lengths, _BINS_RECORDED))),
             "example": {
                 "origin": example.origin,
                 "pieces": [
@@ -130,23 +130,19 @@ class Audit:
         lengths = self.training.lengths()
         least, median, high, most = _percentiles(lengths)
         summary = f"Tokens in a row: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
-        for line in (
-            "--- Trained tokens are between [[ and ]].",
-            *self._counts(),
-            summary,
-            *_histogram(lengths, _BINS),
-        ):
+        legend = "--- Trained tokens are between [[ and ]]."
+        for line in (legend, *self._counts(), summary, *_histogram(lengths, _BINS)):
             console.print(Text(line))
 
     def _counts(self) -> Iterator[str]:
-        data, tokens, targets = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
+        data, tokens, trained = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
         skipped = f"; {len(data.skipped):,} skipped" if data.skipped else ""
         shared = f", {self.shared:,} of them also trained on" if self.held_out else ""
         yield (
             f"{count(len(self.training), 'row')} kept, {len(data.cut):,} of them cut; {len(data.dropped):,} dropped"
             f"{skipped}; {count(data.duplicates(), 'duplicate')}; {self.held_out:,} held out{shared}"
         )
-        yield f"{tokens:,} tokens, {targets:,} of them trained ({targets / tokens:.0%})"
+        yield f"{tokens:,} tokens, {trained:,} of them trained ({trained / tokens:.0%})"
 
     def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:
         """Yields an example's runs of trained and untrained tokens as text, each with whether it is trained."""
@@ -181,4 +177,5 @@ def _histogram(lengths: Counts, max_bins: int) -> Iterator[str]:
     bins = list(_bins(lengths, max_bins))
     digits, fullest = len(f"{bins[-1][1]:,}"), max(rows for _, _, rows in bins)
     for low, high, rows in bins:
-        yield f"{low:>{digits},} to {high:>{digits},} tokens |{'#' * math.ceil(rows * _BAR_WIDTH / fullest)} {rows:,}"
+        span = f"{low:>{digits},} to {high:>{digits},}" if low < high else f"{low:>{2 * digits + len(' to ')},}"
+        yield f"{span} tokens |{'#' * math.ceil(rows * _BAR_WIDTH / fullest)} {rows:,}"

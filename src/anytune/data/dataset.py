@@ -27,7 +27,7 @@ from anytune.data.store import (
     StoreWriter,
     cached_store,
     digest_of_tokens,
-    has_target,
+    has_labels,
     packed,
 )
 from anytune.errors import InputError
@@ -68,15 +68,14 @@ class Listing:
 
     def __iter__(self) -> Iterator[str]:
         """Yields a line for each row, with its origin and the reason."""
-        store, cut_at = self.rows.store, self.settings.cut_at
-        limit = "max_length" if self.settings.max_length else "the model's context of"
+        store, cut_at, is_given = self.rows.store, self.settings.cut_at, self.settings.max_length
+        limit = "max_length" if is_given else "the model's context"
         for record in self.rows.records:
             reason, length = store.notes["reasons"][store.index["reason"][record]], store.index["full_length"][record]
             if reason == _CUT_OFF:
-                reason = f"{limit} {cut_at:,} cuts off all its trained tokens; it needs {length:,}"
-            reason = (
-                reason.removeprefix(_SKIPPED) or f"{length:,} tokens, and {limit.removesuffix(' of')} is {cut_at:,}"
-            )
+                of = "" if is_given else " of"
+                reason = f"{limit}{of} {cut_at:,} cuts off all its trained tokens; it needs {length:,}"
+            reason = reason.removeprefix(_SKIPPED) or f"{length:,} tokens, and {limit} is {cut_at:,}"
             yield f"{store.origin(record)}: {reason}"
 
 
@@ -122,7 +121,7 @@ class Dataset:
 
     def remarks(self) -> list[str]:
         remarks = list(dict.fromkeys(self._notes["about_files"]))
-        # Metadata, copies and ignored columns. A column that may carry the task has refused its file.
+        # These are metadata, copies or ignored. A file with an unused column that may carry the task is refused.
         if unused := self._notes["unused"]:
             remarks.append(f"columns not used: {', '.join(unused)}.")
         for remark, (rows, first) in self._notes["about_rows"].items():
@@ -161,7 +160,7 @@ class Dataset:
         return f"No row has a trainable token: {cause}. {advice}."
 
     def _why_too_long(self) -> str:
-        """Without max_length the user asked for no cut, so the model's context may cut only a few rows."""
+        """Why the data is refused without max_length, or "". The model's context may then cut only a few rows."""
         store, context = self.examples.store, self.settings.context
         records = np.sort(np.concatenate([self.cut.rows.records, self._cut_off.records]))
         cut, rows = store.count_rows(records), store.count_rows(np.concatenate([records, self.examples.records]))
@@ -271,17 +270,17 @@ class _Preparation:
     def _write_pieces(
         self, writer: StoreWriter, row: Entry, content: int, pieces: list[NDArray[np.uint32]], known: list[Uncut | None]
     ) -> None:
-        """Cuts and writes a row's packed examples. `known` describes those that the encoder has cut already."""
+        """Cuts and writes a row's packed examples. `known` has an `Uncut` for each that the encoder has cut."""
         cut_at, starts_row = self._settings.cut_at, True
-        uncuts = [y or Uncut(len(x), digest_of_tokens(x), has_target(x)) for x, y in zip(pieces, known, strict=True)]
+        uncuts = [y or Uncut(len(x), digest_of_tokens(x), has_labels(x)) for x, y in zip(pieces, known, strict=True)]
         digests = RowDigests(uncuts[-1].digest, content)
         for tokens, uncut in zip(pieces, uncuts, strict=True):
             is_cut = uncut.length > cut_at
-            if not uncut.has_target:
+            if not uncut.has_labels:
                 writer.leave_out(row.origin, "it has no token to train on")
             elif is_cut and self._settings.long_rows == "drop":
                 writer.leave_out(row.origin, f"it has over {cut_at:,} tokens, and long_rows is 'drop'", uncut.length)
-            elif is_cut and not has_target(tokens[:cut_at]):
+            elif is_cut and not has_labels(tokens[:cut_at]):
                 writer.leave_out(row.origin, _CUT_OFF, uncut.length)
             else:
                 writer.keep(row.origin, tokens[:cut_at], uncut.length, digests, starts_row)

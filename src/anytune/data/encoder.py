@@ -191,7 +191,7 @@ class Encoder:
         plain = [row.item.text for row in short if isinstance(row.item, PlainText)]
         texts = iter(self._batches.whole(plain, add_special_tokens=True))
 
-        def filled(row: Entry) -> Entry | BadRow:
+        def with_examples(row: Entry) -> Entry | BadRow:
             is_long = _is_long(row)
             tokens = [None if is_long or rendering.typed else [next(chats)] for rendering in row.renderings]
             try:
@@ -207,7 +207,7 @@ class Encoder:
                 return BadRow(row.origin, str(error))
             return row
 
-        return [filled(row) if isinstance(row, Entry) else row for row in batch]
+        return [with_examples(row) if isinstance(row, Entry) else row for row in batch]
 
     def _pieces(self, rendering: LabelledText) -> Iterator[Tokens]:
         if rendering.typed:
@@ -215,6 +215,7 @@ class Encoder:
         return in_pieces(rendering.text, self._batches.one)
 
     def _labelled(self, rendering: LabelledText, pieces: Iterable[Tokens]) -> Iterator[tuple[list[int], list[int]]]:
+        """Yields the ids and the labels of each piece of a rendering."""
         for number, piece in enumerate(pieces):
             labels = [IGNORED] * len(piece.ids)
             for index in piece.overlapping(rendering.spans):
@@ -260,15 +261,15 @@ def _is_long(row: Entry) -> bool:
 
 def _cut_example(origin: str, parts: Iterable[tuple[list[int], list[int]]], max_length: int) -> Example:
     """Keeps a long chat's first `max_length` tokens, and only counts and hashes the rest."""
-    kept_ids, kept_labels, length, digest, has_target = _compact(), _compact(), 0, xxhash.xxh3_64(), False
+    kept_ids, kept_labels, length, digest, has_labels = _compact(), _compact(), 0, xxhash.xxh3_64(), False
     for ids, labels in parts:
         kept_ids.extend(ids[: max_length - len(kept_ids)])
         kept_labels.extend(labels[: max_length - len(kept_labels)])
         # Nothing predicts the first token.
-        has_target = has_target or max(labels[0 if length else 1 :], default=IGNORED) != IGNORED
+        has_labels = has_labels or max(labels[0 if length else 1 :], default=IGNORED) != IGNORED
         length += len(ids)
         digest.update(np.array(ids, "<u4").data)
-    uncut = Uncut(length, digest.intdigest(), has_target) if length > max_length else None
+    uncut = Uncut(length, digest.intdigest(), has_labels) if length > max_length else None
     return Example(origin, kept_ids, kept_labels, uncut)
 
 

@@ -21,7 +21,7 @@ class Uncut:
     length: int
     # The hash of all its token ids, from `digest_of_tokens`.
     digest: int
-    has_target: bool
+    has_labels: bool
 
 
 @dataclass(frozen=True)

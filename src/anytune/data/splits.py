@@ -166,7 +166,7 @@ class Splits:
     system: str | None = None
     # The columns with which the training rows were read: the recipe's, or `offered_columns`.
     columns: Mapping[str, str] | None = None
-    # Whether all rows are plain texts that max_length splits, so that it cuts none.
+    # Whether all rows are plain texts, which max_length splits into several rows and never cuts.
     goes_on: bool = False
     # Whether the training or the held-out rows were read with `offered_columns`.
     takes_columns: bool = False

@@ -36,8 +36,9 @@ _FIELDS = {
     # The number of tokens kept, and the number before cutting.
     "length": "I",
     "full_length": "I",
-    "targets": "I",
-    "first_target": "I",
+    # The number of trained tokens, and the position of the first.
+    "label_count": "I",
+    "first_label": "I",
     # The row's origin: an index into the notes' "places", and a line or row number.
     "place": "I",
     "number": "Q",
@@ -69,6 +70,8 @@ class _DamagedStoreError(Exception):
 
 
 class RowDigests(NamedTuple):
+    """A row's "row_digest" and "content_digest"."""
+
     tokens: int
     content: int
 
@@ -87,7 +90,7 @@ def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
     return digest.intdigest()
 
 
-def has_target(tokens: NDArray[np.uint32]) -> bool:
+def has_labels(tokens: NDArray[np.uint32]) -> bool:
     """Whether any of these packed tokens is trained. The first does not count, since nothing predicts it."""
     return bool(tokens[1:].max(initial=0) >= _TRAINED)
 
@@ -202,10 +205,10 @@ class StoredExamples(CountedExamples):
         return self.column("length").astype(np.int64)
 
     def label_counts(self) -> Counts:
-        return self.column("targets").astype(np.int64)
+        return self.column("label_count").astype(np.int64)
 
     def first_labels(self) -> Counts:
-        return self.column("first_target").astype(np.int64)
+        return self.column("first_label").astype(np.int64)
 
     def row_digests(self) -> NDArray[np.uint64]:
         """One digest for each source row that these examples come from."""

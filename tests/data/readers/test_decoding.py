@@ -39,6 +39,17 @@ def test_a_code_page_is_found_and_shown_with_a_line(tmp_path, encoding, text):
     assert f"'{text},1'" in remark and "--encoding" in remark
 
 
+ENGLISH = "The library is next to the station, and the children like to read there.\n"
+
+
+@pytest.mark.parametrize(("encoding", "text"), SENTENCES, ids=[row[0] for row in SENTENCES])
+def test_a_code_page_is_found_wherever_its_letters_lie_in_english(tmp_path, encoding, text):
+    for before, after in [(12, 0), (40, 0), (40, 100), (400, 400)]:
+        content = f"{ENGLISH * before}{text}\n{ENGLISH * after}"
+        (passage,), _ = read(write(tmp_path / "a.txt", content.encode(encoding)))
+        assert passage.text == content
+
+
 def test_a_gbk_table_of_short_cells_is_read(tmp_path):
     rows = [["早上好", "早"], ["几点了", "三点"], ["谢谢", "别客气"], ["晚安", "好梦"]]
     content = "prompt,completion\r\n" + "".join(",".join(row) + "\r\n" for row in rows)
@@ -67,7 +78,15 @@ def test_an_encoding_that_cannot_start_on_the_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
-@pytest.mark.parametrize("text", ["Где находится библиотека\n", "図書館はどこですか。\nカフェの隣にあります。\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Где находится библиотека\n",
+        "図書館はどこですか。\nカフェの隣にあります。\n",
+        ("ห้องสมุดอยู่ที่ไหน" * 3 + " a b c\n") * 9,
+    ],
+    ids=["Russian", "Japanese", "Thai"],
+)
 def test_wide_encodings_are_found_with_little_ascii(tmp_path, encoding, text):
     assert read(write(tmp_path / "a.txt", text.encode(encoding)))[0][0].text == text
 

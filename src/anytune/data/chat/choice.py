@@ -129,6 +129,7 @@ def _read(choice: str) -> str:
 
 
 def _checked(text: str, name: str) -> str:
+    """Refuses a text that is JSON or does not use the messages, and normalises its line ends."""
     if text.lstrip().startswith('{"') or re.match(r'\s*\{\s*\n\s*"', text) or "messages" not in text:
         raise InputError(f"{name} should be a Jinja template that writes out 'messages'.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -137,7 +138,7 @@ def _checked(text: str, name: str) -> str:
 def _set_arguments(tokenizer: Tokenizer, arguments: Mapping[str, Any], stored: str, were_trained: bool) -> None:
     """Makes `template_args` the template's defaults, so that a program which passes none gets them too.
 
-    `stored` is the template that the tokenizer came with. That of a run has the arguments that it was trained with.
+    `stored` is the template that the tokenizer came with. A run's stored template already sets its arguments.
     """
     template = tokenizer.chat_template or ""
     words = set(re.findall(r"\w+", "\n".join(by_name(template).values())))

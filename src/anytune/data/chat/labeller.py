@@ -18,7 +18,7 @@ from anytune.model_types import Tokenizer
 _MANY_ANSWERS = 16
 _TOOLS_ADVICE = "Pass --chat-template chatml, or another template that knows tools"
 _ENDING = "ending"
-# The remark for each kind of part that a rendering may lack of an earlier answer.
+# The remark for each kind of part that a template may drop from an earlier answer.
 _OWN_ROW = {
     REASONING: "the chat template drops earlier reasoning, so each answer that has some is a row of its own",
     TEXT: "the chat template drops the text beside earlier tool calls, so each such answer is a row of its own",
@@ -37,10 +37,8 @@ class Labeller:
         self.template = Template(tokenizer, source, name, now)
         self.endings = find_endings(self.template, tokens, tokenizer.eos_token)
         self.structure = structure_tokens(self.template, self.endings, tokenizer, tokens)
-        self._escaper, self._finder = (
-            Escaper(tokens, self.structure, self.endings),
-            SpanFinder(self.template, self.endings),
-        )
+        self._escaper = Escaper(tokens, self.structure, self.endings)
+        self._finder = SpanFinder(self.template, self.endings)
 
     def prompt(self, chat: Conversation, remarks: set[str]) -> LabelledText:
         """Renders the chat with the generation prompt after it, and with nothing trained."""

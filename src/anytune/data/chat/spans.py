@@ -130,11 +130,9 @@ class Markup:
         gap = text[placed.end : following.start]
         if placed.part.kind == REASONING:
             closing = (turn.think_tags[1] if turn.think_tags else self._after_reasoning).strip()
-            space = len(gap) - len(gap.lstrip())
-            if length := _shared_words(gap[space:], closing) or _shared_words(
-                gap[space:], self._after_reasoning.strip()
-            ):
-                return placed.end + space + length
+            rest = gap.lstrip()
+            if length := _shared_words(rest, closing) or _shared_words(rest, self._after_reasoning.strip()):
+                return placed.end + len(gap) - len(rest) + length
         elif opening := self._next_call.search(gap):
             return placed.end + opening.start()
         raise _unplaceable(self._name, placed.part.turn)

@@ -126,7 +126,7 @@ class Template:
         return next((x for x in forms if self._keeps(Conversation((QUESTION, ANSWER)), Part(1), x)), forms[0])
 
     def _missing_header(self) -> str:
-        """The text before an answer, if the template has no generation prompt. It then serves as one."""
+        """The text before an answer, to serve as the generation prompt of a template that has none."""
         asked, answered = (self.probe(Conversation(turns)) for turns in ((QUESTION,), (QUESTION, ANSWER)))
         answer = answered.find(Part(1))
         if "add_generation_prompt" in self.source or not (answer and answered.text.startswith(asked.text)):
@@ -161,10 +161,10 @@ class Template:
         return kept == [False, True]
 
     def _reasoning_form(self) -> str:
-        """Finds how the template takes reasoning: the value of `Form.reasoning`."""
+        """Finds how the template takes reasoning: the value of `MessageFormat.reasoning`."""
 
         def carries(form: str) -> bool:
-            """A template that writes an empty block of its own would give the tags twice."""
+            """Whether the reasoning is written with one closing tag. A template's own empty block adds a second."""
             placement = self.probe(Conversation((QUESTION, THOUGHT)), replace(self.form, reasoning=form))
             closings = placement.text.rpartition(QUESTION.content)[2].count(self._tags[1].strip())
             return placement.find(Part(1, REASONING)) is not None and closings == 1

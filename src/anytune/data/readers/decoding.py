@@ -30,16 +30,16 @@ DAMAGED = "it holds bytes that are not text in the file's encoding. Fix them, or
 
 # chardet gets this many blocks, starting with the first that is not plain ASCII.
 _DETECTED_BLOCKS = 16
-# chardet takes GBK or Cyrillic after a long ASCII start for cp1252, so a start longer than this is cut off.
-_MAX_LEADING_ASCII = 4096
-# Bytes that plain ASCII text lacks. UTF-16 has zero bytes, and ISO-2022 has escapes.
-_NOT_PLAIN = re.compile(rb"[\0\x1b\x80-\xff]")
+# A long run of plain ASCII, which lacks UTF-16's zero bytes and ISO-2022's escapes. A search finds the first byte
+# faster if it stands apart.
+_ASCII_RUN = re.compile(rb"[^\0\x1b\x80-\xff][^\0\x1b\x80-\xff]{64,}")
 # A block with more lines than this is mostly blank, or its lines are very short.
 _MANY_LINES = 50_000
 # Undecodable bytes become half a surrogate pair, which no decoder gives, until the row around them is known.
 _MARK_DAMAGE = "anytune.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
+# A text file is passed on in parts of at most this size.
 PART_CHARACTERS = 1_000_000
 
 
@@ -159,12 +159,14 @@ def text_blocks(file: DataFile, options: ReadOptions) -> Generator[str, None, No
 
 
 def _detect_encoding(blocks: list[bytes]) -> str:
-    """The encoding of these blocks, the first of which is not plain ASCII."""
+    """Asks chardet for the encoding of these blocks, with each long run of ASCII cut down to its two ends.
+
+    chardet scores only the first 16 KB, and takes GBK or Cyrillic that is thinly spread in English for cp1252.
+    """
     import chardet
 
-    # A multiple of four bytes keeps UTF-16 and UTF-32 in step.
-    start = _NOT_PLAIN.search(blocks[0]).start() // 4 * 4  # type: ignore[union-attr]
-    sample = b"".join([blocks[0][start if start > _MAX_LEADING_ASCII else 0 :], *blocks[1:]])
+    # Cutting a multiple of four bytes keeps UTF-16 and UTF-32 in step. 256 shortened runs fill the 16 KB.
+    sample = _ASCII_RUN.sub(lambda run: run[0][: 32 + len(run[0]) % 4] + run[0][-32:], b"".join(blocks), count=256)
     era = chardet.EncodingEra.MODERN_WEB
     name = chardet.detect(sample, encoding_era=era, max_bytes=len(sample), prefer_superset=True, compat_names=False)
     return name["encoding"] or "utf-8"

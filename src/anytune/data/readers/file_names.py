@@ -89,7 +89,7 @@ def words_of(name: str) -> list[str]:
 
 
 def kind_of_split(name: str) -> str | None:
-    """ "train", "validation" or "test" if the name has a word for that split, and otherwise None.
+    """The split for which the name has a word: "train", "validation", "test", or None.
 
     A name with words for two splits is held out, since that mistake costs less.
     """
@@ -146,7 +146,7 @@ def splits_of_folder(paths: Sequence[str], wanted: str, is_saved_dict: bool) -> 
     by_folder = {path: _split_by_folder(path) for path in paths}
     found = {path: _split_by_name(path, wanted) for path in paths}
     for path, split in by_folder.items():
-        # A split of the user's own naming is taken wherever it lies.
+        # A folder's name wins, unless the file is named as a custom split that the user asked for.
         if split and (found[path] != wanted or kind_of_split(wanted)):
             found[path] = split
     named = [path for path, split in found.items() if split]
@@ -210,8 +210,8 @@ def _names_a_split_alone(path: str, split: str) -> bool:
     """Whether a name is just a word for train, or ends in a word for a held-out split."""
     *folders, file = path.split("/")
     names = [words_of(name) for name in (*folders, re.sub(r"-\d{5}-of-.*|\..*", "", file))]
-    most = 1 if kind_of_split(split) == "train" else len(path)
-    return not kind_of_split(split) or any(0 < len(x) <= most and kind_of_split(x[-1]) for x in names)
+    kind = kind_of_split(split)
+    return not kind or any(words and kind_of_split(words[-1]) and (kind != "train" or not words[1:]) for words in names)
 
 
 def _split_by_folder(path: str) -> str | None:

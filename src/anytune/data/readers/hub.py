@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from anytune.data.readers import layouts
 from anytune.data.readers.file_names import FORMATS, SplitRequest
 from anytune.data.readers.files import FileSource, digest_of
-from anytune.data.readers.layouts import CARD_FILE, FileSelection, choose_files, choose_matches, matching, read_card
+from anytune.data.readers.layouts import CARD_FILE, FileSelection
 from anytune.errors import InputError, did_you_mean, first_line
 
 if TYPE_CHECKING:
@@ -68,15 +69,15 @@ def find_on_hub(entry: str, request: SplitRequest) -> tuple[str, str, FileSelect
         wanted = [CARD_FILE, ".gitattributes"]
         folder = snapshot_download(name, repo_type="dataset", revision=commit, allow_patterns=wanted)
         paths = [file.path for file in get_cached_repo_tree(name, repo_type="dataset", revision=commit)]
-    card = read_card(Path(folder, CARD_FILE), name)
+    card = layouts.read_card(Path(folder, CARD_FILE), name)
     if not inner:
-        return name, commit, choose_files(name, paths, card, request)
+        return name, commit, layouts.choose_files(name, paths, card, request)
     if inner in paths:
         selection = FileSelection([inner])
     elif any(path.startswith(f"{inner}/") for path in paths):
-        selection = choose_files(f"{name}/{inner}", paths, None, request, inner)
-    elif matches := matching(paths, inner):
-        selection = choose_matches(f"{name}/{inner}", matches, request)
+        selection = layouts.choose_files(f"{name}/{inner}", paths, layouts.Card(), request, inner)
+    elif matches := layouts.matching(paths, inner):
+        selection = layouts.choose_matches(f"{name}/{inner}", matches, request)
     else:
         raise InputError(f"Data '{name}' has no file '{inner}'.{did_you_mean(inner, paths) or ' Check its path.'}")
     selection.classes = card.classes_of_file(selection.files[0])

@@ -34,8 +34,8 @@ CARD_FILE = "README.md"
 
 # Among endings that are equally common, the first here wins.
 _PREFERRED = list(dict.fromkeys([".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".ndjson", *FORMATS]))
-# These formats count as one with CSV.
-_GRIDS = {"TSV": "CSV", "Excel": "CSV"}
+# Each ending's format, with TSV and Excel counted as CSV.
+_FAMILIES = {ending: "CSV" if kind in ("TSV", "Excel") else kind for ending, kind in FORMATS.items()}
 
 
 @dataclass(frozen=True)
@@ -151,21 +151,15 @@ def is_hidden(name: str) -> bool:
 
 
 def _visible_in_order(paths: Sequence[str]) -> list[str]:
-    visible = (path for path in paths if not any(is_hidden(x) or x.startswith("__") for x in path.split("/")[:-1]))
-    return _in_order([path for path in visible if not is_hidden(PurePosixPath(path).name)])
+    """Drops hidden files, and sorts the rest so that part2 comes before part10, on every system."""
+    visible = (path for path in paths if not is_hidden(PurePosixPath(path).name))
+    return sorted(visible, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
 
 
-def _in_order(paths: Sequence[str]) -> list[str]:
-    """Sorts paths so that part2 comes before part10, on every system."""
-    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
-
-
-def choose_files(
-    name: str, paths: Sequence[str], card: Card | None, request: SplitRequest, folder: str = ""
-) -> FileSelection:
+def choose_files(name: str, paths: Sequence[str], card: Card, request: SplitRequest, folder: str = "") -> FileSelection:
     """Chooses the wanted files of a folder or a repository, or of the `folder` inside it."""
-    card, paths = card or Card(), _visible_in_order(paths)
-    selection = FileSelection([], is_search=True)
+    paths = [path for path in paths if not any(is_hidden(x) or x.startswith("__") for x in path.split("/")[:-1])]
+    paths, selection = _visible_in_order(paths), FileSelection([], is_search=True)
     subset = _choose_subset(name, card, request, selection)
     selection.classes = card.classes_of(subset or request.subset)
     if subset is not None and card.configs[subset].get("data_files"):
@@ -187,9 +181,7 @@ def choose_files(
 
 def choose_matches(pattern: str, paths: Sequence[str], request: SplitRequest) -> FileSelection:
     """Chooses the wanted files among a glob's matches, which may be of several formats."""
-    selection = FileSelection(
-        _in_order([path for path in paths if not is_hidden(PurePosixPath(path).name)]), is_search=True
-    )
+    selection = FileSelection(_visible_in_order(paths), is_search=True)
     if all(map(is_about_the_data, selection.files)):
         raise InputError(f"No data file matches '{pattern}', and none has that name. Check the pattern and its folder.")
     selection.keep(_without_manifests(selection.files), f"In '{pattern}', these were not taken for data")
@@ -238,6 +230,7 @@ def _without_manifests(paths: Sequence[str]) -> list[str]:
 
 
 def _take_split(name: str, splits: FilesBySplit, request: SplitRequest, selection: FileSelection) -> None:
+    """Narrows the selection to the requested split's files, if the data has splits."""
     named = {split: files for split, files in splits.items() if split is not None}
     unnamed = splits.get(None, [])
     if not named:
@@ -261,18 +254,13 @@ def _take_split(name: str, splits: FilesBySplit, request: SplitRequest, selectio
         )
 
 
-def _family(path: str) -> str | None:
-    kind = format_by_name(path)
-    return _GRIDS.get(kind or "", kind)
-
-
 def _keep_one_format(name: str, selection: FileSelection) -> None:
     """Keeps the format of the commonest ending, since a repository often has its rows in several formats."""
-    counts = Counter(ending for path in selection.files if (ending := stem_and_ending(path)[1]) in FORMATS)
-    if counts:
-        family = _family("file" + min(counts, key=lambda ending: (-counts[ending], _PREFERRED.index(ending))))
-        kept = [path for path in selection.files if _family(path) == family]
-        selection.other_formats += [path for path in selection.files if _family(path) not in (family, "text", None)]
+    endings = {path: ending for path in selection.files if (ending := stem_and_ending(path)[1]) in FORMATS}
+    if counts := Counter(endings.values()):
+        family = _FAMILIES[min(counts, key=lambda ending: (-counts[ending], _PREFERRED.index(ending)))]
+        kept = [path for path, ending in endings.items() if _FAMILIES[ending] == family]
+        selection.other_formats += [path for path in endings if _FAMILIES[endings[path]] not in (family, "text")]
         selection.keep(kept, f"In '{name}', only the commonest format was read, as these may repeat its rows")
 
 

@@ -95,6 +95,7 @@ def pinned(data: Sequence[Any], commits: dict[str, str]) -> tuple[Any, ...]:
 
 
 def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> None:
+    """Adds a source for each file that the entries stand for. A file that two searches find is read once."""
     files: list[FileSource] = []
     unread: list[FileSource] = []
     # For each file, the names under which it is read, and all files of the first folder or glob that found it.
@@ -108,7 +109,7 @@ def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> 
         identities = list(map(_identity, sources))
         own, seen = frozenset(identities), set()
         for identity, source in zip(identities, sources, strict=True):
-            # Naming a file, or the very same files again, asks for more of those rows. An overlap does not.
+            # A user who repeats a file or a whole search wants its rows twice. Searches that only overlap do not.
             earlier = searches.setdefault(identity, own) if selection.is_search else own
             if identity in seen or (earlier is not own and earlier != own):
                 passed_over.append(source.name)

@@ -34,7 +34,7 @@ _ANSWERS = {*names.RESPONSES} | word_set(
 )
 _UNWANTED = re.compile("reject|dispreferred|non_preferred|distractor|wrong|incorrect|negative|bad|worse|los(er|ing)")
 _THOUGHTS = {*names.REASONINGS, "trajectory", "trajectories"}
-_NOT_SAID = ("system", "system_prompt", "tools")
+_NOT_TURNS = ("system", "system_prompt", "tools")
 # Advice must read this share of the rows that it is tried on.
 _MIN_READ = 0.9
 _MAX_COLUMNS, _MAX_JOINED = 64, 3
@@ -61,15 +61,15 @@ class Adviser:
     rows: Sequence[Mapping[str, Any]]
 
     def on_pairs(self) -> str:
-        found = self._tried(self._chosen_alone())
+        found = self._first_working(self._chosen_alone())
         return f"To train on the better answers, {f'pass {flag_for(found)}' if found else 'give a file of just those'}"
 
     def on_unknown_shape(self, text: str = "") -> str:
         """Advice for rows of no known shape. `text` is a column that would otherwise be read as plain text."""
-        found = self._tried([*self._chats(), *self._exchanges()])
+        found = self._first_working([*self._chats(), *self._exchanges()])
         how = f"pass {flag_for(found)}" if found else "name the prompt's column and the response's with --columns"
         texts = [text] if text else [] if found else self._texts
-        if len(texts) == 1 and (plain := self._tried([{"text": texts[0]}])):
+        if len(texts) == 1 and (plain := self._first_working([{"text": texts[0]}])):
             return f"To learn answers, {how}. To train on the text alone, pass {flag_for(plain)}"
         return f"To train on them, {how}"
 
@@ -84,20 +84,20 @@ class Adviser:
             if is_messages(self._values.get(name, [None])[0]):
                 chats.append(name)
             use, candidates = "If the prompt should have it", [{"history": x} for x in chats] + [{"context": name}]
-        found = self._tried(candidates) if len(columns) == 1 else None
+        found = self._first_working(candidates) if len(columns) == 1 else None
         using = (
             f"{use}, pass {flag_for(found)}" if found else "Name what is needed as context or reasoning in --columns"
         )
-        without = self._tried([{"ignore": ",".join(columns)}])
+        without = self._first_working([{"ignore": ",".join(columns)}])
         return f"{using}. To do without, pass {flag_for(without)}" if without else using
 
     def as_classes(self) -> ColumnMap | None:
         """The columns that read a text and its label, or None if the rows do not have just those."""
         labels = self._labels or [x for x in self._values if not names.is_id(x) and _last_word(x) not in _ASKS]
         prompt = self._prompt(labels[0]) if len(labels) == 1 and normalised(labels[0]) not in ROLE_KEYS else ""
-        return self._tried([{"prompt": prompt, "response": labels[0]}]) if prompt else None
+        return self._first_working([{"prompt": prompt, "response": labels[0]}]) if prompt else None
 
-    def _tried(self, candidates: Iterable[ColumnMap]) -> ColumnMap | None:
+    def _first_working(self, candidates: Iterable[ColumnMap]) -> ColumnMap | None:
         """The first candidate that reads the rows, merged with the recipe's `columns` and parsed as a flag would be."""
         own = self.interpreter.columns or {}
         for candidate in candidates:
@@ -130,7 +130,7 @@ class Adviser:
         """The columns that hold words, and no ids or other metadata."""
 
         def is_text(name: str, values: list[Any]) -> bool:
-            if names.is_id(name) or normalised(name) in _NOT_SAID or not all(isinstance(x, str) for x in values):
+            if names.is_id(name) or normalised(name) in _NOT_TURNS or not all(isinstance(x, str) for x in values):
                 return False
             if names.is_metadata(name) or names.is_label(name):
                 return _last_word(name) in _ASKS | _ANSWERS and mostly(has_words(x, 3) for x in values)
@@ -144,7 +144,7 @@ class Adviser:
         scalars = {name: x for name, x in self._values.items() if all(isinstance(y, (str, int, float)) for y in x)}
 
         def has_classes(name: str, values: list[Any]) -> bool:
-            if names.is_metadata(name) or _last_word(name) in _ASKS or normalised(name) in _NOT_SAID:
+            if names.is_metadata(name) or _last_word(name) in _ASKS or normalised(name) in _NOT_TURNS:
                 return False
             is_short = not mostly(has_words(x, 4) or looks_like_id(x) for x in values)
             return 1 < len(set(values)) <= len(values) / 2 or (is_short and len(set(values)) == len(values) < _FEW)

@@ -89,7 +89,7 @@ class Assembly:
 
     def conversation(self, system: str | None, alpaca: Callable[[str, str], str]) -> Conversation:
         """`system` is for a row without a system prompt. `alpaca` joins an Alpaca row's instruction and input."""
-        turns = self._of_chat() if "messages" in self.parts else self._of_columns(alpaca)
+        turns = self._turns_from_messages() if "messages" in self.parts else self._turns_from_columns(alpaca)
         name, value = self.parts.get("system", ("", None))
         own = "" if is_blank(value) else system_text(name, value)
         if all(turn.role != "system" for turn in turns):
@@ -116,8 +116,7 @@ class Assembly:
         """Whether the recipe's `columns` names any of these parts."""
         return not self.meaning.named.isdisjoint(parts)
 
-    def _of_chat(self) -> list[Turn]:
-        """The turns of a row that has a list of messages."""
+    def _turns_from_messages(self) -> list[Turn]:
         turns = self._read(*self.parts["messages"])
         is_open = turns[-1].role != "assistant"
         if is_open and "response" not in self.parts and (name := self._answer_beside(turns)):
@@ -134,6 +133,7 @@ class Assembly:
         return turns if is_open or "reasoning" not in self.parts else [*turns[:-1], self._with_reasoning(turns[-1])]
 
     def _find_reasoning(self, names: tuple[str, ...]) -> None:
+        """Makes the first of these columns that holds passages the row's reasoning, unless it has one."""
         found = [name for name in names if name in self.unread and name in self.conventions.passages]
         if found and "reasoning" not in self.parts:
             self.parts["reasoning"] = found[0], self.unread.pop(found[0])
@@ -145,7 +145,7 @@ class Assembly:
         names = (*RESPONSES, "target", "ground_truth", *label)
         return next((x for x in names if x in self.unread), next((x for x in RESPONSES if x in self.blank), ""))
 
-    def _of_columns(self, alpaca: Callable[[str, str], str]) -> list[Turn]:
+    def _turns_from_columns(self, alpaca: Callable[[str, str], str]) -> list[Turn]:
         """The turns of a row that has a prompt or an instruction, and a response."""
         if "history" not in self.parts and is_messages(self.unread.get("context")):
             self.parts["history"] = "context", self.unread.pop("context")
@@ -206,6 +206,7 @@ class Assembly:
         return str(self.unread.get("answer", self.parts.get("response", ("", ""))[1])).strip()
 
     def _choice_lines(self, prompt: str) -> list[str]:
+        """Records the row's choices, and returns their text to append, unless the prompt lists them already."""
         if "choices" in self.parts:
             choices = read_choices(*self.parts["choices"])
         else:
@@ -217,6 +218,7 @@ class Assembly:
         return [] if choices.are_in(prompt) else ["\n".join(choices.lines)]
 
     def _response(self, prompt: list[Turn]) -> list[Turn]:
+        """The turns of the response column, which follow `prompt`."""
         name, value = self.parts["response"]
         is_message = isinstance(value, Mapping) and not value.keys().isdisjoint(ROLE_KEYS)
         calls = [call for key in CALL_KEYS if key in self.unread for call in read_calls(key, self.unread.pop(key))]

@@ -23,7 +23,7 @@ from anytune.data.shapes.values import PARAGRAPH, SENTENCE, has_words, is_copied
 MIN_SHARE = 0.1
 _SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high|(en|dis)abled|[\d.]+", re.IGNORECASE)
 _GRADES = word_set("score rating grade verdict judgement judgment")
-# A whole chat needs nothing beside it as a rule, so only these words make a column suspect there.
+# A chat that includes its answer seldom needs another column, so only these words make one suspect there.
 _BESIDE_A_CHAT = {*names.CONTEXTS, *names.PROMPTS} | word_set(
     "instruction knowledge persona retrieved chunks reference references attachment attachments facts"
 )
@@ -56,9 +56,9 @@ class Column:
     @property
     def is_copy(self) -> bool:
         """Whether the column repeats each row in some template's wording, or repeats the answer alone."""
-        return mostly(isinstance(value, str) and self._renders(value, meaning) for value, meaning in self.rows)
+        return mostly(isinstance(value, str) and self._copies(value, meaning) for value, meaning in self.rows)
 
-    def _renders(self, value: str, meaning: Meaning) -> bool:
+    def _copies(self, value: str, meaning: Meaning) -> bool:
         """Whether one value is a copy of its row."""
         text, answer = _letters(value[:100_000]), meaning.answer.strip()
         asked, answered = (_letters(x.strip()[:200].partition("\n")[0])[:60] for x in (meaning.question, answer))
@@ -69,6 +69,7 @@ class Column:
 
 
 def _letters(text: str) -> str:
+    """The text's letters and digits in lower case, for comparing texts whatever their punctuation."""
     return re.sub(r"[\W_]+", "", text.casefold())
 
 
@@ -100,15 +101,15 @@ def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
 
 def suspects(meanings: Sequence[Meaning]) -> list[Column]:
     """The unused columns that may hold part of the task. A user who names the prompt has chosen to omit them."""
-    unchosen = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]
-    tower_tensors = _columns([meaning for meaning in unchosen if isinstance(meaning.item, PlainText)])
-    beside_chats = _columns([meaning for meaning in unchosen if isinstance(meaning.item, Conversation)])
+    unnamed = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]
+    beside_texts = _columns([meaning for meaning in unnamed if isinstance(meaning.item, PlainText)])
+    beside_chats = _columns([meaning for meaning in unnamed if isinstance(meaning.item, Conversation)])
 
     def is_common(column: Column) -> bool:
         return len(column.values) >= MIN_SHARE * len(meanings)
 
-    is_alone = sum(not names.is_metadata(column.name) for column in tower_tensors) == 1
-    labels = [x for x in tower_tensors if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
+    is_alone = sum(not names.is_metadata(column.name) for column in beside_texts) == 1
+    labels = [x for x in beside_texts if names.is_label(x.name) or (is_common(x) and _may_be_label(x, is_alone))]
     return labels + [column for column in beside_chats if is_common(column) and _may_carry_task(column)]
 
 
@@ -153,15 +154,15 @@ def _may_carry_task(column: Column) -> bool:
         return False
     is_described = (names.is_metadata(column.name) or names.is_label(column.name)) and _BESIDE_A_CHAT.isdisjoint(words)
 
-    def has_news(value: Any, meaning: Meaning, least: int) -> bool:
+    def adds_words(value: Any, meaning: Meaning, least: int) -> bool:
         said = meaning.prompt + meaning.answer
         return any(has_words(text, least) and not is_copied(text, said) for text in texts_in(value))
 
     if mostly(map(is_messages, column.values)) or (words[-1:] and words[-1] in _INPUTS and not is_described):
-        return mostly(has_news(value, meaning, 2) for value, meaning in column.rows) or _tells_rows_apart(column)
+        return mostly(adds_words(value, meaning, 2) for value, meaning in column.rows) or _tells_rows_apart(column)
     if not names.is_commentary(column.name):
         least = PARAGRAPH if is_described else SENTENCE
-        if mostly((isinstance(x, str) or not is_described) and has_news(x, row, least) for x, row in column.rows):
+        if mostly((isinstance(x, str) or not is_described) and adds_words(x, row, least) for x, row in column.rows):
             return True
     return _tells_rows_apart(column)
 

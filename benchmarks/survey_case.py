@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import InputError, first_line
 from anytune.models.adapters.lora import Lora
-from anytune.models.experts import own_experts
+from anytune.models.experts import unsupported_experts
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import weights_to_store
 from anytune.ops.quantized import nf4_quantize
@@ -72,7 +72,7 @@ def examine(kind: str, folder: Path, quantize: str) -> Finding:
     result = ready.stepper.step(1, [(row,) for row in rows], lr=0.0)
     if result.loss is None:
         return Finding("wrong", f"the step was skipped: {result.skipped}")
-    path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(own_experts(checked.meta_model))
+    path = f"{ready.stepper.network.packing} rows" + ", its own experts" * bool(unsupported_experts(checked.meta_model))
     packed = list(weights_to_store(checked.meta_model)) if quantize == "nf4" else []
     load = functools.partial(_loaded, model_class, base, packed)
     return _compared(load, adapter, ready.lora, rows, result.loss, path)
@@ -150,7 +150,7 @@ class _Update(nn.Module):
 
 
 def _with_merged_weights(model: Any, lora: Lora) -> tuple[Any, dict[str, Tensor]]:
-    copy = lora.holding({name: x.detach().clone().requires_grad_() for name, x in lora.trained_tensors().items()})
+    copy = lora.with_tensors({name: x.detach().clone().requires_grad_() for name, x in lora.trained_tensors().items()})
     for name, x in copy.modules.items():
         layer = model.get_submodule(name)
         update = _Update(x.a, x.b, x.alpha / len(x.a), isinstance(layer, Conv1D))

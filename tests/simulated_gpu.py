@@ -171,7 +171,7 @@ def _outputs(op):
 class SimulatedGpu(TorchDispatchMode):
     def __init__(self, profile):
         super().__init__()
-        self.record = devices.record_of(PROFILES[profile], GPU, present=False)
+        self.record = devices.device_from_report(PROFILES[profile], GPU, present=False)
         self.events, self.live_bytes, self.peak_bytes = [], 0, 0
         self._numbers, self._made, self._pinned = {}, 0, weakref.WeakSet()
         self._may_read = False

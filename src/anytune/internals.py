@@ -46,7 +46,7 @@ def has_dispatch_mode() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Whether `saved_tensors_hooks` are active, as inside a checkpoint. They can be set in public, but not read."""
+    """Whether `saved_tensors_hooks` are active, as inside a checkpoint. torch has no public query."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -84,7 +84,7 @@ def own_children(module: object) -> dict[str, Any]:
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """The forward and backward hooks on a module. torch can register hooks in public, but not list them."""
+    """The forward and backward hooks on a module. torch has no public way to list them."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]
 

@@ -35,7 +35,7 @@ def test_the_table_is_true(tmp_path):
         decoder, storage = source.meta_model().get_decoder(), Storage(torch.device("cpu"), torch.float32)
         sizing = Sizing(source.meta_model(), storage, named_device("cpu-avx2"), None, Lora(), [], 1, longest_row=16)
         family, shape = families.known_family(decoder), families.layer_shape(decoder)
-        assert sizing.is_fused and not any(families.why_own_mlp(family, layer) for layer in decoder.layers)
+        assert sizing.is_fused and not any(families.why_mlp_not_fused(family, layer) for layer in decoder.layers)
 
         mixers = ["Attention"]
         if shape.delta:

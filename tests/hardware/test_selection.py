@@ -7,7 +7,7 @@ import torch
 
 from anytune import InputError
 from anytune.hardware import selection
-from anytune.hardware.device import describe, record_of
+from anytune.hardware.device import describe, device_from_report
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import PROFILES, choose_device, named_device
 from tests import stand_ins
@@ -35,7 +35,7 @@ def test_the_precision_of_every_profile():
 )
 def test_a_cpu_gets_bf16_only_where_it_is_fast(features, expected):
     report = dataclasses.replace(PROFILES["cpu-avx2"], features=frozenset(features))
-    assert auto(record_of(report, torch.device("cpu"), present=False)) == expected
+    assert auto(device_from_report(report, torch.device("cpu"), present=False)) == expected
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16"])

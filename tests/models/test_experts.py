@@ -14,7 +14,7 @@ from transformers import MixtralConfig
 import anytune
 from anytune.errors import InputError
 from anytune.models.adapters.targets import resolve_targets
-from anytune.models.experts import adopt_experts, find_experts, own_experts
+from anytune.models.experts import adopt_experts, find_experts, unsupported_experts
 from anytune.models.linears import decoder_linears
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
@@ -43,7 +43,7 @@ def test_experts_that_only_look_usual_keep_their_own_code():
     model.model.layers[1].mlp.experts.__class__ = Doubled
     adopt_experts(model, Compute())
     assert [isinstance(layer.mlp.experts, FastExperts) for layer in model.model.layers] == [True, False]
-    assert "results differ" in own_experts(model)["model.layers.1.mlp.experts"]
+    assert "results differ" in unsupported_experts(model)["model.layers.1.mlp.experts"]
 
 
 @pytest.mark.parametrize(("activation", "has_kernel"), [("gelu_pytorch_tanh", True), ("gelu", False), ("relu2", False)])
@@ -94,9 +94,9 @@ def test_a_router_that_is_a_linear_layer_is_left_alone_unless_it_is_named():
 def test_the_planner_knows_their_bytes(model_folder, quantize):
     source = find_model(str(folder := model_folder(**MODELS["gpt_oss"])))
     state = load(folder, quantize=quantize).state_dict()
-    held = sum(x.nbytes for key, x in state.items() if ".experts." in key and not key.endswith("bias"))
+    stored = sum(x.nbytes for key, x in state.items() if ".experts." in key and not key.endswith("bias"))
     planned = Storage.of(source, torch.device("cpu"), torch.float32, quantize).expert_bytes(source.meta_model())
-    assert sum(planned.values()) == pytest.approx(held, rel=1e-3)
+    assert sum(planned.values()) == pytest.approx(stored, rel=1e-3)
 
 
 def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):

@@ -27,8 +27,8 @@ from tests.planner.test_planner import planner_for, rows_of
 @pytest.mark.any_device
 def test_a_table_in_the_host_gives_the_same_loss_and_stays_there(model_folder, device):
     source = find_model(str(model_folder(dtype=torch.bfloat16, **NEWER["gemma4"])))
-    held = {"narrow": torch.bfloat16, "narrow_vocabulary": True, "tables_in_host": True}
-    usual, lean = (prepare_network(load_model(source, Storage(device, torch.float32, **x))) for x in ({}, held))
+    savings = {"narrow": torch.bfloat16, "narrow_vocabulary": True, "tables_in_host": True}
+    usual, lean = (prepare_network(load_model(source, Storage(device, torch.float32, **x))) for x in ({}, savings))
     assert lean.packing == "flat" and "embed_tokens_per_layer stays in the host" in lean.layers_reason
     batch = probe_batch(usual.model, 9, 4)
     assert lean.summed_loss(batch).item() == pytest.approx(usual.summed_loss(batch).item(), rel=1e-6)
@@ -55,7 +55,7 @@ def test_the_table_leaves_the_device_only_when_memory_is_short(tmp_path, output_
     plan = output_of("plan", "--model", tmp_path, "--as", "rtx4090", "--memory-limit", "3.8GB", "--processes", 2)
     assert "embed_tokens_per_layer stays in the host" in plan
 
-    # A CPU needs room to read the table in fp32, and none in the bf16 that it is stored in.
+    # A CPU needs memory to read the table in fp32, and none in the bf16 that it is stored in.
     meta_model, cpu = find_model(str(tmp_path)).meta_model(), named_device("cpu-avx2")
     narrow, wide = (
         resident_memory(meta_model, Storage(cpu.torch_device, dtype), cpu, Lora(), "adamw", CodePaths()).loading_bytes

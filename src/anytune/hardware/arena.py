@@ -31,15 +31,15 @@ class Arena:
     def __init__(self) -> None:
         self._slabs: list[memoryview] = []
         self._free: list[_Block] = []
-        self._lent: dict[int, tuple[object, _Block]] = {}
+        self._in_use: dict[int, tuple[object, _Block]] = {}
         # A tensor may die in any thread, or in the middle of `take`.
-        self._returned: deque[object] = deque()
+        self._dead: deque[object] = deque()
 
     def take(self, wanted: int) -> memoryview:
         """A buffer of `wanted` bytes, which return to the arena once nothing refers to the buffer."""
         size = wanted + -wanted % _ALIGNMENT
-        while self._returned:
-            self._release(self._lent.pop(id(self._returned.popleft()))[1])
+        while self._dead:
+            self._release(self._in_use.pop(id(self._dead.popleft()))[1])
         index = next((i for i, (_, start, end) in enumerate(self._free) if end - start >= size), len(self._free))
         if index == len(self._free):
             self._slabs.append(_slab(max(size, _SLAB_BYTES), size))
@@ -47,8 +47,8 @@ class Arena:
         slab, start, end = self._free[index]
         self._free[index : index + 1] = [(slab, start + size, end)] if start + size < end else []
         view = self._slabs[slab][start : start + wanted]
-        watcher = weakref.ref(view, self._returned.append)
-        self._lent[id(watcher)] = watcher, (slab, start, start + size)
+        watcher = weakref.ref(view, self._dead.append)
+        self._in_use[id(watcher)] = watcher, (slab, start, start + size)
         return view
 
     def _release(self, block: _Block) -> None:

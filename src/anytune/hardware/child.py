@@ -1,4 +1,4 @@
-"""Calls a function in a child process, so that a driver or compiler that aborts kills only the child.
+"""Calls a self-test in a child process, so that a driver or compiler that aborts kills only the child.
 
 One child serves a burst of calls, since starting it costs an import of torch. multiprocessing is no use here: it
 would run the user's script again.
@@ -52,7 +52,7 @@ class _Child:
     def exchange(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         assert self.process.stdin is not None and self.process.stdout is not None
         request, logged = pickle.dumps((function, args)), os.fstat(self.log.fileno()).st_size
-        watchdog = _later(_SECONDS_FOR_A_CALL, self.process.kill)
+        watchdog = _start_timer(_SECONDS_FOR_A_CALL, self.process.kill)
         try:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()
@@ -79,7 +79,7 @@ _child: _Child | None = None
 _idle: threading.Timer | None = None
 
 
-def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
+def _start_timer(seconds: float, action: Callable[[], None]) -> threading.Timer:
     timer = threading.Timer(seconds, action)
     timer.daemon = True
     timer.start()
@@ -103,7 +103,7 @@ def call_in_child(function: Callable[..., R], *args: Any) -> R:
         except BaseException:
             dismiss_child()
             raise
-        _idle = _later(_IDLE_SECONDS, dismiss_child)
+        _idle = _start_timer(_IDLE_SECONDS, dismiss_child)
         return result
 
 

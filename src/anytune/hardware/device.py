@@ -1,8 +1,7 @@
 """The device record: every fact that a choice of dtype, kernel or batch size depends on.
 
-What torch reports of a device becomes a `Report`, and a `Device` adds what follows from it. Abilities come from the
-architecture, never from a proxy such as a CUDA version or NCCL. torch's own `is_bf16_supported` is no guide either: it
-says yes on every AMD card, and on those that only emulate bf16.
+Abilities come from the architecture, never from a proxy such as a CUDA version or NCCL. torch's `is_bf16_supported` is
+no guide either: it says yes on every AMD card, and on cards that only emulate bf16.
 """
 
 import functools
@@ -23,8 +22,8 @@ Vendor = Literal["cpu", "nvidia", "amd", "apple", "intel", "other"]
 
 
 @dataclass(frozen=True)
-class Report:
-    """What torch reports of a device. Real devices and named profiles both start as a `Report`."""
+class DeviceReport:
+    """What torch reports of a real device, or would report of a named profile."""
 
     # torch's device type. AMD GPUs are "cuda" too.
     kind: str
@@ -40,20 +39,13 @@ class Report:
     features: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Device:
-    """A device and its abilities."""
+@dataclass(frozen=True, kw_only=True)
+class Device(DeviceReport):
+    """A device's report, and the abilities that follow from it."""
 
     torch_device: torch.device
     # False for a named profile, on which nothing can run.
     present: bool
-    name: str
-    architecture: str
-    system: str
-    memory_bytes: int
-    warp_size: int
-    max_threads: int
-    shared_bytes: int
     vendor: Vendor
     native_bf16: bool
     tf32: bool = False
@@ -73,7 +65,7 @@ class Device:
 
     @property
     def has_own_memory(self) -> bool:
-        """Whether its memory is apart from the host's, so that copies are pinned and offloading frees some."""
+        """Whether the device does not share the host's memory, so that copies are pinned and offloading helps."""
         return self.vendor in ("nvidia", "amd", "intel")
 
     @property
@@ -83,12 +75,12 @@ class Device:
 
     @property
     def has_warp_groups(self) -> bool:
-        """Whether it has Hopper's wide matrix instructions, which Triton uses and FlashAttention 2 does not."""
+        """Whether the device has Hopper's wide matrix instructions, which Triton uses and FlashAttention 2 does not."""
         return self.architecture == "sm_90"
 
     @property
     def multiplies_into_views(self) -> bool:
-        """Whether a matmul may write into part of a tensor. Apple's may write nothing, or to the wrong place."""
+        """Whether a matmul may write into part of a tensor. On Apple GPUs it may silently write elsewhere."""
         return self.vendor != "apple"
 
     def __str__(self) -> str:
@@ -100,7 +92,7 @@ def describe(device: torch.device) -> Device:
     """The record of a device in this machine."""
     if device.type == "cpu":
         limit_matmul_caches()
-    return record_of(read_report(device), device, present=True)
+    return device_from_report(read_report(device), device, present=True)
 
 
 def device_counts() -> dict[str, int]:
@@ -113,10 +105,10 @@ def device_counts() -> dict[str, int]:
     }
 
 
-def read_report(device: torch.device) -> Report:
+def read_report(device: torch.device) -> DeviceReport:
     readers = {"cuda": _read_cuda, "xpu": _read_xpu, "mps": _read_mps, "cpu": _read_cpu}
     if device.type not in readers:
-        return Report(device.type, device.type, 0, "unknown", platform.system())
+        return DeviceReport(device.type, device.type, 0, "unknown", platform.system())
     return readers[device.type](device)
 
 
@@ -124,11 +116,11 @@ def _features(**features: object) -> frozenset[str]:
     return frozenset(name.replace("_", " ") for name, present in features.items() if present)
 
 
-def _read_cuda(device: torch.device) -> Report:
+def _read_cuda(device: torch.device) -> DeviceReport:
     card = torch.cuda.get_device_properties(device)
     # A ROCm build also gives a capability, which only looks like NVIDIA's.
     rocm = torch.version.hip is not None
-    return Report(
+    return DeviceReport(
         "cuda",
         card.name,
         card.total_memory,
@@ -142,10 +134,9 @@ def _read_cuda(device: torch.device) -> Report:
     )
 
 
-def _read_xpu(device: torch.device) -> Report:
+def _read_xpu(device: torch.device) -> DeviceReport:
     card = torch.xpu.get_device_properties(device)
-    features = _features(matrix_units=card.has_subgroup_matrix_multiply_accumulate)
-    return Report(
+    return DeviceReport(
         "xpu",
         card.name,
         card.total_memory,
@@ -154,20 +145,20 @@ def _read_xpu(device: torch.device) -> Report:
         warp_size=max(card.sub_group_sizes),
         max_threads=card.max_work_group_size,
         shared_bytes=getattr(card, "local_mem_size", 64 << 10),
-        features=features,
+        features=_features(matrix_units=card.has_subgroup_matrix_multiply_accumulate),
     )
 
 
-def _read_mps(device: torch.device) -> Report:
+def _read_mps(device: torch.device) -> DeviceReport:
     memory = torch.mps.recommended_max_memory()
     features = _features(bf16=torch.backends.mps.is_macos_or_newer(14, 0))
-    return Report("mps", "Apple GPU", memory, f"macOS {platform.mac_ver()[0]}", "Darwin", features=features)
+    return DeviceReport("mps", "Apple GPU", memory, f"macOS {platform.mac_ver()[0]}", "Darwin", features=features)
 
 
-def _read_cpu(device: torch.device) -> Report:
+def _read_cpu(device: torch.device) -> DeviceReport:
     capabilities = torch.cpu.get_capabilities()
     instructions = frozenset(name for name, value in capabilities.items() if value is True)
-    return Report(
+    return DeviceReport(
         "cpu",
         str(capabilities.get("cpu_name") or platform.machine()),
         psutil.virtual_memory().total,
@@ -177,15 +168,13 @@ def _read_cpu(device: torch.device) -> Report:
     )
 
 
-def record_of(report: Report, device: torch.device, present: bool) -> Device:
-    """Derive a device's abilities from its report."""
-    tables = {"cuda": _amd if "rocm" in report.features else _nvidia, "xpu": _intel, "mps": _apple, "cpu": _cpu}
-    abilities = tables[report.kind](report) if report.kind in tables else {"vendor": "other", "native_bf16": False}
-    copied = "name", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes"
-    return Device(device, present, **{name: getattr(report, name) for name in copied}, **abilities)
+def device_from_report(report: DeviceReport, device: torch.device, present: bool) -> Device:
+    by_kind = {"cuda": _amd if "rocm" in report.features else _nvidia, "xpu": _intel, "mps": _apple, "cpu": _cpu}
+    abilities = by_kind[report.kind](report) if report.kind in by_kind else {"vendor": "other", "native_bf16": False}
+    return Device(**vars(report), torch_device=device, present=present, **abilities)
 
 
-def _nvidia(report: Report) -> dict[str, Any]:
+def _nvidia(report: DeviceReport) -> dict[str, Any]:
     capability = int(report.architecture.removeprefix("sm_"))
     ampere = capability >= 80
     return {
@@ -200,7 +189,7 @@ def _nvidia(report: Report) -> dict[str, Any]:
     }
 
 
-def _amd(report: Report) -> dict[str, Any]:
+def _amd(report: DeviceReport) -> dict[str, Any]:
     # Matrix units for bf16 came with CDNA (gfx908) and RDNA 3 (gfx11). On RDNA 2, bf16 can abort the process.
     matrix_units = bool(re.fullmatch(r"gfx(908|90a|9[4-9]\w|1[1-9]\w\w)", report.architecture))
     attention_kernels = matrix_units and report.architecture != "gfx908"
@@ -215,16 +204,16 @@ def _amd(report: Report) -> dict[str, Any]:
     }
 
 
-def _intel(report: Report) -> dict[str, Any]:
+def _intel(report: DeviceReport) -> dict[str, Any]:
     matrix_units = "matrix units" in report.features
     return {"vendor": "intel", "native_bf16": matrix_units, "triton_target": ("xpu", ""), "fused_sdpa": matrix_units}
 
 
-def _apple(report: Report) -> dict[str, Any]:
+def _apple(report: DeviceReport) -> dict[str, Any]:
     return {"vendor": "apple", "native_bf16": "bf16" in report.features}
 
 
-def _cpu(report: Report) -> dict[str, Any]:
+def _cpu(report: DeviceReport) -> dict[str, Any]:
     # oneDNN claims bf16 on plain AVX-512 too, and emulates it at a quarter of fp32's speed.
     has_instructions = bool(report.features & {"avx512_bf16", "amx_bf16", "bf16", "sve_bf16"})
     # Without oneDNN, as on macOS, torch's bf16 matmul does not use those instructions.
@@ -232,7 +221,7 @@ def _cpu(report: Report) -> dict[str, Any]:
 
 
 def wait_for(device: torch.device) -> None:
-    """Return once the device has done all its queued work, so that a time measured after it is true."""
+    """Return once the device has done all its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

@@ -41,8 +41,8 @@ class FreeMemory:
     origin: str
     # Memory in use before any weight loads, which is part of the peak.
     taken_bytes: int
-    # Memory that counts against the limit but not in the measured peak: a GPU's context.
-    unseen_bytes: int
+    # A GPU's context, which counts against the limit but not in the measured peak.
+    context_bytes: int
     # The host's free memory, for offloading.
     host_bytes: int
     # The limit if none were requested.
@@ -52,25 +52,25 @@ class FreeMemory:
 
     @property
     def usable_bytes(self) -> int:
-        return int(self.limit_bytes * _USABLE) - self.unseen_bytes
+        return int(self.limit_bytes * _USABLE) - self.context_bytes
 
     def limit_for(self, peak: int) -> float:
         """The smallest limit under which a plan with this peak would fit."""
-        return (peak + self.unseen_bytes) / _USABLE
+        return (peak + self.context_bytes) / _USABLE
 
 
-def free_memory_on(device: Device, requested: int | None, sharers: int = 1) -> FreeMemory:
+def free_memory_on(device: Device, requested: int | None, processes: int = 1) -> FreeMemory:
     """The memory that a run may use, measured before its weights load.
 
-    `requested` is the user's `memory_limit`, and `sharers` the number of the job's processes on this machine.
+    `requested` is the user's `memory_limit`, and `processes` the number of the job's processes on this machine.
     """
     resident = psutil.Process().memory_info().rss if device.is_cpu else 0
     context = _CONTEXT_BYTES if device.has_own_memory else 0
     if device.present:
         # This process's GPU context already exists, so the free memory leaves it out.
         limit, origin = resident + free_bytes(device) + context, "The free memory"
-        if device.is_cpu and sharers > 1:
-            limit, origin = resident + (limit - resident) // sharers, "A process's share of the free memory"
+        if device.is_cpu and processes > 1:
+            limit, origin = resident + (limit - resident) // processes, "A process's share of the free memory"
     else:
         limit, origin = device.memory_bytes, "Its memory"
     most, is_requested = limit, False
@@ -81,25 +81,24 @@ def free_memory_on(device: Device, requested: int | None, sharers: int = 1) -> F
         is_requested,
         origin,
         taken_bytes=resident + _CPU_LIBRARY_BYTES if device.is_cpu else _GPU_LIBRARY_BYTES,
-        unseen_bytes=context,
+        context_bytes=context,
         # Nothing is known of a named profile's host.
-        host_bytes=_free_in_host() // sharers if device.present else sys.maxsize,
+        host_bytes=_free_in_host() // processes if device.present else sys.maxsize,
         most_bytes=most,
         earlier_peak_bytes=peak_bytes(device) if device.present else 0,
     )
 
 
 @contextmanager
-def kept_within(device: Device, free_memory: FreeMemory) -> Iterator[None]:
-    """Have a GPU's allocator refuse to pass a requested limit, so that the step runs again smaller instead."""
-    backend = torch.get_device_module(device.torch_device)
+def enforcing_memory_limit(device: Device, free_memory: FreeMemory) -> Iterator[None]:
+    """Have a GPU's allocator refuse to exceed a requested limit. The step then reruns in smaller micro-batches."""
+    where, backend = device.torch_device, torch.get_device_module(device.torch_device)
     if not (free_memory.is_requested and device.has_own_memory and hasattr(backend, "get_per_process_memory_fraction")):
         yield
         return
-    where = device.torch_device
     before = backend.get_per_process_memory_fraction(where)
-    share = (free_memory.limit_bytes - free_memory.unseen_bytes + backend.memory_allocated(where)) / device.memory_bytes
-    backend.set_per_process_memory_fraction(min(share, before), where)
+    allowed = free_memory.limit_bytes - free_memory.context_bytes + backend.memory_allocated(where)
+    backend.set_per_process_memory_fraction(min(allowed / device.memory_bytes, before), where)
     try:
         yield
     finally:
@@ -207,9 +206,9 @@ def return_freed_memory() -> None:
 
 @contextmanager
 def memory_released() -> Iterator[None]:
-    """Give a job's memory back to the system when it ends. The block must leave no variable that holds the model.
+    """Give a job's memory back to the system when the block ends. No variable may then hold the model.
 
-    A model is full of reference cycles, and the collector counts objects, not bytes, so it would come much later.
+    A model is full of reference cycles, and Python's collector counts objects, not bytes, so it would run much later.
     """
     try:
         yield
@@ -219,7 +218,7 @@ def memory_released() -> Iterator[None]:
 
 
 class Offloaded:
-    """A device's tensor, kept in the host's memory until it is needed. The host waits for neither copy."""
+    """A device's tensor, kept in the host's memory until it is needed. Both copies are asynchronous."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._device, self._pinned = tensor.shape, tensor.device, describe(tensor.device).has_own_memory

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from anytune.errors import InputError, did_you_mean, first_line
-from anytune.hardware.device import Device, Report, describe, device_counts, record_of
+from anytune.hardware.device import Device, DeviceReport, describe, device_counts, device_from_report
 from anytune.hardware.precision import why_arithmetic_fails
 from anytune.notices import notify_once
 
@@ -26,15 +26,17 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVI
 _TOOLS = {"NVIDIA": ("nvidia-smi", "-L"), "AMD": ("rocm-smi", "--showid"), "Intel": ("xpu-smi", "discovery")}
 
 
-def _nvidia(name: str, gib: int, architecture: str, shared_kib: int, system: str = "Linux") -> Report:
+def _nvidia(name: str, gib: int, architecture: str, shared_kib: int, system: str = "Linux") -> DeviceReport:
     # torch's Windows builds leave flash attention out.
     features = frozenset({"flash"} if system == "Linux" else ())
-    return Report("cuda", f"NVIDIA {name}", gib << 30, architecture, system, 32, 1024, shared_kib << 10, features)
+    return DeviceReport("cuda", f"NVIDIA {name}", gib << 30, architecture, system, 32, 1024, shared_kib << 10, features)
 
 
-def _amd(name: str, gib: int, architecture: str, warp_size: int, shared_kib: int = 64) -> Report:
+def _amd(name: str, gib: int, architecture: str, warp_size: int, shared_kib: int = 64) -> DeviceReport:
     features = frozenset({"rocm", "flash"})
-    return Report("cuda", f"AMD {name}", gib << 30, architecture, "Linux", warp_size, 1024, shared_kib << 10, features)
+    return DeviceReport(
+        "cuda", f"AMD {name}", gib << 30, architecture, "Linux", warp_size, 1024, shared_kib << 10, features
+    )
 
 
 # What torch would report of some well-known devices, for `--as`.
@@ -58,11 +60,11 @@ PROFILES = {
     "rx7900xt": _amd("Radeon RX 7900 XT", 20, "gfx1100", 32),
     "rx9070": _amd("Radeon RX 9070", 16, "gfx1201", 32),
     # macOS lets the GPU have about two thirds of 16 GiB.
-    "apple-m2": Report("mps", "Apple M2", 10 << 30, "macOS 14", "Darwin", features=frozenset({"bf16"})),
-    "arc-b580": Report(
+    "apple-m2": DeviceReport("mps", "Apple M2", 10 << 30, "macOS 14", "Darwin", features=frozenset({"bf16"})),
+    "arc-b580": DeviceReport(
         "xpu", "Intel Arc B580", 12 << 30, "Xe", "Linux", 32, 1024, 64 << 10, frozenset({"matrix units"})
     ),
-    "cpu-avx2": Report("cpu", "x86 CPU", 16 << 30, "AVX2", features=frozenset({"avx2", "onednn"})),
+    "cpu-avx2": DeviceReport("cpu", "x86 CPU", 16 << 30, "AVX2", features=frozenset({"avx2", "onednn"})),
 }
 
 
@@ -111,18 +113,18 @@ def named_device(name: str) -> Device:
     """The record of a profile, made by the same code as a real device's."""
     if (report := PROFILES.get(name.lower())) is None:
         raise InputError(f"Unknown device '{name}'.{did_you_mean(name, PROFILES)} The names are: {' '.join(PROFILES)}.")
-    return record_of(report, torch.device(report.kind), present=False)
+    return device_from_report(report, torch.device(report.kind), present=False)
 
 
 def advice_on_unused_gpu() -> str:
     """For a machine where torch sees no GPU: what to do if the machine has one, or "" if it has none."""
     built_for = {"NVIDIA": torch.version.cuda, "AMD": torch.version.hip, "Intel": torch.version.xpu}
     on_pci = _vendors_on_pci()
-    present = [vendor for vendor in _TOOLS if vendor in on_pci or _tool_answers(*_TOOLS[vendor])]
+    present = [vendor for vendor in _TOOLS if vendor in on_pci or _tool_lists_gpu(*_TOOLS[vendor])]
     if not present:
         return ""
     if vendor := next((vendor for vendor in present if built_for[vendor]), None):
-        return f"this machine has an {vendor} GPU, but torch cannot open it: {_why_gpu_is_closed(vendor)}."
+        return f"this machine has an {vendor} GPU, but torch cannot open it: {_why_gpu_does_not_open(vendor)}."
     build = next((f"built for {vendor} GPUs" for vendor, version in built_for.items() if version), "a CPU build")
     # PowerShell cannot run a quoted program.
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
@@ -136,7 +138,7 @@ def advice_on_unused_gpu() -> str:
     )
 
 
-def _why_gpu_is_closed(vendor: str) -> str:
+def _why_gpu_does_not_open(vendor: str) -> str:
     if hidden_by := [name for name in _VISIBILITY if name in os.environ]:
         return f"{hidden_by[0]} is {os.environ[hidden_by[0]]!r}"
     try:
@@ -156,7 +158,7 @@ def _vendors_on_pci() -> set[str]:
     return vendors
 
 
-def _tool_answers(name: str, *flags: str) -> bool:
+def _tool_lists_gpu(name: str, *flags: str) -> bool:
     if (program := shutil.which(name)) is None:
         return False
     try:

@@ -21,11 +21,12 @@ from torch import Tensor
 
 from anytune.errors import first_line
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child, dismiss_child
-from anytune.hardware.device import describe, read_report
+from anytune.hardware.device import describe
 from anytune.hardware.host import cache_folder
 from anytune.hardware.memory import is_out_of_memory
 from anytune.notices import notify_once
 
+# The folder of cached results, in anytune's cache.
 _CACHE_NAME = "trials"
 # The packages and environment variables that can change a result.
 _PACKAGES = ("triton", "triton-windows", "triton-rocm", "triton-xpu", "flash-attn")
@@ -67,21 +68,21 @@ def agree(actual: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dty
 class SelfTestResult:
     failure: str
     # False for a transient failure, such as a lack of memory, which is not cached.
-    lasting: bool = True
+    is_lasting: bool = True
     raised: bool = False
 
 
 def attempt(test: Callable[..., bool], *args: Any) -> SelfTestResult:
     """Run a self-test in this process, without the cache, whatever the caller's gradient mode."""
     # A checkpointed layer may be running, and would count the self-test's saved tensors as its own.
-    own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), own_saving:
+        with torch.inference_mode(False), torch.enable_grad(), own_hooks:
             return SelfTestResult("" if test(*args) else "its results differ from the reference's")
     except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
         is_transient = is_out_of_memory(error) or "busy or unavailable" in str(error)
         failure = f"its self-test raised {type(error).__name__}: {first_line(error)}"
-        return SelfTestResult(failure, lasting=not is_transient, raised=True)
+        return SelfTestResult(failure, is_lasting=not is_transient, raised=True)
 
 
 def why_fails(title: str, test: Callable[..., bool], device: torch.device, *args: Any, keep_errors: bool = True) -> str:
@@ -99,7 +100,7 @@ def why_fails(title: str, test: Callable[..., bool], device: torch.device, *args
     except (OSError, ValueError, KeyError, TypeError):
         result = _attempt_in_child(test, device, *args)
         failure = result.failure
-        if result.lasting and (keep_errors or not result.raised):
+        if result.is_lasting and (keep_errors or not result.raised):
             _save(file, {"self_test": title, "failure": failure})
     consulted[title] = failure
     return failure
@@ -115,11 +116,11 @@ def _attempt_in_child(test: Callable[..., bool], device: torch.device, *args: An
     try:
         result = call_in_child(_attempt_on, test, device, *args)
     except ChildDiedError as error:
-        return SelfTestResult(f"its self-test ended the process ({error})", lasting=not error.was_killed)
+        return SelfTestResult(f"its self-test ended the process ({error})", is_lasting=not error.was_killed)
     except ChildUnavailableError as error:
         notify_once(f"self-tests run in this process, since a child process could not run them ({error}).")
         with torch.autocast(device.type, enabled=False):
-            return SelfTestResult(attempt(test, device, *args).failure, lasting=False)
+            return SelfTestResult(attempt(test, device, *args).failure, is_lasting=False)
     if result.failure:
         # A GPU's context stays broken after an error, and would fail the next self-test too.
         dismiss_child()
@@ -150,7 +151,7 @@ def _save(file: Path, content: dict[str, str]) -> None:
 def _identity(device: torch.device) -> str:
     """A cache key that changes with the device, with anytune's code, and with whatever builds or runs a kernel."""
     record = describe(device)
-    facts: list[object] = [record.name, record.architecture, record.system, sorted(read_report(device).features)]
+    facts: list[object] = [record.name, record.architecture, record.system, sorted(record.features)]
     facts += [torch.__version__, *map(os.environ.get, _VARIABLES), *map(shutil.which, ("gcc", "cc", "clang"))]
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):

@@ -17,7 +17,7 @@ _TRIES = 3
 
 
 def matmul_flops(device: Device, dtype: torch.dtype, multiply: Callable[[Tensor, Tensor, Tensor], object]) -> float:
-    """Floating-point operations per second of `multiply(out, a, b)`. It takes milliseconds and draws no numbers."""
+    """Floating-point operations per second of `multiply(out, a, b)`. Takes milliseconds, and no random numbers."""
     best = 0.0
     for size in _SIZES:
         matrix, seconds = torch.ones(size, size, dtype=dtype, device=device.torch_device), math.inf

@@ -1,4 +1,4 @@
-"""Mixins through which a model answers calls from other training loops, with transformers' arguments and outputs.
+"""Mixins that give the fast path transformers' arguments and outputs, so that other training loops can call it.
 
 `DecoderEntry` lays the batch flat for the fused blocks, and `LossEntry` computes the loss without all the logits.
 """
@@ -22,7 +22,7 @@ from anytune.models.linears import adopt, compute_of, matmul_dtype
 from anytune.models.overflow import may_upcast, upcast
 from anytune.models.own_layers import why_attention_is_quadratic
 from anytune.models.rotary import rotary_of
-from anytune.models.unpadding import Unpadded, along_one_axis, packed_rows, refuse_if_packed, run_apart, unpad
+from anytune.models.unpadding import Unpadded, along_one_axis, packed_rows, refuse_if_packed, run_rows_separately, unpad
 from anytune.nn.foreign import refuse_stacked_adapters
 from anytune.nn.instances import by_name, is_watched, parameter_names, running_device
 from anytune.nn.linear import AdaptableLinear, FastLinear, LossRequest, open_request, requesting
@@ -31,11 +31,11 @@ from anytune.nn.sharders import GATHERED_BY_LAYER, has_zero3_hooks, is_sharded, 
 from anytune.notices import notify_once
 from anytune.ops.losses import LogitTransform
 
-_CACHES = ("cache", "past_key_values", "cache_params")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # Arguments that the flat path supports only while they are false.
-_SWITCHES = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
+_ONLY_IF_FALSE = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 # Arguments that the flat path honours, or that mean nothing to a decoder.
-_UNDERSTOOD = {
+_SUPPORTED_ARGUMENTS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids"),
     *("return_dict", "cache_position", "logits_to_keep"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
@@ -74,7 +74,7 @@ class WrapperEntry:
 
 
 class DecoderEntry:
-    """Mixin that settles dtypes and flattens the batch in the decoder, since TRL calls the decoder directly."""
+    """Mixin that chooses dtypes and flattens the batch. It is on the decoder, since TRL calls that directly."""
 
     @torch.compiler.disable
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,7 @@ class DecoderEntry:
             refuse_stacked_adapters(self)
             replay_dropout(self, running_device(self.get_input_embeddings()))
         output = self._run(arguments)
-        # A cache has taken in the overflow, so that call cannot be repeated.
+        # A call with a cache cannot be repeated, since the overflowed values are in the cache.
         if may_upcast(self) and not _passes_cache(arguments) and not output[0].isfinite().all():
             if is_sharded(self):
                 # The other processes would not join a second pass.
@@ -106,27 +106,30 @@ class DecoderEntry:
         embedding, dtype = self.get_input_embeddings(), matmul_dtype(self)
         stream = self.compute.stream(embedded := weight_of(embedding).dtype, dtype, fused=False)
         if trains:
-            _tell_limits_of_own_layers(self, embedded, dtype)
+            _notify_limits_of_own_layers(self, embedded, dtype)
         if arguments.get("inputs_embeds") is not None:
             arguments = arguments | {"inputs_embeds": arguments["inputs_embeds"].to(stream)}
         with self.compute.around_own_layers(embedded, dtype, running_device(embedding)):
             forward = super().forward  # type: ignore[misc]
             has_cache = bool(arguments.get("use_cache")) or _passes_cache(arguments)
-            if not (self.carries_state and (apart := packed_rows(arguments, has_cache, _is_flash(self)))):
+            if not (self.carries_state and (packed := packed_rows(arguments, has_cache, _is_flash(self)))):
                 return forward(**arguments)
-            _disable_default_cache(self, arguments := dict(arguments))
-            return _dict_or_tuple(run_apart(forward, arguments, apart, at_once=is_sharded(self)), self, arguments)
+            arguments = dict(arguments)
+            _disable_default_cache(self, arguments)
+            return _dict_or_tuple(
+                run_rows_separately(forward, arguments, packed, at_once=is_sharded(self)), self, arguments
+            )
 
 
 def _passes_cache(arguments: dict[str, Any]) -> bool:
-    return any(arguments.get(name) is not None for name in _CACHES)
+    return any(arguments.get(name) is not None for name in _CACHE_ARGUMENTS)
 
 
 def _is_flash(decoder: TextDecoder) -> bool:
     return "flash" in attention_implementation(decoder.config)
 
 
-def _tell_limits_of_own_layers(decoder: TextDecoder, embedded: torch.dtype, dtype: torch.dtype) -> None:
+def _notify_limits_of_own_layers(decoder: TextDecoder, embedded: torch.dtype, dtype: torch.dtype) -> None:
     if reason := why_attention_is_quadratic(decoder):
         notify_once(f"the model's own attention runs, and {reason}.")
     if dtype == torch.float16 and not decoder.compute.runs_in_fp32(embedded, dtype):
@@ -138,10 +141,10 @@ def _flat_rows(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | st
     if (request := open_request.get()) is not None and request.layout is not None:
         # `anytune.logprobs` has laid the rows out itself, with their shared prefixes.
         return Unpadded(request.layout, None)
-    family, given = decoder.family, {name: getattr(decoder.config, name, None) for name in _SWITCHES}
+    family, given = decoder.family, {name: getattr(decoder.config, name, None) for name in _ONLY_IF_FALSE}
     given |= {name: value for name, value in arguments.items() if value is not None}
-    given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _SWITCHES)}
-    if asked := [name for name in given if name not in _UNDERSTOOD and name != family.side_input]:
+    given = {name: x for name, x in given.items() if x is not None and not (x is False and name in _ONLY_IF_FALSE)}
+    if asked := [name for name in given if name not in _SUPPORTED_ARGUMENTS and name != family.side_input]:
         return f"it asks for {asked[0]}"
     input_ids, x = given.get("input_ids"), given.get("inputs_embeds")
     tokens = x if input_ids is None else input_ids
@@ -154,7 +157,7 @@ def _flat_rows(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | st
         given["position_ids"] = along_one_axis(positions)
     has_windows, is_flash = family.has_windows(decoder.config), _is_flash(decoder)
     rows = unpad(given, tokens.shape[:2], device, has_windows, family.recurrent is not None, is_flash)
-    return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.places is not None) or rows
+    return rows if isinstance(rows, str) else decoder.why_not_flat(drops_padding=rows.indices is not None) or rows
 
 
 def _rows_under_zero3(decoder: TextDecoder, arguments: dict[str, Any]) -> Unpadded | str:
@@ -191,7 +194,7 @@ def _side_input(decoder: TextDecoder, arguments: dict[str, Any], rows: Unpadded)
         return None
     given = arguments.get(family.side_input)
     tokens = (arguments["input_ids"] if given is None else given).flatten(0, 1)
-    tokens = tokens if rows.places is None else tokens.index_select(0, rows.places.to(tokens.device))
+    tokens = tokens if rows.indices is None else tokens.index_select(0, rows.indices.to(tokens.device))
     return side_input_of(decoder, family, tokens) if given is None else tokens
 
 
@@ -202,12 +205,12 @@ def _run_flat(decoder: TextDecoder, arguments: dict[str, Any], rows: Unpadded) -
         # Re-entrant checkpointing gives no gradients to a layer whose input needs none.
         x = x.detach().requires_grad_()
     side = _side_input(decoder, arguments, rows)
-    if rows.places is None:
+    if rows.indices is None:
         hidden = decoder.run_flat(x, rows.layout, side=side)
     else:
-        flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.places), rows.layout, side=side)
-        # In place, since a CPU's bf16 autocast refuses fp16 in the other form.
-        hidden = flat.new_zeros(x.flatten(0, 1).shape).index_copy_(0, rows.places.to(flat.device), flat).view(x.shape)
+        flat = decoder.run_flat(x.flatten(0, 1).index_select(0, rows.indices), rows.layout, side=side)
+        # In place, since bf16 autocast on a CPU refuses fp16 in `index_copy`.
+        hidden = flat.new_zeros(x.flatten(0, 1).shape).index_copy_(0, rows.indices.to(flat.device), flat).view(x.shape)
     return _dict_or_tuple(_FlatOutput(last_hidden_state=hidden), decoder, arguments)
 
 

@@ -1,7 +1,7 @@
-"""Finds a model's experts and their routers, and puts the experts on anytune's op. Meta models work too.
+"""Finds the experts and routers of a model or meta model, and switches the experts to anytune's op.
 
-transformers gives most families' experts one form, which a few flags describe. A module of that form is taken over once
-the op has matched a small copy of the module's own `forward`.
+transformers gives most families' experts one form, which a few flags describe. The op replaces the `forward` of such a
+module once the two have agreed on a small copy of the module.
 """
 
 import copy
@@ -28,7 +28,7 @@ _ROUTERS = ("gate", "router")
 _self_test_failures: dict[tuple[Any, ...], str] = {}
 
 
-def is_experts(weight: Tensor) -> bool:
+def is_expert_stack(weight: Tensor) -> bool:
     """Whether a weight is a stack of experts' matrices. A convolution's weight is 3-D too, with one short side."""
     return weight.ndim == 3 and min(weight.shape[1:]) > 8
 
@@ -37,22 +37,22 @@ def holds_experts(module: nn.Module) -> bool:
     """Whether the module holds experts' weights, whether or not anytune's op can run them."""
     if isinstance(module, FastExperts) or all(flag in vars(module) for flag in _FLAGS):
         return True
-    return "Expert" in type(module).__name__ and any(map(is_experts, module.parameters(recurse=False)))
+    return "Expert" in type(module).__name__ and any(map(is_expert_stack, module.parameters(recurse=False)))
 
 
-def _in_decoder(model: CausalLM) -> dict[str, nn.Module]:
+def _expert_blocks(model: CausalLM) -> dict[str, nn.Module]:
     inside = set(model.get_decoder().modules())
     return {name: module for name, module in model.named_modules() if module in inside and holds_experts(module)}
 
 
 def find_experts(model: CausalLM) -> dict[str, Any]:
     """By name, the text decoder's blocks of experts that anytune's op can run."""
-    return {name: module for name, module in _in_decoder(model).items() if not _why_own_experts(module)}
+    return {name: module for name, module in _expert_blocks(model).items() if not _why_unsupported(module)}
 
 
-def own_experts(model: CausalLM) -> dict[str, str]:
+def unsupported_experts(model: CausalLM) -> dict[str, str]:
     """By name, the blocks of experts that run their own code, unquantised, each with the reason."""
-    return {name: reason for name, module in _in_decoder(model).items() if (reason := _why_own_experts(module))}
+    return {name: reason for name, module in _expert_blocks(model).items() if (reason := _why_unsupported(module))}
 
 
 def expert_stacks(model: CausalLM) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def adopt_experts(model: CausalLM, compute: Compute) -> None:
         module.compute, module.gated_kernel = compute, gated_kernel_for(module)
 
 
-def _why_own_experts(module: Any) -> str:
+def _why_unsupported(module: Any) -> str:
     if isinstance(module, FastExperts):
         return ""
     if not all(flag in vars(module) for flag in _FLAGS) or len(parameter_names(module)) != 3:
@@ -82,12 +82,12 @@ def _why_own_experts(module: Any) -> str:
         return "they are split between processes"
     stacks = stack_names(module)
     known = {*stacks, *(f"{name}_bias" for name in stacks if module.has_bias)}
-    held = dict(module.named_parameters())
-    if held.keys() != known or getattr(module, "has_post_expert_norm", False):
+    weights = dict(module.named_parameters())
+    if weights.keys() != known or getattr(module, "has_post_expert_norm", False):
         return "they are more than two projections and an activation"
-    if any(held[name].ndim != 3 or len(held[name]) != module.num_experts for name in stacks):
+    if any(weights[name].ndim != 3 or len(weights[name]) != module.num_experts for name in stacks):
         return "their weights are not stacks of matrices"
-    if any(not x.is_floating_point() or x.element_size() < 2 for x in held.values()):
+    if any(not x.is_floating_point() or x.element_size() < 2 for x in weights.values()):
         return "another package has quantised them"
     settings = [(name, x) for name, x in vars(module).items() if isinstance(x, (int, float)) and name != "training"]
     key = (own_class(module), *map(type, module.children()), *settings)

@@ -77,11 +77,11 @@ class Family:
     picks_keys: bool = False
     # Whether later layers may read the keys and values of an earlier one.
     shares_keys: bool = False
-    # The layer's modules that make each block's input from several residual streams, and weight its output.
+    # The layer's hyper-connections, which mix several residual streams into each block's input, and weight its output.
     connections: tuple[str, str] | None = None
     # A buffer of each layer, by which its output is multiplied.
     layer_scale: str | None = None
-    # The decoder's argument for an extra input of each token that layers read: a per-layer embedding, or its id.
+    # The decoder's argument for an extra input that layers read: each token's per-layer embedding, or its id.
     side_input: Literal["per_layer_inputs", "ple_input_ids"] | None = None
 
     def mixer(self, layer: DecoderLayer) -> BlockNames:
@@ -216,12 +216,12 @@ def is_mixture(family: Family, layer: DecoderLayer) -> bool:
     return hasattr(getattr(layer, family.mlp.block), "experts")
 
 
-def has_experts_beside(layer: DecoderLayer) -> bool:
+def has_dense_and_experts(layer: DecoderLayer) -> bool:
     """Whether the layer runs experts beside a dense MLP, as in Gemma 4."""
     return "experts" in own_children(layer)
 
 
-def why_own_mlp(family: Family, layer: DecoderLayer) -> str:
+def why_mlp_not_fused(family: Family, layer: DecoderLayer) -> str:
     """Why this layer's MLP cannot be fused; "" for a SwiGLU, a GeGLU or a mixture of experts."""
     if is_mixture(family, layer):
         return ""
@@ -250,7 +250,7 @@ def exports_keys(family: Family, layer: DecoderLayer) -> bool:
 
 
 def input_names(names: BlockNames, layer: DecoderLayer) -> list[str]:
-    """The block's input projections that this layer has. It may lack that of the values, or of the keys too."""
+    """The block's input projections that this layer has. Gemma 4's may lack `v_proj`, or `k_proj` too."""
     block = getattr(layer, names.block)
     return [name for name in names.inputs if getattr(block, name, None) is not None]
 
@@ -277,28 +277,26 @@ def is_recurrent(decoder: TextDecoder) -> bool:
     return family.recurrent is not None and any(family.mixer(x) is family.recurrent for x in layers_of(decoder))
 
 
-def dense_width(family: Family, layer: DecoderLayer) -> int:
+def _dense_width(family: Family, layer: DecoderLayer) -> int:
     """The inner width of the layer's MLP; 0 for a mixture of experts."""
-    if is_mixture(family, layer):
-        return 0
     down = getattr(getattr(layer, family.mlp.block), family.mlp.output, None)
-    return getattr(down, "in_features", 0)
+    return 0 if is_mixture(family, layer) else getattr(down, "in_features", 0)
 
 
 def layer_shape(decoder: TextDecoder, index: int | None = None) -> LayerShape:
     """The sizes of the layer at `index`, or else of the first layer that has each block. Missing sizes are 0."""
     family, layers = known_family(decoder), layers_of(decoder)
     layers = layers if index is None else [layers[index]]
-    width = next(filter(None, (dense_width(family, layer) for layer in layers)), 0)
+    width = next(filter(None, (_dense_width(family, layer) for layer in layers)), 0)
     shape = LayerShape(decoder.config.hidden_size, width, 0, 0, 0)
     mixers = {family.mixer(layer): getattr(layer, family.mixer(layer).block) for layer in reversed(layers)}
     if (mixer := mixers.pop(family.attention, None)) is not None:
         heads, rotary = decoder.config.num_attention_heads, dict(rotary_of(decoder).named_buffers())
-        own = rotary.get(f"{getattr(mixer, 'layer_type', '')}_inv_freq")
-        pairs = max(len(x) for name, x in rotary.items() if name.endswith("inv_freq")) if own is None else len(own)
+        of_type = rotary.get(f"{getattr(mixer, 'layer_type', '')}_inv_freq")
+        frequencies = [x for name, x in rotary.items() if name.endswith("inv_freq")] if of_type is None else [of_type]
         norm_width = len(getattr(mixer, family.head_norms[0]).weight) if family.head_norms else 0
-        key_heads = heads // mixer.num_key_value_groups
-        shape = LayerShape(shape.hidden, width, heads, key_heads, mixer.head_dim, norm_width, 2 * pairs)
+        key_heads, rotated = heads // mixer.num_key_value_groups, 2 * max(map(len, frequencies))
+        shape = LayerShape(shape.hidden, width, heads, key_heads, mixer.head_dim, norm_width, rotated)
     for mixer in mixers.values():
         is_delta = family.recurrence != "convolution"
         shape = replace(shape, delta=delta_heads(mixer) if is_delta else None, convolves=not is_delta)
@@ -306,7 +304,7 @@ def layer_shape(decoder: TextDecoder, index: int | None = None) -> LayerShape:
 
 
 def attention_need(decoder: TextDecoder, dtype: torch.dtype, shared: bool = False, index: int | None = None) -> Need:
-    """What an attention back end must support for the layer at `index`, or else for the first layer."""
+    """What an attention back end must support for the layer at `index`, or the first. `shared` is for prefixes."""
     family, config = known_family(decoder), decoder.config
     head_dim = layer_shape(decoder, index).head_dim or config.hidden_size // config.num_attention_heads
     return Need(dtype, head_dim, family.has_windows(config), family.cap(config) is not None, shared, family.has_sinks)

@@ -1,4 +1,4 @@
-"""Finds the linear layers of a transformers model, and puts them on anytune's ops."""
+"""Finds the linear layers of a transformers model, and switches them to anytune's ops."""
 
 import re
 from collections.abc import Mapping
@@ -26,8 +26,8 @@ from anytune.nn.instances import extend, running_device
 from anytune.nn.linear import AdaptableLinear, HoldsScales
 from anytune.nn.sharders import gathered_dtype, is_fsdp_unit, weight_of
 
-# Layers whose weights the model reads without calling them, by a pattern of the parent's class. State-space mixers
-# hand these weights to their kernels.
+# Layers whose weights the model reads without calling them, by a pattern of the parent's class. They can be neither
+# adapted nor quantised. State-space mixers hand these weights to their kernels.
 _READ_NOT_CALLED = {
     r"Mamba.*Mixer|BambaMixer|FalconH1Mixer|MambaLayer$": ("x_proj", "dt_proj", "out_proj"),
     r"AltUp$": ("correction_coefs",),
@@ -80,7 +80,7 @@ def features(module: Any) -> tuple[int, int]:
 def decoder_linears(model: CausalLM) -> dict[str, nn.Module]:
     """The text decoder's linear layers by name, without the head, routers, or layers that are never called."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()} - routers(model)
-    inside -= _read_not_called(model.get_decoder())
+    inside -= _listed_layers(model.get_decoder(), _READ_NOT_CALLED)
     return {name: module for name, module in find_linears(model).items() if module in inside}
 
 
@@ -118,9 +118,9 @@ def compute_of(model: CausalLM) -> Compute:
 
 def quantization_of(model: CausalLM) -> str:
     """The `quantize` value that reproduces this model's base. FP4, FP8 and MXFP4 come only from a checkpoint."""
-    four_bit: list[Any] = [module.weight for module in model.modules() if is_bitsandbytes_4bit(module)]
-    kinds = {weight.quant_type for weight in four_bit}
-    kinds |= {module.kind for module in model.modules() if isinstance(module, HoldsScales)}
+    modules: list[Any] = list(model.modules())
+    kinds = {module.weight.quant_type for module in modules if is_bitsandbytes_4bit(module)}
+    kinds |= {module.kind for module in modules if isinstance(module, HoldsScales)}
     return next((kind for kind in ("nf4", "int8") if kind in kinds), "none")
 
 
@@ -147,17 +147,12 @@ def bare_weights(model: CausalLM) -> dict[str, torch.dtype]:
     }
 
 
-def _read_not_called(decoder: nn.Module) -> set[nn.Module]:
-    """The layers whose weights the model reads directly, and which can be neither adapted nor quantised."""
-    return _children(decoder, _READ_NOT_CALLED)
-
-
-def read_and_called(decoder: nn.Module) -> set[nn.Module]:
+def also_read_directly(decoder: nn.Module) -> set[nn.Module]:
     """The layers whose weights the model also reads directly, and which can be adapted but not quantised."""
-    return _children(decoder, _ALSO_READ)
+    return _listed_layers(decoder, _ALSO_READ)
 
 
-def _children(decoder: nn.Module, table: Mapping[str, tuple[str, ...]]) -> set[nn.Module]:
+def _listed_layers(decoder: nn.Module, table: Mapping[str, tuple[str, ...]]) -> set[nn.Module]:
     return {
         child
         for owner in decoder.modules()

@@ -11,7 +11,7 @@ from anytune.nn.experts import FastExperts
 from anytune.nn.linear import AdaptableLinear
 from anytune.notices import notify
 
-REASON = "the model overflows fp16 in forward"
+OVERFLOW_REASON = "the model overflows fp16 in forward"
 
 
 def has_large_stream(model: CausalLM) -> bool:
@@ -20,7 +20,7 @@ def has_large_stream(model: CausalLM) -> bool:
 
 
 def keep_stream_in_range(model: CausalLM) -> None:
-    """Where a family's residual stream outgrows fp16, it is kept in fp32, and the matmuls can stay in fp16."""
+    """Keep the residual stream in fp32 in families where it overflows fp16, so that matmuls can stay in fp16."""
     compute = compute_of(model)
     compute.large_stream = has_large_stream(model) and not compute.reference
 
@@ -39,14 +39,14 @@ def upcast(model: CausalLM) -> bool:
     for module in model.modules():
         if not isinstance(module, (AdaptableLinear, FastExperts, nn.Embedding)):
             for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.float() if parameter.dtype == torch.float16 else parameter.data
-    notify(f"{REASON}, so it computes in fp32 from here on. Its weights stay as they are stored.")
+                if parameter.dtype == torch.float16:
+                    parameter.data = parameter.data.float()
+    notify(f"{OVERFLOW_REASON}, so it computes in fp32 from here on. Its weights stay as they are stored.")
     return True
 
 
 @torch.no_grad()
 def upcast_if_probe_overflows(model: CausalLM) -> None:
     """Run a few tokens, and switch to fp32 if the logits are not finite."""
-    keep_stream_in_range(model)
     if may_upcast(model) and not label_logits(model, probe_batch(model, 16)).isfinite().all():
         upcast(model)

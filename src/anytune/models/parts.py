@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from anytune.model_types import CausalLM
-from anytune.models.experts import is_experts
+from anytune.models.experts import is_expert_stack
 from anytune.models.linears import decoder_linears
 from anytune.ops.grouped import Quantized, Stack
 
@@ -32,7 +32,9 @@ def layer_weights(meta_model: CausalLM) -> dict[str, list[str]]:
         if isinstance(stack, nn.ModuleList) and stack in inside and not any(path.startswith(f"{x}.") for x in found):
             for index, layer in stack.named_children():
                 own = layer.named_parameters(f"{path}.{index}")
-                found[f"{path}.{index}"] = [name for name, x in own if (x in linears or is_experts(x)) and uses[x] == 1]
+                found[f"{path}.{index}"] = [
+                    name for name, x in own if (x in linears or is_expert_stack(x)) and uses[x] == 1
+                ]
     return {layer: names for layer, names in found.items() if names}
 
 

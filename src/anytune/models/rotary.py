@@ -25,7 +25,7 @@ def rope_kinds(config: ModelConfig) -> set[str]:
     return {entry["rope_type"] for entry in _parameter_sets(config) if "rope_type" in entry}
 
 
-def _fixed_up_to(config: ModelConfig, parameters: dict[str, Any]) -> float:
+def _length_independent_limit(config: ModelConfig, parameters: dict[str, Any]) -> float:
     """The row length up to which RoPE's frequencies do not depend on the length."""
     if (kind := parameters.get("rope_type")) == "dynamic":
         return config.max_position_embeddings
@@ -34,12 +34,12 @@ def _fixed_up_to(config: ModelConfig, parameters: dict[str, Any]) -> float:
 
 def depends_on_length(config: ModelConfig, longest_row: int | None = None) -> bool:
     """Whether RoPE's frequencies differ between rows of at most `longest_row` tokens, or of any length."""
-    limit = min(_fixed_up_to(config, parameters) for parameters in _parameter_sets(config))
+    limit = min(_length_independent_limit(config, parameters) for parameters in _parameter_sets(config))
     return limit < (longest_row or math.inf)
 
 
 def forget_longer_rows(model: CausalLM, length: int) -> None:
-    """Reset transformers' dynamic RoPE, which keeps the angles of the longest row until a short row runs."""
+    """Reset transformers' dynamic RoPE, which keeps the angles of its longest row until a short row runs."""
     config = model.config.get_text_config(decoder=True)
     if "dynamic" in rope_kinds(config) and length >= config.max_position_embeddings:
         with torch.no_grad():
@@ -73,7 +73,8 @@ def angles_of(rotary: Any, rope: str | None, layout: Layout) -> Angles | None:
     config, prefix, device = rotary.config, f"{rope}_" if rope else "", layout.positions.device
     kind = rotary.rope_type[rope] if rope else rotary.rope_type
     if kind in ("dynamic", "longrope"):
-        limit = int(_fixed_up_to(config, config.rope_parameters[rope] if rope else config.rope_parameters))
+        limit = int(_length_independent_limit(config, config.rope_parameters[rope] if rope else config.rope_parameters))
+        # A row's reach is its last position plus one.
         reaches = [max(reach, limit) for reach in layout.reaches or layout.row_lengths]
         # LongRoPE has one more set of frequencies, for all longer rows.
         reaches = [min(reach, limit + 1) for reach in reaches] if kind == "longrope" else reaches

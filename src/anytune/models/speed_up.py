@@ -75,13 +75,14 @@ def _is_tensor_parallel(shard: Any) -> bool:
 def _speed_up_plain(model: CausalLM, precision: str | None) -> None:
     decoder, device = model.get_decoder(), describe(running_device(model.get_input_embeddings()))
     compute = vars(decoder).get("compute") or Compute()
-    is_flash = "flash" in attention_implementation(decoder.config)
+    attention = attention_implementation(decoder.config)
+    is_flash = "flash" in attention
     if precision is not None:
         chosen = choose_precision(device, precision)
         if chosen.compute == torch.float32 and is_flash:
             raise InputError(
-                f"precision 'fp32' cannot be used with {attention_implementation(decoder.config)}, which takes only "
-                "16 bits. Load the model with attn_implementation='sdpa'."
+                f"precision 'fp32' cannot be used with {attention}, which takes only 16 bits. "
+                "Load the model with attn_implementation='sdpa'."
             )
         compute.precision, compute.may_upcast = chosen.compute, chosen.may_upcast and not is_flash
     adopt_model(model, compute)
@@ -110,7 +111,7 @@ def is_causal_lm(model: CausalLM) -> bool:
 
 
 def _fall_back_to_working_dtypes(model: CausalLM, request: str | None) -> None:
-    """Give up dtype choices until the model runs. Its code may insist on its weights' dtype."""
+    """Undo our dtype choices one by one until the model runs, since its code may work only in its weights' dtype."""
     compute = compute_of(model)
     asked = compute.precision, compute.own_layers_take_fp32
     if not (failure := attempt(own_layers.runs, model).failure):
@@ -120,7 +121,7 @@ def _fall_back_to_working_dtypes(model: CausalLM, request: str | None) -> None:
         return
     compute.precision = None
     if request is None or attempt(own_layers.runs, model).failure:
-        # It is not the dtypes that fail, so the caller's own call will show what does.
+        # The dtypes are not at fault, and the caller's own call will show the real error.
         compute.precision, compute.own_layers_take_fp32 = asked
     elif request == "auto":
         notify(f"the model computes in its weights' dtype, since its own layers take no other: {failure}.")

@@ -26,27 +26,27 @@ from anytune.nn.sharders import (
     without_wrappers,
 )
 
-# Random weights are views of one pool, each this many values after the last, which keeps them aligned in memory.
+# Random weights are overlapping views of one pool. Each starts this many values after the last, and so is aligned.
 _SHIFT = 64
 
 
 def weights_by_name(model: nn.Module) -> dict[str, Tensor]:
-    """Each parameter in its state between passes, under every name that it has without wrappers."""
+    """Each parameter as it is between passes, so perhaps sharded, under every name that it has without wrappers."""
     for module in model.modules():
         # FSDP2 may have left gathered copies in their place, in another dtype.
         if is_fsdp2_class(type(module)):
             module.reshard()  # type: ignore[operator]
-    return {name: weight for name, _, _, weight in _places(model)}
+    return {name: weight for name, _, _, weight in _weight_slots(model)}
 
 
-def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+def _weight_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each weight's name, the module and the attribute that hold it, and the weight."""
     flat: list[Any] = [x for module in model.modules() if (x := own_parameters(module).get(FLAT_PARAMETER)) is not None]
     # Without use_orig_params, FSDP1 leaves plain attributes where the parameters were.
     views = {view for each in flat for view in flat_parameter_views(each)}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        held = {name: x for name, x in vars(module).items() if (module, name) in views}
-        for attribute, weight in (dict(own_parameters(module).items()) | held).items():
+        attributes = {name: x for name, x in vars(module).items() if (module, name) in views}
+        for attribute, weight in (dict(own_parameters(module).items()) | attributes).items():
             if weight is not None and attribute != FLAT_PARAMETER:
                 yield without_wrappers(f"{prefix}.{attribute}".lstrip(".")), module, attribute, weight
 
@@ -77,27 +77,27 @@ def random_like(weights: Mapping[str, Any]) -> dict[str, Tensor]:
             generator = torch.Generator(device).manual_seed(0)
             pools[device, dtype] = torch.empty(size, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
         values = pools[device, dtype][index * _SHIFT :][: shape.numel()].view(shape)
-        # A norm of nearly zero would hide all that follows it.
+        # A norm whose weight is nearly zero would hide every later error.
         made[name] = values + 1 if len(shape) == 1 else values
     return made
 
 
 @contextmanager
 def as_plain_model(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """Meanwhile the model has no wrappers or sharding hooks, and `values` replace the weights of those names.
+    """Remove the model's wrappers and sharding hooks for a while, and swap in `values` for the weights of those names.
 
-    Changes to its modules last beyond the context, as do new parameters, new hooks and a change of `requires_grad`.
+    Changes to its modules outlast the context, as do new parameters, new hooks and a change of `requires_grad`.
     """
     with ExitStack() as undo:
         stand_ins: dict[Tensor, nn.Parameter] = {}
         swaps: dict[nn.Module, dict[str, nn.Parameter]] = {module: {} for module in model.modules()}
-        for name, module, attribute, weight in _places(model):
+        for name, module, attribute, weight in _weight_slots(model):
             if name in values and weight not in stand_ins:
                 stand_ins[weight] = nn.Parameter(values[name], weight.requires_grad)
             if weight in stand_ins:
                 swaps[module][attribute] = stand_ins[weight]
         for module, parameters in swaps.items():
-            undo.enter_context(_plain(module, parameters))
+            undo.enter_context(_as_plain_module(module, parameters))
         yield
         for weight, stand_in in stand_ins.items():
             if weight.requires_grad != stand_in.requires_grad:
@@ -105,7 +105,7 @@ def as_plain_model(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[N
 
 
 @contextmanager
-def _plain(module: Any, parameters: dict[str, nn.Parameter]) -> Iterator[None]:
+def _as_plain_module(module: Any, parameters: dict[str, nn.Parameter]) -> Iterator[None]:
     state = vars(module)
     own = {name: state.pop(name) for name in (PARAMETERS_KEY, *FORWARD_HOOKS_KEYS, *parameters) if name in state}
     wrappers = {name: child for name, child in own_children(module).items() if is_wrapper(child)}

@@ -56,16 +56,16 @@ def _tower_names(model: CausalLM) -> list[str]:
     if model.config.get_text_config(decoder=True) is model.config:
         return inner
     text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    return inner + list(_names_beside(text, model, ""))
+    return inner + list(_names_outside(text, model, ""))
 
 
-def _names_beside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iterator[str]:
+def _names_outside(text: set[nn.Module], parent: nn.Module, prefix: str) -> Iterator[str]:
     """The names of the largest modules with weights under `parent` that contain none of the `text` modules."""
     for name, child in parent.named_children():
         if child in text or type(child).__name__ in _READ_BY_TEXT:
             continue
         if text.intersection(child.modules()):
-            yield from _names_beside(text, child, f"{prefix}{name}.")
+            yield from _names_outside(text, child, f"{prefix}{name}.")
         elif next(child.parameters(), None) is not None:
             yield prefix + name
 
@@ -114,7 +114,7 @@ def without_towers(tensors: Mapping[str, Any], model: CausalLM) -> dict[str, Any
     return {key: tensor for key, tensor in tensors.items() if not is_in_tower(key)}
 
 
-class _HoldsCausalLm:
+class _WrapsCausalLm:
     """Mixin for a wrapper that mistakes the causal LM inside it for its decoder, and so finds no head."""
 
     def get_decoder(self: Any) -> Any:
@@ -124,7 +124,7 @@ class _HoldsCausalLm:
         return self.language_model.get_output_embeddings()
 
 
-class _CallsItsHeadDecoder:
+class _HeadIsNamedDecoder:
     """Mixin for a model whose head is named `decoder`, which `get_decoder` would return."""
 
     def get_decoder(self: Any) -> Any:
@@ -135,6 +135,6 @@ def _fix_lookups(model: CausalLM) -> None:
     """Correct `get_decoder` and `get_output_embeddings`, which go by attribute names and fail in a few families."""
     head: nn.Module | None = model.get_output_embeddings()
     if head is None and hasattr(getattr(model, "language_model", None), "lm_head"):
-        extend(model, _HoldsCausalLm)
+        extend(model, _WrapsCausalLm)
     elif model.get_decoder() is head:
-        extend(model, _CallsItsHeadDecoder)
+        extend(model, _HeadIsNamedDecoder)

@@ -22,10 +22,12 @@ from anytune.nn.embedding import token_adapter_of
 from anytune.nn.linear import HoldsScales
 from anytune.nn.sharders import is_sharded
 
-_MERGE = "Merge the adapter with 'anytune export --to merged', load the result, and give that a new adapter."
+_MERGE_ADVICE = "Merge the adapter with 'anytune export --to merged', load the result, and give that a new adapter."
 
 
 class TrlSupport:
+    """Mixin for a causal LM, through which it notices that a TRL trainer is being built around it."""
+
     def add_model_tags(self: Any, tags: list[str] | str) -> None:
         """Correct the calling TRL trainer, which tags its model after loading a reference and before using it."""
         super().add_model_tags(tags)  # type: ignore[misc]
@@ -44,7 +46,7 @@ class _NeedsTrainableWeights(TrainerCallback):
             raise InputError("The model is frozen, so nothing would be trained. Call anytune.add_lora on it first.")
 
 
-class _NeedsSameStart(TrainerCallback):
+class _NeedsSameAdapter(TrainerCallback):
     """Refuses an adapter that was loaded after the trainer took its reference from the model."""
 
     def __init__(self, model: CausalLM) -> None:
@@ -66,7 +68,7 @@ def _correct_trainer(trainer: Any, model: CausalLM, has_given_reference: bool) -
         for each in filter(None, (model, reference)):
             _disable_dropout(each)
     if not has_given_reference and (reference is not None or getattr(trainer.args, "precompute_ref_log_probs", False)):
-        trainer.add_callback(_NeedsSameStart(model))
+        trainer.add_callback(_NeedsSameAdapter(model))
     if reference is None:
         return
     is_synced = getattr(trainer.args, "sync_ref_model", False)
@@ -86,19 +88,16 @@ def _refuse_what_trl_would_miss(model: CausalLM, settings: Any) -> None:
     if (head := list(embedding_and_head(model))[-1]) in lora.modules:
         raise InputError(
             f"{reads_head} the adapter on '{head}'. For a new adapter, move '{head}' from targets to modules_to_save. "
-            f"For a trained one: {_MERGE}"
+            f"For a trained one: {_MERGE_ADVICE}"
         )
     if token_adapter_of(model.get_output_embeddings()) is not None:
-        raise InputError(f"{reads_head} the rows that the adapter has for single tokens. {_MERGE}")
-    if getattr(settings, "use_vllm", False) and (lora.modules or _is_quantised(model)):
+        raise InputError(f"{reads_head} the rows that the adapter has for single tokens. {_MERGE_ADVICE}")
+    is_quantized = any(isinstance(module, HoldsScales) for module in model.modules())
+    if getattr(settings, "use_vllm", False) and (lora.modules or is_quantized):
         raise InputError(
             "TRL cannot send anytune's adapter or quantised weights to vLLM, which would sample from another model. "
             "Set use_vllm=False, or load the model with transformers and PEFT, and call speed_up."
         )
-
-
-def _is_quantised(model: nn.Module) -> bool:
-    return any(isinstance(module, HoldsScales) for module in model.modules())
 
 
 def _disable_dropout(model: CausalLM) -> None:
@@ -111,8 +110,8 @@ def _disable_dropout(model: CausalLM) -> None:
 def _require_plain_base(model: CausalLM) -> None:
     """Refuse a sharded model that differs from its base's files, since it cannot be copied as the reference."""
     lora = attached_lora(model)
-    zeros = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
-    is_trained = lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in zeros)
+    start_at_zero = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
+    is_trained = lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in start_at_zero)
     if is_trained or quantization_of(model) != "none" or getattr(model, "added_rope_scaling", None):
         raise InputError(
             "TRL's reference would be the plain base, and a sharded model cannot be copied in its place. Load the "

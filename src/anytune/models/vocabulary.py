@@ -1,4 +1,4 @@
-"""The embedding and the head, whose sizes change together, and the other large lookup tables of a few families."""
+"""Inspects and resizes a model's embedding and head, and places the other large lookup tables of a few families."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -92,7 +92,7 @@ def large_tables(model: nn.Module) -> dict[str, nn.Embedding]:
 
 
 class _LargeTable(PinsWeight):
-    """Mixin for an embedding whose weight may be kept in 16 bits, or in host memory, whatever the model's are."""
+    """Mixin for an embedding whose weight stays in 16 bits or in host memory, unlike the rest of the model."""
 
     rows_dtype: torch.dtype
 
@@ -101,11 +101,11 @@ class _LargeTable(PinsWeight):
         # The table's own code runs over these rows alone, so that they get whatever it does, such as a scale.
         small = copy.copy(self)
         vars(small).update(weight=send(rows, input_ids.device).to(self.rows_dtype), padding_idx=None)
-        places = torch.arange(len(rows), device=input_ids.device).view(input_ids.shape)
-        return super(_LargeTable, small).forward(places)  # type: ignore[misc]
+        indices = torch.arange(len(rows), device=input_ids.device).view(input_ids.shape)
+        return super(_LargeTable, small).forward(indices)  # type: ignore[misc]
 
 
-def hold_tables(model: nn.Module, in_host: bool, narrowed: Callable[[Tensor], Tensor] | None) -> None:
+def place_large_tables(model: nn.Module, in_host: bool, narrowed: Callable[[Tensor], Tensor] | None) -> None:
     """Keep the large tables in host memory or in 16 bits. Call this before the model moves to its device."""
     table: Any
     for table in large_tables(model).values() if in_host or narrowed else ():
@@ -116,6 +116,4 @@ def hold_tables(model: nn.Module, in_host: bool, narrowed: Callable[[Tensor], Te
 
 
 def tables_in_host(model: nn.Module) -> list[str]:
-    return [
-        name for name, table in large_tables(model).items() if isinstance(table, _LargeTable) and table.is_weight_pinned
-    ]
+    return [name for name, table in large_tables(model).items() if getattr(table, "is_weight_pinned", False)]

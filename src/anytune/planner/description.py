@@ -17,7 +17,7 @@ from anytune.models import overflow
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora, adapter_shape, attached_lora
 from anytune.models.adapters.targets import last_names
-from anytune.models.experts import expert_stacks, find_experts, own_experts
+from anytune.models.experts import expert_stacks, find_experts, unsupported_experts
 from anytune.models.families import attention_need, layer_shape, why_not_fused
 from anytune.models.fused.decoder import notes_on_layers
 from anytune.models.linears import bare_weights, decoder_linears, features, find_linears
@@ -196,7 +196,7 @@ def _model(source: ModelSource) -> Plan:
 
 
 def _precision(dtype: torch.dtype, chosen: Precision, tf32: bool) -> Decision:
-    reason = chosen.reason if dtype == chosen.compute else overflow.REASON
+    reason = chosen.reason if dtype == chosen.compute else overflow.OVERFLOW_REASON
     return Decision(dtype_name(dtype) + (" with tf32 matmuls" if tf32 else ""), reason)
 
 
@@ -204,7 +204,7 @@ def _experts(
     model: CausalLM, lora: Lora, device: Device, dtype: torch.dtype, reference: bool, storage: Storage | None = None
 ) -> Plan:
     """Empty for a model without experts. A meta model comes with the `storage` that it would be loaded in."""
-    if own := own_experts(model):
+    if own := unsupported_experts(model):
         return {"experts": Decision(f"{OWN_CODE}, and never quantised", own[min(own)])}
     if not (ours := find_experts(model)):
         return {}
@@ -252,7 +252,7 @@ def _not_adapted(meta_model: CausalLM, lora: Lora) -> str:
     if not (left := {name for name in matrices - set(lora.adapted_weights()) if not lora.whole.holds(name)}):
         return ""
     listed = f"not adapted: {', '.join(last_names(left))}"
-    if not ((stacks := expert_stacks(meta_model)) or own_experts(meta_model)):
+    if not ((stacks := expert_stacks(meta_model)) or unsupported_experts(meta_model)):
         return listed
     # A tied weight has several names, and counts once.
     frozen = sum(weight.numel() for weight in {parameters[name] for name in left & parameters.keys()})

@@ -17,7 +17,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.memory import PIECE_BYTES
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
-from anytune.models.experts import find_experts, is_experts
+from anytune.models.experts import find_experts, is_expert_stack
 from anytune.models.families import known_family, largest_over_layers, layer_shape
 from anytune.models.linears import decoder_linears, features
 from anytune.models.loading.storage import Storage
@@ -196,7 +196,7 @@ class Footprint:
         self.heads = largest_over_layers(config, "num_attention_heads", 1)
         self.can_recompute = paths.fused_layers or bool(meta_model.supports_gradient_checkpointing)
         linears = {name: features(linear) for name, linear in decoder_linears(meta_model).items()}
-        experts, per_token = [x.shape for x in decoder.parameters() if is_experts(x)], experts_per_token(config)
+        experts, per_token = [x.shape for x in decoder.parameters() if is_expert_stack(x)], experts_per_token(config)
 
         # The figures below are for one token in one layer.
         weights = sum(out * inner for out, inner in linears.values()) + per_token * sum(a * b for _, a, b in experts)

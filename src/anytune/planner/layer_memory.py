@@ -16,8 +16,8 @@ from anytune.hardware.device import Device
 from anytune.kernels.cpu.recurrent import work_floats
 from anytune.model_types import CausalLM, ModelConfig
 from anytune.models.adapters.lora import Lora
-from anytune.models.experts import holds_experts, is_experts
-from anytune.models.families import attention_need, known_family, layer_shape, layers_of, reuses_keys, why_own_mlp
+from anytune.models.experts import holds_experts, is_expert_stack
+from anytune.models.families import attention_need, known_family, layer_shape, layers_of, reuses_keys, why_mlp_not_fused
 from anytune.models.families import exports_keys as hands_on_keys
 from anytune.nn.experts import gated_kernel_for
 from anytune.nn.recompute import Recompute
@@ -365,7 +365,7 @@ def layer_kinds(
         else:
             mixer = Recurrent(residual, shape.delta, backends[shape], device.is_cpu, kernels)
         experts, own_input = _experts_of(layer, config, expert_ranks), getattr(layer, "hidden_size_per_layer_input", 0)
-        mlp = Mlp(residual, shape.intermediate, not why_own_mlp(family, layer), kernels, experts, own_input)
+        mlp = Mlp(residual, shape.intermediate, not why_mlp_not_fused(family, layer), kernels, experts, own_input)
         key = mixer, mlp, hands_on_keys(family, layer), getattr(layer, "ple", None) is not None
         found.setdefault(key, []).append(index)
     return [LayerKind(*key, tuple(indices)) for key, indices in found.items()]
@@ -378,7 +378,7 @@ def experts_per_token(config: ModelConfig) -> int:
 def _experts_of(layer: nn.Module, config: ModelConfig, ranks: Counter[nn.Module]) -> Experts | None:
     if (experts := next(filter(holds_experts, layer.modules()), None)) is None:
         return None
-    stacks = [weight for weight in experts.parameters() if is_experts(weight) or weight.ndim == 3]
+    stacks = [weight for weight in experts.parameters() if is_expert_stack(weight) or weight.ndim == 3]
     up, down = (stack.numel() // (len(stack) * config.hidden_size) for stack in stacks)
     shared = next((x.down_proj.in_features for name, x in layer.named_modules() if name.endswith("shared_expert")), 0)
     has_kernel = gated_kernel_for(experts) is not None

@@ -16,7 +16,7 @@ from anytune.internals import commit_hash
 from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import FullWeights, text_parameters
 from anytune.models.adapters.lora import Lora, LoraWeights, attached_dropout, attached_lora, check_fit
-from anytune.models.adapters.targets import by_own_names, with_own_names
+from anytune.models.adapters.targets import by_model_names, with_model_names
 from anytune.models.linears import find_linears, quantization_of
 from anytune.models.loading.folders import holds_model, refuse_mlx_adapter
 from anytune.models.towers import in_absent_tower
@@ -61,7 +61,7 @@ class StoredAdapter:
         `origin` names the adapter in messages.
         """
         lora = self.lora if self.peft_config is None else on_parameters(model, self.lora, self.peft_config)
-        lora, base_weights = with_own_names(model, lora), by_own_names(model, self.base_weights)
+        lora, base_weights = with_model_names(model, lora), by_model_names(model, self.base_weights)
         return replace(self, lora=lora, base_weights=base_weights, peft_config=None)._with_tables_of(model, origin)
 
     def _with_tables_of(self, model: CausalLM, origin: str) -> "StoredAdapter":

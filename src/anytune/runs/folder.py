@@ -144,7 +144,7 @@ class RunFolder:
             write_model(folder, model, self._source, sharded, self._base)
         else:
             gathered = {name: read() for name, read in sharded.items()}
-            write_adapter(folder, model, lora.holding(lora.trained_tensors() | gathered))
+            write_adapter(folder, model, lora.with_tensors(lora.trained_tensors() | gathered))
 
     def remove_result(self) -> None:
         self._remove(self._result_files)

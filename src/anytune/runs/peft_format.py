@@ -18,7 +18,7 @@ from anytune.internals import own_parameters
 from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import FullWeights
 from anytune.models.adapters.lora import MAGNITUDE, MATRICES, ROWS_PARAMETER, Lora, LoraWeights, adapter_shape
-from anytune.models.adapters.targets import matches_target, own_name, short_names
+from anytune.models.adapters.targets import matches_target, model_name_for, short_names
 from anytune.models.adapters.token_rows import Rows, TokenRows, rows_by_table
 from anytune.models.experts import routers
 from anytune.models.linears import find_linears, is_transposed
@@ -253,7 +253,7 @@ def on_parameters(model: CausalLM, lora: Lora, config: Mapping[str, Any]) -> Lor
     shapes: dict[str, tuple[int, ...]] = {}
     for key, weights in _with_experts_joined(owners, lora).items():
         given, depth = key.replace(_BASE_LAYER, ""), key.count(_BASE_LAYER)
-        owner = own_name(model, given)
+        owner = model_name_for(model, given)
         if not weights.is_parameter and owner in owners and owner not in linears and weights.magnitude is None:
             # A router was a linear layer in transformers 4.
             wanted = [*targets, "weight"] if owners[owner] in routing else targets

@@ -82,7 +82,7 @@ def add_lora(
     with _without_shards(model):
         speed_up(model, None)
         lora = method.start(model, shapes, seed, originals, source.meta_model() if source else model)
-        _attach(model, lora.holding(lora.trained_tensors() | magnitudes), dropout)
+        _attach(model, lora.with_tensors(lora.trained_tensors() | magnitudes), dropout)
 
 
 def _magnitudes_of_partitioned(model: CausalLM, shapes: Lora) -> dict[str, Tensor]:

@@ -243,7 +243,7 @@ def _write_own_adapter(model: CausalLM, folder: Path) -> None:
     if re.fullmatch(r"checkpoint-\d+", folder.name):
         torch.save(tensors, content := io.BytesIO())
         atomic.write_bytes(folder / "pytorch_model.bin", content.getvalue())
-    write_adapter(folder, model, lora.holding(tensors))
+    write_adapter(folder, model, lora.with_tensors(tensors))
 
 
 def _adapter_with_other_changes(model: CausalLM) -> Lora:

@@ -73,7 +73,7 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
         frozen_bytes = ranks.distribute(world, workspace, parts, plan, read_weight)
     objective = make_objective(job.splits, schedule)
     stepper = Stepper(workspace, objective, recipe, world)
-    lora = attached_lora(model).holding(stepper.parameters)
+    lora = attached_lora(model).with_tensors(stepper.parameters)
     return Prepared(stepper, objective, schedule, start, lora, plan, frozen_bytes)
 
 
@@ -125,7 +125,7 @@ def _attach(job: Job, model: CausalLM, start: Lora, absent: Set[str]) -> tuple[L
             start = dataclasses.replace(start, tokens=stored.tokens)
         read = stored.trained_tensors().__getitem__
     present = {name: x.to("meta") if name in absent else x for name, x in start.trained_tensors().items()}
-    for name, parameter in attach(model, start.holding(present), job.recipe.dropout).trained_tensors().items():
+    for name, parameter in attach(model, start.with_tensors(present), job.recipe.dropout).trained_tensors().items():
         if job.checkpoint is not None and name not in absent:
             parameter.detach().copy_(read(name))
     return start, read

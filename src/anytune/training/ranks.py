@@ -25,7 +25,7 @@ from anytune.hardware.memory import FreeMemory, free_memory_on, map_large_blocks
 from anytune.hardware.precision import Precision, choose_precision, dtype_name
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import ROWS_PARAMETER, Lora, attach, attached_lora
-from anytune.models.experts import expert_stacks, is_experts
+from anytune.models.experts import expert_stacks, is_expert_stack
 from anytune.models.fused.decoder import use_fused_blocks
 from anytune.models.loading.checkpoint import fingerprint
 from anytune.models.loading.load import probe_model, read_model
@@ -87,7 +87,7 @@ def loaded_on_rank_0(
 ) -> Iterator[tuple[CausalLM, Parts | None]]:
     """Every rank loads the model. Inside the block, the workers lend rank 0 any weights that it does not hold."""
     # Sharded experts that run their own code could not change their dtype.
-    stacks = {name for name, weight in sizing.meta_model.named_parameters() if is_experts(weight)}
+    stacks = {name for name, weight in sizing.meta_model.named_parameters() if is_expert_stack(weight)}
     if sizing.parallelism.is_sharded and stacks - expert_stacks(sizing.meta_model).keys():
         may_upcast = False
     count = min(len(sizing.rows), _SAMPLE_ROWS)
@@ -214,5 +214,5 @@ def _receive_lora(world: ConnectedWorld, fields: Mapping[str, Any]) -> Lora:
     """Rank 0's adapter, with the values of its token rows alone."""
     (lora,) = TypeAdapter(list[Lora], config=ConfigDict(arbitrary_types_allowed=True)).validate_python([fields])
     zeros = {name: torch.zeros(()).expand(x.shape) for name, x in lora.trained_tensors().items()}
-    lora = lora.holding(zeros | lora.whole.values | dict(world.broadcast_tensors()))
+    lora = lora.with_tensors(zeros | lora.whole.values | dict(world.broadcast_tensors()))
     return replace(lora, tokens=replace(lora.tokens, resized=dict(world.broadcast_tensors())))

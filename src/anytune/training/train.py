@@ -13,7 +13,7 @@ from anytune.distributed.launch import Program, run_launched, run_local
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.device import Device, forked_random_state
-from anytune.hardware.memory import FreeMemory, explaining_lack_of_memory, kept_within, memory_released
+from anytune.hardware.memory import FreeMemory, enforcing_memory_limit, explaining_lack_of_memory, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify
@@ -129,7 +129,11 @@ def _training_mode() -> Iterator[None]:
 @contextmanager
 def _using(device: Device, recipe: Recipe, free_memory: FreeMemory) -> Iterator[None]:
     """Set the process-wide state that training depends on, and restore the caller's afterwards."""
-    with planned_arithmetic(device, recipe.tf32), forked_random_state(device), kept_within(device, free_memory):
+    with (
+        planned_arithmetic(device, recipe.tf32),
+        forked_random_state(device),
+        enforcing_memory_limit(device, free_memory),
+    ):
         yield
 
 

@@ -55,12 +55,12 @@ def text_parameters(model: CausalLM) -> dict[str, Tensor]:
     return {name: x for name, x in model.named_parameters(remove_duplicate=False) if x in inside}
 
 
-def biases_of(model: CausalLM, kind: str, adapted: Collection[str]) -> list[str]:
+def biases_of(model: CausalLM, setting: str, adapted: Collection[str]) -> list[str]:
     """The parameters that PEFT's `bias` setting trains."""
     names = [name for name in text_parameters(model) if name.endswith(".bias")]
     # A router's adapter goes by the name of its weight.
     owners = {name.removesuffix(".weight") for name in adapted}
-    return [x for x in names if kind == "all" or (kind == "lora_only" and x.removesuffix(".bias") in owners)]
+    return [x for x in names if setting == "all" or (setting == "lora_only" and x.removesuffix(".bias") in owners)]
 
 
 def why_full_weights_do_not_fit(model: CausalLM, full: FullWeights, vocabulary: int) -> str:
@@ -94,9 +94,9 @@ def attach_full_weights(model: CausalLM, full: FullWeights) -> None:
 
 def make_master(model: CausalLM, name: str, value: Tensor) -> None:
     """Give a parameter an fp32 copy of `value` to train. Its module still computes in the frozen dtype."""
-    owner, _, kind = name.rpartition(".")
+    owner, _, attribute = name.rpartition(".")
     module, parameter = model.get_submodule(owner), model.get_parameter(name)
-    _prepare_for_master(model, module, kind, parameter.dtype)
+    _keep_compute_dtype(model, module, attribute, parameter.dtype)
     # The parameter stays the same object, which a tied module or an optimiser may hold.
     parameter.data = value.detach().to(running_device(module), torch.float32, copy=True).contiguous()
     parameter.requires_grad = True
@@ -117,20 +117,22 @@ def _untie(model: CausalLM) -> None:
     model.all_tied_weights_keys = {}
 
 
-def _prepare_for_master(model: CausalLM, module: Any, kind: str, dtype: torch.dtype) -> None:
+def _keep_compute_dtype(model: CausalLM, module: Any, attribute: str, dtype: torch.dtype) -> None:
+    """Have every module that uses the parameter `module.attribute` go on computing in `dtype` once it is in fp32."""
     if dtype == torch.float32:
         return
     embedding = model.get_input_embeddings()
     for linear in (module, model.get_output_embeddings()):
-        if isinstance(linear, AdaptableLinear) and getattr(module, kind) is linear.weight:
+        if isinstance(linear, AdaptableLinear) and getattr(module, attribute) is linear.weight:
             extend(linear, ComputesAsFrozen)
             linear.register_buffer("like_frozen", linear.weight.new_empty(0), persistent=False)
-    if isinstance(embedding, nn.Embedding) and getattr(module, kind) is embedding.weight:
+    if isinstance(embedding, nn.Embedding) and getattr(module, attribute) is embedding.weight:
         extend(embedding, AdaptableEmbedding)
         embedding.frozen_dtype = dtype  # type: ignore[assignment]
     elif not isinstance(module, AdaptableLinear):
         extend(module, CastsMasters)
-        module.compute, module.frozen_dtypes = compute_of(model), getattr(module, "frozen_dtypes", {}) | {kind: dtype}
-        if isinstance(module, nn.Conv1d) and kind == "bias" and module.weight.dtype == dtype:
+        module.compute = compute_of(model)
+        module.frozen_dtypes = getattr(module, "frozen_dtypes", {}) | {attribute: dtype}
+        if isinstance(module, nn.Conv1d) and attribute == "bias" and module.weight.dtype == dtype:
             # A mixer reads both without calling the module, and they must be of one dtype.
             module.weight.data, module.frozen_dtypes["weight"] = module.weight.data.float(), dtype

@@ -1,4 +1,4 @@
-"""`Lora` holds everything that trains, apart from any model. The functions here make one, and put it on a model."""
+"""`Lora` holds everything that trains, separately from any model. The functions here make, check and attach one."""
 
 import math
 import random
@@ -63,10 +63,7 @@ class LoraWeights:
 
 @dataclass(frozen=True)
 class Lora:
-    """All that trains: each adapted module's matrices by its name, rows of single tokens, and fully trained weights.
-
-    A full fine-tune has only fully trained weights.
-    """
+    """LoRA matrices by module name, rows of single tokens, and fully trained weights. Any of them may be empty."""
 
     modules: dict[str, LoraWeights] = field(default_factory=dict)
     rslora: bool = False
@@ -91,7 +88,7 @@ class Lora:
         rows = {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
         return matrices | rows | self.whole.values
 
-    def holding(self, tensors: Mapping[str, Tensor]) -> "Lora":
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Lora":
         """The same adapter with other tensors, named as in `trained_tensors`."""
         modules = {}
         for module, weights in self.modules.items():
@@ -178,11 +175,11 @@ def beyond_plain_lora(model: CausalLM, lora: Lora) -> str:
 
 def check_fit(model: CausalLM, lora: Lora, origin: str) -> None:
     """Refuse an adapter that was made for another model. `model` may be a meta model."""
-    of_text = {*model.get_decoder().modules(), *embedding_and_head(model).values()}
-    beside = [name for name, x in find_linears(model).items() if x not in of_text]
+    text_modules = {*model.get_decoder().modules(), *embedding_and_head(model).values()}
+    outside = [name for name, x in find_linears(model).items() if x not in text_modules]
     owners = {name.rpartition(".")[0]: name for name, weights in lora.modules.items() if weights.is_parameter}
-    beside += [owners[name] for name, x in model.named_modules() if name in owners and x not in of_text]
-    if towers := [name for name in lora.modules if name in beside or in_absent_tower(model, name)]:
+    outside += [owners[name] for name, x in model.named_modules() if name in owners and x not in text_modules]
+    if towers := [name for name in lora.modules if name in outside or in_absent_tower(model, name)]:
         raise InputError(
             f"Adapter '{origin}' adapts '{towers[0]}', but anytune adapts only the text decoder and head. "
             "Merge it with PEFT's merge_and_unload, and give the result as the model."
@@ -192,7 +189,7 @@ def check_fit(model: CausalLM, lora: Lora, origin: str) -> None:
 
 
 def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
-    size, ends = lora.tokens.vocabulary_on(model), embedding_and_head(model)
+    size, embeddings = lora.tokens.vocabulary_on(model), embedding_and_head(model)
     if lora.tokens.trained and (reason := why_no_token_rows(model, lora)):
         return f"has rows for single tokens, which anytune cannot load, since {reason}"
     full = lora.whole.by_every_name(model)
@@ -200,7 +197,7 @@ def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
         return reason
     linears, parameters = find_linears(model), dict(model.named_parameters())
     for name, weights in lora.modules.items():
-        module = (ends if weights.is_embedding else linears).get(name)
+        module = (embeddings if weights.is_embedding else linears).get(name)
         if weights.is_parameter:
             if name not in parameters or isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
                 return f"adapts '{name}', which is no matrix of this model's layers"
@@ -208,7 +205,7 @@ def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
             kind = "not the token embedding" if weights.is_embedding else "no linear layer"
             return f"adapts '{name}', which is {kind} of this model"
         *experts, out, inner = adapter_shape(model, name)
-        grown = size - vocabulary_size(model) if name in ends else 0
+        grown = size - vocabulary_size(model) if name in embeddings else 0
         own = (out, inner + grown) if weights.is_embedding else (*experts, out + grown, inner)
         if (shape := (*weights.b.shape[:-1], weights.a.shape[-1])) != own:
             return f"expects '{name}' to be {shape}, but it is {own}"
@@ -229,9 +226,8 @@ def attach(model: CausalLM, lora: Lora, dropout: float = 0.0) -> Lora:
         module: Any = model.get_submodule(name)
         if weights.is_embedding:
             extend(module, AdaptableEmbedding)
-        module.adapt(
-            Adapter(weights.a, weights.b, lora.scale(weights), dropout, weights.magnitude), running_device(module)
-        )
+        adapter = Adapter(weights.a, weights.b, lora.scale(weights), dropout, weights.magnitude)
+        module.adapt(adapter, running_device(module))
         module.lora_alpha, module.lora_rslora = weights.alpha, lora.rslora
     return attached_lora(model)
 
@@ -272,9 +268,8 @@ def attached_lora(model: CausalLM) -> Lora:
             continue
         own, is_embedding = module.adapter(), isinstance(module, AdaptableEmbedding)
         modules[name] = LoraWeights(own.a, own.b, module.lora_alpha, own.magnitude, is_embedding)
-    return Lora(
-        modules, any(x.lora_rslora for x in adapted.values()), attached_rows(model), attached_full_weights(model)
-    )
+    rslora = any(x.lora_rslora for x in adapted.values())
+    return Lora(modules, rslora, attached_rows(model), attached_full_weights(model))
 
 
 def _adapted_modules(model: CausalLM) -> dict[str, Any]:

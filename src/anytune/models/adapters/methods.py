@@ -21,8 +21,8 @@ from anytune.ops.dora import row_norms
 from anytune.ops.matmul import PackedWeight, multiply
 
 # Reads a parameter of the base, by its name, as the checkpoint has it.
-Originals = Callable[[str], Tensor]
-# For LoftQ's randomised SVD. The error is close to noise, whose similar singular values separate slowly.
+_ReadOriginal = Callable[[str], Tensor]
+# For LoftQ's randomised SVD. Quantisation error is close to noise, whose similar singular values separate slowly.
 _ITERATIONS, _SPARE_DIRECTIONS = 8, 16
 
 
@@ -40,7 +40,7 @@ class Method:
     bias: str
 
     def shapes(self, model: CausalLM, stored: torch.dtype = torch.float32) -> Lora:
-        """What trains, as meta tensors. Fully trained weights have the dtype `stored`. Meta models work too."""
+        """What trains on a model or meta model, as meta tensors. Fully trained weights have the dtype `stored`."""
         own = text_parameters(model)
         if self.method == "full":
             lora, full = Lora(), FullWeights(is_model=True)
@@ -73,12 +73,11 @@ class Method:
         if names and self.init == "loftq":
             notify(f"init 'loftq' is for linear layers, so the adapters on {names} start as usual, and still train.")
 
-    def start(self, model: CausalLM, shapes: Lora, seed: int, originals: Originals, meta_model: CausalLM) -> Lora:
+    def start(self, model: CausalLM, shapes: Lora, seed: int, originals: _ReadOriginal, meta_model: CausalLM) -> Lora:
         """Initial values for `shapes`, on the CPU. `model` is the loaded base."""
         lora = replace(shapes, modules=new_lora(model, list(shapes.modules), self.rank, self.alpha, seed).modules)
-        # Only DoRA and LoftQ read the base's weights.
-        layers = [name for name, weights in lora.modules.items() if not weights.is_parameter]
-        for name in layers if self.method == "dora" or self.init == "loftq" else ():
+        reads_base = self.method == "dora" or self.init == "loftq"
+        for name in [name for name, weights in lora.modules.items() if reads_base and not weights.is_parameter]:
             with weights_present(model.get_submodule(name)):
                 lora.modules[name] = self._initialised_from_base(model, lora, name, seed, originals, meta_model)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
@@ -86,7 +85,7 @@ class Method:
         return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
 
     def _initialised_from_base(
-        self, model: CausalLM, lora: Lora, name: str, seed: int, originals: Originals, meta_model: CausalLM
+        self, model: CausalLM, lora: Lora, name: str, seed: int, originals: _ReadOriginal, meta_model: CausalLM
     ) -> LoraWeights:
         module: Any = model.get_submodule(name)
         weights = lora.modules[name]
@@ -97,7 +96,7 @@ class Method:
             original = originals(f"{name}.weight")
             # A quantised layer does not record whether its weight was transposed.
             original = original.T if is_transposed(meta_model.get_submodule(name)) else original
-            a, b = _loftq_start(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
+            a, b = _loftq_init(original, weight, weights.a, generator_for(seed, f"{name}:loftq"))
             weights = replace(weights, a=a, b=b / scale)
         if self.method == "dora":
             adapter = Adapter(weights.a, weights.b, scale) if is_corrected else None
@@ -128,7 +127,7 @@ def _refuse_buffers(model: CausalLM, full: FullWeights) -> None:
 
 
 @torch.no_grad()
-def _loftq_start(
+def _loftq_init(
     original: Tensor, stored: PackedWeight, usual_a: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """LoftQ's A and B, on the CPU: the best low-rank match to what quantising a weight has lost.
@@ -149,7 +148,7 @@ def _loftq_start(
         basis = torch.linalg.qr(times(error.T, times(error, basis))).Q
     left, values, right = torch.linalg.svd(times(error, basis), full_matrices=False)
 
-    # A rank above the weight's own leaves rows that start as usual.
+    # If the rank exceeds the weight's own, the extra rows keep their usual initial values.
     rank, a, b = min(len(usual_a), count), usual_a.clone(), usual_a.new_zeros(len(error), len(usual_a))
     lengths = usual_a[:rank].norm(dim=1)
     a[:rank] = (right @ basis.T)[:rank] * lengths[:, None]

@@ -1,4 +1,4 @@
-"""Converts between the module names that users and adapter files give, and the model's own. Meta models work too."""
+"""Converts between the module names that users and adapter files give, and those of a model or meta model."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from anytune.internals import own_parameters
 from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import text_parameters
 from anytune.models.adapters.lora import Lora
-from anytune.models.experts import expert_stacks, own_experts, routers
+from anytune.models.experts import expert_stacks, routers, unsupported_experts
 from anytune.models.linears import decoder_linears, find_linears, without_gradient
 from anytune.models.towers import absent_modules, in_absent_tower
 from anytune.models.vocabulary import embedding_and_head
@@ -35,20 +35,16 @@ def resolve_targets(model: CausalLM, targets: str | Sequence[str]) -> list[str]:
     """
     in_decoder, linears, stacks = decoder_linears(model), find_linears(model), expert_stacks(model)
     routing = routers(model.get_decoder())
-    ends = [
-        name
-        for name, module in embedding_and_head(model).items()
-        if name in linears or isinstance(module, nn.Embedding)
-    ]
+    ends = [name for name, x in embedding_and_head(model).items() if name in linears or isinstance(x, nn.Embedding)]
     modules = dict(model.named_modules(remove_duplicate=False))
-    offered = [x for x in modules if x in in_decoder or x in ends or (x in linears and modules[x] in routing)]
+    adaptable = [x for x in modules if x in in_decoder or x in ends or (x in linears and modules[x] in routing)]
     # Each adaptable parameter with its module's name. A bare `down_proj` selects linear layers, never experts.
     parameters = {name: name.rpartition(".")[0] for name in (*stacks, *_routers_weights(modules, routing, linears))}
     no_gradient = without_gradient(model.get_decoder())
-    learning = [name for name, module in in_decoder.items() if module not in no_gradient]
+    all_linear = [name for name, module in in_decoder.items() if module not in no_gradient]
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
-        found = list(learning) if target == "all-linear" else [x for x in offered if matches_target(x, target)]
+        found = list(all_linear) if target == "all-linear" else [x for x in adaptable if matches_target(x, target)]
         found += [
             x
             for x, owner in parameters.items()
@@ -56,39 +52,37 @@ def resolve_targets(model: CausalLM, targets: str | Sequence[str]) -> list[str]:
         ]
         if target == "experts":
             found += stacks
-            if own := own_experts(model):
+            if own := unsupported_experts(model):
                 raise InputError(f"Target 'experts' cannot be used: '{min(own)}' takes no adapter, as {own[min(own)]}.")
         if not found:
-            choices = _choices(target, [*offered, *parameters.values()])
+            choices = _choices(target, [*adaptable, *parameters.values()])
             if stacks and target in _EXPERT_PROJECTIONS:
                 choices = f" Its experts have that projection, and the target 'experts' adapts them.{choices}"
             raise InputError(f"Target '{target}' matches no linear layer of the model.{choices}")
         chosen.update(found)
-    return [name for name in (*offered, *parameters) if name in chosen]
+    return [name for name in (*adaptable, *parameters) if name in chosen]
 
 
 def _routers_weights(modules: dict[str, nn.Module], routing: set[nn.Module], linears: Collection[str]) -> list[str]:
-    weights = {
-        name: own_parameters(x).get("weight") for name, x in modules.items() if x in routing and name not in linears
-    }
-    return [f"{name}.weight" for name, weight in weights.items() if weight is not None and weight.ndim == 2]
+    """The names of the routers' matrices that are bare parameters, not linear layers."""
+    weights = {name: own_parameters(x).get("weight") for name, x in modules.items() if x in routing}
+    return [f"{name}.weight" for name, x in weights.items() if name not in linears and x is not None and x.ndim == 2]
 
 
 def resolve_modules_to_save(model: CausalLM, wanted: Sequence[str]) -> tuple[str, ...]:
     """The full names of the modules that `modules_to_save` selects, less any inside another."""
     parts = [name.split(".") for name in text_parameters(model)]
-    offered = list(dict.fromkeys(".".join(name[:end]) for name in parts for end in range(1, len(name))))
+    adaptable = list(dict.fromkeys(".".join(name[:end]) for name in parts for end in range(1, len(name))))
     for entry in wanted:
-        if not any(matches_target(name, entry) for name in offered):
-            raise InputError(
-                f"modules_to_save has '{entry}', which matches no module with weights.{_choices(entry, offered)}"
-            )
-    chosen = [name for name in offered if any(matches_target(name, entry) for entry in wanted)]
+        if not any(matches_target(name, entry) for name in adaptable):
+            choices = _choices(entry, adaptable)
+            raise InputError(f"modules_to_save has '{entry}', which matches no module with weights.{choices}")
+    chosen = [name for name in adaptable if any(matches_target(name, entry) for entry in wanted)]
     return tuple(name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen))
 
 
-def _choices(given: str, offered: Sequence[str]) -> str:
-    known = sorted({last for name in offered if not (last := name.rpartition(".")[2]).isdigit()})
+def _choices(given: str, adaptable: Sequence[str]) -> str:
+    known = sorted({last for name in adaptable if not (last := name.rpartition(".")[2]).isdigit()})
     return f"{did_you_mean(given, known)} It may be any of: {', '.join(known)}."
 
 
@@ -102,9 +96,7 @@ def short_names(model: CausalLM, chosen: Collection[str]) -> list[str]:
         parts = name.split(".")
         return ".".join(parts[-1 if name in modules and parts[-1] not in ambiguous else -2 :])
 
-    others = [
-        name for name in (*modules, *dict(model.named_parameters()), *absent_modules(model)) if name not in chosen
-    ]
+    others = {*modules, *dict(model.named_parameters()), *absent_modules(model)}.difference(chosen)
     # Older PEFT releases, which may load this adapter, match any ending: `norm` would select `input_layernorm`.
     exact = {last for last in set(map(ending, chosen)) if not any(other.endswith(last) for other in others)}
     return sorted(exact | {name for name in chosen if ending(name) not in exact})
@@ -116,7 +108,7 @@ def last_names(names: Collection[str]) -> list[str]:
     return sorted({".".join(end) if end[0] == "experts" else end[-1] for end in ends})
 
 
-def own_name(model: CausalLM, name: str) -> str:
+def model_name_for(model: CausalLM, name: str) -> str:
     """The model's name for a module or parameter that an adapter names; unchanged if the model has none.
 
     An adapter uses the names of the class that it was trained on, and a multimodal checkpoint loads as several classes.
@@ -141,14 +133,16 @@ def _has(owner: object, name: str) -> bool:
     return owner is not None
 
 
-def by_own_names(model: CausalLM, values: dict[str, _Value]) -> dict[str, _Value]:
-    return {own_name(model, name): value for name, value in values.items()}
+def by_model_names(model: CausalLM, values: dict[str, _Value]) -> dict[str, _Value]:
+    return {model_name_for(model, name): value for name, value in values.items()}
 
 
-def with_own_names(model: CausalLM, lora: Lora) -> Lora:
-    """The adapter with `own_name` applied to every name in it."""
+def with_model_names(model: CausalLM, lora: Lora) -> Lora:
+    """The adapter with `model_name_for` applied to every name in it."""
     tokens, full = lora.tokens, lora.whole
-    tokens = replace(tokens, trained=by_own_names(model, tokens.trained), resized=by_own_names(model, tokens.resized))
-    modules = tuple(own_name(model, name) for name in full.modules)
-    full = replace(full, values=by_own_names(model, full.values), modules=modules)
-    return replace(lora, modules=by_own_names(model, lora.modules), tokens=tokens, whole=full)
+    tokens = replace(
+        tokens, trained=by_model_names(model, tokens.trained), resized=by_model_names(model, tokens.resized)
+    )
+    modules = tuple(model_name_for(model, name) for name in full.modules)
+    full = replace(full, values=by_model_names(model, full.values), modules=modules)
+    return replace(lora, modules=by_model_names(model, lora.modules), tokens=tokens, whole=full)

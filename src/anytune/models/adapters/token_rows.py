@@ -25,21 +25,23 @@ from anytune.models.vocabulary import (
 from anytune.nn.embedding import AdaptableEmbedding, TokenAdapter, token_adapter_of
 from anytune.nn.instances import extend, parameter_names, running_device
 
-# Rows sampled to learn what an ordinary row looks like.
+# The number of rows sampled to learn what an ordinary row looks like.
 _SAMPLE = 256
 # Reserved and spare rows lie at the ends of a vocabulary, or around the special tokens.
-_AT_EACH_END, _AROUND, _AT_A_TIME = 128, 8, 32
+_AT_EACH_END, _AROUND = 128, 8
+# Tokens whose rows are compared at once.
+_AT_A_TIME = 32
 # A row is near zero below this share of the median norm. Trained rows of GPT-2 and SmolLM2 have over 0.5.
 _NEAR_ZERO = 0.1
 # Two rows are near copies within this share of the median distance from the mean. Unused rows are within 0.07 of each
 # other, and trained ones are 0.14 or more apart.
 _NEAR_COPY = 0.1
 # A single copy proves nothing, since a new token may have been initialised from a trained one.
-_LEAST_COPIES = 2
+_MIN_COPIES = 2
 # Noise on a new row, as a share of each dimension's deviation: enough to tell rows apart, yet keep a copy's meaning.
 _NOISE_ON_MEAN, _NOISE_ON_COPY = 0.5, 0.1
 # A token is likely above this many times 1 / vocabulary. Training pushes unseen tokens far below that.
-_EVEN_SHARES = 10
+_TIMES_UNIFORM = 10
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class TokenRows:
 
     # By the name of the embedding or the head. A tied head with none of its own has the embedding's.
     trained: dict[str, Rows] = field(default_factory=dict)
-    # Complete parameters by name, which PEFT stores for a resized model. They give the added rows that do not train.
+    # The complete embedding and head by parameter name, which PEFT stores for a resized model. They give the added
+    # rows that do not train.
     resized: dict[str, Tensor] = field(default_factory=dict)
     # The size of the vocabulary, where a fully trained embedding or head states it; otherwise 0.
     size: int = 0
@@ -89,7 +92,8 @@ def why_rows_do_not_fit(model: CausalLM, tokens: TokenRows, fully_trained: Colle
         parameter = getattr(own.get(table), kind, None)
         if parameter is None or stored.shape != (size, *parameter.shape[1:]):
             return f"carries a '{name}' that fits neither this model's embedding nor its head"
-    used, shares = rows_by_table(model, tokens), is_tied(model) and any(x.endswith(".weight") for x in tokens.resized)
+    used = rows_by_table(model, tokens)
+    shares = is_tied(model) and any(x.endswith(".weight") for x in tokens.resized)
     for name in own:
         added = sum(token >= base for token in used[name].ids) if name in used else 0
         if added < size - base and not shares and f"{name}.weight" not in {*tokens.resized, *fully_trained}:
@@ -119,8 +123,8 @@ def attach_rows(model: CausalLM, tokens: TokenRows, fully_trained: Collection[st
     wanted = {module: tokens.trained.get(name) for name, module in embedding_and_head(model).items()}
     first, second = wanted[embedding], wanted[head]
     shares = is_tied(model) and first is not None and (second is None or second.ids == first.ids)
-    embedding.token_adapter = _adapter(embedding, first, vocabulary_size(model))
-    head.token_adapter = embedding.token_adapter if shares else _adapter(head, second, vocabulary_size(model))
+    embedding.token_adapter = _token_adapter(embedding, first, vocabulary_size(model))
+    head.token_adapter = embedding.token_adapter if shares else _token_adapter(head, second, vocabulary_size(model))
     extend(embedding, AdaptableEmbedding)
     embedding.resized_names = tuple(tokens.resized)
     for name, module in distinct_embedding_and_head(model).items():
@@ -128,7 +132,7 @@ def attach_rows(model: CausalLM, tokens: TokenRows, fully_trained: Collection[st
             _fill_added_rows(module.weight.data, rows, base)
 
 
-def _adapter(table: Any, rows: Rows | None, vocabulary: int) -> TokenAdapter | None:
+def _token_adapter(table: Any, rows: Rows | None, vocabulary: int) -> TokenAdapter | None:
     if rows is None:
         return None
     adapter = token_adapter_of(table)
@@ -164,7 +168,7 @@ class TokenTable:
         sample = self.rows(range(0, len(weight), -(-len(weight) // _SAMPLE)))
         self._mean, self._deviation = sample.mean(0), sample.std(0)
         self._norm = float(sample.norm(dim=1).median())
-        self._spread = float((sample - self._mean).norm(dim=1).median())
+        self._distance = float((sample - self._mean).norm(dim=1).median())
         self._initial_norm = (initial_deviation or 0.0) * math.sqrt(weight.shape[1])
 
     def rows(self, ids: Iterable[int]) -> Tensor:
@@ -179,10 +183,9 @@ class TokenTable:
         for start in range(0, len(ids), _AT_A_TIME):
             some = ids[start : start + _AT_A_TIME]
             rows = self.rows(some)
-            found = zip(some, rows.norm(dim=1).tolist(), self._copies(some, rows), strict=True)
-            symptoms |= {
-                token: symptom for token, norm, copies in found if (symptom := self._symptom(token, norm, copies))
-            }
+            for token, norm, copies in zip(some, rows.norm(dim=1).tolist(), self._copies(some, rows), strict=True):
+                if symptom := self._symptom(token, norm, copies):
+                    symptoms[token] = symptom
         return symptoms
 
     def _copies(self, ids: Sequence[int], rows: Tensor) -> list[int]:
@@ -191,7 +194,7 @@ class TokenTable:
         around = {token + step for token in ids for step in range(-_AROUND, _AROUND + 1)}
         others = sorted(x for x in {*range(_AT_EACH_END), *range(size - _AT_EACH_END, size), *around} if 0 <= x < size)
         distances = torch.cdist(rows - self._mean, self.rows(others) - self._mean)
-        return ((distances < _NEAR_COPY * self._spread).sum(1) - 1).tolist()
+        return ((distances < _NEAR_COPY * self._distance).sum(1) - 1).tolist()
 
     def _symptom(self, token: int, norm: float, copies: int) -> str:
         # torch keeps this row at zero on purpose.
@@ -199,14 +202,14 @@ class TokenTable:
             return ""
         if norm < _NEAR_ZERO * self._norm:
             return "near zero"
-        if copies >= _LEAST_COPIES:
+        if copies >= _MIN_COPIES:
             return "a near copy of unused rows"
         # A random row's norm varies by 1 / sqrt(2 * width) of itself. In a model that never trained, all rows have it.
         is_initial = abs(norm - self._initial_norm) < 4 * self._initial_norm / math.sqrt(2 * len(self._mean))
         return "still at its random start" if is_initial and self._norm > 2 * self._initial_norm else ""
 
     def start(self, token: int, like: int | None = None) -> Tensor:
-        """An initial row for `token`: near the row of token `like`, or else the mean. No run's seed affects it."""
+        """An initial row for `token`: near the row of token `like`, or else the mean, whatever the run's seed."""
         noise = torch.randn(len(self._mean), generator=torch.Generator().manual_seed(token)) * self._deviation
         return self._mean + _NOISE_ON_MEAN * noise if like is None else self.rows([like])[0] + _NOISE_ON_COPY * noise
 
@@ -220,4 +223,4 @@ def is_likely_after(model: CausalLM, token: int, context: Sequence[int]) -> bool
     input_ids = torch.tensor([known], device=running_device(model.get_input_embeddings()))
     only_last = {"logits_to_keep": 1} if "logits_to_keep" in parameter_names(model) else {}
     logits = model(input_ids=input_ids, use_cache=False, **only_last).logits[0, -1]
-    return bool(logits.float().softmax(0)[token] > _EVEN_SHARES / size)
+    return bool(logits.float().softmax(0)[token] > _TIMES_UNIFORM / size)

@@ -1,4 +1,4 @@
-"""Puts one decoder instance on the fused blocks.
+"""Switches one decoder instance to the fused blocks.
 
 The decoder gains a path for flat batches. Every other call, such as generation with a cache, runs transformers' code.
 """
@@ -15,7 +15,7 @@ from anytune.model_types import TextDecoder
 from anytune.models.families import (
     Family,
     attention_need,
-    has_experts_beside,
+    has_dense_and_experts,
     input_names,
     is_mixture,
     is_recurrent,
@@ -23,8 +23,8 @@ from anytune.models.families import (
     layer_shape,
     layers_of,
     reuses_keys,
+    why_mlp_not_fused,
     why_not_fused,
-    why_own_mlp,
 )
 from anytune.models.fused.layer import (
     convolution_of,
@@ -189,15 +189,14 @@ def notes_on_layers(decoder: TextDecoder, device: Device, dtype: torch.dtype, mo
     `moves_tables` says that the large tables of a meta model will be kept in host memory.
     """
     family, layers, shape, notes = known_family(decoder), layers_of(decoder), layer_shape(decoder), []
-    if reason := next(filter(None, (why_own_mlp(family, layer) for layer in layers)), ""):
+    if reason := next(filter(None, (why_mlp_not_fused(family, layer) for layer in layers)), ""):
         notes.append(f"the MLP runs its own code, since {reason}")
     if shape.delta is not None:
         rule, why = choose_delta_rule(device, dtype, shape.delta)
         notes.append(f"the delta rule runs in {rule.backend}" + (f", {why}" if why else ""))
     if family.picks_keys and shape.heads:
-        notes.append(
-            f"rows of more than {decoder.config.indexer_budget:,} tokens take the model's own sparse attention"
-        )
+        longest = decoder.config.indexer_budget
+        notes.append(f"rows of more than {longest:,} tokens take the model's own sparse attention")
     if shape.heads and layer_shape(decoder, -1).head_dim not in (0, shape.head_dim):
         needs = attention_need(decoder, dtype), attention_need(decoder, dtype, index=-1)
         first, last = (choose_attention(device, need).backend for need in needs)
@@ -209,11 +208,11 @@ def notes_on_layers(decoder: TextDecoder, device: Device, dtype: torch.dtype, mo
 
 
 def why_layers_read_layout(decoder: TextDecoder, longest_row: int) -> str:
-    """Why the ops of a pass depend on more than a batch's sizes, positions and attention tables; or ""."""
+    """Why a forward pass depends on more than the batch's sizes, positions and attention tables; "" if it does not."""
     family, config = known_family(decoder), decoder.config
     if is_recurrent(decoder):
         return "its recurrent layers follow the lengths of rows"
-    if any(is_mixture(family, layer) or has_experts_beside(layer) for layer in layers_of(decoder)):
+    if any(is_mixture(family, layer) or has_dense_and_experts(layer) for layer in layers_of(decoder)):
         return "its experts get other numbers of tokens in each batch"
     if needs_side_input(decoder, family):
         return "its layers look each batch's tokens up in a table of their own"

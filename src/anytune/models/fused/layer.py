@@ -4,7 +4,7 @@ A block whose tensors can be read from its modules is fused. Any other block cal
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,22 +18,22 @@ from anytune.models.families import (
     Family,
     delta_heads,
     exports_keys,
-    has_experts_beside,
+    has_dense_and_experts,
     head_counts,
     input_names,
     is_geglu,
     is_mixture,
-    why_own_mlp,
+    why_mlp_not_fused,
 )
 from anytune.models.fused.reading import (
     UnreadableError,
-    between_modules,
-    calling_modules,
-    end_by_modules,
+    activation_dtype,
+    call_in_turn,
+    finish_block,
+    module_autocast,
     normed,
     read_block,
     read_norm,
-    through,
 )
 from anytune.models.rotary import query_scales
 from anytune.nn.attention import Heads, SharedKeys, attention_block
@@ -73,9 +73,9 @@ def run_layer(
             x = x if side is None else _with_n_grams(layer, x, side, flat)
             first, second = (getattr(layer, name) for name in family.connections)
             x = _hyper_connected(first, lambda x: mixer_block(layer, family, x, flat), x, flat)
-            return (_hyper_connected(second, lambda x: _any_mlp(layer, family, x, flat), x, flat),)
+            return (_hyper_connected(second, lambda x: _mlp(layer, family, x, flat), x, flat),)
         # Recomputation may skip the MLP's output only if nothing after it is kept for backward.
-        x = _any_mlp(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
+        x = _mlp(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
         if side is not None:
             x = _with_layer_input(layer, family, x, flat.kept(side), flat)
         if family.layer_scale is not None:
@@ -114,13 +114,14 @@ def _attention(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext
         for name in norm_names:
             norms.append(read_norm(mixer, name, family, norms[0] if norms else None))
     except UnreadableError as error:
-        error.tell("an attention block")
+        error.notify("an attention block")
     else:
         heads = Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(block.inputs) == 2)
         return attention_block(x, block, heads, scoring, flat, shared)
 
-    with calling_modules(x, flat):
-        hidden, inputs = through(layer, x[None], names.before), input_names(names, layer)
+    # The same computation, through the block's own modules.
+    with module_autocast(x, flat):
+        hidden, inputs = call_in_turn(layer, x[None], names.before), input_names(names, layer)
         heads = Heads(counts, mixer.head_dim, (), None, family.gates_attention, len(inputs) == 2)
         projected = torch.cat([getattr(mixer, name)(hidden) for name in inputs], dim=-1)
         projected = projected.unflatten(-1, (-1, mixer.head_dim))
@@ -128,7 +129,7 @@ def _attention(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext
         for index, norm in enumerate(getattr(mixer, name) for name in norm_names):
             is_per_head = len(getattr(mixer, norm_names[0]).weight) == mixer.head_dim
             parts[index] = norm(parts[index] if is_per_head else parts[index].flatten(2)).view(parts[index].shape)
-    q, k, v, *gate = (part[0].to(between_modules(x, flat)) for part in parts)
+    q, k, v, *gate = (part[0].to(activation_dtype(x, flat)) for part in parts)
     if flat.angles is not None:
         q, k = flat.angles.rotated(q), flat.angles.rotated(k) if counts[1] else k
     if scales is not None:
@@ -137,8 +138,13 @@ def _attention(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext
     mixed = flat.attend(q, k.to(q.dtype), v.to(q.dtype), scoring)
     if gate:
         mixed = mixed * flat.kept(gate[0].flatten(1)).sigmoid()
-    with calling_modules(x, flat):
-        return end_by_modules(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
+    with module_autocast(x, flat):
+        return finish_block(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
+
+
+def _by_row(flat: FlatContext, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """For each row, its part of each tensor as a batch of one."""
+    return zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in tensors), strict=True)
 
 
 def sparse_mask(mixer: Any, row: Tensor) -> Tensor:
@@ -156,11 +162,9 @@ def _sparse_attention(mixer: Any, x: Tensor, flat: FlatContext) -> Tensor:
         "runs row by row. Its memory grows with the square of a row's length."
     )
     assert flat.angles is not None
-    angles = (
-        torch.cat([each, each], dim=1).to(between_modules(x, flat)) for each in (flat.angles.cos, flat.angles.sin)
-    )
-    rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, *angles)), strict=True)
-    with calling_modules(x, flat):
+    angles = (each.tile(2).to(activation_dtype(x, flat)) for each in (flat.angles.cos, flat.angles.sin))
+    rows = _by_row(flat, x, *angles)
+    with module_autocast(x, flat):
         outputs = [mixer(row, (cos, sin), attention_mask=sparse_mask(mixer, row))[0] for row, cos, sin in rows]
     return flat.kept(torch.cat(outputs, dim=1)[0].to(x))
 
@@ -193,15 +197,15 @@ def _recurrent(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext
     try:
         block = read_block(layer, family, names, adds)
     except UnreadableError as error:
-        error.tell("a recurrent block")
+        error.notify("a recurrent block")
     else:
         return recurrent_block(x, block, _recurrence_of(family, mixer, flat), flat)
-    with calling_modules(x, flat):
-        hidden = through(layer, x[None], names.before)
+    with module_autocast(x, flat):
+        hidden = call_in_turn(layer, x[None], names.before)
         projected = torch.cat([getattr(mixer, name)(hidden)[0] for name in names.inputs], dim=1)
-    mixed = flat.kept(_recurrence_of(family, mixer, flat)(projected.to(between_modules(x, flat)), GradScale()))
-    with calling_modules(x, flat):
-        return end_by_modules(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
+    mixed = flat.kept(_recurrence_of(family, mixer, flat)(projected.to(activation_dtype(x, flat)), GradScale()))
+    with module_autocast(x, flat):
+        return finish_block(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
 
 
 def _dense_mlp(
@@ -215,17 +219,17 @@ def _dense_mlp(
 ) -> Tensor:
     mlp = getattr(layer, names.block)
     try:
-        if reason := why_own_mlp(family, layer):
+        if reason := why_mlp_not_fused(family, layer):
             raise UnreadableError(reason)
         if family.activation and must_be_called(getattr(mlp, family.activation)):
             raise UnreadableError("its activation has a hook")
         block = read_block(layer, family, names, adds)
     except UnreadableError as error:
-        error.tell("an MLP block")
+        error.notify("an MLP block")
     else:
         return mlp_block(x, block, is_geglu(family, layer), flat, is_replay)
-    with calling_modules(x, flat):
-        return end_by_modules(layer, family, names, x, mlp(through(layer, x[None], names.before)), adds)
+    with module_autocast(x, flat):
+        return finish_block(layer, family, names, x, mlp(call_in_turn(layer, x[None], names.before)), adds)
 
 
 def _mixture_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext) -> Tensor:
@@ -235,8 +239,8 @@ def _mixture_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatConte
     try:
         norm = read_norm(layer, names.before, family)
     except UnreadableError as error:
-        error.tell("an MLP block")
-        routed = through(layer, x[None], names.before)[0]
+        error.notify("an MLP block")
+        routed = call_in_turn(layer, x[None], names.before)[0]
     else:
         routed, x = Normed.apply(x, norm, *norm.parameters)
     return x + flat.call(getattr(layer, names.block), routed[None])[0].to(x)
@@ -246,7 +250,7 @@ def _dense_and_experts_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat:
     """Gemma 4's dense MLP plus its experts, each with its own norms. The router reads the raw stream."""
 
     def experts(x: Tensor) -> Tensor:
-        with calling_modules(x, flat):
+        with module_autocast(x, flat):
             _, weights, chosen = layer.router(x)
         y = flat.call(layer.experts, normed(layer, "pre_feedforward_layernorm_2", family, x), chosen, weights)
         return normed(layer, "post_feedforward_layernorm_2", family, y.to(x))
@@ -255,8 +259,8 @@ def _dense_and_experts_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat:
     return x + normed(layer, "post_feedforward_layernorm", family, dense + flat.as_mlp(experts, x)).to(x)
 
 
-def _any_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
-    is_routed, is_both = is_mixture(family, layer), has_experts_beside(layer)
+def _mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
+    is_routed, is_both = is_mixture(family, layer), has_dense_and_experts(layer)
     if not (is_routed or is_both):
         return _dense_mlp(layer, family, family.mlp, x, flat, family.connections is None, is_replay)
     # The last layer keeps no token if the batch has no label, and a mixture cannot reshape an empty input.
@@ -269,7 +273,7 @@ def _any_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, 
 
 def _hyper_connected(connection: Any, block: Callable[[Tensor], Tensor], x: Tensor, flat: FlatContext) -> Tensor:
     """Run a block on a mix of the residual streams that lie side by side in `x`, and add its output to each."""
-    with calling_modules(x, flat):
+    with module_autocast(x, flat):
         mixed, _, weights = (each[0] for each in connection(x[None]))
     y = block(mixed.to(x.dtype))
     # The last layer's mixer gives only the kept positions.
@@ -280,14 +284,13 @@ def _hyper_connected(connection: Any, block: Callable[[Tensor], Tensor], x: Tens
 
 def _with_n_grams(layer: DecoderLayer, x: Tensor, ids: Tensor, flat: FlatContext) -> Tensor:
     """Add Qwen4's n-gram embeddings, row by row, since the module hashes and convolves over earlier tokens."""
-    rows = zip(*(each[None].split(list(flat.layout.lengths), dim=1) for each in (x, ids)), strict=True)
-    with calling_modules(x, flat):
-        return x + torch.cat([layer.ple(*row, None) for row in rows], dim=1)[0].to(x)
+    with module_autocast(x, flat):
+        return x + torch.cat([layer.ple(*row, None) for row in _by_row(flat, x, ids)], dim=1)[0].to(x)
 
 
 def _with_layer_input(layer: DecoderLayer, family: Family, x: Tensor, embedded: Tensor, flat: FlatContext) -> Tensor:
     """Add Gemma 4's per-layer embedding to the residual stream."""
-    with calling_modules(x, flat):
+    with module_autocast(x, flat):
         y = layer.per_layer_projection(layer.act_fn(layer.per_layer_input_gate(x[None])) * embedded)
     return x + normed(layer, "post_per_layer_input_norm", family, y.to(x))[0].to(x)
 

@@ -1,4 +1,4 @@
-"""Reads a block's tensors from its modules for the fused ops, and helps to call the modules where that cannot be done.
+"""Reads a block's tensors from its modules for the fused ops, or else helps to call those modules one by one.
 
 Weights are read on every call, so that no copy goes stale when the model is moved, sharded or changed.
 """
@@ -25,7 +25,7 @@ from anytune.ops.norms import RmsNorm
 class UnreadableError(Exception):
     """A module must be called, since reading its weights would skip something. The message says why."""
 
-    def tell(self, block: str) -> None:
+    def notify(self, block: str) -> None:
         notify_once(f"{block} calls its own modules, which is slower: {self}. The result is the same.")
 
 
@@ -36,7 +36,7 @@ def _ones(width: int, device: torch.device) -> Tensor:
 
 
 def _norm_of(module: Any, owner: Any, family: Family, like: Norm | None = None) -> Norm | None:
-    """A norm module's tensors; None if it is offloaded, has a hook, or is not its family's class.
+    """A norm module's tensors; None if it is offloaded, has a hook, or is not of its family's class.
 
     A norm without a weight gets ones, as wide as the weight of `like`.
     """
@@ -78,33 +78,32 @@ def read_block(layer: DecoderLayer, family: Family, names: BlockNames, adds: boo
         if type(dropout := getattr(layer, names.dropout)) is not nn.Dropout or must_be_called(dropout):
             raise UnreadableError(f"{names.dropout} has a hook, or has been replaced")
         rate = dropout.p if dropout.training else 0.0
-    return BlockWeights(
-        before, projections[:-1], projections[-1], ResidualAdd(after, _multiplier(layer, family), rate, adds)
-    )
+    residual = ResidualAdd(after, _multiplier(layer, family), rate, adds)
+    return BlockWeights(before, projections[:-1], projections[-1], residual)
 
 
 def _keeps_stream_dtype(x: Tensor, flat: FlatContext) -> bool:
     return flat.dtype == torch.float32 or is_scaled(x.dtype, flat.dtype)
 
 
-def between_modules(x: Tensor, flat: FlatContext) -> torch.dtype:
+def activation_dtype(x: Tensor, flat: FlatContext) -> torch.dtype:
     """The dtype of activations between modules that are called one by one. `x` is the residual stream."""
     return x.dtype if _keeps_stream_dtype(x, flat) else flat.dtype
 
 
-def calling_modules(x: Tensor, flat: FlatContext) -> AbstractContextManager[Any]:
+def module_autocast(x: Tensor, flat: FlatContext) -> AbstractContextManager[Any]:
     """The autocast context in which modules are called one by one. `x` is the residual stream."""
     return autocast_to(x.device, None if _keeps_stream_dtype(x, flat) else flat.dtype)
 
 
-def through(layer: DecoderLayer, x: Tensor, *names: str | None) -> Tensor:
+def call_in_turn(layer: DecoderLayer, x: Tensor, *names: str | None) -> Tensor:
     """Call the layer's named modules on `x` in turn, and skip names that are None."""
     for name in filter(None, names):
         x = getattr(layer, name)(x)
     return x
 
 
-def end_by_modules(layer: DecoderLayer, family: Family, names: BlockNames, x: Tensor, y: Tensor, adds: bool) -> Tensor:
+def finish_block(layer: DecoderLayer, family: Family, names: BlockNames, x: Tensor, y: Tensor, adds: bool) -> Tensor:
     """Finish a block by calling its closing norm and dropout on `y`, [1, tokens, width], and adding `x`."""
-    y = through(layer, y.to(x.dtype), names.after, names.dropout)[0].to(x)
+    y = call_in_turn(layer, y.to(x.dtype), names.after, names.dropout)[0].to(x)
     return x.add(y, alpha=_multiplier(layer, family)) if adds else y

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from anytune.hardware.self_tests import Samples, agree
 from anytune.internals import attention_implementation, own_children, own_parameters
 from anytune.model_types import DecoderLayer, TextDecoder
-from anytune.models.families import Family, exports_keys, has_experts_beside, is_mixture, reuses_keys
+from anytune.models.families import Family, exports_keys, has_dense_and_experts, is_mixture, reuses_keys
 from anytune.models.fused.layer import (
     convolution_of,
     needs_side_input,
@@ -33,7 +33,7 @@ from anytune.ops.layout import Layout
 _ROW_LENGTHS = (11, 5)
 
 
-class _ReachedError(Exception):
+class _FirstLayerReachedError(Exception):
     """Ends a forward pass when it reaches the first layer."""
 
 
@@ -52,11 +52,11 @@ def matches_own_code(decoder: TextDecoder, family: Family) -> bool:
         with weights_present(decoder.layers[index]):
             return _LayerTest(decoder, family, index).passes()
 
-    return _starts_alike(decoder, family) and all(map(matches, kinds.values()))
+    return _first_inputs_match(decoder, family) and all(map(matches, kinds.values()))
 
 
 @torch.no_grad()
-def _starts_alike(decoder: TextDecoder, family: Family) -> bool:
+def _first_inputs_match(decoder: TextDecoder, family: Family) -> bool:
     """Whether the decoder does nothing more to the embedded tokens than its family says."""
     dtype, seen = matmul_dtype(decoder), list[Tensor]()
     ids = torch.arange(4, device=running_device(decoder.embed_tokens))
@@ -66,15 +66,16 @@ def _starts_alike(decoder: TextDecoder, family: Family) -> bool:
 
     def stop(_: Any, args: tuple[Tensor, ...]) -> None:
         seen.extend(args[: len(ours)])
-        raise _ReachedError
+        raise _FirstLayerReachedError
 
-    with decoder.layers[0].register_forward_pre_hook(stop, prepend=True), suppress(_ReachedError):
+    with decoder.layers[0].register_forward_pre_hook(stop, prepend=True), suppress(_FirstLayerReachedError):
         decoder(input_ids=ids[None], use_cache=False)
     return agree(ours, seen, dtype)
 
 
 @contextmanager
-def _running_own(decoder: TextDecoder, layer: DecoderLayer, stream: torch.dtype, dtype: torch.dtype) -> Iterator[None]:
+def _own_dtypes(decoder: TextDecoder, layer: DecoderLayer, stream: torch.dtype, dtype: torch.dtype) -> Iterator[None]:
+    """The context in which the model's own layer computes in `dtype`, on a residual stream of dtype `stream`."""
     device = running_device(layer)
     with ExitStack() as stack:
         stack.enter_context(decoder.compute.around_own_layers(decoder.embed_tokens.weight.dtype, dtype, device))
@@ -89,13 +90,13 @@ class _FakeMixture(nn.Module):
 
     experts = None
 
-    def __init__(self, in_pair: bool) -> None:
+    def __init__(self, returns_pair: bool) -> None:
         super().__init__()
-        self.in_pair = in_pair
+        self.returns_pair = returns_pair
 
     def forward(self, x: Tensor, *_: Tensor) -> Any:
         y = x.roll(1, -1).tanh()
-        return (y, None) if self.in_pair else y
+        return (y, None) if self.returns_pair else y
 
 
 @contextmanager
@@ -107,14 +108,14 @@ def _swapped(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
         table[name] = before
 
 
-def _is_as_near(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> bool:
+def _is_as_accurate(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> bool:
     """Whether the fused results are about as near to the fp32 results as the model's own are."""
     errors = [[(value - best).norm() for value in pair] for best, *pair in zip(exact, ours, theirs, strict=True)]
     return all(our_error <= 1.5 * their_error < torch.inf for our_error, their_error in errors)
 
 
 class _LayerTest:
-    """Runs two rows through a layer both ways, and compares the outputs and the gradient of the input."""
+    """Runs two rows through a layer, fused and by its own code, and compares the outputs and the input's gradient."""
 
     def __init__(self, decoder: TextDecoder, family: Family, index: int) -> None:
         self.decoder, self.family, self.layer, config = decoder, family, decoder.layers[index], decoder.config
@@ -138,54 +139,52 @@ class _LayerTest:
             self.keys = [make.normal(*shape) / mixer.head_dim**0.5, make.normal(*shape)]
 
     def passes(self) -> bool:
-        """Whether the two ways agree. A recurrent layer in 16 bits gets three draws of inputs.
+        """Whether the results agree. A recurrent layer in 16 bits may try three random inputs.
 
         A head of the delta rule may give almost zero, and its norm then magnifies the rounding. A real fault fails
-        every draw.
+        on every input.
         """
         for _ in range(3 if self.is_recurrent and self.dtype != torch.float32 else 1):
-            if self._draw_passes():
+            if self._input_passes():
                 return True
             self.x = self.make.normal(*self.x.shape).requires_grad_()
         return False
 
-    def _draw_passes(self) -> bool:
+    def _input_passes(self) -> bool:
         layer, family = self.layer, self.family
         # Where fla is installed, the model's own delta rule is fla's. It rounds fp32, and may have no backward pass.
         through_fla = self.is_recurrent and not self.x.is_cpu and "fla" in sys.modules
         try:
-            theirs = self._own(self.x.dtype, self.dtype)
+            theirs = self._theirs(self.x.dtype, self.dtype)
         except RuntimeError:
             if not through_fla:
                 raise
             self.x.requires_grad_(False)
-            theirs = self._own(self.x.dtype, self.dtype)
+            theirs = self._theirs(self.x.dtype, self.dtype)
         if self.dtype == torch.float32:
             return agree(self._ours(), theirs, torch.float16 if through_fla else self.dtype)
         if agree(self._ours(), theirs, self.dtype):
             return True
         with ExitStack() as stack:
-            if has_experts_beside(layer) or is_mixture(family, layer):
-                name = "experts" if has_experts_beside(layer) else family.mlp.block
+            if has_dense_and_experts(layer) or is_mixture(family, layer):
+                name = "experts" if has_dense_and_experts(layer) else family.mlp.block
+                token = self.grad[None, :1, : self.decoder.config.hidden_size].to(self.dtype, copy=True)
                 with torch.no_grad(), autocast_to(self.x.device, self.dtype):
-                    in_pair = name != "experts" and isinstance(own_children(layer)[name](self._mlp_input()), tuple)
-                stack.enter_context(_swapped(own_children(layer), name, _FakeMixture(in_pair)))
-            ours, theirs = self._ours(), self._own(self.x.dtype, self.dtype)
+                    returns_pair = name != "experts" and isinstance(own_children(layer)[name](token), tuple)
+                stack.enter_context(_swapped(own_children(layer), name, _FakeMixture(returns_pair)))
+            ours, theirs = self._ours(), self._theirs(self.x.dtype, self.dtype)
             if agree(ours, theirs, self.dtype):
                 return True
-            # Beside an fp32 stream the model's own attention is in fp32 too, which ours is not.
-            others = [theirs] if self.x.dtype == self.dtype else [theirs, self._own(self.dtype, self.dtype)]
+            # On an fp32 stream the model's own attention is in fp32, unlike ours, so compare with a 16-bit one too.
+            others = [theirs] if self.x.dtype == self.dtype else [theirs, self._theirs(self.dtype, self.dtype)]
             # Sharp attention magnifies rounding on both sides, so ask which is nearer to fp32.
             stack.enter_context(self.decoder.compute.switched_to(torch.float32))
             if self.is_recurrent:
-                held = own_parameters(convolution_of(family, getattr(layer, family.mixer(layer).block)))
-                for name in [name for name, weight in held.items() if weight is not None]:
-                    stack.enter_context(_swapped(held, name, held[name].float()))
-            exact = self._own(torch.float32, torch.float32)
-        return any(_is_as_near(ours, other, exact) for other in others)
-
-    def _mlp_input(self) -> Tensor:
-        return self.grad[None, :1, : self.decoder.config.hidden_size].to(self.dtype, copy=True)
+                weights = own_parameters(convolution_of(family, getattr(layer, family.mixer(layer).block)))
+                for name in [name for name, weight in weights.items() if weight is not None]:
+                    stack.enter_context(_swapped(weights, name, weights[name].float()))
+            exact = self._theirs(torch.float32, torch.float32)
+        return any(_is_as_accurate(ours, other, exact) for other in others)
 
     def _with_gradient(self, out: Tensor, *others: Tensor) -> list[Tensor]:
         return [out, *others, *(torch.autograd.grad(out, self.x, self.grad.to(out)) if self.x.requires_grad else ())]
@@ -197,12 +196,12 @@ class _LayerTest:
             result = run_layer(self.layer, self.family, flat, self.x, self.side, *self.keys)
             return self._with_gradient(*result if isinstance(result, tuple) else [result])
 
-    def _own(self, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
+    def _theirs(self, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         ends = self.layout.bounds.tolist()
-        rows = [self._own_row(slice(*pair), stream, dtype) for pair in itertools.pairwise(ends)]
+        rows = [self._their_row(slice(*pair), stream, dtype) for pair in itertools.pairwise(ends)]
         return self._with_gradient(*map(torch.cat, zip(*rows, strict=True)))
 
-    def _own_row(self, tokens: slice, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
+    def _their_row(self, tokens: slice, stream: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         layer, family, row = self.layer, self.family, self.x[None, tokens].to(stream)
         positions, rotary = torch.arange(row.shape[1], device=row.device)[None], rotary_of(self.decoder)
         # A multimodal RoPE takes a position along each of an image's three axes.
@@ -220,10 +219,10 @@ class _LayerTest:
         if family.shares_keys:
             given["shared_kv_states"] = shared
             shared[layer.self_attn.layer_type] = [x[None, tokens].transpose(1, 2).to(stream) for x in self.keys]
-        with _running_own(self.decoder, layer, stream, dtype):
+        with _own_dtypes(self.decoder, layer, stream, dtype):
             out = layer(row, **given)[0]
-        handed = shared[layer.self_attn.layer_type] if exports_keys(family, layer) else ()
-        return [out, *(x[0].transpose(0, 1) for x in handed)]
+        exported = shared[layer.self_attn.layer_type] if exports_keys(family, layer) else ()
+        return [out, *(x[0].transpose(0, 1) for x in exported)]
 
     def _mask(self, row: Tensor) -> Tensor | None:
         # Flash attention takes no such mask, and is causal by itself.

@@ -44,21 +44,20 @@ def weight_files(source: ModelSource, with_towers: bool = False) -> list[Path]:
             return [single]
         if index := source.file(f"{filename}.index.json", trusts_cache=True):
             return _shards(source, index, with_towers)
-    if source.commit is None and (
-        found := original_shards(Path(source.name)) or original_shards(Path(source.name, "original"))
-    ):
+    missing = f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here."
+    if source.commit is not None:
+        raise InputError(f"{missing} If it has them, go online and run 'hf download {source.name}'.")
+    if found := original_shards(Path(source.name)) or original_shards(Path(source.name, "original")):
         raise InputError(f"Model '{source.name}' has weights only in Meta's format. Give '{found[0]}' as the model.")
-    if source.commit is None:
-        refuse_other_files(Path(source.name))
-    offline = "" if source.commit is None else f" If it has them, go online and run 'hf download {source.name}'."
-    raise InputError(f"Model '{source.name}' has no model.safetensors or pytorch_model.bin here.{offline}")
+    refuse_other_files(Path(source.name))
+    raise InputError(missing)
 
 
 def _shards(source: ModelSource, index: Path, with_towers: bool) -> list[Path]:
     meta_model = source.meta_model()
     try:
-        places = json.loads(index.read_bytes())["weight_map"]
-        names = sorted(set((places if with_towers else without_towers(places, meta_model)).values()))
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        names = sorted(set((weight_map if with_towers else without_towers(weight_map, meta_model)).values()))
         if not names:
             raise ValueError("it lists no tensor")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -95,6 +94,8 @@ class _SkipsUpcast(Tensor):
 
 
 class _ReaderWithoutUpcast:
+    """Wraps a lazy tensor, and reads it as a `_SkipsUpcast`."""
+
     def __init__(self, lazy: Any) -> None:
         self._lazy = lazy
 
@@ -116,7 +117,7 @@ def lazy_tensors(files: list[Path], not_upcast: Collection[str] = ()) -> Iterato
         if _is_original_llama(files):
             tensors = original_tensors(files)
         else:
-            tensors = {name: lazy for file in files for name, lazy in _opened(file, stack).items()}
+            tensors = {name: lazy for file in files for name, lazy in _tensors_in(file, stack).items()}
             refuse_other_tensors(str(files[0].parent), tensors)
             tensors = with_parts_joined(tensors, files[0].parent)
         narrow = {name for name in tensors.keys() & not_upcast if not isinstance(tensors[name], PackedTensor)}
@@ -130,7 +131,7 @@ def files_by_tensor(files: list[Path]) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     with ExitStack() as stack:
         for file in files:
-            for name in set(map(weight_name, _opened(file, stack))):
+            for name in set(map(weight_name, _tensors_in(file, stack))):
                 found.setdefault(name, []).append(file)
     return found
 
@@ -139,7 +140,7 @@ def _is_original_llama(files: list[Path]) -> bool:
     return any(file.suffix in SUFFIXES and file.with_name(PARAMS_FILE).is_file() for file in files)
 
 
-def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
+def _tensors_in(file: Path, stack: ExitStack) -> dict[str, Any]:
     try:
         if file.suffix != ".safetensors":
             # Files from before torch 1.6 cannot be mapped.
@@ -153,7 +154,7 @@ def _opened(file: Path, stack: ExitStack) -> dict[str, Any]:
 
 @dataclass
 class KeyGroup:
-    """Keys of a checkpoint, and the model's tensors that are made from them, such as a stack from each expert's."""
+    """The checkpoint keys that are converted together, such as those of the experts that make one stack."""
 
     # The `WeightConverter` that joins or splits them; None if one key is only renamed.
     converter: Any = None
@@ -182,10 +183,8 @@ def group_keys(meta_model: CausalLM, keys: Iterable[str], rules: list[Any] | Non
 
 def fingerprint(source: ModelSource) -> str:
     """A digest of the model's config and weights, to recognise the same base later."""
-    config = source.read_json("config.json")
-    return _digest(
-        source, {key: x for key, x in config.items() if key not in ("transformers_version", "_name_or_path")}
-    )
+    config, ignored = source.read_json("config.json"), ("transformers_version", "_name_or_path")
+    return _digest(source, {key: x for key, x in config.items() if key not in ignored})
 
 
 def computation_fingerprint(source: ModelSource) -> str:

@@ -1,4 +1,4 @@
-"""The files that a trained model takes from its base beside weights and tokenizer: licence, code and settings."""
+"""Finds the files that an export copies from its base besides weights and tokenizer: licence, code and settings."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -55,7 +55,7 @@ def code_and_processors(source: ModelSource, template: Any) -> dict[str, Path]:
     """
     files = _existing(source, _PROCESSOR_FILES)
     if files and template != source.tokenizer().chat_template:
-        notify_once("the processor gets the chat template of training, which may have no place for images.")
+        notify_once("the processor gets the chat template that training used, which may have no place for images.")
     elif files:
         # A processor prefers this template to the tokenizer's.
         files |= _existing(source, [PROCESSOR_TEMPLATE_FILE])
@@ -68,7 +68,8 @@ def _with_code(source: ModelSource, files: dict[str, Path]) -> dict[str, Path]:
     waiting, seen = {module for config in configs for module in _remote_modules(config)}, set()
     while waiting:
         seen |= waiting
-        files |= (code := _existing(source, (f"{module}.py" for module in waiting if module.isidentifier())))
+        code = _existing(source, (f"{module}.py" for module in waiting if module.isidentifier()))
+        files |= code
         waiting = {module for file in code.values() for module in get_relative_imports(file)} - seen
     return files
 

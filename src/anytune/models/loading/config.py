@@ -14,8 +14,9 @@ from anytune.models.loading.source import ModelSource
 # transformers reads the context before scaling from this key, for the kinds that need it.
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _DEFAULTS: dict[str, dict[str, float]] = {"llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
-# The RoPE parameters that do not belong to any scaling.
-_UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+# RoPE parameters that belong to no scaling. Older config files have the first two outside `rope_scaling`.
+_TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
+_UNSCALED = (*_TOP_LEVEL, "mrope_section", "mrope_interleaved")
 
 
 def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any] | None) -> ModelSource:
@@ -34,7 +35,7 @@ def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any] | None) ->
             f"for a context of {source.context_length:,}. {advice}."
         )
     context = _unscaled_context({**own, **scaling} if _ORIGINAL_CONTEXT in scaling else own, source.context_length)
-    # Another factor leaves the rest of a model's own scaling as it is.
+    # A new factor for the model's own kind of scaling keeps that scaling's other parameters.
     kept = own if before == kind else {key: own[key] for key in _UNSCALED if key in own}
     scaled = _DEFAULTS.get(kind, {}) | kept | dict(scaling)
     if kind in ("yarn", "llama3"):
@@ -52,7 +53,7 @@ def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any] | None) ->
 
 
 def _parameters_to_scale(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The RoPE parameters of the full-attention layers. Layers with a window never see far enough."""
+    """The RoPE parameters of the full-attention layers. Sliding-window layers need no scaling."""
     is_by_layer = parameters is not None and any(isinstance(value, dict) for value in parameters.values())
     return parameters.get("full_attention") if parameters and is_by_layer else parameters
 
@@ -69,7 +70,7 @@ def _rope_keys(text_config: ModelConfig, file: Mapping[str, Any]) -> dict[str, A
     if "rope_parameters" in file:
         return keys | {"rope_parameters": text_config.rope_parameters}
     scaled = _parameters_to_scale(text_config.rope_parameters) or {}
-    return keys | {"rope_scaling": {key: value for key, value in scaled.items() if key not in _UNSCALED[:2]}}
+    return keys | {"rope_scaling": {key: value for key, value in scaled.items() if key not in _TOP_LEVEL}}
 
 
 def config_file(source: ModelSource, config: ModelConfig, dtype: torch.dtype) -> dict[str, Any]:

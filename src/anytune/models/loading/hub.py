@@ -62,7 +62,7 @@ def _cannot_connect(name: str) -> bool:
 
 def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
     """Download the first of these files that the repository has. The file's folder is named by the commit."""
-    # Each opening of a model starts here, and the connection may have come or gone since the last.
+    # Every look-up of a model starts here, and the connection may have come or gone since the last one.
     _cannot_connect.cache_clear()
     with suppress(HFValidationError):
         # Without a connection, only a cached file can tell the commit.
@@ -73,16 +73,16 @@ def newest_file(name: str, revision: str | None, *filenames: str) -> Path:
             return Path(hf_hub_download(name, filename, revision=revision))
         except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
             if not _says_absent(error):
-                raise _explained(name, revision, filename, error) from error
+                raise _download_error(name, revision, filename, error) from error
             errors.append(error)
-    raise _explained(name, revision, filenames[0], errors[0]) from errors[0]
+    raise _download_error(name, revision, filenames[0], errors[0]) from errors[0]
 
 
 def hub_file(name: str, commit: str, filename: str, trusts_cache: bool = False) -> Path | None:
     """The path of a file of a commit, downloaded if need be; None if the commit has no such file.
 
-    Offline and without the commit's list of files, an uncached file may or may not exist. That is an error, unless
-    `trusts_cache` says to take the file as absent, as transformers does.
+    Offline and without the commit's list of files, nothing says whether an uncached file exists. That is an error,
+    unless `trusts_cache` says to take the file as absent, as transformers does.
     """
     if (cached := try_to_load_from_cache(name, filename, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
@@ -94,24 +94,25 @@ def hub_file(name: str, commit: str, filename: str, trusts_cache: bool = False) 
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
         if _says_absent(error):
             return None
-        raise _explained(name, commit, filename, error, is_offline(name)) from error
+        raise _download_error(name, commit, filename, error, is_offline(name)) from error
 
 
 def listed_files(name: str, commit: str) -> list[str]:
     """The names of a commit's files; empty if unknown. The list is stored in the Hub's cache, for use offline."""
     with suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(name, revision=commit)]
-    kept = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), ".anytune", f"{commit}.json")
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    list_file = repository / ".anytune" / f"{commit}.json"
     with suppress(OSError, ValueError, TypeError):
-        return list(json.loads(kept.read_bytes()))
+        return list(json.loads(list_file.read_bytes()))
     files: list[str] = []
     if is_offline(name):
         return files
     # Without the list, each file is asked for by name, and a failure is reported there.
     with suppress(Exception):
         files = [file.rfilename for file in HfApi().model_info(name, revision=commit, timeout=5).siblings or ()]
-        kept.parent.mkdir(exist_ok=True)
-        kept.write_text(json.dumps(files), encoding="ascii")
+        list_file.parent.mkdir(exist_ok=True)
+        list_file.write_text(json.dumps(files), encoding="ascii")
     return files
 
 
@@ -170,7 +171,7 @@ def _says_absent(error: Exception) -> bool:
     return answer.response.status_code == 404
 
 
-def _explained(
+def _download_error(
     name: str, revision: str | None, filename: str, error: Exception, is_offline: bool = False
 ) -> InputError:
     """The error that says why a download failed, and what to do about it."""
@@ -190,7 +191,7 @@ def _explained(
             "Check the spelling of 'owner/name'; a private model needs 'hf auth login'."
         )
     if isinstance(cause, RemoteEntryNotFoundError):
-        return _without_config(name, revision, download)
+        return _no_config_error(name, revision, download)
     if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403):
         return InputError(
             f"The Hugging Face Hub refused access to model '{name}': {first_line(cause)}. "
@@ -207,7 +208,7 @@ def _explained(
     return InputError(f"{start} the Hugging Face Hub did not give it: {why}. Check the connection, or {elsewhere}.")
 
 
-def _without_config(name: str, revision: str | None, download: str) -> InputError:
+def _no_config_error(name: str, revision: str | None, download: str) -> InputError:
     """The error for a repository without a config.json, which says what the repository holds instead."""
     files = []
     # The list only makes the message more exact.

@@ -1,4 +1,4 @@
-"""Loads a model tensor by tensor, puts its linear layers and experts on anytune's ops, and checks that it runs.
+"""Loads a model tensor by tensor, switches its linear layers and experts to our ops, and checks that it runs.
 
 transformers knows each family's checkpoint names, so it drives the loading. A quantiser in its public registry receives
 each linear weight and stack of experts as it is read, and keeps only the stored form.
@@ -37,7 +37,7 @@ from anytune.models.overflow import keep_stream_in_range, upcast_if_probe_overfl
 from anytune.models.own_layers import probe_batch, runs
 from anytune.models.parts import Parts
 from anytune.models.towers import leave_out_towers, without_towers
-from anytune.models.vocabulary import hold_tables
+from anytune.models.vocabulary import place_large_tables
 from anytune.nn.compute import Compute
 from anytune.nn.linear import QuantizedLinear
 from anytune.notices import count, notify
@@ -65,7 +65,7 @@ def probe_model(source: ModelSource, model: CausalLM, storage: Storage) -> None:
 def read_model(
     source: ModelSource, storage: Storage, may_upcast: bool, reference: bool, parts: Parts | None = None
 ) -> CausalLM:
-    """Load the model without running it. With `parts`, its layers get placeholders for their large weights."""
+    """Load the model without running it. With `parts`, which shards it, large weights become placeholders."""
     meta_model = source.meta_model()
     if storage.device.type != "cpu":
         # A GPU in exclusive mode takes one process at a time.
@@ -100,7 +100,7 @@ def read_model(
     compute = Compute(storage.compute, may_upcast, reference)
     adopt_experts(model, compute)
     placed = _put_weights(model, storer.stored | packed)
-    # Joining replaces weights, and these references would keep the old ones too.
+    # `join_weights` replaces weights, and these references would keep the old ones alive.
     storer.stored.clear()
     adopt_model(model, compute)
     _cast_and_move_the_rest(model, read_as, storage, placed)
@@ -127,7 +127,7 @@ class _StorageConfig(QuantizationConfigMixin):
 
     def __init__(self, storage: Storage, quantize: Quantizer, packed: set[str], parts: Parts | None) -> None:
         self.quant_method, self.storage, self.quantize, self.packed = _METHOD, storage, quantize, packed
-        # A function, since transformers copies a config deeply.
+        # A closure, since transformers would deep-copy `parts` along with this config.
         self.set_aside = lambda name, stored: parts.set_aside(name, stored) if parts else stored
         self.in_parts = set(parts.owners if parts else ())
 
@@ -146,13 +146,13 @@ class _Storer(HfQuantizer, ConversionOps):
 
     def _process_model_before_weight_loading(self, model: CausalLM, **_: Any) -> None:
         leave_out_towers(model)
-        self.waiting = weights_to_store(model)
-        self.shapes = {name: model.get_parameter(name).shape for name in self.waiting}
+        self.owners = weights_to_store(model)
+        self.shapes = {name: model.get_parameter(name).shape for name in self.owners}
         self.stored: dict[str, StoredWeight] = {}
         self.misshapen: list[str] = []
 
     def param_needs_quantization(self, model: CausalLM, param_name: str, **_: Any) -> bool:
-        return param_name in self.waiting or param_name in self.quantization_config.in_parts
+        return param_name in self.owners or param_name in self.quantization_config.in_parts
 
     def get_quantize_ops(self) -> "_Storer":
         return self
@@ -161,11 +161,11 @@ class _Storer(HfQuantizer, ConversionOps):
         results, config = {}, self.quantization_config
         for name, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
-            if name in self.waiting:
+            if name in self.owners:
                 if weight.shape != self.shapes[name]:
                     self.misshapen.append(name)
                 elif name not in config.packed:
-                    stored = config.storage.store(self.waiting[name], weight, config.quantize)
+                    stored = config.storage.store(self.owners[name], weight, config.quantize)
                     self.stored[name] = config.set_aside(name, stored)
                 weight = weight.new_zeros(()).expand(self.shapes[name])
             elif name in config.in_parts:
@@ -176,7 +176,7 @@ class _Storer(HfQuantizer, ConversionOps):
 
 
 def _checkpoint_keys(names: Collection[str], meta_model: CausalLM, files: list[Path]) -> set[str]:
-    """The names, and the checkpoint's keys from which transformers makes stacks of experts."""
+    """`names`, plus the checkpoint's keys from which transformers makes stacks of experts."""
     stacks = expert_stacks(meta_model)
     groups = group_keys(meta_model, files_by_tensor(files)) if stacks else {}
     return {*names, *(key for name in stacks.keys() & groups for key in groups[name].keys)}
@@ -242,7 +242,7 @@ def _cast_and_move_the_rest(model: CausalLM, read_as: torch.dtype, storage: Stor
     for name, parameter in model.named_parameters():
         if parameter not in done and parameter.dtype == read_as and not any(re.search(x, name) for x in keep_fp32):
             parameter.data = parameter.data.to(storage.compute)
-    hold_tables(model, storage.tables_in_host, storage.narrowed if storage.narrow_vocabulary else None)
+    place_large_tables(model, storage.tables_in_host, storage.narrowed if storage.narrow_vocabulary else None)
     model.to(storage.device)
 
 
@@ -256,7 +256,7 @@ def refuse_if_not_causal(source: ModelSource, model: CausalLM) -> None:
 
 
 def _sees_ahead(model: CausalLM) -> bool:
-    """Whether early logits depend on later tokens. Rounding cannot make a gradient where there is no path."""
+    """Whether early logits depend on later tokens. Gradients tell, since rounding cannot make a false one."""
     input_ids, embedded = probe_batch(model, 8).input_ids[None], []
 
     def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:

@@ -8,15 +8,13 @@ from transformers.models.auto import modeling_auto
 
 from anytune.model_types import ModelConfig
 
-_CAUSAL, _MULTIMODAL = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 SEES_AHEAD = "its attention is not causal, so each token would see the one that it is to predict"
 _DIFFUSION = "it is a diffusion model, which learns to fill in masked tokens"
 _DRAFTER = "it drafts tokens for a larger model, and runs only on that model's states. Train the larger model"
-# Reasons by the name of the architecture. Many such models have remote code, and the `model_type` of their base.
-_BY_NAME = {
+# By the architecture's name, since many such models have remote code, and the `model_type` of their base.
+_REASON_BY_NAME = {
     r"Diffusion|LLaDA|^Dream|^SDAR": _DIFFUSION,
     r"Assistant|Draft|Eagle3|ForCausalLMEagle|^Eagle\w*ForCausalLM$|Medusa|Speculator|MTPModel": _DRAFTER,
 }
@@ -31,8 +29,7 @@ _NEED_IMAGES = (
     "pi0",
     "pi05",
 )
-# Reasons by `model_type`.
-_BY_TYPE = {
+_REASON_BY_TYPE = {
     **dict.fromkeys(_NEED_IMAGES, "it answers only about an image"),
     **dict.fromkeys(("voxtral_realtime", "kyutai_speech_to_text"), "it reads audio at every step"),
     **dict.fromkeys(("cpmant", "prophetnet"), SEES_AHEAD),
@@ -49,8 +46,7 @@ _BY_TYPE = {
 def auto_class(config: ModelConfig) -> Any:
     """The auto class that builds the model with the module names of its checkpoint.
 
-    For some multimodal checkpoints AutoModelForCausalLM builds a text-only class with other names, and for most it
-    fails.
+    AutoModelForCausalLM fails on most multimodal checkpoints, and for some builds a text-only class with other names.
     """
     kind, named = config.model_type, config.architectures or ()
     has_own_code = names_remote_code(config) and not _is_built_in(config)
@@ -72,13 +68,13 @@ def why_not_trainable(config: ModelConfig) -> str:
     """Why this model's task is not next-token prediction on text alone; "" if it is."""
     kind, text = config.model_type, config.get_text_config(decoder=True)
     names = config.architectures or [_CAUSAL.get(kind) or _MULTIMODAL.get(kind) or ""]
-    for pattern, reason in _BY_NAME.items():
+    for pattern, reason in _REASON_BY_NAME.items():
         if any(re.search(pattern, name) for name in names):
             return reason
     if getattr(config, "draft_vocab_size", None) or getattr(config, "speculators_config", None):
         return _DRAFTER
-    if kind in _BY_TYPE:
-        return _BY_TYPE[kind]
+    if kind in _REASON_BY_TYPE:
+        return _REASON_BY_TYPE[kind]
     if config.is_encoder_decoder or text.is_encoder_decoder:
         return "it is an encoder-decoder"
     if _is_masked(text):

@@ -32,8 +32,8 @@ _PARAM_TYPES: dict[str, type] = {
 }
 # The weights' own shapes give the first three, and the others size the cache of Meta's program.
 _IGNORED_PARAMS = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_seq_len", "max_batch_size")
-# Embeddings may be padded so that shards divide them. More spare rows mean a tokenizer that is cut off or another's.
-_MOST_PADDING = 128
+# Embeddings may be padded so that shards divide them. More spare rows mean a truncated or wrong tokenizer.
+_MAX_PADDING = 128
 SUFFIXES = (".pth", ".pt")
 _EMBEDDING, _HEAD = "tok_embeddings.weight", "output.weight"
 # For each original module: transformers' name, and the axis along which shards split it. Norms are not split.
@@ -54,10 +54,11 @@ _MODULES = {
 _KEY = re.compile(rf"(layers\.\d+\.)?({'|'.join(map(re.escape, _MODULES))})\.weight")
 _MOST_MAPPED_BYTES = 128 << 20
 _SPACE = "\u2581"
-# Llama 3's special tokens follow its ranks. These are their places among them; the others are reserved.
+# Llama 3's special tokens follow its ordinary ones. Those named here by their offset are used, and the rest reserved.
 _SPECIAL_COUNT = 256
 _LLAMA_3 = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 _LLAMA_3_1 = _LLAMA_3 | {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
+_USE_PLAIN_MODEL = "Use the unquantised model, in transformers' format."
 _STOPS = ("end_of_text", "eom_id", "eot_id")
 
 
@@ -83,9 +84,7 @@ class _Shard:
             ) from error
         except (RuntimeError, OSError, EOFError, ValueError) as error:
             is_foreign = os.access(self.file, os.R_OK) and not zipfile.is_zipfile(self.file)
-            cause = (
-                "it is cut off, a Git LFS pointer, or in torch's form before 1.6" if is_foreign else first_line(error)
-            )
+            cause = "it is cut off, a Git LFS pointer, or from before torch 1.6" if is_foreign else first_line(error)
             raise InputError(f"'{self.file}' cannot be read: {cause}. Download it again.") from error
         if not (isinstance(found, dict) and _EMBEDDING in found and all(isinstance(x, Tensor) for x in found.values())):
             raise InputError(
@@ -119,14 +118,14 @@ class OriginalTokenizer:
     """
 
     def __init__(self, file: Path, is_3_1: bool) -> None:
-        self._file, self._named = file, _LLAMA_3_1 if is_3_1 else _LLAMA_3
+        self.file, self._named = file, _LLAMA_3_1 if is_3_1 else _LLAMA_3
         try:
             content = file.read_bytes()
             self.is_tiktoken = bool(re.match(rb"[A-Za-z0-9+/]+=* \d+\s", content))
             if self.is_tiktoken:
                 self._lines = [line for line in content.splitlines() if line.strip()]
                 self.size, self.bos_id = len(self._lines) + _SPECIAL_COUNT, len(self._lines)
-                self.stop_ids = [self.bos_id + place for place, x in sorted(self._named.items()) if x in _STOPS]
+                self.stop_ids = [self.bos_id + offset for offset, x in sorted(self._named.items()) if x in _STOPS]
             else:
                 self._proto = _parse_sentencepiece(content)
                 self.size, self.bos_id = len(self._proto.pieces), self._proto.trainer_spec.bos_id
@@ -156,9 +155,9 @@ class OriginalTokenizer:
         if sorted(ranks.values()) != list(range(len(self._lines))):
             raise ValueError("its ranks have gaps or repeats")
         reserved = (f"reserved_special_token_{number}" for number in range(_SPECIAL_COUNT))
-        special = [f"<|{self._named.get(place) or next(reserved)}|>" for place in range(_SPECIAL_COUNT)]
+        special = [f"<|{self._named.get(offset) or next(reserved)}|>" for offset in range(_SPECIAL_COUNT)]
         # The converter's default pattern for splitting text is Llama 3's.
-        converter = TikTokenConverter(str(self._file), extra_special_tokens=special)
+        converter = TikTokenConverter(str(self.file), extra_special_tokens=special)
         # tiktoken's own reader keeps a copy for each path, and would give a replaced file's old tokens.
         converter.load_tiktoken_bpe = lambda _: ranks
         return converter.converted()
@@ -167,7 +166,6 @@ class OriginalTokenizer:
 @dataclass(frozen=True)
 class OriginalLlama:
     shards: list[Path]
-    tokenizer_file: Path
     tokenizer: OriginalTokenizer
     # The config.json that the same model would have in transformers' format.
     config: dict[str, Any]
@@ -175,7 +173,7 @@ class OriginalLlama:
     @property
     def folders(self) -> list[Path]:
         """Where to look for files. Meta's Llama 2 download has the tokenizer and licence one folder up."""
-        return [self.shards[0].parent, self.tokenizer_file.parent]
+        return [self.shards[0].parent, self.tokenizer.file.parent]
 
 
 def original_shards(path: Path) -> list[Path]:
@@ -189,12 +187,6 @@ def original_shards(path: Path) -> list[Path]:
     return [numbered[number] for number in sorted(numbered)] or list(folder.glob("consolidated.pth"))
 
 
-def original_tensors(shards: list[Path]) -> dict[str, _JoinedTensor]:
-    """The shards' lazy tensors, under transformers' names."""
-    params = _read_params(shards[0].parent / PARAMS_FILE)
-    return _joined_tensors(shards, params["dim"], params["n_heads"])
-
-
 def read_original_llama(shards: list[Path]) -> OriginalLlama:
     """Check the shards against params.json and the tokenizer, and infer the model's config."""
     folder = shards[0].parent
@@ -205,7 +197,7 @@ def read_original_llama(shards: list[Path]) -> OriginalLlama:
         raise InputError(f"'{folder}' has no {_TOKENIZER_FILE}, nor has the folder above it. Copy the model's there.")
     tokenizer = OriginalTokenizer(file, params["use_scaled_rope"])
     config = _config(params, tensors, tokenizer)
-    if not 0 <= config["vocab_size"] - tokenizer.size < _MOST_PADDING:
+    if not 0 <= config["vocab_size"] - tokenizer.size < _MAX_PADDING:
         raise InputError(
             f"'{file}' has {tokenizer.size:,} tokens, but '{shards[0]}' has embeddings for {config['vocab_size']:,}. "
             f"Put the model's own {_TOKENIZER_FILE} beside its weights."
@@ -216,7 +208,7 @@ def read_original_llama(shards: list[Path]) -> OriginalLlama:
         f"{config['max_position_embeddings']:,}{scaled}. If it is a chat model, train it with "
         f"--chat-template {'llama3' if tokenizer.is_tiktoken else 'llama2'}."
     )
-    return OriginalLlama(shards, file, tokenizer, config)
+    return OriginalLlama(shards, tokenizer, config)
 
 
 def _read_params(file: Path) -> dict[str, Any]:
@@ -232,10 +224,7 @@ def _read_params(file: Path) -> dict[str, Any]:
     params = {key: value for key, value in given.items() if key not in _IGNORED_PARAMS and value is not None}
     for key, value in params.items():
         if key not in _PARAM_TYPES:
-            advice = (
-                did_you_mean(key, (*_PARAM_TYPES, *_IGNORED_PARAMS))
-                or " Use the unquantised model, in transformers' format."
-            )
+            advice = did_you_mean(key, (*_PARAM_TYPES, *_IGNORED_PARAMS)) or f" {_USE_PLAIN_MODEL}"
             raise InputError(f"'{file}' has '{key}', which no plain text model from Llama 1 to 3.3 has.{advice}")
         kind = _PARAM_TYPES[key]
         is_kind = type(value) is kind or (kind is float and type(value) is int)
@@ -302,8 +291,9 @@ def _config(params: dict[str, Any], tensors: dict[str, _JoinedTensor], tokenizer
     }
 
 
-def _joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, _JoinedTensor]:
-    """The lazy tensors by transformers' names. A head that equals the embedding is tied, and left out."""
+def original_tensors(files: list[Path]) -> dict[str, _JoinedTensor]:
+    """The shards' lazy tensors by transformers' names. A head that equals the embedding is tied, and left out."""
+    params = _read_params(files[0].parent / PARAMS_FILE)
     shards = [_Shard(file) for file in files]
     first = shards[0].tensors
     for shard in shards[1:]:
@@ -316,14 +306,13 @@ def _joined_tensors(files: list[Path], width: int, heads: int) -> dict[str, _Joi
     for key, part in first.items():
         if (match := _KEY.fullmatch(key)) is None or not part.is_floating_point() or part.element_size() < 2:
             raise InputError(
-                f"'{files[0]}' holds '{key}' in {part.dtype}, which a plain text Llama does not. "
-                "Use the unquantised model, in transformers' format."
+                f"'{files[0]}' holds '{key}' in {part.dtype}, which a plain text Llama does not. {_USE_PLAIN_MODEL}"
             )
         name, axis = _MODULES[match[2]]
-        if key == _EMBEDDING and part.shape[-1] != width:
+        if key == _EMBEDDING and part.shape[-1] != params["dim"]:
             # Llama 2 cuts it by columns, and Llama 3 by rows.
             axis = 1
-        head_size = width // heads if match[2] in ("attention.wq", "attention.wk") else None
+        head_size = params["dim"] // params["n_heads"] if match[2] in ("attention.wq", "attention.wk") else None
         if not (key == _HEAD and is_tied):
             prefix = f"model.{match[1]}" if match[1] else ""
             found[f"{prefix}{name}.weight"] = _JoinedTensor(shards, key, axis, head_size)

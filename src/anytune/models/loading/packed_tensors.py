@@ -25,7 +25,7 @@ _ACTIVATION_SCALES = re.compile(rf"(.+)\.(?:activation_scale|input_scale(?:_ub)?
 
 @dataclass(frozen=True)
 class _Settings:
-    """What FP8 and MXFP4 tensors do not state themselves, and config.json does."""
+    """The dtype and block size of FP8 and MXFP4 weights, which only config.json states."""
 
     dtype: torch.dtype
     block: tuple[int, int] | None
@@ -68,16 +68,17 @@ class PackedTensor:
 
     def _lazy(self, part: str) -> Any:
         if part not in self._parts:
-            raise self._damage(f"its {part} is missing")
+            raise self._damaged(f"its {part} is missing")
         return self._parts[part]
 
     def _read(self, part: str) -> Tensor:
         return self._lazy(part)[...]
 
     def _shape_of(self, part: str) -> tuple[int, ...]:
-        return tuple(lazy.get_shape() if hasattr(lazy := self._lazy(part), "get_shape") else lazy.shape)
+        lazy = self._lazy(part)
+        return tuple(lazy.get_shape() if hasattr(lazy, "get_shape") else lazy.shape)
 
-    def _damage(self, cause: str) -> InputError:
+    def _damaged(self, cause: str) -> InputError:
         where = f"{self.description} weight '{self._name}' in '{self._folder}'"
         return InputError(f"{where} is damaged: {cause}. Download it again.")
 
@@ -100,7 +101,7 @@ class _BitsandbytesTensor(PackedTensor):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """(out, in), even for a layer that keeps its weight the other way round."""
+        """The (out, in) sizes, even for a layer that keeps its weight transposed."""
         return self._state.shape
 
     @property
@@ -122,10 +123,9 @@ class _BitsandbytesTensor(PackedTensor):
             if part == "weight":
                 # For sharding, the bytes may be stored as any dtype.
                 tensor = tensor.view(torch.uint8)
-            if len(tensor) != size or not (
-                tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
-            ):
-                raise self._damage(f"its {part} is {len(tensor):,} of {tensor.dtype}, not {size:,} of {dtype}")
+            has_right_dtype = tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)
+            if len(tensor) != size or not has_right_dtype:
+                raise self._damaged(f"its {part} is {len(tensor):,} of {tensor.dtype}, not {size:,} of {dtype}")
             return tensor.to(device, dtype).contiguous()
 
         packed, codes = read("weight", (values + 1) // 2, torch.uint8)[:, None], read("quant_map", 16)
@@ -143,18 +143,15 @@ class _BitsandbytesTensor(PackedTensor):
             values = json.loads(self._read("quant_state").numpy().tobytes())
             kind, block, (height, width) = values["quant_type"], values["blocksize"], values["shape"]
             is_nested = "nested_offset" in values
-            if (
-                kind not in ("nf4", "fp4")
-                or block not in BLOCK_SIZES
-                or (is_nested and values["nested_blocksize"] != GROUP)
-            ):
+            is_known = kind in ("nf4", "fp4") and block in BLOCK_SIZES
+            if not is_known or (is_nested and values["nested_blocksize"] != GROUP):
                 raise ValueError("its type or its blocks are none that bitsandbytes writes")
             if not all(type(size) is int and size > 0 for size in (height, width, block)):
                 raise ValueError("its sizes are not whole numbers")
             offset = float(values["nested_offset"]) if is_nested else None
             return _QuantState(kind, block, _DTYPES[values["dtype"]], (height, width), offset)
         except (ValueError, KeyError, TypeError) as error:
-            raise self._damage(f"its quant_state cannot be read ({first_line(error)})") from error
+            raise self._damaged(f"its quant_state cannot be read ({first_line(error)})") from error
 
 
 class _Fp8Tensor(PackedTensor):
@@ -168,7 +165,7 @@ class _Fp8Tensor(PackedTensor):
         if not is_in_8_bit_floats(self._lazy("weight")):
             raise unsupported_quantization(str(self._folder), "scaled weights that are not in FP8")
         if len(shape := self._shape_of("weight")) not in (2, 3) or not all(shape):
-            raise self._damage(f"it has the shape {shape}")
+            raise self._damaged(f"it has the shape {shape}")
         return shape
 
     @property
@@ -181,7 +178,7 @@ class _Fp8Tensor(PackedTensor):
         given = self._shape_of("scale")
         grid = (1,) * len(self.shape) if math.prod(given) == 1 else (*given, *[1] * (len(self.shape) - len(given)))
         if len(grid) != len(self.shape) or grid[:-2] not in (self.shape[:-2], (1,)) or not all(grid):
-            raise self._damage(f"its scales of {given} do not suit its shape of {self.shape}")
+            raise self._damaged(f"its scales of {given} do not suit its shape of {self.shape}")
         return grid
 
     @functools.cached_property
@@ -192,13 +189,13 @@ class _Fp8Tensor(PackedTensor):
         for block in (stated, even if stated is None or grid[1] == 1 else None):
             if block and all(-(-size // side) == count for size, side, count in zip(sizes, block, grid, strict=True)):
                 return tuple(map(min, block, sizes))
-        raise self._damage(f"its scales of {self._grid} do not suit its shape of {self.shape} and its config's blocks")
+        raise self._damaged(f"its scales of {self._grid} do not suit its shape of {self.shape} and its config's blocks")
 
     def packed(self, device: torch.device) -> Fp8Weight:
         (*count, rows, columns), (height, run), scales = self.shape, self._block, self._read("scale")
         scales = (_powers_of_two()[scales.int()] if scales.dtype == torch.uint8 else scales.float()).view(self._grid)
         if not scales.isfinite().all():
-            raise self._damage("its scales are not finite")
+            raise self._damaged("its scales are not finite")
         by_row = scales.repeat_interleave(height, -2)[..., :rows, :].expand(*count, -1, -1).flatten(0, -2)
         weight = self._read("weight")
         tensors = weight.contiguous().view(torch.uint8).view(-1, 1), levels_of(weight.dtype), by_row.contiguous()
@@ -218,13 +215,13 @@ class _Mxfp4Tensor(PackedTensor):
     def shape(self) -> tuple[int, ...]:
         blocks, scales = self._shape_of("blocks"), self._shape_of("scales")
         if len(scales) != 3 or blocks != (*scales, self._BLOCK // 2) or not all(scales):
-            raise self._damage(f"its blocks of {blocks} do not suit its scales of {scales}")
+            raise self._damaged(f"its blocks of {blocks} do not suit its scales of {scales}")
         return scales[0], scales[2] * self._BLOCK, scales[1]
 
     def packed(self, device: torch.device) -> NF4Weight:
         (count, columns, rows), blocks, scales = self.shape, self._read("blocks"), self._read("scales")
         if not blocks.dtype == scales.dtype == torch.uint8 or scales.max() == 255:
-            raise self._damage("its blocks and scales are not bytes, or a scale is not a number")
+            raise self._damaged("its blocks and scales are not bytes, or a scale is not a number")
         # A byte has its first value in the low nibble, and NF4 in the high one.
         packed = (blocks << 4).bitwise_or_(blocks >> 4).reshape(-1, 1).to(device)
         levels = torch.tensor(self._LEVELS, dtype=torch.float32, device=device)
@@ -287,6 +284,5 @@ def _settings_in(folder: Path) -> _Settings:
     config = json.loads((folder / "config.json").read_bytes())
     named = (part.get(key) for part in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
     stated = read_format(str(folder), config)
-    return _Settings(
-        next((_DTYPES[x] for x in named if x in _DTYPES), torch.bfloat16), stated.block if stated else None
-    )
+    dtype = next((_DTYPES[x] for x in named if x in _DTYPES), torch.bfloat16)
+    return _Settings(dtype, stated.block if stated else None)

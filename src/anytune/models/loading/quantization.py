@@ -44,7 +44,7 @@ class PackedFormat:
 
     def keeps_packed(self, module: str, is_stack: bool) -> bool:
         """Whether the checkpoint has this module's weight quantised. A stack is all experts' matrices in one."""
-        return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skipping.match(module)
+        return (self.has_experts if is_stack else self.kind != "mxfp4") and not self._skipped_pattern.match(module)
 
     def bytes_of(self, shape: Sequence[int]) -> float:
         """The memory that a quantised weight of this shape takes once loaded."""
@@ -56,7 +56,7 @@ class PackedFormat:
         return math.prod(shape) * bytes_per_value(self.is_nested and len(shape) == 2)
 
     @functools.cached_property
-    def _skipping(self) -> re.Pattern[str]:
+    def _skipped_pattern(self) -> re.Pattern[str]:
         """One pattern for all of `skipped`, whose entries match the start or the end of a module's name."""
         # Checkpoints from transformers 4 name any part of a module's path, and nest the text model differently.
         tails = (re.escape(re.sub(r"^(model\.|language_model\.)+", "", entry)) for entry in self.skipped)
@@ -98,20 +98,19 @@ def read_format(model: str, config: Mapping[str, Any]) -> PackedFormat | None:
     is_4_bit, is_8_bit = (values.get(flag, values.get(f"_{flag}")) for flag in ("load_in_4bit", "load_in_8bit"))
     method = values.get("quant_method") or ("bitsandbytes" if is_4_bit or is_8_bit else None)
     if method in ("fp8", "fbgemm_fp8", "mxfp4"):
-        block = _block(model, values, "weight_block_size")
-        return PackedFormat(
-            method.removeprefix("fbgemm_"), _skipped(model, values, "modules_to_not_convert"), block=block
-        )
+        block, skipped = _block(model, values, "weight_block_size"), _skipped(model, values, "modules_to_not_convert")
+        return PackedFormat(method.removeprefix("fbgemm_"), skipped, block=block)
     if method == "compressed-tensors" and (weights := _fp8_settings(values)):
         return PackedFormat("fp8", _skipped(model, values, "ignore"), block=_block(model, weights, "block_structure"))
     if not str(method).startswith("bitsandbytes"):
-        raise unsupported_quantization(
-            model, str(method or ("mlx" if "quantization" in found else "an unnamed method"))
-        )
+        guess = "mlx" if "quantization" in found else "an unnamed method"
+        raise unsupported_quantization(model, str(method or guess))
     if is_8_bit is True:
         raise unsupported_quantization(model, "bitsandbytes 8-bit")
-    if is_4_bit is not True or is_8_bit:
-        raise _bad_value(model, values, *(("load_in_8bit", "false") if is_8_bit else ("load_in_4bit", "true")))
+    if is_8_bit:
+        raise _bad_value(model, values, "load_in_8bit", "false")
+    if is_4_bit is not True:
+        raise _bad_value(model, values, "load_in_4bit", "true")
     if (kind := values.get("bnb_4bit_quant_type", "fp4")) not in ("nf4", "fp4"):
         raise _bad_value(model, values, "bnb_4bit_quant_type", '"nf4" or "fp4"')
     if not isinstance(is_nested := values.get("bnb_4bit_use_double_quant", False), bool):

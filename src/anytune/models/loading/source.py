@@ -104,7 +104,7 @@ class ModelSource:
 
     @property
     def checkpoint_dtype(self) -> torch.dtype:
-        # gpt-oss's config names no dtype, and no one quantises a model only to leave the rest in fp32.
+        # gpt-oss's config names no dtype. The unquantised weights of a quantised model are then taken to be bf16.
         dtype = self.config.dtype or self.text_config.dtype or (self.packed_as and torch.bfloat16)
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
@@ -254,12 +254,12 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
 
 
 def _without_false_tie(source: ModelSource) -> ModelSource:
-    """Untie the head if only a multimodal wrapper's default ties it, as around Mistral Small's decoder."""
+    """Untie a head that is tied only by the default of a multimodal wrapper's config, as in Mistral Small."""
     outer, inner = (getattr(x, "tie_word_embeddings", None) for x in (source.config, source.text_config))
     if not outer or inner is not False:
         return source
-    places = source.read_json("model.safetensors.index.json", trusts_cache=True).get("weight_map")
-    keys = places if isinstance(places, dict) else ()
+    weight_map = source.read_json("model.safetensors.index.json", trusts_cache=True).get("weight_map")
+    keys = weight_map if isinstance(weight_map, dict) else ()
     if not all(any(key.endswith(end) for key in keys) for end in ("lm_head.weight", "embed_tokens.weight")):
         return source
     source.config.tie_word_embeddings = False
@@ -303,7 +303,7 @@ def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_
             raise InputError(
                 f"Model '{name}' runs Python code of its own. Read that code, and pass --trust-remote-code to allow it."
             ) from error
-        # A failed validation says only which check it was.
+        # A failed validation names only its check, and its cause says what is wrong.
         cause = error.__cause__ if isinstance(error, StrictDataclassError) and error.__cause__ else error
         raise InputError(f"The config of model '{name}' cannot be read: {first_line(cause)}.") from error
 
@@ -311,16 +311,11 @@ def _read_config(name: str, commit: str | None, config_file: Path, trust_remote_
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hide transformers' warnings and progress bars meanwhile, since anytune reports the same things."""
-    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(_without_bar) if bars else None
+    hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
         transformers_logging.set_verbosity(verbosity)
-        if bars:
-            transformers_logging.set_tqdm_hook(hook)
-
-
-def _without_bar(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return factory(*args, **{**kwargs, "disable": True})
+        transformers_logging.set_tqdm_hook(hook)

@@ -1,6 +1,6 @@
 """Decides how the decoder's large weights are kept in memory: quantised, in 16 bits, or in the compute dtype.
 
-Weights that the checkpoint has quantised already are taken past transformers' loading, so that they are never decoded.
+Weights that the checkpoint has quantised already bypass transformers' loading, so that they are never decoded.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from anytune.errors import InputError
 from anytune.model_types import CausalLM
 from anytune.models.experts import expert_stacks
 from anytune.models.families import why_not_fused
-from anytune.models.linears import decoder_linears, features, is_transposed, read_and_called
+from anytune.models.linears import also_read_directly, decoder_linears, features, is_transposed
 from anytune.models.loading.checkpoint import KeyGroup, group_keys
 from anytune.models.loading.folders import leftover_quantization
 from anytune.models.loading.packed_tensors import PackedTensor, is_in_8_bit_floats
@@ -86,9 +86,7 @@ class Storage:
             if weight.ndim == 3:
                 return Stack.of_packed(quantized(weight.flatten(0, 1)), len(weight), owner.is_transposed)
             return quantized(weight.T if is_transposed(owner) else weight)
-        if weight.dtype == self.narrow:
-            return weight
-        return self.narrowed(weight.to(self.compute))
+        return weight if weight.dtype == self.narrow else self.narrowed(weight.to(self.compute))
 
     def narrowed(self, weight: Tensor) -> Tensor:
         """The weight in the `narrow` dtype if that loses nothing, and otherwise unchanged."""
@@ -115,7 +113,7 @@ def weights_to_store(model: CausalLM) -> dict[str, nn.Module]:
     # A tied weight must reach transformers unconverted, to be shared.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     weights = {f"{name}.weight": module for name, module in decoder_linears(model).items()} | expert_stacks(model)
-    read = read_and_called(model.get_decoder())
+    read = also_read_directly(model.get_decoder())
     return {name: module for name, module in weights.items() if name not in tied and module not in read}
 
 
@@ -132,11 +130,12 @@ class PrequantizedWeight:
 
     def read(self, tensors: Mapping[str, Any], device: torch.device) -> Quantized | Stack:
         weights = [tensors[key].packed(device) for key in self.keys]
-        weight = _joined(weights) if weights[1:] else weights[0]
+        weight = _joined(weights) if len(weights) > 1 else weights[0]
         return weight if self.count is None else Stack.of_packed(weight, self.count, self.is_flipped)
 
 
 def _joined(weights: list[Any]) -> Quantized:
+    """Concatenate quantised matrices along their rows, without decoding them."""
     first, packed = weights[0], torch.cat([weight.packed for weight in weights])
     shape = len(weights) * first.shape[0], first.shape[1]
     if not isinstance(first, NF4Weight):
@@ -182,12 +181,10 @@ def _stack(
         return None
     columns = [[key for key in keys if group.keys[key] == pattern] for pattern in group.converter.source_patterns]
     wanted = (shape[1] // len(columns), shape[2])
-    if first.join_key is None or any(
-        (tensors[key].shape, tensors[key].join_key) != (wanted, first.join_key) for key in keys
-    ):
+    matches = ((tensors[key].shape, tensors[key].join_key) == (wanted, first.join_key) for key in keys)
+    if first.join_key is None or not all(matches) or any(len(column) != shape[0] for column in columns):
         return None
-    is_complete = all(len(column) == shape[0] for column in columns)
-    return PrequantizedWeight(list(itertools.chain(*zip(*columns, strict=True))), shape[0]) if is_complete else None
+    return PrequantizedWeight(list(itertools.chain(*zip(*columns, strict=True))), shape[0])
 
 
 def take_packed(

@@ -100,13 +100,13 @@ class StoredModel:
         used = {key for group in self.groups.values() for key in group.keys}
         # Keys that the model has no use for, such as those of the towers that it leaves out.
         self.unused = sorted((key for key in self.on_disk if key not in used), key=dot_natural_key)
-        alone = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
-        for name, key in alone.items():
+        renamed = {name: next(iter(group.keys)) for name, group in self.groups.items() if group.converter is None}
+        for name, key in renamed.items():
             if key in packed and is_transposed(meta_model.get_submodule(name.rpartition(".")[0])):
                 self.on_disk[key] = _transposed(self.on_disk[key])
         self.tensors: dict[str, Blockwise] = {}
         for first, group in self.groups.items():
-            made = self._made_from(first, group)
+            made = self._tensors_of_group(first, group)
             group.names += made
             self.tensors |= made
 
@@ -120,7 +120,7 @@ class StoredModel:
         """By key, the tensors of a multimodal checkpoint that the loaded text model leaves out."""
         return {key: self.on_disk[key] for key in self.unused} if absent_towers(self._meta_model) else {}
 
-    def _made_from(self, first: str, group: KeyGroup) -> dict[str, Blockwise]:
+    def _tensors_of_group(self, first: str, group: KeyGroup) -> dict[str, Blockwise]:
         if group.converter is None:
             return {first: self.on_disk[next(iter(group.keys))]}
 
@@ -184,7 +184,7 @@ def _read_in_blocks(file: Path, key: str, shape: torch.Size) -> Iterator[Tensor]
     """Yield a tensor's blocks. No file stays open between reads, so that Windows can move the file."""
     rows = block_rows(shape)
     for start in range(0, shape[0], rows):
-        # Only a map reads part of a tensor, and its pages stay in the process until it is closed.
+        # Only a memory map reads part of a tensor, and its pages stay in the process until it is closed.
         with safe_open(file, framework="pt") as mapped:
             block = mapped.get_slice(key)[start : min(start + rows, shape[0])].clone()
         yield block

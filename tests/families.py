@@ -1,6 +1,5 @@
 """A tiny model of each fused family, with every option of the family set so that it changes the result."""
 
-import pytest
 from transformers import CONFIG_MAPPING
 
 from tests import tiny
@@ -128,11 +127,6 @@ NEWER = {name: config for name, config in _NEWER.items() if config["family"] in 
 TARGETS = r"model\.(language_model\.)?layers\..*_proj"
 # The modules that the fused path stands in for.
 OWN_CODE = ("self_attn", "mlp", "norm", "_proj", "dropout", "lm_head")
-
-
-def quick_only_for(*names, among=FUSED):
-    """Every family as a test's parameter. All but these are among the slow tests."""
-    return [pytest.param(name, marks=[] if name in names else [pytest.mark.slow]) for name in among]
 
 
 def linear_targets(config):

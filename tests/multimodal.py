@@ -43,10 +43,6 @@ PROCESSOR_FILES = (
 IDS = torch.tensor([[1, 5, 80, 2, 70, 2, 1, 40, 41, 42, 43, 44]])
 
 
-def quick_only_for(*kinds, among=LAYOUTS):
-    return [pytest.param(kind, marks=[] if kind in kinds else [pytest.mark.slow]) for kind in among]
-
-
 def save(kind, folder):
     """Save a tiny checkpoint of this kind, with its towers in a shard of their own."""
     if kind not in tiny_models.CLASSES:

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import anytune
 from tests import tiny
 from tests.data.labelling import chat
-from tests.toolkit.tiers import full, slow
+from tests.tiers import full, slow
 
 TABLE = "Lessons\n\nTopic;Reply;Note\nthe ship;sails north;x\ngulls;at dawn;y\n"
 LEARNS = {"targets": "all-linear,lm_head", "max_steps": 60, "lr": 5e-3}

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from anytune.hardware.selection import PROFILES, named_device
-from tests.toolkit.tiers import grid
+from tests.tiers import grid
 
 KERNELS = {
     *("masked_kernel", "scale_columns_kernel", "scale_columns_backward_kernel", "adamw8bit_kernel"),

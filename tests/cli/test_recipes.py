@@ -12,7 +12,7 @@ from anytune.recipe.schema import Recipe
 from tests import oracle, tiny
 from tests.original_llama import save_original_llama
 from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
-from tests.toolkit.tiers import grid
+from tests.tiers import grid
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import anytune
-from tests.toolkit.tiers import full, grid
+from tests.tiers import full, grid
 
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 

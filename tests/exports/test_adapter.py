@@ -10,14 +10,14 @@ from peft import AutoPeftModelForCausalLM
 import anytune
 from tests import new_tokens, oracle, tiny
 from tests.exports import cases
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid
 
 
 def serving_command(text):
     return next((shlex.split(line) for line in text.splitlines() if line.strip().startswith("vllm")), None)
 
 
-@grid("name", ["rslora and patterns", "tied head", "gpt2"], rest=slow)
+@grid(name=["rslora and patterns", "tied head", "gpt2"], quick=["rslora and patterns"], rest="slow")
 def test_a_reader_that_knows_only_r_and_alpha_gets_pefts_update(model_folder, tmp_path, name):
     base = model_folder(**cases.CASES[name][0])
     adapter = cases.adapter(base, tmp_path / "adapter", **cases.CASES[name][1])
@@ -38,7 +38,7 @@ def test_a_reader_that_knows_only_r_and_alpha_gets_pefts_update(model_folder, tm
         torch.testing.assert_close(cases.logits(AutoPeftModelForCausalLM.from_pretrained(out)), cases.logits(original))
 
 
-@grid("name", ["tied", "some rows", "tied and adapted"])
+@grid(name=["tied", "some rows", "tied and adapted"], quick=["tied"])
 def test_token_rows_load_in_peft_and_vllm_is_not_offered(command, tmp_path, name):
     base, adapter = cases.with_rows(tmp_path, name)
     result = command("export", adapter, to="peft", out=tmp_path / "out")
@@ -48,7 +48,7 @@ def test_token_rows_load_in_peft_and_vllm_is_not_offered(command, tmp_path, name
     torch.testing.assert_close(actual, expected)
 
 
-@slow
+@pytest.mark.slow
 def test_the_serving_command_is_quoted_and_what_vllm_gets_wrong_is_told(command, recipe, tmp_path):
     run = anytune.train(**recipe | {"rank": 20}, quantize="nf4", targets="q_proj,lm_head")
     out = tmp_path / "it's here"

@@ -10,7 +10,7 @@ import anytune
 from anytune.exports import hub
 from tests import tiny
 from tests.exports import cases
-from tests.runs.tiers import grid
+from tests.tiers import grid
 
 SYSTEM = "Be brief.\n```\n<script>alert(1)</script> \x1b[31m"
 
@@ -28,7 +28,7 @@ def api(monkeypatch):
     return made
 
 
-@grid("to", ["merged", "peft"], keep=["peft"])
+@grid(to=["merged", "peft"], quick=["peft"])
 def test_a_pushed_export_has_a_card_and_no_path_or_row(command, recipe, api, tmp_path, to):
     run = anytune.train(**recipe, system=SYSTEM, eval_split=0.3)
     result = command("export", run.path, to=to, out=(out := tmp_path / "out"), push="parrot")

@@ -14,7 +14,7 @@ from anytune.exports.gguf.files import GgufFile
 from anytune.exports.gguf.tokenizer import Prompts, chat_of
 from tests import tiny
 from tests.exports import cases, gguf_cases, llama_cpp
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid
 
 without_llama_cpp = gguf_cases.without_llama_cpp
 
@@ -67,7 +67,7 @@ def test_a_system_prompt_is_folded_into_a_question_that_comes_in_parts():
     assert "user\nBe brief.\n\n[image]Why?<" in asked(tokenizer, picture, **exported)
 
 
-@grid("systems", ["aaa", "aab"])
+@grid(systems=["aaa", "aab"], quick=["aaa"])
 def test_a_system_prompt_that_the_rows_share_is_in_every_export(recipe, tmp_path, without_llama_cpp, systems):
     pairs = zip(systems, tiny.chats(3), strict=True)
     rows = [{"messages": [{"role": "system", "content": x}, *chat["messages"]]} for x, chat in pairs]
@@ -80,7 +80,7 @@ def test_a_system_prompt_that_the_rows_share_is_in_every_export(recipe, tmp_path
             assert ('SYSTEM """a"""' in (out / "Modelfile").read_text("utf-8")) == bool(system)
 
 
-@slow
+@pytest.mark.slow
 def test_an_older_runs_shared_prompt_is_read_from_its_data_or_its_record(recipe, tmp_path):
     rows = [{"messages": [{"role": "system", "content": "Be brief."}, *x["messages"]]} for x in tiny.chats(3)]
     run = anytune.train(**recipe | {"data": tiny.write_jsonl(recipe["data"], rows)}).path
@@ -93,7 +93,7 @@ def test_an_older_runs_shared_prompt_is_read_from_its_data_or_its_record(recipe,
     assert (anytune.export(run, to="peft", out=tmp_path / "again") / "system.txt").read_bytes() == b"Be brief.\n"
 
 
-@slow
+@pytest.mark.slow
 def test_an_export_of_an_export_has_one_default_and_evaluates_as_its_run(recipe, output_of, tmp_path):
     (template := tmp_path / "template.jinja").write_text(NO_SYSTEM, "utf-8")
     run = anytune.train(**recipe, system="Be {% generation %} brief.", chat_template=str(template), max_steps=1).path
@@ -117,7 +117,7 @@ def test_a_processors_template_and_one_for_tools_get_the_default_too(model_folde
     assert asked(tokenizer, in_parts(QUESTION), **json.loads((out / "chat_template.json").read_bytes())) == expected
 
 
-@grid("has_preamble", [True, False], rest=slow)
+@grid(has_preamble=[True, False], quick=[True], rest="slow")
 def test_the_card_gives_alpacas_wording_where_it_was_trained(recipe, command, tmp_path, has_preamble):
     rows = [{"instruction": "the ship", "input": "", "output": "sails"}]
     run = anytune.train(**recipe | {"data": rows}, alpaca_preamble=has_preamble).path
@@ -129,7 +129,7 @@ def test_the_card_gives_alpacas_wording_where_it_was_trained(recipe, command, tm
 
 @llama_cpp.needed
 @pytest.mark.parametrize("to", ["gguf", "gguf-adapter"])
-@grid("name", TEMPLATES, keep=["no system role"], kept=slow)
+@grid(name=TEMPLATES, slow=["no system role"])
 def test_llama_server_writes_the_system_prompt_for_a_client_that_sends_none(tmp_path, name, to):
     base = gguf_cases.save_model(tmp_path / "base", tiny.tokenizer(TEMPLATES[name]))
     written = gguf_cases.export(gguf_cases.save_adapter(base, tmp_path / "a"), tmp_path / "out", to, system=AWKWARD)

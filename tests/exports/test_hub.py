@@ -11,7 +11,7 @@ import anytune
 from anytune.exports import job, reference
 from tests.exports import gguf_cases
 from tests.exports import local_hub as stand_in
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 local_hub, adapter, without_llama_cpp = stand_in.local_hub, gguf_cases.adapter, gguf_cases.without_llama_cpp
 pytestmark = pytest.mark.usefixtures("without_llama_cpp")
@@ -88,7 +88,7 @@ def telltale_adapter(adapter, tmp_path):
     return gguf_cases.save_adapter(base, tmp_path / "adapter")
 
 
-@grid("to", ["merged", "peft", "gguf", "gguf-adapter", "gguf-adapter on a file"], keep=3, rest=slow)
+@grid(to=["merged", "peft", "gguf", "gguf-adapter", "gguf-adapter on a file"], quick=[0, 1, 2], rest="slow")
 def test_a_pushed_export_holds_no_local_path(telltale_adapter, local_hub, tmp_path, to):
     base = None
     if to.endswith("file"):
@@ -106,7 +106,7 @@ def test_an_adapter_that_is_not_pushed_keeps_its_bases_path_in_one_file_and_says
     assert "adapter_config.json has the path of the base's folder" in capsys.readouterr().err
 
 
-@grid("missed", ["LICENSE", "preprocessor_config.json"])
+@grid(missed=["LICENSE", "preprocessor_config.json"], quick=["LICENSE"])
 def test_a_file_that_the_hub_fails_to_give_is_not_left_out(
     command, recipe, hub_base, local_hub, tmp_path, no_weights_load, missed
 ):
@@ -127,7 +127,7 @@ def test_the_card_and_the_config_name_a_hub_base_and_its_licence(peft_adapter, h
     assert (config["base_model_name_or_path"], config["revision"]) == (hub_base, stand_in.COMMIT)
 
 
-@slow
+@pytest.mark.slow
 def test_an_offline_export_has_what_training_fetched(recipe, hub_base, local_hub, tmp_path):
     run = anytune.train(**recipe | {"model": hub_base, "max_steps": 1}).path
     local_hub.set_offline(True)
@@ -136,7 +136,9 @@ def test_an_offline_export_has_what_training_fetched(recipe, hub_base, local_hub
     assert ModelCard.load(out / "README.md").data.license == "other"
 
 
-@grid(("part", "to"), [(".", "merged"), ("checkpoints/step-000002", "merged"), (".", "gguf")])
+@pytest.mark.parametrize(
+    ("part", "to"), tiered([(".", "merged"), ("checkpoints/step-000002", "merged"), (".", "gguf")], quick=[0])
+)
 def test_a_full_fine_tunes_card_has_its_base_and_licence(recipe, hub_base, local_hub, tmp_path, part, to):
     run = anytune.train(**recipe | {"model": hub_base, "method": "full", "save_every": 2}).path
     local_hub.set_offline(True)
@@ -147,7 +149,7 @@ def test_a_full_fine_tunes_card_has_its_base_and_licence(recipe, hub_base, local
     assert (out / "preprocessor_config.json").exists() == (to == "merged")
 
 
-@slow
+@pytest.mark.slow
 def test_the_licence_follows_a_line_of_local_full_fine_tunes_or_is_said_to_be_unknown(recipe, tmp_path):
     base = shutil.copytree(recipe["model"], tmp_path / "ancestor")
     (base / "README.md").write_bytes(CARD)

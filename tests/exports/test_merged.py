@@ -11,7 +11,7 @@ from anytune.exports import merged, reference
 from tests import new_tokens, oracle, tiny
 from tests.exports import cases
 from tests.exports.cases import on_disk
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 pytestmark = pytest.mark.usefixtures("several_blocks")
 
@@ -20,11 +20,13 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
-@grid(
+@pytest.mark.parametrize(
     ("name", "quantize"),
-    [*((name, "none") for name in cases.CASES), ("qwen2", "nf4"), ("mixtral", "nf4")],
-    keep=[("tied head", "none"), ("mixtral", "nf4")],
-    rest=slow,
+    tiered(
+        [*((name, "none") for name in cases.CASES), ("qwen2", "nf4"), ("mixtral", "nf4")],
+        quick=[("tied head", "none"), ("mixtral", "nf4")],
+        rest="slow",
+    ),
 )
 def test_transformers_loads_it_and_predicts_as_peft_does(model_folder, tmp_path, monkeypatch, name, quantize):
     monkeypatch.setattr(merged, "_SHARD_BYTES", 90_000)
@@ -40,7 +42,7 @@ def test_transformers_loads_it_and_predicts_as_peft_does(model_folder, tmp_path,
         assert not AutoConfig.from_pretrained(out).tie_word_embeddings
 
 
-@grid("name", cases.ROW_CASES, rest=slow)
+@grid(name=cases.ROW_CASES, quick=[0], rest="slow")
 def test_token_rows_and_a_grown_vocabulary_are_carried(tmp_path, name):
     base, adapter = cases.with_rows(tmp_path, name)
     model = cases.loaded(cases.export(adapter))
@@ -62,7 +64,7 @@ def test_a_run_brings_its_template_new_tokens_and_stops(recipe, model_folder, tm
     assert model.generation_config.temperature == 0.6 and model.config.vocab_size == len(tokenizer)
 
 
-@slow
+@pytest.mark.slow
 def test_a_qlora_run_goes_into_its_decoded_weights_unless_a_base_is_named(recipe, tmp_path, monkeypatch, capsys):
     base = shutil.copytree(recipe["model"], tmp_path / "base")
     run = anytune.train(**recipe | {"model": base}, quantize="nf4").path
@@ -96,7 +98,7 @@ def test_the_trained_model_is_let_go_before_weights_are_written(peft_adapter, mo
     assert alive == [len(storages), 0]
 
 
-@slow
+@pytest.mark.slow
 def test_an_old_checkpoint_keeps_its_keys_extras_config_and_licence(model_folder, tmp_path):
     base = shutil.copytree(model_folder(**cases.GPT2), tmp_path / "base")
     tensors = {key.removeprefix("transformer."): x for key, x in on_disk(base).items()} | {"tower": torch.arange(5)}
@@ -110,7 +112,7 @@ def test_an_old_checkpoint_keeps_its_keys_extras_config_and_licence(model_folder
     assert_same(cases.logits(oracle.base_model(out)), cases.logits(oracle.adapted_model(base, adapter)))
 
 
-@slow
+@pytest.mark.slow
 def test_layers_that_read_their_childrens_weights_are_verified_in_bf16(recipe, model_folder):
     base = model_folder("mamba", torch.bfloat16, head_dim=..., num_key_value_heads=...)
     run = anytune.train(**recipe | {"model": base}, max_steps=2)
@@ -119,7 +121,7 @@ def test_layers_that_read_their_childrens_weights_are_verified_in_bf16(recipe, m
 
 
 @pytest.mark.skipif("hrm_text" not in CONFIG_MAPPING, reason="this transformers lacks the family")
-@slow
+@pytest.mark.slow
 def test_adapted_weights_that_are_joined_on_disk_are_joined_again(recipe, model_folder):
     base = model_folder("hrm_text")
     run = anytune.train(**recipe | {"model": base}, max_steps=2)
@@ -128,7 +130,7 @@ def test_adapted_weights_that_are_joined_on_disk_are_joined_again(recipe, model_
     assert_same(cases.logits(model), cases.logits(anytune.load(run, precision="fp32", device="cpu")[0]))
 
 
-@slow
+@pytest.mark.slow
 def test_a_vision_tower_is_carried(tmp_path):
     text = tiny.model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

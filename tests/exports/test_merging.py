@@ -12,7 +12,7 @@ from anytune.exports import merging
 from anytune.exports.merging import rounding_noise, stochastic_round
 from tests import methods, tiny
 from tests.exports import cases
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 pytestmark = pytest.mark.usefixtures("several_blocks")
 
@@ -24,7 +24,7 @@ def assert_same(model, expected):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("rslora", "some biases", "dora")])
-@slow
+@pytest.mark.slow
 def test_the_merged_model_and_the_portable_adapter_predict_as_peft_does(model_folder, tmp_path, capsys, name):
     case, base = CASES[name], model_folder(**CASES[name].base)
     adapter = case.adapter(base, tmp_path / "adapter")
@@ -36,7 +36,7 @@ def test_the_merged_model_and_the_portable_adapter_predict_as_peft_does(model_fo
     assert ("vLLM refuses adapters with" in capsys.readouterr().err) == (name != "embedding and head")
 
 
-@grid("name", ["dora", "dora on conv1d"])
+@grid(name=["dora", "dora on conv1d"], quick=["dora"])
 def test_a_merge_that_leaves_out_doras_magnitudes_is_caught(model_folder, tmp_path, monkeypatch, name):
     adapter = CASES[name].adapter(model_folder(**CASES[name].base), tmp_path / "adapter")
     cases.export(adapter, quant="bf16", out=tmp_path / "rounded")
@@ -53,7 +53,9 @@ def test_a_gguf_adapter_refuses_what_it_cannot_hold(model_folder, tmp_path, name
         cases.export(CASES[name].adapter(model_folder(), tmp_path / "adapter"), "gguf-adapter")
 
 
-@grid("keys", [{"method": "full"}, {"modules_to_save": "embed_tokens"}], ids=["full", "one module"], kept=slow)
+@pytest.mark.parametrize(
+    "keys", tiered([{"method": "full"}, {"modules_to_save": "embed_tokens"}], slow=[0]), ids=["full", "one module"]
+)
 def test_bf16_keeps_an_update_of_whole_weights_that_is_below_half_its_step(recipe, model_folder, keys):
     base, name = model_folder(**methods.TIED, dtype=torch.bfloat16), "model.embed_tokens.weight"
     run = anytune.train(**recipe | keys | {"model": base, "lr": 1e-4, "max_steps": 1}).path
@@ -63,7 +65,9 @@ def test_bf16_keeps_an_update_of_whole_weights_that_is_below_half_its_step(recip
     assert ((after - before) * update).sum() / update.square().sum() > 0.7
 
 
-@grid("keys", [{"method": "full"}, {"chat_template": "chatml"}], ids=["full", "new tokens"], kept=slow)
+@pytest.mark.parametrize(
+    "keys", tiered([{"method": "full"}, {"chat_template": "chatml"}], slow=[0]), ids=["full", "new tokens"]
+)
 def test_a_head_that_only_the_config_ties_trains_and_merges_on_its_own(recipe, tmp_path, keys):
     config = (base := tiny.save_model(tmp_path / "base")) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | methods.TIED))
@@ -73,7 +77,7 @@ def test_a_head_that_only_the_config_ties_trains_and_merges_on_its_own(recipe, t
     assert_same(merged, anytune.load(run, precision="fp32", device="cpu")[0])
 
 
-@slow
+@pytest.mark.slow
 def test_the_cards_code_scales_rope_as_the_run_did(recipe, model_folder, monkeypatch):
     run = anytune.train(**recipe, rope_scaling="yarn:4", max_steps=1).path
     monkeypatch.chdir(out := cases.export(run, "peft"))

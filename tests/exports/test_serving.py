@@ -17,7 +17,7 @@ from anytune.exports.gguf.files import GgufFile
 from tests import oracle, tiny
 from tests.exports import cases, gguf_cases
 from tests.exports.llama_cpp import flags_of
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 without_llama_cpp = gguf_cases.without_llama_cpp
 MIXTURE = {"family": "mixtral", "num_local_experts": 3}
@@ -35,7 +35,7 @@ def model_of_card(out, base):
     return made["model"]
 
 
-@grid("scaling", ["yarn:4", "linear:2"])
+@grid(scaling=["yarn:4", "linear:2"], quick=["yarn:4"])
 def test_vllms_command_scales_rope_as_the_run_did(recipe, command, tmp_path, scaling):
     run = anytune.train(**recipe, rope_scaling=scaling, max_steps=1).path
     printed = command("export", run, to="peft", out=tmp_path / "peft").out
@@ -46,7 +46,7 @@ def test_vllms_command_scales_rope_as_the_run_did(recipe, command, tmp_path, sca
         assert int(vllm_flag(text, "--max-model-len")) == trained.max_position_embeddings > 256
 
 
-@grid("to", ["merged", "peft"])
+@grid(to=["merged", "peft"], quick=["merged"])
 def test_vllm_is_kept_to_the_context_in_which_dynamic_rope_changes_nothing(recipe, command, tmp_path, to):
     run = anytune.train(**recipe, rope_scaling="dynamic:4", max_steps=1).path
     printed = command("export", run, to=to, out=tmp_path / "out").out
@@ -63,15 +63,17 @@ def test_vllm_is_given_a_stop_token_that_the_base_lacks(peft_adapter, command, t
     assert json.loads((tmp_path / "out/generation_config.json").read_bytes())["eos_token_id"] == [0, 2]
 
 
-@grid(
+@pytest.mark.parametrize(
     ("config", "keys"),
-    [
-        (MIXTURE, {"quantize": "nf4"}),
-        (MIXTURE, {"quantize": "nf4", "targets": "experts", "rope_scaling": "linear:2"}),
-        ({}, {"quantize": "int8", "chat_template": "chatml"}),
-    ],
+    tiered(
+        [
+            (MIXTURE, {"quantize": "nf4"}),
+            (MIXTURE, {"quantize": "nf4", "targets": "experts", "rope_scaling": "linear:2"}),
+            ({}, {"quantize": "int8", "chat_template": "chatml"}),
+        ],
+        slow=[0],
+    ),
     ids=["frozen experts", "adapted experts", "int8"],
-    kept=slow,
 )
 def test_the_cards_code_gives_a_base_that_bitsandbytes_cannot(recipe, model_folder, config, keys):
     base = model_folder(**config)
@@ -84,7 +86,9 @@ def test_the_cards_code_gives_a_base_that_bitsandbytes_cannot(recipe, model_fold
         torch.testing.assert_close(cases.logits(model_of_card(out, base)), expected, rtol=0, atol=2e-5)
 
 
-@grid(("words", "context", "factors"), [(3, 64, "short"), (90, 256, "long")], rest=slow)
+@pytest.mark.parametrize(
+    ("words", "context", "factors"), tiered([(3, 64, "short"), (90, 256, "long")], quick=[0], rest="slow")
+)
 def test_phis_gguf_has_both_sets_of_factors_and_starts_with_the_trained_one(
     recipe, tmp_path, without_llama_cpp, words, context, factors
 ):
@@ -98,7 +102,7 @@ def test_phis_gguf_has_both_sets_of_factors_and_starts_with_the_trained_one(
     assert f"The commands choose the {factors} ones" in (tmp_path / "out/README.md").read_text("utf-8")
 
 
-@slow
+@pytest.mark.slow
 def test_a_folder_with_weights_and_an_adapter_exports_as_transformers_loads_it(
     peft_adapter, model_folder, tmp_path, without_llama_cpp
 ):

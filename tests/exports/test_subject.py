@@ -9,7 +9,7 @@ import anytune
 from anytune.exports.options import powershell_line
 from anytune.inference.trained_model import TrainedModel
 from tests import tiny
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid
 
 
 def spoil(file):
@@ -46,7 +46,7 @@ def test_a_checkpoint_needs_its_run_and_its_checksum(recipe, command, tmp_path):
     assert "is not as the run wrote it" in command("export", run, to="merged", out=tmp_path / "c").err
 
 
-@slow
+@pytest.mark.slow
 def test_the_system_prompt_goes_with_every_export(recipe, command, tmp_path):
     system = "Be brief.\r\n'$5' & \"more\"\n"
     run = anytune.train(**recipe, system=system)
@@ -62,21 +62,21 @@ def test_the_system_prompt_goes_with_every_export(recipe, command, tmp_path):
     assert losses == pytest.approx(losses[:1] * 3, abs=1e-4)
 
 
-@slow
+@pytest.mark.slow
 def test_a_system_prompt_that_windows_has_saved_again_is_the_same(recipe, tmp_path):
     out = anytune.export(anytune.train(**recipe, system="Be\nbrief."), to="peft", out=tmp_path / "peft")
     (out / "system.txt").write_bytes(b"\xef\xbb\xbfBe\r\nbrief.\r\n")
     assert TrainedModel(str(out), {}).recipe.system == "Be\nbrief."
 
 
-@grid("has_chats", [False, True], rest=slow)
+@grid(has_chats=[False, True], quick=[False], rest="slow")
 def test_the_default_template_is_exported_only_if_it_was_trained(recipe, tmp_path, has_chats):
     base = shutil.copytree(recipe["model"], tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     run = anytune.train(**recipe | {"model": base, "data": tiny.chats(2) if has_chats else [{"text": "the ship"}]})
     assert (anytune.export(run, to="merged", out=tmp_path / "out") / "chat_template.jinja").exists() == has_chats
 
 
-@slow
+@pytest.mark.slow
 def test_overwrite_keeps_an_edited_file_and_doubts_an_earlier_base(recipe, command, tmp_path):
     run, out = anytune.train(**recipe).path, tmp_path / "out"
     anytune.export(run, to="gguf-adapter", out=out)
@@ -103,7 +103,7 @@ def test_a_config_may_change_in_keys_that_change_no_prediction(recipe, tmp_path)
         TrainedModel(str(run), {})
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_of_format_1_cannot_tell_and_goes_on(recipe, command, tmp_path):
     base = shutil.copytree(recipe["model"], tmp_path / "base")
     run, config = anytune.train(**recipe | {"model": base}).path, json.loads((base / "config.json").read_bytes())

@@ -6,7 +6,7 @@ from anytune.errors import TrainingError
 from anytune.exports.verification import compare, require_exact
 from tests import oracle
 from tests.exports import cases
-from tests.runs.tiers import grid, slow
+from tests.tiers import tiered
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
@@ -21,7 +21,10 @@ def compared(subject, tensors, config=None):
     return compare(subject, config or subject.merged_config(), {name: x.clone for name, x in tensors.items()})
 
 
-@grid(("name", "nf4"), [("rslora and patterns", False), ("gpt2", True), ("mixtral", False)], rest=slow)
+@pytest.mark.parametrize(
+    ("name", "nf4"),
+    tiered([("rslora and patterns", False), ("gpt2", True), ("mixtral", False)], quick=[0], rest="slow"),
+)
 def test_merged_tensors_are_pefts_and_agree(model_folder, tmp_path, name, nf4):
     base = model_folder(**cases.CASES[name][0])
     subject = cases.subject(cases.adapter(base, tmp_path, **cases.CASES[name][1]), quantize="nf4" if nf4 else "none")

@@ -18,6 +18,7 @@ from anytune.ops.attend.plain import Scoring, sdpa_attention, tiled_attention
 from anytune.ops.layout import Layout
 from tests import stand_ins
 from tests.oracle import textbook_attention
+from tests.tiers import tiered
 from tests.tiny import relative_error, skip_unless_supported
 
 CPU = torch.device("cpu")
@@ -33,11 +34,6 @@ TREE = [
     [0] * 70 + [5] * 3,
 ]
 TREE_LAYOUT = {"lengths": (170, 1, 170, 9, 3), "shared": (70, 200, 101, 118, 70)}
-
-
-def grid(*axes, quick):
-    """Every combination of the axes. Those that are not in `quick` run only in the full tier."""
-    return [case if case in quick else pytest.param(*case, marks=pytest.mark.full) for case in itertools.product(*axes)]
 
 
 def check_tree(function, scoring, device=CPU, dtype=torch.float32, gradients=True, counts=(6, 2, 2)):
@@ -79,10 +75,8 @@ def check(function, scoring, device=CPU, dtype=torch.float32, shape=(6, 2, 16)):
 @pytest.mark.any_device
 @pytest.mark.parametrize(
     ("dtype", "shape", "window"),
-    grid(
-        TOLERANCES,
-        [(4, 4, 64), (6, 2, 22), (3, 1, 136)],
-        [None, 2, 150],
+    tiered(
+        itertools.product(TOLERANCES, [(4, 4, 64), (6, 2, 22), (3, 1, 136)], [None, 2, 150]),
         quick=[(torch.float32, (6, 2, 22), None), (torch.float32, (3, 1, 136), 150), (torch.bfloat16, (4, 4, 64), 2)],
     ),
     ids=str,
@@ -95,7 +89,9 @@ def test_output_and_gradients(device, function, dtype, shape, window, monkeypatc
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(("dtype", "window"), grid(TOLERANCES, [None, 2, 110], quick=[(torch.float32, 110)]), ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "window"), tiered(itertools.product(TOLERANCES, [None, 2, 110]), quick=[(torch.float32, 110)]), ids=str
+)
 @pytest.mark.parametrize("function", [attend, sdpa_attention, tiled_attention])
 def test_shared_and_cached_prefixes(device, function, dtype, window, monkeypatch, several_threads):
     skip_unless_supported(device, dtype)
@@ -105,7 +101,9 @@ def test_shared_and_cached_prefixes(device, function, dtype, window, monkeypatch
 
 @pytest.mark.any_device
 @pytest.mark.parametrize(
-    ("dtype", "window", "cap"), grid(TOLERANCES, [None, 40], [1.5, 50.0], quick=[(torch.float32, 40, 1.5)]), ids=str
+    ("dtype", "window", "cap"),
+    tiered(itertools.product(TOLERANCES, [None, 40], [1.5, 50.0]), quick=[(torch.float32, 40, 1.5)]),
+    ids=str,
 )
 def test_a_soft_cap(device, dtype, window, cap):
     skip_unless_supported(device, dtype)

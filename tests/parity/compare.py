@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import pytest
 import torch
 
 from anytune.data.batching import Limits
@@ -15,16 +14,6 @@ from tests.tiny import relative_error
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
 SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def tiered(cases, quick=(), slow=None):
-    """The cases as a test's parameters. Those that are not `quick` are `slow`, or `full` if `slow` names others."""
-    assert {*quick, *(slow or ())} <= set(cases)
-
-    def marks(case):
-        return [] if case in quick else [pytest.mark.slow if slow is None or case in slow else pytest.mark.full]
-
-    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=marks(case)) for case in cases]
 
 
 @dataclass

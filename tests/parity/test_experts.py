@@ -18,8 +18,9 @@ from anytune.ops.layout import FlatBatch, Layout
 from tests import families, mixtures, multimodal, oracle, tiny
 from tests.exports import cases, gguf_cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
-from tests.parity.compare import assert_learns_alike, prepare, tiered
+from tests.parity.compare import assert_learns_alike, prepare
 from tests.quantized import save_int8_twin
+from tests.tiers import tiered
 from tests.tiny import relative_error
 from tests.training.test_resume import assert_resumes_to_the_same_bits
 
@@ -67,7 +68,7 @@ def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, own_
     assert ours.plan["experts"].value.startswith("sorted by expert") and not own_code
 
 
-@pytest.mark.parametrize("name", tiered(["qwen3_moe", "gpt_oss"], quick=["qwen3_moe"], slow=[]))
+@pytest.mark.parametrize("name", tiered(["qwen3_moe", "gpt_oss"], quick=["qwen3_moe"]))
 def test_changing_one_row_never_changes_anothers_loss(model_folder, tmp_path, device, name):
     """The new row has one token throughout, so it crowds a few experts and moves every other row in their order."""
     model = load(model_folder(**MODELS[name]), device, quantize="nf4")
@@ -174,7 +175,7 @@ def test_all_linear_leaves_experts_and_routers_alone_here_and_in_peft(model_fold
     assert any(".mlp." in key for key in trained) == (name != "mixtral")
 
 
-@pytest.mark.parametrize("name", tiered(["mixtral", "gpt_oss"], quick=["mixtral"], slow=[]))
+@pytest.mark.parametrize("name", tiered(["mixtral", "gpt_oss"], quick=["mixtral"]))
 def test_an_adapter_of_pefts_is_saved_again_as_it_was(model_folder, tmp_path, device, name):
     base = model_folder(**MODELS[name])
     adapter = mixtures.adapter(name, base, tmp_path / "adapter")
@@ -257,7 +258,7 @@ def test_a_resumed_run_ends_with_the_same_bits(recipe, model_folder):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    tiered(list(itertools.product(["qwen3_moe", "gpt_oss"], ["bf16", "fp16"])), slow=[("gpt_oss", "fp16")]),
+    tiered(itertools.product(["qwen3_moe", "gpt_oss"], ["bf16", "fp16"]), slow=[("gpt_oss", "fp16")]),
 )
 def test_16_bits_stay_near(model_folder, tmp_path, device, name, precision):
     """Every token has every expert, since rounding may change a choice among them."""

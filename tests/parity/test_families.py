@@ -19,7 +19,7 @@ from anytune.nn.stream import Norm
 from tests import oracle, tiny
 from tests.exports import gguf_cases
 from tests.families import FUSED, NEWER, OWN_CODE, TARGETS, long_rope
-from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike, tiered
+from tests.parity.compare import GRADIENT_TOLERANCE, assert_learns_alike
 from tests.parity.test_same_gradients import (
     LEVELS,
     SOME,
@@ -29,6 +29,7 @@ from tests.parity.test_same_gradients import (
     pair,
     worst_error,
 )
+from tests.tiers import tiered
 from tests.tiny import WORDS, own_code_calls, random_tree, relative_error
 from tests.toolkit.common import TOLERANCES, token_ids
 
@@ -48,7 +49,7 @@ def test_every_described_family_is_tested_here_and_in_llama_cpp():
     assert in_llama_cpp == set(gguf_families.FAMILIES)
 
 
-@pytest.mark.parametrize("name", tiered(FUSED, quick=["llama", "gemma3"]))
+@pytest.mark.parametrize("name", tiered(FUSED, quick=["llama", "gemma3"], rest="slow"))
 def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path)
     assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"

@@ -19,8 +19,9 @@ from anytune.models.loading.storage import Storage
 from anytune.nn.linear import QuantizedLinear
 from tests import oracle
 from tests.exports import cases
-from tests.parity.compare import assert_learns_alike, prepare, tiered
+from tests.parity.compare import assert_learns_alike, prepare
 from tests.quantized import save_four_bit
+from tests.tiers import tiered
 
 CPU = torch.device("cpu")
 # As in Unsloth's dynamic checkpoints: a whole MLP, and one of three projections that are multiplied together.
@@ -56,7 +57,9 @@ def load(folder, quantize="none"):
     return load_model(source, Storage.of(source, CPU, torch.float32, quantize))
 
 
-@pytest.mark.parametrize("form", tiered(FORMS, quick=["nf4", "fp4 with plain scales", "skip list in shards"]))
+@pytest.mark.parametrize(
+    "form", tiered(FORMS, quick=["nf4", "fp4 with plain scales", "skip list in shards"], rest="slow")
+)
 def test_weights_keep_their_bytes_and_decode_to_the_same_values(saved, form):
     folder, twin = saved(form)
     model, expected = load(folder), oracle.base_model(twin)

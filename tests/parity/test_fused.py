@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare, tiered
+from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare
+from tests.tiers import tiered
 from tests.tiny import WORDS, own_code_calls, relative_error, skip_unless_supported
 
 pytestmark = pytest.mark.any_device
@@ -88,7 +89,7 @@ def test_adapters(recipe, model_folder, tmp_path, name):
 
 @pytest.mark.parametrize(
     "name",
-    tiered(["biases", "sliding window", "bf16 checkpoint", "one key for all, and odd widths"], ["biases"], slow=[]),
+    tiered(["biases", "sliding window", "bf16 checkpoint", "one key for all, and odd widths"], quick=["biases"]),
 )
 def test_nf4(recipe, model_folder, tmp_path, name):
     folder = model_folder(**MODELS[name])
@@ -106,7 +107,7 @@ def test_settings(recipe, tmp_path, key, value):
 
 @pytest.mark.parametrize(
     ("kernels", "quantize"),
-    tiered(list(itertools.product(["triton", "none"], ["none", "nf4"])), slow=[("none", "nf4")]),
+    tiered(itertools.product(["triton", "none"], ["none", "nf4"]), slow=[("none", "nf4")]),
 )
 def test_other_back_ends(recipe, model_folder, tmp_path, use_kernels, kernels, quantize):
     use_kernels(kernels)
@@ -132,7 +133,7 @@ def test_another_activation_keeps_the_fused_attention_block(recipe, model_folder
 
 @pytest.mark.parametrize(
     ("precision", "quantize"),
-    tiered(list(itertools.product(SIXTEEN_BITS, ["none", "nf4"])), [("bf16", "none")], [("fp16", "nf4")]),
+    tiered(itertools.product(SIXTEEN_BITS, ["none", "nf4"]), quick=[("bf16", "none")], slow=[("fp16", "nf4")]),
 )
 def test_16_bit_error_is_at_most_one_and_a_half_times_pefts(recipe, model_folder, tmp_path, precision, quantize):
     dtype = SIXTEEN_BITS[precision]

@@ -16,8 +16,9 @@ import anytune
 from anytune.data.examples import Example
 from tests import methods, mixtures, multimodal, new_tokens, oracle, tiny
 from tests.families import FUSED, NEWER, TARGETS, linear_targets, long_rope
-from tests.parity.compare import SIXTEEN_BITS, assert_same_logprobs, row_logprobs, tiered, weighted_sum
+from tests.parity.compare import SIXTEEN_BITS, assert_same_logprobs, row_logprobs, weighted_sum
 from tests.parity.test_own_layers import FAMILIES
+from tests.tiers import tiered
 from tests.tiny import own_code_calls, random_tree, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, gradients
 
@@ -90,7 +91,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", tiered(MODELS, quick=["a soft cap and a window", "padded"]))
+@pytest.mark.parametrize("name", tiered(MODELS, quick=["a soft cap and a window", "padded"], rest="slow"))
 def test_families(model_folder, tmp_path, device, name):
     config, batch_size = MODELS[name]
     base = model_folder(**config)

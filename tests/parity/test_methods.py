@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 import anytune
 from tests import methods, oracle, tiny
-from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare, tiered
+from tests.parity.compare import SIXTEEN_BITS, assert_learns_alike, prepare
+from tests.tiers import tiered
 from tests.tiny import own_code_calls, relative_error
 
 pytestmark = pytest.mark.any_device
@@ -33,7 +34,9 @@ def assert_on_its_path(ours, theirs, is_fused):
     ]
 
 
-@pytest.mark.parametrize("name", tiered(methods.CASES | methods.FOREIGN, quick=["dora", "whole tables that were tied"]))
+@pytest.mark.parametrize(
+    "name", tiered(methods.CASES | methods.FOREIGN, quick=["dora", "whole tables that were tied"], rest="slow")
+)
 def test_pefts_adapter_learns_here_as_there(recipe, model_folder, tmp_path, name):
     case = (methods.CASES | methods.FOREIGN)[name]
     base = model_folder(**case.base)
@@ -76,7 +79,7 @@ def test_full_fine_tuning_learns_as_transformers_does(recipe, model_folder, base
 
 @pytest.mark.parametrize(
     ("family", "precision"),
-    tiered(list(itertools.product(["qwen3", "gpt2", "phi"], SIXTEEN_BITS)), slow=[("qwen3", "bf16"), ("gpt2", "fp16")]),
+    tiered(itertools.product(["qwen3", "gpt2", "phi"], SIXTEEN_BITS), slow=[("qwen3", "bf16"), ("gpt2", "fp16")]),
 )
 def test_masters_are_the_checkpoints_own_values_in_fp32_whatever_computes(
     recipe, model_folder, device, family, precision

@@ -21,7 +21,7 @@ from anytune.training import job
 from tests import multimodal, oracle, tiny
 from tests.exports.cases import export, on_disk
 from tests.multimodal import TOWER_SHARD, logits
-from tests.parity.compare import tiered
+from tests.tiers import tiered
 from tests.tiny import relative_error
 
 CHATS = [
@@ -123,7 +123,7 @@ def test_an_adapter_of_the_text_only_class_gets_the_checkpoints_names(checkpoint
         export(folder, out=tmp_path / "merged")
 
 
-@pytest.mark.parametrize("kind", tiered(["gemma3", "qwen2_5_vl", "qwen3_5"], quick=["gemma3"], slow=[]))
+@pytest.mark.parametrize("kind", tiered(["gemma3", "qwen2_5_vl", "qwen3_5"], quick=["gemma3"]))
 def test_a_loaded_model_refuses_images_and_still_saves_its_towers(kind, checkpoint, tmp_path):
     model = ours(base := checkpoint(kind))
     with pytest.raises(anytune.InputError, match="loads only the text model"):

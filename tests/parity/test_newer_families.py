@@ -15,8 +15,9 @@ from anytune.models.network import prepare_network
 from anytune.ops.layout import FlatBatch, Layout
 from tests import oracle, tiny
 from tests.families import NEWER, linear_targets
-from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare, tiered
+from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare
 from tests.parity.test_same_gradients import SOME, assert_gradient_is_slope, check_trees, expected_of, pair
+from tests.tiers import tiered
 from tests.tiny import own_code_calls, random_tree, relative_error
 from tests.toolkit.common import token_ids
 
@@ -51,7 +52,7 @@ def network_of(folder, device, dtype=torch.float32):
     return prepare_network(load_model(find_model(str(folder)), Storage(device, dtype)))
 
 
-@pytest.mark.parametrize("name", tiered(NEWER, quick=["qwen3_5", "gemma4"]))
+@pytest.mark.parametrize("name", tiered(NEWER, quick=["qwen3_5", "gemma4"], rest="slow"))
 def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder, tmp_path, name, capsys):
     ours, theirs = newer_pair(recipe, model_folder, tmp_path, NEWER[name])
     shares = name not in HYBRIDS

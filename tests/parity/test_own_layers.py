@@ -3,7 +3,8 @@
 import pytest
 
 from tests import oracle
-from tests.parity.compare import assert_learns_alike, prepare, tiered
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.tiers import tiered
 from tests.tiny import own_code_calls
 
 pytestmark = pytest.mark.any_device
@@ -22,7 +23,7 @@ FAMILIES = {
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("family", "quantize"),
-    tiered([*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("olmo", "nf4")], quick=[("gpt2", "nf4")]),
+    tiered([*((x, "none") for x in FAMILIES), ("gpt2", "nf4"), ("olmo", "nf4")], quick=[("gpt2", "nf4")], rest="slow"),
 )
 def test_families(recipe, model_folder, tmp_path, family, quantize):
     folder = model_folder(family, **FAMILIES[family])
@@ -49,7 +50,7 @@ def test_the_plan_says_so_before_any_weights_load(recipe, model_folder, command)
     assert "layers     the model's own  [there are no fused blocks for gpt2]" in planned.out
 
 
-@pytest.mark.parametrize("quantize", tiered(["none", "nf4"], quick=["nf4"], slow=[]))
+@pytest.mark.parametrize("quantize", tiered(["none", "nf4"], quick=["nf4"]))
 def test_reference_kernels_run_the_models_own_code(recipe, tmp_path, quantize):
     adapter = oracle.save_adapter(recipe["model"], tmp_path / "start")
     ours = prepare(recipe, init_adapter=adapter, kernels="reference", quantize=quantize)

@@ -14,7 +14,8 @@ from benchmarks import tiny_models
 from tests import mixtures, multimodal, oracle, packed
 from tests.exports import cases
 from tests.mixtures import MODELS, loaded_by_peft, logits
-from tests.parity.compare import assert_learns_alike, prepare, tiered
+from tests.parity.compare import assert_learns_alike, prepare
+from tests.tiers import tiered
 from tests.tiny import relative_error
 
 pytestmark = pytest.mark.any_device
@@ -42,7 +43,7 @@ def checkpoint(model_folder, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("form", tiered(FORMS, quick=["fp8 in blocks", "mxfp4"]))
+@pytest.mark.parametrize("form", tiered(FORMS, quick=["fp8 in blocks", "mxfp4"], rest="slow"))
 def test_it_stays_packed_and_predicts_as_its_twin(checkpoint, device, capsys, form):
     folder, twin = checkpoint(form)
     expected = logits(oracle.base_model(twin))

@@ -15,7 +15,8 @@ from anytune.nn import blocks
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
 from tests import oracle, stand_ins
-from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare, tiered
+from tests.parity.compare import GRADIENT_TOLERANCE, LOSS_TOLERANCE, prepare
+from tests.tiers import tiered
 from tests.tiny import own_code_calls, random_tree, relative_error
 
 pytestmark = pytest.mark.any_device
@@ -105,7 +106,7 @@ def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    tiered(list(itertools.product(["llama", "mistral"], ["SDPA", "tiled"])), slow=[("mistral", "tiled")]),
+    tiered(itertools.product(["llama", "mistral"], ["SDPA", "tiled"]), slow=[("mistral", "tiled")]),
 )
 def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels, monkeypatch, family, backend):
     config = WINDOW if family == "mistral" else {}

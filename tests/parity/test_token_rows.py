@@ -11,9 +11,10 @@ from anytune.data.batching import Limits
 from tests import new_tokens, oracle
 from tests.families import FUSED
 from tests.new_tokens import CLOSE, GROWN, OPEN, UNUSED
-from tests.parity.compare import GRADIENT_TOLERANCE, SIXTEEN_BITS, assert_learns_alike, prepare, tiered
+from tests.parity.compare import GRADIENT_TOLERANCE, SIXTEEN_BITS, assert_learns_alike, prepare
 from tests.parity.test_own_layers import FAMILIES
 from tests.parity.test_same_gradients import LEVELS, expected_of, worst_error
+from tests.tiers import tiered
 from tests.tiny import VOCABULARY, random_tree, relative_error, skip_unless_supported
 
 pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore::UserWarning:peft")]

@@ -6,7 +6,7 @@ import anytune
 from anytune import InputError
 from anytune.recipe import synonyms
 from anytune.recipe.schema import Recipe, flag
-from tests.toolkit.tiers import grid
+from tests.tiers import grid
 
 OURS = {
     "r": "rank",

@@ -14,7 +14,7 @@ from anytune.recipe.values import Interval
 from anytune.runs.tensor_files import write_tensors
 from tests import tiny
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 FILES = ["SHA256SUMS", "adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "state.json"]
 
@@ -51,18 +51,20 @@ def test_a_checkpoint_has_no_pickle_and_a_checksum_for_each_file(keys):
     assert set((folder / "SHA256SUMS").read_text("ascii").splitlines()) == sums
 
 
-@grid(
+@pytest.mark.parametrize(
     ("settings", "steps"),
-    [
-        ({"save_every": "10m"}, [6]),
-        ({"save_every": 1}, [5, 6]),
-        ({"save_every": 1, "keep_checkpoints": 1}, [6]),
-        ({"save_every": "4", "keep_checkpoints": 9}, [4, 6]),
-        ({"save_every": "epoch", "keep_checkpoints": 9}, [3, 6]),
-        ({"save_every": "0.000001s", "keep_checkpoints": 9}, [1, 2, 3, 4, 5, 6]),
-    ],
+    tiered(
+        [
+            ({"save_every": "10m"}, [6]),
+            ({"save_every": 1}, [5, 6]),
+            ({"save_every": 1, "keep_checkpoints": 1}, [6]),
+            ({"save_every": "4", "keep_checkpoints": 9}, [4, 6]),
+            ({"save_every": "epoch", "keep_checkpoints": 9}, [3, 6]),
+            ({"save_every": "0.000001s", "keep_checkpoints": 9}, [1, 2, 3, 4, 5, 6]),
+        ],
+        quick=[0, 1],
+    ),
     ids=str,
-    keep=2,
 )
 def test_which_checkpoints_are_kept(keys, settings, steps):
     assert checkpoints_in(anytune.train(**keys | settings).path) == [f"step-{step:06}" for step in steps]
@@ -85,7 +87,7 @@ def flip_a_bit(file):
 DAMAGE = {"flipped": flip_a_bit, "cut": lambda file: os.truncate(file, 70), "lost": os.unlink}
 
 
-@grid("damage", DAMAGE)
+@grid(damage=DAMAGE, quick=[0])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(keys, unbroken, tmp_path, command, damage):
     stop_after(5, **keys)
     for name in FILES:
@@ -105,7 +107,7 @@ def test_with_every_checkpoint_damaged_nothing_is_changed(keys, command):
     assert tiny.files_in(keys["out"]) == files
 
 
-@slow
+@pytest.mark.slow
 def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, unbroken, command):
     stop_after(3, **keys)
     shutil.rmtree(keys["out"] / "checkpoints")
@@ -115,7 +117,7 @@ def test_an_adapter_without_checkpoints_is_kept_when_the_run_starts_again(keys, 
 
 
 @pytest.mark.parametrize("name", ["run.json", "adapter_model.safetensors", "adapter_config.json"])
-@grid("damage", ["cut", "lost"], kept=slow)
+@grid(damage=["cut", "lost"], slow=["cut"])
 def test_resume_mends_a_finished_run(keys, unbroken, command, name, damage):
     DAMAGE[damage](anytune.train(**keys).path / name)
     assert "damaged or missing" in command("train", "--resume", **keys).err and outcome_of(keys["out"]) == unbroken
@@ -144,7 +146,7 @@ def test_a_finished_run_is_never_trained_again_unasked(keys, command):
     assert outcome.code == 2 and "pass --overwrite to train again" in outcome.err and tiny.files_in(out) == files
 
 
-@slow
+@pytest.mark.slow
 def test_a_report_on_a_run_under_way_outlasts_its_checkpoints(keys, command):
     page, seen = keys["out"] / "report.html", []
     with before_step(2, lambda _: command("report", keys["out"])), before_step(6, lambda _: seen.append(page.exists())):
@@ -152,7 +154,7 @@ def test_a_report_on_a_run_under_way_outlasts_its_checkpoints(keys, command):
     assert seen == [True]
 
 
-@slow
+@pytest.mark.slow
 def test_a_result_that_cannot_be_removed_does_not_stop_the_run(keys, unbroken, command, monkeypatch):
     def is_open(_):
         raise PermissionError(errno.EACCES, "It is being used by another process")
@@ -171,7 +173,7 @@ def test_pruning_does_not_follow_a_link_into_an_archive(keys, tmp_path):
     assert sorted(file.name for file in archive.iterdir()) == FILES and not link.exists()
 
 
-@slow
+@pytest.mark.slow
 def test_a_torn_line_of_metrics_goes_and_lost_lines_are_told(keys, unbroken, command):
     stop_after(2, **keys)
     with (keys["out"] / "metrics.jsonl").open("ab") as file:
@@ -200,7 +202,7 @@ def limit_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@grid("size", [0, 450, 20_000, 40_000], keep=[20_000])
+@grid(size=[0, 450, 20_000, 40_000], quick=[2])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(keys, unbroken, command, limit_files, size):
     last, held = keys["out"] / "checkpoints/step-000002", {}
     with before_step(3, lambda _: (held.update(tiny.files_in(last)), limit_files(size))):
@@ -212,7 +214,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(keys, unbroken, command, l
     assert command("train", "--resume", **keys).code == 0 and outcome_of(keys["out"]) == unbroken
 
 
-@slow
+@pytest.mark.slow
 def test_a_disk_that_is_full_for_a_while_loses_nothing(keys, unbroken, command, limit_files):
     with before_step(3, lambda _: limit_files(450)), before_step(5, lambda _: limit_files(None)):
         outcome = command("train", **keys)

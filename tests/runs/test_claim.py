@@ -9,7 +9,7 @@ import anytune
 from anytune.runs import atomic
 from tests import oracle, tiny
 from tests.resuming import before_step, checkpoints_in, stop_after
-from tests.runs.tiers import grid
+from tests.tiers import grid
 
 needs_flock = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no flock")
 
@@ -22,7 +22,7 @@ with locked(pathlib.Path(sys.argv[1]), "the first"):
 """
 
 
-@grid("flags", [(), ("--resume",), ("--overwrite",)], keep=[("--overwrite",)])
+@grid(flags=[(), ("--resume",), ("--overwrite",)], quick=[("--overwrite",)])
 def test_a_second_trainer_is_refused_and_changes_nothing(recipe, command, flags):
     outcomes = []
 
@@ -84,7 +84,7 @@ def test_a_lock_file_that_cannot_be_opened_is_not_taken_for_a_file_system_withou
 
 
 @needs_flock
-@grid("code", [errno.ENOLCK, errno.ENOSYS])
+@grid(code=[errno.ENOLCK, errno.ENOSYS], quick=[0])
 def test_a_file_system_without_locks_is_told(recipe, command, monkeypatch, code):
     def unsupported(*_):
         raise OSError(code, "No locks available")
@@ -121,7 +121,7 @@ def test_overwrite_removes_the_checkpoints_and_none_of_the_users_files(recipe):
     assert list((out / "checkpoints/step-000002").iterdir()) == [mine[1]]
 
 
-@grid("way", ["overwrite", "resume"])
+@grid(way=["overwrite", "resume"], quick=["overwrite"])
 @pytest.mark.parametrize("name", ["recipe.yaml", "metrics.jsonl", "run.json", "tokenizer.json", "report.html", "peft"])
 def test_a_file_that_no_run_wrote_is_never_replaced(recipe, name, way):
     recipe["out"].mkdir()

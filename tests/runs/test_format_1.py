@@ -13,7 +13,7 @@ from anytune.runs.saved_recipe import read_run_recipe
 from anytune.runs.trained_recipe import read_prompt_keys, read_system
 from tests import oracle, tiny
 from tests.resuming import record_of, stop_after
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 STORED = Path(__file__).parent / "stored"
 SYSTEM = "Answer as the ship's cook."
@@ -51,7 +51,7 @@ def edit(name, old, new):
 
 
 @each_kind
-@grid("way", ["its command", "its folder", "its recipe"], rest=slow)
+@grid(way=["its command", "its folder", "its recipe"], quick=["its command"], rest="slow")
 def test_a_killed_run_resumes_to_the_unbroken_runs_adapter(kind, way):
     out = f"{kind}-killed"
     keys = {"its command": KEYS[kind] | {"out": out}, "its folder": {"out": out}}.get(way, {})
@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_unbroken_runs_adapter(kind, way):
     assert (record_of(run.path)["format_version"], record_of(run.path)["resumed_at"]) == (2, [2])
 
 
-@slow
+@pytest.mark.slow
 @each_kind
 def test_its_first_command_still_resumes_it_once_it_has_the_new_format(kind):
     stop_after(4, out=f"{kind}-killed", resume=True)
@@ -68,7 +68,7 @@ def test_its_first_command_still_resumes_it_once_it_has_the_new_format(kind):
     assert_is_the_unbroken_run(anytune.train(f"{kind}-killed/recipe.yaml", out="again"), kind)
 
 
-@slow
+@pytest.mark.slow
 @each_kind
 def test_its_recipe_repeats_it_and_its_command_now_means_another_run(kind):
     assert_is_the_unbroken_run(anytune.train(f"{kind}-finished/recipe.yaml", out="again"), kind)
@@ -90,7 +90,7 @@ def test_a_finished_run_stays_finished(kind, command):
 
 
 @each_kind
-@grid("adapter", ["finished", "killed/checkpoints/step-000002"], kept=slow)
+@grid(adapter=["finished", "killed/checkpoints/step-000002"], slow=["finished"])
 def test_it_evaluates_and_exports(kind, adapter, command):
     name, base = f"{kind}-{adapter}", {"model": "model"} if "killed" in adapter else {}
     outcome = command("eval", name, "--json", data=KEYS[kind]["data"], precision="fp32", device="cpu", **base)
@@ -140,7 +140,7 @@ def test_its_encoding_is_the_one_that_its_audit_tells_of(audit, encoding):
     assert read_run_recipe(out).get("encoding") == encoding and read_run_recipe(out)["alpaca_preamble"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_whose_data_is_gone_exports_with_the_system_prompt_that_its_record_shows(capsys):
     Path("chats.jsonl").unlink()
     assert read_system(anytune.export("chats-finished", to="peft", out="shown")) == SYSTEM
@@ -156,7 +156,7 @@ def test_the_system_prompt_that_its_chats_shared_is_recovered():
     assert read_system(resumed) == read_system(Path("chats-finished")) == SYSTEM
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_that_starts_from_it_gets_that_prompt_without_its_data_or_is_refused():
     Path("chats.jsonl").unlink()
     keys = {"init_adapter": "chats-finished", "data": "held_out.jsonl", "samples": 0, "device": "cpu"}
@@ -178,7 +178,7 @@ def test_a_long_prompt_is_read_from_hub_data_in_the_cache(monkeypatch):
     assert read_system(Path("chats-finished")) == long
 
 
-@slow
+@pytest.mark.slow
 def test_resuming_a_finished_run_gives_it_what_an_upload_needs_even_without_its_data(command):
     for kind in KEYS:
         Path(KEYS[kind]["data"]).rename(f"{kind}-moved.jsonl")
@@ -192,7 +192,7 @@ def test_resuming_a_finished_run_gives_it_what_an_upload_needs_even_without_its_
     assert not Path("chats-finished/system.txt").exists()
 
 
-@grid("lines", ["chat_template: qwen3", "deepspeed: my/zero.json"], kept=slow)
+@grid(lines=["chat_template: qwen3", "deepspeed: my/zero.json"], slow=[0])
 def test_it_resumes_from_another_trainers_file_that_now_means_something_else(lines):
     theirs = "base_model: model\nadapter: lora\nsequence_len: 256\nlearning_rate: 0.02\noutput_dir: chats-killed\n"
     theirs += "datasets: [{path: chats.jsonl, type: chat_template}]\nwarmup_ratio: 0.03\nseed: 0\n"
@@ -205,7 +205,7 @@ def test_it_resumes_from_another_trainers_file_that_now_means_something_else(lin
         anytune.train("theirs.yaml", **keys)
 
 
-@grid("names", [("day.jsonl", "night_train.jsonl"), ("a.json", "a.jsonl")], kept=slow)
+@grid(names=[("day.jsonl", "night_train.jsonl"), ("a.json", "a.jsonl")], slow=[0])
 def test_it_resumes_on_the_files_that_its_folder_gave_then(names):
     lines, files = Path("chats.jsonl").read_bytes().splitlines(keepends=True), [Path("folder", x) for x in names]
     Path("folder").mkdir()
@@ -217,11 +217,13 @@ def test_it_resumes_on_the_files_that_its_folder_gave_then(names):
     assert read_run_recipe(run.path)["data"] == [str(file.absolute()) for file in files]
 
 
-@grid(
+@pytest.mark.parametrize(
     ("then", "now"),
-    [({"system": ""}, {"empty_system_turn": True}), ({"template_args": {"mesages": 1}}, {"template_args": None})],
+    tiered(
+        [({"system": ""}, {"empty_system_turn": True}), ({"template_args": {"mesages": 1}}, {"template_args": None})],
+        slow=[0],
+    ),
     ids=str,
-    kept=slow,
 )
 def test_a_value_that_now_means_another_thing_or_is_refused_stands_in_its_resume(then, now, capsys):
     keys = COMMON | {"data": "held_out.jsonl", "out": "run"} | then
@@ -239,7 +241,7 @@ def test_a_flag_that_contradicts_what_it_meant_is_refused():
         anytune.train(**KEYS["alpaca"], out="alpaca-killed", resume=True, alpaca_preamble=False)
 
 
-@grid("mark", ['"loss_scale": 0', '"loss_scale": "some"'], kept=slow)
+@grid(mark=['"loss_scale": 0', '"loss_scale": "some"'], slow=['"loss_scale": 0'])
 def test_a_run_whose_rows_were_misread_is_refused_by_name_and_its_adapter_goes_on(command, mark):
     # Format 1 passed over this key, so its fingerprint is that of these rows too.
     edit("chats.jsonl", '"role": "assistant"', f'{mark}, "role": "assistant"')

@@ -12,7 +12,6 @@ from anytune import InputError
 from anytune.data.examples import Example
 from anytune.inference.trained_model import TrainedModel
 from tests import model_hub, oracle, tiny
-from tests.runs.tiers import slow
 
 IDS = torch.arange(3, 20)[None]
 EXACT = {"precision": "fp32", "device": "cpu"}
@@ -73,7 +72,7 @@ def test_training_goes_on_from_the_adapter(both, recipe, command, loss_in_eval, 
     assert "rank 4" in command("plan", model=both).out
 
 
-@slow
+@pytest.mark.slow
 def test_such_a_run_resumes_and_its_recipe_repeats_it(both, recipe, tmp_path):
     run = anytune.train(**recipe | {"model": both}, save_every=1)
     (run.path / "adapter_model.safetensors").unlink()
@@ -81,7 +80,7 @@ def test_such_a_run_resumes_and_its_recipe_repeats_it(both, recipe, tmp_path):
     assert anytune.train(run.path / "recipe.yaml", out=tmp_path / "again").loss == run.loss
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_that_trained_on_the_bare_weights_keeps_them(both, recipe, tmp_path, loss_in_eval):
     base = shutil.copytree(both, tmp_path / "base", ignore=shutil.ignore_patterns("adapter_*"))
     run = anytune.train(**recipe | {"model": base}, save_every=1)
@@ -92,7 +91,7 @@ def test_a_run_that_trained_on_the_bare_weights_keeps_them(both, recipe, tmp_pat
     assert anytune.train(**recipe | {"model": base}, save_every=1, resume=True).loss == run.loss
 
 
-@slow
+@pytest.mark.slow
 def test_weights_that_were_put_into_a_run_are_its_base(both, recipe, loss_in_eval, loss_in_transformers):
     run = anytune.train(**recipe).path
     for name in ("config.json", "model.safetensors"):
@@ -108,7 +107,7 @@ def test_what_cannot_start_from_the_adapter_is_refused(both, recipe, tmp_path):
         anytune.train(**recipe | {"model": both}, init_adapter=tmp_path / "other")
 
 
-@slow
+@pytest.mark.slow
 def test_on_the_hub_the_adapter_goes_on_the_base_that_it_names(hub, both, recipe, loss_in_eval, loss_in_transformers):
     hub["owner/both"] = model_hub.files_of(both)
     expected = loss_in_transformers("owner/both")
@@ -119,7 +118,7 @@ def test_on_the_hub_the_adapter_goes_on_the_base_that_it_names(hub, both, recipe
     assert tiny.relative_error(anytune.load("owner/both", **EXACT)[0](IDS).logits, logits) < 1e-5
 
 
-@slow
+@pytest.mark.slow
 def test_an_uploaded_run_brings_its_template_and_its_system_prompt(hub, recipe, loss_in_eval, monkeypatch, tmp_path):
     run = anytune.train(**recipe, system="Be brief.", chat_template="vicuna").path
     hub["owner/run"] = {

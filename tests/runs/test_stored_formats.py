@@ -10,7 +10,7 @@ import torch
 import anytune
 from anytune.runs.record import FORMAT_VERSION
 from tests import oracle, tiny
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid
 
 STORED = Path(__file__).parent / "stored"
 # Each was stopped after step 2 of 6. These are the held-out loss then, and an unbroken run's losses at its end.
@@ -33,7 +33,7 @@ def stored(request, tmp_path, monkeypatch):
     return EXPECTED[request.param]
 
 
-@grid("adapter", ["run", "run/checkpoints/step-000002"], rest=slow)
+@grid(adapter=["run", "run/checkpoints/step-000002"], quick=["run"], rest="slow")
 def test_its_adapters_open(stored, command, adapter):
     outcome = command("eval", adapter, "--json", model="model", data="held_out.jsonl", precision="fp32", device="cpu")
     assert json.loads(outcome.out)["loss"] == pytest.approx(stored["stopped"], abs=1e-5)

@@ -11,7 +11,7 @@ import anytune
 from anytune.runs.trained_recipe import read_system
 from tests import oracle, tiny
 from tests.resuming import stop_after
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid
 
 SECRET, SYSTEM = "the harbour code", "Be brief."
 ROWS = [{"prompt": f"{SECRET} {word}", "completion": f"{word} {SECRET}"} for word in tiny.WORDS[:8]]
@@ -32,7 +32,7 @@ def sent_from(folder):
     return {name: (folder / name).read_bytes() for name in listed.stdout.decode().splitlines()}
 
 
-@grid("method", ["lora", "full"], rest=slow)
+@grid(method=["lora", "full"], quick=["lora"], rest="slow")
 def test_no_row_and_no_path_is_sent_and_what_is_sent_is_the_trained_model(recipe, tmp_path, command, method):
     keys = recipe | {"data": ROWS, "eval_data": ROWS[:2], "system": SYSTEM, "samples": 1, "log_to": "tensorboard"}
     start = oracle.save_adapter(recipe["model"], tmp_path / "start")

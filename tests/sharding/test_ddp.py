@@ -26,7 +26,7 @@ from tests.sharding.common import (
     weights,
 )
 from tests.sharding.ranks import on_two_ranks, told
-from tests.toolkit.tiers import full, slow
+from tests.tiers import full, slow
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ from tests.sharding.common import (
     weights,
 )
 from tests.sharding.ranks import RANKS, on_two_ranks, told
+from tests.tiers import grid
 from tests.tiny import relative_error
-from tests.toolkit.tiers import grid
 
 
 @grid(

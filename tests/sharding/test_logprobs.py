@@ -9,10 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import anytune
 from tests import oracle
-from tests.parity.compare import assert_same_logprobs, row_logprobs, tiered, weighted_sum
+from tests.parity.compare import assert_same_logprobs, row_logprobs, weighted_sum
 from tests.sharding import test_fsdp1, zero
 from tests.sharding.common import LEARNING_RATE, fast, plain, shard, weights
 from tests.sharding.ranks import RANKS, on_two_ranks
+from tests.tiers import tiered
 from tests.tiny import random_tree, relative_error
 
 

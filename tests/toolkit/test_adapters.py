@@ -7,9 +7,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import anytune
 from tests import oracle
 from tests.parity.test_own_layers import FAMILIES
+from tests.tiers import grid
 from tests.tiny import relative_error
 from tests.toolkit.common import batch, token_ids
-from tests.toolkit.tiers import grid
 
 IDS = token_ids(2, 9)
 

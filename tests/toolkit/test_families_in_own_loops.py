@@ -6,10 +6,10 @@ import torch
 import anytune
 from tests import oracle
 from tests.families import FUSED, OWN_CODE, TARGETS
+from tests.tiers import full, grid
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import compare, pair
-from tests.toolkit.tiers import full, grid
 
 WITH_MORE_NORMS = ["qwen3", "gemma3", "olmo2"]
 

@@ -11,9 +11,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import anytune
 from tests import families, methods, oracle, tiny
 from tests.exports import cases
+from tests.tiers import grid
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch
-from tests.toolkit.tiers import grid
 
 
 def load(name, **keys):

@@ -10,10 +10,10 @@ from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER, linear_targets
 from tests.parity.test_newer_families import FUSED_CODE, some, steady
+from tests.tiers import full, grid, slow
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import pair, with_lora
-from tests.toolkit.tiers import full, grid, slow
 
 
 def newer_pair(model_folder, name):

@@ -11,8 +11,8 @@ from anytune.hardware.precision import DTYPES
 from anytune.ops.adapters import kept_by
 from anytune.ops.projection import Joined
 from tests import oracle, tiny
+from tests.tiers import grid
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, gradients, on, token_ids
-from tests.toolkit.tiers import grid
 
 pytestmark = pytest.mark.any_device
 

@@ -8,10 +8,10 @@ import anytune
 from benchmarks.tiny_models import save_tiny
 from tests import oracle
 from tests.families import NEWER
+from tests.tiers import grid
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import batch, token_ids
 from tests.toolkit.test_newer_families_in_own_loops import assert_alike, newer_pair
-from tests.toolkit.tiers import grid
 
 LENGTHS = (19, 7, 17, 2)
 IDS = token_ids(1, sum(LENGTHS)) % 90 + 5

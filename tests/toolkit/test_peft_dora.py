@@ -9,10 +9,10 @@ from transformers import BitsAndBytesConfig
 
 from tests import oracle
 from tests.parity.test_own_layers import FAMILIES
+from tests.tiers import full, grid
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
 from tests.toolkit.test_speed_up import compare, pair
-from tests.toolkit.tiers import full, grid
 
 NF4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"), "device_map": "cpu"}
 BIASES = {"attention_bias": True, "mlp_bias": True}

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import anytune
 from tests import oracle, tiny
+from tests.tiers import full, grid, slow
 from tests.tiny import relative_error
 from tests.toolkit.common import token_ids
 from tests.toolkit.test_trainers import trainer_for
-from tests.toolkit.tiers import full, grid, slow
 
 SETTINGS = {"max_steps": 2, "learning_rate": 1e-2, "logging_steps": 1, "per_device_train_batch_size": 4}
 SETTINGS |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}

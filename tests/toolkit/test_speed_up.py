@@ -17,9 +17,9 @@ import anytune
 from anytune.hardware import precision
 from tests import oracle, tiny
 from tests.parity.test_own_layers import FAMILIES
+from tests.tiers import full, grid
 from tests.tiny import own_code_calls, relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients, batch, token_ids
-from tests.toolkit.tiers import full, grid
 
 TIED_WITH_BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 WINDOWED = {"family": "mistral", "sliding_window": 5}

@@ -10,9 +10,9 @@ import anytune
 from anytune.errors import InputError
 from tests import new_tokens, oracle
 from tests.new_tokens import BASE, CLOSE, GROWN, OPEN, UNUSED, logits
+from tests.tiers import full
 from tests.tiny import relative_error
 from tests.toolkit.common import TOLERANCES, assert_same_gradients
-from tests.toolkit.tiers import full
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

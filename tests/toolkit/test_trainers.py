@@ -8,8 +8,8 @@ from trl import SFTConfig, SFTTrainer
 import anytune
 from tests import oracle, tiny
 from tests.data.labelling import dataset_of
+from tests.tiers import full, grid, slow
 from tests.tiny import own_code_calls, relative_error
-from tests.toolkit.tiers import full, grid, slow
 
 SETTINGS = {
     "per_device_train_batch_size": 3,

@@ -15,8 +15,8 @@ from anytune.recipe.schema import Recipe
 from anytune.training import identity, job
 from tests import new_tokens, oracle, tiny
 from tests.data.readers.stand_in_hub import hub as hub
-from tests.families import quick_only_for
 from tests.resuming import before_step, checkpoints_in, outcome_of, record_of, stop_after
+from tests.tiers import tiered
 from tests.training.test_overflow import RARE, overflowing
 from tests.training.test_settings import CHANGES
 
@@ -49,7 +49,7 @@ KINDS = {
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", quick_only_for("lora", "qlora", "bf16", "held out", among=KINDS))
+@pytest.mark.parametrize("kind", tiered(KINDS, quick=["lora", "qlora", "bf16", "held out"], rest="slow"))
 def test_a_resumed_run_ends_with_the_same_bits(keys, kind, device):
     if device.type != "cpu" and kind != "lora":
         pytest.skip("one kind shows that a GPU's state is restored")

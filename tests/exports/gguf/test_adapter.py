@@ -11,7 +11,6 @@ from tests import new_tokens, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports.gguf_cases import export
 from tests.exports.llama_cpp import flags_of
-from tests.runs.tiers import slow
 
 pytestmark = pytest.mark.usefixtures("without_llama_cpp")
 without_llama_cpp, adapter = cases.without_llama_cpp, cases.adapter
@@ -49,7 +48,7 @@ def test_a_template_that_the_base_lacks_is_passed_with_its_stop(adapter, tmp_pat
     assert (tmp_path / "out/chat_template.jinja").read_bytes().decode() == tokenizer.chat_template
 
 
-@slow
+@pytest.mark.slow
 def test_a_base_file_is_named_and_must_fit(adapter, tmp_path, capsys):
     base = tmp_path / "my base/model.gguf"
     export(adapter.parent / "base", base.parent, quant="q8_0")

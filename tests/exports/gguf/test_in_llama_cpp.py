@@ -20,7 +20,7 @@ from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
 from tests.exports.gguf_cases import export
 from tests.exports.llama_cpp import EXACT, flags_of, serving
-from tests.runs.tiers import full, grid, slow
+from tests.tiers import grid
 
 pytestmark = llama_cpp.needed
 
@@ -57,7 +57,7 @@ def gaps(base, adapter, folder, model, ids=IDS):
     return result
 
 
-@grid("name", cases.FAMILIES, keep=["llama", "qwen3_5", "gemma3", "mixtral"], kept=slow)
+@grid(name=cases.FAMILIES, slow=["llama", "qwen3_5", "gemma3", "mixtral"])
 def test_each_family_predicts_as_in_transformers(tmp_path, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
     adapter = cases.save_adapter(base, tmp_path / "adapter")
@@ -66,7 +66,7 @@ def test_each_family_predicts_as_in_transformers(tmp_path, name):
     assert max(merged, apart) < tolerance < alone / 10
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize("kind", cases.WITH_TOWERS)
 def test_a_multimodal_checkpoints_text_decoder_predicts_as_in_transformers(tmp_path, kind):
     base = cases.save_with_towers(tmp_path / "base", kind)
@@ -76,7 +76,7 @@ def test_a_multimodal_checkpoints_text_decoder_predicts_as_in_transformers(tmp_p
     assert max(merged, apart) < (WITH_GELU if kind.startswith("gemma") else TOLERANCE) < alone / 10
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
 def test_the_quantiser_takes_recurrent_layers_and_per_layer_inputs(tmp_path, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name] | {"hidden_size": 256})
@@ -87,7 +87,7 @@ def test_the_quantiser_takes_recurrent_layers_and_per_layer_inputs(tmp_path, nam
     assert alike > 0.9
 
 
-@slow
+@pytest.mark.slow
 def test_an_adapter_keeps_each_scale_and_rank(tmp_path):
     base = cases.save_model(tmp_path / "base")
     patterns = {"rank_pattern": {"k_proj": 3, "up_proj": 6}, "alpha_pattern": {"up_proj": 1, "q_proj": 5}}
@@ -97,7 +97,7 @@ def test_an_adapter_keeps_each_scale_and_rank(tmp_path):
     assert max(merged, apart) < TOLERANCE < alone / 10
 
 
-@full
+@pytest.mark.full
 def test_dora_and_whole_modules_are_merged(tmp_path):
     base = cases.save_model(tmp_path / "base", tie_word_embeddings=True)
     adapter = cases.save_adapter(base, tmp_path / "adapter", use_dora=True, modules_to_save=["embed_tokens", "norm"])
@@ -105,7 +105,7 @@ def test_dora_and_whole_modules_are_merged(tmp_path):
     assert largest_gap(flags, oracle.adapted_model(base, adapter)) < TOLERANCE
 
 
-@full
+@pytest.mark.full
 def test_an_adapter_holds_the_token_rows_of_an_untied_model(tmp_path):
     base = new_tokens.save_model(tmp_path / "base", vocab_size=new_tokens.GROWN)
     rows = {"embed_tokens": [new_tokens.OPEN, IDS[1]], "lm_head": [new_tokens.CLOSE, 7]}
@@ -115,7 +115,7 @@ def test_an_adapter_holds_the_token_rows_of_an_untied_model(tmp_path):
     assert max(merged, apart) < TOLERANCE < alone / 10
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
 def test_a_grown_vocabulary_and_an_untied_head(tmp_path, targets):
     base = new_tokens.save_model(tmp_path / "base", tie_word_embeddings=True)
@@ -125,7 +125,7 @@ def test_a_grown_vocabulary_and_an_untied_head(tmp_path, targets):
     assert largest_gap(flags, new_tokens.adapted_model(base, adapter), [*ids, *IDS]) < TOLERANCE
 
 
-@full
+@pytest.mark.full
 def test_phis_long_rope_factors_give_a_long_text_what_transformers_does(tmp_path):
     config = cases.FAMILIES["phi3 with longrope"] | {"max_position_embeddings": 1024}
     model, ids = oracle.base_model(base := cases.save_model(tmp_path / "base", **config)), IDS * 5
@@ -135,7 +135,7 @@ def test_phis_long_rope_factors_give_a_long_text_what_transformers_does(tmp_path
         assert (server.log_probabilities(ids, len(expected), letter) - expected).abs().max() < TOLERANCE
 
 
-@full
+@pytest.mark.full
 def test_a_window_that_llama_cpp_lacks_is_never_passed(tmp_path):
     export(cases.save_model(tmp_path / "base", **cases.FAMILIES["mistral"]), tmp_path / "out")
     with serving("-m", tmp_path / "out/model.gguf") as server:
@@ -155,7 +155,7 @@ def assert_same_chats(server, tokenizer):
         assert ids == Encoder(tokenizer).prompt_ids(chat, set())
 
 
-@grid("name", cases.SPLITTERS, keep=["llama-bpe"], kept=slow)
+@grid(name=cases.SPLITTERS, slow=["llama-bpe"])
 def test_byte_level_tokenizers_give_the_same_ids_or_say_where_not(tmp_path, capsys, name):
     tokenizer = cases.byte_level(*cases.SPLITTERS[name], cases.WITH_BOS, adds_bos=name in ("llama-bpe", "qwen2"))
     with serving(*flags_of(export(cases.save_model(tmp_path / "base", tokenizer), tmp_path / "out"))) as server:
@@ -164,7 +164,7 @@ def test_byte_level_tokenizers_give_the_same_ids_or_say_where_not(tmp_path, caps
         assert_same_chats(server, tokenizer)
 
 
-@grid("name", cases.SENTENCE_PIECES, keep=["Phi-3's"], kept=slow)
+@grid(name=cases.SENTENCE_PIECES, slow=["Phi-3's"])
 def test_sentence_piece_tokenizers_give_the_same_ids(tmp_path, name):
     tokenizer = cases.sentence_piece(*cases.SENTENCE_PIECES[name])
     # Such a name would have llama.cpp strip white space, or fail to load.
@@ -192,7 +192,7 @@ OWN_TEMPLATES = {
 }
 
 
-@grid("name", [*FORMATS, *OWN_TEMPLATES], keep=["thinking turned off"], kept=slow)
+@grid(name=[*FORMATS, *OWN_TEMPLATES], slow=["thinking turned off"])
 def test_templates_render_as_in_training(tmp_path, name):
     source, arguments = OWN_TEMPLATES.get(name, (None, None))
     tokenizer = tiny.tokenizer(source, adds_bos=True)
@@ -202,7 +202,7 @@ def test_templates_render_as_in_training(tmp_path, name):
         assert_same_chats(server, AutoTokenizer.from_pretrained(base))
 
 
-@full
+@pytest.mark.full
 def test_an_adapter_brings_its_template_and_start_to_a_base_that_has_others(tmp_path):
     base = cases.save_model(tmp_path / "base", cases.sentence_piece("first", None), max_position_embeddings=1024)
     adapter, tokenizer = cases.save_adapter(base, tmp_path / "adapter"), cases.sentence_piece("first", cases.SPELLED)
@@ -213,7 +213,7 @@ def test_an_adapter_brings_its_template_and_start_to_a_base_that_has_others(tmp_
         assert_same_chats(server, tokenizer)
 
 
-@grid("way", ["token", "token, as an adapter", "text"], kept=slow)
+@grid(way=["token", "token, as an adapter", "text"], slow=["token"])
 def test_it_stops_where_training_taught_it_to(tmp_path, way):
     """The ending is neither the tokenizer's end token nor one that llama.cpp knows by name."""
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("<|end|>", "<over>"))
@@ -233,7 +233,7 @@ def test_it_stops_where_training_taught_it_to(tmp_path, way):
     assert reply["choices"][0]["message"]["content"] == ("ab" if ending else "")
 
 
-@grid("quant", LLAMA_CPP_QUANTS, keep=["q4_k_m"], kept=slow)
+@grid(quant=LLAMA_CPP_QUANTS, slow=["q4_k_m"])
 def test_each_type_of_the_quantiser_passes_verification(tmp_path, quant):
     base = cases.save_model(tmp_path / "base", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
     agreement = export(base, tmp_path / "out", quant=quant).agreement
@@ -244,7 +244,7 @@ def test_each_type_of_the_quantiser_passes_verification(tmp_path, quant):
     assert [path.name for path in (tmp_path / "out").glob("*.gguf")] == ["model.gguf"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_wrong_pre_tokenizer_is_caught_by_llama_tokenize(tmp_path, monkeypatch):
     monkeypatch.setitem(gguf_families.PRE_TOKENIZERS, "gpt-2", gguf_families.PRE_TOKENIZERS["qwen2"])
     base = cases.save_model(tmp_path / "base", cases.byte_level(*cases.SPLITTERS["qwen2"]))

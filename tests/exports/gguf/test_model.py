@@ -12,7 +12,7 @@ from anytune.exports.gguf.files import GgmlType, GgufFile, TensorInfo, write_fil
 from tests import new_tokens, oracle, tiny
 from tests.exports import gguf_cases as cases
 from tests.exports.gguf_cases import export
-from tests.runs.tiers import grid, slow
+from tests.tiers import grid, tiered
 
 pytestmark = pytest.mark.usefixtures("without_llama_cpp")
 without_llama_cpp, adapter = cases.without_llama_cpp, cases.adapter
@@ -22,7 +22,7 @@ def kinds_in(folder):
     return {x.name: x.tensor_type.name for x in GGUFReader(folder / "model.gguf").tensors}
 
 
-@grid("name", ["llama", "qwen3", "phi3"], rest=slow)
+@grid(name=["llama", "qwen3", "phi3"], quick=["llama"], rest="slow")
 def test_transformers_loads_the_trained_model(tmp_path, several_blocks, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
     adapter = cases.save_adapter(base, tmp_path / "adapter")
@@ -35,14 +35,14 @@ def test_transformers_loads_the_trained_model(tmp_path, several_blocks, name):
         assert tiny.relative_error(loaded(ids).logits, oracle.adapted_model(base, adapter)(ids).logits) < 1e-5
 
 
-@grid("name", ["mixtral", "gemma3", "gpt2", "qwen3_5"], keep=["gpt2"], rest=slow)
+@grid(name=["mixtral", "gemma3", "gpt2", "qwen3_5"], quick=["gpt2"], rest="slow")
 def test_split_offset_and_transposed_weights_pass_in_blocks(tmp_path, several_blocks, name):
     base = cases.save_model(tmp_path / "base", **cases.FAMILIES[name])
     agreement = export(cases.save_adapter(base, tmp_path / "adapter"), tmp_path / "out", quant="q8_0").agreement
     assert 0.001 < agreement.weight_error < 0.01 and agreement.update_kept == pytest.approx(1, abs=0.01)
 
 
-@grid(("quant", "kind"), [(None, "F16"), ("BF16", "BF16"), ("q8_0", "Q8_0")])
+@pytest.mark.parametrize(("quant", "kind"), tiered([(None, "F16"), ("BF16", "BF16"), ("q8_0", "Q8_0")], quick=[0]))
 def test_matrices_take_the_type_and_norms_stay_wide(adapter, tmp_path, quant, kind):
     export(adapter, tmp_path / "out", quant=quant)
     assert {(name.endswith("norm.weight"), x) for name, x in kinds_in(tmp_path / "out").items()} == {
@@ -118,7 +118,7 @@ def change_a_token(monkeypatch):
     after_writing(monkeypatch, lambda path: path.write_bytes(path.read_bytes().replace(b"<|start|>", b"<|stars|>", 1)))
 
 
-@grid("quant", ["f16", "q8_0"])
+@grid(quant=["f16", "q8_0"], quick=["f16"])
 @pytest.mark.parametrize("fault", [lose_the_update, forget_to_interleave, cut_the_file_short, change_a_token])
 def test_verification_catches_faults(adapter, tmp_path, monkeypatch, quant, fault):
     fault(monkeypatch)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from transformers import AutoTokenizer
 
 from anytune.data.chat.choice import set_template
@@ -12,7 +13,7 @@ from anytune.data.shapes.interpreter import Interpreter
 from tests import tiny
 from tests.data.labelling import SOURCES, WEATHER, after_training
 from tests.exports import gguf_cases, llama_cpp
-from tests.runs.tiers import full, grid, slow
+from tests.tiers import grid
 
 pytestmark = llama_cpp.needed
 
@@ -43,7 +44,7 @@ MESSAGES = [
 ]
 
 
-@grid("name", FORMATS, kept=slow)
+@grid(name=FORMATS, slow=[0])
 def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name):
     tokenizer = tiny.tokenizer(None, adds_bos=True)
     set_template(tokenizer, name, None)
@@ -60,7 +61,7 @@ def test_the_server_takes_tools_and_writes_the_prompt_of_training(tmp_path, name
             assert reply["choices"][0]["message"]["content"] == "a"
 
 
-@full
+@pytest.mark.full
 def test_the_server_asks_with_the_prompt_that_a_run_gave_its_template(tmp_path):
     tokenizer = tiny.tokenizer(SOURCES["glm4_7"])
     after_training(tokenizer, [Turn("assistant", "b")])

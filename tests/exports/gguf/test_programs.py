@@ -2,19 +2,21 @@
 
 import json
 
+import pytest
+
 import anytune
 from anytune.data.chat import named
 from tests import tiny
 from tests.exports import gguf_cases as cases
 from tests.exports import llama_cpp
-from tests.runs.tiers import full, grid, slow
+from tests.tiers import grid, tiered
 
 pytestmark = llama_cpp.needed
 
 LISTS_TOOLS = "{% if tools %}{{ tools | map('tojson') | join }}{% endif %}" + tiny.CHATML
 
 
-@grid("to", ["gguf", "gguf-adapter"], kept=slow)
+@grid(to=["gguf", "gguf-adapter"], slow=["gguf"])
 def test_a_template_that_fails_with_tools_is_not_called_verified(command, tmp_path, to):
     adapter = cases.save_adapter(cases.save_model(tmp_path / "base", tiny.tokenizer(LISTS_TOOLS)), tmp_path / "adapter")
     result, cause = command("export", adapter, to=to, out=tmp_path / "out"), "cannot run the chat template with tools"
@@ -23,11 +25,13 @@ def test_a_template_that_fails_with_tools_is_not_called_verified(command, tmp_pa
     assert cause in json.loads((tmp_path / "out/export.json").read_bytes())["unverified"]
 
 
-@grid(
+@pytest.mark.parametrize(
     "start",
-    ["{{ messages | map('tojson') | join }}", "{{ '\\u00e9' }}", "{{ 'Only here.' if documents is none else '' }}"],
+    tiered(
+        ["{{ messages | map('tojson') | join }}", "{{ '\\u00e9' }}", "{{ 'Only here.' if documents is none else '' }}"],
+        slow=[0],
+    ),
     ids=["fails", "does not parse", "differs"],
-    kept=slow,
 )
 def test_a_template_with_which_llama_cpp_cannot_chat_as_trained_is_refused(command, tmp_path, start):
     base = cases.save_model(tmp_path / "base", tiny.tokenizer(start + tiny.CHATML))
@@ -36,7 +40,7 @@ def test_a_template_with_which_llama_cpp_cannot_chat_as_trained_is_refused(comma
     assert not (tmp_path / "out").exists()
 
 
-@full
+@pytest.mark.full
 def test_a_run_that_stored_the_older_named_template_exports_one_that_takes_tools(recipe, command, tmp_path):
     file = anytune.train(**recipe, chat_template="chatml", max_steps=1).path / "chat_template.jinja"
     file.write_text(file.read_text("utf-8").replace(named._TOOL_LIST, named._OLD_TOOL_LIST), "utf-8")

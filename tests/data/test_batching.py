@@ -54,11 +54,11 @@ def test_each_epoch_sees_every_row_in_an_order_of_its_own():
     assert next(step_rows(11, 4, 3, seed=None)) == [0, 1, 2, 3]
 
 
-def predictions(collated, held=()):
+def predictions(collated, cached=()):
     """Each label with the tokens that the layout lets its position see, and how often it counts."""
     batch = collated.tensors
-    keys = [*held, *batch.input_ids.tolist()]
-    assert batch.layout.held == len(held)
+    keys = [*cached, *batch.input_ids.tolist()]
+    assert batch.layout.cached == len(cached)
     contexts = []
     for spans in batch.layout.spans:
         row = [keys[index] for span in spans for index in span]
@@ -92,10 +92,10 @@ def test_random_trees(packing):
         batches = step_of(rows, packing).micro_batches(limits)
         assert sum((predictions(collate(batch, CPU)) for batch in batches), Counter()) == expected_predictions(rows)
         # What the planner counts on.
-        assert most_live(batches) <= max(limits.tokens + limits.held, *map(len, rows))
-        assert all(batch.tokens <= max(limits.tokens, *map(len, rows)) for batch in every_micro_batch(batches))
+        assert most_live(batches) <= max(limits.max_tokens + limits.max_cached_prefix, *map(len, rows))
+        assert all(batch.tokens <= max(limits.max_tokens, *map(len, rows)) for batch in every_micro_batch(batches))
         if packing.kind == "padded":
-            assert all(len(x.rows) == 1 or len(x.rows) * max(x.ends) <= limits.tokens for x in batches)
+            assert all(len(x.rows) == 1 or len(x.rows) * max(x.ends) <= limits.max_tokens for x in batches)
 
 
 def test_a_tree_of_any_size_is_computed_once_when_passes_are_free():
@@ -105,7 +105,7 @@ def test_a_tree_of_any_size_is_computed_once_when_passes_are_free():
         if (step := step_of(rows, SHARING)).longest_shared:
             for tokens in (1, 999):
                 assert sum(
-                    x.tokens for x in every_micro_batch(step.micro_batches(Limits(tokens, held=999)))
+                    x.tokens for x in every_micro_batch(step.micro_batches(Limits(tokens, max_cached_prefix=999)))
                 ) == tree_size(rows)
 
 
@@ -114,8 +114,8 @@ def chats_after(prefix, count, length):
     return step_of([Example("", row, [-100] * prefix + row[prefix:]) for row in rows], SHARING)
 
 
-def test_a_long_prefix_is_held_and_a_short_one_repeated():
-    limits = Limits(100, held=999, pass_cost=24)
+def test_a_long_prefix_is_cached_and_a_short_one_repeated():
+    limits = Limits(100, max_cached_prefix=999, pass_cost=24)
     (prefix,) = chats_after(500, 8, 26).micro_batches(limits)
     assert [x.tokens for x in (prefix, *prefix.continuations)] == [500, 100, 100]
     assert [x.tokens for x in chats_after(6, 4, 46).micro_batches(limits)] == [96, 96]
@@ -127,7 +127,7 @@ def test_a_slight_saving_is_not_taken():
 
 def test_a_chain_of_a_thousand_forks_needs_no_deep_recursion():
     rows = [Example("", row := [1] * length + [2, 3], row) for length in range(1200)]
-    for limits in (Limits(2000), Limits(1, held=2000)):
+    for limits in (Limits(2000), Limits(1, max_cached_prefix=2000)):
         batches = step_of(rows, SHARING).micro_batches(limits)
         assert sum(len(batch.rows) for batch in every_micro_batch(batches) if not batch.continuations) == len(rows)
 
@@ -154,12 +154,12 @@ def test_each_unit_ends_whole_in_one_micro_batch_with_all_its_labels(packing):
             assert labels == [[label for label in row.labels[1:] if label != -100] for row in unit]
         assert sum(map(predictions, batches), Counter()) == expected_predictions(itertools.chain(*units))
         largest = max(sum(map(len, unit)) for unit in units)
-        assert all(x.tokens <= max(limits.tokens, largest) for x in every_micro_batch([x.source for x in batches]))
+        assert all(x.tokens <= max(limits.max_tokens, largest) for x in every_micro_batch([x.source for x in batches]))
 
 
 def test_the_rows_of_a_unit_share_their_prompt_however_small_the_limit():
     pair = tuple(Example("", [7] * 50 + answer, [-100] * 50 + answer) for answer in ([1, 2, 3], [4, 5]))
-    (batch,) = StepUnits([pair], WHOLE_ROWS).micro_batches(Limits(1, held=999))
+    (batch,) = StepUnits([pair], WHOLE_ROWS).micro_batches(Limits(1, max_cached_prefix=999))
     assert batch.tokens == 55 and batch.units == [pair]
 
 

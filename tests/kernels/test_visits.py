@@ -20,11 +20,11 @@ def random_layout(seed):
 
 
 def written_out(layout, window):
-    mask = np.zeros((layout.tokens, layout.held + layout.tokens), bool)
+    mask = np.zeros((layout.tokens, layout.cached + layout.tokens), bool)
     for spans in layout.spans:
         keys = [key for span in spans for key in span]
         for place in range(len(keys) - len(spans[-1]), len(keys)):
-            mask[keys[place] - layout.held, keys[: place + 1][-(window or len(keys)) :]] = True
+            mask[keys[place] - layout.cached, keys[: place + 1][-(window or len(keys)) :]] = True
     return mask
 
 
@@ -46,8 +46,8 @@ def test_each_pair_that_is_seen_is_added_once_and_no_other(window):
     for layout in map(random_layout, range(40)):
         visibility, expected = Visibility.of(layout.spans, window), written_out(layout, window)
         queries, keys = np.arange(layout.tokens)[:, None], np.arange(expected.shape[1])
-        mask = (keys - layout.held <= queries) & (queries < visibility.ends)
-        mask &= visibility.depths[layout.held :, None] - visibility.depths < (window or np.inf)
+        mask = (keys - layout.cached <= queries) & (queries < visibility.ends)
+        mask &= visibility.depths[layout.cached :, None] - visibility.depths < (window or np.inf)
         assert np.array_equal(followed(visibility.by_query(8, 4), -(-len(queries) // 8), mask, 8, 4)[0], expected)
         times, jobs = followed(visibility.by_key(8, 4, SLOTS), -(-len(keys) // 8) + SLOTS, mask.T, 8, 4)
         assert np.array_equal(times, expected.T)

@@ -89,7 +89,11 @@ def test_units_get_their_rows_through_any_tree_and_any_cut(models, device):
     for seed in range(4):
         units = random_units(random.Random(seed))
         expected = expected_totals(theirs, start, units)
-        for limits, recompute in [(Limits(1, held=999), recomputed), (Limits(40, held=9), None), (Limits(999), None)]:
+        for limits, recompute in [
+            (Limits(1, max_cached_prefix=999), recomputed),
+            (Limits(40, max_cached_prefix=9), None),
+            (Limits(999), None),
+        ]:
             batches = lay_out(units, SHARING, limits, device)
             assert_same_totals(network, batches, units, expected, theirs, recompute)
             for batch in every_micro_batch([x.source for x in batches]):
@@ -112,7 +116,7 @@ def test_a_models_own_layers_and_logits(models, device, packing, is_head_fused):
 def test_fp16_gradients_carry_the_loss_scale_through_a_cached_prefix(models, device):
     network, theirs, start = models(torch.float16)
     units = random_units(random.Random(0))
-    batches = lay_out(units, SHARING, Limits(1, held=999), device)
+    batches = lay_out(units, SHARING, Limits(1, max_cached_prefix=999), device)
     assert any(batch.continuations for batch in batches)
     run_passes(network, UnitLoss(), batches, loss_scale=16.0)
     expected_totals(theirs, start, units)

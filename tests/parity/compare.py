@@ -45,7 +45,7 @@ def prepare(recipe, **keys):
     ready = prepare_job(checked)
     # Small, so that most steps are cut into several micro-batches.
     prepared = Prepared(checked, ready.stepper, ready.plan)
-    prepared.replan(limits=Limits(120, held=120))
+    prepared.replan(limits=Limits(120, max_cached_prefix=120))
     return prepared
 
 

@@ -55,7 +55,7 @@ def test_loss_and_gradients_with_and_without_sharing_and_recomputation(recipe, m
     assert ours.plan["sharing"].reason != "its RoPE depends on a row's length"
     with own_code_calls(ours.stepper.network.model, *OWN_CODE) as own_calls:
         assert_learns_alike(ours, theirs)
-        assert check_trees(ours, theirs, [0], SOME[::2])["held"]
+        assert check_trees(ours, theirs, [0], SOME[::2])["cached"]
     assert own_calls == []
 
 
@@ -151,7 +151,7 @@ def test_gemma_3_trains_in_fp16_though_its_stream_overflows_it(recipe, tmp_path)
 @pytest.mark.parametrize("name", tiered(FUSED, slow=["phi3"]))
 def test_nf4(recipe, model_folder, tmp_path, name):
     ours, theirs = fused_pair(recipe, model_folder(**FUSED[name]), tmp_path, quantize="nf4")
-    assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, [0], SOME)["held"]
+    assert ours.plan["weights"].value.startswith("nf4,") and check_trees(ours, theirs, [0], SOME)["cached"]
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])

@@ -60,7 +60,7 @@ def test_loss_and_gradients_at_each_level_of_recomputation(recipe, model_folder,
     assert shares or "recurrent layers" in ours.plan["sharing"].reason
     with own_code_calls(ours.stepper.network.model, *FUSED_CODE) as own_calls:
         seen = check_trees(ours, theirs, [0], [(shares, *rest) for _, *rest in SOME[::2]])
-    assert own_calls == [] and bool(seen["held"]) == shares and "slower" not in capsys.readouterr().err
+    assert own_calls == [] and bool(seen["cached"]) == shares and "slower" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

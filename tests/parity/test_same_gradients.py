@@ -30,7 +30,13 @@ LEVELS = {
     "tiles": Recompute(mlps=2, layers=2, tile=7),
     "offload": Recompute(mlps=2, layers=2, tile=16, offload=True),
 }
-LIMITS = [Limits(1, held=999), Limits(20, held=9), Limits(45, held=999, pass_cost=8), Limits(45), Limits(999)]
+LIMITS = [
+    Limits(1, max_cached_prefix=999),
+    Limits(20, max_cached_prefix=9),
+    Limits(45, max_cached_prefix=999, pass_cost=8),
+    Limits(45),
+    Limits(999),
+]
 WINDOW = {"family": "mistral", "sliding_window": 7}
 
 
@@ -64,10 +70,10 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
             assert error <= GRADIENT_TOLERANCE, (seed, shares, level, limits)
             worst = max(worst, error)
             for batch in every_micro_batch(StepUnits(OneRowUnits(rows), workspace.packing).micro_batches(limits)):
-                seen["held"] += bool(batch.continuations)
-                seen["held in turn"] += bool(batch.continuations and batch.starts[0])
+                seen["cached"] += bool(batch.continuations)
+                seen["cached in turn"] += bool(batch.continuations and batch.starts[0])
                 seen["shared inside"] += max(batch.starts) > batch.starts[0] and not batch.continuations
-            seen["shared targets"] += any(x.tensors.label_counts is not None for x in ours.batches(rows))
+            seen["shared labels"] += any(x.tensors.label_counts is not None for x in ours.batches(rows))
     print(f"worst gradient error {worst:.1e}; {dict(seen)}")
     return seen
 
@@ -101,7 +107,7 @@ VARIANTS = {
 @pytest.mark.parametrize("name", tiered(VARIANTS, slow=["keys that need no gradient", "the head alone"]))
 def test_other_models_and_adapters(recipe, model_folder, tmp_path, name):
     config, keys = VARIANTS[name]
-    assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME, turns=2)["held"]
+    assert check_trees(*pair(recipe, model_folder(**config), tmp_path, **keys), range(10, 16), SOME, turns=2)["cached"]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +120,7 @@ def test_back_ends_that_gather_keys(recipe, model_folder, tmp_path, use_kernels,
     if backend == "tiled":
         monkeypatch.setitem(choice._BACKENDS, "SDPA", (None, lambda device, need: "it is left out"))
     ours, theirs = pair(recipe, model_folder(**config), tmp_path, quantize="nf4")
-    assert ours.plan["attention"].value == backend and check_trees(ours, theirs, range(20, 25), SOME, turns=2)["held"]
+    assert ours.plan["attention"].value == backend and check_trees(ours, theirs, range(20, 25), SOME, turns=2)["cached"]
 
 
 @pytest.mark.slow

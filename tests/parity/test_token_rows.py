@@ -83,15 +83,17 @@ def test_shared_prefixes_and_recomputation(recipe, tmp_path):
     # Random rows use every token, so a third of them get rows.
     model = TIED | {"vocab_size": VOCABULARY}
     ours, theirs = pair(recipe, tmp_path, model, list(range(0, VOCABULARY, 3)), max_grad_norm=0)
-    counted = held = 0
+    counted = cached = 0
     for seed in range(3):
         expected = expected_of(theirs, rows := random_tree(random.Random(seed)))
-        for level, limits in itertools.product(("cheap ops", "offload"), (Limits(1, held=999), Limits(999))):
+        for level, limits in itertools.product(
+            ("cheap ops", "offload"), (Limits(1, max_cached_prefix=999), Limits(999))
+        ):
             ours.replan(limits=limits, recompute=LEVELS[level])
             assert worst_error(ours, rows, expected) <= GRADIENT_TOLERANCE
             counted += any(batch.tensors.label_counts is not None for batch in ours.batches(rows))
-            held += any(batch.continuations for batch in ours.batches(rows))
-    assert counted and held
+            cached += any(batch.continuations for batch in ours.batches(rows))
+    assert counted and cached
 
 
 @pytest.mark.parametrize(("precision", "dtype"), tiered(SIXTEEN_BITS.items(), slow=[("fp16", torch.float16)]))

@@ -52,8 +52,8 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
 def test_with_memory_to_spare_it_takes_the_smallest_micro_batch_near_full_speed(configs, shape, profile, slack):
     planner = planner_for(configs[shape], profile, rows_of(300, count=64), batch_size=64)
     plan, times = planner.plan(), {x: planner._time_in_tokens(x) for x in planner._candidates()}
-    near = [limits.tokens for limits, time in times.items() if time <= slack * min(times.values())]
-    assert plan.limits.tokens == min(near) < max(near) and not plan.recompute.mlps
+    near = [limits.max_tokens for limits, time in times.items() if time <= slack * min(times.values())]
+    assert plan.limits.max_tokens == min(near) < max(near) and not plan.recompute.mlps
 
 
 def test_a_cpu_gives_up_no_speed_to_cache_a_prefix_that_saves_little_memory(configs):

@@ -44,7 +44,7 @@ def test_a_failure_halfway_through_leaves_no_gradient_behind(recipe, monkeypatch
     calm, failing = prepare(recipe), prepare(recipe)
     rows, calls = [row for seed in range(4) for row in tiny.random_tree(random.Random(seed))], iter(range(999))
     expected = calm.step(1, rows, 1e-3)
-    failing.replan(limits=Limits(30, held=99))
+    failing.replan(limits=Limits(30, max_cached_prefix=99))
     short_of_memory(monkeypatch, lambda *_: next(calls) == 2)
     assert failing.step(1, rows, 1e-3).grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
     assert next(calls) > 4

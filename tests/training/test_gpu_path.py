@@ -105,7 +105,7 @@ def test_the_simulation_notices_a_wait(gpu, name):
 )
 def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
     trainer = Trainer(gpu, QWEN_06B, 2, dtype=dtype, nf4=nf4, dropout=dropout)
-    held = Limits(64, held=100)
+    held = Limits(64, max_cached_prefix=100)
     cases = [
         (rows_of([40, 50]), Limits(64)),
         (rows_of([30] * 3, 100), WHOLE_STEP),
@@ -247,7 +247,7 @@ LOADS = {
     "short rows": (rows_of([512] * 4), Limits(2048)),
     "a long row": (rows_of([12_000]), Limits(1)),
     "a shared prefix": (rows_of([448] * 16, 1024), Limits(8192)),
-    "a held prefix": (rows_of([*[256] * 16, 2048], 1024), Limits(4096, held=1024)),
+    "a held prefix": (rows_of([*[256] * 16, 2048], 1024), Limits(4096, max_cached_prefix=1024)),
 }
 
 

@@ -266,7 +266,8 @@ def test_running_it_another_way_is_told_and_learns_the_same(recipe, tmp_path, ca
 
 def test_a_stored_plan_that_no_longer_fits_gives_way(keys, monkeypatch, capsys):
     stop_after(2, **keys)
-    stored = Limits(**json.loads(next(keys["out"].rglob("state.json")).read_bytes())["plan"]["budget"])
+    budget = json.loads(next(keys["out"].rglob("state.json")).read_bytes())["plan"]["budget"]
+    stored = Limits(budget["tokens"], budget["held"], budget["pass_cost"])
     plan_with = job.Planner.plan_with
     monkeypatch.setattr(
         job.Planner, "plan_with", lambda self, limits, x: replace(plan_with(self, limits, x), fits=limits != stored)

@@ -53,17 +53,17 @@ class Packing:
     # Whether tokens after a row's last label can change its loss, as when RoPE depends on the row's length.
     whole_rows: bool = True
     # Whether a prefix may stay in a KV cache while other micro-batches continue it. Sharded passes cannot nest.
-    holds: bool = True
+    caches_prefixes: bool = True
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes of micro-batches, in tokens. Checkpoints store these fields by name."""
+    """The sizes of micro-batches, in tokens."""
 
     # The most tokens in a micro-batch. A larger unit goes alone.
-    tokens: int
+    max_tokens: int
     # The longest shared prefix that may stay in a KV cache while the micro-batches that continue it run.
-    held: int = 0
+    max_cached_prefix: int = 0
     # What one pass over the weights costs. A prefix that saves less is computed again in each micro-batch.
     pass_cost: int = 0
 
@@ -172,8 +172,8 @@ class StepUnits:
 
     def micro_batches(self, limits: Limits) -> list[MicroBatch]:
         if self.packing.kind != "flat":
-            return self._padded_batches(limits.tokens)
-        limits = limits if self.packing.holds else replace(limits, held=0)
+            return self._padded_batches(limits.max_tokens)
+        limits = limits if self.packing.caches_prefixes else replace(limits, max_cached_prefix=0)
         return self._flat_batches(range(len(self.leaves)), 0, limits) if self.leaves else []
 
     def _padded_batches(self, max_tokens: int) -> list[MicroBatch]:
@@ -196,19 +196,19 @@ class StepUnits:
             units = waiting.pop()
             sizes, shared = self._sizes[units.start : units.stop], self.shared[units.start + 1 : units.stop]
             size = sum(sizes) - sum(shared) - start
-            if size <= max(limits.tokens, max(sizes) - start):
+            if size <= max(limits.max_tokens, max(sizes) - start):
                 loose.update(units)
                 continue
             fork = min(shared)
-            prefix = min(fork, limits.held) - start
+            prefix = min(fork, limits.max_cached_prefix) - start
             # Unless it is cached, the prefix is computed again in each further micro-batch.
-            repeats = min(math.ceil((size - prefix) / max(limits.tokens - prefix, 1)), len(units)) - 1
+            repeats = min(math.ceil((size - prefix) / max(limits.max_tokens - prefix, 1)), len(units)) - 1
             if prefix > 0 and prefix * repeats > limits.pass_cost and level < _MOST_LEVELS:
                 prefixes.append(self._cached_prefix(units, start, start + prefix, limits, level))
             else:
                 cuts = [index for index in units[1:] if self.shared[index] == fork]
                 waiting += itertools.starmap(range, itertools.pairwise([units.start, *cuts, units.stop]))
-        return prefixes + self._first_fit(subtree, loose, start, limits.tokens)
+        return prefixes + self._first_fit(subtree, loose, start, limits.max_tokens)
 
     def _cached_prefix(self, units: range, start: int, end: int, limits: Limits, level: int) -> MicroBatch:
         """The micro-batch of the tokens from `start` to `end`, which all of these units share."""

@@ -34,7 +34,7 @@ def evaluation_batches(workspace: Workspace, units: Sequence[Unit]) -> Iterator[
     limits = workspace.memory.limits
     if not workspace.memory.recompute.layers:
         # Any row's keys and values then take less memory than a training step keeps of that row.
-        limits = replace(limits, held=workspace.planner.workload.longest_row)
+        limits = replace(limits, max_cached_prefix=workspace.planner.workload.longest_row)
     for start in range(0, len(units), ROWS_AT_A_TIME):
         for batch in StepUnits(units[start : start + ROWS_AT_A_TIME], workspace.packing).micro_batches(limits):
             yield collate(batch, workspace.device)

@@ -23,7 +23,7 @@ from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.autograd import is_scaled
 from anytune.ops.grouped import Quantized
 from anytune.ops.layout import Layout
-from anytune.ops.losses import LogitTransform, fp16_head_scale, head_logprobs, head_loss, rows_with_targets
+from anytune.ops.losses import LogitTransform, fp16_head_scale, head_logprobs, head_loss, labelled_positions
 from anytune.ops.matmul import Weight
 from anytune.ops.projection import Joined, project, project_reference
 
@@ -72,7 +72,7 @@ class LossRequest(HeadRequest):
         self._labels, self._ignore_index, self._transform = labels, ignore_index, transform
 
     def compute(self, hidden: Tensor, head: Joined) -> Tensor:
-        positions, labels = rows_with_targets(self._labels.to(hidden.device), head.widths[0], self._ignore_index)
+        positions, labels = labelled_positions(self._labels.to(hidden.device), head.widths[0], self._ignore_index)
         self.label_count = len(labels)
         return head_loss(hidden.index_select(0, positions), head, labels, self._transform, fp16_head_scale(head))
 

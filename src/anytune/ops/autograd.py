@@ -59,8 +59,8 @@ def is_scaled(outer: torch.dtype, compute: torch.dtype) -> bool:
 class GradScale:
     """Keeps fp16 gradients in range when the caller's loop has no loss scale, or a poor one.
 
-    One instance serves one stretch of fp16 ops between fp32 tensors. In backward, the gradient is scaled as it enters
-    the stretch and unscaled as it leaves. So an fp32 gradient is always the true one, with any factor that the caller
+    One instance serves one region of fp16 ops between fp32 tensors. In backward, the gradient is scaled as it enters
+    the region and unscaled as it leaves. So an fp32 gradient is always the true one, with any factor that the caller
     put on the loss. The scale stays on the device, and is a power of two so that it rounds nothing.
     """
 

@@ -13,7 +13,7 @@ from anytune.ops.attend.choice import attend
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.autograd import without_autocast
 from anytune.ops.layout import Layout
-from anytune.ops.losses import CrossEntropy, LogitTransform, head_loss, rows_with_targets
+from anytune.ops.losses import CrossEntropy, LogitTransform, head_loss, labelled_positions
 from anytune.ops.norms import RmsNorm
 from anytune.ops.projection import Joined, project
 from anytune.ops.rotation import Rope
@@ -91,7 +91,7 @@ def cross_entropy(
 ) -> Tensor:
     """The fp32 loss of `logits` [..., vocabulary] against `targets` [...]. The targets are not shifted."""
     _check_shapes(logits, targets=(targets, logits.shape[:-1]))
-    rows, chosen = rows_with_targets(targets, logits.shape[-1], ignore_index)
+    rows, chosen = labelled_positions(targets, logits.shape[-1], ignore_index)
     return _reduce(CrossEntropy.apply(_rows(logits)[rows], chosen, float(soft_cap or 0)), len(chosen), reduction)
 
 
@@ -109,7 +109,7 @@ def linear_cross_entropy(
     """`cross_entropy(linear(hidden, weight, bias), targets)`, holding only a chunk of the logits at a time."""
     shapes = {"weight": (weight, (len(weight), hidden.shape[-1])), "bias": (bias, weight.shape[:1])}
     _check_shapes(hidden, targets=(targets, hidden.shape[:-1]), **shapes)
-    rows, chosen = rows_with_targets(targets, len(weight), ignore_index)
+    rows, chosen = labelled_positions(targets, len(weight), ignore_index)
     head, transform = Joined([Projection(weight, bias)], hidden.dtype), LogitTransform(cap=soft_cap or 0.0)
     return _reduce(head_loss(_rows(hidden)[rows], head, chosen, transform), len(chosen), reduction)
 

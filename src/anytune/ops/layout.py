@@ -44,7 +44,7 @@ class Layout:
         return len(self.positions)
 
     @property
-    def held(self) -> int:
+    def cached(self) -> int:
         """How many keys come from a prefix KV cache."""
         return self.shared[0] if self.shared else 0
 
@@ -59,7 +59,7 @@ class Layout:
     @functools.cached_property
     def spans(self) -> list[list[range]]:
         """For each row, the ranges of keys that it sees, in order. The last range is the row's own segment."""
-        rows, end = [[range(self.held)]], self.held
+        rows, end = [[range(self.cached)]], self.cached
         for length, wanted in zip(self.lengths, self.shared or itertools.repeat(0), strict=False):
             starts = itertools.accumulate(map(len, rows[-1]), initial=0)
             prefix = [span[: wanted - start] for span, start in zip(rows[-1], starts, strict=False) if start < wanted]

@@ -52,7 +52,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, gr
     return losses[:, 0]
 
 
-def rows_with_targets(labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+def labelled_positions(labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The flattened positions that have a label, and those labels. A GPU kernel would not notice one out of range."""
     if labels.is_floating_point():
         raise InputError(f"Labels are {labels.dtype}, but should be token ids.")

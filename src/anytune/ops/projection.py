@@ -57,7 +57,7 @@ class Joined:
     """One call of the projections that share an input, such as q, k and v. Their outputs lie side by side."""
 
     def __init__(self, projections: Sequence[Projection], dtype: torch.dtype, scale: GradScale | None = None) -> None:
-        """All calls in one stretch of fp16 ops must share one `scale`."""
+        """All calls in one region of fp16 ops must share one `scale`."""
         self.projections, self.dtype, self.scale = projections, dtype, scale or GradScale()
         self.widths = [projection.weight.shape[0] for projection in projections]
         ends = itertools.accumulate(self.widths)
@@ -216,7 +216,7 @@ class Joined:
         x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys)
         for change, d_grad in changes:
             change.add_input_grad(x_grad, d_grad, matrices)
-        # An input in the compute dtype lies inside the stretch of fp16 ops, where gradients stay scaled.
+        # An input in the compute dtype lies inside the region of fp16 ops, where gradients stay scaled.
         return x_grad if self._input_dtype == self.dtype else self.scale.restore(x_grad, self._input_dtype), grads
 
 

@@ -246,8 +246,8 @@ class Planner:
         peak = self.free_memory.taken_bytes + max(in_training, resident.weight_bytes + resident.loading_bytes)
         offloaded = footprint.offloaded_bytes(counts, recompute) + resident.host_bytes
         fits = peak <= self.free_memory.usable_bytes and offloaded <= self.free_memory.host_bytes
-        one_row_each = limits.tokens == 1 or all(len(batch.rows) == 1 for batch in self.micro_batches(limits))
-        size = "a row" if one_row_each else f"{limits.tokens:,} tokens"
+        one_row_each = limits.max_tokens == 1 or all(len(batch.rows) == 1 for batch in self.micro_batches(limits))
+        size = "a row" if one_row_each else f"{limits.max_tokens:,} tokens"
         summary = f"{size} at a time, recomputing {recompute.describe(footprint.layers)}"
         return MemoryPlan(limits, recompute, summary, activations, peak, offloaded, fits)
 
@@ -307,7 +307,7 @@ class Planner:
         """Each micro-batch size takes the first level of recomputation that fits, and then their times compete."""
         levels, timed = self._levels(), []
         for limits in self._candidates():
-            if failed is not None and limits.tokens > failed.limits.tokens:
+            if failed is not None and limits.max_tokens > failed.limits.max_tokens:
                 continue
             plans = (self.plan_with(limits, recompute) for recompute in levels)
             if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
@@ -349,7 +349,7 @@ class Planner:
     def _candidates(self) -> Iterator[Limits]:
         """Micro-batch sizes up to that of the largest step, each with and without a prefix KV cache."""
         packing = self.workload.packing
-        longest_prefix = max(step.longest_shared for step in self.workload.samples) if packing.holds else 0
+        longest_prefix = max(step.longest_shared for step in self.workload.samples) if packing.caches_prefixes else 0
         for cached in {0, longest_prefix}:
             for tokens in _MAX_TOKENS_TRIED:
                 yield Limits(tokens, cached, self._pass_cost)
@@ -376,11 +376,17 @@ class Planner:
 
     def _token_counts(self, limits: Limits) -> TokenCounts:
         longest = self.workload.longest_row
-        tokens = 0 if self.workload.packing.kind == "single" else min(limits.tokens, self.workload.largest_step)
+        tokens = 0 if self.workload.packing.kind == "single" else min(limits.max_tokens, self.workload.largest_step)
         # A micro-batch of one row, or of a prefix alone, gathers no keys.
-        batches = self.micro_batches(limits) if limits.tokens > 1 else []
+        batches = self.micro_batches(limits) if limits.max_tokens > 1 else []
         gathered = max((sum(x.ends) for x in batches if any(x.starts[1:]) and not x.continuations), default=0)
-        return TokenCounts(longest, max(longest, tokens), max(longest, limits.held + tokens), limits.held, gathered)
+        return TokenCounts(
+            longest,
+            max(longest, tokens),
+            max(longest, limits.max_cached_prefix + tokens),
+            limits.max_cached_prefix,
+            gathered,
+        )
 
 
 def _leanest(timed: list[tuple[float, MemoryPlan]], slack: float) -> MemoryPlan:

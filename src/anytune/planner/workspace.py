@@ -25,6 +25,8 @@ R = TypeVar("R")
 
 # If one of these conditions changes, the stored micro-batches would be a poor choice or a wrong one.
 _DECIDE_THE_PLAN = {"device", "precision", "rows", "kernels", "recompute", "share_prefix", "processes", "shard"}
+# The keys under which state.json stores the fields of `Limits`.
+_STORED_LIMITS = {"max_tokens": "tokens", "max_cached_prefix": "held", "pass_cost": "pass_cost"}
 
 
 class Workspace:
@@ -93,14 +95,15 @@ def plan_to_json(workspace: Workspace) -> dict[str, Any]:
     return {
         "conditions": _conditions(workspace.planner, network),
         "is_widened": compute_of(network.model).may_upcast and network.dtype == torch.float32,
-        "budget": dataclasses.asdict(memory.limits),
+        "budget": {key: getattr(memory.limits, field) for field, key in _STORED_LIMITS.items()},
         "recompute": dataclasses.asdict(memory.recompute),
     }
 
 
 def plan_from_json(stored: Mapping[str, Any], planner: Planner) -> MemoryPlan:
     """The plan that `plan_to_json` stored, with this planner's prediction of its memory."""
-    return planner.plan_with(Limits(**stored["budget"]), Recompute(**stored["recompute"]))
+    limits = Limits(**{field: stored["budget"][key] for field, key in _STORED_LIMITS.items()})
+    return planner.plan_with(limits, Recompute(**stored["recompute"]))
 
 
 def reusable_plan(stored: Mapping[str, Any], planner: Planner, network: Network) -> MemoryPlan | None:

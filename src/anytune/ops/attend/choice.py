@@ -156,12 +156,12 @@ def _matches_reference(device: torch.device, name: str, need: Need) -> bool:
         layout = Layout.of(lengths, device, prefixes if need.shared else ())
         sinks = make.normal(4) + 2 if need.sinks else None
         scoring = Scoring(need.head_dim**-0.5, window if need.windowed else None, 2.0 if need.capped else None, sinks)
-        joined = make.normal(layout.held + layout.tokens, 8, need.head_dim).requires_grad_()
+        joined = make.normal(layout.cached + layout.tokens, 8, need.head_dim).requires_grad_()
         grad, results = make.normal(layout.tokens, 4, need.head_dim), []
         for function in (_BACKENDS[name][0], tiled_attention):
             with sdpa_kernel(fused_only) if name == "SDPA" else nullcontext():
                 q, k, v = joined.split([4, 2, 2], dim=1)
-                out = function(q[layout.held :], k, v, layout, scoring)
+                out = function(q[layout.cached :], k, v, layout, scoring)
                 results.append((out, *torch.autograd.grad(out, joined, grad)[0].split([4, 2, 2], dim=1)))
         if not agree(results[0], results[1], need.dtype):
             return False

@@ -33,7 +33,6 @@ def test_a_table_in_the_host_gives_the_same_loss_and_stays_there(model_folder, d
     batch = probe_batch(usual.model, 9, 4)
     assert lean.summed_loss(batch).item() == pytest.approx(usual.summed_loss(batch).item(), rel=1e-6)
     # Embeddings and a layout alone would leave the per-layer inputs out.
-    assert not usual.reads_only_positions(9)
     with pytest.raises(AssertionError, match="per_layer_inputs"):
         usual.model.get_decoder().run_flat(usual.model.get_input_embeddings()(batch.input_ids), batch.layout)
     decoder = lean.model.to("meta").get_decoder()

@@ -12,7 +12,7 @@ from anytune.hardware.device import describe
 from anytune.model_types import CausalLM, TextDecoder
 from anytune.models import own_layers
 from anytune.models.families import is_recurrent, known_family, why_not_fused
-from anytune.models.fused.decoder import fuse, notes_on_layers, why_layers_read_layout
+from anytune.models.fused.decoder import fuse, notes_on_layers
 from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.blocks import PrefixKVCache
@@ -105,10 +105,6 @@ class Network:
             forget_longer_rows(self.model, part.layout.longest)
             outputs.append(read(self.model, part))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    def reads_only_positions(self, longest_row: int) -> bool:
-        """Whether the layers know a batch's layout only through `positions` and `attend`, and never wait for a size."""
-        return self.packing == "flat" and not why_layers_read_layout(self.model.get_decoder(), longest_row)
 
     def kept_bytes(self, tokens: int) -> int:
         """The bytes that training on one row of this length keeps for backward, beside the model's own tensors."""

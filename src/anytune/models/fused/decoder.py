@@ -15,10 +15,8 @@ from anytune.model_types import TextDecoder
 from anytune.models.families import (
     Family,
     attention_need,
-    has_dense_and_experts,
     input_names,
     is_mixture,
-    is_recurrent,
     known_family,
     layer_shape,
     layers_of,
@@ -37,7 +35,7 @@ from anytune.models.fused.layer import (
 from anytune.models.fused.reading import normed
 from anytune.models.fused.self_test import matches_own_code
 from anytune.models.linears import matmul_dtype
-from anytune.models.rotary import angles_of, depends_on_length, rope_of_layer, rotary_of
+from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
 from anytune.models.vocabulary import large_tables, tables_in_host
 from anytune.nn.blocks import FlatContext, PrefixKVCache
 from anytune.nn.compute import autocast_to
@@ -205,18 +203,3 @@ def notes_on_layers(decoder: TextDecoder, device: Device, dtype: torch.dtype, mo
     if tables := list(large_tables(decoder)) if moves_tables else tables_in_host(decoder):
         notes.append(f"{tables[0].rpartition('.')[2]} stays in the host, since the device's memory is short")
     return "; ".join(notes)
-
-
-def why_layers_read_layout(decoder: TextDecoder, longest_row: int) -> str:
-    """Why a forward pass depends on more than the batch's sizes, positions and attention tables; "" if it does not."""
-    family, config = known_family(decoder), decoder.config
-    if is_recurrent(decoder):
-        return "its recurrent layers follow the lengths of rows"
-    if any(is_mixture(family, layer) or has_dense_and_experts(layer) for layer in layers_of(decoder)):
-        return "its experts get other numbers of tokens in each batch"
-    if needs_side_input(decoder, family):
-        return "its layers look each batch's tokens up in a table of their own"
-    grows = family.scales_queries and longest_row > config.rope_parameters["original_max_position_embeddings"]
-    if grows or family.picks_keys or depends_on_length(config):
-        return "its attention depends on the lengths of rows"
-    return ""

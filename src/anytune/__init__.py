@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from anytune import notices  # noqa: F401 (sets up the logger "anytune" before the user's program can configure it)
 from anytune.errors import AnytuneError, InputError, TrainingError
-from anytune.runs.record import Run
+from anytune.runs.result import Run
 from anytune.version import __version__
 
 if TYPE_CHECKING:
@@ -66,7 +65,9 @@ def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
         with collector_paused():
             from anytune.training.train import train_launched
 
-        named = [str(x) for x in (recipe, *edits) if x is not None] + [f"out={keys.get('out')}"] * ("out" in keys)
+        named = [str(x) for x in (recipe, *edits) if x is not None]
+        if "out" in keys:
+            named.append(f"out={keys['out']}")
         return train_launched(launch, f"'{' '.join(named)}'", lambda: recipe_for(recipe, keys, edits))
     checked = recipe_for(recipe, keys, edits)
     with collector_paused():

@@ -1,10 +1,10 @@
 """Messages that are not results, and helpers that word them.
 
-Messages go through the standard logger "anytune", which writes to stderr: status lines at INFO, notes at WARNING.
+Messages go to stderr. A program changes that through the standard logger "anytune", on which status lines are INFO and
+notes are WARNING. No other logging setting applies, so that a program which quiets its libraries loses no note.
 """
 
 import functools
-import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ from typing import Any, TextIO, cast
 # Control characters other than tab and line feed; those that reorder the text after them; and lone surrogates, which
 # no encoding can print.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The list and the `quiet` of each `collecting_notes` that is open.
+_collectors: list[tuple[list[str], bool]] = []
 
 
 def printable(text: str) -> str:
@@ -49,38 +51,31 @@ def stderr() -> TextIO:
     return cast(TextIO, _SafeStream(sys.stderr))
 
 
-class _StderrHandler(logging.Handler):
-    """Looks up stderr for each message, since progress bars, notebooks and tests replace it."""
+def _emit(text: str, is_note: bool) -> None:
+    import logging  # Imported late, so that a command with nothing to say starts sooner.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Note: " if record.levelno == logging.WARNING else ""
-        stderr().write(f"{prefix}{record.getMessage()}\n")
-
-
-class _NoteCollector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.notes: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.notes.append(record.getMessage())
-
-
-_logger, _to_stderr = logging.getLogger("anytune"), _StderrHandler()
-_logger.addHandler(_to_stderr)
-_logger.setLevel(_logger.level or logging.INFO)
-# A program that has configured the root logger would otherwise print each message twice.
-_logger.propagate = False
+    logger, level = logging.getLogger("anytune"), logging.WARNING if is_note else logging.INFO
+    record = logger.makeRecord(logger.name, level, __file__, 0, text, (), None)
+    # `logger.log` would also obey the root's level, `logging.disable` and `dictConfig`'s disabling of existing loggers.
+    if level < logger.level or any(quiet for _, quiet in _collectors) or not logger.filter(record):
+        return
+    if logger.handlers:
+        logger.callHandlers(record)
+    else:
+        stderr().write(f"Note: {text}\n" if is_note else f"{text}\n")
 
 
 def say(message: str) -> None:
     """Print a status line."""
-    _logger.info(printable(message))
+    _emit(printable(message), is_note=False)
 
 
 def notify(message: str) -> None:
     """Print a note: a fact that the user should know, and that leaves the result right."""
-    _logger.warning(printable(message))
+    text = printable(message)
+    for notes, _ in _collectors:
+        notes.append(text)
+    _emit(text, is_note=True)
 
 
 @functools.cache
@@ -92,18 +87,12 @@ def notify_once(message: str) -> None:
 @contextmanager
 def collecting_notes(quiet: bool = False) -> Iterator[list[str]]:
     """Yield a list that receives the text of each note. With `quiet`, neither notes nor status lines are printed."""
-
-    def prints(record: logging.LogRecord) -> bool:
-        return not quiet
-
-    collector = _NoteCollector()
-    _logger.addHandler(collector)
-    _to_stderr.addFilter(prints)
+    notes: list[str] = []
+    _collectors.append((notes, quiet))
     try:
-        yield collector.notes
+        yield notes
     finally:
-        _to_stderr.removeFilter(prints)
-        _logger.removeHandler(collector)
+        _collectors.pop()
 
 
 def abridged(text: str, most: int) -> str:

@@ -144,17 +144,17 @@ def test_one_process_runs_the_models_own_layers(files):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("ending", "notice"), [("mlp", "own layers"), ("v_proj", "own modules"), ("lora_A", "")])
+@pytest.mark.parametrize(("ending", "note"), [("mlp", "own layers"), ("v_proj", "own modules"), ("lora_A", "")])
 @on_two_ranks
-def test_units_inside_a_layer(files, ending, notice):
+def test_units_inside_a_layer(files, ending, note):
     model = fast("add_lora", files["untied"])
     for name, module in model.named_modules():
         if name.endswith(ending):
             fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)))
     with fused_ops() as calls:
         losses = train(shard(model))
-    assert was_told(notice) if notice else not told
-    assert ("_ToHeadsBackward" in calls[0]) == (not notice)
+    assert was_told(note) if note else not told
+    assert ("_ToHeadsBackward" in calls[0]) == (not note)
     assert_learned_the_same(losses, weights(model), trained_alone(plain("peft", files["untied"])))
 
 
@@ -199,7 +199,7 @@ def test_a_model_without_a_precision_computes_in_the_policys(files):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("method", "precision", "cast", "notice"),
+    ("method", "precision", "cast", "note"),
     [
         ("lora", "fp32", torch.bfloat16, "though the model computes in torch.float32"),
         ("dora", None, torch.bfloat16, "DoRA's magnitudes"),
@@ -207,10 +207,10 @@ def test_a_model_without_a_precision_computes_in_the_policys(files):
     ],
 )
 @on_two_ranks
-def test_a_policy_that_loses_something_is_reported(files, method, precision, cast, notice):
+def test_a_policy_that_loses_something_is_reported(files, method, precision, cast, note):
     model = anytune.add_lora(anytune.speed_up(plain("full", files["tied"]), precision), method=method, seed=0)
     losses = train(shard(model, mp_policy=MixedPrecisionPolicy(cast)), steps()[:1])
-    assert sum("casts" in line for line in told) == 1 and was_told(notice)
+    assert sum("casts" in line for line in told) == 1 and was_told(note)
     assert losses == pytest.approx(trained_alone(plain("full", files["tied"]), steps()[:1])[0], rel=1e-2)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from anytune.errors import InputError, TrainingError
-from anytune.hardware import self_tests as trials
+from anytune.hardware import self_tests
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child
 from anytune.hardware.device import Device
 from anytune.hardware.precision import choose_precision, dtype_name
@@ -27,7 +27,7 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
         if recipe.device != "auto":
             # A mistyped device must not cost the cached self-test results.
             find_device(recipe.device)
-        trials.forget_results()
+        self_tests.forget_results()
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = choose_precision(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL_MODEL]
@@ -39,9 +39,9 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
         "attention": Decision(attention.backend, attention.reason or "the fastest for this device"),
         "kernels": kernels,
     }
-    self_tests = dict(trials.consulted) if device.present else {}
+    results = dict(self_tests.consulted) if device.present else {}
     launches = _compile(device, precision.compute) if compiles else None
-    (_print_json if wants_json else _print_text)(device, plan, self_tests, launches)
+    (_print_json if wants_json else _print_text)(device, plan, results, launches)
     if failed := [launch for launch in launches or () if launch["failure"]]:
         raise TrainingError(
             f"{len(failed)} of the launches would fail on {device.name}. "
@@ -69,16 +69,16 @@ def _compile(device: Device, dtype: torch.dtype) -> list[dict[str, Any]]:
     return launches
 
 
-def _print_json(device: Device, plan: Plan, self_tests: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+def _print_json(device: Device, plan: Plan, results: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
     result = as_json(device, plan)
-    result["trials"] = [{"trial": title, "failure": failure or None} for title, failure in self_tests.items()]
+    result["trials"] = [{"trial": title, "failure": failure or None} for title, failure in results.items()]
     print(json.dumps(result if launches is None else result | {"launches": launches}))
 
 
-def _print_text(device: Device, plan: Plan, self_tests: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
+def _print_text(device: Device, plan: Plan, results: dict[str, str], launches: list[dict[str, Any]] | None) -> None:
     lines = [f"torch {torch.__version__}; {device.system}; {device.memory_bytes / 2**30:.0f} GiB", *lines_of(plan)]
-    if self_tests:
-        lines += ["Self-tests", *(f"  {title:<22} {failure or 'passed'}" for title, failure in self_tests.items())]
+    if results:
+        lines += ["Self-tests", *(f"  {title:<22} {failure or 'passed'}" for title, failure in results.items())]
     if launches:
         lines.append(f"Launches, with at most {device.max_threads:,} threads and {device.shared_bytes:,} shared bytes")
     for kernel in dict.fromkeys(launch["kernel"] for launch in launches or ()):

@@ -1,12 +1,8 @@
-"""The names of a run folder's files, and those that describe the run: run.json, metrics.jsonl and .gitignore.
-
-`import anytune` loads this module, so it imports no torch.
-"""
+"""The names of a run folder's files, and those that describe the run: run.json, metrics.jsonl and .gitignore."""
 
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,22 +46,6 @@ wandb/
 .anytune.lock
 *.partial
 """
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run, as `anytune.train` returns it. `PeftModel.from_pretrained` and the commands take its path."""
-
-    path: Path
-    # Optimiser steps taken.
-    steps: int
-    # The mean loss over the last step's trained tokens.
-    loss: float
-    # The held-out loss of the result, if there were held-out rows.
-    eval_loss: float | None
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

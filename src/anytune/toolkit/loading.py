@@ -52,8 +52,8 @@ def load(
             "A ZeRO-3 config is in force, under which transformers partitions each model as it builds it. Call "
             "anytune.load before TrainingArguments, or load the model with from_pretrained and call add_lora."
         )
-    record = choose_device(device)
-    dtypes = choose_precision(record, precision)
+    hardware = choose_device(device)
+    dtypes = choose_precision(hardware, precision)
     opened, base = open_adapter(name, revision), name
     folder, adapter = opened.folder, opened.adapter
     is_base_chosen = opened.has_own_base or (revision is not None and not opened.is_on_hub)
@@ -67,10 +67,8 @@ def load(
     with quiet_transformers():
         source = with_rope_scaling(find_model(base, revision, trust_remote_code), scaling or None)
         has_own_tokenizer = adapter is not None or (folder.is_dir() and not opened.is_on_hub)
-        meta_model, tokenizer = (
-            source.meta_model(),
-            source.tokenizer(run_folder_of(folder) if has_own_tokenizer else None),
-        )
+        meta_model = source.meta_model()
+        tokenizer = source.tokenizer(run_folder_of(folder) if has_own_tokenizer else None)
         # The caller writes the prompts, so a system prompt is not needed.
         if (settings := detached_settings(folder, ["system"])).get("chat_template") or settings.get("template_args"):
             set_template(tokenizer, settings["chat_template"], settings["template_args"])
@@ -78,7 +76,7 @@ def load(
             adapter = adapter.fitted_to(meta_model, name)
             advice = "Load the base that you want, and call load_adapter"
             check_base_is_same(folder, source, is_base_chosen, advice)
-        storage = choose_storage(source, meta_model, record.torch_device, dtypes.compute, quantize or "none")
+        storage = choose_storage(source, meta_model, hardware.torch_device, dtypes.compute, quantize or "none")
         model = load_model(source, storage, dtypes.may_upcast, reference=kernels == "reference")
     speed_up(model, None)
     if absent_towers(model):

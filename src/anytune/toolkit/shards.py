@@ -112,7 +112,7 @@ def try_all_gather(topic: str, text: str, seconds: float, note: str = "") -> lis
     attempt = store.add("attempt", 0)
     keys = [f"{attempt}/{other}" for other in range(world_size())]
     store.set(keys[rank()], text)
-    # `store.wait` would log warnings each time that rank 0 saves alone.
+    # `store.wait` would print two socket warnings at each timeout, and so whenever one replica saves alone.
     while not (is_complete := store.check(keys)) and (waited := time.monotonic() - start) < seconds:
         if note and waited > _SECONDS_UNTIL_NOTE:
             notify(note)
@@ -136,7 +136,10 @@ def require_all_ranks(call: str) -> None:
 
 @contextmanager
 def one_rank_at_a_time(topic: str) -> Iterator[None]:
-    """Run the block in one rank at a time, in order of arrival. Ranks that never enter it are not waited for."""
+    """Run the block in one rank at a time, in order of arrival. Ranks that never enter it are not waited for.
+
+    A file lock would not do, since many network file systems lock only within one machine.
+    """
     if world_size() == 1:
         yield
         return

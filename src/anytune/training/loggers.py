@@ -4,10 +4,10 @@ import importlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any, Protocol
+from typing import Any
 
 from anytune.errors import InputError, first_line
 from anytune.notices import notify
@@ -20,12 +20,6 @@ _PATH_KEYS = {"model", "init_adapter", "chat_template"}
 # Whatever wandb has not uploaded by then waits for 'wandb sync'.
 _MOST_SECONDS_TO_UPLOAD = 120.0
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
-
-
-class _Logger(Protocol):
-    def log(self, step: int, scalars: Mapping[str, float]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
@@ -107,7 +101,7 @@ def _public_settings(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-_LOGGERS: dict[str, Callable[[Recipe, Path, str, int], _Logger]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+_LOGGERS: dict[str, type[_TensorBoard | _Wandb]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
 
 
 def _wandb_mode(wandb: Any) -> str:
@@ -157,7 +151,7 @@ class Loggers:
     """The loggers of a run. A logger that fails gets one note, and is left out from then on."""
 
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
-        self._open: dict[str, _Logger] = {}
+        self._open: dict[str, _TensorBoard | _Wandb] = {}
         for name in recipe.log_to or ():
             with self._surviving(name, "could not start"):
                 self._open[name] = _LOGGERS[name](recipe, folder, run_id, done_steps)

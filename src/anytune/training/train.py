@@ -22,7 +22,8 @@ from anytune.planner.schedule import advise_on_lr
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
-from anytune.runs.record import REPORT_FILE, Run
+from anytune.runs.record import REPORT_FILE
+from anytune.runs.result import Run
 from anytune.training.identity import ChangedError, Identity, upgrade_finished_run
 from anytune.training.job import Inputs, Job, plan_job, read_inputs
 from anytune.training.loggers import check_loggers

@@ -13,7 +13,8 @@ from anytune.recipe.yaml_text import MOST_CHARACTERS, MOST_VALUES, AliasError, c
 
 # In torchtune, the key that names the class or function which a section configures.
 COMPONENT = "_component_"
-_INNERMOST_REFERENCE = re.compile(r"(?<!\\)\$\{([^${}]*)\}")
+# The start of a reference with any backslashes before it, or the end of one.
+_REFERENCE_MARK = re.compile(r"((?<!\\)\\*\$\{|\})")
 
 Document = dict[str, Any]
 # The steps of a dotted key.
@@ -125,25 +126,42 @@ class _Resolver:
         self._document, self._values, self._characters = document, 0, 0
 
     def resolve(self, value: Any, place: _KeyPath) -> Any:
-        self._values += 1
-        self._characters += len(place[-1] if place else "") + (len(value) if isinstance(value, str) else 0)
-        if self._values > 2 * MOST_VALUES or self._characters > MOST_CHARACTERS:
-            raise InputError(f"{'.'.join(place)} grows without bound through ${{...}}. Give it a value.")
+        self._count(place, len(place[-1] if place else "") + (len(value) if isinstance(value, str) else 0), values=1)
         if isinstance(value, dict):
             return {key: self.resolve(entry, (*place, key)) for key, entry in value.items()}
         if isinstance(value, list):
             return [self.resolve(entry, (*place, str(index))) for index, entry in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        # A reference that stands alone keeps its type.
-        if whole := _INNERMOST_REFERENCE.fullmatch(value):
-            return self._look_up(whole[1].strip(), place)
-        text, found = _INNERMOST_REFERENCE.subn(lambda match: str(self._look_up(match[1].strip(), place)), value)
-        if found:
-            return self.resolve(text, place)
-        if re.search(r"(?<!\\)\$\{", value):
+        return self._fill_in(value, place) if isinstance(value, str) else value
+
+    def _count(self, place: _KeyPath, characters: int, values: int = 0) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > 2 * MOST_VALUES or self._characters > MOST_CHARACTERS:
+            raise InputError(f"{'.'.join(place)} grows without bound through ${{...}}. Give it a value.")
+
+    def _fill_in(self, text: str, place: _KeyPath) -> Any:
+        """Replace the references in one pass, so that what a reference gives is never taken for another."""
+        # The pieces of the text, and then those of each reference that is open.
+        stack: list[list[Any]] = [[]]
+        for token in filter(None, _REFERENCE_MARK.split(text)):
+            if token == "}" and len(stack) > 1:
+                name = "".join(map(str, stack.pop()))
+                stack[-1].append(found := self._look_up(name.strip(), place))
+                self._count(place, len(str(found)))
+                continue
+            # Before '${', two backslashes stand for one, and one that is left over makes the '${' text.
+            pairs, is_escaped = divmod(token.count("\\"), 2)
+            if token.endswith("${") and not is_escaped:
+                stack[-1].extend("\\" * pairs)
+                stack.append([])
+            elif "{" in token and len(stack) > 1:
+                break
+            else:
+                stack[-1].append("\\" * pairs + "${" if token.endswith("${") else token)
+        if len(stack) > 1:
             raise InputError(f"{'.'.join(place)} has a '${{' that is not closed. Close it, or write '\\${{' for text.")
-        return value.replace("\\${", "${")
+        # A reference that stands alone keeps its type.
+        return stack[0][0] if len(stack[0]) == 1 else "".join(map(str, stack[0]))
 
     def _look_up(self, name: str, place: _KeyPath) -> Any:
         self.key = key = ".".join(place)
@@ -157,13 +175,14 @@ class _Resolver:
         levels_up = len(name) - len(name.lstrip("."))
         target = (*(place[:-levels_up] if levels_up else ()), *re.findall(r"[^.\[\]]+", name))
         value: Any = self._document
+        is_resolved = False
         for depth, step in enumerate(target):
-            if isinstance(value, str):
-                value = self.resolve(value, target[:depth])
+            if isinstance(value, str) and not is_resolved:
+                value, is_resolved = self.resolve(value, target[:depth]), True
             try:
                 value = entry_of(value, step)
             except LookupError:
                 hint = did_you_mean(step, value) if isinstance(value, dict) else ""
                 raise InputError(f"{key} has ${{{name}}}, but the recipe has no such key.{hint}") from None
         self.referenced.add(".".join(target))
-        return self.resolve(value, target)
+        return value if is_resolved else self.resolve(value, target)

@@ -69,4 +69,4 @@ def test_a_repository_never_holds_both_a_model_and_an_adapter(command, peft_adap
     }
     api.file_exists.return_value = True
     refused = command("export", peft_adapter, to="peft", out=tmp_path / "peft", push="parrot")
-    assert refused.code == 2 and "holds a whole model" in refused.err and not (tmp_path / "peft").exists()
+    assert refused.code == 2 and "holds a full model" in refused.err and not (tmp_path / "peft").exists()

@@ -46,6 +46,25 @@ def test_mistakes_exit_2_with_one_message_and_change_nothing(command, peft_adapt
     assert tiny.files_in(tmp_path) == before and not (tmp_path / "new").exists()
 
 
+def test_the_loaders_refusals_name_the_flags_of_export(peft_adapter, model_folder, tmp_path):
+    """`export` rewords these messages by their text, so each is provoked through the loader that writes it."""
+    file = peft_adapter / "adapter_config.json"
+    config, moved = json.loads(file.read_bytes()), "has moved, name it with --base"
+    (tmp_path / "empty").mkdir()
+    refusals = [
+        (None, None, "does not name its base. Pass it with --base"),
+        (str(tmp_path / "gone"), None, moved),
+        (str(tmp_path / "empty"), None, moved),
+        (str(model_folder()), peft_adapter, "holds an adapter, and --base takes a model"),
+        (str(model_folder()), file, "holds an adapter, not a model. --base takes a model"),
+    ]
+    for named, base, words in refusals:
+        file.write_text(json.dumps(config | {"base_model_name_or_path": named}), "utf-8")
+        with pytest.raises(anytune.InputError, match=words) as refusal:
+            cases.export(peft_adapter, base=base)
+        assert "--model" not in str(refusal.value) and "--init-adapter" not in str(refusal.value)
+
+
 def test_help_and_a_mistyped_kind_need_no_torch():
     code = (
         "import sys, anytune, anytune.cli.commands\n"

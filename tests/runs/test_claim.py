@@ -20,6 +20,19 @@ with locked(pathlib.Path(sys.argv[1]), "the first"):
     print(flush=True)
     sys.stdin.read()
 """
+FORK = """
+import os, pathlib, sys
+from anytune.runs.atomic import LockHeldError, locked
+with locked(path := pathlib.Path(sys.argv[1]), "the parent"):
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    try:
+        with locked(path, "a second"):
+            sys.exit("the lock was lost")
+    except LockHeldError:
+        pass
+"""
 
 
 @grid(flags=[(), ("--resume",), ("--overwrite",)], quick=[("--overwrite",)])
@@ -93,6 +106,21 @@ def test_a_file_system_without_locks_is_told(recipe, command, monkeypatch, code)
     outcome = command("train", **recipe, max_steps=1)
     assert outcome.code == 0 and "has no locks (No locks available)" in outcome.err
     assert not (recipe["out"] / ".anytune.lock").exists()
+
+
+@needs_flock
+def test_a_failure_to_unlock_is_no_error(tmp_path, monkeypatch):
+    def lost(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    with atomic.locked(tmp_path / "new" / "lock", "a"):
+        monkeypatch.setattr("fcntl.flock", lost)
+    assert not (tmp_path / "new").exists()
+
+
+@needs_flock
+def test_a_forked_child_leaves_the_lock_to_its_parent(tmp_path):
+    subprocess.run([sys.executable, "-c", FORK, tmp_path / "lock"], check=True)
 
 
 def test_a_mistake_leaves_no_new_folder(recipe, tmp_path):

@@ -73,7 +73,7 @@ def test_thinning_and_smoothing_a_million_steps():
         (linear_axis(0.93, 1.27), "0.9 1.0 1.1 1.2 1.3"),
         (linear_axis(0, 2e-4), "0 5e-5 1e-4 1.5e-4 2e-4"),
         (linear_axis(0, 14_000), "0 5k 10k 15k"),
-        (linear_axis(0, 2, whole=True), "0 1 2"),
+        (linear_axis(0, 2, integers=True), "0 1 2"),
         (counting_axis(0, 1), "0 1"),
         (counting_axis(0, 51), "0 10 20 30 40 50"),
         (counting_axis(0, 10**6), "0 200k 400k 600k 800k 1,000k"),

@@ -12,7 +12,6 @@ from anytune.errors import InputError, first_line
 from anytune.exports import companions, serving
 from anytune.exports.merging import Merge
 from anytune.exports.options import ExportRequest
-from anytune.exports.serving import why_not_bitsandbytes
 from anytune.exports.subject import ExportSubject
 from anytune.exports.verification import ExportResult, compare, require_exact, verification_error
 from anytune.models.adapters.lora import Lora
@@ -57,7 +56,7 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     merge = Merge(subject.base, reloaded)
     require_exact(agreement := compare(subject, merge.config(source.config), merge.tensors()))
     commands, limits = serving.commands_for_adapter(subject, request, _rank(lora))
-    if cause := why_not_bitsandbytes(subject):
+    if cause := serving.why_not_bitsandbytes(subject):
         limits.append(
             f"bitsandbytes cannot give the {subject.quantization.upper()} base that was trained, since {cause}. "
             "Load the base with anytune, as the card does, or export with --to merged."

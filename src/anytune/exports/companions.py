@@ -23,7 +23,8 @@ from anytune.model_types import Tokenizer
 from anytune.models.loading.companion_files import as_ids, code_and_processors, generation_values
 from anytune.models.loading.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic
-from anytune.runs.record import GENERATION_FILE, SYSTEM_FILE
+from anytune.runs.record import GENERATION_FILE
+from anytune.runs.trained_recipe import prompt_files
 
 # Text on which tokenizers with the same vocabulary can still differ.
 _AWKWARD_TEXT = "  Two  spaces,\ta tab\n\nand 12345 naïve 東京 🙂 don't."
@@ -53,14 +54,13 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 
 def write_system_prompt(subject: ExportSubject, folder: Path) -> None:
-    if subject.recipe.system is not None:
-        # `read_system` drops the last line break.
-        (folder / SYSTEM_FILE).write_bytes(subject.recipe.system.encode("utf-8") + b"\n")
+    for name, content in prompt_files(subject.recipe.system, {}).items():
+        (folder / name).write_bytes(content)
 
 
 def trained_stop_ids(subject: ExportSubject) -> list[int]:
     encoder = subject.encoder
-    ids = encoder.stop_ids() if subject.encoder.has_own_template else as_ids(encoder.tokenizer.eos_token_id)
+    ids = encoder.stop_ids() if encoder.has_own_template else as_ids(encoder.tokenizer.eos_token_id)
     return [token for token in ids if token < subject.vocab_size]
 
 
@@ -150,9 +150,7 @@ def exported_templates(encoder: Encoder, system: str | None) -> dict[str, str]:
 
 
 def as_trained(tokenizer: Tokenizer, source: str, system: str | None) -> str:
-    """The template `source` with a default system prompt, and with a system role and a generation prompt if it had
-    none.
-    """
+    """The template `source` with a default system prompt, and any system role or generation prompt that it lacks."""
     template = Template(tokenizer, source, "the chat template")
     if header := template.missing_header:
         # Jinja drops a line break at a template's very end.

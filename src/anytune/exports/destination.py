@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +82,7 @@ class Destination:
     @contextmanager
     def staged(self) -> Iterator[None]:
         """Locks the folder and makes an empty `staging` folder. On leaving, all that was not committed is removed."""
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        is_ours = True
         try:
-            self._work.mkdir(parents=True, exist_ok=True)
             with atomic.locked(self._work / "lock", "an export"):
                 try:
                     # Another export may have ended since the first look.
@@ -96,24 +93,20 @@ class Destination:
                 finally:
                     self._clear_work()
         except atomic.LockHeldError as error:
-            is_ours = False
             raise self._refusal("is being written by another export") from error
         except OSError as error:
             cause = "its disk is full" if error.errno == errno.ENOSPC else error
             raise TrainingError(f"The export to '{self._name}' stopped: {cause}. Nothing was kept.") from error
         finally:
-            if is_ours:
-                shutil.rmtree(self._work, ignore_errors=True)
-                with suppress(OSError):
-                    for folder in made:
-                        folder.rmdir()
+            # A killed export may have made this folder. It is not empty while another export holds the lock.
+            atomic.remove_empty([self._work])
 
     def _clear_work(self) -> None:
         for name in ("new", "old"):
             shutil.rmtree(self._work / name, ignore_errors=True)
 
     def commit(self, details: Mapping[str, Any]) -> list[str]:
-        """Replace any earlier export with the staged files, and return their names."""
+        """Replaces any earlier export with the staged files, and returns their names."""
         names = files_in(self.staging)
         for name in names:
             if name not in self._earlier and os.path.lexists(self.path / name):

@@ -55,7 +55,7 @@ def check_repo(repo: str, to: str, overwrite: bool) -> str:
     except Exception as error:  # The Hub's client raises its own errors and its HTTP library's.
         raise InputError(f"--push could not look at '{repo}': {first_line(error)}. Check the connection.") from error
     if holds_a_model:
-        raise InputError(f"--push '{repo}' holds a whole model, which would load in place of the base. Choose another.")
+        raise InputError(f"--push '{repo}' holds a full model, which would load in place of the base. Choose another.")
     if held and not overwrite:
         raise InputError(
             f"--push '{repo}' already holds {count(len(held), 'file')}, such as '{held[0]}'. "

@@ -56,7 +56,9 @@ def export(options: Options, destination: Destination) -> Exported:
         writer = _writer_for(subject, options.to)
         unverified = writer.check(subject, request)
         sources = {"what is exported": subject.folder, "the base": Path(subject.source.name)}
-        for what, path in (sources | ({"--base": request.base_file} if request.base_file else {})).items():
+        if request.base_file:
+            sources["--base"] = request.base_file
+        for what, path in sources.items():
             destination.check_not_replaced(what, path)
         _note_base(subject, options)
         licences = licence_files(subject.companions, holds_base=options.to in ("merged", "gguf"))
@@ -87,12 +89,12 @@ def _details(subject: ExportSubject, to: str, written: ExportResult) -> dict[str
 
 
 def _open(options: Options) -> ExportSubject:
+    """The subject. The loader's refusals name the flags of `train` and `chat`, so they are put in this command's."""
     try:
         return ExportSubject(options.run, options.overrides, with_towers=options.to == "merged")
     except InputError as error:
-        # Other commands name an adapter's base with --model.
         message = re.sub(r"(?<!\S)--model\b", "--base", str(error))
-        message = re.sub(r"Pass it as --init-adapter.*", "--base takes a model.", message)
+        message = re.sub(r"(Pass it|Run '.*) as --init-adapter.*", "--base takes a model.", message)
         is_adapter = (Path(options.run).expanduser() / CONFIG_FILE).is_file()
         if is_adapter and "model" not in options.overrides and re.match(r"Model .* (not a folder|no config)", message):
             message += " If the adapter's base has moved, name it with --base, and for QLoRA add --quantize nf4."

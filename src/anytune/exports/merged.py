@@ -34,27 +34,22 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def check(subject: ExportSubject, request: ExportRequest) -> str:
-    _dtype_named(request.quant)
+    if (quant := request.quant) is not None and quant not in _DTYPES:
+        raise InputError(
+            f"--quant '{quant}' is not one of {', '.join(_DTYPES)}, which --to merged takes."
+            f"{did_you_mean(quant, _DTYPES) or ' Smaller types need --to gguf.'}"
+        )
     # The Hub may fail to give these files, which should show before the weights are read.
     companions.processor_files(subject)
     return ""
 
 
-def _dtype_named(quant: str | None) -> torch.dtype | None:
-    if quant is not None and quant not in _DTYPES:
-        raise InputError(
-            f"--quant '{quant}' is not one of {', '.join(_DTYPES)}, which --to merged takes."
-            f"{did_you_mean(quant, _DTYPES) or ' Smaller types need --to gguf.'}"
-        )
-    return None if quant is None else _DTYPES[quant]
-
-
 def size(subject: ExportSubject, request: ExportRequest) -> int:
-    return sum(tensor.nbytes for tensor in _CheckpointLayout(subject, _dtype_named(request.quant)).tensors().values())
+    return sum(tensor.nbytes for tensor in _CheckpointLayout(subject, request.quant).tensors().values())
 
 
 def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
-    folder, source, layout = request.staging, subject.source, _CheckpointLayout(subject, _dtype_named(request.quant))
+    folder, source, layout = request.staging, subject.source, _CheckpointLayout(subject, request.quant)
     if subject.merge.unties:
         notify("the head no longer equals the embedding, so the export stores both, which keeps it exact.")
     atomic.write_json(folder / "config.json", config_file(source, subject.merged_config(), layout.dtype))
@@ -90,15 +85,15 @@ def _require_towers_copied(base: StoredModel, written: StoredModel) -> None:
 
 
 class _CheckpointLayout:
-    """The merged tensors as the base's files have theirs: under the same keys, split alike and in the same dtypes."""
+    """Lays the merged tensors out like the base's checkpoint: the same keys, the same splits and the same dtypes."""
 
-    def __init__(self, subject: ExportSubject, wanted: torch.dtype | None) -> None:
+    def __init__(self, subject: ExportSubject, quant: str | None) -> None:
         self._base, self._stored, self._merged = subject.base, subject.base.stored, subject.merge.tensors()
         sizes = Counter[torch.dtype]()
         for tensor in self._stored.tensors.values():
             sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
         self._main_dtype = sizes.most_common(1)[0][0]
-        self.dtype = wanted or self._main_dtype
+        self.dtype = self._main_dtype if quant is None else _DTYPES[quant]
         for name in subject.trained_weights & self._merged.keys():
             dtype = self._dtype_for(name, self._base.stored_dtype(name))
             self._merged[name] = stochastically_rounded(name, self._merged[name], dtype)
@@ -177,12 +172,11 @@ def write_shards(folder: Path, tensors: Mapping[str, Blockwise]) -> list[Path]:
             size = 0
         shards[-1][key] = replace(tensor, blocks=functools.partial(with_progress, tensor))
         size += tensor.nbytes
-    if len(shards) == 1:
-        write_tensors_in_order(folder / "model.safetensors", shards[0])
-        return [folder / "model.safetensors"]
-    by_name = {f"model-{x:05}-of-{len(shards):05}.safetensors": shard for x, shard in enumerate(shards, 1)}
+    numbered = {f"model-{x:05}-of-{len(shards):05}.safetensors": shard for x, shard in enumerate(shards, 1)}
+    by_name = numbered if len(shards) > 1 else {"model.safetensors": shards[0]}
     for name, shard in by_name.items():
         write_tensors_in_order(folder / name, shard)
-    weight_map = {key: name for name, shard in by_name.items() for key in shard}
-    atomic.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    if len(shards) > 1:
+        weight_map = {key: name for name, shard in by_name.items() for key in shard}
+        atomic.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
     return [folder / name for name in by_name]

@@ -186,8 +186,7 @@ def stochastically_rounded(name: str, weight: Blockwise, dtype: torch.dtype) -> 
     """The weight rounded to a 16-bit `dtype`, and still in fp32, so that a later cast is exact. Wider dtypes pass."""
 
     def blocks() -> Iterator[Tensor]:
-        return (
-            stochastic_round(x.float(), dtype, rounding_noise(name, start, x.shape)) for start, x in weight.numbered()
-        )
+        for start, block in weight.numbered():
+            yield stochastic_round(block.float(), dtype, rounding_noise(name, start, block.shape))
 
     return Blockwise(weight.shape, torch.float32, blocks) if dtype.itemsize == 2 else weight

@@ -29,15 +29,14 @@ _TEMPLATE_FILE = "chat_template.jinja"
 def commands_for_model(subject: ExportSubject, request: ExportRequest) -> tuple[list[Command], list[str]]:
     """The commands that use a merged model, and their limits."""
     named = [str(request.out), *trust_flags(subject)]
-    flags, limits = _without_dynamic_rope(subject) if _is_dynamic(subject) else ([], [])
+    flags, limits = _without_dynamic_rope(subject)
     serve = "Serve it with vLLM", ["vllm", "serve", *named, *flags]
     return [("Talk to it", ["anytune", "chat", *named]), serve], limits
 
 
 def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: int) -> tuple[list[Command], list[str]]:
     """The commands that use an adapter, and their limits. There is none for vLLM if it would refuse the adapter."""
-    source, out = subject.source, str(request.out)
-    trust = trust_flags(subject)
+    source, out, trust = subject.source, str(request.out), trust_flags(subject)
     chat = ["anytune", "chat", out, *trust]
     if request.repo is not None and source.commit is None:
         chat += ["--model", source.name]
@@ -60,15 +59,13 @@ def commands_for_adapter(subject: ExportSubject, request: ExportRequest, rank: i
     known = {subject.encoder.tokenizer.eos_token_id, *as_ids(subject.generation_config.eos_token_id)}
     if not known.issuperset(trained_stop_ids(subject)):
         serve += ["--generation-config", out]
-    if _is_dynamic(subject):
-        flags, rope_limits = _without_dynamic_rope(subject)
-        serve, limits = serve + flags, limits + rope_limits
-    elif source.rope_scaling is not None:
-        serve += _rope_flags(subject, source.text_config.rope_parameters)
+    flags, rope_limits = _without_dynamic_rope(subject)
+    if not flags and source.rope_scaling is not None:
+        flags = _rope_flags(subject, source.text_config.rope_parameters)
     purpose = f"Serve it with vLLM, as the model '{name}'"
     if subject.is_quantized and not source.quantization:
         purpose += f", though not on the {subject.quantization.upper()} weights that it was trained against"
-    return [("Talk to it", chat), (purpose, serve)], limits + _vllm_warnings(subject, rank)
+    return [("Talk to it", chat), (purpose, serve + flags)], limits + rope_limits + _vllm_warnings(subject, rank)
 
 
 def trust_flags(subject: ExportSubject) -> list[str]:
@@ -82,16 +79,14 @@ def _rope_flags(subject: ExportSubject, parameters: dict[str, Any]) -> list[str]
     return ["--hf-overrides", json.dumps(nested), "--max-model-len", str(text.max_position_embeddings)]
 
 
-def _is_dynamic(subject: ExportSubject) -> bool:
-    return rope_of(subject.source.text_config).get("rope_type") == "dynamic"
-
-
 def _without_dynamic_rope(subject: ExportSubject) -> tuple[list[str], list[str]]:
-    """vLLM's flags that turn dynamic RoPE off, and the limit that this brings.
+    """vLLM's flags that turn dynamic RoPE off, and the limit that this brings. Both are empty for other RoPE.
 
     In transformers, dynamic scaling changes nothing within the model's own context.
     """
     text = subject.source.text_config
+    if rope_of(text).get("rope_type") != "dynamic":
+        return [], []
     parameters = copy.deepcopy(text.rope_parameters)
     scaled = parameters.get("full_attention", parameters)
     scaled["rope_type"] = "default"
@@ -145,8 +140,7 @@ def loading_code(subject: ExportSubject, request: ExportRequest) -> str:
     where = f"{folder}, trust_remote_code=True" if source.trust_remote_code else folder
     tokenizer, loader = f"tokenizer = AutoTokenizer.from_pretrained({where})", auto_class(source.config).__name__
     if request.to == "merged":
-        imports, lines = [loader], [f"model = {loader}.from_pretrained({where})"]
-        libraries = []
+        imports, lines, libraries = [loader], [f"model = {loader}.from_pretrained({where})"], []
     elif why_not_bitsandbytes(subject):
         imports, lines, libraries = [], _loading_with_anytune(subject), ["import anytune"]
     else:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from anytune.errors import TrainingError
-from anytune.exports import merging
-from anytune.exports.reference import WeightDelta, empty_model, log_probabilities, read_on_demand
-from anytune.exports.reference import kl_divergence as divergence
+from anytune.exports.merging import rounding_noise, stochastic_round
+from anytune.exports.reference import WeightDelta, empty_model, kl_divergence, log_probabilities, read_on_demand
 from anytune.exports.subject import ExportSubject
 from anytune.model_types import ModelConfig
 from anytune.models.loading.stored import Blockwise, Reader, with_ties
@@ -42,9 +41,8 @@ class Agreement:
     base_divergence: float = 0.0
     # How much of the adapter's update the weights hold, along its own direction: 1 for all, 0 for none, 2 for double.
     update_kept: float = 1.0
-    # The largest error of any tensor, as a share of its norm, and that tensor.
+    # The largest error of any tensor, as a share of its norm.
     weight_error: float = 0.0
-    worst_weight: str = ""
     # Tensors that differ from the trained ones by more than rounding to their dtype. Quantised ones always do.
     inexact: tuple[str, ...] = ()
     # Whether either model had values rounded to 16 bits.
@@ -83,8 +81,8 @@ def compare(
     reference, device = subject.reference, subject.trained.storage.device
     model = empty_model(subject.source, config, device)
     found, own = with_ties(tensors, model), model.state_dict()
-    sums, errors, inexact = Counter[str](), {}, []
-    is_rounded = reference.is_rounded
+    sums, errors, inexact = Counter[str](), [], []
+    is_rounded, stochastic = reference.is_rounded, subject.trained_weights if is_stochastic else ()
     for name, base in subject.base.tensors(subject.lora.tokens).items():
         if name not in found or name not in own:
             raise verification_error(f"it lacks '{name}'")
@@ -95,27 +93,23 @@ def compare(
                 f"and the model's is {tuple(base.shape)}"
             )
         # A tied head was rounded as the embedding.
-        noise_name = (
-            model.all_tied_weights_keys.get(name, name) if is_stochastic and name in subject.trained_weights else None
-        )
+        noise_name = model.all_tied_weights_keys.get(name, name) if name in stochastic else None
         measured = _measure(written, base, reference.deltas.get(name), noise_name)
-        errors[name] = math.sqrt(measured["error"] / (measured["size"] or 1))
+        errors.append(math.sqrt(measured["error"] / (measured["size"] or 1)))
         if measured["inexact_blocks"]:
             inexact.append(name)
         is_rounded |= measured["error"] > 0 and written.dtype != torch.float32
         sums.update(measured)
     read_on_demand(model, found, device)
     predicted = log_probabilities(model, reference.ids, device)
-    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
     return Agreement(
-        divergence(reference.log_probabilities, predicted),
-        (reference.log_probabilities.argmax(-1) == predicted.argmax(-1)).float().mean().item(),
-        reference.base_divergence,
-        sums["kept"] / sums["update"] if sums["update"] else 1.0,
-        errors[worst],
-        worst,
-        tuple(inexact),
-        is_rounded,
+        divergence=kl_divergence(reference.log_probabilities, predicted),
+        same_token=(reference.log_probabilities.argmax(-1) == predicted.argmax(-1)).float().mean().item(),
+        base_divergence=reference.base_divergence,
+        update_kept=sums["kept"] / sums["update"] if sums["update"] else 1.0,
+        weight_error=max(errors, key=lambda error: math.inf if math.isnan(error) else error),
+        inexact=tuple(inexact),
+        is_rounded=is_rounded,
     )
 
 
@@ -128,9 +122,7 @@ def _measure(written: Blockwise, base: Blockwise, delta: WeightDelta | None, noi
             continue
         expected = before.float() if changed is None else next(changed)
         error = block.float() - expected
-        noise = (
-            merging.rounding_noise(noise_name, start, block.shape) if noise_name and block.dtype.itemsize == 2 else None
-        )
+        noise = rounding_noise(noise_name, start, block.shape) if noise_name and block.dtype.itemsize == 2 else None
         sums["inexact_blocks"] += not _is_rounding_of(expected, block, noise)
         sums.update({"error": _dot(error, error), "size": _dot(expected, expected)})
         if delta is not None and delta.factors is not None:
@@ -143,7 +135,7 @@ def _is_rounding_of(expected: Tensor, block: Tensor, noise: Tensor | None) -> bo
     slack = expected.abs().max() * _FP32_SLACK
     least, most = expected - slack, expected + slack
     if noise is not None:
-        least, most = (merging.stochastic_round(x, block.dtype, noise) for x in (least, most))
+        least, most = (stochastic_round(x, block.dtype, noise) for x in (least, most))
     return bool(((least.to(block.dtype) <= block) & (block <= most.to(block.dtype))).all())
 
 

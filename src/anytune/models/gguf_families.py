@@ -124,11 +124,7 @@ def _gemma4(config: ModelConfig) -> Iterator[str]:
 _LLAMA = GgufFamily("llama", interleaved_rope=True, rope_kinds=(*_USUAL_ROPE, "llama3"), takes_bias_options=True)
 _GEMMA: dict[str, Any] = {"norm_offset": 1.0, "activations": _GELU, "rope_kinds": ("default", "linear")}
 _GEMMA4 = GgufFamily(
-    "gemma4",
-    activations=_GELU,
-    rope_kinds=("default", "proportional"),
-    has_window=True,
-    check=_gemma4,
+    "gemma4", activations=_GELU, rope_kinds=("default", "proportional"), has_window=True, check=_gemma4
 )
 _QWEN3_5: dict[str, Any] = {"norm_offset": 1.0, "takes_partial_rope": True, "check": _qwen3_5}
 _QWEN3_MOE = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}

@@ -22,7 +22,7 @@ from anytune.models.loading.folders import holds_model, refuse_mlx_adapter
 from anytune.models.towers import in_absent_tower
 from anytune.models.vocabulary import base_vocabulary_size, embedding_and_head, is_tied
 from anytune.notices import abridged, notify
-from anytune.recipe.values import parse_rope_scaling as rope_scaling
+from anytune.recipe.values import parse_rope_scaling
 from anytune.runs import atomic
 from anytune.runs.checkpoints import CHECKSUMS_FILE, Checkpoints, checksums_in
 from anytune.runs.peft_format import check_values, disagreement, from_peft, on_parameters, to_peft, unsupported_options
@@ -34,7 +34,9 @@ CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 # anytune's own keys go in the metadata of the weights' file, since PEFT warns of unknown fields in the config.
 _QUANTIZE_KEY, _ROPE_KEY, _FULL_WEIGHTS_KEY = "anytune_quantize", "anytune_rope_scaling", "anytune_whole"
 _DROPOUT_KEY = "anytune_dropout"
+# What a wrong value in the config raises, and what a file that cannot be read does.
 _BAD_VALUES = (ValueError, TypeError, KeyError, AttributeError, RuntimeError, re.error)
+_BAD_FILES = (OSError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -66,29 +68,29 @@ class StoredAdapter:
 
     def _with_tables_of(self, model: CausalLM, origin: str) -> "StoredAdapter":
         """Sorts the stored embedding and head into resized ones, fully trained ones and copies of the base's."""
-        tables, size, whole = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
+        tables, size, full = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
         if others := [name for name in self.base_weights if name.rpartition(".")[0] not in tables]:
             raise InputError(f"Adapter '{origin}' holds '{others[0]}', which its config does not account for.")
         resized = {name: x for name, x in self.base_weights.items() if len(x) != size}
         copies = {name: x for name, x in self.base_weights.items() if name not in resized}
-        if whole.keeps_tie and is_tied(model) and f"{tables[0]}.weight" in whole.values:
+        if full.keeps_tie and is_tied(model) and f"{tables[0]}.weight" in full.values:
             head = f"{tables[1]}.weight"
             resized.pop(head, None)
             copies.pop(head, None)
-            whole = replace(whole, values={name: x for name, x in whole.values.items() if name != head})
-        elif whole.keeps_tie:
+            full = replace(full, values={name: x for name, x in full.values.items() if name != head})
+        elif full.keeps_tie:
             if is_tied(model) and self.lora.modules.keys() >= set(tables):
                 notify(
                     f"'{origin}' has one adapter for the embedding and the head. Here each gets a copy, which computes "
                     "the same until further training lets the copies differ."
                 )
-            whole = replace(whole, keeps_tie=False)
-        stored_size = max((len(x) for name, x in whole.values.items() if name.rpartition(".")[0] in tables), default=0)
+            full = replace(full, keeps_tie=False)
+        stored_size = max((len(x) for name, x in full.values.items() if name.rpartition(".")[0] in tables), default=0)
         tokens = replace(self.lora.tokens, resized=self.lora.tokens.resized | resized, size=stored_size)
-        lora = replace(self.lora, modules=self._without_untrained_towers(model, origin), tokens=tokens, whole=whole)
+        lora = replace(self.lora, modules=self._without_untrained_towers(model, origin), tokens=tokens, whole=full)
         check_fit(model, lora, origin)
         # The model may hold an earlier adapter's tensors.
-        known = whole.by_every_name(model).keys() | replace(attached_lora(model), whole=FullWeights()).trained_tensors()
+        known = full.by_every_name(model).keys() | replace(attached_lora(model), whole=FullWeights()).trained_tensors()
         for name in text_parameters(model):
             if name not in known and any(f".{entry}." in f".{name}" for entry in self.modules_to_save):
                 raise InputError(f"Adapter '{origin}' is damaged: it lacks '{name}', which its modules_to_save names.")
@@ -158,8 +160,7 @@ def write_stored_adapter(folder: Path, model: CausalLM, adapter: StoredAdapter) 
         **own,
         "inference_mode": True,
     }
-    whole = adapter.lora.whole
-    unlisted = [name for name in whole.values if not whole.holds(name)]
+    unlisted = [name for name in adapter.lora.whole.values if not adapter.lora.whole.holds(name)]
     metadata = {
         _QUANTIZE_KEY: adapter.quantize,
         _ROPE_KEY: adapter.rope_scaling and json.dumps(adapter.rope_scaling),
@@ -229,13 +230,13 @@ def read_adapter(folder: Path) -> StoredAdapter:
             base_model=config.get("base_model_name_or_path") or None,
             revision=config.get("revision"),
             quantize=metadata.get(_QUANTIZE_KEY),
-            rope_scaling=rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None,
+            rope_scaling=parse_rope_scaling(metadata[_ROPE_KEY]) if _ROPE_KEY in metadata else None,
             dropout=float(config.get("lora_dropout") or metadata.get(_DROPOUT_KEY, 0)),
             base_weights=rest,
             modules_to_save=tuple(config.get("modules_to_save") or ()),
             peft_config=config,
         )
-    except (*_BAD_VALUES, OSError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
+    except _BAD_VALUES + _BAD_FILES as error:
         raise InputError(f"Adapter '{folder}' is damaged: {type(error).__name__}: {first_line(error)}.") from error
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -65,14 +65,21 @@ def sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def remove_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
 class LockHeldError(Exception):
     """Another process holds the lock. The message names that process, if its name could be read."""
 
 
 @contextmanager
 def locked(path: Path, holder: str) -> Iterator[str]:
-    """Locks `path` in the name of `holder`, and removes it afterwards. The system frees the lock of a killed process.
+    """Locks `path` in the name of `holder`. The system frees the lock of a killed process.
 
+    Missing folders above `path` are made. Afterwards the file is removed, and so are those folders if they are empty.
     Yields "", or the reason if the file system has no locks. A network mount with `localflock` or `nolock` gives no
     such reason, and keeps out only the processes of one machine.
     """
@@ -86,6 +93,7 @@ def locked(path: Path, holder: str) -> Iterator[str]:
     # The short wait outlasts a holder that is just removing the file. The soft fallback is a marker file, which would
     # outlive a kill.
     lock, failure = FileLock(path, timeout=0.1, fallback_to_soft=False, on_acquired=write_name), ""
+    made = [folder for folder in path.parents if not folder.exists()]
     try:
         lock.acquire()
     except Timeout:
@@ -95,14 +103,20 @@ def locked(path: Path, holder: str) -> Iterator[str]:
             name = path.read_text("utf-8", "replace").partition("\n")[0]
         raise LockHeldError(name) from None
     except OSError as error:
-        # An error that names the file came from opening it, not from locking it.
+        # An error that names a file came from making or opening it, not from locking it.
         if error.filename is not None:
+            remove_empty(made)
             raise
         failure = str(error.strerror)
     try:
         yield failure
     finally:
         # The file goes while it is locked, or a second process could lock it too. On Windows, `release` removes it.
+        # A forked child does not hold the lock, and must leave its parent's file.
+        if lock.is_locked or failure:
+            with suppress(OSError):
+                path.unlink()
+        # A network file system may fail to unlock, which does no harm once the file is gone.
         with suppress(OSError):
-            path.unlink()
-        lock.release()
+            lock.release()
+        remove_empty(made)

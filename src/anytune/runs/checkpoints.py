@@ -30,7 +30,7 @@ class Checkpoint:
     step: int
 
     def damage(self) -> str:
-        """Describes the checkpoint's damage, or returns "". A read that fails raises OSError, since it may pass."""
+        """Describes the checkpoint's damage, or returns "". A read that fails raises OSError, and is no damage."""
         if not (self.path / CHECKSUMS_FILE).is_file():
             return f"it lacks {CHECKSUMS_FILE}"
         stored, actual = (self.path / CHECKSUMS_FILE).read_bytes().splitlines(), checksums_in(self.path).splitlines()
@@ -48,8 +48,7 @@ class Checkpoint:
             return
         for name in (CHECKSUMS_FILE, *_own_files(self.path)):
             (self.path / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            self.path.rmdir()
+        atomic.remove_empty([self.path])
 
     def set_aside(self, why: Literal["damaged", "diverged", "old"]) -> Path:
         """Renames the checkpoint so that the run ignores it and the user can still inspect it. Returns the new path."""
@@ -94,16 +93,14 @@ class Checkpoints:
             if suffix == atomic.PARTIAL_SUFFIX:
                 shutil.rmtree(checkpoint.path)
             elif not suffix:
-                # This removes only an empty folder, which a kill at the end of a removal leaves.
-                with suppress(OSError):
-                    checkpoint.path.rmdir()
+                # A kill at the end of a removal leaves an empty folder.
+                atomic.remove_empty([checkpoint.path])
 
     def remove_all(self) -> None:
         self.remove_unfinished()
         for checkpoint, _ in self._entries():
             checkpoint.remove()
-        with suppress(OSError):
-            self.folder.rmdir()
+        atomic.remove_empty([self.folder])
 
     def _entries(self) -> list[tuple[Checkpoint, str]]:
         """Each folder that is named like a checkpoint, with its suffix, such as ".partial" or ".damaged"."""

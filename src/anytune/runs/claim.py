@@ -4,7 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,7 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.notices import notify
 from anytune.recipe.schema import Recipe
-from anytune.runs import atomic
-from anytune.runs.atomic import LockHeldError, locked
+from anytune.runs.atomic import PARTIAL_SUFFIX, LockHeldError, locked
 from anytune.runs.checkpoints import Checkpoint, Checkpoints, checksums_in
 from anytune.runs.record import (
     ADAPTER_FILES,
@@ -32,7 +31,7 @@ from anytune.runs.record import (
 _LOCK_FILE = ".anytune.lock"
 FIXED_FILES = (REPORT_FILE, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
-_LEFT_BY_AN_EARLY_KILL = {_LOCK_FILE, RECORD_FILE + atomic.PARTIAL_SUFFIX}
+_LEFT_BY_AN_EARLY_KILL = {_LOCK_FILE, RECORD_FILE + PARTIAL_SUFFIX}
 # What a resume needs of run.json.
 _RECORD_FIELDS = {"id": str, "resumed_at": list, "files": list, "base": dict, "identity": dict}
 
@@ -62,9 +61,6 @@ def claim_folder(recipe: Recipe) -> Iterator[EarlierRun | None]:
     path = writable_out(recipe)
     with ExitStack() as stack:
         try:
-            for folder in reversed([x for x in (path, *path.parents) if not x.exists()]):
-                folder.mkdir(exist_ok=True)
-                stack.callback(_remove_if_empty, folder)
             failure = stack.enter_context(locked(path / _LOCK_FILE, f"process {os.getpid()} on {platform.node()}"))
             check_usable(recipe)
             earlier = _earlier_run(path, recipe)
@@ -206,8 +202,3 @@ def _is_finished(path: Path, record: dict[str, Any], has_checkpoint: bool) -> bo
         raise InputError(f"The {fact}, and it has no checkpoint. Put that back, or pass --overwrite to train again.")
     notify(f"the {fact}. {'It is written again' if has_checkpoint else 'There is no checkpoint to restore it from'}.")
     return not has_checkpoint
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -37,7 +37,6 @@ from anytune.runs.record import (
     FORMAT_VERSION,
     GENERATION_FILE,
     INIT_ADAPTER_FOLDER,
-    MODEL_FILES,
     RECIPE_FILE,
     RECORD_FILE,
     REPORT_FILE,
@@ -74,11 +73,10 @@ class RunFolder:
         """
         self.path, self.checkpoints, self._source = path, Checkpoints(path), source
         # `result` is what run.json and messages call the trained weights.
-        self.result, self._result_files = (
-            ("model", MODEL_FILES) if recipe.method == "full" else ("adapter", ADAPTER_FILES)
-        )
-        self._recipe, self._files = self._repeatable(recipe, rows)
-        self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(self._recipe).encode("utf-8")}
+        self.result = "model" if recipe.method == "full" else "adapter"
+        self._result_files = result_files_of({"result": self.result})
+        repeatable, self._files = self._repeatable(recipe, rows)
+        self._files |= _tokenizer_files(encoder.tokenizer) | {RECIPE_FILE: to_yaml(repeatable).encode("utf-8")}
         if not (has_chats or encoder.has_own_template):
             # No chat was trained, so the model has not learned the default template.
             self._files.pop("chat_template.jinja", None)
@@ -178,9 +176,7 @@ class RunFolder:
             if file.parent.resolve().is_relative_to(self.path) and (file.is_symlink() or not file.is_dir()):
                 file.unlink(missing_ok=True)
                 atomic.partial_of(file).unlink(missing_ok=True)
-                with suppress(OSError):
-                    for folder in file.relative_to(self.path).parents[:-1]:
-                        (self.path / folder).rmdir()
+                atomic.remove_empty(self.path / folder for folder in file.relative_to(self.path).parents[:-1])
 
     def _repeatable(self, recipe: Recipe, rows: Mapping[str, Iterable[Item]]) -> tuple[Recipe, dict[str, bytes]]:
         """The recipe with absolute paths, and files for rows from Python or a pipe, so that it repeats the run."""

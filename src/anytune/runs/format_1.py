@@ -52,7 +52,7 @@ def _candidate_systems(folder: Path, settings: dict[str, Any], origin: str) -> I
         if hub_id(entry) is not None:
             entry, choice = _cached_file(origin), ("train", None)
         interpreter = Interpreter(settings["columns"], settings["system"])
-        reading = ReadOptions(lambda remark: None, frozenset(interpreter.known_columns))
+        reading = ReadOptions(known_columns=frozenset(interpreter.known_columns))
         row = next(find_sources([entry], *choice)[0].read(reading), None)
         chat = interpreter.interpret(row.fields).item if isinstance(row, Row) else None
         if isinstance(chat, Conversation) and chat.turns[0].role == "system":

@@ -48,7 +48,12 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?
 _BASE_LAYER = ".base_layer"
 # Adapters from transformers 4 have a linear layer for each expert and projection.
 _EXPERT_LINEAR = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
-_JOINED_PROJECTIONS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
+_STACK_OF_PROJECTIONS = {
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("w1", "w3"): "gate_up_proj",
+    ("down_proj",): "down_proj",
+    ("w2",): "down_proj",
+}
 
 
 def usual_rank_and_alpha(lora: Lora) -> tuple[int, float]:
@@ -80,9 +85,9 @@ def to_peft(model: CausalLM, lora: Lora) -> tuple[dict[str, Any], dict[str, Tens
     }
     tensors = Lora(layers).trained_tensors() | _flat_matrices(model, lora)
     tensors |= {f"{_inside_lora(lora, name)}.{ROWS_PARAMETER}": x.values for name, x in lora.tokens.trained.items()}
-    whole = lora.whole.by_every_name(model) if lora.whole.keeps_tie else lora.whole.values
+    full = lora.whole.by_every_name(model) if lora.whole.keeps_tie else lora.whole.values
     with_rows = rows_by_table(model, lora.tokens)
-    for parameter, value in (lora.tokens.resized | whole).items():
+    for parameter, value in (lora.tokens.resized | full).items():
         name, _, kind = parameter.rpartition(".")
         wrapper = ".token_adapter.base_layer" if name in with_rows else ""
         tensors[f"{_inside_lora(lora, name)}{wrapper}.{kind}"] = value
@@ -153,9 +158,9 @@ def from_peft(
     modules = _take_matrices(config, tensors)
     # For a module in modules_to_save, PEFT may also store the frozen original.
     rest = {_WRAPPERS.sub("", key): tensor for key, tensor in tensors.items() if ".original_module." not in key}
-    whole = _take_whole(config, rest, modules, also_trained)
+    full = _take_full_weights(config, rest, modules, also_trained)
     resized = {name: rest.pop(name) for name in list(rest) if rows and name.endswith((".weight", ".bias"))}
-    return Lora(modules, bool(config.get("use_rslora")), TokenRows(rows, resized), whole), rest
+    return Lora(modules, bool(config.get("use_rslora")), TokenRows(rows, resized), full), rest
 
 
 def _take_matrices(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, LoraWeights]:
@@ -179,7 +184,7 @@ def _take_magnitude(name: str, width: int, tensors: dict[str, Tensor]) -> Tensor
     return magnitude
 
 
-def _take_whole(
+def _take_full_weights(
     config: dict[str, Any], tensors: dict[str, Tensor], adapted: Collection[str], also: Collection[str]
 ) -> FullWeights:
     entries, bias = tuple(config.get("modules_to_save") or ()), config.get("bias") or "none"
@@ -188,17 +193,17 @@ def _take_whole(
         owners = (".".join(parts[:end]) for end in range(1, len(parts)))
         if outermost := next((owner for owner in owners if owner.endswith(entries)), None):
             modules[outermost] = None
-    whole = FullWeights({}, tuple(modules), bias, bool(config.get("ensure_weight_tying")))
+    full = FullWeights({}, tuple(modules), bias, bool(config.get("ensure_weight_tying")))
 
     def is_trained(name: str) -> bool:
         owner, _, kind = name.rpartition(".")
         is_bias = kind == "bias" and (bias == "all" or (bias == "lora_only" and owner in adapted))
-        return is_bias or whole.holds(name) or name in also
+        return is_bias or full.holds(name) or name in also
 
     values = {name: tensors.pop(name) for name in list(tensors) if is_trained(name)}
     if bad := [name for name, value in values.items() if not value.isfinite().all()]:
         raise ValueError(f"its '{bad[0]}' is not finite")
-    return replace(whole, values=values)
+    return replace(full, values=values)
 
 
 def _take_rows(indices: list[int] | dict[str, list[int]], tensors: dict[str, Tensor]) -> dict[str, Rows]:
@@ -299,12 +304,11 @@ def _with_experts_joined(owners: Mapping[str, nn.Module], lora: Lora) -> dict[st
         if match[0] not in owners and hasattr(owners.get(match[1]), "num_experts") and not lora.is_dora:
             found[match[1]].add(match[3])
     for owner, projections in found.items():
-        for stack, parts in (
-            (x, parts) for x, forms in _JOINED_PROJECTIONS.items() for parts in forms if projections >= {*parts}
-        ):
-            keys = [
-                [f"{owner}.{index}.{part}" for part in parts] for index in range(cast(int, owners[owner].num_experts))
-            ]
+        experts = range(cast(int, owners[owner].num_experts))
+        for parts, stack in _STACK_OF_PROJECTIONS.items():
+            if not projections.issuperset(parts):
+                continue
+            keys = [[f"{owner}.{index}.{part}" for part in parts] for index in experts]
             kinds = {(x.a.shape, x.b.shape, x.alpha) if (x := modules.get(k)) else None for own in keys for k in own}
             if len(kinds) == 1 and None not in kinds:
                 each = [[modules.pop(key) for key in own] for own in keys]

@@ -67,8 +67,8 @@ def _as_format_1_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any],
     if not began_in_format_1(implied_keys(folder, record)):
         return None
     notify(f"'{file}' is read as it was when the run began, with the template and wording in '{folder / RECIPE_FILE}'.")
-    then = {key: x for key, x in record["identity"]["settings"].items() if key in _PROMPT_KEYS - MIGRATED_KEYS}
-    return checked_recipe({key: x for key, x in values.items() if key not in _PROMPT_KEYS} | then, flags, {})
+    as_trained = {key: x for key, x in record["identity"]["settings"].items() if key in _PROMPT_KEYS - MIGRATED_KEYS}
+    return checked_recipe({key: x for key, x in values.items() if key not in _PROMPT_KEYS} | as_trained, flags, {})
 
 
 def implied_keys(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,6 @@ def _keys_of_format_1(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
 
     The record does not describe the rows of eval_data, so with eval_data any of them may have.
     """
-
     identity, data, audit = record["identity"], record["data"], record["audit"]
     settings = identity["settings"]
     has_eval_data = identity["fingerprints"]["eval_data"] is not None and settings["eval_split"] is None

@@ -91,8 +91,8 @@ def _layer_by_layer(base: StoredModel, tensors: Mapping[str, Tensor | Blockwise]
     def blocks(layer: str, key: str) -> Iterator[Tensor]:
         if layer not in last:
             last.clear()
-            whole = {name: x() if isinstance(x := tensors[name], Blockwise) else x.cpu() for name in layers[layer]}
-            last[layer] = base.as_on_disk(whole)
+            gathered = {name: x() if isinstance(x := tensors[name], Blockwise) else x.cpu() for name in layers[layer]}
+            last[layer] = base.as_on_disk(gathered)
         return split(last[layer][key])
 
     stored = {}

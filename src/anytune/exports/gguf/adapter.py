@@ -67,7 +67,7 @@ def check(subject: ExportSubject, request: ExportRequest) -> str:
     prompts = check_gguf_support(subject)
     if obstacle := why_not_gguf_adapter(subject.source, subject.lora) or _why_tokens_differ(subject):
         raise InputError(f"'{subject.name}' cannot be a GGUF adapter: {obstacle}. Use --to gguf, which merges it.")
-    if request.quant not in (None, "f32"):
+    if request.quant not in (None, _QUANT):
         raise InputError(
             f"--quant '{request.quant}' does not apply to a GGUF adapter, which is kept in f32. Quantise its base."
         )
@@ -86,8 +86,7 @@ def _why_tokens_differ(subject: ExportSubject) -> str:
     return f"the base's tokenizer lacks {new[0]}, and a GGUF adapter cannot add tokens" if new else ""
 
 
-def size(subject: ExportSubject, request: ExportRequest) -> int:
-    return peft_format.size(subject, request)
+size = peft_format.size
 
 
 def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
@@ -96,9 +95,9 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     base, commands = _describe_base(subject, usage, placements, request)
 
     weights = subject.base.tensors(subject.lora.tokens)
-    matrices = dict(
-        x for name, placement in placements.items() for x in _matrices(subject.lora, name, placement, weights[name])
-    )
+    matrices: dict[str, Tensor] = {}
+    for name, placement in placements.items():
+        matrices.update(_matrices(subject.lora, name, placement, weights[name]))
     metadata: dict[str, Any] = {
         "general.architecture": gguf_family(source).architecture,
         "general.type": "adapter",
@@ -115,9 +114,8 @@ def write(subject: ExportSubject, request: ExportRequest) -> ExportResult:
     usage_commands, limits = usage.write(request, _QUANT, base)
     if base.is_unquantised:
         given = GgufFile(base.path)
-        found = _compared(
-            subject, file, placements, {name: placement.restored(given) for name, placement in placements.items()}
-        )
+        originals = {name: placement.restored(given) for name, placement in placements.items()}
+        found = _compared(subject, file, placements, originals)
         agreement = replace(agreement, divergence=found.divergence, same_token=found.same_token)
         limits.append(
             f"the adapter was trained on {subject.quantization.upper()} weights, and '{base.path.name}' holds the "

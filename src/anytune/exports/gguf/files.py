@@ -53,6 +53,7 @@ _VALUE_TYPES = {
     list: GGUFValueType.ARRAY,
 }
 
+# Blocks of rows, each with the name of its tensor.
 Blocks = Iterable[tuple[str, Tensor]]
 
 # Quantised blocks keep their scales in f16, so values near zero are rounded by up to this much.
@@ -128,9 +129,7 @@ class TensorInfo:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
 
-def write_file(
-    path: Path, metadata: Mapping[str, Any], index: Mapping[str, TensorInfo], blocks: Iterable[tuple[str, Tensor]]
-) -> None:
+def write_file(path: Path, metadata: Mapping[str, Any], index: Mapping[str, TensorInfo], blocks: Blocks) -> None:
     """Writes a GGUF file. Each of the `blocks` has the next rows of the tensor that it names, in any order of tensors.
 
     The gguf package writes the header. Its writer of tensors needs each one whole in memory.

@@ -145,8 +145,8 @@ class Placement:
             size, step = self.shape[0], block_rows(self.model_shape)
             if not self._moves_rows:
                 return (rows(start, min(step, size - start)) for start in range(0, size, step))
-            whole = self.in_model_order(rows(0, size))
-            return split(whole.T if self.transposed else whole.reshape(self.model_shape))
+            tensor = self.in_model_order(rows(0, size))
+            return split(tensor.T if self.transposed else tensor.reshape(self.model_shape))
 
         return Blockwise(self.model_shape, dtype_read_from(file.index[self.names[0]].kind), blocks)
 

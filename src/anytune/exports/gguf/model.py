@@ -1,14 +1,12 @@
 """The `gguf` format: the merged model as one GGUF file."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
 from gguf import GGML_QUANT_VERSION
-from torch import Tensor
 
 from anytune.errors import InputError
 from anytune.exports.gguf import programs
@@ -16,6 +14,7 @@ from anytune.exports.gguf.files import (
     DEFAULT_QUANT,
     LLAMA_CPP_QUANTS,
     NATIVE_QUANTS,
+    Blocks,
     GgmlType,
     GgufFile,
     TensorInfo,
@@ -108,20 +107,17 @@ class _ModelWriter:
         if text is not self.config:
             self.limits.append("a GGUF holds only the text model, so this one will not read images.")
         decoder = source.meta_model().get_decoder()
-        self.placements, self.rope = (
-            placements_of(source, subject.vocab_size, tied),
-            rope_tensors(text, decoder, family),
-        )
+        self.placements = placements_of(source, subject.vocab_size, tied)
+        self.rope = rope_tensors(text, decoder, family)
         self.shapes = stored_shapes(self.placements) | {name: tuple(x.shape) for name, x in self.rope.items()}
+        architecture = family.architecture
         self.metadata: dict[str, Any] = {
-            "general.architecture": family.architecture,
+            "general.architecture": architecture,
             "general.type": "model",
             "general.name": usage.tokenization.model_name(PurePath(source.name).name),
             "general.quantization_version": GGML_QUANT_VERSION,
             **model_settings(text, decoder, family),
-            **vocabulary_metadata(
-                usage.prompts, usage.tokenization, usage.stops, subject.vocab_size, family.architecture
-            ),
+            **vocabulary_metadata(usage.prompts, usage.tokenization, usage.stops, subject.vocab_size, architecture),
         }
 
     def write(self, path: Path, quant: str) -> Agreement:
@@ -133,9 +129,8 @@ class _ModelWriter:
         index = {name: TensorInfo(shape, kinds[name]) for name, shape in self.shapes.items()}
         weights = self.subject.merge.tensors()
         for name in self.subject.trained_weights & self.placements.keys():
-            weights[name] = stochastically_rounded(
-                name, weights[name], dtype_read_from(kinds[self.placements[name].names[0]])
-            )
+            dtype = dtype_read_from(kinds[self.placements[name].names[0]])
+            weights[name] = stochastically_rounded(name, weights[name], dtype)
         write_file(path, metadata, index, self._blocks(self.placements, weights))
 
         file = read_back(path, metadata, self.shapes)
@@ -172,12 +167,10 @@ class _ModelWriter:
             raise verification_error("its predictions are not finite")
         return agreement
 
-    def _blocks(
-        self, placements: Mapping[str, Placement], weights: Mapping[str, Blockwise]
-    ) -> Iterator[tuple[str, Tensor]]:
-        return itertools.chain(
-            self.rope.items(), *(placement.stored(weights[name]) for name, placement in placements.items())
-        )
+    def _blocks(self, placements: Mapping[str, Placement], weights: Mapping[str, Blockwise]) -> Blocks:
+        yield from self.rope.items()
+        for name, placement in placements.items():
+            yield from placement.stored(weights[name])
 
     def _expected(self) -> dict[str, Blockwise]:
         return self.subject.expected(self.subject.reference.deltas)

@@ -97,10 +97,8 @@ def check_template(prompts: Prompts, tokenization: Tokenization) -> str:
     if not is_installed(SERVER):
         notify(f"{SERVER} is not on PATH, so the chat template was not tried in llama.cpp.")
         return ""
-    settings, eos = (
-        {ADDS_BOS: tokenization.adds_bos, **template_metadata(prompts, tokenization)},
-        prompts.tokenizer.eos_token,
-    )
+    settings = {ADDS_BOS: tokenization.adds_bos, **template_metadata(prompts, tokenization)}
+    eos = prompts.tokenizer.eos_token
     try:
         with _template_server(settings, prompts.tokenizer.bos_token or eos or "<s>", eos or "</s>") as server:
             _require_same(server, prompts, tokenization, _CHATS)

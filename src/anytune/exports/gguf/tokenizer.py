@@ -112,7 +112,7 @@ class Prompts:
         return {name: self._preface(self.sources[name], prefix) + source for name, source in exported.items()}
 
     def _preface(self, source: str, prefix: str) -> str:
-        variables = dict(self._unset_tokens(source)) | self.fixed_variables
+        variables = self._unset_tokens(source) | self.fixed_variables
         before = [f"{{% set {name} = {literal(value)} %}}" for name, value in variables.items()]
         if re.search(r"\btools is (not )?none", source) and not re.search(r"\btools is (not )?defined", source):
             # Without tools, transformers passes None and llama.cpp leaves the variable undefined.
@@ -120,17 +120,14 @@ class Prompts:
         # An expression keeps a line break at the template's start from being trimmed.
         return "".join(before) + f"{{{{ {literal(prefix)} }}}}" if before or prefix else ""
 
-    def _unset_tokens(self, source: str) -> Sequence[tuple[str, str]]:
+    def _unset_tokens(self, source: str) -> dict[str, str]:
         """The special tokens that a template must define: llama.cpp passes only `bos_token` and `eos_token`.
 
         llama.cpp also makes up a value for either of those that is missing.
         """
         tokens = {"bos_token": "", "eos_token": "", **self.tokenizer.special_tokens_map}
-        return [
-            (name, token)
-            for name, token in tokens.items()
-            if re.search(rf"\b{name}\b", source) and not (token and name in ("bos_token", "eos_token"))
-        ]
+        used = {name: token for name, token in tokens.items() if re.search(rf"\b{name}\b", source)}
+        return {name: token for name, token in used.items() if not (token and name in ("bos_token", "eos_token"))}
 
 
 @dataclass(frozen=True)
@@ -309,10 +306,7 @@ def _token_types(
 
 
 def _scores(tokens: Sequence[str], types: Sequence[int], merges: Sequence[tuple[str, ...]]) -> list[float]:
-    """SentencePiece scores from BPE's merges.
-
-    llama.cpp merges any two neighbours that form a token, best score first.
-    """
+    """SentencePiece scores from BPE's merges. llama.cpp merges any two neighbours that form a token, best first."""
     ranks: dict[str, int] = {}
     for pair in merges:
         ranks.setdefault("".join(pair), len(ranks))

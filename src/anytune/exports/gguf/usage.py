@@ -99,9 +99,8 @@ class TurnMarkup:
         """The prompt that Ollama writes with `go_source`."""
         opening = self.before_system + system + self.after_system if system else self.usual_opening
         separators = (self.before_answer if index % 2 else self.before_question for index in range(1, len(texts)))
-        return (
-            opening + texts[0] + "".join(x + text for x, text in zip(separators, texts[1:], strict=True)) + self.ending
-        )
+        later = "".join(x + text for x, text in zip(separators, texts[1:], strict=True))
+        return opening + texts[0] + later + self.ending
 
     def go_source(self) -> str:
         """The Go template. Every text is a string literal, so none is read as part of the template or the Modelfile."""
@@ -250,10 +249,7 @@ def _write_text(path: Path, text: str) -> None:
 
 
 def can_quote(text: str) -> bool:
-    """Whether a Modelfile can hold the text.
-
-    It has no escapes: three quotes end a value, and Ollama drops unprintables.
-    """
+    """Whether a Modelfile can hold the text. It has no escapes: three quotes end a value, and unprintables drop."""
     # An old version of Unicode, so that Ollama's knows every character that passes.
     kinds = {unicodedata.ucd_3_2_0.category(x)[0] for x in text if x not in " \t\n"}
     return bool(text) and '"""' not in text and '"' not in (text[0], text[-1]) and kinds <= set("LMNPS")
@@ -272,7 +268,7 @@ def make_modelfile(
     system: str | None,
     context: int,
 ) -> Modelfile:
-    """`files` has the paths for FROM and ADAPTER. The prompts need one tokenization, and the GGUF gives the other."""
+    """`files` has the paths for FROM and ADAPTER. `needed` is training's tokenization, and `given` is the GGUF's."""
     lines = [f"{keyword} {_quoted(path) if set(path) & set(' #') else path}" for keyword, path in files.items()]
     markup, obstacle = _fitting_markup(prompts, needed, given, system) if prompts.has_template else (None, "")
     notes = list(_ollama_differences(prompts)) if markup else []

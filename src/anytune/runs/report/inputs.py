@@ -18,17 +18,10 @@ from anytune.runs.record import METRICS_FILE, RECORD_FILE, check_format, parse_s
 
 Text = Annotated[str, BeforeValidator(lambda value: printable(value) if isinstance(value, str) else value)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-
-
 Values = NDArray[np.float64]
 
-
 _COLUMNS = ("step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "seconds", "peak_bytes")
-
-
 _BLOCK_BYTES = 1 << 20
-
-
 # A larger value is no measurement, and sums and axes would overflow with it.
 _LARGEST = 1e100
 

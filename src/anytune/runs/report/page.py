@@ -36,8 +36,8 @@ def report_command(runs: Sequence[Path], out: Path | None) -> Path:
     advice = "Name another file with --out."
     try:
         target = file.resolve()
-        is_a_runs = target.name == REPORT_FILE and (target.parent / RECORD_FILE).exists()
-        if is_a_runs and (only is None or only.resolve() != target.parent):
+        is_run_report = target.name == REPORT_FILE and (target.parent / RECORD_FILE).exists()
+        if is_run_report and (only is None or only.resolve() != target.parent):
             raise InputError(f"'{file}' is the report of the run in that folder. {advice}")
         if target.exists() and not _is_replaceable(target):
             raise InputError(f"'{file}' exists, and is not a report of anytune's. {advice}")
@@ -126,7 +126,7 @@ class _RunSummary:
     def figures(self) -> list[_Figure]:
         history = self.history
         tokens, seconds = history.total("tokens"), history.total("seconds")
-        peak = int(max(self.summary.peak_bytes or 0, self.history.curve("peak_bytes")[1].max(initial=0)))
+        peak = int(max(self.summary.peak_bytes or 0, history.curve("peak_bytes")[1].max(initial=0)))
         skipped = f"{len(history.skipped):,} skipped" if len(history.skipped) else ""
         in_all = max(self.summary.seconds or 0, seconds)
         in_steps = f"{_duration(seconds)} in steps" if in_all > seconds > 0 else ""

@@ -27,7 +27,6 @@ _BUCKETS = 400
 # The most gaps between ticks.
 _MOST_Y_INTERVALS, _MOST_X_INTERVALS = 5, 6.9
 
-
 Point = tuple[float, float]
 
 
@@ -111,12 +110,12 @@ def _labelled_ticks(first: int, last: int, interval: float) -> list[tuple[float,
     return [(x, f"{x / unit:,g}{suffix}" if x else "0") for x in values]
 
 
-def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
-    """An axis that starts and ends on a round tick. With `whole`, the ticks are integers."""
+def linear_axis(low: float, high: float, integers: bool = False) -> Axis:
+    """An axis that starts and ends on a round tick. With `integers`, no tick is a fraction."""
     if high - low <= max(1e-4 * abs(high), 1e-30):
         margin = abs(high) / 10 if abs(high) > 1e-30 else 1.0
         low, high = low - margin if low else 0, high + margin
-    interval = max(_tick_interval(high - low, _MOST_Y_INTERVALS), float(whole))
+    interval = max(_tick_interval(high - low, _MOST_Y_INTERVALS), float(integers))
     ticks = _labelled_ticks(math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9), interval)
     return Axis(ticks[0][0], ticks[-1][0], ticks)
 
@@ -248,10 +247,8 @@ class Plots:
         for index, middle in enumerate(chosen):
             step = _spike_between(curves.values(), bounds[index], bounds[index + 1]) or middle
             values = [(run, format_number(value)) for run, (steps, x) in curves.items() for value in x[steps == step]]
-            place = float(self.steps.x(step))
-            tooltips.append(
-                Tooltip(edges[index], edges[index + 1], place, f"{step:,.0f}", values[:_MOST_RUNS_IN_TOOLTIP])
-            )
+            left, right, at = edges[index], edges[index + 1], float(self.steps.x(step))
+            tooltips.append(Tooltip(left, right, at, f"{step:,.0f}", values[:_MOST_RUNS_IN_TOOLTIP]))
         return tooltips
 
 
@@ -274,4 +271,4 @@ def _axis_for(metric: _Metric, values: Values) -> Axis:
 def histogram_axes(bins: Sequence[tuple[int, int, int]]) -> tuple[Axis, Axis]:
     """The axes of lengths and of rows. Each bin is its shortest length, longest length and number of rows."""
     lengths = counting_axis(min(low for low, _, _ in bins) - 1, max(high for _, high, _ in bins) + 1)
-    return lengths, linear_axis(0, max(rows for _, _, rows in bins), whole=True)
+    return lengths, linear_axis(0, max(rows for _, _, rows in bins), integers=True)

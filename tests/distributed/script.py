@@ -19,9 +19,9 @@ from anytune.hardware import precision, self_tests
 from anytune.hardware.selection import named_device
 from anytune.models.fused import decoder
 from anytune.models.network import Network
-from anytune.planner import search
+from anytune.planner import fitting, search
 from anytune.planner.parallelism import Parallelism
-from anytune.training import prepare, ranks, start
+from anytune.training import prepare, ranks
 from anytune.training.stepper import Stepper
 from tests import pairs
 
@@ -43,7 +43,7 @@ def apply(trick, patch, is_last):
         patch.setattr(search, "_MAX_TOKENS_TRIED", [32])
     elif trick == "in host":
         in_host = lambda sizing, size, _: replace(sizing, parallelism=Parallelism(size, True, True))  # noqa: E731
-        patch.setattr(start, "_with_parallelism", in_host)
+        patch.setattr(fitting, "_with_parallelism", in_host)
     elif trick == "fp16 by choice":
         best = precision._best_precision
         patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))

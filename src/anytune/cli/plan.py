@@ -9,7 +9,8 @@ from anytune.hardware.selection import choose_device, named_device
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource, quiet_transformers
 from anytune.notices import in_units, printable
-from anytune.planner.decisions import Decision, as_json, describe_time, lines_of
+from anytune.planner.brief import describe_time
+from anytune.planner.decisions import Decision, as_json, lines_of
 from anytune.planner.description import UntrainedTokens, describe_plan, sent_bytes
 from anytune.planner.fitting import planner_for, why_it_does_not_fit
 from anytune.planner.schedule import Schedule, advise_on_lr
@@ -39,7 +40,9 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     schedule = Schedule.of(recipe, len(splits.training)) if recipe.data else None
     plan = describe_plan(recipe, source, precision, splits, schedule, tokenizer, untrained, planner)
     if schedule is not None and device.present and memory.fits and not wants_json:
-        plan["time"] = describe_time(planner, memory, schedule.steps, precision.compute)
+        # Processes on a CPU will share out the cores that this one has to itself.
+        share = 1 / recipe.processes if device.is_cpu else 1
+        plan["time"] = describe_time(planner, memory, schedule.steps, precision.compute, share)
     plan["longest"] = _describe_longest_row(planner, longest, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(planner, splits))
     advise_on_lr(recipe)

@@ -113,9 +113,10 @@ class TrainedModel:
     def public_keys(self) -> dict[str, Any]:
         """The recipe keys that an export needs to be prompted as trained, beside its tokenizer and system prompt."""
         keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
-        return {
-            key: x for key, x in keys.items() if key != "alpaca_preamble" or not writes_alpaca(self.encoder.tokenizer)
-        }
+        # A template that writes the preamble itself needs no key for it.
+        if "alpaca_preamble" in keys and writes_alpaca(self.encoder.tokenizer):
+            del keys["alpaca_preamble"]
+        return keys
 
     @property
     def asks_with_preamble(self) -> bool:

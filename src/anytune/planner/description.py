@@ -33,16 +33,17 @@ from anytune.ops.activations import ClampedKernel
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.grouped import choose_groups_for
 from anytune.ops.inventory import kernel_uses, method_uses
-from anytune.planner.decisions import OWN_CODE, Decision, Plan, describe_device, describe_kernels
+from anytune.planner.decisions import Decision, Plan, describe_device, describe_kernels
 from anytune.planner.exportable import describe_exports
 from anytune.planner.footprint import checkpoint_bytes
 from anytune.planner.parallelism import bytes_sent
 from anytune.planner.schedule import Schedule
-from anytune.planner.search import MemoryPlan, Planner, Sizing
+from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.workspace import Workspace
 from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
 
+OWN_CODE = "the model's own"
 _TOKENS_NAMED = 6
 _ROWS = {"flat": "flat, with no padding", "padded": "padded, sorted by length", "single": "one at a time"}
 
@@ -143,6 +144,18 @@ def sent_bytes(planner: Planner, memory: MemoryPlan) -> int:
     return bytes_sent(shards, sizing.lora, sizing.parallelism.processes, planner.passes_per_step(memory.limits))
 
 
+def predicted_peak(planner: Planner, memory: MemoryPlan) -> str:
+    free_memory = planner.free_memory
+    host = f", and {in_units(memory.offloaded_bytes)} in the host" if memory.offloaded_bytes else ""
+    each = " per process" if planner.sizing.parallelism.processes > 1 else ""
+    limit = f"{free_memory.origin[0].lower()}{free_memory.origin[1:]} is {in_units(free_memory.limit_bytes)}"
+    return f"predicted peak {in_units(memory.peak_bytes)}{each}{host}; {limit}"
+
+
+def trainable_values(lora: Lora) -> str:
+    return count(sum(tensor.numel() for tensor in lora.trained_tensors().values()), "trainable value")
+
+
 def _expected_compute(recipe: Recipe, planner: Planner, precision: Precision) -> Plan:
     """What `describe_compute` is expected to find, going by the config."""
     sizing = planner.sizing
@@ -160,7 +173,7 @@ def _expected_compute(recipe: Recipe, planner: Planner, precision: Precision) ->
     return {
         "device": describe_device(device, recipe.device),
         "precision": Decision(dtype_name(dtype), precision.reason),
-        "weights": _expected_weights(sizing, planner),
+        "weights": _expected_weights(planner),
         "layers": layers,
         **_experts(model, sizing.lora, device, dtype, sizing.reference, sizing.storage),
         "attention": attention,
@@ -168,8 +181,8 @@ def _expected_compute(recipe: Recipe, planner: Planner, precision: Precision) ->
     }
 
 
-def _expected_weights(sizing: Sizing, planner: Planner) -> Decision:
-    storage, resident = sizing.storage, planner.footprint.resident
+def _expected_weights(planner: Planner) -> Decision:
+    sizing, storage, resident = planner.sizing, planner.sizing.storage, planner.footprint.resident
     each = " in each process" if sizing.parallelism.is_sharded else ""
     if sizing.lora.whole.is_model:
         return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}{each}")
@@ -223,7 +236,7 @@ def _experts(
 
 
 def _adapter(meta_model: CausalLM, lora: Lora) -> Plan:
-    values, whole = count(sum(x.numel() for x in lora.trained_tensors().values()), "trainable value"), lora.whole
+    values, whole = trainable_values(lora), lora.whole
     if whole.is_model:
         is_all = len(whole.values) >= len(list(meta_model.parameters()))
         return {"method": Decision(f"full, in fp32: {values}", "" if is_all else "all but the text model stays frozen")}
@@ -286,9 +299,10 @@ def _tokens(model: CausalLM, tokenizer: Tokenizer, lora: Lora, untrained: Untrai
 def _data_and_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
     tokens, trained = int(lengths_of(splits.training).sum()), labels_in(splits.training)
     optimizer = "8-bit AdamW" if recipe.optimizer == "adamw8bit" else "AdamW"
+    rows = count(len(splits.training), "row")
     held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
     return {
-        "data": Decision(f"{count(len(splits.training), 'row')}, {tokens:,} tokens, {trained:,} trained{held_out}"),
+        "data": Decision(f"{rows}, {tokens:,} tokens, {trained:,} of them trained{held_out}"),
         "steps": Decision(
             f"{schedule.steps:,} of up to {count(recipe.batch_size, 'row')}; {optimizer} at {schedule.peak:g}, "
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"
@@ -325,8 +339,8 @@ def _processes(recipe: Recipe, planner: Planner, memory: MemoryPlan) -> Plan:
 
 
 def _memory(planner: Planner, memory: MemoryPlan) -> Plan:
-    sizing, samples, free_memory = planner.sizing, planner.workload.samples, planner.free_memory
-    if reason := sizing.why_nothing_is_shared(planner.footprint.paths.fused_layers):
+    samples = planner.workload.samples
+    if reason := planner.sizing.why_nothing_is_shared(planner.footprint.paths.fused_layers):
         sharing = Decision("off", reason)
     elif not any(step.longest_shared for step in samples):
         sharing = Decision("on", "no gain is expected from it")
@@ -334,10 +348,4 @@ def _memory(planner: Planner, memory: MemoryPlan) -> Plan:
         computed = sum(batch.tokens for batch in planner.micro_batches(memory.limits))
         share = computed / sum(step.row_tokens for step in samples)
         sharing = Decision("on", f"about {share:.0%} of the tokens are computed")
-    host = f", and {in_units(memory.offloaded_bytes)} in the host" if memory.offloaded_bytes else ""
-    each = " in each process" if sizing.parallelism.processes > 1 else ""
-    limit = f"{free_memory.origin[0].lower()}{free_memory.origin[1:]} is {in_units(free_memory.limit_bytes)}"
-    return {
-        "sharing": sharing,
-        "memory": Decision(memory.summary, f"predicted peak {in_units(memory.peak_bytes)}{each}{host}; {limit}"),
-    }
+    return {"sharing": sharing, "memory": Decision(memory.summary, predicted_peak(planner, memory))}

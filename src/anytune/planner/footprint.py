@@ -337,7 +337,7 @@ class Footprint:
             if isinstance(mixer := kind.mixer, Attention):
                 # The prefix KV cache, and its fp32 gradients.
                 total += tokens.cached * len(kind.indices) * mixer.own_keys * (self.size + 4)
-                if kind.hands_on_keys:
+                if kind.exports_keys:
                     # Reused keys have a gradient, and they outlast a recomputed layer, with the queries beside them.
                     values = mixer.own_keys + kind.count_before(recompute.layers) * (mixer.queries + mixer.own_keys)
                     total += tokens.live * values * self.size

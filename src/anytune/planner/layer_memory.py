@@ -17,8 +17,15 @@ from anytune.kernels.cpu.recurrent import work_floats
 from anytune.model_types import CausalLM, ModelConfig
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import holds_experts, is_expert_stack
-from anytune.models.families import attention_need, known_family, layer_shape, layers_of, reuses_keys, why_mlp_not_fused
-from anytune.models.families import exports_keys as hands_on_keys
+from anytune.models.families import (
+    attention_need,
+    exports_keys,
+    known_family,
+    layer_shape,
+    layers_of,
+    reuses_keys,
+    why_mlp_not_fused,
+)
 from anytune.nn.experts import gated_kernel_for
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.choice import choose_attention
@@ -324,7 +331,7 @@ class LayerKind:
     mixer: Attention | Recurrent
     mlp: Mlp
     # Whether later layers reuse these layers' keys and values.
-    hands_on_keys: bool
+    exports_keys: bool
     has_n_grams: bool
     indices: tuple[int, ...]
 
@@ -366,7 +373,7 @@ def layer_kinds(
             mixer = Recurrent(residual, shape.delta, backends[shape], device.is_cpu, kernels)
         experts, own_input = _experts_of(layer, config, expert_ranks), getattr(layer, "hidden_size_per_layer_input", 0)
         mlp = Mlp(residual, shape.intermediate, not why_mlp_not_fused(family, layer), kernels, experts, own_input)
-        key = mixer, mlp, hands_on_keys(family, layer), getattr(layer, "ple", None) is not None
+        key = mixer, mlp, exports_keys(family, layer), getattr(layer, "ple", None) is not None
         found.setdefault(key, []).append(index)
     return [LayerKind(*key, tuple(indices)) for key, indices in found.items()]
 

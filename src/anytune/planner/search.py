@@ -23,7 +23,7 @@ from anytune.data.batching import (
     step_rows,
     steps_per_epoch,
 )
-from anytune.data.examples import Example, OneRowUnits, Unit, lengths_of
+from anytune.data.examples import Example, OneRowUnits, Unit, labels_in, lengths_of
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.internals import attention_implementation
@@ -93,7 +93,10 @@ class Sizing:
         return why_no_sharing(self.meta_model.get_decoder(), self.longest_row)
 
     def planner(self, network: Network | None = None, measures: bool = True) -> "Planner":
-        """The planner for the code that the loaded `network` runs, or without one, that the config suggests."""
+        """The planner for the code that the loaded `network` runs, or without one, that the config suggests.
+
+        With `measures`, a network that runs the model's own layers is run, to see how much they save for backward.
+        """
         expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length() else "padded"
         kind = expected if network is None else network.packing
         flat = kind == "flat"
@@ -287,17 +290,16 @@ class Planner:
 
     def flops_per_step(self, plan: MemoryPlan) -> float:
         """The busiest rank's arithmetic in an average step. Each pass's overhead counts as the tokens that it costs."""
-        footprint, samples, sizing = self.footprint, self.workload.samples, self.sizing
-        batches = self.micro_batches(plan.limits)
-        spans = [span for x in batches for span in zip(x.starts, x.ends, strict=True)]
-        tokens = self._time_in_tokens(plan.limits) + footprint.costs.pair * sum(b * b - a * a for a, b in spans) / 2
-        tokens += footprint.costs.label * sum(row.label_count for x in batches for unit in x.units for row in unit)
+        footprint, sizing = self.footprint, self.sizing
+        spans = [span for x in self.micro_batches(plan.limits) for span in zip(x.starts, x.ends, strict=True)]
+        sampled = self._time_in_tokens(plan.limits) + footprint.costs.pair * sum(b * b - a * a for a, b in spans) / 2
+        rows_per_rank = min(sizing.batch_size, len(sizing.rows)) / sizing.parallelism.processes
         # A sample holds only the first rows of a very large step.
-        unsampled = max(min(sizing.batch_size, len(sizing.rows)) / (_SAMPLE_ROWS * sizing.parallelism.processes), 1)
+        tokens = sampled / len(self.workload.samples) * max(rows_per_rank / _SAMPLE_ROWS, 1)
+        tokens += footprint.costs.label * max(rows_per_rank, 1) * labels_in(sizing.rows) / len(sizing.rows)
         # A weight that trains takes a third matmul, for its own gradient.
         per_token = footprint.flops_per_token * (1.5 if sizing.lora.whole.is_model else 1)
-        slowdown = footprint.slowdown(plan.recompute, self.workload.longest_row)
-        return tokens / len(samples) * unsampled * per_token * slowdown
+        return tokens * per_token * footprint.slowdown(plan.recompute, self.workload.longest_row)
 
     @functools.cached_property
     def _chosen(self) -> MemoryPlan:

@@ -90,7 +90,10 @@ class Workspace:
 
 
 def plan_to_json(workspace: Workspace) -> dict[str, Any]:
-    """The current plan and the conditions that it was made for, as a checkpoint's state.json stores them."""
+    """The current plan and the conditions that it was made for, as a checkpoint's state.json stores them.
+
+    `is_widened` says whether fp16 has been upcast to fp32, and `budget` holds the limits of a micro-batch.
+    """
     memory, network = workspace.memory, workspace.network
     return {
         "conditions": _conditions(workspace.planner, network),

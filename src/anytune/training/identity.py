@@ -21,6 +21,7 @@ from anytune.errors import InputError
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.loading.source import ModelSource
+from anytune.notices import abridged
 from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
@@ -102,14 +103,14 @@ class Identity:
             rows = ["data"] if now.settings["eval_split"] else rows
             vague = f"{' and '.join(rows)} now {'gives' if len(rows) == 1 else 'give'} other rows, tokens or labels"
             changes += [change for key, change in keys.items() if key in DATA_KEYS] or [vague]
-        if rows and advice:
-            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {advice}")
-        if changes:
+        if not (rows and advice):
             flag = "--model" if self.settings.get("method") == "full" else "--init-adapter"
-            raise ChangedError(
-                f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. Put that back, or start a new run with "
-                f"--overwrite or another --out. In another, {flag} can start from a checkpoint of this one."
+            advice = (
+                "Put that back, or start a new run with --overwrite or another --out. "
+                f"In another, {flag} can start from a checkpoint of this one."
             )
+        if changes:
+            raise ChangedError(f"The run in '{out}' cannot be resumed: {'; '.join(changes)}. {advice}")
 
 
 def identify(
@@ -154,8 +155,7 @@ def _recipe_digest(recipe: Recipe) -> str | None:
 
 
 def _shown(value: Any) -> str:
-    text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+    return "not set" if value is None else abridged(json.dumps(value, ensure_ascii=False), _LONGEST_SHOWN)
 
 
 def _adapter_digest(lora: Lora) -> str:

@@ -14,8 +14,13 @@ from anytune.errors import InputError
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, why_no_token_rows
 from anytune.models.adapters.token_rows import Rows, TokenRows, TokenTable, is_likely_after, rows_by_table
-from anytune.models.vocabulary import distinct_embedding_and_head, vocabulary_size, why_rows_cannot_train, with_rows
-from anytune.models.vocabulary import embedding_and_head as tables
+from anytune.models.vocabulary import (
+    distinct_embedding_and_head,
+    embedding_and_head,
+    vocabulary_size,
+    why_rows_cannot_train,
+    with_rows,
+)
 from anytune.planner.description import UntrainedTokens
 
 # A context for each end token is taken from the first rows of the data, and cut to this many tokens.
@@ -53,7 +58,7 @@ def special_tokens(
         if reason := why_rows_cannot_train(meta_model):
             raise InputError(f"{fact}, and the model cannot take new tokens: {reason}. Use another chat template.")
         if reason := why_no_token_rows(meta_model, lora):
-            both = ",".join(name.rpartition(".")[2] for name in tables(meta_model))
+            both = ",".join(name.rpartition(".")[2] for name in embedding_and_head(meta_model))
             raise InputError(f"{fact}, and can get no rows of its own: {reason}. Set modules_to_save to {both}.")
     used = splits.added_ids - lora.tokens.ids
     new = {token for token in used if token >= known}.union(range(size, len(tokenizer)) if beyond else ())
@@ -82,7 +87,8 @@ def with_token_rows(
     """`lora` with starting rows for the tokens that need them, judged on the loaded base, and those tokens."""
     if not (special.new or special.old):
         return lora, UntrainedTokens()
-    tables = _tables(model)
+    tables = _token_tables(model)
+    # For each table, the old tokens whose rows look untrained, each with the evidence.
     signs = {name: table.untrained(sorted(special.old)) for name, table in tables.items()}
     doubted = {token: sign for found in signs.values() for token, sign in found.items()}
     # Instruction tuning may barely move a row. A base that ends an answer with such a token knows its template.
@@ -109,14 +115,14 @@ def with_token_rows(
 
 
 def _trains_both_tables(model: CausalLM, lora: Lora) -> bool:
-    return {f"{name}.weight" for name in tables(model)} <= lora.whole.by_every_name(model).keys()
+    return {f"{name}.weight" for name in embedding_and_head(model)} <= lora.whole.by_every_name(model).keys()
 
 
 def _with_rows(model: CausalLM, lora: Lora, rows: dict[str, Rows]) -> Lora:
     """`lora` with these rows, and every tensor grown to the new vocabulary. A fully trained table absorbs its rows."""
     tokens, modules, whole = TokenRows(rows), dict(lora.modules), dict(lora.whole.values)
     size, used = tokens.vocabulary_on(model), rows_by_table(model, tokens)
-    for table in tables(model):
+    for table in embedding_and_head(model):
         if (x := modules.get(table)) is not None:
             modules[table] = replace(x, b=F.pad(x.b, (0, 0, 0, size - len(x.b))))
         for name in whole.keys() & {f"{table}.weight", f"{table}.bias"}:
@@ -127,7 +133,7 @@ def _with_rows(model: CausalLM, lora: Lora, rows: dict[str, Rows]) -> Lora:
     return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.whole, values=whole))
 
 
-def _tables(model: CausalLM) -> dict[str, TokenTable]:
+def _token_tables(model: CausalLM) -> dict[str, TokenTable]:
     deviation = getattr(model.config.get_text_config(decoder=True), "initializer_range", None)
     size = vocabulary_size(model)
     return {

@@ -17,7 +17,7 @@ from anytune.hardware.memory import FreeMemory, enforcing_memory_limit, explaini
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify
-from anytune.planner.decisions import print_plan
+from anytune.planner.brief import print_plan
 from anytune.planner.schedule import advise_on_lr
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe

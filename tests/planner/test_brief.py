@@ -1,6 +1,7 @@
 """What `plan` prints, what `train` prints of it, and the estimate of a run's time."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from anytune.hardware.device import describe
 from anytune.hardware.speed import matmul_flops
 from anytune.ops.matmul import multiply
-from anytune.planner import decisions
+from anytune.planner import brief
+from anytune.planner.decisions import Decision
 from anytune.runs.saved_recipe import read_run_recipe
 from tests import new_tokens, tiny
 from tests.planner.test_planner import planner_for, rows_of
@@ -20,26 +22,26 @@ from tests.tiers import tiered
 def topics_in(text):
     """The lines of the plan in a command's output, by topic."""
     lines = re.search(r"^Plan.*\n((?:  .*\n)+)", text, re.MULTILINE)[1]
-    return dict(line.split(maxsplit=1) for line in lines.splitlines())
+    return dict(line.split(maxsplit=1) for line in re.sub(r"\n {13}", " ", lines).splitlines())
 
 
 def test_plan_says_what_train_does_and_train_prints_what_a_user_decides_on(recipe, command):
     outcome = command("plan", **recipe, recompute="all")
     assert outcome.code == 0 and not recipe["out"].exists() and "a prediction" in outcome.out
     planned, said = topics_in(outcome.out), command("train", **recipe, recompute="all").err
-    recorded = {topic: decisions.Decision(**x) for topic, x in record_of(recipe["out"])["plan"].items()}
+    recorded = {topic: Decision(**x) for topic, x in record_of(recipe["out"])["plan"].items()}
     for topic in ("precision", "attention", "adapter", "data", "steps", "sharing", "saving", "exports"):
         assert planned[topic] == str(recorded[topic])
     assert "recomputing all layers" in recorded["memory"].value and recorded["memory"].value in planned["memory"]
     assert "time" in planned and "time" not in recorded
+    released = record_of(Path(__file__).parents[1] / "runs/stored/format-2/run")["plan"]
+    assert recorded.keys() >= released.keys()
     assert read_run_recipe(recipe["out"])["max_length"] is None
 
-    brief = topics_in(said)
-    assert list(brief) == ["model", "method", "data", "device", "steps", "memory", "time"]
-    assert all(brief[topic] == planned[topic] for topic in ("model", "data", "steps"))
-    assert brief["method"].startswith("LoRA of rank 4, 5,952 trainable values") and brief["device"].endswith("fp32")
-    # The model's path and the processor's name are as long as they are.
-    assert all(len(brief[topic]) <= 87 for topic in brief.keys() - {"model", "device"})
+    short = topics_in(said)
+    assert list(short) == ["model", "method", "data", "device", "steps", "memory", "time"]
+    assert all(short[topic] == planned[topic] for topic in ("model", "data", "steps"))
+    assert short["method"].startswith("LoRA of rank 4, 5,952 trainable values") and short["device"].endswith("fp32")
     assert "Note:" not in said.partition("\nPlan")[2]
 
 
@@ -59,6 +61,29 @@ def test_what_the_short_plan_leaves_out_and_a_user_should_know_is_a_note(
 ):
     said = command("train", **recipe | {"model": model_folder(family, **config)}, max_steps=1).err
     assert re.search(f"Note: {note}", said)
+    # Only a path cannot be wrapped.
+    assert all(len(x) <= 100 or "/" in x for x in said.partition("\nPlan")[2].splitlines() if x.startswith("  "))
+
+
+@pytest.mark.parametrize(
+    ("keys", "method"),
+    tiered(
+        [
+            ({"method": "dora", "quantize": "nf4"}, r"DoRA of rank 4, [\d,]+ trainable values; base in nf4, \d+ MiB"),
+            ({"method": "full"}, r"full fine-tuning, [\d,]+ trainable values, kept in fp32"),
+        ],
+        quick=[],
+        slow=[0, 1],
+    ),
+)
+def test_the_short_plan_names_the_method(recipe, command, keys, method):
+    assert re.fullmatch(method, topics_in(command("train", **recipe | keys, max_steps=1).err)["method"])
+
+
+def test_a_run_goes_on_if_its_time_cannot_be_measured(recipe, command, monkeypatch):
+    monkeypatch.setattr(brief, "matmul_flops", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    outcome = command("train", **recipe, max_steps=1)
+    assert outcome.code == 0 and topics_in(outcome.err)["time"].startswith("unknown")
 
 
 def test_new_tokens_are_a_note(recipe, command, tmp_path):
@@ -87,10 +112,10 @@ def test_a_steps_arithmetic_is_near_what_torch_counts_in_transformers(tmp_path, 
 )
 def test_the_time_follows_from_the_measured_rate(configs, monkeypatch, seconds, text):
     planner = planner_for(configs["tiny"], "cpu-avx2", rows_of(10))
-    rate = 10 * planner.flops_per_step(planner.plan()) / seconds / decisions._SHARE_OF_MATMUL_RATE
-    monkeypatch.setattr(decisions, "matmul_flops", lambda *_: rate)
-    time = decisions.describe_time(planner, planner.plan(), 10, torch.float32)
-    assert time.value == text and time.reason.startswith("rough")
+    rate = 10 * planner.flops_per_step(planner.plan()) / seconds / brief._SHARE_OF_MATMUL_RATE
+    monkeypatch.setattr(brief, "matmul_flops", lambda *_: rate)
+    time = brief.describe_time(planner, planner.plan(), 10, torch.float32)
+    assert time.value == f"{text} for 10 steps" and time.reason.startswith("rough")
 
 
 def test_measuring_the_rate_draws_no_random_number_and_a_named_device_gets_no_time(recipe, command):

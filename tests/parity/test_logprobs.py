@@ -7,10 +7,12 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import anytune
 from anytune.data.examples import Example
@@ -76,6 +78,36 @@ def test_each_shared_token_is_computed_once_and_no_logits_are_made(model_folder,
     assert own_calls == [] and outputs == [(1, 1, tiny.VOCABULARY)]
     # 5 6 7 8 9, and 20 21. The last token of a row predicts nothing.
     assert embedded_tokens(ours, lambda: logprobs(ours, ROWS[:6])) == [(1, 7)]
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if isinstance(result := op(*args, **kwargs or {}), torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+def test_no_tensor_grows_with_tokens_times_vocabulary(model_folder):
+    model = anytune.add_lora(load(model_folder(vocab_size=4000), "cpu"), rank=2)
+    rows = torch.randint(3, 4000, (16, 64), generator=torch.Generator().manual_seed(0))
+    with LargestTensor() as largest:
+        torch.cat(anytune.logprobs(model, rows, rows)).sum().backward()
+    assert 4000 < largest.size <= rows.numel() * 4000 / 4
+
+
+def test_gradients_add_up_over_calls_and_backward_passes_after_inference_mode(model_folder, adapter, device):
+    ours, theirs, rows = load(adapter, device).train(), oracle.adapted_model(model_folder(), adapter), ROWS[:7]
+    with torch.inference_mode():
+        assert_same_logprobs(logprobs(ours, rows), expected := row_logprobs(theirs, rows))
+    loss = weighted_sum(logprobs(ours, rows[:2]) + logprobs(ours, rows[2:]))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    (2 * weighted_sum(row_logprobs(theirs, rows))).backward()
+    assert_same_gradients(ours, theirs)
+    move_adapter(ours)
+    assert_same_logprobs(logprobs(copy.deepcopy(ours), rows, adapter="start"), expected)
 
 
 _DYNAMIC = {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 3.0}}
@@ -269,7 +301,20 @@ def test_rows_may_be_tensors_and_need_no_gradients(adapter, device):
     assert nothing.shape == (0,) and not any(grad.any() for grad in gradients(model).values())
 
 
+@pytest.mark.parametrize("as_array", [torch.tensor, np.array])
+def test_an_array_may_be_padded_on_the_right_but_not_on_the_left(model_folder, as_array):
+    model = load(model_folder(), "cpu")
+    pad = model.generation_config.pad_token_id = 9
+    rows = [Example("", [5, 6, 7], [-100, 6, 7]), Example("", [8, 6], [-100, 6])]
+    found = anytune.logprobs(model, as_array([[5, 6, 7], [8, 6, pad]]), as_array([[-100, 6, 7], [-100, 6, -100]]))
+    assert_same_logprobs(found, row_logprobs(oracle.base_model(model_folder()), rows))
+    with pytest.raises(anytune.InputError, match=r"input_ids\[1\] starts with 9, which looks like padding"):
+        anytune.logprobs(model, as_array([[5, 6, 7], [pad, 8, 6]]), as_array([[-100, 6, 7], [-100, -100, 6]]))
+
+
 BAD_ROWS = {
+    r"input_ids\[1\] has 257 tokens, but the model's context is 256": ([[5] * 256, [5] * 257],) * 2,
+    "labels should be a list of rows.*False, as a mask would": ([[1, 2]], [torch.tensor([False, True])]),
     "input_ids has 2 rows, but labels has 1": ([[1, 2], [3, 4]], [[1, 2]]),
     r"labels\[0\] has 1 values, but input_ids\[0\] has 2.*unshifted": ([[1, 2]], [[2]]),
     r"input_ids\[1\] is empty": ([[1], []], [[1], []]),

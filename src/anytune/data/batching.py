@@ -92,7 +92,7 @@ def every_micro_batch(batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
 
 
 def _tokens_to_compute(row: Example, packing: Packing) -> list[int]:
-    """Where the model allows it, a row ends with the token that predicts its last label."""
+    """A row's tokens up to the one that predicts its last label, or all of them if the model needs whole rows."""
     if packing.whole_rows:
         return row.input_ids
     return row.input_ids[: next((i for i in range(len(row) - 1, 0, -1) if row.labels[i] != IGNORED), 1)]
@@ -129,7 +129,7 @@ class _Leaf:
         return sum(self.ends) - sum(self.starts)
 
     def add_to(self, batch: MicroBatch, start: int) -> None:
-        """`start` is how many tokens the unit takes from what comes before it."""
+        """Append the unit to `batch`. It shares its first `start` tokens with what comes before it."""
         batch.units.append(self.unit)
         batch.rows.extend(self.rows)
         batch.starts.extend([start, *self.starts[1:]])

@@ -117,7 +117,7 @@ class Scores:
         return self._kv_caches[adapter]
 
     def release(self) -> list[tuple[Tensor, Tensor]]:
-        """Free what was kept for continuations. Returns each tensor that they left a gradient for, with that."""
+        """Free what was kept for continuations. Returns each tensor that they left a gradient for, and the gradient."""
         pairs = [pair for cache in self._kv_caches.values() for pair in cache.release()]
         pairs += [(computed, leaf.grad) for computed, leaf in self._logprobs.values() if leaf.grad is not None]
         self._logprobs.clear()

@@ -55,7 +55,7 @@ class Network:
         return running_device(self.model.get_input_embeddings())
 
     def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
-        """Every use of the model and its head goes through here, so that a subclass can gather sharded weights."""
+        """Run `work`, as every use of the model and its head must, so that a subclass can gather sharded weights."""
         return work()
 
     def summed_loss(

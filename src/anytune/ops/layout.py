@@ -88,15 +88,15 @@ class Tables:
 
     def __init__(self, spans: list[list[range]], device: torch.device, is_shared: bool) -> None:
         self._spans, self._device, self.is_shared = spans, device, is_shared
-        self._sights: dict[int | None, Visibility] = {}
+        self._visibilities: dict[int | None, Visibility] = {}
         self._made: dict[tuple[Any, ...], Tensor] = {}
 
     def get(self, window: int | None, method: str, *sizes: int) -> Tensor:
         """The result of a method of `Visibility`, on the device."""
         if (key := (window, method, *sizes)) not in self._made:
-            if window not in self._sights:
-                self._sights[window] = Visibility.of(self._spans, window)
-            table = getattr(self._sights[window], method)(*sizes)
+            if window not in self._visibilities:
+                self._visibilities[window] = Visibility.of(self._spans, window)
+            table = getattr(self._visibilities[window], method)(*sizes)
             self._made[key] = send(torch.from_numpy(table), self._device)
         return self._made[key]
 

@@ -1,5 +1,6 @@
 """`anytune.logprobs`: per-token log-probabilities, for a user's own objective."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, cast, get_args
@@ -18,7 +19,7 @@ from anytune.models.adapters.switch import WhichAdapter, using_adapter
 from anytune.models.fused.decoder import FlatDecoder
 from anytune.models.linears import compute_of
 from anytune.models.network import why_no_sharing
-from anytune.models.rotary import depends_on_length, forget_longer_rows
+from anytune.models.rotary import depends_on_length, forget_longer_rows, rope_kinds
 from anytune.models.speed_up import transformers_model
 from anytune.nn.instances import evaluating, is_watched, running_device
 from anytune.nn.linear import LogprobRequest, requesting
@@ -30,7 +31,7 @@ Rows = Sequence[Sequence[int] | Tensor]
 
 
 def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAdapter) -> list[Tensor]:
-    """All rows go through one call of `wrapped`, so that DDP or a sharder around the model sees a usual pass."""
+    """See `anytune.logprobs`. It calls `wrapped`, so that DDP or a sharder around the model sees a usual pass."""
     model = transformers_model(wrapped)
     if "logit_transform" not in vars(model):
         raise InputError(
@@ -92,15 +93,24 @@ def _label_logprobs(wrapped: nn.Module, model: CausalLM, batch: FlatBatch, is_fl
 
 
 def _checked_rows(model: CausalLM, input_ids: Rows, labels: Rows) -> list[Example]:
-    """A GPU kernel would not notice an id that is out of range."""
+    """The caller's rows, if the model can take them. A GPU kernel would not notice an id or position out of range."""
     all_ids, all_labels = _as_lists("input_ids", input_ids), _as_lists("labels", labels)
     if len(all_ids) != len(all_labels):
         raise InputError(f"input_ids has {len(all_ids):,} rows, but labels has {len(all_labels):,}.")
     embedded, predicted = own_layers.vocabulary_sizes(model)
+    config = model.config.get_text_config(decoder=True)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    # Dynamic RoPE runs past the context.
+    longest = context if context > 0 and "dynamic" not in rope_kinds(config) else math.inf
     rows = [Example(f"row {index}", *pair) for index, pair in enumerate(zip(all_ids, all_labels, strict=True))]
     for index, row in enumerate(rows):
         if not row.input_ids:
             raise InputError(f"input_ids[{index}] is empty. Each row needs at least one token.")
+        if len(row) > longest:
+            raise InputError(
+                f"input_ids[{index}] has {len(row):,} tokens, but the model's context is {context:,}. Cut the row, "
+                "or load the model with rope_scaling."
+            )
         if len(row.labels) != len(row):
             raise InputError(
                 f"labels[{index}] has {len(row.labels):,} values, but input_ids[{index}] has {len(row):,}. Give each "
@@ -112,13 +122,38 @@ def _checked_rows(model: CausalLM, input_ids: Rows, labels: Rows) -> list[Exampl
             raise InputError(
                 f"labels[{index}] has {outside[0]}, which is neither {IGNORED} nor one of the {predicted:,} token ids."
             )
+    if getattr(input_ids, "ndim", None) == 2:
+        _refuse_left_padding(model, rows)
     return rows
+
+
+def _refuse_left_padding(model: CausalLM, rows: list[Example]) -> None:
+    """Without a mask, padding would be read as text. After a row's last label that is harmless, but not before it."""
+    if len({row.input_ids[0] for row in rows}) == 1:
+        # A model's first token may also be the one that it pads with.
+        return
+    pad, stops = model.generation_config.pad_token_id, model.generation_config.eos_token_id
+    fillers = {pad, *(stops if isinstance(stops, list) else [stops])}
+    for index, row in enumerate(rows):
+        if row.input_ids[0] in fillers and row.labels[0] == IGNORED:
+            raise InputError(
+                f"input_ids[{index}] starts with {row.input_ids[0]}, which looks like padding, and the model would "
+                "read it as text. Pass lists of rows without padding, such as [row[mask.bool()] for row, mask in "
+                "zip(input_ids, attention_mask)], and the same for labels."
+            )
 
 
 def _as_lists(name: str, rows: Any) -> list[list[int]]:
     try:
-        return [list(map(operator.index, row.tolist() if isinstance(row, Tensor) else row)) for row in rows]
+        return [list(map(_token_id, row.tolist() if isinstance(row, Tensor) else row)) for row in rows]
     except TypeError as error:
         raise InputError(
             f"{name} should be a list of rows, each a list of integers or a 1-D tensor of them, but {error}."
         ) from None
+
+
+def _token_id(value: Any) -> int:
+    if isinstance(value, bool):
+        # A mask would pass for the ids 0 and 1.
+        raise TypeError(f"it has {value}, as a mask would")
+    return operator.index(value)

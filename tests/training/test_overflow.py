@@ -55,7 +55,7 @@ def test_an_overflow_in_a_later_step_loses_no_step(recipe, tmp_path, command):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "the ship"}, {"text": f"the {RARE} ship"}] * 2)
     keys = {"model": overflowing(tmp_path / "model", always=False), "data": data, "batch_size": 1, "precision": "auto"}
     outcome = command("train", "--no-shuffle", **recipe | keys)
-    assert outcome.code == 0 and outcome.err.index("precision  fp16") < outcome.err.index("overflows fp16")
+    assert outcome.code == 0 and outcome.err.index(", in fp16") < outcome.err.index("overflows fp16")
     record = json.loads((recipe["out"] / "run.json").read_bytes())
     assert (record["summary"]["steps"], record["plan"]["precision"]["value"]) == (4, "fp32")
     for outcome in (

@@ -76,4 +76,4 @@ def _folded(subject: ExportSubject) -> Lora:
         modules[name] = replace(x, a=F.pad(a, (0, 0, 0, more)), b=F.pad(b, (0, more)), alpha=rank)
     # PEFT may store a tied head's rows twice, and would read a second entry as rows of the head's own.
     rows = {name: x for name, x in lora.tokens.trained.items() if subject.merge.rows[name] is x}
-    return Lora(modules, tokens=replace(lora.tokens, trained=rows), whole=lora.whole)
+    return Lora(modules, tokens=replace(lora.tokens, trained=rows), full=lora.full)

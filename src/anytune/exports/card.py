@@ -213,8 +213,8 @@ def _adapter_rows(lora: Lora) -> dict[str, Any]:
         "alpha": alpha,
         "rsLoRA": lora.rslora,
         "targets": ", ".join(last_names(lora.modules)),
-        "modules_to_save": ", ".join(last_names(lora.whole.modules)),
-        "bias": lora.whole.bias.removeprefix("none"),
+        "modules_to_save": ", ".join(last_names(lora.full.modules)),
+        "bias": lora.full.bias.removeprefix("none"),
         "tokens with trained rows": len(lora.tokens.ids),
     }
     return {key: value for key, value in rows.items() if value}

@@ -94,7 +94,7 @@ class Merge:
         self.base, self.lora = base, lora
         # The head shares the embedding's trained values only if the checkpoint has the tie that the config claims.
         self.rows = rows_by_table(base.meta_model, lora.tokens) if base.ties_hold else lora.tokens.trained
-        self.full = lora.whole.by_every_name(base.meta_model) if base.ties_hold else lora.whole.values
+        self.full = lora.full.by_every_name(base.meta_model) if base.ties_hold else lora.full.values
 
     @property
     def unties(self) -> bool:
@@ -103,7 +103,7 @@ class Merge:
         pairs = [(one.removesuffix(".weight"), other.removesuffix(".weight")) for one, other in ties]
         return (
             not self.base.ties_hold
-            or self.lora.whole.unties(self.base.meta_model)
+            or self.lora.full.unties(self.base.meta_model)
             or any(
                 one in self.lora.modules or other in self.lora.modules or self.rows.get(one) is not self.rows.get(other)
                 for one, other in pairs

@@ -187,7 +187,7 @@ def _load_base(trained: TrainedModel) -> CausalLM:
 def _predict(model: CausalLM, trained: TrainedModel, lora: Lora) -> Reference:
     """Attaches the adapter and runs the model in fp32, so that the reference's own rounding hides no fault."""
     source, device, compute = trained.source, trained.storage.device, trained.storage.compute
-    fully_trained = set(attach(model, lora).whole.values.values())
+    fully_trained = set(attach(model, lora).full.values.values())
     # An NF4 layer does not record whether its weight was transposed, so the meta model is asked.
     layers = source.meta_model().named_modules(remove_duplicate=False)
     deltas = {f"{name}.weight": WeightDelta.of(model.get_submodule(name), is_transposed(x)) for name, x in layers}

@@ -178,7 +178,7 @@ def why_not_gguf(source: ModelSource, lora: Lora) -> str:
 def why_not_gguf_adapter(source: ModelSource, lora: Lora) -> str:
     """Why a GGUF adapter could not hold `lora`, given that its base can be exported; "" if it can."""
     model = source.meta_model()
-    if lora.whole.is_model:
+    if lora.full.is_model:
         return "a full fine-tune has no adapter"
     if source.rope_scaling is not None:
         return "rope_scaling changes the base's settings, which a GGUF adapter cannot do"
@@ -220,7 +220,7 @@ def long_rope_start(config: ModelConfig) -> int | None:
 def _has_own_head(model: CausalLM, lora: Lora) -> bool:
     embedding, head = embedding_and_head(model)
     first, second = lora.tokens.trained.get(embedding), lora.tokens.trained.get(head)
-    is_untied = bool(lora.modules.keys() & {embedding, head}) or lora.whole.unties(model)
+    is_untied = bool(lora.modules.keys() & {embedding, head}) or lora.full.unties(model)
     return is_untied or (second is not None and (first is None or first.ids != second.ids))
 
 

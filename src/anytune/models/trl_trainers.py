@@ -111,7 +111,7 @@ def _require_plain_base(model: CausalLM) -> None:
     """Refuse a sharded model that differs from its base's files, since it cannot be copied as the reference."""
     lora = attached_lora(model)
     start_at_zero = [x.a if x.is_embedding else x.b for x in lora.modules.values()]
-    is_trained = lora.whole.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in start_at_zero)
+    is_trained = lora.full.values or lora.tokens.trained or any(is_shard(x) or x.any() for x in start_at_zero)
     if is_trained or quantization_of(model) != "none" or getattr(model, "added_rope_scaling", None):
         raise InputError(
             "TRL's reference would be the plain base, and a sharded model cannot be copied in its place. Load the "

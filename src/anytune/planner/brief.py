@@ -24,7 +24,7 @@ _SHARE_OF_MATMUL_RATE = 0.6
 
 def print_plan(plan: Plan, workspace: Workspace, steps_left: int) -> None:
     planner, memory, lora = workspace.planner, workspace.memory, workspace.planner.sizing.lora
-    if lora.whole.is_model:
+    if lora.full.is_model:
         method = f"full fine-tuning, {trainable_values(lora)}, kept in fp32"
     else:
         name, rank = "DoRA" if lora.is_dora else "LoRA", usual_rank_and_alpha(lora)[0]
@@ -79,7 +79,7 @@ def _notes(plan: Plan, workspace: Workspace) -> Iterator[str]:
     if "tokens" in plan:
         yield f"special tokens ({plan['tokens'].reason}): {plan['tokens'].value}"
     # A dense model's unadapted layers are the head, or the user's own choice.
-    is_unusual = "experts" in plan or sizing.lora.whole.unties(sizing.meta_model)
+    is_unusual = "experts" in plan or sizing.lora.full.unties(sizing.meta_model)
     if is_unusual and "adapter" in plan and plan["adapter"].reason:
         yield plan["adapter"].reason
     if sizing.recompute == "auto" and (recompute.mlps or recompute.layers):

@@ -184,7 +184,7 @@ def _expected_compute(recipe: Recipe, planner: Planner, precision: Precision) ->
 def _expected_weights(planner: Planner) -> Decision:
     sizing, storage, resident = planner.sizing, planner.sizing.storage, planner.footprint.resident
     each = " in each process" if sizing.parallelism.is_sharded else ""
-    if sizing.lora.whole.is_model:
+    if sizing.lora.full.is_model:
         return Decision(f"fp32, {in_units(resident.weight_bytes + resident.trained_bytes)}{each}")
     size = in_units(resident.weight_bytes + resident.host_bytes)
     if storage.is_quantized:
@@ -221,7 +221,7 @@ def _experts(
         return {"experts": Decision(f"{OWN_CODE}, and never quantised", own[min(own)])}
     if not (ours := find_experts(model)):
         return {}
-    if reference or any(name.rpartition(".")[0] in ours for name in lora.whole.values):
+    if reference or any(name.rpartition(".")[0] in ours for name in lora.full.values):
         return {"experts": Decision(OWN_CODE, "kernels is 'reference'" if reference else "they are fully trained")}
     shapes = {name: adapter_shape(model, name) for name in expert_stacks(model)}
     if storage is None:
@@ -236,7 +236,7 @@ def _experts(
 
 
 def _adapter(meta_model: CausalLM, lora: Lora) -> Plan:
-    values, whole = trainable_values(lora), lora.whole
+    values, whole = trainable_values(lora), lora.full
     if whole.is_model:
         is_all = len(whole.values) >= len(list(meta_model.parameters()))
         return {"method": Decision(f"full, in fp32: {values}", "" if is_all else "all but the text model stays frozen")}
@@ -262,7 +262,7 @@ def _not_adapted(meta_model: CausalLM, lora: Lora) -> str:
         for name, weight in parameters.items()
         if name.rpartition(".")[0] in bare and weight.ndim > 1 and not name.endswith("bias")
     }
-    if not (left := {name for name in matrices - set(lora.adapted_weights()) if not lora.whole.holds(name)}):
+    if not (left := {name for name in matrices - set(lora.adapted_weights()) if not lora.full.holds(name)}):
         return ""
     listed = f"not adapted: {', '.join(last_names(left))}"
     if not ((stacks := expert_stacks(meta_model)) or unsupported_experts(meta_model)):

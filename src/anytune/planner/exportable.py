@@ -17,7 +17,7 @@ from anytune.planner.decisions import Decision, Plan
 def describe_exports(source: ModelSource, lora: Lora, tokenizer: Tokenizer | None) -> Plan:
     """`lora` may hold meta tensors. Without a tokenizer, only the model and the adapter are judged."""
     obstacle = why_not_gguf(source, lora) or ("" if tokenizer is None else gguf_tokenizer(tokenizer).obstacle)
-    formats, reasons = "merged" if lora.whole.is_model else "merged, peft", []
+    formats, reasons = "merged" if lora.full.is_model else "merged, peft", []
     if obstacle:
         return {"exports": Decision(formats, f"no GGUF: {obstacle}")}
     formats += ", gguf"

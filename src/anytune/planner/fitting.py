@@ -173,9 +173,9 @@ def _flags_that_fit(planner: Planner, splits: Splits, network: Network | None) -
     is_replicated = sizing.parallelism.processes > 1 and not sizing.parallelism.is_sharded
     if is_replicated and not why_not_sharded(model, sizing.storage):
         changes["--shard fsdp"] = sizing.sharded()[-1]
-    if sizing.optimizer == "adamw" and sizing.lora.whole.values:
+    if sizing.optimizer == "adamw" and sizing.lora.full.values:
         changes["--optimizer adamw8bit"] = replace(sizing, optimizer="adamw8bit")
-    if sizing.lora.whole.is_model:
+    if sizing.lora.full.is_model:
         lora = lora_shapes(model, resolve_targets(model, "all-linear"), _USUAL_RANK, 1)
         changes["--method lora"] = replace(sizing, lora=lora)
     elif sizing.storage.quantize in ("none", "int8"):

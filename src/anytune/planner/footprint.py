@@ -127,8 +127,8 @@ def resident_memory(
     others += added * (1 if is_tied(meta_model) else 2)
     loaded = linear_bytes + sum(stack_bytes.values()) + others * (2 if storage.narrow_vocabulary else size)
     # An fp32 master weight replaces the loaded weight, unless a tied table still uses that.
-    masters = [tensor.numel() for tensor in lora.whole.values.values()]
-    freed = sum(masters) - lora.whole.unties(meta_model) * table
+    masters = [tensor.numel() for tensor in lora.full.values.values()]
+    freed = sum(masters) - lora.full.unties(meta_model) * table
     weights = max(loaded - freed * (storage.narrow or storage.compute).itemsize, 0)
 
     loading = _reading_bytes(meta_model, storage) if device.is_cpu else 2 * size * max(linears, default=0)

@@ -42,7 +42,7 @@ def rows_by_process(rows: int, processes: int) -> list[int]:
 
 def can_shard(name: str, shape: Collection[int], lora: Lora, optimizer: str, processes: int) -> bool:
     """Resized tables cannot, since an adapter's file holds them whole. Nor can 8-bit moments' blocks span two ranks."""
-    if name in lora.whole.values and optimizer == "adamw8bit":
+    if name in lora.full.values and optimizer == "adamw8bit":
         rows, *rest = shape
         return not any(own * math.prod(rest) % BLOCK for own in rows_by_process(rows, processes))
     return name not in lora.tokens.resized
@@ -84,7 +84,7 @@ class Shards:
                 shape = meta_model.get_parameter(name).shape
                 if not can_shard(name, shape, lora, optimizer, processes):
                     continue
-                if name in lora.whole.values:
+                if name in lora.full.values:
                     trained += 4 * shape.numel()
                 elif name in stacks:
                     frozen += stacks[name]
@@ -94,7 +94,7 @@ class Shards:
             return ShardUnit(frozen, trained)
 
         layers = [unit(names) for names in layer_weights(meta_model).values()]
-        if is_tied(meta_model) and not lora.whole.unties(meta_model):
+        if is_tied(meta_model) and not lora.full.unties(meta_model):
             return cls(layers, unit(ends[:1]))
         return cls(layers, unit(ends[1:]), unit(ends[:1])) if flat else cls(layers, unit(ends))
 

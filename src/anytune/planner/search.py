@@ -298,7 +298,7 @@ class Planner:
         tokens = sampled / len(self.workload.samples) * max(rows_per_rank / _SAMPLE_ROWS, 1)
         tokens += footprint.costs.label * max(rows_per_rank, 1) * labels_in(sizing.rows) / len(sizing.rows)
         # A weight that trains takes a third matmul, for its own gradient.
-        per_token = footprint.flops_per_token * (1.5 if sizing.lora.whole.is_model else 1)
+        per_token = footprint.flops_per_token * (1.5 if sizing.lora.full.is_model else 1)
         return tokens * per_token * footprint.slowdown(plan.recompute, self.workload.longest_row)
 
     @functools.cached_property

@@ -68,7 +68,7 @@ class StoredAdapter:
 
     def _with_tables_of(self, model: CausalLM, origin: str) -> "StoredAdapter":
         """Sorts the stored embedding and head into resized ones, fully trained ones and copies of the base's."""
-        tables, size, full = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.whole
+        tables, size, full = list(embedding_and_head(model)), base_vocabulary_size(model), self.lora.full
         if others := [name for name in self.base_weights if name.rpartition(".")[0] not in tables]:
             raise InputError(f"Adapter '{origin}' holds '{others[0]}', which its config does not account for.")
         resized = {name: x for name, x in self.base_weights.items() if len(x) != size}
@@ -87,10 +87,10 @@ class StoredAdapter:
             full = replace(full, keeps_tie=False)
         stored_size = max((len(x) for name, x in full.values.items() if name.rpartition(".")[0] in tables), default=0)
         tokens = replace(self.lora.tokens, resized=self.lora.tokens.resized | resized, size=stored_size)
-        lora = replace(self.lora, modules=self._without_untrained_towers(model, origin), tokens=tokens, whole=full)
+        lora = replace(self.lora, modules=self._without_untrained_towers(model, origin), tokens=tokens, full=full)
         check_fit(model, lora, origin)
         # The model may hold an earlier adapter's tensors.
-        known = full.by_every_name(model).keys() | replace(attached_lora(model), whole=FullWeights()).trained_tensors()
+        known = full.by_every_name(model).keys() | replace(attached_lora(model), full=FullWeights()).trained_tensors()
         for name in text_parameters(model):
             if name not in known and any(f".{entry}." in f".{name}" for entry in self.modules_to_save):
                 raise InputError(f"Adapter '{origin}' is damaged: it lacks '{name}', which its modules_to_save names.")
@@ -160,7 +160,7 @@ def write_stored_adapter(folder: Path, model: CausalLM, adapter: StoredAdapter) 
         **own,
         "inference_mode": True,
     }
-    unlisted = [name for name in adapter.lora.whole.values if not adapter.lora.whole.holds(name)]
+    unlisted = [name for name in adapter.lora.full.values if not adapter.lora.full.holds(name)]
     metadata = {
         _QUANTIZE_KEY: adapter.quantize,
         _ROPE_KEY: adapter.rope_scaling and json.dumps(adapter.rope_scaling),

@@ -72,20 +72,20 @@ def to_peft(model: CausalLM, lora: Lora) -> tuple[dict[str, Any], dict[str, Tens
         "rank_pattern": {name: x.rank for name, x in lora.modules.items() if x.rank != rank},
         "alpha_pattern": {name: x.alpha for name, x in lora.modules.items() if x.alpha != alpha},
         "use_rslora": lora.rslora,
-        "bias": lora.whole.bias,
+        "bias": lora.full.bias,
         "fan_in_fan_out": any(is_transposed(model.get_submodule(name)) for name in layers),
     }
     # Older releases of PEFT warn of unknown fields, so these are written only when they are used.
     optional = {
         "target_parameters": short_names(model, lora.modules.keys() - layers.keys()),
         "use_dora": lora.is_dora,
-        "modules_to_save": short_names(model, lora.whole.modules),
-        "ensure_weight_tying": lora.whole.keeps_tie,
+        "modules_to_save": short_names(model, lora.full.modules),
+        "ensure_weight_tying": lora.full.keeps_tie,
         "trainable_token_indices": {_inside_lora(lora, name): list(x.ids) for name, x in lora.tokens.trained.items()},
     }
     tensors = Lora(layers).trained_tensors() | _flat_matrices(model, lora)
     tensors |= {f"{_inside_lora(lora, name)}.{ROWS_PARAMETER}": x.values for name, x in lora.tokens.trained.items()}
-    full = lora.whole.by_every_name(model) if lora.whole.keeps_tie else lora.whole.values
+    full = lora.full.by_every_name(model) if lora.full.keeps_tie else lora.full.values
     with_rows = rows_by_table(model, lora.tokens)
     for parameter, value in (lora.tokens.resized | full).items():
         name, _, kind = parameter.rpartition(".")

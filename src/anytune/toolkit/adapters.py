@@ -67,14 +67,14 @@ def add_lora(
     with _without_shards(model):
         shapes = method.shapes(model)
     weights = weights_by_name(model)
-    if quantized := [name for name in shapes.whole.values if not weights[name].is_floating_point()]:
+    if quantized := [name for name in shapes.full.values if not weights[name].is_floating_point()]:
         raise InputError(f"modules_to_save includes '{quantized[0]}', which is quantised. Leave out one or the other.")
-    unpartition(model, [weights[name] for name in shapes.whole.values])
+    unpartition(model, [weights[name] for name in shapes.full.values])
     source = _source_for_loftq(model) if method.init == "loftq" else None
     from_files = source and checkpoint_reader(source)
 
     def originals(name: str) -> Tensor:
-        return from_files(name) if from_files and name not in shapes.whole.values else model.get_parameter(name).data
+        return from_files(name) if from_files and name not in shapes.full.values else model.get_parameter(name).data
 
     # Without a seed, the initialisation follows torch.manual_seed, as PEFT's does.
     seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
@@ -183,7 +183,7 @@ def _base_weights_needed(model: CausalLM, stored: StoredAdapter) -> list[str]:
     lora, ends = stored.lora, embedding_and_head(model)
     touches_tables = lora.tokens.trained or lora.tokens.resized or lora.tokens.resizes(model) or stored.base_weights
     of_tables = [name for name in weights_by_name(model) if name.rpartition(".")[0] in ends] if touches_tables else []
-    return [*lora.whole.values, *of_tables]
+    return [*lora.full.values, *of_tables]
 
 
 def _overwrite_adapter(model: CausalLM, stored: StoredAdapter, folder: Path) -> None:

@@ -111,7 +111,7 @@ class SavesAdapter:
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         lora, ends = attached_lora(self), embedding_and_head(self)
-        if any(name in lora.modules or f"{name}.weight" in lora.whole.values for name in ends):
+        if any(name in lora.modules or f"{name}.weight" in lora.full.values for name in ends):
             raise InputError("Resizing would drop the adapter on the embedding or the head. Resize before add_lora.")
         if lora.tokens.trained:
             raise InputError("Resizing would drop the adapter's token rows. Resize before loading the adapter.")
@@ -251,9 +251,9 @@ def _adapter_with_other_changes(model: CausalLM) -> Lora:
     lora = attached_lora(model)
     own = lora.trained_tensors()
     unfrozen = {name: x for name, x in model.named_parameters() if x.requires_grad and name not in own}
-    whole = replace(lora.whole, values=lora.whole.values | unfrozen)
+    whole = replace(lora.full, values=lora.full.values | unfrozen)
     resized = {name: model.get_parameter(name) for name in _resized_weights(model) if name not in whole.values}
-    return replace(lora, tokens=replace(lora.tokens, resized=lora.tokens.resized | resized), whole=whole)
+    return replace(lora, tokens=replace(lora.tokens, resized=lora.tokens.resized | resized), full=whole)
 
 
 def _resized_weights(model: CausalLM) -> list[str]:

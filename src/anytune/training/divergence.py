@@ -60,7 +60,7 @@ def error(state: TrainState, cause: str, is_fp16: bool) -> DivergedError:
 def check_learned(start: Lora, result: Lora) -> None:
     """Raise unless training has changed some weight, and left all of them finite."""
     first, trained = start.trained_tensors(), result.trained_tensors()
-    what = "model" if result.whole.is_model else "adapter"
+    what = "model" if result.full.is_model else "adapter"
     if not all(after.isfinite().all() for after in trained.values()):
         raise DivergedError(f"The {what}'s weights are not finite, so it was not saved. Try a lower --lr.", False)
     # Rank 0 has the first rows of a sharded weight.

@@ -115,12 +115,12 @@ def with_token_rows(
 
 
 def _trains_both_tables(model: CausalLM, lora: Lora) -> bool:
-    return {f"{name}.weight" for name in embedding_and_head(model)} <= lora.whole.by_every_name(model).keys()
+    return {f"{name}.weight" for name in embedding_and_head(model)} <= lora.full.by_every_name(model).keys()
 
 
 def _with_rows(model: CausalLM, lora: Lora, rows: dict[str, Rows]) -> Lora:
     """`lora` with these rows, and every tensor grown to the new vocabulary. A fully trained table absorbs its rows."""
-    tokens, modules, whole = TokenRows(rows), dict(lora.modules), dict(lora.whole.values)
+    tokens, modules, whole = TokenRows(rows), dict(lora.modules), dict(lora.full.values)
     size, used = tokens.vocabulary_on(model), rows_by_table(model, tokens)
     for table in embedding_and_head(model):
         if (x := modules.get(table)) is not None:
@@ -130,7 +130,7 @@ def _with_rows(model: CausalLM, lora: Lora, rows: dict[str, Rows]) -> Lora:
         if (weight := whole.get(f"{table}.weight")) is not None and not weight.is_meta:
             weight[list(used[table].ids)] = used[table].values.to(weight)
     own = {table: x for table, x in rows.items() if f"{table}.weight" not in whole}
-    return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.whole, values=whole))
+    return Lora(modules, lora.rslora, TokenRows(own, size=size), replace(lora.full, values=whole))
 
 
 def _token_tables(model: CausalLM) -> dict[str, TokenTable]:

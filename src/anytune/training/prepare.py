@@ -55,7 +55,7 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
         if parts is None:
             refuse_if_not_causal(job.source, model)
         # Fully trained weights that rank 0 does not hold until they are sharded.
-        absent = job.start.whole.values.keys() & parts.owners.keys() if parts else set()
+        absent = job.start.full.values.keys() & parts.owners.keys() if parts else set()
         start = _starting_values(job, model, absent)
         start, untrained = with_token_rows(model, start, job.special, is_stored=job.stored is not None)
         if stored_plan and stored_plan["is_widened"]:
@@ -97,7 +97,7 @@ def _starting_values(job: Job, model: CausalLM, absent: Set[str]) -> Lora:
     read_base = checkpoint_reader(job.source)
 
     def read(name: str) -> Tensor:
-        return job.start.whole.values[name] if name in absent else read_base(name)
+        return job.start.full.values[name] if name in absent else read_base(name)
 
     return method_of(job.recipe).start(model, job.start, job.recipe.seed, read, job.meta_model)
 
@@ -116,7 +116,7 @@ def _attach(job: Job, model: CausalLM, start: Lora, absent: Set[str]) -> tuple[L
         )
     if job.checkpoint is None:
         read = start.trained_tensors().__getitem__ if job.stored else checkpoint_reader(job.source)
-    elif start.whole.is_model:
+    elif start.full.is_model:
         read = saved_weights(job.checkpoint.path, job.meta_model)
     else:
         stored = read_adapter(job.checkpoint.path).fitted_to(job.meta_model, str(job.checkpoint.path)).lora

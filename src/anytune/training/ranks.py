@@ -214,5 +214,5 @@ def _receive_lora(world: ConnectedWorld, fields: Mapping[str, Any]) -> Lora:
     """Rank 0's adapter, with the values of its token rows alone."""
     (lora,) = TypeAdapter(list[Lora], config=ConfigDict(arbitrary_types_allowed=True)).validate_python([fields])
     zeros = {name: torch.zeros(()).expand(x.shape) for name, x in lora.trained_tensors().items()}
-    lora = lora.with_tensors(zeros | lora.whole.values | dict(world.broadcast_tensors()))
+    lora = lora.with_tensors(zeros | lora.full.values | dict(world.broadcast_tensors()))
     return replace(lora, tokens=replace(lora.tokens, resized=dict(world.broadcast_tensors())))

@@ -184,7 +184,7 @@ def _checked_method(recipe: Recipe, source: ModelSource) -> Recipe:
 
 def _refuse_training_quantized_weights(recipe: Recipe, source: ModelSource, lora: Lora) -> None:
     is_quantized = source.quantization or recipe.quantize != "none"
-    if is_quantized and (both := lora.whole.values.keys() & weights_to_store(source.meta_model()).keys()):
+    if is_quantized and (both := lora.full.values.keys() & weights_to_store(source.meta_model()).keys()):
         raise InputError(f"modules_to_save takes in '{min(both)}', which is quantised. Leave out one or the other.")
 
 
@@ -201,8 +201,8 @@ def _with_keys_of_adapter(recipe: Recipe, source: ModelSource, stored: StoredAda
         "targets": tuple(short_names(meta_model, lora.modules)),
         "rslora": lora.rslora,
         "init": "default",
-        "modules_to_save": tuple(short_names(meta_model, lora.whole.modules)) or None,
-        "bias": lora.whole.bias,
+        "modules_to_save": tuple(short_names(meta_model, lora.full.modules)) or None,
+        "bias": lora.full.bias,
     }
     overruled = [key for key in own if key in recipe.model_fields_set and getattr(recipe, key) != own[key]]
     # These keys ask to train weights that the adapter does not have.

@@ -68,7 +68,7 @@ class Lora:
     modules: dict[str, LoraWeights] = field(default_factory=dict)
     rslora: bool = False
     tokens: TokenRows = field(default_factory=TokenRows)
-    whole: FullWeights = field(default_factory=FullWeights)
+    full: FullWeights = field(default_factory=FullWeights)
 
     @property
     def is_dora(self) -> bool:
@@ -86,7 +86,7 @@ class Lora:
         """Every tensor that trains, by the name that it has on a model."""
         matrices = {name: x for module, weights in self.modules.items() for name, x in weights.named(module).items()}
         rows = {f"{name}.{ROWS_PARAMETER}": rows.values for name, rows in self.tokens.trained.items()}
-        return matrices | rows | self.whole.values
+        return matrices | rows | self.full.values
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Lora":
         """The same adapter with other tensors, named as in `trained_tensors`."""
@@ -95,7 +95,7 @@ class Lora:
             a, b, *magnitude = (tensors[name] for name in weights.named(module))
             modules[module] = replace(weights, a=a, b=b, magnitude=next(iter(magnitude), None))
         rows = {name: Rows(x.ids, tensors[f"{name}.{ROWS_PARAMETER}"]) for name, x in self.tokens.trained.items()}
-        full = replace(self.whole, values={name: tensors[name] for name in self.whole.values})
+        full = replace(self.full, values={name: tensors[name] for name in self.full.values})
         return Lora(modules, self.rslora, replace(self.tokens, trained=rows), full)
 
     def scale(self, weights: LoraWeights) -> float:
@@ -152,7 +152,7 @@ def lora_shapes(model: CausalLM, names: Sequence[str], rank: int, alpha: float, 
 
 def why_no_token_rows(model: CausalLM, lora: Lora) -> str:
     """Why this adapter cannot have rows for single tokens beside it. `model` may be a meta model."""
-    names, full = list(embedding_and_head(model)), lora.whole.by_every_name(model)
+    names, full = list(embedding_and_head(model)), lora.full.by_every_name(model)
     if names[0] in lora.modules:
         return "PEFT could not load them beside an adapter on the embedding"
     if lora.is_dora and names[-1] in lora.modules:
@@ -166,10 +166,10 @@ def beyond_plain_lora(model: CausalLM, lora: Lora) -> str:
     """What the adapter has, apart from token rows, that servers of plain LoRA cannot apply; "" if nothing."""
     if lora.is_dora:
         return "DoRA"
-    if lora.whole.values:
-        if lora.whole.modules:
+    if lora.full.values:
+        if lora.full.modules:
             return "modules_to_save"
-        return "fully trained weights" if lora.whole.bias == "none" else "trained biases"
+        return "fully trained weights" if lora.full.bias == "none" else "trained biases"
     return "a resized vocabulary" if lora.tokens.resizes(model) and not lora.tokens.trained else ""
 
 
@@ -192,8 +192,8 @@ def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
     size, embeddings = lora.tokens.vocabulary_on(model), embedding_and_head(model)
     if lora.tokens.trained and (reason := why_no_token_rows(model, lora)):
         return f"has rows for single tokens, which anytune cannot load, since {reason}"
-    full = lora.whole.by_every_name(model)
-    if reason := why_rows_do_not_fit(model, lora.tokens, full) or why_full_weights_do_not_fit(model, lora.whole, size):
+    full = lora.full.by_every_name(model)
+    if reason := why_rows_do_not_fit(model, lora.tokens, full) or why_full_weights_do_not_fit(model, lora.full, size):
         return reason
     linears, parameters = find_linears(model), dict(model.named_parameters())
     for name, weights in lora.modules.items():
@@ -214,8 +214,8 @@ def _why_it_does_not_fit(model: CausalLM, lora: Lora) -> str:
 
 def attach(model: CausalLM, lora: Lora, dropout: float = 0.0) -> Lora:
     """Put the adapter on the model in place of any other. The result holds the model's live parameters."""
-    attach_rows(model, lora.tokens, lora.whole.by_every_name(model))
-    attach_full_weights(model, lora.whole)
+    attach_rows(model, lora.tokens, lora.full.by_every_name(model))
+    attach_full_weights(model, lora.full)
     remove_matrices(model, keep=lora.modules)
     if dropout and lora.adapts_parameters:
         notify_once("dropout is for linear layers. Adapters on experts and routers have none, as in PEFT.")

@@ -56,7 +56,7 @@ class Method:
             names = [name for name in own if full.holds(name) or name in biases]
             _refuse_buffers(model, full)
         values = {name: torch.empty(own[name].shape, dtype=stored, device="meta") for name in names}
-        return replace(lora, rslora=self.rslora and bool(lora.modules), whole=replace(full, values=values))
+        return replace(lora, rslora=self.rslora and bool(lora.modules), full=replace(full, values=values))
 
     def _adapted(self, model: CausalLM, full: FullWeights) -> list[str]:
         names = resolve_targets(model, self.targets)
@@ -81,8 +81,8 @@ class Method:
             with weights_present(model.get_submodule(name)):
                 lora.modules[name] = self._initialised_from_base(model, lora, name, seed, originals, meta_model)
         # Whatever the config says, transformers leaves a head untied if the checkpoint gives it other values.
-        names = _distinct_text_parameters(model) if shapes.whole.is_model else list(shapes.whole.values)
-        return replace(lora, whole=replace(shapes.whole, values={name: originals(name) for name in names}))
+        names = _distinct_text_parameters(model) if shapes.full.is_model else list(shapes.full.values)
+        return replace(lora, full=replace(shapes.full, values={name: originals(name) for name in names}))
 
     def _initialised_from_base(
         self, model: CausalLM, lora: Lora, name: str, seed: int, originals: _ReadOriginal, meta_model: CausalLM

@@ -51,7 +51,7 @@ def remember_start(model: CausalLM, lora: Lora) -> None:
     values, base_values = lora.trained_tensors(), dict(earlier.base_values)
     idle_modules, idle_tensors = _idle_parts(lora)
     kept = {}
-    for name in lora.whole.values.keys() - base_values.keys():
+    for name in lora.full.values.keys() - base_values.keys():
         # The parameter is about to get new storage, so on a CPU its old storage is simply kept.
         base_values[name] = _in_host(base := model.get_parameter(name), copy=False)
         if values[name].data_ptr() == base.data_ptr():

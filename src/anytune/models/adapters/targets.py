@@ -139,10 +139,10 @@ def by_model_names(model: CausalLM, values: dict[str, _Value]) -> dict[str, _Val
 
 def with_model_names(model: CausalLM, lora: Lora) -> Lora:
     """The adapter with `model_name_for` applied to every name in it."""
-    tokens, full = lora.tokens, lora.whole
+    tokens, full = lora.tokens, lora.full
     tokens = replace(
         tokens, trained=by_model_names(model, tokens.trained), resized=by_model_names(model, tokens.resized)
     )
     modules = tuple(model_name_for(model, name) for name in full.modules)
     full = replace(full, values=by_model_names(model, full.values), modules=modules)
-    return replace(lora, modules=by_model_names(model, lora.modules), tokens=tokens, whole=full)
+    return replace(lora, modules=by_model_names(model, lora.modules), tokens=tokens, full=full)

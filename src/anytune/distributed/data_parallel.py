@@ -17,6 +17,7 @@ from anytune.model_types import CausalLM
 from anytune.models.adapters.full_weights import make_master
 from anytune.models.loading.stored import Blockwise, split
 from anytune.models.parts import Parts
+from anytune.nn.sharders import is_dtensor
 from anytune.notices import notify
 from anytune.planner.parallelism import rows_by_process
 
@@ -56,7 +57,7 @@ class TrainedWeights:
         self._world = world
         trained: dict[str, Any] = {name: x for name, x in model.named_parameters() if x.requires_grad}
         # FSDP's distributed tensors, by name.
-        self.sharded = {name: x for name, x in trained.items() if hasattr(x, "to_local")}
+        self.sharded = {name: x for name, x in trained.items() if is_dtensor(x)}
         self.replicated = {name: x for name, x in trained.items() if name not in self.sharded}
         # What the optimiser sees: this rank's shard of a weight is a plain parameter.
         self.local: dict[str, nn.Parameter] = trained | {

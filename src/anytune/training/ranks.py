@@ -33,6 +33,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.models.network import Network
 from anytune.models.overflow import upcast
 from anytune.models.parts import Parts, borrowing
+from anytune.nn.sharders import is_dtensor
 from anytune.notices import notify
 from anytune.objectives.objective import Objective, make_objective
 from anytune.ops.losses import LogitTransform
@@ -184,7 +185,7 @@ def distribute(
             workspace.network = shard(world, workspace.network, workspace.planner.sizing, parts, trained, read_weight)
     workspace.free()
     frozen: list[Any] = [x for x in (*model.parameters(), *model.buffers()) if not x.requires_grad]
-    return world.all_gather(sum((x.to_local() if hasattr(x, "to_local") else x).nbytes for x in frozen))
+    return world.all_gather(sum((x.to_local() if is_dtensor(x) else x).nbytes for x in frozen))
 
 
 def _load(

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ _ELEMENT = {torch.float32: "-DELEMENT_FP32", torch.bfloat16: "-DELEMENT_BF16"}
 # No -ffast-math: an overflow must stay visible as inf or NaN.
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp")
 _NUMBERS = (int, float, bool)
+_JOBS: dict[str, struct.Struct] = {}
 
 
 def built_kernels(dtype: torch.dtype) -> ctypes.CDLL:
@@ -85,6 +87,19 @@ def call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> N
         # Pointers and sizes are both 64 bits.
         function.argtypes = [ctypes.c_float if type(x) is float else ctypes.c_int64 for x in (0, *values)]
     function(torch.get_num_threads(), *values)
+
+
+def launch(name: str, dtype: torch.dtype, *fields: Tensor | int | float | None) -> None:
+    """Call the kernel `void name(int64_t threads, const job *)`, whose job is a struct of `fields`.
+
+    A tensor is its address, None is null, an int or a bool is an int64_t, and a float is a float.
+    """
+    values = [x if type(x) in _NUMBERS else 0 if x is None else x.data_ptr() for x in fields]  # type: ignore[union-attr]
+    function = getattr(built_kernels(dtype), name)
+    if function.argtypes is None:
+        _JOBS[name] = struct.Struct("".join("f" if type(x) is float else "q" for x in values) + "0q")
+        function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
+    function(torch.get_num_threads(), _JOBS[name].pack(*values))
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

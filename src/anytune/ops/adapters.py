@@ -65,6 +65,8 @@ class Projection:
     buffers: DecodeBuffers | None = None
     # Only the LM head has replaced rows. Its weight is dense, and it is never joined with another projection.
     rows: ReplacedRows | None = None
+    # Whether an fp32 matmul with the weight, while that is frozen, is made of 16-bit integer products.
+    int16: bool = False
 
 
 def draw_key(x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from anytune.kernels import why_no_kernels
 from anytune.kernels.cpu import matmuls
 from anytune.notices import notify_once
 from anytune.ops.dispatch import Choice, notify_fallback
+from anytune.ops.int16 import int16_product
 from anytune.ops.quantized import Int8Weight, NF4Weight, int8_quantize, nf4_quantize, sample_of_checkpoint
 
 # With fewer rows, as in generation, packing an fp32 weight costs more time than the C kernel saves.
@@ -49,11 +50,17 @@ def transposed(matrix: Tensor | QuantizedWeight) -> Matrix:
     return matrix.T if isinstance(matrix, Tensor) else Transposed(matrix)
 
 
-def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alpha: float = 1.0) -> Tensor:
+def multiply(
+    out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alpha: float = 1.0, int16: bool = False
+) -> Tensor:
     """`out = onto + alpha * a @ b`, where `onto` may be `out`, a bias or None.
 
-    `b` has the dtype of the others, unless `reads_as_stored` is true of it.
+    `b` has the dtype of the others, unless `reads_as_stored` is true of it. With `int16`, `b` is a frozen weight, and
+    an fp32 matmul on a CPU is made of 16-bit integer products.
     """
+    if int16 and out.is_cpu and out.dtype == torch.float32:
+        product = alpha * int16_product(a, _dense(b, out.dtype))
+        return out.copy_(product if onto is None else product + onto)
     if _needs_own_output(out):
         return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
     if _runs_in_c(out, a, b):
@@ -62,11 +69,15 @@ def multiply(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None = None, alph
     return torch.addmm(out if onto is None else onto, a, dense, beta=int(onto is not None), alpha=alpha, out=out)
 
 
-def multiply_updated(out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, update: Update | None) -> Tensor:
+def multiply_updated(
+    out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, update: Update | None, int16: bool = False
+) -> Tensor:
     """`out = onto + a @ b + scale * low @ up`. The C kernel adds the update to sums that are still in registers."""
     if update is None:
-        return multiply(out, a, b, onto)
+        return multiply(out, a, b, onto, int16=int16)
     low, up, scale = update
+    if int16:
+        return multiply(out, low, up, multiply(out, a, b, onto, int16=True), scale)
     is_thin = 0 < up.shape[0] <= matmuls.MAX_RANK and low.stride(1) == 1 and low.shape == (a.shape[0], up.shape[0])
     if is_thin and up.shape[1] == out.shape[1] and a.shape[1] and _runs_in_c(out, a, b) and _runs_in_c(out, low, up):
         return _multiply_in_c(out, a, b, onto, 1.0, update)
@@ -135,6 +146,16 @@ def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
     if device.present and (failure := self_tests.why_fails("matmul", _matches_torch, device.torch_device)):
         return Choice(torch.addmm, "PyTorch", f"the C kernel matmul is off: {failure}")
     return Choice(_multiply_in_c, "C")
+
+
+def why_no_int16(device: Device) -> str:
+    """Why the device has no kernel for int16 matmuls, or "" if it has."""
+    return "" if choose_matmul(device, torch.float32).backend == "C" else "int16 needs the C kernels on an x86 CPU"
+
+
+def multiply_in_int16(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`out = a @ b` as int16 computes it, for timing."""
+    return multiply(out, a, b, int16=True)
 
 
 @functools.cache

@@ -74,6 +74,7 @@ class Joined:
             if isinstance(tensor, Tensor) and tensor.requires_grad
         ]
         self._rows = projections[0].rows
+        self._int16 = projections[0].int16 and not any(tensor.ndim == 2 for tensor, _ in self._trained)
         self._magnitudes = Magnitudes.of(placed, dtype)
         # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
@@ -109,7 +110,8 @@ class Joined:
         for matrix in matrices:
             columns = slice(start, start := start + matrix.shape[0])
             update = updates.pop(columns.start, None) if len(matrices) == len(self.widths) else None
-            multiply_updated(y[:, columns], x, transposed(matrix), None if bias is None else bias[columns], update)
+            onto = None if bias is None else bias[columns]
+            multiply_updated(y[:, columns], x, transposed(matrix), onto, update, self._int16)
         for start, (low, up, scale) in updates.items():
             multiply(out := y[:, start : start + up.shape[1]], low, up, out, scale)
         if self._rows is not None:
@@ -120,7 +122,7 @@ class Joined:
         x_grad, onto = empty(grad, (grad.shape[0], matrices[0].shape[1])), None
         folded = updates.pop() if updates and not self.has_dropout else None
         for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
-            onto, folded = multiply_updated(x_grad, part, matrix, onto, folded), None
+            onto, folded = multiply_updated(x_grad, part, matrix, onto, folded, self._int16), None
         for (low_grad, a, _), key, group in zip(updates, keys, self._groups, strict=False):
             if key is None:
                 multiply(x_grad, low_grad, a, x_grad)

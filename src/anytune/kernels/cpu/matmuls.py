@@ -75,6 +75,7 @@ def grouped_matmul(
     transposed: bool,
     bias: Tensor | None,
     update: tuple[Tensor, Tensor] | None,
+    int16: bool = False,
 ) -> None:
     """Multiply sorted rows by their own experts' matrices, in fp32.
 

@@ -87,6 +87,21 @@ def test_without_a_child_or_a_cache_self_tests_still_run(ask, monkeypatch, tmp_p
     assert "self-tests run in this process" in capsys.readouterr().err
 
 
+def clock(device, is_broken):
+    return {"process": os.getpid(), "time": time.perf_counter_ns() // (not is_broken)}
+
+
+def test_a_timing_is_made_in_the_child_and_stands_until_it_is_forgotten():
+    first = self_tests.measured("clock", clock, CPU, False)
+    # As in a later start.
+    self_tests._measurements.clear()
+    assert self_tests.measured("clock", clock, CPU, False) == first and first["process"] != os.getpid()
+    self_tests.forget_results()
+    assert self_tests.measured("clock", clock, CPU, False)["time"] > first["time"]
+    assert self_tests.measured("clock", clock, CPU, True) is None
+    assert len(list(self_tests.cache_folder().rglob("*.json"))) == 1 and not self_tests.consulted
+
+
 def test_a_self_test_makes_its_card_the_current_one_before_it_touches_it(monkeypatch):
     calls = []
     monkeypatch.setattr("torch.accelerator.set_device_index", calls.append)

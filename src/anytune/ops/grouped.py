@@ -52,6 +52,8 @@ class Stack:
     count: int
     # Each matrix is stored as [in, out], and not as a linear layer's [out, in].
     is_transposed: bool = False
+    # Whether an fp32 matmul with these frozen matrices is made of 16-bit integer products.
+    int16: bool = False
 
     @classmethod
     def of_packed(cls, weight: Quantized, count: int, is_transposed: bool) -> "Stack":
@@ -125,7 +127,8 @@ class ExpertLoop:
         lows = self._parts(update[0]) if update else ()
         for place, (index, rows, part) in enumerate(zip(self._used, self._parts(out), self._parts(a), strict=True)):
             own = (lows[place], update[1][index], 1.0) if update else None
-            multiply_updated(rows, part, stack.matrix(index, a.dtype), None if bias is None else bias[index], own)
+            onto = None if bias is None else bias[index]
+            multiply_updated(rows, part, stack.matrix(index, a.dtype), onto, own, stack.int16)
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -161,7 +164,7 @@ class CGroupedMatmul:
         if not fits or (update and update[1].shape != (stack.count, update[0].shape[1], width)):
             raise RuntimeError(f"{tuple(a.shape)} cannot be multiplied by {stack.count} experts of {stack.features}")
         out, b = empty(a, (len(a), width)), stored if isinstance(stored, Tensor) else stored.kernel_arguments()
-        grouped_matmul(out, a, self._ends, b, not stack.is_transposed, bias, update)
+        grouped_matmul(out, a, self._ends, b, not stack.is_transposed, bias, update, stack.int16)
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:

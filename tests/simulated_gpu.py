@@ -201,7 +201,7 @@ class SimulatedGpu(TorchDispatchMode):
         self.events.append(Event(name, launches, read, written, torch._C._current_graph_task_id() != -1))
 
     def launch_triton(self, kernel, args, constants, options):
-        named = [(name, x) for name, x in zip(kernel.arg_names, args, strict=False) if isinstance(x, Tensor)]
+        named = [(name, x) for name, value in zip(kernel.arg_names, args, strict=False) for x in _tensors([value])]
         assert all(_is_on_gpu(x) for _, x in named)
         outputs = ("out_ptr", "losses_ptr", "x_grad_ptr", "sums_ptr")
         written = [x for name, x in named if name in outputs or (name == "logits_ptr" and constants["WRITE_GRAD"])]

@@ -211,8 +211,8 @@ class _WholeMlp(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
         activated, first = mlp.activate(x, keeps_normed=not cheap_ops)
-        y, second = mlp.down.forward(activated)
-        out, last = mlp.residual.forward(y, x, y if mlp.residual.only_adds and y.dtype == x.dtype else None)
+        y, second = mlp.down.forward(activated, skip=x if mlp.residual.only_adds else None)
+        out, last = (y, mlp.residual.kept(y, x)) if mlp.residual.only_adds else mlp.residual.forward(y, x)
         ctx.save_for_backward(x, *first, None if cheap_ops else activated, *second, *last)
         ctx.mlp, ctx.cuts = mlp, (len(first), -len(last))
         return out

@@ -17,6 +17,7 @@ from anytune.hardware.arena import empty
 from anytune.ops.adapters import AdapterGroup, Projection, masked
 from anytune.ops.autograd import Function, GradScale
 from anytune.ops.dora import DropoutChange, Magnitudes, inverse_norms
+from anytune.ops.fused_lora import FusedLora
 from anytune.ops.matmul import (
     Matrices,
     Update,
@@ -63,10 +64,12 @@ class Joined:
         ends = itertools.accumulate(self.widths)
         placed = [(x, slice(end - width, end)) for x, width, end in zip(projections, self.widths, ends, strict=True)]
         adapted = [(projection.adapter, columns) for projection, columns in placed if projection.adapter is not None]
-        # Each adapter has its own dropout mask, so only those without dropout can share an input.
         self.has_dropout = any(adapter.dropout for adapter, _ in adapted)
+        self._magnitudes = Magnitudes.of(placed, dtype)
+        self._fused = None if self._magnitudes else FusedLora.of(adapted, dtype)
+        # Each adapter has its own dropout mask, so only those without dropout can share a matmul.
         groups = [[one] for one in adapted] if self.has_dropout else [adapted]
-        self._groups = [AdapterGroup(group) for group in groups if group]
+        self._groups = [] if self._fused else [AdapterGroup(group) for group in groups if group]
         self._trained = [
             (tensor, columns)
             for projection, columns in placed
@@ -75,7 +78,6 @@ class Joined:
         ]
         self._rows = projections[0].rows
         self._int16 = projections[0].int16 and not any(tensor.ndim == 2 for tensor, _ in self._trained)
-        self._magnitudes = Magnitudes.of(placed, dtype)
         # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
         if self._magnitudes is not None:
@@ -102,24 +104,39 @@ class Joined:
         parts = [x.new_zeros(width) if bias is None else bias.to(self.dtype) for bias, width in pairs]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _output(self, x: Tensor, matrices: Matrices, updates: dict[int, Update], bias: Tensor | None) -> Tensor:
-        y, start = empty(x, (x.shape[0], sum(self.widths))), 0
+    def _output(
+        self, x: Tensor, matrices: Matrices, updates: dict[int, Update], onto: Tensor | None, y: Tensor | None = None
+    ) -> Tensor:
+        """The projections plus `onto`, which is a bias or the output `y` itself."""
+        y, start = empty(x, (x.shape[0], sum(self.widths))) if y is None else y, 0
         if updates and isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
             # The C kernel adds one adapter's update in each call, and gains nothing from a joined weight.
             matrices = joined.split_with_sizes(self.widths) if reads_as_stored(joined, self.dtype) else matrices
         for matrix in matrices:
             columns = slice(start, start := start + matrix.shape[0])
             update = updates.pop(columns.start, None) if len(matrices) == len(self.widths) else None
-            onto = None if bias is None else bias[columns]
-            multiply_updated(y[:, columns], x, transposed(matrix), onto, update, self._int16)
+            out = y[:, columns]
+            addend = out if onto is y else None if onto is None else onto[columns]
+            multiply_updated(out, x, transposed(matrix), addend, update, self._int16)
         for start, (low, up, scale) in updates.items():
             multiply(out := y[:, start : start + up.shape[1]], low, up, out, scale)
         if self._rows is not None:
             self._rows.correct_output(y, x, self._weight_under_rows)
         return y
 
-    def _input_grad(self, grad: Tensor, matrices: Matrices, updates: list[Update], keys: Sequence[Any]) -> Tensor:
-        x_grad, onto = empty(grad, (grad.shape[0], matrices[0].shape[1])), None
+    def _fused_output(self, x: Tensor, matrices: Matrices, low: Tensor, skip: Tensor | None) -> Tensor:
+        """A matmul reads an addend at little cost, so the update comes first, unless rounding could then lose it."""
+        assert self._fused is not None
+        if (bias := self._bias(x)) is None and skip is None:
+            y = self._fused.expand(empty(x, (x.shape[0], sum(self.widths))), low)
+            return self._output(x, matrices, {}, y, y)
+        y = self._output(x, matrices, {}, bias)
+        return self._fused.expand(y if skip is None or skip.dtype == y.dtype else empty(skip, y.shape), low, y, skip)
+
+    def _input_grad(
+        self, grad: Tensor, matrices: Matrices, updates: list[Update], keys: Sequence[Any], onto: Tensor | None
+    ) -> Tensor:
+        x_grad = empty(grad, (grad.shape[0], matrices[0].shape[1])) if onto is None else onto
         folded = updates.pop() if updates and not self.has_dropout else None
         for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
             onto, folded = multiply_updated(x_grad, part, matrix, onto, folded, self._int16), None
@@ -132,23 +149,35 @@ class Joined:
             self._rows.correct_input_grad(x_grad, grad, self._weight_under_rows)
         return x_grad
 
-    def forward(self, x: Tensor, matrices: Matrices | None = None) -> tuple[Tensor, list[Tensor | None]]:
-        """The output for [tokens, in], in the compute dtype, and the tensors that `backward` needs beside `x`."""
+    def forward(
+        self, x: Tensor, matrices: Matrices | None = None, skip: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The output for [tokens, in], and the tensors that `backward` needs beside `x`.
+
+        The output is in the compute dtype. With `skip`, it is the sum of the two, in the dtype of `skip`.
+        """
         self._input_dtype = x.dtype
         x, matrices = x.to(self.dtype), matrices or self.matrices()
+        if self._fused is not None:
+            keys, low = self._fused.shrink(x)
+            return self._fused_output(x, matrices, low, skip), [keys, low]
         results = [group.forward(x) for group in self._groups]
         updates = {start: update for _, from_group in results for start, update in from_group.items()}
         # For each group, its dropout key and then its product with the As.
         saved = [tensor for from_group, _ in results for tensor in from_group]
         if self._magnitudes is None:
-            return self._output(x, matrices, updates, self._bias(x)), saved
-        z = self._output(x, matrices, updates, None)
-        return self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]
+            y = self._output(x, matrices, updates, self._bias(x))
+        else:
+            z = self._output(x, matrices, updates, None)
+            y, saved = self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]
+        return y if skip is None else y.to(skip.dtype).add_(skip), saved
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
         """The tensors that an earlier `forward` saved for `backward`. It draws the same random numbers again."""
         if self._magnitudes is not None:
             return self.forward(x)[1]
+        if self._fused is not None:
+            return list(self._fused.shrink(x.to(self.dtype)))
         return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
 
     def _base_grads(
@@ -205,7 +234,9 @@ class Joined:
             x, magnitude_grads = x.to(self.dtype), list[Tensor]()
             if self._magnitudes is not None:
                 grad, magnitude_grads, changes = self._magnitudes.backward(outer, saved[-1], keys, self.scale)
-            for group, key, low in zip(self._groups, keys, saved[1::2], strict=True):
+            if self._fused is not None:
+                grads, low_grad = self._fused.backward(grad, x, saved[0], saved[1], self.scale)
+            for group, key, low in zip(self._groups, keys, saved[1::2], strict=False):
                 from_group, update = group.backward(grad, x, key, low, self.scale)
                 grads += from_group
                 updates.append(update)
@@ -215,7 +246,8 @@ class Joined:
                 grads = [total if own is total else total.add_(own) for total, own in zip(sums, grads, strict=True)]
         if not needs_input:
             return None, grads
-        x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys)
+        of_adapters = None if self._fused is None else self._fused.input_grad(low_grad, saved[0])
+        x_grad = self._input_grad(grad, matrices := matrices or self.matrices(), updates, keys, of_adapters)
         for change, d_grad in changes:
             change.add_input_grad(x_grad, d_grad, matrices)
         # An input in the compute dtype lies inside the region of fp16 ops, where gradients stay scaled.
@@ -233,10 +265,10 @@ class _Project(Function):
     def forward(
         ctx: Any, x: Tensor, skip: Tensor | None, joined: Joined, out_dtype: torch.dtype, *parameters: Tensor
     ) -> Tensor:
-        y, saved = joined.forward(x)
+        y, saved = joined.forward(x, skip=skip)
         ctx.save_for_backward(x if parameters else None, *saved)
         ctx.joined = joined
-        return y.to(out_dtype) if skip is None else y.to(out_dtype).add_(skip)
+        return y.to(out_dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

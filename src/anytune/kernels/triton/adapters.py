@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anytune.kernels import counter_hash
-from anytune.kernels.triton.common import STRIDE, mixed
+from anytune.kernels.triton.common import is_kept
 from anytune.kernels.triton.launch import launch, tile_for
 
 _TILE = 1024
@@ -27,9 +27,7 @@ def masked_kernel(
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    first, second = tl.load(key_ptr), tl.load(key_ptr + 1)
-    start, salt = mixed(row * STRIDE + first, second), mixed(row * STRIDE + second, first)
-    factors = tl.where(mixed(start + columns * STRIDE, salt) >= threshold, if_kept, if_dropped)
+    factors = tl.where(is_kept(row, columns, key_ptr, threshold), if_kept, if_dropped)
     at, present = row.to(tl.int64) * width + columns, columns < width
     values = tl.load(x_ptr + at, mask=present).to(tl.float32) * factors
     if ACCUMULATE:

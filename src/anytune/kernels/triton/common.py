@@ -19,3 +19,11 @@ def mixed(bits: tl.tensor, salt: tl.tensor) -> tl.tensor:
     """The hash of `kernels/counter_hash.py`, on int32 values."""
     bits = ((bits ^ ((bits >> 16) & 0xFFFF)) * _FIRST) ^ salt
     return (bits ^ ((bits >> 15) & 0x1FFFF)) * _SECOND
+
+
+@triton.jit
+def is_kept(rows: tl.tensor, columns: tl.tensor, key_ptr: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """The dropout mask of a key, as `ops.adapters.kept_by` makes it."""
+    first, second = tl.load(key_ptr), tl.load(key_ptr + 1)
+    start, salt = mixed(rows * STRIDE + first, second), mixed(rows * STRIDE + second, first)
+    return mixed(start + columns * STRIDE, salt) >= threshold

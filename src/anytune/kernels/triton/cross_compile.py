@@ -33,15 +33,19 @@ def compile_launch(
 
 def _specialised(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
     """Specialise a kernel as a real launch does: an integer 1 becomes a constant, and multiples of 16 are marked."""
-    signature, constants, attributes = {}, dict(constants), {}
-    for index, (name, value) in enumerate(zip(kernel.arg_names, args, strict=False)):
-        if isinstance(value, int) and value == 1:
-            constants[name] = value
-            continue
-        signature[name] = mangle_type(value)
+    fixed: dict[Any, Any] = dict(constants)
+    attributes = {}
+
+    def type_of(value: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(value, tuple):
+            return tuple(type_of(each, (*path, index)) for index, each in enumerate(value))
+        if value is None or (isinstance(value, int) and value == 1):
+            fixed[path] = value
+            return "constexpr"
         number = value.data_ptr() if isinstance(value, Tensor) else value
         if isinstance(number, int) and number % 16 == 0:
-            attributes[index,] = [["tt.divisibility", 16]]
-    return ASTSource(
-        kernel, {name: signature.get(name, "constexpr") for name in kernel.arg_names}, constants, attributes
-    )
+            attributes[path] = [["tt.divisibility", 16]]
+        return mangle_type(value)
+
+    types = dict(zip(kernel.arg_names, type_of(args, ()), strict=False))
+    return ASTSource(kernel, {name: types.get(name, "constexpr") for name in kernel.arg_names}, fixed, attributes)

@@ -96,7 +96,9 @@ def launch(kernel: Any, grid: tuple[int, ...], tile_elements: int, *args: Any, *
 
 def launch_tiled(kernel: Any, grid: tuple[int, ...], tiling: Tiling, *args: Any, **constants: Any) -> None:
     device = _device_of(args[0])
-    _launch(kernel, grid, device, tiling.threads // _lanes(device), tiling.stages, args, constants)
+    _launch(
+        kernel, grid, device, tiling.threads // _lanes(device), min(tiling.stages, stages_for(device)), args, constants
+    )
 
 
 def _launch(

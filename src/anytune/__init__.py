@@ -35,7 +35,7 @@ __all__ = [
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 _Path = str | os.PathLike[str]
-_Precision = Literal["auto", "bf16", "fp16", "fp32"]
+_Precision = Literal["auto", "bf16", "fp16", "fp32", "int16"]
 _Quantize = Literal["none", "nf4", "int8"]
 
 # Importing torch takes seconds, which `import anytune` and a mistyped key should not wait for. So each function

@@ -47,6 +47,10 @@ def apply(trick, patch, is_last):
     elif trick == "fp16 by choice":
         best = precision._best_precision
         patch.setattr(precision, "_best_precision", lambda _: best(named_device("t4")))
+    elif trick == "timings differ":
+        patch.setattr("anytune.ops.precision._gain_of_int16", lambda *_: 2.0 if is_last else 0.5)
+    elif trick == "int16 is slow":
+        patch.setattr("anytune.ops.precision._gain_of_int16", lambda *_: 0.5)
     elif trick == "pairs":
         for module in (prepare, ranks):
             patch.setattr(module, "make_objective", pairs.Pairs)

@@ -7,7 +7,8 @@ import torch
 
 import anytune
 from tests import methods, new_tokens, oracle, pairs, tiny
-from tests.distributed.launching import assert_same_run, gaps, run_jobs, srun, torchrun
+from tests.distributed.launching import TOLERANCE, assert_same_run, gaps, run_jobs, srun, torchrun
+from tests.int16 import time_int16_at
 from tests.packed import save_compressed
 from tests.quantized import save_four_bit
 from tests.resuming import record_of, stop_after
@@ -125,6 +126,21 @@ def test_sharded_runs_resume_and_export_and_send_what_the_plan_says(keys, model_
     for name in ("bf16", "fp16"):
         alone = anytune.train(**keys | {"precision": name, "out": tmp_path / f"{name} alone"})
         assert gaps(tmp_path / name, alone.path)[0] < 2e-2
+
+
+@pytest.mark.full
+def test_all_processes_take_int16_together_and_keep_it(keys, tmp_path, monkeypatch):
+    time_int16_at(monkeypatch, 2.0)
+    keys |= {"precision": "auto"}
+    alone = anytune.train(**keys)
+    stop_after(2, **keys | {"out": tmp_path / "resumed"})
+    jobs = {shard: keys | {"trick": "timings differ", "shard": shard} for shard in ("none", "fsdp")}
+    jobs["resumed"] = keys | {"trick": "int16 is slow", "resume": True}
+    outcomes = run_jobs(srun(2), {name: own | {"out": tmp_path / name} for name, own in jobs.items()}, tmp_path)
+    for name in jobs:
+        assert [x.get("error", x.get("steps")) for x in outcomes[name]] == [alone.steps] * 2
+        assert record_of(tmp_path / name)["plan"]["precision"]["value"] == "int16"
+        assert gaps(tmp_path / name, alone.path)[:2] == pytest.approx((0, 0), abs=TOLERANCE), name
 
 
 @pytest.mark.slow

@@ -11,8 +11,10 @@ import time
 import pytest
 
 from tests import tiny
+from tests.int16 import on_x86
 from tests.resuming import checkpoints_in, outcome_of, record_of
 from tests.scenarios.killer import train_and_exit
+from tests.tiers import slow
 
 
 @pytest.fixture
@@ -53,10 +55,10 @@ def exit_status(process):
     return process.exitcode
 
 
-@pytest.mark.slow
-def test_killed_at_twenty_random_moments(flags, tmp_path):
+@pytest.mark.parametrize("precision", [slow("fp32"), pytest.param("int16", marks=[pytest.mark.full, on_x86])])
+def test_killed_at_twenty_random_moments(flags, tmp_path, precision):
     steps, per_epoch, draw, out = 150, 3, random.Random(0), tmp_path / "run"
-    flags += ["--max-steps", str(steps), "--save-every", "2", "--resume"]
+    flags += ["--max-steps", str(steps), "--save-every", "2", "--resume", "--precision", precision]
     assert exit_status(started(flags, tmp_path / "whole")) == 0
 
     def logged():
@@ -83,4 +85,5 @@ def test_killed_at_twenty_random_moments(flags, tmp_path):
     assert in_saves >= 3 and in_later_epochs >= 10 and len(record_of(out)["resumed_at"]) >= 18
     assert outcome_of(out) == outcome_of(tmp_path / "whole")
     assert checkpoints_in(out) == checkpoints_in(tmp_path / "whole")
+    assert record_of(out)["plan"]["precision"]["value"] == precision
     print(f"the adapter has the same bits, and metrics.jsonl has each of {logged()} steps once")

@@ -9,6 +9,7 @@ import torch
 import anytune
 from anytune.data.batching import Limits
 from anytune.hardware import precision
+from anytune.hardware.device import describe
 from anytune.hardware.selection import named_device
 from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, RUNTIME_KEYS
 from anytune.recipe.schema import Recipe
@@ -40,6 +41,7 @@ KINDS = {
     "lora": {"weight_decay": 0.1},
     "qlora": {"quantize": "nf4"},
     "bf16": {"precision": "bf16"},
+    "int16": {"precision": "int16"},
     "held out": {"eval_split": 0.2, "eval_every": 3},
     "the head": {"targets": "lm_head,v_proj"},
     "short epochs": {"max_steps_per_epoch": 2, "epochs": 3},
@@ -53,6 +55,8 @@ KINDS = {
 def test_a_resumed_run_ends_with_the_same_bits(keys, kind, device):
     if device.type != "cpu" and kind != "lora":
         pytest.skip("one kind shows that a GPU's state is restored")
+    if kind == "int16" and not describe(device).is_x86:
+        pytest.skip("int16 runs only on x86 CPUs")
     if device.type != "cpu":
         # Its attention adds in no fixed order.
         keys = keys | {"kernels": "reference"}

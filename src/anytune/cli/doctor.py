@@ -9,12 +9,12 @@ from anytune.errors import InputError, TrainingError
 from anytune.hardware import self_tests
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child
 from anytune.hardware.device import Device
-from anytune.hardware.precision import choose_precision, dtype_name
 from anytune.hardware.selection import choose_device, find_device, named_device
 from anytune.kernels import KernelUnavailableError, triton_kernels
 from anytune.notices import count, notify, printable, say
 from anytune.ops.attend.choice import Need, choose_attention
 from anytune.ops.inventory import DECODERS, MODELS, compile_kernels, kernel_uses, method_uses
+from anytune.ops.precision import precision_for
 from anytune.planner.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.recipe.schema import Recipe
 
@@ -29,13 +29,14 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
             find_device(recipe.device)
         self_tests.forget_results()
     device = choose_device(recipe.device) if profile is None else named_device(profile)
-    precision = choose_precision(device, recipe.precision)
+    precision = precision_for(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL_MODEL]
-    kernels = describe_kernels(device, precision.compute, kernel_uses(layer, vocabulary, DECODERS) | method_uses())
+    uses = kernel_uses(layer, vocabulary, DECODERS) | method_uses()
+    kernels = describe_kernels(device, precision.compute, uses, precision.int16)
     attention = choose_attention(device, Need(precision.compute, layer.head_dim))
     plan = {
         "device": describe_device(device, recipe.device),
-        "precision": Decision(dtype_name(precision.compute), precision.reason),
+        "precision": Decision(precision.name, precision.reason),
         "attention": Decision(attention.backend, attention.reason or "the fastest for this device"),
         "kernels": kernels,
     }

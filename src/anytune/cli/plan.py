@@ -4,7 +4,7 @@ import json
 
 from anytune.data.examples import Example
 from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
-from anytune.hardware.precision import check_tf32, choose_precision
+from anytune.hardware.precision import check_tf32
 from anytune.hardware.selection import choose_device, named_device
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource, quiet_transformers
@@ -17,6 +17,7 @@ from anytune.planner.schedule import Schedule, advise_on_lr
 from anytune.planner.search import Planner
 from anytune.recipe.schema import Recipe
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
+from anytune.training.precision import precision_of_run
 from anytune.training.start import Start, find_start, note_inherited
 
 
@@ -31,7 +32,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
     note_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
-    precision = choose_precision(device, recipe.precision)
+    precision = precision_of_run(device, recipe)
     if recipe.tf32:
         check_tf32(device, precision)
     lora = with_room_for_new_tokens(source.meta_model(), start.lora, splits.added_ids)

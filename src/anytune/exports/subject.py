@@ -43,7 +43,7 @@ class ExportSubject:
     def __init__(self, name: str, overrides: Mapping[str, Any], with_towers: bool = False) -> None:
         self._with_towers = with_towers
         as_trained = {key: value for key, value in overrides.items() if (key, value) != ("quantize", "none")}
-        self.trained = trained = TrainedModel(name, as_trained)
+        self.trained = trained = TrainedModel(name, as_trained, is_exported=True)
         self.name, self.source, self.encoder, self.recipe = name, trained.source, trained.encoder, trained.recipe
         # The folder that was named, and the one with its tokenizer and recipe. They differ for a checkpoint.
         self.folder, self.home = trained.folder, trained.home

@@ -64,6 +64,10 @@ class Device(DeviceReport):
         return self.vendor == "cpu"
 
     @property
+    def is_x86(self) -> bool:
+        return self.is_cpu and not self.features.isdisjoint({"sse2", "avx2"})
+
+    @property
     def has_own_memory(self) -> bool:
         """Whether the device does not share the host's memory, so that copies are pinned and offloading helps."""
         return self.vendor in ("nvidia", "amd", "intel")

@@ -1,7 +1,7 @@
 """Chooses the dtype that a run computes in.
 
 Trainable weights, their gradients, loss sums, norms' statistics and RoPE angles are always fp32. Only the
-compute dtype is a choice, and it is made here.
+compute dtype is a choice, and it is made here. `ops/precision.py` then weighs that choice against int16's kernel.
 """
 
 from collections.abc import Iterator
@@ -31,20 +31,37 @@ class Precision:
     reason: str
     # `auto` chose fp16, so a model that overflows it in forward may compute in fp32 instead.
     may_upcast: bool = False
+    # Matmuls with frozen weights are made of scaled 16-bit integers, and all else is in fp32.
+    int16: bool = False
+
+    @property
+    def name(self) -> str:
+        """The value of the recipe's `precision` that asks for this arithmetic."""
+        return "int16" if self.int16 else dtype_name(self.compute)
 
 
 def choose_precision(device: Device, request: str = "auto") -> Precision:
+    """The requested precision, or for `auto` the device's best floating-point dtype."""
     if request == "auto":
         return _best_precision(device)
+    if request == "int16":
+        if not device.is_x86:
+            raise InputError(f"precision 'int16' runs only on x86 CPUs, and the device is {device}. Use auto.")
+        return Precision(torch.float32, "as requested", int16=True)
     if request not in DTYPES:
-        raise InputError(f"precision is {request!r}, but should be 'auto', 'bf16', 'fp16' or 'fp32'.")
+        raise InputError(f"precision is {request!r}, but should be 'auto', 'bf16', 'fp16', 'fp32' or 'int16'.")
     if request == "bf16" and not device.native_bf16 and not device.is_cpu:
         raise InputError(f"precision 'bf16' cannot be used: {device} has no native bf16. Use auto, fp16 or fp32.")
     if failure := why_arithmetic_fails(device, DTYPES[request]):
         raise InputError(f"precision '{request}' cannot be used on {device}: {failure}. Use auto.")
-    if device.is_cpu and (request == "fp16" or (request == "bf16" and not device.native_bf16)):
+    if is_emulated(device, request):
         notify_once(f"this CPU emulates {request}. Results are right, but precision 'auto' is much faster.")
     return Precision(DTYPES[request], "as requested")
+
+
+def is_emulated(device: Device, name: str) -> bool:
+    """Whether the device is a CPU without instructions for the precision so named."""
+    return device.is_cpu and (name == "fp16" or (name == "bf16" and not device.native_bf16))
 
 
 def _best_precision(device: Device) -> Precision:

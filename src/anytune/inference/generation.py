@@ -17,12 +17,14 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor, Stoppi
 
 from anytune.data.chat.generation import ReplyParser
 from anytune.hardware.memory import is_out_of_memory
-from anytune.hardware.self_tests import agree, attempt
+from anytune.hardware.self_tests import agree
 from anytune.inference.sampling import Sampler
 from anytune.model_types import CausalLM
 from anytune.models.families import largest_over_layers
+from anytune.models.linears import matmul_dtype
 from anytune.models.network import Network
 from anytune.models.overflow import may_upcast, upcast
+from anytune.models.own_layers import why_self_test_fails
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.instances import parameter_names, running_device
 from anytune.notices import count, notify
@@ -201,13 +203,13 @@ class _Batch:
 
 
 @torch.no_grad()
-def _matches_single_rows(model: CausalLM, dtype: torch.dtype) -> bool:
+def _matches_single_rows(model: CausalLM) -> bool:
     shared = [11, 23, 42]
     rows = [[*shared, 57], [*shared, 64, 31, 75, 19, 88], [*shared, 97, 45]]
     batch = _Batch(model, rows, _Batch(model, [shared]))
     batch.advance([0, 2], [36, 36])
     alone = [model(input_ids=batch.positions.new_tensor([[*ids, 36]]), use_cache=False) for ids in rows[::2]]
-    return agree(batch.logits, [output.logits[0, -1] for output in alone], dtype)
+    return agree(batch.logits, [output.logits[0, -1] for output in alone], matmul_dtype(model.get_decoder()))
 
 
 def why_not_batched(network: Network) -> str:
@@ -219,7 +221,7 @@ def why_not_batched(network: Network) -> str:
         return network.packing_reason
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of {min(others)}"
-    if network.packing != "flat" and (failure := attempt(_matches_single_rows, network.model, network.dtype).failure):
+    if network.packing != "flat" and (failure := why_self_test_fails(_matches_single_rows, network.model)):
         return f"a padded batch is off: {failure}"
     return ""
 

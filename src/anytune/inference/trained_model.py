@@ -42,6 +42,7 @@ from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
+from anytune.ops.precision import precision_for
 from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.recipe.files import make_recipe
@@ -66,7 +67,7 @@ def _check_names_base(name: str, is_adapter: bool, base: str) -> None:
 class TrainedModel:
     """A model with the adapter, tokenizer and recipe of its run. It is checked at once, and loads on first use."""
 
-    def __init__(self, name: str, overrides: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, overrides: Mapping[str, Any], is_exported: bool = False) -> None:
         self.name, self._overrides = name, dict(overrides)
         opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
         # `folder` is the one that was named, such as a checkpoint. `home` has its tokenizer and its recipe.
@@ -90,7 +91,11 @@ class TrainedModel:
         if recipe.model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
         self.device = choose_device(recipe.device)
-        self.precision = choose_precision(self.device, recipe.precision)
+        if is_exported:
+            # An export is checked against exact fp32, so it has no use for int16.
+            self.precision = choose_precision(self.device, recipe.precision)
+        else:
+            self.precision = precision_for(self.device, recipe.precision, reference=recipe.kernels == "reference")
         source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
         self.source = with_rope_scaling(source, recipe.rope_scaling or None)
         # Whether the base differs from the one that the adapter was trained on; None if that is unknown.
@@ -103,7 +108,8 @@ class TrainedModel:
             self.base_is_other = None if opened.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
         self._longest_row = max_length_for(recipe, self.source)
-        self.storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
+        storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
+        self.storage = replace(storage, int16=self.precision.int16)
         self._network: Network | None = None
 
     def _tokenizer(self) -> Tokenizer:

@@ -1,5 +1,6 @@
 """Runs any causal LM through its own layers, and probes what is safe to do around them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from anytune.hardware.device import describe
 from anytune.hardware.self_tests import agree, attempt
 from anytune.internals import attention_implementation
 from anytune.model_types import CausalLM, TextDecoder
-from anytune.models.linears import matmul_dtype
+from anytune.models.linears import compute_of, matmul_dtype
 from anytune.models.rotary import depends_on_length
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear
@@ -82,6 +83,12 @@ def probe_batch(model: CausalLM, *lengths: int) -> FlatBatch:
     return FlatBatch(input_ids, Layout.of(lengths, device), positions, input_ids[positions])
 
 
+def why_self_test_fails(test: Callable[[CausalLM], bool], model: CausalLM) -> str:
+    """Why a comparison of two ways to run the model fails, or "" if it passes. int16 is off meanwhile."""
+    with compute_of(model).without_int16():
+        return attempt(test, model).failure
+
+
 def runs(model: CausalLM) -> bool:
     """A self-test that the model runs at all. It fails only by raising."""
     model(input_ids=probe_batch(model, 4).input_ids[None], use_cache=False)
@@ -134,7 +141,7 @@ def why_no_padding(model: CausalLM) -> str:
     """Why the model's own layers must take one row at a time, or "" if they can take a padded batch."""
     if depends_on_length(model.config.get_text_config(decoder=True)):
         return "its RoPE depends on the longest row of a batch"
-    failure = attempt(_padding_isolates_rows, model).failure
+    failure = why_self_test_fails(_padding_isolates_rows, model)
     return f"a padded batch is off: {failure}" if failure else ""
 
 
@@ -153,11 +160,11 @@ def probe_head(model: CausalLM) -> tuple[LogitTransform | None, str]:
         return None, "the model's head is not a linear layer"
     found = []
 
-    def self_test() -> bool:
+    def self_test(model: CausalLM) -> bool:
         found.append(_read_logit_transform(model))
         return _head_is_separable(model, found[0])
 
-    failure = attempt(self_test).failure
+    failure = why_self_test_fails(self_test, model)
     return (None, f"the fused head is off: {failure}") if failure else (found[0], "")
 
 

@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from anytune.errors import InputError
 from anytune.hardware.device import describe
 from anytune.hardware.memory import reuse_freed_memory
-from anytune.hardware.precision import choose_precision
 from anytune.hardware.self_tests import attempt
 from anytune.internals import attention_implementation, compiled_module
 from anytune.model_types import CausalLM
@@ -26,6 +25,7 @@ from anytune.nn.instances import class_name, evaluating, extend, running_device
 from anytune.nn.sharders import is_dtensor, is_engine, is_under_fsdp1, is_wrapper, unwrapped
 from anytune.notices import notify
 from anytune.ops.losses import LogitTransform
+from anytune.ops.precision import precision_for
 
 # Multimodal wrappers that build square attention masks for their decoder.
 _MASKING_WRAPPERS = (
@@ -78,13 +78,16 @@ def _speed_up_plain(model: CausalLM, precision: str | None) -> None:
     attention = attention_implementation(decoder.config)
     is_flash = "flash" in attention
     if precision is not None:
-        chosen = choose_precision(device, precision)
+        # Weights may be frozen after this call, so a full fine-tune matters only where int16 would displace bf16.
+        is_full = precision == "auto" and device.native_bf16 and all(x.requires_grad for x in model.parameters())
+        chosen = precision_for(device, precision, reference=compute.reference, is_full=is_full)
         if chosen.compute == torch.float32 and is_flash:
             raise InputError(
-                f"precision 'fp32' cannot be used with {attention}, which takes only 16 bits. "
+                f"precision '{chosen.name}' cannot be used with {attention}, which takes only 16 bits. "
                 "Load the model with attn_implementation='sdpa'."
             )
         compute.precision, compute.may_upcast = chosen.compute, chosen.may_upcast and not is_flash
+        compute.int16 = chosen.int16
     adopt_model(model, compute)
     keep_stream_in_range(model)
     compute.scales_gradients = True
@@ -124,6 +127,7 @@ def _fall_back_to_working_dtypes(model: CausalLM, request: str | None) -> None:
         # The dtypes are not at fault, and the caller's own call will show the real error.
         compute.precision, compute.own_layers_take_fp32 = asked
     elif request == "auto":
+        compute.int16 = False
         notify(f"the model computes in its weights' dtype, since its own layers take no other: {failure}.")
     else:
         raise InputError(f"precision '{request}' cannot be used with this model: {failure}. Load it in that dtype.")
@@ -134,7 +138,8 @@ def _fusable_head(model: CausalLM) -> LogitTransform | None:
     if compute_of(model).reference:
         return None
     transform, reason = own_layers.probe_head(model)
-    if transform is not None and (failure := attempt(own_layers.loss_is_next_token_cross_entropy, model).failure):
+    is_usual_loss = own_layers.loss_is_next_token_cross_entropy
+    if transform is not None and (failure := own_layers.why_self_test_fails(is_usual_loss, model)):
         transform, reason = None, f"the fused loss is off: {failure}"
     if reason:
         notify(f"the loss is computed from all the logits: {reason}.")

@@ -17,6 +17,7 @@ from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import attached_lora
 from anytune.models.linears import quantization_of
 from anytune.models.stand_ins import is_shard
+from anytune.models.trl_head import replace_head_of
 from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.embedding import token_adapter_of
 from anytune.nn.linear import HoldsScales
@@ -63,6 +64,7 @@ class _NeedsSameAdapter(TrainerCallback):
 def _correct_trainer(trainer: Any, model: CausalLM, has_given_reference: bool) -> None:
     trainer.add_callback(_NeedsTrainableWeights)
     _refuse_what_trl_would_miss(model, trainer.args)
+    replace_head_of(trainer, model)
     reference = getattr(trainer, "ref_model", None)
     if getattr(trainer.args, "disable_dropout", False):
         for each in filter(None, (model, reference)):

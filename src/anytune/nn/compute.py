@@ -33,6 +33,8 @@ class Compute:
     may_upcast: bool = False
     # Whether every op runs its plain PyTorch reference.
     reference: bool = False
+    # Whether fp32 matmuls with frozen weights are made of scaled 16-bit integers.
+    int16: bool = False
     # In a user's own loop, fp16 ops scale their own gradients. That needs fp32 activations between the ops,
     # which a model's own layers may not accept.
     scales_gradients: bool = False
@@ -51,6 +53,15 @@ class Compute:
             yield
         finally:
             self.precision = before
+
+    @contextmanager
+    def without_int16(self) -> Iterator[None]:
+        """For self-tests on a loaded model, whose fp32 tolerance has no room for int16's rounding."""
+        before, self.int16 = self.int16, False
+        try:
+            yield
+        finally:
+            self.int16 = before
 
     def dtype(self, stored: torch.dtype, device: torch.device) -> torch.dtype:
         """The dtype of matmuls with weights that are stored in `stored`."""

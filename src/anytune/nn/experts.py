@@ -156,8 +156,8 @@ class FastExperts(AdaptableParameters):
 
     def stack(self, name: str) -> Stack:
         if (scales := own_children(self).get(f"{name}_packing")) is None:
-            return Stack(getattr(self, name), self.num_experts, self.is_transposed)
-        return Stack(scales.around(getattr(self, name)), self.num_experts, scales.is_transposed)
+            return Stack(getattr(self, name), self.num_experts, self.is_transposed, self.compute.int16)
+        return Stack(scales.around(getattr(self, name)), self.num_experts, scales.is_transposed, self.compute.int16)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.forward_with(self.adapters_of_call(), *args, **kwargs)

@@ -103,7 +103,7 @@ def _peft_projection(layer: _PeftLayer) -> Projection | None:
     if type(dropout) not in (nn.Dropout, nn.Identity) or rate == 1 or any(map(must_be_called, (a, b, dropout))):
         return None
     adapter = Adapter(a.weight, b.weight, layer.scaling[name], rate, magnitude)
-    return Projection(base.weight, base.bias, adapter, rows=base.rows)
+    return Projection(base.weight, base.bias, adapter, rows=base.rows, int16=base.int16)
 
 
 def wraps_parameter(module: nn.Module) -> bool:

@@ -180,8 +180,8 @@ class AdaptableLinear(AdapterSwitch, FastLinear):
         return self.weight.T if self.transposed else self.weight
 
     def projection(self) -> Projection:
-        rows = None if (tokens := token_adapter_of(self)) is None else tokens.rows()
-        return Projection(self.base_weight(), self.bias, self._adapter_of_call(), self.compute.buffers, rows)
+        rows, compute = None if (tokens := token_adapter_of(self)) is None else tokens.rows(), self.compute
+        return Projection(self.base_weight(), self.bias, self._adapter_of_call(), compute.buffers, rows, compute.int16)
 
     def _adapter_of_call(self) -> Adapter | None:
         if not (self.is_adapted and self.is_adapter_on):

@@ -1,14 +1,15 @@
 """The short plan that `train` prints: the topics that a user decides on, a rough time, and notes on what is unusual."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from anytune.hardware.precision import planned_arithmetic
 from anytune.hardware.speed import matmul_flops
 from anytune.notices import count, notify, say
-from anytune.ops.matmul import multiply
+from anytune.ops.matmul import multiply, multiply_in_int16
 from anytune.planner.decisions import Decision, Plan, lines_of
 from anytune.planner.description import OWN_CODE, predicted_peak, trainable_values
 from anytune.planner.search import MemoryPlan, Planner
@@ -49,8 +50,10 @@ def describe_time(
     planner: Planner, memory: MemoryPlan, steps: int, dtype: torch.dtype, share_of_device: float = 1
 ) -> Decision:
     """A rough time for so many steps on a device that is present. Loading, evaluation and saving come on top."""
+    matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = multiply_in_int16 if planner.sizing.storage.int16 else multiply
     # anytune's own matmul may be much faster than torch's, but `kernels: reference` must not even compile it.
-    matmul = _torch_multiply if planner.sizing.reference else multiply
+    if planner.sizing.reference:
+        matmul = _torch_multiply
     try:
         with planned_arithmetic(planner.device, planner.sizing.tf32):
             rate = share_of_device * matmul_flops(planner.device, dtype, matmul)
@@ -67,7 +70,7 @@ def describe_time(
     return Decision(f"{time} for {count(steps, 'step')}", f"rough, from a matmul at {rate / 1e9:,.0f} GFLOP/s")
 
 
-def _torch_multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _torch_multiply(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out=out)
 
 

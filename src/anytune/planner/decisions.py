@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from anytune.hardware.device import Device
+from anytune.ops.dispatch import Choice
 from anytune.ops.inventory import Uses
-from anytune.ops.matmul import choose_matmul
+from anytune.ops.matmul import choose_matmul, why_no_int16
 
 _HARDWARE = ("name", "vendor", "architecture", "system", "memory_bytes", "warp_size", "max_threads", "shared_bytes")
 
@@ -47,11 +48,13 @@ def describe_device(device: Device, request: str) -> Decision:
     return Decision(str(device), "the best one that works here" if request == "auto" else "as requested")
 
 
-def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses) -> Decision:
+def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses, int16: bool = False) -> Decision:
     choices = [op.choose(device, dtype, sizes) for op, sizes in uses.items()]
     # Where anytune has no matmul kernel, torch's matmul is no fallback and is not listed.
     if (matmul := choose_matmul(device, dtype)).backend == "C" or matmul.reason:
         choices.append(matmul)
+    if int16 and (reason := why_no_int16(device)):
+        choices.append(Choice(matmul.function, "PyTorch", reason))
     backends = " and ".join(sorted({choice.backend for choice in choices})) or "PyTorch"
     if reasons := dict.fromkeys(choice.reason for choice in choices if choice.reason):
         return Decision(backends, "; ".join(reasons))

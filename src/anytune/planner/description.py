@@ -44,6 +44,7 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
 
 OWN_CODE = "the model's own"
+_REFERENCE = Decision("reference", "as requested")
 _TOKENS_NAMED = 6
 _ROWS = {"flat": "flat, with no padding", "padded": "padded, sorted by length", "single": "one at a time"}
 
@@ -115,13 +116,13 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
         implementation = attention_implementation(decoder.config)
         attention = Decision(f"{OWN_CODE} ({implementation})", why_attention_is_quadratic(model))
     if reference:
-        kernels = Decision("reference", "as requested")
+        kernels = _REFERENCE
     else:
         vocabulary = features(model.get_output_embeddings())[0] if network.logit_transform else None
         clamped = any(isinstance(experts.gated_kernel, ClampedKernel) for experts in find_experts(model).values())
         uses = kernel_uses(layer_shape(decoder) if flat else None, vocabulary, stored)
         uses |= method_uses(bool(recipe.dropout), lora.is_dora, recipe.optimizer, clamped)
-        kernels = describe_kernels(device, network.dtype, uses)
+        kernels = describe_kernels(device, network.dtype, uses, precision.int16)
     return {
         "device": describe_device(device, recipe.device),
         "precision": _precision(network.dtype, precision, recipe.tf32),
@@ -170,14 +171,15 @@ def _expected_compute(recipe: Recipe, planner: Planner, precision: Precision) ->
         layers = Decision(OWN_CODE, "kernels is 'reference'" if sizing.reference else why_not_fused(decoder))
         attention, shape = Decision(OWN_CODE), None
     uses = kernel_uses(shape, len(model.get_input_embeddings().weight), [sizing.storage.quantize])
+    kernels = _REFERENCE if sizing.reference else describe_kernels(device, dtype, uses, precision.int16)
     return {
         "device": describe_device(device, recipe.device),
-        "precision": Decision(dtype_name(dtype), precision.reason),
+        "precision": Decision(precision.name, precision.reason),
         "weights": _expected_weights(planner),
         "layers": layers,
         **_experts(model, sizing.lora, device, dtype, sizing.reference, sizing.storage),
         "attention": attention,
-        "kernels": Decision("reference", "as requested") if sizing.reference else describe_kernels(device, dtype, uses),
+        "kernels": kernels,
     }
 
 
@@ -209,8 +211,8 @@ def _model(source: ModelSource) -> Plan:
 
 
 def _precision(dtype: torch.dtype, chosen: Precision, tf32: bool) -> Decision:
-    reason = chosen.reason if dtype == chosen.compute else overflow.OVERFLOW_REASON
-    return Decision(dtype_name(dtype) + (" with tf32 matmuls" if tf32 else ""), reason)
+    now = chosen if dtype == chosen.compute else Precision(dtype, overflow.OVERFLOW_REASON)
+    return Decision(now.name + (" with tf32 matmuls" if tf32 else ""), now.reason)
 
 
 def _experts(

@@ -73,7 +73,7 @@ def sizing_for(
     narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
     return Sizing(
         source.meta_model(),
-        replace(storage, narrow_vocabulary=narrow),
+        replace(storage, narrow_vocabulary=narrow, int16=precision.int16),
         device,
         free_memory,
         lora,

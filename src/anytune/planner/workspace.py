@@ -133,7 +133,7 @@ def _conditions(planner: Planner, network: Network) -> dict[str, Any]:
     sizing = planner.sizing
     return {
         "device": planner.device.name,
-        "precision": dtype_name(network.dtype),
+        "precision": "int16" if sizing.storage.int16 else dtype_name(network.dtype),
         "rows": planner.workload.packing.kind,
         "kernels": "reference" if sizing.reference else "auto",
         "recompute": sizing.recompute,

@@ -211,7 +211,9 @@ class Recipe(BaseModel):
     weight_decay: Real = _key(0.0, "Optimisation", "AdamW's weight decay.", ge=0)
     max_grad_norm: Real = _key(1.0, "Optimisation", "Clip gradients to this norm; 0 turns that off.", ge=0)
 
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = _key("auto", "Hardware", "The compute dtype.")
+    precision: Literal["auto", "bf16", "fp16", "fp32", "int16"] = _key(
+        "auto", "Hardware", "The compute dtype. 'int16' is fp32 with integer matmuls for frozen weights, on x86 CPUs."
+    )
     device: str = _key("auto", "Hardware", "auto, cpu, cuda, cuda:1, mps or xpu.")
     kernels: Literal["auto", "reference"] = _key(
         "auto", "Hardware", "'reference' turns off all custom kernels and fused layers."

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from anytune.data.chat.choice import set_template
 from anytune.errors import InputError, first_line
-from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.loading.config import with_rope_scaling
@@ -22,6 +22,7 @@ from anytune.models.loading.stored import complete_checkpoint
 from anytune.models.speed_up import speed_up
 from anytune.models.towers import absent_towers
 from anytune.nn.instances import extend
+from anytune.ops.precision import precision_for
 from anytune.recipe.values import parse_rope_scaling_or_none
 from anytune.runs.opening import check_base_is_same, detached_settings, open_adapter
 from anytune.runs.record import GENERATION_FILE, run_folder_of
@@ -53,7 +54,7 @@ def load(
             "anytune.load before TrainingArguments, or load the model with from_pretrained and call add_lora."
         )
     hardware = choose_device(device)
-    dtypes = choose_precision(hardware, precision)
+    chosen = precision_for(hardware, precision, reference=kernels == "reference")
     opened, base = open_adapter(name, revision), name
     folder, adapter = opened.folder, opened.adapter
     is_base_chosen = opened.has_own_base or (revision is not None and not opened.is_on_hub)
@@ -76,8 +77,8 @@ def load(
             adapter = adapter.fitted_to(meta_model, name)
             advice = "Load the base that you want, and call load_adapter"
             check_base_is_same(folder, source, is_base_chosen, advice)
-        storage = choose_storage(source, meta_model, hardware.torch_device, dtypes.compute, quantize or "none")
-        model = load_model(source, storage, dtypes.may_upcast, reference=kernels == "reference")
+        storage = choose_storage(source, meta_model, hardware.torch_device, chosen.compute, quantize or "none")
+        model = load_model(source, replace(storage, int16=chosen.int16), chosen.may_upcast, kernels == "reference")
     speed_up(model, None)
     if absent_towers(model):
         extend(model, _SavesTowers)

@@ -14,7 +14,7 @@ from anytune.data.splits import Splits, encoder_for, inputs_of, read_splits
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.errors import InputError
 from anytune.hardware.device import Device
-from anytune.hardware.precision import Precision, check_tf32, choose_precision
+from anytune.hardware.precision import Precision, check_tf32
 from anytune.hardware.selection import choose_device
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
@@ -30,6 +30,7 @@ from anytune.runs.claim import EarlierRun, check_usable
 from anytune.runs.saved_recipe import began_in_format_1
 from anytune.training.identity import Identity, format_1_advice, identify, read_as_in_format_1
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_room_for_new_tokens
+from anytune.training.precision import precision_of_run
 from anytune.training.ranks import agree_on_hardware, share_recipe
 from anytune.training.start import find_start, note_inherited
 
@@ -65,6 +66,11 @@ class Inputs:
     def checkpoint(self) -> Checkpoint | None:
         """The checkpoint that the run resumes from."""
         return self.earlier.checkpoint if self.earlier and self.recipe.resume else None
+
+    @property
+    def stored_plan(self) -> dict[str, Any] | None:
+        """That checkpoint's memory plan, with the conditions that it was made for."""
+        return self.checkpoint.state()["plan"] if self.checkpoint else None
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -149,10 +155,10 @@ def plan_job(inputs: Inputs, world: World) -> Job:
     if recipe.max_steps is not None and recipe.epochs != 1:
         notify(f"max_steps {recipe.max_steps} wins over epochs {recipe.epochs}.")
     if isinstance(world, ConnectedWorld):
-        device, precision, free_memory = agree_on_hardware(world, share_recipe(world, recipe))
+        device, precision, free_memory = agree_on_hardware(world, share_recipe(world, recipe), inputs.stored_plan)
     else:
         device, free_memory = choose_device(recipe.device), None
-        precision = choose_precision(device, recipe.precision)
+        precision = precision_of_run(device, recipe, inputs.stored_plan)
     if recipe.tf32:
         check_tf32(device, precision)
     lora = with_room_for_new_tokens(inputs.meta_model, inputs.start, inputs.splits.added_ids)

@@ -47,8 +47,7 @@ class Prepared:
 
 
 def prepare(job: Job, world: World | None = None) -> Prepared:
-    recipe, schedule = job.recipe, Schedule.of(job.recipe, len(job.splits.training))
-    stored_plan = job.checkpoint.state()["plan"] if job.checkpoint else None
+    recipe, schedule, stored_plan = job.recipe, Schedule.of(job.recipe, len(job.splits.training)), job.stored_plan
     with _loaded(job, world) as (model, parts):
         if job.stored is not None:
             job.stored.check_base(model, str(recipe.init_adapter))

@@ -22,7 +22,7 @@ from anytune.hardware.child import dismiss_child
 from anytune.hardware.collectives import device_of_process
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory, free_memory_on, map_large_blocks
-from anytune.hardware.precision import Precision, choose_precision, dtype_name
+from anytune.hardware.precision import Precision
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import ROWS_PARAMETER, Lora, attach, attached_lora
 from anytune.models.experts import expert_stacks, is_expert_stack
@@ -45,6 +45,7 @@ from anytune.planner.schedule import Schedule
 from anytune.planner.search import Sizing
 from anytune.planner.workspace import Workspace, plan_from_json, plan_to_json
 from anytune.recipe.schema import Recipe
+from anytune.training.precision import precision_of_all, precision_of_run
 from anytune.training.start import source_of
 from anytune.training.stepper import Stepper
 
@@ -60,13 +61,19 @@ def share_recipe(world: ConnectedWorld, recipe: Recipe | None = None) -> Recipe:
     return Recipe.model_construct(**world.broadcast())
 
 
-def agree_on_hardware(world: ConnectedWorld, recipe: Recipe) -> tuple[Device, Precision, FreeMemory]:
-    """This rank's device, a precision that all ranks have, and the least free memory of any."""
+def agree_on_hardware(
+    world: ConnectedWorld, recipe: Recipe, stored_plan: Mapping[str, Any] | None = None
+) -> tuple[Device, Precision, FreeMemory]:
+    """This rank's device, a precision that all ranks have, and the least free memory of any.
+
+    Only rank 0 has the `stored_plan` of a checkpoint to resume from.
+    """
+    stored_plan = world.broadcast(stored_plan)
     if recipe.batch_size < world.size:
         notify(f"batch_size is {recipe.batch_size} over all {world.size} processes, so some will have no rows.")
     device = device_of_process(recipe.device, world.local_rank, may_see_one=world.launcher == "Slurm")
-    precision = choose_precision(device, recipe.precision)
-    own = {"device": str(device), "vendor": device.vendor, "dtype": dtype_name(precision.compute)}
+    precision = precision_of_run(device, recipe, stored_plan)
+    own = {"device": str(device), "vendor": device.vendor, "precision": precision.name}
     memory = asdict(free_memory_on(device, recipe.memory_limit_bytes, world.ranks_on_machine))
     ranks = world.all_gather(own | {"memory": memory})
     if world.is_rank_0 and (other := next((i for i, x in enumerate(ranks) if x["vendor"] != device.vendor), None)):
@@ -74,9 +81,8 @@ def agree_on_hardware(world: ConnectedWorld, recipe: Recipe) -> tuple[Device, Pr
             f"Rank 0 has {device}, and rank {other} has {ranks[other]['device']}. They cannot train together. "
             "Give every process a device of one make, or pass --device cpu."
         )
-    if len(dtypes := {rank["dtype"] for rank in ranks}) > 1:
-        dtype = torch.float32 if "fp32" in dtypes else torch.float16
-        precision = Precision(dtype, f"all the devices have {dtype_name(dtype)}", may_upcast=dtype == torch.float16)
+    if len(names := {rank["precision"] for rank in ranks}) > 1:
+        precision = precision_of_all(world, device, names)
     memories = [FreeMemory(**rank["memory"]) for rank in ranks]
     least = min(memories, key=lambda memory: memory.usable_bytes - memory.taken_bytes)
     return device, precision, replace(least, host_bytes=min(memory.host_bytes for memory in memories))

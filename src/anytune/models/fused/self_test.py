@@ -52,7 +52,8 @@ def matches_own_code(decoder: TextDecoder, family: Family) -> bool:
         with weights_present(decoder.layers[index]):
             return _LayerTest(decoder, family, index).passes()
 
-    return _first_inputs_match(decoder, family) and all(map(matches, kinds.values()))
+    with decoder.compute.without_int16():
+        return _first_inputs_match(decoder, family) and all(map(matches, kinds.values()))
 
 
 @torch.no_grad()

@@ -97,7 +97,7 @@ def read_model(
     _check_complete(source, report, storer.misshapen + misshapen)
     storer.remove_quantization_config(model)
     model.requires_grad_(False)
-    compute = Compute(storage.compute, may_upcast, reference)
+    compute = Compute(storage.compute, may_upcast, reference, storage.int16)
     adopt_experts(model, compute)
     placed = _put_weights(model, storer.stored | packed)
     # `join_weights` replaces weights, and these references would keep the old ones alive.

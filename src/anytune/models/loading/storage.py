@@ -44,6 +44,8 @@ class Storage:
     packed_as: PackedFormat | None = None
     # Whether the `large_tables` stay in the host's memory.
     tables_in_host: bool = False
+    # Whether matmuls with the frozen weights run in int16. The weights are stored just as for fp32.
+    int16: bool = False
 
     @classmethod
     def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":

@@ -115,7 +115,7 @@ def nf4_decode(on: Bench) -> Case:
     out = on.normal(on.shape.intermediate, on.shape.hidden)
     weight = quantized.nf4_quantize(out)
     moved = out.nbytes + weight.packed.nbytes + weight.scales.nbytes
-    return _of_op(quantized.nf4_decode, out, *weight.kernel_arguments(), moved=moved)
+    return _of_op(quantized.nf4_decode, out, [weight.as_part()], moved=moved)
 
 
 @benchmark

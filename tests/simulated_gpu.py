@@ -113,7 +113,7 @@ class Event:
 
 
 def _tensors(values):
-    flat = (x for value in values for x in (value if isinstance(value, (list, tuple)) else [value]))
+    flat = (x for value in values for x in (_tensors(value) if isinstance(value, (list, tuple)) else [value]))
     return [x for x in flat if isinstance(x, Tensor)]
 
 
@@ -369,6 +369,7 @@ def simulated_gpu(profile):
         mock.patch.object(devices, "read_report", lambda x: PROFILES[profile] if x == GPU else report(x)),
         # Self-tests compare values.
         mock.patch.object(self_tests, "why_fails", lambda *_, **__: ""),
+        mock.patch.object(self_tests, "measured", lambda *_: None),
         mock.patch.object(decoder, "matches_own_code", lambda *_: True),
         mock.patch.object(own_layers, "probe_head", lambda _: (LogitTransform(), "")),
         # To the fused layers, a weight on the meta device is an offloaded one.

@@ -1,5 +1,7 @@
 """Each kernel against its plain PyTorch form."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from anytune.ops.losses import cross_entropy_
 from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
 from anytune.ops.quantized import (
     Fp8Weight,
+    code_tables,
     fp8_decode,
     int8_decode,
     int8_quantize,
@@ -138,6 +141,18 @@ def test_nf4_decode_of_a_checkpoints_forms(bench, block, is_nested):
     check_decode(bench, nf4_decode, sample_of_checkpoint(bench, (67, 129), block, is_nested))
 
 
+@pytest.mark.parametrize(("heights", "width"), [((40, 8, 33), 128), ((67, 3), 129)])
+def test_nf4_weights_decode_one_after_another(bench, heights, width):
+    """The second has levels of its own, as each weight of a checkpoint does."""
+    weights = [nf4_quantize(bench.normal(height, width) * height) for height in heights]
+    weights[1] = replace(weights[1], tables=tuple(table.flip(0) for table in code_tables(bench.device)))
+    out = bench.normal(sum(heights) + 1, width).fill_(7)
+    bench.kernels.nf4_decode(out[:-1], [weight.as_part() for weight in weights])
+    expected = [x.decode_into(torch.empty(x.shape, device=bench.device), reference=True) for x in weights]
+    bench.close(out[:-1], torch.cat(expected))
+    assert (out[-1] == 7).all()
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (7, 65), (5, 4099)])
 def test_int8_decode(bench, shape):
     check_decode(bench, int8_decode, int8_quantize(bench.normal(*shape)))
@@ -162,7 +177,7 @@ def test_clamped(bench, width):
 
 
 def check_decode(bench, op, weight):
-    arguments, shape = weight.kernel_arguments(), weight.shape
+    arguments, shape = [[weight.as_part()]] if op is nf4_decode else weight.kernel_arguments(), weight.shape
     expected = torch.empty(shape, device=bench.device)
     op.plain(expected, *arguments)
     buffer = torch.full((expected.numel() + 64,), 7.0, dtype=bench.dtype, device=bench.device)

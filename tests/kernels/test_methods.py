@@ -1,9 +1,11 @@
 """The kernels of dropout, DoRA and 8-bit AdamW against their plain forms."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from anytune.ops import adamw8bit
+from anytune.ops import adamw8bit, dispatch
 from anytune.ops.adamw8bit import adamw8bit_
 from anytune.ops.adapters import kept_by, masked
 from anytune.ops.dora import scale_columns, scale_columns_backward
@@ -37,17 +39,36 @@ def test_scaling_of_columns(bench, layout, rows, width):
 
 
 @pytest.mark.parametrize("bench", [("triton", torch.float32), ("cpu", torch.float32)], indirect=True, ids=str)
-@pytest.mark.parametrize("size", [1, 256, 9001])
-def test_adamw8bit(bench, size, monkeypatch):
+@pytest.mark.parametrize(
+    ("sizes", "shift"), [((1,), 0), ((256, 0, 2064, 1024, 16), 0), ((256, 2064), 1), ((9001, 1, 300, 0), 0)], ids=str
+)
+def test_adamw8bit(bench, sizes, shift, monkeypatch):
+    """Gradients lie in one buffer, `shift` values from its start, and each parameter is at a step of its own."""
     monkeypatch.setattr(adamw8bit, "_PIECE", 2048)
-    values = bench.normal(size)
-    codes = values.new_zeros(size, dtype=torch.int8), values.new_zeros(size, dtype=torch.uint8)
-    state, numbers = [values, *codes, values.new_zeros(-(-size // 256), 2)], (0.1, 0.9, 0.999, 1e-8, 0.3)
+    zero, numbers = bench.normal(1).sum().zero_(), (0.1, 0.9, 0.999, 1e-8, 0.3)
+    states = [
+        [bench.normal(size), *(zero.new_zeros(size, dtype=x) for x in (torch.int8, torch.uint8)), scales]
+        for size in sizes
+        for scales in [zero.new_zeros(-(-size // 256), 2)]
+    ]
     for step, skip in [(1, 0), (2, 0), (2, 1), (3, 0)]:
-        grad = bench.normal(size) * (3 * bench.normal(size)).exp() * (torch.nan if skip else 1)
-        grad[512:768] = 0
-        before, expected = ([x.clone() for x in state] for _ in range(2))
-        for update, (values, *moments) in ((bench.kernels.adamw8bit_, state), (adamw8bit_.plain, expected)):
-            update(values, grad, *moments, values.new_full((), step), values.new_full((), skip), *numbers)
-        assert adamw8bit_.agree(state, expected, torch.float32)
-        assert all(map(torch.equal, state, before)) == all(map(torch.equal, expected, before)) == bool(skip)
+        flat = bench.normal(shift + sum(sizes)) * (3 * bench.normal(shift + sum(sizes))).exp()
+        flat[512:768] = 0
+        grads = flat.mul_(torch.nan if skip else 1)[shift:].split(sizes)
+        before, expected = ([[x.clone() for x in state] for state in states] for _ in range(2))
+        for update, own in ((bench.kernels.adamw8bit_, states), (adamw8bit_.plain, expected)):
+            tensors = [(x, grads[index], *moments, zero + step + index) for index, (x, *moments) in enumerate(own)]
+            update(zero + skip, tensors, *numbers)
+        ours, before, expected = ([x for state in each for x in state] for each in (states, before, expected))
+        assert adamw8bit_.agree(ours, expected, torch.float32)
+        assert all(map(torch.equal, ours, before)) == all(map(torch.equal, expected, before)) == bool(skip)
+
+
+def test_a_self_test_compares_the_tensors_in_a_list(monkeypatch):
+    def skips_the_last(skip, tensors, *numbers):
+        adamw8bit_.plain(skip, tensors[:-1], *numbers)
+
+    for kernel in (adamw8bit_.plain, skips_the_last):
+        monkeypatch.setattr(dispatch, "kernels_for", lambda *_, kernel=kernel: SimpleNamespace(adamw8bit_=kernel))
+        passes = dispatch._matches_plain(torch.device("cpu"), torch.float32, adamw8bit.__name__, "adamw8bit_", ())
+        assert passes == (kernel is not skips_the_last)

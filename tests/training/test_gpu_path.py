@@ -166,7 +166,9 @@ def test_each_nf4_weight_is_decoded_once_a_pass_into_the_same_buffers(gpu):
     trainer, buffers = Trainer(gpu, LLAMA_8B, 3, nf4=True), set()
     for recompute in levels(3, tile=100).values():
         decodes = [x for x in trainer.run(rows_of([300]), recompute) if x.name == "nf4_decode_kernel"]
-        times = Counter((x.read[0].storage, x.in_backward) for x in decodes)
+        # A launch reads five tensors for each weight, of which the packed bytes are the first.
+        times = Counter((packed.storage, x.in_backward) for x in decodes for packed in x.read[::5])
+        assert len({x.read[0].storage for x in decodes}) == 3 * 4
         assert set(times.values()) == {1} and len({weight for weight, _ in times}) == 3 * 7
         buffers |= {x.written[0].storage for x in decodes}
     # For q/k/v, o, gate/up and down.

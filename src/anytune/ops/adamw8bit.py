@@ -44,13 +44,17 @@ def _encoded(mean: Tensor, square: Tensor, bits: Tensor) -> tuple[Tensor, Tensor
 
 
 def _examples(make: Samples) -> list[tuple[Any, ...]]:
-    def example(size: int, skip: float) -> tuple[Any, ...]:
+    def of_parameter(size: int, step: int) -> tuple[Tensor, ...]:
         values, grad = (make.normal(size, dtype=torch.float32) for _ in range(2))
         codes = (make.integers(255, size) - 127).to(torch.int8), make.integers(256, size).to(torch.uint8)
         scales = make.normal(math.ceil(size / BLOCK), 2, dtype=torch.float32).abs()
-        return values, grad, *codes, scales, values.new_full((), 70), values.new_full((), skip), 0.1, 0.8, 0.9, 0.1, 0.5
+        return values, grad, *codes, scales, values.new_full((), step)
 
-    return [example(4096, 0), example(5003, 0), example(4096, 1)]
+    def example(sizes: Sequence[int], skip: float) -> tuple[Any, ...]:
+        tensors = [of_parameter(size, 70 - 30 * index) for index, size in enumerate(sizes)]
+        return tensors[0][0].new_full((), skip), tensors, 0.1, 0.8, 0.9, 0.1, 0.5
+
+    return [example((4096, 2064, 5120), 0), example((5003, 4096), 0), example((4096, 16), 1)]
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> bool:
@@ -63,23 +67,27 @@ def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dt
 
 @with_kernel(_examples, sized=False, agree=_agree)
 def adamw8bit_(
-    values: Tensor,
-    grad: Tensor,
-    first: Tensor,
-    second: Tensor,
-    scales: Tensor,
-    step: Tensor,
     skip: Tensor,
+    tensors: Sequence[Sequence[Tensor]],
     lr: float,
     beta1: float,
     beta2: float,
     eps: float,
     weight_decay: float,
 ) -> None:
-    """Update flat fp32 `values`, the moments' int8 and uint8 codes, and their `scales` [blocks, 2]. All are contiguous.
+    """Update parameters and their moments, unless the fp32 number `skip` is other than 0.
 
-    `step` counts this update too. Unless `skip` is 0, nothing changes. Both are fp32 numbers on the device.
+    `tensors` has six for each parameter, all contiguous and on the device of `skip`: its fp32 values, its gradient, the
+    moments' flat int8 and uint8 codes, their scales [blocks, 2], and the fp32 number of updates, this one included.
     """
+    for values, grad, *state in tensors:
+        _update(skip, (values.view(-1), grad.view(-1), *state), lr, beta1, beta2, eps, weight_decay)
+
+
+def _update(
+    skip: Tensor, tensors: Sequence[Tensor], lr: float, beta1: float, beta2: float, eps: float, weight_decay: float
+) -> None:
+    values, grad, first, second, scales, step = tensors
     step_size, correction = lr / (1 - beta1**step), (1 - beta2**step).rsqrt()
     for start in range(0, len(values), _PIECE):
         part, blocks = slice(start, start + _PIECE), slice(start // BLOCK, (start + _PIECE) // BLOCK)

@@ -75,16 +75,18 @@ def _chosen(op: Op[..., Any], device: torch.device, dtype: torch.dtype, sizes: t
     return choice.function
 
 
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 @torch.no_grad()
 def _matches_plain(device: torch.device, dtype: torch.dtype, module: str, name: str, sizes: tuple[int, ...]) -> bool:
     op = getattr(importlib.import_module(module), name)
 
     def effects(function: Callable[..., Any]) -> list[Tensor]:
-        values: list[Any] = []
-        for args in op.examples(Samples(device, dtype), *sizes):
-            result = function(*args)
-            values += [*(result if isinstance(result, tuple) else [result]), *args]
-        return [value for value in values if isinstance(value, Tensor)]
+        return [x for args in op.examples(Samples(device, dtype), *sizes) for x in _tensors([function(*args), args])]
 
     return op.agree(effects(getattr(kernels_for(describe(device), dtype), name)), effects(op.plain), dtype)
 

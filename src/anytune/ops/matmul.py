@@ -22,7 +22,14 @@ from anytune.kernels.cpu import matmuls
 from anytune.notices import notify_once
 from anytune.ops.dispatch import Choice, notify_fallback
 from anytune.ops.int16 import int16_product
-from anytune.ops.quantized import Int8Weight, NF4Weight, int8_quantize, nf4_quantize, sample_of_checkpoint
+from anytune.ops.quantized import (
+    Int8Weight,
+    NF4Weight,
+    decode_joined,
+    int8_quantize,
+    nf4_quantize,
+    sample_of_checkpoint,
+)
 
 # With fewer rows, as in generation, packing an fp32 weight costs more time than the C kernel saves.
 _MIN_C_ROWS = 12
@@ -254,15 +261,9 @@ def _as_one_matrix(weights: Sequence[Tensor]) -> Tensor | None:
 
 
 def _decoded(weights: Sequence[Weight], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    widths = [weight.shape[0] for weight in weights]
     if out is None:
-        out = torch.empty(sum(widths), weights[0].shape[1], dtype=dtype, device=weights[0].device)
-    for weight, rows in zip(weights, out.split(widths), strict=True):
-        if isinstance(weight, Tensor):
-            rows.copy_(weight)
-        else:
-            weight.decode_into(rows)
-    return out
+        out = torch.empty(sum(x.shape[0] for x in weights), weights[0].shape[1], dtype=dtype, device=weights[0].device)
+    return decode_joined(weights, out)
 
 
 def weight_grad(grad: Tensor, x: Tensor, onto: Tensor | None = None) -> Tensor:

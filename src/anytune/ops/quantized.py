@@ -1,7 +1,7 @@
 """Quantised weights (NF4, int8 and FP8): how each is stored, quantised and decoded. Activations are never quantised."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -76,8 +76,12 @@ class NF4Weight:
         codes, scale_codes = self.tables or code_tables(self.device)
         return self.packed, codes, self.scales, scale_codes, self.group_scales, self.offset, self.block
 
+    def as_part(self) -> tuple[Any, ...]:
+        """What `nf4_decode` takes for this weight: its number of values, and then its `kernel_arguments`."""
+        return self.shape[0] * self.shape[1], *self.kernel_arguments()
+
     def decode_into(self, out: Tensor, reference: bool = False) -> Tensor:
-        (nf4_decode.plain if reference else nf4_decode)(out, *self.kernel_arguments())
+        (nf4_decode.plain if reference else nf4_decode)(out, [self.as_part()])
         return out
 
     def rows(self, start: int, stop: int) -> "NF4Weight | Tensor":
@@ -165,30 +169,41 @@ def sample_of_checkpoint(make: Samples, shape: tuple[int, int], block: int, is_n
 
 def _nf4_examples(make: Samples) -> list[tuple[Any, ...]]:
     # More than one group: of whole blocks, and with a short last block and an odd number of values.
-    weights = [nf4_quantize(make.normal(*shape)) for shape in ((192, 128), (131, 129))]
-    weights += [sample_of_checkpoint(make, (72, 128), *form) for form in ((32, True), (64, False), (128, True))]
-    return [(make.normal(*weight.shape), *weight.kernel_arguments()) for weight in weights]
+    whole, odd = ([nf4_quantize(make.normal(rows, width)) for rows in (131, 9, 35)] for width in (128, 129))
+    joined = [whole[:1], whole[:2], whole, odd[:2]]
+    joined += [[sample_of_checkpoint(make, (72, 128), *form)] for form in ((32, True), (64, False), (128, True))]
+    parts = [[weight.as_part() for weight in weights] for weights in joined]
+    return [(make.normal(sum(part[0] for part in own)), own) for own in parts]
 
 
 @with_kernel(_nf4_examples, sized=False)
-def nf4_decode(
-    out: Tensor,
-    packed: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    scale_codes: Tensor,
-    group_scales: Tensor | None,
-    offset: float,
-    block: int,
-) -> None:
-    """Fill contiguous `out` with code * scale, computed in fp32 and rounded once."""
-    if group_scales is not None:
-        scales = scale_codes[scales.int()] * group_scales.repeat_interleave(GROUP)[: len(scales)] + offset
-    # One look-up gives both values of a byte.
-    pairs = torch.stack([codes.repeat_interleave(16), codes.repeat(16)], dim=1)
-    whole_blocks = F.pad(packed.flatten().int(), (0, -packed.numel() % (block // 2)))
-    values = F.embedding(whole_blocks, pairs).view(-1, block).mul_(scales[:, None])
-    out.view(-1).copy_(values.view(-1)[: out.numel()])
+def nf4_decode(out: Tensor, parts: Sequence[tuple[Any, ...]]) -> None:
+    """Fill contiguous `out` with one weight after another: code * scale, computed in fp32 and rounded once.
+
+    Each part is a weight's `as_part`. All have one block size, and either all have groups of scales or none has.
+    """
+    for flat, part in zip(out.view(-1).split_with_sizes([part[0] for part in parts]), parts, strict=True):
+        size, packed, codes, scales, scale_codes, group_scales, offset, block = part
+        if group_scales is not None:
+            scales = scale_codes[scales.int()] * group_scales.repeat_interleave(GROUP)[: len(scales)] + offset
+        # One look-up gives both values of a byte.
+        pairs = torch.stack([codes.repeat_interleave(16), codes.repeat(16)], dim=1)
+        whole_blocks = F.pad(packed.flatten().int(), (0, -packed.numel() % (block // 2)))
+        flat.copy_(F.embedding(whole_blocks, pairs).view(-1, block).mul_(scales[:, None]).view(-1)[:size])
+
+
+def decode_joined(weights: Sequence[Any], out: Tensor) -> Tensor:
+    """Fill contiguous `out` with the rows of dense or quantised weights. 4-bit weights of one form take one launch."""
+    forms = {(x.block, x.group_scales is None) if isinstance(x, NF4Weight) else None for x in weights}
+    if len(forms) == 1 and None not in forms:
+        nf4_decode(out, [weight.as_part() for weight in weights])
+        return out
+    for weight, rows in zip(weights, out.split_with_sizes([weight.shape[0] for weight in weights]), strict=True):
+        if isinstance(weight, Tensor):
+            rows.copy_(weight)
+        else:
+            weight.decode_into(rows)
+    return out
 
 
 def choose_quantizer(device: torch.device, compute: torch.dtype) -> Quantizer:

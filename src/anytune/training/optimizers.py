@@ -13,7 +13,7 @@ from anytune.ops.adamw8bit import BLOCK, adamw8bit_
 
 
 class AdamW8bit(torch.optim.Optimizer):
-    """AdamW with torch's defaults, for fp32 parameters. `ops/adamw8bit.py` says how its moments are coded."""
+    """AdamW with torch's defaults, for fp32 parameters on one device. `ops/adamw8bit.py` codes its moments."""
 
     # As for torch's fused optimisers: an fp32 number on the device, 1 to skip the update and 0 to make it.
     found_inf: Tensor | None = None
@@ -29,12 +29,12 @@ class AdamW8bit(torch.optim.Optimizer):
             states = [self._state_of(parameter) for parameter in reached]
             skip = reached[0].new_zeros(()) if self.found_inf is None else self.found_inf
             foreach_add_([state["step"] for state in states], [1 - skip] * len(states))
-            numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-            for parameter, state in zip(reached, states, strict=True):
-                dense, moments = parameter.contiguous(), (state["first"], state["second"], state["scales"])
-                adamw8bit_(
-                    dense.view(-1), parameter.grad.contiguous().view(-1), *moments, state["step"], skip, *numbers
-                )
+            tensors = [
+                (x.contiguous(), x.grad.contiguous(), state["first"], state["second"], state["scales"], state["step"])
+                for x, state in zip(reached, states, strict=True)
+            ]
+            adamw8bit_(skip, tensors, group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            for parameter, (dense, *_) in zip(reached, tensors, strict=True):
                 if dense is not parameter:
                     parameter.copy_(dense)
 

@@ -1,5 +1,6 @@
 """Wrappers of the C kernels that read or make stored weights: matmuls, decoders and the NF4 quantiser."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,18 +15,10 @@ _FP32, _BF16, _NF4, _INT8 = range(4)
 _BLOCK, _GROUP = 64, 256
 
 
-def nf4_decode(
-    out: Tensor,
-    packed: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    scale_codes: Tensor,
-    group_scales: Tensor | None,
-    offset: float,
-    block: int,
-) -> None:
-    tensors = (out, packed, codes, scales, scale_codes, group_scales)
-    call("decode_nf4", out.dtype, *tensors, float(offset), block, out.numel())
+def nf4_decode(out: Tensor, parts: Sequence[tuple[Any, ...]]) -> None:
+    flats = out.view(-1).split_with_sizes([part[0] for part in parts])
+    for flat, (size, *tensors, offset, block) in zip(flats, parts, strict=True):
+        call("decode_nf4", out.dtype, flat, *tensors, float(offset), block, size)
 
 
 def int8_decode(out: Tensor, packed: Tensor, scales: Tensor) -> None:

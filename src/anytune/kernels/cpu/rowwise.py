@@ -1,5 +1,7 @@
 """Wrappers of the C kernels that work a row or a value at a time: norms, RoPE, activations, loss, dropout, AdamW."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -109,18 +111,14 @@ def scale_columns_backward(grad: Tensor, x: Tensor, factors: Tensor) -> tuple[Te
 
 
 def adamw8bit_(
-    values: Tensor,
-    grad: Tensor,
-    first: Tensor,
-    second: Tensor,
-    scales: Tensor,
-    step: Tensor,
     skip: Tensor,
+    tensors: Sequence[Sequence[Tensor]],
     lr: float,
     beta1: float,
     beta2: float,
     eps: float,
     weight_decay: float,
 ) -> None:
-    numbers = map(float, (lr, 1 - beta1, 1 - beta2, eps, 1 - lr * weight_decay))
-    call("adamw8bit", values.dtype, values, grad, first, second, scales, step, skip, len(values), *numbers)
+    numbers = [float(x) for x in (lr, 1 - beta1, 1 - beta2, eps, 1 - lr * weight_decay)]
+    for own in tensors:
+        call("adamw8bit", skip.dtype, *own, skip, own[0].numel(), *numbers)

@@ -234,9 +234,9 @@ def test_the_last_resort_keeps_no_scores_for_backward():
 @pytest.mark.parametrize(
     ("profile", "need", "backend", "reason"),
     [
-        ("h100", Need(torch.bfloat16, 128), "varlen_attn", ""),
-        ("mi250x", Need(torch.bfloat16, 128, windowed=True), "varlen_attn", ""),
-        ("a100-80gb", Need(torch.bfloat16, 208), "varlen_attn", ""),
+        ("h100", Need(torch.bfloat16, 128), "varlen_attn", "a run times it against Triton"),
+        ("mi250x", Need(torch.bfloat16, 128, windowed=True), "varlen_attn", "a run times it against Triton"),
+        ("a100-80gb", Need(torch.bfloat16, 208), "varlen_attn", "a run times it against Triton"),
         ("rtx4090", Need(torch.bfloat16, 208), "Triton", "cannot train heads of 208"),
         ("a100-80gb", Need(torch.bfloat16, 512), "Triton", "cannot train heads of 512"),
         ("h100", Need(torch.bfloat16, 640), "flex", "cannot train heads of 640"),

@@ -33,7 +33,8 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
     layer, vocabulary = MODELS[_TYPICAL_MODEL]
     uses = kernel_uses(layer, vocabulary, DECODERS) | method_uses()
     kernels = describe_kernels(device, precision.compute, uses, precision.int16)
-    attention = choose_attention(device, Need(precision.compute, layer.head_dim))
+    need = Need(precision.compute, layer.head_dim, heads=layer.heads, kv_heads=layer.kv_heads)
+    attention = choose_attention(device, need)
     plan = {
         "device": describe_device(device, recipe.device),
         "precision": Decision(precision.name, precision.reason),

@@ -306,8 +306,10 @@ def layer_shape(decoder: TextDecoder, index: int | None = None) -> LayerShape:
 def attention_need(decoder: TextDecoder, dtype: torch.dtype, shared: bool = False, index: int | None = None) -> Need:
     """What an attention back end must support for the layer at `index`, or the first. `shared` is for prefixes."""
     family, config = known_family(decoder), decoder.config
-    head_dim = layer_shape(decoder, index).head_dim or config.hidden_size // config.num_attention_heads
-    return Need(dtype, head_dim, family.has_windows(config), family.cap(config) is not None, shared, family.has_sinks)
+    shape = layer_shape(decoder, index)
+    head_dim = shape.head_dim or config.hidden_size // config.num_attention_heads
+    need = Need(dtype, head_dim, family.has_windows(config), family.cap(config) is not None, shared, family.has_sinks)
+    return replace(need, heads=shape.heads, kv_heads=shape.kv_heads) if shape.heads else need
 
 
 def largest_over_layers(config: ModelConfig, name: str, default: int) -> int:

@@ -29,6 +29,7 @@ from anytune.models.families import (
 from anytune.nn.experts import gated_kernel_for
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.choice import choose_attention
+from anytune.ops.attend.fast import has_enable_gqa
 from anytune.ops.attend.plain import MAX_KEPT_COPIES
 from anytune.ops.delta_rule import CHUNK, DeltaHeads, choose_delta_rule, heads_at_once
 from anytune.ops.inventory import LayerShape
@@ -123,6 +124,15 @@ class Attention:
     def own_keys(self) -> int:
         return 0 if self.reuses_keys else self.keys_and_values
 
+    @property
+    def _repeats_heads(self) -> bool:
+        """Whether flash attention is given a copy of the keys and values for each query head."""
+        return self.backend == "varlen_attn" and self.shape.kv_heads < self.shape.heads and not has_enable_gqa()
+
+    def _key_copy(self, tokens: TokenCounts) -> int:
+        """The values saved for each token in a copy of its keys and values: repeated, or joined with cached ones."""
+        return 2 * self.queries if self._repeats_heads else self.own_keys if tokens.cached else 0
+
     def saved(self, tokens: TokenCounts, recompute: Recompute) -> float:
         """The block's input, q, k and v, attention's output and the softmax's log-sum-exp."""
         # A gate is saved too, and so is the gated output.
@@ -130,8 +140,7 @@ class Attention:
         if self.shape.query_norm:
             # q and k, and v if it has a norm, are saved from before their norms too.
             values += tokens.live * (self.queries + (self.own_keys if self.norms_values else self.own_keys // 2))
-        if tokens.cached:
-            values += tokens.live * self.own_keys
+        values += tokens.live * self._key_copy(tokens)
         if self.backend in _COPYING:
             # These back ends also copy the output, and flex copies the queries.
             values += 2 * tokens.live * self.queries + self._copied_keys(tokens.live)
@@ -147,9 +156,9 @@ class Attention:
         """The bytes that a recomputed layer does not save, and those that it holds instead for a while."""
         if self.backend in (*_OURS, *_COPYING) or tokens.gathered <= tokens.live:
             return 0, 0
-        # Flash attention saves each row's copy of the keys, and not the keys joined with cached ones.
-        size, joined = self.residual.size, tokens.running * self.own_keys if tokens.cached else 0
-        return joined * size, self._copied_keys(tokens.gathered) * size
+        # Flash attention saves each row's copy of the keys, and not the keys that those were gathered from.
+        size, sources = self.residual.size, tokens.running * self._key_copy(tokens)
+        return sources * size, self._copied_keys(tokens.gathered) * size
 
     def work(self, tokens: TokenCounts) -> float:
         """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
@@ -169,7 +178,8 @@ class Attention:
             apart += self.queries * (4 * running + is_grouped * 2 * size * keys)
             # Backward has a sum for each query, and autograd fills in a gradient for the log-sum-exp.
             apart += 2 * 4 * shape.heads * running
-            apart += 2 * self._copied_keys(tokens.gathered) * size
+            # Gathered keys have a gradient, which is the one above where heads were repeated.
+            apart += (2 - self._repeats_heads) * self._copied_keys(tokens.gathered) * size
         if self.backend == "tiled":
             apart += 4 * 4 * shape.heads * min(512, running, tokens.longest_row) * tokens.longest_row
         sparse = tokens.longest_row**2 * (2 * 4 * self.indexer_scores + 2 * size) if self._is_sparse(tokens) else 0
@@ -177,7 +187,8 @@ class Attention:
 
     def _copied_keys(self, keys: int) -> int:
         """The values copied for so many keys. Back ends that run row by row repeat them for each query head."""
-        return keys * (2 * self.queries if self.backend in ("SDPA", "tiled") else self.keys_and_values)
+        is_repeated = self._repeats_heads or self.backend in ("SDPA", "tiled")
+        return keys * (2 * self.queries if is_repeated else self.keys_and_values)
 
     def _is_sparse(self, tokens: TokenCounts) -> bool:
         return self.longest_dense_row is not None and tokens.longest_row > self.longest_dense_row

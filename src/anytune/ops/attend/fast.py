@@ -95,8 +95,10 @@ def _window_size(scoring: Scoring) -> tuple[int, int]:
 
 
 @functools.cache
-def _has_enable_gqa(varlen_attn: Callable[..., Any]) -> bool:
+def has_enable_gqa() -> bool:
     """Whether `varlen_attn` takes grouped heads, which not every supported release of torch does."""
+    from torch.nn.attention.varlen import varlen_attn
+
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
@@ -113,7 +115,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
 
     # Without a window size, varlen_attn is not causal.
     options: dict[str, Any] = {"scale": scoring.scale, "window_size": _window_size(scoring)}
-    if _has_enable_gqa(varlen_attn):
+    if has_enable_gqa():
         options["enable_gqa"] = k.shape[1] != q.shape[1]
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])

@@ -56,6 +56,7 @@ def test_every_kernel_compiles_and_fits(command, name):
     launches = json.loads(outcome.out)["launches"]
     parts = ("forward", "queries_backward", "keys_backward", "parts") if device.native_bf16 else ()
     attention = {f"attention_{part}_kernel" for part in parts}
-    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention
+    grouped = {"grouped_matmul_kernel", "grouped_outer_kernel"} if device.native_bf16 else set()
+    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention | grouped
     assert all(x["threads"] <= 1024 and x["shared_bytes"] <= device.shared_bytes for x in launches)
     assert all(x["threads"] % device.warp_size == 0 and not x["failure"] for x in launches)

@@ -108,16 +108,17 @@ def test_the_plan_says_how_much_is_left_unadapted(model_folder, output_of):
 
 
 @pytest.mark.parametrize(
-    ("inner", "quantize", "way"),
+    ("card", "inner", "quantize", "way"),
     [
-        (14_336, "none", "torch's grouped matmul"),
-        (14_336, "nf4", "a matmul for each expert [a stack would decode to over 1.00 GiB]"),
-        (100, "none", "a matmul for each expert [their widths are not multiples of 16 bytes]"),
+        ("rtx4090", 1408, "none", "a grouped matmul in Triton"),
+        ("v100-32gb", 1408, "none", "torch's grouped matmul"),
+        ("h100", 14_336, "nf4", "a matmul for each expert [a stack would decode to over 1.00 GiB]"),
+        ("v100-32gb", 100, "none", "a matmul for each expert [their widths are not multiples of 16 bytes]"),
     ],
 )
-def test_the_plan_names_the_way_that_these_experts_take(tmp_path, output_of, inner, quantize, way):
+def test_the_plan_names_the_way_that_these_experts_take(tmp_path, output_of, card, inner, quantize, way):
     MixtralConfig(intermediate_size=inner, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path)
-    said = output_of("plan", "--model", tmp_path, "--as", "h100", "--quantize", quantize)
+    said = output_of("plan", "--model", tmp_path, "--as", card, "--quantize", quantize)
     _, found, after = " ".join(said.split()).partition(f"sorted by expert, with {way} ")
     assert found and not after.startswith("[")
 

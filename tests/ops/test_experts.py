@@ -1,10 +1,16 @@
 """The experts' op against a token-by-token sum in fp64, on weights that have their adapters added."""
 
+import os
+import typing
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from anytune.hardware import self_tests
 from anytune.hardware.device import describe
+from anytune.hardware.selection import named_device
+from anytune.hardware.self_tests import Samples
 from anytune.ops import experts as op
 from anytune.ops import grouped
 from anytune.ops.activations import GatedKernel
@@ -12,6 +18,7 @@ from anytune.ops.adapters import Adapter
 from anytune.ops.experts import ExpertProjection, Experts, mix
 from anytune.ops.grouped import Stack
 from anytune.ops.quantized import int8_quantize, nf4_quantize
+from tests import stand_ins
 from tests.tiny import relative_error, skip_unless_supported
 
 pytestmark = pytest.mark.any_device
@@ -54,7 +61,15 @@ def textbook(x, chosen, weights, experts, activation):
     )
 
 
-@pytest.mark.parametrize("kind", [grouped.ExpertLoop, grouped.CGroupedMatmul, grouped.TorchGroupedMatmul])
+def skip_unless_triton_runs(device, dtype):
+    pytest.importorskip("triton")
+    if device.type == "cpu" and ("TRITON_INTERPRET" not in os.environ or dtype == torch.bfloat16):
+        pytest.skip("on a CPU this needs Triton's interpreter, whose tl.dot is wrong in bf16")
+    if device.type != "cpu" and not (describe(device).native_bf16 and dtype != torch.float32):
+        pytest.skip("Triton would use no matrix units")
+
+
+@pytest.mark.parametrize("kind", typing.get_args(grouped.Groups))
 @pytest.mark.parametrize(
     ("dtype", "ranks", "quantize", "is_transposed"),
     [
@@ -67,11 +82,9 @@ def textbook(x, chosen, weights, experts, activation):
 )
 def test_the_output_and_every_gradient(device, monkeypatch, kind, dtype, ranks, quantize, is_transposed):
     skip_unless_supported(device, dtype)
-    if kind not in (
-        grouped.ExpertLoop,
-        grouped._chosen(device, dtype),
-        device.type == "cpu" and grouped.TorchGroupedMatmul,
-    ):
+    if kind is grouped.TritonGroupedMatmul:
+        skip_unless_triton_runs(device, dtype)
+    elif kind is grouped.CGroupedMatmul and kind is not grouped._chosen(device, dtype):
         pytest.skip("this device has no such matmul in this dtype")
     monkeypatch.setattr(op, "groups_for", lambda *_: kind)
     torch.manual_seed(0)
@@ -101,6 +114,37 @@ def test_grouped_matmuls_read_no_value_on_the_host(monkeypatch):
         chosen = torch.empty(19, 3, dtype=torch.int64, device=meta)
         mix(x, chosen, weights, Experts(up, down, interleaved), torch.bfloat16).sum().backward()
         assert all(leaf.grad.shape == leaf.shape for leaf in (x, weights, up.adapter.a, down.adapter.b))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "width", "depth"),
+    [
+        pytest.param([1], 1, 1, marks=pytest.mark.slow),
+        ([0, 128, 1, 127, 0, 0, 257, 64, 0], 144, 80),
+        pytest.param([0] * 299 + [5], 16, 16, marks=pytest.mark.full),
+        pytest.param([130] * 11, 272, 32, marks=pytest.mark.slow),
+    ],
+    ids=["one value", "edges of tiles", "many experts", "several bands"],
+)
+def test_tritons_products_in_fp64_and_with_the_same_bits_each_time(device, sizes, width, depth):
+    """A NaN in one row stays in that row and that expert, though tiles reach past an expert's rows."""
+    skip_unless_triton_runs(device, torch.float16)
+    make, counts = Samples(device, torch.float16), torch.tensor(sizes, device=device)
+    groups, owners = grouped.TritonGroupedMatmul(counts.cumsum(0).int()), torch.repeat_interleave(counts)
+    x, low, bias = make.normal(len(owners), depth), make.normal(len(owners), 32), make.normal(len(sizes), width)
+    weight, up = make.normal(len(sizes), width, depth), make.normal(len(sizes), width, 32)
+    if len(owners) > 128:
+        x[128, 0] = torch.nan
+
+    def products():
+        return groups.times(x, Stack(weight, len(sizes)), bias, (low, up.mT)), groups.outer(low, x)
+
+    rows = [each.double().split(sizes) for each in (x, low)]
+    sums = [a @ w.double().T + b @ u.double().T + c for a, b, w, u, c in zip(*rows, weight, up, bias, strict=True)]
+    expected = torch.cat(sums), torch.stack([b.T @ a for a, b in zip(*rows, strict=True)])
+    for found, again, exact in zip(products(), products(), expected, strict=True):
+        torch.testing.assert_close(found.double(), exact, rtol=1e-3, atol=1e-3, equal_nan=True)
+        torch.testing.assert_close(found, again, rtol=0, atol=0, equal_nan=True)
 
 
 def test_grouped_matmuls_get_only_what_a_gpus_kernel_takes(monkeypatch):
@@ -173,3 +217,13 @@ def test_the_self_test_of_grouped_matmuls_sees_a_wrong_one(monkeypatch):
     assert all(grouped._matches_loop(cpu, dtype, grouped.TorchGroupedMatmul) for dtype in TOLERANCE)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: right(a, b, offs=offs.where(offs != 3, 4)))
     assert not grouped._matches_loop(cpu, torch.float32, grouped.TorchGroupedMatmul)
+
+
+def test_where_tritons_kernel_fails_its_self_test_torchs_runs(monkeypatch):
+    skip_unless_triton_runs(torch.device("cpu"), torch.float16)
+    card = stand_ins.as_if(named_device("rtx4090"))
+    assert grouped.choose_groups(card, torch.float16).function is grouped.TritonGroupedMatmul
+    self_tests.forget_results()
+    monkeypatch.setattr(grouped.TritonGroupedMatmul, "times", lambda self, a, stack, *_: a @ stack.whole(a.dtype)[0])
+    chosen = grouped.choose_groups(card, torch.float16)
+    assert chosen.function is grouped.TorchGroupedMatmul and "in Triton is off: its results differ" in chosen.reason

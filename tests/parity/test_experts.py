@@ -279,5 +279,5 @@ def test_16_bits_stay_near(model_folder, tmp_path, device, name, precision):
 
 def test_a_gpu_with_grouped_matmuls_uses_them(device):
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        pytest.skip("torch has grouped matmuls from Ampere on")
-    assert grouped._chosen(device, torch.bfloat16) is grouped.TorchGroupedMatmul
+        pytest.skip("Triton uses matrix units from Ampere on")
+    assert grouped._chosen(device, torch.bfloat16) is grouped.TritonGroupedMatmul

@@ -1,9 +1,10 @@
 """Grouped matmuls for a mixture of experts: rows are sorted by expert, and each meets its own expert's matrix.
 
-Three back ends share one interface. Each is made from `ends`, the int32 index at which each expert's rows end.
+Four back ends share one interface. Each is made from `ends`, the int32 index at which each expert's rows end.
 """
 
 import functools
+import importlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
 from anytune.hardware.self_tests import Samples, agree
 from anytune.internals import has_dispatch_mode
+from anytune.kernels import why_no_kernels
 from anytune.kernels.cpu.matmuls import grouped_matmul, grouped_outer
 from anytune.notices import in_units, notify_once
 from anytune.ops.dispatch import Choice
@@ -205,30 +207,56 @@ class TorchGroupedMatmul:
         return F.grouped_mm(a, b, offs=self._ends)
 
 
-Groups = ExpertLoop | CGroupedMatmul | TorchGroupedMatmul
+class TritonGroupedMatmul:
+    """All experts in one launch of our Triton kernel, which also adds the bias and the adapter's update."""
+
+    # Triton loads a row as whole vectors only if its length is a multiple of 16.
+    rank_multiple = 16
+
+    def __init__(self, ends: Tensor) -> None:
+        self._ends, self._kernels = ends, importlib.import_module("anytune.kernels.triton.grouped")
+
+    def times(
+        self, a: Tensor, stack: Stack, bias: Tensor | None = None, update: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        if (a.shape[1], len(self._ends)) != (stack.features[1], stack.count):
+            raise RuntimeError(f"{tuple(a.shape)} cannot be multiplied by {stack.count} experts of {stack.features}")
+        out = a.new_empty(len(a), stack.features[0])
+        self._kernels.grouped_matmul(out, a, self._ends, stack.whole(a.dtype), bias, update)
+        return out
+
+    def outer(self, a: Tensor, b: Tensor) -> Tensor:
+        out = a.new_empty(len(self._ends), a.shape[1], b.shape[1], dtype=torch.float32)
+        self._kernels.grouped_outer(out, a, b, self._ends)
+        return out
+
+
+Groups = ExpertLoop | CGroupedMatmul | TorchGroupedMatmul | TritonGroupedMatmul
 _LOOP = Choice(ExpertLoop, "a matmul for each expert")
 
 
 def groups_for(rows: int, stacks: Sequence[Stack], device: torch.device, dtype: torch.dtype) -> type[Groups]:
     """The back end for one call on `rows` sorted rows."""
     kind = _chosen(device, dtype)
-    if kind is not TorchGroupedMatmul:
+    if kind in (ExpertLoop, CGroupedMatmul):
         # A dispatch mode would not see a call into C.
         return ExpertLoop if has_dispatch_mode() else kind
     is_decoded = any(stack.bytes_to_decode(dtype) for stack in stacks)
     # A few tokens, as in generation, leave most experts idle, and those need no decoding.
     if rows < (stacks[0].count if is_decoded else 1):
         return ExpertLoop
-    return ExpertLoop if _why_not_torch([(x.count, *x.features) for x in stacks], is_decoded, dtype) else kind
+    return ExpertLoop if _why_unsuited(kind, [(x.count, *x.features) for x in stacks], is_decoded, dtype) else kind
 
 
-def _why_not_torch(shapes: Sequence[Sequence[int]], is_decoded: bool, dtype: torch.dtype) -> str:
-    """Why torch's grouped matmul does not suit stacks of these shapes, or "" if it does."""
-    if any(size * dtype.itemsize % _ALIGNED_BYTES for shape in shapes for size in shape[1:]):
-        return f"their widths are not multiples of {_ALIGNED_BYTES} bytes"
-    if any(shape[0] > _MAX_GROUPS for shape in shapes):
-        return f"there are over {_MAX_GROUPS:,} of them"
-    if is_decoded and max(map(math.prod, shapes)) * dtype.itemsize > MAX_DECODED_BYTES:
+def _why_unsuited(kind: Any, shapes: Sequence[Sequence[int]], is_decoded: bool, dtype: torch.dtype) -> str:
+    """Why a back end does not suit stacks of these shapes, or "" if it does."""
+    if kind is TorchGroupedMatmul:
+        if any(size * dtype.itemsize % _ALIGNED_BYTES for shape in shapes for size in shape[1:]):
+            return f"their widths are not multiples of {_ALIGNED_BYTES} bytes"
+        if any(shape[0] > _MAX_GROUPS for shape in shapes):
+            return f"there are over {_MAX_GROUPS:,} of them"
+    decodes_whole = is_decoded and kind in (TorchGroupedMatmul, TritonGroupedMatmul)
+    if decodes_whole and max(map(math.prod, shapes)) * dtype.itemsize > MAX_DECODED_BYTES:
         return f"a stack would decode to over {in_units(MAX_DECODED_BYTES)}"
     return ""
 
@@ -237,56 +265,67 @@ def choose_groups_for(
     device: Device, dtype: torch.dtype, shapes: Sequence[Sequence[int]], is_decoded: bool, is_fp8: bool
 ) -> Choice:
     """The back end that training uses for a model's stacks of these shapes, for the plan to show."""
-    choice = _choose_groups(device, dtype)
-    if choice.function is TorchGroupedMatmul and (reason := _why_not_torch(shapes, is_decoded, dtype)):
-        return replace(_LOOP, reason=reason)
-    return (
-        replace(_LOOP, reason="C does not read FP8 as it is stored")
-        if choice.function is CGroupedMatmul and is_fp8
-        else choice
-    )
+    choice = choose_groups(device, dtype)
+    if choice.function is CGroupedMatmul and is_fp8:
+        return replace(_LOOP, reason="C does not read FP8 as it is stored")
+    reason = _why_unsuited(choice.function, shapes, is_decoded, dtype)
+    return replace(_LOOP, reason=reason) if reason else choice
 
 
-def _choose_groups(device: Device, dtype: torch.dtype) -> Choice:
-    """The device's best back end. On a CPU, torch's grouped matmul is only a loop, and reads no weight as stored."""
-    if device.has_own_memory:
-        fast = Choice(TorchGroupedMatmul, "torch's grouped matmul")
-    elif choose_matmul(device, dtype).backend == "C":
-        fast = Choice(CGroupedMatmul, "a grouped matmul in C")
-    else:
-        return _LOOP
-    failure = device.present and self_tests.why_fails(
-        "grouped matmul", _matches_loop, device.torch_device, dtype, fast.function
-    )
-    return replace(_LOOP, reason=f"{fast.backend} is off: {failure}") if failure else fast
+def _best_first(device: Device, dtype: torch.dtype) -> list[Choice]:
+    if not device.has_own_memory:
+        # On a CPU, torch's grouped matmul is only a loop, and reads no weight as stored.
+        return [Choice(CGroupedMatmul, "a grouped matmul in C")] if choose_matmul(device, dtype).backend == "C" else []
+    torchs = Choice(TorchGroupedMatmul, "torch's grouped matmul")
+    # Where Triton would use no matrix units, a loop over the vendor's matmuls is faster.
+    if dtype == torch.float32 or not device.native_bf16 or why_no_kernels(device, dtype):
+        return [torchs]
+    return [Choice(TritonGroupedMatmul, "a grouped matmul in Triton"), torchs]
+
+
+def choose_groups(device: Device, dtype: torch.dtype) -> Choice:
+    """The device's best back end that passes its self-test."""
+    reasons: list[str] = []
+    for choice in _best_first(device, dtype):
+        arguments = choice.backend, _matches_loop, device.torch_device, dtype, choice.function
+        if not (failure := device.present and self_tests.why_fails(*arguments)):
+            return replace(choice, reason="; ".join(reasons))
+        reasons.append(f"{choice.backend} is off: {failure}")
+    return replace(_LOOP, reason="; ".join(reasons))
 
 
 @functools.cache
 def _chosen(device: torch.device, dtype: torch.dtype) -> Any:
-    choice = _choose_groups(describe(device), dtype)
+    choice = choose_groups(describe(device), dtype)
     if choice.reason:
-        notify_once(f"{choice.reason}. Each expert has a matmul of its own instead, with the same results.")
+        notify_once(f"{choice.reason}. The experts run with {choice.backend} instead, with the same results.")
     return choice.function
 
 
 @torch.no_grad()
 def _matches_loop(device: torch.device, dtype: torch.dtype, kind: type[Groups]) -> bool:
-    """A back end's self-test: every layout in use, with odd sizes and idle experts first, between and last."""
+    actual, expected = (sample_products(device, dtype, kind, each) for each in (kind, ExpertLoop))
+    return agree(actual, expected, dtype)
+
+
+def sample_products(device: torch.device, dtype: torch.dtype, tested: type[Groups], kind: type[Groups]) -> list[Tensor]:
+    """What the back end `kind` makes of the inputs of the self-test of `tested`.
+
+    They have every layout in use, sizes that fill no tile, and idle experts first, between and last.
+    """
     make, ends = Samples(device, dtype), torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=device)
-    x, low, bias = make.normal(141, 72), make.normal(141, 8), make.normal(6, 40)
+    # Triton compiles one kernel for all multiples of 16, which a model's sizes are.
+    width, depth, rank = (144, 208, 16) if tested is TritonGroupedMatmul else (40, 72, 8)
+    x, low, bias = make.normal(141, depth), make.normal(141, rank), make.normal(6, width)
     stacks = []
-    for is_transposed, shape in ((False, (40, 72)), (True, (72, 40))):
+    for is_transposed, shape in ((False, (width, depth)), (True, (depth, width))):
         dense = make.normal(6, *shape)
         forms: list[Tensor | Quantized] = [dense]
-        if kind is CGroupedMatmul:
+        if tested is CGroupedMatmul:
             forms += [dense.bfloat16(), nf4_quantize(rows := dense.flatten(0, 1)), int8_quantize(rows)]
             forms.append(sample_of_checkpoint(make, (len(rows), shape[1]), 32, False))
         stacks += [Stack(form, 6, is_transposed) for form in forms]
-    thin = Stack(make.normal(6, 8, 72), 6), Stack(make.normal(6, 72, 8), 6, is_transposed=True)
-    ups = make.normal(6, 8, 40), make.normal(6, 40, 8).mT
-
-    def results(groups: Groups) -> list[Tensor]:
-        wide = [groups.times(x, stack, bias, (low, up)) for stack in stacks for up in ups]
-        return [*wide, *(groups.times(x, stack) for stack in thin), groups.outer(low, x)]
-
-    return agree(results(kind(ends)), results(ExpertLoop(ends)), dtype)
+    thin = Stack(make.normal(6, rank, depth), 6), Stack(make.normal(6, depth, rank), 6, is_transposed=True)
+    ups, groups = (make.normal(6, rank, width), make.normal(6, width, rank).mT), kind(ends)
+    wide = [groups.times(x, stack, bias, (low, up)) for stack in stacks for up in ups]
+    return [*wide, *(groups.times(x, stack) for stack in thin), groups.outer(low, x)]

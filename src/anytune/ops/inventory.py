@@ -17,6 +17,7 @@ from anytune.ops.attend.plain import Scoring
 from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.dispatch import Op
 from anytune.ops.dora import scale_columns, scale_columns_backward
+from anytune.ops.grouped import TritonGroupedMatmul, sample_products
 from anytune.ops.layout import Layout
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.norms import (
@@ -130,8 +131,12 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
         for op, sizes in (kernel_uses(layer, vocabulary, DECODERS) | method_uses()).items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
-        if model in _ATTENTION and dtype != torch.float32 and device.native_bf16:
+        uses_matrix_units = dtype != torch.float32 and device.native_bf16
+        if uses_matrix_units and model in _ATTENTION:
             _attend(layer, _ATTENTION[model], dtype)
+        if uses_matrix_units and model == next(iter(MODELS)):
+            # The grouped matmuls' kernels are the same for every model.
+            sample_products(torch.device("cpu"), dtype, TritonGroupedMatmul, TritonGroupedMatmul)
     return [launch | {"model": model} for launch in launches]
 
 

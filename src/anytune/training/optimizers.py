@@ -33,7 +33,8 @@ class AdamW8bit(torch.optim.Optimizer):
                 (x.contiguous(), x.grad.contiguous(), state["first"], state["second"], state["scales"], state["step"])
                 for x, state in zip(reached, states, strict=True)
             ]
-            adamw8bit_(skip, tensors, group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            beta1, beta2 = group["betas"]
+            adamw8bit_(skip, tensors, group["lr"], beta1, beta2, group["eps"], group["weight_decay"])
             for parameter, (dense, *_) in zip(reached, tensors, strict=True):
                 if dense is not parameter:
                     parameter.copy_(dense)

@@ -21,7 +21,7 @@ class LaunchError(Exception):
     """A launch that its device would refuse."""
 
 
-def _device_of(tensor: Tensor) -> Device:
+def device_of(tensor: Tensor) -> Device:
     interception = _interception.get()
     return describe(tensor.device) if interception is None else interception[0]
 
@@ -38,7 +38,7 @@ def _thread_limit(device: Device) -> int:
 
 def tile_for(tensor: Tensor, width: int) -> int:
     """The tile size for rows of `width`. Kernels walk wider rows tile by tile, so no width is too large."""
-    return min(triton.next_power_of_2(width), _thread_limit(_device_of(tensor)) * _ELEMENTS_PER_THREAD)
+    return min(triton.next_power_of_2(width), _thread_limit(device_of(tensor)) * _ELEMENTS_PER_THREAD)
 
 
 def warps_for(device: Device, tile_elements: int) -> int:
@@ -70,7 +70,7 @@ _WITH_WARP_GROUPS = {
 
 def attention_tilings(tensor: Tensor, width: int) -> tuple[Tiling, ...]:
     """The tilings of attention's three kernels: the measured ones on Hopper, else the largest that fit."""
-    device = _device_of(tensor)
+    device = device_of(tensor)
     if device.has_warp_groups and (measured := _WITH_WARP_GROUPS.get(max(width, 64))):
         return measured
     rows = 1 << (max(device.shared_bytes, 64 << 10) // (4 * width * tensor.element_size())).bit_length() - 1
@@ -90,12 +90,12 @@ def why_launch_fails(device: Device, threads: int, shared_bytes: int = 0) -> str
 
 def launch(kernel: Any, grid: tuple[int, ...], tile_elements: int, *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current device."""
-    device = _device_of(args[0])
+    device = device_of(args[0])
     _launch(kernel, grid, device, warps_for(device, tile_elements), stages_for(device), args, constants)
 
 
 def launch_tiled(kernel: Any, grid: tuple[int, ...], tiling: Tiling, *args: Any, **constants: Any) -> None:
-    device = _device_of(args[0])
+    device = device_of(args[0])
     _launch(
         kernel, grid, device, tiling.threads // _lanes(device), min(tiling.stages, stages_for(device)), args, constants
     )

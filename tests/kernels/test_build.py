@@ -1,4 +1,8 @@
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,3 +25,22 @@ def test_a_truncated_library_is_compiled_again_before_anything_maps_it(tmp_path,
     (library,) = tmp_path.glob("kernels/*.so")
     library.write_bytes(library.read_bytes()[:kept])
     assert load(torch.float32).st_size == whole.st_size
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("threads", ["-fopenmp", "-fopenmp-simd"], ids=["with OpenMP", "without"])
+def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path, threads):
+    probe = ["clang", threads, "-x", "c", "-", "-o", str(tmp_path / "probe")]
+    if not shutil.which("clang") or subprocess.run(probe, input=b"int main() {}", check=False).returncode:
+        pytest.skip("there is no such clang")
+    (gcc := tmp_path / "gcc").write_text(
+        f'#!/bin/bash\nexec clang -Werror=implicit-function-declaration "${{@/#-fopenmp/{threads}}}"\n'
+    )
+    gcc.chmod(0o755)
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
+    ops = [f"tests/ops/test_{name}.py" for name in ("attention", "delta_rule", "experts", "matmul", "quantized")]
+    command = [sys.executable, "-m", "pytest", "-xq", "tests/kernels", *ops, "-k", "not triton and not flex"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, check=False)
+    assert result.returncode == 0, result.stdout.decode()[-3000:]
+    libraries = [path.read_bytes() for path in tmp_path.glob("anytune/kernels/*.so")]
+    assert len(libraries) == 2 and all(b"clang version" in library for library in libraries)

@@ -1,6 +1,8 @@
 """Each attention back end against the textbook formula in fp64, and the choice among them."""
 
+import functools
 import itertools
+import random
 import sys
 import types
 
@@ -11,6 +13,7 @@ from anytune.hardware.device import describe
 from anytune.hardware.selection import named_device
 from anytune.hardware.self_tests import Samples
 from anytune.kernels import visits, why_no_kernels
+from anytune.kernels.cpu import build
 from anytune.ops.attend import choice, fast, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
 from anytune.ops.attend.fast import flash_attn_attention, triton_attention, varlen_attention
@@ -165,6 +168,44 @@ def test_sinks(device, function, dtype):
         torch.autograd.grad(out, ours, grad), torch.autograd.grad(expected, wide, grad.cpu().double()), strict=True
     )
     assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in [(out, expected), *pairs])
+
+
+@pytest.mark.parametrize(
+    "lanes", [None, *(pytest.param(x, marks=pytest.mark.full) for x in (4, 16))], ids=["own", "4", "16"]
+)
+def test_the_c_kernel_on_random_rows_groups_windows_and_threads(lanes, monkeypatch, request):
+    """The compiler splits or pads a vector that the CPU lacks, so other CPUs' strips can run here."""
+    if reason := why_no_kernels(describe(CPU), torch.float32):
+        pytest.skip(reason)
+    if lanes:
+        monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O1", f"-DLANES={lanes}"))
+        monkeypatch.setattr(build, "_load", functools.cache(build._load.__wrapped__))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    draw, make = random.Random(0), Samples(CPU, torch.float32)
+    for _ in range(25):
+        torch.set_num_threads(draw.choice([1, 1, 2, 5]))
+        kv_heads, group, dim = draw.choice([1, 2, 3]), draw.choice([1, 3, 7, 20]), draw.choice([2, 9, 40, 64])
+        lengths, shared = [draw.choice([1, 5, 33, 130]) for _ in range(draw.randint(1, 3))], [draw.choice([0, 101])]
+        for length in lengths[:-1]:
+            shared.append(draw.randint(0, shared[-1] + length))
+        layout = Layout.of(lengths, CPU, shared)
+        scoring = Scoring(0.3, draw.choice([None, 1, 7, 100]), draw.choice([None, 2.0]))
+        joined = make.normal(layout.cached + layout.tokens, (group + 2) * kv_heads, dim).requires_grad_()
+        q, k, v = joined.split([group * kv_heads, kv_heads, kv_heads], dim=1)
+        outs = [x(q[layout.cached :], k, v, layout, scoring) for x in (fast.c_attention, tiled_attention)]
+        grad = make.normal(*outs[0].shape)
+        grads = [torch.autograd.grad(out, joined, grad, retain_graph=True)[0] for out in outs]
+        assert max(relative_error(*outs), relative_error(*grads)) < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("head", range(3), ids=["query", "key", "value"])
+def test_an_overflow_stays_visible_and_inside_its_row(head, value):
+    joined = Samples(CPU, torch.float32).normal(70, 3, 16).abs()
+    joined[20, head, 3] = value
+    out = attend(*joined.requires_grad_().split(1, dim=1), Layout.of((40, 30), CPU), Scoring(0.3))
+    for result in (out, *torch.autograd.grad(out, joined, torch.ones_like(out))):
+        assert not result[20].isfinite().all() and result[40:].isfinite().all()
 
 
 def test_the_c_kernel_passes_its_self_test_with_a_soft_cap():

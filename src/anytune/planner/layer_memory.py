@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from anytune.hardware.device import Device
+from anytune.kernels.cpu import attention as c_attention
 from anytune.kernels.cpu.recurrent import work_floats
 from anytune.model_types import CausalLM, ModelConfig
 from anytune.models.adapters.lora import Lora
@@ -152,6 +153,11 @@ class Attention:
         around = self.residual.saved_around_mixer(recompute)
         return values * size + tokens.live * (around + 4 * self.shape.heads + sparse)
 
+    @property
+    def kept(self) -> int:
+        """The bytes of a token's output and log-sum-exp; 0 if a recomputed layer cannot keep those."""
+        return 0 if self.backend in _COPYING else self.queries * self.residual.size + 4 * self.shape.heads
+
     def in_replay(self, tokens: TokenCounts) -> tuple[float, float]:
         """The bytes that a recomputed layer does not save, and those that it holds instead for a while."""
         if self.backend in (*_OURS, *_COPYING) or tokens.gathered <= tokens.live:
@@ -164,12 +170,12 @@ class Attention:
         """The gradients of the stream, of attention's output, and of q, k and v, first apart and then joined."""
         residual, shape, size, running = self.residual, self.shape, self.residual.size, tokens.running
         qkv, keys = self.queries + self.keys_and_values, max(tokens.gathered, running)
-        copies = 1 if self.backend == "Triton" and not tokens.cached else 2
+        copies = 1 if self.backend in _OURS and not tokens.cached else 2
         joined = running * (3 * residual.stream + copies * qkv * size + residual.dora_copies * residual.dora_in_mixer)
         joined += self.is_gated * running * qkv * size
         apart = running * (residual.stream + (self.queries + qkv) * size)
         if self.backend == "C":
-            apart += tokens.live * shape.head_dim * 4 * (2 + 2 * torch.get_num_threads())
+            apart += 4 * sum(c_attention.work_floats(tokens.live, shape.kv_heads, shape.head_dim, backward=True))
         elif self.backend == "Triton":
             apart += 4 * shape.heads * running + tokens.cached * self.keys_and_values * size
         else:
@@ -202,6 +208,8 @@ class Recurrent:
     backend: str
     is_cpu: bool
     kernels: bool
+    # A recomputed layer keeps nothing of this block.
+    kept = 0
 
     @property
     def _projected(self) -> int:

@@ -1,66 +1,89 @@
 """Wrappers of the C kernels for attention."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.build import as_dense, built_kernels, call, with_token_stride
+from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
+
+# As in attention.c: the most queries in a tile and keys in a block, and the widest strip of any CPU.
+_QUERIES, _KEYS, _STRIP = 96, 96, 32
 
 
-def attention_tables(spans: Sequence[Sequence[range]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Call:
+    """What the kernels need beside the heads."""
+
+    tables: tuple[Tensor, Tensor]
+    window: int
+    scale: float
+    # 0 means none.
+    cap: float
+
+
+def attention_tables(spans: Sequence[Sequence[range]], heads: int, kv_heads: int) -> tuple[Tensor, Tensor]:
     """The kernels' tiles of queries and spans of keys. `spans` has the keys that each segment sees, its own last."""
-    size = built_kernels(dtype).attention_tile_size()
+    # Tiles shrink where there would be too few to share out evenly.
+    fair = sum(len(seen[-1]) for seen in spans) * heads // (8 * torch.get_num_threads())
+    size = min(max(fair - fair % _STRIP, _STRIP), _QUERIES)
     tiles, token, first_span = [], 0, 0
     for *earlier, own in spans:
-        start = sum(map(len, earlier))
-        tiles += [(token + i, start + i, min(size, len(own) - i), first_span) for i in range(0, len(own), size)]
+        start, queries = sum(map(len, earlier)), len(own) * heads // kv_heads
+        tiles += [(token, start, first_span, i, min(size, queries - i)) for i in range(0, queries, size)]
         token, first_span = token + len(own), first_span + len(earlier) + 1
     ends = [(span.start, span.stop) for seen in spans for span in seen]
     return torch.tensor(tiles, dtype=torch.int32, device="cpu"), torch.tensor(ends, dtype=torch.int32, device="cpu")
 
 
-def _attend(
-    name: str,
-    matrices: int,
-    qkv: Sequence[Tensor],
-    tables: tuple[Tensor, Tensor],
-    window: int,
-    scale: float,
-    cap: float,
-    *rest: Tensor,
-) -> None:
-    """Call an attention kernel with work space for so many fp32 `matrices`, each of one head's keys."""
+def _padded(dim: int) -> int:
+    """The stride of a head in fp32: whole strips, and an odd number of cache lines so that rows share no set."""
+    return dim + -dim % _STRIP + 16
+
+
+def _scratch_floats(dim: int) -> int:
+    return _QUERIES * (5 * _padded(dim) + 2 * _KEYS)
+
+
+def work_floats(keys: int, kv_heads: int, dim: int, backward: bool) -> tuple[int, int, int]:
+    """The sizes of the fp32 work space: the packed keys and values, the threads' tiles, and the gradients' sums."""
+    threads, head = torch.get_num_threads(), 2 * keys * _padded(dim)
+    return kv_heads * head, threads * _scratch_floats(dim), backward * (kv_heads + threads - 1) * head
+
+
+def _attend(name: str, qkv: Sequence[Tensor], call: Call, out: Tensor, log_totals: Tensor, *grads: Tensor) -> None:
     (tokens, heads, dim), (keys, kv_heads, _), dtype = qkv[0].shape, qkv[1].shape, qkv[0].dtype
-    padded = dim + -dim % built_kernels(dtype).attention_tile_size()
-    work = empty(qkv[0], (matrices, keys, padded), torch.float32)
+    packed, scratch, _ = floats = work_floats(keys, kv_heads, dim, bool(grads))
+    start = (work := empty(out, (sum(floats),), torch.float32)).data_ptr()
     inputs = [value for heads in qkv for value in with_token_stride(heads, dtype)]
-    sizes = (len(tables[0]), tokens, keys, heads, kv_heads, dim, padded, window)
-    call(name, dtype, work, *inputs, *tables, *sizes, float(scale), float(cap), *rest)
+    sizes = len(call.tables[0]), tokens, keys, kv_heads, heads // kv_heads, dim, _padded(dim), call.window
+    scoring, buffers = (float(call.scale), float(call.cap)), (work, start + 4 * packed, _scratch_floats(dim))
+    rest: Sequence[Tensor | int] = (0,) * 7
+    if grads:
+        grad, q_grad, k_grad, v_grad = grads
+        rest = grad, q_grad, q_grad.stride(0), k_grad, v_grad, k_grad.stride(0), start + 4 * (packed + scratch)
+    launch(name, dtype, *inputs, *call.tables, *sizes, *scoring, *buffers, out, log_totals, *rest)
 
 
-def attention_forward(
-    qkv: Sequence[Tensor], tables: tuple[Tensor, Tensor], window: int, scale: float, cap: float
-) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each softmax's denominator as [heads, tokens]. A cap of 0 means none."""
+def attention_forward(qkv: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor]:
+    """The output, and the log in base 2 of each softmax's denominator as [heads, tokens]."""
     q = qkv[0]
     out, log_totals = empty(q, q.shape), empty(q, (q.shape[1], len(q)), torch.float32)
-    _attend("attention_forward", 2, qkv, tables, window, scale, cap, out, log_totals)
+    _attend("attention_forward", qkv, call, out, log_totals)
     return out, log_totals
 
 
 def attention_backward(
-    qkv: Sequence[Tensor],
-    tables: tuple[Tensor, Tensor],
-    window: int,
-    scale: float,
-    cap: float,
-    out: Tensor,
-    log_totals: Tensor,
-    grad: Tensor,
-) -> list[Tensor]:
-    grads, matrices = [empty(out, heads.shape) for heads in qkv], 2 + 2 * torch.get_num_threads()
-    tensors = out, log_totals, as_dense(grad, out.dtype), *grads
-    _attend("attention_backward", matrices, qkv, tables, window, scale, cap, *tensors)
+    qkv: Sequence[Tensor], out: Tensor, log_totals: Tensor, grad: Tensor, call: Call
+) -> Sequence[Tensor]:
+    """The gradients of q, k and v. With a key for each query they lie side by side, as the projection needs them."""
+    grads: Sequence[Tensor]
+    if len(qkv[0]) == len(qkv[1]):
+        counts = [heads.shape[1] for heads in qkv]
+        grads = empty(out, (len(out), sum(counts), out.shape[2])).split(counts, dim=1)
+    else:
+        grads = [empty(out, heads.shape) for heads in qkv]
+    _attend("attention_backward", qkv, call, out, log_totals, as_dense(grad, out.dtype), *grads)
     return grads

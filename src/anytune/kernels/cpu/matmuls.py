@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.kernels.cpu.build import call
+from anytune.kernels.cpu.build import call, launch
 
 # The highest rank of an adapter whose update `matmul` can add in the same pass.
 MAX_RANK = 64
@@ -103,12 +103,12 @@ def quantize_values(build: torch.dtype, values: Tensor, edges: Tensor) -> tuple[
     is_bf16, size = values.dtype == torch.bfloat16, len(values)
     values = (values if is_bf16 else values.float()).contiguous()
     packed, largest = values.new_empty((size + 1) // 2, dtype=torch.uint8), edges.new_empty(-(-size // _BLOCK))
-    call("nf4_quantize_values", build, values, is_bf16, edges, packed, largest, size)
+    launch("nf4_quantize_values", build, values, is_bf16, edges, packed, largest, size)
     return packed, largest
 
 
 def quantize_scales(build: torch.dtype, scales: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
     size = len(scales)
     codes, largest = scales.new_empty(size, dtype=torch.uint8), edges.new_empty(-(-size // _GROUP))
-    call("nf4_quantize_scales", build, scales.float().contiguous(), edges, codes, largest, size)
+    launch("nf4_quantize_scales", build, scales.float().contiguous(), edges, codes, largest, size)
     return codes, largest

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.build import as_dense, call, with_token_stride
+from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
 
 _PLAIN, _SILU, _SILU_BACKWARD, _REVERSED = range(4)
 # The numbers of key heads and value heads, and then their widths.
@@ -17,7 +17,7 @@ def _convolve(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor, out
     result, stride = with_token_stride(out, out.dtype)
     weights = (None if each is None else as_dense(each, torch.float32) for each in (taps, bias))
     tensors = *with_token_stride(x, out.dtype), *weights, as_dense(offsets, torch.int64), result, stride
-    call("short_conv", out.dtype, *tensors, *x.shape, len(taps), mode)
+    launch("short_conv", out.dtype, *tensors, *x.shape, len(taps), mode)
     if result is not out:
         out.copy_(result)
 
@@ -35,24 +35,26 @@ def short_conv_backward(grad: Tensor, taps: Tensor, offsets: Tensor, out: Tensor
 
 
 def _run_gated_norm(
-    name: str, inputs: Sequence[Tensor], outs: Sequence[Tensor], weight: Tensor, eps: float, silu: bool
+    name: str, tensors: Sequence[Tensor], written: Sequence[int], weight: Tensor, eps: float, silu: bool
 ) -> None:
-    dtype, shape = outs[0].dtype, outs[0].shape
-    placed = [with_token_stride(x, dtype) for x in (*inputs, *outs)]
-    call(name, dtype, *(x for pair in placed for x in pair), as_dense(weight, torch.float32), *shape, float(eps), silu)
-    for out, (result, _) in zip(outs, placed[len(inputs) :], strict=True):
-        if result is not out:
-            out.copy_(result)
+    """Call a kernel on `tensors`, in the order of its job. It writes those at the indices `written`."""
+    dtype, shape = tensors[2].dtype, tensors[2].shape
+    placed = [with_token_stride(x, dtype) for x in tensors]
+    fields = (x for pair in placed + [(None, 0)] * (5 - len(placed)) for x in pair)
+    launch(name, dtype, as_dense(weight, torch.float32), *shape, silu, float(eps), *fields)
+    for index in written:
+        if placed[index][0] is not tensors[index]:
+            tensors[index].copy_(placed[index][0])
 
 
 def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, out: Tensor) -> None:
-    _run_gated_norm("gated_norm_forward", (x, gate), (out,), weight, eps, silu)
+    _run_gated_norm("gated_norm_forward", (x, gate, out), (2,), weight, eps, silu)
 
 
 def gated_norm_backward(
     x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, grad: Tensor, x_grad: Tensor, gate_grad: Tensor
 ) -> None:
-    _run_gated_norm("gated_norm_backward", (x, gate, grad), (x_grad, gate_grad), weight, eps, silu)
+    _run_gated_norm("gated_norm_backward", (x, gate, x_grad, grad, gate_grad), (2, 4), weight, eps, silu)
 
 
 def work_floats(longest: int, key_dim: int, value_dim: int, backward: bool) -> int:
@@ -76,7 +78,7 @@ def _run_delta_rule(
     rows, floats = len(bounds) - 1, work_floats(longest, sizes[2], sizes[3], bool(grads))
     work = empty(g, (min(torch.get_num_threads(), rows * sizes[0]), floats), torch.float32)
     tensors = qkv.contiguous(), as_dense(g, torch.float32), as_dense(beta, torch.float32), out, *(grads or [None] * 3)
-    call("delta_rule", qkv.dtype, *tensors, as_dense(bounds, torch.int32), rows, *sizes, float(eps), work, floats)
+    launch("delta_rule", qkv.dtype, *tensors, as_dense(bounds, torch.int32), rows, *sizes, float(eps), work, floats)
 
 
 def delta_rule_forward(

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from anytune.hardware.arena import empty
 from anytune.kernels.counter_hash import drop_threshold
-from anytune.kernels.cpu.build import as_dense, call, with_token_stride
+from anytune.kernels.cpu.build import as_dense, call, launch, with_token_stride
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     out, (rows, width) = empty(x, x.shape), x.shape
-    tensors = x.contiguous(), width, as_dense(weight, torch.float32), out, width
-    call("rms_norm_forward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
+    tensors = x.contiguous(), width, as_dense(weight, torch.float32), None, None, out, width
+    launch("rms_norm_forward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
     return out
 
 
@@ -23,14 +23,14 @@ def rms_norm_backward(
     out, (rows, width) = empty(x, x.shape), x.shape
     grads = [None if tensor is None else as_dense(tensor, x.dtype) for tensor in (grad, skip)]
     tensors = x.contiguous(), width, as_dense(weight, torch.float32), *grads, out, width
-    call("rms_norm_backward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
+    launch("rms_norm_backward", x.dtype, *tensors, rows, 1, width, float(eps), float(offset))
     return out
 
 
 def head_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> None:
     result, stride = with_token_stride(out, out.dtype)
-    tensors = *with_token_stride(x, out.dtype), as_dense(weight, torch.float32), result, stride
-    call("rms_norm_forward", out.dtype, *tensors, *x.shape, float(eps), float(offset))
+    tensors = *with_token_stride(x, out.dtype), as_dense(weight, torch.float32), None, None, result, stride
+    launch("rms_norm_forward", out.dtype, *tensors, *x.shape, float(eps), float(offset))
     if result is not out:
         out.copy_(result)
 
@@ -38,7 +38,7 @@ def head_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, out:
 def head_norm_backward_(x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor) -> None:
     result, stride = with_token_stride(grad, grad.dtype)
     tensors = *with_token_stride(x, grad.dtype), as_dense(weight, torch.float32), result, None, result, stride
-    call("rms_norm_backward", grad.dtype, *tensors, *x.shape, float(eps), float(offset))
+    launch("rms_norm_backward", grad.dtype, *tensors, *x.shape, float(eps), float(offset))
     if result is not grad:
         grad.copy_(result)
 
@@ -49,20 +49,20 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
     result = out if out.stride(2) == 1 else out.new_empty(out.shape)
     tensors = (x, x.stride(0), x.stride(1), result, result.stride(0), result.stride(1))
     angles = (as_dense(cos, torch.float32), as_dense(sin, torch.float32))
-    call("rope_rotate", out.dtype, *tensors, *angles, tokens, heads, head_dim // 2, -1.0 if inverse else 1.0)
+    launch("rope_rotate", out.dtype, *tensors, *angles, tokens, heads, head_dim // 2, -1.0 if inverse else 1.0)
     if result is not out:
         out.copy_(result)
 
 
 def gated_forward(gate_up: Tensor, gelu: bool) -> Tensor:
     out = empty(gate_up, (len(gate_up), gate_up.shape[1] // 2))
-    call("gated_forward", out.dtype, gate_up.contiguous(), out, *out.shape, gelu)
+    launch("gated_forward", out.dtype, gate_up.contiguous(), None, out, *out.shape, gelu)
     return out
 
 
 def gated_backward(gate_up: Tensor, grad: Tensor, gelu: bool) -> Tensor:
     out = empty(gate_up, gate_up.shape)
-    call("gated_backward", out.dtype, gate_up.contiguous(), as_dense(grad, out.dtype), out, *grad.shape, gelu)
+    launch("gated_backward", out.dtype, gate_up.contiguous(), as_dense(grad, out.dtype), out, *grad.shape, gelu)
     return out
 
 
@@ -72,7 +72,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, gr
         raise IndexError(f"a target lies outside the vocabulary of {width}")
     dense, losses = logits.contiguous(), torch.empty(rows, dtype=torch.float32)
     factors = (float(scale), float(cap), float(grad_scale))
-    call("cross_entropy", dense.dtype, dense, as_dense(targets, torch.int64), losses, rows, width, *factors)
+    launch("cross_entropy", dense.dtype, dense, as_dense(targets, torch.int64), losses, rows, width, *factors)
     if dense is not logits:
         logits.copy_(dense)
     return losses
@@ -80,13 +80,13 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: float, cap: float, gr
 
 def clamped_forward(pairs: Tensor, steepness: float, limit: float) -> Tensor:
     out = empty(pairs, (len(pairs), pairs.shape[1] // 2))
-    call("clamped_forward", out.dtype, pairs.contiguous(), out, out.numel(), steepness, limit)
+    launch("clamped_forward", out.dtype, pairs.contiguous(), None, out, out.numel(), float(steepness), float(limit))
     return out
 
 
 def clamped_backward(pairs: Tensor, grad: Tensor, steepness: float, limit: float) -> Tensor:
     out, inputs = empty(pairs, pairs.shape), (pairs.contiguous(), as_dense(grad, pairs.dtype))
-    call("clamped_backward", out.dtype, *inputs, out, grad.numel(), steepness, limit)
+    launch("clamped_backward", out.dtype, *inputs, out, grad.numel(), float(steepness), float(limit))
     return out
 
 
@@ -121,4 +121,4 @@ def adamw8bit_(
 ) -> None:
     numbers = [float(x) for x in (lr, 1 - beta1, 1 - beta2, eps, 1 - lr * weight_decay)]
     for own in tensors:
-        call("adamw8bit", skip.dtype, *own, skip, own[0].numel(), *numbers)
+        launch("adamw8bit", skip.dtype, *own, skip, own[0].numel(), *numbers)

@@ -28,12 +28,12 @@ def triton_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
 
     table = functools.partial(layout.tables.get, scoring.window)
     call = Call(table, layout.tables.is_shared, float(scoring.scale), scoring.window, scoring.cap)
-    return _TritonAttention.apply(q, k, v, scoring.sinks, call)
+    return scoring.once(lambda *qkv: _TritonAttention.apply(*qkv, scoring.sinks, call), q, k, v)
 
 
-def _sinks_grad(sinks: Tensor, log_totals: Tensor, means: Tensor) -> Tensor:
+def _sinks_grad(sinks: Tensor, log2_totals: Tensor, means: Tensor) -> Tensor:
     """The gradient of the sinks, which are scores whose value is zero. The other two are [heads, tokens]."""
-    return -((sinks.float()[:, None] - log_totals).exp() * means).sum(1)
+    return -((sinks.float()[:, None] - log2_totals * math.log(2)).exp() * means).sum(1)
 
 
 class _TritonAttention(Function):
@@ -52,41 +52,39 @@ class _TritonAttention(Function):
 
         *qkv, sinks, out, log_totals = ctx.saved_tensors
         grads, means = attention_backward(qkv, out, log_totals, grad, ctx.call)
-        return *grads, _sinks_grad(sinks, log_totals * math.log(2), means) if ctx.needs_input_grad[3] else None, None
+        return *grads, _sinks_grad(sinks, log_totals, means) if ctx.needs_input_grad[3] else None, None
 
 
 @functools.lru_cache(maxsize=4)
-def _c_tables(layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return c_kernel.attention_tables(layout.spans, dtype)
+def _c_tables(layout: Layout, heads: int, kv_heads: int) -> tuple[Tensor, Tensor]:
+    return c_kernel.attention_tables(layout.spans, heads, kv_heads)
 
 
 def c_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
-    options = _c_tables(layout, q.dtype), scoring.window or layout.longest, scoring.scale, scoring.cap or 0.0
-    return _CAttention.apply(q, k, v, scoring.sinks, options)
+    tables = _c_tables(layout, q.shape[1], k.shape[1])
+    call = c_kernel.Call(tables, scoring.window or layout.longest, scoring.scale, scoring.cap or 0.0)
+    return scoring.once(lambda *qkv: _CAttention.apply(*qkv, scoring.sinks, call), q, k, v)
 
 
 class _CAttention(Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: tuple[Any, int, float, float]
-    ) -> Tensor:
-        out, log_totals = c_kernel.attention_forward((q, k, v), *options)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: c_kernel.Call) -> Tensor:
+        out, log_totals = c_kernel.attention_forward((q, k, v), call)
         if sinks is not None:
             # With the sinks in the totals and the output, the kernel's backward is right as it is.
-            without, log_totals = log_totals, torch.logaddexp(log_totals, sinks.float()[:, None])
-            out.mul_((without - log_totals).exp_().T[..., None])
+            without, log_totals = log_totals, torch.logaddexp2(log_totals, sinks.float()[:, None] / math.log(2))
+            out.mul_((without - log_totals).exp2_().T[..., None])
         ctx.save_for_backward(q, k, v, sinks, out, log_totals)
-        ctx.options = options
+        ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, sinks, out, log_totals = ctx.saved_tensors
-        tables, window, scale, cap = ctx.options
         sinks_grad = None
         if ctx.needs_input_grad[3]:
             sinks_grad = _sinks_grad(sinks, log_totals, torch.linalg.vecdot(out.float(), grad.float()).T)
-        return *c_kernel.attention_backward(qkv, tables, window, scale, cap, out, log_totals, grad), sinks_grad, None
+        return *c_kernel.attention_backward(qkv, out, log_totals, grad, ctx.call), sinks_grad, None
 
 
 def _window_size(scoring: Scoring) -> tuple[int, int]:
@@ -104,10 +102,11 @@ def has_enable_gqa() -> bool:
 
 @keeping_no_copies
 def _run_flash(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, kernel: Callable[..., Any], options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, scoring: Scoring, kernel: Callable[..., Any], **options: Any
 ) -> Tensor:
     """Call a flash kernel. With more keys than queries, it pairs a row's last query with the row's last key."""
-    return kernel(q, k, v, layout.bounds, layout.key_bounds, max(layout.lengths), layout.longest, **options)
+    rows = layout.bounds, layout.key_bounds, max(layout.lengths), layout.longest
+    return scoring.once(lambda *qkv: kernel(*qkv, *rows, **options), q, k, v)
 
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
@@ -119,7 +118,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
         options["enable_gqa"] = k.shape[1] != q.shape[1]
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    return _run_flash(q, k, v, layout, varlen_attn, options)
+    return _run_flash(q, k, v, layout, scoring, varlen_attn, **options)
 
 
 def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
@@ -128,7 +127,7 @@ def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scorin
         options["window_size"] = _window_size(scoring)
     if scoring.cap is not None:
         options["softcap"] = scoring.cap
-    return _run_flash(q, k, v, layout, importlib.import_module("flash_attn").flash_attn_varlen_func, options)
+    return _run_flash(q, k, v, layout, scoring, importlib.import_module("flash_attn").flash_attn_varlen_func, **options)
 
 
 @functools.cache

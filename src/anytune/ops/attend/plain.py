@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from anytune.internals import has_saved_tensor_hooks
+from anytune.ops.attend.kept import KeptAttention
 from anytune.ops.autograd import Function
 from anytune.ops.layout import Layout
 
@@ -35,6 +36,12 @@ class Scoring:
     cap: float | None = None
     # For each query head, one more score in the softmax, whose value is zero.
     sinks: Tensor | None = None
+    # Set in a recomputed layer that keeps attention's output.
+    kept: KeptAttention | None = None
+
+    def once(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """`kernel(q, k, v)`, which the replay of a layer that keeps its result does not run again."""
+        return kernel(q, k, v) if self.kept is None else self.kept(kernel, q, k, v)
 
 
 def on_whole_rows(attend: Attention[P]) -> Attention[P]:

@@ -2,32 +2,45 @@
 #include <math.h>
 
 #include "counter_hash.h"
+#include "threads.h"
 #include "vector.h"
 
 #define BLOCK 256
 #define FLOOR 1e-20f
-#define WORTH_THREADS 8192
 
-void adamw8bit(int64_t threads, float *restrict values, const float *restrict grad, int8_t *restrict first,
-               uint8_t *restrict second, float *restrict scales, const float *step, const float *skip, int64_t size,
-               float lr, float rate1, float rate2, float eps, float shrink) {
-    if (*skip) return;
-    // Each rate is 1 - beta.
-    float step_size = lr / (1 - pow(1.0 - rate1, *step)), correction = 1 / sqrt(1 - pow(1.0 - rate2, *step));
-    uint32_t number = *step;
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t at = 0; at < size; at += BLOCK) {
-        int32_t count = MIN(BLOCK, size - at);
-        float means[BLOCK], squares[BLOCK], *own = scales + at / BLOCK * 2;
+// Each rate is 1 - beta.
+typedef struct {
+    float *values;
+    const float *grad;
+    int8_t *first;
+    uint8_t *second;
+    float *scales;
+    const float *step, *skip;
+    int64_t size;
+    float lr, rate1, rate2, eps, shrink;
+} update_job;
+
+static void update(const void *data, int64_t first_block, int64_t end) {
+    const update_job job = *(const update_job *)data;
+    float *restrict values = job.values;
+    const float *restrict grad = job.grad;
+    int8_t *restrict first = job.first;
+    uint8_t *restrict second = job.second;
+    float step_size = job.lr / (1 - pow(1.0 - job.rate1, *job.step));
+    float correction = 1 / sqrt(1 - pow(1.0 - job.rate2, *job.step));
+    uint32_t number = *job.step;
+    for (int64_t at = first_block * BLOCK; at < end * BLOCK; at += BLOCK) {
+        int32_t count = MIN(BLOCK, job.size - at);
+        float means[BLOCK], squares[BLOCK], *own = job.scales + at / BLOCK * 2;
         float mean_scale = own[0], square_scale = own[1], largest_mean = FLOOR, largest_square = FLOOR;
 #pragma omp simd reduction(max : largest_mean, largest_square)
         for (int32_t i = 0; i < count; i++) {
             float g = grad[at + i], mean = first[at + i] * (1.0f / 127), square = second[at + i] * (1.0f / 255);
             mean = mean * mean * mean * fabsf(mean) * mean_scale;
             square *= square, square *= square, square = square * square * square_scale;
-            means[i] = mean += (g - mean) * rate1;
-            squares[i] = square += (g * g - square) * rate2;
-            values[at + i] = values[at + i] * shrink - step_size * mean / (sqrtf(square) * correction + eps);
+            means[i] = mean += (g - mean) * job.rate1;
+            squares[i] = square += (g * g - square) * job.rate2;
+            values[at + i] = values[at + i] * job.shrink - step_size * mean / (sqrtf(square) * correction + job.eps);
             largest_mean = MAX(fabsf(mean), largest_mean), largest_square = MAX(square, largest_square);
         }
         own[0] = largest_mean, own[1] = largest_square;
@@ -42,4 +55,8 @@ void adamw8bit(int64_t threads, float *restrict values, const float *restrict gr
             second[at + i] = MIN(square, 255);
         }
     }
+}
+
+void adamw8bit(int64_t threads, const update_job *job) {
+    if (!*job->skip) parallel_for(threads, CEIL_DIV(job->size, BLOCK), 2 * BLOCK, update, job);
 }

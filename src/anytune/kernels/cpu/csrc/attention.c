@@ -1,114 +1,70 @@
 // Causal attention over segments laid end to end, with shared prefixes, grouped queries, a window and a soft cap.
 //
-// Queries and keys are walked in tiles, so memory is linear in a row's length, and tiles that the mask hides
-// are skipped. Inside a tile, vector lanes run over queries: every softmax statistic is then a plain vector
-// and no step needs a sum across lanes.
-#include <omp.h>
+// A tile holds a segment's queries for one key head, token after token, with the heads of a token side by side. It
+// meets the keys a block at a time, so memory is linear in a row's length, and a block is read once for the whole tile.
+// Vector lanes run over a strip of the tile's queries: every softmax statistic is then a plain vector, and no step
+// needs a sum across lanes. Scores are in base 2.
+#include "attention_math.h"
+#include "threads.h"
 
-#include "element.h"
-#include "vector.h"
-
-#define QUERIES (2 * LANES)
+// The most queries in a tile, and keys in a block.
+#define QUERIES 96
 #define KEYS 96
+#define LOG2_E 1.44269504089f
 
-// c[m, QUERIES] (+)= a[m, k] @ b[k, QUERIES], with all of c in registers.
-INLINE void multiply_strip(
-    int m, int64_t k, const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row, float *c,
-    int64_t c_row, int accumulate) {
-    vector left[6], right[6];
-    for (int i = 0; i < m; i++) {
-        left[i] = accumulate ? *(vector *)(c + i * c_row) : (vector){0};
-        right[i] = accumulate ? *(vector *)(c + i * c_row + LANES) : (vector){0};
-    }
-    for (int64_t p = 0; p < k; p++) {
-        vector b_left = *(const vector *)(b + p * b_row), b_right = *(const vector *)(b + p * b_row + LANES);
-        for (int i = 0; i < m; i++) {
-            float factor = a[i * a_row + p * a_column];
-            left[i] += factor * b_left;
-            right[i] += factor * b_right;
-        }
-    }
-    for (int i = 0; i < m; i++) {
-        *(vector *)(c + i * c_row) = left[i];
-        *(vector *)(c + i * c_row + LANES) = right[i];
-    }
-}
+// A row of the table of tiles. The first three are of its segment, and the others count the segment's queries.
+typedef struct {
+    int32_t token, position, span, first, count;
+} tile;
 
-INLINE void multiply(
-    int64_t m, int64_t k, const float *a, int64_t a_row, int64_t a_column, const float *b, int64_t b_row,
-    float *c, int64_t c_row, int accumulate) {
-    int64_t i = 0;
-    for (; i + 6 <= m; i += 6)
-        multiply_strip(6, k, a + i * a_row, a_row, a_column, b, b_row, c + i * c_row, c_row, accumulate);
-    for (; i + 4 <= m; i += 4)
-        multiply_strip(4, k, a + i * a_row, a_row, a_column, b, b_row, c + i * c_row, c_row, accumulate);
-    for (; i < m; i++)
-        multiply_strip(1, k, a + i * a_row, a_row, a_column, b, b_row, c + i * c_row, c_row, accumulate);
-}
+// q, k and v are [tokens, heads, dim] with a stride between tokens, and so are their gradients. `log_totals` is
+// [heads, tokens]. A cap of 0 means none. `padded` is the stride of an fp32 row: `dim` in whole strips, or more.
+typedef struct {
+    const element *q;
+    int64_t q_stride;
+    const element *k;
+    int64_t k_stride;
+    const element *v;
+    int64_t v_stride;
+    const tile *tiles;
+    const int32_t *spans;
+    int64_t tile_count, tokens, key_count, kv_heads, group, dim, padded, window;
+    float scale, cap;
+    // [kv_heads, 2, key_count, padded]: the keys and values in fp32. Then [threads, floats], for each share's tile.
+    float *packed, *scratch;
+    int64_t floats;
+    element *out;
+    float *log_totals;
+    // The rest is for backward. `sums` is like `packed`, with a place for each share of each key head.
+    const element *grad;
+    element *q_grad;
+    int64_t q_grad_stride;
+    element *k_grad, *v_grad;
+    int64_t kv_grad_stride;
+    float *sums;
+} attention_job;
 
-// to[token, padded] = from[token, :dim] * factor, zero beyond dim.
-static void load_rows(float *to, const element *from, int64_t stride, int64_t tokens, int64_t dim,
-                      int64_t padded, float factor) {
-    for (int64_t token = 0; token < tokens; token++) {
-#pragma omp simd
-        for (int64_t d = 0; d < dim; d++) to[token * padded + d] = upcast(from[token * stride + d]) * factor;
-        for (int64_t d = dim; d < padded; d++) to[token * padded + d] = 0;
-    }
-}
+typedef struct {
+    attention_job job;
+    int64_t threads, *taken;
+} team;
 
-// to[column, row] = from[row, column]. Both sizes are multiples of 8.
-static void flip(float *to, const float *from, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row += 8) {
-        const float *runs[8];
-        for (int i = 0; i < 8; i++) runs[i] = from + (row + i) * columns;
-        for (int64_t at = 0; at < columns; at += 8) transpose(to + at * rows + row, rows, runs, at);
-    }
-}
-
-// A tile both ways: rows[QUERIES, padded] and columns[padded, QUERIES], zero beyond the last query.
-static void load_tile(float *rows, float *columns, const element *from, int64_t stride, int64_t queries, int64_t dim,
-                      int64_t padded, float factor) {
-    load_rows(rows, from, stride, queries, dim, padded, factor);
-    memset(rows + queries * padded, 0, (QUERIES - queries) * padded * sizeof(float));
-    flip(columns, rows, QUERIES, padded);
-}
-
-// Near zero, where most scores of a wide cap lie, the form with exp would lose digits.
-INLINE float soft_capped(float score, float cap) {
-    float x = score * (1 / cap), square = x * x;
-    float series = 1 + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
-    return square < 0.0625f ? score * series : cap * (2 * sigmoid(2 * x) - 1);
-}
-
-// scores[key, QUERIES], with -inf where a query may not see the key. `lag` is first query - first key.
-// A cap of 0 means none.
-static void masked_scores(float *scores, const float *keys, int64_t key_count, const float *queries,
-                          int64_t dim, int64_t padded, int32_t lag, int32_t window, float cap) {
-    multiply(key_count, dim, keys, padded, 1, queries, QUERIES, scores, QUERIES, 0);
-    if (cap)
-#pragma omp simd
-        for (int64_t i = 0; i < key_count * QUERIES; i++) scores[i] = soft_capped(scores[i], cap);
-    for (int32_t key = 0; key < key_count; key++) {
-        if (lag - key >= 0 && lag - key + QUERIES <= window) continue;
-#pragma omp simd
-        for (int32_t query = 0; query < QUERIES; query++) {
-            int32_t distance = lag - key + query;
-            float score = scores[key * QUERIES + query];
-            scores[key * QUERIES + query] = distance >= 0 && distance < window ? score : -INFINITY;
-        }
-    }
-}
-
-// Walks the keys that a tile of queries sees. They lie in spans, the last of which is the queries' own segment.
+// Walks the keys that a tile sees. They lie in spans, the last of which is the tile's own segment.
 typedef struct {
     const int32_t *span;
-    // Positions in the row: of the span's first key, of the next key, of the first query and after the last.
-    int64_t span_position, position, first, end;
-    // The keys reached: where they lie, how many they are, and first query - first key.
-    int64_t at, count, lag;
+    // Positions in the row: of the span's first key, of the block's first key, and after the tile's last query.
+    int64_t span_position, position, end;
+    // Where the block's keys lie, and how many they are.
+    int64_t at, count;
 } walk;
 
-INLINE int next_keys(walk *keys) {
+INLINE walk walk_of(const attention_job *job, tile t) {
+    int64_t first = t.position + t.first / job->group, end = t.position + CEIL_DIV(t.first + t.count, job->group);
+    return (walk){job->spans + 2 * t.span, 0, MAX(first - job->window + 1, 0), end, 0, 0};
+}
+
+INLINE int next_block(walk *keys) {
+    keys->position += keys->count;
     if (keys->position >= keys->end) return 0;
     while (keys->position >= keys->span_position + keys->span[1] - keys->span[0]) {
         keys->span_position += keys->span[1] - keys->span[0];
@@ -116,169 +72,275 @@ INLINE int next_keys(walk *keys) {
     }
     keys->at = keys->span[0] + keys->position - keys->span_position;
     keys->count = MIN(KEYS, MIN(keys->span[1] - keys->at, keys->end - keys->position));
-    keys->lag = keys->first - keys->position;
-    keys->position += keys->count;
     return 1;
 }
 
-// One tile of one head's queries against the row's keys, with a running softmax.
-static void forward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
-                         element *out, int64_t out_stride, float *log_totals, walk seen, int64_t dim,
-                         int64_t padded, int64_t window, float scale, float cap) {
-    int64_t count = seen.end - seen.first;
-    float rows[QUERIES * padded], queries[padded * QUERIES], mixed[padded * QUERIES], scores[KEYS * QUERIES];
-    float largest[QUERIES], total[QUERIES], decay[QUERIES];
-    load_tile(rows, queries, q, q_stride, count, dim, padded, scale);
-    memset(mixed, 0, sizeof mixed);
-    // A finite start keeps a tile that hides all its keys from a query from giving inf - inf.
+// Each query's token, head and position in its row. The last query is repeated to fill the last strip.
+typedef struct {
+    int64_t count, filled;
+    int32_t tokens[QUERIES], heads[QUERIES], positions[QUERIES];
+} places;
+
+static void find_places(places *own, const attention_job *job, tile t, int64_t kv_head) {
+    int32_t token = t.first / job->group, head = t.first % job->group;
+    own->count = t.count, own->filled = CEIL_DIV(t.count, STRIP) * STRIP;
+    for (int64_t i = 0; i < own->filled; i++) {
+        own->tokens[i] = t.token + token, own->heads[i] = kv_head * job->group + head;
+        own->positions[i] = t.position + token;
+        if (i + 1 < t.count && ++head == job->group) head = 0, token++;
+    }
+}
+
+// A tile both ways: rows[query, padded], and strips[strip, padded, STRIP].
+static void load_tile(float *rows, float *strips, const attention_job *job, const places *own, const element *from,
+                      int64_t stride, float factor) {
+    int64_t dim = job->dim, padded = job->padded;
+    for (int64_t i = 0; i < own->filled; i++)
+        load_row(rows + i * padded, from + own->tokens[i] * stride + own->heads[i] * dim, dim, padded, factor);
+    for (int64_t i = 0; i < own->filled; i += STRIP)
+        flip(strips + i * padded, STRIP, rows + i * padded, padded, STRIP, CEIL_DIV(dim, 8) * 8);
+}
+
+// Writes `strips` to the tile's places, each query times its factor. `rows` is overwritten.
+static void store_tile(element *to, int64_t stride, const attention_job *job, const places *own, float *rows,
+                       const float *strips, const float *factors) {
+    int64_t dim = job->dim, padded = job->padded;
+    for (int64_t i = 0; i < own->filled; i += STRIP)
+        flip(rows + i * padded, padded, strips + i * padded, STRIP, CEIL_DIV(dim, 8) * 8, STRIP);
+    for (int64_t i = 0; i < own->count; i++)
+        store_row(to + own->tokens[i] * stride + own->heads[i] * dim, rows + i * padded, dim, factors[i]);
+}
+
+// out[key, STRIP] = keys @ strip. The rows of `out` are those of a whole tile.
+static void against_keys(float *out, const attention_job *job, const float *keys, int64_t count, const float *strip) {
+    multiply(count, out, QUERIES, (matrix){keys, job->padded, 1}, strip, STRIP, job->dim, 0);
+}
+
+// strip += keys' @ weights.
+static void mix_keys(float *strip, const attention_job *job, const float *keys, int64_t count, const float *weights) {
+    multiply(job->dim, strip, STRIP, (matrix){keys, 1, job->padded}, weights, QUERIES, count, 1);
+}
+
+// A strip's scores for a block, with -inf where a query may not see the key. Returns for how many keys they were made:
+// all up to the strip's last query, in whole ROWS.
+static int64_t masked_scores(float *scores, const attention_job *job, const float *keys, const walk *block,
+                             const float *strip, const int32_t *positions) {
+    int32_t first = positions[0] - block->position, last = positions[STRIP - 1] - block->position;
+    if (last < 0) return 0;
+    int32_t count = MIN(block->count, (last / ROWS + 1) * ROWS), window = job->window;
+    float cap = job->cap * LOG2_E;
+    against_keys(scores, job, keys, count, strip);
+    for (int32_t key = 0; cap && key < count; key++)
+#pragma omp simd
+        for (int i = 0; i < STRIP; i++) scores[key * QUERIES + i] = soft_capped(scores[key * QUERIES + i], cap);
+    for (int32_t key = last < window ? MAX(first + 1, 0) : 0; key < count; key++)
+        EACH_HALF {
+            integers distance = ((const integers *)positions)[half] - (int32_t)(block->position + key);
+            vector *score = &AT(scores + key * QUERIES);
+            *score = where((distance >= 0) & (distance < window), *score, splat(-INFINITY));
+        }
+    return count;
+}
+
+// Turns a strip's scores into weights, and brings its running softmax and its mixed values to their scale.
+static void update_softmax(float *scores, int64_t count, float *largest, float *total, float *mixed, int64_t dim) {
+    vector most[4], sum[2], decay[2];
+    EACH_HALF most[half] = most[half + 2] = AT(largest);
+    // Two keys at a time, so that no comparison waits for the one before.
+    for (int64_t key = 0; key < count; key += 2)
+        EACH_HALF {
+            vector one = AT(scores + key * QUERIES), other = AT(scores + MIN(key + 1, count - 1) * QUERIES);
+            most[half] = where(one > most[half], one, most[half]);
+            most[half + 2] = where(other > most[half + 2], other, most[half + 2]);
+        }
+    EACH_HALF {
+        most[half] = where(most[half + 2] > most[half], most[half + 2], most[half]);
+        decay[half] = power_of_two(AT(largest) - most[half]);
+        AT(largest) = most[half], sum[half] = (vector){0};
+    }
+    for (int64_t key = 0; key < count; key++)
+        EACH_HALF sum[half] += AT(scores + key * QUERIES) = power_of_two(AT(scores + key * QUERIES) - most[half]);
+    EACH_HALF AT(total) = AT(total) * decay[half] + sum[half];
+    for (int64_t d = 0; d < dim; d++) EACH_HALF AT(mixed + d * STRIP) *= decay[half];
+}
+
+static void forward_tile(const attention_job *job, tile t, int64_t kv_head, float *scratch) {
+    int64_t padded = job->padded, size = job->key_count * padded;
+    const float *keys = job->packed + 2 * kv_head * size, *values = keys + size;
+    float *rows = scratch, *queries = rows + QUERIES * padded, *mixed = queries + QUERIES * padded;
+    float scores[KEYS * QUERIES] __attribute__((aligned(64))), largest[QUERIES], total[QUERIES];
+    places own;
+    find_places(&own, job, t, kv_head);
+    load_tile(rows, queries, job, &own, job->q, job->q_stride, job->scale * LOG2_E);
+    memset(mixed, 0, own.filled * padded * sizeof(float));
+    // A finite start keeps a block that hides all its keys from a query from giving inf - inf.
     for (int i = 0; i < QUERIES; i++) largest[i] = -1e30f, total[i] = 0;
 
-    while (next_keys(&seen)) {
-        int64_t key_count = seen.count, at = seen.at * padded;
-        masked_scores(scores, keys + at, key_count, queries, dim, padded, seen.lag, window, cap);
-        memcpy(decay, largest, sizeof decay);
-        for (int64_t key = 0; key < key_count; key++)
-#pragma omp simd
-            for (int i = 0; i < QUERIES; i++) largest[i] = MAX(scores[key * QUERIES + i], largest[i]);
-#pragma omp simd
-        for (int i = 0; i < QUERIES; i++) total[i] *= decay[i] = exp_negative(decay[i] - largest[i]);
-        for (int64_t key = 0; key < key_count; key++)
-#pragma omp simd
-            for (int i = 0; i < QUERIES; i++)
-                total[i] += scores[key * QUERIES + i] = exp_negative(scores[key * QUERIES + i] - largest[i]);
-        for (int64_t d = 0; d < dim; d++)
-#pragma omp simd
-            for (int i = 0; i < QUERIES; i++) mixed[d * QUERIES + i] *= decay[i];
-        multiply(dim, key_count, values + at, 1, padded, scores, QUERIES, mixed, QUERIES, 1);
+    for (walk block = walk_of(job, t); next_block(&block);)
+        for (int64_t i = 0, at = block.at * padded; i < own.filled; i += STRIP) {
+            int64_t count = masked_scores(scores, job, keys + at, &block, queries + i * padded, own.positions + i);
+            if (!count) continue;
+            update_softmax(scores, count, largest + i, total + i, mixed + i * padded, job->dim);
+            mix_keys(mixed + i * padded, job, values + at, count, scores);
+        }
+    for (int64_t i = 0; i < own.count; i++) {
+        job->log_totals[own.heads[i] * job->tokens + own.tokens[i]] = largest[i] + log2f(total[i]);
+        total[i] = 1 / total[i];
     }
-    flip(rows, mixed, padded, QUERIES);
-    for (int64_t i = 0; i < count; i++) {
-        float inverse_total = 1 / total[i];
-        for (int64_t d = 0; d < dim; d++) out[i * out_stride + d] = downcast(rows[i * padded + d] * inverse_total);
-        log_totals[i] = largest[i] + logf(total[i]);
-    }
+    store_tile(job->out, job->kv_heads * job->group * job->dim, job, &own, rows, mixed, total);
 }
 
-// Writes one tile's query gradients, and adds its share to the keys' and values'.
-static void backward_tile(const element *q, int64_t q_stride, const float *keys, const float *values,
-                          const element *out, const element *grad, int64_t out_stride, const float *log_totals,
-                          element *q_grad, float *key_grads, float *value_grads, walk seen, int64_t dim,
-                          int64_t padded, int64_t window, float scale, float cap) {
-    int64_t count = seen.end - seen.first;
-    float queries[padded * QUERIES], grads[padded * QUERIES], query_grads[padded * QUERIES];
-    float query_rows[QUERIES * padded], grad_rows[QUERIES * padded];
-    float weights[KEYS * QUERIES], score_grads[KEYS * QUERIES], log_total[QUERIES] = {0}, mean[QUERIES] = {0};
-    float inverse_cap = cap ? 1 / cap : 0;
-    load_tile(query_rows, queries, q, q_stride, count, dim, padded, scale);
-    load_tile(grad_rows, grads, grad, out_stride, count, dim, padded, 1);
-    memset(query_grads, 0, sizeof query_grads);
-    for (int64_t i = 0; i < count; i++) {
+// Turns a strip's scores into weights, and the weights' gradients into the scores'.
+static void softmax_backward(float *scores, float *grads, int64_t count, const float *log_total, const float *mean,
+                             float cap) {
+    vector log_totals[2], means[2];
+    EACH_HALF log_totals[half] = AT(log_total), means[half] = AT(mean);
+    for (int64_t at = 0; at < count * QUERIES; at += QUERIES)
+        EACH_HALF {
+            vector score = AT(scores + at), weight = power_of_two(score - log_totals[half]);
+            vector grad = weight * (AT(grads + at) - means[half]);
+            // A hidden key's score is -inf, and the cap's slope must stay finite there.
+            if (cap) grad *= where(score < -cap, splat(0), 1 - score * score * (1 / (cap * cap)));
+            AT(scores + at) = weight, AT(grads + at) = grad;
+        }
+}
+
+// sums[key] += weights[key] @ rows, over the queries that are not before the key.
+static void add_to_keys(float *sums, const attention_job *job, tile t, const walk *block, const float *weights,
+                        const float *rows) {
+    int64_t padded = job->padded;
+    for (int64_t d = 0; d < job->dim; d += STRIP)
+        for (int64_t key = 0; key < block->count; key += ROWS) {
+            int64_t first = MAX((block->position + key - t.position) * job->group - t.first, 0);
+            multiply(MIN(ROWS, block->count - key), sums + (block->at + key) * padded + d, padded,
+                     (matrix){weights + key * QUERIES + first, QUERIES, 1}, rows + first * padded + d, padded,
+                     t.count - first, 1);
+        }
+}
+
+// Writes one tile's query gradients, and adds its share to the `sums` of the keys' and values'.
+static void backward_tile(const attention_job *job, tile t, int64_t kv_head, float *scratch, float *sums) {
+    int64_t dim = job->dim, padded = job->padded, size = job->key_count * padded, whole = QUERIES * padded;
+    int64_t out_stride = job->kv_heads * job->group * dim;
+    const float *keys = job->packed + 2 * kv_head * size, *values = keys + size;
+    float *query_rows = scratch, *queries = scratch + whole, *grad_rows = scratch + 2 * whole;
+    float *grads = scratch + 3 * whole, *query_grads = scratch + 4 * whole;
+    float *weights = scratch + 5 * whole, *score_grads = weights + KEYS * QUERIES;
+    float log_total[QUERIES], mean[QUERIES], scales[QUERIES];
+    places own;
+    find_places(&own, job, t, kv_head);
+    load_tile(query_rows, queries, job, &own, job->q, job->q_stride, job->scale * LOG2_E);
+    load_tile(grad_rows, grads, job, &own, job->grad, out_stride, 1);
+    memset(query_grads, 0, own.filled * padded * sizeof(float));
+    for (int64_t i = 0; i < own.filled; i++) {
+        const element *out = job->out + own.tokens[i] * out_stride + own.heads[i] * dim;
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
-        for (int64_t d = 0; d < dim; d++) sum += grad_rows[i * padded + d] * upcast(out[i * out_stride + d]);
-        mean[i] = sum, log_total[i] = log_totals[i];
+        for (int64_t d = 0; d < dim; d++) sum += grad_rows[i * padded + d] * upcast(out[d]);
+        mean[i] = sum, scales[i] = job->scale;
+        log_total[i] = job->log_totals[own.heads[i] * job->tokens + own.tokens[i]];
     }
 
-    while (next_keys(&seen)) {
-        int64_t key_count = seen.count, at = seen.at * padded;
-        masked_scores(weights, keys + at, key_count, queries, dim, padded, seen.lag, window, cap);
-        multiply(key_count, dim, values + at, padded, 1, grads, QUERIES, score_grads, QUERIES, 0);
-        for (int64_t key = 0; key < key_count; key++)
+    for (walk block = walk_of(job, t); next_block(&block);) {
+        for (int64_t i = 0, at = block.at * padded; i < own.filled; i += STRIP) {
+            int64_t count = masked_scores(weights + i, job, keys + at, &block, queries + i * padded, own.positions + i);
+            if (!count) continue;
+            against_keys(score_grads + i, job, values + at, count, grads + i * padded);
+            softmax_backward(weights + i, score_grads + i, count, log_total + i, mean + i, job->cap * LOG2_E);
+            mix_keys(query_grads + i * padded, job, keys + at, count, score_grads + i);
+        }
+        add_to_keys(sums, job, t, &block, score_grads, query_rows);
+        add_to_keys(sums + size, job, t, &block, weights, grad_rows);
+    }
+    store_tile(job->q_grad, job->q_grad_stride, job, &own, query_rows, query_grads, scales);
+}
+
+static void pack_keys(const void *data, int64_t first, int64_t end) {
+    const attention_job job = *(const attention_job *)data;
+    for (int64_t key = first; key < end; key++)
+        for (int64_t head = 0; head < job.kv_heads; head++) {
+            float *to = job.packed + (2 * head * job.key_count + key) * job.padded;
+            load_row(to, job.k + key * job.k_stride + head * job.dim, job.dim, job.padded, 1);
+            to += job.key_count * job.padded;
+            load_row(to, job.v + key * job.v_stride + head * job.dim, job.dim, job.padded, 1);
+        }
+}
+
+// A segment's last tiles see the most keys, and go first.
+static void forward_share(const void *data, int64_t share, int64_t shares) {
+    const attention_job *job = &((const team *)data)->job;
+    for (int64_t task; (task = next_task(((const team *)data)->taken)) < job->kv_heads * job->tile_count;) {
+        tile t = job->tiles[job->tile_count - 1 - task % job->tile_count];
+        forward_tile(job, t, task / job->tile_count, job->scratch + share * job->floats);
+    }
+}
+
+void attention_forward(int64_t threads, const attention_job *job) {
+    int64_t taken = 0;
+    parallel_for(threads, job->key_count, 2 * job->kv_heads * job->dim, pack_keys, job);
+    parallel(threads, forward_share, &(team){*job, threads, &taken});
+}
+
+// Loading and storing a query takes about as long as meeting 16 keys.
+INLINE int64_t cost_of(const attention_job *job, tile t) {
+    walk keys = walk_of(job, t);
+    return CEIL_DIV(t.count, STRIP) * (keys.end - keys.position - t.count / job->group / 2 + 16);
+}
+
+// Backward cuts the tiles of all key heads, end to end, into shares of equal cost. So no sum depends on scheduling, and
+// a key head falls to a few neighbouring shares, each with sums of its own.
+INLINE int64_t first_share(const attention_job *job, int64_t head, int64_t shares) {
+    return head * shares / job->kv_heads;
+}
+
+INLINE int64_t last_share(const attention_job *job, int64_t head, int64_t shares) {
+    return ((head + 1) * shares - 1) / job->kv_heads;
+}
+
+INLINE float *sums_of(const attention_job *job, int64_t head, int64_t share) {
+    return job->sums + (head + share) * 2 * job->key_count * job->padded;
+}
+
+static void backward_share(const void *data, int64_t share, int64_t shares) {
+    const attention_job *job = data;
+    int64_t per_head = 0;
+    for (int64_t t = 0; t < job->tile_count; t++) per_head += cost_of(job, job->tiles[t]);
+    for (int64_t head = 0; head < job->kv_heads; head++) {
+        if (share < first_share(job, head, shares) || share > last_share(job, head, shares)) continue;
+        float *sums = memset(sums_of(job, head, share), 0, 2 * job->key_count * job->padded * sizeof(float));
+        for (int64_t t = 0, before = head * per_head; t < job->tile_count; t++) {
+            int64_t cost = cost_of(job, job->tiles[t]);
+            if ((before + cost / 2) * shares / (job->kv_heads * per_head) == share)
+                backward_tile(job, job->tiles[t], head, job->scratch + share * job->floats, sums);
+            before += cost;
+        }
+    }
+}
+
+static void store_key_grads(const void *data, int64_t first, int64_t end) {
+    const attention_job *job = &((const team *)data)->job;
+    int64_t shares = ((const team *)data)->threads, dim = job->dim;
+    for (int64_t head = 0; head < job->kv_heads; head++) {
+        int64_t own = first_share(job, head, shares), last = last_share(job, head, shares);
+        for (int is_value = 0; is_value < 2; is_value++)
+            for (int64_t key = first; key < end; key++) {
+                int64_t at = (is_value * job->key_count + key) * job->padded;
+                float *sum = sums_of(job, head, own) + at;
+                for (int64_t share = own + 1; share <= last; share++) {
+                    const float *more = sums_of(job, head, share) + at;
 #pragma omp simd
-            for (int i = 0; i < QUERIES; i++) {
-                float score = weights[key * QUERIES + i], weight = exp_negative(score - log_total[i]);
-                // A hidden key's score is -inf, and the cap's slope must stay finite there.
-                float share = cap ? MAX(score * inverse_cap, -1.0f) : 0, slope = 1 - share * share;
-                weights[key * QUERIES + i] = weight;
-                score_grads[key * QUERIES + i] = weight * slope * (score_grads[key * QUERIES + i] - mean[i]);
+                    for (int64_t d = 0; d < dim; d++) sum[d] += more[d];
+                }
+                // The queries that the keys' sums were made from carry the change of base.
+                element *to = (is_value ? job->v_grad : job->k_grad) + key * job->kv_grad_stride + head * dim;
+                store_row(to, sum, dim, is_value ? 1 : 1 / LOG2_E);
             }
-        multiply(dim, key_count, keys + at, 1, padded, score_grads, QUERIES, query_grads, QUERIES, 1);
-        for (int64_t d = 0; d < padded; d += QUERIES) {
-            multiply(key_count, count, weights, QUERIES, 1, grad_rows + d, padded, value_grads + at + d, padded, 1);
-            multiply(key_count, count, score_grads, QUERIES, 1, query_rows + d, padded, key_grads + at + d, padded, 1);
-        }
-    }
-    flip(query_rows, query_grads, padded, QUERIES);
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t d = 0; d < dim; d++) q_grad[i * out_stride + d] = downcast(query_rows[i * padded + d] * scale);
-}
-
-// A row of this table is one tile: its first token, that token's position, its size, and its segment's first span.
-typedef struct {
-    int32_t token, position, count, span;
-} tile;
-
-INLINE walk walk_of(tile queries, const int32_t *spans, int64_t window) {
-    int64_t first = queries.position;
-    return (walk){spans + 2 * queries.span, 0, MAX(first - window + 1, 0), first, first + queries.count};
-}
-
-// Every thread of the parallel region calls this, to upcast one head's keys and values.
-static void load_head(float *keys, float *values, const element *k, int64_t k_stride, const element *v,
-                      int64_t v_stride, int64_t key_count, int64_t dim, int64_t padded) {
-#pragma omp for
-    for (int64_t key = 0; key < key_count; key++) {
-        load_rows(keys + key * padded, k + key * k_stride, 0, 1, dim, padded, 1);
-        load_rows(values + key * padded, v + key * v_stride, 0, 1, dim, padded, 1);
     }
 }
 
-int attention_tile_size(void) { return QUERIES; }
-
-// q, k and v are [tokens, heads, dim] with a stride between tokens; every other tensor is contiguous. `work` is
-// [2, key_count, padded], where `padded` is `dim` rounded up to whole tiles. Threads share out the tiles of one
-// key head at a time, so a single long row keeps them all busy.
-void attention_forward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
-                       int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles, const int32_t *spans,
-                       int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads, int64_t kv_heads,
-                       int64_t dim, int64_t padded, int64_t window, float scale, float cap, element *out,
-                       float *log_totals) {
-    int64_t group = heads / kv_heads;
-    float *keys = work, *values = work + key_count * padded;
-#pragma omp parallel num_threads(threads)
-    for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++) {
-        load_head(keys, values, k + kv_head * dim, k_stride, v + kv_head * dim, v_stride, key_count, dim, padded);
-#pragma omp for schedule(dynamic)
-        for (int64_t task = tile_count * group - 1; task >= 0; task--) {
-            int64_t head = kv_head * group + task % group, token = tiles[task / group].token;
-            forward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + (token * heads + head) * dim,
-                         heads * dim, log_totals + head * tokens + token, walk_of(tiles[task / group], spans, window),
-                         dim, padded, window, scale, cap);
-        }
-    }
-}
-
-// `work` has two more matrices for each thread, where it sums its own tiles' gradients. Tiles are dealt out in turn,
-// so results do not depend on scheduling.
-void attention_backward(int64_t threads, float *work, const element *q, int64_t q_stride, const element *k,
-                        int64_t k_stride, const element *v, int64_t v_stride, const tile *tiles,
-                        const int32_t *spans, int64_t tile_count, int64_t tokens, int64_t key_count, int64_t heads,
-                        int64_t kv_heads, int64_t dim, int64_t padded, int64_t window, float scale, float cap,
-                        const element *out, const float *log_totals, const element *grad, element *q_grad,
-                        element *k_grad, element *v_grad) {
-    int64_t group = heads / kv_heads, size = key_count * padded;
-    float *keys = work, *values = work + size, *sums = work + 2 * size;
-#pragma omp parallel num_threads(threads)
-    for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++) {
-        float *own = sums + 2 * size * omp_get_thread_num();
-        memset(own, 0, 2 * size * sizeof(float));
-        load_head(keys, values, k + kv_head * dim, k_stride, v + kv_head * dim, v_stride, key_count, dim, padded);
-#pragma omp for schedule(static, 1)
-        for (int64_t task = 0; task < tile_count * group; task++) {
-            int64_t head = kv_head * group + task % group, token = tiles[task / group].token;
-            int64_t at = (token * heads + head) * dim;
-            backward_tile(q + token * q_stride + head * dim, q_stride, keys, values, out + at, grad + at, heads * dim,
-                          log_totals + head * tokens + token, q_grad + at, own, own + size,
-                          walk_of(tiles[task / group], spans, window), dim, padded, window, scale, cap);
-        }
-#pragma omp for
-        for (int64_t row = 0; row < 2 * key_count; row++) {
-            float *sum = sums + row * padded;
-            for (int thread = 1; thread < omp_get_num_threads(); thread++)
-#pragma omp simd
-                for (int64_t d = 0; d < dim; d++) sum[d] += sum[2 * size * thread + d];
-            element *to = (row < key_count ? k_grad : v_grad) + (row % key_count * kv_heads + kv_head) * dim;
-            for (int64_t d = 0; d < dim; d++) to[d] = downcast(sum[d]);
-        }
-    }
+void attention_backward(int64_t threads, const attention_job *job) {
+    int64_t cost = 2 * job->kv_heads * job->dim;
+    parallel_for(threads, job->key_count, cost, pack_keys, job);
+    parallel(threads, backward_share, job);
+    parallel_for(threads, job->key_count, cost, store_key_grads, &(team){*job, threads, NULL});
 }

@@ -4,6 +4,7 @@
 // Backward stores no state. The state and its gradient each follow a recurrence of their own, and each is swept twice:
 // once for its products with keys, and once transposed for those with values.
 #include "element.h"
+#include "threads.h"
 #include "vector.h"
 
 #define PARTS (LANES == 16 ? 2 : 4)
@@ -204,46 +205,66 @@ static void finish_value_head(head *h, element *v_grad, int64_t stride, float *g
 }
 
 // Without `qkv_grad`, this writes `out`. With it, `out` is the output's gradient. `work` has `floats` for each thread.
-void delta_rule(int64_t threads, const element *qkv, const float *g, const float *beta, element *out, element *qkv_grad,
-                float *g_grad, float *beta_grad, const int32_t *bounds, int64_t rows, int64_t key_heads,
-                int64_t value_heads, int64_t key_dim, int64_t value_dim, float eps, float *work, int64_t floats) {
+typedef struct {
+    const element *qkv;
+    const float *g, *beta;
+    element *out, *qkv_grad;
+    float *g_grad, *beta_grad;
+    const int32_t *bounds;
+    int64_t rows, key_heads, value_heads, key_dim, value_dim;
+    float eps, *work;
+    int64_t floats;
+} delta_job;
+
+static void run_task(const delta_job *job, int64_t task, float *own) {
+    int64_t key_heads = job->key_heads, value_heads = job->value_heads, group = value_heads / key_heads;
+    int64_t key_dim = job->key_dim, value_dim = job->value_dim;
     int64_t keys = key_heads * key_dim, values = value_heads * value_dim, stride = 2 * keys + values;
-    int64_t group = value_heads / key_heads, taken = 0;
-#pragma omp parallel num_threads(MIN(threads, rows * key_heads))
-    {
-        float *own = work + __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED) * floats;
-        FLUSH_SUBNORMALS;
-#pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < rows * key_heads; task++) {
-            int64_t start = bounds[task / key_heads], length = bounds[task / key_heads + 1] - start;
-            int64_t key_head = task % key_heads, q_at = start * stride + key_head * key_dim;
-            head h = lay_out(own, length, key_dim, value_dim, qkv_grad != 0);
-            load_keys(&h, qkv + q_at, qkv + q_at + keys, stride, eps);
-            if (qkv_grad) memset(h.q_grad, 0, length * h.K * sizeof(float)), memset(h.k_grad, 0, length * h.K * sizeof(float));
-            for (int64_t value_head = key_head * group; value_head < (key_head + 1) * group; value_head++) {
-                int64_t v_at = start * stride + 2 * keys + value_head * value_dim, g_at = start * value_heads + value_head;
-                element *result = out + start * values + value_head * value_dim;
-                load_values(&h, qkv + v_at, stride, g + g_at, beta + g_at, value_heads);
-                if (!qkv_grad) {
-                    run_state(&h, 1);
-                    for (int64_t t = 0; t < length; t++) store(result + t * values, h.out + t * h.V, value_dim, 1);
-                    continue;
-                }
-                for (int64_t t = 0; t < length; t++) {
-                    load(h.out + t * h.V, result + t * values, value_dim);
-                    h.beta_grad[t] = h.log_grad[t] = 0;
-                }
-                run_state(&h, 0);
-                run_value_grads(&h);
-                run_key_grads(&h);
-                finish_value_head(&h, qkv_grad + v_at, stride, g_grad + g_at, beta_grad + g_at, value_heads);
-            }
-            for (int64_t t = 0; qkv_grad && t < length; t++) {
-                element *to = qkv_grad + q_at + t * stride;
-                store_unit_grad(to, h.q_grad + t * h.K, h.q + t * h.K, key_dim, h.q_inverse[t], 1 / sqrtf(key_dim));
-                store_unit_grad(to + keys, h.k_grad + t * h.K, h.k + t * h.K, key_dim, h.k_inverse[t], 1);
-            }
+    int64_t start = job->bounds[task / key_heads], length = job->bounds[task / key_heads + 1] - start;
+    int64_t key_head = task % key_heads, q_at = start * stride + key_head * key_dim;
+    head h = lay_out(own, length, key_dim, value_dim, job->qkv_grad != 0);
+    load_keys(&h, job->qkv + q_at, job->qkv + q_at + keys, stride, job->eps);
+    if (job->qkv_grad)
+        memset(h.q_grad, 0, length * h.K * sizeof(float)), memset(h.k_grad, 0, length * h.K * sizeof(float));
+    for (int64_t value_head = key_head * group; value_head < (key_head + 1) * group; value_head++) {
+        int64_t v_at = start * stride + 2 * keys + value_head * value_dim, g_at = start * value_heads + value_head;
+        element *result = job->out + start * values + value_head * value_dim;
+        load_values(&h, job->qkv + v_at, stride, job->g + g_at, job->beta + g_at, value_heads);
+        if (!job->qkv_grad) {
+            run_state(&h, 1);
+            for (int64_t t = 0; t < length; t++) store(result + t * values, h.out + t * h.V, value_dim, 1);
+            continue;
         }
-        RESTORE_MODE;
+        for (int64_t t = 0; t < length; t++) {
+            load(h.out + t * h.V, result + t * values, value_dim);
+            h.beta_grad[t] = h.log_grad[t] = 0;
+        }
+        run_state(&h, 0);
+        run_value_grads(&h);
+        run_key_grads(&h);
+        finish_value_head(&h, job->qkv_grad + v_at, stride, job->g_grad + g_at, job->beta_grad + g_at, value_heads);
     }
+    for (int64_t t = 0; job->qkv_grad && t < length; t++) {
+        element *to = job->qkv_grad + q_at + t * stride;
+        store_unit_grad(to, h.q_grad + t * h.K, h.q + t * h.K, key_dim, h.q_inverse[t], 1 / sqrtf(key_dim));
+        store_unit_grad(to + keys, h.k_grad + t * h.K, h.k + t * h.K, key_dim, h.k_inverse[t], 1);
+    }
+}
+
+typedef struct {
+    const delta_job *job;
+    int64_t *taken;
+} tasks;
+
+static void run_tasks(const void *data, int64_t share, int64_t shares) {
+    const delta_job *job = ((const tasks *)data)->job;
+    FLUSH_SUBNORMALS;
+    for (int64_t task; (task = next_task(((const tasks *)data)->taken)) < job->rows * job->key_heads;)
+        run_task(job, task, job->work + share * job->floats);
+    RESTORE_MODE;
+}
+
+void delta_rule(int64_t threads, const delta_job *job) {
+    int64_t taken = 0;
+    parallel(MIN(threads, job->rows * job->key_heads), run_tasks, &(tasks){job, &taken});
 }

@@ -1,6 +1,7 @@
 // NF4 quantisation, to the same bytes as the plain form. It reads fp32 or bf16 in either build, so that a
 // checkpoint's dtype never calls for a second library.
 #include "element.h"
+#include "threads.h"
 
 enum { BLOCK = 64, GROUP = 256 };
 
@@ -42,27 +43,50 @@ static inline float quantize_block(const void *weight, int is_bf16, int64_t star
     return largest;
 }
 
-void nf4_quantize_values(int64_t threads, const void *weight, int64_t is_bf16, const float *edges, uint8_t *packed,
-                         float *largest, int64_t size) {
-    int64_t whole = size / BLOCK, rest = size % BLOCK;
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t block = 0; block < whole; block++)
-        largest[block] = quantize_block(weight, is_bf16, block * BLOCK, BLOCK, edges, packed + block * BLOCK / 2);
-    if (rest) largest[whole] = quantize_block(weight, is_bf16, size - rest, rest, edges, packed + whole * BLOCK / 2);
+typedef struct {
+    const void *weight;
+    int64_t is_bf16;
+    const float *edges;
+    uint8_t *packed;
+    float *largest;
+    int64_t size;
+} values_job;
+
+static void quantize_blocks(const void *data, int64_t first, int64_t end) {
+    const values_job job = *(const values_job *)data;
+    for (int64_t at = first * BLOCK; at < end * BLOCK; at += BLOCK)
+        job.largest[at / BLOCK] = quantize_block(job.weight, job.is_bf16, at, BLOCK, job.edges, job.packed + at / 2);
 }
 
-void nf4_quantize_scales(int64_t threads, const float *scales, const float *edges, uint8_t *codes, float *largest,
-                         int64_t size) {
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t start = 0; start < size; start += GROUP) {
-        int count = size - start < GROUP ? size - start : GROUP;
+void nf4_quantize_values(int64_t threads, const values_job *job) {
+    int64_t whole = job->size / BLOCK, at = whole * BLOCK, rest = job->size - at;
+    parallel_for(job->size > WORTH_THREADS ? threads : 1, whole, BLOCK, quantize_blocks, job);
+    if (rest)
+        job->largest[whole] = quantize_block(job->weight, job->is_bf16, at, rest, job->edges, job->packed + at / 2);
+}
+
+typedef struct {
+    const float *scales, *edges;
+    uint8_t *codes;
+    float *largest;
+    int64_t size;
+} scales_job;
+
+static void quantize_groups(const void *data, int64_t first, int64_t end) {
+    const scales_job job = *(const scales_job *)data;
+    for (int64_t start = first * GROUP; start < end * GROUP; start += GROUP) {
+        int count = job.size - start < GROUP ? job.size - start : GROUP;
         float values[GROUP];
-        memcpy(values, scales + start, count * sizeof *values);
-        largest[start / GROUP] = normalise(values, count);
+        memcpy(values, job.scales + start, count * sizeof *values);
+        job.largest[start / GROUP] = normalise(values, count);
         // A bisection of the 255 edges, a round at a time for all values, so that none waits for its last load.
         int32_t found[GROUP] = {0};
         for (int step = 128; step; step /= 2)
-            for (int i = 0; i < count; i++) found[i] += step * !(edges[found[i] + step - 1] >= values[i]);
-        for (int i = 0; i < count; i++) codes[start + i] = found[i];
+            for (int i = 0; i < count; i++) found[i] += step * !(job.edges[found[i] + step - 1] >= values[i]);
+        for (int i = 0; i < count; i++) job.codes[start + i] = found[i];
     }
+}
+
+void nf4_quantize_scales(int64_t threads, const scales_job *job) {
+    parallel_for(job->size > WORTH_THREADS ? threads : 1, (job->size + GROUP - 1) / GROUP, GROUP, quantize_groups, job);
 }

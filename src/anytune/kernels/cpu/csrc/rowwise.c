@@ -1,176 +1,93 @@
-// Kernels that work on one row at a time. Each reads its row from memory once. Tensors are contiguous
-// unless a stride is given.
+// RMSNorm and RoPE. Each reads its row from memory once.
 #include "element.h"
-#include "vector.h"
+#include "threads.h"
 
-// Waking the other threads is worth it only above this many elements of work.
-#define WORTH_THREADS 16384
+// A token has `groups` rows of `width` values, side by side, and a stride to the next token. In backward, `grad` and
+// `skip` have the stride of `out`; `skip` may be null, and `out` may be `grad`.
+typedef struct {
+    const element *x;
+    int64_t x_stride;
+    const float *weight;
+    const element *grad, *skip;
+    element *out;
+    int64_t out_stride, tokens, groups, width;
+    float eps, offset;
+} norm_job;
 
-// A token has `groups` rows of `width` values, side by side, and a stride to the next token. `weight` is fp32.
-void rms_norm_forward(int64_t threads, const element *x, int64_t x_stride, const float *weight, element *out,
-                      int64_t out_stride, int64_t tokens, int64_t groups, int64_t width, float eps, float offset) {
-#pragma omp parallel for num_threads(threads) if (tokens * groups * width > WORTH_THREADS)
-    for (int64_t token = 0; token < tokens; token++)
-        for (int64_t at = 0; at < groups * width; at += width) {
-            const element *from = x + token * x_stride + at;
-            element *to = out + token * out_stride + at;
+static void normalise(const void *data, int64_t first, int64_t end) {
+    const norm_job job = *(const norm_job *)data;
+    for (int64_t token = first; token < end; token++)
+        for (int64_t at = 0; at < job.groups * job.width; at += job.width) {
+            const element *from = job.x + token * job.x_stride + at;
+            element *to = job.out + token * job.out_stride + at;
             float squares = 0;
 #pragma omp simd reduction(+ : squares)
-            for (int64_t i = 0; i < width; i++) squares += upcast(from[i]) * upcast(from[i]);
-            float inverse_rms = 1 / sqrtf(squares / width + eps);
+            for (int64_t i = 0; i < job.width; i++) squares += upcast(from[i]) * upcast(from[i]);
+            float inverse_rms = 1 / sqrtf(squares / job.width + job.eps);
 #pragma omp simd
-            for (int64_t i = 0; i < width; i++) to[i] = downcast(upcast(from[i]) * inverse_rms * (weight[i] + offset));
+            for (int64_t i = 0; i < job.width; i++)
+                to[i] = downcast(upcast(from[i]) * inverse_rms * (job.weight[i] + job.offset));
         }
 }
 
-// `grad`, `skip` and `out` have one stride. `skip` may be null, and `out` may be `grad`.
-void rms_norm_backward(int64_t threads, const element *x, int64_t x_stride, const float *weight, const element *grad,
-                       const element *skip, element *out, int64_t stride, int64_t tokens, int64_t groups,
-                       int64_t width, float eps, float offset) {
-#pragma omp parallel for num_threads(threads) if (tokens * groups * width > WORTH_THREADS)
-    for (int64_t token = 0; token < tokens; token++)
-        for (int64_t group = 0; group < groups; group++) {
-            const element *from = x + token * x_stride + group * width;
-            int64_t at = token * stride + group * width;
+void rms_norm_forward(int64_t threads, const norm_job *job) {
+    parallel_for(threads, job->tokens, job->groups * job->width, normalise, job);
+}
+
+static void normalise_backward(const void *data, int64_t first, int64_t end) {
+    const norm_job job = *(const norm_job *)data;
+    for (int64_t token = first; token < end; token++)
+        for (int64_t group = 0; group < job.groups; group++) {
+            int64_t at = token * job.out_stride + group * job.width;
+            const element *from = job.x + token * job.x_stride + group * job.width, *grad = job.grad + at;
             float squares = 0, products = 0;
 #pragma omp simd reduction(+ : squares, products)
-            for (int64_t i = 0; i < width; i++) {
+            for (int64_t i = 0; i < job.width; i++) {
                 squares += upcast(from[i]) * upcast(from[i]);
-                products += upcast(from[i]) * upcast(grad[at + i]) * (weight[i] + offset);
+                products += upcast(from[i]) * upcast(grad[i]) * (job.weight[i] + job.offset);
             }
-            float inverse_rms = 1 / sqrtf(squares / width + eps);
-            float along_x = products / width * inverse_rms * inverse_rms;
+            float inverse_rms = 1 / sqrtf(squares / job.width + job.eps);
+            float along_x = products / job.width * inverse_rms * inverse_rms;
 #pragma omp simd
-            for (int64_t i = 0; i < width; i++) {
-                float result = (upcast(grad[at + i]) * (weight[i] + offset) - upcast(from[i]) * along_x) * inverse_rms;
-                out[at + i] = downcast(skip ? result + upcast(skip[at + i]) : result);
+            for (int64_t i = 0; i < job.width; i++) {
+                float weighted = upcast(grad[i]) * (job.weight[i] + job.offset);
+                float result = (weighted - upcast(from[i]) * along_x) * inverse_rms;
+                job.out[at + i] = downcast(job.skip ? result + upcast(job.skip[at + i]) : result);
             }
         }
+}
+
+void rms_norm_backward(int64_t threads, const norm_job *job) {
+    parallel_for(threads, job->tokens, job->groups * job->width, normalise_backward, job);
 }
 
 // Strides are of a token and of a head. `out` may be `x`. `direction` is 1, or -1 for the inverse rotation.
-void rope_rotate(int64_t threads, const element *x, int64_t x_stride, int64_t x_head_stride, element *out,
-                 int64_t out_stride, int64_t out_head_stride, const float *cosines, const float *sines,
-                 int64_t tokens, int64_t heads, int64_t half, float direction) {
-#pragma omp parallel for num_threads(threads) if (tokens * heads * half > WORTH_THREADS)
-    for (int64_t token = 0; token < tokens; token++)
-        for (int64_t head = 0; head < heads; head++) {
-            const element *from = x + token * x_stride + head * x_head_stride;
-            element *to = out + token * out_stride + head * out_head_stride;
+typedef struct {
+    const element *x;
+    int64_t x_stride, x_head_stride;
+    element *out;
+    int64_t out_stride, out_head_stride;
+    const float *cosines, *sines;
+    int64_t tokens, heads, half;
+    float direction;
+} rope_job;
+
+static void rotate(const void *data, int64_t first, int64_t end) {
+    const rope_job job = *(const rope_job *)data;
+    for (int64_t token = first; token < end; token++)
+        for (int64_t head = 0; head < job.heads; head++) {
+            const element *from = job.x + token * job.x_stride + head * job.x_head_stride;
+            const float *cosines = job.cosines + token * job.half, *sines = job.sines + token * job.half;
+            element *to = job.out + token * job.out_stride + head * job.out_head_stride;
 #pragma omp simd
-            for (int64_t i = 0; i < half; i++) {
-                float cosine = cosines[token * half + i], sine = direction * sines[token * half + i];
-                float first = upcast(from[i]), second = upcast(from[half + i]);
-                to[i] = downcast(first * cosine - second * sine);
-                to[half + i] = downcast(second * cosine + first * sine);
+            for (int64_t i = 0; i < job.half; i++) {
+                float sine = job.direction * sines[i], low = upcast(from[i]), high = upcast(from[job.half + i]);
+                to[i] = downcast(low * cosines[i] - high * sine);
+                to[job.half + i] = downcast(high * cosines[i] + low * sine);
             }
         }
 }
 
-// SiLU and tanh GELU are both x * sigmoid(x * (linear + cubic * x * x)).
-#define LINEAR(gelu) ((gelu) ? 1.59576912f : 1.0f)
-#define CUBIC(gelu) ((gelu) ? 0.0713548163f : 0.0f)
-
-void gated_forward(int64_t threads, const element *gate_up, element *out, int64_t rows, int64_t width,
-                   int64_t gelu) {
-    float linear = LINEAR(gelu), cubic = CUBIC(gelu);
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        const element *gates = gate_up + row * 2 * width, *ups = gates + width;
-#pragma omp simd
-        for (int64_t i = 0; i < width; i++) {
-            float gate = upcast(gates[i]);
-            out[row * width + i] = downcast(gate * sigmoid(gate * (linear + cubic * gate * gate)) * upcast(ups[i]));
-        }
-    }
-}
-
-void gated_backward(int64_t threads, const element *gate_up, const element *grad, element *out, int64_t rows,
-                    int64_t width, int64_t gelu) {
-    float linear = LINEAR(gelu), cubic = CUBIC(gelu);
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t at = row * 2 * width;
-#pragma omp simd
-        for (int64_t i = 0; i < width; i++) {
-            float gate = upcast(gate_up[at + i]), bend = cubic * gate * gate, open = sigmoid(gate * (linear + bend));
-            float passed = upcast(grad[row * width + i]) * open;
-            float slope = 1 + gate * (1 - open) * (linear + 3 * bend);
-            out[at + i] = downcast(passed * upcast(gate_up[at + width + i]) * slope);
-            out[at + width + i] = downcast(passed * gate);
-        }
-    }
-}
-
-static inline float transform(element raw, float scale, float cap) {
-    float logit = upcast(raw) * scale;
-    return cap ? cap * (2 * sigmoid(2 * logit / cap) - 1) : logit;
-}
-
-// Inlined into both of its calls, so that the usual case is compiled without the soft cap.
-INLINE float row_cross_entropy(element *logits, int64_t width, int64_t target, float scale, float cap,
-                               float grad_scale) {
-    float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < width; i++) {
-        float logit = transform(logits[i], scale, cap);
-        largest = logit > largest ? logit : largest;
-    }
-    // Short runs are summed in fp32 and their sums in fp64, so a large vocabulary loses no digits.
-    double total = 0;
-    for (int64_t start = 0; start < width; start += 512) {
-        int64_t end = start + 512 < width ? start + 512 : width;
-        float part = 0;
-#pragma omp simd reduction(+ : part)
-        for (int64_t i = start; i < end; i++) part += exp_negative(transform(logits[i], scale, cap) - largest);
-        total += part;
-    }
-    float chosen = transform(logits[target], scale, cap), inverse_total = 1 / total;
-    if (grad_scale) {
-        int32_t hot = target;
-#pragma omp simd
-        for (int32_t i = 0; i < (int32_t)width; i++) {
-            float logit = transform(logits[i], scale, cap);
-            float grad = exp_negative(logit - largest) * inverse_total - (i == hot ? 1.0f : 0.0f);
-            float slope = cap ? 1 - (logit / cap) * (logit / cap) : 1;
-            logits[i] = downcast(grad * slope * (scale * grad_scale));
-        }
-    }
-    return log(total) + (largest - chosen);
-}
-
-void cross_entropy(int64_t threads, element *logits, const int64_t *targets, float *losses, int64_t rows,
-                   int64_t width, float scale, float cap, float grad_scale) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        element *start = logits + row * width;
-        losses[row] = cap ? row_cross_entropy(start, width, targets[row], scale, cap, grad_scale)
-                          : row_cross_entropy(start, width, targets[row], scale, 0, grad_scale);
-    }
-}
-
-// NaN stays NaN, which fminf would hide.
-static inline float capped(float value, float limit) { return value > limit ? limit : value; }
-
-static inline float clamped(float value, float limit) { return value < -limit ? -limit : capped(value, limit); }
-
-// gpt-oss's activation. Each gate is followed by its up projection, so rows need not be told apart.
-void clamped_forward(int64_t threads, const element *pairs, element *out, int64_t size, float steepness, float limit) {
-#pragma omp parallel for simd num_threads(threads) if (parallel : size > WORTH_THREADS)
-    for (int64_t i = 0; i < size; i++) {
-        float gate = capped(upcast(pairs[2 * i]), limit), up = clamped(upcast(pairs[2 * i + 1]), limit);
-        out[i] = downcast(gate * sigmoid(steepness * gate) * (up + 1));
-    }
-}
-
-void clamped_backward(int64_t threads, const element *pairs, const element *grad, element *out, int64_t size,
-                      float steepness, float limit) {
-#pragma omp parallel for simd num_threads(threads) if (parallel : size > WORTH_THREADS)
-    for (int64_t i = 0; i < size; i++) {
-        float raw_gate = upcast(pairs[2 * i]), raw_up = upcast(pairs[2 * i + 1]), gate = capped(raw_gate, limit);
-        float open = sigmoid(steepness * gate), passed = upcast(grad[i]) * open;
-        float slope = 1 + steepness * gate * (1 - open);
-        out[2 * i] = downcast(raw_gate > limit ? 0 : passed * (clamped(raw_up, limit) + 1) * slope);
-        out[2 * i + 1] = downcast(fabsf(raw_up) > limit ? 0 : passed * gate);
-    }
+void rope_rotate(int64_t threads, const rope_job *job) {
+    parallel_for(threads, job->tokens, job->heads * job->half, rotate, job);
 }

@@ -1,0 +1,94 @@
+// The gated activations of an MLP. Tensors are contiguous, and `grad` is null in forward.
+#include "element.h"
+#include "threads.h"
+
+// SiLU and tanh GELU are both x * sigmoid(x * (linear + cubic * x * x)).
+#define LINEAR(gelu) ((gelu) ? 1.59576912f : 1.0f)
+#define CUBIC(gelu) ((gelu) ? 0.0713548163f : 0.0f)
+
+typedef struct {
+    const element *gate_up, *grad;
+    element *out;
+    int64_t rows, width, gelu;
+} gate_job;
+
+static void activate(const void *data, int64_t first, int64_t end) {
+    const gate_job job = *(const gate_job *)data;
+    float linear = LINEAR(job.gelu), cubic = CUBIC(job.gelu);
+    for (int64_t row = first; row < end; row++) {
+        const element *gates = job.gate_up + row * 2 * job.width, *ups = gates + job.width;
+        element *to = job.out + row * job.width;
+#pragma omp simd
+        for (int64_t i = 0; i < job.width; i++) {
+            float gate = upcast(gates[i]);
+            to[i] = downcast(gate * sigmoid(gate * (linear + cubic * gate * gate)) * upcast(ups[i]));
+        }
+    }
+}
+
+void gated_forward(int64_t threads, const gate_job *job) {
+    parallel_for(threads, job->rows, job->width, activate, job);
+}
+
+static void activate_backward(const void *data, int64_t first, int64_t end) {
+    const gate_job job = *(const gate_job *)data;
+    float linear = LINEAR(job.gelu), cubic = CUBIC(job.gelu);
+    for (int64_t row = first; row < end; row++) {
+        const element *gates = job.gate_up + row * 2 * job.width, *grad = job.grad + row * job.width;
+        element *to = job.out + row * 2 * job.width;
+#pragma omp simd
+        for (int64_t i = 0; i < job.width; i++) {
+            float gate = upcast(gates[i]), bend = cubic * gate * gate, open = sigmoid(gate * (linear + bend));
+            float passed = upcast(grad[i]) * open;
+            float slope = 1 + gate * (1 - open) * (linear + 3 * bend);
+            to[i] = downcast(passed * upcast(gates[job.width + i]) * slope);
+            to[job.width + i] = downcast(passed * gate);
+        }
+    }
+}
+
+void gated_backward(int64_t threads, const gate_job *job) {
+    parallel_for(threads, job->rows, job->width, activate_backward, job);
+}
+
+// NaN stays NaN, which fminf would hide.
+static inline float capped(float value, float limit) { return value > limit ? limit : value; }
+
+static inline float clamped(float value, float limit) { return value < -limit ? -limit : capped(value, limit); }
+
+// gpt-oss's activation. Each gate is followed by its up projection, so rows need not be told apart.
+typedef struct {
+    const element *pairs, *grad;
+    element *out;
+    int64_t size;
+    float steepness, limit;
+} clamp_job;
+
+static void activate_clamped(const void *data, int64_t first, int64_t end) {
+    const clamp_job job = *(const clamp_job *)data;
+#pragma omp simd
+    for (int64_t i = first; i < end; i++) {
+        float gate = capped(upcast(job.pairs[2 * i]), job.limit), up = clamped(upcast(job.pairs[2 * i + 1]), job.limit);
+        job.out[i] = downcast(gate * sigmoid(job.steepness * gate) * (up + 1));
+    }
+}
+
+void clamped_forward(int64_t threads, const clamp_job *job) {
+    parallel_for(threads, job->size, 1, activate_clamped, job);
+}
+
+static void activate_clamped_backward(const void *data, int64_t first, int64_t end) {
+    const clamp_job job = *(const clamp_job *)data;
+#pragma omp simd
+    for (int64_t i = first; i < end; i++) {
+        float raw_gate = upcast(job.pairs[2 * i]), raw_up = upcast(job.pairs[2 * i + 1]);
+        float gate = capped(raw_gate, job.limit), open = sigmoid(job.steepness * gate);
+        float passed = upcast(job.grad[i]) * open, slope = 1 + job.steepness * gate * (1 - open);
+        job.out[2 * i] = downcast(raw_gate > job.limit ? 0 : passed * (clamped(raw_up, job.limit) + 1) * slope);
+        job.out[2 * i + 1] = downcast(fabsf(raw_up) > job.limit ? 0 : passed * gate);
+    }
+}
+
+void clamped_backward(int64_t threads, const clamp_job *job) {
+    parallel_for(threads, job->size, 1, activate_clamped_backward, job);
+}

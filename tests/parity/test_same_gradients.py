@@ -25,9 +25,9 @@ LEVELS = {
     "nothing": Recompute(cheap_ops=False),
     "cheap ops": Recompute(),
     "some MLPs": Recompute(mlps=1),
-    "some layers": Recompute(mlps=2, layers=1),
+    "some layers": Recompute(mlps=2, layers=1, attention=1),
     "all layers": Recompute(mlps=2, layers=2),
-    "tiles": Recompute(mlps=2, layers=2, tile=7),
+    "tiles": Recompute(mlps=2, layers=2, tile=7, attention=2),
     "offload": Recompute(mlps=2, layers=2, tile=16, offload=True),
 }
 LIMITS = [

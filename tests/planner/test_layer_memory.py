@@ -24,6 +24,7 @@ from tests.toolkit.common import token_ids
 LEVELS = {
     "cheap ops": Recompute(),
     "MLPs and some layers": Recompute(mlps=4, layers=1, tile=256),
+    "all but attention": Recompute(mlps=4, layers=4, tile=256, attention=4),
     "all layers": Recompute(mlps=4, layers=4, tile=256),
 }
 LENGTHS = (128, 110, 128, 120)

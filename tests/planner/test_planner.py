@@ -41,7 +41,8 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
         assert plan.peak_bytes < limit
         levels.append(re.sub(r"\d+ of 32", "some", plan.recompute.describe(32)))
     in_tiles = "MLPs in tiles of 4,096 tokens"
-    wanted = ["nothing", "norms and activations", f"some {in_tiles}", f"some layers, all {in_tiles}"]
+    wanted = ["nothing", "norms and activations", f"some {in_tiles}", f"some layers but for attention, all {in_tiles}"]
+    wanted += [f"all layers but for attention in 9, all {in_tiles}"]
     assert [level for level in dict.fromkeys(levels) if level in wanted] == wanted
     assert levels[-1].startswith("all layers") and levels[-1].endswith("offloaded to the host")
 
@@ -59,6 +60,28 @@ def test_with_memory_to_spare_it_takes_the_smallest_micro_batch_near_full_speed(
 def test_a_cpu_gives_up_no_speed_to_cache_a_prefix_that_saves_little_memory(configs):
     planner = planner_for(configs["smollm2-135m"], "cpu-avx2", rows_of(25, prefix=570))
     assert len(planner.micro_batches(planner.plan().limits)) == 1
+
+
+def test_a_cpu_halves_its_memory_where_long_rows_make_that_cheap(configs):
+    def plan(rows, **keys):
+        return planner_for(configs["smollm2-135m"], "cpu-avx2", rows, batch_size=1, **keys).plan()
+
+    halved, limited = plan(rows_of(4096)), plan(rows_of(4096), memory_limit="8GB")
+    assert 0 < halved.recompute.layers == halved.recompute.attention < 30 and not limited.recompute.mlps
+    assert 0.45 < halved.peak_bytes / limited.peak_bytes < 0.55
+    # Short rows would pay more for it, even beside one long row.
+    assert not plan(rows_of(1024)).recompute.mlps
+    assert not plan(rows_of(200, count=99) + rows_of(4096, count=1), shuffle=False).recompute.mlps
+
+
+def test_recomputed_layers_keep_attention_as_far_as_memory_allows(configs):
+    planner = planner_for(configs["llama3-8b"], "h100", rows_of(16_384, count=1), recompute="all")
+    roomy = planner.plan()
+    limit = planner.free_memory.limit_for(roomy.peak_bytes - 10 * 16_384 * 4096 * 2)
+    tight = replace(
+        planner, sizing=replace(planner.sizing, free_memory=replace(planner.free_memory, limit_bytes=limit))
+    )
+    assert roomy.recompute.attention == 32 and 20 <= tight.plan().recompute.attention <= 22
 
 
 def test_it_would_rather_recompute_than_give_up_a_long_shared_prefix(configs):

@@ -6,7 +6,7 @@ be in fp32.
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from anytune.nn.stream import ApplyResidualAdd, Norm, NormProjection, ResidualAd
 from anytune.ops.activations import gated_backward, gated_forward
 from anytune.ops.adapters import Projection
 from anytune.ops.attend.choice import attend
+from anytune.ops.attend.kept import KeptAttention
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.autograd import Function, GradScale, is_scaled
 from anytune.ops.layout import Layout, even_slices
@@ -97,6 +98,7 @@ class FlatContext:
         self.prefix_cache = prefix_cache
         # The positions at which this layer's output is read; None for all.
         self.keep = keep
+        self._kept_attention: KeptAttention | None = None
 
     def on(self, device: torch.device) -> "FlatContext":
         if device == self.layout.positions.device:
@@ -104,6 +106,12 @@ class FlatContext:
         moved = copy.copy(self)
         moved.layout, moved.angles = self.layout.to(device), self.angles and self.angles.on(device)
         return moved
+
+    def for_replay(self) -> "FlatContext":
+        """The context of one pass of a recomputed layer, and of its replay."""
+        own = copy.copy(self)
+        own._kept_attention = KeptAttention() if self.layer < self.recompute.attention else None
+        return own
 
     def grad_scale(self) -> GradScale:
         """A prefix KV cache carries gradients between micro-batches, so with one the loss scale is the only factor."""
@@ -129,6 +137,8 @@ class FlatContext:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """Attention's output, [kept tokens, heads * head_dim]. `k` and `v` include those of a cached prefix."""
+        if self._kept_attention is not None:
+            scoring = replace(scoring, kept=self._kept_attention)
         return self.kept(attend(q, k, v, self.layout, scoring).flatten(1))
 
     def kept(self, x: Tensor) -> Tensor:

@@ -30,12 +30,16 @@ class Recompute:
     layers: int = 0
     # Whether the layers' inputs are kept in the host's memory.
     offload: bool = False
+    # The first `attention` recomputed layers also keep attention's output and log-sum-exp, and so run attention once.
+    attention: int = 0
 
     def describe(self, layer_count: int) -> str:
         def some(number: int, what: str) -> str:
             return f"all {what}" if number >= layer_count else f"{number} of {layer_count} {what}"
 
         parts = [some(self.layers, "layers")] if self.layers else []
+        if self.attention:
+            parts[0] += " but for attention" + (f" in {self.attention}" if self.attention < self.layers else "")
         parts += [f"{some(self.mlps, 'MLPs')} in tiles of {self.tile:,} tokens"] if self.mlps else []
         text = ", ".join(parts) or ("norms and activations" if self.cheap_ops else "nothing")
         return f"{text}, with layers' inputs offloaded to the host" if self.offload else text

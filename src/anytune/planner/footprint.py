@@ -236,6 +236,7 @@ class Footprint:
             layer_of_rope = {rope_of_layer(decoder, index): index for index in range(self.layers)}
             self.rotated = sum(layer_shape(decoder, i).rotated for rope, i in layer_of_rope.items() if rope is not None)
         self.fused_mlp = paths.fused_layers and all(kind.mlp.is_fused for kind in self.kinds)
+        self.can_keep_attention = any(kind.mixer.kept for kind in self.kinds)
         recurrent = sum(len(kind.indices) for kind in self.kinds if not isinstance(kind.mixer, Attention))
         self._attention_share = 1 - recurrent / self.layers
 
@@ -249,7 +250,8 @@ class Footprint:
             # The first layers are recomputed whole, the next recompute their MLP, and the rest neither.
             cuts = 0, min(recompute.layers, index), min(max(recompute.mlps, recompute.layers), index), index
             spans = list(itertools.pairwise(cuts))
-            return sum(
+            kept = sum(kind.count_before(min(recompute.attention, index)) * kind.mixer.kept for kind in self.kinds)
+            return tokens.live * kept + sum(
                 (kind.count_before(end) - kind.count_before(start)) * size
                 for kind, sizes in zip(self.kinds, saved, strict=True)
                 for (start, end), size in zip(spans, sizes, strict=True)
@@ -290,6 +292,7 @@ class Footprint:
         # A norm of the MLP's output needs the down projection again too.
         again = recompute.mlps * 2 * (projection * (3 if self.residual.norms_output else 2) + routed_per_layer)
         again += recompute.layers * (2 * (self.layer_values - 3 * projection - routed_per_layer) + scores)
+        again -= recompute.attention * scores
         return (1 + again / step) * (1.02 if recompute.cheap_ops else 1) * (1.05 if recompute.offload else 1)
 
     def _saved(self, kind: LayerKind, tokens: TokenCounts, recompute: Recompute) -> tuple[float, float, float]:
@@ -321,6 +324,7 @@ class Footprint:
         layer_input, without_mlp, with_mlp = self._saved(kind, tokens, recompute)
         not_saved, copies = kind.mixer.in_replay(tokens)
         replayed = ((without_mlp if recomputes_mlp else with_mlp) - layer_input) * share
+        replayed -= (index < recompute.attention) * tokens.running * kind.mixer.kept
         return replayed - not_saved + max(in_mixer - mlp, copies + in_mlp)
 
     def _last_layer_copy(self, tokens: TokenCounts) -> int:

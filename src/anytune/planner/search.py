@@ -49,6 +49,9 @@ _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 9
 _SLACK = 1.05
 # A CPU accepts 10%, if that shrinks the activations by a further quarter.
 _CPU_SLACK, _CPU_ACTIVATION_SHARE = 1.10, 0.75
+# A CPU's memory is shared with other programs, so without a memory_limit it accepts 20% more arithmetic to halve its
+# own. Python and torch count with their usual size, since a measured one would let the plan differ between starts.
+_HALVING_SLACK, _PROCESS_BYTES = 1.20, 512 << 20
 # After running out of memory, activations must shrink to this share, or the retry would only fail again.
 _RETRY_SHARE = 0.7
 
@@ -303,7 +306,21 @@ class Planner:
 
     @functools.cached_property
     def _chosen(self) -> MemoryPlan:
-        return self._best_within(self.free_memory.usable_bytes) or self.smallest(self.workload.longest_row)
+        best = self._best_within(self.free_memory.usable_bytes)
+        if best is None:
+            return self.smallest(self.workload.longest_row)
+        return self._halved(best) if self.device.is_cpu and not self.free_memory.is_requested else best
+
+    def _halved(self, plan: MemoryPlan) -> MemoryPlan:
+        """The plan with just enough recomputation to halve the process's memory, if that is cheap; else `plan`."""
+        # Every row pays, so the cost is that of the sampled rows and not of the longest.
+        spans = [span for x in self.micro_batches(plan.limits) for span in zip(x.starts, x.ends, strict=True)]
+        row_length = sum(b * b - a * a for a, b in spans) / sum(b - a for a, b in spans)
+        slowest = _HALVING_SLACK * self.footprint.slowdown(plan.recompute, row_length)
+        most = (plan.activation_bytes - self.footprint.resident.total_bytes - _PROCESS_BYTES) / 2
+        cheap = (x for x in self._levels() if self.footprint.slowdown(x, row_length) <= slowest)
+        plans = (self.plan_with(plan.limits, recompute) for recompute in cheap if most > 0)
+        return next((x for x in plans if x.activation_bytes <= most), plan)
 
     def _best_within(self, most_bytes: int, failed: MemoryPlan | None = None) -> MemoryPlan | None:
         """Each micro-batch size takes the first level of recomputation that fits, and then their times compete."""
@@ -325,8 +342,9 @@ class Planner:
         """The levels of activation checkpointing that the recipe allows, from the fastest to the smallest.
 
         Backward recomputes nothing; then norms and activations, which cost no matmul; then more and more MLPs, which
-        cost their gate and up projections; then more and more layers, which cost attention too and keep only their
-        input. Last, a GPU offloads those inputs to the host. A model's own layers are recomputed all or none.
+        cost their gate and up projections; then more and more layers, which cost attention's projections too; then
+        attention itself in more and more of them, until each keeps only its input. Last, a GPU offloads those inputs to
+        the host. A model's own layers are recomputed all or none.
         """
         footprint, count, request = self.footprint, self.footprint.layers, self.sizing.recompute
         nothing = Recompute(cheap_ops=False)
@@ -341,8 +359,10 @@ class Planner:
         # On a CPU, keeping the cheap ops wins under 1% of the time for half as much memory again.
         levels = [Recompute()] if self.device.is_cpu else [nothing, Recompute()]
         levels += [Recompute(mlps=number, tile=tile) for number in range(1, mlps + 1)]
-        levels += [Recompute(mlps=mlps, tile=tile, layers=number) for number in range(1, count + 1)]
+        keeps = footprint.can_keep_attention
+        levels += [Recompute(mlps=mlps, tile=tile, layers=n, attention=n * keeps) for n in range(1, count + 1)]
         levels = levels[-1:] if request == "all" else levels
+        levels += [replace(levels[-1], attention=number) for number in reversed(range(count * keeps))]
         levels.append(replace(levels[-1], tile=tile // 4))
         if self.device.has_own_memory:
             levels.append(replace(levels[-1], offload=True))

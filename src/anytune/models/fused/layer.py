@@ -83,6 +83,7 @@ def run_layer(
         return (x, *shared.pair) if is_exporting and shared and shared.pair else (x,)
 
     if flat.layer < flat.recompute.layers and torch.is_grad_enabled():
+        flat = flat.for_replay()
         out, *keys = recomputed(run, x.flatten(0, -2), flat.recompute.offload)
     else:
         out, *keys = run(x.flatten(0, -2), False)

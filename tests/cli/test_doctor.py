@@ -32,7 +32,8 @@ def test_every_self_test_passes_on_this_device(command, device):
 def test_every_profile_is_explained(command, name):
     report = json.loads(command("doctor", "--as", name, "--json").out)
     assert report["kernels"] == {"apple-m2": "PyTorch", "cpu-avx2": "C"}.get(name, "Triton")
-    assert report["reasons"].keys() == {"device", "precision", "attention", "kernels"} and report["trials"] == []
+    assert report["reasons"].keys() == {"device", "precision", "attention", "experts", "kernels"}
+    assert report["trials"] == []
 
 
 def test_mistakes(command):
@@ -56,7 +57,8 @@ def test_every_kernel_compiles_and_fits(command, name):
     launches = json.loads(outcome.out)["launches"]
     parts = ("forward", "queries_backward", "keys_backward", "parts") if device.native_bf16 else ()
     attention = {f"attention_{part}_kernel" for part in parts}
-    grouped = {"grouped_matmul_kernel", "grouped_outer_kernel"} if device.native_bf16 else set()
-    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention | grouped
+    parts = ("grouped_matmul", "grouped_outer", "lora_shrink", "lora_expand", "lora_grads") if parts else ()
+    matmuls = {f"{part}_kernel" for part in parts}
+    assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention | matmuls
     assert all(x["threads"] <= 1024 and x["shared_bytes"] <= device.shared_bytes for x in launches)
     assert all(x["threads"] % device.warp_size == 0 and not x["failure"] for x in launches)

@@ -13,7 +13,8 @@ from anytune.hardware.selection import choose_device, find_device, named_device
 from anytune.kernels import KernelUnavailableError, triton_kernels
 from anytune.notices import count, notify, printable, say
 from anytune.ops.attend.choice import Need, choose_attention
-from anytune.ops.inventory import DECODERS, MODELS, compile_kernels, kernel_uses, method_uses
+from anytune.ops.grouped import choose_groups
+from anytune.ops.inventory import DECODERS, MODELS, adapter_uses, compile_kernels, kernel_uses, method_uses
 from anytune.ops.precision import precision_for
 from anytune.planner.decisions import Decision, Plan, as_json, describe_device, describe_kernels, lines_of
 from anytune.recipe.schema import Recipe
@@ -31,14 +32,16 @@ def run_doctor(recipe: Recipe, profile: str | None, compiles: bool, wants_json: 
     device = choose_device(recipe.device) if profile is None else named_device(profile)
     precision = precision_for(device, recipe.precision)
     layer, vocabulary = MODELS[_TYPICAL_MODEL]
-    uses = kernel_uses(layer, vocabulary, DECODERS) | method_uses()
+    uses = kernel_uses(layer, vocabulary, DECODERS) | method_uses() | adapter_uses(device, precision.compute)
     kernels = describe_kernels(device, precision.compute, uses, precision.int16)
     need = Need(precision.compute, layer.head_dim, heads=layer.heads, kv_heads=layer.kv_heads)
     attention = choose_attention(device, need)
+    experts = choose_groups(device, precision.compute)
     plan = {
         "device": describe_device(device, recipe.device),
         "precision": Decision(precision.name, precision.reason),
         "attention": Decision(attention.backend, attention.reason or "the fastest for this device"),
+        "experts": Decision(experts.backend, experts.reason or "for a mixture of experts"),
         "kernels": kernels,
     }
     results = dict(self_tests.consulted) if device.present else {}

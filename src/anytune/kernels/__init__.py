@@ -45,6 +45,11 @@ def why_no_kernels(device: Device, dtype: torch.dtype) -> str:
     return ""
 
 
+def has_matrix_units(device: Device, dtype: torch.dtype) -> bool:
+    """Whether Triton's matmuls in `dtype` would run on matrix units. Without those, the vendor's library is faster."""
+    return device.triton_target is not None and device.native_bf16 and dtype in (torch.float16, torch.bfloat16)
+
+
 def triton_kernels(device: Device) -> ModuleType:
     try:
         return importlib.import_module("anytune.kernels.triton")

@@ -20,7 +20,7 @@ from anytune.hardware.arena import empty
 from anytune.hardware.device import Device, describe
 from anytune.hardware.self_tests import Samples, agree
 from anytune.internals import has_dispatch_mode
-from anytune.kernels import why_no_kernels
+from anytune.kernels import has_matrix_units, why_no_kernels
 from anytune.kernels.cpu.matmuls import grouped_matmul, grouped_outer
 from anytune.notices import in_units, notify_once
 from anytune.ops.dispatch import Choice
@@ -277,8 +277,7 @@ def _best_first(device: Device, dtype: torch.dtype) -> list[Choice]:
         # On a CPU, torch's grouped matmul is only a loop, and reads no weight as stored.
         return [Choice(CGroupedMatmul, "a grouped matmul in C")] if choose_matmul(device, dtype).backend == "C" else []
     torchs = Choice(TorchGroupedMatmul, "torch's grouped matmul")
-    # Where Triton would use no matrix units, a loop over the vendor's matmuls is faster.
-    if dtype == torch.float32 or not device.native_bf16 or why_no_kernels(device, dtype):
+    if not has_matrix_units(device, dtype) or why_no_kernels(device, dtype):
         return [torchs]
     return [Choice(TritonGroupedMatmul, "a grouped matmul in Triton"), torchs]
 

@@ -8,7 +8,7 @@ import torch
 
 from anytune.hardware.device import Device
 from anytune.hardware.self_tests import Samples
-from anytune.kernels import triton_kernels
+from anytune.kernels import has_matrix_units, triton_kernels
 from anytune.ops.activations import clamped_backward, clamped_forward, gated_backward, gated_forward
 from anytune.ops.adamw8bit import adamw8bit_
 from anytune.ops.adapters import masked
@@ -17,6 +17,7 @@ from anytune.ops.attend.plain import Scoring
 from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.dispatch import Op
 from anytune.ops.dora import scale_columns, scale_columns_backward
+from anytune.ops.fused_lora import lora_expand, lora_grads, lora_shrink
 from anytune.ops.grouped import TritonGroupedMatmul, sample_products
 from anytune.ops.layout import Layout
 from anytune.ops.losses import cross_entropy_
@@ -102,6 +103,11 @@ def method_uses(dropout: bool = True, dora: bool = True, optimizer: str = "adamw
     return {op: () for op, is_used in used.items() if is_used}
 
 
+def adapter_uses(device: Device, dtype: torch.dtype) -> Uses:
+    """The ops of LoRA's thin matmuls, which have kernels only for a GPU's matrix units. Each serves every size."""
+    return dict.fromkeys((lora_shrink, lora_expand, lora_grads), ()) if has_matrix_units(device, dtype) else {}
+
+
 # The layers and vocabularies that kernels are cross-compiled for, from the smallest up. GPT-2's vocabulary is odd.
 MODELS = {
     "SmolLM2 135M": (LayerShape(576, 1536, 9, 3, 64), 49_152),
@@ -126,16 +132,17 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
     from anytune.kernels.triton.launch import intercepting_launches
 
     layer, vocabulary = MODELS[model]
-    launches = []
+    uses, launches = kernel_uses(layer, vocabulary, ()), []
+    # What serves every size is compiled with the first model alone.
+    if is_first := model == next(iter(MODELS)):
+        uses |= kernel_uses(None, None, DECODERS) | method_uses() | adapter_uses(device, dtype)
     with intercepting_launches(device, lambda *launch: launches.append(compile_launch(device, *launch))):
-        for op, sizes in (kernel_uses(layer, vocabulary, DECODERS) | method_uses()).items():
+        for op, sizes in uses.items():
             for args in op.examples(Samples(torch.device("cpu"), dtype), *sizes):
                 getattr(kernels, op.name)(*args)
-        uses_matrix_units = dtype != torch.float32 and device.native_bf16
-        if uses_matrix_units and model in _ATTENTION:
+        if has_matrix_units(device, dtype) and model in _ATTENTION:
             _attend(layer, _ATTENTION[model], dtype)
-        if uses_matrix_units and model == next(iter(MODELS)):
-            # The grouped matmuls' kernels are the same for every model.
+        if has_matrix_units(device, dtype) and is_first:
             sample_products(torch.device("cpu"), dtype, TritonGroupedMatmul, TritonGroupedMatmul)
     return [launch | {"model": model} for launch in launches]
 

@@ -147,6 +147,26 @@ def test_tritons_products_in_fp64_and_with_the_same_bits_each_time(device, sizes
         torch.testing.assert_close(found, again, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_cuda_graph_of_quantised_experts_follows_a_new_routing(device):
+    """A capture fails if anything waits for the device, and a replay is stale if the host has read the routing."""
+    if device.type != "cuda" or not describe(device).native_bf16:
+        pytest.skip("this needs CUDA graphs and matrix units")
+    up, down = (projection(device, shape, 4, nf4_quantize, False) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
+    x, weights = (torch.randn(300, width, device=device, requires_grad=True) for width in (HIDDEN, 2))
+    chosen, other = (torch.rand(300, COUNT, device=device).topk(2).indices for _ in range(2))
+
+    def passes():
+        y = mix(x, chosen, weights, Experts(up, down, GatedKernel(False)), torch.bfloat16)
+        return y.detach(), *torch.autograd.grad(y, [x, weights, up.adapter.a, down.adapter.b], y)
+
+    passes()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = passes()
+    chosen.copy_(other)
+    graph.replay()
+    assert all(map(torch.equal, captured, passes()))
+
+
 def test_grouped_matmuls_get_only_what_a_gpus_kernel_takes(monkeypatch):
     """A CPU's asks for less. The rules are those of torch's GroupedMMUtils.h and GroupMMCommon.cuh."""
     calls, grouped_mm = [], F.grouped_mm

@@ -6,11 +6,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from anytune.hardware.device import describe
 from anytune.hardware.selection import named_device
 from anytune.hardware.self_tests import Samples
-from anytune.kernels import why_no_kernels
-from anytune.kernels.cpu import build
 from anytune.ops import matmul
 from anytune.ops.matmul import multiply, transposed
 from anytune.ops.quantized import BLOCK_SIZES, int8_quantize, nf4_quantize, sample_of_checkpoint
@@ -18,18 +15,6 @@ from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
 SIZES = [1, 2, 5, 6, 15, 16, 17, 64, 97, 193, 577, 1153]
-
-
-@pytest.fixture(params=[None, *(pytest.param(x, marks=pytest.mark.full) for x in (4, 16))], ids=["own", "4", "16"])
-def lanes(request, monkeypatch):
-    """The compiler splits or pads a vector that the CPU lacks, so other CPUs' tiles can run here."""
-    if reason := why_no_kernels(describe(CPU), torch.float32):
-        pytest.skip(reason)
-    if request.param:
-        monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O1", f"-DLANES={request.param}"))
-    build._load.cache_clear()
-    yield
-    build._load.cache_clear()
 
 
 def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
@@ -53,9 +38,7 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
         expected += 0 if onto is None else onto
         if onto is None:
             out.fill_(torch.nan)
-        matmul._multiply_in_c(
-            out, a, transposed(stored) if flipped else stored, onto, 0.5, (low, up, 0.25) if rank else None
-        )
+        matmul.multiply_in_c(out, a, [stored], flipped, onto, [(low, up, 0.25) if rank else None], 0.5)
         assert (out - expected).abs().max() <= 1e-5 * max(expected.abs().max(), k**0.5), (m, n, k)
         before[:m, 2 : n + 2] = out
         assert torch.equal(buffer, before)

@@ -49,9 +49,9 @@ def test_leading_dimensions_and_a_strided_input(make):
 
 
 def test_weights_in_the_compute_dtype_are_never_copied(make):
-    storage = make.normal(12, 20)
+    storage = make.normal(12, 20).half()
     first, second = storage.split([7, 5])
-    (joined,) = Joined([Projection(first), Projection(second)], torch.float32).matrices()
+    (joined,) = Joined([Projection(first), Projection(second)], storage.dtype).matrices()
     assert joined.data_ptr() == storage.data_ptr() and torch.equal(joined, storage)
-    apart = Joined([Projection(second), Projection(first)], torch.float32).matrices()
+    apart = Joined([Projection(second), Projection(first)], storage.dtype).matrices()
     assert [matrix.data_ptr() for matrix in apart] == [second.data_ptr(), first.data_ptr()]

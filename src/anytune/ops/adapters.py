@@ -12,9 +12,10 @@ from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples
 from anytune.internals import foreach_copy_
 from anytune.kernels.counter_hash import STRIDE, drop_threshold, mixed
+from anytune.kernels.cpu.products import adapter_grads
 from anytune.ops.autograd import GradScale
 from anytune.ops.dispatch import with_kernel
-from anytune.ops.matmul import DecodeBuffers, Update, Weight, multiply
+from anytune.ops.matmul import DecodeBuffers, Update, Weight, multiply, runs_in_c
 
 
 @dataclass(frozen=True)
@@ -158,14 +159,16 @@ class AdapterGroup:
         flat, a_grad, grads = self._flat_buffer(x)
         count = len(self.adapters)
         low_grad = empty(low, low.shape)
-        parts = zip(
-            low.split_with_sizes(self.ranks, 1), low_grad.split_with_sizes(self.ranks, 1), grads[count:], strict=True
-        )
-        for (part, part_grad, b_grad), b, columns, scale in zip(parts, bs, self.columns, self.scales, strict=True):
-            multiply(part_grad, grad[:, columns], b, alpha=scale)
-            # This thin matmul is faster with a wide result, so it computes the transpose.
-            multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
-        multiply(a_grad, low_grad.T, self._dropped(x, key))
+        if low.numel() and grad.stride(1) == x.stride(1) == low.stride(1) == 1 and runs_in_c(low_grad, grad, [x, *bs]):
+            adapters = [(b, own.start, scale) for b, own, scale in zip(bs, self.columns, self.scales, strict=True)]
+            adapter_grads(low_grad, a_grad, grads[count:], grad, self._dropped(x, key), low, adapters)
+        else:
+            parts = low.split_with_sizes(self.ranks, 1), low_grad.split_with_sizes(self.ranks, 1), grads[count:]
+            for part, part_grad, b_grad, b, columns, scale in zip(*parts, bs, self.columns, self.scales, strict=True):
+                multiply(part_grad, grad[:, columns], b, alpha=scale)
+                # This thin matmul is faster with a wide result, so it computes the transpose.
+                multiply(b_grad.T, part.T, grad[:, columns], alpha=scale)
+            multiply(a_grad, low_grad.T, self._dropped(x, key))
         if (restored := unscale.restore(flat, self.matrices[0].dtype)) is not flat:
             grads = self._views(restored)
         return list(itertools.chain(*zip(grads[:count], grads[count:], strict=True))), (low_grad, a, 1.0)

@@ -21,7 +21,7 @@ from anytune.hardware.device import Device, describe
 from anytune.hardware.self_tests import Samples, agree
 from anytune.internals import has_dispatch_mode
 from anytune.kernels import has_matrix_units, why_no_kernels
-from anytune.kernels.cpu.matmuls import grouped_matmul, grouped_outer
+from anytune.kernels.cpu.products import grouped_matmul, grouped_outer
 from anytune.notices import in_units, notify_once
 from anytune.ops.dispatch import Choice
 from anytune.ops.matmul import (
@@ -165,8 +165,8 @@ class CGroupedMatmul:
         fits = a.shape == (int(self._ends[-1]), depth) and stack.count == len(self._ends)
         if not fits or (update and update[1].shape != (stack.count, update[0].shape[1], width)):
             raise RuntimeError(f"{tuple(a.shape)} cannot be multiplied by {stack.count} experts of {stack.features}")
-        out, b = empty(a, (len(a), width)), stored if isinstance(stored, Tensor) else stored.kernel_arguments()
-        grouped_matmul(out, a, self._ends, b, not stack.is_transposed, bias, update, stack.int16)
+        out = empty(a, (len(a), width))
+        grouped_matmul(out, a, self._ends, stored, not stack.is_transposed, bias, update, stack.int16)
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """Matmuls into a given output, and weights in the form that those matmuls take.
 
 In fp32 on most CPUs the matmul is our own C kernel, which reads bf16, NF4 and int8 weights as they are stored.
-Elsewhere it is torch's, and weights are first cast or decoded to the compute dtype.
+With `int16`, that kernel's products are of 16-bit integers, as `ops/int16.py` describes. Elsewhere the matmul is
+torch's, and weights are first cast or decoded to the compute dtype.
 """
 
 import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from anytune.hardware.device import Device, describe
 from anytune.hardware.self_tests import Samples, agree
 from anytune.internals import has_dispatch_mode
 from anytune.kernels import why_no_kernels
-from anytune.kernels.cpu import matmuls
+from anytune.kernels.cpu import products
 from anytune.notices import notify_once
 from anytune.ops.dispatch import Choice, notify_fallback
 from anytune.ops.int16 import int16_product
@@ -49,6 +50,7 @@ class Transposed:
 
 
 Matrix = Tensor | QuantizedWeight | Transposed
+Matrices = Sequence[Tensor | QuantizedWeight]
 # An adapter's share of a product: `scale * low @ up`, as (low, up, scale). The rows of `low` are dense.
 Update = tuple[Tensor, Tensor, float]
 
@@ -65,37 +67,42 @@ def multiply(
     `b` has the dtype of the others, unless `reads_as_stored` is true of it. With `int16`, `b` is a frozen weight, and
     an fp32 matmul on a CPU is made of 16-bit integer products.
     """
-    if int16 and out.is_cpu and out.dtype == torch.float32:
-        product = alpha * int16_product(a, _dense(b, out.dtype))
-        return out.copy_(product if onto is None else product + onto)
     if _needs_own_output(out):
-        return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha))
-    if _runs_in_c(out, a, b):
-        return _multiply_in_c(out, a, b, onto, alpha)
+        return out.copy_(multiply(out.new_empty(out.shape), a, b, onto, alpha, int16))
+    weight, is_transposed = _untransposed(b)
+    if runs_in_c(out, a, [weight], int16):
+        return multiply_in_c(out, a, [weight], is_transposed, onto, [None], alpha, int16)
     dense = _dense(b, out.dtype)
+    if int16 and out.is_cpu and out.dtype == torch.float32:
+        product = alpha * int16_product(a, dense)
+        return out.copy_(product if onto is None else product + onto)
     return torch.addmm(out if onto is None else onto, a, dense, beta=int(onto is not None), alpha=alpha, out=out)
 
 
 def multiply_updated(
     out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, update: Update | None, int16: bool = False
 ) -> Tensor:
-    """`out = onto + a @ b + scale * low @ up`. The C kernel adds the update to sums that are still in registers."""
+    """`out = onto + a @ b + scale * low @ up`."""
     if update is None:
         return multiply(out, a, b, onto, int16=int16)
+    weight, is_transposed = _untransposed(b)
+    if runs_in_c(out, a, [weight], int16):
+        return multiply_in_c(out, a, [weight], is_transposed, onto, [update], 1.0, int16)
     low, up, scale = update
-    if int16:
-        return multiply(out, low, up, multiply(out, a, b, onto, int16=True), scale)
-    is_thin = 0 < up.shape[0] <= matmuls.MAX_RANK and low.stride(1) == 1 and low.shape == (a.shape[0], up.shape[0])
-    if is_thin and up.shape[1] == out.shape[1] and a.shape[1] and _runs_in_c(out, a, b) and _runs_in_c(out, low, up):
-        return _multiply_in_c(out, a, b, onto, 1.0, update)
-    return multiply(out, low, up, multiply(out, a, b, onto), scale)
+    return multiply(out, low, up, multiply(out, a, b, onto, int16=int16), scale)
 
 
-def _runs_in_c(out: Tensor, a: Tensor, b: Matrix) -> bool:
-    if not out.is_cpu or _is_traced(a) or out.stride(1) != 1:
+def _untransposed(b: Matrix) -> tuple[Tensor | QuantizedWeight, bool]:
+    return (b.weight, True) if isinstance(b, Transposed) else (b, False)
+
+
+def runs_in_c(out: Tensor, a: Tensor, weights: Matrices, int16: bool = False) -> bool:
+    """Whether `multiply_in_c` is the way to multiply `a` by these weights or their transposes."""
+    if not out.is_cpu or _is_traced(a) or out.stride(1) != 1 or not _has_c_matmul(out.dtype, int16):
         return False
-    is_small = a.shape[0] < _MIN_C_ROWS and isinstance(b, Tensor) and b.dtype == out.dtype
-    return not is_small and reads_as_stored(b, out.dtype)
+    first = weights[0]
+    is_small = not int16 and a.shape[0] < _MIN_C_ROWS and isinstance(first, Tensor) and first.dtype == out.dtype
+    return not is_small and all(map(_is_stored_form, weights))
 
 
 def _is_traced(a: Tensor) -> bool:
@@ -118,30 +125,69 @@ def _needs_own_output(out: Tensor) -> bool:
 
 def reads_as_stored(matrix: object, dtype: torch.dtype) -> bool:
     """Whether `multiply` takes this weight with no copy in the compute dtype."""
-    if isinstance(matrix, Tensor):
-        is_plain = type(matrix) in _PLAIN_TYPES and matrix.is_cpu and 1 in matrix.stride()
-        return is_plain and matrix.dtype in STORED_DTYPES and _has_c_matmul(dtype)
     weight = matrix.weight if isinstance(matrix, Transposed) else matrix
-    return isinstance(weight, QuantizedWeight) and weight.packed.is_cpu and _has_c_matmul(dtype)
+    return _is_stored_form(weight) and _has_c_matmul(dtype, False)
 
 
-def _multiply_in_c(
-    out: Tensor, a: Tensor, b: Matrix, onto: Tensor | None, alpha: float, update: Update | None = None
+def _is_stored_form(weight: object) -> bool:
+    if isinstance(weight, Tensor):
+        return type(weight) in _PLAIN_TYPES and weight.is_cpu and weight.dtype in STORED_DTYPES and 1 in weight.stride()
+    return isinstance(weight, QuantizedWeight) and weight.packed.is_cpu
+
+
+def multiply_in_c(
+    out: Tensor,
+    a: Tensor,
+    weights: Matrices,
+    is_transposed: bool,
+    onto: Tensor | None,
+    updates: Sequence[Update | None],
+    alpha: float = 1.0,
+    int16: bool = False,
 ) -> Tensor:
-    m, k = a.shape
-    depth, n = b.weight.shape[::-1] if isinstance(b, Transposed) else b.shape
-    if k != depth or out.shape != (m, n) or a.dtype != out.dtype or not a.is_cpu:
-        raise RuntimeError(f"shapes {(m, k)} and {(depth, n)} cannot be multiplied into {tuple(out.shape)}")
-    if onto is not None and onto is not out:
-        out.copy_(onto)
+    """`out = onto + alpha * (a @ b + updates)`, where `b` is the weights one above another, or the transpose of that.
+
+    Each weight has an update or None, as wide as that weight's part of `out`. The kernel adds a thin update to sums
+    that are still in registers.
+    """
+    (m, k), n, shapes = a.shape, out.shape[1], [weight.shape for weight in weights]
+    height, width = (n, k) if is_transposed else (k, n)
+    fits = sum(x[0] for x in shapes) == height and all(x[1] == width for x in shapes) and out.shape[0] == m
+    if not (fits and a.dtype == out.dtype and a.is_cpu):
+        raise RuntimeError(f"shapes {(m, k)} and {list(map(tuple, shapes))} cannot be multiplied into {(len(out), n)}")
+    if onto is not None and not (onto.shape in ((n,), (m, n)) and onto.stride(-1) == 1 and _is_fp32(onto)):
+        onto = out.copy_(onto)
+    joining: list[Update | None] = []
+    later, start = [], 0
+    for update, (size, _) in zip(updates, shapes, strict=True):
+        first, size = (start, size) if is_transposed else (0, n)
+        start += size
+        joining.append(update if update and k and _is_thin(update, m, size) else None)
+        if update and not joining[-1]:
+            later.append((out[:, first : first + size], *update))
     if not m * n * k:
-        return out.zero_() if onto is None else out
-    if isinstance(b, Tensor):
-        matmuls.matmul(out, a, b, b.stride(1) != 1, alpha, onto is not None, update)
+        out.zero_() if onto is None else out.copy_(onto)
+    elif int16:
+        # The kernel starts again if a weight has changed, so it must not overwrite its addend.
+        onto = onto.clone() if onto is not None and onto.data_ptr() == out.data_ptr() else onto
+        products.matmul(
+            out, a if a.stride(1) == 1 else a.contiguous(), weights, is_transposed, onto, joining, alpha, True
+        )
     else:
-        weight = b.weight if isinstance(b, Transposed) else b
-        matmuls.matmul(out, a, weight.kernel_arguments(), weight is not b, alpha, onto is not None, update)
+        products.matmul(out, a, weights, is_transposed, onto, joining, alpha)
+    for part, low, up, scale in later:
+        multiply(part, low, up, part, alpha * scale)
     return out
+
+
+def _is_fp32(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.dtype == torch.float32 and tensor.is_cpu
+
+
+def _is_thin(update: Update, m: int, n: int) -> bool:
+    low, up, _ = update
+    fits = 0 < (rank := up.shape[0]) <= products.MAX_RANK and low.shape == (m, rank) and up.shape[1] == n
+    return fits and low.stride(1) == 1 and 1 in up.stride() and _is_fp32(low) and _is_fp32(up)
 
 
 def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
@@ -152,12 +198,17 @@ def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
         return Choice(torch.addmm, "PyTorch", reason)
     if device.present and (failure := self_tests.why_fails("matmul", _matches_torch, device.torch_device)):
         return Choice(torch.addmm, "PyTorch", f"the C kernel matmul is off: {failure}")
-    return Choice(_multiply_in_c, "C")
+    return Choice(multiply_in_c, "C")
 
 
 def why_no_int16(device: Device) -> str:
     """Why the device has no kernel for int16 matmuls, or "" if it has."""
-    return "" if choose_matmul(device, torch.float32).backend == "C" else "int16 needs the C kernels on an x86 CPU"
+    if not device.is_cpu or "avx2" not in device.features:
+        return "int16 needs an x86 CPU with AVX2"
+    if (fp32 := choose_matmul(device, torch.float32)).backend != "C":
+        return fp32.reason or f"there is no int16 kernel for {device.system}"
+    failure = device.present and self_tests.why_fails("int16 matmul", _matches_torch, device.torch_device, True)
+    return f"the C kernel int16 matmul is off: {failure}" if failure else ""
 
 
 def multiply_in_int16(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -166,31 +217,37 @@ def multiply_in_int16(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @functools.cache
-def _has_c_matmul(dtype: torch.dtype) -> bool:
-    """Whether our C kernel does the CPU's matmuls in this dtype."""
-    choice = choose_matmul(describe(torch.device("cpu")), dtype)
-    if choice.reason:
-        notify_fallback(choice.reason)
-    return choice.backend == "C"
+def _has_c_matmul(dtype: torch.dtype, int16: bool) -> bool:
+    """Whether our C kernel does the CPU's matmuls in this dtype, with these products."""
+    device = describe(torch.device("cpu"))
+    choice = choose_matmul(device, dtype)
+    if reason := why_no_int16(device) if int16 and dtype == torch.float32 else choice.reason:
+        notify_fallback(reason)
+    return choice.backend == "C" and not reason
 
 
 @torch.no_grad()
-def _matches_torch(device: torch.device) -> bool:
+def _matches_torch(device: torch.device, int16: bool = False) -> bool:
     """The C matmul's self-test: each kind of weight, both ways round, at sizes that fill no tile or block evenly."""
-    make = Samples(device, torch.float32)
-    dense = make.normal(215, 611).bfloat16().float()
+    make, product = Samples(device, torch.float32), int16_product if int16 else torch.mm
+    dense = (make.normal(215, 611) * make.normal(611).exp()).bfloat16().float()
     stored: list[tuple[Tensor | QuantizedWeight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense)]
     for packed in (nf4_quantize(dense), sample_of_checkpoint(make, (215, 611), 32, False), int8_quantize(dense)):
         stored.append((packed, packed.decode_into(torch.empty_like(dense), reference=True)))
     actual, expected = [], []
     for weight, exact in stored:
-        for b, whole in ((weight, exact), (transposed(weight), exact.T)):
-            for a in (make.normal(23, len(whole)), make.normal(len(whole), 23).T):
-                for onto in (None, make.normal(whole.shape[1])):
-                    low, up = make.normal(23, 5), make.normal(5, whole.shape[1])
-                    update = low, up if onto is None else up.T.contiguous().T, 3.0
-                    actual.append(_multiply_in_c(make.normal(23, whole.shape[1]), a, b, onto, 0.5, update))
-                    expected.append(0.5 * (a @ whole + 3 * low @ up) + (0 if onto is None else onto))
+        for is_transposed, whole in ((False, exact), (True, exact.T)):
+            k, n = whole.shape
+            for a, onto in ((make.normal(47, k), None), (make.normal(k, 11).T, make.normal(n))):
+                low, up = make.normal(len(a), 5), make.normal(5, n) if onto is None else make.normal(n, 5).T
+                out, updates = make.normal(len(a), n), [(low, up, 3.0)]
+                actual.append(multiply_in_c(out, a, [weight], is_transposed, onto, updates, 0.5, int16))
+                expected.append(0.5 * (product(a, whole) + 3 * low @ up) + (0 if onto is None else onto))
+    # An adapter's gradients.
+    grad, x, low, b = make.normal(47, 215), make.normal(47, 611), make.normal(47, 11), make.normal(200, 11)
+    actual += (grads := [torch.empty_like(low), x.new_empty(11, 611), torch.empty_like(b)])
+    products.adapter_grads(grads[0], grads[1], grads[2:], grad, x, low, [(b, 15, 3.0)])
+    expected += [low_grad := 3 * grad[:, 15:] @ b, low_grad.T @ x, 3 * grad[:, 15:].T @ low]
     return agree(actual, expected, torch.float32)
 
 
@@ -210,7 +267,6 @@ class PackedWeight(Protocol):
 
 
 Weight = Tensor | PackedWeight
-Matrices = Sequence[Tensor | QuantizedWeight]
 
 
 class DecodeBuffers:
@@ -234,7 +290,12 @@ class DecodeBuffers:
 
 
 def matrices_of(weights: Sequence[Weight], dtype: torch.dtype, buffers: DecodeBuffers | None) -> Matrices:
-    """The weights as a matmul in `dtype` takes them: stacked into one matrix, unless only that would need a copy."""
+    """The weights as a matmul in `dtype` takes them: stacked into one matrix, unless only that would need a copy.
+
+    The C kernel takes several weights in one call, so it gets them as they are.
+    """
+    if all(map(_is_stored_form, weights)) and _has_c_matmul(dtype, False):
+        return cast(Matrices, weights)
     dense = [weight for weight in weights if isinstance(weight, Tensor)]
     ready: list[Any] = [x for x in weights if (isinstance(x, Tensor) and x.dtype == dtype) or reads_as_stored(x, dtype)]
     if len(ready) == len(weights):

@@ -23,8 +23,9 @@ from anytune.ops.matmul import (
     Update,
     matrices_of,
     multiply,
+    multiply_in_c,
     multiply_updated,
-    reads_as_stored,
+    runs_in_c,
     transposed,
     weight_grad,
 )
@@ -107,17 +108,20 @@ class Joined:
     def _output(
         self, x: Tensor, matrices: Matrices, updates: dict[int, Update], onto: Tensor | None, y: Tensor | None = None
     ) -> Tensor:
-        """The projections plus `onto`, which is a bias or the output `y` itself."""
+        """The projections plus `onto`, which is a bias, a matrix, or the output `y` itself."""
         y, start = empty(x, (x.shape[0], sum(self.widths))) if y is None else y, 0
-        if updates and isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
-            # The C kernel adds one adapter's update in each call, and gains nothing from a joined weight.
-            matrices = joined.split_with_sizes(self.widths) if reads_as_stored(joined, self.dtype) else matrices
-        for matrix in matrices:
-            columns = slice(start, start := start + matrix.shape[0])
-            update = updates.pop(columns.start, None) if len(matrices) == len(self.widths) else None
-            out = y[:, columns]
-            addend = out if onto is y else None if onto is None else onto[columns]
-            multiply_updated(out, x, transposed(matrix), addend, update, self._int16)
+        if runs_in_c(y, x, matrices, self._int16):
+            if isinstance(joined := matrices[0], Tensor) and len(matrices) < len(self.widths):
+                matrices = joined.split_with_sizes(self.widths)
+            own = [updates.pop(start, None) for start in itertools.accumulate(self.widths[:-1], initial=0)]
+            multiply_in_c(y, x, matrices, True, onto, own, 1.0, self._int16)
+        else:
+            for matrix in matrices:
+                columns = slice(start, start := start + matrix.shape[0])
+                update = updates.pop(columns.start, None) if len(matrices) == len(self.widths) else None
+                out = y[:, columns]
+                addend = out if onto is y else None if onto is None else onto[..., columns]
+                multiply_updated(out, x, transposed(matrix), addend, update, self._int16)
         for start, (low, up, scale) in updates.items():
             multiply(out := y[:, start : start + up.shape[1]], low, up, out, scale)
         if self._rows is not None:
@@ -138,8 +142,11 @@ class Joined:
     ) -> Tensor:
         x_grad = empty(grad, (grad.shape[0], matrices[0].shape[1])) if onto is None else onto
         folded = updates.pop() if updates and not self.has_dropout else None
-        for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
-            onto, folded = multiply_updated(x_grad, part, matrix, onto, folded, self._int16), None
+        if runs_in_c(x_grad, grad, matrices, self._int16):
+            multiply_in_c(x_grad, grad, matrices, False, onto, [folded, *[None] * len(matrices[1:])], 1.0, self._int16)
+        else:
+            for part, matrix in zip(grad.split_with_sizes([x.shape[0] for x in matrices], 1), matrices, strict=True):
+                onto, folded = multiply_updated(x_grad, part, matrix, onto, folded, self._int16), None
         for (low_grad, a, _), key, group in zip(updates, keys, self._groups, strict=False):
             if key is None:
                 multiply(x_grad, low_grad, a, x_grad)
@@ -166,7 +173,10 @@ class Joined:
         # For each group, its dropout key and then its product with the As.
         saved = [tensor for from_group, _ in results for tensor in from_group]
         if self._magnitudes is None:
-            y = self._output(x, matrices, updates, self._bias(x))
+            onto = self._bias(x)
+            if onto is None and skip is not None and skip.is_cpu and skip.dtype == self.dtype == torch.float32:
+                onto, skip = skip, None
+            y = self._output(x, matrices, updates, onto)
         else:
             z = self._output(x, matrices, updates, None)
             y, saved = self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]

@@ -79,16 +79,6 @@ def _compile(flags: list[str], path: Path) -> None:
         built.replace(path)
 
 
-def call(name: str, dtype: torch.dtype, *args: Tensor | int | float | None) -> None:
-    """Call a kernel with the number of threads and then `args`. A tensor is passed as its address, and None as null."""
-    values = [x if type(x) in _NUMBERS else 0 if x is None else x.data_ptr() for x in args]  # type: ignore[union-attr]
-    function = getattr(built_kernels(dtype), name)
-    if function.argtypes is None:
-        # Pointers and sizes are both 64 bits.
-        function.argtypes = [ctypes.c_float if type(x) is float else ctypes.c_int64 for x in (0, *values)]
-    function(torch.get_num_threads(), *values)
-
-
 def launch(name: str, dtype: torch.dtype, *fields: Tensor | int | float | None) -> None:
     """Call the kernel `void name(int64_t threads, const job *)`, whose job is a struct of `fields`.
 

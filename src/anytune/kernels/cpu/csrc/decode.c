@@ -1,43 +1,66 @@
 // Decodes whole quantised weights.
 #include "nf4.h"
+#include "threads.h"
 
-// Waking the other threads is worth it only above this many values.
-#define WORTH_THREADS 16384
+#define NF4_RUN 1024
 
-void decode_nf4(int64_t threads, element *restrict out, const uint8_t *restrict packed, const float *codes,
-                const void *scales, const float *scale_codes, const float *group_scales, float offset,
-                int64_t block, int64_t size) {
-    nf4_weight weight = {packed, scales, codes, scale_codes, group_scales, offset, block};
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (int64_t first = 0; first < size; first += 1024) {
-        float values[1024];
-        int64_t count = MIN(1024, size - first);
-        nf4_read(values, &weight, first, count);
+typedef struct {
+    element *out;
+    int64_t size;
+    nf4_weight weight;
+} nf4_job;
+
+static void nf4_runs(const void *arguments, int64_t start, int64_t end) {
+    const nf4_job job = *(const nf4_job *)arguments;
+    for (int64_t first = start * NF4_RUN; first < end * NF4_RUN; first += NF4_RUN) {
+        float values[NF4_RUN];
+        int64_t count = MIN(NF4_RUN, job.size - first);
+        nf4_read(values, &job.weight, first, count);
 #pragma omp simd
-        for (int64_t i = 0; i < count; i++) out[first + i] = downcast(values[i]);
+        for (int64_t i = 0; i < count; i++) job.out[first + i] = downcast(values[i]);
     }
 }
 
-void decode_int8(int64_t threads, element *restrict out, const int8_t *restrict packed, const float *scales,
-                 int64_t rows, int64_t width) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        float scale = scales[row];
+void decode_nf4(int64_t threads, const nf4_job *job) {
+    parallel_for(threads, CEIL_DIV(job->size, NF4_RUN), NF4_RUN, nf4_runs, job);
+}
+
+typedef struct {
+    element *out;
+    const int8_t *packed;
+    const float *scales;
+    int64_t rows, width;
+} int8_job;
+
+static void int8_rows(const void *arguments, int64_t start, int64_t end) {
+    const int8_job job = *(const int8_job *)arguments;
+    for (int64_t row = start; row < end; row++) {
+        float scale = job.scales[row];
 #pragma omp simd
-        for (int64_t i = 0; i < width; i++) out[row * width + i] = downcast(packed[row * width + i] * scale);
+        for (int64_t i = row * job.width; i < (row + 1) * job.width; i++) job.out[i] = downcast(job.packed[i] * scale);
     }
 }
 
-void decode_fp8(int64_t threads, element *restrict out, const uint8_t *restrict packed, const float *restrict levels,
-                const float *scales, int64_t run, int64_t rows, int64_t width) {
-#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) {
-        const float *scale = scales + row * ((width + run - 1) / run);
-        for (int64_t first = row * width, last = first + width; first < last; first += run, scale++) {
-            int64_t end = first + run < last ? first + run : last;
+void decode_int8(int64_t threads, const int8_job *job) { parallel_for(threads, job->rows, job->width, int8_rows, job); }
+
+typedef struct {
+    element *out;
+    const uint8_t *packed;
+    const float *levels, *scales;
+    int64_t run, rows, width;
+} fp8_job;
+
+static void fp8_rows(const void *arguments, int64_t start, int64_t end) {
+    const fp8_job job = *(const fp8_job *)arguments;
+    for (int64_t row = start; row < end; row++) {
+        const float *scale = job.scales + row * CEIL_DIV(job.width, job.run);
+        for (int64_t first = row * job.width, last = first + job.width; first < last; first += job.run, scale++) {
+            int64_t stop = MIN(first + job.run, last);
             float factor = *scale;
 #pragma omp simd
-            for (int64_t i = first; i < end; i++) out[i] = downcast(levels[packed[i]] * factor);
+            for (int64_t i = first; i < stop; i++) job.out[i] = downcast(job.levels[job.packed[i]] * factor);
         }
     }
 }
+
+void decode_fp8(int64_t threads, const fp8_job *job) { parallel_for(threads, job->rows, job->width, fp8_rows, job); }

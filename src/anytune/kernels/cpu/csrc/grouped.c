@@ -3,104 +3,95 @@
 // An expert's rows are too few to share out well, so threads take whole experts. Only one with more than a thread's
 // fair share is worked on by all. No sum depends on which way it was shared.
 #ifdef ELEMENT_FP32
-#include "nf4.h"
+#include "product.h"
 
-#define MAX_RANK 64
 #define NF4_GROUP 256
 
-enum { FP32, BF16, NF4, INT8 };
+// Returns 0 if memory ran out.
+typedef int64_t (*expert_task)(const void *job, int64_t threads, int64_t expert, int64_t first, int64_t rows);
 
-void matmul(int64_t threads, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column, int64_t m,
-            int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed, int64_t kind, int64_t stride,
-            const void *values, const float *codes, const void *scales, const float *scale_codes,
-            const float *group_scales, float offset, int64_t nf4_block, const float *low, int64_t low_row, int64_t rank,
-            const float *up, int64_t up_stride, int64_t up_transposed, float scale);
+typedef struct {
+    expert_task task;
+    const void *job;
+    const int32_t *ends;
+    int64_t count, most, *taken, *has_memory;
+} expert_loop;
 
-typedef void (*expert_task)(const void *job, int64_t threads, int64_t expert, int64_t first, int64_t rows);
-
-static void for_each_expert(int64_t threads, const int32_t *ends, int64_t count, expert_task task, const void *job) {
-    int64_t most = ends[count - 1] / (2 * threads);
-    for (int64_t e = 0, first = 0; e < count; first = ends[e++])
-        if (ends[e] - first > most) task(job, threads, e, first, ends[e] - first);
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (int64_t e = 0; e < count; e++) {
-        int64_t first = e ? ends[e - 1] : 0;
-        if (ends[e] - first <= most) task(job, 1, e, first, ends[e] - first);
+static void run_small_experts(const void *job, int64_t share, int64_t shares) {
+    const expert_loop *loop = job;
+    for (int64_t e; (e = next_task(loop->taken)) < loop->count;) {
+        int64_t first = e ? loop->ends[e - 1] : 0, rows = loop->ends[e] - first;
+        if (rows <= loop->most && !loop->task(loop->job, 1, e, first, rows))
+            __atomic_store_n(loop->has_memory, 0, __ATOMIC_RELAXED);
     }
 }
 
+static int64_t for_each_expert(int64_t threads, const int32_t *ends, int64_t count, expert_task task, const void *job) {
+    int64_t most = ends[count - 1] / (2 * threads), taken = 0, has_memory = 1;
+    for (int64_t e = 0, first = 0; e < count; first = ends[e++])
+        if (ends[e] - first > most) has_memory &= task(job, threads, e, first, ends[e] - first);
+    parallel(threads, run_small_experts, &(expert_loop){task, job, ends, count, most, &taken, &has_memory});
+    return has_memory;
+}
+
 typedef struct {
-    float *out;
-    const float *a, *bias, *low, *up;
-    int64_t n, k, transposed, kind, rank, up_transposed;
-    // The weight in any format, though the fields have NF4's names.
-    nf4_weight b;
+    // The product of all rows with the first expert's matrices. Each expert's b is dense, and in NF4 is whole blocks.
+    // `onto` is null or the biases, and the rank may be any.
+    product whole;
+    const int32_t *ends;
+    // In int16, the bytes from one expert's table to the next.
+    int64_t table_stride;
     // One fp32 scale for each block, for experts that begin inside a group of scales.
     float *scratch;
-} product;
+} grouped_product;
 
-static void multiply(const void *job, int64_t threads, int64_t expert, int64_t first, int64_t rows) {
-    const product *p = job;
-    if (!rows) return;
-    int64_t n = p->n, k = p->k, rank = p->rank, skipped = expert * n * k;
-    int64_t bits = p->kind == FP32 ? 32 : p->kind == BF16 ? 16 : p->kind == INT8 ? 8 : 4;
-    nf4_weight b = p->b;
-    b.packed += skipped * bits / 8;
-    if (p->kind == INT8) {
-        b.scales = (const float *)b.scales + expert * (p->transposed ? n : k);
-    } else if (p->kind == NF4 && p->scratch) {
-        float *scales = p->scratch + skipped / b.block;
-        for (int64_t i = 0; i < n * k / b.block; i++) scales[i] = block_scale(&p->b, skipped / b.block + i);
-        b.scales = scales, b.group_scales = NULL;
-    } else if (p->kind == NF4 && b.group_scales) {
-        b.scales = (const uint8_t *)b.scales + skipped / b.block, b.group_scales += skipped / b.block / NF4_GROUP;
-    } else if (p->kind == NF4) {
-        b.scales = (const float *)b.scales + skipped / b.block;
+static int64_t multiply(const void *arguments, int64_t threads, int64_t expert, int64_t first, int64_t rows) {
+    const grouped_product *job = arguments;
+    if (!rows) return 1;
+    product p = job->whole;
+    int64_t size = p.n * p.k, skipped = expert * size;
+    nf4_weight *b = &p.b.data;
+    b->packed += skipped * bits_per_value(p.b.kind) / 8;
+    if (p.b.kind == INT8) {
+        b->scales = (const float *)b->scales + expert * (p.b.transposed ? p.n : p.k);
+    } else if (p.b.kind == NF4 && job->scratch) {
+        float *scales = job->scratch + skipped / b->block;
+        for (int64_t i = 0; i < size / b->block; i++) scales[i] = block_scale(b, skipped / b->block + i);
+        b->scales = scales, b->group_scales = NULL;
+    } else if (p.b.kind == NF4 && b->group_scales) {
+        b->scales = (const uint8_t *)b->scales + skipped / b->block, b->group_scales += skipped / b->block / NF4_GROUP;
+    } else if (p.b.kind == NF4) {
+        b->scales = (const float *)b->scales + skipped / b->block;
     }
-    float *out = p->out + first * n;
-    for (int64_t row = 0; p->bias && row < rows; row++) memcpy(out + row * n, p->bias + expert * n, n * sizeof(float));
-    const float *low = rank ? p->low + first * rank : NULL, *up = rank ? p->up + expert * rank * n : NULL;
-    int64_t up_stride = p->up_transposed ? rank : n;
-    matmul(threads, out, n, p->a + first * k, k, 1, rows, n, k, 1, p->bias != NULL, p->transposed, p->kind,
-           p->transposed ? k : n, b.packed, b.codes, b.scales, b.scale_codes, b.group_scales, b.offset, b.block, low,
-           rank, rank > MAX_RANK ? 0 : rank, up, up_stride, p->up_transposed, 1);
-    if (rank > MAX_RANK)
-        matmul(threads, out, n, low, rank, 1, rows, n, rank, 1, 1, p->up_transposed, FP32, up_stride, up, NULL, NULL,
-               NULL, NULL, 0, 0, NULL, 0, 0, NULL, 0, 0, 0);
+    p.m = rows, p.out += first * p.out_stride, p.a += first * p.a_row;
+    if (p.onto) p.onto += expert * p.n;
+    if (p.rank) p.low += first * p.low_stride, p.up += expert * p.rank * p.n;
+    if (p.table) p.table = (int16_table *)((char *)p.table + expert * job->table_stride);
+    if (p.rank <= MAX_RANK) return matmul(threads, &p, 1);
+    stored_matrix up = {FP32, p.up_stride, p.up_transposed, {(const uint8_t *)p.up}};
+    product update = {p.out, p.out, p.low, p.out_stride, p.out_stride, p.low_stride, 1, rows, p.n, p.rank, up,
+                      .alpha = p.scale, .group_size = 1};
+    p.rank = 0;
+    return matmul(threads, (product[]){p, update}, 2);
 }
 
-// out = a @ b + bias + low @ up, all dense. Each expert's b is stored as [k, n], or with `transposed` as [n, k], and
-// in NF4 is whole blocks. `up` is stored either way too. `bias` may be null, and the rank 0.
-void grouped_matmul(int64_t threads, const int32_t *ends, int64_t count, float *out, const float *a, int64_t n,
-                    int64_t k, int64_t transposed, int64_t kind, const uint8_t *values, const float *codes,
-                    const void *scales, const float *scale_codes, const float *group_scales, float offset,
-                    int64_t block, float *scratch, const float *bias, const float *low, int64_t rank, const float *up,
-                    int64_t up_transposed) {
-    nf4_weight b = {values, scales, codes, scale_codes, group_scales, offset, block};
-    product job = {out, a, bias, low, up, n, k, transposed, kind, rank, up_transposed, b, scratch};
-    for_each_expert(threads, ends, count, multiply, &job);
+int64_t grouped_matmul(int64_t threads, const grouped_product *job, int64_t experts) {
+    return for_each_expert(threads, job->ends, experts, multiply, job);
 }
 
 typedef struct {
-    float *out;
-    const float *a, *b;
-    int64_t m, n;
-} outer_product;
+    // The sum over all rows, into the first expert's dense result.
+    outer_product whole;
+    const int32_t *ends;
+} grouped_outer_product;
 
-static void sum_outer(const void *job, int64_t threads, int64_t expert, int64_t first, int64_t rows) {
-    const outer_product *p = job;
-    int64_t m = p->m, n = p->n;
-    if (!rows)
-        memset(p->out + expert * m * n, 0, m * n * sizeof(float));
-    else
-        matmul(threads, p->out + expert * m * n, n, p->a + first * m, 1, m, m, n, rows, 1, 0, 0, FP32, n,
-               p->b + first * n, NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0, NULL, 0, 0, 0);
+static int64_t sum_outer(const void *job, int64_t threads, int64_t expert, int64_t first, int64_t rows) {
+    outer_product p = ((const grouped_outer_product *)job)->whole;
+    p.m = rows, p.out += expert * p.rank * p.n, p.thin += first * p.thin_stride, p.wide += first * p.wide_stride;
+    return outer_products(threads, &p, 1);
 }
 
-// out[expert] = a' b over its rows, for dense a of [rows, m] and b of [rows, n].
-void grouped_outer(int64_t threads, const int32_t *ends, int64_t count, float *out, const float *a, const float *b,
-                   int64_t m, int64_t n) {
-    outer_product job = {out, a, b, m, n};
-    for_each_expert(threads, ends, count, sum_outer, &job);
+int64_t grouped_outer(int64_t threads, const grouped_outer_product *job, int64_t experts) {
+    return for_each_expert(threads, job->ends, experts, sum_outer, job);
 }
 #endif

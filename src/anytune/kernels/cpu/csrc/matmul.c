@@ -1,232 +1,229 @@
-// out (+)= alpha * (a @ b + scale * low @ up) in fp32, where b may be stored as fp32, bf16, NF4 or int8. The
-// second product is an adapter's, and joins each sum while that is still in a register.
+// Matmuls with fp32 results, whose products are of floats or of 16-bit integers. b may be stored as fp32, bf16, NF4 or
+// int8. An adapter's update is always in fp32, and joins each sum while that is still in a register.
 //
 // A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
-// cache while every row of a passes by. So a weight is read once, in its stored form, and no fp32 or packed copy
-// of it exists. The order of each sum does not depend on the number of threads.
+// cache while every row of a passes by. So a weight is read in its stored form, and no other copy of it exists.
+// The order of each sum depends neither on the number of threads nor on the other rows.
 #ifdef ELEMENT_FP32
-#include "nf4.h"
+#include <stdlib.h>
 
-// A tile of out fills the registers: 12 of AVX2's 16, and 24 of the 32 that AVX-512 and Arm have.
-#define TILE_ROWS 6
-#if LANES == 16 || defined(__aarch64__)
-#define TILE_VECTORS 4
-#else
-#define TILE_VECTORS 2
-#endif
-#define TILE_COLUMNS (TILE_VECTORS * LANES)
-// A block of b takes about half of the second-level cache.
-#define BLOCK_DEPTH 576
-#define BLOCK_COLUMNS (LANES == 16 ? 192 : 96)
-#define MAX_RANK 64
-// Waking the other threads is worth it only above this many products.
-#define WORTH_THREADS 500000
+#include "int16_tile.h"
+#include "tile.h"
 
-enum { FP32, BF16, NF4, INT8 };
+// The rows of activations that are quantised at a time, counted once for each slice.
+#define QUANTIZED_ROWS 2048
+// Packing a block takes about as long as multiplying this many rows by it.
+#define WORTH_PACKING 24
+// See int16_table.
+#define DOUBT 32
 
+// A thread's packed blocks.
 typedef struct {
-    const void *values;
-    int64_t kind, stride;
-    nf4_weight nf4;
-    const float *row_scales;
-} stored_matrix;
+    float base[BLOCK_DEPTH * BLOCK_COLUMNS], update[MAX_RANK * 2 * BLOCK_COLUMNS], steps[2 * BLOCK_COLUMNS];
+} blocks;
 
-// A run of one stored row, in place or else decoded into `scratch`.
-INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, float *scratch) {
-    int64_t first = row * b->stride + column;
-    if (b->kind == FP32) return (const float *)b->values + first;
-    if (b->kind == NF4) {
-        nf4_read(scratch, &b->nf4, first, count);
-    } else if (b->kind == INT8) {
-        const int8_t *bytes = (const int8_t *)b->values + first;
-        float scale = b->row_scales[row];
-#pragma omp simd
-        for (int64_t i = 0; i < count; i++) scratch[i] = bytes[i] * scale;
-    } else {
-        const uint16_t *halves = (const uint16_t *)b->values + first;
-#pragma omp simd
-        for (int64_t i = 0; i < count; i++) scratch[i] = float_from_bits((uint32_t)halves[i] << 16);
-    }
-    return scratch;
-}
-
-// Runs are too short for the processor to learn where the next one lies.
-INLINE void prefetch_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count) {
-    int64_t bits = b->kind == FP32 ? 32 : b->kind == BF16 ? 16 : b->kind == INT8 ? 8 : 4;
-    const char *start = (const char *)b->values + (row * b->stride + column) * bits / 8;
-    for (int64_t byte = 0; byte < count * bits / 8 + 63; byte += 64) __builtin_prefetch(start + byte, 0, 2);
-}
-
-// block[panel][depth][TILE_COLUMNS] from b stored as [k, n], zero beyond the last column.
-static void pack_rows(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0, int64_t columns) {
-    float scratch[BLOCK_COLUMNS] __attribute__((aligned(64)));
-    for (int64_t p = 0; p < depth; p++) {
-        prefetch_run(b, k0 + p + 8, n0, columns);
-        const float *run = read_run(b, k0 + p, n0, columns, scratch);
-        int64_t j = 0;
-        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS)
-            for (int v = 0; v < TILE_VECTORS; v++)
-                ((vector *)(block + j * depth + p * TILE_COLUMNS))[v] = ((const vector *)(run + j))[v];
-        for (int64_t i = 0; j < columns && i < TILE_COLUMNS; i++)
-            block[j * depth + p * TILE_COLUMNS + i] = j + i < columns ? run[j + i] : 0;
-    }
-}
-
-// The same block from b stored as [n, k].
-static void pack_columns(float *block, const stored_matrix *b, int64_t k0, int64_t depth, int64_t n0,
-                         int64_t columns) {
-    static const float zeros[BLOCK_DEPTH];
-    float scratch[8][BLOCK_DEPTH] __attribute__((aligned(64)));
-    for (int64_t j = 0; j < CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; j += 8) {
-        const float *runs[8];
-        for (int i = 0; i < 8; i++) {
-            prefetch_run(b, n0 + j + i + 4, k0, depth);
-            runs[i] = j + i < columns ? read_run(b, n0 + j + i, k0, depth, scratch[i]) : zeros;
-        }
-        float *to = block + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
-        int64_t p = 0;
-        for (; p + 8 <= depth; p += 8) transpose(to + p * TILE_COLUMNS, TILE_COLUMNS, runs, p);
-        for (; p < depth; p++)
-            for (int i = 0; i < 8; i++) to[p * TILE_COLUMNS + i] = runs[i][p];
-    }
-}
-
-// Rows of a left operand, and the packed block that they meet.
+// A few rows of out, and all that their tiles read.
 typedef struct {
-    const float *a, *block;
-    int64_t row, column, depth;
-} product;
+    float *out;
+    const float *onto, *a, *low;
+    const blocks *packed;
+    int64_t out_stride, onto_stride, a_row, a_column, low_stride, depth, rank, columns, ahead;
+    float alpha;
+} strip;
 
-INLINE product from_row(product whole, int64_t row) {
-    whole.a += row * whole.row;
-    return whole;
-}
+enum { DENSE, STRIDED, INT16 };
 
-// `rows` and `vectors` are constants wherever these are inlined.
-INLINE void add_product(int rows, int vectors, vector sums[TILE_ROWS][TILE_VECTORS], product part, int64_t j) {
-    const float *panel = part.block + j / TILE_COLUMNS * TILE_COLUMNS * part.depth + j % TILE_COLUMNS;
-    // Unrolled, this loop runs out of registers.
-#pragma GCC unroll 1
-    for (int64_t p = 0; p < part.depth; p++) {
-        vector b[TILE_VECTORS];
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) b[v] = ((const vector *)(panel + p * TILE_COLUMNS))[v];
-#pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            float factor = part.a[i * part.row + p * part.column];
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) sums[i][v] += factor * b[v];
-        }
-    }
-}
-
-// One tile, from column j of the blocks on, summed in registers.
-INLINE void multiply_tile(int rows, int vectors, float *out, int64_t out_stride, product base, product update,
-                          int64_t j, float alpha, int accumulate) {
-    vector sums[TILE_ROWS][TILE_VECTORS];
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
-            __builtin_prefetch(out + i * out_stride + v * LANES, 1);
+// One tile from column j on. `form` is that of a. In int16, `totals` has the sums of the tile's panel.
+INLINE void multiply_tile(int form, int rows, int vectors, const strip *s, int64_t j, integer_tile totals) {
+    tile sums;
+    int64_t panel = j / TILE_COLUMNS * TILE_COLUMNS, inside = j % TILE_COLUMNS;
+    const float *b = s->packed->base + panel * s->depth + inside;
+    EACH_ROW EACH_VECTOR {
+        if (form == INT16) {
+            vector total = __builtin_convertvector(totals[i][inside / LANES + v], vector);
+            sums[i][v] = total * ((const vector *)(s->packed->steps + j))[v] * s->a[i * ROW_CELLS + ROW_STEP];
+        } else {
             sums[i][v] = (vector){0};
         }
-    add_product(rows, vectors, sums, update, j);
-    add_product(rows, vectors, sums, base, j);
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) {
-            vector *to = (vector *)(out + i * out_stride) + v;
-            *to = accumulate ? *to + alpha * sums[i][v] : alpha * sums[i][v];
-        }
-}
+    }
+    if (form == DENSE)
+        add_product_fetching(rows, vectors, sums, (operands){s->a, b, s->a_row, 1, TILE_COLUMNS, s->depth}, s->ahead);
+    if (form == STRIDED)
+        add_product(rows, vectors, sums, (operands){s->a, b, s->a_row, s->a_column, TILE_COLUMNS, s->depth});
+    const float *up = s->packed->update + panel * s->rank + inside;
+    add_product(rows, vectors, sums, (operands){s->low, up, s->low_stride, 1, TILE_COLUMNS, s->rank});
 
-// Some rows against whole blocks.
-INLINE void multiply_strip(int rows, float *out, int64_t out_stride, product base, product update, int64_t columns,
-                           float alpha, int accumulate) {
-    int64_t j = 0;
-    for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS)
-        multiply_tile(rows, TILE_VECTORS, out + j, out_stride, base, update, j, alpha, accumulate);
-    for (; j < columns; j += LANES) {
-        float edge[TILE_ROWS * LANES];
-        multiply_tile(rows, 1, edge, LANES, base, update, j, alpha, 0);
+    float *out = s->out + j, alpha = s->alpha;
+    const float *onto = s->onto;
+    int64_t out_stride = s->out_stride, onto_stride = s->onto_stride;
+    if (vectors == 1 && j + LANES > s->columns) {
+        float edge[TILE_ROWS][LANES];
+        EACH_ROW *(vector *)edge[i] = sums[i][0];
         for (int i = 0; i < rows; i++)
-            for (int64_t lane = 0; lane < MIN(LANES, columns - j); lane++) {
-                float *to = out + i * out_stride + j + lane;
-                *to = accumulate ? *to + edge[i * LANES + lane] : edge[i * LANES + lane];
-            }
+            for (int64_t lane = 0; lane < s->columns - j; lane++)
+                out[i * out_stride + lane] = (onto ? onto[i * onto_stride + j + lane] : 0) + alpha * edge[i][lane];
+    } else if (onto) {
+        EACH_ROW EACH_VECTOR((vector *)(out + i * out_stride))[v] =
+            ((const vector *)(onto + i * onto_stride + j))[v] + alpha * sums[i][v];
+    } else {
+        EACH_ROW EACH_VECTOR((vector *)(out + i * out_stride))[v] = alpha * sums[i][v];
     }
 }
 
-INLINE void multiply_block(float *out, int64_t out_stride, product base, product update, int64_t rows,
-                           int64_t columns, float alpha, int accumulate) {
-    int64_t i = 0;
-#define STRIPS(height)                                                                                       \
-    for (; i + height <= rows; i += height)                                                                  \
-    multiply_strip(height, out + i * out_stride, out_stride, from_row(base, i), from_row(update, i), columns, \
-                   alpha, accumulate)
-    STRIPS(TILE_ROWS);
-    STRIPS(4);
-    STRIPS(1);
+INLINE void multiply_strip(int form, int rows, const strip *s) {
+    for (int64_t j = 0; j < s->columns; j += TILE_COLUMNS) {
+        EACH_ROW for (int at = 0; at < TILE_COLUMNS; at += LINE) {
+            __builtin_prefetch(s->out + i * s->out_stride + j + at, 1);
+            if (s->onto) __builtin_prefetch(s->onto + i * s->onto_stride + j + at);
+        }
+        integer_tile totals ALIGNED;
+        if (form == INT16)
+            (rows == 6 ? sum_cells_6 : rows == 4 ? sum_cells_4 : sum_cells_1)(
+                totals, s->a, s->packed->base + j * s->depth, s->depth, s->a + s->ahead);
+        if (j + TILE_COLUMNS <= s->columns)
+            multiply_tile(form, rows, TILE_VECTORS, s, j, totals);
+        else
+            for (int64_t edge = j; edge < s->columns; edge += LANES) multiply_tile(form, rows, 1, s, edge, totals);
+    }
 }
 
-static float *own_room(void) {
-    static _Thread_local float scratch[(BLOCK_DEPTH + MAX_RANK) * BLOCK_COLUMNS] __attribute__((aligned(64)));
-    // Unless it is volatile, gcc looks the address up again inside each tile, and spills the sums to do so.
-    float *volatile address = scratch;
-    return address;
+// Each shape of strip is a function of its own, so that its loops have all the registers.
+#define STRIP(form, rows) \
+    static void form##_##rows(const strip *s) { multiply_strip(form, rows, s); }
+#define STRIPS(form) STRIP(form, 6) STRIP(form, 4) STRIP(form, 1)
+STRIPS(DENSE)
+STRIPS(STRIDED)
+STRIPS(INT16)
+static void (*const strips[][3])(const strip *) = {
+    {DENSE_6, DENSE_4, DENSE_1}, {STRIDED_6, STRIDED_4, STRIDED_1}, {INT16_6, INT16_4, INT16_1}};
+
+// Up to TILE_ROWS rows from `row` on.
+static void multiply_rows(int form, strip s, int64_t row, int64_t end) {
+    for (int64_t done = row; row < end; done = end - row == 6 ? 6 : end - row >= 4 ? 4 : 1, row += done) {
+        s.out += done * s.out_stride, s.a += done * s.a_row;
+        if (s.onto) s.onto += done * s.onto_stride;
+        if (s.rank) s.low += done * s.low_stride;
+        strips[form][end - row == 6 ? 0 : end - row >= 4 ? 1 : 2](&s);
+    }
 }
 
-// The next panels to work on, counted through each of `down` ranges of rows; 0 when none is left. Tasks shrink
-// towards the end, so that threads finish together even on cores of different speeds.
-INLINE int64_t claim(int64_t *claimed, int64_t *first, int64_t panels, int64_t down, int64_t threads) {
-    int64_t count;
-    *first = __atomic_load_n(claimed, __ATOMIC_RELAXED);
-    do {
-        int64_t left = panels * down - *first, fair = down > 1 ? left : CEIL_DIV(left, threads);
-        count = MIN(MIN(fair, BLOCK_COLUMNS / TILE_COLUMNS), MIN(left, panels - *first % panels));
-    } while (!__atomic_compare_exchange_n(claimed, first, *first + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-    return count;
+// What the threads do at a time: some rows of a group's products, summed from k0 up to k1. A task is a block's columns.
+typedef struct {
+    const product *group;
+    int64_t m0, rows, k0, k1, width, tasks;
+    // The tasks that have been taken, and then for each task the strips.
+    int64_t *taken;
+    // In int16, the activations as [slice][rows][ROW_CELLS], and the sum of the blocks' hashes.
+    float *quantized;
+    uint32_t *hash;
+} phase;
+
+static void quantize_rows(const void *job, int64_t first, int64_t end) {
+    const phase *now = job;
+    const product *p = now->group;
+    int64_t slice = slice_depth(p->k);
+    for (int64_t i = first; i < end; i++) {
+        int64_t k0 = now->k0 + i / now->rows * slice, depth = MIN(slice, p->k - k0);
+        const float *a = p->a + (now->m0 + i % now->rows) * p->a_row + k0;
+        for (int64_t at = 0; at < depth; at += LINE) __builtin_prefetch(a + 2 * p->a_row + at, 0, 2);
+        quantize_row(now->quantized + i * ROW_CELLS, a, channel_scales(p) + k0, depth);
+    }
 }
 
-// a is [m, k] with any strides, and k is at least 1. b is stored as [k, n], or with `transposed` as [n, k]. So is
-// `up`, in fp32. `low` is [m, rank] with dense rows, and the rank may be 0.
-void matmul(int64_t threads, float *out, int64_t out_stride, const float *a, int64_t a_row, int64_t a_column, int64_t m,
-            int64_t n, int64_t k, float alpha, int64_t accumulate, int64_t transposed, int64_t kind, int64_t stride,
-            const void *values, const float *codes, const void *scales, const float *scale_codes,
-            const float *group_scales, float offset, int64_t nf4_block, const float *low, int64_t low_row, int64_t rank,
-            const float *up, int64_t up_stride, int64_t up_transposed, float scale) {
-    stored_matrix b = {values, kind, stride, {values, scales, codes, scale_codes, group_scales, offset, nf4_block}, scales};
-    stored_matrix thin = {up, FP32, up_stride};
-    if (m * n * k < WORTH_THREADS) threads = 1;
-    // A task is a range of panels. Rows are split only when there are too few columns to go round, since each
-    // range of rows decodes b again.
-    int64_t panels = CEIL_DIV(n, TILE_COLUMNS), strips = CEIL_DIV(m, TILE_ROWS);
-    int64_t down = n >= 48 * threads || m < n ? 1 : MIN(CEIL_DIV(2 * threads, CEIL_DIV(n, BLOCK_COLUMNS)), strips);
-    int64_t slices = CEIL_DIV(k, BLOCK_DEPTH), slice = CEIL_DIV(CEIL_DIV(k, slices), 16) * 16, claimed = 0;
-#pragma omp parallel num_threads(threads)
-    for (int64_t first, count; (count = claim(&claimed, &first, panels, down, threads));) {
-        float *block = own_room(), *thin_block = block + BLOCK_DEPTH * BLOCK_COLUMNS;
-        int64_t n0 = first % panels * TILE_COLUMNS, columns = MIN(count * TILE_COLUMNS, n - n0);
-        int64_t m0 = strips * (first / panels) / down * TILE_ROWS;
-        int64_t rows = MIN(strips * (first / panels + 1) / down * TILE_ROWS, m) - m0;
-        if (rank) (up_transposed ? pack_columns : pack_rows)(thin_block, &thin, 0, rank, n0, columns);
-        for (int64_t i = 0; i < rank * CEIL_DIV(columns, TILE_COLUMNS) * TILE_COLUMNS; i++) thin_block[i] *= scale;
-        for (int64_t k0 = 0; k0 < k; k0 += slice) {
-            int64_t depth = MIN(slice, k - k0), adds = accumulate || k0;
-            (transposed ? pack_columns : pack_rows)(block, &b, k0, depth, n0, columns);
-            float *to = out + m0 * out_stride + n0;
-            const float *from = a + m0 * a_row + k0 * a_column;
-            product update = {rank ? low + m0 * low_row : from, thin_block, low_row, 1, k0 ? 0 : rank};
-            // The usual stride gets code of its own.
-            if (a_column == 1)
-                multiply_block(to, out_stride, (product){from, block, a_row, 1, depth}, update, rows, columns, alpha,
-                               adds);
-            else
-                multiply_block(to, out_stride, (product){from, block, a_row, a_column, depth}, update, rows, columns,
-                               alpha, adds);
+static void run_task(const phase *now, int64_t task, int is_first) {
+    static _Thread_local blocks packed ALIGNED;
+    const product *p = now->group;
+    int64_t *taken = now->taken + 1 + task, slice = slice_depth(p->k), m0 = now->m0;
+    for (; task >= CEIL_DIV(p->n, now->width); p++) task -= CEIL_DIV(p->n, now->width);
+    int64_t n0 = task * now->width, columns = MIN(now->width, p->n - n0);
+    int form = now->quantized ? INT16 : p->a_column == 1 ? DENSE : STRIDED;
+    for (int64_t k0 = now->k0; k0 < now->k1; k0 += slice) {
+        window part = {k0, MIN(slice, p->k - k0), n0, columns};
+        strip s = {.out = p->out + m0 * p->out_stride + n0, .a = p->a + m0 * p->a_row + k0 * p->a_column,
+                   .packed = &packed, .out_stride = p->out_stride, .a_row = p->a_row, .a_column = p->a_column,
+                   .depth = part.depth, .columns = columns, .alpha = p->alpha};
+        if (k0)
+            s.onto = s.out, s.onto_stride = s.out_stride;
+        else if (p->onto)
+            s.onto = p->onto + m0 * p->onto_stride + n0, s.onto_stride = p->onto_stride;
+        if (!k0 && p->rank) {
+            s.low = p->low + m0 * p->low_stride, s.low_stride = p->low_stride, s.rank = p->rank;
+            stored_matrix up = {FP32, p->up_stride, p->up_transposed, {(const uint8_t *)p->up}};
+            pack_fp32(packed.update, &up, (window){0, p->rank, n0, columns});
+            float scale = p->scale;
+            for (int64_t i = 0; i < p->rank * ROUND_UP(columns, TILE_COLUMNS); i++) packed.update[i] *= scale;
+        }
+        if (form == INT16) {
+            uint32_t hash = pack_int16(packed.base, packed.steps, now->group, p, part);
+            if (is_first && !m0) __atomic_fetch_add(now->hash, hash, __ATOMIC_RELAXED);
+            s.a = now->quantized + (k0 - now->k0) / slice * now->rows * ROW_CELLS;
+            s.a_row = ROW_CELLS, s.depth = cells_of(part.depth);
+        } else {
+            pack_fp32(packed.base, &p->b, part);
+        }
+        if (k0 > now->k0) *taken = 0;
+        // A strip is taken one turn early, so that its rows can be fetched meanwhile.
+        for (int64_t row = next_task(taken) * TILE_ROWS, next; row < now->rows; row = next) {
+            next = next_task(taken) * TILE_ROWS;
+            s.ahead = next < now->rows ? (next - row) * s.a_row : 0;
+            multiply_rows(form, s, row, MIN(row + TILE_ROWS, now->rows));
         }
     }
+}
+
+static void run_tasks(const void *job, int64_t share, int64_t shares) {
+    const phase *now = job;
+    for (int64_t task; (task = next_task(now->taken)) < now->tasks;) run_task(now, task, 1);
+    // A thread that has run out of tasks packs another's block too, and takes strips from it. So threads finish
+    // together, even on cores of different speeds.
+    for (int64_t i = 0; shares > 1 && now->rows > WORTH_PACKING && i < now->tasks; i++) {
+        int64_t task = (share + i) % now->tasks;
+        if (now->rows - __atomic_load_n(now->taken + 1 + task, __ATOMIC_RELAXED) * TILE_ROWS > WORTH_PACKING)
+            run_task(now, task, 0);
+    }
+}
+
+// Returns 0 if memory ran out. In int16, `hash` becomes that of the weights.
+static int multiply_group(int64_t threads, const product *group, uint32_t *hash) {
+    int64_t m = group->m, k = group->k, n = 0, slice = slice_depth(k), is_int16 = group->table != NULL;
+    for (int64_t i = 0; i < group->group_size; i++) n += group[i].n;
+    if (m * n * k < WORTH_THREADS) threads = 1;
+    phase now = {.group = group, .width = BLOCK_COLUMNS << is_int16, .hash = hash};
+    int64_t rows = is_int16 ? CEIL_DIV(m, CEIL_DIV(m, QUANTIZED_ROWS)) : m, span = 1;
+    if (m <= WORTH_PACKING) {
+        // No strips change hands, so a task may go through many slices, and there must be enough tasks to go round.
+        span = MIN(CEIL_DIV(k, slice), QUANTIZED_ROWS / m);
+        int64_t tasks = ROUND_UP(CEIL_DIV(n, now.width), threads);
+        now.width = ROUND_UP(CEIL_DIV(n, tasks), TILE_COLUMNS);
+    }
+    for (int64_t i = 0; i < group->group_size; i++) now.tasks += CEIL_DIV(group[i].n, now.width);
+    int64_t counters = (1 + now.tasks) * sizeof(int64_t), cells = is_int16 * span * rows * ROW_CELLS;
+    if (!(now.taken = malloc(counters + 64 + cells * sizeof(float)))) return 0;
+    if (is_int16) now.quantized = (float *)ROUND_UP((uintptr_t)now.taken + counters, 64);
+    for (now.m0 = 0; now.m0 < m; now.m0 += rows)
+        for (now.k0 = 0; now.k0 < k; now.k0 = now.k1) {
+            now.rows = MIN(rows, m - now.m0), now.k1 = MIN(now.k0 + span * slice, k);
+            if (is_int16) parallel_for(threads, CEIL_DIV(now.k1 - now.k0, slice) * now.rows, slice, quantize_rows, &now);
+            memset(now.taken, 0, counters);
+            parallel(threads, run_tasks, &now);
+        }
+    free(now.taken);
+    return 1;
+}
+
+int64_t matmul(int64_t threads, const product *products, int64_t count) {
+    int is_stale = 0;
+    for (const product *group = products; group < products + count; group += group->group_size) {
+        int16_table *table = group->table;
+        int is_fresh = table && (!table->is_made || table->doubt);
+        uint32_t hash = 0;
+        if ((is_fresh && !make_table(threads, group)) || !multiply_group(threads, group, &hash)) return 0;
+        if (!table) continue;
+        int has_changed = table->is_made && hash != table->hash;
+        table->doubt = has_changed ? DOUBT : MAX(table->doubt, 1) - 1;
+        table->hash = hash, table->is_made = 1;
+        is_stale |= has_changed && !is_fresh;
+    }
+    return is_stale ? matmul(threads, products, count) : 1;
 }
 #endif

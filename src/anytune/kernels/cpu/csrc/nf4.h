@@ -2,6 +2,9 @@
 #pragma once
 #include "element.h"
 #include "vector.h"
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 typedef struct {
     const uint8_t *packed;
@@ -29,16 +32,17 @@ INLINE void nf4_read(float *to, const nf4_weight *weight, int64_t first, int64_t
     for (int64_t at = first; at < first + count;) {
         int64_t end = MIN(first + count, (at | last) + 1);
         float scale = block_scale(weight, at >> shift);
-#if defined(__AVX2__) && !defined(__clang__)
-        // The 16 levels fit in two registers, so a shuffle looks up 8 values at once.
-        typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
-        typedef int32_t integers __attribute__((vector_size(32)));
-        floats low = *(const floats *)codes * scale, high = *(const floats *)(codes + 8) * scale;
+#ifdef __AVX2__
+        // The 16 levels fit in two registers, and a nibble's top bit chooses between them.
+        __m256 low = _mm256_loadu_ps(codes) * scale, high = _mm256_loadu_ps(codes + 8) * scale;
+        const __m256i down = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
         for (; at % 2 == 0 && at + 8 <= end; at += 8, to += 8) {
-            int32_t word;
-            memcpy(&word, packed + at / 2, sizeof word);
-            integers nibbles = ((integers){0} + word) >> (integers){4, 0, 12, 8, 20, 16, 28, 24};
-            *(floats *)to = __builtin_shuffle(low, high, nibbles & 15);
+            int32_t bytes;
+            memcpy(&bytes, packed + at / 2, sizeof bytes);
+            __m256i nibbles = _mm256_srlv_epi32(_mm256_set1_epi32(bytes), down);
+            __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(nibbles, 28));
+            __m256 from_low = _mm256_permutevar8x32_ps(low, nibbles);
+            _mm256_storeu_ps(to, _mm256_blendv_ps(from_low, _mm256_permutevar8x32_ps(high, nibbles), is_high));
         }
 #endif
         for (; at < end; at++) *to++ = codes[packed[at / 2] >> (at % 2 ? 0 : 4) & 15] * scale;

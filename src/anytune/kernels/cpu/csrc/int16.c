@@ -1,0 +1,136 @@
+// Rounds activations and blocks of a weight to 16-bit integers.
+#ifdef ELEMENT_FP32
+#include "counter_hash.h"
+#include "int16.h"
+
+// Adding this leaves the nearest integer in a float's low bits.
+#define ROUNDER 0x1.8p23f
+#define AT(values, i) (*(vector *)((values) + (i)))
+
+INLINE vector cells_from(vector low, vector high) {
+    return (vector)(((words)low & 0xffff) | (words)high << 16);
+}
+
+// The sum of the squares of `values / unit`, and the largest magnitude of `values`.
+INLINE float measure(const float *values, int64_t count, float unit, float *largest) {
+    float squares[2 * LANES] = {0}, inverse = 1 / unit;
+    int32_t most[2 * LANES] = {0};
+    for (int64_t at = 0; at < count; at += 2 * LANES)
+#pragma omp simd
+        for (int i = 0; i < 2 * LANES; i++) {
+            float value = values[at + i] * inverse;
+            int32_t magnitude = bits_of(values[at + i]) & INT32_MAX;
+            squares[i] += value * value, most[i] = MAX(most[i], magnitude);
+        }
+    float sum = 0;
+    int32_t magnitude = 0;
+#pragma omp simd reduction(+ : sum) reduction(max : magnitude)
+    for (int i = 0; i < 2 * LANES; i++) sum += squares[i], magnitude = MAX(magnitude, most[i]);
+    *largest = float_from_bits(magnitude);
+    return sum;
+}
+
+void quantize_row(float *row, const float *a, const float *scales, int64_t depth) {
+    float values[BLOCK_DEPTH] ALIGNED, largest, unit = 1;
+    int64_t half = cells_of(depth);
+#pragma omp simd
+    for (int64_t i = 0; i < depth; i++) values[i] = a[i] * scales[i];
+    for (int64_t i = depth; i < 2 * half; i++) values[i] = 0;
+    float squares = measure(values, 2 * half, 1, &largest);
+    // Squares of such values overflow or vanish.
+    if (largest > 0x1p50f || largest < 0x1p-40f) {
+        unit = largest > 1 ? 0x1p80f : 0x1p-90f;
+        squares = measure(values, 2 * half, unit, &largest);
+    }
+    float factor = fitting_factor(squares, largest / unit, unit);
+    for (int64_t i = 0; i < half; i += LANES)
+        AT(row, i) = cells_from(AT(values, i) * factor + ROUNDER, AT(values, half + i) * factor + ROUNDER);
+    row[ROW_STEP] = 1 / factor;
+}
+
+// A run of a stored row, with zeros from `count` up to `padded`.
+INLINE const float *padded_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, int64_t padded,
+                               float *scratch) {
+    const float *run = read_run(b, row, column, count, scratch);
+    if (count == padded) return run;
+    memmove(scratch, run, count * sizeof(float));
+    memset(scratch + count, 0, (padded - count) * sizeof(float));
+    return scratch;
+}
+
+INLINE words stirred(words hash, vector low, vector high) {
+    return (hash ^ hash >> 9) + (words)low + ((words)high >> 1);
+}
+
+INLINE uint32_t folded(const uint32_t *hashes, int64_t count, uint32_t place) {
+    uint32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int32_t i = 0; i < count; i++) sum += mixed(hashes[i], (place + i) * STRIDE);
+    return sum;
+}
+
+static const float zeros[BLOCK_DEPTH];
+
+static uint32_t pack_rows(float *block, const stored_matrix *b, window part, const float *inverses,
+                          const float *factors) {
+    float scratch[2][2 * BLOCK_COLUMNS] ALIGNED;
+    uint32_t hashes[2 * BLOCK_COLUMNS] ALIGNED = {0};
+    int64_t half = cells_of(part.depth), padded = ROUND_UP(part.columns, TILE_COLUMNS);
+    for (int64_t p = 0; p < half; p++) {
+        const float *runs[2];
+        for (int64_t i = 0, row = p; i < 2; i++, row += half) {
+            prefetch_run(b, part.k0 + row + 4, part.n0, part.columns);
+            runs[i] = row < part.depth ? padded_run(b, part.k0 + row, part.n0, part.columns, padded, scratch[i]) : zeros;
+        }
+        float first = inverses[p], second = inverses[half + p], *to = block + p * TILE_COLUMNS;
+        for (int64_t panel = 0; panel < padded; panel += TILE_COLUMNS, to += TILE_COLUMNS * half)
+#pragma GCC unroll 4
+            for (int v = 0; v < TILE_VECTORS; v++) {
+                int64_t j = panel + v * LANES;
+                vector low = AT(runs[0], j), high = AT(runs[1], j), factor = AT(factors, j);
+                *(words *)(hashes + j) = stirred(*(words *)(hashes + j), low, high);
+                AT(to, v * LANES) = cells_from(low * first * factor + ROUNDER, high * second * factor + ROUNDER);
+            }
+    }
+    return folded(hashes, part.columns, part.n0 + part.k0 * STRIDE);
+}
+
+static uint32_t pack_columns(float *block, const stored_matrix *b, window part, const float *inverses,
+                             const float *factors) {
+    float scratch[BLOCK_DEPTH] ALIGNED, cells[8][BLOCK_DEPTH / 2] ALIGNED;
+    int64_t half = cells_of(part.depth);
+    uint32_t total = 0;
+    for (int64_t j = 0; j < ROUND_UP(part.columns, TILE_COLUMNS); j += 8) {
+        const float *runs[8];
+        for (int i = 0; i < 8; i++) {
+            runs[i] = j + i < part.columns ? cells[i] : zeros;
+            if (j + i >= part.columns) continue;
+            int64_t column = part.n0 + j + i;
+            prefetch_run(b, column + 4, part.k0, part.depth);
+            const float *run = padded_run(b, column, part.k0, part.depth, 2 * half, scratch);
+            float factor = factors[j + i];
+            words hash = {0};
+            for (int64_t p = 0; p < half; p += LANES) {
+                vector low = AT(run, p), high = AT(run, half + p);
+                hash = stirred(hash, low, high);
+                low *= AT(inverses, p), high *= AT(inverses, half + p);
+                AT(cells[i], p) = cells_from(low * factor + ROUNDER, high * factor + ROUNDER);
+            }
+            uint32_t lanes[LANES];
+            memcpy(lanes, &hash, sizeof lanes);
+            total += folded(lanes, LANES, column * LANES + part.k0 * STRIDE);
+        }
+        float *to = block + j / TILE_COLUMNS * TILE_COLUMNS * half + j % TILE_COLUMNS;
+        for (int64_t p = 0; p < half; p += 8) transpose(to + p * TILE_COLUMNS, TILE_COLUMNS, runs, p);
+    }
+    return total;
+}
+
+uint32_t pack_int16(float *block, float *steps, const product *group, const product *member, window part) {
+    const float *factors = column_factors(group, member, part.k0) + part.n0;
+    for (int64_t j = 0; j < ROUND_UP(part.columns, TILE_COLUMNS); j++) steps[j] = 1 / factors[j];
+    const stored_matrix *b = &member->b;
+    uint32_t hash = (b->transposed ? pack_columns : pack_rows)(block, b, part, inverse_scales(group) + part.k0, factors);
+    return hash * (2 * (member - group) + 1);
+}
+#endif

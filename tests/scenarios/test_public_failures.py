@@ -125,7 +125,10 @@ def test_liger_a_launch_forced_to_32_warps_on_gfx90a_is_caught(monkeypatch):
     script = """if True:
         from anytune.cli import doctor, main
         from anytune.kernels.triton import launch
+        from anytune.ops import inventory
         launch.warps_for = lambda device, tile_elements: 32
+        # Matmuls take their threads from a tiling instead.
+        inventory.has_matrix_units = lambda device, dtype: False
         doctor.call_in_child = lambda function, *args: function(*args) if "135M" in args[-1] else []
         main()
     """

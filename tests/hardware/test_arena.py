@@ -21,7 +21,7 @@ def test_live_tensors_never_overlap_and_all_memory_comes_back(monkeypatch):
                 assert (live.pop(key) == key).all()
         live.clear()
         pool.take(1)
-    assert len(pool._slabs) < 30 and len(pool._free) == len(pool._slabs)
+    assert len(pool._slabs) < 30 and len(pool._free) == 2 * len(pool._slabs)
 
 
 def test_the_next_pass_gets_the_same_memory_and_a_tensor_outlives_its_arena():

@@ -21,8 +21,8 @@ _SLAB_BYTES = 512 << 20
 # Smaller tensors are left to malloc.
 _MIN_BYTES = 8 << 10
 _ALIGNMENT = 64
-# A slab's number, and a range of bytes in it.
-_Block = tuple[int, int, int]
+# An address is a slab's number and an offset in it, which takes so many bits.
+_OFFSET_BITS = 48
 
 
 class Arena:
@@ -30,36 +30,42 @@ class Arena:
 
     def __init__(self) -> None:
         self._slabs: list[memoryview] = []
-        self._free: list[_Block] = []
-        self._in_use: dict[int, tuple[object, _Block]] = {}
+        # The free ranges in order, as each one's start and then its end.
+        self._free: list[int] = []
+        # By the id of a buffer's weak reference: that reference, and the buffer's range.
+        self._in_use: dict[int, tuple[object, int, int]] = {}
         # A tensor may die in any thread, or in the middle of `take`.
         self._dead: deque[object] = deque()
 
     def take(self, wanted: int) -> memoryview:
         """A buffer of `wanted` bytes, which return to the arena once nothing refers to the buffer."""
-        size = wanted + -wanted % _ALIGNMENT
+        size, free = wanted + -wanted % _ALIGNMENT, self._free
         while self._dead:
-            self._release(self._in_use.pop(id(self._dead.popleft()))[1])
-        index = next((i for i, (_, start, end) in enumerate(self._free) if end - start >= size), len(self._free))
-        if index == len(self._free):
+            _, start, end = self._in_use.pop(id(self._dead.popleft()))
+            self._release(start, end)
+        for index in range(0, len(free), 2):
+            if free[index + 1] - free[index] >= size:
+                break
+        else:
+            index, start = len(free), len(self._slabs) << _OFFSET_BITS
             self._slabs.append(_slab(max(size, _SLAB_BYTES), size))
-            self._free.append((len(self._slabs) - 1, 0, len(self._slabs[-1])))
-        slab, start, end = self._free[index]
-        self._free[index : index + 1] = [(slab, start + size, end)] if start + size < end else []
-        view = self._slabs[slab][start : start + wanted]
+            free += start, start + len(self._slabs[-1])
+        start = free[index]
+        free[index] = end = start + size
+        if end == free[index + 1]:
+            del free[index : index + 2]
+        slab, offset = divmod(start, 1 << _OFFSET_BITS)
+        view = self._slabs[slab][offset : offset + wanted]
         watcher = weakref.ref(view, self._dead.append)
-        self._in_use[id(watcher)] = watcher, (slab, start, start + size)
+        self._in_use[id(watcher)] = watcher, start, end
         return view
 
-    def _release(self, block: _Block) -> None:
-        """Put a block back on the sorted free list, merged with its free neighbours."""
-        slab, start, end = block
-        low = high = bisect.bisect(self._free, block)
-        if high < len(self._free) and self._free[high][:2] == (slab, end):
-            end, high = self._free[high][2], high + 1
-        if low and self._free[low - 1][::2] == (slab, start):
-            start, low = self._free[low - 1][1], low - 1
-        self._free[low:high] = [(slab, start, end)]
+    def _release(self, start: int, end: int) -> None:
+        """Put a range back on the free list. Where it meets a free neighbour, the boundary between them goes."""
+        free = self._free
+        index = bisect.bisect(free, start)
+        after, before = index < len(free) and free[index] == end, index > 0 and free[index - 1] == start
+        free[index - before : index + after] = (start, end)[before : 2 - after]
 
 
 def _slab(size: int, least: int) -> memoryview:

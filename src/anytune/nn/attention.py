@@ -133,7 +133,7 @@ class _ToHeads(Function):
         projected, saved = norm_proj.forward(x, keeps_normed=not cheap_ops)
         qkv, (queries, keys, values) = heads.in_order(projected), heads.counts
         del projected
-        qk, v, *gate = qkv.split([queries + keys, values, *heads.gate_counts], dim=1)
+        qk, v, *gate = qkv.split_with_sizes([queries + keys, values, *heads.gate_counts], 1)
         if heads.norms:
             normed = empty(qkv, (len(x), sum(heads.counts[: len(heads.norms)]), heads.head_dim))
             for norm, part, out in heads.normed_parts(qkv, normed):
@@ -143,7 +143,7 @@ class _ToHeads(Function):
             angles.rotate_(qk)
         ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
         ctx.norm_proj, ctx.heads, ctx.angles = norm_proj, heads, angles
-        return *qk.split([queries, keys], dim=1), v, gate[0] if gate else None, x
+        return *qk.split_with_sizes([queries, keys], 1), v, gate[0] if gate else None, x
 
     @staticmethod
     def backward(
@@ -166,7 +166,7 @@ class _ToHeads(Function):
 
 def _side_by_side(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The three gradients as one tensor that may be overwritten. A back end may have written them so already."""
-    shape, base = (len(q), q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]), view_base(q)
+    shape, base = (q.shape[0], q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]), view_base(q)
     if (
         base is not None
         and base is view_base(k)

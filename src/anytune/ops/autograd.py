@@ -22,7 +22,11 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        kind = next((x.device.type for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), "cpu")
+        kind = "cpu"
+        for x in (*args, *kwargs.values()):
+            if isinstance(x, Tensor):
+                kind = kind if x.is_cpu else x.device.type
+                break
         if not torch.is_autocast_enabled(kind):
             return function(*args, **kwargs)
         with torch.autocast(kind, enabled=False):

@@ -44,7 +44,8 @@ class Angles:
 
     def rotate_(self, heads: Tensor, inverse: bool = False) -> None:
         """Rotate [tokens, heads, dim] in place, outside autograd."""
-        rotated = heads[..., : 2 * self.cos.shape[1]]
+        width = 2 * self.cos.shape[1]
+        rotated = heads if width == heads.shape[2] else heads[..., :width]
         rope_rotate(rotated, self.cos, self.sin, rotated, inverse)
 
     def rotated(self, heads: Tensor) -> Tensor:

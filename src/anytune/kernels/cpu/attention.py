@@ -57,8 +57,8 @@ def _attend(name: str, qkv: Sequence[Tensor], call: Call, out: Tensor, log_total
     (tokens, heads, dim), (keys, kv_heads, _), dtype = qkv[0].shape, qkv[1].shape, qkv[0].dtype
     packed, scratch, _ = floats = work_floats(keys, kv_heads, dim, bool(grads))
     start = (work := empty(out, (sum(floats),), torch.float32)).data_ptr()
-    inputs = [value for heads in qkv for value in with_token_stride(heads, dtype)]
-    sizes = len(call.tables[0]), tokens, keys, kv_heads, heads // kv_heads, dim, _padded(dim), call.window
+    inputs = [value for x in qkv for value in with_token_stride(x, dtype)]
+    sizes = call.tables[0].shape[0], tokens, keys, kv_heads, heads // kv_heads, dim, _padded(dim), call.window
     scoring, buffers = (float(call.scale), float(call.cap)), (work, start + 4 * packed, _scratch_floats(dim))
     rest: Sequence[Tensor | int] = (0,) * 7
     if grads:
@@ -69,8 +69,8 @@ def _attend(name: str, qkv: Sequence[Tensor], call: Call, out: Tensor, log_total
 
 def attention_forward(qkv: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor]:
     """The output, and the log in base 2 of each softmax's denominator as [heads, tokens]."""
-    q = qkv[0]
-    out, log_totals = empty(q, q.shape), empty(q, (q.shape[1], len(q)), torch.float32)
+    tokens, heads, _ = shape = (q := qkv[0]).shape
+    out, log_totals = empty(q, shape), empty(q, (heads, tokens), torch.float32)
     _attend("attention_forward", qkv, call, out, log_totals)
     return out, log_totals
 
@@ -80,10 +80,10 @@ def attention_backward(
 ) -> Sequence[Tensor]:
     """The gradients of q, k and v. With a key for each query they lie side by side, as the projection needs them."""
     grads: Sequence[Tensor]
-    if len(qkv[0]) == len(qkv[1]):
-        counts = [heads.shape[1] for heads in qkv]
-        grads = empty(out, (len(out), sum(counts), out.shape[2])).split(counts, dim=1)
+    (tokens, heads, dim), (keys, kv_heads, _) = out.shape, qkv[1].shape
+    if tokens == keys:
+        grads = empty(out, (tokens, heads + 2 * kv_heads, dim)).split_with_sizes((heads, kv_heads, kv_heads), 1)
     else:
-        grads = [empty(out, heads.shape) for heads in qkv]
+        grads = [empty(out, x.shape) for x in qkv]
     _attend("attention_backward", qkv, call, out, log_totals, as_dense(grad, out.dtype), *grads)
     return grads

@@ -93,10 +93,13 @@ def launch(name: str, dtype: torch.dtype, *fields: Tensor | int | float | None) 
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype).contiguous()
+    # Even a cast that changes nothing takes microseconds.
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def with_token_stride(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
     """[tokens, heads, dim] with dense heads, and its first stride. A slice of a joined projection needs no copy."""
-    heads = heads.to(dtype) if heads[:1].is_contiguous() else as_dense(heads, dtype)
-    return heads, heads.stride(0)
+    stride, *inner = heads.stride()
+    if heads.dtype is dtype and inner == [*heads.shape[2:], 1]:
+        return heads, stride
+    return (heads := as_dense(heads, dtype)), heads.stride(0)

@@ -45,7 +45,7 @@ def head_norm_backward_(x: Tensor, weight: Tensor, eps: float, offset: float, gr
 
 def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool) -> None:
     tokens, heads, head_dim = x.shape
-    x = x.to(out.dtype) if x.stride(2) == 1 else as_dense(x, out.dtype)
+    x = x if x.dtype is out.dtype and x.stride(2) == 1 else as_dense(x, out.dtype)
     result = out if out.stride(2) == 1 else out.new_empty(out.shape)
     tensors = (x, x.stride(0), x.stride(1), result, result.stride(0), result.stride(1))
     angles = (as_dense(cos, torch.float32), as_dense(sin, torch.float32))
@@ -55,8 +55,9 @@ def rope_rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool)
 
 
 def gated_forward(gate_up: Tensor, gelu: bool) -> Tensor:
-    out = empty(gate_up, (len(gate_up), gate_up.shape[1] // 2))
-    launch("gated_forward", out.dtype, gate_up.contiguous(), None, out, *out.shape, gelu)
+    rows, width = gate_up.shape
+    out = empty(gate_up, (rows, width // 2))
+    launch("gated_forward", out.dtype, gate_up.contiguous(), None, out, rows, width // 2, gelu)
     return out
 
 

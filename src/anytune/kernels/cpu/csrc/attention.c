@@ -96,7 +96,7 @@ static void load_tile(float *rows, float *strips, const attention_job *job, cons
                       int64_t stride, float factor) {
     int64_t dim = job->dim, padded = job->padded;
     for (int64_t i = 0; i < own->filled; i++)
-        load_row(rows + i * padded, from + own->tokens[i] * stride + own->heads[i] * dim, dim, padded, factor);
+        load_row(rows + i * padded, from + own->tokens[i] * stride + own->heads[i] * dim, dim, factor);
     for (int64_t i = 0; i < own->filled; i += STRIP)
         flip(strips + i * padded, STRIP, rows + i * padded, padded, STRIP, CEIL_DIV(dim, 8) * 8);
 }
@@ -260,9 +260,9 @@ static void pack_keys(const void *data, int64_t first, int64_t end) {
     for (int64_t key = first; key < end; key++)
         for (int64_t head = 0; head < job.kv_heads; head++) {
             float *to = job.packed + (2 * head * job.key_count + key) * job.padded;
-            load_row(to, job.k + key * job.k_stride + head * job.dim, job.dim, job.padded, 1);
+            load_row(to, job.k + key * job.k_stride + head * job.dim, job.dim, 1);
             to += job.key_count * job.padded;
-            load_row(to, job.v + key * job.v_stride + head * job.dim, job.dim, job.padded, 1);
+            load_row(to, job.v + key * job.v_stride + head * job.dim, job.dim, 1);
         }
 }
 

@@ -78,11 +78,11 @@ INLINE void multiply(int64_t rows, float *c, int64_t c_row, matrix a, const floa
     WHILE_THERE_ARE(1);
 }
 
-// to[:padded] = from[:dim] * factor, zero beyond dim.
-INLINE void load_row(float *to, const element *from, int64_t dim, int64_t padded, float factor) {
+// to[:dim] = from * factor, and zero to the end of the strip.
+INLINE void load_row(float *to, const element *from, int64_t dim, float factor) {
 #pragma omp simd
     for (int64_t d = 0; d < dim; d++) to[d] = upcast(from[d]) * factor;
-    for (int64_t d = dim; d < padded; d++) to[d] = 0;
+    for (int64_t d = dim; d % STRIP; d++) to[d] = 0;
 }
 
 INLINE void store_row(element *to, const float *from, int64_t dim, float factor) {

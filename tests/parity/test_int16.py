@@ -14,6 +14,7 @@ from tests.toolkit.common import token_ids
 pytestmark = on_x86
 
 ROWS = [Example("", ids, ids) for ids in (token_ids(length, seed=length).tolist() for length in (31, 18))]
+CHANNELS = [3, 20, 41]
 
 
 def saved(model, folder):
@@ -59,6 +60,43 @@ def test_a_width_of_14336(tmp_path, size):
             if isinstance(linear, torch.nn.Linear) and linear.in_features == 14_336:
                 linear.weight /= 16
     assert_near(saved(model, tmp_path / "base"), tmp_path)
+
+
+def with_large_channels(folder, place, small_weights):
+    """A model in which a few channels of some matmuls' inputs are 1,024 times the rest.
+
+    With `small_weights`, the weights that those channels meet are as many times smaller.
+    """
+    model = tiny.model(hidden_size=192, intermediate_size=320)
+    for weight in model.parameters():
+        weight.requires_grad_(False).div_(2 if weight.ndim == 2 else 1)
+    for layer in model.model.layers:
+        mlp, attention = layer.mlp, layer.self_attn
+        sources = {
+            "attention": (layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj]),
+            "mlp": (layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj]),
+            "down": (mlp.up_proj, [mlp.down_proj]),
+        }
+        for source, readers in sources.values() if place == "everywhere" else [sources[place]]:
+            source.weight[CHANNELS] *= 1024
+            for reader in readers if small_weights else ():
+                reader.weight[:, CHANNELS] /= 1024
+    return saved(model, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["mlp", "down"])
+def test_a_few_channels_a_thousand_times_the_rest(tmp_path, place):
+    assert_near(with_large_channels(tmp_path / "base", place, small_weights=False), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["attention", "down", "everywhere"])
+def test_such_channels_that_meet_weights_a_thousand_times_smaller(tmp_path, place):
+    base = with_large_channels(tmp_path / "base", place, small_weights=True)
+    # An adapter on a reader of those channels would drown the weight's product, so only o_proj has one.
+    adapter = oracle.save_adapter(base, tmp_path / "adapter", ["o_proj"])
+    assert_int16_is_near(gradient_errors(base, adapter, ROWS))
 
 
 @pytest.mark.parametrize(

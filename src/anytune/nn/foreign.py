@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anytune.errors import InputError
+from anytune.nn.compute import AdapterSwitch
 from anytune.nn.experts import FastExperts, as_stacks, stack_names
 from anytune.nn.instances import class_name, must_be_called, package_of
 from anytune.nn.linear import AdaptableLinear, FastLinear
@@ -25,8 +26,8 @@ def is_peft_lora(module: nn.Module) -> bool:
 def refuse_stacked_adapters(model: nn.Module) -> None:
     """Refuse PEFT's adapter on top of ours: PEFT would save it as an adapter for the bare base."""
     modules = list(model.modules())
-    has_peft = any(package_of(module).startswith("peft.") for module in modules)
-    if has_peft and any(getattr(module, "is_adapted", False) for module in modules):
+    has_ours = any(isinstance(module, AdapterSwitch) and getattr(module, "is_adapted", False) for module in modules)
+    if has_ours and any(package_of(module).startswith("peft.") for module in modules):
         raise InputError(
             "PEFT's adapter lies on top of one of anytune's, which PEFT would not save. Leave out PEFT and train on "
             "the adapter that the model has, or merge that one with 'anytune export --to merged' and load the result."

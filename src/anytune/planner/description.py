@@ -32,7 +32,7 @@ from anytune.notices import count, in_units
 from anytune.ops.activations import ClampedKernel
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.grouped import choose_groups_for
-from anytune.ops.inventory import kernel_uses, method_uses
+from anytune.ops.inventory import adapter_uses, kernel_uses, method_uses
 from anytune.planner.decisions import Decision, Plan, describe_device, describe_kernels
 from anytune.planner.exportable import describe_exports
 from anytune.planner.footprint import checkpoint_bytes
@@ -122,6 +122,7 @@ def describe_compute(recipe: Recipe, network: Network, device: Device, precision
         clamped = any(isinstance(experts.gated_kernel, ClampedKernel) for experts in find_experts(model).values())
         uses = kernel_uses(layer_shape(decoder) if flat else None, vocabulary, stored)
         uses |= method_uses(bool(recipe.dropout), lora.is_dora, recipe.optimizer, clamped)
+        uses |= {} if is_full else adapter_uses(device, network.dtype)
         kernels = describe_kernels(device, network.dtype, uses, precision.int16)
     return {
         "device": describe_device(device, recipe.device),

@@ -15,10 +15,9 @@ from anytune.hardware.precision import dtype_name
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
-from benchmarks.race import parse_setting
 from benchmarks.results import LOSS_TOLERANCE, OURS, TRL
 from benchmarks.runners import Runner, RunnerError, Trainer
-from benchmarks.task import VARIANTS, Setting
+from benchmarks.task import VARIANTS, Setting, parse_setting
 from benchmarks.workload import Workload
 
 _PLAIN = "lora"

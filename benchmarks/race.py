@@ -23,7 +23,7 @@ from benchmarks.heats import Changes, fastest_setting, trl_changes, unsloth_chan
 from benchmarks.limit import matmul_rate, necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.runners import Runner, RunnerError, Trainer
-from benchmarks.task import VARIANTS, Setting, Task
+from benchmarks.task import VARIANTS, Setting, Task, parse_setting
 from benchmarks.workload import NAMED, Workload
 
 _SWITCHES = {
@@ -93,13 +93,6 @@ def _choose_peers(task: Task, args: argparse.Namespace) -> dict[Trainer, Task]:
     if args.speed_up:
         peers[replace(trl, name=SPED_UP)] = replace(task, setting=replace(peers[trl].setting, speed_up=True))
     return peers
-
-
-def parse_setting(text: str) -> Setting:
-    try:
-        return Setting.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _arguments() -> argparse.Namespace:

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, Self
 
 _SECONDS_TO_EXIT = 30
+_LAST_LINES = 24
 
 
 @dataclass(frozen=True)
 class Trainer:
     name: str
-    # Run with a JSON file as its argument. It answers through `benchmarks.turns`.
+    # It answers through `benchmarks.turns`.
     module: str
     python: str = sys.executable
 
@@ -33,44 +34,31 @@ class RunnerError(Exception):
     pass
 
 
-class Runner:
-    """Creating one loads the model and takes the warm-up step. `orders` is the dataclass that its module reads."""
+class Process:
+    """A trainer's process, which reads lines and answers with lines of JSON."""
 
-    def __init__(self, trainer: Trainer, orders: Any) -> None:
-        self.name, self.orders = trainer.name, orders
-        self.steps: list[Step] = []
-        self._folder = tempfile.TemporaryDirectory()
-        file, self._log = Path(self._folder.name, "orders.json"), Path(self._folder.name, "log")
-        file.write_text(json.dumps(dataclasses.asdict(orders)), encoding="utf-8")
+    def __init__(self, trainer: Trainer, *arguments: object) -> None:
+        self.name, self._log = trainer.name, tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [trainer.python, "-m", trainer.module, file],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
-                bufsize=0,
-            )
-        try:
-            self.facts = self._receive()
-            self.warm_up = Step(**self._receive())
-        except BaseException:
-            self.close()
-            raise
+        self._process = subprocess.Popen(
+            [trainer.python, "-m", trainer.module, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            bufsize=0,
+        )
 
-    def step(self) -> float:
-        """Take a step, and return its seconds."""
-        with suppress(OSError):  # A dead process is reported below.
-            self._process.stdin.write(b"\n")
-        self.steps.append(Step(**self._receive()))
-        return self.steps[-1].seconds
+    def send(self, line: str) -> None:
+        with suppress(OSError):  # `receive` reports a dead process.
+            self._process.stdin.write(line.encode() + b"\n")
 
-    def _receive(self) -> dict[str, Any]:
+    def receive(self) -> dict[str, Any]:
         if line := self._process.stdout.readline():
             return json.loads(line)
         status = self._process.wait()
-        last_words = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-12:]
+        self._log.seek(0)
+        last_words = self._log.read().decode("utf-8", "replace").strip().splitlines()[-_LAST_LINES:]
         raise RunnerError("\n  ".join([f"{self.name} stopped with status {status}:", *last_words]))
 
     def close(self) -> None:
@@ -81,10 +69,34 @@ class Runner:
             self._process.kill()
             self._process.wait()
         self._process.stdout.close()
-        self._folder.cleanup()
+        self._log.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+
+class Runner(Process):
+    """Creating one loads the model and takes the warm-up step. `orders` is the dataclass that its module reads."""
+
+    def __init__(self, trainer: Trainer, orders: Any) -> None:
+        self.orders = orders
+        self.steps: list[Step] = []
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "orders.json")
+            file.write_text(json.dumps(dataclasses.asdict(orders)), encoding="utf-8")
+            super().__init__(trainer, file)
+            try:
+                self.facts = self.receive()
+                self.warm_up = Step(**self.receive())
+            except BaseException:
+                self.close()
+                raise
+
+    def step(self) -> float:
+        """Take a step, and return its seconds."""
+        self.send("")
+        self.steps.append(Step(**self.receive()))
+        return self.steps[-1].seconds

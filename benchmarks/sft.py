@@ -13,7 +13,6 @@ from trl import SFTConfig, SFTTrainer
 from benchmarks.task import Task
 from benchmarks.turns import Turns
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PACKAGES = ["torch", "transformers", "trl", "peft", "bitsandbytes"]
 
 

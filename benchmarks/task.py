@@ -1,5 +1,6 @@
 """What a peer is handed through files, so that it needs neither anytune nor anytune's versions of any library."""
 
+import argparse
 import dataclasses
 import json
 from dataclasses import dataclass
@@ -26,8 +27,9 @@ class Setting:
     checkpointing: bool = False
     # TRL: transformers' loop over the experts, in place of its grouped matmul.
     eager_experts: bool = False
-    # Unsloth on a CPU: torch.compile on each layer, and frozen weights in bf16.
+    # Unsloth on a CPU, and PEFT in the GPU race: torch.compile on each layer.
     compile: bool = False
+    # Unsloth on a CPU: frozen weights in bf16.
     bf16_storage: bool = False
     # Unsloth on a GPU: checkpointing that keeps each layer's input on the host.
     offload: bool = False
@@ -50,6 +52,13 @@ class Setting:
 
     def __str__(self) -> str:
         return ",".join([str(self.rows), *self.switches]).replace("_", "-")
+
+
+def parse_setting(text: str) -> Setting:
+    try:
+        return Setting.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 @dataclass(frozen=True)

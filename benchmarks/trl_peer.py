@@ -3,26 +3,19 @@
 import sys
 from pathlib import Path
 
+from benchmarks.peer_models import transformers_base
 from benchmarks.task import Task
 from benchmarks.turns import Turns
 
 
 def train(task: Task, turns: Turns) -> None:
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+    from transformers import AutoTokenizer
 
     from benchmarks import sft
 
-    dtype, options = sft.DTYPES[task.precision], {}
-    if task.quantize == "nf4":
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    if task.setting.eager_experts:
-        options["experts_implementation"] = "eager"
-    base = AutoModelForCausalLM.from_pretrained(
-        task.model, revision=task.revision, dtype=dtype, device_map={"": task.device}, **options
-    )
+    options = {"experts_implementation": "eager"} if task.setting.eager_experts else {}
+    base = transformers_base(task.model, task.device, task.precision, task.quantize, revision=task.revision, **options)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=task.rank,

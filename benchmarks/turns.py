@@ -39,7 +39,7 @@ class Turns:
 
     def start(self, device: str, packages: list[str], **facts: Any) -> None:
         self._device = device
-        self._send({"versions": {name: version(name) for name in packages}, **facts})
+        self.send({"versions": {name: version(name) for name in packages}, **facts})
         self._started = time.perf_counter()
 
     def end_step(self, loss: float) -> None:
@@ -49,10 +49,10 @@ class Turns:
         if self._device != "cpu":
             torch.accelerator.synchronize(self._device)
         seconds = time.perf_counter() - self._started
-        self._send({"seconds": seconds, "loss": loss, "peak_bytes": peak_bytes(self._device)})
+        self.send({"seconds": seconds, "loss": loss, "peak_bytes": peak_bytes(self._device)})
         if not sys.stdin.readline():
             sys.exit()
         self._started = time.perf_counter()
 
-    def _send(self, reply: dict[str, Any]) -> None:
+    def send(self, reply: dict[str, Any]) -> None:
         print(json.dumps(reply), file=self._replies, flush=True)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anytune.data.examples import IGNORED, Example
 from benchmarks import gpu, kernels, methods, plot
+from benchmarks.gpu_heat import Heat, Outcome
+from benchmarks.gpu_results import Contest
 from benchmarks.limit import necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.task import Setting
@@ -118,7 +121,7 @@ def test_a_trainers_peak_memory_is_its_own():
 
 
 def test_peers_need_no_anytune():
-    python("-c", without("anytune") + "import benchmarks.trl_peer, benchmarks.unsloth_peer")
+    python("-c", without("anytune") + "import benchmarks.trl_peer, benchmarks.unsloth_peer, benchmarks.gpu_peers")
 
 
 @pytest.mark.any_device
@@ -128,40 +131,77 @@ def test_every_kernel_benchmark_runs(device, capsys, monkeypatch):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == list(kernels.BENCHMARKS)
 
 
+HEAT = Heat("", "cpu", "fp32", "none", 4, 10, False, 1, 3, Setting(4))
+OUTCOME = Outcome("plan", [9.0, 1.0, 1.0, 8.0], [3.0, 2.9, 2.8, 2.7], 0.5, 1 << 30, 2 << 30)
+
+
+def contest_with(*peer_outcomes):
+    return Contest("cuda", "tiny", "long", HEAT, {OURS: [OUTCOME], "PEFT": list(peer_outcomes)})
+
+
+def test_the_gpu_race_compares_the_median_timed_step_with_the_peers_fastest_setting():
+    slower = replace(OUTCOME, seconds=[0.1, 4.0, 4.0, 4.0])
+    faster = replace(OUTCOME, seconds=[9.0, 2.0, 2.0, 2.0], peak_bytes=4 << 30)
+    contest = contest_with(slower, faster)
+    assert contest.speed(OUTCOME) == 40 and contest.is_sound
+    assert "2.00 times the tokens/s of PEFT, the fastest peer, in 0.25 times its memory" in str(contest)
+
+
+@pytest.mark.parametrize("change", [{"first_grad_norm": 0.51}, {"losses": [3.0, 2.9, float("nan"), 2.7]}])
+def test_the_gpu_race_notices_another_gradient_or_loss_in_any_setting(change):
+    contest = contest_with(OUTCOME, replace(OUTCOME, **change))
+    assert not contest.is_sound and "DO NOT AGREE" in str(contest)
+
+
+def test_the_gpu_races_chats_differ_in_length_from_step_to_step():
+    tokens = Contest("cuda", "tiny", "chat", replace(HEAT, is_chat=True, rows=8, length=220, steps=19)).tokens
+    assert len(set(tokens)) > 15 and sum(tokens) / 20 / 8 == pytest.approx(220, rel=0.1)
+
+
+def test_a_peer_that_does_not_fit_gets_smaller_micro_batches_and_then_checkpointing():
+    class Cramped:
+        name, tried = "PEFT", []
+
+        def send(self, line):
+            self.tried.append(str(Heat.parse(line).setting))
+
+        def receive(self):
+            return {"versions": {}, "outcome": vars(OUTCOME) if self.tried[-1] == "2,checkpointing" else None}
+
+    contest = Contest("cuda", "tiny", "long", HEAT)
+    gpu._take_turn(Cramped(), [Setting(4)], HEAT, contest)
+    assert Cramped.tried == ["4", "2", "1", "4,checkpointing", "2,checkpointing"]
+    assert contest.outcomes == {"PEFT": [OUTCOME]}
+
+
+@pytest.mark.parametrize(("variant", "quantize"), [("dropout", "none"), ("subset", "nf4"), ("dora", "none")])
 @pytest.mark.full
-def test_the_gpu_benchmark_checkpoints_a_peer_that_does_not_fit_and_both_learn_the_same(capsys, monkeypatch):
-    def cramped(model, work, setting, trainer=gpu.peft_trainer):
-        if not setting.checkpointing or setting.rows > 1:
-            raise torch.OutOfMemoryError
-        return trainer(model, work, setting)
-
-    monkeypatch.setattr(gpu, "peft_trainer", cramped)
-    gpu.main(TINY_GPU_RUN)
-    output = capsys.readouterr().out
-    assert output.count("does not fit") == 2 and "Ratio:" in output and "losses agree" in output
+def test_the_gpu_race_runs_each_variant(capsys, variant, quantize):
+    gpu.main([*TINY_GPU_RUN, "--variant", variant, "--quantize", quantize, "--peers", "peft"])
+    verdict = "losses are not compared" if variant == "dropout" else "losses agree"
+    assert capsys.readouterr().out.count(verdict) == 2
 
 
-@pytest.mark.parametrize("variant", ["dropout", "subset", "dora"])
 @pytest.mark.full
-def test_the_gpu_benchmark_runs_each_variant(capsys, variant):
-    gpu.main([*TINY_GPU_RUN, "--variant", variant])
-    assert ("losses are not compared" if variant == "dropout" else "losses agree") in capsys.readouterr().out
+def test_a_peer_that_crashes_is_reported_and_the_gpu_race_goes_on(capsys, tmp_path):
+    # This environment has no Unsloth.
+    peers = ["--peers", "unsloth", "peft", "--unsloth", sys.executable]
+    gpu.main([*TINY_GPU_RUN, *peers, "--workloads", "chat", "--json", str(tmp_path / "race.json")])
+    (contest,) = json.loads((tmp_path / "race.json").read_text(encoding="utf-8"))
+    assert "No module named 'unsloth'" in contest["failures"][UNSLOTH]
+    (ours,), (padded, joined) = contest["outcomes"][OURS], contest["outcomes"]["PEFT"]
+    assert padded["losses"] == pytest.approx(ours["losses"], rel=1e-5) == joined["losses"]
+    assert "Unsloth FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_notices_another_gradient(monkeypatch):
-    monkeypatch.setattr(gpu, "_set_start", lambda model: None)
-    with pytest.raises(SystemExit, match="1"):
-        gpu.main(TINY_GPU_RUN)
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_torch_and_transformers_alone():
+def test_the_gpu_race_runs_on_torch_and_transformers_alone(tmp_path, monkeypatch):
     bare = without("pydantic", "typer", "rich", "trl", "datasets", "peft", "accelerate")
-    # A child process for the trials would only add seconds.
-    bare += "from anytune.hardware import self_tests; self_tests._attempt_in_child = self_tests.attempt; "
-    output = python("-c", bare + "from benchmarks import gpu, kernels; gpu.main()", *TINY_GPU_RUN)
-    assert "timed alone" in output and "tokens/s" in output
+    # Every process of the race reads this file as it starts.
+    (tmp_path / "sitecustomize.py").write_text(bare, encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    output = python("-c", "from benchmarks import gpu, kernels; gpu.main()", *TINY_GPU_RUN, "--workloads", "chat")
+    assert "timed alone" in output and "fused layers" in output
 
 
 @pytest.mark.full

@@ -3,7 +3,9 @@ import torch
 
 from anytune.hardware.self_tests import Samples
 from anytune.ops.adapters import Adapter, Projection, kept_by
-from anytune.ops.projection import Joined, project
+from anytune.ops.cpu_lora import CpuLora
+from anytune.ops.matmul import reads_as_stored
+from anytune.ops.projection import Joined, project, project_reference
 from tests.tiny import relative_error
 
 
@@ -40,6 +42,31 @@ def test_dropout_has_the_gradients_of_the_masks_that_forward_drew(make, dropout)
     expected_grads = torch.autograd.grad(expected, [x, *joined.parameters], grad)
     for actual, exact in zip([y, x_grad, *adapter_grads], [expected, *expected_grads], strict=True):
         assert relative_error(actual, exact) < 1e-5
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("tokens", "ranks"), [(13, (16, 0, 5)), (700, (64, 1, 17)), (40, (0, 0, 0)), (40, (65, 3, 3))])
+def test_plain_adapters_of_any_ranks_on_some_projections(make, monkeypatch, several_threads, tokens, ranks, bias):
+    layers = [
+        projection(make, out, rank, bias=bias) if rank else Projection(make.normal(out, 20))
+        for out, rank in zip((215, 7, 96), ranks, strict=True)
+    ]
+    x, skip = make.normal(tokens, 23)[:, 3:].requires_grad_(), make.normal(tokens, 318).requires_grad_()
+    joined, grad, calls = Joined(layers, torch.float32), make.normal(tokens, 320)[:, 2:], []
+    monkeypatch.setattr(CpuLora, "backward", lambda *args, own=CpuLora.backward: calls.append(1) or own(*args))
+    outputs = project(x, joined, x.dtype, skip), torch.cat([project_reference(x, each) for each in layers], 1) + skip
+    actual, exact = ([y, *torch.autograd.grad(y, [x, skip, *joined.parameters], grad)] for y in outputs)
+    assert max(map(relative_error, actual, exact)) < 2e-6
+    assert bool(calls) == (max(ranks) <= 64 and reads_as_stored(layers[0].weight, x.dtype))
+
+
+@pytest.mark.parametrize("wrong", ["x", "a", "b", "bias"])
+def test_shapes_that_do_not_fit_raise(make, wrong):
+    shapes = {"x": (30, 20), "a": (3, 20), "b": (7, 3), "bias": (7,)}
+    shapes[wrong] = (*shapes[wrong][:-1], shapes[wrong][-1] + 1)
+    x, a, b, bias = (make.normal(*shape) for shape in shapes.values())
+    with pytest.raises(RuntimeError):
+        project(x, Joined([Projection(make.normal(7, 20), bias, Adapter(a, b, 1.0))], x.dtype), x.dtype)
 
 
 def test_leading_dimensions_and_a_strided_input(make):

@@ -12,7 +12,7 @@ from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples
 from anytune.internals import foreach_copy_
 from anytune.kernels.counter_hash import STRIDE, drop_threshold, mixed
-from anytune.kernels.cpu.products import adapter_grads
+from anytune.kernels.cpu import products
 from anytune.ops.autograd import GradScale
 from anytune.ops.dispatch import with_kernel
 from anytune.ops.matmul import DecodeBuffers, Update, Weight, multiply, runs_in_c
@@ -161,7 +161,8 @@ class AdapterGroup:
         low_grad = empty(low, low.shape)
         if low.numel() and grad.stride(1) == x.stride(1) == low.stride(1) == 1 and runs_in_c(low_grad, grad, [x, *bs]):
             adapters = [(b, own.start, scale) for b, own, scale in zip(bs, self.columns, self.scales, strict=True)]
-            adapter_grads(low_grad, a_grad, grads[count:], grad, self._dropped(x, key), low, adapters)
+            dropped = self._dropped(x, key)
+            products.run(*products.adapter_grads(low_grad, grads[:count], grads[count:], grad, dropped, low, adapters))
         else:
             parts = low.split_with_sizes(self.ranks, 1), low_grad.split_with_sizes(self.ranks, 1), grads[count:]
             for part, part_grad, b_grad, b, columns, scale in zip(*parts, bs, self.columns, self.scales, strict=True):

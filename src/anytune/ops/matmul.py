@@ -155,39 +155,38 @@ def multiply_in_c(
     fits = sum(x[0] for x in shapes) == height and all(x[1] == width for x in shapes) and out.shape[0] == m
     if not (fits and a.dtype == out.dtype and a.is_cpu):
         raise RuntimeError(f"shapes {(m, k)} and {list(map(tuple, shapes))} cannot be multiplied into {(len(out), n)}")
-    if onto is not None and not (onto.shape in ((n,), (m, n)) and onto.stride(-1) == 1 and _is_fp32(onto)):
+    if onto is not None and not (onto.shape in ((n,), (m, n)) and onto.stride(-1) == 1 and is_plain_fp32(onto)):
         onto = out.copy_(onto)
-    joining: list[Update | None] = []
-    later, start = [], 0
+    fields, later, start = [], [], 0
     for update, (size, _) in zip(updates, shapes, strict=True):
         first, size = (start, size) if is_transposed else (0, n)
         start += size
-        joining.append(update if update and k and _is_thin(update, m, size) else None)
-        if update and not joining[-1]:
-            later.append((out[:, first : first + size], *update))
-    if not m * n * k:
-        out.zero_() if onto is None else out.copy_(onto)
-    elif int16:
+        if update and k and _is_thin(update, m, size):
+            fields.append(products.update_fields(update[0], 0, update[1], False, update[2]))
+        else:
+            fields.append(products.NO_UPDATE)
+            later += [(out[:, first : first + size], *update)] if update else []
+    if int16:
         # The kernel starts again if a weight has changed, so it must not overwrite its addend.
         onto = onto.clone() if onto is not None and onto.data_ptr() == out.data_ptr() else onto
-        products.matmul(
-            out, a if a.stride(1) == 1 else a.contiguous(), weights, is_transposed, onto, joining, alpha, True
-        )
+        a = a if a.stride(1) == 1 else a.contiguous()
+    if m * n * k:
+        products.run(products.matmul(out, a, weights, is_transposed, onto, fields, alpha, int16))
     else:
-        products.matmul(out, a, weights, is_transposed, onto, joining, alpha)
+        out.copy_(torch.zeros(()) if onto is None else onto)
     for part, low, up, scale in later:
         multiply(part, low, up, part, alpha * scale)
     return out
 
 
-def _is_fp32(tensor: Tensor) -> bool:
+def is_plain_fp32(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and tensor.dtype == torch.float32 and tensor.is_cpu
 
 
 def _is_thin(update: Update, m: int, n: int) -> bool:
     low, up, _ = update
     fits = 0 < (rank := up.shape[0]) <= products.MAX_RANK and low.shape == (m, rank) and up.shape[1] == n
-    return fits and low.stride(1) == 1 and 1 in up.stride() and _is_fp32(low) and _is_fp32(up)
+    return fits and low.stride(1) == 1 and 1 in up.stride() and is_plain_fp32(low) and is_plain_fp32(up)
 
 
 def choose_matmul(device: Device, dtype: torch.dtype) -> Choice:
@@ -246,7 +245,7 @@ def _matches_torch(device: torch.device, int16: bool = False) -> bool:
     # An adapter's gradients.
     grad, x, low, b = make.normal(47, 215), make.normal(47, 611), make.normal(47, 11), make.normal(200, 11)
     actual += (grads := [torch.empty_like(low), x.new_empty(11, 611), torch.empty_like(b)])
-    products.adapter_grads(grads[0], grads[1], grads[2:], grad, x, low, [(b, 15, 3.0)])
+    products.run(*products.adapter_grads(grads[0], grads[1:2], grads[2:], grad, x, low, [(b, 15, 3.0)]))
     expected += [low_grad := 3 * grad[:, 15:] @ b, low_grad.T @ x, 3 * grad[:, 15:].T @ low]
     return agree(actual, expected, torch.float32)
 

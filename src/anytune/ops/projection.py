@@ -16,6 +16,7 @@ from torch import Tensor
 from anytune.hardware.arena import empty
 from anytune.ops.adapters import AdapterGroup, Projection, masked
 from anytune.ops.autograd import Function, GradScale
+from anytune.ops.cpu_lora import CpuLora
 from anytune.ops.dora import DropoutChange, Magnitudes, inverse_norms
 from anytune.ops.fused_lora import FusedLora
 from anytune.ops.matmul import (
@@ -79,6 +80,8 @@ class Joined:
         ]
         self._rows = projections[0].rows
         self._int16 = projections[0].int16 and not any(tensor.ndim == 2 for tensor, _ in self._trained)
+        is_plain = dtype == torch.float32 and not (self.has_dropout or self._magnitudes or self._trained or self._rows)
+        self._cpu = CpuLora(projections, self.widths, self._int16) if is_plain else None
         # In the order of `backward`'s gradients: each A and B, magnitudes, trained weights and biases, replaced rows.
         self.parameters = [matrix for adapter, _ in adapted for matrix in (adapter.a, adapter.b)]
         if self._magnitudes is not None:
@@ -164,22 +167,24 @@ class Joined:
         The output is in the compute dtype. With `skip`, it is the sum of the two, in the dtype of `skip`.
         """
         self._input_dtype = x.dtype
-        x, matrices = x.to(self.dtype), matrices or self.matrices()
+        x, onto = x if x.dtype == self.dtype else x.to(self.dtype), None
         if self._fused is not None:
             keys, low = self._fused.shrink(x)
-            return self._fused_output(x, matrices, low, skip), [keys, low]
-        results = [group.forward(x) for group in self._groups]
-        updates = {start: update for _, from_group in results for start, update in from_group.items()}
-        # For each group, its dropout key and then its product with the As.
-        saved = [tensor for from_group, _ in results for tensor in from_group]
+            return self._fused_output(x, matrices or self.matrices(), low, skip), [keys, low]
         if self._magnitudes is None:
             onto = self._bias(x)
             if onto is None and skip is not None and skip.is_cpu and skip.dtype == self.dtype == torch.float32:
                 onto, skip = skip, None
-            y = self._output(x, matrices, updates, onto)
+        if self._cpu is not None and self._cpu.takes(x, False, onto):
+            y, saved = self._cpu.forward(x, onto)
         else:
-            z = self._output(x, matrices, updates, None)
-            y, saved = self._magnitudes.forward(x, z, self._bias(x), matrices, saved[0::2]), [*saved, z]
+            matrices, results = matrices or self.matrices(), [group.forward(x) for group in self._groups]
+            updates = {start: update for _, from_group in results for start, update in from_group.items()}
+            # For each group, its dropout key and then its product with the As.
+            saved = [tensor for from_group, _ in results for tensor in from_group]
+            y = self._output(x, matrices, updates, onto)
+            if self._magnitudes is not None:
+                y, saved = self._magnitudes.forward(x, y, self._bias(x), matrices, saved[0::2]), [*saved, y]
         return y if skip is None else y.to(skip.dtype).add_(skip), saved
 
     def replay(self, x: Tensor) -> list[Tensor | None]:
@@ -234,6 +239,10 @@ class Joined:
 
         With fp32 `sums`, one for each parameter, each gradient is added to its sum.
         """
+        if self._cpu is not None and not sums and self._input_dtype == self.dtype:
+            low = saved[1] if saved else None
+            if self._cpu.takes(grad, True, x, low):
+                return self._cpu.backward(grad, x, low, needs_input)
         grad = outer = self.scale.narrow(grad, self.dtype)
         grads: list[Tensor] = []
         updates: list[Update] = []

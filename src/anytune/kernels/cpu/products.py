@@ -1,4 +1,4 @@
-"""Wrappers of the C matmuls, whose results are in fp32. Each call hands over a list of the structs of `product.h`.
+"""The C matmuls, whose results are in fp32. Functions here write the structs of `product.h`, and `run` hands them over.
 
 A step makes thousands of these calls, so parts of tensors are found from addresses and not as views. Nothing here
 checks a shape. No size is 0, and the rows of every result, addend and adapter's `low` are dense.
@@ -22,12 +22,11 @@ _FP32, _BF16, _NF4, _INT8 = range(4)
 _NF4_GROUP, _BLOCK_DEPTH = 256, 576
 _PRODUCT = struct.Struct("10q 8qfq 6q2f 2q")
 _OUTER_PRODUCT = struct.Struct("10qf0q")
-_NO_UPDATE = (0, 0, 0, 0, 0, 0)
 
 # A dense matrix in fp32 or bf16 whose rows or columns are dense, or a quantised weight of `ops/quantized.py`.
 Stored = Any
-# `scale * low @ up`, as (low, up, scale).
-Update = tuple[Tensor, Tensor, float]
+UpdateFields = tuple[int | float, ...]
+NO_UPDATE: UpdateFields = (0, 0, 0, 0, 0, 0, 0.0)
 
 # The int16 tables of the weights in each storage, which die with it. The kernel notices when a weight has changed.
 _tables: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Tensor]] = weakref.WeakKeyDictionary()
@@ -39,6 +38,14 @@ def _run(name: str, structs: bytes, count: int) -> None:
         function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
     if not function(torch.get_num_threads(), structs, count):
         raise MemoryError("no memory is left for a matmul's work space")
+
+
+def run(products: bytes, outer_products: bytes = b"") -> None:
+    """Run the products in turn, and then the outer products. The caller keeps their tensors alive until then."""
+    if products:
+        _run("matmul", products, len(products) // _PRODUCT.size)
+    if outer_products:
+        _run("outer_products", outer_products, len(outer_products) // _OUTER_PRODUCT.size)
 
 
 def _stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
@@ -55,9 +62,11 @@ def _stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
     return _NF4, weight.shape[1], transposed, packed.data_ptr(), *tables, offset, block
 
 
-def _update_fields(low: Tensor, up: Tensor) -> tuple[int, ...]:
-    *_, row, column = up.stride()
-    return low.data_ptr(), up.data_ptr(), low.stride(0), low.shape[1], *((row, 0) if column == 1 else (column, 1))
+def update_fields(low: Tensor, first: int, up: Tensor, transposed: bool, scale: float) -> UpdateFields:
+    """The update `scale * low[:, first:][:, :rank] @ up`, or with the transpose of `up`, which may be a stack."""
+    (*_, row, column), rank = up.stride(), up.shape[-1 if transposed else -2]
+    layout = (row, transposed) if column == 1 else (column, not transposed)
+    return low.data_ptr() + 4 * first, up.data_ptr(), low.stride(0), rank, *layout, scale
 
 
 def _int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int], count: int = 1) -> Tensor:
@@ -78,14 +87,14 @@ def matmul(
     weights: Sequence[Stored],
     transposed: bool,
     onto: Tensor | None,
-    updates: Sequence[Update | None],
+    updates: Sequence[UpdateFields],
     alpha: float = 1.0,
     int16: bool = False,
-) -> None:
+) -> bytes:
     """`out = onto + alpha * (a @ b + updates)`, where `b` is the weights one above another, or the transpose of that.
 
     `onto` is a bias, a matrix or None. In int16 it is not `out`, and the rows of `a` are dense. Each weight has an
-    update or None, which is as wide as that weight's part of `out`.
+    update, which is as wide as that weight's part of `out`.
     """
     to, to_row, source, (m, k), (a_row, a_column) = out.data_ptr(), out.stride(0), a.data_ptr(), a.shape, a.stride()
     addend, addend_row = (0, 0) if onto is None else (onto.data_ptr(), onto.stride(0) if onto.ndim == 2 else 0)
@@ -95,40 +104,38 @@ def matmul(
         n, k, widths = (height, k, heights) if transposed else (n, height, (n,))
         leads = not (transposed and structs)
         table = _int16_table(weight, transposed, k, widths).data_ptr() if int16 and leads else 0
-        thin = (*_NO_UPDATE, alpha, 0.0) if update is None else (*_update_fields(*update[:2]), alpha, update[2])
         operands = to, addend, source, to_row, addend_row, a_row, a_column, m, n, k
-        structs += _PRODUCT.pack(*operands, *_stored_matrix(weight, transposed), *thin, len(widths), table)
+        structs += _PRODUCT.pack(*operands, *_stored_matrix(weight, transposed), *update, alpha, len(widths), table)
         if transposed:
             to, addend = to + 4 * n, addend and addend + 4 * n
         else:
             source, addend, addend_row = source + 4 * k * a_column, to, to_row
-    _run("matmul", structs, len(weights))
+    return structs
 
 
 def adapter_grads(
     low_grad: Tensor,
-    a_grad: Tensor,
+    a_grads: Sequence[Tensor],
     b_grads: Sequence[Tensor],
     grad: Tensor,
     x: Tensor,
     low: Tensor,
     adapters: Sequence[tuple[Tensor, int, float]],
-) -> None:
-    """Fill the contiguous gradients of `low`, of the stacked As and of each B. The rows of every input are dense.
+) -> tuple[bytes, bytes]:
+    """The products and outer products that fill the contiguous gradients of `low`, and of each A and B.
 
-    Each adapter is its B, its first column of `grad`, and its scale.
+    Each adapter is its B, its first column of `grad`, and its scale. The rows of every input are dense.
     """
-    (m, ranks), width, grad_row, low_row = low.shape, x.shape[1], grad.stride(0), low.stride(0)
-    to, thin, products = low_grad.data_ptr(), low.data_ptr(), b""
-    sums = _OUTER_PRODUCT.pack(a_grad.data_ptr(), to, x.data_ptr(), width, 1, ranks, x.stride(0), m, ranks, width, 1.0)
-    for (b, start, scale), b_grad in zip(adapters, b_grads, strict=True):
+    (m, ranks), k, x_row, grad_row, low_row = low.shape, x.shape[1], x.stride(0), grad.stride(0), low.stride(0)
+    to, thin, products, sums = low_grad.data_ptr(), low.data_ptr(), b"", b""
+    for (b, start, scale), a_grad, b_grad in zip(adapters, a_grads, b_grads, strict=True):
         (n, rank), wide = b.shape, grad.data_ptr() + 4 * start
         operands = to, 0, wide, ranks, 0, grad_row, 1, m, rank, n
-        products += _PRODUCT.pack(*operands, *_stored_matrix(b, False), *_NO_UPDATE, scale, 0.0, 1, 0)
+        products += _PRODUCT.pack(*operands, *_stored_matrix(b, False), *NO_UPDATE, scale, 1, 0)
+        sums += _OUTER_PRODUCT.pack(a_grad.data_ptr(), to, x.data_ptr(), k, 1, ranks, x_row, m, rank, k, 1.0)
         sums += _OUTER_PRODUCT.pack(b_grad.data_ptr(), thin, wide, 1, rank, low_row, grad_row, m, rank, n, scale)
         to, thin = to + 4 * rank, thin + 4 * rank
-    _run("matmul", products, len(adapters))
-    _run("outer_products", sums, 1 + len(adapters))
+    return products, sums
 
 
 def grouped_matmul(
@@ -150,15 +157,15 @@ def grouped_matmul(
     # Experts that begin inside a group of NF4 scales need work space for those scales in fp32.
     shares_groups = kind == _NF4 and b.group_scales is not None and n * k % (b.block * _NF4_GROUP)
     scratch = out.new_empty(len(b.scales)) if shares_groups else None
-    thin: tuple[int, ...] = _NO_UPDATE
+    thin = NO_UPDATE
     if update:
         low, up = update[0].contiguous(), update[1]
-        up = up if (by_columns := up.mT.is_contiguous()) else up.contiguous()
-        thin = low.data_ptr(), up.data_ptr(), low.shape[1], low.shape[1], low.shape[1] if by_columns else n, by_columns
+        up = up if up.mT.is_contiguous() else up.contiguous()
+        thin = update_fields(low, 0, up, False, 1.0)
     bias = None if bias is None else bias.contiguous()
     tables = _int16_table(b, transposed, k, (n,), len(ends)) if int16 else None
     operands = out.data_ptr(), _address(bias), a.data_ptr(), n, 0, k, 1, m, n, k
-    whole = _PRODUCT.pack(*operands, kind, k if transposed else n, transposed, *data, *thin, 1, 1, 1, _address(tables))
+    whole = _PRODUCT.pack(*operands, kind, k if transposed else n, transposed, *data, *thin, 1.0, 1, _address(tables))
     more = struct.pack("3q", ends.data_ptr(), 0 if tables is None else 4 * tables.shape[1], _address(scratch))
     _run("grouped_matmul", whole + more, len(ends))
 

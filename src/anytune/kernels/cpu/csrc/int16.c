@@ -79,8 +79,9 @@ static uint32_t pack_rows(float *block, const stored_matrix *b, window part, con
     for (int64_t p = 0; p < half; p++) {
         const float *runs[2];
         for (int64_t i = 0, row = p; i < 2; i++, row += half) {
-            prefetch_run(b, part.k0 + row + 4, part.n0, part.columns);
-            runs[i] = row < part.depth ? padded_run(b, part.k0 + row, part.n0, part.columns, padded, scratch[i]) : zeros;
+            prefetch_run(b, part.k0 + row + 10, part.n0, part.columns);
+            runs[i] = zeros;
+            if (row < part.depth) runs[i] = padded_run(b, part.k0 + row, part.n0, part.columns, padded, scratch[i]);
         }
         float first = inverses[p], second = inverses[half + p], *to = block + p * TILE_COLUMNS;
         for (int64_t panel = 0; panel < padded; panel += TILE_COLUMNS, to += TILE_COLUMNS * half)
@@ -106,7 +107,7 @@ static uint32_t pack_columns(float *block, const stored_matrix *b, window part, 
             runs[i] = j + i < part.columns ? cells[i] : zeros;
             if (j + i >= part.columns) continue;
             int64_t column = part.n0 + j + i;
-            prefetch_run(b, column + 4, part.k0, part.depth);
+            prefetch_run(b, column + 8, part.k0, part.depth);
             const float *run = padded_run(b, column, part.k0, part.depth, 2 * half, scratch);
             float factor = factors[j + i];
             words hash = {0};
@@ -129,8 +130,8 @@ static uint32_t pack_columns(float *block, const stored_matrix *b, window part, 
 uint32_t pack_int16(float *block, float *steps, const product *group, const product *member, window part) {
     const float *factors = column_factors(group, member, part.k0) + part.n0;
     for (int64_t j = 0; j < ROUND_UP(part.columns, TILE_COLUMNS); j++) steps[j] = 1 / factors[j];
-    const stored_matrix *b = &member->b;
-    uint32_t hash = (b->transposed ? pack_columns : pack_rows)(block, b, part, inverse_scales(group) + part.k0, factors);
+    const float *inverses = inverse_scales(group) + part.k0;
+    uint32_t hash = (member->b.transposed ? pack_columns : pack_rows)(block, &member->b, part, inverses, factors);
     return hash * (2 * (member - group) + 1);
 }
 #endif

@@ -22,11 +22,18 @@ typedef struct {
     float base[BLOCK_DEPTH * BLOCK_COLUMNS], update[MAX_RANK * 2 * BLOCK_COLUMNS], steps[2 * BLOCK_COLUMNS];
 } blocks;
 
+// The stored runs of a window that is packed later. Each tile fetches one, so that packing does not wait for memory.
+typedef struct {
+    const uint8_t *next;
+    int64_t left, stride, step;
+} upcoming;
+
 // A few rows of out, and all that their tiles read.
 typedef struct {
     float *out;
     const float *onto, *a, *low;
     const blocks *packed;
+    upcoming *runs;
     int64_t out_stride, onto_stride, a_row, a_column, low_stride, depth, rank, columns, ahead;
     float alpha;
 } strip;
@@ -77,9 +84,15 @@ INLINE void multiply_strip(int form, int rows, const strip *s) {
             if (s->onto) __builtin_prefetch(s->onto + i * s->onto_stride + j + at);
         }
         integer_tile totals ALIGNED;
-        if (form == INT16)
+        if (form == INT16) {
+            // The first tile fetches the next strip.
+            const void *ahead = s->a + s->ahead;
+            int64_t step = j ? 0 : 64;
+            upcoming *runs = s->runs;
+            if (j && runs->left) ahead = runs->next, step = runs->step, runs->next += runs->stride, runs->left--;
             (rows == 6 ? sum_cells_6 : rows == 4 ? sum_cells_4 : sum_cells_1)(
-                totals, s->a, s->packed->base + j * s->depth, s->depth, s->a + s->ahead);
+                totals, s->a, s->packed->base + j * s->depth, s->depth, ahead, step);
+        }
         if (j + TILE_COLUMNS <= s->columns)
             multiply_tile(form, rows, TILE_VECTORS, s, j, totals);
         else
@@ -130,18 +143,40 @@ static void quantize_rows(const void *job, int64_t first, int64_t end) {
     }
 }
 
-static void run_task(const phase *now, int64_t task, int is_first) {
-    static _Thread_local blocks packed ALIGNED;
+// The member of the group that a task belongs to, and the task's window at k0.
+static const product *find_task(const phase *now, int64_t task, int64_t k0, window *part) {
     const product *p = now->group;
-    int64_t *taken = now->taken + 1 + task, slice = slice_depth(p->k), m0 = now->m0;
     for (; task >= CEIL_DIV(p->n, now->width); p++) task -= CEIL_DIV(p->n, now->width);
-    int64_t n0 = task * now->width, columns = MIN(now->width, p->n - n0);
-    int form = now->quantized ? INT16 : p->a_column == 1 ? DENSE : STRIDED;
+    int64_t n0 = task * now->width;
+    *part = (window){k0, MIN(slice_depth(p->k), p->k - k0), n0, MIN(now->width, p->n - n0)};
+    return p;
+}
+
+// The runs of a task, which may be one of the next phase's. A tile of `cells` goes through one of them.
+static upcoming runs_of(const phase *now, int64_t task, int64_t cells) {
+    int64_t k0 = now->k0 + task / now->tasks * (now->k1 - now->k0);
+    if (k0 >= now->group->k || now->rows <= WORTH_PACKING) return (upcoming){0};
+    window w;
+    const stored_matrix *b = &find_task(now, task % now->tasks, k0, &w)->b;
+    int64_t bits = bits_per_value(b->kind), first = b->transposed ? w.n0 * b->stride + k0 : k0 * b->stride + w.n0;
+    int64_t bytes = (b->transposed ? w.depth : w.columns) * bits / 8 + 32;
+    return (upcoming){b->data.packed + first * bits / 8, b->transposed ? w.columns : w.depth, b->stride * bits / 8,
+                      CEIL_DIV(bytes, cells / 2)};
+}
+
+// The first thread on a task knows that `threads` tasks later is about its next. For any other, `threads` is 0.
+static void run_task(const phase *now, int64_t task, int64_t threads) {
+    static _Thread_local blocks packed ALIGNED;
+    int64_t *taken = now->taken + 1 + task, slice = slice_depth(now->group->k), m0 = now->m0;
     for (int64_t k0 = now->k0; k0 < now->k1; k0 += slice) {
-        window part = {k0, MIN(slice, p->k - k0), n0, columns};
+        window part;
+        const product *p = find_task(now, task, k0, &part);
+        int64_t n0 = part.n0, columns = part.columns;
+        int form = now->quantized ? INT16 : p->a_column == 1 ? DENSE : STRIDED;
+        upcoming runs = {0};
         strip s = {.out = p->out + m0 * p->out_stride + n0, .a = p->a + m0 * p->a_row + k0 * p->a_column,
                    .packed = &packed, .out_stride = p->out_stride, .a_row = p->a_row, .a_column = p->a_column,
-                   .depth = part.depth, .columns = columns, .alpha = p->alpha};
+                   .depth = part.depth, .columns = columns, .alpha = p->alpha, .runs = &runs};
         if (k0)
             s.onto = s.out, s.onto_stride = s.out_stride;
         else if (p->onto)
@@ -155,9 +190,10 @@ static void run_task(const phase *now, int64_t task, int is_first) {
         }
         if (form == INT16) {
             uint32_t hash = pack_int16(packed.base, packed.steps, now->group, p, part);
-            if (is_first && !m0) __atomic_fetch_add(now->hash, hash, __ATOMIC_RELAXED);
+            if (threads && !m0) __atomic_fetch_add(now->hash, hash, __ATOMIC_RELAXED);
             s.a = now->quantized + (k0 - now->k0) / slice * now->rows * ROW_CELLS;
             s.a_row = ROW_CELLS, s.depth = cells_of(part.depth);
+            if (threads) runs = runs_of(now, task + threads, s.depth);
         } else {
             pack_fp32(packed.base, &p->b, part);
         }
@@ -173,7 +209,7 @@ static void run_task(const phase *now, int64_t task, int is_first) {
 
 static void run_tasks(const void *job, int64_t share, int64_t shares) {
     const phase *now = job;
-    for (int64_t task; (task = next_task(now->taken)) < now->tasks;) run_task(now, task, 1);
+    for (int64_t task; (task = next_task(now->taken)) < now->tasks;) run_task(now, task, shares);
     // A thread that has run out of tasks packs another's block too, and takes strips from it. So threads finish
     // together, even on cores of different speeds.
     for (int64_t i = 0; shares > 1 && now->rows > WORTH_PACKING && i < now->tasks; i++) {
@@ -203,7 +239,8 @@ static int multiply_group(int64_t threads, const product *group, uint32_t *hash)
     for (now.m0 = 0; now.m0 < m; now.m0 += rows)
         for (now.k0 = 0; now.k0 < k; now.k0 = now.k1) {
             now.rows = MIN(rows, m - now.m0), now.k1 = MIN(now.k0 + span * slice, k);
-            if (is_int16) parallel_for(threads, CEIL_DIV(now.k1 - now.k0, slice) * now.rows, slice, quantize_rows, &now);
+            int64_t slices = CEIL_DIV(now.k1 - now.k0, slice);
+            if (is_int16) parallel_for(threads, slices * now.rows, slice, quantize_rows, &now);
             memset(now.taken, 0, counters);
             parallel(threads, run_tasks, &now);
         }

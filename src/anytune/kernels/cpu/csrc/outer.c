@@ -7,7 +7,7 @@
 
 #define TASK_RANK 48
 // Tokens that are added at a time. Their rows stay in the cache for all of a task's ranks.
-#define TOKENS 32
+#define TOKENS 16
 
 typedef struct {
     const outer_product *products;

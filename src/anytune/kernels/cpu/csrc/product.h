@@ -44,7 +44,7 @@ typedef struct {
     // An adapter's update, of a rank from 0 to MAX_RANK. `up` is in fp32.
     const float *low, *up;
     int64_t low_stride, rank, up_stride, up_transposed;
-    float alpha, scale;
+    float scale, alpha;
     // A group is products with the same `a`, one after another. Its first product has their number.
     int64_t group_size;
     // With a table, which also its first product has, a group is multiplied in int16. The rows of `a` are then dense.
@@ -93,7 +93,7 @@ INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column
 INLINE void prefetch_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count) {
     int64_t bits = bits_per_value(b->kind);
     const uint8_t *start = b->data.packed + (row * b->stride + column) * bits / 8;
-    for (int64_t byte = 0; byte < count * bits / 8 + 63; byte += 64) __builtin_prefetch(start + byte, 0, 2);
+    for (int64_t byte = 0; byte < count * bits / 8 + 63; byte += 64) __builtin_prefetch(start + byte);
 }
 
 // A part of b: `depth` of its rows from k0 on, and `columns` of its columns from n0 on.

@@ -28,7 +28,8 @@ INLINE void add_step(int rows, int vectors, tile sums, const float *a, int64_t a
 INLINE void add_product(int rows, int vectors, tile sums, operands x) {
     // Unrolled, this loop runs out of registers.
 #pragma GCC unroll 1
-    for (int64_t p = 0; p < x.depth; p++) add_step(rows, vectors, sums, x.a + p * x.a_column, x.a_row, x.b + p * x.b_row);
+    for (int64_t p = 0; p < x.depth; p++)
+        add_step(rows, vectors, sums, x.a + p * x.a_column, x.a_row, x.b + p * x.b_row);
 }
 
 // The same for dense rows. Meanwhile it fetches the rows that lie `ahead` floats further on.

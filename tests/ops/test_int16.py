@@ -65,7 +65,7 @@ def test_random_sizes_strides_and_kinds_of_weight(kernel, lanes, normal, several
         m, width, flipped = draw.choice(sizes[:-2]), draw.choice(sizes), draw.random() < 0.5
         heights = draw.choices(sizes[:-1], k=draw.choice([1, 1, 3]))
         stores = [*STORES.values(), lambda x: x, lambda x: x.T.contiguous().T]
-        weights = [draw.choice(stores)(normal(height, width + 3)[:, 3:]) for height in heights]
+        weights = [draw.choice(stores)((normal(x, width + 3) + draw.choice([0, 2]))[:, 3:]) for x in heights]
         k, n = (width, sum(heights)) if flipped else (sum(heights), width)
         a = draw.choice([normal(m, k + 1)[:, 1:], normal(k, m).T])
         buffer = normal(m + 1, n + 20)
@@ -107,6 +107,13 @@ def test_outlier_channels_cost_no_accuracy(times, normal, of_a, of_b):
     a[:, channels] *= of_a
     b[channels] *= of_b
     assert errors(times(a, b), a, b) < ERROR
+
+
+def test_a_constant_that_cancels_costs_no_accuracy(times, normal):
+    """The gradient of logits sums to zero, and some columns of GPT-2's head are almost constant."""
+    a, b = (3 * normal(30, 5000)).softmax(1) - torch.eye(30, 5000), normal(5000, 40)
+    b[:, ::3] += 200
+    assert errors(times(a, b), a, b, 0).max() < 2 * ERROR
 
 
 def test_one_huge_column_costs_the_others_no_accuracy(times, normal):

@@ -3,8 +3,12 @@
 The summed dimension is cut into slices. Each slice of a row of the activations, and of a column of the weight, is
 scaled by its Euclidean norm and rounded. By Cauchy-Schwarz, the sum of a slice's products then fits 32 bits.
 
-Before that, each channel of the weight is divided by its own size, and the activations are multiplied by it. A huge
-activation that meets tiny weights then no longer coarsens the steps of all the others.
+Two things are done before that, and both depend on the weight alone:
+
+- A column whose mean is clearly not zero is centred, and the mean's share of the product is added in fp32. GPT-2's head
+  has columns that are almost constant, and the constant cancels in the gradient while its rounding errors would not.
+- Each channel, or row of the weight, is divided by its own size, and the activations are multiplied by it. A huge
+  activation that meets tiny weights then no longer coarsens the steps of all the others.
 """
 
 import math
@@ -15,6 +19,14 @@ from torch import Tensor
 _DEPTH, _DEPTH_MULTIPLE = 576, 32
 _NORM, _LARGEST = 46_000, 32_767
 _LEAST_SCALE = 2.0**-30
+# In standard errors. Centring on a chance mean would only make tiny channels larger.
+_CLEAR_MEAN = 6
+
+
+def _centres(b: Tensor) -> Tensor:
+    sums = b.sum(0, dtype=torch.float64)
+    is_clear = sums.abs() > _CLEAR_MEAN * torch.linalg.vector_norm(b, dim=0, dtype=torch.float64)
+    return torch.where(is_clear, sums / len(b), 0).float()
 
 
 def _channel_scales(b: Tensor) -> Tensor:
@@ -34,7 +46,9 @@ def int16_product(a: Tensor, b: Tensor) -> Tensor:
     (k, n), out = b.shape, a.new_zeros(len(a), b.shape[1], dtype=torch.float64)
     if k * n:
         depth = math.ceil(k / math.ceil(k / _DEPTH) / _DEPTH_MULTIPLE) * _DEPTH_MULTIPLE
-        scales = _channel_scales(b.float()).double()
+        b = b - (centres := _centres(b))
+        out += a.sum(1, keepdim=True, dtype=torch.float64) * centres
+        scales = _channel_scales(b).double()
         for left, right, own in zip(a.split(depth, 1), b.split(depth), scales.split(depth), strict=True):
             out += _rounded(left * own) @ _rounded(right.T / own).T
     return out.float()

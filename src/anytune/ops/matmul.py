@@ -229,7 +229,7 @@ def _has_c_matmul(dtype: torch.dtype, int16: bool) -> bool:
 def _matches_torch(device: torch.device, int16: bool = False) -> bool:
     """The C matmul's self-test: each kind of weight, both ways round, at sizes that fill no tile or block evenly."""
     make, product = Samples(device, torch.float32), int16_product if int16 else torch.mm
-    dense = (make.normal(215, 611) * make.normal(611).exp()).bfloat16().float()
+    dense = (make.normal(215, 611) * make.normal(611).exp() + make.normal(611) + make.normal(215, 1)).bfloat16().float()
     stored: list[tuple[Tensor | QuantizedWeight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense)]
     for packed in (nf4_quantize(dense), sample_of_checkpoint(make, (215, 611), 32, False), int8_quantize(dense)):
         stored.append((packed, packed.decode_into(torch.empty_like(dense), reference=True)))

@@ -76,7 +76,7 @@ def _int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int]
         own = _tables[storage] = {}
     key = values.storage_offset(), values.stride(-1), transposed, count, k, *widths
     if (table := own.get(key)) is None:
-        size = 4 + 2 * (k + -k % 32) + -(-k // _BLOCK_DEPTH) * sum(n + -n % 64 for n in widths)
+        size = 4 + 2 * (k + -k % 32) + (1 - -k // _BLOCK_DEPTH) * sum(n + -n % 64 for n in widths)
         table = own[key] = torch.zeros(count, size, dtype=torch.float32, device="cpu")
     return table
 

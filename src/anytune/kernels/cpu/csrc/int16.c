@@ -31,11 +31,15 @@ INLINE float measure(const float *values, int64_t count, float unit, float *larg
 }
 
 void quantize_row(float *row, const float *a, const float *scales, int64_t depth) {
-    float values[BLOCK_DEPTH] ALIGNED, largest, unit = 1;
-    int64_t half = cells_of(depth);
-#pragma omp simd
-    for (int64_t i = 0; i < depth; i++) values[i] = a[i] * scales[i];
-    for (int64_t i = depth; i < 2 * half; i++) values[i] = 0;
+    float values[BLOCK_DEPTH] ALIGNED, largest, unit = 1, sum = 0;
+    int64_t half = cells_of(depth), at = 0;
+    vector even = {0}, odd = {0};
+    for (; at + 2 * LANES <= depth; at += 2 * LANES) {
+        even += AT(a, at), AT(values, at) = AT(a, at) * AT(scales, at);
+        odd += AT(a, at + LANES), AT(values, at + LANES) = AT(a, at + LANES) * AT(scales, at + LANES);
+    }
+    for (; at < 2 * half; at++) sum += at < depth ? a[at] : 0, values[at] = at < depth ? a[at] * scales[at] : 0;
+    for (int i = 0; i < LANES; i++) sum += (even + odd)[i];
     float squares = measure(values, 2 * half, 1, &largest);
     // Squares of such values overflow or vanish.
     if (largest > 0x1p50f || largest < 0x1p-40f) {
@@ -45,7 +49,7 @@ void quantize_row(float *row, const float *a, const float *scales, int64_t depth
     float factor = fitting_factor(squares, largest / unit, unit);
     for (int64_t i = 0; i < half; i += LANES)
         AT(row, i) = cells_from(AT(values, i) * factor + ROUNDER, AT(values, half + i) * factor + ROUNDER);
-    row[ROW_STEP] = 1 / factor;
+    row[ROW_STEP] = 1 / factor, row[ROW_SUM] = sum;
 }
 
 // A run of a stored row, with zeros from `count` up to `padded`.
@@ -71,8 +75,12 @@ INLINE uint32_t folded(const uint32_t *hashes, int64_t count, uint32_t place) {
 
 static const float zeros[BLOCK_DEPTH];
 
-static uint32_t pack_rows(float *block, const stored_matrix *b, window part, const float *inverses,
-                          const float *factors) {
+// The part of a table that belongs to a window.
+typedef struct {
+    const float *inverses, *centres, *factors;
+} rounding;
+
+static uint32_t pack_rows(float *block, const stored_matrix *b, window part, rounding by) {
     float scratch[2][2 * BLOCK_COLUMNS] ALIGNED;
     uint32_t hashes[2 * BLOCK_COLUMNS] ALIGNED = {0};
     int64_t half = cells_of(part.depth), padded = ROUND_UP(part.columns, TILE_COLUMNS);
@@ -83,21 +91,21 @@ static uint32_t pack_rows(float *block, const stored_matrix *b, window part, con
             runs[i] = zeros;
             if (row < part.depth) runs[i] = padded_run(b, part.k0 + row, part.n0, part.columns, padded, scratch[i]);
         }
-        float first = inverses[p], second = inverses[half + p], *to = block + p * TILE_COLUMNS;
+        float first = by.inverses[p], second = by.inverses[half + p], *to = block + p * TILE_COLUMNS;
         for (int64_t panel = 0; panel < padded; panel += TILE_COLUMNS, to += TILE_COLUMNS * half)
 #pragma GCC unroll 4
             for (int v = 0; v < TILE_VECTORS; v++) {
                 int64_t j = panel + v * LANES;
-                vector low = AT(runs[0], j), high = AT(runs[1], j), factor = AT(factors, j);
+                vector low = AT(runs[0], j), high = AT(runs[1], j), factor = AT(by.factors, j);
                 *(words *)(hashes + j) = stirred(*(words *)(hashes + j), low, high);
-                AT(to, v * LANES) = cells_from(low * first * factor + ROUNDER, high * second * factor + ROUNDER);
+                low = (low - AT(by.centres, j)) * first, high = (high - AT(by.centres, j)) * second;
+                AT(to, v * LANES) = cells_from(low * factor + ROUNDER, high * factor + ROUNDER);
             }
     }
     return folded(hashes, part.columns, part.n0 + part.k0 * STRIDE);
 }
 
-static uint32_t pack_columns(float *block, const stored_matrix *b, window part, const float *inverses,
-                             const float *factors) {
+static uint32_t pack_columns(float *block, const stored_matrix *b, window part, rounding by) {
     float scratch[BLOCK_DEPTH] ALIGNED, cells[8][BLOCK_DEPTH / 2] ALIGNED;
     int64_t half = cells_of(part.depth);
     uint32_t total = 0;
@@ -109,12 +117,12 @@ static uint32_t pack_columns(float *block, const stored_matrix *b, window part, 
             int64_t column = part.n0 + j + i;
             prefetch_run(b, column + 8, part.k0, part.depth);
             const float *run = padded_run(b, column, part.k0, part.depth, 2 * half, scratch);
-            float factor = factors[j + i];
+            float centre = by.centres[j + i], factor = by.factors[j + i];
             words hash = {0};
             for (int64_t p = 0; p < half; p += LANES) {
                 vector low = AT(run, p), high = AT(run, half + p);
                 hash = stirred(hash, low, high);
-                low *= AT(inverses, p), high *= AT(inverses, half + p);
+                low = (low - centre) * AT(by.inverses, p), high = (high - centre) * AT(by.inverses, half + p);
                 AT(cells[i], p) = cells_from(low * factor + ROUNDER, high * factor + ROUNDER);
             }
             uint32_t lanes[LANES];
@@ -128,10 +136,10 @@ static uint32_t pack_columns(float *block, const stored_matrix *b, window part, 
 }
 
 uint32_t pack_int16(float *block, float *steps, const product *group, const product *member, window part) {
-    const float *factors = column_factors(group, member, part.k0) + part.n0;
-    for (int64_t j = 0; j < ROUND_UP(part.columns, TILE_COLUMNS); j++) steps[j] = 1 / factors[j];
-    const float *inverses = inverse_scales(group) + part.k0;
-    uint32_t hash = (member->b.transposed ? pack_columns : pack_rows)(block, &member->b, part, inverses, factors);
+    rounding by = {inverse_scales(group) + part.k0, column_centres(group, member) + part.n0,
+                   column_factors(group, member, part.k0) + part.n0};
+    for (int64_t j = 0; j < ROUND_UP(part.columns, TILE_COLUMNS); j++) steps[j] = 1 / by.factors[j];
+    uint32_t hash = (member->b.transposed ? pack_columns : pack_rows)(block, &member->b, part, by);
     return hash * (2 * (member - group) + 1);
 }
 #endif

@@ -7,9 +7,10 @@
 
 // Two slices of this norm, each rounded, have a product below 2^31.
 #define INT16_NORM 46000.0f
-// A quantised row of activations starts with its cells, and has its step here. Its length is an odd number of cache
-// lines, so that the rows of a tile fall into different sets.
+// A quantised row of activations starts with its cells, and then has its step and its sum. Its length is an odd number
+// of cache lines, so that the rows of a tile fall into different sets.
 #define ROW_STEP (BLOCK_DEPTH / 2)
+#define ROW_SUM (ROW_STEP + 1)
 #define ROW_CELLS (ROW_STEP + 16)
 
 // The scales of a group's weights, which the caller keeps from call to call and which start as zeros.
@@ -17,7 +18,8 @@ struct int16_table {
     // Packing hashes each value that it reads, so a weight that has changed since `hash` was taken is always noticed.
     // The table is then made anew for each call, until `doubt` calls in a row have met the same weight.
     uint32_t is_made, hash, doubt, unused;
-    // For each channel its scale, then for each the inverse, then for each product the factors [slices][n].
+    // For each channel its scale, then for each the inverse, then for each product its columns' centres [n] and
+    // factors [slices][n].
     float values[];
 };
 
@@ -27,11 +29,16 @@ INLINE float *channel_scales(const product *group) { return group->table->values
 
 INLINE float *inverse_scales(const product *group) { return channel_scales(group) + ROUND_UP(group->k, 32); }
 
+// What is taken from each of a member's columns before it is rounded.
+INLINE float *column_centres(const product *group, const product *member) {
+    float *centres = inverse_scales(group) + ROUND_UP(group->k, 32);
+    for (const product *p = group; p < member; p++) centres += (1 + CEIL_DIV(p->k, BLOCK_DEPTH)) * ROUND_UP(p->n, 64);
+    return centres;
+}
+
 // The factors that make integers of one slice of a member's columns.
 INLINE float *column_factors(const product *group, const product *member, int64_t k0) {
-    float *factors = inverse_scales(group) + ROUND_UP(group->k, 32);
-    for (const product *p = group; p < member; p++) factors += CEIL_DIV(p->k, BLOCK_DEPTH) * ROUND_UP(p->n, 64);
-    return factors + k0 / slice_depth(group->k) * ROUND_UP(member->n, 64);
+    return column_centres(group, member) + (1 + k0 / slice_depth(group->k)) * ROUND_UP(member->n, 64);
 }
 
 // The largest factor by which a slice still fits, from the norm and the largest magnitude of the slice over `unit`.

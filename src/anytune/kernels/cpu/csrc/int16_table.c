@@ -1,8 +1,5 @@
-// Finds the scales with which a group's weights are rounded to 16-bit integers. They depend on the weights alone.
-//
-// Each channel, or row of b, is divided by its norm, and the activations are multiplied by it. Huge activations that
-// meet tiny weights then no longer coarsen the steps of all the others. A column counts relative to its own largest
-// magnitude, so that no single column decides these norms.
+// Finds the centres and scales with which a group's weights are rounded to 16-bit integers. They depend on the weights
+// alone. ops/int16.py says what each is for.
 #ifdef ELEMENT_FP32
 #include <float.h>
 #include <stdlib.h>
@@ -11,12 +8,14 @@
 
 // The least scale of a channel. The greatest is 1.
 #define LEAST_SCALE 0x1p-30f
-// A window of the pass over channels is this deep.
+// A column is centred if its mean is this many standard errors from zero.
+#define CLEAR_MEAN 6
+// The depth of a window.
 #define CHANNELS 96
 
 typedef struct {
     const product *group, *member;
-    // For each of the member's columns, 1 / its largest magnitude, or 0 if that is not finite.
+    // For each of the member's columns, 1 / its largest distance from its centre, or 0 if that is not finite.
     float *inverses;
     // For each channel, its sum of squares.
     float *squares;
@@ -32,17 +31,23 @@ static void measure_columns(const void *arguments, int64_t first, int64_t end) {
     const table_job *job = arguments;
     float values[CHANNELS][TILE_COLUMNS] ALIGNED;
     for (int64_t panel = first; panel < end; panel++) {
-        // As integers, magnitudes keep their order, and NaN is the largest.
-        int32_t most[TILE_COLUMNS] = {0};
+        double sums[TILE_COLUMNS] = {0}, squares[TILE_COLUMNS] = {0};
+        float least[TILE_COLUMNS], most[TILE_COLUMNS];
+        EACH_COLUMN least[j] = INFINITY, most[j] = -INFINITY;
         for (int64_t k0 = 0; k0 < job->member->k; k0 += CHANNELS) {
             window part = panel_of(job->member, panel, k0, CHANNELS);
             pack_fp32(values[0], &job->member->b, part);
-            for (int64_t p = 0; p < part.depth; p++)
-                EACH_COLUMN most[j] = MAX(most[j], (int32_t)(bits_of(values[p][j]) & INT32_MAX));
+            for (int64_t p = 0; p < part.depth; p++) EACH_COLUMN {
+                float value = values[p][j];
+                sums[j] += value, squares[j] += (double)value * value;
+                least[j] = MIN(value, least[j]), most[j] = MAX(value, most[j]);
+            }
         }
         for (int j = 0; j < TILE_COLUMNS; j++) {
-            float largest = float_from_bits(most[j]);
-            job->inverses[panel * TILE_COLUMNS + j] = isfinite(largest) ? 1 / MAX(largest, FLT_MIN) : 0;
+            float centre = sums[j] * sums[j] > CLEAR_MEAN * CLEAR_MEAN * squares[j] ? sums[j] / job->member->k : 0;
+            float reach = MAX(MAX(most[j] - centre, centre - least[j]), FLT_MIN);
+            column_centres(job->group, job->member)[panel * TILE_COLUMNS + j] = centre;
+            job->inverses[panel * TILE_COLUMNS + j] = isfinite(sums[j]) ? 1 / reach : 0;
         }
     }
 }
@@ -55,9 +60,10 @@ static void measure_channels(const void *arguments, int64_t first, int64_t end) 
         int64_t depth = MIN(CHANNELS, job->member->k - k0);
         for (int64_t panel = 0; panel < CEIL_DIV(job->member->n, TILE_COLUMNS); panel++) {
             const float *inverses = job->inverses + panel * TILE_COLUMNS;
+            const float *centres = column_centres(job->group, job->member) + panel * TILE_COLUMNS;
             pack_fp32(values[0], &job->member->b, panel_of(job->member, panel, k0, CHANNELS));
             for (int64_t p = 0; p < depth; p++) EACH_COLUMN {
-                float value = values[p][j] * inverses[j];
+                float value = (values[p][j] - centres[j]) * inverses[j];
                 sums[p][j] += value == value ? value * value : 0;
             }
         }
@@ -74,12 +80,13 @@ static void find_factors(const void *arguments, int64_t first, int64_t end) {
     for (int64_t panel = first; panel < end; panel++)
         for (int64_t start = 0; start < k; start += slice) {
             const float *inverses = job->inverses + panel * TILE_COLUMNS;
+            const float *centres = column_centres(job->group, job->member) + panel * TILE_COLUMNS;
             float squares[TILE_COLUMNS] = {0}, most[TILE_COLUMNS] = {0};
             for (int64_t k0 = start; k0 < MIN(start + slice, k); k0 += CHANNELS) {
                 window part = panel_of(job->member, panel, k0, MIN(CHANNELS, start + slice - k0));
                 pack_fp32(values[0], &job->member->b, part);
                 for (int64_t p = 0; p < part.depth; p++) EACH_COLUMN {
-                    float value = fabsf(values[p][j] * channels[k0 + p]) * inverses[j];
+                    float value = fabsf((values[p][j] - centres[j]) * channels[k0 + p]) * inverses[j];
                     squares[j] += value * value, most[j] = MAX(value, most[j]);
                 }
             }

@@ -31,7 +31,7 @@ typedef struct {
 // A few rows of out, and all that their tiles read.
 typedef struct {
     float *out;
-    const float *onto, *a, *low;
+    const float *onto, *a, *low, *centres;
     const blocks *packed;
     upcoming *runs;
     int64_t out_stride, onto_stride, a_row, a_column, low_stride, depth, rank, columns, ahead;
@@ -48,7 +48,8 @@ INLINE void multiply_tile(int form, int rows, int vectors, const strip *s, int64
     EACH_ROW EACH_VECTOR {
         if (form == INT16) {
             vector total = __builtin_convertvector(totals[i][inside / LANES + v], vector);
-            sums[i][v] = total * ((const vector *)(s->packed->steps + j))[v] * s->a[i * ROW_CELLS + ROW_STEP];
+            vector step = ((const vector *)(s->packed->steps + j))[v], centre = ((const vector *)(s->centres + j))[v];
+            sums[i][v] = total * step * s->a[i * ROW_CELLS + ROW_STEP] + centre * s->a[i * ROW_CELLS + ROW_SUM];
         } else {
             sums[i][v] = (vector){0};
         }
@@ -192,7 +193,7 @@ static void run_task(const phase *now, int64_t task, int64_t threads) {
             uint32_t hash = pack_int16(packed.base, packed.steps, now->group, p, part);
             if (threads && !m0) __atomic_fetch_add(now->hash, hash, __ATOMIC_RELAXED);
             s.a = now->quantized + (k0 - now->k0) / slice * now->rows * ROW_CELLS;
-            s.a_row = ROW_CELLS, s.depth = cells_of(part.depth);
+            s.a_row = ROW_CELLS, s.depth = cells_of(part.depth), s.centres = column_centres(now->group, p) + n0;
             if (threads) runs = runs_of(now, task + threads, s.depth);
         } else {
             pack_fp32(packed.base, &p->b, part);

@@ -20,7 +20,7 @@ def test_live_tensors_never_overlap_and_all_memory_comes_back(monkeypatch):
                 key = draw.choice(list(live))
                 assert (live.pop(key) == key).all()
         live.clear()
-        pool.take(1)
+        pool.take([1], 1)
     assert len(pool._slabs) < 30 and len(pool._free) == 2 * len(pool._slabs)
 
 
@@ -39,6 +39,6 @@ def test_with_few_addresses_left_it_takes_a_smaller_slab(monkeypatch):
         return mmap(file, size, **options)
 
     monkeypatch.setattr(arena.mmap, "mmap", limited)
-    assert len(Arena().take(1 << 20)) == 1 << 20
+    assert len(Arena().take([1 << 20], 1)) == 1 << 20
     with pytest.raises(MemoryError, match="2,097,152 bytes"):
-        Arena().take(2 << 20)
+        Arena().take([2 << 20], 1)

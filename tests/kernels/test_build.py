@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,11 @@ def test_a_truncated_library_is_compiled_again_before_anything_maps_it(tmp_path,
     assert load(torch.float32).st_size == whole.st_size
 
 
+def test_threads_start_in_one_place():
+    starts = re.compile(r"pragma omp (?!simd)|\bomp[._]|pthread")
+    assert [path.name for path in build._SOURCES.iterdir() if starts.search(path.read_text())] == ["threads.c"]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("threads", ["-fopenmp", "-fopenmp-simd"], ids=["with OpenMP", "without"])
 def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path, threads):
@@ -38,7 +44,8 @@ def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path, threads):
     )
     gcc.chmod(0o755)
     variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
-    ops = [f"tests/ops/test_{name}.py" for name in ("attention", "delta_rule", "experts", "matmul", "quantized")]
+    names = "attention", "delta_rule", "experts", "int16", "matmul", "projection", "quantized"
+    ops = [f"tests/ops/test_{name}.py" for name in names]
     command = [sys.executable, "-m", "pytest", "-xq", "tests/kernels", *ops, "-k", "not triton and not flex"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, check=False)
     assert result.returncode == 0, result.stdout.decode()[-3000:]

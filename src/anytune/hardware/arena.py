@@ -12,7 +12,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +25,8 @@ _MIN_BYTES = 8 << 10
 _ALIGNMENT = 64
 # An address is a slab's number and an offset in it, which takes so many bits.
 _OFFSET_BITS = 48
+# By the size of a value. A tensor is made from an array in half the time that it takes from a plain buffer.
+_ARRAY_TYPES: dict[int, type[np.generic]] = {1: np.uint8, 2: np.float16, 4: np.float32, 8: np.float64}
 
 
 class Arena:
@@ -32,14 +36,15 @@ class Arena:
         self._slabs: list[memoryview] = []
         # The free ranges in order, as each one's start and then its end.
         self._free: list[int] = []
-        # By the id of a buffer's weak reference: that reference, and the buffer's range.
+        # By the id of an array's weak reference: that reference, and the array's range.
         self._in_use: dict[int, tuple[object, int, int]] = {}
         # A tensor may die in any thread, or in the middle of `take`.
         self._dead: deque[object] = deque()
 
-    def take(self, wanted: int) -> memoryview:
-        """A buffer of `wanted` bytes, which return to the arena once nothing refers to the buffer."""
-        size, free = wanted + -wanted % _ALIGNMENT, self._free
+    def take(self, shape: Sequence[int], itemsize: int) -> np.ndarray[Any, Any]:
+        """An array whose bytes return to the arena once nothing refers to it."""
+        size, free = math.prod(shape) * itemsize, self._free
+        size += -size % _ALIGNMENT
         while self._dead:
             _, start, end = self._in_use.pop(id(self._dead.popleft()))
             self._release(start, end)
@@ -55,10 +60,10 @@ class Arena:
         if end == free[index + 1]:
             del free[index : index + 2]
         slab, offset = divmod(start, 1 << _OFFSET_BITS)
-        view = self._slabs[slab][offset : offset + wanted]
-        watcher = weakref.ref(view, self._dead.append)
+        array = np.ndarray(shape, _ARRAY_TYPES[itemsize], self._slabs[slab], offset)
+        watcher = weakref.ref(array, self._dead.append)
         self._in_use[id(watcher)] = watcher, start, end
-        return view
+        return array
 
     def _release(self, start: int, end: int) -> None:
         """Put a range back on the free list. Where it meets a free neighbour, the boundary between them goes."""
@@ -96,6 +101,7 @@ def allocating_from(arena: Arena) -> Iterator[None]:
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty` for an activation or work space, which comes from the current arena on a CPU."""
     arena, dtype = _current.get(), dtype or like.dtype
-    if arena is None or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
+    if arena is None or not like.is_cpu or math.prod(shape) * dtype.itemsize < _MIN_BYTES:
         return like.new_empty(shape, dtype=dtype)
-    return torch.frombuffer(arena.take(size), dtype=dtype).resize_(shape)
+    tensor = torch.from_numpy(arena.take(shape, dtype.itemsize))
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)

@@ -72,7 +72,7 @@ class Resident:
     # The frozen base, and what loading needs beside it.
     weight_bytes: int
     loading_bytes: int
-    # Copies of weights in the compute dtype.
+    # Copies of weights in the compute dtype, and int16's scales.
     decoded_bytes: int
     # The trained weights in fp32.
     trained_bytes: int
@@ -145,6 +145,9 @@ def resident_memory(
             decoded = sum(linears) * size // (1 if paths.reference else getattr(config, "num_hidden_layers", 0) or 1)
         packed = [shape for name, shape in stacks.items() if stack_bytes[name] != shape.numel() * size]
         decoded += _decoded_expert_bytes(packed, size, device, paths.reference)
+    if storage.int16:
+        # For each way round, a weight has a scale for each output of each slice of 576 inputs.
+        decoded += 2 * 4 * (sum(linears) + sum(shape.numel() for shape in stacks.values()) + table) // 576
     if masters and not paths.reference:
         # A micro-batch's gradient exists whole before it is added. The head has three: a chunk's, the sum, and scaled.
         decoded += max(masters) * (3 * 4 + size * (size < 4))

@@ -354,7 +354,7 @@ class Planner:
             everything = replace(nothing, layers=count)
             return [everything] if request == "all" else [nothing, everything]
         # Matmuls reach full speed with this many tokens.
-        tile = 512 if self.device.is_cpu else 4096
+        tile, least = (1024, 128) if self.device.is_cpu else (4096, 1024)
         mlps = count if footprint.fused_mlp else 0
         # On a CPU, keeping the cheap ops wins under 1% of the time for half as much memory again.
         levels = [Recompute()] if self.device.is_cpu else [nothing, Recompute()]
@@ -363,7 +363,7 @@ class Planner:
         levels += [Recompute(mlps=mlps, tile=tile, layers=n, attention=n * keeps) for n in range(1, count + 1)]
         levels = levels[-1:] if request == "all" else levels
         levels += [replace(levels[-1], attention=number) for number in reversed(range(count * keeps))]
-        levels.append(replace(levels[-1], tile=tile // 4))
+        levels.append(replace(levels[-1], tile=least))
         if self.device.has_own_memory:
             levels.append(replace(levels[-1], offload=True))
         return levels

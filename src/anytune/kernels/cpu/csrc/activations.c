@@ -1,10 +1,11 @@
 // The gated activations of an MLP. Tensors are contiguous, and `grad` is null in forward.
 #include "element.h"
 #include "threads.h"
+#include "vector.h"
 
-// SiLU and tanh GELU are both x * sigmoid(x * (linear + cubic * x * x)).
-#define LINEAR(gelu) ((gelu) ? 1.59576912f : 1.0f)
-#define CUBIC(gelu) ((gelu) ? 0.0713548163f : 0.0f)
+// SiLU is x * sigmoid(x), and tanh GELU is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
+#define LINEAR 1.59576912f
+#define CUBIC 0.0713548163f
 
 typedef struct {
     const element *gate_up, *grad;
@@ -12,39 +13,45 @@ typedef struct {
     int64_t rows, width, gelu;
 } gate_job;
 
+// `gelu` is a constant wherever this is inlined.
+INLINE void activate_row(element *to, const element *gates, int64_t width, int gelu) {
+#pragma omp simd
+    for (int64_t i = 0; i < width; i++) {
+        float gate = upcast(gates[i]), open = sigmoid(gelu ? gate * (LINEAR + CUBIC * gate * gate) : gate);
+        to[i] = downcast(gate * open * upcast(gates[width + i]));
+    }
+}
+
 static void activate(const void *data, int64_t first, int64_t end) {
     const gate_job job = *(const gate_job *)data;
-    float linear = LINEAR(job.gelu), cubic = CUBIC(job.gelu);
-    for (int64_t row = first; row < end; row++) {
-        const element *gates = job.gate_up + row * 2 * job.width, *ups = gates + job.width;
-        element *to = job.out + row * job.width;
-#pragma omp simd
-        for (int64_t i = 0; i < job.width; i++) {
-            float gate = upcast(gates[i]);
-            to[i] = downcast(gate * sigmoid(gate * (linear + cubic * gate * gate)) * upcast(ups[i]));
-        }
-    }
+    for (int64_t at = first * job.width; at < end * job.width; at += job.width)
+        if (job.gelu)
+            activate_row(job.out + at, job.gate_up + 2 * at, job.width, 1);
+        else
+            activate_row(job.out + at, job.gate_up + 2 * at, job.width, 0);
 }
 
 void gated_forward(int64_t threads, const gate_job *job) {
     parallel_for(threads, job->rows, job->width, activate, job);
 }
 
+INLINE void activate_row_backward(element *to, const element *gates, const element *grad, int64_t width, int gelu) {
+#pragma omp simd
+    for (int64_t i = 0; i < width; i++) {
+        float gate = upcast(gates[i]), bend = CUBIC * gate * gate, open = sigmoid(gelu ? gate * (LINEAR + bend) : gate);
+        float passed = upcast(grad[i]) * open, slope = 1 + gate * (1 - open) * (gelu ? LINEAR + 3 * bend : 1);
+        to[i] = downcast(passed * upcast(gates[width + i]) * slope);
+        to[width + i] = downcast(passed * gate);
+    }
+}
+
 static void activate_backward(const void *data, int64_t first, int64_t end) {
     const gate_job job = *(const gate_job *)data;
-    float linear = LINEAR(job.gelu), cubic = CUBIC(job.gelu);
-    for (int64_t row = first; row < end; row++) {
-        const element *gates = job.gate_up + row * 2 * job.width, *grad = job.grad + row * job.width;
-        element *to = job.out + row * 2 * job.width;
-#pragma omp simd
-        for (int64_t i = 0; i < job.width; i++) {
-            float gate = upcast(gates[i]), bend = cubic * gate * gate, open = sigmoid(gate * (linear + bend));
-            float passed = upcast(grad[i]) * open;
-            float slope = 1 + gate * (1 - open) * (linear + 3 * bend);
-            to[i] = downcast(passed * upcast(gates[job.width + i]) * slope);
-            to[job.width + i] = downcast(passed * gate);
-        }
-    }
+    for (int64_t at = first * job.width; at < end * job.width; at += job.width)
+        if (job.gelu)
+            activate_row_backward(job.out + 2 * at, job.gate_up + 2 * at, job.grad + at, job.width, 1);
+        else
+            activate_row_backward(job.out + 2 * at, job.gate_up + 2 * at, job.grad + at, job.width, 0);
 }
 
 void gated_backward(int64_t threads, const gate_job *job) {

@@ -10,7 +10,6 @@
 // The most queries in a tile, and keys in a block.
 #define QUERIES 96
 #define KEYS 96
-#define LOG2_E 1.44269504089f
 
 // A row of the table of tiles. The first three are of its segment, and the others count the segment's queries.
 typedef struct {

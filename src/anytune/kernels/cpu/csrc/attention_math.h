@@ -18,14 +18,10 @@ INLINE vector where(integers mask, vector yes, vector no) {
     return (vector)((mask & (integers)yes) | (~mask & (integers)no));
 }
 
-// 2^x for x up to about 0, to a relative error of 2e-7. NaN stays NaN. Results under 2^-86 are zero, which keeps slow
-// subnormal numbers out of the matmuls that follow.
+// 2^x for x up to about 0. As with `exp_negative`, NaN stays NaN and the smallest results are zero.
 INLINE vector power_of_two(vector x) {
-    // Adding 1.5 * 2^23 + 127 leaves the biased exponent of the nearest whole power in the low bits.
-    vector shifted = x + 12583039.0f, r = x - (shifted - 12583039.0f);
-    vector series = 0.0555073374f + r * (0.00967151281f + r * 0.00132647272f);
-    series = 1.0f + r * (0.693146978f + r * (0.240222421f + r * series));
-    return (vector)(~(x < -86.0f) & (integers)(series * (vector)((words)shifted << 23)));
+    vector shifted = x + TO_EXPONENT, r = x - (shifted - TO_EXPONENT);
+    return (vector)(~(x < -86.0f) & (integers)(SMALL_POWER(r) * (vector)((words)shifted << 23)));
 }
 
 // Near zero, where most scores of a wide cap lie, the form with exp would lose digits.

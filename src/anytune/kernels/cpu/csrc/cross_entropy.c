@@ -3,6 +3,8 @@
 #include "threads.h"
 #include "vector.h"
 
+#define RUN 512
+
 static inline float transform(element raw, float scale, float cap) {
     float logit = upcast(raw) * scale;
     return cap ? cap * (2 * sigmoid(2 * logit / cap) - 1) : logit;
@@ -11,16 +13,20 @@ static inline float transform(element raw, float scale, float cap) {
 // Inlined into both of its calls, so that the usual case is compiled without the soft cap.
 INLINE float row_cross_entropy(element *logits, int64_t width, int64_t target, float scale, float cap,
                                float grad_scale) {
-    float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < width; i++) {
-        float logit = transform(logits[i], scale, cap);
-        largest = logit > largest ? logit : largest;
-    }
+    // Each lane keeps its own maximum, since clang vectorises no reduction to the largest float.
+    float most[RUN], largest = -INFINITY;
+    for (int i = 0; i < RUN; i++) most[i] = -INFINITY;
+    for (int64_t start = 0; start < width; start += RUN)
+#pragma omp simd
+        for (int64_t i = 0; i < MIN(RUN, width - start); i++) {
+            float logit = transform(logits[start + i], scale, cap);
+            most[i] = logit > most[i] ? logit : most[i];
+        }
+    for (int i = 0; i < RUN; i++) largest = MAX(most[i], largest);
     // Short runs are summed in fp32 and their sums in fp64, so a large vocabulary loses no digits.
     double total = 0;
-    for (int64_t start = 0; start < width; start += 512) {
-        int64_t end = start + 512 < width ? start + 512 : width;
+    for (int64_t start = 0; start < width; start += RUN) {
+        int64_t end = MIN(start + RUN, width);
         float part = 0;
 #pragma omp simd reduction(+ : part)
         for (int64_t i = start; i < end; i++) part += exp_negative(transform(logits[i], scale, cap) - largest);

@@ -34,22 +34,26 @@ static inline float upcast(element value) { return value; }
 static inline element downcast(float value) { return value; }
 #endif
 
-// exp(x) for x <= 0, to a relative error of 3e-7. NaN stays NaN. Results under e^-60 are zero, which keeps
-// slow subnormal numbers out of the matmuls that follow.
+#define LOG2_E 1.44269504089f
+// Added to x, 1.5 * 2^23 + 127 leaves in the low bits the biased exponent of the power of two that is nearest to 2^x.
+#define TO_EXPONENT 12583039.0f
+// 2^r for |r| <= 1/2, to a relative error of 2e-7. It takes a float or a vector.
+#define SMALL_POWER(r) \
+    (1.0f + r * (0.693146978f + r * (0.240222421f + r * (0.0555073374f + r * (0.00967151281f + r * 0.00132647272f)))))
+
+// exp(x) for |x| < 87, to a relative error of 2e-7 + |x| * 6e-8. NaN stays NaN.
+static inline float exp_in_range(float x) {
+    float shifted = x * LOG2_E + TO_EXPONENT, r = x * LOG2_E - (shifted - TO_EXPONENT);
+    return SMALL_POWER(r) * float_from_bits(bits_of(shifted) << 23);
+}
+
+// These two give zero under e^-60, which keeps slow subnormal numbers out of the matmuls that follow.
 static inline float exp_negative(float x) {
-    // Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits.
-    float shifted = x * 1.44269504f + 12582912.0f;
-    float n = shifted - 12582912.0f;
-    // ln 2 is split in two so that the first product is exact.
-    float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float series = 1.0f / 120 + r * (1.0f / 720);
-    series = 1.0f / 6 + r * (1.0f / 24 + r * series);
-    series = 1.0f + r * (1.0f + r * (0.5f + r * series));
-    float result = series * float_from_bits((bits_of(shifted) + 127) << 23);
+    float result = exp_in_range(x);
     return x < -60.0f ? 0.0f : result;
 }
 
 static inline float sigmoid(float x) {
-    float small = exp_negative(-fabsf(x));
-    return (x < 0 ? small : 1.0f) / (1.0f + small);
+    float result = 1 / (1 + exp_in_range(-60.0f > -x ? -60.0f : -x));
+    return x < -60.0f ? 0.0f : result;
 }

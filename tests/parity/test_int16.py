@@ -6,6 +6,7 @@ import torch
 from anytune.data.batching import Limits
 from anytune.data.examples import Example
 from tests import mixtures, oracle, tiny
+from tests.families import FUSED, NEWER
 from tests.int16 import assert_int16_is_near, gradient_errors, on_x86
 from tests.parity.compare import prepare
 from tests.tiers import tiered
@@ -97,6 +98,30 @@ def test_such_channels_that_meet_weights_a_thousand_times_smaller(tmp_path, plac
     # An adapter on a reader of those channels would drown the weight's product, so only o_proj has one.
     adapter = oracle.save_adapter(base, tmp_path / "adapter", ["o_proj"])
     assert_int16_is_near(gradient_errors(base, adapter, ROWS))
+
+
+@pytest.mark.slow
+def test_a_head_whose_rows_share_a_large_part(tmp_path):
+    """As in GPT-2, a few channels are nearly the same in every row, and the last norm magnifies them."""
+    model = tiny.model(vocab_size=4096).requires_grad_(False)
+    model.lm_head.weight[:, CHANNELS] = model.lm_head.weight[:, CHANNELS] / 256 + 0.25
+    model.model.norm.weight[CHANNELS] *= 256
+    model.save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    errors = gradient_errors(base, oracle.save_adapter(base, tmp_path / "adapter"), ROWS, ["int16"])
+    print(f"int16 is off by {errors['int16']:.4%}")
+    assert errors["int16"] < 2e-3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", FUSED | NEWER)
+def test_every_fused_family_passes_its_self_test_and_stays_near_fp32(recipe, model_folder, name):
+    recipe |= {"model": model_folder(**(FUSED | NEWER)[name])}
+    ours, exact = prepare(recipe, precision="int16"), prepare(recipe)
+    assert [ours.plan[topic] for topic in ("layers", "head")] == [exact.plan[topic] for topic in ("layers", "head")]
+    found, expected = (each.step(1, each.steps[0], 0.0) for each in (ours, exact))
+    assert found != expected and found.loss == pytest.approx(expected.loss, rel=1e-3)
+    assert found.grad_norm == pytest.approx(expected.grad_norm, rel=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_the_whole_lora_gradient(base, tmp_path):
     adapted.save_pretrained(tmp_path)
     del adapted
     chats, tokenizer = tiny.read_jsonl(Path(DEMO_RECIPE["data"]))[:2], AutoTokenizer.from_pretrained(base)
-    texts = ["\n".join(turn["content"] for turn in chat["messages"]) for chat in chats]
+    texts = ["\n".join(chat.values()) for chat in chats]
     rows = [Example("", ids, ids) for ids in tokenizer(texts)["input_ids"]]
     print(f"{base}, rows of {[len(row.input_ids) for row in rows]} tokens:", end=" ")
     assert_int16_is_near(gradient_errors(base, tmp_path, rows))

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl.trainer import utils
 
 import anytune
@@ -61,6 +63,36 @@ def test_weights_that_train_are_multiplied_exactly(model_folder):
     assert torch.equal(*map(gradient, models))
 
 
+@pytest.mark.slow
+def test_a_weight_that_changes_in_place_is_read_anew(peft_model):
+    fast, untouched, ids = anytune.speed_up(peft_model(), "int16"), peft_model(), batch()["input_ids"]
+    with torch.inference_mode():
+        before = fast(ids).logits
+    for model in (fast, untouched):
+        model.merge_adapter()
+        model.get_output_embeddings().weight.data[:, :5] *= 50
+    assert relative_error(before, untouched(ids).logits) > 0.5
+    assert relative_error(fast(ids).logits, untouched(ids).logits) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_bitsandbytes_base(model_folder, tmp_path):
+    config, adapter = BitsAndBytesConfig(load_in_4bit=True), oracle.save_adapter(model_folder(), tmp_path)
+
+    def gradient_in(name):
+        base = AutoModelForCausalLM.from_pretrained(model_folder(), quantization_config=config, device_map={"": "cpu"})
+        return gradient(anytune.speed_up(PeftModel.from_pretrained(base, adapter, is_trainable=True), name))
+
+    assert 1e-5 < relative_error(gradient_in("int16"), gradient_in("fp32")) < 2e-3
+
+
+def test_a_new_adapters_policy_is_its_reference_to_the_bit(model_folder):
+    model = anytune.add_lora(anytune.load(model_folder(), precision="int16", device="cpu")[0]).train()
+    rows = batch()["input_ids"].tolist()
+    policy, reference = (torch.cat(anytune.logprobs(model, rows, rows, adapter=x)) for x in ("current", "none"))
+    assert policy.requires_grad and torch.equal(policy, reference)
+
+
 @pytest.fixture
 def trl_head_calls(monkeypatch):
     calls, apply = [], utils._ChunkedLogProbFunction.apply
@@ -77,7 +109,7 @@ CASES = {
     "plain": ({}, {}),
     "padding-free": ({}, {"padding_free": True}),
     "weighted by token": ({}, {"loss_type": "dft"}),
-    "scaled logits": ({"family": "granite", "logits_scaling": 4.0}, {}),
+    "scaled logits": ({"family": "granite", "logits_scaling": 4.0, "attention_multiplier": 0.25}, {}),
     "soft cap": ({"family": "gemma2"}, {}),
 }
 

@@ -42,6 +42,7 @@ KINDS = {
     "qlora": {"quantize": "nf4"},
     "bf16": {"precision": "bf16"},
     "int16": {"precision": "int16"},
+    "int16 on nf4": {"precision": "int16", "quantize": "nf4", "method": "dora"},
     "held out": {"eval_split": 0.2, "eval_every": 3},
     "the head": {"targets": "lm_head,v_proj"},
     "short epochs": {"max_steps_per_epoch": 2, "epochs": 3},
@@ -55,7 +56,7 @@ KINDS = {
 def test_a_resumed_run_ends_with_the_same_bits(keys, kind, device):
     if device.type != "cpu" and kind != "lora":
         pytest.skip("one kind shows that a GPU's state is restored")
-    if kind == "int16" and not describe(device).is_x86:
+    if "int16" in kind and not describe(device).is_x86:
         pytest.skip("int16 runs only on x86 CPUs")
     if device.type != "cpu":
         # Its attention adds in no fixed order.

@@ -26,10 +26,9 @@ def _common_changes(task: Task) -> Changes:
 def unsloth_changes(task: Task) -> Changes:
     if task.device != "cpu":
         return _common_changes(task) + [{"offload": True}] * task.setting.checkpointing
-    # On a CPU it turns padding-free off, and both of its kinds of checkpointing are the same.
-    sizes = [change for change in _common_changes(task) if not change.get("padding_free")]
+    # On a CPU both of its kinds of checkpointing are the same.
     storage = [{"bf16_storage": True}] * (task.precision == "fp32" and task.quantize == "none")
-    return [*sizes, *storage, {"compile": True}]
+    return [*_common_changes(task), *storage, {"compile": True}]
 
 
 def _autocast(task: Task) -> Changes:

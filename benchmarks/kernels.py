@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -157,14 +157,22 @@ def attention_both_ways(on: Bench) -> Case:
     return _attention(on, backward=True)
 
 
+def _matmul(on: Bench, int16: bool) -> Case:
+    x, weight = on.normal(on.tokens, on.shape.hidden), on.normal(on.shape.intermediate, on.shape.hidden)
+    y, flops = on.normal(on.tokens, on.shape.intermediate), 2 * on.tokens * weight.numel()
+    return Case(lambda: multiply(y, x, weight.T, int16=int16), lambda: torch.mm(x, weight.T, out=y), flops=flops)
+
+
 @benchmark
 def matmul(on: Bench) -> Case:
     """Ours is torch's, except in fp32 on a CPU."""
-    x, weight = on.normal(on.tokens, on.shape.hidden), on.normal(on.shape.intermediate, on.shape.hidden)
-    y = on.normal(on.tokens, on.shape.intermediate)
-    return Case(
-        lambda: multiply(y, x, weight.T), lambda: torch.mm(x, weight.T, out=y), flops=2 * on.tokens * weight.numel()
-    )
+    return _matmul(on, int16=False)
+
+
+@benchmark
+def matmul_int16(on: Bench) -> Case:
+    """Against torch's in the compute dtype. Ours includes quantising both sides, and is int16 only in fp32 on a CPU."""
+    return _matmul(on, int16=True)
 
 
 @benchmark
@@ -175,7 +183,7 @@ def nf4_quantize(on: Bench) -> Case:
     )
 
 
-def _projection(on: Bench, store: Callable[[Tensor], Any]) -> Case:
+def _projection(on: Bench, store: Callable[[Tensor], Any], int16: bool = False) -> Case:
     """The MLP's up projection with its adapter, forward and backward."""
     out, inner = on.shape.intermediate, on.shape.hidden
     weight, a, b = (
@@ -184,8 +192,9 @@ def _projection(on: Bench, store: Callable[[Tensor], Any]) -> Case:
     x, grad = on.normal(on.tokens, inner), on.normal(on.tokens, out)
     inputs = [tensor.requires_grad_() for tensor in (x, a, b)]
     projection = Projection(store(weight), adapter=Adapter(a, b, scale=2.0))
+    ours = replace(projection, int16=int16)
     return Case(
-        lambda: torch.autograd.grad(project(x, Joined([projection], on.dtype), on.dtype), inputs, grad),
+        lambda: torch.autograd.grad(project(x, Joined([ours], on.dtype), on.dtype), inputs, grad),
         lambda: torch.autograd.grad(project_reference(x, projection), inputs, grad),
         flops=on.tokens * (4 * out * inner + 6 * _RANK * (out + inner)),
     )
@@ -204,6 +213,16 @@ def projection_bf16(on: Bench) -> Case:
 @benchmark
 def projection_nf4(on: Bench) -> Case:
     return _projection(on, quantized.nf4_quantize)
+
+
+@benchmark
+def projection_bf16_int16(on: Bench) -> Case:
+    return _projection(on, Tensor.bfloat16, int16=True)
+
+
+@benchmark
+def projection_nf4_int16(on: Bench) -> Case:
+    return _projection(on, quantized.nf4_quantize, int16=True)
 
 
 def seconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:

@@ -1,15 +1,17 @@
 """The machine's limit: the time that a step's necessary matmuls take at the best matmul rate measured."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from anytune.data.examples import IGNORED, Example
 from anytune.hardware.device import wait_for
+from anytune.hardware.precision import DTYPES
 from anytune.models.linears import decoder_linears, features
-from anytune.ops.matmul import multiply, reads_as_stored
+from anytune.ops.matmul import multiply
 from anytune.training.job import Job
 
 # A CPU's matmuls are no faster with more, and take longer to measure.
@@ -48,7 +50,16 @@ def _routed_values(job: Job) -> int:
     return routers + experts * job.source.text_config.num_experts_per_tok if experts else 0
 
 
-def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False) -> float:
+class Flops(NamedTuple):
+    # Of matmuls with frozen weights, and of the adapters and attention, which int16 leaves in fp32.
+    frozen: float
+    other: float
+
+    def seconds(self, precision: str, rates: Mapping[str, float]) -> float:
+        return self.frozen / rates[precision] + self.other / rates["fp32" if precision == "int16" else precision]
+
+
+def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False) -> Flops:
     """A frozen weight costs 4 FLOP a token (forward, and the input's gradient), and a trained one costs 6."""
     positions, targets = (_distinct_prefixes if shared else _each_row_alone)(examples)
     frozen = sum(out * inner for out, inner in map(features, decoder_linears(job.meta_model).values()))
@@ -66,31 +77,18 @@ def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False)
         # The delta rule takes three products with each head's state forward, and six backward.
         state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
         attention += 18 * state * recurrent * len(positions)
-    return (4 * frozen + 6 * trained) * len(positions) + 4 * head * targets + attention
+    return Flops(4 * (frozen * len(positions) + head * targets), 6 * trained * len(positions) + attention)
 
 
-def _torch_matmul(x: Tensor, weight: Tensor) -> Callable[[], object]:
-    y = x.new_empty(len(x), len(weight))
-    return lambda: torch.mm(x, weight.T, out=y)
-
-
-def _our_matmul(x: Tensor, weight: Tensor) -> Callable[[], object] | None:
-    y = x.new_empty(len(x), len(weight))
-    return (lambda: multiply(y, x, weight.T)) if reads_as_stored(weight, x.dtype) else None
-
-
-# Each takes x [tokens, in] and a weight [out, in], prepares what it likes (such as a packed weight), and returns the
-# call to time, or None where it cannot run.
-MATMULS: list[Callable[[Tensor, Tensor], Callable[[], object] | None]] = [_torch_matmul, _our_matmul]
-
-
-def matmul_rate(job: Job, tokens: int, seconds: float = 0.3) -> float:
-    """Sustained FLOP/s in the compute dtype, of whichever matmul and whichever of the model's shapes is fastest."""
-    device, dtype, rates = job.device.torch_device, job.precision.compute, []
+def matmul_rate(job: Job, precision: str, tokens: int, seconds: float = 0.15) -> float:
+    """Sustained FLOP/s, of whichever matmul and whichever of the model's shapes is fastest. Only ours has int16."""
+    device, dtype, rates = job.device.torch_device, DTYPES.get(precision, torch.float32), []
     tokens = min(tokens, _MOST_CPU_TOKENS) if job.device.is_cpu else tokens
     for out, inner in {features(linear) for linear in decoder_linears(job.meta_model).values()}:
-        x, weight = (torch.randn(rows, inner, dtype=dtype, device=device) for rows in (tokens, out))
-        for call in filter(None, (prepare(x, weight) for prepare in MATMULS)):
+        sizes = (tokens, inner), (out, inner), (tokens, out)
+        x, weight, y = (torch.randn(size, dtype=dtype, device=device) for size in sizes)
+        ours = partial(multiply, y, x, weight.T, int16=precision == "int16")
+        for call in [ours] if precision == "int16" else [ours, partial(torch.mm, x, weight.T, out=y)]:
             rates.append(2 * tokens * out * inner * _calls_per_second(call, device, seconds))
     return max(rates)
 

@@ -11,7 +11,7 @@ import torch
 
 from anytune.errors import AnytuneError, InputError
 from anytune.hardware.child import dismiss_child
-from anytune.hardware.precision import dtype_name
+from anytune.hardware.precision import choose_precision, dtype_name
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
@@ -88,12 +88,12 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> bool:
         say(f"step {number + 1}: " + ", ".join(f"{x.name} {x.steps[-1].seconds:.2f} s" for x in runners.values()))
 
     tokens = sum(len(row) for rows in plain.step_rows(job)[1:] for row in rows)
-    precision = dtype_name(job.precision.compute)
-    print(f"{job.device}, {torch.get_num_threads()} threads, {precision}; {TRL} at setting {args.trl_setting}")
+    ours, theirs = runners[OURS, _PLAIN].facts["precision"], dtype_name(choose_precision(job.device).compute)
+    print(f"{job.device}, {torch.get_num_threads()} threads; {OURS} in {ours}; {TRL} in {theirs} at {args.trl_setting}")
     print(f"{args.model}, quantize {args.quantize}, {args.steps} steps of {args.batch_size} rows, {tokens:,} tokens")
     seconds = {entrant: [step.seconds for step in x.steps] for entrant, x in runners.items()}
     print("\n".join(table(seconds, {entrant: x.steps[-1].peak_bytes for entrant, x in runners.items()}, tokens)))
-    return _losses_agree(runners, LOSS_TOLERANCE[precision])
+    return _losses_agree(runners, max(LOSS_TOLERANCE[ours], LOSS_TOLERANCE[theirs]))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The process in which anytune races, with its default flags."""
+"""The process in which anytune races, with its default flags but for those of the workload."""
 
 import json
 import math
@@ -6,8 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from anytune.hardware.precision import planned_arithmetic
+from anytune.hardware.precision import dtype_name, planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
+from anytune.nn.compute import compute_of
 from anytune.training.prepare import prepare
 from anytune.training.trainer import Trainer
 from benchmarks.turns import Turns
@@ -19,8 +20,11 @@ def train(workload: Workload, turns: Turns) -> None:
         checked = workload.checked_job(out)
         with planned_arithmetic(checked.device):
             ready = prepare(checked)
-            predicted = ready.stepper.workspace.memory.peak_bytes
-            turns.start(str(checked.device.torch_device), ["torch", "transformers"], predicted_bytes=predicted)
+            memory, network = ready.stepper.workspace.memory, ready.stepper.network
+            # A self-test on the loaded model may have turned int16 off.
+            precision = "int16" if compute_of(network.model).int16 else dtype_name(network.dtype)
+            facts = {"predicted_bytes": memory.peak_bytes, "plan": memory.summary, "precision": precision}
+            turns.start(str(checked.device.torch_device), ["torch", "transformers"], **facts)
             for metrics in Trainer(ready.stepper, ready.objective, ready.schedule).steps():
                 turns.end_step(math.nan if metrics["loss"] is None else metrics["loss"])
 

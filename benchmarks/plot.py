@@ -7,7 +7,9 @@ from typing import Any
 
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Result
 
-_COLOURS = {OURS: "#1f6feb", SPED_UP: "#9ec5fe", TRL: "#6e7781", UNSLOTH: "#b6bec7"}
+_COLOURS = {OURS: "#1f6feb", SPED_UP: "#4ac26b", TRL: "#6e7781", UNSLOTH: "#b6bec7"}
+# For anytune in a precision other than the race's first.
+_PALER = "#9ec5fe"
 
 
 def draw(results: list[Result], figure: Any) -> None:
@@ -16,10 +18,11 @@ def draw(results: list[Result], figure: Any) -> None:
     height, bars = 0.8 / max(len(result.finishers) for result in results), {}
     for row, result in enumerate(results):
         for index, finisher in enumerate(result.finishers):
-            y, style = row + (index - (len(result.finishers) - 1) / 2) * height, {"color": _COLOURS[finisher.name]}
+            y = row + (index - (len(result.finishers) - 1) / 2) * height
+            style = {"color": _PALER if index and finisher.name == OURS else _COLOURS[finisher.name]}
             share = result.speed(finisher) / max(map(result.speed, result.finishers))
             ratio = result.speed(finisher) / result.speed(result.faster_peer)
-            bars[finisher.name] = bar = speed.barh(y, share, height * 0.9, **style)
+            bars[finisher.label] = bar = speed.barh(y, share, height * 0.9, **style)
             rate = f"{result.speed(finisher):,.0f} tokens/s"
             speed.bar_label(
                 bar, [rate if finisher in result.peers else f"{ratio:.2f}\u00d7, {rate}"], padding=3, size=8
@@ -34,11 +37,11 @@ def draw(results: list[Result], figure: Any) -> None:
         axes.set_xticks([])
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    on_cpu = all(result.device.startswith("cpu") for result in results)
-    names = [f"{name} (on a CPU, none of its kernels)" if name == UNSLOTH and on_cpu else name for name in bars]
-    devices = "; ".join(dict.fromkeys(f"{result.device}, {result.precision}" for result in results))
+    devices = "; ".join(dict.fromkeys(result.device for result in results))
+    if any(result.device.startswith("cpu") and x.name == UNSLOTH for result in results for x in result.peers):
+        devices += ". On a CPU, Unsloth has none of its GPU kernels"
     legend = {"title": devices, "title_fontsize": 8, "fontsize": 9, "frameon": False}
-    figure.legend(bars.values(), names, loc="outside lower center", ncols=len(bars), **legend)
+    figure.legend(bars.values(), list(bars), loc="outside lower center", ncols=len(bars), **legend)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -61,7 +64,9 @@ def main(argv: list[str] | None = None) -> None:
             sys.exit(f"Error: the trainers in '{path}' did not learn the same, so their speeds cannot be compared.")
     # Text stays text, which keeps the file small; without a date or random ids, the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anytune"}):
-        figure = Figure(figsize=(8, 0.9 + 0.7 * len(results)), layout="constrained")
+        figure = Figure(
+            figsize=(8, 0.9 + 0.22 * len(results) * max(len(x.finishers) for x in results)), layout="constrained"
+        )
         draw(results, figure)
         figure.savefig(args.out, dpi=120, metadata={"Date": None})
 

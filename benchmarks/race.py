@@ -15,7 +15,7 @@ import torch
 
 from anytune.errors import AnytuneError, InputError
 from anytune.hardware.child import dismiss_child
-from anytune.hardware.precision import dtype_name
+from anytune.hardware.precision import DTYPES
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
@@ -32,41 +32,51 @@ _SWITCHES = {
 }
 
 
-def race(workload: Workload, job: Job, peers: dict[Trainer, Task]) -> Result:
-    steps, rates = workload.step_rows(job)[1:], []
+def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | Task]]) -> Result:
+    steps = workload.step_rows(job)[1:]
     with ExitStack() as stack:
-        entrants = {Trainer(OURS, "benchmarks.ours"): workload, **peers}
-        runners = [stack.enter_context(Runner(trainer, orders)) for trainer, orders in entrants.items()]
+        runners = [stack.enter_context(Runner(trainer, orders)) for trainer, orders in entrants]
+        precisions = {runner: _precision_of(runner) for runner in runners}
+        # int16 leaves the adapters and attention in fp32.
+        timed = {*precisions.values(), *["fp32"] * ("int16" in precisions.values())}
+        rates: dict[str, list[float]] = {name: [] for name in sorted(timed)}
         for number, rows in enumerate(steps):
             for runner in runners if number % 2 else runners[::-1]:
                 runner.step()
-            rates.append(matmul_rate(job, sum(map(len, rows))))
-            say(f"step {number + 1}: " + ", ".join(f"{x.name} {x.steps[-1].seconds:.2f} s" for x in runners))
+            for name, measured in rates.items():
+                measured.append(matmul_rate(job, name, sum(map(len, rows))))
+            times = (f"{x.name} in {precisions[x]} {x.steps[-1].seconds:.2f} s" for x in runners)
+            say(f"step {number + 1}: {', '.join(times)}")
 
-    our_flags = f"memory_limit {workload.memory_limit}" if workload.memory_limit else "defaults"
-    finishers = [
-        Finisher(
+    medians = {name: statistics.median(measured) for name, measured in rates.items()}
+
+    def finisher(runner: Runner) -> Finisher:
+        is_ours, precision = runner.name == OURS, precisions[runner]
+        return Finisher(
             name=runner.name,
-            setting=our_flags if runner.name == OURS else str(runner.orders.setting),
+            setting=f"{runner.orders.flags}; {runner.facts['plan']}" if is_ours else str(runner.orders.setting),
+            precision=precision,
             versions=runner.facts["versions"],
             seconds=[step.seconds for step in runner.steps],
             losses=[step.loss for step in (runner.warm_up, *runner.steps)],
             peak_bytes=runner.steps[-1].peak_bytes,
             predicted_bytes=runner.facts.get("predicted_bytes"),
-            flops=sum(necessary_flops(job, rows, shared=runner.name == OURS) for rows in steps),
+            limit_seconds=sum(necessary_flops(job, rows, is_ours).seconds(precision, medians) for rows in steps),
         )
-        for runner in runners
-    ]
+
     return Result(
         # A stored result should not tell where its data lay.
         workload=dataclasses.asdict(workload) | {"data": Path(workload.data).name},
         device=str(job.device),
         threads=torch.get_num_threads(),
-        precision=dtype_name(job.precision.compute),
         tokens=sum(len(row) for rows in steps for row in rows),
-        matmul_rate=statistics.median(rates),
-        finishers=finishers,
+        matmul_rates=medians,
+        finishers=[finisher(runner) for runner in runners],
     )
+
+
+def _precision_of(runner: Runner) -> str:
+    return runner.facts.get("precision") or runner.orders.speed_up_precision or runner.orders.precision
 
 
 def _best_setting(trainer: Trainer, task: Task, given: list[Setting], args: argparse.Namespace) -> Setting:
@@ -91,7 +101,9 @@ def _choose_peers(task: Task, args: argparse.Namespace) -> dict[Trainer, Task]:
         given[Trainer(UNSLOTH, "benchmarks.unsloth_peer", args.unsloth)] = args.unsloth_setting
     peers = {x: replace(task, setting=_best_setting(x, task, settings, args)) for x, settings in given.items()}
     if args.speed_up:
-        peers[replace(trl, name=SPED_UP)] = replace(task, setting=replace(peers[trl].setting, speed_up=True))
+        setting = replace(args.speed_up_setting or peers[trl].setting, speed_up=True)
+        precision = "int16" if args.speed_up == "int16" else None
+        peers[replace(trl, name=SPED_UP)] = replace(task, setting=setting, speed_up_precision=precision)
     return peers
 
 
@@ -110,8 +122,12 @@ def _arguments() -> argparse.Namespace:
     add("--steps", type=int, default=10, help="timed steps, after one to warm up")
     add("--warm-up-tokens", type=int, metavar="N", help="cut the warm-up's rows to their last N tokens, for all alike")
     add("--memory-limit", metavar="TEXT", help="anytune's memory_limit")
+    usage = "anytune races once with each. The peers always have the device's best floating-point dtype"
+    add("--precision", nargs="+", choices=["auto", "int16", *DTYPES], default=["auto"], help=usage)
     add("--unsloth", metavar="PYTHON", help="also race Unsloth, in the environment that benchmarks.unsloth_env builds")
-    add("--speed-up", action="store_true", help="also race TRL + PEFT after anytune.speed_up")
+    usage = "also race TRL + PEFT after anytune.speed_up, in the model's own arithmetic or in int16"
+    add("--speed-up", nargs="?", const="own", choices=["own", "int16"], help=usage)
+    add("--speed-up-setting", type=parse_setting, metavar="SETTING", help="by default, TRL's")
     for peer, switches in _SWITCHES.items():
         names = ", ".join(sorted(switches)).replace("_", "-")
         usage = f"ROWS[,SWITCH...]: rows per micro-batch, and any of {names}. One skips the heats; several meet in them"
@@ -127,8 +143,9 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
     if args.heat_rows and args.batch_size % args.heat_rows:
         parser.error("--heat-rows must divide the batch size")
-    for peer, switches in _SWITCHES.items():
-        settings = getattr(args, f"{peer}_setting")
+    given = {peer: (getattr(args, f"{peer}_setting"), switches) for peer, switches in _SWITCHES.items()}
+    given["speed-up"] = [args.speed_up_setting] * bool(args.speed_up_setting), _SWITCHES["trl"]
+    for peer, (settings, switches) in given.items():
         rows = (len(settings) > 1 and args.heat_rows) or args.batch_size
         for setting in settings:
             if rows % setting.rows or not switches.issuperset(setting.switches):
@@ -146,6 +163,7 @@ def _arguments() -> argparse.Namespace:
 
 def _run(args: argparse.Namespace, folder: Path) -> None:
     flags: dict[str, Any] = vars(args) | {"name": args.workload, "changes": VARIANTS[args.variant]}
+    flags["precision"] = args.precision[0]
     workload = Workload(**{field.name: flags[field.name] for field in dataclasses.fields(Workload)})
     with quiet_transformers():
         job = workload.checked_job(str(folder / "run"))
@@ -156,7 +174,8 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
     if args.heats_only:
         print("\n".join(f"{trainer.name}: {task.setting}" for trainer, task in peers.items()))
         return
-    result = race(workload, job, peers)
+    ours = [(Trainer(OURS, "benchmarks.ours"), replace(workload, precision=name)) for name in args.precision]
+    result = race(workload, job, [*ours, *peers.items()])
     print(result)
     if args.json:
         result.write(args.json)

@@ -8,13 +8,16 @@ from typing import Any, Self
 
 OURS, TRL, UNSLOTH, SPED_UP = "anytune", "TRL + PEFT", "Unsloth", "+ speed_up"
 # The relative difference between two trainers' losses that rounding explains.
-LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
+# int16 is held to fp32's: its matmuls err by a few parts in 10,000, and a mean over many tokens by less.
+LOSS_TOLERANCE = {"fp32": 1e-3, "int16": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
 
 
 @dataclass(frozen=True)
 class Finisher:
     name: str
     setting: str
+    # The arithmetic of its matmuls with frozen weights.
+    precision: str
     versions: dict[str, str]
     # Of each timed step.
     seconds: list[float]
@@ -22,8 +25,12 @@ class Finisher:
     losses: list[float]
     peak_bytes: int
     predicted_bytes: int | None
-    # Necessary in the timed steps: of distinct prefixes for anytune, and of each row alone for the others.
-    flops: float
+    # What the timed steps' necessary matmuls take in its arithmetic. Only for anytune does a shared prefix count once.
+    limit_seconds: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.precision}"
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,10 @@ class Result:
     workload: dict[str, Any]
     device: str
     threads: int
-    precision: str
     # In the timed steps' rows, whether or not a trainer computes them all.
     tokens: int
-    matmul_rate: float
+    # FLOP/s by precision.
+    matmul_rates: dict[str, float]
     # anytune comes first.
     finishers: list[Finisher]
 
@@ -57,13 +64,17 @@ class Result:
     def faster_peer(self) -> Finisher:
         return max(self.peers, key=self.speed)
 
-    def _loss_gaps(self) -> list[float]:
-        ours, *others = self.finishers
-        return [abs(a - b) / max(abs(a), 1e-9) for x in others for a, b in zip(ours.losses, x.losses, strict=True)]
+    def _loss_gaps(self) -> list[tuple[float, float]]:
+        """Each loss's relative difference from the first peer's, with the difference that is allowed."""
+        peer, gaps = self.peers[0], []
+        for other in (each for each in self.finishers if each is not peer):
+            allowed = max(LOSS_TOLERANCE[each.precision] for each in (peer, other))
+            gaps += [(abs(a - b) / max(abs(a), 1e-9), allowed) for a, b in zip(peer.losses, other.losses, strict=True)]
+        return gaps
 
     @property
     def losses_agree(self) -> bool:
-        return all(gap <= LOSS_TOLERANCE[self.precision] for gap in self._loss_gaps())
+        return all(gap <= allowed for gap, allowed in self._loss_gaps())
 
     def __str__(self) -> str:
         return "\n".join([*self._conditions(), *self._table(), *self._verdicts()])
@@ -73,34 +84,40 @@ class Result:
         work += "".join(f", {key} {value}" for key, value in self.workload.get("changes", {}).items())
         lines = [f"{self.device}, {self.threads} threads", f"{work}, {self.tokens:,} tokens"]
         for each in self.finishers:
-            lines.append(f"{each.name} ({each.setting}): " + ", ".join(map(" ".join, each.versions.items())))
+            lines.append(f"{each.label} ({each.setting}): " + ", ".join(map(" ".join, each.versions.items())))
             if each.name == UNSLOTH and self.device.startswith("cpu"):
                 lines.append("  On a CPU, Unsloth runs transformers + PEFT with a chunked loss, not its GPU kernels.")
-        shared, alone = (self.tokens * self.matmul_rate / each.flops for each in self.finishers[:2])
-        rate = f"{self.matmul_rate / 1e9:,.0f} GFLOP/s in {self.precision}"
-        return [*lines, f"Limit at {rate}: {shared:,.0f} tokens/s sharing prefixes, {alone:,.0f} with each row alone"]
+        rates = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in self.matmul_rates.items())
+        return [*lines, f"The limits are at {rates}"]
 
     def _table(self) -> list[str]:
-        return [f"{'':<12}{'tokens/s':>10}{'peak MiB':>10}{'of limit':>10}{'first loss':>12}{'last loss':>11}"] + [
-            f"{x.name:<12}{self.speed(x):>10,.0f}{x.peak_bytes / 2**20:>10,.0f}"
-            f"{x.flops / self.matmul_rate / sum(x.seconds):>10.0%}{x.losses[0]:>12.4f}{x.losses[-1]:>11.4f}"
+        header = "tokens/s", "peak MiB", "limit", "of limit", "first loss", "last loss"
+        return [" " * 18 + "".join(f"{x:>11}" for x in header)] + [
+            f"{x.label:<18}{self.speed(x):>11,.0f}{x.peak_bytes / 2**20:>11,.0f}{self.tokens / x.limit_seconds:>11,.0f}"
+            f"{x.limit_seconds / sum(x.seconds):>11.0%}{x.losses[0]:>11.4f}{x.losses[-1]:>11.4f}"
             for x in self.finishers
         ]
 
+    def rival_of(self, finisher: Finisher) -> Finisher:
+        """The peer that its speed is told against: the one that `speed_up` changed, or else the faster."""
+        return next(x for x in self.peers if x.name == TRL) if finisher.name == SPED_UP else self.faster_peer
+
     def _verdicts(self) -> list[str]:
-        lines, peer = [], self.faster_peer
+        lines = []
         for ours in (each for each in self.finishers if each not in self.peers):
+            peer = self.rival_of(ours)
             ratios = [theirs / mine for mine, theirs in zip(ours.seconds, peer.seconds, strict=True)]
             memory = " and ".join(f"{ours.peak_bytes / x.peak_bytes:.2f} times {x.name}'s" for x in self.peers)
             lines.append(
-                f"Ratio: {ours.name} has {self.speed(ours) / self.speed(peer):.2f} times the tokens/s of {peer.name}, "
-                f"the fastest peer (steps from {min(ratios):.2f} to {max(ratios):.2f}); its memory is {memory}"
+                f"Ratio: {ours.name} in {ours.precision} has {self.speed(ours) / self.speed(peer):.2f} times the "
+                f"tokens/s of {peer.name} (steps from {min(ratios):.2f} to {max(ratios):.2f}); its memory is {memory}"
             )
             if predicted := ours.predicted_bytes:
                 error = predicted / ours.peak_bytes - 1
-                lines.append(f"Predicted peak: {predicted / 2**20:,.0f} MiB, {error:+.0%} from the measured one")
+                lines.append(f"  Predicted peak: {predicted / 2**20:,.0f} MiB, {error:+.0%} from the measured one")
+        gap, allowed = max(self._loss_gaps(), key=lambda pair: pair[0] / pair[1])
         return [
             *lines,
             f"The losses {'agree' if self.losses_agree else 'DO NOT AGREE'}: the largest relative difference in any "
-            f"step is {max(self._loss_gaps()):.1e}, and {LOSS_TOLERANCE[self.precision]:.0e} is allowed",
+            f"step is {gap:.1e}, and {allowed:.0e} is allowed",
         ]

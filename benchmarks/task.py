@@ -82,6 +82,8 @@ class Task:
     # The input_ids and labels of every step's rows, in order.
     rows: list[dict[str, list[int]]]
     setting: Setting = dataclasses.field(default_factory=Setting)
+    # The `precision` of anytune.speed_up, where the setting has it.
+    speed_up_precision: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

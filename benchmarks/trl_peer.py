@@ -29,7 +29,7 @@ def train(task: Task, turns: Turns) -> None:
     if task.setting.speed_up:
         import anytune
 
-        anytune.speed_up(model)
+        anytune.speed_up(model, precision=task.speed_up_precision)
     turns.start(task.device, sft.PACKAGES)
     sft.train(task, model, AutoTokenizer.from_pretrained(task.model, revision=task.revision), turns)
 

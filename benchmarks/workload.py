@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 from anytune.data.examples import Example
-from anytune.hardware.precision import dtype_name
+from anytune.hardware.precision import choose_precision, dtype_name
 from anytune.models.adapters.lora import new_lora
 from anytune.models.experts import holds_experts
 from anytune.recipe.files import make_recipe
@@ -36,10 +36,17 @@ class Workload:
     steps: int
     device: str
     memory_limit: str | None = None
+    precision: str = "auto"
     # The warm-up's rows keep only this many tokens, for every trainer alike.
     warm_up_tokens: int | None = None
     # Keys of the recipe, for one of VARIANTS.
     changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def flags(self) -> str:
+        """anytune's flags for speed and memory, where they are not its defaults."""
+        changed = {"memory_limit": self.memory_limit, "precision": self.precision != "auto" and self.precision}
+        return ", ".join(f"{key} {value}" for key, value in changed.items() if value) or "defaults"
 
     def checked_job(self, out: str) -> job.Job:
         """anytune's default recipe, in the file's order at a constant rate. Peers take rows and settings from it."""
@@ -48,6 +55,7 @@ class Workload:
         # A long text is cut, so that each step has one row of the named length.
         keys |= {
             "long_text": "cut",
+            "precision": self.precision,
             "shuffle": False,
             "schedule": "constant",
             "warmup_steps": 0,
@@ -75,7 +83,7 @@ class Workload:
             model=checked.source.name,
             revision=checked.source.commit,
             device=str(checked.device.torch_device),
-            precision=dtype_name(checked.precision.compute),
+            precision=dtype_name(choose_precision(checked.device).compute),
             quantize=recipe.quantize,
             rank=recipe.rank,
             alpha=recipe.alpha,

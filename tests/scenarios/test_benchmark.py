@@ -13,7 +13,7 @@ from anytune.data.examples import IGNORED, Example
 from benchmarks import gpu, kernels, methods, plot
 from benchmarks.gpu_heat import Heat, Outcome
 from benchmarks.gpu_results import Contest
-from benchmarks.limit import necessary_flops
+from benchmarks.limit import Flops, necessary_flops
 from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.task import Setting
 from tests import oracle, tiny
@@ -48,7 +48,7 @@ def test_necessary_flops_are_those_that_torch_counts_for_peft(recipe, model_fold
     hidden_pairs = len(row) * (len(row) - 1) // 2
     wasted = 12 * hidden_pairs * model.config.hidden_size * model.config.num_hidden_layers
     # RoPE's angles are a small matmul in some releases of transformers.
-    assert necessary_flops(job, [row]) == pytest.approx(counter.get_total_flops() - wasted, rel=1e-3)
+    assert sum(necessary_flops(job, [row])) == pytest.approx(counter.get_total_flops() - wasted, rel=1e-3)
 
 
 def test_a_shared_prefix_counts_once_and_nothing_counts_after_the_last_target(recipe):
@@ -60,13 +60,18 @@ def test_a_shared_prefix_counts_once_and_nothing_counts_after_the_last_target(re
     def flops(tokens, logits, pairs):
         frozen = 2 * 48 * (48 + 24 + 24 + 48 + 3 * 88)
         trained = 2 * 4 * (2 * (48 + 48) + 2 * (48 + 24) + 3 * (48 + 88))
-        return (4 * frozen + 6 * trained) * tokens + 4 * 48 * tiny.VOCABULARY * logits + 12 * 2 * 48 * pairs
+        return 4 * frozen * tokens + 4 * 48 * tiny.VOCABULARY * logits, 6 * trained * tokens + 12 * 2 * 48 * pairs
 
     rows = [row([1, 2, 3, 4, 5, 6], {3, 4}), row([1, 2, 3, 7, 8], {3, 4}), row([9, 2, 3], {2})]
     assert necessary_flops(job, rows) == flops(6 + 5 + 3, 5, 21 + 15 + 6)
     # The trie is 1 2 3 (4 | 7) and 9 2. Logits are read at 3, 4, 7 and the second 2.
     assert necessary_flops(job, rows, shared=True) == flops(7, 4, (1 + 2 + 3 + 4 + 4) + (1 + 2))
     assert necessary_flops(job, rows * 2, shared=True) == necessary_flops(job, rows, shared=True)
+
+
+def test_int16s_limit_has_only_the_frozen_matmuls_at_its_rate():
+    flops, rates = Flops(frozen=60, other=10), {"int16": 20, "fp32": 10}
+    assert (flops.seconds("int16", rates), flops.seconds("fp32", rates)) == (4, 7)
 
 
 def test_a_setting_is_read_as_it_is_printed():
@@ -79,17 +84,22 @@ def test_a_setting_is_read_as_it_is_printed():
 
 @pytest.fixture
 def result():
-    ours = Finisher(OURS, "defaults", {}, [1.0, 1.0], [2.0, 1.5, 1.0], 100 << 20, 110 << 20, 1e9)
-    trl = replace(ours, name=TRL, seconds=[4.0, 4.0], peak_bytes=200 << 20, predicted_bytes=None)
+    ours = Finisher(OURS, "defaults", "int16", {}, [1.0, 1.0], [2.0, 1.5, 1.0], 100 << 20, 110 << 20, 1.5)
+    trl = replace(ours, name=TRL, precision="fp32", seconds=[4.0, 4.0], peak_bytes=200 << 20, predicted_bytes=None)
     unsloth = replace(trl, name=UNSLOTH, seconds=[2.0, 4.0], peak_bytes=400 << 20)
     workload = {"name": "chat", "model": "tiny", "quantize": "none", "steps": 2, "batch_size": 8}
-    return Result(workload, "cpu", 2, "fp32", 1000, 1e9, [ours, trl, unsloth])
+    return Result(workload, "cpu", 2, 1000, {"fp32": 1e9, "int16": 2e9}, [ours, trl, unsloth])
 
 
 def test_speed_is_told_against_the_faster_peer_and_memory_against_both(result):
     for text in ("3.00 times the tokens/s of Unsloth", "0.50 times TRL + PEFT's and 0.25 times Unsloth's", "+10%"):
         assert text in str(result)
-    assert "losses agree" in str(result)
+    assert "losses agree" in str(result) and "anytune in int16 has" in str(result) and "75%" in str(result)
+
+
+def test_speed_up_is_told_against_the_trainer_that_it_changed(result):
+    result.finishers.append(replace(result.finishers[0], name=SPED_UP, seconds=[2.0, 2.0]))
+    assert "speed_up in int16 has 2.00 times the tokens/s of TRL + PEFT" in str(result)
 
 
 @pytest.mark.parametrize("loss", [1.51, float("nan")])
@@ -207,11 +217,12 @@ def test_the_gpu_race_runs_on_torch_and_transformers_alone(tmp_path, monkeypatch
 @pytest.mark.full
 def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     flags = ["--model", recipe["model"], "--data", recipe["data"], "--workload", "long", "--max-length", "200"]
-    flags += ["--batch-size", "2", "--steps", "2", "--warm-up-tokens", "8", "--device", "cpu", "--speed-up"]
-    flags += ["--trl-setting", "1", "2,padding-free"]
+    flags += ["--batch-size", "2", "--steps", "2", "--warm-up-tokens", "8", "--device", "cpu"]
+    flags += ["--trl-setting", "1", "2,padding-free", "--precision", "auto", "fp32", "--speed-up"]
     output = python("-m", "benchmarks.race", *flags, "--json", tmp_path / "race.json")
-    ours, theirs, sped_up = json.loads((tmp_path / "race.json").read_text(encoding="utf-8"))["finishers"]
+    ours, exact, theirs, sped_up = json.loads((tmp_path / "race.json").read_text(encoding="utf-8"))["finishers"]
     assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-2) == sped_up["losses"]
+    assert exact["precision"] == "fp32" and exact["setting"].startswith("precision fp32;")
     assert sped_up["name"] == SPED_UP and "checkpointing" in theirs["setting"]
     assert "Ratio:" in output and "losses agree" in output
 

@@ -40,7 +40,7 @@ _WORKLOADS = {
 # The keys of a workload that flags may change.
 _SIZES = {"length": "tokens a row", "warm_up_steps": "untimed steps", "steps": "timed steps"}
 # The first layer's input needs no gradient, so it may compile to other code than the rest.
-_REHEARSED_LAYERS, _REHEARSED_LENGTH = 2, 128
+_REHEARSED_LAYERS, _REHEARSED_LENGTH = 2, 160
 
 
 def _entrants(args: argparse.Namespace, device: Device) -> dict[str, Trainer]:

@@ -105,7 +105,7 @@ class Event:
 
     @property
     def is_matmul(self):
-        return self.name in ("addmm", "addmm_", "mm")
+        return self.name in ("addmm", "addmm_", "mm") or self.name.startswith("lora_")
 
     @property
     def is_attention(self):

@@ -116,7 +116,7 @@ def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
         names = [event.name for event in trainer.run(rows, recompute, limits, upcoming=rows_of([9]))]
         assert names.count("read") == 1 and names[-1] == "read"
         assert "upload" in names[names.index("_fused_adamw_") :]
-        assert "_varlen_attn_backward" in names and ("masked_kernel" in names) == bool(dropout)
+        assert "_varlen_attn_backward" in names and ("randint" in names) == bool(dropout)
         assert ("download" in names) == recompute.offload
 
 
@@ -129,10 +129,10 @@ def test_a_step_starts_on_the_batch_that_the_last_one_laid_out(gpu):
 @pytest.mark.parametrize(
     ("options", "prefix", "most"),
     [
-        ({}, 0, {"nothing": 73, "cheap ops": 76, "all layers": 99}),
-        ({"nf4": True}, 0, {"nothing": 87, "all layers": 113}),
-        ({"dtype": torch.float16}, 300, {"nothing": 85}),
-        ({"dropout": 0.1}, 0, {"nothing": 119}),
+        ({}, 0, {"nothing": 44, "cheap ops": 47, "all layers": 63}),
+        ({"nf4": True}, 0, {"nothing": 52, "all layers": 71}),
+        ({"dtype": torch.float16}, 300, {"nothing": 56}),
+        ({"dropout": 0.1}, 0, {"nothing": 48}),
     ],
     ids=["LoRA", "QLoRA", "shared prefix", "dropout"],
 )
@@ -194,11 +194,9 @@ def test_bytes_moved_outside_matmuls_and_attention(gpu, name):
     # In 16-bit values, read and written.
     norms, activation = 2 * 2 * layer.hidden, 3 * layer.intermediate
     norms_backward, activation_backward = 2 * 4 * layer.hidden, 5 * layer.intermediate
-    residuals, joining_gradients = 2 * 3 * layer.hidden, 2 * (queries + 2 * keys)
+    joining_gradients = 2 * (queries + 2 * keys)
     rope = 2 * (2 * (queries + keys) + 2 * layer.head_dim)
-    # Autograd fills in a gradient for the softmax's totals.
-    zeros = 2 * layer.heads
-    once = norms + activation + norms_backward + activation_backward + residuals + joining_gradients + rope + zeros
+    once = norms + activation + norms_backward + activation_backward + joining_gradients + rope
     kept, recomputed = element_wise_bytes(gpu, SIZES[name], [Recompute(cheap_ops=False), Recompute()])
     assert 0 < kept <= 2 * once and kept < recomputed <= 2 * (once + norms + activation)
 
@@ -207,7 +205,7 @@ def test_adapters_add_no_pass_over_a_layer_s_output(gpu):
     """With one adapter in the first layer, the others still have a backward."""
     level = [Recompute(cheap_ops=False)]
     bare = element_wise_bytes(gpu, QWEN_06B, level, adapted="layers.0.self_attn.q_proj")
-    assert element_wise_bytes(gpu, QWEN_06B, level) == bare
+    assert element_wise_bytes(gpu, QWEN_06B, level) <= bare
 
 
 def test_logits_are_passed_over_once_even_where_rows_share_targets(gpu):

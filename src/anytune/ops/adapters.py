@@ -70,13 +70,13 @@ class Projection:
     int16: bool = False
 
 
-def draw_key(x: Tensor) -> Tensor:
-    """The key of a new dropout mask. Backward makes the mask again from its key, so no mask is stored.
+def draw_key(x: Tensor, *count: int) -> Tensor:
+    """The key of a new dropout mask, or `count` of them. Backward makes a mask again from its key, so none is stored.
 
     The key comes from the device's own generator and stays on the device. Seeds and recomputation therefore treat it as
     they treat torch's dropout.
     """
-    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=x.device)
+    return torch.randint(-(2**31), 2**31 - 1, (*count, 2), dtype=torch.int32, device=x.device)
 
 
 def kept_by(key: Tensor, rows: int, width: int, rate: float) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anytune.hardware.device import describe
 from anytune.hardware.self_tests import Samples
-from anytune.ops.adapters import Adapter, kept_by
+from anytune.ops.adapters import Adapter, draw_key, kept_by
 from anytune.ops.autograd import GradScale
 from anytune.ops.dispatch import with_kernel
 
@@ -128,7 +128,7 @@ class FusedLora:
 
     def shrink(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
         """The keys of new dropout masks, and the scaled product of `x` with each A. Backward needs both."""
-        keys = draw_keys(x, len(self._adapters)) if self._rate else None
+        keys = draw_key(x, len(self._adapters)) if self._rate else None
         return keys, lora_shrink(x, self._thin_as(), self._at_zero, keys, self._rate, self._scale)
 
     def expand(self, out: Tensor, low: Tensor, onto: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
@@ -151,10 +151,6 @@ class FusedLora:
         out = low_grad.new_empty((low_grad.shape[0], self._adapters[0].a.shape[1]))
         lora_expand(out, low_grad, self._thin_as(), self._at_zero, keys, self._rate, None, None)
         return out
-
-
-def draw_keys(x: Tensor, count: int) -> Tensor:
-    return torch.randint(-(2**31), 2**31 - 1, (count, 2), dtype=torch.int32, device=x.device)
 
 
 def has_fused_lora(device: torch.device) -> bool:

@@ -118,7 +118,15 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
         options["enable_gqa"] = k.shape[1] != q.shape[1]
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    return _run_flash(q, k, v, layout, scoring, varlen_attn, **options)
+
+    def kernel(*args: Any, **options: Any) -> Any:
+        out: Any = varlen_attn(*args, **options)
+        if out.grad_fn is not None:
+            # Autograd would launch twice to fill in gradients of two outputs that torch's backward never reads.
+            out.grad_fn.set_materialize_grads(False)
+        return out
+
+    return _run_flash(q, k, v, layout, scoring, kernel, **options)
 
 
 def flash_attn_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:

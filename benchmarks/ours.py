@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from anytune.hardware.precision import dtype_name, planned_arithmetic
+from anytune.models.linears import compute_of
 from anytune.models.loading.source import quiet_transformers
-from anytune.nn.compute import compute_of
 from anytune.training.prepare import prepare
 from anytune.training.trainer import Trainer
 from benchmarks.turns import Turns

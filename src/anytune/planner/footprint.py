@@ -146,8 +146,9 @@ def resident_memory(
         packed = [shape for name, shape in stacks.items() if stack_bytes[name] != shape.numel() * size]
         decoded += _decoded_expert_bytes(packed, size, device, paths.reference)
     if storage.int16:
-        # For each way round, a weight has a scale for each output of each slice of 576 inputs.
-        decoded += 2 * 4 * (sum(linears) + sum(shape.numel() for shape in stacks.values()) + table) // 576
+        # For each way round, a matrix has two floats for each input, and one for each output and for each 576 values.
+        shapes = [*map(features, decoder_linears(meta_model).values()), *stacks.values(), (base_vocabulary, hidden)]
+        decoded += 4 * sum(math.prod(x[:-2]) * (3 * sum(x[-2:]) + x[-2] * x[-1] // 288) for x in shapes)
     if masters and not paths.reference:
         # A micro-batch's gradient exists whole before it is added. The head has three: a chunk's, the sum, and scaled.
         decoded += max(masters) * (3 * 4 + size * (size < 4))

@@ -389,8 +389,9 @@ class Planner:
 
     @functools.cached_property
     def _pass_cost(self) -> int:
-        """The time, in tokens, to fetch the weights and launch each op. Measured for fp32 on a CPU, else estimated."""
-        least, launches = (48 * 4 // self.footprint.size, 6e7) if self.device.is_cpu else (400, 2.5e10)
+        """The time, in tokens, to fetch the weights and launch each op. Only fp32's and int16's are measured."""
+        size = 2 if self.sizing.storage.int16 else self.footprint.size
+        least, launches = (48 * 4 // size, 6e7) if self.device.is_cpu else (400, 2.5e10)
         values = max(self.footprint.layer_values, 1)
         # The factor is the arithmetic that is done in the time that one byte takes from another process.
         gathering = self.footprint.resident.pass_bytes * (50 if self.device.is_cpu else 5000)

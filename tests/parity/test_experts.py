@@ -212,13 +212,13 @@ def test_an_adapter_with_a_layer_for_each_expert_loads(model_folder, tmp_path, d
 
 
 class _Largest(TorchDispatchMode):
-    """The most values in a tensor that any op has made."""
+    """The most values in a matrix or stack that any op has made. A kernel's flat work space does not count."""
 
     values = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not function.is_view:
+        if isinstance(result, torch.Tensor) and result.ndim > 1 and not function.is_view:
             self.values = max(self.values, result.numel())
         return result
 

@@ -21,7 +21,6 @@ def train(workload: Workload, turns: Turns) -> None:
         with planned_arithmetic(checked.device):
             ready = prepare(checked)
             memory, network = ready.stepper.workspace.memory, ready.stepper.network
-            # A self-test on the loaded model may have turned int16 off.
             precision = "int16" if compute_of(network.model).int16 else dtype_name(network.dtype)
             facts = {"predicted_bytes": memory.peak_bytes, "plan": memory.summary, "precision": precision}
             turns.start(str(checked.device.torch_device), ["torch", "transformers"], **facts)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from anytune.hardware.device import describe
 from anytune.hardware.self_tests import Samples
 from anytune.ops import fused_lora
 from anytune.ops.adapters import Adapter, Projection, kept_by
@@ -22,9 +23,9 @@ def make(request, device, use_kernels, monkeypatch):
         if request.param == torch.bfloat16:
             pytest.skip("the interpreter's bf16 matmul is wrong")
         use_kernels("triton")
-        monkeypatch.setattr(fused_lora, "has_fused_lora", lambda _: True)
+        monkeypatch.setattr(fused_lora, "has_matrix_units", lambda _, dtype: dtype != torch.float32)
         monkeypatch.setattr("anytune.hardware.self_tests.why_fails", lambda *_, **__: "")
-    elif not fused_lora.has_fused_lora(device):
+    elif not describe(device).native_bf16:
         pytest.skip("this GPU has no matrix units for Triton")
     return Samples(device, request.param)
 

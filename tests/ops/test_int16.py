@@ -16,13 +16,14 @@ from anytune.ops.grouped import CGroupedMatmul, ExpertLoop, Stack
 from anytune.ops.int16 import int16_product
 from anytune.ops.matmul import multiply, multiply_in_c, why_no_int16
 from anytune.ops.projection import Joined, project, project_reference
-from anytune.ops.quantized import int8_quantize, nf4_quantize
+from anytune.ops.quantized import Fp8Weight, int8_quantize, nf4_quantize
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
 # Rounding two operands to steps of norm / 46,000 errs by 2.1e-4 in a slice of 576. bf16 errs by 2.3e-3.
 ERROR = 3e-4
-STORES = {"fp32": torch.clone, "bf16": torch.Tensor.bfloat16, "nf4": nf4_quantize, "int8": int8_quantize}
+STORES = {"fp32": torch.clone, "bf16": torch.Tensor.bfloat16, "fp16": torch.Tensor.half}
+STORES |= {"nf4": nf4_quantize, "int8": int8_quantize}
 
 
 @pytest.fixture
@@ -187,7 +188,7 @@ def test_scales_are_kept_from_call_to_call_and_die_with_their_weight(kernel, nor
     assert len(products._tables) == before
 
 
-@pytest.mark.parametrize("store", [*STORES.values(), torch.Tensor.half], ids=[*STORES, "fp16"])
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
 def test_joined_projections_and_their_gradients(kernel, normal, store):
     def adapter(out):
         return Adapter((normal(4, 64) / 8).requires_grad_(), normal(out, 4).requires_grad_(), 0.7)
@@ -206,9 +207,18 @@ def test_a_weight_that_trains_stays_in_fp32(normal):
     assert relative_error(y, x @ weight.T) < 1e-6
 
 
+def test_fp8_experts_stay_in_fp32(normal):
+    codes = (torch.arange(40 * 64) * 7 % 256).to(torch.uint8)[:, None]
+    x, weight = normal(30, 64), Fp8Weight(codes, normal(256), normal(40, 1), 64, (40, 64))
+    y = CGroupedMatmul(torch.tensor([30], dtype=torch.int32)).times(x, Stack(weight, 1, int16=True))
+    assert relative_error(y, x @ dense(weight).T) < 1e-6
+
+
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize("store", STORES.values(), ids=STORES)
-def test_experts_have_scales_of_their_own(kernel, normal, several_threads, store, flipped):
+def test_experts_have_scales_of_their_own(kernel, normal, several_threads, monkeypatch, store, flipped):
+    # The plain form is many times slower than fp32.
+    monkeypatch.delattr(matmul, "int16_product")
     ends = torch.tensor([0, 3, 3, 140, 141], dtype=torch.int32)
     stored = store((normal(5, 64, 128) * normal(5, 1, 1).exp()).flatten(0, 1))
     stack = Stack(stored.view(5, 64, 128) if torch.is_tensor(stored) else stored, 5, flipped, int16=True)

@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from anytune.hardware.selection import named_device
 from anytune.hardware.self_tests import Samples
+from anytune.kernels import cpu
 from anytune.ops import matmul
 from anytune.ops.matmul import multiply, transposed
 from anytune.ops.quantized import BLOCK_SIZES, int8_quantize, nf4_quantize, sample_of_checkpoint
@@ -26,7 +27,8 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
     for _ in range(300):
         (m, n, k), flipped = draw.choices(SIZES, k=3), draw.random() < 0.5
         exact = make.normal(*((n, k + 3) if flipped else (k, n + 3)))[:, 3:]
-        stored = draw.choice([lambda x: x, torch.Tensor.bfloat16, nf4_quantize, int8_quantize, of_checkpoint])(exact)
+        floats = [lambda x: x, torch.Tensor.bfloat16, torch.Tensor.half]
+        stored = draw.choice([*floats, nf4_quantize, int8_quantize, of_checkpoint])(exact)
         exact = stored if torch.is_tensor(stored) else stored.decode_into(torch.empty(exact.shape), reference=True)
         a = draw.choice([make.normal(m, k + 1)[:, 1:], make.normal(k, m).T, make.normal(1, 1).expand(m, k)])
         buffer = make.normal(m + 1, n + 20)
@@ -42,6 +44,12 @@ def test_random_sizes_strides_and_kinds_of_weight(lanes, several_threads):
         assert (out - expected).abs().max() <= 1e-5 * max(expected.abs().max(), k**0.5), (m, n, k)
         before[:m, 2 : n + 2] = out
         assert torch.equal(buffer, before)
+
+
+def test_every_fp16_value_is_read_exactly(lanes):
+    weight, out = torch.arange(-(2**15), 2**15).short().view(torch.float16)[None], torch.empty(1, 2**16)
+    matmul.multiply_in_c(out, torch.ones(1, 1), [weight], False, None, [None])
+    torch.testing.assert_close(out, weight.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_number_of_threads_changes_no_bit(several_threads):
@@ -93,6 +101,12 @@ def test_a_tracer_sees_the_matmul(trace):
     a, other, b = Samples(CPU, torch.float32).normal(3, 20, 20)
     traced = trace(lambda x: multiply(torch.empty_like(x), x, b), a)
     assert relative_error(traced(other), other @ b) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_tracer_is_refused_by_the_other_kernels(lanes):
+    with pytest.raises(RuntimeError, match="cannot follow anytune's C kernels"):
+        torch.jit.trace(lambda x: cpu.rope_rotate(x, x[0, :, :4], x[0, :, :4], x, False) or x, torch.ones(4, 4, 8))
 
 
 def test_a_weight_that_changes_is_read_anew():

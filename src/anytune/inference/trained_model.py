@@ -93,7 +93,7 @@ class TrainedModel:
         self.device = choose_device(recipe.device)
         if is_exported:
             # An export is checked against exact fp32, so it has no use for int16.
-            self.precision = choose_precision(self.device, recipe.precision)
+            self.precision = replace(choose_precision(self.device, recipe.precision), int16=False)
         else:
             self.precision = precision_for(self.device, recipe.precision, reference=recipe.kernels == "reference")
         source = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anytune.hardware.device import describe
 from anytune.hardware.self_tests import Samples
+from anytune.kernels import has_matrix_units
 from anytune.ops.adapters import Adapter, draw_key, kept_by
 from anytune.ops.autograd import GradScale
 from anytune.ops.dispatch import with_kernel
@@ -116,7 +117,7 @@ class FusedLora:
     @classmethod
     def of(cls, placed: Sequence[tuple[Adapter, slice]], dtype: torch.dtype) -> Self | None:
         """None unless the adapters are alike, and the kernels would run on matrix units."""
-        if not placed or dtype == torch.float32 or not has_fused_lora(placed[0][0].a.device):
+        if not placed or not has_matrix_units(describe(placed[0][0].a.device), dtype):
             return None
         adapters = [adapter for adapter, _ in placed]
         is_alike = len({(x.a.shape, x.a.dtype, x.b.dtype, x.scale, x.dropout) for x in adapters}) == 1
@@ -151,8 +152,3 @@ class FusedLora:
         out = low_grad.new_empty((low_grad.shape[0], self._adapters[0].a.shape[1]))
         lora_expand(out, low_grad, self._thin_as(), self._at_zero, keys, self._rate, None, None)
         return out
-
-
-def has_fused_lora(device: torch.device) -> bool:
-    record = describe(device)
-    return record.triton_target is not None and record.native_bf16

@@ -127,10 +127,12 @@ class ExpertLoop:
         """`a @ W.T + bias + low @ up`. `bias` is [experts, out], and `update` is `low` and [experts, rank, out]."""
         out = empty(a, (len(a), stack.features[0]))
         lows = self._parts(update[0]) if update else ()
+        # FP8 is decoded for each call, and int16 would need new scales each time for an expert's few rows.
+        int16 = stack.int16 and not isinstance(stack.stored, Fp8Weight)
         for place, (index, rows, part) in enumerate(zip(self._used, self._parts(out), self._parts(a), strict=True)):
             own = (lows[place], update[1][index], 1.0) if update else None
             onto = None if bias is None else bias[index]
-            multiply_updated(rows, part, stack.matrix(index, a.dtype), onto, own, stack.int16)
+            multiply_updated(rows, part, stack.matrix(index, a.dtype), onto, own, int16)
         return out
 
     def outer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -321,7 +323,7 @@ def sample_products(device: torch.device, dtype: torch.dtype, tested: type[Group
         dense = make.normal(6, *shape)
         forms: list[Tensor | Quantized] = [dense]
         if tested is CGroupedMatmul:
-            forms += [dense.bfloat16(), nf4_quantize(rows := dense.flatten(0, 1)), int8_quantize(rows)]
+            forms += [dense.bfloat16(), dense.half(), nf4_quantize(rows := dense.flatten(0, 1)), int8_quantize(rows)]
             forms.append(sample_of_checkpoint(make, (len(rows), shape[1]), 32, False))
         stacks += [Stack(form, 6, is_transposed) for form in forms]
     thin = Stack(make.normal(6, rank, depth), 6), Stack(make.normal(6, depth, rank), 6, is_transposed=True)

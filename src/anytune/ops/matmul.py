@@ -1,6 +1,6 @@
 """Matmuls into a given output, and weights in the form that those matmuls take.
 
-In fp32 on most CPUs the matmul is our own C kernel, which reads bf16, NF4 and int8 weights as they are stored.
+In fp32 on most CPUs the matmul is our own C kernel, which reads 16-bit, NF4 and int8 weights as they are stored.
 With `int16`, that kernel's products are of 16-bit integers, as `ops/int16.py` describes. Elsewhere the matmul is
 torch's, and weights are first cast or decoded to the compute dtype.
 """
@@ -36,7 +36,7 @@ from anytune.ops.quantized import (
 _MIN_C_ROWS = 12
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The dense dtypes and quantised formats that the C kernel reads as stored.
-STORED_DTYPES = (torch.float32, torch.bfloat16)
+STORED_DTYPES = tuple(products.DENSE_KINDS)
 QuantizedWeight = NF4Weight | Int8Weight
 # Values of a weight's gradient that are made at a time in a 16-bit temporary. On a CPU they then stay in cache.
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 25
@@ -231,6 +231,7 @@ def _matches_torch(device: torch.device, int16: bool = False) -> bool:
     make, product = Samples(device, torch.float32), int16_product if int16 else torch.mm
     dense = (make.normal(215, 611) * make.normal(611).exp() + make.normal(611) + make.normal(215, 1)).bfloat16().float()
     stored: list[tuple[Tensor | QuantizedWeight, Tensor]] = [(dense, dense), (dense.bfloat16(), dense)]
+    stored.append((dense.half(), dense.half().float()))
     for packed in (nf4_quantize(dense), sample_of_checkpoint(make, (215, 611), 32, False), int8_quantize(dense)):
         stored.append((packed, packed.decode_into(torch.empty_like(dense), reference=True)))
     actual, expected = [], []

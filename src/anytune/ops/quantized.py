@@ -1,4 +1,4 @@
-"""Quantised weights (NF4, int8 and FP8): how each is stored, quantised and decoded. Activations are never quantised."""
+"""Quantised weights (NF4, int8 and FP8): how each is stored, quantised and decoded."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -84,6 +84,9 @@ def launch(name: str, dtype: torch.dtype, *fields: Tensor | int | float | None) 
 
     A tensor is its address, None is null, an int or a bool is an int64_t, and a float is a float.
     """
+    if torch.jit.is_tracing():
+        # The tracer makes tensors of sizes, whose addresses would pass for those sizes.
+        raise RuntimeError("torch.jit.trace cannot follow anytune's C kernels. Trace a merged export instead.")
     values = [x if type(x) in _NUMBERS else 0 if x is None else x.data_ptr() for x in fields]  # type: ignore[union-attr]
     function = getattr(built_kernels(dtype), name)
     if function.argtypes is None:

@@ -18,12 +18,12 @@ from anytune.kernels.cpu.build import built_kernels
 # The highest rank of an adapter whose update `matmul` can add in the same pass.
 MAX_RANK = 64
 # How the C code numbers the formats of a stored weight.
-_FP32, _BF16, _NF4, _INT8 = range(4)
+DENSE_KINDS, _NF4, _INT8 = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}, 3, 4
 _NF4_GROUP, _BLOCK_DEPTH = 256, 576
 _PRODUCT = struct.Struct("10q 8qfq 6q2f 2q")
 _OUTER_PRODUCT = struct.Struct("10qf0q")
 
-# A dense matrix in fp32 or bf16 whose rows or columns are dense, or a quantised weight of `ops/quantized.py`.
+# A matrix of floats whose rows or columns are dense, or a quantised weight of `ops/quantized.py`.
 Stored = Any
 UpdateFields = tuple[int | float, ...]
 NO_UPDATE: UpdateFields = (0, 0, 0, 0, 0, 0, 0.0)
@@ -53,7 +53,7 @@ def _stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
     if isinstance(weight, Tensor):
         *_, row, column = weight.stride()
         layout = (row, transposed) if column == 1 else (column, not transposed)
-        return _BF16 if weight.dtype == torch.bfloat16 else _FP32, *layout, weight.data_ptr(), 0, 0, 0, 0, 0.0, 0
+        return DENSE_KINDS[weight.dtype], *layout, weight.data_ptr(), 0, 0, 0, 0, 0.0, 0
     packed, *more = weight.kernel_arguments()
     if packed.dtype == torch.int8:
         return _INT8, weight.shape[1], transposed, packed.data_ptr(), more[0].data_ptr(), 0, 0, 0, 0.0, 0
@@ -150,7 +150,7 @@ def grouped_matmul(
 ) -> None:
     """Multiply sorted rows by their own experts' matrices, or by their transposes.
 
-    `b` is a contiguous stack in fp32 or bf16, or a quantised stack in which each expert has whole blocks.
+    `b` is a contiguous stack of floats, or a quantised stack in which each expert has whole blocks.
     """
     (m, n), k, a = out.shape, a.shape[1], a.contiguous()
     kind, _, _, *data = _stored_matrix(b, transposed)

@@ -1,5 +1,5 @@
-// Matmuls with fp32 results, whose products are of floats or of 16-bit integers. b may be stored as fp32, bf16, NF4 or
-// int8. An adapter's update is always in fp32, and joins each sum while that is still in a register.
+// Matmuls with fp32 results, whose products are of floats or of 16-bit integers. b may be stored as fp32, bf16, fp16,
+// NF4 or int8. An adapter's update is always in fp32, and joins each sum while that is still in a register.
 //
 // A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
 // cache while every row of a passes by. So a weight is read in its stored form, and no other copy of it exists.

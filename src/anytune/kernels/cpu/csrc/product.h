@@ -23,7 +23,7 @@
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-enum { FP32, BF16, NF4, INT8 };
+enum { FP32, BF16, FP16, NF4, INT8 };
 
 // A matrix of [k, n], which with `transposed` is stored as [n, k]. `stride` counts the values from row to stored row.
 typedef struct {
@@ -68,7 +68,14 @@ int64_t outer_products(int64_t threads, const outer_product *products, int64_t c
 // The summed dimension is cut into slices of this even depth. The last may be shorter.
 INLINE int64_t slice_depth(int64_t k) { return ROUND_UP(CEIL_DIV(k, CEIL_DIV(k, BLOCK_DEPTH)), 32); }
 
-INLINE int64_t bits_per_value(int64_t kind) { return kind == FP32 ? 32 : kind == BF16 ? 16 : kind == INT8 ? 8 : 4; }
+INLINE int64_t bits_per_value(int64_t kind) { return kind == FP32 ? 32 : kind == NF4 ? 4 : kind == INT8 ? 8 : 16; }
+
+// Compilers vectorise this, which they do not all do for a cast of _Float16.
+INLINE float float_from_fp16(int32_t half) {
+    int32_t bits = half & 0x7fff, rebased = (bits << 13) + ((bits < 0x7c00 ? 127 - 15 : 255 - 31) << 23);
+    uint32_t subnormal = bits_of(bits * 0x1p-24f);
+    return float_from_bits((bits < 0x400 ? subnormal : (uint32_t)rebased) | (uint32_t)(half & 0x8000) << 16);
+}
 
 // A run of one stored row, in place or else decoded into `scratch`.
 INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, float *scratch) {
@@ -81,6 +88,10 @@ INLINE const float *read_run(const stored_matrix *b, int64_t row, int64_t column
         float scale = ((const float *)b->data.scales)[row];
 #pragma omp simd
         for (int64_t i = 0; i < count; i++) scratch[i] = bytes[i] * scale;
+    } else if (b->kind == FP16) {
+        const uint16_t *halves = (const uint16_t *)b->data.packed + first;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) scratch[i] = float_from_fp16(halves[i]);
     } else {
         const uint16_t *halves = (const uint16_t *)b->data.packed + first;
 #pragma omp simd

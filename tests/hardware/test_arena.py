@@ -5,6 +5,9 @@ import torch
 
 from anytune.hardware import arena
 from anytune.hardware.arena import Arena, allocating_from, empty
+from anytune.ops import losses
+from anytune.ops.adapters import Projection
+from anytune.ops.projection import Joined
 
 LIKE = torch.empty(0)
 
@@ -30,6 +33,17 @@ def test_the_next_pass_gets_the_same_memory_and_a_tensor_outlives_its_arena():
         kept = empty(LIKE, (90, 90), torch.bfloat16).fill_(3)
     assert kept.data_ptr() == address and kept.sum(dtype=torch.float32) == 3 * 8100
     assert empty(LIKE, (100, 100)).untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("function", [losses.head_loss, losses.head_logprobs])
+def test_every_chunk_of_logits_takes_the_place_of_the_last(monkeypatch, function):
+    places, loss = [], losses.cross_entropy_
+    monkeypatch.setattr(losses, "cross_entropy_", lambda x, *more: places.append(x.data_ptr()) or loss(x, *more))
+    # The chunks have 171, 172 and 172 rows.
+    hidden, head = torch.randn(515, 32).requires_grad_(), Joined([Projection(torch.randn(300, 32))], torch.float32)
+    with allocating_from(Arena()):
+        function(hidden, head, torch.zeros(515, dtype=torch.long), losses.LogitTransform()).sum().backward()
+    assert len(places) >= 3 and len(set(places[-3:])) == 1
 
 
 def test_with_few_addresses_left_it_takes_a_smaller_slab(monkeypatch):

@@ -150,7 +150,8 @@ class _HeadLoss(Function):
                 if hidden_grad is not None and x_grad is not None:
                     # With a frozen head, counts can wait for this much narrower gradient.
                     hidden_grad[rows] = x_grad if counts is None or parameters else x_grad.mul_(counts[rows, None])
-            # Otherwise this chunk would still be held while the next is made.
+                del x_grad
+            # Whatever stays of this chunk could keep the next one's logits from taking its place in the arena.
             del logits, saved
         ctx.save_for_backward(hidden_grad, *sums)
         ctx.grad_scale = grad_scale
@@ -208,5 +209,5 @@ class _HeadLogprobs(Function):
                 x_grad, _ = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices, sums)
                 if hidden_grad is not None and x_grad is not None:
                     torch.mul(x_grad, weights[rows], out=hidden_grad[rows])
-                del logits, saved
+                del logits, saved, x_grad
         return hidden_grad, None, None, None, *(total.mul_(largest) for total in sums)

@@ -11,7 +11,7 @@ import torch
 
 from anytune.errors import AnytuneError, InputError
 from anytune.hardware.child import dismiss_child
-from anytune.hardware.precision import choose_precision, dtype_name
+from anytune.hardware.precision import DTYPES, choose_precision, dtype_name
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import say
 from anytune.training.job import Job
@@ -69,6 +69,7 @@ def _losses_agree(runners: dict[Entrant, Runner], tolerance: float) -> bool:
 
 def _run(args: argparse.Namespace, stack: ExitStack) -> bool:
     plain = Workload("chat", args.model, args.data, args.quantize, args.batch_size, None, args.steps, args.device)
+    plain = replace(plain, precision=args.precision)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     job, runners = _checked(plain, folder), {}
     for variant, changes in VARIANTS.items():
@@ -102,6 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", required=True, help="a JSON Lines file")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--device", default="auto")
+    add("--precision", choices=["auto", "int16", *DTYPES], default="auto", help=f"{OURS}'s precision")
     add("--quantize", choices=["none", "nf4"], default="none")
     add("--batch-size", type=int, default=8)
     add("--steps", type=int, default=5, help="timed steps, after one to warm up")

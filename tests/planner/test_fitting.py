@@ -37,7 +37,8 @@ def test_what_cannot_fit_is_refused_before_loading_and_each_way_out_works(config
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "the ship " * 4000}])
     keys = {"model": folder, "data": data, "out": tmp_path / "run", "max_length": 9000, "device": "cpu"}
     keys["precision"] = "fp32"
-    needed = json.loads(command("plan", "--json", **keys, recompute="all").out)["peak_bytes"]
+    # Where nothing fits, the plan is the smallest.
+    needed = json.loads(command("plan", "--json", **keys, memory_limit="1GiB").out)["peak_bytes"]
     keys["memory_limit"] = needed - (300 << 20)
     refused = command("train", **keys)
     ways = re.findall(r"--([\w-]+) (\w+)", refused.err.partition("It would fit with")[2])

@@ -44,15 +44,15 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
         pytest.skip(str(error))
     kernels = shutil.copytree(Path(anytune.__file__).parent, tmp_path / "site" / "anytune") / "kernels" / "cpu"
     faults = [
-        ("csrc/rowwise.c", "first * cosine - second * sine", "first * cosine + second * sine"),
+        ("csrc/rowwise.c", "low * cosines[i] - high * sine", "low * cosines[i] + high * sine"),
         (
             "rowwise.py",
-            '    call("gated_backward"',
-            '    raise RuntimeError("launch failed")\n    call("gated_backward"',
+            '    launch("gated_backward"',
+            '    raise RuntimeError("launch failed")\n    launch("gated_backward"',
         ),
-        ("csrc/rowwise.c", "    float largest = -INFINITY;", "    float largest = -INFINITY;\n    __builtin_abort();"),
-        ("csrc/matmul.c", "adds = accumulate || k0", "adds = accumulate"),
-        ("csrc/attention.c", "(score_grads[key * QUERIES + i] - mean[i])", "score_grads[key * QUERIES + i]"),
+        ("csrc/cross_entropy.c", "largest = -INFINITY;", "largest = -INFINITY;\n    __builtin_abort();"),
+        ("csrc/matmul.c", "if (k0)", "if (0)"),
+        ("csrc/attention.c", "(AT(grads + at) - means[half])", "AT(grads + at)"),
     ]
     for name, right, wrong in faults:
         source = (kernels / name).read_text(encoding="utf-8")

@@ -34,8 +34,8 @@ def backward(model, ids, autocast=None, scaled=False):
     """The loop under test. Returns the dropout masks that forward drew."""
     masks, forward = [], Joined.forward
 
-    def watched(self, x, *args):
-        y, saved = forward(self, x, *args)
+    def watched(self, x, *args, **options):
+        y, saved = forward(self, x, *args, **options)
         drawn = zip(saved[0::2], self.projections, strict=False)
         masks.extend(kept_by(key, *x.shape, own.adapter.dropout).cpu() for key, own in drawn if key is not None)
         return y, saved

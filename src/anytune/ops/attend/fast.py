@@ -121,7 +121,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: S
 
     def kernel(*args: Any, **options: Any) -> Any:
         out: Any = varlen_attn(*args, **options)
-        if out.grad_fn is not None:
+        if isinstance(out.grad_fn, torch.autograd.function.FunctionCtx):
             # Autograd would launch twice to fill in gradients of two outputs that torch's backward never reads.
             out.grad_fn.set_materialize_grads(False)
         return out

@@ -1,5 +1,6 @@
 """Checkpoints with towers beside the text decoder, against the class that their config names and PEFT."""
 
+import copy
 import json
 import re
 import shutil
@@ -60,7 +61,10 @@ def test_a_run_works_on_the_checkpoints_own_class(kind, checkpoint, keys, device
     theirs = PeftModel.from_pretrained(multimodal.loaded(base), run)
     # Had a target matched a tower's layer, PEFT would now hold more than the file does.
     assert get_peft_model_state_dict(theirs).keys() == on_disk(run).keys()
-    expected = logits(theirs)
+    # In fp32, the oracle's own rounding would take half of Gemma 4's tolerance.
+    exact = copy.deepcopy(theirs).double()
+    exact.set_experts_implementation("eager")
+    expected = logits(exact).float()
     assert relative_error(logits(ours(run, device)), expected) < 1e-5
     assert relative_error(logits(multimodal.loaded(base)), expected) > 1e-2
 

@@ -5,6 +5,7 @@ import torch
 
 import anytune
 from anytune.hardware.device import describe
+from anytune.kernels import why_no_kernels
 from anytune.ops.matmul import why_no_int16
 from tests import oracle, tiny
 
@@ -12,10 +13,16 @@ CPU = describe(torch.device("cpu"))
 on_x86 = pytest.mark.skipif(not CPU.is_x86, reason="int16 runs only on x86 CPUs")
 
 
+def require_kernel():
+    """Skips where the machine cannot have the kernel. One that fails its self-test fails the test."""
+    if "avx2" not in CPU.features or CPU.system == "Darwin" or why_no_kernels(CPU, torch.float32):
+        pytest.skip("this machine has no int16 kernel")
+    assert not why_no_int16(CPU)
+
+
 def time_int16_at(monkeypatch, gain):
     """Stands in for the timing by which `auto` chooses."""
-    if reason := why_no_int16(CPU):
-        pytest.skip(reason)
+    require_kernel()
     monkeypatch.setattr("anytune.ops.precision._gain_of_int16", lambda device, dtype: gain)
 
 

@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 
-from anytune.hardware.device import describe
 from anytune.hardware.selection import named_device
 from anytune.hardware.self_tests import Samples
 from anytune.kernels.cpu import products
@@ -17,6 +16,7 @@ from anytune.ops.int16 import int16_product
 from anytune.ops.matmul import multiply, multiply_in_c, why_no_int16
 from anytune.ops.projection import Joined, project, project_reference
 from anytune.ops.quantized import Fp8Weight, int8_quantize, nf4_quantize
+from tests.int16 import require_kernel
 from tests.tiny import relative_error
 
 CPU = torch.device("cpu")
@@ -28,8 +28,7 @@ STORES |= {"nf4": nf4_quantize, "int8": int8_quantize}
 
 @pytest.fixture
 def kernel():
-    if reason := why_no_int16(describe(CPU)):
-        pytest.skip(reason)
+    require_kernel()
 
 
 @pytest.fixture(params=["kernel by rows", "kernel by columns", "plain"])

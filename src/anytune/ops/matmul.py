@@ -210,11 +210,6 @@ def why_no_int16(device: Device) -> str:
     return f"the C kernel int16 matmul is off: {failure}" if failure else ""
 
 
-def multiply_in_int16(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`out = a @ b` as int16 computes it, for timing."""
-    return multiply(out, a, b, int16=True)
-
-
 @functools.cache
 def _has_c_matmul(dtype: torch.dtype, int16: bool) -> bool:
     """Whether our C kernel does the CPU's matmuls in this dtype, with these products."""

@@ -16,7 +16,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, choose_precision
 from anytune.hardware.self_tests import Samples
 from anytune.notices import notify_once
-from anytune.ops.matmul import choose_matmul, multiply, multiply_in_int16, why_no_int16
+from anytune.ops.matmul import choose_matmul, multiply, why_no_int16
 
 # The timed matmul takes a few milliseconds, so even on a busy machine some tries run undisturbed.
 _TOKENS, _WIDTH, _TRIES = 384, 576, 30
@@ -63,17 +63,17 @@ def _gain_of_int16(device: torch.device, dtype: torch.dtype) -> float | None:
 def _time_int16_against(device: torch.device, dtype: torch.dtype) -> float:
     """int16's speed as a multiple of `dtype`'s. It is taken on one thread, so it holds for any number of them."""
 
-    def projection(matmul: Callable[..., object], dtype: torch.dtype) -> Callable[[], object]:
+    def projection(dtype: torch.dtype, int16: bool) -> Callable[[], object]:
         make = Samples(device, dtype)
         out, x, weight = (make.normal(rows, _WIDTH) for rows in (_TOKENS, _TOKENS, _WIDTH))
-        return functools.partial(matmul, out, x, weight.T)
+        return functools.partial(multiply, out, x, weight.T, int16=int16)
 
     def seconds(work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()
         return time.perf_counter() - started
 
-    ours, theirs = projection(multiply_in_int16, torch.float32), projection(multiply, dtype)
+    ours, theirs = projection(torch.float32, int16=True), projection(dtype, int16=False)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

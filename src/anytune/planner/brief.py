@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from anytune.hardware.precision import planned_arithmetic
 from anytune.hardware.speed import matmul_flops
 from anytune.notices import count, notify, say
-from anytune.ops.matmul import multiply, multiply_in_int16
+from anytune.ops.matmul import multiply
 from anytune.planner.decisions import Decision, Plan, lines_of
 from anytune.planner.description import OWN_CODE, predicted_peak, trainable_values
 from anytune.planner.search import MemoryPlan, Planner
@@ -50,7 +51,7 @@ def describe_time(
     planner: Planner, memory: MemoryPlan, steps: int, dtype: torch.dtype, share_of_device: float = 1
 ) -> Decision:
     """A rough time for so many steps on a device that is present. Loading, evaluation and saving come on top."""
-    matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = multiply_in_int16 if planner.sizing.storage.int16 else multiply
+    matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(multiply, int16=planner.sizing.storage.int16)
     # anytune's own matmul may be much faster than torch's, but `kernels: reference` must not even compile it.
     if planner.sizing.reference:
         matmul = _torch_multiply

@@ -153,16 +153,10 @@ def _tiles_for(out: Tensor) -> _Tiles:
 
 
 def grouped_matmul(
-    out: Tensor,
-    a: Tensor,
-    ends: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    update: tuple[Tensor, Tensor] | None,
-    tiles: _Tiles | None = None,
+    out: Tensor, a: Tensor, ends: Tensor, b: Tensor, bias: Tensor | None, update: tuple[Tensor, Tensor] | None
 ) -> None:
     """Fill contiguous `out` with `a @ b + bias + low @ up`. `b` and `up` are [experts, in, out], at any strides."""
-    (rows, width), count, tiles = out.shape, len(ends), tiles or _tiles_for(out)
+    (rows, width), count, tiles = out.shape, len(ends), _tiles_for(out)
     slots = rows // tiles.rows + count
     inputs = [out, ends, count, slots, width, out if bias is None else bias.contiguous(), int(bias is not None)]
     inputs += (product := [a.contiguous(), a.shape[1], b, *b.stride()])
@@ -174,8 +168,8 @@ def grouped_matmul(
     tiles.launch(grouped_matmul_kernel, grid, *inputs, EXPERTS=max(1 << (count - 1).bit_length(), 256))
 
 
-def grouped_outer(out: Tensor, low: Tensor, b: Tensor, ends: Tensor, tiles: _Tiles | None = None) -> None:
+def grouped_outer(out: Tensor, low: Tensor, b: Tensor, ends: Tensor) -> None:
     """Fill contiguous `out` [experts, rank, width] with `low.T @ b` over each expert's rows."""
-    (count, rank, width), tiles = out.shape, tiles or _Tiles(16, 128, 64, 128, 3)
+    (count, rank, width), tiles = out.shape, _Tiles(16, 128, 64, 128, 3)
     grid = -(-rank // tiles.rows), -(-width // tiles.columns), count
     tiles.launch(grouped_outer_kernel, grid, out, ends, low.contiguous(), rank, b.contiguous(), width)

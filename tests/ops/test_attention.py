@@ -13,7 +13,6 @@ from anytune.hardware.device import describe
 from anytune.hardware.selection import named_device
 from anytune.hardware.self_tests import Samples
 from anytune.kernels import visits, why_no_kernels
-from anytune.kernels.cpu import build
 from anytune.ops.attend import choice, fast, plain
 from anytune.ops.attend.choice import Need, attend, choose_attention
 from anytune.ops.attend.fast import flash_attn_attention, triton_attention, varlen_attention
@@ -170,21 +169,12 @@ def test_sinks(device, function, dtype):
     assert all(relative_error(*pair) < TOLERANCES[dtype] for pair in [(out, expected), *pairs])
 
 
-@pytest.mark.parametrize(
-    "lanes", [None, *(pytest.param(x, marks=pytest.mark.full) for x in (4, 16))], ids=["own", "4", "16"]
-)
-def test_the_c_kernel_on_random_rows_groups_windows_and_threads(lanes, monkeypatch, request):
-    """The compiler splits or pads a vector that the CPU lacks, so other CPUs' strips can run here."""
-    if reason := why_no_kernels(describe(CPU), torch.float32):
-        pytest.skip(reason)
-    if lanes:
-        monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O1", f"-DLANES={lanes}"))
-        monkeypatch.setattr(build, "_load", functools.cache(build._load.__wrapped__))
+def test_the_c_kernel_on_random_rows_groups_windows_and_threads(lanes, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     draw, make = random.Random(0), Samples(CPU, torch.float32)
     for _ in range(25):
         torch.set_num_threads(draw.choice([1, 1, 2, 5]))
-        kv_heads, group, dim = draw.choice([1, 2, 3]), draw.choice([1, 3, 7, 20]), draw.choice([2, 9, 40, 64])
+        kv_heads, group, dim = draw.choice([1, 2, 3]), draw.choice([1, 3, 7, 20]), draw.choice([2, 9, 40, 64, 80])
         lengths, shared = [draw.choice([1, 5, 33, 130]) for _ in range(draw.randint(1, 3))], [draw.choice([0, 101])]
         for length in lengths[:-1]:
             shared.append(draw.randint(0, shared[-1] + length))

@@ -9,8 +9,8 @@ from torch import Tensor
 from anytune.hardware.arena import empty
 from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
 
-# As in attention.c: the most queries in a tile and keys in a block, and the widest strip of any CPU.
-_QUERIES, _KEYS, _STRIP = 96, 96, 32
+# As in attention.c: the most queries in a tile and keys in a block, and any CPU's widest strip and pair of vectors.
+_QUERIES, _KEYS, _STRIP, _PAIR = 96, 96, 48, 32
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def attention_tables(spans: Sequence[Sequence[range]], heads: int, kv_heads: int
 
 
 def _padded(dim: int) -> int:
-    """The stride of a head in fp32: whole strips, and an odd number of cache lines so that rows share no set."""
-    return dim + -dim % _STRIP + 16
+    """The stride of a head in fp32: pairs of vectors, and an odd number of cache lines so that rows share no set."""
+    return dim + -dim % _PAIR + 16
 
 
 def _scratch_floats(dim: int) -> int:

@@ -10,6 +10,8 @@
 // The most queries in a tile, and keys in a block.
 #define QUERIES 96
 #define KEYS 96
+// The keys whose gradients are added to at a time.
+#define KEY_GROUP 6
 
 // A row of the table of tiles. The first three are of its segment, and the others count the segment's queries.
 typedef struct {
@@ -17,7 +19,7 @@ typedef struct {
 } tile;
 
 // q, k and v are [tokens, heads, dim] with a stride between tokens, and so are their gradients. `log_totals` is
-// [heads, tokens]. A cap of 0 means none. `padded` is the stride of an fp32 row: `dim` in whole strips, or more.
+// [heads, tokens]. A cap of 0 means none. `padded` is the stride of an fp32 row: `dim` in pairs of vectors, or more.
 typedef struct {
     const element *q;
     int64_t q_stride;
@@ -110,31 +112,36 @@ static void store_tile(element *to, int64_t stride, const attention_job *job, co
         store_row(to + own->tokens[i] * stride + own->heads[i] * dim, rows + i * padded, dim, factors[i]);
 }
 
-// out[key, STRIP] = keys @ strip. The rows of `out` are those of a whole tile.
+// out[key, STRIP] = keys @ strip. The rows of `out` are those of a whole tile. The keys of a long row do not stay in
+// the core's own cache, so this product and the next fetch the following block.
 static void against_keys(float *out, const attention_job *job, const float *keys, int64_t count, const float *strip) {
-    multiply(count, out, QUERIES, (matrix){keys, job->padded, 1}, strip, STRIP, job->dim, 0);
+    int64_t row = job->padded, step = ROWS * row / job->dim;
+    small_product x = {out, QUERIES, {keys, row, 1}, strip, STRIP, job->dim, 0, KEYS * row, step};
+    multiply(count, VECTORS, x);
 }
 
 // strip += keys' @ weights.
 static void mix_keys(float *strip, const attention_job *job, const float *keys, int64_t count, const float *weights) {
-    multiply(job->dim, strip, STRIP, (matrix){keys, 1, job->padded}, weights, QUERIES, count, 1);
+    int64_t row = job->padded;
+    small_product x = {strip, STRIP, {keys, 1, row}, weights, QUERIES, count, 1, KEYS * row, row};
+    multiply(job->dim, VECTORS, x);
 }
 
 // A strip's scores for a block, with -inf where a query may not see the key. Returns for how many keys they were made:
-// all up to the strip's last query, in whole ROWS.
+// all up to the strip's last query, in whole groups.
 static int64_t masked_scores(float *scores, const attention_job *job, const float *keys, const walk *block,
                              const float *strip, const int32_t *positions) {
     int32_t first = positions[0] - block->position, last = positions[STRIP - 1] - block->position;
     if (last < 0) return 0;
-    int32_t count = MIN(block->count, (last / ROWS + 1) * ROWS), window = job->window;
+    int32_t count = MIN(block->count, (last / KEY_GROUP + 1) * KEY_GROUP), window = job->window;
     float cap = job->cap * LOG2_E;
     against_keys(scores, job, keys, count, strip);
     for (int32_t key = 0; cap && key < count; key++)
 #pragma omp simd
         for (int i = 0; i < STRIP; i++) scores[key * QUERIES + i] = soft_capped(scores[key * QUERIES + i], cap);
     for (int32_t key = last < window ? MAX(first + 1, 0) : 0; key < count; key++)
-        EACH_HALF {
-            integers distance = ((const integers *)positions)[half] - (int32_t)(block->position + key);
+        EACH_VECTOR {
+            integers distance = ((const integers *)positions)[v] - (int32_t)(block->position + key);
             vector *score = &AT(scores + key * QUERIES);
             *score = where((distance >= 0) & (distance < window), *score, splat(-INFINITY));
         }
@@ -143,24 +150,24 @@ static int64_t masked_scores(float *scores, const attention_job *job, const floa
 
 // Turns a strip's scores into weights, and brings its running softmax and its mixed values to their scale.
 static void update_softmax(float *scores, int64_t count, float *largest, float *total, float *mixed, int64_t dim) {
-    vector most[4], sum[2], decay[2];
-    EACH_HALF most[half] = most[half + 2] = AT(largest);
+    vector most[2 * VECTORS], sum[VECTORS], decay[VECTORS];
+    EACH_VECTOR most[v] = most[v + VECTORS] = AT(largest);
     // Two keys at a time, so that no comparison waits for the one before.
     for (int64_t key = 0; key < count; key += 2)
-        EACH_HALF {
+        EACH_VECTOR {
             vector one = AT(scores + key * QUERIES), other = AT(scores + MIN(key + 1, count - 1) * QUERIES);
-            most[half] = where(one > most[half], one, most[half]);
-            most[half + 2] = where(other > most[half + 2], other, most[half + 2]);
+            most[v] = where(one > most[v], one, most[v]);
+            most[v + VECTORS] = where(other > most[v + VECTORS], other, most[v + VECTORS]);
         }
-    EACH_HALF {
-        most[half] = where(most[half + 2] > most[half], most[half + 2], most[half]);
-        decay[half] = power_of_two(AT(largest) - most[half]);
-        AT(largest) = most[half], sum[half] = (vector){0};
+    EACH_VECTOR {
+        most[v] = where(most[v + VECTORS] > most[v], most[v + VECTORS], most[v]);
+        decay[v] = power_of_two(AT(largest) - most[v]);
+        AT(largest) = most[v], sum[v] = (vector){0};
     }
     for (int64_t key = 0; key < count; key++)
-        EACH_HALF sum[half] += AT(scores + key * QUERIES) = power_of_two(AT(scores + key * QUERIES) - most[half]);
-    EACH_HALF AT(total) = AT(total) * decay[half] + sum[half];
-    for (int64_t d = 0; d < dim; d++) EACH_HALF AT(mixed + d * STRIP) *= decay[half];
+        EACH_VECTOR sum[v] += AT(scores + key * QUERIES) = power_of_two(AT(scores + key * QUERIES) - most[v]);
+    EACH_VECTOR AT(total) = AT(total) * decay[v] + sum[v];
+    for (int64_t d = 0; d < dim; d++) EACH_VECTOR AT(mixed + d * STRIP) *= decay[v];
 }
 
 static void forward_tile(const attention_job *job, tile t, int64_t kv_head, float *scratch) {
@@ -192,12 +199,12 @@ static void forward_tile(const attention_job *job, tile t, int64_t kv_head, floa
 // Turns a strip's scores into weights, and the weights' gradients into the scores'.
 static void softmax_backward(float *scores, float *grads, int64_t count, const float *log_total, const float *mean,
                              float cap) {
-    vector log_totals[2], means[2];
-    EACH_HALF log_totals[half] = AT(log_total), means[half] = AT(mean);
+    vector log_totals[VECTORS], means[VECTORS];
+    EACH_VECTOR log_totals[v] = AT(log_total), means[v] = AT(mean);
     for (int64_t at = 0; at < count * QUERIES; at += QUERIES)
-        EACH_HALF {
-            vector score = AT(scores + at), weight = power_of_two(score - log_totals[half]);
-            vector grad = weight * (AT(grads + at) - means[half]);
+        EACH_VECTOR {
+            vector score = AT(scores + at), weight = power_of_two(score - log_totals[v]);
+            vector grad = weight * (AT(grads + at) - means[v]);
             // A hidden key's score is -inf, and the cap's slope must stay finite there.
             if (cap) grad *= where(score < -cap, splat(0), 1 - score * score * (1 / (cap * cap)));
             AT(scores + at) = weight, AT(grads + at) = grad;
@@ -208,13 +215,16 @@ static void softmax_backward(float *scores, float *grads, int64_t count, const f
 static void add_to_keys(float *sums, const attention_job *job, tile t, const walk *block, const float *weights,
                         const float *rows) {
     int64_t padded = job->padded;
-    for (int64_t d = 0; d < job->dim; d += STRIP)
-        for (int64_t key = 0; key < block->count; key += ROWS) {
-            int64_t first = MAX((block->position + key - t.position) * job->group - t.first, 0);
-            multiply(MIN(ROWS, block->count - key), sums + (block->at + key) * padded + d, padded,
-                     (matrix){weights + key * QUERIES + first, QUERIES, 1}, rows + first * padded + d, padded,
-                     t.count - first, 1);
-        }
+    for (int64_t key = 0; key < block->count; key += KEY_GROUP) {
+        int64_t first = MAX((block->position + key - t.position) * job->group - t.first, 0);
+        int64_t count = MIN(KEY_GROUP, block->count - key), d = 0;
+        small_product x = {sums + (block->at + key) * padded, padded, {weights + key * QUERIES + first, QUERIES, 1},
+                           rows + first * padded, padded, t.count - first, 1};
+        // AVX-512 has the registers for two pairs of vectors.
+        for (; LANES == 16 && d + 2 * LANES < job->dim; d += 4 * LANES, x.c += 4 * LANES, x.b += 4 * LANES)
+            multiply(count, 4, x);
+        for (; d < job->dim; d += 2 * LANES, x.c += 2 * LANES, x.b += 2 * LANES) multiply(count, 2, x);
+    }
 }
 
 // Writes one tile's query gradients, and adds its share to the `sums` of the keys' and values'.
@@ -231,12 +241,13 @@ static void backward_tile(const attention_job *job, tile t, int64_t kv_head, flo
     load_tile(query_rows, queries, job, &own, job->q, job->q_stride, job->scale * LOG2_E);
     load_tile(grad_rows, grads, job, &own, job->grad, out_stride, 1);
     memset(query_grads, 0, own.filled * padded * sizeof(float));
+    float *upcast_out = weights;
     for (int64_t i = 0; i < own.filled; i++) {
         const element *out = job->out + own.tokens[i] * out_stride + own.heads[i] * dim;
-        float sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t d = 0; d < dim; d++) sum += grad_rows[i * padded + d] * upcast(out[d]);
-        mean[i] = sum, scales[i] = job->scale;
+        load_row(upcast_out, out, dim, 1);
+        vector sum = {0};
+        for (int v = 0; v * LANES < dim; v++) sum += AT(grad_rows + i * padded) * AT(upcast_out);
+        mean[i] = total_of(sum), scales[i] = job->scale;
         log_total[i] = job->log_totals[own.heads[i] * job->tokens + own.tokens[i]];
     }
 

@@ -3,11 +3,12 @@
 #include "element.h"
 #include "vector.h"
 
-// A matmul keeps ROWS rows of a strip of its result in registers.
-#define ROWS 6
-#define STRIP (2 * LANES)
-#define EACH_HALF _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++)
-#define AT(address) (((vector *)(address))[half])
+// A matmul keeps ROWS rows of a strip of its result in registers: 12 of AVX2's 16, and 24 of AVX-512's 32.
+#define ROWS (LANES == 16 ? 8 : 6)
+#define VECTORS (LANES == 16 ? 3 : 2)
+#define STRIP (VECTORS * LANES)
+#define EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++)
+#define AT(address) (((vector *)(address))[v])
 
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -37,48 +38,54 @@ typedef struct {
     int64_t row, column;
 } matrix;
 
-INLINE void multiply_rows(int rows, float *c, int64_t c_row, matrix a, const float *b, int64_t b_row, int64_t depth,
-                          int adds) {
-    vector sums[ROWS][2];
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) EACH_HALF sums[i][half] = (vector){0};
+// c[rows, vectors * LANES] (+)= a[rows, depth] @ b.
+typedef struct {
+    float *c;
+    int64_t c_row;
+    matrix a;
+    const float *b;
+    int64_t b_row, depth, adds;
+    // Unless `ahead` is 0, what lies so many floats after a is fetched meanwhile, `step` floats further at each depth.
+    int64_t ahead, step;
+} small_product;
+
+#define EACH_SUM \
+    _Pragma("GCC unroll 8") for (int i = 0; i < rows; i++) _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
+
+INLINE void multiply_rows(int rows, int vectors, small_product x) {
+    vector sums[8][4];
+    EACH_SUM sums[i][v] = (vector){0};
     // Each pointer reaches three rows by x86's addressing modes, so the loop has few scalar instructions.
-    const float *upper = a.values, *lower = a.values + 3 * a.row;
+    const float *threes[] = {x.a.values, x.a.values + 3 * x.a.row, x.a.values + 6 * x.a.row};
     // Unrolled, this loop runs out of registers.
 #pragma GCC unroll 1
-    for (int64_t p = 0; p < depth; p++, upper += a.column, lower += a.column, b += b_row) {
-        vector left = ((const vector *)b)[0], right = ((const vector *)b)[1];
-#pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            float factor = (i < 3 ? upper : lower)[i % 3 * a.row];
-            sums[i][0] += factor * left, sums[i][1] += factor * right;
-        }
+    for (int64_t p = 0; p < x.depth; p++, x.b += x.b_row) {
+        if (x.ahead) __builtin_prefetch(x.a.values + x.ahead + p * x.step, 0, 2);
+        EACH_SUM sums[i][v] += threes[i / 3][i % 3 * x.a.row] * AT(x.b);
+        threes[0] += x.a.column, threes[1] += x.a.column, threes[2] += x.a.column;
     }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++)
-        EACH_HALF {
-            if (adds) sums[i][half] += AT(c + i * c_row);
-            AT(c + i * c_row) = sums[i][half];
-        }
+    EACH_SUM {
+        if (x.adds) sums[i][v] += AT(x.c + i * x.c_row);
+        AT(x.c + i * x.c_row) = sums[i][v];
+    }
 }
 
-// c[rows, STRIP] (+)= a[rows, depth] @ b[depth, STRIP].
-INLINE void multiply(int64_t rows, float *c, int64_t c_row, matrix a, const float *b, int64_t b_row, int64_t depth,
-                     int adds) {
-#define WHILE_THERE_ARE(height)                                                                    \
-    for (; rows >= height; rows -= height, c += height * c_row, a.values += height * a.row) \
-    multiply_rows(height, c, c_row, a, b, b_row, depth, adds)
-    WHILE_THERE_ARE(ROWS);
+// `vectors` is a constant wherever this is inlined.
+INLINE void multiply(int64_t rows, int vectors, small_product x) {
+#define WHILE_THERE_ARE(height)                                                                     \
+    for (; rows >= height; rows -= height, x.c += height * x.c_row, x.a.values += height * x.a.row) \
+    multiply_rows(height, vectors, x)
+    WHILE_THERE_ARE((vectors == 3 ? 8 : 6));
     WHILE_THERE_ARE(4);
     WHILE_THERE_ARE(2);
     WHILE_THERE_ARE(1);
 }
 
-// to[:dim] = from * factor, and zero to the end of the strip.
+// to[:dim] = from * factor, and zero to the end of a pair of vectors.
 INLINE void load_row(float *to, const element *from, int64_t dim, float factor) {
 #pragma omp simd
     for (int64_t d = 0; d < dim; d++) to[d] = upcast(from[d]) * factor;
-    for (int64_t d = dim; d % STRIP; d++) to[d] = 0;
+    for (int64_t d = dim; d % (2 * LANES); d++) to[d] = 0;
 }
 
 INLINE void store_row(element *to, const float *from, int64_t dim, float factor) {

@@ -18,6 +18,18 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+// The sum of a vector's lanes. Compilers would add them one after another, which takes as long as a short row's loop.
+INLINE float total_of(vector values) {
+    typedef float quad __attribute__((vector_size(16)));
+    union {
+        vector whole;
+        quad parts[LANES / 4];
+    } lanes = {values};
+    quad sum = lanes.parts[0];
+    for (int i = 1; i < LANES / 4; i++) sum += lanes.parts[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // Eight floats, which a CPU with narrower vectors takes as two. These shuffles are one instruction each on x86.
 typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
 #ifdef __clang__

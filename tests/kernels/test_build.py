@@ -8,7 +8,24 @@ from pathlib import Path
 import pytest
 import torch
 
+from anytune.hardware.device import describe
 from anytune.kernels.cpu import build
+from anytune.ops.attend.choice import Need, choose_attention
+from anytune.ops.grouped import choose_groups
+from anytune.ops.inventory import DECODERS, MODELS, kernel_uses, method_uses
+from anytune.planner.decisions import describe_kernels
+
+
+@pytest.mark.parametrize("int16", [False, True])
+def test_every_c_kernel_builds_and_passes_its_self_test(int16):
+    """A kernel that does not is turned off, and other tests would then skip it or pass through its fallback."""
+    cpu, dtype = describe(torch.device("cpu")), torch.float32
+    if sys.platform != "linux" or not shutil.which("gcc") or (int16 and "avx2" not in cpu.features):
+        pytest.skip("this machine has no such kernels")
+    uses = kernel_uses(*MODELS["SmolLM2 135M"], DECODERS) | method_uses()
+    kernels = describe_kernels(cpu, dtype, uses, int16)
+    assert kernels.value == "C", kernels.reason
+    assert not choose_groups(cpu, dtype).reason and choose_attention(cpu, Need(dtype, 16)).backend == "C"
 
 
 @pytest.mark.parametrize("kept", [0, 5000])

@@ -18,12 +18,12 @@ from anytune.internals import foreach_add_
 from anytune.nn.compute import call_in
 from anytune.nn.recompute import Recompute, recomputed
 from anytune.nn.stream import ApplyResidualAdd, Norm, NormProjection, ResidualAdd
-from anytune.ops.activations import gated_backward, gated_forward
 from anytune.ops.adapters import Projection
 from anytune.ops.attend.choice import attend
 from anytune.ops.attend.kept import KeptAttention
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.autograd import Function, GradScale, is_scaled
+from anytune.ops.deferred import Operand, computed, gated, gated_grad
 from anytune.ops.layout import Layout, even_slices
 from anytune.ops.projection import Joined, project
 from anytune.ops.rotation import Angles
@@ -188,10 +188,10 @@ class _Mlp:
     def parameters(self) -> list[Tensor]:
         return self.norm_proj.parameters + self.down.parameters + self.residual.parameters
 
-    def activate(self, x: Tensor, keeps_normed: bool = True) -> tuple[Tensor, list[Any]]:
+    def activate(self, x: Tensor, keeps_normed: bool = True) -> tuple[Operand, list[Any]]:
         """The gated activation, and a list of its input and of what `norm_proj.backward` needs."""
         gate_up, saved = self.norm_proj.forward(x, keeps_normed)
-        return gated_forward(gate_up, self.gelu), [gate_up, *saved]
+        return self.down.operand(gated(gate_up, self.gelu)), [gate_up, *saved]
 
     def backward(
         self, x: Tensor, grad: Tensor, needs_input: bool, first: Sequence[Any], second: list[Any], last: list[Any]
@@ -205,11 +205,11 @@ class _Mlp:
         out_grad, of_residual = self.residual.backward(last, grad)
         last.clear()
         if (activated := second.pop(0)) is None and self.down.parameters:
-            activated = gated_forward(gate_up, self.gelu)
+            activated = self.down.operand(gated(gate_up, self.gelu))
         activated_grad, of_down = self.down.backward(out_grad, activated, second, True)
         assert activated_grad is not None
         del activated, out_grad
-        gate_up_grad = gated_backward(gate_up, activated_grad, self.gelu)
+        gate_up_grad = self.norm_proj.joined.operand(gated_grad(gate_up, activated_grad, self.gelu))
         del activated_grad
         x_grad, of_norm_proj = self.norm_proj.backward(
             x, first, gate_up_grad, grad if self.residual.adds else None, needs_input
@@ -221,6 +221,7 @@ class _WholeMlp(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
         activated, first = mlp.activate(x, keeps_normed=not cheap_ops)
+        activated = activated if cheap_ops else computed(activated)
         y, second = mlp.down.forward(activated, skip=x if mlp.residual.only_adds else None)
         out, last = (y, mlp.residual.kept(y, x)) if mlp.residual.only_adds else mlp.residual.forward(y, x)
         ctx.save_for_backward(x, *first, None if cheap_ops else activated, *second, *last)
@@ -248,7 +249,7 @@ class _TiledMlp(Function):
             return x
         out = empty(x, x.shape)
         for rows in ctx.tiles:
-            mlp.residual.forward(mlp.down.forward(mlp.activate(x[rows])[0])[0], x[rows], out[rows])
+            mlp.residual.forward(mlp.down.forward(mlp.activate(x[rows], keeps_normed=False)[0])[0], x[rows], out[rows])
         return out
 
     @staticmethod

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
+from anytune.ops import deferred
 from anytune.ops.autograd import Function
+from anytune.ops.deferred import Operand
 from anytune.ops.norms import rms_norm_backward, rms_norm_forward, rms_norm_weight_grad
 from anytune.ops.projection import Joined
 
@@ -60,18 +62,23 @@ class NormProjection:
     def parameters(self) -> list[Tensor]:
         return (self.norm.parameters if self.norm else []) + self.joined.parameters
 
+    def _normed(self, x: Tensor) -> Operand:
+        norm = self.norm
+        return self.joined.operand(deferred.normed(x, norm.weight, norm.eps, norm.offset)) if norm else x
+
     def forward(self, x: Tensor, keeps_normed: bool) -> tuple[Tensor, list[Tensor | None]]:
         """The output, and the tensors that `backward` needs beside `x`."""
-        out, saved = self.joined.forward(normed := self.norm(x) if self.norm else x)
-        return out, [normed if keeps_normed and self.norm else None, *saved]
+        normed = self.norm(x) if keeps_normed and self.norm else None
+        out, saved = self.joined.forward(self._normed(x) if normed is None else normed)
+        return out, [normed, *saved]
 
     def backward(
-        self, x: Tensor, saved: Sequence[Any], grad: Tensor, skip: Tensor | None, needs_input: bool
+        self, x: Tensor, saved: Sequence[Any], grad: Operand, skip: Tensor | None, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradients of `x` and of `parameters`. That of `x` includes `skip`, the residual connection's."""
         norm, (normed, *saved) = self.norm, saved
         if normed is None and self.joined.parameters:
-            normed = norm(x) if norm else x
+            normed = self._normed(x)
         normed_grad, grads = self.joined.backward(grad, normed, saved, needs_input or bool(norm and norm.parameters))
         del normed
         if normed_grad is None:

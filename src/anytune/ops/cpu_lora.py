@@ -1,19 +1,27 @@
-"""Joined projections with frozen weights and plain LoRA on a CPU, in one call into C forward and two backward.
+"""Joined projections with frozen weights and plain LoRA on a CPU, in one call into C for each pass.
 
 It computes what `Joined` does otherwise, with no view and no torch op but the allocations. After a matmul Python's own
 code is out of the caches, so each op that is left out saves many times what it would take alone.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anytune.hardware import self_tests
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu import products
-from anytune.ops.adapters import Projection
-from anytune.ops.matmul import is_plain_fp32, runs_in_c
+from anytune.hardware.self_tests import Samples, agree
+from anytune.kernels.cpu.products import MAX_RANK
+from anytune.kernels.cpu.projection import NORMED, STORED, Activation, project
+from anytune.ops import deferred
+from anytune.ops.adapters import Adapter, Projection
+from anytune.ops.deferred import Operand, source_of
+from anytune.ops.dispatch import notify_fallback
+from anytune.ops.int16 import int16_product
+from anytune.ops.matmul import is_plain_fp32, reads_as_stored, runs_in_c
 
 
 class CpuLora:
@@ -22,71 +30,108 @@ class CpuLora:
     def __init__(self, projections: Sequence[Projection], widths: Sequence[int], int16: bool) -> None:
         self._weights: list[Any] = [projection.weight for projection in projections]
         self._adapters = [projection.adapter for projection in projections]
-        self._widths, self._int16 = widths, int16
-        self._ranks = [adapter.a.shape[0] for adapter in self._adapters if adapter is not None]
+        self._widths, self._depth, self._int16 = widths, self._weights[0].shape[1], int16
+        self._ranks = sum(adapter.a.shape[0] for adapter in self._adapters if adapter is not None)
 
-    def takes(self, wide: Tensor, is_grad: bool, *more: Tensor | None) -> bool:
-        """Whether the kernels can read the input or the output's gradient, these other tensors, and the weights.
+    def can_make(self, x: Activation) -> bool:
+        is_plain = is_plain_fp32(x.values) and (x.other is None or is_plain_fp32(x.other))
+        return is_plain and reads_as_stored(self._weights[0], torch.float32)
+
+    def takes(
+        self, x: Operand | None, onto: Tensor | None = None, grad: Operand | None = None, low: Tensor | None = None
+    ) -> bool:
+        """Whether the kernel can read these arguments of `forward` or `backward`, and the weights.
 
         It is asked for each pass, since a sharder may give a parameter other memory between them.
         """
-        if not (is_plain_fp32(wide) and wide.stride(1) == 1 and wide.numel()):
+        first = x if grad is None else grad
+        assert first is not None
+        like, depth, total = source_of(first), self._depth, sum(self._widths)
+        if not (like.numel() and runs_in_c(like, like, self._weights, self._int16) and _has_kernel(self._int16)):
             return False
-        depth = self._weights[0].shape[1]
         for weight, adapter, width in zip(self._weights, self._adapters, self._widths, strict=True):
             if weight.shape != (width, depth) or not width * depth:
                 return False
             if adapter is not None:
                 a, b, rank = adapter.a, adapter.b, adapter.a.shape[0]
-                fits = 0 < rank <= products.MAX_RANK and a.shape == (rank, depth) and b.shape == (width, rank)
+                fits = 0 < rank <= MAX_RANK and a.shape == (rank, depth) and b.shape == (width, rank)
                 if not (fits and is_plain_fp32(a) and is_plain_fp32(b) and a.is_contiguous() and b.is_contiguous()):
                     return False
-        (tokens, own), total = wide.shape, sum(self._widths)
-        shapes = ((tokens, depth), (tokens, sum(self._ranks))) if is_grad else ((total,), (tokens, total))
+        tokens = like.shape[0]
         return (
-            own == (total if is_grad else depth)
-            and all(x is None or (x.shape in shapes and is_plain_fp32(x) and x.stride(-1) == 1) for x in more)
-            and runs_in_c(wide, wide, self._weights, self._int16)
+            (x is None or _is_readable(x, (tokens, depth)))
+            and (onto is None or _is_readable(onto, (tokens, total)[-onto.ndim :]))
+            and (grad is None or _is_readable(grad, (tokens, total)))
+            and (low is None or (_is_readable(low, (tokens, self._ranks)) and low.is_contiguous()))
         )
 
-    def _updates(self, low: Tensor | None, is_grad: bool) -> list[products.UpdateFields]:
-        """Each adapter's update of the output, from `low`, or of the input's gradient, from the gradient of `low`."""
-        updates, first = [], 0
-        for adapter in self._adapters:
-            if adapter is None or low is None:
-                updates.append(products.NO_UPDATE)
-            else:
-                up, scale = (adapter.a, 1.0) if is_grad else (adapter.b, adapter.scale)
-                updates.append(products.update_fields(low, first, up, not is_grad, scale))
-                first += adapter.a.shape[0]
-        return updates
-
-    def forward(self, x: Tensor, onto: Tensor | None) -> tuple[Tensor, list[Tensor | None]]:
+    def forward(self, x: Operand, onto: Tensor | None, needs_output: bool = True) -> tuple[Any, list[Tensor | None]]:
         """The output plus `onto`, and what `AdapterGroup.forward` would save."""
-        y, low, first = empty(x, (x.shape[0], sum(self._widths))), None, b""
-        if self._ranks:
-            low, thin = empty(x, (x.shape[0], sum(self._ranks))), [each.a for each in self._adapters if each]
-            first = products.matmul(low, x, thin, True, None, [products.NO_UPDATE] * len(thin))
-        updates = self._updates(low, is_grad=False)
-        products.run(first + products.matmul(y, x, self._weights, True, onto, updates, 1.0, self._int16))
+        like = (x := _activation(x)).values
+        y = empty(like, (like.shape[0], sum(self._widths))) if needs_output else None
+        low = empty(like, (like.shape[0], self._ranks)) if self._ranks else None
+        project(y, self._weights, self._adapters, self._int16, x, low, onto)
         return y, [] if low is None else [None, low]
 
     def backward(
-        self, grad: Tensor, x: Tensor | None, low: Tensor | None, needs_input: bool
+        self, grad: Operand, x: Operand | None, low: Tensor | None, needs_input: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradient of `x` if `needs_input`, and those of each A and B in turn."""
-        x_grad, low_grad, steps, sums, grads = None, None, b"", b"", list[Tensor]()
-        if low is not None:
-            assert x is not None
-            low_grad, placed, start = empty(low, low.shape), [], 0
-            for adapter, width in zip(self._adapters, self._widths, strict=True):
-                if adapter is not None:
-                    grads += torch.empty_like(adapter.a), torch.empty_like(adapter.b)
-                    placed.append((adapter.b, start, adapter.scale))
-                start += width
-            steps, sums = products.adapter_grads(low_grad, grads[0::2], grads[1::2], grad, x, low, placed)
-        if needs_input:
-            x_grad, updates = empty(grad, (grad.shape[0], self._weights[0].shape[1])), self._updates(low_grad, True)
-            steps += products.matmul(x_grad, grad, self._weights, False, None, updates, 1.0, self._int16)
-        products.run(steps, sums)
+        like = (grad := _activation(grad)).values
+        x_grad = empty(like, (like.shape[0], self._depth)) if needs_input else None
+        grads = [torch.empty_like(matrix) for each in self._adapters if each for matrix in (each.a, each.b)]
+        read, low_grad = (None, None) if low is None or x is None else (_activation(x), empty(low, low.shape))
+        project(x_grad, self._weights, self._adapters, self._int16, read, low, None, grad, low_grad, grads)
         return x_grad, grads
+
+
+def _is_readable(x: Operand, shape: tuple[int, ...]) -> bool:
+    if isinstance(x, Tensor):
+        return x.shape == shape and is_plain_fp32(x) and x.stride(-1) == 1
+    (tokens, width), other = shape, x.other
+    if other is None:
+        return _is_readable(x.values, (tokens, 2 * width))
+    return _is_readable(x.values, shape) and _is_readable(other, (width,) if x.kind == NORMED else (tokens, width // 2))
+
+
+def _activation(x: Operand) -> Activation:
+    return Activation(STORED, x, x.shape[1]) if isinstance(x, Tensor) else x
+
+
+def why_kernel_fails(int16: bool) -> str:
+    """Why the kernel fails its self-test on this CPU, which has the C matmul; "" if it passes."""
+    title = "int16 projection" if int16 else "projection"
+    failure = self_tests.why_fails(title, _matches_torch, torch.device("cpu"), int16)
+    return failure and f"the C kernel {title} is off: {failure}"
+
+
+@functools.cache
+def _has_kernel(int16: bool) -> bool:
+    if reason := why_kernel_fails(int16):
+        notify_fallback(reason)
+    return not reason
+
+
+@torch.no_grad()
+def _matches_torch(device: torch.device, int16: bool) -> bool:
+    """The kernel's self-test: each kind of activation, at sizes that fill no strip, tile or slice evenly."""
+    make, product = Samples(device, torch.float32), int16_product if int16 else torch.mm
+    tokens, depth, widths, actual, expected = 53, 611, (590, 25, 65), list[Any](), list[Tensor]()
+    weights, total = [make.normal(width, depth) for width in widths], sum(widths)
+    first, last = (Adapter(make.normal(rank, depth), make.normal(n, rank), 0.1) for rank, n in ((5, 590), (17, 65)))
+    kernel = CpuLora(list(map(Projection, weights, [None] * 3, [first, None, last])), widths, int16)
+    a, b = torch.cat([first.a, last.a]), 0.1 * torch.block_diag(first.b, make.normal(25, 0), last.b)
+    inputs: list[Operand] = [deferred.normed(make.normal(tokens, depth), make.normal(depth), 0.1, 1.0)]
+    inputs += [deferred.gated(make.normal(tokens, 2 * depth), gelu) for gelu in (False, True)]
+    grads: list[Operand] = [wide := make.normal(tokens, total)]
+    grads += [deferred.gated_grad(wide, make.normal(tokens, total // 2), gelu) for gelu in (False, True)]
+    for x, grad in zip(inputs, grads, strict=True):
+        y, (_, low) = kernel.forward(x, onto := make.normal(total))
+        x_grad, (a_first, b_first, a_last, b_last) = kernel.backward(grad, x, low, True)
+        actual += y, x_grad, torch.cat([a_first, a_last]), b_first, b_last
+        x, grad = deferred.computed(x), deferred.computed(grad)
+        low, low_grad = x @ a.T, grad @ b
+        expected.append(product(x, torch.cat(weights).T) + low @ b.T + onto)
+        expected.append(sum(map(product, grad.split(list(widths), 1), weights)) + low_grad @ a)
+        expected += low_grad.T @ x, 0.1 * grad[:, :590].T @ low[:, :5], 0.1 * grad[:, -65:].T @ low[:, 5:]
+    return agree(actual, expected, torch.float32)

@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anytune.hardware.arena import empty
+from anytune.kernels.cpu.projection import Activation
 from anytune.ops.adapters import AdapterGroup, Projection, masked
 from anytune.ops.autograd import Function, GradScale
 from anytune.ops.cpu_lora import CpuLora
+from anytune.ops.deferred import Operand, computed, source_of
 from anytune.ops.dora import DropoutChange, Magnitudes, inverse_norms
 from anytune.ops.fused_lora import FusedLora
 from anytune.ops.matmul import (
@@ -96,6 +98,10 @@ class Joined:
         assert isinstance(projection.weight, Tensor)
         return projection.weight
 
+    def operand(self, x: Activation) -> Operand:
+        """An input or a gradient for these projections. It stays deferred only if their kernel can make it."""
+        return x if self._cpu is not None and self._cpu.can_make(x) else computed(x)
+
     def matrices(self) -> Matrices:
         weights = [projection.weight for projection in self.projections]
         return matrices_of(weights, self.dtype, self.projections[0].buffers)
@@ -160,25 +166,26 @@ class Joined:
         return x_grad
 
     def forward(
-        self, x: Tensor, matrices: Matrices | None = None, skip: Tensor | None = None
+        self, x: Operand, matrices: Matrices | None = None, skip: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor | None]]:
         """The output for [tokens, in], and the tensors that `backward` needs beside `x`.
 
         The output is in the compute dtype. With `skip`, it is the sum of the two, in the dtype of `skip`.
         """
-        self._input_dtype = x.dtype
-        x, onto = x if x.dtype == self.dtype else x.to(self.dtype), None
+        self._input_dtype = source_of(x).dtype
+        x, onto = x if self._input_dtype == self.dtype else computed(x).to(self.dtype), None
         if self._fused is not None:
-            keys, low = self._fused.shrink(x)
+            keys, low = self._fused.shrink(x := computed(x))
             return self._fused_output(x, matrices or self.matrices(), low, skip), [keys, low]
         if self._magnitudes is None:
-            onto = self._bias(x)
+            onto = self._bias(source_of(x))
             if onto is None and skip is not None and skip.is_cpu and skip.dtype == self.dtype == torch.float32:
                 onto, skip = skip, None
-        if self._cpu is not None and self._cpu.takes(x, False, onto):
+        if self._cpu is not None and self._cpu.takes(x, onto):
             y, saved = self._cpu.forward(x, onto)
         else:
-            matrices, results = matrices or self.matrices(), [group.forward(x) for group in self._groups]
+            x, matrices = computed(x), matrices or self.matrices()
+            results = [group.forward(x) for group in self._groups]
             updates = {start: update for _, from_group in results for start, update in from_group.items()}
             # For each group, its dropout key and then its product with the As.
             saved = [tensor for from_group, _ in results for tensor in from_group]
@@ -187,13 +194,16 @@ class Joined:
                 y, saved = self._magnitudes.forward(x, y, self._bias(x), matrices, saved[0::2]), [*saved, y]
         return y if skip is None else y.to(skip.dtype).add_(skip), saved
 
-    def replay(self, x: Tensor) -> list[Tensor | None]:
+    def replay(self, x: Operand) -> list[Tensor | None]:
         """The tensors that an earlier `forward` saved for `backward`. It draws the same random numbers again."""
+        if self._cpu is not None and self._cpu.takes(x):
+            return self._cpu.forward(x, None, needs_output=False)[1]
         if self._magnitudes is not None:
             return self.forward(x)[1]
+        x = computed(x).to(self.dtype)
         if self._fused is not None:
-            return list(self._fused.shrink(x.to(self.dtype)))
-        return [tensor for group in self._groups for tensor in group.forward(x.to(self.dtype))[0]]
+            return list(self._fused.shrink(x))
+        return [tensor for group in self._groups for tensor in group.forward(x)[0]]
 
     def _base_grads(
         self,
@@ -228,8 +238,8 @@ class Joined:
 
     def backward(
         self,
-        grad: Tensor,
-        x: Tensor | None,
+        grad: Operand,
+        x: Operand | None,
         saved: Sequence[Any],
         needs_input: bool,
         matrices: Matrices | None = None,
@@ -241,16 +251,16 @@ class Joined:
         """
         if self._cpu is not None and not sums and self._input_dtype == self.dtype:
             low = saved[1] if saved else None
-            if self._cpu.takes(grad, True, x, low):
+            if self._cpu.takes(x, None, grad, low):
                 return self._cpu.backward(grad, x, low, needs_input)
-        grad = outer = self.scale.narrow(grad, self.dtype)
+        grad = outer = self.scale.narrow(computed(grad), self.dtype)
         grads: list[Tensor] = []
         updates: list[Update] = []
         changes: list[tuple[DropoutChange, Tensor]] = []
         keys = saved[0 : 2 * len(self._groups) : 2]
         if self.parameters:
             assert x is not None
-            x, magnitude_grads = x.to(self.dtype), list[Tensor]()
+            x, magnitude_grads = computed(x).to(self.dtype), list[Tensor]()
             if self._magnitudes is not None:
                 grad, magnitude_grads, changes = self._magnitudes.backward(outer, saved[-1], keys, self.scale)
             if self._fused is not None:

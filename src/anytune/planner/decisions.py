@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from anytune.hardware.device import Device
+from anytune.ops.cpu_lora import why_kernel_fails
 from anytune.ops.dispatch import Choice
 from anytune.ops.inventory import Uses
 from anytune.ops.matmul import choose_matmul, why_no_int16
@@ -53,7 +54,10 @@ def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses, int16: bool
     # Where anytune has no matmul kernel, torch's matmul is no fallback and is not listed.
     if (matmul := choose_matmul(device, dtype)).backend == "C" or matmul.reason:
         choices.append(matmul)
-    if int16 and (reason := why_no_int16(device)):
+    reason = why_no_int16(device) if int16 else ""
+    if not reason and device.present and matmul.backend == "C":
+        reason = why_kernel_fails(int16)
+    if reason:
         choices.append(Choice(matmul.function, "PyTorch", reason))
     backends = " and ".join(sorted({choice.backend for choice in choices})) or "PyTorch"
     if reasons := dict.fromkeys(choice.reason for choice in choices if choice.reason):

@@ -19,8 +19,8 @@ from anytune.kernels.cpu.build import built_kernels
 MAX_RANK = 64
 # How the C code numbers the formats of a stored weight.
 DENSE_KINDS, _NF4, _INT8 = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}, 3, 4
-_NF4_GROUP, _BLOCK_DEPTH = 256, 576
-_PRODUCT = struct.Struct("10q 8qfq 6q2f 2q")
+_NF4_GROUP, BLOCK_DEPTH = 256, 576
+_PRODUCT = struct.Struct("10q 8qfq 6q2f 2q 8x")
 _OUTER_PRODUCT = struct.Struct("10qf0q")
 
 # A matrix of floats whose rows or columns are dense, or a quantised weight of `ops/quantized.py`.
@@ -32,7 +32,7 @@ NO_UPDATE: UpdateFields = (0, 0, 0, 0, 0, 0, 0.0)
 _tables: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Tensor]] = weakref.WeakKeyDictionary()
 
 
-def _run(name: str, structs: bytes, count: int) -> None:
+def call(name: str, structs: bytes, count: int) -> None:
     function = getattr(built_kernels(torch.float32), name)
     if function.argtypes is None:
         function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
@@ -43,12 +43,12 @@ def _run(name: str, structs: bytes, count: int) -> None:
 def run(products: bytes, outer_products: bytes = b"") -> None:
     """Run the products in turn, and then the outer products. The caller keeps their tensors alive until then."""
     if products:
-        _run("matmul", products, len(products) // _PRODUCT.size)
+        call("matmul", products, len(products) // _PRODUCT.size)
     if outer_products:
-        _run("outer_products", outer_products, len(outer_products) // _OUTER_PRODUCT.size)
+        call("outer_products", outer_products, len(outer_products) // _OUTER_PRODUCT.size)
 
 
-def _stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
+def stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
     """The `stored_matrix` of a weight or its transpose. A stack of dense weights gives that of its first."""
     if isinstance(weight, Tensor):
         *_, row, column = weight.stride()
@@ -69,14 +69,14 @@ def update_fields(low: Tensor, first: int, up: Tensor, transposed: bool, scale: 
     return low.data_ptr() + 4 * first, up.data_ptr(), low.stride(0), rank, *layout, scale
 
 
-def _int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int], count: int = 1) -> Tensor:
+def int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int], count: int = 1) -> Tensor:
     """`count` of `int16.h`'s tables, for a group of weights that starts with this one."""
     values = weight if isinstance(weight, Tensor) else weight.packed
     if (own := _tables.get(storage := values.untyped_storage())) is None:
         own = _tables[storage] = {}
     key = values.storage_offset(), values.stride(-1), transposed, count, k, *widths
     if (table := own.get(key)) is None:
-        size = 4 + 2 * (k + -k % 32) + (1 - -k // _BLOCK_DEPTH) * sum(n + -n % 64 for n in widths)
+        size = 4 + 2 * (k + -k % 32) + (1 - -k // BLOCK_DEPTH) * sum(n + -n % 64 for n in widths)
         table = own[key] = torch.zeros(count, size, dtype=torch.float32, device="cpu")
     return table
 
@@ -103,9 +103,9 @@ def matmul(
         # Side by side, the products are one group, and `a` is quantised once for all.
         n, k, widths = (height, k, heights) if transposed else (n, height, (n,))
         leads = not (transposed and structs)
-        table = _int16_table(weight, transposed, k, widths).data_ptr() if int16 and leads else 0
+        table = int16_table(weight, transposed, k, widths).data_ptr() if int16 and leads else 0
         operands = to, addend, source, to_row, addend_row, a_row, a_column, m, n, k
-        structs += _PRODUCT.pack(*operands, *_stored_matrix(weight, transposed), *update, alpha, len(widths), table)
+        structs += _PRODUCT.pack(*operands, *stored_matrix(weight, transposed), *update, alpha, len(widths), table)
         if transposed:
             to, addend = to + 4 * n, addend and addend + 4 * n
         else:
@@ -131,7 +131,7 @@ def adapter_grads(
     for (b, start, scale), a_grad, b_grad in zip(adapters, a_grads, b_grads, strict=True):
         (n, rank), wide = b.shape, grad.data_ptr() + 4 * start
         operands = to, 0, wide, ranks, 0, grad_row, 1, m, rank, n
-        products += _PRODUCT.pack(*operands, *_stored_matrix(b, False), *NO_UPDATE, scale, 1, 0)
+        products += _PRODUCT.pack(*operands, *stored_matrix(b, False), *NO_UPDATE, scale, 1, 0)
         sums += _OUTER_PRODUCT.pack(a_grad.data_ptr(), to, x.data_ptr(), k, 1, ranks, x_row, m, rank, k, 1.0)
         sums += _OUTER_PRODUCT.pack(b_grad.data_ptr(), thin, wide, 1, rank, low_row, grad_row, m, rank, n, scale)
         to, thin = to + 4 * rank, thin + 4 * rank
@@ -153,7 +153,7 @@ def grouped_matmul(
     `b` is a contiguous stack of floats, or a quantised stack in which each expert has whole blocks.
     """
     (m, n), k, a = out.shape, a.shape[1], a.contiguous()
-    kind, _, _, *data = _stored_matrix(b, transposed)
+    kind, _, _, *data = stored_matrix(b, transposed)
     # Experts that begin inside a group of NF4 scales need work space for those scales in fp32.
     shares_groups = kind == _NF4 and b.group_scales is not None and n * k % (b.block * _NF4_GROUP)
     scratch = out.new_empty(len(b.scales)) if shares_groups else None
@@ -163,19 +163,19 @@ def grouped_matmul(
         up = up if up.mT.is_contiguous() else up.contiguous()
         thin = update_fields(low, 0, up, False, 1.0)
     bias = None if bias is None else bias.contiguous()
-    tables = _int16_table(b, transposed, k, (n,), len(ends)) if int16 else None
-    operands = out.data_ptr(), _address(bias), a.data_ptr(), n, 0, k, 1, m, n, k
-    whole = _PRODUCT.pack(*operands, kind, k if transposed else n, transposed, *data, *thin, 1.0, 1, _address(tables))
-    more = struct.pack("3q", ends.data_ptr(), 0 if tables is None else 4 * tables.shape[1], _address(scratch))
-    _run("grouped_matmul", whole + more, len(ends))
+    tables = int16_table(b, transposed, k, (n,), len(ends)) if int16 else None
+    operands = out.data_ptr(), address(bias), a.data_ptr(), n, 0, k, 1, m, n, k
+    whole = _PRODUCT.pack(*operands, kind, k if transposed else n, transposed, *data, *thin, 1.0, 1, address(tables))
+    more = struct.pack("3q", ends.data_ptr(), 0 if tables is None else 4 * tables.shape[1], address(scratch))
+    call("grouped_matmul", whole + more, len(ends))
 
 
 def grouped_outer(out: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> None:
     """`out[expert] = a.T @ b` over each expert's rows."""
     (_, rank, n), a, b = out.shape, a.contiguous(), b.contiguous()
     whole = _OUTER_PRODUCT.pack(out.data_ptr(), a.data_ptr(), b.data_ptr(), n, 1, rank, n, len(a), rank, n, 1.0)
-    _run("grouped_outer", whole + struct.pack("q", ends.data_ptr()), len(ends))
+    call("grouped_outer", whole + struct.pack("q", ends.data_ptr()), len(ends))
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()

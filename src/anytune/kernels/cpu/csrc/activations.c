@@ -1,11 +1,6 @@
 // The gated activations of an MLP. Tensors are contiguous, and `grad` is null in forward.
-#include "element.h"
+#include "gate.h"
 #include "threads.h"
-#include "vector.h"
-
-// SiLU is x * sigmoid(x), and tanh GELU is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
-#define LINEAR 1.59576912f
-#define CUBIC 0.0713548163f
 
 typedef struct {
     const element *gate_up, *grad;
@@ -13,12 +8,11 @@ typedef struct {
     int64_t rows, width, gelu;
 } gate_job;
 
-// `gelu` is a constant wherever this is inlined.
 INLINE void activate_row(element *to, const element *gates, int64_t width, int gelu) {
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) {
-        float gate = upcast(gates[i]), open = sigmoid(gelu ? gate * (LINEAR + CUBIC * gate * gate) : gate);
-        to[i] = downcast(gate * open * upcast(gates[width + i]));
+        float gate = upcast(gates[i]);
+        to[i] = downcast(gate * opening(gate, gelu) * upcast(gates[width + i]));
     }
 }
 
@@ -38,9 +32,8 @@ void gated_forward(int64_t threads, const gate_job *job) {
 INLINE void activate_row_backward(element *to, const element *gates, const element *grad, int64_t width, int gelu) {
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) {
-        float gate = upcast(gates[i]), bend = CUBIC * gate * gate, open = sigmoid(gelu ? gate * (LINEAR + bend) : gate);
-        float passed = upcast(grad[i]) * open, slope = 1 + gate * (1 - open) * (gelu ? LINEAR + 3 * bend : 1);
-        to[i] = downcast(passed * upcast(gates[width + i]) * slope);
+        float gate = upcast(gates[i]), open = opening(gate, gelu), passed = upcast(grad[i]) * open;
+        to[i] = downcast(passed * upcast(gates[width + i]) * relative_slope(gate, open, gelu));
         to[width + i] = downcast(passed * gate);
     }
 }

@@ -11,45 +11,43 @@ INLINE vector cells_from(vector low, vector high) {
     return (vector)(((words)low & 0xffff) | (words)high << 16);
 }
 
-// The sum of the squares of `values / unit`, and the largest magnitude of `values`.
-INLINE float measure(const float *values, int64_t count, float unit, float *largest) {
-    float squares[2 * LANES] = {0}, inverse = 1 / unit;
-    int32_t most[2 * LANES] = {0};
-    for (int64_t at = 0; at < count; at += 2 * LANES)
-#pragma omp simd
-        for (int i = 0; i < 2 * LANES; i++) {
-            float value = values[at + i] * inverse;
-            int32_t magnitude = bits_of(values[at + i]) & INT32_MAX;
-            squares[i] += value * value, most[i] = MAX(most[i], magnitude);
-        }
-    float sum = 0;
-    int32_t magnitude = 0;
-#pragma omp simd reduction(+ : sum) reduction(max : magnitude)
-    for (int i = 0; i < 2 * LANES; i++) sum += squares[i], magnitude = MAX(magnitude, most[i]);
-    *largest = float_from_bits(magnitude);
-    return sum;
+INLINE integers larger(integers most, vector values) {
+    integers magnitude = (integers)values & INT32_MAX;
+    for (int i = 0; i < LANES; i++) most[i] = MAX(most[i], magnitude[i]);
+    return most;
 }
 
 void quantize_row(float *row, const float *a, const float *scales, int64_t depth) {
-    float values[BLOCK_DEPTH] ALIGNED, largest, unit = 1, sum = 0;
-    int64_t half = cells_of(depth), at = 0;
-    vector even = {0}, odd = {0};
-    for (; at + 2 * LANES <= depth; at += 2 * LANES) {
-        even += AT(a, at), AT(values, at) = AT(a, at) * AT(scales, at);
-        odd += AT(a, at + LANES), AT(values, at + LANES) = AT(a, at + LANES) * AT(scales, at + LANES);
+    float values[BLOCK_DEPTH] ALIGNED, unit = 1;
+    int64_t half = cells_of(depth);
+    if (depth < 2 * half) {
+        memset(values + depth, 0, (2 * half - depth) * sizeof(float));
+        a = memcpy(values, a, depth * sizeof(float));
     }
-    for (; at < 2 * half; at++) sum += at < depth ? a[at] : 0, values[at] = at < depth ? a[at] * scales[at] : 0;
-    for (int i = 0; i < LANES; i++) sum += (even + odd)[i];
-    float squares = measure(values, 2 * half, 1, &largest);
+    vector sums[2] = {0}, squares[2] = {0};
+    integers most = {0};
+    for (int64_t at = 0; at < 2 * half; at += 2 * LANES)
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; i++) {
+            vector plain = AT(a, at + i * LANES), scaled = plain * AT(scales, at + i * LANES);
+            AT(values, at + i * LANES) = scaled;
+            sums[i] += plain, squares[i] += scaled * scaled, most = larger(most, scaled);
+        }
+    int32_t magnitude = 0, lanes[LANES];
+    memcpy(lanes, &most, sizeof lanes);
+#pragma omp simd reduction(max : magnitude)
+    for (int i = 0; i < LANES; i++) magnitude = MAX(magnitude, lanes[i]);
+    float largest = float_from_bits(magnitude);
+    vector square = squares[0] + squares[1];
     // Squares of such values overflow or vanish.
     if (largest > 0x1p50f || largest < 0x1p-40f) {
-        unit = largest > 1 ? 0x1p80f : 0x1p-90f;
-        squares = measure(values, 2 * half, unit, &largest);
+        unit = largest > 1 ? 0x1p80f : 0x1p-90f, square = (vector){0};
+        for (int64_t at = 0; at < 2 * half; at += LANES) square += AT(values, at) / unit * (AT(values, at) / unit);
     }
-    float factor = fitting_factor(squares, largest / unit, unit);
+    float factor = fitting_factor(total_of(square), largest / unit, unit);
     for (int64_t i = 0; i < half; i += LANES)
         AT(row, i) = cells_from(AT(values, i) * factor + ROUNDER, AT(values, half + i) * factor + ROUNDER);
-    row[ROW_STEP] = 1 / factor, row[ROW_SUM] = sum;
+    row[ROW_STEP] = 1 / factor, row[ROW_SUM] = total_of(sums[0] + sums[1]);
 }
 
 // A run of a stored row, with zeros from `count` up to `padded`.

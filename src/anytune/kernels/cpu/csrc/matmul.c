@@ -125,7 +125,7 @@ static void multiply_rows(int form, strip s, int64_t row, int64_t end) {
 typedef struct {
     const product *group;
     int64_t m0, rows, k0, k1, width, tasks;
-    // The tasks that have been taken, and then for each task the strips.
+    // The tasks that have been taken, and then for each task the rows.
     int64_t *taken;
     // In int16, the activations as [slice][rows][ROW_CELLS], and the sum of the blocks' hashes.
     float *quantized;
@@ -165,6 +165,18 @@ static upcoming runs_of(const phase *now, int64_t task, int64_t cells) {
                       CEIL_DIV(bytes, cells / 2)};
 }
 
+typedef struct {
+    int64_t first, end;
+} range;
+
+// The next rows of a task. Taking waits for all earlier stores, so it is done seldom while many rows are left.
+static range take_rows(int64_t *taken, int64_t rows) {
+    int64_t left = rows - __atomic_load_n(taken, __ATOMIC_RELAXED);
+    int64_t count = (1 + MAX(left, 0) / (16 * TILE_ROWS)) * TILE_ROWS;
+    int64_t first = __atomic_fetch_add(taken, count, __ATOMIC_RELAXED);
+    return (range){first, MIN(first + count, rows)};
+}
+
 // The first thread on a task knows that `threads` tasks later is about its next. For any other, `threads` is 0.
 static void run_task(const phase *now, int64_t task, int64_t threads) {
     static _Thread_local blocks packed ALIGNED;
@@ -199,11 +211,14 @@ static void run_task(const phase *now, int64_t task, int64_t threads) {
             pack_fp32(packed.base, &p->b, part);
         }
         if (k0 > now->k0) *taken = 0;
-        // A strip is taken one turn early, so that its rows can be fetched meanwhile.
-        for (int64_t row = next_task(taken) * TILE_ROWS, next; row < now->rows; row = next) {
-            next = next_task(taken) * TILE_ROWS;
-            s.ahead = next < now->rows ? (next - row) * s.a_row : 0;
-            multiply_rows(form, s, row, MIN(row + TILE_ROWS, now->rows));
+        // Strips are taken one turn early, so that their rows can be fetched meanwhile.
+        for (range own = take_rows(taken, now->rows), next; own.first < own.end; own = next) {
+            next = take_rows(taken, now->rows);
+            for (int64_t row = own.first; row < own.end; row += TILE_ROWS) {
+                int64_t following = row + TILE_ROWS < own.end ? row + TILE_ROWS : next.first;
+                s.ahead = following < now->rows ? (following - row) * s.a_row : 0;
+                multiply_rows(form, s, row, MIN(row + TILE_ROWS, own.end));
+            }
         }
     }
 }
@@ -215,7 +230,7 @@ static void run_tasks(const void *job, int64_t share, int64_t shares) {
     // together, even on cores of different speeds.
     for (int64_t i = 0; shares > 1 && now->rows > WORTH_PACKING && i < now->tasks; i++) {
         int64_t task = (share + i) % now->tasks;
-        if (now->rows - __atomic_load_n(now->taken + 1 + task, __ATOMIC_RELAXED) * TILE_ROWS > WORTH_PACKING)
+        if (now->rows - __atomic_load_n(now->taken + 1 + task, __ATOMIC_RELAXED) > 2 * WORTH_PACKING)
             run_task(now, task, 0);
     }
 }
@@ -223,25 +238,29 @@ static void run_tasks(const void *job, int64_t share, int64_t shares) {
 // Returns 0 if memory ran out. In int16, `hash` becomes that of the weights.
 static int multiply_group(int64_t threads, const product *group, uint32_t *hash) {
     int64_t m = group->m, k = group->k, n = 0, slice = slice_depth(k), is_int16 = group->table != NULL;
+    int64_t quantizes = is_int16 && !group->is_quantized;
     for (int64_t i = 0; i < group->group_size; i++) n += group[i].n;
     if (m * n * k < WORTH_THREADS) threads = 1;
-    phase now = {.group = group, .width = BLOCK_COLUMNS << is_int16, .hash = hash};
-    int64_t rows = is_int16 ? CEIL_DIV(m, CEIL_DIV(m, QUANTIZED_ROWS)) : m, span = 1;
+    // Each thread has a task of its own, and what is left over is narrow, so that little is packed twice.
+    int64_t fair = MAX(n / threads / TILE_COLUMNS, 1) * TILE_COLUMNS;
+    phase now = {.group = group, .width = MIN(BLOCK_COLUMNS << is_int16, fair), .hash = hash};
+    int64_t rows = quantizes ? CEIL_DIV(m, CEIL_DIV(m, QUANTIZED_ROWS)) : m, span = 1;
     if (m <= WORTH_PACKING) {
         // No strips change hands, so a task may go through many slices, and there must be enough tasks to go round.
         span = MIN(CEIL_DIV(k, slice), QUANTIZED_ROWS / m);
-        int64_t tasks = ROUND_UP(CEIL_DIV(n, now.width), threads);
+        int64_t tasks = ROUND_UP(CEIL_DIV(n, BLOCK_COLUMNS << is_int16), threads);
         now.width = ROUND_UP(CEIL_DIV(n, tasks), TILE_COLUMNS);
     }
     for (int64_t i = 0; i < group->group_size; i++) now.tasks += CEIL_DIV(group[i].n, now.width);
-    int64_t counters = (1 + now.tasks) * sizeof(int64_t), cells = is_int16 * span * rows * ROW_CELLS;
+    int64_t counters = (1 + now.tasks) * sizeof(int64_t), cells = quantizes * span * rows * ROW_CELLS;
     if (!(now.taken = malloc(counters + 64 + cells * sizeof(float)))) return 0;
-    if (is_int16) now.quantized = (float *)ROUND_UP((uintptr_t)now.taken + counters, 64);
+    if (quantizes) now.quantized = (float *)ROUND_UP((uintptr_t)now.taken + counters, 64);
     for (now.m0 = 0; now.m0 < m; now.m0 += rows)
         for (now.k0 = 0; now.k0 < k; now.k0 = now.k1) {
             now.rows = MIN(rows, m - now.m0), now.k1 = MIN(now.k0 + span * slice, k);
             int64_t slices = CEIL_DIV(now.k1 - now.k0, slice);
-            if (is_int16) parallel_for(threads, slices * now.rows, slice, quantize_rows, &now);
+            if (group->is_quantized) now.quantized = (float *)group->a + now.k0 / slice * m * ROW_CELLS;
+            if (quantizes) parallel_for(threads, slices * now.rows, slice, quantize_rows, &now);
             memset(now.taken, 0, counters);
             parallel(threads, run_tasks, &now);
         }
@@ -249,19 +268,29 @@ static int multiply_group(int64_t threads, const product *group, uint32_t *hash)
     return 1;
 }
 
-int64_t matmul(int64_t threads, const product *products, int64_t count) {
+INLINE int needs_making(const int16_table *table) { return table && (!table->is_made || table->doubt); }
+
+#define EACH_GROUP for (const product *group = products; group < products + count; group += group->group_size)
+
+int64_t matmul_after(int64_t threads, const product *products, int64_t count, void (*prepare)(const void *job),
+                     const void *job) {
+    EACH_GROUP if (needs_making(group->table) && !make_table(threads, group)) return 0;
+    if (prepare) prepare(job);
     int is_stale = 0;
-    for (const product *group = products; group < products + count; group += group->group_size) {
+    EACH_GROUP {
         int16_table *table = group->table;
-        int is_fresh = table && (!table->is_made || table->doubt);
         uint32_t hash = 0;
-        if ((is_fresh && !make_table(threads, group)) || !multiply_group(threads, group, &hash)) return 0;
+        if (!multiply_group(threads, group, &hash)) return 0;
         if (!table) continue;
         int has_changed = table->is_made && hash != table->hash;
+        is_stale |= has_changed && !needs_making(table);
         table->doubt = has_changed ? DOUBT : MAX(table->doubt, 1) - 1;
         table->hash = hash, table->is_made = 1;
-        is_stale |= has_changed && !is_fresh;
     }
-    return is_stale ? matmul(threads, products, count) : 1;
+    return is_stale ? matmul_after(threads, products, count, prepare, job) : 1;
+}
+
+int64_t matmul(int64_t threads, const product *products, int64_t count) {
+    return matmul_after(threads, products, count, NULL, NULL);
 }
 #endif

@@ -3,7 +3,7 @@
 // Each value of the wide side meets so few others that packing it would cost as much as the products, so it is read in
 // place. A task has its own part of the result, and no sum depends on the number of threads.
 #ifdef ELEMENT_FP32
-#include "tile.h"
+#include "outer.h"
 
 #define TASK_RANK 48
 // Tokens that are added at a time. Their rows stay in the cache for all of a task's ranks.
@@ -16,26 +16,6 @@ typedef struct {
 
 typedef float task_sums[TASK_RANK][BLOCK_COLUMNS];
 
-INLINE void add_tile(int rows, int vectors, float *totals, operands x, int64_t ahead) {
-    tile sums;
-    EACH_ROW EACH_VECTOR sums[i][v] = ((vector *)(totals + i * BLOCK_COLUMNS))[v];
-#pragma GCC unroll 1
-    for (int64_t p = 0; p < x.depth; p++, x.a += x.a_column, x.b += x.b_row) {
-        for (int line = 0; line < vectors * LANES; line += LINE) __builtin_prefetch(x.b + ahead + line, 0, 2);
-        add_step(rows, vectors, sums, x.a, 1, x.b);
-    }
-    EACH_ROW EACH_VECTOR((vector *)(totals + i * BLOCK_COLUMNS))[v] = sums[i][v];
-}
-
-INLINE void add_panel(int vectors, float *totals, operands x, int64_t ranks, int64_t ahead) {
-    int64_t r = 0;
-#define TILES(rows) \
-    for (; r + rows <= ranks; r += rows, x.a += rows) add_tile(rows, vectors, totals + r * BLOCK_COLUMNS, x, ahead)
-    TILES(6);
-    TILES(4);
-    TILES(1);
-}
-
 static void sum_task(const outer_product *p, int64_t r0, int64_t n0) {
     int64_t ranks = MIN(TASK_RANK, p->rank - r0), columns = MIN(BLOCK_COLUMNS, p->n - n0);
     task_sums totals ALIGNED;
@@ -45,8 +25,9 @@ static void sum_task(const outer_product *p, int64_t r0, int64_t n0) {
         operands x = {thin, wide, 1, p->thin_stride, p->wide_stride, MIN(TOKENS, p->m - t0)};
         int64_t j = 0, ahead = TOKENS * p->wide_stride;
         for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, x.b += TILE_COLUMNS)
-            add_panel(TILE_VECTORS, totals[0] + j, x, ranks, ahead);
-        for (; j + LANES <= columns; j += LANES, x.b += LANES) add_panel(1, totals[0] + j, x, ranks, ahead);
+            add_outer_panel(TILE_VECTORS, totals[0] + j, BLOCK_COLUMNS, x, ranks, ahead);
+        for (; j + LANES <= columns; j += LANES, x.b += LANES)
+            add_outer_panel(1, totals[0] + j, BLOCK_COLUMNS, x, ranks, ahead);
         for (; j < columns; j++)
             for (int64_t t = 0; t < x.depth; t++)
                 for (int64_t r = 0; r < ranks; r++) totals[r][j] += thin[t * x.a_column + r] * wide[t * x.b_row + j];

@@ -49,11 +49,17 @@ typedef struct {
     int64_t group_size;
     // With a table, which also its first product has, a group is multiplied in int16. The rows of `a` are then dense.
     int16_table *table;
+    // Whether `a` is quantised already, as [slice][m][ROW_CELLS].
+    int64_t is_quantized;
 } product;
 
 // Runs the products in turn, and returns 0 if memory ran out. In int16 they may all run twice, so none may add to
 // what its `out` held before the call.
 int64_t matmul(int64_t threads, const product *products, int64_t count);
+
+// The same, after `prepare` has made the products' operands. It is called whenever their tables have become ready.
+int64_t matmul_after(int64_t threads, const product *products, int64_t count, void (*prepare)(const void *job),
+                     const void *job);
 
 // out [rank, n] = scale * thin' wide, for `thin` of [m, rank] and `wide` of [m, n]. `out` may have any strides.
 typedef struct {

@@ -1,0 +1,78 @@
+"""The C kernel for joined projections with frozen weights and plain LoRA. `project` writes the structs of its source.
+
+As in `products.py`, nothing here checks a shape, and no size is 0.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from anytune.hardware.arena import empty
+from anytune.kernels.cpu.products import BLOCK_DEPTH, Stored, address, call, int16_table, stored_matrix
+
+STORED, NORMED, GATED, GATED_GRAD = range(4)
+# The floats that hold one slice of a quantised row.
+_ROW_CELLS = BLOCK_DEPTH // 2 + 16
+_JOB, _MEMBER = struct.Struct("7q2f 7q2f 8q"), struct.Struct("8qfq 7qf0q")
+
+
+class Activation(NamedTuple):
+    """How the kernel makes the rows of an activation, as `deferred.h` describes. The tensors' rows are dense."""
+
+    kind: int
+    values: Tensor
+    width: int
+    other: Tensor | None = None
+    gelu: bool = False
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+def _fields(x: Activation | None, width: int = 0) -> tuple[int | float, ...]:
+    if x is None:
+        return STORED, 0, 0, 0, 0, width, 0, 0.0, 0.0
+    kind, values, width, other, gelu, eps, offset = x
+    other_stride = 0 if other is None else other.stride(0)
+    return kind, values.data_ptr(), address(other), values.stride(0), other_stride, width, gelu, eps, offset
+
+
+def project(
+    out: Tensor | None,
+    weights: Sequence[Stored],
+    adapters: Sequence[Any],
+    int16: bool,
+    x: Activation | None,
+    low: Tensor | None,
+    onto: Tensor | None = None,
+    grad: Activation | None = None,
+    low_grad: Tensor | None = None,
+    adapter_grads: Sequence[Tensor] = (),
+) -> None:
+    """Forward fills `low`, which is `x` times each A, and `out`, which is the projections side by side plus `onto`.
+
+    With `grad` it is backward, which fills `low_grad`, the gradient of each A and B in turn, and `out` with that of
+    `x`. Each weight has an adapter or None, and an `out` of None is left out. All results are contiguous.
+    """
+    read = grad or x
+    assert read is not None
+    widths, depth, tokens = [weight.shape[0] for weight in weights], weights[0].shape[1], read.values.shape[0]
+    members, grads = b"", iter(adapter_grads)
+    for weight, width, adapter in zip(weights, widths, adapters, strict=True):
+        table, of_adapter = None, (0, 0, 0, 0, 0, 0.0)
+        if int16 and out is not None and grad:
+            table = int16_table(weight, False, width, (depth,))
+        elif int16 and out is not None and not members:
+            table = int16_table(weight, True, depth, widths)
+        if adapter is not None:
+            a_grad, b_grad = (next(grads).data_ptr(), next(grads).data_ptr()) if grad else (0, 0)
+            of_adapter = adapter.a.data_ptr(), adapter.b.data_ptr(), a_grad, b_grad, adapter.a.shape[0], adapter.scale
+        members += _MEMBER.pack(*stored_matrix(weight, not grad), width, address(table), *of_adapter)
+    operand = None
+    if out is not None and (read.kind != STORED or (int16 and low is not None)):
+        slices = sum(-(-width // BLOCK_DEPTH) for width in (widths if grad else (depth,)))
+        operand = empty(out, (tokens, slices * _ROW_CELLS if int16 else read.width))
+    tensors = address(out), address(low), address(low_grad), address(onto), address(operand)
+    sizes = onto.stride(0) if onto is not None and onto.ndim == 2 else 0, tokens, 0 if low is None else low.shape[1]
+    call("project", _JOB.pack(*_fields(x, depth), *_fields(grad), *tensors, *sizes) + members, len(weights))

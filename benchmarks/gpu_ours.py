@@ -16,7 +16,8 @@ from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import choose_storage
 from anytune.models.loading.stored import checkpoint_reader
 from anytune.models.network import prepare_network
-from anytune.planner.search import Sizing
+from anytune.planner.search import Planner
+from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
 from benchmarks.gpu_heat import ALPHA, LR, RANK, Heat, Step, serve, set_start
@@ -39,7 +40,7 @@ def prepare(heat: Heat) -> tuple[Step, str]:
     model = load_model(source, storage)
     attach(model, method.start(model, shapes, 0, checkpoint_reader(source), meta_model), heat.dropout)
     set_start(model)
-    planner = sizing.planner(network := prepare_network(model.eval()))
+    planner = Planner.of(sizing, network := prepare_network(model.eval()))
     settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.0, max_grad_norm=1.0)
     stepper = Stepper(Workspace(network, planner, planner.plan()), NextTokenLoss(), settings)
     dismiss_child()

@@ -37,7 +37,8 @@ from anytune.ops.attend import choice
 from anytune.ops.inventory import LayerShape
 from anytune.ops.losses import LogitTransform
 from anytune.ops.quantized import BLOCK, GROUP, NF4Weight, code_tables
-from anytune.planner.search import Sizing
+from anytune.planner.search import Planner
+from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.training.stepper import Stepper
 
@@ -319,7 +320,7 @@ class SimulatedGpu(TorchDispatchMode):
         assert network.packing == "flat"
         for tensor in (*model.parameters(), *model.buffers()):
             self.hold(tensor)
-        planner = sizing.planner(network)
+        planner = Planner.of(sizing, network)
         settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.01, max_grad_norm=1.0)
         return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), NextTokenLoss(), settings)
 

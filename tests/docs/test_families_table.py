@@ -12,7 +12,7 @@ from anytune.models.adapters.lora import Lora
 from anytune.models.loading.source import find_model
 from anytune.models.loading.storage import Storage
 from anytune.planner.exportable import describe_exports
-from anytune.planner.search import Sizing
+from anytune.planner.sizing import Sizing
 from tests import tiny
 from tests.families import FUSED, NEWER
 

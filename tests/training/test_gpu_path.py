@@ -17,6 +17,7 @@ from anytune.ops.attend.plain import Scoring, keeping_no_copies, tiled_attention
 from anytune.ops.autograd import Function
 from anytune.ops.inventory import LayerShape
 from anytune.ops.layout import Layout
+from anytune.planner.search import Planner
 from tests.oracle import textbook_attention
 from tests.simulated_gpu import GPU, LLAMA_8B, QWEN_06B, Sizes, SynchronisedError, simulated_gpu
 
@@ -65,7 +66,7 @@ class Trainer:
         sizing = replace(self.sizing, rows=rows, batch_size=len(rows), longest_row=max(map(len, rows)))
         before = self.gpu.live_bytes
         self.run(rows, recompute, limits)
-        return sizing.planner().plan_with(limits, recompute).activation_bytes, self.gpu.peak_bytes - before
+        return Planner.of(sizing).plan_with(limits, recompute).activation_bytes, self.gpu.peak_bytes - before
 
 
 @pytest.fixture
@@ -257,7 +258,7 @@ LOADS = {
 def test_the_predicted_peak_is_within_15_percent(gpu, name, load):
     """Weights and activations are held to it apart, so that neither hides an error in the other."""
     trainer, (rows, limits) = Trainer(gpu, SIZES[name], 4, nf4=name == "8B"), LOADS[load]
-    assert trainer.sizing.planner().footprint.resident.total_bytes == pytest.approx(trainer.resident_bytes, rel=0.01)
+    assert Planner.of(trainer.sizing).footprint.resident.total_bytes == pytest.approx(trainer.resident_bytes, rel=0.01)
     ratios = {}
     for level, recompute in levels(4).items():
         predicted, simulated = trainer.predicted_and_simulated(rows, recompute, limits)
@@ -328,7 +329,7 @@ def test_memory_grows_at_most_linearly(gpu, level):
 @pytest.mark.full
 def test_the_longest_row_that_is_promised_for_an_8b_qlora_fits_an_rtx4090():
     with simulated_gpu("rtx4090") as gpu:
-        planner = gpu.sizing(LLAMA_8B, rows_of([8]), nf4=True).planner()
+        planner = Planner.of(gpu.sizing(LLAMA_8B, rows_of([8]), nf4=True))
         length = planner.longest_row_that_fits()
         plan = planner.smallest(length)
         assert length > 100_000 and plan.recompute.offload and plan.recompute.layers == LLAMA_8B.layers

@@ -13,6 +13,7 @@ import anytune
 from anytune.data.splits import Splits
 from anytune.errors import InputError, TrainingError
 from anytune.models.adapters.lora import Lora, attached_lora
+from anytune.planner.search import Planner
 from anytune.training.divergence import check_learned
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from tests import new_tokens, oracle, tiny
@@ -163,7 +164,7 @@ def test_the_prediction_counts_a_resize(recipe):
     sizing = prepare(recipe).job.planner.sizing
     size, width = sizing.meta_model.get_input_embeddings().weight.shape
     lora = with_room_for_new_tokens(sizing.meta_model, sizing.lora, frozenset({size + 9999}))
-    plain, grown = (replace(sizing, lora=x).planner().footprint for x in (sizing.lora, lora))
+    plain, grown = (Planner.of(replace(sizing, lora=x)).footprint for x in (sizing.lora, lora))
     assert (
         grown.resident.weight_bytes - plain.resident.weight_bytes
         == grown.resident.trained_bytes - plain.resident.trained_bytes

@@ -21,7 +21,7 @@ from anytune.models.parts import Parts
 from anytune.models.vocabulary import embedding_and_head
 from anytune.nn.linear import HoldsScales, StackScales
 from anytune.planner.parallelism import can_shard
-from anytune.planner.search import Sizing
+from anytune.planner.sizing import Sizing
 
 
 class _Root(nn.Module):

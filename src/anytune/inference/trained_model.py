@@ -43,7 +43,8 @@ from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
 from anytune.notices import count, notify, notify_once
 from anytune.ops.precision import precision_for
-from anytune.planner.search import Sizing
+from anytune.planner.search import Planner, with_tables_placed
+from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
@@ -108,8 +109,8 @@ class TrainedModel:
             self.base_is_other = None if opened.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
         self._longest_row = max_length_for(recipe, self.source)
-        storage = Storage.of(self.source, self.device.torch_device, self.precision.compute, recipe.quantize)
-        self.storage = replace(storage, int16=self.precision.int16)
+        compute, int16 = self.precision.compute, self.precision.int16
+        self.storage = Storage.of(self.source, self.device.torch_device, compute, recipe.quantize, int16)
         self._network: Network | None = None
 
     def _tokenizer(self) -> Tokenizer:
@@ -159,11 +160,11 @@ class TrainedModel:
     def _placed(self) -> Storage:
         """The storage, with large embedding tables in host memory if training one row would leave them there."""
         ids = [0] * self._longest_row
-        return self._sizing(self._lora, [Example("", ids, ids)], batch_size=1).with_tables_placed().storage
+        return with_tables_placed(self._sizing(self._lora, [Example("", ids, ids)], batch_size=1)).storage
 
     def _workspace(self, rows: Sequence[Example]) -> Workspace:
         """Evaluation is planned like training, which needs more memory. If no plan fits, the smallest is tried."""
-        planner = self._sizing(Lora(), rows, ROWS_AT_A_TIME).planner(self.network())
+        planner = Planner.of(self._sizing(Lora(), rows, ROWS_AT_A_TIME), self.network())
         return Workspace(self.network(), planner, planner.plan())
 
     def _sizing(self, lora: Lora, rows: Sequence[Example], batch_size: int) -> Sizing:

@@ -23,7 +23,8 @@ from anytune.models.loading.storage import choose_storage
 from anytune.models.network import Network
 from anytune.notices import count, in_units, notify
 from anytune.planner.parallelism import Parallelism, why_not_sharded
-from anytune.planner.search import MemoryPlan, Planner, Sizing, reads_stored_weights
+from anytune.planner.search import MemoryPlan, Planner, with_tables_placed
+from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace, reusable_plan
 from anytune.recipe.schema import Recipe
 
@@ -50,7 +51,7 @@ def planner_for(
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
         )
-    return _with_parallelism(sizing, recipe.processes, recipe.shard).planner()
+    return Planner.of(_with_parallelism(sizing, recipe.processes, recipe.shard))
 
 
 def sizing_for(
@@ -67,13 +68,15 @@ def sizing_for(
         # The best weights so far, and for a moment those that beat them.
         copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
         free_memory = replace(free_memory, taken_bytes=free_memory.taken_bytes + copies)
-    storage = choose_storage(source, source.meta_model(), device.torch_device, precision.compute, recipe.quantize)
+    storage = choose_storage(
+        source, source.meta_model(), device.torch_device, precision.compute, recipe.quantize, precision.int16
+    )
     reference = recipe.kernels == "reference"
     # Any other matmul would upcast the whole head for each pass.
     narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
     return Sizing(
         source.meta_model(),
-        replace(storage, narrow_vocabulary=narrow, int16=precision.int16),
+        replace(storage, narrow_vocabulary=narrow),
         device,
         free_memory,
         lora,
@@ -102,7 +105,7 @@ def workspace_for(
     sizing = planner.sizing
     if start.tokens.trained or start.tokens.size:
         sizing = replace(sizing, lora=start)
-    loaded = sizing.planner(network)
+    loaded = Planner.of(sizing, network)
     if stored_plan and (reused := reusable_plan(stored_plan, loaded, network)):
         return Workspace(network, loaded, reused)
     if sizing is planner.sizing and loaded.footprint.paths == planner.footprint.paths and network.packing == "flat":
@@ -136,17 +139,17 @@ def _with_parallelism(sizing: Sizing, processes: int, shard: str) -> Sizing:
     if processes == 1:
         if shard == "fsdp":
             notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to shard it.")
-        return sizing.with_tables_placed()
+        return with_tables_placed(sizing)
     sizing = replace(sizing, parallelism=Parallelism(processes))
     obstacle = why_not_sharded(sizing.meta_model, sizing.storage)
     if obstacle and shard == "fsdp":
         raise InputError(f"shard 'fsdp' cannot be used: {obstacle}.")
-    ways = [] if shard == "fsdp" else [sizing.with_tables_placed()]
+    ways = [] if shard == "fsdp" else [with_tables_placed(sizing)]
     if shard != "none" and not obstacle:
         ways += sizing.sharded()
-    elif shard == "auto" and not ways[0].planner().plan().fits:
+    elif shard == "auto" and not Planner.of(ways[0]).plan().fits:
         notify(f"the model cannot be sharded: {obstacle}.")
-    return next((way for way in ways[:-1] if way.planner().plan().fits), ways[-1])
+    return next((way for way in ways[:-1] if Planner.of(way).plan().fits), ways[-1])
 
 
 def why_it_does_not_fit(planner: Planner, splits: Splits, network: Network | None = None) -> str:
@@ -183,7 +186,7 @@ def _flags_that_fit(planner: Planner, splits: Splits, network: Network | None) -
     if sizing.rank is not None and sizing.rank > _USUAL_RANK:
         lora = lora_shapes(model, list(sizing.lora.modules), _USUAL_RANK, 1, sizing.lora.is_dora)
         changes[f"--rank {_USUAL_RANK}"] = replace(sizing, lora=replace(sizing.lora, modules=lora.modules))
-    planners = {flag: changed.planner(network) for flag, changed in changes.items()}
+    planners = {flag: Planner.of(changed, network) for flag, changed in changes.items()}
     ways = [flag for flag, changed in planners.items() if changed.plan().fits]
     if shorter := _max_length_that_fits(planner, splits):
         ways.append(shorter)

@@ -1,49 +1,27 @@
 """Chooses the size of a micro-batch and what backward recomputes, to be fastest within the free memory.
 
-A `Sizing` describes a run by its shapes alone. Its `Planner` predicts the memory and time of each candidate, and
-returns the best as a `MemoryPlan`. This module needs only torch and transformers, and no recipe.
+The `Planner` of a `Sizing` predicts the memory and time of each candidate, and returns the best as a `MemoryPlan`.
+This module needs only torch and transformers, and no recipe.
 """
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-import torch
-
 from anytune.data.batching import (
-    Costs,
     Limits,
     MicroBatch,
-    Packing,
-    StepUnits,
     every_micro_batch,
-    share_out,
-    step_rows,
-    steps_per_epoch,
 )
-from anytune.data.examples import Example, OneRowUnits, Unit, labels_in, lengths_of
+from anytune.data.examples import labels_in
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
-from anytune.internals import attention_implementation
-from anytune.kernels import why_no_kernels
-from anytune.model_types import CausalLM
-from anytune.models.adapters.lora import Lora
-from anytune.models.families import why_not_fused
-from anytune.models.loading.storage import Storage
-from anytune.models.network import Network, why_no_sharing
-from anytune.models.overflow import has_large_stream
-from anytune.models.rotary import depends_on_length
-from anytune.models.vocabulary import large_tables
+from anytune.models.network import Network
 from anytune.nn.recompute import Recompute
-from anytune.ops.matmul import STORED_DTYPES, choose_matmul
-from anytune.planner.footprint import CodePaths, Footprint, resident_memory
+from anytune.planner.footprint import Footprint
 from anytune.planner.layer_memory import TokenCounts
-from anytune.planner.parallelism import Parallelism, Shards
+from anytune.planner.sizing import SAMPLE_ROWS, Sizing, Workload
 
-# Time is estimated from at most this many steps and rows.
-_SAMPLE_STEPS, _SAMPLE_ROWS = 16, 256
 _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
 # Among the plans within 5% of the fastest, the one with the least activation memory is taken.
 _SLACK = 1.05
@@ -54,159 +32,6 @@ _CPU_SLACK, _CPU_ACTIVATION_SHARE = 1.10, 0.75
 _HALVING_SLACK, _PROCESS_BYTES = 1.20, 512 << 20
 # After running out of memory, activations must shrink to this share, or the retry would only fail again.
 _RETRY_SHARE = 0.7
-
-
-@dataclass(frozen=True)
-class Sizing:
-    """Everything that a run's memory depends on, known before any weights load."""
-
-    meta_model: CausalLM
-    storage: Storage
-    device: Device
-    free_memory: FreeMemory
-    lora: Lora
-    rows: Sequence[Example]
-    batch_size: int
-    # Tokens in the longest training or evaluation row.
-    longest_row: int
-    dropout: float = 0.0
-    # The seed that shuffles the rows; None if they keep their order.
-    seed: int | None = None
-    share_prefix: bool = True
-    recompute: str = "auto"
-    # Whether the recipe's `kernels` is "reference", which turns every fast path off.
-    reference: bool = False
-    tf32: bool = False
-    # The rank of a new adapter; None for a stored adapter or full fine-tuning.
-    rank: int | None = None
-    optimizer: str = "adamw"
-    parallelism: Parallelism = field(default_factory=Parallelism)
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether the config allows fused layers. A self-test on the loaded model may still turn them off."""
-        return not (self.reference or why_not_fused(self.meta_model.get_decoder()))
-
-    def why_nothing_is_shared(self, flat: bool) -> str:
-        """Why rows cannot share their prefixes; "" if they can."""
-        if not self.share_prefix:
-            return "share_prefix is off"
-        if not flat:
-            return "only the fused layers share prefixes"
-        return why_no_sharing(self.meta_model.get_decoder(), self.longest_row)
-
-    def planner(self, network: Network | None = None, measures: bool = True) -> "Planner":
-        """The planner for the code that the loaded `network` runs, or without one, that the config suggests.
-
-        With `measures`, a network that runs the model's own layers is run, to see how much they save for backward.
-        """
-        expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length() else "padded"
-        kind = expected if network is None else network.packing
-        flat = kind == "flat"
-        whole_rows = not flat or self._depends_on_length(self.longest_row)
-        packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows, not self.parallelism.is_sharded)
-        paths = self._code_paths(flat, not self.reference if network is None else network.logit_transform is not None)
-        if network is not None and measures and not flat and self.lora.trained_tensors():
-            paths = replace(paths, measured=_measure_saved_bytes(network, min(self.longest_row // 3, 24)))
-        resident = resident_memory(self.meta_model, self.storage, self.device, self.lora, self.optimizer, paths)
-        if self.parallelism.processes > 1:
-            resident = resident.on_rank_0(self.parallelism, self.shards(flat), self.device)
-        if self.storage.tables_in_host:
-            moved = sum(self._table_bytes().values())
-            resident = replace(
-                resident, weight_bytes=resident.weight_bytes - moved, host_bytes=moved * self.parallelism.processes
-            )
-        footprint = Footprint(self.meta_model, self.storage, self.device, paths, self.lora, self.dropout, resident)
-        return Planner(self, footprint, self._workload(packing, footprint.costs))
-
-    def with_tables_placed(self) -> "Sizing":
-        """Leave large frozen embedding tables in host memory if that spares recomputation, which costs more."""
-        tables = self._table_bytes()
-        trains = any(name.startswith(table) for table in tables for name in self.lora.trained_tensors())
-        if not (tables and self.device.has_own_memory) or trains or self.parallelism.is_sharded:
-            return self
-        plan = self.planner().plan()
-        is_short = not plan.fits or (self.recompute == "auto" and bool(plan.recompute.mlps or plan.recompute.layers))
-        moved = replace(self, storage=replace(self.storage, tables_in_host=True))
-        return moved if is_short and (not plan.fits or moved.planner().plan().fits) else self
-
-    def sharded(self) -> list["Sizing"]:
-        """The same run with a sharded model, from the fastest way to the smallest."""
-        on_devices = replace(self, parallelism=Parallelism(self.parallelism.processes, is_sharded=True))
-        # Weights that train stay beside their optimiser.
-        if not self.device.has_own_memory or on_devices.shards(self.is_fused).total.trained:
-            return [on_devices]
-        return [on_devices, replace(self, parallelism=replace(on_devices.parallelism, in_host=True))]
-
-    def shards(self, flat: bool) -> Shards:
-        if not self.parallelism.is_sharded:
-            return Shards()
-        return Shards.of(self.meta_model, self.storage, self.lora, self.optimizer, self.parallelism.processes, flat)
-
-    def _depends_on_length(self, longest_row: int | None = None) -> bool:
-        return depends_on_length(self.meta_model.config.get_text_config(decoder=True), longest_row)
-
-    def _table_bytes(self) -> dict[str, int]:
-        size = 2 if self.storage.narrow_vocabulary else self.storage.compute.itemsize
-        return {name: table.weight.numel() * size for name, table in large_tables(self.meta_model).items()}
-
-    def _code_paths(self, flat: bool, fused_head: bool) -> CodePaths:
-        config, device, dtype = self.meta_model.get_decoder().config, self.device, self.storage.compute
-        is_eager = attention_implementation(config) == "eager" or bool(getattr(config, "attn_logit_softcapping", 0))
-        kernels = not (self.reference or why_no_kernels(device, dtype))
-        return CodePaths(
-            fused_layers=flat,
-            fused_head=fused_head,
-            quadratic=is_eager or not device.fused_sdpa,
-            kernels=kernels,
-            reads_stored_weights=kernels and reads_stored_weights(device, self.storage),
-            reference=self.reference,
-            fp32_stream=dtype == torch.float16 and has_large_stream(self.meta_model) and not self.reference,
-        )
-
-    def _workload(self, packing: Packing, costs: Costs) -> "Workload":
-        count, size = len(self.rows), min(self.batch_size, len(self.rows))
-        per_epoch = steps_per_epoch(count, size, None)
-        wanted = min(_SAMPLE_STEPS, max(_SAMPLE_ROWS // size, 1), per_epoch)
-        # The samples span an epoch, since a file's order may be anything but random.
-        steps = itertools.islice(step_rows(count, size, per_epoch, self.seed), 0, per_epoch, per_epoch // wanted)
-        processes = self.parallelism.processes
-        samples = []
-        for step in steps:
-            units: Sequence[Unit] = OneRowUnits([self.rows[index] for index in step[: _SAMPLE_ROWS * processes]])
-            if processes > 1:
-                # A step takes as long as the rank with the most work.
-                units = share_out(units, processes, packing, costs)[-1]
-            samples.append(StepUnits(units, packing))
-        lengths = np.sort(lengths_of(self.rows))[::-1][:size].tolist()
-        largest_step = sum(lengths) if packing.kind == "flat" else size * lengths[0]
-        return Workload(packing, self.longest_row, largest_step, samples)
-
-
-def reads_stored_weights(device: Device, storage: Storage) -> bool:
-    """Whether matmuls take the weights as they are stored, with no copy in the compute dtype."""
-    return choose_matmul(device, storage.compute).backend == "C" and storage.narrow in (None, *STORED_DTYPES)
-
-
-def _measure_saved_bytes(network: Network, tokens: int) -> tuple[float, float]:
-    """Bytes saved for backward per token and per pair of tokens, fitted to rows of 1, 2 and 3 times `tokens`."""
-    if not tokens:
-        return 0, 0
-    short, middle, long = (network.kept_bytes(tokens * times) for times in (1, 2, 3))
-    pair = max(long - 2 * middle + short, 0) / (2 * tokens**2)
-    return (long - short) / (2 * tokens) - 4 * pair * tokens, pair
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The sizes of a run's rows and steps."""
-
-    packing: Packing
-    longest_row: int
-    # The tokens of the largest step that there could be.
-    largest_step: int
-    # Some of the steps, to estimate time from.
-    samples: Sequence[StepUnits]
 
 
 @dataclass(frozen=True)
@@ -231,6 +56,10 @@ class Planner:
     footprint: Footprint
     workload: Workload
     _sampled: dict[Limits, list[MicroBatch]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, sizing: Sizing, network: Network | None = None, measures: bool = True) -> "Planner":
+        return cls(sizing, *sizing.needs(network, measures))
 
     @property
     def device(self) -> Device:
@@ -294,11 +123,10 @@ class Planner:
     def flops_per_step(self, plan: MemoryPlan) -> float:
         """The busiest rank's arithmetic in an average step. Each pass's overhead counts as the tokens that it costs."""
         footprint, sizing = self.footprint, self.sizing
-        spans = [span for x in self.micro_batches(plan.limits) for span in zip(x.starts, x.ends, strict=True)]
-        sampled = self._time_in_tokens(plan.limits) + footprint.costs.pair * sum(b * b - a * a for a, b in spans) / 2
+        sampled = self._time_in_tokens(plan.limits) + footprint.costs.pair * self._pairs(plan.limits)
         rows_per_rank = min(sizing.batch_size, len(sizing.rows)) / sizing.parallelism.processes
         # A sample holds only the first rows of a very large step.
-        tokens = sampled / len(self.workload.samples) * max(rows_per_rank / _SAMPLE_ROWS, 1)
+        tokens = sampled / len(self.workload.samples) * max(rows_per_rank / SAMPLE_ROWS, 1)
         tokens += footprint.costs.label * max(rows_per_rank, 1) * labels_in(sizing.rows) / len(sizing.rows)
         # A weight that trains takes a third matmul, for its own gradient.
         per_token = footprint.flops_per_token * (1.5 if sizing.lora.full.is_model else 1)
@@ -314,8 +142,8 @@ class Planner:
     def _halved(self, plan: MemoryPlan) -> MemoryPlan:
         """The plan with just enough recomputation to halve the process's memory, if that is cheap; else `plan`."""
         # Every row pays, so the cost is that of the sampled rows and not of the longest.
-        spans = [span for x in self.micro_batches(plan.limits) for span in zip(x.starts, x.ends, strict=True)]
-        row_length = sum(b * b - a * a for a, b in spans) / sum(b - a for a, b in spans)
+        tokens = sum(sum(x.ends) - sum(x.starts) for x in self.micro_batches(plan.limits))
+        row_length = 2 * self._pairs(plan.limits) / tokens
         slowest = _HALVING_SLACK * self.footprint.slowdown(plan.recompute, row_length)
         most = (plan.activation_bytes - self.footprint.resident.total_bytes - _PROCESS_BYTES) / 2
         cheap = (x for x in self._levels() if self.footprint.slowdown(x, row_length) <= slowest)
@@ -378,6 +206,11 @@ class Planner:
                 if tokens >= self.workload.largest_step or packing.kind == "single":
                     break
 
+    def _pairs(self, limits: Limits) -> float:
+        """The pairs of a query and a key that it sees, in the sampled steps."""
+        spans = (span for x in self.micro_batches(limits) for span in zip(x.starts, x.ends, strict=True))
+        return sum(end * end - start * start for start, end in spans) / 2
+
     def _time_in_tokens(self, limits: Limits) -> int:
         """The time of the sampled steps: the tokens that they compute, padding included, and each pass's overhead."""
         batches = self.micro_batches(limits)
@@ -410,6 +243,18 @@ class Planner:
             limits.max_cached_prefix,
             gathered,
         )
+
+
+def with_tables_placed(sizing: Sizing) -> Sizing:
+    """Leave large frozen embedding tables in host memory if that spares recomputation, which costs more."""
+    tables = sizing.table_bytes()
+    trains = any(name.startswith(table) for table in tables for name in sizing.lora.trained_tensors())
+    if not (tables and sizing.device.has_own_memory) or trains or sizing.parallelism.is_sharded:
+        return sizing
+    plan = Planner.of(sizing).plan()
+    is_short = not plan.fits or (sizing.recompute == "auto" and bool(plan.recompute.mlps or plan.recompute.layers))
+    moved = replace(sizing, storage=replace(sizing.storage, tables_in_host=True))
+    return moved if is_short and (not plan.fits or Planner.of(moved).plan().fits) else sizing
 
 
 def _leanest(timed: list[tuple[float, MemoryPlan]], slack: float) -> MemoryPlan:

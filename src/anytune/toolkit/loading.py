@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +76,10 @@ def load(
             adapter = adapter.fitted_to(meta_model, name)
             advice = "Load the base that you want, and call load_adapter"
             check_base_is_same(folder, source, is_base_chosen, advice)
-        storage = choose_storage(source, meta_model, hardware.torch_device, chosen.compute, quantize or "none")
-        model = load_model(source, replace(storage, int16=chosen.int16), chosen.may_upcast, kernels == "reference")
+        storage = choose_storage(
+            source, meta_model, hardware.torch_device, chosen.compute, quantize or "none", chosen.int16
+        )
+        model = load_model(source, storage, chosen.may_upcast, kernels == "reference")
     speed_up(model, None)
     if absent_towers(model):
         extend(model, _SavesTowers)

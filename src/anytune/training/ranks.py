@@ -42,7 +42,8 @@ from anytune.planner.description import describe_compute
 from anytune.planner.fitting import sizing_for
 from anytune.planner.parallelism import Parallelism
 from anytune.planner.schedule import Schedule
-from anytune.planner.search import Sizing
+from anytune.planner.search import Planner
+from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace, plan_from_json, plan_to_json
 from anytune.recipe.schema import Recipe
 from anytune.training.precision import precision_of_all, precision_of_run
@@ -154,7 +155,7 @@ def prepare_worker(
     if network.packing == "flat":
         use_fused_blocks(model.get_decoder())
     # Measuring runs the model, of which a rank that is to be sharded has only a part.
-    planner = replace(sizing, lora=lora).planner(network, measures=parts is None)
+    planner = Planner.of(replace(sizing, lora=lora), network, measures=parts is None)
     workspace = Workspace(network, planner, plan_from_json(setup["plan"], planner))
     plan = describe_compute(recipe, network, device, precision)
     dismiss_child()

@@ -48,10 +48,12 @@ class Storage:
     int16: bool = False
 
     @classmethod
-    def of(cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str) -> "Storage":
+    def of(
+        cls, source: ModelSource, device: torch.device, compute: torch.dtype, quantize: str, int16: bool = False
+    ) -> "Storage":
         """The storage for a model under the recipe's `quantize`, which a quantised checkpoint overrides."""
         quantize = source.quantize_for(quantize)
-        return cls(device, compute, source.quantization or quantize, packed_as=source.packed_as)
+        return cls(device, compute, source.quantization or quantize, packed_as=source.packed_as, int16=int16)
 
     @property
     def is_quantized(self) -> bool:
@@ -100,14 +102,19 @@ class Storage:
 
 
 def choose_storage(
-    source: ModelSource, meta_model: CausalLM, device: torch.device, compute: torch.dtype, quantize: str
+    source: ModelSource,
+    meta_model: CausalLM,
+    device: torch.device,
+    compute: torch.dtype,
+    quantize: str,
+    int16: bool = False,
 ) -> Storage:
     """The storage for training, where upcasting a 16-bit weight for each matmul costs little per token."""
     # Only fused layers upcast as they go. Some of transformers' layers take their compute dtype from a weight.
     is_fused = not why_not_fused(meta_model.get_decoder())
     is_narrower = compute == torch.float32 and source.checkpoint_dtype != torch.float32
     narrow = source.checkpoint_dtype if is_fused and is_narrower else None
-    return replace(Storage.of(source, device, compute, quantize), narrow=narrow)
+    return replace(Storage.of(source, device, compute, quantize, int16), narrow=narrow)
 
 
 def weights_to_store(model: CausalLM) -> dict[str, nn.Module]:

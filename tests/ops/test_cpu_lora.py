@@ -119,6 +119,13 @@ def test_no_bit_of_a_token_depends_on_the_other_tokens_or_on_the_threads(lanes, 
         assert all(map(torch.equal, results(rows), (y[rows], x_grad[rows])))
 
 
+@pytest.mark.parametrize("kind", ["normed", "silu", "gelu"])
+def test_a_recomputed_activation_gives_the_bits_of_a_stored_one(lanes, int16, normal, kind):
+    kernel = kernel_of(layers_of(normal, 601, [90], [16], int16))
+    x, _ = some_input(kind, normal, 200, 601)
+    assert torch.equal(kernel.forward(x, None)[0], kernel.forward(deferred.computed(x), None)[0])
+
+
 def test_an_activation_is_rounded_again_when_the_weight_has_changed(normal):
     require_kernel()
     layers = layers_of(normal, 600, [40, 24], [4, 0], int16=True)

@@ -34,8 +34,14 @@ class CpuLora:
         self._ranks = sum(adapter.a.shape[0] for adapter in self._adapters if adapter is not None)
 
     def can_make(self, x: Activation) -> bool:
-        is_plain = is_plain_fp32(x.values) and (x.other is None or is_plain_fp32(x.other))
-        return is_plain and reads_as_stored(self._weights[0], torch.float32)
+        """The part of `takes` that fails in ordinary runs. An activation that waits in vain holds on to its inputs."""
+        return (
+            is_plain_fp32(x.values)
+            and (x.other is None or is_plain_fp32(x.other))
+            and all(each is None or (each.a.shape[0] <= MAX_RANK and is_plain_fp32(each.a)) for each in self._adapters)
+            and reads_as_stored(self._weights[0], torch.float32)
+            and _has_kernel(self._int16)
+        )
 
     def takes(
         self, x: Operand | None, onto: Tensor | None = None, grad: Operand | None = None, low: Tensor | None = None
@@ -80,7 +86,10 @@ class CpuLora:
         like = (grad := _activation(grad)).values
         x_grad = empty(like, (like.shape[0], self._depth)) if needs_input else None
         grads = [torch.empty_like(matrix) for each in self._adapters if each for matrix in (each.a, each.b)]
-        read, low_grad = (None, None) if low is None or x is None else (_activation(x), empty(low, low.shape))
+        read, low_grad = None, None
+        if self._ranks:
+            assert x is not None and low is not None
+            read, low_grad = _activation(x), empty(low, low.shape)
         project(x_grad, self._weights, self._adapters, self._int16, read, low, None, grad, low_grad, grads)
         return x_grad, grads
 

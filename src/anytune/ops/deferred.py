@@ -1,7 +1,7 @@
 """Activations that are described but not yet computed, so that the projection which reads one can make it on the way.
 
 On a CPU the norm or the gate, the rounding to int16 and the adapters' thin matmuls are each bound by memory. Together
-in one kernel they read the activation's inputs once, and the activation itself is never stored.
+in one kernel they read the activation's inputs once, and write only what the frozen weights' matmul reads.
 """
 
 from torch import Tensor

@@ -99,7 +99,7 @@ class Joined:
         return projection.weight
 
     def operand(self, x: Activation) -> Operand:
-        """An input or a gradient for these projections. It stays deferred only if their kernel can make it."""
+        """An input or a gradient for these projections. It stays deferred where their kernel can make it."""
         return x if self._cpu is not None and self._cpu.can_make(x) else computed(x)
 
     def matrices(self) -> Matrices:

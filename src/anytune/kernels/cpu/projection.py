@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
@@ -15,7 +16,11 @@ from anytune.kernels.cpu.products import BLOCK_DEPTH, Stored, address, call, int
 STORED, NORMED, GATED, GATED_GRAD = range(4)
 # The floats that hold one slice of a quantised row.
 _ROW_CELLS = BLOCK_DEPTH // 2 + 16
-_JOB, _MEMBER = struct.Struct("7q2f 7q2f 8q"), struct.Struct("8qfq 7qf0q")
+# The widest tile of ranks of any CPU, and the most floats by which a row of sums is padded.
+_LANES, _SUMS_PADDING = 16, 144
+# The fewest tokens that are worth a thread.
+_LEAST_TOKENS = 12
+_JOB, _MEMBER = struct.Struct("7q2f 7q2f 10q"), struct.Struct("8qfq 7qf0q")
 
 
 class Activation(NamedTuple):
@@ -58,7 +63,7 @@ def project(
     read = grad or x
     assert read is not None
     widths, depth, tokens = [weight.shape[0] for weight in weights], weights[0].shape[1], read.values.shape[0]
-    members, grads = b"", iter(adapter_grads)
+    members, grads, packed, sums = b"", iter(adapter_grads), 0, 0
     for weight, width, adapter in zip(weights, widths, adapters, strict=True):
         table, of_adapter = None, (0, 0, 0, 0, 0, 0.0)
         if int16 and out is not None and grad:
@@ -67,12 +72,19 @@ def project(
             table = int16_table(weight, True, depth, widths)
         if adapter is not None:
             a_grad, b_grad = (next(grads).data_ptr(), next(grads).data_ptr()) if grad else (0, 0)
-            of_adapter = adapter.a.data_ptr(), adapter.b.data_ptr(), a_grad, b_grad, adapter.a.shape[0], adapter.scale
+            rank = adapter.a.shape[0]
+            of_adapter = adapter.a.data_ptr(), adapter.b.data_ptr(), a_grad, b_grad, rank, adapter.scale
+            packed += (rank + -rank % _LANES) * ((width if grad else depth) + 1)
+            sums += rank * (width + depth + 2 * _SUMS_PADDING) if grad else 0
         members += _MEMBER.pack(*stored_matrix(weight, not grad), width, address(table), *of_adapter)
-    operand = None
-    if out is not None and (read.kind != STORED or (int16 and low is not None)):
-        slices = sum(-(-width // BLOCK_DEPTH) for width in (widths if grad else (depth,)))
-        operand = empty(out, (tokens, slices * _ROW_CELLS if int16 else read.width))
-    tensors = address(out), address(low), address(low_grad), address(onto), address(operand)
-    sizes = onto.stride(0) if onto is not None and onto.ndim == 2 else 0, tokens, 0 if low is None else low.shape[1]
+    ranks, row = 0 if low is None else low.shape[1], 0
+    if out is not None and (read.kind != STORED or (int16 and ranks)):
+        row = sum(-(-k // BLOCK_DEPTH) for k in (widths if grad else (depth,))) * _ROW_CELLS if int16 else read.width
+    # With as many tokens as ranks in each share, all the shares' sums are about as large as `x` and `grad` at most.
+    shares = min(torch.get_num_threads(), -(-tokens // max(ranks if grad else 0, _LEAST_TOKENS)))
+    operand = tokens * row + -tokens * row % _LANES
+    work = empty(read.values, (operand + packed + shares * sums,))
+    start = work.data_ptr()
+    tensors = address(out), address(low), address(low_grad), address(onto), row and start, start + 4 * operand
+    sizes = onto.stride(0) if onto is not None and onto.ndim == 2 else 0, tokens, ranks, shares
     call("project", _JOB.pack(*_fields(x, depth), *_fields(grad), *tensors, *sizes) + members, len(weights))

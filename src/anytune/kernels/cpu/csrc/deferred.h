@@ -1,6 +1,7 @@
-// An activation that is made a run at a time by the kernel that reads it, so that it is never written to memory.
+// An activation that is made a run at a time by the kernel that reads it.
 #pragma once
 #include "gate.h"
+#include "norm.h"
 
 enum { STORED, NORMED, GATED, GATED_GRAD };
 
@@ -18,15 +19,7 @@ typedef struct {
 
 // What all of a row's values are multiplied by.
 INLINE float row_factor(const activation *a, int64_t row) {
-    if (a->kind != NORMED) return 1;
-    const float *values = a->values + row * a->stride;
-    vector squares[2] = {0};
-    int64_t at = 0;
-    for (const vector *two = (const vector *)values; at + 2 * LANES <= a->width; at += 2 * LANES, two += 2)
-        squares[0] += two[0] * two[0], squares[1] += two[1] * two[1];
-    float sum = total_of(squares[0] + squares[1]);
-    for (; at < a->width; at++) sum += values[at] * values[at];
-    return 1 / sqrtf(sum / a->width + a->eps);
+    return a->kind == NORMED ? inverse_rms_of(a->values + row * a->stride, a->width, a->eps) : 1;
 }
 
 INLINE void make_gated_run(float *to, const activation *a, int64_t row, int64_t first, int64_t count, int gelu) {

@@ -4,8 +4,6 @@
 // cache it is quantised for the frozen weights, multiplied by the adapters' matrices, and added to their gradients.
 // Threads divide the tokens, so those gradients are sums whose order depends on the number of threads.
 #ifdef ELEMENT_FP32
-#include <stdlib.h>
-
 #include "deferred.h"
 #include "int16.h"
 #include "outer.h"
@@ -36,7 +34,9 @@ typedef struct {
     const float *onto;
     // Room for what the frozen weights meet, in cells or in fp32. If it is null, they meet the activation as stored.
     float *operand;
-    int64_t onto_stride, tokens, ranks;
+    // Room for the packed adapters, and then for the sums of each of the `shares` into which the tokens are cut.
+    float *work;
+    int64_t onto_stride, tokens, ranks, shares;
     member members[];
 } projection_job;
 
@@ -56,8 +56,7 @@ typedef struct {
 // In backward each member has a span of the gradient. The last span is x.
 typedef struct {
     const projection_job *job;
-    // Only `shares` of the threads have tokens, and sums of `sums_size` floats each.
-    int64_t count, span_count, threads, shares, sums_size;
+    int64_t count, span_count, threads, sums_size;
     const span *spans;
     float *sums;
 } sweep;
@@ -131,10 +130,10 @@ static void sweep_strip(const projection_job *job, const span *s, int64_t row, i
 static void sweep_share(const void *data, int64_t share, int64_t shares) {
     static _Thread_local strip_values values ALIGNED;
     const sweep *now = data;
-    if (share >= now->shares) return;
-    int64_t tokens = now->job->tokens, end = tokens * (share + 1) / now->shares;
+    if (share >= now->job->shares) return;
+    int64_t tokens = now->job->tokens, end = tokens * (share + 1) / now->job->shares;
     float *sums = memset(now->sums + share * now->sums_size, 0, now->sums_size * sizeof(float));
-    for (int64_t row = tokens * share / now->shares; row < end; row += STRIP)
+    for (int64_t row = tokens * share / now->job->shares; row < end; row += STRIP)
         for (const span *s = now->spans; s < now->spans + now->span_count; s++)
             if (s->reader || s->ranks) sweep_strip(now->job, s, row, MIN(STRIP, end - row), values, sums);
 }
@@ -180,7 +179,8 @@ INLINE void store_sums(float *out, int64_t rank_step, int64_t column_step, float
         for (int64_t r = 0; r < ranks; r++) {
             float total[TILE_COLUMNS] = {0};
             const float *sums = now->sums + s->sums_at + (first_rank + r) * sums_row(s) + first;
-            for (int64_t n = 0; n < now->shares; n++) EACH_VALUE(TILE_COLUMNS) total[i] += sums[n * now->sums_size + i];
+            for (int64_t n = 0; n < now->job->shares; n++)
+                EACH_VALUE(TILE_COLUMNS) total[i] += sums[n * now->sums_size + i];
             for (int64_t j = 0; j < MIN(TILE_COLUMNS, end - first); j++)
                 out[r * rank_step + (first + j) * column_step] = scale * total[j];
         }
@@ -249,24 +249,12 @@ int64_t project(int64_t threads, const projection_job *job, int64_t count) {
     span spans[count + 1];
     int is_backward = job->grad.values != NULL;
     (is_backward ? plan_backward : plan_forward)(job, count, products, spans);
-    sweep now = {job, count, is_backward ? count + 1 : 1, .spans = spans};
-    // With at least as many tokens as ranks in each share, all their sums are no larger than the activations.
-    int64_t least_tokens = THIN_ROWS, all_packed = 0;
-    for (span *s = spans; s < spans + now.span_count; s++) {
-        if (s->thin_out) all_packed += packed_size(s, s->ranks);
-        if (s->thin_in) s->sums_at = now.sums_size, now.sums_size += s->ranks * sums_row(s);
-        if (s->thin_in && s->thin_out) least_tokens = MAX(least_tokens, s->ranks);
-    }
-    now.shares = MIN(threads, CEIL_DIV(job->tokens, least_tokens));
     // OpenMP would end the threads that a smaller team leaves out, and start them again for the matmul.
-    now.threads = now.shares > 1 ? threads : 1;
-    void *work = malloc(64 + (all_packed + now.shares * now.sums_size) * sizeof(float));
-    if (!work) return 0;
-    now.sums = (float *)ROUND_UP((uintptr_t)work, 64);
-    for (span *s = spans; s < spans + now.span_count; s++)
+    sweep now = {job, count, is_backward ? count + 1 : 1, job->shares > 1 ? threads : 1, 0, spans, job->work};
+    for (span *s = spans; s < spans + now.span_count; s++) {
         if (s->thin_out) s->packed = now.sums, now.sums += packed_size(s, s->ranks);
-    int64_t has_memory = matmul_after(threads, products, job->out ? count : 0, run_sweep, &now);
-    free(work);
-    return has_memory;
+        if (s->thin_in) s->sums_at = now.sums_size, now.sums_size += s->ranks * sums_row(s);
+    }
+    return matmul_after(threads, products, job->out ? count : 0, run_sweep, &now);
 }
 #endif

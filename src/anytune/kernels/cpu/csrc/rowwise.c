@@ -1,5 +1,5 @@
 // RMSNorm and RoPE. Each reads its row from memory once.
-#include "element.h"
+#include "norm.h"
 #include "threads.h"
 
 // A token has `groups` rows of `width` values, side by side, and a stride to the next token. In backward, `grad` and
@@ -20,10 +20,7 @@ static void normalise(const void *data, int64_t first, int64_t end) {
         for (int64_t at = 0; at < job.groups * job.width; at += job.width) {
             const element *from = job.x + token * job.x_stride + at;
             element *to = job.out + token * job.out_stride + at;
-            float squares = 0;
-#pragma omp simd reduction(+ : squares)
-            for (int64_t i = 0; i < job.width; i++) squares += upcast(from[i]) * upcast(from[i]);
-            float inverse_rms = 1 / sqrtf(squares / job.width + job.eps);
+            float inverse_rms = inverse_rms_of(from, job.width, job.eps);
 #pragma omp simd
             for (int64_t i = 0; i < job.width; i++)
                 to[i] = downcast(upcast(from[i]) * inverse_rms * (job.weight[i] + job.offset));

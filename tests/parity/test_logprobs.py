@@ -352,9 +352,10 @@ def test_the_dpo_example_learns_what_peft_does(model_folder, tmp_path, device, m
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
 
     rows = [Example("", *row) for row in zip(names["input_ids"], names["labels"], strict=True)]
-    theirs, expected = oracle.adapted_model(model_folder(), tmp_path / "start"), []
+    # Adam magnifies the rounding of a gradient near zero, so an oracle in fp32 would use up a third of the tolerance.
+    theirs, expected = oracle.adapted_model(model_folder(), tmp_path / "start").double(), []
     optimizer = torch.optim.AdamW(oracle.trainable(theirs).values(), lr=names["optimizer"].defaults["lr"])
-    reference = [row.sum().detach() for row in row_logprobs(oracle.base_model(model_folder()), rows)]
+    reference = [row.sum().detach() for row in row_logprobs(oracle.base_model(model_folder()).double(), rows)]
     for _ in range(10):
         rewards = names["beta"] * (
             torch.stack([row.sum() for row in row_logprobs(theirs, rows)]) - torch.stack(reference)

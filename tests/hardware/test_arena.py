@@ -35,6 +35,20 @@ def test_the_next_pass_gets_the_same_memory_and_a_tensor_outlives_its_arena():
     assert empty(LIKE, (100, 100)).untyped_storage().resizable()
 
 
+def test_what_layers_keep_leaves_no_gaps_between_their_temporaries():
+    """The sizes are those of a recomputed layer, which keeps attention's output and its own."""
+    pool, kept, unit = Arena(), [], 1 << 10
+    for _ in range(30):
+        qkv = pool.take([15 * unit], 1)
+        kept.append(pool.take([9 * unit], 1))
+        stream = pool.take([9 * unit], 1)
+        del qkv
+        kept.append(pool.take([9 * unit], 1))
+        del stream
+    starts = [array.ctypes.data for array in kept]
+    assert max(starts) - min(starts) < 63 * 9 * unit
+
+
 @pytest.mark.parametrize("function", [losses.head_loss, losses.head_logprobs])
 def test_every_chunk_of_logits_takes_the_place_of_the_last(monkeypatch, function):
     places, loss = [], losses.cross_entropy_

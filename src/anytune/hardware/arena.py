@@ -30,7 +30,7 @@ _ARRAY_TYPES: dict[int, type[np.generic]] = {1: np.uint8, 2: np.float16, 4: np.f
 
 
 class Arena:
-    """An allocator that takes the first fit by address, so that each pass writes the pages that the last one did."""
+    """An allocator that prefers low addresses, so that each pass writes the pages that the last one did."""
 
     def __init__(self) -> None:
         self._slabs: list[memoryview] = []
@@ -48,10 +48,7 @@ class Arena:
         while self._dead:
             _, start, end = self._in_use.pop(id(self._dead.popleft()))
             self._release(start, end)
-        for index in range(0, len(free), 2):
-            if free[index + 1] - free[index] >= size:
-                break
-        else:
+        if (index := self._place_for(size)) is None:
             index, start = len(free), len(self._slabs) << _OFFSET_BITS
             self._slabs.append(_slab(max(size, _SLAB_BYTES), size))
             free += start, start + len(self._slabs[-1])
@@ -64,6 +61,19 @@ class Arena:
         watcher = weakref.ref(array, self._dead.append)
         self._in_use[id(watcher)] = watcher, start, end
         return array
+
+    def _place_for(self, size: int) -> int | None:
+        """The first free range that this size about fills, or fits twice; or else the first that it fits.
+
+        Every layer asks for the same sizes, so a rest that holds none of them would be lost once in each layer.
+        """
+        free, first = self._free, None
+        for index in range(0, len(free), 2):
+            if (rest := free[index + 1] - free[index] - size) >= 0:
+                if not size // 8 < rest < size:
+                    return index
+                first = index if first is None else first
+        return first
 
     def _release(self, start: int, end: int) -> None:
         """Put a range back on the free list. Where it meets a free neighbour, the boundary between them goes."""

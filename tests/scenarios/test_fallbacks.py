@@ -37,12 +37,21 @@ def train_apart(recipe, tmp_path, before="", **variables):
     return json.loads((recipe["out"] / "run.json").read_bytes())["plan"], result.stderr
 
 
-def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_right(recipe, tmp_path):
+def train_with_faults(recipe, tmp_path, faults):
+    """Each fault is a file of the CPU's kernels, some text that it has once, and what that becomes."""
     try:
         kernels_for(describe(torch.device("cpu")), torch.float32)
     except KernelUnavailableError as error:
         pytest.skip(str(error))
     kernels = shutil.copytree(Path(anytune.__file__).parent, tmp_path / "site" / "anytune") / "kernels" / "cpu"
+    for name, right, wrong in faults:
+        source = (kernels / name).read_text(encoding="utf-8")
+        assert source.count(right) == 1
+        (kernels / name).write_text(source.replace(right, wrong), encoding="utf-8")
+    return train_apart(recipe, tmp_path, PYTHONPATH=str(tmp_path / "site"))[0]
+
+
+def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_right(recipe, tmp_path):
     faults = [
         ("csrc/rowwise.c", "low * cosines[i] - high * sine", "low * cosines[i] + high * sine"),
         (
@@ -52,18 +61,20 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
         ),
         ("csrc/cross_entropy.c", "largest = -INFINITY;", "largest = -INFINITY;\n    __builtin_abort();"),
         ("csrc/matmul.c", "if (k0)", "if (0)"),
-        ("csrc/attention.c", "(AT(grads + at) - means[half])", "AT(grads + at)"),
+        ("csrc/attention.c", "(AT(grads + at) - means[v])", "AT(grads + at)"),
     ]
-    for name, right, wrong in faults:
-        source = (kernels / name).read_text(encoding="utf-8")
-        assert source.count(right) == 1
-        (kernels / name).write_text(source.replace(right, wrong), encoding="utf-8")
-    plan, _ = train_apart(recipe, tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    plan = train_with_faults(recipe, tmp_path, faults)
     assert (plan["layers"]["value"], plan["kernels"]["value"]) == ("fused", "C and PyTorch")
     for reason in ("rope_rotate is off: its results differ", "RuntimeError: launch failed", "the process (SIGABRT)"):
         assert reason in plan["kernels"]["reason"]
     assert "matmul is off: its results differ" in plan["kernels"]["reason"]
     assert plan["attention"]["value"] == "SDPA" and "its results differ" in plan["attention"]["reason"]
+
+
+def test_a_wrong_kernel_for_projections_gives_way_to_separate_matmuls(recipe, tmp_path):
+    plan = train_with_faults(recipe, tmp_path, [("csrc/deferred.h", " * relative_slope(gates[i], open, gelu)", "")])
+    assert plan["layers"]["value"] == "fused"
+    assert plan["kernels"]["reason"].startswith("the C kernel projection is off: its results differ")
 
 
 def hidden(*packages):

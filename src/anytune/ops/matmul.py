@@ -162,7 +162,7 @@ def multiply_in_c(
         first, size = (start, size) if is_transposed else (0, n)
         start += size
         if update and k and _is_thin(update, m, size):
-            fields.append(products.update_fields(update[0], 0, update[1], False, update[2]))
+            fields.append(products.update_fields(*update))
         else:
             fields.append(products.NO_UPDATE)
             later += [(out[:, first : first + size], *update)] if update else []

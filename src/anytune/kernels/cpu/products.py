@@ -62,11 +62,11 @@ def stored_matrix(weight: Stored, transposed: bool) -> tuple[int | float, ...]:
     return _NF4, weight.shape[1], transposed, packed.data_ptr(), *tables, offset, block
 
 
-def update_fields(low: Tensor, first: int, up: Tensor, transposed: bool, scale: float) -> UpdateFields:
-    """The update `scale * low[:, first:][:, :rank] @ up`, or with the transpose of `up`, which may be a stack."""
-    (*_, row, column), rank = up.stride(), up.shape[-1 if transposed else -2]
-    layout = (row, transposed) if column == 1 else (column, not transposed)
-    return low.data_ptr() + 4 * first, up.data_ptr(), low.stride(0), rank, *layout, scale
+def update_fields(low: Tensor, up: Tensor, scale: float) -> UpdateFields:
+    """The update `scale * low @ up`, where `up` may be a stack."""
+    *_, row, column = up.stride()
+    layout = (row, False) if column == 1 else (column, True)
+    return low.data_ptr(), up.data_ptr(), low.stride(0), up.shape[-2], *layout, scale
 
 
 def int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int], count: int = 1) -> Tensor:
@@ -161,7 +161,7 @@ def grouped_matmul(
     if update:
         low, up = update[0].contiguous(), update[1]
         up = up if up.mT.is_contiguous() else up.contiguous()
-        thin = update_fields(low, 0, up, False, 1.0)
+        thin = update_fields(low, up, 1.0)
     bias = None if bias is None else bias.contiguous()
     tables = int16_table(b, transposed, k, (n,), len(ends)) if int16 else None
     operands = out.data_ptr(), address(bias), a.data_ptr(), n, 0, k, 1, m, n, k

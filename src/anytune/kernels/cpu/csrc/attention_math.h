@@ -75,7 +75,7 @@ INLINE void multiply(int64_t rows, int vectors, small_product x) {
 #define WHILE_THERE_ARE(height)                                                                     \
     for (; rows >= height; rows -= height, x.c += height * x.c_row, x.a.values += height * x.a.row) \
     multiply_rows(height, vectors, x)
-    WHILE_THERE_ARE((vectors == 3 ? 8 : 6));
+    WHILE_THERE_ARE((vectors == VECTORS ? ROWS : 6));
     WHILE_THERE_ARE(4);
     WHILE_THERE_ARE(2);
     WHILE_THERE_ARE(1);

@@ -1,4 +1,4 @@
-// RMSNorm's factor. Every kernel that makes a norm takes it from here, so that a recomputed norm has the same bits.
+// RMSNorm's factor. A stored norm and a deferred one both take it from here, so that they have the same bits.
 #pragma once
 #include "element.h"
 #include "vector.h"

@@ -23,7 +23,7 @@ from anytune.ops.attend.choice import attend
 from anytune.ops.attend.kept import KeptAttention
 from anytune.ops.attend.plain import Scoring
 from anytune.ops.autograd import Function, GradScale, is_scaled
-from anytune.ops.deferred import Operand, computed, gated, gated_grad
+from anytune.ops.deferred import Operand, computed, gated, gated_grad, packing
 from anytune.ops.layout import Layout, even_slices
 from anytune.ops.projection import Joined, project
 from anytune.ops.rotation import Angles
@@ -174,7 +174,7 @@ def mlp_block(x: Tensor, block: BlockWeights, gelu: bool, flat: FlatContext, is_
     mlp, recompute = _Mlp(*block.joined(flat), block.residual, gelu), flat.recompute
     if flat.layer < recompute.mlps:
         return _TiledMlp.apply(x, mlp, recompute.tile, is_replay, *mlp.parameters)
-    return _WholeMlp.apply(x, mlp, recompute.cheap_ops, *mlp.parameters)
+    return _WholeMlp.apply(x, mlp, recompute.cheap_ops, torch.is_grad_enabled(), *mlp.parameters)
 
 
 @dataclass(frozen=True)
@@ -202,14 +202,15 @@ class _Mlp:
         projection's input, or with None to compute that again.
         """
         gate_up, *first = first
+        is_packed = gate_up.shape[1] < sum(self.norm_proj.joined.widths)
         out_grad, of_residual = self.residual.backward(last, grad)
         last.clear()
         if (activated := second.pop(0)) is None and self.down.parameters:
-            activated = self.down.operand(gated(gate_up, self.gelu))
+            activated = self.down.operand(gated(gate_up, self.gelu, is_packed))
         activated_grad, of_down = self.down.backward(out_grad, activated, second, True)
         assert activated_grad is not None
         del activated, out_grad
-        gate_up_grad = self.norm_proj.joined.operand(gated_grad(gate_up, activated_grad, self.gelu))
+        gate_up_grad = self.norm_proj.joined.operand(gated_grad(gate_up, activated_grad, self.gelu, is_packed))
         del activated_grad
         x_grad, of_norm_proj = self.norm_proj.backward(
             x, first, gate_up_grad, grad if self.residual.adds else None, needs_input
@@ -219,9 +220,12 @@ class _Mlp:
 
 class _WholeMlp(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mlp: _Mlp, cheap_ops: bool, trains: bool, *parameters: Tensor) -> Tensor:
         activated, first = mlp.activate(x, keeps_normed=not cheap_ops)
-        activated = activated if cheap_ops else computed(activated)
+        if not cheap_ops:
+            activated = computed(activated)
+        elif trains and not isinstance(activated, Tensor) and mlp.norm_proj.joined.packs(activated):
+            activated, first[0] = packing(activated)
         y, second = mlp.down.forward(activated, skip=x if mlp.residual.only_adds else None)
         out, last = (y, mlp.residual.kept(y, x)) if mlp.residual.only_adds else mlp.residual.forward(y, x)
         ctx.save_for_backward(x, *first, None if cheap_ops else activated, *second, *last)
@@ -233,7 +237,7 @@ class _WholeMlp(Function):
         (x, *saved), (start, end) = ctx.saved_tensors, ctx.cuts
         parts = saved[:start], saved[start:end], saved[end:]
         x_grad, *grads = ctx.mlp.backward(x, grad, ctx.needs_input_grad[0], *parts)
-        return x_grad, None, None, *grads
+        return x_grad, None, None, None, *grads
 
 
 class _TiledMlp(Function):

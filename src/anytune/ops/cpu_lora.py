@@ -15,7 +15,7 @@ from anytune.hardware import self_tests
 from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels.cpu.products import MAX_RANK
-from anytune.kernels.cpu.projection import NORMED, STORED, Activation, project
+from anytune.kernels.cpu.projection import GATED, NORMED, STORED, Activation, project
 from anytune.ops import deferred
 from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.deferred import Operand, source_of
@@ -97,10 +97,14 @@ class CpuLora:
 def _is_readable(x: Operand, shape: tuple[int, ...]) -> bool:
     if isinstance(x, Tensor):
         return x.shape == shape and is_plain_fp32(x) and x.stride(-1) == 1
-    (tokens, width), other = shape, x.other
-    if other is None:
-        return _is_readable(x.values, (tokens, 2 * width))
-    return _is_readable(x.values, shape) and _is_readable(other, (width,) if x.kind == NORMED else (tokens, width // 2))
+    tokens, width = shape
+    other: tuple[int, ...]
+    if x.kind == NORMED:
+        values, other = shape, (width,)
+    else:
+        gates = width if x.kind == GATED else width // 2
+        values, other = (tokens, gates if x.is_packed else 2 * gates), (tokens, gates)
+    return _is_readable(x.values, values) and (x.other is None or _is_readable(x.other, other))
 
 
 def _activation(x: Operand) -> Activation:
@@ -134,6 +138,11 @@ def _matches_torch(device: torch.device, int16: bool) -> bool:
     inputs += [deferred.gated(make.normal(tokens, 2 * depth), gelu) for gelu in (False, True)]
     grads: list[Operand] = [wide := make.normal(tokens, total)]
     grads += [deferred.gated_grad(wide, make.normal(tokens, total // 2), gelu) for gelu in (False, True)]
+    if int16:
+        # The first of these two inputs fills what the second reads.
+        packs, packed = deferred.packing(deferred.gated(make.normal(tokens, 2 * depth), False))
+        inputs += packs, deferred.gated(packed, False, True)
+        grads += wide, deferred.gated_grad(packed[:, : total // 2], make.normal(tokens, total // 2), False, True)
     for x, grad in zip(inputs, grads, strict=True):
         y, (_, low) = kernel.forward(x, onto := make.normal(total))
         x_grad, (a_first, b_first, a_last, b_last) = kernel.backward(grad, x, low, True)

@@ -22,7 +22,7 @@ from anytune.ops.layout import even_slices
 from anytune.ops.projection import Joined
 
 # The head's weight is read twice per chunk; with fewer rows the matmuls wait on memory.
-_CPU_CHUNK_ROWS = 256
+_CPU_CHUNK_ROWS = 384
 _GPU_CHUNK_ROWS = 1024
 # Lifts small probabilities clear of fp16's underflow.
 _FP16_SCALE = 16.0

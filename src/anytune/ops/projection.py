@@ -98,6 +98,10 @@ class Joined:
         assert isinstance(projection.weight, Tensor)
         return projection.weight
 
+    def packs(self, x: Activation) -> bool:
+        """Whether these projections run in int16, in the kernel that writes and reads packed activations."""
+        return self._int16 and self._cpu is not None and self._cpu.can_make(x)
+
     def operand(self, x: Activation) -> Operand:
         """An input or a gradient for these projections. It stays deferred where their kernel can make it."""
         return x if self._cpu is not None and self._cpu.can_make(x) else computed(x)

@@ -15,6 +15,7 @@ import torch
 from anytune.data.batching import Costs
 from anytune.hardware.device import Device
 from anytune.hardware.memory import PIECE_BYTES
+from anytune.kernels.cpu.products import MAX_RANK
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.experts import find_experts, is_expert_stack
@@ -221,6 +222,7 @@ class Footprint:
 
         # A family's two blocks have norms and dropout in the same places.
         family = known_family(decoder) if paths.fused_layers else None
+        is_plain = not (dropout or dora or lora.full.values) and all(x.rank <= MAX_RANK for x in adapters)
         self.residual = Residual(
             self.hidden,
             self.size,
@@ -233,6 +235,7 @@ class Footprint:
             dora_in_mixer=sum(in_layers.values()) - dora_in_mlp,
             dora_in_mlp=dora_in_mlp,
             dora_copies=2.3 if dropout else 1,
+            packs_gates=storage.int16 and paths.reads_stored_weights and storage.quantize != "fp8" and is_plain,
         )
         self.kinds: list[LayerKind] = []
         if paths.fused_layers:

@@ -73,6 +73,8 @@ class Residual:
     dora_in_mixer: float
     dora_in_mlp: float
     dora_copies: float
+    # Whether a fused MLP saves its gate and up projections' outputs in 16 bits, though it computes in 32.
+    packs_gates: bool
 
     @property
     def stream(self) -> int:
@@ -323,7 +325,7 @@ class Mlp:
         residual, saves_cheap_ops = self.residual, not (self.is_fused and recompute.cheap_ops)
         if not self.inner:
             return residual.saved(False, 0)
-        values = self.inner * (3 if saves_cheap_ops else 2)
+        values = self.inner * (3 if saves_cheap_ops else 2 - residual.packs_gates)
         if not self.is_fused:
             values += 3 * residual.hidden * (residual.norms_input + residual.norms_output) + self.inner
         return values * residual.size + residual.saved(saves_cheap_ops, residual.size) + residual.dora_in_mlp

@@ -27,9 +27,11 @@ _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 9
 _SLACK = 1.05
 # A CPU accepts 10%, if that shrinks the activations by a further quarter.
 _CPU_SLACK, _CPU_ACTIVATION_SHARE = 1.10, 0.75
-# A CPU's memory is shared with other programs, so without a memory_limit it accepts 20% more arithmetic to halve its
-# own. Python and torch count with their usual size, since a measured one would let the plan differ between starts.
-_HALVING_SLACK, _PROCESS_BYTES = 1.20, 512 << 20
+# A CPU's memory is shared with other programs. Without a memory_limit it accepts 4% more arithmetic, if each percent
+# saves two of the process's memory.
+_CPU_EXTRA, _CPU_RETURN = 0.04, 2
+# Python and torch count with their usual size, since a measured one would let the plan differ between starts.
+_PROCESS_BYTES = 512 << 20
 # After running out of memory, activations must shrink to this share, or the retry would only fail again.
 _RETRY_SHARE = 0.7
 
@@ -137,18 +139,18 @@ class Planner:
         best = self._best_within(self.free_memory.usable_bytes)
         if best is None:
             return self.smallest(self.workload.longest_row)
-        return self._halved(best) if self.device.is_cpu and not self.free_memory.is_requested else best
+        return self._leaner(best) if self.device.is_cpu and not self.free_memory.is_requested else best
 
-    def _halved(self, plan: MemoryPlan) -> MemoryPlan:
-        """The plan with just enough recomputation to halve the process's memory, if that is cheap; else `plan`."""
+    def _leaner(self, plan: MemoryPlan) -> MemoryPlan:
+        """The plan with a little more recomputation, if that saves enough of the process's memory; else `plan`."""
         # Every row pays, so the cost is that of the sampled rows and not of the longest.
         tokens = sum(sum(x.ends) - sum(x.starts) for x in self.micro_batches(plan.limits))
-        row_length = 2 * self._pairs(plan.limits) / tokens
-        slowest = _HALVING_SLACK * self.footprint.slowdown(plan.recompute, row_length)
-        most = (plan.activation_bytes - self.footprint.resident.total_bytes - _PROCESS_BYTES) / 2
-        cheap = (x for x in self._levels() if self.footprint.slowdown(x, row_length) <= slowest)
-        plans = (self.plan_with(plan.limits, recompute) for recompute in cheap if most > 0)
-        return next((x for x in plans if x.activation_bytes <= most), plan)
+        slowdown = functools.partial(self.footprint.slowdown, row_length=2 * self._pairs(plan.limits) / tokens)
+        extras = {x: slowdown(x) / slowdown(plan.recompute) - 1 for x in self._levels()}
+        level = max((x for x in extras if extras[x] <= _CPU_EXTRA), key=extras.__getitem__)
+        leaner = self.plan_with(plan.limits, level)
+        whole = plan.activation_bytes + self.footprint.resident.total_bytes + _PROCESS_BYTES
+        return leaner if plan.activation_bytes - leaner.activation_bytes > _CPU_RETURN * extras[level] * whole else plan
 
     def _best_within(self, most_bytes: int, failed: MemoryPlan | None = None) -> MemoryPlan | None:
         """Each micro-batch size takes the first level of recomputation that fits, and then their times compete."""
@@ -224,7 +226,7 @@ class Planner:
     def _pass_cost(self) -> int:
         """The time, in tokens, to fetch the weights and launch each op. Only fp32's and int16's are measured."""
         size = 2 if self.sizing.storage.int16 else self.footprint.size
-        least, launches = (48 * 4 // size, 6e7) if self.device.is_cpu else (400, 2.5e10)
+        least, launches = (48 * 4 // size, 1.1e9 / size) if self.device.is_cpu else (400, 2.5e10)
         values = max(self.footprint.layer_values, 1)
         # The factor is the arithmetic that is done in the time that one byte takes from another process.
         gathering = self.footprint.resident.pass_bytes * (50 if self.device.is_cpu else 5000)

@@ -20,7 +20,7 @@ _ROW_CELLS = BLOCK_DEPTH // 2 + 16
 _LANES, _SUMS_PADDING = 16, 144
 # The fewest tokens that are worth a thread.
 _LEAST_TOKENS = 12
-_JOB, _MEMBER = struct.Struct("7q2f 7q2f 10q"), struct.Struct("8qfq 7qf0q")
+_JOB, _MEMBER = struct.Struct("8q2f 8q2f 10q"), struct.Struct("8qfq 7qf0q")
 
 
 class Activation(NamedTuple):
@@ -31,16 +31,17 @@ class Activation(NamedTuple):
     width: int
     other: Tensor | None = None
     gelu: bool = False
+    is_packed: bool = False
     eps: float = 0.0
     offset: float = 0.0
 
 
-def _fields(x: Activation | None, width: int = 0) -> tuple[int | float, ...]:
+def _fields(x: Activation | None, width: int = 0) -> tuple[Any, ...]:
     if x is None:
-        return STORED, 0, 0, 0, 0, width, 0, 0.0, 0.0
-    kind, values, width, other, gelu, eps, offset = x
+        return STORED, 0, 0, 0, 0, width, 0, 0, 0.0, 0.0
+    kind, values, width, other, *settings = x
     other_stride = 0 if other is None else other.stride(0)
-    return kind, values.data_ptr(), address(other), values.stride(0), other_stride, width, gelu, eps, offset
+    return kind, values.data_ptr(), address(other), values.stride(0), other_stride, width, *settings
 
 
 def project(

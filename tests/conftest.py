@@ -169,7 +169,7 @@ def use_kernels(monkeypatch, device):
     """Gives the CPU "triton" kernels under the interpreter, or "none"."""
 
     def absent(device, dtype):
-        raise KernelUnavailableError("no C compiler was found")
+        raise KernelUnavailableError("there are no C kernels")
 
     def use(name):
         if device.type != "cpu" or (name == "triton" and "TRITON_INTERPRET" not in os.environ):

@@ -18,6 +18,7 @@ IN_TORCH = (
     "_foreach_mul_",
     "Tensor._base",
     "ops.aten._unsafe_view",
+    "_C._accelerator_setAllocatorSettings",
     "_C._len_torch_dispatch_stack",
     "_C._autograd._top_saved_tensors_default_hooks",
 )

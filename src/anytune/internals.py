@@ -4,6 +4,8 @@ Each accessor says why no public form will do. `tests/test_internals.py` names a
 fails if another module uses one. transformers is imported only on use.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy many tensors in one launch. The public `copy_` takes a launch for each, as do `add_` and `mul_`."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def torch_parallel_for() -> Any:
+    """That function of torch's stable C interface, which runs a callback on torch's own threads."""
+    # Elsewhere than on Windows, a library's handle also finds the symbols of those that it was linked with.
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
+
+
+def set_allocator_settings(settings: str) -> None:
+    """The public way is an environment variable, which is read before anytune knows the device."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def foreach_add_(targets: Sequence[Tensor], addends: Sequence[Tensor]) -> None:

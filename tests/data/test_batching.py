@@ -90,7 +90,9 @@ def test_random_trees(packing):
         rows = random_tree(draw)
         limits = random_limits(draw)
         batches = step_of(rows, packing).micro_batches(limits)
-        assert sum((predictions(collate(batch, CPU)) for batch in batches), Counter()) == expected_predictions(rows)
+        assert sum((predictions(collate(batch, packing, CPU)) for batch in batches), Counter()) == expected_predictions(
+            rows
+        )
         # What the planner counts on.
         assert most_live(batches) <= max(limits.max_tokens + limits.max_cached_prefix, *map(len, rows))
         assert all(batch.tokens <= max(limits.max_tokens, *map(len, rows)) for batch in every_micro_batch(batches))
@@ -147,7 +149,7 @@ def test_each_unit_ends_whole_in_one_micro_batch_with_all_its_labels(packing):
     draw = random.Random(2)
     for _ in range(150):
         units, limits = random_units(draw), random_limits(draw)
-        batches = [collate(batch, CPU) for batch in StepUnits(units, packing).micro_batches(limits)]
+        batches = [collate(batch, packing, CPU) for batch in StepUnits(units, packing).micro_batches(limits)]
         found = [pair for batch in batches for pair in labels_by_unit(batch)]
         assert sorted(id(unit) for unit, _ in found) == sorted(map(id, units))
         for unit, labels in found:

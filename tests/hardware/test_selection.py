@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from anytune import InputError
-from anytune.hardware import selection
+from anytune.hardware import installation, selection
 from anytune.hardware.device import describe, device_from_report
 from anytune.hardware.precision import check_tf32, choose_precision, dtype_name
 from anytune.hardware.selection import PROFILES, choose_device, named_device
@@ -78,8 +78,9 @@ def test_a_gpu_that_this_torch_has_no_kernels_for_is_passed_over_or_refused(monk
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
     stand_ins.gpu(monkeypatch, "NVIDIA GeForce RTX 5090", (12, 0), arithmetic=no_kernels)
-    assert choose_device().is_cpu and "no kernel image" in capsys.readouterr().err
-    with pytest.raises(InputError, match="no kernel image"):
+    assert choose_device().is_cpu and "no kernel image" in (note := capsys.readouterr().err)
+    assert "--reinstall-package torch" in note
+    with pytest.raises(InputError, match=r"(?s)no kernel image.*--reinstall-package torch"):
         choose_device("cuda")
     with pytest.raises(InputError, match="sees 1 cuda devices"):
         choose_device("cuda:1")
@@ -107,7 +108,7 @@ def cpu_build(monkeypatch, tmp_path):
     for name in ("cuda", "hip", "xpu"):
         monkeypatch.setattr(torch.version, name, None)
     monkeypatch.setattr("anytune.hardware.selection.device_counts", lambda: {"cuda": 0, "cpu": 1})
-    monkeypatch.setattr(selection, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(installation, "_PCI_DEVICES", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
@@ -153,9 +154,10 @@ def test_a_gpu_that_a_fitting_torch_cannot_open(cpu_build, monkeypatch, capsys):
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "init", old_driver)
-    monkeypatch.setattr(selection, "_vendors_on_pci", lambda: {"NVIDIA"})
+    monkeypatch.setattr(installation, "_vendors_on_pci", lambda: {"NVIDIA"})
     monkeypatch.setattr(selection, "_VISIBILITY", ())
-    assert choose_device().is_cpu and "cannot open it: The NVIDIA driver" in capsys.readouterr().err
+    assert choose_device().is_cpu and "cannot open it: The NVIDIA driver" in (note := capsys.readouterr().err)
+    assert "--reinstall-package torch --torch-backend auto" in note
 
 
 def test_a_gpu_that_raised_once_is_tried_again(monkeypatch):

@@ -1,70 +1,66 @@
-import os
+"""The libraries of C kernels: how they are built, shipped and chosen."""
+
+import dataclasses
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+import zipfile
 
 import pytest
 import torch
 
-from anytune.hardware.device import describe
-from anytune.kernels.cpu import build
-from anytune.ops.attend.choice import Need, choose_attention
-from anytune.ops.grouped import choose_groups
-from anytune.ops.inventory import DECODERS, MODELS, kernel_uses, method_uses
-from anytune.planner.decisions import describe_kernels
+import hatch_build
+from anytune.hardware.selection import named_device
+from anytune.kernels.cpu import builds, library
 
 
-@pytest.mark.parametrize("int16", [False, True])
-def test_every_c_kernel_builds_and_passes_its_self_test(int16):
-    """A kernel that does not is turned off, and other tests would then skip it or pass through its fallback."""
-    cpu, dtype = describe(torch.device("cpu")), torch.float32
-    if sys.platform != "linux" or not shutil.which("gcc") or (int16 and "avx2" not in cpu.features):
-        pytest.skip("this machine has no such kernels")
-    uses = kernel_uses(*MODELS["SmolLM2 135M"], DECODERS) | method_uses()
-    kernels = describe_kernels(cpu, dtype, uses, int16)
-    assert kernels.value == "C", kernels.reason
-    assert not choose_groups(cpu, dtype).reason and choose_attention(cpu, Need(dtype, 16)).backend == "C"
+@pytest.mark.parametrize(
+    ("architecture", "features", "expected"),
+    [
+        ("AVX512", ["avx512_vnni"], ("AVX512", True)),
+        ("AVX512", ["avx_vnni"], ("AVX512", False)),
+        ("AVX2", ["avx_vnni"], ("AVX2", True)),
+        ("AVX2", ["avx512_vnni"], ("AVX2", False)),
+        ("DEFAULT", ["sse2"], ("DEFAULT", False)),
+        ("SVE256", ["neon"], ("DEFAULT", False)),
+    ],
+    ids=str,
+)
+def test_the_instruction_set_that_a_cpu_gets(monkeypatch, architecture, features, expected):
+    cpu = dataclasses.replace(named_device("cpu-avx2"), architecture=architecture, features=frozenset(features))
+    monkeypatch.setattr(library, "describe", lambda _: cpu)
+    assert library.instruction_set() == expected
 
 
-@pytest.mark.parametrize("kept", [0, 5000])
-def test_a_truncated_library_is_compiled_again_before_anything_maps_it(tmp_path, monkeypatch, kept):
-    if not shutil.which("gcc"):
-        pytest.skip("there is no C compiler")
-    (tmp_path / "answer.c").write_text("char table[1 << 16] = {42}; int answer(void) { return table[0]; }")
-    monkeypatch.setattr(build, "_SOURCES", tmp_path)
-    monkeypatch.setattr(build, "cache_folder", lambda: tmp_path)
-    # The real loader would end this process.
-    monkeypatch.setattr(build.ctypes, "CDLL", lambda path: build.Path(path).stat())
-    load = build._load.__wrapped__
-    whole = load(torch.float32)
-    assert load(torch.float32).st_ino == whole.st_ino
-    (library,) = tmp_path.glob("kernels/*.so")
-    library.write_bytes(library.read_bytes()[:kept])
-    assert load(torch.float32).st_size == whole.st_size
+def test_a_library_of_other_sources_is_never_loaded(tmp_path, monkeypatch):
+    sources = shutil.copytree(builds.SOURCES, tmp_path / "csrc")
+    monkeypatch.setattr(library, "library_name", lambda *build: builds.library_name(*build, sources))
+    assert not isinstance(library._load.__wrapped__(torch.float32), str)
+    (sources / "vector.h").write_bytes(b"\n" + (sources / "vector.h").read_bytes())
+    assert "install anytune again" in library._load.__wrapped__(torch.float32)
 
 
 def test_threads_start_in_one_place():
-    starts = re.compile(r"pragma omp (?!simd)|\bomp[._]|pthread")
-    assert [path.name for path in build._SOURCES.iterdir() if starts.search(path.read_text())] == ["threads.c"]
+    starts = re.compile(r"pragma omp (?!simd)|\bomp[._]|pthread|torch_parallel_for")
+    assert [path.name for path in builds.SOURCES.iterdir() if starts.search(path.read_text())] == ["threads.c"]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("threads", ["-fopenmp", "-fopenmp-simd"], ids=["with OpenMP", "without"])
-def test_the_kernels_pass_their_tests_when_clang_builds_them(tmp_path, threads):
-    probe = ["clang", threads, "-x", "c", "-", "-o", str(tmp_path / "probe")]
-    if not shutil.which("clang") or subprocess.run(probe, input=b"int main() {}", check=False).returncode:
-        pytest.skip("there is no such clang")
-    (gcc := tmp_path / "gcc").write_text(
-        f'#!/bin/bash\nexec clang -Werror=implicit-function-declaration "${{@/#-fopenmp/{threads}}}"\n'
-    )
-    gcc.chmod(0o755)
-    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
-    names = "attention", "delta_rule", "experts", "int16", "matmul", "projection", "quantized"
-    ops = [f"tests/ops/test_{name}.py" for name in names]
-    command = [sys.executable, "-m", "pytest", "-xq", "tests/kernels", *ops, "-k", "not triton and not flex"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, check=False)
-    assert result.returncode == 0, result.stdout.decode()[-3000:]
-    libraries = [path.read_bytes() for path in tmp_path.glob("anytune/kernels/*.so")]
-    assert len(libraries) == 2 and all(b"clang version" in library for library in libraries)
+@pytest.mark.parametrize("target", hatch_build.TARGETS, ids=lambda target: target.tag)
+def test_each_platforms_wheel_exports_every_kernel_and_needs_only_the_system(tmp_path, target):
+    import lief
+
+    marked = (re.findall(r"(?m)^EXPORTED \w+ (\w+)", path.read_text()) for path in builds.SOURCES.glob("*.c"))
+    kernels, matmuls = set().union(*marked), {"matmul", "outer_products", "project", "grouped_matmul", "grouped_outer"}
+    wheel = hatch_build.build_wheel(target, tmp_path)
+    assert wheel.name.endswith(f"-py3-none-{target.tag}.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    folder, sets = tmp_path / "anytune/kernels/cpu", builds.INSTRUCTION_SETS[target.architecture]
+    assert len(list((folder / "lib").iterdir())) == 2 * len(sets)
+    for instructions in sets:
+        for element, expected in (("fp32", kernels), ("bf16", kernels - matmuls)):
+            name = builds.library_name(target.system, instructions, element, folder / "csrc")
+            binary = lief.parse(folder / "lib" / name)
+            assert {function.name.removeprefix("_") for function in binary.exported_functions} == expected
+            needed = [getattr(each, "name", each) for each in binary.libraries]
+            system = r"lib[cm]\.so|libpthread|ld-linux|libSystem|(?i:kernel32|api-ms-win-crt)|" + re.escape(name)
+            assert needed and all(re.search(system, each) for each in needed), needed

@@ -149,3 +149,36 @@ def test_an_activation_is_computed_where_the_kernel_cannot_make_it(normal, unrea
     x_grad, grads = joined.backward(joined.operand(grad), normed, saved, True)
     expected = exact_pass(layers, F.rms_norm(x.double(), (40,), weight.double(), 0.1), exact_grad)
     assert max(map(relative_error, [y, x_grad, *grads], expected)) < 2e-6
+
+
+def packed_by_kernel(gate_up, gelu=False):
+    x, packed = deferred.packing(deferred.gated(gate_up, gelu))
+    layer = Projection(torch.ones(8, x.width), int16=True)
+    return kernel_of([layer]).forward(x, None)[0], packed
+
+
+def test_packed_values_keep_ten_bits_and_an_overflow_stays_visible(lanes, normal):
+    require_kernel()
+    gate_up = normal(30, 1202) * torch.logspace(-4, 8, 30)[:, None]
+    gate_up[0, :6] = torch.tensor([0, 1e-12, 1e10, -torch.inf, torch.nan, -7e9])
+    _, packed = packed_by_kernel(gate_up)
+    values, is_in_range = deferred.unpacked(packed), (gate_up.abs() > 5e-10) & (gate_up.abs() < 8e9)
+    assert ((values - gate_up).abs() <= gate_up.abs() * 2**-10)[is_in_range].all()
+    assert values[0, :2].tolist() == [0, 0] and values[0, 2:5].isnan().all()
+    in_torch, expected = deferred.packing(deferred.gated(gate_up, False))
+    deferred.computed(in_torch)
+    assert torch.equal(packed.view(torch.int32), expected.view(torch.int32))
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_forward_reads_exact_values_and_backward_the_packed_ones(lanes, normal, gelu):
+    require_kernel()
+    y, packed = packed_by_kernel(gate_up := normal(30, 1202), gelu)
+    exact = kernel_of([Projection(torch.ones(8, 601), int16=True)]).forward(deferred.gated(gate_up, gelu), None)[0]
+    assert torch.equal(y, exact)
+    kernel, grad, results = kernel_of(layers_of(normal, 601, [601, 601], [4, 16], True)), normal(30, 601), []
+    for values, is_packed in ((packed, True), (deferred.unpacked(packed), False)):
+        x, low = deferred.gated(values, gelu, is_packed), torch.ones(30, 20)
+        x_grad, grads = kernel.backward(deferred.gated_grad(values, grad, gelu, is_packed), x, low, True)
+        results.append([x_grad, *grads])
+    assert all(map(torch.equal, *results))

@@ -63,13 +63,13 @@ def test_one_wrong_bit_turns_the_kernel_off(build, monkeypatch, capsys):
     assert "nf4_quantize is off: its results differ" in capsys.readouterr().err
 
 
-def test_without_a_compiler_the_plain_form_runs_and_says_so(monkeypatch, capsys):
+def test_without_c_kernels_the_plain_form_runs_and_says_so(monkeypatch, capsys):
     def absent(*_):
-        raise KernelUnavailableError("no C compiler was found")
+        raise KernelUnavailableError("there are no C kernels")
 
     monkeypatch.setattr(quantized, "kernels_for", absent)
     assert choose_quantizer(CPU, torch.float32) is nf4_quantize
-    assert "no C compiler was found" in capsys.readouterr().err
+    assert "there are no C kernels" in capsys.readouterr().err
 
 
 def test_a_gpu_keeps_the_plain_form_without_a_notice(monkeypatch, capsys):

@@ -62,15 +62,15 @@ def test_a_cpu_gives_up_no_speed_to_cache_a_prefix_that_saves_little_memory(conf
     assert len(planner.micro_batches(planner.plan().limits)) == 1
 
 
-def test_a_cpu_halves_its_memory_where_long_rows_make_that_cheap(configs):
+def test_a_cpu_recomputes_a_little_where_long_rows_make_that_save_much_memory(configs):
     def plan(rows, **keys):
         return planner_for(configs["smollm2-135m"], "cpu-avx2", rows, batch_size=1, **keys).plan()
 
-    halved, limited = plan(rows_of(4096)), plan(rows_of(4096), memory_limit="8GB")
-    assert 0 < halved.recompute.layers == halved.recompute.attention < 30 and not limited.recompute.mlps
-    assert 0.45 < halved.peak_bytes / limited.peak_bytes < 0.55
+    leaner, limited = plan(rows_of(4096)), plan(rows_of(4096), memory_limit="8GB")
+    assert 0 < leaner.recompute.mlps < 15 and not limited.recompute.mlps
+    assert 0.8 < leaner.peak_bytes / limited.peak_bytes < 0.92
     # Short rows would pay more for it, even beside one long row.
-    assert not plan(rows_of(1024)).recompute.mlps
+    assert not plan(rows_of(512)).recompute.mlps
     assert not plan(rows_of(200, count=99) + rows_of(4096, count=1), shuffle=False).recompute.mlps
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,11 @@ import pytest
 import torch
 
 import anytune
+import hatch_build
 from anytune.hardware.device import describe
 from anytune.kernels import KernelUnavailableError, kernels_for
+from anytune.kernels.cpu.builds import library_name
+from anytune.kernels.cpu.library import instruction_set
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -48,6 +52,9 @@ def train_with_faults(recipe, tmp_path, faults):
         source = (kernels / name).read_text(encoding="utf-8")
         assert source.count(right) == 1
         (kernels / name).write_text(source.replace(right, wrong), encoding="utf-8")
+    build = instruction_set()[0], "fp32"
+    name = library_name(platform.system(), *build, kernels / "csrc")
+    hatch_build.compile_library(hatch_build.own_target(), *build, kernels / "lib" / name, kernels / "csrc")
     return train_apart(recipe, tmp_path, PYTHONPATH=str(tmp_path / "site"))[0]
 
 
@@ -72,7 +79,7 @@ def test_kernels_that_are_wrong_raise_or_abort_are_replaced_and_the_losses_stay_
 
 
 def test_a_wrong_kernel_for_projections_gives_way_to_separate_matmuls(recipe, tmp_path):
-    plan = train_with_faults(recipe, tmp_path, [("csrc/deferred.h", " * relative_slope(gates[i], open, gelu)", "")])
+    plan = train_with_faults(recipe, tmp_path, [("csrc/deferred.h", " * relative_slope(GATE, open, gelu)", "")])
     assert plan["layers"]["value"] == "fused"
     assert plan["kernels"]["reason"].startswith("the C kernel projection is off: its results differ")
 
@@ -85,8 +92,8 @@ def hidden(*packages):
 def test_qlora_trains_without_triton_bitsandbytes_peft_or_a_compiler(recipe, tmp_path):
     absent = hidden("triton", "bitsandbytes", "peft", "trl", "accelerate", "datasets")
     plan, _ = train_apart(recipe, tmp_path, absent, PATH=str(tmp_path))
-    assert (plan["layers"]["value"], plan["kernels"]["value"]) == ("fused", "PyTorch")
-    assert "no C" in plan["kernels"]["reason"] and plan["weights"]["value"].startswith("nf4")
+    assert (plan["layers"]["value"], plan["kernels"]["value"]) == ("fused", "C")
+    assert plan["weights"]["value"].startswith("nf4")
 
 
 def test_the_library_needs_only_torch_and_transformers(recipe, tmp_path):

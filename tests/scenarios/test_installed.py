@@ -1,8 +1,11 @@
 """The package as a user installs it, with a real model from the Hub."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import venv
 from importlib.metadata import version
 from pathlib import Path
@@ -31,9 +34,18 @@ def programs(tmp_path_factory):
     return programs
 
 
+def bare(folder):
+    """The variables of a machine with git, no compiler and an empty cache."""
+    home = Path(tempfile.mkdtemp(dir=folder))
+    (home / "git").symlink_to(shutil.which("git"))
+    return {"PATH": str(home), "XDG_CACHE_HOME": str(home), "ZIG_GLOBAL_CACHE_DIR": str(home)}
+
+
 def install(programs, requirement):
     run(programs / "pip", "uninstall", "--quiet", "--yes", "anytune")
-    run(programs / "pip", "install", "--quiet", requirement)
+    run(programs / "pip", "install", "--quiet", requirement, **bare(programs.parent))
+    report = run(programs / "anytune", "doctor", "--json", "--device", "cpu", **bare(programs.parent))
+    assert json.loads(report)["kernels"] == "C"
 
 
 def installed_files(programs):

@@ -100,13 +100,13 @@ def test_a_run_that_has_no_use_for_int16_says_so_and_is_exact(recipe, tmp_path, 
 
 
 @pytest.mark.slow
-def test_without_a_compiler_auto_is_fp32_and_int16_runs_in_plain_pytorch(recipe, tmp_path, monkeypatch, use_kernels):
+def test_without_c_kernels_auto_is_fp32_and_int16_runs_in_plain_pytorch(recipe, tmp_path, monkeypatch, use_kernels):
     time_int16_at(monkeypatch, 2.0)
     in_c = anytune.train(**recipe | {"precision": "int16"})
     use_kernels("none")
     auto, plain = (anytune.train(**recipe | {"precision": x, "out": tmp_path / x}) for x in ("auto", "int16"))
     chosen = record_of(auto.path)["plan"]["precision"]
-    assert chosen["value"] != "int16" and "no C compiler" in chosen["reason"]
+    assert chosen["value"] != "int16" and "no C kernels" in chosen["reason"]
     assert precision_of(plain.path) == "int16" and record_of(plain.path)["plan"]["kernels"]["value"] == "PyTorch"
     assert plain.loss != auto.loss and plain.loss == pytest.approx(in_c.loss, rel=1e-4)
 

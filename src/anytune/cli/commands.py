@@ -242,6 +242,9 @@ def doctor(
     compiles: Annotated[
         bool, typer.Option("--compile", help="Compile every Triton kernel for the device, and check its launch limits.")
     ] = False,
+    benchmarks: Annotated[
+        bool, typer.Option("--benchmark", help="Check a whole step against plain transformers, and time both.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run every self-test again, and show what this machine will use and why."""
@@ -249,7 +252,7 @@ def doctor(
     _check_one_device(profile, overrides)
     from anytune.cli.doctor import run_doctor
 
-    run_doctor(recipe, profile, compiles, as_json)
+    run_doctor(recipe, profile, compiles, benchmarks, as_json)
 
 
 command()(export)

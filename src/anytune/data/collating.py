@@ -10,8 +10,8 @@ from torch import Tensor
 
 from anytune.data.batching import Limits, MicroBatch, Packing, StepUnits
 from anytune.data.examples import IGNORED, Example, Unit
-from anytune.hardware.device import send
-from anytune.ops.layout import FlatBatch, Layout
+from anytune.hardware.device import describe, send
+from anytune.ops.layout import FlatBatch, Layout, rounded_size
 
 # A position in the flat batch, and the token that it should predict.
 _Prediction = tuple[int, int]
@@ -47,10 +47,10 @@ class CollatedBatch:
 
 def lay_out(units: Sequence[Unit], packing: Packing, limits: Limits, device: torch.device) -> list[CollatedBatch]:
     """The micro-batches of these units. Nothing here waits for the device."""
-    return [collate(batch, device) for batch in StepUnits(units, packing).micro_batches(limits)]
+    return [collate(batch, packing, device) for batch in StepUnits(units, packing).micro_batches(limits)]
 
 
-def collate(batch: MicroBatch, device: torch.device) -> CollatedBatch:
+def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> CollatedBatch:
     input_ids: list[int] = []
     for row, start, end in _pieces(batch):
         input_ids += row.input_ids[start:end]
@@ -63,15 +63,24 @@ def collate(batch: MicroBatch, device: torch.device) -> CollatedBatch:
 
     # A row that ends inside the one before it brings labels, but no segment.
     segments = [(start, end) for _, start, end in _pieces(batch) if end > start]
-    label_count = predictions.total()
+    label_count, predicted, counts = predictions.total(), list(predictions), list(predictions.values())
+    # A cached prefix keeps its length, since its continuations read all of its keys.
+    if describe(device).compiles_each_shape and packing.kind == "flat" and not batch.continuations:
+        # A row without labels makes up the tokens, and labels that count for nothing make up the labels.
+        if spare := rounded_size(len(input_ids)) - len(input_ids):
+            input_ids += input_ids[:1] * spare
+            segments.append((0, spare))
+        spare = rounded_size(len(predicted)) - len(predicted)
+        predicted, counts = predicted + predicted[:1] * spare, counts + [0] * spare
     tensors = FlatBatch(
         input_ids=tensor(input_ids),
         layout=Layout.of([end - start for start, end in segments], device, [start for start, _ in segments]),
-        label_positions=tensor([position for position, _ in predictions]),
-        labels=tensor([label for _, label in predictions]),
-        label_counts=tensor(list(predictions.values()), torch.float32) if label_count > len(predictions) else None,
+        label_positions=tensor([position for position, _ in predicted]),
+        labels=tensor([label for _, label in predicted]),
+        label_counts=tensor(counts, torch.float32) if any(count != 1 for count in counts) else None,
     )
-    return CollatedBatch(batch, tensors, label_count, tuple(collate(later, device) for later in batch.continuations))
+    continuations = tuple(collate(later, packing, device) for later in batch.continuations)
+    return CollatedBatch(batch, tensors, label_count, continuations)
 
 
 def _pieces(batch: MicroBatch) -> Iterator[tuple[Example, int, int]]:

@@ -68,14 +68,29 @@ class Device(DeviceReport):
         return self.is_cpu and not self.features.isdisjoint({"sse2", "avx2"})
 
     @property
-    def has_own_memory(self) -> bool:
-        """Whether the device does not share the host's memory, so that copies are pinned and offloading helps."""
+    def has_torch_allocator(self) -> bool:
+        """Whether the device has a context, pinned copies and torch's caching allocator, as CUDA and its likes do."""
         return self.vendor in ("nvidia", "amd", "intel")
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the device does not share the host's memory, so that offloading helps."""
+        return self.has_torch_allocator and "unified memory" not in self.features
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        """Whether every op builds a graph for each shape that it meets, and keeps it for ever."""
+        return self.vendor == "apple"
+
+    @property
+    def sdpa_compiles_each_shape(self) -> bool:
+        """Whether SDPA does so. On Hopper and Blackwell it may be cuDNN's, which takes a second for each shape."""
+        return self.compiles_each_shape or self.architecture.startswith(("sm_9", "sm_10"))
 
     @property
     def optimizer_skips(self) -> bool:
         """Whether torch's fused optimisers can skip an update here without asking the host."""
-        return self.has_own_memory or self.is_cpu
+        return self.has_torch_allocator or self.is_cpu
 
     @property
     def has_warp_groups(self) -> bool:
@@ -134,7 +149,11 @@ def _read_cuda(device: torch.device) -> DeviceReport:
         getattr(card, "max_threads_per_block", 1024),
         # ROCm has no larger size of shared memory that a kernel can opt in to.
         getattr(card, "shared_memory_per_block_optin", 0) or getattr(card, "shared_memory_per_block", 48 << 10),
-        _features(rocm=rocm, flash=torch.backends.cuda.is_flash_attention_available()),
+        _features(
+            rocm=rocm,
+            flash=torch.backends.cuda.is_flash_attention_available(),
+            unified_memory=getattr(card, "is_integrated", False),
+        ),
     )
 
 
@@ -149,7 +168,10 @@ def _read_xpu(device: torch.device) -> DeviceReport:
         warp_size=max(card.sub_group_sizes),
         max_threads=card.max_work_group_size,
         shared_bytes=getattr(card, "local_mem_size", 64 << 10),
-        features=_features(matrix_units=card.has_subgroup_matrix_multiply_accumulate),
+        features=_features(
+            matrix_units=card.has_subgroup_matrix_multiply_accumulate,
+            unified_memory=getattr(card, "is_integrated_gpu", False),
+        ),
     )
 
 
@@ -224,6 +246,23 @@ def _cpu(report: DeviceReport) -> dict[str, Any]:
     return {"vendor": "cpu", "native_bf16": has_instructions and "onednn" in report.features, "fused_sdpa": True}
 
 
+@contextmanager
+def fp32_matmuls(tf32: bool = False) -> Iterator[None]:
+    """Have fp32 matmuls exact, or on a GPU in tf32, whatever the caller or a container has set. That is restored."""
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = gpu.fp32_precision, cpu.fp32_precision
+    # torch has an older setting too, and raises when that is read while the newer ones disagree with it.
+    gpu.fp32_precision = cpu.fp32_precision = "ieee"
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    cpu.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        gpu.fp32_precision, cpu.fp32_precision = before
+
+
 def wait_for(device: torch.device) -> None:
     """Return once the device has done all its queued work."""
     if device.type != "cpu":
@@ -232,7 +271,7 @@ def wait_for(device: torch.device) -> None:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)` through pinned memory. A plain copy would wait for all the device's queued work."""
-    if tensor.is_cpu and device.type != "cpu" and describe(device).has_own_memory:
+    if tensor.is_cpu and device.type != "cpu" and describe(device).has_torch_allocator:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

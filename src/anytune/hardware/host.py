@@ -2,7 +2,6 @@
 
 import gc
 import os
-import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,13 +14,6 @@ _caller_has_frozen = False
 def cache_folder() -> Path:
     variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
     return Path(os.environ.get(variable) or Path.home() / ".cache", "anytune")
-
-
-def native_compiler_flags() -> tuple[str, ...]:
-    """Flags that let a C compiler use all of this CPU's vector instructions."""
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        return ("-march=native", "-mprefer-vector-width=512")
-    return ("-mcpu=native",)
 
 
 def limit_matmul_caches() -> None:

@@ -65,7 +65,7 @@ def free_memory_on(device: Device, requested: int | None, processes: int = 1) ->
     `requested` is the user's `memory_limit`, and `processes` the number of the job's processes on this machine.
     """
     resident = psutil.Process().memory_info().rss if device.is_cpu else 0
-    context = _CONTEXT_BYTES if device.has_own_memory else 0
+    context = _CONTEXT_BYTES if device.has_torch_allocator else 0
     if device.present:
         # This process's GPU context already exists, so the free memory leaves it out.
         limit, origin = resident + free_bytes(device) + context, "The free memory"
@@ -74,7 +74,9 @@ def free_memory_on(device: Device, requested: int | None, processes: int = 1) ->
     else:
         limit, origin = device.memory_bytes, "Its memory"
     most, is_requested = limit, False
-    if requested is not None and requested <= limit:
+    # A request is believed, since systems count memory as used that they would give up. Only what exists bounds it.
+    in_all = psutil.virtual_memory().total if device.present and not device.has_own_memory else device.memory_bytes
+    if requested is not None and requested <= max(limit, in_all):
         limit, origin, is_requested = requested, "memory_limit", True
     return FreeMemory(
         limit,
@@ -87,22 +89,6 @@ def free_memory_on(device: Device, requested: int | None, processes: int = 1) ->
         most_bytes=most,
         earlier_peak_bytes=peak_bytes(device) if device.present else 0,
     )
-
-
-@contextmanager
-def enforcing_memory_limit(device: Device, free_memory: FreeMemory) -> Iterator[None]:
-    """Have a GPU's allocator refuse to exceed a requested limit. The step then reruns in smaller micro-batches."""
-    where, backend = device.torch_device, torch.get_device_module(device.torch_device)
-    if not (free_memory.is_requested and device.has_own_memory and hasattr(backend, "get_per_process_memory_fraction")):
-        yield
-        return
-    before = backend.get_per_process_memory_fraction(where)
-    allowed = free_memory.limit_bytes - free_memory.context_bytes + backend.memory_allocated(where)
-    backend.set_per_process_memory_fraction(min(allowed / device.memory_bytes, before), where)
-    try:
-        yield
-    finally:
-        backend.set_per_process_memory_fraction(before, where)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -125,13 +111,20 @@ def explaining_lack_of_memory(device: Device, advice: str) -> Iterator[None]:
 
 def free_bytes(device: Device) -> int:
     """Memory that could be allocated on the device now."""
-    if device.has_own_memory:
+    if device.has_torch_allocator:
         # The self-tests' child process holds some memory, and on a GPU in exclusive mode would keep this process out.
         dismiss_child()
-        backend = torch.get_device_module(device.torch_device)
-        where = device.torch_device
-        cached = backend.memory_reserved(where) - backend.memory_allocated(where)
-        return backend.mem_get_info(where)[0] + cached
+        where, backend = device.torch_device, torch.get_device_module(device.torch_device)
+        reserved = backend.memory_reserved(where)
+        free = device.memory_bytes - reserved
+        if device.has_own_memory:
+            # Some of Intel's drivers cannot say.
+            with suppress(RuntimeError):
+                free = backend.mem_get_info(where)[0]
+        else:
+            # CUDA would count the host's page cache as used.
+            free = min(free, _free_in_host())
+        return free + reserved - backend.memory_allocated(where)
     if device.vendor == "apple":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return _free_in_host()

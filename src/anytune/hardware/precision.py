@@ -12,7 +12,7 @@ import torch
 
 from anytune.errors import InputError
 from anytune.hardware import self_tests
-from anytune.hardware.device import Device
+from anytune.hardware.device import Device, fp32_matmuls
 from anytune.hardware.self_tests import Samples, agree
 from anytune.notices import notify_once
 
@@ -115,11 +115,5 @@ def check_tf32(device: Device, precision: Precision) -> None:
 @contextmanager
 def planned_arithmetic(device: Device, tf32: bool = False) -> Iterator[None]:
     """Turn the caller's autocast off and set tf32 as planned, and restore both afterwards."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "tf32" if tf32 else "ieee"
-    try:
-        with torch.autocast(device.torch_device.type, enabled=False):
-            yield
-    finally:
-        matmul.fp32_precision = before
+    with fp32_matmuls(tf32), torch.autocast(device.torch_device.type, enabled=False):
+        yield

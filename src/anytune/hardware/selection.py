@@ -2,28 +2,17 @@
 
 import os
 import re
-import shutil
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
 from anytune.errors import InputError, did_you_mean, first_line
 from anytune.hardware.device import Device, DeviceReport, describe, device_counts, device_from_report
+from anytune.hardware.installation import gpu_vendors, reinstall_command
 from anytune.hardware.precision import why_arithmetic_fails
 from anytune.notices import notify_once
 
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
-_PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-# Display controllers, and the class of AMD's Instinct cards.
-_PCI_CLASSES = ("0x03", "0x12")
-# Arc A, Arc B and Max. Intel's other GPUs are built into a CPU, and most have no torch back end.
-_INTEL_CARDS = ("0x56", "0xe2", "0x0bd")
+_VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel"}
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-# Windows, WSL and containers show no PCI devices, but their drivers bring these programs.
-_TOOLS = {"NVIDIA": ("nvidia-smi", "-L"), "AMD": ("rocm-smi", "--showid"), "Intel": ("xpu-smi", "discovery")}
 
 
 def _nvidia(name: str, gib: int, architecture: str, shared_kib: int, system: str = "Linux") -> DeviceReport:
@@ -73,8 +62,8 @@ def choose_device(request: str = "auto") -> Device:
     if request == "auto":
         return _best_device()
     device = find_device(request)
-    if failure := why_arithmetic_fails(device, torch.float32):
-        raise InputError(f"device {device} cannot multiply matrices: {failure}. Check the build of torch.")
+    if failure := _why_unusable(device):
+        raise InputError(f"device {device} {failure}")
     return device
 
 
@@ -101,9 +90,9 @@ def _gpus() -> list[torch.device]:
 def _best_device() -> Device:
     gpus = _gpus()
     for device in map(describe, gpus):
-        if not (failure := why_arithmetic_fails(device, torch.float32)):
+        if not (failure := _why_unusable(device)):
             return device
-        notify_once(f"{device} is not used, since it cannot multiply matrices: {failure}.")
+        notify_once(f"{device} is not used, since it {failure}")
     if not gpus and (advice := advice_on_unused_gpu()):
         notify_once(advice)
     return describe(torch.device("cpu"))
@@ -119,50 +108,32 @@ def named_device(name: str) -> Device:
 def advice_on_unused_gpu() -> str:
     """For a machine where torch sees no GPU: what to do if the machine has one, or "" if it has none."""
     built_for = {"NVIDIA": torch.version.cuda, "AMD": torch.version.hip, "Intel": torch.version.xpu}
-    on_pci = _vendors_on_pci()
-    present = [vendor for vendor in _TOOLS if vendor in on_pci or _tool_lists_gpu(*_TOOLS[vendor])]
-    if not present:
+    if not (present := gpu_vendors()):
         return ""
-    if vendor := next((vendor for vendor in present if built_for[vendor]), None):
-        return f"this machine has an {vendor} GPU, but torch cannot open it: {_why_gpu_does_not_open(vendor)}."
-    build = next((f"built for {vendor} GPUs" for vendor, version in built_for.items() if version), "a CPU build")
-    # PowerShell cannot run a quoted program.
-    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    # uv reads the driver's version, and picks the build of torch that suits it.
-    backend = "xpu" if present[0] == "Intel" else "auto"
-    release = torch.__version__.partition("+")[0]
-    return (
-        f"this machine has an {present[0]} GPU, but torch {torch.__version__} is {build}. To use the GPU, run:\n"
-        f"  {python} -m pip install uv\n"
-        f"  {python} -m uv pip install --reinstall-package torch --torch-backend {backend} torch=={release}"
-    )
-
-
-def _why_gpu_does_not_open(vendor: str) -> str:
+    if (vendor := next((vendor for vendor in present if built_for[vendor]), None)) is None:
+        build = next((f"built for {vendor} GPUs" for vendor, version in built_for.items() if version), "a CPU build")
+        return f"this machine has an {present[0]} GPU, but torch {torch.__version__} is {build}.{_remedy(present[0])}"
+    cannot = f"this machine has an {vendor} GPU, but torch cannot open it"
     if hidden_by := [name for name in _VISIBILITY if name in os.environ]:
-        return f"{hidden_by[0]} is {os.environ[hidden_by[0]]!r}"
+        return f"{cannot}: {hidden_by[0]} is {os.environ[hidden_by[0]]!r}."
     try:
         (torch.xpu if vendor == "Intel" else torch.cuda).init()
+        cause = "it lists no device"
     except Exception as error:  # torch raises several kinds, and each names the cause.
-        return f"{first_line(error)}. Check the driver, and that this user or container may use the GPU"
-    return "it lists no device"
+        cause = first_line(error)
+    return f"{cannot}: {cause}. Check the driver, and that this user or container may use the GPU.{_remedy(vendor)}"
 
 
-def _vendors_on_pci() -> set[str]:
-    vendors = set()
-    for folder in _PCI_DEVICES.glob("*"):
-        with suppress(OSError, KeyError):
-            kind, vendor, model = ((folder / x).read_text("ascii").strip() for x in ("class", "vendor", "device"))
-            if kind.startswith(_PCI_CLASSES) and (_PCI_VENDORS[vendor] != "Intel" or model.startswith(_INTEL_CARDS)):
-                vendors.add(_PCI_VENDORS[vendor])
-    return vendors
+def _remedy(vendor: str) -> str:
+    """How to get the right torch for a GPU. Apple's have only one build."""
+    if vendor not in _VENDOR_NAMES.values():
+        return ""
+    when = "Once ROCm is installed, this" if vendor == "AMD" else "This"
+    command = reinstall_command(vendor, torch.__version__.partition("+")[0])
+    return f" {when} installs the build of torch that suits the GPU and its driver:\n{command}"
 
 
-def _tool_lists_gpu(name: str, *flags: str) -> bool:
-    if (program := shutil.which(name)) is None:
-        return False
-    try:
-        result = subprocess.run([program, *flags], capture_output=True, timeout=10, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    return result.returncode == 0 and bool(result.stdout.strip())
+def _why_unusable(device: Device) -> str:
+    if failure := why_arithmetic_fails(device, torch.float32):
+        return f"cannot multiply matrices: {failure}.{_remedy(_VENDOR_NAMES.get(device.vendor, ''))}"
+    return ""

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from anytune.errors import first_line
 from anytune.hardware.child import ChildDiedError, ChildUnavailableError, call_in_child, dismiss_child
-from anytune.hardware.device import describe
+from anytune.hardware.device import describe, fp32_matmuls
 from anytune.hardware.host import cache_folder
 from anytune.hardware.memory import is_out_of_memory
 from anytune.notices import notify_once
@@ -80,11 +80,11 @@ class SelfTestResult:
 
 
 def attempt(test: Callable[..., Any], *args: Any) -> SelfTestResult:
-    """Run a self-test in this process, without the cache, whatever the caller's gradient mode."""
+    """Run a self-test in this process, without the cache, whatever the caller's gradient mode and tf32 setting."""
     # A checkpointed layer may be running, and would count the self-test's saved tensors as its own.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), own_hooks:
+        with torch.inference_mode(False), torch.enable_grad(), fp32_matmuls(), own_hooks:
             value = test(*args)
             return SelfTestResult("", value=value) if value else SelfTestResult(_DIFFERS)
     except Exception as error:  # Compilers and drivers raise anything, and the reference works without them.
@@ -189,6 +189,7 @@ def _identity(device: torch.device) -> str:
     """A cache key that changes with the device, with anytune's code, and with whatever builds or runs a kernel."""
     record = describe(device)
     facts: list[object] = [record.name, record.architecture, record.system, sorted(record.features)]
+    # Triton needs a C compiler for its launcher.
     facts += [torch.__version__, *map(os.environ.get, _VARIABLES), *map(shutil.which, ("gcc", "cc", "clang"))]
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):

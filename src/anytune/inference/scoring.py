@@ -37,7 +37,7 @@ def evaluation_batches(workspace: Workspace, units: Sequence[Unit]) -> Iterator[
         limits = replace(limits, max_cached_prefix=workspace.planner.workload.longest_row)
     for start in range(0, len(units), ROWS_AT_A_TIME):
         for batch in StepUnits(units[start : start + ROWS_AT_A_TIME], workspace.packing).micro_batches(limits):
-            yield collate(batch, workspace.device)
+            yield collate(batch, workspace.packing, workspace.device)
 
 
 @torch.no_grad()

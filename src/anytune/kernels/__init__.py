@@ -18,8 +18,6 @@ def backend_for(device: Device, dtype: torch.dtype) -> str:
     if device.is_cpu:
         if dtype not in (torch.float32, torch.bfloat16):
             raise KernelUnavailableError(f"there are no C kernels for {dtype}")
-        if device.system == "Windows":
-            raise KernelUnavailableError("there are no C kernels for Windows")
         return "C"
     if device.triton_target is None:
         raise KernelUnavailableError(f"Triton has no back end for {device.name}")
@@ -29,9 +27,9 @@ def backend_for(device: Device, dtype: torch.dtype) -> str:
 
 
 def kernels_for(device: Device, dtype: torch.dtype) -> ModuleType:
-    """The package of kernels for a device, imported on first use since Triton or a compiler may be absent."""
+    """The package of kernels for a device, imported on first use since Triton may be absent."""
     if backend_for(device, dtype) == "C":
-        importlib.import_module("anytune.kernels.cpu.build").built_kernels(dtype)
+        importlib.import_module("anytune.kernels.cpu.library").built_kernels(dtype)
         return importlib.import_module("anytune.kernels.cpu")
     return triton_kernels(device)
 

@@ -103,7 +103,7 @@ class Network:
         outputs = []
         for part in own_layers.single_rows(batch) if self.packing == "single" else [batch]:
             forget_longer_rows(self.model, part.layout.longest)
-            outputs.append(read(self.model, part))
+            outputs.append(read(self.model, part, rounds=self.packing == "padded"))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def kept_bytes(self, tokens: int) -> int:

@@ -16,21 +16,27 @@ from anytune.models.rotary import depends_on_length
 from anytune.nn.instances import running_device
 from anytune.nn.linear import FastLinear
 from anytune.nn.recompute import replay_dropout
-from anytune.ops.layout import FlatBatch, Layout
+from anytune.ops.layout import FlatBatch, Layout, rounded_size
 from anytune.ops.losses import LogitTransform
 
 
-def padded_inputs(model: CausalLM, batch: FlatBatch) -> tuple[dict[str, Any], Tensor]:
-    """The model's arguments for the right-padded rows, and the flattened position that predicts each label."""
-    layout = batch.layout
-    is_token = torch.arange(layout.longest, device=layout.bounds.device) < layout.bounds.diff()[:, None]
+def padded_inputs(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> tuple[dict[str, Any], Tensor]:
+    """The model's arguments for the right-padded rows, and the flattened position that predicts each label.
+
+    With `rounds`, rows are padded to one of a few widths where the device's attention compiles each shape.
+    """
+    layout, width = batch.layout, batch.layout.longest
+    if rounds and describe(layout.bounds.device).sdpa_compiles_each_shape:
+        context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        width = max(min(rounded_size(width), context or width), width)
+    is_token = torch.arange(width, device=layout.bounds.device) < layout.bounds.diff()[:, None]
     input_ids = batch.input_ids.new_zeros(is_token.shape).masked_scatter_(is_token, batch.input_ids)
     arguments = {"input_ids": input_ids, "attention_mask": is_token.long(), "use_cache": False}
     if model.config.model_type == "molmo2":
         # In training, Molmo 2 insists on being told which tokens are an image's.
         arguments["mm_token_type_ids"] = torch.zeros_like(input_ids)
     rows = torch.bucketize(batch.label_positions, layout.bounds[1:].long(), right=True)
-    return arguments, rows * layout.longest + layout.positions[batch.label_positions]
+    return arguments, rows * width + layout.positions[batch.label_positions]
 
 
 def single_rows(batch: FlatBatch) -> list[FlatBatch]:
@@ -44,14 +50,14 @@ def single_rows(batch: FlatBatch) -> list[FlatBatch]:
     return [FlatBatch(ids, Layout.of([len(ids)], ids.device), places, labels) for ids, places, labels in rows]
 
 
-def label_logits(model: CausalLM, batch: FlatBatch) -> Tensor:
+def label_logits(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> Tensor:
     """The model's own logits at each position that predicts a label."""
-    arguments, places = padded_inputs(model, batch)
+    arguments, places = padded_inputs(model, batch, rounds)
     logits = model(**arguments).logits
     return logits.flatten(0, 1).index_select(0, places.to(logits.device))
 
 
-def label_hidden_states(model: CausalLM, batch: FlatBatch) -> Tensor:
+def label_hidden_states(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> Tensor:
     """The head's input at each position that predicts a label. The head itself runs on one position a row."""
     taken = []
 
@@ -59,7 +65,7 @@ def label_hidden_states(model: CausalLM, batch: FlatBatch) -> Tensor:
         taken.append(inputs[0])
         return (inputs[0][:, :1].detach(),)
 
-    arguments, places = padded_inputs(model, batch)
+    arguments, places = padded_inputs(model, batch, rounds)
     with model.get_output_embeddings().register_forward_pre_hook(take):
         model(**arguments)
     (hidden,) = taken

@@ -275,7 +275,7 @@ def choose_groups_for(
 
 
 def _best_first(device: Device, dtype: torch.dtype) -> list[Choice]:
-    if not device.has_own_memory:
+    if not device.has_torch_allocator:
         # On a CPU, torch's grouped matmul is only a loop, and reads no weight as stored.
         return [Choice(CGroupedMatmul, "a grouped matmul in C")] if choose_matmul(device, dtype).backend == "C" else []
     torchs = Choice(TorchGroupedMatmul, "torch's grouped matmul")

@@ -118,6 +118,11 @@ class FlatBatch:
     label_counts: Tensor | None = None  # fp32 [labels]
 
 
+def rounded_size(size: int) -> int:
+    """The next of a few sizes: multiples of 16, and eight for each doubling. It is at most an eighth larger."""
+    return size + -size % max(1 << size.bit_length() >> 4, 16)
+
+
 def even_slices(tokens: int, most: int) -> list[slice]:
     """The fewest slices of nearly equal size that hold at most `most` tokens each. There is always at least one."""
     count = max(-(-tokens // most), 1)

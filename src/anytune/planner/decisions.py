@@ -64,5 +64,5 @@ def describe_kernels(device: Device, dtype: torch.dtype, uses: Uses, int16: bool
         return Decision(backends, "; ".join(reasons))
     if device.present:
         return Decision(backends, "each passed its self-test here" if choices else "")
-    needs = "a C compiler" if device.is_cpu else "anytune's 'windows' extra" if device.system == "Windows" else "Triton"
-    return Decision(backends, f"given {needs}, and once each has passed its self-test")
+    needs = "anytune's 'windows' extra" if device.system == "Windows" else "Triton"
+    return Decision(backends, ("" if device.is_cpu else f"given {needs}, and ") + "once each has passed its self-test")

@@ -124,6 +124,8 @@ def _note_problems_with_limit(recipe: Recipe, device: Device, free_memory: FreeM
     limit, peak = in_units(free_memory.limit_bytes), free_memory.earlier_peak_bytes
     if recipe.memory_limit is not None and not free_memory.is_requested:
         notify(f"memory_limit is {recipe.memory_limit}, but there is only {limit} to plan with. Only speed can change.")
+    elif free_memory.limit_bytes > free_memory.most_bytes:
+        notify(f"only {in_units(free_memory.most_bytes)} seems to be free, but the plan follows memory_limit.")
     # The plan covers only what comes after the data has been read.
     was_exceeded = device.is_cpu and free_memory.is_requested and peak > free_memory.limit_bytes
     if was_exceeded and isinstance(splits.training, StoredExamples):

@@ -167,7 +167,7 @@ def _decoded_expert_bytes(stacks: list[torch.Size], size: int, device: Device, r
     if reference or not stacks:
         return size * sum(shape.numel() for shape in stacks)
     stack = max(stacks, key=torch.Size.numel)
-    is_grouped = device.has_own_memory and size * stack.numel() <= MAX_DECODED_BYTES
+    is_grouped = device.has_torch_allocator and size * stack.numel() <= MAX_DECODED_BYTES
     return size * (stack if is_grouped else stack[1:]).numel()
 
 

@@ -32,6 +32,7 @@ from anytune.nn.recompute import Recompute
 from anytune.ops.attend.choice import choose_attention
 from anytune.ops.attend.fast import has_enable_gqa
 from anytune.ops.attend.plain import MAX_KEPT_COPIES
+from anytune.ops.attend.rows import MOST_PADDING, MOST_PAIRS
 from anytune.ops.delta_rule import CHUNK, DeltaHeads, choose_delta_rule, heads_at_once
 from anytune.ops.inventory import LayerShape
 
@@ -145,8 +146,9 @@ class Attention:
             values += tokens.live * (self.queries + (self.own_keys if self.norms_values else self.own_keys // 2))
         values += tokens.live * self._key_copy(tokens)
         if self.backend in _COPYING:
-            # These back ends also copy the output, and flex copies the queries.
-            values += 2 * tokens.live * self.queries + self._copied_keys(tokens.live)
+            # These also copy the output and the queries. SDPA and the tiled one pad their rows.
+            padding = 1 if self.backend == "flex" or tokens.running == tokens.longest_row else MOST_PADDING
+            values += int(padding * (2 * tokens.live * self.queries + self._copied_keys(tokens.live)))
             # No other back end saves copies of a shared prefix.
             values += self._copied_keys(min(tokens.gathered, MAX_KEPT_COPIES * tokens.running))
         size = self.residual.size
@@ -189,12 +191,13 @@ class Attention:
             # Gathered keys have a gradient, which is the one above where heads were repeated.
             apart += (2 - self._repeats_heads) * self._copied_keys(tokens.gathered) * size
         if self.backend == "tiled":
-            apart += 4 * 4 * shape.heads * min(512, running, tokens.longest_row) * tokens.longest_row
+            in_batch = min(MOST_PADDING * running * tokens.longest_row, MOST_PAIRS)
+            apart += 4 * 4 * shape.heads * max(min(512, running) * tokens.longest_row, in_batch)
         sparse = tokens.longest_row**2 * (2 * 4 * self.indexer_scores + 2 * size) if self._is_sparse(tokens) else 0
         return max(joined, apart) + sparse
 
     def _copied_keys(self, keys: int) -> int:
-        """The values copied for so many keys. Back ends that run row by row repeat them for each query head."""
+        """The values copied for so many keys. SDPA and the tiled back end repeat them for each query head."""
         is_repeated = self._repeats_heads or self.backend in ("SDPA", "tiled")
         return keys * (2 * self.queries if is_repeated else self.keys_and_values)
 

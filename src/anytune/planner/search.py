@@ -18,6 +18,7 @@ from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.models.network import Network
 from anytune.nn.recompute import Recompute
+from anytune.ops.layout import rounded_size
 from anytune.planner.footprint import Footprint
 from anytune.planner.layer_memory import TokenCounts
 from anytune.planner.sizing import SAMPLE_ROWS, Sizing, Workload
@@ -226,7 +227,7 @@ class Planner:
     def _pass_cost(self) -> int:
         """The time, in tokens, to fetch the weights and launch each op. Only fp32's and int16's are measured."""
         size = 2 if self.sizing.storage.int16 else self.footprint.size
-        least, launches = (48 * 4 // size, 1.1e9 / size) if self.device.is_cpu else (400, 2.5e10)
+        least, launches = (48 * 4 // size, 9e8 / size) if self.device.is_cpu else (400, 2.5e10)
         values = max(self.footprint.layer_values, 1)
         # The factor is the arithmetic that is done in the time that one byte takes from another process.
         gathering = self.footprint.resident.pass_bytes * (50 if self.device.is_cpu else 5000)
@@ -234,6 +235,8 @@ class Planner:
 
     def _token_counts(self, limits: Limits) -> TokenCounts:
         longest = self.workload.longest_row
+        if self.device.compiles_each_shape or (self.device.sdpa_compiles_each_shape and not self.footprint.kinds):
+            longest = rounded_size(longest)
         tokens = 0 if self.workload.packing.kind == "single" else min(limits.max_tokens, self.workload.largest_step)
         # A micro-batch of one row, or of a prefix alone, gathers no keys.
         batches = self.micro_batches(limits) if limits.max_tokens > 1 else []

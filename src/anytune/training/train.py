@@ -12,8 +12,9 @@ from anytune.distributed.environment import Launch
 from anytune.distributed.launch import Program, run_launched, run_local
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.errors import InputError, TrainingError
+from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.device import Device, forked_random_state
-from anytune.hardware.memory import FreeMemory, enforcing_memory_limit, explaining_lack_of_memory, memory_released
+from anytune.hardware.memory import FreeMemory, explaining_lack_of_memory, memory_released
 from anytune.hardware.precision import planned_arithmetic
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify
@@ -133,7 +134,7 @@ def _using(device: Device, recipe: Recipe, free_memory: FreeMemory) -> Iterator[
     with (
         planned_arithmetic(device, recipe.tf32),
         forked_random_state(device),
-        enforcing_memory_limit(device, free_memory),
+        tuned_allocator(device, free_memory),
     ):
         yield
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
+from anytune.kernels.cpu.library import as_dense, launch, with_token_stride
 
 # As in attention.c: the most queries in a tile and keys in a block, and any CPU's widest strip and pair of vectors.
 _QUERIES, _KEYS, _STRIP, _PAIR = 96, 96, 48, 32

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.kernels.cpu.build import launch
+from anytune.kernels.cpu.library import launch
 
 _BLOCK, _GROUP = 64, 256
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.kernels.cpu.build import built_kernels
+from anytune.kernels.cpu.library import built_kernels
 
 # The highest rank of an adapter whose update `matmul` can add in the same pass.
 MAX_RANK = 64

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
+from anytune.kernels.cpu.library import as_dense, launch, with_token_stride
 
 _PLAIN, _SILU, _SILU_BACKWARD, _REVERSED = range(4)
 # The numbers of key heads and value heads, and then their widths.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anytune.hardware.arena import empty
 from anytune.kernels.counter_hash import drop_threshold
-from anytune.kernels.cpu.build import as_dense, launch, with_token_stride
+from anytune.kernels.cpu.library import as_dense, launch, with_token_stride
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:

@@ -34,7 +34,7 @@ from anytune.ops.layout import Layout
 
 _NO_CAP, _NO_SINKS, _ONLY_16_BITS = "it has no soft cap", "it has no sinks", "it takes only 16 bits"
 _NO_MATRIX_UNITS = "Triton would use no matrix units here"
-# The back ends that are timed. Flex attention takes long to compile and SDPA runs row by row, so neither could win.
+# The back ends that are timed. Flex attention takes long to compile and SDPA pads its rows, so neither could win.
 _FLASH_KERNELS = ("varlen_attn", "flash-attn", "Triton")
 # Our kernel gives the same bits on each run and copies no shared prefix, so another must be this much faster.
 _CLEARLY_FASTER = 1.1

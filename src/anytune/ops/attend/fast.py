@@ -16,7 +16,7 @@ from torch import Tensor
 
 from anytune.internals import recompile_limit
 from anytune.kernels.cpu import attention as c_kernel
-from anytune.ops.attend.plain import Scoring, keeping_no_copies, on_whole_rows, repeat_heads
+from anytune.ops.attend.plain import Scoring, keeping_no_copies, repeat_heads, rerun_if_copies_are_many, whole_rows
 from anytune.ops.autograd import Function
 from anytune.ops.layout import Layout
 
@@ -180,10 +180,10 @@ def block_mask(layout: Layout, window: int | None) -> Any:
     )
 
 
-@on_whole_rows
+@rerun_if_copies_are_many
 def flex_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """torch's flex attention, for devices that have Triton but no flash kernel, and for soft caps in fp32."""
-    mask = block_mask(layout, scoring.window)
+    mask, (k, v) = block_mask(layout, scoring.window), whole_rows(k, v, layout)
     sizes = zip((q, k, v), (mask.shape[-2], mask.shape[-1], mask.shape[-1]), strict=True)
     inputs = (F.pad(x.transpose(0, 1), (0, 0, 0, size - len(x))).contiguous()[None] for x, size in sizes)
     attend, score_mod = _compiled_flex(), None if scoring.cap is None else _capping(scoring.cap)

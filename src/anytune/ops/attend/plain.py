@@ -1,4 +1,4 @@
-"""Attention from PyTorch's own ops, one row at a time, and shared prefixes for back ends that know only whole rows."""
+"""Attention from PyTorch's own ops, and shared prefixes for back ends that know only whole rows."""
 
 import functools
 import weakref
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from anytune.internals import has_saved_tensor_hooks
 from anytune.ops.attend.kept import KeptAttention
+from anytune.ops.attend.rows import row_batches
 from anytune.ops.autograd import Function
 from anytune.ops.layout import Layout
 
@@ -44,30 +45,31 @@ class Scoring:
         return kernel(q, k, v) if self.kept is None else self.kept(kernel, q, k, v)
 
 
-def on_whole_rows(attend: Attention[P]) -> Attention[P]:
-    """Let `attend` serve shared prefixes, by giving each row its own copy of the keys that it sees.
-
-    A row's queries are then the last tokens of those keys. Merging two calls would need no copy, but flash attention's
-    log-sum-exp carries no gradient.
-    """
+def rerun_if_copies_are_many(attend: Attention[P]) -> Attention[P]:
+    """For attention that gives each row its own copy of a shared prefix. Backward repeats it, rather than keep many."""
 
     @functools.wraps(attend)
     def call(q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        def gathered(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            k, v = _Gather.apply(layout.key_index, k, v)
+        def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return attend(q, k, v, layout, *args, **kwargs)
 
-        if len(layout.shared) < 2:
-            return attend(q, k, v, layout, *args, **kwargs)
-        if sum(layout.row_lengths) <= MAX_KEPT_COPIES * layout.tokens:
-            return gathered(q, k, v)
-        return checkpoint(gathered, q, k, v, use_reentrant=False, preserve_rng_state=False)
+        if len(layout.shared) < 2 or sum(layout.row_lengths) <= MAX_KEPT_COPIES * layout.tokens:
+            return run(q, k, v)
+        return checkpoint(run, q, k, v, use_reentrant=False, preserve_rng_state=False)
 
     return call
 
 
+def whole_rows(k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Each row's own copy of the keys and values that it sees. Its queries are then the last tokens of those keys.
+
+    Merging two calls would need no copy, but flash attention's log-sum-exp carries no gradient.
+    """
+    return (k, v) if len(layout.shared) < 2 else _Gather.apply(layout.key_index, k, v)
+
+
 def keeping_no_copies(attend: Attention[P]) -> Attention[P]:
-    """`on_whole_rows` for a kernel that saves the very keys and values it is given. Backward gathers them again."""
+    """Gives `whole_rows` to a kernel that saves the very tensors it is given. Backward gathers them again."""
 
     @functools.wraps(attend)
     def call(q: Tensor, k: Tensor, v: Tensor, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -112,13 +114,21 @@ def repeat_heads(heads: Tensor, count: int) -> Tensor:
     return heads[:, :, None].expand(-1, -1, count // heads.shape[1], -1).flatten(1, 2)
 
 
-def _row_by_row(attend: Callable[..., Iterator[Tensor]], q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """Run `attend` on each row. It takes [1, heads, tokens, head_dim], and yields its output piece by piece."""
-    # With enable_gqa, some devices silently take the path whose memory is quadratic.
-    k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    sizes = zip((q, k, v), (layout.lengths, layout.row_lengths, layout.row_lengths), strict=True)
-    rows = zip(*(x.transpose(0, 1)[None].split(list(lengths), dim=2) for x, lengths in sizes), strict=True)
-    return torch.cat([out[0].transpose(0, 1) for row in rows for out in attend(*row)])
+def _in_batches(attend: Callable[..., Iterator[Tensor]], q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """Run `attend` on padded batches of rows. It takes [rows, heads, tokens, head_dim], and yields pieces of tokens."""
+    batches = row_batches(layout)
+    q, (k, v) = q.index_select(0, batches.queries), _Gather.apply(batches.keys, k, v)
+
+    def split(x: Tensor, shapes: list[tuple[int, int]]) -> Iterator[Tensor]:
+        # With enable_gqa, some devices silently take the path whose memory is quadratic.
+        parts = repeat_heads(x, q.shape[1]).split([rows * tokens for rows, tokens in shapes])
+        return (part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True))
+
+    outputs = []
+    for qkv in zip(split(q, batches.query_shapes), *(split(x, batches.key_shapes) for x in (k, v)), strict=True):
+        pieces = [piece.transpose(1, 2) for piece in attend(*qkv)]
+        outputs.append((pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)).flatten(0, 1))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, batches.places)
 
 
 def _tiles(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -136,7 +146,7 @@ def _band(q: Tensor, k: Tensor, window: int | None) -> Tensor:
     return band if window is None else band.triu_(lag - window + 1)
 
 
-@on_whole_rows
+@rerun_if_copies_are_many
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
         shared = k.shape[2] - q.shape[2]
@@ -149,10 +159,10 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Sco
             for tile in _tiles(q, k, v, scoring.window):
                 yield F.scaled_dot_product_attention(*tile, _band(*tile[:2], scoring.window), scale=scoring.scale)
 
-    return _row_by_row(attend, q, k, v, layout)
+    return _in_batches(attend, q, k, v, layout)
 
 
-@on_whole_rows
+@rerun_if_copies_are_many
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """The reference, which runs anywhere. Backward recomputes each tile's scores, so memory stays linear."""
 
@@ -169,4 +179,4 @@ def tiled_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Sc
         for tile in _tiles(q, k, v, scoring.window):
             yield checkpoint(attend_tile, *tile, scoring.sinks, use_reentrant=False, preserve_rng_state=False)
 
-    return _row_by_row(attend, q, k, v, layout)
+    return _in_batches(attend, q, k, v, layout)

@@ -25,7 +25,7 @@ static void activate(const void *data, int64_t first, int64_t end) {
             activate_row(job.out + at, job.gate_up + 2 * at, job.width, 0);
 }
 
-void gated_forward(int64_t threads, const gate_job *job) {
+EXPORTED void gated_forward(int64_t threads, const gate_job *job) {
     parallel_for(threads, job->rows, job->width, activate, job);
 }
 
@@ -47,7 +47,7 @@ static void activate_backward(const void *data, int64_t first, int64_t end) {
             activate_row_backward(job.out + 2 * at, job.gate_up + 2 * at, job.grad + at, job.width, 0);
 }
 
-void gated_backward(int64_t threads, const gate_job *job) {
+EXPORTED void gated_backward(int64_t threads, const gate_job *job) {
     parallel_for(threads, job->rows, job->width, activate_backward, job);
 }
 
@@ -73,7 +73,7 @@ static void activate_clamped(const void *data, int64_t first, int64_t end) {
     }
 }
 
-void clamped_forward(int64_t threads, const clamp_job *job) {
+EXPORTED void clamped_forward(int64_t threads, const clamp_job *job) {
     parallel_for(threads, job->size, 1, activate_clamped, job);
 }
 
@@ -89,6 +89,6 @@ static void activate_clamped_backward(const void *data, int64_t first, int64_t e
     }
 }
 
-void clamped_backward(int64_t threads, const clamp_job *job) {
+EXPORTED void clamped_backward(int64_t threads, const clamp_job *job) {
     parallel_for(threads, job->size, 1, activate_clamped_backward, job);
 }

@@ -1,7 +1,6 @@
 // The update of ops/adamw8bit.py. A block's moments are in fp32 only while it is in the first-level cache.
-#include <math.h>
-
 #include "counter_hash.h"
+#include "element.h"
 #include "threads.h"
 #include "vector.h"
 
@@ -32,7 +31,9 @@ static void update(const void *data, int64_t first_block, int64_t end) {
     for (int64_t at = first_block * BLOCK; at < end * BLOCK; at += BLOCK) {
         int32_t count = MIN(BLOCK, job.size - at);
         float means[BLOCK], squares[BLOCK], *own = job.scales + at / BLOCK * 2;
-        float mean_scale = own[0], square_scale = own[1], largest_mean = FLOOR, largest_square = FLOOR;
+        float mean_scale = own[0], square_scale = own[1];
+        // Magnitudes are compared by their bits, since clang vectorises no reduction to the largest float.
+        uint32_t largest_mean = bits_of(FLOOR), largest_square = bits_of(FLOOR);
 #pragma omp simd reduction(max : largest_mean, largest_square)
         for (int32_t i = 0; i < count; i++) {
             float g = grad[at + i], mean = first[at + i] * (1.0f / 127), square = second[at + i] * (1.0f / 255);
@@ -41,10 +42,11 @@ static void update(const void *data, int64_t first_block, int64_t end) {
             means[i] = mean += (g - mean) * job.rate1;
             squares[i] = square += (g * g - square) * job.rate2;
             values[at + i] = values[at + i] * job.shrink - step_size * mean / (sqrtf(square) * correction + job.eps);
-            largest_mean = MAX(fabsf(mean), largest_mean), largest_square = MAX(square, largest_square);
+            largest_mean = MAX(bits_of(fabsf(mean)), largest_mean);
+            largest_square = MAX(bits_of(square), largest_square);
         }
-        own[0] = largest_mean, own[1] = largest_square;
-        float per_mean = 1 / largest_mean, per_square = 1 / largest_square;
+        own[0] = float_from_bits(largest_mean), own[1] = float_from_bits(largest_square);
+        float per_mean = 1 / own[0], per_square = 1 / own[1];
 #pragma omp simd
         for (int32_t i = 0; i < count; i++) {
             uint32_t bits = mixed(((uint32_t)at + i) * STRIDE, 0) + number * STRIDE;
@@ -57,6 +59,6 @@ static void update(const void *data, int64_t first_block, int64_t end) {
     }
 }
 
-void adamw8bit(int64_t threads, const update_job *job) {
+EXPORTED void adamw8bit(int64_t threads, const update_job *job) {
     if (!*job->skip) parallel_for(threads, CEIL_DIV(job->size, BLOCK), 2 * BLOCK, update, job);
 }

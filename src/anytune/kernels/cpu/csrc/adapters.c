@@ -33,7 +33,9 @@ static void mask_rows(const void *arguments, int64_t first, int64_t end) {
     }
 }
 
-void masked(int64_t threads, const mask_job *job) { parallel_for(threads, job->rows, job->width, mask_rows, job); }
+EXPORTED void masked(int64_t threads, const mask_job *job) {
+    parallel_for(threads, job->rows, job->width, mask_rows, job);
+}
 
 typedef struct {
     const element *x;
@@ -57,7 +59,7 @@ static void scale_rows(const void *arguments, int64_t first, int64_t end) {
     }
 }
 
-void scale_columns(int64_t threads, const scaling_job *job) {
+EXPORTED void scale_columns(int64_t threads, const scaling_job *job) {
     parallel_for(threads, job->rows, job->width, scale_rows, job);
 }
 
@@ -84,6 +86,6 @@ static void sum_columns(const void *arguments, int64_t start, int64_t stop) {
 }
 
 // Threads share out the columns, so the order of each sum does not depend on their number.
-void scale_columns_backward(int64_t threads, const scaling_backward_job *job) {
+EXPORTED void scale_columns_backward(int64_t threads, const scaling_backward_job *job) {
     parallel_for(threads, CEIL_DIV(job->width, COLUMNS), job->rows * COLUMNS, sum_columns, job);
 }

@@ -220,8 +220,7 @@ static void add_to_keys(float *sums, const attention_job *job, tile t, const wal
         int64_t count = MIN(KEY_GROUP, block->count - key), d = 0;
         small_product x = {sums + (block->at + key) * padded, padded, {weights + key * QUERIES + first, QUERIES, 1},
                            rows + first * padded, padded, t.count - first, 1};
-        // AVX-512 has the registers for two pairs of vectors.
-        for (; LANES == 16 && d + 2 * LANES < job->dim; d += 4 * LANES, x.c += 4 * LANES, x.b += 4 * LANES)
+        for (; REGISTERS == 32 && d + 2 * LANES < job->dim; d += 4 * LANES, x.c += 4 * LANES, x.b += 4 * LANES)
             multiply(count, 4, x);
         for (; d < job->dim; d += 2 * LANES, x.c += 2 * LANES, x.b += 2 * LANES) multiply(count, 2, x);
     }
@@ -285,7 +284,7 @@ static void forward_share(const void *data, int64_t share, int64_t shares) {
     }
 }
 
-void attention_forward(int64_t threads, const attention_job *job) {
+EXPORTED void attention_forward(int64_t threads, const attention_job *job) {
     int64_t taken = 0;
     parallel_for(threads, job->key_count, 2 * job->kv_heads * job->dim, pack_keys, job);
     parallel(threads, forward_share, &(team){*job, threads, &taken});
@@ -348,7 +347,7 @@ static void store_key_grads(const void *data, int64_t first, int64_t end) {
     }
 }
 
-void attention_backward(int64_t threads, const attention_job *job) {
+EXPORTED void attention_backward(int64_t threads, const attention_job *job) {
     int64_t cost = 2 * job->kv_heads * job->dim;
     parallel_for(threads, job->key_count, cost, pack_keys, job);
     parallel(threads, backward_share, job);

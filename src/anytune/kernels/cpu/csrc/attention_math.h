@@ -3,9 +3,9 @@
 #include "element.h"
 #include "vector.h"
 
-// A matmul keeps ROWS rows of a strip of its result in registers: 12 of AVX2's 16, and 24 of AVX-512's 32.
+// A matmul keeps ROWS rows of a strip of its result in registers: 12 of AVX2's 16, and 24 of the 32 of AVX-512 or NEON.
 #define ROWS (LANES == 16 ? 8 : 6)
-#define VECTORS (LANES == 16 ? 3 : 2)
+#define VECTORS (REGISTERS * 3 / 4 / ROWS)
 #define STRIP (VECTORS * LANES)
 #define EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++)
 #define AT(address) (((vector *)(address))[v])

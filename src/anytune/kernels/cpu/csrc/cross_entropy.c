@@ -64,6 +64,6 @@ static void loss_rows(const void *data, int64_t first, int64_t end) {
     }
 }
 
-void cross_entropy(int64_t threads, const loss_job *job) {
+EXPORTED void cross_entropy(int64_t threads, const loss_job *job) {
     parallel_for(threads, job->rows, job->width, loss_rows, job);
 }

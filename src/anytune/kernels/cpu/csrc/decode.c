@@ -21,7 +21,7 @@ static void nf4_runs(const void *arguments, int64_t start, int64_t end) {
     }
 }
 
-void decode_nf4(int64_t threads, const nf4_job *job) {
+EXPORTED void decode_nf4(int64_t threads, const nf4_job *job) {
     parallel_for(threads, CEIL_DIV(job->size, NF4_RUN), NF4_RUN, nf4_runs, job);
 }
 
@@ -41,7 +41,9 @@ static void int8_rows(const void *arguments, int64_t start, int64_t end) {
     }
 }
 
-void decode_int8(int64_t threads, const int8_job *job) { parallel_for(threads, job->rows, job->width, int8_rows, job); }
+EXPORTED void decode_int8(int64_t threads, const int8_job *job) {
+    parallel_for(threads, job->rows, job->width, int8_rows, job);
+}
 
 typedef struct {
     element *out;
@@ -63,4 +65,6 @@ static void fp8_rows(const void *arguments, int64_t start, int64_t end) {
     }
 }
 
-void decode_fp8(int64_t threads, const fp8_job *job) { parallel_for(threads, job->rows, job->width, fp8_rows, job); }
+EXPORTED void decode_fp8(int64_t threads, const fp8_job *job) {
+    parallel_for(threads, job->rows, job->width, fp8_rows, job);
+}

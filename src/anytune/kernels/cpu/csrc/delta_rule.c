@@ -264,7 +264,7 @@ static void run_tasks(const void *data, int64_t share, int64_t shares) {
     RESTORE_MODE;
 }
 
-void delta_rule(int64_t threads, const delta_job *job) {
+EXPORTED void delta_rule(int64_t threads, const delta_job *job) {
     int64_t taken = 0;
     parallel(MIN(threads, job->rows * job->key_heads), run_tasks, &(tasks){job, &taken});
 }

@@ -75,7 +75,7 @@ static int64_t multiply(const void *arguments, int64_t threads, int64_t expert, 
     return matmul(threads, (product[]){p, update}, 2);
 }
 
-int64_t grouped_matmul(int64_t threads, const grouped_product *job, int64_t experts) {
+EXPORTED int64_t grouped_matmul(int64_t threads, const grouped_product *job, int64_t experts) {
     return for_each_expert(threads, job->ends, experts, multiply, job);
 }
 
@@ -91,7 +91,7 @@ static int64_t sum_outer(const void *job, int64_t threads, int64_t expert, int64
     return outer_products(threads, &p, 1);
 }
 
-int64_t grouped_outer(int64_t threads, const grouped_outer_product *job, int64_t experts) {
+EXPORTED int64_t grouped_outer(int64_t threads, const grouped_outer_product *job, int64_t experts) {
     return for_each_expert(threads, job->ends, experts, sum_outer, job);
 }
 #endif

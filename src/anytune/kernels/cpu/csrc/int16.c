@@ -11,12 +11,6 @@ INLINE vector cells_from(vector low, vector high) {
     return (vector)(((words)low & 0xffff) | (words)high << 16);
 }
 
-INLINE integers larger(integers most, vector values) {
-    integers magnitude = (integers)values & INT32_MAX;
-    for (int i = 0; i < LANES; i++) most[i] = MAX(most[i], magnitude[i]);
-    return most;
-}
-
 void quantize_row(float *row, const float *a, const float *scales, int64_t depth) {
     float values[BLOCK_DEPTH] ALIGNED, unit = 1;
     int64_t half = cells_of(depth);
@@ -31,13 +25,10 @@ void quantize_row(float *row, const float *a, const float *scales, int64_t depth
         for (int i = 0; i < 2; i++) {
             vector plain = AT(a, at + i * LANES), scaled = plain * AT(scales, at + i * LANES);
             AT(values, at + i * LANES) = scaled;
-            sums[i] += plain, squares[i] += scaled * scaled, most = larger(most, scaled);
+            sums[i] += plain, squares[i] += scaled * scaled;
+            most = __builtin_elementwise_max(most, (integers)scaled & INT32_MAX);
         }
-    int32_t magnitude = 0, lanes[LANES];
-    memcpy(lanes, &most, sizeof lanes);
-#pragma omp simd reduction(max : magnitude)
-    for (int i = 0; i < LANES; i++) magnitude = MAX(magnitude, lanes[i]);
-    float largest = float_from_bits(magnitude);
+    float largest = float_from_bits(__builtin_reduce_max(most));
     vector square = squares[0] + squares[1];
     // Squares of such values overflow or vanish.
     if (largest > 0x1p50f || largest < 0x1p-40f) {

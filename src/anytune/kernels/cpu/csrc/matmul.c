@@ -179,7 +179,7 @@ static range take_rows(int64_t *taken, int64_t rows) {
 
 // The first thread on a task knows that `threads` tasks later is about its next. For any other, `threads` is 0.
 static void run_task(const phase *now, int64_t task, int64_t threads) {
-    static _Thread_local blocks packed ALIGNED;
+    THREAD_LOCAL(blocks, packed);
     int64_t *taken = now->taken + 1 + task, slice = slice_depth(now->group->k), m0 = now->m0;
     for (int64_t k0 = now->k0; k0 < now->k1; k0 += slice) {
         window part;
@@ -188,7 +188,7 @@ static void run_task(const phase *now, int64_t task, int64_t threads) {
         int form = now->quantized ? INT16 : p->a_column == 1 ? DENSE : STRIDED;
         upcoming runs = {0};
         strip s = {.out = p->out + m0 * p->out_stride + n0, .a = p->a + m0 * p->a_row + k0 * p->a_column,
-                   .packed = &packed, .out_stride = p->out_stride, .a_row = p->a_row, .a_column = p->a_column,
+                   .packed = packed, .out_stride = p->out_stride, .a_row = p->a_row, .a_column = p->a_column,
                    .depth = part.depth, .columns = columns, .alpha = p->alpha, .runs = &runs};
         if (k0)
             s.onto = s.out, s.onto_stride = s.out_stride;
@@ -197,18 +197,18 @@ static void run_task(const phase *now, int64_t task, int64_t threads) {
         if (!k0 && p->rank) {
             s.low = p->low + m0 * p->low_stride, s.low_stride = p->low_stride, s.rank = p->rank;
             stored_matrix up = {FP32, p->up_stride, p->up_transposed, {(const uint8_t *)p->up}};
-            pack_fp32(packed.update, &up, (window){0, p->rank, n0, columns});
+            pack_fp32(packed->update, &up, (window){0, p->rank, n0, columns});
             float scale = p->scale;
-            for (int64_t i = 0; i < p->rank * ROUND_UP(columns, TILE_COLUMNS); i++) packed.update[i] *= scale;
+            for (int64_t i = 0; i < p->rank * ROUND_UP(columns, TILE_COLUMNS); i++) packed->update[i] *= scale;
         }
         if (form == INT16) {
-            uint32_t hash = pack_int16(packed.base, packed.steps, now->group, p, part);
+            uint32_t hash = pack_int16(packed->base, packed->steps, now->group, p, part);
             if (threads && !m0) __atomic_fetch_add(now->hash, hash, __ATOMIC_RELAXED);
             s.a = now->quantized + (k0 - now->k0) / slice * now->rows * ROW_CELLS;
             s.a_row = ROW_CELLS, s.depth = cells_of(part.depth), s.centres = column_centres(now->group, p) + n0;
             if (threads) runs = runs_of(now, task + threads, s.depth);
         } else {
-            pack_fp32(packed.base, &p->b, part);
+            pack_fp32(packed->base, &p->b, part);
         }
         if (k0 > now->k0) *taken = 0;
         // Strips are taken one turn early, so that their rows can be fetched meanwhile.
@@ -290,7 +290,7 @@ int64_t matmul_after(int64_t threads, const product *products, int64_t count, vo
     return is_stale ? matmul_after(threads, products, count, prepare, job) : 1;
 }
 
-int64_t matmul(int64_t threads, const product *products, int64_t count) {
+EXPORTED int64_t matmul(int64_t threads, const product *products, int64_t count) {
     return matmul_after(threads, products, count, NULL, NULL);
 }
 #endif

@@ -4,6 +4,8 @@
 #include "vector.h"
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
 #endif
 
 typedef struct {
@@ -43,6 +45,19 @@ INLINE void nf4_read(float *to, const nf4_weight *weight, int64_t first, int64_t
             __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(nibbles, 28));
             __m256 from_low = _mm256_permutevar8x32_ps(low, nibbles);
             _mm256_storeu_ps(to, _mm256_blendv_ps(from_low, _mm256_permutevar8x32_ps(high, nibbles), is_high));
+        }
+#elif defined(__ARM_NEON)
+        // The 16 levels are a table of 64 bytes, in which each lane looks up the four bytes of its level.
+        uint8x16x4_t levels;
+        for (int i = 0; i < 4; i++) levels.val[i] = (uint8x16_t)(vld1q_f32(codes + 4 * i) * scale);
+        const int32x4_t down[] = {{-4, 0, -12, -8}, {-20, -16, -28, -24}};
+        for (; at % 2 == 0 && at + 8 <= end; at += 8) {
+            uint32_t bytes;
+            memcpy(&bytes, packed + at / 2, sizeof bytes);
+            for (int i = 0; i < 2; i++, to += 4) {
+                uint32x4_t places = (vshlq_u32(vdupq_n_u32(bytes), down[i]) & 15) * 0x04040404 + 0x03020100;
+                vst1q_f32(to, (float32x4_t)vqtbl4q_u8(levels, (uint8x16_t)places));
+            }
         }
 #endif
         for (; at < end; at++) *to++ = codes[packed[at / 2] >> (at % 2 ? 0 : 4) & 15] * scale;

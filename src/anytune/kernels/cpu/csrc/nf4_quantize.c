@@ -58,7 +58,7 @@ static void quantize_blocks(const void *data, int64_t first, int64_t end) {
         job.largest[at / BLOCK] = quantize_block(job.weight, job.is_bf16, at, BLOCK, job.edges, job.packed + at / 2);
 }
 
-void nf4_quantize_values(int64_t threads, const values_job *job) {
+EXPORTED void nf4_quantize_values(int64_t threads, const values_job *job) {
     int64_t whole = job->size / BLOCK, at = whole * BLOCK, rest = job->size - at;
     parallel_for(job->size > WORTH_THREADS ? threads : 1, whole, BLOCK, quantize_blocks, job);
     if (rest)
@@ -87,6 +87,6 @@ static void quantize_groups(const void *data, int64_t first, int64_t end) {
     }
 }
 
-void nf4_quantize_scales(int64_t threads, const scales_job *job) {
+EXPORTED void nf4_quantize_scales(int64_t threads, const scales_job *job) {
     parallel_for(job->size > WORTH_THREADS ? threads : 1, (job->size + GROUP - 1) / GROUP, GROUP, quantize_groups, job);
 }

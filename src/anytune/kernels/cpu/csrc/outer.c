@@ -46,7 +46,7 @@ static void run_tasks(const void *arguments, int64_t share, int64_t shares) {
                 if (task++ == own) sum_task(p, r0, n0), own = next_task(job->taken);
 }
 
-int64_t outer_products(int64_t threads, const outer_product *products, int64_t count) {
+EXPORTED int64_t outer_products(int64_t threads, const outer_product *products, int64_t count) {
     int64_t taken = 0, work = 0;
     for (int64_t i = 0; i < count; i++) work += products[i].m * products[i].rank * products[i].n;
     parallel(work < WORTH_THREADS ? 1 : threads, run_tasks, &(outer_job){products, count, &taken});

@@ -5,11 +5,7 @@
 
 // A tile of out fills the registers: 12 of AVX2's 16, and 24 of the 32 that AVX-512 and Arm have.
 #define TILE_ROWS 6
-#if LANES == 16 || defined(__aarch64__)
-#define TILE_VECTORS 4
-#else
-#define TILE_VECTORS 2
-#endif
+#define TILE_VECTORS (REGISTERS / 8)
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 // A block of b takes about half of the second-level cache. In int16 it has twice the columns.
 #define BLOCK_DEPTH 576
@@ -55,7 +51,7 @@ typedef struct {
 
 // Runs the products in turn, and returns 0 if memory ran out. In int16 they may all run twice, so none may add to
 // what its `out` held before the call.
-int64_t matmul(int64_t threads, const product *products, int64_t count);
+EXPORTED int64_t matmul(int64_t threads, const product *products, int64_t count);
 
 // The same, after `prepare` has made the products' operands. It is called whenever their tables have become ready.
 int64_t matmul_after(int64_t threads, const product *products, int64_t count, void (*prepare)(const void *job),
@@ -69,7 +65,7 @@ typedef struct {
     float scale;
 } outer_product;
 
-int64_t outer_products(int64_t threads, const outer_product *products, int64_t count);
+EXPORTED int64_t outer_products(int64_t threads, const outer_product *products, int64_t count);
 
 // The summed dimension is cut into slices of this even depth. The last may be shorter.
 INLINE int64_t slice_depth(int64_t k) { return ROUND_UP(CEIL_DIV(k, CEIL_DIV(k, BLOCK_DEPTH)), 32); }

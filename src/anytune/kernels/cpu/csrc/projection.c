@@ -128,14 +128,14 @@ static void sweep_strip(const projection_job *job, const span *s, int64_t row, i
 }
 
 static void sweep_share(const void *data, int64_t share, int64_t shares) {
-    static _Thread_local strip_values values ALIGNED;
+    THREAD_LOCAL(strip_values, values);
     const sweep *now = data;
     if (share >= now->job->shares) return;
     int64_t tokens = now->job->tokens, end = tokens * (share + 1) / now->job->shares;
     float *sums = memset(now->sums + share * now->sums_size, 0, now->sums_size * sizeof(float));
     for (int64_t row = tokens * share / now->job->shares; row < end; row += STRIP)
         for (const span *s = now->spans; s < now->spans + now->span_count; s++)
-            if (s->reader || s->ranks) sweep_strip(now->job, s, row, MIN(STRIP, end - row), values, sums);
+            if (s->reader || s->ranks) sweep_strip(now->job, s, row, MIN(STRIP, end - row), *values, sums);
 }
 
 // to[depth / 2][rank][depth % 2] = scale * from[rank * rank_step + depth * depth_step], from an even depth on.
@@ -244,12 +244,11 @@ static void plan_backward(const projection_job *job, int64_t count, product *pro
 }
 
 // Returns 0 if memory ran out.
-int64_t project(int64_t threads, const projection_job *job, int64_t count) {
+EXPORTED int64_t project(int64_t threads, const projection_job *job, int64_t count) {
     product products[count];
     span spans[count + 1];
     int is_backward = job->grad.values != NULL;
     (is_backward ? plan_backward : plan_forward)(job, count, products, spans);
-    // OpenMP would end the threads that a smaller team leaves out, and start them again for the matmul.
     sweep now = {job, count, is_backward ? count + 1 : 1, job->shares > 1 ? threads : 1, 0, spans, job->work};
     for (span *s = spans; s < spans + now.span_count; s++) {
         if (s->thin_out) s->packed = now.sums, now.sums += packed_size(s, s->ranks);

@@ -49,7 +49,9 @@ static void convolve(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void short_conv(int64_t threads, const conv_job *job) { parallel_for(threads, job->tokens, job->width, convolve, job); }
+EXPORTED void short_conv(int64_t threads, const conv_job *job) {
+    parallel_for(threads, job->tokens, job->width, convolve, job);
+}
 
 INLINE float inverse_rms(const element *x, int64_t width, float eps) {
     float squares = 0;
@@ -89,7 +91,7 @@ static void normalise(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void gated_norm_forward(int64_t threads, const gated_norm_job *job) {
+EXPORTED void gated_norm_forward(int64_t threads, const gated_norm_job *job) {
     parallel_for(threads, job->tokens, job->heads * job->width, normalise, job);
 }
 
@@ -114,6 +116,6 @@ static void normalise_backward(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void gated_norm_backward(int64_t threads, const gated_norm_job *job) {
+EXPORTED void gated_norm_backward(int64_t threads, const gated_norm_job *job) {
     parallel_for(threads, job->tokens, job->heads * job->width, normalise_backward, job);
 }

@@ -27,7 +27,7 @@ static void normalise(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void rms_norm_forward(int64_t threads, const norm_job *job) {
+EXPORTED void rms_norm_forward(int64_t threads, const norm_job *job) {
     parallel_for(threads, job->tokens, job->groups * job->width, normalise, job);
 }
 
@@ -54,7 +54,7 @@ static void normalise_backward(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void rms_norm_backward(int64_t threads, const norm_job *job) {
+EXPORTED void rms_norm_backward(int64_t threads, const norm_job *job) {
     parallel_for(threads, job->tokens, job->groups * job->width, normalise_backward, job);
 }
 
@@ -85,6 +85,6 @@ static void rotate(const void *data, int64_t first, int64_t end) {
         }
 }
 
-void rope_rotate(int64_t threads, const rope_job *job) {
+EXPORTED void rope_rotate(int64_t threads, const rope_job *job) {
     parallel_for(threads, job->tokens, job->heads * job->half, rotate, job);
 }

@@ -1,15 +1,27 @@
-// Threads come from OpenMP. Built without it, the shares run in turn and give the same results.
+// Threads are torch's own. A second pool beside those would spin against them.
 #include "threads.h"
 
 #define WORTH_THREADS 16384
 
+typedef void (*torch_callback)(int64_t first, int64_t end, void *context);
+static int32_t (*torch_parallel_for)(int64_t first, int64_t end, int64_t grain, torch_callback, void *context);
+int has_vnni;
+
+EXPORTED void set_up(void *parallel_for, int vnni) { torch_parallel_for = parallel_for, has_vnni = vnni; }
+
+typedef struct {
+    share_function function;
+    const void *job;
+    int64_t shares;
+} team;
+
+static void run_shares(int64_t first, int64_t end, void *context) {
+    const team *all = context;
+    for (int64_t share = first; share < end; share++) all->function(all->job, share, all->shares);
+}
+
 void parallel(int64_t shares, share_function function, const void *job) {
-    if (shares == 1) {
-        function(job, 0, 1);
-        return;
-    }
-#pragma omp parallel for num_threads(shares) schedule(static, 1)
-    for (int64_t share = 0; share < shares; share++) function(job, share, shares);
+    torch_parallel_for(0, shares, 1, run_shares, &(team){function, job, shares});
 }
 
 typedef struct {

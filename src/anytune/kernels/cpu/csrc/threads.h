@@ -5,6 +5,21 @@
 #pragma once
 #include <stdint.h>
 
+// Marks a function that Python calls.
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
+// Points `name` at a thread's own `type`, at the start of a cache line. Not every system's loader would align it so.
+#define THREAD_LOCAL(type, name)                              \
+    static _Thread_local char name##_bytes[sizeof(type) + 63]; \
+    type *name = (type *)(((uintptr_t)name##_bytes + 63) & ~(uintptr_t)63)
+
+// Whether the CPU has `vpdpwssd` at this build's vector width.
+extern int has_vnni;
+
 typedef void (*share_function)(const void *job, int64_t share, int64_t shares);
 typedef void (*range_function)(const void *job, int64_t first, int64_t end);
 

@@ -2,7 +2,6 @@
 #pragma once
 #include <stdint.h>
 
-#ifndef LANES
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
@@ -10,6 +9,10 @@
 #else
 #define LANES 4
 #endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
 #endif
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -32,11 +35,7 @@ INLINE float total_of(vector values) {
 
 // Eight floats, which a CPU with narrower vectors takes as two. These shuffles are one instruction each on x86.
 typedef float octet __attribute__((vector_size(32), aligned(4), may_alias));
-#ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
-#endif
 #define LOW(a, b) SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13)
 #define HIGH(a, b) SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15)
 #define FIRST_HALVES(a, b) SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11)

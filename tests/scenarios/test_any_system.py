@@ -27,10 +27,10 @@ from tests.int16 import assert_int16_is_near, gradient_errors
 CPU = describe(torch.device("cpu"))
 STORED = Path(__file__).parents[1] / "runs" / "stored" / "format-1"
 # Outside ASCII, and outside every single Windows code page.
-NAME = "Übung 訓練 ру"
+NAME = "Übung 訓練 жд"
 KEYS = {"device": "cpu", "precision": "fp32", "batch_size": 2, "max_steps": 4, "rank": 4, "lr": 1e-2, "samples": 0}
 # The losses of those keys on x86 Linux.
-LINUX_LOSSES = {"none": [], "nf4": []}
+LINUX_LOSSES = {"none": [5.892517, 5.889418, 5.88852, 5.59015], "nf4": [5.87992, 5.899122, 5.863093, 5.544508]}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", *["int16"] * ("avx2" in CPU.features)])

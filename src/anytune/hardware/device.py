@@ -249,7 +249,7 @@ def _cpu(report: DeviceReport) -> dict[str, Any]:
 @contextmanager
 def fp32_matmuls(tf32: bool = False) -> Iterator[None]:
     """Have fp32 matmuls exact, or on a GPU in tf32, whatever the caller or a container has set. That is restored."""
-    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = gpu.fp32_precision, cpu.fp32_precision
     # torch has an older setting too, and raises when that is read while the newer ones disagree with it.
     gpu.fp32_precision = cpu.fp32_precision = "ieee"

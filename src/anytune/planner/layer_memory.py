@@ -191,7 +191,7 @@ class Attention:
             # Gathered keys have a gradient, which is the one above where heads were repeated.
             apart += (2 - self._repeats_heads) * self._copied_keys(tokens.gathered) * size
         if self.backend == "tiled":
-            in_batch = min(MOST_PADDING * running * tokens.longest_row, MOST_PAIRS)
+            in_batch = min(int(MOST_PADDING * running * tokens.longest_row), MOST_PAIRS)
             apart += 4 * 4 * shape.heads * max(min(512, running) * tokens.longest_row, in_batch)
         sparse = tokens.longest_row**2 * (2 * 4 * self.indexer_scores + 2 * size) if self._is_sparse(tokens) else 0
         return max(joined, apart) + sparse

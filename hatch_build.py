@@ -22,8 +22,10 @@ from hatchling.builders.wheel import WheelBuilder
 ROOT = Path(__file__).resolve().parent
 BUILDS = runpy.run_path(str(ROOT / "src/anytune/kernels/cpu/builds.py"))
 # No -ffast-math: an overflow must stay visible as inf or NaN.
-_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi")
+_FLAGS = (
+    *("-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"),
+    *("-fPIC", "-fvisibility=hidden", "-Wno-psabi"),
+)
 
 
 class Target(NamedTuple):
@@ -49,17 +51,16 @@ def own_target() -> Target | None:
 
 
 def compile_library(target: Target, instructions: str, element: str, out: Path, sources: Path) -> None:
-    cpu = BUILDS["INSTRUCTION_SETS"][target.architecture][instructions]
-    machine = ["-target", f"{target.architecture}-{target.abi}", f"-mcpu={cpu}"]
-    machine += ["-mprefer-vector-width=512"] * (instructions == "AVX512")
-    flags = [*machine, *_FLAGS, *_LIBRARY_FLAGS, f"-DELEMENT_{element.upper()}"]
-    # The linker leaves more files beside the library.
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", f"{target.architecture}-{target.abi}", "-O3", "-g0"]
+    flags = [*_FLAGS, f"-mcpu={BUILDS['INSTRUCTION_SETS'][target.architecture][instructions]}"]
+    flags += [f"-DELEMENT_{element.upper()}", *["-mprefer-vector-width=512"] * (instructions == "AVX512")]
     with tempfile.TemporaryDirectory(dir=out.parent) as folder:
-        built = Path(folder, out.name)
-        subprocess.run(
-            [sys.executable, "-m", "ziglang", "cc", *flags, *sorted(sources.glob("*.c")), "-o", built], check=True
-        )
-        built.replace(out)
+        objects = {source: Path(folder, f"{source.stem}.o") for source in sorted(sources.glob("*.c"))}
+        for source, built in objects.items():
+            subprocess.run([*zig, *flags, "-c", source, "-o", built], check=True)
+        # The linker is told no CPU, or zig would build its C runtime for each, which takes minutes on Windows.
+        subprocess.run([*zig, "-shared", *objects.values(), "-o", Path(folder, out.name)], check=True)
+        Path(folder, out.name).replace(out)
 
 
 def compile_kernels(target: Target, folder: Path, sources: Path = BUILDS["SOURCES"]) -> list[Path]:

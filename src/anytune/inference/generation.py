@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria, TextStreamer
 
 from anytune.data.chat.generation import ReplyParser
@@ -36,6 +37,8 @@ _TOKENS_IN_A_CALL = 1024
 _ROWS_SORTED = 256
 # A completion that has begun gets this many tokens, even after the deadline.
 _LEAST_TOKENS = 12
+# Each new token makes a new shape, for which cuDNN's attention would take a second to build a plan.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class _Stops:
 
 
 @torch.no_grad()
+@sdpa_kernel(_NOT_CUDNN)
 def generate(
     model: CausalLM,
     prompt: Tensor,
@@ -181,6 +185,7 @@ class _Batch:
         for start in range(known, width, columns):
             self._forward(padded[:, start : start + columns], min(start + columns, width))
 
+    @sdpa_kernel(_NOT_CUDNN)
     def _forward(self, tokens: Tensor, end: int) -> None:
         self.logits: Tensor = self.model(
             input_ids=tokens,

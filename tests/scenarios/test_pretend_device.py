@@ -1,0 +1,93 @@
+"""Whole runs on a device that is not the CPU, where a stray tensor of the host's raises and each wait is counted."""
+
+import json
+
+import pytest
+import torch
+
+import anytune
+from anytune.data import collating
+from anytune.hardware import self_tests
+from anytune.hardware.device import describe
+from anytune.inference import passes
+from anytune.inference.scoring import NextTokenLoss
+from tests import pretend_device, tiny
+from tests.families import FUSED, NEWER
+from tests.tiers import grid
+
+pytestmark = pytest.mark.pretend
+STEPS = 2
+# A model's config, and the keys of its run.
+CASES = {
+    "llama": ({}, {}),
+    "qlora": ({}, {"quantize": "nf4", "method": "dora", "optimizer": "adamw8bit"}),
+    "int8": ({}, {"quantize": "int8", "system": " ".join(tiny.WORDS * 2)}),
+    "full": ({}, {"method": "full", "rank": None, "alpha": None}),
+    "gemma3": (FUSED["gemma3"], {}),
+    "experts": (NEWER["qwen3_moe"], {}),
+    "hybrid": (NEWER["qwen3_5"], {}),
+    "gpt2": ({"family": "gpt2", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, {}),
+}
+
+
+@pytest.fixture
+def train(recipe, model_folder, tmp_path):
+    held_out = tiny.write_jsonl(tmp_path / "held_out.jsonl", tiny.chats(2, seed=1))
+
+    def run(case="llama", **more):
+        config, keys = CASES[case]
+        keys = recipe | {"model": model_folder(**config), "eval_data": held_out, "max_steps": STEPS} | keys | more
+        keys |= {"batch_size": 2, "out": tmp_path / keys["device"].partition(":")[0]}
+        pretend_device.waits.clear()
+        return anytune.train(**{key: value for key, value in keys.items() if value is not None})
+
+    return run
+
+
+def waits_in(function, device):
+    """Only a device with pinned memory can be sent a tensor, or skip an update, without a wait."""
+    unavoidable = () if describe(device).has_torch_allocator else ("send", "_update")
+    return [wait for wait in pretend_device.waits if function in wait and wait[-1] not in unavoidable]
+
+
+@grid(case=CASES, quick=["llama"], slow=["qlora", "hybrid"])
+def test_training_evaluation_and_generation_give_the_cpus_results(train, command, device, tmp_path, case):
+    results = []
+    for where in (str(device), "cpu"):
+        self_tests.consulted.clear()
+        run, answers = train(case, device=where), tmp_path / f"answers{len(results)}.jsonl"
+        keys = {"device": where, "precision": "fp32", "max_new_tokens": 3, "predictions": answers}
+        outcome = command("eval", run.path, "--generate", data=tmp_path / "held_out.jsonl", **keys)
+        assert outcome.code == 0, outcome.err
+        # A stray tensor in a kernel or a fused layer would only make a self-test fail, and a fallback run.
+        assert not any(self_tests.consulted.values()), self_tests.consulted
+        plan = json.loads((run.path / "run.json").read_bytes())["plan"]
+        results.append((plan["layers"]["value"], answers.read_bytes(), [run.loss, run.eval_loss]))
+    (*found, losses), (*expected, expected_losses) = results
+    assert found == expected and losses == pytest.approx(expected_losses, abs=1e-4)
+
+
+@grid(case=["llama", "qlora", "full", "gemma3", "hybrid"], quick=["llama"])
+def test_the_host_waits_once_for_a_step_and_once_for_an_evaluation(train, device, case):
+    run = train(case, dropout=None if case == "full" else 0.1)
+    evaluations = (run.path / "metrics.jsonl").read_bytes().count(b"eval_loss")
+    in_steps, in_evaluations = (
+        [x[-1] for x in waits_in(name, device) if "attempt" not in x] for name in ("step", "means")
+    )
+    assert in_steps == ["step"] * STEPS and in_evaluations == ["means"] * evaluations
+
+
+def test_a_stray_tensor_is_caught(train, monkeypatch):
+    monkeypatch.setattr(collating, "send", lambda tensor, device: tensor)
+    with pytest.raises(RuntimeError, match="same device"):
+        train()
+
+
+def test_a_wait_is_caught(train, device, monkeypatch):
+    def loss(self, scores):
+        total, count = scores.cross_entropy()
+        return passes.LossSums(total if torch.isfinite(total) else total * 0, count)
+
+    monkeypatch.setattr(NextTokenLoss, "loss", loss)
+    train()
+    assert sum(wait[-1] == "_run" for wait in waits_in("step", device)) >= STEPS

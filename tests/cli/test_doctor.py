@@ -3,6 +3,7 @@ import json
 import pytest
 
 from anytune.hardware.selection import PROFILES, named_device
+from anytune.training import benchmark
 from tests.tiers import grid
 
 KERNELS = {
@@ -62,3 +63,28 @@ def test_every_kernel_compiles_and_fits(command, name):
     assert outcome.code == 0 and {launch["kernel"] for launch in launches} == KERNELS | attention | matmuls
     assert all(x["threads"] <= 1024 and x["shared_bytes"] <= device.shared_bytes for x in launches)
     assert all(x["threads"] % device.warp_size == 0 and not x["failure"] for x in launches)
+
+
+@pytest.fixture
+def small_benchmark(monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 300}
+    monkeypatch.setattr(benchmark, "_SIZES", benchmark._SIZES | sizes | {"num_attention_heads": 4})
+    for name in ("_CPU_STEP", "_GPU_STEP"):
+        monkeypatch.setattr(benchmark, name, (2, 24))
+    monkeypatch.setattr(benchmark, "_MOST_STEPS", 2)
+
+
+@pytest.mark.any_device
+@grid(precision=["fp32", "auto"], quick=["fp32"], rest="slow")
+def test_the_benchmark_passes_and_prints_a_block_to_paste(command, device, small_benchmark, precision):
+    outcome = command("doctor", "--benchmark", device=device, precision=precision)
+    assert outcome.code == 0 and outcome.out.startswith("```\nanytune ") and outcome.out.endswith("times that\n```\n")
+    assert "layers     fused" in outcome.out and "step       passed" in outcome.out
+
+
+def test_the_benchmark_fails_a_wrong_step(command, small_benchmark, monkeypatch):
+    monkeypatch.setattr("anytune.training.stepper.foreach_mul_", lambda grads, by: [x.mul_(by * 1.01) for x in grads])
+    outcome = command("doctor", "--benchmark", "--json", device="cpu", precision="fp32")
+    result = json.loads(outcome.out)["benchmark"]
+    assert outcome.code == 1 and not result["passed"] and result["gradient_error"] == pytest.approx(0.01, rel=0.01)
+    assert command("doctor", "--benchmark", "--as", "t4").code == 2

@@ -66,10 +66,11 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
     label_count, predicted, counts = predictions.total(), list(predictions), list(predictions.values())
     # A cached prefix keeps its length, since its continuations read all of its keys.
     if describe(device).compiles_each_shape and packing.kind == "flat" and not batch.continuations:
-        # A row without labels makes up the tokens, and labels that count for nothing make up the labels.
-        if spare := rounded_size(len(input_ids)) - len(input_ids):
-            input_ids += input_ids[:1] * spare
-            segments.append((0, spare))
+        # Rows without labels make up the tokens. None is longer than the longest row, which some kinds of RoPE read.
+        spare, longest = rounded_size(len(input_ids)) - len(input_ids), max(end for _, end in segments)
+        input_ids += input_ids[:1] * spare
+        segments += [(0, min(longest, spare - start)) for start in range(0, spare, longest)]
+        # Labels that count for nothing make up the labels.
         spare = rounded_size(len(predicted)) - len(predicted)
         predicted, counts = predicted + predicted[:1] * spare, counts + [0] * spare
     tensors = FlatBatch(

@@ -1,4 +1,4 @@
-# This workflow has not yet been run, so Windows and macOS are untested. .ci/run is the check that has.
+# This workflow has not yet been run. .ci/run and .ci/full are the checks that have.
 name: CI
 
 on:
@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, windows-latest, macos-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, windows-latest, macos-latest]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:
@@ -22,16 +22,31 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - if: runner.os == 'Linux'
+      - if: matrix.os == 'ubuntu-latest'
         run: python start.py lint
       - run: python start.py test
       # Elsewhere, the tests that need llama.cpp skip.
-      - if: runner.os == 'Linux'
+      - if: matrix.os == 'ubuntu-latest'
         uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: llama
           create-args: --channel conda-forge llama.cpp=*=cpu*
           init-shell: none
-      - if: runner.os == 'Linux'
+      - if: matrix.os == 'ubuntu-latest'
         run: echo "$HOME/micromamba/envs/llama/bin" >> "$GITHUB_PATH"
       - run: python start.py test -m slow
+
+  wheels:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python start.py wheels
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels
+          path: dist/*.whl
+          if-no-files-found: error

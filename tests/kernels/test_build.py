@@ -61,6 +61,8 @@ def test_each_platforms_wheel_exports_every_kernel_and_needs_only_the_system(tmp
             name = builds.library_name(target.system, instructions, element, folder / "csrc")
             binary = lief.parse(folder / "lib" / name)
             assert {function.name.removeprefix("_") for function in binary.exported_functions} == expected
+            # An Arm Mac loads no library without one.
+            assert target.system != "Darwin" or binary.has_code_signature
             needed = [getattr(each, "name", each) for each in binary.libraries]
             system = r"lib[cm]\.so|libpthread|ld-linux|libSystem|(?i:kernel32|api-ms-win-crt)|" + re.escape(name)
             assert needed and all(re.search(system, each) for each in needed), needed

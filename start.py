@@ -11,6 +11,7 @@ import os
 import runpy
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -35,8 +36,13 @@ def pip_install(*requirements: str) -> int:
     return subprocess.call(command, cwd=ROOT, stdout=sys.stderr)
 
 
+def is_installed(pattern: str) -> bool:
+    return any(Path(sysconfig.get_path("purelib", "venv", {"base": ENVIRONMENT})).glob(pattern))
+
+
 def install_torch(backend: str) -> None:
     """Install that build of torch from its makers' index. If that fails, pip later takes its default build."""
+    print(f"torch gets its '{backend}' build. For another, set UV_TORCH_BACKEND first.", file=sys.stderr, flush=True)
     uv = [PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", PYTHON, "--torch-backend", backend, TORCH]
     if pip_install("uv") or subprocess.call(uv, stdout=sys.stderr):
         print(
@@ -51,8 +57,8 @@ def requirements_for(vendor: "str | None", extras: list[str]) -> list[str]:
     requirements = [TORCH]
     if vendor == "NVIDIA" and sys.platform == "win32":
         requirements.append(f"triton-windows=={TRITON}")
-    if vendor is None and sys.platform == "linux" and "test" in extras:
-        # Without a GPU, tests use its interpreter and its compiler.
+    if sys.platform == "linux" and "test" in extras and not is_installed("triton"):
+        # Beside a CPU build of torch, tests use its interpreter and its compiler.
         requirements.append(f"triton=={TRITON}")
     if vendor == "NVIDIA" or (vendor and sys.platform == "linux"):
         extras = [*extras, "fla"]
@@ -72,8 +78,8 @@ def install(*extras: str) -> None:
     machine = without_torch("hardware/installation.py")
     vendor = next(iter(machine["gpu_vendors"]()), None)
     # macOS has only one build, which is pip's default.
-    if sys.platform != "darwin" and not built.exists():
-        install_torch(machine["torch_backend"](vendor))
+    if sys.platform != "darwin" and not is_installed(TORCH.replace("==", "-") + "*.dist-info"):
+        install_torch(os.environ.get("UV_TORCH_BACKEND") or machine["torch_backend"](vendor))
     if pip_install(*requirements_for(vendor, list(extras))):
         sys.exit("Error: pip could not install the requirements; its message is above.")
     stamp.touch()

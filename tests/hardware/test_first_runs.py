@@ -4,7 +4,6 @@ import dataclasses
 import random
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,7 +36,7 @@ def present(profile, **changes):
 
 @pytest.fixture
 def card(monkeypatch):
-    """torch's module for a GPU on which 1 GiB is allocated and 6 GiB are free, in a host with 40 of 64 GiB free."""
+    """torch's module for a GPU on which 1 GiB is allocated and 6 GiB are free, in a job with 40 of 64 GiB free."""
     card = SimpleNamespace(fraction=1.0, settings=[], mem_get_info=lambda _: (6 * GIB, 0))
     card.memory_allocated = card.memory_reserved = card.max_memory_allocated = lambda _: GIB
     card.get_per_process_memory_fraction = lambda _: card.fraction
@@ -45,8 +44,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda _: card)
     monkeypatch.setattr(allocator, "set_allocator_settings", card.settings.append)
     monkeypatch.setattr(self_tests, "why_fails", lambda *_: "")
-    monkeypatch.setattr(memory, "_free_in_host", lambda: 40 * GIB)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(memory, "_host_limits", lambda: [(256 * GIB, 30 * GIB), (64 * GIB, 24 * GIB)])
     for name in allocator._SETTINGS_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return card
@@ -89,6 +87,13 @@ def test_segments_expand_where_they_can(card, monkeypatch, profile, obstacle):
     assert card.settings[1:] == ["expandable_segments:False"] * (obstacle is None)
 
 
+@pytest.mark.any_device
+def test_the_self_test_of_segments_passes_on_nvidia_under_linux(device):
+    if (describe(device).vendor, describe(device).system, device.type) != ("nvidia", "Linux", "cuda"):
+        pytest.skip("only there are segments made to expand")
+    assert allocator._may_expand_segments(describe(device))
+
+
 def test_unified_memory_is_the_hosts(card, monkeypatch):
     stand_ins.gpu(monkeypatch, "NVIDIA GB10", (12, 1))
     vars(torch.cuda.get_device_properties(0)).update(is_integrated=True, total_memory=64 * GIB)
@@ -104,9 +109,9 @@ def test_a_device_that_cannot_report_its_free_memory_has_all_that_this_process_d
     assert memory.free_bytes(present("arc-b580")) == 11 * GIB
 
 
-@pytest.mark.parametrize(("profile", "exists"), [("rtx4090", 24), ("cpu-avx2", 64)])
-def test_a_memory_limit_is_believed_up_to_the_memory_that_exists(card, profile, exists):
-    believed, too_much = (free_memory_on(present(profile), size * GIB) for size in (exists - 1, exists + 1))
+@pytest.mark.parametrize(("profile", "ranks", "exists"), [("rtx4090", 2, 24), ("cpu-avx2", 1, 64), ("cpu-avx2", 2, 32)])
+def test_a_memory_limit_is_believed_up_to_the_memory_that_exists(card, profile, ranks, exists):
+    believed, too_much = (free_memory_on(present(profile), size * GIB, ranks) for size in (exists - 1, exists + 1))
     assert believed.limit_bytes == (exists - 1) * GIB > believed.most_bytes and believed.is_requested
     assert too_much.limit_bytes == too_much.most_bytes and not too_much.is_requested
 
@@ -139,6 +144,7 @@ def test_an_apple_gpu_meets_few_shapes(monkeypatch):
     assert len({len(x.input_ids) for x in batches}) <= 16 and len({len(x.labels) for x in batches}) <= 16
     # The multiples of 16 up to 256, and of 32 up to 416.
     assert len({keys for x in batches for _, keys in rows.row_batches(x.layout).key_shapes}) <= 21
+    assert len({len(x.labels) for x in random_batches("padded")}) <= 16
 
 
 @pytest.mark.parametrize(("profile", "rounds"), [("h100", True), ("b200", True), ("apple-m2", True), ("t4", False)])
@@ -151,9 +157,11 @@ def test_a_models_own_attention_meets_few_widths_where_each_is_compiled(monkeypa
     assert (len(widths) <= 20) == rounds and max(widths) <= 405
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo"])
-def test_rounded_shapes_learn_the_same(recipe, model_folder, tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(("family", "fused_head"), [("llama", True), ("olmo", True), ("olmo", False)])
+def test_rounded_shapes_learn_the_same(recipe, model_folder, tmp_path, monkeypatch, family, fused_head):
     monkeypatch.setattr(devices.Device, "compiles_each_shape", True)
+    if not fused_head:
+        monkeypatch.setattr(own_layers, "probe_head", lambda _: (None, "its logits are its own"))
     adapter = oracle.save_adapter(folder := model_folder(family), tmp_path / "start")
     assert_learns_alike(prepare(recipe, model=folder, init_adapter=adapter), oracle.adapted_model(folder, adapter))
 

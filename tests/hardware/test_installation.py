@@ -19,6 +19,8 @@ def nvidia_smi(*capabilities):
 def installs(monkeypatch, tmp_path):
     """Runs `start.install` on a system that has those programs. Returns the commands, without running them."""
 
+    monkeypatch.delenv("UV_TORCH_BACKEND", raising=False)
+
     def run(system, programs, reaches_index=True):
         commands = []
 
@@ -66,6 +68,11 @@ def test_each_machine_gets_its_build(installs, system, programs, backend, extras
     assert last.endswith(f"{start.TORCH} {extras}")
     assert before[-1].endswith(f"--torch-backend {backend} {start.TORCH}") if backend else not before
     assert installs(system, programs) == []
+
+
+def test_a_login_node_can_name_the_build(installs, monkeypatch):
+    monkeypatch.setenv("UV_TORCH_BACKEND", "cu130")
+    assert "--torch-backend cu130" in installs("linux", {})[-2]
 
 
 def test_an_index_that_cannot_be_reached_leaves_pips_default_and_says_so(installs, capsys):

@@ -40,7 +40,7 @@ def run_chat(
     with quiet_transformers():
         trained = TrainedModel(name, overrides)
         trained.note_if_template_is_default()
-        with trained.explaining_failures():
+        with trained.using_device():
             trained.network()
             _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampler)
 

@@ -182,7 +182,7 @@ def evaluate(
     with quiet_transformers():
         trained = TrainedModel(run_or_model, overrides)
         trained.note_if_template_is_default()
-        with trained.explaining_failures():
+        with trained.using_device():
             result = trained.evaluate(
                 generate, max_new_tokens or _MAX_NEW_TOKENS, predictions and predictions.expanduser()
             )

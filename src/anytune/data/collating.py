@@ -64,15 +64,16 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
     # A row that ends inside the one before it brings labels, but no segment.
     segments = [(start, end) for _, start, end in _pieces(batch) if end > start]
     label_count, predicted, counts = predictions.total(), list(predictions), list(predictions.values())
-    # A cached prefix keeps its length, since its continuations read all of its keys.
-    if describe(device).compiles_each_shape and packing.kind == "flat" and not batch.continuations:
-        # Rows without labels make up the tokens. None is longer than the longest row, which some kinds of RoPE read.
-        spare, longest = rounded_size(len(input_ids)) - len(input_ids), max(end for _, end in segments)
-        input_ids += input_ids[:1] * spare
-        segments += [(0, min(longest, spare - start)) for start in range(0, spare, longest)]
+    if describe(device).compiles_each_shape and packing.kind != "single":
         # Labels that count for nothing make up the labels.
         spare = rounded_size(len(predicted)) - len(predicted)
         predicted, counts = predicted + predicted[:1] * spare, counts + [0] * spare
+        # A cached prefix keeps its length, since its continuations read all of its keys.
+        if packing.kind == "flat" and not batch.continuations:
+            # Rows without labels make up the tokens. None is longer than the longest, which some kinds of RoPE read.
+            spare, longest = rounded_size(len(input_ids)) - len(input_ids), max(end for _, end in segments)
+            input_ids += input_ids[:1] * spare
+            segments += [(0, min(longest, spare - start)) for start in range(0, spare, longest)]
     tensors = FlatBatch(
         input_ids=tensor(input_ids),
         layout=Layout.of([end - start for start, end in segments], device, [start for start, _ in segments]),

@@ -64,7 +64,7 @@ def export(options: Options, destination: Destination) -> Exported:
         licences = licence_files(subject.companions, holds_base=options.to in ("merged", "gguf"))
         origin = origin_of(subject)
         destination.check_space(writer.size(subject, request) + _SPARE_BYTES)
-        with destination.staged(), subject.trained.explaining_failures(), forked_random_state(subject.trained.device):
+        with destination.staged(), subject.trained.using_device(), forked_random_state(subject.trained.device):
             copy_files(licences, request.staging)
             write_system_prompt(subject, request.staging)
             say("running the trained model, to compare the export with it")

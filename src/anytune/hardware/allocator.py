@@ -46,9 +46,12 @@ def _may_expand_segments(device: Device) -> bool:
 
 
 def _segments_expand(device: torch.device) -> bool:
+    # Earlier self-tests leave ordinary segments, which would serve these blocks.
+    torch.cuda.empty_cache()
     set_allocator_settings("expandable_segments:True")
     try:
         blocks = [torch.ones(size << 20, dtype=torch.uint8, device=device) for size in (1, 30, 50)]
-        return all(block.min().item() == 1 for block in blocks)
+        has_expanded = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+        return has_expanded and all(block.min().item() == 1 for block in blocks)
     finally:
         set_allocator_settings("expandable_segments:False")

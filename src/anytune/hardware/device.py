@@ -152,7 +152,8 @@ def _read_cuda(device: torch.device) -> DeviceReport:
         _features(
             rocm=rocm,
             flash=torch.backends.cuda.is_flash_attention_available(),
-            unified_memory=getattr(card, "is_integrated", False),
+            # An AMD APU may have memory set aside, which the host does not count.
+            unified_memory=getattr(card, "is_integrated", False) and not rocm,
         ),
     )
 

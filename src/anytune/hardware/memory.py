@@ -75,7 +75,9 @@ def free_memory_on(device: Device, requested: int | None, processes: int = 1) ->
         limit, origin = device.memory_bytes, "Its memory"
     most, is_requested = limit, False
     # A request is believed, since systems count memory as used that they would give up. Only what exists bounds it.
-    in_all = psutil.virtual_memory().total if device.present and not device.has_own_memory else device.memory_bytes
+    in_all = device.memory_bytes
+    if device.present and not device.has_own_memory:
+        in_all = min(total for total, _ in _host_limits()) // processes
     if requested is not None and requested <= max(limit, in_all):
         limit, origin, is_requested = requested, "memory_limit", True
     return FreeMemory(
@@ -131,15 +133,20 @@ def free_bytes(device: Device) -> int:
 
 
 def _free_in_host() -> int:
-    """The host's free memory, within any limit on this process, its container or its cluster job."""
-    free = [psutil.virtual_memory().available]
+    return max(min(limit - used for limit, used in _host_limits()), 0)
+
+
+def _host_limits() -> list[tuple[int, int]]:
+    """Each limit on the host's memory, and the bytes used of it: the machine's, this process's and its cgroups'."""
+    machine = psutil.virtual_memory()
+    limits = [(machine.total, machine.total - machine.available)]
     if sys.platform == "linux" and (addresses := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) >= 0:
-        free.append(addresses - psutil.Process().memory_info().vms)
+        limits.append((addresses, psutil.Process().memory_info().vms))
     for folder, limit, used in _control_groups():
         with suppress(OSError, ValueError, KeyError):
             counts = dict(line.split() for line in (folder / "memory.stat").read_text("ascii").splitlines())
-            free.append(int((folder / limit).read_text("ascii")) - int(counts[used]))
-    return max(min(free), 0)
+            limits.append((int((folder / limit).read_text("ascii")), int(counts[used])))
+    return limits
 
 
 def _control_groups() -> Iterator[tuple[Path, str, str]]:

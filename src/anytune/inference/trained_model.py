@@ -1,8 +1,8 @@
 """Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from anytune.data.examples import Example, labels_in, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
 from anytune.data.splits import DataInput, encoder_for, max_length_for
 from anytune.errors import InputError, TrainingError
+from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
@@ -140,10 +141,15 @@ class TrainedModel:
         if self.encoder.template_name == FOR_BASE_MODELS:
             notify(NO_TEMPLATE)
 
-    def explaining_failures(self) -> AbstractContextManager[None]:
-        return explaining_lack_of_memory(
-            self.device, "--quantize nf4" if self.storage.quantize in ("none", "int8") else "--device cpu"
-        )
+    @contextmanager
+    def using_device(self) -> Iterator[None]:
+        """Cap the device's allocator meanwhile, and explain a lack of memory."""
+        advice = "--quantize nf4" if self.storage.quantize in ("none", "int8") else "--device cpu"
+        with (
+            tuned_allocator(self.device, free_memory_on(self.device, None)),
+            explaining_lack_of_memory(self.device, advice),
+        ):
+            yield
 
     def network(self) -> Network:
         if self._network is None:

@@ -70,7 +70,8 @@ class Network:
         def work() -> Tensor:
             outputs = self._outputs_at_labels(batch, recompute, prefix_cache)
             if self.logit_transform is None:
-                return F.cross_entropy(outputs.float(), batch.labels, reduction="sum")
+                losses = F.cross_entropy(outputs.float(), batch.labels, reduction="none")
+                return (losses if batch.label_counts is None else losses * batch.label_counts).sum()
             return head_loss(outputs, self._head(), batch.labels, self.logit_transform, loss_scale, batch.label_counts)
 
         return self.run_pass(work)

@@ -29,8 +29,9 @@ def padded_inputs(model: CausalLM, batch: FlatBatch, rounds: bool = False) -> tu
     if rounds and describe(layout.bounds.device).sdpa_compiles_each_shape:
         context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         width = max(min(rounded_size(width), context or width), width)
-    is_token = torch.arange(width, device=layout.bounds.device) < layout.bounds.diff()[:, None]
-    input_ids = batch.input_ids.new_zeros(is_token.shape).masked_scatter_(is_token, batch.input_ids)
+    places = layout.bounds[:-1, None] + torch.arange(width, device=layout.bounds.device)
+    is_token = places < layout.bounds[1:, None]
+    input_ids = batch.input_ids[places * is_token] * is_token
     arguments = {"input_ids": input_ids, "attention_mask": is_token.long(), "use_cache": False}
     if model.config.model_type == "molmo2":
         # In training, Molmo 2 insists on being told which tokens are an image's.

@@ -14,7 +14,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from anytune.data.examples import Example, OneRowUnits
+from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.device import Device, forked_random_state, wait_for
+from anytune.hardware.memory import free_memory_on
 from anytune.hardware.precision import Precision, dtype_name, planned_arithmetic
 from anytune.hardware.self_tests import Samples
 from anytune.models.adapters.methods import Method
@@ -85,6 +87,7 @@ def run_benchmark(device: Device, precision: Precision) -> Benchmark:
         quiet_transformers(),
         planned_arithmetic(device),
         forked_random_state(device),
+        tuned_allocator(device, free_memory_on(device, None)),
     ):
         torch.default_generator.manual_seed(0)
         # A model's own `save_pretrained` would import DeepSpeed, which prints on stdout.

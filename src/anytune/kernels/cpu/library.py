@@ -40,7 +40,7 @@ def _load(dtype: torch.dtype) -> ctypes.CDLL | str:
     instructions, has_vnni = instruction_set()
     path = LIBRARIES / library_name(describe(torch.device("cpu")).system, instructions, _ELEMENTS[dtype])
     if not path.exists():
-        return "this installation has no C kernels that were built from its sources; install anytune again"
+        return "no C kernels were built from these sources; on a platform that has wheels, install anytune again"
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:

@@ -43,7 +43,7 @@ def row_batches(layout: Layout) -> RowBatches:
     query_shapes, key_shapes, queries, keys, places, filled = [], [], [], [], {}, 0
     for rows in _alike(shared, ends):
         lag, end = min(shared[row] for row in rows), max(ends[row] for row in rows)
-        if describe(device).compiles_each_shape:
+        if describe(device).sdpa_compiles_each_shape:
             lag -= lag % _LAG_STEP
             end = lag + rounded_size(end - lag)
         query_shapes.append((len(rows), end - lag))

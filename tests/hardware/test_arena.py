@@ -53,10 +53,10 @@ def test_what_layers_keep_leaves_no_gaps_between_their_temporaries():
 def test_every_chunk_of_logits_takes_the_place_of_the_last(monkeypatch, function):
     places, loss = [], losses.cross_entropy_
     monkeypatch.setattr(losses, "cross_entropy_", lambda x, *more: places.append(x.data_ptr()) or loss(x, *more))
-    # The chunks have 171, 172 and 172 rows.
-    hidden, head = torch.randn(515, 32).requires_grad_(), Joined([Projection(torch.randn(300, 32))], torch.float32)
+    # The chunks have 257, 258 and 258 rows.
+    hidden, head = torch.randn(773, 32).requires_grad_(), Joined([Projection(torch.randn(300, 32))], torch.float32)
     with allocating_from(Arena()):
-        function(hidden, head, torch.zeros(515, dtype=torch.long), losses.LogitTransform()).sum().backward()
+        function(hidden, head, torch.zeros(773, dtype=torch.long), losses.LogitTransform()).sum().backward()
     assert len(places) >= 3 and len(set(places[-3:])) == 1
 
 

@@ -91,7 +91,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_no_tensor_grows_with_tokens_times_vocabulary(model_folder):
     model = anytune.add_lora(load(model_folder(vocab_size=4000), "cpu"), rank=2)
-    rows = torch.randint(3, 4000, (16, 64), generator=torch.Generator().manual_seed(0))
+    rows = torch.randint(3, 4000, (24, 64), generator=torch.Generator().manual_seed(0))
     with LargestTensor() as largest:
         torch.cat(anytune.logprobs(model, rows, rows)).sum().backward()
     assert 4000 < largest.size <= rows.numel() * 4000 / 4

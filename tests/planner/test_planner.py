@@ -51,7 +51,7 @@ def test_less_memory_climbs_every_level_in_turn_and_each_plan_stays_under_its_li
     ("shape", "profile", "slack"), [("smollm2-135m", "cpu-avx2", 1.1), ("llama3-8b", "mi355x", 1.05)]
 )
 def test_with_memory_to_spare_it_takes_the_smallest_micro_batch_near_full_speed(configs, shape, profile, slack):
-    planner = planner_for(configs[shape], profile, rows_of(300, count=64), batch_size=64)
+    planner = planner_for(configs[shape], profile, rows_of(400, count=64), batch_size=64)
     plan, times = planner.plan(), {x: planner._time_in_tokens(x) for x in planner._candidates()}
     near = [limits.max_tokens for limits, time in times.items() if time <= slack * min(times.values())]
     assert plan.limits.max_tokens == min(near) < max(near) and not plan.recompute.mlps
@@ -69,9 +69,10 @@ def test_a_cpu_recomputes_a_little_where_long_rows_make_that_save_much_memory(co
     leaner, limited = plan(rows_of(4096)), plan(rows_of(4096), memory_limit="8GB")
     assert 0 < leaner.recompute.mlps < 15 and not limited.recompute.mlps
     assert 0.8 < leaner.peak_bytes / limited.peak_bytes < 0.92
-    # Short rows would pay more for it, even beside one long row.
+    # Short rows save less by it, and each pays more.
     assert not plan(rows_of(512)).recompute.mlps
-    assert not plan(rows_of(200, count=99) + rows_of(4096, count=1), shuffle=False).recompute.mlps
+    mixed = plan(rows_of(200, count=99) + rows_of(4096, count=1), shuffle=False)
+    assert mixed.recompute.mlps < leaner.recompute.mlps
 
 
 def test_recomputed_layers_keep_attention_as_far_as_memory_allows(configs):

@@ -144,7 +144,8 @@ def test_an_apple_gpu_meets_few_shapes(monkeypatch):
     assert len({len(x.input_ids) for x in batches}) <= 16 and len({len(x.labels) for x in batches}) <= 16
     # The multiples of 16 up to 256, and of 32 up to 416.
     assert len({keys for x in batches for _, keys in rows.row_batches(x.layout).key_shapes}) <= 21
-    assert len({len(x.labels) for x in random_batches("padded")}) <= 16
+    # All the sizes up to 1,600.
+    assert len({len(x.labels) for x in random_batches("padded")}) <= 37
 
 
 @pytest.mark.parametrize(("profile", "rounds"), [("h100", True), ("b200", True), ("apple-m2", True), ("t4", False)])

@@ -95,14 +95,19 @@ def test_a_subclass_of_tensor_gets_the_same_product(store):
     assert relative_error(marked, plain) < 1e-6
 
 
+NEEDS_JIT = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped jit.trace")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "fx"])
-def test_a_tracer_sees_the_matmul(trace):
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=NEEDS_JIT), "fx"])
+def test_a_tracer_sees_the_matmul(tracer):
+    trace = torch.jit.trace if tracer == "jit" else lambda function, x: make_fx(function)(x)
     a, other, b = Samples(CPU, torch.float32).normal(3, 20, 20)
     traced = trace(lambda x: multiply(torch.empty_like(x), x, b), a)
     assert relative_error(traced(other), other @ b) < 1e-6
 
 
+@NEEDS_JIT
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_tracer_is_refused_by_the_other_kernels(lanes):
     with pytest.raises(RuntimeError, match="cannot follow anytune's C kernels"):

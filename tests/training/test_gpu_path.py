@@ -13,6 +13,7 @@ from anytune.data.batching import Limits, StepUnits
 from anytune.data.examples import IGNORED, Example, OneRowUnits
 from anytune.hardware.device import send
 from anytune.nn.recompute import Recompute
+from anytune.ops.attend.fast import has_enable_gqa
 from anytune.ops.attend.plain import Scoring, keeping_no_copies, tiled_attention
 from anytune.ops.autograd import Function
 from anytune.ops.inventory import LayerShape
@@ -23,6 +24,7 @@ from tests.simulated_gpu import GPU, LLAMA_8B, QWEN_06B, Sizes, SynchronisedErro
 
 SIZES = {"8B": LLAMA_8B, "0.6B": QWEN_06B}
 WHOLE_STEP = Limits(1 << 20)
+WITH_GROUPED_HEADS = pytest.mark.skipif(not has_enable_gqa(), reason="this torch's varlen_attn needs its keys repeated")
 
 
 def levels(layers, tile=4096):
@@ -137,6 +139,7 @@ def test_a_step_starts_on_the_batch_that_the_last_one_laid_out(gpu):
     ],
     ids=["LoRA", "QLoRA", "shared prefix", "dropout"],
 )
+@WITH_GROUPED_HEADS
 def test_launches_per_layer(gpu, options, prefix, most):
     """Forward and backward, with adapters on all seven projections."""
     rows, trainers = rows_of([200] * 4, prefix), [Trainer(gpu, LLAMA_8B, layers, **options) for layers in (2, 3)]
@@ -189,6 +192,7 @@ def element_wise_bytes(gpu, sizes, recomputes, **options):
 
 
 @pytest.mark.parametrize("name", SIZES)
+@WITH_GROUPED_HEADS
 def test_bytes_moved_outside_matmuls_and_attention(gpu, name):
     layer = SIZES[name].layer
     queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim

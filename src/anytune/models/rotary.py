@@ -47,7 +47,7 @@ def forget_longer_rows(model: CausalLM, length: int) -> None:
 
 
 def rotary_of(decoder: TextDecoder) -> Any:
-    """The decoder's rotary embedding, which LFM2-MoE calls `pos_emb` in transformers 5.17."""
+    """The decoder's rotary embedding, which LFM2-MoE calls `pos_emb` in transformers 5.18."""
     return decoder.rotary_emb if "rotary_emb" in own_children(decoder) else decoder.pos_emb
 
 

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import weakref
 
@@ -34,7 +35,14 @@ def test_shards_and_pickled_weights(tmp_path):
     assert_same_logits(load(tmp_path / "pickled"), model)
     model.config.save_pretrained(tmp_path / "old")
     torch.save(model.state_dict(), tmp_path / "old" / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-    assert_same_logits(load(tmp_path / "old"), model)
+    try:
+        torch.load(tmp_path / "old" / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:
+        # Newer releases of torch have no safe way to read that format.
+        with pytest.raises(InputError, match=r"before PyTorch 1\.6"):
+            load(tmp_path / "old")
+    else:
+        assert_same_logits(load(tmp_path / "old"), model)
     sorted((tmp_path / "shards").glob("*.safetensors"))[1].unlink()
     with pytest.raises(InputError, match="lacks its shard"):
         load(tmp_path / "shards")

@@ -37,7 +37,9 @@ def short_conv_kernel(
         else:
             source = token - lag
             offset = tl.load(offsets_ptr + token)
-        x = tl.load(x_ptr + source * x_token_stride + columns * x_stride, mask=inside & (offset >= lag), other=0.0)
+        # Triton 3.9's interpreter gives a broadcast comparison the wrong type, so this is not `inside & ...`.
+        in_row = columns < tl.where(offset >= lag, width, 0)
+        x = tl.load(x_ptr + source * x_token_stride + columns * x_stride, mask=in_row, other=0.0)
         tap = tl.load(taps_ptr + (TAPS - 1 - lag) * width + columns, mask=inside, other=0.0)
         total += x.to(tl.float32) * tap.to(tl.float32)
     out_ptr += token * out_token_stride + columns * out_stride

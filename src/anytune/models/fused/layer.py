@@ -150,7 +150,7 @@ def _by_row(flat: FlatContext, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]
 
 def sparse_mask(mixer: Any, row: Tensor) -> Tensor:
     """The mask that attention with an indexer takes, for one row of [1, tokens, width]."""
-    # In transformers 5.17 that is a plain causal mask.
+    # In transformers 5.18 that is a plain causal mask.
     if (create := vars(sys.modules[package_of(mixer)]).get("create_compression_mask")) is None:
         return row.new_full((1, 1, row.shape[1], row.shape[1]), torch.finfo(row.dtype).min).triu_(1)
     return create(config=mixer.config, inputs_embeds=row, attention_mask=None, cache=None)

@@ -91,7 +91,7 @@ def read_model(
             **({"attn_implementation": "eager"} if capped else {}),
         )
     storer = model.hf_quantizer
-    # transformers 5.17 checks no shapes when there is a quantiser.
+    # transformers 5.18 checks no shapes when there is a quantiser.
     shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
     misshapen = [name for name, x in model.named_parameters() if x.shape != shapes.get(name, x.shape)]
     _check_complete(source, report, storer.misshapen + misshapen)

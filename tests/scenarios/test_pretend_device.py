@@ -1,6 +1,7 @@
 """Whole runs on a device that is not the CPU, where a stray tensor of the host's raises and each wait is counted."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import anytune
 from anytune.data import collating
 from anytune.hardware import self_tests
 from anytune.hardware.device import describe
-from anytune.inference import passes
+from anytune.inference import passes, scoring
 from anytune.inference.scoring import NextTokenLoss
 from tests import pretend_device, tiny
 from tests.families import FUSED, NEWER
@@ -68,13 +69,13 @@ def test_training_evaluation_and_generation_give_the_cpus_results(train, command
 
 
 @grid(case=["llama", "qlora", "full", "gemma3", "hybrid"], quick=["llama"])
-def test_the_host_waits_once_for_a_step_and_once_for_an_evaluation(train, device, case):
-    run = train(case, dropout=None if case == "full" else 0.1)
-    evaluations = (run.path / "metrics.jsonl").read_bytes().count(b"eval_loss")
+def test_the_host_waits_once_for_a_step_and_once_for_an_evaluation(train, device, monkeypatch, case):
+    monkeypatch.setattr(scoring, "evaluate", evaluate := Mock(wraps=scoring.evaluate))
+    train(case, dropout=None if case == "full" else 0.1)
     in_steps, in_evaluations = (
         [x[-1] for x in waits_in(name, device) if "attempt" not in x] for name in ("step", "means")
     )
-    assert in_steps == ["step"] * STEPS and in_evaluations == ["means"] * evaluations
+    assert in_steps == ["step"] * STEPS and in_evaluations == ["means"] * evaluate.call_count != []
 
 
 def test_a_stray_tensor_is_caught(train, monkeypatch):

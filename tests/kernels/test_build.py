@@ -60,7 +60,9 @@ def test_each_platforms_wheel_exports_every_kernel_and_needs_only_the_system(tmp
         for element, expected in (("fp32", kernels), ("bf16", kernels - matmuls)):
             name = builds.library_name(target.system, instructions, element, folder / "csrc")
             binary = lief.parse(folder / "lib" / name)
-            assert {function.name.removeprefix("_") for function in binary.exported_functions} == expected
+            # Mach-O puts an underscore before each name, and its linker adds two names of its own.
+            exported = {function.name.removeprefix("_") for function in binary.exported_functions}
+            assert exported - {"_mh_dylib_header", "__dso_handle"} == expected
             # An Arm Mac loads no library without one.
             assert target.system != "Darwin" or binary.has_code_signature
             needed = [getattr(each, "name", each) for each in binary.libraries]

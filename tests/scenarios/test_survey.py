@@ -39,8 +39,8 @@ def _head_taken_for_plain(patch):
 def _gradient_off_by_a_hundredth(patch):
     own = own_layers.label_hidden_states
 
-    def faulty(*arguments):
-        hidden = own(*arguments)
+    def faulty(*arguments, **options):
+        hidden = own(*arguments, **options)
         return hidden + (hidden - hidden.detach()) / 100
 
     patch.setattr(own_layers, "label_hidden_states", faulty)

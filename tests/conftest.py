@@ -35,7 +35,7 @@ _build_commands_once = functools.cache(typer.main.get_command)
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked any_device on this machine's GPU")
-    parser.addoption("--pretend", metavar="PROFILE", help="run those and the tests marked pretend on a pretended GPU")
+    parser.addoption("--pretend", metavar="PROFILE", help="run the tests marked pretend, on a pretended GPU")
 
 
 def pytest_configure(config):
@@ -50,10 +50,9 @@ def pytest_collection_modifyitems(config, items):
         if choose_device().is_cpu:
             raise pytest.UsageError("--gpu found no GPU that works; 'anytune doctor' says why")
         items[:] = [item for item in items if item.get_closest_marker("any_device")]
-    elif config.getoption("--pretend"):
-        items[:] = [item for item in items if any(map(item.get_closest_marker, ("any_device", "pretend")))]
-    else:
-        items[:] = [item for item in items if not item.get_closest_marker("pretend")]
+    items[:] = [
+        item for item in items if bool(item.get_closest_marker("pretend")) == bool(config.getoption("--pretend"))
+    ]
 
 
 @pytest.fixture(scope="session")

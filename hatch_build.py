@@ -1,9 +1,7 @@
 """Compiles the C kernels with zig, which pip installs, so that no system needs a compiler of its own.
 
-pip runs the hook below when it installs a checkout. As a script, this takes:
-
-    kernels           compiles this machine's kernels into the checkout, if their sources have changed
-    wheels [TAG...]   builds the wheels of all platforms into dist, or those with tags such as win_amd64
+pip runs the hook below when it installs a checkout. As a script, `wheels [TAG...]` builds the wheels of all platforms
+into dist, or those with tags such as win_amd64.
 """
 
 import os
@@ -106,9 +104,6 @@ def build_wheel(target: Target, folder: Path) -> Path:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["kernels"]:
-            if own := own_target():
-                compile_kernels(own, BUILDS["LIBRARIES"])
         case ["wheels", *tags] if set(tags) <= (by_tag := {each.tag: each for each in TARGETS}).keys():
             for tag in tags or by_tag:
                 print(build_wheel(by_tag[tag], ROOT / "dist"), flush=True)

@@ -92,7 +92,7 @@ def main(arguments: list[str]) -> int:
     if not arguments:
         sys.exit(__doc__)
     if arguments[0] not in ("test", "lint", "wheels"):
-        install()
+        install(*["serve"] * (arguments[0] == "serve" or "--json-schema" in arguments))
         if sys.platform != "win32":
             # A scheduler's signal then reaches the trainer itself.
             os.execv(PYTHON, [PYTHON, "-m", "anytune", *arguments])

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from anytune.errors import AnytuneError, InputError, TrainingError
+from anytune.inference.completion import Completion
+from anytune.inference.sampling import MAX_NEW_TOKENS, sampling_for
 from anytune.runs.result import Run
 from anytune.version import __version__
 
@@ -19,15 +21,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnytuneError",
+    "Completion",
     "InputError",
     "Run",
     "TrainingError",
     "__version__",
     "add_lora",
+    "evaluate",
     "export",
+    "generate",
     "load",
     "load_adapter",
     "logprobs",
+    "predict",
     "save_adapter",
     "speed_up",
     "train",
@@ -108,6 +114,52 @@ def export(
     from anytune.exports import job
 
     return job.export(options, destination).path
+
+
+def evaluate(
+    run: _Path, *, data: Any, generate: bool = False, max_new_tokens: int = MAX_NEW_TOKENS, **keys: Any
+) -> dict[str, float]:
+    """Measure a run, an adapter or a model as `anytune eval` does, and return the fields of its JSON.
+
+    `data` is anything that `train` takes, and `keys` are the recipe keys that `eval` has flags for.
+    """
+    from anytune.recipe.inference_keys import checked_keywords
+
+    overrides = checked_keywords("evaluate", {"data": data, **keys}, max_new_tokens)
+    from anytune.inference.trained_model import opened
+
+    with opened(os.fspath(run), overrides) as trained:
+        return trained.evaluate(generate, max_new_tokens)
+
+
+def predict(
+    run: _Path,
+    *,
+    data: Any,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    temperature: float = 0.0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    json_schema: _Path | Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> Any:
+    """Answer rows as `anytune predict` does, and return them with a `prediction`, and for a classifier a `confidence`.
+
+    A data frame, a `datasets.Dataset` or an Arrow table gives a copy of its own kind, and other data a list of dicts.
+    `keys` are the recipe keys that `predict` has flags for.
+    """
+    from anytune.recipe.inference_keys import checked_keywords
+
+    sampling = sampling_for(temperature, top_p, top_k, seed, as_flags=False)
+    overrides = checked_keywords("predict", {"data": data, **keys}, max_new_tokens)
+    from anytune.inference.prediction import Asking, predict_rows
+    from anytune.inference.schemas import read_schema
+    from anytune.inference.trained_model import opened
+
+    schema = read_schema(json_schema) if isinstance(json_schema, str | os.PathLike) else json_schema
+    with opened(os.fspath(run), overrides) as trained:
+        return predict_rows(trained, Asking(max_new_tokens, sampling, schema), data)
 
 
 def load(
@@ -205,3 +257,31 @@ def logprobs(
     from anytune.toolkit.logprobs import logprobs as compute
 
     return compute(model, input_ids, labels, adapter)
+
+
+def generate(
+    model: "torch.nn.Module",
+    tokenizer: "PreTrainedTokenizerBase",
+    prompts: Sequence[Any],
+    *,
+    n: int = 1,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+    json_schema: Mapping[str, Any] | None = None,
+) -> list[Completion]:
+    """`n` completions of the first prompt, then `n` of the second, and so on, with the adapter as it is now.
+
+    `model` comes from `load`, `add_lora` or `speed_up`. A prompt is a list of messages, which the chat template
+    renders, or a text or a list of token ids to continue. A prefix that prompts share is computed once.
+
+    Without a `temperature`, one completion is greedy and several are sampled at 1. Without a `seed`, sampling follows
+    `torch.manual_seed`.
+    """
+    sampling = sampling_for(float(n != 1) if temperature is None else temperature, top_p, top_k, seed, as_flags=False)
+    from anytune.toolkit import generation
+
+    return generation.generate(model, tokenizer, prompts, n, max_new_tokens, sampling, stop, json_schema)

@@ -1,14 +1,11 @@
 """`eval --predictions`, and sampling in `chat`."""
 
-import collections
 import json
 import shutil
 
 import pytest
-import torch
 
-from anytune.inference.generation import BatchGenerator
-from anytune.inference.sampling import sampler_for
+from anytune.inference.engine.scheduler import Engine
 from tests import tiny
 
 ROWS = [{"prompt": prompt, "completion": "é"} for prompt in ("cold grey water at dawn", "the \x1b\u2028 ship", "gulls")]
@@ -53,13 +50,13 @@ def test_predictions_replace_nothing_else_and_are_checked_first(evaluate, tmp_pa
 
 
 def test_ctrl_c_keeps_every_answer_so_far(evaluate, tmp_path, monkeypatch):
-    answers = BatchGenerator.completions
+    answers = Engine.completions
 
     def interrupted(*args):
         yield from (pair for pair in answers(*args) if pair[0] != 1)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(BatchGenerator, "completions", interrupted)
+    monkeypatch.setattr(Engine, "completions", interrupted)
     outcome = evaluate(tmp_path / "out.jsonl")
     assert outcome.code == 130 and "answers to 2 of 3 rows" in outcome.err
     assert [line["origin"][-1] for line in tiny.read_jsonl(tmp_path / "out.jsonl")] == ["1", "3"]
@@ -80,24 +77,6 @@ def test_a_seed_repeats_an_answer_whatever_the_checkpoint_asks_for(command, mode
     settings = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 50.0, "eos_token_id": 2}
     (opinionated / "generation_config.json").write_text(json.dumps(settings), encoding="ascii")
     assert (chat(opinionated), chat(opinionated, temperature=1.5, seed=1)) == (greedy, sampled)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k", "weights"),
-    [
-        (1, None, None, [1, 4, 2, 3]),
-        (0.5, 1.0, 99, [1, 16, 4, 9]),
-        (1, 0.65, None, [0, 4, 0, 3]),
-        (1, None, 3, [0, 4, 2, 3]),
-        (1, 0.5, 2, [0, 1, 0, 0]),
-        (1e-300, None, None, [0, 1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, top_k, weights):
-    sampler, logits = sampler_for(temperature, top_p, top_k, seed=0), torch.tensor([1.0, 4, 2, 3, 0]).log()
-    drawn = collections.Counter(sampler.draw(logits) for _ in range(1000))
-    expected = {token: 1000 * weight / sum(weights) for token, weight in enumerate(weights) if weight}
-    assert dict(drawn) == pytest.approx(expected, abs=45)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import anytune
 from anytune.data import collating
 from anytune.data.batching import Limits, Packing
 from anytune.data.examples import Example, OneRowUnits
@@ -16,13 +17,14 @@ from anytune.hardware import device as devices
 from anytune.hardware.device import describe, device_from_report
 from anytune.hardware.memory import free_memory_on
 from anytune.hardware.selection import PROFILES
-from anytune.inference.generation import BatchGenerator, generate
+from anytune.inference.engine.rows import Request
 from anytune.models import own_layers
 from anytune.ops.attend import rows
 from anytune.ops.attend.plain import Scoring, sdpa_attention
 from anytune.ops.layout import Layout
 from tests import oracle, stand_ins
-from tests.inference.test_generation import opened, prompts
+from tests.families import NEWER
+from tests.inference.engines import Opened, requests
 from tests.parity.compare import assert_learns_alike, prepare
 from tests.tiny import relative_error
 
@@ -167,13 +169,32 @@ def test_rounded_shapes_learn_the_same(recipe, model_folder, tmp_path, monkeypat
     assert_learns_alike(prepare(recipe, model=folder, init_adapter=adapter), oracle.adapted_model(folder, adapter))
 
 
-def test_generation_leaves_cudnn_out(model_folder, sdpa_calls):
-    network, replies = opened(model_folder())
-    generator = BatchGenerator(network, replies, cache_tokens=200)
+def test_logprobs_rounds_its_widths_too(model_folder, monkeypatch):
+    model, _ = anytune.load(model_folder("olmo"), device="cpu", precision="fp32")
+    batches = [[list(range(3, length)), [5, 6, 7]] for length in range(24, 34)]
+    expected, widths = [torch.cat(anytune.logprobs(model, ids, ids)) for ids in batches], set()
+    monkeypatch.setattr(devices.Device, "compiles_each_shape", True)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: widths.add(x[0].shape[1]))
+    torch.testing.assert_close([torch.cat(anytune.logprobs(model, ids, ids)) for ids in batches], expected)
+    assert widths == {32}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_generation_through_a_models_own_layers_leaves_cudnn_out(model_folder, sdpa_calls, kernels):
+    engine = Opened(model_folder("olmo"), kernels=kernels).engine()
     sdpa_calls.clear()
-    list(generator.completions(prompts()))
-    generate(network.model, torch.tensor([[5, 6]]), replies, 2)
+    list(engine.completions(requests()))
     assert {may_use for *_, may_use in sdpa_calls} == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("config", [{}, NEWER["qwen3_5"]], ids=["llama", "hybrid"])
+def test_generation_meets_few_shapes_on_an_apple_gpu_and_gives_the_same(model_folder, monkeypatch, config):
+    opened, sizes = Opened(model_folder(**config)), set()
+    asked = [Request(list(range(length, 2 * length)), 3) for length in range(17, 48)]
+    expected = [opened.complete([request])[0].ids for request in asked]
+    monkeypatch.setattr(devices.Device, "compiles_each_shape", True)
+    opened.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.add(len(x[0])))
+    assert [opened.complete([request])[0].ids for request in asked] == expected and sizes == {1, 32, 48}
 
 
 def test_sdpa_takes_rows_in_a_few_batches(sdpa_calls):

@@ -9,7 +9,7 @@ import pytest
 import anytune
 from anytune import InputError
 from anytune.data.chat.named import with_preamble
-from anytune.inference import trained_model
+from anytune.inference.engine.scheduler import Engine
 from tests import tiny
 from tests.tiers import tiered
 
@@ -30,18 +30,18 @@ def evaluate(command):
 @pytest.fixture
 def prompt_in_chat(command, monkeypatch):
     """The text that the model is given."""
-    generate, prompts = trained_model.generate, []
+    add, prompts = Engine.add, []
 
-    def watched(model, ids, *rest):
-        prompts.append(tiny.tokenizer().decode(ids[0]))
-        return generate(model, ids, *rest)
+    def watched(engine, request):
+        prompts.append(tiny.tokenizer().decode(request.prompt))
+        return add(engine, request)
 
     def run(name, *flags, **keys):
         outcome = command("chat", name, *flags, prompt="gulls", max_new_tokens=1, **keys)
         assert outcome.code == 0, outcome.err
         return prompts[-1]
 
-    monkeypatch.setattr(trained_model, "generate", watched)
+    monkeypatch.setattr(Engine, "add", watched)
     return run
 
 

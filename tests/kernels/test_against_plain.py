@@ -8,7 +8,7 @@ import torch
 from anytune.ops import dispatch
 from anytune.ops.activations import clamped_backward, clamped_forward, gated_backward, gated_forward
 from anytune.ops.delta_rule import DeltaHeads
-from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses, method_uses
+from anytune.ops.inventory import DECODERS, LayerShape, generation_uses, kernel_uses, method_uses
 from anytune.ops.losses import cross_entropy_
 from anytune.ops.norms import head_norm_backward_, head_norm_forward, rms_norm_backward, rms_norm_forward
 from anytune.ops.quantized import (
@@ -30,17 +30,17 @@ pytestmark = pytest.mark.any_device
 # The last is wider than a Triton tile.
 WIDTHS = [1, 7, 64, 577, 4099]
 LAYER = LayerShape(24, 40, 4, 2, 16, query_norm=16, delta=DeltaHeads(1, 2, 8, 8))
+USES = kernel_uses(LAYER, 101, DECODERS) | generation_uses(LAYER) | method_uses()
 # Dense inputs are what the tests of whole ops and models give.
 layouts = pytest.mark.parametrize("layout", [pytest.param("dense", marks=pytest.mark.full), "sliced", "transposed"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bench", [("triton", torch.bfloat16)], indirect=True, ids=str)
-@pytest.mark.parametrize("op", kernel_uses(LAYER, 101, DECODERS) | method_uses(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", USES, ids=lambda op: op.name)
 def test_each_triton_kernel_passes_its_self_test_in_bf16(bench, op, monkeypatch):
     monkeypatch.setattr(dispatch, "kernels_for", lambda *_: bench.kernels)
-    sizes = kernel_uses(LAYER, 101, DECODERS).get(op, ())
-    assert dispatch._matches_plain(bench.device, bench.dtype, op.plain.__module__, op.name, sizes)
+    assert dispatch._matches_plain(bench.device, bench.dtype, op.plain.__module__, op.name, USES[op])
 
 
 @layouts

@@ -67,8 +67,8 @@ def test_a_cpu_recomputes_a_little_where_long_rows_make_that_save_much_memory(co
         return planner_for(configs["smollm2-135m"], "cpu-avx2", rows, batch_size=1, **keys).plan()
 
     leaner, limited = plan(rows_of(4096)), plan(rows_of(4096), memory_limit="8GB")
-    assert 0 < leaner.recompute.mlps < 30 and not limited.recompute.mlps
-    assert 0.6 < leaner.peak_bytes / limited.peak_bytes < 0.84
+    assert leaner.recompute.mlps == 30 > leaner.recompute.layers and not limited.recompute.mlps
+    assert 0.5 < leaner.peak_bytes / limited.peak_bytes < 0.7
     # Short rows save less by it, and each pays more.
     assert not plan(rows_of(512)).recompute.mlps
     mixed = plan(rows_of(200, count=99) + rows_of(4096, count=1), shuffle=False)

@@ -19,9 +19,10 @@ from anytune.hardware.device import describe
 from anytune.ops.attend.choice import Need, choose_attention
 from anytune.ops.delta_rule import DeltaHeads, choose_delta_rule
 from anytune.ops.grouped import choose_groups
-from anytune.ops.inventory import DECODERS, LayerShape, kernel_uses, method_uses
+from anytune.ops.inventory import DECODERS, LayerShape, generation_uses, kernel_uses, method_uses
 from anytune.planner.decisions import describe_kernels
 from tests import oracle, tiny
+from tests.inference.engines import Opened, greedy_ids, requests
 from tests.int16 import assert_int16_is_near, gradient_errors
 
 CPU = describe(torch.device("cpu"))
@@ -37,7 +38,8 @@ LINUX_LOSSES = {"none": [5.892517, 5.889418, 5.88852, 5.59015], "nf4": [5.87992,
 def test_every_c_kernel_passes_its_self_test(precision):
     """A kernel that does not is turned off, and other tests would then skip it or pass through its fallback."""
     dtype, delta = torch.bfloat16 if precision == "bf16" else torch.float32, DeltaHeads(1, 2, 24, 40)
-    uses = kernel_uses(LayerShape(72, 200, 4, 2, 24, query_norm=24, delta=delta), 1001, DECODERS) | method_uses()
+    layer = LayerShape(72, 200, 4, 2, 24, query_norm=24, delta=delta)
+    uses = kernel_uses(layer, 1001, DECODERS) | generation_uses(layer) | method_uses()
     kernels = describe_kernels(CPU, dtype, uses, precision == "int16")
     assert kernels.value == "C", kernels.reason
     assert choose_attention(CPU, Need(dtype, 72, windowed=True, shared=True)).backend == "C"
@@ -51,6 +53,11 @@ def test_the_gradient_is_that_of_transformers_and_peft(model_folder, tmp_path):
     assert gradient_errors(base, adapter, rows, ["fp32"])["fp32"] < 1e-5
     if CPU.is_x86:
         assert_int16_is_near(gradient_errors(base, adapter, rows))
+
+
+def test_generation_is_that_of_transformers(model_folder):
+    asked, reference = requests(rows=1), oracle.base_model(model_folder())
+    assert [x.ids for x in Opened(model_folder()).complete(asked)] == [greedy_ids(reference, x) for x in asked]
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from anytune.errors import AnytuneError, InputError
 from anytune.hardware.host import collector_paused
 from anytune.notices import notify, say
 
-# The results of these commands are files, and what they print only sums those up.
-_COMMANDS_THAT_WRITE_FILES = {"train", "demo", "export", "report"}
+# The results of these commands are files or replies, and what they print only sums those up.
+_COMMANDS_THAT_WRITE_FILES = {"train", "demo", "export", "report", "predict", "serve"}
 # The errors of a pipe whose reader has left. Windows reports EINVAL.
 _NO_READER = (errno.EPIPE, errno.EINVAL, errno.ECONNRESET)
 

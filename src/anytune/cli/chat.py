@@ -12,8 +12,8 @@ import anytune
 from anytune.data.conversations import RowError, Turn
 from anytune.data.shapes.values import checked_text
 from anytune.errors import InputError
-from anytune.inference.sampling import Sampler
-from anytune.inference.trained_model import TrainedModel
+from anytune.inference.sampling import GREEDY, Sampling
+from anytune.inference.trained_model import TrainedModel, opened
 from anytune.models.loading.source import quiet_transformers
 from anytune.notices import notify, printable
 from anytune.recipe.files import make_recipe
@@ -35,38 +35,35 @@ _DEMO_MAX_NEW_TOKENS = 40
 
 
 def run_chat(
-    name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int, sampler: Sampler | None
+    name: str, overrides: Mapping[str, Any], prompt: str | None, max_new_tokens: int, sampling: Sampling
 ) -> None:
-    with quiet_transformers():
-        trained = TrainedModel(name, overrides)
-        trained.note_if_template_is_default()
-        with trained.using_device():
-            trained.network()
-            _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampler)
+    with opened(name, overrides) as trained:
+        trained.network()
+        _converse(trained, _typed_lines() if prompt is None else [prompt], max_new_tokens, sampling)
 
 
-def _converse(trained: TrainedModel, prompts: Iterable[str], max_new_tokens: int, sampler: Sampler | None) -> None:
+def _converse(trained: TrainedModel, prompts: Iterable[str], max_new_tokens: int, sampling: Sampling) -> None:
     turns = trained.opening()
     for text in prompts:
         try:
             turns.append(Turn("user", checked_text("prompt", text)))
         except RowError as error:
             raise InputError(f"The chat: {error}.") from error
-        answer, finished = _stream_answer(trained, turns, max_new_tokens, sampler)
+        answer, finished = _stream_answer(trained, turns, max_new_tokens, sampling)
         turns.append(answer)
         if not finished:
             notify(f"the answer was cut off, at --max-new-tokens {max_new_tokens} or the model's context.")
 
 
 def _stream_answer(
-    trained: TrainedModel, turns: list[Turn], max_new_tokens: int, sampler: Sampler | None = None
+    trained: TrainedModel, turns: list[Turn], max_new_tokens: int, sampling: Sampling = GREEDY
 ) -> tuple[Turn, bool]:
     """Print the answer as it is generated. Returns it, and whether it ended before the token limit."""
 
     def show(text: str) -> None:
         print(printable(text), end="", flush=True)
 
-    result = trained.answer("The chat", trained.chat_as_trained(turns), max_new_tokens, show, sampler)
+    result = trained.answer(trained.chat_as_trained(turns), max_new_tokens, sampling, show)
     print(flush=True)
     return result
 

@@ -12,9 +12,10 @@ from anytune.cli.export import export
 from anytune.cli.flags import AnytuneCommand, recipe_flags
 from anytune.distributed.environment import find_launch
 from anytune.errors import InputError
-from anytune.inference.sampling import sampler_for
+from anytune.inference.sampling import MAX_NEW_TOKENS, sampling_for
 from anytune.notices import count, notify, printable, say
 from anytune.recipe.files import builtin_purposes, make_recipe, plain_values, require, require_to_start, to_yaml
+from anytune.recipe.inference_keys import HARDWARE_KEYS, KEYS_OF, READING_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import REPORT_FILE
 from anytune.runs.saved_recipe import recipe_for
@@ -23,21 +24,18 @@ from anytune.runs.saved_recipe import recipe_for
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 command = functools.partial(app.command, cls=AnytuneCommand)
 
-_TEMPLATE_KEYS = ("system", "chat_template", "template_args")
-_DATA_KEYS = (
-    *("split", "subset", "encoding", "max_rows", "columns", "skip_bad_rows", *_TEMPLATE_KEYS, "eos_token", "train_on"),
-    *("max_length", "long_rows", "long_text", "blank_answers", "alpaca_preamble", "classify"),
-)
-_HARDWARE_KEYS = ("precision", "device", "kernels")
-_LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *_HARDWARE_KEYS)
-_MAX_NEW_TOKENS = 256
-
 RunOrModel = Annotated[
     str, typer.Argument(metavar="RUN_OR_MODEL", help="A run, a PEFT adapter or a model, in a folder or on the Hub.")
 ]
 MaxNewTokens = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help=f"The most tokens in an answer. Default: {_MAX_NEW_TOKENS}.")
+    int | None, typer.Option(min=1, metavar="N", help=f"The most tokens in an answer. Default: {MAX_NEW_TOKENS}.")
 ]
+Temperature = Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")]
+TopP = Annotated[
+    float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to this probability.")
+]
+TopK = Annotated[int | None, typer.Option(metavar="K", help="Sample from this many likeliest tokens.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Make sampled answers reproducible.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RecipeFile = Annotated[
     str | None,
@@ -68,7 +66,7 @@ def _anytune(
 
 
 @command()
-@recipe_flags("out", "overwrite", *_HARDWARE_KEYS)
+@recipe_flags("out", "overwrite", *HARDWARE_KEYS)
 def demo(overrides: dict[str, Any]) -> None:
     """Teach a small model to talk like a pirate, and show its answers before and after."""
     from anytune.cli.chat import run_demo
@@ -131,7 +129,7 @@ def show_recipe(
 
 
 @command()
-@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *_DATA_KEYS)
+@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *READING_KEYS)
 def data(
     overrides: dict[str, Any],
     files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE")],
@@ -160,7 +158,7 @@ def data(
 
 
 @command("eval")
-@recipe_flags("data", *_DATA_KEYS, *_LOADING_KEYS)
+@recipe_flags(*KEYS_OF["evaluate"])
 def evaluate(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
@@ -176,16 +174,10 @@ def evaluate(
     generate = generate or predictions is not None
     if max_new_tokens is not None and not generate:
         notify("--max-new-tokens does nothing without --generate.")
-    from anytune.inference.trained_model import TrainedModel
-    from anytune.models.loading.source import quiet_transformers
+    from anytune.inference.trained_model import opened
 
-    with quiet_transformers():
-        trained = TrainedModel(run_or_model, overrides)
-        trained.note_if_template_is_default()
-        with trained.using_device():
-            result = trained.evaluate(
-                generate, max_new_tokens or _MAX_NEW_TOKENS, predictions and predictions.expanduser()
-            )
+    with opened(run_or_model, overrides) as trained:
+        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions and predictions.expanduser())
     if as_json:
         print(json.dumps(result))
     else:
@@ -194,25 +186,76 @@ def evaluate(
 
 
 @command()
-@recipe_flags(*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
+@recipe_flags(*KEYS_OF["chat"])
 def chat(
     overrides: dict[str, Any],
     run_or_model: RunOrModel,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this prompt and exit.")] = None,
     max_new_tokens: MaxNewTokens = None,
-    temperature: Annotated[float, typer.Option(metavar="T", help="Sample at this temperature; 0 is greedy.")] = 0.0,
-    top_p: Annotated[
-        float | None,
-        typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to this probability."),
-    ] = None,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from this many likeliest tokens.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampled answers reproducible.")] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    seed: Seed = None,
 ) -> None:
     """Talk to a model until Ctrl-D or Ctrl-C, or answer one --prompt. Answers are greedy by default."""
-    sampler = sampler_for(temperature, top_p, top_k, seed)
+    sampling = sampling_for(temperature, top_p, top_k, seed)
     from anytune.cli.chat import run_chat
 
-    run_chat(run_or_model, overrides, prompt, max_new_tokens or _MAX_NEW_TOKENS, sampler)
+    run_chat(run_or_model, overrides, prompt, max_new_tokens or MAX_NEW_TOKENS, sampling)
+
+
+@command()
+@recipe_flags(*KEYS_OF["predict"])
+def predict(
+    overrides: dict[str, Any],
+    run_or_model: RunOrModel,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The file to write: .csv, .tsv, .jsonl, .xlsx or .parquet.")
+    ],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out, even one that was interrupted.")
+    ] = False,
+    json_schema: Annotated[Path | None, typer.Option(metavar="FILE", help="Answer in JSON of this schema.")] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    seed: Seed = None,
+) -> None:
+    """Answer every row of a file, and write the rows with their predictions. Run it again after an interruption."""
+    require(make_recipe(None, overrides), "data")
+    sampling, out = sampling_for(temperature, top_p, top_k, seed), out.expanduser()
+    from anytune.inference.prediction import Asking, check_out, predict_to_file
+    from anytune.inference.schemas import read_schema
+    from anytune.inference.trained_model import opened
+
+    check_out(out, overwrite)
+    asking = Asking(max_new_tokens or MAX_NEW_TOKENS, sampling, read_schema(json_schema) if json_schema else None)
+    with opened(run_or_model, overrides) as trained:
+        rows = predict_to_file(trained, asking, out, overwrite)
+    print(printable(f"Wrote {count(rows, 'row')} to {out}"))
+
+
+@command()
+@recipe_flags(*KEYS_OF["chat"])
+def serve(
+    overrides: dict[str, Any],
+    runs_or_models: Annotated[
+        list[str], typer.Argument(metavar="RUN_OR_MODEL", help="Runs, adapters or models. Their bases are served too.")
+    ],
+    host: Annotated[
+        str, typer.Option("--host", metavar="ADDRESS", help="Any address but a loopback one needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="ANYTUNE_API_KEY", help="The key that clients must send.")
+    ] = None,
+) -> None:
+    """Answer OpenAI's clients, and compare runs with their base on a page."""
+    make_recipe(None, overrides)
+    from anytune.cli.serve import run_serve
+
+    run_serve(runs_or_models, overrides, host, port, api_key)
 
 
 @command()

@@ -122,6 +122,11 @@ class Encoder:
     def replies(self) -> ReplyParser:
         return ReplyParser(self.tokenizer, self._labeller(), self._control)
 
+    @cached_property
+    def replies_with_tools(self) -> ReplyParser:
+        """Some models have another template for chats with tools."""
+        return ReplyParser(self.tokenizer, self._labeller(for_tools=True), self._control)
+
     def stops(self) -> list[str]:
         """The tokens, or texts, that end a completion."""
         return list(self._labeller().endings.stops if self.has_template else filter(None, [self.tokenizer.eos_token]))
@@ -134,6 +139,11 @@ class Encoder:
         prompt = self._labeller(bool(chat.tools)).prompt(chat, remarks)
         ids = [token for piece in self._pieces(prompt) for token in piece.ids]
         return ids[self._repeated_bos(ids) :]
+
+    def text_ids(self, text: str) -> list[int]:
+        """The tokens of a plain text that the model is to continue: as in training, but with no end token added."""
+        ids = list(self._long_text_ids(text))
+        return ids[self._repeated_bos(ids) : len(ids) - len(self._batches.added_around()[1])]
 
     def last_answer(self, chat: Conversation) -> str:
         """The text that the model would generate for the chat's last answer, masked parts included."""

@@ -90,20 +90,24 @@ class _File:
         return isinstance(item, Row) and any(not is_blank(item.fields[x]) for x in item.fields.keys() - self.judged)
 
 
+def interpreter_for(settings: DataSettings, encoder: Encoder) -> Interpreter:
+    return Interpreter(
+        settings.columns,
+        settings.system,
+        settings.alpaca_preamble,
+        template_is_alpaca=writes_alpaca(encoder.tokenizer),
+        keeps_blanks=settings.blank_answers == "train",
+        trains_all_turns=settings.train_on == "all",
+        vocabulary=len(encoder.tokenizer),
+    )
+
+
 class EntryStream:
     """One pass over the data. A bad row raises InputError, unless `skip_bad_rows` is set."""
 
     def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: DataSettings) -> None:
         self._sources, self._settings = sources, settings
-        self._interpreter = Interpreter(
-            settings.columns,
-            settings.system,
-            settings.alpaca_preamble,
-            template_is_alpaca=writes_alpaca(encoder.tokenizer),
-            keeps_blanks=settings.blank_answers == "train",
-            trains_all_turns=settings.train_on == "all",
-            vocabulary=len(encoder.tokenizer),
-        )
+        self._interpreter = interpreter_for(settings, encoder)
         self.shapes: Counter[str] = Counter()
         self.unused: set[str] = set()
         self.remarks: list[str] = []
@@ -130,7 +134,7 @@ class EntryStream:
             items, file = (item for _, item in numbered), _File(self._interpreter)
             for first in items:
                 # Files that were joined bring new columns part of the way through.
-                ahead = _sample_from(first, items) if file.has_new_columns(first) else None
+                ahead = sample_from(first, items) if file.has_new_columns(first) else None
                 if ahead:
                     self._fit(file, [item for item in ahead if isinstance(item, Row)])
                 for item in ahead or [first]:
@@ -146,7 +150,7 @@ class EntryStream:
 
     def refuse_unless_skipping(self, row: BadRow) -> None:
         if not (self._settings.skip_bad_rows or isinstance(row, DroppedRow)):
-            raise InputError(f"{row.origin}: {_sentence(row.reason)} To leave out such rows, pass --skip-bad-rows.")
+            raise InputError(f"{row.origin}: {sentence(row.reason)} To leave out such rows, pass --skip-bad-rows.")
 
     def _fit(self, file: _File, sample: list[Row]) -> None:
         """Learns the file's conventions from the sample, and refuses the file if an unused column may matter."""
@@ -200,7 +204,7 @@ class EntryStream:
             adviser, file.is_advised = file.adviser(row), True
             reason = f"{reason}. {adviser.on_pairs() if error.has_pairs else adviser.on_unknown_shape()}"
         if isinstance(error, ShapeError) and not (self.shapes or self._settings.skip_bad_rows):
-            raise InputError(f"{row.origin}: {_sentence(reason)}") from error
+            raise InputError(f"{row.origin}: {sentence(reason)}") from error
         return BadRow(row.origin, reason)
 
     def _why_unmapped(self, row: Row, meaning: Meaning) -> str:
@@ -217,15 +221,15 @@ class EntryStream:
         if self._missing_columns and (meaning.is_chat or place in self._unmapped_files):
             return ""
         lack = self._interpreter.lack_of_column(row.fields)
-        self._missing_columns = self._missing_columns or f"{row.origin}: {_sentence(lack)}"
+        self._missing_columns = self._missing_columns or f"{row.origin}: {sentence(lack)}"
         if not meaning.is_chat:
             if place in self._mapped_files:
                 return lack
-            self._unmapped_files.setdefault(place, f"{row.origin}: {_sentence(lack)}")
+            self._unmapped_files.setdefault(place, f"{row.origin}: {sentence(lack)}")
         return ""
 
 
-def _sample_from(first: Item, items: Iterator[Item]) -> list[Item]:
+def sample_from(first: Item, items: Iterator[Item]) -> list[Item]:
     sample, characters = [], 0
     for item in itertools.chain([first], items):
         sample.append(item)
@@ -246,5 +250,5 @@ def _refuse_leftovers(file: _File, names: list[str], meaning: Meaning) -> None:
     raise InputError(f"{row.origin}: {cause}. {file.adviser(row).on_leftovers(names)}.")
 
 
-def _sentence(reason: str) -> str:
+def sentence(reason: str) -> str:
     return reason if reason.endswith("?") else f"{reason}."

@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from anytune.data.chat.generation import ReplyParser
 from anytune.data.conversations import Conversation
 from anytune.data.dataset import Dataset, build_dataset, hold_out
 from anytune.data.encoder import Encoder, Entry
@@ -23,11 +24,12 @@ from anytune.data.readers.rows import Origin
 from anytune.data.readers.sources import find_files, is_pipe
 from anytune.data.splits import DataInput, encoder_for
 from anytune.data.store import StoredExamples
+from anytune.data.writers import as_json_line
 from anytune.errors import InputError, TrainingError
-from anytune.inference.generation import BatchGenerator, Prompt
+from anytune.inference.completion import Completion
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource
-from anytune.notices import count, notify, printable
+from anytune.notices import count, notify
 from anytune.progress import RowProgress
 from anytune.recipe import TOKENIZER_KEYS
 from anytune.recipe.schema import Recipe
@@ -67,20 +69,17 @@ def questions_in(given: DataInput, dataset: Dataset, encoder: Encoder) -> list[Q
     return questions
 
 
-def exact_match(generator: BatchGenerator, asked: Sequence[tuple[Question, Prompt]], file: Path | None) -> float:
-    """The share of greedy completions that equal the expected answer. Each is also written to `file`."""
-    questions, prompts = zip(*asked, strict=True)
-    if generator.why_not_batched and len(questions) > 1:
-        notify(
-            f"rows are generated one at a time, which is slower and gives the same text: {generator.why_not_batched}."
-        )
+def exact_match(
+    questions: Sequence[Question], answers: Iterable[tuple[int, Completion]], replies: ReplyParser, file: Path | None
+) -> float:
+    """The share of answers, each with its question's index, that equal the expected one. Each is written to `file`."""
     matches = unfinished = 0
     with (
         _PredictionsFile(file, len(questions)) as lines,
         RowProgress(len(questions), "generating", is_exact=True) as progress,
     ):
-        for row, completion in generator.completions(prompts):
-            question, prediction = questions[row], generator.replies.turn(completion.text).content
+        for row, completion in answers:
+            question, prediction = questions[row], replies.turn(completion.text).content
             is_match = prediction == question.expected
             line = {"origin": question.origin, "prompt": question.chat.turns[-1].content, "expected": question.expected}
             lines.add(row, line | {"prediction": prediction, "match": is_match, "finished": completion.finished})
@@ -96,7 +95,7 @@ def check_predictions(file: Path, recipe: Recipe) -> None:
     advice = "Name another file."
     try:
         if file.is_file():
-            if any(file.samefile(data) for data in _data_files(recipe)):
+            if any(file.samefile(data) for data in data_files(recipe)):
                 raise InputError(f"--predictions '{file}' is also the data. {advice}")
             with file.open("r+b") as stream:
                 if not _starts_predictions(stream.readline(_LONGEST_LINE)):
@@ -125,7 +124,7 @@ def _is_stdout(file: Path) -> bool:
         return False
 
 
-def _data_files(recipe: Recipe) -> Iterable[str]:
+def data_files(recipe: Recipe) -> Iterable[str]:
     for entry in recipe.data or ():
         if isinstance(entry, str) and hub_id(entry) is None:
             yield from find_files(entry, SplitRequest(recipe.split, recipe.subset)).files
@@ -169,18 +168,11 @@ class _PredictionsFile:
             self._stream = self._stream or (
                 os.fdopen(os.dup(1), "wb") if _is_stdout(self._file) else self._file.open("wb")
             )
-            self._stream.write(_as_line(self._waiting.pop(row)))
+            self._stream.write(as_json_line(self._waiting.pop(row)))
             self._written += 1
             self._stream.flush()
         except OSError as error:
             raise TrainingError(f"--predictions '{self._file}' cannot be written: {error.strerror}.") from error
-
-
-def _as_line(values: dict[str, Any]) -> bytes:
-    """Text in any script stays readable, unless it has characters that a terminal or a line reader would act on."""
-    text = json.dumps(values, ensure_ascii=False)
-    is_safe = printable(text) == text and len(text.splitlines()) == 1
-    return (text if is_safe else json.dumps(values)).encode("utf-8") + b"\n"
 
 
 def training_digests(

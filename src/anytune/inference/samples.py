@@ -4,6 +4,7 @@ The prompts come from the held-out rows, or else from the training rows. A chat 
 plain text is continued.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,11 +20,15 @@ from anytune.data.splits import Splits
 from anytune.errors import first_line
 from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import free_memory_on, peak_bytes
-from anytune.inference.generation import BatchGenerator, Completion, Prompt, common_prefix, tokens_that_fit
+from anytune.inference.completion import Completion
+from anytune.inference.engine.own_runner import common_prefix
+from anytune.inference.engine.rows import Request, Stops
+from anytune.inference.engine.scheduler import Engine, stops_of
 from anytune.models.adapters.lora import Lora
 from anytune.models.network import Network
 from anytune.nn.instances import running_device
-from anytune.notices import abridged, notify
+from anytune.notices import abridged, collecting_notes, notify
+from anytune.planner.generation import tokens_that_fit
 
 # A plain text is continued after at most this many tokens.
 _OPENING_TOKENS = 48
@@ -42,8 +47,13 @@ class _Case:
     is_chat: bool
 
     @property
-    def prompt(self) -> Prompt:
-        return Prompt(self.ids, min(max(2 * len(self.expected), _LEAST_NEW_TOKENS), _MOST_NEW_TOKENS))
+    def max_new_tokens(self) -> int:
+        return min(max(2 * len(self.expected), _LEAST_NEW_TOKENS), _MOST_NEW_TOKENS)
+
+    def request(self, context: float, stops: Stops) -> Request:
+        """Stops at the end of the context. A prompt that is already beyond it, as dynamic RoPE allows, does not."""
+        left = context - len(self.ids)
+        return Request(self.ids, int(min(self.max_new_tokens, left)) if left > 0 else self.max_new_tokens, stops)
 
 
 def seconds_allowed(seconds_trained: float) -> float:
@@ -69,23 +79,31 @@ def generate_samples(
     try:
         markup = _ChatMarkup(encoder)
         cases = _choose(splits.held_out or splits.training, count, markup)
-        max_tokens = max(tokens_that_fit(network, limit_bytes - _used_bytes(network)), _LEAST_CACHE_TOKENS)
-        if too_long := [case for case in cases if len(case.ids) + case.prompt.max_new_tokens > max_tokens]:
+        model, free = network.model.eval(), limit_bytes - _used_bytes(network)
+        max_tokens = max(tokens_that_fit(model, network.packing == "flat", free), _LEAST_CACHE_TOKENS)
+        if too_long := [case for case in cases if len(case.ids) + case.max_new_tokens > max_tokens]:
             notify(
                 f"{len(too_long)} of {len(cases)} sample prompts are too long for the free memory, and are left out."
             )
             cases = [case for case in cases if case not in too_long]
         samples += [markup.sample(case, held_out=bool(splits.held_out)) for case in cases]
-        generator = BatchGenerator(
-            network, encoder.replies, max(tokens_that_fit(network, _spare_bytes(network)), _LEAST_CACHE_TOKENS)
-        )
-        prompts = [_within_context(case.prompt, generator.context) for case in cases]
-        for index, completion in generator.completions(prompts, seconds * 2 / 3):
+        context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
+        stops, spare = stops_of(model, encoder.replies.stop_ids, encoder.replies.stop_texts), _spare_bytes(network)
+        requests = [case.request(context, stops) for case in cases]
+
+        def complete(requests: list[Request], seconds: float) -> Iterator[tuple[int, Completion]]:
+            longest = max((len(x.prompt) + x.max_new_tokens for x in requests), default=1)
+            # The engine's notes are about its speed, which the time limit already bounds.
+            with collecting_notes(quiet=True):
+                engine = Engine(model, network.logit_transform, encoder.tokenizer, spare, longest, len(requests))
+            return engine.completions(requests, seconds)
+
+        for index, completion in complete(requests, seconds * 2 / 3):
             samples[index]["after"] = markup.answer(completion)
         answered = [index for index, sample in enumerate(samples) if sample["after"]]
         with _starting_weights(start, result):
             seconds_left = max(seconds - (time.monotonic() - started), seconds / 3)
-            for index, completion in generator.completions([prompts[index] for index in answered], seconds_left):
+            for index, completion in complete([requests[index] for index in answered], seconds_left):
                 samples[answered[index]]["before"] = markup.answer(completion)
         if len(answered) < len(cases):
             notify(f"there was time for {len(answered)} of {len(cases)} sample answers; 'anytune eval' gives more.")
@@ -179,12 +197,6 @@ def _used_bytes(network: Network) -> int:
 def _spare_bytes(network: Network) -> int:
     """How far memory may grow before it passes training's peak."""
     return peak_bytes(_device_of(network)) - _used_bytes(network)
-
-
-def _within_context(prompt: Prompt, context: float) -> Prompt:
-    """Stop at the end of the context. A prompt that is already beyond it, as dynamic RoPE allows, is not limited."""
-    left = context - len(prompt.ids)
-    return Prompt(prompt.ids, int(min(prompt.max_new_tokens, left))) if left > 0 else prompt
 
 
 @contextmanager

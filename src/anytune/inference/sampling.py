@@ -1,42 +1,52 @@
-"""Samples tokens with a temperature, top-k and top-p. No torch is imported, so bad flags are refused at once."""
+"""How a request picks its tokens. No torch is imported, so bad flags are refused at once."""
 
+import hashlib
 import math
-import random
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import Self
 
 from anytune.errors import InputError
 
-if TYPE_CHECKING:
-    from torch import Tensor
+# The default of the commands and of the library.
+MAX_NEW_TOKENS = 256
 
 
-class Sampler:
-    """Draws tokens from a random state of its own, on the host, so that a seed draws alike on every device."""
+@dataclass(frozen=True)
+class Sampling:
+    """Top-k applies first, and top-p to what it leaves. A temperature of 0 is greedy."""
 
-    def __init__(self, temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> None:
-        self.temperature, self.top_p, self.top_k = temperature, top_p or 1.0, top_k
-        # As text, since Python takes -1 and 1 for the same seed.
-        self._random = random.Random(None if seed is None else str(seed))
+    temperature: float = 0.0
+    top_p: float | None = None
+    top_k: int | None = None
+    # None draws differently each time.
+    seed: int | None = None
 
-    def draw(self, logits: "Tensor") -> int:
-        """One token from `logits` [vocabulary]. Top-k applies first, and top-p to what it leaves."""
-        logits, tokens = logits.cpu().double().sort(descending=True, stable=True)
-        summed = ((logits[: self.top_k] - logits[0]) / self.temperature).exp().cumsum(0)
-        kept = summed[: int((summed < self.top_p * summed[-1]).sum()) + 1]
-        return int(tokens[int((kept < self._random.random() * kept[-1]).sum())])
+    def for_sample(self, *key: int) -> Self:
+        """The same settings with a seed of this sample's own, so that it depends on no other sample."""
+        if self.seed is None:
+            return self
+        return replace(
+            self, seed=int.from_bytes(hashlib.blake2b(repr((self.seed, key)).encode(), digest_size=8).digest())
+        )
 
 
-def sampler_for(temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> Sampler | None:
-    """The sampler for these flags, or None for greedy generation."""
+GREEDY = Sampling()
+
+
+def sampling_for(
+    temperature: float, top_p: float | None, top_k: int | None, seed: int | None, as_flags: bool = True
+) -> Sampling:
+    """The checked settings. Messages name flags, or else keywords."""
+    names = ("--temperature", "--top-p", "--top-k", "--seed") if as_flags else ("temperature", "top_p", "top_k", "seed")
     if not 0 <= temperature < math.inf:
-        raise InputError(f"--temperature is {temperature}, but should be 0 for greedy answers, or a number above it.")
+        raise InputError(f"{names[0]} is {temperature}, but should be 0 for greedy answers, or a number above it.")
     if top_p is not None and not 0 < top_p <= 1:
-        raise InputError(f"--top-p is {top_p}, but should be above 0 and at most 1.")
-    if top_k is not None and top_k < 1:
-        raise InputError(f"--top-k is {top_k}, but should be at least 1. Leave it out to keep every token.")
-    if temperature:
-        return Sampler(temperature, top_p, top_k, seed)
-    for flag, value in (("--top-p", top_p), ("--top-k", top_k), ("--seed", seed)):
-        if value is not None:
-            raise InputError(f"{flag} does nothing to greedy answers. Add --temperature, such as --temperature 0.7.")
-    return None
+        raise InputError(f"{names[1]} is {top_p}, but should be above 0 and at most 1.")
+    if top_k is not None and (top_k < 1 or top_k % 1):
+        raise InputError(
+            f"{names[2]} is {top_k}, but should be a whole number from 1. Leave it out to keep every token."
+        )
+    for name, value in zip(names[1:], (top_p, top_k, seed), strict=True):
+        if value is not None and not temperature:
+            raise InputError(f"{name} does nothing to greedy answers. Add a {names[0]}, such as 0.7.")
+    return Sampling(temperature, top_p, top_k, seed)

@@ -1,7 +1,7 @@
 """Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from anytune.data.audit import report
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
@@ -23,6 +24,8 @@ from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
+from anytune.inference.engine.rows import Request, Stops
+from anytune.inference.engine.scheduler import Engine, stops_of
 from anytune.inference.evaluation import (
     Question,
     check_predictions,
@@ -31,17 +34,19 @@ from anytune.inference.evaluation import (
     questions_in,
     training_digests,
 )
-from anytune.inference.generation import BatchGenerator, Prompt, generate, tokens_that_fit
-from anytune.inference.sampling import Sampler
+from anytune.inference.sampling import Sampling
+from anytune.inference.schemas import Schemas
 from anytune.inference.scoring import ROWS_AT_A_TIME, mean_loss
-from anytune.model_types import Tokenizer
+from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, attach
+from anytune.models.loading.checkpoint import computation_fingerprint
 from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
 from anytune.models.loading.load import load_model, refuse_if_not_causal
-from anytune.models.loading.source import find_model
+from anytune.models.loading.source import find_model, quiet_transformers
 from anytune.models.loading.storage import Storage
 from anytune.models.network import Network, prepare_network
+from anytune.models.own_layers import vocabulary_sizes
 from anytune.notices import count, notify, notify_once
 from anytune.ops.precision import precision_for
 from anytune.planner.search import Planner, with_tables_placed
@@ -53,7 +58,7 @@ from anytune.runs.record import run_folder_of
 from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, prompt_keys, trained_system, trained_values
 
 
-class _ContextIsFullError(InputError):
+class ContextIsFullError(InputError):
     """A prompt leaves no space in the model's context for a completion."""
 
 
@@ -71,17 +76,17 @@ class TrainedModel:
 
     def __init__(self, name: str, overrides: Mapping[str, Any], is_exported: bool = False) -> None:
         self.name, self._overrides = name, dict(overrides)
-        opened = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
+        found = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
         # `folder` is the one that was named, such as a checkpoint. `home` has its tokenizer and its recipe.
-        self.adapter, self.folder, self.home = opened.adapter, opened.folder, run_folder_of(opened.folder)
-        self._record = {} if opened.is_on_hub and self.adapter is None else record_of(self.folder)
+        self.adapter, self.folder, self.home = found.adapter, found.folder, run_folder_of(found.folder)
+        self._record = {} if found.is_on_hub and self.adapter is None else record_of(self.folder)
         self.is_full_run = bool(self._record) and self.adapter is None
         if "model" in overrides:
             _check_names_base(name, self.adapter is not None, str(overrides["model"]))
-        elif opened.is_on_hub and self.adapter is not None:
+        elif found.is_on_hub and self.adapter is not None:
             # The revision has chosen the adapter's commit, and the adapter names its base's.
             self._overrides.pop("revision", None)
-        values = trained_values(name, opened, self._record, overrides)
+        values = trained_values(name, found, self._record, overrides)
         self._given_system = values.get("system")
         if "system" not in overrides:
             if (system := trained_system(self.folder, values)) is None and is_system_lost(self.folder):
@@ -106,8 +111,8 @@ class TrainedModel:
             self.adapter = self.adapter.fitted_to(self.source.meta_model(), name)
             is_named = not self._overrides.keys().isdisjoint({"model", "revision"})
             advice = "Give the original with --model, or name this one there to use it anyway"
-            is_other = check_base_is_same(self.folder, self.source, is_named or opened.has_own_base, advice)
-            self.base_is_other = None if opened.has_own_base and not is_named else is_other
+            is_other = check_base_is_same(self.folder, self.source, is_named or found.has_own_base, advice)
+            self.base_is_other = None if found.has_own_base and not is_named else is_other
         self.encoder = encoder_for(recipe, self._tokenizer())
         self._longest_row = max_length_for(recipe, self.source)
         compute, int16 = self.precision.compute, self.precision.int16
@@ -137,10 +142,6 @@ class TrainedModel:
         asked = replace(last, content=with_preamble(last.content)) if self.asks_with_preamble else last
         return Conversation((*earlier, asked))
 
-    def note_if_template_is_default(self) -> None:
-        if self.encoder.template_name == FOR_BASE_MODELS:
-            notify(NO_TEMPLATE)
-
     @contextmanager
     def using_device(self) -> Iterator[None]:
         """Cap the device's allocator meanwhile, and explain a lack of memory."""
@@ -151,17 +152,59 @@ class TrainedModel:
         ):
             yield
 
-    def network(self) -> Network:
+    def network(self, base: CausalLM | None = None) -> Network:
+        """The loaded model. The first call may give it a `base` from `load_base` to put its adapter on."""
         if self._network is None:
-            reuse_freed_memory(self.device)
-            self.storage = self._placed()
-            model = load_model(self.source, self.storage, self.precision.may_upcast, self.recipe.kernels == "reference")
-            refuse_if_not_causal(self.source, model)
+            model = self.load_base() if base is None else base
             if self.adapter is not None:
                 self.adapter.check_base(model, self.name)
                 attach(model, self.adapter.lora)
             self._network = prepare_network(model.eval())
         return self._network
+
+    def load_base(self) -> CausalLM:
+        reuse_freed_memory(self.device)
+        self.storage = self._placed()
+        model = load_model(self.source, self.storage, self.precision.may_upcast, self.recipe.kernels == "reference")
+        refuse_if_not_causal(self.source, model)
+        return model
+
+    def engine(self, longest_row: int, rows: float = math.inf, spare_bytes: int | None = None) -> Engine:
+        """An engine for so many rows, of at most `longest_row` tokens each. By default it may use all free memory."""
+        network = self.network()
+        spare = free_bytes(self.device) if spare_bytes is None else spare_bytes
+        return Engine(network.model, network.logit_transform, self.encoder.tokenizer, spare, longest_row, rows)
+
+    @cached_property
+    def stops(self) -> Stops:
+        """What ends an answer: the chat template's endings, and the checkpoint's end tokens."""
+        return stops_of(self.network().model, self.encoder.replies.stop_ids, self.encoder.replies.stop_texts)
+
+    @cached_property
+    def schemas(self) -> Schemas:
+        return Schemas(self.encoder.tokenizer, vocabulary_sizes(self.network().model)[1], self.stops)
+
+    def token_text(self, token: int) -> str:
+        """A token's text as it reads inside a completion, where a tokenizer keeps the space that it starts with."""
+        decoded, before = self.encoder.replies.decoded, self._plain_token
+        return decoded([before, token]).removeprefix(decoded([before]))
+
+    @cached_property
+    def _plain_token(self) -> int:
+        return self.encoder.text_ids("a")[-1]
+
+    @property
+    def base_key(self) -> tuple[str, ...]:
+        """Equal for two models whose `load_base` gives the same. It starts with the base's name and commit."""
+        source, storage = self.source, replace(self.storage, tables_in_host=False)
+        return tuple(map(repr, (source.name, source.commit, source.rope_scaling, storage)))
+
+    def digest(self) -> str:
+        """A hash of the weights: the base's and the adapter's."""
+        digest = xxhash.xxh3_128(ascii((computation_fingerprint(self.source), self.storage.quantize)).encode())
+        for _, tensor in sorted(self._lora.trained_tensors().items()):
+            digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def _placed(self) -> Storage:
         """The storage, with large embedding tables in host memory if training one row would leave them there."""
@@ -185,7 +228,11 @@ class TrainedModel:
     def _vocabulary(self) -> int:
         return self._lora.tokens.vocabulary_on(self.source.meta_model())
 
-    def _check_in_vocabulary(self, ids: Iterable[int]) -> None:
+    def _check_in_vocabulary(self, ids: Collection[int]) -> None:
+        if (lowest := min(ids, default=0)) < 0 or max(ids, default=0) >= max(
+            len(self.encoder.tokenizer), self._vocabulary
+        ):
+            raise InputError(f"{lowest if lowest < 0 else max(ids):,} is not the id of a token of '{self.name}'.")
         if (highest := max(ids, default=0)) >= (size := self._vocabulary):
             token = self.encoder.tokenizer.convert_ids_to_tokens(highest)
             raise InputError(
@@ -193,14 +240,22 @@ class TrainedModel:
                 "Use the chat template that it was trained with."
             )
 
+    def data_input(self) -> DataInput:
+        """The recipe's data, to be read as the run's own was."""
+        recipe = self.recipe
+        if not (recipe.share_system or "system" in self._overrides):
+            recipe = recipe.model_copy(update={"system": self._given_system})
+        return DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
+
+    @property
+    def learned_plain_text(self) -> bool:
+        return self._record.get("data", {}).get("shapes", {}).keys() == {"text"}
+
     def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
         """The fields of `anytune eval`'s result, on the recipe's data."""
         if predictions is not None:
             check_predictions(predictions, self.recipe)
-        recipe = self.recipe
-        if not (recipe.share_system or "system" in self._overrides):
-            recipe = recipe.model_copy(update={"system": self._given_system})
-        given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
+        given = self.data_input()
         dataset = given.read(self.source, self.encoder)
         dataset.require_usable()
         self._check_in_vocabulary(dataset.added_ids)
@@ -217,22 +272,23 @@ class TrainedModel:
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
         result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(dataset.examples)}
         if generates:
-            cache_tokens = tokens_that_fit(self.network(), free_bytes(self.device))
-            generator = BatchGenerator(self.network(), self.encoder.replies, cache_tokens)
-            result["exact_match"] = exact_match(generator, asked, predictions)
+            requests = [replace(request, stops=self.stops) for _, request in asked]
+            engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
+            questions, answers = [question for question, _ in asked], engine.completions(requests)
+            result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
         return result | overlap
 
     def _overlap(self, dataset: Dataset) -> dict[str, int]:
         digests = training_digests(self.home, self._record, self.source, self._tokenizer, self.recipe)
         return count_trained_on(self.name, dataset.examples, digests)
 
-    def _with_prompts(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Prompt]]:
+    def _with_prompts(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Request]]:
         """Each question with its prompt. Those whose prompt fills the model's context are left out, with a note."""
         asked, refusals = [], []
         for question in questions:
             try:
-                asked.append((question, self._prompt(question.origin, question.chat, max_new_tokens, set())))
-            except _ContextIsFullError as error:
+                asked.append((question, self.request(question.origin, question.chat, max_new_tokens, set())))
+            except ContextIsFullError as error:
                 refusals.append(error)
         if not asked:
             raise refusals[0]
@@ -242,34 +298,49 @@ class TrainedModel:
             )
         return asked
 
-    def _prompt(self, origin: str, chat: Conversation, max_new_tokens: int, remarks: set[str]) -> Prompt:
+    def request(self, origin: str, prompt: Conversation | list[int], max_new_tokens: int, remarks: set[str]) -> Request:
+        """A greedy request without stops, which needs no weights. Remarks on the chat are added to `remarks`."""
         try:
-            ids = self.encoder.prompt_ids(chat, remarks)
+            ids = self.encoder.prompt_ids(prompt, remarks) if isinstance(prompt, Conversation) else prompt
         except RowError as error:
             raise InputError(f"{origin}: {error}.") from error
+        if not ids:
+            raise InputError(f"{origin}: the prompt has no tokens.")
         self._check_in_vocabulary(ids)
         context = self.source.context_length or len(ids) + max_new_tokens
         if len(ids) >= context:
-            raise _ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
-        return Prompt(ids, min(max_new_tokens, context - len(ids)))
+            raise ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
+        return Request(ids, min(max_new_tokens, context - len(ids)))
 
     def answer(
-        self,
-        origin: str,
-        chat: Conversation,
-        max_new_tokens: int,
-        on_text: Callable[[str], None] | None = None,
-        sampler: Sampler | None = None,
+        self, chat: Conversation, max_new_tokens: int, sampling: Sampling, on_text: Callable[[str], None]
     ) -> tuple[Turn, bool]:
-        """The model's next turn, and whether the model ended it. With `on_text`, remarks on the chat become notes."""
+        """The model's next turn, and whether the model ended it. Its text goes to `on_text` as it is written."""
         remarks: set[str] = set()
-        prompt = self._prompt(origin, chat, max_new_tokens, remarks)
-        for remark in sorted(remarks) if on_text else ():
+        request = self.request("The chat", chat, max_new_tokens, remarks)
+        for remark in sorted(remarks):
             notify_once(f"{remark}.")
-        input_ids, replies = torch.tensor([prompt.ids], device=self.device.torch_device), self.encoder.replies
-        completion = generate(self.network().model, input_ids, replies, prompt.max_new_tokens, on_text, sampler)
-        return replies.turn(completion.text), completion.finished
+        engine, replies, shown = self.engine(len(request.prompt) + request.max_new_tokens, 1), self.encoder.replies, 0
+        row = engine.add(replace(request, stops=self.stops, sampling=sampling))
+        while not row.is_done:
+            engine.step()
+            # Some tokenizers start an answer with a space.
+            text = row.text.removeprefix(" ")
+            on_text(replies.shown(text[shown:]))
+            shown = len(text)
+        return replies.turn(row.text), row.finished
 
     def opening(self) -> list[Turn]:
         """The turns with which a new chat starts."""
         return [] if self.recipe.system is None else [Turn("system", self.recipe.system)]
+
+
+@contextmanager
+def opened(name: str, overrides: Mapping[str, Any]) -> Iterator[TrainedModel]:
+    """A model to evaluate or ask, on its device."""
+    with quiet_transformers():
+        trained = TrainedModel(name, overrides)
+        if trained.encoder.template_name == FOR_BASE_MODELS:
+            notify(NO_TEMPLATE)
+        with trained.using_device():
+            yield trained

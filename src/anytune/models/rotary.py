@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,10 +33,24 @@ def _length_independent_limit(config: ModelConfig, parameters: dict[str, Any]) -
     return parameters["original_max_position_embeddings"] if kind == "longrope" else math.inf
 
 
+def _lowest_limit(config: ModelConfig) -> float:
+    return min(_length_independent_limit(config, parameters) for parameters in _parameter_sets(config))
+
+
 def depends_on_length(config: ModelConfig, longest_row: int | None = None) -> bool:
     """Whether RoPE's frequencies differ between rows of at most `longest_row` tokens, or of any length."""
-    limit = min(_length_independent_limit(config, parameters) for parameters in _parameter_sets(config))
-    return limit < (longest_row or math.inf)
+    return _lowest_limit(config) < (longest_row or math.inf)
+
+
+def frequencies_key(config: ModelConfig) -> Callable[[int], int]:
+    """A function from a prompt's length to a number that is the same for prompts with the same frequencies."""
+    limit, is_dynamic = _lowest_limit(config), "dynamic" in rope_kinds(config)
+    return lambda length: 0 if length <= limit else length if is_dynamic else 1
+
+
+def switching_length(config: ModelConfig) -> float:
+    """The length at which LongRoPE takes its other frequencies, and so cached keys have to be computed again."""
+    return _lowest_limit(config) + 1 if "longrope" in rope_kinds(config) else math.inf
 
 
 def forget_longer_rows(model: CausalLM, length: int) -> None:

@@ -50,6 +50,20 @@ class Heads:
             return heads
         return torch.cat(parts, dim=1, out=empty(heads, (len(heads), sum(x.shape[1] for x in parts), self.head_dim)))
 
+    def split(self, qkv: Tensor, angles: Angles | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The normed and rotated queries and keys, the values and any gates. Without norms, `qkv` is overwritten."""
+        queries, keys, values = self.counts
+        qk, v, *gate = qkv.split_with_sizes([queries + keys, values, *self.gate_counts], 1)
+        if self.norms:
+            normed = empty(qkv, (len(qkv), sum(self.counts[: len(self.norms)]), self.head_dim))
+            for norm, part, out in self.normed_parts(qkv, normed):
+                head_norm_forward(part, norm.weight, norm.eps, norm.offset, out)
+            qk, v = (normed, v) if len(self.norms) < 3 else normed.split([queries + keys, values], dim=1)
+        if angles is not None:
+            angles.rotate_(qk)
+        q, k = qk.split_with_sizes([queries, keys], 1)
+        return q, k, v, gate[0] if gate else None
+
     def places(self, device: torch.device) -> tuple[Tensor, ...]:
         """The indices of the queries, keys, values and any gates among the projected heads."""
         sizes = [*self.counts, *self.gate_counts]
@@ -131,19 +145,11 @@ class _ToHeads(Function):
         *parameters: Tensor,
     ) -> tuple[Tensor | None, ...]:
         projected, saved = norm_proj.forward(x, keeps_normed=not cheap_ops)
-        qkv, (queries, keys, values) = heads.in_order(projected), heads.counts
+        qkv = heads.in_order(projected)
         del projected
-        qk, v, *gate = qkv.split_with_sizes([queries + keys, values, *heads.gate_counts], 1)
-        if heads.norms:
-            normed = empty(qkv, (len(x), sum(heads.counts[: len(heads.norms)]), heads.head_dim))
-            for norm, part, out in heads.normed_parts(qkv, normed):
-                head_norm_forward(part, norm.weight, norm.eps, norm.offset, out)
-            qk, v = (normed, v) if len(heads.norms) < 3 else normed.split([queries + keys, values], dim=1)
-        if angles is not None:
-            angles.rotate_(qk)
         ctx.save_for_backward(x, qkv if heads.norms else None, *saved)
         ctx.norm_proj, ctx.heads, ctx.angles = norm_proj, heads, angles
-        return *qk.split_with_sizes([queries, keys], 1), v, gate[0] if gate else None, x
+        return *heads.split(qkv, angles), x
 
     @staticmethod
     def backward(

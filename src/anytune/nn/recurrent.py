@@ -1,6 +1,7 @@
 """The fused recurrent blocks of hybrid models: gated convolutions and gated delta nets.
 
 No state passes from one row to the next. Each op keeps little more than its input for backward. Weights are in fp32.
+In generation, a row goes on from the state that its last step left in the cache.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from anytune.hardware.arena import empty
 from anytune.nn.blocks import BlockWeights, FlatContext, project_onto_stream
+from anytune.nn.kv_cache import CachedContext
 from anytune.nn.stream import ApplyNormProjection
 from anytune.ops.autograd import Function, GradScale
-from anytune.ops.delta_rule import DeltaHeads, delta_rule_for
+from anytune.ops.cached import cached_delta_rule
+from anytune.ops.delta_rule import EPS, DeltaHeads, delta_rule_for
 from anytune.ops.layout import Layout
 from anytune.ops.norms import gated_norm_backward, gated_norm_forward, gated_norm_weight_grad
 from anytune.ops.short_conv import (
@@ -100,6 +103,10 @@ class DeltaNet:
         return torch.cat([part.flatten(1) for part in parts], dim=1)
 
 
+def _decay_and_beta(a: Tensor, b: Tensor, log_rate: Tensor, step_bias: Tensor) -> tuple[Tensor, Tensor]:
+    return F.softplus(a + step_bias).mul_(-log_rate.exp()), b.float().sigmoid()
+
+
 class GatedDeltaNet(Function):
     """A convolution, the delta rule and a gated norm. Backward repeats the convolution."""
 
@@ -116,7 +123,7 @@ class GatedDeltaNet(Function):
         layout: Layout,
     ) -> Tensor:
         qkv, gate, b, a = net.split(projected)
-        g, beta = F.softplus(a + step_bias).mul_(-log_rate.exp()), b.float().sigmoid()
+        g, beta = _decay_and_beta(a, b, log_rate, step_bias)
         rule = delta_rule_for(qkv.device, qkv.dtype, net.heads)
         mixed = rule.forward(_convolved(qkv, taps, bias, layout, True), g, beta, net.heads, layout)
         out = empty(mixed, (len(mixed), net.heads.values))
@@ -142,3 +149,37 @@ class GatedDeltaNet(Function):
         a_grad.copy_(step_grad := (a + step_bias).sigmoid_().mul_(g_grad).mul_(-log_rate.exp()))
         of_decay = (g_grad * g).sum(0) if needs[3] else None, step_grad.sum(0) if needs[4] else None
         return result, *of_conv, *of_decay, of_norm, None, None
+
+
+def _convolved_on(x: Tensor, taps: Tensor, bias: Tensor | None, flat: CachedContext, silu: bool) -> Tensor:
+    """The convolution of rows that go on from their cached inputs, which it replaces."""
+    earlier, places, history = flat.cache[0], flat.step.places, flat.step.history(len(taps) - 1)
+    joined = torch.cat([earlier.index_select(0, places).flatten(0, 1), x]).index_select(0, history.joined)
+    earlier.index_copy_(0, places, joined.index_select(0, history.last).unflatten(0, (len(places), -1)))
+    short_conv_forward(joined, taps, bias, history.offsets, out := torch.empty_like(joined), silu)
+    return out.index_select(0, history.new)
+
+
+def cached_gated_conv(projected: Tensor, taps: Tensor, bias: Tensor | None, flat: CachedContext) -> Tensor:
+    """`GatedConv` in generation."""
+    before, after, x = projected.chunk(3, dim=1)
+    return _convolved_on(before * x, taps, bias, flat, False).mul_(after)
+
+
+def cached_delta_net(
+    projected: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    log_rate: Tensor,
+    step_bias: Tensor,
+    norm: Tensor,
+    net: DeltaNet,
+    flat: CachedContext,
+) -> Tensor:
+    """`GatedDeltaNet` in generation."""
+    (qkv, gate, b, a), layout = net.split(projected), flat.layout
+    q, k, v = net.heads.split(_convolved_on(qkv, taps, bias, flat, True))
+    g, beta = _decay_and_beta(a, b, log_rate, step_bias)
+    mixed = cached_delta_rule(q, k, v, g, beta, flat.cache[1], flat.step.places, layout.bounds, layout.lengths, EPS)
+    gated_norm_forward(mixed, gate, norm, net.eps, net.silu, out := torch.empty_like(mixed))
+    return out.flatten(1)

@@ -5,7 +5,7 @@ code is out of the caches, so each op that is left out saves many times what it 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,13 +15,16 @@ from anytune.hardware import self_tests
 from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels.cpu.products import MAX_RANK
-from anytune.kernels.cpu.projection import GATED, NORMED, STORED, Activation, project
+from anytune.kernels.cpu.projection import GATED, NORMED, STORED, Activation, members_of, project, project_few
 from anytune.ops import deferred
 from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.deferred import Operand, source_of
 from anytune.ops.dispatch import notify_fallback
 from anytune.ops.int16 import int16_product
 from anytune.ops.matmul import is_plain_fp32, reads_as_stored, runs_in_c
+
+# Up to this many tokens, reading a weight as it lies is faster than packing it, even for int16.
+_FEW_TOKENS = 8
 
 
 class CpuLora:
@@ -76,7 +79,7 @@ class CpuLora:
         like = (x := _activation(x)).values
         y = empty(like, (like.shape[0], sum(self._widths))) if needs_output else None
         low = empty(like, (like.shape[0], self._ranks)) if self._ranks else None
-        project(y, self._weights, self._adapters, self._int16, x, low, onto)
+        project(y, members_of(self._weights, self._adapters, self._int16 and needs_output), x, low, onto)
         return y, [] if low is None else [None, low]
 
     def backward(
@@ -90,8 +93,29 @@ class CpuLora:
         if self._ranks:
             assert x is not None and low is not None
             read, low_grad = _activation(x), empty(low, low.shape)
-        project(x_grad, self._weights, self._adapters, self._int16, read, low, None, grad, low_grad, grads)
+        members = members_of(self._weights, self._adapters, self._int16 and needs_input, True, grads)
+        project(x_grad, members, read, low, None, grad, low_grad)
         return x_grad, grads
+
+    def bound(self) -> Callable[[Operand, Tensor | None], Tensor]:
+        """`forward` for generation, with no checks, for inputs like one that `takes` has accepted."""
+        members, width = members_of(self._weights, self._adapters, self._int16), sum(self._widths)
+        has_dense_rows = all(not isinstance(weight, Tensor) or weight.stride(1) == 1 for weight in self._weights)
+        few = _FEW_TOKENS if has_dense_rows else 0
+        # The structs point into this memory, which has to outlive a parameter's move to other memory.
+        matrices = [matrix for each in self._adapters if each for matrix in (each.a, each.b)]
+        self._memory = [(x if isinstance(x, Tensor) else x.packed).detach() for x in (*self._weights, *matrices)]
+
+        def forward(x: Operand, onto: Tensor | None) -> Tensor:
+            like = (x := _activation(x)).values
+            y = like.new_empty(tokens := like.shape[0], width)
+            if tokens <= few:
+                project_few(y, members, x, onto)
+            else:
+                project(y, members, x, like.new_empty(tokens, self._ranks) if self._ranks else None, onto)
+            return y
+
+        return forward
 
 
 def _is_readable(x: Operand, shape: tuple[int, ...]) -> bool:
@@ -152,4 +176,7 @@ def _matches_torch(device: torch.device, int16: bool) -> bool:
         expected.append(product(x, torch.cat(weights).T) + low @ b.T + onto)
         expected.append(sum(map(product, grad.split(list(widths), 1), weights)) + low_grad @ a)
         expected += low_grad.T @ x, 0.1 * grad[:, :590].T @ low[:, :5], 0.1 * grad[:, -65:].T @ low[:, 5:]
+    for x, count in zip(map(_activation, inputs), (1, 5, 7), strict=False):
+        actual.append(kernel.bound()(x := x._replace(values=x.values[:count]), onto := make.normal(count, total)))
+        expected.append(deferred.computed(x) @ (torch.cat(weights) + b @ a).T + onto)
     return agree(actual, expected, torch.float32)

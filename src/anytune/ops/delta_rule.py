@@ -31,7 +31,7 @@ from anytune.ops.dispatch import notify_fallback
 from anytune.ops.layout import Layout
 
 # Added to the squared length of a query or a key.
-_EPS = 1e-6
+EPS = 1e-6
 CHUNK = 64
 # Smaller decays become zero, which keeps slow subnormal numbers out of the matmuls.
 _MIN_LOG_DECAY = -30.0
@@ -127,7 +127,7 @@ def _decay(log: Tensor) -> Tensor:
 
 
 def _inverse_length(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_().add_(_EPS).rsqrt_()
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_().add_(EPS).rsqrt_()
 
 
 class _ChunkedPass:
@@ -262,7 +262,7 @@ _fla_bounds: weakref.WeakKeyDictionary[Layout, tuple[Tensor, Tensor]] = weakref.
 
 
 def _c_arguments(heads: DeltaHeads, layout: Layout) -> tuple[Tensor, int, tuple[int, int, int, int], float]:
-    return layout.bounds, layout.longest, (heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim), _EPS
+    return layout.bounds, layout.longest, (heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim), EPS
 
 
 def _c_forward(qkv: Tensor, g: Tensor, beta: Tensor, heads: DeltaHeads, layout: Layout) -> Tensor:

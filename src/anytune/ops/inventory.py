@@ -14,6 +14,7 @@ from anytune.ops.adamw8bit import adamw8bit_
 from anytune.ops.adapters import masked
 from anytune.ops.attend.fast import triton_attention
 from anytune.ops.attend.plain import Scoring
+from anytune.ops.cached import cached_attention, cached_delta_rule
 from anytune.ops.delta_rule import DeltaHeads
 from anytune.ops.dispatch import Op
 from anytune.ops.dora import scale_columns, scale_columns_backward
@@ -90,6 +91,14 @@ def kernel_uses(layer: LayerShape | None, vocabulary: int | None, stored: Collec
     return uses
 
 
+def generation_uses(layer: LayerShape) -> Uses:
+    """The ops that only generation calls."""
+    uses: Uses = {cached_attention: (layer.heads, layer.head_dim)}
+    if (delta := layer.delta) is not None:
+        uses[cached_delta_rule] = (delta.key_heads, delta.key_dim)
+    return uses
+
+
 def method_uses(dropout: bool = True, dora: bool = True, optimizer: str = "adamw8bit", clamped: bool = True) -> Uses:
     """The ops that only some recipes or models call; by default, all of them. Each serves every size."""
     used: dict[Op[..., Any], bool] = {
@@ -132,7 +141,7 @@ def compile_kernels(device: Device, dtype: torch.dtype, model: str) -> list[dict
     from anytune.kernels.triton.launch import intercepting_launches
 
     layer, vocabulary = MODELS[model]
-    uses, launches = kernel_uses(layer, vocabulary, ()), []
+    uses, launches = kernel_uses(layer, vocabulary, ()) | generation_uses(layer), []
     # What serves every size is compiled with the first model alone.
     if is_first := model == next(iter(MODELS)):
         uses |= kernel_uses(None, None, DECODERS) | method_uses() | adapter_uses(device, dtype)

@@ -28,9 +28,9 @@ _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 9
 _SLACK = 1.05
 # A CPU accepts 10%, if that shrinks the activations by a further quarter.
 _CPU_SLACK, _CPU_ACTIVATION_SHARE = 1.10, 0.75
-# A CPU's memory is shared with other programs. Without a memory_limit it accepts 8% more arithmetic, if each percent
-# saves two of the process's memory.
-_CPU_EXTRA, _CPU_RETURN = 0.08, 2
+# A CPU's memory is shared with other programs. Without a memory_limit it accepts 13% more arithmetic, if each
+# percent saves two of the process's memory.
+_CPU_EXTRA, _CPU_RETURN = 0.13, 2
 # Python and torch count with their usual size, since a measured one would let the plan differ between starts.
 _PROCESS_BYTES = 512 << 20
 # After running out of memory, activations must shrink to this share, or the retry would only fail again.

@@ -32,12 +32,7 @@ Rows = Sequence[Sequence[int] | Tensor]
 
 def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAdapter) -> list[Tensor]:
     """See `anytune.logprobs`. It calls `wrapped`, so that DDP or a sharder around the model sees a usual pass."""
-    model = transformers_model(wrapped)
-    if "logit_transform" not in vars(model):
-        raise InputError(
-            "logprobs needs a causal language model from anytune.load, add_lora or speed_up, but got a plain "
-            f"{type(model).__name__}."
-        )
+    model = fast_model(wrapped, "logprobs")
     if adapter not in get_args(WhichAdapter):
         raise InputError(f"adapter is {adapter!r}, but should be 'current', 'start' or 'none'.")
     rows = _checked_rows(model, input_ids, labels)
@@ -48,8 +43,18 @@ def logprobs(wrapped: nn.Module, input_ids: Rows, labels: Rows, adapter: WhichAd
     (batch,) = lay_out([tuple(rows)], packing, Limits(1), running_device(model.get_input_embeddings()))
     parts = own_layers.single_rows(batch.tensors) if packing.kind == "single" else [batch.tensors]
     with using_adapter(model, adapter):
-        values = torch.cat([_label_logprobs(wrapped, model, part, packing.kind == "flat") for part in parts])
+        values = torch.cat([_label_logprobs(wrapped, model, part, packing) for part in parts])
     return batch.by_row(values, rows)
+
+
+def fast_model(wrapped: nn.Module, function: str) -> CausalLM:
+    """The transformers model inside any wrappers. It has to be on the fast path for the public `function`."""
+    if "logit_transform" not in vars(model := transformers_model(wrapped)):
+        raise InputError(
+            f"{function} needs a causal language model from anytune.load, add_lora or speed_up, but got a plain "
+            f"{type(model).__name__}."
+        )
+    return model
 
 
 def _packing(wrapped: nn.Module, model: CausalLM, longest_row: int) -> Packing:
@@ -70,14 +75,14 @@ def _takes_flat_rows(decoder: object) -> bool:
     return isinstance(decoder, FlatDecoder) and not decoder.why_not_flat(drops_padding=True)
 
 
-def _label_logprobs(wrapped: nn.Module, model: CausalLM, batch: FlatBatch, is_flat: bool) -> Tensor:
+def _label_logprobs(wrapped: nn.Module, model: CausalLM, batch: FlatBatch, packing: Packing) -> Tensor:
     """The log-probability of each of the batch's labels. The head computes them where it can, and makes no logits."""
     arguments: dict[str, Any]
-    if is_flat:
+    if is_flat := packing.kind == "flat":
         arguments, positions = {"input_ids": batch.input_ids[None], "use_cache": False}, batch.label_positions
     else:
         forget_longer_rows(model, batch.layout.longest)
-        arguments, positions = own_layers.padded_inputs(model, batch)
+        arguments, positions = own_layers.padded_inputs(model, batch, rounds=packing.kind == "padded")
     head, transform = unwrapped(model.get_output_embeddings()), vars(model)["logit_transform"]
     # A hook on the head must see real logits.
     is_fused = transform is not None and not is_watched(head)
@@ -145,14 +150,14 @@ def _refuse_left_padding(model: CausalLM, rows: list[Example]) -> None:
 
 def _as_lists(name: str, rows: Any) -> list[list[int]]:
     try:
-        return [list(map(_token_id, row.tolist() if isinstance(row, Tensor) else row)) for row in rows]
+        return [list(map(token_id, row.tolist() if isinstance(row, Tensor) else row)) for row in rows]
     except TypeError as error:
         raise InputError(
             f"{name} should be a list of rows, each a list of integers or a 1-D tensor of them, but {error}."
         ) from None
 
 
-def _token_id(value: Any) -> int:
+def token_id(value: Any) -> int:
     if isinstance(value, bool):
         # A mask would pass for the ids 0 and 1.
         raise TypeError(f"it has {value}, as a mask would")

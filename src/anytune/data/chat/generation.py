@@ -4,12 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+from anytune.data.chat.calls import CallFormat, learn_call_format
 from anytune.data.chat.labeller import Labeller
 from anytune.data.chat.marks import REASONING, Part, unmarked
 from anytune.data.chat.named import literal
 from anytune.data.chat.template import ANSWER, QUESTION, THOUGHT, TOOL_CHAT, any_of
-from anytune.data.conversations import Conversation, RowError, Turn
+from anytune.data.conversations import Call, Conversation, RowError, Turn
 from anytune.errors import InputError
 from anytune.model_types import Tokenizer
 
@@ -61,7 +64,7 @@ class ReplyParser:
         # Endings that the tokenizer has to spell out.
         self.stop_texts = [stop for stop in endings.stops if stop not in control]
         self._endings = any_of([*endings.stops, endings.before_user, endings.at_end])
-        self._hidden = any_of(labeller.structure)
+        self._hidden, self._template = any_of(labeller.structure), template
 
         prompt = template.probe(Conversation((QUESTION,)), as_prompt=True).text
         plain, reasoned = (template.probe(Conversation((QUESTION, turn))) for turn in (ANSWER, THOUGHT))
@@ -73,13 +76,12 @@ class ReplyParser:
             self._closing = reasoned.after(thought.part).strip()
             if reasoned.text.startswith(prompt):
                 self._opening = reasoned.text[len(prompt) : thought.start].strip()
+        # Some generation prompts open the block of reasoning themselves.
+        has_no_opening = bool(thought) and reasoned.text.startswith(prompt) and not self._opening
+        self._starts_reasoning = has_no_opening or prompt.rstrip().endswith("<think>")
 
     def decoded(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-    def has_stopped(self, ids: Sequence[int]) -> bool:
-        """Whether the last of these tokens completes an ending that the tokenizer spells out as text."""
-        return any(stop in self.decoded(ids[-len(stop.encode()) - 1 :]) for stop in self.stop_texts)
 
     def shown(self, completion: str) -> str:
         """The completion without the tokens that frame turns. Think and tool-call tags stay."""
@@ -92,3 +94,40 @@ class ReplyParser:
         thought = thought.strip().removeprefix(self._opening).removeprefix("<think>")
         text = self._endings.split(text.strip().removeprefix(self._lead), maxsplit=1)[0]
         return Turn("assistant", self.shown(text).strip(), self.shown(thought).strip())
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        return learn_call_format(self._template)
+
+    def turn_so_far(self, completion: str, is_whole: bool, tools: Sequence[Mapping[str, Any]] = ()) -> Turn:
+        """What is certain of a turn while it is being written, so that each later result only adds to this one.
+
+        Calls of these tools come once the completion is whole. A call that cannot be read stays text.
+        """
+
+        def before(markers: Sequence[str], text: str) -> str:
+            return text if is_whole else text[: before_any_start(text, markers)]
+
+        def without(markers: Sequence[str], text: str) -> str:
+            """The text without the marker that it starts with; "" while it may yet turn out to start with one."""
+            if not before(markers, text := text.lstrip()):
+                return ""
+            return next((text.removeprefix(x) for x in markers if x and text.startswith(x)), text)
+
+        openings, thought, text = (self._opening or "<think>", "<think>"), "", completion.lstrip()
+        if self._starts_reasoning or text.startswith(openings):
+            closing = self._closing.removesuffix(self._lead).strip() or "</think>"
+            thought, is_closed, text = without(openings, text).partition(closing)
+            thought = thought if is_closed else before([closing], thought)
+        elif not before(openings, text):
+            text = ""
+        text, calls = without([self._lead], text), list[Call]()
+        if tools and self.call_format:
+            text, calls = self.call_format.split(text, is_whole, tools)
+        return Turn("assistant", self.shown(text).strip(), self.shown(thought).strip(), calls=tuple(calls))
+
+
+def before_any_start(text: str, markers: Sequence[str]) -> int:
+    """The length of the text without its longest ending that one of the markers starts with."""
+    places = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
+    return next((place for place in places if any(x.startswith(text[place:]) for x in markers)), len(text))

@@ -3,6 +3,7 @@
 pandas, polars and `datasets` are never imported here: a caller who has one of their objects has imported them already.
 """
 
+import functools
 import io
 import pickle
 import sys
@@ -10,7 +11,7 @@ import tempfile
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -153,6 +154,19 @@ def table_source(table: Any, place: str) -> Source:
         f"Data of type {type(table).__name__} cannot be read. "
         "Give file names, a list of dicts, a datasets.Dataset, a data frame or a pyarrow Table."
     )
+
+
+def with_columns(table: Any, columns: Mapping[str, list[Any]]) -> Any:
+    """A copy of a data frame, a `datasets.Dataset` or an Arrow table with more columns; None for other data."""
+    if _is(table, "pandas", "DataFrame"):
+        return table.assign(**columns)
+    if _is(table, "polars", "DataFrame"):
+        return table.with_columns(sys.modules["polars"].Series(*column) for column in columns.items())
+    if _is(table, "datasets", "Dataset"):
+        return functools.reduce(lambda rows, column: rows.add_column(*column), columns.items(), table)
+    if _is(table, "pyarrow", "Table"):
+        return functools.reduce(lambda rows, name: rows.append_column(name, [columns[name]]), columns, table)
+    return None
 
 
 def _classes_of(dataset: Any) -> Classes:

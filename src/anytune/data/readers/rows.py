@@ -40,6 +40,13 @@ class WrittenFloat(float):
         return (self.written,)
 
 
+class ShownValue(str):
+    """The text that a workbook shows for a number, a date or a truth value, which remembers that value."""
+
+    value: Any
+    number_format: str
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     origin: Origin
@@ -82,6 +89,8 @@ class ReadOptions:
     known_columns: frozenset[str] = frozenset()
     # The Python codec of text files, or None to detect it.
     encoding: str | None = None
+    # Whether a table's first column is kept if it has no name, as a data frame's index has none.
+    keeps_index: bool = False
 
 
 class Source(Protocol):

@@ -150,7 +150,9 @@ def _rows(
             if fields.pop("", None) is not None:
                 # A data frame saves its index first, under no name. Any other column may be wanted, so it gets one.
                 unnamed = {at: x for at, x in enumerate(cells[:width], start=1) if x.strip() and not names[at - 1]}
-                if len(unnamed.get(1, "").split()) == 1:
+                if len(unnamed.get(1, "").split()) == 1 and options.keeps_index:
+                    fields = {"": unnamed.pop(1)} | fields
+                elif len(unnamed.get(1, "").split()) == 1:
                     if not has_index:
                         options.remark(f"{origin} starts with an index, in a column with no name. It was passed over.")
                     has_index = bool(unnamed.pop(1))

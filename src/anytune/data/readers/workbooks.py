@@ -15,7 +15,17 @@ from openpyxl import Workbook
 
 from anytune.data.readers.decoding import DataFile, check_expansion
 from anytune.data.readers.file_names import SplitRequest, choose_split, kind_of_split
-from anytune.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Origin, ReadOptions, Row, normalised, quoted
+from anytune.data.readers.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    BadRow,
+    Origin,
+    ReadOptions,
+    Row,
+    ShownValue,
+    normalised,
+    quoted,
+)
 from anytune.data.readers.tables import TOP_ROWS, Record, filled, known_count, rows_under_header
 from anytune.errors import InputError, did_you_mean, first_line
 
@@ -86,7 +96,11 @@ def _cells(name: str, sheet: Any) -> Iterator[list[tuple[str, str | None]]]:
 
 def _typed_text(cell: Any) -> tuple[str, str | None]:
     is_stored_empty = cell.value is None and cell.data_type == "n" and hasattr(cell, "row")
-    return cell.data_type, None if is_stored_empty else _cell_text(cell.value, cell.number_format or "General")
+    text = _cell_text(cell.value, number_format := cell.number_format or "General")
+    if not isinstance(cell.value, str | None):
+        text = ShownValue(text)
+        text.value, text.number_format = cell.value, number_format
+    return cell.data_type, None if is_stored_empty else text
 
 
 def _formula_cells(file: DataFile, title: str) -> Generator[tuple[int, list[bool]], None, None]:

@@ -97,6 +97,12 @@ class Adviser:
         prompt = self._prompt(labels[0]) if len(labels) == 1 and normalised(labels[0]) not in ROLE_KEYS else ""
         return self._first_working([{"prompt": prompt, "response": labels[0]}]) if prompt else None
 
+    def as_prompt(self) -> str:
+        """The column or the template that `as_classes` would take as the prompt, in rows that may lack their label."""
+        # Only its name makes a column the label here. In rows without one, a second text might pass for it.
+        label = next(filter(names.is_label, self._labels), "")
+        return self._texts[0] if len(self._texts) == 1 else self._prompt(label)
+
     def _first_working(self, candidates: Iterable[ColumnMap]) -> ColumnMap | None:
         """The first candidate that reads the rows, merged with the recipe's `columns` and parsed as a flag would be."""
         own = self.interpreter.columns or {}

@@ -1,6 +1,7 @@
 """Kernels for CPUs. The C sources are in `csrc/`, and the modules here hand them their tensors."""
 
 # ruff: noqa: F401 (an op finds its kernel here by name)
+from anytune.kernels.cpu.cached import cached_attention, cached_delta_rule
 from anytune.kernels.cpu.matmuls import fp8_decode, int8_decode, nf4_decode
 from anytune.kernels.cpu.recurrent import (
     gated_norm_backward,

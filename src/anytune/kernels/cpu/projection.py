@@ -44,41 +44,65 @@ def _fields(x: Activation | None, width: int = 0) -> tuple[Any, ...]:
     return kind, values.data_ptr(), address(other), values.stride(0), other_stride, width, *settings
 
 
-def project(
-    out: Tensor | None,
+_NO_GRAD = _fields(None)
+
+
+class Members(NamedTuple):
+    """The structs of joined projections for one direction. They point into tensors that the caller keeps alive."""
+
+    structs: bytes
+    widths: Sequence[int]
+    depth: int
+    int16: bool
+    # The floats of work space for the packed adapters, and for each share's sums of their gradients.
+    packed: int
+    sums: int
+
+
+def members_of(
     weights: Sequence[Stored],
     adapters: Sequence[Any],
     int16: bool,
+    is_backward: bool = False,
+    adapter_grads: Sequence[Tensor] = (),
+) -> Members:
+    """Each weight has an adapter or None. Backward fills `adapter_grads`, the gradient of each A and B in turn."""
+    widths, depth = [weight.shape[0] for weight in weights], weights[0].shape[1]
+    structs, grads, packed, sums = b"", iter(adapter_grads), 0, 0
+    for weight, width, adapter in zip(weights, widths, adapters, strict=True):
+        table, of_adapter = None, (0, 0, 0, 0, 0, 0.0)
+        if int16 and is_backward:
+            table = int16_table(weight, False, width, (depth,))
+        elif int16 and not structs:
+            table = int16_table(weight, True, depth, widths)
+        if adapter is not None:
+            a_grad, b_grad = (next(grads).data_ptr(), next(grads).data_ptr()) if is_backward else (0, 0)
+            rank = adapter.a.shape[0]
+            of_adapter = adapter.a.data_ptr(), adapter.b.data_ptr(), a_grad, b_grad, rank, adapter.scale
+            packed += (rank + -rank % _LANES) * ((width if is_backward else depth) + 1)
+            sums += rank * (width + depth + 2 * _SUMS_PADDING) if is_backward else 0
+        structs += _MEMBER.pack(*stored_matrix(weight, not is_backward), width, address(table), *of_adapter)
+    return Members(structs, widths, depth, int16, packed, sums)
+
+
+def project(
+    out: Tensor | None,
+    members: Members,
     x: Activation | None,
     low: Tensor | None,
     onto: Tensor | None = None,
     grad: Activation | None = None,
     low_grad: Tensor | None = None,
-    adapter_grads: Sequence[Tensor] = (),
 ) -> None:
     """Forward fills `low`, which is `x` times each A, and `out`, which is the projections side by side plus `onto`.
 
-    With `grad` it is backward, which fills `low_grad`, the gradient of each A and B in turn, and `out` with that of
-    `x`. Each weight has an adapter or None, and an `out` of None is left out. All results are contiguous.
+    With `grad` it is backward, which fills `low_grad`, the adapters' gradients, and `out` with the gradient of `x`.
+    An `out` of None is left out. All results are contiguous.
     """
     read = grad or x
     assert read is not None
-    widths, depth, tokens = [weight.shape[0] for weight in weights], weights[0].shape[1], read.values.shape[0]
-    members, grads, packed, sums = b"", iter(adapter_grads), 0, 0
-    for weight, width, adapter in zip(weights, widths, adapters, strict=True):
-        table, of_adapter = None, (0, 0, 0, 0, 0, 0.0)
-        if int16 and out is not None and grad:
-            table = int16_table(weight, False, width, (depth,))
-        elif int16 and out is not None and not members:
-            table = int16_table(weight, True, depth, widths)
-        if adapter is not None:
-            a_grad, b_grad = (next(grads).data_ptr(), next(grads).data_ptr()) if grad else (0, 0)
-            rank = adapter.a.shape[0]
-            of_adapter = adapter.a.data_ptr(), adapter.b.data_ptr(), a_grad, b_grad, rank, adapter.scale
-            packed += (rank + -rank % _LANES) * ((width if grad else depth) + 1)
-            sums += rank * (width + depth + 2 * _SUMS_PADDING) if grad else 0
-        members += _MEMBER.pack(*stored_matrix(weight, not grad), width, address(table), *of_adapter)
-    ranks, row = 0 if low is None else low.shape[1], 0
+    structs, widths, depth, int16, packed, sums = members
+    tokens, ranks, row = read.values.shape[0], 0 if low is None else low.shape[1], 0
     if out is not None and (read.kind != STORED or (int16 and ranks)):
         row = sum(-(-k // BLOCK_DEPTH) for k in (widths if grad else (depth,))) * _ROW_CELLS if int16 else read.width
     # With as many tokens as ranks in each share, all the shares' sums are about as large as `x` and `grad` at most.
@@ -87,5 +111,16 @@ def project(
     work = empty(read.values, (operand + packed + shares * sums,))
     start = work.data_ptr()
     tensors = address(out), address(low), address(low_grad), address(onto), row and start, start + 4 * operand
-    sizes = onto.stride(0) if onto is not None and onto.ndim == 2 else 0, tokens, ranks, shares
-    call("project", _JOB.pack(*_fields(x, depth), *_fields(grad), *tensors, *sizes) + members, len(weights))
+    sizes = _stride_of(onto), tokens, ranks, shares
+    call("project", _JOB.pack(*_fields(x, depth), *_fields(grad), *tensors, *sizes) + structs, len(widths))
+
+
+def project_few(out: Tensor, members: Members, x: Activation, onto: Tensor | None) -> None:
+    """Forward in fp32 for a few tokens. Each weight's rows are dense."""
+    sizes = _stride_of(onto), out.shape[0], 0, 0
+    job = _JOB.pack(*_fields(x), *_NO_GRAD, out.data_ptr(), 0, 0, address(onto), 0, 0, *sizes)
+    call("project_few", job + members.structs, len(members.widths))
+
+
+def _stride_of(onto: Tensor | None) -> int:
+    return onto.stride(0) if onto is not None and onto.ndim == 2 else 0

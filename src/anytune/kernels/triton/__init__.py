@@ -4,6 +4,7 @@
 from anytune.kernels.triton.activations import clamped_backward, clamped_forward, gated_backward, gated_forward
 from anytune.kernels.triton.adamw8bit import adamw8bit_
 from anytune.kernels.triton.adapters import masked, scale_columns, scale_columns_backward
+from anytune.kernels.triton.cached import cached_attention, cached_delta_rule
 from anytune.kernels.triton.cross_entropy import cross_entropy_
 from anytune.kernels.triton.decode import fp8_decode, int8_decode, nf4_decode
 from anytune.kernels.triton.lora import lora_expand, lora_grads, lora_shrink

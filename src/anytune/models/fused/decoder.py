@@ -26,13 +26,13 @@ from anytune.models.families import (
 )
 from anytune.models.fused.layer import (
     convolution_of,
+    end_stream,
     needs_side_input,
     run_layer,
     side_input_of,
     side_inputs_by_layer,
     start_stream,
 )
-from anytune.models.fused.reading import normed
 from anytune.models.fused.self_test import matches_own_code
 from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, rope_of_layer, rotary_of
@@ -113,7 +113,7 @@ class FlatDecoder:
                     more = [] if side is None else [sides[index]]
                 if isinstance(x := layer(x, *more, flat=flat), tuple):
                     x, *keys[rope] = x
-            return normed(self, family.last, family, x) if family.connections is None else getattr(self, family.last)(x)
+            return end_stream(self, family, x)
 
     def why_not_flat(self: Any, drops_padding: bool) -> str:
         """Why this call must run the model's own layers; "" if it need not.

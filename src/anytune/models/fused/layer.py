@@ -23,6 +23,7 @@ from anytune.models.families import (
     input_names,
     is_geglu,
     is_mixture,
+    reuses_keys,
     why_mlp_not_fused,
 )
 from anytune.models.fused.reading import (
@@ -37,11 +38,20 @@ from anytune.models.fused.reading import (
 )
 from anytune.models.rotary import query_scales
 from anytune.nn.attention import Heads, SharedKeys, attention_block
-from anytune.nn.blocks import FlatContext, mlp_block
+from anytune.nn.blocks import BlockWeights, FlatContext, mlp_block
 from anytune.nn.compute import enter_scaled
 from anytune.nn.instances import must_be_called, package_of
+from anytune.nn.kv_cache import CachedContext
 from anytune.nn.recompute import recomputed
-from anytune.nn.recurrent import DeltaNet, GatedConv, GatedDeltaNet, Mix, recurrent_block
+from anytune.nn.recurrent import (
+    DeltaNet,
+    GatedConv,
+    GatedDeltaNet,
+    Mix,
+    cached_delta_net,
+    cached_gated_conv,
+    recurrent_block,
+)
 from anytune.nn.stream import Norm, Normed
 from anytune.notices import notify_once
 from anytune.ops.attend.plain import Scoring
@@ -73,9 +83,9 @@ def run_layer(
             x = x if side is None else _with_n_grams(layer, x, side, flat)
             first, second = (getattr(layer, name) for name in family.connections)
             x = _hyper_connected(first, lambda x: mixer_block(layer, family, x, flat), x, flat)
-            return (_hyper_connected(second, lambda x: _mlp(layer, family, x, flat), x, flat),)
+            return (_hyper_connected(second, lambda x: any_mlp(layer, family, x, flat), x, flat),)
         # Recomputation may skip the MLP's output only if nothing after it is kept for backward.
-        x = _mlp(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
+        x = any_mlp(layer, family, mixer_block(layer, family, x, flat, shared), flat, is_replay and side is None)
         if side is not None:
             x = _with_layer_input(layer, family, x, flat.kept(side), flat)
         if family.layer_scale is not None:
@@ -104,22 +114,36 @@ def mixer_block(
     return _attention(layer, family, x, flat, shared)
 
 
+def scoring_of(layer: DecoderLayer, family: Family, window: int | None) -> Scoring:
+    mixer = layer.self_attn
+    return Scoring(mixer.scaling, window, family.cap(mixer.config), mixer.sinks if family.has_sinks else None)
+
+
+def _head_norm_names(layer: DecoderLayer, family: Family) -> tuple[str, ...]:
+    return family.head_norms[:1] if reuses_keys(family, layer) else family.head_norms
+
+
+def read_attention(layer: DecoderLayer, family: Family, scales: Tensor | None = None) -> tuple[BlockWeights, Heads]:
+    """The attention block's tensors and heads, or UnreadableError."""
+    block = read_block(layer, family, family.attention, family.connections is None)
+    mixer, norms = layer.self_attn, list[Norm]()
+    for name in _head_norm_names(layer, family):
+        norms.append(read_norm(mixer, name, family, norms[0] if norms else None))
+    counts = head_counts(family, layer)
+    return block, Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(block.inputs) == 2)
+
+
 def _attention(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, shared: SharedKeys | None) -> Tensor:
-    mixer, names, config = layer.self_attn, family.attention, layer.self_attn.config
-    scoring = Scoring(mixer.scaling, flat.window, family.cap(config), mixer.sinks if family.has_sinks else None)
-    counts, adds = head_counts(family, layer), family.connections is None
-    scales = query_scales(config, flat.layout) if family.scales_queries else None
-    norm_names = family.head_norms if counts[1] else family.head_norms[:1]
+    mixer, names, scoring = layer.self_attn, family.attention, scoring_of(layer, family, flat.window)
+    scales = query_scales(mixer.config, flat.layout) if family.scales_queries else None
     try:
-        block, norms = read_block(layer, family, names, adds), list[Norm]()
-        for name in norm_names:
-            norms.append(read_norm(mixer, name, family, norms[0] if norms else None))
+        block, heads = read_attention(layer, family, scales)
     except UnreadableError as error:
         error.notify("an attention block")
     else:
-        heads = Heads(counts, mixer.head_dim, norms, scales, family.gates_attention, len(block.inputs) == 2)
         return attention_block(x, block, heads, scoring, flat, shared)
 
+    counts, adds, norm_names = head_counts(family, layer), family.connections is None, _head_norm_names(layer, family)
     # The same computation, through the block's own modules.
     with module_autocast(x, flat):
         hidden, inputs = call_in_turn(layer, x[None], names.before), input_names(names, layer)
@@ -182,12 +206,17 @@ def _recurrence_of(family: Family, mixer: Any, flat: FlatContext) -> Mix:
         taps = enter_scaled(conv.weight, scale)[:, 0].T.contiguous()
         bias = None if conv.bias is None else enter_scaled(conv.bias, scale)
         if family.recurrence == "convolution":
+            if isinstance(flat, CachedContext):
+                return cached_gated_conv(projected, taps, bias, flat)
             return GatedConv.apply(projected, taps, bias, flat.layout)
         norm = mixer.norm
         net = DeltaNet(delta_heads(mixer), norm.variance_epsilon, vars(norm).get("activation") != "sigmoid")
-        weights = (enter_scaled(weight, scale) for weight in (mixer.A_log, mixer.dt_bias, norm.weight))
+        log_rate, step_bias, weight = (enter_scaled(x, scale) for x in (mixer.A_log, mixer.dt_bias, norm.weight))
         in_order = net.ungrouped(projected) if family.recurrence == "delta by key head" else projected
-        return GatedDeltaNet.apply(in_order, taps, bias, *weights, net, flat.layout)
+        inputs = in_order, taps, bias, log_rate, step_bias, weight, net
+        if isinstance(flat, CachedContext):
+            return cached_delta_net(*inputs, flat)
+        return GatedDeltaNet.apply(*inputs, flat.layout)
 
     return mix
 
@@ -209,6 +238,15 @@ def _recurrent(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext
         return finish_block(layer, family, names, flat.kept(x), getattr(mixer, names.output)(mixed[None]), adds)
 
 
+def read_mlp(layer: DecoderLayer, family: Family, names: BlockNames, adds: bool) -> BlockWeights:
+    """The dense MLP block's tensors, or UnreadableError."""
+    if reason := why_mlp_not_fused(family, layer):
+        raise UnreadableError(reason)
+    if family.activation and must_be_called(getattr(getattr(layer, names.block), family.activation)):
+        raise UnreadableError("its activation has a hook")
+    return read_block(layer, family, names, adds)
+
+
 def _dense_mlp(
     layer: DecoderLayer,
     family: Family,
@@ -220,11 +258,7 @@ def _dense_mlp(
 ) -> Tensor:
     mlp = getattr(layer, names.block)
     try:
-        if reason := why_mlp_not_fused(family, layer):
-            raise UnreadableError(reason)
-        if family.activation and must_be_called(getattr(mlp, family.activation)):
-            raise UnreadableError("its activation has a hook")
-        block = read_block(layer, family, names, adds)
+        block = read_mlp(layer, family, names, adds)
     except UnreadableError as error:
         error.notify("an MLP block")
     else:
@@ -260,7 +294,7 @@ def _dense_and_experts_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat:
     return x + normed(layer, "post_feedforward_layernorm", family, dense + flat.as_mlp(experts, x)).to(x)
 
 
-def _mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
+def any_mlp(layer: DecoderLayer, family: Family, x: Tensor, flat: FlatContext, is_replay: bool = False) -> Tensor:
     is_routed, is_both = is_mixture(family, layer), has_dense_and_experts(layer)
     if not (is_routed or is_both):
         return _dense_mlp(layer, family, family.mlp, x, flat, family.connections is None, is_replay)
@@ -302,6 +336,11 @@ def start_stream(decoder: TextDecoder, family: Family, embedded: Tensor, dtype: 
     if family.connections is not None:
         return x.tile(decoder.config.hc_count)
     return x * decoder.embedding_multiplier if family.has_multipliers else x
+
+
+def end_stream(decoder: TextDecoder, family: Family, x: Tensor) -> Tensor:
+    """The head's input, from the last layer's output."""
+    return normed(decoder, family.last, family, x) if family.connections is None else getattr(decoder, family.last)(x)
 
 
 def needs_side_input(decoder: TextDecoder, family: Family) -> bool:

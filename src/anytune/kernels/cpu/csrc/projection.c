@@ -4,9 +4,9 @@
 // cache it is quantised for the frozen weights, multiplied by the adapters' matrices, and added to their gradients.
 // Threads divide the tokens, so those gradients are sums whose order depends on the number of threads.
 #ifdef ELEMENT_FP32
-#include "deferred.h"
 #include "int16.h"
 #include "outer.h"
+#include "projection.h"
 
 #define STRIP 24
 // The floats from row to row of a strip: an odd number of cache lines.
@@ -14,31 +14,6 @@
 // A tile of a thin product is LANES ranks wide. That is two vectors, since each rank has a lane for the even depths
 // and one for the odd: a value that is loaded then meets two vectors and not one.
 #define THIN_ROWS (TILE_ROWS * TILE_VECTORS / 2)
-
-// One projection. Without an adapter its rank is 0. A, B and their gradients are dense.
-typedef struct {
-    stored_matrix weight;
-    int64_t width;
-    int16_table *table;
-    const float *a, *b;
-    float *a_grad, *b_grad;
-    int64_t rank;
-    float scale;
-} member;
-
-// Forward makes `low`, which is x times each A, and then `out`, with `onto` added. Backward, which has a `grad`, makes
-// `low_grad` and the adapters' gradients, and `out` is the gradient of x. If `out` is null, no frozen weight is read.
-typedef struct {
-    activation x, grad;
-    float *out, *low, *low_grad;
-    const float *onto;
-    // Room for what the frozen weights meet, in cells or in fp32. If it is null, they meet the activation as stored.
-    float *operand;
-    // Room for the packed adapters, and then for the sums of each of the `shares` into which the tokens are cut.
-    float *work;
-    int64_t onto_stride, tokens, ranks, shares;
-    member members[];
-} projection_job;
 
 // Some columns of an activation, and what a sweep does with them. Any of the three may be left out.
 typedef struct {

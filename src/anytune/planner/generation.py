@@ -1,0 +1,67 @@
+"""Sizes generation: the rows that run at once, the tokens in the KV cache, and the tokens of prompts in a step."""
+
+import math
+from dataclasses import dataclass
+
+from anytune.hardware.device import describe
+from anytune.model_types import CausalLM
+from anytune.models.families import largest_over_layers
+from anytune.models.fused.decoding import cache_shapes
+from anytune.models.own_layers import vocabulary_sizes
+from anytune.nn.instances import running_device
+
+# The most rows, and the most tokens of prompts in a step. More would gain little speed, and delay the running rows.
+_ON_A_CPU, _ON_A_GPU = (64, 512), (256, 2048)
+# The share of the spare memory that is planned. The rest is for decoded weights, attention and the allocator.
+_PLANNED = 0.7
+# How many fp32 copies of a row's logits sampling may hold, and of a token's widest activation a layer may.
+_COPIES = 6
+# transformers copies its cache as it grows, and again when a row joins.
+_COPIES_OF_OWN_CACHE = 3
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    rows: int
+    cache_tokens: int
+    step_tokens: int
+
+
+def _cache_bytes(model: CausalLM, is_fused: bool) -> tuple[int, int]:
+    """The cache's bytes for each token, and for each row."""
+    if is_fused:
+        shapes = [shape for layer in cache_shapes(model.get_decoder()) for shape in layer]
+        sizes = [(x.is_per_token, math.prod(x.shape) * x.dtype.itemsize) for x in shapes]
+        return sum(size for is_per_token, size in sizes if is_per_token), sum(size for x, size in sizes if not x)
+    config = model.config.get_text_config(decoder=True)
+    heads = largest_over_layers(config, "num_attention_heads", 1)
+    head_size = largest_over_layers(config, "head_dim", largest_over_layers(config, "hidden_size", 4096) // heads)
+    width = largest_over_layers(config, "num_key_value_heads", heads) * head_size
+    return _COPIES_OF_OWN_CACHE * 2 * 4 * width * getattr(config, "num_hidden_layers", 32), 0
+
+
+def _within(model: CausalLM, is_fused: bool, spare_bytes: int, rows: float) -> GenerationPlan:
+    """Rows and a step's activations each get up to a quarter of the memory, and the cache gets the rest."""
+    most_rows, most_tokens = _ON_A_CPU if describe(running_device(model.get_input_embeddings())).is_cpu else _ON_A_GPU
+    (per_token, per_row), planned = _cache_bytes(model, is_fused), int(max(spare_bytes, 0) * _PLANNED)
+    hidden = largest_over_layers(model.config.get_text_config(decoder=True), "hidden_size", 4096)
+    # An MLP is seldom more than four times as wide as the stream.
+    activations = _COPIES * 4 * 4 * hidden
+    per_row += _COPIES * 4 * vocabulary_sizes(model)[1] + activations
+    count = int(max(min(rows, most_rows, planned // 4 // per_row), 1))
+    step_tokens = max(min(most_tokens, planned // 4 // activations), 64)
+    return GenerationPlan(
+        count, (planned - count * per_row - step_tokens * activations) // max(per_token, 1), step_tokens
+    )
+
+
+def plan_generation(model: CausalLM, is_fused: bool, spare_bytes: int, longest_row: int, rows: float) -> GenerationPlan:
+    """The plan for at most `rows` rows. Its cache holds the longest row, even if that takes more than is spare."""
+    plan = _within(model, is_fused, spare_bytes, rows)
+    cache_tokens = max(min(plan.cache_tokens, plan.rows * longest_row), longest_row)
+    return GenerationPlan(plan.rows, cache_tokens, plan.step_tokens)
+
+
+def tokens_that_fit(model: CausalLM, is_fused: bool, spare_bytes: int) -> int:
+    """The longest row that a cache in the spare memory can hold."""
+    return max(_within(model, is_fused, spare_bytes, math.inf).cache_tokens, 0)

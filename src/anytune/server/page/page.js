@@ -1,0 +1,107 @@
+// Asks every served model the same question. A model's text only ever becomes a text node.
+const element = (id) => document.getElementById(id);
+let cards = [];
+let asking = new AbortController();
+
+async function call(path, options = {}) {
+  const headers = { Authorization: `Bearer ${element("key").value.trim()}`, "Content-Type": "application/json" };
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
+}
+
+function cardFor(model) {
+  const card = element("card").content.firstElementChild.cloneNode(true);
+  card.dataset.model = card.querySelector("h2").textContent = model.id;
+  card.setAttribute("aria-label", model.id);
+  card.querySelector(".kind").textContent = model.is_base ? "base" : "trained";
+  if (model.report) Object.assign(card.querySelector("a"), { href: model.report, hidden: false });
+  return card;
+}
+
+async function connect() {
+  try {
+    cards = (await (await call("/v1/models")).json()).data.map(cardFor);
+    element("answers").replaceChildren(...cards);
+    element("notice").textContent = "";
+  } catch (error) {
+    element("notice").textContent = error.status === 401 && !element("key").value ? "" : error.message;
+  }
+  element("ask").hidden = !cards.length;
+  element("login").hidden = cards.length > 0;
+  element(cards.length ? "prompt" : "key").focus();
+}
+
+async function* chunksOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", part; !(part = await reader.read()).done; ) {
+    const events = (rest + part.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The server closed the connection.");
+}
+
+async function answer(card, question, signal) {
+  const [text, reasoning, details, status] = [".answer", ".reasoning", "details", ".status"].map((x) => card.querySelector(x));
+  text.textContent = reasoning.textContent = "";
+  details.hidden = true;
+  status.textContent = "Answering…";
+  const body = JSON.stringify({ ...question, model: card.dataset.model });
+  const started = performance.now();
+  let ending = "";
+  try {
+    for await (const chunk of chunksOf(await call("/v1/chat/completions", { method: "POST", body, signal }))) {
+      for (const { delta, finish_reason } of chunk.choices) {
+        text.append(delta.content ?? "");
+        reasoning.append(delta.reasoning_content ?? "");
+        details.hidden &&= !delta.reasoning_content;
+        if (finish_reason === "length") ending = ", cut off";
+      }
+      const seconds = ((performance.now() - started) / 1000).toFixed(1);
+      if (chunk.usage) status.textContent = `${chunk.usage.completion_tokens} tokens in ${seconds} s${ending}`;
+    }
+  } catch (error) {
+    status.textContent = signal.aborted ? "Stopped" : error.message;
+  }
+}
+
+function showAsking(isAsking) {
+  const hadFocus = document.activeElement === element(isAsking ? "send" : "stop");
+  element("send").disabled = isAsking;
+  element("stop").disabled = !isAsking;
+  if (hadFocus) element(isAsking ? "stop" : "send").focus();
+}
+
+element("ask").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (element("send").disabled) return;
+  const question = {
+    messages: [{ role: "user", content: element("prompt").value }],
+    temperature: element("temperature").valueAsNumber,
+    max_tokens: element("tokens").valueAsNumber,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  asking = new AbortController();
+  showAsking(true);
+  await Promise.all(cards.map((card) => answer(card, question, asking.signal)));
+  showAsking(false);
+});
+element("prompt").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  element("ask").requestSubmit();
+});
+element("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  connect();
+});
+element("stop").addEventListener("click", () => asking.abort());
+document.addEventListener("keydown", (event) => event.key === "Escape" && asking.abort());
+connect();

@@ -1,0 +1,70 @@
+"""The server's page, in Chromium."""
+
+import shutil
+
+import pytest
+
+from anytune.inference.engine import scheduler
+from tests.runs.reports import HOSTILE
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("no Chromium is on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.mark.parametrize(("width", "key"), [(1280, None), (360, "secret")])
+def test_by_keyboard_alone_each_model_answers_and_its_text_stays_text(
+    serving, models, browser, monkeypatch, width, key
+):
+    from playwright.sync_api import expect
+
+    text, pick = f"{HOSTILE} {'x' * 200}", scheduler.pick
+    ids = [*models[0].trained.encoder.text_ids(f"<think>why</think>{text}"), 2]
+    monkeypatch.setattr(
+        scheduler, "pick", lambda x, rows: pick(x, rows)._replace(tokens=[ids[len(y.ids)] for y in rows])
+    )
+    with serving(key) as server:
+        page, addresses, errors = browser.new_page(viewport={"width": width, "height": 800}), [], []
+        page.on("request", lambda request: addresses.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(server.url)
+        for field, typed in [("#key", key)] * bool(key) + [("#prompt", "the ship")]:
+            expect(page.locator(field)).to_be_focused()
+            page.keyboard.type(typed)
+            if field == "#prompt":
+                page.locator("#tokens").evaluate("input => input.value = 900")
+            page.keyboard.press("Enter")
+        expect(page.locator(".status")).to_contain_text(["tokens in"] * 3, timeout=60_000)
+        assert page.locator(".answer").all_text_contents() == [text] * 3
+        assert page.locator(".reasoning").all_text_contents() == ["why"] * 3
+        assert page.title() == "anytune" and page.locator("main img, main script").count() == 0 and not errors
+        assert all(address.startswith(server.url) for address in addresses)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        tops = {card.bounding_box()["y"] for card in page.locator(".card").all()}
+        assert len(tops) == (1 if width > 1000 else 3)
+        with page.expect_popup() as opened:
+            page.get_by_role("link", name="Report").first.press("Enter")
+        expect(opened.value).to_have_title("brief · anytune")
+
+
+def test_escape_stops_the_answers(server, models, browser, script):
+    from playwright.sync_api import expect
+
+    script(models[0], "the ship " * 2000)
+    page = browser.new_page()
+    page.goto(server.url)
+    page.locator("#tokens").fill("3900")
+    page.locator("#prompt").fill("gulls")
+    page.keyboard.press("Enter")
+    expect(page.locator(".answer").first).to_contain_text("the ship")
+    page.keyboard.press("Escape")
+    expect(page.locator(".status")).to_have_text(["Stopped"] * 3)
+    expect(page.locator("#send")).to_be_enabled()

@@ -182,3 +182,22 @@ def test_forward_reads_exact_values_and_backward_the_packed_ones(lanes, normal, 
         x_grad, grads = kernel.backward(deferred.gated_grad(values, grad, gelu, is_packed), x, low, True)
         results.append([x_grad, *grads])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("int16", [False, True])
+@pytest.mark.parametrize(("depth", "widths"), [(7, (3,)), (576, (130, 66)), (1203, (67, 5, 200))])
+def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths):
+    if reason := cpu_lora.why_kernel_fails(int16, is_for_few=True) if not (int16 and why_no_int16(CPU)) else "":
+        pytest.fail(reason)
+    make = Samples(torch.device("cpu"), torch.float32)
+    weights = [make.normal(width, depth).bfloat16() for width in widths]
+    adapters = [
+        Adapter(make.normal(rank, depth), make.normal(n, rank), 0.01)
+        for n, rank in zip(widths, (16, 3, 64), strict=False)
+    ]
+    projections = [Projection(x, make.normal(len(x)), y, int16=int16) for x, y in zip(weights, adapters, strict=True)]
+    bound = Joined(projections, torch.float32).bound(make.normal(16, depth))
+    for tokens in (1, 9, 2, 3, 4, 8, 9, 33, 56, 57):
+        x, skip = make.normal(tokens, depth), make.normal(tokens, sum(widths))
+        expected = torch.cat([project_reference(x, projection) for projection in projections], dim=1) + skip
+        assert relative_error(bound(x, skip), expected) < (1e-3 if int16 and tokens > 8 else 1e-5)

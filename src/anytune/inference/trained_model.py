@@ -44,13 +44,13 @@ from anytune.models.loading.config import with_rope_scaling
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model
 from anytune.models.loading.load import load_model, refuse_if_not_causal
 from anytune.models.loading.source import find_model, quiet_transformers
-from anytune.models.loading.storage import Storage
+from anytune.models.loading.storage import Storage, choose_storage
 from anytune.models.network import Network, prepare_network
 from anytune.models.own_layers import vocabulary_sizes
 from anytune.notices import count, notify, notify_once
 from anytune.ops.precision import precision_for
 from anytune.planner.search import Planner, with_tables_placed
-from anytune.planner.sizing import Sizing
+from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace
 from anytune.recipe.files import make_recipe
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
@@ -164,6 +164,7 @@ class TrainedModel:
 
     def load_base(self) -> CausalLM:
         reuse_freed_memory(self.device)
+        self.storage = self._narrowed()
         self.storage = self._placed()
         model = load_model(self.source, self.storage, self.precision.may_upcast, self.recipe.kernels == "reference")
         refuse_if_not_causal(self.source, model)
@@ -205,6 +206,17 @@ class TrainedModel:
         for _, tensor in sorted(self._lora.trained_tensors().items()):
             digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
         return digest.hexdigest()
+
+    def _narrowed(self) -> Storage:
+        """The storage, with 16-bit weights kept so where the matmul reads those. Decoding is bound by their bytes."""
+        own = self.storage
+        narrow = choose_storage(self.source, self.source.meta_model(), own.device, own.compute, own.quantize).narrow
+        narrowed = replace(own, narrow=narrow, narrow_vocabulary=True)
+        return (
+            narrowed
+            if narrow and self.recipe.kernels != "reference" and reads_stored_weights(self.device, narrowed)
+            else own
+        )
 
     def _placed(self) -> Storage:
         """The storage, with large embedding tables in host memory if training one row would leave them there."""

@@ -15,16 +15,26 @@ from anytune.hardware import self_tests
 from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels.cpu.products import MAX_RANK
-from anytune.kernels.cpu.projection import GATED, NORMED, STORED, Activation, members_of, project, project_few
+from anytune.kernels.cpu.projection import (
+    FP32_TOKENS,
+    GATED,
+    NORMED,
+    STORED,
+    Activation,
+    members_of,
+    project,
+    project_few,
+)
 from anytune.ops import deferred
 from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.deferred import Operand, source_of
 from anytune.ops.dispatch import notify_fallback
 from anytune.ops.int16 import int16_product
 from anytune.ops.matmul import is_plain_fp32, reads_as_stored, runs_in_c
+from anytune.ops.quantized import int8_quantize, nf4_quantize
 
-# Up to this many tokens, reading a weight as it lies is faster than packing it, even for int16.
-_FEW_TOKENS = 8
+# Up to this many tokens, reading a weight as it lies is faster than packing it.
+_FEW_TOKENS = 56
 
 
 class CpuLora:
@@ -99,20 +109,26 @@ class CpuLora:
 
     def bound(self) -> Callable[[Operand, Tensor | None], Tensor]:
         """`forward` for generation, with no checks, for inputs like one that `takes` has accepted."""
-        members, width = members_of(self._weights, self._adapters, self._int16), sum(self._widths)
         has_dense_rows = all(not isinstance(weight, Tensor) or weight.stride(1) == 1 for weight in self._weights)
-        few = _FEW_TOKENS if has_dense_rows else 0
+        return self._bound(_FEW_TOKENS if has_dense_rows and _has_kernel(self._int16, True) else 0)
+
+    def _bound(self, few_tokens: int) -> Callable[[Operand, Tensor | None], Tensor]:
+        members, width = members_of(self._weights, self._adapters, self._int16), sum(self._widths)
         # The structs point into this memory, which has to outlive a parameter's move to other memory.
         matrices = [matrix for each in self._adapters if each for matrix in (each.a, each.b)]
         self._memory = [(x if isinstance(x, Tensor) else x.packed).detach() for x in (*self._weights, *matrices)]
+        # Only `project` makes int16's table, and notices that a weight has changed since.
+        has_table = not self._int16
 
         def forward(x: Operand, onto: Tensor | None) -> Tensor:
+            nonlocal has_table
             like = (x := _activation(x)).values
             y = like.new_empty(tokens := like.shape[0], width)
-            if tokens <= few:
+            if tokens <= few_tokens and (has_table or tokens <= FP32_TOKENS):
                 project_few(y, members, x, onto)
             else:
                 project(y, members, x, like.new_empty(tokens, self._ranks) if self._ranks else None, onto)
+                has_table = True
             return y
 
         return forward
@@ -135,16 +151,16 @@ def _activation(x: Operand) -> Activation:
     return Activation(STORED, x, x.shape[1]) if isinstance(x, Tensor) else x
 
 
-def why_kernel_fails(int16: bool) -> str:
+def why_kernel_fails(int16: bool, is_for_few: bool = False) -> str:
     """Why the kernel fails its self-test on this CPU, which has the C matmul; "" if it passes."""
-    title = "int16 projection" if int16 else "projection"
-    failure = self_tests.why_fails(title, _matches_torch, torch.device("cpu"), int16)
+    title = "int16 " * int16 + "projection" + " of few tokens" * is_for_few
+    failure = self_tests.why_fails(title, _few_match if is_for_few else _matches_torch, torch.device("cpu"), int16)
     return failure and f"the C kernel {title} is off: {failure}"
 
 
 @functools.cache
-def _has_kernel(int16: bool) -> bool:
-    if reason := why_kernel_fails(int16):
+def _has_kernel(int16: bool, is_for_few: bool = False) -> bool:
+    if reason := why_kernel_fails(int16, is_for_few):
         notify_fallback(reason)
     return not reason
 
@@ -176,7 +192,27 @@ def _matches_torch(device: torch.device, int16: bool) -> bool:
         expected.append(product(x, torch.cat(weights).T) + low @ b.T + onto)
         expected.append(sum(map(product, grad.split(list(widths), 1), weights)) + low_grad @ a)
         expected += low_grad.T @ x, 0.1 * grad[:, :590].T @ low[:, :5], 0.1 * grad[:, -65:].T @ low[:, 5:]
-    for x, count in zip(map(_activation, inputs), (1, 5, 7), strict=False):
-        actual.append(kernel.bound()(x := x._replace(values=x.values[:count]), onto := make.normal(count, total)))
-        expected.append(deferred.computed(x) @ (torch.cat(weights) + b @ a).T + onto)
+    return agree(actual, expected, torch.float32)
+
+
+@torch.no_grad()
+def _few_match(device: torch.device, int16: bool) -> bool:
+    """The self-test of the kernel for few tokens, against the one for many: each kind of weight, and each tile."""
+    make, actual, expected = Samples(device, torch.float32), [], []
+    dense = make.normal(131, 611) + make.normal(131, 1)
+    weights: list[Any] = [dense, dense[:70].bfloat16(), dense[:9].half(), nf4_quantize(dense), int8_quantize(dense)]
+    widths = [weight.shape[0] for weight in weights]
+    adapters = [
+        Adapter(make.normal(r, 611), make.normal(n, r), 0.1) if r else None
+        for r, n in zip((5, 0, 17, 8, 0), widths, strict=True)
+    ]
+    projections = list(map(Projection, weights, [None] * 5, adapters))
+    few = CpuLora(projections, widths, int16)._bound(_FEW_TOKENS)
+    for tokens in (23, 1, 2, 3, 7, 22, 23):
+        x, onto = (
+            deferred.normed(make.normal(tokens, 611), make.normal(611), 0.1, 1.0),
+            make.normal(tokens, sum(widths)),
+        )
+        actual.append(few(x, onto))
+        expected.append(CpuLora(projections, widths, int16 and tokens > FP32_TOKENS).forward(x, onto)[0])
     return agree(actual, expected, torch.float32)

@@ -20,6 +20,8 @@ _ROW_CELLS = BLOCK_DEPTH // 2 + 16
 _LANES, _SUMS_PADDING = 16, 144
 # The fewest tokens that are worth a thread.
 _LEAST_TOKENS = 12
+# Up to this many tokens, `project_few` computes in fp32 even with a table: WORTH_ROUNDING in its source.
+FP32_TOKENS = 8
 _JOB, _MEMBER = struct.Struct("8q2f 8q2f 10q"), struct.Struct("8qfq 7qf0q")
 
 
@@ -116,7 +118,7 @@ def project(
 
 
 def project_few(out: Tensor, members: Members, x: Activation, onto: Tensor | None) -> None:
-    """Forward in fp32 for a few tokens. Each weight's rows are dense."""
+    """Forward for a few tokens. Each weight's rows are dense, and `project` has made any table that is needed."""
     sizes = _stride_of(onto), out.shape[0], 0, 0
     job = _JOB.pack(*_fields(x), *_NO_GRAD, out.data_ptr(), 0, 0, address(onto), 0, 0, *sizes)
     call("project_few", job + members.structs, len(members.widths))

@@ -48,7 +48,8 @@ async function* chunksOf(response) {
 }
 
 async function answer(card, question, signal) {
-  const [text, reasoning, details, status] = [".answer", ".reasoning", "details", ".status"].map((x) => card.querySelector(x));
+  const parts = [".answer", ".reasoning", "details", ".status"];
+  const [text, reasoning, details, status] = parts.map((selector) => card.querySelector(selector));
   text.textContent = reasoning.textContent = "";
   details.hidden = true;
   status.textContent = "Answering…";

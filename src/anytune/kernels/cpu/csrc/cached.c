@@ -3,26 +3,28 @@
 #include "attention_math.h"
 #include "threads.h"
 
-// The keys whose scores are taken at a time, and how many keys ahead the cache is fetched.
-#define KEYS 32
-#define AHEAD 8
+// The keys whose scores are taken at a time, and the most queries that meet a key or a value while it is in registers.
+#define KEYS 16
+#define QUERIES 3
 #define EACH(count) _Pragma("omp simd") for (int64_t i = 0; i < (count); i++)
+// Runs `code` on each tile of a group's queries, from `h` on, with `queries` as a constant.
+#define EACH_TILE(first, count, code)                                                 \
+    for (int64_t h = (first), left = (count); left > 0; h += QUERIES, left -= QUERIES) \
+        if (left == 1) { enum { queries = 1 }; code; }                                \
+        else if (left == 2) { enum { queries = 2 }; code; }                           \
+        else { enum { queries = QUERIES }; code; }
 
-INLINE float dot(const float *a, const element *b, int64_t count) {
-    vector sums[2] = {0};
-    int64_t at = 0;
-    for (; at + 2 * LANES <= count; at += 2 * LANES) {
-        float run[2 * LANES];
-        EACH(2 * LANES) run[i] = upcast(b[at + i]);
-        for (int v = 0; v < 2; v++) sums[v] += AT(a + at) * AT(run);
-    }
-    float sum = total_of(sums[0] + sums[1]);
-    for (; at < count; at++) sum += a[at] * upcast(b[at]);
-    return sum;
+INLINE vector load(const element *values) {
+    float run[LANES];
+    EACH(LANES) run[i] = upcast(values[i]);
+    return *(vector *)run;
 }
 
-INLINE void fetch(const element *values, int64_t count) {
-    for (int64_t at = 0; at < count; at += 64 / sizeof(element)) __builtin_prefetch(values + at);
+// Loads from one of a block's slots, and fetches the same place in the next block's. Spread out so, fetching overlaps
+// with the arithmetic.
+INLINE vector load_fetching(const element *const *slot, int64_t at) {
+    __builtin_prefetch(slot[KEYS] + at, 0, 2);
+    return load(*slot + at);
 }
 
 // q, k and v each have a stride from row to row. `sinks` may be null, and a window or a cap of 0 is none.
@@ -40,58 +42,85 @@ typedef struct {
     float scale, cap;
 } attention_job;
 
-// sums[:dim] += the weighted sum of a block's values.
-INLINE void add_values(float *sums, const float *weights, const element *const *values, int64_t count, int64_t dim) {
+// scores[queries][:4] = the products with four keys, which start at `first` in their slots.
+INLINE void score(int queries, float *scores, const float *q, const element *const *slots, int64_t first, int64_t dim) {
+    vector sums[QUERIES][4];
+    FOR(h, queries) FOR(j, 4) sums[h][j] = (vector){0};
     int64_t at = 0;
-    for (; at + 4 * LANES <= dim; at += 4 * LANES) {
-        vector own[4] = {0};
-        for (int64_t j = 0; j < count; j++) {
-            float run[4 * LANES];
-            EACH(4 * LANES) run[i] = upcast(values[j][at + i]);
-            for (int v = 0; v < 4; v++) own[v] += weights[j] * AT(run);
+#pragma GCC unroll 1
+    for (; at + LANES <= dim; at += LANES)
+        FOR(j, 4) {
+            vector key = load_fetching(slots + j, first + at);
+            FOR(h, queries) sums[h][j] += *(vector *)(q + h * dim + at) * key;
         }
-        for (int v = 0; v < 4; v++) AT(sums + at) += own[v];
-    }
-    for (int64_t j = 0; at < dim && j < count; j++) EACH(dim - at) sums[at + i] += weights[j] * upcast(values[j][at + i]);
+    FOR(h, queries) *(quad *)(scores + h * KEYS) = totals_of(sums[h]);
+    for (; at < dim; at++)
+        FOR(h, queries) FOR(j, 4) scores[h * KEYS + j] += q[h * dim + at] * upcast(slots[j][first + at]);
 }
 
-// The queries of one row that share a head of keys and values.
-static void attend(const attention_job *job, int64_t row, int64_t head) {
-    int64_t dim = job->dim, group = job->group, length = job->lengths[row], to_value = job->kv_heads * dim;
-    const int32_t *slots = job->table + row * job->width;
-    element *keys = job->cache + head * dim, *own = keys + slots[length - 1] * 2 * to_value;
-    memcpy(own, job->k + row * job->k_stride + head * dim, dim * sizeof(element));
-    memcpy(own + to_value, job->v + row * job->v_stride + head * dim, dim * sizeof(element));
+// sums[queries][:dim] += the weighted sums of `count` values, which start at `first` in their slots.
+INLINE void mix(int queries, float *sums, const float *weights, const element *const *slots, int64_t first,
+                int64_t count, int64_t dim) {
+    int64_t at = 0;
+    for (; at + 4 * LANES <= dim; at += 4 * LANES) {
+        vector own[QUERIES][4];
+        FOR(h, queries) FOR(v, 4) own[h][v] = AT(sums + h * dim + at);
+#pragma GCC unroll 1
+        for (int64_t j = 0; j < count; j++)
+            FOR(v, 4) {
+                vector value = load_fetching(slots + j, first + at + v * LANES);
+                FOR(h, queries) own[h][v] += weights[h * KEYS + j] * value;
+            }
+        FOR(h, queries) FOR(v, 4) AT(sums + h * dim + at) = own[h][v];
+    }
+    for (int64_t j = 0; at < dim && j < count; j++) FOR(h, queries) {
+        EACH(dim - at) sums[h * dim + at + i] += weights[h * KEYS + j] * upcast(slots[j][first + at + i]);
+    }
+}
 
-    float q[group][dim], sums[group][dim], scores[group][KEYS], most[group], total[group];
-    for (int64_t g = 0; g < group; g++) {
-        const element *query = job->q + row * job->q_stride + (head * group + g) * dim;
-        EACH(dim) q[g][i] = upcast(query[i]) * job->scale, sums[g][i] = 0;
-        most[g] = job->sinks ? job->sinks[head * group + g] : -INFINITY, total[g] = job->sinks != NULL;
+// The queries of one row that belong to some heads of keys and values. Those heads lie side by side in each slot.
+static void attend(const attention_job *job, int64_t row, int64_t first_head, int64_t heads) {
+    int64_t dim = job->dim, group = job->group, length = job->lengths[row], to_value = job->kv_heads * dim;
+    int64_t all = heads * group, first_query = first_head * group;
+    const int32_t *slots = job->table + row * job->width;
+    element *keys = job->cache + first_head * dim, *own = keys + slots[length - 1] * 2 * to_value;
+    memcpy(own, job->k + row * job->k_stride + first_head * dim, heads * dim * sizeof(element));
+    memcpy(own + to_value, job->v + row * job->v_stride + first_head * dim, heads * dim * sizeof(element));
+
+    float q[all][dim], sums[all][dim], scores[all][KEYS], most[all], total[all];
+    for (int64_t h = 0; h < all; h++) {
+        const element *query = job->q + row * job->q_stride + (first_query + h) * dim;
+        EACH(dim) q[h][i] = upcast(query[i]) * job->scale, sums[h][i] = 0;
+        most[h] = job->sinks ? job->sinks[first_query + h] : -INFINITY, total[h] = job->sinks != NULL;
     }
     for (int64_t first = job->window ? MAX(length - job->window, 0) : 0; first < length; first += KEYS) {
         int64_t count = MIN(KEYS, length - first);
-        const element *values[KEYS];
-        for (int64_t j = 0; j < count; j++) {
-            const element *key = keys + slots[first + j] * 2 * to_value;
-            fetch(keys + slots[MIN(first + j + AHEAD, length - 1)] * 2 * to_value, dim);
-            fetch(values[j] = key + to_value, dim);
-            for (int64_t g = 0; g < group; g++) scores[g][j] = dot(q[g], key, dim);
-        }
-        for (int64_t g = 0; g < group; g++) {
-            float *weights = scores[g], highest = most[g], sum = 0;
+        // This block's slots and the next's. Past the row's end, its last slot is read again and gets no weight.
+        const element *block[2 * KEYS];
+        for (int64_t j = 0; j < 2 * KEYS; j++) block[j] = keys + slots[MIN(first + j, length - 1)] * 2 * to_value;
+        for (int64_t j = 0; j < count; j += 4)
+            for (int64_t head = 0; head < heads; head++) {
+                EACH_TILE(head * group, group, score(queries, scores[h] + j, q[h], block + j, head * dim, dim))
+            }
+        for (int64_t h = 0; h < all; h++) {
+            float *weights = scores[h], sum = 0;
             if (job->cap) EACH(count) weights[i] = soft_capped(weights[i], job->cap);
-            for (int64_t j = 0; j < count; j++) highest = MAX(highest, weights[j]);
-            float decay = exp_negative(most[g] - highest);
+            for (int64_t j = count; j < KEYS; j++) weights[j] = -INFINITY;
+            vector highs = splat(most[h]);
+            for (int v = 0; v < KEYS / LANES; v++) highs = where(AT(weights) > highs, AT(weights), highs);
+            float highest = highs[0];
+            for (int lane = 1; lane < LANES; lane++) highest = MAX(highest, highs[lane]);
+            float decay = exp_negative(most[h] - highest);
 #pragma omp simd reduction(+ : sum)
-            for (int64_t j = 0; j < count; j++) sum += weights[j] = exp_negative(weights[j] - highest);
-            most[g] = highest, total[g] = total[g] * decay + sum;
-            EACH(dim) sums[g][i] *= decay;
-            add_values(sums[g], weights, values, count, dim);
+            for (int64_t j = 0; j < KEYS; j++) sum += weights[j] = exp_negative(weights[j] - highest);
+            most[h] = highest, total[h] = total[h] * decay + sum;
+            EACH(dim) sums[h][i] *= decay;
         }
+        for (int64_t head = 0; head < heads; head++)
+            EACH_TILE(head * group, group, mix(queries, sums[h], scores[h], block, to_value + head * dim, count, dim))
     }
-    for (int64_t g = 0; g < group; g++)
-        store_row(job->out + ((row * job->kv_heads + head) * group + g) * dim, sums[g], dim, 1 / total[g]);
+    for (int64_t h = 0; h < all; h++)
+        store_row(job->out + (row * job->kv_heads * group + first_query + h) * dim, sums[h], dim, 1 / total[h]);
 }
 
 typedef struct {
@@ -105,7 +134,7 @@ static void attend_share(const void *data, int64_t share, int64_t shares) {
     // A row's heads lie side by side in the cache, so one thread takes them all if there are rows enough.
     int64_t heads = job->rows >= 4 * shares ? job->kv_heads : 1;
     for (int64_t first; (first = next_task(all->taken) * heads) < job->rows * job->kv_heads;)
-        for (int64_t task = first; task < first + heads; task++) attend(job, task / job->kv_heads, task % job->kv_heads);
+        attend(job, first / job->kv_heads, first % job->kv_heads, heads);
 }
 
 EXPORTED void cached_attention(int64_t threads, const attention_job *job) {
@@ -130,8 +159,10 @@ typedef struct {
 } delta_job;
 
 INLINE void load_unit(float *to, const element *from, int64_t count, float eps, float factor) {
-    EACH(count) to[i] = upcast(from[i]);
-    factor /= sqrtf(dot(to, from, count) + eps);
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < count; i++) to[i] = upcast(from[i]), squares += to[i] * to[i];
+    factor /= sqrtf(squares + eps);
     EACH(count) to[i] *= factor;
 }
 

@@ -3,13 +3,7 @@
 #include "counter_hash.h"
 #include "int16.h"
 
-// Adding this leaves the nearest integer in a float's low bits.
-#define ROUNDER 0x1.8p23f
 #define AT(values, i) (*(vector *)((values) + (i)))
-
-INLINE vector cells_from(vector low, vector high) {
-    return (vector)(((words)low & 0xffff) | (words)high << 16);
-}
 
 void quantize_row(float *row, const float *a, const float *scales, int64_t depth) {
     float values[BLOCK_DEPTH] ALIGNED, unit = 1;
@@ -39,16 +33,6 @@ void quantize_row(float *row, const float *a, const float *scales, int64_t depth
     for (int64_t i = 0; i < half; i += LANES)
         AT(row, i) = cells_from(AT(values, i) * factor + ROUNDER, AT(values, half + i) * factor + ROUNDER);
     row[ROW_STEP] = 1 / factor, row[ROW_SUM] = total_of(sums[0] + sums[1]);
-}
-
-// A run of a stored row, with zeros from `count` up to `padded`.
-INLINE const float *padded_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, int64_t padded,
-                               float *scratch) {
-    const float *run = read_run(b, row, column, count, scratch);
-    if (count == padded) return run;
-    memmove(scratch, run, count * sizeof(float));
-    memset(scratch + count, 0, (padded - count) * sizeof(float));
-    return scratch;
 }
 
 INLINE words stirred(words hash, vector low, vector high) {

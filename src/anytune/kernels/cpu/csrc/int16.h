@@ -48,6 +48,23 @@ INLINE float fitting_factor(float squares, float largest, float unit) {
     return isfinite(squares) ? MIN(factor, 0x1p126f) : NAN;
 }
 
+// Adding this leaves the nearest integer in a float's low bits.
+#define ROUNDER 0x1.8p23f
+
+INLINE vector cells_from(vector low, vector high) {
+    return (vector)(((words)low & 0xffff) | (words)high << 16);
+}
+
+// A run of a stored row, with zeros from `count` up to `padded`.
+INLINE const float *padded_run(const stored_matrix *b, int64_t row, int64_t column, int64_t count, int64_t padded,
+                               float *scratch) {
+    const float *run = read_run(b, row, column, count, scratch);
+    if (count == padded) return run;
+    memmove(scratch, run, count * sizeof(float));
+    memset(scratch + count, 0, (padded - count) * sizeof(float));
+    return scratch;
+}
+
 // Fills the group's table from its weights, and returns 0 if memory ran out.
 int64_t make_table(int64_t threads, const product *group);
 

@@ -21,9 +21,13 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+// A short loop that is unrolled, so that what it indexes stays in registers.
+#define FOR(name, count) _Pragma("GCC unroll 4") for (int name = 0; name < (count); name++)
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
 // The sum of a vector's lanes. Compilers would add them one after another, which takes as long as a short row's loop.
 INLINE float total_of(vector values) {
-    typedef float quad __attribute__((vector_size(16)));
     union {
         vector whole;
         quad parts[LANES / 4];
@@ -57,4 +61,18 @@ INLINE void transpose(float *to, int64_t stride, const float *const *runs, int64
         *(octet *)(to + p * stride) = FIRST_HALVES(quads[0][p], quads[1][p]);
         *(octet *)(to + (p + 4) * stride) = SECOND_HALVES(quads[0][p], quads[1][p]);
     }
+}
+
+// `total_of` for four vectors, in about the time of two.
+INLINE quad totals_of(const vector *sums) {
+    octet eights[4];
+#if LANES == 16
+    FOR(i, 4) eights[i] = SHUFFLE(sums[i], sums[i], 0, 1, 2, 3, 4, 5, 6, 7) +
+                          SHUFFLE(sums[i], sums[i], 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+    FOR(i, 4) eights[i] = SHUFFLE(sums[i], (vector){0}, 0, 1, 2, 3, 4, 5, 6, 7);
+#endif
+    octet even = LOW(eights[0], eights[2]) + HIGH(eights[0], eights[2]);
+    octet odd = LOW(eights[1], eights[3]) + HIGH(eights[1], eights[3]), all = LOW(even, odd) + HIGH(even, odd);
+    return SHUFFLE(all, all, 0, 1, 2, 3) + SHUFFLE(all, all, 4, 5, 6, 7);
 }

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from anytune.hardware.self_tests import Samples
 from anytune.ops import deferred
 from anytune.ops.adapters import Adapter, Projection
-from anytune.ops.cpu_lora import CpuLora
-from anytune.ops.projection import Joined
+from anytune.ops.cpu_lora import CpuLora, why_kernel_fails
+from anytune.ops.projection import Joined, project_reference
 from tests.int16 import require_kernel
 from tests.tiny import relative_error
 
@@ -184,11 +184,9 @@ def test_forward_reads_exact_values_and_backward_the_packed_ones(lanes, normal, 
     assert all(map(torch.equal, *results))
 
 
-@pytest.mark.parametrize("int16", [False, True])
 @pytest.mark.parametrize(("depth", "widths"), [(7, (3,)), (576, (130, 66)), (1203, (67, 5, 200))])
 def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths):
-    if reason := cpu_lora.why_kernel_fails(int16, is_for_few=True) if not (int16 and why_no_int16(CPU)) else "":
-        pytest.fail(reason)
+    assert not why_kernel_fails(int16, is_for_few=True)
     make = Samples(torch.device("cpu"), torch.float32)
     weights = [make.normal(width, depth).bfloat16() for width in widths]
     adapters = [
@@ -200,4 +198,4 @@ def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth
     for tokens in (1, 9, 2, 3, 4, 8, 9, 33, 56, 57):
         x, skip = make.normal(tokens, depth), make.normal(tokens, sum(widths))
         expected = torch.cat([project_reference(x, projection) for projection in projections], dim=1) + skip
-        assert relative_error(bound(x, skip), expected) < (1e-3 if int16 and tokens > 8 else 1e-5)
+        assert relative_error(bound(x, skip), expected) < (INT16_ERROR if int16 and tokens > 8 else 1e-5)

@@ -34,8 +34,8 @@ from anytune.planner.generation import tokens_that_fit
 _OPENING_TOKENS = 48
 # A completion may be twice as long as the expected one, within these bounds.
 _LEAST_NEW_TOKENS, _MOST_NEW_TOKENS = 24, 160
-# A KV cache of so few tokens takes less memory than the optimiser has given back.
-_LEAST_CACHE_TOKENS = 256
+# A KV cache of so few tokens, or a batch in so few bytes, takes less memory than the optimiser has given back.
+_LEAST_CACHE_TOKENS, _LEAST_BYTES = 256, 32 << 20
 _CHARACTERS_SHOWN = 1200
 
 
@@ -196,7 +196,7 @@ def _used_bytes(network: Network) -> int:
 
 def _spare_bytes(network: Network) -> int:
     """How far memory may grow before it passes training's peak."""
-    return peak_bytes(_device_of(network)) - _used_bytes(network)
+    return max(peak_bytes(_device_of(network)) - _used_bytes(network), _LEAST_BYTES)
 
 
 @contextmanager

@@ -137,7 +137,7 @@ def predict(
     *,
     data: Any,
     max_new_tokens: int = MAX_NEW_TOKENS,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
     seed: int | None = None,
@@ -151,7 +151,7 @@ def predict(
     """
     from anytune.recipe.inference_keys import checked_keywords
 
-    sampling = sampling_for(temperature, top_p, top_k, seed, as_flags=False)
+    sampling = sampling_for(temperature or 0.0, top_p, top_k, seed, as_flags=False)
     overrides = checked_keywords("predict", {"data": data, **keys}, max_new_tokens)
     from anytune.inference.prediction import Asking, predict_rows
     from anytune.inference.schemas import read_schema

@@ -97,6 +97,7 @@ def test_typed_cells_keep_their_types(predict, tmp_path):
 
 
 USER, ANSWER = {"role": "user", "content": "the ship"}, {"role": "assistant", "content": "sails"}
+CHOICES = {"question": "Which?", "A": "north", "B": "dawn"}
 SHAPES = [
     ({"messages": [USER, ANSWER, USER, ANSWER]}, {"messages": [USER, ANSWER, USER]}, {}),
     (
@@ -121,10 +122,14 @@ SHAPES = [
         {"classify": True},
     ),
     ({"text": "the ship sails", "label": "good"}, {"text": "the ship sails"}, {"classify": True, "system": "Judge."}),
+    ({"instruction": "Write", "query": "north"}, {"instruction": "Write"}, {"columns": "response=query"}),
+    (CHOICES | {"answer": "B"}, CHOICES | {"answer": None}, {}),
+    ({"title": "the ship", "body": "sails", "label": "x"}, {"body": "sails", "title": "the ship"}, {"classify": True}),
+    ({"text": "the ship", "team": "north"}, {"text": "the ship", "customer": "at dawn"}, {"classify": True}),
 ]
 
 
-@pytest.mark.parametrize(("trained", "new", "keys"), tiered(SHAPES, quick=[4, 6], slow=[0, 1, 2, 3, 5]))
+@pytest.mark.parametrize(("trained", "new", "keys"), tiered(SHAPES, quick=[6, 7], rest="slow"))
 def test_a_row_without_its_answer_is_asked_as_it_was_trained(predict, recipe, asked, trained, new, keys):
     run = anytune.train(**recipe | {"data": [trained] * 3}, **keys)
     anytune.evaluate(run, data=[trained], generate=True, max_new_tokens=1)
@@ -158,7 +163,11 @@ def test_an_interrupted_file_keeps_its_rows_and_goes_on(predict, asked, tmp_path
     before = tiny.files_in(tmp_path)
     assert "other settings" in predict(ROWS, out, code=2) and tiny.files_in(tmp_path) == before
     asked.clear()
-    assert predict(ROWS, out, **sampled) == expected and len(asked) == 3 and not list(tmp_path.glob("*.progress"))
+    assert (
+        predict(ROWS, out, "--overwrite", **sampled) == expected
+        and len(asked) == 3
+        and not list(tmp_path.glob("*.progress"))
+    )
 
 
 def test_blank_and_bad_rows_keep_their_places(predict):
@@ -170,6 +179,21 @@ def test_blank_and_bad_rows_keep_their_places(predict):
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+def test_a_tables_blank_rows_keep_their_places_and_its_values_their_digits(predict, model_folder, tmp_path, ending):
+    frame, file = pd.DataFrame({"prompt": ["é", None, "b"], "size": [3.14159, None, 2]}), tmp_path / f"in.{ending}"
+    if ending == "csv":
+        frame.to_csv(file, index=False, encoding="utf-8-sig")
+    else:
+        frame.to_excel(file, index=False)
+        (book := openpyxl.load_workbook(file)).active["B2"].number_format = "0.00"
+        book.save(file)
+    found = predict(file)
+    assert [row["prediction"] is None for row in found] == [False, True, False] and float(found[0]["size"]) == 3.14159
+    assert next(iter(predict(file, "out.csv")[0])).startswith("\ufeff") == (ending == "csv")
+    assert anytune.predict(model_folder(), data=frame, max_new_tokens=1)["prediction"].isna().tolist() == [0, 1, 0]
 
 
 def test_mistakes_are_found_before_the_weights_load_and_nothing_changes(predict, tmp_path, monkeypatch):
@@ -188,6 +212,7 @@ def test_mistakes_are_found_before_the_weights_load_and_nothing_changes(predict,
         ([{"prompt": "a", "id": "x" * 40_000}], "out.xlsx", [], "32,767"),
     ):
         assert cause in predict(rows, out, *flags, code=2)
+    assert "part of the data" in predict(tmp_path / "*.jsonl", code=2)
     assert {x.name for x in tmp_path.iterdir()} == {"mine.csv", "schema.json", "rows.jsonl"}
     assert (tmp_path / "mine.csv").read_bytes() == b"mine"
 

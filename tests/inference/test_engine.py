@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import anytune
 from anytune import TrainingError
 from anytune.inference.engine import own_runner, slots
 from anytune.inference.engine.rows import Request, Row, Stops
@@ -116,12 +117,21 @@ def test_a_lack_of_memory_takes_fewer_rows(model_folder, capsys):
     expected = opened.complete(asked)
 
     def refuse(_, inputs):
-        if len(inputs[0]) > 52:
+        if len(inputs[0]) > 40:
             raise torch.OutOfMemoryError("out of memory")
 
     opened.model.get_input_embeddings().register_forward_pre_hook(refuse)
     assert_same(opened.complete(asked), expected)
     assert "ran out of memory" in capsys.readouterr().err
+    assert len(opened.complete([Request([5] * 90, 1)])[0].ids) == 1
+    opened.model.get_input_embeddings().register_forward_pre_hook(lambda module, x: refuse(module, [range(99)]))
+    with pytest.raises(torch.OutOfMemoryError):
+        opened.complete(asked)
+
+
+def test_a_small_vocabulary_passes_the_self_tests(model_folder):
+    model, _ = anytune.load(model_folder("gpt2", vocab_size=20), device="cpu", precision="fp32")
+    assert own_runner.why_no_batches(model) == own_runner.why_no_cache(model) == ""
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

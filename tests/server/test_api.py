@@ -103,6 +103,8 @@ def test_a_schema(server):
 
     reply = server.client.chat.completions.parse(model="tools", messages=ASK, response_format=Verdict, n=4, seed=0)
     assert all(isinstance(choice.message.parsed, Verdict) for choice in reply.choices)
+    history = [*ASK, reply.choices[0].message, *ASK]
+    assert server.client.chat.completions.create(model="tools", messages=history, max_tokens=1).choices
     with server.client.chat.completions.stream(model="brief", messages=ASK, response_format=Verdict, seed=0) as stream:
         assert isinstance(stream.get_final_completion().choices[0].message.parsed, Verdict)
 
@@ -125,6 +127,7 @@ def test_what_is_not_supported_or_not_valid_is_refused(server):
             ("tools", [{"type": "web_search"}]),
             ("parallel_tool_calls", False),
         ],
+        ("response_format", {"type": "json_schema", "json_schema": {"description": None, "schema": {"$ref": "#"}}}),
         ("response_format", {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "thing"}}}),
     ):
         with pytest.raises(openai.BadRequestError) as refusal:

@@ -1,9 +1,11 @@
 """`anytune.generate`."""
 
 import json
+import math
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import anytune
@@ -95,6 +97,19 @@ def test_a_schema_and_a_stop_string(loaded):
 def test_bad_input(loaded, prompts, keys, cause):
     with pytest.raises(anytune.InputError, match=cause):
         anytune.generate(*loaded, prompts, **keys)
+
+
+def test_a_hook_on_the_model_is_heeded(loaded):
+    loaded[0].register_forward_hook(lambda *call: setattr(call[2], "logits", call[2].logits * 0))
+    assert anytune.generate(*loaded, [[5]], max_new_tokens=1)[0].logprobs == pytest.approx([-math.log(tiny.VOCABULARY)])
+
+
+@pytest.mark.slow
+def test_prompt_tuning_is_refused(model_folder):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = anytune.speed_up(get_peft_model(oracle.base_model(model_folder()), config))
+    with pytest.raises(anytune.InputError, match="extends the prompt"):
+        anytune.generate(model, tiny.tokenizer(), ["a"])
 
 
 def test_a_plain_model_is_refused(model_folder):

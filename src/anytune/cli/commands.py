@@ -213,7 +213,7 @@ def predict(
         Path, typer.Option(metavar="FILE", help="The file to write: .csv, .tsv, .jsonl, .xlsx or .parquet.")
     ],
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace --out, even one that was interrupted.")
+        bool, typer.Option("--overwrite", help="Replace --out if it is whole, or was another command's.")
     ] = False,
     json_schema: Annotated[Path | None, typer.Option(metavar="FILE", help="Answer in JSON of this schema.")] = None,
     max_new_tokens: MaxNewTokens = None,

@@ -57,8 +57,9 @@ class Audit:
         counts = {f"rows_{listing.verb}": len(listing) for listing in data.listings}
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
         sizes = {"rows": len(self.training), "rows_held_out": self.held_out}
+        reading = {"shapes": data.shapes} | ({"class_columns": data.class_columns} if data.class_columns else {})
         return {
-            "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, "shapes": data.shapes},
+            "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, **reading},
             "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
             "audit": self._for_report() | {"has_one_system": data.shared_system is not None},
         }

@@ -100,6 +100,11 @@ class Dataset:
         return self._notes["shapes"]
 
     @property
+    def class_columns(self) -> dict[str, str] | None:
+        """The columns that `classify` chose, if it had to."""
+        return self._notes["class_columns"]
+
+    @property
     def added_ids(self) -> frozenset[int]:
         """The ids of the special and added tokens that the rows use."""
         return frozenset(self._notes["added_ids"])
@@ -229,6 +234,7 @@ class _Preparation:
             "about_files": entries.remarks,
             "about_rows": self._about_rows,
             "shapes": entries.shapes,
+            "class_columns": entries.class_columns,
             "shared_system": next(iter(self._systems)) if len(self._systems) == 1 else None,
             "unused": sorted(entries.unused),
             "added_ids": sorted(self._used_ids),

@@ -111,6 +111,8 @@ class EntryStream:
         self.shapes: Counter[str] = Counter()
         self.unused: set[str] = set()
         self.remarks: list[str] = []
+        # The columns that `classify` chose for the first file that needed it.
+        self.class_columns: Mapping[str, str] | None = None
         # The message for the first row without the named columns. It is raised if no row at all has them.
         self._missing_columns = ""
         self._mapped_files: set[str] = set()
@@ -166,7 +168,7 @@ class EntryStream:
         if self._settings.classify and (is_text or not meanings) and (columns := file.adviser(sample[0]).as_classes()):
             self.remarks.append(f"classify reads the rows as {flag_for(columns)} does.")
             file.interpreter, _ = replace(file.interpreter, columns=columns).fit(rows)
-            file.shape = "text/label"
+            file.shape, self.class_columns = "text/label", self.class_columns or columns
         elif found:
             _refuse_leftovers(file, [column.name for column in found], found[0].meanings[0])
         elif self._settings.classify and is_text:

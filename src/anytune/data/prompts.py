@@ -12,10 +12,10 @@ from anytune.data.entries import interpreter_for, sample_from
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Conventions, Meaning
-from anytune.data.shapes.interpreter import Interpreter
+from anytune.data.shapes.interpreter import Columns, Interpreter
 from anytune.data.shapes.leftovers import passages_among
 from anytune.data.shapes.names import MisfitError, columns_of
-from anytune.data.shapes.values import is_blank
+from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.data.splits import DataInput
 from anytune.errors import InputError
 
@@ -36,8 +36,7 @@ class _Reader:
     def _use(self, interpreter: Interpreter, conventions: Conventions) -> None:
         plain = replace(interpreter, keeps_blanks=True, conventions=conventions)
         self._answered = replace(plain, columns={**(plain.columns or {}), "response": _COLUMN})
-        # Named columns decide, even where the row would make a shape without them.
-        self._in_turn = (self._answered, plain) if "response" in plain.named.parts else (plain, self._answered)
+        self._plain, self._others = plain, Columns({k: x for k, x in plain.named.parts.items() if k != "response"})
 
     def _meanings(self, rows: Sequence[Mapping[str, Any]]) -> list[Meaning]:
         meanings = []
@@ -46,11 +45,31 @@ class _Reader:
                 meanings.append(self._meaning(row))
         return meanings
 
+    def _with_stand_in(self, row: Mapping[str, Any]) -> Meaning:
+        # Beside the stand-in, the answer's own column might pass for a part of the prompt.
+        fields = normalise_keys(row)
+        answers = self._plain.named.used(fields) - self._others.used(fields)
+        return self._answered.interpret({k: x for k, x in fields.items() if k not in answers} | {_COLUMN: _STAND_IN})
+
+    def _as_it_is(self, row: Mapping[str, Any]) -> Meaning:
+        meaning = self._plain.interpret(row)
+        # Columns such as A and B count as choices only if the answer names one of them.
+        if not (meaning.choice or any(map(str.isalnum, meaning.answer))):
+            with suppress(RowError):
+                answered = self._with_stand_in({k: x for k, x in row.items() if x != meaning.answer})
+                return answered if answered.choice else meaning
+        return meaning
+
     def _meaning(self, row: Mapping[str, Any]) -> Meaning:
-        errors = []
-        for interpreter in self._in_turn:
+        row, errors, readings = (
+            {k: "" if x is None else x for k, x in row.items()},
+            [],
+            [self._as_it_is, self._with_stand_in],
+        )
+        # Named columns decide, even where the row would make a shape without them.
+        for read in reversed(readings) if "response" in self._plain.named.parts else readings:
             try:
-                return interpreter.interpret({**row, _COLUMN: _STAND_IN} if interpreter is self._answered else row)
+                return read(row)
             except RowError as error:
                 errors.append(error)
         # The other errors would show the stand-in, or ask for an answer.
@@ -59,7 +78,7 @@ class _Reader:
 
     def prompt(self, row: Mapping[str, Any]) -> Prompt:
         try:
-            return _without_answer(self._meaning(row).item)
+            return None if all(map(is_blank, row.values())) else _without_answer(self._meaning(row).item)
         except RowError as error:
             return error
 
@@ -82,7 +101,7 @@ def read_prompts(
     """Each row, with its prompt. A column of plain text is asked as a question, unless the model `continues_text`."""
 
     def rows() -> Iterator[tuple[Row | BadRow, Prompt]]:
-        options = ReadOptions(remark, interpreter.known_columns, given.settings.encoding, keeps_index=True)
+        options = ReadOptions(remark, interpreter.known_columns, given.settings.encoding, keeps_all=True)
         for source in given.sources:
             items = source.read(options)
             sample = [item for first in itertools.islice(items, 1) for item in sample_from(first, items)]

@@ -36,6 +36,8 @@ class Table:
     generated: Collection[str] = ()
     # The Parquet file whose rows these are, if there is one. Its columns then keep their types.
     original: Path | None = None
+    # Excel reads a CSV file as UTF-8 only if it has a byte-order mark.
+    has_bom: bool = False
 
     def add(self, origin: Origin, fields: Mapping[str, Any]) -> None:
         self.rows += 1
@@ -45,8 +47,16 @@ class Table:
                 self.too_long = origin
 
 
+def _stored(value: Any) -> Any:
+    """A workbook's value in place of the text that shows it, which may be rounded. A date or a time stays text."""
+    if not isinstance(value, ShownValue):
+        return value
+    return value.value if isinstance(value.value, int | float) else str(value.value).removesuffix(" 00:00:00")
+
+
 def _type_of(value: Any) -> type:
     """`object` stands for anything that a column of one plain type could not hold."""
+    value = _stored(value)
     kind = next((x for x in (bool, int, float, str, type(None)) if isinstance(value, x)), object)
     is_large = kind is int and abs(value) >= 1 << 63
     return object if is_large or (kind is str and re.search("[\ud800-\udfff]", value)) else kind
@@ -58,7 +68,10 @@ def _as_json(value: Any, is_ascii: bool = False) -> str:
         return "{" + ", ".join(f"{_as_json(k, is_ascii)}: {_as_json(x, is_ascii)}" for k, x in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(_as_json(x, is_ascii) for x in value) + "]"
-    return value.written if isinstance(value, WrittenFloat) else json.dumps(value, ensure_ascii=is_ascii)
+    if isinstance(value, WrittenFloat):
+        # JSON has no infinity.
+        return value.written if value.written[-1].isdigit() else json.dumps(value.written)
+    return json.dumps(_stored(value), ensure_ascii=is_ascii)
 
 
 def _as_text(value: Any) -> str:
@@ -91,7 +104,9 @@ def _csv(path: Path, table: Table) -> Iterator[Write]:
         )
         file.flush()
 
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with path.open(
+        "w", encoding="utf-8-sig" if table.has_bom else "utf-8", errors="backslashreplace", newline=""
+    ) as file:
         # Every cell is quoted, so that a spreadsheet whose separator is another one cannot cut a text into formulas.
         writer = csv.writer(file, "excel-tab" if path.suffix.lower() == ".tsv" else "excel", quoting=csv.QUOTE_ALL)
         writer.writerow(table.columns)
@@ -144,7 +159,7 @@ def _parquet(path: Path, table: Table) -> Iterator[Write]:
     def flush() -> None:
         columns = next(batches).slice(0, len(rows)).columns if batches else []
         for column in list(schema)[kept:]:
-            values = [row.get(column.name) for row in rows]
+            values = [_stored(row.get(column.name)) for row in rows]
             if column.type not in plain.values():
                 values = [None if x is None else _as_json(x, is_ascii=True) for x in values]
             columns.append(pyarrow.array(values, column.type))

@@ -3,6 +3,8 @@
 The data is read twice. The first reading checks every row before any weights load, and the second streams.
 """
 
+import codecs
+import fnmatch
 import itertools
 import json
 import math
@@ -18,9 +20,11 @@ import xxhash
 from anytune.data.conversations import PlainText, RowError
 from anytune.data.entries import sentence
 from anytune.data.prompts import Prompt, read_prompts
+from anytune.data.readers.decoding import DataFile
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.objects import with_columns
 from anytune.data.readers.rows import BadRow, Origin, Row, quoted
+from anytune.data.readers.sources import portable
 from anytune.data.writers import Table, check_writable, writing_rows
 from anytune.errors import InputError, TrainingError
 from anytune.inference.completion import Completion
@@ -47,7 +51,7 @@ class Asking:
 
 class Predictor:
     def __init__(self, trained: TrainedModel, asking: Asking) -> None:
-        self._trained, self._asking, self._given = trained, asking, trained.data_input()
+        self._trained, self._asking, self._given = trained, asking, trained.data_input(has_answers=False)
         self._grammar = None if asking.schema is None else grammar_for(asking.schema)
         self.columns = {"prediction": str} | ({"confidence": float} if trained.recipe.classify else {})
         self.table, self._longest, self.unreadable = Table(generated=["prediction"]), 0, 0
@@ -92,8 +96,10 @@ class Predictor:
             )
         if self.unreadable:
             notify(f"the output leaves out {count(self.unreadable, 'row')} that cannot be read.")
-        elif len(sources := self._given.sources) == 1 and isinstance(source := sources[0], FileSource):
-            self.table.original = source.locate() if source.name.lower().endswith(".parquet") else None
+        if len(sources := self._given.sources) == 1 and isinstance(source := sources[0], FileSource):
+            start = DataFile(source.locate(), source.name).start(4)
+            self.table.has_bom = start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16))
+            self.table.original = source.locate() if source.name.endswith(".parquet") and not self.unreadable else None
 
     def _request(self, row: Row | BadRow, prompt: Prompt, remarks: set[str]) -> Request | None:
         """The row's request; None if its prompt is blank, or is bad and may be skipped."""
@@ -156,7 +162,10 @@ class Predictor:
     def _answer(self, completion: Completion | None, is_raw: bool) -> Answer:
         if completion is None:
             return dict.fromkeys(self.columns), False
-        text = completion.text if is_raw else self._trained.encoder.replies.turn(completion.text).content
+        text, replies = completion.text, self._trained.encoder.replies
+        if not is_raw:
+            # An answer that is cut off may still be reasoning.
+            text = (replies.turn(text) if completion.finished else replies.turn_so_far(text, True)).content
         values = {"prediction": text, "confidence": round(math.exp(sum(completion.logprobs)), 6)}
         return {name: values[name] for name in self.columns}, not completion.finished
 
@@ -181,18 +190,22 @@ def predict_to_file(trained: TrainedModel, asking: Asking, out: Path, overwrite:
     """Write the rows with their answers, going on from an interrupted run if there was one. Returns their number."""
     if out.exists() and any(map(out.samefile, data_files(trained.recipe))):
         raise InputError(f"--out '{out}' is also the data. Name another file.")
+    for entry in map(portable, trained.recipe.data or ()):
+        if out.absolute().is_relative_to(entry) or fnmatch.fnmatch(str(out.absolute()), entry):
+            raise InputError(f"--out '{out}' would become part of the data '{entry}'. Name a file elsewhere.")
     predictor = Predictor(trained, asking)
     check_writable(out, predictor.table)
     header, written = f"anytune predict {predictor.digest}\n".encode("ascii"), 0
     with _holding(out):
         progress = progress_file_of(out)
-        if continues := progress.exists() and not overwrite:
+        if continues := progress.exists():
             with progress.open("rb") as file:
-                if file.readline(_LONGEST_HEADER) != header:
-                    raise InputError(
-                        f"--out '{out}' was interrupted, and had other prompts, another model or other settings. "
-                        "Run that command again to finish it, or pass --overwrite to start anew."
-                    )
+                continues = file.readline(_LONGEST_HEADER) == header
+            if not (continues or overwrite):
+                raise InputError(
+                    f"--out '{out}' was interrupted, and had other prompts, another model or other settings. "
+                    "Run that command again to finish it, or pass --overwrite to start anew."
+                )
         # The weights load first, so that a failure there replaces nothing.
         trained.network()
         with progress.open("r+b" if continues else "w+b") as file:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anytune.errors import InputError, TrainingError, first_line
+from anytune.errors import InputError, first_line
 from anytune.inference.engine.rows import Constraint, Stops
 from anytune.model_types import Tokenizer
 
@@ -81,6 +81,8 @@ class Schemas:
     def constrain(self, grammar: str) -> Callable[[], Constraint]:
         """A request's `constrain` for a grammar from `grammar_for`."""
         matcher = _llguidance().LLMatcher(self._tokens, grammar, log_level=0)
+        # A schema that no text satisfies fails only here.
+        matcher.compute_bitmask()
         if matcher.is_error():
-            raise TrainingError(f"The JSON schema cannot be used with this tokenizer: {_Matcher(matcher).failure}.")
+            raise InputError(f"The JSON schema cannot be used: {_Matcher(matcher).failure}.")
         return lambda: _Matcher(matcher.deep_copy())

@@ -252,12 +252,16 @@ class TrainedModel:
                 "Use the chat template that it was trained with."
             )
 
-    def data_input(self) -> DataInput:
+    def data_input(self, has_answers: bool = True) -> DataInput:
         """The recipe's data, to be read as the run's own was."""
         recipe = self.recipe
         if not (recipe.share_system or "system" in self._overrides):
             recipe = recipe.model_copy(update={"system": self._given_system})
-        return DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
+        given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
+        chosen = None if "columns" in self._overrides else self._record.get("data", {}).get("class_columns")
+        # Rows to predict for need have no label.
+        needed = {part: x for part, x in (chosen or {}).items() if has_answers or part != "response"}
+        return given.with_settings(columns=chosen) if chosen and given.has_columns(needed) else given
 
     @property
     def learned_plain_text(self) -> bool:

@@ -26,6 +26,12 @@ class GenerationPlan:
     cache_tokens: int
     step_tokens: int
 
+    def halved(self, longest_row: int) -> "GenerationPlan":
+        """The plan to go on with after running out of memory. The smallest gives itself."""
+        return GenerationPlan(
+            max(self.rows // 2, 1), max(self.cache_tokens // 2, longest_row), max(self.step_tokens // 2, 16)
+        )
+
 
 def _cache_bytes(model: CausalLM, is_fused: bool) -> tuple[int, int]:
     """The cache's bytes for each token, and for each row."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from anytune.data.chat.generation import ReplyParser
 from anytune.data.conversations import Conversation, RowError, Turn
@@ -29,6 +29,8 @@ _NEUTRAL = {
     "logit_bias": {},
     "store": False,
     "modalities": ["text"],
+    "service_tier": "auto",
+    "metadata": {},
     "echo": False,
     "best_of": 1,
     "suffix": "",
@@ -43,6 +45,13 @@ class ApiError(Exception):
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_values(cls, given: Any) -> Any:
+        return (
+            {k: x for k, x in given.items() if x not in (None, _NEUTRAL.get(k))} if isinstance(given, dict) else given
+        )
 
 
 class _StreamOptions(_Strict):
@@ -97,7 +106,7 @@ class Body(_Strict):
         if not isinstance(given, dict):
             raise ApiError(400, "The body should be a JSON object.")
         try:
-            return cls.model_validate({k: x for k, x in given.items() if x is not None and x != _NEUTRAL.get(k)})
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
         if first["type"] == "extra_forbidden":
@@ -166,7 +175,8 @@ class ChatBody(Body):
             turns = TurnReader("role", "content").read("messages", self.messages, unused)
         except RowError as error:
             raise ApiError(400, f"'messages' is not valid: {error}.", "messages") from error
-        if unused:
+        # OpenAI's client adds this to a message that it has parsed.
+        if unused := unused - {"messages.parsed"}:
             raise ApiError(400, f"The parameter '{min(unused)}' is not supported.", "messages", "unsupported_parameter")
         # Some templates write the tool's name above its result.
         names = {call.id: call.name for turn in turns for call in turn.calls}

@@ -21,6 +21,7 @@ from anytune.inference.sampling import Sampling
 from anytune.inference.schemas import Schemas, grammar_for
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.own_layers import vocabulary_sizes
+from anytune.models.speed_up import wrapper_chain
 from anytune.nn.instances import evaluating, running_device
 from anytune.nn.sharders import is_sharded
 from anytune.toolkit.logprobs import fast_model, token_id
@@ -40,6 +41,9 @@ def generate(
     model, texts = fast_model(wrapped, "generate"), [stop] if isinstance(stop, str) else list(stop)
     if is_sharded(model):
         raise InputError("generate cannot run a sharded model, whose processes would stop at different tokens.")
+    for config in getattr(wrapper_chain(wrapped)[-1], "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError("generate cannot apply an adapter that reads or extends the prompt. Use PEFT's generate.")
     for name, value in (("n", n), ("max_new_tokens", max_new_tokens)):
         if type(value) is not int or value < 1:
             raise InputError(f"{name} is {value!r}, but should be a whole number from 1.")

@@ -22,6 +22,7 @@ TOOLS = tuple(
     )
 )
 CALL = Call("weather", {"port": "Oslo, in {Norway}", "days": 3, "exact": True, "hours": [6, 18], "code": "007"})
+WHOLE = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
 
 
 def as_generated(encoder, answer):
@@ -63,6 +64,8 @@ def test_a_real_templates_calls_and_reasoning(name):
         ('<tool_call>\n{"name": "weather", "arguments": {"port": "Os', None, 0),
         ('<tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call>', None, 0),
         ('<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>\n<tool_call>\n{"name": "wea', None, 0),
+        (f"{WHOLE}\n{WHOLE.replace('weather', 'unknown')}\n{WHOLE}", None, 0),
+        (f"Wait.\n{WHOLE}\nI will tell you.", "Wait.\n\nI will tell you.", 1),
         ("<think>\nweather <tool_call>\n</think>\nSunny", "Sunny", 0),
     ],
 )

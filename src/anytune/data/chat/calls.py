@@ -105,16 +105,21 @@ class CallFormat:
     pairs: _Pairs | None
     # A pattern for what follows the name of a call without arguments.
     after_bare_name: str
+    # What the template writes after the last call's arguments.
+    closing: str = ""
 
     def split(self, text: str, is_whole: bool, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[Call]]:
-        """The text before any calls, and the calls. Until the text is whole, whatever may be a call is held back."""
+        """The text around any calls, and the calls. Until the text is whole, whatever may be a call is held back."""
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         names, opening = any_of(functions).pattern, _loosely(self.opening)
         if first := re.search(f"{opening}(?={names})", text):
             if not is_whole:
                 return text[: first.start()], []
             with suppress(ValueError, RowError, RecursionError):
-                return text[: first.start()], self._calls(text, first.end(), functions)
+                calls, end = self.read(text, first.end(), functions)
+                # Where each call has its own opening, one that was passed over is broken.
+                if not self.opening or len(re.findall(opening, text)) <= len(calls):
+                    return text[: first.start()] + self._prose(text[end:]), calls
         if is_whole:
             return text, []
         starts = [_squeezed(self.opening + name) for name in functions]
@@ -124,7 +129,16 @@ class CallFormat:
         )
         return text[: next(held, len(text))], []
 
-    def _calls(self, text: str, at: int, functions: Mapping[str, Mapping[str, Any]]) -> list[Call]:
+    def _prose(self, tail: str) -> str:
+        """What the model wrote after its calls, without the markup that closes them."""
+        for word in re.findall(rf"{_ID}|\w+|\S", self.closing):
+            if not (markup := re.match(rf"\s*{_loosely(word)}", tail)):
+                break
+            tail = tail[markup.end() :]
+        return tail if re.search(r"\w", tail) else ""
+
+    def read(self, text: str, at: int, functions: Mapping[str, Mapping[str, Any]]) -> tuple[list[Call], int]:
+        """The calls from a name at `at` on, and where the last one's arguments end."""
         names, calls = any_of(functions).pattern, list[Call]()
         start = re.compile(f"(?<![\\w-])({names})(?:(?P<bare>{self.after_bare_name})|{self.after_name})")
         while call := (start.search if calls else start.match)(text, at):
@@ -135,9 +149,9 @@ class CallFormat:
             elif call["bare"] is None:
                 arguments, at = _JSON.raw_decode(text, at)
             calls.append(Call(call[1], checked_json("arguments", arguments)))
-        if not calls or (self.opening.strip() and re.search(_loosely(self.opening), text[at:])):
-            raise ValueError("a call is not whole")
-        return calls
+        if not calls:
+            raise ValueError("the call has no arguments")
+        return calls, at
 
 
 def learn_call_format(template: Template) -> CallFormat | None:
@@ -158,10 +172,11 @@ def learn_call_format(template: Template) -> CallFormat | None:
     starts = [word.start() for word in re.finditer(r"(?<=[\s>\]])|(?=[\s<\[])", before) if word.start() <= shared]
     opening = before[max(starts, default=0) :].lstrip()
     call_format = _as_object(opening, found) or _key_by_key(opening, found, bare)
-    for text, arguments in ((after, _ARGUMENTS), (bare, {})):
-        if call_format.split(opening + _NAME + text, True, TOOL_CHAT.tools) != ("", [Call(_NAME, arguments)]):
-            return None
-    return call_format
+    with suppress(ValueError, RowError):
+        (without, _), (calls, end) = (call_format.read(_NAME + text, 0, {_NAME: {}}) for text in (bare, after))
+        if (without, calls) == ([Call(_NAME, {})], [Call(_NAME, _ARGUMENTS)]):
+            return replace(call_format, closing=(_NAME + after)[end:])
+    return None
 
 
 def _as_object(opening: str, found: re.Match[str]) -> CallFormat | None:

@@ -89,8 +89,8 @@ class ReadOptions:
     known_columns: frozenset[str] = frozenset()
     # The Python codec of text files, or None to detect it.
     encoding: str | None = None
-    # Whether a table's first column is kept if it has no name, as a data frame's index has none.
-    keeps_index: bool = False
+    # Whether a table keeps what training has no use for: an index without a name, and blank rows between others.
+    keeps_all: bool = False
 
 
 class Source(Protocol):

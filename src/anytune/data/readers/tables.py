@@ -123,13 +123,19 @@ def _rows(
     plain_names = sorted(normalised(name) for name in names if name)
     longest = max(map(len, names)) + 4
     has_repeated = has_index = False
+    blanks = 0
     for record in records:
         if isinstance(record, BadRow):
             yield record
             continue
         origin, cells = Origin(place, record.number), record.cells
         if not any(map(str.strip, cells)):
+            # An empty line between rows of several cells is no row.
+            blanks += options.keeps_all and (is_ragged or len(cells) == width)
             continue
+        for number in range(record.number - blanks, record.number):
+            yield Row(Origin(place, number), dict.fromkeys(filter(None, names), ""))
+        blanks = 0
         if max(map(len, cells)) <= longest and sorted(filter(None, map(normalised, cells))) == plain_names:
             if not has_repeated:
                 options.remark(f"{origin} repeats the header, as joined files do. Such rows were passed over.")
@@ -150,7 +156,7 @@ def _rows(
             if fields.pop("", None) is not None:
                 # A data frame saves its index first, under no name. Any other column may be wanted, so it gets one.
                 unnamed = {at: x for at, x in enumerate(cells[:width], start=1) if x.strip() and not names[at - 1]}
-                if len(unnamed.get(1, "").split()) == 1 and options.keeps_index:
+                if len(unnamed.get(1, "").split()) == 1 and options.keeps_all:
                     fields = {"": unnamed.pop(1)} | fields
                 elif len(unnamed.get(1, "").split()) == 1:
                     if not has_index:

@@ -19,7 +19,7 @@ from anytune.hardware.self_tests import agree
 from anytune.inference.engine.rows import Request, Row
 from anytune.model_types import CausalLM
 from anytune.models.linears import compute_of, matmul_dtype
-from anytune.models.own_layers import why_self_test_fails
+from anytune.models.own_layers import vocabulary_sizes, why_self_test_fails
 from anytune.models.rotary import depends_on_length, forget_longer_rows
 from anytune.nn.instances import parameter_names, running_device
 from anytune.planner.generation import GenerationPlan
@@ -162,16 +162,17 @@ def _matches_whole_rows(model: CausalLM, runner: SingleRunner | PaddedRunner) ->
     """A runner's self-test. Rows that start alike join one by one, as far as it takes them, and the longest leaves."""
     prompts = [11, 23, 42, 64, 31, 75, 19, 88], [11, 23, 42, 57], [11, 23, 97, 45, 50], [36]
     running, actual, expected, whole = list[Row](), list[Tensor](), list[Tensor](), SingleRunner(model, caches=False)
+    size = min(vocabulary_sizes(model))
     for number, prompt in enumerate(prompts):
         if number == 3:
             runner.release(running.pop(0))
-        if runner.admit(row := Row(Request(prompt, 9), lambda _: "")):
+        if runner.admit(row := Row(Request([token % size for token in prompt], 9), lambda _: "")):
             running.append(row)
         for row, logits in zip(*runner.forward(running), strict=True):
             # Some models rule tokens out with their dtype's lowest value, beside which all else would seem to agree.
             actual.append(logits.clamp(min=-1e3))
             expected.append(whole.forward([row])[1][0].clamp(min=-1e3))
-            row.tokens.append(36 + number)
+            row.tokens.append((36 + number) % size)
     return agree(actual, expected, matmul_dtype(model.get_decoder()))
 
 

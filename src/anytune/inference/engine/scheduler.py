@@ -8,7 +8,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -130,15 +129,11 @@ class Engine:
         try:
             return self._step()
         except BaseException as error:
-            rows = len(self.running) or self.plan.rows
             self._restart()
-            if rows == 1 or not is_out_of_memory(error):
+            if not is_out_of_memory(error) or (smaller := self.plan.halved(self.longest_row)) == self.plan:
                 raise
-        cache_tokens = max(self.plan.cache_tokens // 2, self.longest_row)
-        self.plan = replace(
-            self.plan, rows=rows // 2, cache_tokens=cache_tokens, step_tokens=max(self.plan.step_tokens // 2, 1)
-        )
-        notify(f"generating for {count(rows, 'row')} at once ran out of memory, so batches shrink.")
+        self.plan = smaller
+        notify(f"generation ran out of memory, and goes on with at most {count(smaller.rows, 'row')} at once.")
         return []
 
     def _step(self) -> list[Row]:
@@ -180,7 +175,10 @@ class Engine:
                 unread = enumerate(())
                 for row in list(self.waiting):
                     self.cancel(row)
-                    del indices[row]
+                    if row.logprobs:
+                        advanced.append(row)
+                    else:
+                        del indices[row]
             for row in advanced:
                 if is_late and len(row.logprobs) >= _LEAST_TOKENS:
                     self.cancel(row)

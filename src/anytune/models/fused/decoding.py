@@ -38,7 +38,7 @@ from anytune.models.linears import matmul_dtype
 from anytune.models.rotary import angles_of, query_scales, rope_of_layer, rotary_of
 from anytune.nn.bound import Block, bind_attention, bind_mlp, example_like
 from anytune.nn.compute import autocast_to
-from anytune.nn.instances import must_be_called, running_device
+from anytune.nn.instances import has_hooks, must_be_called, running_device
 from anytune.nn.kv_cache import CachedContext, Step
 from anytune.nn.linear import FastLinear
 from anytune.ops.layout import Layout
@@ -53,6 +53,8 @@ def why_no_fused_decoding(model: CausalLM, longest_row: int) -> str:
         return "its layers are not fused"
     if reason := decoder.why_not_flat(drops_padding=True):
         return reason
+    if any(has_hooks(module) for module in (model, model.base_model, model.get_decoder())):
+        return "it has a hook"
     if not isinstance(head, FastLinear) or head.projection() is None or must_be_called(head):
         return "its head has a hook, or is more than a linear layer with plain LoRA"
     return _why_no_cache(model.get_decoder(), running_device(head), longest_row)

@@ -67,7 +67,7 @@ def foreign_names(path):
     """The private attributes that a file uses but does not define, and listed names that it has as strings."""
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
-    own = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+    own = {x.name for x in nodes if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef)}
     own |= {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     own |= {x.attr for x in attributes if isinstance(x.ctx, ast.Store) and ast.unparse(x.value) == "self"}
     names = {x.attr for x in attributes} - own - PUBLIC

@@ -7,6 +7,7 @@ from anytune.training import benchmark
 from tests.tiers import grid
 
 KERNELS = {
+    *("cached_attention_kernel", "cached_delta_rule_kernel"),
     *("masked_kernel", "scale_columns_kernel", "scale_columns_backward_kernel", "adamw8bit_kernel"),
     *(
         "int8_decode_kernel",

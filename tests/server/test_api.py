@@ -1,6 +1,7 @@
 """The server, through OpenAI's own client."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -209,13 +210,17 @@ def test_bad_addresses_are_refused_before_any_model_loads(command, server):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends Ctrl-C as a signal")
-def test_the_command_prints_its_address_and_ends_at_ctrl_c(model_folder):
+def test_the_command_prints_its_address_and_ends_at_ctrl_c(model_folder, request):
+    # A shell's background job ignores Ctrl-C, and the server would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     command = [sys.executable, "-m", "anytune", "serve", model_folder(), "--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             client = openai.OpenAI(base_url=f"{process.stdout.readline().strip()}/v1", api_key="none")
             assert client.chat.completions.create(model=str(model_folder()), **GREEDY).choices
             next(client.chat.completions.create(model=model_folder().name, messages=ASK, n=64, stream=True))
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == 130
         finally:
-            process.send_signal(2)
-        assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == 130
+            process.kill()

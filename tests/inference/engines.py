@@ -41,9 +41,9 @@ def requests(shared=20, rows=4):
 
 
 @torch.no_grad()
-def greedy_ids(reference, request):
+def greedy_ids(reference, request, **options):
     ids = torch.tensor([request.prompt])
-    options = {"max_new_tokens": request.max_new_tokens, "do_sample": False, "eos_token_id": tiny.VOCABULARY + 1}
+    options |= {"max_new_tokens": request.max_new_tokens, "do_sample": False, "eos_token_id": tiny.VOCABULARY + 1}
     return reference.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=1, **options)[
         0, ids.shape[1] :
     ].tolist()

@@ -109,5 +109,7 @@ def test_other_kernels(model_folder, use_kernels, kernels, name):
 )
 def test_rows_that_pass_the_length_at_which_rope_changes(model_folder, config):
     folder, asked = model_folder(**config), [Request(list(range(5, end)), 9) for end in (12, 25, 29, 33, 40)]
+    # LongRoPE's switch computes the whole row again, which the cached path of transformers 5.18 gets wrong.
+    use_cache = config["rope_parameters"] is DYNAMIC
     for request, completion in zip(asked, Opened(folder).complete(asked), strict=True):
-        assert completion.ids == greedy_ids(oracle.base_model(folder).eval(), request)
+        assert completion.ids == greedy_ids(oracle.base_model(folder).eval(), request, use_cache=use_cache)

@@ -20,6 +20,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from anytune.inference.engine.rows import Request
+from anytune.inference.engine.scheduler import Engine
+from anytune.inference.engine.slots import Slots
 from anytune.inference.trained_model import TrainedModel
 from benchmarks.peer_models import DTYPES
 
@@ -28,10 +30,18 @@ Prompts = list[list[int]]
 Generator = Callable[[Prompts, int], list[list[int]]]
 
 
-def ours(trained: TrainedModel, new_tokens: int) -> Generator:
+def ours(trained: TrainedModel, longest: int, new_tokens: int, keeps_engine: bool = True) -> Generator:
+    """A kept engine is like a running server. A new one also has to get its memory, and to pack int16's weights."""
+    engines: dict[int, Engine] = {}
+
     def generate(prompts: Prompts, at_once: int) -> list[list[int]]:
-        # A new engine has no prefix cached from an earlier round.
-        engine = trained.engine(max(map(len, prompts)) + new_tokens, at_once)
+        if engine := engines.get(at_once):
+            # No prompt may stay cached from an earlier round.
+            engine._runner._slots = Slots(engine.plan.cache_tokens)
+        else:
+            engine = trained.engine(longest, at_once)
+        if keeps_engine:
+            engines[at_once] = engine
         ended = dict(engine.completions(Request(ids, new_tokens, trained.stops) for ids in prompts))
         return [ended[index].ids for index in range(len(prompts))]
 
@@ -124,16 +134,20 @@ def main() -> None:
         chats = [json.loads(line)["messages"][:-1] for line in itertools.islice(file, options.rows)]
     prompts = opened[0].encoder.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     peer, new_tokens = transformers_and_peft(opened[0], options.peer_precision, options.new_tokens), options.new_tokens
+    longest = max(map(len, prompts)) + new_tokens
     with ExitStack() as stack:
-        batched = {f"anytune, {x.precision.name}": (ours(x, new_tokens), len(prompts)) for x in opened}
+        batched = {f"anytune, {x.precision.name}": (ours(x, longest, new_tokens), len(prompts)) for x in opened}
         single = {name: (generate, 1) for name, (generate, _) in batched.items()} | {"transformers + PEFT": (peer, 1)}
+        # This model has its own weights, so its engines cannot share the kept engine's packed ones.
+        fresh = ours(TrainedModel(options.run, {"precision": options.precision[0]}), longest, new_tokens, False)
+        batched[f"anytune, {opened[0].precision.name}, a new engine each time"] = fresh, len(prompts)
         batched |= {f"transformers + PEFT, batches of {size}": (peer, size) for size in options.peer_batch_sizes}
         for sides, slots in ((batched, len(prompts)), (single, 1)) if options.gguf else ():
-            server = llama_cpp(options.gguf, slots, max(map(len, prompts)) + new_tokens + 1, new_tokens)
+            server = llama_cpp(options.gguf, slots, longest + 1, new_tokens)
             sides["llama.cpp, merged"] = stack.enter_context(server), slots
-        # Self-tests, tables of scales and page faults are no part of the race.
-        for generate, _ in single.values():
-            generate(prompts[-1:], 1)
+        # Loading and self-tests are no part of the race.
+        for generate, at_once in (*batched.values(), *single.values()):
+            generate(prompts[-1:], at_once)
         race(f"{len(prompts)} prompts at once", prompts, batched, options.rounds)
         race("One stream", prompts[:2], single, options.rounds)
 

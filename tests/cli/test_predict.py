@@ -76,6 +76,17 @@ def test_a_models_text_is_never_a_formula(tmp_path, text):
         assert [row["prediction"] for row in read(file)] == [expected, "-1.5"]
 
 
+def test_an_answer_that_excel_cannot_hold_is_refused_and_not_lost(predict, asked, tmp_path, monkeypatch):
+    texts = iter(["short", "x" * 40_000, "last"])
+    monkeypatch.setattr(Predictor, "_answer", lambda *_: ({"prediction": next(texts)}, False))
+    message = predict(ROWS[:2], "out.xlsx", code=2)
+    assert "row 2" in message and "32,767" in message and "to 'out.jsonl.progress'" in message
+    assert [row["prediction"] for row in read(tmp_path / "out.xlsx")] == ["short"]
+    (tmp_path / "out.xlsx.progress").rename(tmp_path / "out.jsonl.progress")
+    assert [row["prediction"] for row in predict(ROWS[:2], "out.jsonl")] == ["short", "x" * 40_000]
+    assert len(asked) == 2
+
+
 def test_typed_cells_keep_their_types(predict, tmp_path):
     frame = pd.DataFrame({"prompt": ["a", "b"], "day": [datetime.datetime(2020, 1, 2)] * 2, "size": [3.14159, None]})
     for ending in ("xlsx", "parquet"):
@@ -210,6 +221,8 @@ def test_mistakes_are_found_before_the_weights_load_and_nothing_changes(predict,
         ([{"prompt": "a", "prediction": "b"}], "out.csv", [], "already has 'prediction'"),
         ([{"left": "cold grey water", "right": "the ship sails"}], "out.csv", [], "--columns prompt="),
         ([{"prompt": "a", "id": "x" * 40_000}], "out.xlsx", [], "32,767"),
+        # Excel's escape of each of these has seven characters.
+        ([{"prompt": "a", "id": "\x1b" * 5_000}], "out.xlsx", [], "32,767"),
     ):
         assert cause in predict(rows, out, *flags, code=2)
     assert "part of the data" in predict(tmp_path / "*.jsonl", code=2)

@@ -11,6 +11,7 @@ from anytune import TrainingError
 from anytune.inference.engine import own_runner, slots
 from anytune.inference.engine.rows import Request, Row, Stops
 from anytune.inference.sampling import Sampling
+from anytune.kernels.cpu import projection as cpu_projection
 from anytune.models.linears import compute_of
 from tests import oracle, tiny
 from tests.inference.engines import Opened, assert_same, requests
@@ -52,6 +53,25 @@ def test_other_arithmetic_stays_near_fp32(model_folder, tmp_path, keys):
     adapter, asked = oracle.save_adapter(model_folder(), tmp_path / "adapter"), [Request([5, 6, 7] * 9, 2)] * 12
     exact, found = (Opened(adapter, **x).complete(asked)[-1] for x in ({}, keys))
     assert found.logprobs[0] == pytest.approx(exact.logprobs[0], abs=5e-3 if "int16" in keys.values() else 0.1)
+
+
+@grid(keys=[{}, {"quantize": "nf4"}], quick=[0], slow=[1])
+def test_int16_prepacks_its_weights_only_for_many_rows_and_in_ample_memory(model_folder, tmp_path, keys):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("int16 needs AVX2")
+    adapter = oracle.save_adapter(model_folder(), tmp_path / "adapter")
+    opened, exact = Opened(adapter, precision="int16", **keys), Opened(adapter, **keys)
+    size = 2 * sum(x.in_features * x.out_features for x in opened.model.modules() if isinstance(x, torch.nn.Linear))
+    plans = {(9, 1 << 28): True, (8, 1 << 28): False, (9, 4 * size - 1): False}
+    assert {sizes: opened.trained.engine(100, *sizes).plan.prepacks for sizes in plans} == plans
+    assert not exact.engine().plan.prepacks
+    asked, expected = requests(rows=9), exact.complete(requests(rows=9))
+    for prepacks in (False, True):
+        engine, before = opened.engine(prepacks=prepacks), set(cpu_projection._copies)
+        ended = dict(engine.completions(asked))
+        assert bool(set(cpu_projection._copies) - before) == prepacks
+        for index, completion in enumerate(expected):
+            assert ended[index].logprobs[0] == pytest.approx(completion.logprobs[0], abs=5e-3)
 
 
 def test_slots_are_neither_lost_nor_handed_out_twice(monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from anytune.hardware.self_tests import Samples
+from anytune.kernels.cpu import projection as cpu_projection
 from anytune.ops import deferred
 from anytune.ops.adapters import Adapter, Projection
 from anytune.ops.cpu_lora import CpuLora, why_kernel_fails
@@ -184,9 +185,10 @@ def test_forward_reads_exact_values_and_backward_the_packed_ones(lanes, normal, 
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.parametrize("prepacks", [False, True])
 @pytest.mark.parametrize(("depth", "widths"), [(7, (3,)), (576, (130, 66)), (1203, (67, 5, 200))])
-def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths):
-    assert not why_kernel_fails(int16, is_for_few=True)
+def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths, prepacks):
+    assert not why_kernel_fails(int16, is_bound=True)
     make = Samples(torch.device("cpu"), torch.float32)
     weights = [make.normal(width, depth).bfloat16() for width in widths]
     adapters = [
@@ -194,8 +196,31 @@ def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth
         for n, rank in zip(widths, (16, 3, 64), strict=False)
     ]
     projections = [Projection(x, make.normal(len(x)), y, int16=int16) for x, y in zip(weights, adapters, strict=True)]
-    bound = Joined(projections, torch.float32).bound(make.normal(16, depth))
-    for tokens in (1, 9, 2, 3, 4, 8, 9, 33, 56, 57):
+    bound = Joined(projections, torch.float32).bound(make.normal(16, depth), prepacks)
+    for tokens in (1, 9, 2, 3, 4, 8, 9, 33, 56, 57, 200):
         x, skip = make.normal(tokens, depth), make.normal(tokens, sum(widths))
         expected = torch.cat([project_reference(x, projection) for projection in projections], dim=1) + skip
-        assert relative_error(bound(x, skip), expected) < (INT16_ERROR if int16 and tokens > 8 else 1e-5)
+        is_rounded = int16 and (prepacks or tokens > 56)
+        assert relative_error(bound(x, skip), expected) < (INT16_ERROR if is_rounded else 1e-5)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_prepacked_weights_are_shared_while_in_use_and_packed_anew_for_each_user(int16, is_transposed):
+    make = Samples(torch.device("cpu"), torch.float32)
+    first, second, other = (make.normal(70, 40).T if is_transposed else make.normal(40, 70) for _ in range(3))
+    x, before = make.normal(20, 70), len(cpu_projection._copies)
+
+    def bound(*weights):
+        adapters = [Adapter(make.normal(4, 70), make.normal(40, 4), 0.1) for _ in weights]
+        projections = [Projection(w, None, each, int16=int16) for w, each in zip(weights, adapters, strict=True)]
+        project = Joined(projections, torch.float32).bound(x, True)
+        return lambda: relative_error(project(x, None), torch.cat([project_reference(x, p) for p in projections], 1))
+
+    # The third has the same first weight, and a second one that needs other scales.
+    errors = [bound(first, second), bound(first, second), bound(first, other.mul_(torch.logspace(-2, 2, 70)))]
+    assert len(cpu_projection._copies) == before + 2 * int16
+    assert all(error() < INT16_ERROR for error in errors * 2)
+    second.mul_(-50)
+    assert bound(first, second)() < INT16_ERROR
+    del errors
+    assert len(cpu_projection._copies) == before

@@ -12,15 +12,20 @@ from typing import Any
 
 from anytune.data.readers.rows import Origin, ShownValue, WrittenFloat
 from anytune.errors import InputError
-from anytune.notices import notify_once, printable
+from anytune.notices import printable
 
 Write = Callable[[Mapping[str, Any]], None]
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = (1 << 20) - 1, 1 << 14, 32_767
+_TOO_LONG = f"a cell has more than the {_EXCEL_CHARACTERS:,} characters that Excel holds."
 _PARQUET_ROWS = 4096
 # Characters that XML cannot hold, and text that Excel would take for the escape of one.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 # A spreadsheet computes a cell that starts so, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+][\d.,]*\d\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
+
+
+class CellTooLongError(InputError):
+    """A row cannot be written whole in the file's format."""
 
 
 @dataclass
@@ -43,7 +48,7 @@ class Table:
         self.rows += 1
         for name, value in fields.items():
             self.columns.setdefault(name, set()).add(_type_of(value))
-            if self.too_long is None and len(_as_text(value)) > _EXCEL_CHARACTERS:
+            if self.too_long is None and len(_as_excel_text(value)) > _EXCEL_CHARACTERS:
                 self.too_long = origin
 
 
@@ -76,6 +81,10 @@ def _as_json(value: Any, is_ascii: bool = False) -> str:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else _as_json(value)
+
+
+def _as_excel_text(value: Any) -> str:
+    return _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _as_text(value))
 
 
 def as_json_line(values: Mapping[str, Any]) -> bytes:
@@ -126,9 +135,8 @@ def _excel(path: Path, table: Table) -> Iterator[Write]:
         # Excel keeps 15 digits of a number.
         if value is None or (isinstance(value, int | float) and abs(value) < 1e15):
             return float(value) if isinstance(value, float) else value
-        text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _as_text(value))
-        if len(text) > _EXCEL_CHARACTERS:
-            notify_once(f"a text was cut to the {_EXCEL_CHARACTERS:,} characters that an Excel cell holds.")
+        if len(text := _as_excel_text(value)) > _EXCEL_CHARACTERS:
+            raise CellTooLongError(_TOO_LONG)
         cell = WriteOnlyCell(sheet, text)
         # openpyxl would otherwise store "=1+1" as a formula, and "#N/A" as an error.
         cell.data_type = "s"
@@ -191,10 +199,7 @@ def check_writable(path: Path, table: Table) -> None:
     if ending == ".xlsx" and (table.rows > _EXCEL_ROWS or len(table.columns) > _EXCEL_COLUMNS):
         raise InputError(f"A sheet holds {_EXCEL_ROWS:,} rows of {_EXCEL_COLUMNS:,} columns. Write .csv or .jsonl.")
     if ending == ".xlsx" and table.too_long:
-        raise InputError(
-            f"{table.too_long}: a cell has more than the {_EXCEL_CHARACTERS:,} characters that Excel holds. "
-            "Write .csv or .jsonl."
-        )
+        raise InputError(f"{table.too_long}: {_TOO_LONG} Write .csv or .jsonl.")
 
 
 def writing_rows(path: Path, table: Table) -> AbstractContextManager[Write]:

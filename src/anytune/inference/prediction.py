@@ -25,7 +25,7 @@ from anytune.data.readers.files import FileSource
 from anytune.data.readers.objects import with_columns
 from anytune.data.readers.rows import BadRow, Origin, Row, quoted
 from anytune.data.readers.sources import portable
-from anytune.data.writers import Table, check_writable, writing_rows
+from anytune.data.writers import CellTooLongError, Table, check_writable, writing_rows
 from anytune.errors import InputError, TrainingError
 from anytune.inference.completion import Completion
 from anytune.inference.engine.rows import Request
@@ -220,6 +220,12 @@ def predict_to_file(trained: TrainedModel, asking: Asking, out: Path, overwrite:
                             file.flush()
                         write({**fields, **answer[0]})
                         written += 1
+            except CellTooLongError as error:
+                other = out.with_suffix(".jsonl")
+                raise InputError(
+                    f"In row {written + 1:,} of '{out}', {error} To go on with the answers so far, rename "
+                    f"'{progress}' to '{progress_file_of(other).name}' and pass --out '{other}'."
+                ) from error
             except BaseException:
                 notify(f"'{out}' has {written:,} of {count(predictor.table.rows, 'row')}. The same command goes on.")
                 raise

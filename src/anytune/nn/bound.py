@@ -5,7 +5,6 @@ Reading modules and going through autograd would take longer than a small model'
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from anytune.nn.attention import Heads
@@ -24,26 +23,27 @@ def example_like(stream: Tensor, width: int) -> Tensor:
     return stream.new_empty(_EXAMPLE_TOKENS, width)
 
 
-def _from_stream(block: BlockWeights, dtype: torch.dtype, stream: Tensor) -> Block:
+def _from_stream(block: BlockWeights, flat: CachedContext, stream: Tensor) -> Block:
     """The block's norm and input projections. `stream` is like the residual stream."""
     norm = block.norm
 
     def read(x: Tensor) -> Operand:
         return x if norm is None else normed(x, norm.weight, norm.eps, norm.offset)
 
-    project = Joined(block.inputs, dtype).bound(read(example_like(stream, block.inputs[0].weight.shape[1])))
+    example = read(example_like(stream, block.inputs[0].weight.shape[1]))
+    project = Joined(block.inputs, flat.dtype).bound(example, flat.prepacks)
     return lambda x: project(read(x), None)
 
 
-def _onto_stream(block: BlockWeights, dtype: torch.dtype, example: Operand) -> Callable[[Operand, Tensor], Tensor]:
+def _onto_stream(block: BlockWeights, flat: CachedContext, example: Operand) -> Callable[[Operand, Tensor], Tensor]:
     """The block's output projection, added to the residual stream."""
-    project, residual = Joined([block.output], dtype).bound(example), block.residual
+    project, residual = Joined([block.output], flat.dtype).bound(example, flat.prepacks), block.residual
     return project if residual.only_adds else lambda mixed, x: residual.forward(project(mixed, None), x)[0]
 
 
 def bind_attention(block: BlockWeights, heads: Heads, scoring: Scoring, flat: CachedContext, stream: Tensor) -> Block:
-    start = _from_stream(block, flat.dtype, stream)
-    finish = _onto_stream(block, flat.dtype, example_like(stream, block.output.weight.shape[1]))
+    start = _from_stream(block, flat, stream)
+    finish = _onto_stream(block, flat, example_like(stream, block.output.weight.shape[1]))
 
     def run(x: Tensor) -> Tensor:
         q, k, v, gate = heads.split(heads.in_order(start(x)), flat.angles)
@@ -57,7 +57,7 @@ def bind_attention(block: BlockWeights, heads: Heads, scoring: Scoring, flat: Ca
     return run
 
 
-def bind_mlp(block: BlockWeights, gelu: bool, dtype: torch.dtype, stream: Tensor) -> Block:
-    start = _from_stream(block, dtype, stream)
-    finish = _onto_stream(block, dtype, gated(example_like(stream, 2 * block.output.weight.shape[1]), gelu))
+def bind_mlp(block: BlockWeights, gelu: bool, flat: CachedContext, stream: Tensor) -> Block:
+    start = _from_stream(block, flat, stream)
+    finish = _onto_stream(block, flat, gated(example_like(stream, 2 * block.output.weight.shape[1]), gelu))
     return lambda x: finish(gated(start(x), gelu), x)

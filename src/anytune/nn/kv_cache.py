@@ -127,12 +127,14 @@ def _runs(segments: Sequence[Segment]) -> list[list[Segment]]:
 
 
 class CachedContext(FlatContext):
-    """The context of one layer in generation. Its caller updates all but `cache` for each step."""
+    """The context of one layer in generation. Its caller updates all but the first two for each step."""
 
-    step: Step
-    query_scales: Tensor | None
     # The layer's KV cache; or a recurrent layer's last inputs and then, for a delta net, its states.
     cache: Sequence[Tensor]
+    # Whether int16 may keep a packed copy of the layer's weights.
+    prepacks: bool
+    step: Step
+    query_scales: Tensor | None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         return self.kept(self.step.attend(q, k, v, self.cache[0], scoring).flatten(1))

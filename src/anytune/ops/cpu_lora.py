@@ -16,11 +16,11 @@ from anytune.hardware.arena import empty
 from anytune.hardware.self_tests import Samples, agree
 from anytune.kernels.cpu.products import MAX_RANK
 from anytune.kernels.cpu.projection import (
-    FP32_TOKENS,
     GATED,
     NORMED,
     STORED,
     Activation,
+    Prepacked,
     members_of,
     project,
     project_few,
@@ -107,28 +107,32 @@ class CpuLora:
         project(x_grad, members, read, low, None, grad, low_grad)
         return x_grad, grads
 
-    def bound(self) -> Callable[[Operand, Tensor | None], Tensor]:
-        """`forward` for generation, with no checks, for inputs like one that `takes` has accepted."""
-        has_dense_rows = all(not isinstance(weight, Tensor) or weight.stride(1) == 1 for weight in self._weights)
-        return self._bound(_FEW_TOKENS if has_dense_rows and _has_kernel(self._int16, True) else 0)
+    def bound(self, prepacks: bool) -> Callable[[Operand, Tensor | None], Tensor]:
+        """`forward` for generation, with no checks, for inputs like one that `takes` has accepted.
 
-    def _bound(self, few_tokens: int) -> Callable[[Operand, Tensor | None], Tensor]:
+        With `prepacks`, int16 keeps a packed copy of the weights.
+        """
+        if prepacks and self._int16 and _has_kernel(True, True):
+            return self._bound(True)
+        has_dense_rows = all(not isinstance(weight, Tensor) or weight.stride(1) == 1 for weight in self._weights)
+        return self._bound(False, _FEW_TOKENS if has_dense_rows and _has_kernel(False, True) else 0)
+
+    def _bound(self, prepacks: bool, few_tokens: int = 0) -> Callable[[Operand, Tensor | None], Tensor]:
         members, width = members_of(self._weights, self._adapters, self._int16), sum(self._widths)
+        prepacked = Prepacked(self._weights, self._adapters) if prepacks else None
         # The structs point into this memory, which has to outlive a parameter's move to other memory.
         matrices = [matrix for each in self._adapters if each for matrix in (each.a, each.b)]
         self._memory = [(x if isinstance(x, Tensor) else x.packed).detach() for x in (*self._weights, *matrices)]
-        # Only `project` makes int16's table, and notices that a weight has changed since.
-        has_table = not self._int16
 
         def forward(x: Operand, onto: Tensor | None) -> Tensor:
-            nonlocal has_table
             like = (x := _activation(x)).values
             y = like.new_empty(tokens := like.shape[0], width)
-            if tokens <= few_tokens and (has_table or tokens <= FP32_TOKENS):
+            if prepacked is not None:
+                prepacked(y, x, onto)
+            elif tokens <= few_tokens:
                 project_few(y, members, x, onto)
             else:
                 project(y, members, x, like.new_empty(tokens, self._ranks) if self._ranks else None, onto)
-                has_table = True
             return y
 
         return forward
@@ -151,16 +155,19 @@ def _activation(x: Operand) -> Activation:
     return Activation(STORED, x, x.shape[1]) if isinstance(x, Tensor) else x
 
 
-def why_kernel_fails(int16: bool, is_for_few: bool = False) -> str:
-    """Why the kernel fails its self-test on this CPU, which has the C matmul; "" if it passes."""
-    title = "int16 " * int16 + "projection" + " of few tokens" * is_for_few
-    failure = self_tests.why_fails(title, _few_match if is_for_few else _matches_torch, torch.device("cpu"), int16)
+def why_kernel_fails(int16: bool, is_bound: bool = False) -> str:
+    """Why a kernel fails its self-test on this CPU, which has the C matmul; "" if it passes.
+
+    The bound kernel of int16 is the one for prepacked weights, and that of fp32 the one for few tokens.
+    """
+    title = "int16 " * int16 + "projection" + " for generation" * is_bound
+    failure = self_tests.why_fails(title, _bound_matches if is_bound else _matches_torch, torch.device("cpu"), int16)
     return failure and f"the C kernel {title} is off: {failure}"
 
 
 @functools.cache
-def _has_kernel(int16: bool, is_for_few: bool = False) -> bool:
-    if reason := why_kernel_fails(int16, is_for_few):
+def _has_kernel(int16: bool, is_bound: bool = False) -> bool:
+    if reason := why_kernel_fails(int16, is_bound):
         notify_fallback(reason)
     return not reason
 
@@ -196,8 +203,8 @@ def _matches_torch(device: torch.device, int16: bool) -> bool:
 
 
 @torch.no_grad()
-def _few_match(device: torch.device, int16: bool) -> bool:
-    """The self-test of the kernel for few tokens, against the one for many: each kind of weight, and each tile."""
+def _bound_matches(device: torch.device, int16: bool) -> bool:
+    """The self-test of a kernel for generation, against training's: each kind of weight, and each tile."""
     make, actual, expected = Samples(device, torch.float32), [], []
     dense = make.normal(131, 611) + make.normal(131, 1)
     weights: list[Any] = [dense, dense[:70].bfloat16(), dense[:9].half(), nf4_quantize(dense), int8_quantize(dense)]
@@ -207,12 +214,12 @@ def _few_match(device: torch.device, int16: bool) -> bool:
         for r, n in zip((5, 0, 17, 8, 0), widths, strict=True)
     ]
     projections = list(map(Projection, weights, [None] * 5, adapters))
-    few = CpuLora(projections, widths, int16)._bound(_FEW_TOKENS)
-    for tokens in (23, 1, 2, 3, 7, 22, 23):
+    bound = CpuLora(projections, widths, int16)._bound(int16, _FEW_TOKENS)
+    for tokens in (23, 1, 2, 3, 7, 20, 101 if int16 else 22):
         x, onto = (
             deferred.normed(make.normal(tokens, 611), make.normal(611), 0.1, 1.0),
             make.normal(tokens, sum(widths)),
         )
-        actual.append(few(x, onto))
-        expected.append(CpuLora(projections, widths, int16 and tokens > FP32_TOKENS).forward(x, onto)[0])
+        actual.append(bound(x, onto))
+        expected.append(CpuLora(projections, widths, int16).forward(x, onto)[0])
     return agree(actual, expected, torch.float32)

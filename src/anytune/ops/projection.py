@@ -198,7 +198,7 @@ class Joined:
                 y, saved = self._magnitudes.forward(x, y, self._bias(x), matrices, saved[0::2]), [*saved, y]
         return y if skip is None else y.to(skip.dtype).add_(skip), saved
 
-    def bound(self, example: Operand) -> Callable[[Operand, Tensor | None], Tensor]:
+    def bound(self, example: Operand, prepacks: bool) -> Callable[[Operand, Tensor | None], Tensor]:
         """`forward` for generation, from an input like `example` and a `skip`. The weights must stay where they are.
 
         A decoding step is so short that Python's checks would take as long as the matmuls, so they are made once.
@@ -206,7 +206,7 @@ class Joined:
         bias = self._bias(source_of(example))
         if self._cpu is None or not self._cpu.takes(example, bias):
             return lambda x, skip: self.forward(computed(x), skip=skip)[0]
-        forward = self._cpu.bound()
+        forward = self._cpu.bound(prepacks)
         if bias is None:
             return forward
         return lambda x, skip: forward(x, bias if skip is None else skip + bias)

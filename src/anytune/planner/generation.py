@@ -1,7 +1,7 @@
 """Sizes generation: the rows that run at once, the tokens in the KV cache, and the tokens of prompts in a step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anytune.hardware.device import describe
 from anytune.model_types import CausalLM
@@ -9,6 +9,7 @@ from anytune.models.families import largest_over_layers
 from anytune.models.fused.decoding import cache_shapes
 from anytune.models.own_layers import vocabulary_sizes
 from anytune.nn.instances import running_device
+from anytune.nn.linear import FastLinear
 
 # The most rows, and the most tokens of prompts in a step. More would gain little speed, and delay the running rows.
 _ON_A_CPU, _ON_A_GPU = (64, 512), (256, 2048)
@@ -18,6 +19,8 @@ _PLANNED = 0.7
 _COPIES = 6
 # transformers copies its cache as it grows, and again when a row joins.
 _COPIES_OF_OWN_CACHE = 3
+# Up to this many rows, a step waits for memory and not for arithmetic.
+_WORTH_PREPACKING = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class GenerationPlan:
     rows: int
     cache_tokens: int
     step_tokens: int
+    # Whether int16 keeps a packed copy of the weights, so that it need not round them at each step.
+    prepacks: bool = False
 
     def halved(self, longest_row: int) -> "GenerationPlan":
         """The plan to go on with after running out of memory. The smallest gives itself."""
@@ -46,6 +51,11 @@ def _cache_bytes(model: CausalLM, is_fused: bool) -> tuple[int, int]:
     return _COPIES_OF_OWN_CACHE * 2 * 4 * width * getattr(config, "num_hidden_layers", 32), 0
 
 
+def _prepacked_bytes(model: CausalLM) -> int:
+    projections = (module.projection() for module in model.modules() if isinstance(module, FastLinear))
+    return sum(2 * math.prod(x.weight.shape) for x in projections if x is not None and x.int16)
+
+
 def _within(model: CausalLM, is_fused: bool, spare_bytes: int, rows: float) -> GenerationPlan:
     """Rows and a step's activations each get up to a quarter of the memory, and the cache gets the rest."""
     most_rows, most_tokens = _ON_A_CPU if describe(running_device(model.get_input_embeddings())).is_cpu else _ON_A_GPU
@@ -64,8 +74,11 @@ def _within(model: CausalLM, is_fused: bool, spare_bytes: int, rows: float) -> G
 def plan_generation(model: CausalLM, is_fused: bool, spare_bytes: int, longest_row: int, rows: float) -> GenerationPlan:
     """The plan for at most `rows` rows. Its cache holds the longest row, even if that takes more than is spare."""
     plan = _within(model, is_fused, spare_bytes, rows)
-    cache_tokens = max(min(plan.cache_tokens, plan.rows * longest_row), longest_row)
-    return GenerationPlan(plan.rows, cache_tokens, plan.step_tokens)
+    if is_fused and plan.rows > _WORTH_PREPACKING and 0 < (size := _prepacked_bytes(model)) <= spare_bytes // 4:
+        beside = _within(model, is_fused, spare_bytes - size, rows)
+        if beside.rows == plan.rows and beside.cache_tokens >= longest_row:
+            plan = replace(beside, prepacks=True)
+    return replace(plan, cache_tokens=max(min(plan.cache_tokens, plan.rows * longest_row), longest_row))
 
 
 def tokens_that_fit(model: CausalLM, is_fused: bool, spare_bytes: int) -> int:

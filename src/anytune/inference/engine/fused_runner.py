@@ -40,7 +40,7 @@ class _Cached:
 class FusedRunner:
     def __init__(self, model: CausalLM, transform: LogitTransform, plan: GenerationPlan) -> None:
         # The last slot and the last place are the filler's.
-        self._decoder = CachedDecoder(model, transform, plan.cache_tokens + 1, plan.rows + 1)
+        self._decoder = CachedDecoder(model, transform, plan.cache_tokens + 1, plan.rows + 1, plan.prepacks)
         self._plan, self._slots, self._places = plan, Slots(plan.cache_tokens), list(range(plan.rows))
         self._tree_of, self._shares = frequencies_key(model.get_decoder().config), not is_recurrent(model.get_decoder())
         self._rounds = describe(self._decoder.device).compiles_each_shape

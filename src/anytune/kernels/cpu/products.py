@@ -19,7 +19,7 @@ from anytune.kernels.cpu.library import built_kernels
 MAX_RANK = 64
 # How the C code numbers the formats of a stored weight.
 DENSE_KINDS, _NF4, _INT8 = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}, 3, 4
-_NF4_GROUP, BLOCK_DEPTH = 256, 576
+_NF4_GROUP, BLOCK_DEPTH, WIDEST_PANEL = 256, 576, 64
 _PRODUCT = struct.Struct("10q 8qfq 6q2f 2q 8x")
 _OUTER_PRODUCT = struct.Struct("10qf0q")
 
@@ -69,6 +69,11 @@ def update_fields(low: Tensor, up: Tensor, scale: float) -> UpdateFields:
     return low.data_ptr(), up.data_ptr(), low.stride(0), up.shape[-2], *layout, scale
 
 
+def table_size(k: int, widths: Sequence[int]) -> int:
+    """The floats in one of `int16.h`'s tables."""
+    return 4 + 2 * (k + -k % 32) + (1 - -k // BLOCK_DEPTH) * sum(n + -n % WIDEST_PANEL for n in widths)
+
+
 def int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int], count: int = 1) -> Tensor:
     """`count` of `int16.h`'s tables, for a group of weights that starts with this one."""
     values = weight if isinstance(weight, Tensor) else weight.packed
@@ -76,8 +81,7 @@ def int16_table(weight: Stored, transposed: bool, k: int, widths: Sequence[int],
         own = _tables[storage] = {}
     key = values.storage_offset(), values.stride(-1), transposed, count, k, *widths
     if (table := own.get(key)) is None:
-        size = 4 + 2 * (k + -k % 32) + (1 - -k // BLOCK_DEPTH) * sum(n + -n % 64 for n in widths)
-        table = own[key] = torch.zeros(count, size, dtype=torch.float32, device="cpu")
+        table = own[key] = torch.zeros(count, table_size(k, widths), dtype=torch.float32, device="cpu")
     return table
 
 

@@ -3,7 +3,9 @@
 As in `products.py`, nothing here checks a shape, and no size is 0.
 """
 
+import operator
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,16 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import empty
-from anytune.kernels.cpu.products import BLOCK_DEPTH, Stored, address, call, int16_table, stored_matrix
+from anytune.kernels.cpu.products import (
+    BLOCK_DEPTH,
+    WIDEST_PANEL,
+    Stored,
+    address,
+    call,
+    int16_table,
+    stored_matrix,
+    table_size,
+)
 
 STORED, NORMED, GATED, GATED_GRAD = range(4)
 # The floats that hold one slice of a quantised row.
@@ -20,9 +31,9 @@ _ROW_CELLS = BLOCK_DEPTH // 2 + 16
 _LANES, _SUMS_PADDING = 16, 144
 # The fewest tokens that are worth a thread.
 _LEAST_TOKENS = 12
-# Up to this many tokens, `project_few` computes in fp32 even with a table: WORTH_ROUNDING in its source.
-FP32_TOKENS = 8
 _JOB, _MEMBER = struct.Struct("8q2f 8q2f 10q"), struct.Struct("8qfq 7qf0q")
+# The prepacked weights that are in use, so that runs on one base share them.
+_copies: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
 class Activation(NamedTuple):
@@ -67,12 +78,13 @@ def members_of(
     int16: bool,
     is_backward: bool = False,
     adapter_grads: Sequence[Tensor] = (),
+    own_table: Tensor | None = None,
 ) -> Members:
     """Each weight has an adapter or None. Backward fills `adapter_grads`, the gradient of each A and B in turn."""
     widths, depth = [weight.shape[0] for weight in weights], weights[0].shape[1]
     structs, grads, packed, sums = b"", iter(adapter_grads), 0, 0
     for weight, width, adapter in zip(weights, widths, adapters, strict=True):
-        table, of_adapter = None, (0, 0, 0, 0, 0, 0.0)
+        table, of_adapter = own_table, (0, 0, 0, 0, 0, 0.0)
         if int16 and is_backward:
             table = int16_table(weight, False, width, (depth,))
         elif int16 and not structs:
@@ -118,10 +130,35 @@ def project(
 
 
 def project_few(out: Tensor, members: Members, x: Activation, onto: Tensor | None) -> None:
-    """Forward for a few tokens. Each weight's rows are dense, and `project` has made any table that is needed."""
+    """Forward for a few tokens, in fp32. Each weight's rows are dense."""
     sizes = _stride_of(onto), out.shape[0], 0, 0
     job = _JOB.pack(*_fields(x), *_NO_GRAD, out.data_ptr(), 0, 0, address(onto), 0, 0, *sizes)
     call("project_few", job + members.structs, len(members.widths))
+
+
+class Prepacked:
+    """Forward in int16, from copies of the weights and adapters that the first call packs. Those must not change."""
+
+    def __init__(self, weights: Sequence[Stored], adapters: Sequence[Any]) -> None:
+        widths, depth = [weight.shape[0] for weight in weights], weights[0].shape[1]
+        like, slices = torch.empty(0, dtype=torch.float32, device="cpu"), -(-depth // BLOCK_DEPTH)
+        columns = [width + -width % WIDEST_PANEL for width in widths]
+        key = tuple((stored_matrix(weight, True), *weight.shape) for weight in weights)
+        if (copy := _copies.get(key)) is None:
+            panels = (slices + (depth + -depth % 32) // 2) * sum(columns)
+            copy = _copies[key] = empty(like, (table_size(depth, widths) + _LANES + panels,))
+        ranks = [0 if adapter is None else adapter.a.shape[0] for adapter in adapters]
+        self._copy, self._members = copy, members_of(weights, adapters, False, own_table=copy)
+        self._adapters = like.new_empty(self._members.packed + _LANES + sum(map(operator.mul, ranks, columns)))
+        self._row, self._ranks, self._kernel = slices * _ROW_CELLS, sum(ranks), "prepack_and_project"
+
+    def __call__(self, out: Tensor, x: Activation, onto: Tensor | None) -> None:
+        work = out.new_empty((tokens := out.shape[0]) * (self._row + self._ranks))
+        operand, shares = work.data_ptr(), min(torch.get_num_threads(), -(-tokens // _LEAST_TOKENS))
+        tensors = out.data_ptr(), operand + 4 * tokens * self._row, 0, address(onto), operand, self._adapters.data_ptr()
+        job = _JOB.pack(*_fields(x), *_NO_GRAD, *tensors, _stride_of(onto), tokens, self._ranks, shares)
+        call(self._kernel, job + self._members.structs, len(self._members.widths))
+        self._kernel = "project_prepacked"
 
 
 def _stride_of(onto: Tensor | None) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anytune.hardware.arena import Arena, allocating_from, empty
 from anytune.model_types import CausalLM, DecoderLayer, TextDecoder
 from anytune.models.families import (
     delta_heads,
@@ -109,7 +110,7 @@ class _Layer(NamedTuple):
 class CachedDecoder:
     """A model in evaluation mode with its cache. It reads the weights where they lie when it is made."""
 
-    def __init__(self, model: CausalLM, transform: LogitTransform, slots: int, rows: int) -> None:
+    def __init__(self, model: CausalLM, transform: LogitTransform, slots: int, rows: int, prepacks: bool) -> None:
         self._decoder = decoder = model.get_decoder()
         self._family, self._dtype, self._transform = known_family(decoder), matmul_dtype(decoder), transform
         head: Any = model.get_output_embeddings()
@@ -118,16 +119,22 @@ class CachedDecoder:
         self._layers: list[_Layer] = []
         self._states: list[Tensor] = []
         by_rope: dict[str | None, list[Tensor]] = {}
+        # Arenas have huge pages. Other engines may go on using the prepacked weights, so those get their own.
+        for_cache, for_weights = Arena(), Arena()
         for index, (layer, shapes) in enumerate(zip(layers_of(decoder), cache_shapes(decoder), strict=True)):
-            own = [stream.new_empty(slots if x.is_per_token else rows, *x.shape, dtype=x.dtype) for x in shapes]
+            with allocating_from(for_cache):
+                own = [empty(stream, (slots if x.is_per_token else rows, *x.shape), x.dtype) for x in shapes]
             self._states += [tensor for tensor, x in zip(own, shapes, strict=True) if not x.is_per_token]
             window, rope = self._family.window(decoder.config, index), rope_of_layer(decoder, index)
             flat = CachedContext(Layout.of([1], self.device), self._dtype, window=window, layer=index)
             flat.cache = by_rope[rope] = own or by_rope[rope]
-            reuses = reuses_keys(self._family, layer)
-            self._layers.append(_Layer(layer, flat, rope, reuses, self._blocks(layer, flat, stream)))
-        projection = head.projection()
-        self._head = Joined([projection], self._dtype).bound(example_like(stream, projection.weight.shape[1]))
+            flat.prepacks = prepacks
+            with allocating_from(for_weights):
+                blocks = self._blocks(layer, flat, stream)
+            self._layers.append(_Layer(layer, flat, rope, reuses_keys(self._family, layer), blocks))
+        example = example_like(stream, (projection := head.projection()).weight.shape[1])
+        with allocating_from(for_weights):
+            self._head = Joined([projection], self._dtype).bound(example, prepacks)
 
     def _embedded(self, ids: Tensor) -> Tensor:
         return start_stream(self._decoder, self._family, self._decoder.embed_tokens(ids), self._dtype)
@@ -145,7 +152,7 @@ class CachedDecoder:
                 mixer = bind_attention(*read_attention(layer, family), scoring, flat, stream)
         with suppress(UnreadableError):
             if not (is_mixture(family, layer) or has_dense_and_experts(layer)):
-                mlp = bind_mlp(read_mlp(layer, family, family.mlp, True), is_geglu(family, layer), flat.dtype, stream)
+                mlp = bind_mlp(read_mlp(layer, family, family.mlp, True), is_geglu(family, layer), flat, stream)
         return mixer, mlp
 
     def forget(self, place: int) -> None:

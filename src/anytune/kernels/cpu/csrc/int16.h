@@ -68,6 +68,13 @@ INLINE const float *padded_run(const stored_matrix *b, int64_t row, int64_t colu
 // Fills the group's table from its weights, and returns 0 if memory ran out.
 int64_t make_table(int64_t threads, const product *group);
 
+// Makes the group's table, and packs all its weights behind that table and its adapters' `up` into `updates`. Returns 0
+// if memory ran out.
+int64_t prepack(int64_t threads, const product *group, float *updates);
+
+// Multiplies by what `prepack` has left. The group's `a` is quantised.
+void multiply_prepacked(int64_t threads, const product *group, float *updates);
+
 // Quantises one slice of a row of activations.
 void quantize_row(float *row, const float *a, const float *scales, int64_t depth);
 

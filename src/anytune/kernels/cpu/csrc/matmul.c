@@ -1,5 +1,5 @@
 // Matmuls with fp32 results, whose products are of floats or of 16-bit integers. b may be stored as fp32, bf16, fp16,
-// NF4 or int8. An adapter's update is always in fp32, and joins each sum while that is still in a register.
+// NF4 or int8.
 //
 // A block of b is decoded straight into the order in which the inner loop reads it, and stays in the core's own
 // cache while every row of a passes by. So a weight is read in its stored form, and no other copy of it exists.
@@ -7,7 +7,8 @@
 #ifdef ELEMENT_FP32
 #include <stdlib.h>
 
-#include "int16_tile.h"
+#include "int16.h"
+#include "strip.h"
 #include "tile.h"
 
 // The rows of activations that are quantised at a time, counted once for each slice.
@@ -21,105 +22,6 @@
 typedef struct {
     float base[BLOCK_DEPTH * BLOCK_COLUMNS], update[MAX_RANK * 2 * BLOCK_COLUMNS], steps[2 * BLOCK_COLUMNS];
 } blocks;
-
-// The stored runs of a window that is packed later. Each tile fetches one, so that packing does not wait for memory.
-typedef struct {
-    const uint8_t *next;
-    int64_t left, stride, step;
-} upcoming;
-
-// A few rows of out, and all that their tiles read.
-typedef struct {
-    float *out;
-    const float *onto, *a, *low, *centres;
-    const blocks *packed;
-    upcoming *runs;
-    int64_t out_stride, onto_stride, a_row, a_column, low_stride, depth, rank, columns, ahead;
-    float alpha;
-} strip;
-
-enum { DENSE, STRIDED, INT16 };
-
-// One tile from column j on. `form` is that of a. In int16, `totals` has the sums of the tile's panel.
-INLINE void multiply_tile(int form, int rows, int vectors, const strip *s, int64_t j, integer_tile totals) {
-    tile sums;
-    int64_t panel = j / TILE_COLUMNS * TILE_COLUMNS, inside = j % TILE_COLUMNS;
-    const float *b = s->packed->base + panel * s->depth + inside;
-    EACH_ROW EACH_VECTOR {
-        if (form == INT16) {
-            vector total = __builtin_convertvector(totals[i][inside / LANES + v], vector);
-            vector step = ((const vector *)(s->packed->steps + j))[v], centre = ((const vector *)(s->centres + j))[v];
-            sums[i][v] = total * step * s->a[i * ROW_CELLS + ROW_STEP] + centre * s->a[i * ROW_CELLS + ROW_SUM];
-        } else {
-            sums[i][v] = (vector){0};
-        }
-    }
-    if (form == DENSE)
-        add_product_fetching(rows, vectors, sums, (operands){s->a, b, s->a_row, 1, TILE_COLUMNS, s->depth}, s->ahead);
-    if (form == STRIDED)
-        add_product(rows, vectors, sums, (operands){s->a, b, s->a_row, s->a_column, TILE_COLUMNS, s->depth});
-    const float *up = s->packed->update + panel * s->rank + inside;
-    add_product(rows, vectors, sums, (operands){s->low, up, s->low_stride, 1, TILE_COLUMNS, s->rank});
-
-    float *out = s->out + j, alpha = s->alpha;
-    const float *onto = s->onto;
-    int64_t out_stride = s->out_stride, onto_stride = s->onto_stride;
-    if (vectors == 1 && j + LANES > s->columns) {
-        float edge[TILE_ROWS][LANES];
-        EACH_ROW *(vector *)edge[i] = sums[i][0];
-        for (int i = 0; i < rows; i++)
-            for (int64_t lane = 0; lane < s->columns - j; lane++)
-                out[i * out_stride + lane] = (onto ? onto[i * onto_stride + j + lane] : 0) + alpha * edge[i][lane];
-    } else if (onto) {
-        EACH_ROW EACH_VECTOR((vector *)(out + i * out_stride))[v] =
-            ((const vector *)(onto + i * onto_stride + j))[v] + alpha * sums[i][v];
-    } else {
-        EACH_ROW EACH_VECTOR((vector *)(out + i * out_stride))[v] = alpha * sums[i][v];
-    }
-}
-
-INLINE void multiply_strip(int form, int rows, const strip *s) {
-    for (int64_t j = 0; j < s->columns; j += TILE_COLUMNS) {
-        EACH_ROW for (int at = 0; at < TILE_COLUMNS; at += LINE) {
-            __builtin_prefetch(s->out + i * s->out_stride + j + at, 1);
-            if (s->onto) __builtin_prefetch(s->onto + i * s->onto_stride + j + at);
-        }
-        integer_tile totals ALIGNED;
-        if (form == INT16) {
-            // The first tile fetches the next strip.
-            const void *ahead = s->a + s->ahead;
-            int64_t step = j ? 0 : 64;
-            upcoming *runs = s->runs;
-            if (j && runs->left) ahead = runs->next, step = runs->step, runs->next += runs->stride, runs->left--;
-            (rows == 6 ? sum_cells_6 : rows == 4 ? sum_cells_4 : sum_cells_1)(
-                totals, s->a, s->packed->base + j * s->depth, s->depth, ahead, step);
-        }
-        if (j + TILE_COLUMNS <= s->columns)
-            multiply_tile(form, rows, TILE_VECTORS, s, j, totals);
-        else
-            for (int64_t edge = j; edge < s->columns; edge += LANES) multiply_tile(form, rows, 1, s, edge, totals);
-    }
-}
-
-// Each shape of strip is a function of its own, so that its loops have all the registers.
-#define STRIP(form, rows) \
-    static void form##_##rows(const strip *s) { multiply_strip(form, rows, s); }
-#define STRIPS(form) STRIP(form, 6) STRIP(form, 4) STRIP(form, 1)
-STRIPS(DENSE)
-STRIPS(STRIDED)
-STRIPS(INT16)
-static void (*const strips[][3])(const strip *) = {
-    {DENSE_6, DENSE_4, DENSE_1}, {STRIDED_6, STRIDED_4, STRIDED_1}, {INT16_6, INT16_4, INT16_1}};
-
-// Up to TILE_ROWS rows from `row` on.
-static void multiply_rows(int form, strip s, int64_t row, int64_t end) {
-    for (int64_t done = row; row < end; done = end - row == 6 ? 6 : end - row >= 4 ? 4 : 1, row += done) {
-        s.out += done * s.out_stride, s.a += done * s.a_row;
-        if (s.onto) s.onto += done * s.onto_stride;
-        if (s.rank) s.low += done * s.low_stride;
-        strips[form][end - row == 6 ? 0 : end - row >= 4 ? 1 : 2](&s);
-    }
-}
 
 // What the threads do at a time: some rows of a group's products, summed from k0 up to k1. A task is a block's columns.
 typedef struct {
@@ -165,10 +67,6 @@ static upcoming runs_of(const phase *now, int64_t task, int64_t cells) {
                       CEIL_DIV(bytes, cells / 2)};
 }
 
-typedef struct {
-    int64_t first, end;
-} range;
-
 // The next rows of a task. Taking waits for all earlier stores, so it is done seldom while many rows are left.
 static range take_rows(int64_t *taken, int64_t rows) {
     int64_t left = rows - __atomic_load_n(taken, __ATOMIC_RELAXED);
@@ -188,18 +86,16 @@ static void run_task(const phase *now, int64_t task, int64_t threads) {
         int form = now->quantized ? INT16 : p->a_column == 1 ? DENSE : STRIDED;
         upcoming runs = {0};
         strip s = {.out = p->out + m0 * p->out_stride + n0, .a = p->a + m0 * p->a_row + k0 * p->a_column,
-                   .packed = packed, .out_stride = p->out_stride, .a_row = p->a_row, .a_column = p->a_column,
-                   .depth = part.depth, .columns = columns, .alpha = p->alpha, .runs = &runs};
+                   .base = packed->base, .update = packed->update, .steps = packed->steps, .out_stride = p->out_stride,
+                   .a_row = p->a_row, .a_column = p->a_column, .depth = part.depth, .columns = columns,
+                   .alpha = p->alpha, .runs = &runs};
         if (k0)
             s.onto = s.out, s.onto_stride = s.out_stride;
         else if (p->onto)
             s.onto = p->onto + m0 * p->onto_stride + n0, s.onto_stride = p->onto_stride;
         if (!k0 && p->rank) {
             s.low = p->low + m0 * p->low_stride, s.low_stride = p->low_stride, s.rank = p->rank;
-            stored_matrix up = {FP32, p->up_stride, p->up_transposed, {(const uint8_t *)p->up}};
-            pack_fp32(packed->update, &up, (window){0, p->rank, n0, columns});
-            float scale = p->scale;
-            for (int64_t i = 0; i < p->rank * ROUND_UP(columns, TILE_COLUMNS); i++) packed->update[i] *= scale;
+            pack_update(packed->update, p, n0, columns);
         }
         if (form == INT16) {
             uint32_t hash = pack_int16(packed->base, packed->steps, now->group, p, part);

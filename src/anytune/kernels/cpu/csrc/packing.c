@@ -38,4 +38,11 @@ static void pack_columns(float *block, const stored_matrix *b, window part) {
 void pack_fp32(float *block, const stored_matrix *b, window part) {
     (b->transposed ? pack_columns : pack_rows)(block, b, part);
 }
+
+void pack_update(float *block, const product *p, int64_t n0, int64_t columns) {
+    stored_matrix up = {FP32, p->up_stride, p->up_transposed, {(const uint8_t *)p->up}};
+    pack_fp32(block, &up, (window){0, p->rank, n0, columns});
+    float scale = p->scale;
+    for (int64_t i = 0; i < p->rank * ROUND_UP(columns, TILE_COLUMNS); i++) block[i] *= scale;
+}
 #endif

@@ -67,6 +67,18 @@ typedef struct {
 
 EXPORTED int64_t outer_products(int64_t threads, const outer_product *products, int64_t count);
 
+typedef struct {
+    int64_t first, end;
+} range;
+
+// The next of `total` things, in whole units. The ranges shrink, so that threads read far in one go and still finish
+// together.
+INLINE range take_shrinking(int64_t *taken, int64_t total, int64_t shares, int64_t unit) {
+    int64_t count = ROUND_UP(MAX((total - __atomic_load_n(taken, __ATOMIC_RELAXED)) / (2 * shares), 1), unit);
+    int64_t first = __atomic_fetch_add(taken, count, __ATOMIC_RELAXED);
+    return (range){first, MIN(first + count, total)};
+}
+
 // The summed dimension is cut into slices of this even depth. The last may be shorter.
 INLINE int64_t slice_depth(int64_t k) { return ROUND_UP(CEIL_DIV(k, CEIL_DIV(k, BLOCK_DEPTH)), 32); }
 
@@ -117,3 +129,6 @@ typedef struct {
 // block[panel][depth][TILE_COLUMNS] = the window in fp32, zero beyond its last column. It has at most BLOCK_DEPTH rows
 // and 2 * BLOCK_COLUMNS columns.
 void pack_fp32(float *block, const stored_matrix *b, window part);
+
+// The same for some columns of a product's `up`, times its scale.
+void pack_update(float *block, const product *p, int64_t n0, int64_t columns);

@@ -231,4 +231,30 @@ EXPORTED int64_t project(int64_t threads, const projection_job *job, int64_t cou
     }
     return matmul_after(threads, products, job->out ? count : 0, run_sweep, &now);
 }
+
+// Forward from the packed weights behind the table and the packed adapters in `work`. With `packs`, it first makes all
+// of those. Returns 0 if memory ran out.
+static int64_t forward_prepacked(int64_t threads, const projection_job *job, int64_t count, int packs) {
+    product products[count];
+    span x;
+    plan_forward(job, count, products, &x);
+    x.packed = job->work;
+    float *updates = job->work + ROUND_UP(packed_size(&x, x.ranks), LINE);
+    sweep now = {job, count, 1, threads, 0, &x, updates};
+    if (packs) {
+        parallel(threads, pack_share, &now);
+        if (!prepack(threads, products, updates)) return 0;
+    }
+    parallel(job->shares, sweep_share, &now);
+    multiply_prepacked(threads, products, updates);
+    return 1;
+}
+
+EXPORTED int64_t prepack_and_project(int64_t threads, const projection_job *job, int64_t count) {
+    return forward_prepacked(threads, job, count, 1);
+}
+
+EXPORTED int64_t project_prepacked(int64_t threads, const projection_job *job, int64_t count) {
+    return forward_prepacked(threads, job, count, 0);
+}
 #endif

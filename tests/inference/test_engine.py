@@ -12,7 +12,9 @@ from anytune.inference.engine import own_runner, slots
 from anytune.inference.engine.rows import Request, Row, Stops
 from anytune.inference.sampling import Sampling
 from anytune.kernels.cpu import projection as cpu_projection
+from anytune.kernels.cpu.graphs import Graphs
 from anytune.models.linears import compute_of
+from anytune.nn.kv_cache import Step
 from tests import oracle, tiny
 from tests.inference.engines import Opened, assert_same, requests
 from tests.tiers import grid
@@ -72,6 +74,19 @@ def test_int16_prepacks_its_weights_only_for_many_rows_and_in_ample_memory(model
         assert bool(set(cpu_projection._copies) - before) == prepacks
         for index, completion in enumerate(expected):
             assert ended[index].logprobs[0] == pytest.approx(completion.logprobs[0], abs=5e-3)
+
+
+@grid(family=["llama", "qwen3", "qwen2", "gemma3_text", "qwen3_moe"], quick=[0, 1], slow=[2, 3, 4])
+def test_replayed_steps_give_the_same_bits(model_folder, tmp_path, monkeypatch, family):
+    opened, steps = Opened(oracle.save_adapter(model_folder(family), tmp_path / "adapter")), []
+    # The long row outgrows the narrowest table of slots.
+    asked = [*(replace(x, max_new_tokens=4 * x.max_new_tokens) for x in requests()), Request([7, 8, 9] * 80, 40)]
+    attend = Step.attend
+    monkeypatch.setattr(Step, "attend", lambda *args: steps.append(args[0]) or attend(*args))
+    replayed, in_python = opened.complete(asked, longest_row=300), len(set(steps))
+    monkeypatch.setattr(Graphs, "run", lambda _, function, inputs: function())
+    assert opened.complete(asked, longest_row=300) == replayed
+    assert in_python < 20 or family not in ("llama", "qwen3")
 
 
 def test_slots_are_neither_lost_nor_handed_out_twice(monkeypatch):

@@ -62,6 +62,10 @@ class Arena:
         self._in_use[id(watcher)] = watcher, start, end
         return array
 
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = torch.from_numpy(self.take(shape, dtype.itemsize))
+        return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
     def _place_for(self, size: int) -> int | None:
         """The first free range that this size about fills, or fits twice; or else the first that it fits.
 
@@ -113,5 +117,4 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     arena, dtype = _current.get(), dtype or like.dtype
     if arena is None or not like.is_cpu or math.prod(shape) * dtype.itemsize < _MIN_BYTES:
         return like.new_empty(shape, dtype=dtype)
-    tensor = torch.from_numpy(arena.take(shape, dtype.itemsize))
-    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+    return arena.tensor(shape, dtype)

@@ -62,7 +62,10 @@ class History(NamedTuple):
 class Step:
     """Segments of prompts laid end to end, followed by one new token of each row that is being decoded."""
 
-    def __init__(self, prefill: Sequence[Segment], decode: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, prefill: Sequence[Segment], decode: Sequence[Segment], device: torch.device, for_graphs: bool = False
+    ) -> None:
+        """With `for_graphs`, steps have fewer shapes and more padding, which the C kernel never reads."""
         self._segments, self._device = [*prefill, *decode], device
         self.layout = Layout(
             lengths := tuple(x.tokens for x in self._segments),
@@ -78,11 +81,15 @@ class Step:
             slots = np.concatenate([run[0].slots, *(x.slots[x.start :] for x in run[1:])], dtype=np.int64)
             self._prefills.append(_Prefill(tokens, layout, self._sent(slots)))
             self._prefill_tokens = tokens.stop
+        self.only_decodes = not prefill
         if decode:
-            table = np.empty((len(decode), rounded_size(max(len(x.slots) for x in decode))), np.int32)
+            longest = max(len(x.slots) for x in decode)
+            width = max(1 << longest.bit_length(), 256) if for_graphs else rounded_size(longest)
+            table = np.empty((len(decode), width), np.int32)
             for row, segment in zip(table, decode, strict=True):
                 row[: len(segment.slots)], row[len(segment.slots) :] = segment.slots, segment.slots[-1]
-            self._decode = self._sent(table), self._sent(np.array([len(x.slots) for x in decode], np.int32))
+            # The slots of each row that is being decoded, and their number.
+            self.tables = self._sent(table), self._sent(np.array([len(x.slots) for x in decode], np.int32))
 
     def _sent(self, values: NDArray[np.integer]) -> Tensor:
         return send(torch.from_numpy(values), self._device)
@@ -110,7 +117,7 @@ class Step:
             outputs.append(attend(q[tokens], keys, values, layout, scoring))
         if (start := self._prefill_tokens) < q.shape[0]:
             q, k, v = (q[start:], k[start:], v[start:]) if start else (q, k, v)
-            (table, lengths), window, cap = self._decode, scoring.window or 0, scoring.cap or 0.0
+            (table, lengths), window, cap = self.tables, scoring.window or 0, scoring.cap or 0.0
             outputs.append(cached_attention(q, k, v, cache, table, lengths, scoring.scale, window, cap, scoring.sinks))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 

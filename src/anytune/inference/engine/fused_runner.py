@@ -87,7 +87,8 @@ class FusedRunner:
             segments.insert(0, Segment(np.full(spare, self._plan.cache_tokens, np.int32), 0, 1, self._plan.rows))
             ids[:0], owners[:0] = ids[:1] * spare, [None]
         device, keep = self._decoder.device, None
-        step, end, ready, ends = Step(segments, list(decode.values()), device), 0, [], []
+        step = Step(segments, list(decode.values()), device, self._decoder.graphs.are_possible)
+        end, ready, ends = 0, [], []
         for owner, length in zip([*owners, *decode], step.layout.lengths, strict=True):
             end += length
             if owner is not None and self._cached[owner].computed == len(owner.tokens):

@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -17,6 +20,9 @@ _ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 _VNNI = {"AVX2": "avx_vnni", "AVX512": "avx512_vnni"}
 _NUMBERS = (int, float, bool)
 _JOBS: dict[str, struct.Struct] = {}
+
+Launch = Callable[[], object]
+_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
 
 
 def instruction_set() -> tuple[str, bool]:
@@ -62,7 +68,23 @@ def launch(name: str, dtype: torch.dtype, *fields: Tensor | int | float | None) 
     if function.argtypes is None:
         _JOBS[name] = struct.Struct("".join("f" if type(x) is float else "q" for x in values) + "0q")
         function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
-    function(torch.get_num_threads(), _JOBS[name].pack(*values))
+    run_kernel(function, torch.get_num_threads(), _JOBS[name].pack(*values))
+
+
+def run_kernel(function: Callable[..., object], *arguments: object) -> None:
+    """Every kernel is called through here, so that a graph misses none."""
+    if (launches := _recorded.get()) is not None:
+        launches.append(functools.partial(function, *arguments))
+    function(*arguments)
+
+
+@contextmanager
+def recorded_launches() -> Iterator[list[Launch]]:
+    token = _recorded.set(launches := list[Launch]())
+    try:
+        yield launches
+    finally:
+        _recorded.reset(token)
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

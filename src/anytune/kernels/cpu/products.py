@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.kernels.cpu.library import built_kernels
+from anytune.kernels.cpu.library import built_kernels, run_kernel
 
 # The highest rank of an adapter whose update `matmul` can add in the same pass.
 MAX_RANK = 64
@@ -35,8 +35,13 @@ _tables: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Tensor]] = weakref
 def call(name: str, structs: bytes, count: int) -> None:
     function = getattr(built_kernels(torch.float32), name)
     if function.argtypes is None:
-        function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
-    if not function(torch.get_num_threads(), structs, count):
+        function.restype, function.errcheck = ctypes.c_int64, _check_memory
+        function.argtypes = [ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64]
+    run_kernel(function, torch.get_num_threads(), structs, count)
+
+
+def _check_memory(result: int, *_: object) -> None:
+    if not result:
         raise MemoryError("no memory is left for a matmul's work space")
 
 

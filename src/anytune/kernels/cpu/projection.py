@@ -149,7 +149,7 @@ class Prepacked:
             copy = _copies[key] = empty(like, (table_size(depth, widths) + _LANES + panels,))
         ranks = [0 if adapter is None else adapter.a.shape[0] for adapter in adapters]
         self._copy, self._members = copy, members_of(weights, adapters, False, own_table=copy)
-        self._adapters = like.new_empty(self._members.packed + _LANES + sum(map(operator.mul, ranks, columns)))
+        self._adapters = empty(like, (self._members.packed + _LANES + sum(map(operator.mul, ranks, columns)),))
         self._row, self._ranks, self._kernel = slices * _ROW_CELLS, sum(ranks), "prepack_and_project"
 
     def __call__(self, out: Tensor, x: Activation, onto: Tensor | None) -> None:

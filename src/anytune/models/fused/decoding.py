@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anytune.hardware.arena import Arena, allocating_from, empty
+from anytune.kernels.cpu.graphs import Graphs
 from anytune.model_types import CausalLM, DecoderLayer, TextDecoder
 from anytune.models.families import (
     delta_heads,
@@ -135,6 +136,9 @@ class CachedDecoder:
         example = example_like(stream, (projection := head.projection()).weight.shape[1])
         with allocating_from(for_weights):
             self._head = Joined([projection], self._dtype).bound(example, prepacks)
+        # Other layers read more of a step than a graph is told of.
+        are_usual = all(x.blocks for x in self._layers) and not (self._states or self._family.scales_queries)
+        self.graphs = Graphs(are_usual and stream.is_cpu)
 
     def _embedded(self, ids: Tensor) -> Tensor:
         return start_stream(self._decoder, self._family, self._decoder.embed_tokens(ids), self._dtype)
@@ -165,17 +169,26 @@ class CachedDecoder:
         decoder, family, layout = self._decoder, self._family, step.layout
         angles = {rope: angles_of(rotary_of(decoder), rope, layout) for rope in {x.rope for x in self._layers}}
         scales = query_scales(decoder.config, layout) if family.scales_queries else None
-        # Keys and values that later layers read, by layer type.
-        keys: dict[str | None, list[Tensor]] = {}
         self._layers[-1].flat.keep = keep
-        with autocast_to(self.device, None):
-            x = self._embedded(ids)
-            sides = side_inputs_by_layer(decoder, family, x, side_input_of(decoder, family, ids))
+
+        def through_layers(x: Tensor) -> Tensor:
+            # Keys and values that later layers read, by layer type.
+            keys: dict[str | None, list[Tensor]] = {}
             for (layer, flat, rope, reuses, blocks), side in zip(self._layers, sides, strict=False):
                 flat.step, flat.layout, flat.angles, flat.query_scales = step, layout, angles[rope], scales
                 if blocks is not None:
                     x = blocks[1](blocks[0](x))
                 elif isinstance(x := layer(x, side, *(keys[rope] if reuses else ()), flat=flat), tuple):
                     x, *keys[rope] = x
+            return x
+
+        with autocast_to(self.device, None):
+            x = self._embedded(ids)
+            sides = side_inputs_by_layer(decoder, family, x, side_input_of(decoder, family, ids))
+            if step.only_decodes:
+                turns = [tensor for each in angles.values() if each for tensor in (each.cos, each.sin)]
+                x = self.graphs.run(functools.partial(through_layers, x), [x, *step.tables, *turns])
+            else:
+                x = through_layers(x)
             logits = self._head(end_stream(decoder, family, x).contiguous(), None).float()
         return logits if self._transform == LogitTransform() else self._transform(logits)

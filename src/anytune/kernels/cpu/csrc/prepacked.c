@@ -66,8 +66,8 @@ static void multiply_panel(const pass *now, int64_t index, int64_t first, int64_
                .centres = column_centres(now->group, p) + own.n0, .update = own.update, .steps = own.base,
                .out_stride = p->out_stride, .onto_stride = p->onto_stride, .a_row = ROW_CELLS,
                .low_stride = p->low_stride, .rank = p->rank, .columns = own.columns, .alpha = 1};
-    __builtin_prefetch(s.centres);
-    for (int64_t at = 0; at < p->rank * TILE_COLUMNS; at += LINE) __builtin_prefetch(own.update + at);
+    __builtin_prefetch(s.centres + TILE_COLUMNS);
+    const float *update = own.update + p->rank * TILE_COLUMNS, *last = update + p->rank * TILE_COLUMNS;
     for (int64_t k0 = 0; k0 < p->k; k0 += slice) {
         s.depth = cells_of(MIN(slice, p->k - k0)), s.base = s.steps + TILE_COLUMNS;
         // Between them, the tiles fetch the next slice or panel.
@@ -76,6 +76,8 @@ static void multiply_panel(const pass *now, int64_t index, int64_t first, int64_
         // Strips of a single row are slow, so 8 rows go as two strips of 4.
         for (int64_t row = first, rows; row < end; row += rows) {
             rows = (end - row) / 2 == 4 ? 4 : MIN(TILE_ROWS, end - row);
+            // The next panel's update comes a few lines at a time, since a burst would stall the tiles.
+            FOR(i, TILE_VECTORS * 2) if (update < last) __builtin_prefetch(update), update += LINE;
             multiply_rows(INT16, s, row, row + rows);
         }
         s.steps = next, s.a += p->m * ROW_CELLS, s.onto = s.out, s.onto_stride = s.out_stride, s.rank = 0;

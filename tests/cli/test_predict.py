@@ -79,11 +79,12 @@ def test_a_models_text_is_never_a_formula(tmp_path, text):
 def test_an_answer_that_excel_cannot_hold_is_refused_and_not_lost(predict, asked, tmp_path, monkeypatch):
     texts = iter(["short", "x" * 40_000, "last"])
     monkeypatch.setattr(Predictor, "_answer", lambda *_: ({"prediction": next(texts)}, False))
+    (tmp_path / "out-1.jsonl").touch()
     message = predict(ROWS[:2], "out.xlsx", code=2)
-    assert "row 2" in message and "32,767" in message and "to 'out.jsonl.progress'" in message
+    assert "row 2" in message and "32,767" in message and "to 'out-2.jsonl.progress'" in message
     assert [row["prediction"] for row in read(tmp_path / "out.xlsx")] == ["short"]
-    (tmp_path / "out.xlsx.progress").rename(tmp_path / "out.jsonl.progress")
-    assert [row["prediction"] for row in predict(ROWS[:2], "out.jsonl")] == ["short", "x" * 40_000]
+    (tmp_path / "out.xlsx.progress").rename(tmp_path / "out-2.jsonl.progress")
+    assert [row["prediction"] for row in predict(ROWS[:2], "out-2.jsonl")] == ["short", "x" * 40_000]
     assert len(asked) == 2
 
 

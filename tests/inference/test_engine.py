@@ -21,6 +21,11 @@ from tests.tiers import grid
 from tests.training.test_overflow import RARE, overflowing
 
 
+def skip_without_int16(keys):
+    if keys.get("precision") == "int16" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("int16 needs AVX2")
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_shared_prefix_is_computed_once_even_for_a_later_request(model_folder, family):
     opened = Opened(model_folder(family))
@@ -50,8 +55,7 @@ def test_a_seeded_request_gives_the_same_whatever_else_runs(model_folder):
 
 @grid(keys=[{"precision": "bf16"}, {"precision": "int16"}, {"quantize": "int8"}], quick=[1], slow=[0, 2])
 def test_other_arithmetic_stays_near_fp32(model_folder, tmp_path, keys):
-    if keys.get("precision") == "int16" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("int16 needs AVX2")
+    skip_without_int16(keys)
     adapter, asked = oracle.save_adapter(model_folder(), tmp_path / "adapter"), [Request([5, 6, 7] * 9, 2)] * 12
     exact, found = (Opened(adapter, **x).complete(asked)[-1] for x in ({}, keys))
     assert found.logprobs[0] == pytest.approx(exact.logprobs[0], abs=5e-3 if "int16" in keys.values() else 0.1)
@@ -59,8 +63,7 @@ def test_other_arithmetic_stays_near_fp32(model_folder, tmp_path, keys):
 
 @grid(keys=[{}, {"quantize": "nf4"}], quick=[0], slow=[1])
 def test_int16_prepacks_its_weights_only_for_many_rows_and_in_ample_memory(model_folder, tmp_path, keys):
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("int16 needs AVX2")
+    skip_without_int16({"precision": "int16"})
     adapter = oracle.save_adapter(model_folder(), tmp_path / "adapter")
     opened, exact = Opened(adapter, precision="int16", **keys), Opened(adapter, **keys)
     size = 2 * sum(x.in_features * x.out_features for x in opened.model.modules() if isinstance(x, torch.nn.Linear))
@@ -73,12 +76,20 @@ def test_int16_prepacks_its_weights_only_for_many_rows_and_in_ample_memory(model
         ended = dict(engine.completions(asked))
         assert bool(set(cpu_projection._copies) - before) == prepacks
         for index, completion in enumerate(expected):
-            assert ended[index].logprobs[0] == pytest.approx(completion.logprobs[0], abs=5e-3)
+            assert ended[index].ids == completion.ids
+            assert ended[index].logprobs == pytest.approx(completion.logprobs, abs=5e-3)
 
 
-@grid(family=["llama", "qwen3", "qwen2", "gemma3_text", "qwen3_moe"], quick=[0, 1], slow=[2, 3, 4])
-def test_replayed_steps_give_the_same_bits(model_folder, tmp_path, monkeypatch, family):
-    opened, steps = Opened(oracle.save_adapter(model_folder(family), tmp_path / "adapter")), []
+@grid(
+    family=["llama", "qwen3", "qwen2", "gemma3_text", "qwen3_moe"],
+    keys=[{}, {"precision": "int16"}, {"precision": "int16", "quantize": "nf4"}],
+    quick=[1, 3],
+    slow=[2, 7, 9, 12],
+)
+def test_replayed_steps_give_the_same_bits(model_folder, tmp_path, monkeypatch, family, keys):
+    skip_without_int16(keys)
+    opened, steps = Opened(oracle.save_adapter(model_folder(family), tmp_path / "adapter"), **keys), []
+    assert opened.engine().plan.prepacks == bool(keys)
     # The long row outgrows the narrowest table of slots.
     asked = [*(replace(x, max_new_tokens=4 * x.max_new_tokens) for x in requests()), Request([7, 8, 9] * 80, 40)]
     attend = Step.attend

@@ -1,5 +1,7 @@
 """A graph replays the C kernels on new inputs, and never leaves out what torch would have done."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -29,3 +31,13 @@ def test_only_a_function_of_kernels_and_views_is_replayed(name):
         expected = function(x.clone())
         assert torch.equal(graphs.run(lambda x=x: calls.append(None) or function(x), [x]), expected)
     assert len(calls) == (4 if is_replayed else 10)
+
+
+def test_graphs_of_many_shapes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr("anytune.kernels.cpu.graphs._MOST_BYTES", 10_000)
+    graphs, inputs = Graphs(True), []
+    for rows in range(20, 40):
+        for _ in range(3):
+            inputs.append(weakref.ref(x := torch.rand(rows, 64)))
+            assert torch.equal(graphs.run(lambda x=x: gated_forward(x, False), [x]), gated_forward(x, False))
+    assert sum(x() is not None for x in inputs) <= 3

@@ -187,8 +187,9 @@ def test_forward_reads_exact_values_and_backward_the_packed_ones(lanes, normal, 
 
 @pytest.mark.parametrize("prepacks", [False, True])
 @pytest.mark.parametrize(("depth", "widths"), [(7, (3,)), (576, (130, 66)), (1203, (67, 5, 200))])
-def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths, prepacks):
+def test_bound_projections_of_any_number_of_tokens(several_threads, int16, depth, widths, prepacks, monkeypatch):
     assert not why_kernel_fails(int16, is_bound=True)
+    monkeypatch.setattr(cpu_projection, "empty", lambda like, shape: like.new_full(shape, torch.nan))
     make = Samples(torch.device("cpu"), torch.float32)
     weights = [make.normal(width, depth).bfloat16() for width in widths]
     adapters = [

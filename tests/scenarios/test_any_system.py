@@ -17,6 +17,7 @@ import anytune
 from anytune.data.examples import Example
 from anytune.hardware.device import describe
 from anytune.ops.attend.choice import Need, choose_attention
+from anytune.ops.cpu_lora import why_kernel_fails
 from anytune.ops.delta_rule import DeltaHeads, choose_delta_rule
 from anytune.ops.grouped import choose_groups
 from anytune.ops.inventory import DECODERS, LayerShape, generation_uses, kernel_uses, method_uses
@@ -45,6 +46,7 @@ def test_every_c_kernel_passes_its_self_test(precision):
     assert choose_attention(CPU, Need(dtype, 72, windowed=True, shared=True)).backend == "C"
     assert choose_delta_rule(CPU, dtype, delta)[0].backend == "C"
     assert CPU.system == "Darwin" or dtype != torch.float32 or choose_groups(CPU, dtype).backend.endswith("in C")
+    assert CPU.system == "Darwin" or not why_kernel_fails(precision == "int16", is_bound=True)
 
 
 def test_the_gradient_is_that_of_transformers_and_peft(model_folder, tmp_path):

@@ -7,6 +7,7 @@ between small blocks where they cannot merge, and the process grows to twice wha
 import bisect
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ from torch import Tensor
 
 # Pages take no memory until they are written.
 _SLAB_BYTES = 512 << 20
+# Windows counts even unwritten pages against a limit, so arenas of which there may be many take less at a time.
+SMALL_SLAB_BYTES = 32 << 20
 # Smaller tensors are left to malloc.
 _MIN_BYTES = 8 << 10
 _ALIGNMENT = 64
@@ -32,7 +35,8 @@ _ARRAY_TYPES: dict[int, type[np.generic]] = {1: np.uint8, 2: np.float16, 4: np.f
 class Arena:
     """An allocator that prefers low addresses, so that each pass writes the pages that the last one did."""
 
-    def __init__(self) -> None:
+    def __init__(self, slab_bytes: int | None = None) -> None:
+        self._slab_bytes = slab_bytes or _SLAB_BYTES
         self._slabs: list[memoryview] = []
         # The free ranges in order, as each one's start and then its end.
         self._free: list[int] = []
@@ -50,7 +54,7 @@ class Arena:
             self._release(start, end)
         if (index := self._place_for(size)) is None:
             index, start = len(free), len(self._slabs) << _OFFSET_BITS
-            self._slabs.append(_slab(max(size, _SLAB_BYTES), size))
+            self._slabs.append(_slab(max(size, self._slab_bytes), size))
             free += start, start + len(self._slabs[-1])
         start = free[index]
         free[index] = end = start + size
@@ -90,7 +94,8 @@ class Arena:
 def _slab(size: int, least: int) -> memoryview:
     """Map `size` bytes, or as few as `least` if the process is short of address space."""
     try:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        # Windows would count copied pages twice, and has no fork to keep them private from.
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
     except OSError as error:
         if size > least:
             return _slab(max(size // 4, least), least)

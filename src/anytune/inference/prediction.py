@@ -221,7 +221,8 @@ def predict_to_file(trained: TrainedModel, asking: Asking, out: Path, overwrite:
                         write({**fields, **answer[0]})
                         written += 1
             except CellTooLongError as error:
-                other = out.with_suffix(".jsonl")
+                others = (out.with_name(f"{out.stem}-{number}.jsonl") for number in itertools.count(1))
+                other = next(x for x in others if not (x.exists() or progress_file_of(x).exists()))
                 raise InputError(
                     f"In row {written + 1:,} of '{out}', {error} To go on with the answers so far, rename "
                     f"'{progress}' to '{progress_file_of(other).name}' and pass --out '{other}'."

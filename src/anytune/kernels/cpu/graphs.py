@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anytune.hardware.arena import Arena, allocating_from
+from anytune.hardware.arena import SMALL_SLAB_BYTES, Arena, allocating_from
 from anytune.kernels.cpu.library import Launch, recorded_launches
 
 # The methods of a tensor that describe it or view it. Of these, any that does make a copy is noticed.
@@ -18,6 +18,8 @@ _COMPUTE_NOTHING = {
     *("__get__", "__len__", "data_ptr", "stride", "is_contiguous"),
     *("__getitem__", "contiguous", "flatten", "split", "split_with_sizes", "unflatten", "view"),
 }
+# A server meets many shapes, so all graphs are dropped once they hold this much. A launch takes under a kilobyte.
+_MOST_BYTES = 64 << 20
 
 
 class _Graph(NamedTuple):
@@ -50,8 +52,9 @@ class Graphs:
         # False for good once the function has turned out to need torch.
         self.are_possible = are_possible
         # Only captures allocate here, so a graph's addresses stay its own while it runs.
-        self._pool = Arena()
+        self._pool = Arena(SMALL_SLAB_BYTES)
         self._graphs: dict[tuple[torch.Size, ...], _Graph | None] = {}
+        self._bytes = 0
 
     def run(self, function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """The function's result, which is valid until the next call.
@@ -70,7 +73,10 @@ class Graphs:
             for launch in graph.launches:
                 launch()
             return graph.output
+        if self._bytes > _MOST_BYTES:
+            self._graphs, self._bytes = {}, 0
         with allocating_from(self._pool), recorded_launches() as launches, (capture := _Capture(self._pool)):
             output = function()
         self._graphs[key], self.are_possible = _Graph(inputs, launches, output), capture.is_whole
+        self._bytes += sum(x.nbytes for x in (*inputs, output)) + 1024 * len(launches)
         return output

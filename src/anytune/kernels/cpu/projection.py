@@ -146,7 +146,8 @@ class Prepacked:
         key = tuple((stored_matrix(weight, True), *weight.shape) for weight in weights)
         if (copy := _copies.get(key)) is None:
             panels = (slices + (depth + -depth % 32) // 2) * sum(columns)
-            copy = _copies[key] = empty(like, (table_size(depth, widths) + _LANES + panels,))
+            copy = _copies[key] = empty(like, ((table := table_size(depth, widths)) + _LANES + panels,))
+            copy[:table] = 0
         ranks = [0 if adapter is None else adapter.a.shape[0] for adapter in adapters]
         self._copy, self._members = copy, members_of(weights, adapters, False, own_table=copy)
         self._adapters = empty(like, (self._members.packed + _LANES + sum(map(operator.mul, ranks, columns)),))

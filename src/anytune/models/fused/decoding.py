@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anytune.hardware.arena import Arena, allocating_from, empty
+from anytune.hardware.arena import SMALL_SLAB_BYTES, Arena, allocating_from, empty
 from anytune.kernels.cpu.graphs import Graphs
 from anytune.model_types import CausalLM, DecoderLayer, TextDecoder
 from anytune.models.families import (
@@ -121,7 +121,7 @@ class CachedDecoder:
         self._states: list[Tensor] = []
         by_rope: dict[str | None, list[Tensor]] = {}
         # Arenas have huge pages. Other engines may go on using the prepacked weights, so those get their own.
-        for_cache, for_weights = Arena(), Arena()
+        for_cache, for_weights = Arena(SMALL_SLAB_BYTES), Arena(SMALL_SLAB_BYTES)
         for index, (layer, shapes) in enumerate(zip(layers_of(decoder), cache_shapes(decoder), strict=True)):
             with allocating_from(for_cache):
                 own = [empty(stream, (slots if x.is_per_token else rows, *x.shape), x.dtype) for x in shapes]

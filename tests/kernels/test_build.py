@@ -51,7 +51,8 @@ def test_each_platforms_wheel_exports_every_kernel_and_needs_only_the_system(tmp
 
     marked = (re.findall(r"(?m)^EXPORTED \w+ (\w+)", path.read_text()) for path in builds.SOURCES.glob("*.c"))
     kernels = set().union(*marked)
-    matmuls = {"matmul", "outer_products", "grouped_matmul", "grouped_outer"} | {x for x in kernels if "project" in x}
+    matmuls = {"matmul", "outer_products", "grouped_matmul", "grouped_outer"}
+    matmuls |= {"project", "project_few", "prepack_and_project", "project_prepacked"}
     wheel = hatch_build.build_wheel(target, tmp_path)
     assert wheel.name.endswith(f"-py3-none-{target.tag}.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path)

@@ -72,7 +72,7 @@ def _parameter(key: str) -> inspect.Parameter:
         kind, names = bool, f"{names}/--no-{names[2:]}"
     elif get_origin(field.annotation) is Literal:
         metavar = "|".join(get_args(field.annotation))
-    elif any(hasattr(limit, "ge") or hasattr(limit, "gt") for limit in field.metadata) or field.annotation is int:
+    elif any(hasattr(limit, "ge") or hasattr(limit, "gt") for limit in field.metadata) or key in ("seed", "lr"):
         metavar = "N"
     default = "true" if field.default is True else field.default
     text = field.description if default is None or default is False else f"{field.description} Default: {default}."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from anytune.data.batching import step_rows, steps_per_epoch
 from anytune.notices import notify
+from anytune.recipe.objectives import usual_lr
 from anytune.recipe.schema import Recipe
 
 _EVALUATIONS_FOR_BEST = 10
@@ -14,8 +15,9 @@ _EVALUATIONS_FOR_BEST = 10
 
 def advise_on_lr(recipe: Recipe) -> None:
     """Note a learning rate that is ten times off. A recipe for LoRA is often copied for full fine-tuning, or back."""
-    lr = recipe.lr
-    usual, name = (2e-5, "full fine-tuning") if recipe.method == "full" else (2e-4, "LoRA")
+    lr, usual = recipe.peak_lr, usual_lr(recipe.objective, recipe.method)
+    name = "full fine-tuning" if recipe.method == "full" else "LoRA"
+    name += "" if recipe.objective in ("auto", "sft") else f" with {recipe.objective}"
     if (ratio := round(max(lr / usual, usual / lr), 6)) >= 10:
         side, risk = ("above", "diverge") if lr > usual else ("below", "learn very little")
         notify(f"lr {lr:g} is {ratio:,.0f} times {side} the usual {usual:g} for {name}, so the run may {risk}.")
@@ -42,7 +44,7 @@ class Schedule:
         warmup = warmup if recipe.warmup_steps is None else recipe.warmup_steps
         seed = recipe.seed if recipe.shuffle else None
         eval_every = recipe.eval_every or (math.ceil(steps / _EVALUATIONS_FOR_BEST) if recipe.keep_best else None)
-        return cls(recipe.schedule, recipe.lr, steps, warmup, per_epoch, recipe.batch_size, seed, eval_every)
+        return cls(recipe.schedule, recipe.peak_lr, steps, warmup, per_epoch, recipe.batch_size, seed, eval_every)
 
     def rows(self, count: int, done: int) -> Iterator[list[int]]:
         """The indices of each step's rows, out of `count`, for the steps after step `done`."""

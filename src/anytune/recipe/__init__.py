@@ -31,6 +31,7 @@ LABELLING_KEYS = PUBLISHED_KEYS | {
 DATA_KEYS = TOKENIZER_KEYS | LABELLING_KEYS | {"split", "subset", "max_rows", "skip_bad_rows", "eval_split", "encoding"}
 
 # Keys that a run of format 1 lacks, and gains when it is read.
-MIGRATED_KEYS = frozenset(
-    {"encoding", "long_text", "blank_answers", "alpaca_preamble", "empty_system_turn", "share_system", "inherit"}
-)
+MIGRATED_KEYS = frozenset({
+    "encoding", "long_text", "blank_answers", "alpaca_preamble", "empty_system_turn", "share_system", "inherit",
+    "objective",
+})  # fmt: skip

@@ -16,7 +16,7 @@ HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *HARDWARE_KEYS)
 _ASKING_KEYS = (*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
 KEYS_OF = {
-    "evaluate": ("data", *READING_KEYS, *_LOADING_KEYS),
+    "evaluate": ("data", "objective", *READING_KEYS, *_LOADING_KEYS),
     "predict": ("data", *_FILE_KEYS, "classify", *_ASKING_KEYS),
     "chat": _ASKING_KEYS,
 }

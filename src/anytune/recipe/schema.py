@@ -1,5 +1,6 @@
 """Every recipe key with its type, default and help. The flags and the YAML keys all come from here."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
+from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES, usual_lr
 from anytune.recipe.values import parse_columns, parse_interval, parse_rope_scaling_or_none, parse_template_args
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
@@ -58,6 +60,18 @@ def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _rate(value: Any) -> float | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        rate = float(_not_a_boolean(value))
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("should be a number, or auto") from None
+    if not 0 < rate < math.inf:
+        raise ValueError("should be a finite number greater than 0")
+    return rate
 
 
 def _encodable(text: str) -> str:
@@ -169,6 +183,14 @@ class Recipe(BaseModel):
     )
     alpaca_preamble: bool = _key(False, "Data", "Wrap Alpaca rows in Alpaca's own prompt and headings.")
 
+    objective: Literal["auto", "sft", "dpo", "ipo", "orpo", "simpo", "kto"] = _key(
+        "auto", "Objective", "The loss. 'auto' is dpo for pairs, kto for answers labelled true and false, and else sft."
+    )
+    beta: Real | None = _key(None, "Objective", "The beta of a preference loss. Default: 0.1.", gt=0, le=1e6)
+    simpo_gamma: Real = _key(0.5, "Objective", "The margin by which SimPO wants the chosen answer to win.", ge=0)
+    desirable_weight: Real = _key(1.0, "Objective", "KTO's weight for answers labelled true.", gt=0, le=1e6)
+    undesirable_weight: Real = _key(1.0, "Objective", "KTO's weight for answers labelled false.", gt=0, le=1e6)
+
     method: Literal["lora", "dora", "full"] = _key(
         "lora", "Adapter", "Train a LoRA or DoRA adapter, or with 'full' every weight."
     )
@@ -191,13 +213,15 @@ class Recipe(BaseModel):
     )
     inherit: bool = _key(True, "Adapter", "When starting from an earlier run, take unset keys from that run.")
 
-    batch_size: Whole = _key(16, "Optimisation", "Rows per optimiser step, over all processes.", ge=1)
+    batch_size: Whole = _key(16, "Optimisation", "Rows or pairs per optimiser step, over all processes.", ge=1)
     epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
     max_steps: Whole | None = _key(None, "Optimisation", "The number of optimiser steps. Overrides --epochs.", ge=1)
     max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many steps.", ge=1)
     seed: Whole = _key(0, "Optimisation", "Seeds the adapter's initial weights, the row order and dropout.")
     shuffle: bool = _key(True, "Optimisation", "Shuffle the rows in each epoch.")
-    lr: Real = _key(2e-4, "Optimisation", "The peak learning rate.", gt=0)
+    lr: Annotated[float | str, PlainValidator(_rate)] = _key(
+        "auto", "Optimisation", "The peak learning rate. 'auto' follows the objective and the method."
+    )
     schedule: Literal["cosine", "linear", "constant"] = _key(
         "cosine", "Optimisation", "The learning-rate schedule after warm-up."
     )
@@ -257,6 +281,24 @@ class Recipe(BaseModel):
         return None if self.memory_limit is None else _bytes_in(self.memory_limit)
 
     @property
+    def peak_lr(self) -> float:
+        """`lr` as a number."""
+        return usual_lr(self.objective, self.method) if isinstance(self.lr, str) else self.lr
+
+    def why_objective_is_unfit(self) -> str:
+        """Which key contradicts the objective, or "" if none does. "auto" is judged once the data has decided it."""
+        if (name := self.objective) == "auto":
+            return ""
+        for key in LOSS_KEYS:
+            if key not in OBJECTIVES[name].keys and getattr(self, key) != type(self).model_fields[key].default:
+                return f"{key} is set, but objective '{name}' has no use for it. Leave it out"
+        if name != "sft" and self.train_on == "all":
+            return f"train_on is 'all', but objective '{name}' judges answers. Leave it out, or pass --objective sft"
+        if name == "kto" and self.batch_size < 2:
+            return "batch_size is 1, but objective 'kto' estimates its KL from a step's other rows. Make it 2 or more"
+        return ""
+
+    @property
     def system_prompt(self) -> str | None:
         """The system prompt for chats that lack one. An empty `system` gives None, even if a run has its own."""
         return self.system if self.system or self.empty_system_turn else None
@@ -271,6 +313,8 @@ class Recipe(BaseModel):
         for key in ("wandb_project", "wandb_entity", "wandb_name"):
             if getattr(self, key) and self.log_to is None:
                 raise ValueError(f"{key} is set, but log_to is not. Pass --log-to wandb, or --log-to none")
+        if reason := self.why_objective_is_unfit():
+            raise ValueError(reason)
         if self.resume and self.overwrite:
             raise ValueError("resume and overwrite are both set. Keep one")
         return self

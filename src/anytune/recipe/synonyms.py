@@ -34,6 +34,10 @@ _THEIRS = {
     "chat_template": ("template", "chat_template_path", "chat_template_jinja"),
     "template_args": ("chat_template_kwargs", "enable_thinking"),
     "max_length": ("max_seq_length", "max_seq_len", "cutoff_len", "sequence_len", "model_max_length", "block_size"),
+    "objective": ("rl", "rlhf_type", "loss_type", "pref_loss"),
+    "beta": ("pref_beta", "rl_beta", "dpo_beta", "orpo_alpha"),
+    "desirable_weight": ("kto_chosen_weight", "kto_desirable_weight"),
+    "undesirable_weight": ("kto_rejected_weight", "kto_undesirable_weight"),
     "method": ("finetuning_type", "fine_tune_type", "train_type", "use_dora", "use_peft", "full_finetuning", "adapter"),
     "rank": ("r", "lora_r", "lora_rank"),
     "alpha": ("lora_alpha",),
@@ -132,7 +136,7 @@ def refuse_unreadable_kinds(file: str, keys: Collection[str]) -> None:
     if others := [key for key in keys if key not in {*matched, *needless, "stage"}][:_MOST_LISTED]:
         lines.append(f"These have no match: {', '.join(abridged(key, _LONGEST_KEY) for key in others)}.")
     if "stage" in keys:
-        lines.append("anytune trains the stages sft and pt, and tells them apart by the rows.")
+        lines.append("anytune trains the stages sft, pt, dpo and kto, and tells them apart by the rows.")
     if "dataset" in keys:
         lines.append("For data, give the file_name that dataset_info.json has for the data set.")
     raise InputError(

@@ -17,11 +17,13 @@ from anytune.errors import did_you_mean
 # What `columns` may set besides the parts of a row: the keys of a turn, the columns to leave out, and the number
 # that an answer gives the first choice.
 NOT_PARTS = ("role", "content", "ignore", "first_choice")
+# The uses that judge an answer: the two answers of a preference pair, and a label of true or false.
+JUDGEMENTS = ("chosen", "rejected", "label")
 # A column's name in a template. Doubled braces stand for themselves.
 COLUMN_IN_TEMPLATE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _COLUMN_USES = (
     *("prompt", "response", "system", "reasoning", "messages", "tools", "text"),
-    *("instruction", "input", "context", "choices", "history", *NOT_PARTS),
+    *("instruction", "input", "context", "choices", "history", *JUDGEMENTS, *NOT_PARTS),
 )
 _COLUMN_SYNONYMS = {"question": "prompt", "conversations": "messages"}
 _COLUMN_SYNONYMS |= dict.fromkeys(("completion", "answer", "output"), "response")
@@ -67,6 +69,8 @@ def parse_columns(value: Any) -> dict[str, str]:
         rivals += [use for use in found if use not in ("text", "ignore")]
     if "history" in found and "messages" in rivals:
         rivals.append("history")
+    for pair in (("chosen", "response"), ("chosen", "label"), ("rejected", "label")):
+        rivals = list(pair) if found.keys() >= set(pair) else rivals
     if len(rivals) > 1:
         raise ValueError(f"should not have both '{rivals[0]}' and '{rivals[1]}', which belong to different shapes")
     return found

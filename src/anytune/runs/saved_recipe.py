@@ -20,6 +20,9 @@ from anytune.runs.record import RECIPE_FILE, read_record
 
 _PROMPT_KEYS = TOKENIZER_KEYS | LABELLING_KEYS - {"max_length"}
 
+# The defaults of a run that records no objective, whatever `auto` would now make of its data and its method.
+EARLIER_DEFAULTS = {"objective": "sft", "lr": 2e-4}
+
 # The words with which format 1's audit reports a row with damaged bytes, and a file in a code page.
 _DAMAGED, _IN_CODE_PAGE = "it holds bytes that are not text", "' is not UTF-8, and was read as "
 _CODECS = {f"Windows-{number}": f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))}
@@ -74,7 +77,9 @@ def _as_format_1_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any],
 def implied_keys(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     """The values that a run took for keys that its command did not set. Empty if the record is damaged."""
     with suppress(KeyError, TypeError, AttributeError):
-        return _keys_of_format_1(folder, record) if record["format_version"] == 1 else {**record["identity"]["implied"]}
+        identity = record["identity"]
+        keys = _keys_of_format_1(folder, record) if record["format_version"] == 1 else identity["implied"]
+        return ({} if "objective" in identity["settings"] else EARLIER_DEFAULTS) | keys
     return {}
 
 

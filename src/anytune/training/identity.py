@@ -28,7 +28,7 @@ from anytune.runs import atomic
 from anytune.runs.claim import EarlierRun
 from anytune.runs.format_1 import candidate_recipes
 from anytune.runs.record import RECORD_FILE, ignore_private_files
-from anytune.runs.saved_recipe import implied_keys, read_run_recipe
+from anytune.runs.saved_recipe import EARLIER_DEFAULTS, implied_keys, read_run_recipe
 from anytune.runs.trained_recipe import prompt_files, prompt_keys, read_system
 
 _LONGEST_SHOWN = 60
@@ -150,7 +150,8 @@ def _recipe_digest(recipe: Recipe) -> str | None:
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None
         values[key] = values[key] and list(map(portable, values[key]))
-    changed = {key: value for key, value in values.items() if value != Recipe.model_fields[key].default}
+    defaults = {key: field.default for key, field in Recipe.model_fields.items()}
+    changed = {key: x for key, x in values.items() if x not in (defaults[key], (defaults | EARLIER_DEFAULTS)[key])}
     return xxhash.xxh3_64_hexdigest(json.dumps(changed, sort_keys=True, default=str).encode())
 
 

@@ -1,0 +1,40 @@
+"""What each objective asks of a recipe and its data. The losses themselves are in `anytune.objectives`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# How a file judges its answers: not at all, as a chosen and a rejected one, or each with a label of true or false.
+Feedback = Literal["none", "pairs", "labels"]
+
+# TRL's, for each of its preference trainers.
+DEFAULT_BETA = 0.1
+
+
+@dataclass(frozen=True)
+class Traits:
+    # The kinds of feedback that the objective trains on. Rows are read as the first, until one shows another.
+    feedback: tuple[Feedback, ...]
+    # The peak learning rate that `lr: auto` gives LoRA.
+    lr: float
+    # The recipe keys that its loss reads.
+    keys: tuple[str, ...] = ()
+    has_reference: bool = False
+
+
+OBJECTIVES = {
+    "auto": Traits(("none", "pairs", "labels"), 2e-4),
+    "sft": Traits(("none",), 2e-4),
+    "dpo": Traits(("pairs",), 5e-5, ("beta",), has_reference=True),
+    "ipo": Traits(("pairs",), 5e-5, ("beta",), has_reference=True),
+    "orpo": Traits(("pairs",), 2e-4, ("beta",)),
+    "simpo": Traits(("pairs",), 5e-5, ("beta", "simpo_gamma")),
+    "kto": Traits(("labels", "pairs"), 5e-5, ("beta", "desirable_weight", "undesirable_weight"), has_reference=True),
+}
+LOSS_KEYS = tuple(dict.fromkeys(key for traits in OBJECTIVES.values() for key in traits.keys))
+# What `objective: auto` takes for each kind of feedback.
+USUAL_OBJECTIVE = {"none": "sft", "pairs": "dpo", "labels": "kto"}
+
+
+def usual_lr(objective: str, method: str) -> float:
+    """Full fine-tuning takes a tenth of LoRA's rate."""
+    return OBJECTIVES[objective].lr / (10 if method == "full" else 1)

@@ -2,7 +2,7 @@
 
 import math
 
-from anytune.data.examples import Example, OneRowUnits
+from anytune.data.examples import Example, Units
 from anytune.hardware.precision import DTYPES, Precision
 from anytune.hardware.selection import choose_device
 from anytune.models.adapters.methods import Method
@@ -18,7 +18,7 @@ def prepare(heat: Heat) -> tuple[Step, str]:
     device, precision = choose_device(heat.device), Precision(DTYPES[heat.precision], "the race's")
     stepper = bare_stepper(heat.model, device, precision, method, steps, heat.quantize, heat.dropout)
     set_start(stepper.network.model)
-    units = [*map(OneRowUnits, steps), ()]
+    units = [*map(Units, steps), ()]
 
     def step(index: int) -> tuple[float, float]:
         result = stepper.step(index + 1, units[index], LR, upcoming=units[index + 1])

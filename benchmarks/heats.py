@@ -20,7 +20,9 @@ def trl_changes(task: Task) -> Changes:
 
 def _common_changes(task: Task) -> Changes:
     sizes = [size for size in sorted({2, 4, task.batch_size}) if size > 1 and task.batch_size % size == 0]
-    return [{"rows": rows, "padding_free": free} for rows in sizes for free in (False, True)] + _autocast(task)
+    # TRL's DPOTrainer always pads.
+    ways = (False,) if task.beta else (False, True)
+    return [{"rows": rows, "padding_free": free} for rows in sizes for free in ways] + _autocast(task)
 
 
 def unsloth_changes(task: Task) -> Changes:

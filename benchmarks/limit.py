@@ -77,6 +77,9 @@ def necessary_flops(job: Job, examples: Sequence[Example], shared: bool = False)
         # The delta rule takes three products with each head's state forward, and six backward.
         state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
         attention += 18 * state * recurrent * len(positions)
+    if job.recipe.objective == "dpo":
+        # The reference adds a forward pass with no adapter.
+        return Flops(6 * (frozen * len(positions) + head * targets), 6 * trained * len(positions) + attention * 4 / 3)
     return Flops(4 * (frozen * len(positions) + head * targets), 6 * trained * len(positions) + attention)
 
 

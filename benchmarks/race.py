@@ -66,7 +66,7 @@ def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | 
 
     return Result(
         # A stored result should not tell where its data lay.
-        workload=dataclasses.asdict(workload) | {"data": Path(workload.data).name},
+        workload=dataclasses.asdict(workload) | {"data": Path(workload.data).name, "system": bool(workload.system)},
         device=str(job.device),
         threads=torch.get_num_threads(),
         tokens=sum(len(row) for rows in steps for row in rows),
@@ -117,6 +117,8 @@ def _arguments() -> argparse.Namespace:
     add("--peer-checkpointing", action=argparse.BooleanOptionalAction, help="for rows that do not otherwise fit")
     add("--variant", choices=VARIANTS, default="lora", help="another method than plain LoRA on all linear layers")
     add("--data", required=True, help="a JSON Lines file")
+    usage = "a text file with a system prompt for every row"
+    add("--system", type=lambda name: Path(name).read_text(encoding="utf-8"), metavar="FILE", help=usage)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--device", default="auto")
     add("--steps", type=int, default=10, help="timed steps, after one to warm up")
@@ -168,8 +170,10 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
     with quiet_transformers():
         job = workload.checked_job(str(folder / "run"))
     dismiss_child()
-    if len(job.splits.training) < (args.steps + 1) * args.batch_size:
-        raise InputError(f"{len(job.splits.training)} rows do not make a warm-up and {args.steps} timed steps.")
+    if (rows := len(job.splits.training_units)) < (args.steps + 1) * args.batch_size:
+        raise InputError(f"{rows} rows do not make a warm-up and {args.steps} timed steps.")
+    if job.recipe.objective == "dpo" and args.unsloth:
+        raise InputError("Only TRL is raced on pairs. Leave out --unsloth.")
     peers = _choose_peers(workload.peer_task(job, folder), args)
     if args.heats_only:
         print("\n".join(f"{trainer.name}: {task.setting}" for trainer, task in peers.items()))

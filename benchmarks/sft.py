@@ -1,9 +1,10 @@
-"""What the peers have in common: a PEFT adapter, trained by TRL's SFTTrainer. Import Unsloth before this."""
+"""What the peers have in common: a PEFT adapter, trained by TRL's trainer. Import Unsloth before this."""
 
 import tempfile
 from typing import Any
 
 import torch
+import trl
 from datasets import Dataset
 from peft.utils.integrations import dequantize_module_weight
 from safetensors import safe_open
@@ -33,6 +34,14 @@ def copy_start(task: Task, model: Any) -> None:
                 layer.lora_magnitude_vector["default"].weight.copy_(weight.norm(dim=int(not layer.fan_in_fan_out)))
 
 
+def _dpo_trainer() -> type:
+    class OnOurTokens(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+            return dataset
+
+    return OnOurTokens
+
+
 def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     class Pace(TrainerCallback):
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
@@ -45,8 +54,11 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     checkpointing = {"activation_checkpointing" if renamed else "gradient_checkpointing": setting.checkpointing}
     # anytune leaves the expert-balancing loss off, and TRL would add it.
     balancing = {"router_aux_loss_coef": 0.0} if "router_aux_loss_coef" in SFTConfig.__dataclass_fields__ else {}
+    trainer_class, config_class, own = SFTTrainer, SFTConfig, {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    if task.beta:
+        trainer_class, config_class, own = _dpo_trainer(), trl.DPOConfig, {"beta": task.beta}
     with tempfile.TemporaryDirectory() as out:
-        config = SFTConfig(
+        config = config_class(
             output_dir=out,
             per_device_train_batch_size=setting.rows,
             gradient_accumulation_steps=task.batch_size // setting.rows,
@@ -63,16 +75,16 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
             max_steps=len(task.rows) // task.batch_size,
             max_length=None,
             train_sampling_strategy="sequential",
-            dataset_kwargs={"skip_prepare_dataset": True},
             logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
             **checkpointing,
             **balancing,
+            **own,
         )
         rows = Dataset.from_list(task.rows)
-        trainer = SFTTrainer(model=model, args=config, train_dataset=rows, processing_class=tokenizer)
+        trainer = trainer_class(model=model, args=config, train_dataset=rows, processing_class=tokenizer)
         trainer.add_callback(Pace())
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -79,11 +79,13 @@ class Task:
     max_grad_norm: float
     has_experts: bool
     batch_size: int
-    # The input_ids and labels of every step's rows, in order.
+    # Every step's rows, in order: their input_ids and labels, or for DPO their prompt_ids, chosen_ids and rejected_ids.
     rows: list[dict[str, list[int]]]
     setting: Setting = dataclasses.field(default_factory=Setting)
     # The `precision` of anytune.speed_up, where the setting has it.
     speed_up_precision: str | None = None
+    # DPO's; None for SFT.
+    beta: float | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,4 +1,4 @@
-"""The process in which TRL's SFTTrainer races, with PEFT."""
+"""The process in which TRL races, with PEFT."""
 
 import sys
 from pathlib import Path

@@ -7,7 +7,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from anytune.data.examples import Example
+from anytune.data.examples import IGNORED, Example, Unit
+from anytune.errors import InputError
 from anytune.hardware.precision import choose_precision, dtype_name
 from anytune.models.adapters.lora import new_lora
 from anytune.models.experts import holds_experts
@@ -20,6 +21,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "chat": {"batch_size": 8},
     "chat-nf4": {"batch_size": 8, "quantize": "nf4"},
     "intents": {"batch_size": 16},
+    "pairs": {"batch_size": 4},
     "long": {"batch_size": 1, "max_length": 4096, "peer_checkpointing": True},
 }
 
@@ -39,6 +41,7 @@ class Workload:
     precision: str = "auto"
     # The warm-up's rows keep only this many tokens, for every trainer alike.
     warm_up_tokens: int | None = None
+    system: str | None = None
     # Keys of the recipe, for one of VARIANTS.
     changes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -60,11 +63,14 @@ class Workload:
             "schedule": "constant",
             "warmup_steps": 0,
             "out": out,
+            "system": self.system,
         } | self.changes
         if self.memory_limit is not None:
             keys["memory_limit"] = self.memory_limit
         checked = job.check(make_recipe(None, keys))
         if self.warm_up_tokens is not None:
+            if checked.recipe.objective != "sft":
+                raise InputError("--warm-up-tokens would cut a pair's prompt in two different places.")
             rows = list(checked.splits.training)
             rows[: self.batch_size] = [_tail(row, self.warm_up_tokens) for row in rows[: self.batch_size]]
             checked = dataclasses.replace(checked, splits=dataclasses.replace(checked.splits, training=rows))
@@ -72,11 +78,13 @@ class Workload:
 
     def step_rows(self, checked: job.Job) -> list[list[Example]]:
         """The rows of the warm-up, and of each timed step."""
-        rows, size = checked.splits.training, self.batch_size
+        rows, size = checked.splits.training, self.batch_size * checked.splits.unit_size
         return [rows[step * size : (step + 1) * size] for step in range(self.steps + 1)]
 
     def peer_task(self, checked: job.Job, folder: Path) -> Task:
         recipe, adapter = checked.recipe, folder / "start.safetensors"
+        if recipe.objective not in ("sft", "dpo"):
+            raise InputError(f"The rows call for {recipe.objective}, and only sft and dpo are raced.")
         start = new_lora(checked.meta_model, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
         save_file({name: weights.a for name, weights in start.modules.items()}, adapter)
         return Task(
@@ -88,15 +96,24 @@ class Workload:
             rank=recipe.rank,
             alpha=recipe.alpha,
             adapter=str(adapter),
-            lr=recipe.lr,
+            lr=recipe.peak_lr,
             weight_decay=recipe.weight_decay,
             max_grad_norm=recipe.max_grad_norm,
             dropout=recipe.dropout,
             dora=recipe.method == "dora",
             has_experts=any(map(holds_experts, checked.meta_model.modules())),
             batch_size=self.batch_size,
-            rows=[{"input_ids": x.input_ids, "labels": x.labels} for rows in self.step_rows(checked) for x in rows],
+            rows=list(map(_for_peer, checked.splits.training_units[: (self.steps + 1) * self.batch_size])),
+            beta=recipe.beta,
         )
+
+
+def _for_peer(unit: Unit) -> dict[str, list[int]]:
+    """A row as the collator of TRL's SFTTrainer takes it, or a pair as that of its DPOTrainer does."""
+    if len(unit) == 1:
+        return {"input_ids": unit[0].input_ids, "labels": unit[0].labels}
+    chosen, rejected = ([label for label in row.labels if label != IGNORED] for row in unit)
+    return {"prompt_ids": unit[0].input_ids[: unit[0].first_label], "chosen_ids": chosen, "rejected_ids": rejected}
 
 
 def _tail(row: Example, tokens: int) -> Example:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from anytune.data.examples import OneRowUnits
+from anytune.data.examples import Units
 from anytune.hardware import device as devices
 from anytune.hardware import self_tests
 from anytune.hardware.memory import free_memory_on
@@ -288,7 +288,7 @@ class SimulatedGpu(TorchDispatchMode):
         """Returns the step's events. `peak_bytes` is then the step's own."""
         self.events, self.peak_bytes = [], self.live_bytes
         with self.running():
-            assert not stepper.step(1, OneRowUnits(rows), 1e-4, OneRowUnits(upcoming)).skipped
+            assert not stepper.step(1, Units(rows), 1e-4, Units(upcoming)).skipped
         return self.events
 
     def sizing(self, sizes, rows, dtype=torch.bfloat16, nf4=False, dropout=0.0, adapted="_proj", dora=False):

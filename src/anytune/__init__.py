@@ -127,9 +127,10 @@ def evaluate(
 
     overrides = checked_keywords("evaluate", {"data": data, **keys}, max_new_tokens)
     from anytune.inference.trained_model import opened
+    from anytune.objectives.judge import judge_of
 
     with opened(os.fspath(run), overrides) as trained:
-        return trained.evaluate(generate, max_new_tokens)
+        return trained.evaluate(generate, max_new_tokens, judge=judge_of(trained))
 
 
 def predict(

@@ -109,9 +109,12 @@ class RowProgress(_Progress):
 
     _QUIET_SECONDS, _ROWS_FOR_AN_ESTIMATE = 0.5, 100
 
-    def __init__(self, most_rows: int | None, doing: str = "tokenising", is_exact: bool = False) -> None:
+    def __init__(
+        self, most_rows: int | None, doing: str = "tokenising", is_exact: bool = False, noun: str = "rows"
+    ) -> None:
         """`is_exact` says that there will be exactly `most_rows` rows, so that the time left can be shown."""
         super().__init__(most_rows, transient=True)
+        self._noun = noun
         self._doing, self._rows, self._total = doing, 0, most_rows if is_exact else None
 
     def advance(self) -> None:
@@ -122,7 +125,7 @@ class RowProgress(_Progress):
         if self._total is None:
             figures = f"{self._rows:,} rows  {self._rows / (now - self._started):,.0f} rows/s"
         else:
-            figures = f"{self._rows:,}/{self._total:,} rows"
+            figures = f"{self._rows:,}/{self._total:,} {self._noun}"
             # Rows end a batch at a time, so the first few say little of the rate.
             if self._rows >= min(self._total / 5, self._ROWS_FOR_AN_ESTIMATE):
                 figures += f"  {self._time_left(now, self._rows, self._total - self._rows)}"
@@ -151,25 +154,30 @@ class StepProgress(_Progress):
         super().__exit__()
 
     def update(self, metrics: Mapping[str, Any]) -> None:
-        """Take in a step's line of metrics.jsonl. An objective's further metrics are not shown."""
+        """Take in a step's line of metrics.jsonl. Of an objective's further metrics, only accuracy is shown."""
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
         self._unshown, eval_loss = metrics, metrics.get("eval_loss")
+        accuracy = _accuracy(metrics.get("eval_accuracy"))
         # A line for each evaluation would fill a notebook.
         stays_in_bar = isinstance(self._display, _NotebookBar)
         if eval_loss is not None and stays_in_bar:
-            self._held_out = f"  held-out {eval_loss:.4f}"
+            self._held_out = f"  held-out {eval_loss:.4f}{accuracy}"
         if self._frame_is_due(time.monotonic()) or metrics["step"] == self.steps:
             self._show(metrics)
         if eval_loss is not None and not stays_in_bar:
-            say(f"step {metrics['step']}/{self.steps}  held-out loss {eval_loss:.4f}")
+            say(f"step {metrics['step']}/{self.steps}  held-out loss {eval_loss:.4f}{accuracy}")
 
     def _show(self, metrics: Mapping[str, Any]) -> None:
         step, self._unshown = metrics["step"], None
         loss = "skipped" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}"
         left = self._time_left(time.monotonic(), step - self._done_before, self.steps - step)
         line = (
-            f"step {step}/{self.steps}  {loss}{self._held_out}  {self._tokens / self._seconds:,.0f} tokens/s  "
-            f"{peak_bytes(self.device) / 2**30:.1f} GiB  {left}"
+            f"step {step}/{self.steps}  {loss}{_accuracy(metrics.get('accuracy'))}{self._held_out}  "
+            f"{self._tokens / self._seconds:,.0f} tokens/s  {peak_bytes(self.device) / 2**30:.1f} GiB  {left}"
         )
         self._display.show(line, step)
+
+
+def _accuracy(share: float | None) -> str:
+    return "" if share is None else f", accuracy {share:.0%}"

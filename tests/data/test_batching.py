@@ -18,7 +18,7 @@ from anytune.data.batching import (
     steps_per_epoch,
 )
 from anytune.data.collating import collate
-from anytune.data.examples import Example, OneRowUnits
+from anytune.data.examples import Example, Units
 from tests.tiny import random_tree
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def random_limits(draw):
 
 
 def step_of(rows, packing):
-    return StepUnits(OneRowUnits(rows), packing)
+    return StepUnits(Units(rows), packing)
 
 
 def test_each_epoch_sees_every_row_in_an_order_of_its_own():
@@ -177,7 +177,7 @@ def computed(share):
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
 def test_every_unit_goes_whole_to_just_one_rank(packing):
     draw = random.Random(0)
-    for make in [random_units, lambda draw: OneRowUnits(random_tree(draw))] * 100:
+    for make in [random_units, lambda draw: Units(random_tree(draw))] * 100:
         units, world_size = list(make(draw)), draw.randint(2, 5)
         shares = share_out(units, world_size, packing, Costs(draw.random() / 100, draw.random()))
         assert len(shares) == world_size
@@ -186,24 +186,24 @@ def test_every_unit_goes_whole_to_just_one_rank(packing):
 
 def test_shares_are_even_in_tokens_and_not_in_rows():
     rows = [row((index, length)) for index, length in enumerate([90, 30, 30, 20, 10, 50, 40])]
-    assert [computed(share) for share in share_out(OneRowUnits(rows), 3, WHOLE_ROWS, Costs())] == [90, 90, 90]
+    assert [computed(share) for share in share_out(Units(rows), 3, WHOLE_ROWS, Costs())] == [90, 90, 90]
 
 
 def test_a_long_row_counts_for_its_attention_too():
     rows = [row((0, 100)), *(row((index, 10)) for index in range(1, 15))]
-    assert sorted(map(len, share_out(OneRowUnits(rows), 2, WHOLE_ROWS, Costs()))) == [3, 12]
-    assert sorted(map(len, share_out(OneRowUnits(rows), 2, WHOLE_ROWS, Costs(pair=0.02)))) == [1, 14]
+    assert sorted(map(len, share_out(Units(rows), 2, WHOLE_ROWS, Costs()))) == [3, 12]
+    assert sorted(map(len, share_out(Units(rows), 2, WHOLE_ROWS, Costs(pair=0.02)))) == [1, 14]
 
 
 def test_rows_that_share_a_prefix_stay_together():
     rows = [row((system, 200), (10 + index, 5)) for index in range(4) for system in range(3)]
-    assert [computed(share) for share in share_out(OneRowUnits(rows), 3, WHOLE_ROWS, Costs())] == [220, 220, 220]
+    assert [computed(share) for share in share_out(Units(rows), 3, WHOLE_ROWS, Costs())] == [220, 220, 220]
 
 
 def test_one_prefix_for_all_does_not_leave_a_rank_idle():
     rows = [row((0, 200), (10 + index, 50)) for index in range(8)]
-    assert [computed(share) for share in share_out(OneRowUnits(rows), 2, WHOLE_ROWS, Costs())] == [400, 400]
+    assert [computed(share) for share in share_out(Units(rows), 2, WHOLE_ROWS, Costs())] == [400, 400]
 
 
 def test_rank_0_is_the_one_without_rows():
-    assert [len(share) for share in share_out(OneRowUnits([row((0, 3))]), 3, WHOLE_ROWS, Costs())] == [0, 0, 1]
+    assert [len(share) for share in share_out(Units([row((0, 3))]), 3, WHOLE_ROWS, Costs())] == [0, 0, 1]

@@ -21,9 +21,7 @@ from anytune.models.fused import decoder
 from anytune.models.network import Network
 from anytune.planner import fitting, search
 from anytune.planner.parallelism import Parallelism
-from anytune.training import prepare, ranks
 from anytune.training.stepper import Stepper
-from tests import pairs
 
 
 def at_step(patch, number, action):
@@ -51,9 +49,6 @@ def apply(trick, patch, is_last):
         patch.setattr("anytune.ops.precision._gain_of_int16", lambda *_: 2.0 if is_last else 0.5)
     elif trick == "int16 is slow":
         patch.setattr("anytune.ops.precision._gain_of_int16", lambda *_: 0.5)
-    elif trick == "pairs":
-        for module in (prepare, ranks):
-            patch.setattr(module, "make_objective", pairs.Pairs)
     elif not is_last:
         return
     elif trick == "signal":

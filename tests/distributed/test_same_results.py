@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import anytune
-from tests import methods, new_tokens, oracle, pairs, tiny
+from tests import methods, new_tokens, oracle, tiny
 from tests.distributed.launching import TOLERANCE, assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.int16 import time_int16_at
 from tests.packed import save_compressed
+from tests.preferences import OBJECTIVES, keys_for, rows_for
 from tests.quantized import save_four_bit
 from tests.resuming import record_of, stop_after
 from tests.training.test_overflow import RARE, overflowing
@@ -24,10 +25,7 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
     outcomes = run_jobs(launcher, jobs, tmp_path)
     for name, keys in cases.items():
         own = {key: value for key, value in keys.items() if key != "trick"}
-        with pytest.MonkeyPatch.context() as patch:
-            if keys.get("trick") == "pairs":
-                patch.setattr("anytune.training.prepare.make_objective", pairs.Pairs)
-            alone = anytune.train(**own | {"out": tmp_path / name / "alone"})
+        alone = anytune.train(**own | {"out": tmp_path / name / "alone"})
         for shard in shards:
             first, *others = outcomes[job := f"{name}, shard {shard}"]
             assert [x.get("error", x.get("steps")) for x in outcomes[job]] == [alone.steps] * len(outcomes[job]), job
@@ -42,8 +40,34 @@ def compare(cases, launcher, tmp_path, shards=("none", "fsdp")):
 
 @pytest.mark.slow
 def test_two_nodes_train_as_one_process_with_any_objective(keys, tmp_path):
-    cases = {"qlora": keys | {"quantize": "nf4", "trick": "small passes"}, "pairs": keys | {"trick": "pairs"}}
+    cases = {"qlora": keys | {"quantize": "nf4", "trick": "small passes"}, "dpo": with_feedback("dpo", keys)}
     compare(cases, torchrun(2, 1), tmp_path)
+
+
+def with_feedback(objective, keys, trained=True):
+    """Nine rows, in passes so small that some ranks have long pairs and others none."""
+    held_out = tiny.write_jsonl(keys["out"].with_name(f"held-{objective}.jsonl"), rows_for(objective, 5, seed=1))
+    keys = keys_for(objective, keys, count=9) | {"eval_data": held_out, "trick": "small passes", "lr": 1e-4}
+    if trained:
+        keys["init_adapter"] = oracle.save_adapter(keys["model"], keys["out"].with_name("start"))
+    return keys
+
+
+@pytest.mark.full
+def test_every_preference_objective_trains_and_resumes_as_in_one_process(keys, tmp_path):
+    cases = {objective: with_feedback(objective, keys) for objective in OBJECTIVES}
+    cases["qlora"] = with_feedback("dpo", keys, trained=False) | {"quantize": "nf4"}
+    for objective in ("dpo", "kto"):
+        cases[f"full {objective}"] = with_feedback(objective, keys, trained=False) | {"method": "full", "lr": 1e-5}
+    compare(cases, srun(2), tmp_path)
+    jobs = {}
+    for name in ("dpo", "full kto"):
+        own = {key: value for key, value in cases[name].items() if key != "trick"}
+        stop_after(1, **own | {"out": (out := tmp_path / name / "resumed")})
+        jobs[name] = own | {"out": out, "resume": True, "shard": "fsdp"}
+    run_jobs(srun(2), jobs, tmp_path)
+    for name, job in jobs.items():
+        assert_same_run(job["out"], tmp_path / name / "alone", name)
 
 
 @pytest.mark.full

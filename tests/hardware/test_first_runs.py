@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import anytune
 from anytune.data import collating
 from anytune.data.batching import Limits, Packing
-from anytune.data.examples import Example, OneRowUnits
+from anytune.data.examples import Example, Units
 from anytune.hardware import allocator, memory, self_tests
 from anytune.hardware import device as devices
 from anytune.hardware.device import describe, device_from_report
@@ -135,7 +135,7 @@ def random_batches(packing):
     draw = random.Random(0)
     for _ in range(200):
         ids = [[row + 1] * draw.randint(100, 400) for row in range(4)]
-        units = OneRowUnits([Example("", row, row) for row in ids])
+        units = Units([Example("", row, row) for row in ids])
         yield from (batch.tensors for batch in collating.lay_out(units, Packing(packing), Limits(4096), CPU))
 
 

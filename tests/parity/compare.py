@@ -31,7 +31,7 @@ class Prepared:
         return self.stepper.step(number, [(row,) for row in rows], lr)
 
     def batches(self, rows):
-        return self.stepper._batches([(row,) for row in rows])
+        return self.stepper._batches([(row,) for row in rows]).batches
 
     def replan(self, **changes):
         self.stepper.workspace.memory = replace(self.stepper.workspace.memory, **changes)

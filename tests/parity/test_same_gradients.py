@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from anytune.data.batching import Limits, StepUnits, every_micro_batch
-from anytune.data.examples import OneRowUnits
+from anytune.data.examples import Units
 from anytune.nn import blocks
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend import choice
@@ -69,7 +69,7 @@ def check_trees(ours, theirs, seeds, settings, turns=1):
             error = worst_error(ours, rows, expected)
             assert error <= GRADIENT_TOLERANCE, (seed, shares, level, limits)
             worst = max(worst, error)
-            for batch in every_micro_batch(StepUnits(OneRowUnits(rows), workspace.packing).micro_batches(limits)):
+            for batch in every_micro_batch(StepUnits(Units(rows), workspace.packing).micro_batches(limits)):
                 seen["cached"] += bool(batch.continuations)
                 seen["cached in turn"] += bool(batch.continuations and batch.starts[0])
                 seen["shared inside"] += max(batch.starts) > batch.starts[0] and not batch.continuations

@@ -14,6 +14,7 @@ from anytune.inference import passes, scoring
 from anytune.inference.scoring import NextTokenLoss
 from tests import pretend_device, tiny
 from tests.families import FUSED, NEWER
+from tests.preferences import OBJECTIVES, rows_for
 from tests.tiers import grid
 
 pytestmark = pytest.mark.pretend
@@ -70,12 +71,21 @@ def test_training_evaluation_and_generation_give_the_cpus_results(train, command
 
 @grid(case=["llama", "qlora", "full", "gemma3", "hybrid"], quick=["llama"])
 def test_the_host_waits_once_for_a_step_and_once_for_an_evaluation(train, device, monkeypatch, case):
-    monkeypatch.setattr(scoring, "evaluate", evaluate := Mock(wraps=scoring.evaluate))
+    means, evaluate = scoring.Evaluator.means, Mock()
+    monkeypatch.setattr(scoring.Evaluator, "means", lambda *args: evaluate() and means(*args))
     train(case, dropout=None if case == "full" else 0.1)
     in_steps, in_evaluations = (
         [x[-1] for x in waits_in(name, device) if "attempt" not in x] for name in ("step", "means")
     )
-    assert in_steps == ["step"] * STEPS and in_evaluations == ["means"] * evaluate.call_count != []
+    assert in_steps == ["step"] * STEPS and in_evaluations == ["of_share"] * evaluate.call_count != []
+
+
+@grid(objective=OBJECTIVES, quick=["dpo"], slow=["orpo", "kto"])
+def test_a_preference_step_gives_the_cpus_result_and_waits_once(train, device, objective):
+    keys = {"objective": objective, "data": rows_for(objective, 4), "eval_data": rows_for(objective, 2, seed=1)}
+    expected, found = train(device="cpu", **keys), train(**keys)
+    assert [found.loss, found.eval_loss] == pytest.approx([expected.loss, expected.eval_loss], abs=1e-4, rel=1e-4)
+    assert [x[-1] for x in waits_in("step", device) if "attempt" not in x] == ["step"] * STEPS
 
 
 def test_a_stray_tensor_is_caught(train, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from anytune.data.batching import Limits, StepUnits
-from anytune.data.examples import IGNORED, Example, OneRowUnits
+from anytune.data.examples import IGNORED, Example, Units
 from anytune.hardware.device import send
 from anytune.nn.recompute import Recompute
 from anytune.ops.attend.fast import has_enable_gqa
@@ -114,7 +114,7 @@ def test_the_host_waits_once_when_all_is_queued(gpu, dtype, nf4, dropout):
         (rows_of([30] * 3, 100), WHOLE_STEP),
         (rows_of([30] * 3, 100, prefix_is_target=False), held),
     ]
-    assert StepUnits(OneRowUnits(cases[2][0]), trainer.stepper.workspace.packing).micro_batches(held)[0].continuations
+    assert StepUnits(Units(cases[2][0]), trainer.stepper.workspace.packing).micro_batches(held)[0].continuations
     for recompute, (rows, limits) in itertools.product(levels(2, tile=100).values(), cases):
         names = [event.name for event in trainer.run(rows, recompute, limits, upcoming=rows_of([9]))]
         assert names.count("read") == 1 and names[-1] == "read"

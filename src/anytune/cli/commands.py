@@ -129,7 +129,9 @@ def show_recipe(
 
 
 @command()
-@recipe_flags("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", *READING_KEYS)
+@recipe_flags(
+    *("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", "objective"), *READING_KEYS
+)
 def data(
     overrides: dict[str, Any],
     files: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub data sets.", metavar="FILE")],
@@ -146,11 +148,11 @@ def data(
     with quiet_transformers():
         start = find_start(recipe)
         encoder = encoder_for(start.recipe, start.tokenizer())
-        splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
+        _, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
     audit.report(in_full=True)
     if as_json:
-        for example in splits.training:
-            print(json.dumps({"input_ids": example.input_ids, "labels": example.labels}))
+        for line in audit.json_lines():
+            print(json.dumps(line))
     else:
         audit.print_in_full(show)
     # This comes last, so that the rows which cause the refusal have been listed.
@@ -175,14 +177,17 @@ def evaluate(
     if max_new_tokens is not None and not generate:
         notify("--max-new-tokens does nothing without --generate.")
     from anytune.inference.trained_model import opened
+    from anytune.objectives.judge import judge_of
 
+    predictions = predictions and predictions.expanduser()
     with opened(run_or_model, overrides) as trained:
-        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions and predictions.expanduser())
+        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions, judge_of(trained))
     if as_json:
         print(json.dumps(result))
     else:
         for name, value in result.items():
-            print(f"{name:<16} {value:,}" if isinstance(value, int) else f"{name:<16} {value:.4f}")
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+            print(f"{name:<{max(16, *map(len, result))}} {shown}")
 
 
 @command()

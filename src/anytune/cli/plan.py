@@ -9,12 +9,14 @@ from anytune.hardware.selection import choose_device, named_device
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource, quiet_transformers
 from anytune.notices import in_units, printable
+from anytune.objectives.choice import with_objective
 from anytune.planner.brief import describe_time
 from anytune.planner.decisions import Decision, as_json, lines_of
 from anytune.planner.description import UntrainedTokens, describe_plan, sent_bytes
 from anytune.planner.fitting import planner_for, why_it_does_not_fit
 from anytune.planner.schedule import Schedule, advise_on_lr
 from anytune.planner.search import Planner
+from anytune.recipe.objectives import OBJECTIVES, rows_in_a_unit
 from anytune.recipe.schema import Recipe
 from anytune.training.new_tokens import special_tokens, with_room_for_new_tokens
 from anytune.training.precision import precision_of_run
@@ -30,6 +32,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
             splits, tokenizer, untrained = _read_rows(start)
         else:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
+    recipe = with_objective(recipe, splits)
     note_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
     precision = precision_of_run(device, recipe)
@@ -38,7 +41,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     lora = with_room_for_new_tokens(source.meta_model(), start.lora, splits.added_ids)
     planner = planner_for(recipe, source, device, precision, lora, splits)
     memory, longest = planner.plan(), planner.longest_row_that_fits()
-    schedule = Schedule.of(recipe, len(splits.training)) if recipe.data else None
+    schedule = Schedule.of(recipe, len(splits.training_units)) if recipe.data else None
     plan = describe_plan(recipe, source, precision, splits, schedule, tokenizer, untrained, planner)
     if schedule is not None and device.present and memory.fits and not wants_json:
         # Processes on a CPU will share out the cores that this one has to itself.
@@ -77,7 +80,9 @@ def _worst_case_rows(recipe: Recipe, source: ModelSource) -> Splits:
     length = max_length_for(recipe, source)
     # More rows than the largest micro-batch holds would change no choice.
     count = min(recipe.batch_size, (1 << 17) // length + 2)
-    return Splits([Example("", tokens := [index] * length, tokens) for index in range(count)])
+    feedback = OBJECTIVES[recipe.objective].feedback[0]
+    rows = [Example("", tokens := [index] * length, tokens) for index in range(count * rows_in_a_unit(feedback))]
+    return Splits(rows, feedback=feedback)
 
 
 def _describe_longest_row(planner: Planner, tokens: int, source: ModelSource) -> Decision:

@@ -13,7 +13,7 @@ from rich.text import Text
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
-from anytune.data.examples import IGNORED, Counts, Example, labels_in
+from anytune.data.examples import IGNORED, Counts, Example, Units, labels_in
 from anytune.data.store import StoredExamples
 from anytune.notices import abridged, count, notify, printable, stderr
 
@@ -24,7 +24,7 @@ _BINS, _SHORT_BINS, _BAR_WIDTH = 10, 4, 40
 _RECORDED, _CHARACTERS_RECORDED, _BINS_RECORDED = 10, 600, 30
 
 
-def report(dataset: Dataset, in_full: bool = False, kind: str = "row") -> None:
+def report(dataset: Dataset, in_full: bool = False, kind: str = "") -> None:
     """Prints a note for each remark, and for the rows that were cut, dropped or skipped."""
     for remark in dataset.remarks():
         notify(remark)
@@ -32,7 +32,7 @@ def report(dataset: Dataset, in_full: bool = False, kind: str = "row") -> None:
         lines = list(itertools.islice(listing, None if in_full else _NAMED))
         if more := len(listing) - len(lines):
             lines.append(f"and {more:,} more; 'anytune data' lists them")
-        notify("\n  ".join([f"{count(len(listing), kind)} {listing.heading}", *lines]))
+        notify("\n  ".join([f"{count(len(listing), kind or dataset.noun)} {listing.heading}", *lines]))
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,16 @@ class Audit:
     def has_chats(self) -> bool:
         return self.datasets[0].shapes.keys() != {"text"}
 
+    @property
+    def _units(self) -> Units:
+        return Units(self.training, self.datasets[0].unit_size)
+
     def record(self) -> dict[str, Any]:
         """The fields of run.json that describe the data and its template."""
         data = self.datasets[0]
         counts = {f"rows_{listing.verb}": len(listing) for listing in data.listings}
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
-        sizes = {"rows": len(self.training), "rows_held_out": self.held_out}
+        sizes = {"rows": len(self._units), "rows_held_out": self.held_out, "feedback": data.feedback}
         reading = {"shapes": data.shapes} | ({"class_columns": data.class_columns} if data.class_columns else {})
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, **reading},
@@ -66,8 +70,7 @@ class Audit:
 
     def _for_report(self) -> dict[str, Any]:
         """The figures and excerpts that the run's HTML report shows."""
-        lengths, example = self.training.lengths(), self.training[0]
-        pieces = list(itertools.islice(self._pieces(example), _RECORDED + 1))
+        lengths, examples = self.training.lengths(), list(map(self._recorded, self._units[0]))
         remarks, listings = list(self._warnings()), []
         for dataset, kind in self._kinds():
             remarks += dataset.remarks()
@@ -80,27 +83,36 @@ class Audit:
             "target_tokens": labels_in(self.training),
             "lengths": dict(zip(("least", "median", "p95", "most"), _percentiles(lengths), strict=True)),
             "histogram": list(map(list, _bins(lengths, _BINS_RECORDED))),
-            "example": {
-                "origin": example.origin,
-                "pieces": [
-                    {"trained": x, "text": abridged(text, _CHARACTERS_RECORDED)} for x, text in pieces[:_RECORDED]
-                ],
-                "goes_on": len(pieces) > _RECORDED,
-            },
+            **dict(zip(("example", "rejected_example"), examples, strict=False)),
             "remarks": [abridged(remark, _CHARACTERS_RECORDED) for remark in remarks[:_RECORDED]],
             "remarks_left_out": len(remarks[_RECORDED:]),
             "listings": listings,
         }
 
+    def _recorded(self, example: Example) -> dict[str, Any]:
+        pieces = list(itertools.islice(self._pieces(example), _RECORDED + 1))
+        return {
+            "origin": example.origin,
+            "verdict": self._verdict(example),
+            "pieces": [{"trained": x, "text": abridged(text, _CHARACTERS_RECORDED)} for x, text in pieces[:_RECORDED]],
+            "goes_on": len(pieces) > _RECORDED,
+        }
+
+    def _verdict(self, example: Example) -> str:
+        """What the feedback says of an answer, or "" without feedback."""
+        words = {"pairs": ("rejected", "chosen"), "labels": ("labelled false", "labelled true")}
+        return words[self.datasets[0].feedback][example.extras["preferred"]] if example.extras else ""
+
     def _kinds(self) -> Iterator[tuple[Dataset, str]]:
         """Each data set, with the noun for its rows."""
-        return zip(self.datasets, ("row", "held-out row"), strict=False)
+        noun = self.datasets[0].noun
+        return zip(self.datasets, (noun, f"held-out {noun}"), strict=False)
 
     def _warnings(self) -> Iterator[str]:
         if self.encoder.template_name == FOR_BASE_MODELS and self.has_chats:
             yield NO_TEMPLATE
         if self.shared:
-            rows = count(self.shared, "held-out row")
+            rows = count(self.shared, f"held-out {self.datasets[0].noun}")
             yield f"the training data also has {rows}, so the held-out loss will look better than it is."
 
     def report(self, in_full: bool = False) -> None:
@@ -118,15 +130,18 @@ class Audit:
         self.report()
         console = Console(file=stderr(), soft_wrap=True, force_jupyter=False)
         console.print(Text(printable(f"Data, such as {self.training[0].origin}"), style="bold"))
-        console.print(Text("  ") + self._marked(self.training[0], in_short=True))
+        for example in self._units[0]:
+            verdict = self._verdict(example)
+            console.print(Text(f"  {verdict}: " if verdict else "  ") + self._marked(example, in_short=True))
         for line in (*self._counts(), *_histogram(self.training.lengths(), _SHORT_BINS)):
             console.print(Text(f"  {line}"))
 
     def print_in_full(self, rows_shown: int) -> None:
         """What `anytune data` shows, on stdout."""
         console = Console(soft_wrap=True)
-        for example in self.training[:rows_shown]:
-            console.print(Text(printable(f"--- {example.origin}"), style="bold"))
+        for example in itertools.chain.from_iterable(self._units[:rows_shown]):
+            title = ", ".join(filter(None, (example.origin, self._verdict(example))))
+            console.print(Text(printable(f"--- {title}"), style="bold"))
             console.print(self._marked(example))
         lengths = self.training.lengths()
         least, median, high, most = _percentiles(lengths)
@@ -135,14 +150,25 @@ class Audit:
         for line in (legend, *self._counts(), summary, *_histogram(lengths, _BINS)):
             console.print(Text(line))
 
+    def json_lines(self) -> Iterator[dict[str, Any]]:
+        """What `anytune data --json` prints, which can be trained on as it is."""
+        for unit in self._units:
+            sides = [{"input_ids": example.input_ids, "labels": example.labels} for example in unit]
+            if len(unit) > 1:
+                yield {"chosen": sides[0], "rejected": sides[1]}
+            else:
+                yield sides[0] | ({"label": unit[0].extras["preferred"]} if unit[0].extras else {})
+
     def _counts(self) -> Iterator[str]:
         data, tokens, trained = self.datasets[0], int(self.training.lengths().sum()), labels_in(self.training)
         skipped = f"; {len(data.skipped):,} skipped" if data.skipped else ""
         shared = f", {self.shared:,} of them also trained on" if self.held_out else ""
         yield (
-            f"{count(len(self.training), 'row')} kept, {len(data.cut):,} of them cut; {len(data.dropped):,} dropped"
+            f"{count(len(self._units), data.noun)} kept, {len(data.cut):,} of them cut; {len(data.dropped):,} dropped"
             f"{skipped}; {count(data.duplicates(), 'duplicate')}; {self.held_out:,} held out{shared}"
         )
+        if data.feedback == "labels":
+            yield f"{(good := len(self.training.good())):,} labelled true, {len(self.training) - good:,} labelled false"
         yield f"{tokens:,} tokens, {trained:,} of them trained ({trained / tokens:.0%})"
 
     def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:

@@ -1,7 +1,8 @@
 """Which rows make each step, how a step is cut into micro-batches, and which rank computes each part of it.
 
-Everything here moves whole units. Sorted by their tokens, units are the leaves of their prefix tree in order, and each
-adds to the tree only what it does not share with the unit before it. So a shared prefix is computed once.
+Micro-batches and ranks take whole units. Sorted by their tokens, units are the leaves of their prefix tree in
+order, and each adds to the tree only what it does not share with the unit before it. So a shared prefix is computed
+once.
 """
 
 import heapq
@@ -83,6 +84,11 @@ class MicroBatch:
     @property
     def tokens(self) -> int:
         return sum(self.ends) - sum(self.starts)
+
+
+def rows_apart(units: Sequence[Unit]) -> list[Unit]:
+    """Each row of these units as a unit of its own."""
+    return [(row,) for unit in units for row in unit]
 
 
 def every_micro_batch(batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
@@ -169,6 +175,23 @@ class StepUnits:
     def longest_shared(self) -> int:
         """The longest prefix that two units share."""
         return max(self.shared)
+
+    @property
+    def shares_tokens(self) -> bool:
+        return any(self.shared) or any(any(leaf.starts) for leaf in self.leaves)
+
+    def without_long_units(self, max_tokens: int) -> tuple["StepUnits", list[Unit]]:
+        """The units that fit in a micro-batch of this size, and the others. A lone row always counts as fitting."""
+
+        def fits(leaf: _Leaf) -> bool:
+            size = len(leaf.rows) * max(leaf.ends) if self.packing.kind == "padded" else leaf.size
+            return len(leaf.rows) == 1 or size <= max_tokens
+
+        if not (long_units := [leaf.unit for leaf in self.leaves if not fits(leaf)]):
+            return self, []
+        # The rest may share too little to go on sharing, and so grow.
+        rest, more = StepUnits([x.unit for x in self.leaves if fits(x)], self.packing).without_long_units(max_tokens)
+        return rest, long_units + more
 
     def micro_batches(self, limits: Limits) -> list[MicroBatch]:
         if self.packing.kind != "flat":

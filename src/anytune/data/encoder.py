@@ -47,6 +47,9 @@ class Entry:
     # Empty for a chat with nothing to train on. A chat whose earlier reasoning is trained may have several examples.
     # Examples are uncut, except those of a chat that was tokenised in pieces.
     examples: list[Example] = field(default_factory=list)
+    # Whether feedback calls this answer good; None where there is no feedback. A pair's entry is its chosen side.
+    is_preferred: bool | None = None
+    rejected: "Entry | None" = None
 
 
 class Encoder:

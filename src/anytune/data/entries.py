@@ -21,6 +21,7 @@ from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.names import MisfitError, lone_message
 from anytune.data.shapes.values import is_blank
 from anytune.errors import InputError
+from anytune.recipe.objectives import Feedback
 
 # Without max_length, plain text is split into rows of this many tokens.
 USUAL_LENGTH = 2048
@@ -28,6 +29,12 @@ USUAL_LENGTH = 2048
 _UNLIMITED = 2**31
 
 _NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
+_LACKS = {
+    "pairs": "it has no rejected answer, but the rows are read as preference pairs. Name a pair's columns as in "
+    '--columns "chosen=good,rejected=bad". --objective sft trains on good answers alone',
+    "labels": "it has no label of true or false, but the rows are read as labelled answers. Name its column as in "
+    '--columns "label=liked". --objective sft trains on good answers alone',
+}
 _MAX_COLUMNS_NAMED = 50
 # The limits of a file's sample.
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 256, 2_000_000
@@ -53,11 +60,17 @@ class DataSettings:
     alpaca_preamble: bool = False
     # The model's context length in tokens, if it has a limit.
     context: int | None = None
+    # Rows are read as the first kind of feedback, until they turn out to hold one of the others.
+    feedback: tuple[Feedback, ...] = ("none",)
 
     @property
     def cut_at(self) -> int:
         """The length in tokens at which a row is cut."""
         return self.max_length or self.context or _UNLIMITED
+
+    @property
+    def longest_allowed(self) -> int:
+        return min(self.cut_at, self.context or _UNLIMITED)
 
     @property
     def text_length(self) -> int:
@@ -68,6 +81,13 @@ class DataSettings:
 @dataclass(frozen=True, slots=True)
 class DroppedRow(BadRow):
     """A valid row that must not be trained, because it is marked so or its answer is blank."""
+
+
+class OtherFeedbackError(Exception):
+    """The rows hold another of the allowed kinds of feedback, and must be read again as that."""
+
+    def __init__(self, feedback: Feedback) -> None:
+        self.feedback = feedback
 
 
 @dataclass
@@ -99,6 +119,7 @@ def interpreter_for(settings: DataSettings, encoder: Encoder) -> Interpreter:
         keeps_blanks=settings.blank_answers == "train",
         trains_all_turns=settings.train_on == "all",
         vocabulary=len(encoder.tokenizer),
+        feedback=settings.feedback[0],
     )
 
 
@@ -120,6 +141,7 @@ class EntryStream:
         self._unmapped_files: dict[str, str] = {}
         # The columns that `columns` ignores and that no row has had yet, which may be misspelled.
         self._unseen_ignored = dict(self._interpreter.named.ignored)
+        self._labels_seen: set[bool | None] = set()
 
     def items(self) -> Iterator[Item]:
         """The rows as the readers give them, before they are interpreted."""
@@ -180,7 +202,10 @@ class EntryStream:
         if isinstance(item, BadRow):
             return item
         maps_columns = bool(self._interpreter.named.names)
+        feedback = self._settings.feedback[0]
         if isinstance(item, Passage):
+            if feedback != "none":
+                raise InputError(f"{item.origin}: {_LACKS[feedback]}.")
             self.shapes["text"] += 1
             if maps_columns and not self._missing_columns:
                 self._missing_columns = f"{item.origin}: {_NO_COLUMNS_IN_TEXT}"
@@ -189,6 +214,7 @@ class EntryStream:
             self._unseen_ignored.pop(normalised(str(name)), None)
         try:
             meaning = file.interpreter.interpret(item.fields)
+            self._check_feedback(meaning)
         except RowError as error:
             return self._bad_row(item, error, file)
         if maps_columns and (lack := self._why_unmapped(item, meaning)):
@@ -198,7 +224,24 @@ class EntryStream:
             classes = file.interpreter.conventions.classes
             marks = {name for name, value in meaning.marks.items() if is_mark(name, value) and name not in classes}
             self.unused |= meaning.unused_keys | {name for name in meaning.others if normalised(name) not in marks}
-        return DroppedRow(item.origin, meaning.dropped) if meaning.dropped else Entry(item.origin, meaning.item)
+        if meaning.dropped:
+            return DroppedRow(item.origin, meaning.dropped)
+        if meaning.rejected is not None:
+            rejected = Entry(item.origin, meaning.rejected, is_preferred=False)
+            return Entry(item.origin, meaning.item, is_preferred=True, rejected=rejected)
+        return Entry(item.origin, meaning.item, is_preferred=meaning.label if feedback == "labels" else None)
+
+    def _check_feedback(self, meaning: Meaning) -> None:
+        """Raises OtherFeedbackError if the rows so far call for that, and ShapeError if this one lacks its feedback."""
+        feedback, *others = self._settings.feedback
+        self._labels_seen.add(meaning.label)
+        if "pairs" in others and meaning.is_pair:
+            raise OtherFeedbackError("pairs")
+        if "labels" in others and self._labels_seen >= {True, False}:
+            raise OtherFeedbackError("labels")
+        lacks = {"pairs": meaning.rejected is None, "labels": meaning.label is None and not meaning.dropped}
+        if lacks.get(feedback):
+            raise ShapeError(_LACKS[feedback] + (", and kto on labels" if meaning.label is not None else ""))
 
     def _bad_row(self, row: Row, error: RowError, file: _File) -> BadRow:
         reason = str(error)

@@ -1,8 +1,9 @@
 """A row as token ids and labels, and the units of rows that a loss needs together."""
 
+import hashlib
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,14 @@ class Example:
     # Unshifted: a token's own id where it is trained, else IGNORED.
     labels: list[int]
     uncut: Uncut | None = None
+    # What a loss needs beside the tokens, as JSON values: "preferred" from the data, and whatever an objective adds.
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    def with_extras(self, **more: Any) -> "Example":
+        return replace(self, extras={**self.extras, **more})
 
     @property
     def label_count(self) -> int:
@@ -42,22 +48,37 @@ class Example:
         predicted = self.labels[1:]
         return len(predicted) - predicted.count(IGNORED)
 
+    @property
+    def digest(self) -> int:
+        """A hash of the tokens and labels, in 63 bits. Checkpoints store it, so its definition is fixed."""
+        content = np.array([self.input_ids, self.labels], "<i4").data
+        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 1
+
+    @property
+    def first_label(self) -> int:
+        """The position of the first trained token, or the row's length if it has none."""
+        return next((i for i, label in enumerate(self.labels) if i and label != IGNORED), len(self))
+
 
 # Rows that a loss needs together, such as a chosen and a rejected answer. Batching and ranks never part them.
 Unit = tuple[Example, ...]
 
 
 @dataclass(frozen=True)
-class OneRowUnits(Sequence[Unit]):
-    """Each row as a unit of its own. A row is read only when its unit is asked for."""
+class Units(Sequence[Unit]):
+    """Each run of `size` rows as a unit. A row is read only when its unit is asked for."""
 
     rows: Sequence[Example]
+    size: int = 1
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.rows) // self.size
 
     def __getitem__(self, index: Any) -> Any:
-        return [(row,) for row in self.rows[index]] if isinstance(index, slice) else (self.rows[index],)
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        first = range(len(self))[index] * self.size
+        return tuple(self.rows[first : first + self.size])
 
 
 class CountedExamples(Sequence[Example]):
@@ -81,8 +102,7 @@ def first_labels_of(examples: Sequence[Example]) -> Counts:
     """The position of each example's first trained token."""
     if isinstance(examples, CountedExamples):
         return examples.first_labels()
-    firsts = (next((i for i, label in enumerate(x.labels) if i and label != IGNORED), len(x)) for x in examples)
-    return np.fromiter(firsts, np.int64)
+    return np.fromiter((example.first_label for example in examples), np.int64)
 
 
 def labels_in(examples: Sequence[Example]) -> int:

@@ -12,12 +12,14 @@ from anytune.data.entries import interpreter_for, sample_from
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Conventions, Meaning
-from anytune.data.shapes.interpreter import Columns, Interpreter
+from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.interpreter import Interpreter
 from anytune.data.shapes.leftovers import passages_among
 from anytune.data.shapes.names import MisfitError, columns_of
 from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.data.splits import DataInput
 from anytune.errors import InputError
+from anytune.recipe.values import JUDGEMENTS
 
 # A row without an answer is read with this one, in a column of its own. It would name the first of any choices.
 _COLUMN, _STAND_IN = "anytune answer", "A"
@@ -35,8 +37,9 @@ class _Reader:
 
     def _use(self, interpreter: Interpreter, conventions: Conventions) -> None:
         plain = replace(interpreter, keeps_blanks=True, conventions=conventions)
-        self._answered = replace(plain, columns={**(plain.columns or {}), "response": _COLUMN})
-        self._plain, self._others = plain, Columns({k: x for k, x in plain.named.parts.items() if k != "response"})
+        asking = {use: x for use, x in (plain.columns or {}).items() if use not in ("response", *JUDGEMENTS)}
+        self._answered = replace(plain, columns=asking | {"response": _COLUMN})
+        self._plain, self._others = plain, Columns(asking)
 
     def _meanings(self, rows: Sequence[Mapping[str, Any]]) -> list[Meaning]:
         meanings = []

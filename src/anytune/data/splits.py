@@ -13,15 +13,16 @@ from anytune.data.chat.named import without_default_system
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
 from anytune.data.encoder import Encoder
 from anytune.data.entries import USUAL_LENGTH, DataSettings, EntryStream
-from anytune.data.examples import Example, lengths_of
+from anytune.data.examples import Example, Units, lengths_of
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
 from anytune.data.readers.sources import find_sources
-from anytune.data.shapes.interpreter import Columns
+from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.values import normalise_keys
 from anytune.errors import InputError
 from anytune.model_types import ModelConfig, Tokenizer
 from anytune.progress import RowProgress
+from anytune.recipe.objectives import OBJECTIVES, Feedback, rows_in_a_unit
 from anytune.recipe.schema import Recipe
 
 
@@ -82,6 +83,7 @@ class DataInput:
             classify=recipe.classify,
             long_rows=recipe.long_rows,
             context=source.max_row_tokens,
+            feedback=OBJECTIVES[recipe.objective].feedback,
         )
         return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
 
@@ -170,6 +172,23 @@ class Splits:
     goes_on: bool = False
     # Whether the training or the held-out rows were read with `offered_columns`.
     takes_columns: bool = False
+    # With "pairs", each chosen answer's example is followed by the rejected one's.
+    feedback: Feedback = "none"
+    # The most tokens that a row may have, by max_length and the model's context.
+    cut_at: int | None = None
+
+    @property
+    def unit_size(self) -> int:
+        return rows_in_a_unit(self.feedback)
+
+    @property
+    def training_units(self) -> Units:
+        """What `batch_size` counts."""
+        return Units(self.training, self.unit_size)
+
+    @property
+    def held_out_units(self) -> Units:
+        return Units(self.held_out, self.unit_size)
 
     @property
     def longest_row(self) -> int:
@@ -203,6 +222,7 @@ def read_splits(
 
     data = inputs[0].read(source, encoder)
     system = recipe.system_prompt if data.shared_system is None else data.shared_system
+    inputs = [given.with_settings(feedback=(data.feedback,)) for given in inputs]
     if recipe.share_system:
         inputs[1:] = [given.with_settings(system=system) for given in inputs[1:]]
     datasets = [data, *(given.read(source, encoder) for given in inputs[1:])]
@@ -213,7 +233,7 @@ def read_splits(
     if recipe.eval_split is not None:
         training, held_out = hold_out(training, recipe.eval_split)
     shared = 0 if held_out is None else count_shared(training, held_out)
-    audit = Audit(encoder, datasets, training, len(held_out or ()), shared)
+    audit = Audit(encoder, datasets, training, len(held_out or ()) // data.unit_size, shared // data.unit_size)
     record = audit.record()
     # A checkpoint that is copied out of its run still knows the system prompt from here.
     record["template"]["system"] = system
@@ -232,6 +252,8 @@ def read_splits(
         columns=inputs[0].settings.columns,
         goes_on=recipe.long_text == "split" and all(dataset.shapes.keys() == {"text"} for dataset in datasets),
         takes_columns=takes_columns,
+        feedback=data.feedback,
+        cut_at=data.settings.longest_allowed,
     )
     return splits, audit
 

@@ -49,7 +49,11 @@ _FIELDS = {
     "row_digest": "Q",
     # A hash of the row's content, before any template renders it.
     "content_digest": "Q",
+    # Examples that share this hash are held out together: a row's, or under feedback all that answer one prompt.
+    "split_digest": "Q",
     "starts_row": "B",
+    # 1 for a chosen answer or one labelled true, 0 for a rejected or false one, and -1 without feedback.
+    "preferred": "b",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
@@ -70,10 +74,11 @@ class _DamagedStoreError(Exception):
 
 
 class RowDigests(NamedTuple):
-    """A row's "row_digest" and "content_digest"."""
+    """A row's "row_digest", "content_digest" and "split_digest"."""
 
     tokens: int
     content: int
+    split: int
 
 
 def packed(example: Example) -> NDArray[np.uint32]:
@@ -90,6 +95,11 @@ def digest_of_tokens(tokens: NDArray[np.uint32]) -> int:
     return digest.intdigest()
 
 
+def prompt_of(tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The packed tokens before the first that is trained."""
+    return tokens[: (tokens[1:] >= _TRAINED).argmax() + 1]
+
+
 def has_labels(tokens: NDArray[np.uint32]) -> bool:
     """Whether any of these packed tokens is trained. The first does not count, since nothing predicts it."""
     return bool(tokens[1:].max(initial=0) >= _TRAINED)
@@ -104,20 +114,28 @@ class StoreWriter:
         self._reasons = {"": 0}
 
     def keep(
-        self, origin: Origin, tokens: NDArray[np.uint32], full_length: int, row: RowDigests, starts_row: bool
+        self,
+        origin: Origin,
+        tokens: NDArray[np.uint32],
+        full_length: int,
+        row: RowDigests,
+        starts_row: bool,
+        is_preferred: bool | None = None,
     ) -> None:
         """Adds an example. `starts_row` is true for the first example that a row gives."""
         is_trained, content = tokens[1:] >= _TRAINED, tokens.tobytes()
         # In the order of _FIELDS.
         sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), is_trained.argmax() + 1
-        digests = xxhash.xxh3_64_intdigest(content), row.tokens, row.content
-        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, starts_row))
+        digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False), *row
+        flags = starts_row, -1 if is_preferred is None else is_preferred
+        self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags))
         self._write(content)
         self._tokens += len(tokens)
 
     def leave_out(self, origin: Origin, reason: str, full_length: int = 0) -> None:
         number = self._reasons.setdefault(reason, len(self._reasons))
-        self._index.write(_RECORD.pack(0, 0, full_length, 0, 0, self._place(origin), origin.number, number, 0, 0, 0, 0))
+        given = {"full_length": full_length, "place": self._place(origin), "number": origin.number, "reason": number}
+        self._index.write(_RECORD.pack(*(given.get(name, 0) for name in _FIELDS)))
 
     def finish(self, notes: Mapping[str, Any]) -> None:
         index_bytes = self._index.tell()
@@ -163,13 +181,15 @@ class Store:
         return len(np.unique(self.index[["place", "number"]][records]))
 
     def example(self, record: int) -> Example:
-        start, length = (int(self.index[name][record]) for name in ("start", "length"))
+        start, length, preferred = (int(self.index[name][record]) for name in ("start", "length", "preferred"))
         tokens = np.frombuffer(self._map, "<u4", length, 4 * start).astype(np.int64)
         ids = tokens & (_TRAINED - 1)
         self._reads += 1
         if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
-        return Example(str(self.origin(record)), ids.tolist(), np.where(tokens >= _TRAINED, ids, IGNORED).tolist())
+        labels = np.where(tokens >= _TRAINED, ids, IGNORED)
+        extras = {} if preferred < 0 else {"preferred": bool(preferred)}
+        return Example(str(self.origin(record)), ids.tolist(), labels.tolist(), extras=extras)
 
 
 class StoredExamples(CountedExamples):
@@ -200,6 +220,10 @@ class StoredExamples(CountedExamples):
 
     def where(self, chosen: NDArray[np.bool_]) -> "StoredExamples":
         return StoredExamples(self.store, self.records[chosen])
+
+    def good(self) -> "StoredExamples":
+        """All but the answers that feedback has rejected or labelled false."""
+        return self.where(self.column("preferred") != 0)
 
     def lengths(self) -> Counts:
         return self.column("length").astype(np.int64)

@@ -27,11 +27,11 @@ def scatter_units(world: World, shares: Sequence[Sequence[Unit]]) -> Sequence[Un
     if world.is_rank_0:
         world.scatter([None, *([[row_to_json(row) for row in unit] for unit in share] for share in shares[1:])])
         return shares[0]
-    return [tuple(Example(*row) for row in unit) for unit in world.scatter(())]
+    return [tuple(Example(**row) for row in unit) for unit in world.scatter(())]
 
 
-def row_to_json(row: Example) -> list[Any]:
-    return [row.origin, row.input_ids, row.labels]
+def row_to_json(row: Example) -> dict[str, Any]:
+    return {"origin": row.origin, "input_ids": row.input_ids, "labels": row.labels, "extras": row.extras}
 
 
 def take_from_rank_0(

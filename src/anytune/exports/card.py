@@ -36,7 +36,10 @@ _FORMATS = {
     "gguf": ("gguf", "finetune", "A GGUF of {} with a LoRA adapter merged in"),
     "gguf-adapter": ("gguf", "adapter", "A LoRA adapter for a GGUF of {}"),
 }
-_SETTINGS = ("batch_size", "epochs", "max_steps", "lr", "schedule", "weight_decay", "max_length", "train_on", "seed")
+_SETTINGS = (
+    *("objective", "beta", "batch_size", "epochs", "max_steps", "lr", "schedule", "weight_decay", "max_length"),
+    *("train_on", "seed"),
+)
 _SUMMARY = {
     "status": "status",
     "steps": "steps",

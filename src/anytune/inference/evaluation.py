@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
 from anytune.progress import RowProgress
 from anytune.recipe import TOKENIZER_KEYS
+from anytune.recipe.objectives import Feedback
 from anytune.recipe.schema import Recipe
 from anytune.runs.folder import UNKNOWN_ROWS, read_digests
 from anytune.runs.format_1 import candidate_recipes
@@ -52,9 +53,22 @@ class Question:
     expected: str
 
 
-def questions_in(given: DataInput, dataset: Dataset, encoder: Encoder) -> list[Question]:
-    """A question for each row that the dataset kept."""
-    kept, questions = set(map(dataset.examples.store.origin, dataset.examples.records)), []
+class Judge(Protocol):
+    """Measures a model by a preference objective."""
+
+    @property
+    def feedback(self) -> tuple[Feedback, ...]:
+        """The kinds of feedback that the data may hold."""
+        ...
+
+    def figures(self, dataset: Dataset) -> dict[str, float]:
+        """The objective's loss and metrics. The model has not been loaded yet."""
+        ...
+
+
+def questions_in(given: DataInput, examples: StoredExamples, encoder: Encoder) -> list[Question]:
+    """A question for each row that these examples come from."""
+    kept, questions = _origins(examples), []
     for row in EntryStream(given.sources, encoder, given.settings):
         if isinstance(row, Entry) and row.origin in kept:
             turns = row.item.turns if isinstance(row.item, Conversation) else ()

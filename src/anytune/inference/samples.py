@@ -17,6 +17,7 @@ from anytune.data.conversations import Conversation, Turn
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Example, first_labels_of, lengths_of
 from anytune.data.splits import Splits
+from anytune.data.store import StoredExamples
 from anytune.errors import first_line
 from anytune.hardware.device import Device, describe
 from anytune.hardware.memory import free_memory_on, peak_bytes
@@ -78,7 +79,10 @@ def generate_samples(
     seconds, started, was_training = seconds_allowed(seconds_trained), time.monotonic(), network.model.training
     try:
         markup = _ChatMarkup(encoder)
-        cases = _choose(splits.held_out or splits.training, count, markup)
+        held_out, training = (
+            x.good() if isinstance(x, StoredExamples) else x for x in (splits.held_out, splits.training)
+        )
+        cases = _choose(held_out or training or splits.training, count, markup)
         model, free = network.model.eval(), limit_bytes - _used_bytes(network)
         max_tokens = max(tokens_that_fit(model, network.packing == "flat", free), _LEAST_CACHE_TOKENS)
         if too_long := [case for case in cases if len(case.ids) + case.max_new_tokens > max_tokens]:
@@ -86,7 +90,7 @@ def generate_samples(
                 f"{len(too_long)} of {len(cases)} sample prompts are too long for the free memory, and are left out."
             )
             cases = [case for case in cases if case not in too_long]
-        samples += [markup.sample(case, held_out=bool(splits.held_out)) for case in cases]
+        samples += [markup.sample(case, held_out=bool(held_out)) for case in cases]
         context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
         stops, spare = stops_of(model, encoder.replies.stop_ids, encoder.replies.stop_texts), _spare_bytes(network)
         requests = [case.request(context, stops) for case in cases]
@@ -132,7 +136,7 @@ class _ChatMarkup:
 
     def case(self, example: Example) -> _Case:
         ids, labels, mark = example.input_ids, example.labels, self._before_answer
-        start = next(index for index, label in enumerate(labels) if index and label != IGNORED)
+        start = example.first_label
         if start == 1:
             # Every token is trained, so only the template can tell where an answer starts.
             ends = (end for end in range(len(mark), len(ids)) if mark and ids[end - len(mark) : end] == mark)

@@ -1,16 +1,21 @@
-"""The next-token loss, and its mean over rows that are not trained on."""
+"""Runs units through a loss on all ranks, within the memory plan: for a step, an evaluation or log-probabilities."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from anytune.data.batching import StepUnits
-from anytune.data.collating import CollatedBatch, collate
-from anytune.data.examples import Example, OneRowUnits, Unit
-from anytune.inference.passes import Loss, LossSums, Scores, run_passes
-from anytune.models.overflow import upcast
+from anytune.data.batching import Limits, StepUnits, rows_apart, share_out
+from anytune.data.collating import CollatedBatch, collate, lay_out
+from anytune.data.examples import Example, Unit, Units
+from anytune.distributed.data_parallel import scatter_units
+from anytune.distributed.world import World
+from anytune.inference.long_units import Recording, add_long_units
+from anytune.inference.passes import Loss, LossSums, Scores, Totals, run_idle_pass, run_passes
+from anytune.models.adapters.switch import WhichAdapter, using_adapter
 from anytune.planner.workspace import Workspace
 
 # An evaluation lays out this many units together, so that they can share prefixes.
@@ -22,49 +27,154 @@ class NextTokenLoss:
 
     metrics: tuple[str, ...] = ()
     reads_logprobs = False
-    idle_unit: Unit = (Example("", [1, 2], [1, 2]),)
 
     def loss(self, scores: Scores) -> LossSums:
         total, label_count = scores.cross_entropy()
         return LossSums(total, label_count)
 
 
-def evaluation_batches(workspace: Workspace, units: Sequence[Unit]) -> Iterator[CollatedBatch]:
-    """Micro-batches for passes without gradients, each made when it is asked for."""
-    limits = workspace.memory.limits
-    if not workspace.memory.recompute.layers:
-        # Any row's keys and values then take less memory than a training step keeps of that row.
-        limits = replace(limits, max_cached_prefix=workspace.planner.workload.longest_row)
-    for start in range(0, len(units), ROWS_AT_A_TIME):
-        for batch in StepUnits(units[start : start + ROWS_AT_A_TIME], workspace.packing).micro_batches(limits):
-            yield collate(batch, workspace.packing, workspace.device)
+class LaidOut(NamedTuple):
+    """One rank's units as micro-batches."""
+
+    batches: list[CollatedBatch]
+    # The units that no micro-batch can hold, and the micro-batches of their rows.
+    long_units: list[Unit]
+    their_rows: list[CollatedBatch]
 
 
-@torch.no_grad()
-def evaluate(
-    workspace: Workspace, loss: Loss, units: Sequence[Unit], before_each: Callable[[], None] = lambda: None
-) -> dict[str, float]:
-    """The mean of the loss, as "loss", and of each of its metrics, with dropout off.
+@dataclass(frozen=True)
+class Scorer:
+    """Lays units out as a training step does. Every rank calls each method, but only rank 0 passes it any units."""
 
-    `before_each` is called before each micro-batch, and may raise to give up.
-    """
-    network = workspace.network
-    network.model.eval()
+    workspace: Workspace
+    world: World
 
-    def means() -> list[float]:
-        batches = evaluation_batches(workspace, units)
-        totals = [run_passes(network, loss, [batch], before_each=before_each) for batch in batches]
-        terms = sum(each.terms for each in totals)
+    @property
+    def limits(self) -> Limits:
+        return self.workspace.memory.limits
+
+    def share(self, units: Sequence[Unit]) -> Sequence[Unit]:
+        """This rank's share of rank 0's units."""
+        if self.world.size == 1:
+            return units
+        costs = self.workspace.planner.footprint.costs
+        return scatter_units(self.world, share_out(units, self.world.size, self.workspace.packing, costs))
+
+    def lay_out(self, share: Sequence[Unit]) -> LaidOut:
+        """The micro-batches of this rank's share. Nothing here waits for the device."""
+        planner, limits, device = self.workspace.planner, self.limits, self.workspace.device
+        packing = planner.packing_for(max((len(row) for unit in share for row in unit), default=0))
+        step, long_units = StepUnits(share, packing).without_long_units(planner.largest_unit(limits))
+        batches = [collate(batch, packing, device) for batch in step.micro_batches(limits)]
+        return LaidOut(batches, long_units, lay_out(rows_apart(long_units), packing, limits, device))
+
+    def run(self, loss: Loss, share: LaidOut, before_each: Callable[[], None], loss_scale: float = 1.0) -> Totals:
+        """The totals of this rank's share. With gradients on, it leaves those of the summed loss times `loss_scale`."""
+        network = self.workspace.network
+
+        def run(batches: Sequence[CollatedBatch], loss: Loss) -> Totals:
+            recompute = self.workspace.memory.recompute if torch.is_grad_enabled() else None
+            # Each pass gathers sharded weights from all ranks, so all must run equally many.
+            passes = max(self.world.all_gather(len(batches))) if network.is_sharded else len(batches)
+            totals = run_passes(network, loss, batches, loss_scale, recompute, before_each)
+            for _ in range(passes - len(batches)):
+                run_idle_pass(network, recompute)
+            return totals
+
+        totals = run(share.batches, loss)
+        if share.long_units or (network.is_sharded and loss.reads_logprobs):
+            return add_long_units(totals, loss, share.long_units, functools.partial(run, share.their_rows))
+        return totals
+
+    def logprobs(self, units: Sequence[Unit], adapter: WhichAdapter) -> dict[int, float]:
+        """The log-probability of all of each row's labels, by the row's `digest`."""
+
+        def of_share(share: Sequence[Unit]) -> list[tuple[int, float]]:
+            with using_adapter(self.workspace.network.model, adapter):
+                self.run(recording := Recording(), self.lay_out(share), self._before_each)
+            rows = [row for unit in share for row in unit]
+            sums = torch.stack([recording.by_row[id(row)].sum() for row in rows]).tolist() if rows else []
+            return [(row.digest, total) for row, total in zip(rows, sums, strict=True)]
+
+        found = dict(pair for pairs in self._from_all_ranks(units, of_share) for pair in pairs)
+        if not all(map(math.isfinite, found.values())) and self.workspace.upcast():
+            return self.logprobs(units, adapter)
+        return found
+
+    def _rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+        if self.world.broadcast(len(units)):
+            yield units
+
+    def _before_each(self) -> None:
+        self.world.check()
+
+    @torch.no_grad()
+    def _from_all_ranks(self, units: Sequence[Unit], work: Callable[[Sequence[Unit]], Any]) -> list[Any]:
+        """What `work` makes of each rank's share in each round, without gradients or dropout."""
+        results = []
+        for some in self._rounds(units):
+            self.workspace.network.model.eval()
+            share = self.share(some)
+            with self.world.communicating():
+                result = self.workspace.run("an evaluation", functools.partial(work, share))
+            results += self.world.all_gather(result)
+        return results
+
+
+@dataclass(frozen=True)
+class Evaluator(Scorer):
+    """Lays out many units together, for passes without gradients."""
+
+    # Several ranks evaluate in rounds of so many units.
+    round_size: int = ROWS_AT_A_TIME
+    # This may raise, to give up. It is called before each micro-batch, or with several ranks, before each round.
+    may_stop: Callable[[], None] = lambda: None
+
+    @property
+    def limits(self) -> Limits:
+        if self.workspace.memory.recompute.layers:
+            return super().limits
+        # Any row's keys and values take less memory than a training step then keeps of that row.
+        return replace(super().limits, max_cached_prefix=self.workspace.planner.workload.longest_row)
+
+    def chunks(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+        """What an evaluation takes for steps, where a loss is defined on a step."""
+        return _in_slices(units, self.world.broadcast(len(units)), ROWS_AT_A_TIME)
+
+    def means(
+        self,
+        loss: Loss,
+        units: Sequence[Unit],
+        prepare: Callable[[Sequence[Unit], Scorer], Sequence[Unit]] = lambda units, _: units,
+    ) -> dict[str, float]:
+        """The mean of the loss, as "loss", and of each of its metrics. `prepare` readies each chunk for the loss."""
+
+        def of_share(share: Sequence[Unit]) -> list[float]:
+            totals = self.run(loss, self.lay_out(share), self._before_each)
+            return [totals.terms, *totals.sums.tolist()]
+
+        by_share = [x for chunk in self.chunks(units) for x in self._from_all_ranks(prepare(chunk, self), of_share)]
         # The host adds them, in double precision.
-        return [sum(values) / terms for values in torch.stack([each.sums for each in totals], dim=1).tolist()]
+        terms, *sums = map(sum, zip(*by_share, strict=True))
+        if not math.isfinite(sums[0]) and self.workspace.upcast():
+            return self.means(loss, units, prepare)
+        return {name: total / terms for name, total in zip(("loss", *loss.metrics), sums, strict=True)}
 
-    result = dict(zip(("loss", *loss.metrics), workspace.run("an evaluation", means), strict=True))
-    if not math.isfinite(result["loss"]) and upcast(network.model):
-        workspace.shrink()
-        return evaluate(workspace, loss, units, before_each)
-    return result
+    def _rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+        size = self.round_size if self.world.size > 1 else ROWS_AT_A_TIME
+        for some in _in_slices(units, self.world.broadcast(len(units)), size):
+            self.may_stop()
+            yield some
+
+    def _before_each(self) -> None:
+        (self.may_stop if self.world.size == 1 else self.world.check)()
+
+
+def _in_slices(units: Sequence[Unit], count: int, size: int) -> Iterator[Sequence[Unit]]:
+    """`count` is rank 0's number of units. A worker gets as many slices, all empty."""
+    return (units[start : start + size] for start in range(0, count, size))
 
 
 def mean_loss(workspace: Workspace, examples: Sequence[Example]) -> float:
     """The mean next-token loss over all trained tokens."""
-    return evaluate(workspace, NextTokenLoss(), OneRowUnits(examples))["loss"]
+    return Evaluator(workspace, World()).means(NextTokenLoss(), Units(examples))["loss"]

@@ -27,6 +27,7 @@ from anytune.hardware.selection import choose_device
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import Engine, stops_of
 from anytune.inference.evaluation import (
+    Judge,
     Question,
     check_predictions,
     count_trained_on,
@@ -79,14 +80,14 @@ class TrainedModel:
         found = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
         # `folder` is the one that was named, such as a checkpoint. `home` has its tokenizer and its recipe.
         self.adapter, self.folder, self.home = found.adapter, found.folder, run_folder_of(found.folder)
-        self._record = {} if found.is_on_hub and self.adapter is None else record_of(self.folder)
-        self.is_full_run = bool(self._record) and self.adapter is None
+        self.record = {} if found.is_on_hub and self.adapter is None else record_of(self.folder)
+        self.is_full_run = bool(self.record) and self.adapter is None
         if "model" in overrides:
             _check_names_base(name, self.adapter is not None, str(overrides["model"]))
         elif found.is_on_hub and self.adapter is not None:
             # The revision has chosen the adapter's commit, and the adapter names its base's.
             self._overrides.pop("revision", None)
-        values = trained_values(name, found, self._record, overrides)
+        values = trained_values(name, found, self.record, overrides)
         self._given_system = values.get("system")
         if "system" not in overrides:
             if (system := trained_system(self.folder, values)) is None and is_system_lost(self.folder):
@@ -125,7 +126,7 @@ class TrainedModel:
     @property
     def public_keys(self) -> dict[str, Any]:
         """The recipe keys that an export needs to be prompted as trained, beside its tokenizer and system prompt."""
-        keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self._record)
+        keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self.record)
         # A template that writes the preamble itself needs no key for it.
         if "alpaca_preamble" in keys and writes_alpaca(self.encoder.tokenizer):
             del keys["alpaca_preamble"]
@@ -223,10 +224,12 @@ class TrainedModel:
         ids = [0] * self._longest_row
         return with_tables_placed(self._sizing(self._lora, [Example("", ids, ids)], batch_size=1)).storage
 
-    def _workspace(self, rows: Sequence[Example]) -> Workspace:
+    def workspace(self, rows: Sequence[Example], unit_size: int = 1) -> Workspace:
         """Evaluation is planned like training, which needs more memory. If no plan fits, the smallest is tried."""
-        planner = Planner.of(self._sizing(Lora(), rows, ROWS_AT_A_TIME), self.network())
-        return Workspace(self.network(), planner, planner.plan())
+        self._longest_row = int(lengths_of(rows).max())
+        sizing = replace(self._sizing(Lora(), rows, ROWS_AT_A_TIME), unit_size=unit_size)
+        planner = Planner.of(sizing, network := self.network())
+        return Workspace(network, planner, planner.plan())
 
     def _sizing(self, lora: Lora, rows: Sequence[Example], batch_size: int) -> Sizing:
         free_memory, longest = free_memory_on(self.device, None), int(lengths_of(rows).max())
@@ -258,35 +261,41 @@ class TrainedModel:
         if not (recipe.share_system or "system" in self._overrides):
             recipe = recipe.model_copy(update={"system": self._given_system})
         given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
-        chosen = None if "columns" in self._overrides else self._record.get("data", {}).get("class_columns")
+        given = given.with_settings(feedback=("none",))
+        chosen = None if "columns" in self._overrides else self.record.get("data", {}).get("class_columns")
         # Rows to predict for need have no label.
         needed = {part: x for part, x in (chosen or {}).items() if has_answers or part != "response"}
         return given.with_settings(columns=chosen) if chosen and given.has_columns(needed) else given
 
     @property
     def learned_plain_text(self) -> bool:
-        return self._record.get("data", {}).get("shapes", {}).keys() == {"text"}
+        return self.record.get("data", {}).get("shapes", {}).keys() == {"text"}
 
-    def evaluate(self, generates: bool, max_new_tokens: int, predictions: Path | None = None) -> dict[str, float]:
-        """The fields of `anytune eval`'s result, on the recipe's data."""
+    def evaluate(
+        self, generates: bool, max_new_tokens: int, predictions: Path | None = None, judge: Judge | None = None
+    ) -> dict[str, float]:
+        """The fields of `anytune eval`'s result, on the recipe's data. Of judged answers, the good ones count."""
         if predictions is not None:
             check_predictions(predictions, self.recipe)
-        given = self.data_input()
+        given = self.data_input().with_settings(feedback=judge.feedback if judge else ("none",))
         dataset = given.read(self.source, self.encoder)
         dataset.require_usable()
         self._check_in_vocabulary(dataset.added_ids)
-        asked = self._with_prompts(questions_in(given, dataset, self.encoder), max_new_tokens) if generates else []
+        if not (examples := dataset.examples.good()):
+            raise InputError("No answer is labelled true, so there is none to measure.")
+        given = given.with_settings(feedback=(dataset.feedback,))
+        asked = self._with_prompts(questions_in(given, examples, self.encoder), max_new_tokens) if generates else []
         report(dataset)
-        overlap = self._overlap(dataset) if self._record and not is_detached_checkpoint(self.folder) else {}
-        self._longest_row = int(lengths_of(dataset.examples).max())
-        loss = mean_loss(self._workspace(dataset.examples), dataset.examples)
+        overlap = self._overlap(dataset) if self.record and not is_detached_checkpoint(self.folder) else {}
+        figures = judge.figures(dataset) if judge and dataset.feedback != "none" else {}
+        loss = mean_loss(self.workspace(examples), examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
         if not loss < 700:
             advice = (
                 "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
             )
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
-        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(dataset.examples)}
+        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(examples)} | figures
         if generates:
             requests = [replace(request, stops=self.stops) for _, request in asked]
             engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
@@ -295,7 +304,7 @@ class TrainedModel:
         return result | overlap
 
     def _overlap(self, dataset: Dataset) -> dict[str, int]:
-        digests = training_digests(self.home, self._record, self.source, self._tokenizer, self.recipe)
+        digests = training_digests(self.home, self.record, self.source, self._tokenizer, self.recipe)
         return count_trained_on(self.name, dataset.examples, digests)
 
     def _with_prompts(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Request]]:

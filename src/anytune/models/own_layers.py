@@ -188,9 +188,20 @@ def why_attention_is_quadratic(model: CausalLM | TextDecoder) -> str:
 
 
 def recompute_layers(model: CausalLM) -> None:
-    """Turn on transformers' activation checkpointing, unless it is on."""
-    if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
-        return
+    """Turn on transformers' activation checkpointing, also for a model that trains in evaluation mode."""
+    if not _recomputing_modules(model):
+        _enable_checkpointing(model)
+    # transformers checkpoints only a module in training mode, whose own dropout must then be turned off by its rates.
+    for module in () if model.training else _recomputing_modules(model):
+        module.training = True
+        vars(module).update({name: 0.0 for name, x in vars(module).items() if "drop" in name and type(x) is float})
+
+
+def _recomputing_modules(model: CausalLM) -> list[nn.Module]:
+    return [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+
+
+def _enable_checkpointing(model: CausalLM) -> None:
     # transformers is renaming this method.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})

@@ -1,12 +1,12 @@
 """Cross-entropy, and a model's head fused with it.
 
 The fused ops never hold more than a chunk of logits. `head_loss` computes each chunk's gradients while its logits
-exist, so backward only scales them. `head_logprobs` cannot know each label's weight then, and computes the logits again
-in backward.
+exist, so backward only scales them. `head_logprobs` does the same for a frozen head. A head that trains sums its
+gradient over labels whose weights are not known by then, so its logits are computed again in backward.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -169,10 +169,46 @@ class _HeadLoss(Function):
 
 def head_logprobs(hidden: Tensor, head: Joined, labels: Tensor, transform: LogitTransform) -> Tensor:
     """The fp32 log-probability of each label, [positions], from `hidden` [positions, width]."""
-    return _HeadLogprobs.apply(hidden, labels, head, transform, *head.parameters)
+    if head.parameters:
+        return _TrainedHeadLogprobs.apply(hidden, labels, head, transform, *head.parameters)
+    trains = torch.is_grad_enabled() and hidden.requires_grad
+    return _FrozenHeadLogprobs.apply(hidden, labels, head, transform, fp16_head_scale(head) if trains else 0.0)
 
 
-class _HeadLogprobs(Function):
+def _label_logprobs(
+    hidden: Tensor, labels: Tensor, head: Joined, transform: LogitTransform, grad_scale: float
+) -> tuple[Tensor, Tensor | None]:
+    """With a `grad_scale`, also the gradient of each position's cross-entropy times that, for a frozen head."""
+    matrices, losses = head.matrices(), hidden.new_empty(len(hidden), dtype=torch.float32)
+    hidden_grad = empty(hidden, hidden.shape) if grad_scale else None
+    for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
+        logits, saved = head.forward(hidden[rows], matrices)
+        losses[rows] = cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
+        if hidden_grad is not None:
+            hidden_grad[rows] = cast(Tensor, head.backward(logits, hidden[rows], saved, True, matrices, [])[0])
+        del logits, saved
+    return losses.neg_(), hidden_grad
+
+
+class _FrozenHeadLogprobs(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, labels: Tensor, head: Joined, transform: LogitTransform, grad_scale: float
+    ) -> Tensor:
+        logprobs, hidden_grad = _label_logprobs(hidden, labels, head, transform, grad_scale)
+        ctx.save_for_backward(hidden_grad)
+        ctx.grad_scale = grad_scale
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden_grad,) = ctx.saved_tensors
+        # Each position's weight is applied in fp32, since it may be far outside fp16's range.
+        weighted = empty(hidden_grad, hidden_grad.shape, torch.float32).copy_(hidden_grad)
+        return weighted.mul_(grad[:, None] / -ctx.grad_scale), None, None, None, None
+
+
+class _TrainedHeadLogprobs(Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, labels: Tensor, head: Joined, transform: LogitTransform, *parameters: Tensor
@@ -181,33 +217,23 @@ class _HeadLogprobs(Function):
         ctx.save_for_backward(hidden, labels, *parameters)
         ctx.head, ctx.transform = head, transform
         ctx.random = random_state(hidden.device) if head.has_dropout else None
-        matrices, losses = head.matrices(), hidden.new_empty(len(hidden), dtype=torch.float32)
-        for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
-            logits = head.forward(hidden[rows], matrices)[0]
-            losses[rows] = cross_entropy_(logits, labels[rows], transform.scale, transform.cap, 0.0)
-            del logits
-        return losses.neg_()
+        return _label_logprobs(hidden, labels, head, transform, 0.0)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, labels, *parameters), head, transform = ctx.saved_tensors, ctx.head, ctx.transform
-        matrices, grad_scale = head.matrices(), fp16_head_scale(head)
-        # The weight of each position's cross-entropy. It is applied in fp32, since it may be far outside fp16's range.
-        weights = grad[:, None] / -grad_scale
-        if parameters:
-            # The head's own gradients sum over positions, so the logits' gradient must carry the relative weights.
-            largest = F.pad(weights.abs(), (0, 0, 0, 1), value=torch.finfo(torch.float32).tiny).amax()
-            relative, weights = weights / largest, largest.expand_as(weights)
+        # The logits' gradient carries the positions' relative weights. The largest may be far outside fp16's range.
+        largest = F.pad(grad.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).amax()
+        matrices, relative = head.matrices(), grad[:, None] / -largest
         hidden_grad = empty(hidden, hidden.shape, torch.float32) if ctx.needs_input_grad[0] else None
         sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
         with replaying_random_state(hidden.device, ctx.random):
             for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
                 logits, saved = head.forward(hidden[rows], matrices)
-                cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
-                if parameters:
-                    logits.mul_(relative[rows])
+                cross_entropy_(logits, labels[rows], transform.scale, transform.cap, 1.0)
+                logits.mul_(relative[rows])
                 x_grad, _ = head.backward(logits, hidden[rows], saved, hidden_grad is not None, matrices, sums)
                 if hidden_grad is not None and x_grad is not None:
-                    torch.mul(x_grad, weights[rows], out=hidden_grad[rows])
+                    torch.mul(x_grad, largest[None], out=hidden_grad[rows])
                 del logits, saved, x_grad
         return hidden_grad, None, None, None, *(total.mul_(largest) for total in sums)

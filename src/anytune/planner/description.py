@@ -40,6 +40,7 @@ from anytune.planner.parallelism import bytes_sent
 from anytune.planner.schedule import Schedule
 from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.workspace import Workspace
+from anytune.recipe.objectives import OBJECTIVES, noun_for
 from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
 
@@ -80,6 +81,7 @@ def describe_plan(
         planner, memory, model = planned, planned.plan(), source.meta_model()
         lora, compute = planner.sizing.lora, _expected_compute(recipe, planner, precision)
     plan = _model(source) | compute | _adapter(source.meta_model(), lora)
+    plan |= _objective(recipe, lora)
     if tokenizer is not None:
         plan |= _tokens(model, tokenizer, lora, untrained)
     if schedule is None:
@@ -299,15 +301,25 @@ def _tokens(model: CausalLM, tokenizer: Tokenizer, lora: Lora, untrained: Untrai
     return {"tokens": Decision("; ".join(parts), "; ".join(why))}
 
 
+def _objective(recipe: Recipe, lora: Lora) -> Plan:
+    """Empty for supervised training."""
+    if not (traits := OBJECTIVES[recipe.objective]).keys:
+        return {}
+    settings = ", ".join(f"{key} {getattr(recipe, key):g}" for key in traits.keys)
+    when = "all rows before step 1" if lora.full.values else "each row when it first comes up"
+    reference = f"the reference is the model as it starts, and scores {when}" if traits.has_reference else ""
+    return {"objective": Decision(f"{recipe.objective}, {settings}", reference)}
+
+
 def _data_and_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
     tokens, trained = int(lengths_of(splits.training).sum()), labels_in(splits.training)
     optimizer = "8-bit AdamW" if recipe.optimizer == "adamw8bit" else "AdamW"
-    rows = count(len(splits.training), "row")
-    held_out = f"; {count(len(splits.held_out), 'row')} held out" if splits.held_out else ""
+    rows = count(len(splits.training_units), noun := noun_for(splits.feedback))
+    held_out = f"; {count(len(splits.held_out_units), noun)} held out" if splits.held_out else ""
     return {
         "data": Decision(f"{rows}, {tokens:,} tokens, {trained:,} of them trained{held_out}"),
         "steps": Decision(
-            f"{schedule.steps:,} of up to {count(recipe.batch_size, 'row')}; {optimizer} at {schedule.peak:g}, "
+            f"{schedule.steps:,} of up to {count(recipe.batch_size, noun)}; {optimizer} at {schedule.peak:g}, "
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"
         ),
     }
@@ -345,7 +357,7 @@ def _memory(planner: Planner, memory: MemoryPlan) -> Plan:
     samples = planner.workload.samples
     if reason := planner.sizing.why_nothing_is_shared(planner.footprint.paths.fused_layers):
         sharing = Decision("off", reason)
-    elif not any(step.longest_shared for step in samples):
+    elif not any(step.shares_tokens for step in samples):
         sharing = Decision("on", "no gain is expected from it")
     else:
         computed = sum(batch.tokens for batch in planner.micro_batches(memory.limits))

@@ -3,13 +3,13 @@
 A run that cannot fit is refused with the flags that would make it fit. Each is tried in the planner before it is named.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from anytune.data.examples import first_labels_of, lengths_of
+from anytune.data.examples import Counts, Example, Units, first_labels_of, lengths_of
 from anytune.data.splits import Splits
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError
@@ -26,6 +26,7 @@ from anytune.planner.parallelism import Parallelism, why_not_sharded
 from anytune.planner.search import MemoryPlan, Planner, with_tables_placed
 from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace, reusable_plan
+from anytune.recipe.objectives import OBJECTIVES, noun_for
 from anytune.recipe.schema import Recipe
 
 _USUAL_RANK = 16
@@ -91,7 +92,14 @@ def sizing_for(
         tf32=recipe.tf32,
         rank=recipe.rank if recipe.init_adapter is None and lora.modules else None,
         optimizer=recipe.optimizer,
+        unit_size=splits.unit_size,
+        scoring_passes=_scoring_passes(recipe),
     )
+
+
+def _scoring_passes(recipe: Recipe) -> float:
+    """The reference scores a row once. KTO also has the policy and the reference score a mismatched row each time."""
+    return OBJECTIVES[recipe.objective].has_reference / recipe.epochs + 2 * (recipe.objective == "kto")
 
 
 def workspace_for(
@@ -200,18 +208,24 @@ def _max_length_that_fits(planner: Planner, splits: Splits) -> str:
     longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
     # Rounded down to five significant bits.
     length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
-    emptied = int((first_labels_of(splits.training) >= length).sum())
-    if length < 16 or emptied == len(splits.training):
+    emptied = int((_most(splits.training_units, first_labels_of) >= length).sum())
+    if length < 16 or emptied == len(splits.training_units):
         return ""
     # A plan without data has made its rows up.
     if not splits.record:
         return f"--max-length {length}"
     if splits.goes_on:
         return f"--max-length {length} (longer texts go on in further rows)"
-    longer = [(rows, np.flatnonzero(lengths_of(rows) > length)) for rows in (splits.training, splits.held_out)]
-    cut, total = sum(len(places) for _, places in longer), len(splits.training) + len(splits.held_out)
-    named = [rows[int(place)].origin for rows, places in longer for place in places[:_ROWS_NAMED]][:_ROWS_NAMED]
+    every, noun = (splits.training_units, splits.held_out_units), noun_for(splits.feedback)
+    longer = [(units, np.flatnonzero(_most(units, lengths_of) > length)) for units in every]
+    cut, total = sum(len(places) for _, places in longer), sum(map(len, every))
+    named = [units[int(place)][0].origin for units, places in longer for place in places[:_ROWS_NAMED]][:_ROWS_NAMED]
     if cut > len(named):
         named.append(f"and {cut - len(named):,} more")
-    left = f" and leaves {count(emptied, 'row')} without a trained token" if emptied else ""
-    return f"--max-length {length} (which cuts {cut:,} of {count(total, 'row')}{left}: {'; '.join(named)})"
+    left = f" and leaves {count(emptied, noun)} without a trained token" if emptied else ""
+    return f"--max-length {length} (which cuts {cut:,} of {count(total, noun)}{left}: {'; '.join(named)})"
+
+
+def _most(units: Units, measure: Callable[[Sequence[Example]], Counts]) -> Counts:
+    """For each unit, the largest measure of its rows."""
+    return measure(units.rows).reshape(-1, units.size).max(1)

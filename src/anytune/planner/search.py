@@ -7,11 +7,15 @@ This module needs only torch and transformers, and no recipe.
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from anytune.data.batching import (
     Limits,
     MicroBatch,
+    Packing,
+    StepUnits,
     every_micro_batch,
+    rows_apart,
 )
 from anytune.data.examples import labels_in
 from anytune.hardware.device import Device
@@ -33,6 +37,8 @@ _CPU_SLACK, _CPU_ACTIVATION_SHARE = 1.10, 0.75
 _CPU_EXTRA, _CPU_RETURN = 0.13, 2
 # Python and torch count with their usual size, since a measured one would let the plan differ between starts.
 _PROCESS_BYTES = 512 << 20
+# The time of a pass without gradients, as a share of one with them.
+_FORWARD_SHARE = 0.45
 # After running out of memory, activations must shrink to this share, or the retry would only fail again.
 _RETRY_SHARE = 0.7
 
@@ -51,6 +57,14 @@ class MemoryPlan:
     fits: bool
 
 
+class _Sampled(NamedTuple):
+    """The micro-batches of the sampled steps."""
+
+    trained: list[MicroBatch]
+    # Those among them that hold the rows of long units, and so first run without gradients.
+    run_twice: list[MicroBatch]
+
+
 @dataclass(frozen=True)
 class Planner:
     """Searches the plans for one `Sizing`. No plan changes what is learned, beyond rounding and dropout masks."""
@@ -58,7 +72,7 @@ class Planner:
     sizing: Sizing
     footprint: Footprint
     workload: Workload
-    _sampled: dict[Limits, list[MicroBatch]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _sampled: dict[Limits, _Sampled] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, sizing: Sizing, network: Network | None = None, measures: bool = True) -> "Planner":
@@ -112,12 +126,28 @@ class Planner:
             low, high = (middle, high) if self.smallest(middle).fits else (low, middle - 1)
         return low
 
+    def largest_unit(self, limits: Limits) -> int:
+        """The most tokens that the plan has memory for in one micro-batch. The rows of a larger unit run apart."""
+        return max(self.workload.longest_row, limits.max_tokens * (self.workload.packing.kind != "single"))
+
+    def packing_for(self, longest_row: int) -> Packing:
+        """An objective may score rows that are longer than any of the data's."""
+        if longest_row > self.workload.longest_row and self.sizing.depends_on_length(longest_row):
+            return replace(self.workload.packing, shares=False, whole_rows=True)
+        return self.workload.packing
+
     def micro_batches(self, limits: Limits) -> list[MicroBatch]:
         """The micro-batches of all the sampled steps."""
+        return self._sample(limits).trained
+
+    def _sample(self, limits: Limits) -> _Sampled:
         if limits not in self._sampled:
-            self._sampled[limits] = [
-                x for step in self.workload.samples for x in every_micro_batch(step.micro_batches(limits))
-            ]
+            self._sampled[limits] = sampled = _Sampled([], [])
+            for step in self.workload.samples:
+                rest, long_units = step.without_long_units(self.largest_unit(limits))
+                apart = list(every_micro_batch(StepUnits(rows_apart(long_units), step.packing).micro_batches(limits)))
+                sampled.trained.extend([*every_micro_batch(rest.micro_batches(limits)), *apart])
+                sampled.run_twice.extend(apart)
         return self._sampled[limits]
 
     def passes_per_step(self, limits: Limits) -> float:
@@ -127,13 +157,14 @@ class Planner:
         """The busiest rank's arithmetic in an average step. Each pass's overhead counts as the tokens that it costs."""
         footprint, sizing = self.footprint, self.sizing
         sampled = self._time_in_tokens(plan.limits) + footprint.costs.pair * self._pairs(plan.limits)
-        rows_per_rank = min(sizing.batch_size, len(sizing.rows)) / sizing.parallelism.processes
+        rows_per_rank = min(sizing.batch_size, len(sizing.units)) / sizing.parallelism.processes
         # A sample holds only the first rows of a very large step.
         tokens = sampled / len(self.workload.samples) * max(rows_per_rank / SAMPLE_ROWS, 1)
-        tokens += footprint.costs.label * max(rows_per_rank, 1) * labels_in(sizing.rows) / len(sizing.rows)
+        tokens += footprint.costs.label * max(rows_per_rank, 1) * labels_in(sizing.rows) / len(sizing.units)
         # A weight that trains takes a third matmul, for its own gradient.
         per_token = footprint.flops_per_token * (1.5 if sizing.lora.full.is_model else 1)
-        return tokens * per_token * footprint.slowdown(plan.recompute, self.workload.longest_row)
+        slowdown = footprint.slowdown(plan.recompute, self.workload.longest_row)
+        return tokens * (per_token * slowdown + footprint.flops_per_token * _FORWARD_SHARE * sizing.scoring_passes)
 
     @functools.cached_property
     def _chosen(self) -> MemoryPlan:
@@ -214,14 +245,15 @@ class Planner:
         spans = (span for x in self.micro_batches(limits) for span in zip(x.starts, x.ends, strict=True))
         return sum(end * end - start * start for start, end in spans) / 2
 
-    def _time_in_tokens(self, limits: Limits) -> int:
+    def _time_in_tokens(self, limits: Limits) -> float:
         """The time of the sampled steps: the tokens that they compute, padding included, and each pass's overhead."""
-        batches = self.micro_batches(limits)
-        if self.workload.packing.kind == "flat":
-            computed = sum(batch.tokens for batch in batches)
-        else:
-            computed = sum(len(batch.rows) * max(batch.ends) for batch in batches)
-        return computed + len(batches) * self._pass_cost
+
+        def time(batch: MicroBatch) -> int:
+            is_flat = self.workload.packing.kind == "flat"
+            return (batch.tokens if is_flat else len(batch.rows) * max(batch.ends)) + self._pass_cost
+
+        trained, run_twice = self._sample(limits)
+        return sum(map(time, trained)) + _FORWARD_SHARE * sum(map(time, run_twice))
 
     @functools.cached_property
     def _pass_cost(self) -> int:

@@ -15,7 +15,7 @@ from anytune.data.batching import (
     step_rows,
     steps_per_epoch,
 )
-from anytune.data.examples import Example, OneRowUnits, Unit, lengths_of
+from anytune.data.examples import Example, Units, lengths_of
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory
 from anytune.internals import attention_implementation
@@ -61,6 +61,14 @@ class Sizing:
     rank: int | None = None
     optimizer: str = "adamw"
     parallelism: Parallelism = field(default_factory=Parallelism)
+    # So many neighbouring rows make a unit, which is what `batch_size` counts.
+    unit_size: int = 1
+    # The passes without gradients that the objective makes over an average row of a step.
+    scoring_passes: float = 0.0
+
+    @property
+    def units(self) -> Units:
+        return Units(self.rows, self.unit_size)
 
     @property
     def is_fused(self) -> bool:
@@ -80,10 +88,10 @@ class Sizing:
 
         With `measures`, a network that runs the model's own layers is run, to see how much they save for backward.
         """
-        expected = "flat" if self.is_fused else "single" if self.reference or self._depends_on_length() else "padded"
+        expected = "flat" if self.is_fused else "single" if self.reference or self.depends_on_length() else "padded"
         kind = expected if network is None else network.packing
         flat = kind == "flat"
-        whole_rows = not flat or self._depends_on_length(self.longest_row)
+        whole_rows = not flat or self.depends_on_length(self.longest_row)
         packing = Packing(kind, not self.why_nothing_is_shared(flat), whole_rows, not self.parallelism.is_sharded)
         paths = self._code_paths(flat, not self.reference if network is None else network.logit_transform is not None)
         if network is not None and measures and not flat and self.lora.trained_tensors():
@@ -112,7 +120,7 @@ class Sizing:
             return Shards()
         return Shards.of(self.meta_model, self.storage, self.lora, self.optimizer, self.parallelism.processes, flat)
 
-    def _depends_on_length(self, longest_row: int | None = None) -> bool:
+    def depends_on_length(self, longest_row: int | None = None) -> bool:
         return depends_on_length(self.meta_model.config.get_text_config(decoder=True), longest_row)
 
     def table_bytes(self) -> dict[str, int]:
@@ -134,7 +142,7 @@ class Sizing:
         )
 
     def _workload(self, packing: Packing, costs: Costs) -> "Workload":
-        count, size = len(self.rows), min(self.batch_size, len(self.rows))
+        count, size = len(self.units), min(self.batch_size, len(self.units))
         per_epoch = steps_per_epoch(count, size, None)
         wanted = min(_SAMPLE_STEPS, max(SAMPLE_ROWS // size, 1), per_epoch)
         # The samples span an epoch, since a file's order may be anything but random.
@@ -142,13 +150,13 @@ class Sizing:
         processes = self.parallelism.processes
         samples = []
         for step in steps:
-            units: Sequence[Unit] = OneRowUnits([self.rows[index] for index in step[: SAMPLE_ROWS * processes]])
+            units = [self.units[index] for index in step[: SAMPLE_ROWS * processes]]
             if processes > 1:
                 # A step takes as long as the rank with the most work.
                 units = share_out(units, processes, packing, costs)[-1]
             samples.append(StepUnits(units, packing))
-        lengths = np.sort(lengths_of(self.rows))[::-1][:size].tolist()
-        largest_step = sum(lengths) if packing.kind == "flat" else size * lengths[0]
+        lengths = np.sort(lengths_of(self.rows))[::-1][: size * self.unit_size].tolist()
+        largest_step = sum(lengths) if packing.kind == "flat" else len(lengths) * lengths[0]
         return Workload(packing, self.longest_row, largest_step, samples)
 
 

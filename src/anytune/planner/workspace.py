@@ -16,6 +16,7 @@ from anytune.hardware.memory import is_out_of_memory, peak_bytes, return_freed_m
 from anytune.hardware.precision import dtype_name
 from anytune.models.linears import compute_of
 from anytune.models.network import Network
+from anytune.models.overflow import upcast
 from anytune.nn.recompute import Recompute
 from anytune.notices import in_units, notify
 from anytune.ops.dora import LoopBuffers
@@ -73,6 +74,13 @@ class Workspace:
         self.memory = smaller
         self.free()
         return True
+
+    def upcast(self) -> bool:
+        """After an overflow in forward, go on in fp32 if that is allowed. Returns whether it is."""
+        if is_upcast := upcast(self.network.model):
+            # The same activations now take twice the memory.
+            self.shrink()
+        return is_upcast
 
     def free(self) -> None:
         """Release the reused buffers. The next `run` makes new ones."""

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
+from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
 from anytune.recipe.yaml_text import AliasError, compose, repeated_keys
@@ -133,6 +134,9 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
             values = {key: value for key, value in values.items() if key not in pair}
     if overrides.get("resume") or overrides.get("overwrite"):
         values = {key: value for key, value in values.items() if key not in ("resume", "overwrite")}
+    # The file's keys for its loss belong to its own objective.
+    if traits := OBJECTIVES.get(str(overrides.get("objective"))):
+        values = {key: value for key, value in values.items() if key in traits.keys or key not in LOSS_KEYS}
     # A saved commit belongs to the saved model.
     if "model" in values and overrides.get("model", values["model"]) != values["model"]:
         values.pop("revision", None)

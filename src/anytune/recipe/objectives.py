@@ -38,3 +38,12 @@ USUAL_OBJECTIVE = {"none": "sft", "pairs": "dpo", "labels": "kto"}
 def usual_lr(objective: str, method: str) -> float:
     """Full fine-tuning takes a tenth of LoRA's rate."""
     return OBJECTIVES[objective].lr / (10 if method == "full" else 1)
+
+
+def rows_in_a_unit(feedback: Feedback) -> int:
+    return 2 if feedback == "pairs" else 1
+
+
+def noun_for(feedback: Feedback) -> str:
+    """What a file and `batch_size` count."""
+    return "pair" if feedback == "pairs" else "row"

@@ -17,9 +17,10 @@ from anytune.runs.record import ADAPTER_FILES, CHECKPOINTS_FOLDER, result_files_
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 BEST_FILE = "best.safetensors"
+REFERENCE_FILE = "reference.safetensors"
 CHECKSUMS_FILE = "SHA256SUMS"
 
-_TRAIN_STATE_FILES = (OPTIMIZER_FILE, BEST_FILE, STATE_FILE)
+_TRAIN_STATE_FILES = (OPTIMIZER_FILE, BEST_FILE, REFERENCE_FILE, STATE_FILE)
 _NAME = re.compile(r"step-([0-9]{6,})(\.partial|\.(?:damaged|diverged|old)(?:-[0-9]+)?)?")
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from anytune.data.examples import Example, OneRowUnits
+from anytune.data.examples import Example, Units
 from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.device import Device, forked_random_state, wait_for
 from anytune.hardware.memory import free_memory_on
@@ -80,7 +80,7 @@ class _PlainLora:
 def run_benchmark(device: Device, precision: Precision) -> Benchmark:
     where, make = device.torch_device, Samples(device.torch_device, torch.float32)
     ids = make.integers(_SIZES["vocab_size"], *(_CPU_STEP if device.is_cpu else _GPU_STEP))
-    units = OneRowUnits(rows := [Example("", row, row) for row in ids.tolist()])
+    units = Units(rows := [Example("", row, row) for row in ids.tolist()])
     with (
         # Windows cannot delete a file that is still mapped.
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,

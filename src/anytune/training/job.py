@@ -20,6 +20,7 @@ from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.source import ModelSource
 from anytune.notices import notify
+from anytune.objectives.choice import with_objective
 from anytune.planner.fitting import planner_for, require_fit
 from anytune.planner.search import Planner
 from anytune.recipe.files import require_to_start
@@ -125,6 +126,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
         raise InputError(f"The run in '{out}' cannot be resumed: {error} {way_on}") from error
     encoder.match_generation_prompt(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
+    recipe = with_objective(recipe, splits)
     if before is None:
         note_inherited(recipe, implied)
     special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)

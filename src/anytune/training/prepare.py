@@ -18,7 +18,8 @@ from anytune.models.overflow import upcast
 from anytune.models.parts import Parts
 from anytune.models.vocabulary import is_tied
 from anytune.notices import notify
-from anytune.objectives.objective import Objective, make_objective
+from anytune.objectives.choice import make_objective
+from anytune.objectives.objective import Objective
 from anytune.planner.decisions import Plan
 from anytune.planner.description import describe_plan
 from anytune.planner.fitting import workspace_for
@@ -47,7 +48,8 @@ class Prepared:
 
 
 def prepare(job: Job, world: World | None = None) -> Prepared:
-    recipe, schedule, stored_plan = job.recipe, Schedule.of(job.recipe, len(job.splits.training)), job.stored_plan
+    recipe, stored_plan, unit_count = job.recipe, job.stored_plan, len(job.splits.training_units)
+    schedule = Schedule.of(recipe, unit_count)
     with _loaded(job, world) as (model, parts):
         if job.stored is not None:
             job.stored.check_base(model, str(recipe.init_adapter))
@@ -68,9 +70,10 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
         notify("the model's expert-balancing loss is left off, or micro-batches' sizes would change what is learned.")
     frozen_bytes = []
     if isinstance(world, ConnectedWorld):
-        ranks.send_setup(world, workspace, start, len(job.splits.training))
+        ranks.send_setup(world, recipe, workspace, start, unit_count)
         frozen_bytes = ranks.distribute(world, workspace, parts, plan, read_weight)
-    objective = make_objective(job.splits, schedule)
+    objective = make_objective(recipe, job.splits, schedule)
+    objective.reference.begin_at(model, start)
     stepper = Stepper(workspace, objective, recipe, world)
     lora = attached_lora(model).with_tensors(stepper.parameters)
     return Prepared(stepper, objective, schedule, start, lora, plan, frozen_bytes)

@@ -35,7 +35,9 @@ from anytune.models.overflow import upcast
 from anytune.models.parts import Parts, borrowing
 from anytune.nn.sharders import is_dtensor
 from anytune.notices import notify
-from anytune.objectives.objective import Objective, make_objective
+from anytune.objectives.choice import make_objective
+from anytune.objectives.objective import Objective
+from anytune.objectives.reference import can_go_back
 from anytune.ops.losses import LogitTransform
 from anytune.planner.decisions import Plan
 from anytune.planner.description import describe_compute
@@ -45,6 +47,7 @@ from anytune.planner.schedule import Schedule
 from anytune.planner.search import Planner
 from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace, plan_from_json, plan_to_json
+from anytune.recipe.objectives import OBJECTIVES
 from anytune.recipe.schema import Recipe
 from anytune.training.precision import precision_of_all, precision_of_run
 from anytune.training.start import source_of
@@ -98,14 +101,15 @@ def loaded_on_rank_0(
     stacks = {name for name, weight in sizing.meta_model.named_parameters() if is_expert_stack(weight)}
     if sizing.parallelism.is_sharded and stacks - expert_stacks(sizing.meta_model).keys():
         may_upcast = False
-    count = min(len(sizing.rows), _SAMPLE_ROWS)
+    count = min(len(units := sizing.units), _SAMPLE_ROWS)
     world.broadcast(
         {
             "fingerprint": model_fingerprint,
             "may_upcast": may_upcast,
             "parallelism": asdict(sizing.parallelism),
             "storage": {key: getattr(sizing.storage, key) for key in ("narrow_vocabulary", "tables_in_host")},
-            "rows": [row_to_json(sizing.rows[index * len(sizing.rows) // count]) for index in range(count)],
+            "rows": [row_to_json(row) for index in range(count) for row in units[index * len(units) // count]],
+            "unit_size": units.size,
             "longest_row": sizing.longest_row,
         }
     )
@@ -116,15 +120,16 @@ def loaded_on_rank_0(
         yield model, parts
 
 
-def send_setup(world: ConnectedWorld, workspace: Workspace, start: Lora, row_count: int) -> None:
+def send_setup(world: ConnectedWorld, recipe: Recipe, workspace: Workspace, start: Lora, unit_count: int) -> None:
     """What rank 0 has found out about the loaded model and decided, for `prepare_worker`."""
     network = {key: value for key, value in vars(workspace.network).items() if key != "model"}
-    setup = {"lora": start, "network": network, "plan": plan_to_json(workspace), "row_count": row_count}
+    setup = {"lora": start, "network": network, "plan": plan_to_json(workspace), "unit_count": unit_count}
     # Tensors go as their shapes, and dataclasses as their fields.
     world.broadcast(json.dumps(setup, default=lambda x: {"shape": x.shape} if isinstance(x, Tensor) else vars(x)))
-    # The frozen rows of added tokens are filled from these.
-    rows = {name: x for name, x in start.trained_tensors().items() if name.endswith(ROWS_PARAMETER)}
-    for tensors in (rows, start.tokens.resized):
+    # The frozen rows of added tokens are filled from these. A reference that goes back to the start needs it all.
+    needs_all = OBJECTIVES[recipe.objective].has_reference and can_go_back(start)
+    values = {name: x for name, x in start.trained_tensors().items() if needs_all or name.endswith(ROWS_PARAMETER)}
+    for tensors in (values, start.tokens.resized):
         list(world.broadcast_tensors(tensors.items()))
 
 
@@ -135,13 +140,14 @@ def prepare_worker(
     source, loading = source_of(recipe), world.broadcast()
     if fingerprint(source) != loading["fingerprint"]:
         raise InputError(f"Its '{source.name}' has other weights or another config than that of rank 0.")
-    sample = Splits([Example(*row) for row in loading["rows"]])
+    sample = Splits([Example(**row) for row in loading["rows"]])
     sizing = sizing_for(recipe, source, device, precision, Lora(), sample, free_memory)
     sizing = replace(
         sizing,
         storage=replace(sizing.storage, **loading["storage"]),
         parallelism=Parallelism(**loading["parallelism"]),
         longest_row=loading["longest_row"],
+        unit_size=loading["unit_size"],
     )
     model, parts = _load(world, source, sizing, loading["may_upcast"])
     world.answer_requests(_lender(world, model, parts))
@@ -160,8 +166,9 @@ def prepare_worker(
     plan = describe_compute(recipe, network, device, precision)
     dismiss_child()
     distribute(world, workspace, parts, plan)
-    objective = make_objective()
-    return Stepper(workspace, objective, recipe, world), objective, Schedule.of(recipe, setup["row_count"])
+    objective = make_objective(recipe)
+    objective.reference.begin_at(model, lora)
+    return Stepper(workspace, objective, recipe, world), objective, Schedule.of(recipe, setup["unit_count"])
 
 
 def distribute(
@@ -219,7 +226,7 @@ def _meta_tensor(fields: dict[str, Any]) -> Any:
 
 
 def _receive_lora(world: ConnectedWorld, fields: Mapping[str, Any]) -> Lora:
-    """Rank 0's adapter, with the values of its token rows alone."""
+    """Rank 0's adapter, with only the values that `send_setup` sends."""
     (lora,) = TypeAdapter(list[Lora], config=ConfigDict(arbitrary_types_allowed=True)).validate_python([fields])
     zeros = {name: torch.zeros(()).expand(x.shape) for name, x in lora.trained_tensors().items()}
     lora = lora.with_tensors(zeros | lora.full.values | dict(world.broadcast_tensors()))

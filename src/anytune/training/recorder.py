@@ -5,7 +5,7 @@ import errno
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from anytune.planner.workspace import plan_to_json
 from anytune.progress import StepProgress
 from anytune.recipe.values import Interval
 from anytune.runs import atomic
-from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, STATE_FILE, Checkpoint, checksums_in
+from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, REFERENCE_FILE, STATE_FILE, Checkpoint, checksums_in
 from anytune.runs.folder import TRAINED_ROWS_FILE, RunFolder, digests_file
 from anytune.runs.record import METRICS_FILE, REPORT_FILE, MetricsLog, is_anytune_output, run_folder_of
 from anytune.runs.tensor_files import write_tensors
@@ -91,7 +91,7 @@ class Recorder:
             run_id = self.folder.record["id"]
             self._loggers = stack.enter_context(open_loggers(self._recipe, self._job.out, run_id, state.logged_steps))
             if not state.logged_steps and state.first_eval_loss is not None:
-                self._loggers.log({"step": 0, "eval_loss": state.first_eval_loss})
+                self._loggers.log({"step": 0, "eval_loss": state.first_eval_loss, **state.first_eval})
             self._bar = stack.enter_context(ExitStack())
             progress = StepProgress(self._prepared.schedule.steps, self._job.device, state.logged_steps)
             self._progress = self._bar.enter_context(progress)
@@ -132,6 +132,8 @@ class Recorder:
         self._write_result(state)
         self._log.sync()
         self._close(state, "finished")
+        if self._job.splits.feedback != "none":
+            _warn_of_collapse(self._job.out)
 
     def close_early(self, state: TrainState, error: BaseException) -> None:
         """Save what can be trusted after a signal or a failure, and say how to go on."""
@@ -215,6 +217,8 @@ class Recorder:
                 write_tensors(path / OPTIMIZER_FILE, moments)
                 if state.best is not None:
                     write_tensors(path / BEST_FILE, {x: whole(x, "best", own) for x, own in state.best.weights.items()})
+                if (reference := self._prepared.objective.reference).is_used:
+                    write_tensors(path / REFERENCE_FILE, reference.tensors())
                 atomic.write_json(path / STATE_FILE, stored)
         except OSError as error:
             kept = self.folder.checkpoints.newest_first()
@@ -320,6 +324,7 @@ class Recorder:
             **job.splits.record,
             "identity": dataclasses.asdict(job.identity),
             "first_eval_loss": state.first_eval_loss,
+            "first_eval": state.first_eval,
         }
 
 
@@ -331,6 +336,16 @@ def write_report(out: Path) -> None:
         page.write_report([out], out / REPORT_FILE)
     except (OSError, AnytuneError) as error:
         notify(f"{REPORT_FILE} could not be written: {error}. 'anytune report' tries again.")
+
+
+def _warn_of_collapse(out: Path) -> None:
+    from anytune.runs.report.collapse import collapse_warning
+    from anytune.runs.report.inputs import History
+
+    # Writing the report tells of files that cannot be read.
+    with suppress(AnytuneError):
+        if warning := collapse_warning(History(out)):
+            notify(warning[0].lower() + warning[1:])
 
 
 def _files_about_rows(job: Job) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights, the optimiser and the memory plan, this is all that a checkpoint holds.
+"""How far a run has come. A checkpoint holds this, the weights, the optimiser, the memory plan and the reference.
 
 There is no random state or place in the data to store: dropout, the rows and the learning rate follow from the seed and
 the step's number.
@@ -14,7 +14,7 @@ from torch import Tensor
 Metrics = dict[str, Any]
 
 # The fields that state.json has under "tally".
-_STORED = ("step", "applied", "tokens", "first_eval_loss", "last", "is_logged")
+_STORED = ("step", "applied", "tokens", "first_eval_loss", "first_eval", "last", "is_logged")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class TrainState:
     skipped: tuple[Metrics, ...] = ()
     # False once a row that the last update was made on has turned out to have no finite loss.
     weights_are_good: bool = True
+    # The objective's other held-out figures from before step 1.
+    first_eval: Metrics = field(default_factory=dict)
 
     @property
     def logged_steps(self) -> int:
@@ -60,7 +62,8 @@ class TrainState:
         if "skipped" in metrics:
             return replace(self, skipped=(*self.skipped, metrics))
         tokens = self.tokens + metrics["tokens"]
-        return TrainState(metrics["step"], self.applied + 1, tokens, self.first_eval_loss, metrics, False, self.best)
+        moved = {"step": metrics["step"], "applied": self.applied + 1, "tokens": tokens, "last": metrics}
+        return replace(self, **moved, is_logged=False, skipped=(), weights_are_good=True)
 
     def to_json(self) -> dict[str, Any]:
         best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}

@@ -6,24 +6,22 @@ In one process, all of it is queued on the device before the host reads anything
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from anytune.data.batching import Limits, share_out
-from anytune.data.collating import CollatedBatch, lay_out
+from anytune.data.batching import Limits
 from anytune.data.examples import Unit
-from anytune.distributed.data_parallel import TrainedWeights, scatter_units
+from anytune.distributed.data_parallel import TrainedWeights
 from anytune.distributed.world import World
 from anytune.hardware.device import describe, seed_dropout, wait_for
 from anytune.hardware.precision import dtype_name
-from anytune.inference import scoring
-from anytune.inference.passes import Loss, Totals, run_idle_pass, run_passes
+from anytune.inference.passes import Loss, Totals
+from anytune.inference.scoring import LaidOut, Scorer
 from anytune.internals import foreach_mul_
-from anytune.models.overflow import upcast
 from anytune.notices import notify
 from anytune.planner.workspace import Workspace
 from anytune.training.optimizers import make_optimizer
@@ -65,6 +63,7 @@ class Stepper:
     def __init__(self, workspace: Workspace, loss: Loss, settings: Settings, world: World | None = None) -> None:
         self.workspace, self.loss, self.settings, self.world = workspace, loss, settings, world or World()
         self.network, self.device = workspace.network, workspace.device
+        self.scorer = Scorer(workspace, self.world)
         self.weights = TrainedWeights(self.network.model, self.world)
         self.parameters = self.weights.local
         self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay)
@@ -74,18 +73,11 @@ class Stepper:
         self.last_update_begun = 0
         # True while an exception would leave the weights as they were.
         self.is_accumulating = False
-        self._laid_out: tuple[list[Unit], Limits, list[CollatedBatch]] | None = None
+        self._laid_out: tuple[list[Unit], Limits, LaidOut] | None = None
 
     @property
     def scales_loss(self) -> bool:
         return self.network.dtype == torch.float16
-
-    def share(self, units: Sequence[Unit]) -> Sequence[Unit]:
-        """This rank's share of rank 0's units."""
-        if self.world.size == 1:
-            return units
-        costs = self.workspace.planner.footprint.costs
-        return scatter_units(self.world, share_out(units, self.world.size, self.workspace.packing, costs))
 
     def step(self, number: int, units: Sequence[Unit], lr: float, upcoming: Sequence[Unit] = ()) -> StepResult:
         """Apply one update from all ranks' `units`, unless its loss or gradient is not finite.
@@ -110,26 +102,10 @@ class Stepper:
                 self._grow_scale()
                 means = {name: x / totals.terms for name, x in zip(self.loss.metrics, metric_sums, strict=True)}
                 return StepResult(loss_sum / totals.terms, grad_norm, metrics=means)
-            if not (self._lower_scale(number) if math.isfinite(loss_sum) else self._upcast()):
+            if not (self._lower_scale(number) if math.isfinite(loss_sum) else self.workspace.upcast()):
                 # A smaller scale did not help, so later steps need not have it.
                 self.loss_scale = scale_before
                 return StepResult(None, None, f"its {'gradient' if math.isfinite(loss_sum) else 'loss'} is not finite")
-
-    def evaluate(self, units: Sequence[Unit], round_size: int, may_stop: Callable[[], None]) -> dict[str, float]:
-        """The means of the loss and its metrics over rank 0's `units`, with dropout off.
-
-        `may_stop` may raise. It is called before each micro-batch, or with several ranks, before each round of units.
-        """
-        if self.world.size == 1:
-            return scoring.evaluate(self.workspace, self.loss, units, may_stop)
-        by_rank: list[list[float]] = []
-        for start in range(0, self.world.broadcast(len(units)), round_size):
-            may_stop()
-            by_rank += self.world.all_gather(self._evaluate_share(self.share(units[start : start + round_size])))
-        terms, *sums = map(sum, zip(*by_rank, strict=True))
-        if not math.isfinite(sums[0]) and self._upcast():
-            return self.evaluate(units, round_size, may_stop)
-        return {name: x / terms for name, x in zip(("loss", *self.loss.metrics), sums, strict=True)}
 
     def fault_in(self, unit: Unit) -> str:
         """Which of "loss" and "gradient" is the first not to be finite, or "". The gradients stay to be read."""
@@ -165,16 +141,16 @@ class Stepper:
         self.optimizer.state.clear()
         self.workspace.free()
 
-    def _batches(self, units: Sequence[Unit]) -> list[CollatedBatch]:
-        units, limits = list(units), self.workspace.memory.limits
+    def _batches(self, units: Sequence[Unit]) -> LaidOut:
+        units, limits = list(units), self.scorer.limits
         if self._laid_out is None or self._laid_out[:2] != (units, limits):
-            self._laid_out = units, limits, lay_out(units, self.workspace.packing, limits, self.device)
+            self._laid_out = units, limits, self.scorer.lay_out(units)
         return self._laid_out[2]
 
     def _accumulate(self, number: int, units: Sequence[Unit], loss_scale: float) -> Totals:
         """Leave the gradient of this rank's summed loss, times `loss_scale`, on the parameters."""
-        if not self.network.model.training:
-            self.network.model.train()
+        if self.network.model.training != (has_dropout := not self.loss.reads_logprobs):
+            self.network.model.train(has_dropout)
         self.optimizer.zero_grad()
         indices = itertools.count(self.world.rank, self.world.size)
 
@@ -183,29 +159,8 @@ class Stepper:
             # Dropout then depends on nothing that ran before.
             seed_dropout(self.device, random.Random(f"{self.settings.seed}:{number}:{next(indices)}").getrandbits(63))
 
-        totals = self._run(self._batches(units), loss_scale, before_each)
+        totals = self.scorer.run(self.loss, self._batches(units), before_each, loss_scale)
         self.weights.take_shard_gradients()
-        return totals
-
-    @torch.no_grad()
-    def _evaluate_share(self, units: Sequence[Unit]) -> list[float]:
-        """This rank's count of terms, and then its sums."""
-        self.network.model.eval()
-
-        def sums() -> list[float]:
-            totals = self._run(list(scoring.evaluation_batches(self.workspace, units)), 1.0, self.world.check)
-            return [totals.terms, *totals.sums.tolist()]
-
-        with self.world.communicating():
-            return self.workspace.run("an evaluation", sums)
-
-    def _run(self, batches: Sequence[CollatedBatch], loss_scale: float, before_each: Callable[[], None]) -> Totals:
-        recompute = self.workspace.memory.recompute if torch.is_grad_enabled() else None
-        # Each pass gathers sharded weights from all ranks, so all must run equally many.
-        passes = max(self.world.all_gather(len(batches))) if self.network.is_sharded else len(batches)
-        totals = run_passes(self.network, self.loss, batches, loss_scale, recompute, before_each)
-        for _ in range(passes - len(batches)):
-            run_idle_pass(self.network, self.loss, recompute)
         return totals
 
     def _sum_over_ranks(self, totals: Totals, upcoming: Sequence[Unit]) -> Totals:
@@ -239,13 +194,6 @@ class Stepper:
         elif not overflowed:
             self.optimizer.step()
         return results
-
-    def _upcast(self) -> bool:
-        """After an overflow in forward, go on in fp32 if that is allowed. Returns whether it is."""
-        if is_upcast := upcast(self.network.model):
-            # The same activations now take twice the memory.
-            self.workspace.shrink()
-        return is_upcast
 
     def _lower_scale(self, number: int) -> bool:
         """After an overflow in backward the step runs again, so fp16 trains on the same rows as any other precision."""

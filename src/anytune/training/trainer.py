@@ -21,11 +21,12 @@ from anytune.distributed.watchdog import LostRankError
 from anytune.distributed.world import ConnectedWorld
 from anytune.hardware.device import wait_for
 from anytune.hardware.memory import peak_bytes
-from anytune.inference.scoring import ROWS_AT_A_TIME
+from anytune.inference.scoring import Evaluator
 from anytune.notices import count, notify, say
 from anytune.objectives.objective import Objective
 from anytune.planner.schedule import Schedule
-from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, Checkpoint
+from anytune.progress import RowProgress
+from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, REFERENCE_FILE, Checkpoint
 from anytune.runs.tensor_files import read_tensors
 from anytune.training import divergence
 from anytune.training.recorder import Recorder
@@ -53,9 +54,8 @@ class Trainer:
         resumes, self._has_held_out = self.world.broadcast([checkpoint is not None, len(self.objective.held_out) > 0])
         if resumes:
             self._restore(checkpoint)
-        elif self._has_held_out and (loss := self._evaluate()["eval_loss"]) is not None:
-            self.state = replace(self.state, first_eval_loss=loss)
-            say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
+        else:
+            self._measure_start()
 
         with ExitStack() as stack:
             if recorder is not None:
@@ -76,6 +76,19 @@ class Trainer:
                 if not (recorder and recorder.folder.record["summary"]):
                     raise
 
+    def _measure_start(self) -> None:
+        """Score what only the weights from before step 1 can."""
+        self.objective.reference.is_policy = True
+        if self.objective.reference.is_ahead:
+            steps = itertools.islice(self._units_after(0), self.schedule.steps)
+            with RowProgress(self.schedule.steps, "the reference", is_exact=True, noun="steps") as progress:
+                for units in steps:
+                    self.objective.score_reference(units, self.stepper.scorer)
+                    progress.advance()
+        if self._has_held_out and (loss := (figures := self._evaluate()).pop("eval_loss")) is not None:
+            self.state = replace(self.state, first_eval_loss=loss, first_eval=figures)
+            say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
+
     def _train(self) -> None:
         if not self.state.is_logged:
             # The run was stopped during this step's evaluation.
@@ -93,14 +106,17 @@ class Trainer:
 
     def steps(self, done: int = 0) -> Iterator[Metrics]:
         """Make each step that follows step number `done`, and yield its metrics."""
-        source, stepper = self._units_after(done), self.stepper
+        source, stepper, objective = self._units_after(done), self.stepper, self.objective
+        # A step can be laid out during the one before, unless it must first be scored with that one's update.
+        is_early = not objective.reads_logprobs
         upcoming = next(source, [])
-        upcoming_share = stepper.share(upcoming)
+        upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
         for number in range(done + 1, self.schedule.steps + 1):
             started, lr = time.perf_counter(), self.schedule.lr(number)
-            units, share = upcoming, upcoming_share
-            upcoming = next(source, [])
-            upcoming_share = stepper.share(upcoming)
+            units, upcoming = upcoming, next(source, [])
+            share = upcoming_share if is_early else stepper.scorer.share(objective.prepare(units, stepper.scorer))
+            upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
+            objective.reference.is_policy = False
             with self.world.communicating():
                 result = stepper.step(number, share, lr, upcoming_share)
                 wait_for(stepper.device)
@@ -114,7 +130,7 @@ class Trainer:
                 "target_tokens": labels_in(rows),
                 "seconds": time.perf_counter() - started,
                 "peak_bytes": peak_bytes(stepper.workspace.planner.device),
-                **result.metrics,
+                **(result.metrics and objective.figures(result.metrics)),
             }
             if result.skipped:
                 metrics["skipped"] = result.skipped
@@ -156,9 +172,11 @@ class Trainer:
         return {f"eval_{name}": mean if math.isfinite(mean) else None for name, mean in means.items()}
 
     def _mean_metrics(self, units: Sequence[Unit], may_stop: Callable[[], None] = lambda: None) -> dict[str, float]:
-        size = self.world.size
-        round_size = min(_STEPS_IN_A_ROUND * max(self.schedule.batch_size, size), ROWS_AT_A_TIME * size)
-        return self.stepper.evaluate(units, round_size, lambda: self._on_rank_0(lambda _: may_stop()))
+        round_size = _STEPS_IN_A_ROUND * max(self.schedule.batch_size, self.world.size)
+        evaluator = Evaluator(
+            self.stepper.workspace, self.world, round_size, lambda: self._on_rank_0(lambda _: may_stop())
+        )
+        return self.objective.figures(evaluator.means(self.objective, units, self.objective.prepare))
 
     def _keep_if_best(self, loss: float | None) -> None:
         best = self.state.best
@@ -185,6 +203,8 @@ class Trainer:
         best = tensors_of(BEST_FILE) if stored["best"] else ()
         own = {name: self.stepper.weights.own_part(name, x).clone() for name, x in best if self._keeps(name)}
         self.state = TrainState.from_json(stored, own)
+        if checkpoint and self.objective.reference.is_used:
+            self.objective.reference.restore(dict(read_tensors(checkpoint.path / REFERENCE_FILE)))
 
     def _check_weights(self) -> None:
         """The weights are good if the shortest unit that their last update was made on still has a finite loss."""
@@ -196,9 +216,10 @@ class Trainer:
         """End a run that has diverged, naming the rows and the layer at fault."""
         state = self.state
         steps = self._units_after(state.step if state.skipped else state.step - 1)
-        suspects = divergence.distinct(
-            unit for units in itertools.islice(steps, len(state.skipped) or 1) for unit in units
-        )
+        prepared = [
+            self.objective.prepare(x, self.stepper.scorer) for x in itertools.islice(steps, len(state.skipped) or 1)
+        ]
+        suspects = divergence.distinct(itertools.chain.from_iterable(prepared))
         # Every rank runs each of them, since a sharded model needs all ranks for a pass.
         cause = divergence.diagnose(self.stepper, scatter_units(self.world, [suspects] * self.world.size))
 

@@ -22,37 +22,6 @@ def refusal(rows):
 
 
 @pytest.mark.parametrize(
-    "row",
-    [
-        {"prompt": ASK, "chosen": GOOD, "rejected": BAD},
-        {"rejected": BAD, "chosen": GOOD, "question": ASK, "rejected_model": "small", "score_rejected": 1.0},
-        {"rejected": f"\n\nHuman: {ASK}\n\nAssistant: {BAD}", "chosen": f"\n\nHuman: {ASK}\n\nAssistant: {GOOD}"},
-        {"prompt": ASK, "chosen": [*ASKED, RIGHT], "rejected": [*ASKED, WRONG]},
-        {"prompt": ASKED, "chosen": [RIGHT], "rejected": [WRONG]},
-        {"conversations": ASKED, "chosen": {"from": "gpt", "value": GOOD}, "rejected": {"from": "gpt", "value": BAD}},
-        {"input": {"messages": ASKED}, "preferred_output": [RIGHT], "non_preferred_output": [WRONG]},
-        {"messages": [*ASKED, RIGHT], "rejected_response": BAD},
-        {"instruction": ASK, "chosen_response": GOOD, "rejected_response": BAD},
-        {"mail": ASK, "bad_answer": BAD, "good_answer": GOOD},
-    ],
-)
-def test_pairs_are_named_and_the_advice_trains_the_chosen_answer(row):
-    message, (columns,) = refusal([row])
-    assert "preference pairs" in message
-    assert tokens_of([row], columns=columns) == tokens_of([chat(ASK, GOOD)])
-
-
-def test_pairs_whose_winner_differs_by_row_get_no_flag():
-    message, flags = refusal([{"prompt": ASK, "response_a": BAD, "response_b": GOOD, "winner": "b"}])
-    assert "preference pairs" in message and flags == []
-
-
-def test_pairs_that_bring_their_chosen_chat_as_messages_train_that():
-    row = chat(ASK, GOOD) | {"prompt": ASK, "chosen": [*ASKED, RIGHT], "rejected": [*ASKED, WRONG]}
-    assert tokens_of([row]) == tokens_of([chat(ASK, GOOD)])
-
-
-@pytest.mark.parametrize(
     ("row", "prompt", "answer"),
     [
         ({"ticket": "T-1042", "ref": "a81f3c", "mail": ASK, "reply": GOOD}, ASK, GOOD),

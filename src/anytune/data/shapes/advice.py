@@ -61,8 +61,12 @@ class Adviser:
     rows: Sequence[Mapping[str, Any]]
 
     def on_pairs(self) -> str:
-        found = self._first_working(self._chosen_alone())
-        return f"To train on the better answers, {f'pass {flag_for(found)}' if found else 'give a file of just those'}"
+        """Advice for pairs whose prompt has an unknown column."""
+        answers = [name for name in self._values if CHOSEN.fullmatch(normalised(name.partition(".")[0]))]
+        chats = [chat for chat in self._chats() if chat["messages"] not in answers]
+        prompts = [{"prompt": prompt} for name in answers[:1] if (prompt := self._prompt(name))]
+        found = self._first_working([*chats, *prompts])
+        return f"Pass {flag_for(found)}" if found else "Give the prompt a column of its own, and name it with --columns"
 
     def on_unknown_shape(self, text: str = "") -> str:
         """Advice for rows of no known shape. `text` is a column that would otherwise be read as plain text."""
@@ -193,22 +197,6 @@ class Adviser:
             return "" if _last_word(texts[0]) in _ANSWERS else texts[0]
         is_clear = len(texts) <= _MAX_JOINED and all(_last_word(name) in _ASKS for name in texts)
         return "\n\n".join(f"{{{name}}}" for name in texts) if is_clear else ""
-
-    def _chosen_alone(self) -> Iterator[ColumnMap]:
-        """Yields candidates that read only the better answer of a preference pair."""
-        plain = {normalised(name): name for name in self._values}
-        better = [name for key, name in plain.items() if CHOSEN.fullmatch(key)]
-        if not better:
-            # Beside a rejected answer, the row's own is the chosen one.
-            worse = [str(name) for name in self.rows[0] if REJECTED.fullmatch(normalised(str(name)))]
-            if worse:
-                yield {"ignore": ",".join(worse)}
-        for chosen in better[:1]:
-            yield {"messages": chosen}
-            yield {"response": chosen}
-            yield from (chat | {"response": chosen} for chat in self._chats() if chat["messages"] != chosen)
-            if prompt := self._prompt(chosen):
-                yield {"prompt": prompt, "response": chosen}
 
 
 def _last_word(name: str) -> str:

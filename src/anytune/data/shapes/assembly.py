@@ -62,6 +62,11 @@ class Meaning:
     marks: dict[str, Any] = field(default_factory=dict)
     # The row's choices, and its answer as given.
     choice: tuple[Choices, str] | None = None
+    # Whether the row offers itself as a preference pair, and if it was read as one, its rejected side.
+    is_pair: bool = False
+    rejected: Content | None = None
+    # Whether the row's label calls its answer good, if it has one.
+    label: bool | None = None
 
     @property
     def prompt(self) -> str:
@@ -71,6 +76,10 @@ class Meaning:
     @property
     def answer(self) -> str:
         return self.item.turns[-1].content if isinstance(self.item, Conversation) else ""
+
+
+class ReadTurns(tuple[Turn, ...]):
+    """The value of a part whose column has already been read as turns."""
 
 
 @dataclass
@@ -110,6 +119,8 @@ class Assembly:
         return Conversation(tuple(turns), tools)
 
     def _read(self, name: str, messages: Any) -> list[Turn]:
+        if isinstance(messages, ReadTurns):
+            return list(messages)
         return self.reader.read(name, messages, self.meaning.unused_keys)
 
     def _is_named(self, *parts: str) -> bool:
@@ -224,7 +235,7 @@ class Assembly:
         calls = [call for key in CALL_KEYS if key in self.unread for call in read_calls(key, self.unread.pop(key))]
         if name == "answers" and not is_messages(value):
             value, calls = self._first_answer(value)
-        elif is_message or is_messages(value):
+        elif is_message or is_messages(value) or isinstance(value, ReadTurns):
             turns = self._read(name, [value] if is_message else value)
             # A preference pair's answer is often the whole chat once more.
             turns = turns[len(prompt) :] if turns[: len(prompt)] == prompt and turns[len(prompt) :] else turns

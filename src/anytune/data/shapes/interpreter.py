@@ -4,9 +4,7 @@
 has `Assembly` build the conversation.
 """
 
-import re
-import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,47 +19,51 @@ from anytune.data.conversations import (
     RowError,
     ShapeError,
     Tokenised,
+    Turn,
     media_field,
     placeholder_in,
 )
-from anytune.data.examples import IGNORED
 from anytune.data.readers.rows import normalised, word_set
-from anytune.data.shapes.assembly import Assembly, Conventions, Meaning
+from anytune.data.shapes.assembly import Assembly, Conventions, Meaning, ReadTurns
 from anytune.data.shapes.choices import ANY_NUMBERING, numbering_of
+from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.leftovers import passages_among
-from anytune.data.shapes.masks import NUMBERS, VERDICTS, classes_among, may_be_mark, why_not_trained
+from anytune.data.shapes.masks import (
+    FEEDBACK,
+    NUMBERS,
+    VERDICTS,
+    as_label,
+    classes_among,
+    may_be_mark,
+    verdict_among,
+    why_not_trained,
+)
 from anytune.data.shapes.names import (
     CHATS,
     KNOWN_COLUMNS,
+    REASONINGS,
     MisfitError,
     Shape,
     columns_of,
     detect,
     is_label,
-    refuse_pairs,
+    refuse_rivals,
     why_no_shape,
 )
+from anytune.data.shapes.pairs import Pair, Part, check_copies, find_pair, judged_turns, last_answer_alone, turns_of
+from anytune.data.shapes.token_ids import LABEL_COLUMNS, is_tokens, take_tokens
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
-from anytune.data.shapes.values import as_json_text, as_text, is_blank, normalise_keys, parsed
+from anytune.data.shapes.values import as_text, is_blank, normalise_keys
 from anytune.errors import did_you_mean
-from anytune.recipe.values import COLUMN_IN_TEMPLATE, NOT_PARTS
-
-_ABSENT = object()
-# `{|}` separates the alternatives of a template in `columns`.
-_OR = re.compile(r"(?<!\{)\{\|\}")
-_INDEX = re.compile(r"-?[0-9]{1,9}")
+from anytune.recipe.objectives import Feedback
+from anytune.recipe.values import JUDGEMENTS
 
 # Names of shapes, which run.json records.
 MAPPED = "the named columns"
-_TOKEN_IDS = "token ids"
+_TOKEN_IDS, _PAIRS = "token ids", "preference pairs"
+# The parts that `columns` may name beside a pair's whole chats. The others are copies of the prompt.
+_BESIDE_A_CHAT = ("system", "tools", "context", "choices")
 _NO_CONTENT = PlainText("")
-
-# Columns that have a 1 for every token that may train.
-_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
-_LABEL_COLUMNS = ("labels", *_MASKS)
-# What a tokenizer returns beside the ids.
-_DERIVED = ("token_type_ids", "special_tokens_mask", "offset_mapping", "tokens", "seq_lengths")
-_PACKED = "it holds several packed rows. Give them one to a row: anytune packs rows itself, and keeps them apart"
 
 # The errors that Excel, Sheets and LibreOffice show in a cell, with the commonest in Excel's other languages.
 _ERRORS = word_set(
@@ -72,75 +74,6 @@ _ERRORS = word_set(
 )
 _LONGEST_ERROR = 40
 _TO_KEEP = "--blank-answers train would keep it"
-
-
-class Columns:
-    """The recipe's `columns`: for each part, a column's name or a template such as "{title}: {body}".
-
-    The methods take a row's fields under their normalised names.
-    """
-
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.parts = {use: text for use, text in given.items() if use not in NOT_PARTS}
-        ignored = given["ignore"].split(",") if "ignore" in given else []
-        self.ignored = {normalised(name): name.strip() for name in ignored}
-        self._templates = {use: _OR.split(text) for use, text in self.parts.items() if _names_in(text)}
-        by_part = {use: self._templates.get(use, [f"{{{text}}}"]) for use, text in self.parts.items()}
-        self.names = list(dict.fromkeys(x for texts in by_part.values() for text in texts for x in _names_in(text)))
-        self._needed = [name for texts in by_part.values() for name in _names_in(texts[-1])]
-
-    def without_ignored(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: x for name, x in fields.items() if name not in self.ignored} if self.ignored else fields
-
-    def missing(self, fields: Mapping[str, Any]) -> list[str]:
-        """The named columns that the row lacks."""
-        return [name for name in self._needed if _look_up(fields, name) is _ABSENT]
-
-    def used(self, fields: Mapping[str, Any]) -> set[str]:
-        """The row's columns that the named parts read."""
-        return {normalised(x if normalised(x) in fields else x.partition(".")[0]) for x in self.names}
-
-    def fill(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each named part."""
-
-        def written(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return match[0][0]
-            value = _look_up(fields, match[1])
-            return "" if value is None else as_json_text(match[1], value)
-
-        def are_filled(template: str) -> list[bool]:
-            return [(x := _look_up(fields, name)) is not _ABSENT and not is_blank(x) for name in _names_in(template)]
-
-        def filled(use: str, templates: list[str]) -> str:
-            template = next((x for x in templates[:-1] if all(are_filled(x))), templates[-1])
-            # The words around a blank answer do not make it an answer.
-            is_blank_answer = use == "response" and not any(are_filled(template) or [True])
-            return "" if is_blank_answer else COLUMN_IN_TEMPLATE.sub(written, template)
-
-        return {
-            use: filled(use, self._templates[use]) if use in self._templates else _look_up(fields, text)
-            for use, text in self.parts.items()
-        }
-
-
-def _names_in(template: str) -> list[str]:
-    return [name for name in COLUMN_IN_TEMPLATE.findall(template) if name]
-
-
-def _look_up(fields: Mapping[str, Any], name: str) -> Any:
-    """The value of a column, or of a path into one such as `answers.text.0`. `_ABSENT` if there is none."""
-    if (whole := normalised(name)) in fields:
-        return fields[whole]
-    value: Any = fields
-    for step in name.split("."):
-        if isinstance(value, Mapping):
-            value = normalise_keys(value).get(normalised(step), _ABSENT)
-        elif isinstance(value, (list, tuple)) and _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return _ABSENT
-    return value
 
 
 @dataclass(frozen=True)
@@ -155,6 +88,7 @@ class Interpreter:
     keeps_blanks: bool = False
     trains_all_turns: bool = False
     vocabulary: int = 0
+    feedback: Feedback = "none"
     conventions: Conventions = field(default_factory=Conventions)
 
     @cached_property
@@ -197,37 +131,114 @@ class Interpreter:
     def interpret(self, row: Mapping[str, Any]) -> Meaning:
         """Interprets one row, or raises RowError."""
         fields = self.named.without_ignored(normalise_keys(row))
-        missing = self.named.missing(fields) if self.columns else []
-        mapped = self.named.fill(fields) if self.columns and not missing else {}
-        used = self.named.used(fields) if mapped else set()
+        values = self.named.fill(fields) if self.columns and not self.named.missing(fields) else {}
+        given = {use: (self.named.parts[use], value) for use, value in values.items()}
+        used = self.named.used(fields) if given else set()
+        # A user who names the column that trains has chosen to leave out media and rival answers.
+        if not (names_answer := not given.keys().isdisjoint({"messages", "response", "chosen", "text"})):
+            refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
+        parts = {use: part for use, part in given.items() if use not in JUDGEMENTS}
+        if pair := find_pair(fields, given, used, self.feedback == "pairs"):
+            meaning = self._pair(row, pair, parts, used)
+            meaning.is_pair = pair.chosen is not None or "rejected" in given or not names_answer
+        else:
+            if "chosen" in given:
+                parts["response"] = given["chosen"]
+            meaning = self._one_answer(row, fields, parts, frozenset(parts), used, given.get("label"))
+        if given:
+            meaning.shape = MAPPED
+        return meaning
+
+    def _one_answer(
+        self,
+        row: Mapping[str, Any],
+        fields: Mapping[str, Any],
+        given: Mapping[str, Part],
+        named: frozenset[str],
+        used: Set[str],
+        label: Part | None = None,
+    ) -> Meaning:
+        """The meaning of fields with one answer. Of the `given` parts, the recipe has `named` some, from `used`."""
         # Each step below removes the columns that it uses from `unread`.
         unread = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
         blank = frozenset(fields.keys() - unread.keys() - used)
-        shape = detect(frozenset(x for x in unread if x not in CHATS or is_chat(unread[x])), blank, frozenset(mapped))
+        shape = detect(frozenset(x for x in unread if x not in CHATS or is_chat(unread[x])), blank, frozenset(given))
         # Another file may have a shape of its own, but half of the named columns is a mistake.
-        if missing and (shape is None or self._is_half_named(shape, fields)):
+        if self.named.names and not used and (shape is None or self._is_half_named(shape, fields)):
             raise ShapeError(self.lack_of_column(row))
-        # A user who names the column that trains has chosen to leave out media and rejected answers.
-        if mapped.keys().isdisjoint({"messages", "response", "text"}):
-            refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
-            refuse_pairs(unread)
-        if not mapped and "input_ids" in unread and (shape is None or not unread.keys().isdisjoint(_LABEL_COLUMNS)):
-            return self._marked(Meaning(_take_tokens(unread, self.vocabulary), _TOKEN_IDS, row), unread)
+        if given.keys().isdisjoint({"messages", "response", "text"}):
+            refuse_rivals(unread)
+        if not given and "input_ids" in unread and (shape is None or not unread.keys().isdisjoint(LABEL_COLUMNS)):
+            return self._marked(Meaning(take_tokens(unread, self.vocabulary), _TOKEN_IDS, row), unread, blank, label)
         if shape is None:
-            raise MisfitError(why_no_shape(row, unread, mapped))
-        parts = {part: (name, fields[name]) for part, name in shape.columns.items()}
-        parts |= {part: (self.named.parts[part], value) for part, value in mapped.items()}
+            raise MisfitError(why_no_shape(row, unread, given))
+        parts = {part: (name, fields[name]) for part, name in shape.columns.items()} | dict(given)
         unread = {name: value for name, value in unread.items() if name not in shape.columns.values()}
-        meaning = Meaning(_NO_CONTENT, MAPPED if mapped else shape.name, row, frozenset(mapped))
+        meaning = Meaning(_NO_CONTENT, shape.name, row, named)
         if "text" in parts:
             meaning.item = PlainText("" if parts["text"][1] is None else as_text(*parts["text"]))
         else:
             meaning.item = self._chat(shape, Assembly(self._turns, parts, unread, blank, self.conventions, meaning))
-        if not self.keeps_blanks:
-            meaning.dropped = _why_blank(meaning.item, (value for x, value in fields.items() if x not in unread))
+        cells = [value for name, value in fields.items() if name not in unread]
         # A column such as `label` judges an answer. Beside a plain text or another label, it is a class.
         is_judged = "text" not in parts and not is_label(parts.get("response", ("",))[0])
-        return self._marked(meaning, unread, is_judged)
+        self._marked(meaning, unread, blank, label, is_judged)
+        if self.feedback == "labels" and meaning.label is not None and isinstance(meaning.item, Conversation):
+            meaning.item = last_answer_alone(meaning.item)
+        meaning.dropped = meaning.dropped or ("" if self.keeps_blanks else _why_blank(meaning.item, cells))
+        return meaning
+
+    def _pair(self, row: Mapping[str, Any], pair: Pair, given: Mapping[str, Part], used: Set[str]) -> Meaning:
+        """The meaning of a pair's chosen side. If pairs are the feedback, it has the rejected side too."""
+        meaning, prompt = self._for_pairs._side(row, pair, pair.chosen, given, used)
+        if meaning.shape != "Alpaca":
+            # A run tells by that name whether its prompts had Alpaca's wording.
+            meaning.shape = _PAIRS
+        if self.feedback != "pairs":
+            return meaning
+        if isinstance(meaning.item, Conversation):
+            turns = turns_of(self._turns, *pair.rejected, meaning.unused_keys)
+            rejected: Content = replace(meaning.item, turns=(*prompt, *turns))
+            if turns[0].role != "assistant":
+                rejected = self._for_pairs._side(row, pair, pair.rejected, given, used)[0].item
+            assert isinstance(rejected, Conversation)
+            meaning.item, meaning.rejected = judged_turns(meaning.item, rejected)
+        elif isinstance(meaning.item, Tokenised) and is_tokens(pair.rejected[1]):
+            meaning.rejected = take_tokens(dict(pair.rejected[1]), self.vocabulary)
+        else:
+            raise ShapeError(f"'{pair.rejected[0]}' has no prompt and chosen answer of its own kind beside it")
+        meaning.dropped = meaning.dropped or ("" if self.keeps_blanks else _why_blank(meaning.rejected, ()))
+        return meaning
+
+    def _side(
+        self, row: Mapping[str, Any], pair: Pair, side: Part | None, given: Mapping[str, Part], used: Set[str]
+    ) -> tuple[Meaning, Sequence[Turn]]:
+        """The meaning of a row with just this side of its pair, and the turns before that side's answer."""
+        named, parts, unused, turns = frozenset(given), dict(given), set[str](), list[Turn]()
+        if side and is_tokens(side[1]):
+            return Meaning(take_tokens(dict(side[1]), self.vocabulary), _TOKEN_IDS, row), ()
+        if side and (turns := turns_of(self._turns, *side, unused))[0].role == "assistant":
+            parts["response"] = side[0], ReadTurns(turns)
+        elif side:
+            parts = {use: x for use, x in given.items() if use in _BESIDE_A_CHAT}
+            parts["messages"] = side[0], ReadTurns(turns)
+        try:
+            meaning = self._one_answer(row, pair.rest, parts, named, used)
+        except MisfitError:
+            cause = f"the rows are preference pairs, and it is not clear which of {columns_of(row)} is the prompt"
+            raise MisfitError(cause, has_pairs=True) from None
+        meaning.unused_keys |= unused
+        if not isinstance(chat := meaning.item, Conversation):
+            return meaning, ()
+        if side and meaning.is_whole_chat:
+            check_copies(self._turns, pair, given, chat)
+        return meaning, chat.turns[: -len(turns) if side and not meaning.is_whole_chat else -1]
+
+    @cached_property
+    def _for_pairs(self) -> "Interpreter":
+        """A column of reasoning beside a pair is a judge's, and belongs to neither answer."""
+        passages = self.conventions.passages - set(REASONINGS)
+        return replace(self, conventions=replace(self.conventions, passages=passages))
 
     def _is_half_named(self, shape: Shape, fields: Mapping[str, Any]) -> bool:
         """Whether a row that lacks a named column has another one, or a label that plain text would lose."""
@@ -245,23 +256,40 @@ class Interpreter:
                 'and pass --columns "ignore=chat_template_kwargs"'
             )
         if meaning.is_whole_chat and chat.turns[-1].role != "assistant":
-            refuse_pairs(unread)
+            refuse_rivals(unread)
         prompts = (turn.content for turn in chat.turns if turn.role == "user")
         if tag := placeholder_in(prompts, has_media=bool(meaning.named and media_field(normalise_keys(meaning.row)))):
             raise RowError(f"a prompt has the placeholder {tag}, and {TEXT_ALONE}")
         return chat
 
-    def _marked(self, meaning: Meaning, unread: dict[str, Any], is_judged: bool = True) -> Meaning:
-        """Completes a meaning with the columns that are left, and with what they say about training the row."""
-        if not unread:
-            return meaning
+    def _marked(
+        self, meaning: Meaning, unread: dict[str, Any], blank: Set[str], label: Part | None, is_judged: bool = True
+    ) -> Meaning:
+        """Completes a meaning with the columns that are left, and with what they say about training the row.
+
+        `label` is the one that the recipe names, if any.
+        """
         for name in filter(may_be_mark, unread):
             # Beside choices, a number may be a choice's index.
             is_place = meaning.choice and str(unread[name]).strip() in NUMBERS
             if name not in VERDICTS or (is_judged and not is_place):
                 meaning.marks[name] = unread[name]
-        meaning.dropped = why_not_trained(meaning.marks, self.conventions.classes) or meaning.dropped
-        meaning.others = {name: unread[key] for name in map(str, meaning.row) if (key := normalised(name)) in unread}
+        classes, is_expected = self.conventions.classes, self.feedback == "labels"
+        if label:
+            verdict = None if is_blank(label[1]) else (label[0], as_label(*label))
+        else:
+            verdict = verdict_among(meaning.marks, classes, is_expected)
+        if verdict and (label or is_expected or verdict[0] in FEEDBACK):
+            meaning.label = verdict[1]
+        # Only where labels are the feedback does an answer that is labelled false train.
+        marks = {name: x for name, x in meaning.marks.items() if not (is_expected and verdict and name == verdict[0])}
+        meaning.dropped = why_not_trained(marks, classes)
+        if not verdict and (label or (is_expected and blank & VERDICTS)):
+            meaning.dropped = "its label is blank"
+        elif label and not (meaning.label or is_expected):
+            meaning.dropped = f"its {label[0]} is false"
+        if unread:
+            meaning.others = {x: unread[key] for x in map(str, meaning.row) if (key := normalised(x)) in unread}
         return meaning
 
     def lack_of_column(self, row: Mapping[str, Any]) -> str:
@@ -276,57 +304,6 @@ class Interpreter:
         if self.alpaca_preamble:
             return with_preamble(instruction, given)
         return "\n\n".join(text for text in (instruction, given) if text.strip())
-
-
-def _take_tokens(unread: dict[str, Any], vocabulary: int) -> Tokenised:
-    """Reads a row that is already tokenised, as TRL, Axolotl and Trainer take it, and drops its padding.
-
-    The columns that are read are removed from `unread`.
-    """
-    if "label" in unread and not isinstance(unread["label"], bool):
-        raise ShapeError("token ids stand beside a 'label', which they would not teach. Give the texts instead")
-    ids = _numbers("input_ids", unread.pop("input_ids"))
-    if unknown := [token for token in ids if not 0 <= token < vocabulary]:
-        raise RowError(
-            f"'input_ids' has {unknown[0]}, but the model's vocabulary has the ids 0 to {vocabulary - 1:,}. "
-            "Tokenise the rows with this model's tokenizer, or give their text"
-        )
-
-    def column(name: str, default: list[int]) -> list[int]:
-        if len(numbers := _numbers(name, unread.pop(name, default))) != len(ids):
-            raise RowError(f"'{name}' has {len(numbers):,} entries, and 'input_ids' {len(ids):,}. Give one for each")
-        return numbers
-
-    labels, is_real = column("labels", ids), column("attention_mask", [1] * len(ids))
-    for name in (name for name in _MASKS if name in unread):
-        if not set(mask := column(name, ids)) <= {0, 1}:
-            raise RowError(f"'{name}' should hold only 0 and 1, since every trained token has the same weight")
-        labels = [label if trains else IGNORED for label, trains in zip(labels, mask, strict=True)]
-    kept = [index for index, flag in enumerate(is_real) if flag]
-    positions = column("position_ids", list(range(len(ids))))
-    restarts = any(positions[index] == 0 for index in kept[1:])
-    for name, value in unread.items():
-        is_per_token = isinstance(value, list) and len(value) == len(ids)
-        if name not in _DERIVED and (is_per_token or name.startswith("prompt_len")):
-            raise ShapeError(
-                f"'{name}' may say which tokens train. Write that as 'labels', with {IGNORED} for the rest"
-            )
-    if restarts or max(is_real) > 1 or len(_numbers("seq_lengths", unread.pop("seq_lengths", [1]))) > 1:
-        raise RowError(_PACKED)
-    if (other := next((index for index in kept if labels[index] not in (IGNORED, ids[index])), None)) is not None:
-        raise RowError(
-            f"label {other} is {labels[other]}, but should be that token's id, {ids[other]}, or {IGNORED}. "
-            "Give labels unshifted, as transformers takes them"
-        )
-    return Tokenised([ids[index] for index in kept], [labels[index] for index in kept])
-
-
-def _numbers(name: str, value: Any) -> list[int]:
-    numbers = parsed(name, value)
-    is_list = isinstance(numbers, (list, tuple)) and numbers
-    if not (is_list and all(isinstance(x, int) or (isinstance(x, float) and x.is_integer()) for x in numbers)):
-        raise RowError(f"'{name}' should be a list of whole numbers, but is {reprlib.repr(value)}")
-    return list(map(int, numbers))
 
 
 def _why_blank(item: Content, cells: Iterable[Any]) -> str:

@@ -26,6 +26,8 @@ _SWITCHES = (
 )
 # These columns say whether the answer is good, unless they hold a class or a score.
 VERDICTS = word_set("label labels kto_tag correct correct? is_correct is_good desirable thumbs_up approved accepted")
+# Verdicts that are feedback on an answer. The others more often say that a row was filtered out.
+FEEDBACK = word_set("label labels kto_tag desirable thumbs_up")
 _EXCLUSIONS = word_set("masked rejected is_rejected deleted is_deleted skip exclude ignore do_not_train")
 _DETAILS = ("train_detail", "training_detail", "train_details")
 ROW_MARKS = frozenset({*_SCALES, *_SWITCHES, *VERDICTS, *_EXCLUSIONS})
@@ -126,6 +128,22 @@ def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozens
 
     judged = {name for (name, _), pairs in asked.items() if name not in VERDICTS or not names_one_word(pairs)}
     return frozenset(name for name, number in asked if number not in NUMBERS or name not in judged)
+
+
+def verdict_among(marks: Mapping[str, Any], classes: frozenset[str], is_expected: bool) -> tuple[str, bool] | None:
+    """The column that says whether a row's answer is good, and what it says. If one `is_expected`, "no" is no class."""
+    for name in sorted(marks.keys() & VERDICTS, key=lambda name: (name not in FEEDBACK, name)):
+        truth = _as_bool("" if is_expected else name, marks[name])
+        if truth is not None and not (name in classes and str(marks[name]).strip() in NUMBERS):
+            return name, truth
+    return None
+
+
+def as_label(name: str, value: Any) -> bool:
+    """The value of the column that `columns` names as the label."""
+    if (truth := _as_bool("", value)) is None:
+        raise RowError(f"'{name}' should be true or false, but is {reprlib.repr(value)}")
+    return truth
 
 
 def why_not_trained(marks: Mapping[str, Any], classes: frozenset[str]) -> str:

@@ -216,15 +216,13 @@ def columns_of(row: Mapping[str, Any]) -> str:
     return ", ".join(names) + (" and more" if len(row) > _MAX_NAMED else "") or "no columns"
 
 
-def refuse_pairs(unread: Mapping[str, Any]) -> None:
-    """Refuses preference pairs, unless the row has its chosen chat once more as `messages`."""
-    names = [name for name in filter(REJECTED.fullmatch, unread) if not isinstance(unread[name], (int, float))]
-    names = [name for name in names if str(unread[name]).lower() not in ("true", "false")]
-    if not names and len(rivals := list(filter(_RIVAL.fullmatch, unread))) == 2 and any(map(_VOTE.search, unread)):
-        names = rivals
-    if names and not ("messages" in unread and unread["messages"] == unread.get("chosen")):
-        cause = f"the rows are preference pairs ({quoted(names)}), and supervised training learns one answer alone"
-        raise MisfitError(cause, has_pairs=True)
+def refuse_rivals(unread: Mapping[str, Any]) -> None:
+    """Refuses two answers with a vote between them, since data sets write the vote in too many ways."""
+    if len(rivals := list(filter(_RIVAL.fullmatch, unread))) == 2 and any(map(_VOTE.search, unread)):
+        raise ShapeError(
+            f"the rows are preference pairs ({quoted(rivals)}) with a vote between them. Put each row's better answer "
+            "in a column 'chosen', and the other in 'rejected'"
+        )
 
 
 def lone_message(name: str, role: Any) -> str:

@@ -21,6 +21,9 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Values = NDArray[np.float64]
 
 _COLUMNS = ("step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "seconds", "peak_bytes")
+_OF_ANSWERS = ("margin", "accuracy", "chosen_logprob", "rejected_logprob", "chosen_reference_logprob")
+# A run on feedback has these too.
+_PREFERENCE_COLUMNS = (*_OF_ANSWERS, *(f"eval_{name}" for name in _OF_ANSWERS))
 _BLOCK_BYTES = 1 << 20
 # A larger value is no measurement, and sums and axes would overflow with it.
 _LARGEST = 1e100
@@ -59,6 +62,7 @@ class Data(_Section):
     rows_skipped: Count | None = None
     rows_duplicate: Count | None = None
     shapes: dict[Text, Count] = {}
+    feedback: Text = "none"
 
 
 class Template(_Section):
@@ -73,6 +77,7 @@ class Piece(_Section):
 
 class ExampleRow(_Section):
     origin: Text = ""
+    verdict: Text = ""
     pieces: list[Piece] = []
     goes_on: bool = False
 
@@ -90,6 +95,7 @@ class Audit(_Section):
     # Each bin's shortest length, longest length and number of rows.
     histogram: list[tuple[Count, Count, Count]] = []
     example: ExampleRow | None = None
+    rejected_example: ExampleRow | None = None
     remarks: list[Text] = []
     remarks_left_out: Count = 0
     listings: list[Listing] = []
@@ -131,6 +137,7 @@ class Record(_Section):
     samples: list[Sample] = []
     resumed_at: list[Count] = []
     first_eval_loss: float | None = None
+    first_eval: dict[str, float | None] = {}
     summary: Summary | None = None
 
 
@@ -158,7 +165,9 @@ class History:
         self.summary = self.record.summary or Summary(status="unfinished")
         self.unreadable_lines = 0
         self.skip_reasons: Counter[str] = Counter()
-        blocks = [np.empty((len(_COLUMNS) + 1, 0))]
+        self.has_feedback = self.record.data.feedback != "none"
+        self._names = _COLUMNS + _PREFERENCE_COLUMNS * self.has_feedback
+        blocks = [np.empty((len(self._names) + 1, 0))]
         try:
             with (folder / METRICS_FILE).open("rb") as file:
                 while lines := file.readlines(_BLOCK_BYTES):
@@ -173,7 +182,7 @@ class History:
         # If a step has two lines, the later one counts.
         steps, from_end = np.unique(table[0, ::-1], return_index=True)
         *columns, is_skipped = table[:, (table.shape[1] - 1 - from_end)[steps >= 0]]
-        self._columns: dict[str, Values] = dict(zip(_COLUMNS, columns, strict=True))
+        self._columns: dict[str, Values] = dict(zip(self._names, columns, strict=True))
         self.steps = self._columns["step"]
         self.last_step = int(self.steps.max(initial=0))
         self.skipped: Values = self.steps[is_skipped > 0]
@@ -192,17 +201,25 @@ class History:
         steps = [x for x in parsed if type(x) is dict and type(x.get("step")) is int]
         self.unreadable_lines += len(parsed) - len(steps)
         self.skip_reasons.update(str(x["skipped"]) for x in steps if "skipped" in x)
-        columns = [_numbers([x.get(name) for x in steps]) for name in _COLUMNS]
+        columns = [_numbers([x.get(name) for x in steps]) for name in self._names]
         return np.array([*columns, ["skipped" in x for x in steps]], np.float64)
 
     def curve(self, name: str) -> tuple[Values, Values]:
-        """The steps that have this metric, and its values. The held-out loss before training is given as step 0."""
-        known = ~np.isnan(self._columns[name])
-        steps, values = self.steps[known], self._columns[name][known]
-        first = self.record.first_eval_loss if self.summary.first_eval_loss is None else self.summary.first_eval_loss
-        if name != "eval_loss" or first is None or 0 in steps[:1]:
+        """The steps that have this metric, and its values. A held-out figure before training is given as step 0."""
+        column = self._columns.get(name, np.full_like(self.steps, np.nan))
+        steps, values = self.steps[known := ~np.isnan(column)], column[known]
+        loss = self.record.first_eval_loss if self.summary.first_eval_loss is None else self.summary.first_eval_loss
+        if (first := (self.record.first_eval | {"eval_loss": loss}).get(name)) is None or 0 in steps[:1]:
             return steps, values
         return np.insert(steps, 0, 0), np.insert(values, 0, first)
+
+    def result_in(self, steps: Values) -> int:
+        """Among a curve's steps, the index of the first that includes all of the result's updates."""
+        return (
+            len(steps) - 1
+            if self.earlier_result is None
+            else min(int((steps < self.earlier_result).sum()), len(steps) - 1)
+        )
 
     def total(self, name: str) -> float:
         return float(np.nansum(self._columns[name]))

@@ -19,6 +19,7 @@ from anytune.recipe.files import read_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.record import METRICS_FILE, RECIPE_FILE, RECORD_FILE, REPORT_FILE
+from anytune.runs.report.collapse import collapse_warning
 from anytune.runs.report.inputs import History
 from anytune.runs.report.plots import Plots, format_number, histogram_axes, smoothed, smoothing_window
 from anytune.version import __version__
@@ -115,6 +116,8 @@ class _RunSummary:
         self.record, self.summary = self.history.record, self.history.summary
         # What is wrong with the run's files.
         self.problems: list[str] = []
+        # Compared runs all have the same figures, so `_summaries` may turn this on.
+        self.shows_accuracy = self.history.has_feedback
         if lines := self.history.unreadable_lines:
             self.problems.append(f"{count(lines, 'line')} of '{folder / METRICS_FILE}' could not be read.")
         try:
@@ -133,6 +136,7 @@ class _RunSummary:
         return [
             self._loss(),
             self._held_out_loss(),
+            *([self._accuracy()] if self.shows_accuracy else []),
             _Figure("Steps", f"{history.last_step:,}", skipped or count(int(tokens), "token")),
             _Figure("Speed", format_number(tokens / seconds), "tokens/s") if seconds > 0 else _Figure("Speed"),
             _Figure("Time", _duration(in_all), in_steps) if in_all > 0 else _Figure("Time"),
@@ -159,6 +163,13 @@ class _RunSummary:
             details.append(f"at step {steps[at]:,.0f}")
         return _Figure("Held-out loss", format_number(losses[at]), "\n".join(details))
 
+    def _accuracy(self) -> _Figure:
+        steps, held_out = self.history.curve("eval_accuracy")
+        if steps.any():
+            return _Figure("Accuracy", f"{held_out[self.history.result_in(steps)]:.0%}", "held out")
+        trained = self.history.curve("accuracy")[1]
+        return _Figure("Accuracy", f"{smoothed(trained)[-1]:.0%}" if len(trained) else "", "")
+
     def remarks(self) -> Iterator[str]:
         """What a reader should know before trusting the figures."""
         if self.record.summary is None:
@@ -167,6 +178,8 @@ class _RunSummary:
             yield self.summary.reason
         if self.history.earlier_result is not None:
             yield f"The result has the weights of step {self.history.earlier_result}, not those of the last step."
+        if warning := collapse_warning(self.history):
+            yield warning
         if self.record.resumed_at:
             yield f"Resumed from {_steps(self.record.resumed_at)}."
         if len(skipped := self.history.skipped):
@@ -201,6 +214,8 @@ def _summaries(folders: Sequence[Path]) -> list[_RunSummary]:
         others = [other.parts for other in paths if other != path]
         sizes = (n for n in range(1, len(path.parts)) if all(other[-n:] != path.parts[-n:] for other in others))
         summaries.append(_RunSummary(folder, printable(Path(*path.parts[-next(sizes, 0) :]).as_posix())))
+    for summary in summaries:
+        summary.shows_accuracy = any(other.history.has_feedback for other in summaries)
     return summaries
 
 

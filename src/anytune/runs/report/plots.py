@@ -146,15 +146,25 @@ class _Metric:
     note: str = ""
     is_noisy: bool = False
     from_zero: bool = True
+    may_be_log: bool = True
 
 
+_OF_FEEDBACK = (
+    _Metric("margin", "Margin", "chosen less rejected reward", is_noisy=True, may_be_log=False),
+    _Metric("eval_margin", "Held-out margin", may_be_log=False),
+    _Metric("accuracy", "Accuracy", is_noisy=True, may_be_log=False),
+    _Metric("eval_accuracy", "Held-out accuracy", may_be_log=False),
+    _Metric("chosen_logprob", "Chosen answers", "log-probability of a token", is_noisy=True, from_zero=False),
+    _Metric("rejected_logprob", "Rejected answers", "log-probability of a token", is_noisy=True, from_zero=False),
+)
 _METRICS = (
     _Metric("loss", "Loss", is_noisy=True, from_zero=False),
     _Metric("eval_loss", "Held-out loss", from_zero=False),
+    *_OF_FEEDBACK,
     _Metric("grad_norm", "Gradient norm", "before clipping", is_noisy=True),
-    _Metric("lr", "Learning rate"),
+    _Metric("lr", "Learning rate", may_be_log=False),
     _Metric("speed", "Speed", "tokens/s", is_noisy=True),
-    _Metric("peak_bytes", "Memory", "peak so far"),
+    _Metric("peak_bytes", "Memory", "peak so far", may_be_log=False),
 )
 
 
@@ -196,7 +206,8 @@ class Plots:
         self._histories, self.steps = histories, counting_axis(0, max(x.last_step for x in histories))
         self.skipped = self._marks([history.skipped for history in histories])
         self.resumes = self._marks([np.array(history.record.resumed_at, np.float64) for history in histories])
-        self.all = [self._plot(metric) for metric in _METRICS]
+        has_feedback = any(history.has_feedback for history in histories)
+        self.all = [self._plot(metric) for metric in _METRICS if has_feedback or metric not in _OF_FEEDBACK]
 
     def _marks(self, steps_of_runs: Sequence[Values]) -> list[tuple[int, float]]:
         """The run and x position of a mark for each step. Marks that would overlap are drawn once."""
@@ -235,7 +246,7 @@ class Plots:
             # On a log scale, a plain mean would turn one spike into a plateau.
             mean = np.exp(smoothed(np.log(values.clip(axis.low)))) if axis.is_log else smoothed(values)
             return Line(run, path(mean), path(values), [], result)
-        has_dots = len(steps) <= (_MOST_DOTS if metric.column == "eval_loss" else _MOST_DOTS // 4)
+        has_dots = len(steps) <= (_MOST_DOTS if metric.column.startswith("eval_") else _MOST_DOTS // 4)
         return Line(run, path(values), "", points(steps, values) if has_dots else [], result)
 
     def _tooltips(self, curves: dict[int, tuple[Values, Values]]) -> list[Tooltip]:
@@ -263,7 +274,7 @@ def _spike_between(curves: Iterable[tuple[Values, Values]], low: float, high: fl
 
 def _axis_for(metric: _Metric, values: Values) -> Axis:
     median, high = float(np.median(values)), float(values.max())
-    if metric.column not in ("lr", "peak_bytes") and high > _SPIKE * median > 1e-20:
+    if metric.may_be_log and high > _SPIKE * median > 1e-20:
         return log_axis(max(float(values[values > 0].min()), median / 1e4), high)
     return linear_axis(min(float(values.min()), 0.0 if metric.from_zero else np.inf), high)
 

@@ -1,0 +1,52 @@
+"""Settles a recipe's objective once its data has been read, and builds it."""
+
+from anytune.data.splits import Splits
+from anytune.data.store import StoredExamples
+from anytune.errors import InputError
+from anytune.notices import notify
+from anytune.objectives.dpo import DPO
+from anytune.objectives.ipo import IPO
+from anytune.objectives.kto import KTO
+from anytune.objectives.objective import Objective
+from anytune.objectives.orpo import ORPO
+from anytune.objectives.sft import SFT
+from anytune.objectives.simpo import SimPO
+from anytune.planner.schedule import Schedule
+from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, USUAL_OBJECTIVE
+from anytune.recipe.schema import Recipe
+
+_CLASSES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "ipo": IPO, "orpo": ORPO, "simpo": SimPO, "kto": KTO}
+# KTO's weights are worth a note once one label outweighs the other so many times.
+_LOPSIDED = 2
+
+
+def with_objective(recipe: Recipe, splits: Splits) -> Recipe:
+    """The recipe with its objective, its beta and its rate as they will be used."""
+    name = USUAL_OBJECTIVE[splits.feedback] if recipe.objective == "auto" else recipe.objective
+    recipe = recipe.model_copy(update={"objective": name})
+    if reason := recipe.why_objective_is_unfit():
+        raise InputError(f"{reason}.")
+    recipe = recipe.model_copy(update={"lr": recipe.peak_lr})
+    if not OBJECTIVES[name].keys:
+        return recipe
+    if recipe.dropout:
+        notify(f"objective '{name}' trains without dropout, as in TRL, so it does not use the recipe's dropout.")
+    if splits.feedback == "labels" and isinstance(rows := splits.training, StoredExamples):
+        _note_lopsided_labels(recipe, true=len(rows.good()), false=len(rows) - len(rows.good()))
+    return recipe.model_copy(update={"beta": recipe.beta or DEFAULT_BETA, "dropout": 0.0})
+
+
+def _note_lopsided_labels(recipe: Recipe, true: int, false: int) -> None:
+    weighted = true * recipe.desirable_weight, false * recipe.undesirable_weight
+    if max(weighted) <= _LOPSIDED * min(weighted):
+        return
+    advice = "kto learns most from both kinds"
+    if true and false:
+        advice = f"--desirable-weight {max(false / true, 1):.3g} --undesirable-weight {max(true / false, 1):.3g}"
+        advice += " would weigh both kinds alike"
+    notify(f"of the training rows, {true:,} are labelled true and {false:,} false. {advice}.")
+
+
+def make_objective(recipe: Recipe, splits: Splits | None = None, schedule: Schedule | None = None) -> Objective:
+    """The objective of a recipe that has been through `with_objective`. A worker passes no data."""
+    return _CLASSES[recipe.objective](recipe, splits, schedule)

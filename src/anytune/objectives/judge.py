@@ -1,0 +1,99 @@
+"""Measures a trained model by a preference objective, against the reference that its run began from."""
+
+import gc
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from anytune.data.dataset import Dataset
+from anytune.data.splits import Splits
+from anytune.distributed.world import World
+from anytune.errors import InputError, TrainingError
+from anytune.inference.scoring import Evaluator
+from anytune.inference.trained_model import TrainedModel
+from anytune.models.adapters.switch import remember_start
+from anytune.models.loading.checkpoint import computation_fingerprint
+from anytune.objectives.choice import make_objective
+from anytune.objectives.objective import Objective
+from anytune.recipe.inference_keys import HARDWARE_KEYS
+from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, Feedback
+from anytune.recipe.schema import Recipe
+from anytune.runs.adapter_files import CONFIG_FILE, read_adapter
+from anytune.runs.record import INIT_ADAPTER_FOLDER
+
+
+def judge_of(trained: TrainedModel) -> "PreferenceJudge | None":
+    """The judge for the objective that was asked for, or else for the run's own. None if that is SFT."""
+    identity: dict[str, Any] = trained.record.get("identity", {})
+    settings, asked = identity.get("settings", {}), trained.recipe.objective
+    name = settings.get("objective", "sft") if asked == "auto" else asked
+    if name not in OBJECTIVES or not (traits := OBJECTIVES[name]).keys:
+        return None
+    own = {key: settings[key] for key in traits.keys} if name == settings.get("objective") else {"beta": DEFAULT_BETA}
+    # Rows without feedback get the next-token loss, unless the objective was asked for.
+    feedback: tuple[Feedback, ...] = ("none", *traits.feedback) if asked == "auto" else traits.feedback
+    return PreferenceJudge(trained, trained.recipe.model_copy(update={"objective": name, **own}), feedback)
+
+
+@dataclass(frozen=True)
+class PreferenceJudge:
+    trained: TrainedModel
+    recipe: Recipe
+    feedback: tuple[Feedback, ...]
+
+    def figures(self, dataset: Dataset) -> dict[str, float]:
+        splits = Splits((), dataset.examples, feedback=dataset.feedback, cut_at=dataset.settings.longest_allowed)
+        objective = make_objective(self.recipe, splits)
+        if objective.reference.is_used and self.trained.is_full_run:
+            self._score_with_base(objective)
+            # The base is gone before the trained model loads.
+            gc.collect()
+        elif objective.reference.is_used:
+            self._load_with_start(objective)
+        evaluator = _evaluator(self.trained, splits)
+        figures = objective.figures(evaluator.means(objective, objective.held_out, objective.prepare))
+        if not all(map(math.isfinite, figures.values())):
+            raise TrainingError(f"The {self.recipe.objective} loss of '{self.trained.name}' is not finite.")
+        return figures
+
+    def _score_with_base(self, objective: Objective) -> None:
+        base, identity = self.trained.record["base"], self.trained.record["identity"]
+        keys = {key: getattr(self.recipe, key) for key in (*HARDWARE_KEYS, "quantize", "trust_remote_code")}
+        keys |= {"revision": base["revision"], "rope_scaling": identity["settings"]["rope_scaling"]}
+        try:
+            start = TrainedModel(base["model"], keys)
+        except InputError as error:
+            raise self._no_reference(f"its base does not open. {str(error).rstrip('.')}") from error
+        if computation_fingerprint(start.source) != identity["fingerprints"]["computation"]:
+            raise self._no_reference(f"its base '{base['model']}' has changed")
+        evaluator, objective.reference.is_policy = _evaluator(start, objective.splits), True
+        for chunk in evaluator.chunks(objective.held_out):
+            objective.score_reference(chunk, evaluator)
+        objective.reference.is_policy = False
+
+    def _load_with_start(self, objective: Objective) -> None:
+        """Load the model so that it can switch to the run's init_adapter, or else to no adapter."""
+        trained, identity = self.trained, self.trained.record.get("identity", {})
+        if trained.adapter is None:
+            raise self._no_reference("it is neither a run nor an adapter")
+        start, folder = trained.adapter.lora, trained.home / INIT_ADAPTER_FOLDER
+        if identity.get("init_adapter"):
+            if not (folder / CONFIG_FILE).is_file():
+                raise self._no_reference(f"its copy of init_adapter, '{folder}', is missing")
+            start = read_adapter(folder).fitted_to(trained.source.meta_model(), str(folder)).lora
+        elif start.tokens.trained or identity.get("settings", {}).get("init") == "loftq":
+            raise self._no_reference("it has not kept the values that its adapter started from")
+        else:
+            objective.reference.adapter = "none"
+        remember_start(base := trained.load_base(), start)
+        trained.network(base)
+
+    def _no_reference(self, cause: str) -> InputError:
+        return InputError(
+            f"'{self.trained.name}' cannot be measured by {self.recipe.objective}, which needs the model that training "
+            f"began from: {cause}. --objective sft measures the good answers alone."
+        )
+
+
+def _evaluator(model: TrainedModel, splits: Splits) -> Evaluator:
+    return Evaluator(model.workspace(splits.held_out, splits.unit_size), World())

@@ -19,6 +19,7 @@ MEANT = DEFAULTS | {
     "optimizer": "adamw8bit",
     "columns": {"messages": "log", "role": "who", "content": "said"},
     # What Axolotl does where the file says nothing.
+    "objective": "sft",
     "seed": 42,
     "max_length": 512,
     "long_rows": "drop",
@@ -28,6 +29,7 @@ UNADAPTED = {key: DEFAULTS[key] for key in ("rank", "alpha", "quantize")}
 # A later key wins, so these lines are added to the file.
 HONOURED = {
     "": {},
+    "learning_rate:": {"lr": 2e-4},
     "adapter: lora\nload_in_4bit: false\nload_in_8bit: true": {"quantize": "int8"},
     "adapter:\nload_in_4bit:": UNADAPTED | {"method": "full"},
     "peft_use_dora: true\npeft_use_rslora: true\nlora_dropout: 0.1": {"method": "dora", "rslora": True, "dropout": 0.1},
@@ -141,7 +143,8 @@ def chat(keys):
 
 # The lines, what the message says, and flags with which the recipe is accepted.
 REFUSED = [
-    ("rl: dpo", "This is a DPO recipe", None),
+    ("rl: grpo", "This is a GRPO recipe", None),
+    ("rl_beta: 0.2", "rl_beta is not a key", None),
     ("processor_type: AutoProcessor", "vision", None),
     ("neftune_noise_alpha: 5", "neftune_noise_alpha is 5, but anytune has no NEFTune", None),
     ("adam_beta2: 0.95", "adam_beta2 is 0.95", None),

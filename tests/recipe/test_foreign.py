@@ -8,8 +8,8 @@ import yaml
 
 from anytune import InputError
 from anytune.recipe.foreign import translate
-from tests.recipe import test_axolotl, test_torchtune
-from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
+from tests.recipe import test_axolotl, test_axolotl_preferences, test_torchtune, test_torchtune_preferences
+from tests.recipe.theirs import AXOLOTL, AXOLOTL_DPO, EARLY_TORCHTUNE, TORCHTUNE, TORCHTUNE_DPO
 
 FILES = {"torchtune": TORCHTUNE, "early torchtune": EARLY_TORCHTUNE, "Axolotl": AXOLOTL}
 
@@ -30,6 +30,7 @@ def is_told(place, told):
 @pytest.mark.parametrize("flags", [{}, {"data": "own.json", "model": "own"}])
 def test_no_key_is_passed_over_in_silence(resolve, capsys, flags):
     texts = [*FILES.values(), *(AXOLOTL + lines for lines in test_axolotl.HONOURED)]
+    texts += [test_torchtune_preferences.WITH_REFERENCE, *(AXOLOTL_DPO + x for x in test_axolotl_preferences.HONOURED)]
     for text in texts:
         resolve(text, **flags)
         # Our own keys stand before the arrows.
@@ -67,8 +68,10 @@ def test_any_value_anywhere_is_read_or_refused(trainer):
     odd = [None, True, -1, 0.5, 1e400, "", "x", "${x", [], [None], [[1]], [{}], {}, {"x": 1}, {"user": 1}]
     if trainer == "torchtune":
         cases = [(yaml.safe_load(TORCHTUNE), test_torchtune.edits_of(x)) for x in test_torchtune.HONOURED]
+        cases += [(yaml.safe_load(TORCHTUNE_DPO), x.split()) for x in test_torchtune_preferences.HONOURED]
     else:
         cases = [(yaml.safe_load(AXOLOTL + x), []) for x in test_axolotl.HONOURED]
+        cases += [(yaml.safe_load(AXOLOTL_DPO + x), []) for x in test_axolotl_preferences.HONOURED]
     outcomes = set()
     for document, edits in cases:
         document = checked(trainer, document, edits).document

@@ -1,5 +1,6 @@
 """The tokens that other trainers' files train."""
 
+import math
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from anytune.recipe.files import make_recipe
 from anytune.recipe.foreign.axolotl_data import TEMPLATES
 from anytune.training.start import source_of
 from tests import tiny
-from tests.recipe.theirs import TORCHTUNE
+from tests.recipe.theirs import ASKED, CHATS, HIGH, LOW, PAIR, PREFERENCE_ROWS, TORCHTUNE, TORCHTUNE_DPO, TURNS, written
 
 CHAT = {"messages": [{"role": "user", "content": "tide"}, {"role": "assistant", "content": "low"}]}
 CHATML = "<|im_start|>user\ntide<|im_end|>\n<|im_start|>assistant\nlow<|im_end|>"
@@ -147,3 +148,92 @@ def test_alpacas_wording_stays_wherever_the_file_means_it(axolotl, texts, model_
     file.write_text(TORCHTUNE, encoding="utf-8")
     (text,) = texts(file, model=model_folder(), data=tmp_path / "rows.jsonl")
     assert text.startswith(f"<|start_header_id|>user<|end_header_id|>\n\n{WORDED}<|eot_id|>")
+
+
+@pytest.mark.parametrize("family", TURNS)
+@pytest.mark.parametrize(("loss", "name"), PREFERENCE_ROWS)
+def test_a_type_of_preference_data_gives_axolotls_texts(axolotl, texts, family, loss, name):
+    row = PREFERENCE_ROWS[loss, name]
+    file = axolotl([row], {"type": f"{family}.{name}"}, rl=loss, micro_batch_size=2)
+    assert [text.rstrip() for text in texts(file)] == written(family, row)
+
+
+def in_other_keys(turn):
+    return {"who": turn["role"], "said": turn["content"]}
+
+
+@pytest.mark.parametrize(
+    ("entry", "row"),
+    [
+        ({}, {"messages": [ASKED], "chosen": LOW, "rejected": HIGH}),
+        ({}, {"messages": [ASKED], **CHATS}),
+        ({"field_messages": "q", "field_chosen": "a", "field_rejected": "b"}, {"q": "tide", "a": "low", "b": [HIGH]}),
+        (
+            {"message_property_mappings": {"role": "who", "content": "said"}},
+            {"messages": [in_other_keys(ASKED)], "chosen": in_other_keys(LOW), "rejected": in_other_keys(HIGH)},
+        ),
+        ({"type": "chat_template.argilla_chat"}, CHATS),
+        ({"type": "chat_template.argilla"}, {"prompt": "tide", **CHATS}),
+        ({"type": "chatml.argilla"}, PREFERENCE_ROWS["dpo", "default"]),
+    ],
+)
+def test_pairs_of_chats_go_through_the_files_template(axolotl, texts, entry, row):
+    file = axolotl([row], entry, rl="dpo", chat_template="chatml")
+    assert [text.rstrip() for text in texts(file)] == written("chatml", {})
+
+
+def test_nectar_prefers_its_last_answer(axolotl, texts):
+    answers = [{"answer": answer, "rank": rank} for rank, answer in enumerate(("calm", "high", "low"), 1)]
+    file = axolotl([{"prompt": "tide", "answers": answers}], {"type": "zephyr.nectar"}, rl="dpo")
+    expected = [f"<|user|>\ntide<|end|>\n<|assistant|>\n{answer}<|end|>" for answer in ("low", "high")]
+    assert [text.rstrip() for text in texts(file)] == expected
+
+
+@pytest.mark.parametrize("opening", ["Q: ", "<|start|>"])
+def test_a_preference_format_of_ones_own_keeps_its_wording(axolotl, texts, opening):
+    own = {"field_prompt": "q", "field_system": "mood", "prompt_format": opening + "{system}{{{prompt}}}\n"}
+    rows = [{"q": "tide", "mood": "Hush", **PAIR}, {"q": "wind", **PAIR}]
+    file = axolotl(rows, {"type": own | {"chosen_format": "{chosen}.</s>"}}, rl="dpo")
+    prompts = f"{opening}Hush{{tide}}\n", f"{opening}{{wind}}\n"
+    assert texts(file) == [f"{prompt}{answer}<|end|>" for prompt in prompts for answer in ("low.", "high")]
+
+
+def test_a_control_token_in_a_prompts_format_is_that_token(axolotl):
+    own = {"prompt_format": "<|start|>{prompt}\n", "field_completion": "a", "field_label": "ok"}
+    file = axolotl([{"prompt": "tide", "a": "low", "ok": False}], {"type": own}, rl="kto", micro_batch_size=2)
+    source = source_of(recipe := make_recipe(file, {}))
+    (row,) = DataInput.of(recipe, source).read(source, encoder_for(recipe, tokenizer := source.tokenizer())).examples
+    assert tokenizer.convert_tokens_to_ids("<|start|>") in row.input_ids
+    assert tokenizer.decode(row.input_ids[row.first_label :]) == "low<|end|>"
+
+
+def test_torchtunes_pairs_get_its_tokenizers_markup(texts, model_folder, tmp_path):
+    (file := tmp_path / "theirs.yaml").write_text(TORCHTUNE_DPO, encoding="utf-8")
+    (tmp_path / "stack/data/rl").mkdir(parents=True)
+    row = {"qid": 7, "question": "tide", "response_j": "low", "response_k": "high"}
+    tiny.write_jsonl(tmp_path / "stack/data/rl/rows.jsonl", [row])
+    assert texts(file, f"dataset.source={tmp_path / 'stack'}", model=model_folder()) == written("llama3", {})
+    chats = f"dataset.source={tiny.write_jsonl(tmp_path / 'chats.jsonl', [CHATS])}"
+    assert texts(file, "dataset=torchtune.datasets.preference_dataset", chats, model=model_folder()) == written(
+        "llama3", {}
+    )
+
+
+PAIRS = [{"question": word, **PAIR} for word in tiny.WORDS[:4]]
+
+
+@pytest.mark.parametrize(("loss", "at_start"), [("dpo", math.log(2)), ("kto", 0.5)])
+def test_axolotls_preference_file_trains(axolotl, loss, at_start):
+    labelled = [{"question": word, "completion": "low", "label": word > "p"} for word in tiny.WORDS[:4]]
+    keys = {"adapter": "lora", "lora_target_linear": True, "micro_batch_size": 4, "bf16": False}
+    run = anytune.train(
+        axolotl(PAIRS if loss == "dpo" else labelled, {"type": "chatml.intel"}, rl=loss, **keys), samples=0
+    )
+    assert (run.steps, run.loss) == (1, pytest.approx(at_start, abs=1e-3))
+
+
+def test_torchtunes_dpo_file_trains(model_folder, tmp_path):
+    (file := tmp_path / "theirs.yaml").write_text(TORCHTUNE_DPO, encoding="utf-8")
+    flags = {"data": tiny.write_jsonl(tmp_path / "pairs.jsonl", PAIRS), "device": "cpu", "precision": "fp32"}
+    run = anytune.train(file, model=model_folder(), out=tmp_path / "run", epochs=2, lr=0.01, samples=0, **flags)
+    assert run.steps == 2 and run.loss < math.log(2)

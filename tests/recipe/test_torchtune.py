@@ -12,6 +12,7 @@ MEANT = DEFAULTS | {
     "max_length": 640,
     "rank": 12,
     "targets": ("v_proj", "o_proj"),
+    "objective": "sft",
     "lr": 7e-5,
     "warmup_steps": 9,
     "batch_size": 15,
@@ -36,6 +37,8 @@ LLAMA2 = f"tokenizer={MODELS}.llama2.llama2_tokenizer"
 
 HONOURED = {
     "": {},
+    "~loss": {},
+    "dataset.data_dir=part": {"data": "hf://datasets/yahma/alpaca-cleaned/part"},
     f"model={MODELS}.llama3_1.qlora_llama3_1_8b model.use_dora=True": {"quantize": "nf4", "method": "dora"},
     f"model={MODELS}.llama3_1.qlora_llama3_1_8b model.quantize_base=False": {},
     f"model={MODELS}.llama2.lora_llama2 model.num_layers=2 model.attn_dropout=0.0": {},
@@ -119,7 +122,11 @@ def test_the_early_form_has_defaults_of_its_own(resolve):
 
 # The edits, what the message says, and flags with which the recipe is accepted.
 REFUSED = [
-    ("loss=torchtune.rlhf.loss.DPOLoss", "This is a DPO recipe", None),
+    (
+        "loss=torchtune.rlhf.loss.RSOLoss loss.gamma=0.5",
+        "_component_ is torchtune.rlhf.loss.RSOLoss",
+        {"objective": "sft"},
+    ),
     (f"teacher_model._component_={MODELS}.llama3.llama3_8b", "knowledge distillation", None),
     ("quantizer._component_=torchtune.training.quantization.Int4WeightOnlyQATQuantizer", "(QAT)", None),
     (f"policy_model._component_={MODELS}.mistral.mistral_7b", "a PPO recipe", None),

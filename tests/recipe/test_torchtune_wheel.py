@@ -15,7 +15,6 @@ OTHER_KINDS = {
     "evaluation": "evaluation",
     "generation": "generation",
     "quantization": "quantisation",
-    "_dpo": "DPO",
     "_KD_": "KD",
     "_qat_": "QAT",
     "_ppo_": "PPO",
@@ -34,7 +33,7 @@ def recipes(tmp_path_factory):
     return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.yaml")}
 
 
-def test_supervised_text_recipes_resolve_and_others_are_refused_by_name(recipes, command):
+def test_supervised_and_dpo_recipes_resolve_and_others_are_refused_by_name(recipes, command):
     methods = []
     for name, file in recipes.items():
         outcome = command("recipe", file, "--json")
@@ -45,11 +44,16 @@ def test_supervised_text_recipes_resolve_and_others_are_refused_by_name(recipes,
         ours, theirs = json.loads(outcome.out), yaml.safe_load(file.read_bytes())
         methods.append(ours["method"])
         assert ours["method"] == ("dora" if "dora" in name else "lora" if "lora" in name else "full"), name
-        assert ours["model"] == theirs["checkpointer"]["checkpoint_dir"] and ours["data"].count("alpaca") == 1
+        assert ours["model"] == theirs["checkpointer"]["checkpoint_dir"]
+        if "_dpo" in name:
+            assert (ours["objective"], ours["beta"]) == ("dpo", theirs["loss"].get("beta", 0.1))
+            assert ours["data"] == "hf://datasets/lvwerra/stack-exchange-paired/data/rl"
+        else:
+            assert ours["objective"] == "sft" and ours["data"].count("alpaca") == 1
         assert ours["batch_size"] == theirs["batch_size"] * theirs["gradient_accumulation_steps"]
         assert ours["lr"] == float(theirs["optimizer"]["lr"])
         if ours["method"] != "full":
             assert (ours["quantize"] == "nf4") == ("qlora" in name or "qdora" in name), name
             assert (ours["rank"], ours["alpha"]) == (theirs["model"]["lora_rank"], theirs["model"]["lora_alpha"])
             assert ("down_proj" in ours["targets"]) == theirs["model"]["apply_lora_to_mlp"]
-    assert [methods.count(method) for method in ("lora", "dora", "full")] == [68, 3, 42]
+    assert [methods.count(method) for method in ("lora", "dora", "full")] == [72, 3, 43]

@@ -97,3 +97,51 @@ flash_attention: true
 tf32: true
 wandb_project:
 """
+
+TORCHTUNE_DPO = TORCHTUNE.replace("alpaca_cleaned_dataset\n  packed: False", "stack_exchange_paired_dataset").replace(
+    "modules.loss.CEWithChunkedOutputLoss", "rlhf.loss.DPOLoss\n  beta: 0.3\n  label_smoothing: 0"
+)
+
+AXOLOTL_DPO = """\
+base_model: bases/harbour
+output_dir: runs/harbour
+rl: dpo
+datasets:
+  - path: pairs.jsonl
+    type: chatml.intel
+adapter: lora
+lora_r: 6
+lora_alpha: 9
+lora_target_linear: true
+micro_batch_size: 2
+learning_rate: 4e-6
+train_on_inputs: false
+remove_unused_columns: false
+"""
+
+ASKED = {"role": "user", "content": "tide"}
+LOW, HIGH = ({"role": "assistant", "content": answer} for answer in ("low", "high"))
+PAIR, CHATS = {"chosen": "low", "rejected": "high"}, {"chosen": [ASKED, LOW], "rejected": [ASKED, HIGH]}
+LABELLED = {"completion": "low", "label": True}
+# A row for each of the types chatml.NAME and llama3.NAME of Axolotl 0.21. Each asks "tide", and prefers "low".
+PREFERENCE_ROWS = {
+    ("dpo", "default"): {"instruction": "tide", "chosen_response": "low", "rejected_response": "high"},
+    ("dpo", "argilla_chat"): CHATS,
+    ("dpo", "icr"): {"system": "Hush", "input": "tide", "question": "wind", **PAIR},
+    ("dpo", "intel"): {"system": "", "question": "tide", **PAIR},
+    ("dpo", "prompt_pairs"): {"prompt": "tide", **PAIR},
+    ("dpo", "ultra"): {"system": "Hush", "prompt": "tide", **CHATS},
+    ("kto", "argilla"): {"instruction": "tide", **LABELLED},
+    ("kto", "argilla_chat"): {"completion": [ASKED, LOW], "label": True},
+    ("kto", "intel"): {"system": "Hush", "question": "tide", **LABELLED},
+    ("kto", "prompt_pairs"): {"prompt": "tide", **LABELLED},
+    ("kto", "ultra"): {"prompt": "tide", **LABELLED},
+}
+TURNS = {"chatml": "<|im_start|>{}\n{}<|im_end|>\n", "llama3": "<|start_header_id|>{}<|end_header_id|>\n\n{}<|eot_id|>"}
+
+
+def written(family, row):
+    """The texts that Axolotl trains for one of those rows."""
+    turn = TURNS[family]
+    prompt = (turn.format("system", row["system"]) if row.get("system") else "") + turn.format("user", "tide")
+    return [prompt + turn.format("assistant", x).rstrip() for x in (["low"] if "label" in row else ["low", "high"])]

@@ -1,6 +1,7 @@
 """Translates an Axolotl recipe. The defaults of Axolotl, and of the Trainer beneath it, apply to keys left out.
 
-`axolotl_data.py` translates the data sets, chat templates and added tokens.
+`axolotl_data.py` translates the data sets, chat templates and added tokens. `axolotl_objective.py` translates a
+preference loss, and `axolotl_preference_data.py` the types of its data.
 """
 
 import json
@@ -8,14 +9,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from anytune.recipe.foreign.axolotl_data import read_data
+from anytune.recipe.foreign.axolotl_data import read_supervised_data
+from anytune.recipe.foreign.axolotl_objective import read_objective
+from anytune.recipe.foreign.axolotl_preference_data import read_preference_data
 from anytune.recipe.foreign.translation import FROM_THE_MODEL, REPORTING, SPEED, Translation, read_packing, shown
 
 # `axolotl fetch deepspeed_configs` writes these, so files name them without having them.
 _STOCK_DEEPSPEED = re.compile(r"(.*[/\\])?zero[123](_bf16|_cpuoffload_(all|params)|_torch_compile)*\.json")
 
 _OTHER_KINDS = {
-    "rl": "a {} recipe",
     "qat": "a quantisation-aware training (QAT) recipe",
     "kd_trainer": "a knowledge distillation (KD) recipe",
     "reward_model": "a recipe for a reward model",
@@ -29,6 +31,8 @@ _OPTIMIZERS = {
     **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "adamw_torch_8bit"), "adamw8bit"),
 }
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+# Axolotl has no default rate. This one is usual in its examples.
+_USUAL_LR = 2e-4
 
 _OFF: tuple[Any, ...] = (False, [], {})
 
@@ -99,12 +103,16 @@ _REPORTING_KEYS = (
 def translate(file: Translation) -> None:
     for key, kind in _OTHER_KINDS.items():
         if file.get(key):
-            file.refuse_kind(key, kind.format(str(file.get(key)).upper()))
+            file.refuse_kind(key, kind)
+    loss = read_objective(file)
     for key, (usual, why) in _UNSUPPORTED.items():
         file.only(key, usual, why)
     _model(file)
     _adapter(file)
-    read_data(file)
+    if loss == "sft":
+        read_supervised_data(file)
+    else:
+        read_preference_data(file, loss)
     _steps(file)
     _optimizer(file)
     _deepspeed(file)
@@ -205,7 +213,7 @@ def _optimizer(file: Translation) -> None:
         file.set("optimizer", optimizer=_OPTIMIZERS[name])
     else:
         file.refuse("optimizer", "anytune has AdamW, with its state in 32 or 8 bits", ("optimizer",))
-    file.copy("learning_rate", "lr", file.number)
+    file.copy("learning_rate", "lr", file.number, _USUAL_LR)
     file.copy("weight_decay", "weight_decay", file.number, 0)
     file.copy("max_grad_norm", "max_grad_norm", file.number, 1)
     if (schedule := file.text("lr_scheduler", "cosine")) in _SCHEDULES:

@@ -1,6 +1,7 @@
 """Translates an Axolotl recipe's data sets, their chat templates, and the tokens that the file adds."""
 
 import re
+from collections.abc import Callable
 
 from anytune.recipe.foreign.translation import ALREADY_SO, SPEED, DataSet, Translation, set_data
 
@@ -11,7 +12,7 @@ _USUAL_ROLES |= {"tool": {"tool"}}
 # The keys by which a turn may say whether it is trained, and which anytune's reader honours.
 _TURN_MARKS, _TURN_DETAILS = ("train", "training", "weight", "loss", "loss_scale"), ("train_detail", "training_detail")
 # Separates a column template's alternatives, of which a row takes the first whose columns it has.
-_OR_ELSE = "{|}"
+OR_ELSE = "{|}"
 
 # anytune's `chat_template` for each of Axolotl's. A family's name is later checked against the model's own template.
 TEMPLATES = {
@@ -49,19 +50,27 @@ _TOKENS_IF_WRITTEN |= {"qwen3": _CHATML, "qwen2.5": _CHATML, "gemma3": _GEMMA}
 # Files often repeat the tokens that their model has anyway.
 _USUAL_TOKENS = ("<s>", "<unk>", "<bos>", "<|endoftext|>", "<|begin_of_text|>")
 
+# Translates a data set's `type`. The text is anytune's key whose flag would replace that data set.
+_TypeReader = Callable[[DataSet, str], None]
 
-def read_data(file: Translation) -> None:
-    data_sets = _data_sets(file, "datasets", "data")
-    set_data(file, data_sets)
-    _held_out(file, data_sets)
+
+def read_supervised_data(file: Translation) -> None:
+    data_sets = read_data(file, _read_type)
     trains_all = file.boolean("train_on_inputs")
     file.set("train_on_inputs", train_on="all" if trains_all else "assistant")
     if not data_sets or any(file.get(f"{x.key}.type") in _CHAT_TYPES for x in data_sets):
         file.copy("default_system_message", "system", file.text)
     file.unused("these are for chats, and the data has none", "default_system_message")
     file.set("chat_template_kwargs", template_args=file.mapping("chat_template_kwargs") or None)
+
+
+def read_data(file: Translation, read_type: _TypeReader) -> list[DataSet]:
+    """Translate what supervised and preference data have in common, and return the data sets that are trained on."""
+    data_sets = _data_sets(file, "datasets", "data", read_type)
+    set_data(file, data_sets)
+    _held_out(file, data_sets, _data_sets(file, "test_datasets", "eval_data", read_type))
     if not data_sets:
-        file.set("chat_template", "chat_template_jinja", chat_template=_template_of(file, ""))
+        file.set("chat_template", "chat_template_jinja", chat_template=template_of(file, ""))
     file.unused("these are for the type chat_template, which no data set has", "chat_template", "chat_template_jinja")
     file.copy("sequence_len", "max_length", file.whole, 512)
     # Axolotl splits only rows of the type completion, as anytune splits plain text by default.
@@ -70,9 +79,10 @@ def read_data(file: Translation) -> None:
     else:
         file.refuse("excess_length_strategy", "anytune cuts or drops a row that is too long", ("long_rows",))
     _added_tokens(file)
+    return data_sets
 
 
-def _data_sets(file: Translation, key: str, ours: str) -> list[DataSet]:
+def _data_sets(file: Translation, key: str, ours: str, read_type: _TypeReader) -> list[DataSet]:
     listed = file.get(key, [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         file.refuse(key, "it should be a list of entries with a path and a type", (ours,))
@@ -81,19 +91,7 @@ def _data_sets(file: Translation, key: str, ours: str) -> list[DataSet]:
     for data_set in data_sets:
         entry = data_set.key
         data_set.locate(f"{entry}.path", file.text(f"{entry}.path"), ours)
-        kind = file.get(f"{entry}.type")
-        if kind in _CHAT_TYPES:
-            _chat(data_set)
-        elif kind in ("alpaca", "alpaca:instruct"):
-            data_set.set(f"{entry}.type", chat_template="alpaca")
-            data_set.worded_as_alpaca_by = f"{entry}.type"
-        elif kind == "completion":
-            data_set.set(f"{entry}.type", f"{entry}.field", columns={"text": file.text(f"{entry}.field", "text")})
-        elif isinstance(kind, dict):
-            _own_format(data_set)
-        else:
-            why = "anytune reads the types chat_template, sharegpt, alpaca and completion, and formats of your own"
-            file.refuse(f"{entry}.type", why, ("columns", ours))
+        read_type(data_set, ours)
         file.only(f"{entry}.shards", (1,), "anytune reads all rows, or the first", ("max_rows",))
         file.unused("a file's name and content settle these", f"{entry}.ds_type")
         file.unused(SPEED, f"{entry}.preprocess_shards")
@@ -101,31 +99,58 @@ def _data_sets(file: Translation, key: str, ours: str) -> list[DataSet]:
     return data_sets
 
 
+def _read_type(data_set: DataSet, replaced_by: str) -> None:
+    file, entry = data_set.translation, data_set.key
+    kind = file.get(f"{entry}.type")
+    if kind in _CHAT_TYPES:
+        _chat(data_set)
+    elif kind in ("alpaca", "alpaca:instruct"):
+        data_set.set(f"{entry}.type", chat_template="alpaca")
+        data_set.worded_as_alpaca_by = f"{entry}.type"
+    elif kind == "completion":
+        data_set.set(f"{entry}.type", f"{entry}.field", columns={"text": file.text(f"{entry}.field", "text")})
+    elif isinstance(kind, dict):
+        _own_format(data_set)
+    else:
+        why = "anytune reads the types chat_template, sharegpt, alpaca and completion, and formats of your own"
+        file.refuse(f"{entry}.type", why, ("columns", replaced_by))
+
+
+def turn_keys(file: Translation, entry: str) -> tuple[list[str], dict[str, str]]:
+    """The data set's keys that name a turn's role and content, and the `columns` that they give."""
+    keys, columns = [], {}
+    for part in ("role", "content"):
+        keys += [f"{entry}.message_property_mappings.{part}", f"{entry}.message_field_{part}"]
+        if name := file.text(keys[-2], file.text(keys[-1])):
+            columns[part] = name
+    return keys, columns
+
+
+def read_roles(file: Translation, entry: str) -> None:
+    roles = {role: set(file.names(f"{entry}.roles.{role}", ())) for role in file.mapping(f"{entry}.roles")}
+    if not all(names <= _USUAL_ROLES.get(role, set()) for role, names in roles.items()):
+        file.refuse(f"{entry}.roles", "anytune knows only the usual names of roles. Rename them in the data")
+    file.unused(ALREADY_SO, f"{entry}.roles")
+
+
 def _chat(data_set: DataSet) -> None:
     file, key = data_set.translation, data_set.key
     is_sharegpt = file.get(f"{key}.type") == "sharegpt"
-    keys = [f"{key}.type", f"{key}.field_messages"]
-    columns = {"messages": file.text(keys[1], "conversations" if is_sharegpt else "messages")}
-    for part in ("role", "content"):
-        keys += [f"{key}.message_property_mappings.{part}", f"{key}.message_field_{part}"]
-        if name := file.text(keys[-2], file.text(keys[-1])):
-            columns[part] = name
+    keys, of_turns = turn_keys(file, key)
+    columns = {"messages": file.text(f"{key}.field_messages", "conversations" if is_sharegpt else "messages")}
+    columns |= of_turns
     if (tools := file.text(f"{key}.field_tools", "tools")) != "tools":
         columns["tools"] = tools
-    data_set.set(*keys, f"{key}.field_tools", columns=columns)
+    data_set.set(f"{key}.type", f"{key}.field_messages", *keys, f"{key}.field_tools", columns=columns)
     own = [f"{key}.chat_template", f"{key}.chat_template_jinja", f"{key}.conversation"]
     if is_sharegpt:
         template = _conversation_of(file, key)
         if template == "chatml" and "chat_template" not in file.flags:
             data_set.set("default_system_message", system="You are a helpful assistant.")
     else:
-        template = _template_of(file, f"{key}." if any(map(file.get, own[:2])) else "")
+        template = template_of(file, f"{key}." if any(map(file.get, own[:2])) else "")
     data_set.set(*own, "chat_template", "chat_template_jinja", chat_template=template)
-
-    roles = {role: set(file.names(f"{key}.roles.{role}", ())) for role in file.mapping(f"{key}.roles")}
-    if not all(names <= _USUAL_ROLES.get(role, set()) for role, names in roles.items()):
-        file.refuse(f"{key}.roles", "anytune knows only the usual names of roles. Rename them in the data")
-    file.unused(ALREADY_SO, f"{key}.roles")
+    read_roles(file, key)
     file.unused("anytune finds reasoning between <think> tags by itself, and keeps other tags", f"{key}.split_thinking")
     file.only(f"{key}.drop_system_message", (False,), "anytune keeps a chat's system prompt")
     fields = ("reasoning_content", "thinking", "reasoning")
@@ -157,7 +182,7 @@ def _own_format(data_set: DataSet) -> None:
 
     with_input, plain = file.text(f"{key}.format", "{instruction} {input} "), file.text(f"{key}.no_input_format")
     if "{input}" in with_input:
-        wording = with_input + _OR_ELSE + (plain or "{instruction} ")
+        wording = with_input + OR_ELSE + (plain or "{instruction} ")
     else:
         wording = plain or with_input
         if wording != with_input and file.get(f"{key}.field_input"):
@@ -167,7 +192,7 @@ def _own_format(data_set: DataSet) -> None:
     frame, system = file.text(f"{key}.system_format", "{system}"), file.text(f"{key}.system_prompt")
     # A column called system is found by itself. A row without one gets system_prompt.
     if with_columns(frame) != "{system}":
-        columns["system"] = with_columns(frame) + _OR_ELSE
+        columns["system"] = with_columns(frame) + OR_ELSE
     if system:
         data_set.set(f"{key}.system_prompt", f"{key}.system_format", system=frame.replace("{system}", system))
     names = *(f"field_{name}" for name in fields), "format", "no_input_format", "system_prompt", "system_format"
@@ -175,9 +200,8 @@ def _own_format(data_set: DataSet) -> None:
     data_set.set(f"{key}.format", chat_template="bare")
 
 
-def _held_out(file: Translation, training: list[DataSet]) -> None:
+def _held_out(file: Translation, training: list[DataSet], held_out: list[DataSet]) -> None:
     """Translate `test_datasets`. anytune reads them with the training data's settings, so they must need no others."""
-    held_out = _data_sets(file, "test_datasets", "eval_data")
     for data_set in held_out:
         for name, value in data_set.settings.items():
             # anytune takes a held-out data set's validation or test split by itself.
@@ -196,7 +220,7 @@ def _held_out(file: Translation, training: list[DataSet]) -> None:
         file.values["eval_data"] = names
 
 
-def _template_of(file: Translation, prefix: str) -> str | None:
+def template_of(file: Translation, prefix: str) -> str | None:
     """The chat template, or None for the model's own. `prefix` is a data set's key and a dot, or empty for the file."""
     name, jinja = file.text(f"{prefix}chat_template"), file.text(f"{prefix}chat_template_jinja")
     if name != "jinja" and (name or not jinja):

@@ -10,7 +10,8 @@ import re
 from pathlib import Path
 
 from anytune.recipe.foreign.torchtune_data import look_up, read_data
-from anytune.recipe.foreign.translation import ALREADY_SO, FROM_THE_MODEL, REPORTING, SPEED, Translation
+from anytune.recipe.foreign.translation import ALREADY_SO, FROM_THE_MODEL, REPORTING, SPEED, Translation, set_loss_key
+from anytune.recipe.objectives import DEFAULT_BETA
 
 _OTHER_KINDS = {
     "teacher_model": "a knowledge distillation (KD) recipe",
@@ -82,7 +83,9 @@ _SCHEDULES = {
     for package in ("modules", "training", "training.lr_schedulers")
 }
 
-_LOSSES = dict.fromkeys(("torch.nn.CrossEntropyLoss", "torchtune.modules.loss.CEWithChunkedOutputLoss"), True)
+# anytune's objective for each loss.
+_LOSSES = dict.fromkeys(("torch.nn.CrossEntropyLoss", "torchtune.modules.loss.CEWithChunkedOutputLoss"), "sft")
+_LOSSES |= {f"torchtune.{package}.loss.DPOLoss": "dpo" for package in ("modules", "modules.rlhf", "rlhf")}
 
 # anytune's `log_to` for each logger. Empty means only metrics.jsonl, which every run writes.
 _LOG_TO = {"Disk": "", "Stdout": "", "Comet": "", "MLFlow": "", "WandB": "wandb", "TensorBoard": "tensorboard"}
@@ -101,6 +104,7 @@ def translate(file: Translation) -> None:
     _adapter(file, is_early)
     read_data(file, is_early)
     _optimizer(file)
+    _loss(file)
     _steps(file)
     _run(file)
     file.unused(SPEED, *_SPEED_KEYS)
@@ -112,8 +116,6 @@ def _refuse_other_kinds(file: Translation) -> None:
         if file.get(key) is not None:
             file.refuse_kind(f"{key}._component_" if file.get(f"{key}._component_") else key, kind)
     for key, word, kind in (
-        ("loss._component_", "DPO", "a DPO recipe"),
-        ("loss._component_", "rlhf", "a recipe for preference tuning"),
         ("quantizer._component_", "QAT", "a quantisation-aware training (QAT) recipe"),
         ("quantizer._component_", "Quantizer", "a recipe for quantisation"),
         ("model._component_", "vision", "a vision recipe"),
@@ -127,9 +129,7 @@ def _refuse_other_kinds(file: Translation) -> None:
 def _checkpoint(file: Translation) -> None:
     key, files_key = "checkpointer.checkpoint_dir", "checkpointer.checkpoint_files"
     folder, layout = file.text(key), look_up(file, "checkpointer", _CHECKPOINTERS, unless=("model",))
-    listed = [file.text(f"{files_key}.filename_format", "")] if isinstance(file.get(files_key), dict) else None
-    files = listed or file.names(files_key, [])
-    if all(map(_USUAL_WEIGHT_FILE.fullmatch, files)):
+    if not (files := _unusual_files(file, "checkpointer")):
         file.set(key, model=folder)
     elif layout == "meta" and len(files) == 1 and folder:
         file.set(key, files_key, model=str(Path(folder, files[0])))
@@ -145,6 +145,13 @@ def _checkpoint(file: Translation) -> None:
     file.only("resume_from_checkpoint", (False,), why, ("resume", "init_adapter"))
     file.only("checkpointer.adapter_checkpoint", (), why, ("init_adapter",))
     file.unused("these are for resuming torchtune's runs", "checkpointer.recipe_checkpoint")
+
+
+def _unusual_files(file: Translation, checkpointer: str) -> list[str]:
+    """The weight files that a checkpointer lists. Empty if they are a model's usual ones, which its folder implies."""
+    key = f"{checkpointer}.checkpoint_files"
+    files = [file.text(f"{key}.filename_format", "")] if isinstance(file.get(key), dict) else file.names(key, [])
+    return [] if all(map(_USUAL_WEIGHT_FILE.fullmatch, files)) else files
 
 
 def _tokenizer_files(file: Translation, folder: str | None) -> None:
@@ -216,10 +223,33 @@ def _optimizer(file: Translation) -> None:
         file.only("lr_scheduler.num_cycles", (0.5,), "anytune's cosine is half a cycle", ("schedule",))
         if file.values["warmup_steps"]:
             file.differs("warm-up starts one step in, since a rate of zero would waste the first step")
-    look_up(file, "loss", _LOSSES)
-    file.unused(ALREADY_SO, "loss._component_")
+
+
+def _loss(file: Translation) -> None:
+    objective = look_up(file, "loss", _LOSSES, unless=("objective",))
+    if objective is None and file.get("loss"):
+        # Without --objective, an unknown loss has been refused already.
+        file.unused("--objective replaces these", "loss.*")
+    else:
+        file.set("loss._component_", objective=objective or "sft")
+    if objective == "dpo":
+        set_loss_key(file, "loss.beta", "beta", DEFAULT_BETA)
+        file.only("loss.loss_type", ("sigmoid",), "anytune's DPO is the sigmoid loss", ("objective",))
+    if file.mapping("ref_checkpointer"):
+        _reference(file)
     file.only("loss.ignore_index", (-100,), "anytune marks untrained tokens with -100")
     file.only("loss.label_smoothing", (0,), "anytune has no label smoothing")
+
+
+def _reference(file: Translation) -> None:
+    key, why = "ref_checkpointer.checkpoint_dir", "anytune's reference is the model that training starts from"
+    starts = (file.text("checkpointer.checkpoint_dir"), file.flags.get("model"))
+    if os.path.normpath(file.text(key, "")) not in (os.path.normpath(str(start)) for start in starts if start):
+        file.refuse(key, why)
+    elif _unusual_files(file, "ref_checkpointer") != _unusual_files(file, "checkpointer"):
+        file.refuse("ref_checkpointer.checkpoint_files", why)
+    file.only("ref_checkpointer.adapter_checkpoint", (), why)
+    file.unused(ALREADY_SO, "ref_checkpointer.*")
 
 
 def _steps(file: Translation) -> None:

@@ -63,9 +63,18 @@ class _Builder:
     subset: str | None = None
     # Early releases had the task's wording in the data set.
     early_template: str | None = None
+    # The `data_dir` that the builder passes.
+    folder: str | None = None
 
 
-_GRAMMAR, _SUMMARIZE, _ = _TASK_TEMPLATES
+_GRAMMAR, _SUMMARIZE, _QUESTION = _TASK_TEMPLATES
+_STACK_EXCHANGE = _Builder(
+    "two answers",
+    "lvwerra/stack-exchange-paired",
+    {"prompt": "question", "chosen": "response_j", "rejected": "response_k"},
+    early_template=_QUESTION,
+    folder="data/rl",
+)
 _DATA_SETS = {
     f"torchtune.datasets.{name}_dataset": builder
     for name, builder in {
@@ -79,6 +88,11 @@ _DATA_SETS = {
         "text_completion": _Builder("text"),
         "wikitext": _Builder("text", "EleutherAI/wikitext_document_level", {"text": "page"}, "wikitext-103-v1"),
         "cnn_dailymail_articles": _Builder("text", "ccdv/cnn_dailymail", {"text": "article"}, "3.0.0"),
+        "preference": _Builder("two chats"),
+        "hh_rlhf_helpful": _Builder("two chats", "RLHFlow/HH-RLHF-Helpful-standard"),
+        "stack_exchange_paired": _STACK_EXCHANGE,
+        # Its name before 0.3.
+        "stack_exchanged_paired": _STACK_EXCHANGE,
     }.items()
 }
 
@@ -88,6 +102,8 @@ _PARTS = {
     "pair": {"input": "prompt", "output": "response"},
     "chat": {"conversations": "messages"},
     "text": {"text": "text"},
+    "two answers": {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"},
+    "two chats": {"chosen": "chosen", "rejected": "rejected"},
     "unknown": {},
 }
 _UNKNOWN = _Builder("unknown")
@@ -121,7 +137,7 @@ def _source(data_set: DataSet, builder: _Builder) -> None:
     source = "yahma/alpaca-cleaned" if file.boolean(f"{key}.use_clean") else builder.source
     if builder.subset:
         data_set.set(f"{key}.subset", subset=file.text(f"{key}.subset", builder.subset))
-    data_set.locate(f"{key}.source", file.text(f"{key}.source", source))
+    data_set.locate(f"{key}.source", file.text(f"{key}.source", source), usual_folder=builder.folder)
     own = f"{key}._component_", f"{key}.use_clean"
     if "data" in file.flags:
         file.unused("--data replaces these", *own, f"{key}.subset")
@@ -140,8 +156,8 @@ def _rows(data_set: DataSet, builder: _Builder) -> str:
     if shape == "alpaca":
         data_set.worded_as_alpaca_by = f"{key}.{'template' if is_alpaca else '_component_'}"
     parts, keys = _PARTS[shape], [f"{key}.column_map"]
-    # A built-in data set's columns say nothing of the data that replaces it.
-    names = {} if "data" in file.flags else dict(builder.columns)
+    # A built-in data set's columns say nothing of the data that replaces it, and a column_map replaces them all.
+    names = {} if "data" in file.flags or file.mapping(keys[0]) else dict(builder.columns)
     names |= {part: file.text(f"{key}.column_map.{part}", part) for part in file.mapping(keys[0])}
     if not names.keys() <= parts.keys():
         file.refuse(keys[0], f"it should name only {', '.join(parts)}", ("columns",))
@@ -161,11 +177,14 @@ def _rows(data_set: DataSet, builder: _Builder) -> str:
     }
     if columns and (names or shape != "alpaca"):
         data_set.set(*keys, columns=columns)
-    if shape != "text":
+    if "chosen" in parts:
+        file.unused("a pair's prompt cancels out of DPO's loss, whatever these say", f"{key}.train_on_input")
+    elif shape != "text":
         trains_all = file.boolean(f"{key}.train_on_input", builder.shape == "alpaca")
         data_set.set(f"{key}.train_on_input", train_on="all" if trains_all else "assistant")
+    if shape != "text":
         data_set.set(f"{key}.new_system_prompt", system=file.text(f"{key}.new_system_prompt"))
-        if shape == "chat" and data_set.settings["system"]:
+        if shape in ("chat", "two chats") and data_set.settings["system"]:
             why = "it replaces a chat's own system prompt, and anytune gives one only to chats without"
             file.refuse(f"{key}.new_system_prompt", why, ("system",))
     return shape
@@ -186,7 +205,7 @@ def _prompts(data_set: DataSet, builder: _Builder, shape: str, tokenizer: _Token
         around = prompt["user"]
     if name in _CHAT_TEMPLATES and template == "bare":
         template = _CHAT_TEMPLATES[name]
-    elif around and shape == "pair":
+    elif around and "prompt" in _PARTS[shape].values():
         columns = data_set.settings["columns"]
         before, after = (text.replace("{", "{{").replace("}", "}}") for text in around)
         columns["prompt"] = f"{before}{{{columns['prompt']}}}{after}"

@@ -15,7 +15,9 @@ from typing import Any, NoReturn
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import abridged, notify, say
 from anytune.recipe.foreign.document import Document, entry_of
+from anytune.recipe.objectives import OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
+from anytune.recipe.values import JUDGEMENTS
 
 # Reasons why a key is not used.
 SPEED = "these change only speed or memory, which anytune plans itself"
@@ -34,6 +36,12 @@ _DETECTED_COLUMNS = {
     *(("messages", "messages"), ("messages", "conversations"), ("role", "role"), ("role", "from")),
     *(("content", "content"), ("content", "value"), ("text", "text"), ("instruction", "instruction")),
     *(("input", "input"), ("prompt", "input"), ("response", "output")),
+}
+# The same for rows whose answers are judged.
+_DETECTED_IN_PREFERENCES = _DETECTED_COLUMNS | {
+    *(("prompt", name) for name in ("prompt", "question", "instruction", "messages", "conversations")),
+    *((use, use + ending) for use in ("chosen", "rejected") for ending in ("", "_response", ".1.content")),
+    *(("prompt", "chosen.0.content"), ("response", "completion"), ("label", "label")),
 }
 # Keys that describe the file's own data, and so mean nothing once --data replaces it.
 _SOURCE_KEYS = ("split", "subset", "max_rows")
@@ -172,7 +180,7 @@ class Translation:
     def refuse_kind(self, key: str, kind: str) -> NoReturn:
         """Refuse the whole file at once, because `key` shows that it is for another kind of training."""
         raise InputError(
-            f"This is {kind} ({key} is {shown(self.get(key))}). anytune does supervised fine-tuning on text only."
+            f"This is {kind} ({key} is {shown(self.get(key))}). anytune trains only on texts, answers and preferences."
         )
 
     def raise_refusals(self) -> None:
@@ -273,10 +281,13 @@ class DataSet:
         for name in ours:
             self.origins[name] = list(dict.fromkeys([*self.origins.get(name, ()), *keys]))
 
-    def locate(self, source_key: str, source: str | None, replaced_by: str = "data") -> None:
+    def locate(
+        self, source_key: str, source: str | None, replaced_by: str = "data", usual_folder: str | None = None
+    ) -> None:
         """Find the data from the arguments of `datasets.load_dataset`, unless the flag for `replaced_by` is given.
 
-        Axolotl, unlike torchtune, does not look for `data_files` inside a local `source`.
+        Axolotl, unlike torchtune, does not look for `data_files` inside a local `source`. `usual_folder` is the
+        default of `data_dir`.
         """
         file, key, is_axolotl = self.translation, self.key, self.translation.trainer == "Axolotl"
         own = [f"{key}.{name}" for name in ("data_files", "data_dir", "split", "name", "revision")]
@@ -292,7 +303,7 @@ class DataSet:
             split = split.partition("[")[0]
         files = file.get(f"{key}.data_files")
         files = file.names(f"{key}.data_files.{split}" if isinstance(files, dict) else f"{key}.data_files")
-        folder = file.text(f"{key}.data_dir")
+        folder = file.text(f"{key}.data_dir", usual_folder)
         if source is None:
             file.refuse(source_key, "a data set needs it", (replaced_by,))
         elif is_axolotl and os.path.isfile(source):  # noqa: PTH113
@@ -300,8 +311,10 @@ class DataSet:
         elif (source in _FILE_FORMATS and (files or folder)) or (is_axolotl and files and os.path.lexists(source)):
             self.data = [str(PurePosixPath(folder or "", name)) if folder else name for name in files or [""]]
         elif (files or folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.lexists(source):
-            why = "single files of a Hub data set cannot be chosen. Download them"
-            file.refuse(own[0] if files else own[1], why, (replaced_by,))
+            if files:
+                file.refuse(own[0], "single files of a Hub data set cannot be chosen. Download them", (replaced_by,))
+            else:
+                self.data = [f"hf://datasets/{source}/{folder}"]
         elif files or folder:
             self.data = [_path_inside(source, folder, name) for name in files or [""]]
         else:
@@ -317,7 +330,8 @@ class DataSet:
 
     @property
     def has_usual_columns(self) -> bool:
-        return set((self.settings.get("columns") or {}).items()) <= _DETECTED_COLUMNS
+        columns = self.settings.get("columns") or {}
+        return set(columns.items()) <= (_DETECTED_IN_PREFERENCES if columns.keys() & JUDGEMENTS else _DETECTED_COLUMNS)
 
 
 def _path_inside(source: str, folder: str | None, name: str) -> str:
@@ -353,6 +367,15 @@ def set_data(file: Translation, data_sets: Sequence[DataSet]) -> None:
     asking_keys = [x.worded_as_alpaca_by for x in data_sets if x.worded_as_alpaca_by]
     if asking_keys and str(file.flags.get("chat_template", file.values.get("chat_template"))).lower() != "alpaca":
         file.set(*asking_keys, alpaca_preamble=True)
+
+
+def set_loss_key(file: Translation, key: str, ours: str, default: float | None = None) -> None:
+    """Copy a number of the file's loss, unless --objective has chosen a loss that does not read it."""
+    chosen = str(file.flags.get("objective", "auto"))
+    if chosen != "auto" and chosen in OBJECTIVES and ours not in OBJECTIVES[chosen].keys:
+        file.unused("--objective replaces these", key)
+    else:
+        file.copy(key, ours, file.number, default)
 
 
 def read_packing(file: Translation, packing: str, limit: str, ours: str) -> None:

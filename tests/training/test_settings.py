@@ -48,6 +48,8 @@ TESTED_ELSEWHERE = {
     *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "eos_token", "classify"),
     "empty_system_turn",
     *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),
+    # The tests against TRL give each of these a value of its own.
+    *("objective", "beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),
     # They need a quantised base, and one with biases.
     *("init", "bias"),
 }

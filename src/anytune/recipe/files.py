@@ -46,7 +46,11 @@ def make_recipe(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if (trainer := _trainer_of(root)) is None:
         refuse_unreadable_kinds(str(path), dict.fromkeys(str(key.value) for key, _ in root.value))
         _refuse_edits(edits)
-        return checked_recipe(_own_values(path, root), overrides, {})
+        values = _own_values(path, root)
+        if path in builtin_recipes().values() and overrides.get("init_adapter") and overrides.get("inherit", True):
+            # A built-in recipe's model is only a suggestion, and the adapter names its own base.
+            del values["model"]
+        return checked_recipe(values, overrides, {})
     # Axolotl takes a repeated key's last value, and torchtune refuses the file.
     if trainer == "torchtune":
         _refuse_repeats(path, root)

@@ -1,4 +1,5 @@
-# Prefer the chosen answer of each pair, with DPO. Pass --init-adapter to go on from an SFT run, or --model.
+# Learn from pairs of a chosen and a rejected answer, with DPO. It usually follows SFT: pass --init-adapter.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 objective: dpo
 lr: 5.0e-5
 eval_split: 0.05

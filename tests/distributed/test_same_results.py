@@ -57,6 +57,7 @@ def with_feedback(objective, keys, trained=True):
 def test_every_preference_objective_trains_and_resumes_as_in_one_process(keys, tmp_path):
     cases = {objective: with_feedback(objective, keys) for objective in OBJECTIVES}
     cases["qlora"] = with_feedback("dpo", keys, trained=False) | {"quantize": "nf4"}
+    cases["one row at a time"] = cases["dpo"] | {"kernels": "reference", "batch_size": 3}
     for objective in ("dpo", "kto"):
         cases[f"full {objective}"] = with_feedback(objective, keys, trained=False) | {"method": "full", "lr": 1e-5}
     compare(cases, srun(2), tmp_path)

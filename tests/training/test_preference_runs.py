@@ -74,6 +74,13 @@ def test_dpo_follows_sft_with_no_further_flag(recipe, tmp_path, command):
     assert "| objective | dpo |" in (exported / "README.md").read_text()
 
 
+def test_the_columns_of_an_sft_run_on_the_chosen_answers_do_not_hide_the_pairs(recipe, tmp_path):
+    keys = recipe | {"data": pairs(3)}
+    sft = anytune.train(**keys, columns="response=chosen")
+    dpo = anytune.train(**keys | {"out": tmp_path / "dpo"}, init_adapter=sft.path)
+    assert [record_of(run.path)["data"]["feedback"] for run in (sft, dpo)] == ["none", "pairs"]
+
+
 @grid(method=METHODS, quick=["trained", "full"], rest="slow")
 def test_the_reference_scores_each_row_once_as_the_start_would_even_across_a_stop(keys_of, scored, tmp_path, method):
     keys = keys_of(method=method)
@@ -145,10 +152,11 @@ def test_held_out_figures_are_those_of_peft(keys_of):
     )
 
 
-def test_eval_says_when_it_cannot_have_the_reference(keys_of):
+def test_eval_says_when_it_cannot_have_the_reference(keys_of, capsys):
     run = anytune.train(**(keys := keys_of(method="loftq", epochs=1)))
+    assert "margin" not in anytune.evaluate(run, data=keys["eval_data"]) and "as for sft" in capsys.readouterr().err
     with pytest.raises(anytune.InputError, match="--objective sft"):
-        anytune.evaluate(run, data=keys["eval_data"])
+        anytune.evaluate(run, data=keys["eval_data"], objective="dpo")
     assert len(anytune.predict(run, data=pairs(2), max_new_tokens=2)) == 2
 
 

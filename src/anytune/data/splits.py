@@ -18,6 +18,7 @@ from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
 from anytune.data.readers.sources import find_sources
 from anytune.data.shapes.columns import Columns
+from anytune.data.shapes.pairs import find_pair
 from anytune.data.shapes.values import normalise_keys
 from anytune.errors import InputError
 from anytune.model_types import ModelConfig, Tokenizer
@@ -91,14 +92,21 @@ class DataInput:
         return replace(self, settings=replace(self.settings, **changes))
 
     def has_columns(self, columns: Mapping[str, str]) -> bool:
-        """Whether the first row of any file has everything that `columns` names, keys of turns included."""
+        """Whether the first row of any file has everything that `columns` names, keys of turns included.
+
+        Columns that name one answer do not suit a row of two, or an earlier run's would turn pairs into SFT.
+        """
+        hides_pairs = "pairs" in self.settings.feedback and "rejected" not in columns
+        hides_pairs &= not columns.keys().isdisjoint({"response", "messages"})
         named = Columns(columns)
         options = ReadOptions(known_columns=frozenset(map(normalised, named.names)), encoding=self.settings.encoding)
         in_turns = [rf"""['"]{re.escape(columns[part])}['"]\s*:""" for part in ("role", "content") if part in columns]
         # A file beyond max_rows might have to be downloaded.
         for source in self.sources[: 1 if self.settings.max_rows else None]:
             row = next((item.fields for item in source.read(options) if isinstance(item, Row)), None)
-            if row and not named.missing(normalise_keys(row)) and all(re.search(key, str(row)) for key in in_turns):
+            if not row or (hides_pairs and find_pair(normalise_keys(row))):
+                continue
+            if not named.missing(normalise_keys(row)) and all(re.search(key, str(row)) for key in in_turns):
                 return True
         return False
 

@@ -13,6 +13,7 @@ from anytune.inference.scoring import Evaluator
 from anytune.inference.trained_model import TrainedModel
 from anytune.models.adapters.switch import remember_start
 from anytune.models.loading.checkpoint import computation_fingerprint
+from anytune.notices import notify
 from anytune.objectives.choice import make_objective
 from anytune.objectives.objective import Objective
 from anytune.recipe.inference_keys import HARDWARE_KEYS
@@ -20,6 +21,10 @@ from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, Feedback
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import CONFIG_FILE, read_adapter
 from anytune.runs.record import INIT_ADAPTER_FOLDER
+
+
+class _NoReferenceError(Exception):
+    """Says why the model that a run began from cannot be had."""
 
 
 def judge_of(trained: TrainedModel) -> "PreferenceJudge | None":
@@ -44,12 +49,17 @@ class PreferenceJudge:
     def figures(self, dataset: Dataset) -> dict[str, float]:
         splits = Splits((), dataset.examples, feedback=dataset.feedback, cut_at=dataset.settings.longest_allowed)
         objective = make_objective(self.recipe, splits)
-        if objective.reference.is_used and self.trained.is_full_run:
-            self._score_with_base(objective)
-            # The base is gone before the trained model loads.
-            gc.collect()
-        elif objective.reference.is_used:
-            self._load_with_start(objective)
+        try:
+            if objective.reference.is_used:
+                (self._score_with_base if self.trained.is_full_run else self._load_with_start)(objective)
+        except _NoReferenceError as cause:
+            lack = f"{self.recipe.objective} needs the model that '{self.trained.name}' began from, but {cause}"
+            if self.trained.recipe.objective != "auto":
+                raise InputError(f"Objective {lack}. --objective sft measures the good answers alone.") from None
+            notify(f"objective {lack}. So the figures are those of the good answers alone, as for sft.")
+            return {}
+        # A full run's base is gone before the trained model loads.
+        gc.collect()
         evaluator = _evaluator(self.trained, splits)
         figures = objective.figures(evaluator.means(objective, objective.held_out, objective.prepare))
         if not all(map(math.isfinite, figures.values())):
@@ -63,9 +73,9 @@ class PreferenceJudge:
         try:
             start = TrainedModel(base["model"], keys)
         except InputError as error:
-            raise self._no_reference(f"its base does not open. {str(error).rstrip('.')}") from error
+            raise _NoReferenceError(f"its base does not open. {str(error).rstrip('.')}") from error
         if computation_fingerprint(start.source) != identity["fingerprints"]["computation"]:
-            raise self._no_reference(f"its base '{base['model']}' has changed")
+            raise _NoReferenceError(f"its base '{base['model']}' has changed")
         evaluator, objective.reference.is_policy = _evaluator(start, objective.splits), True
         for chunk in evaluator.chunks(objective.held_out):
             objective.score_reference(chunk, evaluator)
@@ -75,24 +85,18 @@ class PreferenceJudge:
         """Load the model so that it can switch to the run's init_adapter, or else to no adapter."""
         trained, identity = self.trained, self.trained.record.get("identity", {})
         if trained.adapter is None:
-            raise self._no_reference("it is neither a run nor an adapter")
+            raise _NoReferenceError("it is neither a run nor an adapter")
         start, folder = trained.adapter.lora, trained.home / INIT_ADAPTER_FOLDER
         if identity.get("init_adapter"):
             if not (folder / CONFIG_FILE).is_file():
-                raise self._no_reference(f"its copy of init_adapter, '{folder}', is missing")
+                raise _NoReferenceError(f"its copy of init_adapter, '{folder}', is missing")
             start = read_adapter(folder).fitted_to(trained.source.meta_model(), str(folder)).lora
         elif start.tokens.trained or identity.get("settings", {}).get("init") == "loftq":
-            raise self._no_reference("it has not kept the values that its adapter started from")
+            raise _NoReferenceError("it has not kept the values that its adapter started from")
         else:
             objective.reference.adapter = "none"
         remember_start(base := trained.load_base(), start)
         trained.network(base)
-
-    def _no_reference(self, cause: str) -> InputError:
-        return InputError(
-            f"'{self.trained.name}' cannot be measured by {self.recipe.objective}, which needs the model that training "
-            f"began from: {cause}. --objective sft measures the good answers alone."
-        )
 
 
 def _evaluator(model: TrainedModel, splits: Splits) -> Evaluator:

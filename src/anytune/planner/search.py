@@ -128,7 +128,8 @@ class Planner:
 
     def largest_unit(self, limits: Limits) -> int:
         """The most tokens that the plan has memory for in one micro-batch. The rows of a larger unit run apart."""
-        return max(self.workload.longest_row, limits.max_tokens * (self.workload.packing.kind != "single"))
+        # A sharded model's ranks count on one forward pass in each micro-batch.
+        return 0 if self.workload.packing.kind == "single" else max(self.workload.longest_row, limits.max_tokens)
 
     def packing_for(self, longest_row: int) -> Packing:
         """An objective may score rows that are longer than any of the data's."""

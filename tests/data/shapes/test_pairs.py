@@ -125,6 +125,10 @@ def test_a_pair_may_prefer_a_tool_call():
         ({"prompt": chat("Why?")["messages"], "chosen": [*ASKED, RIGHT], "rejected": [*ASKED, WRONG]}, "another"),
         ({"chosen": "The sky is blue.", "rejected": "The sky is green."}, "Give the prompt a column"),
         ({"chosen": ASKED, "rejected": [*ASKED, WRONG]}, "no answer to judge"),
+        (
+            {x: {"input_ids": [y, 6, 9], "labels": [-100, -100, 9]} for x, y in [("chosen", 4), ("rejected", 7)]},
+            "differ",
+        ),
         (PAIR | {"image": "shop.png"}, "text alone"),
         ({"prompt": ASK, "response_a": BAD, "response_b": GOOD, "winner": "b"}, "in a column 'chosen'"),
         (chat(ASK, GOOD), "no rejected answer"),
@@ -169,7 +173,23 @@ def test_answers_may_be_numbers_or_truths(chosen, rejected):
     assert [text.rpartition("[")[2].partition("<")[0] for text in found] == [str(x).lower() for x in (chosen, rejected)]
 
 
-@pytest.mark.parametrize("flags", [{"rejected": False}, {"rejected": "0", "chosen": "1"}, {"rejected": ""}])
+def test_one_cell_that_looks_like_a_flag_is_an_answer_among_other_answers():
+    rows = [{"prompt": ASK, "response": GOOD, "rejected": answer} for answer in ("5", "No", "yes", BAD)]
+    assert len(read(rows).examples) == 8 and len(read(rows, "sft").examples) == 4
+    assert len(read(rows[:1], "dpo").examples) == 2
+    assert read([{"prompt": ASK, "response": "True", "rejected_response": "False"}]).feedback == "pairs"
+    assert "Human: hi" in texts([PAIR | {"rejected": "Human: hi"}])[1]
+
+
+def test_a_named_chat_is_the_one_that_trains_and_the_rejected_answer_is_noted():
+    dataset = read([SHAPES["whole chats"] | {"own": chat(ASK, "Soon.")["messages"]}], columns={"messages": "own"})
+    assert judged(dataset) == [(*tokens_of([chat(ASK, "Soon.")])[0], None)] and "rejected" in dataset.remarks()[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"rejected": False}, {"rejected": "0", "chosen": "1"}, {"rejected": "", "accepted": "x"}, {"bad_response": 0}],
+)
 def test_flags_that_are_named_like_answers_make_no_pair(flags):
     assert judged(read([{"prompt": ASK, "response": GOOD} | flags])) == [(*tokens_of([chat(ASK, GOOD)])[0], None)]
 

@@ -35,6 +35,8 @@ class Conventions:
     classes: frozenset[str] = frozenset()
     # How answers number the choices. None while the sample is first read, to find that out.
     numbering: Numbering | None = ANY_NUMBERING
+    # The columns that hold a pair's answers, so that even a cell of "no" or "5" there is one.
+    answers: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)

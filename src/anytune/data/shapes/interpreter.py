@@ -50,8 +50,17 @@ from anytune.data.shapes.names import (
     refuse_rivals,
     why_no_shape,
 )
-from anytune.data.shapes.pairs import Pair, Part, check_copies, find_pair, judged_turns, last_answer_alone, turns_of
-from anytune.data.shapes.token_ids import LABEL_COLUMNS, is_tokens, take_tokens
+from anytune.data.shapes.pairs import (
+    Pair,
+    Part,
+    answer_columns,
+    check_copies,
+    find_pair,
+    judged_turns,
+    last_answer_alone,
+    turns_of,
+)
+from anytune.data.shapes.token_ids import LABEL_COLUMNS, check_same_prompt, is_tokens, take_tokens
 from anytune.data.shapes.turns import TurnReader, is_chat, refuse_media
 from anytune.data.shapes.values import as_text, is_blank, normalise_keys
 from anytune.errors import did_you_mean
@@ -109,14 +118,14 @@ class Interpreter:
 
         Returns an interpreter for the file, and its meanings of the sample.
         """
-        known = self.conventions
+        known = replace(self.conventions, answers=self.conventions.answers | answer_columns(rows))
         meanings = replace(self, conventions=replace(known, numbering=None)).meanings(rows)
         passages = known.passages | passages_among(meanings)
         classes = known.classes | classes_among((x.marks, x.prompt, x.answer) for x in meanings if x.marks)
         answers = [meaning.choice for meaning in meanings if meaning.choice]
         first = (self.columns or {}).get("first_choice")
         numbering = numbering_of(answers, frozenset({int(first)}) if first else known.numbering or ANY_NUMBERING)
-        fitted = replace(self, conventions=Conventions(passages, classes, numbering))
+        fitted = replace(self, conventions=Conventions(passages, classes, numbering, known.answers))
         is_unchanged = not answers and passages == known.passages and classes == known.classes
         return fitted, meanings if is_unchanged else fitted.meanings(rows)
 
@@ -138,7 +147,9 @@ class Interpreter:
         if not (names_answer := not given.keys().isdisjoint({"messages", "response", "chosen", "text"})):
             refuse_media(fields, ". If the answers do not depend on it, name the text columns with --columns")
         parts = {use: part for use, part in given.items() if use not in JUDGEMENTS}
-        if pair := find_pair(fields, given, used, self.feedback == "pairs"):
+        if pair := find_pair(fields, given, used, self.conventions.answers, self.feedback == "pairs"):
+            if "messages" in given and "chosen" not in given and self._ends_with_answer(*given["messages"]):
+                pair = replace(pair, chosen=None)
             meaning = self._pair(row, pair, parts, used)
             meaning.is_pair = pair.chosen is not None or "rejected" in given or not names_answer
         else:
@@ -148,6 +159,9 @@ class Interpreter:
         if given:
             meaning.shape = MAPPED
         return meaning
+
+    def _ends_with_answer(self, name: str, messages: Any) -> bool:
+        return self._turns.read(name, messages, set())[-1].role == "assistant"
 
     def _one_answer(
         self,
@@ -195,6 +209,7 @@ class Interpreter:
             # A run tells by that name whether its prompts had Alpaca's wording.
             meaning.shape = _PAIRS
         if self.feedback != "pairs":
+            meaning.unused_keys.add(pair.rejected[0])
             return meaning
         if isinstance(meaning.item, Conversation):
             turns = turns_of(self._turns, *pair.rejected, meaning.unused_keys)
@@ -205,6 +220,7 @@ class Interpreter:
             meaning.item, meaning.rejected = judged_turns(meaning.item, rejected)
         elif isinstance(meaning.item, Tokenised) and is_tokens(pair.rejected[1]):
             meaning.rejected = take_tokens(dict(pair.rejected[1]), self.vocabulary)
+            check_same_prompt(meaning.item, meaning.rejected)
         else:
             raise ShapeError(f"'{pair.rejected[0]}' has no prompt and chosen answer of its own kind beside it")
         meaning.dropped = meaning.dropped or ("" if self.keeps_blanks else _why_blank(meaning.rejected, ()))

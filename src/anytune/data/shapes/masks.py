@@ -49,6 +49,11 @@ def _as_bool(name: str, value: Any) -> bool | None:
     return text[0] == "y" if text in ("yes", "no", "y", "n") and "label" not in name else _TRUTHS.get(text)
 
 
+def as_truth(value: Any) -> bool | None:
+    """Like `_as_bool`, where "yes" and "no" cannot be classes."""
+    return _as_bool("", value)
+
+
 def is_mark(name: str, value: Any) -> bool:
     """Whether a field has a mark's name, and is true or false."""
     return name in ROW_MARKS and _as_bool(name, value) is not None
@@ -133,7 +138,7 @@ def classes_among(rows: Iterable[tuple[Mapping[str, Any], str, str]]) -> frozens
 def verdict_among(marks: Mapping[str, Any], classes: frozenset[str], is_expected: bool) -> tuple[str, bool] | None:
     """The column that says whether a row's answer is good, and what it says. If one `is_expected`, "no" is no class."""
     for name in sorted(marks.keys() & VERDICTS, key=lambda name: (name not in FEEDBACK, name)):
-        truth = _as_bool("" if is_expected else name, marks[name])
+        truth = as_truth(marks[name]) if is_expected else _as_bool(name, marks[name])
         if truth is not None and not (name in classes and str(marks[name]).strip() in NUMBERS):
             return name, truth
     return None
@@ -141,7 +146,7 @@ def verdict_among(marks: Mapping[str, Any], classes: frozenset[str], is_expected
 
 def as_label(name: str, value: Any) -> bool:
     """The value of the column that `columns` names as the label."""
-    if (truth := _as_bool("", value)) is None:
+    if (truth := as_truth(value)) is None:
         raise RowError(f"'{name}' should be true or false, but is {reprlib.repr(value)}")
     return truth
 

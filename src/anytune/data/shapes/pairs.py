@@ -1,13 +1,14 @@
 """Finds the two answers of a preference pair among a row's columns, and marks which turns of each are judged."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anytune.data.conversations import Conversation, RowError, Turn
-from anytune.data.shapes.masks import answer, is_mark
+from anytune.data.readers.rows import normalised
+from anytune.data.shapes.masks import NUMBERS, answer, as_truth, is_mark
 from anytune.data.shapes.names import CHATS, CHOSEN, PROMPTS, REJECTED, RESPONSES
 from anytune.data.shapes.turns import TurnReader, is_messages
 from anytune.data.shapes.values import as_text, is_blank, normalise_keys, parsed
@@ -21,7 +22,8 @@ _IN_A_CELL = re.compile(
     r"""(?=.*?["'](role|from)["']:\s*["'](system|user|human|assistant|gpt|function_call)["'])""",
     re.DOTALL,
 )
-_HH_CHAT, _HH_PROMPT = re.compile(r"\s*Human:"), re.compile(r"\s*Human:.*\n\nAssistant: ?", re.DOTALL)
+_HH_CHAT = re.compile(r"\s*Human:.*\n\nAssistant: ?", re.DOTALL)
+_SIDE = re.compile(f"{CHOSEN.pattern}|{REJECTED.pattern}")
 
 
 @dataclass(frozen=True)
@@ -34,33 +36,47 @@ class Pair:
     rest: dict[str, Any]
 
 
-def find_pair(fields: Mapping[str, Any], given: Mapping[str, Part], used: Set[str], expected: bool) -> Pair | None:
-    """The row's pair, if it has one. `given` are the parts that `columns` names, and `used` their columns.
+def answer_columns(rows: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    """The columns that are named like a pair's answers, and that some of these rows show to be no flags."""
+    cells = ((normalised(str(name)), value) for row in rows for name, value in row.items())
+    return frozenset(name for name, x in cells if _SIDE.fullmatch(name) and not _may_be_flag(name, x))
 
-    Unless a pair is `expected`, a lone blank column of rejected answers makes none.
+
+def find_pair(
+    fields: Mapping[str, Any],
+    given: Mapping[str, Part] = {},
+    used: Set[str] = frozenset(),
+    answers: Set[str] = frozenset(),
+    is_expected: bool = False,
+) -> Pair | None:
+    """The row's pair, if it has one.
+
+    `given` are the parts that `columns` names, and `used` their columns. `answers` are the file's `answer_columns`.
     """
 
-    def part(use: str, pattern: re.Pattern[str]) -> Part | None:
-        found = [(name, x) for name, x in fields.items() if name not in used and pattern.fullmatch(name)]
-        return given.get(use) or min(found, key=lambda column: _is_flag(*column), default=None)
+    def is_flag(part: Part) -> bool:
+        return part[0] not in answers and part not in given.values() and _may_be_flag(*part)
 
-    if "text" in given or (rejected := part("rejected", REJECTED)) is None:
+    def side(use: str, pattern: re.Pattern[str]) -> Part | None:
+        found = [(name, x) for name, x in fields.items() if name not in used and pattern.fullmatch(name)]
+        return given.get(use) or min(found, key=is_flag, default=None)
+
+    if "text" in given or (rejected := side("rejected", REJECTED)) is None:
         return None
-    chosen = None if "response" in given else part("chosen", CHOSEN)
-    has_answer = any(not is_blank(fields.get(name)) for name in (*RESPONSES, *CHATS))
-    if chosen and "chosen" not in given and has_answer and _is_flag(*chosen) and not is_blank(chosen[1]):
+    chosen = None if "response" in given else side("chosen", CHOSEN)
+    has_answer = chosen is None or any(not is_blank(fields.get(name)) for name in (*RESPONSES, *CHATS))
+    # Beside an answer of the row's own, a column that may be a flag is taken for one.
+    if has_answer and is_flag(rejected) and (is_mark(*rejected) or not is_expected):
+        return None
+    if has_answer and chosen and is_flag(chosen) and not is_blank(chosen[1]):
         chosen = None
-    if "rejected" not in given and _is_flag(*rejected):
-        is_alone = chosen is None or (has_answer and is_blank(chosen[1]))
-        if is_alone and not (expected and is_blank(rejected[1])):
-            return None
     own = {name for name, _ in filter(None, (chosen, rejected))} - used
     rest = {name: x for name, x in fields.items() if name not in own}
     if isinstance(request := _unpacked("input", rest.get("input")), Mapping) and "messages" in request:
         rest = {name: x for name, x in rest.items() if name != "input"} | normalise_keys(request)
     # Some copies of HH-RLHF cut each chat after its last "Assistant:".
     prompt = given["prompt"][1] if "prompt" in given else rest.get("prompt")
-    start = prompt if isinstance(prompt, str) and _HH_PROMPT.fullmatch(prompt) else ""
+    start = prompt if isinstance(prompt, str) and _HH_CHAT.fullmatch(prompt) else ""
 
     def whole(name: str, value: Any) -> Part:
         goes_on = start and isinstance(value, str) and not _HH_CHAT.match(value)
@@ -69,11 +85,12 @@ def find_pair(fields: Mapping[str, Any], given: Mapping[str, Part], used: Set[st
     return Pair(chosen and whole(*chosen), whole(*rejected), rest)
 
 
-def _is_flag(name: str, value: Any) -> bool:
-    """Whether a column that is named like an answer is blank, or may only flag or count something."""
+def _may_be_flag(name: str, value: Any) -> bool:
+    """Whether a cell that is named like an answer is blank, or may only flag or count something."""
     text = str(value)[:40].strip().lower() if isinstance(value, (str, int, float)) else ""
-    is_count = "_" not in name and re.fullmatch(r"-?[\d.]+", text) is not None
-    return is_blank(value) or is_count or is_mark(name, value) or text in ("true", "false")
+    if "_" not in name:
+        return is_blank(value) or as_truth(text) is not None or re.fullmatch(r"-?[\d.]+", text) is not None
+    return is_blank(value) or (text in ("true", "false", *NUMBERS) and not name.startswith(("chosen", "rejected")))
 
 
 def _unpacked(name: str, value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anytune.data.conversations import RowError, ShapeError, Tokenised
-from anytune.data.examples import IGNORED
+from anytune.data.examples import IGNORED, Example
 from anytune.data.shapes.values import parsed
 
 # Columns that have a 1 for every token that may train.
@@ -19,6 +19,12 @@ _PACKED = "it holds several packed rows. Give them one to a row: anytune packs r
 def is_tokens(value: Any) -> bool:
     """Whether one side of a pair is given as token ids, as `anytune data --json` prints it."""
     return isinstance(value, Mapping) and "input_ids" in value
+
+
+def check_same_prompt(chosen: Tokenised, rejected: Tokenised) -> None:
+    end = min(Example("", side.input_ids, side.labels).first_label for side in (chosen, rejected))
+    if chosen.input_ids[:end] != rejected.input_ids[:end]:
+        raise RowError("the chosen and the rejected ids have different prompts: they differ before their first label")
 
 
 def take_tokens(unread: dict[str, Any], vocabulary: int) -> Tokenised:

@@ -1,6 +1,7 @@
-"""Teaches a model to prefer short answers, at several rates, and measures the held-out pairs and its own answers.
+"""Teaches a model to answer sums with a bare number, at several rates, and measures it on held-out sums.
 
-The pairs are model-written: the model's own answer to a question is rejected, and its first sentence is chosen.
+The pairs are model-written: the bare number is chosen, and the model's own answer is rejected. SFT comes first, on rows
+of which only a quarter have the bare number, so that the model can write both kinds and mostly writes the wrong one.
 """
 
 import argparse
@@ -15,81 +16,65 @@ from typing import Any
 
 import anytune
 
-_FORMS = ("Tell me about {}.", "What should I know about {}?", "Why do people care about {}?", "Explain {} to me.")
-_TOPICS = (
-    "tides", "volcanoes", "honey bees", "sourdough", "lighthouses", "chess", "glaciers", "bicycles", "coral reefs",
-    "jazz", "compost", "comets", "olive oil", "sleep", "bridges", "owls", "maps", "tea", "rainbows", "libraries",
-    "wool", "deserts", "violins", "rivers", "vaccines", "pottery", "magnets", "penguins", "coffee", "sailing",
-    "fossils", "rice", "clouds", "batteries", "castles", "wolves", "salt", "telescopes", "gardening", "trains",
-    "mushrooms", "paper", "earthquakes", "swimming", "cheese", "satellites", "forests", "poetry", "glass", "whales",
-    "windmills", "running", "islands", "clocks", "spices", "spiders", "photography", "canals", "snow", "cotton",
-)  # fmt: skip
-_HELD_OUT_TOPICS = 10
-_MAX_NEW_TOKENS = 80
-_SENTENCE = re.compile(r".{20,}?[a-z][.!?](?=\s|$)", re.DOTALL)
+_FORMS = ("What is {} plus {}?", "Add {} and {}.", "How much is {} + {}?")
+_LARGEST, _HELD_OUT_SUMS, _MAX_NEW_TOKENS = 10, 16, 16
 
 Row = dict[str, Any]
 
 
-def make_pairs(model: str) -> list[Row]:
-    """The held-out topics come last. A question whose answer has one sentence makes no pair."""
-    topics = random.Random(0).sample(_TOPICS, len(_TOPICS))
-    questions = [{"prompt": form.format(topic), "topic": topic} for topic, form in itertools.product(topics, _FORMS)]
-    pairs = []
-    for row in anytune.predict(model, data=questions, max_new_tokens=_MAX_NEW_TOKENS):
-        if len(sentences := _SENTENCE.findall(row.pop("prediction"))) > 1:
-            split = "test" if row.pop("topic") in topics[-_HELD_OUT_TOPICS:] else "train"
-            pairs.append(row | {"chosen": sentences[0], "rejected": "".join(sentences), "split": split})
-    return pairs
-
-
-def answers_of(run: str | Path, held_out: list[Row]) -> list[str]:
-    questions = [{"prompt": row["prompt"]} for row in held_out]
+def answers_of(run: str | Path, rows: list[Row]) -> list[str]:
+    questions = [{"prompt": row["prompt"]} for row in rows]
     return [row["prediction"] for row in anytune.predict(run, data=questions, max_new_tokens=_MAX_NEW_TOKENS)]
 
 
-def is_one_sentence(answer: str) -> bool:
-    return _SENTENCE.findall(answer) == [answer]
+def make_pairs(model: str) -> tuple[list[Row], list[Row]]:
+    """The training and the held-out pairs, which have different sums."""
+    sums = list(itertools.product(range(1, _LARGEST + 1), repeat=2))
+    random.Random(0).shuffle(sums)
+    rows = [{"prompt": form.format(a, b), "chosen": str(a + b)} for a, b in sums for form in _FORMS]
+    pairs = [row | {"rejected": own} for row, own in zip(rows, answers_of(model, rows), strict=True)]
+    return pairs[_HELD_OUT_SUMS * len(_FORMS) :], pairs[: _HELD_OUT_SUMS * len(_FORMS)]
 
 
-def measure(pairs: list[Row], out: Path, **keys: Any) -> Row:
-    """The last held-out figures of a run with these recipe keys, and its answers to the held-out questions."""
-    training, held_out = ([row for row in pairs if row["split"] == split] for split in ("train", "test"))
+def train_on_both_kinds(model: str, pairs: list[Row], out: Path) -> Path:
+    rows = [{"prompt": x["prompt"], "completion": x["rejected" if i % 4 else "chosen"]} for i, x in enumerate(pairs)]
+    return anytune.train(model=model, data=rows, out=out, lr=1e-3, samples=0).path
+
+
+def of_answers(run: str | Path, held_out: list[Row]) -> Row:
+    """The shares of greedy answers that are a bare number, and that have the right one."""
+    answers = answers_of(run, held_out)
+    right = [row["chosen"] in re.findall(r"\d+", answer) for row, answer in zip(held_out, answers, strict=True)]
+    return {"bare": statistics.fmean(map(str.isdecimal, answers)), "right": statistics.fmean(right)}
+
+
+def measure(training: list[Row], held_out: list[Row], out: Path, **keys: Any) -> Row:
+    """The last held-out figures of a run with these recipe keys, and those of its answers."""
     run = anytune.train(data=training, eval_data=held_out, out=out, samples=0, **keys)
-    last = json.loads((run.path / "metrics.jsonl").read_bytes().splitlines()[-1])
-    first = json.loads((run.path / "run.json").read_bytes())["first_eval"]
-    fall = last["eval_chosen_logprob"] - first["eval_chosen_logprob"]
-    return last | {"chosen_change": fall, "answers": answers_of(run.path, held_out)}
+    return json.loads((run.path / "metrics.jsonl").read_bytes().splitlines()[-1]) | of_answers(run.path, held_out)
 
 
-def _line(name: str, answers: list[str], figures: Row | None = None) -> str:
-    formats = {"step": "", "eval_loss": ".3f", "eval_accuracy": ".0%", "chosen_change": "+.2f"}
-    cells = [format(figures[key], form) if figures else "" for key, form in formats.items()]
-    words = statistics.fmean(len(answer.split()) for answer in answers)
-    cells += [f"{statistics.fmean(map(is_one_sentence, answers)):.0%}", f"{words:.0f}", json.dumps(answers[0][:90])]
-    return f"| {name} | {' | '.join(cells)} |"
+def _line(name: str, figures: Row) -> str:
+    formats = {"eval_accuracy": ".0%", "eval_chosen_logprob": ".2f", "bare": ".0%", "right": ".0%"}
+    return f"| {name} | {' | '.join(format(figures[x], form) if x in figures else '' for x, form in formats.items())} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.preferences", description=__doc__)
     add = parser.add_argument
+    add("runs", nargs="+", metavar="OBJECTIVE[:LR]")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--pairs", type=Path, required=True, metavar="FILE", help="JSON Lines; made if it is not there")
-    add("--objective", nargs="+", default=["dpo"])
-    add("--lr", nargs="+", default=["auto"])
-    add("--epochs", type=int, default=1)
-    add("--batch-size", type=int, default=16)
+    add("--sft", action=argparse.BooleanOptionalAction, default=True, help="train on both kinds of answer first")
     args = parser.parse_args()
-    if not args.pairs.exists():
-        args.pairs.write_text("".join(json.dumps(row) + "\n" for row in make_pairs(args.model)), encoding="ascii")
-    pairs = list(map(json.loads, args.pairs.read_bytes().splitlines()))
-    print("| Run | Steps | Held-out loss | Accuracy | Chosen log-probability | One sentence | Words | First answer |")
-    print(_line("Before", answers_of(args.model, [row for row in pairs if row["split"] == "test"])), flush=True)
-    for objective, lr in itertools.product(args.objective, args.lr):
-        with tempfile.TemporaryDirectory() as out:
-            keys = {"objective": objective, "lr": lr, "epochs": args.epochs, "batch_size": args.batch_size}
-            figures = measure(pairs, Path(out), model=args.model, **keys)
-        print(_line(f"{objective} at {lr}", figures["answers"], figures), flush=True)
+    training, held_out = make_pairs(args.model)
+    with tempfile.TemporaryDirectory() as folder:
+        sft = train_on_both_kinds(args.model, training, Path(folder, "sft")) if args.sft else None
+        print("| Run | Accuracy | Log-probability of a chosen token | Bare numbers | Right |")
+        print(_line("Before", of_answers(sft or args.model, held_out)), flush=True)
+        for number, name in enumerate(args.runs):
+            objective, _, lr = name.partition(":")
+            keys = {"model": args.model, "init_adapter": sft, "objective": objective, "lr": lr or "auto"}
+            print(_line(name, measure(training, held_out, Path(folder, str(number)), **keys)), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from anytune.recipe.files import builtin_recipes
 from anytune.recipe.schema import Recipe
 from tests import oracle, tiny
 from tests.original_llama import save_original_llama
+from tests.preferences import pairs
 from tests.recipe.theirs import AXOLOTL, EARLY_TORCHTUNE, TORCHTUNE
 from tests.tiers import grid
 
@@ -97,5 +98,7 @@ def test_a_file_wins_over_a_built_in_recipe_and_a_folder_does_not(command, save,
 @grid(name=builtin_recipes(), quick=["qlora"], slow=["full", "classify"])
 def test_a_built_in_recipe_trains(command, recipe, name):
     keys = {key: recipe[key] for key in ("model", "data", "out", "device", "precision", "samples")}
+    if name == "dpo":
+        tiny.write_jsonl(keys["data"], pairs(11))
     outcome = command("train", name, **keys, max_steps=1)
     assert outcome.code == 0 and outcome.out.startswith("Trained 1 step"), outcome.err

@@ -20,7 +20,8 @@ def test_defaults():
     recipe = make_recipe(None, {})
     assert (recipe.rank, recipe.alpha, recipe.dropout, recipe.targets) == (16, 32, 0, "all-linear")
     assert (recipe.batch_size, recipe.epochs, recipe.seed, recipe.shuffle) == (16, 1, 0, True)
-    assert (recipe.lr, recipe.schedule, recipe.warmup_ratio) == (2e-4, "cosine", 0.03)
+    assert (recipe.lr, recipe.peak_lr, recipe.schedule, recipe.warmup_ratio) == ("auto", 2e-4, "cosine", 0.03)
+    assert make_recipe(None, {"method": "full"}).peak_lr == 2e-5
     assert (recipe.weight_decay, recipe.max_grad_norm, recipe.train_on) == (0, 1, "assistant")
 
 
@@ -72,3 +73,13 @@ def test_a_saved_recipe_reads_back_without_its_permissions(read):
 def test_a_mistyped_key_is_told_without_importing_torch():
     code = "import sys, anytune\ntry: anytune.train(rnak=1)\nexcept anytune.InputError: print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_built_in_recipe_leaves_the_model_to_init_adapter():
+    assert make_recipe("dpo", {"init_adapter": "sft"}).model is None
+    assert make_recipe("dpo", {"init_adapter": "sft", "inherit": False}).model == make_recipe("dpo", {}).model
+
+
+def test_another_objective_sheds_the_files_keys_for_its_loss(tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text("objective: simpo\nbeta: 2\nsimpo_gamma: 1\n")
+    assert make_recipe(file, {"objective": "sft"}).beta is None and make_recipe(file, {"objective": "dpo"}).beta == 2

@@ -18,6 +18,7 @@ from benchmarks.results import OURS, SPED_UP, TRL, UNSLOTH, Finisher, Result
 from benchmarks.task import Setting
 from tests import oracle, tiny
 from tests.parity.compare import prepare
+from tests.preferences import pairs
 
 TINY_GPU_RUN = ["tiny", "--device", "cpu", "--precision", "fp32", "--rows", "2", "--length", "24", "--steps", "1"]
 
@@ -225,6 +226,14 @@ def test_the_race_runs_and_all_trainers_learn_the_same(recipe, tmp_path):
     assert exact["precision"] == "fp32" and exact["setting"].startswith("precision fp32;")
     assert sped_up["name"] == SPED_UP and "checkpointing" in theirs["setting"]
     assert "Ratio:" in output and "losses agree" in output
+
+
+@pytest.mark.full
+def test_the_race_on_pairs_learns_as_trls_dpo_trainer_does(recipe, tmp_path):
+    (system := tmp_path / "system.txt").write_text("the ship sails north")
+    flags = ["--model", recipe["model"], "--data", tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(12))]
+    flags += ["--workload", "pairs", "--steps", "2", "--device", "cpu", "--precision", "fp32", "--system", system]
+    assert "losses agree" in python("-m", "benchmarks.race", *flags, "--trl-setting", "2")
 
 
 @pytest.mark.full

@@ -12,9 +12,10 @@ import pytest
 
 from tests import tiny
 from tests.int16 import on_x86
+from tests.preferences import pairs
 from tests.resuming import checkpoints_in, outcome_of, record_of
 from tests.scenarios.killer import train_and_exit
-from tests.tiers import slow
+from tests.tiers import full, slow
 
 
 @pytest.fixture
@@ -55,8 +56,14 @@ def exit_status(process):
     return process.exitcode
 
 
-@pytest.mark.parametrize("precision", [slow("fp32"), pytest.param("int16", marks=[pytest.mark.full, on_x86])])
-def test_killed_at_twenty_random_moments(flags, tmp_path, precision):
+@pytest.mark.parametrize(
+    ("objective", "precision"),
+    [slow("sft", "fp32"), pytest.param("sft", "int16", marks=[pytest.mark.full, on_x86]), full("dpo", "fp32")],
+)
+def test_killed_at_twenty_random_moments(flags, tmp_path, objective, precision):
+    if objective == "dpo":
+        flags[flags.index("--data") + 1] = str(tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(15)))
+        flags[flags.index("--lr") + 1] = "1e-4"
     steps, per_epoch, draw, out = 150, 3, random.Random(0), tmp_path / "run"
     flags += ["--max-steps", str(steps), "--save-every", "2", "--resume", "--precision", precision]
     assert exit_status(started(flags, tmp_path / "whole")) == 0

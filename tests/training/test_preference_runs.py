@@ -169,6 +169,8 @@ def test_eval_says_when_it_cannot_have_the_reference(keys_of, capsys):
         ({"data": tiny.chats(3), "beta": 0.2}, "beta is set, but objective 'sft'"),
         ({"data": pairs(3), "simpo_gamma": 1}, "simpo_gamma is set, but objective 'dpo'"),
         ({"data": pairs(3), "train_on": "all"}, "train_on is 'all'"),
+        ({"data": votes(3) + [row | {"label": None} for row in votes(11)]}, "Only 3 of 14 rows have a label"),
+        ({"data": pairs(3) + [row | {"rejected": ""} for row in pairs(11)]}, "--objective dpo to train on those"),
         ({"data": votes(3), "batch_size": 1}, "batch_size is 1"),
         ({"data": pairs(3), "eval_data": tiny.chats(2)}, "no rejected answer"),
     ],
@@ -177,6 +179,12 @@ def test_keys_and_rows_that_do_not_suit_the_objective_are_refused(recipe, keys, 
     with pytest.raises(anytune.InputError, match=message):
         anytune.train(**recipe | keys)
     assert not recipe["out"].exists()
+
+
+@grid(objective=["dpo", "orpo", "kto"], method=["lora", "full"], quick=[("kto", "full")], rest="slow")
+def test_a_run_that_diverges_names_its_rows(keys_of, objective, method):
+    with pytest.raises(anytune.TrainingError, match=rf"{objective}\.jsonl, line"):
+        anytune.train(**keys_of(objective, method, lr=1e30))
 
 
 def test_a_resume_refuses_another_loss_and_other_labels(keys_of, tmp_path):

@@ -15,10 +15,12 @@ from anytune.data.readers.rows import Source
 from anytune.data.store import Store, StoredExamples, cached_store
 from anytune.errors import InputError
 from anytune.notices import count
-from anytune.recipe.objectives import Feedback, noun_for, rows_in_a_unit
+from anytune.recipe.objectives import USUAL_OBJECTIVE, Feedback, noun_for, rows_in_a_unit
 
 # The data is refused if max_length cuts off the whole answer of more than this share and this number of rows.
 _MAX_CUT_OFF_SHARE, _MAX_CUT_OFF_ROWS = 0.1, 4
+# So many rows may always lack their feedback.
+_FEW_BLANK = 10
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,18 @@ class Dataset:
         """Raises InputError, with `about` before the reason, if the data cannot be trained on."""
         if reason := self.why_unusable():
             raise InputError(about + reason)
+
+    def refuse_sparse_feedback(self) -> None:
+        """Raises InputError if so few rows have feedback that the file may as well be meant for SFT."""
+        store, kept = self.examples.store, len(self.examples) // self.unit_size
+        is_blank = np.array([" is blank" in reason for reason in store.notes["reasons"]])
+        if self.feedback != "none" and (blank := int(is_blank[store.index["reason"]].sum())) > max(kept, _FEW_BLANK):
+            what = "both answers" if self.feedback == "pairs" else "a label"
+            raise InputError(
+                f"Only {kept:,} of {count(kept + blank, 'row')} have {what}. Pass --objective "
+                f"{USUAL_OBJECTIVE[self.feedback]} to train on those alone, or --objective sft to train on every "
+                "answer that is not called bad."
+            )
 
     def why_unusable(self) -> str:
         """Why the data cannot be trained on, or "" if it can."""

@@ -236,6 +236,8 @@ def read_splits(
     datasets = [data, *(given.read(source, encoder) for given in inputs[1:])]
     if refuses or not all(dataset.examples for dataset in datasets):
         refuse_all_unusable(datasets)
+    if refuses and recipe.objective == "auto":
+        data.refuse_sparse_feedback()
 
     training, held_out = data.examples, datasets[1].examples if recipe.eval_data else None
     if recipe.eval_split is not None:

@@ -84,7 +84,8 @@ class Trainer:
             with RowProgress(self.schedule.steps, "the reference", is_exact=True, noun="steps") as progress:
                 for units in steps:
                     self.objective.score_reference(units, self.stepper.scorer)
-                    progress.advance()
+                    if self.world.is_rank_0:
+                        progress.advance()
         if self._has_held_out and (loss := (figures := self._evaluate()).pop("eval_loss")) is not None:
             self.state = replace(self.state, first_eval_loss=loss, first_eval=figures)
             say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")

@@ -4,7 +4,7 @@ import math
 
 from anytune.runs.report.inputs import History
 
-# A fall in the log-probability of a chosen token by this much counts. Sound runs often lose a tenth of it.
+# A chosen token that has become half as likely counts as a collapse. A smaller fall is usual under DPO.
 _FALL = math.log(2)
 # Without held-out rows, this share of the steps is averaged. Without a reference too, at least so many must be.
 _SHARE, _LEAST_STEPS = 0.2, 3

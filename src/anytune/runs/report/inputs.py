@@ -215,11 +215,8 @@ class History:
 
     def result_in(self, steps: Values) -> int:
         """Among a curve's steps, the index of the first that includes all of the result's updates."""
-        return (
-            len(steps) - 1
-            if self.earlier_result is None
-            else min(int((steps < self.earlier_result).sum()), len(steps) - 1)
-        )
+        earlier = len(steps) if self.earlier_result is None else int((steps < self.earlier_result).sum())
+        return min(earlier, len(steps) - 1)
 
     def total(self, name: str) -> float:
         return float(np.nansum(self._columns[name]))
@@ -234,7 +231,7 @@ class History:
     def result_evaluation(self) -> int | None:
         """The index of `earlier_result` in the held-out losses. It may have been evaluated in a later, skipped step."""
         steps, step = self.curve("eval_loss")[0], self.earlier_result
-        return None if step is None or not (steps >= step).any() else int(np.argmax(steps >= step))
+        return None if step is None or not (steps >= step).any() else self.result_in(steps)
 
 
 def _numbers(values: list[Any]) -> Values:

@@ -169,7 +169,7 @@ def test_any_token_budget_and_no_sharing_give_the_same_result(recipe, tmp_path, 
         for batches, long_units, their_rows in map(steps.stepper.scorer.lay_out, steps.units):
             seen.update({"whole": len(batches), "long": len(long_units)})
             seen["cached"] += any(batch.continuations for batch in (*batches, *their_rows))
-            largest = steps.stepper.workspace.planner.largest_unit(steps.stepper.scorer.limits)
+            largest = max(steps.stepper.scorer.limits.max_tokens, steps.job.splits.longest_row)
             assert all(x.tokens <= largest for x in every_micro_batch([y.source for y in (*batches, *their_rows)]))
         assert_same_figures(figures_of(steps), expected)
     assert seen["whole"] and seen["cached"] and (seen["long"] or objective == "kto"), seen

@@ -9,10 +9,11 @@ import pytest
 import anytune
 from anytune.distributed import signals
 from anytune.distributed.world import ConnectedWorld
+from anytune.inference.scoring import Evaluator
 from anytune.training.stepper import Stepper
 from tests import tiny
 from tests.distributed.launching import assert_same_run
-from tests.resuming import checkpoints_in, record_of
+from tests.resuming import before_step, checkpoints_in, record_of
 
 pytestmark = pytest.mark.slow
 
@@ -41,18 +42,19 @@ def test_a_sum_that_was_aborted_is_not_applied_and_the_step_before_it_is_saved(k
 
 
 def test_a_signal_puts_a_long_evaluation_off(keys, tmp_path, monkeypatch):
-    evaluate_share, evaluated = Stepper._evaluate_share, []
+    lay_out, evaluated = Evaluator.lay_out, []
 
-    def signalled_in_evaluation(stepper, units):
-        if stepper.last_update_begun:
-            evaluated.extend(units)
-            signal.raise_signal(signal.SIGTERM)
-        return evaluate_share(stepper, units)
+    def signalled_in_evaluation(evaluator, units):
+        evaluated.extend(units)
+        signal.raise_signal(signal.SIGTERM)
+        return lay_out(evaluator, units)
 
-    monkeypatch.setattr(Stepper, "_evaluate_share", signalled_in_evaluation)
+    def patch(_):
+        monkeypatch.setattr(Evaluator, "lay_out", signalled_in_evaluation)
+
     monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
     keys |= {"eval_data": tiny.write_jsonl(tmp_path / "long.jsonl", tiny.chats(40, seed=1)), "eval_every": 1}
-    with pytest.raises(SystemExit):
+    with before_step(1, patch), pytest.raises(SystemExit):
         anytune.train(**keys, processes=2)
     assert 0 < len(evaluated) < 10
     summary = record_of(keys["out"])["summary"]

@@ -117,7 +117,7 @@ def export(
 
 
 def evaluate(
-    run: _Path, *, data: Any, generate: bool = False, max_new_tokens: int = MAX_NEW_TOKENS, **keys: Any
+    run: _Path, *, data: Any, generate: bool = False, max_new_tokens: int | None = None, **keys: Any
 ) -> dict[str, float]:
     """Measure a run, an adapter or a model as `anytune eval` does, and return the fields of its JSON.
 
@@ -130,7 +130,7 @@ def evaluate(
     from anytune.objectives.judge import judge_of
 
     with opened(os.fspath(run), overrides) as trained:
-        return trained.evaluate(generate, max_new_tokens, judge=judge_of(trained))
+        return trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, judge=judge_of(trained, max_new_tokens))
 
 
 def predict(

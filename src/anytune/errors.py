@@ -16,6 +16,18 @@ class TrainingError(AnytuneError):
     """Training started and could not finish. The command exits 1."""
 
 
+class DivergedError(TrainingError):
+    """The loss or the logits stopped being finite."""
+
+    def __init__(self, message: str, weights_are_good: bool) -> None:
+        super().__init__(message)
+        self.weights_are_good = weights_are_good
+
+
+class UserCodeError(TrainingError):
+    """A reward function or a tool failed. The weights are good, so the run can go on once that is mended."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no known word is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -154,30 +154,38 @@ class StepProgress(_Progress):
         super().__exit__()
 
     def update(self, metrics: Mapping[str, Any]) -> None:
-        """Take in a step's line of metrics.jsonl. Of an objective's further metrics, only accuracy is shown."""
+        """Take in a step's line of metrics.jsonl. A reward is shown in place of the loss, which then says little."""
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
-        self._unshown, eval_loss = metrics, metrics.get("eval_loss")
-        accuracy = _accuracy(metrics.get("eval_accuracy"))
+        self._unshown, held_out = metrics, held_out_summary(metrics)
         # A line for each evaluation would fill a notebook.
         stays_in_bar = isinstance(self._display, _NotebookBar)
-        if eval_loss is not None and stays_in_bar:
-            self._held_out = f"  held-out {eval_loss:.4f}{accuracy}"
+        if held_out and stays_in_bar:
+            self._held_out = f"  held-out {held_out.removeprefix('loss ')}"
         if self._frame_is_due(time.monotonic()) or metrics["step"] == self.steps:
             self._show(metrics)
-        if eval_loss is not None and not stays_in_bar:
-            say(f"step {metrics['step']}/{self.steps}  held-out loss {eval_loss:.4f}{accuracy}")
+        if held_out and not stays_in_bar:
+            say(f"step {metrics['step']}/{self.steps}  held-out {held_out}")
 
     def _show(self, metrics: Mapping[str, Any]) -> None:
         step, self._unshown = metrics["step"], None
-        loss = "skipped" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}"
+        summary = "skipped" if metrics["loss"] is None else _summary(metrics)
         left = self._time_left(time.monotonic(), step - self._done_before, self.steps - step)
         line = (
-            f"step {step}/{self.steps}  {loss}{_accuracy(metrics.get('accuracy'))}{self._held_out}  "
+            f"step {step}/{self.steps}  {summary}{self._held_out}  "
             f"{self._tokens / self._seconds:,.0f} tokens/s  {peak_bytes(self.device) / 2**30:.1f} GiB  {left}"
         )
         self._display.show(line, step)
 
 
-def _accuracy(share: float | None) -> str:
-    return "" if share is None else f", accuracy {share:.0%}"
+def held_out_summary(metrics: Mapping[str, Any]) -> str:
+    """The chief held-out figures in a line of metrics; "" if it has none."""
+    return _summary({key.removeprefix("eval_"): x for key, x in metrics.items() if key.startswith("eval_")})
+
+
+def _summary(metrics: Mapping[str, Any]) -> str:
+    forms = {"loss": "loss {:.4f}"} if metrics.get("reward") is None else {"reward": "reward {:.3f}"}
+    if metrics.get(next(iter(forms))) is None:
+        return ""
+    forms |= {"accuracy": "accuracy {:.0%}", "completion_tokens": "length {:,.0f}"}
+    return ", ".join(form.format(metrics[key]) for key, form in forms.items() if metrics.get(key) is not None)

@@ -83,11 +83,12 @@ def train(overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = N
         return
     if (page := run.path / REPORT_FILE).exists():
         say(f"The report is {page}")
-    held_out = "" if run.eval_loss is None else f", held-out loss {run.eval_loss:.4f}"
-    result = "adapter" if (run.path / "adapter_config.json").exists() else "model"
-    print(
-        printable(f"Trained {count(run.steps, 'step')}: loss {run.loss:.4f}{held_out}. The {result} is in {run.path}")
+    goal, last, held_out = (
+        ("loss", run.loss, run.eval_loss) if run.reward is None else ("reward", run.reward, run.eval_reward)
     )
+    figures = f"{goal} {last:.4f}" + ("" if held_out is None else f", held-out {goal} {held_out:.4f}")
+    result = "adapter" if (run.path / "adapter_config.json").exists() else "model"
+    print(printable(f"Trained {count(run.steps, 'step')}: {figures}. The {result} is in {run.path}"))
 
 
 def _check_one_device(profile: str | None, overrides: dict[str, Any]) -> None:
@@ -130,7 +131,18 @@ def show_recipe(
 
 @command()
 @recipe_flags(
-    *("model", "revision", "trust_remote_code", "eval_data", "eval_split", "share_system", "objective"), *READING_KEYS
+    *(
+        "model",
+        "revision",
+        "trust_remote_code",
+        "eval_data",
+        "eval_split",
+        "share_system",
+        "objective",
+        "reward",
+        "tools",
+    ),
+    *READING_KEYS,
 )
 def data(
     overrides: dict[str, Any],
@@ -174,14 +186,15 @@ def evaluate(
     """Measure loss and perplexity, for a run with its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
     generate = generate or predictions is not None
-    if max_new_tokens is not None and not generate:
-        notify("--max-new-tokens does nothing without --generate.")
     from anytune.inference.trained_model import opened
     from anytune.objectives.judge import judge_of
 
     predictions = predictions and predictions.expanduser()
     with opened(run_or_model, overrides) as trained:
-        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions, judge_of(trained))
+        judge = judge_of(trained, max_new_tokens)
+        if max_new_tokens is not None and not (generate or (judge and "prompts" in judge.reading)):
+            notify("--max-new-tokens does nothing without --generate.")
+        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions, judge)
     if as_json:
         print(json.dumps(result))
     else:

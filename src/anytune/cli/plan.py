@@ -2,10 +2,11 @@
 
 import json
 
-from anytune.data.examples import Example
+from anytune.data.examples import IGNORED, Example, Task
 from anytune.data.splits import Splits, encoder_for, max_length_for, read_splits
 from anytune.hardware.precision import check_tf32
 from anytune.hardware.selection import choose_device, named_device
+from anytune.inference.teacher import Teacher
 from anytune.model_types import Tokenizer
 from anytune.models.loading.source import ModelSource, quiet_transformers
 from anytune.notices import in_units, printable
@@ -32,6 +33,8 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
             splits, tokenizer, untrained = _read_rows(start)
         else:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
+        if (teacher := Teacher.of(recipe)) and tokenizer:
+            teacher.check_vocabulary(tokenizer)
     recipe = with_objective(recipe, splits)
     note_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
@@ -39,7 +42,9 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
     if recipe.tf32:
         check_tf32(device, precision)
     lora = with_room_for_new_tokens(source.meta_model(), start.lora, splits.added_ids)
-    planner = planner_for(recipe, source, device, precision, lora, splits)
+    planner = planner_for(
+        recipe, source, device, precision, lora, splits, None, teacher.size(device, precision) if teacher else None
+    )
     memory, longest = planner.plan(), planner.longest_row_that_fits()
     schedule = Schedule.of(recipe, len(splits.training_units)) if recipe.data else None
     plan = describe_plan(recipe, source, precision, splits, schedule, tokenizer, untrained, planner)
@@ -80,6 +85,10 @@ def _worst_case_rows(recipe: Recipe, source: ModelSource) -> Splits:
     length = max_length_for(recipe, source)
     # More rows than the largest micro-batch holds would change no choice.
     count = min(recipe.batch_size, (1 << 17) // length + 2)
+    if recipe.objective == "grpo":
+        size, task = max(length - recipe.max_new_tokens, 1), Task(prompt="", answer=None, columns={})
+        prompts = [Example("", [index] * size, [IGNORED] * size, extras={"task": task}) for index in range(count)]
+        return Splits(prompts, cut_at=length, task_columns=frozenset({"prompt"}))
     feedback = OBJECTIVES[recipe.objective].feedback[0]
     rows = [Example("", tokens := [index] * length, tokens) for index in range(count * rows_in_a_unit(feedback))]
     return Splits(rows, feedback=feedback)

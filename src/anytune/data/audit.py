@@ -99,7 +99,10 @@ class Audit:
         }
 
     def _verdict(self, example: Example) -> str:
-        """What the feedback says of an answer, or "" without feedback."""
+        """What the feedback says of an answer, or which answer a prompt's row has. "" for any other example."""
+        if task := example.task:
+            answer = task["answer"] and abridged(task["answer"], _CHARACTERS_SHOWN)
+            return "a prompt with no answer" if answer is None else f"a prompt whose hidden answer is {answer!r}"
         words = {"pairs": ("rejected", "chosen"), "labels": ("labelled false", "labelled true")}
         return words[self.datasets[0].feedback][example.extras["preferred"]] if example.extras else ""
 
@@ -132,7 +135,7 @@ class Audit:
         console.print(Text(printable(f"Data, such as {self.training[0].origin}"), style="bold"))
         for example in self._units[0]:
             verdict = self._verdict(example)
-            console.print(Text(f"  {verdict}: " if verdict else "  ") + self._marked(example, in_short=True))
+            console.print(Text(f"  {printable(verdict)}: " if verdict else "  ") + self._marked(example, in_short=True))
         for line in (*self._counts(), *_histogram(self.training.lengths(), _SHORT_BINS)):
             console.print(Text(f"  {line}"))
 
@@ -151,11 +154,13 @@ class Audit:
             console.print(Text(line))
 
     def json_lines(self) -> Iterator[dict[str, Any]]:
-        """What `anytune data --json` prints, which can be trained on as it is."""
+        """What `anytune data --json` prints. Apart from prompts, it can be trained on as it is."""
         for unit in self._units:
             sides = [{"input_ids": example.input_ids, "labels": example.labels} for example in unit]
             if len(unit) > 1:
                 yield {"chosen": sides[0], "rejected": sides[1]}
+            elif task := unit[0].task:
+                yield {"prompt_ids": unit[0].input_ids, "answer": task["answer"]}
             else:
                 yield sides[0] | ({"label": unit[0].extras["preferred"]} if unit[0].extras else {})
 
@@ -169,13 +174,17 @@ class Audit:
         )
         if data.feedback == "labels":
             yield f"{(good := len(self.training.good())):,} labelled true, {len(self.training) - good:,} labelled false"
-        yield f"{tokens:,} tokens, {trained:,} of them trained ({trained / tokens:.0%})"
+        if prompts := self.training.prompts():
+            yield f"the model completes {count(len(prompts), 'prompt')}, and is trained on what it writes"
+        yield f"{tokens:,} tokens" + (f", {trained:,} of them trained ({trained / tokens:.0%})" if trained else "")
 
     def _pieces(self, example: Example) -> Iterator[tuple[bool, str]]:
         """Yields an example's runs of trained and untrained tokens as text, each with whether it is trained."""
         pairs = zip(example.input_ids, example.labels, strict=True)
         for trained, run in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED):
             yield trained, self.encoder.tokenizer.decode([x for x, _ in run], clean_up_tokenization_spaces=False)
+        if example.task:
+            yield True, "the model's completion"
 
     def _marked(self, example: Example, in_short: bool = False) -> Text:
         """An example as text, with its trained tokens between [[ and ]]."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,8 +34,26 @@ class CollatedBatch:
         A label that several rows share goes to each of them.
         """
         indices = [self._label_indices[id(row)] for row in rows]
-        gather = torch.tensor([index for of_row in indices for index in of_row], dtype=torch.int64, device="cpu")
-        return list(values.index_select(0, send(gather, values.device)).split(list(map(len, indices))))
+        gather = _sent([index for of_row in indices for index in of_row], values.device)
+        return list(values.index_select(0, gather).split(list(map(len, indices))))
+
+    def by_label(self, values: Mapping[int, Tensor]) -> Tensor:
+        """The inverse of `by_row`: from values for all labels of each row, by its `id`, one for each label here."""
+        parts, sources, size = [], [0] * len(self.tensors.labels), 0
+        for row in self.source.rows:
+            # Earlier labels were predicted in a cached prefix.
+            first = sum(label != IGNORED for label in row.labels[1 : self.source.starts[0] + 1])
+            parts.append(values[id(row)][first : first + len(indices := self._label_indices[id(row)])])
+            for place, index in enumerate(indices, size):
+                sources[index] = place
+            size += len(indices)
+        return torch.cat(parts).index_select(0, _sent(sources, parts[0].device))
+
+    def counts_of(self, rows: Sequence[Example]) -> Tensor:
+        """For each of `tensors.labels`, how many of these rows have it."""
+        counts = Counter(index for row in rows for index in self._label_indices[id(row)])
+        labels = self.tensors.labels
+        return _sent([counts[index] for index in range(len(labels))], labels.device, torch.float32)
 
     @functools.cached_property
     def _label_indices(self) -> dict[int, list[int]]:
@@ -58,9 +76,6 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
     for of_row in _predictions(batch):
         predictions.update(of_row)
 
-    def tensor(values: list[int], dtype: torch.dtype = torch.int64) -> Tensor:
-        return send(torch.tensor(values, dtype=dtype, device="cpu"), device)
-
     # A row that ends inside the one before it brings labels, but no segment.
     segments = [(start, end) for _, start, end in _pieces(batch) if end > start]
     label_count, predicted, counts = predictions.total(), list(predictions), list(predictions.values())
@@ -75,14 +90,18 @@ def collate(batch: MicroBatch, packing: Packing, device: torch.device) -> Collat
             input_ids += input_ids[:1] * spare
             segments += [(0, min(longest, spare - start)) for start in range(0, spare, longest)]
     tensors = FlatBatch(
-        input_ids=tensor(input_ids),
+        input_ids=_sent(input_ids, device),
         layout=Layout.of([end - start for start, end in segments], device, [start for start, _ in segments]),
-        label_positions=tensor([position for position, _ in predicted]),
-        labels=tensor([label for _, label in predicted]),
-        label_counts=tensor(counts, torch.float32) if any(count != 1 for count in counts) else None,
+        label_positions=_sent([position for position, _ in predicted], device),
+        labels=_sent([label for _, label in predicted], device),
+        label_counts=_sent(counts, device, torch.float32) if any(count != 1 for count in counts) else None,
     )
     continuations = tuple(collate(later, packing, device) for later in batch.continuations)
     return CollatedBatch(batch, tensors, label_count, continuations)
+
+
+def _sent(values: list[int], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return send(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def _pieces(batch: MicroBatch) -> Iterator[tuple[Example, int, int]]:

@@ -80,7 +80,7 @@ class Dataset:
     @property
     def noun(self) -> str:
         """What the data counts."""
-        return noun_for(self.feedback)
+        return "prompt" if self.settings.prompts == "always" else noun_for(self.feedback)
 
     @property
     def shapes(self) -> dict[str, int]:
@@ -95,6 +95,10 @@ class Dataset:
     def added_ids(self) -> frozenset[int]:
         """The ids of the special and added tokens that the rows use."""
         return frozenset(self._notes["added_ids"])
+
+    @property
+    def task_columns(self) -> frozenset[str]:
+        return frozenset(self._notes["task_columns"])
 
     @property
     def shared_system(self) -> str | None:

@@ -25,7 +25,7 @@ from anytune.data.chat.named import by_name
 from anytune.data.chat.spans import OTHER_PROMPT, without_masks
 from anytune.data.chat.template import ANSWER, QUESTION
 from anytune.data.conversations import Content, Conversation, PlainText, RowError, Tokenised
-from anytune.data.examples import IGNORED, Example, Uncut
+from anytune.data.examples import IGNORED, Example, Task, Uncut
 from anytune.data.readers.rows import BadRow, Origin
 from anytune.data.tokenising import WINDOW, BatchTokenizer, LiteralTokenizer, Tokens, in_pieces
 from anytune.errors import InputError
@@ -50,6 +50,8 @@ class Entry:
     # Whether feedback calls this answer good; None where there is no feedback. A pair's entry is its chosen side.
     is_preferred: bool | None = None
     rejected: "Entry | None" = None
+    # With a task, the chat is a prompt, and its one example has no trained token.
+    task: Task | None = None
 
 
 class Encoder:
@@ -183,7 +185,10 @@ class Encoder:
             if isinstance(row, Entry) and isinstance(chat := row.item, Conversation):
                 try:
                     labeller = self._labeller(bool(chat.tools))
-                    row.renderings = labeller.label(chat, train_on, row.remarks, cut_of, trains_blank)
+                    if row.task is None:
+                        row.renderings = labeller.label(chat, train_on, row.remarks, cut_of, trains_blank)
+                    else:
+                        row.renderings = [labeller.prompt(chat, row.remarks)]
                     characters += sum(len(rendering.text) for rendering in row.renderings)
                 except RowError as error:
                     row = BadRow(row.origin, str(error))

@@ -8,25 +8,31 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row, Source, normalised, quoted
 from anytune.data.shapes.advice import Adviser, flag_for
+from anytune.data.shapes.asking import PromptReader
 from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.interpreter import MAPPED, Interpreter
 from anytune.data.shapes.leftovers import MIN_SHARE, has_roles, suspects
 from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.names import MisfitError, lone_message
-from anytune.data.shapes.values import is_blank
+from anytune.data.shapes.tasks import has_answer, task_of
+from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.errors import InputError
-from anytune.recipe.objectives import Feedback
+from anytune.recipe.objectives import Feedback, Prompts
 
 # Without max_length, plain text is split into rows of this many tokens.
 USUAL_LENGTH = 2048
 # The context of a model that has no limit. The store counts tokens in 32 bits.
 _UNLIMITED = 2**31
+
+# The shape that run.json records for rows which the model completes.
+PROMPTS = "prompts"
 
 _NO_COLUMNS_IN_TEXT = "columns is set, but this file is plain text. If it is a table, name it .csv or .tsv."
 _LACKS = {
@@ -62,6 +68,9 @@ class DataSettings:
     context: int | None = None
     # Rows are read as the first kind of feedback, until they turn out to hold one of the others.
     feedback: tuple[Feedback, ...] = ("none",)
+    prompts: Prompts = "never"
+    # The definitions of the tools that each prompt offers.
+    tools: tuple[Mapping[str, Any], ...] = ()
 
     @property
     def cut_at(self) -> int:
@@ -101,6 +110,8 @@ class _File:
     # The shape to report, if `classify` has chosen the columns.
     shape: str = ""
     is_advised: bool = False
+    # Made when the first of a sample's rows is read as a prompt.
+    prompts: PromptReader | None = None
 
     def adviser(self, row: Row) -> Adviser:
         alike = [x.fields for x in self.sample if x.fields.keys() == row.fields.keys()]
@@ -179,10 +190,14 @@ class EntryStream:
     def _fit(self, file: _File, sample: list[Row]) -> None:
         """Learns the file's conventions from the sample, and refuses the file if an unused column may matter."""
         rows = [row.fields for row in sample]
-        file.sample = sample
+        file.sample, file.prompts = sample, None
         file.interpreter, meanings = file.interpreter.fit(rows)
         filled = Counter(name for row in rows for name, value in row.items() if not is_blank(value))
         file.judged.update(name for name, count in filled.items() if count >= MIN_SHARE * len(rows))
+        if self._settings.prompts == "always":
+            # The other columns are for the rewards.
+            return
+        meanings = list(filter(has_answer, meanings)) if self._settings.prompts == "unanswered" else meanings
         is_text = any(meaning.shape == "text" for meaning in meanings)
         found = suspects(meanings)
         if is_text and (roles := next(filter(has_roles, found), None)):
@@ -204,6 +219,8 @@ class EntryStream:
         maps_columns = bool(self._interpreter.named.names)
         feedback = self._settings.feedback[0]
         if isinstance(item, Passage):
+            if self._settings.prompts == "always":
+                raise InputError(f"{item.origin}: this is plain text, and has no prompts. Give a table, or JSON Lines.")
             if feedback != "none":
                 raise InputError(f"{item.origin}: {_LACKS[feedback]}.")
             self.shapes["text"] += 1
@@ -213,6 +230,8 @@ class EntryStream:
         for name in item.fields if self._unseen_ignored else ():
             self._unseen_ignored.pop(normalised(str(name)), None)
         try:
+            if self._settings.prompts != "never" and (prompt := self._as_prompt(item, file)):
+                return prompt
             meaning = file.interpreter.interpret(item.fields)
             self._check_feedback(meaning)
         except RowError as error:
@@ -230,6 +249,30 @@ class EntryStream:
             rejected = Entry(item.origin, meaning.rejected, is_preferred=False)
             return Entry(item.origin, meaning.item, is_preferred=True, rejected=rejected)
         return Entry(item.origin, meaning.item, is_preferred=meaning.label if feedback == "labels" else None)
+
+    def _as_prompt(self, row: Row, file: _File) -> Entry | BadRow | None:
+        """The row as a prompt for the model to complete, or None if it trains on its own answer."""
+        is_always = self._settings.prompts == "always"
+        try:
+            taught = meaning if has_answer(meaning := file.interpreter.interpret(row.fields)) else None
+        except RowError as error:
+            if not (is_always or isinstance(error, MisfitError)):
+                raise
+            taught = None
+        if taught and not is_always:
+            return None
+        if taught and taught.dropped:
+            return DroppedRow(row.origin, taught.dropped)
+        if self._settings.needs_columns and self._interpreter.named.missing(normalise_keys(row.fields)):
+            raise ShapeError(self._interpreter.lack_of_column(row.fields))
+        if file.prompts is None:
+            sample = [x.fields for x in file.sample] or [row.fields]
+            file.prompts = PromptReader.of(file.interpreter, sample, self.remarks.append)
+        is_empty, named, tools = all(map(is_blank, row.fields.values())), self._interpreter.named, self._settings.tools
+        if is_empty or not (found := task_of(row.fields, file.prompts.meaning(row.fields), taught, named, tools)):
+            return DroppedRow(row.origin, "its prompt is blank")
+        self.shapes[PROMPTS] += 1
+        return Entry(row.origin, found[0], task=found[1])
 
     def _check_feedback(self, meaning: Meaning) -> None:
         """Raises OtherFeedbackError if the rows so far call for that, and ShapeError if this one lacks its feedback."""

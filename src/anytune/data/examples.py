@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,15 @@ class Uncut:
     has_labels: bool
 
 
+class Task(TypedDict):
+    """What a row that the model completes has beside its prompt's tokens. The model sees none of it."""
+
+    # The prompt as the row gave it: a text, or messages.
+    prompt: str | list[dict[str, Any]]
+    answer: str | None
+    columns: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Example:
     # Where the row comes from, for messages: a file and a line, for instance.
@@ -33,7 +42,7 @@ class Example:
     # Unshifted: a token's own id where it is trained, else IGNORED.
     labels: list[int]
     uncut: Uncut | None = None
-    # What a loss needs beside the tokens, as JSON values: "preferred" from the data, and whatever an objective adds.
+    # What a loss needs beside the tokens, as JSON: "preferred" or "task" from the data, and what an objective adds.
     extras: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -41,6 +50,11 @@ class Example:
 
     def with_extras(self, **more: Any) -> "Example":
         return replace(self, extras={**self.extras, **more})
+
+    @property
+    def task(self) -> Task | None:
+        """Only a prompt for the model to complete has a task. None of its tokens is trained."""
+        return self.extras.get("task")
 
     @property
     def label_count(self) -> int:

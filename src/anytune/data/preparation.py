@@ -33,6 +33,7 @@ class Preparation:
         self._entries, self._encoder, self._settings = EntryStream(sources, encoder, settings), encoder, settings
         self._added_ids = frozenset(encoder.tokenizer.added_tokens_decoder)
         self._used_ids: set[int] = set()
+        self._task_columns: set[str] = set()
         # For each remark about rows: the number of rows that got it, and the first one's origin.
         self._about_rows: dict[str, list[Any]] = {}
         # Up to two of the system prompts with which chats open. None stands for a chat without one.
@@ -60,6 +61,7 @@ class Preparation:
             "shared_system": next(iter(self._systems)) if len(self._systems) == 1 else None,
             "unused": sorted(entries.unused),
             "added_ids": sorted(self._used_ids),
+            "task_columns": sorted(self._task_columns),
         }
         writer.finish(notes)
 
@@ -80,6 +82,9 @@ class Preparation:
         if not all(side.examples for side in sides):
             lack = "text" if isinstance(item, PlainText) else "assistant turn"
             writer.leave_out(row.origin, f"it has no {lack} to train on")
+        elif row.task is not None:
+            self._task_columns.update(row.task["columns"])
+            self._write_prompt(writer, row, content, pieces[0], _uncut(pieces[0], known[0]))
         elif row.is_preferred is not None:
             self._write_judged(writer, sides, content, pieces, known)
         elif is_split and len(pieces[0]) > settings.text_length:
@@ -110,6 +115,17 @@ class Preparation:
             else:
                 writer.keep(row.origin, tokens[: self._settings.cut_at], uncut.length, digests, starts_row)
                 starts_row = False
+
+    def _write_prompt(
+        self, writer: StoreWriter, row: Entry, content: int, tokens: NDArray[np.uint32], uncut: Uncut
+    ) -> None:
+        """A prompt is never cut. It needs room for at least one token after it."""
+        if uncut.length < self._settings.longest_allowed:
+            digests = RowDigests(uncut.digest, content, uncut.digest)
+            writer.keep(row.origin, tokens, uncut.length, digests, starts_row=True, task=row.task)
+        else:
+            reason = self._why_left_out(tokens, Uncut(uncut.length + 1, uncut.digest, has_labels=True))
+            writer.leave_out(row.origin, reason or CUT_OFF, uncut.length + 1)
 
     def _write_judged(
         self,

@@ -20,6 +20,7 @@ from anytune.data.readers.sources import find_sources
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.pairs import find_pair
 from anytune.data.shapes.values import normalise_keys
+from anytune.data.tools import tool_definitions
 from anytune.errors import InputError
 from anytune.model_types import ModelConfig, Tokenizer
 from anytune.progress import RowProgress
@@ -85,6 +86,8 @@ class DataInput:
             long_rows=recipe.long_rows,
             context=source.max_row_tokens,
             feedback=OBJECTIVES[recipe.objective].feedback,
+            prompts=OBJECTIVES[recipe.objective].prompts,
+            tools=tool_definitions(recipe),
         )
         return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
 
@@ -184,6 +187,12 @@ class Splits:
     feedback: Feedback = "none"
     # The most tokens that a row may have, by max_length and the model's context.
     cut_at: int | None = None
+    # Every column of the rows that are prompts for the model to complete. Empty if there are no such rows.
+    task_columns: frozenset[str] = frozenset()
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.task_columns)
 
     @property
     def unit_size(self) -> int:
@@ -264,6 +273,7 @@ def read_splits(
         takes_columns=takes_columns,
         feedback=data.feedback,
         cut_at=data.settings.longest_allowed,
+        task_columns=frozenset().union(*(dataset.task_columns for dataset in datasets)),
     )
     return splits, audit
 

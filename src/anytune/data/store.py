@@ -23,7 +23,7 @@ import transformers
 import xxhash
 from numpy.typing import NDArray
 
-from anytune.data.examples import IGNORED, CountedExamples, Counts, Example
+from anytune.data.examples import IGNORED, CountedExamples, Counts, Example, Task
 from anytune.data.readers.rows import Origin
 from anytune.errors import InputError
 from anytune.hardware.host import cache_folder
@@ -54,6 +54,8 @@ _FIELDS = {
     "starts_row": "B",
     # 1 for a chosen answer or one labelled true, 0 for a rejected or false one, and -1 without feedback.
     "preferred": "b",
+    # The bytes of a prompt's task, whose JSON follows its tokens. 0 for any other example.
+    "task": "I",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
@@ -121,16 +123,19 @@ class StoreWriter:
         row: RowDigests,
         starts_row: bool,
         is_preferred: bool | None = None,
+        task: Task | None = None,
     ) -> None:
         """Adds an example. `starts_row` is true for the first example that a row gives."""
-        is_trained, content = tokens[1:] >= _TRAINED, tokens.tobytes()
+        is_trained, text = tokens[1:] >= _TRAINED, b"" if task is None else json.dumps(task).encode("ascii")
+        content = tokens.tobytes() + (text := text + b" " * (-len(text) % 4))
+        first_label = len(tokens) if task else is_trained.argmax() + 1
         # In the order of _FIELDS.
-        sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), is_trained.argmax() + 1
+        sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), first_label
         digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False), *row
-        flags = starts_row, -1 if is_preferred is None else is_preferred
+        flags = starts_row, -1 if is_preferred is None else is_preferred, len(text)
         self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags))
         self._write(content)
-        self._tokens += len(tokens)
+        self._tokens += len(content) // 4
 
     def leave_out(self, origin: Origin, reason: str, full_length: int = 0) -> None:
         number = self._reasons.setdefault(reason, len(self._reasons))
@@ -188,7 +193,9 @@ class Store:
         if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
         labels = np.where(tokens >= _TRAINED, ids, IGNORED)
-        extras = {} if preferred < 0 else {"preferred": bool(preferred)}
+        extras: dict[str, Any] = {} if preferred < 0 else {"preferred": bool(preferred)}
+        if size := int(self.index["task"][record]):
+            extras["task"] = json.loads(self._map[(end := 4 * (start + length)) : end + size])
         return Example(str(self.origin(record)), ids.tolist(), labels.tolist(), extras=extras)
 
 
@@ -224,6 +231,10 @@ class StoredExamples(CountedExamples):
     def good(self) -> "StoredExamples":
         """All but the answers that feedback has rejected or labelled false."""
         return self.where(self.column("preferred") != 0)
+
+    def prompts(self) -> "StoredExamples":
+        """The examples that the model is to complete."""
+        return self.where(self.column("task") > 0)
 
     def lengths(self) -> Counts:
         return self.column("length").astype(np.int64)

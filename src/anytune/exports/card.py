@@ -47,6 +47,9 @@ _SUMMARY = {
     "loss": "last loss",
     "first_eval_loss": "held-out loss before",
     "eval_loss": "held-out loss after",
+    "reward": "last reward",
+    "first_eval_reward": "held-out reward before",
+    "eval_reward": "held-out reward after",
 }
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")

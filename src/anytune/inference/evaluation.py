@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anytune.data.chat.generation import ReplyParser
-from anytune.data.conversations import Conversation
+from anytune.data.conversations import Conversation, Turn
 from anytune.data.dataset import Dataset, build_dataset, hold_out
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import EntryStream
@@ -32,7 +32,6 @@ from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
 from anytune.progress import RowProgress
 from anytune.recipe import TOKENIZER_KEYS
-from anytune.recipe.objectives import Feedback
 from anytune.recipe.schema import Recipe
 from anytune.runs.folder import UNKNOWN_ROWS, read_digests
 from anytune.runs.format_1 import candidate_recipes
@@ -54,11 +53,11 @@ class Question:
 
 
 class Judge(Protocol):
-    """Measures a model by a preference objective."""
+    """Measures a model by an objective other than SFT."""
 
     @property
-    def feedback(self) -> tuple[Feedback, ...]:
-        """The kinds of feedback that the data may hold."""
+    def reading(self) -> Mapping[str, Any]:
+        """The `DataSettings` with which that objective reads rows."""
         ...
 
     def figures(self, dataset: Dataset) -> dict[str, float]:
@@ -72,6 +71,8 @@ def questions_in(given: DataInput, examples: StoredExamples, encoder: Encoder) -
     for row in EntryStream(given.sources, encoder, given.settings):
         if isinstance(row, Entry) and row.origin in kept:
             turns = row.item.turns if isinstance(row.item, Conversation) else ()
+            if row.task:
+                turns = (*turns, Turn("assistant", answer)) if (answer := row.task["answer"]) else ()
             last = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)
             if not (last and isinstance(row.item, Conversation)):
                 raise InputError(f"{row.origin}: --generate needs a prompt and an answer in every row.")

@@ -6,6 +6,7 @@ token a weight. A second pass then trains each row on its weighted log-probabili
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +16,17 @@ from anytune.inference.passes import Loss, LossSums, Scores, Totals
 
 
 class Recording:
-    """A loss that keeps each row's log-probabilities, by the row's `id`."""
+    """A loss that keeps what it reads of each row, by the row's `id`. By default that is its log-probabilities."""
 
     metrics: tuple[str, ...] = ()
     reads_logprobs = True
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[Any], list[list[Tensor]]] = lambda scores: scores.logprobs()) -> None:
+        self._read = read
         self.by_row: dict[int, Tensor] = {}
 
     def loss(self, scores: Scores) -> LossSums:
-        for unit, logprobs in zip(scores.units, scores.logprobs(), strict=True):
+        for unit, logprobs in zip(scores.units, self._read(scores), strict=True):
             self.by_row.update(zip(map(id, unit), logprobs, strict=True))
         return LossSums(logprobs[0].new_zeros(()), 0)
 

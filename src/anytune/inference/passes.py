@@ -3,9 +3,9 @@
 Training and evaluation share this code, and it knows no particular loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -67,22 +67,31 @@ class Loss(Protocol):
         ...
 
 
-class _Pass:
-    """The `Scores` of one micro-batch."""
+@runtime_checkable
+class NeedsShare(Protocol):
+    """A loss that has work to do on all of a rank's units before their micro-batches run."""
+
+    def on_share(self, units: Sequence[Unit], limits: Limits) -> Loss:
+        """The loss for just these units."""
+        ...
+
+
+class Pass:
+    """The `Scores` of one micro-batch, and what distillation reads beside them."""
 
     def __init__(
         self,
         network: Network,
         batch: CollatedBatch,
-        prefix: "_Pass | None",
+        prefix: "Pass | None",
         loss_scale: float,
         recompute: Recompute | None,
     ) -> None:
         self._network, self._batch, self._prefix = network, batch, prefix
         self._loss_scale, self._recompute = loss_scale, recompute
         self._cache: PrefixKVCache = PrefixKVCache(prefix._cache if prefix else None, bool(batch.continuations))
-        # The log-probabilities of this micro-batch's labels: as computed, and as a leaf for continuations to read.
-        self._logprobs: tuple[Tensor, Tensor] | None = None
+        # What was read for this micro-batch's labels: as computed, and as a leaf for continuations to read.
+        self._read: tuple[Tensor, Tensor] | None = None
 
     @property
     def units(self) -> list[Unit]:
@@ -94,30 +103,47 @@ class _Pass:
         return total if self._batch.label_count else total.detach(), self._batch.label_count
 
     def logprobs(self) -> list[list[Tensor]]:
-        """Labels in a cached prefix are among them."""
+        return self._by_row(self._network.logprobs)
+
+    def outputs(self) -> list[list[Tensor]]:
+        """For each row of each unit, the network's `outputs_at_labels`."""
+        return self._by_row(self._network.outputs_at_labels)
+
+    def divergence(self, teacher: Network, taught: Mapping[int, Tensor]) -> tuple[Tensor, int]:
+        """Like `cross_entropy`, with each row's "beta". `taught` has the teacher's `outputs`, by a row's `id`."""
+        batch, rows = self._batch, self._batch.source.rows
+        betas = sorted({row.extras["beta"] for row in rows})
+        counts = {beta: batch.counts_of([row for row in rows if row.extras["beta"] == beta]) for beta in betas}
+        total = self._network.summed_divergence(
+            batch.tensors, teacher, batch.by_label(taught), counts, self._loss_scale, self._recompute, self._cache
+        )
+        return total if batch.label_count else total.detach(), batch.label_count
+
+    def _by_row(self, read: Callable[..., Tensor]) -> list[list[Tensor]]:
+        """What the network gives for each label. Labels in a cached prefix are among them."""
         rows = [row for unit in self.units for row in unit]
-        pieces = [self._batch.by_row(self._run_model()[0], rows)]
+        pieces = [self._batch.by_row(self._run_model(read)[0], rows)]
         prefix = self._prefix
         while prefix is not None:
-            pieces.insert(0, prefix._batch.by_row(prefix._run_model()[1], rows))
+            pieces.insert(0, prefix._batch.by_row(prefix._run_model(read)[1], rows))
             prefix = prefix._prefix
         by_row = iter(pieces[0]) if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
         return [[next(by_row) for _ in unit] for unit in self.units]
 
-    def _run_model(self) -> tuple[Tensor, Tensor]:
-        if self._logprobs is None:
+    def _run_model(self, read: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        if self._read is None:
             if self._prefix is not None:
                 # This fills the prefix's KV cache.
-                self._prefix._run_model()
-            self._logprobs = with_leaf(self._network.logprobs(self._batch.tensors, self._recompute, self._cache))
-        return self._logprobs
+                self._prefix._run_model(read)
+            self._read = with_leaf(read(self._batch.tensors, self._recompute, self._cache))
+        return self._read
 
     def release(self) -> list[tuple[Tensor, Tensor]]:
         """Free what was kept for continuations. Returns each tensor that they left a gradient for, and the gradient."""
         pairs = self._cache.release()
-        if self._logprobs is not None and (grad := self._logprobs[1].grad) is not None:
-            pairs.append((self._logprobs[0], grad))
-        self._logprobs = None
+        if self._read is not None and (grad := self._read[1].grad) is not None:
+            pairs.append((self._read[0], grad))
+        self._read = None
         return pairs
 
 
@@ -146,7 +172,7 @@ def run_idle_pass(network: Network, recompute: Recompute | None = None) -> None:
     Each pass gathers sharded weights from all ranks, so a rank with fewer micro-batches makes up for them with these.
     """
     (batch,) = lay_out([(Example("", [1, 2], [1, 2]),)], Packing(network.packing), Limits(1), network.device)
-    total, _ = _Pass(network, batch, None, 1.0, recompute).cross_entropy()
+    total, _ = Pass(network, batch, None, 1.0, recompute).cross_entropy()
     if total.requires_grad:
         total.backward(torch.zeros_like(total))
 
@@ -161,15 +187,15 @@ class _Passes:
     # The total count of the micro-batches that have run.
     terms: int = 0
 
-    def run_all(self, batches: Sequence[CollatedBatch], prefix: _Pass | None) -> list[Tensor]:
+    def run_all(self, batches: Sequence[CollatedBatch], prefix: Pass | None) -> list[Tensor]:
         """The sum of the loss, and then that of each metric."""
         by_batch = [self._run(batch, prefix) for batch in batches]
         return [torch.stack(values).sum() for values in zip(*by_batch, strict=True)]
 
-    def _run(self, batch: CollatedBatch, prefix: _Pass | None) -> list[Tensor]:
+    def _run(self, batch: CollatedBatch, prefix: Pass | None) -> list[Tensor]:
         """A cached prefix runs forward, then its continuations run forward and backward, and last its own backward."""
         self.before_each()
-        scores = _Pass(self.network, batch, prefix, self.loss_scale, self.recompute)
+        scores = Pass(self.network, batch, prefix, self.loss_scale, self.recompute)
         sums: list[Tensor] = []
         roots: list[tuple[Tensor, Tensor]] = []
         try:

@@ -19,12 +19,13 @@ import xxhash
 
 from anytune.data.conversations import PlainText, RowError
 from anytune.data.entries import sentence
-from anytune.data.prompts import Prompt, read_prompts
+from anytune.data.prompts import read_prompts
 from anytune.data.readers.decoding import DataFile
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.objects import with_columns
 from anytune.data.readers.rows import BadRow, Origin, Row, quoted
 from anytune.data.readers.sources import portable
+from anytune.data.shapes.asking import Prompt
 from anytune.data.writers import CellTooLongError, Table, check_writable, writing_rows
 from anytune.errors import InputError, TrainingError
 from anytune.inference.completion import Completion

@@ -46,10 +46,13 @@ class _Case:
     ids: list[int]
     expected: list[int]
     is_chat: bool
+    # Whether `expected` is only the final answer, which says nothing of a completion's length.
+    is_task: bool = False
 
     @property
     def max_new_tokens(self) -> int:
-        return min(max(2 * len(self.expected), _LEAST_NEW_TOKENS), _MOST_NEW_TOKENS)
+        wanted = _MOST_NEW_TOKENS if self.is_task else 2 * len(self.expected)
+        return min(max(wanted, _LEAST_NEW_TOKENS), _MOST_NEW_TOKENS)
 
     def request(self, context: float, stops: Stops) -> Request:
         """Stops at the end of the context. A prompt that is already beyond it, as dynamic RoPE allows, does not."""
@@ -136,6 +139,9 @@ class _ChatMarkup:
 
     def case(self, example: Example) -> _Case:
         ids, labels, mark = example.input_ids, example.labels, self._before_answer
+        if example.task:
+            expected = self.replies.tokenizer.encode(example.task["answer"] or "", add_special_tokens=False)
+            return _Case(example.origin, ids, expected, is_chat=True, is_task=True)
         start = example.first_label
         if start == 1:
             # Every token is trained, so only the template can tell where an answer starts.

@@ -1,6 +1,7 @@
 """Runs units through a loss on all ranks, within the memory plan: for a step, an evaluation or log-probabilities."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anytune.data.batching import Limits, StepUnits, rows_apart, share_out
+from anytune.data.batching import Limits, StepUnits, every_micro_batch, rows_apart, share_out
 from anytune.data.collating import CollatedBatch, collate, lay_out
 from anytune.data.examples import Example, Unit, Units
 from anytune.distributed.data_parallel import scatter_units
 from anytune.distributed.world import World
 from anytune.inference.long_units import Recording, add_long_units
-from anytune.inference.passes import Loss, LossSums, Scores, Totals, run_idle_pass, run_passes
+from anytune.inference.passes import Loss, LossSums, NeedsShare, Scores, Totals, run_idle_pass, run_passes
 from anytune.models.adapters.switch import WhichAdapter, using_adapter
 from anytune.planner.workspace import Workspace
 
@@ -71,6 +72,9 @@ class Scorer:
     def run(self, loss: Loss, share: LaidOut, before_each: Callable[[], None], loss_scale: float = 1.0) -> Totals:
         """The totals of this rank's share. With gradients on, it leaves those of the summed loss times `loss_scale`."""
         network = self.workspace.network
+        if isinstance(loss, NeedsShare):
+            units = [unit for batch in every_micro_batch([x.source for x in share.batches]) for unit in batch.units]
+            loss = loss.on_share(units, self.limits)
 
         def run(batches: Sequence[CollatedBatch], loss: Loss) -> Totals:
             recompute = self.workspace.memory.recompute if torch.is_grad_enabled() else None
@@ -88,31 +92,40 @@ class Scorer:
 
     def logprobs(self, units: Sequence[Unit], adapter: WhichAdapter) -> dict[int, float]:
         """The log-probability of all of each row's labels, by the row's `digest`."""
+        return {key: total for key, (total,) in self.token_logprobs(units, adapter, summed=True).items()}
 
-        def of_share(share: Sequence[Unit]) -> list[tuple[int, float]]:
+    def token_logprobs(
+        self, units: Sequence[Unit], adapter: WhichAdapter, summed: bool = False
+    ) -> dict[int, list[float]]:
+        """The log-probability of each of a row's labels, by the row's `digest`."""
+
+        def of_share(share: Sequence[Unit]) -> list[tuple[int, list[float]]]:
             with using_adapter(self.workspace.network.model, adapter):
-                self.run(recording := Recording(), self.lay_out(share), self._before_each)
+                self.run(recording := Recording(), self.lay_out(share), self.check)
             rows = [row for unit in share for row in unit]
-            sums = torch.stack([recording.by_row[id(row)].sum() for row in rows]).tolist() if rows else []
-            return [(row.digest, total) for row, total in zip(rows, sums, strict=True)]
+            parts = [x.sum()[None] if summed else x for x in (recording.by_row[id(row)] for row in rows)]
+            values = iter(torch.cat(parts).tolist() if rows else [])
+            return [(row.digest, list(itertools.islice(values, len(x)))) for row, x in zip(rows, parts, strict=True)]
 
         found = dict(pair for pairs in self._from_all_ranks(units, of_share) for pair in pairs)
-        if not all(map(math.isfinite, found.values())) and self.workspace.upcast():
-            return self.logprobs(units, adapter)
+        if not math.isfinite(sum(map(sum, found.values()))) and self.workspace.upcast():
+            return self.token_logprobs(units, adapter, summed)
         return found
 
-    def _rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+    def rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+        """The units, in the parts that the ranks share out at once."""
         if self.world.broadcast(len(units)):
             yield units
 
-    def _before_each(self) -> None:
+    def check(self) -> None:
+        """Raise if the work should be given up."""
         self.world.check()
 
     @torch.no_grad()
     def _from_all_ranks(self, units: Sequence[Unit], work: Callable[[Sequence[Unit]], Any]) -> list[Any]:
         """What `work` makes of each rank's share in each round, without gradients or dropout."""
         results = []
-        for some in self._rounds(units):
+        for some in self.rounds(units):
             self.workspace.network.model.eval()
             share = self.share(some)
             with self.world.communicating():
@@ -150,7 +163,7 @@ class Evaluator(Scorer):
         """The mean of the loss, as "loss", and of each of its metrics. `prepare` readies each chunk for the loss."""
 
         def of_share(share: Sequence[Unit]) -> list[float]:
-            totals = self.run(loss, self.lay_out(share), self._before_each)
+            totals = self.run(loss, self.lay_out(share), self.check)
             return [totals.terms, *totals.sums.tolist()]
 
         by_share = [x for chunk in self.chunks(units) for x in self._from_all_ranks(prepare(chunk, self), of_share)]
@@ -160,13 +173,13 @@ class Evaluator(Scorer):
             return self.means(loss, units, prepare)
         return {name: total / terms for name, total in zip(("loss", *loss.metrics), sums, strict=True)}
 
-    def _rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+    def rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
         size = self.round_size if self.world.size > 1 else ROWS_AT_A_TIME
         for some in _in_slices(units, self.world.broadcast(len(units)), size):
             self.may_stop()
             yield some
 
-    def _before_each(self) -> None:
+    def check(self) -> None:
         (self.may_stop if self.world.size == 1 else self.world.check)()
 
 

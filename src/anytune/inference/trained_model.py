@@ -261,7 +261,7 @@ class TrainedModel:
         if not (recipe.share_system or "system" in self._overrides):
             recipe = recipe.model_copy(update={"system": self._given_system})
         given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
-        given = given.with_settings(feedback=("none",))
+        given = given.with_settings(feedback=("none",), prompts="never", tools=())
         chosen = None if "columns" in self._overrides else self.record.get("data", {}).get("class_columns")
         # Rows to predict for need have no label.
         needed = {part: x for part, x in (chosen or {}).items() if has_answers or part != "response"}
@@ -277,7 +277,7 @@ class TrainedModel:
         """The fields of `anytune eval`'s result, on the recipe's data. Of judged answers, the good ones count."""
         if predictions is not None:
             check_predictions(predictions, self.recipe)
-        given = self.data_input().with_settings(feedback=judge.feedback if judge else ("none",))
+        given = self.data_input().with_settings(**judge.reading if judge else {})
         dataset = given.read(self.source, self.encoder)
         dataset.require_usable()
         self._check_in_vocabulary(dataset.added_ids)
@@ -287,7 +287,17 @@ class TrainedModel:
         asked = self._with_prompts(questions_in(given, examples, self.encoder), max_new_tokens) if generates else []
         report(dataset)
         overlap = self._overlap(dataset) if self.record and not is_detached_checkpoint(self.folder) else {}
-        figures = judge.figures(dataset) if judge and dataset.feedback != "none" else {}
+        figures = judge.figures(dataset) if judge else {}
+        answered = examples.where(examples.label_counts() > 0)
+        result = (self._next_token_figures(answered) if answered else {}) | figures
+        if generates:
+            requests = [replace(request, stops=self.stops) for _, request in asked]
+            engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
+            questions, answers = [question for question, _ in asked], engine.completions(requests)
+            result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
+        return result | overlap
+
+    def _next_token_figures(self, examples: Sequence[Example]) -> dict[str, float]:
         loss = mean_loss(self.workspace(examples), examples)
         # Beyond this, the perplexity is not a number that JSON can hold.
         if not loss < 700:
@@ -295,13 +305,7 @@ class TrainedModel:
                 "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
             )
             raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
-        result = {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(examples)} | figures
-        if generates:
-            requests = [replace(request, stops=self.stops) for _, request in asked]
-            engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
-            questions, answers = [question for question, _ in asked], engine.completions(requests)
-            result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
-        return result | overlap
+        return {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(examples)}
 
     def _overlap(self, dataset: Dataset) -> dict[str, int]:
         digests = training_digests(self.home, self.record, self.source, self._tokenizer, self.recipe)

@@ -1,7 +1,7 @@
 """A loaded model, and the fastest self-tested way from a micro-batch to its loss or log-probabilities."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, cast
 
 import torch
@@ -19,8 +19,9 @@ from anytune.nn.blocks import PrefixKVCache
 from anytune.nn.instances import running_device
 from anytune.nn.linear import AdaptableLinear
 from anytune.nn.recompute import Recompute
+from anytune.ops.divergence import divergences, divergences_
 from anytune.ops.layout import FlatBatch
-from anytune.ops.losses import LogitTransform, head_logprobs, head_loss
+from anytune.ops.losses import LogitTransform, head_logprobs, head_loss, head_sum
 from anytune.ops.projection import Joined
 
 PackingKind = Literal["flat", "padded", "single"]
@@ -39,6 +40,8 @@ class Network:
     layers_reason: str
     packing_reason: str
     head_reason: str
+    # The temperature of `logprobs` and `summed_divergence`.
+    temperature: float = field(default=1.0, kw_only=True)
 
     @property
     def is_sharded(self) -> bool:
@@ -68,7 +71,7 @@ class Network:
         """The fp32 cross-entropy, summed over the labels. `loss_scale` is the factor that backward will bring."""
 
         def work() -> Tensor:
-            outputs = self._outputs_at_labels(batch, recompute, prefix_cache)
+            outputs = self.outputs_at_labels(batch, recompute, prefix_cache)
             if self.logit_transform is None:
                 losses = F.cross_entropy(outputs.float(), batch.labels, reduction="none")
                 return (losses if batch.label_counts is None else losses * batch.label_counts).sum()
@@ -82,17 +85,47 @@ class Network:
         """The fp32 log-probability of each of the batch's labels."""
 
         def work() -> Tensor:
-            outputs = self._outputs_at_labels(batch, recompute, prefix_cache)
+            outputs = self.outputs_at_labels(batch, recompute, prefix_cache)
             if self.logit_transform is None:
-                return -F.cross_entropy(outputs.float(), batch.labels, reduction="none")
-            return head_logprobs(outputs, self._head(), batch.labels, self.logit_transform)
+                return -F.cross_entropy(outputs.float() / self.temperature, batch.labels, reduction="none")
+            return head_logprobs(outputs, self._head(), batch.labels, self.logit_transform.at(self.temperature))
+
+        return self.run_pass(work)
+
+    def summed_divergence(
+        self,
+        batch: FlatBatch,
+        teacher: "Network",
+        taught: Tensor,
+        counts: Mapping[float, Tensor],
+        loss_scale: float = 1.0,
+        recompute: Recompute | None = None,
+        prefix_cache: PrefixKVCache | None = None,
+    ) -> Tensor:
+        """The fp32 sum of `divergences` over the labels. `taught` is the teacher's `outputs_at_labels`."""
+        own, theirs = ((x.logit_transform or LogitTransform()).at(self.temperature) for x in (self, teacher))
+
+        @torch.no_grad()
+        def teacher_logits(rows: slice) -> Tensor:
+            is_fused = teacher.logit_transform is not None and len(taught) > 0
+            return teacher._head().forward(taught[rows])[0] if is_fused else taught[rows]
+
+        def of_chunk(logits: Tensor, rows: slice, grad_scale: float) -> Tensor:
+            in_chunk = {beta: x[rows] for beta, x in counts.items()}
+            return divergences_(logits, teacher_logits(rows), (own, theirs), in_chunk, grad_scale)
+
+        def work() -> Tensor:
+            outputs = self.outputs_at_labels(batch, recompute, prefix_cache)
+            if self.logit_transform is None:
+                return divergences(own(outputs.float()), theirs(teacher_logits(slice(None)).float()), counts).sum()
+            return head_sum(outputs, self._head(), of_chunk, loss_scale, None)
 
         return self.run_pass(work)
 
     def _head(self) -> Joined:
         return Joined([cast(AdaptableLinear, self.model.get_output_embeddings()).projection()], self.dtype)
 
-    def _outputs_at_labels(
+    def outputs_at_labels(
         self, batch: FlatBatch, recompute: Recompute | None, prefix_cache: PrefixKVCache | None
     ) -> Tensor:
         """The final hidden states of the positions that predict a label; their logits if the head is not fused."""

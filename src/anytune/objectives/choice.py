@@ -1,10 +1,16 @@
 """Settles a recipe's objective once its data has been read, and builds it."""
 
+from collections.abc import Callable
+
+from anytune.data.encoder import Encoder
 from anytune.data.splits import Splits
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError
+from anytune.inference.teacher import Teacher
 from anytune.notices import notify
+from anytune.objectives.distill import Distill
 from anytune.objectives.dpo import DPO
+from anytune.objectives.grpo import GRPO
 from anytune.objectives.ipo import IPO
 from anytune.objectives.kto import KTO
 from anytune.objectives.objective import Objective
@@ -12,7 +18,7 @@ from anytune.objectives.orpo import ORPO
 from anytune.objectives.sft import SFT
 from anytune.objectives.simpo import SimPO
 from anytune.planner.schedule import Schedule
-from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, USUAL_OBJECTIVE
+from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, RATIO_KEYS, USUAL_OBJECTIVE
 from anytune.recipe.schema import Recipe
 
 _CLASSES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "ipo": IPO, "orpo": ORPO, "simpo": SimPO, "kto": KTO}
@@ -27,13 +33,16 @@ def with_objective(recipe: Recipe, splits: Splits) -> Recipe:
     if reason := recipe.why_objective_is_unfit():
         raise InputError(f"{reason}.")
     recipe = recipe.model_copy(update={"lr": recipe.peak_lr})
-    if not OBJECTIVES[name].keys:
+    if name in ("sft", "distill"):
         return recipe
     if recipe.dropout:
-        notify(f"objective '{name}' trains without dropout, as in TRL, so it does not use the recipe's dropout.")
+        notify(f"objective '{name}' trains without dropout, so that two passes over a row agree.")
+    if recipe.iterations == 1 and (idle := [key for key in RATIO_KEYS if recipe.is_changed(key)]):
+        notify(f"{' and '.join(idle)} would matter only with --iterations above 1, since each ratio starts at 1.")
     if splits.feedback == "labels" and isinstance(rows := splits.training, StoredExamples):
         _note_lopsided_labels(recipe, true=len(rows.good()), false=len(rows) - len(rows.good()))
-    return recipe.model_copy(update={"beta": recipe.beta or DEFAULT_BETA, "dropout": 0.0})
+    usual_beta = DEFAULT_BETA if OBJECTIVES[name].is_preference else 0.0
+    return recipe.model_copy(update={"beta": recipe.beta or usual_beta, "dropout": 0.0})
 
 
 def _note_lopsided_labels(recipe: Recipe, true: int, false: int) -> None:
@@ -47,6 +56,16 @@ def _note_lopsided_labels(recipe: Recipe, true: int, false: int) -> None:
     notify(f"of the training rows, {true:,} are labelled true and {false:,} false. {advice}.")
 
 
-def make_objective(recipe: Recipe, splits: Splits | None = None, schedule: Schedule | None = None) -> Objective:
-    """The objective of a recipe that has been through `with_objective`. A worker passes no data."""
+def make_objective(
+    recipe: Recipe,
+    splits: Splits | None,
+    schedule: Schedule | None,
+    encoder: Callable[[], Encoder],
+    teacher: Teacher | None,
+) -> Objective:
+    """The objective of a recipe that has been through `with_objective`. It needs no weights. A worker has no data."""
+    if recipe.objective == "grpo":
+        return GRPO(recipe, splits, schedule, encoder())
+    if teacher is not None:
+        return Distill(recipe, splits, schedule, encoder(), teacher)
     return _CLASSES[recipe.objective](recipe, splits, schedule)

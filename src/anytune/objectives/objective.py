@@ -2,12 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from anytune.data.examples import Unit
 from anytune.data.splits import Splits
+from anytune.distributed.world import World
 from anytune.inference.passes import LossSums, Scores
-from anytune.inference.scoring import Scorer
-from anytune.objectives.reference import Reference
+from anytune.inference.scoring import Evaluator, Scorer
+from anytune.model_types import CausalLM
+from anytune.models.adapters.lora import Lora
+from anytune.models.adapters.switch import remember_start
+from anytune.objectives.reference import Reference, can_go_back
 from anytune.planner.schedule import Schedule
 from anytune.recipe.objectives import OBJECTIVES
 from anytune.recipe.schema import Recipe
@@ -21,10 +26,29 @@ class Objective(ABC):
 
     metrics: tuple[str, ...] = ()
     reads_logprobs = True
+    # Whether `prepare` runs the model, and so has to wait for the update of the step before.
+    prepares_with_model = True
 
     def __init__(self, recipe: Recipe, splits: Splits | None = None, schedule: Schedule | None = None) -> None:
         self.recipe, self.splits, self._schedule = recipe, splits or Splits(()), schedule
         self.reference = Reference(is_used=OBJECTIVES[recipe.objective].has_reference)
+        self.goal = OBJECTIVES[recipe.objective].goal
+        # On rank 0, the JSON that a checkpoint stores after the latest step. It is replaced, and never changed.
+        self.state: Mapping[str, Any] = {}
+        # What `prepare` found out about the latest step, for its line of metrics.
+        self.step_figures: Mapping[str, float] = {}
+        # The lines for `save_rollouts` that have not been written yet.
+        self.rollout_lines: list[dict[str, Any]] = []
+
+    def needs_start(self, start: Lora) -> bool:
+        """Whether the model will be switched back to the adapter from before step 1, so that all ranks must have it."""
+        return self.reference.is_used and can_go_back(start)
+
+    def begin_at(self, model: CausalLM, start: Lora) -> None:
+        """Take the adapter from before step 1, whatever values the model has by now."""
+        self.reference.is_ahead = self.reference.is_used and not can_go_back(start)
+        if self.needs_start(start):
+            remember_start(model, start)
 
     @property
     def held_out(self) -> Sequence[Unit]:
@@ -58,3 +82,18 @@ class Objective(ABC):
     def figures(self, means: Mapping[str, float]) -> dict[str, float]:
         """What is logged, from the means of `metrics` over the loss's terms."""
         return dict(means)
+
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """The held-out figures, on every rank."""
+        return self.figures(evaluator.means(self, self.held_out, self.prepare))
+
+    def record(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The objective's own fields of run.json, given its `state` after the last step."""
+        return {}
+
+    def is_spent(self, world: World) -> bool:
+        """Whether further steps would teach nothing. Every rank calls this."""
+        return False
+
+    def conclude(self) -> None:  # noqa: B027 (most objectives have nothing to say)
+        """On rank 0, after the last step: raise if the run has learned nothing, or note why it ended early."""

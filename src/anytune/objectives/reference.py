@@ -12,9 +12,8 @@ from torch import Tensor
 
 from anytune.data.examples import Unit
 from anytune.inference.scoring import Scorer
-from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
-from anytune.models.adapters.switch import WhichAdapter, remember_start
+from anytune.models.adapters.switch import WhichAdapter
 
 
 def can_go_back(start: Lora) -> bool:
@@ -32,12 +31,6 @@ class Reference:
     adapter: WhichAdapter = "start"
     # By each row's `digest`. Only rank 0's are read.
     logprobs: dict[int, float] = field(default_factory=dict)
-
-    def begin_at(self, model: CausalLM, start: Lora) -> None:
-        """Take the adapter from before step 1, whatever values the model has by now."""
-        self.is_ahead = self.is_used and not can_go_back(start)
-        if self.is_used and not self.is_ahead:
-            remember_start(model, start)
 
     def score(self, units: Sequence[Unit], scorer: Scorer) -> None:
         """Score the units that have a new row. A step's are laid out as that step will be, and so rounded alike."""

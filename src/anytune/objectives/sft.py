@@ -6,3 +6,5 @@ from anytune.objectives.objective import Objective
 
 class SFT(NextTokenLoss, Objective):
     """Each row is a unit of its own, and each trained token a term."""
+
+    prepares_with_model = False

@@ -5,6 +5,7 @@ exist, so backward only scales them. `head_logprobs` does the same for a frozen 
 gradient over labels whose weights are not known by then, so its logits are computed again in backward.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -93,6 +94,10 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         return torch.tanh(logits * self.scale / self.cap) * self.cap if self.cap else logits * self.scale
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """This transform, and then a division by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap / temperature)
+
 
 def chunk_rows(device: Device) -> int:
     """The most positions whose logits exist at once."""
@@ -119,8 +124,21 @@ def head_loss(
     The gradients made in advance are those of the sum times `loss_scale`, which can keep small probabilities from
     underflowing in fp16. Backward replaces that factor with the caller's, in fp32.
     """
+
+    def of_chunk(logits: Tensor, rows: slice, grad_scale: float) -> Tensor:
+        return cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
+
+    return head_sum(hidden, head, of_chunk, loss_scale, counts)
+
+
+# From the logits of some rows, each row's fp32 loss. Like `cross_entropy_`, it leaves the gradient in their place.
+ChunkLoss = Callable[[Tensor, slice, float], Tensor]
+
+
+def head_sum(hidden: Tensor, head: Joined, of_chunk: ChunkLoss, loss_scale: float, counts: Tensor | None) -> Tensor:
+    """`head_loss` for any loss of a position's logits."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden, *head.parameters))
-    return _HeadLoss.apply(hidden, labels, counts, head, transform, loss_scale if trains else 0.0, *head.parameters)
+    return _HeadLoss.apply(hidden, counts, head, of_chunk, loss_scale if trains else 0.0, *head.parameters)
 
 
 class _HeadLoss(Function):
@@ -128,10 +146,9 @@ class _HeadLoss(Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        labels: Tensor,
         counts: Tensor | None,
         head: Joined,
-        transform: LogitTransform,
+        of_chunk: ChunkLoss,
         grad_scale: float,
         *parameters: Tensor,
     ) -> Tensor:
@@ -141,7 +158,7 @@ class _HeadLoss(Function):
         sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters] if grad_scale else []
         for rows in even_slices(len(hidden), chunk_rows(describe(hidden.device))):
             logits, saved = head.forward(hidden[rows], matrices)
-            losses = cross_entropy_(logits, labels[rows], transform.scale, transform.cap, grad_scale)
+            losses = of_chunk(logits, rows, grad_scale)
             total += (losses if counts is None else losses * counts[rows]).sum()
             if grad_scale:
                 if counts is not None and parameters:
@@ -164,7 +181,7 @@ class _HeadLoss(Function):
         hidden_grad, *sums = ctx.saved_tensors
         if hidden_grad is not None:
             hidden_grad = empty(hidden_grad, hidden_grad.shape, torch.float32).copy_(hidden_grad).mul_(factor)
-        return hidden_grad, None, None, None, None, None, *(total * factor for total in sums)
+        return hidden_grad, None, None, None, None, *(total * factor for total in sums)
 
 
 def head_logprobs(hidden: Tensor, head: Joined, labels: Tensor, transform: LogitTransform) -> Tensor:

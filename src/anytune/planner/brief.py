@@ -17,7 +17,7 @@ from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.workspace import Workspace
 from anytune.runs.peft_format import usual_rank_and_alpha
 
-_TOPICS = ("model", "context", "method", "objective", "data", "device", "processes", "steps", "memory")
+_TOPICS = ("model", "context", "method", "objective", "rollouts", "data", "device", "processes", "steps", "memory")
 # A long line goes on under its value. Paths and flags stay whole.
 _WRAPPER = textwrap.TextWrapper(100, subsequent_indent=" " * 13, break_long_words=False, break_on_hyphens=False)
 # A step runs at about this share of a bare matmul's rate, as profiled for SmolLM2-135M in fp32 on a CPU.
@@ -68,7 +68,8 @@ def describe_time(
         time = f"about {count(round(seconds / 60), 'minute')}"
     else:
         time = f"about {seconds / 3600:,.1f} hours"
-    return Decision(f"{time} for {count(steps, 'step')}", f"rough, from a matmul at {rate / 1e9:,.0f} GFLOP/s")
+    at_most = ", if every completion runs to its limit" if planner.sizing.rollouts else ""
+    return Decision(f"{time} for {count(steps, 'step')}{at_most}", f"rough, from a matmul at {rate / 1e9:,.0f} GFLOP/s")
 
 
 def _torch_multiply(out: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ from anytune.planner.parallelism import bytes_sent
 from anytune.planner.schedule import Schedule
 from anytune.planner.search import MemoryPlan, Planner
 from anytune.planner.workspace import Workspace
+from anytune.recipe.functions import name_of
 from anytune.recipe.objectives import OBJECTIVES, noun_for
 from anytune.recipe.schema import Recipe
 from anytune.runs.peft_format import usual_rank_and_alpha
@@ -81,12 +82,12 @@ def describe_plan(
         planner, memory, model = planned, planned.plan(), source.meta_model()
         lora, compute = planner.sizing.lora, _expected_compute(recipe, planner, precision)
     plan = _model(source) | compute | _adapter(source.meta_model(), lora)
-    plan |= _objective(recipe, lora)
+    plan |= _objective(recipe, lora) | _rollouts(recipe, planner, memory)
     if tokenizer is not None:
         plan |= _tokens(model, tokenizer, lora, untrained)
     if schedule is None:
         basis = "max_length" if recipe.max_length else "assumed"
-        plan["data"] = Decision(f"rows of {splits.longest_row:,} tokens", f"{basis}, since no data was given")
+        plan["data"] = Decision(f"rows of {planner.sizing.longest_row:,} tokens", f"{basis}, since no data was given")
     else:
         plan |= _data_and_steps(recipe, splits, schedule)
     plan |= _processes(recipe, planner, memory) | _memory(planner, memory)
@@ -303,7 +304,13 @@ def _tokens(model: CausalLM, tokenizer: Tokenizer, lora: Lora, untrained: Untrai
 
 def _objective(recipe: Recipe, lora: Lora) -> Plan:
     """Empty for supervised training."""
-    if not (traits := OBJECTIVES[recipe.objective]).keys:
+    if recipe.objective == "grpo":
+        rewards = " + ".join(map(name_of, recipe.reward or ())) or "not given yet"
+        return {"objective": Decision(f"grpo, beta {recipe.beta:g}; the reward is {rewards}")}
+    if recipe.objective == "distill":
+        loss = "forward KL on answers, reverse KL on samples" if recipe.beta is None else f"beta {recipe.beta:g}"
+        return {"objective": Decision(f"distill from {recipe.teacher}, {loss}")}
+    if not (traits := OBJECTIVES[recipe.objective]).is_preference:
         return {}
     settings = ", ".join(f"{key} {getattr(recipe, key):g}" for key in traits.keys)
     when = "all rows before step 1" if lora.full.values else "each row when it first comes up"
@@ -311,13 +318,29 @@ def _objective(recipe: Recipe, lora: Lora) -> Plan:
     return {"objective": Decision(f"{recipe.objective}, {settings}", reference)}
 
 
+def _rollouts(recipe: Recipe, planner: Planner, memory: MemoryPlan) -> Plan:
+    """Empty for a run with neither rollouts nor a teacher."""
+    plan = {}
+    if teacher := planner.sizing.teacher:
+        plan["teacher"] = Decision(f"{in_units(teacher.weights)} in each process")
+    if rollouts := planner.sizing.rollouts:
+        tools = f", with the tools of {', '.join(map(name_of, recipe.tools))}" if recipe.tools else ""
+        plan["rollouts"] = Decision(
+            f"{rollouts.generations:,} of up to {count(rollouts.max_new_tokens, 'token')} for each prompt, "
+            f"at temperature {recipe.temperature:g}{tools}",
+            f"sampling takes up to {in_units(memory.sampling_bytes)}; memory and time assume the longest completions",
+        )
+    return plan
+
+
 def _data_and_steps(recipe: Recipe, splits: Splits, schedule: Schedule) -> Plan:
     tokens, trained = int(lengths_of(splits.training).sum()), labels_in(splits.training)
     optimizer = "8-bit AdamW" if recipe.optimizer == "adamw8bit" else "AdamW"
-    rows = count(len(splits.training_units), noun := noun_for(splits.feedback))
+    rows = count(len(splits.training_units), noun := noun_for(splits.feedback) if trained else "prompt")
+    of_them = f", {trained:,} of them trained" if trained else ""
     held_out = f"; {count(len(splits.held_out_units), noun)} held out" if splits.held_out else ""
     return {
-        "data": Decision(f"{rows}, {tokens:,} tokens, {trained:,} of them trained{held_out}"),
+        "data": Decision(f"{rows}, {tokens:,} tokens{of_them}{held_out}"),
         "steps": Decision(
             f"{schedule.steps:,} of up to {count(recipe.batch_size, noun)}; {optimizer} at {schedule.peak:g}, "
             f"{schedule.kind} after {count(schedule.warmup, 'warm-up step')}"

@@ -3,12 +3,14 @@
 A run that cannot fit is refused with the flags that would make it fit. Each is tried in the planner before it is named.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from anytune.data.batching import step_rows
 from anytune.data.examples import Counts, Example, Units, first_labels_of, lengths_of
 from anytune.data.splits import Splits
 from anytune.data.store import StoredExamples
@@ -22,7 +24,8 @@ from anytune.models.loading.source import ModelSource
 from anytune.models.loading.storage import choose_storage
 from anytune.models.network import Network
 from anytune.notices import count, in_units, notify
-from anytune.planner.parallelism import Parallelism, why_not_sharded
+from anytune.planner.parallelism import Parallelism
+from anytune.planner.rollouts import RolloutSize, TeacherSize, matmul_values
 from anytune.planner.search import MemoryPlan, Planner, with_tables_placed
 from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace, reusable_plan
@@ -31,6 +34,8 @@ from anytune.recipe.schema import Recipe
 
 _USUAL_RANK = 16
 _ROWS_NAMED = 3
+# Sampling a token takes about as long as so many passes without gradients over it.
+_SAMPLING_PASSES = 2
 # Free memory and the process's own size differ a little from one start to the next, so advice leaves this margin.
 _LEEWAY = 0.02
 
@@ -43,11 +48,12 @@ def planner_for(
     lora: Lora,
     splits: Splits,
     free_memory: FreeMemory | None = None,
+    teacher: TeacherSize | None = None,
 ) -> Planner:
     """The planner for the meta model, with the fastest placement of the weights that fits. `lora` needs no values."""
     free_memory = free_memory or free_memory_on(device, recipe.memory_limit_bytes, recipe.processes)
     _note_problems_with_limit(recipe, device, free_memory, splits)
-    sizing = sizing_for(recipe, source, device, precision, lora, splits, free_memory)
+    sizing = sizing_for(recipe, source, device, precision, lora, splits, free_memory, teacher)
     if recipe.recompute == "all" and not (sizing.is_fused or sizing.meta_model.supports_gradient_checkpointing):
         raise InputError(
             f"recompute 'all' cannot be used: transformers cannot recompute the layers of '{source.name}'."
@@ -63,19 +69,23 @@ def sizing_for(
     lora: Lora,
     splits: Splits,
     free_memory: FreeMemory,
+    teacher: TeacherSize | None = None,
 ) -> Sizing:
     """The recipe's run as one process would hold it, with every weight on the device. It decides and notes nothing."""
-    if recipe.keep_best and device.is_cpu:
-        # The best weights so far, and for a moment those that beat them.
-        copies = 2 * 4 * sum(tensor.numel() for tensor in lora.trained_tensors().values())
-        free_memory = replace(free_memory, taken_bytes=free_memory.taken_bytes + copies)
+    # keep_best has the best weights so far, and for a moment those that beat them.
+    beside = 2 * 4 * sum(x.numel() for x in lora.trained_tensors().values()) * (recipe.keep_best and device.is_cpu)
+    if recipe.objective == "grpo" and recipe.beta:
+        # The reference is a copy of each fully trained weight: kept in the host, and in fp32 while it scores.
+        beside += (4 + 4 * device.is_cpu) * sum(x.numel() for x in lora.full.values.values())
+    beside += teacher.weights if teacher else 0
+    free_memory = replace(free_memory, taken_bytes=free_memory.taken_bytes + beside)
     storage = choose_storage(
         source, source.meta_model(), device.torch_device, precision.compute, recipe.quantize, precision.int16
     )
     reference = recipe.kernels == "reference"
     # Any other matmul would upcast the whole head for each pass.
     narrow = bool(storage.narrow) and not reference and reads_stored_weights(device, storage)
-    return Sizing(
+    sizing = Sizing(
         source.meta_model(),
         replace(storage, narrow_vocabulary=narrow),
         device,
@@ -93,12 +103,30 @@ def sizing_for(
         rank=recipe.rank if recipe.init_adapter is None and lora.modules else None,
         optimizer=recipe.optimizer,
         unit_size=splits.unit_size,
-        scoring_passes=_scoring_passes(recipe),
+        scoring_passes=_scoring_passes(recipe)
+        + (teacher.values / matmul_values(source.meta_model()) if teacher else 0),
+        teacher=teacher,
     )
+    return _with_rollouts(sizing, recipe, splits) if splits.has_prompts else sizing
+
+
+def _with_rollouts(sizing: Sizing, recipe: Recipe, splits: Splits) -> Sizing:
+    """Plans for the first step, with the longest prompt in it and every completion at its limit."""
+    rows = splits.training
+    first = next(step_rows(len(rows), recipe.batch_size, 1, sizing.seed))
+    step = [rows[index] for index in (int(lengths_of(rows).argmax()), *first[1:])]
+    rollouts = RolloutSize(len(step), recipe.generations if recipe.objective == "grpo" else 1, recipe.max_new_tokens)
+    longest = min(splits.longest_row + recipe.max_new_tokens, splits.cut_at or sys.maxsize)
+    planned = [row for example in step for row in rollouts.rows_for(example, longest)]
+    passes = sizing.scoring_passes + _SAMPLING_PASSES / recipe.iterations
+    changes = {"rows": planned, "batch_size": len(planned), "longest_row": longest, "seed": None}
+    return replace(sizing, **changes, rollouts=rollouts, scoring_passes=passes)  # type: ignore[arg-type]
 
 
 def _scoring_passes(recipe: Recipe) -> float:
     """The reference scores a row once. KTO also has the policy and the reference score a mismatched row each time."""
+    if recipe.objective == "grpo":
+        return (bool(recipe.beta) + (recipe.iterations > 1)) / recipe.iterations
     return OBJECTIVES[recipe.objective].has_reference / recipe.epochs + 2 * (recipe.objective == "kto")
 
 
@@ -151,7 +179,7 @@ def _with_parallelism(sizing: Sizing, processes: int, shard: str) -> Sizing:
             notify("shard is 'fsdp', but one process holds the whole model. Pass --processes to shard it.")
         return with_tables_placed(sizing)
     sizing = replace(sizing, parallelism=Parallelism(processes))
-    obstacle = why_not_sharded(sizing.meta_model, sizing.storage)
+    obstacle = sizing.why_not_sharded
     if obstacle and shard == "fsdp":
         raise InputError(f"shard 'fsdp' cannot be used: {obstacle}.")
     ways = [] if shard == "fsdp" else [with_tables_placed(sizing)]
@@ -184,7 +212,7 @@ def _flags_that_fit(planner: Planner, splits: Splits, network: Network | None) -
     if sizing.recompute == "none":
         changes["--recompute auto"] = replace(sizing, recompute="auto")
     is_replicated = sizing.parallelism.processes > 1 and not sizing.parallelism.is_sharded
-    if is_replicated and not why_not_sharded(model, sizing.storage):
+    if is_replicated and not sizing.why_not_sharded:
         changes["--shard fsdp"] = sizing.sharded()[-1]
     if sizing.optimizer == "adamw" and sizing.lora.full.values:
         changes["--optimizer adamw8bit"] = replace(sizing, optimizer="adamw8bit")
@@ -200,6 +228,8 @@ def _flags_that_fit(planner: Planner, splits: Splits, network: Network | None) -
     ways = [flag for flag, changed in planners.items() if changed.plan().fits]
     if shorter := _max_length_that_fits(planner, splits):
         ways.append(shorter)
+    if sizing.teacher and sizing.teacher.weights > planner.footprint.resident.weight_bytes:
+        return [*ways, "a teacher that is smaller, or quantised by --teacher-quantize nf4"]
     return ways or [f"{flag} {way}" for flag, x in planners.items() if (way := _max_length_that_fits(x, splits))]
 
 
@@ -208,6 +238,8 @@ def _max_length_that_fits(planner: Planner, splits: Splits) -> str:
     longest = int(planner.longest_row_that_fits() * (1 - _LEEWAY))
     # Rounded down to five significant bits.
     length = longest - longest % (1 << max(longest.bit_length() - 5, 0))
+    if planner.sizing.rollouts:
+        return f"--max-new-tokens {room}" if (room := length - splits.longest_row) > 0 else ""
     emptied = int((_most(splits.training_units, first_labels_of) >= length).sum())
     if length < 16 or emptied == len(splits.training_units):
         return ""

@@ -34,22 +34,27 @@ class Schedule:
     # The seed that shuffles the rows; None keeps their order.
     order_seed: int | None
     eval_every: int | None
+    # So many steps in a row have the same rows.
+    iterations: int = 1
 
     @classmethod
     def of(cls, recipe: Recipe, rows: int) -> "Schedule":
-        per_epoch = steps_per_epoch(rows, recipe.batch_size, recipe.max_steps_per_epoch)
+        most_batches = recipe.max_steps_per_epoch and math.ceil(recipe.max_steps_per_epoch / recipe.iterations)
+        per_epoch = steps_per_epoch(rows, recipe.batch_size, most_batches) * recipe.iterations
         steps = recipe.max_steps or recipe.epochs * per_epoch
         # Rounding first keeps 0.07 * 100 from becoming 8 steps.
         warmup = math.ceil(round(recipe.warmup_ratio * steps, 6))
         warmup = warmup if recipe.warmup_steps is None else recipe.warmup_steps
         seed = recipe.seed if recipe.shuffle else None
         eval_every = recipe.eval_every or (math.ceil(steps / _EVALUATIONS_FOR_BEST) if recipe.keep_best else None)
-        return cls(recipe.schedule, recipe.peak_lr, steps, warmup, per_epoch, recipe.batch_size, seed, eval_every)
+        sizes = steps, warmup, per_epoch, recipe.batch_size
+        return cls(recipe.schedule, recipe.peak_lr, *sizes, seed, eval_every, recipe.iterations)
 
     def rows(self, count: int, done: int) -> Iterator[list[int]]:
         """The indices of each step's rows, out of `count`, for the steps after step `done`."""
         epoch, within = divmod(done, self.per_epoch)
-        order = step_rows(count, self.batch_size, self.per_epoch, self.order_seed, epoch)
+        batches = step_rows(count, self.batch_size, self.per_epoch // self.iterations, self.order_seed, epoch)
+        order = (batch for batch in batches for _ in range(self.iterations))
         return itertools.islice(order, within, within + self.steps - done)
 
     def evaluates(self, step: int) -> bool:

@@ -5,6 +5,7 @@ This module needs only torch and transformers, and no recipe.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -24,7 +25,9 @@ from anytune.models.network import Network
 from anytune.nn.recompute import Recompute
 from anytune.ops.layout import rounded_size
 from anytune.planner.footprint import Footprint
+from anytune.planner.generation import GenerationSizes
 from anytune.planner.layer_memory import TokenCounts
+from anytune.planner.rollouts import matmul_values
 from anytune.planner.sizing import SAMPLE_ROWS, Sizing, Workload
 
 _MAX_TOKENS_TRIED = [size << shift for shift in range(11) for size in (64, 80, 96, 112)]
@@ -55,6 +58,9 @@ class MemoryPlan:
     # What a GPU's run keeps in host memory.
     offloaded_bytes: int
     fits: bool
+    # What is left for sampling while no step runs, and what the rollouts are predicted to take of it.
+    spare_bytes: int = 0
+    sampling_bytes: int = 0
 
 
 class _Sampled(NamedTuple):
@@ -90,23 +96,29 @@ class Planner:
         """The best plan, or the smallest if none fits. The search runs once."""
         return self._chosen
 
-    def plan_with(self, limits: Limits, recompute: Recompute) -> MemoryPlan:
-        """The predicted memory for these two choices."""
+    def plan_with(self, limits: Limits, recompute: Recompute, spare_bytes: int | None = None) -> MemoryPlan:
+        """The predicted memory for these choices. Sampling gets all that is left, unless `spare_bytes` says."""
         footprint, resident, counts = self.footprint, self.footprint.resident, self._token_counts(limits)
         activations = footprint.activation_bytes(counts, recompute)
-        in_training = resident.total_bytes + max(activations, resident.gathering_bytes)
+        processes, sampling = self.sizing.parallelism.processes, 0
+        if teacher := self.sizing.teacher:
+            activations = teacher.with_student(activations, counts.live, self.workload.largest_step // processes)
+        if spare_bytes is None:
+            spare_bytes = self.free_memory.usable_bytes - self.free_memory.taken_bytes - resident.total_bytes
+        if rollouts := self.sizing.rollouts:
+            sampling = rollouts.engine_bytes(self._generation, spare_bytes, self.workload.longest_row, processes)
+        in_training = resident.total_bytes + max(activations, resident.gathering_bytes, sampling)
         peak = self.free_memory.taken_bytes + max(in_training, resident.weight_bytes + resident.loading_bytes)
         offloaded = footprint.offloaded_bytes(counts, recompute) + resident.host_bytes
         fits = peak <= self.free_memory.usable_bytes and offloaded <= self.free_memory.host_bytes
         one_row_each = limits.max_tokens == 1 or all(len(batch.rows) == 1 for batch in self.micro_batches(limits))
         size = "a row" if one_row_each else f"{limits.max_tokens:,} tokens"
         summary = f"{size} at a time, recomputing {recompute.describe(footprint.layers)}"
-        return MemoryPlan(limits, recompute, summary, activations, peak, offloaded, fits)
+        return MemoryPlan(limits, recompute, summary, activations, peak, offloaded, fits, spare_bytes, sampling)
 
     def smaller_than(self, failed: MemoryPlan) -> MemoryPlan | None:
         """The plan to retry with after `failed` ran out of memory; None if it was the smallest."""
-        fixed = self.free_memory.taken_bytes + self.footprint.resident.total_bytes
-        if smaller := self._best_within(fixed + int(failed.activation_bytes * _RETRY_SHARE), failed):
+        if smaller := self._best_within(failed.activation_bytes * _RETRY_SHARE, failed):
             return smaller
         # The smallest is worth a try even if it is predicted to need no less: the step may not have the longest row.
         last = self.smallest(self.workload.longest_row)
@@ -169,7 +181,7 @@ class Planner:
 
     @functools.cached_property
     def _chosen(self) -> MemoryPlan:
-        best = self._best_within(self.free_memory.usable_bytes)
+        best = self._best_within(math.inf)
         if best is None:
             return self.smallest(self.workload.longest_row)
         return self._leaner(best) if self.device.is_cpu and not self.free_memory.is_requested else best
@@ -183,16 +195,17 @@ class Planner:
         level = max((x for x in extras if extras[x] <= _CPU_EXTRA), key=extras.__getitem__)
         leaner = self.plan_with(plan.limits, level)
         whole = plan.activation_bytes + self.footprint.resident.total_bytes + _PROCESS_BYTES
-        return leaner if plan.activation_bytes - leaner.activation_bytes > _CPU_RETURN * extras[level] * whole else plan
+        saved = plan.activation_bytes - max(leaner.activation_bytes, plan.sampling_bytes)
+        return leaner if saved > _CPU_RETURN * extras[level] * whole else plan
 
-    def _best_within(self, most_bytes: int, failed: MemoryPlan | None = None) -> MemoryPlan | None:
+    def _best_within(self, most_activations: float, failed: MemoryPlan | None = None) -> MemoryPlan | None:
         """Each micro-batch size takes the first level of recomputation that fits, and then their times compete."""
         levels, timed = self._levels(), []
         for limits in self._candidates():
             if failed is not None and limits.max_tokens > failed.limits.max_tokens:
                 continue
             plans = (self.plan_with(limits, recompute) for recompute in levels)
-            if plan := next((x for x in plans if x.fits and x.peak_bytes <= most_bytes), None):
+            if plan := next((x for x in plans if x.fits and x.activation_bytes <= most_activations), None):
                 slowdown = self.footprint.slowdown(plan.recompute, self.workload.longest_row)
                 timed.append((self._time_in_tokens(limits) * slowdown, plan))
         if not timed:
@@ -255,6 +268,12 @@ class Planner:
 
         trained, run_twice = self._sample(limits)
         return sum(map(time, trained)) + _FORWARD_SHARE * sum(map(time, run_twice))
+
+    @functools.cached_property
+    def _generation(self) -> GenerationSizes:
+        model, storage = self.sizing.meta_model, self.sizing.storage
+        prepacked = 2 * matmul_values(model) * (storage.int16 and not self.sizing.lora.full.is_model)
+        return GenerationSizes.of(model, self.footprint.paths.fused_layers, self.device, storage.compute, prepacked)
 
     @functools.cached_property
     def _pass_cost(self) -> int:

@@ -30,7 +30,8 @@ from anytune.models.rotary import depends_on_length
 from anytune.models.vocabulary import large_tables
 from anytune.ops.matmul import STORED_DTYPES, choose_matmul
 from anytune.planner.footprint import CodePaths, Footprint, resident_memory
-from anytune.planner.parallelism import Parallelism, Shards
+from anytune.planner.parallelism import Parallelism, Shards, why_not_sharded
+from anytune.planner.rollouts import RolloutSize, TeacherSize
 
 # Time is estimated from at most this many steps and rows.
 _SAMPLE_STEPS, SAMPLE_ROWS = 16, 256
@@ -65,6 +66,15 @@ class Sizing:
     unit_size: int = 1
     # The passes without gradients that the objective makes over an average row of a step.
     scoring_passes: float = 0.0
+    # With rollouts, `rows` are those of one step at their longest.
+    rollouts: RolloutSize | None = None
+    teacher: TeacherSize | None = None
+
+    @property
+    def why_not_sharded(self) -> str:
+        if self.rollouts:
+            return "sampling would gather the whole model for each token. --quantize nf4 makes it smaller"
+        return why_not_sharded(self.meta_model, self.storage)
 
     @property
     def units(self) -> Units:

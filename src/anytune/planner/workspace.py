@@ -108,13 +108,14 @@ def plan_to_json(workspace: Workspace) -> dict[str, Any]:
         "is_widened": compute_of(network.model).may_upcast and network.dtype == torch.float32,
         "budget": {key: getattr(memory.limits, field) for field, key in _STORED_LIMITS.items()},
         "recompute": dataclasses.asdict(memory.recompute),
+        **({"spare_bytes": memory.spare_bytes} if memory.sampling_bytes else {}),
     }
 
 
 def plan_from_json(stored: Mapping[str, Any], planner: Planner) -> MemoryPlan:
     """The plan that `plan_to_json` stored, with this planner's prediction of its memory."""
     limits = Limits(**{field: stored["budget"][key] for field, key in _STORED_LIMITS.items()})
-    return planner.plan_with(limits, Recompute(**stored["recompute"]))
+    return planner.plan_with(limits, Recompute(**stored["recompute"]), stored.get("spare_bytes"))
 
 
 def reusable_plan(stored: Mapping[str, Any], planner: Planner, network: Network) -> MemoryPlan | None:

@@ -8,14 +8,16 @@ may change on a resume. They are here, apart from `schema.py`, because the model
 RUNTIME_KEYS = frozenset({
     "trust_remote_code", "precision", "device", "kernels", "tf32", "memory_limit", "recompute", "share_prefix",
     "out", "overwrite", "resume", "save_every", "keep_checkpoints", "eval_every", "samples", "log_to",
-    "processes", "shard", "wandb_project", "wandb_entity", "wandb_name",
+    "processes", "shard", "wandb_project", "wandb_entity", "wandb_name", "call_timeout", "save_rollouts",
 })  # fmt: skip
 # Which base model is loaded.
 BASE_MODEL_KEYS = frozenset({"model", "revision"})
 # How the base model is changed as it loads.
 BASE_VARIANT_KEYS = frozenset({"quantize", "rope_scaling"})
 # Keys that name things which may move, so that a resume compares their contents.
-COMPARED_BY_CONTENT = BASE_MODEL_KEYS | {"init_adapter", "targets", "data", "eval_data", "inherit"}
+COMPARED_BY_CONTENT = BASE_MODEL_KEYS | {"init_adapter", "targets", "data", "eval_data", "inherit", "teacher"}
+# Keys that name the user's functions.
+CODE_KEYS = ("reward", "tools")
 
 # Keys that a run stores in its tokenizer.
 TOKENIZER_KEYS = frozenset({"chat_template", "template_args", "eos_token"})

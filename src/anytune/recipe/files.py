@@ -13,6 +13,8 @@ from pydantic import ValidationError
 
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
+from anytune.recipe import CODE_KEYS
+from anytune.recipe.functions import names_file
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
@@ -26,7 +28,7 @@ _NOT_SAVED = {"resume", "overwrite", "trust_remote_code"}
 # Keys whose values stay text, whatever YAML would make of them.
 _TEXT_KEYS = {
     *("model", "revision", "system", "out", "init_adapter", "data", "eval_data", "split", "subset", "chat_template"),
-    *("eos_token", "encoding", "wandb_project", "wandb_entity", "wandb_name"),
+    *("eos_token", "encoding", "wandb_project", "wandb_entity", "wandb_name", "teacher", "save_rollouts"),
 }
 _AXOLOTL_KEYS = {"base_model", "datasets", "lora_r", "micro_batch_size", "sequence_len"}
 
@@ -141,6 +143,9 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
     # The file's keys for its loss belong to its own objective.
     if traits := OBJECTIVES.get(str(overrides.get("objective"))):
         values = {key: value for key, value in values.items() if key in traits.keys or key not in LOSS_KEYS}
+    if "reward" in overrides:
+        values.pop("reward_weights", None)
+    refuse_untrusted_code(values, overrides)
     # A saved commit belongs to the saved model.
     if "model" in values and overrides.get("model", values["model"]) != values["model"]:
         values.pop("revision", None)
@@ -157,6 +162,17 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
         if origins.get(key, key) != key and key not in overrides:
             key += f" (from {origins[key]})"
         raise InputError(f"{key} is {reprlib.repr(problem['input'])}, but {cause}.") from None
+
+
+def refuse_untrusted_code(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    """A recipe file may come from anyone, so only the command can allow the code that its `values` name."""
+    for key in (key for key in CODE_KEYS if key not in overrides and not overrides.get("trust_remote_code")):
+        entries = values.get(key)
+        if entry := next(filter(names_file, entries if isinstance(entries, list) else [entries]), None):
+            raise InputError(
+                f"The recipe's {key} would run the code in '{entry}'. "
+                f"If you trust that file, pass --trust-remote-code, or give it with {flag(key)}."
+            )
 
 
 def require(recipe: Recipe, *keys: str) -> None:

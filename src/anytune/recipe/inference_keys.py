@@ -15,18 +15,20 @@ READING_KEYS = (
 HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *HARDWARE_KEYS)
 _ASKING_KEYS = (*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
+_JUDGING_KEYS = ("reward", "reward_weights", "tools", "teacher", "teacher_quantize")
 KEYS_OF = {
-    "evaluate": ("data", "objective", *READING_KEYS, *_LOADING_KEYS),
+    "evaluate": ("data", "objective", *_JUDGING_KEYS, *READING_KEYS, *_LOADING_KEYS),
     "predict": ("data", *_FILE_KEYS, "classify", *_ASKING_KEYS),
     "chat": _ASKING_KEYS,
 }
 
 
-def checked_keywords(function: str, keys: Mapping[str, Any], max_new_tokens: int) -> dict[str, Any]:
+def checked_keywords(function: str, keys: Mapping[str, Any], max_new_tokens: int | None) -> dict[str, Any]:
     """The recipe keys that `anytune.evaluate` or `anytune.predict` was given, once they are known to be valid."""
     if unknown := [key for key in keys if key not in KEYS_OF[function]]:
         raise InputError(f"{function} has no keyword '{unknown[0]}'.{did_you_mean(unknown[0], KEYS_OF[function])}")
-    if type(max_new_tokens) is not int or max_new_tokens < 1:
+    is_left_out = max_new_tokens is None and function == "evaluate"
+    if not is_left_out and (type(max_new_tokens) is not int or (max_new_tokens or 0) < 1):
         raise InputError(f"max_new_tokens is {max_new_tokens!r}, but should be a whole number from 1.")
     recipe = make_recipe(None, keys)
     require(recipe, "data")

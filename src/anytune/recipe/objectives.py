@@ -5,6 +5,8 @@ from typing import Literal
 
 # How a file judges its answers: not at all, as a chosen and a rejected one, or each with a label of true or false.
 Feedback = Literal["none", "pairs", "labels"]
+# Which rows the model completes itself: none, all, or those that have no answer.
+Prompts = Literal["never", "always", "unanswered"]
 
 # TRL's, for each of its preference trainers.
 DEFAULT_BETA = 0.1
@@ -19,7 +21,19 @@ class Traits:
     # The recipe keys that its loss reads.
     keys: tuple[str, ...] = ()
     has_reference: bool = False
+    prompts: Prompts = "never"
+    # The held-out figure that `keep_best` follows.
+    goal: Literal["loss", "reward"] = "loss"
 
+    @property
+    def is_preference(self) -> bool:
+        return "none" not in self.feedback
+
+
+_ROLLOUT_KEYS = ("max_new_tokens", "temperature", "tools", "max_tool_turns", "call_timeout", "save_rollouts")
+# These keys shape the ratio to the policy that sampled, which is 1 in a batch's first update.
+RATIO_KEYS = ("epsilon", "epsilon_high", "importance_sampling_level")
+_GRPO_KEYS = ("reward", "reward_weights", "generations", "scale_rewards", "mask_cut_off", "iterations", *RATIO_KEYS)
 
 OBJECTIVES = {
     "auto": Traits(("none", "pairs", "labels"), 2e-4),
@@ -29,6 +43,8 @@ OBJECTIVES = {
     "orpo": Traits(("pairs",), 2e-4, ("beta",)),
     "simpo": Traits(("pairs",), 5e-5, ("beta", "simpo_gamma")),
     "kto": Traits(("labels", "pairs"), 5e-5, ("beta", "desirable_weight", "undesirable_weight"), has_reference=True),
+    "grpo": Traits(("none",), 1e-4, ("beta", *_GRPO_KEYS, *_ROLLOUT_KEYS), prompts="always", goal="reward"),
+    "distill": Traits(("none",), 2e-4, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"),
 }
 LOSS_KEYS = tuple(dict.fromkeys(key for traits in OBJECTIVES.values() for key in traits.keys))
 # What `objective: auto` takes for each kind of feedback.

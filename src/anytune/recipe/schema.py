@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
+from anytune.recipe.functions import parse_rewards, parse_tools
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES, usual_lr
 from anytune.recipe.values import parse_columns, parse_interval, parse_rope_scaling_or_none, parse_template_args
 
@@ -54,6 +55,11 @@ def _loggers(value: Any) -> tuple[str, ...]:
     if not names.keys() - {"", "none"} <= {"tensorboard", "wandb"}:
         raise ValueError("should be tensorboard, wandb, both or none")
     return tuple(name for name in names if name not in ("", "none"))
+
+
+def _listed(value: Any) -> Any:
+    entries = value if isinstance(value, (list, tuple)) else [value]
+    return [part for x in entries for part in (x.split(",") if isinstance(x, str) else [x])]
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -134,7 +140,7 @@ class Recipe(BaseModel):
     rope_scaling: Annotated[dict[str, Any], PlainValidator(parse_rope_scaling_or_none)] | None = _key(
         None, "Model", "Extend the context by RoPE scaling, such as linear:2 or yarn:4; or none."
     )
-    trust_remote_code: bool = _key(False, "Model", "Allow Python code from the model's repository to run.")
+    trust_remote_code: bool = _key(False, "Model", "Run code from the model's repository, or that a recipe file names.")
 
     data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
     split: PathText = _key("train", "Data", "Which split of a Hub data set or a folder to train on.")
@@ -183,13 +189,51 @@ class Recipe(BaseModel):
     )
     alpaca_preamble: bool = _key(False, "Data", "Wrap Alpaca rows in Alpaca's own prompt and headings.")
 
-    objective: Literal["auto", "sft", "dpo", "ipo", "orpo", "simpo", "kto"] = _key(
-        "auto", "Objective", "The loss. 'auto' is dpo for pairs, kto for answers labelled true and false, and else sft."
+    objective: Literal["auto", "sft", "dpo", "ipo", "orpo", "simpo", "kto", "grpo", "distill"] = _key(
+        "auto",
+        "Objective",
+        "The loss. 'auto' is grpo with a reward, distill with a teacher, dpo for pairs, kto for answers labelled true "
+        "and false, and else sft.",
     )
-    beta: Real | None = _key(None, "Objective", "The beta of a preference loss. Default: 0.1.", gt=0, le=1e6)
+    beta: Real | None = _key(
+        None,
+        "Objective",
+        "The objective's beta, as in TRL. Default: 0.1 for preferences, and for grpo 0, which is no KL penalty.",
+        ge=0,
+        le=1e6,
+    )
     simpo_gamma: Real = _key(0.5, "Objective", "The margin by which SimPO wants the chosen answer to win.", ge=0)
     desirable_weight: Real = _key(1.0, "Objective", "KTO's weight for answers labelled true.", gt=0, le=1e6)
     undesirable_weight: Real = _key(1.0, "Objective", "KTO's weight for answers labelled false.", gt=0, le=1e6)
+
+    teacher: PathText | None = _key(None, "Objective", "A model or a run with the same vocabulary, to distil from.")
+    teacher_quantize: Literal["none", "nf4", "int8"] = _key("none", "Objective", "Store the teacher in 4 or 8 bits.")
+
+    reward: Annotated[tuple[Any, ...], PlainValidator(parse_rewards)] | None = _key(
+        None, "Rollouts", "exact, number, json, or FILE.py:FUNCTION in TRL's signature. Repeat it for several."
+    )
+    reward_weights: Annotated[tuple[Real, ...], BeforeValidator(_listed)] | None = _key(
+        None, "Rollouts", "A weight for each reward, such as 1,0.2. Default: 1 for each."
+    )
+    generations: Whole = _key(8, "Rollouts", "Completions of each prompt in a step.", ge=2, le=4096)
+    max_new_tokens: Whole = _key(512, "Rollouts", "The most tokens in a completion.", ge=1, le=1 << 20)
+    temperature: Real = _key(1.0, "Rollouts", "The temperature of sampling, and of the loss.", ge=0.01, le=100)
+    scale_rewards: bool = _key(True, "Rollouts", "Divide a group's advantages by its rewards' standard deviation.")
+    mask_cut_off: bool = _key(False, "Rollouts", "Leave completions that were cut off out of the loss.")
+    iterations: Whole = _key(1, "Rollouts", "Steps on each batch of completions.", ge=1)
+    epsilon: Real = _key(0.2, "Rollouts", "How far a ratio may move from 1 before it is clipped.", ge=0)
+    epsilon_high: Real | None = _key(None, "Rollouts", "The same above 1, such as 0.28. Default: --epsilon.", ge=0)
+    importance_sampling_level: Literal["token", "sequence"] = _key(
+        "token", "Rollouts", "Whether each token has its own ratio, or each completion one."
+    )
+    tools: Annotated[tuple[Any, ...], PlainValidator(parse_tools)] | None = _key(
+        None, "Rollouts", "FILE.py, whose functions the model may call, or FILE.py:FUNCTION."
+    )
+    max_tool_turns: Whole = _key(4, "Rollouts", "How many times a completion may get results from tools.", ge=1)
+    call_timeout: Real = _key(
+        300.0, "Rollouts", "Stop the run if a reward function or a tool takes this many seconds.", gt=0, le=1e6
+    )
+    save_rollouts: PathText | None = _key(None, "Rollouts", "A file that gets a line of JSON for each completion.")
 
     method: Literal["lora", "dora", "full"] = _key(
         "lora", "Adapter", "Train a LoRA or DoRA adapter, or with 'full' every weight."
@@ -213,7 +257,7 @@ class Recipe(BaseModel):
     )
     inherit: bool = _key(True, "Adapter", "When starting from an earlier run, take unset keys from that run.")
 
-    batch_size: Whole = _key(16, "Optimisation", "Rows or pairs per optimiser step, over all processes.", ge=1)
+    batch_size: Whole = _key(16, "Optimisation", "Rows, pairs or prompts per step, over all processes.", ge=1)
     epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
     max_steps: Whole | None = _key(None, "Optimisation", "The number of optimiser steps. Overrides --epochs.", ge=1)
     max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many steps.", ge=1)
@@ -265,7 +309,7 @@ class Recipe(BaseModel):
         "10m", "Run folder", "How often to save a checkpoint: steps such as 200, a time such as 30s or 2h, or 'epoch'."
     )
     keep_checkpoints: Whole = _key(2, "Run folder", "How many of the newest checkpoints to keep.", ge=1)
-    keep_best: bool = _key(False, "Run folder", "End with the weights that had the lowest held-out loss.")
+    keep_best: bool = _key(False, "Run folder", "End with the weights that had the best held-out loss or reward.")
     samples: Whole = _key(
         3, "Run folder", "How many prompts the report answers before and after training.", ge=0, le=100
     )
@@ -285,14 +329,23 @@ class Recipe(BaseModel):
         """`lr` as a number."""
         return usual_lr(self.objective, self.method) if isinstance(self.lr, str) else self.lr
 
+    def is_changed(self, key: str) -> bool:
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
+
     def why_objective_is_unfit(self) -> str:
         """Which key contradicts the objective, or "" if none does. "auto" is judged once the data has decided it."""
         if (name := self.objective) == "auto":
             return ""
         for key in LOSS_KEYS:
-            if key not in OBJECTIVES[name].keys and getattr(self, key) != type(self).model_fields[key].default:
+            if key not in OBJECTIVES[name].keys and self.is_changed(key):
                 return f"{key} is set, but objective '{name}' has no use for it. Leave it out"
-        if name != "sft" and self.train_on == "all":
+        if self.beta == 0 and OBJECTIVES[name].is_preference:
+            return f"beta is 0, with which objective '{name}' would learn no preference. Make it greater than 0"
+        if name == "distill" and (self.beta or 0) > 1:
+            return f"beta is {self.beta:g}, but for distill it goes from 0, the forward KL, to 1, the reverse KL"
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward or ()):
+            return f"reward_weights has {len(self.reward_weights)} entries, and reward {len(self.reward or ())}"
+        if name not in ("sft", "distill") and self.train_on == "all":
             return f"train_on is 'all', but objective '{name}' judges answers. Leave it out, or pass --objective sft"
         if name == "kto" and self.batch_size < 2:
             return "batch_size is 1, but objective 'kto' estimates its KL from a step's other rows. Make it 2 or more"
@@ -302,6 +355,12 @@ class Recipe(BaseModel):
     def system_prompt(self) -> str | None:
         """The system prompt for chats that lack one. An empty `system` gives None, even if a run has its own."""
         return self.system if self.system or self.empty_system_turn else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_objective(cls, values: dict[str, Any]) -> dict[str, Any]:
+        implied = "grpo" if values.get("reward") else "distill" if values.get("teacher") else None
+        return values | {"objective": implied} if implied and values.get("objective", "auto") == "auto" else values
 
     @model_validator(mode="after")
     def _check_together(self) -> "Recipe":

@@ -38,6 +38,14 @@ _THEIRS = {
     "beta": ("pref_beta", "rl_beta", "dpo_beta", "orpo_alpha"),
     "desirable_weight": ("kto_chosen_weight", "kto_desirable_weight"),
     "undesirable_weight": ("kto_rejected_weight", "kto_undesirable_weight"),
+    "teacher": ("teacher_model", "teacher_model_name_or_path"),
+    "reward": ("reward_funcs", "reward_func", "rewards"),
+    "generations": ("num_generations",),
+    "max_new_tokens": ("max_completion_length",),
+    "mask_cut_off": ("mask_truncated_completions", "overlong_filter"),
+    "iterations": ("num_iterations",),
+    "max_tool_turns": ("max_tool_calling_iterations", "max_turns"),
+    "save_rollouts": ("log_completions",),
     "method": ("finetuning_type", "fine_tune_type", "train_type", "use_dora", "use_peft", "full_finetuning", "adapter"),
     "rank": ("r", "lora_r", "lora_rank"),
     "alpha": ("lora_alpha",),
@@ -84,7 +92,7 @@ _VALUE_HINTS = {
 _NEEDLESS = {
     *("do_train", "do_eval", "logging_steps", "per_device_eval_batch_size", "packing", "sample_packing", "task_type"),
     *("flash_attn", "flash_attention", "attn_implementation", "plot_loss", "overwrite_cache", "ddp_timeout"),
-    *("preprocessing_num_workers", "dataloader_num_workers", "dataset_num_proc", "remove_unused_columns"),
+    *("preprocessing_num_workers", "dataloader_num_workers", "dataset_num_proc", "remove_unused_columns", "use_vllm"),
 }
 _LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "cutoff_len", "lora_target", "dataset_dir", "template"}
 _MOST_LISTED, _LONGEST_KEY = 60, 80

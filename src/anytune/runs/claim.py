@@ -24,11 +24,13 @@ from anytune.runs.record import (
     RECORD_FILE,
     REPORT_FILE,
     check_format,
+    parse_step,
     read_record,
     result_files_of,
 )
 
 _LOCK_FILE = ".anytune.lock"
+_LONGEST_ROLLOUT = 1 << 26
 FIXED_FILES = (REPORT_FILE, METRICS_FILE, RECIPE_FILE)
 # All that a trainer leaves if it is killed before it has written run.json.
 _LEFT_BY_AN_EARLY_KILL = {_LOCK_FILE, RECORD_FILE + PARTIAL_SUFFIX}
@@ -89,6 +91,30 @@ def check_usable(recipe: Recipe) -> Path:
     return path
 
 
+def rollouts_file(recipe: Recipe, earlier: EarlierRun | None) -> Path | None:
+    """The absolute path of `save_rollouts`, if writing there would lose nothing. Nothing on disk changes."""
+    if recipe.save_rollouts is None:
+        return None
+    file, out = Path(recipe.save_rollouts).expanduser().resolve(), writable_out(recipe)
+    what = f"save_rollouts '{recipe.save_rollouts}'"
+    is_reserved = file.suffix != ".jsonl" or file.name == METRICS_FILE or file.name.startswith("saved_")
+    if file.is_relative_to(out) and (is_reserved or file.parent != out):
+        raise InputError(f"{what} may be one of the run's own files. In its folder, take a name like rollouts.jsonl.")
+    try:
+        if file.is_file():
+            with file.open("r+b") as stream:
+                first = stream.readline(_LONGEST_ROLLOUT)
+            if first and "completion_ids" not in (parse_step(first) or {}):
+                raise InputError(f"{what} exists, and does not hold rollouts. Name another file.")
+            if first and not (recipe.overwrite or (recipe.resume and earlier)):
+                raise InputError(f"{what} holds the rollouts of another run. Name another file, or pass --overwrite.")
+        elif file.exists() or not (file.parent == out or (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
+            raise InputError(f"{what} should be a file in a folder that exists and can be written. Name another.")
+    except OSError as error:
+        raise InputError(f"{what} cannot be written: {error.strerror}. Name another file.") from error
+    return file
+
+
 def refuse_to_replace(path: Path, names: Iterable[str], earlier: EarlierRun | None) -> None:
     """Raises if writing these files would replace one that no run wrote."""
     own = {RECORD_FILE, *earlier.files} if earlier else set()
@@ -122,6 +148,8 @@ def writable_out(recipe: Recipe) -> Path:
         raise InputError(f"out '{recipe.out}' holds a model, whose files a run would replace. Choose another.")
     if recipe.model and Path(os.path.realpath(Path(recipe.model).expanduser())) in (path, *checkpoints):
         raise InputError(f"out '{recipe.out}' also holds the model, which a run would replace. Choose another.")
+    if recipe.teacher and Path(os.path.realpath(Path(recipe.teacher).expanduser())) in (path, *checkpoints):
+        raise InputError(f"out '{recipe.out}' also holds the teacher, which a run would replace. Choose another.")
     start = None if recipe.init_adapter is None else Path(recipe.init_adapter).expanduser().resolve()
     if start and (start in (path, path / INIT_ADAPTER_FOLDER) or start.parent == path / CHECKPOINTS_FOLDER):
         raise InputError(f"out '{recipe.out}' also holds init_adapter, which a failed run would lose. Choose another.")

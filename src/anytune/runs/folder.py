@@ -26,7 +26,9 @@ from anytune.models.loading.companion_files import code_and_processors, generati
 from anytune.models.loading.source import ModelSource
 from anytune.models.loading.stored import Blockwise, complete_checkpoint
 from anytune.notices import notify
+from anytune.recipe import CODE_KEYS
 from anytune.recipe.files import to_yaml
+from anytune.recipe.functions import as_saved
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.adapter_files import write_adapter
@@ -182,6 +184,7 @@ class RunFolder:
         """The recipe with absolute paths, and files for rows from Python or a pipe, so that it repeats the run."""
         files: dict[str, bytes] = {}
         changes: dict[str, Any] = {"chat_template": recipe.chat_template and portable_template(recipe.chat_template)}
+        changes |= {key: tuple(map(as_saved, entries)) for key in CODE_KEYS if (entries := getattr(recipe, key))}
         for key in ("data", "eval_data"):
             entries = getattr(recipe, key)
             if entries and (not isinstance(entries[0], str) or any(map(is_pipe, entries))):

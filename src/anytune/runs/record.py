@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from anytune.errors import InputError
-from anytune.notices import count, notify
+from anytune.notices import notify
 from anytune.runs import atomic
 
 FORMAT_VERSION = 2
@@ -104,6 +105,14 @@ def ignore_private_files(folder: Path) -> None:
         atomic.write_bytes(file, own + _GITIGNORE_HEADING + _PRIVATE_FILES)
 
 
+def ignore_file(folder: Path, file: Path) -> None:
+    """Adds a file of the user's choice to the run's .gitignore, if it lies in the run's folder."""
+    if file.is_relative_to(folder):
+        line = os.fsencode("/" + re.sub(r"[][*?\\]", r"\\\g<0>", file.relative_to(folder).as_posix()))
+        if line not in (own := (folder / GITIGNORE_FILE).read_bytes()).splitlines():
+            atomic.write_bytes(folder / GITIGNORE_FILE, own + line + b"\n")
+
+
 def _has_runs_gitignore(folder: Path) -> bool:
     """Whether `ignore_private_files` wrote here. That identifies an uploaded run, which has no run.json."""
     try:
@@ -113,12 +122,12 @@ def _has_runs_gitignore(folder: Path) -> bool:
 
 
 class MetricsLog:
-    """Appends to metrics.jsonl, so that the file has each step once, through kills, resumes and a full disk."""
+    """Appends lines of steps to a file, such as metrics.jsonl, each once through kills, resumes and a full disk."""
 
     def __init__(self, path: Path, steps: int) -> None:
         """Keeps the lines of the first `steps` steps, and drops later ones, which are about to be trained again."""
         self._path, self._waiting, self._size = path, b"", 0
-        found, read = 0, 0
+        self.lines_kept = read = 0
         with path.open("a+b") as file:
             file.seek(0)
             for line in file:
@@ -126,15 +135,13 @@ class MetricsLog:
                 if line.endswith(b"\n") and (metrics := parse_step(line)):
                     if metrics["step"] > steps:
                         break
-                    found, self._size = found + 1, read
+                    self.lines_kept, self._size = self.lines_kept + 1, read
             file.truncate(self._size)
-        if found < steps:
-            notify(f"{path.name} has lost the lines of {count(steps - found, 'step')}. Training does not need them.")
 
-    def append(self, metrics: Mapping[str, Any]) -> None:
-        """Writes a step's line. If the write fails, the line is kept and tried again by the next call."""
+    def append(self, *lines: Mapping[str, Any]) -> None:
+        """Writes a step's lines. If the write fails, they are kept and tried again by the next call."""
         is_behind = bool(self._waiting)
-        self._waiting += json.dumps(metrics, allow_nan=False).encode("ascii") + b"\n"
+        self._waiting += "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode("ascii")
         try:
             self._write()
         except OSError as error:

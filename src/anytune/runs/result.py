@@ -15,6 +15,9 @@ class Run:
     loss: float
     # The held-out loss of the result, if there were held-out rows.
     eval_loss: float | None
+    # For GRPO: the last step's mean reward, and the result's on any held-out prompts.
+    reward: float | None = None
+    eval_reward: float | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -10,7 +10,7 @@ from torch import Tensor
 from anytune.data.batching import Limits, Packing
 from anytune.data.collating import lay_out
 from anytune.data.examples import Unit
-from anytune.errors import TrainingError, first_line
+from anytune.errors import DivergedError, TrainingError, first_line
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.own_layers import label_hidden_states
@@ -23,12 +23,6 @@ _MOST_SKIPS_IN_A_ROW = 3
 # Skips that are not in a row end a run once they are this many, and more than this share of its steps so far.
 _FEW_SKIPS, _MOST_SKIPPED_SHARE = 5, 0.1
 _ROWS_NAMED, _MOST_ROWS_TRIED = 5, 256
-
-
-class DivergedError(TrainingError):
-    def __init__(self, message: str, weights_are_good: bool) -> None:
-        super().__init__(message)
-        self.weights_are_good = weights_are_good
 
 
 class _FoundError(Exception):

@@ -22,7 +22,8 @@ from anytune.models.adapters.lora import Lora
 from anytune.models.loading.checkpoint import computation_fingerprint, fingerprint
 from anytune.models.loading.source import ModelSource
 from anytune.notices import abridged
-from anytune.recipe import COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
+from anytune.recipe import CODE_KEYS, COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
+from anytune.recipe.functions import as_saved, name_of
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.claim import EarlierRun
@@ -96,6 +97,8 @@ class Identity:
             changes.append("model has other weights or another config")
         if "init_adapter" in differs:
             changes.append("init_adapter is not what the run started from")
+        if "teacher" in differs:
+            changes.append("teacher has other weights or another config")
         if "targets" in differs and not differs & {"model", "init_adapter"}:
             changes.append("targets names other layers")
         if rows := [name for name in ("data", "eval_data") if name in differs]:
@@ -120,6 +123,8 @@ def identify(
     settings = {
         key: getattr(recipe, key) for key in Recipe.model_fields if key not in RUNTIME_KEYS | COMPARED_BY_CONTENT
     }
+    # Functions are compared by name, so that a run can go on once one has been mended.
+    settings |= {key: list(map(name_of, entries)) for key in CODE_KEYS if (entries := settings[key])}
     # With keep_best, eval_every decides which steps could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {
@@ -150,6 +155,7 @@ def _recipe_digest(recipe: Recipe) -> str | None:
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None
         values[key] = values[key] and list(map(portable, values[key]))
+    values |= {key: list(map(as_saved, entries)) for key in CODE_KEYS if (entries := values.get(key))}
     defaults = {key: field.default for key, field in Recipe.model_fields.items()}
     changed = {key: x for key, x in values.items() if x not in (defaults[key], (defaults | EARLIER_DEFAULTS)[key])}
     return xxhash.xxh3_64_hexdigest(json.dumps(changed, sort_keys=True, default=str).encode())

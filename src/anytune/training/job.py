@@ -16,6 +16,7 @@ from anytune.errors import InputError
 from anytune.hardware.device import Device
 from anytune.hardware.precision import Precision, check_tf32
 from anytune.hardware.selection import choose_device
+from anytune.inference.teacher import Teacher
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.source import ModelSource
@@ -27,7 +28,7 @@ from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter
 from anytune.runs.checkpoints import Checkpoint
-from anytune.runs.claim import EarlierRun, check_usable
+from anytune.runs.claim import EarlierRun, check_usable, rollouts_file
 from anytune.runs.saved_recipe import began_in_format_1
 from anytune.training.identity import Identity, format_1_advice, identify, read_as_in_format_1
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_room_for_new_tokens
@@ -58,6 +59,7 @@ class Inputs:
     # For the run's identity: the keys that it inherits, and the commits of its Hub data sets.
     implied: Mapping[str, Any]
     data_commits: dict[str, str]
+    teacher: Teacher | None
 
     @property
     def meta_model(self) -> CausalLM:
@@ -77,7 +79,10 @@ class Inputs:
     def identity(self) -> Identity:
         """What a resume must keep. Fingerprinting the model downloads its weights."""
         identity = identify(self.asked, self.recipe, self.source, self.splits, self.start, self.started)
-        return dataclasses.replace(identity, implied=dict(self.implied), data_commits=self.data_commits)
+        prints = identity.fingerprints | ({"teacher": self.teacher.digest()} if self.teacher else {})
+        return dataclasses.replace(
+            identity, fingerprints=prints, implied=dict(self.implied), data_commits=self.data_commits
+        )
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,14 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     known, commits = len(tokenizer), dict(before.data_commits) if before else {}
     resolved: dict[str, Any] = {"model": source.name, "revision": source.commit, "out": str(out)}
     resolved |= {key: pinned(entries, commits) for key in ("data", "eval_data") if (entries := getattr(asked, key))}
+    if rollouts := rollouts_file(asked, earlier):
+        resolved["save_rollouts"] = str(rollouts)
+    if asked.teacher and (folder := Path(asked.teacher).expanduser()).exists():
+        resolved["teacher"] = str(folder.resolve())
     recipe = start.recipe.model_copy(update=resolved)
     encoder = encoder_for(recipe, tokenizer, started, is_resumed=before is not None)
+    if teacher := Teacher.of(recipe):
+        teacher.check_vocabulary(tokenizer)
     read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)
     way_on = format_1_advice(out, earlier) if before and earlier else ""
     try:
@@ -145,6 +156,7 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
         start_folder=start.folder,
         implied=implied,
         data_commits=commits,
+        teacher=teacher,
     )
     if before is not None:
         before.refuse_changes(inputs.identity, out, way_on)
@@ -164,7 +176,10 @@ def plan_job(inputs: Inputs, world: World) -> Job:
     if recipe.tf32:
         check_tf32(device, precision)
     lora = with_room_for_new_tokens(inputs.meta_model, inputs.start, inputs.splits.added_ids)
-    planner = planner_for(recipe, inputs.source, device, precision, lora, inputs.splits, free_memory)
+    teacher = inputs.teacher.size(device, precision) if inputs.teacher else None
+    planner = planner_for(recipe, inputs.source, device, precision, lora, inputs.splits, free_memory, teacher)
+    if inputs.teacher:
+        inputs.teacher.check_context(planner.sizing.longest_row)
     require_fit(planner, inputs.splits)
     read = {field.name: getattr(inputs, field.name) for field in dataclasses.fields(inputs)}
     return Job(**read, precision=precision, planner=planner)

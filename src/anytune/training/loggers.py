@@ -11,12 +11,14 @@ from typing import Any
 
 from anytune.errors import InputError, first_line
 from anytune.notices import notify
+from anytune.recipe import CODE_KEYS
+from anytune.recipe.functions import name_of
 from anytune.recipe.schema import Recipe
 
 # Recipe keys that may hold rows, or text that goes into each row.
-_PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out"}
+_PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out", "save_rollouts"}
 # Recipe keys that may hold a local path, of which only the last name is sent.
-_PATH_KEYS = {"model", "init_adapter", "chat_template"}
+_PATH_KEYS = {"model", "init_adapter", "chat_template", "teacher"}
 # Whatever wandb has not uploaded by then waits for 'wandb sync'.
 _MOST_SECONDS_TO_UPLOAD = 120.0
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
@@ -92,9 +94,12 @@ class _Wandb:
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe's values, without rows, prompts or local paths."""
     settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS}
+    settings |= {key: list(map(name_of, entries)) for key in CODE_KEYS if (entries := settings[key])}
     for key in _PATH_KEYS:
         name = settings[key] or ""
-        is_hub_id = key == "model" and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.path.lexists(name)
+        is_hub_id = (
+            key in ("model", "teacher") and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.path.lexists(name)
+        )
         if name and not is_hub_id:
             # A template may also be given as its text, which may hold a system prompt.
             settings[key] = "a template of the recipe's own" if "{" in name else PureWindowsPath(name).name

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from anytune.data.examples import IGNORED
+from anytune.data.examples import IGNORED, labels_in
 from anytune.data.splits import Splits
 from anytune.errors import InputError
 from anytune.model_types import CausalLM, Tokenizer
@@ -62,7 +62,8 @@ def special_tokens(
             raise InputError(f"{fact}, and can get no rows of its own: {reason}. Set modules_to_save to {both}.")
     used = splits.added_ids - lora.tokens.ids
     new = {token for token in used if token >= known}.union(range(size, len(tokenizer)) if beyond else ())
-    old = {token for token in used - new if token < vocabulary_size(meta_model)}
+    # Only an answer can show whether the base knows its template, and prompts have none.
+    old = {token for token in used - new if token < vocabulary_size(meta_model)} if labels_in(splits.training) else ()
     contexts: dict[int, list[int]] = {}
     for row in sorted((splits.training[x] for x in range(min(len(splits.training), _ROWS_READ))), key=len):
         last = max((index for index, label in enumerate(row.labels) if label != IGNORED), default=0)

@@ -50,6 +50,10 @@ class Prepared:
 def prepare(job: Job, world: World | None = None) -> Prepared:
     recipe, stored_plan, unit_count = job.recipe, job.stored_plan, len(job.splits.training_units)
     schedule = Schedule.of(recipe, unit_count)
+    # This tries the user's functions, so it comes before any weights load.
+    objective = make_objective(recipe, job.splits, schedule, lambda: job.audit.encoder, job.teacher)
+    if job.teacher:
+        job.teacher.load(job.device, job.precision)
     with _loaded(job, world) as (model, parts):
         if job.stored is not None:
             job.stored.check_base(model, str(recipe.init_adapter))
@@ -62,7 +66,8 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
         if stored_plan and stored_plan["is_widened"]:
             upcast(model)
         start, read_weight = _attach(job, model, start, absent)
-        workspace = workspace_for(job.planner, prepare_network(model.eval()), start, job.splits, stored_plan)
+        network = dataclasses.replace(prepare_network(model.eval()), temperature=recipe.temperature)
+        workspace = workspace_for(job.planner, network, start, job.splits, stored_plan)
         tokenizer = job.audit.encoder.tokenizer
         plan = describe_plan(recipe, job.source, job.precision, job.splits, schedule, tokenizer, untrained, workspace)
     dismiss_child()
@@ -70,10 +75,9 @@ def prepare(job: Job, world: World | None = None) -> Prepared:
         notify("the model's expert-balancing loss is left off, or micro-batches' sizes would change what is learned.")
     frozen_bytes = []
     if isinstance(world, ConnectedWorld):
-        ranks.send_setup(world, recipe, workspace, start, unit_count)
+        ranks.send_setup(world, objective, workspace, start, unit_count)
         frozen_bytes = ranks.distribute(world, workspace, parts, plan, read_weight)
-    objective = make_objective(recipe, job.splits, schedule)
-    objective.reference.begin_at(model, start)
+    objective.begin_at(model, start)
     stepper = Stepper(workspace, objective, recipe, world)
     lora = attached_lora(model).with_tensors(stepper.parameters)
     return Prepared(stepper, objective, schedule, start, lora, plan, frozen_bytes)

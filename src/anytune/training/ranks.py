@@ -13,6 +13,7 @@ import torch
 from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
+from anytune.data.encoder import Encoder
 from anytune.data.examples import Example
 from anytune.data.splits import Splits
 from anytune.distributed.data_parallel import row_to_json, take_from_owner, take_from_rank_0
@@ -23,6 +24,7 @@ from anytune.hardware.collectives import device_of_process
 from anytune.hardware.device import Device
 from anytune.hardware.memory import FreeMemory, free_memory_on, map_large_blocks
 from anytune.hardware.precision import Precision
+from anytune.inference.teacher import Teacher
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import ROWS_PARAMETER, Lora, attach, attached_lora
 from anytune.models.experts import expert_stacks, is_expert_stack
@@ -37,7 +39,6 @@ from anytune.nn.sharders import is_dtensor
 from anytune.notices import notify
 from anytune.objectives.choice import make_objective
 from anytune.objectives.objective import Objective
-from anytune.objectives.reference import can_go_back
 from anytune.ops.losses import LogitTransform
 from anytune.planner.decisions import Plan
 from anytune.planner.description import describe_compute
@@ -47,7 +48,7 @@ from anytune.planner.schedule import Schedule
 from anytune.planner.search import Planner
 from anytune.planner.sizing import Sizing
 from anytune.planner.workspace import Workspace, plan_from_json, plan_to_json
-from anytune.recipe.objectives import OBJECTIVES
+from anytune.recipe import CODE_KEYS
 from anytune.recipe.schema import Recipe
 from anytune.training.precision import precision_of_all, precision_of_run
 from anytune.training.start import source_of
@@ -58,9 +59,9 @@ _SAMPLE_ROWS = 64
 
 
 def share_recipe(world: ConnectedWorld, recipe: Recipe | None = None) -> Recipe:
-    """Rank 0's recipe. The workers get it without its data."""
+    """Rank 0's recipe. The workers get it without its data and its functions."""
     if recipe is not None:
-        world.broadcast(recipe.model_dump(mode="json", exclude={"data", "eval_data", "template_args"}))
+        world.broadcast(recipe.model_dump(mode="json", exclude={"data", "eval_data", "template_args", *CODE_KEYS}))
         return recipe
     return Recipe.model_construct(**world.broadcast())
 
@@ -120,14 +121,14 @@ def loaded_on_rank_0(
         yield model, parts
 
 
-def send_setup(world: ConnectedWorld, recipe: Recipe, workspace: Workspace, start: Lora, unit_count: int) -> None:
+def send_setup(world: ConnectedWorld, objective: Objective, workspace: Workspace, start: Lora, unit_count: int) -> None:
     """What rank 0 has found out about the loaded model and decided, for `prepare_worker`."""
     network = {key: value for key, value in vars(workspace.network).items() if key != "model"}
     setup = {"lora": start, "network": network, "plan": plan_to_json(workspace), "unit_count": unit_count}
     # Tensors go as their shapes, and dataclasses as their fields.
     world.broadcast(json.dumps(setup, default=lambda x: {"shape": x.shape} if isinstance(x, Tensor) else vars(x)))
     # The frozen rows of added tokens are filled from these. A reference that goes back to the start needs it all.
-    needs_all = OBJECTIVES[recipe.objective].has_reference and can_go_back(start)
+    needs_all = objective.needs_start(start)
     values = {name: x for name, x in start.trained_tensors().items() if needs_all or name.endswith(ROWS_PARAMETER)}
     for tensors in (values, start.tokens.resized):
         list(world.broadcast_tensors(tensors.items()))
@@ -136,12 +137,23 @@ def send_setup(world: ConnectedWorld, recipe: Recipe, workspace: Workspace, star
 def prepare_worker(
     world: ConnectedWorld, recipe: Recipe, device: Device, precision: Precision, free_memory: FreeMemory
 ) -> tuple[Stepper, Objective, Schedule]:
-    """A worker's side of `loaded_on_rank_0`, `send_setup` and `distribute`. It reads nothing but the model."""
+    """A worker's side of `loaded_on_rank_0`, `send_setup` and `distribute`. It reads nothing but the models."""
+    if teacher := Teacher.of(recipe):
+        teacher.load(device, precision)
     source, loading = source_of(recipe), world.broadcast()
     if fingerprint(source) != loading["fingerprint"]:
         raise InputError(f"Its '{source.name}' has other weights or another config than that of rank 0.")
     sample = Splits([Example(**row) for row in loading["rows"]])
-    sizing = sizing_for(recipe, source, device, precision, Lora(), sample, free_memory)
+    sizing = sizing_for(
+        recipe,
+        source,
+        device,
+        precision,
+        Lora(),
+        sample,
+        free_memory,
+        teacher.size(device, precision) if teacher else None,
+    )
     sizing = replace(
         sizing,
         storage=replace(sizing.storage, **loading["storage"]),
@@ -166,8 +178,8 @@ def prepare_worker(
     plan = describe_compute(recipe, network, device, precision)
     dismiss_child()
     distribute(world, workspace, parts, plan)
-    objective = make_objective(recipe)
-    objective.reference.begin_at(model, lora)
+    objective = make_objective(recipe, None, None, lambda: Encoder(source.tokenizer()), teacher)
+    objective.begin_at(model, lora)
     return Stepper(workspace, objective, recipe, world), objective, Schedule.of(recipe, setup["unit_count"])
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anytune.distributed.signals import StopRequestedError
 from anytune.distributed.watchdog import LostRankError
-from anytune.errors import AnytuneError, TrainingError, first_line
+from anytune.errors import AnytuneError, DivergedError, TrainingError, UserCodeError, first_line
 from anytune.hardware.memory import peak_bytes
 from anytune.inference.samples import generate_samples
 from anytune.models.loading.stored import Blockwise
@@ -27,10 +27,10 @@ from anytune.recipe.values import Interval
 from anytune.runs import atomic
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, REFERENCE_FILE, STATE_FILE, Checkpoint, checksums_in
 from anytune.runs.folder import TRAINED_ROWS_FILE, RunFolder, digests_file
-from anytune.runs.record import METRICS_FILE, REPORT_FILE, MetricsLog, is_anytune_output, run_folder_of
+from anytune.runs.record import METRICS_FILE, REPORT_FILE, MetricsLog, ignore_file, is_anytune_output, run_folder_of
 from anytune.runs.tensor_files import write_tensors
 from anytune.runs.trained_recipe import prompt_files, prompt_keys
-from anytune.training.divergence import DivergedError, check_learned
+from anytune.training.divergence import check_learned
 from anytune.training.job import Job
 from anytune.training.loggers import logger_files, open_loggers
 from anytune.training.prepare import Prepared
@@ -63,6 +63,7 @@ class Recorder:
         self._started = time.perf_counter() - earlier_seconds
         self._failures, self._is_pruned = 0, False
         self._result_step: int | None = None
+        self._rollouts: MetricsLog | None = None
 
     def open(self, state: TrainState) -> None:
         """Start the run folder, or take it up again at the checkpoint."""
@@ -79,6 +80,11 @@ class Recorder:
             logs = logger_files(job.out, str(job.earlier.record.get("id"))) if job.earlier else []
             self.folder.start(self._details(state), job.earlier, logs, job.splits.files, job.start_folder)
         self._log = MetricsLog(job.out / METRICS_FILE, state.logged_steps)
+        if (lost := state.logged_steps - self._log.lines_kept) > 0:
+            notify(f"{METRICS_FILE} has lost the lines of {count(lost, 'step')}. Training does not need them.")
+        if job.recipe.save_rollouts:
+            ignore_file(job.out, file := Path(job.recipe.save_rollouts))
+            self._rollouts = MetricsLog(file, state.step)
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._warn_if_disk_is_small()
 
@@ -90,7 +96,7 @@ class Recorder:
             # The loggers close after the last save, since closing may wait for a network.
             run_id = self.folder.record["id"]
             self._loggers = stack.enter_context(open_loggers(self._recipe, self._job.out, run_id, state.logged_steps))
-            if not state.logged_steps and state.first_eval_loss is not None:
+            if not state.logged_steps and (state.first_eval_loss is not None or state.first_eval):
                 self._loggers.log({"step": 0, "eval_loss": state.first_eval_loss, **state.first_eval})
             self._bar = stack.enter_context(ExitStack())
             progress = StepProgress(self._prepared.schedule.steps, self._job.device, state.logged_steps)
@@ -99,6 +105,13 @@ class Recorder:
 
     def append(self, metrics: Metrics) -> None:
         self._log.append(metrics)
+
+    def save_rollouts(self) -> None:
+        """Write the completions of the step that has just been made."""
+        objective = self._prepared.objective
+        if self._rollouts is not None:
+            self._rollouts.append(*objective.rollout_lines)
+        objective.rollout_lines = []
 
     def show(self, metrics: Metrics) -> None:
         self._loggers.log(metrics)
@@ -122,6 +135,7 @@ class Recorder:
 
     def check_learned(self, state: TrainState) -> None:
         self._bar.close()
+        self._prepared.objective.conclude()
         check_learned(self._prepared.start, self._prepared.lora)
         if state.steps_skipped:
             steps = count(self._prepared.schedule.steps, "step")
@@ -140,7 +154,7 @@ class Recorder:
         self._bar.close()
         if isinstance(error, CannotSaveError):
             self._close_unfinished(state, "interrupted", error, writes_result=True)
-        elif isinstance(error, TrainingError) and not isinstance(error, LostRankError):
+        elif isinstance(error, TrainingError) and not isinstance(error, (LostRankError, UserCodeError)):
             self._close_failed(state, error)
         else:
             stepper = self._stepper
@@ -207,7 +221,8 @@ class Recorder:
         stored = state.to_json() | {"seconds": self._seconds(), "plan": plan_to_json(stepper.workspace)}
         stored |= {"loss_scale": stepper.scaling, "record": self.folder.record}
         try:
-            self._log.sync()
+            for log in filter(None, (self._log, self._rollouts)):
+                log.sync()
             with self.folder.checkpoints.writing(state.step) as path:
                 self._write_weights(path, "weight")
                 moments = {}
@@ -245,11 +260,11 @@ class Recorder:
         self._write_weights(self._job.out, "best" if best else "weight")
         self._result_step = (best or state).step
         if best is not None:
-            first = state.first_eval_loss
-            worse = (
-                f", which is no better than {first:.4f} before training" if first and first <= best.eval_loss else ""
-            )
-            notify(f"keep_best chose step {best.step}, with a held-out loss of {best.eval_loss:.4f}{worse}.")
+            ((key, value),), goal = best.figures.items(), self._prepared.objective.goal
+            first = state.first_eval.get(key, state.first_eval_loss)
+            is_no_better = first is not None and (first >= value if goal == "reward" else first <= value)
+            worse = f", which is no better than {first:.4f} before training" if is_no_better else ""
+            notify(f"keep_best chose step {best.step}, with a held-out {goal} of {value:.4f}{worse}.")
 
     def _prune(self, is_proven: bool) -> None:
         """Until a step has been made from the newest checkpoint, the one before it may be the last good state."""
@@ -290,6 +305,7 @@ class Recorder:
 
     def _close(self, state: TrainState, status: str, reason: str | None = None) -> None:
         latest, peaks = (state.last, *state.skipped)[-1], [peak_bytes(self._job.device), *self.worker_peaks]
+        held_out = state.best.figures if state.best else latest
         summary = {
             "status": status,
             "reason": reason,
@@ -298,11 +314,14 @@ class Recorder:
             "result_step": self._result_step,
             "loss": state.last.get("loss"),
             "first_eval_loss": state.first_eval_loss,
-            "eval_loss": state.best.eval_loss if state.best else latest.get("eval_loss"),
+            "eval_loss": held_out.get("eval_loss"),
             "tokens": state.tokens,
             "seconds": self._seconds(),
             "peak_bytes": max(peaks),
         }
+        if self._prepared.objective.goal == "reward":
+            summary |= {"reward": state.last.get("reward"), "eval_reward": held_out.get("eval_reward")}
+            summary["first_eval_reward"] = state.first_eval.get("eval_reward")
         if self.worker_peaks:
             by_rank = zip(self._prepared.frozen_bytes, peaks, strict=True)
             summary["processes"] = [{"frozen_bytes": frozen, "peak_bytes": peak} for frozen, peak in by_rank]
@@ -325,6 +344,7 @@ class Recorder:
             "identity": dataclasses.asdict(job.identity),
             "first_eval_loss": state.first_eval_loss,
             "first_eval": state.first_eval,
+            **self._prepared.objective.record(state.objective),
         }
 
 

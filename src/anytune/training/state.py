@@ -1,7 +1,7 @@
 """How far a run has come. A checkpoint holds this, the weights, the optimiser, the memory plan and the reference.
 
-There is no random state or place in the data to store: dropout, the rows and the learning rate follow from the seed and
-the step's number.
+There is no random state or place in the data to store: dropout, sampling, the rows and the learning rate follow from
+the seed and the step's number.
 """
 
 from collections.abc import Mapping
@@ -14,15 +14,16 @@ from torch import Tensor
 Metrics = dict[str, Any]
 
 # The fields that state.json has under "tally".
-_STORED = ("step", "applied", "tokens", "first_eval_loss", "first_eval", "last", "is_logged")
+_STORED = ("step", "applied", "tokens", "first_eval_loss", "first_eval", "last", "is_logged", "objective")
 
 
 @dataclass(frozen=True)
 class Best:
-    """The weights with the lowest held-out loss so far, on the CPU. A worker keeps only its shards."""
+    """The weights with the best held-out figure so far, on the CPU. A worker keeps only its shards."""
 
     step: int
-    eval_loss: float
+    # The one figure that they were chosen by, such as "eval_loss".
+    figures: Mapping[str, float]
     weights: Mapping[str, Tensor]
 
 
@@ -45,6 +46,8 @@ class TrainState:
     weights_are_good: bool = True
     # The objective's other held-out figures from before step 1.
     first_eval: Metrics = field(default_factory=dict)
+    # The objective's own state after that last step.
+    objective: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def logged_steps(self) -> int:
@@ -58,17 +61,18 @@ class TrainState:
     def steps_skipped(self) -> int:
         return self.steps_run - self.applied
 
-    def after(self, metrics: Metrics) -> "TrainState":
+    def after(self, metrics: Metrics, objective: Mapping[str, Any]) -> "TrainState":
         if "skipped" in metrics:
             return replace(self, skipped=(*self.skipped, metrics))
         tokens = self.tokens + metrics["tokens"]
         moved = {"step": metrics["step"], "applied": self.applied + 1, "tokens": tokens, "last": metrics}
-        return replace(self, **moved, is_logged=False, skipped=(), weights_are_good=True)
+        return replace(self, **moved, objective=objective, is_logged=False, skipped=(), weights_are_good=True)
 
     def to_json(self) -> dict[str, Any]:
-        best = self.best and {"step": self.best.step, "eval_loss": self.best.eval_loss}
+        best = self.best and {"step": self.best.step, **self.best.figures}
         return {"tally": {name: getattr(self, name) for name in _STORED}, "best": best}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], best_weights: Mapping[str, Tensor]) -> "TrainState":
-        return cls(**stored["tally"], best=stored["best"] and Best(**stored["best"], weights=best_weights))
+        figures = dict(stored["best"] or {})
+        return cls(**stored["tally"], best=Best(figures.pop("step"), figures, best_weights) if figures else None)

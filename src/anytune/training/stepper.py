@@ -93,6 +93,11 @@ class Stepper:
                 self.is_accumulating = False
             if self.world.size > 1:
                 totals = self._sum_over_ranks(totals, upcoming)
+            if not totals.terms:
+                # The objective knew that no row had a gradient. AdamW's moments still move, as after a pass.
+                for parameter in self.parameters.values():
+                    parameter.grad = torch.zeros_like(parameter)
+                totals = totals._replace(terms=1)
             self.last_update_begun = number
             results = self._update(totals, lr)
             if upcoming:

@@ -71,7 +71,10 @@ def _claim_and_run(recipe: Recipe, launched: World | None) -> dict[str, Any]:
                 summary = run_local(recipe.processes, read, _run_worker)
             else:
                 summary = _run_rank_0(read_inputs(recipe, earlier), launched or World())
-    return {"path": str(out), **{key: summary[key] for key in ("steps", "loss", "eval_loss")}}
+    return {
+        "path": str(out),
+        **{key: summary.get(key) for key in ("steps", "loss", "eval_loss", "reward", "eval_reward")},
+    }
 
 
 def _run_rank_0(inputs: Inputs, world: World) -> dict[str, Any]:
@@ -101,7 +104,7 @@ def _run_worker(world: ConnectedWorld) -> None:
 
 
 def _as_run(fields: dict[str, Any]) -> Run:
-    return Run(Path(fields["path"]), fields["steps"], fields["loss"], fields["eval_loss"])
+    return Run(Path(fields.pop("path")), **fields)
 
 
 def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> dict[str, Any]:

@@ -14,18 +14,18 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from anytune.data.examples import Unit, labels_in
+from anytune.data.examples import Example, Unit, labels_in
 from anytune.distributed.data_parallel import scatter_units
 from anytune.distributed.signals import StopSignals
 from anytune.distributed.watchdog import LostRankError
 from anytune.distributed.world import ConnectedWorld
 from anytune.hardware.device import wait_for
 from anytune.hardware.memory import peak_bytes
-from anytune.inference.scoring import Evaluator
+from anytune.inference.scoring import Evaluator, NextTokenLoss
 from anytune.notices import count, notify, say
 from anytune.objectives.objective import Objective
 from anytune.planner.schedule import Schedule
-from anytune.progress import RowProgress
+from anytune.progress import RowProgress, held_out_summary
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, REFERENCE_FILE, Checkpoint
 from anytune.runs.tensor_files import read_tensors
 from anytune.training import divergence
@@ -86,16 +86,19 @@ class Trainer:
                     self.objective.score_reference(units, self.stepper.scorer)
                     if self.world.is_rank_0:
                         progress.advance()
-        if self._has_held_out and (loss := (figures := self._evaluate()).pop("eval_loss")) is not None:
-            self.state = replace(self.state, first_eval_loss=loss, first_eval=figures)
-            say(f"step 0/{self.schedule.steps}  held-out loss {loss:.4f}")
+        if self._has_held_out and (summary := held_out_summary(figures := self._evaluate())):
+            self.state = replace(self.state, first_eval_loss=figures.pop("eval_loss", None), first_eval=figures)
+            say(f"step 0/{self.schedule.steps}  held-out {summary}")
 
     def _train(self) -> None:
         if not self.state.is_logged:
             # The run was stopped during this step's evaluation.
             self._end_step(self.state.last)
-        for metrics in self.steps(self.state.step):
-            self.state = self.state.after(metrics)
+        steps = self.steps(self.state.step)
+        while not self.objective.is_spent(self.world) and (metrics := next(steps, None)):
+            if self._recorder is not None:
+                self._recorder.save_rollouts()
+            self.state = self.state.after(metrics, self.objective.state)
             metrics["peak_bytes"] = self._largest_peak(metrics["peak_bytes"])
             self._end_step(metrics)
         # No later step shows what the last update did.
@@ -109,13 +112,15 @@ class Trainer:
         """Make each step that follows step number `done`, and yield its metrics."""
         source, stepper, objective = self._units_after(done), self.stepper, self.objective
         # A step can be laid out during the one before, unless it must first be scored with that one's update.
-        is_early = not objective.reads_logprobs
+        is_early = not objective.prepares_with_model
+        units: Sequence[Unit]
         upcoming = next(source, [])
         upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
         for number in range(done + 1, self.schedule.steps + 1):
             started, lr = time.perf_counter(), self.schedule.lr(number)
             units, upcoming = upcoming, next(source, [])
-            share = upcoming_share if is_early else stepper.scorer.share(objective.prepare(units, stepper.scorer))
+            units = units if is_early else objective.prepare(units, stepper.scorer)
+            share = upcoming_share if is_early else stepper.scorer.share(units)
             upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
             objective.reference.is_policy = False
             with self.world.communicating():
@@ -132,6 +137,7 @@ class Trainer:
                 "seconds": time.perf_counter() - started,
                 "peak_bytes": peak_bytes(stepper.workspace.planner.device),
                 **(result.metrics and objective.figures(result.metrics)),
+                **objective.step_figures,
             }
             if result.skipped:
                 metrics["skipped"] = result.skipped
@@ -146,9 +152,9 @@ class Trainer:
         if len(self.state.skipped) == 1:
             # A skipped step may be the first sign of ruined weights, which a stop must not save.
             self._check_weights()
-        if self._has_held_out and self.schedule.evaluates(metrics["step"]):
+        if self._has_held_out and (self.schedule.evaluates(metrics["step"]) or self.objective.is_spent(self.world)):
             metrics |= self._evaluate()
-            self._keep_if_best(metrics["eval_loss"])
+            self._keep_if_best(metrics)
         is_checkpoint_due = self._on_rank_0(lambda recorder: self._log(recorder, metrics))
         if divergence.has_diverged(self.state, self.schedule.steps):
             self._raise_diverged()
@@ -167,27 +173,27 @@ class Trainer:
 
     def _evaluate(self) -> Metrics:
         """The held-out figures. One that is not finite is None."""
-        means = self._mean_metrics(self.objective.held_out, self._stop.check_if_overdue)
-        if not math.isfinite(means["loss"]):
-            notify("the held-out loss is not finite.")
+        means = self.objective.evaluate(self._evaluator(self._stop.check_if_overdue))
+        if not math.isfinite(means[self.objective.goal]):
+            notify(f"the held-out {self.objective.goal} is not finite.")
         return {f"eval_{name}": mean if math.isfinite(mean) else None for name, mean in means.items()}
 
-    def _mean_metrics(self, units: Sequence[Unit], may_stop: Callable[[], None] = lambda: None) -> dict[str, float]:
+    def _evaluator(self, may_stop: Callable[[], None] = lambda: None) -> Evaluator:
         round_size = _STEPS_IN_A_ROUND * max(self.schedule.batch_size, self.world.size)
-        evaluator = Evaluator(
-            self.stepper.workspace, self.world, round_size, lambda: self._on_rank_0(lambda _: may_stop())
-        )
-        return self.objective.figures(evaluator.means(self.objective, units, self.objective.prepare))
+        return Evaluator(self.stepper.workspace, self.world, round_size, lambda: self._on_rank_0(lambda _: may_stop()))
 
-    def _keep_if_best(self, loss: float | None) -> None:
-        best = self.state.best
-        if self.keep_best and loss is not None and self.state.applied and (best is None or loss < best.eval_loss):
+    def _keep_if_best(self, metrics: Metrics) -> None:
+        best, value = self.state.best, metrics[key := f"eval_{self.objective.goal}"]
+        if not (self.keep_best and value is not None and self.state.applied):
+            return
+        # Greedy rewards often tie, and the later weights have then learned more.
+        if best is None or (value >= best.figures[key] if key == "eval_reward" else value < best.figures[key]):
             own = {
                 name: x.detach().to("cpu", copy=True)
                 for name, x in self.stepper.parameters.items()
                 if self._keeps(name)
             }
-            self.state = replace(self.state, best=Best(self.state.step, loss, own))
+            self.state = replace(self.state, best=Best(self.state.step, {key: value}, own))
 
     def _keeps(self, name: str) -> bool:
         """Whether this rank keeps its copy of a best weight. Of a replicated one, rank 0's copy is enough."""
@@ -204,14 +210,18 @@ class Trainer:
         best = tensors_of(BEST_FILE) if stored["best"] else ()
         own = {name: self.stepper.weights.own_part(name, x).clone() for name, x in best if self._keeps(name)}
         self.state = TrainState.from_json(stored, own)
+        self.objective.state = self.state.objective
         if checkpoint and self.objective.reference.is_used:
             self.objective.reference.restore(dict(read_tensors(checkpoint.path / REFERENCE_FILE)))
 
     def _check_weights(self) -> None:
-        """The weights are good if the shortest unit that their last update was made on still has a finite loss."""
+        """The weights are good if the shortest row that their last update was made on still has a finite loss."""
         if self.state.step:
-            units = sorted(next(self._units_after(self.state.step - 1)), key=lambda unit: sum(map(len, unit)))
-            self.state = replace(self.state, weights_are_good=math.isfinite(self._mean_metrics(units[:1])["loss"]))
+            rows = sorted((row for unit in next(self._units_after(self.state.step - 1)) for row in unit), key=len)
+            # A prompt has no labels of its own.
+            units = [(Example(x.origin, [*x.input_ids, 0], [*x.input_ids, 0]) if x.task else x,) for x in rows[:1]]
+            loss = self._evaluator().means(NextTokenLoss(), units)["loss"]
+            self.state = replace(self.state, weights_are_good=math.isfinite(loss))
 
     def _raise_diverged(self) -> None:
         """End a run that has diverged, naming the rows and the layer at fault."""

@@ -50,6 +50,8 @@ class Request:
     constrain: Callable[[], Constraint] | None = None
     # How many of the likeliest tokens to record at each place.
     top_logprobs: int = 0
+    # The temperature at which log-probabilities are recorded.
+    logprob_temperature: float = 1.0
 
 
 class Row:

@@ -31,7 +31,9 @@ class Picks(NamedTuple):
 
 def pick(logits: Tensor, rows: Sequence[Row]) -> Picks:
     """`logits` is fp32 [rows, vocabulary]. A row whose logits overflowed gets a log-probability that is not finite."""
-    logprobs, scores = logits.log_softmax(1), _allowed(logits, rows)
+    temperatures = [[row.request.logprob_temperature] for row in rows]
+    tempered = logits if all(x == [1] for x in temperatures) else logits / _sent(temperatures, logits, torch.float32)
+    logprobs, scores = tempered.log_softmax(1), _allowed(logits, rows)
     sampled = [index for index, row in enumerate(rows) if row.request.sampling.temperature]
     if len(sampled) == len(rows):
         tokens = _drawn(scores, rows)

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from anytune.errors import TrainingError
+from anytune.errors import DivergedError
 from anytune.hardware.memory import is_out_of_memory
 from anytune.inference.completion import Completion
 from anytune.inference.engine.fused_runner import FusedRunner
@@ -26,7 +26,7 @@ from anytune.models.overflow import upcast
 from anytune.models.rotary import switching_length
 from anytune.notices import count, notify, notify_once
 from anytune.ops.losses import LogitTransform
-from anytune.planner.generation import plan_generation
+from anytune.planner.generation import GenerationSizes
 
 # A completion that has begun gets this many tokens, even after the deadline.
 _LEAST_TOKENS = 12
@@ -58,12 +58,16 @@ class Engine:
         spare_bytes: int,
         longest_row: int,
         rows: float = math.inf,
+        tokens: float = math.inf,
     ) -> None:
-        """`longest_row` counts a prompt and its new tokens. `rows` is the most that will ever wait at once."""
+        """`longest_row` counts a prompt and its new tokens.
+
+        `rows` is the most that will ever wait at once, and `tokens` the most that they have, a shared prompt's once.
+        """
         self._model, self._transform, self._tokenizer = model, transform, tokenizer
         self._is_fused = transform is not None and not why_no_fused_decoding(model, longest_row)
         self._sizes, self.longest_row = (spare_bytes, longest_row), longest_row
-        self.plan = plan_generation(model, self._is_fused, *self._sizes, rows)
+        self.plan = GenerationSizes.of_loaded(model, self._is_fused).plan(*self._sizes, rows, tokens)
         # A failure here only makes generation slower.
         self._why_no_batches = "" if self._is_fused else "there is one row" if rows == 1 else why_no_batches(model)
         self._why_no_cache = self._why_no_batches and why_no_cache(model)
@@ -145,11 +149,10 @@ class Engine:
         picks = pick(logits, rows)
         if not all(map(math.isfinite, picks.logprobs)):
             if not upcast(self._model):
-                raise TrainingError(
-                    "The model's logits are not finite. Its weights may have diverged; in fp16, try fp32."
-                )
+                cause = "The model's logits are not finite. Its weights may have diverged; in fp16, try fp32."
+                raise DivergedError(cause, weights_are_good=False)
             self._restart()
-            self.plan = plan_generation(self._model, self._is_fused, *self._sizes, self.plan.rows)
+            self.plan = GenerationSizes.of_loaded(self._model, self._is_fused).plan(*self._sizes, self.plan.rows)
             return []
         for row, token, logprob, top in zip(rows, picks.tokens, picks.logprobs, picks.top, strict=True):
             row.append(token, logprob, top)

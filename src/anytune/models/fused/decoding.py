@@ -82,9 +82,9 @@ class CacheShape(NamedTuple):
     dtype: torch.dtype
 
 
-def cache_shapes(decoder: TextDecoder) -> Iterator[list[CacheShape]]:
+def cache_shapes(decoder: TextDecoder, dtype: torch.dtype) -> Iterator[list[CacheShape]]:
     """The tensors that each layer caches. A layer that reads an earlier layer's keys has none."""
-    family, dtype = known_family(decoder), matmul_dtype(decoder)
+    family = known_family(decoder)
     for layer in layers_of(decoder):
         mixer = getattr(layer, family.mixer(layer).block)
         if family.mixer(layer) is family.attention:
@@ -122,7 +122,9 @@ class CachedDecoder:
         by_rope: dict[str | None, list[Tensor]] = {}
         # Arenas have huge pages. Other engines may go on using the prepacked weights, so those get their own.
         for_cache, for_weights = Arena(SMALL_SLAB_BYTES), Arena(SMALL_SLAB_BYTES)
-        for index, (layer, shapes) in enumerate(zip(layers_of(decoder), cache_shapes(decoder), strict=True)):
+        for index, (layer, shapes) in enumerate(
+            zip(layers_of(decoder), cache_shapes(decoder, self._dtype), strict=True)
+        ):
             with allocating_from(for_cache):
                 own = [empty(stream, (slots if x.is_per_token else rows, *x.shape), x.dtype) for x in shapes]
             self._states += [tensor for tensor, x in zip(own, shapes, strict=True) if not x.is_per_token]

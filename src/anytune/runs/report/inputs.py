@@ -24,6 +24,17 @@ _COLUMNS = ("step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "seconds",
 _OF_ANSWERS = ("margin", "accuracy", "chosen_logprob", "rejected_logprob", "chosen_reference_logprob")
 # A run on feedback has these too.
 _PREFERENCE_COLUMNS = (*_OF_ANSWERS, *(f"eval_{name}" for name in _OF_ANSWERS))
+# And a run that samples has these.
+_OF_ROLLOUTS = (
+    "reward",
+    "eval_reward",
+    "reward_std",
+    "flat_groups",
+    "completion_tokens",
+    "cut_off",
+    "tool_calls",
+    "kl",
+)
 _BLOCK_BYTES = 1 << 20
 # A larger value is no measurement, and sums and axes would overflow with it.
 _LARGEST = 1e100
@@ -116,6 +127,25 @@ class Sample(_Section):
     after: Answer | None = None
 
 
+class Rewarded(Answer):
+    reward: float
+
+
+class Extremes(_Section):
+    """The best and the worst completion of one prompt in one step."""
+
+    step: Count
+    origin: Text = ""
+    prompt: Text = ""
+    best: Rewarded
+    worst: Rewarded
+
+
+class Rollouts(_Section):
+    rewards: list[str] = []
+    shown: list[Extremes] = []
+
+
 class Fingerprints(_Section):
     eval_data: Text | None = None
 
@@ -135,6 +165,7 @@ class Record(_Section):
     audit: Audit = Audit()
     identity: Identity = Identity()
     samples: list[Sample] = []
+    rollouts: Rollouts | None = None
     resumed_at: list[Count] = []
     first_eval_loss: float | None = None
     first_eval: dict[str, float | None] = {}
@@ -166,7 +197,10 @@ class History:
         self.unreadable_lines = 0
         self.skip_reasons: Counter[str] = Counter()
         self.has_feedback = self.record.data.feedback != "none"
+        self.rewards = self.record.rollouts.rewards if self.record.rollouts else []
         self._names = _COLUMNS + _PREFERENCE_COLUMNS * self.has_feedback
+        if self.record.rollouts:
+            self._names += (*_OF_ROLLOUTS, *(f"rewards/{name}" for name in self.rewards))
         blocks = [np.empty((len(self._names) + 1, 0))]
         try:
             with (folder / METRICS_FILE).open("rb") as file:
@@ -222,6 +256,10 @@ class History:
         return float(np.nansum(self._columns[name]))
 
     @property
+    def goal(self) -> str:
+        return "reward" if self.rewards else "loss"
+
+    @property
     def earlier_result(self) -> int | None:
         """The step whose weights are the run's result, or None if that is the last step."""
         step = self.summary.result_step
@@ -229,8 +267,8 @@ class History:
 
     @property
     def result_evaluation(self) -> int | None:
-        """The index of `earlier_result` in the held-out losses. It may have been evaluated in a later, skipped step."""
-        steps, step = self.curve("eval_loss")[0], self.earlier_result
+        """The index of `earlier_result` in the held-out `goal`. It may have been evaluated in a later, skipped step."""
+        steps, step = self.curve(f"eval_{self.goal}")[0], self.earlier_result
         return None if step is None or not (steps >= step).any() else self.result_in(steps)
 
 

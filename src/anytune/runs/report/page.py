@@ -116,8 +116,8 @@ class _RunSummary:
         self.record, self.summary = self.history.record, self.history.summary
         # What is wrong with the run's files.
         self.problems: list[str] = []
-        # Compared runs all have the same figures, so `_summaries` may turn this on.
-        self.shows_accuracy = self.history.has_feedback
+        # Compared runs all have the same figures, so `_summaries` may add to these.
+        self.shows_accuracy, self.goals = self.history.has_feedback, [self.history.goal]
         if lines := self.history.unreadable_lines:
             self.problems.append(f"{count(lines, 'line')} of '{folder / METRICS_FILE}' could not be read.")
         try:
@@ -134,8 +134,7 @@ class _RunSummary:
         in_all = max(self.summary.seconds or 0, seconds)
         in_steps = f"{_duration(seconds)} in steps" if in_all > seconds > 0 else ""
         return [
-            self._loss(),
-            self._held_out_loss(),
+            *(figure for goal in self.goals for figure in (self._trained(goal), self._held_out(goal))),
             *([self._accuracy()] if self.shows_accuracy else []),
             _Figure("Steps", f"{history.last_step:,}", skipped or count(int(tokens), "token")),
             _Figure("Speed", format_number(tokens / seconds), "tokens/s") if seconds > 0 else _Figure("Speed"),
@@ -143,25 +142,25 @@ class _RunSummary:
             _Figure("Peak memory", in_units(peak) if peak else ""),
         ]
 
-    def _loss(self) -> _Figure:
-        """One step's loss is mostly noise, so this is where the smoothed curve ends."""
-        losses = self.history.curve("loss")[1]
-        if not len(losses):
-            return _Figure("Loss")
-        detail = f"from {format_number(losses[0])}" if len(losses) > 1 else ""
-        if (averaged := smoothing_window(len(losses)) // 2 + 1) > 1:
+    def _trained(self, goal: str) -> _Figure:
+        """One step's loss or reward is mostly noise, so this is where the smoothed curve ends."""
+        values = self.history.curve(goal)[1]
+        if not len(values) or goal != self.history.goal:
+            return _Figure(goal.title())
+        detail = f"from {format_number(values[0])}" if len(values) > 1 else ""
+        if (averaged := smoothing_window(len(values)) // 2 + 1) > 1:
             detail += f"\nmean of last {averaged:,}"
-        return _Figure("Loss", format_number(smoothed(losses)[-1]), detail)
+        return _Figure(goal.title(), format_number(smoothed(values)[-1]), detail)
 
-    def _held_out_loss(self) -> _Figure:
-        steps, losses = self.history.curve("eval_loss")
+    def _held_out(self, goal: str) -> _Figure:
+        steps, values = self.history.curve(f"eval_{goal}")
         if not len(steps):
-            return _Figure("Held-out loss")
+            return _Figure(f"Held-out {goal}")
         at = len(steps) - 1 if (result := self.history.result_evaluation) is None else result
-        details = [f"from {format_number(losses[0])}"] if at and steps[0] == 0 else []
+        details = [f"from {format_number(values[0])}"] if at and steps[0] == 0 else []
         if steps[at] != self.history.last_step:
             details.append(f"at step {steps[at]:,.0f}")
-        return _Figure("Held-out loss", format_number(losses[at]), "\n".join(details))
+        return _Figure(f"Held-out {goal}", format_number(values[at]), "\n".join(details))
 
     def _accuracy(self) -> _Figure:
         steps, held_out = self.history.curve("eval_accuracy")
@@ -216,6 +215,7 @@ def _summaries(folders: Sequence[Path]) -> list[_RunSummary]:
         summaries.append(_RunSummary(folder, printable(Path(*path.parts[-next(sizes, 0) :]).as_posix())))
     for summary in summaries:
         summary.shows_accuracy = any(other.history.has_feedback for other in summaries)
+        summary.goals = sorted({other.history.goal for other in summaries}, reverse=True)
     return summaries
 
 

@@ -157,10 +157,24 @@ _OF_FEEDBACK = (
     _Metric("chosen_logprob", "Chosen answers", "log-probability of a token", is_noisy=True, from_zero=False),
     _Metric("rejected_logprob", "Rejected answers", "log-probability of a token", is_noisy=True, from_zero=False),
 )
-_METRICS = (
+_OF_REWARD = (
+    _Metric("reward", "Reward", "mean of the samples", is_noisy=True, may_be_log=False),
+    _Metric("eval_reward", "Held-out reward", "greedy", may_be_log=False),
+)
+_OF_LOSS = (
     _Metric("loss", "Loss", is_noisy=True, from_zero=False),
     _Metric("eval_loss", "Held-out loss", from_zero=False),
-    *_OF_FEEDBACK,
+)
+# Each of these is plotted only if a run that samples has recorded it.
+_OF_ROLLOUTS = (
+    _Metric("completion_tokens", "Completion length", "tokens", is_noisy=True, may_be_log=False),
+    _Metric("cut_off", "Cut off", "share of completions", is_noisy=True, may_be_log=False),
+    _Metric("reward_std", "Deviation of the reward", is_noisy=True, may_be_log=False),
+    _Metric("flat_groups", "Groups with equal rewards", "share of prompts", is_noisy=True, may_be_log=False),
+    _Metric("tool_calls", "Tool calls", "in a completion", is_noisy=True, may_be_log=False),
+    _Metric("kl", "KL divergence", "from the reference", is_noisy=True),
+)
+_OF_EVERY_RUN = (
     _Metric("grad_norm", "Gradient norm", "before clipping", is_noisy=True),
     _Metric("lr", "Learning rate", may_be_log=False),
     _Metric("speed", "Speed", "tokens/s", is_noisy=True),
@@ -206,8 +220,15 @@ class Plots:
         self._histories, self.steps = histories, counting_axis(0, max(x.last_step for x in histories))
         self.skipped = self._marks([history.skipped for history in histories])
         self.resumes = self._marks([np.array(history.record.resumed_at, np.float64) for history in histories])
-        has_feedback = any(history.has_feedback for history in histories)
-        self.all = [self._plot(metric) for metric in _METRICS if has_feedback or metric not in _OF_FEEDBACK]
+        goals, names = {x.goal for x in histories}, dict.fromkeys(name for x in histories for name in x.rewards)
+        # GRPO's loss stays near zero however well it learns, so it is not plotted.
+        leading = _OF_REWARD * ("reward" in goals) + _OF_LOSS * ("loss" in goals)
+        leading += _OF_FEEDBACK * any(history.has_feedback for history in histories)
+        each = [
+            _Metric(f"rewards/{x}", f"Reward: {x}", is_noisy=True, may_be_log=False) for x in names if len(names) > 1
+        ]
+        sampled = [plot for plot in map(self._plot, (*each, *_OF_ROLLOUTS)) if plot.lines]
+        self.all = [*map(self._plot, leading), *sampled, *map(self._plot, _OF_EVERY_RUN)]
 
     def _marks(self, steps_of_runs: Sequence[Values]) -> list[tuple[int, float]]:
         """The run and x position of a mark for each step. Marks that would overlap are drawn once."""
@@ -240,7 +261,8 @@ class Plots:
         def path(values: Values) -> str:
             return "M" + " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(points(*thinned(steps, values))))
 
-        is_result = (np.arange(len(steps)) == self._histories[run].result_evaluation) & (metric.column == "eval_loss")
+        history = self._histories[run]
+        is_result = (np.arange(len(steps)) == history.result_evaluation) & (metric.column == f"eval_{history.goal}")
         result = next(iter(points(steps[is_result], values[is_result])), None)
         if metric.is_noisy and smoothing_window(len(steps)) > 1:
             # On a log scale, a plain mean would turn one spike into a plateau.

@@ -1,0 +1,1 @@
+"""Completions that a run trains on: sampling them on all ranks, calling tools, and rewarding them."""

@@ -25,7 +25,9 @@ def train(workload: Workload, turns: Turns) -> None:
             facts = {"predicted_bytes": memory.peak_bytes, "plan": memory.summary, "precision": precision}
             turns.start(str(checked.device.torch_device), ["torch", "transformers"], **facts)
             for metrics in Trainer(ready.stepper, ready.objective, ready.schedule).steps():
-                turns.end_step(math.nan if metrics["loss"] is None else metrics["loss"])
+                turns.end_step(
+                    math.nan if metrics["loss"] is None else metrics["loss"], metrics.get("completion_tokens")
+                )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from benchmarks.task import VARIANTS, Setting, Task, parse_setting
 from benchmarks.workload import NAMED, Workload
 
 _SWITCHES = {
-    "trl": {"padding_free", "autocast", "checkpointing", "eager_experts"},
+    "trl": {"padding_free", "autocast", "checkpointing", "eager_experts", "fp32"},
     "unsloth": {"padding_free", "autocast", "checkpointing", "compile", "bf16_storage", "offload"},
 }
 
@@ -76,7 +76,9 @@ def race(workload: Workload, job: Job, entrants: list[tuple[Trainer, Workload | 
 
 
 def _precision_of(runner: Runner) -> str:
-    return runner.facts.get("precision") or runner.orders.speed_up_precision or runner.orders.precision
+    if precision := runner.facts.get("precision") or runner.orders.speed_up_precision:
+        return precision
+    return "fp32" if runner.orders.setting.fp32 else runner.orders.precision
 
 
 def _best_setting(trainer: Trainer, task: Task, given: list[Setting], args: argparse.Namespace) -> Setting:
@@ -124,7 +126,7 @@ def _arguments() -> argparse.Namespace:
     add("--steps", type=int, default=10, help="timed steps, after one to warm up")
     add("--warm-up-tokens", type=int, metavar="N", help="cut the warm-up's rows to their last N tokens, for all alike")
     add("--memory-limit", metavar="TEXT", help="anytune's memory_limit")
-    usage = "anytune races once with each. The peers always have the device's best floating-point dtype"
+    usage = "anytune races once with each. The peers have the device's best floating-point dtype, or fp32 by a switch"
     add("--precision", nargs="+", choices=["auto", "int16", *DTYPES], default=["auto"], help=usage)
     add("--unsloth", metavar="PYTHON", help="also race Unsloth, in the environment that benchmarks.unsloth_env builds")
     usage = "also race TRL + PEFT after anytune.speed_up, in the model's own arithmetic or in int16"

@@ -28,6 +28,8 @@ class Step:
     seconds: float
     loss: float
     peak_bytes: int
+    # The mean tokens in a completion, where the trainer samples.
+    sampled: float | None = None
 
 
 class RunnerError(Exception):

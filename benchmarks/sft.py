@@ -1,5 +1,6 @@
 """What the peers have in common: a PEFT adapter, trained by TRL's trainer. Import Unsloth before this."""
 
+import functools
 import tempfile
 from typing import Any
 
@@ -11,7 +12,7 @@ from safetensors import safe_open
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.task import Task
+from benchmarks.task import Task, scattered
 from benchmarks.turns import Turns
 
 PACKAGES = ["torch", "transformers", "trl", "peft", "bitsandbytes"]
@@ -46,7 +47,7 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     class Pace(TrainerCallback):
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
-                turns.end_step(logs["loss"])
+                turns.end_step(logs["loss"], logs.get("completions/mean_length"))
 
     setting = task.setting
     # transformers is renaming this key, and TRL turns it on by default.
@@ -57,12 +58,16 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
     trainer_class, config_class, own = SFTTrainer, SFTConfig, {"dataset_kwargs": {"skip_prepare_dataset": True}}
     if task.beta:
         trainer_class, config_class, own = _dpo_trainer(), trl.DPOConfig, {"beta": task.beta}
+    own |= {"padding_free": setting.padding_free, "max_length": None, "train_sampling_strategy": "sequential"}
+    if task.generations:
+        trainer_class, config_class = functools.partial(trl.GRPOTrainer, reward_funcs=scattered), trl.GRPOConfig
+        own = {"num_generations": task.generations, "max_completion_length": task.max_new_tokens}
+        own |= {"shuffle_dataset": False, "use_transformers_continuous_batching": setting.continuous_batching}
     with tempfile.TemporaryDirectory() as out:
         config = config_class(
             output_dir=out,
             per_device_train_batch_size=setting.rows,
-            gradient_accumulation_steps=task.batch_size // setting.rows,
-            padding_free=setting.padding_free,
+            gradient_accumulation_steps=task.batch_size * (task.generations or 1) // setting.rows,
             bf16=setting.autocast and task.precision == "bf16",
             fp16=setting.autocast and task.precision == "fp16",
             use_cpu=task.device == "cpu",
@@ -73,8 +78,6 @@ def train(task: Task, model: Any, tokenizer: Any, turns: Turns) -> None:
             weight_decay=task.weight_decay,
             max_grad_norm=task.max_grad_norm,
             max_steps=len(task.rows) // task.batch_size,
-            max_length=None,
-            train_sampling_strategy="sequential",
             logging_steps=1,
             save_strategy="no",
             report_to="none",

@@ -33,6 +33,10 @@ class Setting:
     bf16_storage: bool = False
     # Unsloth on a GPU: checkpointing that keeps each layer's input on the host.
     offload: bool = False
+    # TRL's GRPO: transformers' continuous batching, in place of `generate`.
+    continuous_batching: bool = False
+    # TRL: an fp32 base, where the device's best dtype has 16 bits.
+    fp32: bool = False
     # TRL after anytune.speed_up.
     speed_up: bool = False
 
@@ -52,6 +56,11 @@ class Setting:
 
     def __str__(self) -> str:
         return ",".join([str(self.rows), *self.switches]).replace("_", "-")
+
+
+def scattered(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """The reward of a race. It costs nothing, and differs within each group, so that anytune skips no completion."""
+    return [float(sum(ids)) for ids in completion_ids]
 
 
 def parse_setting(text: str) -> Setting:
@@ -80,12 +89,15 @@ class Task:
     has_experts: bool
     batch_size: int
     # Every step's rows, in order: their input_ids and labels, or for DPO their prompt_ids, chosen_ids and rejected_ids.
-    rows: list[dict[str, list[int]]]
+    rows: list[dict[str, Any]]
     setting: Setting = dataclasses.field(default_factory=Setting)
     # The `precision` of anytune.speed_up, where the setting has it.
     speed_up_precision: str | None = None
     # DPO's; None for SFT.
     beta: float | None = None
+    # For GRPO, whose rows are prompts as messages: the completions of each prompt, and their most tokens.
+    generations: int | None = None
+    max_new_tokens: int | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -15,7 +15,8 @@ def train(task: Task, turns: Turns) -> None:
     from benchmarks import sft
 
     options = {"experts_implementation": "eager"} if task.setting.eager_experts else {}
-    base = transformers_base(task.model, task.device, task.precision, task.quantize, revision=task.revision, **options)
+    precision = "fp32" if task.setting.fp32 else task.precision
+    base = transformers_base(task.model, task.device, precision, task.quantize, revision=task.revision, **options)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=task.rank,

@@ -42,14 +42,14 @@ class Turns:
         self.send({"versions": {name: version(name) for name in packages}, **facts})
         self._started = time.perf_counter()
 
-    def end_step(self, loss: float) -> None:
+    def end_step(self, loss: float, sampled: float | None = None) -> None:
         """Returns when the next step may start, and exits if there is none."""
         import torch
 
         if self._device != "cpu":
             torch.accelerator.synchronize(self._device)
         seconds = time.perf_counter() - self._started
-        self.send({"seconds": seconds, "loss": loss, "peak_bytes": peak_bytes(self._device)})
+        self.send({"seconds": seconds, "loss": loss, "peak_bytes": peak_bytes(self._device), "sampled": sampled})
         if not sys.stdin.readline():
             sys.exit()
         self._started = time.perf_counter()

@@ -83,8 +83,8 @@ class Workload:
 
     def peer_task(self, checked: job.Job, folder: Path) -> Task:
         recipe, adapter = checked.recipe, folder / "start.safetensors"
-        if recipe.objective not in ("sft", "dpo"):
-            raise InputError(f"The rows call for {recipe.objective}, and only sft and dpo are raced.")
+        if recipe.objective not in ("sft", "dpo", "grpo"):
+            raise InputError(f"The rows call for {recipe.objective}, and only sft, dpo and grpo are raced.")
         start = new_lora(checked.meta_model, list(checked.start.modules), recipe.rank, recipe.alpha, recipe.seed)
         save_file({name: weights.a for name, weights in start.modules.items()}, adapter)
         return Task(
@@ -105,11 +105,16 @@ class Workload:
             batch_size=self.batch_size,
             rows=list(map(_for_peer, checked.splits.training_units[: (self.steps + 1) * self.batch_size])),
             beta=recipe.beta,
+            generations=recipe.generations if recipe.objective == "grpo" else None,
+            max_new_tokens=recipe.max_new_tokens,
         )
 
 
-def _for_peer(unit: Unit) -> dict[str, list[int]]:
-    """A row as the collator of TRL's SFTTrainer takes it, or a pair as that of its DPOTrainer does."""
+def _for_peer(unit: Unit) -> dict[str, Any]:
+    """A row as the collator of TRL's SFTTrainer takes it, a pair as that of its DPOTrainer does, or a prompt."""
+    if task := unit[0].task:
+        asked = task["prompt"]
+        return {"prompt": [{"role": "user", "content": asked}] if isinstance(asked, str) else asked}
     if len(unit) == 1:
         return {"input_ids": unit[0].input_ids, "labels": unit[0].labels}
     chosen, rejected = ([label for label in row.labels if label != IGNORED] for row in unit)

@@ -104,8 +104,9 @@ def gaps(actual, expected):
     exact = [[(x["step"], x["tokens"], x["target_tokens"], x["lr"], *x) for x in own] for own in lines]
     assert exact[0] == exact[1]
     pairs = list(zip(*lines, strict=True))
-    losses = max(abs(ours[key] - one[key]) for ours, one in pairs for key in ("loss", "eval_loss") if key in one)
-    norms = max(abs(ours["grad_norm"] / one["grad_norm"] - 1) for ours, one in pairs)
+    names = {"loss", "eval_loss", "reward", "eval_reward", "kl"}
+    losses = max(abs(ours[key] - one[key]) for ours, one in pairs for key in names & one.keys())
+    norms = max(abs(ours["grad_norm"] - one["grad_norm"]) / (one["grad_norm"] or 1) for ours, one in pairs)
     ours, one = (load_file(next(out.glob("*model.safetensors"))) for out in (actual, expected))
     assert {name: x.shape for name, x in ours.items()} == {name: x.shape for name, x in one.items()}
     for name in (name for name in one if "c_attn" in name and name.endswith(".bias")):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anytune
-from tests import methods, new_tokens, oracle, tiny
+from tests import methods, new_tokens, oracle, rollouts, tiny
 from tests.distributed.launching import TOLERANCE, assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.int16 import time_int16_at
 from tests.packed import save_compressed
@@ -69,6 +69,21 @@ def test_every_preference_objective_trains_and_resumes_as_in_one_process(keys, t
     run_jobs(srun(2), jobs, tmp_path)
     for name, job in jobs.items():
         assert_same_run(job["out"], tmp_path / name / "alone", name)
+
+
+@pytest.mark.slow
+def test_each_rank_samples_its_share_of_the_same_rollouts(keys, model_folder, tmp_path):
+    held_out = tiny.write_jsonl(tmp_path / "held-prompts.jsonl", rollouts.prompts(5, seed=1))
+    grpo, distill = (
+        rollouts.keys_for(objective, keys, model_folder) | {"eval_data": held_out, "epochs": 1, "lr": 1e-4}
+        for objective in ("grpo", "distill")
+    )
+    start = {"init_adapter": oracle.save_adapter(grpo["model"], tmp_path / "start")}
+    cases = {"grpo": grpo | {"keep_best": True}, "distill": distill | {"trick": "small passes"}}
+    cases["KL penalty"] = grpo | start | {"beta": 0.1, "iterations": 2, "temperature": 0.8}
+    compare(cases, srun(2), tmp_path, shards=["auto"])
+    taught = keys | {"teacher": distill["teacher"], "epochs": 1, "trick": "small passes"}
+    compare({"distill on answers": taught}, srun(2), tmp_path, shards=["fsdp"])
 
 
 @pytest.mark.full

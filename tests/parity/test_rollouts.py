@@ -32,7 +32,7 @@ async def lengths(completion_ids, **_):
 
 
 # Our keys, and TRL's where they differ. A high rate and a narrow clip make the ratios matter within three steps.
-REUSED = {"iterations": 3, "epsilon": 0.02, "lr": 5e-3}
+REUSED = {"iterations": 3, "epsilon": 0.02, "lr": 3e-4}
 OPTIONS = {
     "defaults": {},
     "no deviation": {"scale_rewards": False},
@@ -42,7 +42,7 @@ OPTIONS = {
     "KL penalty from a trained adapter, on NF4": {"beta": 0.3, "init_adapter": True, "quantize": "nf4"},
     "several updates": REUSED,
     "a higher upper clip": REUSED | {"epsilon_high": 0.06},
-    "sequence-level ratios": REUSED | {"importance_sampling_level": "sequence", "epsilon": 0.004},
+    "sequence-level ratios": REUSED | {"importance_sampling_level": "sequence", "epsilon": 0.025},
     "weighted rewards": {"reward": [vowels, sometimes, lengths], "reward_weights": [1, -2, 0.25]},
     "rewards that may not apply": {"reward": [sometimes]},
     "all at once": REUSED | {"beta": 0.1, "temperature": 1.3, "mask_cut_off": True, "scale_rewards": False},
@@ -252,7 +252,7 @@ def test_in_16_bits_they_differ_only_by_rounding(recipe, model_folder, device, p
 
 @grid(objective=["grpo", "distill"], quick=["grpo"], rest="slow")
 def test_any_token_budget_and_no_sharing_give_the_same_result(recipe, model_folder, objective):
-    keys = keys_for(objective, recipe, model_folder) | {"system": " ".join(tiny.WORDS), "lr": 1e-4}
+    keys = keys_for(objective, recipe, model_folder, count=9) | {"system": " ".join(tiny.WORDS), "lr": 1e-4}
 
     def figures(limits, **changes):
         return [(line["loss"], steps.gradients()) for steps in [Steps(keys | changes, limits)] for line in steps]

@@ -14,6 +14,7 @@ from tests import tiny
 from tests.int16 import on_x86
 from tests.preferences import pairs
 from tests.resuming import checkpoints_in, outcome_of, record_of
+from tests.rollouts import REWARDS_FILE, prompts
 from tests.scenarios.killer import train_and_exit
 from tests.tiers import full, slow
 
@@ -58,12 +59,21 @@ def exit_status(process):
 
 @pytest.mark.parametrize(
     ("objective", "precision"),
-    [slow("sft", "fp32"), pytest.param("sft", "int16", marks=[pytest.mark.full, on_x86]), full("dpo", "fp32")],
+    [
+        slow("sft", "fp32"),
+        pytest.param("sft", "int16", marks=[pytest.mark.full, on_x86]),
+        *(full(objective, "fp32") for objective in ("dpo", "grpo")),
+    ],
 )
 def test_killed_at_twenty_random_moments(flags, tmp_path, objective, precision):
     if objective == "dpo":
         flags[flags.index("--data") + 1] = str(tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(15)))
         flags[flags.index("--lr") + 1] = "1e-4"
+    if objective == "grpo":
+        (tmp_path / "rewards.py").write_text(REWARDS_FILE, encoding="ascii")
+        flags[flags.index("--data") + 1] = str(tiny.write_jsonl(tmp_path / "prompts.jsonl", prompts(15)))
+        flags += ["--reward", f"{tmp_path / 'rewards.py'}:vowels", "--max-new-tokens", "6", "--generations", "3"]
+        flags += ["--iterations", "3", "--beta", "0.1"]
     steps, per_epoch, draw, out = 150, 3, random.Random(0), tmp_path / "run"
     flags += ["--max-steps", str(steps), "--save-every", "2", "--resume", "--precision", precision]
     assert exit_status(started(flags, tmp_path / "whole")) == 0

@@ -1,6 +1,7 @@
 """Whole runs on a device that is not the CPU, where a stray tensor of the host's raises and each wait is counted."""
 
 import json
+from dataclasses import astuple
 from unittest.mock import Mock
 
 import pytest
@@ -15,6 +16,7 @@ from anytune.inference.scoring import NextTokenLoss
 from tests import pretend_device, tiny
 from tests.families import FUSED, NEWER
 from tests.preferences import OBJECTIVES, rows_for
+from tests.rollouts import prompts, vowels
 from tests.tiers import grid
 
 pytestmark = pytest.mark.pretend
@@ -86,6 +88,18 @@ def test_a_preference_step_gives_the_cpus_result_and_waits_once(train, device, o
     expected, found = train(device="cpu", **keys), train(**keys)
     assert [found.loss, found.eval_loss] == pytest.approx([expected.loss, expected.eval_loss], abs=1e-4, rel=1e-4)
     assert [x[-1] for x in waits_in("step", device) if "attempt" not in x] == ["step"] * STEPS
+
+
+@pytest.mark.parametrize("objective", ["grpo", "distill"])
+def test_a_step_on_rollouts_gives_the_cpus_result(train, model_folder, objective):
+    own = (
+        {"reward": [vowels], "generations": 3, "beta": 0.1}
+        if objective == "grpo"
+        else {"teacher": model_folder("qwen2")}
+    )
+    keys = own | {"data": prompts(4), "eval_data": prompts(2, seed=1), "max_new_tokens": 5}
+    expected, found = (astuple(train(**keys, **where))[2:] for where in ({"device": "cpu"}, {}))
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_stray_tensor_is_caught(train, monkeypatch):

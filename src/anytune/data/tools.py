@@ -15,8 +15,9 @@ def tool_definitions(recipe: Recipe) -> tuple[dict[str, Any], ...]:
         try:
             definitions.append(get_json_schema(function))
         except Exception as error:  # transformers' errors for a docstring and for type hints share no other class.
+            cause = first_line(error).rstrip("!")
             raise InputError(
-                f"Tool '{name}' cannot be described to the model: {first_line(error)}. A tool needs type hints, and a "
+                f"Tool '{name}' cannot be described to the model: {cause}. A tool needs type hints, and a "
                 "docstring with a line for each argument under 'Args:'. A helper's name should start with '_'."
             ) from error
     return tuple(definitions)

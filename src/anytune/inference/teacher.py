@@ -55,10 +55,12 @@ class Teacher:
         return self._opened.digest()
 
     def check_vocabulary(self, student: Tokenizer) -> None:
-        own, theirs = (
-            {x: text for text, x in y.get_vocab().items()} for y in (self._opened.encoder.tokenizer, student)
-        )
-        if differing := [token for token in own.keys() | theirs.keys() if own.get(token) != theirs.get(token)]:
+        """One side alone may have a token for padding, which is often added and never predicted."""
+        tokenizers = self._opened.encoder.tokenizer, student
+        own, theirs = ({token: text for text, token in x.get_vocab().items()} for x in tokenizers)
+        unused = {x for y in tokenizers for x in {y.pad_token_id, y.unk_token_id} - {y.eos_token_id}}
+        compared = (own.keys() & theirs.keys()) | ((own.keys() ^ theirs.keys()) - unused)
+        if differing := [token for token in compared if own.get(token) != theirs.get(token)]:
             token = min(differing)
             first, second = (repr(x[token]) if token in x else "no token" for x in (own, theirs))
             raise InputError(

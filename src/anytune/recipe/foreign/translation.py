@@ -180,7 +180,8 @@ class Translation:
     def refuse_kind(self, key: str, kind: str) -> NoReturn:
         """Refuse the whole file at once, because `key` shows that it is for another kind of training."""
         raise InputError(
-            f"This is {kind} ({key} is {shown(self.get(key))}). anytune trains only on texts, answers and preferences."
+            f"This is {kind} ({key} is {shown(self.get(key))}). anytune reads other trainers' recipes only for SFT and "
+            "preferences. Its own keys for GRPO and distillation are reward and teacher."
         )
 
     def raise_refusals(self) -> None:

@@ -42,8 +42,8 @@ def reward(folder: Path, args: argparse.Namespace) -> None:
     """The guide's task, with each seed and rate."""
     script = re.findall(r"(?s)```python\n(.*?)```", _GUIDE.read_text(encoding="utf-8"))[0]
     subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
-    keys = {"model": _STUDENT, "data": folder / "orders.jsonl", "reward": "number", "eval_split": 0.25}
-    keys |= {"batch_size": 8, "max_new_tokens": 32, "max_steps": args.steps or 30}
+    keys = {"model": _STUDENT, "data": folder / "sums.jsonl", "reward": "number", "eval_split": 0.15}
+    keys |= {"batch_size": 8, "max_new_tokens": 16, "max_steps": args.steps or 20}
     for lr in args.lr:
         for seed in args.seeds:
             found = _train(folder / f"{lr}-{seed}", **keys, seed=seed, lr=lr)

@@ -20,6 +20,8 @@ from anytune.ops.matmul import choose_matmul, multiply, why_no_int16
 
 # The timed matmul takes a few milliseconds, so even on a busy machine some tries run undisturbed.
 _TOKENS, _WIDTH, _TRIES = 384, 576, 30
+# A step in bf16 lacks the fused projections and the engine's packed weights, so its matmul has to win by this factor.
+_LEAD_OF_BF16 = 1.4
 
 
 def precision_for(device: Device, request: str, *, reference: bool = False, is_full: bool = False) -> Precision:
@@ -51,7 +53,8 @@ def _faster_of_int16_and(rival: Precision, device: Device) -> Precision:
     if (gain := _gain_of_int16(device.torch_device, rival.compute)) is None:
         return replace(rival, reason=f"{rival.reason}; int16 could not be timed")
     reason = f"int16 matmuls ran at {gain:.2f} times the speed of {rival.name} on this CPU"
-    return Precision(torch.float32, reason, int16=True) if gain > 1 else replace(rival, reason=reason)
+    is_faster = gain * (_LEAD_OF_BF16 if rival.compute == torch.bfloat16 else 1) > 1
+    return Precision(torch.float32, reason, int16=True) if is_faster else replace(rival, reason=reason)
 
 
 @functools.cache

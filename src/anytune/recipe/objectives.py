@@ -43,7 +43,7 @@ OBJECTIVES = {
     "orpo": Traits(("pairs",), 2e-4, ("beta",)),
     "simpo": Traits(("pairs",), 5e-5, ("beta", "simpo_gamma")),
     "kto": Traits(("labels", "pairs"), 5e-5, ("beta", "desirable_weight", "undesirable_weight"), has_reference=True),
-    "grpo": Traits(("none",), 1e-4, ("beta", *_GRPO_KEYS, *_ROLLOUT_KEYS), prompts="always", goal="reward"),
+    "grpo": Traits(("none",), 2e-4, ("beta", *_GRPO_KEYS, *_ROLLOUT_KEYS), prompts="always", goal="reward"),
     "distill": Traits(("none",), 2e-4, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"),
 }
 LOSS_KEYS = tuple(dict.fromkeys(key for traits in OBJECTIVES.values() for key in traits.keys))

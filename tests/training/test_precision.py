@@ -29,7 +29,7 @@ def precision_of(run):
 
 @pytest.mark.parametrize(
     ("native_bf16", "gain", "expected"),
-    [(False, 1.3, "int16"), (False, 0.9, "fp32"), (True, 1.1, "int16"), (True, 0.3, "bf16"), (True, None, "bf16")],
+    [(False, 1.3, "int16"), (False, 0.9, "fp32"), (True, 0.9, "int16"), (True, 0.3, "bf16"), (True, None, "bf16")],
 )
 def test_auto_takes_the_faster(monkeypatch, native_bf16, gain, expected):
     time_int16_at(monkeypatch, gain)

@@ -10,8 +10,8 @@ from anytune.hardware.device import Device, wait_for
 
 # A GPU loads or compiles a kernel for each size, so it gets just one. Larger matrices would take noticeable memory.
 _CPU_SIZES, _GPU_SIZES = (128, 256, 512, 1024), (2048,)
-# The matrices stop growing once a product takes this long. Doubling their size makes it eight times as long.
-_ENOUGH_SECONDS = 0.001
+# The matrices stop growing once a product takes this long, which is more than a thread waits to be scheduled.
+_ENOUGH_SECONDS = 0.01
 # The fastest try counts, since the first chooses a kernel, and another process may interrupt any.
 _TRIES = 3
 

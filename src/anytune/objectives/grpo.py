@@ -53,8 +53,8 @@ class GRPO(OnPolicy):
         self.metrics = ("kl",) * bool(recipe.beta) + ("clipped",) * (recipe.iterations > 1)
         self.rewards = Rewards(recipe, self.splits.task_columns)
         # "batch" is the latest one, while steps are still to be made on it. "flat" counts batches and their prompts.
-        self.state = {"batch": None, "flat": [0, 0], "has_learned": False, "shown": []}
-        self._steps_done = 0
+        self.state = {"step": 0, "batch": None, "flat": [0, 0], "has_learned": False, "shown": []}
+        self._steps = schedule.steps if schedule else 0
         if splits is not None:
             if not recipe.reward:
                 raise InputError(
@@ -74,14 +74,14 @@ class GRPO(OnPolicy):
             batch = self._new_batch(units, scorer, first)
         if not units:
             return []
-        self.state, self._steps_done = {**self.state, "batch": batch if step % iterations else None}, step
+        self.state = {**self.state, "step": step, "batch": batch if step % iterations else None}
         self.step_figures = batch["figures"]
         return [(Example(**row),) for row in batch["rows"]]
 
     def _new_batch(self, prompts: Sequence[Unit], scorer: Scorer, step: int) -> dict[str, Any]:
         """Samples and rewards. Returns as JSON the rows that the passes need, and the figures of all."""
         groups, recipe = self.groups(prompts, scorer, step, self.recipe.generations), self.recipe
-        scored = self.rewards.score(groups, step - 1, self._schedule.steps if self._schedule else 0)
+        scored = self.rewards.score(groups, step - 1, self._steps)
         rewards = {rollout: self.rewards.total(scored.values[rollout]) for group in groups for rollout in group}
         by_group = [advantages([rewards[x] for x in group], recipe.scale_rewards) for group in groups]
         gains = dict(zip(rewards, (gain for group in by_group for gain in group), strict=True))
@@ -137,9 +137,7 @@ class GRPO(OnPolicy):
         for prompts in evaluator.rounds(self.held_out):
             self.player.play(some := [Rollout(prompt, GREEDY) for (prompt,) in prompts], evaluator)
             rollouts += some
-        scored = self.rewards.score(
-            [[x] for x in rollouts], self._steps_done, self._schedule.steps if self._schedule else 0
-        )
+        scored = self.rewards.score([[x] for x in rollouts], self.state["step"], self._steps)
         return evaluator.world.broadcast(rollouts and {"reward": math.nan} | self._figures_of(scored))
 
     def _figures_of(self, scored: Scored) -> dict[str, float]:
@@ -155,8 +153,7 @@ class GRPO(OnPolicy):
         self, groups: Sequence[Sequence[Rollout]], rewards: Mapping[Rollout, float | None], step: int, has_signal: bool
     ) -> None:
         """Count the batches in a row that taught nothing, and now and then keep a group's extremes for the report."""
-        assert self._schedule is not None
-        (batches, prompts), shown, steps = self.state["flat"], self.state["shown"], self._schedule.steps
+        (batches, prompts), shown, steps = self.state["flat"], self.state["shown"], self._steps
         is_due = not shown or step - shown[-1]["step"] >= steps / (_STEPS_SHOWN - 1)
         pairs = [[(reward, x) for x in group if (reward := rewards[x]) is not None] for group in groups]
         ends = [[pick(group, key=lambda pair: pair[0]) for pick in (max, min)] for group in pairs if group]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is
 
 # A command whose result is a file, and which prints in every way before it writes that.
 TRAINS = """
-import atexit, os, sys, types, anytune, anytune.cli, pathlib, rich.console
+import atexit, os, sys, anytune, anytune.cli, pathlib, rich.console
 
 def train(*_, out):
     with open(out, "w") as file:
@@ -25,7 +25,7 @@ def train(*_, out):
             rich.console.Console(file=stream).print("x")
         atexit.register(print, "late")
         file.write(f"saved as {file.fileno() > 2}")
-    return types.SimpleNamespace(path=pathlib.Path(), steps=1, loss=1.0, eval_loss=None)
+    return anytune.Run(pathlib.Path(), steps=1, loss=1.0, eval_loss=None)
 
 anytune.train = train
 anytune.cli.main()

@@ -32,8 +32,30 @@ has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="the sy
         (
             "number",
             "48 + 24 = <<48+24=72>>72\n#### 72",
-            ["72", "It is $72.00.", "3-72", r"\boxed{72} in 2 days", "<answer>72</answer> 5", "#### 2. Sum\nIt is 72"],
-            ["-72", "720", "72 in 2 days", "7.2", "seventy-two", "72/0", "9" * 5000],
+            [
+                "72",
+                "It is $72.00.",
+                "9 * 8 = 72.",
+                "**72km**",
+                "答案是72。",
+                r"\boxed{72} in 2 days",
+                "<answer>72</answer> 5",
+                "#### 2. Sum\nIt is 72",
+            ],
+            [
+                "-72",
+                "3-72",
+                r"\boxed{2\sqrt{72}}",
+                "x^2 + 72",
+                "(1,72)",
+                "72x",
+                "720",
+                "72 in 2 days",
+                "7.2",
+                "seventy-two",
+                "72/0",
+                "9" * 5000,
+            ],
         ),
         ("number", "1234.5", ["1,234.50", "1{,}234.5", "1.2345e3", "2469/2"], ["1.234,5", "234.5", "1, 234.5"]),
         ("number", r"\boxed{-\frac{1}{2}}", ["-0.5", "\N{MINUS SIGN}.5", "x = -1/2"], ["0.5", "-1"]),
@@ -49,6 +71,11 @@ has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="the sy
 def test_a_built_in_reward_compares_values(reward, answer, right, wrong):
     read = READERS[reward]
     assert read(answer) is not None and [text for text in (*right, *wrong) if read(text) == read(answer)] == right
+
+
+@pytest.mark.parametrize("answer", [r"3\sqrt{2}", "(1,2)", "x^2+1", "x^2 + 1", r"2\pi", "3:45", "1, 2"])
+def test_a_formula_is_no_number(answer):
+    assert READERS["number"](answer) is READERS["number"](rf"It is \boxed{{{answer}}}.") is None
 
 
 def group(number=1, prompt="the ship", texts=("north", "dawn"), answer=None, **columns):

@@ -160,6 +160,13 @@ def test_turns_and_tokens_are_bounded(step, turns, results):
     assert len(results_in(steps)) == results and steps.line["cut_off"] == 0.5 and len(steps.group[0].ids) <= 600
 
 
+def test_a_result_that_has_no_text_and_calls_that_the_template_refuses_stop_nothing(keys):
+    toolbox = Toolbox(make_recipe(None, keys), Case("llama3_1", has_tokens=True).encoder)
+    results = toolbox.results([("row 1", Call("times", {"a": 10**3000, "b": 10**3000}))] * 2)
+    assert results[0].content.startswith("{'error': 'Exceeds the limit")
+    assert toolbox.ids_of(results[:1]) and not toolbox.ids_of(results)
+
+
 def test_a_tool_that_hangs_stops_the_run(step):
     with pytest.raises(TrainingError, match=r"Tool 'echo', called for row 1, did not return within 0\.3 s"):
         step(call("echo", text="hang"), "dawn", call_timeout=0.3)

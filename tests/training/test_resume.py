@@ -275,7 +275,7 @@ def test_a_stored_plan_that_no_longer_fits_gives_way(keys, monkeypatch, capsys):
     stored = Limits(budget["tokens"], budget["held"], budget["pass_cost"])
     plan_with = job.Planner.plan_with
     monkeypatch.setattr(
-        job.Planner, "plan_with", lambda self, limits, x: replace(plan_with(self, limits, x), fits=limits != stored)
+        job.Planner, "plan_with", lambda self, limits, *x: replace(plan_with(self, limits, *x), fits=limits != stored)
     )
     assert anytune.train(**keys, resume=True).steps == 6
     assert "plan cannot be reused: it needs" in capsys.readouterr().err

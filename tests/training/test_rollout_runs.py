@@ -1,6 +1,7 @@
 """Whole runs of GRPO and distillation: their figures, files, stops, plans and refusals."""
 
 import json
+import signal
 from statistics import fmean, stdev
 
 import pytest
@@ -8,8 +9,11 @@ import torch
 import yaml
 
 import anytune
+from anytune.distributed import signals
 from anytune.errors import InputError, TrainingError
 from anytune.inference import passes
+from anytune.inference.engine.scheduler import Engine
+from anytune.inference.rollouts.player import Player
 from anytune.objectives import grpo
 from tests import oracle, tiny
 from tests.preferences import Steps
@@ -184,6 +188,32 @@ def test_a_recipe_file_runs_code_only_with_trust(keys_of, command, tmp_path):
     mark.unlink()
     outcome = command("eval", keys["out"], data=tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(2)))
     assert outcome.code == 0 and "--trust-remote-code" in outcome.err and not mark.exists()
+
+
+def test_a_runs_record_cannot_trust_its_own_recipe(keys_of):
+    stop_after(1, **(keys := keys_of(reward_weights=2)))
+    (record := record_of(keys["out"]))["identity"]["implied"] = {"trust_remote_code": True, "reward": keys["reward"]}
+    (keys["out"] / "run.json").write_text(json.dumps(record), "ascii")
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        anytune.train(out=keys["out"], resume=True)
+    assert anytune.train(out=keys["out"], resume=True, reward=keys["reward"]).steps == 6
+
+
+def test_a_signal_gives_up_long_sampling_and_saves_the_step_before(keys_of, monkeypatch):
+    play, step, decoded = Player.play, Engine.step, []
+
+    def signalled(player, rollouts, scorer):
+        if rollouts[0].prompt.extras["step"] == 3:
+            monkeypatch.setattr(
+                Engine, "step", lambda x: decoded.append(signal.raise_signal(signal.SIGTERM)) or step(x)
+            )
+        play(player, rollouts, scorer)
+
+    monkeypatch.setattr(Player, "play", signalled)
+    monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(SystemExit):
+        anytune.train(**(keys := keys_of(eval_data=None)))
+    assert len(decoded) == 1 and checkpoints_in(keys["out"]) == ["step-000002"]
 
 
 def test_a_function_from_python_has_to_be_given_again(keys_of):

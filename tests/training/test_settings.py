@@ -50,6 +50,10 @@ TESTED_ELSEWHERE = {
     *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),
     # The tests against TRL give each of these a value of its own.
     *("objective", "beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),
+    *("reward", "reward_weights", "generations", "max_new_tokens", "temperature", "scale_rewards", "mask_cut_off"),
+    *("iterations", "epsilon", "epsilon_high", "importance_sampling_level", "teacher", "teacher_quantize"),
+    # The tests of rollouts and tools have these.
+    *("tools", "max_tool_turns", "call_timeout", "save_rollouts"),
     # They need a quantised base, and one with biases.
     *("init", "bias"),
 }

@@ -15,13 +15,12 @@ from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row, Source, normalised, quoted
 from anytune.data.shapes.advice import Adviser, flag_for
-from anytune.data.shapes.asking import PromptReader
 from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.interpreter import MAPPED, Interpreter
 from anytune.data.shapes.leftovers import MIN_SHARE, has_roles, suspects
 from anytune.data.shapes.masks import is_mark
 from anytune.data.shapes.names import MisfitError, lone_message
-from anytune.data.shapes.tasks import has_answer, task_of
+from anytune.data.shapes.tasks import TaskReader, has_answer
 from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.errors import InputError
 from anytune.recipe.objectives import Feedback, Prompts
@@ -111,7 +110,7 @@ class _File:
     shape: str = ""
     is_advised: bool = False
     # Made when the first of a sample's rows is read as a prompt.
-    prompts: PromptReader | None = None
+    tasks: TaskReader | None = None
 
     def adviser(self, row: Row) -> Adviser:
         alike = [x.fields for x in self.sample if x.fields.keys() == row.fields.keys()]
@@ -190,7 +189,7 @@ class EntryStream:
     def _fit(self, file: _File, sample: list[Row]) -> None:
         """Learns the file's conventions from the sample, and refuses the file if an unused column may matter."""
         rows = [row.fields for row in sample]
-        file.sample, file.prompts = sample, None
+        file.sample, file.tasks = sample, None
         file.interpreter, meanings = file.interpreter.fit(rows)
         filled = Counter(name for row in rows for name, value in row.items() if not is_blank(value))
         file.judged.update(name for name, count in filled.items() if count >= MIN_SHARE * len(rows))
@@ -261,18 +260,21 @@ class EntryStream:
             taught = None
         if taught and not is_always:
             return None
-        if taught and taught.dropped:
-            return DroppedRow(row.origin, taught.dropped)
         if self._settings.needs_columns and self._interpreter.named.missing(normalise_keys(row.fields)):
             raise ShapeError(self._interpreter.lack_of_column(row.fields))
-        if file.prompts is None:
+        if file.tasks is None:
             sample = [x.fields for x in file.sample] or [row.fields]
-            file.prompts = PromptReader.of(file.interpreter, sample, self.remarks.append)
-        is_empty, named, tools = all(map(is_blank, row.fields.values())), self._interpreter.named, self._settings.tools
-        if is_empty or not (found := task_of(row.fields, file.prompts.meaning(row.fields), taught, named, tools)):
-            return DroppedRow(row.origin, "its prompt is blank")
+            file.tasks = TaskReader(file.interpreter, sample, self._settings.tools, self.remarks.append)
+        if isinstance(found := file.tasks.read(row.fields, taught), str):
+            return DroppedRow(row.origin, found)
+        chat, task = found
+        if not (is_always or task["answer"] is None):
+            raise ShapeError(
+                "it seems to have an answer in a column of no known shape. Pass --columns response=COLUMN to train on "
+                "that answer, or --columns ignore=COLUMN to train on the model's own"
+            )
         self.shapes[PROMPTS] += 1
-        return Entry(row.origin, found[0], task=found[1])
+        return Entry(row.origin, chat, task=task)
 
     def _check_feedback(self, meaning: Meaning) -> None:
         """Raises OtherFeedbackError if the rows so far call for that, and ShapeError if this one lacks its feedback."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class Scorer:
 
     workspace: Workspace
     world: World
+    # This may raise, to give up. `check` calls it, or for an evaluation on several ranks, each round does.
+    may_stop: Callable[[], None] = field(default=lambda: None, kw_only=True)
 
     @property
     def limits(self) -> Limits:
@@ -118,8 +120,9 @@ class Scorer:
             yield units
 
     def check(self) -> None:
-        """Raise if the work should be given up."""
+        """Raise if the work should be given up. It is called before each pass."""
         self.world.check()
+        self.may_stop()
 
     @torch.no_grad()
     def _from_all_ranks(self, units: Sequence[Unit], work: Callable[[Sequence[Unit]], Any]) -> list[Any]:
@@ -140,8 +143,6 @@ class Evaluator(Scorer):
 
     # Several ranks evaluate in rounds of so many units.
     round_size: int = ROWS_AT_A_TIME
-    # This may raise, to give up. It is called before each micro-batch, or with several ranks, before each round.
-    may_stop: Callable[[], None] = lambda: None
 
     @property
     def limits(self) -> Limits:

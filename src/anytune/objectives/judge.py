@@ -53,12 +53,8 @@ def _rollout_judge(trained: TrainedModel, name: str, max_new_tokens: int | None)
     """The run's recipe gives the keys that the command does not. If those cannot be used, there is only a note."""
     keys = set(OBJECTIVES[name].keys) - {"save_rollouts"}
     given = {key: getattr(trained.recipe, key) for key in keys if trained.recipe.is_changed(key)}
-    given |= {
-        "objective": name,
-        "trust_remote_code": trained.recipe.trust_remote_code,
-        "kernels": trained.recipe.kernels,
-    }
-    given |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+    given |= {key: getattr(trained.recipe, key) for key in ("trust_remote_code", "kernels", "skip_bad_rows")}
+    given |= {"objective": name} | ({"max_new_tokens": max_new_tokens} if max_new_tokens else {})
     saved = read_run_recipe(trained.home) if trained.record and (trained.home / RECIPE_FILE).is_file() else {}
     try:
         recipe = checked_recipe({key: saved[key] for key in keys if saved.get("objective") == name}, given, {})

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 from anytune.recipe import CODE_KEYS
-from anytune.recipe.functions import names_file
+from anytune.recipe.functions import names_file, names_in
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
@@ -143,7 +143,8 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
     # The file's keys for its loss belong to its own objective.
     if traits := OBJECTIVES.get(str(overrides.get("objective"))):
         values = {key: value for key, value in values.items() if key in traits.keys or key not in LOSS_KEYS}
-    if "reward" in overrides:
+    # The file's weights belong to its own rewards, which may have to be given again.
+    if "reward" in overrides and names_in(overrides["reward"]) != names_in(values.get("reward")):
         values.pop("reward_weights", None)
     refuse_untrusted_code(values, overrides)
     # A saved commit belongs to the saved model.

@@ -58,6 +58,11 @@ def name_of(entry: FunctionEntry) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def names_in(value: Any) -> list[str]:
+    """The names in the value of `reward` or `tools`."""
+    return list(map(name_of, value if isinstance(value, (list, tuple)) else [value]))
+
+
 def as_saved(entry: FunctionEntry) -> str:
     """The entry as a run's recipe has it, so that it works from any folder."""
     if not isinstance(entry, str):

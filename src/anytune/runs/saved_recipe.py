@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from anytune.notices import notify
-from anytune.recipe import LABELLING_KEYS, MIGRATED_KEYS, TOKENIZER_KEYS
+from anytune.recipe import CODE_KEYS, LABELLING_KEYS, MIGRATED_KEYS, TOKENIZER_KEYS
 from anytune.recipe.files import borrowed_values, checked_recipe, make_recipe, read_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import RECIPE_FILE, read_record
@@ -79,6 +79,8 @@ def implied_keys(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     with suppress(KeyError, TypeError, AttributeError):
         identity = record["identity"]
         keys = _keys_of_format_1(folder, record) if record["format_version"] == 1 else identity["implied"]
+        # These count as the command's own keys, so a folder from elsewhere must not name code or allow it there.
+        keys = {key: x for key, x in keys.items() if key not in ("trust_remote_code", *CODE_KEYS)}
         return ({} if "objective" in identity["settings"] else EARLIER_DEFAULTS) | keys
     return {}
 

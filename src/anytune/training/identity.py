@@ -23,7 +23,7 @@ from anytune.models.loading.checkpoint import computation_fingerprint, fingerpri
 from anytune.models.loading.source import ModelSource
 from anytune.notices import abridged
 from anytune.recipe import CODE_KEYS, COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
-from anytune.recipe.functions import as_saved, name_of
+from anytune.recipe.functions import as_saved, names_in
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.claim import EarlierRun
@@ -124,7 +124,7 @@ def identify(
         key: getattr(recipe, key) for key in Recipe.model_fields if key not in RUNTIME_KEYS | COMPARED_BY_CONTENT
     }
     # Functions are compared by name, so that a run can go on once one has been mended.
-    settings |= {key: list(map(name_of, entries)) for key in CODE_KEYS if (entries := settings[key])}
+    settings |= {key: names_in(entries) for key in CODE_KEYS if (entries := settings[key])}
     # With keep_best, eval_every decides which steps could be the best.
     settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
     fingerprints = {

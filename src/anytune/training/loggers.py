@@ -12,7 +12,7 @@ from typing import Any
 from anytune.errors import InputError, first_line
 from anytune.notices import notify
 from anytune.recipe import CODE_KEYS
-from anytune.recipe.functions import name_of
+from anytune.recipe.functions import names_in
 from anytune.recipe.schema import Recipe
 
 # Recipe keys that may hold rows, or text that goes into each row.
@@ -94,7 +94,7 @@ class _Wandb:
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe's values, without rows, prompts or local paths."""
     settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS}
-    settings |= {key: list(map(name_of, entries)) for key in CODE_KEYS if (entries := settings[key])}
+    settings |= {key: names_in(entries) for key in CODE_KEYS if (entries := settings[key])}
     for key in _PATH_KEYS:
         name = settings[key] or ""
         is_hub_id = (

@@ -4,6 +4,7 @@ The objective supplies each step's units and the loss, the `Stepper` makes the u
 folder. Only rank 0 has the data and a recorder.
 """
 
+import functools
 import itertools
 import math
 import time
@@ -113,13 +114,16 @@ class Trainer:
         source, stepper, objective = self._units_after(done), self.stepper, self.objective
         # A step can be laid out during the one before, unless it must first be scored with that one's update.
         is_early = not objective.prepares_with_model
+        # Sampling may outlast a scheduler's grace, so a stop gives it up. A sharded model could not then be saved.
+        scorer = stepper.scorer
+        scorer = scorer if stepper.network.is_sharded else replace(scorer, may_stop=self._stop.check_if_overdue)
         units: Sequence[Unit]
         upcoming = next(source, [])
         upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
         for number in range(done + 1, self.schedule.steps + 1):
             started, lr = time.perf_counter(), self.schedule.lr(number)
             units, upcoming = upcoming, next(source, [])
-            units = units if is_early else objective.prepare(units, stepper.scorer)
+            units = units if is_early else objective.prepare(units, scorer)
             share = upcoming_share if is_early else stepper.scorer.share(units)
             upcoming_share = stepper.scorer.share(upcoming) if is_early else ()
             objective.reference.is_policy = False
@@ -180,7 +184,8 @@ class Trainer:
 
     def _evaluator(self, may_stop: Callable[[], None] = lambda: None) -> Evaluator:
         round_size = _STEPS_IN_A_ROUND * max(self.schedule.batch_size, self.world.size)
-        return Evaluator(self.stepper.workspace, self.world, round_size, lambda: self._on_rank_0(lambda _: may_stop()))
+        on_rank_0 = functools.partial(self._on_rank_0, lambda _: may_stop())
+        return Evaluator(self.stepper.workspace, self.world, round_size, may_stop=on_rank_0)
 
     def _keep_if_best(self, metrics: Metrics) -> None:
         best, value = self.state.best, metrics[key := f"eval_{self.objective.goal}"]

@@ -27,6 +27,9 @@ SHAPES = {
     "Alpaca": ({"instruction": ASK, "input": "", "output": "72"}, False, "72"),
     "a JSON answer": ({"prompt": ASK, "answer": {"total": 72}}, False, '{"total": 72}'),
     "a puzzle": ({"prompt": ASK, "nums": [48, 24], "target": 72}, False, "72"),
+    "operands": ({"prompt": ASK, "a": 48, "b": 24, "target": 72}, False, "72"),
+    "other right answers": ({"question": ASK, "answer": "Paris", "answers": ["Paris", "Lutetia"]}, False, "Paris"),
+    "a gold passage": ({"prompt": [USER], "answer": "72", "context": WORKED}, True, "72"),
     "tests beside it": ({"prompt": ASK, "checker": f"assert solve() == 72  # {WORKED}"}, False, None),
 }
 
@@ -41,6 +44,24 @@ def test_the_model_sees_the_prompt_and_never_the_answer(shape):
     (example,) = read([row]).examples
     assert tiny.tokenizer().decode(example.input_ids) == PROMPT and not example.label_count
     assert example.task == {"prompt": [USER] if is_chat else ASK, "answer": answer, "columns": row}
+
+
+def test_choices_and_a_context_join_a_text_prompt_as_in_sft():
+    for own in ({"answer": "B"}, {"ground_truth": "B"}):
+        (example,) = read([{"context": WORKED, "question": ASK, "A": "dawn", "B": "water", **own}]).examples
+        assert (example.task["prompt"], example.task["answer"]) == (f"{WORKED}\n\n{ASK}\n\nA. dawn\nB. water", "B")
+
+
+@pytest.mark.parametrize("row", [{"expression": "3+4", "answer": "7"}, {"numbers": [3, 8], "solution": "3 * 8"}])
+def test_the_answer_is_never_taken_for_the_prompt(row):
+    with pytest.raises(InputError, match="--columns prompt=COLUMN"):
+        read([row])
+
+
+def test_a_mark_drops_a_prompt_and_a_label_is_its_answer():
+    rows = [{"prompt": ASK, "ground_truth": "72", "skip": True}, {"prompt": ASK, "label": False}]
+    dataset = read(rows)
+    assert list(dataset.dropped) == ["row 1: its skip is true"] and dataset.examples[0].task["answer"] == "false"
 
 
 def test_named_columns_decide_and_a_misspelled_one_is_refused():
@@ -75,5 +96,7 @@ def test_distillation_completes_only_the_rows_without_an_answer():
     examples = list(read([*answered, *unanswered], "unanswered").examples)
     assert examples[:3] == list(dataset_of(answered).examples)
     assert [tiny.tokenizer().decode(x.input_ids) for x in examples[3:] if x.task] == [PROMPT] * 3
+    with pytest.raises(InputError, match="--columns response=COLUMN"):
+        read([{"input": ASK, "target": "72"}], "unanswered")
     with pytest.raises(InputError, match="should be text"):
         read([{"prompt": ASK, "completion": {"total": 72}}], "unanswered")

@@ -1,11 +1,12 @@
 """Reads a row that need have no answer as the prompt that training would have made of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from anytune.data.conversations import Content, Conversation, PlainText, RowError
+from anytune.data.readers.rows import normalised
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Conventions, Meaning
 from anytune.data.shapes.columns import Columns
@@ -37,12 +38,13 @@ class PromptReader:
         sample: Sequence[Mapping[str, Any]],
         remark: Callable[[str], None],
         continues_text: bool = False,
+        answers: Collection[str] = (),
     ) -> Self:
-        """A column of plain text is asked as a question, unless the model `continues_text`."""
+        """A column of plain text is asked, unless the model `continues_text` or the column is one of `answers`."""
         reader = cls(interpreter, sample)
         if reader.asks or continues_text or interpreter.named.names:
             return reader
-        if not (prompt := Adviser(interpreter, sample).as_prompt()):
+        if not (prompt := Adviser(interpreter, sample).as_prompt()) or normalised(prompt) in answers:
             return reader
         remark(f"the rows are read as {flag_for({'prompt': prompt})} does.")
         columns = {**(interpreter.columns or {}), "prompt": prompt, "response": _COLUMN}

@@ -1,15 +1,19 @@
 """Reads a row as a task for the model to complete: its prompt, and apart from that all that a reward may need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Task
-from anytune.data.shapes.asking import UNCLEAR_PROMPT, without_answer
+from anytune.data.readers.rows import normalised
+from anytune.data.shapes.asking import UNCLEAR_PROMPT, PromptReader, without_answer
 from anytune.data.shapes.assembly import Meaning
+from anytune.data.shapes.choices import KEYS, may_hold_choices, take_choices
 from anytune.data.shapes.columns import Columns
-from anytune.data.shapes.names import PROMPTS, RESPONSES
+from anytune.data.shapes.interpreter import Interpreter
+from anytune.data.shapes.masks import VERDICTS, why_not_trained
+from anytune.data.shapes.names import CONTEXTS, PROMPTS, RESPONSES
 from anytune.data.shapes.turns import is_messages
 from anytune.data.shapes.values import as_json_text, is_blank, normalise_keys
 
@@ -26,28 +30,61 @@ def has_answer(meaning: Meaning) -> bool:
     return last.role == "assistant" and bool(last.calls or not is_blank(last.content))
 
 
-def task_of(
-    row: Mapping[str, Any], asked: Meaning, taught: Meaning | None, named: Columns, tools: Sequence[Mapping[str, Any]]
-) -> tuple[Conversation, Task] | None:
-    """The row's prompt and its task, or None if the prompt is blank.
+class TaskReader:
+    """Reads the rows of one file."""
 
-    `asked` is the row as read for its prompt, and `taught` as read for supervised training, if it has an answer.
-    """
-    if not isinstance(asked.item, Conversation):
-        raise RowError(UNCLEAR_PROMPT)
-    if not isinstance(chat := without_answer(asked.item), Conversation):
-        return None
-    if any(turn.use == "context" for turn in asked.item.turns[len(chat.turns) :]):
-        raise RowError("its prompt ends with the start of an answer, which anytune does not continue. Remove that turn")
-    if tools:
-        # Calls that the row shows after its question are for the model to make.
-        end = max((index + 1 for index, turn in enumerate(chat.turns) if turn.role == "user"), default=None)
-        chat = replace(chat, turns=chat.turns[:end], tools=tuple(tools))
-    fields = named.without_ignored(normalise_keys(row))
-    columns = named.used(fields) if "prompt" in named.parts else PROMPTS
-    is_chat = asked.is_chat or bool(tools) or any(is_messages(fields.get(name)) for name in columns)
-    prompt = [message_of(turn) for turn in chat.turns] if is_chat else chat.turns[-1].content
-    return chat, Task(prompt=prompt, answer=_answer(fields, taught, named), columns=row)
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        sample: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        remark: Callable[[str], None],
+    ) -> None:
+        self._interpreter, self._tools = interpreter, tuple(tools)
+        answers = {name for x in (*_FINAL, *_OTHER) for name in x.names}
+        self._prompts = PromptReader.of(interpreter, sample, remark, answers=answers)
+
+    def read(self, row: Mapping[str, Any], taught: Meaning | None) -> tuple[Conversation, Task] | str:
+        """The row's prompt and its task, or why it is dropped. `taught` is the row as SFT reads it, with an answer."""
+        named = self._interpreter.named
+        fields = named.without_ignored(normalise_keys(row))
+        if all(map(is_blank, fields.values())):
+            return "its prompt is blank"
+        answer, used = _answer(fields, taught, named), named.used(fields)
+        has_messages = any(is_messages(fields.get(name)) for name in (used if "prompt" in named.parts else PROMPTS))
+        hidden = _for_rewards(fields, answer, has_messages) - used
+        asked = self._prompts.meaning({name: x for name, x in row.items() if normalised(str(name)) not in hidden})
+        # A verdict judges an answer, and without one it may be the answer itself.
+        marks = {name: x for name, x in asked.marks.items() if name not in VERDICTS}
+        if reason := taught.dropped if taught else why_not_trained(marks, self._interpreter.conventions.classes):
+            return reason
+        if not isinstance(asked.item, Conversation):
+            raise RowError(UNCLEAR_PROMPT)
+        if not isinstance(chat := without_answer(asked.item), Conversation):
+            return "its prompt is blank"
+        if any(turn.use == "context" for turn in asked.item.turns[len(chat.turns) :]):
+            raise RowError("its prompt ends with the start of an answer, which anytune does not continue. Remove it")
+        if self._tools:
+            # Calls that the row shows after its question are for the model to make.
+            end = max((index + 1 for index, turn in enumerate(chat.turns) if turn.role == "user"), default=None)
+            chat = replace(chat, turns=chat.turns[:end], tools=self._tools)
+        is_chat = asked.is_chat or has_messages or self._tools
+        prompt = list(map(message_of, chat.turns)) if is_chat else chat.turns[-1].content
+        return chat, Task(prompt=prompt, answer=answer, columns=row)
+
+
+def _for_rewards(fields: Mapping[str, Any], answer: str | None, has_messages: bool) -> set[str]:
+    """The columns that might pass for a part of the prompt, and are not."""
+    choices = set(filter(may_hold_choices, fields))
+    if has_messages:
+        # As in TRL, a prompt that is given as messages is whole.
+        return choices | set(CONTEXTS)
+    # `answers` lists right ones, unless another column says which is right. Operands may be named a and b.
+    unread = {name: fields[name] for name in choices if name != "answers" or not fields.keys().isdisjoint(KEYS)}
+    key = next((str(fields[name]) for name in ("answer", *KEYS) if name in fields), answer or "")
+    offered = set(unread)
+    take_choices(unread, key.strip())
+    return choices - (offered - unread.keys())
 
 
 def _answer(fields: Mapping[str, Any], taught: Meaning | None, named: Columns) -> str | None:

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-# A hyphen after a word or a bracket is no sign, as in "3-5".
-_NUMBER = re.compile(rf"((?<![\w)])-)?[$€£]?({_DECIMAL})(?:/({_DECIMAL}))?")
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
+# A number, with any brackets, emphasis, currency, unit and punctuation around it.
+_NUMBER = re.compile(
+    rf"""(?:[A-Za-z]+:)?[\\(\[$*"'`~]*(-)?[\\$]*({_DECIMAL})(?:/({_DECIMAL}))?(?:[A-Za-z]{{2,}})?[\\)\]$*"'`%.,;:!?]*"""
+)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,40})\}\{([^{}]{1,40})\}")
-# Where a text marks its final answer, the first number after the last mark counts.
-_MARK = re.compile(r"\\boxed\{|(?<!#)####(?=\s*-?[$€£]?\.?\d\S*\s*\Z)|<answer>")
+_LATEX_LAYOUT = re.compile(r"\\text(?:bf)?\{|\^\{?\\circ")
+_MARKED = re.compile(r"\\boxed\{([^}]*)|<answer>([^<]*)")
+# Some scripts put no space between a word and a number.
+_BETWEEN_WORDS = re.compile(r"[\s=<>]|[^\x00-\x7f√π²³]")
+_PROSE = re.compile(r"(?<![\\A-Za-z])[^\W\d_]{2}")
 _LONGEST_NUMBER = 1000
 
 
@@ -20,17 +25,19 @@ def _exact(text: str) -> str | None:
 
 
 def _number(text: str) -> Fraction | None:
-    """The text's marked answer, or else its last number."""
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
-    *before, last = _MARK.split(text)
-    if not (numbers := _NUMBER.findall(last)):
+    """The last number of the text, or of its last marked answer. A part of a formula, as in 3\\sqrt{2}, is none."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+    text = _LATEX_LAYOUT.sub(" ", text)
+    text = "".join(marked[-1]) if (marked := _MARKED.findall(text)) else text
+    is_formula = not _PROSE.search(text)
+    words = _BETWEEN_WORDS.split(text.rpartition("=")[2].rpartition("####")[2] if is_formula else text)
+    numbers = [word for word in words if any(map(str.isdigit, word))]
+    if not numbers or (is_formula and numbers[1:]) or len(numbers[-1]) > _LONGEST_NUMBER:
         return None
-    sign, *parts = numbers[0 if before else -1]
-    if max(map(len, parts)) > _LONGEST_NUMBER:
+    if not (found := _NUMBER.fullmatch(numbers[-1])):
         return None
-    above, below = (Fraction(part.replace(",", "") or 1) for part in parts)
-    return (-above if sign else above) / below if below else None
+    above, below = (Fraction((part or "1").replace(",", "")) for part in found.groups()[1:])
+    return (-above if found[1] else above) / below if below else None
 
 
 def _json(text: str) -> tuple[object] | None:

@@ -95,7 +95,7 @@ class Player:
         going_on = []
         for rollout in rollouts:
             turns = [next(results) for _ in rollout.turns[-1].calls]
-            if len(ids := self.toolbox.ids_of(turns)) < self._room(rollout):
+            if 0 < len(ids := self.toolbox.ids_of(turns)) < self._room(rollout):
                 rollout.turns += turns
                 rollout.ids += ids
                 rollout.logprobs += [None] * len(ids)

@@ -125,8 +125,7 @@ class Rewards:
                 scored.extras[rollout][str(column)] = str(value)
 
         task = group[0].task
-        row = dict.fromkeys(self._columns) | dict(task["columns"])
-        row = {"answer": task["answer"]} | row | {"prompts": task["prompt"]}
+        row = {**dict.fromkeys(self._columns), "answer": task["answer"], **task["columns"], "prompts": task["prompt"]}
         # A function may change what it is given.
         keywords: dict[str, Any] = {key: [copy.deepcopy(x) for _ in group] for key, x in row.items() if key != "prompt"}
         keywords |= {

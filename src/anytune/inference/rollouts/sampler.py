@@ -53,8 +53,9 @@ def _complete(scorer: Scorer, tokenizer: Tokenizer, share: Sequence[Any]) -> lis
     longest = max(len(x.prompt) + x.max_new_tokens for x in requests)
     tokens = sum(map(len, {tuple(x.prompt) for x in requests})) + sum(x.max_new_tokens for x in requests)
     spare = scorer.workspace.memory.spare_bytes
-    engine, ended = Engine(model, network.logit_transform, tokenizer, spare, longest, len(requests), tokens), {}
-    for index, completion in engine.completions(requests):
+    engine = Engine(model, network.logit_transform, tokenizer, spare, longest, len(requests), tokens)
+    rows = list(map(engine.add, requests))
+    while engine.waiting or engine.running:
         scorer.check()
-        ended[index] = Sampled(completion.ids, completion.logprobs, completion.finished)
-    return [ended[index] for index in range(len(requests))]
+        engine.step()
+    return [Sampled(row.ids, row.logprobs, row.finished) for row in rows]

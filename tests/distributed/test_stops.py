@@ -56,6 +56,7 @@ def test_a_signal_puts_a_long_evaluation_off(keys, tmp_path, monkeypatch):
     keys |= {"eval_data": tiny.write_jsonl(tmp_path / "long.jsonl", tiny.chats(40, seed=1)), "eval_every": 1}
     with before_step(1, patch), pytest.raises(SystemExit):
         anytune.train(**keys, processes=2)
+    monkeypatch.setattr(Evaluator, "lay_out", lay_out)
     assert 0 < len(evaluated) < 10
     summary = record_of(keys["out"])["summary"]
     assert summary["steps"] == 1

@@ -32,6 +32,7 @@ def _arguments() -> argparse.Namespace:
     add("--generations", type=int, default=8)
     add("--max-new-tokens", type=int, default=96)
     add("--steps", type=int, default=4, help="timed steps, after one to warm up")
+    add("--memory-limit", help="for anytune, such as 1250MiB")
     add("--precision", nargs="+", default=["auto"], help="anytune races once with each")
     usage = "ROWS[,SWITCH...]: completions per micro-batch, and any of autocast, fp32, checkpointing, "
     usage += "continuous-batching. Several meet in heats"
@@ -59,6 +60,7 @@ def _line(runner: Runner, peer: Runner) -> str:
 def main() -> None:
     args = _arguments()
     changes = {key: getattr(args, key) for key in ("generations", "max_new_tokens")}
+    changes["memory_limit"] = args.memory_limit
     changes["reward"] = f"{task.__file__}:{task.scattered.__name__}"
     sizes = "none", args.batch_size, None, args.steps
     workload = Workload("rollouts", args.model, args.data, *sizes, args.device, system=args.system, changes=changes)

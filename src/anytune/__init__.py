@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from anytune.errors import AnytuneError, InputError, TrainingError
 from anytune.inference.completion import Completion
 from anytune.inference.sampling import MAX_NEW_TOKENS, sampling_for
-from anytune.runs.result import Run
+from anytune.runs.result import OnStep, Run
 from anytune.version import __version__
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from anytune.recipe.schema import Recipe
 
 __all__ = [
     "AnytuneError",
@@ -54,32 +56,51 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'anytune' has no attribute {name!r}")
 
 
-def train(recipe: _Path | None = None, *edits: str, **keys: Any) -> Run:
+def train(
+    recipe: _Path | None = None,
+    *edits: str,
+    continue_from: _Path | None = None,
+    on_step: OnStep | None = None,
+    **keys: Any,
+) -> Run:
     """Fine-tune a model, as `anytune train` does.
 
     `recipe` is a built-in recipe's name or a YAML file, and `keys` are recipe keys that override it. `edits` such
     as "model.lora_rank=16" change a torchtune or Axolotl file. `data` and `eval_data` may also be lists of rows,
     data sets or data frames. Raises `InputError` for a mistake in the input, and `TrainingError` if training fails.
 
-    Under torchrun or srun, every process calls it, and gets the same result.
+    `continue_from` is a finished run to take further, with its data and settings. `on_step` gets each line of metrics,
+    and stops the run by returning True.
+
+    Under torchrun or srun, every process calls it, and gets the same result. Only rank 0 calls its `on_step`.
     """
     from anytune.distributed.environment import find_launch
     from anytune.hardware.host import collector_paused
-    from anytune.runs.saved_recipe import recipe_for
+    from anytune.runs.saved_recipe import recipe_for, recipe_to_continue
+
+    if not (on_step is None or callable(on_step)):
+        raise InputError("on_step should be a function that takes a step's metrics.")
+    if continue_from is not None and recipe is not None:
+        raise InputError("A run to continue from brings its own recipe. Leave out the other, and change keys by flags.")
+
+    def read_recipe() -> "Recipe":
+        return (
+            recipe_for(recipe, keys, edits) if continue_from is None else recipe_to_continue(Path(continue_from), keys)
+        )
 
     if launch := find_launch():
         with collector_paused():
             from anytune.training.train import train_launched
 
-        named = [str(x) for x in (recipe, *edits) if x is not None]
+        named = [str(x) for x in (recipe, *edits, continue_from) if x is not None]
         if "out" in keys:
             named.append(f"out={keys['out']}")
-        return train_launched(launch, f"'{' '.join(named)}'", lambda: recipe_for(recipe, keys, edits))
-    checked = recipe_for(recipe, keys, edits)
+        return train_launched(launch, f"'{' '.join(named)}'", read_recipe, on_step)
+    checked = read_recipe()
     with collector_paused():
         from anytune.training.train import train as run_job
 
-    return run_job(checked)
+    return run_job(checked, on_step)
 
 
 def export(
@@ -130,7 +151,7 @@ def evaluate(
     from anytune.objectives.judge import judge_of
 
     with opened(os.fspath(run), overrides) as trained:
-        return trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, judge=judge_of(trained, max_new_tokens))
+        return trained.evaluate(generate, max_new_tokens, judge=judge_of(trained, max_new_tokens))
 
 
 def predict(

@@ -5,7 +5,7 @@ import importlib
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self
 
@@ -135,11 +135,11 @@ class RowProgress(_Progress):
 class StepProgress(_Progress):
     """Progress through training: the step, the loss, speed, memory and the time left."""
 
-    def __init__(self, steps: int, device: Device, done_steps: int = 0) -> None:
+    def __init__(self, steps: int, device: Device, done_steps: int = 0, metric_names: Sequence[str] = ()) -> None:
         """`done_steps` were trained before a resume, and so do not count for the speed and the time left."""
         super().__init__(steps, transient=False)
         self.steps, self.device, self._done_before = steps, device, done_steps
-        self._tokens = self._seconds = 0.0
+        self._tokens, self._seconds, self._metric_names = 0.0, 0.0, metric_names
         self._last_frame, self._held_out = -math.inf, ""
         self._unshown: Mapping[str, Any] | None = None
 
@@ -157,7 +157,7 @@ class StepProgress(_Progress):
         """Take in a step's line of metrics.jsonl. A reward is shown in place of the loss, which then says little."""
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
-        self._unshown, held_out = metrics, held_out_summary(metrics)
+        self._unshown, held_out = metrics, held_out_summary(metrics, self._metric_names)
         # A line for each evaluation would fill a notebook.
         stays_in_bar = isinstance(self._display, _NotebookBar)
         if held_out and stays_in_bar:
@@ -178,14 +178,17 @@ class StepProgress(_Progress):
         self._display.show(line, step)
 
 
-def held_out_summary(metrics: Mapping[str, Any]) -> str:
+def held_out_summary(metrics: Mapping[str, Any], metric_names: Sequence[str] = ()) -> str:
     """The chief held-out figures in a line of metrics; "" if it has none."""
-    return _summary({key.removeprefix("eval_"): x for key, x in metrics.items() if key.startswith("eval_")})
+    return _summary(
+        {key.removeprefix("eval_"): x for key, x in metrics.items() if key.startswith("eval_")}, metric_names
+    )
 
 
-def _summary(metrics: Mapping[str, Any]) -> str:
-    forms = {"loss": "loss {:.4f}"} if metrics.get("reward") is None else {"reward": "reward {:.3f}"}
+def _summary(metrics: Mapping[str, Any], metric_names: Sequence[str] = ()) -> str:
+    forms = {"loss": ".4f"} if metrics.get("reward") is None else {"reward": ".3f"}
     if metrics.get(next(iter(forms))) is None:
         return ""
-    forms |= {"accuracy": "accuracy {:.0%}", "completion_tokens": "length {:,.0f}"}
-    return ", ".join(form.format(metrics[key]) for key, form in forms.items() if metrics.get(key) is not None)
+    forms |= dict.fromkeys(metric_names, ".3f") | {"accuracy": ".0%", "completion_tokens": ",.0f"}
+    shown = {key: format(metrics[key], form) for key, form in forms.items() if metrics.get(key) is not None}
+    return ", ".join(f"{'length' if key == 'completion_tokens' else key} {text}" for key, text in shown.items())

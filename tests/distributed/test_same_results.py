@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anytune
-from tests import methods, new_tokens, oracle, rollouts, tiny
+from tests import classes, methods, new_tokens, oracle, rollouts, tiny
 from tests.distributed.launching import TOLERANCE, assert_same_run, gaps, run_jobs, srun, torchrun
 from tests.int16 import time_int16_at
 from tests.packed import save_compressed
@@ -84,6 +84,17 @@ def test_each_rank_samples_its_share_of_the_same_rollouts(keys, model_folder, tm
     compare(cases, srun(2), tmp_path, shards=["auto"])
     taught = keys | {"teacher": distill["teacher"], "epochs": 1, "trick": "small passes"}
     compare({"distill on answers": taught}, srun(2), tmp_path, shards=["fsdp"])
+
+
+@pytest.mark.slow
+def test_metrics_labels_and_sources_are_measured_as_in_one_process(keys, tmp_path):
+    files = [str(classes.write_csv(tmp_path / f"{seed}.csv", classes.tickets(12, seed))) for seed in (0, 1)]
+    mixed = {"data": [{"path": files[0], "weight": 1.5}, files[1]], "eval_data": None, "eval_split": 0.25}
+    classifier = keys | mixed | {"classify": True, "metrics": "f1", "patience": 2, "epochs": 1}
+    compare({"classifier": classifier}, srun(2), tmp_path)
+    compare(
+        {"generated": keys | {"metrics": "f1", "max_new_tokens": 3, "epochs": 1}}, srun(2), tmp_path, shards=["auto"]
+    )
 
 
 @pytest.mark.full

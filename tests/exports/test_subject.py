@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import anytune
-from anytune.exports.options import powershell_line
+from anytune.hardware.host import powershell_line
 from anytune.inference.trained_model import TrainedModel
 from tests import tiny
 from tests.tiers import grid

@@ -166,3 +166,24 @@ def test_wandb_needs_a_login_unless_it_is_offline(wandb, capsys):
         check_loggers(recipe_for("wandb"))
         assert ("record nothing" in capsys.readouterr().err) == (mode == "disabled")
     wandb.login.assert_called_once_with(prompt=False, verify=False)
+
+
+@pytest.mark.slow
+def test_mlflow_has_each_step_once_after_a_resume_and_no_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    from mlflow import MlflowClient
+
+    with pytest.raises(InputError, match="MLflow opens no database whose path"):
+        check_loggers(recipe_for("mlflow", out="why?"))
+    (folder := tmp_path / "a run").mkdir()
+    log_steps("mlflow", folder, done=0, last=4)
+    log_steps("mlflow", folder, done=3, last=5, loss=2.0)
+    assert sorted(tmp_path.rglob("*")) == [folder, folder / "mlflow.db"]
+    client = MlflowClient(f"sqlite:///{(folder / 'mlflow.db').rename(tmp_path / 'moved.db')}")
+    (run,) = client.search_runs([client.get_experiment_by_name("anytune").experiment_id])
+    sent = client.get_metric_history(run.info.run_id, "train/loss")
+    assert [(x.step, x.value) for x in sent] == [(1, 1), (3, 1), (4, 1), (5, 2)]
+    assert (run.info.status, run.data.params["rank"], run.data.metrics["eval/loss"]) == ("FINISHED", "16", 9)
+    assert "private" not in repr(run.data)

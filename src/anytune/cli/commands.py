@@ -76,9 +76,19 @@ def demo(overrides: dict[str, Any]) -> None:
 
 @command()
 @recipe_flags(*Recipe.model_fields)
-def train(overrides: dict[str, Any], recipe: RecipeFile = None, edits: Edits = None) -> None:
+def train(
+    overrides: dict[str, Any],
+    recipe: RecipeFile = None,
+    edits: Edits = None,
+    continue_from: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="Take a finished run further with its data and settings, by default into RUN-continued."
+        ),
+    ] = None,
+) -> None:
     """Fine-tune a model, and save an adapter that PEFT loads."""
-    run = anytune.train(recipe, *edits or (), **overrides)
+    run = anytune.train(recipe, *edits or (), continue_from=continue_from, **overrides)
     if (launch := find_launch()) and launch.rank:
         return
     if (page := run.path / REPORT_FILE).exists():
@@ -153,6 +163,7 @@ def data(
     """Show which tokens would be trained, how long the rows are, and every row that would be cut or dropped."""
     recipe = make_recipe(None, {**overrides, "data": files})
     require(recipe, "model")
+    from anytune.data.classes import note_classes
     from anytune.data.splits import encoder_for, read_splits, refuse_all_unusable
     from anytune.models.loading.source import quiet_transformers
     from anytune.training.start import find_start
@@ -160,8 +171,9 @@ def data(
     with quiet_transformers():
         start = find_start(recipe)
         encoder = encoder_for(start.recipe, start.tokenizer())
-        _, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
+        splits, audit = read_splits(start.recipe, start.source, encoder, False, start.offered_columns)
     audit.report(in_full=True)
+    note_classes(splits.classes, start.recipe.classify)
     if as_json:
         for line in audit.json_lines():
             print(json.dumps(line))
@@ -183,7 +195,7 @@ def evaluate(
     max_new_tokens: MaxNewTokens = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure loss and perplexity, for a run with its own base, quantisation and data settings."""
+    """Measure loss, perplexity and metrics, for a run with its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
     generate = generate or predictions is not None
     from anytune.inference.trained_model import opened
@@ -192,9 +204,11 @@ def evaluate(
     predictions = predictions and predictions.expanduser()
     with opened(run_or_model, overrides) as trained:
         judge = judge_of(trained, max_new_tokens)
-        if max_new_tokens is not None and not (generate or (judge and "prompts" in judge.reading)):
+        if max_new_tokens is not None and not (
+            generate or trained.metric_keys or (judge and "prompts" in judge.reading)
+        ):
             notify("--max-new-tokens does nothing without --generate.")
-        result = trained.evaluate(generate, max_new_tokens or MAX_NEW_TOKENS, predictions, judge)
+        result = trained.evaluate(generate, max_new_tokens, predictions, judge)
     if as_json:
         print(json.dumps(result))
     else:

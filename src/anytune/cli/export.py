@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from anytune.cli.flags import recipe_flags
-from anytune.exports.options import KINDS, LOADING_KEYS, Options, shell_line
-from anytune.hardware.host import collector_paused
+from anytune.exports.options import KINDS, LOADING_KEYS, Options
+from anytune.hardware.host import collector_paused, shell_line
 from anytune.notices import printable
 
 _QUANT_HELP = (

@@ -17,7 +17,17 @@ from anytune.recipe.synonyms import advice_on, is_needless, our_key
 
 Command = Callable[..., None]
 
-_REPEATABLE = ("data", "eval_data", "targets", "modules_to_save", "log_to", "reward", "reward_weights", "tools")
+_REPEATABLE = (
+    "data",
+    "eval_data",
+    "targets",
+    "modules_to_save",
+    "log_to",
+    "reward",
+    "reward_weights",
+    "tools",
+    "metrics",
+)
 _HELP_COLUMN = 26
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 

@@ -35,7 +35,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
             splits, tokenizer, untrained = _worst_case_rows(recipe, source), None, UntrainedTokens()
         if (teacher := Teacher.of(recipe)) and tokenizer:
             teacher.check_vocabulary(tokenizer)
-    recipe = with_objective(recipe, splits)
+    recipe = with_objective(recipe, splits, source)
     note_inherited(recipe, start.implied_for(splits))
     device = named or choose_device(recipe.device)
     precision = precision_of_run(device, recipe)
@@ -54,7 +54,7 @@ def show_plan(recipe: Recipe, profile: str | None, wants_json: bool) -> None:
         plan["time"] = describe_time(planner, memory, schedule.steps, precision.compute, share)
     plan["longest"] = _describe_longest_row(planner, longest, source)
     plan["fits"] = Decision("yes") if memory.fits else Decision("no", why_it_does_not_fit(planner, splits))
-    advise_on_lr(recipe)
+    advise_on_lr(recipe, source)
     if not wants_json:
         print(printable("\n".join(["Plan", *lines_of(plan)])))
         return

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE
 from anytune.data.dataset import Dataset
 from anytune.data.encoder import Encoder
 from anytune.data.examples import IGNORED, Counts, Example, Units, labels_in
+from anytune.data.mixing import by_part
 from anytune.data.store import StoredExamples
 from anytune.notices import abridged, count, notify, printable, stderr
 
@@ -46,6 +47,7 @@ class Audit:
     held_out: int
     # The number of held-out rows that are in the training data too.
     shared: int
+    held_out_by_source: Mapping[str, StoredExamples] = field(default_factory=dict)
 
     @property
     def has_chats(self) -> bool:
@@ -62,11 +64,30 @@ class Audit:
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
         sizes = {"rows": len(self._units), "rows_held_out": self.held_out, "feedback": data.feedback}
         reading = {"shapes": data.shapes} | ({"class_columns": data.class_columns} if data.class_columns else {})
+        reading |= {"sources": sources} if (sources := self._sources()) else {}
+        reading |= {"held_out_sources": list(self.held_out_by_source)} if len(self.held_out_by_source) > 1 else {}
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, **reading},
             "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},
             "audit": self._for_report() | {"has_one_system": data.shared_system is not None},
         }
+
+    def _sources(self) -> list[dict[str, Any]]:
+        """What each entry of `data` gives to an epoch."""
+        size, parts = self.datasets[0].unit_size, self.datasets[0].settings.parts
+        held_out = self.held_out_by_source if len(self.datasets) == 1 else {}
+        return [
+            {
+                "name": part.name,
+                "weight": part.weight,
+                "columns": part.columns,
+                "rows": len(np.unique(own.records)) // size,
+                "rows_in_epoch": len(own) // size,
+                "rows_held_out": len(held_out.get(part.name, ())) // size,
+                "target_tokens": labels_in(own),
+            }
+            for part, own in zip(parts, by_part(self.training, parts).values(), strict=False)
+        ]
 
     def _for_report(self) -> dict[str, Any]:
         """The figures and excerpts that the run's HTML report shows."""
@@ -172,6 +193,11 @@ class Audit:
             f"{count(len(self._units), data.noun)} kept, {len(data.cut):,} of them cut; {len(data.dropped):,} dropped"
             f"{skipped}; {count(data.duplicates(), 'duplicate')}; {self.held_out:,} held out{shared}"
         )
+        for source in self._sources():
+            weight = f" at weight {source['weight']:g} make {source['rows_in_epoch']:,}" * (source["weight"] != 1)
+            share = f", with {source['target_tokens'] / trained:.0%} of the trained tokens" if trained else ""
+            held_out = f"; {source['rows_held_out']:,} held out" * bool(source["rows_held_out"])
+            yield printable(f"  {source['name']}: {count(source['rows'], data.noun)}{weight}{share}{held_out}")
         if data.feedback == "labels":
             yield f"{(good := len(self.training.good())):,} labelled true, {len(self.training) - good:,} labelled false"
         if prompts := self.training.prompts():

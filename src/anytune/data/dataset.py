@@ -199,14 +199,18 @@ def build_dataset(
     return Dataset(store, settings, was_cached)
 
 
-def hold_out(examples: StoredExamples, share: float) -> tuple[StoredExamples, StoredExamples]:
+def hold_out(
+    examples: StoredExamples, share: float, of_each_part: bool = False
+) -> tuple[StoredExamples, StoredExamples]:
     """Splits off held-out examples by their hash, so seed and order do not matter and duplicates stay together."""
     digests = examples.column("split_digest")
     distinct = np.unique(digests)
     if len(distinct) < 2:
         what = "rows" if examples.column("preferred")[0] < 0 else "prompts"
         raise InputError(f"eval_split {share} needs at least 2 different {what}, and the data has 1. Leave it out.")
-    is_held = digests < distinct[min(max(round(len(distinct) * share), 1), len(distinct) - 1)]
+    parts = examples.column("part") * of_each_part
+    groups = (np.unique(digests[parts == part]) for part in np.unique(parts))
+    is_held = np.isin(digests, np.concatenate([x[: min(max(round(len(x) * share), 1), len(x) - 1)] for x in groups]))
     return examples.where(~is_held), examples.where(is_held)
 
 

@@ -52,6 +52,8 @@ class Entry:
     rejected: "Entry | None" = None
     # With a task, the chat is a prompt, and its one example has no trained token.
     task: Task | None = None
+    # The index of its entry in `data`.
+    part: int = 0
 
 
 class Encoder:

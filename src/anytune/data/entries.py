@@ -13,6 +13,7 @@ from typing import Any
 from anytune.data.chat.choice import writes_alpaca
 from anytune.data.conversations import PlainText, RowError, ShapeError
 from anytune.data.encoder import Encoder, Entry
+from anytune.data.mixing import Part, read_parts
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row, Source, normalised, quoted
 from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Meaning
@@ -70,6 +71,7 @@ class DataSettings:
     prompts: Prompts = "never"
     # The definitions of the tools that each prompt offers.
     tools: tuple[Mapping[str, Any], ...] = ()
+    parts: tuple[Part, ...] = (Part(),)
 
     @property
     def cut_at(self) -> int:
@@ -120,8 +122,9 @@ class _File:
         return isinstance(item, Row) and any(not is_blank(item.fields[x]) for x in item.fields.keys() - self.judged)
 
 
-def interpreter_for(settings: DataSettings, encoder: Encoder) -> Interpreter:
-    return Interpreter(
+def interpreters_for(settings: DataSettings, encoder: Encoder) -> list[Interpreter]:
+    """One for each part."""
+    usual = Interpreter(
         settings.columns,
         settings.system,
         settings.alpaca_preamble,
@@ -131,6 +134,7 @@ def interpreter_for(settings: DataSettings, encoder: Encoder) -> Interpreter:
         vocabulary=len(encoder.tokenizer),
         feedback=settings.feedback[0],
     )
+    return [replace(usual, columns=part.columns) if part.columns else usual for part in settings.parts]
 
 
 class EntryStream:
@@ -138,7 +142,9 @@ class EntryStream:
 
     def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: DataSettings) -> None:
         self._sources, self._settings = sources, settings
-        self._interpreter = interpreter_for(settings, encoder)
+        self._interpreters = interpreters_for(settings, encoder)
+        # The index of the part that is being read.
+        self._part = 0
         self.shapes: Counter[str] = Counter()
         self.unused: set[str] = set()
         self.remarks: list[str] = []
@@ -150,21 +156,28 @@ class EntryStream:
         # Files whose rows lack the named columns, each with the message for its first row.
         self._unmapped_files: dict[str, str] = {}
         # The columns that `columns` ignores and that no row has had yet, which may be misspelled.
-        self._unseen_ignored = dict(self._interpreter.named.ignored)
+        self._unseen_ignored = {key: name for x in self._interpreters for key, name in x.named.ignored.items()}
         self._labels_seen: set[bool | None] = set()
+
+    @property
+    def _interpreter(self) -> Interpreter:
+        return self._interpreters[self._part]
 
     def items(self) -> Iterator[Item]:
         """The rows as the readers give them, before they are interpreted."""
         return (item for _, item in self._numbered())
 
-    def _numbered(self) -> Iterator[tuple[int, Item]]:
-        """The items up to `max_rows`, each with the index of its source."""
-        options = ReadOptions(self.remarks.append, self._interpreter.known_columns, self._settings.encoding)
-        items = ((number, item) for number, source in enumerate(self._sources) for item in source.read(options))
-        return itertools.islice(items, self._settings.max_rows)
+    def _numbered(self) -> Iterator[tuple[tuple[int, int], Item]]:
+        """The items up to `max_rows`, each with the indices of its part and its file."""
+
+        def options(part: int) -> ReadOptions:
+            return ReadOptions(self.remarks.append, self._interpreters[part].known_columns, self._settings.encoding)
+
+        return itertools.islice(read_parts(self._sources, self._settings.parts, options), self._settings.max_rows)
 
     def __iter__(self) -> Iterator[Entry | BadRow]:
-        for _, numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
+        for (part, _), numbered in itertools.groupby(self._numbered(), key=lambda pair: pair[0]):
+            self._part = part
             items, file = (item for _, item in numbered), _File(self._interpreter)
             for first in items:
                 # Files that were joined bring new columns part of the way through.
@@ -174,6 +187,8 @@ class EntryStream:
                 for item in ahead or [first]:
                     if isinstance(row := self._entry(item, file), BadRow):
                         self.refuse_unless_skipping(row)
+                    else:
+                        row.part = part
                     yield row
         if self._settings.needs_columns and self._missing_columns and MAPPED not in self.shapes:
             raise InputError(self._missing_columns)
@@ -300,9 +315,11 @@ class EntryStream:
     def _why_unmapped(self, row: Row, meaning: Meaning) -> str:
         """Why a row that lacks the columns named in `columns` is bad, or "" if it is not.
 
-        A whole file may do without those columns, and so may a chat. Any other row would train the wrong column.
+        A whole file may do without the recipe's columns, and so may a chat. Any other row would train the wrong column.
         """
         place = row.origin.place
+        if self._settings.parts[self._part].columns:
+            return "" if meaning.shape == MAPPED else self._interpreter.lack_of_column(row.fields)
         if meaning.shape == MAPPED:
             self._mapped_files.add(place)
             if place in self._unmapped_files:

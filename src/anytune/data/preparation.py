@@ -68,6 +68,7 @@ class Preparation:
     def _write_row(self, writer: StoreWriter, sides: Sequence[Entry]) -> None:
         """Writes a row's examples. Only a pair has a second side."""
         settings, row, item = self._settings, sides[0], sides[0].item
+        writer.part = row.part
         is_split = isinstance(item, PlainText) and (item.is_document or settings.long_text == "split")
         kept, examples = None if is_split else settings.cut_at, [x for side in sides for x in side.examples]
         for example in examples:

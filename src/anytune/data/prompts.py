@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from anytune.data.conversations import PlainText, RowError
 from anytune.data.encoder import Encoder
-from anytune.data.entries import interpreter_for, sample_from
+from anytune.data.entries import interpreters_for, sample_from
+from anytune.data.mixing import read_parts
 from anytune.data.readers.rows import BadRow, Item, Passage, ReadOptions, Row
 from anytune.data.shapes.asking import UNCLEAR_PROMPT, Prompt, PromptReader
 from anytune.data.splits import DataInput
@@ -17,21 +18,24 @@ def read_prompts(
 ) -> Iterator[tuple[Row | BadRow, Prompt]]:
     """Each row, with its prompt. A column of plain text is asked as a question, unless the model `continues_text`."""
 
+    def options(part: int) -> ReadOptions:
+        return ReadOptions(remark, interpreters[part].known_columns, given.settings.encoding, keeps_all=True)
+
     def rows() -> Iterator[tuple[Row | BadRow, Prompt]]:
-        options = ReadOptions(remark, interpreter.known_columns, given.settings.encoding, keeps_all=True)
-        for source in given.sources:
-            items = source.read(options)
+        for (part, _), pairs in itertools.groupby(
+            read_parts(given.sources, given.settings.parts, options), lambda x: x[0]
+        ):
+            interpreter, items = interpreters[part], (item for _, item in pairs)
             sample = [item for first in itertools.islice(items, 1) for item in sample_from(first, items)]
             fields = [item.fields for item in sample if isinstance(item, Row)]
             reader = PromptReader.of(interpreter, fields, remark, continues_text)
             for item in map(_as_row, itertools.chain(sample, items)):
-                yield item, reader.prompt(item.fields) if isinstance(item, Row) else RowError(item.reason)
+                prompt = reader.prompt(item.fields) if isinstance(item, Row) else RowError(item.reason)
+                is_unclear = isinstance(prompt, PlainText) and not (continues_text or "text" in interpreter.named.parts)
+                yield item, RowError(UNCLEAR_PROMPT) if is_unclear else prompt
 
-    interpreter = interpreter_for(given.settings, encoder)
-    for row, prompt in itertools.islice(rows(), given.settings.max_rows):
-        if isinstance(prompt, PlainText) and not (continues_text or "text" in interpreter.named.parts):
-            prompt = RowError(UNCLEAR_PROMPT)
-        yield row, prompt
+    interpreters = interpreters_for(given.settings, encoder)
+    return itertools.islice(rows(), given.settings.max_rows)
 
 
 def _as_row(item: Item) -> Row | BadRow:

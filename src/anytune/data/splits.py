@@ -1,7 +1,9 @@
 """Reads a recipe's training and held-out data, and checks that it fits the model, before any weights load."""
 
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -10,20 +12,24 @@ from typing import Any, Protocol
 from anytune.data.audit import Audit
 from anytune.data.chat.choice import set_end_token, set_template
 from anytune.data.chat.named import without_default_system
+from anytune.data.classes import Classes, find_classes
+from anytune.data.conversations import Conversation, RowError
 from anytune.data.dataset import Dataset, build_dataset, count_shared, hold_out
-from anytune.data.encoder import Encoder
+from anytune.data.encoder import Encoder, Entry
 from anytune.data.entries import USUAL_LENGTH, DataSettings, EntryStream
-from anytune.data.examples import Example, Units, lengths_of
+from anytune.data.examples import IGNORED, Example, Units, lengths_of
+from anytune.data.mixing import by_part, find_parts, weighted
 from anytune.data.readers.files import FileSource
 from anytune.data.readers.rows import Item, ReadOptions, Row, Source, normalised
-from anytune.data.readers.sources import find_sources
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.pairs import find_pair
 from anytune.data.shapes.values import normalise_keys
+from anytune.data.store import StoredExamples
 from anytune.data.tools import tool_definitions
 from anytune.errors import InputError
 from anytune.model_types import ModelConfig, Tokenizer
 from anytune.progress import RowProgress
+from anytune.recipe.functions import FunctionEntry
 from anytune.recipe.objectives import OBJECTIVES, Feedback, rows_in_a_unit
 from anytune.recipe.schema import Recipe
 
@@ -70,6 +76,7 @@ class DataInput:
     def of(cls, recipe: Recipe, source: ModelLimits, held_out: bool = False, needs_columns: bool = True) -> "DataInput":
         data = recipe.eval_data if held_out else recipe.data
         assert data is not None
+        sources, parts = find_parts(data, recipe.split, recipe.subset, held_out)
         settings = DataSettings(
             max_length=recipe.max_length,
             system=recipe.system_prompt,
@@ -88,8 +95,9 @@ class DataInput:
             feedback=OBJECTIVES[recipe.objective].feedback,
             prompts=OBJECTIVES[recipe.objective].prompts,
             tools=tool_definitions(recipe),
+            parts=parts,
         )
-        return cls(find_sources(data, recipe.split, recipe.subset, held_out), settings)
+        return cls(sources, settings)
 
     def with_settings(self, **changes: Any) -> "DataInput":
         return replace(self, settings=replace(self.settings, **changes))
@@ -119,6 +127,19 @@ class DataInput:
             dataset = build_dataset(self.sources, encoder, self.settings, progress.advance)
         _check_fits_model(dataset, source, encoder.tokenizer)
         return dataset
+
+    def as_prompts(self, dataset: Dataset, examples: StoredExamples, encoder: Encoder) -> list[Example]:
+        """The rows of these examples as GRPO would read them, but for any that cannot be asked."""
+        wanted = set(zip(examples.column("part").tolist(), map(examples.store.origin, examples.records), strict=True))
+        columns = self.settings.columns or dataset.class_columns
+        changes = {"prompts": "always", "feedback": ("none",), "needs_columns": False, "skip_bad_rows": True}
+        prompts = []
+        for row in EntryStream(self.sources, encoder, self.with_settings(**changes, columns=columns).settings):
+            if isinstance(row, Entry) and (row.part, row.origin) in wanted and isinstance(row.item, Conversation):
+                with suppress(RowError):
+                    ids = encoder.prompt_ids(row.item, set())
+                    prompts.append(Example(str(row.origin), ids, [IGNORED] * len(ids), extras={"task": row.task}))
+        return [prompt for prompt in prompts if len(prompt) < self.settings.longest_allowed]
 
 
 def _check_fits_model(dataset: Dataset, source: ModelLimits, tokenizer: Tokenizer) -> None:
@@ -185,14 +206,25 @@ class Splits:
     takes_columns: bool = False
     # With "pairs", each chosen answer's example is followed by the rejected one's.
     feedback: Feedback = "none"
-    # The most tokens that a row may have, by max_length and the model's context.
+    # The most tokens that a row may have: by max_length and the model's context, and by that context alone.
     cut_at: int | None = None
+    context: int | None = None
     # Every column of the rows that are prompts for the model to complete. Empty if there are no such rows.
     task_columns: frozenset[str] = frozenset()
+    # The labels, if the training rows are those of a classifier.
+    classes: Classes | None = None
+    # The held-out examples of each source that has any, if there are several sources.
+    held_out_by_source: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    # Reads the held-out rows again, as prompts for the model to complete.
+    held_out_prompts: Callable[[], Sequence[Example]] = tuple
 
     @property
     def has_prompts(self) -> bool:
         return bool(self.task_columns)
+
+    def judging_answers(self, metrics: Iterable[FunctionEntry]) -> list[FunctionEntry]:
+        """The metrics that need the model's answers. Under feedback, accuracy is the objective's own figure."""
+        return [x for x in metrics if x != "accuracy" or self.feedback == "none"]
 
     @property
     def unit_size(self) -> int:
@@ -250,9 +282,15 @@ def read_splits(
 
     training, held_out = data.examples, datasets[1].examples if recipe.eval_data else None
     if recipe.eval_split is not None:
-        training, held_out = hold_out(training, recipe.eval_split)
+        training, held_out = hold_out(training, recipe.eval_split, data.settings.parts[0].has_keys)
+    is_supervised = data.feedback == "none" and not data.task_columns
+    classes = find_classes(training, encoder, recipe.classify) if is_supervised else None
+    training = weighted(training, data.settings.parts)
+    by_source = by_part(held_out, datasets[-1].settings.parts) if held_out else {}
     shared = 0 if held_out is None else count_shared(training, held_out)
-    audit = Audit(encoder, datasets, training, len(held_out or ()) // data.unit_size, shared // data.unit_size)
+    audit = Audit(
+        encoder, datasets, training, len(held_out or ()) // data.unit_size, shared // data.unit_size, by_source
+    )
     record = audit.record()
     # A checkpoint that is copied out of its run still knows the system prompt from here.
     record["template"]["system"] = system
@@ -273,7 +311,13 @@ def read_splits(
         takes_columns=takes_columns,
         feedback=data.feedback,
         cut_at=data.settings.longest_allowed,
+        context=data.settings.context,
         task_columns=frozenset().union(*(dataset.task_columns for dataset in datasets)),
+        classes=classes,
+        held_out_by_source={name: rows for name, rows in by_source.items() if rows and len(by_source) > 1},
+        held_out_prompts=functools.partial(inputs[-1].as_prompts, datasets[-1], held_out.good(), encoder)
+        if held_out
+        else tuple,
     )
     return splits, audit
 

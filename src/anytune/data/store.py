@@ -12,6 +12,7 @@ import os
 import struct
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,8 @@ _FIELDS = {
     "preferred": "b",
     # The bytes of a prompt's task, whose JSON follows its tokens. 0 for any other example.
     "task": "I",
+    # The index of the entry of `data` that the row comes from.
+    "part": "I",
 }
 _RECORD = struct.Struct("<" + "".join(_FIELDS.values()))
 _INDEX = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
@@ -114,6 +117,8 @@ class StoreWriter:
         self._tokens = 0
         self._places: dict[str, int] = {}
         self._reasons = {"": 0}
+        # The "part" of the examples that are kept from now on.
+        self.part = 0
 
     def keep(
         self,
@@ -132,7 +137,7 @@ class StoreWriter:
         # In the order of _FIELDS.
         sizes = self._tokens, len(tokens), full_length, np.count_nonzero(is_trained), first_label
         digests = xxhash.xxh3_64_intdigest(content, seed=is_preferred is False), *row
-        flags = starts_row, -1 if is_preferred is None else is_preferred, len(text)
+        flags = starts_row, -1 if is_preferred is None else is_preferred, len(text), self.part
         self._index.write(_RECORD.pack(*sizes, self._place(origin), origin.number, 0, *digests, *flags))
         self._write(content)
         self._tokens += len(content) // 4
@@ -198,6 +203,10 @@ class Store:
             extras["task"] = json.loads(self._map[(end := 4 * (start + length)) : end + size])
         return Example(str(self.origin(record)), ids.tolist(), labels.tolist(), extras=extras)
 
+    def trained_span(self, start: int, first_label: int, label_count: int) -> bytes:
+        """As many packed tokens as an example has labels, from its first label on."""
+        return self._map[(first := 4 * (start + first_label)) : first + 4 * label_count]
+
 
 class StoredExamples(CountedExamples):
     """A selection of a store's records, as a sequence of examples."""
@@ -235,6 +244,18 @@ class StoredExamples(CountedExamples):
     def prompts(self) -> "StoredExamples":
         """The examples that the model is to complete."""
         return self.where(self.column("task") > 0)
+
+    def answers(self, most: int) -> Counter[tuple[int, ...]] | None:
+        """How many examples have each answer. None if there are over `most`, or an example has several."""
+        spans: Counter[bytes] = Counter()
+        for place in zip(*(self.column(x).tolist() for x in ("start", "first_label", "label_count")), strict=True):
+            spans[self.store.trained_span(*place)] += 1
+            if len(spans) > most:
+                return None
+        tokens = [np.frombuffer(span, "<u4") for span in spans]
+        if any((x < _TRAINED).any() for x in tokens):
+            return None
+        return Counter({tuple((x - _TRAINED).tolist()): rows for x, rows in zip(tokens, spans.values(), strict=True)})
 
     def lengths(self) -> Counts:
         return self.column("length").astype(np.int64)

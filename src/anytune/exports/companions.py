@@ -24,7 +24,7 @@ from anytune.models.loading.companion_files import as_ids, code_and_processors, 
 from anytune.models.loading.source import PROCESSOR_TEMPLATE_FILE
 from anytune.runs import atomic
 from anytune.runs.record import GENERATION_FILE
-from anytune.runs.trained_recipe import prompt_files
+from anytune.runs.trained_recipe import class_files, prompt_files
 
 # Text on which tokenizers with the same vocabulary can still differ.
 _AWKWARD_TEXT = "  Two  spaces,\ta tab\n\nand 12345 naïve 東京 🙂 don't."
@@ -53,8 +53,8 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
-def write_system_prompt(subject: ExportSubject, folder: Path) -> None:
-    for name, content in prompt_files(subject.recipe.system, {}).items():
+def write_system_and_classes(subject: ExportSubject, folder: Path) -> None:
+    for name, content in (prompt_files(subject.recipe.system, {}) | class_files(subject.trained.classes)).items():
         (folder / name).write_bytes(content)
 
 

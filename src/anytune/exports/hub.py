@@ -9,15 +9,15 @@ from huggingface_hub.utils import validate_repo_id
 
 from anytune.errors import InputError, TrainingError, first_line
 from anytune.exports.destination import files_in
-from anytune.exports.options import shell_line
+from anytune.hardware.host import shell_line
 from anytune.notices import count, notify, say
-from anytune.runs.record import ADAPTER_FILES, PROMPT_KEYS_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
+from anytune.runs.record import ADAPTER_FILES, CLASSES_FILE, PROMPT_KEYS_FILE, RECIPE_FILE, RECORD_FILE, SYSTEM_FILE
 
 # The Hub puts this file in every new repository.
 _IN_AN_EMPTY_REPOSITORY = {".gitattributes"}
 _WEIGHT_FILES = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES]
 _TOKENIZER_FILES = ["chat_template.*", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json"]
-_RUN_FILES = [SYSTEM_FILE, RECORD_FILE, RECIPE_FILE, PROMPT_KEYS_FILE]
+_RUN_FILES = [SYSTEM_FILE, RECORD_FILE, RECIPE_FILE, PROMPT_KEYS_FILE, CLASSES_FILE]
 # By the kind of export: the files of an earlier model that would be loaded with, or in place of, the new ones.
 _STALE = {
     "merged": [*_WEIGHT_FILES, *_TOKENIZER_FILES, *_RUN_FILES],

@@ -16,7 +16,7 @@ from typing import Any
 from anytune.errors import InputError
 from anytune.exports import hub
 from anytune.exports.card import origin_of, write_card
-from anytune.exports.companions import copy_files, write_system_prompt
+from anytune.exports.companions import copy_files, write_system_and_classes
 from anytune.exports.destination import Destination
 from anytune.exports.options import ExportRequest, Options
 from anytune.exports.reference import Reference
@@ -66,7 +66,7 @@ def export(options: Options, destination: Destination) -> Exported:
         destination.check_space(writer.size(subject, request) + _SPARE_BYTES)
         with destination.staged(), subject.trained.using_device(), forked_random_state(subject.trained.device):
             copy_files(licences, request.staging)
-            write_system_prompt(subject, request.staging)
+            write_system_and_classes(subject, request.staging)
             say("running the trained model, to compare the export with it")
             _note_drift(subject.reference, subject.recipe.quantize)
             say(f"writing {options.to}")

@@ -1,9 +1,7 @@
-"""An export's options, checked as far as they can be without torch, and the quoting of the commands that it prints."""
+"""An export's options, checked as far as they can be without torch."""
 
-import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,6 @@ from anytune.recipe.files import make_recipe
 KINDS = ("merged", "peft", "gguf", "gguf-adapter")
 # The recipe keys that say how the trained model is loaded.
 LOADING_KEYS = ("revision", "quantize", "trust_remote_code", "system", "precision", "device", "kernels")
-
-_PLAIN_IN_POWERSHELL = re.compile(r"[\w=:./\\-]+", re.ASCII)
-# PowerShell takes typographic quotes for plain ones.
-_QUOTES_IN_POWERSHELL = re.compile("['\u2018-\u201b]")
 
 
 @dataclass(frozen=True)
@@ -81,15 +75,3 @@ class ExportRequest:
     base_file: Path | None = None
     # The Hub repository that the files will go to, where paths of this machine mean nothing.
     repo: str | None = None
-
-
-def shell_line(command: Sequence[str]) -> str:
-    """The command as the user would type it: in a POSIX shell, or on Windows in PowerShell."""
-    return powershell_line(command) if os.name == "nt" else shlex.join(command)
-
-
-def powershell_line(command: Sequence[str]) -> str:
-    def quoted(word: str) -> str:
-        return "'" + _QUOTES_IN_POWERSHELL.sub(lambda quote: quote[0] * 2, word) + "'"
-
-    return " ".join(word if _PLAIN_IN_POWERSHELL.fullmatch(word) else quoted(word) for word in command)

@@ -2,11 +2,16 @@
 
 import gc
 import os
+import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+_PLAIN_IN_POWERSHELL = re.compile(r"[\w=:./\\-]+", re.ASCII)
+# PowerShell takes typographic quotes for plain ones.
+_QUOTES_IN_POWERSHELL = re.compile("['\u2018-\u201b]")
 # Counting frozen objects walks them all, so a caller's `gc.freeze` is remembered once it has been seen.
 _caller_has_frozen = False
 
@@ -43,3 +48,15 @@ def collector_paused() -> Iterator[None]:
             gc.freeze()
             gc.unfreeze()
         gc.enable()
+
+
+def shell_line(command: Sequence[str]) -> str:
+    """The command as the user would type it: in a POSIX shell, or on Windows in PowerShell."""
+    return powershell_line(command) if os.name == "nt" else shlex.join(command)
+
+
+def powershell_line(command: Sequence[str]) -> str:
+    def quoted(word: str) -> str:
+        return "'" + _QUOTES_IN_POWERSHELL.sub(lambda quote: quote[0] * 2, word) + "'"
+
+    return " ".join(word if _PLAIN_IN_POWERSHELL.fullmatch(word) else quoted(word) for word in command)

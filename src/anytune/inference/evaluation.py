@@ -32,6 +32,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.notices import count, notify
 from anytune.progress import RowProgress
 from anytune.recipe import TOKENIZER_KEYS
+from anytune.recipe.mixing import keys_of, split_and_range
 from anytune.recipe.schema import Recipe
 from anytune.runs.folder import UNKNOWN_ROWS, read_digests
 from anytune.runs.format_1 import candidate_recipes
@@ -142,7 +143,8 @@ def _is_stdout(file: Path) -> bool:
 def data_files(recipe: Recipe) -> Iterable[str]:
     for entry in recipe.data or ():
         if isinstance(entry, str) and hub_id(entry) is None:
-            yield from find_files(entry, SplitRequest(recipe.split, recipe.subset)).files
+            keys = {"split": recipe.split, "subset": recipe.subset, **keys_of(entry)}
+            yield from find_files(entry, SplitRequest(split_and_range(keys["split"])[0], keys["subset"])).files
 
 
 class _PredictionsFile:

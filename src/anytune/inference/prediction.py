@@ -33,6 +33,7 @@ from anytune.inference.engine.rows import Request
 from anytune.inference.evaluation import data_files
 from anytune.inference.sampling import Sampling
 from anytune.inference.schemas import grammar_for
+from anytune.inference.scoring import ROWS_AT_A_TIME
 from anytune.inference.trained_model import TrainedModel
 from anytune.notices import count, notify, notify_once
 from anytune.progress import RowProgress
@@ -54,10 +55,12 @@ class Predictor:
     def __init__(self, trained: TrainedModel, asking: Asking) -> None:
         self._trained, self._asking, self._given = trained, asking, trained.data_input(has_answers=False)
         self._grammar = None if asking.schema is None else grammar_for(asking.schema)
-        self.columns = {"prediction": str} | ({"confidence": float} if trained.recipe.classify else {})
+        # A schema or a temperature asks for generated answers.
+        self._classes = trained.classes if asking.schema is None and not asking.sampling.temperature else None
+        self.columns = {"prediction": str} | ({"confidence": float} if self._classes or trained.recipe.classify else {})
         self.table, self._longest, self.unreadable = Table(generated=["prediction"]), 0, 0
         # What the answers depend on. A run that goes on from an interrupted one must have the same.
-        self._digest = xxhash.xxh3_128(ascii((asking, self.columns, trained.digest())).encode())
+        self._digest = xxhash.xxh3_128(ascii((asking, self.columns, self._classes, trained.digest())).encode())
         self._check_rows()
 
     @property
@@ -95,6 +98,9 @@ class Predictor:
             notify(
                 f"no prediction is made for {count(skipped, 'row')} with a blank or bad prompt, such as {unasked[0]}."
             )
+        if self._classes:
+            how = "" if self._classes.temperature else " No held-out rows have calibrated its confidence."
+            notify(f"each prediction is one of {len(self._classes.labels):,} labels; --no-classify generates.{how}")
         if self.unreadable:
             notify(f"the output leaves out {count(self.unreadable, 'row')} that cannot be read.")
         if len(sources := self._given.sources) == 1 and isinstance(source := sources[0], FileSource):
@@ -111,7 +117,7 @@ class Predictor:
             if prompt is None:
                 return None
             asked = trained.encoder.text_ids(prompt.text) if isinstance(prompt, PlainText) else prompt
-            return trained.request(str(row.origin), asked, self._asking.max_new_tokens, remarks)
+            return trained.request(str(row.origin), asked, self._asking.max_new_tokens, remarks, self._classes)
         except InputError as error:
             if self._given.settings.skip_bad_rows:
                 return None
@@ -126,12 +132,23 @@ class Predictor:
             done, cut_off = done + 1, cut_off + answer[1]
             yield row.fields, answer
         with RowProgress(self.table.rows - done, "predicting", is_exact=True) as progress:
-            for fields, answer in self._generated(enumerate(readable, done)):
+            for fields, answer in (
+                self._chosen(readable) if self._classes else self._generated(enumerate(readable, done))
+            ):
                 cut_off += answer[1]
                 progress.advance()
                 yield fields, answer
         if cut_off:
             notify(f"{count(cut_off, 'answer')} did not end within --max-new-tokens or the model's context.")
+
+    def _chosen(self, rows: Iterator[tuple[Row, Prompt]]) -> Iterator[tuple[Mapping[str, Any], Answer]]:
+        while some := list(itertools.islice(rows, ROWS_AT_A_TIME)):
+            requests = [self._request(row, prompt, set()) for row, prompt in some]
+            prompts = [request.prompt for request in requests if request]
+            chosen = iter(self._trained.choose_labels(prompts) if prompts else ())
+            for (row, _), request in zip(some, requests, strict=True):
+                label, confidence = next(chosen) if request else (None, None)
+                yield row.fields, ({"prediction": label, "confidence": confidence and round(confidence, 6)}, False)
 
     def _generated(self, rows: Iterable[tuple[int, tuple[Row, Prompt]]]) -> Iterator[tuple[Mapping[str, Any], Answer]]:
         trained = self._trained

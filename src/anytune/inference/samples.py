@@ -81,7 +81,7 @@ def generate_samples(
         return samples
     seconds, started, was_training = seconds_allowed(seconds_trained), time.monotonic(), network.model.training
     try:
-        markup = _ChatMarkup(encoder)
+        markup = ChatMarkup(encoder)
         held_out, training = (
             x.good() if isinstance(x, StoredExamples) else x for x in (splits.held_out, splits.training)
         )
@@ -121,7 +121,7 @@ def generate_samples(
     return [sample for sample in samples if sample["after"]]
 
 
-class _ChatMarkup:
+class ChatMarkup:
     """The markup that the chat template puts around a question, found by rendering small chats."""
 
     def __init__(self, encoder: Encoder) -> None:
@@ -154,15 +154,19 @@ class _ChatMarkup:
         end = min(next(stops, len(ids)), next(untrained, len(ids)))
         return _Case(example.origin, ids[:start], ids[start:end], is_chat=True)
 
-    def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
-        prompt = self.replies.decoded(case.ids)
-        if case.is_chat and self._before_question:
+    def question(self, ids: Sequence[int]) -> str:
+        """The last question of a chat's prompt."""
+        prompt = self.replies.decoded(ids)
+        if self._before_question:
             prompt = prompt.removesuffix(self._after_question).rpartition(self._before_question)[2]
+        return self._shown(prompt)
+
+    def sample(self, case: _Case, held_out: bool) -> dict[str, Any]:
         return {
             "origin": case.origin,
             "held_out": held_out,
             "kind": "answer" if case.is_chat else "continuation",
-            "prompt": self._shown(prompt),
+            "prompt": self.question(case.ids) if case.is_chat else self._shown(self.replies.decoded(case.ids)),
             "expected": self._shown(self.replies.decoded(case.expected)),
             "before": None,
             "after": None,
@@ -179,7 +183,7 @@ def _common_suffix(first: list[int], second: list[int]) -> list[int]:
     return common_prefix([first[::-1], second[::-1]])[::-1]
 
 
-def _choose(rows: Sequence[Example], count: int, markup: _ChatMarkup) -> list[_Case]:
+def _choose(rows: Sequence[Example], count: int, markup: ChatMarkup) -> list[_Case]:
     """Distinct prompts, evenly spaced over the half of the rows that have the shortest prompts."""
     order = np.lexsort((lengths_of(rows), first_labels_of(rows)))
     preferred = np.linspace(0, len(order) // 2, count + 2)[1:-1].astype(int)

@@ -162,6 +162,13 @@ class Evaluator(Scorer):
         prepare: Callable[[Sequence[Unit], Scorer], Sequence[Unit]] = lambda units, _: units,
     ) -> dict[str, float]:
         """The mean of the loss, as "loss", and of each of its metrics. `prepare` readies each chunk for the loss."""
+        terms, sums = self.sums(loss, units, prepare)
+        return {name: total / terms for name, total in sums.items()}
+
+    def sums(
+        self, loss: Loss, units: Sequence[Unit], prepare: Callable[[Sequence[Unit], Scorer], Sequence[Unit]]
+    ) -> tuple[float, dict[str, float]]:
+        """The number of the loss's terms, and the sums that `means` divides by it."""
 
         def of_share(share: Sequence[Unit]) -> list[float]:
             totals = self.run(loss, self.lay_out(share), self.check)
@@ -171,8 +178,8 @@ class Evaluator(Scorer):
         # The host adds them, in double precision.
         terms, *sums = map(sum, zip(*by_share, strict=True))
         if not math.isfinite(sums[0]) and self.workspace.upcast():
-            return self.means(loss, units, prepare)
-        return {name: total / terms for name, total in zip(("loss", *loss.metrics), sums, strict=True)}
+            return self.sums(loss, units, prepare)
+        return terms, dict(zip(("loss", *loss.metrics), sums, strict=True))
 
     def rounds(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
         size = self.round_size if self.world.size > 1 else ROWS_AT_A_TIME

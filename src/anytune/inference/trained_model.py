@@ -8,22 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
 from anytune.data.audit import report
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
 from anytune.data.chat.named import with_preamble
+from anytune.data.classes import Classes
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.dataset import Dataset
 from anytune.data.examples import Example, labels_in, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
-from anytune.data.splits import DataInput, encoder_for, max_length_for
+from anytune.data.splits import DataInput, Splits, encoder_for, max_length_for
+from anytune.distributed.world import World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.allocator import tuned_allocator
 from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_memory_on, reuse_freed_memory
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
+from anytune.inference.classifier import confidences, label_scores
+from anytune.inference.completion import Completion
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import Engine, stops_of
 from anytune.inference.evaluation import (
@@ -35,9 +40,10 @@ from anytune.inference.evaluation import (
     questions_in,
     training_digests,
 )
-from anytune.inference.sampling import Sampling
+from anytune.inference.metrics import TaskMetrics
+from anytune.inference.sampling import MAX_NEW_TOKENS, Sampling
 from anytune.inference.schemas import Schemas
-from anytune.inference.scoring import ROWS_AT_A_TIME, mean_loss
+from anytune.inference.scoring import ROWS_AT_A_TIME, Evaluator, mean_loss
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, attach
 from anytune.models.loading.checkpoint import computation_fingerprint
@@ -53,10 +59,20 @@ from anytune.ops.precision import precision_for
 from anytune.planner.search import Planner, with_tables_placed
 from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace
+from anytune.recipe import TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe
+from anytune.recipe.functions import FROM_PYTHON, names_file, names_in, parse_metrics
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
-from anytune.runs.record import run_folder_of
-from anytune.runs.trained_recipe import LOST_SYSTEM, is_system_lost, prompt_keys, trained_system, trained_values
+from anytune.runs.record import RECIPE_FILE, run_folder_of
+from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.trained_recipe import (
+    LOST_SYSTEM,
+    is_system_lost,
+    prompt_keys,
+    read_classes,
+    trained_system,
+    trained_values,
+)
 
 
 class ContextIsFullError(InputError):
@@ -262,17 +278,53 @@ class TrainedModel:
             recipe = recipe.model_copy(update={"system": self._given_system})
         given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
         given = given.with_settings(feedback=("none",), prompts="never", tools=())
-        chosen = None if "columns" in self._overrides else self.record.get("data", {}).get("class_columns")
-        # Rows to predict for need have no label.
-        needed = {part: x for part, x in (chosen or {}).items() if has_answers or part != "response"}
-        return given.with_settings(columns=chosen) if chosen and given.has_columns(needed) else given
+        data = {} if "columns" in self._overrides else self.record.get("data", {})
+        for chosen in filter(None, (data.get("class_columns"), *(x["columns"] for x in data.get("sources", ())))):
+            # Rows to predict for need have no label.
+            if given.has_columns({part: x for part, x in chosen.items() if has_answers or part != "response"}):
+                return given.with_settings(columns=chosen)
+        return given
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        """The labels to choose among. Their tokens are the run's, and so suit no other template."""
+        is_off = self._overrides.get("classify") is False or self._overrides.keys() & TOKENIZER_KEYS
+        if (classes := None if is_off else read_classes(self.folder)) is not None:
+            self._check_in_vocabulary([token for tokens in classes.labels.values() for token in tokens])
+        return classes
+
+    def choose_labels(self, prompts: Sequence[Sequence[int]]) -> list[tuple[str, float]]:
+        """A classifier's label for each prompt, with its confidence."""
+        classes = self.classes
+        assert classes is not None
+        rows = [Example("", ids := [*x, *[0] * classes.longest_opening], ids) for x in prompts]
+        scores = label_scores(Evaluator(self.workspace(rows), World()), classes, prompts)
+        if not np.isfinite(scores).all():
+            raise TrainingError(f"The logits of '{self.name}' are not finite. Its weights may have diverged.")
+        labels = list(classes.labels)
+        return list(
+            zip((labels[x] for x in scores.argmax(1)), confidences(scores, classes.temperature).tolist(), strict=True)
+        )
+
+    @cached_property
+    def metric_keys(self) -> dict[str, Any]:
+        """The keys of the metrics that were asked for, or else of those of the run's that can be had."""
+        if self.recipe.metrics:
+            return {"metrics": self.recipe.metrics}
+        saved = read_run_recipe(self.home) if self.record and (self.home / RECIPE_FILE).is_file() else {}
+        entries = parse_metrics(saved["metrics"]) if saved.get("metrics") else ()
+        is_trusted = self._overrides.get("trust_remote_code")
+        usable = tuple(x for x in entries if not str(x).startswith(FROM_PYTHON) and (is_trusted or not names_file(x)))
+        for name in names_in([x for x in entries if x not in usable]):
+            notify(f"the run's metric '{name}' is code, and is left out. To measure it, give it with --metrics.")
+        return {"metrics": usable, "max_new_tokens": saved["max_new_tokens"]} if usable else {}
 
     @property
     def learned_plain_text(self) -> bool:
         return self.record.get("data", {}).get("shapes", {}).keys() == {"text"}
 
     def evaluate(
-        self, generates: bool, max_new_tokens: int, predictions: Path | None = None, judge: Judge | None = None
+        self, generates: bool, max_new_tokens: int | None, predictions: Path | None = None, judge: Judge | None = None
     ) -> dict[str, float]:
         """The fields of `anytune eval`'s result, on the recipe's data. Of judged answers, the good ones count."""
         if predictions is not None:
@@ -284,18 +336,46 @@ class TrainedModel:
         if not (examples := dataset.examples.good()):
             raise InputError("No answer is labelled true, so there is none to measure.")
         given = given.with_settings(feedback=(dataset.feedback,))
-        asked = self._with_prompts(questions_in(given, examples, self.encoder), max_new_tokens) if generates else []
+        questions = questions_in(given, examples, self.encoder) if generates else []
+        asked = self._with_prompts(questions, max_new_tokens or MAX_NEW_TOKENS) if generates else []
+        metrics = self._task_metrics(given, dataset, max_new_tokens)
         report(dataset)
         overlap = self._overlap(dataset) if self.record and not is_detached_checkpoint(self.folder) else {}
         figures = judge.figures(dataset) if judge else {}
         answered = examples.where(examples.label_counts() > 0)
         result = (self._next_token_figures(answered) if answered else {}) | figures
+        if metrics.names:
+            found = metrics.measure(Evaluator(self.workspace(examples), World()))
+            result |= {name: x for name, x in found.items() if math.isfinite(x)}
+            if self.classes and metrics.classified:
+                result["calibration_error"] = metrics.classified.calibration_error(self.classes.temperature)
         if generates:
-            requests = [replace(request, stops=self.stops) for _, request in asked]
-            engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
-            questions, answers = [question for question, _ in asked], engine.completions(requests)
+            questions, answers = [question for question, _ in asked], self._answers([request for _, request in asked])
             result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
         return result | overlap
+
+    def _task_metrics(self, given: DataInput, dataset: Dataset, max_new_tokens: int | None) -> TaskMetrics:
+        examples, settings = dataset.examples.good(), dataset.settings
+        has_labels = dataset.feedback == "none" and not dataset.task_columns and examples.first_labels().min() > 1
+        splits = Splits(
+            (),
+            examples,
+            feedback=dataset.feedback,
+            cut_at=settings.longest_allowed,
+            context=settings.context,
+            task_columns=dataset.task_columns,
+            classes=self.classes if has_labels else None,
+            held_out_prompts=lambda: given.as_prompts(dataset, examples, self.encoder),
+        )
+        keys = self.metric_keys | ({"max_new_tokens": max_new_tokens} if max_new_tokens else {})
+        return TaskMetrics(self.recipe.model_copy(update=keys), splits, lambda: self.encoder)
+
+    def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
+        if self.classes:
+            chosen = self.choose_labels([x.prompt for x in requests])
+            return enumerate(Completion(label, [], [], True, []) for label, _ in chosen)
+        engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
+        return engine.completions([replace(request, stops=self.stops) for request in requests])
 
     def _next_token_figures(self, examples: Sequence[Example]) -> dict[str, float]:
         loss = mean_loss(self.workspace(examples), examples)
@@ -316,7 +396,9 @@ class TrainedModel:
         asked, refusals = [], []
         for question in questions:
             try:
-                asked.append((question, self.request(question.origin, question.chat, max_new_tokens, set())))
+                asked.append(
+                    (question, self.request(question.origin, question.chat, max_new_tokens, set(), self.classes))
+                )
             except ContextIsFullError as error:
                 refusals.append(error)
         if not asked:
@@ -327,8 +409,18 @@ class TrainedModel:
             )
         return asked
 
-    def request(self, origin: str, prompt: Conversation | list[int], max_new_tokens: int, remarks: set[str]) -> Request:
-        """A greedy request without stops, which needs no weights. Remarks on the chat are added to `remarks`."""
+    def request(
+        self,
+        origin: str,
+        prompt: Conversation | list[int],
+        max_new_tokens: int,
+        remarks: set[str],
+        classes: Classes | None = None,
+    ) -> Request:
+        """A greedy request without stops, which needs no weights. Remarks on the chat are added to `remarks`.
+
+        With `classes`, the prompt must leave room to tell all labels apart.
+        """
         try:
             ids = self.encoder.prompt_ids(prompt, remarks) if isinstance(prompt, Conversation) else prompt
         except RowError as error:
@@ -337,7 +429,7 @@ class TrainedModel:
             raise InputError(f"{origin}: the prompt has no tokens.")
         self._check_in_vocabulary(ids)
         context = self.source.context_length or len(ids) + max_new_tokens
-        if len(ids) >= context:
+        if self.source.context_length and len(ids) + (classes.longest_opening if classes else 1) > context:
             raise ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")
         return Request(ids, min(max_new_tokens, context - len(ids)))
 

@@ -6,7 +6,9 @@ from anytune.data.encoder import Encoder
 from anytune.data.splits import Splits
 from anytune.data.store import StoredExamples
 from anytune.errors import InputError
+from anytune.inference.metrics import TaskMetrics
 from anytune.inference.teacher import Teacher
+from anytune.models.loading.source import ModelSource
 from anytune.notices import notify
 from anytune.objectives.distill import Distill
 from anytune.objectives.dpo import DPO
@@ -17,7 +19,7 @@ from anytune.objectives.objective import Objective
 from anytune.objectives.orpo import ORPO
 from anytune.objectives.sft import SFT
 from anytune.objectives.simpo import SimPO
-from anytune.planner.schedule import Schedule
+from anytune.planner.schedule import Schedule, auto_lr
 from anytune.recipe.objectives import DEFAULT_BETA, OBJECTIVES, RATIO_KEYS, USUAL_OBJECTIVE
 from anytune.recipe.schema import Recipe
 
@@ -26,13 +28,15 @@ _CLASSES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "ipo": IPO, "orp
 _LOPSIDED = 2
 
 
-def with_objective(recipe: Recipe, splits: Splits) -> Recipe:
+def with_objective(recipe: Recipe, splits: Splits, source: ModelSource) -> Recipe:
     """The recipe with its objective, its beta and its rate as they will be used."""
     name = USUAL_OBJECTIVE[splits.feedback] if recipe.objective == "auto" else recipe.objective
     recipe = recipe.model_copy(update={"objective": name})
     if reason := recipe.why_objective_is_unfit():
         raise InputError(f"{reason}.")
-    recipe = recipe.model_copy(update={"lr": recipe.peak_lr})
+    if recipe.metrics and not splits.held_out:
+        raise InputError("metrics is set, but there is nothing to evaluate on. Add eval_data or eval_split.")
+    recipe = recipe.model_copy(update={"lr": auto_lr(recipe, source)} if recipe.lr == "auto" else {})
     if name in ("sft", "distill"):
         return recipe
     if recipe.dropout:
@@ -64,8 +68,13 @@ def make_objective(
     teacher: Teacher | None,
 ) -> Objective:
     """The objective of a recipe that has been through `with_objective`. It needs no weights. A worker has no data."""
+    objective: Objective
     if recipe.objective == "grpo":
-        return GRPO(recipe, splits, schedule, encoder())
-    if teacher is not None:
-        return Distill(recipe, splits, schedule, encoder(), teacher)
-    return _CLASSES[recipe.objective](recipe, splits, schedule)
+        objective = GRPO(recipe, splits, schedule, encoder())
+    elif teacher is not None:
+        objective = Distill(recipe, splits, schedule, encoder(), teacher)
+    else:
+        objective = _CLASSES[recipe.objective](recipe, splits, schedule)
+    if schedule is not None or splits is None:
+        objective.task_metrics = TaskMetrics(recipe, objective.splits, encoder, schedule.steps if schedule else 0)
+    return objective

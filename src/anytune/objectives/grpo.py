@@ -138,7 +138,11 @@ class GRPO(OnPolicy):
             self.player.play(some := [Rollout(prompt, GREEDY) for (prompt,) in prompts], evaluator)
             rollouts += some
         scored = self.rewards.score([[x] for x in rollouts], self.state["step"], self._steps)
-        return evaluator.world.broadcast(rollouts and {"reward": math.nan} | self._figures_of(scored))
+        figures = {"reward": math.nan} | self._figures_of(scored) if rollouts else {}
+        totals = {x.prompt.origin: self.rewards.total(scored.values[x]) for x in rollouts}
+        for name, prompts in self.splits.held_out_by_source.items():
+            figures[f"reward/{name}"] = fmean([x for p in prompts if (x := totals[p.origin]) is not None] or [math.nan])
+        return evaluator.world.broadcast(figures)
 
     def _figures_of(self, scored: Scored) -> dict[str, float]:
         values = {"reward": [self.rewards.total(x) for x in scored.values.values()]}

@@ -58,6 +58,7 @@ def _rollout_judge(trained: TrainedModel, name: str, max_new_tokens: int | None)
     saved = read_run_recipe(trained.home) if trained.record and (trained.home / RECIPE_FILE).is_file() else {}
     try:
         recipe = checked_recipe({key: saved[key] for key in keys if saved.get("objective") == name}, given, {})
+        # This loads the functions, so that one which is missing costs only a note.
         Rewards(recipe, ())
         if teacher := Teacher.of(recipe):
             teacher.check_vocabulary(trained.encoder.tokenizer)

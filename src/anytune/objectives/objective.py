@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from anytune.data.examples import Unit
+from anytune.data.examples import Unit, Units
 from anytune.data.splits import Splits
 from anytune.distributed.world import World
+from anytune.inference.metrics import TaskMetrics
 from anytune.inference.passes import LossSums, Scores
 from anytune.inference.scoring import Evaluator, Scorer
 from anytune.model_types import CausalLM
@@ -28,6 +29,8 @@ class Objective(ABC):
     reads_logprobs = True
     # Whether `prepare` runs the model, and so has to wait for the update of the step before.
     prepares_with_model = True
+    # What an evaluation in training measures beside the objective's own figures.
+    task_metrics: TaskMetrics | None = None
 
     def __init__(self, recipe: Recipe, splits: Splits | None = None, schedule: Schedule | None = None) -> None:
         self.recipe, self.splits, self._schedule = recipe, splits or Splits(()), schedule
@@ -39,6 +42,15 @@ class Objective(ABC):
         self.step_figures: Mapping[str, float] = {}
         # The lines for `save_rollouts` that have not been written yet.
         self.rollout_lines: list[dict[str, Any]] = []
+
+    @property
+    def metric_names(self) -> list[str]:
+        return self.task_metrics.names if self.task_metrics else []
+
+    @property
+    def followed(self) -> str:
+        """The held-out figure that `keep_best` and `patience` follow."""
+        return next(iter(self.recipe.metric_names), self.goal)
 
     def needs_start(self, start: Lora) -> bool:
         """Whether the model will be switched back to the adapter from before step 1, so that all ranks must have it."""
@@ -84,8 +96,16 @@ class Objective(ABC):
         return dict(means)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
-        """The held-out figures, on every rank."""
-        return self.figures(evaluator.means(self, self.held_out, self.prepare))
+        """The held-out figures, on every rank. Several sources each have a loss too."""
+        sources, size = self.splits.held_out_by_source, self.splits.unit_size
+        if not (names := evaluator.world.broadcast(list(sources))):
+            return self.figures(evaluator.means(self, self.held_out, self.prepare))
+        found = [evaluator.sums(self, Units(sources.get(name, ()), size), self.prepare) for name in names]
+        terms = sum(terms for terms, _ in found)
+        means = {key: sum(sums[key] for _, sums in found) / terms for key in found[0][1]}
+        return self.figures(means) | {
+            f"loss/{name}": sums["loss"] / terms for name, (terms, sums) in zip(names, found, strict=True)
+        }
 
     def record(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The objective's own fields of run.json, given its `state` after the last step."""

@@ -354,6 +354,8 @@ def _saving(recipe: Recipe, lora: Lora, schedule: Schedule) -> Decision:
     text = f"a checkpoint of {size} every {every}, keeping {recipe.keep_checkpoints:,}"
     if recipe.keep_best:
         text += f"; the result is the best of an evaluation every {count(schedule.eval_every or 1, 'step')}"
+    if recipe.patience:
+        text += f", and the run ends after {recipe.patience:,} with no gain"
     return Decision(text)
 
 

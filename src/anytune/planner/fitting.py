@@ -106,6 +106,7 @@ def sizing_for(
         scoring_passes=_scoring_passes(recipe)
         + (teacher.values / matmul_values(source.meta_model()) if teacher else 0),
         teacher=teacher,
+        generates=bool(splits.judging_answers(recipe.metrics or ())) and splits.classes is None,
     )
     return _with_rollouts(sizing, recipe, splits) if splits.has_prompts else sizing
 

@@ -69,10 +69,12 @@ class Sizing:
     # With rollouts, `rows` are those of one step at their longest.
     rollouts: RolloutSize | None = None
     teacher: TeacherSize | None = None
+    # Whether an evaluation generates answers for its metrics.
+    generates: bool = False
 
     @property
     def why_not_sharded(self) -> str:
-        if self.rollouts:
+        if self.rollouts or self.generates:
             return "sampling would gather the whole model for each token. --quantize nf4 makes it smaller"
         return why_not_sharded(self.meta_model, self.storage)
 

@@ -17,7 +17,7 @@ BASE_VARIANT_KEYS = frozenset({"quantize", "rope_scaling"})
 # Keys that name things which may move, so that a resume compares their contents.
 COMPARED_BY_CONTENT = BASE_MODEL_KEYS | {"init_adapter", "targets", "data", "eval_data", "inherit", "teacher"}
 # Keys that name the user's functions.
-CODE_KEYS = ("reward", "tools")
+CODE_KEYS = ("reward", "tools", "metrics")
 
 # Keys that a run stores in its tokenizer.
 TOKENIZER_KEYS = frozenset({"chat_template", "template_args", "eos_token"})

@@ -15,6 +15,7 @@ from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 from anytune.recipe import CODE_KEYS
 from anytune.recipe.functions import names_file, names_in
+from anytune.recipe.mixing import as_written
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
@@ -138,6 +139,8 @@ def checked_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origins
     for pair in (("eval_data", "eval_split"), ("warmup_ratio", "warmup_steps")):
         if any(overrides.get(key) is not None for key in pair):
             values = {key: value for key, value in values.items() if key not in pair}
+    if overrides.get("epochs") is not None:
+        values = {key: value for key, value in values.items() if key != "min_steps"}
     if overrides.get("resume") or overrides.get("overwrite"):
         values = {key: value for key, value in values.items() if key not in ("resume", "overwrite")}
     # The file's keys for its loss belong to its own objective.
@@ -241,6 +244,7 @@ def plain_values(recipe: Recipe) -> dict[str, Any]:
     """Every key's value, as a recipe file would give it."""
     values = {key: getattr(recipe, key) for key in Recipe.model_fields}
     for key in ("data", "eval_data"):
+        values[key] = values[key] and tuple(map(as_written, values[key]))
         if values[key] is not None and len(values[key]) == 1:
             (values[key],) = values[key]
     return values

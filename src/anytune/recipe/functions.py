@@ -1,4 +1,4 @@
-"""The reward functions and tools that a recipe names: their names, and loading them from the user's files."""
+"""The reward functions, metrics and tools that a recipe names: their names, and loading them from the user's files."""
 
 import functools
 import hashlib
@@ -17,8 +17,9 @@ Function = Callable[..., Any]
 FunctionEntry = str | Function
 
 BUILT_IN_REWARDS = ("exact", "number", "json")
+BUILT_IN_METRICS = ("accuracy", "f1")
 # A saved recipe has this before the name of a function that was given from Python.
-_FROM_PYTHON = "python:"
+FROM_PYTHON = "python:"
 
 
 def _file_and_name(entry: str) -> tuple[str, str]:
@@ -31,7 +32,7 @@ def _entries(value: Any, is_valid: Callable[[str], bool], forms: str) -> tuple[F
     listed = value if isinstance(value, (list, tuple)) else [value]
     entries = tuple(os.fspath(x) if isinstance(x, os.PathLike) else x for x in listed)
     texts = [x for x in entries if not callable(x)]
-    if not entries or not all(isinstance(x, str) and (x.startswith(_FROM_PYTHON) or is_valid(x)) for x in texts):
+    if not entries or not all(isinstance(x, str) and (x.startswith(FROM_PYTHON) or is_valid(x)) for x in texts):
         raise ValueError(f"should be {forms}, or from Python a function")
     return entries
 
@@ -40,6 +41,19 @@ def parse_rewards(value: Any) -> tuple[FunctionEntry, ...]:
     return _entries(
         value, lambda x: x in BUILT_IN_REWARDS or all(_file_and_name(x)), "exact, number, json or FILE.py:FUNCTION"
     )
+
+
+def parse_metrics(value: Any) -> tuple[FunctionEntry, ...]:
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    listed = [part for x in listed for part in (x.split(",") if isinstance(x, str) and not names_file(x) else [x])]
+    built_in = *BUILT_IN_METRICS, *BUILT_IN_REWARDS
+    entries = _entries(
+        listed, lambda x: x in built_in or all(_file_and_name(x)), f"{', '.join(built_in)} or FILE.py:FUNCTION"
+    )
+    names = [name.removeprefix(FROM_PYTHON) for name in names_in(entries)]
+    if len({*names, "loss", "reward"}) < len(names) + 2:
+        raise ValueError("should have names that differ from each other, and from loss and reward")
+    return entries
 
 
 def parse_tools(value: Any) -> tuple[FunctionEntry, ...]:
@@ -59,14 +73,14 @@ def name_of(entry: FunctionEntry) -> str:
 
 
 def names_in(value: Any) -> list[str]:
-    """The names in the value of `reward` or `tools`."""
+    """The names in the value of `reward`, `metrics` or `tools`."""
     return list(map(name_of, value if isinstance(value, (list, tuple)) else [value]))
 
 
 def as_saved(entry: FunctionEntry) -> str:
     """The entry as a run's recipe has it, so that it works from any folder."""
     if not isinstance(entry, str):
-        return _FROM_PYTHON + name_of(entry)
+        return FROM_PYTHON + name_of(entry)
     file, _ = _file_and_name(entry)
     return str(Path(file).expanduser().absolute()) + entry.removeprefix(file) if file else entry
 

@@ -15,7 +15,7 @@ READING_KEYS = (
 HARDWARE_KEYS = ("precision", "device", "kernels")
 _LOADING_KEYS = ("model", "revision", "quantize", "trust_remote_code", *HARDWARE_KEYS)
 _ASKING_KEYS = (*_TEMPLATE_KEYS, "alpaca_preamble", *_LOADING_KEYS)
-_JUDGING_KEYS = ("reward", "reward_weights", "tools", "teacher", "teacher_quantize")
+_JUDGING_KEYS = ("metrics", "reward", "reward_weights", "tools", "teacher", "teacher_quantize")
 KEYS_OF = {
     "evaluate": ("data", "objective", *_JUDGING_KEYS, *READING_KEYS, *_LOADING_KEYS),
     "predict": ("data", *_FILE_KEYS, "classify", *_ASKING_KEYS),

@@ -1,5 +1,6 @@
 """What each objective asks of a recipe and its data. The losses themselves are in `anytune.objectives`."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,19 +11,22 @@ Prompts = Literal["never", "always", "unanswered"]
 
 # TRL's, for each of its preference trainers.
 DEFAULT_BETA = 0.1
+# The rates below are for the narrowest model that they were measured on, and for the default adapter.
+_WIDTH, _ALPHA = 576, 32
+_SFT_LR = 1.4e-3
 
 
 @dataclass(frozen=True)
 class Traits:
     # The kinds of feedback that the objective trains on. Rows are read as the first, until one shows another.
     feedback: tuple[Feedback, ...]
-    # The peak learning rate that `lr: auto` gives LoRA.
+    # The peak learning rate that `lr: auto` gives LoRA at that width.
     lr: float
     # The recipe keys that its loss reads.
     keys: tuple[str, ...] = ()
     has_reference: bool = False
     prompts: Prompts = "never"
-    # The held-out figure that `keep_best` follows.
+    # The held-out figure that `keep_best` follows, if there are no `metrics`.
     goal: Literal["loss", "reward"] = "loss"
 
     @property
@@ -36,24 +40,32 @@ RATIO_KEYS = ("epsilon", "epsilon_high", "importance_sampling_level")
 _GRPO_KEYS = ("reward", "reward_weights", "generations", "scale_rewards", "mask_cut_off", "iterations", *RATIO_KEYS)
 
 OBJECTIVES = {
-    "auto": Traits(("none", "pairs", "labels"), 2e-4),
-    "sft": Traits(("none",), 2e-4),
+    "auto": Traits(("none", "pairs", "labels"), _SFT_LR),
+    "sft": Traits(("none",), _SFT_LR),
     "dpo": Traits(("pairs",), 5e-5, ("beta",), has_reference=True),
     "ipo": Traits(("pairs",), 5e-5, ("beta",), has_reference=True),
     "orpo": Traits(("pairs",), 2e-4, ("beta",)),
     "simpo": Traits(("pairs",), 5e-5, ("beta", "simpo_gamma")),
     "kto": Traits(("labels", "pairs"), 5e-5, ("beta", "desirable_weight", "undesirable_weight"), has_reference=True),
     "grpo": Traits(("none",), 2e-4, ("beta", *_GRPO_KEYS, *_ROLLOUT_KEYS), prompts="always", goal="reward"),
-    "distill": Traits(("none",), 2e-4, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"),
+    "distill": Traits(
+        ("none",), _SFT_LR, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"
+    ),
 }
 LOSS_KEYS = tuple(dict.fromkeys(key for traits in OBJECTIVES.values() for key in traits.keys))
 # What `objective: auto` takes for each kind of feedback.
 USUAL_OBJECTIVE = {"none": "sft", "pairs": "dpo", "labels": "kto"}
 
 
-def usual_lr(objective: str, method: str) -> float:
-    """Full fine-tuning takes a tenth of LoRA's rate."""
-    return OBJECTIVES[objective].lr / (10 if method == "full" else 1)
+def usual_lr(objective: str, width: int, alpha: float | None) -> float:
+    """What `lr: auto` gives. `alpha` is the adapter's scale times its rank, or None if whole modules train.
+
+    Adam moves each weight by about the rate, and a layer's output sums as many weights as the model is wide. An
+    adapter's update grows with its alpha, and with the rate through each of its two matrices.
+    """
+    rate = OBJECTIVES[objective].lr * min(_WIDTH / width, 1)
+    rate *= 0.1 if alpha is None else min(math.sqrt(_ALPHA / alpha), 1)
+    return float(f"{rate:.2g}")
 
 
 def rows_in_a_unit(feedback: Feedback) -> int:

@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from anytune.recipe.functions import parse_rewards, parse_tools
-from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES, usual_lr
+from anytune.recipe.functions import FROM_PYTHON, names_in, parse_metrics, parse_rewards, parse_tools
+from anytune.recipe.mixing import checked_split, parse_entry
+from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.values import parse_columns, parse_interval, parse_rope_scaling_or_none, parse_template_args
 
 # Names of files, folders and Hub data sets; or from Python, rows or tables.
 Data = tuple[Any, ...]
+_MOST_LOOKED_AT = 16
 
 
 def _path_as_text(value: Any) -> Any:
@@ -28,6 +30,10 @@ def _is_table(value: Any) -> bool:
 def _data(value: Any) -> Data:
     entries = value if isinstance(value, (list, tuple)) else [value]
     entries = tuple(map(_path_as_text, entries))
+    # A row may have a column named path. Whether the list holds rows shows in its first entries.
+    first = [parse_entry(entry, may_be_row=True) for entry in entries[:_MOST_LOOKED_AT]]
+    if any(isinstance(entry, str) for entry in first):
+        entries = tuple(parse_entry(entry, may_be_row=False) for entry in entries)
     are_rows = bool(entries) and isinstance(value, (list, tuple)) and isinstance(entries[0], Mapping)
     are_names = all(isinstance(entry, str) for entry in entries)
     if not entries or not (are_rows or are_names or all(map(_is_table, entries))):
@@ -52,8 +58,8 @@ def _targets(value: Any) -> str | tuple[str, ...]:
 def _loggers(value: Any) -> tuple[str, ...]:
     entries = value if isinstance(value, (list, tuple)) else [value]
     names = dict.fromkeys(name.strip().lower() for entry in entries for name in str(entry).split(","))
-    if not names.keys() - {"", "none"} <= {"tensorboard", "wandb"}:
-        raise ValueError("should be tensorboard, wandb, both or none")
+    if not names.keys() - {"", "none"} <= {"tensorboard", "wandb", "mlflow"}:
+        raise ValueError("should be any of tensorboard, wandb and mlflow, or none")
     return tuple(name for name in names if name not in ("", "none"))
 
 
@@ -142,8 +148,15 @@ class Recipe(BaseModel):
     )
     trust_remote_code: bool = _key(False, "Model", "Run code from the model's repository, or that a recipe file names.")
 
-    data: DataField | None = _key(None, "Data", "A file, folder, glob or Hub data set. Repeat it for several.")
-    split: PathText = _key("train", "Data", "Which split of a Hub data set or a folder to train on.")
+    data: DataField | None = _key(
+        None,
+        "Data",
+        "A file, folder, glob or Hub data set. Repeat it for several, "
+        "each with any keys of its own, as in '{path: a.csv, weight: 2}'.",
+    )
+    split: Annotated[PathText, AfterValidator(checked_split)] = _key(
+        "train", "Data", "Which split of a Hub data set or a folder to train on, or a part such as train[:10%]."
+    )
     subset: PathText | None = _key(None, "Data", "A data set's configuration, or a workbook's sheet.")
     encoding: Annotated[str, AfterValidator(_encoding)] | None = _key(
         None, "Data", "The text files' encoding, such as utf-8 or gbk. Default: detected."
@@ -162,6 +175,11 @@ class Recipe(BaseModel):
         None, "Data", "The fraction of the data to hold out for evaluation, such as 0.05.", gt=0, lt=1
     )
     eval_every: Whole | None = _key(None, "Data", "Steps between evaluations. The last step is always evaluated.", ge=1)
+    metrics: Annotated[tuple[Any, ...], PlainValidator(parse_metrics)] | None = _key(
+        None,
+        "Data",
+        "Measure the held-out rows by accuracy, f1, or anything that --reward takes. Repeat it for several.",
+    )
     system: Annotated[str, AfterValidator(_encodable)] | None = _key(
         None, "Data", "The system prompt for rows that lack one. Empty text means none."
     )
@@ -260,11 +278,14 @@ class Recipe(BaseModel):
     batch_size: Whole = _key(16, "Optimisation", "Rows, pairs or prompts per step, over all processes.", ge=1)
     epochs: Whole = _key(1, "Optimisation", "Passes over the data.", ge=1)
     max_steps: Whole | None = _key(None, "Optimisation", "The number of optimiser steps. Overrides --epochs.", ge=1)
+    min_steps: Whole | None = _key(None, "Optimisation", "Add epochs, up to 20, until there are so many steps.", ge=1)
     max_steps_per_epoch: Whole | None = _key(None, "Optimisation", "End each epoch after this many steps.", ge=1)
     seed: Whole = _key(0, "Optimisation", "Seeds the adapter's initial weights, the row order and dropout.")
     shuffle: bool = _key(True, "Optimisation", "Shuffle the rows in each epoch.")
     lr: Annotated[float | str, PlainValidator(_rate)] = _key(
-        "auto", "Optimisation", "The peak learning rate. 'auto' follows the objective and the method."
+        "auto",
+        "Optimisation",
+        "The peak learning rate. 'auto' follows the objective, the method and the model's width.",
     )
     schedule: Literal["cosine", "linear", "constant"] = _key(
         "cosine", "Optimisation", "The learning-rate schedule after warm-up."
@@ -274,8 +295,11 @@ class Recipe(BaseModel):
         None, "Optimisation", "The number of warm-up steps. Overrides --warmup-ratio.", ge=0
     )
     optimizer: Literal["adamw", "adamw8bit"] = _key(
-        "adamw", "Optimisation", "AdamW with torch's betas and eps. 'adamw8bit' keeps its state in 8 bits."
+        "adamw", "Optimisation", "AdamW, which as 'adamw8bit' keeps its state in 8 bits."
     )
+    adam_beta1: Real = _key(0.9, "Optimisation", "The decay of AdamW's mean of the gradients.", ge=0, lt=1)
+    adam_beta2: Real = _key(0.999, "Optimisation", "The decay of AdamW's mean of their squares.", ge=0, lt=1)
+    adam_epsilon: Real = _key(1e-8, "Optimisation", "What AdamW adds to its divisor.", ge=1e-30, le=1)
     weight_decay: Real = _key(0.0, "Optimisation", "AdamW's weight decay.", ge=0)
     max_grad_norm: Real = _key(1.0, "Optimisation", "Clip gradients to this norm; 0 turns that off.", ge=0)
 
@@ -309,12 +333,17 @@ class Recipe(BaseModel):
         "10m", "Run folder", "How often to save a checkpoint: steps such as 200, a time such as 30s or 2h, or 'epoch'."
     )
     keep_checkpoints: Whole = _key(2, "Run folder", "How many of the newest checkpoints to keep.", ge=1)
-    keep_best: bool = _key(False, "Run folder", "End with the weights that had the best held-out loss or reward.")
+    keep_best: bool = _key(
+        False, "Run folder", "End with the weights that had the best first metric, or held-out loss or reward."
+    )
+    patience: Whole | None = _key(
+        None, "Run folder", "Stop after so many evaluations with no gain, and keep the best.", ge=1
+    )
     samples: Whole = _key(
         3, "Run folder", "How many prompts the report answers before and after training.", ge=0, le=100
     )
     log_to: Annotated[tuple[str, ...], PlainValidator(_loggers)] | None = _key(
-        None, "Run folder", "Also send the metrics to tensorboard, wandb or both."
+        None, "Run folder", "Also send the metrics to tensorboard, wandb or mlflow."
     )
     wandb_project: Name | None = _key(None, "Run folder", "wandb's project. Default: WANDB_PROJECT, or anytune.")
     wandb_entity: Name | None = _key(None, "Run folder", "wandb's team or user. Default: wandb's own setting.")
@@ -326,8 +355,12 @@ class Recipe(BaseModel):
 
     @property
     def peak_lr(self) -> float:
-        """`lr` as a number."""
-        return usual_lr(self.objective, self.method) if isinstance(self.lr, str) else self.lr
+        assert not isinstance(self.lr, str), "the recipe has been through `with_objective`"
+        return self.lr
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name.removeprefix(FROM_PYTHON) for name in names_in(self.metrics or ())]
 
     def is_changed(self, key: str) -> bool:
         return bool(getattr(self, key) != type(self).model_fields[key].default)
@@ -337,7 +370,8 @@ class Recipe(BaseModel):
         if (name := self.objective) == "auto":
             return ""
         for key in LOSS_KEYS:
-            if key not in OBJECTIVES[name].keys and self.is_changed(key):
+            is_for_metrics = self.metrics and key in ("max_new_tokens", "call_timeout")
+            if key not in OBJECTIVES[name].keys and self.is_changed(key) and not is_for_metrics:
                 return f"{key} is set, but objective '{name}' has no use for it. Leave it out"
         if self.beta == 0 and OBJECTIVES[name].is_preference:
             return f"beta is 0, with which objective '{name}' would learn no preference. Make it greater than 0"
@@ -358,7 +392,8 @@ class Recipe(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_implied_objective(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _with_implied_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = values | {"keep_best": True} if values.get("patience") else values
         implied = "grpo" if values.get("reward") else "distill" if values.get("teacher") else None
         return values | {"objective": implied} if implied and values.get("objective", "auto") == "auto" else values
 
@@ -366,7 +401,7 @@ class Recipe(BaseModel):
     def _check_together(self) -> "Recipe":
         if self.eval_data is not None and self.eval_split is not None:
             raise ValueError("eval_data and eval_split are both set. Keep one")
-        for key in ("eval_every", "keep_best"):
+        for key in ("eval_every", "patience", "keep_best"):
             if getattr(self, key) and self.eval_data is None and self.eval_split is None:
                 raise ValueError(f"{key} is set, but there is nothing to evaluate on. Add eval_data or eval_split")
         for key in ("wandb_project", "wandb_entity", "wandb_name"):

@@ -76,6 +76,8 @@ _THEIRS = {
     "save_every": ("save_steps", "save_strategy"),
     "keep_checkpoints": ("save_total_limit",),
     "keep_best": ("load_best_model_at_end",),
+    "patience": ("early_stopping_patience", "early_stopping_steps"),
+    "metrics": ("compute_metrics", "compute_accuracy", "metric_for_best_model"),
     "log_to": ("report_to", "use_wandb", "use_tensorboard"),
     "wandb_name": ("run_name",),
 }

@@ -17,6 +17,7 @@ from anytune.notices import notify
 from anytune.runs.adapter_files import CONFIG_FILE, WEIGHTS_FILE, StoredAdapter, base_of, find_adapter
 from anytune.runs.checkpoints import CHECKSUMS_FILE, OPTIMIZER_FILE, STATE_FILE
 from anytune.runs.record import (
+    CLASSES_FILE,
     EXPORT_FILE,
     GENERATION_FILE,
     GITIGNORE_FILE,
@@ -29,7 +30,7 @@ from anytune.runs.record import (
 )
 
 # The files that shape a prompt, and that tell an export or an uploaded run from any other model.
-_PROMPT_FILES = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, GITIGNORE_FILE)
+_PROMPT_FILES = (SYSTEM_FILE, EXPORT_FILE, PROMPT_KEYS_FILE, CLASSES_FILE, GITIGNORE_FILE)
 _RUN_FILES = (GENERATION_FILE, RECORD_FILE, RECIPE_FILE)
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 

@@ -22,6 +22,8 @@ EXPORT_FILE = "export.json"
 SYSTEM_FILE = "system.txt"
 # The other recipe keys that shape a prompt, such as `alpaca_preamble`.
 PROMPT_KEYS_FILE = "asking.json"
+# A classifier's labels, and the temperature of its confidence.
+CLASSES_FILE = "classes.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 INIT_ADAPTER_FOLDER = "saved_init_adapter"
 # The config is written last and removed first, so a folder with the config has a complete adapter.
@@ -44,6 +46,7 @@ earlier-adapter-*/
 earlier-model-*/
 tensorboard/
 wandb/
+mlflow.db
 .anytune.lock
 *.partial
 """

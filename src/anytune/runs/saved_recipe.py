@@ -12,13 +12,15 @@ from typing import Any
 
 import yaml
 
+from anytune.errors import InputError
 from anytune.notices import notify
 from anytune.recipe import CODE_KEYS, LABELLING_KEYS, MIGRATED_KEYS, TOKENIZER_KEYS
-from anytune.recipe.files import borrowed_values, checked_recipe, make_recipe, read_yaml
+from anytune.recipe.files import borrowed_values, builtin_recipes, checked_recipe, make_recipe, read_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs.record import RECIPE_FILE, read_record
 
 _PROMPT_KEYS = TOKENIZER_KEYS | LABELLING_KEYS - {"max_length"}
+_TUNED_KEYS = {"lr", "epochs", "min_steps", "metrics", "batch_size", "keep_best"}
 
 # The defaults of a run that records no objective, whatever `auto` would now make of its data and its method.
 EARLIER_DEFAULTS = {"objective": "sft", "lr": 2e-4}
@@ -56,6 +58,36 @@ def recipe_for(file: str | os.PathLike[str] | None, keys: Mapping[str, Any], edi
     return make_recipe(path, {**migrated, **moved, **keys}, edits)
 
 
+def recipe_to_continue(run: Path, keys: Mapping[str, Any]) -> Recipe:
+    """The recipe of a new run that starts from a finished one's result. That run stays as it is."""
+    if not (record := read_record(folder := run.expanduser().resolve())):
+        raise InputError(f"'{run}' is not a run. To start from an adapter or a checkpoint, pass --init-adapter.")
+    if (record.get("summary") or {}).get("status") != "finished":
+        raise InputError(
+            f"The run in '{run}' has not finished. Pass --out with its folder and --resume to go on with it."
+        )
+    if clash := next(
+        (key for key in ("init_adapter", *["model"] * (record.get("result") == "model")) if key in keys), None
+    ):
+        raise InputError(f"{clash} is set, but the new run starts from the result of '{run}'. Leave it out.")
+    values = read_run_recipe(folder)
+    # Another seed gives the rows another order, and rollouts other draws.
+    changes = {
+        "out": f"{folder}-continued",
+        "seed": values.get("seed", 0) + 1,
+        "save_rollouts": None,
+        "wandb_name": None,
+    }
+    if record.get("result") == "model":
+        changes |= {"model": folder, "revision": None, "rope_scaling": None}
+    else:
+        changes |= {"init_adapter": folder}
+    recipe = recipe_for(folder / RECIPE_FILE, {**changes, **keys})
+    # The adapter brings these keys itself, and would otherwise have to overrule them.
+    given = recipe.model_fields_set - ({"targets", "init", "modules_to_save"} - keys.keys())
+    return Recipe.model_construct(given, **dict(recipe))
+
+
 def _as_format_1_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any], edits: Sequence[str]) -> Recipe | None:
     """The recipe that resumes a format-1 run which began from a built-in recipe or another trainer's file, or None.
 
@@ -70,8 +102,11 @@ def _as_format_1_read_it(file: str | os.PathLike[str], flags: Mapping[str, Any],
     if not began_in_format_1(implied_keys(folder, record)):
         return None
     notify(f"'{file}' is read as it was when the run began, with the template and wording in '{folder / RECIPE_FILE}'.")
-    as_trained = {key: x for key, x in record["identity"]["settings"].items() if key in _PROMPT_KEYS - MIGRATED_KEYS}
-    return checked_recipe({key: x for key, x in values.items() if key not in _PROMPT_KEYS} | as_trained, flags, {})
+    settings = record["identity"]["settings"]
+    # A built-in recipe has been tuned since, so all that it decided comes from the record.
+    changed = _PROMPT_KEYS | (_TUNED_KEYS if str(file) in builtin_recipes() else set())
+    as_trained = {key: x for key, x in settings.items() if key in changed - MIGRATED_KEYS}
+    return checked_recipe({key: x for key, x in values.items() if key not in changed} | as_trained, flags, {})
 
 
 def implied_keys(folder: Path, record: dict[str, Any]) -> dict[str, Any]:

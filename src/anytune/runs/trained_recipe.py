@@ -4,11 +4,16 @@ A run has them in its recipe. An export or an uploaded run has only those that h
 """
 
 import json
+import math
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from anytune.data.classes import Classes
 from anytune.errors import InputError, first_line
 from anytune.models.loading.folders import ADAPTER_CONFIG_FILE, holds_model, json_values
 from anytune.recipe import BASE_MODEL_KEYS, BASE_VARIANT_KEYS, LABELLING_KEYS, PUBLISHED_KEYS, TOKENIZER_KEYS
@@ -18,6 +23,7 @@ from anytune.runs.format_1 import system_of_format_1
 from anytune.runs.opening import Opened, detached_settings, is_detached_checkpoint, open_adapter
 from anytune.runs.record import (
     ADAPTER_FILES,
+    CLASSES_FILE,
     EXPORT_FILE,
     PROMPT_KEYS_FILE,
     RECIPE_FILE,
@@ -114,6 +120,28 @@ def read_prompt_keys(folder: Path) -> dict[str, Any]:
         json_values(folder / PROMPT_KEYS_FILE) | json_values(folder / EXPORT_FILE) if is_anytune_output(folder) else {}
     )
     return prompt_keys(found, {})
+
+
+def class_files(classes: Classes | None) -> dict[str, bytes]:
+    return {CLASSES_FILE: json.dumps(asdict(classes)).encode("ascii") + b"\n"} if classes else {}
+
+
+def read_classes(folder: Path) -> Classes | None:
+    """The classes of a run, a checkpoint or an export; None if it is no classifier."""
+    file, record = (home := run_folder_of(folder)) / CLASSES_FILE, read_record(home)
+    # A file of that name which the run does not list is the user's own.
+    if not (CLASSES_FILE in str(record.get("files")) if record else is_anytune_output(home)) or not file.is_file():
+        return None
+    try:
+        classes = TypeAdapter(Classes).validate_json(file.read_bytes())
+        if not (classes.labels and all(classes.labels.values()) and 0 < (classes.temperature or 1) < math.inf):
+            raise ValueError("it has no labels, or a temperature that is not positive")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"'{file}' is damaged: {first_line(error)}. Restore it, or remove it to generate answers."
+        ) from error
+    # The temperature was fitted to the run's result, and not to a checkpoint.
+    return classes if home == folder else replace(classes, temperature=None)
 
 
 def with_adapter_of_model(recipe: Recipe) -> Recipe:

@@ -27,6 +27,9 @@ class _Settings(NamedTuple):
     seed: int = 0
     optimizer: str = "adamw"
     weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
 
 
 def bare_stepper(

@@ -24,6 +24,7 @@ from anytune.models.loading.source import ModelSource
 from anytune.notices import abridged
 from anytune.recipe import CODE_KEYS, COMPARED_BY_CONTENT, DATA_KEYS, MIGRATED_KEYS, RUNTIME_KEYS
 from anytune.recipe.functions import as_saved, names_in
+from anytune.recipe.mixing import as_written
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.claim import EarlierRun
@@ -125,8 +126,8 @@ def identify(
     }
     # Functions are compared by name, so that a run can go on once one has been mended.
     settings |= {key: names_in(entries) for key in CODE_KEYS if (entries := settings[key])}
-    # With keep_best, eval_every decides which steps could be the best.
-    settings["eval_every"] = recipe.eval_every if recipe.keep_best else None
+    # With keep_best, eval_every decides which steps could be the best, and metrics which of them is.
+    settings |= {"eval_every": recipe.eval_every} if recipe.keep_best else {"eval_every": None, "metrics": None}
     fingerprints = {
         "model": fingerprint(source),
         "computation": computation_fingerprint(source),
@@ -154,7 +155,7 @@ def _recipe_digest(recipe: Recipe) -> str | None:
     for key in {"data", "eval_data"} & values.keys():
         if not all(isinstance(entry, str) for entry in values[key] or ()):
             return None
-        values[key] = values[key] and list(map(portable, values[key]))
+        values[key] = values[key] and [as_written(portable(entry)) for entry in values[key]]
     values |= {key: list(map(as_saved, entries)) for key in CODE_KEYS if (entries := values.get(key))}
     defaults = {key: field.default for key, field in Recipe.model_fields.items()}
     changed = {key: x for key, x in values.items() if x not in (defaults[key], (defaults | EARLIER_DEFAULTS)[key])}

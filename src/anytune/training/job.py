@@ -30,6 +30,7 @@ from anytune.runs.adapter_files import StoredAdapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import EarlierRun, check_usable, rollouts_file
 from anytune.runs.saved_recipe import began_in_format_1
+from anytune.runs.trained_recipe import read_classes
 from anytune.training.identity import Identity, format_1_advice, identify, read_as_in_format_1
 from anytune.training.new_tokens import SpecialTokens, special_tokens, with_room_for_new_tokens
 from anytune.training.precision import precision_of_run
@@ -137,9 +138,16 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
         raise InputError(f"The run in '{out}' cannot be resumed: {error} {way_on}") from error
     encoder.match_generation_prompt(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
-    recipe = with_objective(recipe, splits)
+    recipe = with_objective(recipe, splits, source)
+    if splits.classes:
+        # A resumed run's start may be gone, and the run has its classes already.
+        earlier_classes = read_classes(out if before else Path(recipe.init_adapter or source.name))
+        splits = dataclasses.replace(splits, classes=splits.classes.with_those_of(earlier_classes))
     if before is None:
         note_inherited(recipe, implied)
+    if asked.lr == "auto" and before is None:
+        # A later release may choose another rate, and must resume with this one.
+        implied = {**implied, "lr": recipe.lr}
     special = special_tokens(source.meta_model(), tokenizer, known, splits, start.lora, recipe.init_adapter)
     inputs = Inputs(
         asked=asked,

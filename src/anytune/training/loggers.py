@@ -1,4 +1,4 @@
-"""Sends each step's metrics to TensorBoard and Weights & Biases. Neither is given a row or a local path."""
+"""Sends each step's metrics to TensorBoard, Weights & Biases and MLflow. None is given a row or a local path."""
 
 import importlib
 import os
@@ -14,6 +14,7 @@ from anytune.notices import notify
 from anytune.recipe import CODE_KEYS
 from anytune.recipe.functions import names_in
 from anytune.recipe.schema import Recipe
+from anytune.runs.claim import writable_out
 
 # Recipe keys that may hold rows, or text that goes into each row.
 _PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out", "save_rollouts"}
@@ -21,6 +22,7 @@ _PRIVATE_KEYS = {"data", "eval_data", "system", "columns", "template_args", "out
 _PATH_KEYS = {"model", "init_adapter", "chat_template", "teacher"}
 # Whatever wandb has not uploaded by then waits for 'wandb sync'.
 _MOST_SECONDS_TO_UPLOAD = 120.0
+MLFLOW_FILE = "mlflow.db"
 _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")
 
 
@@ -91,6 +93,44 @@ class _Wandb:
         self._run.finish(exit_code=int(failed))
 
 
+class _MLflow:
+    """Logs to MLflow's tracking URI if one has been set, and else to a database in the run's folder."""
+
+    def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
+        mlflow, self._entities = importlib.import_module("mlflow"), importlib.import_module("mlflow.entities")
+        # A client of our own leaves a run that the caller has started as it is, and sends no user name or source.
+        self._client = mlflow.MlflowClient(
+            None if mlflow.is_tracking_uri_set() else f"sqlite:///{folder / MLFLOW_FILE}"
+        )
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "anytune")
+        found = self._client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else self._client.create_experiment(name)
+        runs = self._client.search_runs([experiment], f"tags.anytune_id = '{run_id}'")
+        run = (
+            runs[0] if runs else self._client.create_run(experiment, tags={"anytune_id": run_id}, run_name=folder.name)
+        )
+        self._id = run.info.run_id
+        if runs:
+            self._client.update_run(self._id, status="RUNNING")
+        else:
+            settings = [self._entities.Param(key, str(x)) for key, x in _public_settings(recipe).items()]
+            self._client.log_batch(self._id, params=settings)
+        # MLflow cannot forget steps, so steps that a resume repeats are not sent again.
+        sent = self._client.get_metric_history(self._id, "train/lr")
+        self._next_step = max((metric.step + 1 for metric in sent), default=0)
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        if step >= self._next_step:
+            now = int(1000 * time.time())
+            metrics = [
+                self._entities.Metric(re.sub(r"[^\w./ -]", "_", tag), x, now, step) for tag, x in scalars.items()
+            ]
+            self._client.log_batch(self._id, metrics=metrics)
+
+    def close(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe's values, without rows, prompts or local paths."""
     settings = {key: getattr(recipe, key) for key in Recipe.model_fields if key not in _PRIVATE_KEYS}
@@ -106,7 +146,8 @@ def _public_settings(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-_LOGGERS: dict[str, type[_TensorBoard | _Wandb]] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
+_Logger = _TensorBoard | _Wandb | _MLflow
+_LOGGERS: dict[str, type[_Logger]] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "mlflow": _MLflow}
 
 
 def _wandb_mode(wandb: Any) -> str:
@@ -126,6 +167,8 @@ def check_loggers(recipe: Recipe) -> None:
             ) from error
         if name == "wandb":
             _check_login(package)
+        if name == "mlflow" and not package.is_tracking_uri_set() and re.search("[?%]", str(writable_out(recipe))):
+            raise InputError("MLflow opens no database whose path has ? or %. Set MLFLOW_TRACKING_URI, or change out.")
 
 
 def _check_login(wandb: Any) -> None:
@@ -156,7 +199,7 @@ class Loggers:
     """The loggers of a run. A logger that fails gets one note, and is left out from then on."""
 
     def __init__(self, recipe: Recipe, folder: Path, run_id: str, done_steps: int) -> None:
-        self._open: dict[str, _TensorBoard | _Wandb] = {}
+        self._open: dict[str, _Logger] = {}
         for name in recipe.log_to or ():
             with self._surviving(name, "could not start"):
                 self._open[name] = _LOGGERS[name](recipe, folder, run_id, done_steps)

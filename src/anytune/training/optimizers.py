@@ -11,6 +11,8 @@ from anytune.errors import InputError
 from anytune.internals import foreach_add_
 from anytune.ops.adamw8bit import BLOCK, adamw8bit_
 
+_BETAS, _EPS = (0.9, 0.999), 1e-8
+
 
 class AdamW8bit(torch.optim.Optimizer):
     """AdamW with torch's defaults, for fp32 parameters on one device. `ops/adamw8bit.py` codes its moments."""
@@ -19,7 +21,7 @@ class AdamW8bit(torch.optim.Optimizer):
     found_inf: Tensor | None = None
 
     def __init__(self, groups: Iterable[Any], lr: float = 1e-3, weight_decay: float = 1e-2) -> None:
-        super().__init__(groups, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay})
+        super().__init__(groups, {"lr": lr, "betas": _BETAS, "eps": _EPS, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -56,10 +58,18 @@ class AdamW8bit(torch.optim.Optimizer):
         return state
 
 
-def make_optimizer(optimizer: str, parameters: Mapping[str, Tensor], weight_decay: float) -> torch.optim.Optimizer:
+def make_optimizer(
+    optimizer: str,
+    parameters: Mapping[str, Tensor],
+    weight_decay: float,
+    betas: tuple[float, float] = _BETAS,
+    eps: float = _EPS,
+) -> torch.optim.Optimizer:
     """As in transformers' Trainer, the model's own norms and biases do not decay."""
     by_decay: dict[float, list[Tensor]] = {}
     for name, parameter in parameters.items():
         by_decay.setdefault(weight_decay if parameter.ndim > 1 or "lora_" in name else 0.0, []).append(parameter)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+    groups = [
+        {"params": members, "weight_decay": decay, "betas": betas, "eps": eps} for decay, members in by_decay.items()
+    ]
     return AdamW8bit(groups) if optimizer == "adamw8bit" else torch.optim.AdamW(groups, fused=True)

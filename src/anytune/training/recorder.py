@@ -5,35 +5,39 @@ import errno
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anytune.distributed.signals import StopRequestedError
 from anytune.distributed.watchdog import LostRankError
-from anytune.errors import AnytuneError, DivergedError, TrainingError, UserCodeError, first_line
+from anytune.errors import DivergedError, TrainingError, UserCodeError, first_line
 from anytune.hardware.memory import peak_bytes
 from anytune.inference.samples import generate_samples
 from anytune.models.loading.stored import Blockwise
 from anytune.notices import count, in_units, notify, notify_once
 from anytune.planner.description import updated_plan
 from anytune.planner.footprint import checkpoint_bytes
+from anytune.planner.schedule import auto_lr
 from anytune.planner.workspace import plan_to_json
 from anytune.progress import StepProgress
 from anytune.recipe.values import Interval
 from anytune.runs import atomic
 from anytune.runs.checkpoints import BEST_FILE, OPTIMIZER_FILE, REFERENCE_FILE, STATE_FILE, Checkpoint, checksums_in
 from anytune.runs.folder import TRAINED_ROWS_FILE, RunFolder, digests_file
-from anytune.runs.record import METRICS_FILE, REPORT_FILE, MetricsLog, ignore_file, is_anytune_output, run_folder_of
+from anytune.runs.record import CLASSES_FILE, METRICS_FILE, MetricsLog, ignore_file, is_anytune_output, run_folder_of
+from anytune.runs.result import OnStep
 from anytune.runs.tensor_files import write_tensors
-from anytune.runs.trained_recipe import prompt_files, prompt_keys
+from anytune.runs.trained_recipe import class_files, prompt_files, prompt_keys
 from anytune.training.divergence import check_learned
 from anytune.training.job import Job
 from anytune.training.loggers import logger_files, open_loggers
 from anytune.training.prepare import Prepared
+from anytune.training.reporting import LiveReport, warn_of_collapse, write_report
 from anytune.training.state import Metrics, TrainState
 
 # One failure to save may pass. After more, training on would only add to what is lost.
@@ -46,8 +50,9 @@ class CannotSaveError(TrainingError):
 
 
 class Recorder:
-    def __init__(self, job: Job, prepared: Prepared) -> None:
+    def __init__(self, job: Job, prepared: Prepared, on_step: OnStep | None = None) -> None:
         """Nothing is written until `open`."""
+        self._on_step, self._live_report = on_step, LiveReport(job.out)
         self._job, self._recipe, self._prepared, self._stepper = job, job.recipe, prepared, prepared.stepper
         self.folder = RunFolder(
             job.out,
@@ -99,7 +104,12 @@ class Recorder:
             if not state.logged_steps and (state.first_eval_loss is not None or state.first_eval):
                 self._loggers.log({"step": 0, "eval_loss": state.first_eval_loss, **state.first_eval})
             self._bar = stack.enter_context(ExitStack())
-            progress = StepProgress(self._prepared.schedule.steps, self._job.device, state.logged_steps)
+            progress = StepProgress(
+                self._prepared.schedule.steps,
+                self._job.device,
+                state.logged_steps,
+                self._prepared.objective.metric_names,
+            )
             self._progress = self._bar.enter_context(progress)
             yield
 
@@ -113,9 +123,14 @@ class Recorder:
             self._rollouts.append(*objective.rollout_lines)
         objective.rollout_lines = []
 
-    def show(self, metrics: Metrics) -> None:
+    def show(self, metrics: Metrics) -> bool:
+        """Returns whether `on_step` asks to stop."""
         self._loggers.log(metrics)
         self._progress.update(metrics)
+        self._live_report.refresh()
+        answer: Any = self._on_step and self._on_step(dict(metrics))
+        # A function such as a file's `write` returns a number, and does not mean to stop. numpy has a True of its own.
+        return answer is True or answer is np.True_
 
     def is_checkpoint_due(self, state: TrainState) -> bool:
         if state.skipped:
@@ -141,13 +156,15 @@ class Recorder:
             steps = count(self._prepared.schedule.steps, "step")
             notify(f"{state.steps_skipped:,} of {steps} were skipped, and their rows not trained on.")
 
-    def finish(self, state: TrainState) -> None:
+    def finish(self, state: TrainState, is_whole: bool) -> None:
+        """A run that is not whole was stopped by `on_step`, and can be resumed."""
+        self._bar.close()
         self._save(state)
         self._write_result(state)
         self._log.sync()
-        self._close(state, "finished")
+        self._close(state, *(("finished", None) if is_whole else ("interrupted", "on_step asked to stop.")))
         if self._job.splits.feedback != "none":
-            _warn_of_collapse(self._job.out)
+            warn_of_collapse(self._job.out)
 
     def close_early(self, state: TrainState, error: BaseException) -> None:
         """Save what can be trusted after a signal or a failure, and say how to go on."""
@@ -259,10 +276,13 @@ class Recorder:
                     weight.copy_(best.weights[name])
         self._write_weights(self._job.out, "best" if best else "weight")
         self._result_step = (best or state).step
+        if (classes := self._job.splits.classes) and state.findings.get("step") == self._result_step:
+            calibrated = dataclasses.replace(classes, temperature=state.findings["temperature"])
+            atomic.write_bytes(self._job.out / CLASSES_FILE, class_files(calibrated)[CLASSES_FILE])
         if best is not None:
-            ((key, value),), goal = best.figures.items(), self._prepared.objective.goal
-            first = state.first_eval.get(key, state.first_eval_loss)
-            is_no_better = first is not None and (first >= value if goal == "reward" else first <= value)
+            value = best.figures[key := f"eval_{(goal := self._prepared.objective.followed)}"]
+            first = state.first_eval_loss if goal == "loss" else state.first_eval.get(key)
+            is_no_better = first is not None and (first <= value if goal == "loss" else first >= value)
             worse = f", which is no better than {first:.4f} before training" if is_no_better else ""
             notify(f"keep_best chose step {best.step}, with a held-out {goal} of {value:.4f}{worse}.")
 
@@ -315,6 +335,7 @@ class Recorder:
             "loss": state.last.get("loss"),
             "first_eval_loss": state.first_eval_loss,
             "eval_loss": held_out.get("eval_loss"),
+            "metrics": {key.removeprefix("eval_"): x for key, x in held_out.items() if key.startswith("eval_")},
             "tokens": state.tokens,
             "seconds": self._seconds(),
             "peak_bytes": max(peaks),
@@ -344,28 +365,11 @@ class Recorder:
             "identity": dataclasses.asdict(job.identity),
             "first_eval_loss": state.first_eval_loss,
             "first_eval": state.first_eval,
+            "metrics": self._prepared.objective.metric_names,
+            "classifier": state.findings or None,
+            "rates": {"used": job.recipe.lr, "auto": auto_lr(job.recipe, job.source)},
             **self._prepared.objective.record(state.objective),
         }
-
-
-def write_report(out: Path) -> None:
-    # Start-up need not wait for this import.
-    from anytune.runs.report import page
-
-    try:
-        page.write_report([out], out / REPORT_FILE)
-    except (OSError, AnytuneError) as error:
-        notify(f"{REPORT_FILE} could not be written: {error}. 'anytune report' tries again.")
-
-
-def _warn_of_collapse(out: Path) -> None:
-    from anytune.runs.report.collapse import collapse_warning
-    from anytune.runs.report.inputs import History
-
-    # Writing the report tells of files that cannot be read.
-    with suppress(AnytuneError):
-        if warning := collapse_warning(History(out)):
-            notify(warning[0].lower() + warning[1:])
 
 
 def _files_about_rows(job: Job) -> dict[str, bytes]:
@@ -378,7 +382,9 @@ def _files_about_rows(job: Job) -> dict[str, bytes]:
     if job.checkpoint is not None and (job.out / TRAINED_ROWS_FILE).is_file():
         starts = [job.out]
     digests = {TRAINED_ROWS_FILE: digests_file(job.splits.training, starts)}
-    return prompt_files(job.splits.system, prompt_keys(dict(recipe), record)) | digests
+    return (
+        prompt_files(job.splits.system, prompt_keys(dict(recipe), record)) | digests | class_files(job.splits.classes)
+    )
 
 
 @contextmanager

@@ -135,7 +135,9 @@ def note_inherited(recipe: Recipe, inherited: Mapping[str, Any]) -> None:
 
 
 def _given(recipe: Recipe) -> set[str]:
-    return {key for key in recipe.model_fields_set if getattr(recipe, key) is not None}
+    return {key for key in recipe.model_fields_set if getattr(recipe, key) is not None} - (
+        {"lr"} if recipe.lr == "auto" else set()
+    )
 
 
 def _unset_in(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,18 @@ from torch import Tensor
 Metrics = dict[str, Any]
 
 # The fields that state.json has under "tally".
-_STORED = ("step", "applied", "tokens", "first_eval_loss", "first_eval", "last", "is_logged", "objective")
+_STORED = (
+    "step",
+    "applied",
+    "tokens",
+    "first_eval_loss",
+    "first_eval",
+    "last",
+    "is_logged",
+    "objective",
+    "gained_at",
+    "findings",
+)
 
 
 @dataclass(frozen=True)
@@ -22,8 +33,8 @@ class Best:
     """The weights with the best held-out figure so far, on the CPU. A worker keeps only its shards."""
 
     step: int
-    # The one figure that they were chosen by, such as "eval_loss".
-    figures: Mapping[str, float]
+    # Their held-out figures, such as "eval_loss".
+    figures: Mapping[str, Any]
     weights: Mapping[str, Tensor]
 
 
@@ -48,6 +59,10 @@ class TrainState:
     first_eval: Metrics = field(default_factory=dict)
     # The objective's own state after that last step.
     objective: Mapping[str, Any] = field(default_factory=dict)
+    # The last step whose evaluation beat all before it.
+    gained_at: int = 0
+    # On rank 0, a classifier's findings with their "step": those of the best weights, or else the latest.
+    findings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def logged_steps(self) -> int:

@@ -46,6 +46,15 @@ class Settings(Protocol):
     @property
     def max_grad_norm(self) -> float: ...
 
+    @property
+    def adam_beta1(self) -> float: ...
+
+    @property
+    def adam_beta2(self) -> float: ...
+
+    @property
+    def adam_epsilon(self) -> float: ...
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -66,7 +75,8 @@ class Stepper:
         self.scorer = Scorer(workspace, self.world)
         self.weights = TrainedWeights(self.network.model, self.world)
         self.parameters = self.weights.local
-        self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay)
+        adam = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
+        self.optimizer = make_optimizer(settings.optimizer, self.parameters, settings.weight_decay, *adam)
         self.loss_scale = _FIRST_SCALE if self.scales_loss else 1.0
         self._steps_at_this_scale = 0
         # If this step has not returned, the weights may be changed in part.

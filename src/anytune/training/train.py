@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anytune.data.classes import note_classes
 from anytune.distributed.environment import Launch
 from anytune.distributed.launch import Program, run_launched, run_local
 from anytune.distributed.world import ConnectedWorld, World
@@ -24,22 +25,23 @@ from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
 from anytune.runs.record import REPORT_FILE
-from anytune.runs.result import Run
+from anytune.runs.result import OnStep, Run
 from anytune.training.identity import ChangedError, Identity, upgrade_finished_run
 from anytune.training.job import Inputs, Job, plan_job, read_inputs
 from anytune.training.loggers import check_loggers
 from anytune.training.prepare import prepare
 from anytune.training.ranks import agree_on_hardware, prepare_worker, share_recipe
-from anytune.training.recorder import Recorder, write_report
+from anytune.training.recorder import Recorder
+from anytune.training.reporting import say_verdict, write_report
 from anytune.training.trainer import Trainer
 
 
-def train(recipe: Recipe) -> Run:
+def train(recipe: Recipe, on_step: OnStep | None = None) -> Run:
     """Train in this process, with the further processes that the recipe asks for."""
-    return _as_run(_claim_and_run(recipe, None))
+    return _as_run(_claim_and_run(recipe, None, on_step))
 
 
-def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) -> Run:
+def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe], on_step: OnStep | None = None) -> Run:
     """Train in one of the processes that torchrun or Slurm has started. Only rank 0 reads the recipe."""
 
     def program(world: ConnectedWorld) -> dict[str, Any] | None:
@@ -48,13 +50,13 @@ def train_launched(launch: Launch, job: str, read_recipe: Callable[[], Recipe]) 
         recipe = read_recipe()
         if recipe.processes not in (1, world.size):
             notify(f"processes is {recipe.processes}, but {launch.launcher} has started {world.size}, and those train.")
-        return _claim_and_run(recipe.model_copy(update={"processes": world.size}), world)
+        return _claim_and_run(recipe.model_copy(update={"processes": world.size}), world, on_step)
 
     return _as_run(run_launched(launch, job, program))
 
 
 @memory_released()
-def _claim_and_run(recipe: Recipe, launched: World | None) -> dict[str, Any]:
+def _claim_and_run(recipe: Recipe, launched: World | None, on_step: OnStep | None) -> dict[str, Any]:
     """Rank 0's part. Returns the fields of the `Run` as JSON."""
     require_to_start(recipe, "data", "out")
     out = writable_out(recipe)
@@ -65,31 +67,34 @@ def _claim_and_run(recipe: Recipe, launched: World | None) -> dict[str, Any]:
             check_loggers(recipe)
 
             def read() -> Program:
-                return functools.partial(_run_rank_0, read_inputs(recipe, earlier))
+                return functools.partial(_run_rank_0, read_inputs(recipe, earlier), on_step)
 
             if launched is None and recipe.processes > 1:
                 summary = run_local(recipe.processes, read, _run_worker)
             else:
-                summary = _run_rank_0(read_inputs(recipe, earlier), launched or World())
+                summary = _run_rank_0(read_inputs(recipe, earlier), on_step, launched or World())
     return {
         "path": str(out),
+        "metrics": summary.get("metrics", {}),
         **{key: summary.get(key) for key in ("steps", "loss", "eval_loss", "reward", "eval_reward")},
     }
 
 
-def _run_rank_0(inputs: Inputs, world: World) -> dict[str, Any]:
+def _run_rank_0(inputs: Inputs, on_step: OnStep | None, world: World) -> dict[str, Any]:
     job = plan_job(inputs, world)
     job.audit.print_in_short()
-    advise_on_lr(job.recipe)
+    note_classes(job.splits.classes, job.recipe.classify and job.recipe.objective == "sft")
+    advise_on_lr(job.recipe, job.source)
     with _using(job.device, job.recipe, job.planner.free_memory), _explained_failures(job):
         prepared = prepare(job, world)
         steps_left = prepared.schedule.steps - (job.checkpoint.step if job.checkpoint else 0)
         print_plan(prepared.plan, prepared.stepper.workspace, steps_left)
-        recorder = Recorder(job, prepared)
+        recorder = Recorder(job, prepared, on_step)
         trainer = Trainer(prepared.stepper, prepared.objective, prepared.schedule, job.recipe.keep_best)
         trainer.run(recorder, job.checkpoint)
         # All that matters is saved, so a signal need not wait for the samples.
         recorder.add_samples()
+    say_verdict(job.out)
     return recorder.folder.record["summary"]
 
 

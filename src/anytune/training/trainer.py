@@ -8,10 +8,10 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -48,11 +48,14 @@ class Trainer:
         self._stop = StopSignals(can_give_up=lambda: stepper.is_accumulating)
         self._recorder: Recorder | None = None
         self._has_held_out = False
+        # The held-out figure that `keep_best` follows, and whether `on_step` has asked to stop.
+        self._followed, self._is_dismissed = "eval_loss", False
 
     def run(self, recorder: Recorder | None = None, checkpoint: Checkpoint | None = None) -> None:
         """Train from the start or from a checkpoint, and save however the run ends. A worker passes neither."""
         self._recorder = recorder
-        resumes, self._has_held_out = self.world.broadcast([checkpoint is not None, len(self.objective.held_out) > 0])
+        facts = [checkpoint is not None, len(self.objective.held_out) > 0, f"eval_{self.objective.followed}"]
+        resumes, self._has_held_out, self._followed = self.world.broadcast(facts)
         if resumes:
             self._restore(checkpoint)
         else:
@@ -70,8 +73,9 @@ class Trainer:
                 if recorder is not None:
                     recorder.close_early(self.state, error)
                 raise
+            is_whole = not self._is_dismissed or self.state.steps_run == self.schedule.steps
             try:
-                self._on_rank_0(lambda recorder: recorder.finish(self.state))
+                self._on_rank_0(lambda recorder: recorder.finish(self.state, is_whole))
             except LostRankError:
                 # A worker that dies once the result is whole has cost nothing.
                 if not (recorder and recorder.folder.record["summary"]):
@@ -87,7 +91,9 @@ class Trainer:
                     self.objective.score_reference(units, self.stepper.scorer)
                     if self.world.is_rank_0:
                         progress.advance()
-        if self._has_held_out and (summary := held_out_summary(figures := self._evaluate())):
+        if self._has_held_out and (
+            summary := held_out_summary(figures := self._evaluate(), self.objective.metric_names)
+        ):
             self.state = replace(self.state, first_eval_loss=figures.pop("eval_loss", None), first_eval=figures)
             say(f"step 0/{self.schedule.steps}  held-out {summary}")
 
@@ -96,7 +102,7 @@ class Trainer:
             # The run was stopped during this step's evaluation.
             self._end_step(self.state.last)
         steps = self.steps(self.state.step)
-        while not self.objective.is_spent(self.world) and (metrics := next(steps, None)):
+        while not self._ends_early() and (metrics := next(steps, None)):
             if self._recorder is not None:
                 self._recorder.save_rollouts()
             self.state = self.state.after(metrics, self.objective.state)
@@ -107,7 +113,15 @@ class Trainer:
         if not self.state.weights_are_good:
             self._raise_diverged()
         self.stepper.weights.match_rank_0(self.stepper.optimizer)
-        self._on_rank_0(lambda recorder: recorder.check_learned(self.state))
+        if not self._is_dismissed:
+            self._on_rank_0(lambda recorder: recorder.check_learned(self.state))
+
+    def _ends_early(self) -> bool:
+        state, patience = self.state, self.schedule.patience
+        if patience and state.best and state.step - state.gained_at >= patience and state.step < self.schedule.steps:
+            notify(f"the run ends here, since {self._followed} has made no gain after step {state.gained_at}.")
+            return True
+        return self._is_dismissed or self.objective.is_spent(self.world)
 
     def steps(self, done: int = 0) -> Iterator[Metrics]:
         """Make each step that follows step number `done`, and yield its metrics."""
@@ -158,8 +172,8 @@ class Trainer:
             self._check_weights()
         if self._has_held_out and (self.schedule.evaluates(metrics["step"]) or self.objective.is_spent(self.world)):
             metrics |= self._evaluate()
-            self._keep_if_best(metrics)
-        is_checkpoint_due = self._on_rank_0(lambda recorder: self._log(recorder, metrics))
+            self._weigh(metrics)
+        is_checkpoint_due, self._is_dismissed = self._on_rank_0(lambda recorder: self._log(recorder, metrics))
         if divergence.has_diverged(self.state, self.schedule.steps):
             self._raise_diverged()
         if is_checkpoint_due:
@@ -168,18 +182,20 @@ class Trainer:
         if metrics["step"] < self.schedule.steps:
             self._on_rank_0(lambda _: self._stop.check())
 
-    def _log(self, recorder: Recorder, metrics: Metrics) -> bool:
-        """Returns whether a checkpoint is due, which only rank 0's clock decides."""
+    def _log(self, recorder: Recorder, metrics: Metrics) -> list[bool]:
+        """Returns what only rank 0 knows: whether a checkpoint is due, and whether `on_step` has asked to stop."""
         recorder.append(metrics)
         self.state = replace(self.state, is_logged=True)
-        recorder.show(metrics)
-        return recorder.is_checkpoint_due(self.state)
+        is_dismissed = recorder.show(metrics)
+        return [recorder.is_checkpoint_due(self.state), is_dismissed]
 
     def _evaluate(self) -> Metrics:
         """The held-out figures. One that is not finite is None."""
-        means = self.objective.evaluate(self._evaluator(self._stop.check_if_overdue))
+        means = self.objective.evaluate(evaluator := self._evaluator(self._stop.check_if_overdue))
         if not math.isfinite(means[self.objective.goal]):
             notify(f"the held-out {self.objective.goal} is not finite.")
+        elif self.objective.task_metrics:
+            means |= self.objective.task_metrics.measure(evaluator, self.state.step)
         return {f"eval_{name}": mean if math.isfinite(mean) else None for name, mean in means.items()}
 
     def _evaluator(self, may_stop: Callable[[], None] = lambda: None) -> Evaluator:
@@ -187,18 +203,26 @@ class Trainer:
         on_rank_0 = functools.partial(self._on_rank_0, lambda _: may_stop())
         return Evaluator(self.stepper.workspace, self.world, round_size, may_stop=on_rank_0)
 
-    def _keep_if_best(self, metrics: Metrics) -> None:
-        best, value = self.state.best, metrics[key := f"eval_{self.objective.goal}"]
-        if not (self.keep_best and value is not None and self.state.applied):
-            return
-        # Greedy rewards often tie, and the later weights have then learned more.
-        if best is None or (value >= best.figures[key] if key == "eval_reward" else value < best.figures[key]):
-            own = {
-                name: x.detach().to("cpu", copy=True)
-                for name, x in self.stepper.parameters.items()
-                if self._keeps(name)
-            }
-            self.state = replace(self.state, best=Best(self.state.step, {key: value}, own))
+    def _weigh(self, metrics: Metrics) -> None:
+        """Take in an evaluation. With `keep_best`, keep its weights if they are the best so far."""
+        state, figures = self.state, {name: x for name, x in metrics.items() if name.startswith("eval_")}
+        if self.keep_best:
+            if figures.get(self._followed) is None or not state.applied:
+                return
+            merit, to_beat = self._merit(figures), self._merit(state.best.figures) if state.best else (-math.inf, 0.0)
+            # Greedy rewards often tie, and the later weights have then learned more.
+            if merit < to_beat or (merit == to_beat and "eval_loss" in figures):
+                return
+            own = {k: x.detach().to("cpu", copy=True) for k, x in self.stepper.parameters.items() if self._keeps(k)}
+            gained_at = state.step if merit[0] > to_beat[0] else state.gained_at
+            state = replace(state, best=Best(state.step, figures, own), gained_at=gained_at)
+        findings = self.objective.task_metrics and self.objective.task_metrics.findings()
+        self.state = replace(state, findings=findings | {"step": state.step} if findings else {})
+
+    def _merit(self, figures: Mapping[str, Any]) -> tuple[float, float]:
+        """More is better. The loss decides between weights whose metric is equal."""
+        by_loss = -(figures.get("eval_loss") or 0.0)
+        return by_loss if self._followed == "eval_loss" else figures[self._followed], by_loss
 
     def _keeps(self, name: str) -> bool:
         """Whether this rank keeps its copy of a best weight. Of a replicated one, rank 0's copy is enough."""

@@ -1,6 +1,7 @@
 """Turns what a user gave as data into sources, without reading any rows: files, folders, globs, Hub ids or tables."""
 
 import glob
+import itertools
 import os
 import re
 import stat
@@ -24,6 +25,7 @@ from anytune.data.readers.layouts import CARD_FILE, FileSelection, choose_files,
 from anytune.data.readers.objects import PythonRows, has_splits, table_source
 from anytune.data.readers.rows import Item, ReadOptions, Source, quoted
 from anytune.errors import InputError, did_you_mean
+from anytune.recipe.mixing import renamed
 
 # How many files are opened to tell whether another one is a manifest.
 _MAX_PEERS = 4
@@ -33,7 +35,8 @@ _MAX_PEERS = 4
 class _Found:
     """The sources found so far, and whether any of them made use of `split` and `subset`."""
 
-    sources: list[Source] = field(default_factory=list)
+    # Those of each entry.
+    sources: list[list[Source]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     uses_split: bool = False
     uses_subset: bool = False
@@ -58,23 +61,27 @@ class _Remarked:
 def find_sources(
     data: Sequence[Any], split: str = "train", subset: str | None = None, held_out: bool = False
 ) -> list[Source]:
-    """The sources of `data`, which holds names, rows or tables. `held_out` is true for evaluation data."""
+    return [source for sources in sources_by_entry(data, split, subset, held_out) for source in sources]
+
+
+def sources_by_entry(data: Sequence[Any], split: str, subset: str | None, held_out: bool) -> list[list[Source]]:
+    """The sources of each name or table in `data`, or of its rows. `held_out` is true for evaluation data."""
     request, found = SplitRequest(split, subset, held_out), _Found()
     if not data:
         raise InputError("The data is an empty list. Give at least one file or row.")
     if all(isinstance(entry, str) for entry in data):
         _add_names(data, request, found)
     elif isinstance(data[0], Mapping) and not has_splits(data[0]):
-        found.sources.append(PythonRows("row", lambda: data))
+        found.sources.append([PythonRows("row", lambda: data)])
     else:
         for number, table in enumerate(data, start=1):
             _add_table(table, f"table {number}, row" if len(data) > 1 else "row", request, found)
     if not held_out:
         _refuse_unused(data, request, found)
     # The remarks go with the first source, since reading may stop before any other.
-    first, remarks = found.sources[0], tuple(found.remarks)
+    first, remarks = found.sources[0][0], tuple(found.remarks)
     if remarks:
-        found.sources[0] = (
+        found.sources[0][0] = (
             replace(first, remarks=remarks) if isinstance(first, FileSource) else _Remarked(first, remarks)
         )
     return found.sources
@@ -86,17 +93,19 @@ def portable(entry: str) -> str:
         return entry
     # Links stay: a target may have a name with no ending. A glob's folders that exist are taken literally, so
     # brackets in the working folder's name need no escaping.
-    return str(Path(expanded(entry)).absolute())
+    return renamed(entry, str(Path(expanded(entry)).absolute()))
 
 
 def pinned(data: Sequence[Any], commits: dict[str, str]) -> tuple[Any, ...]:
     """The data with each Hub data set fixed at a commit. `commits` holds those resolved before, and gains the rest."""
-    return tuple(pinned_entry(x, commits) if isinstance(x, str) and hub_id(x) is not None else x for x in data)
+    return tuple(
+        renamed(x, pinned_entry(x, commits)) if isinstance(x, str) and hub_id(x) is not None else x for x in data
+    )
 
 
 def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> None:
     """Adds a source for each file that the entries stand for. A file that two searches find is read once."""
-    files: list[FileSource] = []
+    files: list[list[FileSource]] = []
     unread: list[FileSource] = []
     # For each file, the names under which it is read, and all files of the first folder or glob that found it.
     readings: dict[object, list[str]] = {}
@@ -106,6 +115,7 @@ def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> 
         selection, sources = _files_of(entry, request, found)
         sources, others = sources[: len(selection.files)], sources[len(selection.files) :]
         unread += others
+        files.append([])
         identities = list(map(_identity, sources))
         own, seen = frozenset(identities), set()
         for identity, source in zip(identities, sources, strict=True):
@@ -116,7 +126,7 @@ def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> 
                 continue
             seen.add(identity)
             readings.setdefault(identity, []).append(source.name)
-            files.append(source)
+            files[-1].append(source)
     if passed_over:
         found.remarks.append(f"Found more than once, and not read again: {quoted(passed_over)}.")
     if repeated := [names[-1] for names in readings.values() if len(names) > 1]:
@@ -124,8 +134,8 @@ def _add_names(entries: Sequence[str], request: SplitRequest, found: _Found) -> 
             raise InputError(f"Data {quoted(pipes)} is a pipe, which can be read only once. Name it once.")
         found.remarks.append(f"Named more than once, and read each time: {quoted(repeated)}.")
     # A file with no known column is compared with these. A pipe is not opened for that.
-    peers = tuple(file for file in (*files, *unread) if type(file) is not PipeSource)[:_MAX_PEERS]
-    found.sources += [replace(file, peers=peers) for file in files]
+    peers = tuple(file for file in itertools.chain(*files, unread) if type(file) is not PipeSource)[:_MAX_PEERS]
+    found.sources += [[replace(file, peers=peers) for file in own] for own in files]
 
 
 def _files_of(entry: str, request: SplitRequest, found: _Found) -> tuple[FileSelection, list[FileSource]]:
@@ -163,7 +173,7 @@ def _add_table(table: Any, place: str, request: SplitRequest, found: _Found) -> 
         chosen = choose_split(name, list(splits), request)
         found.remarks += split_remark(name, chosen, list(splits), request)
         found.uses_split, table = True, splits[chosen]
-    found.sources.append(table_source(table, place))
+    found.sources.append([table_source(table, place)])
 
 
 def _refuse_unused(data: Sequence[Any], request: SplitRequest, found: _Found) -> None:

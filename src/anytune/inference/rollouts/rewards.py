@@ -43,15 +43,16 @@ class Scored:
 
 
 class Rewards:
-    def __init__(self, recipe: Recipe, columns: Collection[str]) -> None:
+    def __init__(self, recipe: Recipe, columns: Collection[str], noun: str = "reward") -> None:
         """`columns` are those of all rows. As in a data set, a row that lacks one has None there."""
+        self._noun = noun
         self._recipe, self._columns, entries = recipe, sorted(columns), recipe.reward or ()
         names = list(map(name_of, entries))
         names = [name if names.count(name) == 1 else f"{name}_{index + 1}" for index, name in enumerate(names)]
         self.weights = dict(zip(names, recipe.reward_weights or itertools.repeat(1.0), strict=False))
         named = dict(zip(names, entries, strict=True))
         self._built_in = {name: READERS[x] for name, x in named.items() if isinstance(x, str) and x in READERS}
-        self._functions = {k: load_functions("reward", x)[0] for k, x in named.items() if k not in self._built_in}
+        self._functions = {k: load_functions(noun, x)[0] for k, x in named.items() if k not in self._built_in}
 
     def total(self, values: dict[str, float | None]) -> float | None:
         """None if no reward applies."""
@@ -70,13 +71,13 @@ class Rewards:
                 unscored.append(prompt.origin)
         advice = "Name the answers' column with --columns response=COLUMN"
         if unused:
-            raise InputError(f"No row has an answer that reward '{min(unused)}' can read. {advice}.")
+            raise InputError(f"No row has an answer that {self._noun} '{min(unused)}' can read. {advice}.")
         if unscored:
             rows = f"{count(len(unscored), 'row')}, such as {unscored[0]}"
-            lack = f"no answer that reward '{min(self._built_in)}' can read"
+            lack = f"no answer that {self._noun} '{min(self._built_in)}' can read"
             if not self._recipe.skip_bad_rows:
                 raise InputError(f"There is {lack} in {rows}. {advice}, or pass --skip-bad-rows.")
-            notify(f"there is {lack} in {rows}, so nothing is learned from those.")
+            notify(f"there is {lack} in {rows}, so those get no {self._noun}.")
 
     def try_functions(self, prompt: Example, encoder: Encoder) -> None:
         """Call each function as a step will, on a group whose completions are the row's own answer."""
@@ -104,7 +105,10 @@ class Rewards:
                 scored.values[rollout][name] = None if expected is None else float(is_right)
         asked = list(itertools.product(self._functions, groups))
         calls = [
-            (f"Reward '{name}', on {x[0].prompt.origin},", self._call(self._functions[name], x, scored, state))
+            (
+                f"{self._noun.title()} '{name}', on {x[0].prompt.origin},",
+                self._call(self._functions[name], x, scored, state),
+            )
             for name, x in asked
         ]
         for (name, group), (what, _), result in zip(

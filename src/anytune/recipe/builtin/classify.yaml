@@ -3,7 +3,8 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 train_on: last
 classify: true
 epochs: 3
-lr: 4.0e-4
+min_steps: 80
+metrics: [accuracy, f1]
 eval_split: 0.1
 keep_best: true
 out: runs/classify

@@ -4,6 +4,7 @@ method: dora
 rank: 8
 alpha: 16
 epochs: 2
+min_steps: 40
 eval_split: 0.05
 keep_best: true
 out: runs/dora

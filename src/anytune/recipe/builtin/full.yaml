@@ -1,7 +1,6 @@
 # Train every weight, at the lower rate that this needs.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 method: full
-lr: 2.0e-5
 batch_size: 32
 eval_split: 0.05
 out: runs/full

@@ -43,9 +43,6 @@ def _lacks(what: str, *keys: str) -> dict[str, tuple[tuple[Any, ...], str]]:
 
 # Keys that change what is learned. For each: the values that leave it off, and why any other value is refused.
 _UNSUPPORTED = {
-    "adam_beta1": ((0.9,), "anytune's first beta is 0.9"),
-    "adam_beta2": ((0.999,), "anytune's second beta is 0.999"),
-    "adam_epsilon": ((1e-8,), "anytune's eps is 1e-8"),
     "peft_autocast_adapter_dtype": ((True,), "anytune keeps adapters in fp32"),
     **_lacks("further optimiser settings", "optim_args", "optim_target_modules"),
     **_lacks("other shapes of schedule", "lr_scheduler_kwargs", "lr_quadratic_warmup", "lr_div_factor"),
@@ -54,7 +51,6 @@ _UNSUPPORTED = {
     **_lacks("NEFTune", "neftune_noise_alpha", "noisy_embedding_alpha"),
     **_lacks("ReLoRA", "relora", "relora_steps", "jagged_restart_steps"),
     **_lacks("LISA", "lisa_n_layers"),
-    **_lacks("early stopping; --keep-best keeps the best state", "early_stopping_patience"),
     **_lacks("GPTQ", "gptq"),
     **_lacks("streaming, and keeps tokens in a file instead", "streaming"),
     **_lacks("support for this", "tokenizer_use_mistral_common", "shrink_embeddings"),
@@ -215,6 +211,8 @@ def _optimizer(file: Translation) -> None:
         file.refuse("optimizer", "anytune has AdamW, with its state in 32 or 8 bits", ("optimizer",))
     file.copy("learning_rate", "lr", file.number, _USUAL_LR)
     file.copy("weight_decay", "weight_decay", file.number, 0)
+    for key in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        file.copy(key, key, file.number)
     file.copy("max_grad_norm", "max_grad_norm", file.number, 1)
     if (schedule := file.text("lr_scheduler", "cosine")) in _SCHEDULES:
         file.set("lr_scheduler", schedule=_SCHEDULES[schedule])
@@ -290,11 +288,17 @@ def _evaluation(file: Translation) -> None:
     if "eval_split" in file.values:
         file.differs("held-out rows are chosen by their content, and not by the seed")
     if not {"eval_data", "eval_split"} & {*file.values, *file.flags}:
-        file.unused("without held-out rows, these do nothing", *_EVALUATION_KEYS, "load_best_model_at_end")
+        file.unused(
+            "without held-out rows, these do nothing",
+            *_EVALUATION_KEYS,
+            "load_best_model_at_end",
+            "early_stopping_patience",
+        )
         return
     if isinstance(steps := file.number("eval_steps"), int) and steps > 0:
         file.set("eval_steps", eval_every=steps)
     file.set("load_best_model_at_end", keep_best=file.boolean("load_best_model_at_end", None))
+    file.set("early_stopping_patience", patience=file.whole("early_stopping_patience") or None)
     file.only("metric_for_best_model", ("loss", "eval_loss"), "the best state is that with the lowest loss")
     file.only("greater_is_better", (False,), "the best state is that with the lowest loss")
     reason = "anytune evaluates before the first step, after the last and as --eval-every says, in place of these"

@@ -201,22 +201,30 @@ def _own_format(data_set: DataSet) -> None:
 
 
 def _held_out(file: Translation, training: list[DataSet], held_out: list[DataSet]) -> None:
-    """Translate `test_datasets`. anytune reads them with the training data's settings, so they must need no others."""
+    """Translate `test_datasets`. anytune reads them with the training data's settings, apart from an entry's keys."""
     for data_set in held_out:
-        for name, value in data_set.settings.items():
+        for name, value in list(data_set.settings.items()):
             # anytune takes a held-out data set's validation or test split by itself.
             usual = (None, *_HELD_OUT_SPLITS) if name == "split" else [x.settings.get(name) for x in training]
             is_found = name == "columns" and data_set.has_usual_columns
-            if value not in usual and not is_found and not (name == "chat_template" and name in file.flags):
+            # The recipe's max_rows does not apply to held-out rows.
+            if (value in usual and name != "max_rows") or is_found or (name == "chat_template" and name in file.flags):
+                continue
+            if data_set.can_keep(name):
+                if name == "max_rows":
+                    data_set.own.setdefault("split", data_set.settings.get("split") or "train")
+                data_set.keep(name)
+            else:
                 why = f"held-out rows cannot have a {name} of their own"
                 file.refuse(data_set.key, why, ("eval_data", "eval_split"))
-        if any(x.data == data_set.data and x.settings.get("split") in _HELD_OUT_SPLITS for x in training if x.data):
+        trained = [(x.settings | x.own).get("split") for x in training if x.data and x.data == data_set.data]
+        if "split" not in data_set.own and any(str(x).partition("[")[0] in _HELD_OUT_SPLITS for x in trained):
             why = "anytune would hold out its validation or test split, and one of those is trained on"
             file.refuse(f"{data_set.key}.path", why, ("eval_data", "eval_split"))
-        file.set(*data_set.origins.pop("data", [data_set.key]), eval_data=data_set.data or None)
+        file.set(*data_set.origins.pop("data", [data_set.key]), eval_data=data_set.entries or None)
         reason = "held-out rows are read as the training rows are, from a validation or else a test split"
         file.unused(reason, *(key for keys in data_set.origins.values() for key in keys))
-    if names := [name for data_set in held_out for name in data_set.data]:
+    if names := [entry for data_set in held_out for entry in data_set.entries]:
         file.values["eval_data"] = names
 
 

@@ -210,8 +210,11 @@ def _optimizer(file: Translation) -> None:
     file.copy("optimizer.weight_decay", "weight_decay", file.number, 0.01 if name in ("adamw", "adamw8bit") else 0)
     if file.values.get("method") == "full" and file.values["weight_decay"]:
         file.differs("norms and biases do not decay")
-    file.only("optimizer.betas", ([0.9, 0.999],), "anytune's betas are 0.9 and 0.999")
-    file.only("optimizer.eps", (1e-8,), "anytune's eps is 1e-8")
+    if isinstance(betas := file.get("optimizer.betas"), list) and len(betas) == 2:
+        file.set("optimizer.betas", adam_beta1=betas[0], adam_beta2=betas[1])
+    else:
+        file.only("optimizer.betas", (), "it should be a list of two numbers")
+    file.copy("optimizer.eps", "adam_epsilon", file.number)
     file.only("optimizer.amsgrad", (False,), "anytune has no AMSGrad")
     norm = file.number("clip_grad_norm", 0)
     file.set("clip_grad_norm", max_grad_norm=0 if norm == math.inf else norm)

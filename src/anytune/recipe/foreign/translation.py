@@ -265,7 +265,7 @@ def _names(value: Any) -> list[str] | None:
 class DataSet:
     """One of a file's data sets, and the values of anytune's keys that it needs.
 
-    A key of anytune applies to all data, so `set_data` compares the data sets before it sets any key.
+    Most keys of anytune apply to all data, so `set_data` compares the data sets before it sets any key.
     """
 
     translation: Translation
@@ -276,6 +276,8 @@ class DataSet:
     origins: dict[str, list[str]] = field(default_factory=dict)
     # The file's key that asks for Alpaca's preamble and headings, if one does.
     worded_as_alpaca_by: str | None = None
+    # The keys of its entries in `data`.
+    own: dict[str, Any] = field(default_factory=dict)
 
     def set(self, *keys: str, **ours: Any) -> None:
         self.settings |= ours
@@ -295,13 +297,13 @@ class DataSet:
         if replaced_by in file.flags:
             file.unused(f"{flag(replaced_by)} replaces these", source_key, *own)
             return
-        split = file.text(f"{key}.split", "train")
-        if first := re.fullmatch(r"(\w+)\[0?:(\d+)\]", split):
-            self.set(f"{key}.split", max_rows=int(first[2]))
-            split = first[1]
-        elif re.search(r"[\[+]", split):
-            file.refuse(f"{key}.split", "only a whole split or its first rows can be read", ("split", "max_rows"))
-            split = split.partition("[")[0]
+        split, bracket, rows = file.text(f"{key}.split", "train").partition("[")
+        if first := re.fullmatch(r"0?:(\d+)\]", rows):
+            self.set(f"{key}.split", max_rows=int(first[1]))
+            bracket = rows = ""
+        elif "+" in split + rows or not (rows.endswith("]") or not bracket):
+            file.refuse(f"{key}.split", "only one split, or one range of its rows, can be read", ("split", "max_rows"))
+            bracket = rows = ""
         files = file.get(f"{key}.data_files")
         files = file.names(f"{key}.data_files.{split}" if isinstance(files, dict) else f"{key}.data_files")
         folder = file.text(f"{key}.data_dir", usual_folder)
@@ -325,9 +327,26 @@ class DataSet:
             file.refuse(source_key, why, (replaced_by,))
         self.origins["data"] = [source_key, *own[:2]]
         # Files that are named one by one are their split.
-        self.set(f"{key}.split", split=None if files or split == "train" else split)
+        split = ("train" if files else split) + bracket + rows
+        self.set(f"{key}.split", split=None if split == "train" else split)
+        if bracket and len(self.data) > 1:
+            file.refuse(f"{key}.split", "anytune would take that range of each file. Name their folder", ("split",))
         self.set(f"{key}.name", subset=file.text(f"{key}.name", self.settings.get("subset")))
         file.only(f"{key}.revision", ("main",), "only a data set's newest commit is read", (replaced_by,))
+
+    def can_keep(self, name: str) -> bool:
+        """Whether anytune's key `name` can apply to this data set alone."""
+        return name in (*_SOURCE_KEYS, "columns") and (name != "max_rows" or len(self.data) == 1) and bool(self.data)
+
+    def keep(self, name: str) -> None:
+        """Make the key one of this data set's entries, in place of the recipe's."""
+        if (value := self.settings.pop(name, None)) is not None:
+            self.own[name] = value
+        self.origins["data"] += self.origins.pop(name, [])
+
+    @property
+    def entries(self) -> list[Any]:
+        return [{"path": name, **self.own} if self.own else name for name in self.data]
 
     @property
     def has_usual_columns(self) -> bool:
@@ -345,13 +364,9 @@ def set_data(file: Translation, data_sets: Sequence[DataSet]) -> None:
     is_replaced = "data" in file.flags
     are_mixed = any(x.settings.get("columns") != data_sets[0].settings.get("columns") for x in data_sets)
     for data_set in data_sets:
-        if not is_replaced:
-            file.set(*data_set.origins.get("data", [data_set.key]), data=data_set.data or None)
         if (is_replaced or are_mixed) and data_set.settings.get("columns") and data_set.has_usual_columns:
             file.unused("anytune finds these columns by itself", *data_set.origins.pop("columns"))
             del data_set.settings["columns"]
-    if data := [name for data_set in data_sets for name in data_set.data]:
-        file.values["data"] = data
     for name in dict.fromkeys(name for data_set in data_sets for name in data_set.settings):
         if is_replaced and name in _SOURCE_KEYS:
             continue
@@ -359,11 +374,19 @@ def set_data(file: Translation, data_sets: Sequence[DataSet]) -> None:
         asking = [x for x in data_sets if name != "columns" or x.settings.get(name)]
         values = [data_set.settings.get(name) for data_set in asking]
         disagree = any(value != values[0] for value in values) or (name == "max_rows" and len(values) > 1)
+        if disagree and name not in file.flags and all(x.can_keep(name) for x in data_sets):
+            for data_set in data_sets:
+                data_set.keep(name)
+            continue
         if disagree and name not in file.flags:
             key, wanted = asking[0].key.rpartition(".")[0], ", ".join(shown(x or "none") for x in values)
             file.refuse(key, f"one {name} applies to all data, and these need {wanted}", (name,))
         for data_set in data_sets:
             file.set(*data_set.origins.get(name, ()), **{name: data_set.settings.get(name)})
+    for data_set in () if is_replaced else data_sets:
+        file.set(*data_set.origins.get("data", [data_set.key]), data=data_set.entries or None)
+    if data := [entry for data_set in data_sets for entry in data_set.entries]:
+        file.values["data"] = data
     # The alpaca template has that wording itself, and so gives it to chat and exports too.
     asking_keys = [x.worded_as_alpaca_by for x in data_sets if x.worded_as_alpaca_by]
     if asking_keys and str(file.flags.get("chat_template", file.values.get("chat_template"))).lower() != "alpaca":

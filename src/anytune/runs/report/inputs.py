@@ -64,6 +64,15 @@ class Summary(_Section):
     peak_bytes: Count | None = None
 
 
+class Source(_Section):
+    name: Text
+    weight: float
+    rows: Count
+    rows_in_epoch: Count
+    rows_held_out: Count
+    target_tokens: Count
+
+
 class Data(_Section):
     fingerprint: Text | None = None
     rows: Count | None = None
@@ -74,6 +83,8 @@ class Data(_Section):
     rows_duplicate: Count | None = None
     shapes: dict[Text, Count] = {}
     feedback: Text = "none"
+    sources: list[Source] = []
+    held_out_sources: list[str] = []
 
 
 class Template(_Section):
@@ -146,6 +157,27 @@ class Rollouts(_Section):
     shown: list[Extremes] = []
 
 
+class Mistake(_Section):
+    origin: Text
+    prompt: Text
+    expected: Text
+    predicted: Text
+    confidence: float
+
+
+class Classifier(_Section):
+    """A classifier's results on the held-out rows."""
+
+    step: Count
+    confusion: list[tuple[Text, Text, Count]]
+    mistakes: list[Mistake]
+
+
+class Rates(_Section):
+    used: Annotated[float, Field(gt=0)]
+    auto: Annotated[float, Field(gt=0)]
+
+
 class Fingerprints(_Section):
     eval_data: Text | None = None
 
@@ -166,6 +198,9 @@ class Record(_Section):
     identity: Identity = Identity()
     samples: list[Sample] = []
     rollouts: Rollouts | None = None
+    metrics: list[str] = []
+    classifier: Classifier | None = None
+    rates: Rates | None = None
     resumed_at: list[Count] = []
     first_eval_loss: float | None = None
     first_eval: dict[str, float | None] = {}
@@ -192,7 +227,7 @@ class History:
     """A run's record and metrics. The metrics are read a block at a time, so a million steps take little memory."""
 
     def __init__(self, folder: Path) -> None:
-        self.record = _validated_record(folder)
+        self.record, self.folder = _validated_record(folder), folder.absolute()
         self.summary = self.record.summary or Summary(status="unfinished")
         self.unreadable_lines = 0
         self.skip_reasons: Counter[str] = Counter()
@@ -201,6 +236,8 @@ class History:
         self._names = _COLUMNS + _PREFERENCE_COLUMNS * self.has_feedback
         if self.record.rollouts:
             self._names += (*_OF_ROLLOUTS, *(f"rewards/{name}" for name in self.rewards))
+        by_source = (f"{self.goal}/{name}" for name in self.record.data.held_out_sources)
+        self._names = tuple(dict.fromkeys([*self._names, *(f"eval_{x}" for x in (*self.record.metrics, *by_source))]))
         blocks = [np.empty((len(self._names) + 1, 0))]
         try:
             with (folder / METRICS_FILE).open("rb") as file:

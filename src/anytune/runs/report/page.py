@@ -19,9 +19,11 @@ from anytune.recipe.files import read_yaml
 from anytune.recipe.schema import Recipe
 from anytune.runs import atomic
 from anytune.runs.record import METRICS_FILE, RECIPE_FILE, RECORD_FILE, REPORT_FILE
+from anytune.runs.report.classes import ClassTables
 from anytune.runs.report.collapse import collapse_warning
 from anytune.runs.report.inputs import History
 from anytune.runs.report.plots import Plots, format_number, histogram_axes, smoothed, smoothing_window
+from anytune.runs.report.verdict import verdict_on
 from anytune.version import __version__
 
 # A page that starts with this tag is a report, and may be replaced.
@@ -48,14 +50,26 @@ def report_command(runs: Sequence[Path], out: Path | None) -> Path:
     return file
 
 
-def write_report(runs: Sequence[Path], file: Path) -> None:
-    """Writes the report of one run, or a comparison of several."""
+def write_report(runs: Sequence[Path], file: Path, reload_seconds: int | None = None) -> None:
+    """Writes the report of one run, or a comparison of several. A browser reloads it every `reload_seconds`."""
     summaries = _summaries(runs)
     for summary in summaries:
         for problem in summary.problems:
             notify(problem)
+    atomic.write_bytes(file, _page(summaries, reload_seconds=reload_seconds).encode("utf-8"))
+
+
+def notebook_output(run: Path) -> str:
+    """The top of a run's report, in a frame that keeps its style from the notebook's."""
+    page = _page(_summaries([run]), is_brief=True).replace("&", "&amp;").replace('"', "&quot;")
+    return f'<iframe sandbox title="anytune" width="100%" height="820" style="border: 0" srcdoc="{page}"></iframe>'
+
+
+def _page(summaries: Sequence["_RunSummary"], reload_seconds: int | None = None, is_brief: bool = False) -> str:
     style = (files("anytune.runs.report") / "templates" / "page.css").read_text("utf-8")
-    page = _template().render(
+    return _template().render(
+        reload_seconds=reload_seconds,
+        is_brief=is_brief,
         runs=summaries,
         plots=Plots([summary.history for summary in summaries]),
         differences=_differences(summaries),
@@ -63,7 +77,6 @@ def write_report(runs: Sequence[Path], file: Path) -> None:
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode("utf-8")).digest()).decode("ascii")),
     )
-    atomic.write_bytes(file, page.encode("utf-8"))
 
 
 def _printable(value: Any) -> Any:
@@ -81,7 +94,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"count": count, "histogram_axes": histogram_axes}
+    environment.globals |= {"count": count, "histogram_axes": histogram_axes, "ClassTables": ClassTables}
     return environment.get_template("page.html")
 
 
@@ -118,6 +131,7 @@ class _RunSummary:
         self.problems: list[str] = []
         # Compared runs all have the same figures, so `_summaries` may add to these.
         self.shows_accuracy, self.goals = self.history.has_feedback, [self.history.goal]
+        self.metrics, self.verdict = self.record.metrics, verdict_on(self.history)
         if lines := self.history.unreadable_lines:
             self.problems.append(f"{count(lines, 'line')} of '{folder / METRICS_FILE}' could not be read.")
         try:
@@ -134,6 +148,7 @@ class _RunSummary:
         in_all = max(self.summary.seconds or 0, seconds)
         in_steps = f"{_duration(seconds)} in steps" if in_all > seconds > 0 else ""
         return [
+            *(self._held_out(name) for name in self.metrics if name != "accuracy" or not self.shows_accuracy),
             *(figure for goal in self.goals for figure in (self._trained(goal), self._held_out(goal))),
             *([self._accuracy()] if self.shows_accuracy else []),
             _Figure("Steps", f"{history.last_step:,}", skipped or count(int(tokens), "token")),
@@ -156,11 +171,11 @@ class _RunSummary:
         steps, values = self.history.curve(f"eval_{goal}")
         if not len(steps):
             return _Figure(f"Held-out {goal}")
-        at = len(steps) - 1 if (result := self.history.result_evaluation) is None else result
-        details = [f"from {format_number(values[0])}"] if at and steps[0] == 0 else []
+        at, shown = self.history.result_in(steps), "{:.0%}".format if goal == "accuracy" else format_number
+        details = [f"from {shown(values[0])}"] if at and steps[0] == 0 else []
         if steps[at] != self.history.last_step:
             details.append(f"at step {steps[at]:,.0f}")
-        return _Figure(f"Held-out {goal}", format_number(values[at]), "\n".join(details))
+        return _Figure(f"Held-out {goal}", shown(values[at]), "\n".join(details))
 
     def _accuracy(self) -> _Figure:
         steps, held_out = self.history.curve("eval_accuracy")
@@ -199,7 +214,7 @@ def _setting(key: str, value: Any) -> _Setting:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(str, value))
+        return ", ".join(_as_text(x) if isinstance(x, dict) else str(x) for x in value)
     if value is None or isinstance(value, bool):
         return {None: "none", True: "true", False: "false"}[value]
     return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True) if isinstance(value, dict) else str(value)
@@ -215,6 +230,7 @@ def _summaries(folders: Sequence[Path]) -> list[_RunSummary]:
         summaries.append(_RunSummary(folder, printable(Path(*path.parts[-next(sizes, 0) :]).as_posix())))
     for summary in summaries:
         summary.shows_accuracy = any(other.history.has_feedback for other in summaries)
+        summary.metrics = list(dict.fromkeys(name for other in summaries for name in other.record.metrics))
         summary.goals = sorted({other.history.goal for other in summaries}, reverse=True)
     return summaries
 

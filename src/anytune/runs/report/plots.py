@@ -224,11 +224,17 @@ class Plots:
         # GRPO's loss stays near zero however well it learns, so it is not plotted.
         leading = _OF_REWARD * ("reward" in goals) + _OF_LOSS * ("loss" in goals)
         leading += _OF_FEEDBACK * any(history.has_feedback for history in histories)
+        metrics = dict.fromkeys(name for history in histories for name in history.record.metrics)
+        sources = dict.fromkeys((x.goal, name) for x in histories for name in x.record.data.held_out_sources)
+        more = [_Metric(f"eval_{name}", f"Held-out {name}", may_be_log=False) for name in metrics]
+        more += [_Metric(f"eval_{goal}/{x}", f"Held-out {goal}", f"of {x}", from_zero=False) for goal, x in sources]
+        leading += tuple(x for x in more if x.column not in {known.column for known in leading})
         each = [
             _Metric(f"rewards/{x}", f"Reward: {x}", is_noisy=True, may_be_log=False) for x in names if len(names) > 1
         ]
         sampled = [plot for plot in map(self._plot, (*each, *_OF_ROLLOUTS)) if plot.lines]
-        self.all = [*map(self._plot, leading), *sampled, *map(self._plot, _OF_EVERY_RUN)]
+        self.leading = list(map(self._plot, leading))
+        self.all = [*self.leading, *sampled, *map(self._plot, _OF_EVERY_RUN)]
 
     def _marks(self, steps_of_runs: Sequence[Values]) -> list[tuple[int, float]]:
         """The run and x position of a mark for each step. Marks that would overlap are drawn once."""
@@ -262,7 +268,10 @@ class Plots:
             return "M" + " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(points(*thinned(steps, values))))
 
         history = self._histories[run]
-        is_result = (np.arange(len(steps)) == history.result_evaluation) & (metric.column == f"eval_{history.goal}")
+        is_followed = metric.column.removeprefix("eval_") in (history.goal, *history.record.metrics)
+        is_result = (np.arange(len(steps)) == history.result_evaluation) & (
+            is_followed and metric.column.startswith("eval_")
+        )
         result = next(iter(points(steps[is_result], values[is_result])), None)
         if metric.is_noisy and smoothing_window(len(steps)) > 1:
             # On a log scale, a plain mean would turn one spike into a plateau.

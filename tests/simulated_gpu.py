@@ -321,7 +321,8 @@ class SimulatedGpu(TorchDispatchMode):
         for tensor in (*model.parameters(), *model.buffers()):
             self.hold(tensor)
         planner = Planner.of(sizing, network)
-        settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.01, max_grad_norm=1.0)
+        adam = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
+        settings = SimpleNamespace(seed=0, optimizer="adamw", weight_decay=0.01, max_grad_norm=1.0, **adam)
         return Stepper(Workspace(network, planner, planner.smallest(sizing.longest_row)), NextTokenLoss(), settings)
 
 

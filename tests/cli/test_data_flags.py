@@ -136,7 +136,9 @@ def test_a_max_length_that_takes_many_answers_stops_every_command(command, recip
     assert "line 6: max_length 30 cuts off" in outcomes[1].err and not recipe["out"].exists()
 
 
-@pytest.mark.parametrize(("lr", "advice"), [(2e-5, "10 times below"), slow(1e-3, None), full(2e-3, "10 times above")])
+@pytest.mark.parametrize(
+    ("lr", "advice"), [(1.4e-4, "10 times below"), slow(1e-3, None), full(1.4e-2, "10 times above")]
+)
 def test_advice_on_the_rate(command, recipe, lr, advice):
     told = command("train", **recipe | {"lr": lr}, max_steps=1).err
     assert advice in told if advice else "the usual" not in told

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is
 TRAINS = """
 import atexit, os, sys, anytune, anytune.cli, pathlib, rich.console
 
-def train(*_, out):
+def train(*_, out, continue_from):
     with open(out, "w") as file:
         for stream in (sys.stdout, sys.stderr):
             print("x" * 100_000, file=stream, flush=True)

@@ -68,7 +68,10 @@ def test_pairs_stay_whole_under_a_weight(recipe, tmp_path):
     assert record_of(run.path)["data"]["rows"] == 10 and {"loss/0.jsonl", "loss/1.jsonl"} <= run.metrics.keys()
 
 
-def test_rows_with_a_path_column_stay_rows():
+def test_rows_with_a_path_column_stay_rows_but_in_a_recipe_file(tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text("data: [{path: a.csv, prompt: body, response: reply}]")
+    with pytest.raises(InputError, match="in data, an entry has no key 'prompt'"):
+        make_recipe(file, {})
     rows = [{"path": "a.py", "text": "pass"}]
     assert make_recipe(None, {"data": rows}).data == tuple(rows)
 
@@ -77,7 +80,7 @@ def test_rows_with_a_path_column_stay_rows():
     ("change", "message"),
     [
         ({"weight": 0}, "an entry's weight should be greater than 0"),
-        ({"wieght": 2}, "no key 'wieght'.*'weight'"),
+        ({"wieght": 2}, "no key 'wieght', only path, weight"),
         ({"split": "train[:200%]"}, "an entry's split should be a split's name"),
         ({"split": "test"}, "there are no splits in"),
         ({"split": "train[50:]"}, "Source 'b.jsonl' gives no row"),

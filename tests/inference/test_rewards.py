@@ -234,4 +234,4 @@ def test_rows_that_no_reward_could_score_are_refused(capsys):
         Rewards(make_recipe(None, {"reward": ["json", len]}), ()).check_answers(prompts[1:])
     check(["number", len])
     check("number", skip_bad_rows=True)
-    assert capsys.readouterr().err.count("nothing is learned from those") == 1
+    assert capsys.readouterr().err.count("those get no reward") == 1

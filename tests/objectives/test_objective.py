@@ -134,7 +134,7 @@ def test_a_rank_without_rows_has_zero_totals_and_can_keep_in_step(models, device
 def test_sft_gives_each_row_once_an_epoch_and_resumes_in_the_same_order():
     rows = [Example(str(index), [1, index], [1, index]) for index in range(7)]
     recipe = make_recipe(None, {"model": "unused", "data": "unused", "batch_size": 2, "epochs": 2})
-    objective = SFT(recipe, Splits(rows[:5], rows[5:]), Schedule.of(recipe, 5))
+    objective = SFT(recipe, Splits(rows[:5], rows[5:]), Schedule.of(recipe.model_copy(update={"lr": 1}), 5))
     steps = list(objective.steps(0))
     assert list(map(len, steps)) == [2, 2, 1] * 2 and list(objective.steps(4)) == steps[4:]
     assert sorted(row.origin for step in steps[:3] for (row,) in step) == list("01234")

@@ -24,4 +24,4 @@ def test_after_warm_up_the_rate_follows_transformers_schedule(kind):
     [({}, 3), ({"epochs": 2}, 6), ({"epochs": 9, "max_steps": 7}, 7), ({"epochs": 2, "max_steps_per_epoch": 2}, 4)],
 )
 def test_how_many_steps(keys, steps):
-    assert Schedule.of(make_recipe(None, {"batch_size": 4, **keys}), rows=11).steps == steps
+    assert Schedule.of(make_recipe(None, {"batch_size": 4, "lr": 1, **keys}), rows=11).steps == steps

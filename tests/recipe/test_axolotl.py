@@ -43,6 +43,7 @@ HONOURED = {
         "rope_scaling": {"rope_type": "linear", "factor": 2}
     },
     "rope_scaling: {type: , factor: }\nneftune_noise_alpha:\nadam_beta2: 0.999\nadam_epsilon: 1e-8\ngptq: false": {},
+    "adam_beta2: 0.95\nearly_stopping_patience: 3": {"adam_beta2": 0.95, "patience": 3, "keep_best": True},
     "lr_scheduler: constant\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 0},
     "lr_scheduler: constant_with_warmup\nwarmup_steps: 5": {"schedule": "constant", "warmup_steps": 5},
     "warmup_ratio: 0.2\nweight_decay: 0.1\nmax_grad_norm: 0.3": {
@@ -147,7 +148,6 @@ REFUSED = [
     ("rl_beta: 0.2", "rl_beta is not a key", None),
     ("processor_type: AutoProcessor", "vision", None),
     ("neftune_noise_alpha: 5", "neftune_noise_alpha is 5, but anytune has no NEFTune", None),
-    ("adam_beta2: 0.95", "adam_beta2 is 0.95", None),
     ("liger_use_token_scaling: true", "liger_use_token_scaling is true", None),
     ("dataloader_drop_last: true", "dataloader_drop_last is true", None),
     ("plugins: [own.Plugin]", "imports no code", None),
@@ -204,6 +204,15 @@ def test_what_is_refused(resolve, lines, message, flags):
     assert message in str(refusal.value)
     if flags:
         assert resolve(AXOLOTL + lines, **flags)["lr"] == MEANT["lr"]
+
+
+def test_data_sets_keep_their_own_splits(resolve):
+    def listed(key, *splits):
+        return f"{key}: [{', '.join(f'{{path: a/b, type: alpaca, split: {x!r}}}' for x in splits)}]\n"
+
+    found = resolve(AXOLOTL + listed("datasets", "train[:90%]", "extra[:7]") + listed("test_datasets", "train[90%:]"))
+    assert found["data"] == ({"path": "a/b", "split": "train[:90%]"}, {"path": "a/b", "split": "extra", "max_rows": 7})
+    assert (found["split"], found["eval_data"]) == ("train", {"path": "a/b", "split": "train[90%:]"})
 
 
 def test_a_flag_that_settles_a_disagreement_hides_no_other_key(resolve):

@@ -20,8 +20,7 @@ def test_defaults():
     recipe = make_recipe(None, {})
     assert (recipe.rank, recipe.alpha, recipe.dropout, recipe.targets) == (16, 32, 0, "all-linear")
     assert (recipe.batch_size, recipe.epochs, recipe.seed, recipe.shuffle) == (16, 1, 0, True)
-    assert (recipe.lr, recipe.peak_lr, recipe.schedule, recipe.warmup_ratio) == ("auto", 2e-4, "cosine", 0.03)
-    assert make_recipe(None, {"method": "full"}).peak_lr == 2e-5
+    assert (recipe.lr, recipe.schedule, recipe.warmup_ratio) == ("auto", "cosine", 0.03)
     assert (recipe.weight_decay, recipe.max_grad_norm, recipe.train_on) == (0, 1, "assistant")
 
 

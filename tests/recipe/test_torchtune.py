@@ -62,6 +62,8 @@ HONOURED = {
     },
     "optimizer=torch.optim.Adam ~optimizer.lr": {"lr": 1e-3, "weight_decay": 0},
     "optimizer.betas=[0.9,0.999] optimizer.eps=1e-8 clip_grad_norm=inf": {},
+    "optimizer.betas=[0.8,0.95] optimizer.eps=1e-5": {"adam_beta1": 0.8, "adam_beta2": 0.95, "adam_epsilon": 1e-5},
+    "dataset.split=train[:10%]": {"split": "train[:10%]"},
     "clip_grad_norm=0.5 max_steps_per_epoch=7": {"max_grad_norm": 0.5, "max_steps_per_epoch": 7},
     "lr_scheduler=None": {"schedule": "constant", "warmup_steps": 0},
     WANDB: {"log_to": ("wandb",), "wandb_project": "torchtune"},
@@ -134,7 +136,7 @@ REFUSED = [
     (f"model={MODELS}.llama3_1.lora_llama3_1_9b", "lora_llama3_1_8b'?", None),
     ("loss=own.FocalLoss", "loss._component_ is own.FocalLoss", None),
     ("loss.label_smoothing=0.1", "loss.label_smoothing is 0.1", None),
-    ("optimizer.betas=[0.9,0.95]", "optimizer.betas is 0.9,0.95", None),
+    ("optimizer.betas=[0.9]", "optimizer.betas is 0.9", None),
     ("optimizer.momentum=0.5 profiler.x=${optimizer}", "optimizer.momentum is not a key", None),
     ("model.lora_rnak=4", "Did you mean 'model.lora_rank'?", None),
     ("max_steps=3", "Pass --max-steps", None),
@@ -150,7 +152,7 @@ REFUSED = [
     ("resume_from_checkpoint=True", "resumes only its own runs", {"resume": True}),
     ("checkpointer.checkpoint_files=[hf_model_0001_0.pt]", "these have other names", {"model": "other"}),
     ("dataset=own.rows dataset.depth=3", "dataset._component_ is own.rows", {"data": "rows.json"}),
-    ("dataset.split=train[:10%]", "dataset.split is train[:10%]", {"max_rows": 5}),
+    ("dataset.split=train+test", "dataset.split is train+test", {"max_rows": 5}),
     ("dataset.data_files=part.json", "single files of a Hub data set", {"data": "part.json"}),
     ("dataset.source=text dataset.data_files=a.txt", "each line of a text file", {"data": "a.txt"}),
     (f"{WANDB} metric_logger.mode=offline", "WANDB_MODE", {"log_to": "wandb"}),
@@ -175,8 +177,8 @@ def test_what_is_refused(resolve, edits, message, flags):
 
 
 def test_all_refusals_come_at_once(resolve):
-    with pytest.raises(InputError, match=r"(?s)optimizer\.eps.*label_smoothing.*nonsense"):
-        resolve(TORCHTUNE, "optimizer.eps=0.1", "loss.label_smoothing=0.1", "nonsense=1")
+    with pytest.raises(InputError, match=r"(?s)optimizer\.amsgrad.*label_smoothing.*nonsense"):
+        resolve(TORCHTUNE, "optimizer.amsgrad=True", "loss.label_smoothing=0.1", "nonsense=1")
 
 
 def test_a_component_is_never_imported(resolve, tmp_path, monkeypatch):

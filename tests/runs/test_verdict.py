@@ -33,7 +33,11 @@ def run_with(folder, trained, held_out=None, every=6, epochs=1, goal="loss", rat
         lines.append(step(number, lr=rates[number - 1], **{goal: trained(before) * draw.gauss(1, 0.06)}, **figures))
     first = {name: curve(0) for name, curve in curves.items()}
     record = {"first_eval_loss": first.pop("eval_loss", None), "first_eval": first, "data": {"rows_held_out": 100}}
-    record |= {"audit": {"tokens": 60 * 300 // epochs}, "rates": {"used": 1e-3, "auto": 1e-3 / rate}}
+    record |= {
+        "audit": {"tokens": 60 * 300 // epochs},
+        "for_verdict": {"lr_ratio": rate, "code": ["--metrics", "a.py:f"]},
+    }
+    record["classifier"] = accuracy and {"step": 60, "confusion": [], "mistakes": []}
     record |= {"metrics": ["accuracy"] * bool(accuracy), "summary": {"status": "finished", "result_step": kept}}
     return save_run(folder, lines, **record, rollouts={"rewards": ["own"]} if goal == "reward" else None)
 
@@ -54,7 +58,11 @@ RISING = falling(0.9, 12, start=0.1)
         ({"trained": MEMORISING, "held_out": turning, "epochs": 9}, "overfitted", "--keep-best"),
         ({"trained": MEMORISING, "held_out": turning, "epochs": 9, "kept": 6}, "overfitted", "chat"),
         ({"trained": MEMORISING, "held_out": turning, "epochs": 9, "every": 60}, "overfitted", "--keep-best"),
-        ({"trained": MEMORISING, "held_out": turning, "epochs": 9, "accuracy": RISING}, "good", "chat"),
+        ({"trained": MEMORISING, "held_out": turning, "epochs": 9, "accuracy": RISING}, "good", "predict"),
+        ({"trained": MEMORISING, "held_out": falling(3.3, 9), "accuracy": RISING}, "good", "predict"),
+        ({"trained": MEMORISING, "held_out": falling(4, 9), "accuracy": falling(0.9, 0, 0.9)}, "no better", "--lr"),
+        ({"trained": falling(0.1, 3), "held_out": falling(1.4, 9), "epochs": 6, "every": 60}, "unknown", "--keep-best"),
+        ({"trained": (x := lambda spent: turning(spent) + 5 * spent**4), "held_out": x, "kept": 6}, "diverged", "--lr"),
         ({"trained": FLAT, "held_out": FLAT, "rate": 0.01}, "no better", "--lr auto"),
         ({"trained": falling(7, 9), "held_out": falling(7, 9)}, "no better", "--lr 0.00033"),
         ({"trained": FAST, "held_out": FAST, "accuracy": falling(0.13, 9, 0.12)}, "no better", "--continue-from"),
@@ -72,7 +80,7 @@ def test_the_report_opens_with_the_verdict_and_its_command_is_quoted(tmp_path):
     folder = run_with(tmp_path / "it's $(a) run", SLOW, SLOW, accuracy=falling(0.5, 2, 0.05))
     verdict = verdict_on(History(folder))
     assert verdict.figures == "On 100 held-out rows, the accuracy went from 5% to 44%, and the loss from 3.00 to 1.42."
-    assert shlex.split(verdict.command) == ["anytune", "train", "--continue-from", str(folder)]
+    assert shlex.split(verdict.command) == ["anytune", "train", "--continue-from", str(folder), "--metrics", "a.py:f"]
     write_report([folder], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
     assert text.index(verdict.judgement) < text.index("Held-out loss")

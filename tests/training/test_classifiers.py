@@ -71,6 +71,7 @@ def test_a_classifier_learns_and_its_report_names_the_mislabelled_row(keys, comm
     keys["data"] = write_csv(tmp_path / "more.csv", tickets(160))
     outcome = command("train", "classify", **{k: x for k, x in keys.items() if k not in ("classify", "eval_split")})
     assert outcome.code == 0 and "the answers are 5 labels" in outcome.err, outcome.err
+    assert "has not been trained on the label of 1 row" in outcome.err
     record, lines = record_of(keys["out"]), tiny.read_jsonl(keys["out"] / "metrics.jsonl")
     result = record["summary"]["metrics"]
     assert (
@@ -102,8 +103,8 @@ def test_exports_checkpoints_and_later_runs_keep_the_classes(keys, tmp_path):
     uncalibrated = answers(run.path / "checkpoints" / checkpoints_in(run.path)[-1])
     assert [x["prediction"] for x in uncalibrated] == [x["prediction"] for x in own] and uncalibrated != own
     assert not {x["prediction"] for x in answers(run, classify=False)} & set(LABELS)
-    fewer = tickets(20, labels=["refund", "new"])
-    later = anytune.train(**keys | {"init_adapter": run, "data": fewer, "out": tmp_path / "later"})
+    fewer = [*tickets(3, labels=["refund"]), {"text": "at sea", "category": "new"}]
+    later = anytune.train(**keys | {"init_adapter": run, "data": fewer, "eval_split": None, "out": tmp_path / "later"})
     assert set(classes_of(later.path)["labels"]) == {*LABELS, "new"}
     (run.path / "classes.json").write_text('{"labels": {"a": []}}')
     with pytest.raises(InputError, match=r"classes\.json' is damaged"):
@@ -173,4 +174,4 @@ def test_the_temperature_undoes_overconfidence_and_a_few_right_rows_give_no_cert
     assert found.temperature() == pytest.approx(3, rel=0.1)
     assert found.calibration_error(found.temperature()) < 0.03 < 0.15 < found.calibration_error(None)
     perfect = Classified.of(classes, 30 * np.eye(4), "abcd")
-    assert confidences(perfect.scores, perfect.temperature()) == pytest.approx(5 / 6, abs=1e-3)
+    assert confidences(perfect.scores, perfect.temperature()) == pytest.approx(24.5 / 25, abs=1e-3)

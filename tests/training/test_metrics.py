@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 import torch
@@ -175,6 +176,18 @@ def test_one_flag_takes_a_run_further(recipe, command, more):
     assert anytune.train(continue_from=first, resume=True).eval_loss == record_of(folders[1])["summary"]["eval_loss"]
 
 
+def test_a_later_day_holds_out_the_same_rows_and_rows_that_were_trained_are_noted(recipe, command):
+    template = "{{ strftime_now('%H:%M:%S') }}" + tiny.CHATML
+    first = anytune.train(**recipe, eval_split=0.5, chat_template=template)
+    time.sleep(1)
+    later = anytune.train(continue_from=first)
+    assert (
+        record_of(later.path)["identity"]["fingerprints"]["eval_data"]
+        == record_of(first.path)["identity"]["fingerprints"]["eval_data"]
+    )
+    assert "will look too good" in command("train", "--overwrite", continue_from=first.path, eval_split=0.8).err
+
+
 def test_only_a_finished_run_can_be_taken_further(recipe, tmp_path):
     stop_after(1, **recipe)
     for run, message in ((recipe["out"], "has not finished"), (tmp_path, "is not a run")):
@@ -195,7 +208,7 @@ def test_a_run_keeps_the_rate_that_auto_gave_it(recipe, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags", "steps"), [(180, {}, 84), (9000, {}, 1689), (5, {}, 20), (180, {"epochs": 1}, 12)]
+    ("rows", "flags", "steps"), [(180, {}, 60), (9000, {}, 1689), (5, {}, 20), (180, {"epochs": 1}, 12)]
 )
 def test_a_task_recipe_gives_a_small_file_enough_steps(rows, flags, steps):
     assert Schedule.of(make_recipe("classify", {"lr": 1, **flags}), rows).steps == steps

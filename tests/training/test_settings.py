@@ -35,6 +35,10 @@ CHANGES = {
     "warmup_steps": 2,
     "weight_decay": 1.0,
     "max_grad_norm": 0,
+    "min_steps": 7,
+    "adam_beta1": 0.5,
+    "adam_beta2": 0.5,
+    "adam_epsilon": 1e-3,
     "precision": "bf16",
 }
 # One key of each kind is tried on every change.
@@ -44,7 +48,7 @@ TESTED_ELSEWHERE = {
     *("model", "revision", "trust_remote_code", "data", "eval_data", "eval_every", "init_adapter", "optimizer"),
     *("device", "kernels", "tf32", "out", "overwrite", "memory_limit", "recompute", "share_prefix"),
     *("split", "subset", "columns", "template_args", "skip_bad_rows", "samples", "log_to"),
-    *("resume", "save_every", "keep_checkpoints", "keep_best", "processes", "shard"),
+    *("resume", "save_every", "keep_checkpoints", "keep_best", "metrics", "patience", "processes", "shard"),
     *("encoding", "long_text", "long_rows", "blank_answers", "alpaca_preamble", "eos_token", "classify"),
     "empty_system_turn",
     *("inherit", "share_system", "wandb_project", "wandb_entity", "wandb_name"),

@@ -63,9 +63,9 @@ class Audit:
         counts = {f"rows_{listing.verb}": len(listing) for listing in data.listings}
         counts |= {"rows_duplicate": data.duplicates(), "rows_shared": self.shared}
         sizes = {"rows": len(self._units), "rows_held_out": self.held_out, "feedback": data.feedback}
-        reading = {"shapes": data.shapes} | ({"class_columns": data.class_columns} if data.class_columns else {})
-        reading |= {"sources": sources} if (sources := self._sources()) else {}
-        reading |= {"held_out_sources": list(self.held_out_by_source)} if len(self.held_out_by_source) > 1 else {}
+        optional: dict[str, Any] = {"class_columns": data.class_columns, "sources": self._sources()}
+        optional["held_out_sources"] = list(self.held_out_by_source) if len(self.held_out_by_source) > 1 else []
+        reading = {"shapes": data.shapes} | {key: x for key, x in optional.items() if x}
         return {
             "data": {"fingerprint": self.training.fingerprint(), **sizes, **counts, **reading},
             "template": {"name": self.encoder.template_name, "stop": self.encoder.stops()},

@@ -48,21 +48,21 @@ class Classes:
     def longest_opening(self) -> int:
         return max(map(len, self.openings))
 
-    def with_those_of(self, earlier: "Classes | None") -> "Classes":
-        """A run that goes on from a classifier keeps its classes, if its own rows have any of them."""
-        if earlier is None or earlier.labels.keys().isdisjoint(self.labels):
-            return self
-        return Classes(dict(sorted((earlier.labels | self.labels).items())))
 
+def find_classes(
+    examples: StoredExamples, encoder: Encoder, is_asked: bool, earlier: Classes | None = None
+) -> Classes | None:
+    """The labels, if the examples' answers are short and form a small closed set.
 
-def find_classes(examples: StoredExamples, encoder: Encoder, is_asked: bool) -> Classes | None:
-    """The labels, if the examples' answers are short and form a small closed set."""
+    Rows that go on with the labels of an `earlier` classifier keep all of those, however few rows they are.
+    """
     bounds = _ASKED if is_asked else _UNASKED
     # An answer that was cut is no label, and a row that is repeated says nothing new.
     rows = examples.where(examples.column("full_length") == examples.column("length"))
     rows = StoredExamples(rows.store, rows.records[np.unique(rows.column("digest"), return_index=True)[1]])
-    are_short = rows and rows.label_counts().max() <= bounds.tokens and rows.first_labels().min() > 1
-    answers = rows.answers(bounds.classes) if are_short and encoder.has_template else None
+    most = _ASKED if earlier else bounds
+    are_short = rows and rows.label_counts().max() <= most.tokens and rows.first_labels().min() > 1
+    answers = rows.answers(most.classes) if are_short and encoder.has_template else None
     labels: dict[str, Tokens] = {}
     sizes: Counter[str] = Counter()
     # A label that is spelled in several ways, such as with a space after it, keeps its commonest tokens.
@@ -70,14 +70,15 @@ def find_classes(examples: StoredExamples, encoder: Encoder, is_asked: bool) -> 
         turn = encoder.replies.turn(encoder.replies.decoded(tokens))
         labels.setdefault(label := "" if turn.reasoning else turn.content, tokens)
         sizes[label] += size
-    if (
-        "" not in labels
-        and 2 <= len(labels) <= len(rows) / bounds.rows_of_a_class
+    is_closed = (
+        2 <= len(labels) <= len(rows) / bounds.rows_of_a_class
         and list(sizes.values()).count(1) <= bounds.lone * len(rows)
         and sum(bool(re.fullmatch(r"[\W\d]*\d[\W\d]*", label)) for label in labels) <= bounds.numbers
-    ):
-        return Classes(dict(sorted(labels.items())))
-    return None
+    )
+    known = sum(sizes[label] for label in earlier.labels) if earlier else 0
+    if earlier and known and (is_closed or 2 * known >= len(rows)):
+        labels, is_closed = earlier.labels | labels, True
+    return Classes(dict(sorted(labels.items()))) if is_closed and "" not in labels else None
 
 
 def note_classes(classes: Classes | None, is_asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -48,11 +49,15 @@ def find_parts(
         raise InputError(f"Data '{pipe}' is a pipe, which a run with such entries could not read again. Save it first.")
     else:
         found, parts = [], []
+        # The recipe's split and subset must be of use to some entry that has none of its own.
+        others = [str(x) for x in data if keys_of(x).keys().isdisjoint({"split", "subset"})]
+        if others and (subset or split != "train"):
+            sources_by_entry(others, split, subset, held_out)
         for entry in data:
             keys = keys_of(entry)
             own_split, own_rows = split_and_range(keys["split"]) if "split" in keys else (split, rows)
             found += sources_by_entry(
-                [str(entry)], own_split, keys.get("subset", subset), held_out and "split" not in keys
+                [str(entry)], own_split, keys.get("subset", subset), held_out and "split" not in keys, must_use=keys
             )
             own = {key: keys[key] for key in ("weight", "columns", "max_rows") if key in keys}
             parts.append(Part(files=len(found[-1]), has_keys=True, rows=own_rows, **own))
@@ -64,7 +69,8 @@ def find_parts(
 
 def _names(entries: Sequence[Any]) -> list[str]:
     """Names that tell the entries apart and hold no path, since loggers get them."""
-    names = [(hub_id(x) and x) or PurePath(x).name or "data" if isinstance(x, str) else "table" for x in entries]
+    texts = (x if isinstance(x, str) else "table" for x in entries)
+    names = [re.sub("@[^/]*", "", hub_id(x) or "") or PurePath(x).name or "data" for x in texts]
     return [str(x) if names.count(x) == 1 else f"{x} {number}" for number, x in enumerate(names, 1)]
 
 

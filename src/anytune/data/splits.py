@@ -257,11 +257,13 @@ def read_splits(
     encoder: Encoder,
     refuses: bool = True,
     offered_columns: Mapping[str, str] | None = None,
+    earlier_classes: Classes | None = None,
 ) -> tuple[Splits, Audit]:
     """Reads the training and the held-out examples.
 
     With `refuses` false, data that has lost too many rows is still returned, so that it can be shown.
-    `offered_columns` are those of the run that this one starts from, and apply to data that has them.
+    `offered_columns` and `earlier_classes` are those of the run that this one starts from. They apply to data that
+    has them.
     """
     inputs, takes_columns = inputs_of(recipe, source), False
     for index, given in enumerate(inputs):
@@ -283,8 +285,8 @@ def read_splits(
     training, held_out = data.examples, datasets[1].examples if recipe.eval_data else None
     if recipe.eval_split is not None:
         training, held_out = hold_out(training, recipe.eval_split, data.settings.parts[0].has_keys)
-    is_supervised = data.feedback == "none" and not data.task_columns
-    classes = find_classes(training, encoder, recipe.classify) if is_supervised else None
+    is_supervised = data.feedback == "none" and not any(dataset.task_columns for dataset in datasets)
+    classes = find_classes(training, encoder, recipe.classify, earlier_classes) if is_supervised else None
     training = weighted(training, data.settings.parts)
     by_source = by_part(held_out, datasets[-1].settings.parts) if held_out else {}
     shared = 0 if held_out is None else count_shared(training, held_out)

@@ -37,7 +37,18 @@ _FORMATS = {
     "gguf-adapter": ("gguf", "adapter", "A LoRA adapter for a GGUF of {}"),
 }
 _SETTINGS = (
-    *("objective", "beta", "batch_size", "epochs", "max_steps", "lr", "schedule", "weight_decay", "max_length"),
+    *(
+        "objective",
+        "beta",
+        "batch_size",
+        "epochs",
+        "min_steps",
+        "max_steps",
+        "lr",
+        "schedule",
+        "weight_decay",
+        "max_length",
+    ),
     *("train_on", "seed"),
 )
 _SUMMARY = {

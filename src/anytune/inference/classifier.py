@@ -18,6 +18,7 @@ LabelScores = NDArray[np.float64]
 # The rows that are laid out together have at most so many tokens, if each label is counted with its prompt.
 _TOKENS_AT_A_TIME = 1 << 21
 _TEMPERATURES, _SEARCH_ROUNDS = (0.1, 100.0), 40
+_PRIOR_ROWS = 20
 # As in Guo et al., 2017.
 _BINS = 15
 
@@ -76,10 +77,11 @@ class Classified:
     def temperature(self) -> float:
         """The temperature at which the mean confidence equals the accuracy (Clarté et al., 2023).
 
-        Unlike a fit by likelihood, one mislabelled row moves it little. The accuracy counts one more right and one more
-        wrong row, so that a few rows which are all right do not make the model certain.
+        Unlike a fit by likelihood, one mislabelled row moves it little. A few rows say little of the accuracy, so the
+        model's own confidence counts as some more rows, and one that is half right keeps it from being certain.
         """
-        (low, high), accuracy = _TEMPERATURES, (self.are_right.sum() + 1) / (len(self.expected) + 2)
+        right = self.are_right.sum() + _PRIOR_ROWS * confidences(self.scores, None).mean() + 0.5
+        (low, high), accuracy = _TEMPERATURES, right / (len(self.expected) + _PRIOR_ROWS + 1)
         for _ in range(_SEARCH_ROUNDS):
             middle = (low * high) ** 0.5
             low, high = (middle, high) if confidences(self.scores, middle).mean() > accuracy else (low, middle)

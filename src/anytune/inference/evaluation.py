@@ -57,6 +57,9 @@ class Judge(Protocol):
     """Measures a model by an objective other than SFT."""
 
     @property
+    def recipe(self) -> Recipe: ...
+
+    @property
     def reading(self) -> Mapping[str, Any]:
         """The `DataSettings` with which that objective reads rows."""
         ...

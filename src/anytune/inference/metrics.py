@@ -1,10 +1,10 @@
 """Task metrics: how good the model's answers to the held-out rows are, beside how likely it finds the rows' own."""
 
+import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -22,11 +22,10 @@ from anytune.inference.rollouts.rewards import Rewards
 from anytune.inference.samples import ChatMarkup
 from anytune.inference.sampling import GREEDY
 from anytune.inference.scoring import Evaluator
+from anytune.notices import count, notify
 from anytune.recipe.functions import BUILT_IN_METRICS
 from anytune.recipe.schema import Recipe
 
-# Unless `max_new_tokens` is set, an answer may be twice as long as the longest held-out one, or this long.
-_LEAST_NEW_TOKENS = 32
 _MISTAKES_KEPT = 20
 
 
@@ -58,9 +57,6 @@ class TaskMetrics:
             raise InputError("metrics measure answers, but no held-out row has a prompt that can be asked.")
         if self._compared and not any(x.task and x.task["answer"] for x in self._prompts):
             raise InputError(f"Metric '{self._compared[0]}' needs answers, and no held-out row has one.")
-        if self._prompts and not (recipe.is_changed("max_new_tokens") or splits.has_prompts):
-            longest = max(row.label_count for row in splits.held_out)
-            recipe = recipe.model_copy(update={"max_new_tokens": max(2 * longest, _LEAST_NEW_TOKENS)})
         self._recipe = recipe.model_copy(update={"reward": rewarded, "reward_weights": None, "generations": 1})
         columns = {name for x in self._prompts if x.task for name in x.task["columns"]}
         self._rewards = Rewards(self._recipe, columns, noun="metric")
@@ -70,8 +66,10 @@ class TaskMetrics:
         # On rank 0, a classifier's latest choices, and the rows that they were made for.
         self.classified: Classified | None = None
         self._asked: list[tuple[str, list[int]]] = []
+        # Every evaluation would repeat a note.
+        self._note = functools.cache(notify)
 
-    @cached_property
+    @functools.cached_property
     def _player(self) -> Player:
         return Player(self._recipe, self._encoder(), self._splits.cut_at)
 
@@ -93,6 +91,8 @@ class TaskMetrics:
         for prompts in evaluator.rounds([(prompt,) for prompt in self._prompts]):
             self._player.play(some := [Rollout(prompt, GREEDY) for (prompt,) in prompts], evaluator)
             rollouts += some
+        if any(rollout.is_cut_off for rollout in rollouts):
+            self._note("some held-out answers did not end within max_new_tokens, and are measured as far as they got.")
         return rollouts
 
     def _classify(self, evaluator: Evaluator) -> tuple[dict[str, float], list[Rollout]]:
@@ -102,6 +102,9 @@ class TaskMetrics:
         room = (self._splits.context or math.inf) - classes.longest_opening
         rows = ((x.origin, *prompt_and_label(x, self._encoder())) for x in self._splits.held_out)
         asked = [row for row in rows if len(row[1]) <= room]
+        if unknown := [row for row in asked if row[2] not in classes.labels]:
+            rows_of = f"{count(len(unknown), 'row')}, such as {unknown[0][2]!r} in {unknown[0][0]}"
+            self._note(f"the model has not been trained on the label of {rows_of}. Each counts as a mistake.")
         scores = label_scores(evaluator, classes, [ids for _, ids, _ in asked])
         if not (asked and np.isfinite(scores).all()):
             self.classified = None
@@ -116,7 +119,7 @@ class TaskMetrics:
         if (found := self.classified) is None:
             return {}
         sure, markup = confidences(found.scores, temperature := found.temperature()), ChatMarkup(self._encoder())
-        wrong = sorted(np.flatnonzero(~found.are_right), key=lambda index: -sure[index])[:_MISTAKES_KEPT]
+        wrong = sorted(np.flatnonzero(~found.are_right).tolist(), key=lambda index: -sure[index])[:_MISTAKES_KEPT]
         mistakes = [
             {
                 "origin": self._asked[index][0],

@@ -62,6 +62,7 @@ from anytune.planner.workspace import Workspace
 from anytune.recipe import TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe
 from anytune.recipe.functions import FROM_PYTHON, names_file, names_in, parse_metrics
+from anytune.recipe.schema import Recipe
 from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
 from anytune.runs.record import RECIPE_FILE, run_folder_of
 from anytune.runs.saved_recipe import read_run_recipe
@@ -279,9 +280,11 @@ class TrainedModel:
         given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
         given = given.with_settings(feedback=("none",), prompts="never", tools=())
         data = {} if "columns" in self._overrides else self.record.get("data", {})
-        for chosen in filter(None, (data.get("class_columns"), *(x["columns"] for x in data.get("sources", ())))):
+        own = recipe.columns or data.get("class_columns")
+        for chosen in filter(None, (own, *(x["columns"] for x in data.get("sources", ()))) if data else ()):
             # Rows to predict for need have no label.
-            if given.has_columns({part: x for part, x in chosen.items() if has_answers or part != "response"}):
+            needed = {part: x for part, x in chosen.items() if has_answers or part != "response"}
+            if needed and given.has_columns(needed):
                 return given.with_settings(columns=chosen)
         return given
 
@@ -338,7 +341,7 @@ class TrainedModel:
         given = given.with_settings(feedback=(dataset.feedback,))
         questions = questions_in(given, examples, self.encoder) if generates else []
         asked = self._with_prompts(questions, max_new_tokens or MAX_NEW_TOKENS) if generates else []
-        metrics = self._task_metrics(given, dataset, max_new_tokens)
+        metrics = self._task_metrics(judge.recipe if judge else self.recipe, given, dataset, max_new_tokens)
         report(dataset)
         overlap = self._overlap(dataset) if self.record and not is_detached_checkpoint(self.folder) else {}
         figures = judge.figures(dataset) if judge else {}
@@ -354,7 +357,9 @@ class TrainedModel:
             result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
         return result | overlap
 
-    def _task_metrics(self, given: DataInput, dataset: Dataset, max_new_tokens: int | None) -> TaskMetrics:
+    def _task_metrics(
+        self, recipe: Recipe, given: DataInput, dataset: Dataset, max_new_tokens: int | None
+    ) -> TaskMetrics:
         examples, settings = dataset.examples.good(), dataset.settings
         has_labels = dataset.feedback == "none" and not dataset.task_columns and examples.first_labels().min() > 1
         splits = Splits(
@@ -368,7 +373,7 @@ class TrainedModel:
             held_out_prompts=lambda: given.as_prompts(dataset, examples, self.encoder),
         )
         keys = self.metric_keys | ({"max_new_tokens": max_new_tokens} if max_new_tokens else {})
-        return TaskMetrics(self.recipe.model_copy(update=keys), splits, lambda: self.encoder)
+        return TaskMetrics(recipe.model_copy(update=keys), splits, lambda: self.encoder)
 
     def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
         if self.classes:

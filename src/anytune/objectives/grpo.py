@@ -140,8 +140,10 @@ class GRPO(OnPolicy):
         scored = self.rewards.score([[x] for x in rollouts], self.state["step"], self._steps)
         figures = {"reward": math.nan} | self._figures_of(scored) if rollouts else {}
         totals = {x.prompt.origin: self.rewards.total(scored.values[x]) for x in rollouts}
-        for name, prompts in self.splits.held_out_by_source.items():
-            figures[f"reward/{name}"] = fmean([x for p in prompts if (x := totals[p.origin]) is not None] or [math.nan])
+        for name, rows in self.splits.held_out_by_source.items():
+            figures[f"reward/{name}"] = fmean(
+                [x for row in rows if (x := totals[row.origin]) is not None] or [math.nan]
+            )
         return evaluator.world.broadcast(figures)
 
     def _figures_of(self, scored: Scored) -> dict[str, float]:

@@ -15,7 +15,7 @@ from anytune.errors import InputError, did_you_mean
 from anytune.notices import notify
 from anytune.recipe import CODE_KEYS
 from anytune.recipe.functions import names_file, names_in
-from anytune.recipe.mixing import as_written
+from anytune.recipe.mixing import as_written, parse_entry
 from anytune.recipe.objectives import LOSS_KEYS, OBJECTIVES
 from anytune.recipe.schema import Recipe, flag
 from anytune.recipe.synonyms import our_key, refuse_unknown, refuse_unreadable_kinds
@@ -220,6 +220,14 @@ def _own_values(path: Path, root: yaml.MappingNode) -> dict[str, Any]:
         is_text = key in _TEXT_KEYS and isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         with _explaining_errors(path):
             values[key] = node.value if is_text else loader.construct_object(node, deep=True)
+        # In a file, a mapping with a path is never a row, so a key that is unknown there is a mistake.
+        for entry in (
+            (values[key] if isinstance(values[key], list) else [values[key]]) if key in ("data", "eval_data") else ()
+        ):
+            try:
+                parse_entry(entry, may_be_row=False)
+            except ValueError as error:
+                raise InputError(f"Recipe '{path}': in {key}, {error}.") from None
     return values
 
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
-from anytune.errors import did_you_mean
 from anytune.recipe.values import parse_columns
 from anytune.recipe.yaml_text import AliasError, compose
 
@@ -82,7 +81,7 @@ def parse_entry(value: Any, may_be_row: bool) -> Any:
     if unknown and may_be_row:
         return value
     if unknown:
-        raise ValueError(f"an entry has no key '{unknown[0]}'{did_you_mean(unknown[0], _Keys.model_fields)}")
+        raise ValueError(f"an entry has no key '{unknown[0]}', only {', '.join(_Keys.model_fields)}")
     try:
         path = os.fspath(x) if isinstance(x := value["path"], os.PathLike) else x
         keys = dict(_Keys(**value | {"path": path}))

@@ -48,7 +48,7 @@ class Identity:
     settings: dict[str, Any]
     # Digests of the model, the starting adapter, the adapted modules and the tokenised rows.
     fingerprints: dict[str, str | None]
-    # When the run first started. A chat template that writes the date gets this date on every resume.
+    # The date that a chat template writes: when the run started, or the first that it goes on from.
     started: str
     # Where the base model and the starting adapter were found.
     model: str

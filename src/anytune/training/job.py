@@ -8,9 +8,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anytune.data.audit import Audit
 from anytune.data.readers.sources import pinned
 from anytune.data.splits import Splits, encoder_for, inputs_of, read_splits
+from anytune.data.store import StoredExamples
 from anytune.distributed.world import ConnectedWorld, World
 from anytune.errors import InputError
 from anytune.hardware.device import Device
@@ -20,7 +23,7 @@ from anytune.inference.teacher import Teacher
 from anytune.model_types import CausalLM
 from anytune.models.adapters.lora import Lora
 from anytune.models.loading.source import ModelSource
-from anytune.notices import notify
+from anytune.notices import count, notify
 from anytune.objectives.choice import with_objective
 from anytune.planner.fitting import planner_for, require_fit
 from anytune.planner.search import Planner
@@ -29,6 +32,9 @@ from anytune.recipe.schema import Recipe
 from anytune.runs.adapter_files import StoredAdapter
 from anytune.runs.checkpoints import Checkpoint
 from anytune.runs.claim import EarlierRun, check_usable, rollouts_file
+from anytune.runs.folder import read_digests
+from anytune.runs.opening import record_of
+from anytune.runs.record import run_folder_of
 from anytune.runs.saved_recipe import began_in_format_1
 from anytune.runs.trained_recipe import read_classes
 from anytune.training.identity import Identity, format_1_advice, identify, read_as_in_format_1
@@ -48,6 +54,7 @@ class Inputs:
     out: Path
     # The run that is in `out` already.
     earlier: EarlierRun | None
+    # The time that the chat template sees.
     started: datetime
     source: ModelSource
     splits: Splits
@@ -107,9 +114,12 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     require_to_start(asked, "data", "out")
     out = check_usable(asked)
     before = Identity.of_run(out, earlier.record) if earlier and asked.resume else None
-    started = datetime.fromisoformat(before.started) if before else datetime.now().replace(microsecond=0)
     start = find_start(asked, before, out)
     source, tokenizer = start.source, start.tokenizer()
+    origin = Path(start.recipe.init_adapter or source.name)
+    # Rows are held out by their tokens, so a run that starts from another takes the date that its template wrote.
+    date = before.started if before else record_of(origin).get("identity", {}).get("started")
+    started = datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0)
     # The base may have been named only now.
     check_usable(start.recipe)
     known, commits = len(tokenizer), dict(before.data_commits) if before else {}
@@ -124,6 +134,8 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     if teacher := Teacher.of(recipe):
         teacher.check_vocabulary(tokenizer)
     read = functools.partial(read_splits, source=source, encoder=encoder, offered_columns=start.offered_columns)
+    # A resumed run's start may be gone, and the run has its classes already.
+    read = functools.partial(read, earlier_classes=read_classes(out if before else origin))
     way_on = format_1_advice(out, earlier) if before and earlier else ""
     try:
         if before and began_in_format_1(before.implied):
@@ -139,12 +151,9 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     encoder.match_generation_prompt(audit.datasets[0].share_with)
     recipe, implied = recipe.model_copy(update={"columns": splits.columns}), start.implied_for(splits)
     recipe = with_objective(recipe, splits, source)
-    if splits.classes:
-        # A resumed run's start may be gone, and the run has its classes already.
-        earlier_classes = read_classes(out if before else Path(recipe.init_adapter or source.name))
-        splits = dataclasses.replace(splits, classes=splits.classes.with_those_of(earlier_classes))
     if before is None:
         note_inherited(recipe, implied)
+        _note_held_out_rows_seen(splits, origin)
     if asked.lr == "auto" and before is None:
         # A later release may choose another rate, and must resume with this one.
         implied = {**implied, "lr": recipe.lr}
@@ -169,6 +178,16 @@ def read_inputs(asked: Recipe, earlier: EarlierRun | None) -> Inputs:
     if before is not None:
         before.refuse_changes(inputs.identity, out, way_on)
     return inputs
+
+
+def _note_held_out_rows_seen(splits: Splits, origin: Path) -> None:
+    if (
+        isinstance(rows := splits.held_out, StoredExamples)
+        and (trained := read_digests(run_folder_of(origin))) is not None
+    ):
+        seen = rows.store.count_rows(rows.records[np.isin(rows.column("content_digest"), trained)])
+        if seen:
+            notify(f"'{origin}' was trained on {count(seen, 'held-out row')}, so the figures will look too good.")
 
 
 def plan_job(inputs: Inputs, world: World) -> Job:

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ from anytune.models.loading.stored import Blockwise
 from anytune.notices import count, in_units, notify, notify_once
 from anytune.planner.description import updated_plan
 from anytune.planner.footprint import checkpoint_bytes
-from anytune.planner.schedule import auto_lr
 from anytune.planner.workspace import plan_to_json
 from anytune.progress import StepProgress
 from anytune.recipe.values import Interval
@@ -37,7 +37,7 @@ from anytune.training.divergence import check_learned
 from anytune.training.job import Job
 from anytune.training.loggers import logger_files, open_loggers
 from anytune.training.prepare import Prepared
-from anytune.training.reporting import LiveReport, warn_of_collapse, write_report
+from anytune.training.reporting import LiveReport, for_verdict, warn_of_collapse, write_report
 from anytune.training.state import Metrics, TrainState
 
 # One failure to save may pass. After more, training on would only add to what is lost.
@@ -52,6 +52,8 @@ class CannotSaveError(TrainingError):
 class Recorder:
     def __init__(self, job: Job, prepared: Prepared, on_step: OnStep | None = None) -> None:
         """Nothing is written until `open`."""
+        resumed = job.earlier.record if job.earlier and job.checkpoint else {}
+        self._first_start = resumed.get("started") or datetime.now().replace(microsecond=0).isoformat()
         self._on_step, self._live_report = on_step, LiveReport(job.out)
         self._job, self._recipe, self._prepared, self._stepper = job, job.recipe, prepared, prepared.stepper
         self.folder = RunFolder(
@@ -358,7 +360,7 @@ class Recorder:
         job = self._job
         plan = updated_plan(self._prepared.plan, self._stepper.workspace, job.precision)
         return {
-            "started": job.started.isoformat(),
+            "started": self._first_start,
             "base": {"model": job.source.name, "revision": job.source.commit, "quantize": job.recipe.quantize},
             "plan": {topic: dataclasses.asdict(decision) for topic, decision in plan.items()},
             **job.splits.record,
@@ -367,7 +369,7 @@ class Recorder:
             "first_eval": state.first_eval,
             "metrics": self._prepared.objective.metric_names,
             "classifier": state.findings or None,
-            "rates": {"used": job.recipe.lr, "auto": auto_lr(job.recipe, job.source)},
+            "for_verdict": for_verdict(job.recipe, job.source),
             **self._prepared.objective.record(state.objective),
         }
 

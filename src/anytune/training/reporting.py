@@ -6,9 +6,15 @@ Start-up need not wait for the report's modules, so each function imports them.
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from anytune.errors import AnytuneError
+from anytune.models.loading.source import ModelSource
 from anytune.notices import collecting_notes, notify, say
+from anytune.planner.schedule import auto_lr
+from anytune.recipe import CODE_KEYS
+from anytune.recipe.functions import as_saved, names_file
+from anytune.recipe.schema import Recipe, flag
 from anytune.runs.record import REPORT_FILE
 
 # A page is written this often, or less often if that would take over a fiftieth of the run's time.
@@ -44,6 +50,16 @@ def warn_of_collapse(out: Path) -> None:
     with suppress(AnytuneError):
         if warning := collapse_warning(History(out)):
             notify(warning[0].lower() + warning[1:])
+
+
+def for_verdict(recipe: Recipe, source: ModelSource) -> dict[str, Any]:
+    named = {key: getattr(recipe, key) for key in CODE_KEYS if any(map(names_file, getattr(recipe, key) or ()))}
+    return {
+        "lr_ratio": recipe.peak_lr / auto_lr(recipe, source),
+        "keeps_best": recipe.keep_best,
+        "saves_rollouts": recipe.save_rollouts is not None,
+        "code": [word for key, entries in named.items() for entry in entries for word in (flag(key), as_saved(entry))],
+    }
 
 
 def say_verdict(out: Path) -> None:

@@ -214,7 +214,7 @@ class Trainer:
             if merit < to_beat or (merit == to_beat and "eval_loss" in figures):
                 return
             own = {k: x.detach().to("cpu", copy=True) for k, x in self.stepper.parameters.items() if self._keeps(k)}
-            gained_at = state.step if merit[0] > to_beat[0] else state.gained_at
+            gained_at = metrics["step"] if merit[0] > to_beat[0] else state.gained_at
             state = replace(state, best=Best(state.step, figures, own), gained_at=gained_at)
         findings = self.objective.task_metrics and self.objective.task_metrics.findings()
         self.state = replace(state, findings=findings | {"step": state.step} if findings else {})

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,9 @@ def find_sources(
     return [source for sources in sources_by_entry(data, split, subset, held_out) for source in sources]
 
 
-def sources_by_entry(data: Sequence[Any], split: str, subset: str | None, held_out: bool) -> list[list[Source]]:
+def sources_by_entry(
+    data: Sequence[Any], split: str, subset: str | None, held_out: bool, must_use: Collection[str] = ("split", "subset")
+) -> list[list[Source]]:
     """The sources of each name or table in `data`, or of its rows. `held_out` is true for evaluation data."""
     request, found = SplitRequest(split, subset, held_out), _Found()
     if not data:
@@ -77,6 +79,8 @@ def sources_by_entry(data: Sequence[Any], split: str, subset: str | None, held_o
         for number, table in enumerate(data, start=1):
             _add_table(table, f"table {number}, row" if len(data) > 1 else "row", request, found)
     if not held_out:
+        found.uses_split |= "split" not in must_use
+        found.uses_subset |= "subset" not in must_use
         _refuse_unused(data, request, found)
     # The remarks go with the first source, since reading may stop before any other.
     first, remarks = found.sources[0][0], tuple(found.remarks)

@@ -173,9 +173,15 @@ class Classifier(_Section):
     mistakes: list[Mistake]
 
 
-class Rates(_Section):
-    used: Annotated[float, Field(gt=0)]
-    auto: Annotated[float, Field(gt=0)]
+class ForVerdict(_Section):
+    """What the verdict needs to know of the recipe, to suggest a command."""
+
+    # The run's rate, over that of `lr: auto`.
+    lr_ratio: float = 1.0
+    keeps_best: bool = False
+    saves_rollouts: bool = False
+    # The flags that name the run's functions, which a recipe file alone may not.
+    code: list[str] = []
 
 
 class Fingerprints(_Section):
@@ -200,7 +206,7 @@ class Record(_Section):
     rollouts: Rollouts | None = None
     metrics: list[str] = []
     classifier: Classifier | None = None
-    rates: Rates | None = None
+    for_verdict: ForVerdict = ForVerdict()
     resumed_at: list[Count] = []
     first_eval_loss: float | None = None
     first_eval: dict[str, float | None] = {}

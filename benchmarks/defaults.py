@@ -97,12 +97,12 @@ def _tf_idf(known: list[Row], unseen: list[Row]) -> None:
 
 
 def verdicts(folder: Path, args: argparse.Namespace) -> None:
-    """Three runs on chats: one at a tenth of the usual rate, one that repeats a few rows, and one at the defaults."""
+    """Three runs on chats: one at a tenth of the usual rate, one that repeats a few rows, and one that has all rows."""
     keys = {"model": args.model[0], "data": args.data[0], "max_rows": args.rows, "eval_split": 0.2, "samples": 0}
     made_to_be = {
         "undertrained": {"lr": 1.4e-4},
         "overfitted": {"max_rows": 16, "eval_split": 0.5, "epochs": 16},
-        "good": {},
+        "good": {"max_rows": None},
     }
     for name, changes in made_to_be.items():
         verdict = verdict_on(History(anytune.train(**keys | changes, out=folder / name).path))

@@ -53,6 +53,7 @@ RISING = falling(0.9, 12, start=0.1)
         ({"trained": FAST, "held_out": FAST, "every": 60}, "good", "chat"),
         ({"trained": SLOW, "held_out": SLOW}, "undertrained", "--continue-from"),
         ({"trained": SLOW, "held_out": SLOW, "every": 60, "rate": 0.1}, "undertrained", "--lr auto"),
+        ({"trained": falling(0.002, 9), "held_out": falling(0.15, 6), "epochs": 3}, "good", "chat"),
         ({"trained": SLOW}, "undertrained", "--continue-from"),
         ({"trained": FAST}, "unknown", "eval"),
         ({"trained": MEMORISING, "held_out": turning, "epochs": 9}, "overfitted", "--keep-best"),

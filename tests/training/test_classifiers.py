@@ -148,9 +148,10 @@ def test_which_answers_are_a_closed_set(command, recipe, tmp_path, rows, more, l
     assert outcome.code == 0 and (f"are {labels} labels" in outcome.err if labels else "among which" not in outcome.err)
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out(command, recipe, tmp_path):
-    file = tiny.write_jsonl(tmp_path / "rows.jsonl", answered(["Top up", "top_up", "no"] * 5))
-    assert "'Top up' and 'top_up' are two classes" in command("data", file, model=recipe["model"]).err
+def test_labels_that_differ_only_in_spelling_are_pointed_out(command, recipe, tmp_path):
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", answered(["Top up", "top_up", "caf\xe9", "cafe\u0301."] * 5))
+    told = command("data", file, model=recipe["model"]).err
+    assert "'Top up' and 'top_up' are two classes" in told and told.count("are two classes") == 2
 
 
 def test_an_opening_ends_where_its_label_stands_alone():

@@ -1,6 +1,7 @@
 """Finds out whether the training rows' answers are the labels of a classifier, and keeps those labels."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,7 +67,7 @@ def find_classes(
     labels: dict[str, Tokens] = {}
     sizes: Counter[str] = Counter()
     # A label that is spelled in several ways, such as with a space after it, keeps its commonest tokens.
-    for tokens, size in answers.most_common() if answers else ():
+    for tokens, size in sorted((answers or {}).items(), key=lambda pair: (-pair[1], len(pair[0]))):
         turn = encoder.replies.turn(encoder.replies.decoded(tokens))
         labels.setdefault(label := "" if turn.reasoning else turn.content, tokens)
         sizes[label] += size
@@ -89,7 +90,8 @@ def note_classes(classes: Classes | None, is_asked: bool) -> None:
     notify(f"the answers are {count(len(classes.labels), 'label')}, among which eval and predict will choose.")
     spellings: dict[str, str] = {}
     for label in classes.labels:
-        if (first := spellings.setdefault(re.sub(r"[\s_]+", " ", label.casefold()), label)) != label:
+        plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).rstrip(".")
+        if (first := spellings.setdefault(plain, label)) != label:
             notify(f"labels {first!r} and {label!r} are two classes. If they are one, spell them alike.")
 
 

@@ -29,6 +29,8 @@ _RISE, _LEAST_RISE = 0.1, 0.02
 # Another rate is the first thing to try if the run's was so many times off `auto`.
 _RATE_IS_OFF = 2.5
 _NEARLY_ALL = 0.98
+# Training rows have little left to teach once their loss is this share of the held-out loss.
+_FITTED = 0.2
 # With fewer, the slope is taken from the training curve.
 _LEAST_EVALUATIONS = 4
 
@@ -135,6 +137,12 @@ class _Run:
                 "unknown",
                 "So few evaluations do not show whether the last steps helped.",
                 self._again("--keep-best"),
+            )
+        if is_unfinished and self.goal == "loss" and self.trained_ends[1] < _FITTED * self.held_out[1][-1]:
+            return (
+                "good",
+                "It has learned its training rows, so more rows would help more than more steps.",
+                self._use(),
             )
         if is_unfinished:
             curve = f"{'held-out' if has_curve else 'training'} {self.goal}"

@@ -119,6 +119,7 @@ def test_a_real_model_ends_within_1_percent_of_adamws_held_out_loss(online, outp
         data,
         "--eval-data",
         held_out,
+        *("--lr", 2e-4),
     )
     flags += ("--batch-size", 4, "--samples", 0, "--precision", "fp32", "--save-every", 7)
     for optimizer in OPTIMIZERS:

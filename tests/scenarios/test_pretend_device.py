@@ -1,7 +1,6 @@
 """Whole runs on a device that is not the CPU, where a stray tensor of the host's raises and each wait is counted."""
 
 import json
-from dataclasses import astuple
 from unittest.mock import Mock
 
 import pytest
@@ -98,7 +97,8 @@ def test_a_step_on_rollouts_gives_the_cpus_result(train, model_folder, objective
         else {"teacher": model_folder("qwen2")}
     )
     keys = own | {"data": prompts(4), "eval_data": prompts(2, seed=1), "max_new_tokens": 5}
-    expected, found = (astuple(train(**keys, **where))[2:] for where in ({"device": "cpu"}, {}))
+    runs = train(device="cpu", **keys), train(**keys)
+    expected, found = ([run.loss, run.reward, *run.metrics.values()] for run in runs)
     assert found == pytest.approx(expected, abs=1e-4)
 
 

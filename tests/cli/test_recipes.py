@@ -100,5 +100,7 @@ def test_a_built_in_recipe_trains(command, recipe, name):
     keys = {key: recipe[key] for key in ("model", "data", "out", "device", "precision", "samples")}
     if name == "dpo":
         tiny.write_jsonl(keys["data"], pairs(11))
+    if name == "grpo":
+        keys |= {"reward": "exact", "max_new_tokens": 4}
     outcome = command("train", name, **keys, max_steps=1)
     assert outcome.code == 0 and outcome.out.startswith("Trained 1 step"), outcome.err

@@ -9,15 +9,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import anytune
 from anytune.runs.report.inputs import History
 from anytune.runs.report.verdict import verdict_on
+from benchmarks.classifier_peers import PEERS, Row
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Row = dict[str, str]
 
 
 def rates(folder: Path, args: argparse.Namespace) -> None:
@@ -76,24 +76,21 @@ def classify(folder: Path, args: argparse.Namespace) -> None:
             f"{seconds:.0f} s to train and {asking:.0f} s to predict",
             flush=True,
         )
-        if args.tf_idf:
-            _tf_idf(known, unseen)
+        for name in args.peers:
+            _try_peer(name, args.model[0], known, unseen)
 
 
-def _tf_idf(known: list[Row], unseen: list[Row]) -> None:
-    """scikit-learn's logistic regression, with its regularisation chosen by cross-validation."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import GridSearchCV, KFold
-    from sklearn.pipeline import make_pipeline
-
-    steps = make_pipeline(TfidfVectorizer(sublinear_tf=True), LogisticRegression(max_iter=1000))
-    grid = {"logisticregression__C": [1, 10, 100], "tfidfvectorizer__ngram_range": [(1, 1), (1, 2)]}
-    started, search = time.monotonic(), GridSearchCV(steps, grid, cv=KFold(3))
-    search.fit([row["text"] for row in known], [row["category"] for row in known])
-    seconds = time.monotonic() - started
-    accuracy = search.score([row["text"] for row in unseen], [row["category"] for row in unseen])
-    print(f"  TF-IDF and logistic regression: {accuracy:.1%}; {seconds:.0f} s to train", flush=True)
+def _try_peer(name: str, model: str, known: list[Row], unseen: list[Row]) -> None:
+    started = time.monotonic()
+    label = PEERS[name](known, model)
+    trained = time.monotonic()
+    answers, labels = label([row["text"] for row in unseen]), {row["category"] for row in known}
+    right = fmean(answer == row["category"] for answer, row in zip(answers, unseen, strict=True))
+    print(
+        f"  {name}: {right:.1%}, and {fmean(answer not in labels for answer in answers):.1%} invented labels; "
+        f"{trained - started:.0f} s to train and {time.monotonic() - trained:.0f} s to predict",
+        flush=True,
+    )
 
 
 def verdicts(folder: Path, args: argparse.Namespace) -> None:
@@ -122,7 +119,7 @@ def main() -> None:
     add("--classes", type=int, default=8, help="for classify")
     add("--unseen", type=int, default=400, help="for classify")
     add("--seeds", type=int, nargs="+", default=[0], help="for classify")
-    add("--tf-idf", action="store_true", help="for classify: also run that baseline, which needs scikit-learn")
+    add("--peers", nargs="+", default=[], choices=PEERS, help="for classify; tf-idf needs scikit-learn")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         trials[args.trial](Path(folder), args)

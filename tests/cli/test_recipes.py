@@ -101,6 +101,8 @@ def test_a_built_in_recipe_trains(command, recipe, name):
     if name == "dpo":
         tiny.write_jsonl(keys["data"], pairs(11))
     if name == "grpo":
-        keys |= {"reward": "exact", "max_new_tokens": 4}
+        file = keys["data"].with_name("rewards.py")
+        file.write_text("def total(completion_ids, **_):\n    return list(map(sum, completion_ids))", encoding="utf-8")
+        keys |= {"reward": f"{file}:total", "max_new_tokens": 4}
     outcome = command("train", name, **keys, max_steps=1)
     assert outcome.code == 0 and outcome.out.startswith("Trained 1 step"), outcome.err

@@ -21,19 +21,19 @@ _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def rates(folder: Path, args: argparse.Namespace) -> None:
-    """The held-out loss after one epoch at `auto`'s rate, and at multiples of it."""
+    """The held-out loss after one epoch at `auto`'s rate, and at five rates that each double the one before."""
     for model in args.model:
         for data in args.data:
             keys = {"model": model, "data": data, "max_rows": args.rows, "eval_split": 0.2, "samples": 0}
             keys |= {"out": folder / "run", "overwrite": True, **json.loads(args.keys)}
             run = anytune.train(**keys)
             auto = max(line["lr"] for line in run.history)
-            losses = {x: (run if x == 1 else anytune.train(**keys, lr=x * auto)).eval_loss or 0.0 for x in args.factors}
-            each = ", ".join(f"{factor * auto:.2g}: {loss:.4f}" for factor, loss in losses.items())
+            sweep = [args.lowest * 2**doublings for doublings in range(5)]
+            losses = {lr: anytune.train(**keys, lr=lr).eval_loss or 0.0 for lr in sweep}
+            each = ", ".join(f"{lr:.2g}: {loss:.4f}" for lr, loss in losses.items())
             gap = (run.eval_loss or 0.0) / min(losses.values()) - 1
-            print(
-                f"{model}, {Path(data).name}, {run.steps} steps. {each}. auto is {gap:.1%} above the best", flush=True
-            )
+            print(f"{model}, {Path(data).name}, {run.steps} steps. {each}")
+            print(f"  auto is {auto:.2g}: {run.eval_loss:.4f}, which is {gap:+.1%} on the best", flush=True)
 
 
 def _tickets(file: str, classes: int, rows: int, unseen: int, seed: int) -> tuple[list[Row], list[Row]]:
@@ -94,7 +94,7 @@ def _try_peer(name: str, model: str, known: list[Row], unseen: list[Row]) -> Non
 
 
 def verdicts(folder: Path, args: argparse.Namespace) -> None:
-    """Three runs on chats: one at a tenth of the usual rate, one that repeats a few rows, and one that has all rows."""
+    """Three runs on chats: one at a very low rate, one that repeats a few rows, and one that has all rows."""
     keys = {"model": args.model[0], "data": args.data[0], "max_rows": args.rows, "eval_split": 0.2, "samples": 0}
     made_to_be = {
         "undertrained": {"lr": 1.4e-4},
@@ -114,7 +114,7 @@ def main() -> None:
     add("--model", nargs="+", default=[_SMALL])
     add("--data", nargs="+", required=True, help="chats, or for classify a CSV of texts and labels")
     add("--rows", type=int, default=200)
-    add("--factors", type=float, nargs="+", default=[0.25, 0.5, 1, 2, 4], help="for rates")
+    add("--lowest", type=float, default=5e-4, help="for rates: the first of the five")
     add("--keys", default="{}", help="for rates: further recipe keys, as JSON")
     add("--classes", type=int, default=8, help="for classify")
     add("--unseen", type=int, default=400, help="for classify")

@@ -137,7 +137,7 @@ def test_a_max_length_that_takes_many_answers_stops_every_command(command, recip
 
 
 @pytest.mark.parametrize(
-    ("lr", "advice"), [(1.4e-4, "10 times below"), slow(1e-3, None), full(1.4e-2, "10 times above")]
+    ("lr", "advice"), [(2.8e-4, "10 times below"), slow(1e-3, None), full(2.8e-2, "10 times above")]
 )
 def test_advice_on_the_rate(command, recipe, lr, advice):
     told = command("train", **recipe | {"lr": lr}, max_steps=1).err

@@ -140,8 +140,8 @@ def test_keys_that_do_not_go_together_are_refused_before_loading(recipe, tmp_pat
 
 
 def test_keys_that_a_method_cannot_use_are_named(recipe, command, model_folder):
-    told = command("plan", model=recipe["model"], method="full", rank=8, dropout=0.1, lr=1.4e-3).err
-    assert "does not use the recipe's rank, dropout" in told and "10 times above the usual 0.00014" in told
+    told = command("plan", model=recipe["model"], method="full", rank=8, dropout=0.1, lr=2e-3).err
+    assert "does not use the recipe's rank, dropout" in told and "10 times above the usual 0.0002" in told
     plan = command("plan", model=model_folder(**methods.TIED), bias="all", modules_to_save="lm_head,o_proj")
     assert "bias 'all' trains nothing" in plan.err and "o_proj in modules_to_save will be fully trained" in plan.err
     assert "lm_head, o_proj fully trained" in plan.out and "no longer tied" in plan.out

@@ -197,6 +197,8 @@ def test_only_a_finished_run_can_be_taken_further(recipe, tmp_path):
 
 def test_the_usual_rate_falls_with_the_width_to_that_of_published_practice():
     assert usual_lr("sft", 4096, 32) == pytest.approx(2e-4) == 10 * usual_lr("sft", 4096, None)
+    rates = [usual_lr("sft", width, 32) for width in (768, 960, 2048, 4095, 4097, 8192)]
+    assert rates == [2.8e-3, 2e-3, 6e-4, 2e-4, 2e-4, 1e-4]
     assert usual_lr("sft", 64, 32) == usual_lr("sft", 576, 16) == 2 * usual_lr("sft", 576, 128)
     assert (usual_lr("dpo", 576, 32), usual_lr("grpo", 576, 32)) == (5e-5, 2e-4)
 

@@ -14,16 +14,15 @@ from anytune.recipe.schema import Recipe
 _EVALUATIONS_FOR_BEST = 10
 # `min_steps` repeats a row at most so often.
 _MOST_EPOCHS = 20
-# Fully trained modules share the adapter's rate, and a small model's would be ten times too high for them.
-_MOST_FOR_MODULES = 2e-4
+# Fully trained weights do worse above this rate, even in a small model. `modules_to_save` share the adapter's rate.
+_MOST_FOR_WEIGHTS = 2e-4
 
 
 def auto_lr(recipe: Recipe, source: ModelSource) -> float:
     alpha = recipe.alpha * (math.sqrt(recipe.rank) if recipe.rslora else 1)
     width = getattr(source.text_config, "hidden_size", None) or source.meta_model().get_input_embeddings().embedding_dim
-    if recipe.method == "full":
-        return usual_lr(recipe.objective, width, None)
-    return min(usual_lr(recipe.objective, width, alpha), _MOST_FOR_MODULES if recipe.modules_to_save else math.inf)
+    rate = usual_lr(recipe.objective, width, None if recipe.method == "full" else alpha)
+    return min(rate, _MOST_FOR_WEIGHTS) if recipe.method == "full" or recipe.modules_to_save else rate
 
 
 def advise_on_lr(recipe: Recipe, source: ModelSource) -> None:

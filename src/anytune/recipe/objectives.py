@@ -11,9 +11,11 @@ Prompts = Literal["never", "always", "unanswered"]
 
 # TRL's, for each of its preference trainers.
 DEFAULT_BETA = 0.1
-# The rates below are for the narrowest model that they were measured on, and for the default adapter.
-_WIDTH, _ALPHA = 576, 32
-_SFT_LR = 1.4e-3
+# The rates below were measured with the default adapter, and hold up to this width.
+_SMALL_WIDTH, _ALPHA = 768, 32
+_SFT_LR = 2.8e-3
+# Published practice for SFT with LoRA is 2e-4 at this width, and half that at twice the width.
+_LARGE_WIDTH, _LARGE_SHARE = 4096, 2e-4 / _SFT_LR
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,16 @@ def usual_lr(objective: str, width: int, alpha: float | None) -> float:
     Adam moves each weight by about the rate, and a layer's output sums as many weights as the model is wide. An
     adapter's update grows with its alpha, and with the rate through each of its two matrices.
     """
-    rate = OBJECTIVES[objective].lr * min(_WIDTH / width, 1)
+    rate = OBJECTIVES[objective].lr * _share_at(width)
     rate *= 0.1 if alpha is None else min(math.sqrt(_ALPHA / alpha), 1)
     return float(f"{rate:.2g}")
+
+
+def _share_at(width: int) -> float:
+    """The share of a small model's rate. A power law joins the measured rates to the published ones."""
+    if width >= _LARGE_WIDTH:
+        return _LARGE_SHARE * _LARGE_WIDTH / width
+    return math.pow(_LARGE_SHARE, math.log(max(width / _SMALL_WIDTH, 1), _LARGE_WIDTH / _SMALL_WIDTH))
 
 
 def rows_in_a_unit(feedback: Feedback) -> int:

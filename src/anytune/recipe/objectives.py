@@ -50,9 +50,7 @@ OBJECTIVES = {
     "simpo": Traits(("pairs",), 5e-5, ("beta", "simpo_gamma")),
     "kto": Traits(("labels", "pairs"), 5e-5, ("beta", "desirable_weight", "undesirable_weight"), has_reference=True),
     "grpo": Traits(("none",), 2e-4, ("beta", *_GRPO_KEYS, *_ROLLOUT_KEYS), prompts="always", goal="reward"),
-    "distill": Traits(
-        ("none",), _SFT_LR, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"
-    ),
+    "distill": Traits(("none",), 1.4e-3, ("beta", "teacher", "teacher_quantize", *_ROLLOUT_KEYS), prompts="unanswered"),
 }
 LOSS_KEYS = tuple(dict.fromkeys(key for traits in OBJECTIVES.values() for key in traits.keys))
 # What `objective: auto` takes for each kind of feedback.

@@ -1,7 +1,9 @@
 """What a classifier is compared with. Each peer learns from rows, and gives a label for each of some texts."""
 
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 
 Row = dict[str, str]
 Labeller = Callable[[list[str]], list[str]]
@@ -34,7 +36,7 @@ def trl(rows: list[Row], model: str) -> Labeller:
         return [{"role": role, "content": text}]
 
     chats = [{"prompt": said("user", row["text"]), "completion": said("assistant", row["category"])} for row in rows]
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
         config = SFTConfig(out, use_cpu=not torch.cuda.is_available(), save_strategy="no")
         trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(chats))
         trainer.train()

@@ -156,6 +156,15 @@ def test_on_step_gets_each_line_and_a_report_and_may_stop_the_run(recipe, tmp_pa
     assert "<svg" in (shown := whole._repr_html_()) and shown.count('"') == 10 and "No rows were held out" in shown
 
 
+def test_a_resume_replaces_the_live_report_that_a_kill_left_in_a_finished_run(recipe):
+    report, live = recipe["out"] / "report.html", []
+    anytune.train(**recipe, on_step=lambda _: live.append(report.read_bytes()))
+    last = report.read_bytes()
+    report.write_bytes(live[-1])
+    anytune.train(**recipe, resume=True)
+    assert report.read_bytes() == last != live[-1]
+
+
 def test_an_error_in_on_step_costs_no_step(recipe):
     with pytest.raises(ZeroDivisionError):
         anytune.train(**recipe, on_step=lambda line: 1 / (line["step"] - 2))

@@ -15,6 +15,7 @@ from anytune.planner.schedule import auto_lr
 from anytune.recipe import CODE_KEYS
 from anytune.recipe.functions import as_saved, names_file
 from anytune.recipe.schema import Recipe, flag
+from anytune.runs.atomic import partial_of
 from anytune.runs.record import REPORT_FILE
 
 # A page is written this often, or less often if that would take over a fiftieth of the run's time.
@@ -28,6 +29,13 @@ def write_report(out: Path, reload_seconds: int | None = None) -> None:
         page.write_report([out], out / REPORT_FILE, reload_seconds)
     except (OSError, AnytuneError) as error:
         notify(f"{REPORT_FILE} could not be written: {error}. 'anytune report' tries again.")
+
+
+def finish_report(out: Path) -> None:
+    """Writes a finished run's report, if a kill came before the last one was in place."""
+    file = out / REPORT_FILE
+    if not file.exists() or partial_of(file).exists() or b'<meta http-equiv="refresh"' in file.read_bytes():
+        write_report(out)
 
 
 class LiveReport:

@@ -24,7 +24,6 @@ from anytune.planner.schedule import advise_on_lr
 from anytune.recipe.files import require_to_start
 from anytune.recipe.schema import Recipe
 from anytune.runs.claim import EarlierRun, claim_folder, writable_out
-from anytune.runs.record import REPORT_FILE
 from anytune.runs.result import OnStep, Run
 from anytune.training.identity import ChangedError, Identity, upgrade_finished_run
 from anytune.training.job import Inputs, Job, plan_job, read_inputs
@@ -32,7 +31,7 @@ from anytune.training.loggers import check_loggers
 from anytune.training.prepare import prepare
 from anytune.training.ranks import agree_on_hardware, prepare_worker, share_recipe
 from anytune.training.recorder import Recorder
-from anytune.training.reporting import say_verdict, write_report
+from anytune.training.reporting import finish_report, say_verdict
 from anytune.training.trainer import Trainer
 
 
@@ -124,8 +123,8 @@ def _summary_if_unchanged(recipe: Recipe, out: Path, finished: EarlierRun) -> di
     # The folder may be read-only, and its result is whole.
     with suppress(OSError, InputError):
         upgrade_finished_run(out, finished)
-    if not (out / REPORT_FILE).exists():
-        write_report(out)
+    with suppress(OSError):
+        finish_report(out)
     return finished.record["summary"]
 
 

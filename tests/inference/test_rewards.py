@@ -40,6 +40,9 @@ has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="the sy
                 "答案是72。",
                 r"\boxed{72} in 2 days",
                 "<answer>72</answer> 5",
+                r"<answer>\boxed{72}</answer>",
+                r"<answer> It is $\boxed{72}$ in 2 days. </answer>",
+                "72 m/s",
                 "#### 2. Sum\nIt is 72",
             ],
             [
@@ -58,7 +61,7 @@ has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="the sy
             ],
         ),
         ("number", "1234.5", ["1,234.50", "1{,}234.5", "1.2345e3", "2469/2"], ["1.234,5", "234.5", "1, 234.5"]),
-        ("number", r"\boxed{-\frac{1}{2}}", ["-0.5", "\N{MINUS SIGN}.5", "x = -1/2"], ["0.5", "-1"]),
+        ("number", r"\boxed{-\frac{1}{2}}", ["-0.5", "\N{MINUS SIGN}.5", "\N{EN DASH}.5", "x = -1/2"], ["0.5", "-1"]),
         (
             "json",
             '{"a": 1, "b": [true]}',
@@ -73,7 +76,10 @@ def test_a_built_in_reward_compares_values(reward, answer, right, wrong):
     assert read(answer) is not None and [text for text in (*right, *wrong) if read(text) == read(answer)] == right
 
 
-@pytest.mark.parametrize("answer", [r"3\sqrt{2}", "(1,2)", "x^2+1", "x^2 + 1", r"2\pi", "3:45", "1, 2"])
+FORMULAS = r"3\sqrt{2}|(1,2)|x^2+1|x^2 + 1|2\pi|12 \pi|3:45|1, 2|2\frac{1}{2}|3 + i|x + 1|x * 2|\sqrt 2|- 5"
+
+
+@pytest.mark.parametrize("answer", FORMULAS.split("|"))
 def test_a_formula_is_no_number(answer):
     assert READERS["number"](answer) is READERS["number"](rf"It is \boxed{{{answer}}}.") is None
 
@@ -232,6 +238,8 @@ def test_rows_that_no_reward_could_score_are_refused(capsys):
         check("number")
     with pytest.raises(InputError, match="No row has an answer that reward 'json' can read"):
         Rewards(make_recipe(None, {"reward": ["json", len]}), ()).check_answers(prompts[1:])
+    with pytest.raises(InputError, match="row 1: its answer is a list"):
+        Rewards(make_recipe(None, {"reward": "exact"}), ()).check_answers([group(answer='["Paris"]')[0].prompt])
     check(["number", len])
     check("number", skip_bad_rows=True)
     assert capsys.readouterr().err.count("those get no reward") == 1

@@ -12,8 +12,12 @@ _NUMBER = re.compile(
     rf"""(?:[A-Za-z]+:)?[\\(\[$*"'`~]*(-)?[\\$]*({_DECIMAL})(?:/({_DECIMAL}))?(?:[A-Za-z]{{2,}})?[\\)\]$*"'`%.,;:!?]*"""
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,40})\}\{([^{}]{1,40})\}")
+# The gap in a mixed number, whose whole part would otherwise join the numerator.
+_BEFORE_FRACTION = re.compile(r"(?<=\d) ?(?=\\[dt]?frac)")
 _LATEX_LAYOUT = re.compile(r"\\text(?:bf)?\{|\^\{?\\circ")
-_MARKED = re.compile(r"\\boxed\{([^}]*)|<answer>([^<]*)")
+_MARKED = re.compile(r"\\boxed\{([^}]*)|<answer>(?![^<]*\\boxed\{)([^<]*)")
+_MINUS = re.compile("[\N{MINUS SIGN}\N{EN DASH}]")
+_OPERATOR = re.compile(r"\\[A-Za-z]|[√π\N{MULTIPLICATION SIGN}÷]|[-+/]\s|\s\*\s")
 # Some scripts put no space between a word and a number.
 _BETWEEN_WORDS = re.compile(r"[\s=<>]|[^\x00-\x7f√π²³]")
 _PROSE = re.compile(r"(?<![\\A-Za-z])[^\W\d_]{2}")
@@ -26,13 +30,13 @@ def _exact(text: str) -> str | None:
 
 def _number(text: str) -> Fraction | None:
     """The last number of the text, or of its last marked answer. A part of a formula, as in 3\\sqrt{2}, is none."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
-    text = _LATEX_LAYOUT.sub(" ", text)
+    text = _BEFORE_FRACTION.sub("+", _MINUS.sub("-", text).replace("{,}", ","))
+    text = _LATEX_LAYOUT.sub(" ", _LATEX_FRACTION.sub(r"\1/\2", text))
     text = "".join(marked[-1]) if (marked := _MARKED.findall(text)) else text
-    is_formula = not _PROSE.search(text)
-    words = _BETWEEN_WORDS.split(text.rpartition("=")[2].rpartition("####")[2] if is_formula else text)
-    numbers = [word for word in words if any(map(str.isdigit, word))]
-    if not numbers or (is_formula and numbers[1:]) or len(numbers[-1]) > _LONGEST_NUMBER:
+    if is_formula := not _PROSE.search(text):
+        text = text.rpartition("=")[2].rpartition("####")[2]
+    numbers = [word for word in _BETWEEN_WORDS.split(text) if any(map(str.isdigit, word))]
+    if not numbers or (is_formula and (numbers[1:] or _OPERATOR.search(text))) or len(numbers[-1]) > _LONGEST_NUMBER:
         return None
     if not (found := _NUMBER.fullmatch(numbers[-1])):
         return None
@@ -53,6 +57,12 @@ def _json(text: str) -> tuple[object] | None:
         return (json.loads(text, parse_int=number, parse_float=number),)
     except (ValueError, ArithmeticError, RecursionError):
         return None
+
+
+def lists_texts(answer: str) -> bool:
+    """Whether an answer is a JSON list of texts, which may be one answer or several right ones."""
+    (value,) = _json(answer) or (None,)
+    return isinstance(value, list) and any(isinstance(x, str) for x in value)
 
 
 # Each gives None for a text that has no such value.

@@ -18,7 +18,7 @@ from anytune.data.examples import Example
 from anytune.data.shapes.tasks import message_of
 from anytune.errors import InputError, UserCodeError
 from anytune.inference.rollouts.calling import results_of
-from anytune.inference.rollouts.checks import READERS
+from anytune.inference.rollouts.checks import READERS, lists_texts
 from anytune.inference.rollouts.player import Rollout
 from anytune.inference.sampling import GREEDY
 from anytune.notices import count, notify
@@ -66,6 +66,11 @@ class Rewards:
         unused, unscored = set(self._built_in), list[str]()
         for prompt in prompts:
             answer = (prompt.task and prompt.task["answer"]) or ""
+            if "exact" in self._built_in and lists_texts(answer):
+                raise InputError(
+                    f"{prompt.origin}: its answer is a list, and {self._noun} 'exact' compares one text. Use 'json' to "
+                    "ask for the whole list, or a function of your own to accept any of its texts."
+                )
             unused -= (usable := {name for name, read in self._built_in.items() if read(answer) is not None})
             if not (usable or self._functions):
                 unscored.append(prompt.origin)

@@ -52,6 +52,8 @@ class Entry:
     rejected: "Entry | None" = None
     # With a task, the chat is a prompt, and its one example has no trained token.
     task: Task | None = None
+    # The answer that SFT would train on a task's row. The task's own may be only its final line.
+    taught: str = ""
     # The index of its entry in `data`.
     part: int = 0
 

@@ -280,6 +280,9 @@ class EntryStream:
         if file.tasks is None:
             sample = [x.fields for x in file.sample] or [row.fields]
             file.tasks = TaskReader(file.interpreter, sample, self._settings.tools, self.remarks.append)
+            if not is_always:
+                answered = {id(x.row) for x in file.interpreter.meanings(sample) if has_answer(x)}
+                self._check_left_out(row, *file.tasks.left_out([x for x in sample if id(x) not in answered]))
         if isinstance(found := file.tasks.read(row.fields, taught), str):
             return DroppedRow(row.origin, found)
         chat, task = found
@@ -289,7 +292,18 @@ class EntryStream:
                 "that answer, or --columns ignore=COLUMN to train on the model's own"
             )
         self.shapes[PROMPTS] += 1
-        return Entry(row.origin, chat, task=task)
+        return Entry(row.origin, chat, task=task, taught=taught.answer if taught else "")
+
+    def _check_left_out(self, row: Row, unused: set[str], needed: list[str]) -> None:
+        """No reward reads the other columns of prompts to distil on, so those are lost unless they are named."""
+        self.unused.update(sorted(unused)[:_MAX_COLUMNS_NAMED])
+        if needed:
+            response, context = (flag_for({use: needed[0]}) for use in ("response", "context"))
+            raise InputError(
+                f"{row.origin}: the rows are read as prompts with no answer, which leaves out {quoted(needed)}. Pass "
+                f"{response} to train on that answer, {context} to add it to the prompt, or "
+                f"{flag_for({'ignore': ','.join(needed)})} to do without."
+            )
 
     def _check_feedback(self, meaning: Meaning) -> None:
         """Raises OtherFeedbackError if the rows so far call for that, and ShapeError if this one lacks its feedback."""

@@ -129,16 +129,21 @@ class DataInput:
         return dataset
 
     def as_prompts(self, dataset: Dataset, examples: StoredExamples, encoder: Encoder) -> list[Example]:
-        """The rows of these examples as GRPO would read them, but for any that cannot be asked."""
+        """The rows of these examples as GRPO would read them, but for any that cannot be asked.
+
+        Each has as "expected" the answer that the run trains the model to give.
+        """
         wanted = set(zip(examples.column("part").tolist(), map(examples.store.origin, examples.records), strict=True))
         columns = self.settings.columns or dataset.class_columns
         changes = {"prompts": "always", "feedback": ("none",), "needs_columns": False, "skip_bad_rows": True}
         prompts = []
         for row in EntryStream(self.sources, encoder, self.with_settings(**changes, columns=columns).settings):
             if isinstance(row, Entry) and (row.part, row.origin) in wanted and isinstance(row.item, Conversation):
+                taught = "" if self.settings.prompts == "always" else row.taught
+                extras = {"task": row.task, "expected": taught or (row.task and row.task["answer"])}
                 with suppress(RowError):
                     ids = encoder.prompt_ids(row.item, set())
-                    prompts.append(Example(str(row.origin), ids, [IGNORED] * len(ids), extras={"task": row.task}))
+                    prompts.append(Example(str(row.origin), ids, [IGNORED] * len(ids), extras=extras))
         return [prompt for prompt in prompts if len(prompt) < self.settings.longest_allowed]
 
 

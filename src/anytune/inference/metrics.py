@@ -55,7 +55,7 @@ class TaskMetrics:
         self._prompts = splits.held_out_prompts() if self._compared or rewarded else []
         if (self._compared or rewarded) and not self._prompts:
             raise InputError("metrics measure answers, but no held-out row has a prompt that can be asked.")
-        if self._compared and not any(x.task and x.task["answer"] for x in self._prompts):
+        if self._compared and not any(x.extras["expected"] for x in self._prompts):
             raise InputError(f"Metric '{self._compared[0]}' needs answers, and no held-out row has one.")
         self._recipe = recipe.model_copy(update={"reward": rewarded, "reward_weights": None, "generations": 1})
         columns = {name for x in self._prompts if x.task for name in x.task["columns"]}
@@ -79,7 +79,7 @@ class TaskMetrics:
         if not (classifies or generates):
             return {}
         figures, rollouts = self._classify(evaluator) if classifies else ({}, self._generate(evaluator))
-        answered = [(x.turns[-1].content, answer.strip()) for x in rollouts if (answer := x.task["answer"])]
+        answered = [(x.turns[-1].content, answer.strip()) for x in rollouts if (answer := x.prompt.extras["expected"])]
         figures |= {name: fmean(_COMPARISONS[name](*pair) for pair in answered) for name in self._compared}
         values = self._rewards.score([[x] for x in rollouts], step, self._steps).values.values()
         for name in self._rewards.weights:

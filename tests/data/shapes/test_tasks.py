@@ -30,6 +30,7 @@ SHAPES = {
     "operands": ({"prompt": ASK, "a": 48, "b": 24, "target": 72}, False, "72"),
     "other right answers": ({"question": ASK, "answer": "Paris", "answers": ["Paris", "Lutetia"]}, False, "Paris"),
     "a gold passage": ({"prompt": [USER], "answer": "72", "context": WORKED}, True, "72"),
+    "a rendered copy": ({"question": ASK, "text": f"### Q: {ASK}\n### A: 72", "ground_truth": 72}, False, "72"),
     "tests beside it": ({"prompt": ASK, "checker": f"assert solve() == 72  # {WORKED}"}, False, None),
 }
 
@@ -50,6 +51,11 @@ def test_choices_and_a_context_join_a_text_prompt_as_in_sft():
     for own in ({"answer": "B"}, {"ground_truth": "B"}):
         (example,) = read([{"context": WORKED, "question": ASK, "A": "dawn", "B": "water", **own}]).examples
         assert (example.task["prompt"], example.task["answer"]) == (f"{WORKED}\n\n{ASK}\n\nA. dawn\nB. water", "B")
+
+
+def test_a_text_that_is_no_copy_joins_the_question():
+    (example,) = read([{"question": ASK, "text": WORKED, "ground_truth": 72}]).examples
+    assert example.task["prompt"] == f"{ASK}\n\n{WORKED}"
 
 
 @pytest.mark.parametrize("row", [{"expression": "3+4", "answer": "7"}, {"numbers": [3, 8], "solution": "3 * 8"}])
@@ -97,6 +103,31 @@ def test_distillation_completes_only_the_rows_without_an_answer():
     assert examples[:3] == list(dataset_of(answered).examples)
     assert [tiny.tokenizer().decode(x.input_ids) for x in examples[3:] if x.task] == [PROMPT] * 3
     with pytest.raises(InputError, match="--columns response=COLUMN"):
-        read([{"input": ASK, "target": "72"}], "unanswered")
+        read([{"input": ASK, "target": 72}], "unanswered")
     with pytest.raises(InputError, match="should be text"):
         read([{"prompt": ASK, "completion": {"total": 72}}], "unanswered")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": ASK, "email": WORKED},
+        {"question": ASK, "reply": "72"},
+        {"question": ASK, "sql": "SELECT 72"},
+        {"prompt": [USER], "context": WORKED},
+    ],
+)
+def test_distillation_loses_no_column_that_may_be_part_of_the_task(row):
+    name, value = list(row.items())[1]
+    with pytest.raises(InputError, match=f"leaves out '{name}'.*response={name}.*context={name}.*ignore={name}"):
+        read([row], "unanswered")
+    answered, longer, bare = (
+        read([row], "unanswered", columns={use: name}).examples[0] for use in ("response", "context", "ignore")
+    )
+    decode = tiny.tokenizer().decode
+    assert answered.task is None and decode(answered.input_ids).startswith(PROMPT + value)
+    assert longer.task and value in decode(longer.input_ids) and decode(bare.input_ids) == PROMPT
+
+
+def test_distillation_names_the_other_columns_of_its_prompts():
+    assert "columns not used: category." in read([{"prompt": ASK, "category": "sea"}], "unanswered").remarks()

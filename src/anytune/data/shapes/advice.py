@@ -180,7 +180,7 @@ class Adviser:
     def _exchanges(self) -> Iterator[ColumnMap]:
         """Yields candidates for a prompt and an answer, if names or the lack of other texts say which is which."""
         own = self.interpreter.columns or {}
-        answers = [own["response"]] if "response" in own else [x for x in self._texts if _last_word(x) in _ANSWERS]
+        answers = [own["response"]] if "response" in own else list(filter(may_be_answer, self._texts))
         answers = answers or [name for name in self._labels if name not in own.values()]
         if not answers and len(self._texts) == 2:
             answers = [name for name in self._texts if _last_word(name) not in _ASKS and name not in own.values()][-1:]
@@ -194,9 +194,13 @@ class Adviser:
     def _prompt(self, answer: str) -> str:
         """A prompt of all texts but `answer`, so that no context is lost. "" if one of them may be an answer too."""
         if len(texts := [name for name in self._texts if name != answer]) == 1:
-            return "" if _last_word(texts[0]) in _ANSWERS else texts[0]
+            return "" if may_be_answer(texts[0]) else texts[0]
         is_clear = len(texts) <= _MAX_JOINED and all(_last_word(name) in _ASKS for name in texts)
         return "\n\n".join(f"{{{name}}}" for name in texts) if is_clear else ""
+
+
+def may_be_answer(name: str) -> bool:
+    return _last_word(name) in _ANSWERS
 
 
 def _last_word(name: str) -> str:

@@ -11,7 +11,7 @@ from anytune.data.shapes.advice import Adviser, flag_for
 from anytune.data.shapes.assembly import Conventions, Meaning
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.interpreter import Interpreter
-from anytune.data.shapes.leftovers import passages_among
+from anytune.data.shapes.leftovers import copies_among, passages_among
 from anytune.data.shapes.names import MisfitError, columns_of
 from anytune.data.shapes.values import is_blank, normalise_keys
 from anytune.recipe.values import JUDGEMENTS
@@ -44,11 +44,14 @@ class PromptReader:
         reader = cls(interpreter, sample)
         if reader.asks or continues_text or interpreter.named.names:
             return reader
+        columns = {**(interpreter.columns or {}), "response": _COLUMN}
+        # A text that a template made from the row's question has the answer too.
+        if "text" in copies_among((asking := cls(replace(interpreter, columns=columns), sample))._meanings(sample)):
+            return asking
         if not (prompt := Adviser(interpreter, sample).as_prompt()) or normalised(prompt) in answers:
             return reader
         remark(f"the rows are read as {flag_for({'prompt': prompt})} does.")
-        columns = {**(interpreter.columns or {}), "prompt": prompt, "response": _COLUMN}
-        return cls(replace(interpreter, columns=columns), sample)
+        return cls(replace(interpreter, columns=columns | {"prompt": prompt}), sample)
 
     def _use(self, interpreter: Interpreter, conventions: Conventions) -> None:
         plain = replace(interpreter, keeps_blanks=True, conventions=conventions)

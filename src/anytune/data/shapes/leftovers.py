@@ -99,6 +99,11 @@ def passages_among(meanings: Sequence[Meaning]) -> frozenset[str]:
     return frozenset(name for column in columns if is_passage(column, name := normalised(column.name)))
 
 
+def copies_among(meanings: Sequence[Meaning]) -> set[str]:
+    """The unused columns that repeat their rows, by their normalised names."""
+    return {normalised(column.name) for column in _columns(meanings) if column.is_copy}
+
+
 def suspects(meanings: Sequence[Meaning]) -> list[Column]:
     """The unused columns that may hold part of the task. A user who names the prompt has chosen to omit them."""
     unnamed = [x for x in meanings if x.others and x.named.isdisjoint(("prompt", "instruction", "messages", "text"))]

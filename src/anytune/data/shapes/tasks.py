@@ -1,17 +1,20 @@
 """Reads a row as a task for the model to complete: its prompt, and apart from that all that a reward may need."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from anytune.data.conversations import Conversation, RowError, Turn
 from anytune.data.examples import Task
 from anytune.data.readers.rows import normalised
+from anytune.data.shapes.advice import may_be_answer
 from anytune.data.shapes.asking import UNCLEAR_PROMPT, PromptReader, without_answer
 from anytune.data.shapes.assembly import Meaning
 from anytune.data.shapes.choices import KEYS, may_hold_choices, take_choices
 from anytune.data.shapes.columns import Columns
 from anytune.data.shapes.interpreter import Interpreter
+from anytune.data.shapes.leftovers import suspects
 from anytune.data.shapes.masks import VERDICTS, why_not_trained
 from anytune.data.shapes.names import CONTEXTS, PROMPTS, RESPONSES
 from anytune.data.shapes.turns import is_messages
@@ -50,10 +53,7 @@ class TaskReader:
         fields = named.without_ignored(normalise_keys(row))
         if all(map(is_blank, fields.values())):
             return "its prompt is blank"
-        answer, used = _answer(fields, taught, named), named.used(fields)
-        has_messages = any(is_messages(fields.get(name)) for name in (used if "prompt" in named.parts else PROMPTS))
-        hidden = _for_rewards(fields, answer, has_messages) - used
-        asked = self._prompts.meaning({name: x for name, x in row.items() if normalised(str(name)) not in hidden})
+        asked = self._asked(row, fields, answer := _answer(fields, taught, named))
         # A verdict judges an answer, and without one it may be the answer itself.
         marks = {name: x for name, x in asked.marks.items() if name not in VERDICTS}
         if reason := taught.dropped if taught else why_not_trained(marks, self._interpreter.conventions.classes):
@@ -68,9 +68,28 @@ class TaskReader:
             # Calls that the row shows after its question are for the model to make.
             end = max((index + 1 for index, turn in enumerate(chat.turns) if turn.role == "user"), default=None)
             chat = replace(chat, turns=chat.turns[:end], tools=self._tools)
-        is_chat = asked.is_chat or has_messages or self._tools
-        prompt = list(map(message_of, chat.turns)) if is_chat else chat.turns[-1].content
+        prompt = list(map(message_of, chat.turns)) if asked.is_chat or self._tools else chat.turns[-1].content
         return chat, Task(prompt=prompt, answer=answer, columns=row)
+
+    def left_out(self, rows: Sequence[Mapping[str, Any]]) -> tuple[set[str], list[str]]:
+        """The columns that the prompts of these rows leave out, and those among them that may be part of the task."""
+        meanings = []
+        for row in rows:
+            with suppress(RowError):
+                meanings.append(self._asked(row, self._interpreter.named.without_ignored(normalise_keys(row)), None))
+        others = [item for meaning in meanings for item in meaning.others.items()]
+        answers = {name for name, value in others if isinstance(value, str) and may_be_answer(name)}
+        return {name for name, _ in others}, sorted(answers.union(column.name for column in suspects(meanings)))
+
+    def _asked(self, row: Mapping[str, Any], fields: Mapping[str, Any], answer: str | None) -> Meaning:
+        named = self._interpreter.named
+        used = named.used(fields)
+        has_messages = any(is_messages(fields.get(name)) for name in (used if "prompt" in named.parts else PROMPTS))
+        hidden = _for_rewards(fields, answer, has_messages) & fields.keys() - used
+        apart = {name: x for name, x in row.items() if normalised(str(name)) in hidden}
+        asked = self._prompts.meaning({name: x for name, x in row.items() if name not in apart})
+        others = asked.others | {str(name): x for name, x in apart.items() if not is_blank(x)}
+        return replace(asked, others=others, is_chat=asked.is_chat or has_messages)
 
 
 def _for_rewards(fields: Mapping[str, Any], answer: str | None, has_messages: bool) -> set[str]:

@@ -147,11 +147,12 @@ def evaluate(
     from anytune.recipe.inference_keys import checked_keywords
 
     overrides = checked_keywords("evaluate", {"data": data, **keys}, max_new_tokens)
+    from anytune.inference.assessment import Assessment
     from anytune.inference.trained_model import opened
     from anytune.objectives.judge import judge_of
 
     with opened(os.fspath(run), overrides) as trained:
-        return trained.evaluate(generate, max_new_tokens, judge=judge_of(trained, max_new_tokens))
+        return Assessment(trained).figures(generate, max_new_tokens, judge=judge_of(trained, max_new_tokens))
 
 
 def predict(

@@ -67,6 +67,11 @@ RISING = falling(0.9, 12, start=0.1)
         ({"trained": FLAT, "held_out": FLAT, "rate": 0.01}, "no better", "--lr auto"),
         ({"trained": falling(7, 9), "held_out": falling(7, 9)}, "no better", "--lr 0.00033"),
         ({"trained": FAST, "held_out": FAST, "accuracy": falling(0.13, 9, 0.12)}, "no better", "--continue-from"),
+        (
+            {"trained": falling(0, 9), "held_out": falling(0.8, 3), "accuracy": falling(0.2, 9, 0.3)},
+            "no better",
+            "train",
+        ),
         ({"trained": RISING, "held_out": RISING, "goal": "reward"}, "good", "chat"),
         ({"trained": (x := falling(2, 0.4, 0.1)), "held_out": x, "goal": "reward"}, "undertrained", "--continue-from"),
     ],
@@ -75,6 +80,13 @@ def test_each_kind_of_run_is_told_from_the_others(tmp_path, curves, kind, comman
     for seed in range(5):
         verdict = verdict_on(History(run_with(tmp_path / str(seed), **curves, seed=seed)))
         assert (verdict.kind, command in verdict.command) == (kind, True), verdict
+
+
+@pytest.mark.parametrize(("accuracy", "kind"), [(0.52, "no better"), (0.8, "good")])
+def test_the_accuracy_of_preferences_must_beat_chance(tmp_path, accuracy, kind):
+    history = History(run_with(tmp_path / "run", FLAT, FLAT, accuracy=falling(accuracy, 9, 0)))
+    history.has_feedback = True
+    assert verdict_on(history).kind == kind
 
 
 def test_the_report_opens_with_the_verdict_and_its_command_is_quoted(tmp_path):

@@ -67,10 +67,19 @@ def test_a_function_gets_the_greedy_answers_of_transformers(keys, command):
 
 
 def test_memorised_answers_score_one(keys):
-    keys |= {"data": keys["eval_data"], "epochs": 60, "batch_size": 5, "rank": 16, "alpha": 32, "lr": 1e-2}
+    rows = [{"problem": x["prompt"], "solution": x["completion"], "answer": x["id"]} for x in ROWS]
+    keys |= {"data": rows, "eval_data": rows, "epochs": 60, "batch_size": 5, "rank": 16, "alpha": 32, "lr": 1e-2}
     run = anytune.train(**keys | {"max_new_tokens": 512}, metrics="accuracy,f1,exact,number")
-    assert [run.metrics[x] for x in ("accuracy", "f1", "exact", "number")] == [1] * 4
+    # A reward compares with the final answer alone.
+    assert [run.metrics[x] for x in ("accuracy", "f1", "number", "exact")] == [1, 1, 1, 0]
     assert record_of(run.path)["first_eval"]["eval_accuracy"] == 0
+
+
+def test_only_the_metrics_that_eval_is_asked_for_must_fit_its_rows(keys, capsys):
+    run, texts = anytune.train(**keys, metrics="f1", max_steps=1), [{"text": "the ship sails north"}]
+    assert "perplexity" in anytune.evaluate(run, data=texts) and "metrics are left out" in capsys.readouterr().err
+    with pytest.raises(InputError, match="'f1' needs answers"):
+        anytune.evaluate(run, data=texts, metrics="f1")
 
 
 def test_word_f1():
@@ -195,6 +204,10 @@ def test_a_later_day_holds_out_the_same_rows_and_rows_that_were_trained_are_note
         == record_of(first.path)["identity"]["fingerprints"]["eval_data"]
     )
     assert "will look too good" in command("train", "--overwrite", continue_from=first.path, eval_split=0.8).err
+
+
+def test_epochs_replace_the_max_steps_of_a_run_that_is_taken_further(recipe):
+    assert anytune.train(continue_from=anytune.train(**recipe, max_steps=1), epochs=2).steps == 6
 
 
 def test_only_a_finished_run_can_be_taken_further(recipe, tmp_path):

@@ -198,17 +198,18 @@ def evaluate(
     """Measure loss, perplexity and metrics, for a run with its own base, quantisation and data settings."""
     require(make_recipe(None, overrides), "data")
     generate = generate or predictions is not None
+    from anytune.inference.assessment import Assessment
     from anytune.inference.trained_model import opened
     from anytune.objectives.judge import judge_of
 
     predictions = predictions and predictions.expanduser()
     with opened(run_or_model, overrides) as trained:
-        judge = judge_of(trained, max_new_tokens)
+        assessment, judge = Assessment(trained), judge_of(trained, max_new_tokens)
         if max_new_tokens is not None and not (
-            generate or trained.metric_keys or (judge and "prompts" in judge.reading)
+            generate or assessment.metric_keys or (judge and "prompts" in judge.reading)
         ):
             notify("--max-new-tokens does nothing without --generate.")
-        result = trained.evaluate(generate, max_new_tokens, predictions, judge)
+        result = assessment.figures(generate, max_new_tokens, predictions, judge)
     if as_json:
         print(json.dumps(result))
     else:

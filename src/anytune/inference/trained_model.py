@@ -1,4 +1,4 @@
-"""Opens a run, an adapter or a plain model as it was trained, to evaluate it or talk to it."""
+"""Opens a run, an adapter or a plain model as it was trained, and asks it."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
-from anytune.data.audit import report
 from anytune.data.chat.choice import FOR_BASE_MODELS, NO_TEMPLATE, writes_alpaca
 from anytune.data.chat.named import with_preamble
 from anytune.data.classes import Classes
 from anytune.data.conversations import Conversation, RowError, Turn
-from anytune.data.dataset import Dataset
-from anytune.data.examples import Example, labels_in, lengths_of
+from anytune.data.examples import Example, lengths_of
 from anytune.data.readers.file_names import HELD_OUT
-from anytune.data.splits import DataInput, Splits, encoder_for, max_length_for
+from anytune.data.splits import DataInput, encoder_for, max_length_for
 from anytune.distributed.world import World
 from anytune.errors import InputError, TrainingError
 from anytune.hardware.allocator import tuned_allocator
@@ -28,22 +25,11 @@ from anytune.hardware.memory import explaining_lack_of_memory, free_bytes, free_
 from anytune.hardware.precision import choose_precision
 from anytune.hardware.selection import choose_device
 from anytune.inference.classifier import confidences, label_scores
-from anytune.inference.completion import Completion
 from anytune.inference.engine.rows import Request, Stops
 from anytune.inference.engine.scheduler import Engine, stops_of
-from anytune.inference.evaluation import (
-    Judge,
-    Question,
-    check_predictions,
-    count_trained_on,
-    exact_match,
-    questions_in,
-    training_digests,
-)
-from anytune.inference.metrics import TaskMetrics
-from anytune.inference.sampling import MAX_NEW_TOKENS, Sampling
+from anytune.inference.sampling import Sampling
 from anytune.inference.schemas import Schemas
-from anytune.inference.scoring import ROWS_AT_A_TIME, Evaluator, mean_loss
+from anytune.inference.scoring import ROWS_AT_A_TIME, Evaluator
 from anytune.model_types import CausalLM, Tokenizer
 from anytune.models.adapters.lora import Lora, attach
 from anytune.models.loading.checkpoint import computation_fingerprint
@@ -54,18 +40,15 @@ from anytune.models.loading.source import find_model, quiet_transformers
 from anytune.models.loading.storage import Storage, choose_storage
 from anytune.models.network import Network, prepare_network
 from anytune.models.own_layers import vocabulary_sizes
-from anytune.notices import count, notify, notify_once
+from anytune.notices import notify, notify_once
 from anytune.ops.precision import precision_for
 from anytune.planner.search import Planner, with_tables_placed
 from anytune.planner.sizing import Sizing, reads_stored_weights
 from anytune.planner.workspace import Workspace
 from anytune.recipe import TOKENIZER_KEYS
 from anytune.recipe.files import make_recipe
-from anytune.recipe.functions import FROM_PYTHON, names_file, names_in, parse_metrics
-from anytune.recipe.schema import Recipe
-from anytune.runs.opening import check_base_is_same, is_detached_checkpoint, open_adapter, record_of
-from anytune.runs.record import RECIPE_FILE, run_folder_of
-from anytune.runs.saved_recipe import read_run_recipe
+from anytune.runs.opening import check_base_is_same, open_adapter, record_of
+from anytune.runs.record import run_folder_of
 from anytune.runs.trained_recipe import (
     LOST_SYSTEM,
     is_system_lost,
@@ -93,7 +76,7 @@ class TrainedModel:
     """A model with the adapter, tokenizer and recipe of its run. It is checked at once, and loads on first use."""
 
     def __init__(self, name: str, overrides: Mapping[str, Any], is_exported: bool = False) -> None:
-        self.name, self._overrides = name, dict(overrides)
+        self.name, self.overrides = name, dict(overrides)
         found = open_adapter(name, None if "model" in overrides else overrides.get("revision"))
         # `folder` is the one that was named, such as a checkpoint. `home` has its tokenizer and its recipe.
         self.adapter, self.folder, self.home = found.adapter, found.folder, run_folder_of(found.folder)
@@ -103,7 +86,7 @@ class TrainedModel:
             _check_names_base(name, self.adapter is not None, str(overrides["model"]))
         elif found.is_on_hub and self.adapter is not None:
             # The revision has chosen the adapter's commit, and the adapter names its base's.
-            self._overrides.pop("revision", None)
+            self.overrides.pop("revision", None)
         values = trained_values(name, found, self.record, overrides)
         self._given_system = values.get("system")
         if "system" not in overrides:
@@ -111,7 +94,7 @@ class TrainedModel:
                 notify(f"'{name}' {LOST_SYSTEM}")
             values["system"] = system
         values["empty_system_turn"] = "system" not in overrides and values["system"] == ""
-        recipe = make_recipe(None, {"split": HELD_OUT, **values, **self._overrides})
+        recipe = make_recipe(None, {"split": HELD_OUT, **values, **self.overrides})
         self.recipe = recipe.model_copy(update={"system": recipe.system_prompt})
         if recipe.model is None:
             raise InputError(f"Adapter '{name}' does not name its base. Pass it with --model.")
@@ -127,23 +110,23 @@ class TrainedModel:
         self.base_is_other = None
         if self.adapter is not None:
             self.adapter = self.adapter.fitted_to(self.source.meta_model(), name)
-            is_named = not self._overrides.keys().isdisjoint({"model", "revision"})
+            is_named = not self.overrides.keys().isdisjoint({"model", "revision"})
             advice = "Give the original with --model, or name this one there to use it anyway"
             is_other = check_base_is_same(self.folder, self.source, is_named or found.has_own_base, advice)
             self.base_is_other = None if found.has_own_base and not is_named else is_other
-        self.encoder = encoder_for(recipe, self._tokenizer())
+        self.encoder = encoder_for(recipe, self.own_tokenizer())
         self._longest_row = max_length_for(recipe, self.source)
         compute, int16 = self.precision.compute, self.precision.int16
         self.storage = Storage.of(self.source, self.device.torch_device, compute, recipe.quantize, int16)
         self._network: Network | None = None
 
-    def _tokenizer(self) -> Tokenizer:
+    def own_tokenizer(self) -> Tokenizer:
         return self.source.tokenizer(self.home if self.adapter is not None or self.is_full_run else None)
 
     @property
     def public_keys(self) -> dict[str, Any]:
         """The recipe keys that an export needs to be prompted as trained, beside its tokenizer and system prompt."""
-        keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self._overrides else self.record)
+        keys = prompt_keys(dict(self.recipe), {} if "alpaca_preamble" in self.overrides else self.record)
         # A template that writes the preamble itself needs no key for it.
         if "alpaca_preamble" in keys and writes_alpaca(self.encoder.tokenizer):
             del keys["alpaca_preamble"]
@@ -260,7 +243,7 @@ class TrainedModel:
     def _vocabulary(self) -> int:
         return self._lora.tokens.vocabulary_on(self.source.meta_model())
 
-    def _check_in_vocabulary(self, ids: Collection[int]) -> None:
+    def check_in_vocabulary(self, ids: Collection[int]) -> None:
         if (lowest := min(ids, default=0)) < 0 or max(ids, default=0) >= max(
             len(self.encoder.tokenizer), self._vocabulary
         ):
@@ -275,11 +258,11 @@ class TrainedModel:
     def data_input(self, has_answers: bool = True) -> DataInput:
         """The recipe's data, to be read as the run's own was."""
         recipe = self.recipe
-        if not (recipe.share_system or "system" in self._overrides):
+        if not (recipe.share_system or "system" in self.overrides):
             recipe = recipe.model_copy(update={"system": self._given_system})
-        given = DataInput.of(recipe, self.source, needs_columns="columns" in self._overrides)
+        given = DataInput.of(recipe, self.source, needs_columns="columns" in self.overrides)
         given = given.with_settings(feedback=("none",), prompts="never", tools=())
-        data = {} if "columns" in self._overrides else self.record.get("data", {})
+        data = {} if "columns" in self.overrides else self.record.get("data", {})
         own = recipe.columns or data.get("class_columns")
         for chosen in filter(None, (own, *(x["columns"] for x in data.get("sources", ()))) if data else ()):
             # Rows to predict for need have no label.
@@ -291,9 +274,9 @@ class TrainedModel:
     @cached_property
     def classes(self) -> Classes | None:
         """The labels to choose among. Their tokens are the run's, and so suit no other template."""
-        is_off = self._overrides.get("classify") is False or self._overrides.keys() & TOKENIZER_KEYS
+        is_off = self.overrides.get("classify") is False or self.overrides.keys() & TOKENIZER_KEYS
         if (classes := None if is_off else read_classes(self.folder)) is not None:
-            self._check_in_vocabulary([token for tokens in classes.labels.values() for token in tokens])
+            self.check_in_vocabulary([token for tokens in classes.labels.values() for token in tokens])
         return classes
 
     def choose_labels(self, prompts: Sequence[Sequence[int]]) -> list[tuple[str, float]]:
@@ -309,110 +292,9 @@ class TrainedModel:
             zip((labels[x] for x in scores.argmax(1)), confidences(scores, classes.temperature).tolist(), strict=True)
         )
 
-    @cached_property
-    def metric_keys(self) -> dict[str, Any]:
-        """The keys of the metrics that were asked for, or else of those of the run's that can be had."""
-        if self.recipe.metrics:
-            return {"metrics": self.recipe.metrics}
-        saved = read_run_recipe(self.home) if self.record and (self.home / RECIPE_FILE).is_file() else {}
-        entries = parse_metrics(saved["metrics"]) if saved.get("metrics") else ()
-        is_trusted = self._overrides.get("trust_remote_code")
-        usable = tuple(x for x in entries if not str(x).startswith(FROM_PYTHON) and (is_trusted or not names_file(x)))
-        for name in names_in([x for x in entries if x not in usable]):
-            notify(f"the run's metric '{name}' is code, and is left out. To measure it, give it with --metrics.")
-        return {"metrics": usable, "max_new_tokens": saved["max_new_tokens"]} if usable else {}
-
     @property
     def learned_plain_text(self) -> bool:
         return self.record.get("data", {}).get("shapes", {}).keys() == {"text"}
-
-    def evaluate(
-        self, generates: bool, max_new_tokens: int | None, predictions: Path | None = None, judge: Judge | None = None
-    ) -> dict[str, float]:
-        """The fields of `anytune eval`'s result, on the recipe's data. Of judged answers, the good ones count."""
-        if predictions is not None:
-            check_predictions(predictions, self.recipe)
-        given = self.data_input().with_settings(**judge.reading if judge else {})
-        dataset = given.read(self.source, self.encoder)
-        dataset.require_usable()
-        self._check_in_vocabulary(dataset.added_ids)
-        if not (examples := dataset.examples.good()):
-            raise InputError("No answer is labelled true, so there is none to measure.")
-        given = given.with_settings(feedback=(dataset.feedback,))
-        questions = questions_in(given, examples, self.encoder) if generates else []
-        asked = self._with_prompts(questions, max_new_tokens or MAX_NEW_TOKENS) if generates else []
-        metrics = self._task_metrics(judge.recipe if judge else self.recipe, given, dataset, max_new_tokens)
-        report(dataset)
-        overlap = self._overlap(dataset) if self.record and not is_detached_checkpoint(self.folder) else {}
-        figures = judge.figures(dataset) if judge else {}
-        answered = examples.where(examples.label_counts() > 0)
-        result = (self._next_token_figures(answered) if answered else {}) | figures
-        if metrics.names:
-            found = metrics.measure(Evaluator(self.workspace(examples), World()))
-            result |= {name: x for name, x in found.items() if math.isfinite(x)}
-            if self.classes and metrics.classified:
-                result["calibration_error"] = metrics.classified.calibration_error(self.classes.temperature)
-        if generates:
-            questions, answers = [question for question, _ in asked], self._answers([request for _, request in asked])
-            result["exact_match"] = exact_match(questions, answers, self.encoder.replies, predictions)
-        return result | overlap
-
-    def _task_metrics(
-        self, recipe: Recipe, given: DataInput, dataset: Dataset, max_new_tokens: int | None
-    ) -> TaskMetrics:
-        examples, settings = dataset.examples.good(), dataset.settings
-        has_labels = dataset.feedback == "none" and not dataset.task_columns and examples.first_labels().min() > 1
-        splits = Splits(
-            (),
-            examples,
-            feedback=dataset.feedback,
-            cut_at=settings.longest_allowed,
-            context=settings.context,
-            task_columns=dataset.task_columns,
-            classes=self.classes if has_labels else None,
-            held_out_prompts=lambda: given.as_prompts(dataset, examples, self.encoder),
-        )
-        keys = self.metric_keys | ({"max_new_tokens": max_new_tokens} if max_new_tokens else {})
-        return TaskMetrics(recipe.model_copy(update=keys), splits, lambda: self.encoder)
-
-    def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
-        if self.classes:
-            chosen = self.choose_labels([x.prompt for x in requests])
-            return enumerate(Completion(label, [], [], True, []) for label, _ in chosen)
-        engine = self.engine(max(len(x.prompt) + x.max_new_tokens for x in requests), len(requests))
-        return engine.completions([replace(request, stops=self.stops) for request in requests])
-
-    def _next_token_figures(self, examples: Sequence[Example]) -> dict[str, float]:
-        loss = mean_loss(self.workspace(examples), examples)
-        # Beyond this, the perplexity is not a number that JSON can hold.
-        if not loss < 700:
-            advice = (
-                "Try --precision fp32" if self.network().dtype == torch.float16 else "Its weights may have diverged"
-            )
-            raise TrainingError(f"The loss of '{self.name}' is {loss}. {advice}.")
-        return {"loss": loss, "perplexity": math.exp(loss), "target_tokens": labels_in(examples)}
-
-    def _overlap(self, dataset: Dataset) -> dict[str, int]:
-        digests = training_digests(self.home, self.record, self.source, self._tokenizer, self.recipe)
-        return count_trained_on(self.name, dataset.examples, digests)
-
-    def _with_prompts(self, questions: Sequence[Question], max_new_tokens: int) -> list[tuple[Question, Request]]:
-        """Each question with its prompt. Those whose prompt fills the model's context are left out, with a note."""
-        asked, refusals = [], []
-        for question in questions:
-            try:
-                asked.append(
-                    (question, self.request(question.origin, question.chat, max_new_tokens, set(), self.classes))
-                )
-            except ContextIsFullError as error:
-                refusals.append(error)
-        if not asked:
-            raise refusals[0]
-        if refusals:
-            notify(
-                f"exact_match leaves out {count(len(refusals), 'row')} with too long a prompt, such as {refusals[0]}"
-            )
-        return asked
 
     def request(
         self,
@@ -432,7 +314,7 @@ class TrainedModel:
             raise InputError(f"{origin}: {error}.") from error
         if not ids:
             raise InputError(f"{origin}: the prompt has no tokens.")
-        self._check_in_vocabulary(ids)
+        self.check_in_vocabulary(ids)
         context = self.source.context_length or len(ids) + max_new_tokens
         if self.source.context_length and len(ids) + (classes.longest_opening if classes else 1) > context:
             raise ContextIsFullError(f"{origin}: {len(ids):,} tokens fill the model's context of {context:,}.")

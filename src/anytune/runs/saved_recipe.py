@@ -78,6 +78,8 @@ def recipe_to_continue(run: Path, keys: Mapping[str, Any]) -> Recipe:
         "save_rollouts": None,
         "wandb_name": None,
     }
+    if keys.get("epochs"):
+        changes |= {"max_steps": None}
     if record.get("result") == "model":
         changes |= {"model": folder, "revision": None, "rope_scaling": None}
     else:

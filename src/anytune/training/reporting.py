@@ -33,8 +33,10 @@ def write_report(out: Path, reload_seconds: int | None = None) -> None:
 
 def finish_report(out: Path) -> None:
     """Writes a finished run's report, if a kill came before the last one was in place."""
+    from anytune.runs.report import page
+
     file = out / REPORT_FILE
-    if not file.exists() or partial_of(file).exists() or b'<meta http-equiv="refresh"' in file.read_bytes():
+    if not file.exists() or partial_of(file).exists() or page.is_live(file):
         write_report(out)
 
 

@@ -59,6 +59,11 @@ def write_report(runs: Sequence[Path], file: Path, reload_seconds: int | None = 
     atomic.write_bytes(file, _page(summaries, reload_seconds=reload_seconds).encode("utf-8"))
 
 
+def is_live(file: Path) -> bool:
+    """Whether a report was written while its run trained, and so reloads itself."""
+    return b'<meta http-equiv="refresh"' in file.read_bytes()
+
+
 def notebook_output(run: Path) -> str:
     """The top of a run's report, in a frame that keeps its style from the notebook's."""
     page = _page(_summaries([run]), is_brief=True).replace("&", "&amp;").replace('"', "&quot;")

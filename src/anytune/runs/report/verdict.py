@@ -124,6 +124,8 @@ class _Run:
     def _judged_by_slope(self) -> tuple[Kind, str, list[str]]:
         if self._is_nearly_perfect():
             return "good", "The result gets nearly all of them right.", self._use()
+        if self.metric and not self._gained(self.metric):
+            return "no better", f"By {self.metric}, these rows do not show the result to be better.", self._more()
         has_curve = len(self.held_out[0]) >= _LEAST_EVALUATIONS
         is_unfinished = self._is_unfinished() if has_curve else self._is_training_unfinished()
         # On rows that it has seen before, a model also improves by memorising.
@@ -147,8 +149,6 @@ class _Run:
         if is_unfinished:
             curve = f"{'held-out' if has_curve else 'training'} {self.goal}"
             return "undertrained", f"The {curve} was still improving, so the run looks undertrained.", self._more()
-        if self.metric and not self._gained(self.metric):
-            return "no better", f"By {self.metric}, these rows do not show the result to be better.", self._more()
         if is_unfinished is None:
             return "unknown", "So few steps do not show whether more would help.", self._more()
         return "good", "That has levelled off, with no sign of overfitting.", self._use()
@@ -162,6 +162,9 @@ class _Run:
 
     def _gained(self, name: str) -> bool:
         first, last = self._ends(name)
+        if name == "accuracy" and self.history.has_feedback:
+            # Against a reference all pairs start as ties, and any update breaks half of those the right way.
+            first = first or 0.5
         return (first - last if name == "loss" else last - first) > self._noise(name, first, last)
 
     def _is_nearly_perfect(self) -> bool:

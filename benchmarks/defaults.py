@@ -21,19 +21,18 @@ _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def rates(folder: Path, args: argparse.Namespace) -> None:
-    """The held-out loss after one epoch at `auto`'s rate, and at five rates that each double the one before."""
+    """The held-out loss after one epoch at five rates that each double the one before. `auto`'s is the third."""
     for model in args.model:
         for data in args.data:
             keys = {"model": model, "data": data, "max_rows": args.rows, "eval_split": 0.2, "samples": 0}
             keys |= {"out": folder / "run", "overwrite": True, **json.loads(args.keys)}
             run = anytune.train(**keys)
             auto = max(line["lr"] for line in run.history)
-            sweep = [args.lowest * 2**doublings for doublings in range(5)]
-            losses = {lr: anytune.train(**keys, lr=lr).eval_loss or 0.0 for lr in sweep}
-            each = ", ".join(f"{lr:.2g}: {loss:.4f}" for lr, loss in losses.items())
-            gap = (run.eval_loss or 0.0) / min(losses.values()) - 1
+            losses = {auto: run.eval_loss or 0.0}
+            losses |= {auto * x: anytune.train(**keys, lr=auto * x).eval_loss or 0.0 for x in (1 / 4, 1 / 2, 2, 4)}
+            each = ", ".join(f"{lr:.2g}: {loss:.4f}" for lr, loss in sorted(losses.items()))
             print(f"{model}, {Path(data).name}, {run.steps} steps. {each}")
-            print(f"  auto is {auto:.2g}: {run.eval_loss:.4f}, which is {gap:+.1%} on the best", flush=True)
+            print(f"  auto is {auto:.2g}, and {losses[auto] / min(losses.values()) - 1:+.1%} on the best", flush=True)
 
 
 def _tickets(file: str, classes: int, rows: int, unseen: int, seed: int) -> tuple[list[Row], list[Row]]:
@@ -114,7 +113,6 @@ def main() -> None:
     add("--model", nargs="+", default=[_SMALL])
     add("--data", nargs="+", required=True, help="chats, or for classify a CSV of texts and labels")
     add("--rows", type=int, default=200)
-    add("--lowest", type=float, default=5e-4, help="for rates: the first of the five")
     add("--keys", default="{}", help="for rates: further recipe keys, as JSON")
     add("--classes", type=int, default=8, help="for classify")
     add("--unseen", type=int, default=400, help="for classify")

@@ -90,10 +90,11 @@ def tool(folder: Path, args: argparse.Namespace) -> None:
 
 def distill(folder: Path, args: argparse.Namespace) -> None:
     """The held-out KL to the teacher, after distillation and after SFT with the same rows and settings."""
-    keys = {"model": _STUDENT, "data": args.data, "batch_size": 8, "max_steps": args.steps or 16, "lr": 1.4e-3}
+    keys = {"model": _STUDENT, "data": args.data, "batch_size": 8, "max_steps": args.steps or 16}
     held_out = {"data": args.eval_data, "max_rows": 32, "teacher": _TEACHER}
-    runs = {"before": _STUDENT, "distill": _train(folder / "distill", **keys, teacher=_TEACHER)["run"]}
-    for name, run in (runs | {"sft": _train(folder / "sft", **keys)["run"]}).items():
+    distilled = _train(folder / "distill", **keys, teacher=_TEACHER)["run"]
+    sft = _train(folder / "sft", **keys, lr=max(line["lr"] for line in distilled.history))["run"]
+    for name, run in {"before": _STUDENT, "distill": distilled, "sft": sft}.items():
         found = anytune.evaluate(run, **held_out)
         print(f"{name}: KL {found['loss']:.4f}, perplexity {found['perplexity']:.3f}", flush=True)
 

@@ -32,7 +32,7 @@ def _arguments() -> argparse.Namespace:
     add("--generations", type=int, default=8)
     add("--max-new-tokens", type=int, default=96)
     add("--steps", type=int, default=4, help="timed steps, after one to warm up")
-    add("--memory-limit", help="for anytune, such as 1250MiB")
+    add("--memory-limit", help="anytune also races with this limit, such as 1300MiB")
     add("--precision", nargs="+", default=["auto"], help="anytune races once with each")
     usage = "ROWS[,SWITCH...]: completions per micro-batch, and any of autocast, fp32, checkpointing, "
     usage += "continuous-batching. Several meet in heats"
@@ -60,7 +60,6 @@ def _line(runner: Runner, peer: Runner) -> str:
 def main() -> None:
     args = _arguments()
     changes = {key: getattr(args, key) for key in ("generations", "max_new_tokens")}
-    changes["memory_limit"] = args.memory_limit
     changes["reward"] = f"{task.__file__}:{task.scattered.__name__}"
     sizes = "none", args.batch_size, None, args.steps
     workload = Workload("rollouts", args.model, args.data, *sizes, args.device, system=args.system, changes=changes)
@@ -72,7 +71,14 @@ def main() -> None:
         orders = replace(workload.peer_task(job, Path(folder)), setting=first)
         if others:
             orders = replace(orders, setting=fastest_setting(trl, orders, list(map(vars, others))))
-        entrants = [(Trainer(OURS, "benchmarks.ours"), replace(workload, precision=name)) for name in args.precision]
+        ours = {OURS: workload}
+        if limit := args.memory_limit:
+            ours[f"{OURS} in {limit}"] = replace(workload, changes=changes | {"memory_limit": limit})
+        entrants = [
+            (Trainer(name, "benchmarks.ours"), replace(own, precision=precision))
+            for name, own in ours.items()
+            for precision in args.precision
+        ]
         runners = [stack.enter_context(Runner(*entrant)) for entrant in (*entrants, (trl, orders))]
         for number in range(args.steps):
             for runner in runners if number % 2 else runners[::-1]:

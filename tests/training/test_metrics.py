@@ -66,12 +66,15 @@ def test_a_function_gets_the_greedy_answers_of_transformers(keys, command):
     assert again["length"] == run.metrics["length"]
 
 
-def test_memorised_answers_score_one(keys):
-    rows = [{"problem": x["prompt"], "solution": x["completion"], "answer": x["id"]} for x in ROWS]
+WORKED = [{"problem": x["prompt"], "solution": x["completion"], "answer": x["id"]} for x in ROWS]
+
+
+@pytest.mark.parametrize(("rows", "exact"), [(ROWS, 1), (WORKED, 0)])
+def test_memorised_answers_score_one(keys, rows, exact):
     keys |= {"data": rows, "eval_data": rows, "epochs": 60, "batch_size": 5, "rank": 16, "alpha": 32, "lr": 1e-2}
     run = anytune.train(**keys | {"max_new_tokens": 512}, metrics="accuracy,f1,exact,number")
     # A reward compares with the final answer alone.
-    assert [run.metrics[x] for x in ("accuracy", "f1", "number", "exact")] == [1, 1, 1, 0]
+    assert [run.metrics[x] for x in ("accuracy", "f1", "number", "exact")] == [1, 1, 1, exact]
     assert record_of(run.path)["first_eval"]["eval_accuracy"] == 0
 
 

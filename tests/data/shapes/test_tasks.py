@@ -104,6 +104,8 @@ def test_distillation_completes_only_the_rows_without_an_answer():
     assert [tiny.tokenizer().decode(x.input_ids) for x in examples[3:] if x.task] == [PROMPT] * 3
     with pytest.raises(InputError, match="--columns response=COLUMN"):
         read([{"input": ASK, "target": 72}], "unanswered")
+    with pytest.raises(InputError, match='--columns "response=target"'):
+        read([{"input": ASK, "target": "72"}], "unanswered")
     with pytest.raises(InputError, match="should be text"):
         read([{"prompt": ASK, "completion": {"total": 72}}], "unanswered")
 
